@@ -1,0 +1,1 @@
+"""The command line: a module a command. The only code that exits."""

@@ -1,0 +1,82 @@
+"""The commands, and the one place where an error becomes a message and an exit code."""
+
+import os
+import sys
+import traceback
+from contextlib import suppress
+from typing import Annotated, NoReturn
+
+import typer
+
+from sandrun import __version__
+from sandrun.cli import clean, logs, resume, retry, run, runs, show, stats, validate
+from sandrun.cli.exits import FAILED, REFUSED, SECRETS, leave
+from sandrun.errors import ErrorInfo, Failure, Refusal
+from sandrun.report.terminal import OutputLost, put_text, say
+
+app = typer.Typer(
+    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+for command in (run.run, resume.resume, retry.retry, validate.validate):
+    app.command(rich_help_panel="Workflows")(command)
+for query in (runs.runs, show.show, logs.logs, stats.stats, clean.clean):
+    app.command(rich_help_panel="Records")(query)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        put_text(f"sandrun {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Run YAML workflows through coding-agent CLIs, and fail fast.
+
+    Exit codes: 0 the run succeeded, 1 it failed, 2 it was refused before any node ran.
+    """
+
+
+def run_command_line() -> NoReturn:
+    _fill_closed_streams()
+    SECRETS.add_variables(os.environ, [])
+    arguments = sys.argv[1:]
+    try:
+        code = app(arguments or ["--help"], prog_name="sandrun", standalone_mode=False)
+        leave((code or 0) if arguments else REFUSED)
+    except typer.TyperException as error:
+        _end_with(
+            REFUSED, "UsageError", f"{error.format_message()}\nSee `sandrun --help` and `sandrun COMMAND --help`."
+        )
+    except Refusal as refusal:
+        _end_with(REFUSED, type(refusal).__name__, str(refusal))
+    except Failure as failure:
+        _end_with(FAILED, failure.info.type, failure.info.message)
+    except OutputLost as error:
+        say(f"error: {error}", "red")
+        leave(FAILED)
+    except Exception:
+        _end_with(FAILED, "InternalError", f"sandrun itself failed; please report this:\n{traceback.format_exc()}")
+
+
+def _fill_closed_streams() -> None:
+    """Started with a standard stream closed, we would open the journal in its place and print into it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+def _end_with(code: int, kind: str, message: str) -> NoReturn:
+    message = SECRETS.mask_text(message)
+    say(message if kind == "WorkflowError" else f"error: {message}", "red")
+    if "--json" in sys.argv[2:]:
+        from sandrun.report.result import put_json, refusal_json
+
+        retryable = False if code == REFUSED else None
+        with suppress(OutputLost):
+            put_json(
+                refusal_json(ErrorInfo(kind, message, retryable=retryable), "refused" if code == REFUSED else "failed")
+            )
+    leave(code)

@@ -1,0 +1,72 @@
+"""What `run` and `resume` share: from flags to a request, and from a prepared attempt to an exit code."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import asdict
+
+from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED
+from sandrun.cli.flags import RunFlags
+from sandrun.engine.attempt import run_attempt
+from sandrun.engine.preflight import missing_programs, risky_habits, unset_variables
+from sandrun.engine.preparation import Preparation, Request
+from sandrun.engine.run import Conduct
+from sandrun.errors import UsageError
+from sandrun.events import FORMAT
+from sandrun.report.progress import Progress, Verbosity, say_summary
+from sandrun.report.result import put_json, put_run_output, result_json
+from sandrun.report.terminal import say
+from sandrun.workflow.settings import Overrides
+
+
+def make_request(flags: RunFlags, from_node: str | None = None) -> Request:
+    if flags.quiet and flags.verbose:
+        raise UsageError("-q and -v do not go together")
+    if str(flags.events) == "-":
+        raise UsageError("--events takes a path; stdout carries only the result, so use /dev/stderr or a file")
+    return Request(
+        assignments=flags.input or [],
+        overrides=Overrides(
+            agent=flags.agent,
+            model=flags.model,
+            timeout=flags.timeout,
+            idle_timeout=flags.idle_timeout,
+            completion_timeout=flags.completion_timeout,
+            stall_timeout=flags.stall_timeout,
+            max_parallel=flags.max_parallel,
+        ),
+        conduct=Conduct(flags.keep_going, flags.force, flags.last_attempt, shows_output=flags.verbose),
+        events_file=flags.events and flags.events.absolute(),
+        from_node=from_node,
+        lifeline=flags.lifeline,
+    )
+
+
+def carry_out(preparation: Preparation, flags: RunFlags, held: ExitStack) -> int:
+    if flags.dry_run:
+        return _print_plan(preparation, flags)
+    verbosity: Verbosity = "quiet" if flags.quiet else "verbose" if flags.verbose else "normal"
+    outcome = run_attempt(preparation, Progress(verbosity), held)
+    state, folder = outcome.state, outcome.folder.path
+    say_summary(state, verbosity)
+    if flags.json:
+        put_json(result_json(state, state.attempts[-1], folder), folder)
+    else:
+        put_run_output(state, folder)
+    if outcome.signal:
+        return -outcome.signal
+    return SUCCEEDED if state.status == "succeeded" else FAILED
+
+
+def _print_plan(preparation: Preparation, flags: RunFlags) -> int:
+    from sandrun.engine.dry_run import plan_run
+    from sandrun.report.plans import put_plan
+
+    loaded, plan = preparation.loaded, plan_run(preparation)
+    missing = missing_programs(loaded, {**os.environ, **preparation.env}, lambda _: False)
+    for problem in (*missing, *unset_variables(loaded), *risky_habits(loaded)):
+        say(SECRETS.mask_text(f"warning: {problem}"), "yellow")
+    if flags.json:
+        put_json({"format": FORMAT, "workflow": loaded.name, "status": "dry-run", "plan": list(map(asdict, plan))})
+    else:
+        put_plan(plan)
+    return SUCCEEDED

@@ -1,0 +1,25 @@
+"""How the program ends."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+from sandrun.masking import Masker
+
+SUCCEEDED, FAILED, REFUSED = 0, 1, 2
+
+SECRETS = Masker()
+"""All that this process knows to be secret, so that an error from anywhere can be masked."""
+
+
+def leave(code: int) -> NoReturn:
+    """Exit with `code`; or if it is negative, die of that signal, since only then does bash leave a loop."""
+    if code < 0:
+        with suppress(OSError):  # SIGKILL has no handler to reset.
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+        # The first process of a container is not ended by its own signals.
+        code = 128 - code
+    sys.exit(code)

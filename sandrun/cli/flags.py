@@ -1,0 +1,108 @@
+"""The flags that `run`, `resume` and `retry` share."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sandrun.durations import parse_duration, parse_time_limit
+
+
+def duration_option(
+    name: str, help: str, parse: Callable[[str], float] = parse_duration, panel: str | None = None
+) -> Any:
+    def parser(text: str) -> float:
+        try:
+            return parse(str(text))
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return typer.Option(name, parser=parser, metavar="DURATION", help=help, rich_help_panel=panel)
+
+
+def _clock(name: str, help: str, parse: Callable[[str], float] = parse_duration) -> Any:
+    return duration_option(name, help, parse, "Clocks (90s, 10m, 1h30m, none)")
+
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, a unique prefix of it, or `last`.")]
+FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="The workflow file.", readable=False)]
+AttemptOption = Annotated[int | None, typer.Option("--attempt", min=1, metavar="N", help="An earlier attempt.")]
+ResumeFlag = Annotated[
+    bool,
+    typer.Option("--resume", help="Continue the latest run of this file, directory and inputs, if it did not succeed."),
+]
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    input: Annotated[
+        list[str] | None, typer.Option("--input", "-i", metavar="NAME=VALUE", help="An input; NAME=@path reads a file.")
+    ] = None
+    json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False
+    events: Annotated[
+        Path | None, typer.Option("--events", metavar="PATH", readable=False, help="Write events here, as JSON lines.")
+    ] = None
+    keep_going: Annotated[bool, typer.Option("--keep-going", help="After a failure, let independent nodes finish.")] = (
+        False
+    )
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the order, commands and prompts; run nothing.")] = (
+        False
+    )
+    force: Annotated[
+        bool, typer.Option("--force", help="Resume past max_attempts, and repeat nodes that are not idempotent.")
+    ] = False
+    last_attempt: Annotated[
+        bool, typer.Option("--last-attempt", help="No retry will follow: apply each `after` strategy now.")
+    ] = False
+    agent: Annotated[
+        str | None, typer.Option("--agent", metavar="NAME", help="Move every agent node to this provider.")
+    ] = None
+    model: Annotated[str | None, typer.Option("--model", metavar="NAME", help="The model for every agent node.")] = None
+    max_parallel: Annotated[
+        int | None, typer.Option("--max-parallel", min=1, metavar="N", help="Processes at once.")
+    ] = None
+    timeout: Annotated[float | None, _clock("--timeout", "For the whole attempt.", parse_time_limit)] = None
+    idle_timeout: Annotated[
+        float | None, _clock("--idle-timeout", "For a silent agent or command.", parse_time_limit)
+    ] = None
+    completion_timeout: Annotated[float | None, _clock("--completion-timeout", "For a finished agent to exit.")] = None
+    stall_timeout: Annotated[float | None, _clock("--stall-timeout", "For a CLI's own retries.")] = None
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors on stderr.")] = False
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Also print tool calls and commands' output.")] = (
+        False
+    )
+    lifeline: Annotated[int | None, typer.Option("--lifeline", hidden=True)] = None
+
+    def as_arguments(self) -> list[str]:
+        """The command line that gives these flags to a child."""
+        arguments = []
+        for field in fields(self):
+            flag, value = f"--{field.name.replace('_', '-')}", getattr(self, field.name)
+            if value is True:
+                arguments.append(flag)
+            elif isinstance(value, float):
+                arguments.append(f"{flag}={value:f}".replace("inf", "none"))
+            elif value is not None and value is not False:
+                arguments += [f"{flag}={each}" for each in (value if isinstance(value, list) else [value])]
+        return arguments
+
+
+def with_run_flags(command: Callable[..., int]) -> Callable[..., int]:
+    """Typer has no groups of options: this spreads a command's `flags` parameter into those of RunFlags."""
+    shared = inspect.signature(RunFlags).parameters
+    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "flags"]
+    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*own, *shared.values())]
+
+    @wraps(command)
+    def gathered(**given: Any) -> int:
+        flags = RunFlags(**{name: given.pop(name) for name in shared})
+        return command(flags=flags, **given)
+
+    gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gathered

@@ -1,0 +1,26 @@
+from typing import Annotated
+
+import typer
+
+from sandrun.cli.flags import AttemptOption, RunArgument
+from sandrun.cli.show import NodeArgument
+
+
+def logs(
+    run: RunArgument,
+    node: NodeArgument = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    attempt: AttemptOption = None,
+) -> None:
+    """Print what a run's nodes wrote to stdout and stderr. A group stands for all inside it."""
+    from sandrun.cli.records import open_attempt
+    from sandrun.records.follow import read_logs
+    from sandrun.report.logs import put_logs
+
+    folder, _, chosen = open_attempt(run, attempt, node)
+    parents = chosen.started.nodes if chosen else {}
+
+    def wanted(node_id: str | None, path: str) -> bool:
+        return node in (None, path) or (node_id is not None and (node_id == node or wanted(parents[node_id], path)))
+
+    put_logs(read_logs(folder, chosen.started.attempt if chosen else 1, wanted, follow))

@@ -1,0 +1,24 @@
+from contextlib import ExitStack
+from typing import Annotated
+
+import typer
+
+from sandrun.cli.exits import SECRETS
+from sandrun.cli.flags import RunArgument, RunFlags, with_run_flags
+
+
+@with_run_flags
+def resume(
+    run: RunArgument,
+    flags: RunFlags,
+    from_node: Annotated[
+        str | None, typer.Option("--from", metavar="NODE", help="Also run this node and its followers again.")
+    ] = None,
+    same_inputs: Annotated[bool, typer.Option("--same-inputs", hidden=True)] = False,
+) -> int:
+    """Make another attempt at a run, reusing what succeeded."""
+    from sandrun.cli.attempt import carry_out, make_request
+    from sandrun.engine.preparation import prepare_resume
+
+    with ExitStack() as held:
+        return carry_out(prepare_resume(run, make_request(flags, from_node), SECRETS, same_inputs, held), flags, held)

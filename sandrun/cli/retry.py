@@ -1,0 +1,44 @@
+import math
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from sandrun.cli.exits import SUCCEEDED
+from sandrun.cli.flags import FileArgument, ResumeFlag, RunFlags, duration_option, with_run_flags
+from sandrun.errors import ErrorInfo, UsageError
+
+
+@with_run_flags
+def retry(
+    file: FileArgument,
+    flags: RunFlags,
+    resume: ResumeFlag = False,
+    max_retries: Annotated[int, typer.Option(min=0, metavar="N", help="Attempts after the first.")] = 3,
+    backoff: Annotated[float, duration_option("--backoff", "The first wait, which then doubles.")] = 1,
+    max_backoff: Annotated[float, duration_option("--max-backoff", "The longest wait.")] = 300,
+) -> int:
+    """Run a workflow under the outer harness, which resumes it after a failure."""
+    from sandrun.harness import Harness, Policy
+    from sandrun.report.result import put_json, put_output
+
+    if flags.dry_run:
+        from sandrun.cli.run import run
+
+        return run(file=file, resume=resume, **vars(flags))
+    if math.isinf(backoff):
+        raise UsageError("--backoff takes a time, such as 0 or 5s")
+    harness = Harness(Policy(max_retries, backoff, max_backoff), flags.quiet)
+    last = harness.run(str(file), replace(flags, json=False).as_arguments(), resume)
+    if flags.json:
+        put_json(last.result or _lost_result(last.returncode))
+    elif last.result and last.returncode == SUCCEEDED:
+        put_output(last.result["output"])
+    return last.returncode
+
+
+def _lost_result(returncode: int) -> dict[str, Any]:
+    from sandrun.report.result import refusal_json
+
+    how = f"was ended by signal {-returncode}" if returncode < 0 else f"exited with code {returncode}"
+    return refusal_json(ErrorInfo("InternalError", f"the runner {how} before it gave a result"), "crashed")

@@ -1,0 +1,15 @@
+from contextlib import ExitStack
+
+from sandrun.cli.exits import SECRETS
+from sandrun.cli.flags import FileArgument, ResumeFlag, RunFlags, with_run_flags
+
+
+@with_run_flags
+def run(file: FileArgument, flags: RunFlags, resume: ResumeFlag = False) -> int:
+    """Run a workflow, once."""
+    from sandrun.cli.attempt import carry_out, make_request
+    from sandrun.engine.preparation import prepare_run
+
+    with ExitStack() as held:
+        preparation = prepare_run(file, make_request(flags), SECRETS, resume and not flags.dry_run, held)
+        return carry_out(preparation, flags, held)

@@ -1,0 +1,32 @@
+from typing import Annotated
+
+import typer
+
+from sandrun.cli.flags import AttemptOption, JsonFlag, RunArgument
+from sandrun.report.terminal import put_text
+
+NodeArgument = Annotated[
+    str | None, typer.Argument(metavar="[NODE]", help="A node's id, or one round or item of it: `edit#2`, `review[0]`.")
+]
+
+
+def show(run: RunArgument, node: NodeArgument = None, json: JsonFlag = False, attempt: AttemptOption = None) -> None:
+    """Show what happened in a run, or what one node was given and gave back."""
+    from sandrun.cli.records import open_attempt
+    from sandrun.report.result import put_json
+    from sandrun.report.show import put_execution, put_run, show_json
+
+    folder, state, chosen = open_attempt(run, attempt, node)
+    if json:
+        result = show_json(state, chosen, folder.path)
+        if node is not None and chosen:
+            node_id = chosen.executions[node].node if node in chosen.executions else node
+            result["nodes"] = {node: result["nodes"][node_id].get("runs", {}).get(node) or result["nodes"][node_id]}
+        put_json(result, folder.path)
+    elif node is None or chosen is None:
+        put_run(state, chosen, folder.path, folder.artifacts)
+    elif executions := [each for each in chosen.executions.values() if node in (each.node, each.path)]:
+        for execution in executions:
+            put_execution(state, chosen, execution, folder.path)
+    else:
+        put_text(f"Node {node} did not run in attempt {chosen.started.attempt}.")

@@ -1,0 +1,25 @@
+from dataclasses import asdict
+
+from sandrun.cli.flags import FileArgument, JsonFlag
+from sandrun.errors import UsageError
+from sandrun.report.terminal import say
+from sandrun.text import canonical_path
+
+
+def stats(file: FileArgument, json: JsonFlag = False) -> None:
+    """Print each node's count, failure rate and p50, p95 and p99 times over a workflow's recorded runs."""
+    from sandrun.cli.records import read_runs
+    from sandrun.records.stats import node_stats
+    from sandrun.report.result import put_json
+    from sandrun.report.tables import put_stats
+
+    path = str(canonical_path(file))
+    nodes = node_stats(read_runs(lambda created: created.file == path))
+    if not nodes and not file.exists():
+        raise UsageError(f"there is no file {file}, and no run of it is recorded")
+    if json:
+        put_json({"file": path, "nodes": {node: asdict(each) for node, each in nodes.items()}})
+    elif nodes:
+        put_stats(nodes)
+    else:
+        say(f"No runs of {file} are recorded yet.")

@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sandrun.cli.exits import REFUSED, SECRETS, SUCCEEDED
+from sandrun.durations import format_duration
+from sandrun.errors import WorkflowError
+from sandrun.report.terminal import put_text, say
+from sandrun.text import plural
+
+
+def validate(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Workflow files.", readable=False)],
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Check as if run with this --agent.")] = None,
+) -> int:
+    """Check workflow files without running them, and print how long their clocks allow."""
+    return max(_validate_one(file, agent) for file in files)
+
+
+def _validate_one(file: Path, agent: str | None) -> int:
+    from sandrun.engine.preflight import load_checked, missing_programs, risky_habits, unset_variables
+    from sandrun.engine.worst_case import worst_case
+    from sandrun.report.plans import describe_worst_case
+    from sandrun.workflow.settings import Overrides
+
+    try:
+        loaded = load_checked(file, Overrides(agent=agent))
+    except WorkflowError as error:
+        say(SECRETS.mask_text(str(error)), "red")
+        return REFUSED
+    worst, timeout = worst_case(loaded), loaded.workflow.timeout
+    put_text(f"{file}: valid, {plural(len(loaded.outline.places), 'node')}; {describe_worst_case(worst)}")
+    warnings = [*unset_variables(loaded), *risky_habits(loaded)]
+    if "PATH" not in loaded.workflow.env:
+        warnings += missing_programs(loaded, os.environ, lambda _: False)
+    if timeout is not None and worst.seconds > timeout:
+        message = f"the nodes' own clocks allow more than the workflow's timeout of {format_duration(timeout)}"
+        warnings.append(loaded.document.problem(("timeout",), f"{message}, which would cut a slow run short"))
+    for warning in warnings:
+        say(SECRETS.mask_text(f"warning: {warning}"), "yellow")
+    return SUCCEEDED

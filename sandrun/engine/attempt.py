@@ -1,0 +1,219 @@
+"""One attempt, from its last checks to its last event."""
+
+import asyncio
+import os
+import signal
+import time
+from collections import ChainMap
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sandrun import __version__
+from sandrun.engine.budget import Ledger
+from sandrun.engine.group import run_blocks
+from sandrun.engine.history import History
+from sandrun.engine.interrupts import Interrupts
+from sandrun.engine.lanes import Lane
+from sandrun.engine.life import run_node
+from sandrun.engine.preflight import missing_programs, unset_variables
+from sandrun.engine.preparation import Preparation
+from sandrun.engine.results import NO_OUTPUT
+from sandrun.engine.resume import SecondActs, find_stale_work
+from sandrun.engine.run import Run
+from sandrun.engine.scope import Parent, Scope
+from sandrun.engine.unit import internal_error
+from sandrun.errors import ErrorInfo, Failure, MissingProgramError, RecordAccessError, UsageError
+from sandrun.events import AttemptFinished, AttemptStarted, Event, Listener, NodePrinted, Notice, Stored, WorkDiscarded
+from sandrun.process.spawn import Spawner
+from sandrun.records.recorder import Recorder
+from sandrun.records.state import RunState
+from sandrun.records.store import PRIVATE_FOLDER, EventsFile, RunFolder
+from sandrun.workspace.trees import Trees
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: RunFolder
+    state: RunState
+    signal: signal.Signals | None
+
+
+def run_attempt(preparation: Preparation, listener: Listener, held: ExitStack) -> Outcome:
+    """Raises a Refusal only before anything is recorded."""
+    return asyncio.run(_Attempt(preparation, listener, held).carry_out())
+
+
+class _Attempt:
+    def __init__(self, preparation: Preparation, listener: Listener, held: ExitStack) -> None:
+        self.plan, self.request, self.past = preparation, preparation.request, preparation.past
+        self.listener, self.held = listener, held
+        self.recorder = Recorder(preparation.folder, preparation.attempt, preparation.masker)
+        self.history = self.past.history if self.past else History()
+        self.ledger = self.past.ledger if self.past else Ledger()
+        self.state = self.past.state if self.past else RunState(preparation.header)
+        self.interrupts = Interrupts()
+        self.events_file: EventsFile | None = None
+
+    async def carry_out(self) -> Outcome:
+        processes_lock = self.past.claim.await_earlier_processes() if self.past else None
+        stale = await self._check_resume() if self.past else []
+        self._check_programs()
+        self._open_events_file()
+        with self.interrupts.catching(self.request.lifeline):
+            spawner = Spawner([self._open_record(processes_lock)], self._warn)
+            with closing(spawner):
+                run = self._make_run(self.recorder, spawner)
+                self._announce(stale)
+                await self._run_to_the_end(run)
+        return Outcome(self.plan.folder, self.state, self.interrupts.received)
+
+    def _make_run(self, recorder: Recorder, spawner: Spawner) -> Run:
+        own_files = [1, 2, *([self.events_file.descriptor] if self.events_file else [])]
+        plan, trees = self.plan, Trees(spawner, own_files)
+        conduct = self.request.conduct
+        return Run(
+            plan.loaded,
+            plan.inputs,
+            plan.attempt,
+            conduct,
+            recorder,
+            spawner,
+            trees,
+            self.history,
+            self.ledger,
+            run_node,
+        )
+
+    def _warn(self, message: str) -> None:
+        self.recorder.emit(Notice(message=message))
+
+    async def _check_resume(self) -> list[WorkDiscarded]:
+        """Works on a copy of the run that records and starts nothing."""
+        with closing(Spawner([], self._warn)) as spawner:
+            run = self._make_run(Recorder(self.plan.folder, self.plan.attempt, self.plan.masker), spawner)
+            stale = await find_stale_work(run, self.request.from_node)
+            for event in stale:
+                self.history.apply(event)
+            second_acts = SecondActs(run)
+            if second_acts and not run.conduct.force:
+                run.is_rehearsal, run.conduct = True, replace(run.conduct, keep_going=True)
+                run.recorder.listeners.append(second_acts.apply)
+                await self._run_workflow(run)
+                second_acts.refuse(self.plan.afresh)
+        return stale
+
+    def _check_programs(self) -> None:
+        def is_done(node_id: str) -> bool:
+            return node_id in self.history.records and self.history.records[node_id].is_settled
+
+        if missing := missing_programs(self.plan.loaded, {**os.environ, **self.plan.env}, is_done):
+            raise MissingProgramError(*missing)
+
+    def _open_events_file(self) -> None:
+        if (path := self.request.events_file) is None:
+            return
+        if path.exists() and path.samefile(self.plan.loaded.path):
+            raise UsageError(f"--events: {path} is the workflow file, which would be overwritten")
+        self.events_file = EventsFile(path, append=self.past is not None)
+        self.held.callback(os.close, self.events_file.descriptor)
+
+    def _open_record(self, processes_lock: int | None) -> int:
+        """Returns the lock for the guardian to hold."""
+        try:
+            if self.past and processes_lock is not None:
+                self.recorder.journal = self.past.claim.go_live()
+            else:
+                claim, self.recorder.journal = self.plan.store.create(self.state.created)
+                processes_lock = self.held.enter_context(claim).await_earlier_processes()
+            self.plan.folder.artifacts.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        except OSError as error:
+            raise RecordAccessError(
+                f"{error.filename or self.plan.folder.path} cannot be written: {error.strerror}"
+            ) from None
+        self.recorder.listeners += [self.state.apply, self.ledger.apply, self._copy_event, self.listener]
+        self._copy_event(self.state.created)
+        self.listener(self.state.created)
+        return processes_lock
+
+    def _copy_event(self, event: Event) -> None:
+        if self.events_file and not isinstance(event, NodePrinted):
+            try:
+                self.events_file.append(event)
+            except OSError as error:
+                self.events_file = None
+                self.listener(Notice(message=f"--events gets no more events: {error.strerror}"))
+
+    def _announce(self, stale: list[WorkDiscarded]) -> None:
+        plan, flags = self.plan, self.request.overrides
+        started = AttemptStarted(
+            attempt=plan.attempt,
+            version=__version__,
+            inputs=plan.public_inputs,
+            secret_inputs=plan.secret_inputs,
+            agent=flags.agent,
+            model=flags.model,
+            nodes={
+                place.id: place.parent.id if place.parent else None for place in plan.loaded.outline.places.values()
+            },
+        )
+        self.recorder.emit(started)
+        for note in plan.notes:
+            self.recorder.emit(Notice(message=note, level="info"))
+        for problem in unset_variables(plan.loaded):
+            self._warn(str(problem))
+        for event in stale:
+            self.recorder.emit(replace(event, time=time.time()))
+
+    async def _run_workflow(self, run: Run) -> Any:
+        scope = Scope(ChainMap(), Lane(run.note_failure), Path.cwd(), self.plan.env, Parent(None))
+        try:
+            output = await run_blocks(run, None, run.loaded.workflow, scope)
+            return None if output is NO_OUTPUT else run.recorder.keep(output, "output")
+        except Exception as error:
+            run.note_failure(error if isinstance(error, Failure) else internal_error(error))
+        return None
+
+    async def _run_to_the_end(self, run: Run) -> None:
+        began = time.monotonic()
+        work = asyncio.create_task(self._run_workflow(run))
+
+        def interrupt(number: signal.Signals) -> None:
+            run.interruption = ErrorInfo("Interrupted", f"the run was interrupted by {number.name}")
+            self._warn(f"{number.name}: ending the run; a second signal skips the grace and `finally`")
+            work.cancel()
+
+        def hurry() -> None:
+            run.skips_cleanup = True
+            run.spawner.skip_grace()
+            for cleanup in run.cleanups:
+                cleanup.cancel()
+
+        def stop_unrecorded(failure: Failure) -> None:
+            run.note_failure(failure)
+            work.cancel()
+
+        self.interrupts.on_first, self.interrupts.on_second = interrupt, hurry
+        self.recorder.on_failure = stop_unrecorded
+        await asyncio.wait([work])
+        if spent := not run.first_failure and self.ledger.overspend(run.loaded.workflow.budget):
+            self._warn(spent)
+        output, seconds = None if work.cancelled() else work.result(), round(time.monotonic() - began, 3)
+        self._finish(run, output, seconds)
+        if self.recorder.failure and self.state.status == "succeeded":
+            self._finish(run, None, seconds)
+
+    def _finish(self, run: Run, output: Any, seconds: float) -> None:
+        failure, received = run.first_failure or self.recorder.failure, self.interrupts.received
+        output = None if failure or received else output
+        self.recorder.emit(
+            AttemptFinished(
+                status="interrupted" if received else "failed" if failure else "succeeded",
+                seconds=seconds,
+                output=None if isinstance(output, Stored) else output,
+                output_file=output if isinstance(output, Stored) else None,
+                error=failure.info if failure else run.interruption,
+                signal=received.name if received else None,
+            )
+        )

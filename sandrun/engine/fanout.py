@@ -1,0 +1,78 @@
+"""`for_each`: a node once an item."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from sandrun import limits
+from sandrun.engine.lanes import Lane, side_by_side
+from sandrun.engine.results import NO_OUTPUT, Result
+from sandrun.engine.reuse import value_digest
+from sandrun.engine.unit import Unit
+from sandrun.errors import Failure, TemplateError
+from sandrun.events import WorkDiscarded
+from sandrun.workflow.slots import items_template
+from sandrun.workflow.values import describe
+
+
+async def run_items(whole: Unit, kind: str, work: Callable[[Unit], Awaitable[None]]) -> None:
+    run, place = whole.run, whole.place
+    whole.start()
+    items = _items(whole)
+    results = whole.result.items = [Result(index=index, item=item) for index, item in enumerate(items)]
+    queue = zip(results, _keys(whole, items), strict=True)
+    keys: list[str] = []
+
+    async def take_items(lane: Lane) -> None:
+        for result, key in queue:
+            scope = whole.inner(whole.scope).one_pass(f"[{result.index}]", key, item=result.item, index=result.index)
+            unit = Unit(run, place, replace(scope, lane=lane), "item", kind)
+            unit.result = result
+            keys.append(unit.key)
+            await unit.live(work)
+            if siblings.stopped:
+                return
+            await asyncio.sleep(0)
+
+    async with side_by_side(whole.scope.lane, run.conduct.keep_going) as siblings:
+        for _ in range(min(len(items), place.node.max_parallel or run.loaded.workflow.max_parallel)):
+            siblings.start(take_items)
+
+    failed = [result for result in results if result.failure]
+    outputs = [result.output for result in results if result.output is not NO_OUTPUT]
+    if failed and len(failed) == len(results) and not outputs:
+        run.recorder.emit(WorkDiscarded(keys=keys, message=f"every item of {whole.path} failed, so none is reused"))
+        raise _every_item_failed(failed)
+    whole.result.output = run.recorder.keep_list(outputs, whole.path)
+    whole.result.status = "failed" if failed else "succeeded"
+    whole.result.facts.completed = bool(results) and all(result.facts.completed for result in results)
+    if failed:
+        whole.result.failure, whole.result.handled = failed[0].failure, failed[0].handled
+
+
+def _items(whole: Unit) -> list[Any]:
+    items = whole.run.renderer(whole.place, whole.scope).value(items_template(whole.place.node), "for_each")
+    if not isinstance(items, list):
+        fix = "; make a list of it with `.splitlines()`, `| fromjson` or `output_schema`" * isinstance(items, str)
+        shown = "a text" if isinstance(items, str) else describe(items)
+        raise TemplateError(f"`for_each` must give a list, but gave {shown}{fix}")
+    if len(items) > limits.ITEMS:
+        raise TemplateError(f"`for_each` gave {len(items):,} items, past the limit of {limits.ITEMS:,}")
+    return items
+
+
+def _keys(whole: Unit, items: list[Any]) -> Iterator[str]:
+    """An item is known by its value, so that one added to the list does not shift the others' records."""
+    seen: Counter[str] = Counter()
+    for item in items:
+        name = value_digest(whole.run, item)[:16]
+        seen[name] += 1
+        yield f"[{name}.{seen[name]}]"
+
+
+def _every_item_failed(failed: list[Result]) -> Failure:
+    assert failed[0].failure
+    hint = "every item failed, so `on_error: continue` does not carry the run on"
+    return Failure.recorded(replace(failed[0].failure.info, hint=hint))

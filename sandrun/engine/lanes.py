@@ -1,0 +1,96 @@
+"""Running siblings side by side, so that the first failure stops the others at once."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+from sandrun.errors import Failure
+
+
+class Lane:
+    """Where a piece of work reports a failure that nothing will handle, and learns that it is being stopped.
+
+    A cancellation takes a few turns of the loop to reach nested tasks. In those a waiting node could take the
+    failed node's slot and start, so the news also travels here, without a turn.
+    """
+
+    def __init__(self, abort: Callable[[Failure], None], outer: "Lane | None" = None) -> None:
+        self.abort = abort
+        self._outer = outer
+        self.stopped = False
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.stopped or (self._outer is not None and self._outer.is_stopping)
+
+    def catching(self) -> "Lane":
+        """A lane for work whose failure a strategy may yet handle."""
+        return Lane(lambda failure: None if failure.catchable else self.abort(failure), self)
+
+
+class Siblings:
+    def __init__(self, tasks: asyncio.TaskGroup, lane: Lane, keep_going: bool) -> None:
+        self._tasks, self._lane, self._keep_going = tasks, lane, keep_going
+        self._running: dict[Lane, asyncio.Task[None]] = {}
+        self._failures: list[Failure] = []
+        self.stopped = False
+
+    def start(self, work: Callable[[Lane], Coroutine[Any, Any, None]]) -> None:
+        async def run() -> None:
+            try:
+                await work(lane)
+            finally:
+                del self._running[lane]
+
+        lane: Lane = Lane(lambda failure: self._abort(lane, failure), self._lane)
+        self._running[lane] = self._tasks.create_task(run())
+
+    def _abort(self, failed: Lane, failure: Failure) -> None:
+        self._failures.append(failure)
+        if not self._keep_going and not self.stopped:
+            self.stopped = True
+            for lane, task in self._running.items():
+                if lane is not failed:
+                    lane.stopped = True
+                    task.cancel()
+        self._lane.abort(failure)
+
+    @property
+    def failure(self) -> Failure | None:
+        """The first, unless a later one is of a sort that no strategy may hide."""
+        return min(self._failures, key=lambda failure: failure.catchable, default=None)
+
+
+@asynccontextmanager
+async def side_by_side(lane: Lane, keep_going: bool) -> AsyncIterator[Siblings]:
+    """Waits for all that is started in it, then raises their failure."""
+    async with asyncio.TaskGroup() as tasks:
+        siblings = Siblings(tasks, lane, keep_going)
+        yield siblings
+    if siblings.failure:
+        raise siblings.failure
+
+
+class Stopwatch:
+    """A group's timeout. It stands still while all that the group does is wait for a slot."""
+
+    def __init__(self, seconds: float) -> None:
+        self.timeout = asyncio.timeout(None if math.isinf(seconds) else seconds)
+        self._waiting = self._running = 0
+        self._left: float | None = None
+
+    def count(self, waiting: int, running: int) -> None:
+        self._waiting += waiting
+        self._running += running
+        if self.timeout.expired():
+            return
+        now, deadline = asyncio.get_running_loop().time(), self.timeout.when()
+        if self._waiting and not self._running:
+            if deadline is not None:
+                self._left = deadline - now
+                self.timeout.reschedule(None)
+        elif self._left is not None:
+            self.timeout.reschedule(now + self._left)
+            self._left = None

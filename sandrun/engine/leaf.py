@@ -1,0 +1,114 @@
+"""Runs a node that does work of its own, in one of the run's slots."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+
+from sandrun.engine.execution import Execution
+from sandrun.engine.run import Run
+from sandrun.engine.scope import Scope
+from sandrun.engine.unit import Unit
+from sandrun.errors import AgentError, Failure, NotIdempotentError
+from sandrun.events import Usage
+from sandrun.nodes.actions import prepare
+from sandrun.nodes.agent import EarlierSession
+from sandrun.nodes.step import Setting, Step
+from sandrun.nodes.urls import shown
+from sandrun.workflow.checks import continues_last_round
+from sandrun.workflow.models import AgentNode, FailNode, ValueNode
+
+
+class WouldRun(Failure):
+    """Ends a rehearsal's walk at the first node that cannot be reused."""
+
+    catchable = False
+
+
+async def run_leaf(unit: Unit, scope: Scope) -> None:
+    run, node, recorder = unit.run, unit.place.node, unit.run.recorder
+    if run.is_rehearsal:
+        raise WouldRun(unit.path)
+    async with nullcontext() if isinstance(node, ValueNode | FailNode) else _slot(run, scope):
+        if scope.lane.is_stopping:
+            await asyncio.Future()  # The cancellation is on its way.
+        folder = recorder.new_folder(unit.path)
+        unit.start(folder, node.agent if isinstance(node, AgentNode) else None)
+        _refuse_second_act(unit, scope)
+        if isinstance(node, AgentNode):
+            run.ledger.require_room(run.loaded.workflow.budget)
+        execution = Execution(unit, scope)
+        cwd, declared = execution.scope.cwd, execution.scope.env
+        artifacts = recorder.folder.artifacts
+        env = {**os.environ, **declared, "SANDRUN_ARTIFACTS": str(artifacts)}
+        setting = Setting(execution.render, cwd, env, artifacts, recorder.folder.path / folder)
+        action = prepare(node, setting, run.loaded.workflow.providers, _earlier_session(unit, scope))
+        shown_env = {name: shown(value) for name, value in declared.items()}
+        recorder.write_given(folder, {**action.given, "cwd": str(cwd), "env": shown_env})
+        step = Step(
+            identity=unit.identity,
+            fingerprint=unit.fingerprint(whole=False),
+            idempotent=bool(node.idempotent),
+            folder=folder,
+            recorder=recorder,
+            spawner=run.spawner,
+            facts=unit.result.facts,
+            shows_output=run.conduct.shows_output,
+            needs_record=not scope.is_cleanup,
+        )
+        async with execution.watching():
+            try:
+                step.require_record()
+                execution.output = await action.perform(step)
+            finally:
+                unit.has_acted = step.has_acted
+            if recorder.failure:
+                raise recorder.failure  # Its logs are not whole, so it must not pass for a success.
+
+
+@asynccontextmanager
+async def _slot(run: Run, scope: Scope) -> AsyncIterator[None]:
+    def count(waiting: int, running: int) -> None:
+        for stopwatch in scope.stopwatches:
+            stopwatch.count(waiting, running)
+
+    count(1, 0)
+    try:
+        await run.slots.acquire()
+    finally:
+        count(-1, 0)
+    count(0, 1)
+    try:
+        yield
+    finally:
+        run.slots.release()
+        count(0, -1)
+
+
+def _refuse_second_act(unit: Unit, scope: Scope) -> None:
+    """Resume refuses this before it starts; only an `always_run` node with a new output can lead here."""
+    act = unit.run.history.acts.get(unit.key)
+    if act is None or unit.place.node.idempotent or scope.always_run or unit.run.conduct.force:
+        return
+    if not scope.is_reaction or act.fingerprint == unit.fingerprint(whole=False):
+        raise NotIdempotentError(
+            "it may have acted in an earlier attempt and is not idempotent", hint="to run it again, resume with --force"
+        )
+
+
+def _earlier_session(unit: Unit, scope: Scope) -> EarlierSession | None:
+    node = unit.place.node
+    if not isinstance(node, AgentNode) or node.session is None:
+        return None
+    source = unit.run.loaded.outline.places[node.session.source]
+    if not continues_last_round(unit.place, source):
+        result = scope.results.get(source.id)
+    elif scope.last_round is None:
+        return None
+    else:
+        result = scope.last_round.get(source.id)
+    if result is None or result.facts.session_id is None:
+        status = result.status if result else "skipped"
+        raise AgentError(f"there is no session to carry on: `{source.id}` ({status}) left none", retryable=False)
+    session_id = result.facts.session_id
+    return EarlierSession(session_id, unit.run.ledger.session_totals.get(session_id, Usage()))

@@ -1,0 +1,73 @@
+"""`repeat`: a node round after round, until it is done."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+
+from sandrun.engine.results import Result
+from sandrun.engine.scope import Scope
+from sandrun.engine.unit import Unit
+from sandrun.errors import RepeatLimitError
+from sandrun.events import Notice
+from sandrun.text import plural
+
+RunOnce = Callable[[Unit, Scope], Awaitable[None]]
+
+
+async def run_rounds(loop: Unit, scope: Scope, run_once: RunOnce) -> None:
+    place = loop.place
+    loop.start()
+    members = frozenset(each.id for each in place.walk() if place.encloses(each))
+    spent_before = loop.run.history.spent_rounds.get(loop.key, 0)
+    last_round: Mapping[str, Result] | None = None
+    basis = scope.basis
+    counted = unchanged = 0
+    try:
+        for number in itertools.count(1):
+            iteration = {"number": number, "previous": last_round and loop.run.views(members, last_round)}
+            round_scope = loop.inner(scope).one_pass(f"#{number}", f"#{number}", iteration=iteration)
+            round_scope = replace(round_scope, basis=basis, last_round=last_round)
+            last_round = round_scope.results.maps[0]
+            one_round = Unit(loop.run, place, round_scope, "round", place.node.kind)
+            result = await one_round.live(lambda unit: run_once(unit, unit.scope))
+            if result.failure:
+                raise result.failure
+            # Rounds that an earlier attempt ran out of do not count against this one.
+            if not (result.reused and number <= spent_before):
+                counted, unchanged = counted + 1, 0 if result.changes else unchanged + 1
+            if _is_done(loop, round_scope, result) or _ends_at_limit(loop, counted, unchanged):
+                break
+            basis = result.stamp
+            await asyncio.sleep(0)
+    finally:
+        # What comes after the loop reads its last round.
+        if last_round:
+            loop.result.facts = replace(last_round[place.id].facts)
+            scope.results.update({node_id: each for node_id, each in last_round.items() if node_id != place.id})
+    loop.result.status, loop.result.output = "succeeded", result.output
+
+
+def _ends_at_limit(loop: Unit, rounds: int, unchanged: int) -> bool:
+    """Whether the loop is at its limit and may succeed there. At a limit where it may not, this raises."""
+    repeat = loop.place.node.repeat
+    assert repeat
+    if rounds >= repeat.max:
+        goal = f"`{repeat.until.strip()}` coming true" if repeat.until else "an agent's completion signal"
+        reason = f"the loop reached its max of {plural(repeat.max, 'round')} without {goal}"
+    elif repeat.patience and unchanged >= repeat.patience:
+        raise RepeatLimitError(f"{plural(unchanged, 'round')} in a row left the git tree unchanged (`patience`)")
+    else:
+        return False
+    if repeat.on_max != "succeed":
+        raise RepeatLimitError(reason)
+    loop.run.recorder.emit(Notice(message=reason, path=loop.path))
+    return True
+
+
+def _is_done(loop: Unit, round_scope: Scope, result: Result) -> bool:
+    assert loop.place.node.repeat
+    until = loop.place.node.repeat.until
+    if until is None:
+        return result.facts.completed
+    return loop.run.renderer(loop.place, round_scope).condition(until, "repeat.until")

@@ -1,0 +1,79 @@
+"""How a node ended, and how templates see that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from sandrun.errors import ErrorInfo, Failure
+from sandrun.events import FileChange, NodeStatus, Strategy
+from sandrun.nodes.step import Facts
+from sandrun.workflow.values import Lazy, Namespace
+
+NO_OUTPUT: Any = object()
+
+_WHY_NOTHING = {
+    "failed": "failed",
+    "skipped": "was skipped",
+    "cancelled": "was cancelled",
+    "pending": "did not run",
+}
+
+
+@dataclass
+class Result:
+    status: NodeStatus = "pending"
+    handled: Strategy | None = None
+    output: Any = NO_OUTPUT
+    failure: Failure | None = None
+    facts: Facts = field(default_factory=Facts)
+    changes: tuple[FileChange, ...] = ()
+    items: list["Result"] | None = None
+    index: int | None = None
+    item: Any = None
+    stamp: str = ""
+    reused: bool = False
+
+    @property
+    def error(self) -> ErrorInfo | None:
+        return self.failure.info if self.failure else None
+
+    @property
+    def unhandled(self) -> Failure | None:
+        return self.failure if self.handled is None else None
+
+
+def error_view(error: ErrorInfo | None) -> dict[str, Any] | None:
+    if error is None:
+        return None
+    return {name: value for name, value in vars(error).items() if name not in ("hint", "source", "log")}
+
+
+def node_view(node_id: str, result: Result, load: Callable[[Any], Any]) -> Namespace:
+    """`load` fetches a value that may be in a file."""
+    facts = result.facts
+    entries: dict[str, Any] = {
+        "status": result.status,
+        "success": result.status == "succeeded",
+        "error": error_view(result.error),
+        "completed": facts.completed,
+    }
+    if result.index is not None:
+        entries |= {"item": result.item, "index": result.index}
+    if result.output is not NO_OUTPUT:
+        entries["output"] = Lazy(partial(load, result.output))
+    for name, value in (("stdout", facts.stdout), ("stderr", facts.stderr), ("exit_code", facts.exit_code)):
+        if value is not None:
+            entries[name] = Lazy(partial(load, value))
+    if (items := result.items) is not None:
+        entries["results"] = Lazy(lambda: [node_view(f"{node_id}[{each.index}]", each, load) for each in items])
+
+    def explain_missing(name: str) -> str:
+        if result.status != "succeeded":
+            check = "its `success`" if "[" in node_id else f"`nodes.{node_id}.success`"
+            return f"`{node_id}` {_WHY_NOTHING[result.status]}, so it has no `{name}`; check {check} first"
+        if name == "output":
+            return f"the last node of `{node_id}` failed, so it has no `output`; check that node's `success` first"
+        return f"`{node_id}` has no `{name}`"
+
+    return Namespace(entries, explain_missing)

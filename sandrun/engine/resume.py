@@ -1,0 +1,158 @@
+"""Before another attempt: which recorded work no longer holds, and whether the attempt is allowed."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from sandrun.engine.history import History, Record
+from sandrun.engine.run import Run
+from sandrun.errors import ResumeError, UsageError
+from sandrun.events import Event, FileChange, NodeFinished, WorkDiscarded
+from sandrun.text import suggest
+from sandrun.workflow.models import ValueNode
+from sandrun.workflow.outline import Place
+from sandrun.workspace.trees import GitError
+
+
+async def find_stale_work(run: Run, from_node: str | None) -> list[WorkDiscarded]:
+    found = [*await _lost_edits(run), *_failures_worth_another_try(run)]
+    if from_node is not None:
+        found.append(_from_node(run, from_node))
+    return found
+
+
+def _from_node(run: Run, node_id: str) -> WorkDiscarded:
+    places = run.loaded.outline.places
+    if (start := places.get(node_id)) is None:
+        raise UsageError(f"--from: there is no node `{node_id}`; {suggest(node_id, places)}")
+    again = {place.id for place in places.values() if start in place.lineage or place.follows(start)}
+    keys = [key for key, record in run.history.records.items() if record.event.node in again]
+    return WorkDiscarded(keys=keys, message=f"{node_id} and all that follows it run again, as --from asks")
+
+
+async def _lost_edits(run: Run) -> list[WorkDiscarded]:
+    edits: dict[str, dict[str, list[tuple[FileChange, Record]]]] = defaultdict(lambda: defaultdict(list))
+    for record in sorted(run.history.records.values(), key=lambda record: record.order):
+        if record.event.kind in ("agent", "run") and _stands(record, run.history):
+            for change in record.event.changes:
+                edits[change.repository][change.path].append((change, record))
+    lost: dict[str, NodeFinished] = {}
+    files = []
+    for repository, by_path in edits.items():
+        try:
+            now = await run.trees.contents(repository, by_path)
+        except GitError as error:
+            raise ResumeError(f"it cannot be checked that the run's edits are still there: {error}") from None
+        for path, changes in by_path.items():
+            if path in now and (undone := _undone(changes, now[path])):
+                lost |= {record.event.key: record.event for record in undone}
+                files.append(path)
+    if not lost:
+        return []
+    nodes = _some(list(dict.fromkeys(event.path for event in lost.values())))
+    message = f"this run's changes to {_some(files)} are no longer in the tree, so these run again: {nodes}"
+    return [WorkDiscarded(keys=list(lost), message=message)]
+
+
+def _stands(record: Record, history: History) -> bool:
+    """Whether the next attempt would reuse it. Clean-up counts only with the group that it belongs to."""
+    around = [history.records.get(key) for key in history.around(record.event.key)]
+    if any(outer and outer.is_settled for outer in around):
+        return True
+    return record.is_settled and all(each.event.section != "finally" for each in (record, *around) if each)
+
+
+def _undone(changes: list[tuple[FileChange, Record]], now: str | None) -> list[Record]:
+    """Content that the file had earlier means lost work. Content that it never had is the user's own edit."""
+    kept = max((count for count, (change, _) in enumerate(changes, 1) if change.after == now), default=0)
+    later = changes[kept:]
+    if kept or any(now in (change.before, change.committed) for change, _ in later):
+        return [record for _, record in later]
+    return []
+
+
+def _failures_worth_another_try(run: Run) -> Iterator[WorkDiscarded]:
+    """A handled failure is tried again if the node that failed the run reads it: else no attempt could go better."""
+    history, places = run.history, run.loaded.outline.places
+    if history.last_error is None:
+        return
+    culprit = next(
+        (each.event for each in history.records.values() if each.event.path == history.last_error.node), None
+    )
+    if culprit is None and history.last_error.type != "TemplateError":
+        return
+    if culprit and culprit.node not in places:
+        return
+    read = _read_by(run, places[culprit.node] if culprit else None)
+    where = culprit.key.removeprefix(culprit.node) if culprit else ""
+    again = []
+    for key, record in history.records.items():
+        event = record.event
+        if event.handled and event.node in read and all(each.node.idempotent for each in places[event.node].walk()):
+            suffix = key.removeprefix(event.node)
+            around = (history.records.get(outer) for outer in history.around(key))
+            in_finished_round = any(outer and outer.event.role == "round" and outer.is_settled for outer in around)
+            if (suffix.startswith(where) or where.startswith(suffix)) and not in_finished_round:
+                again.append(event)
+    if again:
+        reader = culprit.path if culprit else "the output"
+        message = f"{reader} reads these handled failures, so they run again: {_some([each.path for each in again])}"
+        yield WorkDiscarded(keys=[event.key for event in again], message=message)
+
+
+def _read_by(run: Run, reader: Place | None) -> set[str]:
+    """The nodes that it reads, directly or through `value` nodes."""
+    read: set[str] = set()
+    readers = [reader]
+    while readers:
+        for node_id in run.definitions.nodes_read(readers.pop()) - read:
+            read.add(node_id)
+            if isinstance((place := run.loaded.outline.places[node_id]).node, ValueNode):
+                readers.append(place)
+    return read
+
+
+class SecondActs:
+    """Listens to a rehearsal, to learn which nodes that must not act twice would."""
+
+    def __init__(self, run: Run) -> None:
+        places = run.loaded.outline.places
+        self._at_risk = {
+            key: act for key, act in run.history.acts.items() if act.node in places and _must_act_once(places[act.node])
+        }
+        self._places = places
+
+    def __bool__(self) -> bool:
+        return bool(self._at_risk)
+
+    def apply(self, event: Event) -> None:
+        if isinstance(event, NodeFinished) and event.reused:
+            self._at_risk.pop(event.key, None)
+        elif isinstance(event, NodeFinished) and event.status == "skipped":
+            suffix = event.key.removeprefix(event.node)
+            inside = {place.id for place in self._places[event.node].walk()}
+            for key, act in list(self._at_risk.items()):
+                if act.node in inside and key.removeprefix(act.node).startswith(suffix):
+                    del self._at_risk[key]
+
+    def refuse(self, afresh: str) -> None:
+        if self._at_risk:
+            nodes = _some([act.path for act in self._at_risk.values()])
+            raise ResumeError(
+                f"another attempt would repeat {nodes}, which may have acted already and is not idempotent; "
+                f"check what it did, then pass --force to repeat it, or {afresh}"
+            )
+
+
+def _must_act_once(place: Place) -> bool:
+    if place.node.idempotent or any(each.node.always_run for each in place.lineage):
+        return False
+    # These answer each ending anew, so what they send is a new message and no repeat.
+    return not any(each.section == "finally" or _is_in_stop_branch(each) for each in place.lineage)
+
+
+def _is_in_stop_branch(place: Place) -> bool:
+    return place.section == "branch" and place.parent is not None and place.parent.node.strategy is None
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")

@@ -1,0 +1,99 @@
+"""What all the nodes of one attempt share."""
+
+import asyncio
+import os
+from collections import ChainMap
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sandrun.engine.budget import Ledger
+from sandrun.engine.definitions import Definitions
+from sandrun.engine.history import History
+from sandrun.engine.results import Result, error_view, node_view
+from sandrun.engine.scope import Scope
+from sandrun.errors import ErrorInfo, Failure
+from sandrun.process.spawn import Spawner
+from sandrun.records.recorder import Recorder
+from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.outline import Place
+from sandrun.workflow.templates import Renderer
+from sandrun.workflow.values import Lazy, Namespace
+from sandrun.workspace.trees import Trees
+
+
+@dataclass(frozen=True)
+class Conduct:
+    """The flags that steer an attempt without changing the workflow."""
+
+    keep_going: bool = False
+    force: bool = False
+    last_attempt: bool = False
+    shows_output: bool = False
+
+
+@dataclass
+class Run:
+    loaded: LoadedWorkflow
+    inputs: Mapping[str, Any]
+    attempt: int
+    conduct: Conduct
+    recorder: Recorder
+    spawner: Spawner
+    trees: Trees
+    history: History
+    ledger: Ledger
+    run_node: Callable[["Run", Place, Scope], Awaitable[Result]]
+    """A node's life. It is held here because groups run nodes and nodes may be groups."""
+    is_rehearsal: bool = False
+    """Only finding out what would be reused."""
+    first_failure: Failure | None = None
+    interruption: ErrorInfo | None = None
+    skips_cleanup: bool = False
+    cleanups: set[asyncio.Task[None]] = field(default_factory=set)
+    unwatchable_trees: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.definitions = Definitions(self.loaded)
+        self.slots = asyncio.Semaphore(self.loaded.workflow.max_parallel)
+
+    def note_failure(self, failure: Failure) -> None:
+        self.first_failure = self.first_failure or failure
+
+    def names(self, place: Place | None, scope: Scope) -> dict[str, Any]:
+        """What the templates of `place`, or of the workflow itself, can read."""
+        names = outer_names(
+            self.inputs, scope.env, self.recorder.folder.id, self.attempt, self.recorder.folder.artifacts
+        )
+        names["run"]["error"] = error_view(scope.run_error)
+        nodes = self.views(self.definitions.nodes_read(place), scope.results)
+        return {**names, **scope.loop_names, "nodes": nodes}
+
+    def renderer(self, place: Place | None, scope: Scope) -> Renderer:
+        return Renderer(self.loaded.templates, self.names(place, scope))
+
+    def views(self, node_ids: frozenset[str], results: Mapping[str, Result]) -> Namespace:
+        entries = {node_id: Lazy(partial(self._view, node_id, results)) for node_id in sorted(node_ids)}
+        return Namespace(entries, lambda node_id: f"there is no node `{node_id}` here")
+
+    def _view(self, node_id: str, results: Mapping[str, Result]) -> Namespace:
+        result = results.get(node_id)
+        if result is None:
+            around = [results.get(each.id) for each in self.loaded.outline.places[node_id].lineage]
+            nearest = next(filter(None, reversed(around)), None)
+            result = Result("skipped" if nearest and nearest.status in ("skipped", "succeeded") else "pending")
+        return node_view(node_id, result, self.recorder.load)
+
+
+def outer_names(
+    inputs: Mapping[str, Any], env: Mapping[str, str], run_id: str, attempt: int, artifacts: Path
+) -> dict[str, Any]:
+    """The names that are known before any node runs."""
+    variables = ChainMap({}, dict(env), os.environ)
+    return {
+        "inputs": inputs,
+        "env": Namespace(variables, lambda name: f"the environment variable {name} is not set"),
+        "run": {"id": run_id, "attempt": attempt, "artifacts": str(artifacts)},
+    }

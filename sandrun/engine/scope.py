@@ -1,0 +1,62 @@
+"""What a node inherits from the groups and loops around it."""
+
+import os
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from sandrun.engine.lanes import Lane, Stopwatch
+from sandrun.engine.results import Result
+from sandrun.errors import ErrorInfo
+from sandrun.events import Section
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The recorded execution around a node. It collects the results of those directly inside it."""
+
+    key: str | None
+    children: list[tuple[Section, Result]] = field(default_factory=list)
+
+    def results(self, *sections: Section) -> list[Result]:
+        return [result for section, result in self.children if section in sections]
+
+
+@dataclass(frozen=True)
+class Scope:
+    results: ChainMap[str, Result]
+    lane: Lane
+    cwd: Path
+    env: Mapping[str, str]
+    """What the workflow has declared so far, over the runner's own environment."""
+    parent: Parent
+    section: Section = "nodes"
+    basis: str = ""
+    """Stands for all the work that came before: it changes when any of that runs again."""
+    loop_names: Mapping[str, Any] = field(default_factory=dict)
+    last_round: Mapping[str, Result] | None = None
+    path_suffix: str = ""
+    key_suffix: str = ""
+    stopwatches: tuple[Stopwatch, ...] = ()
+    run_error: ErrorInfo | None = None
+    always_run: bool = False
+    is_cleanup: bool = False
+    """In `finally`."""
+    is_reaction: bool = False
+    """In `finally` or a `then: stop` branch, which answer each new ending anew."""
+
+    @property
+    def whole_env(self) -> dict[str, str]:
+        return {**os.environ, **self.env}
+
+    def one_pass(self, path_suffix: str, key_suffix: str, **loop_names: Any) -> "Scope":
+        """The scope of one item or round."""
+        return replace(
+            self,
+            results=self.results.new_child(),
+            loop_names={**self.loop_names, **loop_names},
+            path_suffix=self.path_suffix + path_suffix,
+            key_suffix=self.key_suffix + key_suffix,
+        )

@@ -1,0 +1,78 @@
+"""The longest that a workflow's clocks allow it to take."""
+
+import math
+from dataclasses import dataclass
+
+from sandrun.nodes.step import limit
+from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.models import FailNode, GroupNode, ValueNode
+from sandrun.workflow.outline import Place, in_order
+
+
+@dataclass(frozen=True)
+class _Bound:
+    span: float = 0
+    """With a slot for everything."""
+    work: float = 0
+    """With one slot."""
+    width: int = 0
+    """The most slots that it can want at once."""
+
+    def then(self, other: "_Bound") -> "_Bound":
+        return _Bound(self.span + other.span, self.work + other.work, max(self.width, other.width))
+
+    def seconds(self, slots: int) -> float:
+        if self.width <= slots or math.isinf(self.work):
+            return self.span
+        # Graham's bound: at any moment either the longest chain advances or every slot is busy.
+        return self.span + (self.work - self.span) / slots
+
+
+@dataclass(frozen=True)
+class WorstCase:
+    seconds: float
+    """Of the nodes, which is what the workflow's `timeout` is set around."""
+    cleanup_seconds: float
+    open_lists: list[str]
+    """Fan-outs whose length is not known until they run. Each is counted with one item."""
+
+
+def worst_case(loaded: LoadedWorkflow) -> WorstCase:
+    slots, outline = loaded.workflow.max_parallel, loaded.outline
+    nodes, cleanup = (_block(outline.blocks[section], slots).seconds(slots) for section in ("nodes", "finally"))
+    open_lists = [place.id for place in outline.places.values() if isinstance(place.node.for_each, str)]
+    return WorstCase(nodes, cleanup, open_lists)
+
+
+def _block(places: list[Place], slots: int) -> _Bound:
+    ends: dict[Place, float] = {}
+    chains: dict[Place, int] = {}  # By its last node, the width of each chain that runs in order.
+    work = 0.0
+    for place in in_order(places):
+        bound = _node(place, slots)
+        ends[place] = max((ends[need] for need in place.needs), default=0) + bound.span
+        extended = next((need for need in place.needs if need in chains), None)
+        chains[place] = max(bound.width, chains.pop(extended) if extended else 0)
+        work += bound.work
+    return _Bound(max(ends.values(), default=0), work, sum(chains.values()))
+
+
+def _node(place: Place, slots: int) -> _Bound:
+    node = place.node
+    seconds = limit(node.timeout)
+    if isinstance(node, GroupNode):
+        body = _block(place.block("nodes"), slots)
+        if seconds < body.seconds(slots):
+            body = _Bound(seconds, min(body.work, seconds * min(body.width, slots)), min(body.width, slots))
+        bound = body.then(_block(place.block("finally"), slots))
+    else:
+        bound = _Bound() if isinstance(node, ValueNode | FailNode) else _Bound(seconds, seconds, 1)
+    if node.repeat:
+        bound = _Bound(bound.span * node.repeat.max, bound.work * node.repeat.max, bound.width)
+    bound = bound.then(_block(place.block("branch"), slots))
+    if not isinstance(node.for_each, list):
+        return bound
+    if not (count := len(node.for_each)):
+        return _Bound()
+    at_once = min(count, node.max_parallel or slots)
+    return _Bound(bound.span * math.ceil(count / at_once), bound.work * count, bound.width * at_once)

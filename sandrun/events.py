@@ -1,0 +1,232 @@
+"""What happens in a run, as data. The journal, `--events`, the progress lines and resume all read these."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from sandrun.errors import ErrorInfo
+from sandrun.masking import Masker
+
+FORMAT = 1
+
+RunStatus = Literal["running", "succeeded", "failed", "interrupted", "crashed"]
+NodeStatus = Literal["succeeded", "failed", "skipped", "cancelled", "pending"]
+Strategy = Literal["continue", "fallback", "branch"]
+Role = Literal["node", "item", "round"]
+Section = Literal["nodes", "finally", "branch"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    input_tokens: int = 0
+    output_tokens: int = 0
+    usd: float | None = None
+    cached_tokens: int = 0
+    """The part of `input_tokens` that was read from a cache."""
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    @property
+    def unpriced(self) -> bool:
+        return self.usd is None and self.tokens > 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        """Unknown cost is never zero: a sum with unpriced tokens in it has no price."""
+        unknown = self.unpriced or other.unpriced or (self.usd is None and other.usd is None)
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            None if unknown else round((self.usd or 0) + (other.usd or 0), 9),
+            self.cached_tokens + other.cached_tokens,
+        )
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A value kept, masked, as the first `size` bytes of a file in the run folder."""
+
+    file: str
+    size: int
+    form: Literal["text", "json"] = "text"
+
+
+@dataclass(frozen=True)
+class FileChange:
+    """A file's content before and after a node, and in the commit checked out before it. None is no file."""
+
+    repository: str
+    path: str
+    committed: str | None
+    before: str | None
+    after: str | None
+
+
+@dataclass(frozen=True)
+class TreeState:
+    """A git tree at one moment: its commit, and each differing file's content in that commit and on disk."""
+
+    repository: str
+    commit: str | None
+    dirty: dict[str, tuple[str | None, str | None]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    time: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunCreated(Event):
+    format: int = FORMAT
+    run_id: str
+    workflow: str
+    file: str
+    directory: str
+    inputs_digest: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttemptStarted(Event):
+    attempt: int
+    version: str
+    inputs: dict[str, Any]
+    secret_inputs: list[str]
+    agent: str | None
+    model: str | None
+    nodes: dict[str, str | None]
+    """Every node of the file, with the id of the node around it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeEvent(Event):
+    node: str
+    path: str
+    """The id and its place in loops: `edit#2` is round 2, `review[0]` the first item."""
+    key: str
+    """Like `path`, but it names an item by its value, so it means the same work in every attempt."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeStarted(NodeEvent):
+    kind: str
+    parent: str | None
+    folder: str | None = None
+    agent: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeActed(NodeEvent):
+    """From here on the node may have had an effect."""
+
+    fingerprint: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeActivity(NodeEvent):
+    kind: Literal["message", "tool", "retry", "denial"]
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodePrinted(NodeEvent):
+    """Text that a command printed, masked already. It goes to the live view only; the logs keep it."""
+
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsageReported(NodeEvent):
+    """All that one agent call has used so far, and the last running total that its CLI gave for the session."""
+
+    usage: Usage
+    session_id: str | None
+    session_total: Usage
+
+
+@dataclass(frozen=True, kw_only=True)
+class TreeNoted(NodeEvent):
+    """The tree before a node with `expect.changes`, for the case that the node never gets to finish."""
+
+    tree: TreeState
+
+
+@dataclass(frozen=True, kw_only=True)
+class BranchStarted(NodeEvent):
+    then: Literal["recover", "stop"]
+    error: ErrorInfo
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeFinished(NodeEvent):
+    kind: str
+    parent: str | None
+    role: Role
+    section: Section
+    status: NodeStatus
+    handled: Strategy | None = None
+    reused: bool = False
+    seconds: float = 0
+    condition: str | None = None
+    has_output: bool = False
+    output: Any = None
+    output_file: Stored | None = None
+    error: ErrorInfo | None = None
+    stdout: Stored | None = None
+    stderr: Stored | None = None
+    exit_code: int | None = None
+    completed: bool = False
+    session_id: str | None = None
+    folder: str | None = None
+    index: int | None = None
+    item: Any = None
+    changes: tuple[FileChange, ...] = ()
+    fingerprint: str = ""
+    """Equal when the definition, the values read and the work before it are the same."""
+    stamp: str = ""
+    """Changes whenever the node's followers must run again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkDiscarded(Event):
+    """Recorded results that no attempt may reuse."""
+
+    keys: list[str]
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notice(Event):
+    message: str
+    level: Literal["info", "warning"] = "warning"
+    path: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttemptFinished(Event):
+    status: RunStatus
+    seconds: float
+    output: Any = None
+    output_file: Stored | None = None
+    error: ErrorInfo | None = None
+    signal: str | None = None
+
+
+Listener = Callable[[Event], None]
+
+_FREE_TEXT = ("inputs", "message", "output", "item", "condition")
+_FREE_ERROR_TEXT = ("message", "detail", "reported", "hint")
+
+
+def change_error_text(error: ErrorInfo, change: Callable[[Any], Any]) -> ErrorInfo:
+    return replace(error, **{name: change(getattr(error, name)) for name in _FREE_ERROR_TEXT})
+
+
+def masked(event: Event, masker: Masker) -> Event:
+    """`event` with its data masked. Ids, statuses and paths stay, or the record would not open."""
+    changes = {name: masker.mask(getattr(event, name)) for name in _FREE_TEXT if hasattr(event, name)}
+    if error := getattr(event, "error", None):
+        changes["error"] = change_error_text(error, masker.mask)
+    return replace(event, **changes) if changes else event

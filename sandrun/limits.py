@@ -1,0 +1,20 @@
+"""The stated limits. Past one, sandrun refuses; it never cuts data silently."""
+
+MIB = 1024 * 1024
+
+FILE_BYTES = 5 * MIB
+NODES = 10_000
+GROUP_DEPTH = 20
+ITEMS = 10_000
+LINE_BYTES = 64 * MIB
+HTTP_BODY_BYTES = 64 * MIB
+VALUE_BYTES = 16 * MIB
+
+# What a file may grow to once its aliases are expanded.
+YAML_VALUES = 500_000
+YAML_CHARACTERS = 32 * MIB
+YAML_DEPTH = 100
+
+
+def in_mib(limit: int) -> str:
+    return f"{limit // MIB} MiB"

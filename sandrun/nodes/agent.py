@@ -1,0 +1,145 @@
+"""An agent node: one call of a provider CLI."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sandrun.durations import format_duration
+from sandrun.errors import AgentError, TemplateError
+from sandrun.events import Usage
+from sandrun.nodes.agent_watcher import AgentWatcher
+from sandrun.nodes.step import Action, Setting, Step, last_line, limit, timeout_error
+from sandrun.process.clocks import Clocks
+from sandrun.process.spawn import Command, Ending, ProcessError
+from sandrun.providers.base import Call, Launch, Provider, Resume
+from sandrun.providers.registry import BUILT_IN, declared_provider
+from sandrun.providers.transcript import Transcript
+from sandrun.providers.verdict import STDOUT_LINES, Printed, agent_error, find_fault
+from sandrun.records.recorder import Log
+from sandrun.text import to_bytes
+from sandrun.workflow.models import AgentNode, DeclaredProvider
+
+_STDOUT_BYTES = 256 * 1024
+
+
+@dataclass(frozen=True)
+class EarlierSession:
+    id: str
+    total: Usage
+
+
+def provider_named(name: str, declared: Mapping[str, DeclaredProvider], render: Callable[[str], str] = str) -> Provider:
+    if name in declared:
+        return declared_provider([render(item) for item in declared[name].command], declared[name].format)
+    return BUILT_IN[name]
+
+
+def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: EarlierSession | None) -> Action:
+    assert node.permissions
+    prompt = _final_prompt(node, setting, provider)
+    call = Call(
+        model=node.model and setting.render.text(node.model, "model"),
+        permissions=node.permissions,
+        args=[setting.render.text(item, "args") for item in node.args],
+        cwd=setting.cwd,
+        env=setting.env,
+        artifacts=setting.artifacts,
+        folder=setting.folder,
+        resume=_resume(node, provider, earlier.id, setting) if earlier else None,
+    )
+    launch = provider.launch(call)
+    command = Command(launch.argv, setting.cwd, {**setting.env, **launch.env}, to_bytes(prompt))
+    transcript = Transcript(prompt, node.completion_signal, earlier.total if earlier else Usage())
+    invocation = _Invocation(node, provider, call.resume, launch, command, transcript)
+    return Action({"argv": launch.argv, "prompt": prompt}, invocation.perform)
+
+
+def _final_prompt(node: AgentNode, setting: Setting, provider: Provider) -> str:
+    assert node.prompt
+    prompt = setting.render.text(node.prompt, "prompt", lambda value, _: provider.escape_value(value))
+    if not prompt.strip():
+        raise TemplateError("the prompt is empty once its template is rendered")
+    if prompt.lstrip().startswith("/") and not node.prompt.lstrip().startswith("/"):
+        prompt = provider.slash_guard + prompt
+    if node.output_schema is None:
+        return prompt
+    schema = provider.escape_value(json.dumps(node.output_schema, ensure_ascii=False))
+    # `echo` answers with its prompt, where the schema would be taken for the answer.
+    request = f"\n\nEnd your answer with one JSON value, in a ```json block, that fits this JSON Schema:\n{schema}\n"
+    return prompt if provider.free else prompt.rstrip() + request
+
+
+def _resume(node: AgentNode, provider: Provider, session_id: str, setting: Setting) -> Resume:
+    assert node.session
+    resume = Resume("fork" if node.session.fork else "continue", session_id)
+    if resume.mode == "fork" and provider.session_files:
+        folder, pattern = provider.session_files(setting.env, session_id)
+        # A continued session may have several files, of which the largest holds the conversation.
+        return replace(resume, file=max(folder.glob(pattern), key=_size, default=folder / pattern))
+    return resume
+
+
+def _size(file: Path) -> int:
+    return file.stat().st_size
+
+
+@dataclass(frozen=True)
+class _Invocation:
+    node: AgentNode
+    provider: Provider
+    resume: Resume | None
+    launch: Launch
+    command: Command
+    transcript: Transcript
+
+    async def perform(self, step: Step) -> Any:
+        node, transcript = self.node, self.transcript
+        for file, content in self.launch.files.items():
+            step.recorder.write_masked(file, [content])
+        if self.provider.format is None and not self.provider.free:
+            step.note_acting()  # Plain text does not show tool calls.
+        clocks = Clocks(limit(node.timeout), limit(node.idle_timeout), limit(node.completion_timeout))
+        with step.logs(live=self.provider.format is None) as (stdout, stderr):
+            watcher = AgentWatcher(node, self.provider.format, self.resume, transcript, step, clocks, stdout, stderr)
+            try:
+                ending = await step.spawner.run(self.command, watcher, clocks)
+                watcher.read_last_line()
+            except ProcessError as error:
+                raise AgentError(f"{node.agent} {error}") from None
+            finally:
+                watcher.close(self._take_usage_file())
+                step.facts.session_id = transcript.session_id or (step.identity["path"] if self.provider.free else None)
+        self._judge(ending, watcher, step, stdout, stderr)
+        step.facts.completed = transcript.gave_signal
+        return transcript.answer if self.provider.format else stdout.trimmed
+
+    def _take_usage_file(self) -> bytes:
+        """The CLI writes it unmasked and for all to read, so it does not stay in the record."""
+        data = b""
+        if file := self.launch.usage_file:
+            with suppress(OSError):
+                data = file.read_bytes()
+                file.unlink()
+        return data
+
+    def _judge(self, ending: Ending, watcher: AgentWatcher, step: Step, stdout: Log, stderr: Log) -> None:
+        node, transcript, stream = self.node, self.transcript, self.provider.format
+        if ending == "idle" or ending == "total":
+            seconds = node.idle_timeout if ending == "idle" else node.timeout
+            logs = (stderr, stdout) if watcher.stderr_came_last else (stdout, stderr)
+            error = timeout_error(ending, str(node.agent), seconds, watcher.last_seen or last_line(*logs))
+            error.note(reported=transcript.error and transcript.error.message)
+            raise error
+        step.facts.exit_code = exit_code = None if ending == "completion" else ending
+        has_answer = bool(transcript.answer.strip()) if stream else not stdout.is_blank
+        if fault := find_fault(transcript, stream, exit_code, has_answer):
+            printed = Printed(stderr.two_ends(), stdout.last_lines(STDOUT_LINES, _STDOUT_BYTES))
+            raise agent_error(f"{node.agent} {fault}", transcript, stream, exit_code, printed)
+        if self.resume and stream and transcript.session_id is None:
+            raise AgentError(f"{node.agent} did not say that it resumed the session {self.resume.session_id}")
+        if ending == "completion":
+            waited = format_duration(limit(node.completion_timeout))
+            step.warn(f"{node.agent} had finished but did not exit (completion_timeout is {waited}), so it was ended")

@@ -1,0 +1,64 @@
+"""A `run` node: a bash script or an argv."""
+
+from functools import partial
+
+from sandrun.errors import CommandError
+from sandrun.events import Stored
+from sandrun.nodes.step import Action, Setting, Step, last_line, limit, timeout_error
+from sandrun.process.clocks import Clocks
+from sandrun.process.spawn import Command, ProcessError, Watcher
+from sandrun.providers.verdict import describe_exit
+from sandrun.records.recorder import Log
+from sandrun.text import to_bytes
+from sandrun.workflow.models import RunNode
+
+_TAIL_LINES = 20
+_TAIL_BYTES = 8192
+
+
+def prepare(node: RunNode, setting: Setting) -> Action:
+    if isinstance(node.run, str):
+        argv = ["bash", "-eo", "pipefail", "-c", "--", node.run]
+    else:
+        argv = [setting.render.text(item, "run") for item in node.run]
+    stdin = None if node.stdin is None else setting.render.text(node.stdin, "stdin")
+    command = Command(argv, setting.cwd, setting.env, to_bytes(stdin or ""))
+    return Action({"argv": argv, "stdin": stdin}, partial(_perform, node, command))
+
+
+class _Logger(Watcher):
+    def __init__(self, stdout: Log, stderr: Log) -> None:
+        self.logs = [stdout, stderr]
+        self.latest = stdout
+
+    def stdout(self, chunk: bytes) -> None:
+        self.latest = self.logs[0]
+        self.latest.write(chunk)
+
+    def stderr(self, chunk: bytes) -> None:
+        self.latest = self.logs[1]
+        self.latest.write(chunk)
+
+
+async def _perform(node: RunNode, command: Command, step: Step) -> Stored:
+    who = "the script" if isinstance(node.run, str) else command.argv[0]
+    step.note_acting()
+    with step.logs(live=True) as (stdout, stderr):
+        logger = _Logger(stdout, stderr)
+        try:
+            ending = await step.spawner.run(command, logger, Clocks(limit(node.timeout), limit(node.idle_timeout)))
+        except ProcessError as error:
+            raise CommandError(f"{command.argv[0]} {error}") from None
+    if not isinstance(ending, int):
+        seconds = node.idle_timeout if ending == "idle" else node.timeout
+        raise timeout_error(ending, who, seconds, last_line(logger.latest, stdout, stderr))
+    step.facts.exit_code = ending
+    if ending == 0:
+        return stdout.trimmed
+    out, errors = (log.last_lines(_TAIL_LINES, _TAIL_BYTES) for log in (stdout, stderr))
+    raise CommandError(
+        f"{who} {describe_exit(ending)}",
+        exit_code=ending,
+        detail=f"stdout:\n{out}\nstderr:\n{errors}" if out and errors else out or errors or None,
+        detail_source="stderr" if errors else "stdout" if out else None,
+    )

@@ -1,0 +1,195 @@
+"""An `http` node: one request, sent once."""
+
+import asyncio
+import json
+import math
+import re
+import time
+from contextlib import aclosing, suppress
+from email.utils import parsedate_to_datetime
+from functools import cache, partial
+from ssl import SSLContext
+from typing import Any
+from urllib.parse import urlencode
+
+import httpx
+
+from sandrun import __version__, limits
+from sandrun.durations import format_duration
+from sandrun.errors import HttpError, NodeTimeoutError
+from sandrun.nodes.step import Action, Setting, Step, limit
+from sandrun.nodes.urls import escape_in_url, origin_of
+from sandrun.records.recorder import Log
+from sandrun.text import as_text, parse_json, to_bytes
+from sandrun.workflow.models import HttpNode
+
+_MOST_REDIRECTS = 10
+# Any header of the author's may be a credential, so only these cross to another origin or enter the record.
+_HARMLESS_HEADERS = {"accept", "accept-encoding", "content-length", "content-type", "host", "user-agent"}
+
+
+def prepare(node: HttpNode, setting: Setting) -> Action:
+    spec, render = node.http, setting.render
+    url = render.text(spec.url, "http.url", escape_in_url).strip()
+    headers = {name: render.text(source, f"http.headers.{name}").strip() for name, source in spec.headers.items()}
+    query = [
+        (name, as_text(item))
+        for name, value in render.value(spec.query, "http.query").items()
+        for item in (value if isinstance(value, list) else [value])
+        if item is not None
+    ]
+    body = None if spec.body is None else render.text(spec.body, "http.body")
+    if spec.has_json:
+        body = json.dumps(render.value(spec.json_, "http.json"), ensure_ascii=False)
+        if "content-type" not in map(str.lower, headers):
+            headers["Content-Type"] = "application/json"
+    given = {
+        "request": f"{spec.method} {origin_of(url) or '(not a URL)'}",
+        "headers": {name: value if name.lower() in _HARMLESS_HEADERS else "***" for name, value in headers.items()},
+        "body": body,
+    }
+    return Action(given, partial(_perform, node, url, query, headers, body))
+
+
+def _build_url(text: str, query: list[tuple[str, str]]) -> httpx.URL:
+    with suppress(httpx.InvalidURL, UnicodeError):
+        url = httpx.URL(text)
+        if url.scheme in ("http", "https") and url.host and (url.port or 0) < 65536:
+            added = urlencode([(to_bytes(name), to_bytes(value)) for name, value in query]).encode()
+            return url.copy_with(query=b"&".join(filter(None, [url.query, added]))) if added else url
+    raise HttpError("`http.url` is not a valid http:// or https:// address", retryable=False)
+
+
+def _build_headers(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
+    for name, value in headers.items():
+        if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", value):
+            raise HttpError(f"the header {name} holds a line break or a control character", retryable=False)
+    return [(name.encode(), to_bytes(value)) for name, value in headers.items()]
+
+
+@cache
+def _certificates() -> SSLContext:
+    return httpx.create_ssl_context()
+
+
+async def _perform(
+    node: HttpNode, url: str, query: list[tuple[str, str]], headers: dict[str, str], body: str | None, step: Step
+) -> Any:
+    who = f"{node.http.method} {origin_of(url)}"
+    address, lines = _build_url(url, query), _build_headers(headers)
+    seconds = limit(node.timeout)
+
+    async def trace(event: str, _: Any) -> None:
+        if event.endswith("send_request_headers.started"):
+            step.note_acting()
+
+    try:
+        client = httpx.AsyncClient(
+            verify=_certificates(), timeout=None, headers={"User-Agent": f"sandrun/{__version__}"}
+        )
+    except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+        raise HttpError(f"{who}: the proxy or certificate variables are not usable ({type(error).__name__})") from None
+    content = None if body is None else to_bytes(body)
+    request = client.build_request(
+        node.http.method, address, headers=lines, content=content, extensions={"trace": trace}
+    )
+    try:
+        with step.logs(live=False) as (log, _):
+            async with client, asyncio.timeout(None if math.isinf(seconds) else seconds):
+                response = await _send(client, request, who, step)
+                async with aclosing(response):
+                    data = await _read_body(response, who, log)
+    except TimeoutError:
+        stage = "finish" if step.has_acted else "connect"
+        raise NodeTimeoutError(f"{who} did not {stage} within its timeout of {format_duration(seconds)}") from None
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        is_connection = isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError | httpx.ProxyError)
+        what = "could not connect" if isinstance(error, httpx.ConnectError) else "failed"
+        raise HttpError(f"{who} {what}: {_root_cause(error)}", retryable=is_connection or None) from None
+    if not response.is_success:
+        raise _status_error(response, who, log)
+    return _output(response, data, who)
+
+
+async def _send(client: httpx.AsyncClient, request: httpx.Request, who: str, step: Step) -> httpx.Response:
+    for _ in range(_MOST_REDIRECTS + 1):
+        response = await client.send(request, stream=True)
+        if (following := response.next_request) is None:
+            return response
+        await response.aclose()
+        target = origin_of(str(following.url))
+        if response.status_code == 301 and following.method != request.method:
+            message = f"{who} has moved to {target} (301); following would drop the request, so correct `http.url`"
+            raise HttpError(message, retryable=False)
+        if target != origin_of(str(request.url)):
+            for name in set(following.headers) - _HARMLESS_HEADERS:
+                del following.headers[name]
+            client.cookies.clear()
+            body = await following.aread()
+            if step.recorder.masker.mask_bytes(body) != body:
+                raise HttpError(f"{who} redirects to {target}, and its body holds a secret", retryable=False)
+        elif "cookie" in request.headers:
+            following.headers.setdefault("cookie", request.headers["cookie"])
+        request = following
+    raise HttpError(f"{who} redirects more than {_MOST_REDIRECTS} times", retryable=False)
+
+
+async def _read_body(response: httpx.Response, who: str, log: Log) -> bytearray:
+    too_large = HttpError(f"{who}: the body passes the limit of {limits.in_mib(limits.HTTP_BODY_BYTES)}")
+    announced = response.headers.get("content-length", "")
+    if announced.isdecimal() and int(announced) > limits.HTTP_BODY_BYTES and response.request.method != "HEAD":
+        raise too_large
+    data = bytearray()
+    async for chunk in response.aiter_bytes():
+        if len(data) + len(chunk) > limits.HTTP_BODY_BYTES:
+            raise too_large
+        data += chunk
+        log.write(chunk)
+    return data
+
+
+def _output(response: httpx.Response, data: bytearray, who: str) -> Any:
+    text = data.decode(response.encoding or "utf-8", errors="replace").removeprefix("\ufeff")
+    media_type = response.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if not text.strip() or not media_type.endswith(("/json", "+json")):
+        return text
+    try:
+        return parse_json(text)
+    except ValueError as error:
+        raise HttpError(f"{who} answered {response.status_code} with JSON that is not valid: {error}") from None
+
+
+def _status_error(response: httpx.Response, who: str, log: Log) -> HttpError:
+    status = response.status_code
+    return HttpError(
+        f"{who} answered {status} {httpx.codes.get_reason_phrase(status)}".rstrip(),
+        detail=_without_address(log.two_ends(), response.request.url) or None,
+        retryable=True if status in (408, 429) or status >= 500 else False if status >= 400 else None,
+        retry_after=_retry_after(response.headers.get("retry-after", "")),
+    )
+
+
+def _without_address(page: str, url: httpx.URL) -> str:
+    """Error pages like to repeat the path that was asked for."""
+    for private in (url.raw_path.decode(), url.path):
+        page = page.replace(private, "/...") if len(private) >= 8 else page
+    return page
+
+
+def _retry_after(header: str) -> float | None:
+    if re.fullmatch(r"\d{1,9}(\.\d+)?", header.strip()):
+        return float(header)
+    try:
+        return max(0.0, round(parsedate_to_datetime(header).timestamp() - time.time(), 3))
+    except (ValueError, OverflowError):
+        return None
+
+
+def _root_cause(error: BaseException) -> str:
+    while (
+        inner := error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__ or error.__context__
+    ):
+        error = inner
+    if isinstance(error, ConnectionRefusedError):
+        return "Connection refused"
+    return str(error) or type(error).__name__

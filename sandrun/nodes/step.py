@@ -1,0 +1,116 @@
+"""What a leaf node is given to do its work, and what it gives back."""
+
+import codecs
+import math
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sandrun.durations import format_duration
+from sandrun.errors import Failure, IdleTimeoutError, NodeTimeoutError
+from sandrun.events import NodeActed, NodePrinted, Notice, Stored
+from sandrun.process.clocks import Clock
+from sandrun.process.spawn import Spawner
+from sandrun.records.recorder import Log, Recorder
+from sandrun.workflow.templates import Renderer
+
+LAST_SEEN_CHARACTERS = 300
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that it takes to work out what a node would do."""
+
+    render: Renderer
+    cwd: Path
+    env: Mapping[str, str]
+    artifacts: Path
+    folder: Path
+
+
+@dataclass
+class Facts:
+    """What is known about an execution, whether or not it succeeds."""
+
+    stdout: Stored | None = None
+    stderr: Stored | None = None
+    exit_code: int | None = None
+    completed: bool = False
+    session_id: str | None = None
+
+
+@dataclass
+class Step:
+    """All that it takes to do it."""
+
+    identity: dict[str, Any]
+    """The fields that each of its events starts with."""
+    fingerprint: str
+    idempotent: bool
+    folder: str
+    recorder: Recorder
+    spawner: Spawner
+    facts: Facts
+    shows_output: bool
+    needs_record: bool
+    """False for clean-up, which runs even on a full disk."""
+    has_acted: bool = field(default=False, init=False)
+
+    def require_record(self) -> None:
+        if self.recorder.failure and self.needs_record:
+            raise self.recorder.failure
+
+    def warn(self, message: str) -> None:
+        self.recorder.emit(Notice(message=message, path=self.identity["path"]))
+
+    def note_acting(self) -> None:
+        if not self.has_acted:
+            self.has_acted = True
+            self.recorder.emit(NodeActed(**self.identity, fingerprint=self.fingerprint))
+            if not self.idempotent:
+                self.recorder.sync()
+                self.require_record()
+
+    def log(self, stream: str, *, live: bool) -> Log:
+        """`live` says whether the stream is for people to watch."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+        def show(data: bytes) -> None:
+            self.recorder.emit(NodePrinted(**self.identity, text=decoder.decode(data)))
+
+        return Log(self.recorder, f"{self.folder}/{stream}.log", show if live and self.shows_output else None)
+
+    @contextmanager
+    def logs(self, *, live: bool) -> Iterator[tuple[Log, Log]]:
+        stdout, stderr = self.log("stdout", live=live), self.log("stderr", live=live)
+        try:
+            yield stdout, stderr
+        finally:
+            stdout.close()
+            stderr.close()
+            self.facts.stdout, self.facts.stderr = stdout.whole, stderr.whole
+
+
+@dataclass(frozen=True)
+class Action:
+    given: dict[str, Any]
+    """For the record and for --dry-run."""
+    perform: Callable[[Step], Awaitable[Any]]
+    """Returns the output, or raises a Failure."""
+
+
+def limit(seconds: float | None) -> float:
+    return math.inf if seconds is None else seconds
+
+
+def timeout_error(clock: Clock, who: str, seconds: float | None, last_seen: str) -> Failure:
+    seen = f"the last thing seen was: {last_seen}" if last_seen else "it had printed nothing"
+    if clock == "idle":
+        return IdleTimeoutError(f"{who} was silent for its idle_timeout of {format_duration(limit(seconds))}; {seen}")
+    return NodeTimeoutError(f"{who} did not finish within its timeout of {format_duration(limit(seconds))}; {seen}")
+
+
+def last_line(*logs: Log) -> str:
+    return next(filter(None, (log.last_lines(1, LAST_SEEN_CHARACTERS) for log in logs)), "")

@@ -1,0 +1,1 @@
+"""Starting, reading, timing and ending process trees. Knows nothing of agents."""

@@ -1,0 +1,58 @@
+"""The idle, completion and total clocks of one process, on a single timer."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from typing import Literal
+
+Clock = Literal["idle", "completion", "total"]
+
+
+class Clocks:
+    def __init__(self, total: float = math.inf, idle: float = math.inf, completion: float = math.inf) -> None:
+        self._total, self._idle, self._completion = total, idle, completion
+        self._loop = asyncio.get_running_loop()
+        self._started = self._last_byte = self._loop.time()
+        self._finished: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._on_expiry: Callable[[Clock], None] | None = None
+
+    def start(self, on_expiry: Callable[[Clock], None]) -> None:
+        self._on_expiry = on_expiry
+        self._check()
+
+    def stop(self) -> None:
+        self._on_expiry = None
+        if self._timer:
+            self._timer.cancel()
+
+    def note_output(self) -> None:
+        # The timer is left alone, which keeps this cheap: when it rings early it sets itself again.
+        self._last_byte = self._loop.time()
+
+    def note_finished(self, finished: bool) -> None:
+        """While the process has finished its work, the completion clock stands in for the idle clock."""
+        if finished != (self._finished is not None):
+            self._finished = self._loop.time() if finished else None
+            self._set_timer()
+
+    def _next(self) -> tuple[float, Clock]:
+        total = self._started + self._total
+        if self._finished is not None:
+            return min(self._finished + self._completion, total), "completion"
+        idle = self._last_byte + self._idle
+        return (idle, "idle") if idle < total else (total, "total")
+
+    def _check(self) -> None:
+        deadline, clock = self._next()
+        if self._on_expiry and deadline <= self._loop.time():
+            self._on_expiry(clock)
+        else:
+            self._set_timer()
+
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        deadline, _ = self._next()
+        if self._on_expiry and deadline < math.inf:
+            self._timer = self._loop.call_at(deadline, self._check)

@@ -1,0 +1,1 @@
+"""A module for each agent CLI. No I/O: settings become a launch plan, and output lines become a verdict."""

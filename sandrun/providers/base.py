@@ -1,0 +1,103 @@
+"""What a provider is: how to launch its CLI, and how to read what that prints."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from sandrun.providers.stream import StreamEvent
+from sandrun.workflow.models import Permissions
+
+
+@dataclass(frozen=True)
+class Resume:
+    mode: Literal["continue", "fork"]
+    session_id: str
+    file: Path | None = None
+    """The match for the provider's `session_files`."""
+
+
+@dataclass(frozen=True)
+class Call:
+    model: str | None
+    permissions: Permissions
+    args: list[str]
+    cwd: Path
+    env: Mapping[str, str]
+    artifacts: Path
+    folder: Path
+    """For files that go with this one call."""
+    resume: Resume | None = None
+
+    def model_flag(self) -> list[str]:
+        return [f"--model={self.model}"] if self.model else []
+
+
+@dataclass(frozen=True)
+class Launch:
+    argv: list[str]
+    env: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[Path, str] = field(default_factory=dict)
+    usage_file: Path | None = None
+    """A JSON file that the CLI writes as it exits, to be read like one more event."""
+
+
+class Reader:
+    """Turns one call's output into stream events. What it does not recognise, it passes over."""
+
+    def stdout(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
+        return ()
+
+    def stderr(self, line: str) -> Iterable[StreamEvent]:
+        return ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """A CLI's JSON stream."""
+
+    reader: Callable[[], Reader]
+    reports_cost: bool = False
+    reports_tokens: bool = True
+    status_of_exit: Callable[[int], int | None] = lambda _: None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provider:
+    program: str
+    launch: Callable[[Call], Launch]
+    format: Format | None
+    """None for plain text, where all of stdout is the answer."""
+    install: str = "install it or correct its `command`"
+    sessions: tuple[str, ...] = ("continue", "fork")
+    session_files: Callable[[Mapping[str, str], str], tuple[Path, str]] | None = None
+    """For a CLI that forks from a file: the folder and glob that find a session's file."""
+    escape_value: Callable[[str], str] = lambda value: value
+    """Keeps the CLI from acting on an interpolated value."""
+    slash_guard: str = ""
+    """Put before a prompt that only a value has made start with `/`."""
+    free: bool = False
+
+
+def count(mapping: Any, *keys: str) -> int:
+    """The sum of those of `keys` that hold a whole number."""
+    values = (mapping.get(key) for key in keys) if isinstance(mapping, dict) else ()
+    return sum(value for value in values if type(value) is int)
+
+
+def number(value: Any) -> float | None:
+    return float(value) if type(value) in (int, float) and 0 <= value < 1e15 else None
+
+
+def http_status(value: Any) -> int | None:
+    return value if type(value) is int else None
+
+
+def texts_in(blocks: Any) -> Iterator[str]:
+    """The text of a message's content, which is a string or a list of typed blocks."""
+    if isinstance(blocks, str):
+        yield blocks
+    for block in blocks if isinstance(blocks, list) else ():
+        match block:
+            case {"type": "text", "text": str(text)}:
+                yield text

@@ -1,0 +1,1 @@
+"""Run folders: the journal, the logs, and queries over them."""

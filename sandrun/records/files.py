@@ -1,0 +1,83 @@
+"""Reading the logs and values in a run's folder. All that comes out is still masked."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from sandrun.errors import RecordError
+from sandrun.events import Stored
+
+_CHUNK_BYTES = 1024 * 1024
+_END_BYTES = 4096
+
+GIVEN_FILE = "given.json"
+GIVEN_TEXTS = ("prompt", "stdin", "body")
+"""What a node was given under these names gets a text file of its own."""
+
+
+def read_given(folder: Path, node_folder: str | None) -> dict[str, Any]:
+    """What a node was given, as far as its runner lived to write it down."""
+    given: dict[str, Any] = {}
+    if node_folder:
+        with suppress(FileNotFoundError, ValueError):
+            given |= json.loads((folder / node_folder / GIVEN_FILE).read_bytes())
+        for name in GIVEN_TEXTS:
+            with suppress(FileNotFoundError):
+                given[name] = (folder / node_folder / f"{name}.txt").read_bytes().decode(errors="replace")
+    return given
+
+
+def read_bytes(folder: Path, stored: Stored, start: int = 0, end: int | None = None) -> bytes:
+    length = (stored.size if end is None else min(end, stored.size)) - start
+    try:
+        with (folder / stored.file).open("rb") as file:
+            file.seek(start)
+            data = file.read(length)
+    except OSError as error:
+        raise RecordError(f"{folder / stored.file} cannot be read: {error.strerror}") from None
+    if len(data) != length:
+        raise RecordError(f"{folder / stored.file} is shorter than the record says")
+    return data
+
+
+def text_chunks(folder: Path, stored: Stored) -> Iterator[str]:
+    chunks = (read_bytes(folder, stored, at, at + _CHUNK_BYTES) for at in range(0, stored.size, _CHUNK_BYTES))
+    return codecs.iterdecode(chunks, "utf-8", errors="replace")
+
+
+def json_chunks(folder: Path, value: Any) -> Iterator[str]:
+    """A value as JSON, without holding a stored one in memory."""
+    if not isinstance(value, Stored):
+        yield json.dumps(value)
+    elif value.form == "json":
+        yield from text_chunks(folder, value)
+    else:
+        yield '"'
+        yield from (json.dumps(chunk)[1:-1] for chunk in text_chunks(folder, value))
+        yield '"'
+
+
+def read_value(folder: Path, stored: Stored) -> Any:
+    text = read_bytes(folder, stored).decode(errors="replace")
+    return json.loads(text) if stored.form == "json" else text
+
+
+def last_lines(folder: Path, stored: Stored, count: int, most_bytes: int) -> str:
+    """The last `count` lines that are not blank. A first line that had to be cut starts with `...`."""
+    start = max(0, stored.size - most_bytes)
+    text = read_bytes(folder, stored, start).decode(errors="replace")
+    lines = [line.removesuffix("\r") for line in (f"...{text}" if start else text).split("\n") if line.strip()]
+    return "\n".join(lines[-count:])
+
+
+def two_ends(folder: Path, stored: Stored) -> str:
+    """The text, or if it is very long its start and end, with the file's path between them."""
+    if stored.size <= 3 * _END_BYTES:
+        return read_bytes(folder, stored).decode(errors="replace").strip()
+    head = read_bytes(folder, stored, 0, _END_BYTES).decode(errors="replace")
+    tail = read_bytes(folder, stored, stored.size - _END_BYTES).decode(errors="replace")
+    gap = f"[... {stored.size - 2 * _END_BYTES:,} bytes are left out here; all of it is in {folder / stored.file} ...]"
+    return f"{head}\n{gap}\n{tail}".strip()

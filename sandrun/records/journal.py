@@ -1,0 +1,94 @@
+"""`events.jsonl`: one event a line, only ever appended to."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from sandrun import events
+from sandrun.errors import RecordAccessError
+from sandrun.events import FORMAT, Event
+
+_NAMES: dict[type[Event], str] = {
+    kind: re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind.__name__).lower()
+    for kind in vars(events).values()
+    if isinstance(kind, type) and issubclass(kind, Event)
+}
+_KINDS = {name: kind for kind, name in _NAMES.items()}
+
+
+def encode(event: Event) -> bytes:
+    fields = {"type": _NAMES[type(event)], **vars(event)}
+    return json.dumps(fields, default=vars, separators=(",", ":")).encode() + b"\n"
+
+
+@cache
+def _adapter(name: str) -> TypeAdapter[Event]:
+    return TypeAdapter(_KINDS[name])
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    left = memoryview(data)
+    while left:
+        left = left[os.write(descriptor, left) :]
+
+
+class JournalWriter:
+    def __init__(self, descriptor: int, whole_bytes: int) -> None:
+        """What follows the first `whole_bytes` is a torn line, which would spoil the next."""
+        self._descriptor, self._size = descriptor, whole_bytes
+        os.ftruncate(descriptor, whole_bytes)
+
+    def append(self, event: Event) -> None:
+        line = encode(event)
+        try:
+            write_all(self._descriptor, line)
+        except OSError:
+            with suppress(OSError):
+                os.ftruncate(self._descriptor, self._size)
+            raise
+        self._size += len(line)
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
+
+
+class JournalReader:
+    """Each pass gives the events that are new since the last."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lines = 0
+        self.whole_bytes = 0
+        self.is_torn = False
+
+    def __iter__(self) -> Iterator[Event]:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self.whole_bytes)
+                for line in file:
+                    self.is_torn = not line.endswith(b"\n")
+                    if self.is_torn:
+                        return
+                    self._lines += 1
+                    self.whole_bytes += len(line)
+                    yield self._decode(line)
+        except OSError as error:
+            raise RecordAccessError(f"{self._path} cannot be read: {error.strerror}") from None
+
+    def _decode(self, line: bytes) -> Event:
+        try:
+            fields: dict[str, Any] = json.loads(line)
+            if self._lines == 1 and fields["format"] > FORMAT:
+                raise RecordAccessError(
+                    f"{self._path} has record format {fields['format']}; upgrade sandrun to open it"
+                )
+            return _adapter(fields["type"]).validate_python(fields)
+        except (ValueError, KeyError, TypeError):
+            raise RecordAccessError(f"{self._path}:{self._lines}: this line of the record is damaged") from None

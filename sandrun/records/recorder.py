@@ -1,0 +1,180 @@
+"""Writes one attempt into its run's folder. All that passes through here is masked."""
+
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sandrun import limits
+from sandrun.errors import RecordError, TemplateError
+from sandrun.events import AttemptFinished, Event, Listener, NodePrinted, Stored, masked
+from sandrun.masking import Masker
+from sandrun.records import files
+from sandrun.records.journal import JournalWriter, write_all
+from sandrun.records.store import PRIVATE_FILE, PRIVATE_FOLDER, RunFolder
+from sandrun.text import as_text, to_bytes
+
+INLINE_BYTES = 64 * 1024
+"""A larger value stays in a file, out of memory and out of the journal."""
+
+
+class Recorder:
+    """A failed write does not raise, or clean-up could not run on a full disk: it sets `failure`."""
+
+    def __init__(self, folder: RunFolder, attempt: int, masker: Masker) -> None:
+        """It records nothing until it is given a `journal`."""
+        self.folder, self.masker = folder, masker
+        self.journal: JournalWriter | None = None
+        self.listeners: list[Listener] = []
+        self.failure: RecordError | None = None
+        self.on_failure: Callable[[RecordError], None] = lambda _: None
+        self._attempt = f"attempt-{attempt}"
+        self._serials = itertools.count(1)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if self.failure is None:
+                message = f"the run's record in {self.folder.path} cannot be written: {error.strerror}"
+                self.failure = RecordError(message, hint="what it held is intact; make room, then resume")
+                self.on_failure(self.failure)
+
+    def emit(self, event: Event) -> None:
+        event = masked(event, self.masker)
+        # After a lost event, later ones would tell a wrong story; only the ending is still worth a try.
+        is_wanted = isinstance(event, AttemptFinished) if self.failure else not isinstance(event, NodePrinted)
+        if self.journal and is_wanted:
+            with self.writing():
+                self.journal.append(event)
+        for listener in self.listeners:
+            listener(event)
+
+    def sync(self) -> None:
+        if self.journal:
+            with self.writing():
+                self.journal.sync()
+
+    def new_folder(self, name: str) -> str:
+        """A folder for one execution, relative to the run's."""
+        relative = f"{self._attempt}/{next(self._serials):03}-{name[:100]}"
+        with self.writing():
+            (self.folder.path / self._attempt).mkdir(PRIVATE_FOLDER, exist_ok=True)
+            (self.folder.path / relative).mkdir(PRIVATE_FOLDER, exist_ok=True)
+        return relative
+
+    def create(self, file: str | Path) -> int:
+        return os.open(self.folder.path / file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE_FILE)
+
+    def write_masked(self, file: str | Path, chunks: Iterable[str]) -> int:
+        """Write text that holds no secret. Returns its size."""
+        with self.writing(), open(self.create(file), "wb") as target:
+            return sum(target.write(to_bytes(chunk)) for chunk in chunks)
+        return 0
+
+    def write_given(self, folder: str, given: Mapping[str, Any]) -> None:
+        shown = {name: self.masker.mask(value) for name, value in given.items() if value not in (None, {})}
+        for name in files.GIVEN_TEXTS:
+            if name in shown:
+                self.write_masked(f"{folder}/{name}.txt", [shown.pop(name)])
+        self.write_masked(f"{folder}/{files.GIVEN_FILE}", [json.dumps(shown, indent=2, ensure_ascii=False), "\n"])
+
+    def keep(self, value: Any, name: str) -> Any:
+        """`value` if it is small, and else the file that now holds it."""
+        if isinstance(value, Stored):
+            return self.load(value) if value.size <= INLINE_BYTES else value
+        if not self.journal or len(as_text(value)) <= INLINE_BYTES:
+            return value
+        shown = self.masker.mask(value)
+        if isinstance(shown, str):
+            file = f"{self.new_folder(name)}/output.txt"
+            return Stored(file, self.write_masked(file, [shown]))
+        return self._keep_json(name, [json.dumps(shown)])
+
+    def keep_list(self, values: list[Any], name: str) -> Any:
+        """Like `keep`, for a list of values that may be in files themselves."""
+        if not self.journal or not any(isinstance(value, Stored) for value in values):
+            return self.keep([self.load(value) for value in values], name)
+
+        def chunks() -> Iterator[str]:
+            for index, value in enumerate(values):
+                yield ", " if index else "["
+                yield from self.as_masked_json(value)
+            yield "]"
+
+        return self._keep_json(name, chunks())
+
+    def as_masked_json(self, value: Any) -> Iterator[str]:
+        return files.json_chunks(self.folder.path, value if isinstance(value, Stored) else self.masker.mask(value))
+
+    def _keep_json(self, name: str, chunks: Iterable[str]) -> Stored:
+        file = f"{self.new_folder(name)}/output.json"
+        return Stored(file, self.write_masked(file, chunks), "json")
+
+    def load(self, value: Any) -> Any:
+        """The real value, secrets included."""
+        if not isinstance(value, Stored):
+            return value
+        if value.size > limits.VALUE_BYTES:
+            limit = limits.in_mib(limits.VALUE_BYTES)
+            raise TemplateError(
+                f"a value of {value.size:,} bytes passes the limit of {limit}; hand it on as a file in run.artifacts"
+            )
+        return self.masker.unmask(files.read_value(self.folder.path, value))
+
+
+class Log:
+    """One output stream of a node, masked on its way to the disk."""
+
+    def __init__(self, recorder: Recorder, file: str, tap: Callable[[bytes], None] | None = None) -> None:
+        self._recorder, self._file, self._tap = recorder, file, tap
+        self._descriptor: int | None = None
+        self._held = b""
+        self._size = self._size_without_newlines = 0
+        self.is_blank = True
+        with recorder.writing():
+            self._descriptor = recorder.create(file)
+
+    def write(self, chunk: bytes) -> None:
+        data, self._held = self._recorder.masker.mask_chunk(self._held + chunk)
+        self._store(data)
+
+    def _store(self, data: bytes) -> None:
+        if not data or self._descriptor is None or self._recorder.failure:
+            return
+        with self._recorder.writing():
+            write_all(self._descriptor, data)
+            if content := len(data.rstrip(b"\r\n")):
+                self._size_without_newlines = self._size + content
+            self._size += len(data)
+            self.is_blank = self.is_blank and data.isspace()
+        if self._tap:
+            self._tap(data)
+
+    def close(self) -> None:
+        self._store(self._recorder.masker.mask_bytes(self._held))
+        self._held = b""
+        if self._descriptor is not None:
+            with self._recorder.writing():
+                os.close(self._descriptor)
+            self._descriptor = None
+
+    @property
+    def whole(self) -> Stored:
+        return Stored(self._file, self._size)
+
+    @property
+    def trimmed(self) -> Stored:
+        return Stored(self._file, self._size_without_newlines)
+
+    def last_lines(self, count: int, most_bytes: int) -> str:
+        text = "" if self.is_blank else files.last_lines(self._recorder.folder.path, self.trimmed, count, most_bytes)
+        return str(self._recorder.masker.unmask(text))
+
+    def two_ends(self) -> str:
+        text = "" if self.is_blank else files.two_ends(self._recorder.folder.path, self.trimmed)
+        return str(self._recorder.masker.unmask(text))

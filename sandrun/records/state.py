@@ -1,0 +1,138 @@
+"""What a run's events add up to: the source of the summary, the JSON result and `show`."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from sandrun.events import (
+    AttemptFinished,
+    AttemptStarted,
+    Event,
+    NodeActivity,
+    NodeFinished,
+    NodeStarted,
+    Notice,
+    RunCreated,
+    RunStatus,
+    Usage,
+    UsageReported,
+)
+
+
+@dataclass
+class Execution:
+    """One node, item or round in one attempt."""
+
+    node: str
+    path: str
+    started: NodeStarted | None = None
+    finished: NodeFinished | None = None
+    last_seen: str | None = None
+    session_id: str | None = None
+
+    @property
+    def folder(self) -> str | None:
+        event = self.finished or self.started
+        return event.folder if event else None
+
+
+@dataclass(frozen=True)
+class NodeState:
+    id: str
+    status: str
+    main: Execution | None
+    """The node as a whole; for one inside a loop, the execution that failed, or else its last."""
+    in_loops: list[Execution]
+
+
+class Attempt:
+    def __init__(self, started: AttemptStarted) -> None:
+        self.started = started
+        self.finished: AttemptFinished | None = None
+        self.executions: dict[str, Execution] = {}
+        self.notices: list[Notice] = []
+        self.usage: dict[str, UsageReported] = {}
+
+    def execution(self, node: str, path: str) -> Execution:
+        if path not in self.executions:
+            self.executions[path] = Execution(node, path)
+        return self.executions[path]
+
+    def by_node(self) -> dict[str, list[Execution]]:
+        """Every node of the file, in its order, with its executions."""
+        nodes: dict[str, list[Execution]] = {node: [] for node in self.started.nodes}
+        for execution in self.executions.values():
+            nodes.setdefault(execution.node, []).append(execution)
+        return nodes
+
+
+class RunState:
+    def __init__(self, created: RunCreated) -> None:
+        self.created = created
+        self.attempts: list[Attempt] = []
+        self.is_live = False
+        self.is_torn = False
+
+    def apply(self, event: Event) -> None:
+        if isinstance(event, AttemptStarted):
+            self.attempts.append(Attempt(event))
+        if not self.attempts:
+            return
+        attempt = self.attempts[-1]
+        match event:
+            case NodeStarted():
+                attempt.execution(event.node, event.path).started = event
+            case NodeFinished():
+                attempt.execution(event.node, event.path).finished = event
+            case NodeActivity():
+                attempt.execution(event.node, event.path).last_seen = event.message
+            case UsageReported():
+                attempt.usage[event.path] = event
+                attempt.execution(event.node, event.path).session_id = event.session_id
+            case Notice():
+                attempt.notices.append(event)
+            case AttemptFinished():
+                attempt.finished = event
+
+    @property
+    def status(self) -> RunStatus:
+        if self.attempts:
+            return self.status_of(self.attempts[-1])
+        return "running" if self.is_live else "crashed"
+
+    def status_of(self, attempt: Attempt) -> RunStatus:
+        if attempt.finished:
+            return attempt.finished.status
+        return "running" if self.is_live and attempt is self.attempts[-1] else "crashed"
+
+    def node_status(self, execution: Execution, attempt: Attempt) -> str:
+        if execution.finished:
+            return execution.finished.status
+        return "running" if self.status_of(attempt) == "running" else "cancelled"
+
+    def nodes(self, attempt: Attempt) -> list[NodeState]:
+        """Every node of the file, in its order."""
+        states: dict[str, NodeState] = {}
+        for node, executions in attempt.by_node().items():
+            own = next((each for each in executions if each.path == node), None)
+            stopped = (each for each in executions if each.finished and each.finished.status == "failed")
+            failed = next((each for each in stopped if each.finished and not each.finished.handled), None)
+            main = own or failed or (executions[-1] if executions else None)
+            if main:
+                status = self.node_status(main, attempt)
+            else:
+                around = states.get(attempt.started.nodes[node] or "")
+                status = "skipped" if around and around.status in ("skipped", "succeeded") else "pending"
+            states[node] = NodeState(node, status, main, [each for each in executions if each is not own])
+        return list(states.values())
+
+    def usage_by(self, field: str) -> dict[str, Usage]:
+        """What the agent calls of all attempts used, by their `node` or their `path`."""
+        totals: dict[str, Usage] = defaultdict(Usage)
+        for attempt in self.attempts:
+            for call in attempt.usage.values():
+                totals[getattr(call, field)] += call.usage
+        return totals
+
+    @property
+    def usage(self) -> Usage:
+        return sum(self.usage_by("node").values(), Usage())

@@ -1,0 +1,240 @@
+"""The run folders under `$SANDRUN_HOME`: making, finding, opening, locking and removing them.
+
+Three locks, which the kernel drops however their holder dies:
+- the folder's, for whoever may write to it: a runner, or `clean`;
+- the journal's, which says that the run is live. Readers probe it, so it cannot be the first as well;
+- `processes.lock`, held by the guardian until all that the runner started is gone.
+"""
+
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandrun.errors import RecordAccessError
+from sandrun.events import Event, RunCreated
+from sandrun.records.journal import JournalReader, JournalWriter, encode, write_all
+from sandrun.records.state import RunState
+
+PRIVATE_FOLDER, PRIVATE_FILE = 0o700, 0o600
+_UNFINISHED = ".unfinished-"
+_PROCESS_WAIT_SECONDS = 15
+
+
+def home_folder() -> Path:
+    if chosen := os.environ.get("SANDRUN_HOME"):
+        return Path(chosen).expanduser().resolve()
+    from platformdirs import user_state_path
+
+    return user_state_path("sandrun").resolve()
+
+
+def _try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def artifacts(self) -> Path:
+        """Beside the record, not in it: nodes write there, and what they write is not masked."""
+        return self.path.parent.parent / "artifacts" / self.id
+
+    def header(self) -> RunCreated:
+        first = next(iter(JournalReader(self.journal)), None)
+        if not isinstance(first, RunCreated):
+            raise RecordAccessError(f"{self.journal}:1: this line of the record is damaged")
+        return first
+
+    def is_live(self) -> bool:
+        with suppress(FileNotFoundError), self.journal.open("rb") as journal:
+            return not _try_lock(journal.fileno(), fcntl.LOCK_SH)
+        return False
+
+    def read(self, also: Callable[[Event], None] | None = None) -> RunState:
+        state, reader = RunState(self.header()), JournalReader(self.journal)
+        # Asked on both sides of the reading: a runner may start or end meanwhile.
+        was_live = self.is_live()
+        for event in reader:
+            state.apply(event)
+            if also:
+                also(event)
+        state.is_live = was_live or self.is_live()
+        state.is_torn = reader.is_torn and not state.is_live
+        return state
+
+
+class Claim(ExitStack):
+    """The sole right to write to a run's folder, until it is closed."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__()
+        self.folder = folder
+
+    def _open(self, path: Path, flags: int) -> int:
+        descriptor = os.open(path, flags, PRIVATE_FILE)
+        self.callback(os.close, descriptor)
+        return descriptor
+
+    def acquire(self) -> bool:
+        return _try_lock(self._open(self.folder.path, os.O_RDONLY))
+
+    def await_earlier_processes(self) -> int:
+        """Returns the descriptor for the guardian to hold. A killed runner's agents get a grace before they end."""
+        descriptor = self._open(self.folder.path / "processes.lock", os.O_RDONLY | os.O_CREAT)
+        deadline = time.monotonic() + _PROCESS_WAIT_SECONDS
+        while not _try_lock(descriptor):
+            if time.monotonic() > deadline:
+                raise RecordAccessError(f"processes of run {self.folder.id} are still being ended; try again shortly")
+            time.sleep(0.02)
+        return descriptor
+
+    def go_live(self) -> JournalWriter:
+        descriptor = self._open(self.folder.journal, os.O_RDWR | os.O_APPEND | os.O_CREAT)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        whole_bytes = os.fstat(descriptor).st_size
+        while whole_bytes:
+            start = max(0, whole_bytes - 65536)
+            newline = os.pread(descriptor, whole_bytes - start, start).rfind(b"\n")
+            whole_bytes = start + newline + 1
+            if newline >= 0:
+                break
+        return JournalWriter(descriptor, whole_bytes)
+
+
+class Store:
+    def __init__(self) -> None:
+        self.home = home_folder()
+        self._runs = self.home / "runs"
+
+    def folder(self, run_id: str) -> RunFolder:
+        return RunFolder(self._runs / run_id)
+
+    def create(self, created: RunCreated) -> tuple[Claim, JournalWriter]:
+        """A folder appears whole, locked and with its first event, or not at all."""
+        final = self.folder(created.run_id)
+        claim = Claim(self.folder(_UNFINISHED + created.run_id))
+        try:
+            self.home.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+            for parent in (self._runs, final.artifacts.parent):
+                parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
+                _keep_out_of_git(parent)
+            claim.folder.path.mkdir(PRIVATE_FOLDER)
+            claim.acquire()
+            journal = claim.go_live()
+            journal.append(created)
+            claim.folder.path.rename(final.path)
+        except OSError as error:
+            claim.close()
+            shutil.rmtree(claim.folder.path, ignore_errors=True)
+            fix = "make room or set SANDRUN_HOME to a folder that you can write to"
+            raise RecordAccessError(f"no record can be written under {self.home}: {error.strerror}; {fix}") from None
+        claim.folder = final
+        return claim, journal
+
+    def folders(self) -> Iterator[RunFolder]:
+        try:
+            names = os.listdir(self._runs)
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise RecordAccessError(f"{self._runs} cannot be read: {error.strerror}") from None
+        yield from (self.folder(name) for name in names if not name.startswith("."))
+
+    def newest_first(self, on_damage: Callable[[str], None] | None = None) -> list[tuple[RunFolder, RunCreated]]:
+        found = []
+        for folder in self.folders():
+            try:
+                found.append((folder, folder.header()))
+            except RecordAccessError as error:
+                if on_damage:
+                    on_damage(str(error))
+        return sorted(found, key=lambda run: run[1].time, reverse=True)
+
+    def by_last_activity(self) -> list[tuple[float, RunFolder]]:
+        """Most recent first, with the time of the last event. Damaged records are included."""
+        found = []
+        for folder in self.folders():
+            with suppress(OSError):
+                found.append((folder.journal.stat().st_mtime, folder))
+        return sorted(found, key=lambda run: run[0], reverse=True)
+
+    def find(self, name: str) -> RunFolder:
+        """A run by its id or a unique prefix. `last` is this directory's newest, or else the newest of all."""
+        if name == "last":
+            runs = self.newest_first()
+            matches = [folder for folder, created in runs if created.directory == os.getcwd()]
+            matches = (matches or [folder for folder, _ in runs])[:1]
+        else:
+            matches = [folder for folder in self.folders() if name and folder.id.startswith(name)]
+        if not matches:
+            raise RecordAccessError(f"there is no run `{name}` under {self.home}; `sandrun runs` lists the runs")
+        if len(matches) > 1:
+            raise RecordAccessError(f"`{name}` fits several runs: {', '.join(sorted(run.id for run in matches)[:10])}")
+        return matches[0]
+
+    def remove(self, folder: RunFolder) -> bool:
+        """False if the run is live, or gone already."""
+        with Claim(folder) as claim:
+            try:
+                if not claim.acquire():
+                    return False
+                # Renamed first, so that an interrupted removal leaves no half of a run.
+                doomed = folder.path.rename(self._runs / f"{_UNFINISHED}{folder.id.removeprefix(_UNFINISHED)}")
+                if folder.artifacts.exists():
+                    shutil.rmtree(folder.artifacts)
+                shutil.rmtree(doomed)
+            except FileNotFoundError:
+                return False
+            except OSError as error:
+                raise RecordAccessError(f"{error.filename} cannot be removed: {error.strerror}") from None
+        return True
+
+    def remove_leftovers(self) -> None:
+        """Remove what a killed runner or `clean` left half made."""
+        for path in self._runs.glob(f"{_UNFINISHED}*"):
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime < time.time() - 3600:
+                    self.remove(RunFolder(path))
+
+
+def _keep_out_of_git(folder: Path) -> None:
+    """Should the home lie in a repository, records are neither an agent's changes nor its to commit."""
+    with suppress(FileExistsError):
+        descriptor = os.open(folder / ".gitignore", os.O_WRONLY | os.O_CREAT | os.O_EXCL, PRIVATE_FILE)
+        try:
+            write_all(descriptor, b"*\n")
+        finally:
+            os.close(descriptor)
+
+
+class EventsFile:
+    """A copy of the events for another program, written as they happen."""
+
+    def __init__(self, path: Path, *, append: bool) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append or path.is_relative_to("/dev") else os.O_TRUNC)
+        try:
+            self.descriptor = os.open(path, flags, PRIVATE_FILE)
+        except OSError as error:
+            raise RecordAccessError(f"--events: {path} cannot be written: {error.strerror}") from None
+
+    def append(self, event: Event) -> None:
+        write_all(self.descriptor, encode(event))

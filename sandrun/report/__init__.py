@@ -1,0 +1,1 @@
+"""Events and records in, text out. The only code that prints."""

@@ -1,0 +1,28 @@
+"""What `--dry-run` and `validate` print."""
+
+import math
+
+from sandrun.durations import format_duration
+from sandrun.engine.dry_run import PlannedNode
+from sandrun.engine.worst_case import WorstCase
+from sandrun.report.show import given_rows
+from sandrun.report.terminal import put_text
+from sandrun.report.words import labelled
+
+
+def put_plan(plan: list[PlannedNode]) -> None:
+    for number, node in enumerate(plan, 1):
+        indent = "    " * node.depth
+        section = {"finally": ", in finally", "branch": ", in the error branch"}.get(node.section, "")
+        order = f", after {', '.join(node.needs)}" if node.needs else ""
+        put_text(f"{indent}{number}. {node.id} ({node.kind}{section}{order})")
+        if node.given:
+            put_text(labelled(given_rows(node.given), f"{indent}   "))
+
+
+def describe_worst_case(worst: WorstCase) -> str:
+    total = worst.seconds + worst.cleanup_seconds
+    if math.isinf(total):
+        return "its clocks set no limit, as a node has `timeout: none`"
+    lists = f", counting one item for {', '.join(worst.open_lists)}" if worst.open_lists else ""
+    return f"its clocks allow {format_duration(total)} at worst{lists}"

@@ -1,0 +1,110 @@
+"""A run's result on stdout: its output, or one JSON object."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from sandrun import limits
+from sandrun.errors import ErrorInfo
+from sandrun.events import FORMAT, Stored, Usage
+from sandrun.records import files
+from sandrun.records.state import Attempt, Execution, RunState
+from sandrun.report.terminal import put
+from sandrun.text import as_text
+
+
+def put_output(output: Any) -> None:
+    if output not in (None, ""):
+        text = as_text(output)
+        put([text, "" if text.endswith("\n") else "\n"])
+
+
+def put_run_output(state: RunState, folder: Path) -> None:
+    finished = state.attempts[-1].finished
+    assert finished
+    if stored := finished.output_file:
+        ends_line = files.read_bytes(folder, stored, stored.size - 1) == b"\n"
+        put(chain(files.text_chunks(folder, stored), [] if ends_line else ["\n"]))
+    else:
+        put_output(finished.output)
+
+
+def put_json(value: Any, folder: Path = Path()) -> None:
+    """One line. Values that are in files of `folder` are streamed from there."""
+    # Older CI runners act on "##[" even in the middle of a line.
+    put(chunk.replace("##", "#\\u0023") for chunk in chain(_json_chunks(value, folder), ["\n"]))
+
+
+def _json_chunks(value: Any, folder: Path) -> Iterator[str]:
+    if isinstance(value, Stored):
+        yield from files.json_chunks(folder, value)
+        return
+    try:
+        yield json.dumps(value)
+    except TypeError:  # There is a stored value somewhere inside.
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{', ' if index else '{'}{json.dumps(key)}: "
+            yield from _json_chunks(item, folder)
+        yield "}"
+
+
+def refusal_json(error: ErrorInfo, status: str = "refused") -> dict[str, Any]:
+    unknown = dict.fromkeys(("run_id", "workflow", "status", "attempt", "output"))
+    return {
+        "format": FORMAT,
+        **unknown,
+        "status": status,
+        "error": asdict(error),
+        "usage": usage_json(Usage()),
+        "nodes": {},
+    }
+
+
+def result_json(state: RunState, attempt: Attempt | None, folder: Path) -> dict[str, Any]:
+    finished = attempt and attempt.finished
+    by_node, by_path = state.usage_by("node"), state.usage_by("path")
+    nodes = {}
+    for node in state.nodes(attempt) if attempt else []:
+        assert attempt
+        nodes[node.id] = _node_json(node.status, node.main, by_node[node.id], folder)
+        if node.in_loops:
+            nodes[node.id]["runs"] = {
+                each.path: _node_json(state.node_status(each, attempt), each, by_path[each.path], folder)
+                for each in node.in_loops
+            }
+    return {
+        "format": FORMAT,
+        "run_id": state.created.run_id,
+        "workflow": state.created.workflow,
+        "status": state.status_of(attempt) if attempt else state.status,
+        "attempt": attempt and attempt.started.attempt,
+        "output": finished and (finished.output_file or finished.output),
+        "error": asdict(finished.error) if finished and finished.error else None,
+        "usage": usage_json(state.usage),
+        "nodes": nodes,
+    }
+
+
+def _node_json(status: str, execution: Execution | None, usage: Usage, folder: Path) -> dict[str, Any]:
+    ended = execution and execution.finished
+    stored = ended and ended.output_file
+    entry = {
+        "status": status,
+        "handled": ended and ended.handled,
+        "reused": bool(ended and ended.reused),
+        "output": stored or (ended and ended.output),
+        "error": asdict(ended.error) if ended and ended.error else None,
+        "seconds": ended and ended.seconds,
+        "session_id": (ended and ended.session_id) or (execution and execution.session_id),
+        "usage": usage_json(usage),
+    }
+    if stored and stored.size > limits.VALUE_BYTES:
+        entry |= {"output": None, "output_file": str(folder / stored.file)}
+    return entry
+
+
+def usage_json(usage: Usage) -> dict[str, Any]:
+    return {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "usd": usage.usd}

@@ -1,0 +1,47 @@
+"""The wording that the live lines, the summary and `show` share."""
+
+import textwrap
+from collections.abc import Iterable
+
+from sandrun.errors import ErrorInfo
+from sandrun.events import NodeFinished, Usage
+
+_TITLES = {"AgentError": "Agent invocation failed"}
+
+
+def describe_usage(usage: Usage) -> str:
+    cost = "cost unknown" if usage.usd is None else f"${usage.usd:.4f}"
+    return f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out, {cost}"
+
+
+def describe_ending(ended: NodeFinished) -> str:
+    handled = f", handled by {ended.handled}" if ended.handled else ""
+    return f"{ended.status}{handled}{' (reused)' if ended.reused else ''}"
+
+
+def describe_cause(error: ErrorInfo) -> str:
+    """The error with its likeliest cause first, for where there is room for one line."""
+    headline = error.message.removesuffix(f"\n{error.detail}")
+    return f"{error.type}: {headline} {error.reported or error.detail or ''}"
+
+
+def labelled(rows: Iterable[tuple[str, object]], indent: str = "  ") -> str:
+    """Labels in one column and their values in the next. Rows without a value are left out."""
+    shown = [(label, str(value).rstrip("\n")) for label, value in rows if value not in (None, "")]
+    width = max((len(label) for label, _ in shown), default=0)
+    width = max(width, len("reported")) + 2
+    hang = indent + " " * width
+    return "\n".join(
+        f"{indent}{label:<{width}}{textwrap.indent(value, hang).removeprefix(hang)}" for label, value in shown
+    )
+
+
+def format_error(error: ErrorInfo, resume_command: str | None = None) -> str:
+    rows = [
+        ("reported", error.reported),
+        ("hint", error.hint),
+        ("node", error.node and f"{error.node} ({error.source})"),
+        ("log", error.log),
+        ("resume", resume_command),
+    ]
+    return f"{_TITLES.get(error.type, error.type)}: {error.message}\n\n{labelled(rows)}".rstrip()

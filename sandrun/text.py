@@ -1,0 +1,78 @@
+"""Between files, bytes, values and text."""
+
+import difflib
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from sandrun.limits import in_mib
+
+
+def read_text_file(path: Path, limit: int) -> str:
+    """A user's file as text. Raises ValueError with the reason, worded to follow the file's name."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise ValueError(f"cannot be read: {error.strerror}") from None
+    if len(data) > limit:
+        raise ValueError(f"is larger than the limit of {in_mib(limit)}")
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"is not UTF-8 or UTF-16 text (see line {line}); save it as UTF-8") from None
+
+
+def canonical_path(file: Path) -> Path:
+    """One name for a file however it was reached. A link to it keeps its own name, and so its own neighbours."""
+    return file.parent.resolve() / file.name
+
+
+def to_bytes(text: str) -> bytes:
+    # JavaScript programs emit lone surrogates, which UTF-8 cannot hold.
+    return text.encode(errors="replace")
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def parse_json(text: str) -> Any:
+    """Strict JSON: Python's own NaN and Infinity would make sandrun's JSON output invalid."""
+
+    def finite(spelled: str) -> float:
+        number = float(spelled)
+        if number - number != 0:
+            raise ValueError(f"{spelled} is not a JSON number")
+        return number
+
+    try:
+        return json.loads(text, parse_constant=finite, parse_float=finite)
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word.lower(), list(choices), n=1)), None)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about a wrong name: the nearest right one, or else some that there are."""
+    names = list(choices)
+    if match := nearest(word, names):
+        return f"did you mean `{match}`?"
+    if not names:
+        return "there are none"
+    return f"expected one of: {', '.join(names[:30])}{', ...' if names[30:] else ''}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""The workflow file: YAML, models, checks and templates."""

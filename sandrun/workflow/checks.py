@@ -1,0 +1,71 @@
+"""Checks on single nodes that their shape alone cannot make."""
+
+import re
+from collections.abc import Iterator
+
+from sandrun import limits
+from sandrun.text import suggest
+from sandrun.workflow.document import Location
+from sandrun.workflow.models import AgentNode, RunNode
+from sandrun.workflow.outline import Outline, Place
+from sandrun.workflow.reads import why_unreadable
+from sandrun.workflow.values import describe
+
+# Go templates, as in `docker ps --format '{{.ID}}'` or `{{index .Labels "a"}}`, are not ours.
+_OUR_NAMES = r"(?<![\w.$\"'])(?:(?:inputs|nodes|env|run|iteration)[.\[]|item\b|index\s*(?=\}\}|[|+*-]))"
+_TEMPLATE_IN_SCRIPT = re.compile(rf"\{{[{{%][^{{}}\n]{{0,200}}?{_OUR_NAMES}[^{{}}\n]{{0,200}}[}}%]\}}")
+
+Faults = Iterator[tuple[Location, str]]
+
+
+def node_faults(place: Place, outline: Outline) -> Faults:
+    """Each fault, with its location from the node."""
+    node = place.node
+    if isinstance(node, RunNode) and isinstance(node.run, str) and (found := _TEMPLATE_IN_SCRIPT.search(node.run)):
+        fix = f'add `env: {{VALUE: "{found[0]}"}}` and write "$VALUE" in the script, or use `stdin` or the list form'
+        yield ("run",), f"a `run` string is never a template, as the shell would read the value as code; {fix}"
+    if node.for_each is not None and not isinstance(node.for_each, str | list):
+        yield ("for_each",), f"`for_each` takes a list, or an expression that gives one, not {describe(node.for_each)}"
+    if isinstance(node.for_each, list) and len(node.for_each) > limits.ITEMS:
+        yield ("for_each",), f"the list passes the limit of {limits.ITEMS:,} items"
+    if node.max_parallel and node.for_each is None:
+        yield ("max_parallel",), "on a node, `max_parallel` limits its `for_each`; for the run, put it at the top"
+    if node.repeat and not node.repeat.until and not any(isinstance(each.node, AgentNode) for each in place.walk()):
+        yield ("repeat",), "give `until`: there is no agent in this loop to end it with the completion signal"
+    if isinstance(node, AgentNode) and node.session:
+        yield from ((("session",), message) for message in _session_faults(place, node, outline))
+
+
+def continues_last_round(place: Place, source: Place) -> bool:
+    """Whether a session comes from the round before: from the node itself, or from a later one in its loop."""
+    return bool(place.loop and place.loop.encloses(source) and not place.follows(source))
+
+
+def _session_faults(place: Place, node: AgentNode, outline: Outline) -> Iterator[str]:
+    assert node.session
+    source = outline.places.get(node.session.source)
+    if source is None:
+        yield f"there is no node `{node.session.source}`; {suggest(node.session.source, outline.places)}"
+        return
+    if not isinstance(source.node, AgentNode):
+        yield f"`{source.id}` is no agent node, so it has no session"
+    elif source.node.agent != node.agent:
+        yield f"`{source.id}` runs on {source.node.agent}, so {node.agent} cannot carry its session on"
+    elif not continues_last_round(place, source) and (reason := why_unreadable(source, place, "work")):
+        yield reason
+    elif source.node.for_each is not None and source not in place.lineage:
+        yield f"`{source.id}` has a session for each item; put both nodes in one group with the `for_each`"
+    elif node.session.continue_:
+        if any(each.node.for_each is not None and each not in source.lineage for each in place.lineage):
+            yield "the items would all write to one session; use `fork`"
+        elif rival := next((each for each in outline.places.values() if _races_for_session(place, each)), None):
+            yield f"`{rival.id}` could continue the same session at the same time; order the two, or use `fork`"
+
+
+def _races_for_session(place: Place, other: Place) -> bool:
+    return (
+        isinstance(other.node, AgentNode)
+        and isinstance(place.node, AgentNode)
+        and other.node.session == place.node.session
+        and not (other in place.lineage or place in other.lineage or place.follows(other) or other.follows(place))
+    )

@@ -1,0 +1,223 @@
+"""Reads YAML into plain containers that remember their positions, with every scalar kept as it was spelled."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from sandrun import limits
+from sandrun.errors import Problem, WorkflowError
+from sandrun.text import parse_json
+
+Position = tuple[int, int]
+Location = tuple[str | int, ...]
+
+_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_PROSE_KEYS = {"prompt", "fail", "run", "value", "output", "stdin", "body", "fallback", "default", "description"}
+_COMMENT = re.compile(r"[ \t]+(#[^\n]*)")
+_NEEDS_QUOTES = 'a value that starts with {{ needs quotes: "{{ ... }}"'
+_STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "map", "seq", "int", "float", "bool", "null")}
+
+
+class Unquoted(str):
+    """A scalar without quotes: text where text is wanted, and elsewhere perhaps a number, a boolean or null."""
+
+
+class YamlMapping(dict[str, Any]):
+    def __init__(self) -> None:
+        self.positions: dict[str | int, Position] = {}
+
+
+class YamlList(list[Any]):
+    def __init__(self) -> None:
+        self.positions: dict[str | int, Position] = {}
+
+
+def as_data(value: Any) -> Any:
+    """JSON data from a YAML value. Only JSON's spellings count, so `no`, `007` and `1:30` stay text."""
+    if isinstance(value, dict):
+        return {key: as_data(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_data(item) for item in value]
+    if not isinstance(value, Unquoted):
+        return value
+    if value.lower() in ("true", "false", "null", "~"):
+        return {"true": True, "false": False}.get(value.lower())
+    try:
+        return parse_json(value)
+    except ValueError:
+        return str(value)
+
+
+class Document:
+    def __init__(self, text: str, file: str) -> None:
+        self.file = file
+        self.problems: list[Problem] = []
+        self.root = _Builder(re.sub(r"\r\n?", "\n", text), self).build()
+
+    def position(self, location: Location) -> Position:
+        """Where `location` is, or else the nearest thing around it."""
+        found, value = (1, 1), self.root
+        for step in location:
+            if step in getattr(value, "positions", ()):
+                found, value = value.positions[step], value[step]
+        return found
+
+    def problem(self, location: Location, message: str) -> Problem:
+        return Problem(message, self.file, *self.position(location))
+
+    def report(self, location: Location, message: str) -> None:
+        self.problems.append(self.problem(location, message))
+
+    def report_at(self, position: Position, message: str) -> None:
+        self.problems.append(Problem(message, self.file, *position))
+
+    def refusal(self) -> WorkflowError:
+        unique = dict.fromkeys(self.problems)
+        return WorkflowError(*sorted(unique, key=lambda problem: (problem.line or 0, problem.column or 0)))
+
+
+@dataclass(frozen=True)
+class _Anchored:
+    value: Any
+    values: int
+    characters: int
+    depth: int
+
+
+class _Builder:
+    """Works from the parser's events, so that an alias bomb is measured without being expanded."""
+
+    def __init__(self, text: str, document: Document) -> None:
+        self.text, self.document = text, document
+        self.events: Iterator[Any] = iter(yaml.parse(text, Loader=_Parser))
+        self.anchors: dict[str, _Anchored] = {}
+        self.values = self.characters = self.deepest = 0
+
+    def build(self) -> Any:
+        root, seen = None, False
+        try:
+            for event in self.events:
+                if isinstance(event, yaml.NodeEvent):
+                    value = self.value(event, 1, "")
+                    if seen and value is not None:
+                        raise self.stop(_position(event), "a second YAML document starts here; keep one to a file")
+                    if value is not None:
+                        root, seen = value, True
+        except yaml.MarkedYAMLError as error:
+            raise self.stop(*self.explain(error)) from None
+        except yaml.reader.ReaderError as error:
+            found = yaml.reader.Reader.NON_PRINTABLE.search(self.text)
+            at = found.start() if found else 0
+            position = self.text.count("\n", 0, at) + 1, at - self.text.rfind("\n", 0, at)
+            message = f"YAML does not allow the character U+{error.character:04X}; remove it, or escape it in quotes"
+            raise self.stop(position, message) from None
+        return root
+
+    def stop(self, position: Position, message: str) -> WorkflowError:
+        self.document.report_at(position, message)
+        return self.document.refusal()
+
+    def value(self, event: Any, depth: int, key: str) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            if (anchored := self.anchors.get(event.anchor or "")) is None:
+                message = f"*{event.anchor} names no anchor that is complete by here; quote text that starts with *"
+                raise self.stop(_position(event), message)
+            self.grow(event, anchored.values, anchored.characters, depth + anchored.depth)
+            return anchored.value
+        values, characters, deepest = self.values, self.characters, self.deepest
+        self.deepest = 0
+        self.grow(event, 1, len(getattr(event, "value", "")), depth)
+        if event.tag and event.tag not in _STANDARD_TAGS:
+            message = "YAML reads a leading ! as a tag; quote the value (in a condition, write `not`)"
+            self.document.report_at(_position(event), message)
+        value: Any
+        if isinstance(event, yaml.ScalarEvent):
+            value = self.scalar(event, key)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = self.sequence(depth)
+        else:
+            value = self.mapping(depth)
+        if event.anchor:
+            sizes = self.values - values, self.characters - characters, self.deepest - depth
+            self.anchors[event.anchor] = _Anchored(value, *sizes)
+        self.deepest = max(deepest, self.deepest)
+        return value
+
+    def grow(self, event: Any, values: int, characters: int, depth: int) -> None:
+        self.values += values
+        self.characters += characters
+        self.deepest = max(self.deepest, depth)
+        if self.values > limits.YAML_VALUES or self.characters > limits.YAML_CHARACTERS:
+            limit = f"{limits.YAML_VALUES:,} values or {limits.in_mib(limits.YAML_CHARACTERS)} of text"
+            raise self.stop(_position(event), f"with its aliases expanded, the file passes the limit of {limit}")
+        if depth > limits.YAML_DEPTH:
+            raise self.stop(_position(event), f"the file nests deeper than the limit of {limits.YAML_DEPTH} levels")
+
+    def scalar(self, event: Any, key: str) -> str | None:
+        if event.style or (event.tag or "").endswith(":str"):
+            return str(event.value)
+        comment = _COMMENT.match(self.text, event.end_mark.index)
+        if comment and re.match(r"#[^\s#]|# \d+\b" if key in _PROSE_KEYS else r"#\d", comment[1]):
+            message = f"YAML would drop `{comment[1]}` as a comment; quote the value, or give a comment its own line"
+            self.document.report_at(_position(event), message)
+        return Unquoted(event.value) if event.value else None
+
+    def sequence(self, depth: int) -> YamlList:
+        items = YamlList()
+        while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
+            items.positions[len(items)] = _position(event)
+            items.append(self.value(event, depth + 1, ""))
+        return items
+
+    def mapping(self, depth: int) -> YamlMapping:
+        mapping, merged = YamlMapping(), []
+        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
+            key, position = self.value(event, depth + 1, ""), _position(event)
+            if not isinstance(key, str):
+                raise self.stop(position, _NEEDS_QUOTES if isinstance(key, dict) else "a key must be text")
+            value = self.value(next(self.events), depth + 1, key)
+            if key == "<<" and isinstance(key, Unquoted):
+                merged += [(source, position) for source in (value if isinstance(value, list) else [value])]
+            elif key in mapping:
+                message = f"`{key}` is given twice, first on line {mapping.positions[key][0]}; remove or rename one"
+                self.document.report_at(position, message)
+            else:
+                mapping[str(key)], mapping.positions[str(key)] = value, position
+        return self.merge(mapping, merged) if merged else mapping
+
+    def merge(self, own: YamlMapping, sources: list[tuple[Any, Position]]) -> YamlMapping:
+        """Merged keys come first, as in PyYAML: the order of a mapping of nodes is their order of running."""
+        whole = YamlMapping()
+        for source, position in sources:
+            if not isinstance(source, YamlMapping):
+                raise self.stop(position, "`<<` takes a mapping, or a list of mappings")
+            for key in source:
+                if key not in whole:
+                    whole[key], whole.positions[key] = source[key], source.positions[key]
+        whole.update(own)
+        whole.positions.update(own.positions)
+        return whole
+
+    def explain(self, error: yaml.MarkedYAMLError) -> tuple[Position, str]:
+        marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
+        lines = [*self.text.split("\n"), ""]
+        line, problem = lines[marks[0].line], error.problem or ""
+        if "end of stream" in problem or "quoted scalar" in (error.context or ""):
+            fix = "close the quote; inside double quotes, write a backslash as \\\\"
+            marks.reverse()
+        elif re.match(r"\s*[\t\u00a0]", line):
+            fix = "indent with ordinary spaces, not tabs or no-break spaces"
+        elif re.search(r"(:|^\s*-|[\[,])\s*\{[{%]", line) and not re.search(r"""["'].*\{[{%]""", line):
+            fix = _NEEDS_QUOTES
+        elif "mapping values" in problem:
+            fix = "quote text that holds `: `, or write it below a `|`; else check the indentation"
+        else:
+            fix = "check the indentation, brackets and quotes here and on the line above"
+        return (marks[0].line + 1, marks[0].column + 1), f"invalid YAML ({problem}): {fix}"
+
+
+def _position(event: Any) -> Position:
+    return event.start_mark.line + 1, event.start_mark.column + 1

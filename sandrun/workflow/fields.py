@@ -1,0 +1,109 @@
+"""The kinds of value in a workflow file, and the base of its sections."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    model_validator,
+)
+
+from sandrun.durations import parse_duration, parse_time_limit
+from sandrun.text import suggest
+from sandrun.workflow.document import Unquoted, YamlMapping, as_data
+
+_RETRY_KEY = re.compile(r"(^|[_-]|max|num|auto)(retry|retries|tries|backoff)|^attempts$", re.IGNORECASE)
+NO_RETRIES = "sandrun never retries a node; run the workflow under the outer harness, `sandrun retry FILE`"
+
+
+class Section(BaseModel):
+    """A mapping with fixed keys. It reports wrong keys and reads on, so that all of them show at once."""
+
+    model_config = ConfigDict(defer_build=True)
+    kept_null: ClassVar[tuple[str, ...]] = ("value", "fallback", "default", "output", "json")
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @classmethod
+    def explain_unknown(cls, key: str) -> str:
+        return f"unknown key `{key}`; {suggest(key, cls.keys())}"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _report_wrong_keys(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, YamlMapping) or info.context is None:
+            return given
+        keys = cls.keys()
+        for key, value in given.items():
+            if key in keys:
+                if value is None and key not in cls.kept_null:
+                    info.context.report_at(given.positions[key], f"`{key}` has no value; give it one or remove it")
+            elif _RETRY_KEY.search(key):
+                info.context.report_at(given.positions[key], f"`{key}` is not a key: {NO_RETRIES}")
+            elif not key.startswith("x-"):
+                info.context.report_at(given.positions[key], cls.explain_unknown(key))
+        return given
+
+
+def _duration(parse: Callable[[str], float]) -> PlainValidator:
+    def validate(value: Any) -> float:
+        if not isinstance(value, str):
+            raise ValueError("expected a duration, such as 90s or 10m")
+        return parse(value)
+
+    return PlainValidator(validate)
+
+
+def _matching(pattern: str, rule: str) -> AfterValidator:
+    def validate(name: str) -> str:
+        if not re.fullmatch(pattern, name, re.ASCII):
+            raise ValueError(f"`{name}` is not a valid name; {rule}")
+        return name
+
+    return AfterValidator(validate)
+
+
+def _one_or_more(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _condition(value: Any) -> Any:
+    words = {"yes": "true", "no": "false"}
+    return words.get(value.lower(), value) if isinstance(value, Unquoted) else value
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it must not be blank")
+    return text
+
+
+def _empty_as_text(value: Any) -> Any:
+    return "" if value is None else value
+
+
+def expand_shorthand(key: str) -> BeforeValidator:
+    """Let a scalar stand for a mapping that has it under `key`."""
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
+Text = Annotated[str, AfterValidator(_not_blank)]
+Texts = Annotated[list[Text], BeforeValidator(_one_or_more)]
+Condition = Annotated[Text, BeforeValidator(_condition)]
+Data = Annotated[Any, BeforeValidator(as_data)]
+Count = Annotated[int, Field(ge=1)]
+Duration = Annotated[float, _duration(parse_duration)]
+TimeLimit = Annotated[float, _duration(parse_time_limit)]
+Name = Annotated[str, _matching(r"[A-Za-z_][\w-]{0,63}", "start with a letter; use up to 64 letters, digits, _ and -")]
+VariableName = Annotated[str, _matching(r"[^=\s\0]+", "a variable's name holds no space and no =")]
+HeaderName = Annotated[str, _matching(r"[\w!#$%&'*+.^`|~-]+", "a header's name holds no space and no colon")]
+Variables = dict[VariableName, Annotated[str, BeforeValidator(_empty_as_text)]]

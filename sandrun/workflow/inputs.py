@@ -1,0 +1,118 @@
+"""A workflow's inputs: from `-i` flags, an earlier attempt and the defaults to typed values."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
+
+from sandrun import limits
+from sandrun.errors import InputError
+from sandrun.text import as_text, parse_json, read_text_file, suggest, to_bytes
+from sandrun.workflow.document import as_data
+from sandrun.workflow.models import Input
+
+_TYPES: dict[str, tuple[Any, str]] = {
+    "integer": (int, "a whole number"),
+    "number": (int | FiniteFloat, "a number"),
+    "boolean": (bool, "true or false"),
+}
+
+
+def settle_declaration(declared: Input) -> None:
+    """Give the default and the choices the input's type. Raises ValueError."""
+
+    def typed(written: Any) -> Any:
+        if declared.type == "json" or written is None:
+            return as_data(written)
+        if not isinstance(written, str):
+            raise ValueError("a list or mapping needs `type: json`")
+        return None if written in ("null", "~") and as_data(written) is None else _parse(written, declared)
+
+    if declared.choices:
+        declared.choices = [typed(choice) for choice in declared.choices]
+    if not declared.required:
+        declared.default = typed(declared.default)
+        if declared.default is not None:
+            _check_choice(declared.default, declared)
+
+
+def read_assignments(assignments: list[str]) -> dict[str, str | Path]:
+    """`NAME=VALUE` flags by name. A value that is to be read from a file is its absolute path."""
+    given: dict[str, str | Path] = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            # The word is not shown: it may be a secret that has lost its name.
+            raise InputError("-i takes NAME=VALUE, or NAME=@path to read a file")
+        if name in given:
+            raise InputError(f"the input `{name}` is given twice")
+        if value.startswith("@") and not value.startswith("@@"):
+            given[name] = Path(value[1:]).expanduser().absolute()
+        else:
+            given[name] = value.removeprefix("@")
+    return given
+
+
+def resolve_inputs(
+    declared: Mapping[str, Input], given: Mapping[str, str | Path], earlier: Mapping[str, Any]
+) -> dict[str, Any]:
+    problems = [f"there is no input `{name}`; {suggest(name, declared)}" for name in given if name not in declared]
+    values = {}
+    for name, each in declared.items():
+        try:
+            if name in given:
+                values[name] = _check_choice(_parse(_text_of(given[name], each), each), each)
+            elif name in earlier:
+                values[name] = earlier[name]
+            elif each.required:
+                about = f" ({each.description.strip()})" if each.description else ""
+                problems.append(f"the input `{name}`{about} is missing; pass -i {name}=VALUE")
+            else:
+                values[name] = each.default
+        except ValueError as error:
+            problems.append(f"the input `{name}`: {error}")
+    if problems:
+        raise InputError(*problems)
+    return values
+
+
+def _text_of(given: str | Path, declared: Input) -> str:
+    if isinstance(given, str):
+        if to_bytes(given).decode() != given:
+            raise ValueError("its value is not UTF-8 text")
+        return given
+    try:
+        text = read_text_file(given, limits.VALUE_BYTES)
+    except ValueError as error:
+        file = "its file" if declared.secret else str(given)
+        raise ValueError(f"{file} {error} (for a value that starts with @, write @@)") from None
+    if declared.secret and not text.strip():
+        raise ValueError("its file is empty")
+    return text.rstrip("\r\n") if declared.secret else text
+
+
+def _parse(text: str, declared: Input) -> Any:
+    if declared.type == "string":
+        return str(text)
+    if declared.type == "json":
+        try:
+            return parse_json(text)
+        except ValueError as error:
+            raise ValueError(f"its value is not JSON: {error}") from None
+    wanted, words = _TYPES[declared.type]
+    try:
+        return TypeAdapter(wanted).validate_python(text.strip())
+    except ValidationError:
+        raise ValueError(f"{_shown(text, declared)} is not {words}") from None
+
+
+def _check_choice(value: Any, declared: Input) -> Any:
+    if declared.choices and value not in declared.choices:
+        choices = "its choices" if declared.secret else ", ".join(map(as_text, declared.choices))
+        raise ValueError(f"{_shown(value, declared)} is not one of {choices}")
+    return value
+
+
+def _shown(value: Any, declared: Input) -> str:
+    return "its value" if declared.secret or len(as_text(value)) > 200 else repr(value)

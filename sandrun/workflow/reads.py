@@ -1,0 +1,122 @@
+"""Checks that each template is well formed and reads only what is sure to exist by then."""
+
+from sandrun.text import suggest
+from sandrun.workflow.document import Document, Location
+from sandrun.workflow.models import Workflow
+from sandrun.workflow.outline import Outline, Place
+from sandrun.workflow.slots import Slot, Stage, node_slots, workflow_slots
+from sandrun.workflow.templates import Read, Templates
+
+NODE_FIELDS = ("status", "success", "output", "error", "stdout", "stderr", "exit_code", "completed", "results")
+_ROOTS = ("inputs", "env", "run", "nodes", "item", "index", "iteration")
+_RUN_FIELDS = ("id", "attempt", "artifacts", "error")
+_READABLE_INSIDE = {"output": ("nodes",), "until": ("nodes", "finally"), "rescue": ("nodes", "finally")}
+
+
+class ReadChecker:
+    def __init__(self, workflow: Workflow, outline: Outline, templates: Templates, document: Document) -> None:
+        self.workflow, self.outline, self.templates, self.document = workflow, outline, templates, document
+
+    def check(self) -> None:
+        for slot in workflow_slots(self.workflow):
+            self._check_slot(slot, None, slot.location)
+        for place in self.outline.places.values():
+            for slot in node_slots(place.node):
+                self._check_slot(slot, place, (*place.location, *slot.location))
+
+    def _check_slot(self, slot: Slot, place: Place | None, location: Location) -> None:
+        try:
+            reads = self.templates.reads(slot.source)
+        except ValueError as error:
+            if slot.location[-1] in ("when", "until", "for_each"):
+                fix = "write an expression such as `nodes.a.success and not inputs.b`"
+            else:
+                fix = "braces meant as text go between {% raw %} and {% endraw %}"
+            self.document.report(location, f"invalid template: {error}; {fix}")
+            return
+        for read in sorted(reads):
+            if message := self._fault(read, place, slot.stage):
+                self.document.report(location, message)
+
+    def _fault(self, read: Read, place: Place | None, stage: Stage) -> str | None:
+        match read:
+            case ("inputs", name, *_) if name not in (*self.workflow.inputs, "get", "items", "keys", "values"):
+                return f"there is no input `{name}`; {suggest(name, self.workflow.inputs)}"
+            case ("run", name, *_) if name not in _RUN_FIELDS:
+                return f"`run` has no `{name}`; {suggest(name, _RUN_FIELDS)}"
+            case ("run", "error", *_) if not place or all(each.section != "finally" for each in place.lineage):
+                return "`run.error` exists only in `finally` nodes"
+            case ("item" | "index" as name, *_) if not _in_fan_out(place, stage):
+                return f"`{name}` exists only inside a node with `for_each`, and not in its `when` or `for_each`"
+            case ("iteration", *keys):
+                return self._iteration_fault(keys, _loop_around(place, stage))
+            case ("nodes",):
+                return "name the node to read, as in `nodes.ID.output`"
+            case ("nodes", node_id, *keys):
+                return self._node_fault(node_id, keys) or why_unreadable(self.outline.places[node_id], place, stage)
+            case (name, *_) if name not in _ROOTS:
+                meant = "nodes" if name in self.outline.places else "inputs" if name in self.workflow.inputs else None
+                fix = f"did you mean `{meant}.{name}`?" if meant else suggest(name, _ROOTS)
+                return f"a template knows no `{name}`; {fix}"
+        return None
+
+    def _node_fault(self, node_id: str, keys: list[str]) -> str | None:
+        if node_id not in self.outline.places:
+            return f"there is no node `{node_id}`; {suggest(node_id, self.outline.places)}"
+        if not keys:
+            return f"say what to read of `{node_id}`, as in `nodes.{node_id}.output` or `nodes.{node_id}.success`"
+        if keys[0] not in NODE_FIELDS:
+            return f"a node has no `{keys[0]}`; {suggest(keys[0], NODE_FIELDS)}"
+        if keys[0] == "results" and self.outline.places[node_id].node.for_each is None:
+            return f"`{node_id}` has no `results`, as it has no `for_each`; read its `output`"
+        return None
+
+    def _iteration_fault(self, keys: list[str], loop: Place | None) -> str | None:
+        if loop is None:
+            return "`iteration` exists only inside a node with `repeat`"
+        match keys:
+            case ["previous", node_id, *rest]:
+                target = self.outline.places.get(node_id)
+                if target and not loop.encloses(target):
+                    return f"`{node_id}` is not in the loop `{loop.id}`; read it as `nodes.{node_id}`"
+                return self._node_fault(node_id, rest or ["status"])
+            case [name, *_] if name not in ("number", "previous"):
+                return f"`iteration` has no `{name}`; {suggest(name, ('number', 'previous'))}"
+        return None
+
+
+def why_unreadable(target: Place, reader: Place | None, stage: Stage) -> str | None:
+    """Why `reader` (None is the workflow itself) may not read `target` at this stage."""
+    mine, theirs = reader.lineage if reader else [], target.lineage
+    shared = sum(a is b for a, b in zip(mine, theirs, strict=False))
+    if target is reader:
+        ended = stage in ("until", "rescue")
+    elif shared == len(theirs):
+        ended = mine[shared].section == "branch"
+    elif shared == len(mine):
+        ended = theirs[shared].section in _READABLE_INSIDE.get(stage, ())
+    else:
+        ended = mine[-1].follows(target)
+    if not ended:
+        message = f"`{target.id}` is not sure to have ended by here"
+        if reader and reader.loop and reader.loop.encloses(target):
+            return f"{message}; its last round is `iteration.previous.{target.id}`"
+        if shared < min(len(mine), len(theirs)) and mine[shared].section == theirs[shared].section:
+            return f"{message}; put `{theirs[shared].id}` in the `needs` of `{mine[shared].id}`"
+        return message
+    if fan_out := next((each for each in theirs[shared:-1] if each.node.for_each is not None), None):
+        return f"`{target.id}` runs once an item; read `nodes.{fan_out.id}.output` or `.results`"
+    return None
+
+
+def _in_fan_out(place: Place | None, stage: Stage) -> bool:
+    lineage = place.lineage if place else []
+    return any(each.node.for_each is not None for each in (lineage[:-1] if stage == "before" else lineage))
+
+
+def _loop_around(place: Place | None, stage: Stage) -> Place | None:
+    if place is None:
+        return None
+    outside_its_own = stage in ("before", "rescue")
+    around = place.lineage[:-1] if outside_its_own else place.lineage
+    return next((each for each in reversed(around) if each.node.repeat and each.encloses(place)), None)

@@ -1,0 +1,114 @@
+"""`output_schema`: checking a schema, finding the JSON in an answer, and checking that against it."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
+from jsonschema.exceptions import best_match
+from referencing import Registry, Resource
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
+
+from sandrun.errors import OutputError
+from sandrun.text import parse_json
+
+_FENCE = re.compile(r"^[ \t]*```+[ \t]*\w*[ \t]*\r?$", re.MULTILINE)
+_JSON_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[\[\]{}]')
+_OPENS_JSON = re.compile(r'\{\s*["}]|\[\s*(?:["\[\]{\d-]|true|false|null)')
+
+
+def check_schema(schema: Any) -> None:
+    """Raises ValueError if `schema` is not a JSON Schema that stands on its own."""
+    if not isinstance(schema, dict):
+        raise ValueError("expected a JSON Schema, or the name of a file that holds one")
+    try:
+        _validator_class(schema).check_schema(schema)
+    except SchemaError as error:
+        raise ValueError(f"invalid JSON Schema at {error.json_path}: {error.message}") from None
+    root = Resource.from_contents(schema, default_specification=DRAFT202012)
+    _check_references(root, Registry().resolver_with_root(root))
+
+
+def _check_references(resource: Resource[Any], resolver: Any) -> None:
+    resolver = resolver.in_subresource(resource)
+    for keyword in ("$ref", "$dynamicRef"):
+        if isinstance(resource.contents, dict) and isinstance(reference := resource.contents.get(keyword), str):
+            try:
+                resolver.lookup(reference)
+            except Unresolvable:
+                fix = "sandrun fetches nothing, so copy it under `$defs`"
+                raise ValueError(f"the `{keyword}` {reference} is not in this schema; {fix}") from None
+    for inner in resource.subresources():
+        _check_references(inner, resolver)
+
+
+def _validator_class(schema: dict[str, Any]) -> Any:
+    return validators.validator_for(schema, default=Draft202012Validator)
+
+
+def checked(value: Any, schema: dict[str, Any]) -> Any:
+    # An empty registry has no way to fetch.
+    validator = _validator_class(schema)(schema, registry=Registry())
+    try:
+        error: ValidationError | None = best_match(validator.iter_errors(value))
+    except RecursionError:
+        raise OutputError("the output or its `output_schema` is nested too deeply to check") from None
+    if error:
+        raise OutputError(f"the output does not fit `output_schema` at {error.json_path}", detail=error.message)
+    return value
+
+
+def parse_output(text: str, schema: dict[str, Any], *, in_prose: bool) -> Any:
+    """The data in `text`. In prose only the last candidate counts: an earlier one is a draft or an example."""
+    try:
+        return checked(parse_json(text), schema)
+    except ValueError as error:
+        reason = str(error)
+    candidate = _last_candidate(text, schema) if in_prose else None
+    if candidate is not None:
+        try:
+            return checked(parse_json(candidate), schema)
+        except ValueError as error:
+            reason = str(error)
+    if schema.get("type") == "string":
+        return checked(text, schema)
+    raise OutputError(f"the output holds no valid JSON, which `output_schema` asks for ({reason})")
+
+
+def _last_candidate(text: str, schema: dict[str, Any]) -> str | None:
+    wanted = {"object": "{", "array": "["}.get(str(schema.get("type")), "")
+    last = None
+    for start, end in _bracketed(text):
+        stands_alone = text[start - 1 : start] in ("", "\n") and text[end : end + 1] in ("", "\r", "\n")
+        # Brackets inside a later sentence, such as "see [1]", do not displace a block of its own.
+        if stands_alone or (text.startswith(wanted, start) and not (last and last[2] and not _leads(text, start))):
+            last = start, end, stands_alone
+    fences = list(_FENCE.finditer(text))
+    for opening, closing in reversed(list(zip(fences[::2], fences[1::2], strict=False))):
+        if last and last[0] > closing.start():
+            break
+        with suppress(ValueError, RecursionError):
+            json.loads(block := text[opening.end() : closing.start()])
+            return block
+    return text[last[0] : last[1]] if last else None
+
+
+def _leads(text: str, start: int) -> bool:
+    """Whether the value at `start` is introduced, as in "Corrected: {...}", or indented on a line of its own."""
+    return text[max(0, start - 40) : start].rstrip(" \t*`").endswith((":", "\n"))
+
+
+def _bracketed(text: str) -> Iterator[tuple[int, int]]:
+    """Each outermost span that opens like JSON. One that never closes runs to the end, so no part of it passes."""
+    end = 0
+    while opening := _OPENS_JSON.search(text, end):
+        depth, end = 0, len(text)
+        for token in _JSON_TOKEN.finditer(text, opening.start()):
+            depth += (token[0] in "[{") - (token[0] in "]}")
+            if depth == 0:
+                end = token.end()
+                break
+        yield opening.start(), end

@@ -1,0 +1,99 @@
+"""Renders a workflow's templates. Jinja is imported only when there is one."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from sandrun.errors import Failure, TemplateError
+from sandrun.workflow.document import Location
+from sandrun.workflow.values import describe
+
+if TYPE_CHECKING:
+    from sandrun.workflow.jinja import Compiled, Escape
+
+Read = tuple[str, ...]
+"""A name that a template reads and the fixed keys after it."""
+
+_OPENS_A_TAG = re.compile(r"\{[{%#]")
+
+
+def is_template(source: str) -> bool:
+    return _OPENS_A_TAG.search(source) is not None
+
+
+def as_template(expression: str) -> str:
+    """`when`, `until` and `for_each` take a bare expression too."""
+    return expression.strip() if is_template(expression) else f"{{{{ {expression} }}}}"
+
+
+def strings_in(value: Any, location: Location = ()) -> Iterator[tuple[Location, str]]:
+    if isinstance(value, str):
+        yield location, value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield (*location, key), key
+            yield from strings_in(item, (*location, key))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from strings_in(item, (*location, index))
+
+
+class Templates:
+    """Compiles each of one workflow's templates once."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._hyphenated = frozenset(name for name in names if "-" in name)
+        self._compiled: dict[str, Compiled] = {}
+
+    def compile(self, source: str) -> "Compiled":
+        if source not in self._compiled:
+            from sandrun.workflow.jinja import Compiled
+
+            self._compiled[source] = Compiled(source, self._hyphenated)
+        return self._compiled[source]
+
+    def reads(self, source: str) -> frozenset[Read]:
+        """Raises ValueError for a template that is not well formed."""
+        return self.compile(source).reads if is_template(source) else frozenset()
+
+
+class Renderer:
+    """Templates and the names that they may read. `what` is the key being rendered, for the error."""
+
+    def __init__(self, templates: Templates, names: Mapping[str, Any]) -> None:
+        self._templates, self._names = templates, names
+
+    def text(self, source: str, what: str, escape: "Escape | None" = None) -> str:
+        if not is_template(source):
+            return str(source)
+        try:
+            return self._templates.compile(source).text(self._names, escape)
+        except Exception as error:
+            raise _explained(error, what) from None
+
+    def value(self, source: Any, what: str) -> Any:
+        if isinstance(source, dict):
+            return {self.text(key, what): self.value(item, what) for key, item in source.items()}
+        if isinstance(source, list):
+            return [self.value(item, what) for item in source]
+        if not isinstance(source, str):
+            return source
+        try:
+            return self._templates.compile(source).value(self._names) if is_template(source) else str(source)
+        except Exception as error:
+            raise _explained(error, what) from None
+
+    def variables(self, sources: Mapping[str, str]) -> dict[str, str]:
+        return {name: self.text(source, f"env.{name}") for name, source in sources.items()}
+
+    def condition(self, source: str, what: str) -> bool:
+        value = self.value(as_template(source), what)
+        if not isinstance(value, bool):
+            fix = "compare it with something, as in `x == 'yes'`"
+            raise TemplateError(f"`{what}` must give true or false, but gave {describe(value)}; {fix}")
+        return value
+
+
+def _explained(error: Exception, what: str) -> TemplateError:
+    reason = error.info.message if isinstance(error, Failure) else str(error) or type(error).__name__
+    return TemplateError(f"in `{what}`: {reason}")

@@ -1,0 +1,59 @@
+"""What templates are given: JSON data, and namespaces that explain what they lack."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """A value that is fetched only if a template reads it."""
+
+    fetch: Callable[[], Any]
+
+
+class Namespace(Mapping[str, Any]):
+    def __init__(self, entries: Mapping[str, Any], explain_missing: Callable[[str], str]) -> None:
+        self._entries = entries
+        self.explain_missing = explain_missing
+
+    def __getitem__(self, name: str) -> Any:
+        entry = self._entries[name]
+        return entry.fetch() if isinstance(entry, Lazy) else entry
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+def plain(value: Any) -> Any:
+    """`value` as JSON data, with lazy lists run out. A missing value inside it raises as it is iterated."""
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise ValueError(f"{value} is not a JSON number")
+        return value
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, Iterable):
+        return [plain(item) for item in value]
+    raise ValueError("the result is a method, not data; call it with ()")
+
+
+def describe(value: Any) -> str:
+    """What sort of value this is, for a message."""
+    if isinstance(value, str):
+        return f"the text {value!r}" if len(value) <= 80 else "a text"
+    if value is None:
+        return "null"
+    sorts = {bool: "a boolean", list: "a list", dict: "a mapping"}
+    return sorts.get(type(value), f"the number {value}")

@@ -1,0 +1,1 @@
+"""The git tree that nodes work in."""

@@ -1,0 +1,169 @@
+"""Watches what happens to git trees. It only reads: no index, object or ref is written."""
+
+import asyncio
+import hashlib
+import os
+import stat
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from sandrun.events import FileChange, TreeState
+from sandrun.process.clocks import Clocks
+from sandrun.process.spawn import Command, ProcessError, Spawner, Watcher
+
+_GIT_SECONDS = 120
+_LARGEST_HASHED_BYTES = 64 * 1024 * 1024
+_SUBMODULE = "160000"
+
+
+class GitError(Exception):
+    """git could not say what is in a tree."""
+
+
+def repository_of(folder: Path) -> str | None:
+    return next((str(each) for each in (folder, *folder.parents) if os.path.exists(each / ".git")), None)
+
+
+class _Collector(Watcher):
+    def __init__(self) -> None:
+        self.out, self.errors = bytearray(), bytearray()
+
+    def stdout(self, chunk: bytes) -> None:
+        self.out += chunk
+
+    def stderr(self, chunk: bytes) -> None:
+        self.errors += chunk
+
+
+class Trees:
+    """A file's content is named as git would: `MODE:BLOB`."""
+
+    def __init__(self, spawner: Spawner, own_descriptors: Iterable[int]) -> None:
+        """A file behind one of `own_descriptors`, as in `2> run.log`, is sandrun's change and not a node's."""
+        self._spawner = spawner
+        self._own_files = set()
+        for descriptor in own_descriptors:
+            with suppress(OSError):
+                self._own_files.add(os.fstat(descriptor)[stat.ST_INO : stat.ST_DEV + 1])
+        self._hashes: dict[str, tuple[tuple[int, ...], str]] = {}
+        self._latest: dict[str, tuple[float, TreeState]] = {}
+        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def recent_state(self, repository: str) -> TreeState:
+        """The state after the last node is the state before the next, which saves every second look."""
+        return self._latest[repository][1] if repository in self._latest else await self.state(repository)
+
+    async def state(self, repository: str) -> TreeState:
+        asked = time.monotonic()
+        async with self._locks[repository]:
+            if repository not in self._latest or self._latest[repository][0] <= asked:
+                self._latest[repository] = time.monotonic(), await self._look(repository)
+            return self._latest[repository][1]
+
+    async def _look(self, repository: str) -> TreeState:
+        commit = None
+        committed: dict[str, str | None] = {}
+        options = ("--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=all")
+        for entry in await self._git(repository, "status", *options):
+            match entry.split(" ", {"1": 8, "u": 10, "?": 1}.get(entry[0], -1)):
+                case ["#", "branch.oid", oid] if oid != "(initial)":
+                    commit = oid
+                case ["1", _, _, mode, _, _, blob, _, path] | ["u", _, _, _, mode, _, _, _, blob, _, path]:
+                    committed[path] = _content(mode, blob)
+                case ["?", path]:
+                    committed.setdefault(path.rstrip("/"), None)
+        on_disk = await self._read_files(repository, committed, commit)
+        return TreeState(repository, commit, {path: (committed[path], now) for path, now in on_disk.items()})
+
+    async def changes(self, before: TreeState, after: TreeState) -> tuple[FileChange, ...]:
+        """Every file whose content differs, committed or not."""
+        between = await self._between_commits(before, after)
+        changes = []
+        for path in sorted({*before.dirty, *after.dirty, *between}):
+            unmoved = (before.dirty.get(path) or after.dirty.get(path) or (None,))[0]
+            was_committed, is_committed = between.get(path, (unmoved, unmoved))
+            was = before.dirty[path][1] if path in before.dirty else was_committed
+            now = after.dirty[path][1] if path in after.dirty else is_committed
+            if was != now:
+                changes.append(FileChange(before.repository, path, was_committed, was, now))
+        return tuple(changes)
+
+    async def contents(self, repository: str, paths: Collection[str]) -> dict[str, str | None]:
+        """What `paths` hold now, in a repository or in what is left of one."""
+        if not os.path.exists(os.path.join(repository, ".git")):
+            return await self._read_files(repository, paths, None)
+        state = await self.state(repository)
+        committed = await self._files_of(repository, state.commit)
+        clean = {path: committed[path] for path in paths if path in committed and path not in state.dirty}
+        return {**clean, **await self._read_files(repository, set(paths) - set(clean), state.commit)}
+
+    async def _between_commits(self, before: TreeState, after: TreeState) -> dict[str, tuple[str | None, str | None]]:
+        if before.commit == after.commit:
+            return {}
+        if not (before.commit and after.commit):
+            old, new = [await self._files_of(state.repository, state.commit) for state in (before, after)]
+            return {path: (old.get(path), new.get(path)) for path in {*old, *new}}
+        fields = await self._git(
+            before.repository, "diff-tree", "-r", "-z", "--no-renames", before.commit, after.commit
+        )
+        between = {}
+        for entry, path in zip(fields[::2], fields[1::2], strict=True):
+            old_mode, new_mode, old_blob, new_blob, _ = entry[1:].split(" ")
+            between[path] = _content(old_mode, old_blob), _content(new_mode, new_blob)
+        return between
+
+    async def _files_of(self, repository: str, commit: str | None) -> dict[str, str | None]:
+        entries = await self._git(repository, "ls-tree", "-r", "-z", commit) if commit else []
+        listed = ((about.split(" "), path) for about, _, path in (entry.partition("\t") for entry in entries))
+        return {path: _content(mode, blob) for (mode, _, blob), path in listed}
+
+    async def _read_files(self, repository: str, paths: Iterable[str], commit: str | None) -> dict[str, str | None]:
+        algorithm = "sha256" if commit and len(commit) == 64 else "sha1"
+        found: dict[str, str | None] = {}
+        for path in paths:
+            file = os.path.join(repository, path)
+            try:
+                about = os.lstat(file)
+                if (about.st_ino, about.st_dev) not in self._own_files:
+                    found[path] = await self._content_on_disk(file, about, algorithm)
+            except OSError:
+                found[path] = None
+        return found
+
+    async def _content_on_disk(self, file: str, about: os.stat_result, algorithm: str) -> str:
+        signature = about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns
+        if (known := self._hashes.get(file)) and known[0] == signature:
+            return known[1]
+        await asyncio.sleep(0)  # A tree may hold many new files, and the other nodes' clocks are running.
+        if stat.S_ISDIR(about.st_mode):
+            return f"{_SUBMODULE}:changed"
+        if stat.S_ISLNK(about.st_mode):
+            mode, data = "120000", os.fsencode(os.readlink(file))
+        elif stat.S_ISREG(about.st_mode) and about.st_size <= _LARGEST_HASHED_BYTES:
+            mode, data = "100755" if about.st_mode & stat.S_IXUSR else "100644", Path(file).read_bytes()
+        else:
+            return f"100644:{about.st_size}-{about.st_mtime_ns}"
+        content = f"{mode}:{hashlib.new(algorithm, b'blob %d' % len(data) + bytes(1) + data).hexdigest()}"
+        # A file that has only just been written can change again within its timestamp.
+        if about.st_ctime < time.time() - 0.1:
+            self._hashes[file] = signature, content
+        return content
+
+    async def _git(self, repository: str, *arguments: str) -> list[str]:
+        argv = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", *arguments]
+        printed = _Collector()
+        try:
+            ending = await self._spawner.run(Command(argv, Path(repository), os.environ), printed, Clocks(_GIT_SECONDS))
+        except ProcessError as error:
+            raise GitError(f"git {error}") from None
+        if ending != 0:
+            reason = printed.errors.decode(errors="replace").strip() or "no answer"
+            raise GitError(f"git {arguments[0]} failed in {repository}: {reason}")
+        return os.fsdecode(bytes(printed.out)).split("\0")[:-1]
+
+
+def _content(mode: str, blob: str) -> str | None:
+    return None if mode == "000000" else f"{mode}:{blob}"
