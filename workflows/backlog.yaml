@@ -1,0 +1,30 @@
+# One task a round, each in a fresh conversation and its own commit, until the agent says that none is left.
+#   sandrun run workflows/backlog.yaml -i backlog=TODO.md
+name: backlog
+inputs:
+  backlog: {default: TODO.md, description: A Markdown checklist}
+defaults:
+  agent: claude
+budget: {tokens: 20000000}
+nodes:
+  # Each round commits all that differs, so none of it may be yours.
+  clean-tree:
+    run: test -z "$(git status --porcelain)" || { echo "Commit or stash your changes first." >&2; exit 1; }
+  work:
+    repeat: {max: 20, patience: 2}
+    nodes:
+      task:
+        on_denied: warn
+        prompt: |
+          {{ inputs.backlog }} is a checklist. Take the first task that is not ticked and do it in full,
+          with tests where the project has them. Then tick it. Do only that one task.
+
+          Begin your answer with a commit subject for the change, on a line of its own.
+          If every task is now ticked, end your answer with a line that holds only <promise>COMPLETE</promise>
+          and nothing else.
+      commit:
+        stdin: "{{ nodes.task.output | replace('<promise>COMPLETE</promise>', '') }}"
+        run: |
+          git add --all
+          git diff --cached --quiet || git commit --quiet --file=-
+output: "Every task in {{ inputs.backlog }} is done."
