@@ -110,6 +110,7 @@ class AgentWatcher(Watcher):
 
     def _follow(self, events: Iterable[stream.StreamEvent]) -> None:
         stop: Exception | None = None
+        stall: AgentError | None = None
         for event in events:
             # What a call used and did counts even after the call is stopped.
             if isinstance(event, stream.ToolCall | stream.MayHaveActed):
@@ -118,12 +119,21 @@ class AgentWatcher(Watcher):
                 self._note_usage(event)
             elif not self._is_ending:
                 self._transcript.take(event)
+                stall = self._judge_stall(event, stall)
                 try:
                     self._react(event)
                 except (AgentError, PermissionDeniedError) as error:
                     stop, self._is_ending = error, True
-        if stop:
+        if stop := stop or stall:
+            self._is_ending = True
             raise stop
+
+    def _judge_stall(self, event: stream.StreamEvent, stall: AgentError | None) -> AgentError | None:
+        """Lines that have arrived already may show that the CLI got through, or gave its own verdict."""
+        if self._transcript.retry is None or isinstance(event, stream.Finished):
+            self._stall.reset()
+            return None
+        return (isinstance(event, stream.Retrying) and self._stall.note(event, time.monotonic())) or stall
 
     def _note_usage(self, event: stream.StreamEvent) -> None:
         transcript = self._transcript
@@ -138,8 +148,6 @@ class AgentWatcher(Watcher):
         )
 
     def _react(self, event: stream.StreamEvent) -> None:
-        if self._transcript.retry is None:
-            self._stall.reset()
         match event:
             case stream.Session():
                 self._check_session(event.id)
@@ -151,7 +159,6 @@ class AgentWatcher(Watcher):
                 self._show("tool", f"{event.name} {as_text(event.arguments or '')}")
             case stream.Retrying():
                 self._show("retry", event.cause)
-                self._stall.note(event, time.monotonic())
             case stream.Denial():
                 self._show("denial", f"{event.tool}: {event.reason}")
                 self._deny(event)

@@ -93,11 +93,15 @@ def http_status(value: Any) -> int | None:
     return value if type(value) is int else None
 
 
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
 def texts_in(blocks: Any) -> Iterator[str]:
     """The text of a message's content, which is a string or a list of typed blocks."""
     if isinstance(blocks, str):
         yield blocks
-    for block in blocks if isinstance(blocks, list) else ():
+    for block in listed(blocks):
         match block:
             case {"type": "text", "text": str(text)}:
                 yield text

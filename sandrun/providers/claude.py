@@ -6,7 +6,7 @@ from typing import Any
 
 from sandrun.events import Usage
 from sandrun.providers import stream
-from sandrun.providers.base import Call, Format, Launch, Provider, Reader, count, http_status, number, texts_in
+from sandrun.providers.base import Call, Format, Launch, Provider, Reader, count, http_status, listed, number, texts_in
 
 _MODES = {"read-only": "dontAsk", "edit": "acceptEdits", "full": "bypassPermissions"}
 _DISABLED_TOOL = re.compile(r"No such tool available: (\w+)\. \w+ is disabled[^<]*")
@@ -65,7 +65,7 @@ class ClaudeReader(Reader):
         content = message.get("content")
         if is_own:
             yield stream.Message("".join(texts_in(content)))
-        for block in content if isinstance(content, list) else ():
+        for block in listed(content):
             match block:
                 case {"type": "tool_use", "name": str(name)}:
                     yield stream.ToolCall(name, block.get("input"))
@@ -81,13 +81,13 @@ class ClaudeReader(Reader):
         if isinstance(session := event.get("session_id"), str):
             yield stream.Session(session)
         yield stream.SessionTotal(_session_total(event))
-        for denial in event.get("permission_denials") or ():
+        for denial in listed(event.get("permission_denials")):
             match denial:
                 case {"tool_name": tool}:
                     yield from self._denial(denial.get("tool_use_id"), tool, "permission was not granted")
         text = event["result"] if isinstance(event.get("result"), str) else None
         if event.get("is_error") or str(event.get("subtype")).startswith("error"):
-            cause = text or "\n".join(map(str, event.get("errors") or ())) or event.get("subtype") or ""
+            cause = text or "\n".join(map(str, listed(event.get("errors")))) or event.get("subtype") or ""
             yield stream.Failed("" if cause == "success" else str(cause), http_status(event.get("api_error_status")))
             yield stream.Finished()
         elif event.get("num_turns") == 0:

@@ -86,8 +86,8 @@ class StallClock:
     def reset(self) -> None:
         self._since, self._rejections = None, 0
 
-    def note(self, notice: Retrying, now: float) -> None:
-        """Raises AgentError if the CLI should not go on."""
+    def note(self, notice: Retrying, now: float) -> AgentError | None:
+        """The error, if the CLI should not go on."""
         self._since = now if self._since is None else self._since
         self._rejections += (notice.status or notice.status_in_text) in _REJECTED_KEY
         stalled = now - self._since
@@ -99,8 +99,8 @@ class StallClock:
         elif stalled + (notice.wait or 0) > self._limit:
             what = f"its next retry, in {format_duration(notice.wait or 0)}, would pass {limit}"
         else:
-            return
-        raise AgentError(
+            return None
+        return AgentError(
             f"{self._agent} was stopped, as {what}",
             detail=notice.cause,
             detail_source="result",

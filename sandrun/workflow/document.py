@@ -208,6 +208,8 @@ class _Builder:
         if "end of stream" in problem or "quoted scalar" in (error.context or ""):
             fix = "close the quote; inside double quotes, write a backslash as \\\\"
             marks.reverse()
+        elif "nesting depth" in problem:
+            fix = f"the file nests deeper than the limit of {limits.YAML_DEPTH} levels"
         elif re.match(r"\s*[\t\u00a0]", line):
             fix = "indent with ordinary spaces, not tabs or no-break spaces"
         elif re.search(r"(:|^\s*-|[\[,])\s*\{[{%]", line) and not re.search(r"""["'].*\{[{%]""", line):

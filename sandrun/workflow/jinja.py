@@ -27,6 +27,9 @@ _HYPHENATED = re.compile(r"\.([A-Za-z_]\w*(?:-+\w*)+)")
 class _MissingButCallable(StrictUndefined):
     """`x.items` where `x` has no such key: missing as a value, yet `x.items()` still works."""
 
+    # What the sandbox asks of a callable before it calls it.
+    unsafe_callable = alters_data = jinja_pass_arg = False
+
     def __call__(self, *arguments: Any) -> Any:
         return getattr(self._undefined_obj, str(self._undefined_name))(*arguments)
 

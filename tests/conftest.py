@@ -1,0 +1,37 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.project import Project  # noqa: E402
+from tests.support.server import Server  # noqa: E402
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path)
+    yield project
+    project.close()
+
+
+@pytest.fixture
+def repo(project):
+    """A project whose folder is a git repository with one commit."""
+    project.init_git()
+    return project
+
+
+@pytest.fixture
+def server():
+    with Server() as server:
+        yield server
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("SANDRUN_TEST_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"a skip is a failure under SANDRUN_TEST_NO_SKIPS: {report.longrepr[2]}"
+    return report

@@ -1,0 +1,88 @@
+"""Runs a command beside a scripted model on loopback. It is meant to be started in a new network namespace.
+
+    mock_model.py SCRIPT.json REQUESTS.jsonl COMMAND...
+
+The script lists the model's turns, of which the last repeats: {"text": ...}, {"tool": [NAME, ARGUMENTS]} or
+{"status": 401}. With no turns, nothing listens.
+"""
+
+import fcntl
+import itertools
+import json
+import socket
+import struct
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+PORT = 18080
+BAD_KEY = "the mock does not accept this key"
+
+
+def bring_loopback_up():
+    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == [], "not isolated"
+    set_interface_flags, up = 0x8914, 1
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, set_interface_flags, struct.pack("16sH22x", b"lo", up))
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        self.send(404, "application/json", json.dumps({"error": {"message": "the mock has no such route"}}))
+
+    def do_POST(self):
+        from model_apis import BY_PATH
+
+        request = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        api = next((api for ending, api in BY_PATH.items() if self.path.split("?")[0].endswith(ending)), None)
+        if api is None:
+            self.do_GET()
+            return
+        with self.server.lock, self.server.requests.open("a") as log:
+            serial = next(self.server.serials)
+            log.write(json.dumps(request) + "\n")
+        turn = self.server.turns[min(serial, len(self.server.turns) - 1)]
+        if status := turn.get("status"):
+            error = {"type": "authentication_error", "code": status, "status": "UNAUTHENTICATED", "message": BAD_KEY}
+            self.send(status, "application/json", json.dumps({"type": "error", "error": error}))
+            return
+        events = api(serial, request.get("model", "mock"), turn.get("text"), turn.get("tool"))
+        self.send(200, "text/event-stream", "".join(map(server_sent, events)))
+
+    def send(self, status, content_type, body):
+        with suppress(ConnectionError):
+            self.send_response(status)
+            self.send_header("Content-Type", content_type)
+            self.send_header("Content-Length", str(len(body.encode())))
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def server_sent(event):
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n"
+
+
+def main(script, requests, *command):
+    bring_loopback_up()
+    if turns := json.loads(Path(script).read_text()):
+        server = ThreadingHTTPServer(("127.0.0.1", PORT), Handler)
+        server.turns, server.requests = turns, Path(requests)
+        server.serials, server.lock = itertools.count(), threading.Lock()
+        server.handle_error = lambda *_: None  # The CLIs drop their idle connections.
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+    return subprocess.run(command).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,120 @@
+"""Each file in workflows/, run with stand-ins for the agents. hello.yaml is run in cli/test_run.py."""
+
+import json
+
+import pytest
+
+from tests.support.agents import SIGNAL, calls, fake_claude
+from tests.support.project import FIXTURES, WORKFLOWS
+from tests.support.server import reply
+
+
+def run(project, name, *inputs, command=("run",), **options):
+    flags = [word for assignment in inputs for word in ("-i", assignment)]
+    return project.sandrun(*command, WORKFLOWS / f"{name}.yaml", "--json", *flags, **options)
+
+
+def test_all_are_valid(project):
+    assert project.sandrun("validate", *WORKFLOWS.glob("*.yaml")).exits(0).out.count(": valid") == 8
+
+
+class TestSupportReply:
+    def run(self, project, server, draft, tidy):
+        fake_claude(project, f"({draft}) if call_number == 1 else ({tidy})")
+        inputs = ["question=Can I get a refund?", f"articles={WORKFLOWS / 'help-articles'}"]
+        return run(project, "support-reply", *inputs, env={"TICKETS_URL": server.url})
+
+    def test_when_all_goes_well(self, project, server):
+        ran = self.run(
+            project, server, """answer('{"text": "yes u can", "confidence": 0.9}')""", "answer('Yes.')"
+        ).exits(0)
+        assert ran.output == {"reply": "Yes.", "needs_review": False, "ticket_filed": True}
+        assert "within 30 days" in calls(project)[0]["prompt"] and "Forgot password" not in calls(project)[0]["prompt"]
+        assert json.loads(server.requests[0].body) == {
+            "question": "Can I get a refund?",
+            "reply": "Yes.",
+            "needs_review": False,
+        }
+
+    def test_when_all_that_may_fail_does(self, project, server):
+        server.routes["/"] = reply(500)
+        ran = self.run(project, server, """answer('{"text": "yes u can"}')""", "fail('busy')").exits(0)
+        assert ran.output == {"reply": "yes u can", "needs_review": True, "ticket_filed": False}
+
+    def test_without_a_reply_it_stops(self, project, server):
+        assert self.run(project, server, "fail('busy')", "None").exits(1).error["node"] == "reply"
+        assert server.requests == []
+
+
+def test_backup_model(project):
+    fake_claude(project, "retry(529, 30_000); hang()")
+    (project.side / "stream").write_text(json.loads((FIXTURES / "transcripts/codex/tool.json").read_text())["stdout"])
+    project.program("codex", 'cat "$SIDE/stream"')
+    assert run(project, "backup-model", "text=A text.").exits(0).output == {
+        "summary": "Hello from the mock.",
+        "written_by": "codex",
+    }
+
+
+@pytest.mark.parametrize(
+    ("second_try", "output"), [("answer('Cold all day.')", "Cold all day."), ("hang()", "Made to last.")]
+)
+def test_retry_then_degrade(project, second_try, output):
+    fake_claude(project, f"hang() if call_number == 1 else {second_try}")
+    ran = run(project, "retry-then-degrade", "product=a bottle", command=("retry", "--backoff", "0")).exits(0)
+    assert (ran.output, len(calls(project))) == (output, 2)
+
+
+def test_fix_until_green(repo):
+    fake_claude(repo, "open('tracked.txt', 'w').write(str(40 + call_number)); answer('Done.')")
+    run(
+        repo, "fix-until-green", "task=Wrong number.", "test=echo got $(cat tracked.txt) >&2; grep -q 42 tracked.txt"
+    ).exits(0)
+    assert ["got 41" in call["prompt"] for call in calls(repo)] == [False, True]
+
+
+def test_backlog(repo):
+    repo.write("TODO.md", "- [ ] one\n- [ ] two\n- [ ] three\n")
+    repo.commit()
+    script = f"""
+        todo = open("TODO.md").read().replace("[ ]", "[x]", 1)
+        open("TODO.md", "w").write(todo)
+        answer(f"Do task {{call_number}}\\n\\n" + ("" if "[ ]" in todo else "{SIGNAL}"))
+    """
+    fake_claude(repo, script)
+    run(repo, "backlog").exits(0)
+    assert repo.git("log", "-3", "--format=%B").split() == "Do task 3 Do task 2 Do task 1".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize(("severity", "code"), [("minor", 0), ("blocking", 1)])
+def test_review(repo, severity, code):
+    repo.git("switch", "--quiet", "--create", "feature")
+    repo.write("tracked.txt", "changed\n")
+    repo.commit()
+    script = f"""
+        while len(open(os.environ["SIDE"] + "/calls").readlines()) < 3: time.sleep(0.01)
+        severity = "{severity}" if "security" in prompt else "minor"
+        findings = [] if "correctness" in prompt else [dict(severity=severity, file="tracked.txt", line=1, problem="Hm.")]
+        answer("My review:\\n```json\\n" + json.dumps(dict(findings=findings)) + "\\n```")
+    """
+    fake_claude(repo, script)
+    ran = run(repo, "review").exits(code)
+    report = f"# Review against main\n\n- **{severity}** tracked.txt:1: Hm.\n- **minor** tracked.txt:1: Hm."
+    assert report == ran.output if code == 0 else report in ran.err
+    assert all("+changed" in call["prompt"] and "dontAsk" in call["argv"] for call in calls(repo))
+
+
+def test_issue_to_pull_request(repo):
+    repo.git("init", "--quiet", "--bare", repo.side / "origin.git")
+    repo.git("remote", "add", "origin", repo.side / "origin.git")
+    issue = json.dumps({"title": "--Fix $(this)", "body": "It should be 42."})
+    (repo.side / "issue").write_text(issue)
+    gh = 'if [ "$1" = issue ]; then cat "$SIDE/issue"; else mark "$@" "$(cat)"; echo https://example.invalid/pull/1; fi'
+    repo.program("gh", gh)
+    fake_claude(
+        repo, "call_number > 1 and open('tracked.txt', 'w').write(str(39 + call_number)); answer('The change.')"
+    )
+    ran = run(repo, "issue-to-pr", "issue=7", "test=grep -q 42 tracked.txt").exits(0)
+    assert ran.output == "https://example.invalid/pull/1"
+    assert repo.marks == ["pr create --head=issue-7 --title=--Fix $(this) --body-file=- The change.", "", "Closes #7."]
+    assert repo.git("--git-dir", repo.side / "origin.git", "show", "issue-7:tracked.txt") == "42"

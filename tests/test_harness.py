@@ -1,0 +1,106 @@
+import os
+import re
+import signal
+
+import psutil
+import pytest
+
+from sandrun.harness import Policy
+from tests.support.agents import calls, fake_claude, one_agent
+from tests.support.project import is_alive, wait_for
+from tests.support.server import reply
+
+
+def retry(project, workflow, *flags):
+    project.write("flow.yaml", workflow)
+    return project.sandrun("retry", "flow.yaml", *flags)
+
+
+def test_waits_double_with_jitter_up_to_the_cap():
+    policy = Policy(max_retries=5000, backoff=1, max_backoff=10)
+    for number, ceiling in [(1, 1), (2, 2), (3, 4), (4, 8), (5, 10), (5000, 10)]:
+        waits = {policy.wait_before(number, None) for _ in range(50)}
+        assert len(waits) > 1
+        assert all(ceiling / 2 <= wait <= ceiling for wait in waits)
+    assert policy.wait_before(1, retry_after=60) == 60
+
+
+def test_it_resumes_its_own_run_until_that_succeeds_and_prints_the_output_once(project):
+    fake_claude(project, "answer(prompt) if call_number == 3 else fail('busy', 529)")
+    workflow = {
+        "inputs": {"text": {}, "key": {"secret": True}},
+        "nodes": {
+            "once": {"run": "mark once"},
+            **one_agent(prompt="{{ inputs.text }} {{ inputs.key | length }}")["nodes"],
+        },
+    }
+    project.write("flow.yaml", workflow)
+    flags = "--backoff 10ms --idle-timeout none -i key=abc -i text=@<(printf -- -piped)"
+    ran = project.shell(f"sandrun retry flow.yaml {flags}").exits(0)
+    assert (ran.out, project.marks, len(project.run_folders)) == ("-piped 3\n", ["once"], 1)
+
+
+def test_it_stops_at_its_cap_and_exits_as_its_last_attempt_did(project):
+    flags = ["--max-retries", "3", "--backoff", "100ms", "--max-backoff", "200ms", "--json"]
+    ran = retry(project, {"nodes": {"a": {"run": "mark a; false"}}}, *flags).exits(1)
+    assert (ran.json["attempt"], project.marks) == (4, ["a"] * 4)
+    first, second, third = map(int, re.findall(r"waiting (\d+)ms", ran.err))
+    assert 50 <= first <= 100 <= second <= 200 and 100 <= third <= 200
+
+
+def test_it_honours_retry_after(project, server):
+    server.routes["/"] = reply(429, Retry_After="1")
+    retry(project, {"nodes": {"a": {"http": server.url}}}, "--backoff", "0", "--max-retries", "1").exits(1)
+    ended, started = [event["time"] for event in project.events() if event["type"].startswith("attempt_")][1:3]
+    assert started - ended >= 1
+
+
+def test_one_attempt_only_on_a_401(project):
+    fake_claude(project, "retry(401); retry(401); hang()")
+    assert "trying again cannot help" in retry(project, one_agent(), "--backoff", "0").exits(1).err
+    assert len(calls(project)) == 1
+
+
+def test_one_attempt_only_on_an_invalid_file(project):
+    ran = retry(project, "nodes: {a: {rnu: b}}", "--json").exits(2)
+    assert (ran.json["status"], ran.err.count("did you mean `run`?")) == ("refused", 1)
+
+
+def test_it_takes_up_an_earlier_run_only_with_resume(project):
+    workflow = {"nodes": {"a": {"run": "false"}}}
+    attempts = [
+        retry(project, workflow, "--max-retries", "0", "--json", *flags).json["attempt"]
+        for flags in ([], [], ["--resume"])
+    ]
+    assert attempts == [1, 1, 2]
+
+
+def test_its_last_attempt_applies_after(project):
+    workflow = {"nodes": {"a": {"run": "mark a; false", "on_error": {"after": 9, "fallback": "degraded"}}}}
+    assert retry(project, workflow, "--max-retries", "1", "--backoff", "0").exits(0).out == "degraded\n"
+    assert project.marks == ["a", "a"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_nothing_running_and_clean_up_still_runs(project, number):
+    workflow = {
+        "nodes": {"a": {"run": "setsid sleep 1000 & mark a; sleep 1000"}},
+        "finally": {"b": {"run": "mark tidied"}},
+    }
+    project.write("flow.yaml", workflow)
+    harness = project.start("sandrun", "retry", "flow.yaml", "--backoff", "0", start_new_session=True)
+    wait_for(lambda: project.marks)
+    tree = [process.pid for process in psutil.Process(harness.pid).children(recursive=True)]
+    os.killpg(harness.pid, number)
+    project.finish(harness).exits(-number)
+    wait_for(lambda: not any(map(is_alive, tree)))
+    assert (project.marks, project.events()[-1]["status"]) == (["a", "tidied"], "interrupted")
+
+
+def test_ctrl_c_during_the_wait_ends_it(project):
+    project.write("flow.yaml", {"nodes": {"a": {"run": "mark a; false"}}})
+    harness = project.start("sandrun", "retry", "flow.yaml", "--backoff", "1h")
+    next(line for line in harness.stderr if b"waiting" in line)
+    harness.send_signal(signal.SIGINT)
+    project.finish(harness).exits(-signal.SIGINT)
+    assert project.marks == ["a"]

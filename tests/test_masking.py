@@ -1,0 +1,118 @@
+import json
+import random
+import stat
+from urllib.parse import quote
+
+from sandrun.masking import Masker
+from tests.support.agents import fake_claude, one_agent
+
+SECRET = 'sk-Zq81"xw\\é/7Tpl0'
+
+
+def leaks(text):
+    return [part for part in ("Zq81", "7Tpl0") if part in text]
+
+
+def test_masking_does_not_depend_on_where_chunks_are_cut_and_can_be_undone():
+    generator = random.Random(1)
+    for _ in range(300):
+        masker = Masker()
+        secrets = ["".join(generator.choices("XY\n", k=generator.randint(3, 6))) + "X" for _ in range(3)]
+        for index, secret in enumerate(secrets):
+            masker.add(f"n{index}", secret)
+        data = "".join(
+            generator.choices([*secrets, "X", "Y", " ", "***[secret:n0]", "***[secret::", "*"], k=20)
+        ).encode()
+        streamed, held, at = b"", b"", 0
+        while at < len(data):
+            size = generator.randint(1, 9)
+            ready, held = masker.mask_chunk(held + data[at : at + size])
+            streamed, at = streamed + ready, at + size
+        streamed += masker.mask_bytes(held)
+        assert streamed == masker.mask_bytes(data)
+        assert not any(secret.encode() in streamed for secret in secrets)
+        assert masker.unmask_bytes(streamed) == data
+
+
+def test_no_secret_is_printed_or_stored_however_it_is_spelled_or_split(project):
+    script = f"""
+        secret = {SECRET!r}
+        for character in secret: sys.stderr.write(character); time.sleep(0.005)
+        for piece in (secret[:8], secret[8:]):
+            emit(type="stream_event", event={{"type": "content_block_delta", "delta": {{"text": piece}}}})
+        print({json.dumps(SECRET, ensure_ascii=False)!r}, {quote(SECRET, safe="")!r}, json.dumps(json.dumps(secret, ensure_ascii=False), ensure_ascii=False))
+        say("x" * 292 + secret)
+        fail("rejected " + prompt)
+    """
+    fake_claude(project, script)
+    workflow = {"inputs": {"key": {"secret": True}}, **one_agent(prompt="{{ inputs.key }}", args=["{{ inputs.key }}"])}
+    ran = project.run(workflow, "-i", f"key={SECRET}", "-v", "--events", project.side / "events").exits(1)
+    shown = project.sandrun("show", "last").out + (project.side / "events").read_text()
+    assert leaks(ran.out + ran.err + shown + project.everything_recorded()) == []
+    assert ran.error["reported"] == "rejected ***[secret:inputs.key]"
+    assert "sandrun resume" in ran.err and "-i key=..." in ran.err
+
+
+def test_which_variables_are_secret(project):
+    masked = {"MY_API_KEY": "value-01", "GH_TOKEN": "value-02", "PGPASSWORD": "value-03", "LISTED": "v4"}
+    plain = {"SHORT_TOKEN": "short", "KEYBOARD": "value-05", "SSH_KEY_PATH": "/value/06", "MAX_TOKENS": "10000000"}
+    env = {**masked, **plain, "DATABASE": "db://user:value-07@host"}
+    node = {"run": "echo " + " ".join(f"${name}" for name in [*env, "OWN_SECRET"]), "env": {"OWN_SECRET": "value-08"}}
+    words = project.run({"secrets": ["LISTED"], "nodes": {"a": node}}, env=env).exits(0).output.split()
+    assert words == [
+        *(f"***[secret:{name}]" for name in masked),
+        *plain.values(),
+        "db://user:***[secret:DATABASE.password]@host",
+        "***[secret:a.OWN_SECRET]",
+    ]
+
+
+def test_later_and_resumed_nodes_get_the_real_value_never_the_mask(project):
+    workflow = """
+        inputs: {key: {secret: true}, pin: {secret: true, type: integer}}
+        nodes:
+          small: {run: mark small; cat, stdin: "<{{ inputs.key }}> ***[secret:inputs.key]"}
+          large: {run: mark large; seq 50000; cat, stdin: "{{ inputs.key | tojson }}"}
+          number: {value: "{{ inputs.pin }}"}
+          use:
+            stdin: "{{ nodes.small.output }} {{ nodes.large.stdout.split()[-1] | fromjson }} {{ nodes.number.output + 1 }}"
+            run: cat > $SIDE/got; switch go
+    """
+    flags = ["-i", f"key={SECRET}", "-i", "pin=918273645"]
+    expected = f"<{SECRET}> ***[secret:inputs.key] {SECRET} 918273646"
+    project.run(workflow, *flags).exits(1)
+    assert (project.side / "got").read_text() == expected
+    (project.side / "got").unlink()
+    project.flip("go")
+    assert "`key` is secret and was not stored" in project.resume().exits(2).err
+    project.resume(*flags).exits(0)
+    assert ((project.side / "got").read_text(), project.marks) == (expected, ["small", "large"])
+    assert leaks(project.everything_recorded()) == [] and "918273645" not in project.everything_recorded()
+
+
+def test_a_new_key_does_not_make_finished_work_run_again(project):
+    workflow = "nodes: {a: {run: mark a, stdin: '{{ env.API_KEY }}'}, b: {run: 'test $API_KEY = the-new-key'}}"
+    project.run(workflow, env={"API_KEY": "the-old-key"}).exits(1)
+    project.resume(env={"API_KEY": "the-new-key"}).exits(0)
+    assert project.marks == ["a"]
+
+
+def test_a_result_whose_secret_is_gone_is_made_again(project):
+    project.run("nodes: {a: {run: mark a; echo $API_KEY}, b: {run: 'false'}}", env={"API_KEY": "the-old-key"}).exits(1)
+    assert "holds the secret API_KEY" in project.resume().exits(1).err
+    assert project.marks == ["a", "a"]
+
+
+def test_a_refusal_does_not_show_a_secret(project):
+    workflow = {
+        "inputs": {"pin": {"secret": True, "type": "integer"}, "n": {"type": "integer"}},
+        "nodes": {"a": {"value": 1}},
+    }
+    ran = project.run(workflow, "-i", "pin=Zq81", "-i", "n=key-7Tpl0", env={"API_KEY": "key-7Tpl0"}).exits(2)
+    assert leaks(ran.out + ran.err) == []
+
+
+def test_run_folders_are_private_whatever_the_umask(project):
+    project.run(one_agent("echo"), umask=0).exits(0)
+    modes = {stat.S_IMODE(path.stat().st_mode) for path in [project.home, *project.home.rglob("*")]}
+    assert modes == {0o700, 0o600}

@@ -1,0 +1,77 @@
+import pytest
+
+DATA = {"items": [1, 2], "name": "a", "none": None}
+
+
+def evaluate(project, templates):
+    """Each template's value, or its error."""
+    nodes = {"the-data": {"value": DATA}, "step-1": {"run": "echo false"}}
+    nodes |= {f"t{index}": {"value": template, "on_error": "continue"} for index, template in enumerate(templates)}
+    ran = project.run({"inputs": {"n": {"type": "integer", "default": 5}}, "nodes": nodes}).exits(0)
+    return [node["error"]["message"] if node["error"] else node["output"] for node in list(ran.nodes.values())[2:]]
+
+
+def test_values_keep_their_type_alone_and_are_json_inside_text(project):
+    cases = {
+        "{{ nodes.the-data.output.items }}": [1, 2],
+        "{{ nodes.the-data.output }}\n": DATA,
+        "{{ nodes.step-1.output }}": "false",
+        "{{ inputs.n-1 }}": 4,
+        "is {{ nodes.the-data.output }}": 'is {"items": [1, 2], "name": "a", "none": null}',
+        "lazy {{ [1, 2] | map('string') }} {{ true }}": 'lazy ["1", "2"] true',
+        "{{ range(3) | select }}": [1, 2],
+        "{{ 'is ' ~ ['a'] ~ true }}": 'is ["a"]true',
+        "{% for key, _ in {'a': 1}.items() %}{{ key }}{% endfor %}": "a",
+        "{{ '{\"a\": 1}' | fromjson }}": {"a": 1},
+        "{{ env.NOT_SET | default('else') }}": "else",
+        "nodes.the-data {{ 'nodes.the-data' }} {{ nodes.the-data.success }}": "nodes.the-data nodes.the-data true",
+        "{% raw %}{{ kept }}{% endraw %}{{ 'x' if false }}": "{{ kept }}",
+    }
+    assert dict(zip(cases, evaluate(project, cases), strict=True)) == cases
+
+
+def test_a_missing_value_is_an_error_never_empty_or_false(project):
+    cases = {
+        "{{ env.NOT_SET }}": "the environment variable NOT_SET is not set",
+        "a {{ nodes.the-data.output.nope }}": "there is no key `nope`; the keys are: items, name, none",
+        "{{ [nodes.the-data.output.nope] }}": "no key `nope`",
+        "{% if nodes.the-data.output.nope %}x{% endif %}": "no key `nope`",
+        "{{ nodes.the-data.output.nope is none }}": "no key `nope`",
+        "{{ nodes.the-data.output.keys }}": "no key `keys`",
+        "{{ [{'a': 1}, {}] | map(attribute='a') | join }}": "no key `a`",
+        "{{ nodes.step-1.output.verdict }}": "use `| fromjson`",
+        "{{ nodes.step-1.output.title }}": "a method, not data",
+        "{{ 'many' | int }}": "not a whole number",
+        "{{ ''.__class__ }}": "unsafe",
+        "{{ 1 / 0 }}": "division by zero",
+    }
+    for (template, message), got in zip(cases.items(), evaluate(project, cases), strict=True):
+        assert message in str(got), template
+
+
+@pytest.mark.parametrize(
+    ("when", "status"),
+    [
+        ("inputs.n > 1", "succeeded"),
+        ("{{ inputs.n > 9 }}", "skipped"),
+        (False, "skipped"),
+        ("not (1 == 2)\n", "succeeded"),
+    ],
+)
+def test_a_condition_is_a_bare_expression_or_a_template(project, when, status):
+    workflow = {"inputs": {"n": {"type": "integer", "default": 5}}, "nodes": {"a": {"when": when, "value": 1}}}
+    assert project.run(workflow).exits(0).statuses == {"a": status}
+
+
+def test_a_condition_that_gives_text_stops_the_run_whatever_the_strategy(project):
+    workflow = """
+        nodes:
+          says: {run: echo false}
+          group:
+            on_error: continue
+            nodes:
+              a: {when: nodes.says.output, run: mark a, on_error: continue}
+    """
+    ran = project.run(workflow).exits(1)
+    assert "must give true or false, but gave the text 'false'" in ran.error["message"]
+    assert project.marks == []
