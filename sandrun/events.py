@@ -1,7 +1,7 @@
 """What happens in a run, as data. The journal, `--events`, the progress lines and resume all read these."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -62,6 +62,11 @@ class FileChange:
     committed: str | None
     before: str | None
     after: str | None
+    """Equal to `before` for a file that changed meanwhile and changed back."""
+
+
+def lasting(changes: Iterable[FileChange]) -> list[FileChange]:
+    return [change for change in changes if change.before != change.after]
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,8 @@ class TreeState:
     repository: str
     commit: str | None
     dirty: dict[str, tuple[str | None, str | None]]
+    tick: int = 0
+    """Orders the looks of one attempt."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -83,7 +83,7 @@ def test_backlog(repo):
     """
     fake_claude(repo, script)
     run(repo, "backlog").exits(0)
-    assert repo.git("log", "-3", "--format=%B").split() == "Do task 3 Do task 2 Do task 1".split()  # noqa: SIM905
+    assert repo.git("log", "-3", "--format=%s") == "Do task 3\nDo task 2\nDo task 1\n"
 
 
 @pytest.mark.parametrize(("severity", "code"), [("minor", 0), ("blocking", 1)])
@@ -94,7 +94,8 @@ def test_review(repo, severity, code):
     script = f"""
         while len(open(os.environ["SIDE"] + "/calls").readlines()) < 3: time.sleep(0.01)
         severity = "{severity}" if "security" in prompt else "minor"
-        findings = [] if "correctness" in prompt else [dict(severity=severity, file="tracked.txt", line=1, problem="Hm.")]
+        finding = dict(severity=severity, file="tracked.txt", line=1, problem="Hm.")
+        findings = [] if "correctness" in prompt else [finding]
         answer("My review:\\n```json\\n" + json.dumps(dict(findings=findings)) + "\\n```")
     """
     fake_claude(repo, script)

@@ -40,7 +40,8 @@ def test_no_secret_is_printed_or_stored_however_it_is_spelled_or_split(project):
         for character in secret: sys.stderr.write(character); time.sleep(0.005)
         for piece in (secret[:8], secret[8:]):
             emit(type="stream_event", event={{"type": "content_block_delta", "delta": {{"text": piece}}}})
-        print({json.dumps(SECRET, ensure_ascii=False)!r}, {quote(SECRET, safe="")!r}, json.dumps(json.dumps(secret, ensure_ascii=False), ensure_ascii=False))
+        print({json.dumps(SECRET, ensure_ascii=False)!r}, {quote(SECRET, safe="")!r})
+        print(json.dumps(json.dumps(secret, ensure_ascii=False), ensure_ascii=False))
         say("x" * 292 + secret)
         fail("rejected " + prompt)
     """
@@ -75,7 +76,9 @@ def test_later_and_resumed_nodes_get_the_real_value_never_the_mask(project):
           large: {run: mark large; seq 50000; cat, stdin: "{{ inputs.key | tojson }}"}
           number: {value: "{{ inputs.pin }}"}
           use:
-            stdin: "{{ nodes.small.output }} {{ nodes.large.stdout.split()[-1] | fromjson }} {{ nodes.number.output + 1 }}"
+            stdin: >-
+              {{ nodes.small.output }} {{ nodes.large.stdout.split()[-1] | fromjson }}
+              {{ nodes.number.output + 1 }}
             run: cat > $SIDE/got; switch go
     """
     flags = ["-i", f"key={SECRET}", "-i", "pin=918273645"]

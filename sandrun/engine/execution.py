@@ -12,7 +12,7 @@ from sandrun.engine.results import NO_OUTPUT
 from sandrun.engine.scope import Scope
 from sandrun.engine.unit import Unit
 from sandrun.errors import ExpectationError, Failure, OutputError, TemplateError
-from sandrun.events import Notice, TreeNoted, TreeState
+from sandrun.events import Notice, TreeNoted, TreeState, lasting
 from sandrun.process.shield import outlast_cancellation
 from sandrun.workflow.models import AgentNode, RunNode, ValueNode
 from sandrun.workspace.trees import GitError, repository_of
@@ -150,7 +150,7 @@ class Execution:
             raise ExpectationError(f"`expect.files` did not find {', '.join(map(repr, missing))} in {cwd}")
 
     async def _check_changes(self, before: TreeState) -> None:
-        changed = [change.path for change in self._unit.result.changes] or await self._earlier_changes(before)
+        changed = [change.path for change in lasting(self._unit.result.changes)] or await self._earlier_changes(before)
         if self._expects_changes and not changed:
             raise ExpectationError("it was expected to change the git tree, but changed nothing")
         if changed and not self._expects_changes:

@@ -18,6 +18,7 @@ from sandrun.events import (
     TreeNoted,
     TreeState,
     WorkDiscarded,
+    lasting,
 )
 
 
@@ -47,6 +48,7 @@ class History:
         """The tree before each execution that was cut off before it could look at its changes."""
         self.last_error: ErrorInfo | None = None
         self._parents: dict[str, str | None] = {}
+        self._children: dict[str | None, set[str]] = defaultdict(set)
         self._waiting_for_parent: dict[str | None, list[Record]] = defaultdict(list)
         self._order = itertools.count()
 
@@ -57,7 +59,7 @@ class History:
                 self.last_error = None
             case NodeStarted():
                 self.records.pop(event.key, None)
-                self._parents[event.key] = event.parent
+                self._place(event.key, event.parent)
             case NodeActed():
                 self.acts[event.key] = event
             case TreeNoted():
@@ -79,12 +81,12 @@ class History:
         order = earlier.order if earlier and event.reused else next(self._order)
         record = Record(event, self._waiting_for_parent.pop(event.key, []), order)
         self.records[event.key] = record
-        self._parents[event.key] = event.parent
+        self._place(event.key, event.parent)
         self._waiting_for_parent[event.parent].append(record)
         if event.reused or event.status not in ("succeeded", "failed"):
             return
         self.failures[event.key] = self.failures[event.key] + 1 if event.status == "failed" else 0
-        self.changes[event.key] += event.changes
+        self.changes[event.key] += lasting(event.changes)
         self.trees_before_cut.pop(event.key, None)
         if event.error and (event.error.type, event.error.node) == (RepeatLimitError.__name__, event.path):
             rounds = [child for child in record.children if child.event.role == "round"]
@@ -92,16 +94,18 @@ class History:
             if rounds and rounds[0].event.key in self.records:
                 self.spent_rounds[event.key] = len(rounds)
 
+    def _place(self, key: str, parent: str | None) -> None:
+        self._children[self._parents.get(key)].discard(key)
+        self._parents[key] = parent
+        self._children[parent].add(key)
+
     def around(self, key: str) -> Iterator[str]:
         """The keys of the executions around this one, innermost first."""
-        seen = {key}
-        # An edit can turn a group inside out, which leaves a cycle among the keys of different attempts.
-        while (parent := self._parents.get(key)) and parent not in seen:
-            yield parent
-            seen.add(key := parent)
+        while parent := self._parents.get(key):
+            yield (key := parent)
 
     def inside(self, key: str) -> list[str]:
-        return [each for each in self._parents if key in self.around(each)]
+        return [each for child in self._children[key] for each in (child, *self.inside(child))]
 
     def _discard(self, keys: Iterable[str]) -> None:
         for key in keys:

@@ -107,6 +107,8 @@ def _earlier_session(unit: Unit, scope: Scope) -> EarlierSession | None:
         return None
     else:
         result = scope.last_round.get(source.id)
+    if node.agent == "echo" and result and result.status == "succeeded":
+        return None  # It has no memory, and stands in for any agent.
     if result is None or result.facts.session_id is None:
         status = result.status if result else "skipped"
         raise AgentError(f"there is no session to carry on: `{source.id}` ({status}) left none", retryable=False)

@@ -9,7 +9,7 @@ from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
 from sandrun.engine.unit import Unit
 from sandrun.errors import RepeatLimitError
-from sandrun.events import Notice
+from sandrun.events import Notice, lasting
 from sandrun.text import plural
 
 RunOnce = Callable[[Unit, Scope], Awaitable[None]]
@@ -35,7 +35,7 @@ async def run_rounds(loop: Unit, scope: Scope, run_once: RunOnce) -> None:
                 raise result.failure
             # Rounds that an earlier attempt ran out of do not count against this one.
             if not (result.reused and number <= spent_before):
-                counted, unchanged = counted + 1, 0 if result.changes else unchanged + 1
+                counted, unchanged = counted + 1, 0 if lasting(result.changes) else unchanged + 1
             if _is_done(loop, round_scope, result) or _ends_at_limit(loop, counted, unchanged):
                 break
             basis = result.stamp

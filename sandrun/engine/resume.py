@@ -32,8 +32,9 @@ def _from_node(run: Run, node_id: str) -> WorkDiscarded:
 async def _lost_edits(run: Run) -> list[WorkDiscarded]:
     edits: dict[str, dict[str, list[tuple[FileChange, Record]]]] = defaultdict(lambda: defaultdict(list))
     for record in sorted(run.history.records.values(), key=lambda record: record.order):
-        if record.event.kind in ("agent", "run") and _stands(record, run.history):
-            for change in record.event.changes:
+        stands = _stands(record, run.history)
+        for change in record.event.changes if record.event.kind in ("agent", "run") else ():
+            if stands or change.before == change.after:
                 edits[change.repository][change.path].append((change, record))
     lost: dict[str, NodeFinished] = {}
     files = []

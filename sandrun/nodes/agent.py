@@ -111,7 +111,7 @@ class _Invocation:
                 raise AgentError(f"{node.agent} {error}") from None
             finally:
                 watcher.close(self._take_usage_file())
-                step.facts.session_id = transcript.session_id or (step.identity["path"] if self.provider.free else None)
+                step.facts.session_id = transcript.session_id
         self._judge(ending, watcher, step, stdout, stderr)
         step.facts.completed = transcript.gave_signal
         return transcript.answer if self.provider.format else stdout.trimmed

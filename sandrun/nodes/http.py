@@ -98,7 +98,7 @@ async def _perform(
             async with client, asyncio.timeout(None if math.isinf(seconds) else seconds):
                 response = await _send(client, request, who, step)
                 async with aclosing(response):
-                    data = await _read_body(response, who, log)
+                    data = await _read_body(response, who, log, address)
     except TimeoutError:
         stage = "finish" if step.has_acted else "connect"
         raise NodeTimeoutError(f"{who} did not {stage} within its timeout of {format_duration(seconds)}") from None
@@ -134,17 +134,19 @@ async def _send(client: httpx.AsyncClient, request: httpx.Request, who: str, ste
     raise HttpError(f"{who} redirects more than {_MOST_REDIRECTS} times", retryable=False)
 
 
-async def _read_body(response: httpx.Response, who: str, log: Log) -> bytearray:
+async def _read_body(response: httpx.Response, who: str, log: Log, address: httpx.URL) -> bytearray:
     too_large = HttpError(f"{who}: the body passes the limit of {limits.in_mib(limits.HTTP_BODY_BYTES)}")
     announced = response.headers.get("content-length", "")
     if announced.isdecimal() and int(announced) > limits.HTTP_BODY_BYTES and response.request.method != "HEAD":
         raise too_large
     data = bytearray()
-    async for chunk in response.aiter_bytes():
-        if len(data) + len(chunk) > limits.HTTP_BODY_BYTES:
-            raise too_large
-        data += chunk
-        log.write(chunk)
+    try:
+        async for chunk in response.aiter_bytes():
+            if len(data) + len(chunk) > limits.HTTP_BODY_BYTES:
+                raise too_large
+            data += chunk
+    finally:
+        log.write(bytes(data) if response.is_success else _without_address(bytes(data), address))
     return data
 
 
@@ -163,16 +165,16 @@ def _status_error(response: httpx.Response, who: str, log: Log) -> HttpError:
     status = response.status_code
     return HttpError(
         f"{who} answered {status} {httpx.codes.get_reason_phrase(status)}".rstrip(),
-        detail=_without_address(log.two_ends(), response.request.url) or None,
+        detail=log.two_ends() or None,
         retryable=True if status in (408, 429) or status >= 500 else False if status >= 400 else None,
         retry_after=_retry_after(response.headers.get("retry-after", "")),
     )
 
 
-def _without_address(page: str, url: httpx.URL) -> str:
+def _without_address(page: bytes, url: httpx.URL) -> bytes:
     """Error pages like to repeat the path that was asked for."""
-    for private in (url.raw_path.decode(), url.path):
-        page = page.replace(private, "/...") if len(private) >= 8 else page
+    for private in (url.raw_path, to_bytes(url.path)):
+        page = page.replace(private, b"/...") if len(private) >= 8 else page
     return page
 
 

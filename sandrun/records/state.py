@@ -125,14 +125,17 @@ class RunState:
             states[node] = NodeState(node, status, main, [each for each in executions if each is not own])
         return list(states.values())
 
-    def usage_by(self, field: str) -> dict[str, Usage]:
-        """What the agent calls of all attempts used, by their `node` or their `path`."""
+    def usage_of(self, path: str) -> Usage:
+        """What one node, item or round used, over all attempts."""
+        return sum((attempt.usage[path].usage for attempt in self.attempts if path in attempt.usage), Usage())
+
+    def usage_by_node(self) -> dict[str, Usage]:
         totals: dict[str, Usage] = defaultdict(Usage)
         for attempt in self.attempts:
             for call in attempt.usage.values():
-                totals[getattr(call, field)] += call.usage
+                totals[call.node] += call.usage
         return totals
 
     @property
     def usage(self) -> Usage:
-        return sum(self.usage_by("node").values(), Usage())
+        return sum(self.usage_by_node().values(), Usage())

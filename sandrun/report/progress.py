@@ -122,7 +122,7 @@ def _handled_failures(state: RunState) -> list[tuple[str, object]]:
 
 
 def _usage(state: RunState) -> list[tuple[str, object]]:
-    used = {node: usage for node, usage in state.usage_by("node").items() if usage.tokens}
+    used = {node: usage for node, usage in state.usage_by_node().items() if usage.tokens}
     if len(used) > 1:
         used["in all"] = state.usage
     return [("usage", f"{node}: {describe_usage(usage)}") for node, usage in used.items()]

@@ -65,14 +65,14 @@ def refusal_json(error: ErrorInfo, status: str = "refused") -> dict[str, Any]:
 
 def result_json(state: RunState, attempt: Attempt | None, folder: Path) -> dict[str, Any]:
     finished = attempt and attempt.finished
-    by_node, by_path = state.usage_by("node"), state.usage_by("path")
+    by_node = state.usage_by_node()
     nodes = {}
     for node in state.nodes(attempt) if attempt else []:
         assert attempt
         nodes[node.id] = _node_json(node.status, node.main, by_node[node.id], folder)
         if node.in_loops:
             nodes[node.id]["runs"] = {
-                each.path: _node_json(state.node_status(each, attempt), each, by_path[each.path], folder)
+                each.path: _node_json(state.node_status(each, attempt), each, state.usage_of(each.path), folder)
                 for each in node.in_loops
             }
     return {

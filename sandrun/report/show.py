@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.durations import format_duration
-from sandrun.events import Stored, Usage
+from sandrun.events import Stored
 from sandrun.records import files
 from sandrun.records.state import Attempt, Execution, RunState
 from sandrun.report.result import result_json
@@ -65,13 +65,12 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
 
 
 def _node_rows(state: RunState, attempt: Attempt) -> Iterator[list[str]]:
-    by_path = state.usage_by("path")
     for node in state.nodes(attempt):
         if node.main is None:
             yield [node.id, node.status, "", "", "", ""]
         own = [node.main] if node.main and node.main.path == node.id else []
         for execution in [*own, *node.in_loops]:
-            ended, usage = execution.finished, by_path[execution.path]
+            ended, usage = execution.finished, state.usage_of(execution.path)
             yield [
                 execution.path,
                 describe_ending(ended) if ended else state.node_status(execution, attempt),
@@ -87,7 +86,7 @@ def put_execution(state: RunState, attempt: Attempt, execution: Execution, folde
     error = ended and ended.error
     ending = f"{describe_ending(ended)} after {format_duration(ended.seconds)}" if ended else None
     put_text(f"Node {execution.path}: {ending or state.node_status(execution, attempt)}")
-    usage: Usage = state.usage_by("path")[execution.path]
+    usage = state.usage_of(execution.path)
     is_own_error = error and error.node == execution.path
     rows = [
         ("error", error and (f"{error.type}: {error.message}" if is_own_error else one_line(describe_cause(error)))),

@@ -58,14 +58,9 @@ def _session_faults(place: Place, node: AgentNode, outline: Outline) -> Iterator
     elif node.session.continue_:
         if any(each.node.for_each is not None and each not in source.lineage for each in place.lineage):
             yield "the items would all write to one session; use `fork`"
-        elif rival := next((each for each in outline.places.values() if _races_for_session(place, each)), None):
+        elif rival := next((each for each in outline.continuers[source.id] if _may_overlap(place, each)), None):
             yield f"`{rival.id}` could continue the same session at the same time; order the two, or use `fork`"
 
 
-def _races_for_session(place: Place, other: Place) -> bool:
-    return (
-        isinstance(other.node, AgentNode)
-        and isinstance(place.node, AgentNode)
-        and other.node.session == place.node.session
-        and not (other in place.lineage or place in other.lineage or place.follows(other) or other.follows(place))
-    )
+def _may_overlap(place: Place, other: Place) -> bool:
+    return not (other in place.lineage or place in other.lineage or place.follows(other) or other.follows(place))

@@ -1,5 +1,6 @@
 """Where each node stands in the file, what it waits for, and what is sure to have ended before it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
@@ -8,7 +9,7 @@ from sandrun import limits
 from sandrun.events import Section
 from sandrun.text import suggest
 from sandrun.workflow.document import Document, Location
-from sandrun.workflow.models import Node, Workflow
+from sandrun.workflow.models import AgentNode, Node, Workflow
 
 SECTIONS: tuple[Section, ...] = ("nodes", "finally", "branch")
 """In the order in which they run."""
@@ -69,6 +70,8 @@ class Outline:
     def __init__(self, workflow: Workflow, document: Document) -> None:
         self._document = document
         self.places: dict[str, Place] = {}
+        self.continuers: dict[str, list[Place]] = defaultdict(list)
+        """By a node's id, those that continue its session."""
         self._siblings: list[list[Place]] = []
         self.blocks = {name: self._add(nodes, None, name, (name,)) for name, nodes in workflow.blocks().items()}
         for siblings in self._siblings:
@@ -84,6 +87,8 @@ class Outline:
             if (first := self.places.setdefault(node_id, place)) is not place:
                 line, _ = self._document.position(first.location)
                 self._document.report(place.location, f"the id `{node_id}` is also on line {line}; rename one")
+            if isinstance(node, AgentNode) and node.session and node.session.continue_:
+                self.continuers[node.session.continue_].append(place)
             for name, inner in node.blocks().items():
                 under = ("on_error", name) if name == "branch" else (name,)
                 place.blocks[name] = self._add(inner, place, name, (*place.location, *under))

@@ -17,7 +17,7 @@ from sandrun.text import parse_json
 
 _FENCE = re.compile(r"^[ \t]*```+[ \t]*\w*[ \t]*\r?$", re.MULTILINE)
 _JSON_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[\[\]{}]')
-_OPENS_JSON = re.compile(r'\{\s*["}]|\[\s*(?:["\[\]{\d-]|true|false|null)')
+_OPENS_JSON = re.compile(r'\{\s*["}]|\[[\s\d.,eE+-]*+(?:["\[\]{]|true|false|null)')
 
 
 def check_schema(schema: Any) -> None:

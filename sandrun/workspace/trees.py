@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import itertools
 import os
 import stat
 import time
@@ -49,22 +50,30 @@ class Trees:
             with suppress(OSError):
                 self._own_files.add(os.fstat(descriptor)[stat.ST_INO : stat.ST_DEV + 1])
         self._hashes: dict[str, tuple[tuple[int, ...], str]] = {}
-        self._latest: dict[str, tuple[float, TreeState]] = {}
+        self._latest: dict[str, TreeState] = {}
+        self._flickers: dict[str, dict[str, tuple[int, str | None]]] = defaultdict(dict)
+        """By repository and path, when a file last stopped differing in one way, and its committed content."""
+        self._ticks = itertools.count(1)
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def recent_state(self, repository: str) -> TreeState:
         """The state after the last node is the state before the next, which saves every second look."""
-        return self._latest[repository][1] if repository in self._latest else await self.state(repository)
+        return self._latest.get(repository) or await self.state(repository)
 
     async def state(self, repository: str) -> TreeState:
-        asked = time.monotonic()
+        """A look that begins after this call serves it, so nodes that end together share one."""
+        asked = next(self._ticks)
         async with self._locks[repository]:
-            if repository not in self._latest or self._latest[repository][0] <= asked:
-                self._latest[repository] = time.monotonic(), await self._look(repository)
-            return self._latest[repository][1]
+            last = self._latest.get(repository)
+            if last is None or last.tick < asked:
+                now = self._latest[repository] = await self._look(repository)
+                for path, (committed, content) in last.dirty.items() if last else ():
+                    if now.dirty.get(path) != (committed, content):
+                        self._flickers[repository][path] = now.tick, committed
+            return self._latest[repository]
 
     async def _look(self, repository: str) -> TreeState:
-        commit = None
+        tick, commit = next(self._ticks), None
         committed: dict[str, str | None] = {}
         options = ("--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=all")
         for entry in await self._git(repository, "status", *options):
@@ -76,18 +85,24 @@ class Trees:
                 case ["?", path]:
                     committed.setdefault(path.rstrip("/"), None)
         on_disk = await self._read_files(repository, committed, commit)
-        return TreeState(repository, commit, {path: (committed[path], now) for path, now in on_disk.items()})
+        return TreeState(repository, commit, {path: (committed[path], now) for path, now in on_disk.items()}, tick)
 
     async def changes(self, before: TreeState, after: TreeState) -> tuple[FileChange, ...]:
-        """Every file whose content differs, committed or not."""
+        """Every file whose content differs, committed or not, and those that a look in between saw otherwise.
+
+        That look was another node's, which has noted the passing content as its own change.
+        """
         between = await self._between_commits(before, after)
         changes = []
-        for path in sorted({*before.dirty, *after.dirty, *between}):
-            unmoved = (before.dirty.get(path) or after.dirty.get(path) or (None,))[0]
+        flickers = self._flickers[before.repository].items()
+        passing = {path: committed for path, (tick, committed) in flickers if before.tick < tick <= after.tick}
+        differing = {path for path, _ in before.dirty.items() ^ after.dirty.items()}
+        for path in sorted({*differing, *between, *passing}):
+            unmoved = (before.dirty.get(path) or after.dirty.get(path) or (passing.get(path),))[0]
             was_committed, is_committed = between.get(path, (unmoved, unmoved))
             was = before.dirty[path][1] if path in before.dirty else was_committed
             now = after.dirty[path][1] if path in after.dirty else is_committed
-            if was != now:
+            if was != now or path in passing:
                 changes.append(FileChange(before.repository, path, was_committed, was, now))
         return tuple(changes)
 

@@ -25,12 +25,25 @@ def test_the_json_result_has_its_documented_shape(project):
     node = result.nodes["ask"]
     usage = {"input_tokens": 0, "output_tokens": 0, "usd": None}
     assert result.json == {
-        **{"format": 1, "run_id": project.run_folders[0].name, "workflow": "demo", "status": "succeeded", "attempt": 1},
-        **{"output": "Do it.", "error": None, "usage": usage, "nodes": {"ask": node}},
+        "format": 1,
+        "run_id": project.run_folders[0].name,
+        "workflow": "demo",
+        "status": "succeeded",
+        "attempt": 1,
+        "output": "Do it.",
+        "error": None,
+        "usage": usage,
+        "nodes": {"ask": node},
     }
     assert node | {"seconds": 0, "session_id": ""} == {
-        **{"status": "succeeded", "handled": None, "reused": False, "output": "Do it.", "error": None},
-        **{"seconds": 0, "session_id": "", "usage": usage},
+        "status": "succeeded",
+        "handled": None,
+        "reused": False,
+        "output": "Do it.",
+        "error": None,
+        "seconds": 0,
+        "session_id": "",
+        "usage": usage,
     }
 
 

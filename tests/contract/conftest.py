@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support.real_clis import CLIS, RealCli
+from tests.support.project import CLIS
+from tests.support.real_clis import RealCli
 
 
 @pytest.fixture(params=CLIS)

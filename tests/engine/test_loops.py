@@ -8,7 +8,8 @@ COUNTING = """
         repeat: {max: 3, until: nodes.check.success}
         nodes:
           step:
-            run: [mark, "{{ iteration.number }} after {{ iteration.previous.check.stdout.strip() if iteration.previous else 'none' }}"]
+            env: {SEEN: "{{ iteration.previous.check.stdout.strip() if iteration.previous else 'none' }}"}
+            run: [mark, "{{ iteration.number }} after {{ env.SEEN }}"]
           check: {run: wc -l < $SIDE/marks; test $(wc -l < $SIDE/marks) -ge GOAL, on_error: continue}
     output: "{{ nodes.check.output }}"
 """

@@ -225,6 +225,18 @@ class TestLostEdits:
         repo.resume().exits(1)
         assert repo.marks == ["a", "b"]
 
+    @pytest.mark.parametrize("ending", ["true", "false"])
+    def test_a_passing_file_of_a_parallel_node_is_nobodys_lost_work(self, repo, ending):
+        nodes = {
+            "quick": {"run": "await made; mark quick"},
+            "release": {"run": "touch $SIDE/seen"},
+            "slow": {"needs": [], "run": f"touch scratch $SIDE/made; await seen; sleep 0.3; rm scratch; {ending}"},
+            "gate": {"needs": ["release", "slow"], "run": "false"},
+        }
+        repo.run({"nodes": nodes}).exits(1)
+        repo.resume().exits(1)
+        assert repo.marks == ["quick"]
+
 
 class TestRefusals:
     def test_after_success(self, project):

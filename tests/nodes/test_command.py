@@ -2,7 +2,8 @@ import sys
 
 import pytest
 
-HOSTILE = "'single' \"double\" $(touch pwned) `touch pwned` {{ 7 * 7 }} {% raw %} [red]x[/src/x] \x1b[31m\x1b]0;t\x07 \\n é\nline"
+HOSTILE = "'single' \"double\" $(touch pwned) `touch pwned` {{ 7 * 7 }} {% raw %} "
+HOSTILE += "[red]x[/src/x] \x1b[31m\x1b]0;t\x07 \\n é\nline"
 
 
 def command(script, **keys):

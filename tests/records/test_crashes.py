@@ -21,7 +21,9 @@ WORKFLOW = """
         needs: [first]
         repeat: {max: 2, until: iteration.number == 2}
         nodes:
-          step: {run: [bash, -c, *step, "step#{{ iteration.number }}", "{{ iteration.previous.step.output if iteration.previous }}"]}
+          step:
+            env: {LAST: "{{ iteration.previous.step.output if iteration.previous }}"}
+            run: [bash, -c, *step, "step#{{ iteration.number }}", "{{ env.LAST }}"]
       rescued:
         needs: [each, loop]
         run: "false"
@@ -34,7 +36,7 @@ WORKFLOW = """
       tidy: {run: [bash, -c, *step, tidy, ""]}
 """
 UNBROKEN = "polish(backup(each[0](a first())each[1](b first())each[2](c first())) step#2(step#1()))"
-EVENTS_BEFORE_THE_END = 38
+EVENTS_BEFORE_THE_END = 41
 
 
 def test_the_unbroken_run(project):

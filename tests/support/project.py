@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 WORKFLOWS = ROOT / "workflows"
 FIXTURES = ROOT / "tests" / "fixtures"
 SCRIPTS = Path(sys.executable).parent
+CLIS = ("claude", "codex", "pi", "opencode", "gemini", "copilot")
 PATIENCE = 120
 """Only so that a hang ends as a failure; nothing is timed against it."""
 
@@ -74,7 +75,7 @@ class Project:
         for folder in (self.dir, self.bin, self.side, self.root / "user"):
             folder.mkdir()
         self.env = {
-            "PATH": os.pathsep.join([str(self.bin), str(SCRIPTS), os.defpath, "/usr/local/bin"]),
+            "PATH": os.pathsep.join([str(self.bin), str(SCRIPTS), os.environ["PATH"]]),
             "HOME": str(self.root / "user"),
             "LANG": "C.UTF-8",
             "SANDRUN_HOME": str(self.home),
@@ -85,6 +86,8 @@ class Project:
             **{f"GIT_{role}_EMAIL": "tests@example.invalid" for role in ("AUTHOR", "COMMITTER")},
         }
         self._started = []
+        for cli in CLIS:
+            self.program(cli, "echo 'a test may not reach an installed agent CLI' >&2; exit 99")
         self.program("mark", 'echo "$*" >> "$SIDE/marks"')
         self.program("switch", 'test -e "$SIDE/$1"')
         self.program("await", 'until test -e "$SIDE/$1"; do sleep 0.01; done')

@@ -12,7 +12,6 @@ import pytest
 
 from tests.support import mock_model
 
-CLIS = ("claude", "codex", "pi", "opencode", "gemini", "copilot")
 URL = f"http://127.0.0.1:{mock_model.PORT}"
 DUMMY_KEY = "dummy-key-0123456789"
 UNSHARE = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
@@ -97,10 +96,9 @@ class RealCli:
             (self.home / file).parent.mkdir(parents=True, exist_ok=True)
             (self.home / file).write_text(content if isinstance(content, str) else json.dumps(content))
         (project.root / "tmp").mkdir()
-        node_folder = os.path.dirname(shutil.which("node"))
         self.env = {
             **dict(pair.split("=", 1) for pair in _VARIABLES[name].split()),
-            "PATH": os.pathsep.join([str(project.bin), folder, node_folder, project.env["PATH"]]),
+            "PATH": os.pathsep.join([folder, project.env["PATH"]]),
             "TMPDIR": str(project.root / "tmp"),
             "SHELL": "/bin/bash",
         }
