@@ -9,6 +9,7 @@ ITEMS = 10_000
 LINE_BYTES = 64 * MIB
 HTTP_BODY_BYTES = 64 * MIB
 VALUE_BYTES = 16 * MIB
+JSON_DEPTH = 100
 
 # What a file may grow to once its aliases are expanded.
 YAML_VALUES = 500_000

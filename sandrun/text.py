@@ -4,10 +4,11 @@ import difflib
 import hashlib
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sandrun.limits import in_mib
+from sandrun.limits import JSON_DEPTH, in_mib
 
 
 def read_text_file(path: Path, limit: int) -> str:
@@ -50,10 +51,14 @@ def parse_json(text: str) -> Any:
             raise ValueError(f"{spelled} is not a JSON number")
         return number
 
-    try:
-        return json.loads(text, parse_constant=finite, parse_float=finite)
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
+    with suppress(RecursionError):
+        level = [value := json.loads(text, parse_constant=finite, parse_float=finite)]
+        for _ in range(JSON_DEPTH + 1):
+            containers = [each for each in level if isinstance(each, dict | list)]
+            if not containers:
+                return value
+            level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    raise ValueError(f"it nests deeper than the limit of {JSON_DEPTH} levels")
 
 
 def digest(*parts: Any) -> str:

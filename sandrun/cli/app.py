@@ -11,16 +11,19 @@ import typer
 from sandrun import __version__
 from sandrun.cli import clean, logs, resume, retry, run, runs, show, stats, validate
 from sandrun.cli.exits import FAILED, REFUSED, SECRETS, leave
-from sandrun.errors import ErrorInfo, Failure, Refusal
+from sandrun.errors import ErrorInfo, Failure, RecordAccessError, Refusal
 from sandrun.report.terminal import OutputLost, put_text, say
 
 app = typer.Typer(
-    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (run.run, resume.resume, retry.retry, validate.validate):
-    app.command(rich_help_panel="Workflows")(command)
+    app.command()(command)
 for query in (runs.runs, show.show, logs.logs, stats.stats, clean.clean):
-    app.command(rich_help_panel="Records")(query)
+    app.command()(query)
 
 
 def _print_version(asked: bool) -> None:
@@ -52,6 +55,8 @@ def run_command_line() -> NoReturn:
         )
     except Refusal as refusal:
         _end_with(REFUSED, type(refusal).__name__, str(refusal))
+    except OSError as error:  # Once nodes run, the engine turns these into failures.
+        _end_with(REFUSED, RecordAccessError.__name__, f"{error.filename or 'the working directory'}: {error.strerror}")
     except Failure as failure:
         _end_with(FAILED, failure.info.type, failure.info.message)
     except OutputLost as error:

@@ -12,20 +12,14 @@ import typer
 from sandrun.durations import parse_duration, parse_time_limit
 
 
-def duration_option(
-    name: str, help: str, parse: Callable[[str], float] = parse_duration, panel: str | None = None
-) -> Any:
+def duration_option(name: str, help: str, parse: Callable[[str], float] = parse_duration) -> Any:
     def parser(text: str) -> float:
         try:
             return parse(str(text))
         except ValueError as error:
             raise typer.BadParameter(str(error)) from None
 
-    return typer.Option(name, parser=parser, metavar="DURATION", help=help, rich_help_panel=panel)
-
-
-def _clock(name: str, help: str, parse: Callable[[str], float] = parse_duration) -> Any:
-    return duration_option(name, help, parse, "Clocks (90s, 10m, 1h30m, none)")
+    return typer.Option(name, parser=parser, metavar="DURATION", help=help)
 
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -66,12 +60,16 @@ class RunFlags:
     max_parallel: Annotated[
         int | None, typer.Option("--max-parallel", min=1, metavar="N", help="Processes at once.")
     ] = None
-    timeout: Annotated[float | None, _clock("--timeout", "For the whole attempt.", parse_time_limit)] = None
-    idle_timeout: Annotated[
-        float | None, _clock("--idle-timeout", "For a silent agent or command.", parse_time_limit)
+    timeout: Annotated[
+        float | None, duration_option("--timeout", "For the whole attempt: 90s, 10m, 1h30m or none.", parse_time_limit)
     ] = None
-    completion_timeout: Annotated[float | None, _clock("--completion-timeout", "For a finished agent to exit.")] = None
-    stall_timeout: Annotated[float | None, _clock("--stall-timeout", "For a CLI's own retries.")] = None
+    idle_timeout: Annotated[
+        float | None, duration_option("--idle-timeout", "For a silent agent or command.", parse_time_limit)
+    ] = None
+    completion_timeout: Annotated[
+        float | None, duration_option("--completion-timeout", "For a finished agent to exit.")
+    ] = None
+    stall_timeout: Annotated[float | None, duration_option("--stall-timeout", "For a CLI's own retries.")] = None
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors on stderr.")] = False
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Also print tool calls and commands' output.")] = (
         False

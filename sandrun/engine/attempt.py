@@ -7,7 +7,6 @@ import time
 from collections import ChainMap
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from sandrun import __version__
@@ -23,7 +22,7 @@ from sandrun.engine.results import NO_OUTPUT
 from sandrun.engine.resume import SecondActs, find_stale_work
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Parent, Scope
-from sandrun.engine.unit import internal_error
+from sandrun.engine.unit import as_failure
 from sandrun.errors import ErrorInfo, Failure, MissingProgramError, RecordAccessError, UsageError
 from sandrun.events import AttemptFinished, AttemptStarted, Event, Listener, NodePrinted, Notice, Stored, WorkDiscarded
 from sandrun.process.spawn import Spawner
@@ -167,12 +166,12 @@ class _Attempt:
             self.recorder.emit(replace(event, time=time.time()))
 
     async def _run_workflow(self, run: Run) -> Any:
-        scope = Scope(ChainMap(), Lane(run.note_failure), Path.cwd(), self.plan.env, Parent(None))
+        scope = Scope(ChainMap(), Lane(run.note_failure), run.directory, self.plan.env, Parent(None))
         try:
             output = await run_blocks(run, None, run.loaded.workflow, scope)
             return None if output is NO_OUTPUT else run.recorder.keep(output, "output")
         except Exception as error:
-            run.note_failure(error if isinstance(error, Failure) else internal_error(error))
+            run.note_failure(as_failure(error))
         return None
 
     async def _run_to_the_end(self, run: Run) -> None:

@@ -11,7 +11,7 @@ from sandrun.engine.lanes import Lane, Stopwatch
 from sandrun.engine.run import Run
 from sandrun.engine.scheduler import last_output, run_block
 from sandrun.engine.scope import Scope
-from sandrun.engine.unit import Unit
+from sandrun.engine.unit import Unit, as_failure
 from sandrun.errors import ErrorInfo, Failure, NodeTimeoutError, RunTimeoutError
 from sandrun.events import Notice, Section
 from sandrun.nodes.step import limit
@@ -38,10 +38,10 @@ async def run_blocks(run: Run, place: Place | None, holder: GroupNode | Workflow
             output = run.renderer(place, scope).value(holder.output, "output")
         else:
             output = last_output(blocks["nodes"], scope)
-    except Failure as failure:
-        scope.lane.abort(failure)
+    except Exception as error:
+        scope.lane.abort(failure := as_failure(error))
         await _clean_up(run, blocks, scope, failure.info)
-        raise
+        raise failure from None
     except asyncio.CancelledError:
         cause = run.first_failure.info if run.first_failure else run.interruption
         await _clean_up(run, blocks, scope, cause or ErrorInfo("Cancelled", "the group was cancelled"))

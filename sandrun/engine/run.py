@@ -56,6 +56,7 @@ class Run:
     unwatchable_trees: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
+        self.directory = Path.cwd()
         self.definitions = Definitions(self.loaded)
         self.slots = asyncio.Semaphore(self.loaded.workflow.max_parallel)
 

@@ -67,7 +67,7 @@ class Unit:
         self.result.status = "succeeded"
 
     def fail(self, error: Exception) -> Failure:
-        failure = error if isinstance(error, Failure) else internal_error(error)
+        failure = as_failure(error)
         has_logs = self.folder and self.result.facts.stdout and not failure.info.node
         log = str(self.run.recorder.folder.path / str(self.folder)) if has_logs else None
         failure.note(node=self.path, source=self.run.loaded.source_of(self.place), log=log)
@@ -123,5 +123,7 @@ class Unit:
         return digest(scope.basis, result.status, inner, reuse.value_digest(self.run, seen))
 
 
-def internal_error(error: BaseException) -> InternalError:
+def as_failure(error: Exception) -> Failure:
+    if isinstance(error, Failure):
+        return error
     return InternalError("sandrun itself failed; please report this", detail="".join(traceback.format_exception(error)))

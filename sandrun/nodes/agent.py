@@ -1,6 +1,5 @@
 """An agent node: one call of a provider CLI."""
 
-import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -66,10 +65,9 @@ def _final_prompt(node: AgentNode, setting: Setting, provider: Provider) -> str:
         prompt = provider.slash_guard + prompt
     if node.output_schema is None:
         return prompt
-    schema = provider.escape_value(json.dumps(node.output_schema, ensure_ascii=False))
-    # `echo` answers with its prompt, where the schema would be taken for the answer.
-    request = f"\n\nEnd your answer with one JSON value, in a ```json block, that fits this JSON Schema:\n{schema}\n"
-    return prompt if provider.free else prompt.rstrip() + request
+    from sandrun.workflow.schemas import request_for
+
+    return f"{prompt.rstrip()}\n\n{provider.escape_value(request_for(node.output_schema))}\n"
 
 
 def _resume(node: AgentNode, provider: Provider, session_id: str, setting: Setting) -> Resume:

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import json
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from sandrun.process import guardian
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.pipes import LineBuffer, PipeReader, PipeWriter
 from sandrun.process.shield import outlast_cancellation
+from sandrun.text import to_bytes
 
 Ending = int | Clock
 """The exit code (negative for a signal), or the clock that ran out first."""
@@ -63,6 +65,10 @@ class Spawner:
                 pass_fds=[theirs.fileno(), *held],
                 start_new_session=True,
             )
+        # A command takes several descriptors here. The guardian has started, so commands keep the user's limit.
+        with suppress(OSError, ValueError):
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 10_240)), hard))
 
     def close(self) -> None:
         self._requests.close()
@@ -176,7 +182,17 @@ def _request(command: Command) -> bytes:
     for what, text in [*named, *((f"the variable {name}", value) for name, value in env.items())]:
         if "\0" in text:
             raise ProcessError(f"could not be started: {what} holds a NUL character; pass such data through `stdin`")
-    return json.dumps({"argv": command.argv, "cwd": str(command.cwd), "env": env}).encode() + b"\n"
+    argv, variables = list(map(_for_the_system, command.argv)), {n: _for_the_system(v) for n, v in env.items()}
+    return json.dumps({"argv": argv, "cwd": str(command.cwd), "env": variables}).encode() + b"\n"
+
+
+def _for_the_system(text: str) -> str:
+    """Text that the locale cannot spell goes as UTF-8."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(to_bytes(text))
+    return text
 
 
 def _why_not_started(number: int, command: Command) -> str:

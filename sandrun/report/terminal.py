@@ -17,8 +17,11 @@ _CONTROL = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[\]P_^X][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)"
     r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 )
-# GitHub Actions, Azure Pipelines and TeamCity act on these wherever they read them.
-_CI_COMMAND = re.compile(r"(?m)(?:^[^\S\n]*+:(?=:)|#(?=#(?:vso|teamcity)?\[))")
+# GitHub Actions, Azure Pipelines and TeamCity act on these. A .NET runner may look through invisible characters.
+_UNSEEN = r"[\u00ad\u200b-\u200f\u2060-\u2064\ufeff]"
+_CI_COMMAND = re.compile(
+    rf"(?m)^(?:[^\S\n]|{_UNSEEN})*+:(?={_UNSEEN}*+:)|#(?={_UNSEEN}*+#{_UNSEEN}*+(?:vso|teamcity)?\[)"
+)
 
 
 class OutputLost(Exception):
@@ -30,7 +33,7 @@ def without_controls(text: str) -> str:
 
 
 def inert(text: str) -> str:
-    return _CI_COMMAND.sub("\\g<0>\u200b", without_controls(text))
+    return _CI_COMMAND.sub(r"\g<0> ", without_controls(text))
 
 
 def one_line(text: str, length: int = 160) -> str:

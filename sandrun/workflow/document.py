@@ -15,7 +15,8 @@ Position = tuple[int, int]
 Location = tuple[str | int, ...]
 
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_PROSE_KEYS = {"prompt", "fail", "run", "value", "output", "stdin", "body", "fallback", "default", "description"}
+_PROSE_KEYS = {"prompt", "fail"}
+_TEXT_KEYS = {*_PROSE_KEYS, "run", "value", "output", "stdin", "body", "fallback", "default"}
 _COMMENT = re.compile(r"[ \t]+(#[^\n]*)")
 _NEEDS_QUOTES = 'a value that starts with {{ needs quotes: "{{ ... }}"'
 _STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "map", "seq", "int", "float", "bool", "null")}
@@ -160,7 +161,7 @@ class _Builder:
         if event.style or (event.tag or "").endswith(":str"):
             return str(event.value)
         comment = _COMMENT.match(self.text, event.end_mark.index)
-        if comment and re.match(r"#[^\s#]|# \d+\b" if key in _PROSE_KEYS else r"#\d", comment[1]):
+        if comment and _may_be_meant_as_text(key, event.value, comment[0]):
             message = f"YAML would drop `{comment[1]}` as a comment; quote the value, or give a comment its own line"
             self.document.report_at(_position(event), message)
         return Unquoted(event.value) if event.value else None
@@ -210,8 +211,13 @@ class _Builder:
             marks.reverse()
         elif "nesting depth" in problem:
             fix = f"the file nests deeper than the limit of {limits.YAML_DEPTH} levels"
-        elif re.match(r"\s*[\t\u00a0]", line):
-            fix = "indent with ordinary spaces, not tabs or no-break spaces"
+        elif line.startswith("```"):
+            fix = "remove the Markdown fence around the workflow"
+        elif re.match(r"\s*\t", line):
+            fix = "indent with spaces, not tabs"
+        elif found := re.search(r"(?m)(^ *|:)\u00a0", self.text):
+            number = self.text.count("\n", 0, found.start()) + 1
+            fix = f"line {number} has a no-break space; replace such spaces with ordinary ones"
         elif re.search(r"(:|^\s*-|[\[,])\s*\{[{%]", line) and not re.search(r"""["'].*\{[{%]""", line):
             fix = _NEEDS_QUOTES
         elif "mapping values" in problem:
@@ -219,6 +225,13 @@ class _Builder:
         else:
             fix = "check the indentation, brackets and quotes here and on the line above"
         return (marks[0].line + 1, marks[0].column + 1), f"invalid YAML ({problem}): {fix}"
+
+
+def _may_be_meant_as_text(key: str, value: str, comment: str) -> bool:
+    if re.match(r"\s*#[^\s#]" if key in _TEXT_KEYS else r"\s*#\d", comment):
+        return True
+    is_mid_sentence = key in _PROSE_KEYS and comment.startswith(" #") and not value.endswith((".", "!", "?"))
+    return is_mid_sentence or (key == "run" and value.count('"') % 2 + value.count("'") % 2 > 0)
 
 
 def _position(event: Any) -> Position:

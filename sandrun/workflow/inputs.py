@@ -8,7 +8,7 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from sandrun import limits
 from sandrun.errors import InputError
-from sandrun.text import as_text, parse_json, read_text_file, suggest, to_bytes
+from sandrun.text import as_text, parse_json, read_text_file, suggest
 from sandrun.workflow.document import as_data
 from sandrun.workflow.models import Input
 
@@ -79,9 +79,10 @@ def resolve_inputs(
 
 def _text_of(given: str | Path, declared: Input) -> str:
     if isinstance(given, str):
-        if to_bytes(given).decode() != given:
-            raise ValueError("its value is not UTF-8 text")
-        return given
+        try:
+            return given.encode(errors="surrogateescape").decode()
+        except UnicodeError:
+            raise ValueError("its value is not UTF-8 text") from None
     try:
         text = read_text_file(given, limits.VALUE_BYTES)
     except ValueError as error:

@@ -49,6 +49,12 @@ def _validator_class(schema: dict[str, Any]) -> Any:
     return validators.validator_for(schema, default=Draft202012Validator)
 
 
+def request_for(schema: dict[str, Any]) -> str:
+    """What an agent is told at the end of its prompt."""
+    spelled = json.dumps(schema, ensure_ascii=False)
+    return f"End your answer with one JSON value, in a ```json block, that fits this JSON Schema:\n{spelled}"
+
+
 def checked(value: Any, schema: dict[str, Any]) -> Any:
     # An empty registry has no way to fetch.
     validator = _validator_class(schema)(schema, registry=Registry())
@@ -63,6 +69,8 @@ def checked(value: Any, schema: dict[str, Any]) -> Any:
 
 def parse_output(text: str, schema: dict[str, Any], *, in_prose: bool) -> Any:
     """The data in `text`. In prose only the last candidate counts: an earlier one is a draft or an example."""
+    if request_for(schema) in text:  # An echo of the prompt, where the schema would pass for the answer.
+        text = text.replace(request_for(schema), "").rstrip()
     try:
         return checked(parse_json(text), schema)
     except ValueError as error:

@@ -50,6 +50,7 @@ def test_an_invalid_answer_names_the_path_and_no_part_or_draft_passes_for_it(pro
         f'{{"wrapped": {GOOD}, "cut off': "no valid JSON",
         f'{{"draft": true,\n"inner":\n{GOOD}\n': "no valid JSON",
         '{"items": [NaN]}': "no valid JSON",
+        '{"items": [], "deep": ' + "[" * 600 + "]" * 600 + "}": "nests deeper than the limit",
     }
     for (answer, message), run in zip(cases.items(), parse_all(project, list(cases)), strict=True):
         assert (run["status"], run["error"]["type"]) == ("failed", "OutputError"), answer

@@ -193,6 +193,10 @@ class TestLostEdits:
         [
             ("echo edited > tracked.txt", "git reset --hard"),
             ("echo edited > tracked.txt", "git stash"),
+            (
+                "echo edited > tracked.txt",
+                "git clone -q . ../fresh; cp flow.yaml ../fresh; cd ..; rm -rf work; mv fresh work",
+            ),
             ("echo edited > tracked.txt; git commit -qam edit", "git reset --hard HEAD~1"),
             ("echo edited > tracked.txt; touch 'a new\nfile'", "git clean -f"),
             ("echo edited > tracked.txt; rm -f other.txt", "git checkout other.txt"),

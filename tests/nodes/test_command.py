@@ -81,6 +81,12 @@ def test_a_command_that_cannot_run_says_why(project, node, cause):
     assert cause in project.run({"nodes": {"it": node}}).exits(1).error["message"]
 
 
+def test_many_commands_at_once_fit_a_low_descriptor_limit_and_keep_it(project):
+    script = "mark; until [ $(wc -l < $SIDE/marks) -ge 30 ]; do sleep 0.1; done; ulimit -Sn"
+    project.write("flow.yaml", {"max_parallel": 30, **command(script, for_each="range(30)")})
+    assert project.shell("ulimit -Sn 64; sandrun run flow.yaml --json").exits(0).output == ["64"] * 30
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of peak memory")
 def test_memory_stays_flat_however_much_a_command_prints(project):
     peak = "grep VmHWM /proc/$(cat $SIDE/runner)/status | tr -dc 0-9"

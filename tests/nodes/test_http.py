@@ -151,7 +151,7 @@ def test_of_a_url_only_scheme_and_host_are_shown_or_stored(project, server):
 
 def test_a_post_that_timed_out_is_not_sent_again_without_force(project, server):
     server.routes["/"] = never_answer
-    project.run(request(server.url, method="POST", timeout=2)).exits(1)
+    project.run(request(server.url, method="POST", timeout=4)).exits(1)
     assert "would repeat call" in project.resume().exits(2).err
     assert len(server.requests) == 1
     del server.routes["/"]

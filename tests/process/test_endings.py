@@ -47,9 +47,9 @@ def test_after_success_they_are_gone_before_the_next_node_starts(project):
 @pytest.mark.parametrize(
     ("script", "keys", "flags", "error"),
     [
-        ("hang()", {"idle_timeout": 2}, [], "IdleTimeoutError"),
-        ("hang()", {"timeout": 2}, [], "NodeTimeoutError"),
-        ("hang()", {}, ["--timeout", "2"], "RunTimeoutError"),
+        ("hang()", {"idle_timeout": 4}, [], "IdleTimeoutError"),
+        ("hang()", {"timeout": 4}, [], "NodeTimeoutError"),
+        ("hang()", {}, ["--timeout", "4"], "RunTimeoutError"),
         ("retry(500); hang()", {"stall_timeout": 0}, [], "AgentError"),
         ("answer('Done.'); hang()", {"completion_timeout": 0}, [], None),
     ],

@@ -17,11 +17,15 @@ WRONG = {
     "max-retries": ("  a: {run: b, maxRetries: 3}\n", 3, "sandrun retry"),
     "on-error-retry": ("  a: {run: b, on_error: retry}\n", 3, "sandrun retry"),
     "cut-at-hash": ("  a:\n    agent: echo\n    prompt: Fix issue #42 now\n", 5, "would drop `#42 now`"),
+    "cut-mid-sentence": ("  a:\n    fail: Use the # sign\n", 4, "would drop `# sign`"),
+    "cut-in-quotes": ("  a:\n    run: grep 'a # b' file\n", 4, "would drop `# b' file`"),
     "cut-after-accents": ("  # ééé ✓ 😀\n  a:\n    fail: Voilà #42\n", 5, "would drop `#42`"),
     "unquoted-template": ("  a:\n    value: {{ inputs.x }}\n", 4, "needs quotes"),
     "unquoted-start": ("  a:\n    value: {{ inputs.x }} and more\n", 4, "needs quotes"),
     "colon": ("  a:\n    fail: Note: this\n", 4, "quote text that holds `: `"),
     "tab": ("  a:\n\trun: b\n", 4, "not tabs"),
+    "no-break-space": ("  a:\n    run:\u00a0b\n    cwd: c\n", 5, "line 4 has a no-break space"),
+    "fence": ("```\n", 3, "remove the Markdown fence"),
     "open-quote": ('  a:\n    run: "b\n  c: {run: d}\n', 4, "close the quote"),
     "bang": ("  a:\n    run: ! grep x y\n", 4, "leading ! as a tag"),
     "control": ("  a: {fail: \x1b[31m}\n", 3, "U+001B"),
@@ -123,6 +127,12 @@ def test_files_run_alike_however_they_were_saved(project, encode):
     for name, text in files.items():
         (project.dir / "sub" / name).write_bytes(encode(text))
     assert json.loads(project.sandrun("run", "sub/flow.yaml").exits(0).out) == ["café\n✓", "é"]
+
+
+def test_an_ascii_locale_changes_nothing(project):
+    workflow = {"inputs": {"v": {}}, "nodes": {"a": {"run": "echo é $V", "env": {"V": "{{ inputs.v }}"}}}}
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert project.run(workflow, "-i", "v=✓", env=ascii_only).exits(0).output == "é ✓"
 
 
 def nested_groups(depth):
