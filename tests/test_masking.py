@@ -100,6 +100,15 @@ def test_a_new_key_does_not_make_finished_work_run_again(project):
     assert project.marks == ["a"]
 
 
+def test_a_secret_that_a_nodes_own_env_makes_known_does_not_stop_reuse(project):
+    inner = {"use": {"env": {"API_KEY": "key-of-{{ item }}"}, "run": "mark use; echo $API_KEY"}}
+    nodes = {"each": {"for_each": ["one", "two"], "nodes": inner}, "gate": {"run": "switch go"}}
+    project.run({"nodes": nodes, "output": "{{ nodes.each.output == ['key-of-one', 'key-of-two'] }}"}).exits(1)
+    project.flip("go")
+    assert (project.resume().exits(0).output, project.marks) == (True, ["use", "use"])
+    assert "key-of-one" not in project.everything_recorded()
+
+
 def test_a_result_whose_secret_is_gone_is_made_again(project):
     project.run("nodes: {a: {run: mark a; echo $API_KEY}, b: {run: 'false'}}", env={"API_KEY": "the-old-key"}).exits(1)
     assert "holds the secret API_KEY" in project.resume().exits(1).err

@@ -68,5 +68,5 @@ def _print_plan(preparation: Preparation, flags: RunFlags) -> int:
     if flags.json:
         put_json({"format": FORMAT, "workflow": loaded.name, "status": "dry-run", "plan": list(map(asdict, plan))})
     else:
-        put_plan(plan)
+        put_plan(loaded.workflow.description, plan)
     return SUCCEEDED

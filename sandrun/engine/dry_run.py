@@ -73,6 +73,7 @@ def _plan(
     env = {**outer_env, **own_env}
     cwd = outer_cwd / renderer(env).text(node.cwd, "cwd") if node.cwd else outer_cwd
     given: dict[str, Any] = {
+        "about": node.description,
         "when": node.when,
         "for_each": None if node.for_each is None else as_text(node.for_each),
         "repeat": node.repeat and f"at most {node.repeat.max}, until {node.repeat.until or 'the completion signal'}",

@@ -33,9 +33,7 @@ class Execution:
         run, place, node = self._run, self._unit.place, self._node
         if not node.env and not node.cwd:
             return outer
-        variables = run.renderer(place, outer).variables(node.env)
-        run.recorder.masker.add_variables(variables, run.loaded.workflow.secrets, f"{self._unit.key}.")
-        scope = replace(outer, env={**outer.env, **variables})
+        scope = replace(outer, env={**outer.env, **self._unit.own_variables(outer)})
         if node.cwd is None:
             return scope
         if not (folder := run.renderer(place, scope).text(node.cwd, "cwd")):

@@ -74,7 +74,7 @@ async def _clean_up(run: Run, blocks: Mapping[Section, list[Place]], scope: Scop
         scope,
         section="finally",
         lane=Lane(lambda _: None),
-        basis=digest(scope.basis, stamps, is_new_ending and not run.is_rehearsal and run.attempt),
+        basis=digest(scope.basis, stamps, is_new_ending and run.attempt),
         run_error=error,
         is_cleanup=True,
         is_reaction=True,

@@ -28,6 +28,7 @@ class WouldRun(Failure):
 async def run_leaf(unit: Unit, scope: Scope) -> None:
     run, node, recorder = unit.run, unit.place.node, unit.run.recorder
     if run.is_rehearsal:
+        _refuse_second_act(unit, scope)
         raise WouldRun(unit.path)
     async with nullcontext() if isinstance(node, ValueNode | FailNode) else _slot(run, scope):
         if scope.lane.is_stopping:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sandrun.engine.history import History, Record
 from sandrun.engine.run import Run
-from sandrun.errors import ResumeError, UsageError
+from sandrun.errors import NotIdempotentError, ResumeError, UsageError
 from sandrun.events import Event, FileChange, NodeFinished, WorkDiscarded
 from sandrun.text import suggest
 from sandrun.workflow.models import ValueNode
@@ -117,17 +117,20 @@ class SecondActs:
 
     def __init__(self, run: Run) -> None:
         places = run.loaded.outline.places
-        self._at_risk = {
+        self._places = places
+        self._acts = {
             key: act for key, act in run.history.acts.items() if act.node in places and _must_act_once(places[act.node])
         }
-        self._places = places
+        self._at_risk = {key: act for key, act in self._acts.items() if not _is_reaction(places[act.node])}
 
     def __bool__(self) -> bool:
-        return bool(self._at_risk)
+        return bool(self._acts)
 
     def apply(self, event: Event) -> None:
         if isinstance(event, NodeFinished) and event.reused:
             self._at_risk.pop(event.key, None)
+        elif isinstance(event, NodeFinished) and event.error and event.error.type == NotIdempotentError.__name__:
+            self._at_risk |= {event.key: self._acts[event.key]} if event.key in self._acts else {}
         elif isinstance(event, NodeFinished) and event.status == "skipped":
             suffix = event.key.removeprefix(event.node)
             inside = {place.id for place in self._places[event.node].walk()}
@@ -145,10 +148,12 @@ class SecondActs:
 
 
 def _must_act_once(place: Place) -> bool:
-    if place.node.idempotent or any(each.node.always_run for each in place.lineage):
-        return False
-    # These answer each ending anew, so what they send is a new message and no repeat.
-    return not any(each.section == "finally" or _is_in_stop_branch(each) for each in place.lineage)
+    return not (place.node.idempotent or any(each.node.always_run for each in place.lineage))
+
+
+def _is_reaction(place: Place) -> bool:
+    """These answer each ending anew, so only a second answer to the same ending is a repeat."""
+    return any(each.section == "finally" or _is_in_stop_branch(each) for each in place.lineage)
 
 
 def _is_in_stop_branch(place: Place) -> bool:

@@ -65,7 +65,8 @@ def restore(run: Run, place: Place, scope: Scope, role: Role, kind: str, result:
     try:
         restored = _rebuild(run, record, events, inner)
     except MissingSecret as missing:
-        run.recorder.emit(Notice(message=f"it runs again, as {missing}", path=place.id + scope.path_suffix))
+        if not record.children:  # Those inside it get their own chance.
+            run.recorder.emit(Notice(message=f"it runs again, as {missing}", path=place.id + scope.path_suffix))
         return False
     vars(result).update(vars(restored), index=result.index, item=result.item)
     scope.results.update({node_id: each for node_id, each in inner.items() if node_id != place.id})

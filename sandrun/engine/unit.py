@@ -4,6 +4,7 @@ import asyncio
 import time
 import traceback
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from sandrun.engine import reuse
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Parent, Scope
-from sandrun.errors import Failure, InternalError
+from sandrun.errors import Failure, InternalError, TemplateError
 from sandrun.events import NodeFinished, NodeStarted, Role, Stored
 from sandrun.text import digest
 from sandrun.workflow.outline import Place
@@ -43,7 +44,7 @@ class Unit:
         """A failure is returned in the result, not raised."""
         self.scope.results[self.place.id] = self.result
         self.scope.parent.children.append((self.scope.section, self.result))
-        if reusable and reuse.restore(self.run, self.place, self.scope, self.role, self.kind, self.result):
+        if reusable and self.key in self.run.history.records and self._restore():
             return self.result
         try:
             await work(self)
@@ -56,6 +57,18 @@ class Unit:
             self.scope.lane.abort(self.fail(error))
         self._finish()
         return self.result
+
+    def _restore(self) -> bool:
+        # Its record may be masked with a secret that only its own `env` makes known.
+        with suppress(TemplateError):
+            self.own_variables(self.scope)
+        return reuse.restore(self.run, self.place, self.scope, self.role, self.kind, self.result)
+
+    def own_variables(self, scope: Scope) -> dict[str, str]:
+        """The node's `env`, rendered. The secrets in it are masked from here on."""
+        variables = self.run.renderer(self.place, scope).variables(self.place.node.env)
+        self.run.recorder.masker.add_variables(variables, self.run.loaded.workflow.secrets, f"{self.key}.")
+        return variables
 
     def start(self, folder: str | None = None, agent: str | None = None) -> None:
         self._started, self.folder = time.monotonic(), folder

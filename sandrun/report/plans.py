@@ -10,7 +10,9 @@ from sandrun.report.terminal import put_text
 from sandrun.report.words import labelled
 
 
-def put_plan(plan: list[PlannedNode]) -> None:
+def put_plan(description: str | None, plan: list[PlannedNode]) -> None:
+    if description:
+        put_text(f"{description.strip()}\n")
     for number, node in enumerate(plan, 1):
         indent = "    " * node.depth
         section = {"finally": ", in finally", "branch": ", in the error branch"}.get(node.section, "")

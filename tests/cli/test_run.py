@@ -80,17 +80,18 @@ def test_a_missing_cli_is_refused_only_if_it_is_sure_to_be_needed(project):
 
 def test_a_dry_run_prints_order_commands_and_prompts_and_runs_nothing(project):
     workflow = """
+        description: Looks, then asks.
         inputs: {topic: {}}
         nodes:
           ask: {needs: [look], agent: codex, prompt: "{{ inputs.topic }}: {{ nodes.look.output }} {{ env.MY_TOKEN }}"}
-          look: {needs: [], run: [mark, "{{ inputs.topic }}"]}
+          look: {needs: [], description: First a look., run: [mark, "{{ inputs.topic }}"]}
     """
     project.write("flow.yaml", workflow)
     ran = project.sandrun(
         "run", "flow.yaml", "--dry-run", "-i", "topic=a b", env={"MY_TOKEN": "hunter2-hunter2"}
     ).exits(0)
     assert ran.out.index("1. look") < ran.out.index("mark 'a b'") < ran.out.index("2. ask (codex, after look)")
-    assert "codex exec --json" in ran.out
+    assert ran.out.startswith("Looks, then asks.") and "First a look." in ran.out and "codex exec --json" in ran.out
     assert "a b: {{ nodes.look.output }} ***[secret:MY_TOKEN]" in ran.out
     assert (project.marks, project.run_folders) == ([], [])
 

@@ -28,11 +28,11 @@ class Builder:
 
     def block(self, depth, earlier, caught):
         nodes, leaves = {}, {}
-        for _ in range(self.random.randint(2, 4) if depth == 0 else self.random.randint(1, 3)):
+        for _ in range(self.random.randint(3, 5) if depth == 0 else self.random.randint(1, 3)):
             node_id, node = next(self.ids), {}
             needs = list(nodes)[-1:]
-            if self.random.random() < 0.5:
-                needs = node["needs"] = self.random.sample(list(nodes), self.random.randint(0, min(2, len(nodes))))
+            if self.random.random() < 0.65:
+                needs = node["needs"] = self.random.sample(list(nodes), min(self.random.randint(0, 3), len(nodes)))
             before = earlier.union(*(leaves[need] for need in needs))
             leaves[node_id] = before | self.fill(node_id, node, needs, depth, before, caught)
             nodes[node_id] = node

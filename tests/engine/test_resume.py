@@ -97,6 +97,30 @@ def test_a_large_output_is_reused_from_its_file(project):
     assert (project.resume().exits(0).output, project.marks) == (50000, ["big", "big"])
 
 
+def test_what_is_inside_a_reused_group_can_still_be_read(project):
+    workflow = """
+        nodes:
+          group:
+            nodes:
+              each: {for_each: [a, b], run: [test, "{{ item }}", =, a], on_error: continue}
+              loop:
+                repeat: {max: 2, until: iteration.number == 2}
+                nodes:
+                  step:
+                    value: "{{ 2 // (iteration.number - 1) }}"
+                    on_error: {then: recover, branch: {spare: {value: 0}}}
+          gate: {run: switch go}
+        output:
+          - "{{ nodes.each.results | rejectattr('success') | map(attribute='item') }}"
+          - "{{ [nodes.step.output, nodes.spare.status] }}"
+    """
+    project.run(workflow).exits(1)
+    project.flip("go")
+    ran = project.resume().exits(0)
+    assert ran.nodes["group"]["reused"]
+    assert ran.output == project.run(workflow).exits(0).output == [["b"], [2, "skipped"]]
+
+
 class TestHandledFailures:
     def workflow(self, reader, **keys):
         return {"nodes": {"soft": {"run": "mark soft; switch fixed", "on_error": "continue", **keys}, **reader}}

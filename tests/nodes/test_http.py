@@ -168,6 +168,13 @@ def test_a_post_that_never_connected_is_sent_on_resume(project):
     assert len(server.requests) == 1
 
 
+def test_a_post_in_finally_is_not_sent_twice_for_the_same_ending(project, server):
+    server.routes["/"] = reply(500)
+    project.run({"nodes": {"a": {"run": "true"}}, "finally": request(server.url, method="POST")["nodes"]}).exits(1)
+    assert "would repeat call" in project.resume().exits(2).err
+    assert len(server.requests) == 1
+
+
 def test_a_post_in_finally_reports_each_attempt(project, server):
     notify = request(server.url, method="POST", body="{{ run.attempt }}")["nodes"]
     project.run({"nodes": {"a": {"run": "false"}}, "finally": notify}).exits(1)
