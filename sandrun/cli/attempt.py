@@ -4,7 +4,7 @@ import os
 from contextlib import ExitStack
 from dataclasses import asdict
 
-from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED
+from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, printing_result
 from sandrun.cli.flags import RunFlags
 from sandrun.engine.attempt import run_attempt
 from sandrun.engine.preflight import missing_programs, risky_habits, unset_variables
@@ -48,13 +48,13 @@ def carry_out(preparation: Preparation, flags: RunFlags, held: ExitStack) -> int
     outcome = run_attempt(preparation, Progress(verbosity), held)
     state, folder = outcome.state, outcome.folder.path
     say_summary(state, verbosity)
-    if flags.json:
-        put_json(result_json(state, state.attempts[-1], folder), folder)
-    else:
-        put_run_output(state, folder)
-    if outcome.signal:
-        return -outcome.signal
-    return SUCCEEDED if state.status == "succeeded" else FAILED
+    code = -outcome.signal if outcome.signal else SUCCEEDED if state.status == "succeeded" else FAILED
+    with printing_result(code):
+        if flags.json:
+            put_json(result_json(state, state.attempts[-1], folder), folder)
+        else:
+            put_run_output(state, folder)
+    return code
 
 
 def _print_plan(preparation: Preparation, flags: RunFlags) -> int:

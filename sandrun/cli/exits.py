@@ -3,15 +3,21 @@
 import os
 import signal
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NoReturn
 
 from sandrun.masking import Masker
+from sandrun.report.terminal import OutputLost
 
 SUCCEEDED, FAILED, REFUSED = 0, 1, 2
 
 SECRETS = Masker()
 """All that this process knows to be secret, so that an error from anywhere can be masked."""
+
+
+def printing_result(code: int) -> AbstractContextManager[None]:
+    """A result that cannot be printed spoils a success. It changes no other ending, such as a hangup's."""
+    return nullcontext() if code == SUCCEEDED else suppress(OutputLost)
 
 
 def leave(code: int) -> NoReturn:

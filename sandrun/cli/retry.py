@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sandrun.cli.exits import SUCCEEDED
+from sandrun.cli.exits import SUCCEEDED, printing_result
 from sandrun.cli.flags import FileArgument, ResumeFlag, RunFlags, duration_option, with_run_flags
 from sandrun.errors import ErrorInfo, UsageError
 
@@ -30,10 +30,11 @@ def retry(
         raise UsageError("--backoff takes a time, such as 0 or 5s")
     harness = Harness(Policy(max_retries, backoff, max_backoff), flags.quiet)
     last = harness.run(str(file), replace(flags, json=False).as_arguments(), resume)
-    if flags.json:
-        put_json(last.result or _lost_result(last.returncode))
-    elif last.result and last.returncode == SUCCEEDED:
-        put_output(last.result["output"])
+    with printing_result(last.returncode):
+        if flags.json:
+            put_json(last.result or _lost_result(last.returncode))
+        elif last.result and last.returncode == SUCCEEDED:
+            put_output(last.result["output"])
     return last.returncode
 
 

@@ -1,6 +1,7 @@
 """Nothing outlives its node, however the node or the runner ends."""
 
 import os
+import pty
 import signal
 import sys
 
@@ -141,6 +142,17 @@ def test_ctrl_c_leaves_a_bash_retry_loop(project):
     os.killpg(shell.pid, signal.SIGINT)
     project.finish(shell).exits(-signal.SIGINT)
     assert project.marks == ["attempt"]
+
+
+def test_a_hangup_that_takes_the_terminal_with_it_still_ends_by_that_signal(project):
+    screen, terminal = pty.openpty()
+    runner = project.start_run({"nodes": {"a": {"run": "mark a; sleep 1000"}}}, stdout=terminal, stderr=terminal)
+    wait_for(lambda: project.marks)
+    os.close(screen)
+    os.close(terminal)
+    runner.send_signal(signal.SIGHUP)
+    project.finish(runner).exits(-signal.SIGHUP)
+    assert project.events()[-1]["status"] == "interrupted"
 
 
 def test_under_nohup_a_hangup_changes_nothing(project):
