@@ -28,7 +28,7 @@ from sandrun.events import AttemptFinished, AttemptStarted, Event, Listener, Nod
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
-from sandrun.records.store import PRIVATE_FOLDER, EventsFile, RunFolder
+from sandrun.records.store import PRIVATE_FOLDER, Claim, EventsFile, RunFolder
 from sandrun.workspace.trees import Trees
 
 
@@ -56,17 +56,20 @@ class _Attempt:
         self.events_file: EventsFile | None = None
 
     async def carry_out(self) -> Outcome:
-        processes_lock = self.past.claim.await_earlier_processes() if self.past else None
-        stale = await self._check_resume() if self.past else []
+        # A resume needs git for its checks; a new run has no folder for the guardian's lock until they pass.
+        spawner = self._start_guardian(self.past.claim) if self.past else None
+        stale = await self._check_resume(spawner) if spawner else []
         self._check_programs()
         self._open_events_file()
         with self.interrupts.catching(self.request.lifeline):
-            spawner = Spawner([self._open_record(processes_lock)], self._warn)
-            with closing(spawner):
-                run = self._make_run(self.recorder, spawner)
-                self._announce(stale)
-                await self._run_to_the_end(run)
+            claim = self._open_record()
+            run = self._make_run(self.recorder, spawner or self._start_guardian(claim))
+            self._announce(stale)
+            await self._run_to_the_end(run)
         return Outcome(self.plan.folder, self.state, self.interrupts.received)
+
+    def _start_guardian(self, claim: Claim) -> Spawner:
+        return self.held.enter_context(closing(Spawner([claim.await_earlier_processes()], self._warn)))
 
     def _make_run(self, recorder: Recorder, spawner: Spawner) -> Run:
         own_files = [1, 2, *([self.events_file.descriptor] if self.events_file else [])]
@@ -88,19 +91,18 @@ class _Attempt:
     def _warn(self, message: str) -> None:
         self.recorder.emit(Notice(message=message))
 
-    async def _check_resume(self) -> list[WorkDiscarded]:
+    async def _check_resume(self, spawner: Spawner) -> list[WorkDiscarded]:
         """Works on a copy of the run that records and starts nothing."""
-        with closing(Spawner([], self._warn)) as spawner:
-            run = self._make_run(Recorder(self.plan.folder, self.plan.attempt, self.plan.masker), spawner)
-            stale = await find_stale_work(run, self.request.from_node)
-            for event in stale:
-                self.history.apply(event)
-            second_acts = SecondActs(run)
-            if second_acts and not run.conduct.force:
-                run.is_rehearsal, run.conduct = True, replace(run.conduct, keep_going=True)
-                run.recorder.listeners.append(second_acts.apply)
-                await self._run_workflow(run)
-                second_acts.refuse(self.plan.afresh)
+        run = self._make_run(Recorder(self.plan.folder, self.plan.attempt, self.plan.masker), spawner)
+        stale = await find_stale_work(run, self.request.from_node)
+        for event in stale:
+            self.history.apply(event)
+        second_acts = SecondActs(run)
+        if second_acts and not run.conduct.force:
+            run.is_rehearsal, run.conduct = True, replace(run.conduct, keep_going=True)
+            run.recorder.listeners.append(second_acts.apply)
+            await self._run_workflow(run)
+            second_acts.refuse(self.plan.afresh)
         return stale
 
     def _check_programs(self) -> None:
@@ -118,14 +120,13 @@ class _Attempt:
         self.events_file = EventsFile(path, append=self.past is not None)
         self.held.callback(os.close, self.events_file.descriptor)
 
-    def _open_record(self, processes_lock: int | None) -> int:
-        """Returns the lock for the guardian to hold."""
+    def _open_record(self) -> Claim:
         try:
-            if self.past and processes_lock is not None:
-                self.recorder.journal = self.past.claim.go_live()
+            if self.past:
+                claim, self.recorder.journal = self.past.claim, self.past.claim.go_live()
             else:
                 claim, self.recorder.journal = self.plan.store.create(self.state.created)
-                processes_lock = self.held.enter_context(claim).await_earlier_processes()
+                self.held.enter_context(claim)
             self.plan.folder.artifacts.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         except OSError as error:
             raise RecordAccessError(
@@ -134,7 +135,7 @@ class _Attempt:
         self.recorder.listeners += [self.state.apply, self.ledger.apply, self._copy_event, self.listener]
         self._copy_event(self.state.created)
         self.listener(self.state.created)
-        return processes_lock
+        return claim
 
     def _copy_event(self, event: Event) -> None:
         if self.events_file and not isinstance(event, NodePrinted):

@@ -87,6 +87,12 @@ def test_many_commands_at_once_fit_a_low_descriptor_limit_and_keep_it(project):
     assert project.shell("ulimit -Sn 64; sandrun run flow.yaml --json").exits(0).output == ["64"] * 30
 
 
+def test_a_resumed_command_keeps_the_users_descriptor_limit_too(project):
+    project.run(command("switch go; ulimit -Sn")).exits(1)
+    project.flip("go")
+    assert project.shell("ulimit -Sn 64; sandrun resume last --json").exits(0).output == "64"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of peak memory")
 def test_memory_stays_flat_however_much_a_command_prints(project):
     peak = "grep VmHWM /proc/$(cat $SIDE/runner)/status | tr -dc 0-9"
