@@ -14,6 +14,7 @@ from typing import Any
 
 from sandrun.durations import format_duration
 from sandrun.report.terminal import say
+from sandrun.signals import ending_signals
 
 _FAILED = 1
 
@@ -48,9 +49,8 @@ class Harness:
         self._signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self._pass_on)
+        for number in ending_signals():
+            signal.signal(number, self._pass_on)
 
     def _pass_on(self, number: int, _: FrameType | None) -> None:
         self._received = self._received or number

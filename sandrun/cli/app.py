@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, NoReturn
 
@@ -20,10 +21,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, resume.resume, retry.retry, validate.validate):
+_COMMANDS: list[Callable[..., int | None]] = [
+    run.run,
+    resume.resume,
+    retry.retry,
+    validate.validate,
+    runs.runs,
+    show.show,
+    logs.logs,
+    stats.stats,
+    clean.clean,
+]
+for command in _COMMANDS:
     app.command()(command)
-for query in (runs.runs, show.show, logs.logs, stats.stats, clean.clean):
-    app.command()(query)
 
 
 def _print_version(asked: bool) -> None:

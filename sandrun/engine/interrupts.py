@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from sandrun.signals import ending_signals
 
 
 class Interrupts:
@@ -17,8 +17,7 @@ class Interrupts:
     @contextmanager
     def catching(self, lifeline: int | None) -> Iterator[None]:
         loop = asyncio.get_running_loop()
-        # Under nohup, a closed terminal is meant to change nothing.
-        caught = [each for each in ENDING_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
+        caught = ending_signals()
         for number in caught:
             loop.add_signal_handler(number, self._receive, number)
         if lifeline is not None:

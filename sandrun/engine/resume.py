@@ -32,8 +32,10 @@ def _from_node(run: Run, node_id: str) -> WorkDiscarded:
 async def _lost_edits(run: Run) -> list[WorkDiscarded]:
     edits: dict[str, dict[str, list[tuple[FileChange, Record]]]] = defaultdict(lambda: defaultdict(list))
     for record in sorted(run.history.records.values(), key=lambda record: record.order):
+        if record.event.kind not in ("agent", "run") or not record.event.changes:
+            continue
         stands = _stands(record, run.history)
-        for change in record.event.changes if record.event.kind in ("agent", "run") else ():
+        for change in record.event.changes:
             if stands or change.before == change.after:
                 edits[change.repository][change.path].append((change, record))
     lost: dict[str, NodeFinished] = {}
@@ -127,11 +129,13 @@ class SecondActs:
         return bool(self._acts)
 
     def apply(self, event: Event) -> None:
-        if isinstance(event, NodeFinished) and event.reused:
+        if not isinstance(event, NodeFinished):
+            return
+        if event.reused:
             self._at_risk.pop(event.key, None)
-        elif isinstance(event, NodeFinished) and event.error and event.error.type == NotIdempotentError.__name__:
-            self._at_risk |= {event.key: self._acts[event.key]} if event.key in self._acts else {}
-        elif isinstance(event, NodeFinished) and event.status == "skipped":
+        elif event.key in self._acts and event.error and event.error.type == NotIdempotentError.__name__:
+            self._at_risk[event.key] = self._acts[event.key]
+        elif event.status == "skipped":
             suffix = event.key.removeprefix(event.node)
             inside = {place.id for place in self._places[event.node].walk()}
             for key, act in list(self._at_risk.items()):

@@ -69,8 +69,8 @@ def checked(value: Any, schema: dict[str, Any]) -> Any:
 
 def parse_output(text: str, schema: dict[str, Any], *, in_prose: bool) -> Any:
     """The data in `text`. In prose only the last candidate counts: an earlier one is a draft or an example."""
-    if request_for(schema) in text:  # An echo of the prompt, where the schema would pass for the answer.
-        text = text.replace(request_for(schema), "").rstrip()
+    if (request := request_for(schema)) in text:  # An echo of the prompt, where the schema would pass for the answer.
+        text = text.replace(request, "").rstrip()
     try:
         return checked(parse_json(text), schema)
     except ValueError as error:

@@ -153,11 +153,10 @@ class Project:
         return self.command("bash", "-c", script, **options)
 
     def run(self, workflow, *flags, **options):
-        """Write `workflow` as flow.yaml and run it with --json."""
-        self.write("flow.yaml", workflow)
-        return self.sandrun("run", "flow.yaml", "--json", *flags, **options)
+        return self.finish(self.start_run(workflow, *flags, **options))
 
     def start_run(self, workflow, *flags, **options):
+        """Write `workflow` as flow.yaml and run it with --json."""
         self.write("flow.yaml", workflow)
         return self.start("sandrun", "run", "flow.yaml", "--json", *flags, **options)
 
