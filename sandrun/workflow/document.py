@@ -1,6 +1,7 @@
 """Reads YAML into plain containers that remember their positions, with every scalar kept as it was spelled."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ Position = tuple[int, int]
 Location = tuple[str | int, ...]
 
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_PROSE_KEYS = {"prompt", "fail"}
+_PROSE_KEYS = {"prompt", "fail", "message"}
 _TEXT_KEYS = {*_PROSE_KEYS, "run", "value", "output", "stdin", "body", "fallback", "default"}
 _COMMENT = re.compile(r"[ \t]+(#[^\n]*)")
 _NEEDS_QUOTES = 'a value that starts with {{ needs quotes: "{{ ... }}"'
@@ -231,7 +232,15 @@ def _may_be_meant_as_text(key: str, value: str, comment: str) -> bool:
     if re.match(r"\s*#[^\s#]" if key in _TEXT_KEYS else r"\s*#\d", comment):
         return True
     is_mid_sentence = key in _PROSE_KEYS and comment.startswith(" #") and not value.endswith((".", "!", "?"))
-    return is_mid_sentence or (key == "run" and value.count('"') % 2 + value.count("'") % 2 > 0)
+    return is_mid_sentence or (key == "run" and _ends_inside_quotes(value))
+
+
+def _ends_inside_quotes(script: str) -> bool:
+    try:
+        shlex.split(script)
+    except ValueError:
+        return True
+    return False
 
 
 def _position(event: Any) -> Position:
