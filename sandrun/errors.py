@@ -41,6 +41,10 @@ class MissingProgramError(Refusal):
     """A program that the run is sure to need is not installed."""
 
 
+class RepositoryError(Refusal):
+    """The git repository cannot hold a worktree that the run is sure to need."""
+
+
 class ResumeError(Refusal):
     """Another attempt is not allowed."""
 
@@ -65,6 +69,7 @@ class ErrorInfo:
     hint: str | None = None
     source: str | None = None
     log: str | None = None
+    worktree: str | None = None
 
 
 class Failure(Exception):
@@ -123,6 +128,18 @@ class ExpectationError(Failure):
 
 class RepeatLimitError(Failure):
     """A loop ran out of rounds or of patience."""
+
+
+class GitError(Failure):
+    """A git step of sandrun's own failed."""
+
+
+class MergeError(Failure):
+    """A worktree's branch conflicts with its target, or the checkout is in the way."""
+
+
+class SandboxError(Failure):
+    """A sandbox could not be set up. Nothing runs outside it instead."""
 
 
 class IdleTimeoutError(Failure):

@@ -13,7 +13,8 @@ FORMAT = 1
 RunStatus = Literal["running", "succeeded", "failed", "interrupted", "crashed"]
 NodeStatus = Literal["succeeded", "failed", "skipped", "cancelled", "pending"]
 Strategy = Literal["continue", "fallback", "branch"]
-Role = Literal["node", "item", "round"]
+Role = Literal["node", "item", "round", "work"]
+"""`work` is what a node does inside its worktree, before the commit."""
 Section = Literal["nodes", "finally", "branch"]
 
 
@@ -78,6 +79,30 @@ class TreeState:
     dirty: dict[str, tuple[str | None, str | None]]
     tick: int = 0
     """Orders the looks of one attempt."""
+
+
+@dataclass(frozen=True)
+class Checkout:
+    """Where a repository stood when the run first looked. No branch is a detached HEAD."""
+
+    repository: str
+    branch: str | None
+    commit: str
+
+
+@dataclass(frozen=True)
+class Worktree:
+    repository: str
+    folder: str
+    branch: str
+    base: str
+    """The commit that it started from."""
+    target: str | None = None
+    """The branch that it would be merged into."""
+    copies: tuple[str, ...] = ()
+    is_named: bool = False
+    """By the workflow's author, so sandrun never deletes the branch."""
+    is_sandboxed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,6 +211,8 @@ class NodeFinished(NodeEvent):
     exit_code: int | None = None
     completed: bool = False
     session_id: str | None = None
+    branch: str | None = None
+    commits: tuple[str, ...] | None = None
     folder: str | None = None
     index: int | None = None
     item: Any = None
@@ -194,6 +221,30 @@ class NodeFinished(NodeEvent):
     """Equal when the definition, the values read and the work before it are the same."""
     stamp: str = ""
     """Changes whenever the node's followers must run again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckoutNoted(Event):
+    checkout: Checkout
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorktreeOpened(Event):
+    """Written before git is asked, so that no worktree is ever unrecorded. The workflow's own has no path or key."""
+
+    path: str | None
+    key: str | None
+    worktree: Worktree
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorktreeFinished(Event):
+    """All its work is committed."""
+
+    path: str | None
+    folder: str
+    commits: tuple[str, ...]
+    merged: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,5 +79,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"expected one of: {', '.join(names[:30])}{', ...' if names[30:] else ''}"
 
 
+def some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

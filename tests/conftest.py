@@ -5,6 +5,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.project import Project  # noqa: E402
+from tests.support.sandbox import bubblewrap  # noqa: E402, F401
 from tests.support.server import Server  # noqa: E402
 
 

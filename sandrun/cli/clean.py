@@ -4,7 +4,6 @@ from typing import Annotated
 import typer
 
 from sandrun.cli.flags import duration_option
-from sandrun.errors import UsageError
 from sandrun.report.terminal import put_text
 from sandrun.text import plural
 
@@ -18,20 +17,34 @@ def clean(
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
 ) -> None:
-    """Remove runs and their artifacts, never a live one. With both options, a run must meet both."""
-    from sandrun.records.store import Store
+    """Remove worktrees that are clean and merged, and with an option old runs, never a live one.
 
-    if older_than is None and keep is None:
-        raise UsageError("say which runs to remove, with --older-than 30d or --keep 50")
+    With both options, a run must meet both. A run stays for as long as one of its worktrees does.
+    """
+    from sandrun.engine.tidying import tidy_worktrees
+    from sandrun.records.store import Store
+    from sandrun.report.tidying import put_tidied
+
     store = Store()
-    doomed = [
+    chosen = [
         folder
         for touched, folder in store.by_last_activity()[keep or 0 :]
         if older_than is None or touched <= time.time() - older_than
     ]
+    tidied = tidy_worktrees(chosen, dry_run)
+    verb = "Would remove" if dry_run else "Removed"
+    if older_than is None and keep is None:
+        put_tidied(tidied, verb)
+        put_text("To remove runs too, say which: --older-than 30d or --keep 50.")
+        return
+    if tidied.removed or tidied.kept:
+        put_tidied(tidied, verb)
+    in_use = {each.run_id for each in tidied.kept if each.folder}
+    doomed = [folder for folder in chosen if folder.id not in in_use]
     gone = [folder for folder in doomed if (not folder.is_live() if dry_run else store.remove(folder))]
     if not dry_run:
         store.remove_leftovers()
     listed = f": {', '.join(folder.id for folder in gone)}" if gone and dry_run else ""
     live = f"; kept {len(doomed) - len(gone)} still running" if len(gone) < len(doomed) else ""
-    put_text(f"{'Would remove' if dry_run else 'Removed'} {plural(len(gone), 'run')}{listed}{live}.")
+    held = f"; kept {len(in_use)} with a worktree" if in_use else ""
+    put_text(f"{verb} {plural(len(gone), 'run')}{listed}{live}{held}.")

@@ -5,7 +5,7 @@ import os
 import signal
 import time
 from collections import ChainMap
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,14 +21,38 @@ from sandrun.engine.preparation import Preparation
 from sandrun.engine.results import NO_OUTPUT
 from sandrun.engine.resume import SecondActs, find_stale_work
 from sandrun.engine.run import Run
+from sandrun.engine.sandboxing import with_sandbox
 from sandrun.engine.scope import Parent, Scope
+from sandrun.engine.starting_point import check_start
 from sandrun.engine.unit import as_failure
-from sandrun.errors import ErrorInfo, Failure, MissingProgramError, RecordAccessError, UsageError
-from sandrun.events import AttemptFinished, AttemptStarted, Event, Listener, NodePrinted, Notice, Stored, WorkDiscarded
+from sandrun.engine.worktree import Visit
+from sandrun.errors import (
+    ErrorInfo,
+    Failure,
+    GitError,
+    MissingProgramError,
+    RecordAccessError,
+    RepositoryError,
+    UsageError,
+)
+from sandrun.events import (
+    AttemptFinished,
+    AttemptStarted,
+    Checkout,
+    CheckoutNoted,
+    Event,
+    Listener,
+    NodePrinted,
+    Notice,
+    Stored,
+    WorkDiscarded,
+)
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
 from sandrun.records.store import PRIVATE_FOLDER, Claim, EventsFile, RunFolder
+from sandrun.workspace.confinement import ConfinedGit, Confinement
+from sandrun.workspace.git import Git
 from sandrun.workspace.trees import Trees
 
 
@@ -56,37 +80,51 @@ class _Attempt:
         self.events_file: EventsFile | None = None
 
     async def carry_out(self) -> Outcome:
-        # A resume needs git for its checks; a new run has no folder for the guardian's lock until they pass.
-        spawner = self._start_guardian(self.past.claim) if self.past else None
-        stale = await self._check_resume(spawner) if spawner else []
+        spawner = self.held.enter_context(closing(Spawner(self._warn)))
+        if self.past:
+            spawner.hold(self.past.claim.await_earlier_processes())
+        stale = await self._check_resume(spawner) if self.past else []
         self._check_programs()
+        checkout = await self._check_repository(spawner)
         self._open_events_file()
         with self.interrupts.catching(self.request.lifeline):
             claim = self._open_record()
-            run = self._make_run(self.recorder, spawner or self._start_guardian(claim))
+            if not self.past:
+                spawner.hold(claim.await_earlier_processes())
+            run = self._make_run(self.recorder, spawner)
             self._announce(stale)
+            if checkout:
+                self.recorder.emit(CheckoutNoted(checkout=checkout))
             await self._run_to_the_end(run)
         return Outcome(self.plan.folder, self.state, self.interrupts.received)
 
-    def _start_guardian(self, claim: Claim) -> Spawner:
-        return self.held.enter_context(closing(Spawner([claim.await_earlier_processes()], self._warn)))
-
     def _make_run(self, recorder: Recorder, spawner: Spawner) -> Run:
         own_files = [1, 2, *([self.events_file.descriptor] if self.events_file else [])]
-        plan, trees = self.plan, Trees(spawner, own_files)
-        conduct = self.request.conduct
+        plan = self.plan
+        has_sandbox = any(holder.sandbox for _, holder in plan.loaded.holders)
+        confinement = Confinement(spawner, plan.store.home, plan.loaded.files) if has_sandbox else None
+        git = ConfinedGit(spawner, confinement=confinement) if confinement else Git(spawner)
         return Run(
-            plan.loaded,
-            plan.inputs,
-            plan.attempt,
-            conduct,
-            recorder,
-            spawner,
-            trees,
-            self.history,
-            self.ledger,
-            run_node,
+            loaded=plan.loaded,
+            inputs=plan.inputs,
+            attempt=plan.attempt,
+            conduct=self.request.conduct,
+            recorder=recorder,
+            spawner=spawner,
+            git=git,
+            trees=Trees(git, own_files),
+            confinement=confinement,
+            worktrees=self.state.worktrees,
+            history=self.history,
+            ledger=self.ledger,
+            run_node=run_node,
         )
+
+    async def _check_repository(self, spawner: Spawner) -> Checkout | None:
+        try:
+            return await check_start(Git(spawner, env=self.plan.env), self.plan.loaded, self.state.worktrees.checkouts)
+        except GitError as error:
+            raise RepositoryError(error.info.message) from None
 
     def _warn(self, message: str) -> None:
         self.recorder.emit(Notice(message=message))
@@ -169,7 +207,10 @@ class _Attempt:
     async def _run_workflow(self, run: Run) -> Any:
         scope = Scope(ChainMap(), Lane(run.note_failure), run.directory, self.plan.env, Parent(None))
         try:
-            output = await run_blocks(run, None, run.loaded.workflow, scope)
+            workflow, scope = run.loaded.workflow, with_sandbox(run, None, scope)
+            visit = Visit(run, None, workflow.worktree, scope).inside() if workflow.worktree else nullcontext(scope)
+            async with visit as scope:
+                output = await run_blocks(run, None, workflow, scope)
             return None if output is NO_OUTPUT else run.recorder.keep(output, "output")
         except Exception as error:
             run.note_failure(as_failure(error))

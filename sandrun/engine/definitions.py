@@ -16,7 +16,7 @@ from sandrun.workflow.templates import Read
 # These steer whether and for how long a node runs. A result that it has already given holds without them.
 _STEERING = {
     *("needs", "when", "for_each", "max_parallel", "on_error", "repeat", "always_run", "idempotent", "description"),
-    *("timeout", "idle_timeout", "completion_timeout", "stall_timeout"),
+    *("timeout", "idle_timeout", "completion_timeout", "stall_timeout", "worktree", "sandbox"),
 }
 _BLOCKS = {"nodes", "finally_", "branch"}
 
@@ -61,6 +61,8 @@ class Definitions:
 
 
 def _as_data(value: Any, left_out: set[str]) -> Any:
+    if isinstance(value, list):
+        return [_as_data(item, set()) for item in value]
     if not isinstance(value, BaseModel):
         return value
     # Unset keys are left out, so that a later release's new keys do not make old records look edited.

@@ -15,6 +15,7 @@ from sandrun.nodes.agent import EarlierSession
 from sandrun.nodes.step import Setting
 from sandrun.nodes.urls import shown
 from sandrun.text import as_text
+from sandrun.workflow.fields import Section
 from sandrun.workflow.models import AgentNode, GroupNode
 from sandrun.workflow.outline import SECTIONS, Place, in_order
 from sandrun.workflow.templates import Renderer
@@ -61,10 +62,16 @@ def plan_run(preparation: Preparation) -> list[PlannedNode]:
     return [planned for place in places for planned in _plan(preparation, place, preparation.env, Path.cwd())]
 
 
+def _settings_of(section: Section) -> str:
+    return as_text(section.model_dump(by_alias=True, exclude_defaults=True) or True)
+
+
 def _plan(
     preparation: Preparation, place: Place, outer_env: Mapping[str, str], outer_cwd: Path
 ) -> Iterator[PlannedNode]:
     node, loaded = place.node, preparation.loaded
+    sandbox = place.sandbox_within(loaded.workflow)
+    worktree = node.worktree or (None if place.parent else loaded.workflow.worktree)
 
     def renderer(env: Mapping[str, str]) -> Renderer:
         return _PartialRenderer(loaded.templates, preparation.names(dict(env)))
@@ -78,6 +85,8 @@ def _plan(
         "for_each": None if node.for_each is None else as_text(node.for_each),
         "repeat": node.repeat and f"at most {node.repeat.max}, until {node.repeat.until or 'the completion signal'}",
         "on_error": node.strategy or ("branch, then stop" if node.rescue else None),
+        "worktree": worktree and ("" if node.worktree else "the workflow's: ") + _settings_of(worktree),
+        "sandbox": sandbox and _settings_of(sandbox),
         "cwd": str(cwd) if node.cwd else None,
         "env": {name: shown(value) for name, value in own_env.items()},
     }

@@ -11,11 +11,11 @@ from typing import Any
 from sandrun.engine.results import NO_OUTPUT
 from sandrun.engine.scope import Scope
 from sandrun.engine.unit import Unit
-from sandrun.errors import ExpectationError, Failure, OutputError, TemplateError
+from sandrun.errors import ExpectationError, Failure, GitError, OutputError, TemplateError
 from sandrun.events import Notice, TreeNoted, TreeState, lasting
 from sandrun.process.shield import outlast_cancellation
 from sandrun.workflow.models import AgentNode, RunNode, ValueNode
-from sandrun.workspace.trees import GitError, repository_of
+from sandrun.workspace.git import repository_of
 
 
 class Execution:

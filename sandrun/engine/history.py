@@ -104,7 +104,7 @@ class History:
         while parent := self._parents.get(key):
             yield (key := parent)
 
-    def inside(self, key: str) -> list[str]:
+    def inside(self, key: str | None) -> list[str]:
         return [each for child in self._children[key] for each in (child, *self.inside(child))]
 
     def _discard(self, keys: Iterable[str]) -> None:

@@ -7,16 +7,20 @@ from contextlib import asynccontextmanager, nullcontext
 
 from sandrun.engine.execution import Execution
 from sandrun.engine.run import Run
+from sandrun.engine.sandboxing import sandbox_for
 from sandrun.engine.scope import Scope
 from sandrun.engine.unit import Unit
-from sandrun.errors import AgentError, Failure, NotIdempotentError
+from sandrun.errors import AgentError, CommandError, Failure, NotIdempotentError
 from sandrun.events import Usage
 from sandrun.nodes.actions import prepare
 from sandrun.nodes.agent import EarlierSession
 from sandrun.nodes.step import Setting, Step
 from sandrun.nodes.urls import shown
 from sandrun.workflow.checks import continues_last_round
-from sandrun.workflow.models import AgentNode, FailNode, ValueNode
+from sandrun.workflow.models import AgentNode, FailNode, RunNode, ValueNode
+from sandrun.workspace.git import without_repository
+
+_SANDBOX_HINT = "it ran in a sandbox, which shows only `sandbox.mounts` and `env`, and commits only in a `worktree`"
 
 
 class WouldRun(Failure):
@@ -39,13 +43,11 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
         if isinstance(node, AgentNode):
             run.ledger.require_room(run.loaded.workflow.budget)
         execution = Execution(unit, scope)
-        cwd, declared = execution.scope.cwd, execution.scope.env
-        artifacts = recorder.folder.artifacts
-        env = {**os.environ, **declared, "SANDRUN_ARTIFACTS": str(artifacts)}
-        setting = Setting(execution.render, cwd, env, artifacts, recorder.folder.path / folder)
+        setting = await _setting(unit, execution, folder)
         action = prepare(node, setting, run.loaded.workflow.providers, _earlier_session(unit, scope))
-        shown_env = {name: shown(value) for name, value in declared.items()}
-        recorder.write_given(folder, {**action.given, "cwd": str(cwd), "env": shown_env})
+        shown_env = {name: shown(value) for name, value in execution.scope.env.items()}
+        sandbox = setting.sandbox and setting.sandbox.describe()
+        recorder.write_given(folder, {**action.given, "cwd": str(setting.cwd), "env": shown_env, "sandbox": sandbox})
         step = Step(
             identity=unit.identity,
             fingerprint=unit.fingerprint(whole=False),
@@ -61,10 +63,24 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
             try:
                 step.require_record()
                 execution.output = await action.perform(step)
+            except CommandError as error:
+                error.note(hint=setting.sandbox and _SANDBOX_HINT)
+                raise
             finally:
                 unit.has_acted = step.has_acted
             if recorder.failure:
                 raise recorder.failure  # Its logs are not whole, so it must not pass for a success.
+
+
+async def _setting(unit: Unit, execution: Execution, folder: str) -> Setting:
+    run_folder, scope = unit.run.recorder.folder, execution.scope
+    declared = {**scope.env, "SANDRUN_ARTIFACTS": str(run_folder.artifacts)}
+    inherited = without_repository(os.environ) if scope.worktree else os.environ
+    sandbox = await sandbox_for(unit.run, scope) if isinstance(unit.place.node, AgentNode | RunNode) else None
+    if sandbox:
+        run_folder.make_private(run_folder.sessions)
+    env, logs = {**inherited, **declared}, run_folder.path / folder
+    return Setting(execution.render, scope.cwd, env, run_folder.artifacts, logs, sandbox, declared, run_folder.sessions)
 
 
 @asynccontextmanager

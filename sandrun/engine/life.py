@@ -1,4 +1,4 @@
-"""One node's life, from the outside in: condition, items, strategy, rounds, and one execution."""
+"""One node's life, from the outside in: condition, items, strategy, worktree, sandbox, rounds, and one execution."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -9,9 +9,11 @@ from sandrun.engine.leaf import run_leaf
 from sandrun.engine.repeat import run_rounds
 from sandrun.engine.results import Result
 from sandrun.engine.run import Run
+from sandrun.engine.sandboxing import with_sandbox
 from sandrun.engine.scope import Scope
 from sandrun.engine.strategies import apply_strategy
 from sandrun.engine.unit import Unit
+from sandrun.engine.worktree import run_in_worktree
 from sandrun.errors import Failure
 from sandrun.workflow.models import GroupNode
 from sandrun.workflow.outline import Place
@@ -20,7 +22,7 @@ from sandrun.workflow.outline import Place
 async def run_node(run: Run, place: Place, scope: Scope) -> Result:
     node = place.node
     scope = replace(scope, always_run=scope.always_run or node.always_run)
-    one_item_kind = "repeat" if node.repeat else node.kind
+    one_item_kind = "worktree" if node.worktree else "repeat" if node.repeat else node.kind
     unit = Unit(run, place, scope, "node", one_item_kind if node.for_each is None else "for_each")
     try:
         wanted = node.when is None or run.renderer(place, scope).condition(node.when, "when")
@@ -38,9 +40,14 @@ async def _run_guarded(unit: Unit) -> None:
     node = unit.place.node
     scope = replace(unit.scope, lane=unit.scope.lane.catching()) if node.strategy else unit.scope
     try:
-        await (run_rounds(unit, scope, _run_once) if node.repeat else _run_once(unit, scope))
+        scope = with_sandbox(unit.run, unit.place, scope)
+        await (run_in_worktree(unit, scope, _run_work) if node.worktree else _run_work(unit, scope))
     except Failure as failure:
         await apply_strategy(unit, unit.fail(failure))
+
+
+async def _run_work(unit: Unit, scope: Scope) -> None:
+    await (run_rounds(unit, scope, _run_once) if unit.place.node.repeat else _run_once(unit, scope))
 
 
 async def _run_once(unit: Unit, scope: Scope) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sandrun.errors import Problem, UsageError
 from sandrun.nodes.agent import provider_named
-from sandrun.providers.registry import BUILT_IN, FORMATS
+from sandrun.providers.registry import BUILT_IN, CLIS, FORMATS
 from sandrun.text import suggest
 from sandrun.workflow.document import Location
 from sandrun.workflow.load import LoadedWorkflow, load_workflow
@@ -18,6 +18,8 @@ from sandrun.workflow.outline import Place
 from sandrun.workflow.settings import Overrides
 from sandrun.workflow.slots import node_slots, workflow_slots
 from sandrun.workflow.templates import is_template
+from sandrun.workspace.branches import why_no_branch_name
+from sandrun.workspace.confinement import BACKENDS
 
 _SHELLS = ("sh", "bash", "zsh", "dash")
 
@@ -30,6 +32,10 @@ def load_checked(file: Path, flags: Overrides) -> LoadedWorkflow:
             raise UsageError(f"--agent: there is no provider `{flags.agent}`; {suggest(flags.agent, known)}")
         for location, message in _provider_faults(loaded, known):
             loaded.document.report(location, message)
+        for location, holder in loaded.holders:
+            branch = holder.worktree and holder.worktree.branch
+            if branch and not is_template(branch) and (fault := why_no_branch_name(branch)):
+                loaded.document.report((*location, "worktree", "branch"), fault)
 
     return load_workflow(file, flags, check_providers)
 
@@ -87,7 +93,23 @@ def missing_programs(loaded: LoadedWorkflow, env: Mapping[str, str], is_done: Ca
         else:
             fault = "is not an executable file" if os.sep in program else "is not on PATH"
             missing[program] = loaded.document.problem(place.location, f"{program} {fault}; {fix}")
-    return list(missing.values())
+    return [*missing.values(), *_missing_for_isolation(loaded)]
+
+
+def _missing_for_isolation(loaded: LoadedWorkflow) -> list[Problem]:
+    """Needed even by a node that may be skipped: with any sandbox, sandrun's own git calls run in one."""
+    wanted: dict[str, tuple[Location, str]] = {}
+    for location, holder in loaded.holders:
+        if holder.sandbox:
+            backend = BACKENDS[holder.sandbox.type]
+            wanted.setdefault(backend.program, ((*location, "sandbox"), backend.install))
+        if holder.worktree:
+            wanted.setdefault("git", ((*location, "worktree"), "install it"))
+    return [
+        loaded.document.problem(location, f"{program} is not on PATH; {fix}")
+        for program, (location, fix) in wanted.items()
+        if not shutil.which(program)
+    ]
 
 
 def _is_sure_to_need(place: Place, program: str) -> bool:
@@ -126,12 +148,16 @@ def risky_habits(loaded: LoadedWorkflow) -> Iterator[Problem]:
         if isinstance(node, AgentNode) and node.agent in loaded.workflow.providers and node.permissions == "read-only":
             message = f"only {node.agent}'s own command can enforce `read-only`; it is told in $SANDRUN_PERMISSIONS"
             yield loaded.document.problem(place.location, message)
+        sandbox = place.sandbox_within(loaded.workflow)
+        if isinstance(node, AgentNode) and node.agent in CLIS and sandbox and not sandbox.network:
+            yield loaded.document.problem(place.location, f"with `network: false`, {node.agent} cannot reach its model")
         runs_items_at_once = node.for_each is not None and loaded.workflow.max_parallel > 1 and not node.max_parallel
-        if runs_items_at_once and not node.cwd and any(map(_edits_in_place, place.walk())):
-            message = "its items' agents may edit one tree at once; set `max_parallel: 1` or make them read-only"
+        if runs_items_at_once and any(_edits_in_place(each, place) for each in place.walk()):
+            message = "its items' agents may edit one tree at once; add `worktree` or `max_parallel: 1`"
             yield loaded.document.problem((*place.location, "for_each"), message)
 
 
-def _edits_in_place(place: Place) -> bool:
-    node = place.node
-    return isinstance(node, AgentNode) and node.agent != "echo" and node.permissions != "read-only" and not node.cwd
+def _edits_in_place(place: Place, fan_out: Place) -> bool:
+    node, between = place.node, place.lineage[len(fan_out.lineage) - 1 :]
+    has_own_tree = any(each.node.cwd or each.node.worktree for each in between)
+    return isinstance(node, AgentNode) and node.agent != "echo" and node.permissions != "read-only" and not has_own_tree

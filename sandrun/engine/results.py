@@ -62,8 +62,8 @@ def node_view(node_id: str, result: Result, load: Callable[[Any], Any]) -> Names
         entries |= {"item": result.item, "index": result.index}
     if result.output is not NO_OUTPUT:
         entries["output"] = Lazy(partial(load, result.output))
-    for name, value in (("stdout", facts.stdout), ("stderr", facts.stderr), ("exit_code", facts.exit_code)):
-        if value is not None:
+    for name in ("stdout", "stderr", "exit_code", "branch", "commits"):
+        if (value := getattr(facts, name)) is not None:
             entries[name] = Lazy(partial(load, value))
     if (items := result.items) is not None:
         entries["results"] = Lazy(lambda: [node_view(f"{node_id}[{each.index}]", each, load) for each in items])
@@ -74,6 +74,6 @@ def node_view(node_id: str, result: Result, load: Callable[[Any], Any]) -> Names
             return f"`{node_id}` {_WHY_NOTHING[result.status]}, so it has no `{name}`; check {check} first"
         if name == "output":
             return f"the last node of `{node_id}` failed, so it has no `output`; check that node's `success` first"
-        return f"`{node_id}` has no `{name}`"
+        return f"`{node_id}` has no `{name}`{'; each of its `results` has one' if result.items else ''}"
 
     return Namespace(entries, explain_missing)

@@ -1,20 +1,18 @@
 """Before another attempt: which recorded work no longer holds, and whether the attempt is allowed."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
-from sandrun.engine.history import History, Record
+from sandrun.engine.lost_work import lost_edits, lost_set_up
 from sandrun.engine.run import Run
 from sandrun.errors import NotIdempotentError, ResumeError, UsageError
-from sandrun.events import Event, FileChange, NodeFinished, WorkDiscarded
-from sandrun.text import suggest
+from sandrun.events import Event, NodeFinished, WorkDiscarded
+from sandrun.text import some, suggest
 from sandrun.workflow.models import ValueNode
 from sandrun.workflow.outline import Place
-from sandrun.workspace.trees import GitError
 
 
 async def find_stale_work(run: Run, from_node: str | None) -> list[WorkDiscarded]:
-    found = [*await _lost_edits(run), *_failures_worth_another_try(run)]
+    found = [*await lost_edits(run), *lost_set_up(run), *_failures_worth_another_try(run)]
     if from_node is not None:
         found.append(_from_node(run, from_node))
     return found
@@ -27,50 +25,6 @@ def _from_node(run: Run, node_id: str) -> WorkDiscarded:
     again = {place.id for place in places.values() if start in place.lineage or place.follows(start)}
     keys = [key for key, record in run.history.records.items() if record.event.node in again]
     return WorkDiscarded(keys=keys, message=f"{node_id} and all that follows it run again, as --from asks")
-
-
-async def _lost_edits(run: Run) -> list[WorkDiscarded]:
-    edits: dict[str, dict[str, list[tuple[FileChange, Record]]]] = defaultdict(lambda: defaultdict(list))
-    for record in sorted(run.history.records.values(), key=lambda record: record.order):
-        if record.event.kind not in ("agent", "run") or not record.event.changes:
-            continue
-        stands = _stands(record, run.history)
-        for change in record.event.changes:
-            if stands or change.before == change.after:
-                edits[change.repository][change.path].append((change, record))
-    lost: dict[str, NodeFinished] = {}
-    files = []
-    for repository, by_path in edits.items():
-        try:
-            now = await run.trees.contents(repository, by_path)
-        except GitError as error:
-            raise ResumeError(f"it cannot be checked that the run's edits are still there: {error}") from None
-        for path, changes in by_path.items():
-            if path in now and (undone := _undone(changes, now[path])):
-                lost |= {record.event.key: record.event for record in undone}
-                files.append(path)
-    if not lost:
-        return []
-    nodes = _some(list(dict.fromkeys(event.path for event in lost.values())))
-    message = f"this run's changes to {_some(files)} are no longer in the tree, so these run again: {nodes}"
-    return [WorkDiscarded(keys=list(lost), message=message)]
-
-
-def _stands(record: Record, history: History) -> bool:
-    """Whether the next attempt would reuse it. Clean-up counts only with the group that it belongs to."""
-    around = [history.records.get(key) for key in history.around(record.event.key)]
-    if any(outer and outer.is_settled for outer in around):
-        return True
-    return record.is_settled and all(each.event.section != "finally" for each in (record, *around) if each)
-
-
-def _undone(changes: list[tuple[FileChange, Record]], now: str | None) -> list[Record]:
-    """Content that the file had earlier means lost work. Content that it never had is the user's own edit."""
-    kept = max((count for count, (change, _) in enumerate(changes, 1) if change.after == now), default=0)
-    later = changes[kept:]
-    if kept or any(now in (change.before, change.committed) for change, _ in later):
-        return [record for _, record in later]
-    return []
 
 
 def _failures_worth_another_try(run: Run) -> Iterator[WorkDiscarded]:
@@ -98,7 +52,7 @@ def _failures_worth_another_try(run: Run) -> Iterator[WorkDiscarded]:
                 again.append(event)
     if again:
         reader = culprit.path if culprit else "the output"
-        message = f"{reader} reads these handled failures, so they run again: {_some([each.path for each in again])}"
+        message = f"{reader} reads these handled failures, so they run again: {some([each.path for each in again])}"
         yield WorkDiscarded(keys=[event.key for event in again], message=message)
 
 
@@ -144,7 +98,7 @@ class SecondActs:
 
     def refuse(self, afresh: str) -> None:
         if self._at_risk:
-            nodes = _some([act.path for act in self._at_risk.values()])
+            nodes = some([act.path for act in self._at_risk.values()])
             raise ResumeError(
                 f"another attempt would repeat {nodes}, which may have acted already and is not idempotent; "
                 f"check what it did, then pass --force to repeat it, or {afresh}"
@@ -162,7 +116,3 @@ def _is_reaction(place: Place) -> bool:
 
 def _is_in_stop_branch(place: Place) -> bool:
     return place.section == "branch" and place.parent is not None and place.parent.node.strategy is None
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")

@@ -87,14 +87,24 @@ def _may_reuse(record: Record, run: Run, place: Place, scope: Scope, role: Role,
     must_run = scope.always_run or (role != "round" and run.definitions.has_always_run(place))
     if must_run and not run.is_rehearsal:
         return False
-    return event.fingerprint == fingerprint(run, place, scope, whole=not succeeded)
+    return event.fingerprint == fingerprint(run, place, scope, whole=rests_on_whole(event.status, kind))
+
+
+def rests_on_whole(status: str, kind: str) -> bool:
+    """Whether an ending depends on the keys that only steer a node, such as its clocks and `worktree`."""
+    return status != "succeeded" or kind == "worktree"
 
 
 def _rebuild(run: Run, record: Record, events: list[NodeFinished], visible: dict[str, Result]) -> Result:
     """Adds the events innermost first, and to `visible` the results that later nodes may read by id."""
     rounds = [child for child in record.children if child.event.role == "round"]
     children = [
-        _rebuild(run, child, events, visible if child.event.role == "node" or (rounds and child is rounds[-1]) else {})
+        _rebuild(
+            run,
+            child,
+            events,
+            visible if child.event.role in ("node", "work") or (rounds and child is rounds[-1]) else {},
+        )
         for child in record.children
     ]
     unmask = run.recorder.masker.unmask
@@ -106,7 +116,7 @@ def _rebuild(run: Run, record: Record, events: list[NodeFinished], visible: dict
         status=event.status,
         handled=event.handled,
         failure=Failure.recorded(error) if error else None,
-        facts=Facts(event.stdout, event.stderr, event.exit_code, event.completed, event.session_id),
+        facts=Facts(**{name: getattr(event, name) for name in vars(Facts())}),
         changes=event.changes,
         items=sorted(children, key=lambda item: item.index or 0) if event.kind == "for_each" else None,
         index=event.index,

@@ -17,10 +17,13 @@ from sandrun.engine.scope import Scope
 from sandrun.errors import ErrorInfo, Failure
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
+from sandrun.records.worktrees import WorktreeRecords
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.outline import Place
 from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Lazy, Namespace
+from sandrun.workspace.confinement import Confinement
+from sandrun.workspace.git import Git
 from sandrun.workspace.trees import Trees
 
 
@@ -42,7 +45,11 @@ class Run:
     conduct: Conduct
     recorder: Recorder
     spawner: Spawner
+    git: Git
     trees: Trees
+    confinement: Confinement | None
+    """None if the workflow has no sandbox anywhere."""
+    worktrees: WorktreeRecords
     history: History
     ledger: Ledger
     run_node: Callable[["Run", Place, Scope], Awaitable[Result]]
@@ -54,6 +61,9 @@ class Run:
     skips_cleanup: bool = False
     cleanups: set[asyncio.Task[None]] = field(default_factory=set)
     unwatchable_trees: set[str] = field(default_factory=set)
+    repository_checks: set[tuple[str, str]] = field(default_factory=set)
+    branch_users: dict[tuple[str, str, Place | None], tuple[str, str | None]] = field(default_factory=dict)
+    """For each branch and node, the first item that took it, and its path."""
 
     def __post_init__(self) -> None:
         self.directory = Path.cwd()
@@ -63,12 +73,19 @@ class Run:
     def note_failure(self, failure: Failure) -> None:
         self.first_failure = self.first_failure or failure
 
+    def forget_tree(self, folder: str) -> None:
+        self.trees.forget(folder)
+        if self.confinement:
+            self.confinement.forget(Path(folder))
+
     def names(self, place: Place | None, scope: Scope) -> dict[str, Any]:
         """What the templates of `place`, or of the workflow itself, can read."""
         names = outer_names(
             self.inputs, scope.env, self.recorder.folder.id, self.attempt, self.recorder.folder.artifacts
         )
         names["run"]["error"] = error_view(scope.run_error)
+        if worktree := scope.worktree:
+            names["worktree"] = {"path": worktree.folder, "branch": worktree.branch, "base": worktree.base}
         nodes = self.views(self.definitions.nodes_read(place), scope.results)
         return {**names, **scope.loop_names, "nodes": nodes}
 

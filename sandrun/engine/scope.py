@@ -10,7 +10,8 @@ from typing import Any
 from sandrun.engine.lanes import Lane, Stopwatch
 from sandrun.engine.results import Result
 from sandrun.errors import ErrorInfo
-from sandrun.events import Section
+from sandrun.events import Section, Worktree
+from sandrun.workspace.sandbox import Sandbox
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Scope:
     """What the workflow has declared so far, over the runner's own environment."""
     parent: Parent
     section: Section = "nodes"
+    worktree: Worktree | None = None
+    sandbox: Sandbox | None = None
+    """As declared. Each command adds its working folder and what else it needs."""
     basis: str = ""
     """Stands for all the work that came before: it changes when any of that runs again."""
     loop_names: Mapping[str, Any] = field(default_factory=dict)

@@ -83,6 +83,7 @@ class Unit:
         failure = as_failure(error)
         has_logs = self.folder and self.result.facts.stdout and not failure.info.node
         log = str(self.run.recorder.folder.path / str(self.folder)) if has_logs else None
+        failure.note(worktree=self.scope.worktree and self.scope.worktree.folder)
         failure.note(node=self.path, source=self.run.loaded.source_of(self.place), log=log)
         self.result.status, self.result.failure = "failed", failure
         self.result.handled, self.result.output = None, NO_OUTPUT
@@ -94,7 +95,7 @@ class Unit:
         if result.status == "pending":
             return
         inner = self.as_parent.results("nodes", "finally", "branch")
-        ran_itself = self.kind not in (*LOOP_KINDS, "group") and result.status != "skipped"
+        ran_itself = self.kind not in (*LOOP_KINDS, "group", "worktree") and result.status != "skipped"
         result.reused = result.status == "succeeded" and any(each.reused for each in inner)
         result.reused &= all(each.reused or each.status == "skipped" for each in inner)
         result.stamp = self._stamp(ran_itself or (result.failure is not None and self.kind != "for_each"))
@@ -121,7 +122,7 @@ class Unit:
                 index=result.index,
                 item=result.item,
                 changes=result.changes,
-                fingerprint=self.fingerprint(whole=result.status != "succeeded"),
+                fingerprint=self.fingerprint(whole=reuse.rests_on_whole(result.status, self.kind)),
                 stamp=result.stamp,
             )
         )

@@ -10,6 +10,7 @@ from sandrun.durations import format_duration
 from sandrun.errors import AgentError, TemplateError
 from sandrun.events import Usage
 from sandrun.nodes.agent_watcher import AgentWatcher
+from sandrun.nodes.enclosing import in_sandbox
 from sandrun.nodes.step import Action, Setting, Step, last_line, limit, timeout_error
 from sandrun.process.clocks import Clocks
 from sandrun.process.spawn import Command, Ending, ProcessError
@@ -20,6 +21,7 @@ from sandrun.providers.verdict import STDOUT_LINES, Printed, agent_error, find_f
 from sandrun.records.recorder import Log
 from sandrun.text import to_bytes
 from sandrun.workflow.models import AgentNode, DeclaredProvider
+from sandrun.workspace.programs import with_program
 
 _STDOUT_BYTES = 256 * 1024
 
@@ -39,6 +41,8 @@ def provider_named(name: str, declared: Mapping[str, DeclaredProvider], render: 
 def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: EarlierSession | None) -> Action:
     assert node.permissions
     prompt = _final_prompt(node, setting, provider)
+    if setting.sandbox:
+        setting = in_sandbox(setting, provider)
     call = Call(
         model=node.model and setting.render.text(node.model, "model"),
         permissions=node.permissions,
@@ -51,6 +55,9 @@ def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: Earl
     )
     launch = provider.launch(call)
     command = Command(launch.argv, setting.cwd, {**setting.env, **launch.env}, to_bytes(prompt))
+    if setting.sandbox:
+        sandbox, command = with_program(setting.sandbox, command)
+        command = sandbox.wrap(command)
     transcript = Transcript(prompt, node.completion_signal, earlier.total if earlier else Usage())
     invocation = _Invocation(node, provider, call.resume, launch, command, transcript)
     return Action({"argv": launch.argv, "prompt": prompt}, invocation.perform)
@@ -75,13 +82,15 @@ def _resume(node: AgentNode, provider: Provider, session_id: str, setting: Setti
     resume = Resume("fork" if node.session.fork else "continue", session_id)
     if resume.mode == "fork" and provider.session_files:
         folder, pattern = provider.session_files(setting.env, session_id)
+        on_host = setting.sandbox.on_host(folder) if setting.sandbox else folder
         # A continued session may have several files, of which the largest holds the conversation.
-        return replace(resume, file=max(folder.glob(pattern), key=_size, default=folder / pattern))
+        file = max(on_host.glob(pattern), key=_size, default=on_host / pattern)
+        return replace(resume, file=folder / file.relative_to(on_host))
     return resume
 
 
 def _size(file: Path) -> int:
-    return file.stat().st_size
+    return file.lstat().st_size
 
 
 @dataclass(frozen=True)
@@ -119,7 +128,7 @@ class _Invocation:
         data = b""
         if file := self.launch.usage_file:
             with suppress(OSError):
-                data = file.read_bytes()
+                data = file.read_bytes() if file.is_file() and not file.is_symlink() else b""
                 file.unlink()
         return data
 

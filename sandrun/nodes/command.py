@@ -1,5 +1,6 @@
 """A `run` node: a bash script or an argv."""
 
+from dataclasses import replace
 from functools import partial
 
 from sandrun.errors import CommandError
@@ -23,7 +24,10 @@ def prepare(node: RunNode, setting: Setting) -> Action:
         argv = [setting.render.text(item, "run") for item in node.run]
     stdin = None if node.stdin is None else setting.render.text(node.stdin, "stdin")
     command = Command(argv, setting.cwd, setting.env, to_bytes(stdin or ""))
-    return Action({"argv": argv, "stdin": stdin}, partial(_perform, node, command))
+    if sandbox := setting.sandbox:
+        command = sandbox.wrap(replace(command, env={**sandbox.variables, **setting.declared}))
+    who = "the script" if isinstance(node.run, str) else argv[0]
+    return Action({"argv": argv, "stdin": stdin}, partial(_perform, node, who, command))
 
 
 class _Logger(Watcher):
@@ -40,8 +44,7 @@ class _Logger(Watcher):
         self.latest.write(chunk)
 
 
-async def _perform(node: RunNode, command: Command, step: Step) -> Stored:
-    who = "the script" if isinstance(node.run, str) else command.argv[0]
+async def _perform(node: RunNode, who: str, command: Command, step: Step) -> Stored:
     step.note_acting()
     with step.logs(live=True) as (stdout, stderr):
         logger = _Logger(stdout, stderr)

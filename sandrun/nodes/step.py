@@ -15,6 +15,7 @@ from sandrun.process.clocks import Clock
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Log, Recorder
 from sandrun.workflow.templates import Renderer
+from sandrun.workspace.sandbox import Sandbox
 
 LAST_SEEN_CHARACTERS = 300
 
@@ -28,6 +29,10 @@ class Setting:
     env: Mapping[str, str]
     artifacts: Path
     folder: Path
+    sandbox: Sandbox | None = None
+    declared: Mapping[str, str] = field(default_factory=dict)
+    """The part of `env` that a sandbox lets in."""
+    sessions: Path = Path()
 
 
 @dataclass
@@ -39,6 +44,8 @@ class Facts:
     exit_code: int | None = None
     completed: bool = False
     session_id: str | None = None
+    branch: str | None = None
+    commits: tuple[str, ...] | None = None
 
 
 @dataclass

@@ -4,8 +4,8 @@ For each command it forks a keeper. On Linux the keeper is a subreaper, so whate
 below it, whichever session it moves to. The keeper ends that tree when the command exits, when the runner
 asks, or when the runner's end of its socket closes, which the kernel does however the runner dies.
 
-Runner to guardian: one byte with four descriptors (control socket, stdin, stdout, stderr).
-Runner to keeper: a JSON line with `argv`, `cwd` and `env`; later END or KILL.
+Runner to guardian: one byte with four descriptors (control socket, stdin, stdout, stderr); or HOLD with one.
+Runner to keeper: a JSON line with `argv`, `cwd`, `env` and `finish`; later END or KILL.
 Keeper to runner: JSON lines with `errno`, `exit_code` or `survivors`. It closes when the tree is gone.
 
 It runs as a script and imports nothing of sandrun, so that it starts and forks quickly.
@@ -27,7 +27,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import psutil
 
-END, KILL = b"e", b"k"
+END, KILL, HOLD = b"e", b"k", b"h"
 GRACE_SECONDS = 3.0
 KILL_SECONDS = 5.0
 """How long to keep at a process that SIGKILL does not end, such as one that became another user."""
@@ -90,6 +90,7 @@ class Keeper:
         self.command: subprocess.Popen[bytes] | None = None
         self.ending = False
         self.hurry = False
+        self.seconds_to_finish = 0.0
         self.seen: set[psutil.Process] = set()
 
     def keep(self, streams: list[int]) -> None:
@@ -97,6 +98,9 @@ class Keeper:
             self.start(streams)
             while self.command and not self.ending:
                 self.wait(None)
+            deadline = time.monotonic() + self.seconds_to_finish
+            while self.seconds_to_finish and (left := deadline - time.monotonic()) > 0:
+                self.wait(left)
         finally:
             self.end_tree()
 
@@ -118,6 +122,7 @@ class Keeper:
                 stderr=stderr,
                 start_new_session=True,
             )
+            self.seconds_to_finish = request["finish"]
         except OSError as error:
             self.tell(errno=error.errno)
         for stream in streams:
@@ -137,13 +142,15 @@ class Keeper:
                 orders = self.control.recv(4096)
             self.ending = True
             self.hurry |= KILL in orders
-            if not orders:
+            if orders:
+                self.seconds_to_finish = 0
+            else:
                 self.watched = [self.signals]
         reap(self.note_exit)
 
     def note_exit(self, pid: int, exit_code: int) -> None:
         if self.command and pid == self.command.pid:
-            self.ending = True
+            self.ending, self.seconds_to_finish = True, 0
             self.tell(exit_code=exit_code)
 
     def members(self) -> list["psutil.Process"]:
@@ -210,6 +217,8 @@ class Guardian:
     def accept(self) -> bool:
         """Fork a keeper for the next request. False once the runner is gone."""
         message, descriptors, _, _ = socket.recv_fds(self.requests, 1, 4)
+        if message == HOLD:
+            return True
         with suppress(OSError):
             if message:
                 self.keepers.add(os.fork() or self.become_keeper(descriptors))

@@ -30,6 +30,8 @@ class Command:
     cwd: Path
     env: Mapping[str, str]
     stdin: bytes = b""
+    seconds_to_finish: float = 0
+    """For a command that does harm if cut short: how long it may go on after the runner's death."""
 
 
 class ProcessError(Exception):
@@ -50,8 +52,7 @@ class Watcher:
 class Spawner:
     """The runner's side of the guardian."""
 
-    def __init__(self, held: Sequence[int], warn: Callable[[str], None]) -> None:
-        """The `held` descriptors stay open until every command's tree is gone, however the runner ends."""
+    def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self._keepers: set[socket.socket] = set()
         self._hurry = False
@@ -62,13 +63,17 @@ class Spawner:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), *held],
+                pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
         # A command takes several descriptors here. The guardian has started, so commands keep the user's limit.
         with suppress(OSError, ValueError):
             soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 10_240)), hard))
+
+    def hold(self, descriptor: int) -> None:
+        """It stays open until every later command's tree is gone, however the runner ends."""
+        socket.send_fds(self._requests, [guardian.HOLD], [descriptor])
 
     def close(self) -> None:
         self._requests.close()
@@ -96,8 +101,9 @@ class Spawner:
                 await asyncio.get_running_loop().sock_sendall(control, request)
             except OSError as error:
                 raise ProcessError(f"could not be started: {error.strerror}") from None
-            self._keepers.add(control)
-            cleanup.callback(self._keepers.discard, control)
+            if not command.seconds_to_finish:
+                self._keepers.add(control)
+                cleanup.callback(self._keepers.discard, control)
             gone = asyncio.ensure_future(self._listen(control, watch))
             clocks.start(watch.end)
             try:
@@ -183,7 +189,8 @@ def _request(command: Command) -> bytes:
         if "\0" in text:
             raise ProcessError(f"could not be started: {what} holds a NUL character; pass such data through `stdin`")
     argv, variables = list(map(_for_the_system, command.argv)), {n: _for_the_system(v) for n, v in env.items()}
-    return json.dumps({"argv": argv, "cwd": str(command.cwd), "env": variables}).encode() + b"\n"
+    request = {"argv": argv, "cwd": str(command.cwd), "env": variables, "finish": min(command.seconds_to_finish, 3600)}
+    return json.dumps(request).encode() + b"\n"
 
 
 def _for_the_system(text: str) -> str:

@@ -42,6 +42,37 @@ class Launch:
     """A JSON file that the CLI writes as it exits, to be read like one more event."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Belongings:
+    """What a CLI needs of the user's home and environment. A sandbox hides the rest."""
+
+    folder: Path
+    """Its own folder, which it must be able to write to."""
+    sessions: Path
+    settings: tuple[Path, ...]
+    """Read-only, as they can name programs that the CLI would later run outside."""
+    logins: tuple[Path, ...] = ()
+    """Writable, so that a refreshed token is not lost."""
+    variables: tuple[str, ...]
+    """Glob patterns."""
+
+
+MODEL_KEYS = (
+    *(f"{maker}_API_KEY" for maker in ("AI_GATEWAY", "ANTHROPIC", "AZURE_OPENAI", "CEREBRAS", "DEEPSEEK", "FIREWORKS")),
+    *(f"{maker}_API_KEY" for maker in ("GEMINI", "GROQ", "MISTRAL", "OPENAI", "OPENCODE", "OPENROUTER", "XAI", "ZAI")),
+    "ANTHROPIC_OAUTH_TOKEN",
+)
+"""For the CLIs that speak to many makers' models."""
+
+
+def folder_from(env: Mapping[str, str], variable: str, under_home: str) -> Path:
+    return Path(env.get(variable) or Path(env.get("HOME", "/"), under_home)).expanduser().absolute()
+
+
+def within(folder: Path, names: str) -> tuple[Path, ...]:
+    return tuple(folder / name for name in names.split())
+
+
 class Reader:
     """Turns one call's output into stream events. What it does not recognise, it passes over."""
 
@@ -72,6 +103,7 @@ class Provider:
     sessions: tuple[str, ...] = ("continue", "fork")
     session_files: Callable[[Mapping[str, str], str], tuple[Path, str]] | None = None
     """For a CLI that forks from a file: the folder and glob that find a session's file."""
+    belongings: Callable[[Mapping[str, str]], Belongings] | None = None
     escape_value: Callable[[str], str] = lambda value: value
     """Keeps the CLI from acting on an interpolated value."""
     slash_guard: str = ""

@@ -1,12 +1,26 @@
 """Claude Code."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sandrun.events import Usage
 from sandrun.providers import stream
-from sandrun.providers.base import Call, Format, Launch, Provider, Reader, count, http_status, listed, number, texts_in
+from sandrun.providers.base import (
+    Belongings,
+    Call,
+    Format,
+    Launch,
+    Provider,
+    Reader,
+    count,
+    folder_from,
+    http_status,
+    listed,
+    number,
+    texts_in,
+    within,
+)
 
 _MODES = {"read-only": "dontAsk", "edit": "acceptEdits", "full": "bypassPermissions"}
 _DISABLED_TOOL = re.compile(r"No such tool available: (\w+)\. \w+ is disabled[^<]*")
@@ -22,6 +36,18 @@ def launch(call: Call) -> Launch:
     if call.resume:
         argv += [f"--resume={call.resume.session_id}", *(["--fork-session"] if call.resume.mode == "fork" else [])]
     return Launch([*argv, *call.args])
+
+
+def belongings(env: Mapping[str, str]) -> Belongings:
+    folder = folder_from(env, "CLAUDE_CONFIG_DIR", ".claude")
+    account = folder_from(env, "CLAUDE_CONFIG_DIR", "") / ".claude.json"
+    return Belongings(
+        folder=folder,
+        sessions=folder / "projects",
+        settings=(account, *within(folder, "settings.json CLAUDE.md agents commands skills rules plugins hooks")),
+        logins=(folder / ".credentials.json",),
+        variables=("ANTHROPIC_*", "CLAUDE_*", "DISABLE_*"),
+    )
 
 
 class ClaudeReader(Reader):
@@ -118,6 +144,7 @@ PROVIDER = Provider(
     program="claude",
     install="npm install -g @anthropic-ai/claude-code",
     launch=launch,
+    belongings=belongings,
     format=Format(reader=ClaudeReader, reports_cost=True),
     escape_value=lambda value: _MENTION.sub(r"\\@", value),
     slash_guard=" ",

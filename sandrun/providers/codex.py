@@ -1,12 +1,22 @@
 """OpenAI Codex."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sandrun.events import Usage
 from sandrun.providers import stream
-from sandrun.providers.base import Call, Format, Launch, Provider, Reader, count
+from sandrun.providers.base import (
+    Belongings,
+    Call,
+    Format,
+    Launch,
+    Provider,
+    Reader,
+    count,
+    folder_from,
+    within,
+)
 
 _SANDBOXES = {"read-only": "read-only", "edit": "workspace-write", "full": "danger-full-access"}
 _NOT_TOOLS = ("agent_message", "reasoning", "error", "todo_list")
@@ -22,6 +32,17 @@ def launch(call: Call) -> Launch:
     if call.resume:
         argv += ["fork" if call.resume.mode == "fork" else "resume", call.resume.session_id]
     return Launch([*argv, "-"])
+
+
+def belongings(env: Mapping[str, str]) -> Belongings:
+    folder = folder_from(env, "CODEX_HOME", ".codex")
+    return Belongings(
+        folder=folder,
+        sessions=folder / "sessions",
+        settings=within(folder, "config.toml AGENTS.md rules prompts"),
+        logins=(folder / "auth.json",),
+        variables=("OPENAI_*", "CODEX_*"),
+    )
 
 
 class CodexReader(Reader):
@@ -75,5 +96,9 @@ class CodexReader(Reader):
 
 
 PROVIDER = Provider(
-    program="codex", install="npm install -g @openai/codex", launch=launch, format=Format(reader=CodexReader)
+    program="codex",
+    install="npm install -g @openai/codex",
+    launch=launch,
+    belongings=belongings,
+    format=Format(reader=CodexReader),
 )

@@ -1,11 +1,22 @@
 """GitHub Copilot CLI."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sandrun.events import Usage
 from sandrun.providers import stream
-from sandrun.providers.base import Call, Format, Launch, Provider, Reader, count, http_status
+from sandrun.providers.base import (
+    Belongings,
+    Call,
+    Format,
+    Launch,
+    Provider,
+    Reader,
+    count,
+    folder_from,
+    http_status,
+    within,
+)
 
 _PERMISSIONS = {"read-only": "--deny-tool=write", "edit": "--allow-tool=write", "full": "--allow-all"}
 
@@ -19,6 +30,16 @@ def launch(call: Call) -> Launch:
     # Inherited, this variable would turn every mode into `full`.
     env = {"COPILOT_ALLOW_ALL": "false"} if call.permissions != "full" and "COPILOT_ALLOW_ALL" in call.env else {}
     return Launch([*argv, *call.args], env=env, usage_file=usage_file)
+
+
+def belongings(env: Mapping[str, str]) -> Belongings:
+    folder = folder_from(env, "COPILOT_HOME", ".copilot")
+    return Belongings(
+        folder=folder,
+        sessions=folder / "session-state",
+        settings=within(folder, "config.json settings.json mcp-config.json copilot-instructions.md agents skills"),
+        variables=("COPILOT_*", "GH_TOKEN", "GITHUB_TOKEN", "GH_HOST"),
+    )
 
 
 class CopilotReader(Reader):
@@ -78,6 +99,7 @@ PROVIDER = Provider(
     program="copilot",
     install="npm install -g @github/copilot",
     launch=launch,
+    belongings=belongings,
     format=Format(reader=CopilotReader),
     sessions=("continue",),
 )

@@ -8,7 +8,17 @@ from typing import Any
 
 from sandrun.events import Usage
 from sandrun.providers import stream
-from sandrun.providers.base import Call, Format, Launch, Provider, Reader, count
+from sandrun.providers.base import (
+    Belongings,
+    Call,
+    Format,
+    Launch,
+    Provider,
+    Reader,
+    count,
+    folder_from,
+    within,
+)
 
 # By entering and leaving plan mode, the model could grant itself every tool.
 _PLAN_TOOLS = ["enter_plan_mode", "exit_plan_mode"]
@@ -37,7 +47,18 @@ def launch(call: Call) -> Launch:
 
 
 def _settings_folder(env: Mapping[str, str]) -> Path:
-    return Path(env.get("GEMINI_CLI_HOME") or env.get("HOME", ""), ".gemini")
+    return folder_from(env, "GEMINI_CLI_HOME", "") / ".gemini"
+
+
+def belongings(env: Mapping[str, str]) -> Belongings:
+    folder = _settings_folder(env)
+    return Belongings(
+        folder=folder,
+        sessions=folder / "tmp",
+        settings=within(folder, "settings.json trustedFolders.json GEMINI.md .env policies commands extensions"),
+        logins=within(folder, "oauth_creds.json google_accounts.json gemini-credentials.json"),
+        variables=("GEMINI_*", "GOOGLE_API_KEY", "GOOGLE_GEMINI_*", "GOOGLE_GENAI_*", "GOOGLE_CLOUD_*"),
+    )
 
 
 class GeminiReader(Reader):
@@ -94,8 +115,9 @@ PROVIDER = Provider(
     program="gemini",
     install="npm install -g @google/gemini-cli",
     launch=launch,
+    belongings=belongings,
     format=Format(reader=GeminiReader, status_of_exit=_status_of_exit),
-    session_files=lambda env, session: (_settings_folder(env), f"tmp/*/chats/session-*-{session[:8]}.json*"),
+    session_files=lambda env, session: (_settings_folder(env) / "tmp", f"*/chats/session-*-{session[:8]}.json*"),
     escape_value=lambda value: _MENTION.sub(r"\\@", value),
     slash_guard=" ",
 )

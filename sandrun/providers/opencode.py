@@ -2,13 +2,26 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from sandrun.events import Usage
 from sandrun.providers import stream
-from sandrun.providers.base import Call, Format, Launch, Provider, Reader, count, http_status, number
+from sandrun.providers.base import (
+    MODEL_KEYS,
+    Belongings,
+    Call,
+    Format,
+    Launch,
+    Provider,
+    Reader,
+    count,
+    folder_from,
+    http_status,
+    number,
+    within,
+)
 
 _WITHHELD = ("bash", "edit", "write", "patch", "apply_patch", "multiedit")
 _REFUSED = ("The user rejected permission", "The user has specified a rule which prevents")
@@ -38,6 +51,18 @@ def _rules(call: Call) -> dict[str, Any]:
         "external_directory": {**outside, f"{call.artifacts}/*": "allow"},
     }
     return {**{name: rule for name, rule in rules.items() if name not in ours}, **ours}
+
+
+def belongings(env: Mapping[str, str]) -> Belongings:
+    folder = folder_from(env, "XDG_CONFIG_HOME", ".config") / "opencode"
+    data = folder_from(env, "XDG_DATA_HOME", ".local/share") / "opencode"
+    return Belongings(
+        folder=folder,
+        sessions=data,
+        # A login in auth.json may name remote config to load, so that is no more writable than the settings.
+        settings=(data / "auth.json", *within(folder, "opencode.json opencode.jsonc AGENTS.md agents commands skills")),
+        variables=("OPENCODE_*", "XDG_CONFIG_HOME", "XDG_DATA_HOME", *MODEL_KEYS),
+    )
 
 
 class OpencodeReader(Reader):
@@ -119,5 +144,6 @@ PROVIDER = Provider(
     program="opencode",
     install="npm install -g opencode-ai",
     launch=launch,
+    belongings=belongings,
     format=Format(reader=OpencodeReader, reports_cost=True),
 )

@@ -1,12 +1,25 @@
 """The pi coding agent. It exits 0 on every API failure, so only its stream tells."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sandrun.events import Usage
 from sandrun.providers import stream
-from sandrun.providers.base import Call, Format, Launch, Provider, Reader, count, number, texts_in
+from sandrun.providers.base import (
+    MODEL_KEYS,
+    Belongings,
+    Call,
+    Format,
+    Launch,
+    Provider,
+    Reader,
+    count,
+    folder_from,
+    number,
+    texts_in,
+    within,
+)
 
 _TOOLS = {"read-only": "read,grep,find,ls", "edit": "read,grep,find,ls,edit,write"}
 _WITHHELD = ("bash", "edit", "write")
@@ -21,6 +34,17 @@ def launch(call: Call) -> Launch:
     if call.resume:
         argv += ["--fork" if call.resume.mode == "fork" else "--session", call.resume.session_id]
     return Launch([*argv, *call.args])
+
+
+def belongings(env: Mapping[str, str]) -> Belongings:
+    folder = folder_from(env, "PI_CODING_AGENT_DIR", ".pi/agent")
+    return Belongings(
+        folder=folder,
+        sessions=folder / "sessions",
+        # A key in auth.json may be a shell command, so that is no more writable than the settings.
+        settings=within(folder, "auth.json settings.json models.json AGENTS.md extensions skills prompts bin"),
+        variables=("PI_*", *MODEL_KEYS),
+    )
 
 
 class PiReader(Reader):
@@ -74,6 +98,7 @@ PROVIDER = Provider(
     program="pi",
     install="npm install -g @mariozechner/pi-coding-agent",
     launch=launch,
+    belongings=belongings,
     format=Format(reader=PiReader, reports_cost=True),
     # pi trims its prompt, so a space would not do.
     slash_guard="\\",

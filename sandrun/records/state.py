@@ -16,6 +16,7 @@ from sandrun.events import (
     Usage,
     UsageReported,
 )
+from sandrun.records.worktrees import WorktreeRecords
 
 
 @dataclass
@@ -69,6 +70,7 @@ class RunState:
     def __init__(self, created: RunCreated) -> None:
         self.created = created
         self.attempts: list[Attempt] = []
+        self.worktrees = WorktreeRecords()
         self.is_live = False
         self.is_torn = False
 
@@ -81,6 +83,8 @@ class RunState:
         match event:
             case NodeStarted():
                 attempt.execution(event.node, event.path).started = event
+            case NodeFinished(role="work"):
+                pass  # Its node has yet to commit.
             case NodeFinished():
                 attempt.execution(event.node, event.path).finished = event
             case NodeActivity():
@@ -92,6 +96,8 @@ class RunState:
                 attempt.notices.append(event)
             case AttemptFinished():
                 attempt.finished = event
+            case _:
+                self.worktrees.apply(event)
 
     @property
     def status(self) -> RunStatus:

@@ -58,6 +58,20 @@ class RunFolder:
         """Beside the record, not in it: nodes write there, and what they write is not masked."""
         return self.path.parent.parent / "artifacts" / self.id
 
+    @property
+    def worktrees(self) -> Path:
+        return self.path.parent.parent / "worktrees" / self.id
+
+    @property
+    def sessions(self) -> Path:
+        """Where sandboxed agent CLIs keep their conversations."""
+        return self.path.parent.parent / "sessions" / self.id
+
+    def make_private(self, side_folder: Path) -> None:
+        side_folder.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
+        _keep_out_of_git(side_folder.parent)
+        side_folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
+
     def header(self) -> RunCreated:
         first = next(iter(JournalReader(self.journal)), None)
         if not isinstance(first, RunCreated):
@@ -199,8 +213,10 @@ class Store:
                     return False
                 # Renamed first, so that an interrupted removal leaves no half of a run.
                 doomed = folder.path.rename(self._runs / f"{_UNFINISHED}{folder.id.removeprefix(_UNFINISHED)}")
-                if folder.artifacts.exists():
-                    shutil.rmtree(folder.artifacts)
+                for side_folder in filter(Path.exists, (folder.artifacts, folder.sessions)):
+                    shutil.rmtree(side_folder)
+                with suppress(OSError):  # It is only ever removed when empty.
+                    folder.worktrees.rmdir()
                 shutil.rmtree(doomed)
             except FileNotFoundError:
                 return False

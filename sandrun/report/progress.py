@@ -15,10 +15,12 @@ from sandrun.events import (
     Notice,
     RunCreated,
     WorkDiscarded,
+    WorktreeOpened,
 )
 from sandrun.records.state import RunState
 from sandrun.report.terminal import Colour, one_line, say
-from sandrun.report.words import describe_cause, describe_ending, describe_usage, format_error, labelled
+from sandrun.report.words import describe_cause, describe_ending, describe_usage, format_error, labelled, worktree_rows
+from sandrun.text import plural
 
 Verbosity = Literal["quiet", "normal", "verbose"]
 
@@ -45,7 +47,9 @@ class Progress:
                 say(f"Starting {self._run}" if event.attempt == 1 else f"Resuming {self._run}, attempt {event.attempt}")
             case Notice() | WorkDiscarded():
                 say(f"note: {event.message}")
-            case NodeStarted() if event.kind not in ("value", "fail"):
+            case WorktreeOpened(worktree=worktree):
+                say(f"{f'[{event.path}] ' if event.path else ''}worktree {worktree.folder} on {worktree.branch}", "dim")
+            case NodeStarted() if event.kind not in ("value", "fail", "worktree"):
                 say(f"[{event.path}] started{f' on {event.agent}' if event.agent else ''}", "dim")
             case NodeActivity() if event.kind == "retry" or self._verbosity == "verbose":
                 kind = "the CLI is retrying" if event.kind == "retry" else event.kind
@@ -56,7 +60,7 @@ class Progress:
                 say(
                     f"[{event.path}] failed, taking its error branch: {one_line(describe_cause(event.error))}", "yellow"
                 )
-            case NodeFinished():
+            case NodeFinished() if event.role != "work":
                 self._show_ending(event)
 
     def _show_output(self, path: str, text: str) -> None:
@@ -93,7 +97,7 @@ def say_summary(state: RunState, verbosity: Verbosity) -> None:
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
         took = format_duration(attempt.finished.seconds)
         say(f"Run {state.created.run_id} {state.status} after {took}: {tally}", _STATUS_COLOURS.get(state.status))
-        if details := _handled_failures(state) + _usage(state):
+        if details := _handled_failures(state) + _worktrees(state) + _usage(state):
             say(labelled(details))
     if error := attempt.finished.error:
         secrets = "".join(f" -i {name}=..." for name in attempt.started.secret_inputs)
@@ -114,10 +118,22 @@ def _handled_failures(state: RunState) -> list[tuple[str, object]]:
         for each in ended
         if each and each.handled and each.error and each.kind != "for_each"
     ]
-    if len(rows) > _MOST_LISTED:
-        rows[_MOST_LISTED:] = [
-            ("handled", f"and {len(rows) - _MOST_LISTED} more; see `sandrun show {state.created.run_id}`")
-        ]
+    return _first_few(rows, state)
+
+
+def _worktrees(state: RunState) -> list[tuple[str, object]]:
+    records = state.worktrees.by_folder.values()
+    rows = worktree_rows(each for each in records if each.is_kept or (each.finished and not each.is_merged))
+    merged = [each for each in records if each.is_merged]
+    if commits := sum(len(each.finished.commits) for each in merged if each.finished):
+        targets = ", ".join(dict.fromkeys(str(each.worktree.target) for each in merged))
+        rows.insert(0, ("merged", f"{plural(commits, 'commit')} of {plural(len(merged), 'worktree')} into {targets}"))
+    return _first_few(rows, state)
+
+
+def _first_few(rows: list[tuple[str, object]], state: RunState) -> list[tuple[str, object]]:
+    if more := rows[_MOST_LISTED:]:
+        return [*rows[:_MOST_LISTED], (more[0][0], f"and {len(more)} more; see `sandrun show {state.created.run_id}`")]
     return rows
 
 

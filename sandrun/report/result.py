@@ -12,6 +12,7 @@ from sandrun.errors import ErrorInfo
 from sandrun.events import FORMAT, Stored, Usage
 from sandrun.records import files
 from sandrun.records.state import Attempt, Execution, RunState
+from sandrun.records.worktrees import WorktreeRecord
 from sandrun.report.terminal import put
 from sandrun.text import as_text
 
@@ -60,6 +61,7 @@ def refusal_json(error: ErrorInfo, status: str = "refused") -> dict[str, Any]:
         "error": asdict(error),
         "usage": usage_json(Usage()),
         "nodes": {},
+        "worktrees": [],
     }
 
 
@@ -85,6 +87,17 @@ def result_json(state: RunState, attempt: Attempt | None, folder: Path) -> dict[
         "error": asdict(finished.error) if finished and finished.error else None,
         "usage": usage_json(state.usage),
         "nodes": nodes,
+        "worktrees": list(map(_worktree_json, state.worktrees.by_folder.values())),
+    }
+
+
+def _worktree_json(record: WorktreeRecord) -> dict[str, Any]:
+    return {
+        "node": record.opened.path,
+        "path": record.worktree.folder if record.is_kept else None,
+        "branch": record.worktree.branch,
+        "commits": record.finished and record.finished.commits,
+        "merged": record.is_merged,
     }
 
 

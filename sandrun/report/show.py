@@ -14,7 +14,7 @@ from sandrun.records.state import Attempt, Execution, RunState
 from sandrun.report.result import result_json
 from sandrun.report.tables import local_time, put_table, run_json
 from sandrun.report.terminal import one_line, put_text
-from sandrun.report.words import describe_cause, describe_ending, describe_usage, labelled
+from sandrun.report.words import describe_cause, describe_ending, describe_usage, labelled, worktree_rows
 from sandrun.text import as_text
 
 _TAIL_LINES, _TAIL_BYTES = 20, 4096
@@ -45,6 +45,7 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
         ("usage", describe_usage(state.usage) if state.usage.tokens else None),
         ("record", folder),
         ("artifacts", artifacts if any(artifacts.glob("*")) else None),
+        *worktree_rows(state.worktrees.by_folder.values()),
         ("output", finished and _shown_output(folder, finished.output_file or finished.output)),
     ]
     put_text(labelled(rows) + "\n")
@@ -93,6 +94,9 @@ def put_execution(state: RunState, attempt: Attempt, execution: Execution, folde
         ("reported", is_own_error and error and error.reported),
         ("hint", is_own_error and error and error.hint),
         ("failed at", error and f"{error.node} ({error.source})"),
+        ("worktree", error and error.worktree),
+        ("branch", ended and ended.branch),
+        ("commits", ended and "\n".join(ended.commits or ())),
         ("condition", ended and ended.condition),
         ("item", as_text(ended.item) if ended and ended.index is not None else None),
         *given_rows(files.read_given(folder, execution.folder)),

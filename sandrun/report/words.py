@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from sandrun.errors import ErrorInfo
 from sandrun.events import NodeFinished, Usage
+from sandrun.records.worktrees import WorktreeRecord
+from sandrun.text import plural
 
 _TITLES = {"AgentError": "Agent invocation failed"}
 
@@ -25,6 +27,24 @@ def describe_cause(error: ErrorInfo) -> str:
     return f"{error.type}: {headline} {error.reported or error.detail or ''}"
 
 
+def describe_worktree(record: WorktreeRecord) -> str:
+    """Where its work is now."""
+    worktree, finished = record.worktree, record.finished
+    if record.is_kept:
+        return f"{worktree.folder} (branch {worktree.branch})"
+    if finished is None:
+        return f"its folder is gone (branch {worktree.branch})"
+    commits = plural(len(finished.commits), "commit")
+    return f"{commits} merged into {worktree.target}" if finished.merged else f"{commits} on {worktree.branch}"
+
+
+def worktree_rows(records: Iterable[WorktreeRecord]) -> list[tuple[str, object]]:
+    return [
+        ("kept" if each.is_kept else "worktree", f"{each.opened.path or 'the run'}: {describe_worktree(each)}")
+        for each in records
+    ]
+
+
 def labelled(rows: Iterable[tuple[str, object]], indent: str = "  ") -> str:
     """Labels in one column and their values in the next. Rows without a value are left out."""
     shown = [(label, str(value).rstrip("\n")) for label, value in rows if value not in (None, "")]
@@ -42,6 +62,7 @@ def format_error(error: ErrorInfo, resume_command: str | None = None) -> str:
         ("hint", error.hint),
         ("node", error.node and f"{error.node} ({error.source})"),
         ("log", error.log),
+        ("worktree", error.worktree),
         ("resume", resume_command),
     ]
     return f"{_TITLES.get(error.type, error.type)}: {error.message}\n\n{labelled(rows)}".rstrip()

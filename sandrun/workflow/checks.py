@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from sandrun import limits
 from sandrun.text import suggest
 from sandrun.workflow.document import Location
-from sandrun.workflow.models import AgentNode, RunNode
+from sandrun.workflow.models import AgentNode, GroupNode, RunNode, Workflow
 from sandrun.workflow.outline import Outline, Place
 from sandrun.workflow.reads import why_unreadable
+from sandrun.workflow.templates import is_template
 from sandrun.workflow.values import describe
 
 # Go templates, as in `docker ps --format '{{.ID}}'` or `{{index .Labels "a"}}`, are not ours.
-_OUR_NAMES = r"(?<![\w.$\"'])(?:(?:inputs|nodes|env|run|iteration)[.\[]|item\b|index\s*(?=\}\}|[|+*-]))"
+_OUR_NAMES = r"(?<![\w.$\"'])(?:(?:inputs|nodes|env|run|iteration|worktree)[.\[]|item\b|index\s*(?=\}\}|[|+*-]))"
 _TEMPLATE_IN_SCRIPT = re.compile(rf"\{{[{{%][^{{}}\n]{{0,200}}?{_OUR_NAMES}[^{{}}\n]{{0,200}}[}}%]\}}")
 
 Faults = Iterator[tuple[Location, str]]
 
 
-def node_faults(place: Place, outline: Outline) -> Faults:
+def node_faults(place: Place, outline: Outline, workflow: Workflow) -> Faults:
     """Each fault, with its location from the node."""
     node = place.node
     if isinstance(node, RunNode) and isinstance(node.run, str) and (found := _TEMPLATE_IN_SCRIPT.search(node.run)):
@@ -33,7 +34,12 @@ def node_faults(place: Place, outline: Outline) -> Faults:
     if node.repeat and not node.repeat.until and not any(isinstance(each.node, AgentNode) for each in place.walk()):
         yield ("repeat",), "give `until`: there is no agent in this loop to end it with the completion signal"
     if isinstance(node, AgentNode) and node.session:
-        yield from ((("session",), message) for message in _session_faults(place, node, outline))
+        yield from ((("session",), message) for message in _session_faults(place, node, outline, workflow))
+    for key in ("worktree", "sandbox"):
+        if getattr(node, key) and not isinstance(node, AgentNode | RunNode | GroupNode):
+            yield (key,), f"a {node.kind} node starts no program, so `{key}` would do nothing"
+    if node.worktree and (branch := node.worktree.branch) and node.for_each is not None and not is_template(branch):
+        yield ("worktree", "branch"), "the items would share this branch; put `{{ index }}` or the item's name in it"
 
 
 def continues_last_round(place: Place, source: Place) -> bool:
@@ -41,7 +47,7 @@ def continues_last_round(place: Place, source: Place) -> bool:
     return bool(place.loop and place.loop.encloses(source) and not place.follows(source))
 
 
-def _session_faults(place: Place, node: AgentNode, outline: Outline) -> Iterator[str]:
+def _session_faults(place: Place, node: AgentNode, outline: Outline, workflow: Workflow) -> Iterator[str]:
     assert node.session
     source = outline.places.get(node.session.source)
     if source is None:
@@ -51,6 +57,8 @@ def _session_faults(place: Place, node: AgentNode, outline: Outline) -> Iterator
         yield f"`{source.id}` is no agent node, so it has no session"
     elif source.node.agent != node.agent:
         yield f"`{source.id}` runs on {source.node.agent}, so {node.agent} cannot carry its session on"
+    elif node.agent != "echo" and bool(source.sandbox_within(workflow)) != bool(place.sandbox_within(workflow)):
+        yield f"a sandbox keeps its sessions apart from your own, so put both this node and `{source.id}` in one"
     elif not continues_last_round(place, source) and (reason := why_unreadable(source, place, "work")):
         yield reason
     elif source.node.for_each is not None and source not in place.lineage:

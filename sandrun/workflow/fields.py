@@ -20,6 +20,7 @@ from sandrun.text import suggest
 from sandrun.workflow.document import Unquoted, YamlMapping, as_data
 
 _RETRY_KEY = re.compile(r"(^|[_-]|max|num|auto)(retry|retries|tries|backoff)|^attempts$", re.IGNORECASE)
+SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": False}
 NO_RETRIES = "sandrun never retries a node; run the workflow under the outer harness, `sandrun retry FILE`"
 
 

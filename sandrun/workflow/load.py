@@ -12,10 +12,10 @@ from sandrun import limits
 from sandrun.errors import Problem, WorkflowError
 from sandrun.text import canonical_path, parse_json, read_text_file
 from sandrun.workflow.checks import node_faults
-from sandrun.workflow.document import Document, as_data
+from sandrun.workflow.document import Document, Location, as_data
 from sandrun.workflow.fields import NO_RETRIES
 from sandrun.workflow.inputs import settle_declaration
-from sandrun.workflow.models import AgentNode, Workflow
+from sandrun.workflow.models import AgentNode, Node, Workflow
 from sandrun.workflow.outline import Outline, Place
 from sandrun.workflow.reads import ReadChecker
 from sandrun.workflow.settings import Overrides, apply_settings
@@ -47,6 +47,18 @@ class LoadedWorkflow:
     def name(self) -> str:
         return self.workflow.name or self.path.stem
 
+    @property
+    def holders(self) -> list[tuple[Location, Node | Workflow]]:
+        """All that can have a `worktree` or a `sandbox`."""
+        return [((), self.workflow), *((place.location, place.node) for place in self.outline.places.values())]
+
+    @property
+    def files(self) -> list[Path]:
+        """The workflow and its prompts."""
+        nodes = (place.node for place in self.outline.places.values())
+        prompts = (node.prompt_file for node in nodes if isinstance(node, AgentNode) and node.prompt_file)
+        return [self.path, *(self.path.parent / name for name in prompts)]
+
     def source_of(self, place: Place) -> str:
         return f"{self.document.file}:{self.document.position(place.location)[0]}"
 
@@ -68,7 +80,7 @@ def load_workflow(file: Path, flags: Overrides, check_more: Callable[[LoadedWork
             document.report(("inputs", name), f"the default or a choice of `{name}`: {error}")
     for place in outline.places.values():
         _read_files(place, file.parent, document)
-        for location, message in node_faults(place, outline):
+        for location, message in node_faults(place, outline, workflow):
             document.report((*place.location, *location), message)
     ReadChecker(workflow, outline, templates, document).check()
     loaded = LoadedWorkflow(canonical_path(file), document, workflow, outline, templates)

@@ -9,6 +9,7 @@ from sandrun.events import Section as BlockSection
 from sandrun.events import Strategy
 from sandrun.text import nearest
 from sandrun.workflow.fields import (
+    SWITCHES,
     Condition,
     Count,
     Data,
@@ -140,6 +141,48 @@ class Request(Section):
         return self
 
 
+class WorktreeSettings(Section):
+    branch: Text | None = None
+    base: Text | None = None
+    copy_: Texts = Field(default_factory=list, alias="copy")
+    message: Text | None = None
+    merge: bool = False
+    timeout: TimeLimit | None = None
+
+
+class MountSettings(Section):
+    path: Text
+    target: Text | None = None
+    writable: bool = False
+
+
+class SandboxSettings(Section):
+    type: Literal["bubblewrap"] = "bubblewrap"
+    network: bool = True
+    mounts: list[Annotated[MountSettings, expand_shorthand("path")]] = Field(default_factory=list)
+
+
+def _worktree_switch(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if value.lower() not in SWITCHES:
+        raise ValueError("expected true, false or a mapping, such as {branch: NAME, merge: true}")
+    return {} if SWITCHES[value.lower()] else None
+
+
+def _sandbox_switch(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    switch = SWITCHES.get(value.lower())
+    return {"type": value} if switch is None else {} if switch else False
+
+
+WorktreeKey = Annotated[WorktreeSettings | None, BeforeValidator(_worktree_switch)]
+SandboxKey = Annotated[
+    Annotated[Literal[False] | None, Tag("<off>")] | Annotated[SandboxSettings, Tag("<mapping>")],
+    Discriminator(lambda value: "<off>" if value in (None, False) else "<mapping>"),
+    BeforeValidator(_sandbox_switch),
+]
 OnError = Annotated[
     Annotated[Literal["stop", "continue"], Tag("<word>")] | Annotated[Rescue, Tag("<mapping>")],
     Discriminator(lambda value: "<mapping>" if isinstance(value, dict | Rescue) else "<word>"),
@@ -159,6 +202,8 @@ class BaseNode(Section):
     for_each: Data = None
     max_parallel: Count | None = None
     on_error: OnError = "stop"
+    worktree: WorktreeKey = None
+    sandbox: SandboxKey = None
     repeat: Repeat | None = None
     timeout: TimeLimit | None = None
     cwd: Text | None = None
@@ -306,6 +351,8 @@ class Workflow(Block):
     max_parallel: Count = 4
     max_attempts: Count = 10
     budget: Budget | None = None
+    worktree: WorktreeKey = None
+    sandbox: SandboxKey = None
     secrets: Texts = Field(default_factory=list)
     providers: dict[Name, DeclaredProvider] = Field(default_factory=dict)
 

@@ -9,7 +9,7 @@ from sandrun import limits
 from sandrun.events import Section
 from sandrun.text import suggest
 from sandrun.workflow.document import Document, Location
-from sandrun.workflow.models import AgentNode, Node, Workflow
+from sandrun.workflow.models import AgentNode, Node, SandboxSettings, Workflow
 
 SECTIONS: tuple[Section, ...] = ("nodes", "finally", "branch")
 """In the order in which they run."""
@@ -55,6 +55,11 @@ class Place:
     def loop(self) -> "Place | None":
         """The nearest `repeat` whose rounds run this node."""
         return next((each for each in reversed(self.lineage) if each.node.repeat and each.encloses(self)), None)
+
+    def sandbox_within(self, workflow: Workflow) -> SandboxSettings | None:
+        """The sandbox that applies to it: its own, or the nearest around it."""
+        declared = [workflow.sandbox, *(each.node.sandbox for each in self.lineage if each.encloses(self))]
+        return next((each for each in reversed(declared) if each is not None), None) or None
 
     def follows(self, other: "Place") -> bool:
         """Whether `other`, which is neither around nor inside this node, ends before this node starts."""

@@ -7,10 +7,14 @@ from sandrun.workflow.outline import Outline, Place
 from sandrun.workflow.slots import Slot, Stage, node_slots, workflow_slots
 from sandrun.workflow.templates import Read, Templates
 
-NODE_FIELDS = ("status", "success", "output", "error", "stdout", "stderr", "exit_code", "completed", "results")
-_ROOTS = ("inputs", "env", "run", "nodes", "item", "index", "iteration")
+NODE_FIELDS = (
+    *("status", "success", "output", "error", "stdout", "stderr", "exit_code", "completed", "results"),
+    *("branch", "commits"),
+)
+_ROOTS = ("inputs", "env", "run", "nodes", "item", "index", "iteration", "worktree")
+_WORKTREE_FIELDS = ("path", "branch", "base")
 _RUN_FIELDS = ("id", "attempt", "artifacts", "error")
-_READABLE_INSIDE = {"output": ("nodes",), "until": ("nodes", "finally"), "rescue": ("nodes", "finally")}
+_READABLE_INSIDE = {"output": ("nodes",), **dict.fromkeys(("until", "commit", "rescue"), ("nodes", "finally"))}
 
 
 class ReadChecker:
@@ -50,6 +54,10 @@ class ReadChecker:
                 return f"`{name}` exists only inside a node with `for_each`, and not in its `when` or `for_each`"
             case ("iteration", *keys):
                 return self._iteration_fault(keys, _loop_around(place, stage))
+            case ("worktree", *_) if not self._in_worktree(place, stage):
+                return "`worktree` exists only inside a node with `worktree`; afterwards, read `nodes.ID.branch`"
+            case ("worktree", name, *_) if name not in _WORKTREE_FIELDS:
+                return f"`worktree` has no `{name}`; {suggest(name, _WORKTREE_FIELDS)}"
             case ("nodes",):
                 return "name the node to read, as in `nodes.ID.output`"
             case ("nodes", node_id, *keys):
@@ -60,6 +68,13 @@ class ReadChecker:
                 return f"a template knows no `{name}`; {fix}"
         return None
 
+    def _in_worktree(self, place: Place | None, stage: Stage) -> bool:
+        is_inside_its_own = stage not in ("before", "place", "rescue")
+        if place is None:
+            return is_inside_its_own and self.workflow.worktree is not None
+        around = place.lineage if is_inside_its_own else place.lineage[:-1]
+        return bool(self.workflow.worktree) or any(each.node.worktree and each.encloses(place) for each in around)
+
     def _node_fault(self, node_id: str, keys: list[str]) -> str | None:
         if node_id not in self.outline.places:
             return f"there is no node `{node_id}`; {suggest(node_id, self.outline.places)}"
@@ -69,6 +84,8 @@ class ReadChecker:
             return f"a node has no `{keys[0]}`; {suggest(keys[0], NODE_FIELDS)}"
         if keys[0] == "results" and self.outline.places[node_id].node.for_each is None:
             return f"`{node_id}` has no `results`, as it has no `for_each`; read its `output`"
+        if keys[0] in ("branch", "commits") and not self.outline.places[node_id].node.worktree:
+            return f"`{node_id}` has no `{keys[0]}`, as it has no `worktree`"
         return None
 
     def _iteration_fault(self, keys: list[str], loop: Place | None) -> str | None:
@@ -90,7 +107,7 @@ def why_unreadable(target: Place, reader: Place | None, stage: Stage) -> str | N
     mine, theirs = reader.lineage if reader else [], target.lineage
     shared = sum(a is b for a, b in zip(mine, theirs, strict=False))
     if target is reader:
-        ended = stage in ("until", "rescue")
+        ended = stage in ("until", "commit", "rescue")
     elif shared == len(theirs):
         ended = mine[shared].section == "branch"
     elif shared == len(mine):
@@ -117,6 +134,6 @@ def _in_fan_out(place: Place | None, stage: Stage) -> bool:
 def _loop_around(place: Place | None, stage: Stage) -> Place | None:
     if place is None:
         return None
-    outside_its_own = stage in ("before", "rescue")
+    outside_its_own = stage in ("before", "place", "commit", "rescue")
     around = place.lineage[:-1] if outside_its_own else place.lineage
     return next((each for each in reversed(around) if each.node.repeat and each.encloses(place)), None)

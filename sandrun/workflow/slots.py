@@ -8,8 +8,8 @@ from sandrun.workflow.document import Location
 from sandrun.workflow.models import AgentNode, FailNode, GroupNode, HttpNode, Node, RunNode, ValueNode, Workflow
 from sandrun.workflow.templates import as_template, is_template, strings_in
 
-Stage = Literal["before", "work", "output", "until", "rescue"]
-"""`before` is outside the node's loops; `output`, `until` and `rescue` come after its work."""
+Stage = Literal["before", "place", "work", "output", "until", "commit", "rescue"]
+"""`before` is outside the node's loops, and `place` outside its rounds; the last four come after its work."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ def node_slots(node: Node) -> Iterator[Slot]:
         yield Slot(("when",), as_template(node.when), "before")
     yield from _slots("before", for_each=items_template(node))
     yield from _slots("work", cwd=node.cwd, env=node.env, expect={"files": node.expect and node.expect.files})
+    yield from _isolation_slots(node)
     if node.repeat and node.repeat.until:
         yield Slot(("repeat", "until"), as_template(node.repeat.until), "until")
     if node.rescue:
@@ -49,7 +50,17 @@ def node_slots(node: Node) -> Iterator[Slot]:
 def workflow_slots(workflow: Workflow) -> Iterator[Slot]:
     commands = {name: {"command": provider.command} for name, provider in workflow.providers.items()}
     yield from _slots("before", env=workflow.env, providers=commands)
+    yield from _isolation_slots(workflow)
     yield from _slots("output", output=workflow.output)
+
+
+def _isolation_slots(holder: Node | Workflow) -> Iterator[Slot]:
+    if worktree := holder.worktree:
+        yield from _slots("place", worktree={"branch": worktree.branch, "base": worktree.base, "copy": worktree.copy_})
+        yield from _slots("commit", worktree={"message": worktree.message})
+    if sandbox := holder.sandbox:
+        mounts = [{"path": mount.path, "target": mount.target} for mount in sandbox.mounts]
+        yield from _slots("place", sandbox={"mounts": mounts})
 
 
 def items_template(node: Node) -> Any:

@@ -1,1 +1,1 @@
-"""The git tree that nodes work in."""
+"""Where nodes work: git trees, worktrees and sandboxes."""

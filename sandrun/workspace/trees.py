@@ -12,39 +12,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandrun.events import FileChange, TreeState
-from sandrun.process.clocks import Clocks
-from sandrun.process.spawn import Command, ProcessError, Spawner, Watcher
+from sandrun.workspace.git import Git
 
-_GIT_SECONDS = 120
 _LARGEST_HASHED_BYTES = 64 * 1024 * 1024
 _SUBMODULE = "160000"
-
-
-class GitError(Exception):
-    """git could not say what is in a tree."""
-
-
-def repository_of(folder: Path) -> str | None:
-    return next((str(each) for each in (folder, *folder.parents) if os.path.exists(each / ".git")), None)
-
-
-class _Collector(Watcher):
-    def __init__(self) -> None:
-        self.out, self.errors = bytearray(), bytearray()
-
-    def stdout(self, chunk: bytes) -> None:
-        self.out += chunk
-
-    def stderr(self, chunk: bytes) -> None:
-        self.errors += chunk
 
 
 class Trees:
     """A file's content is named as git would: `MODE:BLOB`."""
 
-    def __init__(self, spawner: Spawner, own_descriptors: Iterable[int]) -> None:
+    def __init__(self, git: Git, own_descriptors: Iterable[int]) -> None:
         """A file behind one of `own_descriptors`, as in `2> run.log`, is sandrun's change and not a node's."""
-        self._spawner = spawner
+        self._runner = git
         self._own_files = set()
         for descriptor in own_descriptors:
             with suppress(OSError):
@@ -55,6 +34,10 @@ class Trees:
         """By repository and path, when a file last stopped differing in one way, and its committed content."""
         self._ticks = itertools.count(1)
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def forget(self, repository: str) -> None:
+        """sandrun itself has changed it, so the next node must not be given the last one's look."""
+        self._latest.pop(repository, None)
 
     async def recent_state(self, repository: str) -> TreeState:
         """The state after the last node is the state before the next, which saves every second look."""
@@ -115,6 +98,11 @@ class Trees:
         clean = {path: committed[path] for path in paths if path in committed and path not in state.dirty}
         return {**clean, **await self._read_files(repository, set(paths) - set(clean), state.commit)}
 
+    async def contents_on(self, repository: str, branch: str, paths: Collection[str]) -> dict[str, str | None]:
+        """What `paths` hold on a branch. If that is gone, so are they."""
+        committed = await self._files_of(repository, await self._runner.tip_of(repository, branch))
+        return {path: committed.get(path) for path in paths}
+
     async def _between_commits(self, before: TreeState, after: TreeState) -> dict[str, tuple[str | None, str | None]]:
         if before.commit == after.commit:
             return {}
@@ -168,16 +156,7 @@ class Trees:
         return content
 
     async def _git(self, repository: str, *arguments: str) -> list[str]:
-        argv = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", *arguments]
-        printed = _Collector()
-        try:
-            ending = await self._spawner.run(Command(argv, Path(repository), os.environ), printed, Clocks(_GIT_SECONDS))
-        except ProcessError as error:
-            raise GitError(f"git {error}") from None
-        if ending != 0:
-            reason = printed.errors.decode(errors="replace").strip() or "no answer"
-            raise GitError(f"git {arguments[0]} failed in {repository}: {reason}")
-        return os.fsdecode(bytes(printed.out)).split("\0")[:-1]
+        return (await self._runner.run(repository, *arguments, access="read")).fields
 
 
 def _content(mode: str, blob: str) -> str | None:

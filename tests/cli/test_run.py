@@ -34,6 +34,7 @@ def test_the_json_result_has_its_documented_shape(project):
         "error": None,
         "usage": usage,
         "nodes": {"ask": node},
+        "worktrees": [],
     }
     assert node | {"seconds": 0, "session_id": ""} == {
         "status": "succeeded",

@@ -134,7 +134,7 @@ def test_stats_gives_count_failure_rate_and_percentiles_of_what_really_ran(proje
 def test_clean_goes_by_age_or_count_and_never_takes_a_live_run(project):
     old, middle, new = (project.home / "runs" / project.run(QUICK).json["run_id"] for _ in range(3))
     os.utime(old / "events.jsonl", (time.time() - 40 * 86400,) * 2)
-    project.sandrun("clean").exits(2)
+    assert "--older-than" in project.sandrun("clean").exits(0).out and old.exists()
     assert old.name in project.sandrun("clean", "--older-than", "30d", "--dry-run").exits(0).out and old.exists()
     project.sandrun("clean", "--older-than", "30d").exits(0)
     assert set(project.run_folders) == {middle, new}

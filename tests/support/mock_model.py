@@ -19,6 +19,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 PORT = 18080
+KEY_HEADERS = ("Authorization", "X-Api-Key", "X-Goog-Api-Key")
 BAD_KEY = "the mock does not accept this key"
 
 
@@ -46,6 +47,8 @@ class Handler(BaseHTTPRequestHandler):
         with self.server.lock, self.server.requests.open("a") as log:
             serial = next(self.server.serials)
             log.write(json.dumps(request) + "\n")
+            with self.server.requests.with_name("keys").open("a") as keys:
+                print(*filter(None, map(self.headers.get, KEY_HEADERS)), file=keys)
         turn = self.server.turns[min(serial, len(self.server.turns) - 1)]
         if status := turn.get("status"):
             error = {"type": "authentication_error", "code": status, "status": "UNAUTHENTICATED", "message": BAD_KEY}

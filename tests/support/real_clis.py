@@ -123,6 +123,11 @@ class RealCli:
         """The body of each request that the model got in the last run."""
         return (self.project.side / "requests.jsonl").read_text().splitlines()
 
+    @property
+    def keys(self):
+        """What each request gave as its credentials."""
+        return (self.project.side / "keys").read_text().splitlines()
+
     def shell_turn(self, command):
         name = {"claude": "Bash", "codex": "exec_command", "gemini": "run_shell_command"}.get(self.name, "bash")
         arguments = {"cmd": command} if self.name == "codex" else {"command": command, "description": "a test"}

@@ -1,0 +1,67 @@
+"""`sandbox`: from what a workflow declares to the sandbox that one command or agent runs in."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from sandrun.engine.run import Run
+from sandrun.engine.scope import Scope
+from sandrun.errors import SandboxError
+from sandrun.workflow.models import MountSettings, SandboxSettings
+from sandrun.workflow.outline import Place
+from sandrun.workflow.templates import Renderer
+from sandrun.workspace.confinement import BACKENDS, ConfinedGit
+from sandrun.workspace.git import GIT_SECONDS, Git
+from sandrun.workspace.sandbox import Mount, Sandbox, shown
+
+
+def with_sandbox(run: Run, place: Place | None, scope: Scope) -> Scope:
+    """`scope` under the `sandbox` of `place`, or of the workflow. It replaces one from further out."""
+    settings = (place.node if place else run.loaded.workflow).sandbox
+    if settings is None:
+        return scope
+    return replace(scope, sandbox=_declared(settings, run.renderer(place, scope), run) if settings else None)
+
+
+def _declared(settings: SandboxSettings, render: Renderer, run: Run) -> Sandbox:
+    mounts = () if run.is_rehearsal else tuple(_mount(each, render, run.directory) for each in settings.mounts)
+    return Sandbox(BACKENDS[settings.type], mounts, settings.network)
+
+
+def _mount(declared: MountSettings, render: Renderer, directory: Path) -> Mount:
+    def path_of(source: str) -> Path:
+        text = render.text(source, "sandbox.mounts")
+        if not text or "\0" in text:
+            raise SandboxError(f"`sandbox.mounts`: `{source}` gives no path", retryable=False)
+        return Path(os.path.normpath(directory / (os.path.expanduser(text) if source.startswith("~") else text)))
+
+    path = path_of(declared.path)
+    if not path.exists():
+        raise SandboxError(f"`sandbox.mounts`: {path} does not exist")
+    if path.is_relative_to(directory) and not path.resolve().is_relative_to(directory):
+        message = f"{path} leads out of the project by a link, which a sandbox may have made; name its real place"
+        raise SandboxError(f"`sandbox.mounts`: {message}", retryable=False)
+    return Mount(path_of(declared.target) if declared.target else path, path, declared.writable)
+
+
+async def sandbox_for(run: Run, scope: Scope) -> Sandbox | None:
+    """What is writable does not follow `cwd`, which a value or an earlier sandbox's link could point anywhere."""
+    if scope.sandbox is None or run.confinement is None:
+        return None
+    worktree = scope.worktree
+    folder = Path(worktree.folder) if worktree else run.directory
+    sandbox = await run.confinement.for_node(scope.sandbox, folder, worktree.branch if worktree else None)
+    sandbox = sandbox.plus(shown(run.recorder.folder.artifacts, writable=True))
+    if not sandbox.shows(scope.cwd):
+        raise SandboxError(f"`cwd` is {scope.cwd}, outside the sandbox; add it to `sandbox.mounts`", retryable=False)
+    if not sandbox.on_host(scope.cwd).is_dir():
+        raise SandboxError(f"the working directory {scope.cwd} does not exist")
+    return sandbox
+
+
+def git_for(run: Run, scope: Scope, branch: str, seconds: float | None) -> Git:
+    """For a worktree's steps. Its hooks get the mounts and network of the sandbox that its nodes have."""
+    git = replace(run.git, seconds=seconds or GIT_SECONDS, env=scope.env)
+    if not isinstance(git, ConfinedGit):
+        return git
+    return replace(git, branch=branch, base=scope.sandbox or git.base)

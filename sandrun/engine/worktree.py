@@ -1,0 +1,206 @@
+"""`worktree`: a node, an item or the whole workflow in a git worktree, committed and merged when it succeeds."""
+
+import asyncio
+import glob
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sandrun.engine import starting_point
+from sandrun.engine.run import Run
+from sandrun.engine.sandboxing import git_for
+from sandrun.engine.scope import Scope
+from sandrun.engine.unit import Unit
+from sandrun.errors import Failure, GitError
+from sandrun.events import Checkout, CheckoutNoted, Notice, Worktree, WorktreeFinished, WorktreeOpened
+from sandrun.process.shield import outlast_cancellation
+from sandrun.text import digest
+from sandrun.workflow.models import WorktreeSettings
+from sandrun.workflow.outline import Place
+from sandrun.workspace import worktrees
+from sandrun.workspace.branches import as_name_part, checked_branch
+from sandrun.workspace.copies import find_copies
+from sandrun.workspace.merging import merge
+
+
+async def run_in_worktree(unit: Unit, scope: Scope, run_work: Callable[[Unit, Scope], Awaitable[None]]) -> None:
+    """The work has a record of its own, so that a failed commit or merge does not cost it again."""
+    run, place, result = unit.run, unit.place, unit.result
+    assert place.node.worktree
+    unit.start()
+    visit = Visit(run, place, place.node.worktree, scope)
+    try:
+        async with visit.inside() as inner:
+            work_scope = replace(unit.inner(inner), key_suffix=scope.key_suffix + "@")
+            work = Unit(run, place, work_scope, "work", "repeat" if place.node.repeat else place.node.kind)
+            try:
+                await work.live(lambda work: run_work(work, work.scope))
+            finally:
+                result.facts = replace(work.result.facts, branch=visit.branch)
+                unit.folder, unit.has_acted = work.folder, work.has_acted
+            if work.result.failure:
+                raise work.result.failure
+    finally:
+        scope.results[place.id] = result  # Until here, its id stood for the work, which the commit message may read.
+    result.status, result.output, result.facts.commits = "succeeded", work.result.output, visit.commits
+    result.changes = work.result.changes
+
+
+class Visit:
+    """One execution's stay in its worktree. `place` is None for the workflow itself."""
+
+    def __init__(self, run: Run, place: Place | None, settings: WorktreeSettings, scope: Scope) -> None:
+        self._run, self._place, self._settings, self._scope = run, place, settings, scope
+        self._path = place.id + scope.path_suffix if place else None
+        self._key = place.id + scope.key_suffix if place else None
+        self._render = run.renderer(place, scope)
+        self._outer = scope.worktree if scope.worktree and scope.cwd.is_relative_to(scope.worktree.folder) else None
+        self._repository = self._outer.repository if self._outer else starting_point.require_repository(scope.cwd)
+        self._subfolder = scope.cwd.relative_to(self._outer.folder if self._outer else self._repository)
+        self.branch, self._folder = self._names()
+        self._git = git_for(run, scope, self.branch, settings.timeout)
+        self._earlier = run.worktrees.by_folder.get(self._folder)
+        self.commits: tuple[str, ...] = ()
+
+    def _names(self) -> tuple[str, str]:
+        """The same in every attempt, so that a resume goes on where the work is."""
+        run, source = self._run, self._settings.branch
+        named = source and checked_branch(self._render.text(source, "worktree.branch", as_name_part).strip())
+        if named and run.recorder.masker.mask_text(named) != named:
+            raise GitError("`worktree.branch` holds a secret", retryable=False)
+        name = self._place.id if self._place else "all.nodes"
+        if named or self._scope.key_suffix.strip("@"):
+            name += f".{digest(self._key, named)[:8]}"
+        return named or f"sandrun/{run.recorder.folder.id}/{name}", str(run.recorder.folder.worktrees / name)
+
+    @asynccontextmanager
+    async def inside(self) -> AsyncIterator[Scope]:
+        """Whatever ends the work early leaves the worktree as it is."""
+        if self._run.is_rehearsal:
+            unmade = Worktree(self._repository, self._folder, self.branch, "")
+            yield self._scope_in(self._earlier.worktree if self._earlier else unmade)
+            return
+        worktree = await self._open()
+        scope = self._scope_in(worktree)
+        try:
+            scope.cwd.mkdir(parents=True, exist_ok=True)
+            yield scope
+            await self._finish(worktree, scope)
+        except Failure as failure:
+            failure.note(worktree=worktree.folder)
+            raise
+
+    def _scope_in(self, worktree: Worktree) -> Scope:
+        return replace(self._scope, cwd=Path(worktree.folder, self._subfolder), worktree=worktree)
+
+    async def _open(self) -> Worktree:
+        run = self._run
+        self._refuse_shared_branch()
+        target, start = (self._outer.branch, self._outer.base) if self._outer else await self._start_of_checkout()
+        await self._require_once("identity", starting_point.require_identity(self._git, self._repository))
+        if self._settings.merge:
+            await self._require_once(f"merge {target}", starting_point.require_merging(self._git, target))
+        worktree = Worktree(
+            repository=self._repository,
+            folder=self._folder,
+            branch=self.branch,
+            base=await self._base(target, start),
+            target=target,
+            copies=await self._copies(),
+            is_named=self._settings.branch is not None,
+            is_sandboxed=run.confinement is not None,
+        )
+        run.recorder.folder.make_private(run.recorder.folder.worktrees)
+        if orphan := worktrees.set_aside(worktree):
+            self._warn(f"the repository no longer knows its worktree, so it gets a new one; the files are in {orphan}")
+        run.recorder.emit(WorktreeOpened(path=self._path, key=self._key, worktree=worktree))
+        if run.recorder.failure and not self._scope.is_cleanup:
+            raise run.recorder.failure
+        await worktrees.enter(self._git, worktree)
+        run.forget_tree(worktree.folder)
+        return worktree
+
+    def _refuse_shared_branch(self) -> None:
+        """git refuses this only while both are at work, so that the outcome would depend on their timing."""
+        item = self._scope.key_suffix.partition("#")[0].strip("@")
+        other_item, other = self._run.branch_users.setdefault(
+            (self._repository, self.branch, self._place), (item, self._path)
+        )
+        if other_item != item:
+            fix = "put `{{ index }}` or something else of the item's own in `worktree.branch`"
+            raise GitError(f"{other} has the branch {self.branch} too; {fix}", retryable=False)
+
+    async def _start_of_checkout(self) -> tuple[str | None, str]:
+        checkout: Checkout | None = self._run.worktrees.checkouts.get(self._repository)
+        if checkout is None:
+            checkout = await starting_point.look_at_checkout(self._git, self._repository)
+            self._run.recorder.emit(CheckoutNoted(checkout=checkout))
+        return checkout.branch, checkout.commit
+
+    async def _require_once(self, what: str, check: Coroutine[Any, Any, None]) -> None:
+        if (self._repository, what) in self._run.repository_checks:
+            check.close()
+        else:
+            await check
+            self._run.repository_checks.add((self._repository, what))
+
+    async def _base(self, target: str | None, start: str) -> str:
+        git, repository, earlier = self._git, self._repository, self._earlier
+        if tip := await git.tip_of(repository, self.branch):
+            holds_earlier = earlier and await git.commit_named(repository, earlier.worktree.base)
+            return holds_earlier or tip
+        # Work that was merged and is reused must be in the new worktree, whatever `base` says.
+        if self._settings.base and not (earlier and earlier.is_merged):
+            base = self._render.text(self._settings.base, "worktree.base").strip()
+            if commit := await git.commit_named(self._outer.folder if self._outer else repository, base):
+                return commit
+            raise GitError(f"`worktree.base`: there is no branch or commit `{base}` in {repository}", retryable=False)
+        return (target and await git.tip_of(repository, target)) or start
+
+    async def _copies(self) -> tuple[str, ...]:
+        copies = list(self._earlier.worktree.copies) if self._earlier else []
+        for source in self._settings.copy_:
+            pattern = self._render.text(source, "worktree.copy", lambda value, _: glob.escape(value))
+            start = Path(self._repository, self._subfolder)
+            found = await find_copies(self._git, start, f":(glob){pattern}") if pattern else []
+            if not found:
+                self._warn(f"`worktree.copy` finds no untracked file `{pattern}` in {start}")
+            copies += found
+        return tuple(dict.fromkeys(copies))
+
+    async def _finish(self, worktree: Worktree, scope: Scope) -> None:
+        run, git = self._run, self._git
+        head = await worktrees.commit_rest(git, worktree, self._message(scope))
+        before = self._earlier.finished.commits if self._earlier and self._earlier.finished else ()
+        self.commits = tuple(dict.fromkeys([*before, *await worktrees.commits_since_base(git, worktree, head)]))
+        if self._settings.merge and (checkout := await merge(git, worktree, head)):
+            run.forget_tree(checkout)
+        finished = WorktreeFinished(
+            path=self._path, folder=worktree.folder, commits=self.commits, merged=self._settings.merge
+        )
+        run.recorder.emit(finished)
+        await outlast_cancellation(asyncio.ensure_future(self._tidy(worktree, head)))
+
+    def _message(self, scope: Scope) -> str:
+        run, source = self._run, self._settings.message
+        own = source and run.renderer(self._place, scope).text(source, "worktree.message").strip()
+        usual = f"{run.loaded.name}{f': {self._path}' if self._path else ''}\n\nsandrun run {run.recorder.folder.id}"
+        return run.recorder.masker.mask_text(own or usual) + "\n"
+
+    async def _tidy(self, worktree: Worktree, head: str) -> None:
+        """The work is safe by now, so nothing here fails the node."""
+        try:
+            if not (reason := await worktrees.why_keep(self._git, worktree)):
+                await worktrees.remove(self._git, worktree)
+                if self._settings.merge and not worktree.is_named:
+                    await worktrees.delete_branch(self._git, worktree, head)
+        except GitError as error:
+            reason = error.info.message
+        self._run.forget_tree(worktree.folder)
+        if reason:
+            self._warn(f"the worktree {worktree.folder} is kept, as {reason}")
+
+    def _warn(self, message: str) -> None:
+        self._run.recorder.emit(Notice(message=message, path=self._path))

@@ -1,0 +1,51 @@
+"""What a run's events say of its worktrees, over all attempts."""
+
+import os
+from dataclasses import dataclass
+
+from sandrun.events import Checkout, CheckoutNoted, Event, Worktree, WorktreeFinished, WorktreeOpened
+
+
+@dataclass
+class WorktreeRecord:
+    opened: WorktreeOpened
+    finished: WorktreeFinished | None = None
+
+    @property
+    def worktree(self) -> Worktree:
+        return self.opened.worktree
+
+    @property
+    def is_merged(self) -> bool:
+        return self.finished is not None and self.finished.merged
+
+    @property
+    def is_kept(self) -> bool:
+        return os.path.isdir(self.worktree.folder)
+
+
+class WorktreeRecords:
+    def __init__(self) -> None:
+        self.checkouts: dict[str, Checkout] = {}
+        self.by_folder: dict[str, WorktreeRecord] = {}
+        self.by_branch: dict[tuple[str, str], WorktreeRecord] = {}
+        """The latest on each repository's branch."""
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case CheckoutNoted():
+                self.checkouts[event.checkout.repository] = event.checkout
+            case WorktreeOpened(worktree=worktree):
+                record = self.by_folder[worktree.folder] = WorktreeRecord(event)
+                self.by_branch[worktree.repository, worktree.branch] = record
+            case WorktreeFinished():
+                self.by_folder[event.folder].finished = event
+
+    def merged_into(self, worktree: Worktree) -> str | None:
+        """The branch that is to get its work. One of the run's own that is merged hands it on."""
+        outer = self.by_branch.get((worktree.repository, worktree.target or ""))
+        hands_on = outer and outer.is_merged and outer.worktree.branch != worktree.branch
+        return self.merged_into(outer.worktree) if outer and hands_on else worktree.target
+
+    def branch_with_work(self, record: WorktreeRecord) -> str:
+        return (record.is_merged and self.merged_into(record.worktree)) or record.worktree.branch

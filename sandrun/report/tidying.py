@@ -1,0 +1,15 @@
+"""What `clean` did with the worktrees."""
+
+from sandrun.engine.tidying import Tidied
+from sandrun.report.terminal import put_text
+from sandrun.report.words import labelled
+from sandrun.text import plural
+
+
+def put_tidied(tidied: Tidied, verb: str) -> None:
+    put_text(f"{verb} {plural(len(tidied.removed), 'worktree')}{':' if tidied.removed else '.'}")
+    for folder in tidied.removed:
+        put_text(f"  {folder}")
+    for kept in tidied.kept:
+        put_text(f"Kept from run {kept.run_id}, as {kept.reason}:")
+        put_text(labelled([("worktree", kept.folder), ("branch", kept.branch)]))

@@ -1,0 +1,84 @@
+"""A sandbox, described without regard to what enforces it."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from sandrun.process.spawn import Command
+
+_HARMLESS_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TZ", "LANG", "LANGUAGE", "NO_COLOR")
+
+
+@dataclass(frozen=True)
+class Mount:
+    target: Path
+    source: Path | None
+    """None for an empty folder that is gone with the command."""
+    writable: bool = False
+
+
+def shown(*paths: Path, writable: bool = False) -> list[Mount]:
+    """Those of `paths` that exist, each under its own name."""
+    return [Mount(path, path, writable) for path in paths if path.exists()]
+
+
+def scratch(path: Path) -> Mount:
+    return Mount(path, None, writable=True)
+
+
+@dataclass(frozen=True)
+class Backend:
+    program: str
+    install: str
+    system: tuple[Path, ...]
+    """The host's folders that every command sees, read-only."""
+    wrap: Callable[["Sandbox", Command], Command]
+    """The command on the host that runs this one inside. All that it starts must stay below it."""
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """A command in it sees the system, an empty home, /tmp and /var/tmp, and these mounts.
+
+    The deeper mount wins, and of two at one place the later.
+    """
+
+    backend: Backend
+    mounts: tuple[Mount, ...] = ()
+    network: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)
+    """What it needs of the host's variables, beyond the harmless ones."""
+
+    def plus(self, mounts: Iterable[Mount], env: Mapping[str, str] | None = None) -> "Sandbox":
+        return replace(self, mounts=(*self.mounts, *mounts), env={**self.env, **(env or {})})
+
+    @property
+    def variables(self) -> dict[str, str]:
+        harmless = {name: os.environ[name] for name in os.environ if name in _HARMLESS_VARIABLES or name[:3] == "LC_"}
+        # Not /tmp, where a CI job's scratch home may lie: codex will not work from a home under $TMPDIR.
+        return {**harmless, "TMPDIR": "/var/tmp", **self.env}
+
+    def shows(self, path: Path) -> bool:
+        sources = (mount.target for mount in self.mounts if mount.source)
+        system = () if path.is_relative_to(home()) else self.backend.system
+        return any(path.is_relative_to(folder) for folder in (*system, *sources))
+
+    def on_host(self, path: Path) -> Path:
+        """Where what is at `path` inside lies outside."""
+        for mount in sorted(self.mounts, key=lambda mount: -len(mount.target.parts)):
+            if mount.source and path.is_relative_to(mount.target):
+                return mount.source / path.relative_to(mount.target)
+        return path
+
+    def describe(self) -> str:
+        writable = (str(mount.target) for mount in self.mounts if mount.source and mount.writable)
+        return "\n".join([f"network {'on' if self.network else 'off'}; writable:", *dict.fromkeys(writable)])
+
+    def wrap(self, command: Command) -> Command:
+        """The command's `env` is all that it will see."""
+        return self.backend.wrap(self, command)
+
+
+def home() -> Path:
+    return Path.home().resolve()

@@ -1,0 +1,83 @@
+"""The real CLIs in the sandbox."""
+
+import json
+
+import pytest
+
+from tests.support.agents import one_agent
+from tests.support.real_clis import DUMMY_KEY, URL
+from tests.support.repository import files_on
+
+pytestmark = pytest.mark.usefixtures("bubblewrap")
+
+LOGIN = "key-from-the-login-file"
+
+
+def log_in(cli):
+    """Moves the key from the environment to where the CLI's own login keeps it."""
+    cli.env = {name: value for name, value in cli.env.items() if value != DUMMY_KEY}
+    if cli.name == "claude":
+        tokens = {"accessToken": LOGIN, "expiresAt": 2**42, "scopes": ["user:inference"]}
+        files = {".claude/.credentials.json": json.dumps({"claudeAiOauth": tokens}), ".claude.json": "{}"}
+    elif cli.name == "codex":
+        config = (cli.home / ".codex/config.toml").read_text()
+        files = {
+            ".codex/config.toml": config.replace('env_key = "MOCK_API_KEY"', "requires_openai_auth = true"),
+            ".codex/auth.json": json.dumps({"OPENAI_API_KEY": LOGIN}),
+        }
+    elif cli.name == "pi":
+        files = {".pi/agent/auth.json": json.dumps({"mock": {"type": "api_key", "key": LOGIN}})}
+    elif cli.name == "opencode":
+        config = json.loads((cli.home / ".config/opencode/opencode.json").read_text())
+        config["provider"]["mock"]["options"] = {"baseURL": f"{URL}/v1"}
+        files = {
+            ".config/opencode/opencode.json": json.dumps(config),
+            ".local/share/opencode/auth.json": json.dumps({"mock": {"type": "api", "key": LOGIN}}),
+        }
+    elif cli.name == "gemini":
+        files = {".gemini/.env": f"GEMINI_API_KEY={LOGIN}\n"}
+    else:
+        files, cli.env["COPILOT_PROVIDER_API_KEY"] = {}, LOGIN  # Its own login needs GitHub.
+    for name, text in files.items():
+        (cli.home / name).parent.mkdir(parents=True, exist_ok=True)
+        (cli.home / name).write_text(text)
+
+
+def test_it_finds_its_login_runs_a_tool_and_continues_its_session(cli, repo):
+    log_in(cli)
+    (cli.home / "notes").write_text("PRIVATE-NOTES")
+    before = sorted(cli.home.rglob("*"))
+    rights = {"args": ["--allowedTools=Bash"]} if cli.name == "claude" else {"permissions": "full"}
+    nodes = {
+        "first": {"prompt": "question-one", **rights},
+        "second": {"prompt": "question-two", "session": {"continue": "first"}},
+        "third": {"prompt": "question-three", "session": {"continue" if cli.name == "copilot" else "fork": "second"}},
+    }
+    script = f"cat {cli.home}/notes; echo hi > made.txt; git add made.txt; git commit -qm by-the-agent"
+    turns = [cli.shell_turn(script), {"text": "answer-one"}, {"text": "answer-two"}]
+    ran = cli.run(turns, {"sandbox": "bubblewrap", "worktree": {"merge": True}, "nodes": nodes}).exits(0)
+
+    assert (files_on(repo, "main"), repo.git("log", "-1", "--format=%s")) == (
+        ["made.txt", "tracked.txt"],
+        "by-the-agent\n",
+    )
+    assert all(said in cli.requests[-1] for said in ("question-one", "answer-one", "question-two", "question-three"))
+    assert ran.nodes["first"]["session_id"] == ran.nodes["second"]["session_id"]
+    assert ran.json["usage"]["input_tokens"] == 400
+    assert cli.keys and all(LOGIN in key for key in cli.keys)
+    assert "PRIVATE-NOTES" not in "".join(cli.requests)
+    assert sorted(cli.home.rglob("*")) == before
+    assert LOGIN not in repo.everything_recorded()
+
+
+@pytest.mark.parametrize("cli", ["codex"], indirect=True)
+def test_codexs_own_sandbox_runs_commands_inside_ours(cli, repo):
+    workflow = {"sandbox": True, "worktree": {"merge": True}, "env": {"MOCK_API_KEY": DUMMY_KEY}, **one_agent()}
+    cli.run([cli.shell_turn("echo hi > made.txt"), {"text": "Done."}], workflow).exits(0)
+    assert (repo.dir / "made.txt").read_text() == "hi\n"
+
+
+def test_edit_mode_writes_a_file(cli, repo):
+    workflow = {"sandbox": True, "env": {"MOCK_API_KEY": DUMMY_KEY}, "nodes": {"ask": {"prompt": "Do it."}}}
+    cli.run([cli.write_turn(repo.dir / "made.txt", "hi"), {"text": "Done."}], workflow).exits(0)
+    assert (repo.dir / "made.txt").read_text() == "hi\n"

@@ -1,0 +1,31 @@
+"""Questions that tests ask of a project's git repository."""
+
+from pathlib import Path
+
+
+def branches(repo):
+    return repo.git("for-each-ref", "--format=%(refname:short)", "refs/heads").split()
+
+
+def worktree_folders(repo):
+    """All but the checkout itself."""
+    lines = repo.git("worktree", "list", "--porcelain").splitlines()
+    return [Path(line.removeprefix("worktree ")) for line in lines if line.startswith("worktree ")][1:]
+
+
+def files_on(repo, branch):
+    return sorted(set(repo.git("ls-tree", "-r", "-z", "--name-only", branch).split("\0")) - {"", ".gitignore"})
+
+
+def status(repo):
+    return repo.git("status", "--porcelain")
+
+
+def hook(repo, name, script, folder=".git/hooks"):
+    path = repo.write(f"{folder}/{name}", f"#!/usr/bin/env bash\n{script}\n")
+    path.chmod(0o755)
+    return path
+
+
+def in_worktree(script, worktree=None, **keys):
+    return {"nodes": {"work": {"run": script, "worktree": {"merge": True} if worktree is None else worktree, **keys}}}

@@ -1,0 +1,16 @@
+import subprocess
+from functools import cache
+
+import pytest
+
+
+@cache
+def _bubblewrap_works():
+    probe = "bwrap --unshare-all --unshare-user --ro-bind / / true"
+    return subprocess.run(probe, shell=True, capture_output=True).returncode == 0
+
+
+@pytest.fixture
+def bubblewrap():
+    if not _bubblewrap_works():
+        pytest.skip("bubblewrap is not installed, or may not make namespaces here")

@@ -1,0 +1,227 @@
+"""What a command in the sandbox can and cannot do. Each test makes its own targets."""
+
+import shutil
+import signal
+
+import psutil
+import pytest
+
+from tests.support.agents import one_agent
+from tests.support.project import SCRIPTS, is_alive, wait_for
+from tests.support.repository import files_on, hook, in_worktree, status, worktree_folders
+
+pytestmark = pytest.mark.usefixtures("bubblewrap")
+
+
+def boxed(script, sandbox="bubblewrap", **keys):
+    return {"nodes": {"work": {"run": script, "sandbox": sandbox, **keys}}}
+
+
+def allowed(repo, attempts, **keys):
+    """Those of these commands that succeed in the sandbox."""
+    script = "\n".join(f"if ({attempt}) >&2; then echo {number}; fi" for number, attempt in enumerate(attempts))
+    inside = repo.run(boxed(script, **keys)).exits(0).output.split()
+    return [attempts[int(number)] for number in inside]
+
+
+def succeeds_outside(repo, attempts):
+    return all(repo.shell(attempt).code == 0 for attempt in attempts)
+
+
+def test_it_commits_in_its_worktree_as_the_user(repo):
+    repo.env = {name: value for name, value in repo.env.items() if not name.endswith(("_NAME", "_EMAIL"))}
+    (repo.root / "user/ignored").write_text("*.log\n")
+    config = "[user]\nname = Tests\nemail = t@example.invalid\n[core]\nexcludesFile = ~/ignored\n[github]\ntoken = x\n"
+    (repo.root / "user/.gitconfig").write_text(config)
+    repo.git("gc", "--quiet")
+    script = "touch a b.log; git add -A; git commit -qm own; git commit -q --amend -m mine; touch c d.log"
+    ran = repo.run(in_worktree(f"{script}; git config github.token || echo hidden", sandbox="bubblewrap")).exits(0)
+    assert (ran.output, files_on(repo, "main"), status(repo)) == ("hidden", ["a", "c", "tracked.txt"], "")
+    assert repo.git("log", "-2", "--format=%an: %s") == "Tests: flow: work\nTests: mine\n"
+
+
+def test_sandboxed_items_commit_and_merge_side_by_side(repo):
+    script = 'touch "$F"; git add .; git commit -qm "$F"; touch "$F-more"'
+    items = in_worktree(script, for_each=list(range(12)), env={"F": "file-{{ item }}"})
+    assert "warning" not in repo.run({"sandbox": True, **items}, "--max-parallel", "12").exits(0).err
+    assert (len(list(repo.dir.glob("file-*"))), status(repo), worktree_folders(repo)) == (24, "", [])
+
+
+@pytest.mark.parametrize("worktree", [False, True])
+def test_it_reads_nothing_of_the_users(repo, worktree):
+    (repo.root / "user/notes").write_text("private")
+    repo.flip("beside")
+    repo.env["UNDECLARED"] = "private"
+    repo.run({"nodes": {"earlier": {"value": 1}}}).exits(0)
+    attempts = [
+        "cat ~/notes",
+        f"cat {repo.side}/beside",
+        f"ls {repo.run_folders[0]}",
+        'test -n "$UNDECLARED"',
+        "grep -qs UNDECLARED=private /proc/[0-9]*/environ",
+    ]
+    assert succeeds_outside(repo, attempts)
+    granted = ['test "$DECLARED" = yes', "cat tracked.txt", "git log", 'touch "$SANDRUN_ARTIFACTS/note" ~/scratch made']
+    assert allowed(repo, [*attempts, *granted], worktree=worktree, env={"DECLARED": "yes"}) == granted
+    assert len(list(repo.home.glob("artifacts/*/note"))) == 1 and not (repo.root / "user/scratch").exists()
+
+
+@pytest.mark.parametrize("worktree", [False, True])
+def test_it_writes_nothing_outside_and_nothing_that_git_would_run(repo, worktree):
+    hook(repo, "pre-commit", "true", "tools/hooks")
+    repo.write("shared.gitconfig", "[core]\nabbrev = 9\n")
+    repo.commit()
+    repo.git("config", "core.hooksPath", "tools/hooks")
+    repo.git("config", "include.path", "../shared.gitconfig")
+    repo.git("config", "extensions.worktreeConfig", "true")
+    repo.git("gc", "--quiet")
+    git = repo.dir / ".git"
+    attempts = [
+        "git config core.fsmonitor planted",
+        "git config --worktree core.fsmonitor planted",
+        f"echo planted > {git}/hooks/post-merge",
+        f"echo '* filter=planted' > {git}/info/attributes",
+        f"echo /planted > {git}/objects/info/alternates",
+        f"rm {git}/objects/pack/*.pack",
+        'echo /planted > "$(git rev-parse --git-dir)/commondir"',
+        "mv .git moved",
+        "echo planted >> tools/hooks/pre-commit",
+        "mv tools moved",
+        "git update-ref -d refs/heads/main",
+        "touch /usr/planted",
+        "mount -o remount,rw /usr",
+        "touch /planted",
+        "test -w /proc/sys/kernel/core_pattern",
+        *(["echo 'gitdir: planted' > .git"] if worktree else ["echo >> flow.yaml", "git commit --allow-empty -m x"]),
+    ]
+    vanishing = [f"mkdir -p {folder}; touch {folder}/planted" for folder in (repo.side, repo.root / "user", repo.home)]
+    vanishing.append(f"echo '#' >> {repo.dir}/shared.gitconfig")
+    assert set(allowed(repo, [*attempts, *vanishing], worktree=worktree)) <= set(vanishing)
+    assert (list(repo.root.rglob("planted")), status(repo), files_on(repo, "main")[-1]) == ([], "", "tracked.txt")
+
+
+PLANT = "printf '#!/bin/sh\\ntouch %s/ran\\ncat\\n' \"$TARGET\" > planted; chmod +x planted"
+NESTED = f"""
+    git init -q sub; cd sub; {PLANT}; echo 'f filter=x' > .gitattributes; echo 1 > f; git add .; git commit -qm a
+    git config filter.x.clean "$PWD/planted"; git config core.fsmonitor "$PWD/planted"
+    cd ..; git add sub 2>/dev/null || true; echo 2 > sub/f
+"""
+TRAPS = {
+    "nested-repository": ("true", NESTED),
+    "hook-that-runs-a-script": (
+        "for name in pre-commit post-commit post-merge post-checkout reference-transaction post-index-change; do"
+        "  printf '#!/bin/sh\\n./planted </dev/null\\nexit 0\\n' > .git/hooks/$name; chmod +x .git/hooks/$name; done",
+        PLANT,
+    ),
+    "new-hooks-folder": ("git config core.hooksPath hooks", f"{PLANT}; mkdir hooks; cp planted hooks/pre-commit"),
+    "filter-that-runs-a-script": (
+        "git config filter.x.clean ./planted; git config filter.x.smudge ./planted",
+        f"{PLANT}; echo 'z filter=x' > .gitattributes; echo 1 > z",
+    ),
+    "monitor-that-runs-a-script": ("git config core.fsmonitor ./planted", PLANT),
+}
+
+
+@pytest.mark.parametrize("worktree", [False, {"merge": True}], ids=["checkout", "worktree"])
+@pytest.mark.parametrize("trap", TRAPS)
+def test_sandruns_own_git_calls_run_none_of_its_code_outside(repo, trap, worktree):
+    users_setting, script = TRAPS[trap]
+    repo.shell(users_setting).exits(0)
+    nodes = {
+        "plant": {"run": script, "sandbox": "bubblewrap", "env": {"TARGET": str(repo.side)}},
+        "look": {"run": "true", "cwd": "sub" if trap == "nested-repository" else "."},
+    }
+    later = {"run": "true", "worktree": True}
+    repo.run({"nodes": {"group": {"worktree": worktree, "nodes": nodes}, "later": later}}).exits(0)
+    repo.sandrun("clean").exits(0)
+    assert not (repo.side / "ran").exists()
+
+
+@pytest.mark.parametrize("trap", ["nested-repository", "hook-that-runs-a-script", "filter-that-runs-a-script"])
+def test_those_traps_do_spring_without_a_sandbox(repo, trap):
+    users_setting, script = TRAPS[trap]
+    repo.shell(users_setting).exits(0)
+    repo.run(in_worktree(f"{script}\nrm -f $TARGET/ran", env={"TARGET": str(repo.side)})).exits(0)
+    assert (repo.side / "ran").exists()
+
+
+def test_the_users_commit_hook_still_judges_a_sandboxed_commit(repo):
+    hook(repo, "pre-commit", "echo no trailing spaces >&2; exit 1")
+    assert repo.run(in_worktree("touch a", sandbox="bubblewrap")).exits(1).error["detail"] == "no trailing spaces"
+
+
+def test_a_link_that_one_node_plants_shows_the_next_nothing(repo):
+    (repo.root / "user/notes").write_text("private")
+    plant = {"run": f"ln -s {repo.root}/user link"}
+    for keys in ({"cwd": "link"}, {"sandbox": {"mounts": ["link"]}}):
+        ran = repo.run({"sandbox": True, "nodes": {"plant": plant, "read": {"run": "cat notes link/notes", **keys}}})
+        assert (ran.exits(1).error["type"], "private" in ran.err) == ("SandboxError", False)
+        (repo.dir / "link").unlink()
+
+
+def test_a_planted_git_file_shows_no_other_repository(project):
+    project.git("init", "--quiet", project.root / "user/private")
+    plant = {"run": f"echo 'gitdir: {project.root}/user/private/.git' > .git"}
+    read = {"run": f"ls {project.root}/user/private/.git || echo hidden"}
+    assert project.run({"sandbox": True, "nodes": {"plant": plant, "read": read}}).exits(0).output == "hidden"
+
+
+@pytest.mark.parametrize("network", [True, False])
+def test_the_network_is_on_unless_switched_off(project, server, network):
+    script = f"exec 3<>/dev/tcp/127.0.0.1/{server.server_port}; printf 'GET / HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3"
+    project.run(boxed(script, "bubblewrap" if network else {"network": False})).exits(0 if network else 1)
+    assert len(server.requests) == network
+
+
+def test_mounts_are_read_only_unless_they_say_otherwise(project):
+    (project.root / "user/data").write_text("shown")
+    mounts = ["~/data", {"path": "{{ env.SIDE }}", "target": "/out", "writable": True}]
+    script = "cp ~/data /out/copy; echo changed > ~/data || echo refused"
+    assert project.run(boxed(script, {"mounts": mounts})).exits(0).output == "refused"
+    assert (project.side / "copy").read_text() == (project.root / "user/data").read_text() == "shown"
+    assert "does not exist" in project.run(boxed("true", {"mounts": ["~/absent"]})).exits(1).error["message"]
+
+
+def test_a_node_can_step_out_of_its_groups_sandbox(project):
+    nodes = {"inside": {"run": 'echo "${SIDE-hidden}"'}, "outside": {"run": "mark out", "sandbox": False}}
+    ran = project.run({"sandbox": "bubblewrap", "nodes": nodes}).exits(0)
+    assert (ran.nodes["inside"]["output"], project.marks) == ("hidden", ["out"])
+
+
+def test_records_inside_the_working_folder_stay_hidden(repo):
+    ran = repo.run(boxed("ls .state/sandrun; mv .state moved || true"), env={"SANDRUN_HOME": ".state/sandrun"})
+    assert (ran.exits(0).output, (repo.dir / "moved").exists()) == ("artifacts", False)
+
+
+def test_a_start_in_the_home_folder_is_refused(project):
+    assert "cannot hide the home folder" in project.run(boxed("true"), env={"HOME": str(project.dir)}).exits(1).err
+
+
+def test_an_agents_program_is_found_but_not_its_neighbours(project):
+    assert project.run(one_agent("echo", sandbox="bubblewrap")).exits(0).output == "Do it."
+    project.python_program("mine", "print(os.listdir(os.path.dirname(sys.argv[0])), os.environ['SANDRUN_MODEL'])")
+    workflow = {"providers": {"mine": {"command": ["mine"]}}, **one_agent("mine", sandbox=True, model="m")}
+    assert project.run(workflow).exits(0).output == "['mine'] m"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_all_in_it_gets_a_grace_and_ends_with_the_runner(project, number):
+    running = project.start_run(boxed("trap 'touch tidied; exit' TERM; setsid sleep 1000 & touch ready; wait"))
+    wait_for((project.dir / "ready").exists)
+    tree = [process.pid for process in psutil.Process(running.pid).children(recursive=True)]
+    running.send_signal(number)
+    wait_for(lambda: not any(map(is_alive, tree)))
+    assert (project.dir / "tidied").exists()
+
+
+def test_one_that_cannot_start_fails_the_node_and_nothing_runs(project):
+    project.program("bwrap", "echo 'bwrap: No permissions to create new namespace' >&2; exit 1")
+    error = project.run(boxed("touch ran")).exits(1).error
+    assert (error["type"], error["detail"]) == ("SandboxError", "bwrap: No permissions to create new namespace")
+    assert not (project.dir / "ran").exists()
+
+
+def test_without_bubblewrap_the_run_is_refused(project):
+    (project.bin / "bash").symlink_to(shutil.which("bash"))
+    ran = project.run(boxed("true"), env={"PATH": f"{project.bin}:{SCRIPTS}"}).exits(2)
+    assert "bwrap is not on PATH" in ran.err and "apt install bubblewrap" in ran.err
