@@ -15,7 +15,7 @@ def run(project, name, *inputs, command=("run",), **options):
 
 
 def test_all_are_valid(project):
-    assert project.sandrun("validate", *WORKFLOWS.glob("*.yaml")).exits(0).out.count(": valid") == 8
+    assert project.sandrun("validate", *WORKFLOWS.glob("*.yaml")).exits(0).out.count(": valid") == 9
 
 
 class TestSupportReply:
@@ -119,3 +119,24 @@ def test_issue_to_pull_request(repo):
     assert ran.output == "https://example.invalid/pull/1"
     assert repo.marks == ["pr create --head=issue-7 --title=--Fix $(this) --body-file=- The change.", "", "Closes #7."]
     assert repo.git("--git-dir", repo.side / "origin.git", "show", "issue-7:tracked.txt") == "42"
+
+
+def test_parallel_tasks(repo):
+    script = """
+        if "Split this goal" in prompt:
+            answer(json.dumps([dict(title=f"Add {name}", details="Do it well.") for name in ("ant", "bee", "cat")]))
+        elif "Review this change" in prompt:
+            answer(json.dumps(dict(approved="+draft" not in prompt, comments="Finish the draft.")))
+        else:
+            name = prompt.split("Add ")[1].split()[0]
+            assert not any(os.path.exists(other) for other in {"ant", "bee", "cat"} - {name})
+            while len(open(os.environ["SIDE"] + "/calls").readlines()) < 4: time.sleep(0.01)
+            open(name, "w").write("draft\\n" if name == "bee" and "Finish the draft" not in prompt else "done\\n")
+            answer("Done.")
+    """
+    fake_claude(repo, script)
+    ran = run(repo, "parallel-tasks", "goal=Add animals.", "test=cat * | grep -q done").exits(0)
+    assert ran.output == "Merged: Add ant; Add bee; Add cat"
+    assert [(repo.dir / name).read_text() for name in ("ant", "bee", "cat")] == ["done\n"] * 3
+    assert sorted(repo.git("log", "--no-merges", "--format=%s").splitlines())[1:] == ["Add ant", "Add bee", "Add cat"]
+    assert sorted(ran.nodes["review"]["runs"]) == ["review[0]#1", "review[1]#1", "review[1]#2", "review[2]#1"]
