@@ -44,8 +44,9 @@ async def run_in_worktree(unit: Unit, scope: Scope, run_work: Callable[[Unit, Sc
                 raise work.result.failure
     finally:
         scope.results[place.id] = result  # Until here, its id stood for the work, which the commit message may read.
-    result.status, result.output, result.facts.commits = "succeeded", work.result.output, visit.commits
-    result.changes = work.result.changes
+        if visit.is_finished:  # Its work has landed, even if a cancellation came while it tidied up.
+            result.status, result.output, result.facts.commits = "succeeded", work.result.output, visit.commits
+            result.changes = work.result.changes
 
 
 class Visit:
@@ -63,6 +64,7 @@ class Visit:
         self._git = git_for(run, scope, self.branch, settings.timeout)
         self._earlier = run.worktrees.by_folder.get(self._folder)
         self.commits: tuple[str, ...] = ()
+        self.is_finished = False
 
     def _names(self) -> tuple[str, str]:
         """The same in every attempt, so that a resume goes on where the work is."""
@@ -81,6 +83,7 @@ class Visit:
         if self._run.is_rehearsal:
             unmade = Worktree(self._repository, self._folder, self.branch, "")
             yield self._scope_in(self._earlier.worktree if self._earlier else unmade)
+            self.is_finished = True
             return
         worktree = await self._open()
         scope = self._scope_in(worktree)
@@ -181,6 +184,7 @@ class Visit:
             path=self._path, folder=worktree.folder, commits=self.commits, merged=self._settings.merge
         )
         run.recorder.emit(finished)
+        self.is_finished = True
         await outlast_cancellation(asyncio.ensure_future(self._tidy(worktree, head)))
 
     def _message(self, scope: Scope) -> str:

@@ -127,7 +127,7 @@ def _worktrees(state: RunState) -> list[tuple[str, object]]:
     merged = [each for each in records if each.is_merged]
     if commits := sum(len(each.finished.commits) for each in merged if each.finished):
         targets = ", ".join(dict.fromkeys(str(each.worktree.target) for each in merged))
-        rows.insert(0, ("merged", f"{plural(commits, 'commit')} of {plural(len(merged), 'worktree')} into {targets}"))
+        rows.insert(0, ("merged", f"{plural(commits, 'commit')} into {targets}"))
     return _first_few(rows, state)
 
 

@@ -108,3 +108,16 @@ def test_a_fast_forward_under_way_is_finished_however_the_runner_ends(repo, sign
     assert (status(repo), [(repo.dir / name).read_text() for name in "amz"]) == ("", ["x\n"] * 3)
     repo.resume().exits(0)
     assert (worktree_folders(repo), repo.git("rev-list", "--count", "main")) == ([], "3\n")
+
+
+def test_a_node_that_has_merged_has_succeeded_though_a_sibling_fails_while_it_tidies_up(repo):
+    repo.program("git", '[[ $* = *"worktree remove"* ]] && touch "$SIDE/tidying" && await go; PATH=${PATH#*:} git "$@"')
+    workflow = """
+        nodes:
+          lands: {worktree: {merge: true}, run: echo x > new}
+          fails: {needs: [], run: await tidying; false}
+    """
+    running = repo.start_run(workflow)
+    wait_for(lambda: (repo.side / "tidying").exists() and any(event.get("error") for event in repo.events()))
+    repo.flip("go")
+    assert repo.finish(running).exits(1).statuses == {"lands": "succeeded", "fails": "failed"}
