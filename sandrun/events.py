@@ -163,10 +163,30 @@ class NodeActivity(NodeEvent):
 
 
 @dataclass(frozen=True, kw_only=True)
-class NodePrinted(NodeEvent):
-    """Text that a command printed, masked already. It goes to the live view only; the logs keep it."""
+class LoopSized(NodeEvent):
+    """How many items it has, or how many rounds it may take."""
+
+    size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PassingEvent(NodeEvent):
+    """For those who watch the run. It is not recorded."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodePrinted(PassingEvent):
+    """What a command printed or an agent said, masked already."""
 
     text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeHeard(PassingEvent):
+    """Its process has started or shown life, and from now may be silent, or stay once finished, for `limit`."""
+
+    limit: float
+    has_finished: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,7 +278,7 @@ class WorkDiscarded(Event):
 @dataclass(frozen=True, kw_only=True)
 class Notice(Event):
     message: str
-    level: Literal["info", "warning"] = "warning"
+    level: Literal["info", "warning", "error"] = "warning"
     path: str | None = None
 
 

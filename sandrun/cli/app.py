@@ -10,22 +10,25 @@ from typing import Annotated, NoReturn
 import typer
 
 from sandrun import __version__
-from sandrun.cli import clean, logs, resume, retry, run, runs, show, stats, validate
+from sandrun.cli import clean, doctor, graph, init, logs, resume, retry, run, runs, schema, show, stats, validate
 from sandrun.cli.exits import FAILED, REFUSED, SECRETS, leave
 from sandrun.errors import ErrorInfo, Failure, RecordAccessError, Refusal
-from sandrun.report.terminal import OutputLost, put_text, say
+from sandrun.report.terminal import OutputLost, on_github_actions, put_text, say
 
 app = typer.Typer(
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _COMMANDS: list[Callable[..., int | None]] = [
+    init.init,
     run.run,
     resume.resume,
     retry.retry,
     validate.validate,
+    graph.graph,
+    schema.schema,
+    doctor.doctor,
     runs.runs,
     show.show,
     logs.logs,
@@ -47,6 +50,12 @@ def _main(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Run YAML workflows through coding-agent CLIs, and fail fast.
+
+    \b
+    To begin:
+      sandrun init                              write workflow.yaml
+      sandrun run workflow.yaml                 run it, with no account
+      sandrun run workflow.yaml --agent claude  make it real
 
     Exit codes: 0 the run succeeded, 1 it failed, 2 it was refused before any node ran.
     """
@@ -86,6 +95,10 @@ def _fill_closed_streams() -> None:
 def _end_with(code: int, kind: str, message: str) -> NoReturn:
     message = SECRETS.mask_text(message)
     say(message if kind == "WorkflowError" else f"error: {message}", "red")
+    if on_github_actions() and not any(word.startswith("--lifeline=") for word in sys.argv):
+        from sandrun.report.github import annotate
+
+        annotate(kind, message)
     if "--json" in sys.argv[2:]:
         from sandrun.report.result import put_json, refusal_json
 

@@ -12,9 +12,11 @@ from sandrun.engine.preparation import Preparation, Request
 from sandrun.engine.run import Conduct
 from sandrun.errors import UsageError
 from sandrun.events import FORMAT
-from sandrun.report.progress import Progress, Verbosity, say_summary
+from sandrun.report.progress import Verbosity
 from sandrun.report.result import put_json, put_run_output, result_json
-from sandrun.report.terminal import say
+from sandrun.report.summary import say_summary
+from sandrun.report.terminal import can_draw, on_github_actions, say
+from sandrun.report.watching import watching
 from sandrun.workflow.settings import Overrides
 
 
@@ -34,20 +36,31 @@ def make_request(flags: RunFlags, from_node: str | None = None) -> Request:
             stall_timeout=flags.stall_timeout,
             max_parallel=flags.max_parallel,
         ),
-        conduct=Conduct(flags.keep_going, flags.force, flags.last_attempt, shows_output=flags.verbose),
+        conduct=Conduct(flags.keep_going, flags.force, flags.last_attempt, shows_output=flags.verbose or _draws(flags)),
         events_file=flags.events and flags.events.absolute(),
         from_node=from_node,
         lifeline=flags.lifeline,
     )
 
 
+def _draws(flags: RunFlags) -> bool:
+    """Events that are sent to the terminal too would be drawn over."""
+    shares_terminal = flags.events is not None and flags.events.is_char_device()
+    return can_draw() and not (flags.plain or flags.quiet or shares_terminal)
+
+
 def carry_out(preparation: Preparation, flags: RunFlags, held: ExitStack) -> int:
     if flags.dry_run:
         return _print_plan(preparation, flags)
     verbosity: Verbosity = "quiet" if flags.quiet else "verbose" if flags.verbose else "normal"
-    outcome = run_attempt(preparation, Progress(verbosity), held)
+    with watching(preparation.loaded.outline, verbosity, _draws(flags), flags.heartbeat) as watcher:
+        outcome = run_attempt(preparation, watcher, held)
     state, folder = outcome.state, outcome.folder.path
     say_summary(state, verbosity)
+    if on_github_actions() and flags.lifeline is None:  # The harness reports only its last attempt.
+        from sandrun.report.github import report_result
+
+        report_result(result_json(state, state.attempts[-1], folder))
     code = -outcome.signal if outcome.signal else SUCCEEDED if state.status == "succeeded" else FAILED
     with printing_result(code):
         if flags.json:

@@ -17,9 +17,13 @@ def clean(
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
 ) -> None:
-    """Remove worktrees that are clean and merged, and with an option old runs, never a live one.
+    """Remove merged worktrees, and old runs if asked.
 
-    With both options, a run must meet both. A run stays for as long as one of its worktrees does.
+    With both options, a run must meet both. One that is live or still has a worktree stays.
+
+    \b
+    Example:
+      sandrun clean --older-than 30d --dry-run
     """
     from sandrun.engine.tidying import tidy_worktrees
     from sandrun.records.store import Store

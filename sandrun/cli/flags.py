@@ -22,8 +22,28 @@ def duration_option(name: str, help: str, parse: Callable[[str], float] = parse_
     return typer.Option(name, parser=parser, metavar="DURATION", help=help)
 
 
+def _run_names() -> list[str]:
+    from sandrun.records.store import Store
+
+    return ["last", *(folder.id for _, folder in Store().by_last_activity()[:50])]
+
+
+def _agent_names() -> list[str]:
+    from sandrun.providers.registry import BUILT_IN
+
+    return list(BUILT_IN)
+
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, a unique prefix of it, or `last`.")]
+RunArgument = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's id, a unique prefix of it, or `last`.", autocompletion=_run_names)
+]
+AgentOption = Annotated[
+    str | None,
+    typer.Option(
+        "--agent", metavar="NAME", help="Move every agent node to this provider.", autocompletion=_agent_names
+    ),
+]
 FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="The workflow file.", readable=False)]
 AttemptOption = Annotated[int | None, typer.Option("--attempt", min=1, metavar="N", help="An earlier attempt.")]
 ResumeFlag = Annotated[
@@ -53,9 +73,7 @@ class RunFlags:
     last_attempt: Annotated[
         bool, typer.Option("--last-attempt", help="No retry will follow: apply each `after` strategy now.")
     ] = False
-    agent: Annotated[
-        str | None, typer.Option("--agent", metavar="NAME", help="Move every agent node to this provider.")
-    ] = None
+    agent: AgentOption = None
     model: Annotated[str | None, typer.Option("--model", metavar="NAME", help="The model for every agent node.")] = None
     max_parallel: Annotated[
         int | None, typer.Option("--max-parallel", min=1, metavar="N", help="Processes at once.")
@@ -70,10 +88,13 @@ class RunFlags:
         float | None, duration_option("--completion-timeout", "For a finished agent to exit.")
     ] = None
     stall_timeout: Annotated[float | None, duration_option("--stall-timeout", "For a CLI's own retries.")] = None
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors on stderr.")] = False
-    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Also print tool calls and commands' output.")] = (
-        False
-    )
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only errors on stderr.")] = False
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Stream text, tool calls and output.")] = False
+    plain: Annotated[bool, typer.Option("--plain", help="Plain lines, even on a terminal.")] = False
+    heartbeat: Annotated[
+        float | None,
+        duration_option("--heartbeat", "How often plain lines say what is running; 30s.", parse_time_limit),
+    ] = None
     lifeline: Annotated[int | None, typer.Option("--lifeline", hidden=True)] = None
 
     def as_arguments(self) -> list[str]:

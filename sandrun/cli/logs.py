@@ -12,7 +12,14 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
     attempt: AttemptOption = None,
 ) -> None:
-    """Print what a run's nodes wrote to stdout and stderr. A group stands for all inside it."""
+    """Print what a run's nodes wrote to stdout and stderr.
+
+    A group stands for all inside it.
+
+    \b
+    Example:
+      sandrun logs last test --follow
+    """
     from sandrun.cli.records import open_attempt
     from sandrun.records.follow import read_logs
     from sandrun.report.logs import put_logs

@@ -16,7 +16,13 @@ def resume(
     ] = None,
     same_inputs: Annotated[bool, typer.Option("--same-inputs", hidden=True)] = False,
 ) -> int:
-    """Make another attempt at a run, reusing what succeeded."""
+    """Make another attempt at a run, reusing what succeeded.
+
+    \b
+    Examples:
+      sandrun resume last
+      sandrun resume 0f3a9c --from plan
+    """
     from sandrun.cli.attempt import carry_out, make_request
     from sandrun.engine.preparation import prepare_resume
 

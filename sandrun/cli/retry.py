@@ -7,6 +7,7 @@ import typer
 from sandrun.cli.exits import SUCCEEDED, printing_result
 from sandrun.cli.flags import FileArgument, ResumeFlag, RunFlags, duration_option, with_run_flags
 from sandrun.errors import ErrorInfo, UsageError
+from sandrun.report.terminal import can_draw, on_github_actions
 
 
 @with_run_flags
@@ -18,7 +19,12 @@ def retry(
     backoff: Annotated[float, duration_option("--backoff", "The first wait, which then doubles.")] = 1,
     max_backoff: Annotated[float, duration_option("--max-backoff", "The longest wait.")] = 300,
 ) -> int:
-    """Run a workflow under the outer harness, which resumes it after a failure."""
+    """Run a workflow, and resume it after each failure.
+
+    \b
+    Example:
+      sandrun retry fix.yaml --max-retries 5 --backoff 30s
+    """
     from sandrun.harness import Harness, Policy
     from sandrun.report.result import put_json, put_output
 
@@ -29,10 +35,16 @@ def retry(
     if math.isinf(backoff):
         raise UsageError("--backoff takes a time, such as 0 or 5s")
     harness = Harness(Policy(max_retries, backoff, max_backoff), flags.quiet)
-    last = harness.run(str(file), replace(flags, json=False).as_arguments(), resume)
+    for_runner = replace(flags, json=False, plain=flags.plain or not can_draw())
+    last = harness.run(str(file), for_runner.as_arguments(), resume)
+    result = last.result or _lost_result(last.returncode)
+    if on_github_actions():
+        from sandrun.report.github import report_result
+
+        report_result(result)
     with printing_result(last.returncode):
         if flags.json:
-            put_json(last.result or _lost_result(last.returncode))
+            put_json(result)
         elif last.result and last.returncode == SUCCEEDED:
             put_output(last.result["output"])
     return last.returncode

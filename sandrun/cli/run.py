@@ -6,7 +6,14 @@ from sandrun.cli.flags import FileArgument, ResumeFlag, RunFlags, with_run_flags
 
 @with_run_flags
 def run(file: FileArgument, flags: RunFlags, resume: ResumeFlag = False) -> int:
-    """Run a workflow, once."""
+    """Run a workflow, once.
+
+    \b
+    Examples:
+      sandrun run fix.yaml -i issue=42 -i notes=@notes.md
+      sandrun run fix.yaml --agent codex --dry-run
+      until sandrun run fix.yaml --resume; do [ $? = 1 ] || exit 2; sleep 30; done
+    """
     from sandrun.cli.attempt import carry_out, make_request
     from sandrun.engine.preparation import prepare_run
 

@@ -11,7 +11,12 @@ def runs(
     json: JsonFlag = False,
     limit: Annotated[int | None, typer.Option("--limit", "-n", min=1, metavar="N", help="Only the newest N.")] = None,
 ) -> None:
-    """List the recorded runs, newest first."""
+    """List the recorded runs, newest first.
+
+    \b
+    Example:
+      sandrun runs -n 5
+    """
     from sandrun.cli.records import read_runs
     from sandrun.report.result import put_json
     from sandrun.report.tables import put_runs, run_json

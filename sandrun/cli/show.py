@@ -11,7 +11,13 @@ NodeArgument = Annotated[
 
 
 def show(run: RunArgument, node: NodeArgument = None, json: JsonFlag = False, attempt: AttemptOption = None) -> None:
-    """Show what happened in a run, or what one node was given and gave back."""
+    """Show a run, or what one node was given and gave back.
+
+    \b
+    Examples:
+      sandrun show last
+      sandrun show last 'edit#2'
+    """
     from sandrun.cli.records import open_attempt
     from sandrun.report.result import put_json
     from sandrun.report.show import put_execution, put_run, show_json

@@ -7,7 +7,12 @@ from sandrun.text import canonical_path
 
 
 def stats(file: FileArgument, json: JsonFlag = False) -> None:
-    """Print each node's count, failure rate and p50, p95 and p99 times over a workflow's recorded runs."""
+    """Print each node's failure rate and times over past runs.
+
+    \b
+    Example:
+      sandrun stats fix.yaml
+    """
     from sandrun.cli.records import read_runs
     from sandrun.records.stats import node_stats
     from sandrun.report.result import put_json

@@ -5,30 +5,39 @@ from typing import Annotated
 import typer
 
 from sandrun.cli.exits import REFUSED, SECRETS, SUCCEEDED
+from sandrun.cli.flags import AgentOption
 from sandrun.durations import format_duration
 from sandrun.errors import WorkflowError
-from sandrun.report.terminal import put_text, say
+from sandrun.report.terminal import on_github_actions, put_text, say
 from sandrun.text import plural
 
 
 def validate(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Workflow files.", readable=False)],
-    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Check as if run with this --agent.")] = None,
+    agent: AgentOption = None,
 ) -> int:
-    """Check workflow files without running them, and print how long their clocks allow."""
+    """Check workflow files, and print how long their clocks allow.
+
+    \b
+    Example:
+      sandrun validate workflows/*.yaml
+    """
     return max(_validate_one(file, agent) for file in files)
 
 
 def _validate_one(file: Path, agent: str | None) -> int:
     from sandrun.engine.preflight import load_checked, missing_programs, risky_habits, unset_variables
     from sandrun.engine.worst_case import worst_case
+    from sandrun.report.github import annotate
     from sandrun.report.plans import describe_worst_case
     from sandrun.workflow.settings import Overrides
 
     try:
         loaded = load_checked(file, Overrides(agent=agent))
     except WorkflowError as error:
-        say(SECRETS.mask_text(str(error)), "red")
+        say(problems := SECRETS.mask_text(str(error)), "red")
+        if on_github_actions():
+            annotate(WorkflowError.__name__, problems)
         return REFUSED
     worst, timeout = worst_case(loaded), loaded.workflow.timeout
     put_text(f"{file}: valid, {plural(len(loaded.outline.places), 'node')}; {describe_worst_case(worst)}")

@@ -42,8 +42,8 @@ from sandrun.events import (
     CheckoutNoted,
     Event,
     Listener,
-    NodePrinted,
     Notice,
+    PassingEvent,
     Stored,
     WorkDiscarded,
 )
@@ -176,7 +176,7 @@ class _Attempt:
         return claim
 
     def _copy_event(self, event: Event) -> None:
-        if self.events_file and not isinstance(event, NodePrinted):
+        if self.events_file and not isinstance(event, PassingEvent):
             try:
                 self.events_file.append(event)
             except OSError as error:

@@ -12,7 +12,7 @@ from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.reuse import value_digest
 from sandrun.engine.unit import Unit
 from sandrun.errors import Failure, TemplateError
-from sandrun.events import WorkDiscarded
+from sandrun.events import LoopSized, WorkDiscarded
 from sandrun.workflow.slots import items_template
 from sandrun.workflow.values import describe
 
@@ -21,6 +21,7 @@ async def run_items(whole: Unit, kind: str, work: Callable[[Unit], Awaitable[Non
     run, place = whole.run, whole.place
     whole.start()
     items = _items(whole)
+    run.recorder.emit(LoopSized(**whole.identity, size=len(items)))
     results = whole.result.items = [Result(index=index, item=item) for index, item in enumerate(items)]
     queue = zip(results, _keys(whole, items), strict=True)
     keys: list[str] = []

@@ -87,9 +87,8 @@ async def _clean_up(run: Run, blocks: Mapping[Section, list[Place]], scope: Scop
         except Failure as failure:
             failures.append(failure)
             if error:
-                run.recorder.emit(
-                    Notice(message=f"clean-up failed too: {failure.info.message}", path=failure.info.node)
-                )
+                message = f"clean-up failed too: {failure.info.message}"
+                run.recorder.emit(Notice(message=message, level="error", path=failure.info.node))
 
     task = asyncio.create_task(run_finally())
     run.cleanups.add(task)

@@ -9,7 +9,7 @@ from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
 from sandrun.engine.unit import Unit
 from sandrun.errors import RepeatLimitError
-from sandrun.events import Notice, lasting
+from sandrun.events import LoopSized, Notice, lasting
 from sandrun.text import plural
 
 RunOnce = Callable[[Unit, Scope], Awaitable[None]]
@@ -17,9 +17,11 @@ RunOnce = Callable[[Unit, Scope], Awaitable[None]]
 
 async def run_rounds(loop: Unit, scope: Scope, run_once: RunOnce) -> None:
     place = loop.place
+    assert place.node.repeat
     loop.start()
     members = frozenset(each.id for each in place.walk() if place.encloses(each))
     spent_before = loop.run.history.spent_rounds.get(loop.key, 0)
+    loop.run.recorder.emit(LoopSized(**loop.identity, size=spent_before + place.node.repeat.max))
     last_round: Mapping[str, Result] | None = None
     basis = scope.basis
     counted = unchanged = 0

@@ -30,7 +30,7 @@ async def apply_strategy(unit: Unit, failure: Failure) -> None:
         await _rescue(unit, rescue, failure)
     except Failure as second:
         what = f"its error branch failed too, at {second.info.node}" if rescue.branch else "its fallback failed too"
-        unit.run.recorder.emit(Notice(message=f"{what}: {second.info.message}", path=unit.path))
+        unit.run.recorder.emit(Notice(message=f"{what}: {second.info.message}", level="error", path=unit.path))
         failure.catchable = second.catchable
     if unit.result.handled is None:
         raise failure

@@ -12,7 +12,6 @@ from sandrun.events import Usage
 from sandrun.nodes.agent_watcher import AgentWatcher
 from sandrun.nodes.enclosing import in_sandbox
 from sandrun.nodes.step import Action, Setting, Step, last_line, limit, timeout_error
-from sandrun.process.clocks import Clocks
 from sandrun.process.spawn import Command, Ending, ProcessError
 from sandrun.providers.base import Call, Launch, Provider, Resume
 from sandrun.providers.registry import BUILT_IN, declared_provider
@@ -108,7 +107,7 @@ class _Invocation:
             step.recorder.write_masked(file, [content])
         if self.provider.format is None and not self.provider.free:
             step.note_acting()  # Plain text does not show tool calls.
-        clocks = Clocks(limit(node.timeout), limit(node.idle_timeout), limit(node.completion_timeout))
+        clocks = step.clocks(node.timeout, node.idle_timeout, node.completion_timeout)
         with step.logs(live=self.provider.format is None) as (stdout, stderr):
             watcher = AgentWatcher(node, self.provider.format, self.resume, transcript, step, clocks, stdout, stderr)
             try:
@@ -137,7 +136,7 @@ class _Invocation:
         if ending == "idle" or ending == "total":
             seconds = node.idle_timeout if ending == "idle" else node.timeout
             logs = (stderr, stdout) if watcher.stderr_came_last else (stdout, stderr)
-            error = timeout_error(ending, str(node.agent), seconds, watcher.last_seen or last_line(*logs))
+            error = timeout_error(ending, str(node.agent), seconds, watcher.narrator.last_seen or last_line(*logs))
             error.note(reported=transcript.error and transcript.error.message)
             raise error
         step.facts.exit_code = exit_code = None if ending == "completion" else ending

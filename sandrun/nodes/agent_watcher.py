@@ -4,11 +4,11 @@ import codecs
 import json
 import time
 from collections.abc import Iterable
-from typing import Literal
 
 from sandrun import limits
 from sandrun.errors import AgentError, PermissionDeniedError
-from sandrun.events import NodeActivity, UsageReported
+from sandrun.events import UsageReported
+from sandrun.nodes.narrator import Narrator
 from sandrun.nodes.step import LAST_SEEN_CHARACTERS, Step, limit
 from sandrun.process.clocks import Clocks
 from sandrun.process.pipes import LineBuffer
@@ -18,7 +18,6 @@ from sandrun.providers.base import Format, Resume
 from sandrun.providers.transcript import Transcript
 from sandrun.providers.verdict import StallClock
 from sandrun.records.recorder import Log
-from sandrun.text import as_text
 from sandrun.workflow.models import AgentNode
 
 _LONGEST_NOTICE_BYTES = 64 * 1024
@@ -46,7 +45,7 @@ class AgentWatcher(Watcher):
         self._fragments = _FragmentLog(stdout)
         self._is_ending = False
         self._is_past_line_limit = False
-        self.last_seen = ""
+        self.narrator = Narrator(step)
         self.stderr_came_last = False
 
     def stdout(self, chunk: bytes) -> None:
@@ -86,6 +85,7 @@ class AgentWatcher(Watcher):
         self._is_ending = True
         self.read_last_line()
         self._fragments.flush()
+        self.narrator.end_speech()
         self._follow(self._parse(usage_report))
 
     def _read_lines(self, lines: list[bytes]) -> None:
@@ -124,6 +124,7 @@ class AgentWatcher(Watcher):
                     self._react(event)
                 except (AgentError, PermissionDeniedError) as error:
                     stop, self._is_ending = error, True
+        self.narrator.flush()
         if stop := stop or stall:
             self._is_ending = True
             raise stop
@@ -148,25 +149,11 @@ class AgentWatcher(Watcher):
         )
 
     def _react(self, event: stream.StreamEvent) -> None:
-        match event:
-            case stream.Session():
-                self._check_session(event.id)
-            case stream.Fragment() if event.text:
-                self.last_seen = "text that was still being streamed"
-            case stream.Message() if event.text.strip():
-                self._show("message", event.text)
-            case stream.ToolCall():
-                self._show("tool", f"{event.name} {as_text(event.arguments or '')}")
-            case stream.Retrying():
-                self._show("retry", event.cause)
-            case stream.Denial():
-                self._show("denial", f"{event.tool}: {event.reason}")
-                self._deny(event)
-
-    def _show(self, kind: Literal["message", "tool", "retry", "denial"], text: str) -> None:
-        message = self._step.recorder.masker.clip(text.strip(), LAST_SEEN_CHARACTERS)
-        self.last_seen = f"a {'tool call' if kind == 'tool' else kind}, {message}"
-        self._step.recorder.emit(NodeActivity(**self._step.identity, kind=kind, message=message))
+        self.narrator.take(event)
+        if isinstance(event, stream.Session):
+            self._check_session(event.id)
+        elif isinstance(event, stream.Denial):
+            self._deny(event)
 
     def _check_session(self, session_id: str) -> None:
         if self._resume and (session_id == self._resume.session_id) != (self._resume.mode == "continue"):

@@ -5,8 +5,7 @@ from functools import partial
 
 from sandrun.errors import CommandError
 from sandrun.events import Stored
-from sandrun.nodes.step import Action, Setting, Step, last_line, limit, timeout_error
-from sandrun.process.clocks import Clocks
+from sandrun.nodes.step import Action, Setting, Step, last_line, timeout_error
 from sandrun.process.spawn import Command, ProcessError, Watcher
 from sandrun.providers.verdict import describe_exit
 from sandrun.records.recorder import Log
@@ -49,7 +48,7 @@ async def _perform(node: RunNode, who: str, command: Command, step: Step) -> Sto
     with step.logs(live=True) as (stdout, stderr):
         logger = _Logger(stdout, stderr)
         try:
-            ending = await step.spawner.run(command, logger, Clocks(limit(node.timeout), limit(node.idle_timeout)))
+            ending = await step.spawner.run(command, logger, step.clocks(node.timeout, node.idle_timeout))
         except ProcessError as error:
             raise CommandError(f"{command.argv[0]} {error}") from None
     if not isinstance(ending, int):

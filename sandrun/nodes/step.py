@@ -10,8 +10,8 @@ from typing import Any
 
 from sandrun.durations import format_duration
 from sandrun.errors import Failure, IdleTimeoutError, NodeTimeoutError
-from sandrun.events import NodeActed, NodePrinted, Notice, Stored
-from sandrun.process.clocks import Clock
+from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice, Stored
+from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Log, Recorder
 from sandrun.workflow.templates import Renderer
@@ -79,6 +79,12 @@ class Step:
             if not self.idempotent:
                 self.recorder.sync()
                 self.require_record()
+
+    def clocks(self, total: float | None, idle: float | None, completion: float | None = None) -> Clocks:
+        def tell(seconds: float, has_finished: bool) -> None:
+            self.recorder.emit(NodeHeard(**self.identity, limit=seconds, has_finished=has_finished))
+
+        return Clocks(limit(total), limit(idle), limit(completion), tell)
 
     def log(self, stream: str, *, live: bool) -> Log:
         """`live` says whether the stream is for people to watch."""

@@ -7,18 +7,29 @@ from typing import Literal
 
 Clock = Literal["idle", "completion", "total"]
 
+_TELLING_SECONDS = 0.5
+
 
 class Clocks:
-    def __init__(self, total: float = math.inf, idle: float = math.inf, completion: float = math.inf) -> None:
+    def __init__(
+        self,
+        total: float = math.inf,
+        idle: float = math.inf,
+        completion: float = math.inf,
+        on_restart: Callable[[float, bool], None] = lambda limit, has_finished: None,
+    ) -> None:
+        """`on_restart` hears when the idle or completion clock starts anew, but not of every byte."""
         self._total, self._idle, self._completion = total, idle, completion
+        self._on_restart = on_restart
         self._loop = asyncio.get_running_loop()
-        self._started = self._last_byte = self._loop.time()
+        self._started = self._last_byte = self._last_told = self._loop.time()
         self._finished: float | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._on_expiry: Callable[[Clock], None] | None = None
 
     def start(self, on_expiry: Callable[[Clock], None]) -> None:
         self._on_expiry = on_expiry
+        self._tell()
         self._check()
 
     def stop(self) -> None:
@@ -29,11 +40,18 @@ class Clocks:
     def note_output(self) -> None:
         # The timer is left alone, which keeps this cheap: when it rings early it sets itself again.
         self._last_byte = self._loop.time()
+        if self._last_byte - self._last_told >= _TELLING_SECONDS and self._finished is None:
+            self._tell()
+
+    def _tell(self) -> None:
+        self._last_told = self._loop.time()
+        self._on_restart(*((self._idle, False) if self._finished is None else (self._completion, True)))
 
     def note_finished(self, finished: bool) -> None:
         """While the process has finished its work, the completion clock stands in for the idle clock."""
         if finished != (self._finished is not None):
             self._finished = self._loop.time() if finished else None
+            self._tell()
             self._set_timer()
 
     def _next(self) -> tuple[float, Clock]:

@@ -99,7 +99,10 @@ class Provider:
     launch: Callable[[Call], Launch]
     format: Format | None
     """None for plain text, where all of stdout is the answer."""
-    install: str = "install it or correct its `command`"
+    package: str | None = None
+    """On npm."""
+    tested: str | None = None
+    """The version that the contract tests run."""
     sessions: tuple[str, ...] = ("continue", "fork")
     session_files: Callable[[Mapping[str, str], str], tuple[Path, str]] | None = None
     """For a CLI that forks from a file: the folder and glob that find a session's file."""
@@ -109,6 +112,10 @@ class Provider:
     slash_guard: str = ""
     """Put before a prompt that only a value has made start with `/`."""
     free: bool = False
+
+    @property
+    def install(self) -> str:
+        return f"npm install -g {self.package}" if self.package else "install it or correct its `command`"
 
 
 def count(mapping: Any, *keys: str) -> int:

@@ -58,7 +58,8 @@ class ClaudeReader(Reader):
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
             case {"type": "stream_event", "event": {"type": "content_block_delta", "delta": dict(delta)}}:
-                yield stream.Fragment(str(delta.get("text") or delta.get("partial_json") or delta.get("thinking", "")))
+                text = delta.get("text") or delta.get("partial_json") or delta.get("thinking", "")
+                yield stream.Fragment(str(text), is_speech="text" in delta and not event.get("parent_tool_use_id"))
             case {"type": "stream_event", "event": {"type": "message_start"}} if not event.get("parent_tool_use_id"):
                 yield stream.Working()
             case {"type": "system", "subtype": "init", "session_id": str(session)}:
@@ -142,7 +143,8 @@ def _session_total(result: dict[str, Any]) -> Usage:
 
 PROVIDER = Provider(
     program="claude",
-    install="npm install -g @anthropic-ai/claude-code",
+    package="@anthropic-ai/claude-code",
+    tested="2.1.358",
     launch=launch,
     belongings=belongings,
     format=Format(reader=ClaudeReader, reports_cost=True),

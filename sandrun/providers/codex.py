@@ -97,7 +97,8 @@ class CodexReader(Reader):
 
 PROVIDER = Provider(
     program="codex",
-    install="npm install -g @openai/codex",
+    package="@openai/codex",
+    tested="0.177.4",
     launch=launch,
     belongings=belongings,
     format=Format(reader=CodexReader),

@@ -69,7 +69,8 @@ class CopilotReader(Reader):
     def _session_event(self, kind: str, data: dict[str, Any], is_own: bool) -> Iterator[stream.StreamEvent]:
         match kind:
             case "assistant.message_delta" | "assistant.reasoning_delta" | "assistant.tool_call_delta":
-                yield stream.Fragment(str(data.get("deltaContent") or data.get("inputDelta", "")))
+                text = data.get("deltaContent") or data.get("inputDelta", "")
+                yield stream.Fragment(str(text), is_speech=is_own and kind == "assistant.message_delta")
             case "tool.execution_partial_result":
                 yield stream.Fragment("")
             case "assistant.turn_start":
@@ -97,7 +98,8 @@ class CopilotReader(Reader):
 
 PROVIDER = Provider(
     program="copilot",
-    install="npm install -g @github/copilot",
+    package="@github/copilot",
+    tested="1.0.102",
     launch=launch,
     belongings=belongings,
     format=Format(reader=CopilotReader),

@@ -68,7 +68,7 @@ class GeminiReader(Reader):
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
             case {"type": "message", "role": "assistant", "content": str(text)}:
-                yield stream.Fragment(text, is_message=True)
+                yield stream.Fragment(text, is_speech=True, is_message=True)
             case {"type": "init", "session_id": str(session)}:
                 yield stream.Session(session)
             case {"type": "tool_use", "tool_name": str(name)}:
@@ -113,7 +113,8 @@ def _status_of_exit(exit_code: int) -> int | None:
 
 PROVIDER = Provider(
     program="gemini",
-    install="npm install -g @google/gemini-cli",
+    package="@google/gemini-cli",
+    tested="0.72.0",
     launch=launch,
     belongings=belongings,
     format=Format(reader=GeminiReader, status_of_exit=_status_of_exit),

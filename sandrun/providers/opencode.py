@@ -142,7 +142,8 @@ def _has_stand_in(tool: str, error: str) -> bool:
 
 PROVIDER = Provider(
     program="opencode",
-    install="npm install -g opencode-ai",
+    package="opencode-ai",
+    tested="1.19.5",
     launch=launch,
     belongings=belongings,
     format=Format(reader=OpencodeReader, reports_cost=True),

@@ -51,7 +51,7 @@ class PiReader(Reader):
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
             case {"type": "message_update", "assistantMessageEvent": dict(update)}:
-                yield stream.Fragment(str(update.get("delta", "")))
+                yield stream.Fragment(str(update.get("delta", "")), is_speech=update.get("type") == "text_delta")
             case {"type": "message_start", "message": {"role": "assistant"}} | {"type": "tool_execution_update"}:
                 # Each holds the text so far, which may end in half a secret.
                 yield stream.Fragment("")
@@ -96,7 +96,8 @@ def _assistant(message: dict[str, Any]) -> Iterator[stream.StreamEvent]:
 
 PROVIDER = Provider(
     program="pi",
-    install="npm install -g @mariozechner/pi-coding-agent",
+    package="@mariozechner/pi-coding-agent",
+    tested="0.73.1",
     launch=launch,
     belongings=belongings,
     format=Format(reader=PiReader, reports_cost=True),

@@ -16,6 +16,8 @@ class Fragment:
     """A piece of streamed text. A secret may be split over several, so the log gets them joined."""
 
     text: str
+    is_speech: bool = False
+    """The agent's own words, as opposed to its thoughts or a tool's arguments."""
     is_message: bool = False
     """True where the whole message never follows, so the pieces are all there is."""
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from sandrun import limits
 from sandrun.errors import RecordError, TemplateError
-from sandrun.events import AttemptFinished, Event, Listener, NodePrinted, Stored, masked
+from sandrun.events import AttemptFinished, Event, Listener, PassingEvent, Stored, masked
 from sandrun.masking import Masker
 from sandrun.records import files
 from sandrun.records.journal import JournalWriter, write_all
@@ -47,7 +47,7 @@ class Recorder:
     def emit(self, event: Event) -> None:
         event = masked(event, self.masker)
         # After a lost event, later ones would tell a wrong story; only the ending is still worth a try.
-        is_wanted = isinstance(event, AttemptFinished) if self.failure else not isinstance(event, NodePrinted)
+        is_wanted = isinstance(event, AttemptFinished) if self.failure else not isinstance(event, PassingEvent)
         if self.journal and is_wanted:
             with self.writing():
                 self.journal.append(event)

@@ -1,7 +1,8 @@
 """A run's result on stdout: its output, or one JSON object."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
@@ -18,15 +19,18 @@ from sandrun.text import as_text
 
 
 def put_output(output: Any) -> None:
-    if output not in (None, ""):
-        text = as_text(output)
-        put([text, "" if text.endswith("\n") else "\n"])
+    if isinstance(output, str):
+        put([output, "\n"] if output and not output.endswith("\n") else [output])
+    elif output is not None:
+        _put_json_text([as_text(output)])
 
 
 def put_run_output(state: RunState, folder: Path) -> None:
     finished = state.attempts[-1].finished
     assert finished
-    if stored := finished.output_file:
+    if (stored := finished.output_file) and stored.form == "json":
+        _put_json_text(files.text_chunks(folder, stored))
+    elif stored:
         ends_line = files.read_bytes(folder, stored, stored.size - 1) == b"\n"
         put(chain(files.text_chunks(folder, stored), [] if ends_line else ["\n"]))
     else:
@@ -35,8 +39,12 @@ def put_run_output(state: RunState, folder: Path) -> None:
 
 def put_json(value: Any, folder: Path = Path()) -> None:
     """One line. Values that are in files of `folder` are streamed from there."""
-    # Older CI runners act on "##[" even in the middle of a line.
-    put(chunk.replace("##", "#\\u0023") for chunk in chain(_json_chunks(value, folder), ["\n"]))
+    _put_json_text(_json_chunks(value, folder))
+
+
+def _put_json_text(chunks: Iterable[str]) -> None:
+    # CI runners act on "##[" even in the middle of a line. An escape breaks that and keeps the value.
+    put(re.sub(r"(?<=#)#|\A#", r"\\u0023", chunk) for chunk in chain(chunks, ["\n"]))
 
 
 def _json_chunks(value: Any, folder: Path) -> Iterator[str]:

@@ -53,8 +53,8 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
         return
     put_table(["NODE", "STATUS", "TOOK", "TOKENS", "USD", "ERROR"], _node_rows(state, attempt))
     for notice in attempt.notices:
-        if notice.level == "warning":
-            put_text(f"warning: {f'{notice.path}: ' if notice.path else ''}{notice.message}")
+        if notice.level != "info":
+            put_text(f"{notice.level}: {f'{notice.path}: ' if notice.path else ''}{notice.message}")
     error = finished and finished.error
     if error and error.node not in attempt.executions:
         put_text(f"\n{error.type}: {error.message}")

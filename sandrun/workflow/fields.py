@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     PlainValidator,
     ValidationInfo,
+    WithJsonSchema,
     model_validator,
 )
 
@@ -53,6 +54,22 @@ class Section(BaseModel):
             elif not key.startswith("x-"):
                 info.context.report_at(given.positions[key], cls.explain_unknown(key))
         return given
+
+
+class AlsoWritten:
+    """Tells the editor schema of a shorthand that a validator expands."""
+
+    def __init__(self, **schema: Any) -> None:
+        self._schema = schema
+
+    def __get_pydantic_json_schema__(self, core_schema: Any, handler: Any) -> dict[str, Any]:
+        return {"anyOf": [handler(core_schema), self._schema]}
+
+
+ALSO_TEXT = AlsoWritten(type="string")
+_AS_DURATION = WithJsonSchema(
+    {"type": ["string", "number"], "minimum": 0, "pattern": r"^\s*([Nn]one|[\d.]+|([\d.]+ *([Mm]?[Ss]|[MmHhDd]) *)+)$"}
+)
 
 
 def _duration(parse: Callable[[str], float]) -> PlainValidator:
@@ -98,13 +115,13 @@ def expand_shorthand(key: str) -> BeforeValidator:
 
 
 Text = Annotated[str, AfterValidator(_not_blank)]
-Texts = Annotated[list[Text], BeforeValidator(_one_or_more)]
+Texts = Annotated[list[Text], BeforeValidator(_one_or_more), ALSO_TEXT]
 Condition = Annotated[Text, BeforeValidator(_condition)]
 Data = Annotated[Any, BeforeValidator(as_data)]
 Count = Annotated[int, Field(ge=1)]
-Duration = Annotated[float, _duration(parse_duration)]
-TimeLimit = Annotated[float, _duration(parse_time_limit)]
+Duration = Annotated[float, _duration(parse_duration), _AS_DURATION]
+TimeLimit = Annotated[float, _duration(parse_time_limit), _AS_DURATION]
 Name = Annotated[str, _matching(r"[A-Za-z_][\w-]{0,63}", "start with a letter; use up to 64 letters, digits, _ and -")]
 VariableName = Annotated[str, _matching(r"[^=\s\0]+", "a variable's name holds no space and no =")]
 HeaderName = Annotated[str, _matching(r"[\w!#$%&'*+.^`|~-]+", "a header's name holds no space and no colon")]
-Variables = dict[VariableName, Annotated[str, BeforeValidator(_empty_as_text)]]
+Variables = dict[VariableName, Annotated[str, BeforeValidator(_empty_as_text), AlsoWritten(type="null")]]

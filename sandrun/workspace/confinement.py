@@ -16,7 +16,7 @@ from sandrun.workspace.sandbox import Backend, Sandbox, home, scratch, shown
 BACKENDS: dict[str, Backend] = {"bubblewrap": BUBBLEWRAP}
 
 _PROBE_SECONDS = 30
-_NO_NAMESPACES = "it needs user namespaces, which a container's profile or Ubuntu's AppArmor rule for bwrap may forbid"
+NO_NAMESPACES = "it needs user namespaces, which a container's profile or Ubuntu's AppArmor rule for bwrap may forbid"
 
 
 class Confinement:
@@ -75,7 +75,7 @@ class Confinement:
         backend = sandbox.backend
         if backend.program not in self._working:
             if reason := await why_unusable(backend, self._spawner):
-                raise SandboxError("the sandbox cannot start", detail=reason, hint=_NO_NAMESPACES, retryable=False)
+                raise SandboxError("the sandbox cannot start", detail=reason, hint=NO_NAMESPACES, retryable=False)
             self._working.add(backend.program)
 
 

@@ -174,3 +174,8 @@ def test_the_agent_works_in_the_nodes_cwd(cli, repo):
     cli.env["PWD"] = str(repo.dir)
     cli.run([cli.shell_turn("echo hi > made.txt"), DONE], one_agent(permissions="full", cwd="sub")).exits(0)
     assert (repo.dir / "sub/made.txt").exists()
+
+
+def test_doctor_reads_the_version_and_calls_no_model(cli):
+    lines = cli.sandrun([{"text": "Hello."}], "doctor").exits(0).out.splitlines()
+    assert [cli.name, "ok"] in [line.split()[:2] for line in lines] and cli.requests == []

@@ -1,0 +1,18 @@
+from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED
+
+
+def doctor() -> int:
+    """Check the agent CLIs, git and the sandbox. No model is called.
+
+    It exits 1 only if bash or the folder for records is unusable. It does not check that a CLI is logged in.
+
+    \b
+    Example:
+      sandrun doctor
+    """
+    from sandrun.engine.checkup import check_machine
+    from sandrun.report.checkup import put_findings
+
+    findings = check_machine()
+    put_findings(findings, SECRETS)
+    return FAILED if any(finding.is_essential for finding in findings) else SUCCEEDED

@@ -1,0 +1,103 @@
+import re
+import shlex
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sandrun.errors import UsageError
+from sandrun.report.terminal import one_line, put_text
+from sandrun.text import suggest, to_bytes
+
+_EXAMPLES = Path(__file__).parent.with_name("examples")
+
+
+def _names() -> list[str]:
+    return sorted(path.stem for path in _EXAMPLES.glob("*.yaml"))
+
+
+def init(
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="By default workflow.yaml, or NAME.yaml.", readable=False)
+    ] = None,
+    template: Annotated[
+        str | None, typer.Option("--template", "-t", metavar="NAME", help="An example to copy.", autocompletion=_names)
+    ] = None,
+    lists: Annotated[bool, typer.Option("--list", help="List the examples.")] = False,
+) -> None:
+    """Write a starter workflow, or copy an example. Nothing is overwritten.
+
+    \b
+    Examples:
+      sandrun init
+      sandrun init ci/review.yaml --template review
+    """
+    if lists:
+        for name in _names():
+            put_text(f"{name:<20}{_text_of(name).splitlines()[0].removeprefix('# ')}")
+        return
+    name = (template or "hello").removesuffix(".yaml")
+    if name not in _names():
+        raise UsageError(f"there is no template `{name}`; {suggest(name, _names())}")
+    default_name = f"{name}.yaml" if template else "workflow.yaml"
+    file = file / default_name if file and file.is_dir() else file or Path(default_name)
+    written = _write_new(_files_of(name, file), file)
+    put_text(f"Wrote {', '.join(map(str, written))}.")
+    put_text(_next_steps(name, shlex.quote(str(file))))
+
+
+def _text_of(name: str) -> str:
+    return (_EXAMPLES / f"{name}.yaml").read_text("utf-8")
+
+
+def _files_of(name: str, file: Path) -> dict[Path, bytes]:
+    """The workflow, and the prompts, schemas and folders that it names."""
+    text = _text_of(name)
+    companions = {
+        file.parent / path.relative_to(_EXAMPLES): path.read_bytes()
+        for path in sorted(_EXAMPLES.glob("*/*"))
+        if f"{path.parent.name}/{path.name}" in text or f"workflows/{path.parent.name}" in text
+    }
+
+    def new_place(mention: re.Match[str]) -> str:
+        return one_line(shlex.quote(str(file if mention[1] == f"{name}.yaml" else file.parent / mention[1])), 4096)
+
+    # Its first lines say how to run it from the folder of examples.
+    return {file: to_bytes(re.sub(r"workflows/([\w.-]+)", new_place, text)), **companions}
+
+
+def _write_new(files: dict[Path, bytes], workflow: Path) -> list[Path]:
+    """All or nothing. A prompt that is there already with the same content is no obstacle."""
+    new = {path: data for path, data in files.items() if path == workflow or not _holds(path, data)}
+    if taken := [str(path) for path in new if path.exists() or path.is_symlink()]:
+        raise UsageError(
+            f"{', '.join(taken)} would be overwritten, so nothing was written; name another file or folder"
+        )
+    written: list[Path] = []
+    try:
+        for path, data in new.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as target:
+                written.append(path)
+                target.write(data)
+    except OSError as error:
+        for each in written:
+            each.unlink()
+        raise UsageError(f"{path} cannot be written: {error.strerror}") from None
+    return written
+
+
+def _holds(path: Path, data: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == data
+
+
+def _next_steps(name: str, file: str) -> str:
+    from sandrun.providers.registry import CLIS
+
+    if name != "hello":
+        return f"Its first lines say how to run it. To see its shape:\n  sandrun graph {file}"
+    agent = next(filter(shutil.which, CLIS), None)
+    real = f"With a real agent:\n  sandrun run {file} --agent {agent}"
+    missing = "No agent CLI is installed yet; to see how to get one:\n  sandrun doctor"
+    return f"Run it, with no account:\n  sandrun run {file}\n{real if agent else missing}"

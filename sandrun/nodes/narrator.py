@@ -1,0 +1,69 @@
+"""Tells the record and the watchers what an agent is saying and doing."""
+
+import codecs
+from typing import Any, Literal
+
+from sandrun.events import NodeActivity, NodePrinted
+from sandrun.nodes.step import LAST_SEEN_CHARACTERS, Step
+from sandrun.providers import stream
+from sandrun.text import as_text, to_bytes
+
+_TELLING_ARGUMENTS = ("command", "cmd", "pattern", "query", "url", "file_path", "filePath", "path")
+
+
+class Narrator:
+    def __init__(self, step: Step) -> None:
+        self._step, self._masker = step, step.recorder.masker
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unsent: list[str] = []
+        self._held = b""
+        self._is_speaking = False
+        self.last_seen = ""
+
+    def take(self, event: stream.StreamEvent) -> None:
+        match event:
+            case stream.Fragment() if event.text:
+                self.last_seen = "text that was still being streamed"
+                if event.is_speech:
+                    self._speak(event.text)
+            case stream.Message() if event.text.strip():
+                if not self._is_speaking:
+                    self._speak(event.text)
+                self._note("message", event.text)
+            case stream.ToolCall():
+                self._note("tool", f"{event.name} {_gist(event.arguments)}")
+            case stream.Retrying():
+                self._note("retry", event.cause)
+            case stream.Denial():
+                self._note("denial", f"{event.tool}: {event.reason}")
+
+    def _speak(self, text: str) -> None:
+        if self._step.shows_output:
+            self._unsent.append(text)
+            self._is_speaking = True
+
+    def flush(self) -> None:
+        """Pass on what was said, but for an end that the next words may turn into a secret."""
+        if self._unsent:
+            data, self._held = self._masker.mask_chunk(self._held + to_bytes("".join(self._unsent)))
+            self._unsent.clear()
+            self._step.recorder.emit(NodePrinted(**self._step.identity, text=self._decoder.decode(data)))
+
+    def end_speech(self) -> None:
+        if self._is_speaking:
+            self.flush()
+            rest = self._decoder.decode(self._masker.mask_bytes(self._held))
+            self._held, self._is_speaking = b"", False
+            self._step.recorder.emit(NodePrinted(**self._step.identity, text=f"{rest}\n"))
+
+    def _note(self, kind: Literal["message", "tool", "retry", "denial"], text: str) -> None:
+        self.end_speech()
+        message = self._masker.clip(text.strip(), LAST_SEEN_CHARACTERS)
+        self.last_seen = f"a {'tool call' if kind == 'tool' else kind}, {message}"
+        self._step.recorder.emit(NodeActivity(**self._step.identity, kind=kind, message=message))
+
+
+def _gist(arguments: Any) -> str:
+    """The command or file that a tool call is about. The log has the rest."""
+    telling = map(arguments.get, _TELLING_ARGUMENTS) if isinstance(arguments, dict) else ()
+    return as_text(next(filter(None, telling), arguments or ""))

@@ -1,0 +1,95 @@
+"""GitHub Actions: error annotations and the step summary. It works from the JSON result, as the harness has no more."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sandrun.durations import format_duration
+from sandrun.errors import ErrorInfo
+from sandrun.events import Usage
+from sandrun.report.terminal import STDERR, inert, one_line, say
+from sandrun.report.words import describe_usage, format_error
+from sandrun.text import to_bytes
+
+_MOST_ANNOTATIONS = 10
+"""GitHub shows no more of one step."""
+_MOST_ROWS, _MOST_CHARACTERS = 100, 20_000
+_AT_A_PLACE = re.compile(r"^([^\n]+?):(\d+):(\d+): ", re.MULTILINE)
+_MARKS = {"succeeded": "✅", "failed": "❌"}
+
+
+def report_result(result: dict[str, Any]) -> None:
+    error = result["error"] and ErrorInfo(**result["error"])
+    if error and result["status"] != "interrupted":
+        annotate(error.type, "\n".join(filter(None, [error.message, error.reported, error.hint])), error)
+    if file := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with open(file, "ab") as summary:
+                summary.write(to_bytes("\n".join(_summary(result, error)) + "\n\n"))
+        except OSError as problem:
+            say(f"warning: the step summary cannot be written: {problem.strerror}", "yellow")
+
+
+def annotate(kind: str, message: str, error: ErrorInfo | None = None) -> None:
+    """At the failing node's line, or at each line that a refusal names."""
+    if error and error.source:
+        file, _, line = error.source.rpartition(":")
+        _command(message, file=_in_workspace(file), line=line, title=f"{error.node}: {kind}")
+    elif kind in ("WorkflowError", "MissingProgramError") and len(parts := _AT_A_PLACE.split(message)) > 1:
+        for at in range(1, min(len(parts), 4 * _MOST_ANNOTATIONS), 4):
+            file, line, column, problem = parts[at : at + 4]
+            _command(problem, file=_in_workspace(file), line=line, col=column, title=kind)
+    else:
+        _command(message, title=kind)
+
+
+def _in_workspace(file: str) -> str:
+    return os.path.relpath(Path(file).resolve(), Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve())
+
+
+def _command(message: str, **properties: str) -> None:
+    def escaped(text: str, special: str) -> str:
+        return re.sub(f"[{special}]", lambda match: f"%{ord(match[0]):02X}", inert(text))
+
+    named = ",".join(f"{name}={escaped(value, '%:,' + chr(10))}" for name, value in properties.items())
+    # The runner reads commands on stderr too, and stdout is the workflow's own.
+    STDERR.write(f"::error {named}::{escaped(_two_ends(message.strip()), '%' + chr(10))}\n")
+
+
+def _two_ends(text: str) -> str:
+    half = _MOST_CHARACTERS // 2
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:
+    """All that is not sandrun's own stands in code, where GitHub reads no Markdown, HTML, link or mention."""
+    status = result["status"]
+    yield f"### {_MARKS.get(status, '⚠️')} {_code(result['workflow'] or 'sandrun')} {status}\n"
+    if result["run_id"]:
+        usage = Usage(**result["usage"])
+        used = f"; {describe_usage(usage)}" if usage.tokens else ""
+        yield f"Run {_code(result['run_id'])}, attempt {result['attempt']}{used}\n"
+    if error:
+        text = inert(_two_ends(format_error(error)))
+        fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+        yield f"{fence}text\n{text}\n{fence}\n"
+    if nodes := result["nodes"]:
+        shown = set(sorted(nodes, key=lambda name: nodes[name]["status"] != "failed")[:_MOST_ROWS])
+        yield "| Node | Status | Took | Usage |\n|---|---|---|---|"
+        yield from (_row(name, node) for name, node in nodes.items() if name in shown)
+        if len(nodes) > len(shown):
+            yield f"\n{len(nodes) - len(shown):,} more nodes are in the record."
+
+
+def _row(name: str, node: dict[str, Any]) -> str:
+    usage = Usage(**node["usage"])
+    notes = [node["status"], node["handled"] and f"handled by {node['handled']}", node["reused"] and "reused"]
+    took = format_duration(node["seconds"]) if node["seconds"] else ""
+    cells = _code(name), ", ".join(filter(None, notes)), took, describe_usage(usage) if usage.tokens else ""
+    return f"| {' | '.join(cells)} |"
+
+
+def _code(text: str) -> str:
+    return f"`{one_line(text).replace('`', chr(39))}`"

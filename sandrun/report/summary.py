@@ -1,0 +1,71 @@
+"""What is said on stderr once a run has ended. Nothing in it is wrapped or boxed, so paths can be copied."""
+
+from collections import Counter
+
+from sandrun.durations import format_duration
+from sandrun.events import NodeFinished
+from sandrun.records.state import RunState
+from sandrun.report.progress import STATUS_COLOURS, Verbosity
+from sandrun.report.terminal import one_line, say
+from sandrun.report.words import describe_cause, describe_usage, format_error, labelled, worktree_rows
+from sandrun.text import plural
+
+_MOST_LISTED = 8
+
+
+def say_summary(state: RunState, verbosity: Verbosity) -> None:
+    attempt = state.attempts[-1]
+    assert attempt.finished
+    if verbosity != "quiet":
+        counts = Counter(
+            _count_as(node.status, node.main.finished if node.main else None) for node in state.nodes(attempt)
+        )
+        tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+        took = format_duration(attempt.finished.seconds)
+        say(f"Run {state.created.run_id} {state.status} after {took}: {tally}", STATUS_COLOURS.get(state.status))
+        if details := _handled_failures(state) + _worktrees(state) + _usage(state):
+            say(labelled(details))
+    if error := attempt.finished.error:
+        secrets = "".join(f" -i {name}=..." for name in attempt.started.secret_inputs)
+        gap = "" if verbosity == "quiet" else "\n"
+        say(gap + format_error(error, f"sandrun resume {state.created.run_id}{secrets}"))
+
+
+def _count_as(status: str, ended: NodeFinished | None) -> str:
+    if ended and ended.handled:
+        return "failed but handled"
+    return "reused" if ended and ended.reused else "not run" if status == "pending" else status
+
+
+def _handled_failures(state: RunState) -> list[tuple[str, object]]:
+    ended = (execution.finished for execution in state.attempts[-1].executions.values())
+    rows: list[tuple[str, object]] = [
+        ("handled", f"{each.path}, by {each.handled}: {one_line(describe_cause(each.error), 120)}")
+        for each in ended
+        if each and each.handled and each.error and each.kind != "for_each"
+    ]
+    return _first_few(rows, state)
+
+
+def _worktrees(state: RunState) -> list[tuple[str, object]]:
+    records = state.worktrees.by_folder.values()
+    rows = worktree_rows(each for each in records if each.is_kept or (each.finished and not each.is_merged))
+    merged = [each for each in records if each.is_merged]
+    if commits := sum(len(each.finished.commits) for each in merged if each.finished):
+        targets = ", ".join(dict.fromkeys(str(each.worktree.target) for each in merged))
+        rows.insert(0, ("merged", f"{plural(commits, 'commit')} into {targets}"))
+    return _first_few(rows, state)
+
+
+def _first_few(rows: list[tuple[str, object]], state: RunState) -> list[tuple[str, object]]:
+    if more := rows[_MOST_LISTED:]:
+        return [*rows[:_MOST_LISTED], (more[0][0], f"and {len(more)} more; see `sandrun show {state.created.run_id}`")]
+    return rows
+
+
+def _usage(state: RunState) -> list[tuple[str, object]]:
+    used = [(node, usage) for node, usage in state.usage_by_node().items() if usage.tokens]
+    shown = [*used, ("in all", state.usage)] if len(used) > 1 else used
+    return [
+        ("usage", f"{name}: {describe_usage(usage)}") for name, usage in (shown[-1:] if used[_MOST_LISTED:] else shown)
+    ]

@@ -1,0 +1,62 @@
+"""The JSON Schema of a workflow file, made from its models and their docstrings."""
+
+import ast
+import inspect
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
+from sandrun.workflow.fields import Section
+from sandrun.workflow.models import AgentNode, Workflow
+
+
+def editor_schema() -> dict[str, Any]:
+    schema = Workflow.model_json_schema(schema_generator=_Generator)
+    return {"$schema": "http://json-schema.org/draft-07/schema#", **schema, "title": "sandrun workflow"}
+
+
+@cache
+def _docstrings(section: type) -> dict[str, str]:
+    """Read only here: Pydantic's own option would have every run parse the source."""
+    (definition,) = ast.parse(inspect.getsource(section)).body
+    found = {}
+    for statement, following in pairwise(getattr(definition, "body", [])):
+        match statement, following:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                found[name] = text
+    return found
+
+
+class _Generator(GenerateJsonSchema):
+    """It describes YAML as an editor parses it, whereas sandrun keeps each scalar's spelling."""
+
+    def str_schema(self, schema: Any) -> JsonSchemaValue:
+        return {"type": ["string", "number", "boolean"]}
+
+    def nullable_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def tagged_union_schema(self, schema: Any) -> JsonSchemaValue:
+        return {"anyOf": [self.generate_inner(choice) for choice in schema["choices"].values()]}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def model_schema(self, schema: Any) -> JsonSchemaValue:
+        section: type[Section] = schema["cls"]
+        result = super().model_schema(schema)
+        result.pop("description", None)
+        owners = [each for each in reversed(section.__mro__) if issubclass(each, Section)]
+        descriptions = {name: text for owner in owners for name, text in _docstrings(owner).items()}
+        for name, field in section.model_fields.items():
+            described = result["properties"][field.alias or name]
+            described["description"] = descriptions[name]
+            if described.get("default") is None:
+                described.pop("default", None)
+            if "$ref" in described:  # Draft 7 passes over whatever stands beside a reference.
+                described["anyOf"] = [{"$ref": described.pop("$ref")}]
+        if section is AgentNode:
+            result["oneOf"] = [{"required": ["prompt"]}, {"required": ["prompt_file"]}]
+        return {**result, "patternProperties": {"^x-": {}}, "additionalProperties": False}

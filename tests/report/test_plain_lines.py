@@ -1,0 +1,45 @@
+"""What a log gets: the heartbeat, -v and -q."""
+
+import json
+import re
+
+import pytest
+
+from tests.support.agents import fake_claude, one_agent
+from tests.support.project import CLIS, FIXTURES, wait_for
+
+
+def test_a_heartbeat_says_what_is_running_and_how_long_it_has_been_idle(project):
+    fake_claude(project, "say('Hm.', 1500); tool()\nwhile not switch('go'): time.sleep(0.01)\nanswer('Done.')")
+    log = project.side / "log"
+    with log.open("w") as stderr:
+        running = project.start_run(one_agent(for_each=[1]), "--heartbeat", "200ms", stderr=stderr)
+    wait_for(lambda: "idle" in log.read_text())
+    project.flip("go")
+    project.finish(running).exits(0)
+    beat = r"Still running after \d+s, 1.5k tok\n  \[ask\] 0 of 1 items done\n"
+    assert re.search(beat + r"  \[ask\[0\]\] running for \d+s, idle \d+s of 10m, Edit a.py\n", log.read_text())
+    assert "\x1b" not in log.read_text()
+
+
+@pytest.mark.parametrize("cli", CLIS)
+def test_verbose_streams_each_clis_text_once_and_its_tool_calls(project, cli):
+    name = "background-tool-finishes" if cli == "claude" else "tool"
+    (project.side / "stream").write_text(
+        json.loads((FIXTURES / f"transcripts/{cli}/{name}.json").read_text())["stdout"]
+    )
+    project.program(cli, 'cat "$SIDE/stream"')
+    ran = project.run(one_agent(cli, on_denied="warn"), "-v").exits(0)
+    assert ran.err.count(f"[ask] | {ran.output}\n") == 1 and "[ask] tool: " in ran.err
+
+
+def test_verbose_does_not_clip_a_long_answer(project):
+    fake_claude(project, "answer('\\n'.join(map(str, range(500))))")
+    assert "[ask] | 498\n[ask] | 499\n" in project.run(one_agent(), "-v").exits(0).err
+
+
+def test_quiet_shows_errors_and_nothing_else(project):
+    warns = {"repeat": {"max": 1, "until": "false", "on_max": "succeed"}, "value": 1}
+    assert project.run({"nodes": {"a": warns}}, "-q").exits(0).err == ""
+    ran = project.run({"nodes": {"a": warns, "b": {"fail": "first"}}, "finally": {"c": {"fail": "second"}}}, "-q")
+    assert ran.exits(1).err.startswith("[c] error: clean-up failed too: second\nFailError: first\n")
