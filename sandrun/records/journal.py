@@ -13,18 +13,19 @@ from pydantic import TypeAdapter
 
 from sandrun import events
 from sandrun.errors import RecordAccessError
-from sandrun.events import FORMAT, Event
+from sandrun.events import FORMAT, Event, NodeEvent, PassingEvent
 
-_NAMES: dict[type[Event], str] = {
+EVENT_NAMES: dict[type[Event], str] = {
     kind: re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind.__name__).lower()
     for kind in vars(events).values()
     if isinstance(kind, type) and issubclass(kind, Event)
+    if kind not in (Event, NodeEvent) and not issubclass(kind, PassingEvent)
 }
-_KINDS = {name: kind for kind, name in _NAMES.items()}
+_KINDS = {name: kind for kind, name in EVENT_NAMES.items()}
 
 
 def encode(event: Event) -> bytes:
-    fields = {"type": _NAMES[type(event)], **vars(event)}
+    fields = {"type": EVENT_NAMES[type(event)], **vars(event)}
     return json.dumps(fields, default=vars, separators=(",", ":")).encode() + b"\n"
 
 

@@ -39,7 +39,8 @@ class Spending:
         if not self.tokens:
             return ""
         size, unit = next(each for each in ((1e6, "M"), (1e3, "k"), (1, "")) if self.tokens >= each[0] * 0.9995)
-        cost = f" ${self.usd:.2f}{'+' * bool(self.unpriced_calls)}" if self.usd > 1e-9 else ""
+        digits = 2 if self.usd >= 0.01 else 4
+        cost = f" ${self.usd:.{digits}f}{'+' * bool(self.unpriced_calls)}" if self.usd > 1e-9 else ""
         return f"{self.tokens / size:.3g}{unit} tok{cost}"
 
 

@@ -1,0 +1,150 @@
+"""The manual tells the truth: its examples are valid, its recipes run, and its reference is whole."""
+
+import json
+import re
+import shutil
+
+import pytest
+import yaml
+from jsonschema import Draft7Validator
+
+from sandrun import errors
+from sandrun.records.journal import EVENT_NAMES
+from tests.support.agents import calls, fake_claude
+from tests.support.project import ROOT, WORKFLOWS
+
+PAGES = {path: path.read_text() for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md"))}
+OTHER_ENGINES = ("# .github/", "apiVersion:")
+
+
+def page(name):
+    return PAGES[ROOT / "docs" / f"{name}.md"]
+
+
+def blocks(text, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```$", text)
+
+
+def in_code(*names):
+    """The words that these pages have as inline code."""
+    prose = re.sub(r"(?ms)^```.*?^```$", "", "\n".join(map(page, names)))
+    return set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", prose))))
+
+
+def recipe(language, start):
+    (found,) = [block for block in blocks(page("ci"), language) if block.startswith(start)]
+    return found
+
+
+def needs(program):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not installed; .ci/run installs it")
+
+
+def test_every_example_and_shipped_workflow_is_valid_and_fits_the_schema(project):
+    examples = [
+        project.write(f"{path.stem}-{number}.yaml", block)
+        for path, text in PAGES.items()
+        for number, block in enumerate(blocks(text, "ya?ml"))
+        if not block.startswith(OTHER_ENGINES)
+    ]
+    assert len(examples) > 10
+    project.sandrun("validate", *examples).exits(0)
+    validator = Draft7Validator(project.sandrun("schema").json)
+    for file in (*examples, *WORKFLOWS.glob("*.yaml")):
+        assert validator.is_valid(yaml.safe_load(file.read_text())), file
+
+
+def test_the_reference_has_every_key(project):
+    homes = {
+        "providers": ("AgentNode", "Defaults", "DeclaredProvider"),
+        "failures": ("Rescue",),
+        "loops-and-checks": ("Repeat", "Expect", "Session", "Budget"),
+        "worktrees": ("WorktreeSettings",),
+        "isolation": ("SandboxSettings", "MountSettings"),
+    }
+    schema = project.sandrun("schema").json
+    for name, section in {"Workflow": schema, **schema["$defs"]}.items():
+        pages = [home for home, sections in homes.items() if name in sections] or ["workflow-files"]
+        pages += ["workflow-files"] * (pages == ["providers"])
+        assert set(section["properties"]) - in_code(*pages) == set(), name
+
+
+def test_the_reference_has_every_command_and_flag_and_each_help_has_an_example(project):
+    overview = project.sandrun("--help").exits(0).out
+    commands = re.findall(r"(?m)^  (\w+)", overview.partition("Commands:")[2])
+    helps = [project.sandrun(command, "--help").exits(0).out for command in commands]
+    assert len(commands) > 10 and all("Example" in text for text in helps)
+    options = "\n".join(text.partition("Options:")[2] for text in (overview, *helps))
+    flags = {flag for names in re.findall(r"(?m)^  (-[\w, -]+)", options) for flag in re.findall(r"-[\w-]+", names)}
+    assert "--stall-timeout" in flags and {*commands, *flags} - {"-h"} - in_code("command-line") == set()
+
+
+def test_the_reference_has_every_error_and_event_type():
+    kinds = {kind.__name__ for base in (errors.Failure, errors.Refusal) for kind in base.__subclasses__()}
+    assert kinds & set(vars(errors)) - in_code("failures") == set()
+    assert set(EVENT_NAMES.values()) - in_code("records") == set()
+
+
+def test_every_link_leads_somewhere():
+    for path, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            target = (path.parent / file).resolve() if file else path
+            assert target.exists(), (path, file)
+            headings = re.findall(r"(?m)^#+ (.*)", PAGES.get(target, ""))
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in ("", *anchors), (path, file, anchor)
+
+
+@pytest.fixture
+def fixing(repo):
+    """The recipes' workflow, with an agent that fails its first try at each even issue."""
+    repo.write("fix.yaml", recipe("yaml", "inputs:"))
+    script = """
+        issue = prompt.split()[-1].rstrip(".")
+        if int(issue) % 2 == 0 and not os.path.exists("begun"):
+            open("begun", "w").close()
+            fail("busy")
+        open("fix", "w").write(issue)
+        answer("Fixed " + issue)
+    """
+    fake_claude(repo, script)
+    return repo
+
+
+def test_the_shell_loop(fixing):
+    fixing.program("sleep", "mark waited")
+    assert (fixing.shell(recipe("sh", "until")).exits(0).out, fixing.marks) == ("Fixed 42\n", ["waited"])
+    fixing.edit("prompt", "promt", "fix.yaml")
+    fixing.shell(recipe("sh", "until")).exits(2)
+
+
+def test_gnu_parallel_runs_every_input_and_then_resumes_only_the_failures(fixing):
+    needs("parallel")
+    fixing.write("issues.txt", "".join(f"{issue}\n" for issue in range(1, 7)))
+    assert fixing.shell(recipe("sh", "parallel")).code == 3
+    fixing.shell(recipe("sh", "parallel")).exits(0)
+    results = [json.loads((fixing.dir / f"result-{issue}.json").read_text()) for issue in range(1, 7)]
+    assert [(each["output"], each["attempt"]) for each in results] == [(f"Fixed {n}", 2 - n % 2) for n in range(1, 7)]
+    assert (len(calls(fixing)), fixing.git("show", "fix/4:fix")) == (9, "4")
+
+
+def test_the_actions_matrix_passes_actionlint_and_keeps_a_record_that_opens_elsewhere(fixing):
+    needs("actionlint")
+    text = recipe("yaml", "# .github/")
+    fixing.command("actionlint", fixing.write(".github/workflows/fix.yml", text)).exits(0)
+    fixing.git("init", "--quiet", "--bare", fixing.side / "origin")
+    fixing.git("remote", "add", "origin", fixing.side / "origin")
+    step = next(step for step in yaml.safe_load(text)["jobs"]["fix"]["steps"] if step.get("name") == "Run")
+    fixing.shell(f"set -e; {step['run']}", env={"ISSUE": "7"}).exits(0)
+    assert fixing.git("show", "origin/fix/7:fix") == "7"
+    shutil.copytree(fixing.home / "runs", fixing.side / "download/runs")
+    assert "Fixed 7" in fixing.sandrun("show", "last", env={"SANDRUN_HOME": str(fixing.side / "download")}).exits(0).out
+
+
+def test_the_kubernetes_pod_exits_as_its_failure_policy_expects(fixing):
+    job = yaml.safe_load(recipe("yaml", "apiVersion:"))["spec"]
+    (container,) = job["template"]["spec"]["containers"]
+    fixing.write("issues/0", "42\n")
+    codes = [fixing.command(*container["command"], env={"JOB_COMPLETION_INDEX": index}).code for index in "001"]
+    assert codes == [1, 0, *job["podFailurePolicy"]["rules"][1]["onExitCodes"]["values"]]
