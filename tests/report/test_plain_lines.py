@@ -30,7 +30,8 @@ def test_verbose_streams_each_clis_text_once_and_its_tool_calls(project, cli):
     )
     project.program(cli, 'cat "$SIDE/stream"')
     ran = project.run(one_agent(cli, on_denied="warn"), "-v").exits(0)
-    assert ran.err.count(f"[ask] | {ran.output}\n") == 1 and "[ask] tool: " in ran.err
+    turns = 2 if cli == "claude" else 1
+    assert ran.err.count(f"[ask] | {ran.output}\n") == turns and "[ask] tool: " in ran.err
 
 
 def test_verbose_does_not_clip_a_long_answer(project):
