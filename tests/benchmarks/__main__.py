@@ -1,0 +1,28 @@
+"""Measures sandrun beside Sandcastle and bare baselines. Exits 1 if a target is missed."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.benchmarks.bench import Bench
+from tests.benchmarks.cases import CASES
+
+by_name = {case.__name__: case for case in CASES}
+parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
+parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all of: {', '.join(by_name)}")
+parser.add_argument("--rounds", type=int, default=5)
+arguments = parser.parse_args()
+if unknown := set(arguments.cases) - set(by_name):
+    parser.error(f"there is no case {', '.join(unknown)}")
+
+missed = False
+with tempfile.TemporaryDirectory() as scratch:
+    bench = Bench(Path(scratch).resolve(), arguments.rounds)
+    print("| Case | Measured | Result | Target |\n|---|---|---|---|")
+    for name in arguments.cases or by_name:
+        for row in by_name[name](bench):
+            missed |= row.result > row.target
+            result = f"{row.result:.2g} {row.unit}{' **missed**' * (row.result > row.target)}"
+            print(f"| {row.case} | {row.figures} | {result} | {row.target:.2g} |", flush=True)
+sys.exit(missed)
