@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from sandrun.errors import ErrorInfo
+from sandrun.frozen import frozen, frozen_by_keyword
 from sandrun.masking import Masker
 
 FORMAT = 1
@@ -54,7 +55,7 @@ class Stored:
     form: Literal["text", "json"] = "text"
 
 
-@dataclass(frozen=True)
+@frozen
 class FileChange:
     """A file's content before and after a node, and in the commit checked out before it. None is no file."""
 
@@ -70,7 +71,7 @@ def lasting(changes: Iterable[FileChange]) -> list[FileChange]:
     return [change for change in changes if change.before != change.after]
 
 
-@dataclass(frozen=True)
+@frozen
 class TreeState:
     """A git tree at one moment: its commit, and each differing file's content in that commit and on disk."""
 
@@ -81,7 +82,7 @@ class TreeState:
     """Orders the looks of one attempt."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Checkout:
     """Where a repository stood when the run first looked. No branch is a detached HEAD."""
 
@@ -90,7 +91,7 @@ class Checkout:
     commit: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Worktree:
     repository: str
     folder: str
@@ -105,12 +106,12 @@ class Worktree:
     is_sandboxed: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class Event:
     time: float = field(default_factory=time.time)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class RunCreated(Event):
     format: int = FORMAT
     run_id: str
@@ -120,7 +121,7 @@ class RunCreated(Event):
     inputs_digest: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class AttemptStarted(Event):
     attempt: int
     version: str
@@ -132,7 +133,7 @@ class AttemptStarted(Event):
     """Every node of the file, with the id of the node around it."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class NodeEvent(Event):
     node: str
     path: str
@@ -141,7 +142,7 @@ class NodeEvent(Event):
     """Like `path`, but it names an item by its value, so it means the same work in every attempt."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class NodeStarted(NodeEvent):
     kind: str
     parent: str | None
@@ -149,39 +150,39 @@ class NodeStarted(NodeEvent):
     agent: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class NodeActed(NodeEvent):
     """From here on the node may have had an effect."""
 
     fingerprint: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class NodeActivity(NodeEvent):
     kind: Literal["message", "tool", "retry", "denial"]
     message: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class LoopSized(NodeEvent):
     """How many items it has, or how many rounds it may take."""
 
     size: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class PassingEvent(NodeEvent):
     """For those who watch the run. It is not recorded."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class NodePrinted(PassingEvent):
     """What a command printed or an agent said, masked already."""
 
     text: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class NodeHeard(PassingEvent):
     """Its process has started or shown life, and from now may be silent, or stay once finished, for `limit`."""
 
@@ -189,7 +190,7 @@ class NodeHeard(PassingEvent):
     has_finished: bool
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class UsageReported(NodeEvent):
     """All that one agent call has used so far, and the last running total that its CLI gave for the session."""
 
@@ -198,20 +199,20 @@ class UsageReported(NodeEvent):
     session_total: Usage
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class TreeNoted(NodeEvent):
     """The tree before a node with `expect.changes`, for the case that the node never gets to finish."""
 
     tree: TreeState
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class BranchStarted(NodeEvent):
     then: Literal["recover", "stop"]
     error: ErrorInfo
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class NodeFinished(NodeEvent):
     kind: str
     parent: str | None
@@ -243,12 +244,12 @@ class NodeFinished(NodeEvent):
     """Changes whenever the node's followers must run again."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class CheckoutNoted(Event):
     checkout: Checkout
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class WorktreeOpened(Event):
     """Written before git is asked, so that no worktree is ever unrecorded. The workflow's own has no path or key."""
 
@@ -257,7 +258,7 @@ class WorktreeOpened(Event):
     worktree: Worktree
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class WorktreeFinished(Event):
     """All its work is committed."""
 
@@ -267,7 +268,7 @@ class WorktreeFinished(Event):
     merged: bool
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class WorkDiscarded(Event):
     """Recorded results that no attempt may reuse."""
 
@@ -275,14 +276,14 @@ class WorkDiscarded(Event):
     message: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class Notice(Event):
     message: str
     level: Literal["info", "warning", "error"] = "warning"
     path: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class AttemptFinished(Event):
     status: RunStatus
     seconds: float
@@ -304,7 +305,8 @@ def change_error_text(error: ErrorInfo, change: Callable[[Any], Any]) -> ErrorIn
 
 def masked(event: Event, masker: Masker) -> Event:
     """`event` with its data masked. Ids, statuses and paths stay, or the record would not open."""
-    changes = {name: masker.mask(getattr(event, name)) for name in _FREE_TEXT if hasattr(event, name)}
+    texts = ((name, getattr(event, name, None)) for name in _FREE_TEXT)
+    changes = {name: shown for name, text in texts if text is not None and (shown := masker.mask(text)) is not text}
     if error := getattr(event, "error", None):
         changes["error"] = change_error_text(error, masker.mask)
     return replace(event, **changes) if changes else event

@@ -8,18 +8,18 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from sandrun.durations import format_duration
+from sandrun.frozen import frozen
 from sandrun.report.terminal import say
 from sandrun.signals import ending_signals
 
 _FAILED = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Policy:
     max_retries: int
     backoff: float
@@ -31,7 +31,7 @@ class Policy:
         return max(ceiling * random.uniform(0.5, 1), retry_after or 0)
 
 
-@dataclass(frozen=True)
+@frozen
 class LastAttempt:
     returncode: int
     """Negative for a signal."""

@@ -72,7 +72,9 @@ class Masker:
         return b"".join([*parts, data[done:cut]]), data[max(done, cut) :]
 
     def mask_text(self, text: str) -> str:
-        return self.mask_bytes(to_bytes(text)).decode(errors="replace")
+        """`text` itself, if there is nothing to change."""
+        masked = self.mask_bytes(to_bytes(text)).decode(errors="replace")
+        return text if masked == text else masked
 
     def mask(self, value: Any) -> Any:
         """A JSON value with its secrets masked."""
@@ -144,6 +146,6 @@ def _unfinished_from(data: bytes, secret: bytes) -> int:
 def _map_scalars(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict):
         return {change(key): _map_scalars(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [_map_scalars(item, change) for item in value]
     return change(value)

@@ -1,5 +1,6 @@
 """What `run` and `resume` share: from flags to a request, and from a prepared attempt to an exit code."""
 
+import gc
 import os
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -12,6 +13,7 @@ from sandrun.engine.preparation import Preparation, Request
 from sandrun.engine.run import Conduct
 from sandrun.errors import UsageError
 from sandrun.events import FORMAT
+from sandrun.process.spawn import Spawner
 from sandrun.report.progress import Verbosity
 from sandrun.report.result import put_json, put_run_output, result_json
 from sandrun.report.summary import say_summary
@@ -49,12 +51,15 @@ def _draws(flags: RunFlags) -> bool:
     return can_draw() and not (flags.plain or flags.quiet or shares_terminal)
 
 
-def carry_out(preparation: Preparation, flags: RunFlags, held: ExitStack) -> int:
+def carry_out(preparation: Preparation, flags: RunFlags, spawner: Spawner, held: ExitStack) -> int:
     if flags.dry_run:
         return _print_plan(preparation, flags)
+    # All that is loaded by now stays to the end, so the collector need never look at it.
+    gc.freeze()
+    gc.enable()
     verbosity: Verbosity = "quiet" if flags.quiet else "verbose" if flags.verbose else "normal"
     with watching(preparation.loaded.outline, verbosity, _draws(flags), flags.heartbeat) as watcher:
-        outcome = run_attempt(preparation, watcher, held)
+        outcome = run_attempt(preparation, spawner, watcher, held)
     state, folder = outcome.state, outcome.folder.path
     say_summary(state, verbosity)
     if on_github_actions() and flags.lifeline is None:  # The harness reports only its last attempt.

@@ -28,4 +28,7 @@ def leave(code: int) -> NoReturn:
         os.kill(os.getpid(), -code)
         # The first process of a container is not ended by its own signals.
         code = 128 - code
-    sys.exit(code)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(code)  # Everything is closed by now, and taking the interpreter apart would add a tenth to a short run.

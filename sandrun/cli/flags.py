@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from sandrun.durations import parse_duration, parse_time_limit
+from sandrun.frozen import frozen
 
 
 def duration_option(name: str, help: str, parse: Callable[[str], float] = parse_duration) -> Any:
@@ -52,7 +53,7 @@ ResumeFlag = Annotated[
 ]
 
 
-@dataclass(frozen=True)
+@frozen
 class RunFlags:
     input: Annotated[
         list[str] | None, typer.Option("--input", "-i", metavar="NAME=VALUE", help="An input; NAME=@path reads a file.")

@@ -1,9 +1,8 @@
 """What the commands that read records share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 
 from sandrun.errors import RecordAccessError, UsageError
-from sandrun.events import RunCreated
 from sandrun.records.state import Attempt, RunState
 from sandrun.records.store import RunFolder, Store
 from sandrun.report.terminal import say
@@ -14,12 +13,11 @@ def warn(message: str) -> None:
     say(f"warning: {message}", "yellow")
 
 
-def read_runs(wanted: Callable[[RunCreated], bool] = lambda _: True) -> Iterator[RunState]:
-    """Newest first. One damaged record does not hide the others."""
-    for folder, created in Store().newest_first(warn):
+def read_runs(folders: Iterable[RunFolder]) -> Iterator[RunState]:
+    """One damaged record does not hide the others."""
+    for folder in folders:
         try:
-            if wanted(created):
-                yield folder.read()
+            yield folder.read()
         except RecordAccessError as error:
             warn(str(error))
 

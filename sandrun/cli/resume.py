@@ -5,6 +5,7 @@ import typer
 
 from sandrun.cli.exits import SECRETS
 from sandrun.cli.flags import RunArgument, RunFlags, with_run_flags
+from sandrun.cli.guardian import start_guardian
 
 
 @with_run_flags
@@ -23,8 +24,11 @@ def resume(
       sandrun resume last
       sandrun resume 0f3a9c --from plan
     """
-    from sandrun.cli.attempt import carry_out, make_request
-    from sandrun.engine.preparation import prepare_resume
-
     with ExitStack() as held:
-        return carry_out(prepare_resume(run, make_request(flags, from_node), SECRETS, same_inputs, held), flags, held)
+        spawner = start_guardian(held)
+        from sandrun.cli.attempt import carry_out, make_request
+        from sandrun.engine.preparation import prepare_resume
+
+        return carry_out(
+            prepare_resume(run, make_request(flags, from_node), SECRETS, same_inputs, held), flags, spawner, held
+        )

@@ -2,6 +2,7 @@ from contextlib import ExitStack
 
 from sandrun.cli.exits import SECRETS
 from sandrun.cli.flags import FileArgument, ResumeFlag, RunFlags, with_run_flags
+from sandrun.cli.guardian import start_guardian
 
 
 @with_run_flags
@@ -14,9 +15,10 @@ def run(file: FileArgument, flags: RunFlags, resume: ResumeFlag = False) -> int:
       sandrun run fix.yaml --agent codex --dry-run
       until sandrun run fix.yaml --resume; do [ $? = 1 ] || exit 2; sleep 30; done
     """
-    from sandrun.cli.attempt import carry_out, make_request
-    from sandrun.engine.preparation import prepare_run
-
     with ExitStack() as held:
+        spawner = start_guardian(held)
+        from sandrun.cli.attempt import carry_out, make_request
+        from sandrun.engine.preparation import prepare_run
+
         preparation = prepare_run(file, make_request(flags), SECRETS, resume and not flags.dry_run, held)
-        return carry_out(preparation, flags, held)
+        return carry_out(preparation, flags, spawner, held)

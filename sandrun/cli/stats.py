@@ -13,13 +13,15 @@ def stats(file: FileArgument, json: JsonFlag = False) -> None:
     Example:
       sandrun stats fix.yaml
     """
-    from sandrun.cli.records import read_runs
+    from sandrun.cli.records import read_runs, warn
+    from sandrun.records.catalogue import file_mark
     from sandrun.records.stats import node_stats
+    from sandrun.records.store import Store
     from sandrun.report.result import put_json
     from sandrun.report.tables import put_stats
 
     path = str(canonical_path(file))
-    nodes = node_stats(read_runs(lambda created: created.file == path))
+    nodes = node_stats(read_runs(Store().newest_first(file_mark(path), warn)))
     if not nodes and not file.exists():
         raise UsageError(f"there is no file {file}, and no run of it is recorded")
     if json:

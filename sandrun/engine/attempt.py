@@ -5,8 +5,8 @@ import os
 import signal
 import time
 from collections import ChainMap
-from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from sandrun import __version__
@@ -47,6 +47,8 @@ from sandrun.events import (
     Stored,
     WorkDiscarded,
 )
+from sandrun.frozen import frozen
+from sandrun.process.keepers import room_for
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
@@ -56,16 +58,16 @@ from sandrun.workspace.git import Git
 from sandrun.workspace.trees import Trees
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     folder: RunFolder
     state: RunState
     signal: signal.Signals | None
 
 
-def run_attempt(preparation: Preparation, listener: Listener, held: ExitStack) -> Outcome:
+def run_attempt(preparation: Preparation, spawner: Spawner, listener: Listener, held: ExitStack) -> Outcome:
     """Raises a Refusal only before anything is recorded."""
-    return asyncio.run(_Attempt(preparation, listener, held).carry_out())
+    return asyncio.run(_Attempt(preparation, listener, held).carry_out(spawner))
 
 
 class _Attempt:
@@ -78,9 +80,10 @@ class _Attempt:
         self.state = self.past.state if self.past else RunState(preparation.header)
         self.interrupts = Interrupts()
         self.events_file: EventsFile | None = None
+        self.slots = room_for(preparation.loaded.workflow.max_parallel)
 
-    async def carry_out(self) -> Outcome:
-        spawner = self.held.enter_context(closing(Spawner(self._warn)))
+    async def carry_out(self, spawner: Spawner) -> Outcome:
+        spawner.warn = self._warn
         if self.past:
             spawner.hold(self.past.claim.await_earlier_processes())
         stale = await self._check_resume(spawner) if self.past else []
@@ -117,6 +120,7 @@ class _Attempt:
             worktrees=self.state.worktrees,
             history=self.history,
             ledger=self.ledger,
+            slots=asyncio.Semaphore(self.slots),
             run_node=run_node,
         )
 
@@ -201,6 +205,8 @@ class _Attempt:
             self.recorder.emit(Notice(message=note, level="info"))
         for problem in unset_variables(plan.loaded):
             self._warn(str(problem))
+        if self.slots < (wanted := plan.loaded.workflow.max_parallel):
+            self._warn(f"the limit on open files (`ulimit -Hn`) allows {self.slots} processes at once, not {wanted}")
         for event in stale:
             self.recorder.emit(replace(event, time=time.time()))
 

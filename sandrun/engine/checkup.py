@@ -5,10 +5,10 @@ import os
 import re
 import shutil
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from sandrun.frozen import frozen
 from sandrun.process.clocks import Clocks
 from sandrun.process.spawn import Command, ProcessError, Spawner
 from sandrun.providers.base import Provider
@@ -23,7 +23,7 @@ _VERSION_SECONDS = 30
 Verdict = Literal["ok", "untested", "missing", "broken"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Finding:
     name: str
     verdict: Verdict
@@ -34,7 +34,7 @@ class Finding:
 
 def check_machine() -> list[Finding]:
     async def check_all() -> list[Finding]:
-        with closing(Spawner(lambda _: None)) as spawner:
+        with closing(Spawner()) as spawner:
             clis = (_check_cli(provider, spawner) for provider in CLIS.values())
             return list(await asyncio.gather(*clis, _check_bash(spawner), _check_git(spawner), _check_sandbox(spawner)))
 

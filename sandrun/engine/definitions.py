@@ -10,7 +10,7 @@ from sandrun.workflow.fields import Section
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import AgentNode
 from sandrun.workflow.outline import Place
-from sandrun.workflow.slots import node_slots, workflow_slots
+from sandrun.workflow.slots import workflow_slots
 from sandrun.workflow.templates import Read
 
 # These steer whether and for how long a node runs. A result that it has already given holds without them.
@@ -41,7 +41,7 @@ class Definitions:
         return digest(_as_data(node, _BLOCKS if whole else _BLOCKS | _STEERING), _as_data(provider, set()), inner)
 
     def _reads(self, place: Place | None, *stages: str) -> set[Read]:
-        slots = node_slots(place.node) if place else workflow_slots(self._loaded.workflow)
+        slots = place.slots if place else workflow_slots(self._loaded.workflow)
         sources = [slot.source for slot in slots if not stages or slot.stage in stages]
         if place and isinstance(place.node, AgentNode) and place.node.agent in self._loaded.workflow.providers:
             sources += self._loaded.workflow.providers[place.node.agent].command

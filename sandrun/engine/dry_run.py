@@ -3,13 +3,13 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sandrun.engine.preparation import Preparation
 from sandrun.errors import TemplateError
 from sandrun.events import Usage
+from sandrun.frozen import frozen
 from sandrun.nodes.actions import prepare
 from sandrun.nodes.agent import EarlierSession
 from sandrun.nodes.step import Setting
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from sandrun.workflow.jinja import Escape
 
 
-@dataclass(frozen=True)
+@frozen
 class PlannedNode:
     id: str
     kind: str

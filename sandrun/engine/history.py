@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from sandrun.errors import ErrorInfo, RepeatLimitError
 from sandrun.events import (
@@ -20,9 +19,10 @@ from sandrun.events import (
     WorkDiscarded,
     lasting,
 )
+from sandrun.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Record:
     """A finished execution and those inside it."""
 

@@ -1,7 +1,6 @@
 """Runs a node that does work of its own, in one of the run's slots."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 
@@ -16,6 +15,7 @@ from sandrun.nodes.actions import prepare
 from sandrun.nodes.agent import EarlierSession
 from sandrun.nodes.step import Setting, Step
 from sandrun.nodes.urls import shown
+from sandrun.process.spawn import inherited
 from sandrun.workflow.checks import continues_last_round
 from sandrun.workflow.models import AgentNode, FailNode, RunNode, ValueNode
 from sandrun.workspace.git import without_repository
@@ -50,7 +50,7 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
         recorder.write_given(folder, {**action.given, "cwd": str(setting.cwd), "env": shown_env, "sandbox": sandbox})
         step = Step(
             identity=unit.identity,
-            fingerprint=unit.fingerprint(whole=False),
+            fingerprint=lambda: unit.fingerprint(whole=False),
             idempotent=bool(node.idempotent),
             folder=folder,
             recorder=recorder,
@@ -75,11 +75,11 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
 async def _setting(unit: Unit, execution: Execution, folder: str) -> Setting:
     run_folder, scope = unit.run.recorder.folder, execution.scope
     declared = {**scope.env, "SANDRUN_ARTIFACTS": str(run_folder.artifacts)}
-    inherited = without_repository(os.environ) if scope.worktree else os.environ
+    outer = without_repository(inherited()) if scope.worktree else inherited()
     sandbox = await sandbox_for(unit.run, scope) if isinstance(unit.place.node, AgentNode | RunNode) else None
     if sandbox:
         run_folder.make_private(run_folder.sessions)
-    env, logs = {**inherited, **declared}, run_folder.path / folder
+    env, logs = {**outer, **declared}, run_folder.path / folder
     return Setting(execution.render, scope.cwd, env, run_folder.artifacts, logs, sandbox, declared, run_folder.sessions)
 
 

@@ -16,7 +16,7 @@ from sandrun.workflow.load import LoadedWorkflow, load_workflow
 from sandrun.workflow.models import AgentNode, RunNode, Workflow
 from sandrun.workflow.outline import Place
 from sandrun.workflow.settings import Overrides
-from sandrun.workflow.slots import node_slots, workflow_slots
+from sandrun.workflow.slots import workflow_slots
 from sandrun.workflow.templates import is_template
 from sandrun.workspace.branches import why_no_branch_name
 from sandrun.workspace.confinement import BACKENDS
@@ -128,7 +128,7 @@ def unset_variables(loaded: LoadedWorkflow) -> Iterator[Problem]:
     slots = [(slot.location, slot.source, set(workflow.env)) for slot in workflow_slots(workflow)]
     for place in loaded.outline.places.values():
         declared = set(workflow.env).union(*(each.node.env for each in place.lineage))
-        slots += [((*place.location, *slot.location), slot.source, declared) for slot in node_slots(place.node)]
+        slots += [((*place.location, *slot.location), slot.source, declared) for slot in place.slots]
     for location, source, declared in slots:
         for read in sorted(loaded.templates.reads(source)):
             is_unset = read[0] == "env" and read[1:] and read[1] not in declared and read[1] not in os.environ

@@ -16,7 +16,9 @@ from sandrun.engine.run import Conduct, outer_names
 from sandrun.engine.secrets import add_declared_secrets, add_given_secrets
 from sandrun.errors import InputError, ResumeError, TemplateError, WorkflowError
 from sandrun.events import Event, RunCreated
+from sandrun.frozen import frozen
 from sandrun.masking import Masker, MissingSecret
+from sandrun.records.catalogue import job_mark
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim, RunFolder, Store
 from sandrun.text import digest
@@ -26,7 +28,7 @@ from sandrun.workflow.settings import Overrides
 from sandrun.workflow.templates import Renderer
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     assignments: list[str]
     overrides: Overrides
@@ -105,8 +107,7 @@ def prepare_run(file: Path, request: Request, masker: Masker, resume: bool, held
     fresh = Preparation(request, loaded, inputs, masker, store, None)
     if not resume:
         return fresh
-    wanted = _identity(fresh.header)
-    latest = next((folder for folder, created in store.newest_first() if _identity(created) == wanted), None)
+    latest = next(store.newest_first(job_mark(fresh.header)), None)
     past = _claim(latest, fresh.afresh, held) if latest else None
     if past is None:
         fresh.notes.append("there is no earlier run of this file, directory and inputs, so this is a new run")
@@ -185,10 +186,6 @@ def _continuing(preparation: Preparation) -> Preparation:
 
 def _afresh(file: str) -> str:
     return f"start afresh with `sandrun run {shlex.quote(file)}`"
-
-
-def _identity(created: RunCreated) -> tuple[str, str, str]:
-    return created.file, created.directory, created.inputs_digest
 
 
 def _public(loaded: LoadedWorkflow, inputs: dict[str, Any]) -> dict[str, Any]:

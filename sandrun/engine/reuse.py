@@ -22,7 +22,8 @@ from sandrun.workflow.templates import Read
 def fingerprint(run: Run, place: Place, scope: Scope, whole: bool) -> str:
     """Secrets count by name: a digest of their values would store a way to guess them, and a new key is no edit."""
     values = [_value_of(read, run, scope) for read in run.definitions.outside_reads(place, whole)]
-    read = run.recorder.masker.mask([values, dict(scope.env), os.path.relpath(scope.cwd, run.directory)])
+    folder = "." if scope.cwd is run.directory else os.path.relpath(scope.cwd, run.directory)
+    read = run.recorder.masker.mask([values, dict(scope.env), folder])
     return digest(scope.basis, run.definitions.digest(place, whole), read)
 
 

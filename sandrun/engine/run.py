@@ -15,6 +15,7 @@ from sandrun.engine.history import History
 from sandrun.engine.results import Result, error_view, node_view
 from sandrun.engine.scope import Scope
 from sandrun.errors import ErrorInfo, Failure
+from sandrun.frozen import frozen
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
 from sandrun.records.worktrees import WorktreeRecords
@@ -27,7 +28,7 @@ from sandrun.workspace.git import Git
 from sandrun.workspace.trees import Trees
 
 
-@dataclass(frozen=True)
+@frozen
 class Conduct:
     """The flags that steer an attempt without changing the workflow."""
 
@@ -52,6 +53,7 @@ class Run:
     worktrees: WorktreeRecords
     history: History
     ledger: Ledger
+    slots: asyncio.Semaphore
     run_node: Callable[["Run", Place, Scope], Awaitable[Result]]
     """A node's life. It is held here because groups run nodes and nodes may be groups."""
     is_rehearsal: bool = False
@@ -68,7 +70,6 @@ class Run:
     def __post_init__(self) -> None:
         self.directory = Path.cwd()
         self.definitions = Definitions(self.loaded)
-        self.slots = asyncio.Semaphore(self.loaded.workflow.max_parallel)
 
     def note_failure(self, failure: Failure) -> None:
         self.first_failure = self.first_failure or failure

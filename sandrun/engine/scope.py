@@ -3,7 +3,7 @@
 import os
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ from sandrun.engine.lanes import Lane, Stopwatch
 from sandrun.engine.results import Result
 from sandrun.errors import ErrorInfo
 from sandrun.events import Section, Worktree
+from sandrun.frozen import frozen
 from sandrun.workspace.sandbox import Sandbox
 
 
-@dataclass(frozen=True)
+@frozen
 class Parent:
     """The recorded execution around a node. It collects the results of those directly inside it."""
 
@@ -25,7 +26,7 @@ class Parent:
         return [result for section, result in self.children if section in sections]
 
 
-@dataclass(frozen=True)
+@frozen
 class Scope:
     results: ChainMap[str, Result]
     lane: Lane

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sandrun.errors import Failure, RecordAccessError
 from sandrun.events import Worktree
+from sandrun.frozen import frozen
 from sandrun.process.spawn import Spawner
 from sandrun.records.store import Claim, RunFolder
 from sandrun.records.worktrees import WorktreeRecord, WorktreeRecords
@@ -17,7 +18,7 @@ from sandrun.workspace.confinement import ConfinedGit, Confinement
 from sandrun.workspace.git import Git
 
 
-@dataclass(frozen=True)
+@frozen
 class Kept:
     run_id: str
     folder: str | None
@@ -35,7 +36,7 @@ def tidy_worktrees(folders: Iterable[RunFolder], dry_run: bool) -> Tidied:
     """A live run's worktrees are passed over."""
 
     async def tidy_all() -> None:
-        with closing(Spawner(lambda _: None)) as spawner:
+        with closing(Spawner()) as spawner:
             for folder in with_worktrees:
                 with suppress(FileNotFoundError), Claim(folder) as claim:
                     if claim.acquire():

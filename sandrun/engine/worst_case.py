@@ -1,15 +1,15 @@
 """The longest that a workflow's clocks allow it to take."""
 
 import math
-from dataclasses import dataclass
 
+from sandrun.frozen import frozen
 from sandrun.nodes.step import limit
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import FailNode, GroupNode, ValueNode
 from sandrun.workflow.outline import Place, in_order
 
 
-@dataclass(frozen=True)
+@frozen
 class _Bound:
     span: float = 0
     """With a slot for everything."""
@@ -28,7 +28,7 @@ class _Bound:
         return self.span + (self.work - self.span) / slots
 
 
-@dataclass(frozen=True)
+@frozen
 class WorstCase:
     seconds: float
     """Of the nodes, which is what the workflow's `timeout` is set around."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sandrun.durations import format_duration
 from sandrun.errors import AgentError, TemplateError
 from sandrun.events import Usage
+from sandrun.frozen import frozen
 from sandrun.nodes.agent_watcher import AgentWatcher
 from sandrun.nodes.enclosing import in_sandbox
 from sandrun.nodes.step import Action, Setting, Step, last_line, limit, timeout_error
@@ -25,7 +26,7 @@ from sandrun.workspace.programs import with_program
 _STDOUT_BYTES = 256 * 1024
 
 
-@dataclass(frozen=True)
+@frozen
 class EarlierSession:
     id: str
     total: Usage
@@ -92,7 +93,7 @@ def _size(file: Path) -> int:
     return file.lstat().st_size
 
 
-@dataclass(frozen=True)
+@frozen
 class _Invocation:
     node: AgentNode
     provider: Provider

@@ -1,15 +1,15 @@
 """Reads an agent's output as it comes: logs it, follows its stream, and stops a call that should not go on."""
 
 import codecs
-import json
 import time
 from collections.abc import Iterable
 
 from sandrun import limits
-from sandrun.errors import AgentError, PermissionDeniedError
+from sandrun.errors import AgentError, Failure, PermissionDeniedError
 from sandrun.events import UsageReported
 from sandrun.nodes.narrator import Narrator
 from sandrun.nodes.step import LAST_SEEN_CHARACTERS, Step, limit
+from sandrun.nodes.stream_log import StreamLog
 from sandrun.process.clocks import Clocks
 from sandrun.process.pipes import LineBuffer
 from sandrun.process.spawn import Watcher
@@ -21,6 +21,8 @@ from sandrun.records.recorder import Log
 from sandrun.workflow.models import AgentNode
 
 _LONGEST_NOTICE_BYTES = 64 * 1024
+_ACTS = {stream.ToolCall, stream.MayHaveActed}
+_SPENDINGS = {stream.Spent, stream.SessionTotal}
 _NEXT_PERMISSIONS = {"read-only": "set `permissions: edit` or `full`", "edit": "set `permissions: full`"}
 
 
@@ -40,35 +42,35 @@ class AgentWatcher(Watcher):
         self._stdout, self._stderr = stdout, stderr
         self._reader = stream_format.reader() if stream_format else None
         self._stall = StallClock(str(node.agent), limit(node.stall_timeout))
-        self._stdout_lines, self._stderr_lines = LineBuffer(), LineBuffer()
+        self._stderr_lines = LineBuffer()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._fragments = _FragmentLog(stdout)
+        self._stream = StreamLog(self._reader, stdout) if self._reader else None
         self._is_ending = False
-        self._is_past_line_limit = False
         self.narrator = Narrator(step)
         self.stderr_came_last = False
 
     def stdout(self, chunk: bytes) -> None:
         self.stderr_came_last = False
-        if self._reader is None or self._is_past_line_limit:
+        if self._stream is None:
             self._stdout.write(chunk)
             if not self._is_ending:
                 self._transcript.take_plain_text(self._decoder.decode(chunk))
+        elif self._stream.passes_limit(chunk):
+            self._stream.give_up(chunk)
+            self._stream, self._is_ending = None, True
+            longest = limits.in_mib(limits.LINE_BYTES)
+            raise AgentError(f"{self._node.agent} printed an event line longer than the limit of {longest}")
         else:
-            self._read_lines(list(self._stdout_lines.feed(chunk)))
-            if self._stdout_lines.waiting > limits.LINE_BYTES:
-                self._is_past_line_limit = self._is_ending = True
-                self._stdout.write(self._stdout_lines.take())
-                longest = limits.in_mib(limits.LINE_BYTES)
-                raise AgentError(f"{self._node.agent} printed an event line longer than the limit of {longest}")
+            self._follow(self._stream.feed(chunk))
         self._clocks.note_finished(self._transcript.is_finished)
 
     def stderr(self, chunk: bytes) -> None:
         self.stderr_came_last = True
         self._stderr.write(chunk)
         if self._reader:
-            for line in self._stderr_lines.feed(chunk):
-                self._follow(self._reader.stderr(line[:_LONGEST_NOTICE_BYTES].decode(errors="replace").rstrip()))
+            for line in self._stderr_lines.feed(chunk).split(b"\n")[:-1]:
+                if notices := [*self._reader.stderr(line[:_LONGEST_NOTICE_BYTES].decode(errors="replace").rstrip())]:
+                    self._follow(notices)
             if self._stderr_lines.waiting > _LONGEST_NOTICE_BYTES:
                 self._stderr_lines.take()
 
@@ -77,57 +79,40 @@ class AgentWatcher(Watcher):
         self._is_ending = True
 
     def read_last_line(self) -> None:
-        """A last line need not end in a newline."""
-        if line := self._stdout_lines.take():
-            self._read_lines([line])
+        if self._stream:
+            self._follow(self._stream.finish())
 
     def close(self, usage_report: bytes) -> None:
         self._is_ending = True
         self.read_last_line()
-        self._fragments.flush()
         self.narrator.end_speech()
-        self._follow(self._parse(usage_report))
+        if self._stream and usage_report:
+            self._follow(self._stream.read_file(usage_report))
 
-    def _read_lines(self, lines: list[bytes]) -> None:
-        """All are logged before any can stop the call."""
-        events = []
-        for line in lines:
-            found = self._parse(line)
-            if found and isinstance(fragment := found[0], stream.Fragment):
-                self._fragments.add(fragment.text)
-            else:
-                self._fragments.flush()
-                self._stdout.write(line)
-            events += found
-        self._follow(events)
-
-    def _parse(self, line: bytes) -> list[stream.StreamEvent]:
+    def _follow(self, events: list[stream.StreamEvent]) -> None:
+        kinds = set(map(type, events))
+        # What a call did and used counts even after the call is stopped.
+        if kinds & _ACTS:
+            self._step.note_acting()
         try:
-            event = json.loads(line.decode(errors="replace"))
-        except (ValueError, RecursionError):
-            return []
-        return list(self._reader.stdout(event)) if self._reader and isinstance(event, dict) else []
+            self._judge(self.narrator.thinned([event for event in events if type(event) not in _SPENDINGS]))
+        finally:
+            self.narrator.flush()
+            if kinds & _SPENDINGS:
+                self._note_usage([event for event in events if type(event) in _SPENDINGS])
 
-    def _follow(self, events: Iterable[stream.StreamEvent]) -> None:
-        stop: Exception | None = None
+    def _judge(self, events: Iterable[stream.StreamEvent]) -> None:
         stall: AgentError | None = None
-        for event in events:
-            # What a call used and did counts even after the call is stopped.
-            if isinstance(event, stream.ToolCall | stream.MayHaveActed):
-                self._step.note_acting()
-            if isinstance(event, stream.Spent | stream.SessionTotal):
-                self._note_usage(event)
-            elif not self._is_ending:
+        try:
+            for event in () if self._is_ending else events:
                 self._transcript.take(event)
                 stall = self._judge_stall(event, stall)
-                try:
-                    self._react(event)
-                except (AgentError, PermissionDeniedError) as error:
-                    stop, self._is_ending = error, True
-        self.narrator.flush()
-        if stop := stop or stall:
+                self._react(event)
+            if stall:
+                raise stall
+        except Failure:
             self._is_ending = True
-            raise stop
+            raise
 
     def _judge_stall(self, event: stream.StreamEvent, stall: AgentError | None) -> AgentError | None:
         """Lines that have arrived already may show that the CLI got through, or gave its own verdict."""
@@ -136,9 +121,10 @@ class AgentWatcher(Watcher):
             return None
         return (isinstance(event, stream.Retrying) and self._stall.note(event, time.monotonic())) or stall
 
-    def _note_usage(self, event: stream.StreamEvent) -> None:
+    def _note_usage(self, events: list[stream.StreamEvent]) -> None:
         transcript = self._transcript
-        transcript.take(event)
+        for event in events:
+            transcript.take(event)
         self._step.recorder.emit(
             UsageReported(
                 **self._step.identity,
@@ -169,22 +155,3 @@ class AgentWatcher(Watcher):
         allow = _NEXT_PERMISSIONS.get(str(node.permissions), "change the CLI's own settings")
         fix = f"to allow it, {allow}, or allow just this through `args`; to go on without it, set `on_denied: warn`"
         raise PermissionDeniedError(f"{message}; {fix}", detail=denial.reason, detail_source="result")
-
-
-class _FragmentLog:
-    """Logs a run of streamed pieces as one line, so that a secret split over them is still found and masked."""
-
-    def __init__(self, log: Log) -> None:
-        self._log = log
-        self._is_open = False
-
-    def add(self, text: str) -> None:
-        if text:
-            opening = b"" if self._is_open else b'{"type":"sandrun.streamed","text":"'
-            self._log.write(opening + json.dumps(text).encode()[1:-1])
-            self._is_open = True
-
-    def flush(self) -> None:
-        if self._is_open:
-            self._log.write(b'"}\n')
-            self._is_open = False

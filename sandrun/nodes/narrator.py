@@ -1,13 +1,16 @@
 """Tells the record and the watchers what an agent is saying and doing."""
 
 import codecs
-from typing import Any, Literal
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, Literal, cast
 
 from sandrun.events import NodeActivity, NodePrinted
 from sandrun.nodes.step import LAST_SEEN_CHARACTERS, Step
 from sandrun.providers import stream
 from sandrun.text import as_text, to_bytes
 
+_FLOOD = 20
 _TELLING_ARGUMENTS = ("command", "cmd", "pattern", "query", "url", "file_path", "filePath", "path")
 
 
@@ -19,6 +22,20 @@ class Narrator:
         self._held = b""
         self._is_speaking = False
         self.last_seen = ""
+
+    def thinned(self, events: list[stream.StreamEvent]) -> Iterator[stream.StreamEvent]:
+        """Of a flood of messages that came in one read, all are spoken but only the last is taken and recorded."""
+        for kind, run in groupby(events, type):
+            if kind is not stream.Message:
+                yield from run
+            elif len(messages := cast(list[stream.Message], [*run])) <= _FLOOD:
+                yield from messages
+            else:
+                *earlier, last = [each.text for each in messages if each.text.strip()] or [""]
+                self.end_speech()
+                self._speak("\n".join(earlier))
+                self.end_speech()
+                yield stream.Message(last)
 
     def take(self, event: stream.StreamEvent) -> None:
         match event:

@@ -11,6 +11,7 @@ from typing import Any
 from sandrun.durations import format_duration
 from sandrun.errors import Failure, IdleTimeoutError, NodeTimeoutError
 from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice, Stored
+from sandrun.frozen import frozen
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Log, Recorder
@@ -20,7 +21,7 @@ from sandrun.workspace.sandbox import Sandbox
 LAST_SEEN_CHARACTERS = 300
 
 
-@dataclass(frozen=True)
+@frozen
 class Setting:
     """All that it takes to work out what a node would do."""
 
@@ -54,7 +55,7 @@ class Step:
 
     identity: dict[str, Any]
     """The fields that each of its events starts with."""
-    fingerprint: str
+    fingerprint: Callable[[], str]
     idempotent: bool
     folder: str
     recorder: Recorder
@@ -75,7 +76,7 @@ class Step:
     def note_acting(self) -> None:
         if not self.has_acted:
             self.has_acted = True
-            self.recorder.emit(NodeActed(**self.identity, fingerprint=self.fingerprint))
+            self.recorder.emit(NodeActed(**self.identity, fingerprint=self.fingerprint()))
             if not self.idempotent:
                 self.recorder.sync()
                 self.require_record()
@@ -106,7 +107,7 @@ class Step:
             self.facts.stdout, self.facts.stderr = stdout.whole, stderr.whole
 
 
-@dataclass(frozen=True)
+@frozen
 class Action:
     given: dict[str, Any]
     """For the record and for --dry-run."""

@@ -1,33 +1,30 @@
 """The guardian: a small program that starts a run's commands and ends them, even if the runner is killed.
 
-For each command it forks a keeper. On Linux the keeper is a subreaper, so whatever the command starts stays
-below it, whichever session it moves to. The keeper ends that tree when the command exits, when the runner
+It forks keepers, each of which runs one command at a time. On Linux a keeper is a subreaper, so whatever the command
+starts stays below it, whichever session it moves to. The keeper ends that tree when the command exits, when the runner
 asks, or when the runner's end of its socket closes, which the kernel does however the runner dies.
 
-Runner to guardian: one byte with four descriptors (control socket, stdin, stdout, stderr); or HOLD with one.
-Runner to keeper: a JSON line with `argv`, `cwd`, `env` and `finish`; later END or KILL.
-Keeper to runner: JSON lines with `errno`, `exit_code` or `survivors`. It closes when the tree is gone.
+Runner to guardian: KEEPER with a keeper's socket, or HOLD with a descriptor to keep open.
+Runner to keeper: START with stdin, stdout and stderr, then a length and a marshalled request; later END or KILL.
+Keeper to runner: lines of `errno N`, `exit N` or `survivors PID...`; then `free`, once the tree is gone.
 
-It runs as a script and imports nothing of sandrun, so that it starts and forks quickly.
+It runs as a script, without site-packages or anything of sandrun, so that it starts and forks quickly.
 """
 
 import ctypes
-import json
+import errno
+import marshal
 import os
 import select
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    import psutil
-
-END, KILL, HOLD = b"e", b"k", b"h"
+KEEPER, HOLD, START, END, KILL = b"n", b"h", b"s", b"e", b"k"
+LENGTH_BYTES = 8
 GRACE_SECONDS = 3.0
 KILL_SECONDS = 5.0
 """How long to keep at a process that SIGKILL does not end, such as one that became another user."""
@@ -35,7 +32,9 @@ KILL_SECONDS = 5.0
 _POLL_SECONDS = 0.02
 _PR_SET_CHILD_SUBREAPER = 36
 _ADOPTS_ORPHANS = sys.platform == "linux"
+_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 def become_subreaper() -> int:
@@ -50,6 +49,17 @@ def become_subreaper() -> int:
     return signals
 
 
+def receive(source: socket.socket) -> tuple[bytes, list[int]]:
+    """One order and its descriptors, which no command inherits. No order means that the runner is gone."""
+    try:
+        order, descriptors, _, _ = socket.recv_fds(source, 1, 3)
+    except ConnectionError:
+        return b"", []
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    return order, descriptors
+
+
 def reap(on_exit: Callable[[int, int], None]) -> bool:
     """Collect the children that have exited. Returns whether any child is left."""
     try:
@@ -60,130 +70,160 @@ def reap(on_exit: Callable[[int, int], None]) -> bool:
     return True
 
 
-def descendants(but: Collection[int] = ()) -> list["psutil.Process"]:
-    """All that runs below this process, less the trees of the children in `but`."""
-    import psutil
+def children_of(pid: int) -> list[int]:
+    found: list[int] = []
+    if not _LISTS_CHILDREN:
+        import psutil
 
-    if not but:
-        return psutil.Process().children(recursive=True)
-    found = []
-    for child in psutil.Process().children():
         with suppress(psutil.Error):
-            found += [] if child.pid in but else [child, *child.children(recursive=True)]
+            found += [child.pid for child in psutil.Process(pid).children()]
+        return found
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as listing:
+                found += map(int, listing.read().split())
     return found
 
 
-def send(processes: Collection["psutil.Process"], *signals: int) -> None:
-    import psutil
+def descendants(but: Collection[int] = ()) -> list[int]:
+    """All that runs below this process, less the trees of the children in `but`."""
+    found = [pid for pid in children_of(os.getpid()) if pid not in but]
+    for pid in found:
+        found += children_of(pid)
+    return found
 
-    for process in processes:
-        with suppress(psutil.Error):
+
+def send(pids: Collection[int], *signals: int) -> None:
+    for pid in pids:
+        with suppress(OSError):
             for number in signals:
-                process.send_signal(number)
+                os.kill(pid, number)
 
 
 class Keeper:
     def __init__(self, control: socket.socket) -> None:
         self.control = control
         self.signals = become_subreaper()
-        self.watched = [self.signals, control.fileno()]
-        self.command: subprocess.Popen[bytes] | None = None
-        self.ending = False
-        self.hurry = False
-        self.seconds_to_finish = 0.0
-        self.seen: set[psutil.Process] = set()
 
-    def keep(self, streams: list[int]) -> None:
+    def serve(self) -> None:
+        while True:
+            ready, _, _ = select.select([self.signals, self.control.fileno()], [], [])
+            if self.signals in ready:
+                os.read(self.signals, 4096)  # With no command, there is nothing for a signal to end.
+                continue
+            order, streams = receive(self.control)
+            if not order or (order == START and not self.keep(streams)):
+                return
+
+    def keep(self, streams: list[int]) -> bool:
+        """Returns whether it can take another command."""
+        length = int.from_bytes(self.read(LENGTH_BYTES))
+        if not length or len(request := self.read(length)) < length:
+            return False
+        tree = Tree(self.control, self.signals)
         try:
-            self.start(streams)
-            while self.command and not self.ending:
-                self.wait(None)
-            deadline = time.monotonic() + self.seconds_to_finish
-            while self.seconds_to_finish and (left := deadline - time.monotonic()) > 0:
-                self.wait(left)
+            tree.start(streams, *marshal.loads(request))
+            tree.await_ending()
         finally:
-            self.end_tree()
+            survivors = tree.end()
+        tree.tell(" ".join(["survivors", *map(str, survivors)]) if survivors else "free")
+        return not survivors
 
-    def start(self, streams: list[int]) -> None:
-        chunks = [b""]
-        while b"\n" not in chunks[-1] and (chunk := self.control.recv(65536)):
-            chunks.append(chunk)
-        if not chunks[-1].endswith(b"\n"):
-            return  # The runner has died, or has already asked for the end.
-        request = json.loads(b"".join(chunks))
-        stdin, stdout, stderr = streams
+    def read(self, length: int) -> bytearray:
+        data = bytearray()
+        while len(data) < length and (chunk := self.control.recv(length - len(data))):
+            data += chunk
+        return data
+
+
+class Tree:
+    """One command and all that it starts."""
+
+    def __init__(self, control: socket.socket, signals: int) -> None:
+        self.control, self.signals = control, signals
+        self.watched = [signals, control.fileno()]
+        self.pid: int | None = None
+        self.is_ending = self.must_hurry = False
+        self.seconds_to_finish = 0.0
+        self.seen: dict[int, Callable[[], bool]] = {}
+
+    def start(self, streams: list[int], argv: list[bytes], cwd: bytes, env: dict[bytes, bytes], finish: float) -> None:
+        actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
         try:
-            self.command = subprocess.Popen(
-                request["argv"],
-                cwd=request["cwd"],
-                env=request["env"],
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-                start_new_session=True,
+            # The program is looked for from the keeper's own folder and PATH.
+            os.chdir(cwd)
+            os.putenv("PATH", env.get(b"PATH", os.defpath))
+            self.pid = os.posix_spawnp(
+                argv[0], argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON
             )
-            self.seconds_to_finish = request["finish"]
-        except OSError as error:
-            self.tell(errno=error.errno)
+            self.seconds_to_finish = finish
+        except (OSError, ValueError) as error:
+            self.tell(f"errno {getattr(error, 'errno', errno.ENOENT)}")
+        os.chdir("/")
         for stream in streams:
             os.close(stream)
 
-    def tell(self, **news: Any) -> None:
+    def tell(self, news: str) -> None:
         with suppress(OSError):
-            self.control.sendall(json.dumps(news).encode() + b"\n")
+            self.control.sendall(f"{news}\n".encode())
+
+    def await_ending(self) -> None:
+        while self.pid and not self.is_ending:
+            self.wait(None)
+        deadline = time.monotonic() + self.seconds_to_finish
+        while self.seconds_to_finish and (left := deadline - time.monotonic()) > 0:
+            self.wait(left)
 
     def wait(self, timeout: float | None) -> None:
         ready, _, _ = select.select(self.watched, [], [], timeout)
-        if self.signals in ready and set(os.read(self.signals, 4096)) & set(_ENDING_SIGNALS):
-            self.ending = True
+        if self.signals in ready and set(os.read(self.signals, 4096)).intersection(_ENDING_SIGNALS):
+            self.is_ending = True
         if self.control.fileno() in ready:
-            orders = b""
-            with suppress(OSError):
-                orders = self.control.recv(4096)
-            self.ending = True
-            self.hurry |= KILL in orders
-            if orders:
+            order, _ = receive(self.control)
+            self.is_ending = True
+            self.must_hurry |= order == KILL
+            if order:
                 self.seconds_to_finish = 0
             else:
                 self.watched = [self.signals]
         reap(self.note_exit)
 
     def note_exit(self, pid: int, exit_code: int) -> None:
-        if self.command and pid == self.command.pid:
-            self.ending, self.seconds_to_finish = True, 0
-            self.tell(exit_code=exit_code)
+        if pid == self.pid:
+            self.is_ending, self.seconds_to_finish = True, 0
+            self.tell(f"exit {exit_code}")
 
-    def members(self) -> list["psutil.Process"]:
-        """What is left of the tree. On Linux no child means no descendant, so the usual case scans nothing."""
+    def members(self) -> list[int]:
+        """What is left of it. On Linux no child means no descendant, so the usual case scans nothing."""
         has_children = reap(self.note_exit)
         if _ADOPTS_ORPHANS:
             return descendants() if has_children else []
         import psutil
 
         # Orphans are not adopted here: go by the command's session and by what was seen below it.
-        self.seen.update(descendants())
+        below = psutil.Process().children(recursive=True)
         for process in psutil.process_iter():
             with suppress(OSError):
-                if self.command and os.getsid(process.pid) == self.command.pid:
-                    self.seen.add(process)
-        return [process for process in self.seen if process.is_running()]
+                if process in below or os.getsid(process.pid) == self.pid:
+                    self.seen[process.pid] = process.is_running
+        return [pid for pid, is_running in self.seen.items() if is_running()]
 
     def is_alive(self) -> bool:
         return reap(self.note_exit) if _ADOPTS_ORPHANS else bool(self.members())
 
-    def end_tree(self) -> None:
+    def end(self) -> list[int]:
+        """Returns the survivors."""
         if not self.is_alive():
-            return
+            return []
         send(self.members(), signal.SIGTERM, signal.SIGCONT)
         deadline = time.monotonic() + GRACE_SECONDS
-        while self.is_alive() and not self.hurry and time.monotonic() < deadline:
+        while self.is_alive() and not self.must_hurry and time.monotonic() < deadline:
             self.wait(_POLL_SECONDS)
         deadline = time.monotonic() + KILL_SECONDS
         while self.is_alive() and time.monotonic() < deadline:
             send(self.members(), signal.SIGKILL)
             self.wait(_POLL_SECONDS)
-        if survivors := self.members():
-            self.tell(survivors=[process.pid for process in survivors])
+        return self.members()
 
 
 class Guardian:
@@ -215,26 +255,29 @@ class Guardian:
             self.has_strays |= exit_code != 0
 
     def accept(self) -> bool:
-        """Fork a keeper for the next request. False once the runner is gone."""
-        message, descriptors, _, _ = socket.recv_fds(self.requests, 1, 4)
-        if message == HOLD:
-            return True
-        with suppress(OSError):
-            if message:
-                self.keepers.add(os.fork() or self.become_keeper(descriptors))
-        for descriptor in descriptors:
-            os.close(descriptor)
-        return bool(message)
+        """False once the runner is gone."""
+        order, descriptors = receive(self.requests)
+        if order == KEEPER:
+            with suppress(OSError):
+                self.keepers.add(os.fork() or self.become_keeper(descriptors[0]))
+            os.close(descriptors[0])
+        return bool(order)
 
-    def become_keeper(self, descriptors: list[int]) -> int:
+    def become_keeper(self, control: int) -> int:
         exit_code = 1
         try:
             self.requests.close()
-            Keeper(socket.socket(fileno=descriptors[0])).keep(descriptors[1:])
+            Keeper(socket.socket(fileno=control)).serve()
             exit_code = 0
         finally:
             os._exit(exit_code)
 
 
 if __name__ == "__main__":
+    if not _LISTS_CHILDREN:
+        import site
+
+        site.main()  # For psutil.
+    os.chdir("/")
     Guardian(socket.socket(fileno=int(sys.argv[1]))).serve()
+    os._exit(0)

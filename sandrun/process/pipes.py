@@ -2,15 +2,16 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-_CHUNK_BYTES = 256 * 1024
+_CHUNK_BYTES = 64 * 1024
 _LARGEST_PIPE_BYTES = 1024 * 1024
 
 
 class PipeReader:
     def __init__(self, descriptor: int, on_chunk: Callable[[bytes], None]) -> None:
         self._descriptor, self._on_chunk = descriptor, on_chunk
+        self._has_ended = False
         os.set_blocking(descriptor, False)
         asyncio.get_running_loop().add_reader(descriptor, self._read)
 
@@ -22,15 +23,17 @@ class PipeReader:
         if chunk:
             self._on_chunk(chunk)
         else:
+            self._has_ended = True
             asyncio.get_running_loop().remove_reader(self._descriptor)
         return len(chunk)
 
     def close(self) -> None:
         """Take what the pipe holds, without waiting for whoever may still have its other end."""
         left = _LARGEST_PIPE_BYTES
-        while left > 0 and (count := self._read()):
+        while left > 0 and not self._has_ended and (count := self._read()):
             left -= count
-        asyncio.get_running_loop().remove_reader(self._descriptor)
+        if not self._has_ended:
+            asyncio.get_running_loop().remove_reader(self._descriptor)
         os.close(self._descriptor)
 
 
@@ -41,7 +44,11 @@ class PipeWriter:
         self._descriptor: int | None = descriptor
         self._left = memoryview(data)
         os.set_blocking(descriptor, False)
-        asyncio.get_running_loop().add_writer(descriptor, self._write, descriptor)
+        self._is_waiting = False
+        self._write(descriptor)
+        if self._descriptor is not None:
+            self._is_waiting = True
+            asyncio.get_running_loop().add_writer(descriptor, self._write, descriptor)
 
     def _write(self, descriptor: int) -> None:
         try:
@@ -55,27 +62,29 @@ class PipeWriter:
 
     def close(self) -> None:
         if self._descriptor is not None:
-            asyncio.get_running_loop().remove_writer(self._descriptor)
+            if self._is_waiting:
+                asyncio.get_running_loop().remove_writer(self._descriptor)
             os.close(self._descriptor)
             self._descriptor = None
 
 
 class LineBuffer:
-    """Cuts chunks into lines, each with its newline, in time linear in the stream."""
+    """Cuts chunks at their last newline, in time linear in the stream."""
 
     def __init__(self) -> None:
         self._parts: list[bytes] = []
         self.waiting = 0
         """The length of the line that has not ended yet."""
 
-    def feed(self, chunk: bytes) -> Iterator[bytes]:
-        *ended, rest = chunk.split(b"\n")
-        for part in ended:
-            self._parts += (part, b"\n")
-            yield self.take()
-        if rest:
-            self._parts.append(rest)
-            self.waiting += len(rest)
+    def feed(self, chunk: bytes) -> bytes:
+        """The lines that `chunk` completes."""
+        whole = b""
+        if end := chunk.rfind(b"\n") + 1:
+            self._parts.append(chunk[:end])
+            whole = self.take()
+        self._parts.append(chunk[end:])
+        self.waiting += len(chunk) - end
+        return whole
 
     def take(self) -> bytes:
         line = b"".join(self._parts)

@@ -2,20 +2,18 @@
 
 import asyncio
 import errno
-import json
+import marshal
 import os
-import resource
 import socket
-import subprocess
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
+from sandrun.frozen import frozen
 from sandrun.process import guardian
 from sandrun.process.clocks import Clock, Clocks
+from sandrun.process.keepers import Keepers
 from sandrun.process.pipes import LineBuffer, PipeReader, PipeWriter
 from sandrun.process.shield import outlast_cancellation
 from sandrun.text import to_bytes
@@ -24,7 +22,7 @@ Ending = int | Clock
 """The exit code (negative for a signal), or the clock that ran out first."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Command:
     argv: Sequence[str]
     cwd: Path
@@ -32,6 +30,12 @@ class Command:
     stdin: bytes = b""
     seconds_to_finish: float = 0
     """For a command that does harm if cut short: how long it may go on after the runner's death."""
+
+
+@cache
+def inherited() -> Mapping[str, str]:
+    """sandrun's own variables. `os.environ` would decode them anew for each command."""
+    return dict(os.environ)
 
 
 class ProcessError(Exception):
@@ -50,61 +54,42 @@ class Watcher:
 
 
 class Spawner:
-    """The runner's side of the guardian."""
+    """Runs commands. The guardian starts as it is made, and is gone once it is closed."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        self._warn = warn
-        self._keepers: set[socket.socket] = set()
-        self._hurry = False
-        self._requests, theirs = socket.socketpair()
-        with theirs:
-            self._guardian = subprocess.Popen(
-                [sys.executable, "-P", guardian.__file__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        # A command takes several descriptors here. The guardian has started, so commands keep the user's limit.
-        with suppress(OSError, ValueError):
-            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 10_240)), hard))
+    def __init__(self) -> None:
+        self.warn: Callable[[str], None] = lambda _: None
+        self._keepers = Keepers()
+        self._stoppable: set[socket.socket] = set()
+        self._ending_order = guardian.END
 
     def hold(self, descriptor: int) -> None:
         """It stays open until every later command's tree is gone, however the runner ends."""
-        socket.send_fds(self._requests, [guardian.HOLD], [descriptor])
+        self._keepers.hold(descriptor)
 
     def close(self) -> None:
-        self._requests.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._guardian.wait(guardian.KILL_SECONDS)
+        self._keepers.close()
 
     def skip_grace(self) -> None:
-        self._hurry = True
-        for control in self._keepers:
-            self._order_end(control)
+        self._ending_order = guardian.KILL
+        for keeper in self._stoppable:
+            self._order_end(keeper)
 
-    def _order_end(self, control: socket.socket) -> None:
+    def _order_end(self, keeper: socket.socket) -> None:
         with suppress(OSError):
-            if self._hurry:
-                control.send(guardian.KILL)
-            else:
-                control.send(guardian.END)
+            keeper.send(self._ending_order)
 
     async def run(self, command: Command, watcher: Watcher, clocks: Clocks) -> Ending:
         request = _request(command)
-        watch = _Watch(command, watcher, clocks)
+        watch = _Watch(command, watcher, clocks, self.warn)
         with ExitStack() as cleanup:
             try:
-                control = self._start_keeper(command, watch, cleanup)
-                await asyncio.get_running_loop().sock_sendall(control, request)
+                keeper = await self._start(request, watch, cleanup)
             except OSError as error:
                 raise ProcessError(f"could not be started: {error.strerror}") from None
             if not command.seconds_to_finish:
-                self._keepers.add(control)
-                cleanup.callback(self._keepers.discard, control)
-            gone = asyncio.ensure_future(self._listen(control, watch))
+                self._stoppable.add(keeper)
+                cleanup.callback(self._stoppable.discard, keeper)
+            asyncio.get_running_loop().add_reader(keeper.fileno(), watch.hear, keeper)
             clocks.start(watch.end)
             try:
                 await watch.over.wait()
@@ -112,51 +97,59 @@ class Spawner:
                 clocks.stop()
                 if not isinstance(watch.ending, int):
                     watcher.ending()
-                    self._order_end(control)
-                await outlast_cancellation(gone)
+                    self._order_end(keeper)
+                await outlast_cancellation(watch.gone)
         return watch.outcome()
 
-    def _start_keeper(self, command: Command, watch: "_Watch", cleanup: ExitStack) -> socket.socket:
+    async def _start(self, request: bytes, watch: "_Watch", cleanup: ExitStack) -> socket.socket:
         with ExitStack() as handed_over:
-            control, theirs = socket.socketpair()
-            cleanup.enter_context(control).setblocking(False)
-            descriptors = [handed_over.enter_context(theirs).fileno()]
             stdin, feed = os.pipe()
             handed_over.callback(os.close, stdin)
-            cleanup.callback(PipeWriter(feed, command.stdin).close)
-            descriptors.append(stdin)
+            cleanup.callback(PipeWriter(feed, watch.command.stdin).close)
+            streams = [stdin]
             for receive in (watch.watcher.stdout, watch.watcher.stderr):
                 ours, stream = os.pipe()
                 handed_over.callback(os.close, stream)
                 cleanup.callback(PipeReader(ours, partial(watch.deliver, receive)).close)
-                descriptors.append(stream)
-            socket.send_fds(self._requests, [b"."], descriptors)
-        return control
-
-    async def _listen(self, control: socket.socket, watch: "_Watch") -> None:
-        lines = LineBuffer()
-        with suppress(ConnectionError):
-            while chunk := await asyncio.get_running_loop().sock_recv(control, 4096):
-                for line in lines.feed(chunk):
-                    match json.loads(line):
-                        case {"exit_code": exit_code}:
-                            watch.end(exit_code)
-                        case {"errno": number}:
-                            watch.fail(ProcessError(_why_not_started(number, watch.command)))
-                        case {"survivors": pids}:
-                            self._warn(f"these processes could not be ended: {', '.join(map(str, pids))}")
-        if not watch.over.is_set():
-            watch.fail(ProcessError("was lost: the process that watched it was killed or could not start"))
+                streams.append(stream)
+            keeper, unsent = self._keepers.engage(request, streams)
+        cleanup.callback(lambda: self._keepers.release(keeper, watch.keeper_is_free))
+        if unsent:
+            await asyncio.get_running_loop().sock_sendall(keeper, unsent)
+        return keeper
 
 
 class _Watch:
     """How one command ended. The first ending counts, but an error from the watcher beats it."""
 
-    def __init__(self, command: Command, watcher: Watcher, clocks: Clocks) -> None:
-        self.command, self.watcher, self._clocks = command, watcher, clocks
+    def __init__(self, command: Command, watcher: Watcher, clocks: Clocks, warn: Callable[[str], None]) -> None:
+        self.command, self.watcher, self._clocks, self._warn = command, watcher, clocks, warn
         self.over = asyncio.Event()
+        self.gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.ending: Ending | None = None
+        self.keeper_is_free = False
         self._error: Exception | None = None
+        self._news = LineBuffer()
+
+    def hear(self, keeper: socket.socket) -> None:
+        chunk = b""
+        with suppress(ConnectionError):
+            chunk = keeper.recv(4096)
+        for line in self._news.feed(chunk).splitlines():
+            match line.decode().split():
+                case ["exit", code]:
+                    self.end(int(code))
+                case ["errno", number]:
+                    self.fail(ProcessError(_why_not_started(int(number), self.command)))
+                case ["survivors", *pids]:
+                    self._warn(f"these processes could not be ended: {', '.join(pids)}")
+                case ["free"]:
+                    self.keeper_is_free = True
+        if self.keeper_is_free or not chunk:
+            asyncio.get_running_loop().remove_reader(keeper.fileno())
+            self.gone.set_result(None)
+            if not self.over.is_set():
+                self.fail(ProcessError("was lost: the process that watched it was killed or could not start"))
 
     def deliver(self, receive: Callable[[bytes], None], chunk: bytes) -> None:
         self._clocks.note_output()
@@ -183,23 +176,23 @@ class _Watch:
 
 def _request(command: Command) -> bytes:
     # An inherited $PWD beats the real directory in some programs.
-    env = {**command.env, "PWD": str(command.cwd)}
-    named = [(f"argument {index}", item) for index, item in enumerate(command.argv)]
-    for what, text in [*named, *((f"the variable {name}", value) for name, value in env.items())]:
-        if "\0" in text:
-            raise ProcessError(f"could not be started: {what} holds a NUL character; pass such data through `stdin`")
-    argv, variables = list(map(_for_the_system, command.argv)), {n: _for_the_system(v) for n, v in env.items()}
-    request = {"argv": argv, "cwd": str(command.cwd), "env": variables, "finish": min(command.seconds_to_finish, 3600)}
-    return json.dumps(request).encode() + b"\n"
+    variables = {**command.env, "PWD": str(command.cwd)}
+    variables.pop("", None)
+    if "\0" in "".join([*command.argv, *variables.values()]):
+        named = [(f"argument {index}", item) for index, item in enumerate(command.argv)]
+        named += [(f"the variable {name}", value) for name, value in variables.items()]
+        what = next(what for what, text in named if "\0" in text)
+        raise ProcessError(f"could not be started: {what} holds a NUL character; pass such data through `stdin`")
+    env = dict(zip(_for_the_system(variables), _for_the_system(variables.values()), strict=True))
+    return marshal.dumps((_for_the_system(command.argv), bytes(command.cwd), env, min(command.seconds_to_finish, 3600)))
 
 
-def _for_the_system(text: str) -> str:
+def _for_the_system(texts: Collection[str]) -> list[bytes]:
     """Text that the locale cannot spell goes as UTF-8."""
     try:
-        os.fsencode(text)
+        return os.fsencode("\0".join(texts)).split(b"\0")
     except UnicodeEncodeError:
-        return os.fsdecode(to_bytes(text))
-    return text
+        return [_for_the_system([text])[0] if len(texts) > 1 else to_bytes(text) for text in texts]
 
 
 def _why_not_started(number: int, command: Command) -> str:

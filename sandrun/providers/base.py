@@ -1,15 +1,16 @@
 """What a provider is: how to launch its CLI, and how to read what that prints."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import field
 from pathlib import Path
 from typing import Any, Literal
 
+from sandrun.frozen import frozen, frozen_by_keyword
 from sandrun.providers.stream import StreamEvent
 from sandrun.workflow.models import Permissions
 
 
-@dataclass(frozen=True)
+@frozen
 class Resume:
     mode: Literal["continue", "fork"]
     session_id: str
@@ -17,7 +18,7 @@ class Resume:
     """The match for the provider's `session_files`."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Call:
     model: str | None
     permissions: Permissions
@@ -33,7 +34,7 @@ class Call:
         return [f"--model={self.model}"] if self.model else []
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch:
     argv: list[str]
     env: Mapping[str, str] = field(default_factory=dict)
@@ -42,7 +43,7 @@ class Launch:
     """A JSON file that the CLI writes as it exits, to be read like one more event."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class Belongings:
     """What a CLI needs of the user's home and environment. A sandbox hides the rest."""
 
@@ -83,7 +84,7 @@ class Reader:
         return ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class Format:
     """A CLI's JSON stream."""
 
@@ -93,7 +94,7 @@ class Format:
     status_of_exit: Callable[[int], int | None] = lambda _: None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class Provider:
     program: str
     launch: Callable[[Call], Launch]
@@ -136,11 +137,12 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def texts_in(blocks: Any) -> Iterator[str]:
+def text_in(content: Any) -> str:
     """The text of a message's content, which is a string or a list of typed blocks."""
-    if isinstance(blocks, str):
-        yield blocks
-    for block in listed(blocks):
-        match block:
-            case {"type": "text", "text": str(text)}:
-                yield text
+    if type(content) is not list:
+        return content if type(content) is str else ""
+    text = ""
+    for block in content:
+        if type(block) is dict and block.get("type") == "text" and type(block.get("text")) is str:
+            text += block["text"]
+    return text

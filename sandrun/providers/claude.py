@@ -1,7 +1,7 @@
 """Claude Code."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from sandrun.events import Usage
@@ -18,7 +18,7 @@ from sandrun.providers.base import (
     http_status,
     listed,
     number,
-    texts_in,
+    text_in,
     within,
 )
 
@@ -55,29 +55,37 @@ class ClaudeReader(Reader):
         self._counted_message: Any = None
         self._denied: set[str] = set()
 
-    def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+    def stdout(self, event: dict[str, Any]) -> Iterable[stream.StreamEvent]:
+        # By type first: a mapping pattern that does not match costs half as much as parsing the line.
+        match event.get("type"):
+            case "stream_event" if type(inner := event.get("event")) is dict:
+                is_own = not event.get("parent_tool_use_id")
+                if inner.get("type") == "content_block_delta" and type(delta := inner.get("delta")) is dict:
+                    text = delta.get("text") or delta.get("partial_json") or delta.get("thinking", "")
+                    return (stream.Fragment(str(text), is_own and "text" in delta),)
+                return (stream.Working(),) if is_own and inner.get("type") == "message_start" else ()
+            case "assistant" if type(message := event.get("message")) is dict and not event.get("error"):
+                return self._assistant(message, not event.get("parent_tool_use_id"))
+            case "user" if type(message := event.get("message")) is dict:
+                return self._tool_results(listed(message.get("content")))
+            case "system":
+                return self._system(event)
+            case "result":
+                return self._result(event)
+        return ()
+
+    def _system(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
-            case {"type": "stream_event", "event": {"type": "content_block_delta", "delta": dict(delta)}}:
-                text = delta.get("text") or delta.get("partial_json") or delta.get("thinking", "")
-                yield stream.Fragment(str(text), is_speech="text" in delta and not event.get("parent_tool_use_id"))
-            case {"type": "stream_event", "event": {"type": "message_start"}} if not event.get("parent_tool_use_id"):
-                yield stream.Working()
-            case {"type": "system", "subtype": "init", "session_id": str(session)}:
+            case {"subtype": "init", "session_id": str(session)}:
                 yield stream.Session(session)
-            case {"type": "system", "subtype": "api_retry"}:
+            case {"subtype": "api_retry"}:
                 status, wait = http_status(event.get("error_status")), number(event.get("retry_delay_ms"))
                 cause = f"{event.get('error', 'unknown')} ({f'HTTP {status}' if status else 'no answer from the API'})"
                 yield stream.Retrying(cause, status, wait=wait and wait / 1000)
-            case {"type": "system", "subtype": "permission_denied"}:
+            case {"subtype": "permission_denied"}:
                 yield from self._denial(event.get("tool_use_id"), event.get("tool_name"), event.get("message", ""))
-            case {"type": "system", "subtype": "background_tasks_changed", "tasks": list(tasks)}:
+            case {"subtype": "background_tasks_changed", "tasks": list(tasks)}:
                 yield stream.Pending(bool(tasks))
-            case {"type": "assistant", "message": dict(message)} if not event.get("error"):
-                yield from self._assistant(message, is_own=not event.get("parent_tool_use_id"))
-            case {"type": "user", "message": {"content": list(blocks)}}:
-                yield from self._tool_results(blocks)
-            case {"type": "result"}:
-                yield from self._result(event)
 
     def _denial(self, call_id: Any, tool: Any, reason: Any) -> Iterator[stream.Denial]:
         if str(call_id) not in self._denied:
@@ -86,16 +94,15 @@ class ClaudeReader(Reader):
 
     def _assistant(self, message: dict[str, Any], is_own: bool) -> Iterator[stream.StreamEvent]:
         # Each block of a message comes as an event of its own, with the same usage.
-        if message.get("id") != self._counted_message:
+        if "usage" in message and message.get("id") != self._counted_message:
             self._counted_message = message.get("id")
             yield stream.Spent(_usage(message.get("usage")))
         content = message.get("content")
         if is_own:
-            yield stream.Message("".join(texts_in(content)))
+            yield stream.Message(text_in(content))
         for block in listed(content):
-            match block:
-                case {"type": "tool_use", "name": str(name)}:
-                    yield stream.ToolCall(name, block.get("input"))
+            if type(block) is dict and block.get("type") == "tool_use" and type(name := block.get("name")) is str:
+                yield stream.ToolCall(name, block.get("input"))
 
     def _tool_results(self, blocks: list[Any]) -> Iterator[stream.Denial]:
         for block in blocks:

@@ -17,7 +17,7 @@ from sandrun.providers.base import (
     count,
     folder_from,
     number,
-    texts_in,
+    text_in,
     within,
 )
 
@@ -64,7 +64,7 @@ class PiReader(Reader):
             case {"type": "tool_execution_start", "toolName": str(name)}:
                 yield stream.ToolCall(name, event.get("args"))
             case {"type": "tool_execution_end", "isError": True, "toolName": name, "result": {"content": content}}:
-                if name in _WITHHELD and "".join(texts_in(content)) == f"Tool {name} not found":
+                if name in _WITHHELD and text_in(content) == f"Tool {name} not found":
                     yield stream.Denial(name, "the tool is switched off")
             case {"type": "auto_retry_start"}:
                 cause, wait = str(event.get("errorMessage", "")), number(event.get("delayMs"))
@@ -91,7 +91,7 @@ def _assistant(message: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         case "length":
             yield stream.Failed("the answer was cut off at the model's output limit")
         case _:
-            yield stream.Message("".join(texts_in(message.get("content"))))
+            yield stream.Message(text_in(message.get("content")))
 
 
 PROVIDER = Provider(

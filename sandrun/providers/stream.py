@@ -1,17 +1,17 @@
 """What any CLI's stream can say, in one vocabulary."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from sandrun.events import Usage
+from sandrun.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Session:
     id: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Fragment:
     """A piece of streamed text. A secret may be split over several, so the log gets them joined."""
 
@@ -22,31 +22,31 @@ class Fragment:
     """True where the whole message never follows, so the pieces are all there is."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Message:
     """A whole message of the agent's own."""
 
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class ToolCall:
     name: str
     arguments: Any = None
 
 
-@dataclass(frozen=True)
+@frozen
 class MayHaveActed:
     """A tool may be running that the stream will show only afterwards."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Denial:
     tool: str
     reason: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Retrying:
     cause: str
     status: int | None = None
@@ -56,40 +56,40 @@ class Retrying:
     wait: float | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Failed:
     message: str
     status: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Recovered:
     """Earlier errors and retries no longer count."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Working:
     """A new turn has begun, so an earlier final event was not the last."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Pending:
     """Whether background work is running that the CLI will wait for."""
 
     tasks: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Finished:
     answer: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Spent:
     usage: Usage
 
 
-@dataclass(frozen=True)
+@frozen
 class SessionTotal:
     """A running total, which includes the session's earlier calls."""
 

@@ -1,11 +1,11 @@
 """From how a call ended to its error, if it has one."""
 
 import signal
-from dataclasses import dataclass
 from typing import Any
 
 from sandrun.durations import format_duration
 from sandrun.errors import AgentError, DetailSource
+from sandrun.frozen import frozen
 from sandrun.providers.base import Format
 from sandrun.providers.stream import Retrying
 from sandrun.providers.transcript import Transcript
@@ -14,7 +14,7 @@ STDOUT_LINES = 20
 _REJECTED_KEY = (401, 403)
 
 
-@dataclass(frozen=True)
+@frozen
 class Printed:
     """As much of a call's output as an error shows."""
 

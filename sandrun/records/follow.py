@@ -3,9 +3,9 @@
 import codecs
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from sandrun.events import AttemptStarted, NodeFinished, NodeStarted
+from sandrun.frozen import frozen
 from sandrun.records.journal import JournalReader
 from sandrun.records.store import RunFolder
 
@@ -13,7 +13,7 @@ _POLL_SECONDS = 0.1
 _CHUNK_BYTES = 1024 * 1024
 
 
-@dataclass(frozen=True)
+@frozen
 class LogText:
     path: str
     stream: str

@@ -22,11 +22,11 @@ EVENT_NAMES: dict[type[Event], str] = {
     if kind not in (Event, NodeEvent) and not issubclass(kind, PassingEvent)
 }
 _KINDS = {name: kind for kind, name in EVENT_NAMES.items()}
+_ENCODER = json.JSONEncoder(default=vars, separators=(",", ":"))
 
 
 def encode(event: Event) -> bytes:
-    fields = {"type": EVENT_NAMES[type(event)], **vars(event)}
-    return json.dumps(fields, default=vars, separators=(",", ":")).encode() + b"\n"
+    return _ENCODER.encode({"type": EVENT_NAMES[type(event)], **vars(event)}).encode() + b"\n"
 
 
 @cache

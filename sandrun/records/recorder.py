@@ -17,6 +17,7 @@ from sandrun.records.journal import JournalWriter, write_all
 from sandrun.records.store import PRIVATE_FILE, PRIVATE_FOLDER, RunFolder
 from sandrun.text import as_text, to_bytes
 
+_BUFFER_BYTES = 8192
 INLINE_BYTES = 64 * 1024
 """A larger value stays in a file, out of memory and out of the journal."""
 
@@ -63,16 +64,19 @@ class Recorder:
         """A folder for one execution, relative to the run's."""
         relative = f"{self._attempt}/{next(self._serials):03}-{name[:100]}"
         with self.writing():
-            (self.folder.path / self._attempt).mkdir(PRIVATE_FOLDER, exist_ok=True)
-            (self.folder.path / relative).mkdir(PRIVATE_FOLDER, exist_ok=True)
+            try:
+                os.mkdir(f"{self.folder.path}/{relative}", PRIVATE_FOLDER)
+            except (FileNotFoundError, FileExistsError):
+                for folder in (self._attempt, relative):
+                    (self.folder.path / folder).mkdir(PRIVATE_FOLDER, exist_ok=True)
         return relative
 
     def create(self, file: str | Path) -> int:
-        return os.open(self.folder.path / file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE_FILE)
+        return os.open(os.path.join(self.folder.path, file), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE_FILE)
 
     def write_masked(self, file: str | Path, chunks: Iterable[str]) -> int:
         """Write text that holds no secret. Returns its size."""
-        with self.writing(), open(self.create(file), "wb") as target:
+        with self.writing(), open(self.create(file), "wb", _BUFFER_BYTES) as target:
             return sum(target.write(to_bytes(chunk)) for chunk in chunks)
         return 0
 
@@ -81,7 +85,7 @@ class Recorder:
         for name in files.GIVEN_TEXTS:
             if name in shown:
                 self.write_masked(f"{folder}/{name}.txt", [shown.pop(name)])
-        self.write_masked(f"{folder}/{files.GIVEN_FILE}", [json.dumps(shown, indent=2, ensure_ascii=False), "\n"])
+        self.write_masked(f"{folder}/{files.GIVEN_FILE}", [json.dumps(shown, ensure_ascii=False), "\n"])
 
     def keep(self, value: Any, name: str) -> Any:
         """`value` if it is small, and else the file that now holds it."""

@@ -16,6 +16,7 @@ from sandrun.events import (
     Usage,
     UsageReported,
 )
+from sandrun.frozen import frozen
 from sandrun.records.worktrees import WorktreeRecords
 
 
@@ -36,7 +37,7 @@ class Execution:
         return event.folder if event else None
 
 
-@dataclass(frozen=True)
+@frozen
 class NodeState:
     id: str
     status: str

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from sandrun.events import NodeFinished
+from sandrun.frozen import frozen
 from sandrun.records.state import RunState
 
 
-@dataclass(frozen=True)
+@frozen
 class NodeStats:
     count: int
     failures: int

@@ -13,10 +13,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event, RunCreated
+from sandrun.records.catalogue import Catalogue, directory_mark
 from sandrun.records.journal import JournalReader, JournalWriter, encode, write_all
 from sandrun.records.state import RunState
 
@@ -53,7 +55,7 @@ class RunFolder:
     def journal(self) -> Path:
         return self.path / "events.jsonl"
 
-    @property
+    @cached_property
     def artifacts(self) -> Path:
         """Beside the record, not in it: nodes write there, and what they write is not masked."""
         return self.path.parent.parent / "artifacts" / self.id
@@ -138,6 +140,7 @@ class Store:
     def __init__(self) -> None:
         self.home = home_folder()
         self._runs = self.home / "runs"
+        self._catalogue = Catalogue(self._runs / ".catalogue")
 
     def folder(self, run_id: str) -> RunFolder:
         return RunFolder(self._runs / run_id)
@@ -161,32 +164,34 @@ class Store:
             shutil.rmtree(claim.folder.path, ignore_errors=True)
             fix = "make room or set SANDRUN_HOME to a folder that you can write to"
             raise RecordAccessError(f"no record can be written under {self.home}: {error.strerror}; {fix}") from None
+        self._catalogue.add({created.run_id: created})
         claim.folder = final
         return claim, journal
 
-    def folders(self) -> Iterator[RunFolder]:
+    def _names(self) -> list[str]:
         try:
-            names = os.listdir(self._runs)
+            return [name for name in os.listdir(self._runs) if name[0] != "."]
         except FileNotFoundError:
-            return
+            return []
         except OSError as error:
             raise RecordAccessError(f"{self._runs} cannot be read: {error.strerror}") from None
-        yield from (self.folder(name) for name in names if not name.startswith("."))
 
-    def newest_first(self, on_damage: Callable[[str], None] | None = None) -> list[tuple[RunFolder, RunCreated]]:
-        found = []
-        for folder in self.folders():
+    def newest_first(self, mark: str = "", on_damage: Callable[[str], None] = lambda _: None) -> Iterator[RunFolder]:
+        """All runs, or those with one of the catalogue's marks."""
+
+        def header_of(name: str) -> RunCreated | None:
             try:
-                found.append((folder, folder.header()))
+                return self.folder(name).header()
             except RecordAccessError as error:
-                if on_damage:
-                    on_damage(str(error))
-        return sorted(found, key=lambda run: run[1].time, reverse=True)
+                on_damage(str(error))
+                return None
+
+        return map(self.folder, self._catalogue.newest_first(self._names(), mark, header_of))
 
     def by_last_activity(self) -> list[tuple[float, RunFolder]]:
         """Most recent first, with the time of the last event. Damaged records are included."""
         found = []
-        for folder in self.folders():
+        for folder in map(self.folder, self._names()):
             with suppress(OSError):
                 found.append((folder.journal.stat().st_mtime, folder))
         return sorted(found, key=lambda run: run[0], reverse=True)
@@ -194,11 +199,10 @@ class Store:
     def find(self, name: str) -> RunFolder:
         """A run by its id or a unique prefix. `last` is this directory's newest, or else the newest of all."""
         if name == "last":
-            runs = self.newest_first()
-            matches = [folder for folder, created in runs if created.directory == os.getcwd()]
-            matches = (matches or [folder for folder, _ in runs])[:1]
+            newest = next(self.newest_first(directory_mark(os.getcwd())), None) or next(self.newest_first(), None)
+            matches = [newest] if newest else []
         else:
-            matches = [folder for folder in self.folders() if name and folder.id.startswith(name)]
+            matches = [self.folder(each) for each in self._names() if name and each.startswith(name)]
         if not matches:
             raise RecordAccessError(f"there is no run `{name}` under {self.home}; `sandrun runs` lists the runs")
         if len(matches) > 1:
@@ -225,7 +229,9 @@ class Store:
         return True
 
     def remove_leftovers(self) -> None:
-        """Remove what a killed runner or `clean` left half made."""
+        """Remove what a killed runner or `clean` left half made, and the catalogue's lines of removed runs."""
+        self._catalogue.forget_all()
+        self.newest_first()
         for path in self._runs.glob(f"{_UNFINISHED}*"):
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < time.time() - 3600:

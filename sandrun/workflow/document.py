@@ -3,13 +3,13 @@
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
 from sandrun import limits
 from sandrun.errors import Problem, WorkflowError
+from sandrun.frozen import frozen
 from sandrun.text import parse_json
 
 Position = tuple[int, int]
@@ -81,7 +81,7 @@ class Document:
         return WorkflowError(*sorted(unique, key=lambda problem: (problem.line or 0, problem.column or 0)))
 
 
-@dataclass(frozen=True)
+@frozen
 class _Anchored:
     value: Any
     values: int

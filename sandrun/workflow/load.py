@@ -1,7 +1,6 @@
 """From a path to a workflow that has passed every check, with its files read and its settings filled in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from sandrun import limits
 from sandrun.errors import Problem, WorkflowError
+from sandrun.frozen import frozen
 from sandrun.text import canonical_path, parse_json, read_text_file
 from sandrun.workflow.checks import node_faults
 from sandrun.workflow.document import Document, Location, as_data
@@ -35,7 +35,7 @@ _WANTED = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class LoadedWorkflow:
     path: Path
     document: Document

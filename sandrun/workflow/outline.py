@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
 from sandrun import limits
@@ -10,6 +11,7 @@ from sandrun.events import Section
 from sandrun.text import suggest
 from sandrun.workflow.document import Document, Location
 from sandrun.workflow.models import AgentNode, Node, SandboxSettings, Workflow
+from sandrun.workflow.slots import Slot, node_slots
 
 SECTIONS: tuple[Section, ...] = ("nodes", "finally", "branch")
 """In the order in which they run."""
@@ -28,6 +30,11 @@ class Place:
     blocks: dict[Section, list["Place"]] = field(default_factory=dict)
     earlier: int = 0
     """A bit for each sibling that it needs, directly or not."""
+
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        """Its templates. Not to be asked for before its `prompt_file` is read."""
+        return tuple(node_slots(self.node))
 
     @property
     def lineage(self) -> list["Place"]:

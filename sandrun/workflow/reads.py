@@ -4,7 +4,7 @@ from sandrun.text import suggest
 from sandrun.workflow.document import Document, Location
 from sandrun.workflow.models import Workflow
 from sandrun.workflow.outline import Outline, Place
-from sandrun.workflow.slots import Slot, Stage, node_slots, workflow_slots
+from sandrun.workflow.slots import Slot, Stage, workflow_slots
 from sandrun.workflow.templates import Read, Templates
 
 NODE_FIELDS = (
@@ -25,7 +25,7 @@ class ReadChecker:
         for slot in workflow_slots(self.workflow):
             self._check_slot(slot, None, slot.location)
         for place in self.outline.places.values():
-            for slot in node_slots(place.node):
+            for slot in place.slots:
                 self._check_slot(slot, place, (*place.location, *slot.location))
 
     def _check_slot(self, slot: Slot, place: Place | None, location: Location) -> None:

@@ -1,9 +1,9 @@
 """Fills in each node's settings: a flag beats the node, the node beats `defaults`, and those beat the built-in."""
 
 import math
-from dataclasses import dataclass
 from typing import TypeVar
 
+from sandrun.frozen import frozen
 from sandrun.workflow.models import AgentNode, Defaults, HttpNode, RunNode, Workflow
 from sandrun.workflow.outline import Outline, Place
 
@@ -16,7 +16,7 @@ STALL_TIMEOUT = 60.0
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@frozen
 class Overrides:
     """What the command line changes about a workflow."""
 

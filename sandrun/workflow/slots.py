@@ -1,9 +1,9 @@
 """Every template in a workflow, and the stage of a node's life at which it is rendered."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, Literal
 
+from sandrun.frozen import frozen
 from sandrun.workflow.document import Location
 from sandrun.workflow.models import AgentNode, FailNode, GroupNode, HttpNode, Node, RunNode, ValueNode, Workflow
 from sandrun.workflow.templates import as_template, is_template, strings_in
@@ -12,7 +12,7 @@ Stage = Literal["before", "place", "work", "output", "until", "commit", "rescue"
 """`before` is outside the node's loops, and `place` outside its rounds; the last four come after its work."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Slot:
     location: Location
     """From the node, or from the top of the file."""

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from sandrun.frozen import frozen
 
-@dataclass(frozen=True)
+
+@frozen
 class Lazy:
     """A value that is fetched only if a template reads it."""
 

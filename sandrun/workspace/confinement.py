@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 
 from sandrun.errors import SandboxError
+from sandrun.frozen import frozen_by_keyword
 from sandrun.process.clocks import Clocks
 from sandrun.process.spawn import Command, ProcessError, Spawner
 from sandrun.workspace import git_mounts
@@ -88,7 +89,7 @@ async def why_unusable(backend: Backend, spawner: Spawner) -> str | None:
     return None if ending == 0 else answer.reason or f"{backend.program} gave no answer"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_by_keyword
 class ConfinedGit(Git):
     """git runs hooks, filters and the config of nested repositories, so it gets no more rights than their author."""
 

@@ -8,8 +8,9 @@ from typing import Literal
 
 from sandrun.durations import format_duration
 from sandrun.errors import GitError
+from sandrun.frozen import frozen
 from sandrun.process.clocks import Clocks
-from sandrun.process.spawn import Command, ProcessError, Spawner, Watcher
+from sandrun.process.spawn import Command, ProcessError, Spawner, Watcher, inherited
 
 GIT_SECONDS = 600.0
 
@@ -24,7 +25,11 @@ _REASON_CHARACTERS = 4000
 
 
 def repository_of(folder: Path) -> str | None:
-    return next((str(each) for each in (folder, *folder.parents) if os.path.exists(each / ".git")), None)
+    path = str(folder)
+    while not os.path.exists(f"{path}/.git"):
+        if path == (path := os.path.dirname(path)):
+            return None
+    return path
 
 
 def without_repository(env: Mapping[str, str]) -> dict[str, str]:
@@ -62,7 +67,7 @@ class Answer(Watcher):
         return "\n".join([*(["..."] if lines else []), *reversed(kept)])
 
 
-@dataclass(frozen=True)
+@frozen
 class Git:
     spawner: Spawner
     seconds: float = GIT_SECONDS
@@ -81,7 +86,7 @@ class Git:
         """Only `git commit` runs hooks. A call that `must_finish` goes on even if the runner is killed."""
         settings = _SETTINGS if arguments[0] == "commit" else (*_SETTINGS, f"core.hooksPath={os.devnull}")
         argv = ["git", "--no-optional-locks", *(word for each in settings for word in ("-c", each)), *arguments]
-        env = without_repository({**os.environ, **self.env})
+        env = without_repository({**inherited(), **self.env})
         command = await self._confined(Command(argv, Path(folder), env, stdin, self.seconds * must_finish), access)
         answer, step = Answer(), f"git {arguments[0]}"
         try:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from sandrun.frozen import frozen
 from sandrun.process.spawn import Command
 
 _HARMLESS_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TZ", "LANG", "LANGUAGE", "NO_COLOR")
@@ -37,7 +38,7 @@ class Backend:
     """The command on the host that runs this one inside. All that it starts must stay below it."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Sandbox:
     """A command in it sees the system, an empty home, /tmp and /var/tmp, and these mounts.
 

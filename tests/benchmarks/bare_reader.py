@@ -12,8 +12,8 @@ async def main(prompt, log):
     rest = b""
     while chunk := await process.stdout.read(256 * 1024):
         log.write(chunk)
-        *lines, rest = (rest + chunk).split(b"\n")
-        for line in lines:
+        whole, _, rest = (rest + chunk).rpartition(b"\n")
+        for line in whole.decode().splitlines():
             json.loads(line)
     sys.exit(await process.wait())
 

@@ -101,7 +101,9 @@ def failing_fast(bench):
 
     def sandrun():
         nodes = {f"call-{number}": {"needs": [], "prompt": f"wait {started}"} for number in range(50)}
-        runner = bench.start(bench.sandrun("fail", {**nodes, "bad": {"needs": [], "prompt": f"fail {trigger}"}}, max_parallel=51))
+        runner = bench.start(
+            bench.sandrun("fail", {**nodes, "bad": {"needs": [], "prompt": f"fail {trigger}"}}, max_parallel=51)
+        )
         await_siblings()
         began = time.perf_counter()
         trigger.write_text("now\n")
@@ -137,7 +139,11 @@ def scaling(bench):
     for shape in (nodes, items):
         # It fails at its very end, so that a resume has all to reuse.
         files = [bench.workflow(f"{shape.__name__}-{n}", {**shape(n), "end": {"fail": "No."}}) for n in (1000, 10_000)]
-        for step, (command, *flags), code in (("Load", ["validate"], 0), ("Run", ["run"], 1), ("Resume", ["run", "--resume"], 1)):
+        for step, (command, *flags), code in (
+            ("Load", ["validate"], 0),
+            ("Run", ["run"], 1),
+            ("Resume", ["run", "--resume"], 1),
+        ):
             contenders = [bench.timed(["sandrun", command, file, *flags], code=code) for file in files]
             small, large = bench.medians(*contenders, rounds=1 if step != "Load" else None)
             case = f"{step} 10,000 {shape.__name__}"

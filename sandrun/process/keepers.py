@@ -1,0 +1,85 @@
+"""The runner's side of the guardian: starts it, and keeps its idle keepers for the next command."""
+
+import resource
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+from sandrun.process import guardian
+
+# A command has three pipes, two logs and its keeper's socket, and two more while it starts.
+_DESCRIPTORS_EACH, _OTHER_DESCRIPTORS = 8, 32
+_USUAL_DESCRIPTORS = 10_240
+
+
+class Keepers:
+    def __init__(self) -> None:
+        self._requests, theirs = socket.socketpair()
+        with theirs:
+            self._guardian = subprocess.Popen(
+                [sys.executable, "-SP", guardian.__file__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._idle: list[socket.socket] = []
+
+    def _new_keeper(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        # If the guardian is gone, the keeper's first use says so.
+        with theirs, suppress(ConnectionError):
+            socket.send_fds(self._requests, [guardian.KEEPER], [theirs.fileno()])
+        ours.setblocking(False)
+        return ours
+
+    def hold(self, descriptor: int) -> None:
+        socket.send_fds(self._requests, [guardian.HOLD], [descriptor])
+        # Keepers outlive a guardian that is killed, and only those forked from now on have the descriptor.
+        self._dismiss_idle()
+
+    def engage(self, request: bytes, streams: list[int]) -> tuple[socket.socket, bytes]:
+        """Sends a command to a keeper. Returns its socket, and what did not fit into that at once."""
+        message = guardian.START + len(request).to_bytes(guardian.LENGTH_BYTES) + request
+        while True:
+            is_new = not self._idle
+            keeper = self._new_keeper() if is_new else self._idle.pop()
+            try:
+                return keeper, message[socket.send_fds(keeper, [message], streams) :]
+            except OSError:  # An idle one may have been killed meanwhile.
+                keeper.close()
+                if is_new:
+                    raise
+
+    def release(self, keeper: socket.socket, is_free: bool) -> None:
+        if is_free:
+            self._idle.append(keeper)
+        else:
+            keeper.close()
+
+    def _dismiss_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    def close(self) -> None:
+        self._dismiss_idle()
+        self._requests.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._guardian.wait(guardian.KILL_SECONDS)
+
+
+def room_for(commands: int) -> int:
+    """Raises this process's limit on open files, and returns how many of `commands` it then holds at once.
+
+    Call it once the guardian has started, so that the commands keep the user's own limit.
+    """
+    soft, hard = (sys.maxsize if each < 0 else each for each in resource.getrlimit(resource.RLIMIT_NOFILE))
+    # macOS refuses a high limit, whatever its hard one says.
+    for wanted in (_USUAL_DESCRIPTORS, commands * _DESCRIPTORS_EACH + _OTHER_DESCRIPTORS):
+        with suppress(OSError, ValueError, OverflowError):
+            if soft < (raised := min(wanted, hard)):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (raised, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+                soft = raised
+    return max(1, min(commands, (soft - _OTHER_DESCRIPTORS) // _DESCRIPTORS_EACH))
