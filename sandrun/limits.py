@@ -10,6 +10,8 @@ LINE_BYTES = 64 * MIB
 HTTP_BODY_BYTES = 64 * MIB
 VALUE_BYTES = 16 * MIB
 JSON_DEPTH = 100
+NUMBER_DIGITS = 4000
+TEMPLATE_SECONDS = 10
 
 # What a file may grow to once its aliases are expanded.
 YAML_VALUES = 500_000

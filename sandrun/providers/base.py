@@ -120,9 +120,9 @@ class Provider:
 
 
 def count(mapping: Any, *keys: str) -> int:
-    """The sum of those of `keys` that hold a whole number."""
+    """The sum of those of `keys` that hold a plausible count."""
     values = (mapping.get(key) for key in keys) if isinstance(mapping, dict) else ()
-    return sum(value for value in values if type(value) is int)
+    return sum(value for value in values if type(value) is int and 0 <= value < 1e15)
 
 
 def number(value: Any) -> float | None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from functools import cached_property, wraps
 from itertools import groupby
 from typing import Any
@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from sandrun import limits
 from sandrun.text import as_text, parse_json
-from sandrun.workflow.values import Namespace, plain
+from sandrun.workflow.values import Namespace, plain, require_digits
 
 Escape = Callable[[str, list[str]], str]
 """Makes one interpolated value safe for where it goes. It also gets the pieces rendered so far."""
@@ -35,6 +35,19 @@ class _MissingButCallable(StrictUndefined):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(("*", "**"))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        """These two can fill the memory in one step, which no timer would stop."""
+        if isinstance(left, int) and isinstance(right, int):
+            size = abs(left).bit_length()
+            require_digits((size - 1) * min(right, 2**32) if operator == "**" else size + right.bit_length() - 2)
+        elif operator == "*":
+            for times, repeated in ((left, right), (right, left)):
+                if isinstance(times, int) and isinstance(repeated, Sized) and times * len(repeated) > limits.LINE_BYTES:
+                    raise ValueError(f"the result passes the limit of {limits.in_mib(limits.LINE_BYTES)}")
+        return super().call_binop(context, operator, left, right)
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         if isinstance(obj, Mapping):
             return self.getitem(obj, attribute)
@@ -99,7 +112,10 @@ def _join(items: Any, separator: str = "", attribute: str | None = None) -> str:
 
 
 def _make_environment() -> _Environment:
-    environment = _Environment(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_interpolate)
+    # The optimiser would work constants out while a file is only being checked.
+    environment = _Environment(
+        undefined=StrictUndefined, keep_trailing_newline=True, finalize=_interpolate, optimized=False
+    )
     environment.globals = {name: environment.globals[name] for name in ("range", "dict", "namespace")}
     environment.filters.update(
         string=_text,

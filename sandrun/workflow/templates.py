@@ -1,9 +1,12 @@
 """Renders a workflow's templates. Jinja is imported only when there is one."""
 
 import re
+import signal
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from sandrun import limits
 from sandrun.errors import Failure, TemplateError
 from sandrun.workflow.document import Location
 from sandrun.workflow.values import describe
@@ -67,7 +70,8 @@ class Renderer:
         if not is_template(source):
             return str(source)
         try:
-            return self._templates.compile(source).text(self._names, escape)
+            with _time_limit():
+                return self._templates.compile(source).text(self._names, escape)
         except Exception as error:
             raise _explained(error, what) from None
 
@@ -78,8 +82,11 @@ class Renderer:
             return [self.value(item, what) for item in source]
         if not isinstance(source, str):
             return source
+        if not is_template(source):
+            return str(source)
         try:
-            return self._templates.compile(source).value(self._names) if is_template(source) else str(source)
+            with _time_limit():
+                return self._templates.compile(source).value(self._names)
         except Exception as error:
             raise _explained(error, what) from None
 
@@ -92,6 +99,21 @@ class Renderer:
             fix = "compare it with something, as in `x == 'yes'`"
             raise TemplateError(f"`{what}` must give true or false, but gave {describe(value)}; {fix}")
         return value
+
+
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    """While a template renders, no clock can ring and no signal is acted on."""
+
+    def stop(*_: object) -> None:
+        raise TemplateError(f"it passes the limit of {limits.TEMPLATE_SECONDS}s of work")
+
+    signal.signal(signal.SIGVTALRM, stop)
+    signal.setitimer(signal.ITIMER_VIRTUAL, limits.TEMPLATE_SECONDS, 0.1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 def _explained(error: Exception, what: str) -> TemplateError:

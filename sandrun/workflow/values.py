@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from sandrun import limits
 from sandrun.frozen import frozen
 
 
@@ -33,9 +34,17 @@ class Namespace(Mapping[str, Any]):
         return len(self._entries)
 
 
+def require_digits(bits: float) -> None:
+    if bits * math.log10(2) > limits.NUMBER_DIGITS:
+        raise ValueError(f"a number passes the limit of {limits.NUMBER_DIGITS:,} digits")
+
+
 def plain(value: Any) -> Any:
     """`value` as JSON data, with lazy lists run out. A missing value inside it raises as it is iterated."""
-    if value is None or isinstance(value, int):
+    if value is None:
+        return value
+    if isinstance(value, int):
+        require_digits(value.bit_length())
         return value
     if isinstance(value, float):
         if not math.isfinite(value):

@@ -22,6 +22,15 @@ class Measured:
     peak_mib: float
 
 
+@dataclass(frozen=True)
+class Row:
+    case: str
+    figures: str
+    result: float
+    target: float
+    unit: str
+
+
 class Bench:
     def __init__(self, root, rounds):
         self.root, self.rounds = root, rounds

@@ -9,20 +9,11 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 
 import psutil
 
-from tests.benchmarks.bench import HERE
-
-
-@dataclass(frozen=True)
-class Row:
-    case: str
-    figures: str
-    result: float
-    target: float
-    unit: str
+from tests.benchmarks.bench import HERE, Row
+from tests.benchmarks.soak import soak
 
 
 def chain(count):
@@ -194,4 +185,4 @@ def waiting(bench):
     os.close(terminal)
 
 
-CASES = (one_call, further_calls, calls_at_once, streams, failing_fast, scaling, stored_runs, waiting)
+CASES = (one_call, further_calls, calls_at_once, streams, failing_fast, scaling, stored_runs, waiting, soak)

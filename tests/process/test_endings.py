@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.agents import fake_claude, one_agent
 from tests.support.project import is_alive, wait_for
+from tests.support.server import reply
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
 
@@ -162,3 +163,28 @@ def test_under_nohup_a_hangup_changes_nothing(project):
     runner.send_signal(signal.SIGHUP)
     project.flip("go")
     project.finish(runner).exits(0)
+
+
+def test_a_command_inherits_nothing_of_the_one_before_it_on_its_keeper(project):
+    project.write("sub/only-here", "#!/bin/sh\necho $PPID").chmod(0o755)
+    look = "echo $PPID; pwd; echo ${ONLY_FIRST-}; command -v only-here; ls /proc/self/fd; yes | head -1; echo $?"
+    nodes = {
+        "first": {"run": ["only-here"], "cwd": "sub", "env": {"PATH": ".", "ONLY_FIRST": "1"}},
+        "gone": {"run": ["only-here"], "on_error": "continue"},
+        "second": {"run": f"set +e; {look}"},
+    }
+    ran = project.run({"nodes": nodes}).exits(0)
+    assert "not on PATH" in ran.nodes["gone"]["error"]["message"]
+    assert ran.output.split() == [ran.nodes["first"]["output"], str(project.dir), "0", "1", "2", "3", "y", "141"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_an_idle_keeper_harms_no_later_command(project, server, number):
+    def signal_the_keeper(request):
+        os.kill(keeper := int(project.marks[0]), number)
+        wait_for(lambda: number == signal.SIGTERM or not psutil.pid_exists(keeper))
+        reply(200)(request)
+
+    server.routes["/"] = signal_the_keeper
+    nodes = {"a": {"run": "mark $PPID"}, "b": {"http": server.url}, "c": {"run": "sleep 0.1; echo fine"}}
+    assert project.run({"nodes": nodes}).exits(0).output == "fine"

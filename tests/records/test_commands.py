@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import time
 
 from tests.support.agents import fake_claude, one_agent
@@ -153,3 +154,23 @@ def test_records_go_to_the_users_state_folder_by_default(project):
     run_id = project.run(one_agent("echo")).exits(0).json["run_id"]
     assert len(list((project.root / "user").glob(f"**/sandrun/runs/{run_id}/events.jsonl"))) == 1
     assert [path.name for path in project.dir.iterdir()] == ["flow.yaml"]
+
+
+def test_the_newest_run_is_found_whatever_became_of_the_catalogue(project):
+    ids = [project.run({"nodes": {"a": {"fail": "No."}}}).json["run_id"] for _ in range(3)]
+    catalogue = project.home / "runs/.catalogue"
+    whole = catalogue.read_bytes()
+    for content in (whole, b"", whole[:-5], whole[:-40], b"\xff\0junk", whole + whole):
+        catalogue.write_bytes(content)
+        assert [run["run_id"] for run in project.sandrun("runs", "--json").exits(0).json] == ids[::-1]
+    shutil.rmtree(project.home / "runs" / ids[2])
+    assert project.sandrun("run", "flow.yaml", "--resume", "--json").exits(1).json["run_id"] == ids[1]
+
+
+def test_the_table_of_runs_has_the_newest_20_and_says_so(project):
+    project.run({"nodes": {"a": {"value": 1}}})
+    for number in range(20):
+        shutil.copytree(project.run_folders[0], project.home / f"runs/copy{number}")
+    ran = project.sandrun("runs").exits(0)
+    assert (ran.out.count("succeeded"), "--all" in ran.err) == (20, True)
+    assert project.sandrun("runs", "--all").out.count("succeeded") == len(project.sandrun("runs", "--json").json) == 21

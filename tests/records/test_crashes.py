@@ -36,7 +36,7 @@ WORKFLOW = """
       tidy: {run: [bash, -c, *step, tidy, ""]}
 """
 UNBROKEN = "polish(backup(each[0](a first())each[1](b first())each[2](c first())) step#2(step#1()))"
-EVENTS_BEFORE_THE_END = 41
+EVENTS_BEFORE_THE_END = 43
 
 
 def test_the_unbroken_run(project):

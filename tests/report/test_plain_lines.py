@@ -44,3 +44,13 @@ def test_quiet_shows_errors_and_nothing_else(project):
     assert project.run({"nodes": {"a": warns}}, "-q").exits(0).err == ""
     ran = project.run({"nodes": {"a": warns, "b": {"fail": "first"}}, "finally": {"c": {"fail": "second"}}}, "-q")
     assert ran.exits(1).err.startswith("[c] error: clean-up failed too: second\nFailError: first\n")
+
+
+def test_a_flood_of_messages_is_all_shown_logged_and_counted_but_not_all_journalled(project):
+    block = '{"type": "text", "text": f"line {n}"}'
+    event = f'{{"type": "assistant", "message": {{"id": n, "content": [{block}], "usage": {{"input_tokens": 1}}}}}}'
+    fake_claude(project, f"print('\\n'.join(json.dumps({event}) for n in range(5000))); result('', tokens=0)")
+    ran = project.run(one_agent(), "-v").exits(0)
+    assert re.findall(r"\| line (\d+)", ran.err) == list(map(str, range(5000)))
+    assert (ran.output, ran.json["usage"]["input_tokens"]) == ("line 4999", 5000)
+    assert project.everything_recorded().count('"text": "line') == 5000 and len(project.events()) < 1000

@@ -42,7 +42,7 @@ def test_every_change_is_kept_and_resume_goes_on_there(repo, ending):
 
 def test_a_kill_at_any_git_step_loses_and_doubles_nothing(repo):
     """Each attempt is killed a few git calls further on than the last."""
-    kill = 'test $(wc -l < "$SIDE/steps") = $(cat "$SIDE/fatal") && kill -KILL $(cat "$SIDE/runner")'
+    kill = 'test $(wc -l < "$SIDE/steps") -ge $(cat "$SIDE/fatal") && kill -KILL $(cat "$SIDE/runner")'
     repo.program("git", f'echo >> "$SIDE/steps"; {kill}; PATH=${{PATH#*:}} exec git "$@"')
     repo.write(".env", "private")
     worktree = {"merge": True, "copy": ".env"}
@@ -55,7 +55,7 @@ def test_a_kill_at_any_git_step_loses_and_doubles_nothing(repo):
         ran = repo.shell('echo $$ > "$SIDE/runner"; exec sandrun run flow.yaml --resume')
         if ran.code != -signal.SIGKILL:
             break
-    (repo.side / "fatal").write_text("0")
+    (repo.side / "fatal").write_text("9999")
     assert ran.exits(0) and fatal > 15
     assert (files_on(repo, "main"), status(repo)) == (["a", "b", "tracked.txt"], "?? .env\n")
     assert repo.git("rev-list", "--count", "--no-merges", "main") == "3\n"

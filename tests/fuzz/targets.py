@@ -1,0 +1,108 @@
+"""What is fuzzed. Each target takes bytes, and raises only if sandrun would have shown a traceback."""
+
+import asyncio
+import json
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from sandrun.engine.definitions import Definitions
+from sandrun.engine.preflight import load_checked, missing_programs, risky_habits, unset_variables
+from sandrun.engine.worst_case import worst_case
+from sandrun.errors import Failure, Refusal, TemplateError
+from sandrun.events import PassingEvent
+from sandrun.masking import Masker
+from sandrun.nodes import agent
+from sandrun.nodes.step import Facts, Setting, Step
+from sandrun.providers.registry import CLIS
+from sandrun.records.journal import encode
+from sandrun.records.recorder import Recorder
+from sandrun.records.store import RunFolder
+from sandrun.report.board import Spending
+from sandrun.report.graph import as_mermaid, as_tree
+from sandrun.report.plans import describe_worst_case
+from sandrun.report.words import describe_usage
+from sandrun.workflow.models import AgentNode
+from sandrun.workflow.settings import Overrides
+from sandrun.workflow.templates import Renderer, Templates
+
+NAMES = {
+    "inputs": {"text": "a b\nc", "count": 3, "list": [1, "two", {"three": 3.0}], "on": True, "none": None},
+    "nodes": {"run-tests": {"output": '{"items": [1, 2]}', "success": False}},
+}
+
+
+@cache
+def scratch():
+    return tempfile.TemporaryDirectory()
+
+
+def loader(data):
+    file = Path(scratch().name, "flow.yaml")
+    file.write_bytes(data)
+    with suppress(Refusal):
+        loaded = load_checked(file, Overrides())
+        describe_worst_case(worst_case(loaded))
+        list(
+            map(str, (*unset_variables(loaded), *risky_habits(loaded), *missing_programs(loaded, {}, lambda _: False)))
+        )
+        "".join((*as_tree(loaded), *as_mermaid(loaded)))
+        for place in loaded.outline.places.values():
+            Definitions(loaded).digest(place, True)
+
+
+def templates(data):
+    source, known = data.decode(errors="replace"), Templates(["run-tests"])
+    try:
+        known.reads(source)
+    except ValueError:
+        return
+    for render in (Renderer(known, NAMES).text, Renderer(known, NAMES).value):
+        with suppress(TemplateError):
+            json.dumps(Masker().mask(render(source, "value")), allow_nan=False)
+
+
+class _Replay:
+    """Stands in for the spawner alone: the bytes go through all that a real call's output does."""
+
+    def __init__(self, data):
+        self._data = data
+
+    async def run(self, command, watcher, clocks):
+        stdout, _, stderr = self._data.partition(b"\0")
+        watcher.stderr(stderr)
+        for at in range(0, len(stdout), 1500):
+            watcher.stdout(stdout[at : at + 1500])
+        return len(self._data) % 2
+
+
+def _report(event):
+    if not isinstance(event, PassingEvent):
+        json.loads(encode(event), parse_constant=int)
+    if usage := getattr(event, "usage", None):
+        spending = Spending()
+        spending.add(usage, 1)
+        str(spending), describe_usage(usage)
+
+
+def stream_of(cli):
+    node = AgentNode(agent=cli, prompt="Do it.", permissions="edit", on_denied="warn", stall_timeout="60")
+    loop = asyncio.new_event_loop()
+
+    def target(data):
+        folder = Path(scratch().name)
+        recorder = Recorder(RunFolder(folder), 1, Masker())
+        recorder.listeners.append(_report)
+        setting = Setting(Renderer(Templates([]), {}), folder, {}, folder, folder)
+        identity = dict.fromkeys(("node", "path", "key"), "ask")
+        step = Step(identity, str, True, ".", recorder, _Replay(data), Facts(), True, True)
+        try:
+            json.dumps(loop.run_until_complete(agent.prepare(node, setting, CLIS[cli], None).perform(step)))
+        except Failure as failure:
+            json.dumps(vars(failure.info), allow_nan=False)
+
+    return target
+
+
+TARGETS = {"loader": loader, "templates": templates, **{cli: stream_of(cli) for cli in CLIS}}
