@@ -41,6 +41,7 @@ def make_request(flags: RunFlags, from_node: str | None = None) -> Request:
         conduct=Conduct(flags.keep_going, flags.force, flags.last_attempt, shows_output=flags.verbose or _draws(flags)),
         events_file=flags.events and flags.events.absolute(),
         from_node=from_node,
+        wants_whole_result=flags.json,
         lifeline=flags.lifeline,
     )
 

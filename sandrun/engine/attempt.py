@@ -78,6 +78,7 @@ class _Attempt:
         self.history = self.past.history if self.past else History()
         self.ledger = self.past.ledger if self.past else Ledger()
         self.state = self.past.state if self.past else RunState(preparation.header)
+        self.state.is_for_summary = not self.request.wants_whole_result
         self.interrupts = Interrupts()
         self.events_file: EventsFile | None = None
         self.slots = room_for(preparation.loaded.workflow.max_parallel)

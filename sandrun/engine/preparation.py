@@ -35,6 +35,8 @@ class Request:
     conduct: Conduct
     events_file: Path | None = None
     from_node: str | None = None
+    wants_whole_result: bool = True
+    """With every round and item, as opposed to a summary."""
     lifeline: int | None = None
     """A pipe from the harness. It closes if the harness dies."""
 

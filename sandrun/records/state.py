@@ -1,6 +1,6 @@
 """What a run's events add up to: the source of the summary, the JSON result and `show`."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from sandrun.events import (
@@ -18,6 +18,8 @@ from sandrun.events import (
 )
 from sandrun.frozen import frozen
 from sandrun.records.worktrees import WorktreeRecords
+
+FAILURES_IN_A_SUMMARY = 8
 
 
 @dataclass
@@ -53,11 +55,29 @@ class Attempt:
         self.executions: dict[str, Execution] = {}
         self.notices: list[Notice] = []
         self.usage: dict[str, UsageReported] = {}
+        self.handled_failures = 0
+        self.forgotten_usage: dict[str, Usage] = defaultdict(Usage)
+        """By node."""
+        self._last_passes: dict[str, NodeFinished] = {}
+        self._failed_passes: Counter[tuple[str, bool]] = Counter()
 
     def execution(self, node: str, path: str) -> Execution:
         if path not in self.executions:
             self.executions[path] = Execution(node, path)
         return self.executions[path]
+
+    def forget_pass_before(self, latest: NodeFinished) -> None:
+        """Of a node in a loop, a summary needs only the last execution and the first few failures."""
+        earlier, self._last_passes[latest.node] = self._last_passes.get(latest.node), latest
+        if earlier is None or earlier.path in (earlier.node, latest.path):
+            return
+        if earlier.status == "failed":
+            self._failed_passes[sort := (earlier.node, bool(earlier.handled))] += 1
+            if self._failed_passes[sort] <= FAILURES_IN_A_SUMMARY:
+                return
+        self.executions.pop(earlier.path, None)
+        if call := self.usage.pop(earlier.path, None):
+            self.forgotten_usage[call.node] += call.usage
 
     def by_node(self) -> dict[str, list[Execution]]:
         """Every node of the file, in its order, with its executions."""
@@ -74,6 +94,8 @@ class RunState:
         self.worktrees = WorktreeRecords()
         self.is_live = False
         self.is_torn = False
+        self.is_for_summary = False
+        """Then it does not grow with the rounds and items that go by."""
 
     def apply(self, event: Event) -> None:
         if isinstance(event, AttemptStarted):
@@ -88,6 +110,9 @@ class RunState:
                 pass  # Its node has yet to commit.
             case NodeFinished():
                 attempt.execution(event.node, event.path).finished = event
+                attempt.handled_failures += bool(event.handled and event.kind != "for_each")
+                if self.is_for_summary:
+                    attempt.forget_pass_before(event)
             case NodeActivity():
                 attempt.execution(event.node, event.path).last_seen = event.message
             case UsageReported():
@@ -141,6 +166,8 @@ class RunState:
         for attempt in self.attempts:
             for call in attempt.usage.values():
                 totals[call.node] += call.usage
+            for node, usage in attempt.forgotten_usage.items():
+                totals[node] += usage
         return totals
 
     @property

@@ -4,13 +4,13 @@ from collections import Counter
 
 from sandrun.durations import format_duration
 from sandrun.events import NodeFinished
-from sandrun.records.state import RunState
+from sandrun.records.state import FAILURES_IN_A_SUMMARY, RunState
 from sandrun.report.progress import STATUS_COLOURS, Verbosity
 from sandrun.report.terminal import one_line, say
 from sandrun.report.words import describe_cause, describe_usage, format_error, labelled, worktree_rows
 from sandrun.text import plural
 
-_MOST_LISTED = 8
+_MOST_LISTED = FAILURES_IN_A_SUMMARY
 
 
 def say_summary(state: RunState, verbosity: Verbosity) -> None:
@@ -44,7 +44,7 @@ def _handled_failures(state: RunState) -> list[tuple[str, object]]:
         for each in ended
         if each and each.handled and each.error and each.kind != "for_each"
     ]
-    return _first_few(rows, state)
+    return _first_few(rows, state.attempts[-1].handled_failures, state)
 
 
 def _worktrees(state: RunState) -> list[tuple[str, object]]:
@@ -54,13 +54,14 @@ def _worktrees(state: RunState) -> list[tuple[str, object]]:
     if commits := sum(len(each.finished.commits) for each in merged if each.finished):
         targets = ", ".join(dict.fromkeys(str(each.worktree.target) for each in merged))
         rows.insert(0, ("merged", f"{plural(commits, 'commit')} into {targets}"))
-    return _first_few(rows, state)
+    return _first_few(rows, len(rows), state)
 
 
-def _first_few(rows: list[tuple[str, object]], state: RunState) -> list[tuple[str, object]]:
-    if more := rows[_MOST_LISTED:]:
-        return [*rows[:_MOST_LISTED], (more[0][0], f"and {len(more)} more; see `sandrun show {state.created.run_id}`")]
-    return rows
+def _first_few(rows: list[tuple[str, object]], total: int, state: RunState) -> list[tuple[str, object]]:
+    shown = rows[:_MOST_LISTED]
+    if more := total - len(shown):
+        shown.append((shown[-1][0], f"and {more:,} more; see `sandrun show {state.created.run_id}`"))
+    return shown
 
 
 def _usage(state: RunState) -> list[tuple[str, object]]:

@@ -1,6 +1,5 @@
 """`runs` and `stats`, and the table that they and `show` print with."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -9,26 +8,22 @@ from sandrun.durations import format_duration
 from sandrun.records.state import RunState
 from sandrun.records.stats import NodeStats
 from sandrun.report.result import usage_json
-from sandrun.report.terminal import inert, one_line, put_styled, uses_colour
+from sandrun.report.terminal import Colour, coloured, defusing, one_line, put_styled
 
-_STYLES = {"succeeded": "green", "failed": "red", "crashed": "red", "running": "cyan", "interrupted": "yellow"}
+_COLOURS: dict[str, Colour] = {"succeeded": "green", "failed": "red", "crashed": "red", "interrupted": "yellow"}
 
 
 def put_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    """No cell is folded, so each can be copied."""
+    from rich.cells import cell_len
 
-    table = Table(*headings, box=None, pad_edge=False)
-    for column in table.columns:
-        column.overflow = "fold"
-    for row in rows:
-        table.add_row(*(Text(inert(one_line(cell)), _STYLES.get(cell, "")) for cell in row))
-    # Only a terminal has a width to wrap at.
-    console = Console(width=None if os.isatty(1) else 1000, color_system="standard" if uses_colour(1) else None)
-    with console.capture() as captured:
-        console.print(table)
-    put_styled(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+    table = [headings, *([one_line(cell) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+
+    def padded(cell: str, width: int) -> str:
+        return coloured(cell, _COLOURS.get(cell), 1) + " " * (width - cell_len(cell))
+
+    put_styled(defusing(["".join("  ".join(map(padded, row, widths)).rstrip() + "\n" for row in table)]))
 
 
 def local_time(seconds: float) -> str:

@@ -75,6 +75,10 @@ def uses_colour(descriptor: int) -> bool:
     return os.isatty(descriptor) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
+def coloured(text: str, colour: Colour | None, descriptor: int) -> str:
+    return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m" if colour and uses_colour(descriptor) else text
+
+
 def on_github_actions() -> bool:
     return os.environ.get("GITHUB_ACTIONS") == "true"
 
@@ -109,8 +113,7 @@ STDERR = _Stderr()
 
 def say(text: str, colour: Colour | None = None) -> None:
     """Lines for people on stderr."""
-    text = inert(text)
-    STDERR.write(f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m\n" if colour and uses_colour(_STDERR) else f"{text}\n")
+    STDERR.write(coloured(inert(text), colour, _STDERR) + "\n")
 
 
 def put(chunks: Iterable[str]) -> None:

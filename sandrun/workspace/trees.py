@@ -9,6 +9,8 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import cache
+from operator import attrgetter
 from pathlib import Path
 
 from sandrun.events import FileChange, TreeState
@@ -16,6 +18,7 @@ from sandrun.workspace.git import Git
 
 _LARGEST_HASHED_BYTES = 64 * 1024 * 1024
 _SUBMODULE = "160000"
+_signature = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 
 
 class Trees:
@@ -32,6 +35,7 @@ class Trees:
         self._latest: dict[str, TreeState] = {}
         self._flickers: dict[str, dict[str, tuple[int, str | None]]] = defaultdict(dict)
         """By repository and path, when a file last stopped differing in one way, and its committed content."""
+        self._parse_status = cache(_parse_status)
         self._ticks = itertools.count(1)
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -50,23 +54,19 @@ class Trees:
             last = self._latest.get(repository)
             if last is None or last.tick < asked:
                 now = self._latest[repository] = await self._look(repository)
-                for path, (committed, content) in last.dirty.items() if last else ():
-                    if now.dirty.get(path) != (committed, content):
+                for path, (committed, content) in last.dirty.items() ^ now.dirty.items() if last else ():
+                    if last and last.dirty.get(path) == (committed, content):
                         self._flickers[repository][path] = now.tick, committed
             return self._latest[repository]
 
     async def _look(self, repository: str) -> TreeState:
-        tick, commit = next(self._ticks), None
-        committed: dict[str, str | None] = {}
+        tick = next(self._ticks)
         options = ("--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=all")
-        for entry in await self._git(repository, "status", *options):
-            match entry.split(" ", {"1": 8, "u": 10, "?": 1}.get(entry[0], -1)):
-                case ["#", "branch.oid", oid] if oid != "(initial)":
-                    commit = oid
-                case ["1", _, _, mode, _, _, blob, _, path] | ["u", _, _, _, mode, _, _, _, blob, _, path]:
-                    committed[path] = _content(mode, blob)
-                case ["?", path]:
-                    committed.setdefault(path.rstrip("/"), None)
+        entries = await self._git(repository, "status", *options)
+        # Reversed, as a path that is both deleted from the index and untracked is listed as untracked last.
+        committed = dict(filter(None, map(self._parse_status, reversed(entries))))
+        oid = entries[0].removeprefix("# branch.oid ")
+        commit = None if oid == "(initial)" else oid
         on_disk = await self._read_files(repository, committed, commit)
         return TreeState(repository, commit, {path: (committed[path], now) for path, now in on_disk.items()}, tick)
 
@@ -126,20 +126,18 @@ class Trees:
     async def _read_files(self, repository: str, paths: Iterable[str], commit: str | None) -> dict[str, str | None]:
         algorithm = "sha256" if commit and len(commit) == 64 else "sha1"
         found: dict[str, str | None] = {}
-        for path in paths:
-            file = os.path.join(repository, path)
+        for path in paths:  # This runs for each dirty file after each node, so it is kept lean.
             try:
-                about = os.lstat(file)
-                if (about.st_ino, about.st_dev) not in self._own_files:
+                about = os.lstat(file := f"{repository}/{path}")
+                if (known := self._hashes.get(file)) and known[0] == _signature(about):
+                    found[path] = known[1]
+                elif (about.st_ino, about.st_dev) not in self._own_files:
                     found[path] = await self._content_on_disk(file, about, algorithm)
             except OSError:
                 found[path] = None
         return found
 
     async def _content_on_disk(self, file: str, about: os.stat_result, algorithm: str) -> str:
-        signature = about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns
-        if (known := self._hashes.get(file)) and known[0] == signature:
-            return known[1]
         await asyncio.sleep(0)  # A tree may hold many new files, and the other nodes' clocks are running.
         if stat.S_ISDIR(about.st_mode):
             return f"{_SUBMODULE}:changed"
@@ -152,11 +150,21 @@ class Trees:
         content = f"{mode}:{hashlib.new(algorithm, b'blob %d' % len(data) + bytes(1) + data).hexdigest()}"
         # A file that has only just been written can change again within its timestamp.
         if about.st_ctime < time.time() - 0.1:
-            self._hashes[file] = signature, content
+            self._hashes[file] = _signature(about), content
         return content
 
     async def _git(self, repository: str, *arguments: str) -> list[str]:
         return (await self._runner.run(repository, *arguments, access="read")).fields
+
+
+def _parse_status(entry: str) -> tuple[str, str | None] | None:
+    """A path and its committed content."""
+    match entry.split(" ", {"1": 8, "u": 10, "?": 1}.get(entry[0], -1)):
+        case ["1", _, _, mode, _, _, blob, _, path] | ["u", _, _, _, mode, _, _, _, blob, _, path]:
+            return path, _content(mode, blob)
+        case ["?", path]:
+            return path.rstrip("/"), None
+    return None
 
 
 def _content(mode: str, blob: str) -> str | None:

@@ -54,3 +54,12 @@ def test_a_flood_of_messages_is_all_shown_logged_and_counted_but_not_all_journal
     assert re.findall(r"\| line (\d+)", ran.err) == list(map(str, range(5000)))
     assert (ran.output, ran.json["usage"]["input_tokens"]) == ("line 4999", 5000)
     assert project.everything_recorded().count('"text": "line') == 5000 and len(project.events()) < 1000
+
+
+def test_the_summary_of_a_long_loop_adds_up_as_the_json_result_does(project):
+    fake_claude(project, "fail('busy') if int(prompt) % 2 else answer('Done.')")
+    ask = one_agent(prompt="{{ item }}", on_error="continue")
+    whole = project.run({"nodes": {"each": {"for_each": "range(30)", "max_parallel": 1, **ask, "output": ""}}}).exits(0)
+    lean = project.sandrun("run", "flow.yaml").exits(0)
+    summaries = [re.sub(r"^Run.*after \S+|show \w+", "", ran.err[ran.err.index("Run ") :]) for ran in (whole, lean)]
+    assert summaries[0] == summaries[1] and "and 7 more" in lean.err and "3,000 tokens in, 0 out, $7.5000" in lean.err
