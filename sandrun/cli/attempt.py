@@ -8,17 +8,17 @@ from dataclasses import asdict
 from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, printing_result
 from sandrun.cli.flags import RunFlags
 from sandrun.engine.attempt import run_attempt
-from sandrun.engine.preflight import missing_programs, risky_habits, unset_variables
-from sandrun.engine.preparation import Preparation, Request
+from sandrun.engine.planning.preflight import missing_programs, risky_habits, unset_variables
+from sandrun.engine.planning.preparation import Preparation, Request
 from sandrun.engine.run import Conduct
 from sandrun.errors import UsageError
 from sandrun.events import FORMAT
 from sandrun.process.spawn import Spawner
-from sandrun.report.progress import Verbosity
+from sandrun.report.live.progress import Verbosity
+from sandrun.report.live.watching import watching
 from sandrun.report.result import put_json, put_run_output, result_json
 from sandrun.report.summary import say_summary
 from sandrun.report.terminal import can_draw, on_github_actions, say
-from sandrun.report.watching import watching
 from sandrun.workflow.settings import Overrides
 
 
@@ -57,7 +57,7 @@ def carry_out(preparation: Preparation, flags: RunFlags, spawner: Spawner, held:
         return _print_plan(preparation, flags)
     # All that is loaded by now stays to the end, so the collector need never look at it.
     gc.freeze()
-    gc.enable()
+    gc.set_threshold(5_000)
     verbosity: Verbosity = "quiet" if flags.quiet else "verbose" if flags.verbose else "normal"
     with watching(preparation.loaded.outline, verbosity, _draws(flags), flags.heartbeat) as watcher:
         outcome = run_attempt(preparation, spawner, watcher, held)
@@ -77,7 +77,7 @@ def carry_out(preparation: Preparation, flags: RunFlags, spawner: Spawner, held:
 
 
 def _print_plan(preparation: Preparation, flags: RunFlags) -> int:
-    from sandrun.engine.dry_run import plan_run
+    from sandrun.engine.planning.dry_run import plan_run
     from sandrun.report.plans import put_plan
 
     loaded, plan = preparation.loaded, plan_run(preparation)

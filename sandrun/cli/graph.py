@@ -19,7 +19,7 @@ def graph(
       sandrun graph fix.yaml
       sandrun graph fix.yaml --mermaid > fix.mmd
     """
-    from sandrun.engine.preflight import load_checked
+    from sandrun.engine.planning.preflight import load_checked
     from sandrun.report.graph import as_mermaid, as_tree
     from sandrun.workflow.settings import Overrides
 

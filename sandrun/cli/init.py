@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from sandrun.errors import UsageError
-from sandrun.report.terminal import one_line, put_text
+from sandrun.report.inert import one_line
+from sandrun.report.terminal import put_text
 from sandrun.text import suggest, to_bytes
 
 _EXAMPLES = Path(__file__).parent.with_name("examples")

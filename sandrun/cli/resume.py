@@ -27,7 +27,7 @@ def resume(
     with ExitStack() as held:
         spawner = start_guardian(held)
         from sandrun.cli.attempt import carry_out, make_request
-        from sandrun.engine.preparation import prepare_resume
+        from sandrun.engine.planning.preparation import prepare_resume
 
         return carry_out(
             prepare_resume(run, make_request(flags, from_node), SECRETS, same_inputs, held), flags, spawner, held

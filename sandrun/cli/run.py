@@ -18,7 +18,7 @@ def run(file: FileArgument, flags: RunFlags, resume: ResumeFlag = False) -> int:
     with ExitStack() as held:
         spawner = start_guardian(held)
         from sandrun.cli.attempt import carry_out, make_request
-        from sandrun.engine.preparation import prepare_run
+        from sandrun.engine.planning.preparation import prepare_run
 
         preparation = prepare_run(file, make_request(flags), SECRETS, resume and not flags.dry_run, held)
         return carry_out(preparation, flags, spawner, held)

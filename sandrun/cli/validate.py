@@ -26,8 +26,8 @@ def validate(
 
 
 def _validate_one(file: Path, agent: str | None) -> int:
-    from sandrun.engine.preflight import load_checked, missing_programs, risky_habits, unset_variables
-    from sandrun.engine.worst_case import worst_case
+    from sandrun.engine.planning.preflight import load_checked, missing_programs, risky_habits, unset_variables
+    from sandrun.engine.planning.worst_case import worst_case
     from sandrun.report.github import annotate
     from sandrun.report.plans import describe_worst_case
     from sandrun.workflow.settings import Overrides

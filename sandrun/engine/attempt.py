@@ -11,21 +11,21 @@ from typing import Any
 
 from sandrun import __version__
 from sandrun.engine.budget import Ledger
-from sandrun.engine.group import run_blocks
-from sandrun.engine.history import History
 from sandrun.engine.interrupts import Interrupts
 from sandrun.engine.lanes import Lane
+from sandrun.engine.layers.group import run_blocks
+from sandrun.engine.layers.sandboxing import with_sandbox
+from sandrun.engine.layers.starting_point import check_start
+from sandrun.engine.layers.worktree import Visit
 from sandrun.engine.life import run_node
-from sandrun.engine.preflight import missing_programs, unset_variables
-from sandrun.engine.preparation import Preparation
+from sandrun.engine.planning.preflight import missing_programs, unset_variables
+from sandrun.engine.planning.preparation import Preparation
 from sandrun.engine.results import NO_OUTPUT
-from sandrun.engine.resume import SecondActs, find_stale_work
+from sandrun.engine.resuming.history import History
+from sandrun.engine.resuming.stale_work import SecondActs, find_stale_work
 from sandrun.engine.run import Run
-from sandrun.engine.sandboxing import with_sandbox
 from sandrun.engine.scope import Parent, Scope
-from sandrun.engine.starting_point import check_start
 from sandrun.engine.unit import as_failure
-from sandrun.engine.worktree import Visit
 from sandrun.errors import (
     ErrorInfo,
     Failure,
@@ -50,9 +50,10 @@ from sandrun.events import (
 from sandrun.frozen import frozen
 from sandrun.process.keepers import room_for
 from sandrun.process.spawn import Spawner
+from sandrun.records.events_file import EventsFile
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
-from sandrun.records.store import PRIVATE_FOLDER, Claim, EventsFile, RunFolder
+from sandrun.records.store import PRIVATE_FOLDER, Claim, RunFolder
 from sandrun.workspace.confinement import ConfinedGit, Confinement
 from sandrun.workspace.git import Git
 from sandrun.workspace.trees import Trees

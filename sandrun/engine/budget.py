@@ -2,7 +2,7 @@
 
 from sandrun.errors import BudgetError
 from sandrun.events import AttemptStarted, BranchStarted, Event, NodeFinished, Usage, UsageReported
-from sandrun.workflow.models import Budget
+from sandrun.workflow.options import Budget
 
 # Dollars a million tokens, charged to the budget for a call that was cut off before it gave its cost.
 CEILING_INPUT, CEILING_CACHED, CEILING_OUTPUT = 15.0, 1.5, 75.0

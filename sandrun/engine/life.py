@@ -3,17 +3,17 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from sandrun.engine.fanout import run_items
-from sandrun.engine.group import run_group
-from sandrun.engine.leaf import run_leaf
-from sandrun.engine.repeat import run_rounds
+from sandrun.engine.layers.fanout import run_items
+from sandrun.engine.layers.group import run_group
+from sandrun.engine.layers.leaf import run_leaf
+from sandrun.engine.layers.repeat import run_rounds
+from sandrun.engine.layers.sandboxing import with_sandbox
+from sandrun.engine.layers.strategies import apply_strategy
+from sandrun.engine.layers.worktree import run_in_worktree
 from sandrun.engine.results import Result
 from sandrun.engine.run import Run
-from sandrun.engine.sandboxing import with_sandbox
 from sandrun.engine.scope import Scope
-from sandrun.engine.strategies import apply_strategy
 from sandrun.engine.unit import Unit
-from sandrun.engine.worktree import run_in_worktree
 from sandrun.errors import Failure
 from sandrun.workflow.models import GroupNode
 from sandrun.workflow.outline import Place

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.engine.budget import Ledger
-from sandrun.engine.definitions import Definitions
-from sandrun.engine.history import History
 from sandrun.engine.results import Result, error_view, node_view
+from sandrun.engine.resuming.definitions import Definitions
+from sandrun.engine.resuming.history import History
 from sandrun.engine.scope import Scope
 from sandrun.errors import ErrorInfo, Failure
 from sandrun.frozen import frozen

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sandrun.engine import reuse
 from sandrun.engine.results import NO_OUTPUT, Result
+from sandrun.engine.resuming import reuse
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Parent, Scope
 from sandrun.errors import Failure, InternalError, TemplateError

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from sandrun.nodes import agent, command, value
 from sandrun.nodes.step import Action, Setting
-from sandrun.workflow.models import AgentNode, DeclaredProvider, FailNode, HttpNode, Node, RunNode, ValueNode
+from sandrun.workflow.models import AgentNode, FailNode, HttpNode, Node, RunNode, ValueNode
+from sandrun.workflow.options import DeclaredProvider
 
 
 def prepare(

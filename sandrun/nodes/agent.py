@@ -20,7 +20,8 @@ from sandrun.providers.transcript import Transcript
 from sandrun.providers.verdict import STDOUT_LINES, Printed, agent_error, find_fault
 from sandrun.records.recorder import Log
 from sandrun.text import to_bytes
-from sandrun.workflow.models import AgentNode, DeclaredProvider
+from sandrun.workflow.models import AgentNode
+from sandrun.workflow.options import DeclaredProvider
 from sandrun.workspace.programs import with_program
 
 _STDOUT_BYTES = 256 * 1024

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from sandrun.frozen import frozen, frozen_by_keyword
 from sandrun.providers.stream import StreamEvent
-from sandrun.workflow.models import Permissions
+from sandrun.workflow.options import Permissions
 
 
 @frozen

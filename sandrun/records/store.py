@@ -19,7 +19,7 @@ from pathlib import Path
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event, RunCreated
 from sandrun.records.catalogue import Catalogue, directory_mark
-from sandrun.records.journal import JournalReader, JournalWriter, encode, write_all
+from sandrun.records.journal import JournalReader, JournalWriter, write_all
 from sandrun.records.state import RunState
 
 PRIVATE_FOLDER, PRIVATE_FILE = 0o700, 0o600
@@ -246,17 +246,3 @@ def _keep_out_of_git(folder: Path) -> None:
             write_all(descriptor, b"*\n")
         finally:
             os.close(descriptor)
-
-
-class EventsFile:
-    """A copy of the events for another program, written as they happen."""
-
-    def __init__(self, path: Path, *, append: bool) -> None:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append or path.is_relative_to("/dev") else os.O_TRUNC)
-        try:
-            self.descriptor = os.open(path, flags, PRIVATE_FILE)
-        except OSError as error:
-            raise RecordAccessError(f"--events: {path} cannot be written: {error.strerror}") from None
-
-    def append(self, event: Event) -> None:
-        write_all(self.descriptor, encode(event))

@@ -5,7 +5,8 @@ import platform
 from sandrun import __version__
 from sandrun.engine.checkup import Finding
 from sandrun.masking import Masker
-from sandrun.report.terminal import one_line, put_text
+from sandrun.report.inert import one_line
+from sandrun.report.terminal import put_text
 
 
 def put_findings(findings: list[Finding], masker: Masker) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
 from sandrun.events import Usage
-from sandrun.report.terminal import STDERR, inert, one_line, say
+from sandrun.report.inert import inert, one_line
+from sandrun.report.terminal import STDERR, say
 from sandrun.report.words import describe_usage, format_error
 from sandrun.text import to_bytes
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from sandrun.events import Section
-from sandrun.report.terminal import one_line
+from sandrun.report.inert import one_line
 from sandrun.text import plural
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import AgentNode, HttpNode, Node, Workflow

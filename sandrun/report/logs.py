@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from sandrun.records.follow import LogText
-from sandrun.report.terminal import defusing, put_styled, without_controls
+from sandrun.report.inert import defusing, without_controls
+from sandrun.report.terminal import put_styled
 
 
 def put_logs(pieces: Iterable[LogText]) -> None:

@@ -3,8 +3,8 @@
 import math
 
 from sandrun.durations import format_duration
-from sandrun.engine.dry_run import PlannedNode
-from sandrun.engine.worst_case import WorstCase
+from sandrun.engine.planning.dry_run import PlannedNode
+from sandrun.engine.planning.worst_case import WorstCase
 from sandrun.report.show import given_rows
 from sandrun.report.terminal import put_text
 from sandrun.report.words import labelled

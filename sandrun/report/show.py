@@ -11,9 +11,10 @@ from sandrun.durations import format_duration
 from sandrun.events import Stored
 from sandrun.records import files
 from sandrun.records.state import Attempt, Execution, RunState
+from sandrun.report.inert import one_line
 from sandrun.report.result import result_json
 from sandrun.report.tables import local_time, put_table, run_json
-from sandrun.report.terminal import one_line, put_text
+from sandrun.report.terminal import put_text
 from sandrun.report.words import describe_cause, describe_ending, describe_usage, labelled, worktree_rows
 from sandrun.text import as_text
 

@@ -5,8 +5,9 @@ from collections import Counter
 from sandrun.durations import format_duration
 from sandrun.events import NodeFinished
 from sandrun.records.state import FAILURES_IN_A_SUMMARY, RunState
-from sandrun.report.progress import STATUS_COLOURS, Verbosity
-from sandrun.report.terminal import one_line, say
+from sandrun.report.inert import one_line
+from sandrun.report.live.progress import STATUS_COLOURS, Verbosity
+from sandrun.report.terminal import say
 from sandrun.report.words import describe_cause, describe_usage, format_error, labelled, worktree_rows
 from sandrun.text import plural
 

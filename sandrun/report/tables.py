@@ -7,8 +7,9 @@ from typing import Any
 from sandrun.durations import format_duration
 from sandrun.records.state import RunState
 from sandrun.records.stats import NodeStats
+from sandrun.report.inert import defusing, one_line
 from sandrun.report.result import usage_json
-from sandrun.report.terminal import Colour, coloured, defusing, one_line, put_styled
+from sandrun.report.terminal import Colour, coloured, put_styled
 
 _COLOURS: dict[str, Colour] = {"succeeded": "green", "failed": "red", "crashed": "red", "interrupted": "yellow"}
 

@@ -10,7 +10,7 @@ from sandrun import limits
 from sandrun.errors import InputError
 from sandrun.text import as_text, parse_json, read_text_file, suggest
 from sandrun.workflow.document import as_data
-from sandrun.workflow.models import Input
+from sandrun.workflow.options import Input
 
 _TYPES: dict[str, tuple[Any, str]] = {
     "integer": (int, "a whole number"),

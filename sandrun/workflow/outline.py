@@ -10,7 +10,8 @@ from sandrun import limits
 from sandrun.events import Section
 from sandrun.text import suggest
 from sandrun.workflow.document import Document, Location
-from sandrun.workflow.models import AgentNode, Node, SandboxSettings, Workflow
+from sandrun.workflow.models import AgentNode, Node, Workflow
+from sandrun.workflow.options import SandboxSettings
 from sandrun.workflow.slots import Slot, node_slots
 
 SECTIONS: tuple[Section, ...] = ("nodes", "finally", "branch")

@@ -4,7 +4,8 @@ import math
 from typing import TypeVar
 
 from sandrun.frozen import frozen
-from sandrun.workflow.models import AgentNode, Defaults, HttpNode, RunNode, Workflow
+from sandrun.workflow.models import AgentNode, HttpNode, RunNode, Workflow
+from sandrun.workflow.options import Defaults
 from sandrun.workflow.outline import Outline, Place
 
 NODE_TIMEOUT = 3600.0

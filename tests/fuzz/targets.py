@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from sandrun.engine.definitions import Definitions
-from sandrun.engine.preflight import load_checked, missing_programs, risky_habits, unset_variables
-from sandrun.engine.worst_case import worst_case
+from sandrun.engine.planning.preflight import load_checked, missing_programs, risky_habits, unset_variables
+from sandrun.engine.planning.worst_case import worst_case
+from sandrun.engine.resuming.definitions import Definitions
 from sandrun.errors import Failure, Refusal, TemplateError
 from sandrun.events import PassingEvent
 from sandrun.masking import Masker
@@ -19,8 +19,8 @@ from sandrun.providers.registry import CLIS
 from sandrun.records.journal import encode
 from sandrun.records.recorder import Recorder
 from sandrun.records.store import RunFolder
-from sandrun.report.board import Spending
 from sandrun.report.graph import as_mermaid, as_tree
+from sandrun.report.live.board import Spending
 from sandrun.report.plans import describe_worst_case
 from sandrun.report.words import describe_usage
 from sandrun.workflow.models import AgentNode

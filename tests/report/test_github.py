@@ -7,7 +7,7 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 
-from sandrun.report.terminal import defusing
+from sandrun.report.inert import defusing
 from tests.support.agents import fake_claude, one_agent
 
 HOSTILE = (
@@ -36,7 +36,9 @@ def summary(project):
 def test_a_failure_is_one_annotation_at_its_line_and_the_agents_text_stays_text(actions):
     fake_claude(actions, f"say({HOSTILE!r}); sys.stderr.write({HOSTILE!r} + os.environ['MY_TOKEN']); sys.exit(1)")
     actions.write("a,b:c/flow.yaml", "name: '`<b>x'\nnodes:\n  ok: {value: 1}\n  ask: {agent: claude, prompt: Hi.}\n")
-    ran = actions.sandrun("run", "a,b:c/flow.yaml", "-v", env={"MY_TOKEN": "hunter2-hunter2"}).exits(1)
+    ran = actions.sandrun(
+        "run", "a,b:c/flow.yaml", "-v", "--events", "/dev/stderr", env={"MY_TOKEN": "hunter2-hunter2"}
+    ).exits(1)
     (annotation,) = commands(ran.err + ran.out)
     assert annotation.startswith("::error file=work/a%2Cb%3Ac/flow.yaml,line=4,title=ask%3A AgentError::claude exited")
     assert "100%250A" in annotation and "##[" not in annotation

@@ -6,8 +6,8 @@ from dataclasses import replace
 from time import time
 from typing import Any
 
-from sandrun.engine.history import Record
 from sandrun.engine.results import Result
+from sandrun.engine.resuming.history import Record
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Scope
 from sandrun.errors import Failure, RecordError

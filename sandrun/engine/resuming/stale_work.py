@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sandrun.engine.lost_work import lost_edits, lost_set_up
+from sandrun.engine.resuming.lost_work import lost_edits, lost_set_up
 from sandrun.engine.run import Run
 from sandrun.errors import NotIdempotentError, ResumeError, UsageError
 from sandrun.events import Event, NodeFinished, WorkDiscarded

@@ -17,7 +17,7 @@ from sandrun.events import (
     Usage,
     UsageReported,
 )
-from sandrun.report.terminal import one_line
+from sandrun.report.inert import one_line
 from sandrun.workflow.outline import Outline, Place
 
 _QUIET_SECONDS = 3

@@ -11,13 +11,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from sandrun.events import AttemptFinished, AttemptStarted, Event, Listener
-from sandrun.report.board import Board, Row, whole_seconds
-from sandrun.report.progress import Progress, Verbosity
-from sandrun.report.terminal import STDERR, can_draw, one_line, say, uses_colour
+from sandrun.report.inert import one_line
+from sandrun.report.live.board import Board, Row, whole_seconds
+from sandrun.report.live.progress import Progress, Verbosity
+from sandrun.report.terminal import STDERR, can_draw, say, uses_colour
 from sandrun.workflow.outline import Outline
 
 if TYPE_CHECKING:
-    from sandrun.report.picture import Picture
+    from sandrun.report.live.picture import Picture
 
 HEARTBEAT_SECONDS = 30.0
 _FRAME_SECONDS = 0.125
@@ -104,7 +105,7 @@ class _LiveView(_Display):
 
     @cached_property
     def _picture(self) -> "Picture":
-        from sandrun.report.picture import Picture
+        from sandrun.report.live.picture import Picture
 
         return Picture(self.board, uses_colour(2))
 

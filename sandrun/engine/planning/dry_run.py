@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sandrun.engine.preparation import Preparation
+from sandrun.engine.planning.preparation import Preparation
 from sandrun.errors import TemplateError
 from sandrun.events import Usage
 from sandrun.frozen import frozen

@@ -9,7 +9,7 @@ from typing import Any
 from sandrun import limits
 from sandrun.engine.lanes import Lane, side_by_side
 from sandrun.engine.results import NO_OUTPUT, Result
-from sandrun.engine.reuse import value_digest
+from sandrun.engine.resuming.reuse import value_digest
 from sandrun.engine.unit import Unit
 from sandrun.errors import Failure, TemplateError
 from sandrun.events import LoopSized, WorkDiscarded

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from sandrun.engine.history import History, Record
+from sandrun.engine.resuming.history import History, Record
 from sandrun.engine.run import Run
 from sandrun.errors import GitError, ResumeError, SandboxError
 from sandrun.events import FileChange, NodeFinished, WorkDiscarded, lasting

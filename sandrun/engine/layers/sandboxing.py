@@ -7,7 +7,7 @@ from pathlib import Path
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Scope
 from sandrun.errors import SandboxError
-from sandrun.workflow.models import MountSettings, SandboxSettings
+from sandrun.workflow.options import MountSettings, SandboxSettings
 from sandrun.workflow.outline import Place
 from sandrun.workflow.templates import Renderer
 from sandrun.workspace.confinement import BACKENDS, ConfinedGit

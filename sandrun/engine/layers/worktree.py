@@ -8,16 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sandrun.engine import starting_point
+from sandrun.engine.layers import starting_point
+from sandrun.engine.layers.sandboxing import git_for
 from sandrun.engine.run import Run
-from sandrun.engine.sandboxing import git_for
 from sandrun.engine.scope import Scope
 from sandrun.engine.unit import Unit
 from sandrun.errors import Failure, GitError
 from sandrun.events import Checkout, CheckoutNoted, Notice, Worktree, WorktreeFinished, WorktreeOpened
 from sandrun.process.shield import outlast_cancellation
 from sandrun.text import digest
-from sandrun.workflow.models import WorktreeSettings
+from sandrun.workflow.options import WorktreeSettings
 from sandrun.workflow.outline import Place
 from sandrun.workspace import worktrees
 from sandrun.workspace.branches import as_name_part, checked_branch

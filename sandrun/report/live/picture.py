@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.text import Text
 
 from sandrun.durations import format_duration
-from sandrun.report.board import Board, Row, whole_seconds
-from sandrun.report.terminal import one_line
+from sandrun.report.inert import one_line
+from sandrun.report.live.board import Board, Row, whole_seconds
 from sandrun.report.words import describe_cause
 from sandrun.text import plural
 

@@ -16,7 +16,8 @@ from sandrun.events import (
     WorkDiscarded,
     WorktreeOpened,
 )
-from sandrun.report.terminal import Colour, one_line, say
+from sandrun.report.inert import one_line
+from sandrun.report.terminal import Colour, say
 from sandrun.report.words import describe_cause, describe_ending
 
 Verbosity = Literal["quiet", "normal", "verbose"]

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 
-from sandrun.engine.execution import Execution
+from sandrun.engine.layers.execution import Execution
+from sandrun.engine.layers.sandboxing import sandbox_for
 from sandrun.engine.run import Run
-from sandrun.engine.sandboxing import sandbox_for
 from sandrun.engine.scope import Scope
 from sandrun.engine.unit import Unit
 from sandrun.errors import AgentError, CommandError, Failure, NotIdempotentError

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from sandrun.durations import format_duration
-from sandrun.engine.execution import Execution
 from sandrun.engine.lanes import Lane, Stopwatch
+from sandrun.engine.layers.execution import Execution
 from sandrun.engine.run import Run
 from sandrun.engine.scheduler import last_output, run_block
 from sandrun.engine.scope import Scope

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.engine.budget import Ledger
-from sandrun.engine.history import History
-from sandrun.engine.preflight import load_checked
+from sandrun.engine.planning.preflight import load_checked
+from sandrun.engine.planning.secrets import add_declared_secrets, add_given_secrets
+from sandrun.engine.resuming.history import History
 from sandrun.engine.run import Conduct, outer_names
-from sandrun.engine.secrets import add_declared_secrets, add_given_secrets
 from sandrun.errors import InputError, ResumeError, TemplateError, WorkflowError
 from sandrun.events import Event, RunCreated
 from sandrun.frozen import frozen

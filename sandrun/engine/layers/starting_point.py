@@ -5,7 +5,8 @@ from pathlib import Path
 from sandrun.errors import GitError
 from sandrun.events import Checkout
 from sandrun.workflow.load import LoadedWorkflow
-from sandrun.workflow.models import RunNode, WorktreeSettings
+from sandrun.workflow.models import RunNode
+from sandrun.workflow.options import WorktreeSettings
 from sandrun.workflow.outline import Place
 from sandrun.workspace.git import Git, repository_of
 from sandrun.workspace.merging import OLDEST_GIT

@@ -1,0 +1,24 @@
+"""`--events`."""
+
+import os
+from pathlib import Path
+
+from sandrun.errors import RecordAccessError
+from sandrun.events import Event
+from sandrun.records.journal import encode, write_all
+from sandrun.records.store import PRIVATE_FILE
+
+
+class EventsFile:
+    """A copy of the events for another program, written as they happen."""
+
+    def __init__(self, path: Path, *, append: bool) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append or path.is_relative_to("/dev") else os.O_TRUNC)
+        try:
+            self.descriptor = os.open(path, flags, PRIVATE_FILE)
+        except OSError as error:
+            raise RecordAccessError(f"--events: {path} cannot be written: {error.strerror}") from None
+
+    def append(self, event: Event) -> None:
+        # It may be a CI log, whose runner acts on "##[" even in the middle of a line.
+        write_all(self.descriptor, encode(event).replace(b"##", b"#\\u0023"))

@@ -1,0 +1,210 @@
+"""The parts of a workflow file that hold no nodes. Each key's docstring is what an editor shows for it."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from sandrun import limits
+from sandrun.workflow.fields import (
+    ALSO_TEXT,
+    SWITCHES,
+    AlsoWritten,
+    Condition,
+    Count,
+    Data,
+    Duration,
+    HeaderName,
+    Section,
+    Text,
+    Texts,
+    TimeLimit,
+    expand_shorthand,
+)
+
+Permissions = Literal["read-only", "edit", "full"]
+Method = Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+_IN_LOWER_CASE = AlsoWritten(enum=[name.lower() for name in get_args(Method)])
+
+
+class Input(Section):
+    type: Literal["string", "integer", "number", "boolean", "json"] = "string"
+    """What `-i NAME=VALUE` is read as."""
+    description: str | None = None
+    """Shown when the input is missing."""
+    default: Any = None
+    """Without one, the input is required."""
+    choices: Annotated[list[Any], Field(min_length=1)] | None = None
+    """The only values allowed."""
+    secret: bool = False
+    """Masks the value, and never stores it."""
+
+    @property
+    def required(self) -> bool:
+        return "default" not in self.model_fields_set
+
+
+class AgentSettings(Section):
+    agent: Text | None = None
+    """claude, codex, pi, opencode, gemini, copilot, echo, or a name under `providers`."""
+    model: Text | None = None
+    """The model, by the CLI's name for it."""
+    permissions: Permissions | None = None
+    """What the agent may do; `edit` by default."""
+    idle_timeout: TimeLimit | None = None
+    """How long it may print nothing; 10m for an agent."""
+    completion_timeout: Duration | None = None
+    """How long a finished agent may take to exit; 60s."""
+    stall_timeout: Duration | None = None
+    """How long the CLI may go on with its own retries; 60s."""
+
+
+class Defaults(AgentSettings):
+    timeout: TimeLimit | None = None
+    """For each agent, command and request."""
+
+
+class DeclaredProvider(Section):
+    command: Annotated[list[str], Field(min_length=1)]
+    """The whole argv. The prompt comes on stdin."""
+    format: Text = "text"
+    """`text`, or the built-in CLI whose stream it prints."""
+
+
+class Budget(Section):
+    usd: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """Dollars, over all attempts."""
+    tokens: Count | None = None
+    """Tokens in and out, over all attempts."""
+
+    @model_validator(mode="after")
+    def _limits_something(self) -> Self:
+        if self.usd is None and self.tokens is None:
+            raise ValueError("give `usd`, `tokens` or both")
+        return self
+
+
+class Repeat(Section):
+    max: Annotated[Count, Field(le=limits.ITEMS)]
+    """The most rounds."""
+    until: Condition | None = None
+    """Checked after each round. Without it, an agent's completion signal ends the loop."""
+    on_max: Literal["fail", "succeed"] = "fail"
+    """What reaching `max` means."""
+    patience: Count | None = None
+    """Fails after this many rounds in a row that leave the git tree unchanged."""
+
+
+class Expect(Section):
+    files: Texts = Field(default_factory=list)
+    """Paths or globs that must exist afterwards."""
+    changes: bool | None = None
+    """Whether the git tree must change, or must not."""
+
+    @model_validator(mode="after")
+    def _expects_something(self) -> Self:
+        if not self.files and self.changes is None:
+            raise ValueError("give `files`, `changes` or both")
+        return self
+
+
+class Session(Section):
+    continue_: Text | None = Field(None, alias="continue")
+    """The node whose conversation goes on."""
+    fork: Text | None = None
+    """The node whose conversation is copied."""
+
+    @property
+    def source(self) -> str:
+        return self.continue_ or self.fork or ""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.continue_ is None) == (self.fork is None):
+            raise ValueError("give either `continue` or `fork`")
+        return self
+
+
+class Request(Section):
+    url: Text
+    """Values inside it are percent-encoded, unless they start it."""
+    method: Annotated[Method, BeforeValidator(lambda name: str(name).upper()), _IN_LOWER_CASE] = "GET"
+    """POST and PATCH are not repeated by a resume."""
+    headers: dict[HeaderName, str] = Field(default_factory=dict)
+    """Their values are never recorded."""
+    query: dict[str, Any] = Field(default_factory=dict)
+    """Added to the URL. A list repeats the name, and null leaves it out."""
+    json_: Data = Field(None, alias="json")
+    """Data to send as JSON."""
+    body: str | None = None
+    """Text to send as it is."""
+
+    @property
+    def has_json(self) -> bool:
+        return "json_" in self.model_fields_set
+
+    @model_validator(mode="after")
+    def _has_one_body(self) -> Self:
+        if self.has_json and self.body is not None:
+            raise ValueError("give `json` or `body`, not both")
+        if (self.has_json or self.body is not None) and "method" not in self.model_fields_set:
+            raise ValueError("a request with a body needs a `method`, such as POST")
+        return self
+
+
+class WorktreeSettings(Section):
+    branch: Text | None = None
+    """By default sandrun/RUN/NODE. A branch that exists is continued."""
+    base: Text | None = None
+    """The revision that a new branch starts from."""
+    copy_: Texts = Field(default_factory=list, alias="copy")
+    """Untracked files to copy from your checkout. They are never committed."""
+    message: Text | None = None
+    """For the commit of what the nodes left."""
+    merge: bool = False
+    """Merges into the starting branch on success."""
+    timeout: TimeLimit | None = None
+    """For each git step; 10m."""
+
+
+class MountSettings(Section):
+    path: Text
+    """A file or folder of the host."""
+    target: Text | None = None
+    """Where it appears inside; by default the same path."""
+    writable: bool = False
+    """Lets the sandbox change it."""
+
+
+class SandboxSettings(Section):
+    type: Literal["bubblewrap"] = "bubblewrap"
+    """The back end."""
+    network: bool = True
+    """With false, nothing is reachable, not even loopback."""
+    mounts: list[Annotated[MountSettings, expand_shorthand("path"), ALSO_TEXT]] = Field(default_factory=list)
+    """Further paths to show inside."""
+
+
+def _worktree_switch(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if value.lower() not in SWITCHES:
+        raise ValueError("expected true, false or a mapping, such as {branch: NAME, merge: true}")
+    return {} if SWITCHES[value.lower()] else None
+
+
+def _sandbox_switch(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    switch = SWITCHES.get(value.lower())
+    return {"type": value} if switch is None else {} if switch else False
+
+
+WorktreeKey = Annotated[
+    WorktreeSettings | None, BeforeValidator(_worktree_switch), AlsoWritten(enum=[True, False, *SWITCHES])
+]
+SandboxKey = Annotated[
+    Annotated[Literal[False] | None, Tag("<off>")] | Annotated[SandboxSettings, Tag("<mapping>")],
+    Discriminator(lambda value: "<off>" if value in (None, False) else "<mapping>"),
+    BeforeValidator(_sandbox_switch),
+    AlsoWritten(enum=["bubblewrap", True, *SWITCHES]),
+]
