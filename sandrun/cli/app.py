@@ -3,14 +3,13 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
 
 from sandrun import __version__
-from sandrun.cli import clean, doctor, graph, init, logs, resume, retry, run, runs, schema, show, stats, validate
 from sandrun.cli.exits import FAILED, REFUSED, SECRETS, leave
 from sandrun.errors import ErrorInfo, Failure, RecordAccessError, Refusal
 from sandrun.report.terminal import OutputLost, on_github_actions, put_text, say
@@ -20,23 +19,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS: list[Callable[..., int | None]] = [
-    init.init,
-    run.run,
-    resume.resume,
-    retry.retry,
-    validate.validate,
-    graph.graph,
-    schema.schema,
-    doctor.doctor,
-    runs.runs,
-    show.show,
-    logs.logs,
-    stats.stats,
-    clean.clean,
-]
-for command in _COMMANDS:
-    app.command()(command)
+# Each is a module here, with a function of its name.
+_COMMANDS = (
+    *("init", "run", "resume", "retry"),
+    *("validate", "graph", "schema", "doctor"),
+    *("runs", "show", "logs", "stats", "clean"),
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -66,6 +54,8 @@ def run_command_line() -> NoReturn:
     SECRETS.add_variables(os.environ, [])
     arguments = sys.argv[1:]
     try:
+        for name in set(_COMMANDS) & set(arguments[:1]) or _COMMANDS:
+            app.command()(getattr(import_module(f"sandrun.cli.{name}"), name))
         code = app(arguments or ["--help"], prog_name="sandrun", standalone_mode=False)
         leave((code or 0) if arguments else REFUSED)
     except typer.TyperException as error:

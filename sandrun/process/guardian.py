@@ -11,7 +11,6 @@ Keeper to runner: lines of `errno N`, `exit N` or `survivors PID...`; then `free
 It runs as a script, without site-packages or anything of sandrun, so that it starts and forks quickly.
 """
 
-import ctypes
 import errno
 import marshal
 import os
@@ -22,6 +21,7 @@ import sys
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import cache
 
 KEEPER, HOLD, START, END, KILL = b"n", b"h", b"s", b"e", b"k"
 LENGTH_BYTES = 8
@@ -37,15 +37,20 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
+@cache
+def _prctl() -> Callable[..., int]:
+    import ctypes
+
+    return ctypes.CDLL(None).prctl
+
+
 def become_subreaper() -> int:
     """Adopt orphaned descendants. Returns a descriptor that gets the number of each signal received."""
     if _ADOPTS_ORPHANS:
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _prctl()(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, *_ENDING_SIGNALS):
-        signal.signal(number, lambda *_: None)
     return signals
 
 
@@ -230,6 +235,8 @@ class Guardian:
     def __init__(self, requests: socket.socket) -> None:
         self.requests = requests
         self.signals = become_subreaper()
+        for number in (signal.SIGCHLD, *_ENDING_SIGNALS):  # The keepers inherit this.
+            signal.signal(number, lambda *_: None)
         self.keepers: set[int] = set()
         self.has_strays = False
 

@@ -4,13 +4,15 @@ import resource
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from sandrun.process import guardian
 
 # A command has three pipes, two logs and its keeper's socket, and two more while it starts.
 _DESCRIPTORS_EACH, _OTHER_DESCRIPTORS = 8, 32
 _USUAL_DESCRIPTORS = 10_240
+_SPARE_KEEPERS = 4
 
 
 class Keepers:
@@ -26,6 +28,21 @@ class Keepers:
                 start_new_session=True,
             )
         self._idle: list[socket.socket] = []
+        self._engaged = self._expected = 0
+
+    @contextmanager
+    def expecting_one(self) -> Iterator[None]:
+        self._expected += 1
+        try:
+            if self._engaged + len(self._idle) < self._expected:
+                with suppress(OSError):
+                    self._idle.insert(0, self._new_keeper())
+            yield
+        finally:
+            self._expected -= 1
+            # Ended now, it need not be waited for when the run ends.
+            if self._idle and self._engaged + len(self._idle) > self._expected + _SPARE_KEEPERS:
+                self._idle.pop(0).close()
 
     def _new_keeper(self) -> socket.socket:
         ours, theirs = socket.socketpair()
@@ -47,13 +64,16 @@ class Keepers:
             is_new = not self._idle
             keeper = self._new_keeper() if is_new else self._idle.pop()
             try:
-                return keeper, message[socket.send_fds(keeper, [message], streams) :]
+                sent = socket.send_fds(keeper, [message], streams)
+                self._engaged += 1
+                return keeper, message[sent:]
             except OSError:  # An idle one may have been killed meanwhile.
                 keeper.close()
                 if is_new:
                     raise
 
     def release(self, keeper: socket.socket, is_free: bool) -> None:
+        self._engaged -= 1
         if is_free:
             self._idle.append(keeper)
         else:
@@ -65,9 +85,12 @@ class Keepers:
 
     def close(self) -> None:
         self._dismiss_idle()
-        self._requests.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._guardian.wait(guardian.KILL_SECONDS)
+        # Its end of the socket closes as it exits, which is told at once; `wait` with a timeout only polls.
+        with self._requests, suppress(OSError):
+            self._requests.shutdown(socket.SHUT_WR)
+            self._requests.settimeout(guardian.KILL_SECONDS)
+            self._requests.recv(1)
+            self._guardian.wait()
 
 
 def room_for(commands: int) -> int:

@@ -6,7 +6,7 @@ import marshal
 import os
 import socket
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -65,6 +65,10 @@ class Spawner:
     def hold(self, descriptor: int) -> None:
         """It stays open until every later command's tree is gone, however the runner ends."""
         self._keepers.hold(descriptor)
+
+    def expecting_command(self) -> AbstractContextManager[None]:
+        """Has a keeper forked while the caller gets its command ready."""
+        return self._keepers.expecting_one()
 
     def close(self) -> None:
         self._keepers.close()

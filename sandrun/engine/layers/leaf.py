@@ -17,7 +17,7 @@ from sandrun.nodes.step import Setting, Step
 from sandrun.nodes.urls import shown
 from sandrun.process.spawn import inherited
 from sandrun.workflow.checks import continues_last_round
-from sandrun.workflow.models import AgentNode, FailNode, RunNode, ValueNode
+from sandrun.workflow.models import AgentNode, FailNode, HttpNode, RunNode, ValueNode
 from sandrun.workspace.git import without_repository
 
 _SANDBOX_HINT = "it ran in a sandbox, which shows only `sandbox.mounts` and `env`, and commits only in a `worktree`"
@@ -34,7 +34,9 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
     if run.is_rehearsal:
         _refuse_second_act(unit, scope)
         raise WouldRun(unit.path)
-    async with nullcontext() if isinstance(node, ValueNode | FailNode) else _slot(run, scope):
+    async with (
+        nullcontext() if isinstance(node, ValueNode | FailNode) else _slot(run, scope, not isinstance(node, HttpNode))
+    ):
         if scope.lane.is_stopping:
             await asyncio.Future()  # The cancellation is on its way.
         folder = recorder.new_folder(unit.path)
@@ -84,7 +86,7 @@ async def _setting(unit: Unit, execution: Execution, folder: str) -> Setting:
 
 
 @asynccontextmanager
-async def _slot(run: Run, scope: Scope) -> AsyncIterator[None]:
+async def _slot(run: Run, scope: Scope, starts_program: bool) -> AsyncIterator[None]:
     def count(waiting: int, running: int) -> None:
         for stopwatch in scope.stopwatches:
             stopwatch.count(waiting, running)
@@ -96,7 +98,8 @@ async def _slot(run: Run, scope: Scope) -> AsyncIterator[None]:
         count(-1, 0)
     count(0, 1)
     try:
-        yield
+        with run.spawner.expecting_command() if starts_program else nullcontext():
+            yield
     finally:
         run.slots.release()
         count(0, -1)
