@@ -5,7 +5,7 @@ import os
 import signal
 import time
 from collections import ChainMap
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,14 +15,11 @@ from sandrun.engine.interrupts import Interrupts
 from sandrun.engine.lanes import Lane
 from sandrun.engine.layers.group import run_blocks
 from sandrun.engine.layers.sandboxing import with_sandbox
-from sandrun.engine.layers.starting_point import check_start
-from sandrun.engine.layers.worktree import Visit
 from sandrun.engine.life import run_node
 from sandrun.engine.planning.preflight import missing_programs, unset_variables
 from sandrun.engine.planning.preparation import Preparation
 from sandrun.engine.results import NO_OUTPUT
 from sandrun.engine.resuming.history import History
-from sandrun.engine.resuming.stale_work import SecondActs, find_stale_work
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Parent, Scope
 from sandrun.engine.unit import as_failure
@@ -127,6 +124,10 @@ class _Attempt:
         )
 
     async def _check_repository(self, spawner: Spawner) -> Checkout | None:
+        if not any(holder.worktree for _, holder in self.plan.loaded.holders):
+            return None
+        from sandrun.engine.layers.starting_point import check_start
+
         try:
             return await check_start(Git(spawner, env=self.plan.env), self.plan.loaded, self.state.worktrees.checkouts)
         except GitError as error:
@@ -137,6 +138,8 @@ class _Attempt:
 
     async def _check_resume(self, spawner: Spawner) -> list[WorkDiscarded]:
         """Works on a copy of the run that records and starts nothing."""
+        from sandrun.engine.resuming.stale_work import SecondActs, find_stale_work
+
         run = self._make_run(Recorder(self.plan.folder, self.plan.attempt, self.plan.masker), spawner)
         stale = await find_stale_work(run, self.request.from_node)
         for event in stale:
@@ -216,8 +219,7 @@ class _Attempt:
         scope = Scope(ChainMap(), Lane(run.note_failure), run.directory, self.plan.env, Parent(None))
         try:
             workflow, scope = run.loaded.workflow, with_sandbox(run, None, scope)
-            visit = Visit(run, None, workflow.worktree, scope).inside() if workflow.worktree else nullcontext(scope)
-            async with visit as scope:
+            async with _in_own_worktree(run, scope) as scope:
                 output = await run_blocks(run, None, workflow, scope)
             return None if output is NO_OUTPUT else run.recorder.keep(output, "output")
         except Exception as error:
@@ -266,3 +268,11 @@ class _Attempt:
                 signal=received.name if received else None,
             )
         )
+
+
+def _in_own_worktree(run: Run, scope: Scope) -> AbstractAsyncContextManager[Scope]:
+    if (settings := run.loaded.workflow.worktree) is None:
+        return nullcontext(scope)
+    from sandrun.engine.layers.worktree import Visit
+
+    return Visit(run, None, settings, scope).inside()

@@ -9,7 +9,6 @@ from sandrun.engine.layers.leaf import run_leaf
 from sandrun.engine.layers.repeat import run_rounds
 from sandrun.engine.layers.sandboxing import with_sandbox
 from sandrun.engine.layers.strategies import apply_strategy
-from sandrun.engine.layers.worktree import run_in_worktree
 from sandrun.engine.results import Result
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Scope
@@ -41,9 +40,15 @@ async def _run_guarded(unit: Unit) -> None:
     scope = replace(unit.scope, lane=unit.scope.lane.catching()) if node.strategy else unit.scope
     try:
         scope = with_sandbox(unit.run, unit.place, scope)
-        await (run_in_worktree(unit, scope, _run_work) if node.worktree else _run_work(unit, scope))
+        await (_run_in_worktree(unit, scope) if node.worktree else _run_work(unit, scope))
     except Failure as failure:
         await apply_strategy(unit, unit.fail(failure))
+
+
+async def _run_in_worktree(unit: Unit, scope: Scope) -> None:
+    from sandrun.engine.layers.worktree import run_in_worktree
+
+    await run_in_worktree(unit, scope, _run_work)
 
 
 async def _run_work(unit: Unit, scope: Scope) -> None:

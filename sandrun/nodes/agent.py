@@ -11,7 +11,6 @@ from sandrun.errors import AgentError, TemplateError
 from sandrun.events import Usage
 from sandrun.frozen import frozen
 from sandrun.nodes.agent_watcher import AgentWatcher
-from sandrun.nodes.enclosing import in_sandbox
 from sandrun.nodes.step import Action, Setting, Step, last_line, limit, timeout_error
 from sandrun.process.spawn import Command, Ending, ProcessError
 from sandrun.providers.base import Call, Launch, Provider, Resume
@@ -22,7 +21,6 @@ from sandrun.records.recorder import Log
 from sandrun.text import to_bytes
 from sandrun.workflow.models import AgentNode
 from sandrun.workflow.options import DeclaredProvider
-from sandrun.workspace.programs import with_program
 
 _STDOUT_BYTES = 256 * 1024
 
@@ -43,6 +41,8 @@ def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: Earl
     assert node.permissions
     prompt = _final_prompt(node, setting, provider)
     if setting.sandbox:
+        from sandrun.nodes.enclosing import in_sandbox
+
         setting = in_sandbox(setting, provider)
     call = Call(
         model=node.model and setting.render.text(node.model, "model"),
@@ -57,6 +57,8 @@ def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: Earl
     launch = provider.launch(call)
     command = Command(launch.argv, setting.cwd, {**setting.env, **launch.env}, to_bytes(prompt))
     if setting.sandbox:
+        from sandrun.workspace.programs import with_program
+
         sandbox, command = with_program(setting.sandbox, command)
         command = sandbox.wrap(command)
     transcript = Transcript(prompt, node.completion_signal, earlier.total if earlier else Usage())

@@ -12,6 +12,7 @@ It runs as a script, without site-packages or anything of sandrun, so that it st
 """
 
 import errno
+import gc
 import marshal
 import os
 import select
@@ -285,6 +286,7 @@ if __name__ == "__main__":
         import site
 
         site.main()  # For psutil.
+    gc.freeze()  # Or a keeper's first collection would copy every page that it shares.
     os.chdir("/")
     Guardian(socket.socket(fileno=int(sys.argv[1]))).serve()
     os._exit(0)

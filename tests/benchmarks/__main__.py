@@ -23,6 +23,6 @@ with tempfile.TemporaryDirectory() as scratch:
     for name in arguments.cases or by_name:
         for row in by_name[name](bench):
             missed |= row.result > row.target
-            result = f"{row.result:.2g} {row.unit}{' **missed**' * (row.result > row.target)}"
+            result = f"{round(row.result, 3):.3g} {row.unit}{' **missed**' * (row.result > row.target)}"
             print(f"| {row.case} | {row.figures} | {result} | {row.target:.2g} |", flush=True)
 sys.exit(missed)

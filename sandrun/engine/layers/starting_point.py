@@ -47,8 +47,6 @@ async def require_merging(git: Git, target: str | None) -> None:
 async def check_start(git: Git, loaded: LoadedWorkflow, known: dict[str, Checkout]) -> Checkout | None:
     """The run's own checkout, before any node moves it. Raises only what is sure to fail a worktree later."""
     wanted = [place for place in loaded.outline.places.values() if place.node.worktree]
-    if not wanted and not loaded.workflow.worktree:
-        return None
     commands = [place for place in loaded.outline.places.values() if isinstance(place.node, RunNode)]
     sure = [loaded.workflow.worktree] if loaded.workflow.worktree else _sure(wanted, commands)
     try:
