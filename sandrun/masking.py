@@ -112,6 +112,22 @@ class Masker:
         return f"{self.unmask(self.mask_text(text)[:length])}..."
 
 
+class MaskedStream:
+    """Masks chunk after chunk, and holds back an end that the next may turn into a secret."""
+
+    def __init__(self, masker: Masker) -> None:
+        self._masker = masker
+        self._held = b""
+
+    def feed(self, chunk: bytes) -> bytes:
+        data, self._held = self._masker.mask_chunk(self._held + chunk)
+        return data
+
+    def end(self) -> bytes:
+        rest, self._held = self._held, b""
+        return self._masker.mask_bytes(rest)
+
+
 def _named_like_a_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name.upper())) and not _NAMES_A_SECRETS_PLACE.search(name.upper())
 

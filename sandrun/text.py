@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -40,6 +41,11 @@ def to_bytes(text: str) -> bytes:
 def as_text(value: Any) -> str:
     """Text as it is, and anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def json_for_ci(chunk: str) -> str:
+    """A piece of JSON text with the same value. CI runners act on "##[" even in the middle of a line."""
+    return re.sub(r"(?<=#)#|\A#", r"\\u0023", chunk)
 
 
 def parse_json(text: str) -> Any:

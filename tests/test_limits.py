@@ -10,9 +10,9 @@ from tests.support.server import reply
 MIB = 2**20
 
 
-def capped(project, workflow, command="run --json"):
+def capped(project, workflow):
     (project.dir / "flow.yaml").write_text(workflow if isinstance(workflow, str) else json.dumps(workflow))
-    return project.shell(f"ulimit -v {1024 * 1024} -t 100; sandrun {command} flow.yaml")
+    return project.shell(f"ulimit -v {1024 * 1024} -t 100; sandrun run --json flow.yaml")
 
 
 def file_size(project, server, size):

@@ -48,9 +48,10 @@ from sandrun.frozen import frozen
 from sandrun.process.keepers import room_for
 from sandrun.process.spawn import Spawner
 from sandrun.records.events_file import EventsFile
+from sandrun.records.files import PRIVATE_FOLDER
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
-from sandrun.records.store import PRIVATE_FOLDER, Claim, RunFolder
+from sandrun.records.store import Claim, RunFolder
 from sandrun.workspace.confinement import ConfinedGit, Confinement
 from sandrun.workspace.git import Git
 from sandrun.workspace.trees import Trees

@@ -68,7 +68,7 @@ class AgentWatcher(Watcher):
         self.stderr_came_last = True
         self._stderr.write(chunk)
         if self._reader:
-            for line in self._stderr_lines.feed(chunk).split(b"\n")[:-1]:
+            for line in self._stderr_lines.feed(chunk):
                 if notices := [*self._reader.stderr(line[:_LONGEST_NOTICE_BYTES].decode(errors="replace").rstrip())]:
                     self._follow(notices)
             if self._stderr_lines.waiting > _LONGEST_NOTICE_BYTES:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sandrun.nodes.step import Setting
 from sandrun.providers.base import Belongings, Provider
-from sandrun.records.store import PRIVATE_FOLDER
+from sandrun.records.files import PRIVATE_FOLDER
 from sandrun.workspace.sandbox import Mount, Sandbox, scratch, shown
 
 _REACHING_THE_API = ("*_PROXY", "*_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")

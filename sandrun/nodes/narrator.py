@@ -1,11 +1,11 @@
 """Tells the record and the watchers what an agent is saying and doing."""
 
-import codecs
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, Literal, cast
 
-from sandrun.events import NodeActivity, NodePrinted
+from sandrun.events import NodeActivity
+from sandrun.masking import MaskedStream
 from sandrun.nodes.step import LAST_SEEN_CHARACTERS, Step
 from sandrun.providers import stream
 from sandrun.text import as_text, to_bytes
@@ -17,9 +17,8 @@ _TELLING_ARGUMENTS = ("command", "cmd", "pattern", "query", "url", "file_path", 
 class Narrator:
     def __init__(self, step: Step) -> None:
         self._step, self._masker = step, step.recorder.masker
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._speech, self._print = MaskedStream(self._masker), step.printer()
         self._unsent: list[str] = []
-        self._held = b""
         self._is_speaking = False
         self.last_seen = ""
 
@@ -60,18 +59,15 @@ class Narrator:
             self._is_speaking = True
 
     def flush(self) -> None:
-        """Pass on what was said, but for an end that the next words may turn into a secret."""
         if self._unsent:
-            data, self._held = self._masker.mask_chunk(self._held + to_bytes("".join(self._unsent)))
+            self._print(self._speech.feed(to_bytes("".join(self._unsent))))
             self._unsent.clear()
-            self._step.recorder.emit(NodePrinted(**self._step.identity, text=self._decoder.decode(data)))
 
     def end_speech(self) -> None:
         if self._is_speaking:
             self.flush()
-            rest = self._decoder.decode(self._masker.mask_bytes(self._held))
-            self._held, self._is_speaking = b"", False
-            self._step.recorder.emit(NodePrinted(**self._step.identity, text=f"{rest}\n"))
+            self._print(self._speech.end() + b"\n")
+            self._is_speaking = False
 
     def _note(self, kind: Literal["message", "tool", "retry", "denial"], text: str) -> None:
         self.end_speech()

@@ -87,14 +87,18 @@ class Step:
 
         return Clocks(limit(total), limit(idle), limit(completion), tell)
 
-    def log(self, stream: str, *, live: bool) -> Log:
-        """`live` says whether the stream is for people to watch."""
+    def printer(self) -> Callable[[bytes], None]:
+        """Shows one stream, masked already, to those who watch the run."""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
         def show(data: bytes) -> None:
             self.recorder.emit(NodePrinted(**self.identity, text=decoder.decode(data)))
 
-        return Log(self.recorder, f"{self.folder}/{stream}.log", show if live and self.shows_output else None)
+        return show
+
+    def log(self, stream: str, *, live: bool) -> Log:
+        """`live` says whether the stream is for people to watch."""
+        return Log(self.recorder, f"{self.folder}/{stream}.log", self.printer() if live and self.shows_output else None)
 
     @contextmanager
     def logs(self, *, live: bool) -> Iterator[tuple[Log, Log]]:

@@ -27,7 +27,7 @@ class StreamLog:
         events: list[StreamEvent] = []
         fragments: list[Fragment] = []
         logged: list[bytes] = []
-        for line in self._lines.feed(chunk).split(b"\n")[:-1]:
+        for line in self._lines.feed(chunk):
             try:
                 parsed = from_json(line, cache_strings="keys")
             except ValueError:

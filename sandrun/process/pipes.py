@@ -69,22 +69,22 @@ class PipeWriter:
 
 
 class LineBuffer:
-    """Cuts chunks at their last newline, in time linear in the stream."""
+    """Cuts chunks into lines, in time linear in the stream."""
 
     def __init__(self) -> None:
         self._parts: list[bytes] = []
         self.waiting = 0
         """The length of the line that has not ended yet."""
 
-    def feed(self, chunk: bytes) -> bytes:
-        """The lines that `chunk` completes."""
-        whole = b""
-        if end := chunk.rfind(b"\n") + 1:
-            self._parts.append(chunk[:end])
-            whole = self.take()
-        self._parts.append(chunk[end:])
-        self.waiting += len(chunk) - end
-        return whole
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The lines that `chunk` completes, without their newlines."""
+        *lines, rest = chunk.split(b"\n")
+        if lines:
+            self._parts.append(lines[0])
+            lines[0] = self.take()
+        self._parts.append(rest)
+        self.waiting += len(rest)
+        return lines
 
     def take(self) -> bytes:
         line = b"".join(self._parts)

@@ -139,7 +139,7 @@ class _Watch:
         chunk = b""
         with suppress(ConnectionError):
             chunk = keeper.recv(4096)
-        for line in self._news.feed(chunk).splitlines():
+        for line in self._news.feed(chunk):
             match line.decode().split():
                 case ["exit", code]:
                     self.end(int(code))
@@ -192,11 +192,19 @@ def _request(command: Command) -> bytes:
 
 
 def _for_the_system(texts: Collection[str]) -> list[bytes]:
-    """Text that the locale cannot spell goes as UTF-8."""
+    """All in one call where that works, as a command has many variables."""
     try:
         return os.fsencode("\0".join(texts)).split(b"\0")
     except UnicodeEncodeError:
-        return [_for_the_system([text])[0] if len(texts) > 1 else to_bytes(text) for text in texts]
+        return list(map(_encoded, texts))
+
+
+def _encoded(text: str) -> bytes:
+    """Text that the locale cannot spell goes as UTF-8."""
+    try:
+        return os.fsencode(text)
+    except UnicodeEncodeError:
+        return to_bytes(text)
 
 
 def _why_not_started(number: int, command: Command) -> str:

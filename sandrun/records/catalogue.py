@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandrun.events import RunCreated
+from sandrun.records.files import PRIVATE_FILE
 from sandrun.text import digest
 
-_PRIVATE_FILE = 0o600
 # A line is the start time, three marks and the run's name. Sorted as text, lines are in the order of time.
 _NAME_STARTS = len("0000000000.000000 ") + 3 * len("f0123456789abcdef ")
 
@@ -41,7 +41,7 @@ class Catalogue:
     def add(self, runs: Mapping[str, RunCreated]) -> list[str]:
         lines = [_line(name, created) for name, created in runs.items()]
         with suppress(OSError):
-            descriptor = os.open(self._file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, _PRIVATE_FILE)
+            descriptor = os.open(self._file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, PRIVATE_FILE)
             try:
                 # It starts with the newline, so that it cannot be joined to a line that a full disk tore.
                 os.write(descriptor, os.fsencode("".join(f"\n{line}" for line in lines)))

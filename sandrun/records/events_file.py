@@ -5,8 +5,9 @@ from pathlib import Path
 
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event
+from sandrun.records.files import PRIVATE_FILE
 from sandrun.records.journal import encode, write_all
-from sandrun.records.store import PRIVATE_FILE
+from sandrun.text import json_for_ci
 
 
 class EventsFile:
@@ -20,5 +21,4 @@ class EventsFile:
             raise RecordAccessError(f"--events: {path} cannot be written: {error.strerror}") from None
 
     def append(self, event: Event) -> None:
-        # It may be a CI log, whose runner acts on "##[" even in the middle of a line.
-        write_all(self.descriptor, encode(event).replace(b"##", b"#\\u0023"))
+        write_all(self.descriptor, json_for_ci(encode(event).decode()).encode())

@@ -11,10 +11,11 @@ from typing import Any
 from sandrun import limits
 from sandrun.errors import RecordError, TemplateError
 from sandrun.events import AttemptFinished, Event, Listener, PassingEvent, Stored, masked
-from sandrun.masking import Masker
+from sandrun.masking import MaskedStream, Masker
 from sandrun.records import files
+from sandrun.records.files import PRIVATE_FILE, PRIVATE_FOLDER
 from sandrun.records.journal import JournalWriter, write_all
-from sandrun.records.store import PRIVATE_FILE, PRIVATE_FOLDER, RunFolder
+from sandrun.records.store import RunFolder
 from sandrun.text import as_text, to_bytes
 
 _BUFFER_BYTES = 8192
@@ -137,15 +138,14 @@ class Log:
     def __init__(self, recorder: Recorder, file: str, tap: Callable[[bytes], None] | None = None) -> None:
         self._recorder, self._file, self._tap = recorder, file, tap
         self._descriptor: int | None = None
-        self._held = b""
+        self._masked = MaskedStream(recorder.masker)
         self._size = self._size_without_newlines = 0
         self.is_blank = True
         with recorder.writing():
             self._descriptor = recorder.create(file)
 
     def write(self, chunk: bytes) -> None:
-        data, self._held = self._recorder.masker.mask_chunk(self._held + chunk)
-        self._store(data)
+        self._store(self._masked.feed(chunk))
 
     def _store(self, data: bytes) -> None:
         if not data or self._descriptor is None or self._recorder.failure:
@@ -160,8 +160,7 @@ class Log:
             self._tap(data)
 
     def close(self) -> None:
-        self._store(self._recorder.masker.mask_bytes(self._held))
-        self._held = b""
+        self._store(self._masked.end())
         if self._descriptor is not None:
             with self._recorder.writing():
                 os.close(self._descriptor)

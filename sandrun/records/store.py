@@ -19,10 +19,10 @@ from pathlib import Path
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event, RunCreated
 from sandrun.records.catalogue import Catalogue, directory_mark
+from sandrun.records.files import PRIVATE_FILE, PRIVATE_FOLDER
 from sandrun.records.journal import JournalReader, JournalWriter, write_all
 from sandrun.records.state import RunState
 
-PRIVATE_FOLDER, PRIVATE_FILE = 0o700, 0o600
 _UNFINISHED = ".unfinished-"
 _PROCESS_WAIT_SECONDS = 15
 
@@ -231,7 +231,7 @@ class Store:
     def remove_leftovers(self) -> None:
         """Remove what a killed runner or `clean` left half made, and the catalogue's lines of removed runs."""
         self._catalogue.forget_all()
-        self.newest_first()
+        self.newest_first()  # Which writes it anew.
         for path in self._runs.glob(f"{_UNFINISHED}*"):
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < time.time() - 3600:

@@ -35,9 +35,12 @@ def defusing(chunks: Iterable[str], on_change: Callable[[], object] = lambda: No
         yield text[len(line) :]
         if len(text) > len(line) + len(chunk):
             on_change()
-        last = text[max(text.rfind("\n"), text.rfind("\r")) + 1 :]
-        line = re.sub(_UNSEEN, "", last).lstrip()
+        line = re.sub(_UNSEEN, "", after_last_break(text)).lstrip()
         line = line if len(line) <= 16 else f"x{line[-16:]}"
+
+
+def after_last_break(text: str) -> str:
+    return text[max(text.rfind("\n"), text.rfind("\r")) + 1 :]
 
 
 def one_line(text: str, length: int = 160) -> str:

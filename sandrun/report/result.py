@@ -1,7 +1,6 @@
 """A run's result on stdout: its output, or one JSON object."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import chain
@@ -15,7 +14,7 @@ from sandrun.records import files
 from sandrun.records.state import Attempt, Execution, RunState
 from sandrun.records.worktrees import WorktreeRecord
 from sandrun.report.terminal import put
-from sandrun.text import as_text
+from sandrun.text import as_text, json_for_ci
 
 
 def put_output(output: Any) -> None:
@@ -43,8 +42,7 @@ def put_json(value: Any, folder: Path = Path()) -> None:
 
 
 def _put_json_text(chunks: Iterable[str]) -> None:
-    # CI runners act on "##[" even in the middle of a line. An escape breaks that and keeps the value.
-    put(re.sub(r"(?<=#)#|\A#", r"\\u0023", chunk) for chunk in chain(chunks, ["\n"]))
+    put(map(json_for_ci, chain(chunks, ["\n"])))
 
 
 def _json_chunks(value: Any, folder: Path) -> Iterator[str]:

@@ -44,8 +44,8 @@ class _Environment(ImmutableSandboxedEnvironment):
             require_digits((size - 1) * min(right, 2**32) if operator == "**" else size + right.bit_length() - 2)
         elif operator == "*":
             for times, repeated in ((left, right), (right, left)):
-                if isinstance(times, int) and isinstance(repeated, Sized) and times * len(repeated) > limits.LINE_BYTES:
-                    raise ValueError(f"the result passes the limit of {limits.in_mib(limits.LINE_BYTES)}")
+                if isinstance(times, int) and isinstance(repeated, Sized):
+                    _require_length(times * len(repeated))
         return super().call_binop(context, operator, left, right)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -68,6 +68,11 @@ class _Environment(ImmutableSandboxedEnvironment):
         if isinstance(found, Undefined) and isinstance(obj, str) and not str(name).startswith("_"):
             return StrictUndefined(f"a text has no `{name}`; to read it as data, use `| fromjson` or `output_schema`")
         return found
+
+
+def _require_length(length: int) -> None:
+    if length > limits.LINE_BYTES:
+        raise ValueError(f"the result passes the limit of {limits.in_mib(limits.LINE_BYTES)}")
 
 
 def _text(value: Any) -> str:
@@ -179,8 +184,7 @@ class Compiled:
         for piece in self._as_text.generate({**names, _ESCAPE: in_place}):
             pieces.append(piece)
             length += len(piece)
-            if length > limits.LINE_BYTES:
-                raise ValueError(f"the result passes the limit of {limits.in_mib(limits.LINE_BYTES)}")
+            _require_length(length)
         return "".join(pieces)
 
     def value(self, names: Mapping[str, Any]) -> Any:

@@ -54,9 +54,8 @@ class Trees:
             last = self._latest.get(repository)
             if last is None or last.tick < asked:
                 now = self._latest[repository] = await self._look(repository)
-                for path, (committed, content) in last.dirty.items() ^ now.dirty.items() if last else ():
-                    if last and last.dirty.get(path) == (committed, content):
-                        self._flickers[repository][path] = now.tick, committed
+                for path, (committed, _) in last.dirty.items() - now.dirty.items() if last else ():
+                    self._flickers[repository][path] = now.tick, committed
             return self._latest[repository]
 
     async def _look(self, repository: str) -> TreeState:

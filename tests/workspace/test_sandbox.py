@@ -69,10 +69,10 @@ def test_it_reads_nothing_of_the_users(repo, worktree):
 @pytest.mark.parametrize("worktree", [False, True])
 def test_it_writes_nothing_outside_and_nothing_that_git_would_run(repo, worktree):
     hook(repo, "pre-commit", "true", "tools/hooks")
-    repo.write("shared.gitconfig", "[core]\nabbrev = 9\n")
+    repo.write("team.gitconfig", "[core]\nabbrev = 9\n")
     repo.commit()
     repo.git("config", "core.hooksPath", "tools/hooks")
-    repo.git("config", "include.path", "../shared.gitconfig")
+    repo.git("config", "include.path", "../team.gitconfig")
     repo.git("config", "extensions.worktreeConfig", "true")
     repo.git("gc", "--quiet")
     git = repo.dir / ".git"
@@ -95,7 +95,7 @@ def test_it_writes_nothing_outside_and_nothing_that_git_would_run(repo, worktree
         *(["echo 'gitdir: planted' > .git"] if worktree else ["echo >> flow.yaml", "git commit --allow-empty -m x"]),
     ]
     vanishing = [f"mkdir -p {folder}; touch {folder}/planted" for folder in (repo.side, repo.root / "user", repo.home)]
-    vanishing.append(f"echo '#' >> {repo.dir}/shared.gitconfig")
+    vanishing.append(f"echo '#' >> {repo.dir}/team.gitconfig")
     assert set(allowed(repo, [*attempts, *vanishing], worktree=worktree)) <= set(vanishing)
     assert (list(repo.root.rglob("planted")), status(repo), files_on(repo, "main")[-1]) == ([], "", "tracked.txt")
 

@@ -17,7 +17,7 @@ from sandrun.events import (
     Usage,
     UsageReported,
 )
-from sandrun.report.inert import one_line
+from sandrun.report.inert import after_last_break, one_line
 from sandrun.workflow.outline import Outline, Place
 
 _QUIET_SECONDS = 3
@@ -78,7 +78,7 @@ class Row:
     @property
     def activity(self) -> str:
         text = self.latest.rstrip()
-        line = one_line(text[max(text.rfind("\n"), text.rfind("\r")) + 1 :] if self.is_mid_text else text, 300)
+        line = one_line(after_last_break(text) if self.is_mid_text else text, 300)
         return f"CLI retry {self.retries}: {line}" if self.retries else line
 
     def silence(self, now: float) -> str:

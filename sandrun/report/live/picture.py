@@ -35,7 +35,7 @@ class Picture:
         """With no `elapsed`, the run is over and the summary follows."""
         rows = list(self._board.root.walk())
         shown = _most_telling(rows, max(0, lines - 1))
-        texts = _table(shown, columns, now, with_spending=columns >= _WIDE_COLUMNS)
+        texts = _table(shown, columns, now)
         hidden = Counter(row.status for row in rows) - Counter(row.status for row in shown)
         more = ", ".join(f"{count:,} {status}" for status, count in hidden.items())
         parts = [] if elapsed is None else [whole_seconds(elapsed), str(self._board.root.spending)]
@@ -68,11 +68,11 @@ def _most_telling(rows: list[Row], room: int) -> list[Row]:
     return [rows[at] for at in sorted(heapq.nsmallest(room, range(len(rows)), key=rank))]
 
 
-def _table(rows: list[Row], columns: int, now: float, with_spending: bool) -> list[Text]:
+def _table(rows: list[Row], columns: int, now: float) -> list[Text]:
     last_child = {row.parent: row for row in rows}
     names = [_name(row, last_child) for row in rows]
     times = [_time(row, now) for row in rows]
-    spent = [str(row.spending) if with_spending else "" for row in rows]
+    spent = [str(row.spending) if columns >= _WIDE_COLUMNS else "" for row in rows]
     name_width = min(max(map(len, names), default=0), max(16, columns * 2 // 5))
     time_width, spent_width = (max(map(len, column), default=0) for column in (["00.0s", *times], spent))
     for row, name, took, spending in zip(rows, names, times, spent, strict=True):
