@@ -36,6 +36,8 @@ class Scope:
     parent: Parent
     section: Section = "nodes"
     worktree: Worktree | None = None
+    worktree_env: Mapping[str, str] = field(default_factory=dict)
+    """Variables that point programs at the worktree. A declared one beats them, and a resume does not compare them."""
     sandbox: Sandbox | None = None
     """As declared. Each command adds its working folder and what else it needs."""
     basis: str = ""

@@ -76,7 +76,7 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
 
 async def _setting(unit: Unit, execution: Execution, folder: str) -> Setting:
     run_folder, scope = unit.run.recorder.folder, execution.scope
-    declared = {**scope.env, "SANDRUN_ARTIFACTS": str(run_folder.artifacts)}
+    declared = {**scope.worktree_env, **scope.env, "SANDRUN_ARTIFACTS": str(run_folder.artifacts)}
     outer = without_repository(inherited()) if scope.worktree else inherited()
     sandbox = await sandbox_for(unit.run, scope) if isinstance(unit.place.node, AgentNode | RunNode) else None
     if sandbox:
