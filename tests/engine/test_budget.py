@@ -36,7 +36,7 @@ def test_calls_in_flight_overshoot_by_at_most_max_parallel(project):
 def test_a_call_cut_off_by_a_crash_counts_and_its_unknown_cost_is_not_zero(project):
     fake_claude(project, "say('Thinking.', tokens=100_000); hang()")
     runner = project.start_run({"budget": {"usd": 1}, **one_agent()})
-    wait_for(lambda: "usage_reported" in (project.everything_recorded() if project.run_folders else ""))
+    wait_for(lambda: project.run_folders and any(event["type"] == "usage_reported" for event in project.events()))
     runner.send_signal(signal.SIGKILL)
     runner.wait()
     ran = project.resume().exits(1)

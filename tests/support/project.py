@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,6 +60,13 @@ def wait_for(condition):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
     return found
+
+
+def whole_lines(path):
+    """The finished lines of a file that may still be being written, or not be there yet."""
+    with suppress(FileNotFoundError):
+        return [line.decode() for line in path.read_bytes().split(b"\n")[:-1]]
+    return []
 
 
 def is_alive(pid):
@@ -121,8 +129,7 @@ class Project:
     @property
     def marks(self):
         """What nodes have passed to `mark`, in order."""
-        path = self.side / "marks"
-        return path.read_text().splitlines() if path.exists() else []
+        return whole_lines(self.side / "marks")
 
     def take_marks(self):
         marks = self.marks
@@ -182,7 +189,12 @@ class Project:
 
     def events(self, folder=None):
         (folder,) = [folder] if folder else self.run_folders
-        return [json.loads(line) for line in (folder / "events.jsonl").read_text().splitlines()]
+        return [json.loads(line) for line in whole_lines(folder / "events.jsonl")]
 
     def everything_recorded(self):
-        return b"\n".join(path.read_bytes() for path in self.home.rglob("*") if path.is_file()).decode(errors="replace")
+        contents = []
+        for folder, _, names in os.walk(self.home):
+            for path in filter(Path.is_file, (Path(folder, name) for name in names)):
+                with suppress(FileNotFoundError):  # A live run renames and removes files.
+                    contents.append(path.read_bytes())
+        return b"\n".join(contents).decode(errors="replace")
