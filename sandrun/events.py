@@ -1,13 +1,17 @@
-"""What happens in a run, as data. The journal, `--events`, the progress lines and resume all read these."""
+"""What happens in a run, as data. The journal, `--events`, the progress lines and resume all read these.
+
+All text in an event is masked, at any depth, unless its field is marked `Safe[...]`.
+"""
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, TypeVar
 
 from sandrun.errors import ErrorInfo
 from sandrun.frozen import frozen, frozen_by_keyword
-from sandrun.masking import Masker
+from sandrun.masking import Masker, Safe
+from sandrun.masking.fields import change_text
 
 FORMAT = 1
 
@@ -50,7 +54,7 @@ class Usage:
 class Stored:
     """A value kept, masked, as the first `size` bytes of a file in the run folder."""
 
-    file: str
+    file: Safe[str]
     size: int
     form: Literal["text", "json"] = "text"
 
@@ -59,11 +63,11 @@ class Stored:
 class FileChange:
     """A file's content before and after a node, and in the commit checked out before it. None is no file."""
 
-    repository: str
-    path: str
-    committed: str | None
-    before: str | None
-    after: str | None
+    repository: Safe[str]
+    path: Safe[str]
+    committed: Safe[str | None]
+    before: Safe[str | None]
+    after: Safe[str | None]
     """Equal to `before` for a file that changed meanwhile and changed back."""
 
 
@@ -75,9 +79,9 @@ def lasting(changes: Iterable[FileChange]) -> list[FileChange]:
 class TreeState:
     """A git tree at one moment: its commit, and each differing file's content in that commit and on disk."""
 
-    repository: str
-    commit: str | None
-    dirty: dict[str, tuple[str | None, str | None]]
+    repository: Safe[str]
+    commit: Safe[str | None]
+    dirty: Safe[dict[str, tuple[str | None, str | None]]]
     tick: int = 0
     """Orders the looks of one attempt."""
 
@@ -86,21 +90,21 @@ class TreeState:
 class Checkout:
     """Where a repository stood when the run first looked. No branch is a detached HEAD."""
 
-    repository: str
-    branch: str | None
-    commit: str
+    repository: Safe[str]
+    branch: Safe[str | None]
+    commit: Safe[str]
 
 
 @frozen
 class Worktree:
-    repository: str
-    folder: str
-    branch: str
-    base: str
+    repository: Safe[str]
+    folder: Safe[str]
+    branch: Safe[str]
+    base: Safe[str]
     """The commit that it started from."""
-    target: str | None = None
+    target: Safe[str | None] = None
     """The branch that it would be merged into."""
-    copies: tuple[str, ...] = ()
+    copies: Safe[tuple[str, ...]] = ()
     is_named: bool = False
     """By the workflow's author, so sandrun never deletes the branch."""
     is_sandboxed: bool = False
@@ -108,82 +112,89 @@ class Worktree:
 
 @frozen_by_keyword
 class Event:
+    names_on_disk: ClassVar[dict[type["Event"], str]] = {}
+
     time: float = field(default_factory=time.time)
 
+    def __init_subclass__(cls, on_disk: str | None) -> None:
+        """`on_disk` is the event's `type` in the journal, which must never change. None is for one never written."""
+        if on_disk:
+            Event.names_on_disk[cls] = on_disk
+
 
 @frozen_by_keyword
-class RunCreated(Event):
+class RunCreated(Event, on_disk="run_created"):
     format: int = FORMAT
-    run_id: str
-    workflow: str
-    file: str
-    directory: str
-    inputs_digest: str
+    run_id: Safe[str]
+    workflow: Safe[str]
+    file: Safe[str]
+    directory: Safe[str]
+    inputs_digest: Safe[str]
 
 
 @frozen_by_keyword
-class AttemptStarted(Event):
+class AttemptStarted(Event, on_disk="attempt_started"):
     attempt: int
-    version: str
+    version: Safe[str]
     inputs: dict[str, Any]
-    secret_inputs: list[str]
-    agent: str | None
-    model: str | None
-    nodes: dict[str, str | None]
+    secret_inputs: Safe[list[str]]
+    agent: Safe[str | None]
+    model: Safe[str | None]
+    nodes: Safe[dict[str, str | None]]
     """Every node of the file, with the id of the node around it."""
 
 
 @frozen_by_keyword
-class NodeEvent(Event):
-    node: str
-    path: str
+class NodeEvent(Event, on_disk=None):
+    node: Safe[str]
+    path: Safe[str]
     """The id and its place in loops: `edit#2` is round 2, `review[0]` the first item."""
-    key: str
+    key: Safe[str]
     """Like `path`, but it names an item by its value, so it means the same work in every attempt."""
 
 
 @frozen_by_keyword
-class NodeStarted(NodeEvent):
-    kind: str
-    parent: str | None
-    folder: str | None = None
-    agent: str | None = None
+class NodeStarted(NodeEvent, on_disk="node_started"):
+    kind: Safe[str]
+    parent: Safe[str | None]
+    folder: Safe[str | None] = None
+    agent: Safe[str | None] = None
 
 
 @frozen_by_keyword
-class NodeActed(NodeEvent):
+class NodeActed(NodeEvent, on_disk="node_acted"):
     """From here on the node may have had an effect."""
 
-    fingerprint: str
+    fingerprint: Safe[str]
 
 
 @frozen_by_keyword
-class NodeActivity(NodeEvent):
+class NodeActivity(NodeEvent, on_disk="node_activity"):
     kind: Literal["message", "tool", "retry", "denial"]
     message: str
 
 
 @frozen_by_keyword
-class LoopSized(NodeEvent):
+class LoopSized(NodeEvent, on_disk="loop_sized"):
     """How many items it has, or how many rounds it may take."""
 
     size: int
 
 
 @frozen_by_keyword
-class PassingEvent(NodeEvent):
+class PassingEvent(NodeEvent, on_disk=None):
     """For those who watch the run. It is not recorded."""
 
 
 @frozen_by_keyword
-class NodePrinted(PassingEvent):
+class NodePrinted(PassingEvent, on_disk=None):
     """What a command printed or an agent said, masked already."""
 
-    text: str
+    text: Safe[str]
 
 
 @frozen_by_keyword
-class NodeHeard(PassingEvent):
+class NodeHeard(PassingEvent, on_disk=None):
     """Its process has started or shown life, and from now may be silent, or stay once finished, for `limit`."""
 
     limit: float
@@ -191,31 +202,31 @@ class NodeHeard(PassingEvent):
 
 
 @frozen_by_keyword
-class UsageReported(NodeEvent):
+class UsageReported(NodeEvent, on_disk="usage_reported"):
     """All that one agent call has used so far, and the last running total that its CLI gave for the session."""
 
     usage: Usage
-    session_id: str | None
+    session_id: Safe[str | None]
     session_total: Usage
 
 
 @frozen_by_keyword
-class TreeNoted(NodeEvent):
+class TreeNoted(NodeEvent, on_disk="tree_noted"):
     """The tree before a node with `expect.changes`, for the case that the node never gets to finish."""
 
     tree: TreeState
 
 
 @frozen_by_keyword
-class BranchStarted(NodeEvent):
+class BranchStarted(NodeEvent, on_disk="branch_started"):
     then: Literal["recover", "stop"]
     error: ErrorInfo
 
 
 @frozen_by_keyword
-class NodeFinished(NodeEvent):
-    kind: str
-    parent: str | None
+class NodeFinished(NodeEvent, on_disk="node_finished"):
+    kind: Safe[str]
+    parent: Safe[str | None]
     role: Role
     section: Section
     status: NodeStatus
@@ -231,82 +242,80 @@ class NodeFinished(NodeEvent):
     stderr: Stored | None = None
     exit_code: int | None = None
     completed: bool = False
-    session_id: str | None = None
-    branch: str | None = None
-    commits: tuple[str, ...] | None = None
-    folder: str | None = None
+    session_id: Safe[str | None] = None
+    branch: Safe[str | None] = None
+    commits: Safe[tuple[str, ...] | None] = None
+    folder: Safe[str | None] = None
     index: int | None = None
     item: Any = None
     changes: tuple[FileChange, ...] = ()
-    fingerprint: str = ""
+    fingerprint: Safe[str] = ""
     """Equal when the definition, the values read and the work before it are the same."""
-    stamp: str = ""
+    stamp: Safe[str] = ""
     """Changes whenever the node's followers must run again."""
 
 
 @frozen_by_keyword
-class CheckoutNoted(Event):
+class CheckoutNoted(Event, on_disk="checkout_noted"):
     checkout: Checkout
 
 
 @frozen_by_keyword
-class WorktreeOpened(Event):
+class WorktreeOpened(Event, on_disk="worktree_opened"):
     """Written before git is asked, so that no worktree is ever unrecorded. The workflow's own has no path or key."""
 
-    path: str | None
-    key: str | None
+    path: Safe[str | None]
+    key: Safe[str | None]
     worktree: Worktree
 
 
 @frozen_by_keyword
-class WorktreeFinished(Event):
+class WorktreeFinished(Event, on_disk="worktree_finished"):
     """All its work is committed."""
 
-    path: str | None
-    folder: str
-    commits: tuple[str, ...]
+    path: Safe[str | None]
+    folder: Safe[str]
+    commits: Safe[tuple[str, ...]]
     merged: bool
 
 
 @frozen_by_keyword
-class WorkDiscarded(Event):
+class WorkDiscarded(Event, on_disk="work_discarded"):
     """Recorded results that no attempt may reuse."""
 
-    keys: list[str]
+    keys: Safe[list[str]]
     message: str
 
 
 @frozen_by_keyword
-class Notice(Event):
+class Notice(Event, on_disk="notice"):
     message: str
     level: Literal["info", "warning", "error"] = "warning"
-    path: str | None = None
+    path: Safe[str | None] = None
 
 
 @frozen_by_keyword
-class AttemptFinished(Event):
+class AttemptFinished(Event, on_disk="attempt_finished"):
     status: RunStatus
     seconds: float
     output: Any = None
     output_file: Stored | None = None
     error: ErrorInfo | None = None
-    signal: str | None = None
+    signal: Safe[str | None] = None
 
 
 Listener = Callable[[Event], None]
-
-_FREE_TEXT = ("inputs", "message", "output", "item", "condition")
-_FREE_ERROR_TEXT = ("message", "detail", "reported", "hint")
+AnyEvent = TypeVar("AnyEvent", bound=Event)
 
 
 def change_error_text(error: ErrorInfo, change: Callable[[Any], Any]) -> ErrorInfo:
-    return replace(error, **{name: change(getattr(error, name)) for name in _FREE_ERROR_TEXT})
+    return change_text(error, change)
 
 
-def masked(event: Event, masker: Masker) -> Event:
-    """`event` with its data masked. Ids, statuses and paths stay, or the record would not open."""
-    texts = ((name, getattr(event, name, None)) for name in _FREE_TEXT)
-    changes = {name: shown for name, text in texts if text is not None and (shown := masker.mask(text)) is not text}
-    if error := getattr(event, "error", None):
-        changes["error"] = change_error_text(error, masker.mask)
-    return replace(event, **changes) if changes else event
+def masked(event: AnyEvent, masker: Masker) -> AnyEvent:
+    return change_text(event, masker.mask)
+
+
+def unmasked(event: AnyEvent, masker: Masker) -> AnyEvent:
+    """A recorded event as it was emitted. Raises MissingSecret."""
+    return change_text(event, masker.unmask)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -11,16 +10,10 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from sandrun import events
 from sandrun.errors import RecordAccessError
-from sandrun.events import FORMAT, Event, NodeEvent, PassingEvent
+from sandrun.events import FORMAT, Event
 
-EVENT_NAMES: dict[type[Event], str] = {
-    kind: re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind.__name__).lower()
-    for kind in vars(events).values()
-    if isinstance(kind, type) and issubclass(kind, Event)
-    if kind not in (Event, NodeEvent) and not issubclass(kind, PassingEvent)
-}
+EVENT_NAMES = Event.names_on_disk
 _KINDS = {name: kind for kind, name in EVENT_NAMES.items()}
 _ENCODER = json.JSONEncoder(default=vars, separators=(",", ":"))
 
@@ -79,17 +72,21 @@ class JournalReader:
                         return
                     self._lines += 1
                     self.whole_bytes += len(line)
-                    yield self._decode(line)
+                    if event := self._decode(line):
+                        yield event
         except OSError as error:
             raise RecordAccessError(f"{self._path} cannot be read: {error.strerror}") from None
 
-    def _decode(self, line: bytes) -> Event:
+    def _decode(self, line: bytes) -> Event | None:
+        """None for a type that a later release added."""
         try:
             fields: dict[str, Any] = json.loads(line)
             if self._lines == 1 and fields["format"] > FORMAT:
                 raise RecordAccessError(
                     f"{self._path} has record format {fields['format']}; upgrade sandrun to open it"
                 )
+            if self._lines > 1 and isinstance(fields["type"], str) and fields["type"] not in _KINDS:
+                return None
             return _adapter(fields["type"]).validate_python(fields)
         except (ValueError, KeyError, TypeError):
             raise RecordAccessError(f"{self._path}:{self._lines}: this line of the record is damaged") from None

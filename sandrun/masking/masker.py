@@ -1,7 +1,4 @@
-"""Keeps secrets out of everything printed or stored.
-
-A mask names its secret, so a later node or attempt gets the real value back from a record that never held it.
-"""
+"""Replaces known secrets by masks, and masks by the secrets."""
 
 import json
 import re
@@ -10,12 +7,11 @@ from typing import Any
 from urllib.parse import quote, quote_plus
 
 from sandrun.errors import TemplateError
+from sandrun.masking import format_1
+from sandrun.masking.credentials import credentials_in, is_plain_key
 from sandrun.text import to_bytes
 
-_SHORTEST_GUESSED = 8
-_SECRET_NAME = re.compile(r"(^|_)(KEYS?|PASS|PAT|CREDENTIALS?)(_|$)|(APIKEY|TOKEN|SECRETS?|PASSWORD|PASSWD)(_|\d*$)")
-_NAMES_A_SECRETS_PLACE = re.compile(r"_(FILE|PATH|DIR|URL)$|^GIT_CONFIG_KEY_")
-_URL_PASSWORD = re.compile(r"\w+://[^/\s:@]*:([^/\s@]+)@")
+_SHORTEST_LINE = 8
 
 # Text that only looks like a mask gets a second colon, so that it can never be traded for the secret.
 _OPENING = b"***[secret:"
@@ -30,10 +26,18 @@ class MissingSecret(TemplateError):
 class Masker:
     def __init__(self) -> None:
         self._masks = {_OPENING: _OPENING + b":"}
-        self._secrets = {_OPENING + b":": _OPENING}
+        self._secrets: dict[bytes, bytes] = {}
         self._pattern: re.Pattern[bytes] | None = None
+        self._format_1: list[tuple[str, str, bool]] = []
+        """The first release's secrets: label, value, and whether it is only a plain key."""
+        self._format_1_maskers: dict[bool, tuple[Masker, int]] = {}
 
     def add(self, name: str, secret: str) -> None:
+        """Add a declared secret."""
+        self._format_1.append((name, secret, False))
+        self._add(name, secret)
+
+    def _add(self, name: str, secret: str) -> None:
         label = re.sub(r"[^\w.-]", "-", name, flags=re.ASCII)
         for form, spelling in _spellings(secret):
             if spelling.strip():
@@ -45,10 +49,24 @@ class Masker:
     def add_variables(self, variables: Mapping[str, str], listed: list[str], owner: str = "") -> None:
         """Add the variables that are listed as secrets or named like one."""
         for name, value in variables.items():
-            if name in listed or (len(value) >= _SHORTEST_GUESSED and _named_like_a_secret(name)):
+            if name in listed:
                 self.add(owner + name, value)
-            elif (url := _URL_PASSWORD.match(value)) and len(url[1]) >= _SHORTEST_GUESSED:
-                self.add(f"{owner}{name}.password", url[1])
+            elif guess := format_1.guess(name, value):
+                self._format_1.append((owner + name + guess[0], guess[1], not guess[0] and is_plain_key(name, value)))
+            for label, secret in credentials_in(owner + name, name, value):
+                self._add(label, secret)
+
+    def mask_as_format_1(self, value: Any) -> Any:
+        """As the first release masked it, but for plain keys. Only for matching the fingerprints in its records."""
+        return self._as_format_1(with_plain_keys=False).mask(value)
+
+    def _as_format_1(self, with_plain_keys: bool) -> "Masker":
+        masker, done = self._format_1_maskers.get(with_plain_keys) or (Masker(), 0)
+        for label, secret, is_plain in self._format_1[done:]:
+            if with_plain_keys or not is_plain:
+                masker._add(label, secret)
+        self._format_1_maskers[with_plain_keys] = masker, len(self._format_1)
+        return masker
 
     def mask_bytes(self, data: bytes) -> bytes:
         masked, _ = self._mask_until(data, len(data))
@@ -88,13 +106,21 @@ class Masker:
         return value
 
     def unmask_bytes(self, data: bytes) -> bytes:
-        def secret(match: re.Match[bytes]) -> bytes:
-            if match[0] not in self._secrets:
-                name = match[1].decode().partition("/")[0]
-                raise MissingSecret(f"a stored value holds the secret {name}, which this attempt was not given")
-            return self._secrets[match[0]]
+        return self.rewrite_masks(data, lambda _, spelling: spelling)
 
-        return _MASK.sub(secret, data)
+    def rewrite_masks(self, masked: bytes, stand_in: Callable[[str, bytes], bytes]) -> bytes:
+        """Replace each mask by `stand_in(label, the secret as it was spelled there)`."""
+
+        def rewrite(match: re.Match[bytes]) -> bytes:
+            if match[1] is None:
+                return _OPENING
+            label = match[1].decode().partition("/")[0]
+            spelling = self._secrets.get(match[0]) or self._as_format_1(with_plain_keys=True)._secrets.get(match[0])
+            if spelling is None:
+                raise MissingSecret(f"a stored value holds the secret {label}, which this attempt was not given")
+            return stand_in(label, spelling)
+
+        return _MASK.sub(rewrite, masked)
 
     def unmask(self, value: Any) -> Any:
         return _map_scalars(value, self._unmask_scalar)
@@ -128,10 +154,6 @@ class MaskedStream:
         return self._masker.mask_bytes(rest)
 
 
-def _named_like_a_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name.upper())) and not _NAMES_A_SECRETS_PLACE.search(name.upper())
-
-
 def _spellings(secret: str) -> Iterator[tuple[str, str]]:
     """Each way in which a program is likely to print `secret`, with a suffix that names the way."""
     escaped = json.dumps(secret, ensure_ascii=False)[1:-1]
@@ -147,7 +169,7 @@ def _spellings(secret: str) -> Iterator[tuple[str, str]]:
     if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", secret):
         yield "/number", secret
     for number, line in enumerate(secret.splitlines(), 1):
-        if len(line.strip()) >= _SHORTEST_GUESSED:
+        if len(line.strip()) >= _SHORTEST_LINE:
             yield f"/line{number}", line.strip()
 
 

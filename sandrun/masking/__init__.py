@@ -1,0 +1,10 @@
+"""Keeps secrets out of everything printed or stored.
+
+A mask names its secret, so a later node or attempt gets the real value back from a record that never held it.
+"""
+
+from sandrun.masking.credentials import is_rotatable
+from sandrun.masking.fields import Safe
+from sandrun.masking.masker import MaskedStream, Masker, MissingSecret
+
+__all__ = ["MaskedStream", "Masker", "MissingSecret", "Safe", "is_rotatable"]

@@ -1,0 +1,226 @@
+"""Guesses which values are credentials, from their names and from their places inside a URL, JSON or `a=b;c=d`."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+from urllib.parse import unquote
+
+from sandrun.text import parse_json
+
+Found = Iterator[tuple[str, str]]
+"""Credentials, each after a label that says where it stood."""
+
+_SHORTEST = 6
+_LONGEST_WORD = 10
+_DEEPEST = 40
+
+_PASSWORD_ENDINGS = ("PASSWORD", "PASSWD", "PASSPHRASE")
+_ROTATABLE_ENDINGS = (*_PASSWORD_ENDINGS, "TOKEN", "APIKEY")
+_ABBREVIATIONS = {"PASS", "PWD", "PW", "PAT"}
+_SECRET_ENDINGS = (*_ROTATABLE_ENDINGS, "SECRET", "SECRETS", "CREDENTIAL", "CREDENTIALS", "APIKEYS", "PASSWORDS")
+_SECRET_WORDS = {*_ABBREVIATIONS, "AUTHORIZATION", "CREDS", "PGPASS", "SSHPASS", "DBPASS", "STOREPASS", "KEYPASS"}
+_VAGUE_WORDS = {"KEY", "KEYS", "AUTH", "BEARER", "JWT", "COOKIE", "TOKENS"}
+
+
+def _set_of(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_BEFORE_A_SECRET_KEY = _set_of("API PRIVATE ACCESS ACCOUNT SIGNING ENCRYPTION MASTER LICENSE AUTH")
+_BEFORE_A_PLAIN_KEY = _set_of("CACHE ISSUE TICKET OBJECT PARTITION SORT FOREIGN IDEMPOTENCY PUBLIC CONFIG")
+_BEFORE_A_PLAIN_TOKEN = _set_of("MAX MIN NUM PER PAGE NEXT CONTINUATION STOP EOS BOS PAD FIRST SECOND LAST")
+_PLACES = _set_of("FILE PATH DIR URL URI SOCK")
+_PROPERTIES = _set_of(
+    "ID NAME TYPE KIND COUNT LIMIT BUDGET LENGTH SIZE TTL EXPIRY EXPIRES EXPIRATION AT TIMEOUT ENDPOINT HOST USER"
+    " USERNAME EMAIL COMMAND CMD HELPER ARN REGION MODE METHOD PROVIDER POLICY PREFIX VERSION ENABLED REQUIRED"
+    " RATE THRESHOLD STORE BACKEND SCOPE SCOPES ISSUER AUDIENCE ALGORITHM FORMAT ENV VAR"
+)
+_STAGES = _set_of("PROD PRODUCTION STAGING DEV TEST CI OLD NEW RO RW")
+
+# Compiled when first used: most starts need few of them.
+_URL = r"(?<![\w+.-])([\w+.-]+)://(?:([^/\s:@]*)(?::([^/\s]*))?@)?([^/?#\s\"'<>]*)([^?#\s\"'<>]*)([^\s\"'<>]*)"
+_WEBHOOK = r"(?i)^hooks?\.|webhook|/hooks/|^api\.telegram\.org/bot"
+_SCHEME = r"(?i)(?:^|authorization: *)(bearer|basic|token) +([\w.~+/=-]+)(?:$|[\"'\r\n])"
+_PAIR = r"""(?:^|[;&,\s])-*([A-Za-z_][\w.-]*) ?= ?("[^"]*"|'[^']*'|\{[^}]*\}|%s)"""
+_ISSUED = r"(?:gh[pousr]_|github_pat_|glpat-|xox[abps]-|sk-|[sr]k_live_|npm_|hf_|AIza)[\w-]{20,}\s*"
+
+
+class Claim(Enum):
+    """What a name says of its value."""
+
+    NOTHING = 0
+    SECRET_IF_RANDOM = 1
+    SECRET = 2
+
+
+def is_rotatable(name: str) -> bool:
+    """Whether `name` explicitly says password, token or API key, so that a new value means the same work."""
+    words = _words(name)
+    while words and words[-1] in _STAGES:
+        words.pop()
+    if not words or _claim_of(name) is not Claim.SECRET or words in (["PASS"], ["PAT"]):
+        return False
+    return words[-1].endswith(_ROTATABLE_ENDINGS) or words[-1] in _ABBREVIATIONS or words[-2:] == ["API", "KEY"]
+
+
+def names_a_credential(name: str) -> bool:
+    """Whether the name alone says so, whatever the value looks like."""
+    return _claim_of(name) is Claim.SECRET
+
+
+def is_plain_key(name: str, value: str) -> bool:
+    """Whether `name` says no more than KEY, and `value` is no secret under it."""
+    is_key = bool({"KEY", "KEYS"} & set(_words(name)))
+    return is_key and _claim_of(name) is not Claim.SECRET and not _fits(_claim_of(name), value)
+
+
+def credentials_in(label: str, name: str, value: Any, depth: int = 0) -> Found:
+    """`value` if it is a credential under `name`, and the credentials inside it."""
+    if depth > _DEEPEST:
+        return
+    if isinstance(value, dict):
+        for key, item in value.items():
+            # In {"password": {"value": ...}} and {"name": "API_KEY", "value": ...}, the name stands elsewhere.
+            inner = str(value.get("name", name)) if key == "value" else key
+            yield from credentials_in(f"{label}.{key}", _as_field(inner), item, depth + 1)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from credentials_in(f"{label}.{index}", name, item, depth + 1)
+    elif isinstance(value, str) and len(value) >= _SHORTEST:
+        if _fits(_claim_of(name), value) or _is_known_by_sight(value):
+            yield label, value
+        yield from _inside_text(label, name, value.strip(), depth + 1)
+    elif type(value) is int and _fits(_claim_of(name), str(value)):
+        yield label, str(value)
+
+
+def _inside_text(label: str, name: str, text: str, depth: int) -> Found:
+    if text.startswith(("{", "[")):
+        with suppress(ValueError):
+            yield from credentials_in(label, name, parse_json(text), depth)
+            return
+    if "://" in text:
+        yield from _in_urls(label, name, text)
+    if " " in text:
+        for scheme, token in re.findall(_SCHEME, text):
+            if looks_random(token) or _fits(_claim_of(name), token) or (scheme == "Bearer" and _is_long(token)):
+                yield f"{label}.token", token
+    if "=" in text and "\n" not in text:
+        yield from _in_pairs(label, text, depth)
+
+
+def _in_urls(label: str, name: str, text: str) -> Found:
+    for url in re.finditer(_URL, text):
+        scheme, user, password, host, path, query = url.groups("")
+        # Beside a password, the user is mostly a name. Alone in a web address, it is mostly a token.
+        user_claim = Claim.SECRET if "http" in scheme and not password else Claim.SECRET_IF_RANDOM
+        parts = [("user", user_claim, user), ("password", Claim.SECRET, password)]
+        for field, value in re.findall(r"[?&#;]([\w.-]+)=([^&#;]+)", query):
+            is_signature = field.lower().endswith(("sig", "signature")) or field == "code"
+            parts.append((field, Claim.SECRET_IF_RANDOM if is_signature else _claim_of(_as_field(field)), value))
+        is_named_a_hook = any(word.endswith(("WEBHOOK", "WEBHOOKS")) or word == "HOOK" for word in _words(name))
+        last_step = path.rstrip("/").rpartition("/")[2]
+        if (is_named_a_hook and last_step) or (re.search(_WEBHOOK, host + path) and looks_random(path)):
+            yield label if url[0] == text else f"{label}.webhook", url[0]
+            parts.append(("path", Claim.SECRET_IF_RANDOM, last_step))
+        for part, claim, value in parts:
+            if _fits(claim, value):
+                yield f"{label}.{part}", value
+                if _fits(claim, decoded := unquote(value)) and decoded != value:
+                    yield f"{label}.decoded.{part}", decoded
+
+
+def _in_pairs(label: str, text: str, depth: int) -> Found:
+    """Connection strings, option lists such as `-Ddb.password=x`, and lists of headers."""
+    is_connection_string = ";" in text
+    for field, value in re.findall(_PAIR % ("[^;]*" if is_connection_string else r"(?:(?![&,][\w.-]+=)\S)*"), text):
+        bare = value[1:-1] if value[:1] + value[-1:] in ('""', "''", "{}") else value.strip()
+        name = _as_field(field)
+        yield from credentials_in(f"{label}.{name}", name, unquote(bare) if "%20" in bare else bare, depth + 10)
+
+
+def _as_field(name: str) -> str:
+    """Only as a variable is PWD a folder."""
+    return "password" if name == "PWD" else name
+
+
+def _words(name: str) -> list[str]:
+    return [word.upper() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+@lru_cache(maxsize=1024)
+def _claim_of(name: str) -> Claim:
+    words = _words(name)
+    if not words or name == "PWD" or words[-1] in _PLACES:
+        return Claim.NOTHING
+    claim = Claim.NOTHING
+    for before, word in pairwise(["", *words]):
+        if word in ("TOKEN", "TOKENS", "PASS") and before in _BEFORE_A_PLAIN_TOKEN:
+            continue
+        is_key = word in ("KEY", "KEYS")
+        if word.endswith(_SECRET_ENDINGS) or word in _SECRET_WORDS or (is_key and before in _BEFORE_A_SECRET_KEY):
+            return Claim.SECRET_IF_RANDOM if words[-1] in _PROPERTIES else Claim.SECRET
+        is_vague = word in _VAGUE_WORDS or word.endswith("KEY")
+        if is_vague and not (is_key and before in _BEFORE_A_PLAIN_KEY):
+            claim = Claim.SECRET_IF_RANDOM
+    return claim
+
+
+def _fits(claim: Claim, value: str) -> bool:
+    value = value.strip()
+    if claim is Claim.NOTHING or len(value) < _SHORTEST or _is_path(value):
+        return False
+    if claim is Claim.SECRET:
+        return not _is_short_word(value)
+    is_file_name = re.fullmatch(r"[^\n]*\.[a-z][a-z\d]{0,6}", value)
+    return looks_random(value) and not is_file_name
+
+
+def _is_path(value: str) -> bool:
+    if not re.fullmatch(r"(~|\.{0,2})/[\w./@ -]+", value):
+        return False
+    return "." in value or not looks_random(value) or os.path.exists(value)
+
+
+def _is_short_word(value: str) -> bool:
+    """Or a short number. To mask either would garble ordinary text, and show the secret by what is missing."""
+    if re.fullmatch(r"[\d.]{1,7}", value):
+        return True
+    is_one_case = value.isupper() or value[1:].islower()
+    return len(value) <= _LONGEST_WORD and value.isalpha() and is_one_case and not _is_unpronounceable(value)
+
+
+def _is_unpronounceable(letters: str) -> bool:
+    return re.search(r"(?i)[b-df-hj-np-tv-xz]{6}", letters) is not None
+
+
+def _is_long(token: str) -> bool:
+    return len(token) >= 8 and not token.isalpha()
+
+
+def _is_known_by_sight(value: str) -> bool:
+    if value.startswith("-----BEGIN"):
+        return "PRIVATE KEY" in value[:50]
+    return len(value) > 22 and re.fullmatch(_ISSUED, value) is not None and looks_random(value)
+
+
+def looks_random(value: str) -> bool:
+    """Whether a machine made it: words and numbers that people join seldom switch between letters, digits and cases."""
+    pieces = re.findall(r"[A-Za-z\d]+", value[:4096])
+    switches = [len(re.findall(r"\d+|\D+", piece)) - 1 for piece in pieces]
+    if len(pieces) > 1 and sum(switches) >= max(4, len(pieces) + 1):
+        return True
+    for piece, count in zip(pieces, switches, strict=True):
+        if len(piece) < 8 or piece.isdigit() or re.fullmatch(r"\d{8}T\d+Z?", piece):
+            continue
+        humps = len(re.findall(r"[a-z][A-Z]", piece))
+        is_hex = len(piece) >= 12 and re.fullmatch(r"(?i)[\da-f]+", piece)
+        is_long_jumble = len(piece) >= 16 and (count >= 1 or _is_unpronounceable(piece))
+        if count >= 3 or humps * 5 > len(piece) or is_hex or is_long_jumble:
+            return True
+    return False
