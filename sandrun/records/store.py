@@ -1,9 +1,11 @@
 """The run folders under `$SANDRUN_HOME`: making, finding, opening, locking and removing them.
 
 Three locks, which the kernel drops however their holder dies:
-- the folder's, for whoever may write to it: a runner, or `clean`;
+- `claim.lock`, for whoever may write to the folder: a runner, or `clean`;
 - the journal's, which says that the run is live. Readers probe it, so it cannot be the first as well;
 - `processes.lock`, held by the guardian until all that the runner started is gone.
+
+Each is on a regular file that is open for writing, as NFS grants an exclusive lock on nothing else.
 """
 
 import fcntl
@@ -81,7 +83,8 @@ class RunFolder:
         return first
 
     def is_live(self) -> bool:
-        with suppress(FileNotFoundError), self.journal.open("rb") as journal:
+        mode = "r+b" if os.access(self.journal, os.W_OK) else "rb"  # A read-only copy can still be looked at.
+        with suppress(FileNotFoundError), self.journal.open(mode) as journal:
             return not _try_lock(journal.fileno(), fcntl.LOCK_SH)
         return False
 
@@ -111,11 +114,20 @@ class Claim(ExitStack):
         return descriptor
 
     def acquire(self) -> bool:
-        return _try_lock(self._open(self.folder.path, os.O_RDONLY))
+        """False if another has it. Raises FileNotFoundError if the run is gone."""
+        try:
+            return self._take() and not self.folder.is_live()
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            raise RecordAccessError(f"{self.folder.path} cannot be locked for writing: {error.strerror}") from None
+
+    def _take(self) -> bool:
+        return _try_lock(self._open(self.folder.path / "claim.lock", os.O_RDWR | os.O_CREAT))
 
     def await_earlier_processes(self) -> int:
         """Returns the descriptor for the guardian to hold. A killed runner's agents get a grace before they end."""
-        descriptor = self._open(self.folder.path / "processes.lock", os.O_RDONLY | os.O_CREAT)
+        descriptor = self._open(self.folder.path / "processes.lock", os.O_RDWR | os.O_CREAT)
         deadline = time.monotonic() + _PROCESS_WAIT_SECONDS
         while not _try_lock(descriptor):
             if time.monotonic() > deadline:
@@ -155,7 +167,7 @@ class Store:
                 parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
                 _keep_out_of_git(parent)
             claim.folder.path.mkdir(PRIVATE_FOLDER)
-            claim.acquire()
+            claim._take()
             journal = claim.go_live()
             journal.append(created)
             claim.folder.path.rename(final.path)
@@ -221,6 +233,7 @@ class Store:
                     shutil.rmtree(side_folder)
                 with suppress(OSError):  # It is only ever removed when empty.
                     folder.worktrees.rmdir()
+                claim.close()  # NFS cannot empty a folder while a file in it is open.
                 shutil.rmtree(doomed)
             except FileNotFoundError:
                 return False

@@ -111,7 +111,7 @@ def for_committing(tree: Path, layout: Layout, branch: str) -> list[Mount]:
 
 def for_updating(layout: Layout) -> list[Mount]:
     """For sandrun's own fast-forward of a checkout. It is never given to a node."""
-    names = ("config", "config.worktree", "hooks", "info", "modules", "worktrees", "commondir", "gitdir")
+    names = ("config", "config.worktree", "hooks", "info", "modules", "worktrees", "commondir", "gitdir", "sandrun")
     controls = [folder / name for folder in (layout.common, layout.own) for name in names]
     return [*shown(layout.common, layout.own, writable=True), *shown(*controls)]
 

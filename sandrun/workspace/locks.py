@@ -3,9 +3,10 @@
 import asyncio
 import fcntl
 import os
+import shutil
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from sandrun.durations import format_duration
@@ -18,18 +19,38 @@ _QUEUES: dict[Path, asyncio.Lock] = defaultdict(asyncio.Lock)
 
 @asynccontextmanager
 async def exclusively(repository: str, seconds: float) -> AsyncIterator[None]:
-    """Holds across runs. The lock is on git's folder itself, so it leaves no file and dies with its holder."""
+    """Holds across runs, and dies with its holder. NFS locks only a regular file that is open for writing."""
     try:
         common = layout_of(Path(repository)).common
     except OSError as error:
         raise GitError(f"the repository {repository} cannot be read: {error.strerror}") from None
     async with _QUEUES[common]:
-        descriptor = os.open(common, os.O_RDONLY)
+        descriptor = _open_lock_file(common)
         try:
             await _lock(descriptor, repository, seconds)
             yield
         finally:
             os.close(descriptor)
+
+
+def own_folder(common: Path) -> Path:
+    """sandrun's folder among git's data. Whoever may write to the repository may write to it."""
+    folder = common / "sandrun"
+    with suppress(FileExistsError):
+        folder.mkdir()
+        with suppress(PermissionError):  # Some file systems have no modes.
+            shutil.copymode(common, folder)
+    return folder
+
+
+def _open_lock_file(common: Path) -> int:
+    try:
+        descriptor = os.open(own_folder(common) / "mutex", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    except OSError as error:
+        raise GitError(f"{error.filename} cannot be written: {error.strerror}") from None
+    with suppress(PermissionError):  # It is another user's, who has done this.
+        os.fchmod(descriptor, common.stat().st_mode & 0o666)
+    return descriptor
 
 
 async def _lock(descriptor: int, repository: str, seconds: float) -> None:
