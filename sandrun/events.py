@@ -57,6 +57,8 @@ class Stored:
     file: Safe[str]
     size: int
     form: Literal["text", "json"] = "text"
+    masks: Safe[tuple[str, ...]] = ()
+    """Those in the file that an attempt must be able to restore before it reuses the value."""
 
 
 @frozen
@@ -318,4 +320,5 @@ def masked(event: AnyEvent, masker: Masker) -> AnyEvent:
 
 def unmasked(event: AnyEvent, masker: Masker) -> AnyEvent:
     """A recorded event as it was emitted. Raises MissingSecret."""
+    masker.unmask([value.masks for value in vars(event).values() if isinstance(value, Stored)])
     return change_text(event, masker.unmask)

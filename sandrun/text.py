@@ -34,8 +34,15 @@ def canonical_path(file: Path) -> Path:
 
 
 def to_bytes(text: str) -> bytes:
-    # JavaScript programs emit lone surrogates, which UTF-8 cannot hold.
-    return text.encode(errors="replace")
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:  # JavaScript programs emit lone surrogates, which stand for no byte.
+        return text.encode(errors="replace")
+
+
+def from_bytes(data: bytes) -> str:
+    """Text from which `to_bytes` gives the same bytes back, even if they are not UTF-8."""
+    return data.decode(errors="surrogateescape")
 
 
 def as_text(value: Any) -> str:

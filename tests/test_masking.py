@@ -128,3 +128,48 @@ def test_run_folders_are_private_whatever_the_umask(project):
     project.run(one_agent("echo"), umask=0).exits(0)
     modes = {stat.S_IMODE(path.stat().st_mode) for path in [project.home, *project.home.rglob("*")]}
     assert modes == {0o700, 0o600}
+
+
+def test_a_mask_on_stdout_is_named_and_a_guess_can_be_overruled(project):
+    env = {"BUILD_TOKEN": "release-7", "PIN": "4711\n"}
+    project.write("flow.yaml", "secrets: [PIN]\nnodes: {a: {run: 'seq 20000; printf \"$BUILD_TOKEN $PIN\"'}}")
+    ran = project.sandrun("run", "flow.yaml", "-q", env=env).exits(0)
+    assert "stdout has a mask in place of BUILD_TOKEN, PIN" in ran.err
+    project.edit("secrets:", "not_secrets: [BUILD_TOKEN, PIN]\nsecrets:")
+    ran = project.sandrun("run", "flow.yaml", "--json", env=env).exits(0)
+    assert ran.output.endswith("\nrelease-7 ***[secret:PIN/trimmed]") and "in place of PIN;" in ran.err
+
+
+def test_a_credential_in_an_input_is_not_stored_and_a_resume_asks_for_it(project):
+    workflow = """
+        inputs: {remote: {}, api_key: {default: the-default-key}}
+        nodes: {gate: {run: switch go}, use: {run: [mark, "{{ inputs.remote }} {{ inputs.api_key }}"]}}
+    """
+    remote = "https://app:Zq81-word@example.invalid"
+    assert "-i remote=...\n" in project.run(workflow, "-i", f"remote={remote}").exits(1).err
+    project.flip("go")
+    assert "`remote` is secret and was not stored" in project.resume().exits(2).err
+    project.resume("-i", f"remote={remote}").exits(0)
+    assert project.marks == [f"{remote} the-default-key"]
+    assert "Zq81" not in project.everything_recorded() and "default-key" not in project.everything_recorded()
+
+
+def test_bytes_that_are_not_utf_8_reach_other_nodes_and_stdout_also_after_a_resume(project):
+    workflow = r"""
+        nodes:
+          small: {run: mark small; printf 'caf\351'}
+          large: {run: seq 20000; printf '\377'}
+          gate: {run: switch go}
+          use:
+            stdin: "{{ nodes.small.output }}{{ nodes.large.output[-1] }}"
+            env: {TEXT: "{{ nodes.small.output }}"}
+            run: [bash, -c, 'cat; printf %s "$TEXT$0"', "{{ nodes.small.stdout }}"]
+          ask: {agent: echo, prompt: "{{ nodes.small.output }}"}
+        output: "{{ nodes.use.output }} {{ nodes.ask.output }}"
+    """
+    project.run(workflow).exits(1)
+    project.flip("go")
+    ran = project.shell("sandrun resume last > $SIDE/out").exits(0)
+    assert (project.side / "out").read_bytes() == b"caf\xe9\xffcaf\xe9caf\xe9 " + "caf\ufffd\n".encode()
+    assert project.marks == ["small"] and "not UTF-8" in ran.err
+    assert "TEXT" in project.sandrun("show", "last", "use").exits(0).out

@@ -16,7 +16,7 @@ from sandrun.events import FORMAT
 from sandrun.process.spawn import Spawner
 from sandrun.report.live.progress import Verbosity
 from sandrun.report.live.watching import watching
-from sandrun.report.result import put_json, put_run_output, result_json
+from sandrun.report.result import put_json, put_run_output, result_json, warn_of_masks
 from sandrun.report.summary import say_summary
 from sandrun.report.terminal import can_draw, on_github_actions, say
 from sandrun.workflow.settings import Overrides
@@ -68,11 +68,16 @@ def carry_out(preparation: Preparation, flags: RunFlags, spawner: Spawner, held:
 
         report_result(result_json(state, state.attempts[-1], folder))
     code = -outcome.signal if outcome.signal else SUCCEEDED if state.status == "succeeded" else FAILED
+    finished = state.attempts[-1].finished
+    output = finished and (finished.output_file or finished.output)
     with printing_result(code):
         if flags.json:
-            put_json(result_json(state, state.attempts[-1], folder), folder)
+            put_json(result := result_json(state, state.attempts[-1], folder), folder)
+            # Of this result, the harness may print only the output.
+            warn_of_masks(result if flags.lifeline is None else output, folder)
         else:
             put_run_output(state, folder)
+            warn_of_masks(output, folder)
     return code
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from sandrun.engine.planning.secret_flows import secret_flows
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.resuming import reuse
 from sandrun.engine.run import Run
@@ -70,12 +71,20 @@ class Unit:
         self.run.recorder.masker.add_variables(variables, self.run.loaded.workflow.secrets, f"{self.key}.")
         return variables
 
+    def learn_secrets(self, field: str, value: Any) -> None:
+        """Mask from here on those parts of its `field` that will reach a secret variable."""
+        for start, flow in secret_flows(self.run.loaded).of(self.place.id):
+            if start == field:
+                self.run.recorder.masker.add_found(flow.secrets_in(f"{self.key}.{field}", value))
+
     def start(self, folder: str | None = None, agent: str | None = None) -> None:
         self._started, self.folder = time.monotonic(), folder
         started = NodeStarted(**self.identity, kind=self.kind, parent=self.scope.parent.key, folder=folder, agent=agent)
         self.run.recorder.emit(started)
 
     def succeed(self, output: Any) -> None:
+        if output is not NO_OUTPUT and not isinstance(output, Stored):
+            self.learn_secrets("output", output)
         self.result.output = output if output is NO_OUTPUT else self.run.recorder.keep(output, self.path)
         self.result.status = "succeeded"
 

@@ -2,9 +2,10 @@
 
 import os
 import re
+from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import suppress
-from enum import Enum
+from enum import IntEnum
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
@@ -18,6 +19,7 @@ Found = Iterator[tuple[str, str]]
 _SHORTEST = 6
 _LONGEST_WORD = 10
 _DEEPEST = 40
+_LONGEST_PAIRS = 32 * 1024
 
 _PASSWORD_ENDINGS = ("PASSWORD", "PASSWD", "PASSPHRASE")
 _ROTATABLE_ENDINGS = (*_PASSWORD_ENDINGS, "TOKEN", "APIKEY")
@@ -47,15 +49,18 @@ _URL = r"(?<![\w+.-])([\w+.-]+)://(?:([^/\s:@]*)(?::([^/\s]*))?@)?([^/?#\s\"'<>]
 _WEBHOOK = r"(?i)^hooks?\.|webhook|/hooks/|^api\.telegram\.org/bot"
 _SCHEME = r"(?i)(?:^|authorization: *)(bearer|basic|token) +([\w.~+/=-]+)(?:$|[\"'\r\n])"
 _PAIR = r"""(?:^|[;&,\s])-*([A-Za-z_][\w.-]*) ?= ?("[^"]*"|'[^']*'|\{[^}]*\}|%s)"""
+_UP_TO_SEMICOLON, _UP_TO_NEXT_PAIR = r"[^;]*", r"(?:(?![&,][\w.-]+=)\S)*"
 _ISSUED = r"(?:gh[pousr]_|github_pat_|glpat-|xox[abps]-|sk-|[sr]k_live_|npm_|hf_|AIza)[\w-]{20,}\s*"
 
 
-class Claim(Enum):
+class Claim(IntEnum):
     """What a name says of its value."""
 
     NOTHING = 0
     SECRET_IF_RANDOM = 1
     SECRET = 2
+    """Unless it is a short word."""
+    DECLARED = 3
 
 
 def is_rotatable(name: str) -> bool:
@@ -63,20 +68,15 @@ def is_rotatable(name: str) -> bool:
     words = _words(name)
     while words and words[-1] in _STAGES:
         words.pop()
-    if not words or _claim_of(name) is not Claim.SECRET or words in (["PASS"], ["PAT"]):
+    if not words or claim_of(name) is not Claim.SECRET or words in (["PASS"], ["PAT"]):
         return False
     return words[-1].endswith(_ROTATABLE_ENDINGS) or words[-1] in _ABBREVIATIONS or words[-2:] == ["API", "KEY"]
-
-
-def names_a_credential(name: str) -> bool:
-    """Whether the name alone says so, whatever the value looks like."""
-    return _claim_of(name) is Claim.SECRET
 
 
 def is_plain_key(name: str, value: str) -> bool:
     """Whether `name` says no more than KEY, and `value` is no secret under it."""
     is_key = bool({"KEY", "KEYS"} & set(_words(name)))
-    return is_key and _claim_of(name) is not Claim.SECRET and not _fits(_claim_of(name), value)
+    return is_key and claim_of(name) is not Claim.SECRET and not is_secret_under(claim_of(name), value)
 
 
 def credentials_in(label: str, name: str, value: Any, depth: int = 0) -> Found:
@@ -92,10 +92,10 @@ def credentials_in(label: str, name: str, value: Any, depth: int = 0) -> Found:
         for index, item in enumerate(value):
             yield from credentials_in(f"{label}.{index}", name, item, depth + 1)
     elif isinstance(value, str) and len(value) >= _SHORTEST:
-        if _fits(_claim_of(name), value) or _is_known_by_sight(value):
+        if is_secret_under(claim_of(name), value) or _is_known_by_sight(value):
             yield label, value
         yield from _inside_text(label, name, value.strip(), depth + 1)
-    elif type(value) is int and _fits(_claim_of(name), str(value)):
+    elif type(value) is int and is_secret_under(claim_of(name), str(value)):
         yield label, str(value)
 
 
@@ -108,10 +108,21 @@ def _inside_text(label: str, name: str, text: str, depth: int) -> Found:
         yield from _in_urls(label, name, text)
     if " " in text:
         for scheme, token in re.findall(_SCHEME, text):
-            if looks_random(token) or _fits(_claim_of(name), token) or (scheme == "Bearer" and _is_long(token)):
+            claim = Claim.SECRET if scheme == "Bearer" and not token.isalpha() else Claim.SECRET_IF_RANDOM
+            if is_secret_under(max(claim, claim_of(name)), token):
                 yield f"{label}.token", token
-    if "=" in text and "\n" not in text:
+                yield from _in_basic_login(label, token)
+    elif name.lower() in ("auth", "_auth"):
+        yield from _in_basic_login(label, text)
+    if "=" in text and "\n" not in text and len(text) <= _LONGEST_PAIRS:
         yield from _in_pairs(label, text, depth)
+
+
+def _in_basic_login(label: str, encoded: str) -> Found:
+    with suppress(ValueError):
+        password = b64decode(encoded, validate=True).decode().partition(":")[2]
+        if is_secret_under(Claim.SECRET, password):
+            yield f"{label}.password", password
 
 
 def _in_urls(label: str, name: str, text: str) -> Found:
@@ -122,26 +133,25 @@ def _in_urls(label: str, name: str, text: str) -> Found:
         parts = [("user", user_claim, user), ("password", Claim.SECRET, password)]
         for field, value in re.findall(r"[?&#;]([\w.-]+)=([^&#;]+)", query):
             is_signature = field.lower().endswith(("sig", "signature")) or field == "code"
-            parts.append((field, Claim.SECRET_IF_RANDOM if is_signature else _claim_of(_as_field(field)), value))
+            parts.append((field, Claim.SECRET_IF_RANDOM if is_signature else claim_of(_as_field(field)), value))
         is_named_a_hook = any(word.endswith(("WEBHOOK", "WEBHOOKS")) or word == "HOOK" for word in _words(name))
         last_step = path.rstrip("/").rpartition("/")[2]
         if (is_named_a_hook and last_step) or (re.search(_WEBHOOK, host + path) and looks_random(path)):
             yield label if url[0] == text else f"{label}.webhook", url[0]
             parts.append(("path", Claim.SECRET_IF_RANDOM, last_step))
         for part, claim, value in parts:
-            if _fits(claim, value):
+            if is_secret_under(claim, value):
                 yield f"{label}.{part}", value
-                if _fits(claim, decoded := unquote(value)) and decoded != value:
+                if is_secret_under(claim, decoded := unquote(value)) and decoded != value:
                     yield f"{label}.decoded.{part}", decoded
 
 
 def _in_pairs(label: str, text: str, depth: int) -> Found:
     """Connection strings, option lists such as `-Ddb.password=x`, and lists of headers."""
-    is_connection_string = ";" in text
-    for field, value in re.findall(_PAIR % ("[^;]*" if is_connection_string else r"(?:(?![&,][\w.-]+=)\S)*"), text):
+    for field, value in re.findall(_PAIR % (_UP_TO_SEMICOLON if ";" in text else _UP_TO_NEXT_PAIR), text):
         bare = value[1:-1] if value[:1] + value[-1:] in ('""', "''", "{}") else value.strip()
         name = _as_field(field)
-        yield from credentials_in(f"{label}.{name}", name, unquote(bare) if "%20" in bare else bare, depth + 10)
+        yield from credentials_in(f"{label}.{name}", name, bare, depth + 10)
 
 
 def _as_field(name: str) -> str:
@@ -154,7 +164,7 @@ def _words(name: str) -> list[str]:
 
 
 @lru_cache(maxsize=1024)
-def _claim_of(name: str) -> Claim:
+def claim_of(name: str) -> Claim:
     words = _words(name)
     if not words or name == "PWD" or words[-1] in _PLACES:
         return Claim.NOTHING
@@ -171,8 +181,10 @@ def _claim_of(name: str) -> Claim:
     return claim
 
 
-def _fits(claim: Claim, value: str) -> bool:
+def is_secret_under(claim: Claim, value: str) -> bool:
     value = value.strip()
+    if claim is Claim.DECLARED:
+        return bool(value)
     if claim is Claim.NOTHING or len(value) < _SHORTEST or _is_path(value):
         return False
     if claim is Claim.SECRET:
@@ -197,10 +209,6 @@ def _is_short_word(value: str) -> bool:
 
 def _is_unpronounceable(letters: str) -> bool:
     return re.search(r"(?i)[b-df-hj-np-tv-xz]{6}", letters) is not None
-
-
-def _is_long(token: str) -> bool:
-    return len(token) >= 8 and not token.isalpha()
 
 
 def _is_known_by_sight(value: str) -> bool:

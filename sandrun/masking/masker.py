@@ -2,21 +2,26 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import lru_cache
+from itertools import islice
 from typing import Any
-from urllib.parse import quote, quote_plus
 
 from sandrun.errors import TemplateError
 from sandrun.masking import format_1
 from sandrun.masking.credentials import credentials_in, is_plain_key
-from sandrun.text import to_bytes
-
-_SHORTEST_LINE = 8
+from sandrun.masking.search import Needles
+from sandrun.masking.spellings import FRAGMENT, as_base64_spellings, as_text_spellings
+from sandrun.text import from_bytes, to_bytes
 
 # Text that only looks like a mask gets a second colon, so that it can never be traded for the secret.
 _OPENING = b"***[secret:"
-_MASK = re.compile(re.escape(_OPENING) + rb"(?::|([\w./-]+)\])")
+_MASK = re.compile(re.escape(_OPENING) + rb"(?::|([\w.-]+)(/[\w./-]*)?\])")
 _NUMBER_MASK = re.compile(re.escape(_OPENING.decode()) + r"[\w.-]+/number\]")
+_LONGEST_MASK = 1024
+_LONGEST_RESPELLED = 64 * 1024
+"""A longer secret is a whole output, which is masked as it stands."""
 
 
 class MissingSecret(TemplateError):
@@ -25,48 +30,85 @@ class MissingSecret(TemplateError):
 
 class Masker:
     def __init__(self) -> None:
+        self._secrets: dict[str, str] = {}
+        """By label: all that can be restored, also what is not masked any more."""
+        self._labels: dict[tuple[str, str], str] = {}
+        self._namesakes: Counter[str] = Counter()
+        self._wanted: dict[tuple[str, str | None], None] = {}
+        """The labels to mask, in order, each with the variable or input that it was guessed from."""
+        self._not_secrets: set[str] = set()
+        self._masks_written: set[bytes] = set()
+        self._format_1: dict[tuple[str, str], bool] = {}
+        """The first release's labels and secrets, and whether each is only a plain key."""
+        self._format_1_masker: _Format1Masker | None = None
+        self._start_masks()
+
+    def _start_masks(self) -> None:
         self._masks = {_OPENING: _OPENING + b":"}
-        self._secrets: dict[bytes, bytes] = {}
-        self._pattern: re.Pattern[bytes] | None = None
-        self._format_1: list[tuple[str, str, bool]] = []
-        """The first release's secrets: label, value, and whether it is only a plain key."""
-        self._format_1_maskers: dict[bool, tuple[Masker, int]] = {}
+        self._needles = Needles()
+        self._needles.add(_OPENING)
 
     def add(self, name: str, secret: str) -> None:
-        """Add a declared secret."""
-        self._format_1.append((name, secret, False))
-        self._add(name, secret)
+        """Add a secret that is declared as an input or a variable."""
+        self._format_1[name, secret] = False
+        self.add_found([(name, secret)])
 
-    def _add(self, name: str, secret: str) -> None:
-        label = re.sub(r"[^\w.-]", "-", name, flags=re.ASCII)
-        for form, spelling in _spellings(secret):
-            if spelling.strip():
-                mask = _OPENING + f"{label}{form}]".encode()
-                self._masks.setdefault(to_bytes(spelling), mask)
-                self._secrets[mask] = to_bytes(spelling)
-        self._pattern = None
+    def add_found(self, found: Iterable[tuple[str, str]], guessed_from: str | None = None) -> None:
+        """Add secrets by label. `overrule` takes back those that are `guessed_from` a name."""
+        for name, secret in found:
+            label = self._remember(name, secret)
+            if (label, guessed_from) not in self._wanted:
+                self._wanted[label, guessed_from] = None
+                if guessed_from not in self._not_secrets:
+                    self._start_masking(label, secret)
 
-    def add_variables(self, variables: Mapping[str, str], listed: list[str], owner: str = "") -> None:
-        """Add the variables that are listed as secrets or named like one."""
+    def add_variables(self, variables: Mapping[str, str], listed: Collection[str], owner: str = "") -> None:
+        """Add the variables that are listed as secrets, and the credentials in any of them."""
         for name, value in variables.items():
             if name in listed:
                 self.add(owner + name, value)
-            elif guess := format_1.guess(name, value):
-                self._format_1.append((owner + name + guess[0], guess[1], not guess[0] and is_plain_key(name, value)))
-            for label, secret in credentials_in(owner + name, name, value):
-                self._add(label, secret)
+            self.add_found(credentials_in(owner + name, name, value), name)
+            if name not in listed and (guess := format_1.guess(name, value)):
+                suffix, secret = guess
+                self._format_1[owner + name + suffix, secret] = not suffix and is_plain_key(name, value)
+                self._remember(owner + name + suffix, secret)
+
+    def overrule(self, not_secrets: Collection[str]) -> None:
+        """Mask no guess about these variables and inputs, be it made already. Their old masks are still restored."""
+        if self._not_secrets.issuperset(not_secrets):
+            return
+        self._not_secrets.update(not_secrets)
+        self._start_masks()
+        for label, guessed_from in self._wanted:
+            if guessed_from not in self._not_secrets:
+                self._start_masking(label, self._secrets[label])
+
+    def _remember(self, name: str, secret: str) -> str:
+        """The label. A second secret of one name gets a number, before the last part, which says what it is."""
+        if (name, secret) not in self._labels:
+            label = first = _as_label(name)
+            owner, dot, last = first.rpartition(".")
+            while self._secrets.setdefault(label, secret) != secret:
+                self._namesakes[first] += 1
+                label = f"{owner}{dot}{self._namesakes[first] + 1}.{last}"
+            self._labels[name, secret] = label
+        return self._labels[name, secret]
+
+    def _start_masking(self, label: str, secret: str) -> None:
+        for form, spelling in self._spellings_to_mask(secret):
+            if spelling not in self._masks:
+                self._masks[spelling] = _OPENING + f"{label}{form}]".encode()
+                self._needles.add(spelling)
+
+    def _spellings_to_mask(self, secret: str) -> Iterable[tuple[str, bytes]]:
+        # A line's end stays outside the mask, or a command's output would not be trimmed as it is without a secret.
+        return [each for each in _spellings(secret).items() if not each[1].endswith((b"\n", b"\r"))]
 
     def mask_as_format_1(self, value: Any) -> Any:
         """As the first release masked it, but for plain keys. Only for matching the fingerprints in its records."""
-        return self._as_format_1(with_plain_keys=False).mask(value)
-
-    def _as_format_1(self, with_plain_keys: bool) -> "Masker":
-        masker, done = self._format_1_maskers.get(with_plain_keys) or (Masker(), 0)
-        for label, secret, is_plain in self._format_1[done:]:
-            if with_plain_keys or not is_plain:
-                masker._add(label, secret)
-        self._format_1_maskers[with_plain_keys] = masker, len(self._format_1)
-        return masker
+        masker = self._format_1_masker = self._format_1_masker or _Format1Masker()
+        masker.catch_up(self._format_1)
+        return masker.mask(value)
 
     def mask_bytes(self, data: bytes) -> bytes:
         masked, _ = self._mask_until(data, len(data))
@@ -74,24 +116,21 @@ class Masker:
 
     def mask_chunk(self, data: bytes) -> tuple[bytes, bytes]:
         """The masked start of `data`, and its end, which the next chunk may turn into a secret."""
-        return self._mask_until(data, min(_unfinished_from(data, secret) for secret in self._masks))
+        return self._mask_until(data, self._needles.unfinished_from(data))
 
     def _mask_until(self, data: bytes, cut: int) -> tuple[bytes, bytes]:
-        if not any(secret in data for secret in self._masks):
-            return data[:cut], data[cut:]
-        if self._pattern is None:
-            self._pattern = re.compile(b"|".join(map(re.escape, sorted(self._masks, key=len, reverse=True))))
         parts, done = [], 0
-        for match in self._pattern.finditer(data):
-            if match.start() >= cut:
+        for at, spelling in self._needles.find(data):
+            if at >= cut:
                 break
-            parts += [data[done : match.start()], self._masks[match[0]]]
-            done = match.end()
+            parts += [data[done:at], mask := self._masks[spelling]]
+            self._masks_written.add(mask)
+            done = at + len(spelling)
         return b"".join([*parts, data[done:cut]]), data[max(done, cut) :]
 
     def mask_text(self, text: str) -> str:
         """`text` itself, if there is nothing to change."""
-        masked = self.mask_bytes(to_bytes(text)).decode(errors="replace")
+        masked = from_bytes(self.mask_bytes(to_bytes(text)))
         return text if masked == text else masked
 
     def mask(self, value: Any) -> Any:
@@ -114,10 +153,13 @@ class Masker:
         def rewrite(match: re.Match[bytes]) -> bytes:
             if match[1] is None:
                 return _OPENING
-            label = match[1].decode().partition("/")[0]
-            spelling = self._secrets.get(match[0]) or self._as_format_1(with_plain_keys=True)._secrets.get(match[0])
+            label, form = match[1].decode(), (match[2] or b"").decode()
+            spelling = _spellings(self._secrets.get(label, "")).get(form)
             if spelling is None:
                 raise MissingSecret(f"a stored value holds the secret {label}, which this attempt was not given")
+            # Had the secret changed since, its new fragment would not fit between the old neighbours.
+            if form.startswith(FRAGMENT) and match[0] not in self._masks_written:
+                raise MissingSecret(f"a stored value holds the secret {label} in base64, which cannot be restored")
             return stand_in(label, spelling)
 
         return _MASK.sub(rewrite, masked)
@@ -128,14 +170,36 @@ class Masker:
     def _unmask_scalar(self, value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        text = self.unmask_bytes(to_bytes(value)).decode(errors="replace")
+        text = from_bytes(self.unmask_bytes(to_bytes(value)))
         return json.loads(text) if _NUMBER_MASK.fullmatch(value) else text
 
     def clip(self, text: str, length: int) -> str:
         """The start of `text`, never cut inside a secret: half a secret would pass unmasked."""
         if len(text) <= length:
             return text
-        return f"{self.unmask(self.mask_text(text)[:length])}..."
+        data, cut = to_bytes(text), len(to_bytes(text[:length]))
+        for at, spelling in self._needles.find(data):
+            if at + len(spelling) > cut:
+                cut = min(cut, at)
+                break
+        return f"{from_bytes(data[:cut])}..."
+
+
+class _Format1Masker(Masker):
+    _added = 0
+
+    def catch_up(self, secrets: dict[tuple[str, str], bool]) -> None:
+        newest = list(islice(reversed(secrets), len(secrets) - self._added))
+        for name, secret in reversed(newest):
+            if not secrets[name, secret]:
+                self._start_masking(_as_label(name), secret)
+        self._added = len(secrets)
+
+    def _spellings_to_mask(self, secret: str) -> Iterable[tuple[str, bytes]]:
+        return [(form, text.encode(errors="replace")) for form, text in as_text_spellings(secret) if text.strip()]
+
+    def mask_text(self, text: str) -> str:
+        return super().mask_text(text.encode(errors="replace").decode())
 
 
 class MaskedStream:
@@ -154,31 +218,34 @@ class MaskedStream:
         return self._masker.mask_bytes(rest)
 
 
-def _spellings(secret: str) -> Iterator[tuple[str, str]]:
-    """Each way in which a program is likely to print `secret`, with a suffix that names the way."""
-    escaped = json.dumps(secret, ensure_ascii=False)[1:-1]
-    yield "", secret
-    yield "/trimmed", secret.strip()
-    yield "/json", escaped
-    yield "/json-ascii", json.dumps(secret)[1:-1]
-    yield "/json-slash", escaped.replace("/", "\\/")
-    yield "/json-twice", json.dumps(escaped, ensure_ascii=False)[1:-1]
-    yield "/repr", repr(secret)[1:-1]
-    yield "/url", quote(to_bytes(secret), safe="")
-    yield "/form", quote_plus(to_bytes(secret))
-    if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", secret):
-        yield "/number", secret
-    for number, line in enumerate(secret.splitlines(), 1):
-        if len(line.strip()) >= _SHORTEST_LINE:
-            yield f"/line{number}", line.strip()
+def masks_in(masked: Iterable[bytes]) -> set[str]:
+    """The masks in a stream, and the start of text that only looked like one."""
+    masks: set[str] = set()
+    end = b""
+    for chunk in masked:
+        data = end + chunk
+        if _OPENING in data:
+            masks.update(match[0].decode() for match in _MASK.finditer(data))
+        end = data[-_LONGEST_MASK:]
+    return masks
 
 
-def _unfinished_from(data: bytes, secret: bytes) -> int:
-    """Where `data` ends in a proper start of `secret`, or else its length."""
-    at = data.find(secret[0], max(0, len(data) - len(secret) + 1))
-    while at != -1 and not secret.startswith(data[at:]):
-        at = data.find(secret[0], at + 1)
-    return len(data) if at == -1 else at
+def labels_in(masked: Iterable[bytes]) -> set[str]:
+    """An empty one stands for text that only looked like a mask."""
+    return {mask[len(_OPENING) : -1].partition("/")[0] for mask in masks_in(masked)}
+
+
+def _as_label(name: str) -> str:
+    return re.sub(r"[^\w.-]", "-", name, flags=re.ASCII)
+
+
+@lru_cache(maxsize=256)
+def _spellings(secret: str) -> dict[str, bytes]:
+    if len(secret) > _LONGEST_RESPELLED:
+        spellings = [("", secret), ("/trimmed", secret.strip()), ("/json-ascii", json.dumps(secret)[1:-1])]
+    else:
+        spellings = [*as_text_spellings(secret), *as_base64_spellings(secret)]
+    return {form: to_bytes(text) for form, text in spellings if text.strip()}
 
 
 def _map_scalars(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -39,7 +39,8 @@ def provider_named(name: str, declared: Mapping[str, DeclaredProvider], render: 
 
 def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: EarlierSession | None) -> Action:
     assert node.permissions
-    prompt = _final_prompt(node, setting, provider)
+    exact = to_bytes(_final_prompt(node, setting, provider))
+    prompt = exact.decode(errors="replace")  # A CLI may refuse bytes that are not UTF-8.
     if setting.sandbox:
         from sandrun.nodes.enclosing import in_sandbox
 
@@ -62,7 +63,7 @@ def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: Earl
         sandbox, command = with_program(setting.sandbox, command)
         command = sandbox.wrap(command)
     transcript = Transcript(prompt, node.completion_signal, earlier.total if earlier else Usage())
-    invocation = _Invocation(node, provider, call.resume, launch, command, transcript)
+    invocation = _Invocation(node, provider, call.resume, launch, command, transcript, to_bytes(prompt) != exact)
     return Action({"argv": launch.argv, "prompt": prompt}, invocation.perform)
 
 
@@ -104,15 +105,18 @@ class _Invocation:
     launch: Launch
     command: Command
     transcript: Transcript
+    is_prompt_mended: bool
 
     async def perform(self, step: Step) -> Any:
         node, transcript = self.node, self.transcript
+        if self.is_prompt_mended:
+            step.warn("the prompt has bytes that are not UTF-8; the agent gets U+FFFD in their place")
         for file, content in self.launch.files.items():
             step.recorder.write_masked(file, [content])
         if self.provider.format is None and not self.provider.free:
             step.note_acting()  # Plain text does not show tool calls.
         clocks = step.clocks(node.timeout, node.idle_timeout, node.completion_timeout)
-        with step.logs(live=self.provider.format is None) as (stdout, stderr):
+        with step.logs(live=self.provider.format is None, answer=self._final_answer) as (stdout, stderr):
             watcher = AgentWatcher(node, self.provider.format, self.resume, transcript, step, clocks, stdout, stderr)
             try:
                 ending = await step.spawner.run(self.command, watcher, clocks)
@@ -125,6 +129,9 @@ class _Invocation:
         self._judge(ending, watcher, step, stdout, stderr)
         step.facts.completed = transcript.gave_signal
         return transcript.answer if self.provider.format else stdout.trimmed
+
+    def _final_answer(self) -> str | None:
+        return self.transcript.answer if self.provider.format and self.transcript.is_finished else None
 
     def _take_usage_file(self) -> bytes:
         """The CLI writes it unmasked and for all to read, so it does not stay in the record."""

@@ -54,7 +54,7 @@ class Narrator:
                 self._note("denial", f"{event.tool}: {event.reason}")
 
     def _speak(self, text: str) -> None:
-        if self._step.shows_output:
+        if self._step.shows_output and not self._step.learn_secrets:
             self._unsent.append(text)
             self._is_speaking = True
 
@@ -71,6 +71,8 @@ class Narrator:
 
     def _note(self, kind: Literal["message", "tool", "retry", "denial"], text: str) -> None:
         self.end_speech()
+        if self._step.learn_secrets and kind != "retry":
+            text = "(held back, as the answer is a secret)"
         message = self._masker.clip(text.strip(), LAST_SEEN_CHARACTERS)
         self.last_seen = f"a {'tool call' if kind == 'tool' else kind}, {message}"
         self._step.recorder.emit(NodeActivity(**self._step.identity, kind=kind, message=message))

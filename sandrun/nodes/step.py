@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sandrun import limits
 from sandrun.durations import format_duration
-from sandrun.errors import Failure, IdleTimeoutError, NodeTimeoutError
+from sandrun.errors import Failure, IdleTimeoutError, NodeTimeoutError, OutputError
 from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice, Stored
 from sandrun.frozen import frozen
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Log, Recorder
+from sandrun.text import from_bytes
 from sandrun.workflow.templates import Renderer
 from sandrun.workspace.sandbox import Sandbox
 
@@ -64,6 +66,8 @@ class Step:
     shows_output: bool
     needs_record: bool
     """False for clean-up, which runs even on a full disk."""
+    learn_secrets: Callable[[str, str], None] | None = None
+    """Takes the `output`, `stdout` and `stderr` of a node that prints a secret, before any of it is shown or stored."""
     has_acted: bool = field(default=False, init=False)
 
     def require_record(self) -> None:
@@ -98,17 +102,26 @@ class Step:
 
     def log(self, stream: str, *, live: bool) -> Log:
         """`live` says whether the stream is for people to watch."""
-        return Log(self.recorder, f"{self.folder}/{stream}.log", self.printer() if live and self.shows_output else None)
+        tap = self.printer() if live and self.shows_output else None
+        return Log(self.recorder, f"{self.folder}/{stream}.log", tap, holds_back=self.learn_secrets is not None)
 
     @contextmanager
-    def logs(self, *, live: bool) -> Iterator[tuple[Log, Log]]:
+    def logs(self, *, live: bool, answer: Callable[[], str | None] = lambda: None) -> Iterator[tuple[Log, Log]]:
+        """`answer` gives the output, where that is not all of stdout."""
         stdout, stderr = self.log("stdout", live=live), self.log("stderr", live=live)
         try:
             yield stdout, stderr
         finally:
+            if self.learn_secrets:
+                self.learn_secrets("output", answer() or from_bytes(stdout.held))
+                self.learn_secrets("stdout", from_bytes(stdout.held))
+                self.learn_secrets("stderr", from_bytes(stderr.held))
             stdout.close()
             stderr.close()
             self.facts.stdout, self.facts.stderr = stdout.whole, stderr.whole
+        if stdout.is_cut or stderr.is_cut:
+            most = limits.in_mib(limits.LINE_BYTES)
+            raise OutputError(f"a node whose output reaches a secret variable may print at most {most}")
 
 
 @frozen

@@ -9,6 +9,7 @@ from typing import Any
 
 from sandrun.errors import RecordError
 from sandrun.events import Stored
+from sandrun.text import from_bytes
 
 _CHUNK_BYTES = 1024 * 1024
 _END_BYTES = 4096
@@ -24,7 +25,7 @@ def read_given(folder: Path, node_folder: str | None) -> dict[str, Any]:
     given: dict[str, Any] = {}
     if node_folder:
         with suppress(FileNotFoundError, ValueError):
-            given |= json.loads((folder / node_folder / GIVEN_FILE).read_bytes())
+            given |= json.loads((folder / node_folder / GIVEN_FILE).read_bytes().decode(errors="replace"))
         for name in GIVEN_TEXTS:
             with suppress(FileNotFoundError):
                 given[name] = (folder / node_folder / f"{name}.txt").read_bytes().decode(errors="replace")
@@ -44,9 +45,12 @@ def read_bytes(folder: Path, stored: Stored, start: int = 0, end: int | None = N
     return data
 
 
+def byte_chunks(folder: Path, stored: Stored) -> Iterator[bytes]:
+    return (read_bytes(folder, stored, at, at + _CHUNK_BYTES) for at in range(0, stored.size, _CHUNK_BYTES))
+
+
 def text_chunks(folder: Path, stored: Stored) -> Iterator[str]:
-    chunks = (read_bytes(folder, stored, at, at + _CHUNK_BYTES) for at in range(0, stored.size, _CHUNK_BYTES))
-    return codecs.iterdecode(chunks, "utf-8", errors="replace")
+    return codecs.iterdecode(byte_chunks(folder, stored), "utf-8", errors="surrogateescape")
 
 
 def json_chunks(folder: Path, value: Any) -> Iterator[str]:
@@ -62,7 +66,7 @@ def json_chunks(folder: Path, value: Any) -> Iterator[str]:
 
 
 def read_value(folder: Path, stored: Stored) -> Any:
-    text = read_bytes(folder, stored).decode(errors="replace")
+    text = from_bytes(read_bytes(folder, stored))
     return json.loads(text) if stored.form == "json" else text
 
 

@@ -5,13 +5,14 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from sandrun import limits
 from sandrun.errors import RecordError, TemplateError
 from sandrun.events import AttemptFinished, Event, Listener, PassingEvent, Stored, masked
-from sandrun.masking import MaskedStream, Masker
+from sandrun.masking import MaskedStream, Masker, masks_in
 from sandrun.records import files
 from sandrun.records.files import PRIVATE_FILE, PRIVATE_FOLDER
 from sandrun.records.journal import JournalWriter, write_all
@@ -96,9 +97,8 @@ class Recorder:
             return value
         shown = self.masker.mask(value)
         if isinstance(shown, str):
-            file = f"{self.new_folder(name)}/output.txt"
-            return Stored(file, self.write_masked(file, [shown]))
-        return self._keep_json(name, [json.dumps(shown)])
+            return self._keep_in_file(name, [shown], "text")
+        return self._keep_in_file(name, [json.dumps(shown)], "json")
 
     def keep_list(self, values: list[Any], name: str) -> Any:
         """Like `keep`, for a list of values that may be in files themselves."""
@@ -111,14 +111,15 @@ class Recorder:
                 yield from self.as_masked_json(value)
             yield "]"
 
-        return self._keep_json(name, chunks())
+        return self._keep_in_file(name, chunks(), "json")
 
     def as_masked_json(self, value: Any) -> Iterator[str]:
         return files.json_chunks(self.folder.path, value if isinstance(value, Stored) else self.masker.mask(value))
 
-    def _keep_json(self, name: str, chunks: Iterable[str]) -> Stored:
-        file = f"{self.new_folder(name)}/output.json"
-        return Stored(file, self.write_masked(file, chunks), "json")
+    def _keep_in_file(self, name: str, chunks: Iterable[str], form: Literal["text", "json"]) -> Stored:
+        file = f"{self.new_folder(name)}/output.{'txt' if form == 'text' else form}"
+        stored = Stored(file, self.write_masked(file, chunks), form)
+        return replace(stored, masks=tuple(sorted(masks_in(files.byte_chunks(self.folder.path, stored)))))
 
     def load(self, value: Any) -> Any:
         """The real value, secrets included."""
@@ -135,7 +136,14 @@ class Recorder:
 class Log:
     """One output stream of a node, masked on its way to the disk."""
 
-    def __init__(self, recorder: Recorder, file: str, tap: Callable[[bytes], None] | None = None) -> None:
+    def __init__(
+        self, recorder: Recorder, file: str, tap: Callable[[bytes], None] | None = None, holds_back: bool = False
+    ) -> None:
+        """With `holds_back`, all stays in memory until it is closed, as its secrets are not known before."""
+        self._held: bytearray | None = bytearray() if holds_back else None
+        self._holds_back = holds_back
+        self._masks: set[str] = set()
+        self.is_cut = False
         self._recorder, self._file, self._tap = recorder, file, tap
         self._descriptor: int | None = None
         self._masked = MaskedStream(recorder.masker)
@@ -145,7 +153,16 @@ class Log:
             self._descriptor = recorder.create(file)
 
     def write(self, chunk: bytes) -> None:
-        self._store(self._masked.feed(chunk))
+        if self._held is None:
+            self._store(self._masked.feed(chunk))
+        elif self.is_cut or len(self._held) + len(chunk) > limits.LINE_BYTES:
+            self.is_cut = True
+        else:
+            self._held += chunk
+
+    @property
+    def held(self) -> bytes:
+        return bytes(self._held or b"")
 
     def _store(self, data: bytes) -> None:
         if not data or self._descriptor is None or self._recorder.failure:
@@ -156,11 +173,13 @@ class Log:
                 self._size_without_newlines = self._size + content
             self._size += len(data)
             self.is_blank = self.is_blank and data.isspace()
+        self._masks |= masks_in([data])
         if self._tap:
             self._tap(data)
 
     def close(self) -> None:
-        self._store(self._masked.end())
+        self._store(self._recorder.masker.mask_bytes(self.held) if self._held else self._masked.end())
+        self._held = None
         if self._descriptor is not None:
             with self._recorder.writing():
                 os.close(self._descriptor)
@@ -168,11 +187,12 @@ class Log:
 
     @property
     def whole(self) -> Stored:
-        return Stored(self._file, self._size)
+        """An ordinary log is seldom read, so a secret that is missing from it is no reason to run its node again."""
+        return Stored(self._file, self._size, masks=tuple(sorted(self._masks)) if self._holds_back else ())
 
     @property
     def trimmed(self) -> Stored:
-        return Stored(self._file, self._size_without_newlines)
+        return Stored(self._file, self._size_without_newlines, masks=tuple(sorted(self._masks)))
 
     def last_lines(self, count: int, most_bytes: int) -> str:
         text = "" if self.is_blank else files.last_lines(self._recorder.folder.path, self.trimmed, count, most_bytes)

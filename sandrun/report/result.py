@@ -10,11 +10,12 @@ from typing import Any
 from sandrun import limits
 from sandrun.errors import ErrorInfo
 from sandrun.events import FORMAT, Stored, Usage
+from sandrun.masking import labels_in
 from sandrun.records import files
 from sandrun.records.state import Attempt, Execution, RunState
 from sandrun.records.worktrees import WorktreeRecord
-from sandrun.report.terminal import put
-from sandrun.text import as_text, json_for_ci
+from sandrun.report.terminal import put, say
+from sandrun.text import as_text, json_for_ci, some
 
 
 def put_output(output: Any) -> None:
@@ -34,6 +35,18 @@ def put_run_output(state: RunState, folder: Path) -> None:
         put(chain(files.text_chunks(folder, stored), [] if ends_line else ["\n"]))
     else:
         put_output(finished.output)
+
+
+def warn_of_masks(printed: Any, folder: Path) -> None:
+    """Say which secrets are missing from a value on stdout, so that no script takes a mask for the data."""
+    in_files: list[Stored] = []
+    labels = labels_in([json.dumps(printed, default=in_files.append).encode()])
+    labels = labels.union(*(labels_in(files.byte_chunks(folder, stored)) for stored in set(in_files)))
+    if names := sorted(filter(None, labels)):
+        fix = "if one is no secret, list its variable or input under `not_secrets`"
+        say(f"warning: the output on stdout has a mask in place of {some(names)}; {fix}", "yellow")
+    if "" in labels:
+        say("warning: text on stdout that looks like a mask, `***[secret:`, got a second colon", "yellow")
 
 
 def put_json(value: Any, folder: Path = Path()) -> None:

@@ -275,6 +275,8 @@ class Workflow(Block):
     """Runs each command and agent in a sandbox."""
     secrets: Texts = Field(default_factory=list)
     """Further variables to mask."""
+    not_secrets: Texts = Field(default_factory=list)
+    """Variables and inputs that only look like credentials."""
     providers: dict[Name, DeclaredProvider] = Field(default_factory=dict)
     """Your own agent CLIs, by name."""
 

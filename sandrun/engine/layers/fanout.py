@@ -21,6 +21,7 @@ async def run_items(whole: Unit, kind: str, work: Callable[[Unit], Awaitable[Non
     run, place = whole.run, whole.place
     whole.start()
     items = _items(whole)
+    whole.learn_secrets("items", items)
     run.recorder.emit(LoopSized(**whole.identity, size=len(items)))
     results = whole.result.items = [Result(index=index, item=item) for index, item in enumerate(items)]
     queue = zip(results, _keys(whole, items), strict=True)

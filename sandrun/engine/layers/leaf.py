@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, nullcontext
 
 from sandrun.engine.layers.execution import Execution
 from sandrun.engine.layers.sandboxing import sandbox_for
+from sandrun.engine.planning.secret_flows import secret_flows
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Scope
 from sandrun.engine.unit import Unit
@@ -60,6 +61,7 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
             facts=unit.result.facts,
             shows_output=run.conduct.shows_output,
             needs_record=not scope.is_cleanup,
+            learn_secrets=unit.learn_secrets if _prints_a_secret(unit) else None,
         )
         async with execution.watching():
             try:
@@ -72,6 +74,10 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
                 unit.has_acted = step.has_acted
             if recorder.failure:
                 raise recorder.failure  # Its logs are not whole, so it must not pass for a success.
+
+
+def _prints_a_secret(unit: Unit) -> bool:
+    return any(field != "items" for field, _ in secret_flows(unit.run.loaded).of(unit.place.id))
 
 
 async def _setting(unit: Unit, execution: Execution, folder: str) -> Setting:

@@ -11,7 +11,12 @@ from typing import Any
 
 from sandrun.engine.budget import Ledger
 from sandrun.engine.planning.preflight import load_checked
-from sandrun.engine.planning.secrets import add_declared_secrets, add_given_secrets
+from sandrun.engine.planning.secrets import (
+    add_declared_secrets,
+    add_environment_secrets,
+    add_given_secrets,
+    holds_own_secret,
+)
 from sandrun.engine.resuming.history import History
 from sandrun.engine.run import Conduct, outer_names
 from sandrun.errors import InputError, ResumeError, TemplateError, WorkflowError
@@ -75,15 +80,22 @@ class Preparation:
 
     @property
     def public_inputs(self) -> dict[str, Any]:
-        return _public(self.loaded, self.inputs)
+        """A default that holds a secret is left out, as the next attempt takes it from the file."""
+        public = _public(self.loaded, self.inputs)
+        return {
+            name: value for name, value in public.items() if not self._is_secret(name) or not self._is_default(name)
+        }
 
     @property
     def secret_inputs(self) -> list[str]:
         """Those that a later attempt must be given again."""
-        declared = self.loaded.workflow.inputs
-        return [
-            name for name, value in self.inputs.items() if declared[name].secret and value != declared[name].default
-        ]
+        return [name for name in self.inputs if self._is_secret(name) and not self._is_default(name)]
+
+    def _is_secret(self, name: str) -> bool:
+        return self.loaded.workflow.inputs[name].secret or holds_own_secret(self.masker, name, self.inputs[name])
+
+    def _is_default(self, name: str) -> bool:
+        return bool(self.inputs[name] == self.loaded.workflow.inputs[name].default)
 
     @property
     def header(self) -> RunCreated:
@@ -140,7 +152,7 @@ def prepare_resume(name: str, request: Request, masker: Masker, same_inputs: boo
         request = replace(request, overrides=replace(flags, agent=last.agent, model=flags.model or last.model))
     file = Path(created.file)
     loaded = load_checked(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file, request.overrides)
-    masker.add_variables(os.environ, loaded.workflow.secrets)
+    add_environment_secrets(masker, loaded)
     earlier = _restorable(last.inputs if last else {}, masker.unmask)
     if same_inputs:
         given = {name: value for name, value in given.items() if name not in earlier}

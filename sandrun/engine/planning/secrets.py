@@ -5,22 +5,45 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from sandrun.engine.planning.secret_flows import secret_flows
 from sandrun.errors import TemplateError
-from sandrun.masking import Masker
-from sandrun.text import as_text
+from sandrun.masking import Masker, labels_in
+from sandrun.masking.credentials import Claim, credentials_in
+from sandrun.text import as_text, to_bytes
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.templates import Renderer, strings_in
 
 
-def add_given_secrets(masker: Masker, loaded: LoadedWorkflow, inputs: Mapping[str, Any]) -> None:
-    """Those in the environment and in `secret` inputs."""
+def add_environment_secrets(masker: Masker, loaded: LoadedWorkflow) -> None:
+    masker.overrule(loaded.workflow.not_secrets)
     masker.add_variables(os.environ, loaded.workflow.secrets)
+    _add_given_flows(masker, loaded, "env", os.environ)
+
+
+def add_given_secrets(masker: Masker, loaded: LoadedWorkflow, inputs: Mapping[str, Any]) -> None:
+    """Those in the environment and in inputs."""
+    add_environment_secrets(masker, loaded)
     for name, value in inputs.items():
         if loaded.workflow.inputs[name].secret and value is not None:
             masker.add(f"inputs.{name}", as_text(value))
             for location, text in strings_in(value):
                 if location and len(text) >= 8 and text != location[-1]:
                     masker.add(".".join(map(str, ("inputs", name, *location))), text)
+        masker.add_found(credentials_in(f"inputs.{name}", name, value), name)
+    _add_given_flows(masker, loaded, "inputs", inputs)
+
+
+def _add_given_flows(masker: Masker, loaded: LoadedWorkflow, root: str, values: Mapping[str, Any]) -> None:
+    for start, name, flow in secret_flows(loaded).given:
+        if start == root and name in values:
+            owner = f"inputs.{name}" if root == "inputs" else name
+            masker.add_found(flow.secrets_in(owner, values[name]), None if flow.claim is Claim.DECLARED else name)
+
+
+def holds_own_secret(masker: Masker, name: str, value: Any) -> bool:
+    """Whether an input holds a secret that no later attempt can know unless it is given the input again."""
+    labels = labels_in([to_bytes(as_text(masker.mask(value)))])
+    return any(f"{label}.".startswith(f"inputs.{name}.") for label in labels)
 
 
 def add_declared_secrets(masker: Masker, loaded: LoadedWorkflow, env: Mapping[str, str], render: Renderer) -> None:
@@ -32,3 +55,5 @@ def add_declared_secrets(masker: Masker, loaded: LoadedWorkflow, env: Mapping[st
             if all(read[0] in ("inputs", "env") for read in loaded.templates.reads(source)):
                 with suppress(TemplateError):
                     masker.add_variables({name: render.text(source, name)}, listed, f"{place.id}.")
+    for owner, value, flow in secret_flows(loaded).written:
+        masker.add_found(flow.secrets_in(f"{owner}.written", value))

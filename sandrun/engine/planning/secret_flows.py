@@ -1,0 +1,160 @@
+"""Follows each secret variable back through the templates, to where its value first appears.
+
+A node that makes such a value is a source. What it prints is held back until it ends, when the secret is known.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+from functools import cache
+from typing import Any, Literal
+
+from sandrun.masking.credentials import Claim, claim_of
+from sandrun.masking.flows import Flow
+from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.models import AgentNode, GroupNode, RunNode, ValueNode
+from sandrun.workflow.outline import Place
+from sandrun.workflow.slots import items_template
+from sandrun.workflow.templates import Read, is_template, strings_in
+
+_Key = Literal["env", "for_each", "other"]
+"""Where a template stands. The first two do not see their node's own `env`, and `for_each` not its own item."""
+
+_MOST_KEYS = 12
+_KEEPS_THE_VALUE = r"\|\s*(?:trim|fromjson|string)\b|\.strip\(\)|[()\s]"
+_PLAIN_READ = r"""\{\{(\w+(?:\.[\w-]+|\[\d+\]|\['[^']*'\]|\["[^"]*"\])*)\}\}"""
+
+
+class SecretFlows:
+    def __init__(self, loaded: LoadedWorkflow) -> None:
+        self._loaded = loaded
+        self._of_nodes: dict[str, dict[tuple[str, Flow], None]] = defaultdict(dict)
+        self.given: list[tuple[str, str, Flow]] = []
+        """Those that start in `inputs` or `env`, with the name there."""
+        self.written: list[tuple[str, Any, Flow]] = []
+        """Those that start in a value written in the file, after its owner."""
+        workflow = loaded.workflow
+        for place in (None, *loaded.outline.places.values()):
+            for name, source in (place.node if place else workflow).env.items():
+                guess = Claim.NOTHING if name in workflow.not_secrets else claim_of(name)
+                if (claim := Claim.DECLARED if name in workflow.secrets else guess) and is_template(source):
+                    self._follow_template(source, place, Flow(name, claim), "env")
+
+    def of(self, node_id: str) -> list[tuple[str, Flow]]:
+        """The flows that start at a node, each after its field: `output`, `stdout`, `stderr` or `items`."""
+        return list(self._of_nodes.get(node_id, ()))
+
+    def _follow_data(self, data: Any, place: Place | None, flow: Flow, under: _Key = "other") -> None:
+        """`data` is YAML whose texts may be templates."""
+        if isinstance(data, str) and is_template(data):
+            self._follow_template(data, place, flow, under)
+        elif not any(is_template(text) for _, text in strings_in(data)):
+            self.written.append((place.id if place else "env", data, flow))
+        else:
+            items = data if isinstance(data, dict) else {str(index): item for index, item in enumerate(data)}
+            key = flow.keys[0] if flow.keys else None
+            inner = replace(flow, keys=flow.keys[1:] if key in items or key == "*" else ())
+            for item in [items[key]] if key in items else items.values():
+                self._follow_data(item, place, inner)
+
+    def _follow_template(self, source: str, place: Place | None, flow: Flow, under: _Key = "other") -> None:
+        if read := _plain_read(source):
+            self._follow_read((*read, *flow.keys)[:_MOST_KEYS], place, flow, under)
+            return
+        for read in sorted(self._loaded.templates.reads(source)):
+            # It may only choose the secret, or be the user or host beside it, so it must look more like one.
+            is_result = read[0] in ("nodes", "iteration")
+            if is_result and not re.search(r"\bif\b", source):
+                claim = flow.claim
+            else:
+                claim = min(flow.claim, Claim.SECRET if is_result else Claim.SECRET_IF_RANDOM)
+            self._follow_read(read, place, replace(flow, claim=claim), under)
+
+    def _follow_read(self, read: Read, place: Place | None, flow: Flow, under: _Key) -> None:
+        match read:
+            case ("nodes", node_id, *keys) | ("iteration", "previous", node_id, *keys):
+                if source := self._loaded.outline.places.get(node_id):
+                    self._follow_result(source, keys, flow)
+            case ("item", *keys) if place:
+                around = place.lineage[:-1] if under == "for_each" else place.lineage
+                for fan_out in [each for each in around if each.node.for_each is not None][-1:]:
+                    self._follow_node(fan_out, "items", replace(flow, keys=("*", *keys)))
+            case ("inputs", name, *keys):
+                self.given.append(("inputs", name, replace(flow, keys=tuple(keys))))
+            case ("env", name, *keys):
+                self._follow_variable(name, place, replace(flow, keys=tuple(keys)), under)
+
+    def _follow_variable(self, name: str, place: Place | None, flow: Flow, under: _Key) -> None:
+        holders: list[Place | None] = [None, *(place.lineage if place else ())]
+        for holder in reversed(holders if under == "other" else holders[:-1]):
+            if name in (variables := (holder.node if holder else self._loaded.workflow).env):
+                self._follow_data(variables[name], holder, flow, "env")
+                return
+        self.given.append(("env", name, flow))
+
+    def _follow_result(self, source: Place, keys: list[str], flow: Flow) -> None:
+        field, *rest = keys or ["output"]
+        if field == "results":
+            field, *rest = _without_index(rest) or ["output"]
+        elif source.node.for_each is not None:
+            rest = _without_index(rest)
+        if field == "item":
+            field, rest = "items", ["*", *rest]
+        if field in ("output", "stdout", "stderr", "items"):
+            self._follow_node(source, field, replace(flow, keys=tuple(rest)))
+
+    def _follow_node(self, source: Place, field: str, flow: Flow) -> None:
+        node = source.node
+        is_hunch = flow.claim < Claim.SECRET
+        if (field, flow) in self._of_nodes[source.id] or (is_hunch and isinstance(node, AgentNode)):
+            return
+        self._of_nodes[source.id][field, flow] = None
+        if field == "items":
+            self._follow_data(items_template(node), source, flow, "for_each")
+            return
+        if field == "output" and node.rescue:
+            self._follow_data(node.rescue.fallback, source, flow)
+            self._follow_last(source.block("branch"), flow)
+        if isinstance(node, ValueNode):
+            self._follow_data(node.value, source, flow)
+        elif isinstance(node, GroupNode) and node.has_output:
+            self._follow_data(node.output, source, flow)
+        elif isinstance(node, GroupNode):
+            self._follow_last(source.block("nodes"), flow)
+        elif isinstance(node, RunNode) and flow.claim:
+            self._follow_filter(source, node, flow)
+
+    def _follow_last(self, block: list[Place], flow: Flow) -> None:
+        """A block's output is that of its last node that is not skipped."""
+        for place in reversed(block):
+            self._follow_result(place, ["output", *flow.keys], flow)
+            if place.node.when is None:
+                return
+
+    def _follow_filter(self, source: Place, node: RunNode, flow: Flow) -> None:
+        """A command such as `jq` may pick the secret out of an earlier result."""
+        arguments = node.run if isinstance(node.run, list) else []
+        hunches = [(node.stdin or "", Claim.SECRET_IF_RANDOM)]
+        hunches += [(template, Claim.NOTHING) for template in (*arguments, *node.env.values())]
+        for template, claim in hunches:
+            for read in sorted(self._loaded.templates.reads(template)):
+                if read[0] in ("nodes", "iteration"):
+                    self._follow_read(read, source, Flow(flow.variable, claim), "other")
+
+
+@cache
+def secret_flows(loaded: LoadedWorkflow) -> SecretFlows:
+    return SecretFlows(loaded)
+
+
+def _plain_read(source: str) -> Read | None:
+    """The read of a template that only hands one value on, as `{{ (nodes.a.output | fromjson).token }}` does."""
+    if not (found := re.fullmatch(_PLAIN_READ, re.sub(_KEEPS_THE_VALUE, "", source))):
+        return None
+    keys = tuple("".join(parts) for parts in re.findall(r"""'([^']*)'|"([^"]*)"|([\w-]+)""", found[1]))
+    # Without their spaces, the words of `a.b if c` would read as one key.
+    return keys if all(key in re.findall(r"[\w-]+", source) for key in keys) else None
+
+
+def _without_index(keys: list[str]) -> list[str]:
+    return keys[1:] if keys and (keys[0].isdecimal() or keys[0] == "*") else keys
