@@ -1,11 +1,15 @@
 """Finds any of a growing set of byte strings, at a cost that stays flat when there are thousands."""
 
 import heapq
+import string
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Iterator
 
 _ANCHOR_BYTES = 6
-_FEW = 100
+_FEW, _MANY = 100, 800
+_RUN = b"x" * 16
+_BASE64 = (string.ascii_letters + string.digits + "+/").encode()
+_AS_RUNS = bytes(_RUN[0] if byte in _BASE64 else 0 for byte in range(256))
 
 
 class Needles:
@@ -14,10 +18,14 @@ class Needles:
         self._short: list[bytes] = []
         self._by_anchor: dict[bytes, list[bytes]] = {}
         self._longest = 0
+        self._without_run: list[bytes] = []
+        """Those with no long run of base64's characters, which most text lacks too."""
 
     def add(self, needle: bytes) -> None:
         insort(self._sorted, needle)
         self._longest = max(self._longest, len(needle))
+        if _RUN not in needle.translate(_AS_RUNS):
+            self._without_run.append(needle)
         if len(needle) < _ANCHOR_BYTES:
             self._short.append(needle)
             return
@@ -41,9 +49,12 @@ class Needles:
                 heapq.heappush(heap, (at, rank, needle))
 
     def _candidates(self, data: bytes) -> Iterable[bytes]:
+        needles = self._sorted
+        if len(needles) - len(self._without_run) > 6 and _RUN not in data.translate(_AS_RUNS):
+            needles = self._without_run
         # A look at each place of `data` costs as much as a search for some hundreds of needles.
-        if len(self._sorted) <= min(_FEW * 4, _FEW + len(data)):
-            return self._sorted
+        if len(needles) <= min(_MANY, _FEW + len(data)):
+            return needles
         anchors = self._by_anchor.keys() & (data[at : at + _ANCHOR_BYTES] for at in range(len(data)))
         return [*self._short, *(needle for anchor in anchors for needle in self._by_anchor[anchor])]
 

@@ -13,6 +13,8 @@ from sandrun.durations import format_duration
 from sandrun.errors import Failure, IdleTimeoutError, NodeTimeoutError, OutputError
 from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice, Stored
 from sandrun.frozen import frozen
+from sandrun.masking.credentials import Claim
+from sandrun.masking.flows import Flow
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Log, Recorder
@@ -116,12 +118,19 @@ class Step:
                 self.learn_secrets("output", answer() or from_bytes(stdout.held))
                 self.learn_secrets("stdout", from_bytes(stdout.held))
                 self.learn_secrets("stderr", from_bytes(stderr.held))
+                if not stdout.held.strip():
+                    self._guess_secrets(from_bytes(stderr.held))
             stdout.close()
             stderr.close()
             self.facts.stdout, self.facts.stderr = stdout.whole, stderr.whole
         if stdout.is_cut or stderr.is_cut:
             most = limits.in_mib(limits.LINE_BYTES)
             raise OutputError(f"a node whose output reaches a secret variable may print at most {most}")
+
+    def _guess_secrets(self, stderr: str) -> None:
+        """It ended before it printed its secret, which a trace such as that of `set -x` may show all the same."""
+        guess = Flow("stderr", Claim.SECRET_IF_RANDOM)
+        self.recorder.masker.add_found(guess.secrets_in(self.identity["key"], stderr))
 
 
 @frozen

@@ -148,7 +148,7 @@ def test_base64_that_is_wrapped_into_lines_is_masked():
 
 def test_thousands_of_secrets_are_masked_wherever_a_stream_is_cut():
     generator, masker = random.Random(1), Masker()
-    secrets = [f"tok_{generator.getrandbits(48):012x}" for _ in range(1000)] + ["ab"]
+    secrets = [f"tok_{generator.getrandbits(generator.choice([48, 96])):012x}" for _ in range(1000)] + ["ab"]
     masker.add_found((f"n{index}", secret) for index, secret in enumerate(secrets))
     chosen = generator.choices(range(len(secrets)), k=300)
     data, stream = " ".join(secrets[index] for index in chosen).encode(), MaskedStream(masker)

@@ -83,6 +83,12 @@ def test_a_source_that_fails_shows_its_cause_but_not_the_value(project):
     assert "it is locked" in ran.error["detail"] and TOKEN not in seen(project, ran)
 
 
+def test_a_source_that_fails_first_does_not_show_the_value_in_its_trace(project):
+    script = "set -x; value=$(printf dummyA7k2%s Qz91xw); test -e missing; echo $value"
+    ran = project.run({"nodes": {"a": {"run": script}, "use": use("{{ nodes.a.output }}", "GH_TOKEN")}}).exits(1)
+    assert "test -e missing" in ran.error["detail"] and "dummyA7k2Qz91xw" not in seen(project, ran)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_run_that_is_ended_in_the_source_has_not_stored_it(project, number):
     # The pipe holds less than this, so the runner has read the value by the time of the mark.
