@@ -1,6 +1,6 @@
 """The outer retry loop. It runs `sandrun` as a child and knows only the exit code and the JSON result."""
 
-import json
+import fcntl
 import os
 import random
 import select
@@ -8,13 +8,19 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import suppress
+from tempfile import SpooledTemporaryFile
 from types import FrameType
-from typing import Any
+from typing import IO, Any
 
 from sandrun.durations import format_duration
 from sandrun.frozen import frozen
-from sandrun.report.terminal import say
+from sandrun.limits import MIB
+from sandrun.outlets import OUTLETS
+from sandrun.report.terminal import OutputLost, never_waiting, say
 from sandrun.signals import ending_signals
+from sandrun.skimming import skim_result
 
 _FAILED = 1
 
@@ -36,11 +42,34 @@ class LastAttempt:
     returncode: int
     """Negative for a signal."""
     result: dict[str, Any] | None
+    """Without the outputs."""
+
+
+class Printed:
+    """A copy of an attempt's stdout, in a temporary file if it is large."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] = SpooledTemporaryFile(MIB)  # noqa: SIM115
+        self._error: OSError | None = None
+
+    def add(self, chunk: bytes) -> None:
+        try:
+            self._file.write(chunk)
+            self._file.flush()
+        except OSError as error:
+            self._error = error
+
+    def chunks(self) -> Iterator[bytes]:
+        if self._error:
+            raise OutputLost(f"the result cannot be kept in a temporary file: {self._error.strerror}")
+        self._file.seek(0)
+        return iter(lambda: self._file.read(MIB), b"")
 
 
 class Harness:
-    def __init__(self, policy: Policy, quiet: bool) -> None:
-        self._policy, self._quiet = policy, quiet
+    def __init__(self, policy: Policy, quiet: bool, keeps_json: bool) -> None:
+        self._policy, self._quiet, self._keeps_json = policy, quiet, keeps_json
+        self.printed = Printed()
         self._child: subprocess.Popen[bytes] | None = None
         self._received: int | None = None
         # The child watches this pipe, whose other end closes however we die.
@@ -49,15 +78,45 @@ class Harness:
         self._signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup)
-        for number in ending_signals():
-            signal.signal(number, self._pass_on)
 
     def _pass_on(self, number: int, _: FrameType | None) -> None:
         self._received = self._received or number
+        OUTLETS.note_interruption()
         if self._child:
             self._child.send_signal(number)
 
+    def _suspend(self, *_: object) -> None:
+        """Ctrl-Z does not reach the child's session, where SIGTSTP would be ignored as well."""
+        if child := self._child:
+            self._wake_if_we_die(child.pid)
+            child.send_signal(signal.SIGSTOP)
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, self._suspend)
+        if child:
+            child.send_signal(signal.SIGCONT)
+
+    def _wake_if_we_die(self, pid: int) -> None:
+        """Has Linux send SIGCONT when the lifeline closes, which a stopped child could not notice."""
+        if sys.platform == "linux":
+            with suppress(OSError):
+                fcntl.fcntl(self._lifeline, fcntl.F_SETOWN, pid)
+                fcntl.fcntl(self._lifeline, fcntl.F_SETSIG, signal.SIGCONT)
+                fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
     def run(self, file: str, flags: list[str], resume: bool) -> LastAttempt:
+        caught = ending_signals()
+        for number in caught:
+            signal.signal(number, self._pass_on)
+        if signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+            signal.signal(signal.SIGTSTP, self._suspend)
+        with never_waiting():
+            last = self._retry(file, flags, resume)
+        for number in caught:
+            signal.signal(number, signal.SIG_DFL)
+        return LastAttempt(-self._received, last.result) if self._received else last
+
+    def _retry(self, file: str, flags: list[str], resume: bool) -> LastAttempt:
         command, target = ["run", *(["--resume"] if resume else [])], file
         retries = 0
         while True:
@@ -77,7 +136,7 @@ class Harness:
             if self._received:
                 break
             command, target = ["resume", "--same-inputs"], last.result["run_id"]
-        return LastAttempt(-self._received, last.result) if self._received else last
+        return last
 
     def _attempt(self, arguments: list[str]) -> LastAttempt:
         command, *rest = arguments
@@ -87,17 +146,23 @@ class Harness:
             self._child = child
             if self._received:
                 child.send_signal(self._received)
-            printed, _ = child.communicate()
+            assert child.stdout
+            result = skim_result(self._read(child.stdout.fileno()))
         self._child = None
-        try:
-            return LastAttempt(child.returncode, json.loads(printed))
-        except ValueError:
-            return LastAttempt(child.returncode, None)
+        return LastAttempt(child.returncode, result)
+
+    def _read(self, stdout: int) -> Iterator[bytes]:
+        self.printed = Printed()
+        while chunk := os.read(stdout, 64 * 1024):
+            if self._keeps_json:
+                self.printed.add(chunk)
+            yield chunk
 
     def _sleep(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not self._received and (left := deadline - time.monotonic()) > 0:
-            select.select([self._signals], [], [], min(left, 3600))
+            if select.select([self._signals], [], [], min(left, 3600))[0]:
+                os.read(self._signals, 4096)
 
     def _say(self, message: str) -> None:
         if not self._quiet:

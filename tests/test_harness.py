@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import signal
@@ -6,6 +7,7 @@ import psutil
 import pytest
 
 from sandrun.harness import Policy
+from sandrun.skimming import skim_result
 from tests.support.agents import calls, fake_claude, one_agent
 from tests.support.project import is_alive, wait_for
 from tests.support.server import reply
@@ -104,3 +106,36 @@ def test_ctrl_c_during_the_wait_ends_it(project):
     harness.send_signal(signal.SIGINT)
     project.finish(harness).exits(-signal.SIGINT)
     assert project.marks == ["a"]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 10_000])
+def test_skimming_leaves_out_the_outputs_wherever_the_stream_is_cut(size):
+    def result(output):
+        node = {"output": output, "error": {"message": 'a "output": \\'}, "runs": output}
+        return {"run_id": "output", "output": output, "nodes": {"output": node, "runs": node}, "worktrees": [{}]}
+
+    def skim(data):
+        return skim_result(data[at : at + size] for at in range(0, len(data), size))
+
+    for output in ("", '\\"},\\', 1.5, [], {"output": ["]", {"é": '"'}], "b": None}):
+        printed = json.dumps(result(output)).encode()
+        assert skim(printed + b"\n") == result(None)
+        assert skim(printed[:-1]) is None
+
+
+@pytest.mark.parametrize("output", ["é\n\n", "", None, {"é": ["##[x]", 1.0]}, "{{ ['é'] * 50000 }}"])
+def test_it_prints_what_run_prints(project, output):
+    printed = retry(project, {"nodes": {"a": {"value": output}}}).exits(0).out
+    assert printed == project.sandrun("run", "flow.yaml").exits(0).out
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_it_holds_no_large_output_in_memory(project, flags):
+    size = 150_000_000
+    project.write("flow.yaml", {"nodes": {"a": {"run": f"head -c {size} /dev/zero | tr '\\0' x"}}})
+    harness = project.start("sandrun", "retry", "flow.yaml", *flags)
+    printed = len(harness.stdout.read(1))
+    assert psutil.Process(harness.pid).memory_info().rss < 100 * 2**20
+    while chunk := harness.stdout.read(2**20):
+        printed += len(chunk)
+    assert harness.wait() == 0 and size < printed < size + 2000

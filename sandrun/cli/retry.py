@@ -1,3 +1,4 @@
+import codecs
 import math
 from dataclasses import replace
 from typing import Annotated, Any
@@ -7,7 +8,7 @@ import typer
 from sandrun.cli.exits import SUCCEEDED, printing_result
 from sandrun.cli.flags import FileArgument, ResumeFlag, RunFlags, duration_option, with_run_flags
 from sandrun.errors import ErrorInfo, UsageError
-from sandrun.report.terminal import can_draw, on_github_actions
+from sandrun.report.terminal import can_draw, on_github_actions, put
 
 
 @with_run_flags
@@ -26,7 +27,7 @@ def retry(
       sandrun retry fix.yaml --max-retries 5 --backoff 30s
     """
     from sandrun.harness import Harness, Policy
-    from sandrun.report.result import put_json, put_output
+    from sandrun.report.result import put_json
 
     if flags.dry_run:
         from sandrun.cli.run import run
@@ -34,7 +35,7 @@ def retry(
         return run(file=file, resume=resume, **vars(flags))
     if math.isinf(backoff):
         raise UsageError("--backoff takes a time, such as 0 or 5s")
-    harness = Harness(Policy(max_retries, backoff, max_backoff), flags.quiet)
+    harness = Harness(Policy(max_retries, backoff, max_backoff), flags.quiet, keeps_json=flags.json)
     for_runner = replace(flags, json=False, plain=flags.plain or not can_draw())
     last = harness.run(str(file), for_runner.as_arguments(), resume)
     result = last.result or _lost_result(last.returncode)
@@ -43,11 +44,22 @@ def retry(
 
         report_result(result)
     with printing_result(last.returncode):
-        if flags.json:
+        if flags.json and last.result:
+            put(codecs.iterdecode(harness.printed.chunks(), "utf-8", "surrogateescape"))
+        elif flags.json:
             put_json(result)
         elif last.result and last.returncode == SUCCEEDED:
-            put_output(last.result["output"])
+            _put_output(last.result["run_id"])
     return last.returncode
+
+
+def _put_output(run_id: str) -> None:
+    """From the record, as `run` does."""
+    from sandrun.records.store import Store
+    from sandrun.report.result import put_run_output
+
+    folder = Store().folder(run_id)
+    put_run_output(folder.read(), folder.path)
 
 
 def _lost_result(returncode: int) -> dict[str, Any]:

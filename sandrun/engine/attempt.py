@@ -22,6 +22,7 @@ from sandrun.engine.results import NO_OUTPUT
 from sandrun.engine.resuming.history import History
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Parent, Scope
+from sandrun.engine.survivors import end_survivors, guard_processes
 from sandrun.engine.unit import as_failure
 from sandrun.errors import (
     ErrorInfo,
@@ -46,6 +47,7 @@ from sandrun.events import (
 )
 from sandrun.frozen import frozen
 from sandrun.process.keepers import room_for
+from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
 from sandrun.records.events_file import EventsFile
 from sandrun.records.files import PRIVATE_FOLDER
@@ -66,7 +68,7 @@ class Outcome:
 
 def run_attempt(preparation: Preparation, spawner: Spawner, listener: Listener, held: ExitStack) -> Outcome:
     """Raises a Refusal only before anything is recorded."""
-    return asyncio.run(_Attempt(preparation, listener, held).carry_out(spawner))
+    return run_loop(_Attempt(preparation, listener, held).carry_out(spawner))
 
 
 class _Attempt:
@@ -85,7 +87,8 @@ class _Attempt:
     async def carry_out(self, spawner: Spawner) -> Outcome:
         spawner.warn = self._warn
         if self.past:
-            spawner.hold(self.past.claim.await_earlier_processes())
+            guard_processes(self.past.claim, spawner)
+            await end_survivors(self.plan.folder, has_crashed=self.state.status == "crashed")
         stale = await self._check_resume(spawner) if self.past else []
         self._check_programs()
         checkout = await self._check_repository(spawner)
@@ -93,7 +96,7 @@ class _Attempt:
         with self.interrupts.catching(self.request.lifeline):
             claim = self._open_record()
             if not self.past:
-                spawner.hold(claim.await_earlier_processes())
+                guard_processes(claim, spawner)
             run = self._make_run(self.recorder, spawner)
             self._announce(stale)
             if checkout:

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from sandrun.outlets import OUTLETS
 from sandrun.signals import ending_signals
 
 
@@ -32,6 +33,7 @@ class Interrupts:
     def _receive(self, number: signal.Signals) -> None:
         if self.received is None:
             self.received = number
+            OUTLETS.note_interruption()
             self.on_first(number)
         elif number != signal.SIGHUP:  # A closing terminal and its shell each send one.
             self.on_second()

@@ -15,6 +15,7 @@ import errno
 import gc
 import marshal
 import os
+import resource
 import select
 import signal
 import socket
@@ -29,6 +30,8 @@ LENGTH_BYTES = 8
 GRACE_SECONDS = 3.0
 KILL_SECONDS = 5.0
 """How long to keep at a process that SIGKILL does not end, such as one that became another user."""
+RLIMIT_LOCKS = 10
+"""Linux's number for the limit that carries a command's mark; see marks.py."""
 
 _POLL_SECONDS = 0.02
 _PR_SET_CHILD_SUBREAPER = 36
@@ -153,7 +156,12 @@ class Tree:
         self.seconds_to_finish = 0.0
         self.seen: dict[int, Callable[[], bool]] = {}
 
-    def start(self, streams: list[int], argv: list[bytes], cwd: bytes, env: dict[bytes, bytes], finish: float) -> None:
+    def start(
+        self, streams: list[int], argv: list[bytes], cwd: bytes, env: dict[bytes, bytes], finish: float, mark: int
+    ) -> None:
+        if sys.platform == "linux":
+            with suppress(OSError, ValueError):
+                resource.setrlimit(RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
         actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
         try:
             # The program is looked for from the keeper's own folder and PATH.

@@ -1,5 +1,6 @@
 """The runner's side of the guardian: starts it, and keeps its idle keepers for the next command."""
 
+import errno
 import resource
 import socket
 import subprocess
@@ -17,6 +18,12 @@ _SPARE_KEEPERS = 4
 
 class Keepers:
     def __init__(self) -> None:
+        self._idle: list[socket.socket] = []
+        self._engaged = self._expected = 0
+        self._held: list[int] = []
+        self._start_guardian()
+
+    def _start_guardian(self) -> None:
         self._requests, theirs = socket.socketpair()
         with theirs:
             self._guardian = subprocess.Popen(
@@ -27,8 +34,18 @@ class Keepers:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._idle: list[socket.socket] = []
-        self._engaged = self._expected = 0
+        for descriptor in self._held:
+            socket.send_fds(self._requests, [guardian.HOLD], [descriptor])
+
+    def _order(self, order: bytes, descriptor: int) -> None:
+        """A guardian that was killed is replaced. Its keepers go on without it."""
+        try:
+            socket.send_fds(self._requests, [order], [descriptor])
+        except OSError:
+            self._requests.close()
+            self._guardian.poll()
+            self._start_guardian()
+            socket.send_fds(self._requests, [order], [descriptor])
 
     @contextmanager
     def expecting_one(self) -> Iterator[None]:
@@ -46,31 +63,36 @@ class Keepers:
 
     def _new_keeper(self) -> socket.socket:
         ours, theirs = socket.socketpair()
-        # If the guardian is gone, the keeper's first use says so.
+        # If no guardian stays alive, the keeper's first use says so.
         with theirs, suppress(ConnectionError):
-            socket.send_fds(self._requests, [guardian.KEEPER], [theirs.fileno()])
+            self._order(guardian.KEEPER, theirs.fileno())
         ours.setblocking(False)
         return ours
 
     def hold(self, descriptor: int) -> None:
-        socket.send_fds(self._requests, [guardian.HOLD], [descriptor])
+        self._order(guardian.HOLD, descriptor)
+        self._held = [descriptor]
         # Keepers outlive a guardian that is killed, and only those forked from now on have the descriptor.
         self._dismiss_idle()
 
     def engage(self, request: bytes, streams: list[int]) -> tuple[socket.socket, bytes]:
         """Sends a command to a keeper. Returns its socket, and what did not fit into that at once."""
         message = guardian.START + len(request).to_bytes(guardian.LENGTH_BYTES) + request
+        new_ones = 0
         while True:
-            is_new = not self._idle
-            keeper = self._new_keeper() if is_new else self._idle.pop()
+            new_ones += not self._idle
+            keeper = self._idle.pop() if self._idle else self._new_keeper()
             try:
                 sent = socket.send_fds(keeper, [message], streams)
                 self._engaged += 1
                 return keeper, message[sent:]
-            except OSError:  # An idle one may have been killed meanwhile.
+            except ConnectionError:  # An idle one may have been killed, or the guardian just as it was asked.
                 keeper.close()
-                if is_new:
-                    raise
+                if new_ones > 1:
+                    raise OSError(errno.ESRCH, "sandrun's guardian process was killed or cannot fork") from None
+            except OSError:
+                keeper.close()
+                raise
 
     def release(self, keeper: socket.socket, is_free: bool) -> None:
         self._engaged -= 1

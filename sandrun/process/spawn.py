@@ -8,12 +8,14 @@ import socket
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cache, partial
+from itertools import count
 from pathlib import Path
 
 from sandrun.frozen import frozen
 from sandrun.process import guardian
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.keepers import Keepers
+from sandrun.process.marks import end_marked, mark_of_command, marks_of_run
 from sandrun.process.pipes import LineBuffer, PipeReader, PipeWriter
 from sandrun.process.shield import outlast_cancellation
 from sandrun.text import to_bytes
@@ -61,10 +63,12 @@ class Spawner:
         self._keepers = Keepers()
         self._stoppable: set[socket.socket] = set()
         self._ending_order = guardian.END
+        self._marks, self._numbers = marks_of_run(os.urandom(16)), count()
 
-    def hold(self, descriptor: int) -> None:
-        """It stays open until every later command's tree is gone, however the runner ends."""
+    def hold(self, descriptor: int, marks: range) -> None:
+        """Every later command gets one of `marks`, and `descriptor` stays open for as long as a keeper has its tree."""
         self._keepers.hold(descriptor)
+        self._marks = marks
 
     def expecting_command(self) -> AbstractContextManager[None]:
         """Has a keeper forked while the caller gets its command ready."""
@@ -83,8 +87,9 @@ class Spawner:
             keeper.send(self._ending_order)
 
     async def run(self, command: Command, watcher: Watcher, clocks: Clocks) -> Ending:
-        request = _request(command)
-        watch = _Watch(command, watcher, clocks, self.warn)
+        mark = mark_of_command(self._marks, next(self._numbers), must_finish=bool(command.seconds_to_finish))
+        request = _request(command, mark)
+        watch = _Watch(command, watcher, clocks)
         with ExitStack() as cleanup:
             try:
                 keeper = await self._start(request, watch, cleanup)
@@ -102,8 +107,17 @@ class Spawner:
                 if not isinstance(watch.ending, int):
                     watcher.ending()
                     self._order_end(keeper)
-                await outlast_cancellation(watch.gone)
+                try:
+                    await outlast_cancellation(watch.gone)
+                finally:
+                    if not watch.keeper_is_free:
+                        await outlast_cancellation(asyncio.create_task(self._end_the_rest(watch.survivors, mark)))
         return watch.outcome()
+
+    async def _end_the_rest(self, survivors: list[int], mark: int) -> None:
+        """A keeper that has named no survivors was killed, and perhaps the guardian with it."""
+        if left := survivors or await end_marked(range(mark, mark + 1)):
+            self.warn(f"these processes could not be ended: {', '.join(map(str, left))}")
 
     async def _start(self, request: bytes, watch: "_Watch", cleanup: ExitStack) -> socket.socket:
         with ExitStack() as handed_over:
@@ -126,12 +140,13 @@ class Spawner:
 class _Watch:
     """How one command ended. The first ending counts, but an error from the watcher beats it."""
 
-    def __init__(self, command: Command, watcher: Watcher, clocks: Clocks, warn: Callable[[str], None]) -> None:
-        self.command, self.watcher, self._clocks, self._warn = command, watcher, clocks, warn
+    def __init__(self, command: Command, watcher: Watcher, clocks: Clocks) -> None:
+        self.command, self.watcher, self._clocks = command, watcher, clocks
         self.over = asyncio.Event()
         self.gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.ending: Ending | None = None
         self.keeper_is_free = False
+        self.survivors: list[int] = []
         self._error: Exception | None = None
         self._news = LineBuffer()
 
@@ -146,14 +161,16 @@ class _Watch:
                 case ["errno", number]:
                     self.fail(ProcessError(_why_not_started(int(number), self.command)))
                 case ["survivors", *pids]:
-                    self._warn(f"these processes could not be ended: {', '.join(pids)}")
+                    self.survivors = list(map(int, pids))
                 case ["free"]:
                     self.keeper_is_free = True
         if self.keeper_is_free or not chunk:
             asyncio.get_running_loop().remove_reader(keeper.fileno())
             self.gone.set_result(None)
             if not self.over.is_set():
-                self.fail(ProcessError("was lost: the process that watched it was killed or could not start"))
+                self.fail(
+                    ProcessError("was lost: sandrun's keeper process, which watched it, was killed or could not start")
+                )
 
     def deliver(self, receive: Callable[[bytes], None], chunk: bytes) -> None:
         self._clocks.note_output()
@@ -178,7 +195,7 @@ class _Watch:
         return self.ending
 
 
-def _request(command: Command) -> bytes:
+def _request(command: Command, mark: int) -> bytes:
     # An inherited $PWD beats the real directory in some programs.
     variables = {**command.env, "PWD": str(command.cwd)}
     variables.pop("", None)
@@ -188,7 +205,8 @@ def _request(command: Command) -> bytes:
         what = next(what for what, text in named if "\0" in text)
         raise ProcessError(f"could not be started: {what} holds a NUL character; pass such data through `stdin`")
     env = dict(zip(_for_the_system(variables), _for_the_system(variables.values()), strict=True))
-    return marshal.dumps((_for_the_system(command.argv), bytes(command.cwd), env, min(command.seconds_to_finish, 3600)))
+    finish = min(command.seconds_to_finish, 3600)
+    return marshal.dumps((_for_the_system(command.argv), bytes(command.cwd), env, finish, mark))
 
 
 def _for_the_system(texts: Collection[str]) -> list[bytes]:

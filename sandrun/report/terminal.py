@@ -1,13 +1,13 @@
 """The two output streams."""
 
 import os
-import select
 import stat
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Literal
 
+from sandrun.outlets import OUTLETS
 from sandrun.report.inert import defusing, inert, without_controls
 from sandrun.text import to_bytes
 
@@ -22,12 +22,7 @@ class OutputLost(Exception):
 
 
 def _write(descriptor: int, text: str) -> None:
-    left = memoryview(to_bytes(text))
-    while left:
-        try:
-            left = left[os.write(descriptor, left) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])
+    OUTLETS.write(descriptor, to_bytes(text))
 
 
 def uses_colour(descriptor: int) -> bool:
@@ -57,14 +52,21 @@ class _Stderr:
 
     def __init__(self) -> None:
         self.footer: Sequence[str] = ()
+        self.lost_lines = 0
+
+    @property
+    def is_stalled(self) -> bool:
+        return OUTLETS.is_stalled(_STDERR)
 
     def write(self, above: str, footer: Sequence[str] | None = None) -> None:
         erase = f"\r\x1b[{len(self.footer)}A\x1b[J" if self.footer else ""
         self.footer = self.footer if footer is None else footer
         # With wrapping off, a character that is wider than was thought cannot add a line.
         drawn = "\x1b[?7l" + "".join(f"{line}\n" for line in self.footer) + "\x1b[?7h" if self.footer else ""
-        with suppress(OSError):  # If nobody is reading, the run goes on all the same.
+        try:
             _write(_STDERR, erase + above + drawn)
+        except OSError:  # If nobody is reading, the run goes on all the same.
+            self.lost_lines += above.count("\n")
 
 
 STDERR = _Stderr()
@@ -73,6 +75,17 @@ STDERR = _Stderr()
 def say(text: str, colour: Colour | None = None) -> None:
     """Lines for people on stderr."""
     STDERR.write(coloured(inert(text), colour, _STDERR) + "\n")
+
+
+@contextmanager
+def never_waiting() -> Iterator[None]:
+    """Inside it, a reader of stderr that stalls holds nothing up. What it has not taken is written at the end."""
+    try:
+        with OUTLETS.deferring():
+            yield
+    finally:
+        if STDERR.lost_lines:
+            say(f"warning: {STDERR.lost_lines:,} lines are left out, as stderr was not read; see `sandrun logs`")
 
 
 def put(chunks: Iterable[str]) -> None:

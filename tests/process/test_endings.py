@@ -96,7 +96,70 @@ def test_after_sigkill_of_the_runner_or_its_group(project, kill):
 def test_after_a_node_kills_its_own_keeper(project):
     ran = project.run({"nodes": {"a": {"run": "breed; kill -KILL $PPID; sleep 1000"}}}).exits(1)
     assert "was lost" in ran.error["message"]
-    wait_for(lambda: not survivors(project))
+    assert survivors(project) == []
+
+
+def guardian_and_keepers(runner):
+    (guardian,) = psutil.Process(runner.pid).children()
+    return [guardian, *guardian.children()]
+
+
+def kill_at_once(processes):
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in processes:
+            process.send_signal(number)
+    wait_for(lambda: not any(is_alive(process.pid) for process in processes))
+
+
+def test_a_run_survives_its_guardian(project):
+    nodes = {"a": {"run": "mark a; await go"}, "b": {"for_each": "range(8)", "run": "sleep 0.1"}}
+    runner = project.start_run({"nodes": nodes, "finally": {"tidy": {"run": "mark tidied"}}})
+    wait_for(lambda: project.marks)
+    kill_at_once(guardian_and_keepers(runner)[:1])
+    project.flip("go")
+    project.finish(runner).exits(0)
+    assert project.marks == ["a", "tidied"]
+
+
+ALL_GONE = 'for pid in $(cat "$SIDE/pids"); do ! grep -qs "^State:.[^Z]" /proc/$pid/status || exit 1; done; mark alone'
+
+
+def test_with_guardian_and_keepers_killed_the_loss_is_named_and_finally_runs_alone(project):
+    runner = project.start_run({"nodes": {"a": {"run": "breed; sleep 1000"}}, "finally": {"tidy": {"run": ALL_GONE}}})
+    await_brood(project)
+    kill_at_once(guardian_and_keepers(runner))
+    assert "keeper process, which watched it, was killed" in project.finish(runner).exits(1).error["message"]
+    assert project.marks == ["alone"]
+
+
+def test_a_resume_ends_what_outlived_runner_guardian_and_keepers_and_nothing_else(project):
+    script = f"if switch go; then {ALL_GONE}; else breed; sleep 1000; fi"
+    runner = project.start_run({"nodes": {"a": {"run": script}}})
+    await_brood(project)
+    project.write("other.yaml", {"nodes": {"a": {"run": "touch $SIDE/other; await end"}}})
+    other = project.start("sandrun", "run", "other.yaml", env={"SANDRUN_HOME": str(project.root / "other")})
+    wait_for((project.side / "other").exists)
+    kill_at_once([psutil.Process(runner.pid), *guardian_and_keepers(runner)])
+    assert len(survivors(project)) == 3
+    project.flip("go")
+    project.resume().exits(0)
+    project.flip("end")
+    project.finish(other).exits(0)
+    assert project.marks == ["alone"]
+
+
+def test_a_resume_is_refused_beside_a_process_that_only_seems_to_be_the_runs(project):
+    runner = project.start_run({"nodes": {"a": {"run": "switch go || { mark $SANDRUN_ARTIFACTS; sleep 1000; }"}}})
+    (artifacts,) = wait_for(lambda: project.marks)
+    runner.kill()
+    runner.wait()
+    unmarked = project.start("sleep", "1000", env={"SANDRUN_ARTIFACTS": artifacts})
+    project.flip("go")
+    assert f"still running: {unmarked.pid};" in project.resume().exits(2).err
+    assert unmarked.poll() is None
+    unmarked.kill()
+    unmarked.wait()
+    project.resume().exits(0)
 
 
 def test_term_comes_first_and_a_second_signal_skips_the_grace_and_finally(project):

@@ -14,7 +14,7 @@ from sandrun.events import AttemptFinished, AttemptStarted, Event, Listener
 from sandrun.report.inert import one_line
 from sandrun.report.live.board import Board, Row, whole_seconds
 from sandrun.report.live.progress import Progress, Verbosity
-from sandrun.report.terminal import STDERR, can_draw, say, uses_colour
+from sandrun.report.terminal import STDERR, can_draw, never_waiting, say, uses_colour
 from sandrun.workflow.outline import Outline
 
 if TYPE_CHECKING:
@@ -30,7 +30,8 @@ _MOST_IN_HEARTBEAT = 5
 def watching(outline: Outline, verbosity: Verbosity, draws: bool, heartbeat: float | None) -> Iterator[Listener]:
     progress = Progress(verbosity, draws)
     if verbosity == "quiet":
-        yield progress
+        with never_waiting():
+            yield progress
         return
     board = Board(outline)
     display = _LiveView(board) if draws else _Heartbeat(board, heartbeat or HEARTBEAT_SECONDS)
@@ -40,10 +41,11 @@ def watching(outline: Outline, verbosity: Verbosity, draws: bool, heartbeat: flo
         progress(event)
         display.note(event)
 
-    try:
-        yield listen
-    finally:
-        STDERR.write("", footer=())
+    with never_waiting():
+        try:
+            yield listen
+        finally:
+            STDERR.write("", footer=())
 
 
 class _Display:
@@ -120,7 +122,7 @@ class _LiveView(_Display):
 
     def refresh(self) -> None:
         self._is_due = False
-        if can_draw() and (frame := self._frame(time.time() - self.began)) != STDERR.footer:
+        if can_draw() and not STDERR.is_stalled and (frame := self._frame(time.time() - self.began)) != STDERR.footer:
             STDERR.write("", footer=frame)
         self.refresh_in(1)
 

@@ -1,0 +1,52 @@
+"""Makes sure that no process of a run's earlier attempts is left, before anything else touches its files."""
+
+import os
+from contextlib import suppress
+
+from sandrun.errors import RecordAccessError, ResumeError
+from sandrun.process.marks import end_marked, marked, marks_of_run
+from sandrun.process.spawn import Spawner
+from sandrun.records.store import Claim, RunFolder
+
+_ARTIFACTS = "SANDRUN_ARTIFACTS"
+
+
+def guard_processes(claim: Claim, spawner: Spawner) -> None:
+    """Waits for the last attempt's guardian. From then on, the spawner's commands count as this run's."""
+    marks = _marks(claim.folder)
+    try:
+        spawner.hold(claim.await_earlier_processes(), marks)
+    except RecordAccessError:
+        _refuse_beside(marked(marks), claim.folder)
+        raise
+
+
+async def end_survivors(folder: RunFolder, has_crashed: bool) -> None:
+    """Ends what outlived the guardian and its keepers. Refuses if it cannot, or cannot prove a process the run's."""
+    found = marked(marks := _marks(folder))
+    # Started from inside a survivor, such as a shell that a node left, we would end ourselves.
+    if found and os.getpid() not in found:
+        found = await end_marked(marks)
+    _refuse_beside(found or (_with_variables_of(folder) if has_crashed else []), folder)
+
+
+def _marks(folder: RunFolder) -> range:
+    return marks_of_run(bytes(folder.path))
+
+
+def _with_variables_of(folder: RunFolder) -> list[int]:
+    """For processes without a mark, as on macOS. Anyone may set a variable, so this is no proof."""
+    import psutil
+
+    found = []
+    for process in psutil.process_iter() if os.environ.get(_ARTIFACTS) != str(folder.artifacts) else ():
+        with suppress(psutil.Error, OSError):
+            if process.environ().get(_ARTIFACTS) == str(folder.artifacts):
+                found.append(process.pid)
+    return found
+
+
+def _refuse_beside(pids: list[int], folder: RunFolder) -> None:
+    if pids:
+        listed = " ".join(map(str, pids))
+        raise ResumeError(f"processes of run {folder.id} are still running: {listed}; end them, then try again")

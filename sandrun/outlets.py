@@ -1,0 +1,162 @@
+"""Writes to pipes and terminals, whose readers may stall at any time, without holding up a run.
+
+A descriptor that is shared with other programs cannot be made non-blocking, so a thread does the waiting.
+"""
+
+import errno
+import os
+import select
+import stat
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from sandrun.limits import MIB
+
+_PIECE_BYTES = 64 * 1024
+_MEMORY_BYTES = MIB
+_BACKLOG_BYTES = 256 * MIB
+_PATIENCE_SECONDS = 2.0
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    left = memoryview(data)
+    while left:
+        try:
+            left = left[os.write(descriptor, left) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+
+
+class _Backlog:
+    """Bytes, first in and first out. All but the first are kept in a temporary file."""
+
+    def __init__(self) -> None:
+        self._pieces: deque[bytes] = deque()
+        self._in_memory = 0
+        self._file: IO[bytes] | None = None
+        self._start = self._end = 0
+
+    def __len__(self) -> int:
+        return self._in_memory + self._end - self._start
+
+    def add(self, data: bytes) -> None:
+        """All of it, or nothing and an OSError."""
+        if not self._end and self._in_memory < _MEMORY_BYTES:
+            self._pieces += (data[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES))
+            self._in_memory += len(data)
+            return
+        if len(self) > _BACKLOG_BYTES:
+            raise OSError(errno.ENOBUFS, "its reader is too far behind")
+        if self._file is None:
+            import tempfile
+
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._file.seek(self._end)
+        _write_all(self._file.fileno(), data)
+        self._end += len(data)
+
+    def take(self) -> bytes:
+        taken = bytearray()
+        while self._pieces and len(taken) < _PIECE_BYTES:
+            taken += self._pieces.popleft()
+        self._in_memory -= len(taken)
+        if taken or not self._file:
+            return bytes(taken)
+        piece = os.pread(self._file.fileno(), min(_PIECE_BYTES, self._end - self._start), self._start)
+        self._start += len(piece)
+        if self._start == self._end:
+            self._start = self._end = self._file.truncate(0)
+        return piece
+
+
+class _Outlet:
+    """One pipe, socket or terminal, and the thread that writes to it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = os.dup(descriptor)
+        self._backlog = _Backlog()
+        self.changed = threading.Condition()
+        self.error: OSError | None = None
+        self.waiting_since: float | None = None
+        """When the reader last took something, while there is more for it."""
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def add(self, data: bytes) -> None:
+        with self.changed:
+            if self.error:
+                raise self.error.with_traceback(None)
+            self._backlog.add(data)
+            self.waiting_since = self.waiting_since or time.monotonic()
+            self.changed.notify_all()
+
+    def _serve(self) -> None:
+        while not self.error:
+            try:
+                with self.changed:
+                    self.changed.wait_for(lambda: self.waiting_since)
+                    piece = self._backlog.take()
+                _write_all(self._descriptor, piece)
+            except OSError as error:
+                self.error = error
+            except MemoryError:  # A runaway template has used up the allowance, and is about to fail.
+                continue
+            with self.changed:
+                self.waiting_since = time.monotonic() if self._backlog and not self.error else None
+                self.changed.notify_all()
+
+
+class Outlets:
+    def __init__(self) -> None:
+        self._by_file: dict[tuple[int, int], _Outlet] = {}
+        self._is_deferring = self._is_interrupted = False
+
+    def write(self, descriptor: int, data: bytes) -> None:
+        """While writes are deferred, an OSError is that of an earlier write, or says that the backlog is full."""
+        if not (self._is_deferring or self._is_interrupted) or stat.S_ISREG((file := os.fstat(descriptor)).st_mode):
+            _write_all(descriptor, data)
+        elif data:
+            # Two descriptors of one pipe share a thread, or their lines would be mixed.
+            key = file.st_dev, file.st_ino
+            if key not in self._by_file:
+                self._by_file[key] = _Outlet(descriptor)
+            self._by_file[key].add(data)
+            if not self._is_deferring:
+                self._drain(self._by_file[key])
+
+    def is_stalled(self, descriptor: int) -> bool:
+        file = os.fstat(descriptor)
+        outlet = self._by_file.get((file.st_dev, file.st_ino))
+        since = outlet.waiting_since if outlet else None
+        return since is not None and time.monotonic() - since > _PATIENCE_SECONDS
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Inside it no write waits. Its end waits until the readers have taken everything."""
+        self._is_deferring = True
+        try:
+            yield
+        finally:
+            self._is_deferring = False
+            for outlet in self._by_file.values():
+                with suppress(OSError):
+                    self._drain(outlet)
+
+    def note_interruption(self) -> None:
+        """The program has been told to end, so a reader that has stalled is no longer waited for."""
+        self._is_interrupted = True
+
+    def _drain(self, outlet: _Outlet) -> None:
+        with outlet.changed:
+            while since := outlet.waiting_since:
+                if self._is_interrupted and time.monotonic() - since > _PATIENCE_SECONDS:
+                    raise OSError(errno.ETIMEDOUT, "its reader has stalled")
+                outlet.changed.wait(0.1)
+        if outlet.error:
+            raise outlet.error.with_traceback(None)
+
+
+OUTLETS = Outlets()

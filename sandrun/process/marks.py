@@ -1,0 +1,86 @@
+"""Finds and ends a command's processes once the keeper that held them together is gone.
+
+Each command is marked with a number in RLIMIT_LOCKS, a limit that Linux keeps but no longer applies. Every descendant
+inherits it, whatever it does to its session and environment, and a process that only got a used pid does not have it.
+A mark is, from its high bits to its low: a one, the run, the command, and whether that must not be cut short.
+"""
+
+import asyncio
+import hashlib
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from sandrun.process.guardian import GRACE_SECONDS, KILL_SECONDS, RLIMIT_LOCKS
+
+_RUN_BITS, _COMMAND_BITS = 40, 21
+_POLL_SECONDS = 0.02
+_FINISHING_SECONDS = 15
+
+
+def marks_of_run(name: bytes) -> range:
+    run = int.from_bytes(hashlib.sha256(name).digest()[: _RUN_BITS // 8]) | 1 << _RUN_BITS
+    return range(run << _COMMAND_BITS + 1, run + 1 << _COMMAND_BITS + 1)
+
+
+def mark_of_command(run: range, number: int, must_finish: bool) -> int:
+    return run[(2 * number + must_finish) % len(run)]
+
+
+def _mark_on(pid: int) -> int:
+    try:
+        return resource.prlimit(pid, RLIMIT_LOCKS)[0]
+    except PermissionError:  # Another user's, as after sudo.
+        limit = Path(f"/proc/{pid}/limits").read_text().partition("Max file locks")[2].split()[:1]
+        return int(limit[0]) if limit and limit[0].isdecimal() else -1
+
+
+def _has_ended(pid: int) -> bool:
+    state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+    return state in b"ZX" and len(os.listdir(f"/proc/{pid}/task")) == 1
+
+
+def marked(marks: range) -> list[int]:
+    found = []
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))) if sys.platform == "linux" else ():
+        with suppress(OSError):
+            if _mark_on(pid) in marks and not _has_ended(pid):
+                found.append(pid)
+    return found
+
+
+def _send(pids: Iterable[int], marks: range, *signals: int) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            # The descriptor stays with this process, so its pid cannot change hands after the check.
+            process = os.pidfd_open(pid)
+            try:
+                for number in signals if _mark_on(pid) in marks else ():
+                    signal.pidfd_send_signal(process, number)
+            finally:
+                os.close(process)
+
+
+async def _await_end(marks: range, seconds: float, meanwhile: Callable[[list[int]], None] | None = None) -> list[int]:
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + seconds
+    while (left := marked(marks)) and loop.time() < deadline:
+        if meanwhile:
+            meanwhile(left)
+        await asyncio.sleep(_POLL_SECONDS)
+    return left
+
+
+async def end_marked(marks: range) -> list[int]:
+    """TERM, a grace, then KILL; a command that must not be cut short is only waited for. Returns what is left."""
+    if not (found := marked(marks)):
+        return []
+    stoppable = marks[marks.start % 2 :: 2]
+    _send(found, stoppable, signal.SIGTERM, signal.SIGCONT)
+    await _await_end(stoppable, GRACE_SECONDS)
+    unkillable = await _await_end(stoppable, KILL_SECONDS, lambda left: _send(left, stoppable, signal.SIGKILL))
+    return await _await_end(marks, 0 if unkillable else _FINISHING_SECONDS)
