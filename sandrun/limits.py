@@ -12,6 +12,7 @@ VALUE_BYTES = 16 * MIB
 JSON_DEPTH = 100
 NUMBER_DIGITS = 4000
 TEMPLATE_SECONDS = 10
+TEMPLATE_MEMORY_BYTES = 512 * MIB
 
 # What a file may grow to once its aliases are expanded.
 YAML_VALUES = 500_000

@@ -1,6 +1,7 @@
 """Each stated limit, just within and just past it, under a cap on memory and processor time."""
 
 import json
+import sys
 
 import pytest
 
@@ -77,6 +78,27 @@ def test_the_limit_itself_works_and_one_more_is_refused(project, server, make, l
 )
 def test_a_template_cannot_take_all_the_memory_or_time(project, template, named):
     assert f"limit of {named}" in capped(project, {"nodes": {"a": {"value": template}}}).exits(1).error["message"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process's memory")
+def test_any_huge_result_is_a_template_error_that_leaves_the_memory_alone(project):
+    doubling = "{% set n = namespace(x=START) %}{% for _ in range(40) %}{% set n.x = n.x + n.x %}{% endfor %}"
+    huge = [
+        *("'x' | center(10**10)", "'x' | center(10**8)", "'a\\nb' | indent(10**10)", "'%9999999999s' % 'x'"),
+        *("'{:>9999999999}'.format(1)", "'x'.ljust(10**10)", "'1'.zfill(10**10)", "[1] | batch(10**10, 0) | list"),
+        *("('x' * 10**5) | replace('x', 'y' * 10**5)", "range(10**5) | join('x' * 10**5)", "['x' * 10**6] * 10**5"),
+        *("[[1]] | tojson(10**10)", "('x ' * 10**4) | wordwrap(1, wrapstring='y' * 10**6)"),
+    ]
+    templates = [f"{{{{ {each} }}}}" for each in huge] + [doubling.replace("START", each) for each in ("'x'", "[1]")]
+    nodes = {f"n{index}": {"value": template, "on_error": "continue"} for index, template in enumerate(templates)}
+    after = {"run": "ulimit -d; grep VmHWM /proc/$(cat $SIDE/runner)/status"}
+    (project.dir / "flow.yaml").write_text(json.dumps({"nodes": {**nodes, "after": after}}))
+    ran = project.shell("ulimit -v 3000000; echo $$ > $SIDE/runner; exec sandrun run --json flow.yaml").exits(0)
+    for name, template in zip(nodes, templates, strict=True):
+        error = ran.nodes[name]["error"]
+        assert error["type"] == "TemplateError" and "passes the limit of" in error["message"], template
+    commands_limit, _, peak_kib, _ = ran.output.split()
+    assert commands_limit == "unlimited" and int(peak_kib) < 650 * 1024
 
 
 def test_a_max_parallel_that_the_descriptor_limit_cannot_hold_is_lowered(repo):

@@ -1,5 +1,6 @@
 """A `run` node: a bash script or an argv."""
 
+import signal
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +15,12 @@ from sandrun.workflow.models import RunNode
 
 _TAIL_LINES = 20
 _TAIL_BYTES = 8192
+_SIGNAL_BASE = 128
+"""A shell's exit code for a program that a signal ended is this plus the signal's number."""
+_CLOSED_PIPE = (
+    "a program wrote to a pipe that its reader had closed (SIGPIPE), as `head` and `grep -q` do; "
+    "read all of it, as with `sed -n 1p` or `grep >/dev/null`, or begin the script with `set +o pipefail`"
+)
 
 
 def prepare(node: RunNode, setting: Setting) -> Action:
@@ -63,4 +70,13 @@ async def _perform(node: RunNode, who: str, command: Command, step: Step) -> Sto
         exit_code=ending,
         detail=f"stdout:\n{out}\nstderr:\n{errors}" if out and errors else out or errors or None,
         detail_source="stderr" if errors else "stdout" if out else None,
+        hint=_explain_exit(ending),
     )
+
+
+def _explain_exit(exit_code: int) -> str | None:
+    if exit_code == _SIGNAL_BASE + signal.SIGPIPE:
+        return _CLOSED_PIPE
+    if exit_code == _SIGNAL_BASE + signal.SIGKILL:
+        return "a program was killed (SIGKILL), as happens when memory runs out"
+    return None

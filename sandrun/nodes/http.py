@@ -6,6 +6,7 @@ import math
 import re
 import time
 from contextlib import aclosing, suppress
+from email.message import Message
 from email.utils import parsedate_to_datetime
 from functools import cache, partial
 from ssl import SSLContext
@@ -17,13 +18,19 @@ import httpx
 from sandrun import __version__, limits
 from sandrun.durations import format_duration
 from sandrun.errors import HttpError, NodeTimeoutError
+from sandrun.nodes.compression import unpack
+from sandrun.nodes.proxies import ProxyTransport
 from sandrun.nodes.step import Action, Setting, Step, limit
 from sandrun.nodes.urls import escape_in_url, origin_of
 from sandrun.records.recorder import Log
-from sandrun.text import as_text, parse_json, to_bytes
+from sandrun.text import as_text, from_bytes, parse_json, to_bytes
 from sandrun.workflow.models import HttpNode
 
 _MOST_REDIRECTS = 10
+_LOGIN_PATH = re.compile(
+    r"/((wp-|service)?log[-_]?[io]n|sign[-_]?in|sso|authorize|openid-connect/auth|sessions?/new)(\.(php|aspx?|jsp|action))?([/;]|\Z)",
+    re.IGNORECASE,
+)
 # Any header of the author's may be a credential, so only these cross to another origin or enter the record.
 _HARMLESS_HEADERS = {"accept", "accept-encoding", "content-length", "content-type", "host", "user-agent"}
 
@@ -67,6 +74,18 @@ def _build_headers(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), to_bytes(value)) for name, value in headers.items()]
 
 
+def _build_body(body: str, headers: dict[str, str]) -> bytes:
+    declared = Message()
+    declared["content-type"] = next((value for name, value in headers.items() if name.lower() == "content-type"), "")
+    charset = declared.get_content_charset("utf-8")
+    try:
+        return to_bytes(body) if charset == "utf-8" else body.encode(charset, "surrogateescape")
+    except (LookupError, ValueError):
+        raise HttpError(
+            f"the body cannot be written in {charset}, its Content-Type's charset", retryable=False
+        ) from None
+
+
 @cache
 def _certificates() -> SSLContext:
     return httpx.create_ssl_context()
@@ -84,12 +103,12 @@ async def _perform(
             step.note_acting()
 
     try:
-        client = httpx.AsyncClient(
-            verify=_certificates(), timeout=None, headers={"User-Agent": f"sandrun/{__version__}"}
-        )
-    except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
-        raise HttpError(f"{who}: the proxy or certificate variables are not usable ({type(error).__name__})") from None
-    content = None if body is None else to_bytes(body)
+        transport = ProxyTransport(_certificates())
+    except (OSError, ValueError) as error:
+        raise HttpError(f"{who}: the certificate variables are not usable ({type(error).__name__})") from None
+    usual = {"User-Agent": f"sandrun/{__version__}", "Accept-Encoding": "gzip, deflate"}
+    client = httpx.AsyncClient(transport=transport, timeout=None, headers=usual)
+    content = None if body is None else _build_body(body, headers)
     request = client.build_request(
         node.http.method, address, headers=lines, content=content, extensions={"trace": trace}
     )
@@ -118,9 +137,7 @@ async def _send(client: httpx.AsyncClient, request: httpx.Request, who: str, ste
             return response
         await response.aclose()
         target = origin_of(str(following.url))
-        if response.status_code == 301 and following.method != request.method:
-            message = f"{who} has moved to {target} (301); following would drop the request, so correct `http.url`"
-            raise HttpError(message, retryable=False)
+        _check_redirect(response, following, who)
         if target != origin_of(str(request.url)):
             for name in set(following.headers) - _HARMLESS_HEADERS:
                 del following.headers[name]
@@ -134,31 +151,64 @@ async def _send(client: httpx.AsyncClient, request: httpx.Request, who: str, ste
     raise HttpError(f"{who} redirects more than {_MOST_REDIRECTS} times", retryable=False)
 
 
-async def _read_body(response: httpx.Response, who: str, log: Log, address: httpx.URL) -> bytearray:
+def _check_redirect(response: httpx.Response, following: httpx.Request, who: str) -> None:
+    """A page that answers 200 at the end of these says nothing about the request."""
+    request, status, target = response.request, response.status_code, origin_of(str(following.url))
+    if _is_login(following.url) and not _is_login(request.url):
+        message = f"{who} is redirected to a login page at {target} ({status}); check its credentials"
+        raise HttpError(message, retryable=False)
+    # Only 303 says that the request was carried out, and that its result is to be fetched.
+    if status != 303 and following.method != request.method:
+        message = f"{who} is redirected to {target} ({status}); following would drop the request"
+        raise HttpError(f"{message}, so check `http.url` and its credentials", retryable=False)
+
+
+def _is_login(url: httpx.URL) -> bool:
+    return bool(_LOGIN_PATH.search(url.path)) or url.host.startswith(("login.", "signin.", "sso."))
+
+
+async def _read_body(response: httpx.Response, who: str, log: Log, address: httpx.URL) -> bytes:
     too_large = HttpError(f"{who}: the body passes the limit of {limits.in_mib(limits.HTTP_BODY_BYTES)}")
     announced = response.headers.get("content-length", "")
     if announced.isdecimal() and int(announced) > limits.HTTP_BODY_BYTES and response.request.method != "HEAD":
         raise too_large
-    data = bytearray()
+    received, data = bytearray(), None
+    coding = response.headers.get("content-encoding", "")
     try:
-        async for chunk in response.aiter_bytes():
-            if len(data) + len(chunk) > limits.HTTP_BODY_BYTES:
+        async for chunk in response.aiter_raw():
+            if len(received) + len(chunk) > limits.HTTP_BODY_BYTES:
                 raise too_large
-            data += chunk
+            received += chunk
+        data = unpack(bytes(received), coding, limits.HTTP_BODY_BYTES)
+    except ValueError as error:
+        if response.is_success:  # Otherwise the status says more.
+            raise HttpError(f"{who} answered {response.status_code}, but the body {error}") from None
     finally:
-        log.write(bytes(data) if response.is_success else _without_address(bytes(data), address))
-    return data
+        page = data or (b"" if coding else bytes(received))
+        log.write(page if response.is_success else _without_address(page, address))
+    if len(page) > limits.HTTP_BODY_BYTES:
+        raise too_large
+    return page
 
 
-def _output(response: httpx.Response, data: bytearray, who: str) -> Any:
-    text = data.decode(response.encoding or "utf-8", errors="replace").removeprefix("\ufeff")
+def _output(response: httpx.Response, data: bytes, who: str) -> Any:
+    answered, charset = f"{who} answered {response.status_code}", response.charset_encoding or "utf-8"
+    if response.status_code == 206 and "range" not in response.request.headers:
+        raise HttpError(f"{answered} with only a part of the body, though no range was asked for")
     media_type = response.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if not text.strip() or not media_type.endswith(("/json", "+json")):
+    is_json = media_type.endswith(("/json", "+json"))
+    try:
+        # Bytes that are not UTF-8 pass unchanged, as a command's do.
+        is_bytes = not is_json and charset in ("utf-8", "utf8", "binary", "us-ascii")
+        text = (from_bytes(data) if is_bytes else data.decode(charset)).removeprefix("\ufeff")
+    except (LookupError, ValueError):
+        raise HttpError(f"{answered} with a body that cannot be read as {charset}, its charset") from None
+    if not text.strip() or not is_json:
         return text
     try:
         return parse_json(text)
     except ValueError as error:
-        raise HttpError(f"{who} answered {response.status_code} with JSON that is not valid: {error}") from None
+        raise HttpError(f"{answered} with JSON that is not valid: {error}") from None
 
 
 def _status_error(response: httpx.Response, who: str, log: Log) -> HttpError:

@@ -13,20 +13,40 @@ _ABOUT_THE_SIGNAL = re.compile(
     r"|['\u2019]ll\b|n['\u2019]t\b",
     re.IGNORECASE,
 )
+_EMPHASIS = re.compile(r"[*_]+|</?(?:b|strong|i|em)>")
+_CLOSING_MARKS = r"(?P<marks>(?:[*_`.!]|</(?:b|strong|i|em)>){0,8})\Z"
 
 
 def ends_with_signal(message: str, signals: Sequence[str], prompt: str) -> bool:
     """Pass at least the last WINDOW characters of the message and of the prompt."""
     text = message[-WINDOW:].rstrip()
-    signal = next((signal for signal in map(str.strip, signals) if text.endswith(signal)), None)
-    if signal is None or text.endswith(prompt[-WINDOW:].strip()[-WINDOW // 2 :]):
+    present = (signal for signal in map(str.strip, signals) if signal in text)
+    endings = (re.search(re.escape(signal) + _CLOSING_MARKS, text) for signal in present)
+    ending = next(filter(None, endings), None)
+    if ending is None or text.endswith(prompt[-WINDOW:].strip()[-WINDOW // 2 :]):
         return False
-    before = text.removesuffix(signal)
+    before = _without_markup(text[: ending.start()], ending["marks"])
+    if before is None:
+        return False
     line = before.rpartition("\n")[2]
-    is_part_of_a_word = signal[0].isalnum() and bool(re.search(r"[\w-]\Z", before))
+    is_part_of_a_word = ending[0][0].isalnum() and bool(re.search(r"[\w-]\Z", before))
     is_quoted = line.lstrip().startswith(">") or line.endswith(("`", '"', "'", "\u201c", "\u2018"))
     is_in_open_fence = len(message) <= WINDOW and before.count("```") % 2 == 1
     # A line that ends in a colon leads into the next: "When I am done I will print:".
-    lead_in = before.rstrip() if before.rstrip().endswith(":") else before
+    words = re.sub(r"(?m)^#+ ", "", _EMPHASIS.sub(" ", before))
+    lead_in = words.rstrip() if words.rstrip().endswith(":") else words
     is_announced = bool(_ABOUT_THE_SIGNAL.search(_SENTENCE_END.split(lead_in)[-1]))
     return not (is_part_of_a_word or is_quoted or is_in_open_fence or is_announced)
+
+
+def _without_markup(before: str, marks: str) -> str | None:
+    """What comes before the signal, less the Markdown that `marks` close. None if they make it part of a sentence."""
+    above, newline, line = before.rpartition("\n")
+    if set(marks) & set("`.!"):
+        # As code or with a full stop, it counts only on a line of its own; and as code, not after "You asked for:".
+        is_alone = not _EMPHASIS.sub("", line).strip("`# \t") and line.count("`") == marks.count("`") < 3
+        is_introduced = "`" in marks and _EMPHASIS.sub("", above).rstrip().endswith(":")
+        return above + newline if is_alone and not is_introduced else None
+    if not marks:
+        return before
+    return above + newline + line.rstrip("*_") if _EMPHASIS.search(line) else None

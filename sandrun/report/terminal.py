@@ -37,6 +37,11 @@ def on_github_actions() -> bool:
     return os.environ.get("GITHUB_ACTIONS") == "true"
 
 
+def _ci_obeys_output() -> bool:
+    """GitHub Actions, Azure Pipelines and TeamCity act on commands that they find in what a step prints."""
+    return on_github_actions() or bool(os.environ.get("TF_BUILD") or os.environ.get("TEAMCITY_VERSION"))
+
+
 def can_draw() -> bool:
     """Whether stderr is a terminal that a person is watching and that is ours to redraw."""
     if not os.isatty(_STDERR) or os.environ.get("TERM") == "dumb" or os.environ.get("CI", "") not in ("", "0", "false"):
@@ -92,7 +97,7 @@ def put(chunks: Iterable[str]) -> None:
     """Data on stdout. It is exact, but where a terminal or a CI runner may be reading and would act on it."""
     if os.isatty(_STDOUT):
         chunks = map(without_controls, chunks)
-    if on_github_actions() and not stat.S_ISREG(os.fstat(_STDOUT).st_mode):
+    if _ci_obeys_output() and not stat.S_ISREG(os.fstat(_STDOUT).st_mode):
         chunks = defusing(chunks, _say_output_is_changed)
     put_styled(chunks)
 

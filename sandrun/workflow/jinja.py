@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sized
 from functools import cached_property, wraps
-from itertools import groupby
+from itertools import groupby, pairwise, takewhile
 from typing import Any
 
 from jinja2 import StrictUndefined, Template, TemplateSyntaxError, Undefined, filters, meta, nodes, pass_context
@@ -14,7 +14,8 @@ from markupsafe import Markup
 
 from sandrun import limits
 from sandrun.text import as_text, parse_json
-from sandrun.workflow.values import Namespace, plain, require_digits
+from sandrun.workflow.literal_text import hide, reveal
+from sandrun.workflow.values import Namespace, plain, require_digits, weighs_more
 
 Escape = Callable[[str, list[str]], str]
 """Makes one interpolated value safe for where it goes. It also gets the pieces rendered so far."""
@@ -22,6 +23,12 @@ Escape = Callable[[str, list[str]], str]
 _ESCAPE, _RESULT = "<escape>", "sandrun_result"
 _MAPPING_METHODS = ("items", "keys", "values", "get")
 _HYPHENATED = re.compile(r"\.([A-Za-z_]\w*(?:-+\w*)+)")
+_MAY_BE_FOREIGN = re.compile(r"\$\{\{|\{\{[-\s]*[\d'\"]")
+_NUMBER_OR_ROW = re.compile(
+    r"""-?[\d.]+|\s*(?:(?:-?[\d.]+|"[^"]*"|'[^']*')\s*,\s*)++(?:-?[\d.]+|"[^"]*"|'[^']*')?\s*"""
+)
+_OWN_NAMES = ("nodes", "item", "index", "iteration", "run", "worktree", "loop")
+"""Those that GitHub Actions does not have as well."""
 
 
 class _MissingButCallable(StrictUndefined):
@@ -38,7 +45,7 @@ class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**"))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        """These two can fill the memory in one step, which no timer would stop."""
+        """The usual ways to a huge value are refused before any work, and also where memory cannot be limited."""
         if isinstance(left, int) and isinstance(right, int):
             size = abs(left).bit_length()
             require_digits((size - 1) * min(right, 2**32) if operator == "**" else size + right.bit_length() - 2)
@@ -72,7 +79,11 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 def _require_length(length: int) -> None:
     if length > limits.LINE_BYTES:
-        raise ValueError(f"the result passes the limit of {limits.in_mib(limits.LINE_BYTES)}")
+        raise _too_long()
+
+
+def _too_long() -> ValueError:
+    return ValueError(f"the result passes the limit of {limits.in_mib(limits.LINE_BYTES)}")
 
 
 def _text(value: Any) -> str:
@@ -145,7 +156,13 @@ class Compiled:
     def __init__(self, source: str, hyphenated: frozenset[str]) -> None:
         """Raises ValueError for a template that is not well formed."""
         try:
-            self._tree = _ENVIRONMENT.parse(_subscript_hyphenated(source, hyphenated))
+            hidden = hide(source)
+            self._tree = _ENVIRONMENT.parse(_subscript_hyphenated(hidden, hyphenated))
+            _refuse_foreign_braces(hidden, self._tree)
+            for data in self._tree.find_all(nodes.TemplateData):
+                data.data = reveal(data.data)
+            for constant in self._tree.find_all(nodes.Const):
+                constant.value = reveal(constant.value) if isinstance(constant.value, str) else constant.value
             for joined in list(self._tree.find_all(nodes.Concat)):
                 joined.nodes = [nodes.Filter(part, "string", [], [], None, None) for part in joined.nodes]
             self._tree.set_lineno(1).set_environment(_ENVIRONMENT)
@@ -191,7 +208,30 @@ class Compiled:
         if self._as_value is None:
             return self.text(names)
         result = getattr(self._as_value.make_module(dict(names)), _RESULT)
-        return "" if type(result) is Undefined else plain(result)
+        result = "" if type(result) is Undefined else plain(result)
+        if weighs_more(result, limits.LINE_BYTES):
+            raise _too_long()
+        return result
+
+
+def _refuse_foreign_braces(source: str, tree: nodes.Template) -> None:
+    """Some code is valid Jinja too, and would lose its braces: `${{ env.NAME }}` in an Actions job, `{{1, 2}}` in C."""
+    if not _MAY_BE_FOREIGN.search(source):
+        return
+    own = {*_OWN_NAMES, *(name.name for name in tree.find_all(nodes.Name) if name.ctx != "load")}
+    before = ""
+    tokens = _ENVIRONMENT.lex(source)
+    for line, kind, opening in tokens:
+        if kind == "variable_begin":
+            words = [text for _, _, text in takewhile(lambda token: token[1] != "variable_end", tokens)]
+            inside = opening[2:] + "".join(words)
+            reads_own = any(word in own and previous != "." for previous, word in pairwise(["", *words]))
+            if before.endswith("$") and opening == "{{" and not reads_own and "|" not in words:
+                fix = f"for a dollar sign and the value, write `{{{{ '$' }}}}{{{{{inside}}}}}`"
+                raise TemplateSyntaxError(f"`${{{{{inside}}}}}` may be meant for GitHub Actions ({fix})", line)
+            if _NUMBER_OR_ROW.fullmatch(inside) and source.strip() != f"{{{{{inside}}}}}":
+                raise TemplateSyntaxError(f"`{{{{{inside}}}}}` would lose its braces", line)
+        before = opening if kind == "data" else ""
 
 
 def _subscript_hyphenated(source: str, hyphenated: frozenset[str]) -> str:

@@ -1,14 +1,12 @@
 """Renders a workflow's templates. Jinja is imported only when there is one."""
 
-import re
-import signal
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from sandrun import limits
 from sandrun.errors import Failure, TemplateError
+from sandrun.workflow.allowance import within_allowance
 from sandrun.workflow.document import Location
+from sandrun.workflow.literal_text import comment_starts
 from sandrun.workflow.values import describe
 
 if TYPE_CHECKING:
@@ -17,11 +15,9 @@ if TYPE_CHECKING:
 Read = tuple[str, ...]
 """A name that a template reads and the fixed keys after it."""
 
-_OPENS_A_TAG = re.compile(r"\{[{%#]")
-
 
 def is_template(source: str) -> bool:
-    return _OPENS_A_TAG.search(source) is not None
+    return "{{" in source or "{%" in source or ("{#" in source and bool(comment_starts(source)))
 
 
 def as_template(expression: str) -> str:
@@ -70,8 +66,7 @@ class Renderer:
         if not is_template(source):
             return str(source)
         try:
-            with _time_limit():
-                return self._templates.compile(source).text(self._names, escape)
+            return within_allowance(lambda: self._templates.compile(source).text(self._names, escape))
         except Exception as error:
             raise _explained(error, what) from None
 
@@ -85,8 +80,7 @@ class Renderer:
         if not is_template(source):
             return str(source)
         try:
-            with _time_limit():
-                return self._templates.compile(source).value(self._names)
+            return within_allowance(lambda: self._templates.compile(source).value(self._names))
         except Exception as error:
             raise _explained(error, what) from None
 
@@ -101,21 +95,7 @@ class Renderer:
         return value
 
 
-@contextmanager
-def _time_limit() -> Iterator[None]:
-    """While a template renders, no clock can ring and no signal is acted on."""
-
-    def stop(*_: object) -> None:
-        raise TemplateError(f"it passes the limit of {limits.TEMPLATE_SECONDS}s of work")
-
-    signal.signal(signal.SIGVTALRM, stop)
-    signal.setitimer(signal.ITIMER_VIRTUAL, limits.TEMPLATE_SECONDS, 0.1)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-
-
 def _explained(error: Exception, what: str) -> TemplateError:
+    error.__traceback__ = None  # Its frames hold the template's values, and a handled failure is kept to the end.
     reason = error.info.message if isinstance(error, Failure) else str(error) or type(error).__name__
     return TemplateError(f"in `{what}`: {reason}")

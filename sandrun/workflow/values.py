@@ -59,6 +59,22 @@ def plain(value: Any) -> Any:
     raise ValueError("the result is a method, not data; call it with ()")
 
 
+def weighs_more(data: Any, characters: int) -> bool:
+    """Whether JSON data is longer than that as text. One text that a list holds many times takes little memory."""
+    pending = [data]
+    while pending and characters >= 0:
+        value = pending.pop()
+        if isinstance(value, dict):
+            pending += (*value, *value.values())
+        elif isinstance(value, list):
+            pending += value
+        if isinstance(value, int):
+            characters -= value.bit_length() * 3 // 10
+        elif isinstance(value, str | list | dict):
+            characters -= len(value)
+    return characters < 0
+
+
 def describe(value: Any) -> str:
     """What sort of value this is, for a message."""
     if isinstance(value, str):

@@ -109,3 +109,8 @@ def test_a_huge_output_is_printed_whole_but_refused_in_a_template(project):
     assert project.sandrun("run", "flow.yaml").exits(0).out == "x" * 20_000_000 + "\n"
     ran = project.run({"nodes": nodes, "output": "{{ nodes.big.output | length }}"}).exits(1)
     assert "passes the limit of 16 MiB" in ran.error["message"]
+
+
+def test_a_closed_pipe_is_named(project):
+    ran = project.run({"nodes": {"a": {"run": "yes | head -1"}}}).exits(1)
+    assert ran.error["exit_code"] == 141 and "a pipe that its reader had closed" in ran.err

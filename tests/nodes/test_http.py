@@ -1,11 +1,14 @@
 import gzip
 import json
 import time
+import zlib
 from email.utils import formatdate
 from urllib.parse import parse_qs, urlsplit
 
+import httpx
 import pytest
 
+from sandrun.nodes.proxies import is_exempt
 from tests.support.server import Server, never_answer, reply
 
 
@@ -180,3 +183,101 @@ def test_a_post_in_finally_reports_each_attempt(project, server):
     project.run({"nodes": {"a": {"run": "false"}}, "finally": notify}).exits(1)
     project.resume().exits(1)
     assert [each.body for each in server.requests] == [b"1", b"2"]
+
+
+ROWS = "".join(f"row {number}\n" for number in range(20_000))
+PACKED = gzip.compress(ROWS.encode())
+
+
+def outcomes(project, server, routes, **keys):
+    """Each route's output or error message, from one run."""
+    server.routes = {f"/{index}": route for index, route in enumerate(routes)}
+    # One more item, which succeeds: a fan-out in which all fail is not continued.
+    call = {"for_each": f"range({len(routes) + 1})", "on_error": "continue"}
+    call["http"] = {"url": f"{server.url}/{{{{ item }}}}", **keys}
+    results = project.run({"nodes": {"call": call}}).exits(0).nodes["call"]["runs"]
+    items = (results[f"call[{index}]"] for index in range(len(routes)))
+    return [each["error"]["message"] if each["error"] else each["output"] for each in items]
+
+
+def test_a_body_is_unpacked_whole(project, server):
+    bodies = [
+        ("gzip", PACKED),
+        ("gzip", gzip.compress(ROWS[:9].encode()) + gzip.compress(ROWS[9:].encode()) + bytes(3)),
+        ("deflate", zlib.compress(ROWS.encode())),
+        ("deflate", zlib.compress(ROWS.encode(), wbits=-15)),
+        ("deflate, GZIP", gzip.compress(zlib.compress(ROWS.encode()))),
+    ]
+    routes = [reply(200, body, Content_Encoding=coding) for coding, body in bodies]
+    assert outcomes(project, server, routes) == [ROWS] * len(routes)
+
+
+def test_a_body_that_is_not_whole_or_not_readable_fails(project, server):
+    cases = {
+        reply(200, PACKED[:4000], Content_Encoding="gzip"): "cut short",
+        reply(200, PACKED[:-4], Content_Encoding="gzip"): "cut short",
+        reply(200, zlib.compress(ROWS.encode())[:4000], Content_Encoding="deflate"): "cut short",
+        reply(200, "packed", Content_Encoding="br"): "compressed with br",
+        reply(200, "half", Content_Length="8"): "without sending complete message body",
+        reply(206, "half"): "only a part",
+        reply(503, PACKED[:4000], Content_Encoding="gzip"): "503 Service Unavailable",
+        reply(200, b'"caf\xe9"', Content_Type="application/json"): "cannot be read as utf-8",
+        reply(200, b"\x81", Content_Type="text/plain; charset=shift_jis"): "cannot be read as shift_jis",
+        reply(200, "text", Content_Type="text/plain; charset=unheard-of"): "cannot be read as unheard-of",
+    }
+    for message, got in zip(cases.values(), outcomes(project, server, list(cases)), strict=True):
+        assert message in got
+
+
+def test_bytes_that_are_not_text_are_handed_on_unchanged(project, server):
+    server.routes["/"] = reply(200, b"caf\xe9")
+    nodes = {"a": {"http": server.url}, "b": {"stdin": "{{ nodes.a.output }}", "run": "od -An -tx1"}}
+    assert project.run({"nodes": nodes}).exits(0).output.split() == ["63", "61", "66", "e9"]
+
+
+def test_a_body_is_sent_in_the_charset_that_its_header_names(project, server):
+    headers = {"content-type": "text/plain; charset=ISO-8859-1"}
+    project.run(request(server.url, method="PUT", headers=headers, body="é")).exits(0)
+    assert (
+        "cannot be written in iso-8859-1"
+        in project.run(request(server.url, method="PUT", headers=headers, body="€")).err
+    )
+    assert [each.body for each in server.requests] == [b"\xe9"]
+
+
+def test_only_a_redirect_that_keeps_or_confirms_the_request_is_followed(project, server):
+    cases = {
+        reply(302, Location="/elsewhere"): "would drop the request",
+        reply(303, Location="/users/sign_in?next=x"): "login page",
+        reply(307, Location="/login"): "login page",
+        reply(303, Location="/issues/login-is-slow"): "ok",
+        reply(308, Location="/elsewhere"): "ok",
+    }
+    for message, got in zip(cases.values(), outcomes(project, server, list(cases), method="POST"), strict=True):
+        assert got == "ok" if message == "ok" else message in got
+    assert "login page" in outcomes(project, server, [reply(302, Location="/login")])[0]
+
+
+@pytest.mark.parametrize(
+    ("url", "covering", "others"),
+    [
+        ("http://10.1.2.3:81", ["*", "10.0.0.0/8", "::1/128, 10.1.2.3", "10.1.2.3:81"], ["10.1.2.3:80", "2.3", "::/0"]),
+        ("http://[fd00::1]", ["fd00::/8", "fd00::1", "[fd00::1]", "[fd00::1]:80"], ["::1", "[", "0.0.0.0/0"]),
+        (
+            "https://api.example.test",
+            ["example.test", ".example.test", "*.EXAMPLE.test.", "a b api.example.test:443", "https://example.test/"],
+            ["", "ample.test", "http://example.test", "example.test:80", "."],
+        ),
+    ],
+)
+def test_the_forms_of_no_proxy(url, covering, others):
+    assert [entry for entry in covering + others if is_exempt(httpx.URL(url), entry)] == covering
+
+
+def test_a_proxy_is_used_unless_no_proxy_covers_the_host(project, server):
+    with Server() as proxy:
+        for no_proxy in ("::1/128", "::1/128,127.0.0.0/8"):
+            project.run(request(server.url), env={"HTTP_PROXY": proxy.url, "NO_PROXY": no_proxy}).exits(0)
+    assert ([each.target for each in proxy.requests], len(server.requests)) == ([f"{server.url}/"], 1)
+    ran = project.run(request(server.url), env={"HTTP_PROXY": "odd://user:PRIVATE@127.0.0.1"}).exits(1)
+    assert "proxy variables are not usable" in ran.err and "PRIVATE" not in ran.err

@@ -15,6 +15,13 @@ PROMPT = f"Work through the list. When finished, end with:\n{SIGNAL}"
         "done {}",
         "All tasks are ticked:\n{}",
         "```\ncode\n```\n{}",
+        "All done.\n**{}**",
+        "All done. __{}__",
+        "***All done. {}***",
+        "All done.\n## {}",
+        "All done.\n<b>{}</b>",
+        "All done.\n\n`{}`",
+        "All done.\n**{}**.",
     ],
 )
 def test_the_signal_counts_where_it_ends_the_message(message):
@@ -30,6 +37,14 @@ def test_the_signal_counts_where_it_ends_the_message(message):
         'You asked for "{}"',
         "> {}",
         "```\n{}",
+        "```\n{}\n```",
+        "~~{}~~",
+        "> **{}**",
+        "I will print **{}**",
+        "It is _not_ **{}**",
+        "**When done I will print:**\n**{}**",
+        "You asked for:\n`{}`",
+        "The first task is {}.",
         "When I am done I'll print {}",
         "I can't yet claim {}",
         "Once the tests pass I will end with:\n\n{}",
@@ -43,3 +58,5 @@ def test_a_quoted_announced_or_echoed_signal_does_not(message):
 def test_any_of_several_signals_counts_but_not_inside_a_word():
     assert ends_with_signal("Finished. DONE", ["BLOCKED", "DONE"], PROMPT)
     assert not ends_with_signal("The task is UNDONE", ["BLOCKED", "DONE"], PROMPT)
+    assert ends_with_signal("Finished. _DONE_", ["DONE"], PROMPT)
+    assert not ends_with_signal("The task is **NOT_DONE**", ["DONE"], PROMPT)

@@ -63,3 +63,10 @@ def test_the_summary_of_a_long_loop_adds_up_as_the_json_result_does(project):
     lean = project.sandrun("run", "flow.yaml").exits(0)
     summaries = [re.sub(r"^Run.*after \S+|show \w+", "", ran.err[ran.err.index("Run ") :]) for ran in (whole, lean)]
     assert summaries[0] == summaries[1] and "and 7 more" in lean.err and "3,000 tokens in, 0 out, $7.5000" in lean.err
+
+
+@pytest.mark.parametrize("variable", ["TF_BUILD", "TEAMCITY_VERSION"])
+def test_the_output_gives_no_command_to_azure_pipelines_or_teamcity(project, variable):
+    project.write("flow.yaml", {"nodes": {"a": {"value": "##vso[task.complete] ##teamcity[message]"}}})
+    ran = project.sandrun("run", "flow.yaml", env={variable: "True"}).exits(0)
+    assert ran.out == "##vso [task.complete] ##teamcity [message]\n"

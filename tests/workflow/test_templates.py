@@ -1,5 +1,7 @@
 import pytest
 
+from sandrun.workflow.templates import Renderer, Templates
+
 DATA = {"items": [1, 2], "name": "a", "none": None}
 
 
@@ -75,3 +77,47 @@ def test_a_condition_that_gives_text_stops_the_run_whatever_the_strategy(project
     ran = project.run(workflow).exits(1)
     assert "must give true or false, but gave the text 'false'" in ran.error["message"]
     assert project.marks == []
+
+
+def render(source):
+    return Renderer(Templates(["a-b"]), {"inputs": {"a-b": 5}, "item": 7}).text(source, "prompt")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Check ${#files[@]} first. DELETE NOTHING. Strip with ${line%%#}.",
+        "${# } and ${#} and ${#-} #}",
+        "## Title {#anchor} and {#if open}x{/if} {#}",
+        "{# never closed, 100%} }} #",
+        "{# opened, then ${x%#}",
+        "a\r\nb\rc\x1c#{\x1c#\x1c\x1d\n",
+    ],
+)
+def test_text_that_is_not_jinja_stays_as_it_is(text):
+    assert render(text) == text
+    assert render(f"{{{{ inputs.a-b }}}} {text} {{{{ item }}}}") == f"5 {text} 7"
+    assert render(f"{{% raw %}}{text}{{% endraw %}}") == text
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ("a{# note #}b {#- note\n -#} c", "abc"),
+        ("${#a} {# {#b} {{ c }} #}d", "${#a} d"),
+        ("{{ '{#a#}' }} {{ 'a\r\n' | replace('\r', '') }}", "{#a#} a\n"),
+        ("${{ item }} ${{ inputs.a-b | string }} {{ '$' }}{{ inputs.a-b }}", "$7 $5 $5"),
+        ("{% for price in [1] %}${{ price }}{% endfor %}", "$1"),
+        ("{% raw %}${{ env.A }} {{1, 2}}{% endraw %} {{ 1 }} {{ '{{' }}", "${{ env.A }} {{1, 2}} 1 {{"),
+    ],
+)
+def test_jinja_beside_such_text_works(source, text):
+    assert render(source) == text
+
+
+@pytest.mark.parametrize(
+    "source", ["a: ${{ env.REGION }}", "${{inputs.run}}", "${{ true }}", "int a[1][2] = {{1, 2}};", r"f'\d{{3}}'"]
+)
+def test_braces_that_may_be_another_languages_are_refused(source):
+    with pytest.raises(ValueError, match=r"GitHub Actions|lose its braces"):
+        Templates([]).reads(source)
