@@ -19,7 +19,8 @@ def clean(
 ) -> None:
     """Remove merged worktrees, and old runs if asked.
 
-    With both options, a run must meet both. One that is live or still has a worktree stays.
+    With both options, a run must meet both. One that is live or still has a worktree stays. A run takes with it
+    the files that were kept from its worktrees.
 
     \b
     Example:
@@ -27,7 +28,7 @@ def clean(
     """
     from sandrun.engine.tidying import tidy_worktrees
     from sandrun.records.store import Store
-    from sandrun.report.tidying import put_tidied
+    from sandrun.report.tidying import put_kept_files, put_tidied
 
     store = Store()
     chosen = [
@@ -39,6 +40,7 @@ def clean(
     verb = "Would remove" if dry_run else "Removed"
     if older_than is None and keep is None:
         put_tidied(tidied, verb)
+        put_kept_files(tidied, (), verb)
         put_text("To remove runs too, say which: --older-than 30d or --keep 50.")
         return
     if tidied.removed or tidied.kept:
@@ -48,6 +50,7 @@ def clean(
     gone = [folder for folder in doomed if (not folder.is_live() if dry_run else store.remove(folder))]
     if not dry_run:
         store.remove_leftovers()
+    put_kept_files(tidied, {folder.id for folder in gone}, verb)
     listed = f": {', '.join(folder.id for folder in gone)}" if gone and dry_run else ""
     live = f"; kept {len(doomed) - len(gone)} still running" if len(gone) < len(doomed) else ""
     held = f"; kept {len(in_use)} with a worktree" if in_use else ""

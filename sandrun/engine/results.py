@@ -64,7 +64,7 @@ def node_view(node_id: str, result: Result, load: Callable[[Any], Any]) -> Names
         entries["output"] = Lazy(partial(load, result.output))
     for name in ("stdout", "stderr", "exit_code", "branch", "commits"):
         if (value := getattr(facts, name)) is not None:
-            entries[name] = Lazy(partial(load, value))
+            entries[name] = list(value) if isinstance(value, tuple) else Lazy(partial(load, value))
     if (items := result.items) is not None:
         entries["results"] = Lazy(lambda: [node_view(f"{node_id}[{each.index}]", each, load) for each in items])
 

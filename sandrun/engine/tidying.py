@@ -12,10 +12,11 @@ from sandrun.events import Worktree
 from sandrun.frozen import frozen
 from sandrun.process.spawn import Spawner
 from sandrun.records.store import Claim, RunFolder
-from sandrun.records.worktrees import WorktreeRecord, WorktreeRecords
+from sandrun.records.worktrees import KEPT_SUFFIX, WorktreeRecord, WorktreeRecords, kept_folder
 from sandrun.workspace import worktrees
 from sandrun.workspace.confinement import ConfinedGit, Confinement
-from sandrun.workspace.git import Git
+from sandrun.workspace.git import Git, file_errors
+from sandrun.workspace.recovery import recover
 
 
 @frozen
@@ -30,6 +31,8 @@ class Kept:
 class Tidied:
     removed: list[str] = field(default_factory=list)
     kept: list[Kept] = field(default_factory=list)
+    kept_files: dict[Path, str] = field(default_factory=dict)
+    """Folders of files that were on no branch, each with the run that it goes with."""
 
 
 def tidy_worktrees(folders: Iterable[RunFolder], dry_run: bool) -> Tidied:
@@ -61,16 +64,21 @@ class _Tidier:
         # Inner ones first, while the branches that they were merged into are still there.
         for record in reversed(self._records.by_folder.values()):
             try:
-                reason = await self._tidy_one(record)
+                with file_errors():
+                    reason = await self._tidy_one(record)
             except Failure as failure:
                 reason = " ".join(failure.info.message.split())
             if reason:
                 self._keep(record.worktree.folder if record.is_kept else None, record.worktree.branch, reason)
         for path in sorted(self._folder.worktrees.iterdir()):
-            if path.suffix in (".removed", ".copying") and not self._dry_run:
-                shutil.rmtree(path, ignore_errors=True)
-            elif str(path) not in self._records.by_folder and path.suffix not in (".removed", ".copying"):
+            if str(path) in self._records.by_folder:
+                continue
+            if path.suffix == KEPT_SUFFIX:
+                self._tidied.kept_files[path] = self._folder.id
+            elif path.suffix not in (".removed", ".copying", ".python", ".filling"):
                 self._keep(str(path), None, "no repository or record knows it; remove it by hand")
+            elif not self._dry_run and not (path.suffix in (".python", ".filling") and path.with_suffix("").exists()):
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
         if len(self._tidied.kept) == kept_before and not self._dry_run:
             with suppress(OSError):
                 self._folder.worktrees.rmdir()
@@ -83,6 +91,8 @@ class _Tidier:
         worktree, git = record.worktree, self._git_for(record.worktree)
         if not Path(worktree.repository, ".git").exists():
             return f"its repository {worktree.repository} is gone" if record.is_kept else None
+        if not self._dry_run:
+            await recover(git, worktree.repository)
         if not record.is_kept and worktree.is_named and record.finished:
             return None  # The branch is what the run was for.
         if record.is_kept and (reason := await worktrees.why_keep(git, worktree)):
@@ -93,15 +103,16 @@ class _Tidier:
         if record.is_kept:
             self._tidied.removed.append(worktree.folder)
         if not self._dry_run:
-            await worktrees.remove(git, worktree)
+            await worktrees.remove(git, worktree, kept_folder(worktree))
             if tip and not worktree.is_named:
                 await worktrees.delete_branch(git, worktree, tip)
         return None
 
     def _git_for(self, worktree: Worktree) -> Git:
         if not worktree.is_sandboxed:
-            return Git(self._spawner)
-        return ConfinedGit(self._spawner, confinement=Confinement(self._spawner, self._folder.path.parent.parent))
+            return Git(self._spawner, notes=self._folder.git_notes)
+        confinement = Confinement(self._spawner, self._folder.path.parent.parent)
+        return ConfinedGit(self._spawner, notes=self._folder.git_notes, confinement=confinement, branch=worktree.branch)
 
     async def _is_merged(self, git: Git, worktree: Worktree, tip: str) -> bool:
         target = self._records.merged_into(worktree)

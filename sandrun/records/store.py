@@ -24,6 +24,7 @@ from sandrun.records.catalogue import Catalogue, directory_mark
 from sandrun.records.files import PRIVATE_FILE, PRIVATE_FOLDER
 from sandrun.records.journal import JournalReader, JournalWriter, write_all
 from sandrun.records.state import RunState
+from sandrun.records.worktrees import KEPT_SUFFIX
 
 _UNFINISHED = ".unfinished-"
 _PROCESS_WAIT_SECONDS = 15
@@ -65,6 +66,10 @@ class RunFolder:
     @property
     def worktrees(self) -> Path:
         return self.path.parent.parent / "worktrees" / self.id
+
+    @property
+    def git_notes(self) -> Path:
+        return self.path / "git"
 
     @property
     def sessions(self) -> Path:
@@ -229,7 +234,8 @@ class Store:
                     return False
                 # Renamed first, so that an interrupted removal leaves no half of a run.
                 doomed = folder.path.rename(self._runs / f"{_UNFINISHED}{folder.id.removeprefix(_UNFINISHED)}")
-                for side_folder in filter(Path.exists, (folder.artifacts, folder.sessions)):
+                kept = folder.worktrees.glob(f"*{KEPT_SUFFIX}")
+                for side_folder in filter(Path.exists, (folder.artifacts, folder.sessions, *kept)):
                     shutil.rmtree(side_folder)
                 with suppress(OSError):  # It is only ever removed when empty.
                     folder.worktrees.rmdir()

@@ -2,8 +2,16 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from sandrun.events import Checkout, CheckoutNoted, Event, Worktree, WorktreeFinished, WorktreeOpened
+
+KEPT_SUFFIX = ".kept"
+
+
+def kept_folder(worktree: Worktree) -> Path:
+    """Where its files that are not on the branch go when it is removed."""
+    return Path(worktree.folder + KEPT_SUFFIX)
 
 
 @dataclass
@@ -22,6 +30,11 @@ class WorktreeRecord:
     @property
     def is_kept(self) -> bool:
         return os.path.isdir(self.worktree.folder)
+
+    @property
+    def kept_files(self) -> Path | None:
+        folder = kept_folder(self.worktree)
+        return folder if folder.is_dir() else None
 
 
 class WorktreeRecords:

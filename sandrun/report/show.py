@@ -15,7 +15,14 @@ from sandrun.report.inert import one_line
 from sandrun.report.result import result_json
 from sandrun.report.tables import local_time, put_table, run_json
 from sandrun.report.terminal import put_text
-from sandrun.report.words import describe_cause, describe_ending, describe_usage, labelled, worktree_rows
+from sandrun.report.words import (
+    describe_cause,
+    describe_ending,
+    describe_usage,
+    kept_file_rows,
+    labelled,
+    worktree_rows,
+)
 from sandrun.text import as_text
 
 _TAIL_LINES, _TAIL_BYTES = 20, 4096
@@ -47,6 +54,7 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
         ("record", folder),
         ("artifacts", artifacts if any(artifacts.glob("*")) else None),
         *worktree_rows(state.worktrees.by_folder.values()),
+        *kept_file_rows(state.worktrees.by_folder.values()),
         ("output", finished and _shown_output(folder, finished.output_file or finished.output)),
     ]
     put_text(labelled(rows) + "\n")

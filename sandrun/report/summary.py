@@ -8,7 +8,7 @@ from sandrun.records.state import FAILURES_IN_A_SUMMARY, RunState
 from sandrun.report.inert import one_line
 from sandrun.report.live.progress import STATUS_COLOURS, Verbosity
 from sandrun.report.terminal import say
-from sandrun.report.words import describe_cause, describe_usage, format_error, labelled, worktree_rows
+from sandrun.report.words import describe_cause, describe_usage, format_error, kept_file_rows, labelled, worktree_rows
 from sandrun.text import plural
 
 _MOST_LISTED = FAILURES_IN_A_SUMMARY
@@ -51,6 +51,7 @@ def _handled_failures(state: RunState) -> list[tuple[str, object]]:
 def _worktrees(state: RunState) -> list[tuple[str, object]]:
     records = state.worktrees.by_folder.values()
     rows = worktree_rows(each for each in records if each.is_kept or (each.finished and not each.is_merged))
+    rows = kept_file_rows(records) + rows
     merged = [each for each in records if each.is_merged]
     if commits := sum(len(each.finished.commits) for each in merged if each.finished):
         targets = ", ".join(dict.fromkeys(str(each.worktree.target) for each in merged))

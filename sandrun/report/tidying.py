@@ -1,9 +1,19 @@
 """What `clean` did with the worktrees."""
 
+from collections.abc import Collection
+
 from sandrun.engine.tidying import Tidied
 from sandrun.report.terminal import put_text
 from sandrun.report.words import labelled
 from sandrun.text import plural
+
+
+def put_kept_files(tidied: Tidied, removed_runs: Collection[str], verb: str) -> None:
+    for folder, run_id in tidied.kept_files.items():
+        if run_id in removed_runs:
+            put_text(f"{verb} with run {run_id}, files that are on no branch: {folder}")
+        else:
+            put_text(f"Kept until run {run_id} is removed, files that are on no branch: {folder}")
 
 
 def put_tidied(tidied: Tidied, verb: str) -> None:

@@ -45,6 +45,14 @@ def worktree_rows(records: Iterable[WorktreeRecord]) -> list[tuple[str, object]]
     ]
 
 
+def kept_file_rows(records: Iterable[WorktreeRecord]) -> list[tuple[str, object]]:
+    return [
+        ("kept", f"{each.opened.path or 'the run'}: files that are not on the branch, in {folder}")
+        for each in records
+        if (folder := each.kept_files)
+    ]
+
+
 def labelled(rows: Iterable[tuple[str, object]], indent: str = "  ") -> str:
     """Labels in one column and their values in the next. Rows without a value are left out."""
     shown = [(label, str(value).rstrip("\n")) for label, value in rows if value not in (None, "")]

@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from sandrun import limits
 from sandrun.workflow.fields import (
@@ -94,11 +103,18 @@ class Repeat(Section):
     """Fails after this many rounds in a row that leave the git tree unchanged."""
 
 
+def _switch_or_any(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("expected true, false or any") from None
+
+
 class Expect(Section):
     files: Texts = Field(default_factory=list)
     """Paths or globs that must exist afterwards."""
-    changes: bool | None = None
-    """Whether the git tree must change, or must not."""
+    changes: Annotated[bool | Literal["any"] | None, WrapValidator(_switch_or_any)] = None
+    """Whether the git tree must change, or must not. With `any`, an agent in a worktree may leave it as it is."""
 
     @model_validator(mode="after")
     def _expects_something(self) -> Self:

@@ -12,7 +12,8 @@ from sandrun.process.spawn import Command, ProcessError, Spawner
 from sandrun.workspace import git_mounts
 from sandrun.workspace.bubblewrap import BUBBLEWRAP
 from sandrun.workspace.git import Access, Answer, Git, repository_of
-from sandrun.workspace.sandbox import Backend, Sandbox, home, scratch, shown
+from sandrun.workspace.python_environments import support_folder
+from sandrun.workspace.sandbox import Backend, Mount, Sandbox, home, scratch, shown
 
 BACKENDS: dict[str, Backend] = {"bubblewrap": BUBBLEWRAP}
 
@@ -26,6 +27,8 @@ class Confinement:
         self._spawner, self._records, self._own_files = spawner, records, list(own_files)
         self._settings: dict[Path, git_mounts.GitSettings] = {}
         self._working: set[str] = set()
+        self.hooks: dict[Path, Path] = {}
+        """For each worktree, the folder of its hooks if that lies outside it."""
 
     async def for_node(self, base: Sandbox, folder: Path, branch: str | None) -> Sandbox:
         """`folder` is writable. With a `branch`, it is a worktree of the run's, in which commits can be made."""
@@ -40,7 +43,7 @@ class Confinement:
             data = git_mounts.for_committing(tree, layout, branch) if branch else git_mounts.for_reading(tree, layout)
             around = shown(tree) if tree != folder else []
             sandbox = replace(sandbox, mounts=(*around, *sandbox.mounts))
-            sandbox = sandbox.plus([*data, *shown(*settings.files)], settings.env)
+            sandbox = sandbox.plus([*data, *shown(*settings.files), *self._beside(tree)], settings.env)
             controls = [*controls, *settings.controls]
         sandbox = sandbox.plus(git_mounts.protected([*controls, self._records], folder))
         if sandbox.shows(self._records):
@@ -58,9 +61,14 @@ class Confinement:
                 data = git_mounts.for_committing(tree, layout, branch)
             else:
                 data = git_mounts.for_reading(tree, layout)
-            sandbox = sandbox.plus([*data, *shown(*settings.files)], settings.env)
+            sandbox = sandbox.plus([*data, *shown(*settings.files), *self._beside(tree)], settings.env)
         await self._require_working(sandbox)
         return sandbox
+
+    def _beside(self, tree: Path) -> list[Mount]:
+        """What a worktree needs from outside itself."""
+        hooks = git_mounts.for_hooks(self.hooks[tree]) if tree in self.hooks else []
+        return [*hooks, *(shown(support_folder(tree)) if tree.is_relative_to(self._records) else [])]
 
     async def _settings_of(self, tree: Path) -> git_mounts.GitSettings:
         if tree not in self._settings:

@@ -1,10 +1,12 @@
 """Calls to the git program. Each has a timeout, and a failure says which step failed and why."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from sandrun.durations import format_duration
 from sandrun.errors import GitError
@@ -13,6 +15,7 @@ from sandrun.process.clocks import Clocks
 from sandrun.process.spawn import Command, ProcessError, Spawner, Watcher, inherited
 
 GIT_SECONDS = 600.0
+SUBMODULE_MODE = "160000"
 
 Access = Literal["bookkeeping", "read", "commit", "update"]
 """What a call does with a tree: never looks at its files, reads them, commits them, or brings them up to a commit."""
@@ -22,6 +25,8 @@ _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMM
 # Nothing may go on in the background, where it would hold locks or be ended halfway.
 _SETTINGS = ("core.fsmonitor=false", "gc.auto=0", "maintenance.auto=false", "submodule.recurse=false")
 _REASON_CHARACTERS = 4000
+_NEARLY_FULL_BYTES = 256 * 1024
+_FULL_DISK_HINT = "the disk is full; make room, then resume"
 
 
 def repository_of(folder: Path) -> str | None:
@@ -36,6 +41,44 @@ def without_repository(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if name not in _REPOSITORY_VARIABLES}
 
 
+def nul_separated(paths: Iterable[str]) -> bytes:
+    """What `-z --stdin` takes."""
+    return os.fsencode("\0".join([*paths, ""]))
+
+
+@contextmanager
+def file_errors() -> Iterator[None]:
+    """Around a git step that also reads or writes files itself."""
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or str(error)
+        hint = _FULL_DISK_HINT if _says_full(reason) else None
+        raise GitError(f"{error.filename or 'a file of the worktree'} cannot be used: {reason}", hint=hint) from None
+
+
+def _says_full(reason: str) -> bool:
+    return "No space left on device" in reason or "quota exceeded" in reason
+
+
+def _is_disk_full(tree: Path, reason: str) -> bool:
+    """git often says no more than "unable to write"."""
+    with suppress(OSError):
+        disks = (shutil.disk_usage(folder) for folder in (tree, layout_of(tree).common))
+        return _says_full(reason) or any(disk.free < _NEARLY_FULL_BYTES < disk.total for disk in disks)
+    return _says_full(reason)
+
+
+@frozen
+class Difference:
+    """One path between two commits, with its objects. None is no file."""
+
+    path: str
+    old: str | None
+    new: str | None
+    is_submodule: bool
+
+
 class Answer(Watcher):
     def __init__(self) -> None:
         self._out, self._errors = bytearray(), bytearray()
@@ -46,6 +89,10 @@ class Answer(Watcher):
 
     def stderr(self, chunk: bytes) -> None:
         self._errors += chunk
+
+    @property
+    def data(self) -> bytes:
+        return bytes(self._out)
 
     @property
     def text(self) -> str:
@@ -73,6 +120,11 @@ class Git:
     seconds: float = GIT_SECONDS
     env: Mapping[str, str] = field(default_factory=dict)
     """The workflow's variables, for the user's hooks."""
+    notes: Path | None = None
+    """A folder in the run's record, for what the next attempt must know of these calls."""
+
+    def with_variables(self, variables: Mapping[str, str]) -> Self:
+        return replace(self, env={**self.env, **variables})
 
     async def run(
         self,
@@ -82,13 +134,20 @@ class Git:
         stdin: bytes = b"",
         may_exit: tuple[int, ...] = (0,),
         must_finish: bool = False,
+        alias: tuple[str, str] | None = None,
     ) -> Answer:
-        """Only `git commit` runs hooks. A call that `must_finish` goes on even if the runner is killed."""
-        settings = _SETTINGS if arguments[0] == "commit" else (*_SETTINGS, f"core.hooksPath={os.devnull}")
+        """Only `git commit` runs hooks. A call that `must_finish` goes on even if the runner is killed.
+
+        With an `alias`, which is a step's name and its script, the arguments are that script's.
+        """
+        step = f"git {alias[0] if alias else arguments[0]}"
+        settings = [*_SETTINGS] if step == "git commit" else [*_SETTINGS, f"core.hooksPath={os.devnull}"]
+        if alias:
+            settings, arguments = [*settings, f"alias.sandrun={alias[1]}"], ("sandrun", *arguments)
         argv = ["git", "--no-optional-locks", *(word for each in settings for word in ("-c", each)), *arguments]
         env = without_repository({**inherited(), **self.env})
         command = await self._confined(Command(argv, Path(folder), env, stdin, self.seconds * must_finish), access)
-        answer, step = Answer(), f"git {arguments[0]}"
+        answer = Answer()
         try:
             ending = await self.spawner.run(command, answer, Clocks(self.seconds))
         except ProcessError as error:
@@ -97,7 +156,9 @@ class Git:
             message = f"{step} did not finish within its timeout of {format_duration(self.seconds)} in {folder}"
             raise GitError(message, detail=answer.reason or None, retryable=True)
         if ending not in may_exit:
-            raise GitError(f"{step} failed in {folder}", detail=answer.reason or None, exit_code=ending)
+            hint = _FULL_DISK_HINT if _is_disk_full(Path(folder), answer.reason) else None
+            how = f"was ended by signal {-ending}" if ending < 0 else "failed"
+            raise GitError(f"{step} {how} in {folder}", detail=answer.reason or None, exit_code=ending, hint=hint)
         answer.code = ending
         return answer
 
@@ -120,6 +181,18 @@ class Git:
         if commit == ancestor:
             return True
         return (await self.run(folder, "merge-base", "--is-ancestor", ancestor, commit, may_exit=(0, 1))).code == 0
+
+    async def differences(self, folder: str, old: str, new: str) -> list[Difference]:
+        fields = (await self.run(folder, "diff-tree", "-r", "-z", "--ignore-submodules=none", old, new)).fields
+        entries = (entry.split(" ") for entry in fields[::2])
+        return [
+            Difference(path, None if state == "A" else was, None if state == "D" else now, mode == SUBMODULE_MODE)
+            for (_, mode, was, now, state), path in zip(entries, fields[1::2], strict=True)
+        ]
+
+    async def fetch_locally(self, folder: str | Path, source: str, *refspecs: str) -> None:
+        quietly = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules", "--no-prune")
+        await self.run(folder, "fetch", *quietly, source, *refspecs, must_finish=True)
 
     async def version(self) -> tuple[int, ...]:
         spelled = (await self.run("/", "version")).text.split()[2]

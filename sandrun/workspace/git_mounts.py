@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sandrun.workspace.git import Git, Layout, layout_of, repository_of
-from sandrun.workspace.sandbox import Mount, scratch, shown
+from sandrun.workspace.sandbox import Mount, home, scratch, shown
 
 # What shapes a commit. The rest of the user's global config stays hidden, as it may hold credentials.
 _PASSED_ON = re.compile(
-    r"(user|author|committer)\.(name|email)|core\.(autocrlf|eol|excludesfile|attributesfile)"
+    r"(user|author|committer)\.(name|email)|core\.(autocrlf|eol|excludesfile|attributesfile|hookspath)"
     r"|filter\..*|init\.defaultbranch|safe\.directory"
 )
 _IDENTITY = re.compile(r"GIT_(AUTHOR|COMMITTER)_(NAME|EMAIL)|EMAIL|GIT_CONFIG_NOSYSTEM")
@@ -47,7 +47,8 @@ async def read_settings(git: Git, tree: Path) -> GitSettings:
         if file.is_absolute() and file.is_file() and effective.get(key, ("global",))[0] == "global":
             settings.files.append(file)
             passed[key] = str(file)
-    passed |= {"gc.auto": "0", "maintenance.auto": "false"}
+    # The key stays outside, where sandrun signs the commits afterwards.
+    passed |= {"gc.auto": "0", "maintenance.auto": "false", "commit.gpgsign": "false"}
     settings.env["GIT_CONFIG_COUNT"] = str(len(passed))
     for number, (key, value) in enumerate(passed.items()):
         settings.env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
@@ -86,7 +87,9 @@ def trusted_layout(tree: Path) -> Layout | None:
 
 
 def for_reading(tree: Path, layout: Layout) -> list[Mount]:
-    return shown(tree / ".git", layout.common)
+    # LFS stores each file that it compares.
+    stores = [folder / "lfs" for folder in (layout.common, *layout.own.glob("modules/*"))]
+    return [*shown(tree / ".git", layout.common), *(scratch(store) for store in _real(stores) if store.is_dir())]
 
 
 def for_committing(tree: Path, layout: Layout, branch: str) -> list[Mount]:
@@ -100,13 +103,24 @@ def for_committing(tree: Path, layout: Layout, branch: str) -> list[Mount]:
         branches.mkdir(parents=True, exist_ok=True)
     if not os.path.lexists(own / "config.worktree"):
         (own / "config.worktree").touch()
+    for folder in (own / "modules", common / "lfs"):
+        if not os.path.lexists(folder):
+            folder.mkdir()
     return [
         *for_reading(tree, layout),
         *shown(own, common / "objects", common / "lfs", *_real([branches]), writable=True),
         *shown(common / "objects" / "pack", common / "objects" / "info"),
-        *shown(own / "commondir", own / "gitdir", own / "config.worktree"),
+        *shown(own / "commondir", own / "gitdir", own / "config.worktree", own / "modules"),
         *([scratch(common / "logs")] if (common / "logs").is_dir() else []),
     ]
+
+
+def for_hooks(folder: Path) -> list[Mount]:
+    """Hooks outside the tree. git passes over one that it cannot find, so a link's other end is shown too."""
+    if not folder.is_dir():
+        return []
+    hooks = [hook.resolve() for hook in folder.iterdir() if hook.is_symlink() and os.access(hook, os.X_OK)]
+    return shown(*([] if home().is_relative_to(folder) else [folder]), *filter(Path.is_file, hooks))
 
 
 def for_updating(layout: Layout) -> list[Mount]:

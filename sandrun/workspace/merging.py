@@ -2,29 +2,28 @@
 
 import asyncio
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 
-from sandrun.errors import GitError, MergeError, SandboxError
+from sandrun.errors import GitError, MergeError
 from sandrun.events import Worktree
 from sandrun.process.shield import outlast_cancellation
 from sandrun.text import some, to_bytes
+from sandrun.workspace.fast_forward import Contended, fast_forward
 from sandrun.workspace.git import Git, layout_of
 from sandrun.workspace.locks import exclusively
+from sandrun.workspace.signing import signs_commits
+from sandrun.workspace.step_notes import branch_locks, noted
+from sandrun.workspace.submodules import follow_merge
 from sandrun.workspace.worktrees import checkouts
 
 OLDEST_GIT = (2, 38)
 """The first with `merge-tree --write-tree`."""
 
 _TURNS, _PAUSE_SECONDS = 30, 0.1
-# Left to its defaults or the user's config, git would overwrite ignored files, stash changes or squash.
-_FAST_FORWARD = ("merge", "--quiet", "--ff-only", "--no-overwrite-ignore", "--no-autostash", "--no-squash")
 
 
-class _Switched(GitError):
-    """The user changed branch between two of our steps."""
-
-
-async def merge(git: Git, worktree: Worktree, head: str) -> str | None:
+async def merge(git: Git, worktree: Worktree, head: str, warn: Callable[[str], None]) -> str | None:
     """Returns the checkout whose files changed, if the target branch is checked out."""
     repository, target = worktree.repository, worktree.target
     assert target
@@ -37,12 +36,11 @@ async def merge(git: Git, worktree: Worktree, head: str) -> str | None:
                 return None
             merged = head if await git.contains(repository, head, tip) else await _merge_aside(git, worktree, tip, head)
             try:
-                return await outlast_cancellation(asyncio.ensure_future(_advance(git, worktree, tip, merged)))
+                return await outlast_cancellation(asyncio.ensure_future(_advance(git, worktree, tip, merged, warn)))
             except GitError as error:
-                has_moved = isinstance(error, _Switched) or await git.tip_of(repository, target) != tip
-                is_contended = has_moved or ".lock'" in str(error)
-                if not (is_contended and turns_left):
-                    raise _blocked(worktree, error.info.detail or error.info.message, error.info.retryable) from None
+                is_contended = isinstance(error, Contended) or ".lock'" in str(error)
+                if not (turns_left and (is_contended or await git.tip_of(repository, target) != tip)):
+                    raise _blocked(worktree, error) from None
             await asyncio.sleep(_PAUSE_SECONDS)
     raise AssertionError
 
@@ -60,46 +58,34 @@ async def _merge_aside(git: Git, worktree: Worktree, tip: str, head: str) -> str
             f"{branch} conflicts with {target} in {some(conflicts) or 'its layout'}; {target} is unchanged",
             hint=f"merge in the worktree, resolve and commit, then resume:\n{command}",
         )
-    signs = await git.run(folder, "config", "--bool", "commit.gpgSign", access="read", may_exit=(0, 1))
-    parents = ["-p", tip, "-p", head, *(["-S"] if signs.text == "true" else [])]
+    parents = ["-p", tip, "-p", head, *(["-S"] if await signs_commits(git, worktree.repository) else [])]
     message = to_bytes(f"Merge branch '{branch}' into {target}\n")
-    return (await git.run(folder, "commit-tree", *parents, tree, access="commit", stdin=message)).text
+    # Outside any sandbox, where the key is: this runs no hook and no filter.
+    return (await git.run(worktree.repository, "commit-tree", *parents, tree, stdin=message)).text
 
 
-async def _advance(git: Git, worktree: Worktree, tip: str, merged: str) -> str | None:
+async def _advance(git: Git, worktree: Worktree, tip: str, merged: str, warn: Callable[[str], None]) -> str | None:
     repository, target = worktree.repository, str(worktree.target)
     holders = await checkouts(git, repository)
     checkout = next((path for path, branch in holders.items() if branch == target), None)
     if checkout is None:
         # Unlike update-ref, this refuses a branch that is being rebased; unlike `branch --force`, one that has moved.
-        quietly = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules", "--no-prune")
-        await git.run(repository, "fetch", *quietly, ".", f"{merged}:refs/heads/{target}", must_finish=True)
+        with noted(git, repository, branch_locks(layout_of(Path(repository)), target)):
+            await git.fetch_locally(repository, ".", f"{merged}:refs/heads/{target}")
         return None
-    await _refuse_to_restore_deleted(git, worktree, checkout, tip, merged)
-    layout = layout_of(Path(checkout))
-    if await git.branch_of(checkout) != target:
-        raise _Switched(f"{checkout} has left the branch {target}")
-    try:
-        await git.run(checkout, *_FAST_FORWARD, merged, access="update", must_finish=True)
-    finally:
-        if layout.own == layout.common and (planted := layout.own / "commondir").exists():
-            planted.unlink()
-            raise SandboxError(f"a git filter wrote {planted} during the merge; it is removed")
+    await fast_forward(git, checkout, target, tip, merged)
+    # `git switch -c` takes no lock, so a new branch may have got the commits in the target's place.
+    if not await git.contains(repository, await git.tip_of(repository, target) or tip, merged):
+        raise Contended(f"{checkout} has left the branch {target}")
+    for warning in await follow_merge(git, Path(checkout), Path(repository), tip, merged):
+        warn(warning)
     return checkout
 
 
-async def _refuse_to_restore_deleted(git: Git, worktree: Worktree, checkout: str, tip: str, merged: str) -> None:
-    """git guards every uncommitted change but this one."""
-    if deleted := set((await git.run(checkout, "ls-files", "-z", "--deleted", access="read")).fields):
-        changed = await git.run(checkout, "diff-tree", "-r", "-z", "--name-only", "--diff-filter=d", tip, merged)
-        if both := [path for path in changed.fields if path in deleted]:
-            raise _blocked(worktree, f"it changes {some(both)}, which is deleted in {checkout}", None)
-
-
-def _blocked(worktree: Worktree, reason: str, retryable: bool | None) -> MergeError:
+def _blocked(worktree: Worktree, cause: GitError) -> MergeError:
     return MergeError(
         f"{worktree.branch} cannot be merged into {worktree.target} now",
-        detail=reason,
-        retryable=retryable,
-        hint="finish, commit or move aside what is in the way, then resume",
+        detail=cause.info.detail or cause.info.message,
+        retryable=cause.info.retryable,
+        hint=cause.info.hint or "finish, commit or move aside what is in the way, then resume",
     )

@@ -1,6 +1,9 @@
 """Questions that tests ask of a project's git repository."""
 
+import shutil
 from pathlib import Path
+
+import pytest
 
 
 def branches(repo):
@@ -15,6 +18,22 @@ def worktree_folders(repo):
 
 def files_on(repo, branch):
     return sorted(set(repo.git("ls-tree", "-r", "-z", "--name-only", branch).split("\0")) - {"", ".gitignore"})
+
+
+def kept_folder(repo):
+    (folder,) = repo.home.glob("worktrees/*/*.kept")
+    return folder
+
+
+def kept_files(repo):
+    """What was saved from the one worktree that was removed."""
+    folder = kept_folder(repo)
+    return {str(file.relative_to(folder)): file.read_text() for file in folder.rglob("*") if file.is_file()}
+
+
+def needs(*programs):
+    missing = [program for program in programs if not shutil.which(program)]
+    return pytest.mark.skipif(bool(missing), reason=f"{', '.join(missing)} is not installed")
 
 
 def status(repo):

@@ -104,7 +104,7 @@ def test_a_fast_forward_under_way_is_finished_however_the_runner_ends(repo, sign
     wait_for(lambda: running.poll() or any(event["type"] == "notice" for event in repo.events()))
     repo.flip("go")
     assert repo.finish(running).code < 0
-    wait_for(lambda: not is_alive(git))
+    wait_for(lambda: not is_alive(git) and not (repo.dir / ".git/index.lock").exists())
     assert (status(repo), [(repo.dir / name).read_text() for name in "amz"]) == ("", ["x\n"] * 3)
     repo.resume().exits(0)
     assert (worktree_folders(repo), repo.git("rev-list", "--count", "main")) == ([], "3\n")

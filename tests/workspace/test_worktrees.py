@@ -3,7 +3,16 @@
 import pytest
 
 from tests.support.project import wait_for
-from tests.support.repository import branches, files_on, hook, in_worktree, status, worktree_folders
+from tests.support.repository import (
+    branches,
+    files_on,
+    hook,
+    in_worktree,
+    kept_files,
+    kept_folder,
+    status,
+    worktree_folders,
+)
 
 
 def test_the_work_is_committed_on_its_own_branch_and_the_checkout_is_untouched(repo):
@@ -141,8 +150,9 @@ class TestCopy:
         assert ((repo.dir / "config/tracked.ini").read_text(), worktree_folders(repo)) == ("new\n", [])
 
     def test_an_edit_to_one_is_not_lost(self, repo):
-        assert "its copy of .env was edited" in self.run(repo, "echo added >> .env").exits(0).err
-        assert (worktree_folders(repo)[0] / ".env").read_text() == "private\nadded\n"
+        err = self.run(repo, "echo added >> .env").exits(0).err
+        assert f"{kept_folder(repo)}: .env" in err
+        assert kept_files(repo) == {".env": "private\nadded\n"}
         assert (repo.dir / ".env").read_text() == "private\n"
 
     def test_one_that_a_node_committed_is_not_merged(self, repo):

@@ -25,7 +25,7 @@ class Execution:
         self.render = self._run.renderer(unit.place, self.scope)
         self.output: Any = NO_OUTPUT
         expect, repeat = self._node.expect, self._node.repeat
-        self._expects_changes = expect.changes if expect else None
+        self._expects_changes = expect.changes if expect and expect.changes != "any" else None
         self._tree_decides = self._expects_changes is not None or bool(repeat and repeat.patience)
         self._expected_files = [self._file_pattern(source) for source in expect.files] if expect else []
 

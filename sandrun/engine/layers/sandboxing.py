@@ -61,7 +61,7 @@ async def sandbox_for(run: Run, scope: Scope) -> Sandbox | None:
 
 def git_for(run: Run, scope: Scope, branch: str, seconds: float | None) -> Git:
     """For a worktree's steps. Its hooks get the mounts and network of the sandbox that its nodes have."""
-    git = replace(run.git, seconds=seconds or GIT_SECONDS, env=scope.env)
+    git = replace(run.git, seconds=seconds or GIT_SECONDS, env=scope.env, notes=run.recorder.folder.git_notes)
     if not isinstance(git, ConfinedGit):
         return git
     return replace(git, branch=branch, base=scope.sandbox or git.base)

@@ -9,20 +9,30 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.engine.layers import starting_point
+from sandrun.engine.layers.branch_sharing import claim_branch, folder_to_take_over
+from sandrun.engine.layers.idle_agents import AgentCalls
 from sandrun.engine.layers.sandboxing import git_for
+from sandrun.engine.layers.worktree_likeness import left_out_changes, worktree_variables
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Scope
 from sandrun.engine.unit import Unit
-from sandrun.errors import Failure, GitError
+from sandrun.errors import Failure, GitError, MergeError
 from sandrun.events import Checkout, CheckoutNoted, Notice, Worktree, WorktreeFinished, WorktreeOpened
 from sandrun.process.shield import outlast_cancellation
-from sandrun.text import digest
+from sandrun.records.worktrees import kept_folder
+from sandrun.text import digest, some
 from sandrun.workflow.options import WorktreeSettings
 from sandrun.workflow.outline import Place
-from sandrun.workspace import worktrees
+from sandrun.workspace import committing, submodules, worktrees
 from sandrun.workspace.branches import as_name_part, checked_branch
 from sandrun.workspace.copies import find_copies
+from sandrun.workspace.git import file_errors
+from sandrun.workspace.hooks import find_hooks
 from sandrun.workspace.merging import merge
+from sandrun.workspace.recovery import recover
+from sandrun.workspace.rewritten_target import leave_dropped_commits, note_fork
+from sandrun.workspace.signing import sign_new_commits
+from sandrun.workspace.step_notes import noted_in_worktree
 
 
 async def run_in_worktree(unit: Unit, scope: Scope, run_work: Callable[[Unit, Scope], Awaitable[None]]) -> None:
@@ -72,6 +82,9 @@ class Visit:
         named = source and checked_branch(self._render.text(source, "worktree.branch", as_name_part).strip())
         if named and run.recorder.masker.mask_text(named) != named:
             raise GitError("`worktree.branch` holds a secret", retryable=False)
+        place, path = self._place, self._path
+        if named and place and path and (folder := folder_to_take_over(run, place, path, self._repository, named)):
+            return named, folder
         name = self._place.id if self._place else "all.nodes"
         if named or self._scope.key_suffix.strip("@"):
             name += f".{digest(self._key, named)[:8]}"
@@ -85,12 +98,18 @@ class Visit:
             yield self._scope_in(self._earlier.worktree if self._earlier else unmade)
             self.is_finished = True
             return
-        worktree = await self._open()
-        scope = self._scope_in(worktree)
+        with file_errors():
+            worktree, variables = await self._open()
+        scope = replace(self._scope_in(worktree), worktree_env=variables)
+        self._git = self._git.with_variables({**variables, **scope.env})
+        agents = AgentCalls(self._run, self._place, self._scope.path_suffix)
         try:
-            scope.cwd.mkdir(parents=True, exist_ok=True)
-            yield scope
-            await self._finish(worktree, scope)
+            with file_errors():
+                scope.cwd.mkdir(parents=True, exist_ok=True)
+            with agents.collecting():
+                yield scope
+            with file_errors():
+                await self._finish(worktree, scope, agents)
         except Failure as failure:
             failure.note(worktree=worktree.folder)
             raise
@@ -98,42 +117,53 @@ class Visit:
     def _scope_in(self, worktree: Worktree) -> Scope:
         return replace(self._scope, cwd=Path(worktree.folder, self._subfolder), worktree=worktree)
 
-    async def _open(self) -> Worktree:
-        run = self._run
-        self._refuse_shared_branch()
+    async def _open(self) -> tuple[Worktree, dict[str, str]]:
+        """Returns it with the variables for the programs in it."""
+        run, git = self._run, self._git
+        if self._place and self._path and self._settings.branch:
+            claim_branch(run, self._place, self._path, self._repository, self.branch, self._folder)
+        await recover(git, self._repository)
         target, start = (self._outer.branch, self._outer.base) if self._outer else await self._start_of_checkout()
         await self._require_once("identity", starting_point.require_identity(self._git, self._repository))
         if self._settings.merge:
             await self._require_once(f"merge {target}", starting_point.require_merging(self._git, target))
+        tip, hooks = await git.tip_of(self._repository, self.branch), await find_hooks(git, self._repository)
+        may_be_remote = self._settings.branch and not tip
+        upstream = await worktrees.remote_branch(git, self._repository, self.branch) if may_be_remote else None
         worktree = Worktree(
             repository=self._repository,
             folder=self._folder,
             branch=self.branch,
-            base=await self._base(target, start),
+            base=await self._base(tip or upstream, target, start),
             target=target,
-            copies=await self._copies(),
+            copies=await self._copies(hooks.copies),
             is_named=self._settings.branch is not None,
             is_sandboxed=run.confinement is not None,
         )
         run.recorder.folder.make_private(run.recorder.folder.worktrees)
         if orphan := worktrees.set_aside(worktree):
             self._warn(f"the repository no longer knows its worktree, so it gets a new one; the files are in {orphan}")
+        if not (tip and self._earlier):
+            await self._say_what_is_left_out(worktree)
+            if worktree.target:
+                await note_fork(git, worktree)
         run.recorder.emit(WorktreeOpened(path=self._path, key=self._key, worktree=worktree))
         if run.recorder.failure and not self._scope.is_cleanup:
             raise run.recorder.failure
-        await worktrees.enter(self._git, worktree)
+        for warning in await worktrees.enter(git, worktree, upstream):
+            self._warn(warning)
         run.forget_tree(worktree.folder)
-        return worktree
+        return worktree, await worktree_variables(run, git, self._scope, worktree, hooks)
 
-    def _refuse_shared_branch(self) -> None:
-        """git refuses this only while both are at work, so that the outcome would depend on their timing."""
-        item = self._scope.key_suffix.partition("#")[0].strip("@")
-        other_item, other = self._run.branch_users.setdefault(
-            (self._repository, self.branch, self._place), (item, self._path)
-        )
-        if other_item != item:
-            fix = "put `{{ index }}` or something else of the item's own in `worktree.branch`"
-            raise GitError(f"{other} has the branch {self.branch} too; {fix}", retryable=False)
+    async def _say_what_is_left_out(self, worktree: Worktree) -> None:
+        """Looks once for each node, however many items it has, and says the same thing once."""
+        source, done = self._outer.folder if self._outer else self._repository, self._run.repository_checks
+        if (look := (source, f"changes for {self._place and self._place.id}")) not in done:
+            done.add(look)
+            message = await left_out_changes(self._run, self._git, worktree, source)
+            if message and (source, message) not in done:
+                done.add((source, message))
+                self._warn(message)
 
     async def _start_of_checkout(self) -> tuple[str | None, str]:
         checkout: Checkout | None = self._run.worktrees.checkouts.get(self._repository)
@@ -149,11 +179,12 @@ class Visit:
             await check
             self._run.repository_checks.add((self._repository, what))
 
-    async def _base(self, target: str | None, start: str) -> str:
+    async def _base(self, continued: str | None, target: str | None, start: str) -> str:
+        """`continued` is where the branch stands, here or at a remote, if it exists."""
         git, repository, earlier = self._git, self._repository, self._earlier
-        if tip := await git.tip_of(repository, self.branch):
+        if continued:
             holds_earlier = earlier and await git.commit_named(repository, earlier.worktree.base)
-            return holds_earlier or tip
+            return holds_earlier or await git.commit_named(repository, continued) or continued
         # Work that was merged and is reused must be in the new worktree, whatever `base` says.
         if self._settings.base and not (earlier and earlier.is_merged):
             base = self._render.text(self._settings.base, "worktree.base").strip()
@@ -162,7 +193,7 @@ class Visit:
             raise GitError(f"`worktree.base`: there is no branch or commit `{base}` in {repository}", retryable=False)
         return (target and await git.tip_of(repository, target)) or start
 
-    async def _copies(self) -> tuple[str, ...]:
+    async def _copies(self, hooks: tuple[str, ...]) -> tuple[str, ...]:
         copies = list(self._earlier.worktree.copies) if self._earlier else []
         for source in self._settings.copy_:
             pattern = self._render.text(source, "worktree.copy", lambda value, _: glob.escape(value))
@@ -171,14 +202,16 @@ class Visit:
             if not found:
                 self._warn(f"`worktree.copy` finds no untracked file `{pattern}` in {start}")
             copies += found
-        return tuple(dict.fromkeys(copies))
+        return tuple(dict.fromkeys([*copies, *hooks]))
 
-    async def _finish(self, worktree: Worktree, scope: Scope) -> None:
+    async def _finish(self, worktree: Worktree, scope: Scope, agents: AgentCalls) -> None:
         run, git = self._run, self._git
-        head = await worktrees.commit_rest(git, worktree, self._message(scope))
+        head = await self._commit(worktree, scope)
         before = self._earlier.finished.commits if self._earlier and self._earlier.finished else ()
-        self.commits = tuple(dict.fromkeys([*before, *await worktrees.commits_since_base(git, worktree, head)]))
-        if self._settings.merge and (checkout := await merge(git, worktree, head)):
+        self.commits = tuple(dict.fromkeys([*before, *await committing.commits_since_base(git, worktree, head)]))
+        if not self.commits and (self._settings.merge or worktree.is_named):
+            agents.fail_if_idle(worktree.branch)
+        if self._settings.merge and (checkout := await merge(git, worktree, head, self._warn)):
             run.forget_tree(checkout)
         finished = WorktreeFinished(
             path=self._path, folder=worktree.folder, commits=self.commits, merged=self._settings.merge
@@ -186,6 +219,22 @@ class Visit:
         run.recorder.emit(finished)
         self.is_finished = True
         await outlast_cancellation(asyncio.ensure_future(self._tidy(worktree, head)))
+
+    async def _commit(self, worktree: Worktree, scope: Scope) -> str:
+        """Makes the branch ready to be merged, and returns its tip."""
+        git = self._git
+        if self._settings.merge and (edited := await submodules.edits_in_submodules(git, worktree)):
+            fix = "commit or undo them in the submodule, then resume"
+            raise MergeError(f"the merge would leave out the changes to {some(edited)}; {fix}")
+        head = await committing.commit_rest(git, worktree, self._message(scope))
+        for path in await submodules.hand_back_commits(git, worktree):
+            self._warn(f"the submodule {path} has new commits; they are under refs/sandrun in your checkout's {path}")
+        if self._settings.merge:
+            head = await leave_dropped_commits(git, worktree, head)
+        if worktree.is_sandboxed:
+            with noted_in_worktree(git, worktree):
+                head = await sign_new_commits(git, worktree, head)
+        return head
 
     def _message(self, scope: Scope) -> str:
         run, source = self._run, self._settings.message
@@ -196,10 +245,12 @@ class Visit:
     async def _tidy(self, worktree: Worktree, head: str) -> None:
         """The work is safe by now, so nothing here fails the node."""
         try:
-            if not (reason := await worktrees.why_keep(self._git, worktree)):
-                await worktrees.remove(self._git, worktree)
-                if self._settings.merge and not worktree.is_named:
-                    await worktrees.delete_branch(self._git, worktree, head)
+            with file_errors():
+                if not (reason := await worktrees.why_keep(self._git, worktree)):
+                    if saved := await worktrees.remove(self._git, worktree, kept := kept_folder(worktree)):
+                        self._warn(f"not committed, and kept in {kept}: {some(saved)}")
+                    if self._settings.merge and not worktree.is_named:
+                        await worktrees.delete_branch(self._git, worktree, head)
         except GitError as error:
             reason = error.info.message
         self._run.forget_tree(worktree.folder)

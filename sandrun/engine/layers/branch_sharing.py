@@ -1,0 +1,45 @@
+"""Who in a run may have a named branch after whom: a later round or node goes on with it, another item never."""
+
+import re
+
+from sandrun.engine.run import Run
+from sandrun.errors import GitError
+from sandrun.workflow.outline import Place
+
+_PASS = re.compile(r"\[\d+\]|#\d+")
+
+
+def are_fellow_items(path: str, other: str) -> bool:
+    """Whether two executions of one node first differ in the item of a `for_each`, and not in a round."""
+    if _node_of(path) != _node_of(other):
+        return False
+    passes = zip(_PASS.findall(path), _PASS.findall(other), strict=False)
+    return next((ours for ours, theirs in passes if ours != theirs), "").startswith("[")
+
+
+def _node_of(path: str) -> str:
+    return _PASS.split(path)[0]
+
+
+def claim_branch(run: Run, place: Place, path: str, repository: str, branch: str, folder: str) -> None:
+    """git refuses a shared branch only while both are at work, so that the outcome would depend on their timing."""
+    users = [run.branch_users.get((repository, branch, place), ("", None))[1]]
+    # An item that a resume reuses never comes here.
+    if (record := run.worktrees.by_branch.get((repository, branch))) and record.worktree.folder != folder:
+        users.append(record.opened.path)
+    if other := next((each for each in users if each and are_fellow_items(path, each)), None):
+        fix = "put `{{ index }}` or something else of the item's own in `worktree.branch`"
+        raise GitError(f"{other} has the branch {branch} too; {fix}", retryable=False)
+    run.branch_users[repository, branch, place] = folder, path
+
+
+def folder_to_take_over(run: Run, place: Place, path: str, repository: str, branch: str) -> str | None:
+    """The worktree that an earlier round or node left on the branch, with its uncommitted work."""
+    record = run.worktrees.by_branch.get((repository, branch))
+    if record is None or not (other := record.opened.path):
+        return None
+    if other == path:
+        return record.worktree.folder
+    earlier = run.loaded.outline.places.get(_node_of(other))
+    is_over = not are_fellow_items(path, other) if earlier is place else earlier and place.follows(earlier)
+    return record.worktree.folder if record.is_kept and is_over else None

@@ -1,0 +1,63 @@
+"""An agent that was to fill a worktree's branch and left it as it was has failed, unless it says that all is done."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sandrun.engine.run import Run
+from sandrun.errors import ExpectationError
+from sandrun.events import Event, NodeFinished, WorkDiscarded
+from sandrun.text import as_text, some
+from sandrun.workflow.models import AgentNode
+from sandrun.workflow.outline import Place
+
+_LAST_WORDS_CHARACTERS = 2000
+
+
+class AgentCalls:
+    """The calls, made or reused, of the agents in one worktree. `place` is None for the workflow's own."""
+
+    def __init__(self, run: Run, place: Place | None, path_suffix: str) -> None:
+        self._run, self._path_suffix = run, path_suffix
+        self._editors: set[str] = set()
+        self._agents: set[str] = set()
+        self._calls: list[NodeFinished] = []
+        for each in place.walk() if place else run.loaded.outline.places.values():
+            if not isinstance(each.node, AgentNode):
+                continue
+            self._agents.add(each.id)
+            within = each.lineage[each.lineage.index(place) :] if place else each.lineage
+            has_own_worktree = any(around.node.worktree for around in within if around is not place)
+            is_excused = any(around.node.expect and around.node.expect.changes in (False, "any") for around in within)
+            if not (
+                has_own_worktree or is_excused or each.node.permissions == "read-only" or each.node.agent == "echo"
+            ):
+                self._editors.add(each.id)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        self._run.recorder.listeners.append(self._apply)
+        try:
+            yield
+        finally:
+            self._run.recorder.listeners.remove(self._apply)
+
+    def _apply(self, event: Event) -> None:
+        if not isinstance(event, NodeFinished) or (event.kind, event.status) != ("agent", "succeeded"):
+            return
+        if event.node in self._agents and event.path.startswith(event.node + self._path_suffix):
+            self._calls.append(event)
+
+    def fail_if_idle(self, branch: str) -> None:
+        """For a branch with no new commit."""
+        idle = [call for call in self._calls if call.node in self._editors]
+        if not idle or any(call.completed for call in self._calls):
+            return
+        recorder, last = self._run.recorder, idle[-1]
+        again = f"nothing was committed, so a resume asks again: {some([call.path for call in idle])}"
+        recorder.emit(WorkDiscarded(keys=[call.key for call in idle], message=again))
+        words = as_text(recorder.load(last.output_file) if last.output_file else last.output or "").strip()
+        raise ExpectationError(
+            f"{branch} has no new commit{f'; {last.path} ended with' if words else ''}",
+            detail=recorder.masker.clip(words, _LAST_WORDS_CHARACTERS) or None,
+            hint="if there may be nothing to do, set `expect: {changes: any}` on the node",
+        )

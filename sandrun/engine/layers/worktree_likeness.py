@@ -1,0 +1,46 @@
+"""Where a new worktree would differ from the checkout: what makes up for that, and what is only said."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from sandrun.engine.run import Run
+from sandrun.engine.scope import Scope
+from sandrun.events import Worktree
+from sandrun.text import some
+from sandrun.workspace.committing import uncommitted
+from sandrun.workspace.copies import is_copy
+from sandrun.workspace.git import Git
+from sandrun.workspace.hooks import Hooks, hook_variables
+from sandrun.workspace.locks import exclusively
+from sandrun.workspace.python_environments import python_variables
+
+
+async def worktree_variables(run: Run, git: Git, scope: Scope, worktree: Worktree, hooks: Hooks) -> dict[str, str]:
+    """They point git at the checkout's hooks, and Python at the worktree's code."""
+    if run.confinement and hooks.folder:
+        run.confinement.hooks[Path(worktree.folder)] = hooks.folder
+    env = scope.whole_env
+    # The user's own `git -c` settings may hold credentials, which a sandbox must not see.
+    variables = hook_variables(hooks, worktree.folder, "" if run.confinement else env.get("GIT_CONFIG_PARAMETERS", ""))
+    if (await git.run(worktree.folder, "ls-files", "-z", "--recurse-submodules", "--", ":(glob)**/*.py")).data:
+        variables |= python_variables(worktree, env)
+    return variables
+
+
+async def left_out_changes(run: Run, git: Git, worktree: Worktree, source: str) -> str | None:
+    """Says which uncommitted changes in the tree `source` the worktree lacks."""
+    async with exclusively(worktree.repository, git.seconds):  # Or a merge that is under way would look like some.
+        changes = await uncommitted(git, source, untracked="normal")
+    paths = [path for _, path in changes if not is_copy(worktree, path) and not _is_the_runs(run, Path(source, path))]
+    return f"the worktree leaves out the uncommitted changes in {source}: {some(paths)}" if paths else None
+
+
+def _is_the_runs(run: Run, path: Path) -> bool:
+    """The workflow and its prompts, or where the output goes, as in `2> run.log`."""
+    if path.is_dir():
+        return all(_is_the_runs(run, each) for each in path.iterdir()) if not path.is_symlink() else False
+    with suppress(OSError):
+        own = [*map(os.stat, run.loaded.files), os.fstat(1), os.fstat(2)]
+        return any(os.path.samestat(path.stat(), each) for each in own)
+    return False

@@ -1,0 +1,59 @@
+"""Files in a worktree that are not on its branch. All but caches and unedited copies outlast the worktree."""
+
+import asyncio
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from sandrun.events import Worktree
+from sandrun.workspace.copies import is_unedited_copy
+from sandrun.workspace.git import Git
+from sandrun.workspace.submodules import filled_submodules
+
+_CACHE = re.compile(
+    r"node_modules|__pycache__|.*\.(py[co]|egg-info|tsbuildinfo)|\.(pytest|mypy|ruff)_cache|\.coverage(\..*\.\d+\..*)?"
+    r"|\.(tox|nox|eggs|hypothesis|gradle|next|nuxt|turbo|svelte-kit|parcel-cache|sass-cache|eslintcache|DS_Store)"
+)
+_VENV_PARTS = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg", ".gitignore")
+
+
+async def keep_leftovers(git: Git, worktree: Worktree, kept: Path) -> list[str]:
+    """Moves them to the folder `kept`, and returns their paths."""
+    roots = []
+    for tree in ["", *[path async for path in filled_submodules(git, worktree)]]:
+        others = await git.run(Path(worktree.folder, tree), "ls-files", "-z", "--others", "--directory", access="read")
+        roots += [os.path.join(tree, path.rstrip("/")) for path in others.fields]
+    return await asyncio.to_thread(_move, worktree, roots, kept) if roots else []
+
+
+def _move(worktree: Worktree, roots: list[str], kept: Path) -> list[str]:
+    paths = [path for root in roots for path in _worth_keeping(worktree, root)]
+    if not paths:
+        return []
+    # What an earlier attempt or round left stays as it is.
+    if kept.exists():
+        kept = next(each for number in itertools.count(2) if not os.path.lexists(each := kept / f"again-{number}"))
+    for path in paths:
+        (kept / path).parent.mkdir(parents=True, exist_ok=True)
+        Path(worktree.folder, path).rename(kept / path)
+    return paths
+
+
+def _worth_keeping(worktree: Worktree, path: str) -> Iterator[str]:
+    file = Path(worktree.folder, path)
+    if _CACHE.fullmatch(file.name) or not os.path.lexists(file):
+        return
+    if file.is_symlink() or not file.is_dir():
+        if (file.is_symlink() or file.is_file()) and not is_unedited_copy(worktree, path):
+            yield path
+        return
+    names = sorted(os.listdir(file))
+    if "CACHEDIR.TAG" in names:
+        return
+    if "pyvenv.cfg" in names:
+        names = [name for name in names if name not in _VENV_PARTS]
+    inside = [each for name in names for each in _worth_keeping(worktree, f"{path}/{name}")]
+    # A repository is of use only whole.
+    yield from [path] if inside and ".git" in names else inside

@@ -1,0 +1,67 @@
+"""Run by each Python in a worktree, as `sitecustomize`: editable installs of the checkout then import the worktree.
+
+sandrun copies this beside the worktree and adds a call of `start`. It must run on any Python 3.
+"""
+
+import os
+import sys
+
+REFUSAL = (
+    "sandrun: the editable install {} would run the checkout's code, not this worktree's, and cannot be redirected; "
+    "make a new environment in the worktree"
+)
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return (os.path.realpath(path) + os.sep).startswith(os.path.realpath(folder) + os.sep)
+
+
+def _refuse(install: str) -> None:
+    print(REFUSAL.format(install), file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def _redirect(checkout: str, worktree: str) -> None:
+    def is_source(path: str) -> bool:
+        # The interpreter and its packages, or sandrun's own folders, may lie in the checkout too.
+        prefixes = [each for each in (sys.prefix, sys.base_prefix) if not _is_within(checkout, each)]
+        is_other = any(_is_within(path, each) for each in (os.path.dirname(worktree), *prefixes))
+        return _is_within(path, checkout) and not is_other and not path.endswith("-packages")
+
+    def moved(path: str) -> str:
+        if not (os.path.isabs(path) and is_source(path)):
+            return path
+        there = os.path.normpath(os.path.join(worktree, os.path.relpath(os.path.realpath(path), checkout)))
+        if "__editable__" in path and not os.path.exists(there):
+            _refuse(path)
+        return there
+
+    # What PYTHONPATH adds to a missing folder is the user's own choice, such as packages in an ignored one.
+    chosen = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    sys.path[:] = [path if path in chosen and not os.path.exists(moved(path)) else moved(path) for path in sys.path]
+    for name, module in list(sys.modules.items()):
+        if name.startswith("__editable__") and hasattr(module, "MAPPING"):
+            module.MAPPING.update({package: moved(path) for package, path in module.MAPPING.items()})
+            for paths in getattr(module, "NAMESPACES", {}).values():
+                paths[:] = map(moved, paths)
+        elif name == "editables.redirector":
+            files = module.RedirectingFinder._redirections
+            files.update({package: moved(path) for package, path in files.items()})
+        elif name.startswith("_") and name.endswith(("_editable", "_editable_loader")):
+            # meson-python and scikit-build-core, whose builds hold the checkout's path.
+            with open(str(module.__file__), "rb") as file:
+                if os.fsencode(checkout + os.sep) in file.read():
+                    _refuse(name)
+
+
+def start(checkout: str, worktree: str) -> None:
+    here = os.getcwd()
+    if _is_within(here, os.path.dirname(worktree)) or not _is_within(here, checkout):
+        _redirect(checkout, worktree)
+    # This hides the interpreter's own `sitecustomize`, which must still run.
+    sys.path[:] = [path for path in sys.path if path != os.path.dirname(__file__)]
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError:
+        sys.modules["sitecustomize"] = ours
