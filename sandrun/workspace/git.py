@@ -58,7 +58,7 @@ def file_errors() -> Iterator[None]:
 
 
 def _says_full(reason: str) -> bool:
-    return "No space left on device" in reason or "quota exceeded" in reason
+    return any(words in reason for words in ("No space left on device", "Out of diskspace", "quota exceeded"))
 
 
 def _is_disk_full(tree: Path, reason: str) -> bool:

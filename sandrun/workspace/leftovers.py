@@ -9,8 +9,7 @@ from pathlib import Path
 
 from sandrun.events import Worktree
 from sandrun.workspace.copies import is_unedited_copy
-from sandrun.workspace.git import Git
-from sandrun.workspace.submodules import filled_submodules
+from sandrun.workspace.git import SUBMODULE_MODE, Git
 
 _CACHE = re.compile(
     r"node_modules|__pycache__|.*\.(py[co]|egg-info|tsbuildinfo)|\.(pytest|mypy|ruff)_cache|\.coverage(\..*\.\d+\..*)?"
@@ -21,11 +20,19 @@ _VENV_PARTS = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg", ".gitign
 
 async def keep_leftovers(git: Git, worktree: Worktree, kept: Path) -> list[str]:
     """Moves them to the folder `kept`, and returns their paths."""
-    roots = []
-    for tree in ["", *[path async for path in filled_submodules(git, worktree)]]:
-        others = await git.run(Path(worktree.folder, tree), "ls-files", "-z", "--others", "--directory", access="read")
-        roots += [os.path.join(tree, path.rstrip("/")) for path in others.fields]
+    roots = await _untracked(git, Path(worktree.folder), "")
     return await asyncio.to_thread(_move, worktree, roots, kept) if roots else []
+
+
+async def _untracked(git: Git, top: Path, tree: str) -> list[str]:
+    """Files and whole folders, ignored or not. git lists none in a submodule, not even in one that is left empty."""
+    others = await git.run(top / tree, "ls-files", "-z", "--others", "--directory", access="read")
+    paths = [os.path.join(tree, path.rstrip("/")) for path in others.fields]
+    for entry in (await git.run(top / tree, "ls-files", "-z", "--stage", access="read")).fields:
+        if entry.startswith(SUBMODULE_MODE):
+            path = os.path.join(tree, entry.partition("\t")[2])
+            paths += await _untracked(git, top, path) if (top / path / ".git").exists() else [path]
+    return paths
 
 
 def _move(worktree: Worktree, roots: list[str], kept: Path) -> list[str]:

@@ -32,6 +32,11 @@ class TestSubmodules:
         assert repo.run(in_worktree(script, sandbox=sandbox)).exits(0).output == "lib\ndeep"
         assert (kept_files(repo), worktree_folders(repo), status(repo)) == ({"lib/deep/new": "new\n"}, [], "")
 
+    def test_a_file_in_one_that_is_left_empty_is_kept(self, repo):
+        repo.git("submodule", "deinit", "--quiet", "lib")
+        assert repo.run(in_worktree("ls -A lib; echo new > lib/new")).exits(0).output == ""
+        assert kept_files(repo) == {"lib/new": "new\n"}
+
     def test_an_edit_stops_the_merge_until_it_is_committed(self, repo):
         error = repo.run(in_worktree("echo edited > lib/code; touch a")).exits(1).error
         assert "would leave out the changes to lib/code" in error["message"]
