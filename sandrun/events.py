@@ -71,6 +71,9 @@ class FileChange:
     before: Safe[str | None]
     after: Safe[str | None]
     """Equal to `before` for a file that changed meanwhile and changed back."""
+    added: tuple[int, ...] = ()
+    removed: tuple[int, ...] = ()
+    """Checksums of some of the lines that came and went, by which the edit is found in a file that changed since."""
 
 
 def lasting(changes: Iterable[FileChange]) -> list[FileChange]:
@@ -86,6 +89,19 @@ class TreeState:
     dirty: Safe[dict[str, tuple[str | None, str | None]]]
     tick: int = 0
     """Orders the looks of one attempt."""
+    branch: Safe[str | None] = None
+
+
+@frozen
+class HeadMove:
+    """A node has committed, or changed branch. No branch is a detached HEAD."""
+
+    old_branch: Safe[str | None]
+    branch: Safe[str | None]
+    old_commit: Safe[str | None]
+    commit: Safe[str | None]
+    files: tuple[FileChange, ...] = ()
+    """Some of the differences between the two commits."""
 
 
 @frozen
@@ -144,6 +160,7 @@ class AttemptStarted(Event, on_disk="attempt_started"):
     model: Safe[str | None]
     nodes: Safe[dict[str, str | None]]
     """Every node of the file, with the id of the node around it."""
+    keep_going: bool = False
 
 
 @frozen_by_keyword
@@ -161,6 +178,8 @@ class NodeStarted(NodeEvent, on_disk="node_started"):
     parent: Safe[str | None]
     folder: Safe[str | None] = None
     agent: Safe[str | None] = None
+    rerun_reason: str | None = None
+    """Why an earlier attempt's result is not reused."""
 
 
 @frozen_by_keyword
@@ -251,8 +270,15 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
     index: int | None = None
     item: Any = None
     changes: tuple[FileChange, ...] = ()
+    tree: Safe[str | None] = None
+    """The git tree that a command or an agent ran in."""
+    move: HeadMove | None = None
+    expected_files: Safe[tuple[str, ...]] = ()
+    """`expect.files`, as absolute globs."""
+    saw: Safe[dict[str, str] | None] = None
+    """A digest of each thing that the result rests on, by name."""
     fingerprint: Safe[str] = ""
-    """Equal when the definition, the values read and the work before it are the same."""
+    """The first records have this in its place."""
     stamp: Safe[str] = ""
     """Changes whenever the node's followers must run again."""
 
@@ -287,6 +313,24 @@ class WorkDiscarded(Event, on_disk="work_discarded"):
 
     keys: Safe[list[str]]
     message: str
+    reason: str | None = None
+    """The same in a few words, for each node's own line."""
+
+
+@frozen_by_keyword
+class WorkOutdated(WorkDiscarded, on_disk="work_outdated"):
+    """Checks that must see the present files. If one ends as it did before, the work after it still holds."""
+
+
+@frozen_by_keyword
+class TreeLeft(Event, on_disk="tree_left"):
+    """How an attempt left a git tree, so that the next can tell what was changed from outside."""
+
+    tree: TreeState
+    tips: Safe[dict[str, str]]
+    """The commit of each branch that the run has worked on and that still exists."""
+    own_files: Safe[tuple[str, ...]]
+    """Those that sandrun's output went to."""
 
 
 @frozen_by_keyword

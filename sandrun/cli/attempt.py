@@ -8,7 +8,7 @@ from dataclasses import asdict
 from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, printing_result
 from sandrun.cli.flags import RunFlags
 from sandrun.engine.attempt import run_attempt
-from sandrun.engine.planning.preflight import missing_programs, risky_habits, unset_variables
+from sandrun.engine.planning.preflight import missing_programs, workflow_warnings
 from sandrun.engine.planning.preparation import Preparation, Request
 from sandrun.engine.run import Conduct
 from sandrun.errors import UsageError
@@ -38,7 +38,13 @@ def make_request(flags: RunFlags, from_node: str | None = None) -> Request:
             stall_timeout=flags.stall_timeout,
             max_parallel=flags.max_parallel,
         ),
-        conduct=Conduct(flags.keep_going, flags.force, flags.last_attempt, shows_output=flags.verbose or _draws(flags)),
+        conduct=Conduct(
+            flags.keep_going,
+            flags.force,
+            flags.last_attempt,
+            shows_output=flags.verbose or _draws(flags),
+            accepts_changes=flags.accept_changes,
+        ),
         events_file=flags.events and flags.events.absolute(),
         from_node=from_node,
         wants_whole_result=flags.json,
@@ -87,7 +93,7 @@ def _print_plan(preparation: Preparation, flags: RunFlags) -> int:
 
     loaded, plan = preparation.loaded, plan_run(preparation)
     missing = missing_programs(loaded, {**os.environ, **preparation.env}, lambda _: False)
-    for problem in (*missing, *unset_variables(loaded), *risky_habits(loaded)):
+    for problem in (*missing, *workflow_warnings(loaded, checks_timeout=flags.timeout is None)):
         say(SECRETS.mask_text(f"warning: {problem}"), "yellow")
     if flags.json:
         put_json({"format": FORMAT, "workflow": loaded.name, "status": "dry-run", "plan": list(map(asdict, plan))})

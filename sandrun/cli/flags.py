@@ -71,6 +71,9 @@ class RunFlags:
     force: Annotated[
         bool, typer.Option("--force", help="Resume past max_attempts, and repeat nodes that are not idempotent.")
     ] = False
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Resume although reused work has not seen a change to the tree.")
+    ] = False
     last_attempt: Annotated[
         bool, typer.Option("--last-attempt", help="No retry will follow: apply each `after` strategy now.")
     ] = False

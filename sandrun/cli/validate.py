@@ -6,7 +6,6 @@ import typer
 
 from sandrun.cli.exits import REFUSED, SECRETS, SUCCEEDED
 from sandrun.cli.flags import AgentOption
-from sandrun.durations import format_duration
 from sandrun.errors import WorkflowError
 from sandrun.report.terminal import on_github_actions, put_text, say
 from sandrun.text import plural
@@ -26,7 +25,7 @@ def validate(
 
 
 def _validate_one(file: Path, agent: str | None) -> int:
-    from sandrun.engine.planning.preflight import load_checked, missing_programs, risky_habits, unset_variables
+    from sandrun.engine.planning.preflight import load_checked, missing_programs, workflow_warnings
     from sandrun.engine.planning.worst_case import worst_case
     from sandrun.report.github import annotate
     from sandrun.report.plans import describe_worst_case
@@ -39,14 +38,11 @@ def _validate_one(file: Path, agent: str | None) -> int:
         if on_github_actions():
             annotate(WorkflowError.__name__, problems)
         return REFUSED
-    worst, timeout = worst_case(loaded), loaded.workflow.timeout
+    worst = worst_case(loaded)
     put_text(f"{file}: valid, {plural(len(loaded.outline.places), 'node')}; {describe_worst_case(worst)}")
-    warnings = [*unset_variables(loaded), *risky_habits(loaded)]
+    warnings = list(workflow_warnings(loaded))
     if "PATH" not in loaded.workflow.env:
         warnings += missing_programs(loaded, os.environ, lambda _: False)
-    if timeout is not None and worst.seconds > timeout:
-        message = f"the nodes' own clocks allow more than the workflow's timeout of {format_duration(timeout)}"
-        warnings.append(loaded.document.problem(("timeout",), f"{message}, which would cut a slow run short"))
     for warning in warnings:
         say(SECRETS.mask_text(f"warning: {warning}"), "yellow")
     return SUCCEEDED

@@ -16,10 +16,12 @@ from sandrun.engine.lanes import Lane
 from sandrun.engine.layers.group import run_blocks
 from sandrun.engine.layers.sandboxing import with_sandbox
 from sandrun.engine.life import run_node
-from sandrun.engine.planning.preflight import missing_programs, unset_variables
+from sandrun.engine.planning.preflight import missing_programs, workflow_warnings
 from sandrun.engine.planning.preparation import Preparation
 from sandrun.engine.results import NO_OUTPUT
+from sandrun.engine.resuming.branches import branch_in_head
 from sandrun.engine.resuming.history import History
+from sandrun.engine.resuming.notes import note_trees
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Parent, Scope
 from sandrun.engine.survivors import end_survivors, guard_processes
@@ -43,7 +45,6 @@ from sandrun.events import (
     Notice,
     PassingEvent,
     Stored,
-    WorkDiscarded,
 )
 from sandrun.frozen import frozen
 from sandrun.process.keepers import room_for
@@ -54,8 +55,11 @@ from sandrun.records.files import PRIVATE_FOLDER
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim, RunFolder
+from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workspace.confinement import ConfinedGit, Confinement
 from sandrun.workspace.git import Git
+from sandrun.workspace.layout import repository_of
+from sandrun.workspace.lines import EditedLines
 from sandrun.workspace.trees import Trees
 
 
@@ -82,6 +86,7 @@ class _Attempt:
         self.state.is_for_summary = not self.request.wants_whole_result
         self.interrupts = Interrupts()
         self.events_file: EventsFile | None = None
+        self.rehearsal: Run | None = None
         self.slots = room_for(preparation.loaded.workflow.max_parallel)
 
     async def carry_out(self, spawner: Spawner) -> Outcome:
@@ -110,7 +115,7 @@ class _Attempt:
         has_sandbox = any(holder.sandbox for _, holder in plan.loaded.holders)
         confinement = Confinement(spawner, plan.store.home, plan.loaded.files) if has_sandbox else None
         git = ConfinedGit(spawner, confinement=confinement) if confinement else Git(spawner)
-        return Run(
+        run = Run(
             loaded=plan.loaded,
             inputs=plan.inputs,
             attempt=plan.attempt,
@@ -118,14 +123,26 @@ class _Attempt:
             recorder=recorder,
             spawner=spawner,
             git=git,
-            trees=Trees(git, own_files),
+            trees=Trees(git, own_files, plan.masker.holds_secret),
+            lines=EditedLines(git, plan.masker.holds_secret),
             confinement=confinement,
             worktrees=self.state.worktrees,
             history=self.history,
             ledger=self.ledger,
             slots=asyncio.Semaphore(self.slots),
             run_node=run_node,
+            own_trees=set(self.history.trees),
+            own_branches={
+                each.event.move.branch for moves in self.history.moves.values() for each in moves if each.event.move
+            },
         )
+        if self.rehearsal:
+            run.branches, run.trees.with_secrets = self.rehearsal.branches, self.rehearsal.trees.with_secrets
+        elif (checkout := repository_of(run.directory)) and _works_in_checkout(plan.loaded):
+            run.own_trees.add(checkout)
+            run.branches.chosen |= branch_in_head(checkout)
+        run.own_trees |= self.rehearsal.own_trees if self.rehearsal else set()
+        return run
 
     async def _check_repository(self, spawner: Spawner) -> Checkout | None:
         if not any(holder.worktree for _, holder in self.plan.loaded.holders):
@@ -140,21 +157,14 @@ class _Attempt:
     def _warn(self, message: str) -> None:
         self.recorder.emit(Notice(message=message))
 
-    async def _check_resume(self, spawner: Spawner) -> list[WorkDiscarded]:
+    async def _check_resume(self, spawner: Spawner) -> list[Event]:
         """Works on a copy of the run that records and starts nothing."""
-        from sandrun.engine.resuming.stale_work import SecondActs, find_stale_work
+        from sandrun.engine.resuming.plan import plan_resume
 
         run = self._make_run(Recorder(self.plan.folder, self.plan.attempt, self.plan.masker), spawner)
-        stale = await find_stale_work(run, self.request.from_node)
-        for event in stale:
-            self.history.apply(event)
-        second_acts = SecondActs(run)
-        if second_acts and not run.conduct.force:
-            run.is_rehearsal, run.conduct = True, replace(run.conduct, keep_going=True)
-            run.recorder.listeners.append(second_acts.apply)
-            await self._run_workflow(run)
-            second_acts.refuse(self.plan.afresh)
-        return stale
+        run.is_rehearsal, run.conduct = True, replace(run.conduct, keep_going=True)
+        self.rehearsal = run
+        return await plan_resume(run, self.request.from_node, lambda: self._run_workflow(run), self.plan.afresh)
 
     def _check_programs(self) -> None:
         def is_done(node_id: str) -> bool:
@@ -196,7 +206,7 @@ class _Attempt:
                 self.events_file = None
                 self.listener(Notice(message=f"--events gets no more events: {error.strerror}"))
 
-    def _announce(self, stale: list[WorkDiscarded]) -> None:
+    def _announce(self, stale: list[Event]) -> None:
         plan, flags = self.plan, self.request.overrides
         started = AttemptStarted(
             attempt=plan.attempt,
@@ -205,6 +215,7 @@ class _Attempt:
             secret_inputs=plan.secret_inputs,
             agent=flags.agent,
             model=flags.model,
+            keep_going=self.request.conduct.keep_going,
             nodes={
                 place.id: place.parent.id if place.parent else None for place in plan.loaded.outline.places.values()
             },
@@ -212,7 +223,7 @@ class _Attempt:
         self.recorder.emit(started)
         for note in plan.notes:
             self.recorder.emit(Notice(message=note, level="info"))
-        for problem in unset_variables(plan.loaded):
+        for problem in workflow_warnings(plan.loaded, checks_timeout=flags.timeout is None):
             self._warn(str(problem))
         if self.slots < (wanted := plan.loaded.workflow.max_parallel):
             self._warn(f"the limit on open files (`ulimit -Hn`) allows {self.slots} processes at once, not {wanted}")
@@ -254,6 +265,9 @@ class _Attempt:
         await asyncio.wait([work])
         if spent := not run.first_failure and self.ledger.overspend(run.loaded.workflow.budget):
             self._warn(spent)
+        if (work.cancelled() or run.first_failure) and not (self.recorder.failure or run.skips_cleanup):
+            run.cleanups.add(noting := asyncio.create_task(note_trees(run)))
+            await asyncio.wait([noting])
         output, seconds = None if work.cancelled() else work.result(), round(time.monotonic() - began, 3)
         self._finish(run, output, seconds)
         if self.recorder.failure and self.state.status == "succeeded":
@@ -272,6 +286,15 @@ class _Attempt:
                 signal=received.name if received else None,
             )
         )
+
+
+def _works_in_checkout(loaded: LoadedWorkflow) -> bool:
+    """Whether a command or an agent that may edit is set to run in the caller's own directory."""
+    return loaded.workflow.worktree is None and any(
+        place.node.may_edit
+        and not any((each.node.worktree or each.node.cwd) and each.encloses(place) for each in place.lineage)
+        for place in loaded.outline.places.values()
+    )
 
 
 def _in_own_worktree(run: Run, scope: Scope) -> AbstractAsyncContextManager[Scope]:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from sandrun.errors import ErrorInfo, Failure
-from sandrun.events import FileChange, NodeStatus, Strategy
+from sandrun.events import FileChange, HeadMove, NodeStatus, Strategy
 from sandrun.nodes.step import Facts
 from sandrun.workflow.values import Lazy, Namespace
 
@@ -28,11 +28,18 @@ class Result:
     failure: Failure | None = None
     facts: Facts = field(default_factory=Facts)
     changes: tuple[FileChange, ...] = ()
+    tree: str | None = None
+    move: HeadMove | None = None
+    expected_files: tuple[str, ...] = ()
     items: list["Result"] | None = None
     index: int | None = None
     item: Any = None
     stamp: str = ""
     reused: bool = False
+    blocks_resume: bool = False
+    """It holds a node that acted without ending well and must not act twice."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """Of the fields that later nodes have read."""
 
     @property
     def error(self) -> ErrorInfo | None:

@@ -11,10 +11,14 @@ from typing import Any
 
 from sandrun.engine.budget import Ledger
 from sandrun.engine.results import Result, error_view, node_view
+from sandrun.engine.resuming.branches import BranchGuard
 from sandrun.engine.resuming.definitions import Definitions
+from sandrun.engine.resuming.digests import Digests, path_roles
 from sandrun.engine.resuming.history import History
+from sandrun.engine.resuming.premises import Premises
 from sandrun.engine.scope import Scope
 from sandrun.errors import ErrorInfo, Failure
+from sandrun.execution_id import ExecutionId
 from sandrun.frozen import frozen
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
@@ -25,6 +29,8 @@ from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Lazy, Namespace
 from sandrun.workspace.confinement import Confinement
 from sandrun.workspace.git import Git
+from sandrun.workspace.layout import repository_of
+from sandrun.workspace.lines import EditedLines
 from sandrun.workspace.trees import Trees
 
 
@@ -36,6 +42,7 @@ class Conduct:
     force: bool = False
     last_attempt: bool = False
     shows_output: bool = False
+    accepts_changes: bool = False
 
 
 @dataclass
@@ -48,6 +55,7 @@ class Run:
     spawner: Spawner
     git: Git
     trees: Trees
+    lines: EditedLines
     confinement: Confinement | None
     """None if the workflow has no sandbox anywhere."""
     worktrees: WorktreeRecords
@@ -63,6 +71,11 @@ class Run:
     skips_cleanup: bool = False
     cleanups: set[asyncio.Task[None]] = field(default_factory=set)
     unwatchable_trees: set[str] = field(default_factory=set)
+    own_trees: set[str] = field(default_factory=set)
+    """Those that its commands and agents have run in, or will."""
+    own_branches: set[str | None] = field(default_factory=set)
+    """Those that its nodes have committed or switched to."""
+    branches: BranchGuard = field(default_factory=BranchGuard)
     repository_checks: set[tuple[str, str]] = field(default_factory=set)
     branch_users: dict[tuple[str, str, Place | None], tuple[str, str | None]] = field(default_factory=dict)
     """For each branch and node, the first item that took it, and its path."""
@@ -70,6 +83,10 @@ class Run:
     def __post_init__(self) -> None:
         self.directory = Path.cwd()
         self.definitions = Definitions(self.loaded)
+        folder = self.recorder.folder
+        roles = path_roles(repository_of(self.directory) or str(self.directory), str(folder.path.parent.parent))
+        digests = Digests(self.recorder.masker, folder.id, roles)
+        self.premises = Premises(self.definitions, digests, self.recorder, self.inputs, self.attempt)
 
     def note_failure(self, failure: Failure) -> None:
         self.first_failure = self.first_failure or failure
@@ -92,6 +109,13 @@ class Run:
 
     def renderer(self, place: Place | None, scope: Scope) -> Renderer:
         return Renderer(self.loaded.templates, self.names(place, scope))
+
+    def own_variables(self, place: Place, scope: Scope) -> dict[str, str]:
+        """The node's `env`, rendered. The secrets in it are masked from here on."""
+        variables = self.renderer(place, scope).variables(place.node.env)
+        owner = f"{ExecutionId(place.id, scope.steps).key}."
+        self.recorder.masker.add_variables(variables, self.loaded.workflow.secrets, owner)
+        return variables
 
     def views(self, node_ids: frozenset[str], results: Mapping[str, Result]) -> Namespace:
         entries = {node_id: Lazy(partial(self._view, node_id, results)) for node_id in sorted(node_ids)}

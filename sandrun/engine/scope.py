@@ -11,6 +11,7 @@ from sandrun.engine.lanes import Lane, Stopwatch
 from sandrun.engine.results import Result
 from sandrun.errors import ErrorInfo
 from sandrun.events import Section, Worktree
+from sandrun.execution_id import Step
 from sandrun.frozen import frozen
 from sandrun.workspace.sandbox import Sandbox
 
@@ -44,8 +45,7 @@ class Scope:
     """Stands for all the work that came before: it changes when any of that runs again."""
     loop_names: Mapping[str, Any] = field(default_factory=dict)
     last_round: Mapping[str, Result] | None = None
-    path_suffix: str = ""
-    key_suffix: str = ""
+    steps: tuple[Step, ...] = ()
     stopwatches: tuple[Stopwatch, ...] = ()
     run_error: ErrorInfo | None = None
     always_run: bool = False
@@ -58,12 +58,11 @@ class Scope:
     def whole_env(self) -> dict[str, str]:
         return {**os.environ, **self.env}
 
-    def one_pass(self, path_suffix: str, key_suffix: str, **loop_names: Any) -> "Scope":
+    def one_pass(self, step: Step, **loop_names: Any) -> "Scope":
         """The scope of one item or round."""
         return replace(
             self,
             results=self.results.new_child(),
             loop_names={**self.loop_names, **loop_names},
-            path_suffix=self.path_suffix + path_suffix,
-            key_suffix=self.key_suffix + key_suffix,
+            steps=(*self.steps, step),
         )

@@ -10,21 +10,21 @@ from typing import Any
 
 from sandrun.engine.planning.secret_flows import secret_flows
 from sandrun.engine.results import NO_OUTPUT, Result
-from sandrun.engine.resuming import reuse
+from sandrun.engine.resuming.reuse import Reuse
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Parent, Scope
 from sandrun.errors import Failure, InternalError, TemplateError
 from sandrun.events import NodeFinished, NodeStarted, Role, Stored
-from sandrun.text import digest
+from sandrun.execution_id import ExecutionId
 from sandrun.workflow.outline import Place
-
-LOOP_KINDS = ("for_each", "repeat")
 
 
 class Unit:
     def __init__(self, run: Run, place: Place, scope: Scope, role: Role, kind: str) -> None:
         self.run, self.place, self.scope, self.role, self.kind = run, place, scope, role, kind
-        self.path, self.key = place.id + scope.path_suffix, place.id + scope.key_suffix
+        self.id = ExecutionId(place.id, scope.steps)
+        self.path, self.key = self.id.path, self.id.key
+        self.reuse = Reuse(run, place, scope, self.id, kind)
         self.identity: dict[str, Any] = {"node": place.id, "path": self.path, "key": self.key}
         self.result = Result()
         self.as_parent = Parent(self.key)
@@ -38,14 +38,17 @@ class Unit:
         """`scope`, for what runs inside this."""
         return replace(scope, parent=self.as_parent, section="nodes")
 
-    def fingerprint(self, whole: bool) -> str:
-        return reuse.fingerprint(self.run, self.place, self.scope, whole)
+    @property
+    def blocks_resume(self) -> bool:
+        """Were it to fail the run, a resume would be refused, as it would repeat an act."""
+        inner = self.as_parent.results("nodes")
+        return (self.has_acted and not self.place.node.idempotent) or any(each.blocks_resume for each in inner)
 
     async def live(self, work: Callable[["Unit"], Awaitable[None]], *, reusable: bool = True) -> Result:
         """A failure is returned in the result, not raised."""
         self.scope.results[self.place.id] = self.result
         self.scope.parent.children.append((self.scope.section, self.result))
-        if reusable and self.key in self.run.history.records and self._restore():
+        if reusable and self.key in self.run.history.last_settled and self._restore():
             return self.result
         try:
             await work(self)
@@ -62,14 +65,8 @@ class Unit:
     def _restore(self) -> bool:
         # Its record may be masked with a secret that only its own `env` makes known.
         with suppress(TemplateError):
-            self.own_variables(self.scope)
-        return reuse.restore(self.run, self.place, self.scope, self.role, self.kind, self.result)
-
-    def own_variables(self, scope: Scope) -> dict[str, str]:
-        """The node's `env`, rendered. The secrets in it are masked from here on."""
-        variables = self.run.renderer(self.place, scope).variables(self.place.node.env)
-        self.run.recorder.masker.add_variables(variables, self.run.loaded.workflow.secrets, f"{self.key}.")
-        return variables
+            self.run.own_variables(self.place, self.scope)
+        return self.reuse.restore(self.role, self.result)
 
     def learn_secrets(self, field: str, value: Any) -> None:
         """Mask from here on those parts of its `field` that will reach a secret variable."""
@@ -79,8 +76,17 @@ class Unit:
 
     def start(self, folder: str | None = None, agent: str | None = None) -> None:
         self._started, self.folder = time.monotonic(), folder
-        started = NodeStarted(**self.identity, kind=self.kind, parent=self.scope.parent.key, folder=folder, agent=agent)
-        self.run.recorder.emit(started)
+        reason = self.reuse.rerun_reason if folder else None  # Those inside a group each give their own.
+        self.run.recorder.emit(
+            NodeStarted(
+                **self.identity,
+                kind=self.kind,
+                parent=self.scope.parent.key,
+                folder=folder,
+                agent=agent,
+                rerun_reason=reason,
+            )
+        )
 
     def succeed(self, output: Any) -> None:
         if output is not NO_OUTPUT and not isinstance(output, Stored):
@@ -104,10 +110,10 @@ class Unit:
         if result.status == "pending":
             return
         inner = self.as_parent.results("nodes", "finally", "branch")
-        ran_itself = self.kind not in (*LOOP_KINDS, "group", "worktree") and result.status != "skipped"
         result.reused = result.status == "succeeded" and any(each.reused for each in inner)
         result.reused &= all(each.reused or each.status == "skipped" for each in inner)
-        result.stamp = self._stamp(ran_itself or (result.failure is not None and self.kind != "for_each"))
+        result.stamp = self.reuse.stamp(result, self.as_parent.results("nodes", "branch"))
+        result.blocks_resume = result.status != "succeeded" and not result.handled and self.blocks_resume
         has_output, is_stored = result.output is not NO_OUTPUT, isinstance(result.output, Stored)
         ended = self._ended or time.monotonic()
         self.run.recorder.emit(
@@ -131,19 +137,13 @@ class Unit:
                 index=result.index,
                 item=result.item,
                 changes=result.changes,
-                fingerprint=self.fingerprint(whole=reuse.rests_on_whole(result.status, self.kind)),
+                tree=result.tree,
+                move=result.move,
+                expected_files=result.expected_files,
+                saw=self.reuse.saw(result),
                 stamp=result.stamp,
             )
         )
-
-    def _stamp(self, is_new_work: bool) -> str:
-        result, scope = self.result, self.scope
-        if is_new_work and not scope.always_run:
-            return digest(self.run.attempt, self.key)
-        # A command that failed has no output, but its followers may read what it printed.
-        seen = result.facts.stdout if result.output is NO_OUTPUT else result.output
-        inner = [] if scope.always_run else sorted(each.stamp for each in self.as_parent.results("nodes", "branch"))
-        return digest(scope.basis, result.status, inner, reuse.value_digest(self.run, seen))
 
 
 def as_failure(error: Exception) -> Failure:

@@ -110,6 +110,9 @@ class Masker:
         masker.catch_up(self._format_1)
         return masker.mask(value)
 
+    def holds_secret(self, data: bytes) -> bool:
+        return any(spelling != _OPENING for _, spelling in self._needles.find(data))
+
     def mask_bytes(self, data: bytes) -> bytes:
         masked, _ = self._mask_until(data, len(data))
         return masked

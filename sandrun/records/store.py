@@ -25,6 +25,7 @@ from sandrun.records.files import PRIVATE_FILE, PRIVATE_FOLDER
 from sandrun.records.journal import JournalReader, JournalWriter, write_all
 from sandrun.records.state import RunState
 from sandrun.records.worktrees import KEPT_SUFFIX
+from sandrun.workspace.layout import repository_of
 
 _UNFINISHED = ".unfinished-"
 _PROCESS_WAIT_SECONDS = 15
@@ -213,11 +214,29 @@ class Store:
                 found.append((folder.journal.stat().st_mtime, folder))
         return sorted(found, key=lambda run: run[0], reverse=True)
 
-    def find(self, name: str) -> RunFolder:
-        """A run by its id or a unique prefix. `last` is this directory's newest, or else the newest of all."""
+    def _newest_nearby(self) -> RunFolder | None:
+        """Of this directory; else the run whose worktree this is; else of this repository."""
+        here = Path.cwd()
+        if newest := next(self.newest_first(directory_mark(str(here))), None):
+            return newest
+        if here.parent.is_relative_to(self.home / "worktrees"):
+            return self.find(here.relative_to(self.home / "worktrees").parts[0])
+        repository = repository_of(here)
+        for folder in self.newest_first() if repository else ():
+            with suppress(RecordAccessError):
+                if repository_of(Path(folder.header().directory)) == repository:
+                    return folder
+        return None
+
+    def find(self, name: str, only_nearby: bool = False) -> RunFolder:
+        """A run by its id or a unique prefix. `last` is the newest nearby, or else the newest of all."""
         if name == "last":
-            newest = next(self.newest_first(directory_mark(os.getcwd())), None) or next(self.newest_first(), None)
-            matches = [newest] if newest else []
+            newest = self._newest_nearby()
+            if newest is None and only_nearby:
+                raise RecordAccessError(
+                    "no run was started in this directory or repository; `sandrun runs` lists the runs"
+                )
+            matches = list(filter(None, [newest or next(self.newest_first(), None)]))
         else:
             matches = [self.folder(each) for each in self._names() if name and each.startswith(name)]
         if not matches:

@@ -106,6 +106,11 @@ class BaseNode(Section):
     """With false, a resume will not repeat it once it may have acted."""
 
     @property
+    def may_edit(self) -> bool:
+        """Whether it starts a program that can change files."""
+        return False
+
+    @property
     def rescue(self) -> Rescue | None:
         return self.on_error if isinstance(self.on_error, Rescue) else None
 
@@ -147,6 +152,10 @@ class AgentNode(BaseNode, AgentSettings):
     completion_signal: Texts = Field(default_factory=lambda: ["<promise>COMPLETE</promise>"])
     """The text with which the agent says that all is done."""
 
+    @property
+    def may_edit(self) -> bool:
+        return self.permissions != "read-only"
+
     @model_validator(mode="after")
     def _has_one_prompt(self) -> Self:
         if self.prompt is not None and self.prompt_file is not None:
@@ -163,6 +172,10 @@ class RunNode(BaseNode):
     """Text for its standard input."""
     idle_timeout: TimeLimit | None = None
     """How long it may print nothing; no limit by default."""
+
+    @property
+    def may_edit(self) -> bool:
+        return True
 
 
 class HttpNode(BaseNode):

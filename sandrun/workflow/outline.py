@@ -31,6 +31,8 @@ class Place:
     blocks: dict[Section, list["Place"]] = field(default_factory=dict)
     earlier: int = 0
     """A bit for each sibling that it needs, directly or not."""
+    says_idempotent: bool | None = None
+    """What it or its nearest group declares."""
 
     @cached_property
     def slots(self) -> tuple[Slot, ...]:

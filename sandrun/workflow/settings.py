@@ -6,7 +6,7 @@ from typing import TypeVar
 from sandrun.frozen import frozen
 from sandrun.workflow.models import AgentNode, HttpNode, RunNode, Workflow
 from sandrun.workflow.options import Defaults
-from sandrun.workflow.outline import Outline, Place
+from sandrun.workflow.outline import Outline
 
 NODE_TIMEOUT = 3600.0
 HTTP_TIMEOUT = 10.0
@@ -44,9 +44,11 @@ def apply_settings(workflow: Workflow, outline: Outline, flags: Overrides) -> No
             case HttpNode():
                 node.timeout = _first(node.timeout, defaults.timeout, HTTP_TIMEOUT)
         node.timeout = _first(node.timeout, math.inf)
-    idempotent = {place: _is_idempotent(place) for place in outline.places.values()}
-    for place, value in idempotent.items():
-        place.node.idempotent = value
+        declared = (each.node.idempotent for each in reversed(place.lineage) if each.encloses(place))
+        place.says_idempotent = next((value for value in declared if value is not None), None)
+    for place in outline.places.values():
+        posts = isinstance(place.node, HttpNode) and place.node.http.method in ("POST", "PATCH")
+        place.node.idempotent = _first(place.says_idempotent, not posts)
 
 
 def _apply_to_agent(node: AgentNode, defaults: Defaults, flags: Overrides) -> None:
@@ -66,14 +68,6 @@ def _apply_to_agent(node: AgentNode, defaults: Defaults, flags: Overrides) -> No
         ("stall_timeout", STALL_TIMEOUT),
     ):
         setattr(node, clock, _first(*(getattr(source, clock) for source in (flags, node, defaults)), built_in))
-
-
-def _is_idempotent(place: Place) -> bool:
-    """What the node or its nearest group says; else all but POST and PATCH are."""
-    for each in reversed(place.lineage):
-        if each.node.idempotent is not None and each.encloses(place):
-            return each.node.idempotent
-    return not (isinstance(place.node, HttpNode) and place.node.http.method in ("POST", "PATCH"))
 
 
 def _first(*choices: T | None) -> T:

@@ -7,7 +7,8 @@ from sandrun.events import Worktree
 from sandrun.text import some, to_bytes
 from sandrun.workspace.conflicts import files_with_markers
 from sandrun.workspace.copies import is_copy
-from sandrun.workspace.git import Git, layout_of, nul_separated
+from sandrun.workspace.git import Git, nul_separated
+from sandrun.workspace.layout import layout_of
 from sandrun.workspace.step_notes import noted_in_worktree
 
 

@@ -11,7 +11,8 @@ from sandrun.process.clocks import Clocks
 from sandrun.process.spawn import Command, ProcessError, Spawner
 from sandrun.workspace import git_mounts
 from sandrun.workspace.bubblewrap import BUBBLEWRAP
-from sandrun.workspace.git import Access, Answer, Git, repository_of
+from sandrun.workspace.git import Access, Answer, Git
+from sandrun.workspace.layout import repository_of
 from sandrun.workspace.python_environments import support_folder
 from sandrun.workspace.sandbox import Backend, Mount, Sandbox, home, scratch, shown
 

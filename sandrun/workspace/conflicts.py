@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from sandrun.events import Worktree
-from sandrun.workspace.git import Git, layout_of
+from sandrun.workspace.git import Git
+from sandrun.workspace.layout import layout_of
 
 _MARKER = "^(<<<<<<<|>>>>>>>) "
 

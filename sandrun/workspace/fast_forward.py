@@ -12,7 +12,8 @@ from pathlib import Path
 
 from sandrun.errors import GitError, SandboxError
 from sandrun.text import some
-from sandrun.workspace.git import Git, layout_of, nul_separated
+from sandrun.workspace.git import Git, nul_separated
+from sandrun.workspace.layout import layout_of
 from sandrun.workspace.step_notes import StepNote, head_locks, noted
 
 # Left to its defaults or the user's config, git would overwrite ignored files, stash changes or squash.

@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Literal, Self
 
@@ -13,6 +13,7 @@ from sandrun.errors import GitError
 from sandrun.frozen import frozen
 from sandrun.process.clocks import Clocks
 from sandrun.process.spawn import Command, ProcessError, Spawner, Watcher, inherited
+from sandrun.workspace.layout import layout_of
 
 GIT_SECONDS = 600.0
 SUBMODULE_MODE = "160000"
@@ -27,14 +28,6 @@ _SETTINGS = ("core.fsmonitor=false", "gc.auto=0", "maintenance.auto=false", "sub
 _REASON_CHARACTERS = 4000
 _NEARLY_FULL_BYTES = 256 * 1024
 _FULL_DISK_HINT = "the disk is full; make room, then resume"
-
-
-def repository_of(folder: Path) -> str | None:
-    path = str(folder)
-    while not os.path.exists(f"{path}/.git"):
-        if path == (path := os.path.dirname(path)):
-            return None
-    return path
 
 
 def without_repository(env: Mapping[str, str]) -> dict[str, str]:
@@ -197,23 +190,3 @@ class Git:
     async def version(self) -> tuple[int, ...]:
         spelled = (await self.run("/", "version")).text.split()[2]
         return tuple(int(part) for part in spelled.split(".")[:2])
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Where a tree's git data lies."""
-
-    own: Path
-    """Its HEAD and index."""
-    common: Path
-    """The objects, branches and config that all trees of the repository share."""
-
-
-def layout_of(tree: Path) -> Layout:
-    """Raises OSError if the tree's `.git` leads nowhere."""
-    own = tree / ".git"
-    if not own.is_dir():
-        own = tree / os.fsdecode(own.read_bytes()).removeprefix("gitdir:").strip()
-    own = own.resolve(strict=True)
-    pointer = own / "commondir"
-    return Layout(own, (own / os.fsdecode(pointer.read_bytes()).strip()).resolve() if pointer.exists() else own)

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sandrun.workspace.git import Git, Layout, layout_of, repository_of
+from sandrun.workspace.git import Git
+from sandrun.workspace.layout import Layout, layout_of, repository_of
 from sandrun.workspace.sandbox import Mount, home, scratch, shown
 
 # What shapes a commit. The rest of the user's global config stays hidden, as it may hold credentials.

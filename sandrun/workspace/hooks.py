@@ -5,7 +5,8 @@ from pathlib import Path
 
 from sandrun.frozen import frozen
 from sandrun.text import digest
-from sandrun.workspace.git import Git, layout_of
+from sandrun.workspace.git import Git
+from sandrun.workspace.layout import layout_of
 from sandrun.workspace.locks import own_folder
 
 

@@ -3,18 +3,14 @@
 import asyncio
 import itertools
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from sandrun.events import Worktree
+from sandrun.workspace.caches import is_cache
 from sandrun.workspace.copies import is_unedited_copy
 from sandrun.workspace.git import SUBMODULE_MODE, Git
 
-_CACHE = re.compile(
-    r"node_modules|__pycache__|.*\.(py[co]|egg-info|tsbuildinfo)|\.(pytest|mypy|ruff)_cache|\.coverage(\..*\.\d+\..*)?"
-    r"|\.(tox|nox|eggs|hypothesis|gradle|next|nuxt|turbo|svelte-kit|parcel-cache|sass-cache|eslintcache|DS_Store)"
-)
 _VENV_PARTS = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg", ".gitignore")
 
 
@@ -50,7 +46,7 @@ def _move(worktree: Worktree, roots: list[str], kept: Path) -> list[str]:
 
 def _worth_keeping(worktree: Worktree, path: str) -> Iterator[str]:
     file = Path(worktree.folder, path)
-    if _CACHE.fullmatch(file.name) or not os.path.lexists(file):
+    if is_cache(file.name) or not os.path.lexists(file):
         return
     if file.is_symlink() or not file.is_dir():
         if (file.is_symlink() or file.is_file()) and not is_unedited_copy(worktree, path):

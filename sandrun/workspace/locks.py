@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sandrun.durations import format_duration
 from sandrun.errors import GitError
-from sandrun.workspace.git import layout_of
+from sandrun.workspace.layout import layout_of
 
 _POLL_SECONDS = 0.01
 _QUEUES: dict[Path, asyncio.Lock] = defaultdict(asyncio.Lock)

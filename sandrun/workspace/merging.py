@@ -10,7 +10,8 @@ from sandrun.events import Worktree
 from sandrun.process.shield import outlast_cancellation
 from sandrun.text import some, to_bytes
 from sandrun.workspace.fast_forward import Contended, fast_forward
-from sandrun.workspace.git import Git, layout_of
+from sandrun.workspace.git import Git
+from sandrun.workspace.layout import layout_of
 from sandrun.workspace.locks import exclusively
 from sandrun.workspace.signing import signs_commits
 from sandrun.workspace.step_notes import branch_locks, noted

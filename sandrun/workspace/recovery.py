@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from sandrun.workspace.fast_forward import repair
-from sandrun.workspace.git import Git, layout_of
+from sandrun.workspace.git import Git
+from sandrun.workspace.layout import layout_of
 from sandrun.workspace.locks import exclusively
 from sandrun.workspace.step_notes import cut_short
 

@@ -16,7 +16,8 @@ from typing import Any
 
 from sandrun.errors import Failure, GitError
 from sandrun.events import Worktree
-from sandrun.workspace.git import Git, Layout, layout_of
+from sandrun.workspace.git import Git
+from sandrun.workspace.layout import Layout, layout_of
 
 _TOUCH_SECONDS = 0.05
 _SLACK_SECONDS = 0.5

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from sandrun.errors import GitError
 from sandrun.events import Worktree
-from sandrun.workspace.git import SUBMODULE_MODE, Git, layout_of
+from sandrun.workspace.git import SUBMODULE_MODE, Git
+from sandrun.workspace.layout import layout_of
 
 # Not the index, nor the state of a merge that the user is in.
 _SHARED_DATA = ("config", "packed-refs", "shallow", "refs", "reftable", "info", "hooks", "git-crypt")

@@ -12,7 +12,8 @@ from sandrun.events import Worktree
 from sandrun.text import some
 from sandrun.workspace.committing import uncommitted
 from sandrun.workspace.copies import copy_missing, is_copy
-from sandrun.workspace.git import Git, layout_of
+from sandrun.workspace.git import Git
+from sandrun.workspace.layout import layout_of
 from sandrun.workspace.leftovers import keep_leftovers
 from sandrun.workspace.locks import exclusively
 from sandrun.workspace.python_environments import support_folder

@@ -1,5 +1,6 @@
 """Another attempt pays only for what failed or changed."""
 
+import hashlib
 import signal
 
 import pytest
@@ -86,7 +87,7 @@ def test_resume_keeps_the_directory_the_inputs_and_the_agent(project):
     nodes = {"ask": {"agent": "codex", "prompt": "{{ inputs.text }}"}, "gate": {"run": "switch go; pwd"}}
     project.run({"inputs": {"text": {}}, "nodes": nodes}, "-i", "text=hi", "--agent", "echo").exits(1)
     project.flip("go")
-    ran = project.resume(cwd=project.side).exits(0)
+    ran = project.sandrun("resume", project.run_folders[0].name, "--json", cwd=project.side).exits(0)
     assert (ran.output, ran.nodes["ask"]["reused"]) == (str(project.dir), True)
 
 
@@ -204,7 +205,6 @@ def test_a_group_that_its_branch_undid_runs_again(project):
 class TestLostEdits:
     def start(self, repo, edit):
         nodes = {
-            "look": {"run": "mark look"},
             "edit": {"run": f"mark edit; {edit}"},
             "gate": {"run": "switch go; cat tracked.txt"},
         }
@@ -264,6 +264,63 @@ class TestLostEdits:
         repo.run({"nodes": nodes}).exits(1)
         repo.resume().exits(1)
         assert repo.marks == ["quick"]
+
+
+def test_last_is_never_a_run_of_another_repository(repo):
+    repo.run("nodes: {gate: {run: switch go; pwd}}").exits(1)
+    repo.flip("go")
+    assert "no run was started in this directory or repository" in repo.resume(cwd=repo.side).exits(2).err
+    repo.sandrun("show", "last", cwd=repo.side).exits(0)
+    (repo.dir / "src").mkdir()
+    assert repo.resume(cwd=repo.dir / "src").exits(0).output == str(repo.dir)
+
+
+def test_keep_going_is_remembered(project):
+    project.run("{max_parallel: 1, nodes: {a: {run: 'false'}, b: {needs: [], run: switch go; mark b}}}", "--keep-going")
+    project.flip("go")
+    project.resume().exits(1)
+    assert project.marks == ["b"]
+
+
+class TestValuesCountByTheirContent:
+    def rerun(self, project, node, first, second, **top):
+        """Whether the node runs again when the variables change from `first` to `second`, and what is said."""
+        project.run({**top, "nodes": {"a": node, "gate": {"run": "false"}}}, env=first).exits(1)
+        err = project.resume(env=second).exits(1).err
+        return err if len(project.marks) == 2 else None
+
+    @pytest.mark.parametrize("script", ["echo $TARGET", "echo ${TARGET:-x}", "printenv TARGET || true"])
+    def test_a_variable_that_a_script_names(self, project, script):
+        said = self.rerun(project, {"run": f"mark a; {script}"}, {}, {"TARGET": "prod"})
+        assert "[a] runs again, as the variable TARGET has changed" in said
+
+    def test_a_secret_too_though_nothing_stored_gives_it_away(self, project):
+        node = {"run": "mark a; : $DB"}
+        assert self.rerun(project, node, {"DB": "staging-host-1"}, {"DB": "prod-host-1"}, secrets=["DB"])
+        plain = hashlib.sha256(b'"staging-host-1"').hexdigest()[:16]
+        assert not any(text in project.everything_recorded() for text in ("staging-host-1", plain))
+
+    @pytest.mark.parametrize(
+        ("node", "top"),
+        [
+            ({"run": "mark a; : $GH_TOKEN"}, {}),
+            ({"run": "mark a", "stdin": "Bearer {{ env.GH_TOKEN }}"}, {}),
+            ({"run": "mark a"}, {"env": {"HEADER": "Bearer {{ env.GH_TOKEN }}"}}),
+        ],
+    )
+    def test_but_not_a_token(self, project, node, top):
+        assert not self.rerun(project, node, {"GH_TOKEN": "dummy1Aq83kz0Lm"}, {"GH_TOKEN": "dummy2Pw72hd9Xe"}, **top)
+
+    def test_nor_a_ci_runners_paths(self, project):
+        first, second = (
+            {"RUNNER_TEMP": f"/{n}", "GITHUB_OUTPUT": f"/{n}/{n}", "OUT": f"/{n}/out"} for n in ("one", "two")
+        )
+        assert not self.rerun(project, {"run": "mark a; : $GITHUB_OUTPUT $OUT"}, first, second)
+
+    def test_an_output_is_never_restored_with_another_secret_in_it(self, project):
+        project.program("migrate", "mark a; echo $DB")
+        said = self.rerun(project, {"run": "migrate"}, {"DB": "host-one"}, {"DB": "host-two"}, secrets=["DB"])
+        assert "a secret in its output has changed" in said
 
 
 class TestRefusals:

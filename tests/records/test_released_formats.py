@@ -6,19 +6,55 @@ import pytest
 
 from tests.support.project import FIXTURES
 
-FORMAT_1 = FIXTURES / "records" / "format-1"
+RECORDS = FIXTURES / "records"
+
+
+def install(project, fixture, recorded_root, root):
+    """Moves the recorded run to this test's folder, and returns its id."""
+    shutil.copytree(RECORDS / fixture / "runs", project.home / "runs")
+    shutil.copy(RECORDS / fixture / "flow.yaml", project.dir)
+    (folder,) = project.run_folders
+    journal = folder / "events.jsonl"
+    journal.write_text(journal.read_text().replace(f'"{recorded_root}', f'"{root}'))
+    return folder.name
 
 
 @pytest.fixture
 def run_id(project):
-    """The recorded run, moved from /project to this test's folder."""
-    shutil.copytree(FORMAT_1 / "runs", project.home / "runs")
-    shutil.copy(FORMAT_1 / "flow.yaml", project.dir)
-    (folder,) = project.run_folders
-    journal = folder / "events.jsonl"
-    journal.write_text(journal.read_text().replace('"/project', f'"{project.dir}'))
     project.write("made.txt", "edited\n")
-    return folder.name
+    return install(project, "format-1", "/project", project.dir)
+
+
+@pytest.fixture
+def kept_worktree(project):
+    """A run with two merged worktrees, one on a named branch, an act, and one that failed with uncommitted work."""
+    run_id = install(project, "format-1-worktrees", "/project", project.root)
+    folder, commits = (
+        project.home / "worktrees" / run_id / "kept",
+        RECORDS / "format-1-worktrees/repository.fast-export",
+    )
+    project.shell(f"git init -qb main; git fast-import --quiet < {commits}; git reset -q --hard").exits(0)
+    project.git("worktree", "add", "--quiet", folder, f"sandrun/{run_id}/kept")
+    (folder / "draft.txt").write_text("draft\n")
+    project.env["API_TOKEN"] = "dummy2Pw72hd9Xe"
+    return folder
+
+
+def test_format_1_with_worktrees_opens_whole_and_resumes_with_its_work(project, kept_worktree):
+    shown = project.sandrun("show", "last", "--json").exits(0).json["worktrees"]
+    assert [(each["merged"], each["path"]) for each in shown if each["node"] == "kept"] == [(False, str(kept_worktree))]
+    assert sorted(each["node"] for each in shown) == ["kept", "merged[0]", "merged[1]", "named"]
+    project.resume().exits(1)
+    project.flip("go")
+    project.resume().exits(0)
+    assert (project.marks, project.git("show", "main:draft.txt")) == ([], "draft\n")
+
+
+def test_a_check_in_an_old_record_runs_again_after_a_later_change(project, kept_worktree):
+    project.resume().exits(1)
+    (kept_worktree / "draft.txt").write_text("spoilt\n")
+    project.flip("go")
+    assert (project.resume().exits(1).error["node"], project.marks) == ("check", ["check"])
 
 
 def test_format_1_opens_whole(project, run_id):

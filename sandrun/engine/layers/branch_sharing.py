@@ -1,24 +1,15 @@
 """Who in a run may have a named branch after whom: a later round or node goes on with it, another item never."""
 
-import re
-
 from sandrun.engine.run import Run
 from sandrun.errors import GitError
+from sandrun.execution_id import ExecutionId, Item
 from sandrun.workflow.outline import Place
-
-_PASS = re.compile(r"\[\d+\]|#\d+")
 
 
 def are_fellow_items(path: str, other: str) -> bool:
     """Whether two executions of one node first differ in the item of a `for_each`, and not in a round."""
-    if _node_of(path) != _node_of(other):
-        return False
-    passes = zip(_PASS.findall(path), _PASS.findall(other), strict=False)
-    return next((ours for ours, theirs in passes if ours != theirs), "").startswith("[")
-
-
-def _node_of(path: str) -> str:
-    return _PASS.split(path)[0]
+    ours, theirs = ExecutionId.parse(path), ExecutionId.parse(other)
+    return ours.node == theirs.node and isinstance((ours.parting(theirs) or (None,))[0], Item)
 
 
 def claim_branch(run: Run, place: Place, path: str, repository: str, branch: str, folder: str) -> None:
@@ -40,6 +31,6 @@ def folder_to_take_over(run: Run, place: Place, path: str, repository: str, bran
         return None
     if other == path:
         return record.worktree.folder
-    earlier = run.loaded.outline.places.get(_node_of(other))
+    earlier = run.loaded.outline.places.get(ExecutionId.parse(other).node)
     is_over = not are_fellow_items(path, other) if earlier is place else earlier and place.follows(earlier)
     return record.worktree.folder if record.is_kept and is_over else None

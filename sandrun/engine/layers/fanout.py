@@ -8,11 +8,13 @@ from typing import Any
 
 from sandrun import limits
 from sandrun.engine.lanes import Lane, side_by_side
+from sandrun.engine.layers.turns import Turns
 from sandrun.engine.results import NO_OUTPUT, Result
-from sandrun.engine.resuming.reuse import value_digest
+from sandrun.engine.resuming import format_1
 from sandrun.engine.unit import Unit
 from sandrun.errors import Failure, TemplateError
 from sandrun.events import LoopSized, WorkDiscarded
+from sandrun.execution_id import ExecutionId, Item
 from sandrun.workflow.slots import items_template
 from sandrun.workflow.values import describe
 
@@ -24,16 +26,19 @@ async def run_items(whole: Unit, kind: str, work: Callable[[Unit], Awaitable[Non
     whole.learn_secrets("items", items)
     run.recorder.emit(LoopSized(**whole.identity, size=len(items)))
     results = whole.result.items = [Result(index=index, item=item) for index, item in enumerate(items)]
-    queue = zip(results, _keys(whole, items), strict=True)
+    queue = zip(results, _steps(whole, items), strict=True)
+    turns = Turns(whole)
     keys: list[str] = []
 
     async def take_items(lane: Lane) -> None:
-        for result, key in queue:
-            scope = whole.inner(whole.scope).one_pass(f"[{result.index}]", key, item=result.item, index=result.index)
+        for result, step in queue:
+            scope = whole.inner(whole.scope).one_pass(step, item=result.item, index=result.index)
             unit = Unit(run, place, replace(scope, lane=lane), "item", kind)
             unit.result = result
             keys.append(unit.key)
-            await unit.live(work)
+            async with turns.take(unit):
+                if not siblings.stopped:
+                    await unit.live(work)
             if siblings.stopped:
                 return
             await asyncio.sleep(0)
@@ -65,13 +70,17 @@ def _items(whole: Unit) -> list[Any]:
     return items
 
 
-def _keys(whole: Unit, items: list[Any]) -> Iterator[str]:
+def _steps(whole: Unit, items: list[Any]) -> Iterator[Item]:
     """An item is known by its value, so that one added to the list does not shift the others' records."""
-    seen: Counter[str] = Counter()
-    for item in items:
-        name = value_digest(whole.run, item)[:16]
+    run, seen = whole.run, Counter[str]()
+    for index, item in enumerate(items):
+        name = run.premises.of_value(item)
+        if run.history.has_format_1:
+            old_name = format_1.item_name(run, item)
+            old_id = ExecutionId(whole.place.id, (*whole.scope.steps, Item(f"{old_name}.1")))
+            name = old_name if run.history.knows(old_id.key) else name
         seen[name] += 1
-        yield f"[{name}.{seen[name]}]"
+        yield Item(f"{name}.{seen[name]}", index)
 
 
 def _every_item_failed(failed: list[Result]) -> Failure:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from sandrun.engine.run import Run
 from sandrun.errors import ExpectationError
 from sandrun.events import Event, NodeFinished, WorkDiscarded
+from sandrun.execution_id import ExecutionId, Step
 from sandrun.text import as_text, some
 from sandrun.workflow.models import AgentNode
 from sandrun.workflow.outline import Place
@@ -16,8 +17,8 @@ _LAST_WORDS_CHARACTERS = 2000
 class AgentCalls:
     """The calls, made or reused, of the agents in one worktree. `place` is None for the workflow's own."""
 
-    def __init__(self, run: Run, place: Place | None, path_suffix: str) -> None:
-        self._run, self._path_suffix = run, path_suffix
+    def __init__(self, run: Run, place: Place | None, steps: tuple[Step, ...]) -> None:
+        self._run, self._steps = run, steps
         self._editors: set[str] = set()
         self._agents: set[str] = set()
         self._calls: list[NodeFinished] = []
@@ -44,7 +45,7 @@ class AgentCalls:
     def _apply(self, event: Event) -> None:
         if not isinstance(event, NodeFinished) or (event.kind, event.status) != ("agent", "succeeded"):
             return
-        if event.node in self._agents and event.path.startswith(event.node + self._path_suffix):
+        if event.node in self._agents and ExecutionId.parse(event.key).is_within(self._steps):
             self._calls.append(event)
 
     def fail_if_idle(self, branch: str) -> None:

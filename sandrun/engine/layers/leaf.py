@@ -53,7 +53,7 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
         recorder.write_given(folder, {**action.given, "cwd": str(setting.cwd), "env": shown_env, "sandbox": sandbox})
         step = Step(
             identity=unit.identity,
-            fingerprint=lambda: unit.fingerprint(whole=False),
+            fingerprint=unit.reuse.fingerprint,
             idempotent=bool(node.idempotent),
             folder=folder,
             recorder=recorder,
@@ -116,7 +116,7 @@ def _refuse_second_act(unit: Unit, scope: Scope) -> None:
     act = unit.run.history.acts.get(unit.key)
     if act is None or unit.place.node.idempotent or scope.always_run or unit.run.conduct.force:
         return
-    if not scope.is_reaction or act.fingerprint == unit.fingerprint(whole=False):
+    if not scope.is_reaction or unit.reuse.is_repeat_of(act):
         raise NotIdempotentError(
             "it may have acted in an earlier attempt and is not idempotent", hint="to run it again, resume with --force"
         )

@@ -10,6 +10,7 @@ from sandrun.engine.scope import Scope
 from sandrun.engine.unit import Unit
 from sandrun.errors import RepeatLimitError
 from sandrun.events import LoopSized, Notice, lasting
+from sandrun.execution_id import Round
 from sandrun.text import plural
 
 RunOnce = Callable[[Unit, Scope], Awaitable[None]]
@@ -28,7 +29,7 @@ async def run_rounds(loop: Unit, scope: Scope, run_once: RunOnce) -> None:
     try:
         for number in itertools.count(1):
             iteration = {"number": number, "previous": last_round and loop.run.views(members, last_round)}
-            round_scope = loop.inner(scope).one_pass(f"#{number}", f"#{number}", iteration=iteration)
+            round_scope = loop.inner(scope).one_pass(Round(number), iteration=iteration)
             round_scope = replace(round_scope, basis=basis, last_round=last_round)
             last_round = round_scope.results.maps[0]
             one_round = Unit(loop.run, place, round_scope, "round", place.node.kind)

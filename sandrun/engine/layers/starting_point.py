@@ -8,7 +8,8 @@ from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import RunNode
 from sandrun.workflow.options import WorktreeSettings
 from sandrun.workflow.outline import Place
-from sandrun.workspace.git import Git, repository_of
+from sandrun.workspace.git import Git
+from sandrun.workspace.layout import repository_of
 from sandrun.workspace.merging import OLDEST_GIT
 
 

@@ -39,8 +39,7 @@ async def apply_strategy(unit: Unit, failure: Failure) -> None:
 def _will_be_tried_again(unit: Unit, failure: Failure) -> bool:
     run = unit.run
     is_last = run.conduct.last_attempt or run.attempt >= run.loaded.workflow.max_attempts
-    resume_is_refused = not unit.place.node.idempotent and unit.has_acted
-    return not (is_last or resume_is_refused or failure.info.retryable is False)
+    return not (is_last or unit.blocks_resume or failure.info.retryable is False)
 
 
 async def _rescue(unit: Unit, rescue: Rescue, failure: Failure) -> None:
@@ -54,12 +53,12 @@ async def _rescue(unit: Unit, rescue: Rescue, failure: Failure) -> None:
     if stops:
         unit.scope.lane.abort(failure)
     # An alert or an undo answers every failure anew; a backup's finished steps hold while the failure is the same.
-    cause = run.attempt if stops else run.recorder.masker.mask(failure.info.message)
+    cause = run.attempt if stops else run.premises.of_value(failure.info.message)
     scope = replace(
         unit.inner(unit.scope),
         section="branch",
         lane=Lane(lambda _: None, unit.scope.lane),
-        basis=digest(unit.fingerprint(whole=False), cause),
+        basis=digest(unit.reuse.fingerprint(), cause),
         is_reaction=unit.scope.is_reaction or stops,
     )
     branch = unit.place.block("branch")

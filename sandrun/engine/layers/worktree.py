@@ -18,6 +18,7 @@ from sandrun.engine.scope import Scope
 from sandrun.engine.unit import Unit
 from sandrun.errors import Failure, GitError, MergeError
 from sandrun.events import Checkout, CheckoutNoted, Notice, Worktree, WorktreeFinished, WorktreeOpened
+from sandrun.execution_id import ExecutionId, InWorktree
 from sandrun.process.shield import outlast_cancellation
 from sandrun.records.worktrees import kept_folder
 from sandrun.text import digest, some
@@ -43,7 +44,7 @@ async def run_in_worktree(unit: Unit, scope: Scope, run_work: Callable[[Unit, Sc
     visit = Visit(run, place, place.node.worktree, scope)
     try:
         async with visit.inside() as inner:
-            work_scope = replace(unit.inner(inner), key_suffix=scope.key_suffix + "@")
+            work_scope = replace(unit.inner(inner), steps=(*scope.steps, InWorktree()))
             work = Unit(run, place, work_scope, "work", "repeat" if place.node.repeat else place.node.kind)
             try:
                 await work.live(lambda work: run_work(work, work.scope))
@@ -64,8 +65,8 @@ class Visit:
 
     def __init__(self, run: Run, place: Place | None, settings: WorktreeSettings, scope: Scope) -> None:
         self._run, self._place, self._settings, self._scope = run, place, settings, scope
-        self._path = place.id + scope.path_suffix if place else None
-        self._key = place.id + scope.key_suffix if place else None
+        self._path = ExecutionId(place.id, scope.steps).path if place else None
+        self._key = ExecutionId(place.id, scope.steps).key if place else None
         self._render = run.renderer(place, scope)
         self._outer = scope.worktree if scope.worktree and scope.cwd.is_relative_to(scope.worktree.folder) else None
         self._repository = self._outer.repository if self._outer else starting_point.require_repository(scope.cwd)
@@ -86,7 +87,7 @@ class Visit:
         if named and place and path and (folder := folder_to_take_over(run, place, path, self._repository, named)):
             return named, folder
         name = self._place.id if self._place else "all.nodes"
-        if named or self._scope.key_suffix.strip("@"):
+        if named or any(not isinstance(step, InWorktree) for step in self._scope.steps):
             name += f".{digest(self._key, named)[:8]}"
         return named or f"sandrun/{run.recorder.folder.id}/{name}", str(run.recorder.folder.worktrees / name)
 
@@ -102,7 +103,7 @@ class Visit:
             worktree, variables = await self._open()
         scope = replace(self._scope_in(worktree), worktree_env=variables)
         self._git = self._git.with_variables({**variables, **scope.env})
-        agents = AgentCalls(self._run, self._place, self._scope.path_suffix)
+        agents = AgentCalls(self._run, self._place, self._scope.steps)
         try:
             with file_errors():
                 scope.cwd.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,5 @@
 """Where a new worktree would differ from the checkout: what makes up for that, and what is only said."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,6 +40,5 @@ def _is_the_runs(run: Run, path: Path) -> bool:
     if path.is_dir():
         return all(_is_the_runs(run, each) for each in path.iterdir()) if not path.is_symlink() else False
     with suppress(OSError):
-        own = [*map(os.stat, run.loaded.files), os.fstat(1), os.fstat(2)]
-        return any(os.path.samestat(path.stat(), each) for each in own)
+        return run.trees.is_own_output(path.stat()) or any(map(path.samefile, run.loaded.files))
     return False

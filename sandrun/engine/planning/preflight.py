@@ -1,5 +1,6 @@
 """What is checked before any node runs and needs the providers or this machine."""
 
+import math
 import os
 import re
 import shutil
@@ -7,8 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 
+from sandrun.durations import format_duration
+from sandrun.engine.planning.worst_case import worst_case
 from sandrun.errors import Problem, UsageError
 from sandrun.nodes.agent import provider_named
+from sandrun.nodes.step import limit
 from sandrun.providers.registry import BUILT_IN, CLIS, FORMATS
 from sandrun.text import suggest
 from sandrun.workflow.document import Location
@@ -122,7 +126,7 @@ def _is_sure_to_need(place: Place, program: str) -> bool:
     return not is_template(program) and not any(map(leaves_doubt, place.lineage))
 
 
-def unset_variables(loaded: LoadedWorkflow) -> Iterator[Problem]:
+def _unset_variables(loaded: LoadedWorkflow) -> Iterator[Problem]:
     """Variables that a template reads with no default, so that the run would fail when it gets there."""
     workflow = loaded.workflow
     slots = [(slot.location, slot.source, set(workflow.env)) for slot in workflow_slots(workflow)]
@@ -136,7 +140,7 @@ def unset_variables(loaded: LoadedWorkflow) -> Iterator[Problem]:
                 yield loaded.document.problem(location, f"the environment variable {read[1]} is not set")
 
 
-def risky_habits(loaded: LoadedWorkflow) -> Iterator[Problem]:
+def _risky_habits(loaded: LoadedWorkflow) -> Iterator[Problem]:
     """What is valid but probably not what its author wants."""
     for place in loaded.outline.places.values():
         node = place.node
@@ -151,13 +155,13 @@ def risky_habits(loaded: LoadedWorkflow) -> Iterator[Problem]:
         sandbox = place.sandbox_within(loaded.workflow)
         if isinstance(node, AgentNode) and node.agent in CLIS and sandbox and not sandbox.network:
             yield loaded.document.problem(place.location, f"with `network: false`, {node.agent} cannot reach its model")
-        runs_items_at_once = node.for_each is not None and loaded.workflow.max_parallel > 1 and not node.max_parallel
-        if runs_items_at_once and any(_edits_in_place(each, place) for each in place.walk()):
-            message = "its items' agents may edit one tree at once; add `worktree` or `max_parallel: 1`"
-            yield loaded.document.problem((*place.location, "for_each"), message)
 
 
-def _edits_in_place(place: Place, fan_out: Place) -> bool:
-    node, between = place.node, place.lineage[len(fan_out.lineage) - 1 :]
-    has_own_tree = any(each.node.cwd or each.node.worktree for each in between)
-    return isinstance(node, AgentNode) and node.agent != "echo" and node.permissions != "read-only" and not has_own_tree
+def workflow_warnings(loaded: LoadedWorkflow, checks_timeout: bool = True) -> Iterator[Problem]:
+    """What `validate`, `run` and `--dry-run` all warn of."""
+    yield from _unset_variables(loaded)
+    yield from _risky_habits(loaded)
+    timeout = limit(loaded.workflow.timeout)
+    if checks_timeout and timeout < math.inf and worst_case(loaded).seconds > timeout:
+        message = f"the nodes' own clocks allow more than the workflow's timeout of {format_duration(timeout)}"
+        yield loaded.document.problem(("timeout",), f"{message}, which would cut a slow run short")

@@ -17,6 +17,7 @@ from sandrun.engine.planning.secrets import (
     add_given_secrets,
     holds_own_secret,
 )
+from sandrun.engine.resuming.digests import Digests
 from sandrun.engine.resuming.history import History
 from sandrun.engine.run import Conduct, outer_names
 from sandrun.errors import InputError, ResumeError, TemplateError, WorkflowError
@@ -121,7 +122,9 @@ def prepare_run(file: Path, request: Request, masker: Masker, resume: bool, held
     fresh = Preparation(request, loaded, inputs, masker, store, None)
     if not resume:
         return fresh
-    latest = next(store.newest_first(job_mark(fresh.header)), None)
+    header, as_first_recorded = fresh.header, digest(sorted(masker.mask_as_format_1(_public(loaded, inputs)).items()))
+    marks = dict.fromkeys(map(job_mark, (header, replace(header, inputs_digest=as_first_recorded))))
+    latest = next((run for mark in marks for run in store.newest_first(mark)), None)
     past = _claim(latest, fresh.afresh, held) if latest else None
     if past is None:
         fresh.notes.append("there is no earlier run of this file, directory and inputs, so this is a new run")
@@ -136,7 +139,7 @@ def prepare_run(file: Path, request: Request, masker: Masker, resume: bool, held
 def prepare_resume(name: str, request: Request, masker: Masker, same_inputs: bool, held: ExitStack) -> Preparation:
     """Another attempt at a named run. With `same_inputs`, only secrets are taken from the command line."""
     store = Store()
-    folder = store.find(name)
+    folder = store.find(name, only_nearby=True)
     created = folder.header()
     past = _claim(folder, _afresh(created.file), held)
     if past.state.status == "succeeded":
@@ -193,6 +196,9 @@ def _continuing(preparation: Preparation) -> Preparation:
     if preparation.attempt > most and not preparation.request.conduct.force:
         fix = f"pass --force for one more, or {preparation.afresh}"
         raise ResumeError(f"run {run_id} has used its max_attempts of {most}; {fix}")
+    attempts, request = preparation.past.state.attempts, preparation.request
+    if attempts and attempts[-1].started.keep_going:
+        preparation.request = replace(request, conduct=replace(request.conduct, keep_going=True))
     if preparation.past.state.is_torn:
         preparation.notes.append("the record's last line was cut short and is dropped; all before it is intact")
     return preparation
@@ -207,4 +213,4 @@ def _public(loaded: LoadedWorkflow, inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _inputs_digest(loaded: LoadedWorkflow, inputs: dict[str, Any], masker: Masker) -> str:
-    return digest(sorted(masker.mask(_public(loaded, inputs)).items()))
+    return Digests(masker, str(loaded.path), {}).of([sorted(_public(loaded, inputs).items())])[:24]

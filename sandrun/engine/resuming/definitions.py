@@ -1,16 +1,18 @@
-"""What each node is, as digests, and what it reads. Resume compares these to tell whether work still stands."""
+"""What each node is and what it reads, as far as the workflow file tells."""
 
-from functools import cache
+import re
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
 from typing import Any
 
 from pydantic import BaseModel
 
-from sandrun.text import digest
+from sandrun.masking import is_rotatable
 from sandrun.workflow.fields import Section
 from sandrun.workflow.load import LoadedWorkflow
-from sandrun.workflow.models import AgentNode
+from sandrun.workflow.models import AgentNode, GroupNode, RunNode
 from sandrun.workflow.outline import Place
-from sandrun.workflow.slots import workflow_slots
+from sandrun.workflow.slots import Slot, workflow_slots
 from sandrun.workflow.templates import Read
 
 # These steer whether and for how long a node runs. A result that it has already given holds without them.
@@ -19,6 +21,13 @@ _STEERING = {
     *("timeout", "idle_timeout", "completion_timeout", "stall_timeout", "worktree", "sandbox"),
 }
 _BLOCKS = {"nodes", "finally_", "branch"}
+# A key at its default is left out of a digest, so that a new key does not make old records look edited. These were
+# in the first records' digests, and so must stay. Never add to them.
+_SPELLED_OUT = {
+    *("on_error", "env", "always_run", "args", "completion_signal", "after", "on_max", "files", "format"),
+    *("method", "headers", "query", "copy_", "merge", "writable", "type", "network", "mounts"),
+}
+_VARIABLE_IN_A_SCRIPT = r"(?:\$\{?[#!]?|\bprintenv +|\bprocess\.env\.|\b(?:environ(?:\.get)?|getenv)[\[(]\\?[\"'])(\w+)"
 
 
 class Definitions:
@@ -26,38 +35,81 @@ class Definitions:
 
     def __init__(self, loaded: LoadedWorkflow) -> None:
         self._loaded = loaded
-        self.digest = cache(self._digest)
+        self.template_reads = cache(self._template_reads)
         self.outside_reads = cache(self._outside_reads)
         self.nodes_read = cache(self._nodes_read)
         self.has_always_run = cache(self._has_always_run)
 
-    def _inner(self, place: Place, whole: bool) -> list[Place]:
-        return [each for section, block in place.blocks.items() if whole or section != "branch" for each in block]
-
-    def _digest(self, place: Place, whole: bool) -> str:
+    def as_data(self, place: Place, whole: bool, inner_digest: Callable[[Place], str]) -> list[Any]:
         node = place.node
         provider = self._loaded.workflow.providers.get(str(node.agent)) if isinstance(node, AgentNode) else None
-        inner = [(each.id, each.section, self.digest(each, True)) for each in self._inner(place, whole)]
-        return digest(_as_data(node, _BLOCKS if whole else _BLOCKS | _STEERING), _as_data(provider, set()), inner)
+        inner = [(each.id, each.section, inner_digest(each)) for each in inside(place, whole)]
+        return [_as_data(node, _BLOCKS if whole else _BLOCKS | _STEERING), _as_data(provider, set()), inner]
 
-    def _reads(self, place: Place | None, *stages: str) -> set[Read]:
-        slots = place.slots if place else workflow_slots(self._loaded.workflow)
-        sources = [slot.source for slot in slots if not stages or slot.stage in stages]
+    def _slots(self, place: Place, whole: bool) -> list[Slot]:
+        return [slot for slot in place.slots if whole or slot.stage in ("work", "output")]
+
+    def _reads(self, place: Place | None, slots: Iterable[Slot]) -> set[Read]:
+        sources = [slot.source for slot in slots]
         if place and isinstance(place.node, AgentNode) and place.node.agent in self._loaded.workflow.providers:
             sources += self._loaded.workflow.providers[place.node.agent].command
         return {read for source in sources for read in self._loaded.templates.reads(source)}
 
+    def _template_reads(self, place: Place, whole: bool) -> set[Read]:
+        """Of its templates, and of those inside it."""
+        inner = (self.template_reads(each, True) for each in inside(place, whole))
+        return self._reads(place, self._slots(place, whole)).union(*inner)
+
     def _outside_reads(self, place: Place, whole: bool) -> list[Read]:
-        """What it reads that is neither another node's result nor its item."""
-        reads = self._reads(place) if whole else self._reads(place, "work", "output")
-        reads.update(*(self.outside_reads(each, True) for each in self._inner(place, whole)))
-        return sorted({read[:2] for read in reads if read[0] in ("inputs", "env", "run", "index")})
+        """What its result rests on beyond itself: values, other nodes' fields, and the variables that scripts name."""
+        slots = self._slots(place, whole)
+        reads = self._reads(place, (slot for slot in slots if not _sets_a_login(slot)))
+        if isinstance(place.node, RunNode):
+            script = place.node.run if isinstance(place.node.run, str) else " ".join(place.node.run)
+            names = re.findall(_VARIABLE_IN_A_SCRIPT, script) if "$" in script or "env" in script else []
+            reads.update(("env", name) for name in names if name not in place.node.env)
+        inner = (read for each in inside(place, whole) for read in self.outside_reads(each, True))
+        reads.update(read for read in inner if read[0] != "env" or read[-1] not in place.node.env)
+        own = {each.id for each in place.walk()}
+        return sorted(
+            {read[: 3 if read[0] == "nodes" else 2] for read in reads if read[0] != "nodes" or read[1] not in own}
+        )
 
     def _nodes_read(self, place: Place | None) -> frozenset[str]:
-        return frozenset(read[1] for read in self._reads(place) if read[0] == "nodes")
+        slots = place.slots if place else workflow_slots(self._loaded.workflow)
+        return frozenset(read[1] for read in self._reads(place, slots) if read[0] == "nodes")
 
     def _has_always_run(self, place: Place) -> bool:
         return any(each.node.always_run for each in place.walk())
+
+    @cached_property
+    def gates(self) -> set[str]:
+        """The nodes that a `when` or a loop's end depends on, directly or through nodes that hand an answer on."""
+        places = self._loaded.outline.places
+        found: list[str] = []
+        for place in places.values():
+            conditions = (slot for slot in place.slots if slot.location[-1] in ("when", "until"))
+            reads = self._reads(None, conditions)
+            found += [read[1] for read in reads if read[0] == "nodes"]
+            found += [read[2] for read in reads if read[:2] == ("iteration", "previous") and read[2:]]
+            if place.node.repeat and not place.node.repeat.until:
+                found += [each.id for each in place.walk()]
+        gates = set()
+        for node_id in found:
+            if node_id not in gates and (place := places[node_id]):
+                gates.add(node_id)
+                found += [] if isinstance(place.node, AgentNode) else self.nodes_read(place)
+                last = place.block("nodes") if isinstance(place.node, GroupNode) and not place.node.has_output else []
+                found += [each.id for each in (*last[-1:], *place.block("branch")[-1:])]
+        return gates
+
+
+def inside(place: Place, whole: bool) -> list[Place]:
+    return [each for section, block in place.blocks.items() if whole or section != "branch" for each in block]
+
+
+def _sets_a_login(slot: Slot) -> bool:
+    return slot.location[0] == "env" and is_rotatable(str(slot.location[1]))
 
 
 def _as_data(value: Any, left_out: set[str]) -> Any:
@@ -65,10 +117,20 @@ def _as_data(value: Any, left_out: set[str]) -> Any:
         return [_as_data(item, set()) for item in value]
     if not isinstance(value, BaseModel):
         return value
-    # Unset keys are left out, so that a later release's new keys do not make old records look edited.
     nulls = {name for name in value.model_fields_set if name.rstrip("_") in Section.kept_null}
+    defaults = _defaults(type(value))
     return {
         name: _as_data(item, left_out)
         for name, item in sorted(vars(value).items())
-        if name not in left_out and (item is not None or name in nulls)
+        if name not in left_out and (name in nulls or item not in (None, defaults.get(name)))
+    }
+
+
+@cache
+def _defaults(section: type[BaseModel]) -> dict[str, Any]:
+    optional = {name: field for name, field in section.model_fields.items() if not field.is_required()}
+    return {
+        name: field.get_default(call_default_factory=True)
+        for name, field in optional.items()
+        if name not in _SPELLED_OUT
     }

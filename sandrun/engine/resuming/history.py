@@ -14,11 +14,14 @@ from sandrun.events import (
     NodeActed,
     NodeFinished,
     NodeStarted,
+    TreeLeft,
     TreeNoted,
     TreeState,
     WorkDiscarded,
+    WorkOutdated,
     lasting,
 )
+from sandrun.execution_id import ExecutionId
 from sandrun.frozen import frozen
 
 
@@ -35,10 +38,29 @@ class Record:
     def is_settled(self) -> bool:
         return self.event.status == "succeeded" or self.event.handled is not None
 
+    @property
+    def id(self) -> ExecutionId:
+        return ExecutionId.parse(self.event.key)
+
+
+def edits_of(kind: str, changes: Iterable[FileChange]) -> list[FileChange]:
+    """A file that a command made and git does not track, such as a report, is no edit."""
+    return [change for change in lasting(changes) if kind == "agent" or change.committed]
+
 
 class History:
     def __init__(self) -> None:
         self.records: dict[str, Record] = {}
+        self.last_settled: dict[str, Record] = {}
+        """Unlike `records`, this outlasts a rerun that fails, so that one which then passes can keep its stamp."""
+        self.rerun_reasons: dict[str, str | None] = {}
+        self.left: dict[str, TreeLeft] = {}
+        """How each tree was left, unless a program has run since."""
+        self.own_files: dict[str, set[str]] = defaultdict(set)
+        self.moves: dict[str, list[Record]] = defaultdict(list)
+        """By tree, the executions that committed or changed branch, oldest first."""
+        self.trees: set[str] = set()
+        self.has_format_1 = False
         self.acts: dict[str, NodeActed] = {}
         self.failures: Counter[str] = Counter()
         self.spent_rounds: dict[str, int] = {}
@@ -60,19 +82,25 @@ class History:
             case NodeStarted():
                 self.records.pop(event.key, None)
                 self._place(event.key, event.parent)
+                if event.kind in ("agent", "run", "worktree"):
+                    self.left.clear()
+            case TreeLeft(tree=tree):
+                self.left[tree.repository] = event
+                self.trees.add(tree.repository)
+                self.own_files[tree.repository].update(event.own_files)
             case NodeActed():
                 self.acts[event.key] = event
             case TreeNoted():
                 self.trees_before_cut[event.key] = event.tree
             case BranchStarted(then="stop"):
                 undone = self.inside(event.key)
-                self._discard(undone)
+                self._discard(undone, "an error branch undid it")
                 for key in (event.key, *undone):
                     self.spent_rounds.pop(key, None)
             case NodeFinished():
                 self._finish(event)
             case WorkDiscarded():
-                self._discard(event.keys)
+                self._discard(event.keys, event.reason, keeps_stamps=isinstance(event, WorkOutdated))
             case AttemptFinished():
                 self.last_error = event.error
 
@@ -83,11 +111,18 @@ class History:
         self.records[event.key] = record
         self._place(event.key, event.parent)
         self._waiting_for_parent[event.parent].append(record)
+        self.has_format_1 |= event.saw is None
+        if record.is_settled:
+            self.last_settled[event.key] = record
+            self.rerun_reasons.pop(event.key, None)
         if event.reused or event.status not in ("succeeded", "failed"):
             return
         self.failures[event.key] = self.failures[event.key] + 1 if event.status == "failed" else 0
         self.changes[event.key] += lasting(event.changes)
         self.trees_before_cut.pop(event.key, None)
+        self.trees.update(filter(None, {event.tree, *(change.repository for change in event.changes)}))
+        if event.move and event.tree:
+            self.moves[event.tree].append(record)
         if event.error and (event.error.type, event.error.node) == (RepeatLimitError.__name__, event.path):
             rounds = [child for child in record.children if child.event.role == "round"]
             # An undo has discarded its rounds, and it starts from the first again.
@@ -104,10 +139,30 @@ class History:
         while parent := self._parents.get(key):
             yield (key := parent)
 
+    def knows(self, key: str) -> bool:
+        return key in self._parents
+
+    def children(self, key: str) -> set[str]:
+        return self._children[key]
+
     def inside(self, key: str | None) -> list[str]:
         return [each for child in self._children[key] for each in (child, *self.inside(child))]
 
-    def _discard(self, keys: Iterable[str]) -> None:
+    def stands(self, record: Record) -> bool:
+        """Whether the next attempt would reuse it if nothing had changed. Clean-up counts only with its group."""
+        current = self.records.get(record.event.key)
+        if current is None or current.order != record.order:
+            return False
+        around = [self.records.get(key) for key in self.around(record.event.key)]
+        if any(outer and outer.is_settled for outer in around):
+            return True
+        return record.is_settled and all(each.event.section != "finally" for each in (record, *around) if each)
+
+    def _discard(self, keys: Iterable[str], reason: str | None, keeps_stamps: bool = False) -> None:
         for key in keys:
+            if key in self.last_settled:
+                self.rerun_reasons[key] = reason
             for each in (key, *self.around(key)):
                 self.records.pop(each, None)
+                if not keeps_stamps:
+                    self.last_settled.pop(each, None)

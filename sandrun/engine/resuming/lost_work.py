@@ -1,82 +1,125 @@
-"""Finds the recorded work that is no longer in the tree, the worktree or the branch that held it."""
+"""Finds the recorded work that is no longer there: edits, commits and expected files."""
 
+import glob
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
-from sandrun.engine.resuming.history import History, Record
+from sandrun.engine.resuming.acts import is_act
+from sandrun.engine.resuming.decision import ChangedFile, edits_that_remain, is_still_there
+from sandrun.engine.resuming.history import Record, edits_of
+from sandrun.engine.resuming.sites import Site, Sites
 from sandrun.engine.run import Run
-from sandrun.errors import GitError, ResumeError, SandboxError
-from sandrun.events import FileChange, NodeFinished, WorkDiscarded, lasting
+from sandrun.events import FileChange, HeadMove, WorkDiscarded, WorkOutdated
 from sandrun.text import some
+from sandrun.workspace.caches import is_cache
 from sandrun.workspace.copies import is_copy
-from sandrun.workspace.git import repository_of
+from sandrun.workspace.lines import lines_in_git
 from sandrun.workspace.worktrees import is_intact
 
 
-async def lost_edits(run: Run) -> list[WorkDiscarded]:
+def discarding(
+    records: Iterable[Record], why: str, reason: str, sort: type[WorkDiscarded] = WorkDiscarded
+) -> list[WorkDiscarded]:
+    """The event that has them run again, if there are any."""
+    events = {record.event.key: record.event for record in records}
+    nodes = some(list(dict.fromkeys(event.path for event in events.values())))
+    return [sort(keys=list(events), message=f"{why}, so these run again: {nodes}", reason=reason)] if events else []
+
+
+async def lost_edits(run: Run, sites: Sites) -> list[WorkDiscarded]:
+    lost: dict[Record, list[str]] = defaultdict(list)
+    by_products: set[Record] = set()
+    for tree, by_path in _edits(run).items():
+        site, opened = await sites.of(tree), run.worktrees.by_folder.get(tree)
+        paths = [path for path in by_path if not (site.branch and opened and is_copy(opened.worktree, path))]
+        contents, changed = await sites.contents(site, paths), await sites.changed_files(site, paths)
+        for path in filter(contents.__contains__, paths):
+            remaining = edits_that_remain([change for change, _ in by_path[path]], contents[path], changed.get(path))
+            for change, record in by_path[path][remaining:]:
+                if change.before != change.after:
+                    lost[record].append(path)
+        by_products.update(record for record, paths in lost.items() if _are_by_products(record, paths, site))
+    places = run.loaded.outline.places
+    for record in by_products:
+        if record.event.node in places and is_act(places[record.event.node]):
+            del lost[record]
+    files = list(dict.fromkeys(path for paths in lost.values() for path in paths))
+    why = f"this run's changes to {some(files)} are no longer in the tree"
+    return [
+        *discarding((each for each in lost if each not in by_products), why, "its edits are gone"),
+        *discarding(
+            (each for each in lost if each in by_products), why, "the files that it made are gone", WorkOutdated
+        ),
+    ]
+
+
+def _edits(run: Run) -> dict[str, dict[str, list[tuple[FileChange, Record]]]]:
+    """By tree and path, oldest first."""
     edits: dict[str, dict[str, list[tuple[FileChange, Record]]]] = defaultdict(lambda: defaultdict(list))
     for record in sorted(run.history.records.values(), key=lambda record: record.order):
-        if record.event.kind not in ("agent", "run") or not record.event.changes:
-            continue
-        stands = _stands(record, run.history)
-        for change in record.event.changes:
-            if stands or change.before == change.after:
-                edits[change.repository][change.path].append((change, record))
-    lost: dict[str, NodeFinished] = {}
-    files = []
-    for repository, by_path in edits.items():
-        try:
-            now = await _contents(run, repository, by_path)
-        except (GitError, SandboxError) as error:
-            raise ResumeError(f"it cannot be checked that the run's edits are still there: {error}") from None
-        for path, changes in by_path.items():
-            if path in now and (undone := _undone(changes, now[path])):
-                lost |= {record.event.key: record.event for record in undone}
-                files.append(path)
-    if not lost:
-        return []
-    nodes = some(list(dict.fromkeys(event.path for event in lost.values())))
-    message = f"this run's changes to {some(files)} are no longer in the tree, so these run again: {nodes}"
-    return [WorkDiscarded(keys=list(lost), message=message)]
+        if record.event.kind in ("agent", "run") and record.event.changes:
+            stands = run.history.stands(record)
+            for change in record.event.changes:
+                if (stands or change.before == change.after) and (change.committed or not is_cache(change.path)):
+                    edits[change.repository][change.path].append((change, record))
+    return edits
 
 
-async def _contents(run: Run, tree: str, paths: Collection[str]) -> dict[str, str | None]:
-    """A worktree that is gone has left its work on a branch."""
-    record = run.worktrees.by_folder.get(tree)
-    if record is None or (is_intact(record.worktree) and not record.finished):
-        return await run.trees.contents(tree, paths)
-    worktree = record.worktree
-    committed = [path for path in paths if not is_copy(worktree, path)]
-    if repository_of(Path(worktree.repository)) != worktree.repository:
-        return dict.fromkeys(committed)
-    return await run.trees.contents_on(worktree.repository, run.worktrees.branch_with_work(record), committed)
+def _are_by_products(record: Record, paths: list[str], site: Site) -> bool:
+    """Files of a check, such as a report, that nobody has committed."""
+    event, untracked = record.event, site.then.dirty if site.then and site.branch is None else {}
+    is_check = (
+        event.tree == site.repository and event.kind == "run" and not (event.move or edits_of("run", event.changes))
+    )
+    return is_check and all(path in untracked and untracked[path][0] is None for path in paths)
 
 
-def lost_set_up(run: Run) -> Iterator[WorkDiscarded]:
-    """What a node left in a worktree without git seeing it, such as installed packages, went with the folder."""
-    for record in run.worktrees.by_folder.values():
-        if record.finished is None and not is_intact(record.worktree):
-            inside = filter(None, map(run.history.records.get, run.history.inside(record.opened.key)))
-            unseen = [each.event for each in inside if each.event.kind == "run" and not lasting(each.event.changes)]
-            if unseen:
-                nodes = some([event.path for event in unseen])
-                message = f"the worktree {record.worktree.folder} is gone, so these run again: {nodes}"
-                yield WorkDiscarded(keys=[event.key for event in unseen], message=message)
+async def lost_commits(run: Run, sites: Sites) -> list[WorkDiscarded]:
+    lost: list[Record] = []
+    for tree, records in run.history.moves.items():
+        site, left = await sites.of(tree), run.history.left.get(tree)
+        if site.branch or site.now.commit is None:
+            continue  # What counts there is whether the edits are on the branch.
+        moves = [(record, move) for record in records if (move := record.event.move)]
+        # With no note, the run may itself have deleted any branch but its last.
+        for branch in dict.fromkeys([*left.tips, left.tree.branch] if left else [moves[-1][1].branch]):
+            tip = await run.git.tip_of(tree, branch) if branch else site.now.commit
+            if left and tip == (left.tips.get(branch) if branch else left.tree.commit):
+                continue
+            # Each commit builds on those before it, so the search ends at the newest that is there.
+            for record, move in reversed(moves):
+                if move.branch == branch and move.commit != move.old_commit:
+                    if await sites.holds(tree, tip, move.commit) or await _is_there_by_content(run, tree, tip, move):
+                        break
+                    lost += [record] if run.history.stands(record) else []
+    return discarding(reversed(lost), "commits of this run are no longer on their branch", "its commit is gone")
 
 
-def _stands(record: Record, history: History) -> bool:
-    """Whether the next attempt would reuse it. Clean-up counts only with the group that it belongs to."""
-    around = [history.records.get(key) for key in history.around(record.event.key)]
-    if any(outer and outer.is_settled for outer in around):
-        return True
-    return record.is_settled and all(each.event.section != "finally" for each in (record, *around) if each)
+async def _is_there_by_content(run: Run, tree: str, tip: str | None, move: HeadMove) -> bool:
+    """As after a rebase, an amend or a squash."""
+    contents = await run.trees.contents_in(tree, tip, [file.path for file in move.files])
+    differing = [file for file in move.files if contents[file.path] != file.after]
+    lines = await lines_in_git(run.git, tree, [contents[file.path] for file in differing])
+    return bool(tip and move.files) and all(
+        contents[file.path] in lines and is_still_there(file, ChangedFile(lines[contents[file.path]], False))
+        for file in differing
+    )
 
 
-def _undone(changes: list[tuple[FileChange, Record]], now: str | None) -> list[Record]:
-    """Content that the file had earlier means lost work. Content that it never had is the user's own edit."""
-    kept = max((count for count, (change, _) in enumerate(changes, 1) if change.after == now), default=0)
-    later = changes[kept:]
-    if kept or any(now in (change.before, change.committed) for change, _ in later):
-        return [record for _, record in later]
-    return []
+def lost_files(run: Run) -> Iterator[WorkDiscarded]:
+    history = run.history
+    gone = tuple(
+        f"{glob.escape(folder)}/"
+        for folder, each in run.worktrees.by_folder.items()
+        if each.finished or not is_intact(each.worktree)
+    )
+    lost = [
+        record
+        for record in history.records.values()
+        if record.event.status == "succeeded"
+        if not all(
+            each.startswith(gone) or next(glob.iglob(each, recursive=True), "") for each in record.event.expected_files
+        )
+    ]
+    inside = [history.records[key] for each in lost for key in history.inside(each.event.key) if key in history.records]
+    yield from discarding([*lost, *inside], "files that `expect.files` names are gone", "files that it made are gone")

@@ -1,99 +1,146 @@
-"""Takes an execution's result from an earlier attempt, if nothing that it rests on has changed."""
+"""One execution's dealings with earlier attempts: taking its result from the record, and stamping a new one."""
 
-import hashlib
-import os
+import json
 from dataclasses import replace
 from time import time
 from typing import Any
 
-from sandrun.engine.results import Result
-from sandrun.engine.resuming.history import Record
+from sandrun.engine.results import NO_OUTPUT, Result
+from sandrun.engine.resuming import format_1
+from sandrun.engine.resuming.acts import is_act
+from sandrun.engine.resuming.decision import why_rerun
+from sandrun.engine.resuming.history import Record, edits_of
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Scope
-from sandrun.errors import Failure, RecordError
-from sandrun.events import NodeFinished, Notice, Role, change_error_text
+from sandrun.errors import Failure
+from sandrun.events import NodeActed, NodeFinished, Role, Stored, unmasked
+from sandrun.execution_id import ExecutionId
 from sandrun.masking import MissingSecret
 from sandrun.nodes.step import Facts
-from sandrun.text import digest, to_bytes
+from sandrun.text import digest
 from sandrun.workflow.outline import Place
-from sandrun.workflow.templates import Read
+
+_CONTAINERS = ("for_each", "repeat", "group", "worktree")
 
 
-def fingerprint(run: Run, place: Place, scope: Scope, whole: bool) -> str:
-    """Secrets count by name: a digest of their values would store a way to guess them, and a new key is no edit."""
-    values = [_value_of(read, run, scope) for read in run.definitions.outside_reads(place, whole)]
-    folder = "." if scope.cwd is run.directory else os.path.relpath(scope.cwd, run.directory)
-    read = run.recorder.masker.mask([values, dict(scope.env), folder])
-    return digest(scope.basis, run.definitions.digest(place, whole), read)
+class Reuse:
+    def __init__(self, run: Run, place: Place, scope: Scope, own_id: ExecutionId, kind: str) -> None:
+        self._run, self._place, self._scope, self._id, self._kind = run, place, scope, own_id, kind
+        self._premises: dict[bool, dict[str, str]] = {}
+        self.rerun_reason = run.history.rerun_reasons.get(own_id.key)
+
+    def saw(self, result: Result) -> dict[str, str]:
+        """What to record with a result."""
+        return self._saw(self._rests_on_whole(result.status)) | self._secrets_in(result.output)
+
+    def fingerprint(self) -> str:
+        """Of what shapes its work."""
+        return digest(sorted(self._saw(whole=False).items()))
+
+    def is_repeat_of(self, act: NodeActed) -> bool:
+        return act.fingerprint in (self.fingerprint(), format_1.fingerprint(self._run, self._place, self._scope, False))
+
+    def _saw(self, whole: bool) -> dict[str, str]:
+        if whole not in self._premises:
+            self._premises[whole] = self._run.premises.of(self._place, self._scope, whole)
+        return self._premises[whole]
+
+    def _rests_on_whole(self, status: str) -> bool:
+        """Whether an ending depends on the keys that only steer a node, such as its clocks and `worktree`."""
+        return status != "succeeded" or self._kind == "worktree"
+
+    def _secrets_in(self, output: Any) -> dict[str, str]:
+        """A mask is restored from the present environment, which would alter the output if the secret has changed."""
+        if isinstance(output, Stored):
+            masks = [json.dumps(output.masks)] if output.masks else None
+            return {"output": self._run.premises.of_masked(masks)} if masks else {}
+        has_mask = output is not NO_OUTPUT and self._run.recorder.masker.mask(output) != output
+        return {"output": self._run.premises.of_value(output)} if has_mask else {}
+
+    def restore(self, role: Role, result: Result) -> bool:
+        """Fill `result` and the results inside it from the record, and say so in this attempt's events.
+
+        A rehearsal supposes that what runs again only to see new files or values will end as it did before.
+        """
+        run, place, scope = self._run, self._place, self._scope
+        is_supposed = run.is_rehearsal and self._kind not in _CONTAINERS
+        record = (run.history.last_settled if is_supposed else run.history.records).get(self._id.key)
+        if record is None or not record.is_settled:
+            return False
+        # A loop is gone through again, and reuses its items or rounds one by one.
+        if self._kind == "for_each" or (self._kind == "repeat" and record.event.status == "succeeded"):
+            return False
+        if (scope.always_run or (role != "round" and run.definitions.has_always_run(place))) and not run.is_rehearsal:
+            return False
+        events: list[NodeFinished] = []
+        inner: dict[str, Result] = {}
+        try:
+            restored = _rebuild(run, record, events, inner)
+        except MissingSecret as missing:
+            self.rerun_reason = str(missing)
+            return False
+        self.rerun_reason = self._why_rerun(events[-1], heeds_nodes=not (run.is_rehearsal or is_act(place)))
+        if self.rerun_reason:
+            return False
+        vars(result).update(vars(restored), index=result.index, item=result.item)
+        scope.results.update({node_id: each for node_id, each in inner.items() if node_id != place.id})
+        events[-1] = replace(events[-1], parent=scope.parent.key, section=scope.section, index=result.index)
+        has_moved = record.event.path != self._id.path
+        for event in events:
+            path = self._id.moved(event.path, record.event.path) if has_moved else event.path
+            run.recorder.emit(replace(event, path=path, reused=event.status != "skipped", time=time()))
+        return True
+
+    def _why_rerun(self, earlier: NodeFinished, heeds_nodes: bool) -> str | None:
+        whole = self._rests_on_whole(earlier.status)
+        if earlier.kind != self._kind:
+            return "its definition has changed"
+        if earlier.saw is None:
+            is_same = earlier.fingerprint == format_1.fingerprint(self._run, self._place, self._scope, whole)
+            return None if is_same else "its definition, a value that it reads or something before it has changed"
+        then = {name: value for name, value in earlier.saw.items() if heeds_nodes or name != "output"}
+        output = self._secrets_in(earlier.output_file or earlier.output) if "output" in then else {}
+        return why_rerun(then, self._saw(whole) | output, heeds_nodes=heeds_nodes)
+
+    def stamp(self, result: Result, inner: list[Result]) -> str:
+        """What its followers rest on: they run again when it changes. `inner` leaves out its `finally`."""
+        run, scope = self._run, self._scope
+        inner_stamps = sorted(each.stamp for each in inner)
+        earlier = run.history.last_settled.get(self._id.key)
+        if earlier and self._ends_as_before(earlier, result, inner_stamps):
+            return earlier.event.stamp
+        ran_itself = self._kind not in _CONTAINERS and result.status != "skipped"
+        if (ran_itself or (result.failure and self._kind != "for_each")) and not scope.always_run:
+            return digest(run.attempt, self._id.key)
+        seen = run.premises.of_value(_seen(result.output, result.facts.stdout))
+        return digest(scope.basis, result.status, [] if scope.always_run else inner_stamps, seen)
+
+    def _ends_as_before(self, earlier: Record, result: Result, inner_stamps: list[str]) -> bool:
+        """Then only the nodes that read a new value of its own run again, and not all that follow it."""
+        event, premises = earlier.event, self._run.premises
+        if (event.status, event.handled) != (result.status, result.handled) or self._why_rerun(event, False):
+            return False
+        if event.saw is None or self._scope.always_run:
+            output = (event.output_file or event.output) if event.has_output else NO_OUTPUT
+            then = _seen(output, event.stdout)
+            try:
+                then = then if isinstance(then, Stored) else self._run.recorder.masker.unmask(then)
+            except MissingSecret:
+                return False
+            if premises.of_value(then) != premises.of_value(_seen(result.output, result.facts.stdout)):
+                return False
+        if self._scope.always_run:
+            return True
+        if self._kind in _CONTAINERS or inner_stamps:
+            return inner_stamps == sorted(
+                each.event.stamp for each in earlier.children if each.event.section != "finally"
+            )
+        return not (result.move or edits_of(self._kind, result.changes))
 
 
-def _value_of(read: Read, run: Run, scope: Scope) -> Any:
-    match read:
-        case ("inputs", name) if name in run.inputs:
-            return run.inputs[name]
-        case ("inputs", *_):
-            return dict(run.inputs)
-        case ("env", name) if name != "get":
-            return scope.env.get(name, os.environ.get(name))
-        case ("env", *_):
-            return sorted(scope.whole_env.items())
-        case ("run", "attempt") | ("run",):
-            return run.attempt
-        case ("index", *_):
-            return scope.loop_names.get("index")
-    return None
-
-
-def value_digest(run: Run, value: Any) -> str:
-    """The same whether the value is in memory or in a file."""
-    summed = hashlib.sha256()
-    try:
-        for chunk in run.recorder.as_masked_json(value):
-            summed.update(to_bytes(chunk))
-    except RecordError:
-        return digest(run.attempt)
-    return summed.hexdigest()
-
-
-def restore(run: Run, place: Place, scope: Scope, role: Role, kind: str, result: Result) -> bool:
-    """Fill `result` and the results inside it from the record, and say so in this attempt's events."""
-    record = run.history.records.get(place.id + scope.key_suffix)
-    if record is None or not _may_reuse(record, run, place, scope, role, kind):
-        return False
-    events: list[NodeFinished] = []
-    inner: dict[str, Result] = {}
-    old_suffix = record.event.path.removeprefix(place.id)
-    try:
-        restored = _rebuild(run, record, events, inner)
-    except MissingSecret as missing:
-        if not record.children:  # Those inside it get their own chance.
-            run.recorder.emit(Notice(message=f"it runs again, as {missing}", path=place.id + scope.path_suffix))
-        return False
-    vars(result).update(vars(restored), index=result.index, item=result.item)
-    scope.results.update({node_id: each for node_id, each in inner.items() if node_id != place.id})
-    events[-1] = replace(events[-1], parent=scope.parent.key, section=scope.section, index=result.index)
-    for event in events:
-        # An item may have moved in its list.
-        path = event.node + scope.path_suffix + event.path.removeprefix(event.node + old_suffix)
-        run.recorder.emit(replace(event, path=path, reused=event.status != "skipped", time=time()))
-    return True
-
-
-def _may_reuse(record: Record, run: Run, place: Place, scope: Scope, role: Role, kind: str) -> bool:
-    event = record.event
-    succeeded = event.status == "succeeded"
-    # A loop is gone through again, and reuses its items or rounds one by one.
-    if not record.is_settled or event.kind != kind or kind == "for_each" or (kind == "repeat" and succeeded):
-        return False
-    must_run = scope.always_run or (role != "round" and run.definitions.has_always_run(place))
-    if must_run and not run.is_rehearsal:
-        return False
-    return event.fingerprint == fingerprint(run, place, scope, whole=rests_on_whole(event.status, kind))
-
-
-def rests_on_whole(status: str, kind: str) -> bool:
-    """Whether an ending depends on the keys that only steer a node, such as its clocks and `worktree`."""
-    return status != "succeeded" or kind == "worktree"
+def _seen(output: Any, stdout: Stored | None) -> Any:
+    """A command that failed has no output, but its followers may read what it printed."""
+    return stdout if output is NO_OUTPUT else output
 
 
 def _rebuild(run: Run, record: Record, events: list[NodeFinished], visible: dict[str, Result]) -> Result:
@@ -108,15 +155,18 @@ def _rebuild(run: Run, record: Record, events: list[NodeFinished], visible: dict
         )
         for child in record.children
     ]
-    unmask = run.recorder.masker.unmask
-    event = record.event
-    error = event.error and change_error_text(event.error, unmask)
-    event = replace(event, output=unmask(event.output), item=unmask(event.item), error=error)
+    try:
+        event = unmasked(record.event, run.recorder.masker)
+    except MissingSecret:
+        place = run.loaded.outline.places.get(record.event.node)
+        if not (run.is_rehearsal and place and place.node.idempotent):
+            raise
+        event = record.event
     events.append(event)
     result = Result(
         status=event.status,
         handled=event.handled,
-        failure=Failure.recorded(error) if error else None,
+        failure=Failure.recorded(event.error) if event.error else None,
         facts=Facts(**{name: getattr(event, name) for name in vars(Facts())}),
         changes=event.changes,
         items=sorted(children, key=lambda item: item.index or 0) if event.kind == "for_each" else None,

@@ -46,11 +46,13 @@ class Progress:
             case AttemptStarted():
                 say(f"Starting {self._run}" if event.attempt == 1 else f"Resuming {self._run}, attempt {event.attempt}")
             case Notice() | WorkDiscarded():
-                say(f"note: {event.message}")
+                say(f"{_tag(event.path) if isinstance(event, Notice) else ''}note: {event.message}")
             case NodePrinted() if self._verbosity == "verbose":
                 self._show_output(event.path, event.text)
             case NodeActivity(kind="tool" | "denial") if self._verbosity == "verbose":
                 say(f"[{event.path}] {event.kind}: {one_line(event.message)}", "dim")
+            case NodeStarted(rerun_reason=str(reason)) if event.kind not in ("value", "fail"):
+                say(f"[{event.path}] runs again{f' on {event.agent}' if event.agent else ''}, as {reason}", "dim")
             case NodeFinished() if self._is_drawn:
                 self._end_output(event.path)
             case _ if self._is_drawn:

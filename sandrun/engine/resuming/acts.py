@@ -1,0 +1,95 @@
+"""Acts: nodes whose effect lies outside the machine, and which a resume must not repeat unasked."""
+
+import re
+
+from sandrun.errors import NotIdempotentError, ResumeError
+from sandrun.events import Event, NodeActed, NodeFinished
+from sandrun.execution_id import ExecutionId
+from sandrun.text import some
+from sandrun.workflow.models import RunNode
+from sandrun.workflow.outline import Place
+
+_OPTIONS = r"(?:\s+-\S+(?:\s+[^-\s]\S*)?)*"
+_PUBLISHING = "|".join(
+    rf"(?:{programs}){_OPTIONS}\s+(?:{rest})(?![\w-])"
+    for programs, rest in (
+        ("git", r"push|send-email|(?:lfs|subtree)\s+push"),
+        ("gh|glab", r"\S+\s+(?:create|comment|note|merge|close|reopen|edit|review|ready|upload|delete)|workflow\s+run"),
+        ("gh|glab", r"api\s(?!.*graphql)(?:.*\s)?(?:-[fF]|--field|--raw-field|--input)"),
+        ("npm|pnpm|yarn|bun|cargo|poetry|uv|pdm|hatch|flit|dotnet nuget|gradle|gradlew", "publish"),
+        ("twine", "upload"),
+        ("docker|podman|helm|gem|nuget", r"(?:image\s+)?push"),
+        ("mvn|mvnw|fly|flyctl|netlify|firebase|wrangler|vercel|serverless", "deploy"),
+        ("kubectl|terraform|tofu", "apply"),
+    )
+)
+_WRITING_METHOD = r"(?:-X|--request|--method)[\s=]*['\"]?(?i:post|put|patch|delete)"
+_POSTING = (
+    rf"(?:curl|wget|gh\s+api)\s(?:.*\s)?{_WRITING_METHOD}|wget\s(?:.*\s)?--post-(?:data|file)"
+    r"|curl\s(?!(?:.*\s)?(?:-G|--get)\b)(?:.*\s)?(?:-[sSfLkiv]*[dFT]|--(?:data|json|form|upload-file))"
+    r"|https?\s+(?:POST|PUT|PATCH|DELETE)\b|sendmail\b|mailx?\s+-s"
+)
+
+
+def is_act(place: Place) -> bool:
+    """It is not idempotent, or is a command that plainly posts, pushes or publishes and does not say otherwise."""
+    node = place.node
+    if not isinstance(node, RunNode) or place.says_idempotent is not None:
+        return not node.idempotent
+    return plainly_acts(node.run if isinstance(node.run, str) else " ".join(node.run))
+
+
+def plainly_acts(script: str) -> bool:
+    commands = re.split(r"[\n;|]|&&", re.sub(r"(?m)(?:^|\s)#.*", "", script.replace("\\\n", " ")))
+    return any(
+        re.search(rf"(?<![\w.-])(?:{_PUBLISHING}|{_POSTING})", command[:2000])
+        for command in commands
+        if "--dry-run" not in command and not re.match(r"\s*(?:echo|printf|grep)\s[^`(]*$", command)
+    )
+
+
+class SecondActs:
+    """Listens to a rehearsal, to learn which nodes that must not act twice would."""
+
+    def __init__(self, acts: dict[str, NodeActed], places: dict[str, Place]) -> None:
+        self._places = places
+        self._acts = {key: act for key, act in acts.items() if act.node in places and _must_act_once(places[act.node])}
+        self._at_risk = {key: act for key, act in self._acts.items() if not _is_reaction(places[act.node])}
+
+    def __bool__(self) -> bool:
+        return bool(self._acts)
+
+    def apply(self, event: Event) -> None:
+        if not isinstance(event, NodeFinished):
+            return
+        if event.reused:
+            self._at_risk.pop(event.key, None)
+        elif event.key in self._acts and event.error and event.error.type == NotIdempotentError.__name__:
+            self._at_risk[event.key] = self._acts[event.key]
+        elif event.status == "skipped":
+            steps = ExecutionId.parse(event.key).steps
+            inside = {place.id for place in self._places[event.node].walk()}
+            for key, act in list(self._at_risk.items()):
+                if act.node in inside and ExecutionId.parse(key).is_within(steps):
+                    del self._at_risk[key]
+
+    def refuse(self, afresh: str) -> None:
+        if self._at_risk:
+            nodes = some([act.path for act in self._at_risk.values()])
+            raise ResumeError(
+                f"another attempt would repeat {nodes}, which may have acted already and is not idempotent; "
+                f"check what it did, then pass --force to repeat it (or give it `idempotent: true`), or {afresh}"
+            )
+
+
+def _must_act_once(place: Place) -> bool:
+    return not (place.node.idempotent or any(each.node.always_run for each in place.lineage))
+
+
+def _is_reaction(place: Place) -> bool:
+    """These answer each ending anew, so only a second answer to the same ending is a repeat."""
+    return any(each.section == "finally" or _is_in_stop_branch(each) for each in place.lineage)
+
+
+def _is_in_stop_branch(place: Place) -> bool:
+    return place.section == "branch" and place.parent is not None and place.parent.node.strategy is None

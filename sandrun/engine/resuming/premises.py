@@ -1,0 +1,90 @@
+"""What an execution's result rests on: a digest of its definition, of each value that it reads, and of its needs."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from sandrun.engine.results import NO_OUTPUT, Result, error_view
+from sandrun.engine.resuming.definitions import Definitions
+from sandrun.engine.resuming.digests import Digests, counts_by_value
+from sandrun.engine.scope import Scope
+from sandrun.errors import RecordError
+from sandrun.masking import MissingSecret, is_rotatable
+from sandrun.records.recorder import Recorder
+from sandrun.text import digest
+from sandrun.workflow.outline import Place
+from sandrun.workflow.templates import Read
+
+_LENGTH = 16
+
+
+class Premises:
+    def __init__(
+        self, definitions: Definitions, digests: Digests, recorder: Recorder, inputs: Mapping[str, Any], attempt: int
+    ) -> None:
+        self._definitions, self._digests, self._recorder = definitions, digests, recorder
+        self._inputs, self._attempt = inputs, attempt
+        self._of_definition = cache(self._digest_definition)
+        self._of_input = cache(lambda name: self.of_value(inputs[name]))
+        self._of_folder = cache(lambda folder: self.of_value(str(folder)))
+
+    def of(self, place: Place, scope: Scope, whole: bool) -> dict[str, str]:
+        """The names say what has changed when two attempts differ."""
+        saw = {"definition": self._of_definition(place, whole), "needs": scope.basis, "cwd": self._of_folder(scope.cwd)}
+        for name in scope.env:
+            saw |= self._of_read(("env", name), scope)
+        for read in self._definitions.outside_reads(place, whole):
+            saw |= self._of_read(read, scope)
+        return saw
+
+    def of_value(self, value: Any) -> str:
+        """The same whether the value is in memory or in a file."""
+        return self.of_masked(self._recorder.as_masked_json(value))
+
+    def of_masked(self, json_chunks: Iterable[str]) -> str:
+        """A value that cannot be read equals none of another attempt."""
+        with suppress(RecordError, MissingSecret):
+            return self._digests.of_masked(json_chunks)[:_LENGTH]
+        return digest(self._attempt)
+
+    def _digest_definition(self, place: Place, whole: bool) -> str:
+        data = self._definitions.as_data(place, whole, lambda inner: self._of_definition(inner, True))
+        # The data has nothing named `branch`, as an error branch's nodes have digests of their own.
+        return self.of_value([data, whole and place.node.worktree and place.node.worktree.branch])
+
+    def _of_read(self, read: Read, scope: Scope) -> dict[str, str]:
+        match read:
+            case ("inputs", *keys):
+                names = keys if keys and keys[0] in self._inputs else self._inputs
+                return {f"inputs.{name}": self._of_input(name) for name in names if not is_rotatable(name)}
+            case ("env", name) if name not in ("get", "items", "keys", "values"):
+                value = scope.env.get(name, os.environ.get(name))
+                return {f"env.{name}": self.of_value(value)} if value is not None and counts_by_value(name) else {}
+            case ("env", *_):
+                variables = sorted(each for each in scope.whole_env.items() if counts_by_value(each[0]))
+                return {"environment": self.of_value(variables)}
+            case ("run", "attempt") | ("run",):
+                return {"attempt": str(self._attempt)}
+            case ("index", *_):
+                return {"index": str(scope.loop_names.get("index"))}
+            case ("nodes", node_id, field) if result := scope.results.get(node_id):
+                return {".".join(read): self._of_field(result, field)}
+        return {}
+
+    def _of_field(self, result: Result, field: str) -> str:
+        if field in ("status", "success"):
+            return result.status
+        if field not in result.digests:
+            value: Any
+            if field == "results":
+                fields = ("status", "output", "stdout", "error")
+                value = [[self._of_field(item, name) for name in fields] for item in result.items or []]
+            else:
+                own = {"output": result.output, "error": error_view(result.error)}
+                value = own[field] if field in own else getattr(result.facts, field, None)
+            if value is NO_OUTPUT:
+                return "none"  # Its error branch may yet give it one.
+            result.digests[field] = self.of_value(value)
+        return result.digests[field]

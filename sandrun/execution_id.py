@@ -1,0 +1,79 @@
+"""Names one execution of a node: its id, and the items, rounds and worktrees that it is inside.
+
+On disk it is text, in two forms. The `path` is for people: `test[0]#2` is round 2 of the first item. The `key` names
+an item by its value instead, and so means the same work in every attempt: `test[5c1b8a88e0f3a9c7.1]@#2`.
+"""
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+_STEP = r"\[([^\]]*)\]|#(\d+)|@"
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    """A digest of its value, and which of the equal values it is."""
+    index: int = field(default=0, compare=False)
+
+
+class Round(NamedTuple):
+    number: int
+
+
+class InWorktree(NamedTuple):
+    """Sets a node's work apart from the commit and merge around it."""
+
+
+Step = Item | Round | InWorktree
+
+
+@dataclass(frozen=True)
+class ExecutionId:
+    node: str
+    steps: tuple[Step, ...] = ()
+    """From the outside in."""
+
+    @staticmethod
+    def parse(key: str) -> "ExecutionId":
+        """From a key, or from a path. Compare the result only with those parsed from the same form."""
+        node = re.split(r"[\[#@]", key, maxsplit=1)[0]
+        steps = (Item(name) if name else Round(int(n)) if n else InWorktree() for name, n in re.findall(_STEP, key))
+        return ExecutionId(node, tuple(steps))
+
+    @cached_property
+    def key(self) -> str:
+        return self.node + "".join(
+            f"[{each.name}]" if isinstance(each, Item) else _spelled(each) for each in self.steps
+        )
+
+    @cached_property
+    def path(self) -> str:
+        return self.node + "".join(map(_spelled, self.steps)).replace("@", "")
+
+    @property
+    def items(self) -> tuple[Item, ...]:
+        return tuple(each for each in self.steps if isinstance(each, Item))
+
+    @property
+    def in_any_round(self) -> "ExecutionId":
+        """Equal for the executions of one node that differ only in their rounds."""
+        return ExecutionId(self.node, self.items)
+
+    def is_within(self, steps: tuple[Step, ...]) -> bool:
+        return self.steps[: len(steps)] == steps
+
+    def parting(self, other: "ExecutionId") -> tuple[Step, Step] | None:
+        """The first of its steps that differs from the other's, and that one."""
+        return next(((a, b) for a, b in zip(self.steps, other.steps, strict=False) if a != b), None)
+
+    def moved(self, inner_path: str, old_path: str) -> str:
+        """The path of an execution inside this one, which was at `old_path` before its item moved in the list."""
+        inner = ExecutionId.parse(inner_path).node
+        return inner + self.path[len(self.node) :] + inner_path[len(inner) + len(old_path) - len(self.node) :]
+
+
+def _spelled(step: Step) -> str:
+    return f"[{step.index}]" if isinstance(step, Item) else f"#{step.number}" if isinstance(step, Round) else "@"
