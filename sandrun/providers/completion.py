@@ -14,7 +14,7 @@ _ABOUT_THE_SIGNAL = re.compile(
     re.IGNORECASE,
 )
 _EMPHASIS = re.compile(r"[*_]+|</?(?:b|strong|i|em)>")
-_CLOSING_MARKS = r"(?P<marks>(?:[*_`.!]|</(?:b|strong|i|em)>){0,8})\Z"
+_CLOSING_MARKS = r"(?P<marks>(?:[*_.!]|</(?:b|strong|i|em)>){0,8})\Z"
 
 
 def ends_with_signal(message: str, signals: Sequence[str], prompt: str) -> bool:
@@ -42,11 +42,8 @@ def ends_with_signal(message: str, signals: Sequence[str], prompt: str) -> bool:
 def _without_markup(before: str, marks: str) -> str | None:
     """What comes before the signal, less the Markdown that `marks` close. None if they make it part of a sentence."""
     above, newline, line = before.rpartition("\n")
-    if set(marks) & set("`.!"):
-        # As code or with a full stop, it counts only on a line of its own; and as code, not after "You asked for:".
-        is_alone = not _EMPHASIS.sub("", line).strip("`# \t") and line.count("`") == marks.count("`") < 3
-        is_introduced = "`" in marks and _EMPHASIS.sub("", above).rstrip().endswith(":")
-        return above + newline if is_alone and not is_introduced else None
+    if "." in marks or "!" in marks:
+        return None if _EMPHASIS.sub("", line).strip("# \t") else above + newline
     if not marks:
         return before
     return above + newline + line.rstrip("*_") if _EMPHASIS.search(line) else None

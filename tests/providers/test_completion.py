@@ -20,7 +20,6 @@ PROMPT = f"Work through the list. When finished, end with:\n{SIGNAL}"
         "***All done. {}***",
         "All done.\n## {}",
         "All done.\n<b>{}</b>",
-        "All done.\n\n`{}`",
         "All done.\n**{}**.",
     ],
 )
@@ -43,7 +42,7 @@ def test_the_signal_counts_where_it_ends_the_message(message):
         "I will print **{}**",
         "It is _not_ **{}**",
         "**When done I will print:**\n**{}**",
-        "You asked for:\n`{}`",
+        "All done.\n**`{}`**",
         "The first task is {}.",
         "When I am done I'll print {}",
         "I can't yet claim {}",
