@@ -58,6 +58,14 @@ class Scope:
     def whole_env(self) -> dict[str, str]:
         return {**os.environ, **self.env}
 
+    @property
+    def declared_env(self) -> dict[str, str]:
+        """A declared PYTHONPATH must not turn Python back to the checkout, so the worktree's entry stays first."""
+        env = {**self.worktree_env, **self.env}
+        if "PYTHONPATH" in self.env and (ours := self.worktree_env.get("PYTHONPATH")):
+            env["PYTHONPATH"] = os.pathsep.join([ours.split(os.pathsep)[0], self.env["PYTHONPATH"]])
+        return env
+
     def one_pass(self, step: Step, **loop_names: Any) -> "Scope":
         """The scope of one item or round."""
         return replace(

@@ -117,6 +117,7 @@ def _worktree_json(record: WorktreeRecord) -> dict[str, Any]:
         "branch": record.worktree.branch,
         "commits": record.finished and record.finished.commits,
         "merged": record.is_merged,
+        "kept_files": record.kept_files and str(record.kept_files),
     }
 
 

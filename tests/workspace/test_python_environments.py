@@ -45,6 +45,12 @@ def test_a_copied_venv_with_its_scripts(repo, kind):
     assert ran.exits(0).output.split() == ["4", "4"] and "warning" not in ran.err
 
 
+def test_a_declared_pythonpath_does_not_lead_back_to_the_checkout(repo):
+    install(repo, repo.dir / ".venv", "path")
+    script = f"{EDIT}; {repo.dir}/.venv/bin/shop"
+    assert repo.run(in_worktree(script, {}, env={"PYTHONPATH": "lib"})).exits(0).output == "4"
+
+
 @pytest.mark.parametrize(("kind", "place"), [("path", "work/.venv"), ("finder", "user/venv")])
 def test_an_active_venv_and_one_that_is_named_by_its_path(repo, kind, place):
     install(repo, venv := repo.root / place, kind)

@@ -26,7 +26,7 @@ def test_the_work_is_committed_on_its_own_branch_and_the_checkout_is_untouched(r
     assert ran.nodes["work"]["output"].startswith(str(repo.home))
     assert worktree_folders(repo) == []
     assert ran.json["worktrees"] == [
-        {"node": "work", "path": None, "branch": branch, "commits": commits, "merged": False}
+        {"node": "work", "path": None, "branch": branch, "commits": commits, "merged": False, "kept_files": None}
     ]
     assert f"1 commit on {branch}" in ran.err
 

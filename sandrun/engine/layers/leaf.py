@@ -82,7 +82,7 @@ def _prints_a_secret(unit: Unit) -> bool:
 
 async def _setting(unit: Unit, execution: Execution, folder: str) -> Setting:
     run_folder, scope = unit.run.recorder.folder, execution.scope
-    declared = {**scope.worktree_env, **scope.env, "SANDRUN_ARTIFACTS": str(run_folder.artifacts)}
+    declared = {**scope.declared_env, "SANDRUN_ARTIFACTS": str(run_folder.artifacts)}
     outer = without_repository(inherited()) if scope.worktree else inherited()
     sandbox = await sandbox_for(unit.run, scope) if isinstance(unit.place.node, AgentNode | RunNode) else None
     if sandbox:

@@ -17,6 +17,9 @@ from sandrun.execution_id import ExecutionId
 from sandrun.text import some, suggest
 from sandrun.workflow.models import ValueNode
 from sandrun.workflow.outline import Place
+from sandrun.workspace.git import file_errors
+from sandrun.workspace.recovery import recover
+from dataclasses import replace
 from sandrun.workspace.trees import WITH_SECRET
 from sandrun.workspace.worktrees import is_intact
 
@@ -52,6 +55,9 @@ class _Planner:
 
     async def plan(self, from_node: str | None, rehearse: Callable[[], Awaitable[object]], afresh: str) -> list[Event]:
         run = self.run
+        for repository in run.worktrees.checkouts:  # Or half a merge would look like a change from outside.
+            with file_errors():
+                await recover(replace(run.git, notes=run.recorder.folder.git_notes), repository)
         self.decide(
             [*_failures_worth_another_try(run), *([_from_node(run, from_node)] if from_node is not None else [])]
         )
