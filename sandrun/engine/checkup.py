@@ -10,6 +10,7 @@ from typing import Literal
 
 from sandrun.frozen import frozen
 from sandrun.process.clocks import Clocks
+from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Command, ProcessError, Spawner
 from sandrun.providers.base import Provider
 from sandrun.providers.registry import CLIS
@@ -38,7 +39,7 @@ def check_machine() -> list[Finding]:
             clis = (_check_cli(provider, spawner) for provider in CLIS.values())
             return list(await asyncio.gather(*clis, _check_bash(spawner), _check_git(spawner), _check_sandbox(spawner)))
 
-    return [*asyncio.run(check_all()), _check_records()]
+    return [*run_loop(check_all()), _check_records()]
 
 
 async def _look_for(program: str, install: str, spawner: Spawner, is_essential: bool = False) -> Finding:

@@ -1,15 +1,16 @@
 """`clean`'s part in git: removes a run's worktrees and generated branches where nothing would be lost."""
 
-import asyncio
 import shutil
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sandrun.engine.survivors import end_survivors
 from sandrun.errors import Failure, RecordAccessError
 from sandrun.events import Worktree
 from sandrun.frozen import frozen
+from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
 from sandrun.records.store import Claim, RunFolder
 from sandrun.records.worktrees import KEPT_SUFFIX, WorktreeRecord, WorktreeRecords, kept_folder
@@ -44,11 +45,13 @@ def tidy_worktrees(folders: Iterable[RunFolder], dry_run: bool) -> Tidied:
                 with suppress(FileNotFoundError), Claim(folder) as claim:
                     if claim.acquire():
                         claim.await_earlier_processes()
+                        if not dry_run:
+                            await end_survivors(folder, has_crashed=False)
                         await _Tidier(spawner, folder, tidied, dry_run).tidy()
 
     tidied = Tidied()
     if with_worktrees := [folder for folder in folders if folder.worktrees.exists()]:
-        asyncio.run(tidy_all())
+        run_loop(tidy_all())
     return tidied
 
 

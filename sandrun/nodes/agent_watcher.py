@@ -1,7 +1,7 @@
 """Reads an agent's output as it comes: logs it, follows its stream, and stops a call that should not go on."""
 
+import asyncio
 import codecs
-import time
 from collections.abc import Iterable
 
 from sandrun import limits
@@ -119,7 +119,9 @@ class AgentWatcher(Watcher):
         if self._transcript.retry is None or isinstance(event, stream.Finished):
             self._stall.reset()
             return None
-        return (isinstance(event, stream.Retrying) and self._stall.note(event, time.monotonic())) or stall
+        return (
+            isinstance(event, stream.Retrying) and self._stall.note(event, asyncio.get_running_loop().time())
+        ) or stall
 
     def _note_usage(self, events: list[stream.StreamEvent]) -> None:
         transcript = self._transcript

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event
+from sandrun.outlets import OUTLETS
 from sandrun.records.files import PRIVATE_FILE
-from sandrun.records.journal import encode, write_all
+from sandrun.records.journal import encode
 from sandrun.text import json_for_ci
 
 
@@ -21,4 +22,4 @@ class EventsFile:
             raise RecordAccessError(f"--events: {path} cannot be written: {error.strerror}") from None
 
     def append(self, event: Event) -> None:
-        write_all(self.descriptor, json_for_ci(encode(event).decode()).encode())
+        OUTLETS.write(self.descriptor, json_for_ci(encode(event).decode()).encode())

@@ -251,3 +251,11 @@ def test_a_signal_to_an_idle_keeper_harms_no_later_command(project, server, numb
     server.routes["/"] = signal_the_keeper
     nodes = {"a": {"run": "mark $PPID"}, "b": {"http": server.url}, "c": {"run": "sleep 0.1; echo fine"}}
     assert project.run({"nodes": nodes}).exits(0).output == "fine"
+
+
+def test_clean_ends_a_survivor_before_it_looks_at_its_worktree(repo):
+    runner = repo.start_run({"nodes": {"a": {"worktree": True, "run": "breed; sleep 1000"}}})
+    await_brood(repo)
+    kill_at_once([psutil.Process(runner.pid), *guardian_and_keepers(runner)])
+    repo.sandrun("clean").exits(0)
+    assert survivors(repo) == []

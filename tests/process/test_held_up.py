@@ -111,3 +111,28 @@ def test_a_harness_that_is_killed_while_suspended_leaves_no_stopped_runner(proje
     harness.kill()
     wait_for(lambda: not is_alive(runner.pid))
     assert project.marks == ["a", "tidied"]
+
+
+def test_a_timeout_rings_while_nobody_reads_the_events_and_none_is_lost(project):
+    nodes = {"many": {"for_each": "range(500)", "value": 1}, "slow": {"run": "sleep 1000", "timeout": 0.2}}
+    runner = project.start_run({"nodes": nodes, "finally": TIDY}, "--events", "/dev/stderr")
+    wait_for(lambda: project.marks)
+    lines = project.finish(runner).exits(1).err.splitlines()
+    assert [json.loads(line) for line in lines if line.startswith("{")] == project.events()
+
+
+def test_the_stall_clock_does_not_count_the_time_spent_suspended(project):
+    fake_claude(project, "retry(500); os.system('await go'); retry(500); os.system('await end'); answer('Done.')")
+    runner = project.start_run(one_agent(stall_timeout=3))
+
+    def notices():
+        return sum(event.get("kind") == "retry" for event in project.events()) if project.run_folders else 0
+
+    wait_for(notices)
+    runner.send_signal(signal.SIGSTOP)
+    time.sleep(3)  # The suspension itself.
+    runner.send_signal(signal.SIGCONT)
+    project.flip("go")
+    wait_for(lambda: notices() == 2)
+    project.flip("end")
+    project.finish(runner).exits(0)

@@ -7,7 +7,7 @@ import shutil
 import time
 
 from tests.support.agents import fake_claude, one_agent
-from tests.support.project import wait_for
+from tests.support.project import wait_for, whole_lines
 
 QUICK = {"nodes": {"a": {"value": 1}}}
 WAITING = {"nodes": {"a": {"run": "echo one; mark a; await go; echo two >&2"}, "b": {"run": "echo three"}}}
@@ -68,7 +68,7 @@ def test_events_and_logs_can_be_followed_while_the_run_is_live(project):
     events = project.side / "events.jsonl"
     runner = project.start_run(WAITING, "--events", events)
     wait_for(lambda: project.marks)
-    assert [json.loads(line)["type"] for line in events.read_text().splitlines()][:3] == [
+    assert [json.loads(line)["type"] for line in whole_lines(events)][:3] == [
         "run_created",
         "attempt_started",
         "node_started",

@@ -3,6 +3,8 @@
 import json
 import textwrap
 
+from tests.support.project import whole_lines
+
 SIGNAL = "<promise>COMPLETE</promise>"
 
 _CLAUDE_PRELUDE = """
@@ -55,8 +57,7 @@ def fake_claude(project, script):
 
 
 def calls(project):
-    path = project.side / "calls"
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return [json.loads(line) for line in whole_lines(project.side / "calls")]
 
 
 def one_agent(agent="claude", prompt="Do it.", **keys):

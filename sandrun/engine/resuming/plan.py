@@ -1,6 +1,7 @@
 """Before another attempt: finds the recorded work that no longer holds, and refuses an attempt that is not safe."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import replace
 
 from sandrun.engine.resuming import decision, lost_work
 from sandrun.engine.resuming.acts import SecondActs
@@ -19,7 +20,6 @@ from sandrun.workflow.models import ValueNode
 from sandrun.workflow.outline import Place
 from sandrun.workspace.git import file_errors
 from sandrun.workspace.recovery import recover
-from dataclasses import replace
 from sandrun.workspace.trees import WITH_SECRET
 from sandrun.workspace.worktrees import is_intact
 
