@@ -1,9 +1,50 @@
 """The error family. A `Refusal` comes before any node runs (exit 2); a `Failure` ends a node (exit 1)."""
 
+import time
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 DetailSource = Literal["stderr", "result", "stdout"]
+Kind = Literal["auth", "quota", "request", "rate_limit", "server", "network", "incomplete"]
+"""Whose failure it is, where it is a provider's or a server's."""
+
+_ADVICE: dict[Kind, tuple[bool | None, str]] = {
+    "auth": (False, "the key or login is rejected; correct it or log in again, then resume"),
+    "quota": (False, "the account's credit is spent; add credit or use another account, then resume"),
+    "request": (False, "the request itself is refused; check the model's name and the prompt's length"),
+    "rate_limit": (True, "a usage limit is reached; `sandrun retry` and `sandrun wait` wait for it to lift"),
+    "server": (True, "the fault is at the other end, and may pass; try again, as `sandrun retry` does"),
+    "network": (True, "there is no connection; check the network, the proxy and the address, then resume"),
+    "incomplete": (None, "the answer was cut off or withheld; ask for less at once, or reword the prompt"),
+}
+_LONGEST_RESET_SECONDS = 366 * 86400
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What is known of a provider's or a server's failure. It only advises."""
+
+    kind: Kind
+    retry_at: float | None = None
+    """When the provider says that its limit resets, in Unix seconds. Never a CLI's own backoff."""
+
+    @staticmethod
+    def of_status(status: int | None) -> "Fault | None":
+        """From an HTTP status alone."""
+        kinds: dict[int, Kind] = {401: "auth", 402: "quota", 403: "auth", 408: "server", 429: "rate_limit"}
+        if status in kinds:
+            return Fault(kinds[status])
+        if status and 500 <= status < 600:
+            return Fault("server")
+        return Fault("request") if status in (400, 404, 405, 410, 413, 414, 415, 422) else None
+
+    def facts(self) -> dict[str, Any]:
+        """As fields of an error."""
+        retryable, hint = _ADVICE[self.kind]
+        facts = {"kind": self.kind, "retryable": retryable, "hint": hint}
+        if self.retry_at is None or not (after := self.retry_at - time.time()) < _LONGEST_RESET_SECONDS:
+            return facts
+        return {**facts, "retry_at": round(self.retry_at, 3), "retry_after": max(0.0, round(after, 3))}
 
 
 @dataclass(frozen=True)
@@ -64,7 +105,9 @@ class ErrorInfo:
     detail: str | None = None
     detail_source: DetailSource | None = None
     reported: str | None = None
+    kind: Kind | None = None
     retryable: bool | None = None
+    retry_at: float | None = None
     retry_after: float | None = None
     hint: str | None = None
     source: str | None = None
@@ -153,6 +196,9 @@ class NodeTimeoutError(Failure):
 class RunTimeoutError(Failure):
     retryable = True
     catchable = False
+
+
+RAISE_THE_BUDGET = "it spans all attempts of this run; raise `budget`, then resume"
 
 
 class BudgetError(Failure):

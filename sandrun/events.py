@@ -30,6 +30,8 @@ class Usage:
     usd: float | None = None
     cached_tokens: int = 0
     """The part of `input_tokens` that was read from a cache."""
+    at_least: bool = False
+    """More was used that the CLI did not report."""
 
     @property
     def tokens(self) -> int:
@@ -47,6 +49,7 @@ class Usage:
             self.output_tokens + other.output_tokens,
             None if unknown else round((self.usd or 0) + (other.usd or 0), 9),
             self.cached_tokens + other.cached_tokens,
+            self.at_least or other.at_least,
         )
 
 
@@ -191,7 +194,7 @@ class NodeActed(NodeEvent, on_disk="node_acted"):
 
 @frozen_by_keyword
 class NodeActivity(NodeEvent, on_disk="node_activity"):
-    kind: Literal["message", "tool", "retry", "denial"]
+    kind: Literal["message", "tool", "retry", "denial", "waiting"]
     message: str
 
 

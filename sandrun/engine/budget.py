@@ -1,6 +1,6 @@
 """What a run has spent over all its attempts, and whether another agent call may start."""
 
-from sandrun.errors import BudgetError
+from sandrun.errors import RAISE_THE_BUDGET, BudgetError
 from sandrun.events import AttemptStarted, BranchStarted, Event, NodeFinished, Usage, UsageReported
 from sandrun.workflow.options import Budget
 
@@ -45,9 +45,12 @@ class Ledger:
             return f"the budget is spent: ${usd:.4f} of ${budget.usd:g}{estimate}"
         return None
 
-    def require_room(self, budget: Budget | None) -> None:
-        if spent := self.overspend(budget):
-            raise BudgetError(spent, hint="it spans all attempts of this run; raise `budget`, then resume")
+    def error(self, budget: Budget | None) -> BudgetError | None:
+        spent = budget and self.overspend(budget)
+        return BudgetError(spent, hint=RAISE_THE_BUDGET) if spent else None
+
+    def usd_left(self, budget: Budget | None) -> float | None:
+        return None if budget is None or budget.usd is None else round(budget.usd - self._usd, 6)
 
 
 def _ceiling(usage: Usage) -> float:

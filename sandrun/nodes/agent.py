@@ -1,5 +1,6 @@
 """An agent node: one call of a provider CLI."""
 
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ from sandrun.frozen import frozen
 from sandrun.nodes.agent_watcher import AgentWatcher
 from sandrun.nodes.step import Action, Setting, Step, last_line, limit, timeout_error
 from sandrun.process.spawn import Command, Ending, ProcessError
-from sandrun.providers.base import Call, Launch, Provider, Resume
+from sandrun.providers.base import Call, CliFiles, Launch, Provider, Resume
 from sandrun.providers.registry import BUILT_IN, declared_provider
 from sandrun.providers.transcript import Transcript
 from sandrun.providers.verdict import STDOUT_LINES, Printed, agent_error, find_fault
@@ -54,6 +55,9 @@ def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: Earl
         artifacts=setting.artifacts,
         folder=setting.folder,
         resume=_resume(node, provider, earlier.id, setting) if earlier else None,
+        allow=node.allow or [],
+        effort=node.effort,
+        usd_left=setting.usd_left,
     )
     launch = provider.launch(call)
     command = Command(launch.argv, setting.cwd, {**setting.env, **launch.env}, to_bytes(prompt))
@@ -63,7 +67,9 @@ def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: Earl
         sandbox, command = with_program(setting.sandbox, command)
         command = sandbox.wrap(command)
     transcript = Transcript(prompt, node.completion_signal, earlier.total if earlier else Usage())
-    invocation = _Invocation(node, provider, call.resume, launch, command, transcript, to_bytes(prompt) != exact)
+    on_host = setting.sandbox.on_host if setting.sandbox else Path
+    files = CliFiles({**setting.env, **launch.env}, setting.cwd, on_host, time.time())
+    invocation = _Invocation(node, provider, call.resume, launch, command, transcript, to_bytes(prompt) != exact, files)
     return Action({"argv": launch.argv, "prompt": prompt}, invocation.perform)
 
 
@@ -106,6 +112,7 @@ class _Invocation:
     command: Command
     transcript: Transcript
     is_prompt_mended: bool
+    files: CliFiles
 
     async def perform(self, step: Step) -> Any:
         node, transcript = self.node, self.transcript
@@ -121,6 +128,8 @@ class _Invocation:
             try:
                 ending = await step.spawner.run(self.command, watcher, clocks)
                 watcher.read_last_line()
+                if isinstance(ending, int) or ending == "completion":
+                    watcher.read_afterwards(self.files)
             except ProcessError as error:
                 raise AgentError(f"{node.agent} {error}") from None
             finally:
@@ -144,6 +153,9 @@ class _Invocation:
 
     def _judge(self, ending: Ending, watcher: AgentWatcher, step: Step, stdout: Log, stderr: Log) -> None:
         node, transcript, stream = self.node, self.transcript, self.provider.format
+        if ending == "alarm":
+            assert watcher.alarm
+            raise watcher.alarm
         if ending == "idle" or ending == "total":
             seconds = node.idle_timeout if ending == "idle" else node.timeout
             logs = (stderr, stdout) if watcher.stderr_came_last else (stdout, stderr)

@@ -2,10 +2,12 @@
 
 import asyncio
 import codecs
+import math
 from collections.abc import Iterable
+from contextlib import suppress
 
 from sandrun import limits
-from sandrun.errors import AgentError, Failure, PermissionDeniedError
+from sandrun.errors import RAISE_THE_BUDGET, AgentError, BudgetError, Failure, PermissionDeniedError
 from sandrun.events import UsageReported
 from sandrun.nodes.narrator import Narrator
 from sandrun.nodes.step import LAST_SEEN_CHARACTERS, Step, limit
@@ -14,12 +16,13 @@ from sandrun.process.clocks import Clocks
 from sandrun.process.pipes import LineBuffer
 from sandrun.process.spawn import Watcher
 from sandrun.providers import stream
-from sandrun.providers.base import Format, Resume
+from sandrun.providers.base import CliFiles, Format, Resume
 from sandrun.providers.transcript import Transcript
 from sandrun.providers.verdict import StallClock
 from sandrun.records.recorder import Log
 from sandrun.workflow.models import AgentNode
 
+_SECONDS_TO_FINISH = 2
 _LONGEST_NOTICE_BYTES = 64 * 1024
 _ACTS = {stream.ToolCall, stream.MayHaveActed}
 _SPENDINGS = {stream.Spent, stream.SessionTotal}
@@ -46,6 +49,10 @@ class AgentWatcher(Watcher):
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stream = StreamLog(self._reader, stdout) if self._reader else None
         self._is_ending = False
+        self._shows_recovery = bool(stream_format and stream_format.shows_recovery)
+        self._over_budget: Failure | None = None
+        self.alarm: Failure | None = None
+        """What it means if the clocks' alarm rings."""
         self.narrator = Narrator(step)
         self.stderr_came_last = False
 
@@ -82,6 +89,15 @@ class AgentWatcher(Watcher):
         if self._stream:
             self._follow(self._stream.finish())
 
+    def read_afterwards(self, files: CliFiles) -> None:
+        """Once the CLI has exited by itself."""
+        if self._reader:
+            was_ending, self._is_ending = self._is_ending, False
+            # Whatever a CLI keeps in files of its own, and however it changes that, the call itself has ended.
+            with suppress(OSError, ValueError):
+                self._follow([*self._reader.afterwards(files)])
+            self._is_ending = was_ending
+
     def close(self, usage_report: bytes) -> None:
         self._is_ending = True
         self.read_last_line()
@@ -100,6 +116,24 @@ class AgentWatcher(Watcher):
             self.narrator.flush()
             if kinds & _SPENDINGS:
                 self._note_usage([event for event in events if type(event) in _SPENDINGS])
+        if events and not self._is_ending:
+            self._set_alarm(goes_on=stream.ToolCall in kinds)
+
+    def _set_alarm(self, goes_on: bool) -> None:
+        """For a call that has passed the budget, or whose CLI has fallen silent in its retries."""
+        transcript, seconds = self._transcript, math.inf
+        if self._over_budget and not transcript.is_finished:
+            # The usage of a last message comes just before the end, and that answer is paid for.
+            if goes_on or self.alarm is not self._over_budget:
+                self._clocks.set_alarm(0 if goes_on else _SECONDS_TO_FINISH)
+            self.alarm = self._over_budget
+            return
+        if transcript.retry and self._shows_recovery and not transcript.is_finished:
+            seconds = self._stall.seconds_left(asyncio.get_running_loop().time())
+            self.alarm = self._stall.error(
+                "it kept retrying past its stall_timeout", transcript.retry, transcript.fault
+            )
+        self._clocks.set_alarm(seconds)
 
     def _judge(self, events: Iterable[stream.StreamEvent]) -> None:
         stall: AgentError | None = None
@@ -119,9 +153,9 @@ class AgentWatcher(Watcher):
         if self._transcript.retry is None or isinstance(event, stream.Finished):
             self._stall.reset()
             return None
-        return (
-            isinstance(event, stream.Retrying) and self._stall.note(event, asyncio.get_running_loop().time())
-        ) or stall
+        if not isinstance(event, stream.Retrying):
+            return stall
+        return self._stall.note(event, self._transcript.fault, asyncio.get_running_loop().time()) or stall
 
     def _note_usage(self, events: list[stream.StreamEvent]) -> None:
         transcript = self._transcript
@@ -135,6 +169,7 @@ class AgentWatcher(Watcher):
                 session_total=transcript.session_total,
             )
         )
+        self._over_budget = self._over_budget or self._step.budget_error()
 
     def _react(self, event: stream.StreamEvent) -> None:
         self.narrator.take(event)
@@ -142,6 +177,10 @@ class AgentWatcher(Watcher):
             self._check_session(event.id)
         elif isinstance(event, stream.Denial):
             self._deny(event)
+        elif isinstance(event, stream.Caution):
+            self._step.warn(event.message)
+        elif isinstance(event, stream.OverBudget):
+            raise BudgetError(f"the budget is spent, and {self._node.agent} has stopped itself", hint=RAISE_THE_BUDGET)
 
     def _check_session(self, session_id: str) -> None:
         if self._resume and (session_id == self._resume.session_id) != (self._resume.mode == "continue"):

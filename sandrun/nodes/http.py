@@ -143,7 +143,7 @@ async def _send(client: httpx.AsyncClient, request: httpx.Request, who: str, ste
                 del following.headers[name]
             client.cookies.clear()
             body = await following.aread()
-            if step.recorder.masker.mask_bytes(body) != body:
+            if step.recorder.masker.holds_secret(body):
                 raise HttpError(f"{who} redirects to {target}, and its body holds a secret", retryable=False)
         elif "cookie" in request.headers:
             following.headers.setdefault("cookie", request.headers["cookie"])

@@ -38,6 +38,7 @@ class Setting:
     declared: Mapping[str, str] = field(default_factory=dict)
     """The part of `env` that a sandbox lets in."""
     sessions: Path = Path()
+    usd_left: float | None = None
 
 
 @dataclass
@@ -68,6 +69,7 @@ class Step:
     shows_output: bool
     needs_record: bool
     """False for clean-up, which runs even on a full disk."""
+    budget_error: Callable[[], Failure | None]
     learn_secrets: Callable[[str, str], None] | None = None
     """Takes the `output`, `stdout` and `stderr` of a node that prints a secret, before any of it is shown or stored."""
     has_acted: bool = field(default=False, init=False)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-Clock = Literal["idle", "completion", "total"]
+Clock = Literal["idle", "completion", "total", "alarm"]
 
 _TELLING_SECONDS = 0.5
 
@@ -24,6 +24,7 @@ class Clocks:
         self._loop = asyncio.get_running_loop()
         self._started = self._last_byte = self._last_told = self._loop.time()
         self._finished: float | None = None
+        self._alarm = math.inf
         self._timer: asyncio.TimerHandle | None = None
         self._on_expiry: Callable[[Clock], None] | None = None
 
@@ -54,7 +55,17 @@ class Clocks:
             self._tell()
             self._set_timer()
 
+    def set_alarm(self, seconds: float) -> None:
+        """For a limit of the caller's own. `math.inf` takes it back."""
+        if min(seconds, self._alarm) < math.inf:
+            self._alarm = self._loop.time() + seconds
+            self._set_timer()
+
     def _next(self) -> tuple[float, Clock]:
+        deadline, clock = self._next_of_its_own()
+        return (self._alarm, "alarm") if self._alarm < deadline else (deadline, clock)
+
+    def _next_of_its_own(self) -> tuple[float, Clock]:
         total = self._started + self._total
         if self._finished is not None:
             return min(self._finished + self._completion, total), "completion"

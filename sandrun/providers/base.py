@@ -29,6 +29,11 @@ class Call:
     folder: Path
     """For files that go with this one call."""
     resume: Resume | None = None
+    allow: list[str] = field(default_factory=list)
+    """Commands that it may run, with any arguments, although its permissions are below `full`."""
+    effort: str | None = None
+    usd_left: float | None = None
+    """Of the run's budget, for a CLI that can hold itself to a limit."""
 
     def model_flag(self) -> list[str]:
         return [f"--model={self.model}"] if self.model else []
@@ -74,6 +79,18 @@ def within(folder: Path, names: str) -> tuple[Path, ...]:
     return tuple(folder / name for name in names.split())
 
 
+@frozen
+class CliFiles:
+    """What it takes to find the files that a CLI wrote during one call."""
+
+    env: Mapping[str, str]
+    cwd: Path
+    on_host: Callable[[Path], Path]
+    """Where a path of the CLI's lies outside its sandbox. What a sandbox wrote there is not to be trusted."""
+    since: float
+    """When the call began."""
+
+
 class Reader:
     """Turns one call's output into stream events. What it does not recognise, it passes over."""
 
@@ -81,6 +98,10 @@ class Reader:
         return ()
 
     def stderr(self, line: str) -> Iterable[StreamEvent]:
+        return ()
+
+    def afterwards(self, files: CliFiles) -> Iterable[StreamEvent]:
+        """What the stream leaves out and the CLI's session files hold."""
         return ()
 
 
@@ -91,6 +112,8 @@ class Format:
     reader: Callable[[], Reader]
     reports_cost: bool = False
     reports_tokens: bool = True
+    shows_recovery: bool = False
+    """A retry that gets through shows at once, so silence after a notice means that it is still retrying."""
     status_of_exit: Callable[[int], int | None] = lambda _: None
 
 
@@ -113,6 +136,11 @@ class Provider:
     slash_guard: str = ""
     """Put before a prompt that only a value has made start with `/`."""
     free: bool = False
+    efforts: tuple[str, ...] = ()
+    """The values of `effort` that it has a setting for."""
+    takes_allow: bool = False
+    for_version: "Callable[[tuple[int, ...]], Provider] | None" = None
+    """For a CLI whose versions differ. Raises ValueError for one whose permissions cannot be enforced."""
 
     @property
     def install(self) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from sandrun.errors import Fault
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
@@ -81,11 +82,11 @@ class ClaudeReader(Reader):
             case {"subtype": "api_retry"}:
                 status, wait = http_status(event.get("error_status")), number(event.get("retry_delay_ms"))
                 cause = f"{event.get('error', 'unknown')} ({f'HTTP {status}' if status else 'no answer from the API'})"
-                yield stream.Retrying(cause, status, wait=wait and wait / 1000)
+                yield stream.Retrying(cause, Fault.of_status(status), wait=wait and wait / 1000)
             case {"subtype": "permission_denied"}:
                 yield from self._denial(event.get("tool_use_id"), event.get("tool_name"), event.get("message", ""))
             case {"subtype": "background_tasks_changed", "tasks": list(tasks)}:
-                yield stream.Pending(bool(tasks))
+                yield stream.Pending(tuple(map(str, tasks)))
 
     def _denial(self, call_id: Any, tool: Any, reason: Any) -> Iterator[stream.Denial]:
         if str(call_id) not in self._denied:
@@ -122,7 +123,9 @@ class ClaudeReader(Reader):
         text = event["result"] if isinstance(event.get("result"), str) else None
         if event.get("is_error") or str(event.get("subtype")).startswith("error"):
             cause = text or "\n".join(map(str, listed(event.get("errors")))) or event.get("subtype") or ""
-            yield stream.Failed("" if cause == "success" else str(cause), http_status(event.get("api_error_status")))
+            yield stream.Failed(
+                "" if cause == "success" else str(cause), Fault.of_status(http_status(event.get("api_error_status")))
+            )
             yield stream.Finished()
         elif event.get("num_turns") == 0:
             yield stream.Failed(f"it took the prompt for a command of its own and called no model: {text}")

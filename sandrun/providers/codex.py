@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from sandrun.errors import Fault
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
@@ -64,7 +65,7 @@ class CodexReader(Reader):
             case {"type": "error", "message": str(message)} if message.startswith("Reconnecting"):
                 # A proxy may refuse WebSockets with a 403, and codex then succeeds over HTTPS.
                 status = None if "url: ws" in message else _STATUS.search(message)
-                yield stream.Retrying(message, status_in_text=int(status[1]) if status else None)
+                yield stream.Retrying(message, Fault.of_status(int(status[1]) if status else None))
             case {"type": "error", "message": str(message)}:
                 yield stream.Failed(message)
             case {"type": "turn.failed"}:

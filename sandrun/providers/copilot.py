@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from sandrun.errors import Fault
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
@@ -87,11 +88,11 @@ class CopilotReader(Reader):
                         yield stream.Denial(tool, str(message).partition(". ")[0])
             case "model.call_failure":
                 status, cause = http_status(data.get("statusCode")), str(data.get("errorMessage", "a request failed"))
-                self._failure = stream.Retrying(f"HTTP {status}: {cause}" if status else cause, status)
+                self._failure = stream.Retrying(f"HTTP {status}: {cause}" if status else cause, Fault.of_status(status))
             case "assistant.turn_retry":
                 yield self._failure
             case "session.error":
-                yield stream.Failed(str(data.get("message", "")), http_status(data.get("statusCode")))
+                yield stream.Failed(str(data.get("message", "")), Fault.of_status(http_status(data.get("statusCode"))))
             case "abort":
                 yield stream.Failed(f"it was aborted ({data.get('reason')})")
 

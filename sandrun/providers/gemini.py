@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from sandrun.errors import Fault
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
@@ -94,7 +95,7 @@ class GeminiReader(Reader):
     def stderr(self, line: str) -> Iterator[stream.StreamEvent]:
         if retry := _RETRY.match(line):
             status, wait = int(retry[1]) if retry[1] else None, int(retry[2]) / 1000 if retry[2] else None
-            yield stream.Retrying(line, status_in_text=status, wait=wait)
+            yield stream.Retrying(line, Fault.of_status(status), wait=wait)
 
 
 def _denial(tool: str, error: Any) -> Iterator[stream.Denial]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from sandrun.errors import Fault
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
@@ -90,7 +91,7 @@ class OpencodeReader(Reader):
                 self._in_step = False
                 yield from self._finish_step(part)
             case {"type": "error", "error": {"data": {"message": message} as data}}:
-                yield stream.Failed(str(message), http_status(data.get("statusCode")))
+                yield stream.Failed(str(message), Fault.of_status(http_status(data.get("statusCode"))))
                 yield stream.Finished()
             case {"type": "error"}:
                 yield stream.Failed(json.dumps(event.get("error")))

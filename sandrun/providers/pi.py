@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from sandrun.errors import Fault
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
@@ -71,10 +72,10 @@ class PiReader(Reader):
                 status = re.match(r"\d{3}\b", cause)
                 yield stream.Working()
                 yield stream.Retrying(
-                    cause, status_in_text=int(status[0]) if status else None, wait=wait and wait / 1000
+                    cause, Fault.of_status(int(status[0]) if status else None), wait=wait and wait / 1000
                 )
             case {"type": "compaction_start" | "compaction_end"}:
-                yield stream.Pending(event["type"] == "compaction_start")
+                yield stream.Pending(("compaction",) if event["type"] == "compaction_start" else ())
             case {"type": "agent_end"}:
                 yield stream.Finished()
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sandrun.errors import Fault
 from sandrun.events import Usage
 from sandrun.frozen import frozen
 
@@ -49,17 +50,34 @@ class Denial:
 @frozen
 class Retrying:
     cause: str
-    status: int | None = None
-    """An HTTP status that was given as data."""
-    status_in_text: int | None = None
-    """One that was only found in the message: enough to stop early, not to advise a harness."""
+    fault: Fault | None = None
     wait: float | None = None
+    """How long the CLI says that it will sleep first."""
 
 
 @frozen
 class Failed:
     message: str
-    status: int | None = None
+    fault: Fault | None = None
+
+
+@frozen
+class Diagnosis:
+    """The kind of the present failure, where that comes apart from its message. It holds until progress is made."""
+
+    fault: Fault
+
+
+@frozen
+class Caution:
+    """Something that the user should know and that does not fail the call, such as an MCP server that is down."""
+
+    message: str
+
+
+@frozen
+class OverBudget:
+    """The CLI has stopped itself at the dollar limit that it was given."""
 
 
 @frozen
@@ -74,9 +92,9 @@ class Working:
 
 @frozen
 class Pending:
-    """Whether background work is running that the CLI will wait for."""
+    """The background work that is running and that the CLI will wait for, each task in a few words."""
 
-    tasks: bool
+    tasks: tuple[str, ...]
 
 
 @frozen
@@ -86,6 +104,8 @@ class Finished:
 
 @frozen
 class Spent:
+    """`Usage(at_least=True)` says that more was used than can be known."""
+
     usage: Usage
 
 
@@ -105,6 +125,9 @@ StreamEvent = (
     | Denial
     | Retrying
     | Failed
+    | Diagnosis
+    | Caution
+    | OverBudget
     | Recovered
     | Working
     | Pending

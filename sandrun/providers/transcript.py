@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from sandrun.errors import Fault
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.completion import WINDOW, ends_with_signal
@@ -15,10 +16,11 @@ class Transcript:
         self.error: stream.Failed | None = None
         self.retry: stream.Retrying | None = None
         """The last notice of a retry, until the CLI makes progress."""
+        self._diagnosis: Fault | None = None
         self.tool_calls = 0
         self.has_final_event = False
         self.gave_signal = False
-        self._has_pending = False
+        self.pending: tuple[str, ...] = ()
         self._message: list[str] = []
         self._message_end = ""
         self._message_is_open = False
@@ -32,7 +34,13 @@ class Transcript:
 
     @property
     def is_finished(self) -> bool:
-        return (self.has_final_event and not self._has_pending) or self.gave_signal
+        return (self.has_final_event and not self.pending) or self.gave_signal
+
+    @property
+    def fault(self) -> Fault | None:
+        """The kind of its present failure. An error in unknown words is not taken for the retries before it."""
+        latest = self.error if self.error and (self.error.message or self.error.fault) else self.retry
+        return self._diagnosis or (latest.fault if latest else None)
 
     def take(self, event: stream.StreamEvent) -> None:
         match event:
@@ -55,13 +63,15 @@ class Transcript:
                 self._message_is_open = False
             case stream.Failed():
                 # A final event often says only that it failed, after an earlier one said why.
-                self.error = event if event.message or not self.error else self.error
+                self.error = event if event.message or event.fault or not self.error else self.error
+            case stream.Diagnosis():
+                self._diagnosis = event.fault
             case stream.Recovered():
-                self.error = self.retry = None
+                self.error = self.retry = self._diagnosis = None
             case stream.Working():
                 self.has_final_event = self.gave_signal = False
             case stream.Pending():
-                self._has_pending = event.tasks
+                self.pending = event.tasks
             case stream.Finished():
                 self.has_final_event = True
                 if event.answer and event.answer.strip():
@@ -70,14 +80,14 @@ class Transcript:
                 self._streamed += event.usage
             case stream.SessionTotal():
                 if event.usage.tokens or not (self._streamed.tokens or self.session_total.tokens):
-                    self.session_total, self._streamed = event.usage, Usage()
+                    self.session_total, self._streamed = event.usage, Usage(at_least=self._streamed.at_least)
 
     def take_plain_text(self, text: str) -> None:
         """For a CLI whose stdout is its answer: the log keeps that, and only its end is needed here."""
         self._note_message_end(self._message_end + text)
 
     def _note_progress(self) -> None:
-        self.error = self.retry = None
+        self.error = self.retry = self._diagnosis = None
         self.has_final_event = False
 
     def _say(self, text: str, continues: bool = False) -> None:
@@ -101,5 +111,6 @@ class Transcript:
             total.output_tokens - before.output_tokens,
             None if total.usd is None or total is before else round(max(0, total.usd - (before.usd or 0)), 9),
             total.cached_tokens - before.cached_tokens,
+            total.at_least and total is not before,
         )
         return own + self._streamed

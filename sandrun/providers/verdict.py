@@ -1,17 +1,17 @@
 """From how a call ended to its error, if it has one."""
 
 import signal
-from typing import Any
+import time
 
 from sandrun.durations import format_duration
-from sandrun.errors import AgentError, DetailSource
+from sandrun.errors import AgentError, DetailSource, Fault
 from sandrun.frozen import frozen
 from sandrun.providers.base import Format
 from sandrun.providers.stream import Retrying
 from sandrun.providers.transcript import Transcript
 
 STDOUT_LINES = 20
-_REJECTED_KEY = (401, 403)
+_REFRESH_SECONDS = 1.5
 
 
 @frozen
@@ -56,27 +56,21 @@ def agent_error(
     if error and not exit_code:
         choices.insert(0, choices.pop(1))
     source, detail = next(((source, text) for source, text in choices if text.strip()), (None, None))
-    status = error.status if error else retry.status if retry else None
-    if error and stream and exit_code and status is None:
-        status = stream.status_of_exit(exit_code)
+    fault = transcript.fault
+    if error and stream and exit_code and fault is None:
+        fault = Fault.of_status(stream.status_of_exit(exit_code))
     return AgentError(
         message if detail else f"{message}, and printed nothing",
         exit_code=exit_code,
         detail=detail,
         detail_source=source,
         reported=reported if reported and reported not in (detail or "") else None,
-        **_advice(status),
+        **(fault.facts() if fault else {}),
     )
 
 
-def _advice(status: int | None) -> dict[str, Any]:
-    if status in _REJECTED_KEY:
-        return {"retryable": False}
-    return {"retryable": True} if status and 500 <= status < 600 else {}
-
-
 class StallClock:
-    """Runs from a CLI's first notice of a retry. Only a notice can ring it: a recovered CLI may be long silent."""
+    """Runs from a CLI's first notice of a retry, until it makes progress."""
 
     def __init__(self, agent: str, limit: float) -> None:
         self._agent, self._limit = agent, limit
@@ -86,24 +80,31 @@ class StallClock:
     def reset(self) -> None:
         self._since, self._rejections = None, 0
 
-    def note(self, notice: Retrying, now: float) -> AgentError | None:
+    def note(self, notice: Retrying, fault: Fault | None, now: float) -> AgentError | None:
         """The error, if the CLI should not go on."""
         self._since = now if self._since is None else self._since
-        self._rejections += (notice.status or notice.status_in_text) in _REJECTED_KEY
-        stalled = now - self._since
+        kind = fault and fault.kind
+        self._rejections += kind == "auth"
+        left = self.seconds_left(now)
         limit = f"its stall_timeout of {format_duration(self._limit)}"
-        if self._rejections >= 2:
-            what = "the API rejected its credentials twice"
-        elif stalled >= self._limit:
+        # One quick retry of a rejected login is let through, as the CLI may have refreshed its token.
+        if kind == "auth" and (self._rejections >= 2 or (notice.wait or 0) > _REFRESH_SECONDS):
+            what = "the API rejected its credentials"
+        elif kind in ("quota", "request"):
+            what = "it was retrying what cannot succeed"
+        elif left <= 0:
             what = f"it kept retrying past {limit}" if self._limit else "it began to retry, and stall_timeout is 0"
-        elif stalled + (notice.wait or 0) > self._limit:
+        elif fault and fault.retry_at and fault.retry_at - time.time() > left:
+            what = f"the provider's limit resets only after {limit}"
+        elif (notice.wait or 0) > left:
             what = f"its next retry, in {format_duration(notice.wait or 0)}, would pass {limit}"
         else:
             return None
-        return AgentError(
-            f"{self._agent} was stopped, as {what}",
-            detail=notice.cause,
-            detail_source="result",
-            retry_after=None if self._rejections >= 2 else notice.wait,
-            **_advice(notice.status),
-        )
+        return self.error(what, notice, fault)
+
+    def seconds_left(self, now: float) -> float:
+        return self._limit - (0 if self._since is None else now - self._since)
+
+    def error(self, what: str, notice: Retrying, fault: Fault | None) -> AgentError:
+        facts = fault.facts() if fault else {}
+        return AgentError(f"{self._agent} was stopped, as {what}", detail=notice.cause, detail_source="result", **facts)

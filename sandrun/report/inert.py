@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
+from sandrun.text import to_bytes
+
 _CONTROL = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[\]P_^X][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)"
     r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
@@ -16,7 +18,8 @@ _CI_COMMAND = re.compile(
 
 
 def without_controls(text: str) -> str:
-    return _CONTROL.sub("", re.sub(r"\r+\n?", "\n", text))
+    # A byte that is not UTF-8 would reach the terminal as it is, and may be a control there.
+    return _CONTROL.sub("", re.sub(r"\r+\n?", "\n", to_bytes(text).decode(errors="replace")))
 
 
 def _defused(text: str) -> str:

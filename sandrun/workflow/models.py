@@ -147,6 +147,10 @@ class AgentNode(BaseNode, AgentSettings):
     """What a denied tool does; `fail` by default, and `warn` for `read-only`."""
     args: list[str] = Field(default_factory=list)
     """Added to the CLI's command line."""
+    allow: Texts | None = None
+    """Commands that it may run, with any arguments, below `permissions: full`."""
+    effort: Text | None = None
+    """How hard the model reasons, such as low or high."""
     session: Session | None = None
     """Carries on another node's conversation."""
     completion_signal: Texts = Field(default_factory=lambda: ["<promise>COMPLETE</promise>"])

@@ -2,11 +2,19 @@
 
     mock_model.py SCRIPT.json REQUESTS.jsonl COMMAND...
 
-The script lists the model's turns, of which the last repeats: {"text": ...}, {"tool": [NAME, ARGUMENTS]} or
-{"status": 401}. With no turns, nothing listens.
+The script lists the model's turns, of which the last repeats. With no turns, nothing listens. A turn is one of:
+
+    {"text": ...} or {"tool": [NAME, ARGUMENTS]}
+    {"fault": NAME}                               as the API that was asked words it; see faults/
+    {"fault": "usage_limit", "resets_in": 3600}
+    {"status": 429, "body": {...}, "headers": {...}}
+    {"events": [...]}                             a stream, event by event
+
+A text or a tool may come with `"window": [CALLS, SECONDS]`: after that many answers, the limit is spent for that long.
 """
 
 import fcntl
+import importlib
 import itertools
 import json
 import socket
@@ -14,6 +22,7 @@ import struct
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -21,6 +30,7 @@ from pathlib import Path
 PORT = 18080
 KEY_HEADERS = ("Authorization", "X-Api-Key", "X-Goog-Api-Key")
 BAD_KEY = "the mock does not accept this key"
+_MAKERS = {"anthropic": "anthropic", "responses": "openai", "chat": "openai", "gemini": "gemini"}
 
 
 def bring_loopback_up():
@@ -50,17 +60,37 @@ class Handler(BaseHTTPRequestHandler):
             with self.server.requests.with_name("keys").open("a") as keys:
                 print(*filter(None, map(self.headers.get, KEY_HEADERS)), file=keys)
         turn = self.server.turns[min(serial, len(self.server.turns) - 1)]
+        faults = importlib.import_module(f"faults.{_MAKERS[api.__name__]}")
+        resets_at = self.spent_until(*turn["window"]) if "window" in turn else None
+        if resets_at or turn.get("fault") == "usage_limit":
+            turn = faults.usage_limit(resets_at or int(time.time()) + turn["resets_in"])
+        elif "fault" in turn:
+            turn = faults.FAULTS[turn["fault"]]
+        with self.server.lock, self.server.requests.with_name("answers").open("a") as answers:
+            print(time.time(), turn.get("status", 200), file=answers)
         if status := turn.get("status"):
             error = {"type": "authentication_error", "code": status, "status": "UNAUTHENTICATED", "message": BAD_KEY}
-            self.send(status, "application/json", json.dumps({"type": "error", "error": error}))
+            body = turn.get("body", {"type": "error", "error": error})
+            self.send(status, "application/json", json.dumps(body), turn.get("headers"))
             return
-        events = api(serial, request.get("model", "mock"), turn.get("text"), turn.get("tool"))
-        self.send(200, "text/event-stream", "".join(map(server_sent, events)))
+        events = turn.get("events") or api(serial, request.get("model", "mock"), turn.get("text"), turn.get("tool"))
+        self.send(200, "text/event-stream", "".join(map(server_sent, events)), turn.get("headers"))
 
-    def send(self, status, content_type, body):
+    def spent_until(self, calls, seconds):
+        server = self.server
+        with server.lock:
+            if server.resets_at and time.time() >= server.resets_at:
+                server.answered, server.resets_at = 0, None
+            if server.answered >= calls:
+                server.resets_at = server.resets_at or int(time.time()) + seconds
+            server.answered += 1
+            return server.resets_at
+
+    def send(self, status, content_type, body, headers=None):
         with suppress(ConnectionError):
             self.send_response(status)
-            self.send_header("Content-Type", content_type)
+            for name, value in {"Content-Type": content_type, **(headers or {})}.items():
+                self.send_header(name, str(value))
             self.send_header("Content-Length", str(len(body.encode())))
             self.end_headers()
             self.wfile.write(body.encode())
@@ -82,6 +112,7 @@ def main(script, requests, *command):
         server = ThreadingHTTPServer(("127.0.0.1", PORT), Handler)
         server.turns, server.requests = turns, Path(requests)
         server.serials, server.lock = itertools.count(), threading.Lock()
+        server.answered, server.resets_at = 0, None
         server.handle_error = lambda *_: None  # The CLIs drop their idle connections.
         threading.Thread(target=server.serve_forever, daemon=True).start()
     return subprocess.run(command).returncode

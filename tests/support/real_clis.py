@@ -103,12 +103,13 @@ class RealCli:
             "SHELL": "/bin/bash",
         }
 
-    def start(self, turns, *arguments):
+    def start(self, turns, *arguments, program="sandrun"):
         script, log = self.project.side / "turns.json", self.project.side / "requests.jsonl"
         script.write_text(json.dumps(turns))
-        log.write_text("")
+        for file in (log, log.with_name("answers")):
+            file.write_text("")
         return self.project.start(
-            *UNSHARE, sys.executable, mock_model.__file__, script, log, "sandrun", *arguments, env=self.env
+            *UNSHARE, sys.executable, mock_model.__file__, script, log, program, *arguments, env=self.env
         )
 
     def sandrun(self, turns, *arguments):
@@ -122,6 +123,12 @@ class RealCli:
     def requests(self):
         """The body of each request that the model got in the last run."""
         return (self.project.side / "requests.jsonl").read_text().splitlines()
+
+    @property
+    def answers(self):
+        """The time and the status of each answer in the last run."""
+        lines = (self.project.side / "answers").read_text().splitlines()
+        return [(float(at), int(status)) for at, status in map(str.split, lines)]
 
     @property
     def keys(self):

@@ -43,8 +43,8 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
         folder = recorder.new_folder(unit.path)
         unit.start(folder, node.agent if isinstance(node, AgentNode) else None)
         _refuse_second_act(unit, scope)
-        if isinstance(node, AgentNode):
-            run.ledger.require_room(run.loaded.workflow.budget)
+        if isinstance(node, AgentNode) and (spent := run.ledger.error(run.loaded.workflow.budget)):
+            raise spent
         execution = Execution(unit, scope)
         setting = await _setting(unit, execution, folder)
         action = prepare(node, setting, run.loaded.workflow.providers, _earlier_session(unit, scope))
@@ -61,6 +61,7 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
             facts=unit.result.facts,
             shows_output=run.conduct.shows_output,
             needs_record=not scope.is_cleanup,
+            budget_error=lambda: run.ledger.error(run.loaded.workflow.budget),
             learn_secrets=unit.learn_secrets if _prints_a_secret(unit) else None,
         )
         async with execution.watching():
@@ -87,8 +88,11 @@ async def _setting(unit: Unit, execution: Execution, folder: str) -> Setting:
     sandbox = await sandbox_for(unit.run, scope) if isinstance(unit.place.node, AgentNode | RunNode) else None
     if sandbox:
         run_folder.make_private(run_folder.sessions)
+    usd_left = unit.run.ledger.usd_left(unit.run.loaded.workflow.budget)
     env, logs = {**outer, **declared}, run_folder.path / folder
-    return Setting(execution.render, scope.cwd, env, run_folder.artifacts, logs, sandbox, declared, run_folder.sessions)
+    return Setting(
+        execution.render, scope.cwd, env, run_folder.artifacts, logs, sandbox, declared, run_folder.sessions, usd_left
+    )
 
 
 @asynccontextmanager

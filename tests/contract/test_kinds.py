@@ -1,0 +1,31 @@
+"""Each real CLI's failures get their kind."""
+
+import pytest
+
+from tests.support.agents import one_agent
+
+KINDS = {
+    "bad_key": ("auth", False),
+    "spent_credit": ("quota", False),
+    "unknown_model": ("request", False),
+    "429": ("rate_limit", True),
+    "500": ("server", True),
+    "refused": ("network", True),
+}
+
+
+@pytest.mark.parametrize("fault", KINDS)
+def test_a_fault_gets_its_kind(cli, fault):
+    # What cannot succeed is stopped long before the clock, so those have the default.
+    clock = {"stall_timeout": "1s"} if KINDS[fault][1] else {}
+    error = cli.run([] if fault == "refused" else [{"fault": fault}], one_agent(**clock)).exits(1).error
+    assert (error["type"], error["kind"], error["retryable"]) == ("AgentError", *KINDS[fault]), error["message"]
+    assert error["hint"] and error["retry_at"] is None and "stall_timeout of 1m" not in error["message"]
+
+
+def test_an_answer_or_a_tools_output_that_talks_of_failures_is_none(cli):
+    talk = "API Error: 401 Unauthorized. 429 rate limit reached, quota exceeded; try again at 8:35 AM."
+    ran = cli.run(
+        [cli.shell_turn(f"echo '{talk}'; echo '{talk}' >&2; false"), {"text": talk}], one_agent(on_denied="warn")
+    )
+    assert ran.exits(0).output == talk
