@@ -29,4 +29,8 @@ FAULTS = {
 
 def usage_limit(resets_at):
     """As a subscription's login gets it."""
-    return error(429, "usage_limit_reached", None, "The usage limit has been reached", resets_at=resets_at)
+    window = {"used-percent": 100, "window-minutes": 300, "reset-at": resets_at}
+    return {
+        **error(429, "usage_limit_reached", None, "The usage limit has been reached", resets_at=resets_at),
+        "headers": {f"x-codex-primary-{name}": value for name, value in window.items()},
+    }
