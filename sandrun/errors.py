@@ -119,6 +119,8 @@ class Failure(Exception):
     retryable: ClassVar[bool | None] = None
     catchable: bool = True
     """Whether an `on_error` strategy may handle it."""
+    is_breaker: bool = False
+    """Whether an open breaker refused the call, so that no CLI was started."""
 
     def __init__(self, message: str, **facts: Any) -> None:
         if facts.get("detail"):
@@ -139,6 +141,16 @@ class Failure(Exception):
 
 class AgentError(Failure):
     """A provider CLI failed."""
+
+
+class BreakerError(AgentError):
+    """To workflows and scripts it is the AgentError that the call would have ended in."""
+
+    is_breaker = True
+
+    def __init__(self, message: str, **facts: Any) -> None:
+        super().__init__(message, **facts)
+        self.info = replace(self.info, type=AgentError.__name__)
 
 
 class PermissionDeniedError(Failure):

@@ -44,6 +44,7 @@ def make_request(flags: RunFlags, from_node: str | None = None) -> Request:
             flags.last_attempt,
             shows_output=flags.verbose or _draws(flags),
             accepts_changes=flags.accept_changes,
+            heeds_breaker=not flags.no_breaker,
         ),
         events_file=flags.events and flags.events.absolute(),
         from_node=from_node,

@@ -2,7 +2,7 @@ from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED
 
 
 def doctor() -> int:
-    """Check the agent CLIs, git and the sandbox. No model is called.
+    """Check the agent CLIs, git and the sandbox, and list open breakers. No model is called.
 
     It exits 1 only if bash or the folder for records is unusable. It does not check that a CLI is logged in.
 
@@ -10,9 +10,12 @@ def doctor() -> int:
     Example:
       sandrun doctor
     """
+    from sandrun.engine.admission.breaker import open_breakers
     from sandrun.engine.checkup import check_machine
-    from sandrun.report.checkup import put_findings
+    from sandrun.records.store import home_folder
+    from sandrun.report.checkup import put_breakers, put_findings
 
     findings = check_machine()
     put_findings(findings, SECRETS)
+    put_breakers(open_breakers(home_folder()), SECRETS)
     return FAILED if any(finding.is_essential for finding in findings) else SUCCEEDED

@@ -77,6 +77,9 @@ class RunFlags:
     last_attempt: Annotated[
         bool, typer.Option("--last-attempt", help="No retry will follow: apply each `after` strategy now.")
     ] = False
+    no_breaker: Annotated[bool, typer.Option("--no-breaker", help="Call a provider although its breaker is open.")] = (
+        False
+    )
     agent: AgentOption = None
     model: Annotated[str | None, typer.Option("--model", metavar="NAME", help="The model for every agent node.")] = None
     max_parallel: Annotated[

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections import ChainMap
+from collections import ChainMap, defaultdict, deque
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -43,6 +43,7 @@ class Conduct:
     last_attempt: bool = False
     shows_output: bool = False
     accepts_changes: bool = False
+    heeds_breaker: bool = True
 
 
 @dataclass
@@ -79,6 +80,10 @@ class Run:
     repository_checks: set[tuple[str, str]] = field(default_factory=set)
     branch_users: dict[tuple[str, str, Place | None], tuple[str, str | None]] = field(default_factory=dict)
     """For each branch and node, the first item that took it, and its path."""
+    waiters: dict[str, deque[asyncio.Event]] = field(default_factory=lambda: defaultdict(deque))
+    """By provider, the calls that wait for `limits`. Each is told when it is the first."""
+    probes: dict[tuple[Path, bytes], asyncio.Event] = field(default_factory=dict)
+    """By breaker, the probes under way. Each is set when it ends."""
 
     def __post_init__(self) -> None:
         self.directory = Path.cwd()

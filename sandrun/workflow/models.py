@@ -28,6 +28,7 @@ from sandrun.workflow.options import (
     Defaults,
     Expect,
     Input,
+    ProviderLimits,
     Repeat,
     Request,
     SandboxKey,
@@ -296,6 +297,8 @@ class Workflow(Block):
     """Variables and inputs that only look like credentials."""
     providers: dict[Name, DeclaredProvider] = Field(default_factory=dict)
     """Your own agent CLIs, by name."""
+    limits: dict[Name, ProviderLimits] = Field(default_factory=dict)
+    """By provider. They hold across all runs that share $SANDRUN_HOME and set them."""
 
     def blocks(self) -> dict[BlockSection, dict[str, Node]]:
         return {"nodes": self.nodes, "finally": self.finally_}

@@ -92,6 +92,19 @@ class Budget(Section):
         return self
 
 
+class ProviderLimits(Section):
+    max_parallel: Count | None = None
+    """Calls at once."""
+    per_minute: Count | None = None
+    """Calls that start within any minute."""
+
+    @model_validator(mode="after")
+    def _limits_something(self) -> Self:
+        if self.max_parallel is None and self.per_minute is None:
+            raise ValueError("give `max_parallel`, `per_minute` or both")
+        return self
+
+
 class Repeat(Section):
     max: Annotated[Count, Field(le=limits.ITEMS)]
     """The most rounds."""

@@ -1,14 +1,14 @@
 """Runs a node that does work of its own, in one of the run's slots."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import nullcontext
 
+from sandrun.engine.admission.gate import admitted
 from sandrun.engine.layers.execution import Execution
 from sandrun.engine.layers.sandboxing import sandbox_for
 from sandrun.engine.planning.secret_flows import secret_flows
-from sandrun.engine.run import Run
 from sandrun.engine.scope import Scope
+from sandrun.engine.slot import Slot
 from sandrun.engine.unit import Unit
 from sandrun.errors import AgentError, CommandError, Failure, NotIdempotentError
 from sandrun.events import Usage
@@ -35,9 +35,8 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
     if run.is_rehearsal:
         _refuse_second_act(unit, scope)
         raise WouldRun(unit.path)
-    async with (
-        nullcontext() if isinstance(node, ValueNode | FailNode) else _slot(run, scope, not isinstance(node, HttpNode))
-    ):
+    slot = Slot(run, scope, starts_program=not isinstance(node, HttpNode))
+    async with nullcontext() if isinstance(node, ValueNode | FailNode) else slot:
         if scope.lane.is_stopping:
             await asyncio.Future()  # The cancellation is on its way.
         folder = recorder.new_folder(unit.path)
@@ -64,7 +63,7 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
             budget_error=lambda: run.ledger.error(run.loaded.workflow.budget),
             learn_secrets=unit.learn_secrets if _prints_a_secret(unit) else None,
         )
-        async with execution.watching():
+        async with admitted(unit, node, execution, slot), execution.watching():
             try:
                 step.require_record()
                 execution.output = await action.perform(step)
@@ -93,26 +92,6 @@ async def _setting(unit: Unit, execution: Execution, folder: str) -> Setting:
     return Setting(
         execution.render, scope.cwd, env, run_folder.artifacts, logs, sandbox, declared, run_folder.sessions, usd_left
     )
-
-
-@asynccontextmanager
-async def _slot(run: Run, scope: Scope, starts_program: bool) -> AsyncIterator[None]:
-    def count(waiting: int, running: int) -> None:
-        for stopwatch in scope.stopwatches:
-            stopwatch.count(waiting, running)
-
-    count(1, 0)
-    try:
-        await run.slots.acquire()
-    finally:
-        count(-1, 0)
-    count(0, 1)
-    try:
-        with run.spawner.expecting_command() if starts_program else nullcontext():
-            yield
-    finally:
-        run.slots.release()
-        count(0, -1)
 
 
 def _refuse_second_act(unit: Unit, scope: Scope) -> None:

@@ -49,6 +49,9 @@ def _provider_faults(loaded: LoadedWorkflow, known: list[str]) -> Iterator[tuple
     for name, declared in workflow.providers.items():
         if declared.format not in FORMATS:
             yield ("providers", name, "format"), f"unknown format; {suggest(declared.format, FORMATS)}"
+    for name in workflow.limits:
+        if name not in known:
+            yield ("limits", name), f"there is no provider `{name}`; {suggest(name, known)}"
     if (default := workflow.defaults.agent) and default not in known:
         yield ("defaults", "agent"), f"there is no provider `{default}`; {suggest(default, known)}"
     for place in loaded.outline.places.values():

@@ -63,6 +63,8 @@ class Progress:
                 say(f"[{event.path}] started{f' on {event.agent}' if event.agent else ''}", "dim")
             case NodeActivity(kind="retry"):
                 say(f"[{event.path}] the CLI is retrying: {one_line(event.message)}", "dim")
+            case NodeActivity(kind="waiting"):
+                say(f"[{event.path}] {one_line(event.message)}", "dim")
             case BranchStarted():
                 say(
                     f"[{event.path}] failed, taking its error branch: {one_line(describe_cause(event.error))}", "yellow"

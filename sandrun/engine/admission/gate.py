@@ -1,0 +1,167 @@
+"""What stands before one agent call: it waits for `limits`, asks the breaker, and tells it how the call went."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from sandrun.durations import format_duration
+from sandrun.engine.admission.account import Account
+from sandrun.engine.admission.breaker import Breaker
+from sandrun.engine.admission.places import Ticket
+from sandrun.engine.layers.execution import Execution
+from sandrun.engine.slot import Slot
+from sandrun.engine.unit import Unit
+from sandrun.errors import Failure
+from sandrun.events import NodeActivity, Notice
+from sandrun.providers.registry import BUILT_IN
+from sandrun.workflow.models import AgentNode, Node
+
+_POLL_SECONDS = 0.05
+
+
+@asynccontextmanager
+async def admitted(unit: Unit, node: Node, execution: Execution, slot: Slot) -> AsyncIterator[bool]:
+    """Around one call; any node but an agent passes. Yields whether it waited, in which time other nodes ran."""
+    if not isinstance(node, AgentNode):
+        yield False
+        return
+    gate = _Gate(unit, node, execution, slot)
+    try:
+        await gate.wait_for_turn()
+        with gate.calling():
+            yield gate.waiting_since is not None
+    finally:
+        gate.release()
+
+
+class _Gate:
+    def __init__(self, unit: Unit, node: AgentNode, execution: Execution, slot: Slot) -> None:
+        self._unit, self._run, self._node, self._execution, self._slot = unit, unit.run, node, execution, slot
+        self._name, folder = str(node.agent), unit.run.recorder.folder
+        self._home = folder.path.parent.parent
+        limits = self._run.loaded.workflow.limits.get(self._name)
+        self._ticket = Ticket(self._home, self._name, limits, folder.id) if limits else None
+        self._breaker = self._find_breaker()
+        self.waiting_since: float | None = None
+        self._said: set[str] = set()
+
+    def _find_breaker(self) -> Breaker:
+        node, scope, text = self._node, self._execution.scope, self._execution.render.text
+        declared, env = self._run.loaded.workflow.providers.get(self._name), scope.whole_env
+        cli = BUILT_IN.get(declared.format if declared else self._name)
+        account = Account(
+            cli.belongings(env) if cli and cli.belongings else None,
+            env,
+            scope.env,
+            [text(item, "command") for item in declared.command] if declared else [],
+            [text(item, "args") for item in node.args],
+        )
+        model = text(node.model, "model") if node.model else ""
+        return Breaker(self._home, self._name, model, account, self._run.recorder.masker.mask_text)
+
+    async def wait_for_turn(self) -> None:
+        while True:
+            # To fail now would stop the run, and with it the probe, so the breaker would never close.
+            while probe := self._own_probe():
+                self._slot.give_up()
+                self._say_waiting(f"waiting for this run's probe of {self._name}, whose breaker is open")
+                await probe.wait()
+            self._check()
+            await (self._take_place(self._ticket) if self._ticket else self._slot.take())
+            if self.waiting_since is None:
+                return
+            self._breaker = self._find_breaker()  # The login may have changed meanwhile.
+            if not self._own_probe():
+                break
+            self.release()
+        if self._execution.scope.lane.is_stopping:
+            await asyncio.Future()  # The cancellation is on its way.
+        self._check()
+        waited = asyncio.get_running_loop().time() - self.waiting_since
+        self._say(f"its turn came after {format_duration(waited)}")
+
+    def _own_probe(self) -> asyncio.Event | None:
+        return self._run.probes.get(self._breaker.key) if self._run.probes else None
+
+    def _check(self) -> None:
+        """Raises if the call could not start, however long it waited."""
+        if spent := self._run.ledger.error(self._run.loaded.workflow.budget):
+            raise spent
+        if self._run.conduct.heeds_breaker and not self._own_probe():
+            self._breaker.check()
+
+    async def _take_place(self, ticket: Ticket) -> None:
+        """Only the first of a run's calls stands in the shared line, so runs take turns however many each has."""
+        waiters = self._run.waiters[self._name]
+        waiters.append(is_first := asyncio.Event())
+        try:
+            if len(waiters) > 1:
+                self._slot.give_up()
+                self._say_waiting_for_limits("other calls have waited longer")
+                await is_first.wait()
+            await self._stand_in_line(ticket)
+        except OSError as error:
+            ticket.release()
+            message = f"`limits` does not hold for this call, as {error.filename or self._home}: {error.strerror}"
+            self._run.recorder.emit(Notice(message=message, path=self._unit.path))
+            await self._slot.take()
+        finally:
+            waiters.remove(is_first)
+            if waiters:
+                waiters[0].set()
+
+    async def _stand_in_line(self, ticket: Ticket) -> None:
+        """A place is never held while waiting for a slot, as that would hold up the other runs."""
+        keeps_slot = False
+        while True:
+            self._check()
+            if obstacle := ticket.obstacle(takes_place=not self._slot.must_wait):
+                if not keeps_slot:
+                    self._slot.give_up()
+                self._say_waiting_for_limits(obstacle)
+                await asyncio.sleep(_POLL_SECONDS)
+            elif self._slot.must_wait:
+                ticket.release()
+                await self._slot.take()
+                keeps_slot = True  # It is back at the front. Else it might never have a slot and a place at once.
+            else:
+                return await self._slot.take()
+
+    def _say_waiting_for_limits(self, obstacle: str) -> None:
+        self._say_waiting(f"waiting for its turn under `limits.{self._name}`: {obstacle}")
+
+    def _say_waiting(self, message: str) -> None:
+        if self.waiting_since is None:
+            self.waiting_since = asyncio.get_running_loop().time()
+        if message not in self._said:
+            self._said.add(message)
+            self._say(message)
+
+    def _say(self, message: str) -> None:
+        self._run.recorder.emit(NodeActivity(**self._unit.identity, kind="waiting", message=message))
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        breaker, run = self._breaker, self._run
+        if is_probe := run.conduct.heeds_breaker and breaker.admit():
+            run.probes[breaker.key] = asyncio.Event()
+            message = f"the breaker for {self._name} is open, and this call is its probe"
+            run.recorder.emit(Notice(message=message, level="info", path=self._unit.path))
+        try:
+            yield
+        except Failure as failure:
+            breaker.note_failure(failure.info)
+            raise
+        except asyncio.CancelledError:
+            if is_probe:
+                breaker.return_probe()
+            raise
+        else:
+            breaker.note_success()
+        finally:
+            if is_probe:
+                run.probes.pop(breaker.key).set()
+
+    def release(self) -> None:
+        if self._ticket:
+            self._ticket.release()

@@ -1,0 +1,52 @@
+"""One of the run's `max_parallel` slots, as a node holds it."""
+
+from contextlib import ExitStack
+from typing import Self
+
+from sandrun.engine.run import Run
+from sandrun.engine.scope import Scope
+
+
+class Slot:
+    """The timeouts around the node count only the time in which it is held."""
+
+    def __init__(self, run: Run, scope: Scope, starts_program: bool) -> None:
+        self._run, self._stopwatches, self._starts_program = run, scope.stopwatches, starts_program
+        self._held: ExitStack | None = None
+
+    async def __aenter__(self) -> Self:
+        self._count(1, 0)
+        try:
+            await self.take()
+        except BaseException:
+            self._count(-1, 0)
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.give_up()
+        self._count(-1, 0)
+
+    @property
+    def must_wait(self) -> bool:
+        return self._held is None and self._run.slots.locked()
+
+    async def take(self) -> None:
+        if self._held is None:
+            await self._run.slots.acquire()
+            self._held = ExitStack()
+            self._held.callback(self._run.slots.release)
+            self._count(-1, 1)
+            if self._starts_program:
+                self._held.enter_context(self._run.spawner.expecting_command())
+
+    def give_up(self) -> None:
+        """Lets another node run while this one waits for something else."""
+        if self._held is not None:
+            self._held.close()
+            self._held = None
+            self._count(1, -1)
+
+    def _count(self, waiting: int, running: int) -> None:
+        for stopwatch in self._stopwatches:
+            stopwatch.count(waiting, running)
