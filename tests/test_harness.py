@@ -6,7 +6,6 @@ import signal
 import psutil
 import pytest
 
-from sandrun.harness import Policy
 from sandrun.skimming import skim_result
 from tests.support.agents import calls, fake_claude, one_agent
 from tests.support.project import is_alive, wait_for
@@ -16,15 +15,6 @@ from tests.support.server import reply
 def retry(project, workflow, *flags):
     project.write("flow.yaml", workflow)
     return project.sandrun("retry", "flow.yaml", *flags)
-
-
-def test_waits_double_with_jitter_up_to_the_cap():
-    policy = Policy(max_retries=5000, backoff=1, max_backoff=10)
-    for number, ceiling in [(1, 1), (2, 2), (3, 4), (4, 8), (5, 10), (5000, 10)]:
-        waits = {policy.wait_before(number, None) for _ in range(50)}
-        assert len(waits) > 1
-        assert all(ceiling / 2 <= wait <= ceiling for wait in waits)
-    assert policy.wait_before(1, retry_after=60) == 60
 
 
 def test_it_resumes_its_own_run_until_that_succeeds_and_prints_the_output_once(project):
@@ -51,8 +41,10 @@ def test_it_stops_at_its_cap_and_exits_as_its_last_attempt_did(project):
 
 
 def test_it_honours_retry_after(project, server):
-    server.routes["/"] = reply(429, Retry_After="1")
-    retry(project, {"nodes": {"a": {"http": server.url}}}, "--backoff", "0", "--max-retries", "1").exits(1)
+    server.routes["/"] = lambda handler: (reply(429, Retry_After="1") if len(server.requests) == 1 else reply(500))(
+        handler
+    )
+    retry(project, {"nodes": {"a": {"http": server.url}}}, "--backoff", "0", "--max-retries", "0").exits(1)
     ended, started = [event["time"] for event in project.events() if event["type"].startswith("attempt_")][1:3]
     assert started - ended >= 1
 

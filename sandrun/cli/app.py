@@ -21,7 +21,7 @@ app = typer.Typer(
 )
 # Each is a module here, with a function of its name.
 _COMMANDS = (
-    *("init", "run", "resume", "retry"),
+    *("init", "run", "resume", "retry", "wait"),
     *("validate", "graph", "schema", "doctor"),
     *("runs", "show", "logs", "stats", "clean"),
 )

@@ -1,13 +1,19 @@
 import codecs
-import math
 from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
 from sandrun.cli.exits import SUCCEEDED, printing_result
-from sandrun.cli.flags import FileArgument, ResumeFlag, RunFlags, duration_option, with_run_flags
-from sandrun.errors import ErrorInfo, UsageError
+from sandrun.cli.flags import FileArgument, ResumeFlag, RunFlags, with_run_flags
+from sandrun.cli.standing import (
+    BackoffOption,
+    MaxBackoffOption,
+    MaxWaitOption,
+    StoredRecords,
+    make_policy,
+)
+from sandrun.errors import ErrorInfo
 from sandrun.report.terminal import can_draw, on_github_actions, put
 
 
@@ -16,26 +22,31 @@ def retry(
     file: FileArgument,
     flags: RunFlags,
     resume: ResumeFlag = False,
-    max_retries: Annotated[int, typer.Option(min=0, metavar="N", help="Attempts after the first.")] = 3,
-    backoff: Annotated[float, duration_option("--backoff", "The first wait, which then doubles.")] = 1,
-    max_backoff: Annotated[float, duration_option("--max-backoff", "The longest wait.")] = 300,
+    max_retries: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Attempts after the first. One that ends at a limit is free.")
+    ] = 3,
+    backoff: BackoffOption = None,
+    max_backoff: MaxBackoffOption = None,
+    max_wait: MaxWaitOption = None,
 ) -> int:
     """Run a workflow, and resume it after each failure.
 
     \b
-    Example:
+    Examples:
       sandrun retry fix.yaml --max-retries 5 --backoff 30s
+      sandrun retry backlog.yaml --max-wait 10h
     """
-    from sandrun.harness import Harness, Policy
+    from sandrun.harness.loop import Harness
+    from sandrun.harness.pausing import Sleeper
     from sandrun.report.result import put_json
 
     if flags.dry_run:
         from sandrun.cli.run import run
 
         return run(file=file, resume=resume, **vars(flags))
-    if math.isinf(backoff):
-        raise UsageError("--backoff takes a time, such as 0 or 5s")
-    harness = Harness(Policy(max_retries, backoff, max_backoff), flags.quiet, keeps_json=flags.json)
+    policy = make_policy(backoff, max_backoff, max_wait, flags.quiet)
+    sleeper = Sleeper("retry", flags.quiet, flags.plain, flags.heartbeat)
+    harness = Harness(policy, max_retries, sleeper, StoredRecords(flags.force), keeps_json=flags.json)
     for_runner = replace(flags, json=False, plain=flags.plain or not can_draw())
     last = harness.run(str(file), for_runner.as_arguments(), resume)
     result = last.result or _lost_result(last.returncode)

@@ -4,10 +4,8 @@ import asyncio
 import json
 import math
 import re
-import time
 from contextlib import aclosing, suppress
 from email.message import Message
-from email.utils import parsedate_to_datetime
 from functools import cache, partial
 from ssl import SSLContext
 from typing import Any
@@ -17,8 +15,9 @@ import httpx
 
 from sandrun import __version__, limits
 from sandrun.durations import format_duration
-from sandrun.errors import HttpError, NodeTimeoutError
+from sandrun.errors import Fault, HttpError, NodeTimeoutError
 from sandrun.nodes.compression import unpack
+from sandrun.nodes.http_faults import advice_on_error, advice_on_status
 from sandrun.nodes.proxies import ProxyTransport
 from sandrun.nodes.step import Action, Setting, Step, limit
 from sandrun.nodes.urls import escape_in_url, origin_of
@@ -119,12 +118,12 @@ async def _perform(
                 async with aclosing(response):
                     data = await _read_body(response, who, log, address)
     except TimeoutError:
-        stage = "finish" if step.has_acted else "connect"
-        raise NodeTimeoutError(f"{who} did not {stage} within its timeout of {format_duration(seconds)}") from None
+        stage, advice = ("finish", {}) if step.has_acted else ("connect", Fault("network").facts())
+        message = f"{who} did not {stage} within its timeout of {format_duration(seconds)}"
+        raise NodeTimeoutError(message, **advice) from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        is_connection = isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError | httpx.ProxyError)
         what = "could not connect" if isinstance(error, httpx.ConnectError) else "failed"
-        raise HttpError(f"{who} {what}: {_root_cause(error)}", retryable=is_connection or None) from None
+        raise HttpError(f"{who} {what}: {_root_cause(error)}", **advice_on_error(error)) from None
     if not response.is_success:
         raise _status_error(response, who, log)
     return _output(response, data, who)
@@ -156,7 +155,7 @@ def _check_redirect(response: httpx.Response, following: httpx.Request, who: str
     request, status, target = response.request, response.status_code, origin_of(str(following.url))
     if _is_login(following.url) and not _is_login(request.url):
         message = f"{who} is redirected to a login page at {target} ({status}); check its credentials"
-        raise HttpError(message, retryable=False)
+        raise HttpError(message, kind="auth", retryable=False)
     # Only 303 says that the request was carried out, and that its result is to be fetched.
     if status != 303 and following.method != request.method:
         message = f"{who} is redirected to {target} ({status}); following would drop the request"
@@ -216,8 +215,7 @@ def _status_error(response: httpx.Response, who: str, log: Log) -> HttpError:
     return HttpError(
         f"{who} answered {status} {httpx.codes.get_reason_phrase(status)}".rstrip(),
         detail=log.two_ends() or None,
-        retryable=True if status in (408, 429) or status >= 500 else False if status >= 400 else None,
-        retry_after=_retry_after(response.headers.get("retry-after", "")),
+        **advice_on_status(status, response.headers),
     )
 
 
@@ -226,15 +224,6 @@ def _without_address(page: bytes, url: httpx.URL) -> bytes:
     for private in (url.raw_path, to_bytes(url.path)):
         page = page.replace(private, b"/...") if len(private) >= 8 else page
     return page
-
-
-def _retry_after(header: str) -> float | None:
-    if re.fullmatch(r"\d{1,9}(\.\d+)?", header.strip()):
-        return float(header)
-    try:
-        return max(0.0, round(parsedate_to_datetime(header).timestamp() - time.time(), 3))
-    except (ValueError, OverflowError):
-        return None
 
 
 def _root_cause(error: BaseException) -> str:

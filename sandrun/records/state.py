@@ -20,6 +20,8 @@ from sandrun.frozen import frozen
 from sandrun.records.worktrees import WorktreeRecords
 
 FAILURES_IN_A_SUMMARY = 8
+MOST_UNCOUNTED_ATTEMPTS = 1000
+"""So that even a loop that never waits comes to an end."""
 
 
 @dataclass
@@ -61,6 +63,14 @@ class Attempt:
         self._last_passes: dict[str, NodeFinished] = {}
         self._failed_passes: Counter[tuple[str, bool]] = Counter()
 
+    @property
+    def ended_at_a_limit(self) -> bool:
+        """It failed only for being too early: it knew when to come back, and that time had not come."""
+        ended = self.finished
+        if not (ended and ended.status == "failed" and ended.error):
+            return False
+        return ended.error.retryable is not False and (ended.error.retry_at or 0) > ended.time
+
     def execution(self, node: str, path: str) -> Execution:
         if path not in self.executions:
             self.executions[path] = Execution(node, path)
@@ -85,6 +95,10 @@ class Attempt:
         for execution in self.executions.values():
             nodes.setdefault(execution.node, []).append(execution)
         return nodes
+
+
+def _counted(attempts: list[Attempt]) -> int:
+    return len(attempts) - min(sum(attempt.ended_at_a_limit for attempt in attempts), MOST_UNCOUNTED_ATTEMPTS)
 
 
 class RunState:
@@ -130,6 +144,15 @@ class RunState:
         if self.attempts:
             return self.status_of(self.attempts[-1])
         return "running" if self.is_live else "crashed"
+
+    @property
+    def counted_attempts(self) -> int:
+        """Those that count toward `max_attempts`."""
+        return _counted(self.attempts)
+
+    @property
+    def counts_last_attempt(self) -> bool:
+        return not self.attempts or _counted(self.attempts) > _counted(self.attempts[:-1])
 
     def status_of(self, attempt: Attempt) -> RunStatus:
         if attempt.finished:

@@ -17,6 +17,8 @@ from sandrun.text import to_bytes
 _MOST_ANNOTATIONS = 10
 """GitHub shows no more of one step."""
 _MOST_ROWS, _MOST_CHARACTERS = 100, 20_000
+_ANNOTATION_CHARACTERS = 4000
+"""GitHub cuts a message at 4,096. This is for the whole command, with its escapes."""
 _AT_A_PLACE = re.compile(r"^([^\n]+?):(\d+):(\d+): ", re.MULTILINE)
 _MARKS = {"succeeded": "✅", "failed": "❌"}
 
@@ -24,13 +26,25 @@ _MARKS = {"succeeded": "✅", "failed": "❌"}
 def report_result(result: dict[str, Any]) -> None:
     error = result["error"] and ErrorInfo(**result["error"])
     if error and result["status"] != "interrupted":
-        annotate(error.type, "\n".join(filter(None, [error.message, error.reported, error.hint])), error)
+        annotate(error.type, _cause_first(error), error)
     if file := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with open(file, "ab") as summary:
                 summary.write(to_bytes("\n".join(_summary(result, error)) + "\n\n"))
         except OSError as problem:
             say(f"warning: the step summary cannot be written: {problem.strerror}", "yellow")
+
+
+def _cause_first(error: ErrorInfo) -> str:
+    """A list of annotations shows only their first lines."""
+    headline, _, rest = error.message.partition("\n")
+    if error.kind:
+        headline = f"[{error.kind}] {headline}"
+    reported, hint = error.reported and f"reported: {error.reported}", error.hint and f"hint: {error.hint}"
+    if not (reported or hint):
+        return "\n".join(filter(None, [headline, rest]))
+    cause = (_two_ends(line, 600) for line in (headline.removesuffix(":"), reported, hint) if line)
+    return "\n".join([*cause, "", rest])
 
 
 def annotate(kind: str, message: str, error: ErrorInfo | None = None) -> None:
@@ -55,13 +69,19 @@ def _command(message: str, **properties: str) -> None:
         return re.sub(f"[{special}]", lambda match: f"%{ord(match[0]):02X}", inert(text))
 
     named = ",".join(f"{name}={escaped(value, '%:,' + chr(10))}" for name, value in properties.items())
+    message, most = message.strip(), _ANNOTATION_CHARACTERS
+    while True:
+        line = f"::error {named}::" + escaped(_two_ends(message, most), "%\n")
+        # GitHub counts in UTF-16, where some characters take two.
+        if len(line.encode("utf-16-le")) <= 2 * _ANNOTATION_CHARACTERS or most < 100:
+            break
+        most = most * 9 // 10
     # The runner reads commands on stderr too, and stdout is the workflow's own.
-    STDERR.write(f"::error {named}::{escaped(_two_ends(message.strip()), '%' + chr(10))}\n")
+    STDERR.write(f"{line}\n")
 
 
-def _two_ends(text: str) -> str:
-    half = _MOST_CHARACTERS // 2
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"
+def _two_ends(text: str, most: int = _MOST_CHARACTERS) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"
 
 
 def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:

@@ -19,7 +19,10 @@ from sandrun.workspace.sandbox import Backend, Mount, Sandbox, home, scratch, sh
 BACKENDS: dict[str, Backend] = {"bubblewrap": BUBBLEWRAP}
 
 _PROBE_SECONDS = 30
-NO_NAMESPACES = "it needs user namespaces, which a container's profile or Ubuntu's AppArmor rule for bwrap may forbid"
+NO_NAMESPACES = (
+    "it needs user namespaces, which a container's profile may forbid; on Ubuntu 24.04 and later, allow them with "
+    "`sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0`, or for bwrap alone as docs/ci.md shows"
+)
 
 
 class Confinement:

@@ -8,6 +8,7 @@ from urllib.parse import parse_qs, urlsplit
 import httpx
 import pytest
 
+from sandrun.nodes.http_faults import advice_on_status
 from sandrun.nodes.proxies import is_exempt
 from tests.support.server import Server, never_answer, reply
 
@@ -39,6 +40,36 @@ def test_any_other_status_fails_and_is_sent_once(project, server, status, retrya
     error = project.run(request(server.url)).exits(1).error
     assert (error["type"], error["retryable"], len(server.requests)) == ("HttpError", retryable, 1)
     assert f"answered {status}" in error["message"] and error["detail"] == (None if status == 304 else "the reason")
+
+
+SPENT = {"x-ratelimit-remaining": "0"}
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "kind", "retryable", "seconds"),
+    [
+        (401, {"Retry-After": "60"}, "auth", False, None),
+        (402, {}, "quota", False, None),
+        (403, {"x-ratelimit-remaining": "7", "x-ratelimit-reset": "60"}, "auth", False, None),
+        (403, {"Retry-After": "60"}, "rate_limit", True, 60),
+        (403, {"Retry-After": "soon"}, "rate_limit", True, None),
+        (403, {**SPENT, "x-ratelimit-reset": "{in_a_minute}"}, "rate_limit", True, 60),
+        (429, {**SPENT, "x-ratelimit-reset": "60"}, "rate_limit", True, 60),
+        (429, {**SPENT, "x-ratelimit-reset": "600", "Retry-After": "60"}, "rate_limit", True, 60),
+        (429, {"x-ratelimit-remaining": "7", "x-ratelimit-reset": "60"}, "rate_limit", True, None),
+        (404, {**SPENT, "x-ratelimit-reset": "60"}, "request", False, None),
+        (409, {}, None, False, None),
+        (304, {}, None, None, None),
+        (503, {"Retry-After": "60"}, "server", True, 60),
+    ],
+)
+def test_the_status_and_the_headers_give_the_kind_and_the_reset(status, headers, kind, retryable, seconds):
+    now = time.time()
+    headers = httpx.Headers({name: value.format(in_a_minute=int(now) + 60) for name, value in headers.items()})
+    advice = advice_on_status(status, headers)
+    assert (advice.get("kind"), advice["retryable"]) == (kind, retryable)
+    assert advice.get("retry_at") == (seconds and pytest.approx(now + seconds, abs=30))
+    assert bool(advice.get("hint")) == bool(kind) and "model" not in advice.get("hint", "")
 
 
 def test_retry_after_is_passed_on_in_seconds(project, server):
@@ -165,7 +196,8 @@ def test_a_post_that_timed_out_is_not_sent_again_without_force(project, server):
 def test_a_post_that_never_connected_is_sent_on_resume(project):
     with Server(listening=False) as server:
         error = project.run(request(server.url, method="POST")).exits(1).error
-        assert "could not connect: Connection refused" in error["message"] and error["retryable"] is True
+        assert "could not connect: Connection refused" in error["message"]
+        assert (error["kind"], error["retryable"]) == ("network", True)
         server.listen()
         project.resume().exits(0)
     assert len(server.requests) == 1

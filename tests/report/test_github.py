@@ -3,10 +3,13 @@
 import json
 import random
 import re
+from dataclasses import asdict
 
 import pytest
 from markdown_it import MarkdownIt
 
+from sandrun.errors import ErrorInfo
+from sandrun.report.github import report_result
 from sandrun.report.inert import defusing
 from tests.support.agents import fake_claude, one_agent
 
@@ -61,6 +64,17 @@ def test_the_output_cannot_command_the_runner_but_is_exact_in_a_file_and_in_json
     assert (actions.dir / "out").read_bytes().decode() == text + "\n"
     ran = actions.sandrun("run", "flow.yaml", "--json").exits(0)
     assert (commands(ran.out), ran.output) == ([], text)
+
+
+@pytest.mark.parametrize("noise", ["x", "\n%", "\U0001f600", "\n::"])
+def test_an_annotation_is_short_and_has_the_cause_first(capfd, monkeypatch, noise):
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+    message = f"claude exited with code 1:\n{noise * 30_000}the last words"
+    error = ErrorInfo("AgentError", message, "a", kind="quota", reported="No credit.", hint="add some", source="f:1")
+    report_result({"status": "failed", "error": asdict(error)})
+    (annotation,) = commands(capfd.readouterr().err)
+    assert "::[quota] claude exited with code 1%0Areported: No credit.%0Ahint: add some%0A" in annotation
+    assert 3000 < len(annotation.encode("utf-16-le")) / 2 < 4096 and annotation.endswith("the last words")
 
 
 def test_data_as_output_keeps_its_value(actions):

@@ -37,8 +37,7 @@ async def apply_strategy(unit: Unit, failure: Failure) -> None:
 
 
 def _will_be_tried_again(unit: Unit, failure: Failure) -> bool:
-    run = unit.run
-    is_last = run.conduct.last_attempt or run.attempt >= run.loaded.workflow.max_attempts
+    is_last = unit.run.conduct.last_attempt
     return not (is_last or unit.blocks_resume or failure.info.retryable is False)
 
 

@@ -20,16 +20,16 @@ from sandrun.engine.planning.secrets import (
 from sandrun.engine.resuming.digests import Digests
 from sandrun.engine.resuming.history import History
 from sandrun.engine.run import Conduct, outer_names
-from sandrun.errors import InputError, ResumeError, TemplateError, WorkflowError
+from sandrun.errors import InputError, RecordAccessError, ResumeError, TemplateError, WorkflowError
 from sandrun.events import Event, RunCreated
 from sandrun.frozen import frozen
 from sandrun.masking import Masker, MissingSecret
 from sandrun.records.catalogue import job_mark
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim, RunFolder, Store
-from sandrun.text import digest
+from sandrun.text import digest, plural
 from sandrun.workflow.inputs import read_assignments, resolve_inputs
-from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.load import LoadedWorkflow, load_workflow
 from sandrun.workflow.settings import Overrides
 from sandrun.workflow.templates import Renderer
 
@@ -70,11 +70,20 @@ class Preparation:
     def __post_init__(self) -> None:
         self.folder = self.past.claim.folder if self.past else self.store.folder(secrets.token_hex(5))
         self.attempt = len(self.past.state.attempts) + 1 if self.past else 1
+        self.attempts_left = self.loaded.workflow.max_attempts - (self.past.state.counted_attempts if self.past else 0)
+        if self.attempts_left <= 1:
+            self.request = replace(self.request, conduct=replace(self.request.conduct, last_attempt=True))
         try:
             self.env = Renderer(self.loaded.templates, self.names({})).variables(self.loaded.workflow.env)
         except TemplateError as error:
             raise WorkflowError(self.loaded.document.problem(("env",), error.info.message)) from None
         add_declared_secrets(self.masker, self.loaded, self.env, Renderer(self.loaded.templates, self.names(self.env)))
+
+    def note_if_cut_short(self, planned_retries: int) -> None:
+        if planned_retries >= self.attempts_left and not self.request.conduct.force:
+            most, left = self.loaded.workflow.max_attempts, plural(self.attempts_left, "attempt")
+            cut = f"max_attempts of {most} leaves this run {left}, not the {planned_retries + 1} of --max-retries"
+            self.notes.append(f"{cut} {planned_retries}; raise it in the file to use them all")
 
     def names(self, env: dict[str, str]) -> dict[str, Any]:
         return outer_names(self.inputs, env, self.folder.id, self.attempt, self.folder.artifacts)
@@ -116,15 +125,10 @@ class Preparation:
 def prepare_run(file: Path, request: Request, masker: Masker, resume: bool, held: ExitStack) -> Preparation:
     """A new run; or with `resume`, the latest of this file, directory and inputs if it did not succeed."""
     loaded = load_checked(file, request.overrides)
-    inputs = resolve_inputs(loaded.workflow.inputs, read_assignments(request.assignments), {})
-    add_given_secrets(masker, loaded, inputs)
-    store = Store()
-    fresh = Preparation(request, loaded, inputs, masker, store, None)
+    fresh = _fresh(loaded, request, masker)
     if not resume:
         return fresh
-    header, as_first_recorded = fresh.header, digest(sorted(masker.mask_as_format_1(_public(loaded, inputs)).items()))
-    marks = dict.fromkeys(map(job_mark, (header, replace(header, inputs_digest=as_first_recorded))))
-    latest = next((run for mark in marks for run in store.newest_first(mark)), None)
+    latest = _latest_like(fresh)
     past = _claim(latest, fresh.afresh, held) if latest else None
     if past is None:
         fresh.notes.append("there is no earlier run of this file, directory and inputs, so this is a new run")
@@ -132,8 +136,29 @@ def prepare_run(file: Path, request: Request, masker: Masker, resume: bool, held
         past.claim.close()
         fresh.notes.append(f"the latest run, {past.claim.folder.id}, succeeded, so this is a new run")
     else:
-        return _continuing(Preparation(request, loaded, inputs, masker, store, past))
+        return _continuing(Preparation(request, loaded, fresh.inputs, masker, fresh.store, past))
     return fresh
+
+
+def find_run(file: Path, assignments: list[str], masker: Masker) -> RunFolder:
+    """The run that `run --resume` would look at."""
+    request = Request(assignments, Overrides(), Conduct())
+    if latest := _latest_like(_fresh(load_workflow(file, request.overrides, lambda _: None), request, masker)):
+        return latest
+    raise RecordAccessError(f"there is no run of {file} in this directory with these inputs; `sandrun runs` lists them")
+
+
+def _fresh(loaded: LoadedWorkflow, request: Request, masker: Masker) -> Preparation:
+    inputs = resolve_inputs(loaded.workflow.inputs, read_assignments(request.assignments), {})
+    add_given_secrets(masker, loaded, inputs)
+    return Preparation(request, loaded, inputs, masker, Store(), None)
+
+
+def _latest_like(fresh: Preparation) -> RunFolder | None:
+    header, public = fresh.header, _public(fresh.loaded, fresh.inputs)
+    as_first_recorded = digest(sorted(fresh.masker.mask_as_format_1(public).items()))
+    marks = dict.fromkeys(map(job_mark, (header, replace(header, inputs_digest=as_first_recorded))))
+    return next((run for mark in marks for run in fresh.store.newest_first(mark)), None)
 
 
 def prepare_resume(name: str, request: Request, masker: Masker, same_inputs: bool, held: ExitStack) -> Preparation:
@@ -193,7 +218,7 @@ def _claim(folder: RunFolder, afresh: str, held: ExitStack) -> Past:
 def _continuing(preparation: Preparation) -> Preparation:
     assert preparation.past
     run_id, most = preparation.folder.id, preparation.loaded.workflow.max_attempts
-    if preparation.attempt > most and not preparation.request.conduct.force:
+    if preparation.attempts_left < 1 and not preparation.request.conduct.force:
         fix = f"pass --force for one more, or {preparation.afresh}"
         raise ResumeError(f"run {run_id} has used its max_attempts of {most}; {fix}")
     attempts, request = preparation.past.state.attempts, preparation.request

@@ -1,9 +1,7 @@
-"""The outer retry loop. It runs `sandrun` as a child and knows only the exit code and the JSON result."""
+"""The outer retry loop. It runs `sandrun` as a child, and shares no code with the engine."""
 
 import fcntl
 import os
-import random
-import select
 import signal
 import subprocess
 import sys
@@ -11,30 +9,25 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
-from types import FrameType
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
-from sandrun.durations import format_duration
+from sandrun.errors import ErrorInfo
 from sandrun.frozen import frozen
+from sandrun.harness.pausing import Sleeper
+from sandrun.harness.policy import GiveUp, Pause, Policy, Standing
 from sandrun.limits import MIB
-from sandrun.outlets import OUTLETS
-from sandrun.report.terminal import OutputLost, never_waiting, say
-from sandrun.signals import ending_signals
+from sandrun.report.terminal import OutputLost
 from sandrun.skimming import skim_result
 
 _FAILED = 1
 
 
-@frozen
-class Policy:
-    max_retries: int
-    backoff: float
-    max_backoff: float
+class Records(Protocol):
+    """What the loop needs of a run's record, which outlasts it."""
 
-    def wait_before(self, retry: int, retry_after: float | None) -> float:
-        """Doubles up to the cap, then takes a random half to whole of that, so that many runs spread out."""
-        ceiling: float = min(self.max_backoff, self.backoff * 2.0 ** min(retry - 1, 64))
-        return max(ceiling * random.uniform(0.5, 1), retry_after or 0)
+    def standing(self, run_id: str, error: ErrorInfo | None) -> Standing: ...
+
+    def note_wait(self, run_id: str, began: float, seconds: float) -> None: ...
 
 
 @frozen
@@ -67,21 +60,20 @@ class Printed:
 
 
 class Harness:
-    def __init__(self, policy: Policy, quiet: bool, keeps_json: bool) -> None:
-        self._policy, self._quiet, self._keeps_json = policy, quiet, keeps_json
+    def __init__(self, policy: Policy, max_retries: int, sleeper: Sleeper, records: Records, keeps_json: bool) -> None:
+        self._policy, self._max_retries, self._keeps_json = policy, max_retries, keeps_json
+        self._sleeper, self._records = sleeper, records
         self.printed = Printed()
         self._child: subprocess.Popen[bytes] | None = None
-        self._received: int | None = None
         # The child watches this pipe, whose other end closes however we die.
         self._lifeline, self._kept_open = os.pipe()
         os.set_inheritable(self._lifeline, True)
-        self._signals, wakeup = os.pipe()
-        os.set_blocking(wakeup, False)
-        signal.set_wakeup_fd(wakeup)
 
-    def _pass_on(self, number: int, _: FrameType | None) -> None:
-        self._received = self._received or number
-        OUTLETS.note_interruption()
+    @property
+    def _received(self) -> int | None:
+        return self._sleeper.received
+
+    def _pass_on(self, number: int) -> None:
         if self._child:
             self._child.send_signal(number)
 
@@ -105,38 +97,41 @@ class Harness:
                 fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
     def run(self, file: str, flags: list[str], resume: bool) -> LastAttempt:
-        caught = ending_signals()
-        for number in caught:
-            signal.signal(number, self._pass_on)
         if signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
             signal.signal(signal.SIGTSTP, self._suspend)
-        with never_waiting():
+        with self._sleeper.catching_signals(self._pass_on):
             last = self._retry(file, flags, resume)
-        for number in caught:
-            signal.signal(number, signal.SIG_DFL)
         return LastAttempt(-self._received, last.result) if self._received else last
 
     def _retry(self, file: str, flags: list[str], resume: bool) -> LastAttempt:
-        command, target = ["run", *(["--resume"] if resume else [])], file
+        command, target = ["run", f"--planned-retries={self._max_retries}", *(["--resume"] if resume else [])], file
         retries = 0
         while True:
-            is_last = retries == self._policy.max_retries
+            is_last = retries == self._max_retries
             last = self._attempt([*command, *flags, *(["--last-attempt"] if is_last else []), "--", target])
             if self._received or last.returncode != _FAILED or not (last.result and last.result["run_id"]):
-                break
-            error = last.result["error"] or {}
-            if error.get("retryable") is False or is_last:
-                reason = "no retries are left" if is_last else f"trying again cannot help with this {error['type']}"
-                self._say(f"giving up, as {reason}")
-                break
-            retries += 1
-            wait = self._policy.wait_before(retries, error.get("retry_after"))
-            self._say(f"waiting {format_duration(wait)} before retry {retries} of {self._policy.max_retries}")
-            self._sleep(wait)
-            if self._received:
-                break
+                return last
             command, target = ["resume", "--same-inputs"], last.result["run_id"]
-        return last
+            standing = self._records.standing(target, last.result["error"] and ErrorInfo(**last.result["error"]))
+            retries += standing.is_counted or bool(standing.refusal)
+            outcome = self._decide(standing, retries)
+            if isinstance(outcome, GiveUp):
+                self._sleeper.give_up(outcome.reason)
+                return last
+            if outcome:
+                free = f"attempt {standing.attempt + 1}, which uses no retry"
+                before = f"retry {retries} of {self._max_retries}" if standing.is_counted else free
+                began = time.time()
+                self._records.note_wait(target, began, self._sleeper.sleep(outcome, before))
+            if self._received:
+                return last
+
+    def _decide(self, standing: Standing, retry: int) -> Pause | GiveUp | None:
+        """None is to go on at once: a resume that is sure to be refused says so itself, and exits 2."""
+        is_hopeless = standing.error is not None and standing.error.retryable is False
+        if retry > self._max_retries and not is_hopeless:
+            return GiveUp(standing.refusal or "no retries are left")
+        return None if standing.refusal and not is_hopeless else self._policy.decide(standing, retry, time.time())
 
     def _attempt(self, arguments: list[str]) -> LastAttempt:
         command, *rest = arguments
@@ -157,13 +152,3 @@ class Harness:
             if self._keeps_json:
                 self.printed.add(chunk)
             yield chunk
-
-    def _sleep(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not self._received and (left := deadline - time.monotonic()) > 0:
-            if select.select([self._signals], [], [], min(left, 3600))[0]:
-                os.read(self._signals, 4096)
-
-    def _say(self, message: str) -> None:
-        if not self._quiet:
-            say(f"sandrun retry: {message}", "yellow")

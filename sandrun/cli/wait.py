@@ -1,0 +1,75 @@
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED
+from sandrun.cli.standing import (
+    BackoffOption,
+    MaxBackoffOption,
+    MaxWaitOption,
+    make_policy,
+    read_standing,
+)
+from sandrun.errors import UsageError
+from sandrun.harness.pausing import Sleeper
+from sandrun.harness.policy import GiveUp
+from sandrun.records.state import RunState
+from sandrun.records.store import RunFolder, Store
+from sandrun.records.waits import note_wait
+
+
+def wait(
+    run: Annotated[str, typer.Argument(metavar="RUN|FILE", help="A run's id, `last`, or a workflow file.")],
+    input: Annotated[
+        list[str] | None,
+        typer.Option("--input", "-i", metavar="NAME=VALUE", help="With FILE, an input as `run` was given it."),
+    ] = None,
+    backoff: BackoffOption = None,
+    max_backoff: MaxBackoffOption = None,
+    max_wait: MaxWaitOption = None,
+    force: Annotated[bool, typer.Option("--force", help="The next attempt will be given --force.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only why it gives up.")] = False,
+    plain: Annotated[bool, typer.Option("--plain", help="Plain lines, even on a terminal.")] = False,
+) -> int:
+    """Sleep until a failed run is worth another attempt. Exit 1 at once if none can help.
+
+    \b
+    Examples:
+      until sandrun run fix.yaml --resume; do [ $? = 1 ] && sandrun wait last || exit 1; done
+      sandrun wait fix.yaml -i issue=42 --max-wait 10h
+    """
+    policy = make_policy(backoff, max_backoff, max_wait, quiet)
+    folder = _find(run, input or [])
+    state, standing = read_standing(folder, force)
+    sleeper = Sleeper("wait", quiet, plain)
+    with sleeper.catching_signals():
+        outcome = _needs_no_attempt(state) or policy.decide(standing, standing.counted_attempts, time.time())
+        if not isinstance(outcome, GiveUp):
+            began = time.time()
+            note_wait(folder, began, sleeper.sleep(outcome, f"attempt {standing.attempt + 1} of run {folder.id}"))
+            # Had someone else finished the run meanwhile, `run --resume` would start it all again.
+            outcome = (not sleeper.received and _needs_no_attempt(folder.read())) or outcome
+        if isinstance(outcome, GiveUp):
+            sleeper.give_up(outcome.reason)
+    return -sleeper.received if sleeper.received else FAILED if isinstance(outcome, GiveUp) else SUCCEEDED
+
+
+def _find(name: str, assignments: list[str]) -> RunFolder:
+    if name != "last" and (not name.isalnum() or Path(name).is_file()):
+        from sandrun.engine.planning.preparation import find_run
+
+        return find_run(Path(name), assignments, SECRETS)
+    if assignments:
+        raise UsageError("-i goes with a workflow file, whose run it helps to find; a run's id needs none")
+    return Store().find(name, only_nearby=True)
+
+
+def _needs_no_attempt(state: RunState) -> GiveUp | None:
+    if state.status == "succeeded":
+        return GiveUp(f"run {state.created.run_id} has succeeded")
+    if state.status == "running":
+        several = "with several loops in one folder, give each `wait` its FILE and -i"
+        return GiveUp(f"run {state.created.run_id} is still running; {several}")
+    return None

@@ -1,0 +1,1 @@
+"""What stands outside a run and decides when it is tried again: `sandrun retry` and `sandrun wait`."""
