@@ -5,6 +5,7 @@
 The script lists the model's turns, of which the last repeats. With no turns, nothing listens. A turn is one of:
 
     {"text": ...} or {"tool": [NAME, ARGUMENTS]}
+    {"text": ..., "stop": REASON}                 ends for another reason; Messages and Chat Completions only
     {"fault": NAME}                               as the API that was asked words it; see faults/
     {"fault": "usage_limit", "resets_in": 3600}
     {"status": 429, "body": {...}, "headers": {...}}
@@ -47,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send(404, "application/json", json.dumps({"error": {"message": "the mock has no such route"}}))
 
     def do_POST(self):
-        from model_apis import BY_PATH
+        from model_apis import BY_PATH, stopping
 
         request = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         api = next((api for ending, api in BY_PATH.items() if self.path.split("?")[0].endswith(ending)), None)
@@ -74,6 +75,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send(status, "application/json", json.dumps(body), turn.get("headers"))
             return
         events = turn.get("events") or api(serial, request.get("model", "mock"), turn.get("text"), turn.get("tool"))
+        if "stop" in turn:
+            events = stopping(events, turn["stop"])
         self.send(200, "text/event-stream", "".join(map(server_sent, events)), turn.get("headers"))
 
     def spent_until(self, calls, seconds):

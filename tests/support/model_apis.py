@@ -85,4 +85,14 @@ def gemini(serial, model, text, tool):
     yield {**chunk({"text": ""}, finishReason="STOP"), "usageMetadata": usage}
 
 
+def stopping(events, reason):
+    for event in events:
+        match event:
+            case {"type": "message_delta"}:
+                event["delta"]["stop_reason"] = reason
+            case {"choices": [{"finish_reason": str()} as choice]}:
+                choice["finish_reason"] = reason
+        yield event
+
+
 BY_PATH = {"/messages": anthropic, "/responses": responses, "/chat/completions": chat, ":streamGenerateContent": gemini}

@@ -20,5 +20,6 @@ FAULTS = {
 
 def usage_limit(resets_at):
     """As a subscription's login gets it."""
-    headers = {"anthropic-ratelimit-unified-status": "rejected", "anthropic-ratelimit-unified-reset": resets_at}
+    limit = {"status": "rejected", "reset": resets_at, "representative-claim": "five_hour"}
+    headers = {f"anthropic-ratelimit-unified-{name}": value for name, value in limit.items()}
     return error(429, "rate_limit_error", "This request would exceed your account's rate limit.", **headers)
