@@ -4,20 +4,23 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from sandrun.durations import format_duration
-from sandrun.errors import AgentError, TemplateError
+from sandrun.errors import AgentError, Failure, TemplateError
 from sandrun.events import Usage
 from sandrun.frozen import frozen
 from sandrun.nodes.agent_watcher import AgentWatcher
 from sandrun.nodes.step import Action, Setting, Step, last_line, limit, timeout_error
+from sandrun.process.clocks import Clock
 from sandrun.process.spawn import Command, Ending, ProcessError
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Resume
 from sandrun.providers.registry import BUILT_IN, declared_provider
 from sandrun.providers.transcript import Transcript
 from sandrun.providers.verdict import STDOUT_LINES, Printed, agent_error, find_fault
+from sandrun.records.files import PRIVATE_FOLDER
 from sandrun.records.recorder import Log
 from sandrun.text import to_bytes
 from sandrun.workflow.models import AgentNode
@@ -119,12 +122,16 @@ class _Invocation:
         if self.is_prompt_mended:
             step.warn("the prompt has bytes that are not UTF-8; the agent gets U+FFFD in their place")
         for file, content in self.launch.files.items():
+            with step.recorder.writing():
+                for folder in reversed([*takewhile(lambda each: not each.exists(), file.parents)]):
+                    folder.mkdir(PRIVATE_FOLDER)
             step.recorder.write_masked(file, [content])
         if self.provider.format is None and not self.provider.free:
             step.note_acting()  # Plain text does not show tool calls.
         clocks = step.clocks(node.timeout, node.idle_timeout, node.completion_timeout)
         with step.logs(live=self.provider.format is None, answer=self._final_answer) as (stdout, stderr):
-            watcher = AgentWatcher(node, self.provider.format, self.resume, transcript, step, clocks, stdout, stderr)
+            log = self.launch.session_log and self.files.on_host(self.launch.session_log)
+            watcher = AgentWatcher(node, self.provider, self.resume, transcript, step, clocks, stdout, stderr, log)
             try:
                 ending = await step.spawner.run(self.command, watcher, clocks)
                 watcher.read_last_line()
@@ -137,6 +144,8 @@ class _Invocation:
                 step.facts.session_id = transcript.session_id
         self._judge(ending, watcher, step, stdout, stderr)
         step.facts.completed = transcript.gave_signal
+        if not self.provider.free and (reason := transcript.missed_signal):
+            step.warn(f"{node.agent}'s completion signal did not count, as {reason}")
         return transcript.answer if self.provider.format else stdout.trimmed
 
     def _final_answer(self) -> str | None:
@@ -157,12 +166,13 @@ class _Invocation:
             assert watcher.alarm
             raise watcher.alarm
         if ending == "idle" or ending == "total":
-            seconds = node.idle_timeout if ending == "idle" else node.timeout
-            logs = (stderr, stdout) if watcher.stderr_came_last else (stdout, stderr)
-            error = timeout_error(ending, str(node.agent), seconds, watcher.narrator.last_seen or last_line(*logs))
-            error.note(reported=transcript.error and transcript.error.message)
-            raise error
+            raise self._timeout(ending, watcher, stdout, stderr)
         step.facts.exit_code = exit_code = None if ending == "completion" else ending
+        # A limit that came through `args` is not the run's budget, and fails the call like any other error.
+        if transcript.own_limit and (spent := step.budget_error()):
+            if transcript.own_limit.answer_is_whole:
+                return
+            raise spent
         has_answer = bool(transcript.answer.strip()) if stream else not stdout.is_blank
         if fault := find_fault(transcript, stream, exit_code, has_answer):
             printed = Printed(stderr.two_ends(), stdout.last_lines(STDOUT_LINES, _STDOUT_BYTES))
@@ -172,3 +182,16 @@ class _Invocation:
         if ending == "completion":
             waited = format_duration(limit(node.completion_timeout))
             step.warn(f"{node.agent} had finished but did not exit (completion_timeout is {waited}), so it was ended")
+
+    def _timeout(self, clock: Clock, watcher: AgentWatcher, stdout: Log, stderr: Log) -> Failure:
+        node, transcript = self.node, self.transcript
+        logs = (stderr, stdout) if watcher.stderr_came_last else (stdout, stderr)
+        seen = watcher.narrator.last_seen or last_line(*logs)
+        if background := watcher.narrator.background:
+            seen += f"; it was waiting for {background}"
+        if reason := transcript.missed_signal:
+            seen += f"; its completion signal did not count, as {reason}"
+        error = timeout_error(clock, str(node.agent), node.idle_timeout if clock == "idle" else node.timeout, seen)
+        facts = watcher.fault.facts() if watcher.fault else {}
+        error.info = replace(error.info, reported=transcript.error.message if transcript.error else None, **facts)
+        return error

@@ -3,20 +3,23 @@
 import asyncio
 import codecs
 import math
+import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
 from sandrun import limits
-from sandrun.errors import RAISE_THE_BUDGET, AgentError, BudgetError, Failure, PermissionDeniedError
-from sandrun.events import UsageReported
+from sandrun.errors import AgentError, Failure, Fault, PermissionDeniedError
+from sandrun.events import Usage, UsageReported
 from sandrun.nodes.narrator import Narrator
 from sandrun.nodes.step import LAST_SEEN_CHARACTERS, Step, limit
-from sandrun.nodes.stream_log import StreamLog
+from sandrun.nodes.stream_log import SessionLog, StreamLog
 from sandrun.process.clocks import Clocks
 from sandrun.process.pipes import LineBuffer
 from sandrun.process.spawn import Watcher
 from sandrun.providers import stream
-from sandrun.providers.base import CliFiles, Format, Resume
+from sandrun.providers.base import CliFiles, Provider, Resume
 from sandrun.providers.transcript import Transcript
 from sandrun.providers.verdict import StallClock
 from sandrun.records.recorder import Log
@@ -26,6 +29,7 @@ _SECONDS_TO_FINISH = 2
 _LONGEST_NOTICE_BYTES = 64 * 1024
 _ACTS = {stream.ToolCall, stream.MayHaveActed}
 _SPENDINGS = {stream.Spent, stream.SessionTotal}
+_SHELL_TOOL = re.compile("bash|shell|command", re.IGNORECASE)
 _NEXT_PERMISSIONS = {"read-only": "set `permissions: edit` or `full`", "edit": "set `permissions: full`"}
 
 
@@ -33,14 +37,16 @@ class AgentWatcher(Watcher):
     def __init__(
         self,
         node: AgentNode,
-        stream_format: Format | None,
+        provider: Provider,
         resume: Resume | None,
         transcript: Transcript,
         step: Step,
         clocks: Clocks,
         stdout: Log,
         stderr: Log,
+        session_log: Path | None,
     ) -> None:
+        stream_format, self._takes_allow = provider.format, provider.takes_allow
         self._node, self._resume, self._transcript, self._step, self._clocks = node, resume, transcript, step, clocks
         self._stdout, self._stderr = stdout, stderr
         self._reader = stream_format.reader() if stream_format else None
@@ -48,13 +54,23 @@ class AgentWatcher(Watcher):
         self._stderr_lines = LineBuffer()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stream = StreamLog(self._reader, stdout) if self._reader else None
+        self._session_log = SessionLog(self._reader, session_log) if self._reader and session_log else None
         self._is_ending = False
+        self._has_begun = False
+        self._is_streaming = False
+        """Since the last notice of a retry. Only a whole message is progress, but this one may yet become that."""
+        self._reported = Usage()
         self._shows_recovery = bool(stream_format and stream_format.shows_recovery)
         self._over_budget: Failure | None = None
         self.alarm: Failure | None = None
         """What it means if the clocks' alarm rings."""
         self.narrator = Narrator(step)
         self.stderr_came_last = False
+
+    @property
+    def fault(self) -> Fault | None:
+        """The failure that the CLI is still caught in."""
+        return None if self._is_streaming and not self._transcript.error else self._transcript.fault
 
     def stdout(self, chunk: bytes) -> None:
         self.stderr_came_last = False
@@ -68,7 +84,7 @@ class AgentWatcher(Watcher):
             longest = limits.in_mib(limits.LINE_BYTES)
             raise AgentError(f"{self._node.agent} printed an event line longer than the limit of {longest}")
         else:
-            self._follow(self._stream.feed(chunk))
+            self._follow(self._stream.feed(chunk) + self._logged())
         self._clocks.note_finished(self._transcript.is_finished)
 
     def stderr(self, chunk: bytes) -> None:
@@ -87,7 +103,10 @@ class AgentWatcher(Watcher):
 
     def read_last_line(self) -> None:
         if self._stream:
-            self._follow(self._stream.finish())
+            self._follow(self._stream.finish() + self._logged())
+
+    def _logged(self) -> list[stream.StreamEvent]:
+        return self._session_log.news() if self._session_log else []
 
     def read_afterwards(self, files: CliFiles) -> None:
         """Once the CLI has exited by itself."""
@@ -104,9 +123,14 @@ class AgentWatcher(Watcher):
         self.narrator.end_speech()
         if self._stream and usage_report:
             self._follow(self._stream.read_file(usage_report))
+        transcript = self._transcript
+        # A call that only ever met errors has used nothing.
+        if transcript.usage.tokens or (self._has_begun and not (transcript.retry or transcript.error)):
+            self._report_usage(only_if_new=True)
 
     def _follow(self, events: list[stream.StreamEvent]) -> None:
         kinds = set(map(type, events))
+        self._has_begun |= bool(events)
         # What a call did and used counts even after the call is stopped.
         if kinds & _ACTS:
             self._step.note_acting()
@@ -128,11 +152,10 @@ class AgentWatcher(Watcher):
                 self._clocks.set_alarm(0 if goes_on else _SECONDS_TO_FINISH)
             self.alarm = self._over_budget
             return
-        if transcript.retry and self._shows_recovery and not transcript.is_finished:
+        self.alarm = None
+        if transcript.retry and self._shows_recovery and not (self._is_streaming or transcript.is_finished):
             seconds = self._stall.seconds_left(asyncio.get_running_loop().time())
-            self.alarm = self._stall.error(
-                "it kept retrying past its stall_timeout", transcript.retry, transcript.fault
-            )
+            self.alarm = self._stall.overdue(transcript.retry, transcript.fault)
         self._clocks.set_alarm(seconds)
 
     def _judge(self, events: Iterable[stream.StreamEvent]) -> None:
@@ -152,24 +175,36 @@ class AgentWatcher(Watcher):
         """Lines that have arrived already may show that the CLI got through, or gave its own verdict."""
         if self._transcript.retry is None or isinstance(event, stream.Finished):
             self._stall.reset()
+            self._is_streaming = False
             return None
         if not isinstance(event, stream.Retrying):
+            self._is_streaming |= isinstance(event, stream.Fragment)
             return stall
+        self._is_streaming = False
         return self._stall.note(event, self._transcript.fault, asyncio.get_running_loop().time()) or stall
 
     def _note_usage(self, events: list[stream.StreamEvent]) -> None:
-        transcript = self._transcript
         for event in events:
-            transcript.take(event)
+            self._transcript.take(event)
+        self._report_usage()
+        self._over_budget = self._over_budget or self._step.budget_error()
+
+    def _report_usage(self, only_if_new: bool = False) -> None:
+        transcript, usage = self._transcript, self._transcript.usage
+        # If this report turns out to be the last, the call was cut off with a request under way.
+        if not transcript.has_final_event or transcript.pending:
+            usage = replace(usage, at_least=True)
+        if only_if_new and usage == self._reported:
+            return
+        self._reported = usage
         self._step.recorder.emit(
             UsageReported(
                 **self._step.identity,
-                usage=transcript.usage,
+                usage=usage,
                 session_id=transcript.session_id,
                 session_total=transcript.session_total,
             )
         )
-        self._over_budget = self._over_budget or self._step.budget_error()
 
     def _react(self, event: stream.StreamEvent) -> None:
         self.narrator.take(event)
@@ -179,8 +214,6 @@ class AgentWatcher(Watcher):
             self._deny(event)
         elif isinstance(event, stream.Caution):
             self._step.warn(event.message)
-        elif isinstance(event, stream.OverBudget):
-            raise BudgetError(f"the budget is spent, and {self._node.agent} has stopped itself", hint=RAISE_THE_BUDGET)
 
     def _check_session(self, session_id: str) -> None:
         if self._resume and (session_id == self._resume.session_id) != (self._resume.mode == "continue"):
@@ -194,5 +227,11 @@ class AgentWatcher(Watcher):
             self._step.warn(f"{message}: {self._step.recorder.masker.clip(denial.reason, LAST_SEEN_CHARACTERS)}")
             return
         allow = _NEXT_PERMISSIONS.get(str(node.permissions), "change the CLI's own settings")
-        fix = f"to allow it, {allow}, or allow just this through `args`; to go on without it, set `on_denied: warn`"
+        if self._takes_allow and node.permissions != "full" and _SHELL_TOOL.search(denial.tool):
+            fix = f"to allow it, list the command under `allow`, or {allow}"
+        else:
+            fix = f"to allow it, {allow}, or allow just this through `args`"
+        if denial.is_final:
+            fix = "it would work outside the node's folder"
+        fix += "; to go on without it, set `on_denied: warn`"
         raise PermissionDeniedError(f"{message}; {fix}", detail=denial.reason, detail_source="result")

@@ -8,9 +8,10 @@ from sandrun.events import NodeActivity
 from sandrun.masking import MaskedStream
 from sandrun.nodes.step import LAST_SEEN_CHARACTERS, Step
 from sandrun.providers import stream
-from sandrun.text import as_text, to_bytes
+from sandrun.text import as_text, plural, to_bytes
 
 _FLOOD = 20
+_HELD_BACK = "(held back, as the answer is a secret)"
 _TELLING_ARGUMENTS = ("command", "cmd", "pattern", "query", "url", "file_path", "filePath", "path")
 
 
@@ -20,6 +21,7 @@ class Narrator:
         self._speech, self._print = MaskedStream(self._masker), step.printer()
         self._unsent: list[str] = []
         self._is_speaking = False
+        self._pending: tuple[str, ...] = ()
         self.last_seen = ""
 
     def thinned(self, events: list[stream.StreamEvent]) -> Iterator[stream.StreamEvent]:
@@ -27,7 +29,7 @@ class Narrator:
         for kind, run in groupby(events, type):
             if kind is not stream.Message:
                 yield from run
-            elif len(messages := cast(list[stream.Message], [*run])) <= _FLOOD:
+            elif len(messages := cast(list[stream.Message], [*run])) <= _FLOOD or messages[-1].continues:
                 yield from messages
             else:
                 *earlier, last = [each.text for each in messages if each.text.strip()] or [""]
@@ -52,6 +54,25 @@ class Narrator:
                 self._note("retry", event.cause)
             case stream.Denial():
                 self._note("denial", f"{event.tool}: {event.reason}")
+            case stream.Pending():
+                self._pending = event.tasks
+                self._note_waiting()
+            case stream.Finished():
+                self._note_waiting()
+
+    @property
+    def background(self) -> str:
+        """The tasks that the CLI is waiting for, if any."""
+        if not self._pending:
+            return ""
+        names = _HELD_BACK if self._step.learn_secrets else "; ".join(self._pending)
+        return f"{plural(len(self._pending), 'background task')}: {self._masker.clip(names, LAST_SEEN_CHARACTERS)}"
+
+    def _note_waiting(self) -> None:
+        if self._pending:
+            self.end_speech()
+            message = f"waiting for {self.background}"
+            self._step.recorder.emit(NodeActivity(**self._step.identity, kind="waiting", message=message))
 
     def _speak(self, text: str) -> None:
         if self._step.shows_output and not self._step.learn_secrets:
@@ -72,7 +93,7 @@ class Narrator:
     def _note(self, kind: Literal["message", "tool", "retry", "denial"], text: str) -> None:
         self.end_speech()
         if self._step.learn_secrets and kind != "retry":
-            text = "(held back, as the answer is a secret)"
+            text = _HELD_BACK
         message = self._masker.clip(text.strip(), LAST_SEEN_CHARACTERS)
         self.last_seen = f"a {'tool call' if kind == 'tool' else kind}, {message}"
         self._step.recorder.emit(NodeActivity(**self._step.identity, kind=kind, message=message))

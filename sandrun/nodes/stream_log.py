@@ -1,8 +1,11 @@
 """Cuts an agent's stdout into lines, logs them, and has the provider's reader turn them into stream events."""
 
 import json
+import os
+from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
@@ -85,6 +88,31 @@ class StreamLog:
         """The events of a JSON file that is not part of the stream."""
         parsed = _parse_leniently(content)
         return [*self._read(parsed)] if isinstance(parsed, dict) else []
+
+
+class SessionLog:
+    """Follows a file of JSON lines that a CLI adds to, from where it ended before the call."""
+
+    def __init__(self, reader: Reader, file: Path) -> None:
+        self._read, self._file = reader.session_log, file
+        self._position = 0
+        with suppress(OSError):
+            self._position = file.lstat().st_size
+
+    def news(self) -> list[StreamEvent]:
+        events: list[StreamEvent] = []
+        # A sandboxed agent could have put a link or a pipe in its place.
+        with suppress(OSError), open(self._file, "rb", opener=_plain_file) as log:
+            log.seek(self._position)
+            while (line := log.readline(limits.LINE_BYTES)).endswith(b"\n"):
+                self._position += len(line)
+                if type(parsed := _parse_leniently(line)) is dict:
+                    events += self._read(parsed)
+        return events
+
+
+def _plain_file(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
 def _parse_leniently(line: bytes) -> Any:

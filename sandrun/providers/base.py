@@ -1,13 +1,17 @@
 """What a provider is: how to launch its CLI, and how to read what that prints."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import field
 from pathlib import Path
 from typing import Any, Literal
 
+from sandrun.errors import AgentError
 from sandrun.frozen import frozen, frozen_by_keyword
 from sandrun.providers.stream import StreamEvent
 from sandrun.workflow.options import Permissions
+
+_PLAIN_WORDS = re.compile(r" *[\w./@+][\w./@+:= -]*")
 
 
 @frozen
@@ -38,6 +42,20 @@ class Call:
     def model_flag(self) -> list[str]:
         return [f"--model={self.model}"] if self.model else []
 
+    def allowed(self, problem_with: Callable[[str], str | None]) -> list[str]:
+        """The entries of `allow`, fit to go into a rule."""
+        entries = [] if self.permissions == "full" else self.allow
+        if problem := next(filter(None, map(problem_with, entries)), None):
+            raise AgentError(problem, retryable=False)
+        return [" ".join(entry.split()) for entry in entries]
+
+
+def unless_plain_words(entry: str) -> str | None:
+    """In a CLI's rule, a comma, a parenthesis or a wildcard would allow more than the command."""
+    if _PLAIN_WORDS.fullmatch(entry):
+        return None
+    return f"`allow` takes a command's first words, such as `npm test`, with no pattern or shell syntax: {entry!r}"
+
 
 @frozen
 class Launch:
@@ -46,6 +64,8 @@ class Launch:
     files: Mapping[Path, str] = field(default_factory=dict)
     usage_file: Path | None = None
     """A JSON file that the CLI writes as it exits, to be read like one more event."""
+    session_log: Path | None = None
+    """A file of JSON lines that the CLI adds to as it works, for `Reader.session_log`."""
 
 
 @frozen_by_keyword
@@ -100,6 +120,9 @@ class Reader:
     def stderr(self, line: str) -> Iterable[StreamEvent]:
         return ()
 
+    def session_log(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
+        return ()
+
     def afterwards(self, files: CliFiles) -> Iterable[StreamEvent]:
         """What the stream leaves out and the CLI's session files hold."""
         return ()
@@ -139,6 +162,8 @@ class Provider:
     efforts: tuple[str, ...] = ()
     """The values of `effort` that it has a setting for."""
     takes_allow: bool = False
+    allow_problem: Callable[[str], str | None] = unless_plain_words
+    """Why an entry of `allow` cannot be put into the CLI's rules, if it cannot."""
     for_version: "Callable[[tuple[int, ...]], Provider] | None" = None
     """For a CLI whose versions differ. Raises ValueError for one whose permissions cannot be enforced."""
 

@@ -1,10 +1,13 @@
 """Claude Code."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
-from sandrun.errors import Fault
+from sandrun.errors import Fault, Kind
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
@@ -20,6 +23,7 @@ from sandrun.providers.base import (
     listed,
     number,
     text_in,
+    unless_plain_words,
     within,
 )
 
@@ -27,16 +31,67 @@ _MODES = {"read-only": "dontAsk", "edit": "acceptEdits", "full": "bypassPermissi
 _DISABLED_TOOL = re.compile(r"No such tool available: (\w+)\. \w+ is disabled[^<]*")
 _MENTION = re.compile(r"(?<![^\s\ufeff\u3002\u3001\uff1f\uff01])@(?=@*[^\s@]|@*\Z)")
 
+# These write to the main checkout whatever the mode, or start work that outlives the call.
+_WAYS_OUT = ("EnterWorktree", "ExitWorktree", "CronCreate", "CronDelete", "RemoteTrigger", "Agent(isolation:*)")
+# dontAsk alone still honours a rule in the settings that allows edits, and a subagent whose definition accepts them.
+_EDITS = ("Edit", "Write", "NotebookEdit", "Edit(//**)")
+# A subagent's definition, a skill or a workflow can ask for a worktree too, and no rule covers those.
+_REFUSE = {"type": "command", "command": "echo 'No worktree may be made here: work in the current folder.' >&2; exit 2"}
+_NO_WORKTREES = json.dumps({"hooks": {"WorktreeCreate": [{"hooks": [_REFUSE]}]}})
+
+_KINDS: dict[str, Kind] = {
+    "authentication_failed": "auth",
+    "billing_error": "quota",
+    "invalid_request": "request",
+    "model_not_found": "request",
+    "rate_limit": "rate_limit",
+    "overloaded": "server",
+    "server_error": "server",
+    "max_output_tokens": "incomplete",
+}
+_CUT_SHORT = {
+    "max_tokens": "the answer was cut off at the output limit",
+    "model_context_window_exceeded": "the answer was cut off at the end of the context window",
+    "pause_turn": "the API paused the turn, and it was not taken up again",
+    "refusal": "a safety filter stopped the answer",
+}
+
 
 def launch(call: Call) -> Launch:
     argv = ["claude", "--print", "--verbose", "--output-format", "stream-json", "--include-partial-messages"]
     argv += ["--permission-mode", _MODES[call.permissions], f"--add-dir={call.artifacts}", *call.model_flag()]
-    if call.permissions == "read-only":
-        # dontAsk alone still honours a rule in the user's or the project's settings that allows edits.
-        argv.append("--disallowedTools=Edit,Write,NotebookEdit")
+    argv += [f"--allowedTools=Bash({command} *)" for command in call.allowed(unless_plain_words)]
+    files = {}
+    if call.permissions != "full" or _is_in_worktree(call.cwd):
+        denied = _EDITS * (call.permissions == "read-only") + _WAYS_OUT
+        # As a plugin, since only the last --settings counts and `args` may hold one.
+        plugin = call.folder / "stay-in-place"
+        argv += [f"--disallowedTools={','.join(denied)}", f"--plugin-dir={plugin}"]
+        files[plugin / "hooks/hooks.json"] = _NO_WORKTREES
+    if call.effort:
+        argv.append(f"--effort={call.effort}")
     if call.resume:
         argv += [f"--resume={call.resume.session_id}", *(["--fork-session"] if call.resume.mode == "fork" else [])]
-    return Launch([*argv, *call.args])
+    # This variable would beat the flag.
+    env = {"CLAUDE_CODE_EFFORT_LEVEL": call.effort} if call.effort and "CLAUDE_CODE_EFFORT_LEVEL" in call.env else {}
+    return Launch([*argv, *call.args, *_dollar_limit(call)], env=env, files=files)
+
+
+def _is_in_worktree(cwd: Path) -> bool:
+    marks = (folder / ".git" for folder in (cwd, *cwd.parents))
+    return next((mark.is_file() for mark in marks if mark.exists()), False)
+
+
+def _dollar_limit(call: Call) -> list[str]:
+    """It counts this call alone, also in a continued session. A lower limit in `args` stands."""
+    if call.usd_left is None:
+        return []
+    words = (word for argument in call.args for word in argument.split("=", 1))
+    given = [value for flag, value in pairwise(words) if flag == "--max-budget-usd"]
+    if given and re.fullmatch(r"\d*\.?\d+", given[-1]) and float(given[-1]) < call.usd_left:
+        return []
+    # Rounded up, so that the budget is sure to be spent when claude stops.
+    return [f"--max-budget-usd={max(call.usd_left, 0) + 1e-6:.6f}"]
 
 
 def belongings(env: Mapping[str, str]) -> Belongings:
@@ -53,8 +108,19 @@ def belongings(env: Mapping[str, str]) -> Belongings:
 
 class ClaudeReader(Reader):
     def __init__(self) -> None:
-        self._counted_message: Any = None
+        self._counted: dict[str, Any] = {}
+        """The last message of the agent and of each subagent."""
+        self._output_counted = 0
         self._denied: set[str] = set()
+        self._failed_servers: set[str] = set()
+        self._fault: Fault | None = None
+        self._resets_at: float | None = None
+        self._is_streaming = False
+        self._stop_reason: str | None = None
+        self._message_id: Any = None
+        self._text_parts = 0
+        """Of the message so far, counting those that it continues."""
+        self._was_filtered = False
 
     def stdout(self, event: dict[str, Any]) -> Iterable[stream.StreamEvent]:
         # By type first: a mapping pattern that does not match costs half as much as parsing the line.
@@ -64,45 +130,101 @@ class ClaudeReader(Reader):
                 if inner.get("type") == "content_block_delta" and type(delta := inner.get("delta")) is dict:
                     text = delta.get("text") or delta.get("partial_json") or delta.get("thinking", "")
                     return (stream.Fragment(str(text), is_own and "text" in delta),)
-                return (stream.Working(),) if is_own and inner.get("type") == "message_start" else ()
-            case "assistant" if type(message := event.get("message")) is dict and not event.get("error"):
-                return self._assistant(message, not event.get("parent_tool_use_id"))
+                return self._message_edge(inner) if is_own else ()
+            case "assistant" if type(message := event.get("message")) is dict:
+                if not event.get("error"):
+                    return self._assistant(message, event.get("parent_tool_use_id"))
+                if not event.get("parent_tool_use_id"):
+                    self._fault = self._fault_in(event, event.get("api_error_status"))
             case "user" if type(message := event.get("message")) is dict:
                 return self._tool_results(listed(message.get("content")))
+            case "rate_limit_event" if type(limit := event.get("rate_limit_info")) is dict:
+                is_spent = limit.get("status") == "rejected" and not limit.get("isUsingOverage")
+                self._resets_at = number(limit.get("resetsAt")) if is_spent else None
             case "system":
                 return self._system(event)
             case "result":
                 return self._result(event)
         return ()
 
+    def _message_edge(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+        match event:
+            case {"type": "message_start"}:
+                self._is_streaming, self._fault = True, None
+                yield stream.Working()
+            case {"type": "message_delta", "delta": {"stop_reason": str(reason)}}:
+                self._is_streaming, self._stop_reason = False, reason
+                self._was_filtered |= reason == "refusal"
+                # A message's blocks come with the count from its start.
+                if (more := count(event.get("usage"), "output_tokens") - self._output_counted) > 0:
+                    self._output_counted += more
+                    yield stream.Spent(Usage(0, more))
+
+    def _fault_in(self, event: dict[str, Any], status: Any) -> Fault | None:
+        match event:
+            case {"message": {"stop_reason": "refusal"}}:
+                return Fault("incomplete")
+            case {"api_error": "connection_failed"}:
+                was_cut = self._is_streaming or "ECONNRESET" in str(event.get("api_error_params"))
+                return Fault("server" if was_cut else "network")
+        kind = _KINDS.get(str(event.get("error")))
+        fault = Fault(kind) if kind else Fault.of_status(http_status(status))
+        return Fault("rate_limit", self._resets_at) if fault == Fault("rate_limit") else fault
+
     def _system(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
             case {"subtype": "init", "session_id": str(session)}:
                 yield stream.Session(session)
+                yield from self._servers(listed(event.get("mcp_servers")))
             case {"subtype": "api_retry"}:
                 status, wait = http_status(event.get("error_status")), number(event.get("retry_delay_ms"))
                 cause = f"{event.get('error', 'unknown')} ({f'HTTP {status}' if status else 'no answer from the API'})"
-                yield stream.Retrying(cause, Fault.of_status(status), wait=wait and wait / 1000)
+                fault = self._fault_in(event, status)
+                if not (fault or status):
+                    fault = Fault("server" if self._is_streaming else "network")
+                elif status == 400 and fault == Fault("request"):
+                    fault = None  # It retries this only with a request that it has mended.
+                yield stream.Retrying(cause, fault, wait=wait and wait / 1000)
             case {"subtype": "permission_denied"}:
                 yield from self._denial(event.get("tool_use_id"), event.get("tool_name"), event.get("message", ""))
             case {"subtype": "background_tasks_changed", "tasks": list(tasks)}:
-                yield stream.Pending(tuple(map(str, tasks)))
+                names = (task.get("description") if type(task) is dict else task for task in tasks)
+                yield stream.Pending(tuple(str(name or "unnamed") for name in names))
+
+    def _servers(self, servers: list[Any]) -> Iterator[stream.Caution]:
+        for server in servers:
+            match server:
+                case {"name": str(name), "status": "failed" | "needs-auth" as status} if (
+                    name not in self._failed_servers
+                ):
+                    self._failed_servers.add(name)
+                    yield stream.Caution(f"claude runs without the MCP server {name} ({status})")
 
     def _denial(self, call_id: Any, tool: Any, reason: Any) -> Iterator[stream.Denial]:
         if str(call_id) not in self._denied:
             self._denied.add(str(call_id))
-            yield stream.Denial(str(tool), str(reason))
+            is_way_out = tool in _WAYS_OUT or (tool == "Agent" and "isolation:" in str(reason))
+            yield stream.Denial(str(tool), str(reason), is_final=is_way_out)
 
-    def _assistant(self, message: dict[str, Any], is_own: bool) -> Iterator[stream.StreamEvent]:
+    def _assistant(self, message: dict[str, Any], parent: Any) -> Iterator[stream.StreamEvent]:
         # Each block of a message comes as an event of its own, with the same usage.
-        if "usage" in message and message.get("id") != self._counted_message:
-            self._counted_message = message.get("id")
-            yield stream.Spent(_usage(message.get("usage")))
+        if "usage" in message and message.get("id") != self._counted.get(str(parent)):
+            self._counted[str(parent)], usage = message.get("id"), _usage(message["usage"])
+            self._output_counted = self._output_counted if parent else usage.output_tokens
+            yield stream.Spent(usage)
         content = message.get("content")
-        if is_own:
-            yield stream.Message(text_in(content))
+        if not parent:
+            if (message_id := message.get("id")) != self._message_id or message_id is None:
+                if self._stop_reason not in ("max_tokens", "pause_turn"):
+                    self._text_parts = 0
+                self._message_id, self._stop_reason = message_id, None
+            text = text_in(content)
+            yield stream.Message(text, self._text_parts > 0)
+            self._text_parts += bool(text.strip())
         for block in listed(content):
             if type(block) is dict and block.get("type") == "tool_use" and type(name := block.get("name")) is str:
+                if not parent:
+                    self._text_parts, self._was_filtered = 0, False
                 yield stream.ToolCall(name, block.get("input"))
 
     def _tool_results(self, blocks: list[Any]) -> Iterator[stream.Denial]:
@@ -121,18 +243,24 @@ class ClaudeReader(Reader):
                 case {"tool_name": tool}:
                     yield from self._denial(denial.get("tool_use_id"), tool, "permission was not granted")
         text = event["result"] if isinstance(event.get("result"), str) else None
+        stop_reason = "refusal" if self._was_filtered else str(event.get("stop_reason"))
+        if event.get("subtype") == "error_max_budget_usd":
+            yield stream.OverBudget(self._stop_reason == stop_reason == "end_turn" and self._text_parts > 0)
         if event.get("is_error") or str(event.get("subtype")).startswith("error"):
             cause = text or "\n".join(map(str, listed(event.get("errors")))) or event.get("subtype") or ""
-            yield stream.Failed(
-                "" if cause == "success" else str(cause), Fault.of_status(http_status(event.get("api_error_status")))
-            )
+            fault = self._fault or self._fault_in(event, event.get("api_error_status"))
+            yield stream.Failed("" if cause == "success" else str(cause), fault)
             yield stream.Finished()
         elif event.get("num_turns") == 0:
             yield stream.Failed(f"it took the prompt for a command of its own and called no model: {text}")
             yield stream.Finished()
+        elif stop_reason in _CUT_SHORT:
+            yield stream.Failed(_CUT_SHORT[stop_reason], Fault("incomplete"))
+            yield stream.Finished()
         else:
             yield stream.Recovered()
-            yield stream.Finished(text)
+            # `result` holds only the last part.
+            yield stream.Finished(None if self._text_parts > 1 else text)
 
 
 def _usage(usage: Any, usd: float | None = None) -> Usage:
@@ -160,4 +288,6 @@ PROVIDER = Provider(
     format=Format(reader=ClaudeReader, reports_cost=True),
     escape_value=lambda value: _MENTION.sub(r"\\@", value),
     slash_guard=" ",
+    efforts=("low", "medium", "high", "xhigh", "max"),
+    takes_allow=True,
 )

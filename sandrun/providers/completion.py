@@ -19,15 +19,27 @@ _CLOSING_MARKS = r"(?P<marks>(?:[*_.!]|</(?:b|strong|i|em)>){0,8})\Z"
 
 def ends_with_signal(message: str, signals: Sequence[str], prompt: str) -> bool:
     """Pass at least the last WINDOW characters of the message and of the prompt."""
+    text = message[-WINDOW:]
+    return any(signal.strip() in text for signal in signals) and not _objection(message, signals, prompt)
+
+
+def why_not_counted(message: str, signals: Sequence[str], prompt: str) -> str | None:
+    """For a message that holds a signal which does not count."""
+    return _objection(message, signals, prompt) if any(signal.strip() in message for signal in signals) else None
+
+
+def _objection(message: str, signals: Sequence[str], prompt: str) -> str | None:
     text = message[-WINDOW:].rstrip()
     present = (signal for signal in map(str.strip, signals) if signal in text)
     endings = (re.search(re.escape(signal) + _CLOSING_MARKS, text) for signal in present)
     ending = next(filter(None, endings), None)
-    if ending is None or text.endswith(prompt[-WINDOW:].strip()[-WINDOW // 2 :]):
-        return False
+    if ending is None:
+        return "it is not the last thing in the message"
+    if text.endswith(prompt[-WINDOW:].strip()[-WINDOW // 2 :]):
+        return "the message only repeats the prompt"
     before = _without_markup(text[: ending.start()], ending["marks"])
     if before is None:
-        return False
+        return "it is part of a sentence"
     line = before.rpartition("\n")[2]
     is_part_of_a_word = ending[0][0].isalnum() and bool(re.search(r"[\w-]\Z", before))
     is_quoted = line.lstrip().startswith(">") or line.endswith(("`", '"', "'", "\u201c", "\u2018"))
@@ -36,7 +48,13 @@ def ends_with_signal(message: str, signals: Sequence[str], prompt: str) -> bool:
     words = re.sub(r"(?m)^#+ ", "", _EMPHASIS.sub(" ", before))
     lead_in = words.rstrip() if words.rstrip().endswith(":") else words
     is_announced = bool(_ABOUT_THE_SIGNAL.search(_SENTENCE_END.split(lead_in)[-1]))
-    return not (is_part_of_a_word or is_quoted or is_in_open_fence or is_announced)
+    objections = {
+        "it is part of a longer word": is_part_of_a_word,
+        "it is quoted": is_quoted,
+        "it is in a code block": is_in_open_fence,
+        "the words before it speak of it, or set a condition": is_announced,
+    }
+    return next((objection for objection, holds in objections.items() if holds), None)
 
 
 def _without_markup(before: str, marks: str) -> str | None:

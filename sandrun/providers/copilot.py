@@ -1,14 +1,17 @@
 """GitHub Copilot CLI."""
 
+import re
+import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sandrun.errors import Fault
+from sandrun.errors import Fault, Kind
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
     Belongings,
     Call,
+    CliFiles,
     Format,
     Launch,
     Provider,
@@ -16,21 +19,65 @@ from sandrun.providers.base import (
     count,
     folder_from,
     http_status,
+    listed,
+    unless_plain_words,
     within,
 )
 
 _PERMISSIONS = {"read-only": "--deny-tool=write", "edit": "--allow-tool=write", "full": "--allow-all"}
+_SESSION_FLAGS = ("--resume", "-r", "--continue", "--session-id", "--connect")
+_WITH_SUBCOMMANDS = (
+    *("git", "gh", "glab", "npm", "npx", "yarn", "pnpm", "cargo", "go", "pip", "poetry"),
+    *("dotnet", "mvn", "gradle", "bundle", "composer", "mix", "swift", "flutter"),
+)
+"""Its rules know any other command by the program's name alone."""
+
+_KINDS: dict[str, Kind] = {
+    "authentication": "auth",
+    "authorization": "auth",
+    "quota": "quota",
+    "rate_limit": "rate_limit",
+    "context_limit": "request",
+}
+_NO_CREDIT = ("insufficient_quota", "quota_exceeded", "billing_not_configured", "billing_error")
+_CUT_SHORT = {
+    "length": "the answer was cut off at the output limit",
+    "content_filter": "a content filter stopped the answer",
+}
+_MOST_CONTINUATIONS = 2
+_LOW_BALANCE = "Your credit balance is too low"
+_BROKEN_STREAM = re.compile("error decoding response body|Failed to finalize [\\w-]+ stream")
+_IN_BACKGROUND = re.compile(r"<command started in background with shellId: ([^>\s]+)>")
+
+
+def allow_problem(entry: str) -> str | None:
+    if problem := unless_plain_words(entry):
+        return problem
+    program, *rest = entry.split()
+    known = 1 if rest and program in _WITH_SUBCOMMANDS and rest[0][0].isalpha() else 0
+    if len(rest) == known:
+        return None
+    wider = " ".join([program, *rest[:known]])
+    return f"copilot has no rule as narrow as `{entry}`; under `allow`, list `{wider}` or a script that runs it"
 
 
 def launch(call: Call) -> Launch:
     usage_file = call.folder / "usage.json"
     argv = ["copilot", "--output-format", "json", _PERMISSIONS[call.permissions], f"--add-dir={call.artifacts}"]
     argv += [f"--usage-output-file={usage_file}", *call.model_flag()]
+    argv += [f"--allow-tool=shell({command}:*)" for command in call.allowed(allow_problem)]
+    if call.effort:
+        argv.append(f"--reasoning-effort={call.effort}")
+    session = None
     if call.resume:
-        argv.append(f"--resume={call.resume.session_id}")
+        argv.append(f"--resume={(session := call.resume.session_id)}")
+    elif not any(word.partition("=")[0] in _SESSION_FLAGS for word in call.args):
+        # The stream names the session only at its end, too late to follow the session's log.
+        argv.append(f"--session-id={(session := str(uuid.uuid4()))}")
+    log = belongings(call.env).sessions / session / "events.jsonl" if session else None
     # Inherited, this variable would turn every mode into `full`.
     env = {"COPILOT_ALLOW_ALL": "false"} if call.permissions != "full" and "COPILOT_ALLOW_ALL" in call.env else {}
-    return Launch([*argv, *call.args], env=env, usage_file=usage_file)
+    return Launch([*argv, *call.args], env=env, usage_file=usage_file, session_log=log)
 
 
 def belongings(env: Mapping[str, str]) -> Belongings:
@@ -45,8 +92,18 @@ def belongings(env: Mapping[str, str]) -> Belongings:
 
 class CopilotReader(Reader):
     def __init__(self) -> None:
-        self._tools: dict[str, str] = {}
-        self._failure = stream.Retrying("a request failed")
+        self._tools: dict[str, tuple[str, str]] = {}
+        """The name and the command of each running call."""
+        self._background: dict[str, str] = {}
+        self._failed_servers: set[str] = set()
+        self._failure: stream.Retrying | None = None
+        self._retry_is_told = self._has_failed = False
+        self._deltas: list[str] = []
+        """Of a message that has not come whole. One that is cut at the output limit never does."""
+        self._cut_parts = 0
+        self._answer_call: str | None = None
+        self._answer_cuts = 0
+        self._finish_reasons: dict[str, str] = {}
 
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
@@ -57,44 +114,130 @@ class CopilotReader(Reader):
             case {"type": "result"}:
                 if isinstance(session := event.get("sessionId"), str):
                     yield stream.Session(session)
-                if event.get("exitCode"):
+                self._has_failed = bool(event.get("exitCode"))
+                if self._has_failed:
                     yield stream.Failed("")
+                yield stream.Pending(())
                 yield stream.Finished()
             case {"modelMetrics": dict(models)}:
-                used = [model.get("usage") for model in models.values() if isinstance(model, dict)]
-                given, written, cached = (
-                    sum(count(each, key) for each in used) for key in ("inputTokens", "outputTokens", "cacheReadTokens")
-                )
-                yield stream.SessionTotal(Usage(given, written, None, cached))
+                used = (_usage(model.get("usage")) for model in models.values() if isinstance(model, dict))
+                yield stream.SessionTotal(sum(used, Usage()))
+
+    def session_log(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+        match event:
+            case {"type": "session.usage_record", "data": {"usage": dict(usage)}}:
+                reason = "content_filter" if usage.get("contentFilterTriggered") else usage.get("finishReason")
+                self._finish_reasons[str(usage.get("apiCallId"))] = str(reason)
+                yield stream.Spent(_usage(usage))
+
+    def afterwards(self, files: CliFiles) -> Iterator[stream.StreamEvent]:
+        # Without the log, an answer that used up all continuations may or may not be whole.
+        guess = "length" if self._answer_cuts >= _MOST_CONTINUATIONS else "stop"
+        reason = "length" if self._cut_parts else self._finish_reasons.get(str(self._answer_call), guess)
+        if reason in _CUT_SHORT and not self._has_failed:
+            yield stream.Failed(_CUT_SHORT[reason], Fault("incomplete"))
 
     def _session_event(self, kind: str, data: dict[str, Any], is_own: bool) -> Iterator[stream.StreamEvent]:
         match kind:
             case "assistant.message_delta" | "assistant.reasoning_delta" | "assistant.tool_call_delta":
-                text = data.get("deltaContent") or data.get("inputDelta", "")
-                yield stream.Fragment(str(text), is_speech=is_own and kind == "assistant.message_delta")
+                text = str(data.get("deltaContent") or data.get("inputDelta", ""))
+                if is_speech := is_own and kind == "assistant.message_delta":
+                    self._deltas.append(text)
+                yield stream.Fragment(text, is_speech)
             case "tool.execution_partial_result":
                 yield stream.Fragment("")
             case "assistant.turn_start":
                 yield stream.Working()
+                if is_own and self._background:
+                    yield stream.Pending(())
+            case "model.call_start" if self._failure:
+                yield stream.Working()
+                yield stream.Fragment("")  # It has woken from its wait.
             case "assistant.message" if is_own and isinstance(data.get("content"), str):
-                yield stream.Message(data["content"])
-            case "tool.execution_start":
-                self._tools[str(data.get("toolCallId"))] = name = str(data.get("toolName"))
-                yield stream.ToolCall(name, data.get("arguments"))
-            case "tool.execution_complete":
-                tool = self._tools.pop(str(data.get("toolCallId")), "a tool")
-                match data.get("error"):
-                    case {"code": "denied", "message": message}:
-                        yield stream.Denial(tool, str(message).partition(". ")[0])
-            case "model.call_failure":
-                status, cause = http_status(data.get("statusCode")), str(data.get("errorMessage", "a request failed"))
-                self._failure = stream.Retrying(f"HTTP {status}: {cause}" if status else cause, Fault.of_status(status))
-            case "assistant.turn_retry":
-                yield self._failure
+                yield stream.Message(data["content"], continues=self._cut_parts > 0)
+                self._answer_call, self._answer_cuts = str(data.get("apiCallId")), self._cut_parts
+                self._deltas, self._cut_parts, self._failure = [], 0, None
+                if self._background and not data.get("toolRequests"):
+                    yield stream.Pending(tuple(self._background.values()))
+            case "assistant.turn_end" if is_own and (text := "".join(self._deltas)).strip():
+                yield stream.Message(text, continues=self._cut_parts > 0)
+                self._deltas, self._cut_parts = [], self._cut_parts + 1
+            case "tool.execution_start" | "tool.execution_complete" | "system.notification":
+                yield from self._tool_event(kind, data)
+            case "session.mcp_servers_loaded":
+                for server in listed(data.get("servers")):
+                    yield from self._server(server)
+            case "session.mcp_server_status_changed":
+                yield from self._server({**data, "name": data.get("serverName")})
+            case "model.call_failure" | "assistant.turn_retry":
+                self._deltas = [] if is_own else self._deltas
+                yield from self._retry(kind, data)
             case "session.error":
-                yield stream.Failed(str(data.get("message", "")), Fault.of_status(http_status(data.get("statusCode"))))
+                yield stream.Failed(str(data.get("message", "")), self._fault_of_error(data))
             case "abort":
                 yield stream.Failed(f"it was aborted ({data.get('reason')})")
+
+    def _tool_event(self, kind: str, data: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+        call = str(data.get("toolCallId"))
+        if kind == "tool.execution_start":
+            name, arguments = str(data.get("toolName")), data.get("arguments")
+            self._tools[call] = name, str(arguments.get("command", name) if type(arguments) is dict else name)
+            yield stream.ToolCall(name, arguments)
+            return
+        name, command = self._tools.pop(call, ("a tool", ""))
+        match data:
+            case {"error": {"code": "denied", "message": message}}:
+                yield stream.Denial(name, str(message).partition(". ")[0])
+            case {"result": {"content": str(text)}} if started := _IN_BACKGROUND.match(text):
+                self._background[started[1]] = command
+            case {"kind": {"shellId": shell}}:
+                self._background.pop(str(shell), None)
+
+    def _server(self, server: Any) -> Iterator[stream.Caution]:
+        match server:
+            case {"name": str(name), "status": "failed" | "needs-auth" as status} if name not in self._failed_servers:
+                self._failed_servers.add(name)
+                yield stream.Caution(f"copilot runs without the MCP server {name} ({server.get('error') or status})")
+
+    def _retry(self, kind: str, data: dict[str, Any]) -> Iterator[stream.Retrying]:
+        if kind == "model.call_failure":
+            status, cause = http_status(data.get("statusCode")), str(data.get("errorMessage", "a request failed"))
+            self._failure = stream.Retrying(f"HTTP {status}: {cause}" if status else cause, _fault_of_request(data))
+            # It announces a retry only once it has slept, which may be for hours.
+            self._retry_is_told = self._failure.fault not in (None, Fault("auth"), Fault("request"))
+            if self._retry_is_told:
+                yield self._failure
+        elif self._retry_is_told:
+            self._retry_is_told = False
+        elif self._failure and self._failure.fault == Fault("request"):
+            yield stream.Retrying(self._failure.cause)  # It may have mended the request, as by compacting.
+        else:
+            yield self._failure or stream.Retrying("a request failed")
+
+    def _fault_of_error(self, data: dict[str, Any]) -> Fault | None:
+        before = self._failure.fault if self._failure else None
+        if before == Fault("quota") or data.get("errorCode") in _NO_CREDIT:
+            return Fault("quota")
+        if kind := _KINDS.get(str(data.get("errorType"))):
+            return Fault(kind)
+        if data.get("statusCode") is None and not before and _BROKEN_STREAM.search(str(data.get("message"))):
+            return Fault("server")
+        return Fault.of_status(http_status(data.get("statusCode"))) or before
+
+
+def _fault_of_request(data: dict[str, Any]) -> Fault | None:
+    message, status = str(data.get("errorMessage")), http_status(data.get("statusCode"))
+    if data.get("errorCode") in _NO_CREDIT or data.get("errorType") in _NO_CREDIT or _LOW_BALANCE in message:
+        return Fault("quota")
+    if status and status >= 400:
+        return Fault.of_status(status)
+    if _BROKEN_STREAM.search(message):
+        return Fault("server")
+    return Fault("network") if data.get("failureKind") == "transport" else None
+
+
+def _usage(usage: Any) -> Usage:
+    return Usage(count(usage, "inputTokens"), count(usage, "outputTokens"), None, count(usage, "cacheReadTokens"))
 
 
 PROVIDER = Provider(
@@ -103,6 +246,9 @@ PROVIDER = Provider(
     tested="1.0.102",
     launch=launch,
     belongings=belongings,
-    format=Format(reader=CopilotReader),
+    format=Format(reader=CopilotReader, shows_recovery=True),
     sessions=("continue",),
+    efforts=("none", "minimal", "low", "medium", "high", "xhigh", "max"),
+    takes_allow=True,
+    allow_problem=allow_problem,
 )

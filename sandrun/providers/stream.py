@@ -28,6 +28,8 @@ class Message:
     """A whole message of the agent's own."""
 
     text: str
+    continues: bool = False
+    """It is the rest of the message before, which was cut off."""
 
 
 @frozen
@@ -45,6 +47,8 @@ class MayHaveActed:
 class Denial:
     tool: str
     reason: str
+    is_final: bool = False
+    """Wider permissions would not allow it."""
 
 
 @frozen
@@ -78,6 +82,9 @@ class Caution:
 @frozen
 class OverBudget:
     """The CLI has stopped itself at the dollar limit that it was given."""
+
+    answer_is_whole: bool = False
+    """It was the last message that passed the limit."""
 
 
 @frozen

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sandrun.errors import Fault
 from sandrun.events import Usage
 from sandrun.providers import stream
-from sandrun.providers.completion import WINDOW, ends_with_signal
+from sandrun.providers.completion import WINDOW, ends_with_signal, why_not_counted
 
 
 class Transcript:
@@ -20,6 +20,8 @@ class Transcript:
         self.tool_calls = 0
         self.has_final_event = False
         self.gave_signal = False
+        self._went_on_after_signal = False
+        self.own_limit: stream.OverBudget | None = None
         self.pending: tuple[str, ...] = ()
         self._message: list[str] = []
         self._message_end = ""
@@ -42,6 +44,14 @@ class Transcript:
         latest = self.error if self.error and (self.error.message or self.error.fault) else self.retry
         return self._diagnosis or (latest.fault if latest else None)
 
+    @property
+    def missed_signal(self) -> str | None:
+        """Why a completion signal that it gave does not count."""
+        if self.gave_signal:
+            return None
+        reason = why_not_counted(self.answer or self._message_end, self._signals, self._prompt)
+        return reason or ("the agent went on working after it" if self._went_on_after_signal else None)
+
     def take(self, event: stream.StreamEvent) -> None:
         match event:
             case stream.Session():
@@ -52,8 +62,8 @@ class Transcript:
                 self._message_is_open = True
             case stream.Message():
                 self._note_progress()
-                if event.text.strip():
-                    self._say(event.text)
+                if event.continues or event.text.strip():
+                    self._say(event.text, event.continues)
             case stream.ToolCall():
                 self._note_progress()
                 self.tool_calls += 1
@@ -66,6 +76,8 @@ class Transcript:
                 self.error = event if event.message or event.fault or not self.error else self.error
             case stream.Diagnosis():
                 self._diagnosis = event.fault
+            case stream.OverBudget():
+                self.own_limit = event
             case stream.Recovered():
                 self.error = self.retry = self._diagnosis = None
             case stream.Working():
@@ -99,6 +111,7 @@ class Transcript:
     def _note_message_end(self, text: str) -> None:
         self._message_end = text[-WINDOW - 1 :]
         self.gave_signal = ends_with_signal(self._message_end, self._signals, self._prompt)
+        self._went_on_after_signal |= self.gave_signal
 
     @property
     def usage(self) -> Usage:

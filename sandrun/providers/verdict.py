@@ -31,8 +31,11 @@ def describe_exit(exit_code: int) -> str:
 def find_fault(transcript: Transcript, stream: Format | None, exit_code: int | None, has_answer: bool) -> str | None:
     """What is wrong with the call, worded to follow the CLI's name. No exit code: it was ended once it had finished."""
     if exit_code:
-        return describe_exit(exit_code)
+        went_well = transcript.has_final_event and not (transcript.error or transcript.retry or transcript.fault)
+        return describe_exit(exit_code) + ", although its stream reported success" * (went_well and has_answer)
     ended = "exited with code 0" if exit_code == 0 else "finished without exiting"
+    if transcript.error and transcript.fault == Fault("incomplete"):
+        return f"{ended}, but its answer is not whole"
     if transcript.error:
         return f"{ended}, but its stream ended in an error"
     if stream and exit_code == 0 and not transcript.has_final_event:
@@ -100,11 +103,15 @@ class StallClock:
             what = f"its next retry, in {format_duration(notice.wait or 0)}, would pass {limit}"
         else:
             return None
-        return self.error(what, notice, fault)
+        return self._error(what, notice, fault)
 
     def seconds_left(self, now: float) -> float:
         return self._limit - (0 if self._since is None else now - self._since)
 
-    def error(self, what: str, notice: Retrying, fault: Fault | None) -> AgentError:
+    def overdue(self, notice: Retrying, fault: Fault | None) -> AgentError:
+        """For a CLI that has been silent since its notice."""
+        return self._error(f"it kept retrying past its stall_timeout of {format_duration(self._limit)}", notice, fault)
+
+    def _error(self, what: str, notice: Retrying, fault: Fault | None) -> AgentError:
         facts = fault.facts() if fault else {}
         return AgentError(f"{self._agent} was stopped, as {what}", detail=notice.cause, detail_source="result", **facts)

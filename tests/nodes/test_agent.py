@@ -97,6 +97,10 @@ class TestWhatWorks:
     def test_a_1_mb_prompt_whether_or_not_the_cli_reads_it(self, project, script, answer):
         assert project.run(text_agent(project, script, prompt="{{ 'x' * 1000000 }}")).exits(0).output == answer
 
+    def test_a_signal_that_does_not_count_is_explained(self, project):
+        fake_claude(project, f'answer("{SIGNAL} Anything else?")')
+        assert "did not count, as it is not the last thing in the message" in project.run(one_agent()).exits(0).err
+
     def test_a_tool_call_without_an_answer_is_work(self, project):
         fake_claude(project, 'tool(); result("")')
         assert project.run(one_agent()).exits(0).output == ""
@@ -131,6 +135,16 @@ class TestWhatFails:
         fake_claude(project, f"{script}; hang()")
         ran = project.run(one_agent(idle_timeout="2s", completion_timeout="1s")).exits(1)
         assert ran.error["type"] == "IdleTimeoutError"
+        assert ("signal did not count, as" in ran.error["message"]) == script.startswith("say")
+
+    def test_an_exit_code_that_the_stream_belies(self, project):
+        fake_claude(project, 'answer("Done."); sys.exit(3)')
+        assert "exited with code 3, although its stream reported success" in project.run(one_agent()).exits(1).err
+
+    def test_a_timeout_among_retries_has_their_kind(self, project):
+        fake_claude(project, "retry(529); hang()")
+        error = project.run(one_agent(idle_timeout="2s")).exits(1).error
+        assert (error["type"], error["kind"], error["retryable"]) == ("IdleTimeoutError", "server", True)
 
     def test_an_error_and_then_a_hang(self, project):
         fake_claude(project, 'result("No credit.", is_error=True); hang()')
@@ -155,7 +169,7 @@ class TestTheStallClock:
     def test_stops_at_a_wait_that_would_pass_it(self, project):
         fake_claude(project, "retry(429, 120_000); hang()")
         error = project.run(one_agent()).exits(1).error
-        assert (error["retry_after"], error["retryable"]) == (120, None)
+        assert (error["kind"], error["retry_after"], error["retryable"]) == ("rate_limit", None, True)
 
     def test_stops_at_the_first_notice_past_it(self, project):
         fake_claude(project, "while True: retry(500); time.sleep(0.05)")

@@ -11,7 +11,7 @@ HELLO = "Hello from the mock."
 RECORDED_PROMPT = f"Say hello. When finished print {SIGNAL}"
 
 
-def replay(project, case, **keys):
+def replay(project, case, *flags, **keys):
     """A stream that was still going when its recording stopped hangs at that point."""
     cli = case.partition("/")[0]
     recorded = json.loads((FIXTURES / "transcripts" / f"{case}.json").read_text())
@@ -20,7 +20,7 @@ def replay(project, case, **keys):
     ending = "exec sleep 1000" if recorded["exit_code"] is None else f"exit {recorded['exit_code']}"
     project.program(cli, f'cat "$SIDE/stderr" >&2; cat "$SIDE/stdout"; {ending}')
     workflow = one_agent(cli, RECORDED_PROMPT, **keys)
-    return project.run({**workflow, "output": ["{{ nodes.ask.output }}", "{{ nodes.ask.completed }}"]})
+    return project.run({**workflow, "output": ["{{ nodes.ask.output }}", "{{ nodes.ask.completed }}"]}, *flags)
 
 
 @pytest.mark.parametrize(
@@ -52,9 +52,9 @@ def test_a_success_gives_its_answer_and_an_echoed_prompt_is_no_signal(project, c
         ("claude/401-noretry", 1, "result", "Invalid API key", False),
         ("claude/401-uncapped", 1, "result", "Invalid API key", False),
         ("claude/500-noretry", 1, "result", "500 Internal server error", True),
-        ("claude/quota", 1, "result", "Credit balance is too low", None),
+        ("claude/quota", 1, "result", "Credit balance is too low", False),
         ("claude/max-budget", 1, "result", "Reached maximum budget", None),
-        ("claude/cut-noretry", 1, "result", "Connection dropped", None),
+        ("claude/cut-noretry", 1, "result", "Connection dropped", True),
         ("claude/resume-unknown", 1, "stderr", "No conversation found", None),
         ("claude/empty-reply", 0, "stdout", "neither an answer nor a tool call", None),
         ("claude/slash-builtin-prompt", 0, "result", "called no model", None),
@@ -135,9 +135,12 @@ def test_a_clis_own_retries_are_seen(project, case, cause):
     assert cause in ran.error["detail"]
 
 
-def test_claudes_first_result_is_not_final_while_a_background_task_runs(project):
-    ran = replay(project, "claude/background-tool", completion_timeout=0, idle_timeout="2s").exits(1)
+@pytest.mark.parametrize("cli", ["claude", "copilot"])
+def test_an_answer_is_not_final_while_a_background_task_runs_and_the_task_is_named(project, cli):
+    ran = replay(project, f"{cli}/background-tool", "--heartbeat=1s", completion_timeout=0, idle_timeout="2s").exits(1)
     assert ran.error["type"] == "IdleTimeoutError"
+    assert "it was waiting for 1 background task: sleep 300" in ran.error["message"]
+    assert ", waiting for 1 background task: sleep 300" in ran.err.partition("Still running")[2]
 
 
 def test_a_cli_that_silently_starts_a_new_session_is_an_error(project):
