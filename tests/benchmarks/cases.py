@@ -13,6 +13,7 @@ from contextlib import suppress
 import psutil
 
 from tests.benchmarks.bench import HERE, Row
+from tests.benchmarks.hopeless_calls import hopeless_calls
 from tests.benchmarks.soak import soak
 
 
@@ -185,4 +186,4 @@ def waiting(bench):
     os.close(terminal)
 
 
-CASES = (one_call, further_calls, calls_at_once, streams, failing_fast, scaling, stored_runs, waiting, soak)
+CASES = (one_call, further_calls, calls_at_once, streams, failing_fast, hopeless_calls, scaling, stored_runs, waiting, soak)

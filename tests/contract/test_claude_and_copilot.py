@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.support.agents import one_agent
+from tests.support.model_apis import anthropic
 from tests.support.real_clis import DUMMY_KEY
 
 DONE = {"text": "Done."}
@@ -143,3 +144,9 @@ def test_a_subagent_that_accepts_edits_is_read_only_too(cli, repo):
     turns = [subagent(cli, subagent_type="writer"), cli.shell_turn("touch made.txt"), DONE]
     assert "was denied Bash" in cli.run(turns, one_agent(permissions="read-only")).exits(0).err
     assert not (repo.dir / "made.txt").exists()
+
+
+@claude
+def test_a_cut_stream_is_the_servers_fault(cli):
+    events = [*anthropic(0, "mock", "It breaks off", None)][:3]
+    assert cli.run([{"events": events}], one_agent(stall_timeout=0)).exits(1).error["kind"] == "server"

@@ -40,8 +40,6 @@ def argv(cli, permissions="edit", args=(), **keys):
         ("claude/api-429-long", Fault("rate_limit")),
         ("claude/quota", Fault("quota")),
         ("claude/no-credentials", Fault("auth")),
-        ("claude/cut", Fault("server")),
-        ("claude/cut-clean", Fault("server")),
         ("claude/cut-noretry", Fault("server")),
         ("claude/refused-noretry", Fault("network")),
         ("claude/max-tokens", Fault("incomplete")),
