@@ -186,4 +186,15 @@ def waiting(bench):
     os.close(terminal)
 
 
-CASES = (one_call, further_calls, calls_at_once, streams, failing_fast, hopeless_calls, scaling, stored_runs, waiting, soak)
+CASES = (
+    one_call,
+    further_calls,
+    calls_at_once,
+    streams,
+    failing_fast,
+    hopeless_calls,
+    scaling,
+    stored_runs,
+    waiting,
+    soak,
+)
