@@ -8,10 +8,11 @@ from typing import Any
 
 from sandrun.errors import Fault
 from sandrun.events import Usage
-from sandrun.providers import stream
+from sandrun.providers import gemini_responses, stream
 from sandrun.providers.base import (
     Belongings,
     Call,
+    CliFiles,
     Format,
     Launch,
     Provider,
@@ -20,6 +21,7 @@ from sandrun.providers.base import (
     folder_from,
     within,
 )
+from sandrun.providers.gemini_faults import ErrorLog, is_missing_login, stream_fault
 
 # By entering and leaving plan mode, the model could grant itself every tool.
 _PLAN_TOOLS = ["enter_plan_mode", "exit_plan_mode"]
@@ -27,7 +29,6 @@ _DENIED = {"read-only": [*_PLAN_TOOLS, "write_file", "replace", "run_shell_comma
 _MODES = {"read-only": "default", "edit": "auto_edit", "full": "yolo"}
 _WITHHELD = (*_DENIED["read-only"], "web_fetch", "activate_skill")
 _OUT_OF_BOUNDS = ("Path not in workspace", "Access denied")
-_RETRY = re.compile(r"Attempt \d+ failed(?: with (?:status )?(\d{3}))?.*Retrying (?:after (\d+)ms|with backoff)")
 _MENTION = re.compile(r"(?<!\\)@(?!\s)")
 
 
@@ -35,16 +36,35 @@ def launch(call: Call) -> Launch:
     argv = ["gemini", "--output-format", "stream-json", "--approval-mode", _MODES[call.permissions]]
     argv += [f"--include-directories={call.artifacts}", *call.model_flag()]
     files = {}
-    if denied := _DENIED.get(call.permissions):
+    if call.permissions in _DENIED:
         policy = call.folder / "policy.toml"
-        files[policy] = f'[[rule]]\ntoolName = {json.dumps(denied)}\ndecision = "deny"\npriority = 999\n'
+        files[policy] = _policy(_DENIED[call.permissions], call.allow)
         # --policy replaces the user's own policies, unless they are named too.
         argv += [f"--policy={policy}", f"--policy={_settings_folder(call.env) / 'policies'}"]
     if call.resume and call.resume.mode == "fork":
         argv.append(f"--session-file={call.resume.file}")
     elif call.resume:
         argv.append(f"--resume={call.resume.session_id}")
-    return Launch([*argv, *call.args], files=files)
+    if recording := gemini_responses.recording_for(call, _settings_folder(call.env)):
+        argv.append(f"--record-responses={recording}")
+    # As the usage file, the recording is removed even after a call that was stopped.
+    return Launch([*argv, *call.args], {gemini_responses.VARIABLE: str(recording or "")}, files, usage_file=recording)
+
+
+def _policy(denied: list[str], allow: list[str]) -> str:
+    """gemini holds each part of a chained command to these rules."""
+    commands = [command.strip() for command in allow if command.strip()]
+    rules = [f'toolName = {json.dumps(denied)}\ndecision = "deny"\npriority = {998 if commands else 999}']
+    for command in commands:
+        pattern = json.dumps(_command_pattern(command), ensure_ascii=False)
+        rules.append(f'toolName = "run_shell_command"\ncommandRegex = {pattern}\ndecision = "allow"\npriority = 999')
+    return "".join(f"[[rule]]\n{rule}\n" for rule in rules)
+
+
+def _command_pattern(command: str) -> str:
+    """It is matched against the command as JSON. `commandPrefix` would let `pytest"x"` pass for `pytest`."""
+    as_json = json.dumps(command, ensure_ascii=False)[1:-1]
+    return re.sub(r"[^0-9A-Za-z\x80-\U0010ffff]", lambda sign: f"\\x{ord(sign[0]):02x}", as_json) + '[ "]'
 
 
 def _settings_folder(env: Mapping[str, str]) -> Path:
@@ -65,37 +85,64 @@ def belongings(env: Mapping[str, str]) -> Belongings:
 class GeminiReader(Reader):
     def __init__(self) -> None:
         self._tools: dict[str, str] = {}
+        self._speech: list[str] = []
+        self._tool_error = ""
+        self._errors = ErrorLog()
+        self._has_begun = self._has_failed = self._has_succeeded = self._lacks_login = False
+        self._api_error: str | None = None
 
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
             case {"type": "message", "role": "assistant", "content": str(text)}:
+                self._speech.append(text)
                 yield stream.Fragment(text, is_speech=True, is_message=True)
             case {"type": "init", "session_id": str(session)}:
+                self._has_begun = True
                 yield stream.Session(session)
             case {"type": "tool_use", "tool_name": str(name)}:
                 self._tools[str(event.get("tool_id"))] = name
+                self._speech.clear()
                 yield stream.ToolCall(name, event.get("parameters"))
             case {"type": "tool_result"}:
-                yield from _denial(self._tools.pop(str(event.get("tool_id")), "a tool"), event.get("error"))
+                error = event.get("error")
+                self._tool_error = str(error.get("message")) if isinstance(error, dict) else self._tool_error
+                yield from _denial(self._tools.pop(str(event.get("tool_id")), "a tool"), error)
             case {"type": "error", "message": str(message)}:
                 # Giving up on a loop is only a warning to gemini, and its result then says success.
                 if event.get("severity") != "warning" or message.startswith("Loop detected"):
-                    yield stream.Failed(message)
+                    self._has_failed = True
+                    yield stream.Failed(message, stream_fault(message))
             case {"type": "result"}:
                 used = event.get("stats")
                 given = count(used, "input_tokens")
                 # The total also holds the thinking tokens.
                 written = max(count(used, "output_tokens"), count(used, "total_tokens") - given)
                 yield stream.Spent(Usage(given, written, None, count(used, "cached")))
+                self._has_succeeded = event.get("status") == "success" and not self._has_failed
                 if event.get("status") != "success":
                     error = event.get("error")
-                    yield stream.Failed(str(error.get("message", "")) if isinstance(error, dict) else "")
+                    self._api_error = str(error.get("message", "")) if isinstance(error, dict) else ""
+                    yield stream.Failed(self._api_error, self._errors.fault(self._api_error) if error else None)
                 yield stream.Finished()
 
     def stderr(self, line: str) -> Iterator[stream.StreamEvent]:
-        if retry := _RETRY.match(line):
-            status, wait = int(retry[1]) if retry[1] else None, int(retry[2]) / 1000 if retry[2] else None
-            yield stream.Retrying(line, Fault.of_status(status), wait=wait)
+        if len(line) > 1 and line in self._tool_error:
+            return  # It repeats a tool's error here, and that may say anything.
+        if line.startswith("MCP issues detected"):
+            yield stream.Caution("gemini reports a problem with an MCP server; `gemini mcp list` shows which")
+        self._lacks_login = self._lacks_login or (not self._has_begun and is_missing_login(line))
+        if self._tools and line.startswith("Attempt 1 failed"):
+            yield stream.Recovered()  # A subagent's progress is not shown, but it has come to a new request.
+        yield from self._errors.read(line)
+
+    def afterwards(self, files: CliFiles) -> Iterator[stream.StreamEvent]:
+        recording = gemini_responses.take_recording(files)
+        if self._has_succeeded:
+            yield from gemini_responses.check_answer(recording, "".join(self._speech))
+        elif self._lacks_login and not self._has_begun:
+            yield stream.Diagnosis(Fault("auth"))
+        elif self._api_error and (fault := self._errors.fault(self._api_error)):
+            yield stream.Diagnosis(fault)  # Only now is all of stderr sure to have come.
 
 
 def _denial(tool: str, error: Any) -> Iterator[stream.Denial]:
@@ -118,7 +165,9 @@ PROVIDER = Provider(
     tested="0.72.0",
     launch=launch,
     belongings=belongings,
-    format=Format(reader=GeminiReader, status_of_exit=_status_of_exit),
+    # It does not show the model's thinking, so silence after a retry may be a recovery.
+    format=Format(reader=GeminiReader, shows_recovery=False, status_of_exit=_status_of_exit),
+    takes_allow=True,
     session_files=lambda env, session: (_settings_folder(env) / "tmp", f"*/chats/session-*-{session[:8]}.json*"),
     escape_value=lambda value: _MENTION.sub(r"\\@", value),
     slash_guard=" ",

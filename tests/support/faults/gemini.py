@@ -24,5 +24,5 @@ FAULTS = {
 
 
 def usage_limit(resets_at):
-    delay = {"@type": f"{_RPC}.RetryInfo", "retryDelay": f"{max(1, int(resets_at - time.time()))}s"}
+    delay = {"@type": f"{_RPC}.RetryInfo", "retryDelay": f"{max(1, resets_at - time.time()):.3f}s"}
     return error(429, "RESOURCE_EXHAUSTED", "You have exhausted your capacity on this model.", delay)

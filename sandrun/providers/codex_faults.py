@@ -1,0 +1,62 @@
+"""The kind of a codex failure, from the code in its session file or from its own fixed wording."""
+
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime, tzinfo
+
+from sandrun.errors import Fault, Kind
+
+KIND_OF_CODE: Mapping[str, Kind] = {
+    "unauthorized": "auth",
+    "api_key_spend_limit_exceeded": "quota",
+    "project_spend_limit_exceeded": "quota",
+    "organization_spend_limit_exceeded": "quota",
+    "bad_request": "request",
+    "context_window_exceeded": "request",
+    "invalid_prompt": "request",
+    "model_not_found": "request",
+    "rate_limit_exceeded": "rate_limit",
+    "internal_server_error": "server",
+    "server_overloaded": "server",
+    "bio_policy": "incomplete",
+    "cyber_policy": "incomplete",
+}
+"""`usage_limit_exceeded` is left out, as it stands both for spent credit and for a spent window."""
+
+_CUT = "stream disconnected before completion: "
+# Each is matched at the start, as the server's own text may follow. The first that matches counts.
+_WORDINGS: tuple[tuple[Kind, str], ...] = (
+    ("auth", "Missing environment variable|Your access token could not be refreshed"),
+    ("quota", "Quota exceeded|Your workspace is out of credits|You hit your spend cap|To use Codex with your ChatGPT"),
+    ("rate_limit", f"You.ve hit your usage limit|rate limit exceeded|{_CUT}Rate limit reached"),
+    ("request", "Codex ran out of room in the model|The model `[^`]*` does not exist"),
+    ("incomplete", f"({_CUT})?Incomplete response returned"),
+    ("network", f"Connection failed|{_CUT}(Connection refused|failed to lookup address|error sending request)"),
+    ("server", f"We.re currently experiencing high demand|Selected model is at capacity|{_CUT}"),
+)
+_STATUS = r"(?:unexpected status|exceeded retry limit, last status:) (\d{3})"
+_RESET_TIME = r"[Tt]ry again at (?:(\w{3} \d+)(?:st|nd|rd|th), (\d{4}) )?(\d+:\d\d [AP]M)"
+_RESET_DELAY = r"try again in (\d+(?:\.\d+)?) ?(ms|s)"
+
+
+def fault_in(message: str) -> Fault | None:
+    if status := re.match(_STATUS, message):
+        # A proxy may refuse WebSockets with any status, and codex then succeeds over HTTPS.
+        if "url: ws" in message and "Incorrect API key" not in message:
+            return None
+        return Fault.of_status(int(status[1]))
+    kind = next((kind for kind, wording in _WORDINGS if re.match(wording, message)), None)
+    if kind == "rate_limit" and (delay := re.search(_RESET_DELAY, message)):
+        return Fault(kind, time.time() + float(delay[1]) / (1000 if delay[2] == "ms" else 1))
+    return Fault(kind) if kind else None
+
+
+def end_of_reset_minute(message: str, zone: tzinfo | None) -> float | None:
+    """codex drops the seconds, so only by the end of the minute that it names is the limit sure to have reset."""
+    if named := re.search(_RESET_TIME, message):
+        day = f"{named[1]} {named[2]}" if named[1] else f"{datetime.now(zone):%b %d %Y}"
+        with suppress(ValueError, OverflowError):
+            return datetime.strptime(f"{day} {named[3]}", "%b %d %Y %I:%M %p").replace(tzinfo=zone).timestamp() + 60
+    return None
