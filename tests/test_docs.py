@@ -100,23 +100,31 @@ def test_every_link_leads_somewhere():
 def fixing(repo):
     """The recipes' workflow, with an agent that fails its first try at each even issue."""
     repo.write("fix.yaml", recipe("yaml", "inputs:"))
+    repo.program("gh", """echo '{"title": "It breaks", "body": "Marker-'$3'"}'""")
+    repo.program("pytest", "! switch red")
     script = """
-        issue = prompt.split()[-1].rstrip(".")
+        issue = prompt.partition("Marker-")[2].split()[0]
         if int(issue) % 2 == 0 and not os.path.exists("begun"):
             open("begun", "w").close()
             fail("busy")
-        open("fix", "w").write(issue)
-        answer("Fixed " + issue)
+        open("fix", "w").write(issue + os.environ["GH_TOKEN"])
+        answer("I give up." if switch("stuck") else f"Fixed {issue}\\n<promise>COMPLETE</promise>")
     """
     fake_claude(repo, script)
     return repo
 
 
 def test_the_shell_loop(fixing):
-    fixing.program("sleep", "mark waited")
-    assert (fixing.shell(recipe("sh", "until")).exits(0).out, fixing.marks) == ("Fixed 42\n", ["waited"])
+    ran = fixing.shell(recipe("sh", "until")).exits(0)
+    assert ran.out.startswith("Fixed 42\n") and ran.err.count("sandrun wait: waiting") == 1
     fixing.edit("prompt", "promt", "fix.yaml")
-    fixing.shell(recipe("sh", "until")).exits(2)
+    assert "sandrun wait" not in fixing.shell(recipe("sh", "until")).exits(1).err
+
+
+@pytest.mark.parametrize("trouble", ["stuck", "red"])
+def test_the_recipes_fail_if_the_agent_gives_up_or_the_tests_fail(fixing, trouble):
+    fixing.flip(trouble)
+    assert fixing.sandrun("run", "fix.yaml", "-i", "issue=7", "--json").exits(1).error["type"] == "RepeatLimitError"
 
 
 def test_gnu_parallel_runs_every_input_and_then_resumes_only_the_failures(fixing):
@@ -125,7 +133,8 @@ def test_gnu_parallel_runs_every_input_and_then_resumes_only_the_failures(fixing
     assert fixing.shell(recipe("sh", "parallel")).code == 3
     fixing.shell(recipe("sh", "parallel")).exits(0)
     results = [json.loads((fixing.dir / f"result-{issue}.json").read_text()) for issue in range(1, 7)]
-    assert [(each["output"], each["attempt"]) for each in results] == [(f"Fixed {n}", 2 - n % 2) for n in range(1, 7)]
+    endings = [(each["output"].splitlines()[0], each["attempt"]) for each in results]
+    assert endings == [(f"Fixed {n}", 2 - n % 2) for n in range(1, 7)]
     assert (len(calls(fixing)), fixing.git("show", "fix/4:fix")) == (9, "4")
 
 
@@ -135,8 +144,9 @@ def test_the_actions_matrix_passes_actionlint_and_keeps_a_record_that_opens_else
     fixing.command("actionlint", fixing.write(".github/workflows/fix.yml", text)).exits(0)
     fixing.git("init", "--quiet", "--bare", fixing.side / "origin")
     fixing.git("remote", "add", "origin", fixing.side / "origin")
-    step = next(step for step in yaml.safe_load(text)["jobs"]["fix"]["steps"] if step.get("name") == "Run")
-    fixing.shell(f"set -e; {step['run']}", env={"ISSUE": "7"}).exits(0)
+    for step in yaml.safe_load(text)["jobs"]["fix"]["steps"]:
+        if step.get("name") in ("Run", "Push"):
+            fixing.shell(f"set -e; {step['run']}", env={"ISSUE": "7", "GH_TOKEN": "the-jobs-token"}).exits(0)
     assert fixing.git("show", "origin/fix/7:fix") == "7"
     shutil.copytree(fixing.home / "runs", fixing.side / "download/runs")
     assert "Fixed 7" in fixing.sandrun("show", "last", env={"SANDRUN_HOME": str(fixing.side / "download")}).exits(0).out
