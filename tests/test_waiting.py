@@ -132,12 +132,14 @@ def test_wait_does_not_wait_on_a_live_run_but_does_after_its_crash(project):
     assert "before attempt 2" in project.sandrun("wait", "last", "--backoff", "10ms").exits(0).err
 
 
-def test_wait_finds_a_run_by_its_file_and_inputs(project):
+def test_wait_finds_a_run_by_its_file_and_inputs_and_last_is_the_one_last_at_work(project):
     workflow = {"inputs": {"n": {}}, "nodes": {"a": {"run": ["test", "{{ inputs.n }}", "=", "2"]}}}
     failed = project.run(workflow, "-i", "n=1").exits(1).json["run_id"]
     project.run(workflow, "-i", "n=2").exits(0)
     assert failed in project.sandrun("wait", "flow.yaml", "-i", "n=1", "--backoff", "0").exits(0).err
     assert "there is no run of flow.yaml" in project.sandrun("wait", "flow.yaml", "-i", "n=3").exits(2).err
+    project.run(workflow, "-i", "n=1", "--resume").exits(1)
+    assert failed in project.sandrun("wait", "last", "--backoff", "0").exits(0).err
 
 
 def test_the_countdown_stays_on_one_line_and_ctrl_c_ends_the_loop(project, server):

@@ -1,3 +1,4 @@
+import os
 import time
 from pathlib import Path
 from typing import Annotated
@@ -15,6 +16,7 @@ from sandrun.cli.standing import (
 from sandrun.errors import UsageError
 from sandrun.harness.pausing import Sleeper
 from sandrun.harness.policy import GiveUp
+from sandrun.records.catalogue import directory_mark
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder, Store
 from sandrun.records.waits import note_wait
@@ -63,7 +65,13 @@ def _find(name: str, assignments: list[str]) -> RunFolder:
         return find_run(Path(name), assignments, SECRETS)
     if assignments:
         raise UsageError("-i goes with a workflow file, whose run it helps to find; a run's id needs none")
-    return Store().find(name, only_nearby=True)
+    store = Store()
+    if name == "last":
+        # The loop may have resumed an old run, with newer ones of other files since.
+        here = set(store.newest_first(directory_mark(os.getcwd())))
+        if latest := next((folder for _, folder in store.by_last_activity() if folder in here), None):
+            return latest
+    return store.find(name, only_nearby=True)
 
 
 def _needs_no_attempt(state: RunState) -> GiveUp | None:
