@@ -107,7 +107,7 @@ def fixing(repo):
         if int(issue) % 2 == 0 and not os.path.exists("begun"):
             open("begun", "w").close()
             fail("busy")
-        open("fix", "w").write(issue + os.environ["GH_TOKEN"])
+        switch("idle") or open("fix", "w").write(issue + os.environ["GH_TOKEN"])
         answer("I give up." if switch("stuck") else f"Fixed {issue}\\n<promise>COMPLETE</promise>")
     """
     fake_claude(repo, script)
@@ -121,10 +121,12 @@ def test_the_shell_loop(fixing):
     assert "sandrun wait" not in fixing.shell(recipe("sh", "until")).exits(1).err
 
 
-@pytest.mark.parametrize("trouble", ["stuck", "red"])
-def test_the_recipes_fail_if_the_agent_gives_up_or_the_tests_fail(fixing, trouble):
+@pytest.mark.parametrize(
+    ("trouble", "error"), [("stuck", "RepeatLimitError"), ("red", "RepeatLimitError"), ("idle", "ExpectationError")]
+)
+def test_the_recipes_fail_if_the_agent_gives_up_breaks_the_tests_or_changes_nothing(fixing, trouble, error):
     fixing.flip(trouble)
-    assert fixing.sandrun("run", "fix.yaml", "-i", "issue=7", "--json").exits(1).error["type"] == "RepeatLimitError"
+    assert fixing.sandrun("run", "fix.yaml", "-i", "issue=7", "--json").exits(1).error["type"] == error
 
 
 def test_gnu_parallel_runs_every_input_and_then_resumes_only_the_failures(fixing):
