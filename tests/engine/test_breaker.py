@@ -108,7 +108,8 @@ def test_calls_go_ahead_on_a_full_disk_and_past_a_held_lock(tmp_path, clock, mon
 
 def test_a_provider_that_works_costs_no_hash_and_no_file(tmp_path, monkeypatch):
     monkeypatch.delattr(account, "_slow_hash")
-    assert (mine := breaker_in(tmp_path)).admit() is False
+    mine = breaker_in(tmp_path)
+    assert mine.admit() is False
     mine.note_success()
     assert not list(tmp_path.iterdir())
 
