@@ -16,6 +16,7 @@ from sandrun.engine.lanes import Lane
 from sandrun.engine.layers.group import run_blocks
 from sandrun.engine.layers.sandboxing import with_sandbox
 from sandrun.engine.life import run_node
+from sandrun.engine.planning.cli_versions import unsupported_clis
 from sandrun.engine.planning.preflight import missing_programs, workflow_warnings
 from sandrun.engine.planning.preparation import Preparation
 from sandrun.engine.results import NO_OUTPUT
@@ -95,7 +96,7 @@ class _Attempt:
             guard_processes(self.past.claim, spawner)
             await end_survivors(self.plan.folder, has_crashed=self.state.status == "crashed")
         stale = await self._check_resume(spawner) if self.past else []
-        self._check_programs()
+        await self._check_programs(spawner)
         checkout = await self._check_repository(spawner)
         self._open_events_file()
         with self.interrupts.catching(self.request.lifeline):
@@ -166,11 +167,12 @@ class _Attempt:
         self.rehearsal = run
         return await plan_resume(run, self.request.from_node, lambda: self._run_workflow(run), self.plan.afresh)
 
-    def _check_programs(self) -> None:
+    async def _check_programs(self, spawner: Spawner) -> None:
         def is_done(node_id: str) -> bool:
             return node_id in self.history.records and self.history.records[node_id].is_settled
 
-        if missing := missing_programs(self.plan.loaded, {**os.environ, **self.plan.env}, is_done):
+        loaded, env = self.plan.loaded, {**os.environ, **self.plan.env}
+        if missing := missing_programs(loaded, env, is_done) or await unsupported_clis(loaded, env, is_done, spawner):
             raise MissingProgramError(*missing)
 
     def _open_events_file(self) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from sandrun.frozen import frozen
+from sandrun.nodes.cli_version import VERSION_SECONDS, UnsupportedVersion, at_version
 from sandrun.process.clocks import Clocks
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Command, ProcessError, Spawner
@@ -18,8 +19,6 @@ from sandrun.records.store import home_folder
 from sandrun.workspace.confinement import BACKENDS, NO_NAMESPACES, why_unusable
 from sandrun.workspace.git import Answer
 from sandrun.workspace.merging import OLDEST_GIT
-
-_VERSION_SECONDS = 30
 
 Verdict = Literal["ok", "untested", "missing", "broken"]
 
@@ -48,21 +47,28 @@ async def _look_for(program: str, install: str, spawner: Spawner, is_essential: 
     answer, asked = Answer(), f"`{program} --version`"
     try:
         ending = await spawner.run(
-            Command([program, "--version"], Path.cwd(), os.environ), answer, Clocks(_VERSION_SECONDS)
+            Command([program, "--version"], Path.cwd(), os.environ), answer, Clocks(VERSION_SECONDS)
         )
     except ProcessError as error:
         return Finding(program, "broken", advice=f"it {error}", is_essential=is_essential)
     # pi prints its version on stderr.
     if ending == 0 and (version := re.search(r"\d+\.\d+(\.\d+)?", answer.text or answer.reason)):
         return Finding(program, "ok", version[0])
-    fault = f"gave no version: {answer.reason}" if isinstance(ending, int) else f"hung for {_VERSION_SECONDS}s"
+    fault = f"gave no version: {answer.reason}" if isinstance(ending, int) else f"hung for {VERSION_SECONDS}s"
     return Finding(program, "broken", advice=f"{asked} {fault}", is_essential=is_essential)
 
 
 async def _check_cli(provider: Provider, spawner: Spawner) -> Finding:
     finding = await _look_for(provider.program, provider.install, spawner)
-    if finding.verdict != "ok" or finding.version == provider.tested:
+    if finding.verdict != "ok":
         return finding
+    try:
+        installed = at_version(provider, finding.version)
+    except UnsupportedVersion as error:
+        return Finding(finding.name, "broken", finding.version, str(error))
+    if finding.version == installed.tested:
+        successor = "" if installed.package == provider.package else f"the current package is {provider.package}"
+        return Finding(finding.name, "ok", finding.version, successor)
     advice = f"tested with {provider.tested}; if it misbehaves: {provider.install}@{provider.tested}"
     return Finding(finding.name, "untested", finding.version, advice)
 

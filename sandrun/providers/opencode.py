@@ -1,57 +1,100 @@
-"""opencode. It has no final event, and retries mostly in silence."""
+"""How to launch OpenCode 1 and 2, which share a program's name but not their flags or their permission rules."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from sandrun.errors import Fault
-from sandrun.events import Usage
-from sandrun.providers import stream
-from sandrun.providers.base import (
-    MODEL_KEYS,
-    Belongings,
-    Call,
-    Format,
-    Launch,
-    Provider,
-    Reader,
-    count,
-    folder_from,
-    http_status,
-    number,
-    within,
-)
+from sandrun.errors import AgentError
+from sandrun.providers.base import MODEL_KEYS, Belongings, Call, Format, Launch, Provider, folder_from, within
+from sandrun.providers.opencode_stream import PLUGIN, OpencodeReader
 
-_WITHHELD = ("bash", "edit", "write", "patch", "apply_patch", "multiedit")
-_REFUSED = ("The user rejected permission", "The user has specified a rule which prevents")
-_STREAM_ERROR = re.compile(r'message="stream error".* small=false .*error\.error="?(.*?)"?$')
+_RUN = ("opencode", "run", "--format", "json", "--title", "sandrun", "--print-logs")
+_CONFIG = "OPENCODE_CONFIG_CONTENT"
+# Wildcards, what is matched as a slash, and the start of {env:...} and {file:...}. None can be escaped.
+_NOT_LITERAL = re.compile(r"[*?\\{]")
 
 
-def launch(call: Call) -> Launch:
-    argv = ["opencode", "run", "--format", "json", "--title", "sandrun", f"--dir={call.cwd}"]
-    argv += ["--print-logs", "--log-level", "ERROR", *call.model_flag()]
-    if call.resume:
-        argv += [f"--session={call.resume.session_id}", *(["--fork"] if call.resume.mode == "fork" else [])]
+def launch_1(call: Call) -> Launch:
+    argv = [*_RUN, f"--dir={call.cwd}", "--log-level", "ERROR", *call.model_flag()]
+    argv += [*([f"--variant={call.effort}"] if call.effort else []), *_session_and_rights(call), *call.args]
     if call.permissions == "full":
-        return Launch([*argv, "--auto", *call.args])
-    return Launch([*argv, *call.args], env={"OPENCODE_PERMISSION": json.dumps(_rules(call))})
-
-
-def _rules(call: Call) -> dict[str, Any]:
-    """Ours, after any that the user set in the same variable: the last rule that matches wins."""
+        return Launch(argv)
     rules: dict[str, Any] = {}
     with suppress(ValueError, TypeError):
         rules.update(json.loads(call.env.get("OPENCODE_PERMISSION", "{}")))
     outside = rules.pop("external_directory", {})
     outside = outside if isinstance(outside, dict) else {"*": outside}
-    ours = {
-        "edit": "allow" if call.permissions == "edit" else "deny",
-        "bash": "deny",
-        "external_directory": {**outside, f"{call.artifacts}/*": "allow"},
-    }
-    return {**{name: rule for name, rule in rules.items() if name not in ours}, **ours}
+    rules["external_directory"] = {**outside, f"{call.artifacts}/*": "allow"}
+    # The last rule that matches wins, and a key that the user's config has too keeps its earlier place there.
+    # `bash *` matches just what `bash` does, and so comes last.
+    ours = {"edit *": "allow" if call.permissions == "edit" else "deny", "bash *": _shell_rules(call)}
+    env = {"OPENCODE_PERMISSION": json.dumps(rules | ours)}
+    # An agent's own rules come later still.
+    with suppress(ValueError, TypeError, AttributeError):
+        config = json.loads(call.env.get(_CONFIG) or "{}")
+        for name in ("build", "general"):
+            config.setdefault("agent", {}).setdefault(name, {}).setdefault("permission", {}).update(ours)
+        env[_CONFIG] = json.dumps(config)
+    return Launch(argv, env)
+
+
+def launch_2(call: Call) -> Launch:
+    # Its shared background service would not see this call's config, and would outlive the call.
+    argv = [*_RUN, "--standalone", *_model_flag_2(call), *_session_and_rights(call), *call.args]
+    ours: dict[str, list[Any]] = {"plugins": [str(call.folder)]}
+    if call.permissions != "full":
+        edits = {"*": "allow", "/*": "deny", f"{call.artifacts}/*": "allow"}
+        rules = {"edit": edits if call.permissions == "edit" else {"*": "deny"}, "shell": _shell_rules(call)}
+        flat = [(action, *rule) for action, each in rules.items() for rule in each.items()]
+        # Permissions take a tool from the model's list. Policies hold even where an agent's own rules allow it.
+        ours["permissions"] = [{"action": action, "resource": what, "effect": effect} for action, what, effect in flat]
+        ours["policies"] = [
+            {"action": "tool.use", "resource": f"{action}:{what}", "effect": effect} for action, what, effect in flat
+        ]
+    try:
+        config = json.loads(call.env.get(_CONFIG) or "{}")
+        config |= {key: config.get(key, []) + added for key, added in ours.items()}
+    except (ValueError, TypeError, AttributeError):
+        raise AgentError(f"{_CONFIG} must be a plain JSON object, as sandrun adds to it", retryable=False) from None
+    env = {_CONFIG: json.dumps(config), "OPENCODE_LOG_LEVEL": "ERROR", "PWD": str(call.cwd)}
+    return Launch(argv, env, files={call.folder / "index.js": PLUGIN})
+
+
+def _model_flag_2(call: Call) -> list[str]:
+    if not call.effort:
+        return call.model_flag()
+    if not call.model:
+        raise AgentError("OpenCode 2 takes `effort` only as a variant of a model; set `model` too", retryable=False)
+    return [f"--model={call.model.partition('#')[0]}#{call.effort}"]
+
+
+def _session_and_rights(call: Call) -> list[str]:
+    flags = ["--auto"] if call.permissions == "full" else []
+    if call.resume:
+        flags += [f"--session={call.resume.session_id}", *(["--fork"] if call.resume.mode == "fork" else [])]
+    return flags
+
+
+def _shell_rules(call: Call) -> dict[str, str]:
+    """opencode parses a command line, and holds each command in it to the last pattern that matches."""
+    for command in call.allow:
+        if odd := _NOT_LITERAL.search(command):
+            fault = f"opencode would not take the `{odd[0]}` in `{command}` literally"
+            raise AgentError(f"`allow`: {fault}; name the command without it", retryable=False)
+    rules = {"*": "deny", **{f"{command} *": "allow" for command in call.allow}}
+    if call.allow and call.permissions == "read-only":
+        merging_stderr = {f"{command}{rest} 2>&1": "allow" for command in call.allow for rest in ("", " *")}
+        rules |= {"*>*": "deny", **merging_stderr, "*>*>*": "deny"}
+    return rules
+
+
+def for_version(version: tuple[int, ...]) -> Provider:
+    if not (1, 1) <= version < (3,):
+        raise ValueError("only the permission rules of versions 1.1 to 2.x are known")
+    return _VERSION_2 if version >= (2,) else replace(PROVIDER, package="opencode-ai", tested="1.19.5")
 
 
 def belongings(env: Mapping[str, str]) -> Belongings:
@@ -66,86 +109,17 @@ def belongings(env: Mapping[str, str]) -> Belongings:
     )
 
 
-class OpencodeReader(Reader):
-    def __init__(self) -> None:
-        self._in_step = False
-        self._texts: list[str] = []
-
-    def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
-        if isinstance(session := event.get("sessionID"), str):
-            yield stream.Session(session)
-        match event:
-            case {"type": "step_start"}:
-                if self._in_step:
-                    yield stream.Retrying("the model's stream broke off")
-                self._in_step, self._texts = True, []
-                yield stream.Working()
-                yield stream.MayHaveActed()
-            case {"type": "text", "part": {"text": str(text)}}:
-                # Held back until the step ends: a truncated stream gives its text too.
-                self._texts.append(text)
-            case {"type": "tool_use", "part": {"tool": str(name), "state": dict(state)}}:
-                yield from self._message()
-                yield from _tool(name, state)
-            case {"type": "step_finish", "part": dict(part)}:
-                self._in_step = False
-                yield from self._finish_step(part)
-            case {"type": "error", "error": {"data": {"message": message} as data}}:
-                yield stream.Failed(str(message), Fault.of_status(http_status(data.get("statusCode"))))
-                yield stream.Finished()
-            case {"type": "error"}:
-                yield stream.Failed(json.dumps(event.get("error")))
-                yield stream.Finished()
-
-    def _message(self) -> Iterator[stream.Message]:
-        if self._texts:
-            yield stream.Message("\n".join(self._texts))
-            self._texts = []
-
-    def _finish_step(self, part: dict[str, Any]) -> Iterator[stream.StreamEvent]:
-        if isinstance(used := part.get("tokens"), dict):
-            given, cached = count(used, "input") + count(used.get("cache"), "write"), count(used.get("cache"), "read")
-            # opencode prices a model that it does not know at 0.
-            cost = number(part.get("cost")) or None
-            yield stream.Spent(Usage(given + cached, count(used, "output", "reasoning"), cost, cached))
-        match part.get("reason"):
-            case "stop":
-                yield from self._message()
-                yield stream.Recovered()
-                yield stream.Finished()
-            case "tool-calls":
-                yield stream.Recovered()
-            case "unknown":
-                yield stream.Retrying("the model's stream ended without a finish reason")
-            case reason:
-                yield stream.Failed(f"the model stopped early, with the reason `{reason}`")
-
-    def stderr(self, line: str) -> Iterator[stream.StreamEvent]:
-        if error := _STREAM_ERROR.search(line):
-            yield stream.Retrying(error[1])
-
-
-def _tool(name: str, state: dict[str, Any]) -> Iterator[stream.StreamEvent]:
-    yield stream.ToolCall(name, state.get("input"))
-    match state:
-        case {"input": {"tool": str(tool), "error": str(error)}} if name == "invalid":
-            if tool in _WITHHELD and "unavailable tool" in error and not _has_stand_in(tool, error):
-                yield stream.Denial(tool, "the tool is switched off")
-        case {"status": "error", "error": str(error)} if error.startswith(_REFUSED):
-            yield stream.Denial(name, error.partition(" Here are")[0])
-
-
-def _has_stand_in(tool: str, error: str) -> bool:
-    """Each model is offered only some of the editing tools; asking for another is a slip, not a denial."""
-    offered = re.findall(r"\w+", error.partition("Available tools:")[2])
-    return tool != "bash" and any(name in offered for name in ("edit", "apply_patch"))
-
-
 PROVIDER = Provider(
     program="opencode",
-    package="opencode-ai",
-    tested="1.19.5",
-    launch=launch,
+    package="@opencode/cli",
+    tested="2.2.5",
+    # Safe for a version that is not known: OpenCode 2, which would ignore these rules, rejects `--dir`.
+    launch=launch_1,
     belongings=belongings,
-    format=Format(reader=OpencodeReader, reports_cost=True),
+    format=Format(reader=OpencodeReader, reports_cost=True, shows_recovery=True),
+    efforts=("none", "minimal", "low", "medium", "high", "xhigh", "max"),
+    takes_allow=True,
+    for_version=for_version,
 )
+# It announces each wait, so it needs no alarm.
+_VERSION_2 = replace(PROVIDER, launch=launch_2, format=Format(reader=OpencodeReader, reports_cost=True))

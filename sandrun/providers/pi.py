@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from sandrun.errors import Fault
+from sandrun.errors import AgentError, Fault
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
@@ -21,20 +23,41 @@ from sandrun.providers.base import (
     text_in,
     within,
 )
+from sandrun.providers.relayed_errors import fault_of
 
 _TOOLS = {"read-only": "read,grep,find,ls", "edit": "read,grep,find,ls,edit,write"}
 _WITHHELD = ("bash", "edit", "write")
+_EFFORTS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
+_TESTED = (1, 11, 0)
+_TOOLS_BIND_EXTENSIONS = (0, 68)
+_RENAMED = (0, 74)
+_HAS_MAX_EFFORT = (0, 80, 6)
+_TOOLS_SPARE_MCP = (1, 0, 4)
+_WITHHELD_ANSWER = re.compile(r"Provider (finish_reason|stopped with): (content_filter|refusal|sensitive|SAFETY)")
 
 
-def launch(call: Call) -> Launch:
+def launch(call: Call, version: tuple[int, ...] = _TESTED) -> Launch:
     argv = ["pi", "-p", "--mode", "json"]
     if call.permissions != "full":
-        argv += ["--tools", _TOOLS[call.permissions]]
+        argv += ["--tools", _TOOLS[call.permissions], *(["--no-mcp"] if version >= _TOOLS_SPARE_MCP else [])]
+    if call.effort == "max" and version < _HAS_MAX_EFFORT:
+        raise AgentError(f"this pi has no `effort: max`; use xhigh, or {PROVIDER.install}", retryable=False)
+    if call.effort:
+        argv += ["--thinking", call.effort]
     if call.model:
         argv += ["--model", call.model]
     if call.resume:
         argv += ["--fork" if call.resume.mode == "fork" else "--session", call.resume.session_id]
     return Launch([*argv, *call.args])
+
+
+def for_version(version: tuple[int, ...]) -> Provider:
+    if version < _TOOLS_BIND_EXTENSIONS:
+        raise ValueError("its list of tools does not hold back those of extensions")
+    provider = replace(PROVIDER, launch=partial(launch, version=version))
+    return (
+        provider if version >= _RENAMED else replace(provider, package="@mariozechner/pi-coding-agent", tested="0.73.1")
+    )
 
 
 def belongings(env: Mapping[str, str]) -> Belongings:
@@ -43,15 +66,19 @@ def belongings(env: Mapping[str, str]) -> Belongings:
         folder=folder,
         sessions=folder / "sessions",
         # A key in auth.json may be a shell command, so that is no more writable than the settings.
-        settings=within(folder, "auth.json settings.json models.json AGENTS.md extensions skills prompts bin"),
+        settings=within(folder, "auth.json settings.json models.json mcp.json AGENTS.md extensions skills prompts bin"),
         variables=("PI_*", *MODEL_KEYS),
     )
 
 
 class PiReader(Reader):
+    def __init__(self) -> None:
+        self._is_retrying = False
+
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
             case {"type": "message_update", "assistantMessageEvent": dict(update)}:
+                yield from self._recovered()
                 yield stream.Fragment(str(update.get("delta", "")), is_speech=update.get("type") == "text_delta")
             case {"type": "message_start", "message": {"role": "assistant"}} | {"type": "tool_execution_update"}:
                 # Each holds the text so far, which may end in half a secret.
@@ -67,41 +94,74 @@ class PiReader(Reader):
             case {"type": "tool_execution_end", "isError": True, "toolName": name, "result": {"content": content}}:
                 if name in _WITHHELD and text_in(content) == f"Tool {name} not found":
                     yield stream.Denial(name, "the tool is switched off")
-            case {"type": "auto_retry_start"}:
+            case {"type": "auto_retry_start" | "summarization_retry_scheduled" as sort}:
                 cause, wait = str(event.get("errorMessage", "")), number(event.get("delayMs"))
-                status = re.match(r"\d{3}\b", cause)
-                yield stream.Working()
-                yield stream.Retrying(
-                    cause, Fault.of_status(int(status[0]) if status else None), wait=wait and wait / 1000
-                )
-            case {"type": "compaction_start" | "compaction_end"}:
-                yield stream.Pending(("compaction",) if event["type"] == "compaction_start" else ())
-            case {"type": "agent_end"}:
+                self._is_retrying = True
+                if sort == "auto_retry_start":
+                    yield stream.Working()
+                yield stream.Retrying(cause, _fault(cause), wait=wait and wait / 1000)
+            case {"type": "summarization_retry_attempt_start"}:
+                # A summary is not streamed, so an attempt that gets through would look like a stall.
+                yield from self._recovered()
+            case {"type": "compaction_start"}:
+                yield stream.Pending(("compaction",))
+            case {"type": "compaction_end"}:
+                yield stream.Pending(())
+                if isinstance(result := event.get("result"), dict):
+                    yield stream.Spent(_usage(result.get("usage")) or Usage(at_least=True))
+            case {"type": "agent_end" | "agent_settled"} if not event.get("willRetry"):
                 yield stream.Finished()
+
+    def stderr(self, line: str) -> Iterator[stream.StreamEvent]:
+        if line.startswith("No API key found for "):
+            yield stream.Diagnosis(Fault("auth"))
+        elif re.match(r'Error: Model ".*" not found', line):
+            yield stream.Diagnosis(Fault("request"))
+
+    def _recovered(self) -> Iterator[stream.Recovered]:
+        if self._is_retrying:
+            self._is_retrying = False
+            yield stream.Recovered()
+
+
+def _fault(message: str) -> Fault | None:
+    if _WITHHELD_ANSWER.match(message):
+        return Fault("incomplete")
+    status = re.match(r"(?:[\w ]{1,30} API error \()?(\d{3})\b", message)
+    return fault_of(message, int(status[1]) if status else None)
+
+
+def _usage(used: Any) -> Usage | None:
+    match used:
+        case {"cost": {"total": cost}}:
+            given = count(used, "input", "cacheRead", "cacheWrite")
+            # pi prices a model that it does not know at 0.
+            return Usage(given, count(used, "output"), number(cost) or None, count(used, "cacheRead"))
+    return None
 
 
 def _assistant(message: dict[str, Any]) -> Iterator[stream.StreamEvent]:
-    match message.get("usage"):
-        case {"cost": {"total": cost}} as used:
-            given = count(used, "input", "cacheRead", "cacheWrite")
-            # pi prices a model that it does not know at 0.
-            yield stream.Spent(Usage(given, count(used, "output"), number(cost) or None, count(used, "cacheRead")))
+    if usage := _usage(message.get("usage")):
+        yield stream.Spent(usage)
     match message.get("stopReason"):
         case "error" | "aborted" as reason:
-            yield stream.Failed(str(message.get("errorMessage") or reason))
+            cause = str(message.get("errorMessage") or reason)
+            yield stream.Failed(cause, _fault(cause))
         case "length":
-            yield stream.Failed("the answer was cut off at the model's output limit")
+            yield stream.Failed("the answer was cut off at the model's output limit", Fault("incomplete"))
         case _:
             yield stream.Message(text_in(message.get("content")))
 
 
 PROVIDER = Provider(
     program="pi",
-    package="@mariozechner/pi-coding-agent",
-    tested="0.73.1",
+    package="@earendil-works/pi-coding-agent",
+    tested=".".join(map(str, _TESTED)),
     launch=launch,
     belongings=belongings,
-    format=Format(reader=PiReader, reports_cost=True),
+    format=Format(reader=PiReader, reports_cost=True, shows_recovery=True),
+    efforts=_EFFORTS,
+    for_version=for_version,
     # pi trims its prompt, so a space would not do.
     slash_guard="\\",
 )

@@ -65,12 +65,14 @@ def doctor(project, code=0, **env):
 def test_doctor_says_what_is_found_and_how_to_get_the_rest(project):
     project.program("claude", 'mark "$@"; echo "0.0.1 (Claude Code)"')
     project.program("git", "echo git version 2.30.1")
+    project.program("opencode", "echo 3.0.0")
     (project.bin / "codex").unlink()
     found = doctor(project)
     assert re.fullmatch(
         r"untested 0.0.1 tested with (\S+);.* npm install -g @anthropic-ai/claude-code@\1", found["claude"]
     )
     assert found["codex"] == "missing npm install -g @openai/codex" and found["pi"].startswith("broken `pi --version`")
+    assert found["opencode"].startswith("broken 3.0.0 sandrun cannot enforce") and "@opencode/cli@" in found["opencode"]
     assert "needs 2.38" in found["git"] and "apt install bubblewrap" in found["bwrap"] and found["bash"][:2] == "ok"
     assert project.marks == ["--version"] and not project.home.exists()
 
@@ -80,6 +82,12 @@ def test_doctor_knows_the_versions_that_are_tested(project):
         project.program(cli, f"echo {line.rpartition('@')[2]}")
     found = doctor(project)
     assert [found[cli].split()[0] for cli in CLIS] == ["ok"] * 6
+    newer = [line.rpartition("@") for line in (ROOT / ".ci/agent-clis-node22.txt").read_text().split()]
+    for cli, (package, _, version) in zip(("pi", "opencode"), newer, strict=True):
+        assert found[cli].endswith(f"the current package is {package}")
+        project.program(cli, f"echo {cli} v{version}")
+    found = doctor(project)
+    assert [found["pi"], found["opencode"]] == [f"ok {version}" for _, _, version in newer]
 
 
 def test_doctor_finds_a_sandbox_that_cannot_start_and_fails_without_a_place_for_records(project):

@@ -16,6 +16,9 @@ URL = f"http://127.0.0.1:{mock_model.PORT}"
 DUMMY_KEY = "dummy-key-0123456789"
 UNSHARE = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
 
+NEWER = {"pi-1": "pi", "opencode-2": "opencode"}
+"""The packages that took over a program's name. They lie apart, with the Node that they need."""
+
 _PRICES = {"input": 3, "output": 15}
 _SETTINGS = {
     ".codex/config.toml": f"""
@@ -34,7 +37,7 @@ _SETTINGS = {
             "mock": {
                 "baseUrl": f"{URL}/v1",
                 "api": "openai-completions",
-                "apiKey": "MOCK_API_KEY",
+                "apiKey": DUMMY_KEY,
                 "models": [
                     {"id": name, "cost": {**_PRICES, "cacheRead": 0, "cacheWrite": 0}} for name in ("one", "two")
                 ],
@@ -68,7 +71,7 @@ _VARIABLES = {
     "claude": f"ANTHROPIC_BASE_URL={URL} ANTHROPIC_API_KEY={DUMMY_KEY} ANTHROPIC_MODEL=sonnet DISABLE_AUTOUPDATER=1 "
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 DISABLE_TELEMETRY=1 DISABLE_ERROR_REPORTING=1",
     "codex": f"MOCK_API_KEY={DUMMY_KEY}",
-    "pi": f"PI_OFFLINE=1 PI_TELEMETRY=0 PI_SKIP_VERSION_CHECK=1 MOCK_API_KEY={DUMMY_KEY}",
+    "pi": "PI_OFFLINE=1 PI_TELEMETRY=0 PI_SKIP_VERSION_CHECK=1",
     "opencode": "OPENCODE_DISABLE_AUTOUPDATE=1 OPENCODE_DISABLE_MODELS_FETCH=1 OPENCODE_DISABLE_LSP_DOWNLOAD=1 "
     f"OPENCODE_DISABLE_DEFAULT_PLUGINS=1 npm_config_offline=true npm_config_registry={URL}/npm/",
     "gemini": f"GEMINI_API_KEY={DUMMY_KEY} GOOGLE_GEMINI_BASE_URL={URL} GEMINI_TELEMETRY_ENABLED=false",
@@ -84,10 +87,12 @@ def can_unshare(*flags):
 
 
 class RealCli:
-    def __init__(self, project, name):
-        folder = os.environ.get("SANDRUN_TEST_CLIS", "")
+    def __init__(self, project, release):
+        self.release, name = release, NEWER.get(release, release)
+        variable = "SANDRUN_TEST_NEWER_CLIS" if release in NEWER else "SANDRUN_TEST_CLIS"
+        folder = os.environ.get(variable, "")
         if not folder or not shutil.which(name, path=folder):
-            pytest.skip("the real CLIs are not in $SANDRUN_TEST_CLIS; .ci/run installs them and sets it")
+            pytest.skip(f"the real CLIs are not in ${variable}; .ci/run installs them and sets it")
         if not can_unshare():
             pytest.skip("a real CLI runs only in a network namespace, and `unshare --net` does not work here")
         self.project, self.name = project, name
@@ -137,6 +142,8 @@ class RealCli:
 
     def shell_turn(self, command):
         name = {"claude": "Bash", "codex": "exec_command", "gemini": "run_shell_command"}.get(self.name, "bash")
+        if self.release == "opencode-2":
+            return {"tool": ["shell", {"command": command}]}
         arguments = {"cmd": command} if self.name == "codex" else {"command": command, "description": "a test"}
         return {"tool": [name, arguments]}
 
@@ -148,7 +155,7 @@ class RealCli:
         name, path_key, text_key = {
             "claude": ("Write", "file_path", "content"),
             "pi": ("write", "path", "content"),
-            "opencode": ("write", "filePath", "content"),
+            "opencode": ("write", "path" if self.release == "opencode-2" else "filePath", "content"),
             "gemini": ("write_file", "file_path", "content"),
             "copilot": ("create", "path", "file_text"),
         }[self.name]

@@ -12,7 +12,7 @@ from sandrun.engine.slot import Slot
 from sandrun.engine.unit import Unit
 from sandrun.errors import AgentError, CommandError, Failure, NotIdempotentError
 from sandrun.events import Usage
-from sandrun.nodes.actions import prepare
+from sandrun.nodes.actions import installed_provider, prepare
 from sandrun.nodes.agent import EarlierSession
 from sandrun.nodes.step import Setting, Step
 from sandrun.nodes.urls import shown
@@ -46,7 +46,10 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
             raise spent
         execution = Execution(unit, scope)
         setting = await _setting(unit, execution, folder)
-        action = prepare(node, setting, run.loaded.workflow.providers, _earlier_session(unit, scope))
+        declared, provider = run.loaded.workflow.providers, None
+        if isinstance(node, AgentNode):
+            provider = await installed_provider(str(node.agent), setting, declared, run.spawner)
+        action = prepare(node, setting, declared, _earlier_session(unit, scope), provider)
         shown_env = {name: shown(value) for name, value in execution.scope.env.items()}
         sandbox = setting.sandbox and setting.sandbox.describe()
         recorder.write_given(folder, {**action.given, "cwd": str(setting.cwd), "env": shown_env, "sandbox": sandbox})

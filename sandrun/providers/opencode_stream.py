@@ -1,0 +1,218 @@
+"""What OpenCode 1 and 2 print. Neither has a final event, and their retries show only on stderr."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+from sandrun.errors import Fault, Kind
+from sandrun.events import Usage
+from sandrun.providers import stream
+from sandrun.providers.base import Reader, count, http_status, number
+from sandrun.providers.relayed_errors import fault_of
+
+PLUGIN = """\
+const report = (facts) => process.stderr.write(`sandrun-plugin ${JSON.stringify(facts)}\\n`);
+
+async function follow(context) {
+  for await (const { type, data } of context.event.subscribe()) {
+    if (type === "session.retry.scheduled") report({ retry: data.error, wait: data.at - Date.now() });
+    const isUnseen =
+      type === "session.compaction.ended" ||
+      (type === "session.step.ended" && (await context.session.get({ sessionID: data.sessionID })).parentID);
+    if (isUnseen) report({ tokens: data.tokens, cost: data.cost });
+  }
+}
+
+export default { id: "sandrun", setup: (context) => void follow(context).catch(() => report({ lost: true })) };
+"""
+"""Has OpenCode 2 tell what it otherwise prints nowhere: why it retries, and what compaction and subagents use."""
+
+_WITHHELD = ("bash", "edit", "write", "patch", "apply_patch", "multiedit")
+_REFUSED = (
+    "The user rejected permission",
+    "The user has specified a rule which prevents",
+    "Permission denied: ",
+    "Blocked by ",
+    "This non-interactive run cannot ask the user for permission",
+)
+_STREAM_ERROR = re.compile(r'timestamp=(\S+) .*?message="stream error"(.*? small=false .*?)error\.error="?(.*?)"?$')
+_KINDS: dict[str, Kind] = {
+    "ProviderAuthError": "auth",
+    "ContextOverflowError": "request",
+    "ContentFilterError": "incomplete",
+    "MessageOutputLengthError": "incomplete",
+    "provider.auth": "auth",
+    "provider.quota": "quota",
+    "provider.invalid-request": "request",
+    "provider.no-route": "request",
+    "provider.rate-limit": "rate_limit",
+    "provider.internal": "server",
+    "provider.invalid-output": "server",
+    "provider.transport": "network",
+    "provider.content-filter": "incomplete",
+}
+_BREAKS_FORGIVEN = 2
+
+
+class OpencodeReader(Reader):
+    def __init__(self) -> None:
+        self._in_step = False
+        self._step_began = 0.0
+        self._breaks = 0
+        """Streams in a row that began and did not end well."""
+        self._is_retrying = self._has_plugin = False
+        self._texts: list[str] = []
+        self._endings: tuple[str | None, str | None] = (None, None)
+        """The text of each of the last two steps, if that step ended the turn."""
+        self._answer_before_compaction: str | None = None
+
+    def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+        if isinstance(session := event.get("sessionID"), str):
+            yield stream.Session(session)
+        match event:
+            case {"type": "step_start"}:
+                self._step_began = (number(event.get("timestamp")) or 0) / 1000
+                yield from self._start_step()
+            case {"type": "text", "part": {"synthetic": True, "metadata": {"compaction_continue": True}}}:
+                # The last step was the summary. If the one before had answered, what follows replies to this prompt.
+                self._answer_before_compaction = self._answer_before_compaction or self._endings[0]
+                yield stream.Working()
+            case {"type": "text", "part": {"text": str(text)} as part} if not part.get("synthetic"):
+                # Held back until the step ends: a truncated stream gives its text too.
+                self._texts.append(text)
+            case {"type": "tool_use", "part": {"tool": str(name), "state": dict(state)}}:
+                self._answer_before_compaction = None
+                yield from self._message()
+                yield from _tool(name, state)
+                if name == "task" or (name == "subagent" and not self._has_plugin):
+                    yield stream.Spent(Usage(at_least=True))
+            case {"type": "step_finish", "part": dict(part)}:
+                self._in_step = False
+                yield from self._finish_step(part)
+            case {"type": "error"}:
+                yield _failure(event.get("error"))
+                yield stream.Finished()
+
+    def _start_step(self) -> Iterator[stream.StreamEvent]:
+        """OpenCode 1 prints this once the API begins to answer, and then nothing until the answer is whole."""
+        if self._in_step and not self._has_plugin:
+            yield self._broken("the model's stream broke off")
+        # Streams that break again and again are one stall, though each of them begins well.
+        if self._is_retrying and self._breaks <= _BREAKS_FORGIVEN:
+            self._is_retrying = False
+            yield stream.Recovered()
+        self._in_step, self._texts = True, []
+        yield stream.Working()
+        yield stream.MayHaveActed()
+
+    def _broken(self, cause: str) -> stream.Retrying:
+        self._breaks, self._is_retrying = self._breaks + 1, True
+        return stream.Retrying(cause, Fault("server"))
+
+    def _message(self) -> Iterator[stream.Message]:
+        if self._texts:
+            yield stream.Message("\n".join(self._texts))
+            self._texts = []
+
+    def _finish_step(self, part: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+        yield from _spent(part)
+        reason = part.get("reason")
+        if reason == "unknown":
+            yield self._broken("the model's stream ended without a finish reason")
+            return
+        self._breaks, self._is_retrying = 0, False
+        self._endings = (self._endings[1], "\n".join(self._texts) if reason == "stop" else None)
+        if reason == "stop":
+            if self._answer_before_compaction:
+                self._texts = [self._answer_before_compaction]
+            yield from self._message()
+            yield stream.Recovered()
+            yield stream.Finished()
+        elif reason == "tool-calls":
+            yield stream.Recovered()
+        else:
+            fault = Fault("incomplete") if reason in ("length", "content-filter") else None
+            yield stream.Failed(f"the model stopped early, with the reason `{reason}`", fault)
+
+    def stderr(self, line: str) -> Iterator[stream.StreamEvent]:
+        with suppress(ValueError):
+            if line.startswith("sandrun-plugin "):
+                self._has_plugin = True
+                yield from _plugin_report(json.loads(line.partition(" ")[2]))
+            elif error := _STREAM_ERROR.match(line):
+                # The two pipes may be read out of order.
+                if datetime.fromisoformat(error[1]).timestamp() >= self._step_began:
+                    yield from self._stream_error(error[3], is_subagents="mode=primary" not in error[2])
+            elif re.match(r'timestamp=\S+ level=ERROR \S+ message=failed \S+ error="ProviderModelNotFoundError', line):
+                yield stream.Diagnosis(Fault("request"))
+
+    def _stream_error(self, cause: str, is_subagents: bool) -> Iterator[stream.StreamEvent]:
+        fault = fault_of(re.sub(r"^\w+Error: ", "", cause))
+        yield stream.Retrying(cause, fault)
+        if is_subagents and fault != Fault("quota"):
+            yield stream.Recovered()  # Nothing would show that it got through.
+        else:
+            self._is_retrying = True
+
+
+def _plugin_report(report: Any) -> Iterator[stream.StreamEvent]:
+    match report:
+        case {"retry": error}:
+            failure, wait = _failure(error), number(report.get("wait"))
+            yield stream.Retrying(failure.message, failure.fault, wait and wait / 1000)
+        case {"tokens": _}:
+            yield from _spent(report)
+            yield stream.Recovered()
+        case _:
+            yield stream.Spent(Usage(at_least=True))
+
+
+def _spent(step: dict[str, Any]) -> Iterator[stream.Spent]:
+    if isinstance(used := step.get("tokens"), dict):
+        given, cached = count(used, "input") + count(used.get("cache"), "write"), count(used.get("cache"), "read")
+        # opencode prices a model that it does not know at 0.
+        cost = number(step.get("cost")) or None
+        yield stream.Spent(Usage(given + cached, count(used, "output", "reasoning"), cost, cached))
+
+
+def _failure(error: Any) -> stream.Failed:
+    match error:
+        case {"data": {"message": message} as data}:
+            name, status, body = error.get("name"), data.get("statusCode"), data.get("responseBody", "")
+            headers = data.get("responseHeaders")
+            header = str(headers.get("retry-after")) if isinstance(headers, dict) else ""
+            retry_after = number(int(header[:15])) if header.isdecimal() else None
+        case {"type": name, "message": message}:
+            status, retry_after = error.get("status"), (number(error.get("retryAfterMs")) or 0) / 1000
+            body = response.get("body", "") if isinstance(response := error.get("response"), dict) else ""
+        case _:
+            return stream.Failed(json.dumps(error))
+    kind = _KINDS.get(str(name))
+    # OpenCode 2 files a spent usage window, which resets, under quota.
+    fault = fault_of(f"{message}\n{body}", http_status(status), retry_after)
+    is_window = kind == "quota" and fault and (fault.retry_at or "usage limit" in str(message))
+    if kind and not (fault and (is_window or kind == fault.kind or fault.kind in ("quota", "auth"))):
+        fault = Fault(kind)
+    return stream.Failed(str(message), fault)
+
+
+def _tool(name: str, state: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+    yield stream.ToolCall(name, state.get("input"))
+    match state:
+        case {"input": {"tool": str(tool), "error": str(error)}} if name == "invalid":
+            if tool in _WITHHELD and "unavailable tool" in error and not _has_stand_in(tool, error):
+                yield stream.Denial(tool, "the tool is switched off")
+        case {"status": "error", "error": str(error)} if error.startswith(_REFUSED):
+            yield stream.Denial(name, error.partition(" Here are")[0])
+        case {"status": "error", "error": str(error)} if error.startswith(f'No tool named "{name}"'):
+            if name in ("shell", "edit", "write", "patch"):
+                yield stream.Denial(name, "the tool is switched off")
+
+
+def _has_stand_in(tool: str, error: str) -> bool:
+    """Each model is offered only some of the editing tools; asking for another is a slip, not a denial."""
+    offered = re.findall(r"\w+", error.partition("Available tools:")[2])
+    return tool != "bash" and any(name in offered for name in ("edit", "apply_patch"))
