@@ -109,6 +109,12 @@ def belongings(env: Mapping[str, str]) -> Belongings:
     )
 
 
+def _belongings_2(env: Mapping[str, str]) -> Belongings:
+    """OpenCode 2 copies auth.json into its database of sessions, which a sandbox keeps with the run's record."""
+    shared = belongings(env)
+    return replace(shared, settings=tuple(file for file in shared.settings if file.name != "auth.json"))
+
+
 PROVIDER = Provider(
     program="opencode",
     package="@opencode/cli",
@@ -122,4 +128,6 @@ PROVIDER = Provider(
     for_version=for_version,
 )
 # It announces each wait, so it needs no alarm.
-_VERSION_2 = replace(PROVIDER, launch=launch_2, format=Format(reader=OpencodeReader, reports_cost=True))
+_VERSION_2 = replace(
+    PROVIDER, launch=launch_2, belongings=_belongings_2, format=Format(reader=OpencodeReader, reports_cost=True)
+)

@@ -13,6 +13,7 @@ from sandrun.providers.base import (
     MODEL_KEYS,
     Belongings,
     Call,
+    CliFiles,
     Format,
     Launch,
     Provider,
@@ -73,7 +74,7 @@ def belongings(env: Mapping[str, str]) -> Belongings:
 
 class PiReader(Reader):
     def __init__(self) -> None:
-        self._is_retrying = False
+        self._is_retrying = self._is_compacting = False
 
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
@@ -104,8 +105,10 @@ class PiReader(Reader):
                 # A summary is not streamed, so an attempt that gets through would look like a stall.
                 yield from self._recovered()
             case {"type": "compaction_start"}:
+                self._is_compacting = True
                 yield stream.Pending(("compaction",))
             case {"type": "compaction_end"}:
+                self._is_compacting = False
                 yield stream.Pending(())
                 if isinstance(result := event.get("result"), dict):
                     yield stream.Spent(_usage(result.get("usage")) or Usage(at_least=True))
@@ -117,6 +120,11 @@ class PiReader(Reader):
             yield stream.Diagnosis(Fault("auth"))
         elif re.match(r'Error: Model ".*" not found', line):
             yield stream.Diagnosis(Fault("request"))
+
+    def afterwards(self, files: CliFiles) -> Iterator[stream.StreamEvent]:
+        if self._is_compacting:  # The old package exits with its request for a summary under way.
+            yield stream.Pending(())
+            yield stream.Spent(Usage(at_least=True))
 
     def _recovered(self) -> Iterator[stream.Recovered]:
         if self._is_retrying:

@@ -23,8 +23,12 @@ def change_json(file, change):
     file.write_text(json.dumps(content))
 
 
-def answer(text, finish_reason="stop", input_tokens=100):
-    events = list(chat(0, "one", text, None))
+def last_usage(repo):
+    return [event["usage"] for event in repo.events() if event["type"] == "usage_reported"][-1]
+
+
+def answer(text, finish_reason="stop", input_tokens=100, tool=None):
+    events = list(chat(0, "one", text, tool))
     events[-2]["choices"][0]["finish_reason"] = finish_reason
     events[-2]["usage"].update(prompt_tokens=input_tokens, total_tokens=input_tokens + 20)
     return {"events": events}
@@ -100,20 +104,26 @@ def test_a_cut_or_filtered_answer_is_incomplete(cli, finish_reason):
 
 
 @only(*PI, *OPENCODE)
-def test_compaction_keeps_the_answer_and_is_counted(cli):
-    turns = [answer("The answer.", input_tokens=999_000), {"text": "## Objective\nA summary."}, {"text": "No more."}]
-    ran = cli.run(turns, one_agent(prompt="word " * 30_000)).exits(0)
-    usage = ran.json["usage"]
-    assert ran.output == "The answer."
-    assert usage["at_least"] or usage["input_tokens"] == 999_000 + 100 * (len(cli.requests) - 1)
+def test_compaction_keeps_the_answer_and_is_counted(cli, repo):
+    change_json(cli.home / ".pi/agent/settings.json", lambda config: config.update(compaction={"keepRecentTokens": 1}))
+    full = 120_000 if cli.name == "pi" else 999_000
+    turns = [answer("The answer.", input_tokens=full), {"text": "## Objective\nA summary."}, {"text": "No more."}]
+    if cli.release == "opencode-2":  # It compacts only on the way to another step.
+        turns = [answer(None, "tool_calls", full, ["glob", {"pattern": "*"}]), turns[1], {"text": "The answer."}]
+    assert cli.run(turns, one_agent()).exits(0).output == "The answer."
+    if cli.release == "pi":
+        assert last_usage(repo)["at_least"]
+    else:
+        assert len(cli.requests) > 1 and last_usage(repo)["input_tokens"] == full + 100 * (len(cli.requests) - 1)
 
 
 @only(*OPENCODE)
-def test_a_subagent_is_counted_or_the_usage_is_a_lower_bound(cli):
+def test_a_subagent_is_counted_or_the_usage_is_a_lower_bound(cli, repo):
     is_newer = cli.release == "opencode-2"
     tool, key = ("subagent", "agent") if is_newer else ("task", "subagent_type")
     turns = [{"tool": [tool, {key: "general", "description": "look", "prompt": "Look."}]}, {"text": "Seen."}, DONE]
-    usage = cli.run(turns, one_agent()).exits(0).json["usage"]
+    cli.run(turns, one_agent()).exits(0)
+    usage = last_usage(repo)
     assert (usage["input_tokens"], usage["at_least"]) == ((300, False) if is_newer else (200, True))
 
 

@@ -27,6 +27,10 @@ def log_in(cli):
         }
     elif cli.name == "pi":
         files = {".pi/agent/auth.json": json.dumps({"mock": {"type": "api_key", "key": LOGIN}})}
+    elif cli.release == "opencode-2":  # Its own logins lie among its sessions, which the sandbox hides.
+        config = (cli.home / ".config/opencode/opencode.json").read_text()
+        files = {".config/opencode/opencode.json": config.replace(DUMMY_KEY, "{env:OPENCODE_API_KEY}")}
+        cli.env["OPENCODE_API_KEY"] = LOGIN
     elif cli.name == "opencode":
         config = json.loads((cli.home / ".config/opencode/opencode.json").read_text())
         config["provider"]["mock"]["options"] = {"baseURL": f"{URL}/v1"}
