@@ -170,7 +170,7 @@ class _Invocation:
         step.facts.exit_code = exit_code = None if ending == "completion" else ending
         # A limit that came through `args` is not the run's budget, and fails the call like any other error.
         if transcript.own_limit and (spent := step.budget_error()):
-            if transcript.own_limit.answer_is_whole:
+            if transcript.own_limit.answer_is_whole and not transcript.pending:
                 return
             raise spent
         has_answer = bool(transcript.answer.strip()) if stream else not stdout.is_blank

@@ -129,6 +129,9 @@ class CopilotReader(Reader):
                 reason = "content_filter" if usage.get("contentFilterTriggered") else usage.get("finishReason")
                 self._finish_reasons[str(usage.get("apiCallId"))] = str(reason)
                 yield stream.Spent(_usage(usage))
+            case {"type": "session.compaction_complete", "data": dict(data)}:
+                used = data.get("compactionTokensUsed")
+                yield stream.Spent(_usage(used) if used else Usage(at_least=True), is_extra=True)
 
     def afterwards(self, files: CliFiles) -> Iterator[stream.StreamEvent]:
         # Without the log, an answer that used up all continuations may or may not be whole.

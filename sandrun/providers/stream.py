@@ -114,6 +114,8 @@ class Spent:
     """`Usage(at_least=True)` says that more was used than can be known."""
 
     usage: Usage
+    is_extra: bool = False
+    """The CLI's own total leaves it out."""
 
 
 @frozen

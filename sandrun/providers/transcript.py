@@ -26,7 +26,7 @@ class Transcript:
         self._message: list[str] = []
         self._message_end = ""
         self._message_is_open = False
-        self._streamed = Usage()
+        self._streamed = self._extra = Usage()
         self.session_total = session_so_far
         """The last running total that the CLI gave. It stays empty for a CLI that counts each call alone."""
 
@@ -88,6 +88,8 @@ class Transcript:
                 self.has_final_event = True
                 if event.answer and event.answer.strip():
                     self._say(event.answer)
+            case stream.Spent(is_extra=True):
+                self._extra += event.usage
             case stream.Spent():
                 self._streamed += event.usage
             case stream.SessionTotal():
@@ -118,7 +120,7 @@ class Transcript:
         """What this call has used: the session's total less its earlier calls, plus what came after that total."""
         total, before = self.session_total, self._session_before
         if total.tokens < before.tokens:
-            return total + self._streamed  # The CLI began its count anew.
+            return total + self._streamed + self._extra  # The CLI began its count anew.
         own = Usage(
             total.input_tokens - before.input_tokens,
             total.output_tokens - before.output_tokens,
@@ -126,4 +128,4 @@ class Transcript:
             total.cached_tokens - before.cached_tokens,
             total.at_least and total is not before,
         )
-        return own + self._streamed
+        return own + self._streamed + self._extra

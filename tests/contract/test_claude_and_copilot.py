@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.support.agents import one_agent
-from tests.support.model_apis import anthropic
+from tests.support.model_apis import anthropic, chat
 from tests.support.real_clis import DUMMY_KEY
 
 DONE = {"text": "Done."}
@@ -150,3 +150,18 @@ def test_a_subagent_that_accepts_edits_is_read_only_too(cli, repo):
 def test_a_cut_stream_is_the_servers_fault(cli):
     events = [*anthropic(0, "mock", "It breaks off", None)][:3]
     assert cli.run([{"events": events}], one_agent(stall_timeout=0)).exits(1).error["kind"] == "server"
+
+
+@both
+def test_compaction_is_counted(cli):
+    look = cli.shell_turn("sleep 1")
+    if cli.name == "claude":
+        events, full = [*anthropic(99, "mock", None, look["tool"])], 990_000
+        events[0]["message"]["usage"]["input_tokens"] = full
+    else:
+        events, full = [*chat(99, "mock", None, look["tool"])], 63_000
+        events[-2]["usage"]["prompt_tokens"] = full
+    ran = cli.run([look, look, {"events": events}, DONE], one_agent(allow=["sleep"])).exits(0)
+    usage, asked = ran.json["usage"], len(cli.requests)
+    # copilot compacts beside its work, and may drop that request when it has finished.
+    assert asked >= 5 and (usage["input_tokens"] == full + 100 * (asked - 1) or last_usage(cli)["at_least"])
