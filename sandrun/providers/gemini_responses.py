@@ -1,6 +1,7 @@
 """gemini's recording of the model's responses: the one place that says why an answer ended."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -32,7 +33,8 @@ def _uses_a_key(call: Call, settings_folder: Path) -> bool:
     files = [settings_folder / "settings.json", call.cwd / ".gemini/settings.json"]
     files += [Path(folder, name) for folder in _SYSTEM_FOLDERS for name in ("settings.json", "system-defaults.json")]
     files += [Path(path) for name, path in call.env.items() if name.startswith("GEMINI_CLI_SYSTEM_")]
-    settings = b"".join(read_part(file.resolve().parent, Path(file.resolve().name), MIB) for file in files)
+    targets = map(Path, map(os.path.realpath, files))  # People link their settings from elsewhere.
+    settings = b"".join(read_part(file.parent, Path(file.name), MIB) for file in targets)
     if any(login in settings for login in _GOOGLE_LOGINS) or any(map(call.env.get, _GOOGLE_LOGIN_VARIABLES)):
         return False
     return any(login in settings for login in _KEY_LOGINS) or any(

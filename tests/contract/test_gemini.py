@@ -63,3 +63,8 @@ def test_allow_lets_its_commands_run_and_no_others(cli, repo, permissions):
     assert (repo.dir / "made/deep").is_dir() and (repo.dir / "also").exists()
     assert [*repo.dir.glob("no-*"), *repo.dir.glob("yesterday")] == []
     assert "was denied run_shell_command" in ran.err
+
+
+@pytest.mark.usefixtures("bubblewrap")
+def test_a_filtered_answer_fails_in_the_sandbox_too(cli):
+    assert cli.run([ending_with("SAFETY")], one_agent(sandbox=True)).exits(1).error["kind"] == "incomplete"
