@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.project import wait_for, whole_lines
 from tests.support.real_clis import DUMMY_KEY, RealCli
 
 TASKS, CALLS_A_WINDOW, WINDOW_SECONDS = 30, 8, 6
@@ -21,7 +22,11 @@ def test_a_backlog_is_finished_with_one_failed_call_a_window(repo, name, loop):
     task = {"agent": name, "for_each": list(range(TASKS)), "prompt": "Do task-{{ item }}-of-the-backlog."}
     repo.write("backlog.yaml", {"max_attempts": 1, "nodes": {"task": task}})
     turns = [{"text": "Done.", "window": [CALLS_A_WINDOW, WINDOW_SECONDS]}]
-    ran = repo.finish(cli.start(turns, "-c", LOOPS[loop], program="bash")).exits(0)
+    process = cli.start(turns, "-c", LOOPS[loop], program="bash")
+    # The patience is for each call, as thirty of them take long on a busy machine.
+    for count in range(TASKS):
+        wait_for(lambda count=count: process.poll() is not None or len(whole_lines(repo.side / "answers")) > count)
+    ran = repo.finish(process).exits(0)
     assert ran.out.count("Done.") == TASKS
     statuses = [status for _, status in cli.answers]
     assert statuses == [*([200] * CALLS_A_WINDOW + [429]) * 3, *[200] * 6]
