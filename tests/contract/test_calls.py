@@ -70,7 +70,7 @@ def test_a_bad_key_exits_1_with_the_cause(cli):
     ran = cli.run([{"status": 401}], one_agent()).exits(1)
     assert ran.error["type"] == "AgentError"
     assert ("authentication_failed (HTTP 401)" if cli.name == "claude" else BAD_KEY) in ran.err
-    assert ran.error["retryable"] is (None if cli.name in ("codex", "pi") else False)
+    assert ran.error["retryable"] is False
     # Left alone, claude makes 11 requests over three minutes. One more may be under way as it is stopped.
     assert len(cli.requests) <= 3
 

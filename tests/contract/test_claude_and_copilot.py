@@ -73,9 +73,9 @@ def test_allow_lets_through_its_commands_and_no_others(cli, repo, permissions):
 @both
 def test_a_denied_command_offers_allow_and_a_failed_mcp_server_is_told(cli):
     flag = "--mcp-config" if cli.name == "claude" else "--additional-mcp-config"
-    servers = {"mcpServers": {"tracker": {"command": "/no/such/server", "args": []}}}
+    servers = {"mcpServers": {"tracker": {"command": "/no/such/server", "args": [], "tools": ["*"]}}}
     turns = [cli.shell_turn("git commit --allow-empty -m made"), DONE]
-    ran = cli.run(turns, one_agent(args=[f"{flag}={json.dumps(servers)}"])).exits(1)
+    ran = cli.run(turns, one_agent(cli.name, args=[f"{flag}={json.dumps(servers)}"])).exits(1)
     assert "list the command under `allow`" in ran.error["message"]
     assert ran.err.count("warning: ") == 1 and "without the MCP server tracker" in ran.err
 

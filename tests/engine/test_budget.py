@@ -27,9 +27,10 @@ def test_no_strategy_catches_it_and_raising_it_lets_a_resume_go_on(project):
 
 def test_calls_in_flight_overshoot_by_at_most_max_parallel(project):
     fake_claude(project, "answer('Done.', tokens=100)")
-    project.run({"budget": {"tokens": 1}, "max_parallel": 3, **one_agent(for_each="range(20)")}, "--keep-going").exits(
-        1
-    )
+    project.run(
+        {"budget": {"tokens": 1}, "max_parallel": 3, **one_agent(for_each="range(20)", permissions="read-only")},
+        "--keep-going",
+    ).exits(1)
     assert len(calls(project)) == 3
 
 
