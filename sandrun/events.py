@@ -267,6 +267,7 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
     exit_code: int | None = None
     completed: bool = False
     session_id: Safe[str | None] = None
+    agent: Safe[str | None] = None
     branch: Safe[str | None] = None
     commits: Safe[tuple[str, ...] | None] = None
     folder: Safe[str | None] = None

@@ -3,6 +3,7 @@
 name: backlog
 inputs:
   backlog: {default: TODO.md, description: A Markdown checklist}
+  test: {default: pytest -q, description: The command that runs the tests}
 defaults:
   agent: claude
 budget: {tokens: 20000000}
@@ -14,10 +15,11 @@ nodes:
     repeat: {max: 20, patience: 2}
     nodes:
       task:
+        allow: ["{{ inputs.test }}"]
         on_denied: warn
         prompt: |
           {{ inputs.backlog }} is a checklist. Take the first task that is not ticked and do it in full,
-          with tests where the project has them. Then tick it. Do only that one task.
+          with tests where the project has them; you may run `{{ inputs.test }}`. Then tick it. Do only that one task.
 
           Begin your answer with a commit subject for the change, on a line of its own.
           If every task is now ticked, end your answer with a line that holds only <promise>COMPLETE</promise>

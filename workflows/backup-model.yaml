@@ -1,25 +1,18 @@
-# If claude fails, codex answers in its place, and later nodes do not need to know which did.
+# If claude is down or at its limit, codex answers in its place, and later nodes do not need to know which did.
 #   sandrun run workflows/backup-model.yaml -i text=@README.md
 name: backup-model
 inputs:
   text: {description: The text to summarise}
 defaults:
   permissions: read-only
-x-prompt: &prompt |
-  Summarise the text below in three sentences, for a reader who will not see the original.
-
-  <text>{{ inputs.text }}</text>
 nodes:
   summary:
-    agent: claude
-    prompt: *prompt
+    agent: [claude, codex]
     stall_timeout: 10s   # There is a backup, so do not sit through claude's own retries.
-    on_error:
-      then: recover
-      branch:
-        backup:
-          agent: codex
-          prompt: *prompt
+    prompt: |
+      Summarise the text below in three sentences, for a reader who will not see the original.
+
+      <text>{{ inputs.text }}</text>
 output:
   summary: "{{ nodes.summary.output }}"
-  written_by: "{{ 'claude' if nodes.summary.success else 'codex' }}"
+  written_by: "{{ nodes.summary.agent }}"

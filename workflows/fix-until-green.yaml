@@ -12,7 +12,8 @@ nodes:
     nodes:
       edit:
         prompt_file: prompts/fix.md
-        on_denied: warn   # It may edit but not run commands; the test below is the judge.
+        allow: ["{{ inputs.test }}"]
+        on_denied: warn   # It may run no other command, and goes on without.
       test:
         env: {TEST: "{{ inputs.test }}"}
         run: bash -c "$TEST" 2>&1

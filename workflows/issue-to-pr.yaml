@@ -33,13 +33,14 @@ nodes:
     nodes:
       edit:
         session: {continue: plan}
+        allow: ["{{ inputs.test }}"]
         on_denied: warn
         prompt: |
           {% if iteration.previous -%}
           The tests fail. Fix the cause, without weakening a test. The end of their output:
           {{ iteration.previous.test.stdout[-8000:] }}
           {%- else -%}
-          Carry out your plan, test included. The tests are run for you afterwards.
+          Carry out your plan, test included. You may run `{{ inputs.test }}`.
           {%- endif %}
           Answer with a description of the whole change, for the pull request.
       test:

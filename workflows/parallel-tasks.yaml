@@ -33,12 +33,15 @@ nodes:
     repeat: {max: 3, until: nodes.review.output.approved and nodes.test.success}
     nodes:
       implement:
-        on_denied: warn   # It may edit but not run commands; the tests and the review are the judges.
+        allow: ["{{ inputs.test }}"]
+        on_denied: warn   # It may run no other command, and goes on without.
         expect: {changes: true}
         prompt: |
           Do this task and nothing else: {{ item.title }}
 
           {{ item.details }}
+
+          You may run `{{ inputs.test }}`.
           {% if iteration.previous %}
           You have begun already. The reviewer says: {{ iteration.previous.review.output.comments }}
           The end of the tests' output: {{ iteration.previous.test.stdout[-4000:] }}

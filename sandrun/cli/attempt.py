@@ -22,7 +22,7 @@ from sandrun.report.terminal import can_draw, on_github_actions, say
 from sandrun.workflow.settings import Overrides
 
 
-def make_request(flags: RunFlags, from_node: str | None = None) -> Request:
+def make_request(flags: RunFlags, from_node: str | None = None, retries_failed: bool = False) -> Request:
     if flags.quiet and flags.verbose:
         raise UsageError("-q and -v do not go together")
     if str(flags.events) == "-":
@@ -45,6 +45,7 @@ def make_request(flags: RunFlags, from_node: str | None = None) -> Request:
             shows_output=flags.verbose or _draws(flags),
             accepts_changes=flags.accept_changes,
             heeds_breaker=not flags.no_breaker,
+            retries_failed=retries_failed,
         ),
         events_file=flags.events and flags.events.absolute(),
         from_node=from_node,

@@ -15,6 +15,7 @@ def resume(
     from_node: Annotated[
         str | None, typer.Option("--from", metavar="NODE", help="Also run this node and its followers again.")
     ] = None,
+    failed: Annotated[bool, typer.Option("--failed", help="Also run again what failed and was handled.")] = False,
     same_inputs: Annotated[bool, typer.Option("--same-inputs", hidden=True)] = False,
 ) -> int:
     """Make another attempt at a run, reusing what succeeded.
@@ -23,6 +24,7 @@ def resume(
     Examples:
       sandrun resume last
       sandrun resume 0f3a9c --from plan
+      sandrun resume last --failed
     """
     with ExitStack() as held:
         spawner = start_guardian(held)
@@ -30,5 +32,8 @@ def resume(
         from sandrun.engine.planning.preparation import prepare_resume
 
         return carry_out(
-            prepare_resume(run, make_request(flags, from_node), SECRETS, same_inputs, held), flags, spawner, held
+            prepare_resume(run, make_request(flags, from_node, failed), SECRETS, same_inputs, held),
+            flags,
+            spawner,
+            held,
         )

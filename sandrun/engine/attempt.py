@@ -120,7 +120,9 @@ class _Attempt:
             loaded=plan.loaded,
             inputs=plan.inputs,
             attempt=plan.attempt,
-            conduct=self.request.conduct,
+            conduct=replace(self.request.conduct, keep_going=True)
+            if plan.loaded.workflow.keep_going
+            else self.request.conduct,
             recorder=recorder,
             spawner=spawner,
             git=git,
@@ -267,7 +269,8 @@ class _Attempt:
         await asyncio.wait([work])
         if spent := not run.first_failure and self.ledger.overspend(run.loaded.workflow.budget):
             self._warn(spent)
-        if (work.cancelled() or run.first_failure) and not (self.recorder.failure or run.skips_cleanup):
+        may_be_resumed = work.cancelled() or run.first_failure or self.state.attempts[-1].handled_failures
+        if may_be_resumed and not (self.recorder.failure or run.skips_cleanup):
             run.cleanups.add(noting := asyncio.create_task(note_trees(run)))
             await asyncio.wait([noting])
         output, seconds = None if work.cancelled() else work.result(), round(time.monotonic() - began, 3)

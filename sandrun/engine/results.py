@@ -69,7 +69,7 @@ def node_view(node_id: str, result: Result, load: Callable[[Any], Any]) -> Names
         entries |= {"item": result.item, "index": result.index}
     if result.output is not NO_OUTPUT:
         entries["output"] = Lazy(partial(load, result.output))
-    for name in ("stdout", "stderr", "exit_code", "branch", "commits"):
+    for name in ("stdout", "stderr", "exit_code", "branch", "commits", "agent"):
         if (value := getattr(facts, name)) is not None:
             entries[name] = list(value) if isinstance(value, tuple) else Lazy(partial(load, value))
     if (items := result.items) is not None:

@@ -44,6 +44,7 @@ class Conduct:
     shows_output: bool = False
     accepts_changes: bool = False
     heeds_breaker: bool = True
+    retries_failed: bool = False
 
 
 @dataclass

@@ -75,7 +75,7 @@ class Unit:
                 self.run.recorder.masker.add_found(flow.secrets_in(f"{self.key}.{field}", value))
 
     def start(self, folder: str | None = None, agent: str | None = None) -> None:
-        self._started, self.folder = time.monotonic(), folder
+        self._started, self.folder = self._started or time.monotonic(), folder
         reason = self.reuse.rerun_reason if folder else None  # Those inside a group each give their own.
         self.run.recorder.emit(
             NodeStarted(

@@ -27,6 +27,10 @@ from sandrun.workflow.models import AgentNode
 from sandrun.workflow.options import DeclaredProvider
 
 _STDOUT_BYTES = 256 * 1024
+_TAKING_OVER = (
+    "Another agent began this task and was cut off. Some of its work may be done already, "
+    "so look at the present state first and go on from there."
+)
 
 
 @frozen
@@ -45,6 +49,9 @@ def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: Earl
     assert node.permissions
     exact = to_bytes(_final_prompt(node, setting, provider))
     prompt = exact.decode(errors="replace")  # A CLI may refuse bytes that are not UTF-8.
+    allow, warnings = _allowed_commands(node, setting, provider)
+    if to_bytes(prompt) != exact:
+        warnings.append("the prompt has bytes that are not UTF-8; the agent gets U+FFFD in their place")
     if setting.sandbox:
         from sandrun.nodes.enclosing import in_sandbox
 
@@ -58,7 +65,7 @@ def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: Earl
         artifacts=setting.artifacts,
         folder=setting.folder,
         resume=_resume(node, provider, earlier.id, setting) if earlier else None,
-        allow=node.allow or [],
+        allow=allow,
         effort=node.effort,
         usd_left=setting.usd_left,
     )
@@ -72,8 +79,19 @@ def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: Earl
     transcript = Transcript(prompt, node.completion_signal, earlier.total if earlier else Usage())
     on_host = setting.sandbox.on_host if setting.sandbox else Path
     files = CliFiles({**setting.env, **launch.env}, setting.cwd, on_host, time.time())
-    invocation = _Invocation(node, provider, call.resume, launch, command, transcript, to_bytes(prompt) != exact, files)
+    invocation = _Invocation(node, provider, call.resume, launch, command, transcript, warnings, files)
     return Action({"argv": launch.argv, "prompt": prompt}, invocation.perform)
+
+
+def _allowed_commands(node: AgentNode, setting: Setting, provider: Provider) -> tuple[list[str], list[str]]:
+    """Those that the CLI can take, and a warning for each other. Only a value can be one, as `validate` saw the rest."""
+    commands = [setting.render.text(each, "allow") for each in node.allow or [] if node.permissions != "full"]
+    problems = {
+        each: problem for each in commands if provider.takes_allow and (problem := provider.allow_problem(each))
+    }
+    return [each for each in commands if each not in problems], [
+        f"not allowed, as {each}" for each in problems.values()
+    ]
 
 
 def _final_prompt(node: AgentNode, setting: Setting, provider: Provider) -> str:
@@ -83,6 +101,8 @@ def _final_prompt(node: AgentNode, setting: Setting, provider: Provider) -> str:
         raise TemplateError("the prompt is empty once its template is rendered")
     if prompt.lstrip().startswith("/") and not node.prompt.lstrip().startswith("/"):
         prompt = provider.slash_guard + prompt
+    if setting.is_taking_over:
+        prompt = f"{prompt.rstrip()}\n\n{_TAKING_OVER}\n"
     if node.output_schema is None:
         return prompt
     from sandrun.workflow.schemas import request_for
@@ -114,13 +134,13 @@ class _Invocation:
     launch: Launch
     command: Command
     transcript: Transcript
-    is_prompt_mended: bool
+    warnings: list[str]
     files: CliFiles
 
     async def perform(self, step: Step) -> Any:
         node, transcript = self.node, self.transcript
-        if self.is_prompt_mended:
-            step.warn("the prompt has bytes that are not UTF-8; the agent gets U+FFFD in their place")
+        for warning in self.warnings:
+            step.warn(warning)
         for file, content in self.launch.files.items():
             with step.recorder.writing():
                 for folder in reversed([*takewhile(lambda each: not each.exists(), file.parents)]):

@@ -196,11 +196,11 @@ class AgentWatcher(Watcher):
             usage = replace(usage, at_least=True)
         if only_if_new and usage == self._reported:
             return
-        self._reported = usage
+        self._reported, self._step.used = usage, self._step.used_before + usage
         self._step.recorder.emit(
             UsageReported(
                 **self._step.identity,
-                usage=usage,
+                usage=self._step.used,
                 session_id=transcript.session_id,
                 session_total=transcript.session_total,
             )

@@ -11,7 +11,7 @@ from typing import Any
 from sandrun import limits
 from sandrun.durations import format_duration
 from sandrun.errors import Failure, IdleTimeoutError, NodeTimeoutError, OutputError
-from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice, Stored
+from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice, Stored, Usage
 from sandrun.frozen import frozen
 from sandrun.masking.credentials import Claim
 from sandrun.masking.flows import Flow
@@ -39,6 +39,8 @@ class Setting:
     """The part of `env` that a sandbox lets in."""
     sessions: Path = Path()
     usd_left: float | None = None
+    is_taking_over: bool = False
+    """From an agent that had begun the work."""
 
 
 @dataclass
@@ -50,6 +52,8 @@ class Facts:
     exit_code: int | None = None
     completed: bool = False
     session_id: str | None = None
+    agent: str | None = None
+    """The provider that answered, or whose error it is."""
     branch: str | None = None
     commits: tuple[str, ...] | None = None
 
@@ -72,6 +76,9 @@ class Step:
     budget_error: Callable[[], Failure | None]
     learn_secrets: Callable[[str, str], None] | None = None
     """Takes the `output`, `stdout` and `stderr` of a node that prints a secret, before any of it is shown or stored."""
+    used_before: Usage = field(default_factory=Usage)
+    """By the agents that came before this one in the node's list."""
+    used: Usage | None = field(default=None, init=False)
     has_acted: bool = field(default=False, init=False)
 
     def require_record(self) -> None:

@@ -22,6 +22,7 @@ def declared_provider(command: list[str], format_name: str) -> Provider:
     def launch(call: Call) -> Launch:
         # sandrun does not know this program's flags, so it hands the settings on.
         env = {"SANDRUN_MODEL": call.model or "", "SANDRUN_PERMISSIONS": call.permissions}
+        env |= {"SANDRUN_ALLOW": "\n".join(call.allow), "SANDRUN_EFFORT": call.effort or ""}
         return Launch([*command, *call.args], env=env)
 
     provider = Provider(program=command[0], launch=launch, format=None, sessions=())

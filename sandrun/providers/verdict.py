@@ -11,6 +11,7 @@ from sandrun.providers.stream import Retrying
 from sandrun.providers.transcript import Transcript
 
 STDOUT_LINES = 20
+_NOISE_CHARACTERS = 400
 _REFRESH_SECONDS = 1.5
 
 
@@ -67,9 +68,13 @@ def agent_error(
         exit_code=exit_code,
         detail=detail,
         detail_source=source,
-        reported=reported if reported and reported not in (detail or "") else None,
+        reported=reported if reported and not _shows_at_a_glance(detail or "", reported) else None,
         **(fault.facts() if fault else {}),
     )
+
+
+def _shows_at_a_glance(detail: str, cause: str) -> bool:
+    return cause in detail and len(detail) - len(cause) < _NOISE_CHARACTERS
 
 
 class StallClock:

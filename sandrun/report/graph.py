@@ -7,7 +7,7 @@ from sandrun.events import Section
 from sandrun.report.inert import one_line
 from sandrun.text import plural
 from sandrun.workflow.load import LoadedWorkflow
-from sandrun.workflow.models import AgentNode, HttpNode, Node, Workflow
+from sandrun.workflow.models import HttpNode, Node, Workflow
 from sandrun.workflow.outline import Place
 
 Blocks = Mapping[Section, list[Place]]
@@ -15,12 +15,13 @@ Blocks = Mapping[Section, list[Place]]
 _HEADINGS: dict[Section, str] = {"finally": "finally", "branch": "on error"}
 
 
-def _traits(node: Node) -> list[str]:
+def _traits(place: Place) -> list[str]:
     """What it is, then its keys from the outside in."""
+    node = place.node
     kind = f"http {node.http.method}" if isinstance(node, HttpNode) else node.kind
     items, repeat = node.for_each, node.repeat
     traits = [
-        node.agent if isinstance(node, AgentNode) else kind,
+        " or ".join(str(each.agent) for each in place.agents) or kind,
         node.when and f"when {node.when}",
         items is not None and f"for each of {plural(len(items), 'item') if isinstance(items, list) else items}",
         node.on_error != "stop" and f"on error {node.strategy or 'branch, then stop'}",
@@ -50,7 +51,7 @@ def _tree(blocks: Blocks, indent: str) -> Iterator[str]:
 
 
 def _tree_label(place: Place) -> str:
-    kind, *traits = _traits(place.node)
+    kind, *traits = _traits(place)
     if place.node.needs is not None and (place.needs or place.number):
         traits.insert(0, f"after {', '.join(need.id for need in place.needs)}" if place.needs else "starts at once")
     return f"{place.id}  {'; '.join([kind, *traits])}"
@@ -62,7 +63,7 @@ def as_mermaid(loaded: LoadedWorkflow) -> Iterator[str]:
 
     def block(places: list[Place], indent: str) -> Iterator[str]:
         for place in places:
-            name, label = names[place], "<br>".join(map(_mermaid_text, [place.id, "; ".join(_traits(place.node))]))
+            name, label = names[place], "<br>".join(map(_mermaid_text, [place.id, "; ".join(_traits(place))]))
             if place.block("nodes"):
                 yield f'{indent}subgraph {name}["{label.replace("<br>", ": ")}"]'
                 yield from body(place.blocks, name, f"{indent}  ")

@@ -131,6 +131,7 @@ def _node_json(status: str, execution: Execution | None, usage: Usage, folder: P
         "output": stored or (ended and ended.output),
         "error": asdict(ended.error) if ended and ended.error else None,
         "seconds": ended and ended.seconds,
+        "agent": ended and ended.agent,
         "session_id": (ended and ended.session_id) or (execution and execution.session_id),
         "usage": usage_json(usage),
     }
@@ -140,4 +141,9 @@ def _node_json(status: str, execution: Execution | None, usage: Usage, folder: P
 
 
 def usage_json(usage: Usage) -> dict[str, Any]:
-    return {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "usd": usage.usd}
+    return {
+        "input_tokens": usage.input_tokens,
+        "output_tokens": usage.output_tokens,
+        "usd": usage.usd,
+        **({"at_least": True} if usage.at_least else {}),
+    }

@@ -18,6 +18,7 @@ from sandrun.report.terminal import put_text
 from sandrun.report.words import (
     describe_cause,
     describe_ending,
+    describe_kind,
     describe_usage,
     kept_file_rows,
     labelled,
@@ -100,6 +101,7 @@ def put_execution(state: RunState, attempt: Attempt, execution: Execution, folde
     is_own_error = error and error.node == execution.path
     rows = [
         ("error", error and (f"{error.type}: {error.message}" if is_own_error else one_line(describe_cause(error)))),
+        ("kind", is_own_error and error and describe_kind(error)),
         ("reported", is_own_error and error and error.reported),
         ("hint", is_own_error and error and error.hint),
         ("failed at", error and f"{error.node} ({error.source})"),
@@ -109,6 +111,7 @@ def put_execution(state: RunState, attempt: Attempt, execution: Execution, folde
         ("condition", ended and ended.condition),
         ("item", as_text(ended.item) if ended and ended.index is not None else None),
         *given_rows(files.read_given(folder, execution.folder)),
+        ("agent", ended and ended.agent),
         ("exit code", ended and ended.exit_code),
         ("output", ended and _shown_output(folder, ended.output_file or ended.output)),
         ("last seen", None if ended and ended.status == "succeeded" else execution.last_seen),

@@ -1,19 +1,22 @@
 """The wording that the live lines, the summary and `show` share."""
 
 import textwrap
+import time
 from collections.abc import Iterable
 
+from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
 from sandrun.events import NodeFinished, Usage
 from sandrun.records.worktrees import WorktreeRecord
 from sandrun.text import plural
 
+_MOST_REPORTED_LINES, _MOST_REPORTED_CHARACTERS = 5, 500
 _TITLES = {"AgentError": "Agent invocation failed"}
 
 
 def describe_usage(usage: Usage) -> str:
     cost = "cost unknown" if usage.usd is None else f"${usage.usd:.4f}"
-    return f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out, {cost}"
+    return f"{'at least ' * usage.at_least}{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out, {cost}"
 
 
 def describe_ending(ended: NodeFinished) -> str:
@@ -24,7 +27,20 @@ def describe_ending(ended: NodeFinished) -> str:
 def describe_cause(error: ErrorInfo) -> str:
     """The error with its likeliest cause first, for where there is room for one line."""
     headline = error.message.removesuffix(f"\n{error.detail}")
-    return f"{error.type}: {headline} {error.reported or error.detail or ''}"
+    return f"{error.type}{f' ({error.kind})' if error.kind else ''}: {headline} {error.reported or error.detail or ''}"
+
+
+def describe_kind(error: ErrorInfo) -> str | None:
+    if error.retry_at is None:
+        return error.kind
+    until = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(error.retry_at))
+    return f"{error.kind}, until {until}" + (f" (in {format_duration(error.retry_after)})" if error.retry_after else "")
+
+
+def _first_lines(text: str) -> str:
+    """So that the rows below the detail stay on one screen."""
+    start = "\n".join(text[:_MOST_REPORTED_CHARACTERS].split("\n")[:_MOST_REPORTED_LINES])
+    return text if start == text else f"{start} ..."
 
 
 def describe_worktree(record: WorktreeRecord) -> str:
@@ -66,7 +82,8 @@ def labelled(rows: Iterable[tuple[str, object]], indent: str = "  ") -> str:
 
 def format_error(error: ErrorInfo, resume_command: str | None = None) -> str:
     rows = [
-        ("reported", error.reported),
+        ("reported", error.reported and _first_lines(error.reported)),
+        ("kind", describe_kind(error)),
         ("hint", error.hint),
         ("node", error.node and f"{error.node} ({error.source})"),
         ("log", error.log),

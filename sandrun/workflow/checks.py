@@ -55,8 +55,9 @@ def _session_faults(place: Place, node: AgentNode, outline: Outline, workflow: W
         return
     if not isinstance(source.node, AgentNode):
         yield f"`{source.id}` is no agent node, so it has no session"
-    elif source.node.agent != node.agent:
-        yield f"`{source.id}` runs on {source.node.agent}, so {node.agent} cannot carry its session on"
+    elif others := [each.agent for each in source.agents if all(each.agent != own.agent for own in place.agents)]:
+        may = "may run" if source.agents[1:] else "runs"
+        yield f"`{source.id}` {may} on {others[0]}, so {node.agent} cannot carry its session on"
     elif node.agent != "echo" and bool(source.sandbox_within(workflow)) != bool(place.sandbox_within(workflow)):
         yield f"a sandbox keeps its sessions apart from your own, so put both this node and `{source.id}` in one"
     elif not continues_last_round(place, source) and (reason := why_unreadable(source, place, "work")):

@@ -33,7 +33,7 @@ class Section(BaseModel):
 
     @classmethod
     def keys(cls) -> list[str]:
-        return [field.alias or name for name, field in cls.model_fields.items()]
+        return list(dict.fromkeys(field.alias or name for name, field in cls.model_fields.items()))
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:
@@ -90,7 +90,7 @@ def _matching(pattern: str, rule: str) -> AfterValidator:
     return AfterValidator(validate)
 
 
-def _one_or_more(value: Any) -> Any:
+def one_or_more(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -115,7 +115,7 @@ def expand_shorthand(key: str) -> BeforeValidator:
 
 
 Text = Annotated[str, AfterValidator(_not_blank)]
-Texts = Annotated[list[Text], BeforeValidator(_one_or_more), ALSO_TEXT]
+Texts = Annotated[list[Text], BeforeValidator(one_or_more), ALSO_TEXT]
 Condition = Annotated[Text, BeforeValidator(_condition)]
 Data = Annotated[Any, BeforeValidator(as_data)]
 Count = Annotated[int, Field(ge=1)]

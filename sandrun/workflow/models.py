@@ -1,12 +1,13 @@
 """A workflow and its kinds of node. Each key's docstring is what an editor shows for it."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from sandrun.errors import ErrorInfo, Failure, Kind
 from sandrun.events import Section as BlockSection
 from sandrun.events import Strategy
-from sandrun.text import nearest
+from sandrun.text import nearest, suggest
 from sandrun.workflow.fields import (
     ALSO_TEXT,
     AlsoWritten,
@@ -20,6 +21,7 @@ from sandrun.workflow.fields import (
     TimeLimit,
     Variables,
     expand_shorthand,
+    one_or_more,
 )
 from sandrun.workflow.options import (
     AgentSettings,
@@ -39,7 +41,24 @@ from sandrun.workflow.options import (
 Nodes = Annotated[dict[Name, "Node"], Field(min_length=1)]
 
 
+_KINDS: tuple[str, ...] = get_args(Kind)
+
+
+def _known_failure(name: str) -> str:
+    known = [*_KINDS, *(each.__name__ for each in Failure.__subclasses__() if each.catchable)]
+    if name not in known:
+        raise ValueError(f"`{name}` is no kind of failure or type of error that can be handled; {suggest(name, known)}")
+    return name
+
+
+Failures = Annotated[
+    list[Annotated[str, AfterValidator(_known_failure)]], BeforeValidator(one_or_more), Field(min_length=1), ALSO_TEXT
+]
+
+
 class Rescue(Section):
+    continue_: bool = Field(False, alias="continue")
+    """The run goes on, and the node has no output."""
     fallback: Data = None
     """The value that becomes the node's output."""
     branch: Nodes | None = None
@@ -48,15 +67,23 @@ class Rescue(Section):
     """After the branch: go on with its output, or fail with the first error."""
     after: Count = 1
     """The failure at which this applies. Earlier ones fail the run, for a harness to retry."""
+    only: Failures | None = None
+    """The kinds of failure and types of error that this applies to."""
+    except_: Failures | None = Field(None, alias="except")
+    """The kinds of failure and types of error that this does not apply to."""
+
+    def applies_to(self, error: ErrorInfo) -> bool:
+        names = {error.kind, error.type}
+        return names.isdisjoint(self.except_ or ()) and (self.only is None or not names.isdisjoint(self.only))
 
     @model_validator(mode="after")
     def _is_one_strategy(self) -> Self:
-        if ("fallback" in self.model_fields_set) == (self.branch is not None):
-            raise ValueError("give either `fallback` or `branch`")
+        if self.continue_ + ("fallback" in self.model_fields_set) + (self.branch is not None) != 1:
+            raise ValueError("give one of `continue: true`, `fallback` and `branch`")
         if self.branch and not self.then:
             raise ValueError("a branch needs `then: recover` (go on with its output) or `then: stop` (fail after it)")
         if self.then and not self.branch:
-            raise ValueError("`then` goes with `branch`, not with `fallback`")
+            raise ValueError("`then` goes with `branch`, not with `fallback` or `continue`")
         return self
 
 
@@ -121,7 +148,7 @@ class BaseNode(Section):
         if self.rescue is None:
             return "continue" if self.on_error == "continue" else None
         if self.rescue.branch is None:
-            return "fallback"
+            return "continue" if self.rescue.continue_ else "fallback"
         return "branch" if self.rescue.then == "recover" else None
 
     def blocks(self) -> dict[BlockSection, dict[str, "Node"]]:
@@ -283,10 +310,12 @@ class Workflow(Block):
     """For the nodes of one attempt."""
     max_parallel: Count = 4
     """Agents, commands and requests at once."""
+    keep_going: bool = False
+    """After a failure, lets the nodes and items that do not depend on it finish."""
     max_attempts: Count = 10
     """Attempts at one run."""
     budget: Budget | None = None
-    """Once it is spent, no agent call starts."""
+    """Once it is spent, no agent call starts or goes on."""
     worktree: WorktreeKey = None
     """Runs all nodes in one git worktree."""
     sandbox: SandboxKey = None

@@ -52,9 +52,33 @@ class Input(Section):
         return "default" not in self.model_fields_set
 
 
+class AgentChoice(Section):
+    agent: Text
+    """The provider."""
+    model: Text | None = None
+    """The model, by that CLI's name for it."""
+    args: list[str] | None = None
+    """Added to that CLI's command line."""
+    effort: Text | None = None
+    """How hard that model reasons."""
+
+
+def _if_list(value: Any) -> Any:
+    return value if isinstance(value, list) else None
+
+
+def _unless_list(value: Any) -> Any:
+    return None if isinstance(value, list) else value
+
+
+AgentChoices = Annotated[list[Annotated[AgentChoice, expand_shorthand("agent"), ALSO_TEXT]], Field(min_length=1)]
+
+
 class AgentSettings(Section):
-    agent: Text | None = None
-    """claude, codex, pi, opencode, gemini, copilot, echo, or a name under `providers`."""
+    agent: Annotated[Text | None, BeforeValidator(_unless_list)] = None
+    """The one key `agent` fills this if it is a name, and `choices` if it is a list."""
+    choices: Annotated[AgentChoices | None, BeforeValidator(_if_list), ALSO_TEXT] = Field(default=None, alias="agent")
+    """claude, codex, pi, opencode, gemini, copilot, echo, a name under `providers`, or a list to try in turn."""
     model: Text | None = None
     """The model, by the CLI's name for it."""
     permissions: Permissions | None = None

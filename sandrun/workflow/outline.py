@@ -12,7 +12,7 @@ from sandrun.text import suggest
 from sandrun.workflow.document import Document, Location
 from sandrun.workflow.models import AgentNode, Node, Workflow
 from sandrun.workflow.options import SandboxSettings
-from sandrun.workflow.slots import Slot, node_slots
+from sandrun.workflow.slots import Slot, backup_slots, node_slots
 
 SECTIONS: tuple[Section, ...] = ("nodes", "finally", "branch")
 """In the order in which they run."""
@@ -33,11 +33,13 @@ class Place:
     """A bit for each sibling that it needs, directly or not."""
     says_idempotent: bool | None = None
     """What it or its nearest group declares."""
+    agents: list[AgentNode] = field(default_factory=list)
+    """An agent node as each provider of its list would get it, in order. The first is the node itself."""
 
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
         """Its templates. Not to be asked for before its `prompt_file` is read."""
-        return tuple(node_slots(self.node))
+        return (*node_slots(self.node), *backup_slots(self.agents[1:]))
 
     @property
     def lineage(self) -> list["Place"]:

@@ -9,7 +9,7 @@ from sandrun.workflow.templates import Read, Templates
 
 NODE_FIELDS = (
     *("status", "success", "output", "error", "stdout", "stderr", "exit_code", "completed", "results"),
-    *("branch", "commits"),
+    *("branch", "commits", "agent"),
 )
 _ROOTS = ("inputs", "env", "run", "nodes", "item", "index", "iteration", "worktree")
 _WORKTREE_FIELDS = ("path", "branch", "base")

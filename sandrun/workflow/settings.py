@@ -1,11 +1,11 @@
 """Fills in each node's settings: a flag beats the node, the node beats `defaults`, and those beat the built-in."""
 
 import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sandrun.frozen import frozen
 from sandrun.workflow.models import AgentNode, HttpNode, RunNode, Workflow
-from sandrun.workflow.options import Defaults
+from sandrun.workflow.options import AgentSettings, Defaults
 from sandrun.workflow.outline import Outline
 
 NODE_TIMEOUT = 3600.0
@@ -37,7 +37,7 @@ def apply_settings(workflow: Workflow, outline: Outline, flags: Overrides) -> No
     for place in outline.places.values():
         match node := place.node:
             case AgentNode():
-                _apply_to_agent(node, defaults, flags)
+                place.agents = _apply_to_agent(node, defaults, flags)
             case RunNode():
                 node.timeout = _first(node.timeout, defaults.timeout, NODE_TIMEOUT)
                 node.idle_timeout = _first(flags.idle_timeout, node.idle_timeout, defaults.idle_timeout, math.inf)
@@ -51,14 +51,8 @@ def apply_settings(workflow: Workflow, outline: Outline, flags: Overrides) -> No
         place.node.idempotent = _first(place.says_idempotent, not posts)
 
 
-def _apply_to_agent(node: AgentNode, defaults: Defaults, flags: Overrides) -> None:
-    written_for = node.agent or defaults.agent
-    if defaults.agent in (None, written_for):
-        node.model = node.model or defaults.model
-    node.agent = flags.agent or written_for
-    if written_for not in (None, node.agent):
-        node.model, node.args = None, []
-    node.model = flags.model or node.model
+def _apply_to_agent(node: AgentNode, defaults: Defaults, flags: Overrides) -> list[AgentNode]:
+    """Returns the node for each of its providers."""
     node.permissions = node.permissions or defaults.permissions or "edit"
     node.on_denied = node.on_denied or ("warn" if node.permissions == "read-only" else "fail")
     node.timeout = _first(node.timeout, defaults.timeout, NODE_TIMEOUT)
@@ -68,6 +62,39 @@ def _apply_to_agent(node: AgentNode, defaults: Defaults, flags: Overrides) -> No
         ("stall_timeout", STALL_TIMEOUT),
     ):
         setattr(node, clock, _first(*(getattr(source, clock) for source in (flags, node, defaults)), built_in))
+    first, *backups = _choices(node, defaults, flags)
+    others = [node.model_copy(update=each) for each in backups]
+    for name, value in first.items():
+        setattr(node, name, value)
+    return [node, *others]
+
+
+def _choices(node: AgentNode, defaults: Defaults, flags: Overrides) -> list[dict[str, Any]]:
+    """A `model` or `args` goes only to the provider that it was written for: beside a list, that is the first."""
+    written = _listed(node) or _listed(defaults) or [{"agent": None}]
+    usual = next(iter(_listed(defaults)), {})
+    choices = []
+    for number, choice in enumerate(written):
+        own = {} if number else {"model": node.model, "args": node.args}
+        is_usual = choice["agent"] == usual.get("agent") if usual else number == 0
+        model = own.get("model") or choice.get("model") or (is_usual and (usual.get("model") or defaults.model)) or None
+        args = own.get("args") or choice.get("args") or []
+        choices.append(
+            {"agent": choice["agent"], "model": model, "args": args, "effort": choice.get("effort") or node.effort}
+        )
+    if flags.agent:
+        bare: dict[str, Any] = {"model": None, "args": [], "effort": node.effort}
+        choices = [
+            next((each for each in choices if each["agent"] in (None, flags.agent)), bare) | {"agent": flags.agent}
+        ]
+    if flags.model:
+        for choice in choices:
+            choice["model"] = flags.model if choice["agent"] == choices[0]["agent"] else choice["model"]
+    return choices
+
+
+def _listed(settings: AgentSettings) -> list[dict[str, Any]]:
+    return [{"agent": settings.agent}] if settings.agent else [vars(each) for each in settings.choices or []]
 
 
 def _first(*choices: T | None) -> T:

@@ -33,7 +33,7 @@ def node_slots(node: Node) -> Iterator[Slot]:
     match node:
         case AgentNode():
             key = "prompt_file" if node.prompt_file else "prompt"
-            yield from _slots("work", model=node.model, args=node.args, **{key: node.prompt})
+            yield from _slots("work", model=node.model, args=node.args, allow=node.allow, **{key: node.prompt})
         case RunNode():
             yield from _slots("work", stdin=node.stdin, run=node.run if isinstance(node.run, list) else None)
         case HttpNode(http=http):
@@ -45,6 +45,10 @@ def node_slots(node: Node) -> Iterator[Slot]:
             yield from _slots("work", fail=node.fail)
         case GroupNode():
             yield from _slots("output", output=node.output)
+
+
+def backup_slots(backups: list[AgentNode]) -> Iterator[Slot]:
+    return _slots("work", agent=[None, *({"model": each.model, "args": each.args} for each in backups)])
 
 
 def workflow_slots(workflow: Workflow) -> Iterator[Slot]:

@@ -39,7 +39,7 @@ class Execution:
         self.scope = own_scope(self._run, unit.place, outer)
         self.render = self._run.renderer(unit.place, self.scope)
         self.output: Any = NO_OUTPUT
-        self._tree = TreeWatch(unit, self.scope)
+        self.tree = TreeWatch(unit, self.scope)
         expect = self._node.expect
         self._expected_files = [self._file_pattern(source) for source in expect.files] if expect else []
 
@@ -51,27 +51,27 @@ class Execution:
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
         """Set `output` inside. On the way out it is checked, and the unit succeeds."""
-        await self._tree.look_before()
-        with self._tree.on_its_branch():
+        await self.tree.look_before()
+        with self.tree.on_its_branch():
             try:
                 yield
             except Failure as failure:
                 # The others stop now, not once git has answered.
                 self.scope.lane.abort(self._unit.fail(failure))
                 with suppress(Failure):
-                    await self._tree.look_after()
+                    await self.tree.look_after()
                 raise
             except asyncio.CancelledError:
-                self._tree.give_up()
+                self.tree.give_up()
                 raise
             # The work is done: a cancellation now must not make it look undone.
             await outlast_cancellation(asyncio.ensure_future(self._settle()))
 
     async def _settle(self) -> None:
-        await self._tree.look_after()
+        await self.tree.look_after()
         output = self._as_checked_data(self.output)
         self._check_files()
-        await self._tree.check_expectation()
+        await self.tree.check_expectation()
         self._unit.succeed(output)
 
     def _as_checked_data(self, output: Any) -> Any:

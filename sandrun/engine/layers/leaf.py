@@ -2,23 +2,22 @@
 
 import asyncio
 from contextlib import nullcontext
+from typing import Any
 
 from sandrun.engine.admission.gate import admitted
+from sandrun.engine.layers.agent_lists import Calls, choices_for, earlier_session
 from sandrun.engine.layers.execution import Execution
 from sandrun.engine.layers.sandboxing import sandbox_for
 from sandrun.engine.planning.secret_flows import secret_flows
 from sandrun.engine.scope import Scope
 from sandrun.engine.slot import Slot
 from sandrun.engine.unit import Unit
-from sandrun.errors import AgentError, CommandError, Failure, NotIdempotentError
-from sandrun.events import Usage
+from sandrun.errors import CommandError, Failure, NotIdempotentError
 from sandrun.nodes.actions import installed_provider, prepare
-from sandrun.nodes.agent import EarlierSession
-from sandrun.nodes.step import Setting, Step
+from sandrun.nodes.step import Facts, Setting, Step
 from sandrun.nodes.urls import shown
 from sandrun.process.spawn import inherited
-from sandrun.workflow.checks import continues_last_round
-from sandrun.workflow.models import AgentNode, FailNode, HttpNode, RunNode, ValueNode
+from sandrun.workflow.models import AgentNode, FailNode, HttpNode, Node, RunNode, ValueNode
 from sandrun.workspace.git import without_repository
 
 _SANDBOX_HINT = "it ran in a sandbox, which shows only `sandbox.mounts` and `env`, and commits only in a `worktree`"
@@ -31,7 +30,7 @@ class WouldRun(Failure):
 
 
 async def run_leaf(unit: Unit, scope: Scope) -> None:
-    run, node, recorder = unit.run, unit.place.node, unit.run.recorder
+    run, node = unit.run, unit.place.node
     if run.is_rehearsal:
         _refuse_second_act(unit, scope)
         raise WouldRun(unit.path)
@@ -39,44 +38,66 @@ async def run_leaf(unit: Unit, scope: Scope) -> None:
     async with nullcontext() if isinstance(node, ValueNode | FailNode) else slot:
         if scope.lane.is_stopping:
             await asyncio.Future()  # The cancellation is on its way.
-        folder = recorder.new_folder(unit.path)
-        unit.start(folder, node.agent if isinstance(node, AgentNode) else None)
+        choices = choices_for(unit, scope)
+        _begin(unit, choices[0])
         _refuse_second_act(unit, scope)
-        if isinstance(node, AgentNode) and (spent := run.ledger.error(run.loaded.workflow.budget)):
-            raise spent
-        execution = Execution(unit, scope)
-        setting = await _setting(unit, execution, folder)
-        declared, provider = run.loaded.workflow.providers, None
-        if isinstance(node, AgentNode):
-            provider = await installed_provider(str(node.agent), setting, declared, run.spawner)
-        action = prepare(node, setting, declared, _earlier_session(unit, scope), provider)
-        shown_env = {name: shown(value) for name, value in execution.scope.env.items()}
-        sandbox = setting.sandbox and setting.sandbox.describe()
-        recorder.write_given(folder, {**action.given, "cwd": str(setting.cwd), "env": shown_env, "sandbox": sandbox})
-        step = Step(
-            identity=unit.identity,
-            fingerprint=unit.reuse.fingerprint,
-            idempotent=bool(node.idempotent),
-            folder=folder,
-            recorder=recorder,
-            spawner=run.spawner,
-            facts=unit.result.facts,
-            shows_output=run.conduct.shows_output,
-            needs_record=not scope.is_cleanup,
-            budget_error=lambda: run.ledger.error(run.loaded.workflow.budget),
-            learn_secrets=unit.learn_secrets if _prints_a_secret(unit) else None,
-        )
-        async with admitted(unit, node, execution, slot), execution.watching():
-            try:
-                step.require_record()
-                execution.output = await action.perform(step)
-            except CommandError as error:
-                error.note(hint=setting.sandbox and _SANDBOX_HINT)
-                raise
-            finally:
-                unit.has_acted = step.has_acted
-            if recorder.failure:
-                raise recorder.failure  # Its logs are not whole, so it must not pass for a success.
+        execution, calls = Execution(unit, scope), Calls(unit)
+        async with execution.watching():
+            for node in choices:
+                if calls.failures:
+                    _begin(unit, node)
+                try:
+                    async with admitted(unit, node, execution, slot) as has_waited:
+                        if has_waited and not unit.has_acted:
+                            await execution.tree.look_before()  # What others did meanwhile is not its work.
+                        execution.output = await _call(unit, node, execution, calls)
+                    return
+                except Failure as failure:
+                    calls.hand_over(failure, choices[len(calls.failures) + 1 :])
+
+
+def _begin(unit: Unit, node: Node) -> None:
+    """Each agent of a list has a log folder of its own."""
+    unit.result.facts = Facts(agent=node.agent if isinstance(node, AgentNode) else None)
+    unit.start(unit.run.recorder.new_folder(unit.path), unit.result.facts.agent)
+
+
+async def _call(unit: Unit, node: Node, execution: Execution, calls: Calls) -> Any:
+    run, recorder, scope, folder = unit.run, unit.run.recorder, execution.scope, str(unit.folder)
+    setting = await _setting(unit, execution, folder)
+    declared, provider = run.loaded.workflow.providers, None
+    if isinstance(node, AgentNode):
+        provider = await installed_provider(str(node.agent), setting, declared, run.spawner)
+    action = prepare(node, setting, declared, earlier_session(unit, scope, node), provider)
+    shown_env = {name: shown(value) for name, value in scope.env.items()}
+    sandbox = setting.sandbox and setting.sandbox.describe()
+    recorder.write_given(folder, {**action.given, "cwd": str(setting.cwd), "env": shown_env, "sandbox": sandbox})
+    step = Step(
+        identity=unit.identity,
+        fingerprint=unit.reuse.fingerprint,
+        idempotent=bool(node.idempotent),
+        folder=folder,
+        recorder=recorder,
+        spawner=run.spawner,
+        facts=unit.result.facts,
+        shows_output=run.conduct.shows_output,
+        needs_record=not scope.is_cleanup,
+        budget_error=lambda: run.ledger.error(run.loaded.workflow.budget),
+        learn_secrets=unit.learn_secrets if _prints_a_secret(unit) else None,
+        used_before=calls.used,
+    )
+    try:
+        step.require_record()
+        output = await action.perform(step)
+    except CommandError as error:
+        error.note(hint=setting.sandbox and _SANDBOX_HINT)
+        raise
+    finally:
+        unit.has_acted |= step.has_acted
+        calls.used = step.used or calls.used
+    if recorder.failure:
+        raise recorder.failure  # Its logs are not whole, so it must not pass for a success.
+    return output
 
 
 def _prints_a_secret(unit: Unit) -> bool:
@@ -93,7 +114,16 @@ async def _setting(unit: Unit, execution: Execution, folder: str) -> Setting:
     usd_left = unit.run.ledger.usd_left(unit.run.loaded.workflow.budget)
     env, logs = {**outer, **declared}, run_folder.path / folder
     return Setting(
-        execution.render, scope.cwd, env, run_folder.artifacts, logs, sandbox, declared, run_folder.sessions, usd_left
+        execution.render,
+        scope.cwd,
+        env,
+        run_folder.artifacts,
+        logs,
+        sandbox,
+        declared,
+        run_folder.sessions,
+        usd_left,
+        unit.has_acted,
     )
 
 
@@ -106,23 +136,3 @@ def _refuse_second_act(unit: Unit, scope: Scope) -> None:
         raise NotIdempotentError(
             "it may have acted in an earlier attempt and is not idempotent", hint="to run it again, resume with --force"
         )
-
-
-def _earlier_session(unit: Unit, scope: Scope) -> EarlierSession | None:
-    node = unit.place.node
-    if not isinstance(node, AgentNode) or node.session is None:
-        return None
-    source = unit.run.loaded.outline.places[node.session.source]
-    if not continues_last_round(unit.place, source):
-        result = scope.results.get(source.id)
-    elif scope.last_round is None:
-        return None
-    else:
-        result = scope.last_round.get(source.id)
-    if node.agent == "echo" and result and result.status == "succeeded":
-        return None  # It has no memory, and stands in for any agent.
-    if result is None or result.facts.session_id is None:
-        status = result.status if result else "skipped"
-        raise AgentError(f"there is no session to carry on: `{source.id}` ({status}) left none", retryable=False)
-    session_id = result.facts.session_id
-    return EarlierSession(session_id, unit.run.ledger.session_totals.get(session_id, Usage()))

@@ -15,7 +15,9 @@ async def apply_strategy(unit: Unit, failure: Failure) -> None:
     """Marks the result as handled, or raises the same failure: what goes wrong here never hides it."""
     node = unit.place.node
     rescue = node.rescue
-    if not failure.catchable or node.on_error == "stop":
+    if not failure.catchable or node.on_error == "stop" or (rescue and not rescue.applies_to(failure.info)):
+        raise failure
+    if node.strategy == "continue" and unit.id.items and _is_no_items_fault(failure, rescue):
         raise failure
     if rescue is None:
         unit.result.handled = "continue"
@@ -36,6 +38,15 @@ async def apply_strategy(unit: Unit, failure: Failure) -> None:
         raise failure
 
 
+def _is_no_items_fault(failure: Failure, rescue: Rescue | None) -> bool:
+    """Every further item would fail the same way, and the run would pass with their work undone."""
+    error = failure.info
+    is_the_providers = failure.is_breaker or (
+        error.kind in ("auth", "quota", "rate_limit") and error.type != "HttpError"
+    )
+    return is_the_providers and not (rescue and error.kind in (rescue.only or ()))
+
+
 def _will_be_tried_again(unit: Unit, failure: Failure) -> bool:
     is_last = unit.run.conduct.last_attempt
     return not (is_last or unit.blocks_resume or failure.info.retryable is False)
@@ -43,6 +54,9 @@ def _will_be_tried_again(unit: Unit, failure: Failure) -> bool:
 
 async def _rescue(unit: Unit, rescue: Rescue, failure: Failure) -> None:
     run, result = unit.run, unit.result
+    if rescue.continue_:
+        result.handled = "continue"
+        return
     if rescue.then is None:
         fallback = run.renderer(unit.place, unit.scope).value(rescue.fallback, "on_error.fallback")
         result.output, result.handled = run.recorder.keep(fallback, unit.path), "fallback"

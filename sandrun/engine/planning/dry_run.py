@@ -100,7 +100,7 @@ def _plan(
         except TemplateError as error:
             given["error"] = error.info.message
     known = preparation.masker.mask({name: value for name, value in given.items() if value not in (None, {})})
-    kind = str(node.agent) if isinstance(node, AgentNode) else node.kind
+    kind = " or ".join(str(each.agent) for each in place.agents) or node.kind
     yield PlannedNode(place.id, kind, len(place.lineage) - 1, place.section, [need.id for need in place.needs], known)
     for section in SECTIONS:
         for inner in in_order(place.block(section)):

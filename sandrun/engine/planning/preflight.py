@@ -52,18 +52,19 @@ def _provider_faults(loaded: LoadedWorkflow, known: list[str]) -> Iterator[tuple
     for name in workflow.limits:
         if name not in known:
             yield ("limits", name), f"there is no provider `{name}`; {suggest(name, known)}"
-    if (default := workflow.defaults.agent) and default not in known:
-        yield ("defaults", "agent"), f"there is no provider `{default}`; {suggest(default, known)}"
+    usual = [each.agent for each in workflow.defaults.choices or []] or [workflow.defaults.agent or ""]
+    for name in usual:
+        if name and name not in known:
+            yield ("defaults", "agent"), f"there is no provider `{name}`; {suggest(name, known)}"
     for place in loaded.outline.places.values():
-        if not isinstance(node := place.node, AgentNode):
-            continue
-        if node.agent is None:
-            fix = f"add `agent:` here or under `defaults`, or pass --agent ({', '.join(known)})"
-            yield place.location, f"`{place.id}` names no agent; {fix}"
-        elif node.agent in known:
-            yield from (((*place.location, key), message) for key, message in _unsupported(node, workflow))
-        elif node.agent != default:
-            yield (*place.location, "agent"), f"there is no provider `{node.agent}`; {suggest(node.agent, known)}"
+        for node in place.agents:
+            if node.agent is None:
+                fix = f"add `agent:` here or under `defaults`, or pass --agent ({', '.join(known)})"
+                yield place.location, f"`{place.id}` names no agent; {fix}"
+            elif node.agent in known:
+                yield from (((*place.location, key), message) for key, message in _unsupported(node, workflow))
+            elif node.agent not in usual:
+                yield (*place.location, "agent"), f"there is no provider `{node.agent}`; {suggest(node.agent, known)}"
 
 
 def _unsupported(node: AgentNode, workflow: Workflow) -> Iterator[tuple[str, str]]:
@@ -71,6 +72,17 @@ def _unsupported(node: AgentNode, workflow: Workflow) -> Iterator[tuple[str, str
     if node.session and (mode := "fork" if node.session.fork else "continue") not in provider.sessions:
         fix = "use `continue`" if provider.sessions else "put the earlier output in the prompt"
         yield "session", f"{node.agent} cannot {mode} a session; {fix}"
+    if node.agent in CLIS:  # A declared provider is handed these, and `echo` stands in for any agent.
+        if node.allow and node.permissions != "full" and not provider.takes_allow:
+            fix = "run them in a `run` node, or use `permissions: full` in a sandbox"
+            yield "allow", f"{node.agent} has no setting that allows single commands; {fix}"
+        elif node.allow and node.permissions != "full":
+            problems = (provider.allow_problem(each) for each in node.allow if not is_template(each))
+            yield from (("allow", problem) for problem in problems if problem)
+        if node.effort and not provider.efforts:
+            yield "effort", f"{node.agent} has no setting for `effort`; remove it"
+        elif node.effort and node.effort not in provider.efforts:
+            yield "effort", f"{node.agent} has no effort `{node.effort}`; {suggest(node.effort, provider.efforts)}"
     if workflow.budget and not provider.free:
         has_tokens = bool(provider.format and provider.format.reports_tokens)
         if workflow.budget.usd is not None and not (provider.format and provider.format.reports_cost):
@@ -152,9 +164,10 @@ def _risky_habits(loaded: LoadedWorkflow) -> Iterator[Problem]:
             if scripts and loaded.templates.reads(scripts[0]):
                 message = "the shell will read this value as code; pass it through `env`"
                 yield loaded.document.problem((*place.location, "run"), message)
-        if isinstance(node, AgentNode) and node.agent in loaded.workflow.providers and node.permissions == "read-only":
-            message = f"only {node.agent}'s own command can enforce `read-only`; it is told in $SANDRUN_PERMISSIONS"
-            yield loaded.document.problem(place.location, message)
+        for each in place.agents:
+            if each.agent in loaded.workflow.providers and each.permissions == "read-only":
+                message = f"only {each.agent}'s own command can enforce `read-only`; it is told in $SANDRUN_PERMISSIONS"
+                yield loaded.document.problem(place.location, message)
         sandbox = place.sandbox_within(loaded.workflow)
         if isinstance(node, AgentNode) and node.agent in CLIS and sandbox and not sandbox.network:
             yield loaded.document.problem(place.location, f"with `network: false`, {node.agent} cannot reach its model")
@@ -164,6 +177,12 @@ def workflow_warnings(loaded: LoadedWorkflow, checks_timeout: bool = True) -> It
     """What `validate`, `run` and `--dry-run` all warn of."""
     yield from _unset_variables(loaded)
     yield from _risky_habits(loaded)
+    backups = {str(each.agent): place for place in loaded.outline.places.values() for each in place.agents[1:]}
+    for name, place in backups.items():
+        if name in CLIS and "PATH" not in loaded.workflow.env and not shutil.which(name):
+            yield loaded.document.problem(
+                place.location, f"{name} is not on PATH, so it cannot take over; {CLIS[name].install}"
+            )
     timeout = limit(loaded.workflow.timeout)
     if checks_timeout and timeout < math.inf and worst_case(loaded).seconds > timeout:
         message = f"the nodes' own clocks allow more than the workflow's timeout of {format_duration(timeout)}"

@@ -167,8 +167,10 @@ def prepare_resume(name: str, request: Request, masker: Masker, same_inputs: boo
     folder = store.find(name, only_nearby=True)
     created = folder.header()
     past = _claim(folder, _afresh(created.file), held)
-    if past.state.status == "succeeded":
-        raise ResumeError(f"run {folder.id} has succeeded, so there is nothing to resume; {_afresh(created.file)}")
+    has_failures = past.state.attempts and past.state.attempts[-1].handled_failures
+    if past.state.status == "succeeded" and not (has_failures and request.conduct.retries_failed):
+        fix = "--failed runs its handled failures again" if has_failures else _afresh(created.file)
+        raise ResumeError(f"run {folder.id} has succeeded, so there is nothing to resume; {fix}")
     given = read_assignments(request.assignments)
     try:
         os.chdir(created.directory)

@@ -18,7 +18,7 @@ from sandrun.workflow.templates import Read
 # These steer whether and for how long a node runs. A result that it has already given holds without them.
 _STEERING = {
     *("needs", "when", "for_each", "max_parallel", "on_error", "repeat", "always_run", "idempotent", "description"),
-    *("timeout", "idle_timeout", "completion_timeout", "stall_timeout", "worktree", "sandbox"),
+    *("timeout", "idle_timeout", "completion_timeout", "stall_timeout", "worktree", "sandbox", "choices"),
 }
 _BLOCKS = {"nodes", "finally_", "branch"}
 # A key at its default is left out of a digest, so that a new key does not make old records look edited. These were
@@ -51,8 +51,9 @@ class Definitions:
 
     def _reads(self, place: Place | None, slots: Iterable[Slot]) -> set[Read]:
         sources = [slot.source for slot in slots]
-        if place and isinstance(place.node, AgentNode) and place.node.agent in self._loaded.workflow.providers:
-            sources += self._loaded.workflow.providers[place.node.agent].command
+        for each in place.agents if place else ():
+            if declared := self._loaded.workflow.providers.get(str(each.agent)):
+                sources += declared.command
         return {read for source in sources for read in self._loaded.templates.reads(source)}
 
     def _template_reads(self, place: Place, whole: bool) -> set[Read]:
@@ -81,6 +82,14 @@ class Definitions:
 
     def _has_always_run(self, place: Place) -> bool:
         return any(each.node.always_run for each in place.walk())
+
+    @cached_property
+    def loop_judges(self) -> set[str]:
+        """The nodes that an `until` reads."""
+        slots = (
+            slot for place in self._loaded.outline.places.values() for slot in place.slots if slot.stage == "until"
+        )
+        return {read[1] for read in self._reads(None, slots) if read[0] == "nodes"}
 
     @cached_property
     def gates(self) -> set[str]:

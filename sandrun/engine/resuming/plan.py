@@ -61,6 +61,7 @@ class _Planner:
         self.decide(
             [*_failures_worth_another_try(run), *([_from_node(run, from_node)] if from_node is not None else [])]
         )
+        self.decide(_handled_failures(run) if run.conduct.retries_failed else [])
         for tree in sorted(run.branches.chosen.keys() | self.trees_of_nodes()):
             if tree not in run.worktrees.by_folder:
                 await self.check_branch(tree)
@@ -184,6 +185,17 @@ def _from_node(run: Run, node_id: str) -> WorkDiscarded:
     keys = [key for key, record in known.items() if record.event.node in again]
     message = f"{node_id} and all that follows it run again, as --from asks"
     return WorkDiscarded(keys=keys, message=message, reason="--from asks for it")
+
+
+def _handled_failures(run: Run) -> list[WorkDiscarded]:
+    """A failure that only told a loop to go on, such as a test in an early round, has been dealt with."""
+    failures = (
+        record
+        for record in run.history.records.values()
+        if record.event.handled and record.event.kind != "for_each"
+        if record.event.node not in run.definitions.loop_judges
+    )
+    return discarding(failures, "--failed asks for the handled failures", "it had failed", WorkOutdated)
 
 
 def _failures_worth_another_try(run: Run) -> Iterator[WorkDiscarded]:

@@ -64,7 +64,9 @@ class Reuse:
         """
         run, place, scope = self._run, self._place, self._scope
         is_supposed = run.is_rehearsal and self._kind not in _CONTAINERS
-        record = (run.history.last_settled if is_supposed else run.history.records).get(self._id.key)
+        record = run.history.records.get(self._id.key)
+        if is_supposed and (last := run.history.last_settled.get(self._id.key)):
+            record = record if run.conduct.retries_failed and last.event.handled else last
         if record is None or not record.is_settled:
             return False
         # A loop is gone through again, and reuses its items or rounds one by one.
