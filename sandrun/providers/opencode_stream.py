@@ -54,16 +54,13 @@ _KINDS: dict[str, Kind] = {
     "provider.transport": "network",
     "provider.content-filter": "incomplete",
 }
-_BREAKS_FORGIVEN = 2
 
 
 class OpencodeReader(Reader):
     def __init__(self) -> None:
         self._in_step = False
         self._step_began = 0.0
-        self._breaks = 0
-        """Streams in a row that began and did not end well."""
-        self._is_retrying = self._has_plugin = False
+        self._is_retrying = self._has_broken = self._has_plugin = False
         self._texts: list[str] = []
         self._endings: tuple[str | None, str | None] = (None, None)
         """The text of each of the last two steps, if that step ended the turn."""
@@ -100,16 +97,16 @@ class OpencodeReader(Reader):
         """OpenCode 1 prints this once the API begins to answer, and then nothing until the answer is whole."""
         if self._in_step and not self._has_plugin:
             yield self._broken("the model's stream broke off")
-        # Streams that break again and again are one stall, though each of them begins well.
-        if self._is_retrying and self._breaks <= _BREAKS_FORGIVEN:
+        if self._is_retrying:
             self._is_retrying = False
-            yield stream.Recovered()
+            # Streams that break again and again are one stall, though each of them begins well.
+            yield stream.Fragment("") if self._has_broken else stream.Recovered()
         self._in_step, self._texts = True, []
         yield stream.Working()
         yield stream.MayHaveActed()
 
     def _broken(self, cause: str) -> stream.Retrying:
-        self._breaks, self._is_retrying = self._breaks + 1, True
+        self._has_broken = self._is_retrying = True
         return stream.Retrying(cause, Fault("server"))
 
     def _message(self) -> Iterator[stream.Message]:
@@ -123,7 +120,7 @@ class OpencodeReader(Reader):
         if reason == "unknown":
             yield self._broken("the model's stream ended without a finish reason")
             return
-        self._breaks, self._is_retrying = 0, False
+        self._has_broken = self._is_retrying = False
         self._endings = (self._endings[1], "\n".join(self._texts) if reason == "stop" else None)
         if reason == "stop":
             if self._answer_before_compaction:

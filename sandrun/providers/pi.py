@@ -74,12 +74,11 @@ def belongings(env: Mapping[str, str]) -> Belongings:
 
 class PiReader(Reader):
     def __init__(self) -> None:
-        self._is_retrying = self._is_compacting = False
+        self._is_compacting = False
 
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
             case {"type": "message_update", "assistantMessageEvent": dict(update)}:
-                yield from self._recovered()
                 yield stream.Fragment(str(update.get("delta", "")), is_speech=update.get("type") == "text_delta")
             case {"type": "message_start", "message": {"role": "assistant"}} | {"type": "tool_execution_update"}:
                 # Each holds the text so far, which may end in half a secret.
@@ -97,13 +96,12 @@ class PiReader(Reader):
                     yield stream.Denial(name, "the tool is switched off")
             case {"type": "auto_retry_start" | "summarization_retry_scheduled" as sort}:
                 cause, wait = str(event.get("errorMessage", "")), number(event.get("delayMs"))
-                self._is_retrying = True
                 if sort == "auto_retry_start":
                     yield stream.Working()
                 yield stream.Retrying(cause, _fault(cause), wait=wait and wait / 1000)
             case {"type": "summarization_retry_attempt_start"}:
                 # A summary is not streamed, so an attempt that gets through would look like a stall.
-                yield from self._recovered()
+                yield stream.Fragment("")
             case {"type": "compaction_start"}:
                 self._is_compacting = True
                 yield stream.Pending(("compaction",))
@@ -125,11 +123,6 @@ class PiReader(Reader):
         if self._is_compacting:  # The old package exits with its request for a summary under way.
             yield stream.Pending(())
             yield stream.Spent(Usage(at_least=True))
-
-    def _recovered(self) -> Iterator[stream.Recovered]:
-        if self._is_retrying:
-            self._is_retrying = False
-            yield stream.Recovered()
 
 
 def _fault(message: str) -> Fault | None:

@@ -92,7 +92,7 @@ def test_effort_reaches_the_api(cli):
         cli.home / ".config/opencode/opencode.json",
         lambda config: config["provider"]["mock"]["models"]["one"].update(reasoning=True),
     )
-    cli.run([DONE], one_agent(effort="low", model="mock/one")).exits(0)
+    cli.run([DONE], one_agent(effort="low"), "--model", "mock/one").exits(0)
     assert json.loads(cli.requests[0])["reasoning_effort"] == "low"
 
 

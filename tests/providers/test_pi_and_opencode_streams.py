@@ -59,10 +59,9 @@ def test_pis_errors(message, kind, wait):
     assert before + wait <= fault.retry_at <= time.time() + wait if wait else not (fault and fault.retry_at)
 
 
-def test_pis_retry_is_over_once_the_answer_begins():
+def test_pis_own_backoff_is_no_reset():
     retry = {"type": "auto_retry_start", "errorMessage": "429 slow down", "delayMs": 2000}
     assert read(pi, retry).fault.retry_at is None
-    assert read(pi, retry, {"type": "message_update", "assistantMessageEvent": {"delta": "a"}}).retry is None
 
 
 def test_opencodes_retry_is_over_once_the_answer_begins():
@@ -71,8 +70,16 @@ def test_opencodes_retry_is_over_once_the_answer_begins():
     assert read(opencode, error, START).retry is None
     assert read(opencode, {**START, "timestamp": 2e12}, error).retry is None
     assert read(opencode, stream_error("Rate limit reached", "subagent")).retry is None
-    assert read(opencode, START, finish("unknown"), START).retry is None
-    assert read(opencode, *[START, finish("unknown")] * 3, START).fault.kind == "server"
+    assert read(opencode, START, finish("unknown"), START).fault.kind == "server"
+
+
+def test_a_silent_answer_after_a_broken_stream_outlasts_the_stall_timeout(project):
+    def printing(*events):
+        return "".join(f"echo '{json.dumps(event)}'\n" for event in events)
+
+    script = f"[ $1 = --version ] && exit\n{printing(START, START)}sleep 1\n{printing(*step('Hello.')[1:])}"
+    project.program("opencode", script)
+    assert project.run(one_agent("opencode", stall_timeout="0.3s")).exits(0).output == "Hello."
 
 
 def test_opencodes_answer_after_compaction_counts_only_if_there_was_work_left():
