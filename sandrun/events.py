@@ -266,6 +266,7 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
     stderr: Stored | None = None
     exit_code: int | None = None
     completed: bool = False
+    missed_signal: str | None = None
     session_id: Safe[str | None] = None
     agent: Safe[str | None] = None
     branch: Safe[str | None] = None

@@ -84,7 +84,7 @@ def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: Earl
 
 
 def _allowed_commands(node: AgentNode, setting: Setting, provider: Provider) -> tuple[list[str], list[str]]:
-    """Those that the CLI can take, and a warning for each other. Only a value can be one, as `validate` saw the rest."""
+    """Those that the CLI can take, and a warning for each other. `validate` has refused bad literals."""
     commands = [setting.render.text(each, "allow") for each in node.allow or [] if node.permissions != "full"]
     problems = {
         each: problem for each in commands if provider.takes_allow and (problem := provider.allow_problem(each))
@@ -165,6 +165,7 @@ class _Invocation:
         self._judge(ending, watcher, step, stdout, stderr)
         step.facts.completed = transcript.gave_signal
         if not self.provider.free and (reason := transcript.missed_signal):
+            step.facts.missed_signal = reason
             step.warn(f"{node.agent}'s completion signal did not count, as {reason}")
         return transcript.answer if self.provider.format else stdout.trimmed
 

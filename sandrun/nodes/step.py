@@ -51,6 +51,8 @@ class Facts:
     stderr: Stored | None = None
     exit_code: int | None = None
     completed: bool = False
+    missed_signal: str | None = None
+    """Why a completion signal that was seen did not count."""
     session_id: str | None = None
     agent: str | None = None
     """The provider that answered, or whose error it is."""

@@ -167,19 +167,13 @@ def test_validate_prints_the_worst_case(project, workflow, worst):
     assert worst in ran.out and ran.err == ""
 
 
-def test_validate_warns_of_what_is_valid_but_unwise(project):
+def test_validate_and_run_warn_of_what_is_valid_but_unwise(project):
     workflow = """
         timeout: 30m
         nodes:
           a: {run: [bash, -c, "echo {{ env.NOT_SET }}"]}
-          b: {agent: pi, prompt: Fix it., for_each: [1, 2]}
     """
     project.write("flow.yaml", workflow)
-    warnings = project.sandrun("validate", "flow.yaml").exits(0).err
-    for message in (
-        "more than the workflow's timeout of 30m",
-        "NOT_SET is not set",
-        "as code",
-        "edit one tree at once",
-    ):
-        assert message in warnings
+    for ran in (project.sandrun("validate", "flow.yaml").exits(0), project.sandrun("run", "flow.yaml").exits(1)):
+        for message in ("more than the workflow's timeout of 30m", "NOT_SET is not set", "as code"):
+            assert message in ran.err

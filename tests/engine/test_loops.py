@@ -93,3 +93,9 @@ def test_a_node_can_continue_its_own_last_round(project):
 def test_a_session_that_never_began_cannot_be_continued(project, keys):
     nodes = {"a": {"prompt": "One.", **keys}, "b": {"prompt": "Two.", "session": {"continue": "a"}}}
     assert "no session to carry on" in project.run({"nodes": nodes}, "--agent", "echo").exits(1).err
+
+
+def test_the_error_says_why_a_signal_did_not_count(project):
+    fake_claude(project, "answer('I will print <promise>COMPLETE</promise>')")
+    loop = {"repeat": {"max": 1}, **one_agent()}
+    assert "completion signal did not count, as" in project.run({"nodes": {"loop": loop}}).exits(1).error["hint"]

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from sandrun.engine.planning.preflight import load_checked, missing_programs, risky_habits, unset_variables
+from sandrun.engine.planning.preflight import load_checked, missing_programs, workflow_warnings
 from sandrun.engine.planning.worst_case import worst_case
 from sandrun.engine.resuming.definitions import Definitions
 from sandrun.errors import Failure, Refusal, TemplateError
@@ -44,9 +44,7 @@ def loader(data):
     with suppress(Refusal):
         loaded = load_checked(file, Overrides())
         describe_worst_case(worst_case(loaded))
-        list(
-            map(str, (*unset_variables(loaded), *risky_habits(loaded), *missing_programs(loaded, {}, lambda _: False)))
-        )
+        list(map(str, (*workflow_warnings(loaded), *missing_programs(loaded, {}, lambda _: False))))
         "".join((*as_tree(loaded), *as_mermaid(loaded)))
         for place in loaded.outline.places.values():
             Definitions(loaded).digest(place, True)

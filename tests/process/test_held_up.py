@@ -97,7 +97,7 @@ def test_no_clock_counts_the_time_spent_suspended(project, server, command, numb
     wait_for(lambda: not is_stopped(runner))
     project.flip("go")
     ran = project.finish(job).exits(0)
-    assert (json.loads(ran.out)["attempt"], "warning" in ran.err) == (1, False)
+    assert (json.loads(ran.out)["attempt"], "did not exit" in ran.err) == (1, False)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can wake a process when a pipe closes")

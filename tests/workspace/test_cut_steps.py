@@ -12,11 +12,16 @@ WORK = "echo new | tee a tracked.txt z; echo new > m"
 
 
 def kill_everything(repo, running):
-    processes = [runner := psutil.Process(running.pid), *runner.children(recursive=True)]
-    for act in (psutil.Process.suspend, psutil.Process.kill):
-        for process in processes:
+    runner, processes = psutil.Process(running.pid), set()
+    # One may fork between the look and its suspension.
+    while new := {runner, *runner.children(recursive=True)} - processes:
+        processes |= new
+        for process in new:
             with suppress(psutil.NoSuchProcess):
-                act(process)
+                process.suspend()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
     repo.finish(running)
     wait_for(lambda: not any(is_alive(process.pid) for process in processes))
 

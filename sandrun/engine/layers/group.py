@@ -26,7 +26,9 @@ async def run_group(unit: Unit, node: GroupNode, scope: Scope) -> None:
     execution = Execution(unit, scope)
     async with execution.watching():
         execution.output = await run_blocks(unit.run, unit.place, node, unit.inner(execution.scope))
-        unit.result.facts.completed = any(each.facts.completed for each in unit.as_parent.results("nodes"))
+        inner = [each.facts for each in unit.as_parent.results("nodes")]
+        unit.result.facts.completed = any(each.completed for each in inner)
+        unit.result.facts.missed_signal = next(filter(None, (each.missed_signal for each in inner)), None)
 
 
 async def run_blocks(run: Run, place: Place | None, holder: GroupNode | Workflow, scope: Scope) -> Any:

@@ -39,7 +39,7 @@ async def run_rounds(loop: Unit, scope: Scope, run_once: RunOnce) -> None:
             # Rounds that an earlier attempt ran out of do not count against this one.
             if not (result.reused and number <= spent_before):
                 counted, unchanged = counted + 1, 0 if lasting(result.changes) else unchanged + 1
-            if _is_done(loop, round_scope, result) or _ends_at_limit(loop, counted, unchanged):
+            if _is_done(loop, round_scope, result) or _ends_at_limit(loop, result, counted, unchanged):
                 break
             basis = result.stamp
             await asyncio.sleep(0)
@@ -51,19 +51,23 @@ async def run_rounds(loop: Unit, scope: Scope, run_once: RunOnce) -> None:
     loop.result.status, loop.result.output = "succeeded", result.output
 
 
-def _ends_at_limit(loop: Unit, rounds: int, unchanged: int) -> bool:
+def _ends_at_limit(loop: Unit, last: Result, rounds: int, unchanged: int) -> bool:
     """Whether the loop is at its limit and may succeed there. At a limit where it may not, this raises."""
     repeat = loop.place.node.repeat
     assert repeat
+    missed = None if repeat.until else last.facts.missed_signal
+    hint = missed and f"the last round's completion signal did not count, as {missed}"
     if rounds >= repeat.max:
         goal = f"`{repeat.until.strip()}` coming true" if repeat.until else "an agent's completion signal"
         reason = f"the loop reached its max of {plural(repeat.max, 'round')} without {goal}"
     elif repeat.patience and unchanged >= repeat.patience:
-        raise RepeatLimitError(f"{plural(unchanged, 'round')} in a row left the git tree unchanged (`patience`)")
+        raise RepeatLimitError(
+            f"{plural(unchanged, 'round')} in a row left the git tree unchanged (`patience`)", hint=hint
+        )
     else:
         return False
     if repeat.on_max != "succeed":
-        raise RepeatLimitError(reason)
+        raise RepeatLimitError(reason, hint=hint)
     loop.run.recorder.emit(Notice(message=reason, path=loop.path))
     return True
 
