@@ -26,7 +26,8 @@ async def apply_strategy(unit: Unit, failure: Failure) -> None:
     if count < rescue.after and _will_be_tried_again(unit, failure):
         # No outer strategy may take it either: it is meant to reach the harness.
         failure.catchable = False
-        failure.note(hint=f"this is failure {count}; its `on_error` applies at failure {rescue.after}")
+        hints = f"this is failure {count}; its `on_error` applies at failure {rescue.after}", failure.info.hint
+        failure.info = replace(failure.info, hint="\n".join(filter(None, hints)))
         raise failure
     try:
         await _rescue(unit, rescue, failure)
