@@ -22,6 +22,13 @@ def launch_1(call: Call) -> Launch:
     argv += [*([f"--variant={call.effort}"] if call.effort else []), *_session_and_rights(call), *call.args]
     if call.permissions == "full":
         return Launch(argv)
+    if call.allow and call.permissions == "read-only":
+        # Its rules never see the redirection in `(pytest) > file`, or in a bare `> file`.
+        raise AgentError(
+            "OpenCode 1 cannot keep a shell from writing files, so it takes no `allow` under `read-only`; "
+            f"set `permissions: edit`, or {PROVIDER.install}",
+            retryable=False,
+        )
     rules: dict[str, Any] = {}
     with suppress(ValueError, TypeError):
         rules.update(json.loads(call.env.get("OPENCODE_PERMISSION", "{}")))

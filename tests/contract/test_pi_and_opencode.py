@@ -43,10 +43,12 @@ def test_allow_runs_its_commands_and_nothing_chained_to_them(cli, repo):
         "check; touch chained",
         "check | tee piped",
         "check $(touch substituted)",
-        "check > redirected 2>&1",
     ]
+    permissions = "read-only" if cli.release == "opencode-2" else "edit"
+    if permissions == "read-only":
+        refused += ["check > redirected 2>&1", "(check) > grouped", "> bare"]
     turns = [*map(cli.shell_turn, ["check", "check -x 'a b' 2>&1", *refused]), DONE]
-    ran = cli.run(turns, one_agent(permissions="read-only", allow=["check"])).exits(0)
+    ran = cli.run(turns, one_agent(permissions=permissions, allow=["check"], on_denied="warn")).exits(0)
     assert (repo.side / "checked").read_text() == "\n-x a b\n"
     assert repo.git("status", "--porcelain") == "" and "was denied" in ran.err
 
@@ -59,7 +61,8 @@ def test_the_users_own_rules_do_not_widen_the_mode(cli, repo):
         lambda config: config.update(permission=generous, agent={"build": {"permission": generous}}),
     )
     turns = [cli.shell_turn("touch by-shell"), cli.write_turn(repo.dir / "made.txt", "hi"), DONE]
-    ran = cli.run(turns, one_agent(permissions="read-only", allow=["true"])).exits(0)
+    allow = {"allow": ["true"]} if cli.release == "opencode-2" else {}
+    ran = cli.run(turns, one_agent(permissions="read-only", **allow)).exits(0)
     assert repo.git("status", "--porcelain") == "" and ran.err.count("was denied") == 2
 
 

@@ -100,6 +100,12 @@ def test_an_entry_of_allow_is_never_a_pattern(version, entry):
         opencode.for_version(version).launch(call)
 
 
+def test_opencode_1_takes_no_allow_under_read_only():
+    call = Call(None, "read-only", [], Path(), {}, Path(), Path(), allow=["pytest"])
+    with pytest.raises(AgentError, match="cannot keep a shell from writing"):
+        opencode.for_version((1, 19, 5)).launch(call)
+
+
 def test_an_unsupported_version_is_refused_at_the_start_or_else_fails_its_node(project):
     project.program("opencode", 'mark "$1"; echo opencode v3.0.0')
     refused = project.run(one_agent("opencode")).exits(2)
