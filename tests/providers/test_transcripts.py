@@ -18,7 +18,7 @@ def replay(project, case, *flags, **keys):
     for stream in ("stdout", "stderr"):
         (project.side / stream).write_text(recorded[stream])
     ending = "exec sleep 1000" if recorded["exit_code"] is None else f"exit {recorded['exit_code']}"
-    project.program(cli, f'cat "$SIDE/stderr" >&2; cat "$SIDE/stdout"; {ending}')
+    project.program(cli, f'[ "$1" = --version ] && exit; cat "$SIDE/stderr" >&2; cat "$SIDE/stdout"; {ending}')
     workflow = one_agent(cli, RECORDED_PROMPT, **keys)
     return project.run({**workflow, "output": ["{{ nodes.ask.output }}", "{{ nodes.ask.completed }}"]}, *flags)
 
@@ -58,18 +58,18 @@ def test_a_success_gives_its_answer_and_an_echoed_prompt_is_no_signal(project, c
         ("claude/resume-unknown", 1, "stderr", "No conversation found", None),
         ("claude/empty-reply", 0, "stdout", "neither an answer nor a tool call", None),
         ("claude/slash-builtin-prompt", 0, "result", "called no model", None),
-        ("codex/401", 1, "stderr", "Incorrect API key", None),
+        ("codex/401", 1, "stderr", "Incorrect API key", False),
         ("codex/empty-reply", 0, "stdout", "neither an answer nor a tool call", None),
         ("codex/not-git", 1, "stderr", "Not inside a trusted directory", None),
-        ("pi/401", 0, "result", "401 MOCK: incorrect API key", None),
-        ("pi/429", 0, "result", "429 MOCK: rate limit", None),
-        ("pi/cut-noretry", 0, "result", "terminated", None),
+        ("pi/401", 0, "result", "401 MOCK: incorrect API key", False),
+        ("pi/429", 0, "result", "429 MOCK: rate limit", True),
+        ("pi/cut-noretry", 0, "result", "terminated", True),
         ("pi/session-other-cwd-resume", 0, "stderr", "Session found in different project", None),
         ("opencode/401", 1, "result", "incorrect API key", False),
-        ("opencode/unknown-model-print-logs", 1, "stderr", "Model not found: nope/nope", None),
+        ("opencode/unknown-model-print-logs", 1, "stderr", "Model not found: nope/nope", False),
         ("gemini/401", 145, "stderr", "incorrect API key", False),
         ("gemini/500-noretry", 244, "stderr", "internal server error", True),
-        ("gemini/truncated", 0, "result", "without a finish reason", None),
+        ("gemini/truncated", 0, "result", "without a finish reason", True),
         ("gemini/untrusted", 55, "stderr", "not running in a trusted directory", None),
         ("copilot/401", 1, "result", "Authentication failed", False),
         ("copilot/500", 1, "result", "The server had an error", True),
@@ -90,7 +90,7 @@ def test_codexs_quota_error_is_reported_beside_the_noise_on_stderr(project):
     assert "Quota" not in ran.error["detail"]
     assert "Agent invocation failed: codex exited with code 1:\nWARNING: This thread" in ran.err
     assert (
-        "\n\n  reported  Quota exceeded. Check your plan and billing details.\n  node      ask (flow.yaml:2)\n"
+        "\n\n  reported  Quota exceeded. Check your plan and billing details.\n  kind      quota\n  hint      "
         in ran.err
     )
     assert ran.err.endswith(f"  resume    sandrun resume {ran.json['run_id']}\n")

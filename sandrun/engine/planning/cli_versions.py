@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from sandrun.engine.planning.preflight import _is_sure_to_need
+from sandrun.engine.planning.preflight import is_sure_to_need
 from sandrun.errors import Problem
 from sandrun.nodes.cli_version import UnsupportedVersion, as_installed
 from sandrun.process.spawn import Spawner
@@ -19,7 +19,7 @@ async def unsupported_clis(
     for place in loaded.outline.places.values():
         name = str(place.node.agent) if isinstance(place.node, AgentNode) else ""
         provider = None if name in loaded.workflow.providers or name in problems else CLIS.get(name)
-        if provider and provider.for_version and not is_done(place.id) and _is_sure_to_need(place, name):
+        if provider and provider.for_version and not is_done(place.id) and is_sure_to_need(place, name):
             try:
                 # A sandboxed node's CLI is never started outside its sandbox.
                 await as_installed(

@@ -105,7 +105,7 @@ def missing_programs(loaded: LoadedWorkflow, env: Mapping[str, str], is_done: Ca
             program, fix = "bash", "install it, or use the list form of `run`"
         else:
             continue
-        if program in found or program in missing or is_done(place.id) or not _is_sure_to_need(place, program):
+        if program in found or program in missing or is_done(place.id) or not is_sure_to_need(place, program):
             continue
         if shutil.which(program, path=env.get("PATH", os.defpath)):
             found.add(program)
@@ -131,7 +131,7 @@ def _missing_for_isolation(loaded: LoadedWorkflow) -> list[Problem]:
     ]
 
 
-def _is_sure_to_need(place: Place, program: str) -> bool:
+def is_sure_to_need(place: Place, program: str) -> bool:
     def leaves_doubt(each: Place) -> bool:
         node = each.node
         may_have_no_items = node.for_each is not None and not (isinstance(node.for_each, list) and node.for_each)
