@@ -26,9 +26,9 @@ def clean(
     Example:
       sandrun clean --older-than 30d --dry-run
     """
-    from sandrun.engine.tidying import tidy_worktrees
+    from sandrun.maintenance.clean import tidy_worktrees
     from sandrun.records.store import Store
-    from sandrun.report.tidying import put_kept_files, put_tidied
+    from sandrun.report.clean import put_kept_files, put_tidied
 
     store = Store()
     chosen = [

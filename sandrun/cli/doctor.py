@@ -11,9 +11,9 @@ def doctor() -> int:
       sandrun doctor
     """
     from sandrun.engine.admission.breaker import open_breakers
-    from sandrun.engine.checkup import check_machine
+    from sandrun.maintenance.doctor import check_machine
     from sandrun.records.store import home_folder
-    from sandrun.report.checkup import put_breakers, put_findings
+    from sandrun.report.doctor import put_breakers, put_findings
 
     findings = check_machine()
     put_findings(findings, SECRETS)

@@ -15,7 +15,6 @@ from sandrun.engine.interrupts import Interrupts
 from sandrun.engine.lanes import Lane
 from sandrun.engine.layers.group import run_blocks
 from sandrun.engine.layers.sandboxing import with_sandbox
-from sandrun.engine.life import run_node
 from sandrun.engine.planning.cli_versions import unsupported_clis
 from sandrun.engine.planning.preflight import missing_programs, workflow_warnings
 from sandrun.engine.planning.preparation import Preparation
@@ -24,6 +23,7 @@ from sandrun.engine.resuming.branches import branch_in_head
 from sandrun.engine.resuming.history import History
 from sandrun.engine.resuming.notes import note_trees
 from sandrun.engine.run import Run
+from sandrun.engine.run_node import run_node
 from sandrun.engine.scope import Parent, Scope
 from sandrun.engine.survivors import end_survivors, guard_processes
 from sandrun.engine.unit import as_failure
@@ -48,6 +48,10 @@ from sandrun.events import (
     Stored,
 )
 from sandrun.frozen import frozen
+from sandrun.git.calls import Git
+from sandrun.git.layout import repository_of
+from sandrun.git.lines import EditedLines
+from sandrun.git.trees import Trees
 from sandrun.process.keepers import room_for
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
@@ -56,12 +60,8 @@ from sandrun.records.files import PRIVATE_FOLDER
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim, RunFolder
+from sandrun.sandbox.confinement import ConfinedGit, Confinement
 from sandrun.workflow.load import LoadedWorkflow
-from sandrun.workspace.confinement import ConfinedGit, Confinement
-from sandrun.workspace.git import Git
-from sandrun.workspace.layout import repository_of
-from sandrun.workspace.lines import EditedLines
-from sandrun.workspace.trees import Trees
 
 
 @frozen

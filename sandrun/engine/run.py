@@ -20,18 +20,18 @@ from sandrun.engine.scope import Scope
 from sandrun.errors import ErrorInfo, Failure
 from sandrun.execution_id import ExecutionId
 from sandrun.frozen import frozen
+from sandrun.git.calls import Git
+from sandrun.git.layout import repository_of
+from sandrun.git.lines import EditedLines
+from sandrun.git.trees import Trees
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
 from sandrun.records.worktrees import WorktreeRecords
+from sandrun.sandbox.confinement import Confinement
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.outline import Place
 from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Lazy, Namespace
-from sandrun.workspace.confinement import Confinement
-from sandrun.workspace.git import Git
-from sandrun.workspace.layout import repository_of
-from sandrun.workspace.lines import EditedLines
-from sandrun.workspace.trees import Trees
 
 
 @frozen

@@ -13,7 +13,7 @@ from sandrun.errors import ErrorInfo
 from sandrun.events import Section, Worktree
 from sandrun.execution_id import Step
 from sandrun.frozen import frozen
-from sandrun.workspace.sandbox import Sandbox
+from sandrun.sandbox.spec import Sandbox
 
 
 @frozen

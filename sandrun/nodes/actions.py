@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from sandrun.errors import AgentError
-from sandrun.nodes import agent, command, value
-from sandrun.nodes.cli_version import UnsupportedVersion, as_installed
+from sandrun.nodes import command, value
+from sandrun.nodes.agent import node as agent
+from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
 from sandrun.nodes.step import Action, Setting
 from sandrun.process.spawn import Spawner
 from sandrun.providers.base import Provider
@@ -18,7 +19,7 @@ async def installed_provider(
     """The provider of that name, for the version of its CLI that this node would start."""
     provider = _provider_named(name, setting, declared)
     if provider.for_version and setting.sandbox:
-        from sandrun.nodes.enclosing import in_sandbox
+        from sandrun.nodes.agent.in_sandbox import in_sandbox
 
         setting = in_sandbox(setting, provider)
     try:
@@ -45,7 +46,7 @@ def prepare(
         case RunNode():
             return command.prepare(node, setting)
         case HttpNode():
-            from sandrun.nodes import http
+            from sandrun.nodes.http import exchange as http
 
             return http.prepare(node, setting)
         case ValueNode():

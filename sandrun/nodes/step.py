@@ -18,9 +18,9 @@ from sandrun.masking.flows import Flow
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Log, Recorder
+from sandrun.sandbox.spec import Sandbox
 from sandrun.text import from_bytes
 from sandrun.workflow.templates import Renderer
-from sandrun.workspace.sandbox import Sandbox
 
 LAST_SEEN_CHARACTERS = 300
 

@@ -20,12 +20,12 @@ from pathlib import Path
 
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event, RunCreated
+from sandrun.git.layout import repository_of
 from sandrun.records.catalogue import Catalogue, directory_mark
 from sandrun.records.files import PRIVATE_FILE, PRIVATE_FOLDER
 from sandrun.records.journal import JournalReader, JournalWriter, write_all
 from sandrun.records.state import RunState
 from sandrun.records.worktrees import KEPT_SUFFIX
-from sandrun.workspace.layout import repository_of
 
 _UNFINISHED = ".unfinished-"
 _PROCESS_WAIT_SECONDS = 15

@@ -13,7 +13,7 @@ from sandrun.engine.resuming.definitions import Definitions
 from sandrun.errors import Failure, Refusal, TemplateError
 from sandrun.events import PassingEvent
 from sandrun.masking import Masker
-from sandrun.nodes import agent
+from sandrun.nodes.agent import node as agent
 from sandrun.nodes.step import Facts, Setting, Step
 from sandrun.providers.registry import CLIS
 from sandrun.records.journal import encode

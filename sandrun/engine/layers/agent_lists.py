@@ -10,7 +10,7 @@ from sandrun.engine.scope import Scope
 from sandrun.engine.unit import Unit
 from sandrun.errors import AgentError, Failure
 from sandrun.events import Notice, Usage
-from sandrun.nodes.agent import EarlierSession
+from sandrun.nodes.agent.node import EarlierSession
 from sandrun.nodes.step import Facts
 from sandrun.providers.registry import CLIS
 from sandrun.workflow.checks import continues_last_round

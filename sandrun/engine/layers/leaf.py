@@ -13,12 +13,12 @@ from sandrun.engine.scope import Scope
 from sandrun.engine.slot import Slot
 from sandrun.engine.unit import Unit
 from sandrun.errors import CommandError, Failure, NotIdempotentError
+from sandrun.git.calls import without_repository
 from sandrun.nodes.actions import installed_provider, prepare
 from sandrun.nodes.step import Facts, Setting, Step
 from sandrun.nodes.urls import shown
 from sandrun.process.spawn import inherited
 from sandrun.workflow.models import AgentNode, FailNode, HttpNode, Node, RunNode, ValueNode
-from sandrun.workspace.git import without_repository
 
 _SANDBOX_HINT = "it ran in a sandbox, which shows only `sandbox.mounts` and `env`, and commits only in a `worktree`"
 

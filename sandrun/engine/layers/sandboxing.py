@@ -7,12 +7,12 @@ from pathlib import Path
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Scope
 from sandrun.errors import SandboxError
+from sandrun.git.calls import GIT_SECONDS, Git
+from sandrun.sandbox.confinement import BACKENDS, ConfinedGit
+from sandrun.sandbox.spec import Mount, Sandbox, shown
 from sandrun.workflow.options import MountSettings, SandboxSettings
 from sandrun.workflow.outline import Place
 from sandrun.workflow.templates import Renderer
-from sandrun.workspace.confinement import BACKENDS, ConfinedGit
-from sandrun.workspace.git import GIT_SECONDS, Git
-from sandrun.workspace.sandbox import Mount, Sandbox, shown
 
 
 def with_sandbox(run: Run, place: Place | None, scope: Scope) -> Scope:

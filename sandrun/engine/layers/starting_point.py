@@ -4,13 +4,13 @@ from pathlib import Path
 
 from sandrun.errors import GitError
 from sandrun.events import Checkout
+from sandrun.git.calls import Git
+from sandrun.git.layout import repository_of
+from sandrun.git.merging import OLDEST_GIT
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import RunNode
 from sandrun.workflow.options import WorktreeSettings
 from sandrun.workflow.outline import Place
-from sandrun.workspace.git import Git
-from sandrun.workspace.layout import repository_of
-from sandrun.workspace.merging import OLDEST_GIT
 
 
 def require_repository(folder: Path) -> str:

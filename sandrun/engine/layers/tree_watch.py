@@ -9,9 +9,9 @@ from sandrun.engine.scope import Scope
 from sandrun.engine.unit import Unit
 from sandrun.errors import ExpectationError, GitError
 from sandrun.events import FileChange, HeadMove, Notice, TreeNoted, TreeState, lasting
+from sandrun.git.layout import repository_of
+from sandrun.git.lines import MOST_FILES
 from sandrun.workflow.models import AgentNode, RunNode
-from sandrun.workspace.layout import repository_of
-from sandrun.workspace.lines import MOST_FILES
 
 
 class TreeWatch:

@@ -9,9 +9,9 @@ from sandrun.engine.scope import Scope
 from sandrun.engine.unit import Unit
 from sandrun.errors import TemplateError
 from sandrun.events import Notice
+from sandrun.git.layout import repository_of
 from sandrun.workflow.models import AgentNode
 from sandrun.workflow.outline import Place
-from sandrun.workspace.layout import repository_of
 
 
 class Turns:

@@ -19,21 +19,21 @@ from sandrun.engine.unit import Unit
 from sandrun.errors import Failure, GitError, MergeError
 from sandrun.events import Checkout, CheckoutNoted, Notice, Worktree, WorktreeFinished, WorktreeOpened
 from sandrun.execution_id import ExecutionId, InWorktree
+from sandrun.git import committing, submodules, worktrees
+from sandrun.git.branches import as_name_part, checked_branch
+from sandrun.git.calls import file_errors
+from sandrun.git.copies import find_copies
+from sandrun.git.hooks import find_hooks
+from sandrun.git.merging import merge
+from sandrun.git.recovery import recover
+from sandrun.git.rewritten_target import leave_dropped_commits, note_fork
+from sandrun.git.signing import sign_new_commits
+from sandrun.git.step_notes import noted_in_worktree
 from sandrun.process.shield import outlast_cancellation
 from sandrun.records.worktrees import kept_folder
 from sandrun.text import digest, some
 from sandrun.workflow.options import WorktreeSettings
 from sandrun.workflow.outline import Place
-from sandrun.workspace import committing, submodules, worktrees
-from sandrun.workspace.branches import as_name_part, checked_branch
-from sandrun.workspace.copies import find_copies
-from sandrun.workspace.git import file_errors
-from sandrun.workspace.hooks import find_hooks
-from sandrun.workspace.merging import merge
-from sandrun.workspace.recovery import recover
-from sandrun.workspace.rewritten_target import leave_dropped_commits, note_fork
-from sandrun.workspace.signing import sign_new_commits
-from sandrun.workspace.step_notes import noted_in_worktree
 
 
 async def run_in_worktree(unit: Unit, scope: Scope, run_work: Callable[[Unit, Scope], Awaitable[None]]) -> None:

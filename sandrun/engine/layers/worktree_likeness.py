@@ -6,13 +6,13 @@ from pathlib import Path
 from sandrun.engine.run import Run
 from sandrun.engine.scope import Scope
 from sandrun.events import Worktree
+from sandrun.git.calls import Git
+from sandrun.git.committing import uncommitted
+from sandrun.git.copies import is_copy
+from sandrun.git.hooks import Hooks, hook_variables
+from sandrun.git.locks import exclusively
+from sandrun.git.python_environments import python_variables
 from sandrun.text import some
-from sandrun.workspace.committing import uncommitted
-from sandrun.workspace.copies import is_copy
-from sandrun.workspace.git import Git
-from sandrun.workspace.hooks import Hooks, hook_variables
-from sandrun.workspace.locks import exclusively
-from sandrun.workspace.python_environments import python_variables
 
 
 async def worktree_variables(run: Run, git: Git, scope: Scope, worktree: Worktree, hooks: Hooks) -> dict[str, str]:

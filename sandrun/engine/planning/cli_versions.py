@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sandrun.engine.planning.preflight import is_sure_to_need
 from sandrun.errors import Problem
-from sandrun.nodes.cli_version import UnsupportedVersion, as_installed
+from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
 from sandrun.process.spawn import Spawner
 from sandrun.providers.registry import CLIS
 from sandrun.workflow.load import LoadedWorkflow

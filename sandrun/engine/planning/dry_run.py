@@ -11,7 +11,7 @@ from sandrun.errors import TemplateError
 from sandrun.events import Usage
 from sandrun.frozen import frozen
 from sandrun.nodes.actions import prepare
-from sandrun.nodes.agent import EarlierSession
+from sandrun.nodes.agent.node import EarlierSession
 from sandrun.nodes.step import Setting
 from sandrun.nodes.urls import shown
 from sandrun.text import as_text

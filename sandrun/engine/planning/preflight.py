@@ -11,9 +11,11 @@ from pathlib import Path
 from sandrun.durations import format_duration
 from sandrun.engine.planning.worst_case import worst_case
 from sandrun.errors import Problem, UsageError
-from sandrun.nodes.agent import provider_named
+from sandrun.git.branches import why_no_branch_name
+from sandrun.nodes.agent.node import provider_named
 from sandrun.nodes.step import limit
 from sandrun.providers.registry import BUILT_IN, CLIS, FORMATS
+from sandrun.sandbox.confinement import BACKENDS
 from sandrun.text import suggest
 from sandrun.workflow.document import Location
 from sandrun.workflow.load import LoadedWorkflow, load_workflow
@@ -22,8 +24,6 @@ from sandrun.workflow.outline import Place
 from sandrun.workflow.settings import Overrides
 from sandrun.workflow.slots import workflow_slots
 from sandrun.workflow.templates import is_template
-from sandrun.workspace.branches import why_no_branch_name
-from sandrun.workspace.confinement import BACKENDS
 
 _SHELLS = ("sh", "bash", "zsh", "dash")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sandrun.errors import GitError
 from sandrun.events import TreeState
-from sandrun.workspace.layout import layout_of
+from sandrun.git.layout import layout_of
 
 
 def wrong_branch(tree: str, now: str | None, wanted: str | None) -> str:

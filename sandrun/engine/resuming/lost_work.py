@@ -10,11 +10,11 @@ from sandrun.engine.resuming.history import Record, edits_of
 from sandrun.engine.resuming.sites import Site, Sites
 from sandrun.engine.run import Run
 from sandrun.events import FileChange, HeadMove, WorkDiscarded, WorkOutdated
+from sandrun.git.caches import is_cache
+from sandrun.git.copies import is_copy
+from sandrun.git.lines import lines_in_git
+from sandrun.git.worktrees import is_intact
 from sandrun.text import some
-from sandrun.workspace.caches import is_cache
-from sandrun.workspace.copies import is_copy
-from sandrun.workspace.lines import lines_in_git
-from sandrun.workspace.worktrees import is_intact
 
 
 def discarding(

@@ -10,9 +10,9 @@ from sandrun.engine.resuming.history import Record, edits_of
 from sandrun.engine.resuming.sites import Site, Sites
 from sandrun.engine.run import Run
 from sandrun.events import NodeFinished, lasting
+from sandrun.git.layout import repository_of
 from sandrun.records.worktrees import WorktreeRecord
 from sandrun.text import some
-from sandrun.workspace.layout import repository_of
 
 
 def describe(site: Site) -> str:

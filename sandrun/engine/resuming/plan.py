@@ -15,13 +15,13 @@ from sandrun.engine.run import Run
 from sandrun.errors import GitError, ResumeError, SandboxError, UsageError
 from sandrun.events import Event, NodeFinished, Notice, WorkDiscarded, WorkOutdated, lasting
 from sandrun.execution_id import ExecutionId
+from sandrun.git.calls import file_errors
+from sandrun.git.recovery import recover
+from sandrun.git.trees import WITH_SECRET
+from sandrun.git.worktrees import is_intact
 from sandrun.text import some, suggest
 from sandrun.workflow.models import ValueNode
 from sandrun.workflow.outline import Place
-from sandrun.workspace.git import file_errors
-from sandrun.workspace.recovery import recover
-from sandrun.workspace.trees import WITH_SECRET
-from sandrun.workspace.worktrees import is_intact
 
 
 async def plan_resume(

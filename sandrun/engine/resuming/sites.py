@@ -9,9 +9,9 @@ from sandrun.engine.run import Run
 from sandrun.errors import GitError
 from sandrun.events import FileChange, TreeState, lasting
 from sandrun.frozen import frozen
-from sandrun.workspace.layout import repository_of
-from sandrun.workspace.lines import lines_in_git, lines_on_disk
-from sandrun.workspace.worktrees import is_intact
+from sandrun.git.layout import repository_of
+from sandrun.git.lines import lines_in_git, lines_on_disk
+from sandrun.git.worktrees import is_intact
 
 
 @frozen

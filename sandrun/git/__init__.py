@@ -1,0 +1,1 @@
+"""git: what changed in a tree, and worktrees with their commits and merges."""

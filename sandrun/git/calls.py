@@ -1,0 +1,192 @@
+"""Calls to the git program. Each has a timeout, and a failure says which step failed and why."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import field, replace
+from pathlib import Path
+from typing import Literal, Self
+
+from sandrun.durations import format_duration
+from sandrun.errors import GitError
+from sandrun.frozen import frozen
+from sandrun.git.layout import layout_of
+from sandrun.process.clocks import Clocks
+from sandrun.process.spawn import Command, ProcessError, Spawner, Watcher, inherited
+
+GIT_SECONDS = 600.0
+SUBMODULE_MODE = "160000"
+
+Access = Literal["bookkeeping", "read", "commit", "update"]
+"""What a call does with a tree: never looks at its files, reads them, commits them, or brings them up to a commit."""
+
+# git sets these for its hooks. Inherited, they would turn every call to the tree that sandrun was started from.
+_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+# Nothing may go on in the background, where it would hold locks or be ended halfway.
+_SETTINGS = ("core.fsmonitor=false", "gc.auto=0", "maintenance.auto=false", "submodule.recurse=false")
+_REASON_CHARACTERS = 4000
+_NEARLY_FULL_BYTES = 256 * 1024
+_FULL_DISK_HINT = "the disk is full; make room, then resume"
+
+
+def without_repository(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name not in _REPOSITORY_VARIABLES}
+
+
+def nul_separated(paths: Iterable[str]) -> bytes:
+    """What `-z --stdin` takes."""
+    return os.fsencode("\0".join([*paths, ""]))
+
+
+@contextmanager
+def file_errors() -> Iterator[None]:
+    """Around a git step that also reads or writes files itself."""
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or str(error)
+        hint = _FULL_DISK_HINT if _says_full(reason) else None
+        raise GitError(f"{error.filename or 'a file of the worktree'} cannot be used: {reason}", hint=hint) from None
+
+
+def _says_full(reason: str) -> bool:
+    return any(words in reason for words in ("No space left on device", "Out of diskspace", "quota exceeded"))
+
+
+def _is_disk_full(tree: Path, reason: str) -> bool:
+    """git often says no more than "unable to write"."""
+    with suppress(OSError):
+        disks = (shutil.disk_usage(folder) for folder in (tree, layout_of(tree).common))
+        return _says_full(reason) or any(disk.free < _NEARLY_FULL_BYTES < disk.total for disk in disks)
+    return _says_full(reason)
+
+
+@frozen
+class Difference:
+    """One path between two commits, with its objects. None is no file."""
+
+    path: str
+    old: str | None
+    new: str | None
+    is_submodule: bool
+
+
+class Answer(Watcher):
+    def __init__(self) -> None:
+        self._out, self._errors = bytearray(), bytearray()
+        self.code = 0
+
+    def stdout(self, chunk: bytes) -> None:
+        self._out += chunk
+
+    def stderr(self, chunk: bytes) -> None:
+        self._errors += chunk
+
+    @property
+    def data(self) -> bytes:
+        return bytes(self._out)
+
+    @property
+    def text(self) -> str:
+        return os.fsdecode(bytes(self._out)).rstrip("\n")
+
+    @property
+    def fields(self) -> list[str]:
+        """What `-z` gives."""
+        return os.fsdecode(bytes(self._out)).split("\0")[:-1]
+
+    @property
+    def reason(self) -> str:
+        lines = (self._errors or self._out).decode(errors="replace").strip().splitlines()
+        # Whole lines, so that no secret is cut in two.
+        length, kept = 0, []
+        while lines and length < _REASON_CHARACTERS:
+            kept.append(lines.pop())
+            length += len(kept[-1]) + 1
+        return "\n".join([*(["..."] if lines else []), *reversed(kept)])
+
+
+@frozen
+class Git:
+    spawner: Spawner
+    seconds: float = GIT_SECONDS
+    env: Mapping[str, str] = field(default_factory=dict)
+    """The workflow's variables, for the user's hooks."""
+    notes: Path | None = None
+    """A folder in the run's record, for what the next attempt must know of these calls."""
+
+    def with_variables(self, variables: Mapping[str, str]) -> Self:
+        return replace(self, env={**self.env, **variables})
+
+    async def run(
+        self,
+        folder: str | Path,
+        *arguments: str,
+        access: Access = "bookkeeping",
+        stdin: bytes = b"",
+        may_exit: tuple[int, ...] = (0,),
+        must_finish: bool = False,
+        alias: tuple[str, str] | None = None,
+    ) -> Answer:
+        """Only `git commit` runs hooks. A call that `must_finish` goes on even if the runner is killed.
+
+        With an `alias`, which is a step's name and its script, the arguments are that script's.
+        """
+        step = f"git {alias[0] if alias else arguments[0]}"
+        settings = [*_SETTINGS] if step == "git commit" else [*_SETTINGS, f"core.hooksPath={os.devnull}"]
+        if alias:
+            settings, arguments = [*settings, f"alias.sandrun={alias[1]}"], ("sandrun", *arguments)
+        argv = ["git", "--no-optional-locks", *(word for each in settings for word in ("-c", each)), *arguments]
+        env = without_repository({**inherited(), **self.env})
+        command = await self._confined(Command(argv, Path(folder), env, stdin, self.seconds * must_finish), access)
+        answer = Answer()
+        try:
+            ending = await self.spawner.run(command, answer, Clocks(self.seconds))
+        except ProcessError as error:
+            raise GitError(f"{step} {error}") from None
+        if not isinstance(ending, int):
+            message = f"{step} did not finish within its timeout of {format_duration(self.seconds)} in {folder}"
+            raise GitError(message, detail=answer.reason or None, retryable=True)
+        if ending not in may_exit:
+            hint = _FULL_DISK_HINT if _is_disk_full(Path(folder), answer.reason) else None
+            how = f"was ended by signal {-ending}" if ending < 0 else "failed"
+            raise GitError(f"{step} {how} in {folder}", detail=answer.reason or None, exit_code=ending, hint=hint)
+        answer.code = ending
+        return answer
+
+    async def _confined(self, command: Command, access: Access) -> Command:
+        return command
+
+    async def commit_named(self, folder: str, revision: str) -> str | None:
+        arguments = ("rev-parse", "--quiet", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+        return (await self.run(folder, *arguments, may_exit=(0, 1))).text or None
+
+    async def tip_of(self, folder: str, branch: str) -> str | None:
+        return await self.commit_named(folder, f"refs/heads/{branch}")
+
+    async def branch_of(self, folder: str) -> str | None:
+        """None for a detached HEAD."""
+        answer = await self.run(folder, "symbolic-ref", "--quiet", "HEAD", may_exit=(0, 1))
+        return answer.text.removeprefix("refs/heads/") or None
+
+    async def contains(self, folder: str, commit: str, ancestor: str) -> bool:
+        if commit == ancestor:
+            return True
+        return (await self.run(folder, "merge-base", "--is-ancestor", ancestor, commit, may_exit=(0, 1))).code == 0
+
+    async def differences(self, folder: str, old: str, new: str) -> list[Difference]:
+        fields = (await self.run(folder, "diff-tree", "-r", "-z", "--ignore-submodules=none", old, new)).fields
+        entries = (entry.split(" ") for entry in fields[::2])
+        return [
+            Difference(path, None if state == "A" else was, None if state == "D" else now, mode == SUBMODULE_MODE)
+            for (_, mode, was, now, state), path in zip(entries, fields[1::2], strict=True)
+        ]
+
+    async def fetch_locally(self, folder: str | Path, source: str, *refspecs: str) -> None:
+        quietly = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules", "--no-prune")
+        await self.run(folder, "fetch", *quietly, source, *refspecs, must_finish=True)
+
+    async def version(self) -> tuple[int, ...]:
+        spelled = (await self.run("/", "version")).text.split()[2]
+        return tuple(int(part) for part in spelled.split(".")[:2])

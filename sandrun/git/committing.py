@@ -1,0 +1,115 @@
+"""Commits what the nodes left in a worktree."""
+
+from pathlib import Path
+
+from sandrun.errors import GitError, MergeError
+from sandrun.events import Worktree
+from sandrun.git.calls import Git, nul_separated
+from sandrun.git.conflicts import files_with_markers
+from sandrun.git.copies import is_copy
+from sandrun.git.layout import layout_of
+from sandrun.git.step_notes import noted_in_worktree
+from sandrun.text import some, to_bytes
+
+
+async def commit_rest(git: Git, worktree: Worktree, message: str) -> str:
+    """Commits what the nodes left, but for the copies. Returns the branch's tip."""
+    with noted_in_worktree(git, worktree):
+        await _commit_rest(git, worktree, message)
+    head = await git.tip_of(worktree.repository, worktree.branch)
+    if head is None:
+        raise GitError(f"the worktree's branch {worktree.branch} has been deleted")
+    await _refuse_committed_copies(git, worktree, head)
+    return head
+
+
+async def _commit_rest(git: Git, worktree: Worktree, message: str) -> None:
+    folder = worktree.folder
+    await _return_to_branch(git, worktree)
+    changes = await uncommitted(git, folder)
+    if conflicts := [path for state, path in changes if "U" in state or state in ("AA", "DD")]:
+        fix = "resolve them, `git add` the files, then resume"
+        raise MergeError(f"the worktree has unresolved conflicts in {some(conflicts)}; {fix}")
+    is_merging = (layout_of(Path(folder)).own / "MERGE_HEAD").exists()
+    has_changes = await _stage(git, worktree, changes)
+    if marked := await files_with_markers(git, worktree):
+        raise MergeError(f"the worktree has conflict markers in {some(marked)}; resolve them there, then resume")
+    if has_changes or is_merging:
+        try:
+            await git.run(folder, "commit", "--quiet", "--file=-", access="commit", stdin=to_bytes(message))
+        except GitError as error:
+            error.note(hint="the repository's hooks run for this commit; the changes are staged in the worktree")
+            raise
+
+
+async def _return_to_branch(git: Git, worktree: Worktree) -> None:
+    """An agent likes to make a branch of its own. If that only adds commits, the worktree's branch takes them."""
+    folder, branch = worktree.folder, worktree.branch
+    if (now_on := await git.branch_of(folder)) == branch:
+        return
+    tip, head = await git.tip_of(folder, branch), await git.commit_named(folder, "HEAD")
+    is_rebasing = any(layout_of(Path(folder)).own.glob("rebase-*"))
+    if is_rebasing or not head or (tip and not await git.contains(folder, head, tip)):
+        where = "in the middle of a rebase" if is_rebasing else f"on {now_on or 'a detached HEAD'}"
+        raise GitError(f"the worktree was left {where}; bring its work to the branch {branch} there, then resume")
+    await git.run(folder, "update-ref", f"refs/heads/{branch}", head, access="commit")
+    await git.run(folder, "symbolic-ref", "HEAD", f"refs/heads/{branch}", access="commit")
+
+
+async def uncommitted(git: Git, tree: str, untracked: str = "all") -> list[tuple[str, str]]:
+    """Each path after git's two letters for its state."""
+    options = ("--porcelain", "-z", "--no-renames", f"--untracked-files={untracked}", "--ignore-submodules=none")
+    entries = (await git.run(tree, "status", *options, access="read")).fields
+    return [(entry[:2], entry[3:].rstrip("/")) for entry in entries]
+
+
+async def _stage(git: Git, worktree: Worktree, changes: list[tuple[str, str]]) -> bool:
+    """Returns whether there is anything to commit."""
+
+    async def run(*arguments: str, paths: list[str]) -> None:
+        if paths:
+            await git.run(worktree.folder, *arguments, access="commit", stdin=nul_separated(paths))
+
+    staged_copies = [path for state, path in changes if state[0] == "A" and is_copy(worktree, path)]
+    await run("update-index", "--force-remove", "-z", "--stdin", paths=staged_copies)
+    # Deletions first: a file may have become a folder.
+    work = sorted((change for change in changes if not is_copy(worktree, change[1])), key=lambda c: c[0][1] != "D")
+    await run(
+        "update-index", "--force-remove", "-z", "--stdin", paths=[path for state, path in work if state[1] == "D"]
+    )
+    await run("update-index", "--add", "-z", "--stdin", paths=[path for state, path in work if state[1] not in "D "])
+    if not work:
+        return False
+    differs = ("diff-index", "--quiet", "--cached", "--ignore-submodules=none", "HEAD", "--")
+    return (await git.run(worktree.folder, *differs, access="read", may_exit=(0, 1))).code == 1
+
+
+async def _refuse_committed_copies(git: Git, worktree: Worktree, head: str) -> None:
+    if not worktree.copies or head == worktree.base:
+        return
+    added = (
+        "log",
+        "-z",
+        "--format=",
+        "--name-only",
+        "--no-renames",
+        "--diff-filter=A",
+        f"{worktree.base}..{head}",
+        "--",
+    )
+    names = (await git.run(worktree.folder, *added, access="read")).fields
+    if copies := [path for path in names if is_copy(worktree, path)]:
+        fix = f"take it out of the commits on {worktree.branch}, then resume; to prevent this, put it in .gitignore"
+        raise GitError(f"a node committed {some(copies)}, which `worktree.copy` brought in; {fix}", retryable=False)
+
+
+async def commits_since_base(git: Git, worktree: Worktree, head: str) -> list[str]:
+    """Oldest first."""
+    if head == worktree.base:
+        return []
+    repository, before = worktree.repository, [worktree.base]
+    # After a rebase, the target's commits lie between the two.
+    if worktree.target and not await git.contains(repository, head, worktree.base):
+        before += filter(None, [await git.tip_of(repository, worktree.target)])
+    listing = await git.run(repository, "rev-list", "--reverse", "--first-parent", head, "--not", *before)
+    return listing.text.split()

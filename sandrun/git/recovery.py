@@ -1,0 +1,24 @@
+"""Clears up after the run's own git steps that a kill or a full disk cut short."""
+
+from pathlib import Path
+
+from sandrun.git.calls import Git
+from sandrun.git.fast_forward import repair
+from sandrun.git.layout import layout_of
+from sandrun.git.locks import exclusively
+from sandrun.git.step_notes import cut_short
+
+
+async def recover(git: Git, repository: str) -> None:
+    """The caller has the run's claim, and the processes of its earlier attempts are gone."""
+    if not any(cut_short(git)):
+        return
+    async with exclusively(repository, git.seconds):
+        for note in cut_short(git):
+            note.remove_locks()
+            if Path(note.tree, ".git").exists():
+                if "fast_forward" in note.details:
+                    await repair(git, note)
+                elif "rebase" in note.details and any(layout_of(Path(note.tree)).own.glob("rebase-*")):
+                    await git.run(note.tree, "rebase", "--abort", access="commit")
+            note.path.unlink()

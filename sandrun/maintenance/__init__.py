@@ -1,0 +1,1 @@
+"""`doctor` and `clean`, which look after the machine and run no workflow."""

@@ -1,0 +1,123 @@
+"""`clean`'s part in git: removes a run's worktrees and generated branches where nothing would be lost."""
+
+import shutil
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sandrun.engine.survivors import end_survivors
+from sandrun.errors import Failure, RecordAccessError
+from sandrun.events import Worktree
+from sandrun.frozen import frozen
+from sandrun.git import worktrees
+from sandrun.git.calls import Git, file_errors
+from sandrun.git.recovery import recover
+from sandrun.process.loop import run_loop
+from sandrun.process.spawn import Spawner
+from sandrun.records.store import Claim, RunFolder
+from sandrun.records.worktrees import KEPT_SUFFIX, WorktreeRecord, WorktreeRecords, kept_folder
+from sandrun.sandbox.confinement import ConfinedGit, Confinement
+
+
+@frozen
+class Kept:
+    run_id: str
+    folder: str | None
+    branch: str | None
+    reason: str
+
+
+@dataclass
+class Tidied:
+    removed: list[str] = field(default_factory=list)
+    kept: list[Kept] = field(default_factory=list)
+    kept_files: dict[Path, str] = field(default_factory=dict)
+    """Folders of files that were on no branch, each with the run that it goes with."""
+
+
+def tidy_worktrees(folders: Iterable[RunFolder], dry_run: bool) -> Tidied:
+    """A live run's worktrees are passed over."""
+
+    async def tidy_all() -> None:
+        with closing(Spawner()) as spawner:
+            for folder in with_worktrees:
+                with suppress(FileNotFoundError), Claim(folder) as claim:
+                    if claim.acquire():
+                        claim.await_earlier_processes()
+                        if not dry_run:
+                            await end_survivors(folder, has_crashed=False)
+                        await _Tidier(spawner, folder, tidied, dry_run).tidy()
+
+    tidied = Tidied()
+    if with_worktrees := [folder for folder in folders if folder.worktrees.exists()]:
+        run_loop(tidy_all())
+    return tidied
+
+
+class _Tidier:
+    def __init__(self, spawner: Spawner, folder: RunFolder, tidied: Tidied, dry_run: bool) -> None:
+        self._spawner, self._folder, self._tidied, self._dry_run = spawner, folder, tidied, dry_run
+        self._records = WorktreeRecords()
+
+    async def tidy(self) -> None:
+        kept_before = len(self._tidied.kept)
+        with suppress(RecordAccessError):  # Its folders are then listed as unknown.
+            self._records = self._folder.read().worktrees
+        # Inner ones first, while the branches that they were merged into are still there.
+        for record in reversed(self._records.by_folder.values()):
+            try:
+                with file_errors():
+                    reason = await self._tidy_one(record)
+            except Failure as failure:
+                reason = " ".join(failure.info.message.split())
+            if reason:
+                self._keep(record.worktree.folder if record.is_kept else None, record.worktree.branch, reason)
+        for path in sorted(self._folder.worktrees.iterdir()):
+            if str(path) in self._records.by_folder:
+                continue
+            if path.suffix == KEPT_SUFFIX:
+                self._tidied.kept_files[path] = self._folder.id
+            elif path.suffix not in (".removed", ".copying", ".python", ".filling"):
+                self._keep(str(path), None, "no repository or record knows it; remove it by hand")
+            elif not self._dry_run and not (path.suffix in (".python", ".filling") and path.with_suffix("").exists()):
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+        if len(self._tidied.kept) == kept_before and not self._dry_run:
+            with suppress(OSError):
+                self._folder.worktrees.rmdir()
+
+    def _keep(self, folder: str | None, branch: str | None, reason: str) -> None:
+        self._tidied.kept.append(Kept(self._folder.id, folder, branch, reason))
+
+    async def _tidy_one(self, record: WorktreeRecord) -> str | None:
+        """Returns why it stays."""
+        worktree, git = record.worktree, self._git_for(record.worktree)
+        if not Path(worktree.repository, ".git").exists():
+            return f"its repository {worktree.repository} is gone" if record.is_kept else None
+        if not self._dry_run:
+            await recover(git, worktree.repository)
+        if not record.is_kept and worktree.is_named and record.finished:
+            return None  # The branch is what the run was for.
+        if record.is_kept and (reason := await worktrees.why_keep(git, worktree)):
+            return reason
+        tip = await git.tip_of(worktree.repository, worktree.branch)
+        if tip and not await self._is_merged(git, worktree, tip):
+            return f"it has commits that {self._records.merged_into(worktree) or 'the checkout'} lacks"
+        if record.is_kept:
+            self._tidied.removed.append(worktree.folder)
+        if not self._dry_run:
+            await worktrees.remove(git, worktree, kept_folder(worktree))
+            if tip and not worktree.is_named:
+                await worktrees.delete_branch(git, worktree, tip)
+        return None
+
+    def _git_for(self, worktree: Worktree) -> Git:
+        if not worktree.is_sandboxed:
+            return Git(self._spawner, notes=self._folder.git_notes)
+        confinement = Confinement(self._spawner, self._folder.path.parent.parent)
+        return ConfinedGit(self._spawner, notes=self._folder.git_notes, confinement=confinement, branch=worktree.branch)
+
+    async def _is_merged(self, git: Git, worktree: Worktree, tip: str) -> bool:
+        target = self._records.merged_into(worktree)
+        holder = await git.commit_named(worktree.repository, f"refs/heads/{target}" if target else "HEAD")
+        return tip == worktree.base or bool(holder and await git.contains(worktree.repository, holder, tip))

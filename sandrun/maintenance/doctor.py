@@ -1,0 +1,101 @@
+"""`doctor`: what this machine has of what workflows need. It asks programs for their versions and calls no model."""
+
+import asyncio
+import os
+import re
+import shutil
+from contextlib import closing
+from pathlib import Path
+from typing import Literal
+
+from sandrun.frozen import frozen
+from sandrun.git.calls import Answer
+from sandrun.git.merging import OLDEST_GIT
+from sandrun.nodes.agent.cli_version import VERSION_SECONDS, UnsupportedVersion, at_version
+from sandrun.process.clocks import Clocks
+from sandrun.process.loop import run_loop
+from sandrun.process.spawn import Command, ProcessError, Spawner
+from sandrun.providers.base import Provider
+from sandrun.providers.registry import CLIS
+from sandrun.records.store import home_folder
+from sandrun.sandbox.confinement import BACKENDS, NO_NAMESPACES, why_unusable
+
+Verdict = Literal["ok", "untested", "missing", "broken"]
+
+
+@frozen
+class Finding:
+    name: str
+    verdict: Verdict
+    version: str = ""
+    advice: str = ""
+    is_essential: bool = False
+
+
+def check_machine() -> list[Finding]:
+    async def check_all() -> list[Finding]:
+        with closing(Spawner()) as spawner:
+            clis = (_check_cli(provider, spawner) for provider in CLIS.values())
+            return list(await asyncio.gather(*clis, _check_bash(spawner), _check_git(spawner), _check_sandbox(spawner)))
+
+    return [*run_loop(check_all()), _check_records()]
+
+
+async def _look_for(program: str, install: str, spawner: Spawner, is_essential: bool = False) -> Finding:
+    if not shutil.which(program):
+        return Finding(program, "missing", advice=install, is_essential=is_essential)
+    answer, asked = Answer(), f"`{program} --version`"
+    try:
+        ending = await spawner.run(
+            Command([program, "--version"], Path.cwd(), os.environ), answer, Clocks(VERSION_SECONDS)
+        )
+    except ProcessError as error:
+        return Finding(program, "broken", advice=f"it {error}", is_essential=is_essential)
+    # pi prints its version on stderr.
+    if ending == 0 and (version := re.search(r"\d+\.\d+(\.\d+)?", answer.text or answer.reason)):
+        return Finding(program, "ok", version[0])
+    fault = f"gave no version: {answer.reason}" if isinstance(ending, int) else f"hung for {VERSION_SECONDS}s"
+    return Finding(program, "broken", advice=f"{asked} {fault}", is_essential=is_essential)
+
+
+async def _check_cli(provider: Provider, spawner: Spawner) -> Finding:
+    finding = await _look_for(provider.program, provider.install, spawner)
+    if finding.verdict != "ok":
+        return finding
+    try:
+        installed = at_version(provider, finding.version)
+    except UnsupportedVersion as error:
+        return Finding(finding.name, "broken", finding.version, str(error))
+    if finding.version == installed.tested:
+        successor = "" if installed.package == provider.package else f"the current package is {provider.package}"
+        return Finding(finding.name, "ok", finding.version, successor)
+    advice = f"tested with {provider.tested}; if it misbehaves: {provider.install}@{provider.tested}"
+    return Finding(finding.name, "untested", finding.version, advice)
+
+
+async def _check_bash(spawner: Spawner) -> Finding:
+    return await _look_for("bash", "`run` scripts need it; install your system's bash", spawner, is_essential=True)
+
+
+async def _check_git(spawner: Spawner) -> Finding:
+    finding = await _look_for("git", "`worktree` and `expect.changes` need it; install your system's git", spawner)
+    if finding.verdict == "ok" and tuple(map(int, finding.version.split("."))) < OLDEST_GIT:
+        return Finding("git", "untested", finding.version, f"`merge: true` needs {'.'.join(map(str, OLDEST_GIT))}")
+    return finding
+
+
+async def _check_sandbox(spawner: Spawner) -> Finding:
+    backend = BACKENDS["bubblewrap"]
+    finding = await _look_for(backend.program, f"for `sandbox`, {backend.install}", spawner)
+    if finding.verdict == "ok" and (reason := await why_unusable(backend, spawner)):
+        return Finding(finding.name, "broken", finding.version, f"{reason}; {NO_NAMESPACES}")
+    return finding
+
+
+def _check_records() -> Finding:
+    home = home_folder()
+    nearest = next(each for each in (home, *home.parents) if os.path.exists(each))
+    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+        return Finding("records", "ok", advice=str(home))
+    advice = f"{home} cannot be written; set SANDRUN_HOME to a folder that can"
+    return Finding("records", "broken", advice=advice, is_essential=True)

@@ -1,0 +1,218 @@
+"""An agent node: one call of a provider CLI."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from sandrun.durations import format_duration
+from sandrun.errors import AgentError, Failure, TemplateError
+from sandrun.events import Usage
+from sandrun.frozen import frozen
+from sandrun.nodes.agent.watcher import AgentWatcher
+from sandrun.nodes.step import Action, Setting, Step, last_line, limit, timeout_error
+from sandrun.process.clocks import Clock
+from sandrun.process.spawn import Command, Ending, ProcessError
+from sandrun.providers.base import Call, CliFiles, Launch, Provider, Resume
+from sandrun.providers.registry import BUILT_IN, declared_provider
+from sandrun.providers.transcript import Transcript
+from sandrun.providers.verdict import STDOUT_LINES, Printed, agent_error, find_fault
+from sandrun.records.files import PRIVATE_FOLDER
+from sandrun.records.recorder import Log
+from sandrun.text import to_bytes
+from sandrun.workflow.models import AgentNode
+from sandrun.workflow.options import DeclaredProvider
+
+_STDOUT_BYTES = 256 * 1024
+_TAKING_OVER = (
+    "Another agent began this task and was cut off. Some of its work may be done already, "
+    "so look at the present state first and go on from there."
+)
+
+
+@frozen
+class EarlierSession:
+    id: str
+    total: Usage
+
+
+def provider_named(name: str, declared: Mapping[str, DeclaredProvider], render: Callable[[str], str] = str) -> Provider:
+    if name in declared:
+        return declared_provider([render(item) for item in declared[name].command], declared[name].format)
+    return BUILT_IN[name]
+
+
+def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: EarlierSession | None) -> Action:
+    assert node.permissions
+    exact = to_bytes(_final_prompt(node, setting, provider))
+    prompt = exact.decode(errors="replace")  # A CLI may refuse bytes that are not UTF-8.
+    allow, warnings = _allowed_commands(node, setting, provider)
+    if to_bytes(prompt) != exact:
+        warnings.append("the prompt has bytes that are not UTF-8; the agent gets U+FFFD in their place")
+    if setting.sandbox:
+        from sandrun.nodes.agent.in_sandbox import in_sandbox
+
+        setting = in_sandbox(setting, provider)
+    call = Call(
+        model=node.model and setting.render.text(node.model, "model"),
+        permissions=node.permissions,
+        args=[setting.render.text(item, "args") for item in node.args],
+        cwd=setting.cwd,
+        env=setting.env,
+        artifacts=setting.artifacts,
+        folder=setting.folder,
+        resume=_resume(node, provider, earlier.id, setting) if earlier else None,
+        allow=allow,
+        effort=node.effort,
+        usd_left=setting.usd_left,
+    )
+    launch = provider.launch(call)
+    command = Command(launch.argv, setting.cwd, {**setting.env, **launch.env}, to_bytes(prompt))
+    if setting.sandbox:
+        from sandrun.sandbox.programs import with_program
+
+        sandbox, command = with_program(setting.sandbox, command)
+        command = sandbox.wrap(command)
+    transcript = Transcript(prompt, node.completion_signal, earlier.total if earlier else Usage())
+    on_host = setting.sandbox.on_host if setting.sandbox else Path
+    files = CliFiles({**setting.env, **launch.env}, setting.cwd, on_host, time.time())
+    invocation = _Invocation(node, provider, call.resume, launch, command, transcript, warnings, files)
+    return Action({"argv": launch.argv, "prompt": prompt}, invocation.perform)
+
+
+def _allowed_commands(node: AgentNode, setting: Setting, provider: Provider) -> tuple[list[str], list[str]]:
+    """Those that the CLI can take, and a warning for each other. `validate` has refused bad literals."""
+    commands = [setting.render.text(each, "allow") for each in node.allow or [] if node.permissions != "full"]
+    problems = {
+        each: problem for each in commands if provider.takes_allow and (problem := provider.allow_problem(each))
+    }
+    return [each for each in commands if each not in problems], [
+        f"not allowed, as {each}" for each in problems.values()
+    ]
+
+
+def _final_prompt(node: AgentNode, setting: Setting, provider: Provider) -> str:
+    assert node.prompt
+    prompt = setting.render.text(node.prompt, "prompt", lambda value, _: provider.escape_value(value))
+    if not prompt.strip():
+        raise TemplateError("the prompt is empty once its template is rendered")
+    if prompt.lstrip().startswith("/") and not node.prompt.lstrip().startswith("/"):
+        prompt = provider.slash_guard + prompt
+    if setting.is_taking_over:
+        prompt = f"{prompt.rstrip()}\n\n{_TAKING_OVER}\n"
+    if node.output_schema is None:
+        return prompt
+    from sandrun.workflow.schemas import request_for
+
+    return f"{prompt.rstrip()}\n\n{provider.escape_value(request_for(node.output_schema))}\n"
+
+
+def _resume(node: AgentNode, provider: Provider, session_id: str, setting: Setting) -> Resume:
+    assert node.session
+    resume = Resume("fork" if node.session.fork else "continue", session_id)
+    if resume.mode == "fork" and provider.session_files:
+        folder, pattern = provider.session_files(setting.env, session_id)
+        on_host = setting.sandbox.on_host(folder) if setting.sandbox else folder
+        # A continued session may have several files, of which the largest holds the conversation.
+        file = max(on_host.glob(pattern), key=_size, default=on_host / pattern)
+        return replace(resume, file=folder / file.relative_to(on_host))
+    return resume
+
+
+def _size(file: Path) -> int:
+    return file.lstat().st_size
+
+
+@frozen
+class _Invocation:
+    node: AgentNode
+    provider: Provider
+    resume: Resume | None
+    launch: Launch
+    command: Command
+    transcript: Transcript
+    warnings: list[str]
+    files: CliFiles
+
+    async def perform(self, step: Step) -> Any:
+        node, transcript = self.node, self.transcript
+        for warning in self.warnings:
+            step.warn(warning)
+        for file, content in self.launch.files.items():
+            with step.recorder.writing():
+                for folder in reversed([*takewhile(lambda each: not each.exists(), file.parents)]):
+                    folder.mkdir(PRIVATE_FOLDER)
+            step.recorder.write_masked(file, [content])
+        if self.provider.format is None and not self.provider.free:
+            step.note_acting()  # Plain text does not show tool calls.
+        clocks = step.clocks(node.timeout, node.idle_timeout, node.completion_timeout)
+        with step.logs(live=self.provider.format is None, answer=self._final_answer) as (stdout, stderr):
+            log = self.launch.session_log and self.files.on_host(self.launch.session_log)
+            watcher = AgentWatcher(node, self.provider, self.resume, transcript, step, clocks, stdout, stderr, log)
+            try:
+                ending = await step.spawner.run(self.command, watcher, clocks)
+                watcher.read_last_line()
+                if isinstance(ending, int) or ending == "completion":
+                    watcher.read_afterwards(self.files)
+            except ProcessError as error:
+                raise AgentError(f"{node.agent} {error}") from None
+            finally:
+                watcher.close(self._take_usage_file())
+                step.facts.session_id = transcript.session_id
+        self._judge(ending, watcher, step, stdout, stderr)
+        step.facts.completed = transcript.gave_signal
+        if not self.provider.free and (reason := transcript.missed_signal):
+            step.facts.missed_signal = reason
+            step.warn(f"{node.agent}'s completion signal did not count, as {reason}")
+        return transcript.answer if self.provider.format else stdout.trimmed
+
+    def _final_answer(self) -> str | None:
+        return self.transcript.answer if self.provider.format and self.transcript.is_finished else None
+
+    def _take_usage_file(self) -> bytes:
+        """The CLI writes it unmasked and for all to read, so it does not stay in the record."""
+        data = b""
+        if file := self.launch.usage_file:
+            with suppress(OSError):
+                data = file.read_bytes() if file.is_file() and not file.is_symlink() else b""
+                file.unlink()
+        return data
+
+    def _judge(self, ending: Ending, watcher: AgentWatcher, step: Step, stdout: Log, stderr: Log) -> None:
+        node, transcript, stream = self.node, self.transcript, self.provider.format
+        if ending == "alarm":
+            assert watcher.alarm
+            raise watcher.alarm
+        if ending == "idle" or ending == "total":
+            raise self._timeout(ending, watcher, stdout, stderr)
+        step.facts.exit_code = exit_code = None if ending == "completion" else ending
+        # A limit that came through `args` is not the run's budget, and fails the call like any other error.
+        if transcript.own_limit and (spent := step.budget_error()):
+            if transcript.own_limit.answer_is_whole and not transcript.pending:
+                return
+            raise spent
+        has_answer = bool(transcript.answer.strip()) if stream else not stdout.is_blank
+        if fault := find_fault(transcript, stream, exit_code, has_answer):
+            printed = Printed(stderr.two_ends(), stdout.last_lines(STDOUT_LINES, _STDOUT_BYTES))
+            raise agent_error(f"{node.agent} {fault}", transcript, stream, exit_code, printed)
+        if self.resume and stream and transcript.session_id is None:
+            raise AgentError(f"{node.agent} did not say that it resumed the session {self.resume.session_id}")
+        if ending == "completion":
+            waited = format_duration(limit(node.completion_timeout))
+            step.warn(f"{node.agent} had finished but did not exit (completion_timeout is {waited}), so it was ended")
+
+    def _timeout(self, clock: Clock, watcher: AgentWatcher, stdout: Log, stderr: Log) -> Failure:
+        node, transcript = self.node, self.transcript
+        logs = (stderr, stdout) if watcher.stderr_came_last else (stdout, stderr)
+        seen = watcher.narrator.last_seen or last_line(*logs)
+        if background := watcher.narrator.background:
+            seen += f"; it was waiting for {background}"
+        if reason := transcript.missed_signal:
+            seen += f"; its completion signal did not count, as {reason}"
+        error = timeout_error(clock, str(node.agent), node.idle_timeout if clock == "idle" else node.timeout, seen)
+        facts = watcher.fault.facts() if watcher.fault else {}
+        error.info = replace(error.info, reported=transcript.error.message if transcript.error else None, **facts)
+        return error

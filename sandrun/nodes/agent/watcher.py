@@ -1,0 +1,237 @@
+"""Reads an agent's output as it comes: logs it, follows its stream, and stops a call that should not go on."""
+
+import asyncio
+import codecs
+import math
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from sandrun import limits
+from sandrun.errors import AgentError, Failure, Fault, PermissionDeniedError
+from sandrun.events import Usage, UsageReported
+from sandrun.nodes.agent.activity import Narrator
+from sandrun.nodes.agent.stream_log import SessionLog, StreamLog
+from sandrun.nodes.step import LAST_SEEN_CHARACTERS, Step, limit
+from sandrun.process.clocks import Clocks
+from sandrun.process.pipes import LineBuffer
+from sandrun.process.spawn import Watcher
+from sandrun.providers import stream
+from sandrun.providers.base import CliFiles, Provider, Resume
+from sandrun.providers.transcript import Transcript
+from sandrun.providers.verdict import StallClock
+from sandrun.records.recorder import Log
+from sandrun.workflow.models import AgentNode
+
+_SECONDS_TO_FINISH = 2
+_LONGEST_NOTICE_BYTES = 64 * 1024
+_ACTS = {stream.ToolCall, stream.MayHaveActed}
+_SPENDINGS = {stream.Spent, stream.SessionTotal}
+_SHELL_TOOL = re.compile("bash|shell|command", re.IGNORECASE)
+_NEXT_PERMISSIONS = {"read-only": "set `permissions: edit` or `full`", "edit": "set `permissions: full`"}
+
+
+class AgentWatcher(Watcher):
+    def __init__(
+        self,
+        node: AgentNode,
+        provider: Provider,
+        resume: Resume | None,
+        transcript: Transcript,
+        step: Step,
+        clocks: Clocks,
+        stdout: Log,
+        stderr: Log,
+        session_log: Path | None,
+    ) -> None:
+        stream_format, self._takes_allow = provider.format, provider.takes_allow
+        self._node, self._resume, self._transcript, self._step, self._clocks = node, resume, transcript, step, clocks
+        self._stdout, self._stderr = stdout, stderr
+        self._reader = stream_format.reader() if stream_format else None
+        self._stall = StallClock(str(node.agent), limit(node.stall_timeout))
+        self._stderr_lines = LineBuffer()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._stream = StreamLog(self._reader, stdout) if self._reader else None
+        self._session_log = SessionLog(self._reader, session_log) if self._reader and session_log else None
+        self._is_ending = False
+        self._has_begun = False
+        self._is_streaming = False
+        """Since the last notice of a retry. Only a whole message is progress, but this one may yet become that."""
+        self._reported = Usage()
+        self._shows_recovery = bool(stream_format and stream_format.shows_recovery)
+        self._over_budget: Failure | None = None
+        self.alarm: Failure | None = None
+        """What it means if the clocks' alarm rings."""
+        self.narrator = Narrator(step)
+        self.stderr_came_last = False
+
+    @property
+    def fault(self) -> Fault | None:
+        """The failure that the CLI is still caught in."""
+        return None if self._is_streaming and not self._transcript.error else self._transcript.fault
+
+    def stdout(self, chunk: bytes) -> None:
+        self.stderr_came_last = False
+        if self._stream is None:
+            self._stdout.write(chunk)
+            if not self._is_ending:
+                self._transcript.take_plain_text(self._decoder.decode(chunk))
+        elif self._stream.passes_limit(chunk):
+            self._stream.give_up(chunk)
+            self._stream, self._is_ending = None, True
+            longest = limits.in_mib(limits.LINE_BYTES)
+            raise AgentError(f"{self._node.agent} printed an event line longer than the limit of {longest}")
+        else:
+            self._follow(self._stream.feed(chunk) + self._logged())
+        self._clocks.note_finished(self._transcript.is_finished)
+
+    def stderr(self, chunk: bytes) -> None:
+        self.stderr_came_last = True
+        self._stderr.write(chunk)
+        if self._reader:
+            for line in self._stderr_lines.feed(chunk):
+                if notices := [*self._reader.stderr(line[:_LONGEST_NOTICE_BYTES].decode(errors="replace").rstrip())]:
+                    self._follow(notices)
+            if self._stderr_lines.waiting > _LONGEST_NOTICE_BYTES:
+                self._stderr_lines.take()
+
+    def ending(self) -> None:
+        # A CLI answers TERM with an abort or an error, which says nothing about its work.
+        self._is_ending = True
+
+    def read_last_line(self) -> None:
+        if self._stream:
+            self._follow(self._stream.finish() + self._logged())
+
+    def _logged(self) -> list[stream.StreamEvent]:
+        return self._session_log.news() if self._session_log else []
+
+    def read_afterwards(self, files: CliFiles) -> None:
+        """Once the CLI has exited by itself."""
+        if self._reader:
+            was_ending, self._is_ending = self._is_ending, False
+            # Whatever a CLI keeps in files of its own, and however it changes that, the call itself has ended.
+            with suppress(OSError, ValueError):
+                self._follow([*self._reader.afterwards(files)])
+            self._is_ending = was_ending
+
+    def close(self, usage_report: bytes) -> None:
+        self._is_ending = True
+        self.read_last_line()
+        self.narrator.end_speech()
+        if self._stream and usage_report:
+            self._follow(self._stream.read_file(usage_report))
+        transcript = self._transcript
+        # A call that only ever met errors has used nothing.
+        if transcript.usage.tokens or (self._has_begun and not (transcript.retry or transcript.error)):
+            self._report_usage(only_if_new=True)
+
+    def _follow(self, events: list[stream.StreamEvent]) -> None:
+        kinds = set(map(type, events))
+        self._has_begun |= bool(events)
+        # What a call did and used counts even after the call is stopped.
+        if kinds & _ACTS:
+            self._step.note_acting()
+        try:
+            self._judge(self.narrator.thinned([event for event in events if type(event) not in _SPENDINGS]))
+        finally:
+            self.narrator.flush()
+            if kinds & _SPENDINGS:
+                self._note_usage([event for event in events if type(event) in _SPENDINGS])
+        if events and not self._is_ending:
+            self._set_alarm(goes_on=stream.ToolCall in kinds)
+
+    def _set_alarm(self, goes_on: bool) -> None:
+        """For a call that has passed the budget, or whose CLI has fallen silent in its retries."""
+        transcript, seconds = self._transcript, math.inf
+        if self._over_budget and not transcript.is_finished:
+            # The usage of a last message comes just before the end, and that answer is paid for.
+            if goes_on or self.alarm is not self._over_budget:
+                self._clocks.set_alarm(0 if goes_on else _SECONDS_TO_FINISH)
+            self.alarm = self._over_budget
+            return
+        self.alarm = None
+        if transcript.retry and self._shows_recovery and not (self._is_streaming or transcript.is_finished):
+            seconds = self._stall.seconds_left(asyncio.get_running_loop().time())
+            self.alarm = self._stall.overdue(transcript.retry, transcript.fault)
+        self._clocks.set_alarm(seconds)
+
+    def _judge(self, events: Iterable[stream.StreamEvent]) -> None:
+        stall: AgentError | None = None
+        try:
+            for event in () if self._is_ending else events:
+                self._transcript.take(event)
+                stall = self._judge_stall(event, stall)
+                self._react(event)
+            if stall:
+                raise stall
+        except Failure:
+            self._is_ending = True
+            raise
+
+    def _judge_stall(self, event: stream.StreamEvent, stall: AgentError | None) -> AgentError | None:
+        """Lines that have arrived already may show that the CLI got through, or gave its own verdict."""
+        if self._transcript.retry is None or isinstance(event, stream.Finished):
+            self._stall.reset()
+            self._is_streaming = False
+            return None
+        if not isinstance(event, stream.Retrying):
+            self._is_streaming |= isinstance(event, stream.Fragment)
+            return stall
+        self._is_streaming = False
+        return self._stall.note(event, self._transcript.fault, asyncio.get_running_loop().time()) or stall
+
+    def _note_usage(self, events: list[stream.StreamEvent]) -> None:
+        for event in events:
+            self._transcript.take(event)
+        self._report_usage()
+        self._over_budget = self._over_budget or self._step.budget_error()
+
+    def _report_usage(self, only_if_new: bool = False) -> None:
+        transcript, usage = self._transcript, self._transcript.usage
+        # If this report turns out to be the last, the call was cut off with a request under way.
+        if not transcript.has_final_event or transcript.pending:
+            usage = replace(usage, at_least=True)
+        if only_if_new and usage == self._reported:
+            return
+        self._reported, self._step.used = usage, self._step.used_before + usage
+        self._step.recorder.emit(
+            UsageReported(
+                **self._step.identity,
+                usage=self._step.used,
+                session_id=transcript.session_id,
+                session_total=transcript.session_total,
+            )
+        )
+
+    def _react(self, event: stream.StreamEvent) -> None:
+        self.narrator.take(event)
+        if isinstance(event, stream.Session):
+            self._check_session(event.id)
+        elif isinstance(event, stream.Denial):
+            self._deny(event)
+        elif isinstance(event, stream.Caution):
+            self._step.warn(event.message)
+
+    def _check_session(self, session_id: str) -> None:
+        if self._resume and (session_id == self._resume.session_id) != (self._resume.mode == "continue"):
+            wanted = f"{self._resume.mode} the session {self._resume.session_id}"
+            raise AgentError(f"{self._node.agent} did not {wanted}: it is in the session {session_id}")
+
+    def _deny(self, denial: stream.Denial) -> None:
+        node = self._node
+        message = f"{node.agent} was denied {denial.tool} under `permissions: {node.permissions}`"
+        if node.on_denied == "warn":
+            self._step.warn(f"{message}: {self._step.recorder.masker.clip(denial.reason, LAST_SEEN_CHARACTERS)}")
+            return
+        allow = _NEXT_PERMISSIONS.get(str(node.permissions), "change the CLI's own settings")
+        if self._takes_allow and node.permissions != "full" and _SHELL_TOOL.search(denial.tool):
+            fix = f"to allow it, list the command under `allow`, or {allow}"
+        else:
+            fix = f"to allow it, {allow}, or allow just this through `args`"
+        if denial.is_final:
+            fix = "it would work outside the node's folder"
+        fix += "; to go on without it, set `on_denied: warn`"
+        raise PermissionDeniedError(f"{message}; {fix}", detail=denial.reason, detail_source="result")

@@ -1,0 +1,1 @@
+"""The `http` node: one request, sent once."""

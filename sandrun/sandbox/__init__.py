@@ -1,0 +1,1 @@
+"""Sandboxes: what a command may see, and the back ends that enforce it."""

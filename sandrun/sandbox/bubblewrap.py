@@ -1,0 +1,55 @@
+"""The bubblewrap back end: Linux namespaces around the host's own system folders."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from sandrun.process.spawn import Command
+from sandrun.sandbox.spec import Backend, Mount, Sandbox, home, scratch, shown
+
+_SYSTEM = tuple(map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix", "/sys")))
+# Root may write these even without capabilities, and the kernel would act on that outside.
+_KERNEL_CONTROLS = tuple(map(Path, ("/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus")))
+
+
+@cache
+def _program() -> str:
+    return shutil.which("bwrap") or "bwrap"
+
+
+def _wrap(sandbox: Sandbox, command: Command) -> Command:
+    # No --die-with-parent: it would kill at once, where the guardian gives a grace.
+    argv = [_program(), "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session"]
+    # Without this, root cannot start codex's own sandbox inside ours. It adds nothing to root's `chmod u+s`.
+    argv += ["--cap-add", "CAP_SETFCAP"] * (os.geteuid() == 0)
+    argv += ["--share-net"] * sandbox.network + ["--proc", "/proc", "--dev", "/dev"]
+    mounts = [*_system_mounts(), *sandbox.mounts]
+    for mount in sorted(mounts, key=lambda mount: len(mount.target.parts)):
+        if mount.source is None:
+            argv += ["--tmpfs", str(mount.target)]
+        else:
+            argv += ["--bind" if mount.writable else "--ro-bind", str(mount.source), str(mount.target)]
+    # In bwrap's own environment, these would load a library of the sandbox's choosing on the host.
+    for_loader = {name: value for name, value in command.env.items() if name.startswith("LD_")}
+    argv += [word for name, value in for_loader.items() for word in ("--setenv", name, value)]
+    argv += ["--remount-ro", "/", "--chdir", str(command.cwd), "--", *command.argv]
+    env = {name: value for name, value in command.env.items() if name not in for_loader}
+    return replace(command, argv=argv, cwd=Path("/"), env=env)
+
+
+def _system_mounts() -> Iterator[Mount]:
+    yield from shown(*_SYSTEM, *(_KERNEL_CONTROLS if os.geteuid() == 0 else ()))
+    # With systemd-resolved, this is a link into /run.
+    yield from shown(Path("/etc/resolv.conf").resolve())
+    yield from map(scratch, dict.fromkeys((Path("/tmp"), Path("/var/tmp"), Path.home(), home())))
+
+
+BUBBLEWRAP = Backend(
+    program="bwrap",
+    install="install bubblewrap, as with `sudo apt install bubblewrap` or `sudo dnf install bubblewrap` (Linux only)",
+    system=_SYSTEM,
+    wrap=_wrap,
+)

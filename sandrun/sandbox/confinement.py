@@ -1,0 +1,117 @@
+"""Builds the sandbox around a node's working folder, and around sandrun's own git calls on what a sandbox wrote."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import field, replace
+from pathlib import Path
+
+from sandrun.errors import SandboxError
+from sandrun.frozen import frozen_by_keyword
+from sandrun.git.calls import Access, Answer, Git
+from sandrun.git.layout import repository_of
+from sandrun.git.python_environments import support_folder
+from sandrun.process.clocks import Clocks
+from sandrun.process.spawn import Command, ProcessError, Spawner
+from sandrun.sandbox import git_mounts
+from sandrun.sandbox.bubblewrap import BUBBLEWRAP
+from sandrun.sandbox.spec import Backend, Mount, Sandbox, home, scratch, shown
+
+BACKENDS: dict[str, Backend] = {"bubblewrap": BUBBLEWRAP}
+
+_PROBE_SECONDS = 30
+NO_NAMESPACES = (
+    "it needs user namespaces, which a container's profile may forbid; on Ubuntu 24.04 and later, allow them with "
+    "`sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0`, or for bwrap alone as docs/ci.md shows"
+)
+
+
+class Confinement:
+    def __init__(self, spawner: Spawner, records: Path, own_files: Iterable[Path] = ()) -> None:
+        """`own_files` are those that the next attempt obeys, such as the workflow."""
+        self._spawner, self._records, self._own_files = spawner, records, list(own_files)
+        self._settings: dict[Path, git_mounts.GitSettings] = {}
+        self._working: set[str] = set()
+        self.hooks: dict[Path, Path] = {}
+        """For each worktree, the folder of its hooks if that lies outside it."""
+
+    async def for_node(self, base: Sandbox, folder: Path, branch: str | None) -> Sandbox:
+        """`folder` is writable. With a `branch`, it is a worktree of the run's, in which commits can be made."""
+        if home().is_relative_to(folder):
+            fix = "start the run in the project's own folder"
+            raise SandboxError(f"the sandbox cannot hide the home folder, as {folder} holds it; {fix}", retryable=False)
+        sandbox = replace(base, mounts=(*shown(folder, writable=True), *base.mounts))
+        controls = self._own_files
+        tree = Path(repository_of(folder) or "/")
+        if not home().is_relative_to(tree) and (layout := git_mounts.trusted_layout(tree)):
+            settings = await self._settings_of(tree)
+            data = git_mounts.for_committing(tree, layout, branch) if branch else git_mounts.for_reading(tree, layout)
+            around = shown(tree) if tree != folder else []
+            sandbox = replace(sandbox, mounts=(*around, *sandbox.mounts))
+            sandbox = sandbox.plus([*data, *shown(*settings.files), *self._beside(tree)], settings.env)
+            controls = [*controls, *settings.controls]
+        sandbox = sandbox.plus(git_mounts.protected([*controls, self._records], folder))
+        if sandbox.shows(self._records):
+            sandbox = sandbox.plus([scratch(self._records)])
+        await self._require_working(sandbox)
+        return sandbox
+
+    async def for_git(self, base: Sandbox, tree: Path, access: Access, branch: str | None) -> Sandbox:
+        sandbox = base.plus(shown(tree, writable=access != "read"))
+        if layout := git_mounts.trusted_layout(tree):
+            settings = await self._settings_of(tree)
+            if access == "update":
+                data = [*shown(tree / ".git"), *git_mounts.for_updating(layout)]
+            elif access == "commit" and branch:
+                data = git_mounts.for_committing(tree, layout, branch)
+            else:
+                data = git_mounts.for_reading(tree, layout)
+            sandbox = sandbox.plus([*data, *shown(*settings.files), *self._beside(tree)], settings.env)
+        await self._require_working(sandbox)
+        return sandbox
+
+    def _beside(self, tree: Path) -> list[Mount]:
+        """What a worktree needs from outside itself."""
+        hooks = git_mounts.for_hooks(self.hooks[tree]) if tree in self.hooks else []
+        return [*hooks, *(shown(support_folder(tree)) if tree.is_relative_to(self._records) else [])]
+
+    async def _settings_of(self, tree: Path) -> git_mounts.GitSettings:
+        if tree not in self._settings:
+            self._settings[tree] = await git_mounts.read_settings(Git(self._spawner), tree)
+        return self._settings[tree]
+
+    def forget(self, tree: Path) -> None:
+        """Its files have changed, and its hooks with them."""
+        self._settings.pop(tree, None)
+
+    async def _require_working(self, sandbox: Sandbox) -> None:
+        """Tried once, so that a sandbox which cannot start is not taken for a command that failed."""
+        backend = sandbox.backend
+        if backend.program not in self._working:
+            if reason := await why_unusable(backend, self._spawner):
+                raise SandboxError("the sandbox cannot start", detail=reason, hint=NO_NAMESPACES, retryable=False)
+            self._working.add(backend.program)
+
+
+async def why_unusable(backend: Backend, spawner: Spawner) -> str | None:
+    answer, probe = Answer(), Sandbox(backend).wrap(Command(["true"], Path("/"), {"PATH": os.defpath}))
+    try:
+        ending = await spawner.run(probe, answer, Clocks(_PROBE_SECONDS))
+    except ProcessError as error:
+        return f"{backend.program} {error}"
+    return None if ending == 0 else answer.reason or f"{backend.program} gave no answer"
+
+
+@frozen_by_keyword
+class ConfinedGit(Git):
+    """git runs hooks, filters and the config of nested repositories, so it gets no more rights than their author."""
+
+    confinement: Confinement
+    base: Sandbox = field(default_factory=lambda: Sandbox(BUBBLEWRAP))
+    branch: str | None = None
+
+    async def _confined(self, command: Command, access: Access) -> Command:
+        if access == "bookkeeping":
+            return command
+        sandbox = await self.confinement.for_git(self.base, command.cwd, access, self.branch)
+        env: Mapping[str, str] = {**sandbox.variables, **self.env}
+        return sandbox.wrap(replace(command, env=env))

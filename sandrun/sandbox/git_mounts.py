@@ -1,0 +1,145 @@
+"""What a sandbox is shown of a git repository: enough to work, and nothing that git would later run outside."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sandrun.git.calls import Git
+from sandrun.git.layout import Layout, layout_of, repository_of
+from sandrun.sandbox.spec import Mount, home, scratch, shown
+
+# What shapes a commit. The rest of the user's global config stays hidden, as it may hold credentials.
+_PASSED_ON = re.compile(
+    r"(user|author|committer)\.(name|email)|core\.(autocrlf|eol|excludesfile|attributesfile|hookspath)"
+    r"|filter\..*|init\.defaultbranch|safe\.directory"
+)
+_IDENTITY = re.compile(r"GIT_(AUTHOR|COMMITTER)_(NAME|EMAIL)|EMAIL|GIT_CONFIG_NOSYSTEM")
+
+
+@dataclass
+class GitSettings:
+    """What the sandbox needs to know of one tree's git config."""
+
+    env: dict[str, str] = field(default_factory=dict)
+    files: list[Path] = field(default_factory=list)
+    """The user's global lists of ignored files and attributes."""
+    controls: list[Path] = field(default_factory=list)
+    """Config files and hooks, wherever they lie."""
+
+
+async def read_settings(git: Git, tree: Path) -> GitSettings:
+    fields = (await git.run(tree, "config", "--list", "-z", "--show-scope", "--show-origin")).fields
+    effective: dict[str, tuple[str, str]] = {}
+    settings = GitSettings({name: value for name, value in os.environ.items() if _IDENTITY.fullmatch(name)})
+    for scope, origin, entry in zip(fields[::3], fields[1::3], fields[2::3], strict=True):
+        key, _, value = entry.partition("\n")
+        if origin != "command line:":  # Ours, which switch the hooks off.
+            effective[key] = scope, value
+        if origin.startswith("file:"):
+            settings.controls.append(tree / origin.removeprefix("file:"))
+    passed = {
+        key: value for key, (scope, value) in effective.items() if scope == "global" and _PASSED_ON.fullmatch(key)
+    }
+    defaults = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "git")
+    for key, name in (("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")):
+        file = Path(passed.get(key) or defaults / name).expanduser()
+        if file.is_absolute() and file.is_file() and effective.get(key, ("global",))[0] == "global":
+            settings.files.append(file)
+            passed[key] = str(file)
+    # The key stays outside, where sandrun signs the commits afterwards.
+    passed |= {"gc.auto": "0", "maintenance.auto": "false", "commit.gpgsign": "false"}
+    settings.env["GIT_CONFIG_COUNT"] = str(len(passed))
+    for number, (key, value) in enumerate(passed.items()):
+        settings.env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    _, hooks_path = effective.get("core.hookspath", ("", ".git/hooks"))
+    hooks = tree / os.path.expanduser(hooks_path)
+    settings.controls += [hooks, *hooks.glob("*"), *await _submodule_controls(git, tree)]
+    if hooks.name == "_":  # husky's stubs, which run the scripts in the folder above.
+        settings.controls.append(hooks.parent)
+    return settings
+
+
+async def _submodule_controls(git: Git, tree: Path) -> list[Path]:
+    """git reads the config behind each submodule's `.git`, so none may be replaced or made."""
+    if not (tree / ".gitmodules").is_file():
+        return []
+    listing = await git.run(tree, "config", "-z", "--file=.gitmodules", "--get-regexp", r"\.path$", may_exit=(0, 1))
+    folders = [tree / entry.partition("\n")[2] for entry in listing.fields]
+    return [folder / ".git" if (folder / ".git").exists() else folder for folder in folders]
+
+
+def trusted_layout(tree: Path) -> Layout | None:
+    """None unless the repository really owns this tree: an earlier sandbox may have written a `.git` of its own."""
+    try:
+        layout = layout_of(tree)
+        if layout.own == tree / ".git":
+            return Layout(layout.own, layout.own)
+        if layout.own.parent == layout.common / "worktrees":
+            points_back = layout.own / os.fsdecode((layout.own / "gitdir").read_bytes()).strip()
+            return layout if points_back.resolve() == tree / ".git" else None
+    except OSError:
+        return None
+    outer = repository_of(tree.parent)
+    superproject = trusted_layout(Path(outer)) if outer else None
+    is_submodule = superproject and layout.own == layout.common and layout.own.is_relative_to(superproject.common)
+    return layout if is_submodule else None
+
+
+def for_reading(tree: Path, layout: Layout) -> list[Mount]:
+    # LFS stores each file that it compares.
+    stores = [folder / "lfs" for folder in (layout.common, *layout.own.glob("modules/*"))]
+    return [*shown(tree / ".git", layout.common), *(scratch(store) for store in _real(stores) if store.is_dir())]
+
+
+def for_committing(tree: Path, layout: Layout, branch: str) -> list[Mount]:
+    """For a linked worktree. A main checkout's index lies beside `commondir`, which says whose config git reads."""
+    common, own = layout.common, layout.own
+    # git writes a branch by renaming a file beside it, so the folder that holds it must be writable.
+    branches = (common / "refs" / "heads" / branch).parent
+    if (common / "reftable").is_dir():
+        branches = common / "reftable"
+    elif branches.resolve() == branches:
+        branches.mkdir(parents=True, exist_ok=True)
+    if not os.path.lexists(own / "config.worktree"):
+        (own / "config.worktree").touch()
+    for folder in (own / "modules", common / "lfs"):
+        if not os.path.lexists(folder):
+            folder.mkdir()
+    return [
+        *for_reading(tree, layout),
+        *shown(own, common / "objects", common / "lfs", *_real([branches]), writable=True),
+        *shown(common / "objects" / "pack", common / "objects" / "info"),
+        *shown(own / "commondir", own / "gitdir", own / "config.worktree", own / "modules"),
+        *([scratch(common / "logs")] if (common / "logs").is_dir() else []),
+    ]
+
+
+def for_hooks(folder: Path) -> list[Mount]:
+    """Hooks outside the tree. git passes over one that it cannot find, so a link's other end is shown too."""
+    if not folder.is_dir():
+        return []
+    hooks = [hook.resolve() for hook in folder.iterdir() if hook.is_symlink() and os.access(hook, os.X_OK)]
+    return shown(*([] if home().is_relative_to(folder) else [folder]), *filter(Path.is_file, hooks))
+
+
+def for_updating(layout: Layout) -> list[Mount]:
+    """For sandrun's own fast-forward of a checkout. It is never given to a node."""
+    names = ("config", "config.worktree", "hooks", "info", "modules", "worktrees", "commondir", "gitdir", "sandrun")
+    controls = [folder / name for folder in (layout.common, layout.own) for name in names]
+    return [*shown(layout.common, layout.own, writable=True), *shown(*controls)]
+
+
+def protected(paths: Iterable[Path], folder: Path) -> Iterator[Mount]:
+    """Makes those of `paths` that lie in the writable `folder` read-only."""
+    inside = {path for path in map(Path.resolve, paths) if folder in path.parents and path.exists()}
+    for path in sorted(inside):
+        if not path.is_relative_to(folder / ".git") and inside.isdisjoint(path.parents):
+            # A mount point cannot be renamed, so the folders above it cannot be swapped for others.
+            yield from shown(*(each for each in path.parents if folder in each.parents), writable=True)
+            yield from shown(path)
+
+
+def _real(paths: Iterable[Path]) -> list[Path]:
+    return [path for path in paths if path.resolve() == path]

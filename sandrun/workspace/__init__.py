@@ -1,1 +1,0 @@
-"""Where nodes work: git trees, worktrees and sandboxes."""
