@@ -8,9 +8,9 @@ from dataclasses import asdict
 from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, printing_result
 from sandrun.cli.flags import RunFlags
 from sandrun.engine.attempt import run_attempt
+from sandrun.engine.context import AttemptOptions
 from sandrun.engine.planning.preflight import missing_programs, workflow_warnings
-from sandrun.engine.planning.preparation import Preparation, Request
-from sandrun.engine.run import Conduct
+from sandrun.engine.planning.preparation import AttemptRequest, Preparation
 from sandrun.errors import UsageError
 from sandrun.events import FORMAT
 from sandrun.process.spawn import Spawner
@@ -22,12 +22,12 @@ from sandrun.report.terminal import can_draw, on_github_actions, say
 from sandrun.workflow.settings import Overrides
 
 
-def make_request(flags: RunFlags, from_node: str | None = None, retries_failed: bool = False) -> Request:
+def make_request(flags: RunFlags, from_node: str | None = None, retries_failed: bool = False) -> AttemptRequest:
     if flags.quiet and flags.verbose:
         raise UsageError("-q and -v do not go together")
     if str(flags.events) == "-":
         raise UsageError("--events takes a path; stdout carries only the result, so use /dev/stderr or a file")
-    return Request(
+    return AttemptRequest(
         assignments=flags.input or [],
         overrides=Overrides(
             agent=flags.agent,
@@ -38,7 +38,7 @@ def make_request(flags: RunFlags, from_node: str | None = None, retries_failed: 
             stall_timeout=flags.stall_timeout,
             max_parallel=flags.max_parallel,
         ),
-        conduct=Conduct(
+        options=AttemptOptions(
             flags.keep_going,
             flags.force,
             flags.last_attempt,
@@ -67,7 +67,7 @@ def carry_out(preparation: Preparation, flags: RunFlags, spawner: Spawner, held:
     gc.freeze()
     gc.set_threshold(5_000)
     verbosity: Verbosity = "quiet" if flags.quiet else "verbose" if flags.verbose else "normal"
-    with watching(preparation.loaded.outline, verbosity, _draws(flags), flags.heartbeat) as watcher:
+    with watching(preparation.loaded.graph, verbosity, _draws(flags), flags.heartbeat) as watcher:
         outcome = run_attempt(preparation, spawner, watcher, held)
     state, folder = outcome.state, outcome.folder.path
     say_summary(state, verbosity)

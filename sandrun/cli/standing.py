@@ -89,7 +89,7 @@ def _sure_refusal(state: RunState, failed_act: NodeActed | None) -> str | None:
         if state.counted_attempts >= (most := loaded.workflow.max_attempts):
             return f"run {state.created.run_id} has used its max_attempts of {most}; raise that, or pass --force"
         try:
-            SecondActs({failed_act.key: failed_act} if failed_act else {}, loaded.outline.places).refuse("start afresh")
+            SecondActs({failed_act.key: failed_act} if failed_act else {}, loaded.graph.nodes).refuse("start afresh")
         except ResumeError as refusal:
             return str(refusal)
     return None

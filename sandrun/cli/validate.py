@@ -39,7 +39,7 @@ def _validate_one(file: Path, agent: str | None) -> int:
             annotate(WorkflowError.__name__, problems)
         return REFUSED
     worst = worst_case(loaded)
-    put_text(f"{file}: valid, {plural(len(loaded.outline.places), 'node')}; {describe_worst_case(worst)}")
+    put_text(f"{file}: valid, {plural(len(loaded.graph.nodes), 'node')}; {describe_worst_case(worst)}")
     warnings = list(workflow_warnings(loaded))
     if "PATH" not in loaded.workflow.env:
         warnings += missing_programs(loaded, os.environ, lambda _: False)

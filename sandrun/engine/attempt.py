@@ -11,8 +11,10 @@ from typing import Any
 
 from sandrun import __version__
 from sandrun.engine.budget import Ledger
+from sandrun.engine.context import AttemptContext
+from sandrun.engine.execution import as_failure
+from sandrun.engine.failure_scopes import FailureScope
 from sandrun.engine.interrupts import Interrupts
-from sandrun.engine.lanes import Lane
 from sandrun.engine.layers.group import run_blocks
 from sandrun.engine.layers.sandboxing import with_sandbox
 from sandrun.engine.planning.cli_versions import unsupported_clis
@@ -22,11 +24,9 @@ from sandrun.engine.results import NO_OUTPUT
 from sandrun.engine.resuming.branches import branch_in_head
 from sandrun.engine.resuming.history import History
 from sandrun.engine.resuming.notes import note_trees
-from sandrun.engine.run import Run
 from sandrun.engine.run_node import run_node
 from sandrun.engine.scope import Parent, Scope
 from sandrun.engine.survivors import end_survivors, guard_processes
-from sandrun.engine.unit import as_failure
 from sandrun.errors import (
     ErrorInfo,
     Failure,
@@ -87,7 +87,7 @@ class _Attempt:
         self.state.is_for_summary = not self.request.wants_whole_result
         self.interrupts = Interrupts()
         self.events_file: EventsFile | None = None
-        self.rehearsal: Run | None = None
+        self.rehearsal: AttemptContext | None = None
         self.slots = room_for(preparation.loaded.workflow.max_parallel)
 
     async def carry_out(self, spawner: Spawner) -> Outcome:
@@ -103,26 +103,26 @@ class _Attempt:
             claim = self._open_record()
             if not self.past:
                 guard_processes(claim, spawner)
-            run = self._make_run(self.recorder, spawner)
+            attempt = self._make_run(self.recorder, spawner)
             self._announce(stale)
             if checkout:
                 self.recorder.emit(CheckoutNoted(checkout=checkout))
-            await self._run_to_the_end(run)
+            await self._run_to_the_end(attempt)
         return Outcome(self.plan.folder, self.state, self.interrupts.received)
 
-    def _make_run(self, recorder: Recorder, spawner: Spawner) -> Run:
+    def _make_run(self, recorder: Recorder, spawner: Spawner) -> AttemptContext:
         own_files = [1, 2, *([self.events_file.descriptor] if self.events_file else [])]
         plan = self.plan
         has_sandbox = any(holder.sandbox for _, holder in plan.loaded.holders)
         confinement = Confinement(spawner, plan.store.home, plan.loaded.files) if has_sandbox else None
         git = ConfinedGit(spawner, confinement=confinement) if confinement else Git(spawner)
-        run = Run(
+        attempt = AttemptContext(
             loaded=plan.loaded,
             inputs=plan.inputs,
-            attempt=plan.attempt,
-            conduct=replace(self.request.conduct, keep_going=True)
+            number=plan.attempt,
+            options=replace(self.request.options, keep_going=True)
             if plan.loaded.workflow.keep_going
-            else self.request.conduct,
+            else self.request.options,
             recorder=recorder,
             spawner=spawner,
             git=git,
@@ -140,12 +140,12 @@ class _Attempt:
             },
         )
         if self.rehearsal:
-            run.branches, run.trees.with_secrets = self.rehearsal.branches, self.rehearsal.trees.with_secrets
-        elif (checkout := repository_of(run.directory)) and _works_in_checkout(plan.loaded):
-            run.own_trees.add(checkout)
-            run.branches.chosen |= branch_in_head(checkout)
-        run.own_trees |= self.rehearsal.own_trees if self.rehearsal else set()
-        return run
+            attempt.branches, attempt.trees.with_secrets = self.rehearsal.branches, self.rehearsal.trees.with_secrets
+        elif (checkout := repository_of(attempt.directory)) and _works_in_checkout(plan.loaded):
+            attempt.own_trees.add(checkout)
+            attempt.branches.chosen |= branch_in_head(checkout)
+        attempt.own_trees |= self.rehearsal.own_trees if self.rehearsal else set()
+        return attempt
 
     async def _check_repository(self, spawner: Spawner) -> Checkout | None:
         if not any(holder.worktree for _, holder in self.plan.loaded.holders):
@@ -164,10 +164,10 @@ class _Attempt:
         """Works on a copy of the run that records and starts nothing."""
         from sandrun.engine.resuming.plan import plan_resume
 
-        run = self._make_run(Recorder(self.plan.folder, self.plan.attempt, self.plan.masker), spawner)
-        run.is_rehearsal, run.conduct = True, replace(run.conduct, keep_going=True)
-        self.rehearsal = run
-        return await plan_resume(run, self.request.from_node, lambda: self._run_workflow(run), self.plan.afresh)
+        attempt = self._make_run(Recorder(self.plan.folder, self.plan.attempt, self.plan.masker), spawner)
+        attempt.is_rehearsal, attempt.options = True, replace(attempt.options, keep_going=True)
+        self.rehearsal = attempt
+        return await plan_resume(attempt, self.request.from_node, lambda: self._run_workflow(attempt), self.plan.afresh)
 
     async def _check_programs(self, spawner: Spawner) -> None:
         def is_done(node_id: str) -> bool:
@@ -219,10 +219,8 @@ class _Attempt:
             secret_inputs=plan.secret_inputs,
             agent=flags.agent,
             model=flags.model,
-            keep_going=self.request.conduct.keep_going,
-            nodes={
-                place.id: place.parent.id if place.parent else None for place in plan.loaded.outline.places.values()
-            },
+            keep_going=self.request.options.keep_going,
+            nodes={node.id: node.parent.id if node.parent else None for node in plan.loaded.graph.nodes.values()},
         )
         self.recorder.emit(started)
         for note in plan.notes:
@@ -234,52 +232,52 @@ class _Attempt:
         for event in stale:
             self.recorder.emit(replace(event, time=time.time()))
 
-    async def _run_workflow(self, run: Run) -> Any:
-        scope = Scope(ChainMap(), Lane(run.note_failure), run.directory, self.plan.env, Parent(None))
+    async def _run_workflow(self, attempt: AttemptContext) -> Any:
+        scope = Scope(ChainMap(), FailureScope(attempt.note_failure), attempt.directory, self.plan.env, Parent(None))
         try:
-            workflow, scope = run.loaded.workflow, with_sandbox(run, None, scope)
-            async with _in_own_worktree(run, scope) as scope:
-                output = await run_blocks(run, None, workflow, scope)
-            return None if output is NO_OUTPUT else run.recorder.keep(output, "output")
+            workflow, scope = attempt.loaded.workflow, with_sandbox(attempt, None, scope)
+            async with _in_own_worktree(attempt, scope) as scope:
+                output = await run_blocks(attempt, None, workflow, scope)
+            return None if output is NO_OUTPUT else attempt.recorder.keep(output, "output")
         except Exception as error:
-            run.note_failure(as_failure(error))
+            attempt.note_failure(as_failure(error))
         return None
 
-    async def _run_to_the_end(self, run: Run) -> None:
+    async def _run_to_the_end(self, attempt: AttemptContext) -> None:
         began = time.monotonic()
-        work = asyncio.create_task(self._run_workflow(run))
+        work = asyncio.create_task(self._run_workflow(attempt))
 
         def interrupt(number: signal.Signals) -> None:
-            run.interruption = ErrorInfo("Interrupted", f"the run was interrupted by {number.name}")
+            attempt.interruption = ErrorInfo("Interrupted", f"the run was interrupted by {number.name}")
             self._warn(f"{number.name}: ending the run; a second signal skips the grace and `finally`")
             work.cancel()
 
         def hurry() -> None:
-            run.skips_cleanup = True
-            run.spawner.skip_grace()
-            for cleanup in run.cleanups:
+            attempt.skips_cleanup = True
+            attempt.spawner.skip_grace()
+            for cleanup in attempt.cleanups:
                 cleanup.cancel()
 
         def stop_unrecorded(failure: Failure) -> None:
-            run.note_failure(failure)
+            attempt.note_failure(failure)
             work.cancel()
 
         self.interrupts.on_first, self.interrupts.on_second = interrupt, hurry
         self.recorder.on_failure = stop_unrecorded
         await asyncio.wait([work])
-        if spent := not run.first_failure and self.ledger.overspend(run.loaded.workflow.budget):
+        if spent := not attempt.first_failure and self.ledger.overspend(attempt.loaded.workflow.budget):
             self._warn(spent)
-        may_be_resumed = work.cancelled() or run.first_failure or self.state.attempts[-1].handled_failures
-        if may_be_resumed and not (self.recorder.failure or run.skips_cleanup):
-            run.cleanups.add(noting := asyncio.create_task(note_trees(run)))
+        may_be_resumed = work.cancelled() or attempt.first_failure or self.state.attempts[-1].handled_failures
+        if may_be_resumed and not (self.recorder.failure or attempt.skips_cleanup):
+            attempt.cleanups.add(noting := asyncio.create_task(note_trees(attempt)))
             await asyncio.wait([noting])
         output, seconds = None if work.cancelled() else work.result(), round(time.monotonic() - began, 3)
-        self._finish(run, output, seconds)
+        self._finish(attempt, output, seconds)
         if self.recorder.failure and self.state.status == "succeeded":
-            self._finish(run, None, seconds)
+            self._finish(attempt, None, seconds)
 
-    def _finish(self, run: Run, output: Any, seconds: float) -> None:
-        failure, received = run.first_failure or self.recorder.failure, self.interrupts.received
+    def _finish(self, attempt: AttemptContext, output: Any, seconds: float) -> None:
+        failure, received = attempt.first_failure or self.recorder.failure, self.interrupts.received
         output = None if failure or received else output
         self.recorder.emit(
             AttemptFinished(
@@ -287,7 +285,7 @@ class _Attempt:
                 seconds=seconds,
                 output=None if isinstance(output, Stored) else output,
                 output_file=output if isinstance(output, Stored) else None,
-                error=failure.info if failure else run.interruption,
+                error=failure.info if failure else attempt.interruption,
                 signal=received.name if received else None,
             )
         )
@@ -296,15 +294,15 @@ class _Attempt:
 def _works_in_checkout(loaded: LoadedWorkflow) -> bool:
     """Whether a command or an agent that may edit is set to run in the caller's own directory."""
     return loaded.workflow.worktree is None and any(
-        place.node.may_edit
-        and not any((each.node.worktree or each.node.cwd) and each.encloses(place) for each in place.lineage)
-        for place in loaded.outline.places.values()
+        node.spec.may_edit
+        and not any((each.spec.worktree or each.spec.cwd) and each.encloses(node) for each in node.lineage)
+        for node in loaded.graph.nodes.values()
     )
 
 
-def _in_own_worktree(run: Run, scope: Scope) -> AbstractAsyncContextManager[Scope]:
-    if (settings := run.loaded.workflow.worktree) is None:
+def _in_own_worktree(attempt: AttemptContext, scope: Scope) -> AbstractAsyncContextManager[Scope]:
+    if (settings := attempt.loaded.workflow.worktree) is None:
         return nullcontext(scope)
-    from sandrun.engine.layers.worktree import Visit
+    from sandrun.engine.layers.worktree import ManagedWorktree
 
-    return Visit(run, None, settings, scope).inside()
+    return ManagedWorktree(attempt, None, settings, scope).inside()

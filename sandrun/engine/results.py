@@ -7,7 +7,7 @@ from typing import Any
 
 from sandrun.errors import ErrorInfo, Failure
 from sandrun.events import FileChange, HeadMove, NodeStatus, Strategy
-from sandrun.nodes.step import Facts
+from sandrun.nodes.contexts import Facts
 from sandrun.workflow.values import Lazy, Namespace
 
 NO_OUTPUT: Any = object()
@@ -34,7 +34,7 @@ class Result:
     items: list["Result"] | None = None
     index: int | None = None
     item: Any = None
-    stamp: str = ""
+    version: str = ""
     reused: bool = False
     blocks_resume: bool = False
     """It holds a node that acted without ending well and must not act twice."""

@@ -5,39 +5,41 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sandrun.engine.lanes import Lane, side_by_side
-from sandrun.engine.run import Run
+from sandrun.engine.context import AttemptContext
+from sandrun.engine.failure_scopes import FailureScope, side_by_side
 from sandrun.engine.scope import Scope
 from sandrun.text import digest
-from sandrun.workflow.outline import Place
+from sandrun.workflow.graph import GraphNode
 
 
-async def run_block(run: Run, places: list[Place], scope: Scope) -> None:
+async def run_block(attempt: AttemptContext, nodes: list[GraphNode], scope: Scope) -> None:
     """Raises the block's first unhandled failure."""
-    unmet = {place: len(place.needs) for place in places}
+    unmet = {node: len(node.needs) for node in nodes}
     followers = defaultdict(list)
-    for place in places:
-        for need in place.needs:
-            followers[need].append(place)
+    for node in nodes:
+        for need in node.needs:
+            followers[need].append(node)
     is_cleanup = scope.section == "finally"
 
-    async def run_one(place: Place, lane: Lane) -> None:
-        basis = digest(scope.basis, sorted(scope.results[need.id].stamp for need in place.needs))
-        result = await run.run_node(run, place, replace(scope, lane=lane, basis=basis))
-        for follower in followers[place]:
+    async def run_one(node: GraphNode, failure_scope: FailureScope) -> None:
+        upstream_version = digest(scope.upstream_version, sorted(scope.results[need.id].version for need in node.needs))
+        result = await attempt.run_node(
+            attempt, node, replace(scope, failure_scope=failure_scope, upstream_version=upstream_version)
+        )
+        for follower in followers[node]:
             # One step of clean-up does not wait on the success of the step above it, unless it says so.
-            if not result.unhandled or (is_cleanup and follower.node.needs is None):
+            if not result.unhandled or (is_cleanup and follower.spec.needs is None):
                 unmet[follower] -= 1
                 if not unmet[follower] and not siblings.stopped:
                     siblings.start(partial(run_one, follower))
 
-    async with side_by_side(scope.lane, run.conduct.keep_going or is_cleanup) as siblings:
-        for place in places:
-            if not place.needs:
-                siblings.start(partial(run_one, place))
+    async with side_by_side(scope.failure_scope, attempt.options.keep_going or is_cleanup) as siblings:
+        for node in nodes:
+            if not node.needs:
+                siblings.start(partial(run_one, node))
 
 
-def last_output(places: list[Place], scope: Scope) -> Any:
+def last_output(nodes: list[GraphNode], scope: Scope) -> Any:
     """That of the last node in the file that was not skipped."""
-    results = (scope.results[place.id] for place in reversed(places))
+    results = (scope.results[node.id] for node in reversed(nodes))
     return next((result.output for result in results if result.status != "skipped"), None)

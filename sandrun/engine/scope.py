@@ -7,7 +7,7 @@ from dataclasses import field, replace
 from pathlib import Path
 from typing import Any
 
-from sandrun.engine.lanes import Lane, Stopwatch
+from sandrun.engine.failure_scopes import FailureScope, Stopwatch
 from sandrun.engine.results import Result
 from sandrun.errors import ErrorInfo
 from sandrun.events import Section, Worktree
@@ -30,7 +30,7 @@ class Parent:
 @frozen
 class Scope:
     results: ChainMap[str, Result]
-    lane: Lane
+    failure_scope: FailureScope
     cwd: Path
     env: Mapping[str, str]
     """What the workflow has declared so far, over the runner's own environment."""
@@ -41,7 +41,7 @@ class Scope:
     """Variables that point programs at the worktree. A declared one beats them, and a resume does not compare them."""
     sandbox: Sandbox | None = None
     """As declared. Each command adds its working folder and what else it needs."""
-    basis: str = ""
+    upstream_version: str = ""
     """Stands for all the work that came before: it changes when any of that runs again."""
     loop_names: Mapping[str, Any] = field(default_factory=dict)
     last_round: Mapping[str, Result] | None = None

@@ -3,15 +3,15 @@
 from contextlib import ExitStack
 from typing import Self
 
-from sandrun.engine.run import Run
+from sandrun.engine.context import AttemptContext
 from sandrun.engine.scope import Scope
 
 
 class Slot:
     """The timeouts around the node count only the time in which it is held."""
 
-    def __init__(self, run: Run, scope: Scope, starts_program: bool) -> None:
-        self._run, self._stopwatches, self._starts_program = run, scope.stopwatches, starts_program
+    def __init__(self, attempt: AttemptContext, scope: Scope, starts_program: bool) -> None:
+        self._attempt, self._stopwatches, self._starts_program = attempt, scope.stopwatches, starts_program
         self._held: ExitStack | None = None
 
     async def __aenter__(self) -> Self:
@@ -29,16 +29,16 @@ class Slot:
 
     @property
     def must_wait(self) -> bool:
-        return self._held is None and self._run.slots.locked()
+        return self._held is None and self._attempt.slots.locked()
 
     async def take(self) -> None:
         if self._held is None:
-            await self._run.slots.acquire()
+            await self._attempt.slots.acquire()
             self._held = ExitStack()
-            self._held.callback(self._run.slots.release)
+            self._held.callback(self._attempt.slots.release)
             self._count(-1, 1)
             if self._starts_program:
-                self._held.enter_context(self._run.spawner.expecting_command())
+                self._held.enter_context(self._attempt.spawner.expecting_command())
 
     def give_up(self) -> None:
         """Lets another node run while this one waits for something else."""

@@ -6,7 +6,7 @@ from functools import partial
 
 from sandrun.errors import CommandError
 from sandrun.events import Stored
-from sandrun.nodes.step import Action, Setting, Step, last_line, timeout_error
+from sandrun.nodes.contexts import Action, PrepareContext, RunContext, last_line, timeout_error
 from sandrun.process.spawn import Command, ProcessError, Watcher
 from sandrun.providers.verdict import describe_exit
 from sandrun.records.recorder import Log
@@ -23,17 +23,17 @@ _CLOSED_PIPE = (
 )
 
 
-def prepare(node: RunNode, setting: Setting) -> Action:
-    if isinstance(node.run, str):
-        argv = ["bash", "-eo", "pipefail", "-c", "--", node.run]
+def prepare(spec: RunNode, context: PrepareContext) -> Action:
+    if isinstance(spec.run, str):
+        argv = ["bash", "-eo", "pipefail", "-c", "--", spec.run]
     else:
-        argv = [setting.render.text(item, "run") for item in node.run]
-    stdin = None if node.stdin is None else setting.render.text(node.stdin, "stdin")
-    command = Command(argv, setting.cwd, setting.env, to_bytes(stdin or ""))
-    if sandbox := setting.sandbox:
-        command = sandbox.wrap(replace(command, env={**sandbox.variables, **setting.declared}))
-    who = "the script" if isinstance(node.run, str) else argv[0]
-    return Action({"argv": argv, "stdin": stdin}, partial(_perform, node, who, command))
+        argv = [context.render.text(item, "run") for item in spec.run]
+    stdin = None if spec.stdin is None else context.render.text(spec.stdin, "stdin")
+    command = Command(argv, context.cwd, context.env, to_bytes(stdin or ""))
+    if sandbox := context.sandbox:
+        command = sandbox.wrap(replace(command, env={**sandbox.variables, **context.declared}))
+    who = "the script" if isinstance(spec.run, str) else argv[0]
+    return Action({"argv": argv, "stdin": stdin}, partial(_perform, spec, who, command))
 
 
 class _Logger(Watcher):
@@ -50,18 +50,18 @@ class _Logger(Watcher):
         self.latest.write(chunk)
 
 
-async def _perform(node: RunNode, who: str, command: Command, step: Step) -> Stored:
-    step.note_acting()
-    with step.logs(live=True) as (stdout, stderr):
+async def _perform(spec: RunNode, who: str, command: Command, context: RunContext) -> Stored:
+    context.note_acting()
+    with context.logs(live=True) as (stdout, stderr):
         logger = _Logger(stdout, stderr)
         try:
-            ending = await step.spawner.run(command, logger, step.clocks(node.timeout, node.idle_timeout))
+            ending = await context.spawner.run(command, logger, context.clocks(spec.timeout, spec.idle_timeout))
         except ProcessError as error:
             raise CommandError(f"{command.argv[0]} {error}") from None
     if not isinstance(ending, int):
-        seconds = node.idle_timeout if ending == "idle" else node.timeout
+        seconds = spec.idle_timeout if ending == "idle" else spec.timeout
         raise timeout_error(ending, who, seconds, last_line(logger.latest, stdout, stderr))
-    step.facts.exit_code = ending
+    context.facts.exit_code = ending
     if ending == 0:
         return stdout.trimmed
     out, errors = (log.last_lines(_TAIL_LINES, _TAIL_BYTES) for log in (stdout, stderr))

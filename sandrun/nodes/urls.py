@@ -25,7 +25,7 @@ def origin_of(url: str) -> str | None:
     return found[1] + found[2] if found else None
 
 
-def shown(value: str) -> str:
+def origin_if_url(value: str) -> str:
     """`value`, or only its origin if it is a URL."""
     origin = origin_of(value)
     return value if origin in (None, value) or "\n" in value.strip() else f"{origin}/..."

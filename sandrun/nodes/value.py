@@ -3,21 +3,21 @@
 from typing import Any
 
 from sandrun.errors import FailError
-from sandrun.nodes.step import Action, Setting, Step
+from sandrun.nodes.contexts import Action, PrepareContext, RunContext
 from sandrun.workflow.models import FailNode, ValueNode
 
 
-def prepare_value(node: ValueNode, setting: Setting) -> Action:
-    async def perform(_: Step) -> Any:
-        return setting.render.value(node.value, "value")
+def prepare_value(spec: ValueNode, context: PrepareContext) -> Action:
+    async def perform(_: RunContext) -> Any:
+        return context.render.value(spec.value, "value")
 
-    return Action({"value": node.value}, perform)
+    return Action({"value": spec.value}, perform)
 
 
-def prepare_fail(node: FailNode, setting: Setting) -> Action:
-    message = setting.render.text(node.fail, "fail").strip()
+def prepare_fail(spec: FailNode, context: PrepareContext) -> Action:
+    message = context.render.text(spec.fail, "fail").strip()
 
-    async def perform(_: Step) -> Any:
+    async def perform(_: RunContext) -> Any:
         raise FailError(message)
 
     return Action({"fail": message}, perform)

@@ -6,26 +6,26 @@ from collections.abc import Iterator, Mapping
 from sandrun.events import Section
 from sandrun.report.inert import one_line
 from sandrun.text import plural
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import HttpNode, Node, Workflow
-from sandrun.workflow.outline import Place
 
-Blocks = Mapping[Section, list[Place]]
+Blocks = Mapping[Section, list[GraphNode]]
 
 _HEADINGS: dict[Section, str] = {"finally": "finally", "branch": "on error"}
 
 
-def _traits(place: Place) -> list[str]:
+def _traits(node: GraphNode) -> list[str]:
     """What it is, then its keys from the outside in."""
-    node = place.node
-    kind = f"http {node.http.method}" if isinstance(node, HttpNode) else node.kind
-    items, repeat = node.for_each, node.repeat
+    spec = node.spec
+    kind = f"http {spec.http.method}" if isinstance(spec, HttpNode) else spec.kind
+    items, repeat = spec.for_each, spec.repeat
     traits = [
-        " or ".join(str(each.agent) for each in place.agents) or kind,
-        node.when and f"when {node.when}",
+        " or ".join(str(each.agent) for each in node.agents) or kind,
+        spec.when and f"when {spec.when}",
         items is not None and f"for each of {plural(len(items), 'item') if isinstance(items, list) else items}",
-        node.on_error != "stop" and f"on error {node.strategy or 'branch, then stop'}",
-        *_isolation(node),
+        spec.on_error != "stop" and f"on error {spec.strategy or 'branch, then stop'}",
+        *_isolation(spec),
         repeat and f"up to {plural(repeat.max, 'round')} until {repeat.until or 'the completion signal'}",
     ]
     return [one_line(trait, 100) for trait in traits if trait]
@@ -38,11 +38,11 @@ def _isolation(holder: Node | Workflow) -> list[str]:
 
 def as_tree(loaded: LoadedWorkflow) -> Iterator[str]:
     yield "  ".join(filter(None, [one_line(loaded.name), "; ".join(_isolation(loaded.workflow))]))
-    yield from _tree(loaded.outline.blocks, "")
+    yield from _tree(loaded.graph.blocks, "")
 
 
 def _tree(blocks: Blocks, indent: str) -> Iterator[str]:
-    entries: list[tuple[str, Blocks]] = [(_tree_label(place), place.blocks) for place in blocks.get("nodes", [])]
+    entries: list[tuple[str, Blocks]] = [(_tree_label(node), node.blocks) for node in blocks.get("nodes", [])]
     entries += [(f"{heading}:", {"nodes": blocks[name]}) for name, heading in _HEADINGS.items() if blocks.get(name)]
     for number, (label, inner) in enumerate(entries, 1):
         is_last = number == len(entries)
@@ -50,28 +50,28 @@ def _tree(blocks: Blocks, indent: str) -> Iterator[str]:
         yield from _tree(inner, indent + ("   " if is_last else "│  "))
 
 
-def _tree_label(place: Place) -> str:
-    kind, *traits = _traits(place)
-    if place.node.needs is not None and (place.needs or place.number):
-        traits.insert(0, f"after {', '.join(need.id for need in place.needs)}" if place.needs else "starts at once")
-    return f"{place.id}  {'; '.join([kind, *traits])}"
+def _tree_label(node: GraphNode) -> str:
+    kind, *traits = _traits(node)
+    if node.spec.needs is not None and (node.needs or node.number):
+        traits.insert(0, f"after {', '.join(need.id for need in node.needs)}" if node.needs else "starts at once")
+    return f"{node.id}  {'; '.join([kind, *traits])}"
 
 
 def as_mermaid(loaded: LoadedWorkflow) -> Iterator[str]:
     # An id such as `end` would be a keyword.
-    names = {place: f"n{number}" for number, place in enumerate(loaded.outline.places.values())}
+    names = {node: f"n{number}" for number, node in enumerate(loaded.graph.nodes.values())}
 
-    def block(places: list[Place], indent: str) -> Iterator[str]:
-        for place in places:
-            name, label = names[place], "<br>".join(map(_mermaid_text, [place.id, "; ".join(_traits(place))]))
-            if place.block("nodes"):
+    def block(nodes: list[GraphNode], indent: str) -> Iterator[str]:
+        for node in nodes:
+            name, label = names[node], "<br>".join(map(_mermaid_text, [node.id, "; ".join(_traits(node))]))
+            if node.block("nodes"):
                 yield f'{indent}subgraph {name}["{label.replace("<br>", ": ")}"]'
-                yield from body(place.blocks, name, f"{indent}  ")
+                yield from body(node.blocks, name, f"{indent}  ")
                 yield f"{indent}end"
             else:
                 yield f'{indent}{name}["{label}"]'
-            yield from (f"{indent}{names[need]} --> {name}" for need in place.needs)
-            yield from block(branch := place.block("branch"), indent)
+            yield from (f"{indent}{names[need]} --> {name}" for need in node.needs)
+            yield from block(branch := node.block("branch"), indent)
             yield from (f"{indent}{name} -. on error .-> {names[each]}" for each in branch if not each.needs)
 
     def body(blocks: Blocks, owner: str, indent: str) -> Iterator[str]:
@@ -80,11 +80,11 @@ def as_mermaid(loaded: LoadedWorkflow) -> Iterator[str]:
             yield f'{indent}subgraph {owner}_finally["finally"]'
             yield from block(blocks["finally"], f"{indent}  ")
             yield f"{indent}end"
-            needed = {need for place in blocks["nodes"] for need in place.needs}
+            needed = {need for node in blocks["nodes"] for need in node.needs}
             yield from (f"{indent}{names[last]} -.-> {owner}_finally" for last in blocks["nodes"] if last not in needed)
 
     yield "flowchart TD"
-    yield from body(loaded.outline.blocks, "run", "  ")
+    yield from body(loaded.graph.blocks, "run", "  ")
 
 
 def _mermaid_text(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from sandrun.workflow.fields import Section
+from sandrun.workflow.fields import YamlModel
 from sandrun.workflow.models import AgentNode, Workflow
 
 
@@ -45,10 +45,10 @@ class _Generator(GenerateJsonSchema):
         return False
 
     def model_schema(self, schema: Any) -> JsonSchemaValue:
-        section: type[Section] = schema["cls"]
+        section: type[YamlModel] = schema["cls"]
         result = super().model_schema(schema)
         result.pop("description", None)
-        owners = [each for each in reversed(section.__mro__) if issubclass(each, Section)]
+        owners = [each for each in reversed(section.__mro__) if issubclass(each, YamlModel)]
         descriptions = {name: text for owner in owners for name, text in _docstrings(owner).items()}
         for name, field in section.model_fields.items():
             described = result["properties"][field.alias or name]

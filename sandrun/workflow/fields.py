@@ -25,7 +25,7 @@ SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, 
 NO_RETRIES = "sandrun never retries a node; run the workflow under the outer harness, `sandrun retry FILE`"
 
 
-class Section(BaseModel):
+class YamlModel(BaseModel):
     """A mapping with fixed keys. It reports wrong keys and reads on, so that all of them show at once."""
 
     model_config = ConfigDict(defer_build=True)

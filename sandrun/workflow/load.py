@@ -11,12 +11,12 @@ from sandrun import limits
 from sandrun.errors import Problem, WorkflowError
 from sandrun.frozen import frozen
 from sandrun.text import canonical_path, parse_json, read_text_file
-from sandrun.workflow.checks import node_faults
+from sandrun.workflow.checks import node_problems
 from sandrun.workflow.document import Document, Location, as_data
 from sandrun.workflow.fields import NO_RETRIES
+from sandrun.workflow.graph import Graph, GraphNode
 from sandrun.workflow.inputs import settle_declaration
 from sandrun.workflow.models import AgentNode, Node, Workflow
-from sandrun.workflow.outline import Outline, Place
 from sandrun.workflow.reads import ReadChecker
 from sandrun.workflow.settings import Overrides, apply_settings
 from sandrun.workflow.templates import Templates, is_template
@@ -40,7 +40,7 @@ class LoadedWorkflow:
     path: Path
     document: Document
     workflow: Workflow
-    outline: Outline
+    graph: Graph
     templates: Templates
 
     @property
@@ -50,17 +50,17 @@ class LoadedWorkflow:
     @property
     def holders(self) -> list[tuple[Location, Node | Workflow]]:
         """All that can have a `worktree` or a `sandbox`."""
-        return [((), self.workflow), *((place.location, place.node) for place in self.outline.places.values())]
+        return [((), self.workflow), *((node.location, node.spec) for node in self.graph.nodes.values())]
 
     @property
     def files(self) -> list[Path]:
         """The workflow and its prompts."""
-        nodes = (place.node for place in self.outline.places.values())
-        prompts = (node.prompt_file for node in nodes if isinstance(node, AgentNode) and node.prompt_file)
+        nodes = (node.spec for node in self.graph.nodes.values())
+        prompts = (spec.prompt_file for spec in nodes if isinstance(spec, AgentNode) and spec.prompt_file)
         return [self.path, *(self.path.parent / name for name in prompts)]
 
-    def source_of(self, place: Place) -> str:
-        return f"{self.document.file}:{self.document.position(place.location)[0]}"
+    def source_of(self, node: GraphNode) -> str:
+        return f"{self.document.file}:{self.document.position(node.location)[0]}"
 
 
 def load_workflow(file: Path, flags: Overrides, check_more: Callable[[LoadedWorkflow], None]) -> LoadedWorkflow:
@@ -70,20 +70,20 @@ def load_workflow(file: Path, flags: Overrides, check_more: Callable[[LoadedWork
     except ValueError as error:
         raise WorkflowError(f"{file} {error}") from None
     workflow = _validate_shape(document)
-    outline = Outline(workflow, document)
-    apply_settings(workflow, outline, flags)
-    templates = Templates([*outline.places, *workflow.inputs])
+    graph = Graph(workflow, document)
+    apply_settings(workflow, graph, flags)
+    templates = Templates([*graph.nodes, *workflow.inputs])
     for name, declared in workflow.inputs.items():
         try:
             settle_declaration(declared)
         except ValueError as error:
             document.report(("inputs", name), f"the default or a choice of `{name}`: {error}")
-    for place in outline.places.values():
-        _read_files(place, file.parent, document)
-        for location, message in node_faults(place, outline, workflow):
-            document.report((*place.location, *location), message)
-    ReadChecker(workflow, outline, templates, document).check()
-    loaded = LoadedWorkflow(canonical_path(file), document, workflow, outline, templates)
+    for node in graph.nodes.values():
+        _read_files(node, file.parent, document)
+        for location, message in node_problems(node, graph, workflow):
+            document.report((*node.location, *location), message)
+    ReadChecker(workflow, graph, templates, document).check()
+    loaded = LoadedWorkflow(canonical_path(file), document, workflow, graph, templates)
     check_more(loaded)
     if document.problems:
         raise document.refusal()
@@ -128,22 +128,22 @@ def _explain(error: ErrorDetails) -> str:
     return f"`{key}`: {reason}"
 
 
-def _read_files(place: Place, folder: Path, document: Document) -> None:
-    node = place.node
-    if isinstance(node, AgentNode) and node.prompt_file:
+def _read_files(node: GraphNode, folder: Path, document: Document) -> None:
+    spec = node.spec
+    if isinstance(spec, AgentNode) and spec.prompt_file:
         try:
-            node.prompt = _read_beside(folder, node.prompt_file).replace("\r\n", "\n").replace("\r", "\n")
+            spec.prompt = _read_beside(folder, spec.prompt_file).replace("\r\n", "\n").replace("\r", "\n")
         except ValueError as error:
-            document.report((*place.location, "prompt_file"), str(error))
-    if node.output_schema is not None:
+            document.report((*node.location, "prompt_file"), str(error))
+    if spec.output_schema is not None:
         from sandrun.workflow.schemas import check_schema
 
         try:
-            if isinstance(name := node.output_schema, str):
-                node.output_schema = _parse_schema_file(name, _read_beside(folder, name))
-            check_schema(node.output_schema)
+            if isinstance(name := spec.output_schema, str):
+                spec.output_schema = _parse_schema_file(name, _read_beside(folder, name))
+            check_schema(spec.output_schema)
         except ValueError as error:
-            document.report((*place.location, "output_schema"), f"`output_schema`: {error}")
+            document.report((*node.location, "output_schema"), f"`output_schema`: {error}")
 
 
 def _read_beside(folder: Path, name: str) -> str:

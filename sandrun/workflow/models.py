@@ -15,11 +15,11 @@ from sandrun.workflow.fields import (
     Count,
     Data,
     Name,
-    Section,
     Text,
     Texts,
     TimeLimit,
     Variables,
+    YamlModel,
     expand_shorthand,
     one_or_more,
 )
@@ -29,12 +29,12 @@ from sandrun.workflow.options import (
     DeclaredProvider,
     Defaults,
     Expect,
+    HttpRequest,
     Input,
     ProviderLimits,
     Repeat,
-    Request,
     SandboxKey,
-    Session,
+    SessionSource,
     WorktreeKey,
 )
 
@@ -56,7 +56,7 @@ Failures = Annotated[
 ]
 
 
-class Rescue(Section):
+class Rescue(YamlModel):
     continue_: bool = Field(False, alias="continue")
     """The run goes on, and the node has no output."""
     fallback: Data = None
@@ -97,7 +97,7 @@ CommandLine = Annotated[
 ]
 
 
-class BaseNode(Section):
+class BaseNode(YamlModel):
     kind: ClassVar[str]
 
     description: str | None = None
@@ -179,7 +179,7 @@ class AgentNode(BaseNode, AgentSettings):
     """Commands that it may run, with any arguments, below `permissions: full`."""
     effort: Text | None = None
     """How hard the model reasons, such as low or high."""
-    session: Session | None = None
+    session: SessionSource | None = None
     """Carries on another node's conversation."""
     completion_signal: Texts = Field(default_factory=lambda: ["<promise>COMPLETE</promise>"])
     """The text with which the agent says that all is done."""
@@ -213,7 +213,7 @@ class RunNode(BaseNode):
 class HttpNode(BaseNode):
     kind = "http"
 
-    http: Annotated[Request, expand_shorthand("url"), ALSO_TEXT]
+    http: Annotated[HttpRequest, expand_shorthand("url"), ALSO_TEXT]
     """Sends one request. Any final status but 2xx fails."""
 
 
@@ -231,7 +231,7 @@ class FailNode(BaseNode):
     """Fails with this message; goes with `when`."""
 
 
-class Block(Section):
+class Block(YamlModel):
     """What a group and the workflow itself have in common."""
 
     nodes: Nodes
@@ -264,10 +264,10 @@ KIND_KEYS: dict[str, type[BaseNode]] = {
 }
 
 
-def _kind_tag(node: Any) -> str | None:
-    if isinstance(node, BaseNode):
-        return f"<{node.kind}>"
-    keys = list(node) if isinstance(node, dict) else []
+def _kind_tag(spec: Any) -> str | None:
+    if isinstance(spec, BaseNode):
+        return f"<{spec.kind}>"
+    keys = list(spec) if isinstance(spec, dict) else []
     # A misspelt kind is read as that kind, so that it gets its "did you mean".
     meant = (nearest(key, KIND_KEYS) for key in keys if key not in BaseNode.model_fields)
     key = next((key for key in keys if key in KIND_KEYS), None) or next(filter(None, meant), None)

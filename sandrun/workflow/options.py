@@ -23,10 +23,10 @@ from sandrun.workflow.fields import (
     Data,
     Duration,
     HeaderName,
-    Section,
     Text,
     Texts,
     TimeLimit,
+    YamlModel,
     expand_shorthand,
 )
 
@@ -35,7 +35,7 @@ Method = Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 _IN_LOWER_CASE = AlsoWritten(enum=[name.lower() for name in get_args(Method)])
 
 
-class Input(Section):
+class Input(YamlModel):
     type: Literal["string", "integer", "number", "boolean", "json"] = "string"
     """What `-i NAME=VALUE` is read as."""
     description: str | None = None
@@ -52,7 +52,7 @@ class Input(Section):
         return "default" not in self.model_fields_set
 
 
-class AgentChoice(Section):
+class AgentChoice(YamlModel):
     agent: Text
     """The provider."""
     model: Text | None = None
@@ -74,7 +74,7 @@ def _unless_list(value: Any) -> Any:
 AgentChoices = Annotated[list[Annotated[AgentChoice, expand_shorthand("agent"), ALSO_TEXT]], Field(min_length=1)]
 
 
-class AgentSettings(Section):
+class AgentSettings(YamlModel):
     agent: Annotated[Text | None, BeforeValidator(_unless_list)] = None
     """The one key `agent` fills this if it is a name, and `choices` if it is a list."""
     choices: Annotated[AgentChoices | None, BeforeValidator(_if_list), ALSO_TEXT] = Field(default=None, alias="agent")
@@ -96,14 +96,14 @@ class Defaults(AgentSettings):
     """For each agent, command and request."""
 
 
-class DeclaredProvider(Section):
+class DeclaredProvider(YamlModel):
     command: Annotated[list[str], Field(min_length=1)]
     """The whole argv. The prompt comes on stdin."""
     format: Text = "text"
     """`text`, or the built-in CLI whose stream it prints."""
 
 
-class Budget(Section):
+class Budget(YamlModel):
     usd: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """Dollars, over all attempts."""
     tokens: Count | None = None
@@ -116,7 +116,7 @@ class Budget(Section):
         return self
 
 
-class ProviderLimits(Section):
+class ProviderLimits(YamlModel):
     max_parallel: Count | None = None
     """Calls at once."""
     per_minute: Count | None = None
@@ -129,7 +129,7 @@ class ProviderLimits(Section):
         return self
 
 
-class Repeat(Section):
+class Repeat(YamlModel):
     max: Annotated[Count, Field(le=limits.ITEMS)]
     """The most rounds."""
     until: Condition | None = None
@@ -147,7 +147,7 @@ def _switch_or_any(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         raise ValueError("expected true, false or any") from None
 
 
-class Expect(Section):
+class Expect(YamlModel):
     files: Texts = Field(default_factory=list)
     """Paths or globs that must exist afterwards."""
     changes: Annotated[bool | Literal["any"] | None, WrapValidator(_switch_or_any)] = None
@@ -160,7 +160,7 @@ class Expect(Section):
         return self
 
 
-class Session(Section):
+class SessionSource(YamlModel):
     continue_: Text | None = Field(None, alias="continue")
     """The node whose conversation goes on."""
     fork: Text | None = None
@@ -177,7 +177,7 @@ class Session(Section):
         return self
 
 
-class Request(Section):
+class HttpRequest(YamlModel):
     url: Text
     """Values inside it are percent-encoded, unless they start it."""
     method: Annotated[Method, BeforeValidator(lambda name: str(name).upper()), _IN_LOWER_CASE] = "GET"
@@ -204,7 +204,7 @@ class Request(Section):
         return self
 
 
-class WorktreeSettings(Section):
+class WorktreeSettings(YamlModel):
     branch: Text | None = None
     """By default sandrun/RUN/NODE. A branch that exists is continued."""
     base: Text | None = None
@@ -219,7 +219,7 @@ class WorktreeSettings(Section):
     """For each git step; 10m."""
 
 
-class MountSettings(Section):
+class MountSettings(YamlModel):
     path: Text
     """A file or folder of the host."""
     target: Text | None = None
@@ -228,7 +228,7 @@ class MountSettings(Section):
     """Lets the sandbox change it."""
 
 
-class SandboxSettings(Section):
+class SandboxSettings(YamlModel):
     type: Literal["bubblewrap"] = "bubblewrap"
     """The back end."""
     network: bool = True

@@ -2,9 +2,9 @@
 
 from sandrun.text import suggest
 from sandrun.workflow.document import Document, Location
+from sandrun.workflow.graph import Graph, GraphNode
 from sandrun.workflow.models import Workflow
-from sandrun.workflow.outline import Outline, Place
-from sandrun.workflow.slots import Slot, Stage, workflow_slots
+from sandrun.workflow.template_fields import Stage, TemplateField, workflow_fields
 from sandrun.workflow.templates import Read, Templates
 
 NODE_FIELDS = (
@@ -18,91 +18,91 @@ _READABLE_INSIDE = {"output": ("nodes",), **dict.fromkeys(("until", "commit", "r
 
 
 class ReadChecker:
-    def __init__(self, workflow: Workflow, outline: Outline, templates: Templates, document: Document) -> None:
-        self.workflow, self.outline, self.templates, self.document = workflow, outline, templates, document
+    def __init__(self, workflow: Workflow, graph: Graph, templates: Templates, document: Document) -> None:
+        self.workflow, self.graph, self.templates, self.document = workflow, graph, templates, document
 
     def check(self) -> None:
-        for slot in workflow_slots(self.workflow):
-            self._check_slot(slot, None, slot.location)
-        for place in self.outline.places.values():
-            for slot in place.slots:
-                self._check_slot(slot, place, (*place.location, *slot.location))
+        for field in workflow_fields(self.workflow):
+            self._check_field(field, None, field.location)
+        for node in self.graph.nodes.values():
+            for field in node.template_fields:
+                self._check_field(field, node, (*node.location, *field.location))
 
-    def _check_slot(self, slot: Slot, place: Place | None, location: Location) -> None:
+    def _check_field(self, field: TemplateField, node: GraphNode | None, location: Location) -> None:
         try:
-            reads = self.templates.reads(slot.source)
+            reads = self.templates.reads(field.source)
         except ValueError as error:
-            if slot.location[-1] in ("when", "until", "for_each"):
+            if field.location[-1] in ("when", "until", "for_each"):
                 fix = "write an expression such as `nodes.a.success and not inputs.b`"
             else:
                 fix = "braces meant as text go between {% raw %} and {% endraw %}"
             self.document.report(location, f"invalid template: {error}; {fix}")
             return
         for read in sorted(reads):
-            if message := self._fault(read, place, slot.stage):
+            if message := self._problem(read, node, field.stage):
                 self.document.report(location, message)
 
-    def _fault(self, read: Read, place: Place | None, stage: Stage) -> str | None:
+    def _problem(self, read: Read, node: GraphNode | None, stage: Stage) -> str | None:
         match read:
             case ("inputs", name, *_) if name not in (*self.workflow.inputs, "get", "items", "keys", "values"):
                 return f"there is no input `{name}`; {suggest(name, self.workflow.inputs)}"
             case ("run", name, *_) if name not in _RUN_FIELDS:
                 return f"`run` has no `{name}`; {suggest(name, _RUN_FIELDS)}"
-            case ("run", "error", *_) if not place or all(each.section != "finally" for each in place.lineage):
+            case ("run", "error", *_) if not node or all(each.section != "finally" for each in node.lineage):
                 return "`run.error` exists only in `finally` nodes"
-            case ("item" | "index" as name, *_) if not _in_fan_out(place, stage):
+            case ("item" | "index" as name, *_) if not _in_fan_out(node, stage):
                 return f"`{name}` exists only inside a node with `for_each`, and not in its `when` or `for_each`"
             case ("iteration", *keys):
-                return self._iteration_fault(keys, _loop_around(place, stage))
-            case ("worktree", *_) if not self._in_worktree(place, stage):
+                return self._iteration_problem(keys, _loop_around(node, stage))
+            case ("worktree", *_) if not self._in_worktree(node, stage):
                 return "`worktree` exists only inside a node with `worktree`; afterwards, read `nodes.ID.branch`"
             case ("worktree", name, *_) if name not in _WORKTREE_FIELDS:
                 return f"`worktree` has no `{name}`; {suggest(name, _WORKTREE_FIELDS)}"
             case ("nodes",):
                 return "name the node to read, as in `nodes.ID.output`"
             case ("nodes", node_id, *keys):
-                return self._node_fault(node_id, keys) or why_unreadable(self.outline.places[node_id], place, stage)
+                return self._node_problem(node_id, keys) or why_unreadable(self.graph.nodes[node_id], node, stage)
             case (name, *_) if name not in _ROOTS:
-                meant = "nodes" if name in self.outline.places else "inputs" if name in self.workflow.inputs else None
+                meant = "nodes" if name in self.graph.nodes else "inputs" if name in self.workflow.inputs else None
                 fix = f"did you mean `{meant}.{name}`?" if meant else suggest(name, _ROOTS)
                 return f"a template knows no `{name}`; {fix}"
         return None
 
-    def _in_worktree(self, place: Place | None, stage: Stage) -> bool:
+    def _in_worktree(self, node: GraphNode | None, stage: Stage) -> bool:
         is_inside_its_own = stage not in ("before", "place", "rescue")
-        if place is None:
+        if node is None:
             return is_inside_its_own and self.workflow.worktree is not None
-        around = place.lineage if is_inside_its_own else place.lineage[:-1]
-        return bool(self.workflow.worktree) or any(each.node.worktree and each.encloses(place) for each in around)
+        around = node.lineage if is_inside_its_own else node.lineage[:-1]
+        return bool(self.workflow.worktree) or any(each.spec.worktree and each.encloses(node) for each in around)
 
-    def _node_fault(self, node_id: str, keys: list[str]) -> str | None:
-        if node_id not in self.outline.places:
-            return f"there is no node `{node_id}`; {suggest(node_id, self.outline.places)}"
+    def _node_problem(self, node_id: str, keys: list[str]) -> str | None:
+        if node_id not in self.graph.nodes:
+            return f"there is no node `{node_id}`; {suggest(node_id, self.graph.nodes)}"
         if not keys:
             return f"say what to read of `{node_id}`, as in `nodes.{node_id}.output` or `nodes.{node_id}.success`"
         if keys[0] not in NODE_FIELDS:
             return f"a node has no `{keys[0]}`; {suggest(keys[0], NODE_FIELDS)}"
-        if keys[0] == "results" and self.outline.places[node_id].node.for_each is None:
+        if keys[0] == "results" and self.graph.nodes[node_id].spec.for_each is None:
             return f"`{node_id}` has no `results`, as it has no `for_each`; read its `output`"
-        if keys[0] in ("branch", "commits") and not self.outline.places[node_id].node.worktree:
+        if keys[0] in ("branch", "commits") and not self.graph.nodes[node_id].spec.worktree:
             return f"`{node_id}` has no `{keys[0]}`, as it has no `worktree`"
         return None
 
-    def _iteration_fault(self, keys: list[str], loop: Place | None) -> str | None:
+    def _iteration_problem(self, keys: list[str], loop: GraphNode | None) -> str | None:
         if loop is None:
             return "`iteration` exists only inside a node with `repeat`"
         match keys:
             case ["previous", node_id, *rest]:
-                target = self.outline.places.get(node_id)
+                target = self.graph.nodes.get(node_id)
                 if target and not loop.encloses(target):
                     return f"`{node_id}` is not in the loop `{loop.id}`; read it as `nodes.{node_id}`"
-                return self._node_fault(node_id, rest or ["status"])
+                return self._node_problem(node_id, rest or ["status"])
             case [name, *_] if name not in ("number", "previous"):
                 return f"`iteration` has no `{name}`; {suggest(name, ('number', 'previous'))}"
         return None
 
 
-def why_unreadable(target: Place, reader: Place | None, stage: Stage) -> str | None:
+def why_unreadable(target: GraphNode, reader: GraphNode | None, stage: Stage) -> str | None:
     """Why `reader` (None is the workflow itself) may not read `target` at this stage."""
     mine, theirs = reader.lineage if reader else [], target.lineage
     shared = sum(a is b for a, b in zip(mine, theirs, strict=False))
@@ -121,19 +121,19 @@ def why_unreadable(target: Place, reader: Place | None, stage: Stage) -> str | N
         if shared < min(len(mine), len(theirs)) and mine[shared].section == theirs[shared].section:
             return f"{message}; put `{theirs[shared].id}` in the `needs` of `{mine[shared].id}`"
         return message
-    if fan_out := next((each for each in theirs[shared:-1] if each.node.for_each is not None), None):
+    if fan_out := next((each for each in theirs[shared:-1] if each.spec.for_each is not None), None):
         return f"`{target.id}` runs once an item; read `nodes.{fan_out.id}.output` or `.results`"
     return None
 
 
-def _in_fan_out(place: Place | None, stage: Stage) -> bool:
-    lineage = place.lineage if place else []
-    return any(each.node.for_each is not None for each in (lineage[:-1] if stage == "before" else lineage))
+def _in_fan_out(node: GraphNode | None, stage: Stage) -> bool:
+    lineage = node.lineage if node else []
+    return any(each.spec.for_each is not None for each in (lineage[:-1] if stage == "before" else lineage))
 
 
-def _loop_around(place: Place | None, stage: Stage) -> Place | None:
-    if place is None:
+def _loop_around(node: GraphNode | None, stage: Stage) -> GraphNode | None:
+    if node is None:
         return None
     outside_its_own = stage in ("before", "place", "commit", "rescue")
-    around = place.lineage[:-1] if outside_its_own else place.lineage
-    return next((each for each in reversed(around) if each.node.repeat and each.encloses(place)), None)
+    around = node.lineage[:-1] if outside_its_own else node.lineage
+    return next((each for each in reversed(around) if each.spec.repeat and each.encloses(node)), None)

@@ -4,9 +4,9 @@ import math
 from typing import Any, TypeVar
 
 from sandrun.frozen import frozen
+from sandrun.workflow.graph import Graph
 from sandrun.workflow.models import AgentNode, HttpNode, RunNode, Workflow
 from sandrun.workflow.options import AgentSettings, Defaults
-from sandrun.workflow.outline import Outline
 
 NODE_TIMEOUT = 3600.0
 HTTP_TIMEOUT = 10.0
@@ -30,60 +30,60 @@ class Overrides:
     max_parallel: int | None = None
 
 
-def apply_settings(workflow: Workflow, outline: Outline, flags: Overrides) -> None:
+def apply_settings(workflow: Workflow, graph: Graph, flags: Overrides) -> None:
     workflow.timeout = _first(flags.timeout, workflow.timeout, math.inf)
     workflow.max_parallel = _first(flags.max_parallel, workflow.max_parallel)
     defaults = workflow.defaults
-    for place in outline.places.values():
-        match node := place.node:
+    for node in graph.nodes.values():
+        match spec := node.spec:
             case AgentNode():
-                place.agents = _apply_to_agent(node, defaults, flags)
+                node.agents = _apply_to_agent(spec, defaults, flags)
             case RunNode():
-                node.timeout = _first(node.timeout, defaults.timeout, NODE_TIMEOUT)
-                node.idle_timeout = _first(flags.idle_timeout, node.idle_timeout, defaults.idle_timeout, math.inf)
+                spec.timeout = _first(spec.timeout, defaults.timeout, NODE_TIMEOUT)
+                spec.idle_timeout = _first(flags.idle_timeout, spec.idle_timeout, defaults.idle_timeout, math.inf)
             case HttpNode():
-                node.timeout = _first(node.timeout, defaults.timeout, HTTP_TIMEOUT)
-        node.timeout = _first(node.timeout, math.inf)
-        declared = (each.node.idempotent for each in reversed(place.lineage) if each.encloses(place))
-        place.says_idempotent = next((value for value in declared if value is not None), None)
-    for place in outline.places.values():
-        posts = isinstance(place.node, HttpNode) and place.node.http.method in ("POST", "PATCH")
-        place.node.idempotent = _first(place.says_idempotent, not posts)
+                spec.timeout = _first(spec.timeout, defaults.timeout, HTTP_TIMEOUT)
+        spec.timeout = _first(spec.timeout, math.inf)
+        declared = (each.spec.idempotent for each in reversed(node.lineage) if each.encloses(node))
+        node.says_idempotent = next((value for value in declared if value is not None), None)
+    for node in graph.nodes.values():
+        posts = isinstance(node.spec, HttpNode) and node.spec.http.method in ("POST", "PATCH")
+        node.spec.idempotent = _first(node.says_idempotent, not posts)
 
 
-def _apply_to_agent(node: AgentNode, defaults: Defaults, flags: Overrides) -> list[AgentNode]:
+def _apply_to_agent(spec: AgentNode, defaults: Defaults, flags: Overrides) -> list[AgentNode]:
     """Returns the node for each of its providers."""
-    node.permissions = node.permissions or defaults.permissions or "edit"
-    node.on_denied = node.on_denied or ("warn" if node.permissions == "read-only" else "fail")
-    node.timeout = _first(node.timeout, defaults.timeout, NODE_TIMEOUT)
+    spec.permissions = spec.permissions or defaults.permissions or "edit"
+    spec.on_denied = spec.on_denied or ("warn" if spec.permissions == "read-only" else "fail")
+    spec.timeout = _first(spec.timeout, defaults.timeout, NODE_TIMEOUT)
     for clock, built_in in (
         ("idle_timeout", IDLE_TIMEOUT),
         ("completion_timeout", COMPLETION_TIMEOUT),
         ("stall_timeout", STALL_TIMEOUT),
     ):
-        setattr(node, clock, _first(*(getattr(source, clock) for source in (flags, node, defaults)), built_in))
-    first, *backups = _choices(node, defaults, flags)
-    others = [node.model_copy(update=each) for each in backups]
+        setattr(spec, clock, _first(*(getattr(source, clock) for source in (flags, spec, defaults)), built_in))
+    first, *backups = _choices(spec, defaults, flags)
+    others = [spec.model_copy(update=each) for each in backups]
     for name, value in first.items():
-        setattr(node, name, value)
-    return [node, *others]
+        setattr(spec, name, value)
+    return [spec, *others]
 
 
-def _choices(node: AgentNode, defaults: Defaults, flags: Overrides) -> list[dict[str, Any]]:
+def _choices(spec: AgentNode, defaults: Defaults, flags: Overrides) -> list[dict[str, Any]]:
     """A `model` or `args` goes only to the provider that it was written for: beside a list, that is the first."""
-    written = _listed(node) or _listed(defaults) or [{"agent": None}]
+    written = _listed(spec) or _listed(defaults) or [{"agent": None}]
     usual = next(iter(_listed(defaults)), {})
     choices = []
     for number, choice in enumerate(written):
-        own = {} if number else {"model": node.model, "args": node.args}
+        own = {} if number else {"model": spec.model, "args": spec.args}
         is_usual = choice["agent"] == usual.get("agent") if usual else number == 0
         model = own.get("model") or choice.get("model") or (is_usual and (usual.get("model") or defaults.model)) or None
         args = own.get("args") or choice.get("args") or []
         choices.append(
-            {"agent": choice["agent"], "model": model, "args": args, "effort": choice.get("effort") or node.effort}
+            {"agent": choice["agent"], "model": model, "args": args, "effort": choice.get("effort") or spec.effort}
         )
     if flags.agent:
-        bare: dict[str, Any] = {"model": None, "args": [], "effort": node.effort}
+        bare: dict[str, Any] = {"model": None, "args": [], "effort": spec.effort}
         choices = [
             next((each for each in choices if each["agent"] in (None, flags.agent)), bare) | {"agent": flags.agent}
         ]

@@ -2,7 +2,7 @@ import os
 import time
 from itertools import accumulate
 
-from sandrun.engine.admission.places import WINDOW_SECONDS, Ticket
+from sandrun.engine.admission.tickets import WINDOW_SECONDS, Ticket
 from sandrun.workflow.options import ProviderLimits
 from tests.support.agents import calls, fake_claude, one_agent
 from tests.support.project import is_alive, wait_for

@@ -14,7 +14,7 @@ from sandrun.errors import Failure, Refusal, TemplateError
 from sandrun.events import PassingEvent
 from sandrun.masking import Masker
 from sandrun.nodes.agent import node as agent
-from sandrun.nodes.step import Facts, Setting, Step
+from sandrun.nodes.contexts import Facts, PrepareContext, RunContext
 from sandrun.providers.registry import CLIS
 from sandrun.records.journal import encode
 from sandrun.records.recorder import Recorder
@@ -46,8 +46,8 @@ def loader(data):
         describe_worst_case(worst_case(loaded))
         list(map(str, (*workflow_warnings(loaded), *missing_programs(loaded, {}, lambda _: False))))
         "".join((*as_tree(loaded), *as_mermaid(loaded)))
-        for place in loaded.outline.places.values():
-            Definitions(loaded).digest(place, True)
+        for node in loaded.graph.nodes.values():
+            Definitions(loaded).digest(node, True)
 
 
 def templates(data):
@@ -85,18 +85,18 @@ def _report(event):
 
 
 def stream_of(cli):
-    node = AgentNode(agent=cli, prompt="Do it.", permissions="edit", on_denied="warn", stall_timeout="60")
+    spec = AgentNode(agent=cli, prompt="Do it.", permissions="edit", on_denied="warn", stall_timeout="60")
     loop = asyncio.new_event_loop()
 
     def target(data):
         folder = Path(scratch().name)
         recorder = Recorder(RunFolder(folder), 1, Masker())
         recorder.listeners.append(_report)
-        setting = Setting(Renderer(Templates([]), {}), folder, {}, folder, folder)
+        context = PrepareContext(Renderer(Templates([]), {}), folder, {}, folder, folder)
         identity = dict.fromkeys(("node", "path", "key"), "ask")
-        step = Step(identity, str, True, ".", recorder, _Replay(data), Facts(), True, True)
+        run_context = RunContext(identity, str, True, ".", recorder, _Replay(data), Facts(), True, True)
         try:
-            json.dumps(loop.run_until_complete(agent.prepare(node, setting, CLIS[cli], None).perform(step)))
+            json.dumps(loop.run_until_complete(agent.prepare(spec, context, CLIS[cli], None).perform(run_context)))
         except Failure as failure:
             json.dumps(vars(failure.info), allow_nan=False)
 

@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager, contextmanager
 from sandrun.durations import format_duration
 from sandrun.engine.admission.account import Account
 from sandrun.engine.admission.breaker import Breaker
-from sandrun.engine.admission.places import Ticket
-from sandrun.engine.layers.execution import Execution
+from sandrun.engine.admission.tickets import Ticket
+from sandrun.engine.execution import NodeExecution
+from sandrun.engine.layers.expectations import ExecutionChecks
 from sandrun.engine.slot import Slot
-from sandrun.engine.unit import Unit
 from sandrun.errors import Failure
 from sandrun.events import NodeActivity, Notice
 from sandrun.providers.registry import BUILT_IN
@@ -20,12 +20,12 @@ _POLL_SECONDS = 0.05
 
 
 @asynccontextmanager
-async def admitted(unit: Unit, node: Node, execution: Execution, slot: Slot) -> AsyncIterator[bool]:
+async def admitted(execution: NodeExecution, spec: Node, checks: ExecutionChecks, slot: Slot) -> AsyncIterator[bool]:
     """Around one call; any node but an agent passes. Yields whether it waited, in which time other nodes ran."""
-    if not isinstance(node, AgentNode):
+    if not isinstance(spec, AgentNode):
         yield False
         return
-    gate = _Gate(unit, node, execution, slot)
+    gate = _Gate(execution, spec, checks, slot)
     try:
         await gate.wait_for_turn()
         with gate.calling():
@@ -35,29 +35,35 @@ async def admitted(unit: Unit, node: Node, execution: Execution, slot: Slot) -> 
 
 
 class _Gate:
-    def __init__(self, unit: Unit, node: AgentNode, execution: Execution, slot: Slot) -> None:
-        self._unit, self._run, self._node, self._execution, self._slot = unit, unit.run, node, execution, slot
-        self._name, folder = str(node.agent), unit.run.recorder.folder
+    def __init__(self, execution: NodeExecution, spec: AgentNode, checks: ExecutionChecks, slot: Slot) -> None:
+        self._execution, self._attempt, self._spec, self._checks, self._slot = (
+            execution,
+            execution.attempt,
+            spec,
+            checks,
+            slot,
+        )
+        self._name, folder = str(spec.agent), execution.attempt.recorder.folder
         self._home = folder.path.parent.parent
-        limits = self._run.loaded.workflow.limits.get(self._name)
+        limits = self._attempt.loaded.workflow.limits.get(self._name)
         self._ticket = Ticket(self._home, self._name, limits, folder.id) if limits else None
         self._breaker = self._find_breaker()
         self.waiting_since: float | None = None
         self._said: set[str] = set()
 
     def _find_breaker(self) -> Breaker:
-        node, scope, text = self._node, self._execution.scope, self._execution.render.text
-        declared, env = self._run.loaded.workflow.providers.get(self._name), scope.whole_env
+        spec, scope, text = self._spec, self._checks.scope, self._checks.render.text
+        declared, env = self._attempt.loaded.workflow.providers.get(self._name), scope.whole_env
         cli = BUILT_IN.get(declared.format if declared else self._name)
         account = Account(
             cli.belongings(env) if cli and cli.belongings else None,
             env,
             scope.env,
             [text(item, "command") for item in declared.command] if declared else [],
-            [text(item, "args") for item in node.args],
+            [text(item, "args") for item in spec.args],
         )
-        model = text(node.model, "model") if node.model else ""
-        return Breaker(self._home, self._name, model, account, self._run.recorder.masker.mask_text)
+        model = text(spec.model, "model") if spec.model else ""
+        return Breaker(self._home, self._name, model, account, self._attempt.recorder.masker.mask_text)
 
     async def wait_for_turn(self) -> None:
         while True:
@@ -74,25 +80,25 @@ class _Gate:
             if not self._own_probe():
                 break
             self.release()
-        if self._execution.scope.lane.is_stopping:
+        if self._checks.scope.failure_scope.is_stopping:
             await asyncio.Future()  # The cancellation is on its way.
         self._check()
         waited = asyncio.get_running_loop().time() - self.waiting_since
         self._say(f"its turn came after {format_duration(waited)}")
 
     def _own_probe(self) -> asyncio.Event | None:
-        return self._run.probes.get(self._breaker.key) if self._run.probes else None
+        return self._attempt.probes.get(self._breaker.key) if self._attempt.probes else None
 
     def _check(self) -> None:
         """Raises if the call could not start, however long it waited."""
-        if spent := self._run.ledger.error(self._run.loaded.workflow.budget):
+        if spent := self._attempt.ledger.error(self._attempt.loaded.workflow.budget):
             raise spent
-        if self._run.conduct.heeds_breaker and not self._own_probe():
+        if self._attempt.options.heeds_breaker and not self._own_probe():
             self._breaker.check()
 
     async def _take_place(self, ticket: Ticket) -> None:
         """Only the first of a run's calls stands in the shared line, so runs take turns however many each has."""
-        waiters = self._run.waiters[self._name]
+        waiters = self._attempt.waiters[self._name]
         waiters.append(is_first := asyncio.Event())
         try:
             if len(waiters) > 1:
@@ -103,7 +109,7 @@ class _Gate:
         except OSError as error:
             ticket.release()
             message = f"`limits` does not hold for this call, as {error.filename or self._home}: {error.strerror}"
-            self._run.recorder.emit(Notice(message=message, path=self._unit.path))
+            self._attempt.recorder.emit(Notice(message=message, path=self._execution.path))
             await self._slot.take()
         finally:
             waiters.remove(is_first)
@@ -138,15 +144,15 @@ class _Gate:
             self._say(message)
 
     def _say(self, message: str) -> None:
-        self._run.recorder.emit(NodeActivity(**self._unit.identity, kind="waiting", message=message))
+        self._attempt.recorder.emit(NodeActivity(**self._execution.identity, kind="waiting", message=message))
 
     @contextmanager
     def calling(self) -> Iterator[None]:
-        breaker, run = self._breaker, self._run
-        if is_probe := run.conduct.heeds_breaker and breaker.admit():
-            run.probes[breaker.key] = asyncio.Event()
+        breaker, attempt = self._breaker, self._attempt
+        if is_probe := attempt.options.heeds_breaker and breaker.admit():
+            attempt.probes[breaker.key] = asyncio.Event()
             message = f"the breaker for {self._name} is open, and this call is its probe"
-            run.recorder.emit(Notice(message=message, level="info", path=self._unit.path))
+            attempt.recorder.emit(Notice(message=message, level="info", path=self._execution.path))
         try:
             yield
         except Failure as failure:
@@ -160,7 +166,7 @@ class _Gate:
             breaker.note_success()
         finally:
             if is_probe:
-                run.probes.pop(breaker.key).set()
+                attempt.probes.pop(breaker.key).set()
 
     def release(self) -> None:
         if self._ticket:

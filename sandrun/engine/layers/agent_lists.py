@@ -5,13 +5,13 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 
+from sandrun.engine.execution import NodeExecution
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
-from sandrun.engine.unit import Unit
 from sandrun.errors import AgentError, Failure
 from sandrun.events import Notice, Usage
 from sandrun.nodes.agent.node import EarlierSession
-from sandrun.nodes.step import Facts
+from sandrun.nodes.contexts import Facts
 from sandrun.providers.registry import CLIS
 from sandrun.workflow.checks import continues_last_round
 from sandrun.workflow.models import AgentNode, Node
@@ -19,12 +19,12 @@ from sandrun.workflow.models import AgentNode, Node
 _PROVIDERS_FAULTS = ("auth", "quota", "rate_limit", "server", "network")
 
 
-def choices_for(unit: Unit, scope: Scope) -> Sequence[Node]:
+def choices_for(execution: NodeExecution, scope: Scope) -> Sequence[Node]:
     """The node as each provider gets it. A session can go on only with the provider that holds it."""
-    agents = unit.place.agents
+    agents = execution.node.agents
     if len(agents) < 2:
-        return [unit.place.node]
-    source = _session_source(unit, scope)
+        return [execution.node.spec]
+    source = _session_source(execution, scope)
     if holders := [each for each in agents if source and each.agent == source.facts.agent]:
         agents = holders
     path = scope.whole_env.get("PATH")
@@ -37,53 +37,53 @@ def choices_for(unit: Unit, scope: Scope) -> Sequence[Node]:
 class Calls:
     """The calls of one execution so far."""
 
-    def __init__(self, unit: Unit) -> None:
-        self._unit = unit
+    def __init__(self, execution: NodeExecution) -> None:
+        self._execution = execution
         self.failures: list[tuple[Failure, Facts, str | None]] = []
         self.used = Usage()
 
     def hand_over(self, failure: Failure, rest: Sequence[Node]) -> None:
         """Returns if the first of `rest` is to take over, and else raises the node's failure."""
-        unit, error = self._unit, failure.info
-        if not unit.place.agents[1:] or error.kind not in _PROVIDERS_FAULTS or unit.blocks_resume:
+        execution, error = self._execution, failure.info
+        if not execution.node.agents[1:] or error.kind not in _PROVIDERS_FAULTS or execution.blocks_resume:
             raise failure
-        self.failures.append((failure, unit.result.facts, unit.folder))
+        self.failures.append((failure, execution.result.facts, execution.folder))
         if rest and isinstance(following := rest[0], AgentNode):
             self._say(failure, f"{following.agent} takes over")
             return
         soonest, facts, folder = min(self.failures, key=lambda each: _can_be_tried_at(each[0]))
         if soonest is not failure:
             self._say(failure, "no other agent is left")
-        unit.result.facts, unit.folder = replace(facts), folder
+        execution.result.facts, execution.folder = replace(facts), folder
         raise soonest
 
     def _say(self, failure: Failure, what_now: str) -> None:
-        error, recorder = failure.info, self._unit.run.recorder
+        error, recorder = failure.info, self._execution.attempt.recorder
         cause = recorder.masker.clip(" ".join((error.reported or error.detail or error.message).split()), 200)
-        message = f"{self._unit.result.facts.agent} failed ({error.kind}), and {what_now}: {cause}"
-        recorder.emit(Notice(message=message, path=self._unit.path))
+        message = f"{self._execution.result.facts.agent} failed ({error.kind}), and {what_now}: {cause}"
+        recorder.emit(Notice(message=message, path=self._execution.path))
 
 
 def _can_be_tried_at(failure: Failure) -> float:
     return (failure.info.retry_at or 0) if failure.info.retryable else math.inf
 
 
-def _session_source(unit: Unit, scope: Scope) -> Result | None:
+def _session_source(execution: NodeExecution, scope: Scope) -> Result | None:
     """The result of the node whose session it carries on. None if it starts a new one."""
-    node = unit.place.node
-    if not isinstance(node, AgentNode) or node.session is None:
+    spec = execution.node.spec
+    if not isinstance(spec, AgentNode) or spec.session is None:
         return None
-    source = unit.run.loaded.outline.places[node.session.source]
-    results = scope.last_round if continues_last_round(unit.place, source) else scope.results
+    source = execution.attempt.loaded.graph.nodes[spec.session.source]
+    results = scope.last_round if continues_last_round(execution.node, source) else scope.results
     return None if results is None else results.get(source.id, Result("skipped"))
 
 
-def earlier_session(unit: Unit, scope: Scope, node: Node) -> EarlierSession | None:
-    if not isinstance(node, AgentNode) or not node.session or (source := _session_source(unit, scope)) is None:
+def earlier_session(execution: NodeExecution, scope: Scope, spec: Node) -> EarlierSession | None:
+    if not isinstance(spec, AgentNode) or not spec.session or (source := _session_source(execution, scope)) is None:
         return None
-    if node.agent == "echo" and source.status == "succeeded":
+    if spec.agent == "echo" and source.status == "succeeded":
         return None  # It has no memory, and stands in for any agent.
     if (session_id := source.facts.session_id) is None:
-        message = f"there is no session to carry on: `{node.session.source}` ({source.status}) left none"
+        message = f"there is no session to carry on: `{spec.session.source}` ({source.status}) left none"
         raise AgentError(message, retryable=False)
-    return EarlierSession(session_id, unit.run.ledger.session_totals.get(session_id, Usage()))
+    return EarlierSession(session_id, execution.attempt.ledger.session_totals.get(session_id, Usage()))

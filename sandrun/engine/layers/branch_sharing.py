@@ -1,9 +1,9 @@
 """Who in a run may have a named branch after whom: a later round or node goes on with it, another item never."""
 
-from sandrun.engine.run import Run
+from sandrun.engine.context import AttemptContext
 from sandrun.errors import GitError
 from sandrun.execution_id import ExecutionId, Item
-from sandrun.workflow.outline import Place
+from sandrun.workflow.graph import GraphNode
 
 
 def are_fellow_items(path: str, other: str) -> bool:
@@ -12,25 +12,29 @@ def are_fellow_items(path: str, other: str) -> bool:
     return ours.node == theirs.node and isinstance((ours.parting(theirs) or (None,))[0], Item)
 
 
-def claim_branch(run: Run, place: Place, path: str, repository: str, branch: str, folder: str) -> None:
+def claim_branch(
+    attempt: AttemptContext, node: GraphNode, path: str, repository: str, branch: str, folder: str
+) -> None:
     """git refuses a shared branch only while both are at work, so that the outcome would depend on their timing."""
-    users = [run.branch_users.get((repository, branch, place), ("", None))[1]]
+    users = [attempt.branch_users.get((repository, branch, node), ("", None))[1]]
     # An item that a resume reuses never comes here.
-    if (record := run.worktrees.by_branch.get((repository, branch))) and record.worktree.folder != folder:
+    if (record := attempt.worktrees.by_branch.get((repository, branch))) and record.worktree.folder != folder:
         users.append(record.opened.path)
     if other := next((each for each in users if each and are_fellow_items(path, each)), None):
         fix = "put `{{ index }}` or something else of the item's own in `worktree.branch`"
         raise GitError(f"{other} has the branch {branch} too; {fix}", retryable=False)
-    run.branch_users[repository, branch, place] = folder, path
+    attempt.branch_users[repository, branch, node] = folder, path
 
 
-def folder_to_take_over(run: Run, place: Place, path: str, repository: str, branch: str) -> str | None:
+def folder_to_take_over(
+    attempt: AttemptContext, node: GraphNode, path: str, repository: str, branch: str
+) -> str | None:
     """The worktree that an earlier round or node left on the branch, with its uncommitted work."""
-    record = run.worktrees.by_branch.get((repository, branch))
+    record = attempt.worktrees.by_branch.get((repository, branch))
     if record is None or not (other := record.opened.path):
         return None
     if other == path:
         return record.worktree.folder
-    earlier = run.loaded.outline.places.get(ExecutionId.parse(other).node)
-    is_over = not are_fellow_items(path, other) if earlier is place else earlier and place.follows(earlier)
+    earlier = attempt.loaded.graph.nodes.get(ExecutionId.parse(other).node)
+    is_over = not are_fellow_items(path, other) if earlier is node else earlier and node.follows(earlier)
     return record.worktree.folder if record.is_kept and is_over else None

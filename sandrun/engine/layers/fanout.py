@@ -7,60 +7,60 @@ from dataclasses import replace
 from typing import Any
 
 from sandrun import limits
-from sandrun.engine.lanes import Lane, side_by_side
+from sandrun.engine.execution import NodeExecution
+from sandrun.engine.failure_scopes import FailureScope, side_by_side
 from sandrun.engine.layers.turns import Turns
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.resuming import format_1
-from sandrun.engine.unit import Unit
 from sandrun.errors import Failure, TemplateError
 from sandrun.events import LoopSized, WorkDiscarded
 from sandrun.execution_id import ExecutionId, Item
-from sandrun.workflow.slots import items_template
+from sandrun.workflow.template_fields import items_template
 from sandrun.workflow.values import describe
 
 
-async def run_items(whole: Unit, kind: str, work: Callable[[Unit], Awaitable[None]]) -> None:
-    run, place = whole.run, whole.place
+async def run_items(whole: NodeExecution, kind: str, work: Callable[[NodeExecution], Awaitable[None]]) -> None:
+    attempt, node = whole.attempt, whole.node
     whole.start()
     items = _items(whole)
     whole.learn_secrets("items", items)
-    run.recorder.emit(LoopSized(**whole.identity, size=len(items)))
+    attempt.recorder.emit(LoopSized(**whole.identity, size=len(items)))
     results = whole.result.items = [Result(index=index, item=item) for index, item in enumerate(items)]
     queue = zip(results, _steps(whole, items), strict=True)
     turns = Turns(whole)
     keys: list[str] = []
 
-    async def take_items(lane: Lane) -> None:
+    async def take_items(failure_scope: FailureScope) -> None:
         for result, step in queue:
             scope = whole.inner(whole.scope).one_pass(step, item=result.item, index=result.index)
-            unit = Unit(run, place, replace(scope, lane=lane), "item", kind)
-            unit.result = result
-            keys.append(unit.key)
-            async with turns.take(unit):
+            execution = NodeExecution(attempt, node, replace(scope, failure_scope=failure_scope), "item", kind)
+            execution.result = result
+            keys.append(execution.key)
+            async with turns.take(execution):
                 if not siblings.stopped:
-                    await unit.live(work)
+                    await execution.live(work)
             if siblings.stopped:
                 return
             await asyncio.sleep(0)
 
-    async with side_by_side(whole.scope.lane, run.conduct.keep_going) as siblings:
-        for _ in range(min(len(items), place.node.max_parallel or run.loaded.workflow.max_parallel)):
+    async with side_by_side(whole.scope.failure_scope, attempt.options.keep_going) as siblings:
+        for _ in range(min(len(items), node.spec.max_parallel or attempt.loaded.workflow.max_parallel)):
             siblings.start(take_items)
 
     failed = [result for result in results if result.failure]
     outputs = [result.output for result in results if result.output is not NO_OUTPUT]
     if failed and len(failed) == len(results) and not outputs:
-        run.recorder.emit(WorkDiscarded(keys=keys, message=f"every item of {whole.path} failed, so none is reused"))
+        attempt.recorder.emit(WorkDiscarded(keys=keys, message=f"every item of {whole.path} failed, so none is reused"))
         raise _every_item_failed(failed)
-    whole.result.output = run.recorder.keep_list(outputs, whole.path)
+    whole.result.output = attempt.recorder.keep_list(outputs, whole.path)
     whole.result.status = "failed" if failed else "succeeded"
     whole.result.facts.completed = bool(results) and all(result.facts.completed for result in results)
     if failed:
         whole.result.failure, whole.result.handled = failed[0].failure, failed[0].handled
 
 
-def _items(whole: Unit) -> list[Any]:
-    items = whole.run.renderer(whole.place, whole.scope).value(items_template(whole.place.node), "for_each")
+def _items(whole: NodeExecution) -> list[Any]:
+    items = whole.attempt.renderer(whole.node, whole.scope).value(items_template(whole.node.spec), "for_each")
     if not isinstance(items, list):
         fix = "; make a list of it with `.splitlines()`, `| fromjson` or `output_schema`" * isinstance(items, str)
         shown = "a text" if isinstance(items, str) else describe(items)
@@ -70,15 +70,15 @@ def _items(whole: Unit) -> list[Any]:
     return items
 
 
-def _steps(whole: Unit, items: list[Any]) -> Iterator[Item]:
+def _steps(whole: NodeExecution, items: list[Any]) -> Iterator[Item]:
     """An item is known by its value, so that one added to the list does not shift the others' records."""
-    run, seen = whole.run, Counter[str]()
+    attempt, seen = whole.attempt, Counter[str]()
     for index, item in enumerate(items):
-        name = run.premises.of_value(item)
-        if run.history.has_format_1:
-            old_name = format_1.item_name(run, item)
-            old_id = ExecutionId(whole.place.id, (*whole.scope.steps, Item(f"{old_name}.1")))
-            name = old_name if run.history.knows(old_id.key) else name
+        name = attempt.premises.of_value(item)
+        if attempt.history.has_format_1:
+            old_name = format_1.item_name(attempt, item)
+            old_id = ExecutionId(whole.node.id, (*whole.scope.steps, Item(f"{old_name}.1")))
+            name = old_name if attempt.history.knows(old_id.key) else name
         seen[name] += 1
         yield Item(f"{name}.{seen[name]}", index)
 

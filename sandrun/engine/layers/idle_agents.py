@@ -3,44 +3,44 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sandrun.engine.run import Run
+from sandrun.engine.context import AttemptContext
 from sandrun.errors import ExpectationError
 from sandrun.events import Event, NodeFinished, WorkDiscarded
 from sandrun.execution_id import ExecutionId, Step
 from sandrun.text import as_text, some
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.models import AgentNode
-from sandrun.workflow.outline import Place
 
 _LAST_WORDS_CHARACTERS = 2000
 
 
 class AgentCalls:
-    """The calls, made or reused, of the agents in one worktree. `place` is None for the workflow's own."""
+    """The calls, made or reused, of the agents in one worktree. `node` is None for the workflow's own."""
 
-    def __init__(self, run: Run, place: Place | None, steps: tuple[Step, ...]) -> None:
-        self._run, self._steps = run, steps
+    def __init__(self, attempt: AttemptContext, node: GraphNode | None, steps: tuple[Step, ...]) -> None:
+        self._attempt, self._steps = attempt, steps
         self._editors: set[str] = set()
         self._agents: set[str] = set()
         self._calls: list[NodeFinished] = []
-        for each in place.walk() if place else run.loaded.outline.places.values():
-            if not isinstance(each.node, AgentNode):
+        for each in node.walk() if node else attempt.loaded.graph.nodes.values():
+            if not isinstance(each.spec, AgentNode):
                 continue
             self._agents.add(each.id)
-            within = each.lineage[each.lineage.index(place) :] if place else each.lineage
-            has_own_worktree = any(around.node.worktree for around in within if around is not place)
-            is_excused = any(around.node.expect and around.node.expect.changes in (False, "any") for around in within)
+            within = each.lineage[each.lineage.index(node) :] if node else each.lineage
+            has_own_worktree = any(around.spec.worktree for around in within if around is not node)
+            is_excused = any(around.spec.expect and around.spec.expect.changes in (False, "any") for around in within)
             if not (
-                has_own_worktree or is_excused or each.node.permissions == "read-only" or each.node.agent == "echo"
+                has_own_worktree or is_excused or each.spec.permissions == "read-only" or each.spec.agent == "echo"
             ):
                 self._editors.add(each.id)
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        self._run.recorder.listeners.append(self._apply)
+        self._attempt.recorder.listeners.append(self._apply)
         try:
             yield
         finally:
-            self._run.recorder.listeners.remove(self._apply)
+            self._attempt.recorder.listeners.remove(self._apply)
 
     def _apply(self, event: Event) -> None:
         if not isinstance(event, NodeFinished) or (event.kind, event.status) != ("agent", "succeeded"):
@@ -53,7 +53,7 @@ class AgentCalls:
         idle = [call for call in self._calls if call.node in self._editors]
         if not idle or any(call.completed for call in self._calls):
             return
-        recorder, last = self._run.recorder, idle[-1]
+        recorder, last = self._attempt.recorder, idle[-1]
         again = f"nothing was committed, so a resume asks again: {some([call.path for call in idle])}"
         recorder.emit(WorkDiscarded(keys=[call.key for call in idle], message=again))
         words = as_text(recorder.load(last.output_file) if last.output_file else last.output or "").strip()

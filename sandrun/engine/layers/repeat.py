@@ -5,35 +5,35 @@ import itertools
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 
+from sandrun.engine.execution import NodeExecution
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
-from sandrun.engine.unit import Unit
 from sandrun.errors import RepeatLimitError
 from sandrun.events import LoopSized, Notice, lasting
 from sandrun.execution_id import Round
 from sandrun.text import plural
 
-RunOnce = Callable[[Unit, Scope], Awaitable[None]]
+RunOnce = Callable[[NodeExecution, Scope], Awaitable[None]]
 
 
-async def run_rounds(loop: Unit, scope: Scope, run_once: RunOnce) -> None:
-    place = loop.place
-    assert place.node.repeat
+async def run_rounds(loop: NodeExecution, scope: Scope, run_once: RunOnce) -> None:
+    node = loop.node
+    assert node.spec.repeat
     loop.start()
-    members = frozenset(each.id for each in place.walk() if place.encloses(each))
-    spent_before = loop.run.history.spent_rounds.get(loop.key, 0)
-    loop.run.recorder.emit(LoopSized(**loop.identity, size=spent_before + place.node.repeat.max))
+    members = frozenset(each.id for each in node.walk() if node.encloses(each))
+    spent_before = loop.attempt.history.spent_rounds.get(loop.key, 0)
+    loop.attempt.recorder.emit(LoopSized(**loop.identity, size=spent_before + node.spec.repeat.max))
     last_round: Mapping[str, Result] | None = None
-    basis = scope.basis
+    upstream_version = scope.upstream_version
     counted = unchanged = 0
     try:
         for number in itertools.count(1):
-            iteration = {"number": number, "previous": last_round and loop.run.views(members, last_round)}
+            iteration = {"number": number, "previous": last_round and loop.attempt.views(members, last_round)}
             round_scope = loop.inner(scope).one_pass(Round(number), iteration=iteration)
-            round_scope = replace(round_scope, basis=basis, last_round=last_round)
+            round_scope = replace(round_scope, upstream_version=upstream_version, last_round=last_round)
             last_round = round_scope.results.maps[0]
-            one_round = Unit(loop.run, place, round_scope, "round", place.node.kind)
-            result = await one_round.live(lambda unit: run_once(unit, unit.scope))
+            one_round = NodeExecution(loop.attempt, node, round_scope, "round", node.spec.kind)
+            result = await one_round.live(lambda execution: run_once(execution, execution.scope))
             if result.failure:
                 raise result.failure
             # Rounds that an earlier attempt ran out of do not count against this one.
@@ -41,19 +41,19 @@ async def run_rounds(loop: Unit, scope: Scope, run_once: RunOnce) -> None:
                 counted, unchanged = counted + 1, 0 if lasting(result.changes) else unchanged + 1
             if _is_done(loop, round_scope, result) or _ends_at_limit(loop, result, counted, unchanged):
                 break
-            basis = result.stamp
+            upstream_version = result.version
             await asyncio.sleep(0)
     finally:
         # What comes after the loop reads its last round.
         if last_round:
-            loop.result.facts = replace(last_round[place.id].facts)
-            scope.results.update({node_id: each for node_id, each in last_round.items() if node_id != place.id})
+            loop.result.facts = replace(last_round[node.id].facts)
+            scope.results.update({node_id: each for node_id, each in last_round.items() if node_id != node.id})
     loop.result.status, loop.result.output = "succeeded", result.output
 
 
-def _ends_at_limit(loop: Unit, last: Result, rounds: int, unchanged: int) -> bool:
+def _ends_at_limit(loop: NodeExecution, last: Result, rounds: int, unchanged: int) -> bool:
     """Whether the loop is at its limit and may succeed there. At a limit where it may not, this raises."""
-    repeat = loop.place.node.repeat
+    repeat = loop.node.spec.repeat
     assert repeat
     missed = None if repeat.until else last.facts.missed_signal
     hint = missed and f"the last round's completion signal did not count, as {missed}"
@@ -68,13 +68,13 @@ def _ends_at_limit(loop: Unit, last: Result, rounds: int, unchanged: int) -> boo
         return False
     if repeat.on_max != "succeed":
         raise RepeatLimitError(reason, hint=hint)
-    loop.run.recorder.emit(Notice(message=reason, path=loop.path))
+    loop.attempt.recorder.emit(Notice(message=reason, path=loop.path))
     return True
 
 
-def _is_done(loop: Unit, round_scope: Scope, result: Result) -> bool:
-    assert loop.place.node.repeat
-    until = loop.place.node.repeat.until
+def _is_done(loop: NodeExecution, round_scope: Scope, result: Result) -> bool:
+    assert loop.node.spec.repeat
+    until = loop.node.spec.repeat.until
     if until is None:
         return result.facts.completed
-    return loop.run.renderer(loop.place, round_scope).condition(until, "repeat.until")
+    return loop.attempt.renderer(loop.node, round_scope).condition(until, "repeat.until")

@@ -4,27 +4,27 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from sandrun.engine.run import Run
+from sandrun.engine.context import AttemptContext
 from sandrun.engine.scope import Scope
 from sandrun.errors import SandboxError
 from sandrun.git.calls import GIT_SECONDS, Git
 from sandrun.sandbox.confinement import BACKENDS, ConfinedGit
 from sandrun.sandbox.spec import Mount, Sandbox, shown
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.options import MountSettings, SandboxSettings
-from sandrun.workflow.outline import Place
 from sandrun.workflow.templates import Renderer
 
 
-def with_sandbox(run: Run, place: Place | None, scope: Scope) -> Scope:
-    """`scope` under the `sandbox` of `place`, or of the workflow. It replaces one from further out."""
-    settings = (place.node if place else run.loaded.workflow).sandbox
+def with_sandbox(attempt: AttemptContext, node: GraphNode | None, scope: Scope) -> Scope:
+    """`scope` under the `sandbox` of `node`, or of the workflow. It replaces one from further out."""
+    settings = (node.spec if node else attempt.loaded.workflow).sandbox
     if settings is None:
         return scope
-    return replace(scope, sandbox=_declared(settings, run.renderer(place, scope), run) if settings else None)
+    return replace(scope, sandbox=_declared(settings, attempt.renderer(node, scope), attempt) if settings else None)
 
 
-def _declared(settings: SandboxSettings, render: Renderer, run: Run) -> Sandbox:
-    mounts = () if run.is_rehearsal else tuple(_mount(each, render, run.directory) for each in settings.mounts)
+def _declared(settings: SandboxSettings, render: Renderer, attempt: AttemptContext) -> Sandbox:
+    mounts = () if attempt.is_rehearsal else tuple(_mount(each, render, attempt.directory) for each in settings.mounts)
     return Sandbox(BACKENDS[settings.type], mounts, settings.network)
 
 
@@ -44,14 +44,14 @@ def _mount(declared: MountSettings, render: Renderer, directory: Path) -> Mount:
     return Mount(path_of(declared.target) if declared.target else path, path, declared.writable)
 
 
-async def sandbox_for(run: Run, scope: Scope) -> Sandbox | None:
+async def sandbox_for(attempt: AttemptContext, scope: Scope) -> Sandbox | None:
     """What is writable does not follow `cwd`, which a value or an earlier sandbox's link could point anywhere."""
-    if scope.sandbox is None or run.confinement is None:
+    if scope.sandbox is None or attempt.confinement is None:
         return None
     worktree = scope.worktree
-    folder = Path(worktree.folder) if worktree else run.directory
-    sandbox = await run.confinement.for_node(scope.sandbox, folder, worktree.branch if worktree else None)
-    sandbox = sandbox.plus(shown(run.recorder.folder.artifacts, writable=True))
+    folder = Path(worktree.folder) if worktree else attempt.directory
+    sandbox = await attempt.confinement.for_node(scope.sandbox, folder, worktree.branch if worktree else None)
+    sandbox = sandbox.plus(shown(attempt.recorder.folder.artifacts, writable=True))
     if not sandbox.shows(scope.cwd):
         raise SandboxError(f"`cwd` is {scope.cwd}, outside the sandbox; add it to `sandbox.mounts`", retryable=False)
     if not sandbox.on_host(scope.cwd).is_dir():
@@ -59,9 +59,9 @@ async def sandbox_for(run: Run, scope: Scope) -> Sandbox | None:
     return sandbox
 
 
-def git_for(run: Run, scope: Scope, branch: str, seconds: float | None) -> Git:
+def git_for(attempt: AttemptContext, scope: Scope, branch: str, seconds: float | None) -> Git:
     """For a worktree's steps. Its hooks get the mounts and network of the sandbox that its nodes have."""
-    git = replace(run.git, seconds=seconds or GIT_SECONDS, env=scope.env, notes=run.recorder.folder.git_notes)
+    git = replace(attempt.git, seconds=seconds or GIT_SECONDS, env=scope.env, notes=attempt.recorder.folder.git_notes)
     if not isinstance(git, ConfinedGit):
         return git
     return replace(git, branch=branch, base=scope.sandbox or git.base)

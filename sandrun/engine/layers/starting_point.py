@@ -7,10 +7,10 @@ from sandrun.events import Checkout
 from sandrun.git.calls import Git
 from sandrun.git.layout import repository_of
 from sandrun.git.merging import OLDEST_GIT
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import RunNode
 from sandrun.workflow.options import WorktreeSettings
-from sandrun.workflow.outline import Place
 
 
 def require_repository(folder: Path) -> str:
@@ -47,8 +47,8 @@ async def require_merging(git: Git, target: str | None) -> None:
 
 async def check_start(git: Git, loaded: LoadedWorkflow, known: dict[str, Checkout]) -> Checkout | None:
     """The run's own checkout, before any node moves it. Raises only what is sure to fail a worktree later."""
-    wanted = [place for place in loaded.outline.places.values() if place.node.worktree]
-    commands = [place for place in loaded.outline.places.values() if isinstance(place.node, RunNode)]
+    wanted = [node for node in loaded.graph.nodes.values() if node.spec.worktree]
+    commands = [node for node in loaded.graph.nodes.values() if isinstance(node.spec, RunNode)]
     sure = [loaded.workflow.worktree] if loaded.workflow.worktree else _sure(wanted, commands)
     try:
         repository = require_repository(Path.cwd())
@@ -64,10 +64,10 @@ async def check_start(git: Git, loaded: LoadedWorkflow, known: dict[str, Checkou
     return checkout
 
 
-def _sure(wanted: list[Place], commands: list[Place]) -> list[WorktreeSettings]:
+def _sure(wanted: list[GraphNode], commands: list[GraphNode]) -> list[WorktreeSettings]:
     """An earlier command may yet make the repository or set the identity, so only the first worktree is sure."""
     first = wanted[0]
-    is_in_doubt = any(each.node.when or each.section == "branch" for each in first.lineage)
-    is_in_doubt |= any(each.node.cwd or each.node.env for each in first.lineage[:-1])
-    assert first.node.worktree
-    return [] if is_in_doubt or any(map(first.follows, commands)) else [first.node.worktree]
+    is_in_doubt = any(each.spec.when or each.section == "branch" for each in first.lineage)
+    is_in_doubt |= any(each.spec.cwd or each.spec.env for each in first.lineage[:-1])
+    assert first.spec.worktree
+    return [] if is_in_doubt or any(map(first.follows, commands)) else [first.spec.worktree]

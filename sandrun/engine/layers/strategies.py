@@ -2,40 +2,42 @@
 
 from dataclasses import replace
 
-from sandrun.engine.lanes import Lane
+from sandrun.engine.execution import NodeExecution
+from sandrun.engine.failure_scopes import FailureScope
 from sandrun.engine.scheduler import last_output, run_block
-from sandrun.engine.unit import Unit
 from sandrun.errors import Failure
 from sandrun.events import BranchStarted, Notice
 from sandrun.text import digest
 from sandrun.workflow.models import Rescue
 
 
-async def apply_strategy(unit: Unit, failure: Failure) -> None:
+async def apply_strategy(execution: NodeExecution, failure: Failure) -> None:
     """Marks the result as handled, or raises the same failure: what goes wrong here never hides it."""
-    node = unit.place.node
-    rescue = node.rescue
-    if not failure.catchable or node.on_error == "stop" or (rescue and not rescue.applies_to(failure.info)):
+    spec = execution.node.spec
+    rescue = spec.rescue
+    if not failure.catchable or spec.on_error == "stop" or (rescue and not rescue.applies_to(failure.info)):
         raise failure
-    if node.strategy == "continue" and unit.id.items and _is_no_items_fault(failure, rescue):
+    if spec.strategy == "continue" and execution.id.items and _is_no_items_fault(failure, rescue):
         raise failure
     if rescue is None:
-        unit.result.handled = "continue"
+        execution.result.handled = "continue"
         return
-    count = unit.run.history.failures[unit.key] + 1
-    if count < rescue.after and _will_be_tried_again(unit, failure):
+    count = execution.attempt.history.failures[execution.key] + 1
+    if count < rescue.after and _will_be_tried_again(execution, failure):
         # No outer strategy may take it either: it is meant to reach the harness.
         failure.catchable = False
         hints = f"this is failure {count}; its `on_error` applies at failure {rescue.after}", failure.info.hint
         failure.info = replace(failure.info, hint="\n".join(filter(None, hints)))
         raise failure
     try:
-        await _rescue(unit, rescue, failure)
+        await _rescue(execution, rescue, failure)
     except Failure as second:
         what = f"its error branch failed too, at {second.info.node}" if rescue.branch else "its fallback failed too"
-        unit.run.recorder.emit(Notice(message=f"{what}: {second.info.message}", level="error", path=unit.path))
+        execution.attempt.recorder.emit(
+            Notice(message=f"{what}: {second.info.message}", level="error", path=execution.path)
+        )
         failure.catchable = second.catchable
-    if unit.result.handled is None:
+    if execution.result.handled is None:
         raise failure
 
 
@@ -48,35 +50,35 @@ def _is_no_items_fault(failure: Failure, rescue: Rescue | None) -> bool:
     return is_the_providers and not (rescue and error.kind in (rescue.only or ()))
 
 
-def _will_be_tried_again(unit: Unit, failure: Failure) -> bool:
-    is_last = unit.run.conduct.last_attempt
-    return not (is_last or unit.blocks_resume or failure.info.retryable is False)
+def _will_be_tried_again(execution: NodeExecution, failure: Failure) -> bool:
+    is_last = execution.attempt.options.last_attempt
+    return not (is_last or execution.blocks_resume or failure.info.retryable is False)
 
 
-async def _rescue(unit: Unit, rescue: Rescue, failure: Failure) -> None:
-    run, result = unit.run, unit.result
+async def _rescue(execution: NodeExecution, rescue: Rescue, failure: Failure) -> None:
+    attempt, result = execution.attempt, execution.result
     if rescue.continue_:
         result.handled = "continue"
         return
     if rescue.then is None:
-        fallback = run.renderer(unit.place, unit.scope).value(rescue.fallback, "on_error.fallback")
-        result.output, result.handled = run.recorder.keep(fallback, unit.path), "fallback"
+        fallback = attempt.renderer(execution.node, execution.scope).value(rescue.fallback, "on_error.fallback")
+        result.output, result.handled = attempt.recorder.keep(fallback, execution.path), "fallback"
         return
-    run.recorder.emit(BranchStarted(**unit.identity, then=rescue.then, error=failure.info))
+    attempt.recorder.emit(BranchStarted(**execution.identity, then=rescue.then, error=failure.info))
     stops = rescue.then == "stop"
     if stops:
-        unit.scope.lane.abort(failure)
+        execution.scope.failure_scope.abort(failure)
     # An alert or an undo answers every failure anew; a backup's finished steps hold while the failure is the same.
-    cause = run.attempt if stops else run.premises.of_value(failure.info.message)
+    cause = attempt.number if stops else attempt.premises.of_value(failure.info.message)
     scope = replace(
-        unit.inner(unit.scope),
+        execution.inner(execution.scope),
         section="branch",
-        lane=Lane(lambda _: None, unit.scope.lane),
-        basis=digest(unit.reuse.fingerprint(), cause),
-        is_reaction=unit.scope.is_reaction or stops,
+        failure_scope=FailureScope(lambda _: None, execution.scope.failure_scope),
+        upstream_version=digest(execution.reuse.fingerprint(), cause),
+        is_reaction=execution.scope.is_reaction or stops,
     )
-    branch = unit.place.block("branch")
-    await run_block(run, branch, scope)
+    branch = execution.node.block("branch")
+    await run_block(attempt, branch, scope)
     if not stops:
         result.output, result.handled = last_output(branch, scope), "branch"
-        result.facts.completed = any(each.facts.completed for each in unit.as_parent.results("branch"))
+        result.facts.completed = any(each.facts.completed for each in execution.as_parent.results("branch"))

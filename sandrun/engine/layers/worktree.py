@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sandrun.engine.context import AttemptContext
+from sandrun.engine.execution import NodeExecution
 from sandrun.engine.layers import starting_point
 from sandrun.engine.layers.branch_sharing import claim_branch, folder_to_take_over
 from sandrun.engine.layers.idle_agents import AgentCalls
 from sandrun.engine.layers.sandboxing import git_for
 from sandrun.engine.layers.worktree_likeness import left_out_changes, worktree_variables
-from sandrun.engine.run import Run
 from sandrun.engine.scope import Scope
-from sandrun.engine.unit import Unit
 from sandrun.errors import Failure, GitError, MergeError
 from sandrun.events import Checkout, CheckoutNoted, Notice, Worktree, WorktreeFinished, WorktreeOpened
 from sandrun.execution_id import ExecutionId, InWorktree
@@ -32,69 +32,73 @@ from sandrun.git.step_notes import noted_in_worktree
 from sandrun.process.shield import outlast_cancellation
 from sandrun.records.worktrees import kept_folder
 from sandrun.text import digest, some
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.options import WorktreeSettings
-from sandrun.workflow.outline import Place
 
 
-async def run_in_worktree(unit: Unit, scope: Scope, run_work: Callable[[Unit, Scope], Awaitable[None]]) -> None:
+async def run_in_worktree(
+    execution: NodeExecution, scope: Scope, run_work: Callable[[NodeExecution, Scope], Awaitable[None]]
+) -> None:
     """The work has a record of its own, so that a failed commit or merge does not cost it again."""
-    run, place, result = unit.run, unit.place, unit.result
-    assert place.node.worktree
-    unit.start()
-    visit = Visit(run, place, place.node.worktree, scope)
+    attempt, node, result = execution.attempt, execution.node, execution.result
+    assert node.spec.worktree
+    execution.start()
+    managed = ManagedWorktree(attempt, node, node.spec.worktree, scope)
     try:
-        async with visit.inside() as inner:
-            work_scope = replace(unit.inner(inner), steps=(*scope.steps, InWorktree()))
-            work = Unit(run, place, work_scope, "work", "repeat" if place.node.repeat else place.node.kind)
+        async with managed.inside() as inner:
+            work_scope = replace(execution.inner(inner), steps=(*scope.steps, InWorktree()))
+            work = NodeExecution(attempt, node, work_scope, "work", "repeat" if node.spec.repeat else node.spec.kind)
             try:
                 await work.live(lambda work: run_work(work, work.scope))
             finally:
-                result.facts = replace(work.result.facts, branch=visit.branch)
-                unit.folder, unit.has_acted = work.folder, work.has_acted
+                result.facts = replace(work.result.facts, branch=managed.branch)
+                execution.folder, execution.has_acted = work.folder, work.has_acted
             if work.result.failure:
                 raise work.result.failure
     finally:
-        scope.results[place.id] = result  # Until here, its id stood for the work, which the commit message may read.
-        if visit.is_finished:  # Its work has landed, even if a cancellation came while it tidied up.
-            result.status, result.output, result.facts.commits = "succeeded", work.result.output, visit.commits
+        scope.results[node.id] = result  # Until here, its id stood for the work, which the commit message may read.
+        if managed.is_finished:  # Its work has landed, even if a cancellation came while it tidied up.
+            result.status, result.output, result.facts.commits = "succeeded", work.result.output, managed.commits
             result.changes = work.result.changes
 
 
-class Visit:
-    """One execution's stay in its worktree. `place` is None for the workflow itself."""
+class ManagedWorktree:
+    """One execution's stay in its worktree. `node` is None for the workflow itself."""
 
-    def __init__(self, run: Run, place: Place | None, settings: WorktreeSettings, scope: Scope) -> None:
-        self._run, self._place, self._settings, self._scope = run, place, settings, scope
-        self._path = ExecutionId(place.id, scope.steps).path if place else None
-        self._key = ExecutionId(place.id, scope.steps).key if place else None
-        self._render = run.renderer(place, scope)
+    def __init__(
+        self, attempt: AttemptContext, node: GraphNode | None, settings: WorktreeSettings, scope: Scope
+    ) -> None:
+        self._attempt, self._node, self._settings, self._scope = attempt, node, settings, scope
+        self._path = ExecutionId(node.id, scope.steps).path if node else None
+        self._key = ExecutionId(node.id, scope.steps).key if node else None
+        self._render = attempt.renderer(node, scope)
         self._outer = scope.worktree if scope.worktree and scope.cwd.is_relative_to(scope.worktree.folder) else None
         self._repository = self._outer.repository if self._outer else starting_point.require_repository(scope.cwd)
         self._subfolder = scope.cwd.relative_to(self._outer.folder if self._outer else self._repository)
         self.branch, self._folder = self._names()
-        self._git = git_for(run, scope, self.branch, settings.timeout)
-        self._earlier = run.worktrees.by_folder.get(self._folder)
+        self._git = git_for(attempt, scope, self.branch, settings.timeout)
+        self._earlier = attempt.worktrees.by_folder.get(self._folder)
         self.commits: tuple[str, ...] = ()
         self.is_finished = False
 
     def _names(self) -> tuple[str, str]:
         """The same in every attempt, so that a resume goes on where the work is."""
-        run, source = self._run, self._settings.branch
+        attempt, source = self._attempt, self._settings.branch
         named = source and checked_branch(self._render.text(source, "worktree.branch", as_name_part).strip())
-        if named and run.recorder.masker.mask_text(named) != named:
+        if named and attempt.recorder.masker.mask_text(named) != named:
             raise GitError("`worktree.branch` holds a secret", retryable=False)
-        place, path = self._place, self._path
-        if named and place and path and (folder := folder_to_take_over(run, place, path, self._repository, named)):
+        node, path = self._node, self._path
+        if named and node and path and (folder := folder_to_take_over(attempt, node, path, self._repository, named)):
             return named, folder
-        name = self._place.id if self._place else "all.nodes"
+        name = self._node.id if self._node else "all.nodes"
         if named or any(not isinstance(step, InWorktree) for step in self._scope.steps):
             name += f".{digest(self._key, named)[:8]}"
-        return named or f"sandrun/{run.recorder.folder.id}/{name}", str(run.recorder.folder.worktrees / name)
+        return named or f"sandrun/{attempt.recorder.folder.id}/{name}", str(attempt.recorder.folder.worktrees / name)
 
     @asynccontextmanager
     async def inside(self) -> AsyncIterator[Scope]:
         """Whatever ends the work early leaves the worktree as it is."""
-        if self._run.is_rehearsal:
+        if self._attempt.is_rehearsal:
             unmade = Worktree(self._repository, self._folder, self.branch, "")
             yield self._scope_in(self._earlier.worktree if self._earlier else unmade)
             self.is_finished = True
@@ -103,7 +107,7 @@ class Visit:
             worktree, variables = await self._open()
         scope = replace(self._scope_in(worktree), worktree_env=variables)
         self._git = self._git.with_variables({**variables, **scope.env})
-        agents = AgentCalls(self._run, self._place, self._scope.steps)
+        agents = AgentCalls(self._attempt, self._node, self._scope.steps)
         try:
             with file_errors():
                 scope.cwd.mkdir(parents=True, exist_ok=True)
@@ -120,9 +124,9 @@ class Visit:
 
     async def _open(self) -> tuple[Worktree, dict[str, str]]:
         """Returns it with the variables for the programs in it."""
-        run, git = self._run, self._git
-        if self._place and self._path and self._settings.branch:
-            claim_branch(run, self._place, self._path, self._repository, self.branch, self._folder)
+        attempt, git = self._attempt, self._git
+        if self._node and self._path and self._settings.branch:
+            claim_branch(attempt, self._node, self._path, self._repository, self.branch, self._folder)
         await recover(git, self._repository)
         target, start = (self._outer.branch, self._outer.base) if self._outer else await self._start_of_checkout()
         await self._require_once("identity", starting_point.require_identity(self._git, self._repository))
@@ -139,46 +143,46 @@ class Visit:
             target=target,
             copies=await self._copies(hooks.copies),
             is_named=self._settings.branch is not None,
-            is_sandboxed=run.confinement is not None,
+            is_sandboxed=attempt.confinement is not None,
         )
-        run.recorder.folder.make_private(run.recorder.folder.worktrees)
+        attempt.recorder.folder.make_private(attempt.recorder.folder.worktrees)
         if orphan := worktrees.set_aside(worktree):
             self._warn(f"the repository no longer knows its worktree, so it gets a new one; the files are in {orphan}")
         if not (tip and self._earlier):
             await self._say_what_is_left_out(worktree)
             if worktree.target:
                 await note_fork(git, worktree)
-        run.recorder.emit(WorktreeOpened(path=self._path, key=self._key, worktree=worktree))
-        if run.recorder.failure and not self._scope.is_cleanup:
-            raise run.recorder.failure
+        attempt.recorder.emit(WorktreeOpened(path=self._path, key=self._key, worktree=worktree))
+        if attempt.recorder.failure and not self._scope.is_cleanup:
+            raise attempt.recorder.failure
         for warning in await worktrees.enter(git, worktree, upstream):
             self._warn(warning)
-        run.forget_tree(worktree.folder)
-        return worktree, await worktree_variables(run, git, self._scope, worktree, hooks)
+        attempt.forget_tree(worktree.folder)
+        return worktree, await worktree_variables(attempt, git, self._scope, worktree, hooks)
 
     async def _say_what_is_left_out(self, worktree: Worktree) -> None:
         """Looks once for each node, however many items it has, and says the same thing once."""
-        source, done = self._outer.folder if self._outer else self._repository, self._run.repository_checks
-        if (look := (source, f"changes for {self._place and self._place.id}")) not in done:
+        source, done = self._outer.folder if self._outer else self._repository, self._attempt.repository_checks
+        if (look := (source, f"changes for {self._node and self._node.id}")) not in done:
             done.add(look)
-            message = await left_out_changes(self._run, self._git, worktree, source)
+            message = await left_out_changes(self._attempt, self._git, worktree, source)
             if message and (source, message) not in done:
                 done.add((source, message))
                 self._warn(message)
 
     async def _start_of_checkout(self) -> tuple[str | None, str]:
-        checkout: Checkout | None = self._run.worktrees.checkouts.get(self._repository)
+        checkout: Checkout | None = self._attempt.worktrees.checkouts.get(self._repository)
         if checkout is None:
             checkout = await starting_point.look_at_checkout(self._git, self._repository)
-            self._run.recorder.emit(CheckoutNoted(checkout=checkout))
+            self._attempt.recorder.emit(CheckoutNoted(checkout=checkout))
         return checkout.branch, checkout.commit
 
     async def _require_once(self, what: str, check: Coroutine[Any, Any, None]) -> None:
-        if (self._repository, what) in self._run.repository_checks:
+        if (self._repository, what) in self._attempt.repository_checks:
             check.close()
         else:
             await check
-            self._run.repository_checks.add((self._repository, what))
+            self._attempt.repository_checks.add((self._repository, what))
 
     async def _base(self, continued: str | None, target: str | None, start: str) -> str:
         """`continued` is where the branch stands, here or at a remote, if it exists."""
@@ -206,18 +210,18 @@ class Visit:
         return tuple(dict.fromkeys([*copies, *hooks]))
 
     async def _finish(self, worktree: Worktree, scope: Scope, agents: AgentCalls) -> None:
-        run, git = self._run, self._git
+        attempt, git = self._attempt, self._git
         head = await self._commit(worktree, scope)
         before = self._earlier.finished.commits if self._earlier and self._earlier.finished else ()
         self.commits = tuple(dict.fromkeys([*before, *await committing.commits_since_base(git, worktree, head)]))
         if not self.commits and (self._settings.merge or worktree.is_named):
             agents.fail_if_idle(worktree.branch)
         if self._settings.merge and (checkout := await merge(git, worktree, head, self._warn)):
-            run.forget_tree(checkout)
+            attempt.forget_tree(checkout)
         finished = WorktreeFinished(
             path=self._path, folder=worktree.folder, commits=self.commits, merged=self._settings.merge
         )
-        run.recorder.emit(finished)
+        attempt.recorder.emit(finished)
         self.is_finished = True
         await outlast_cancellation(asyncio.ensure_future(self._tidy(worktree, head)))
 
@@ -238,10 +242,11 @@ class Visit:
         return head
 
     def _message(self, scope: Scope) -> str:
-        run, source = self._run, self._settings.message
-        own = source and run.renderer(self._place, scope).text(source, "worktree.message").strip()
-        usual = f"{run.loaded.name}{f': {self._path}' if self._path else ''}\n\nsandrun run {run.recorder.folder.id}"
-        return run.recorder.masker.mask_text(own or usual) + "\n"
+        attempt, source = self._attempt, self._settings.message
+        own = source and attempt.renderer(self._node, scope).text(source, "worktree.message").strip()
+        title = f"{attempt.loaded.name}: {self._path}" if self._path else attempt.loaded.name
+        usual = f"{title}\n\nsandrun run {attempt.recorder.folder.id}"
+        return attempt.recorder.masker.mask_text(own or usual) + "\n"
 
     async def _tidy(self, worktree: Worktree, head: str) -> None:
         """The work is safe by now, so nothing here fails the node."""
@@ -254,9 +259,9 @@ class Visit:
                         await worktrees.delete_branch(self._git, worktree, head)
         except GitError as error:
             reason = error.info.message
-        self._run.forget_tree(worktree.folder)
+        self._attempt.forget_tree(worktree.folder)
         if reason:
             self._warn(f"the worktree {worktree.folder} is kept, as {reason}")
 
     def _warn(self, message: str) -> None:
-        self._run.recorder.emit(Notice(message=message, path=self._path))
+        self._attempt.recorder.emit(Notice(message=message, path=self._path))

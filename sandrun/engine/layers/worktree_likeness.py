@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from sandrun.engine.run import Run
+from sandrun.engine.context import AttemptContext
 from sandrun.engine.scope import Scope
 from sandrun.events import Worktree
 from sandrun.git.calls import Git
@@ -15,30 +15,36 @@ from sandrun.git.python_environments import python_variables
 from sandrun.text import some
 
 
-async def worktree_variables(run: Run, git: Git, scope: Scope, worktree: Worktree, hooks: Hooks) -> dict[str, str]:
+async def worktree_variables(
+    attempt: AttemptContext, git: Git, scope: Scope, worktree: Worktree, hooks: Hooks
+) -> dict[str, str]:
     """They point git at the checkout's hooks, and Python at the worktree's code."""
-    if run.confinement and hooks.folder:
-        run.confinement.hooks[Path(worktree.folder)] = hooks.folder
+    if attempt.confinement and hooks.folder:
+        attempt.confinement.hooks[Path(worktree.folder)] = hooks.folder
     env = scope.whole_env
     # The user's own `git -c` settings may hold credentials, which a sandbox must not see.
-    variables = hook_variables(hooks, worktree.folder, "" if run.confinement else env.get("GIT_CONFIG_PARAMETERS", ""))
+    variables = hook_variables(
+        hooks, worktree.folder, "" if attempt.confinement else env.get("GIT_CONFIG_PARAMETERS", "")
+    )
     if (await git.run(worktree.folder, "ls-files", "-z", "--recurse-submodules", "--", ":(glob)**/*.py")).data:
         variables |= python_variables(worktree, env)
     return variables
 
 
-async def left_out_changes(run: Run, git: Git, worktree: Worktree, source: str) -> str | None:
+async def left_out_changes(attempt: AttemptContext, git: Git, worktree: Worktree, source: str) -> str | None:
     """Says which uncommitted changes in the tree `source` the worktree lacks."""
     async with exclusively(worktree.repository, git.seconds):  # Or a merge that is under way would look like some.
         changes = await uncommitted(git, source, untracked="normal")
-    paths = [path for _, path in changes if not is_copy(worktree, path) and not _is_the_runs(run, Path(source, path))]
+    paths = [
+        path for _, path in changes if not is_copy(worktree, path) and not _is_the_runs(attempt, Path(source, path))
+    ]
     return f"the worktree leaves out the uncommitted changes in {source}: {some(paths)}" if paths else None
 
 
-def _is_the_runs(run: Run, path: Path) -> bool:
+def _is_the_runs(attempt: AttemptContext, path: Path) -> bool:
     """The workflow and its prompts, or where the output goes, as in `2> run.log`."""
     if path.is_dir():
-        return all(_is_the_runs(run, each) for each in path.iterdir()) if not path.is_symlink() else False
+        return all(_is_the_runs(attempt, each) for each in path.iterdir()) if not path.is_symlink() else False
     with suppress(OSError):
-        return run.trees.is_own_output(path.stat()) or any(map(path.samefile, run.loaded.files))
+        return attempt.trees.is_own_output(path.stat()) or any(map(path.samefile, attempt.loaded.files))
     return False

@@ -16,15 +16,13 @@ async def unsupported_clis(
     loaded: LoadedWorkflow, env: Mapping[str, str], is_done: Callable[[str], bool], spawner: Spawner
 ) -> list[Problem]:
     problems: dict[str, Problem] = {}
-    for place in loaded.outline.places.values():
-        name = str(place.node.agent) if isinstance(place.node, AgentNode) else ""
+    for node in loaded.graph.nodes.values():
+        name = str(node.spec.agent) if isinstance(node.spec, AgentNode) else ""
         provider = None if name in loaded.workflow.providers or name in problems else CLIS.get(name)
-        if provider and provider.for_version and not is_done(place.id) and is_sure_to_need(place, name):
+        if provider and provider.for_version and not is_done(node.id) and is_sure_to_need(node, name):
             try:
                 # A sandboxed node's CLI is never started outside its sandbox.
-                await as_installed(
-                    provider, Path.cwd(), env, None if place.sandbox_within(loaded.workflow) else spawner
-                )
+                await as_installed(provider, Path.cwd(), env, None if node.sandbox_within(loaded.workflow) else spawner)
             except UnsupportedVersion as error:
-                problems[name] = loaded.document.problem(place.location, str(error))
+                problems[name] = loaded.document.problem(node.location, str(error))
     return [*problems.values()]

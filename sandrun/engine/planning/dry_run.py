@@ -12,12 +12,12 @@ from sandrun.events import Usage
 from sandrun.frozen import frozen
 from sandrun.nodes.actions import prepare
 from sandrun.nodes.agent.node import EarlierSession
-from sandrun.nodes.step import Setting
-from sandrun.nodes.urls import shown
+from sandrun.nodes.contexts import PrepareContext
+from sandrun.nodes.urls import origin_if_url
 from sandrun.text import as_text
-from sandrun.workflow.fields import Section
+from sandrun.workflow.fields import YamlModel
+from sandrun.workflow.graph import SECTIONS, GraphNode, in_order
 from sandrun.workflow.models import AgentNode, GroupNode
-from sandrun.workflow.outline import SECTIONS, Place, in_order
 from sandrun.workflow.templates import Renderer
 
 if TYPE_CHECKING:
@@ -57,51 +57,51 @@ class _PartialRenderer(Renderer):
 
 
 def plan_run(preparation: Preparation) -> list[PlannedNode]:
-    blocks = preparation.loaded.outline.blocks
-    places = [*in_order(blocks["nodes"]), *in_order(blocks["finally"])]
-    return [planned for place in places for planned in _plan(preparation, place, preparation.env, Path.cwd())]
+    blocks = preparation.loaded.graph.blocks
+    nodes = [*in_order(blocks["nodes"]), *in_order(blocks["finally"])]
+    return [planned for node in nodes for planned in _plan(preparation, node, preparation.env, Path.cwd())]
 
 
-def _settings_of(section: Section) -> str:
+def _settings_of(section: YamlModel) -> str:
     return as_text(section.model_dump(by_alias=True, exclude_defaults=True) or True)
 
 
 def _plan(
-    preparation: Preparation, place: Place, outer_env: Mapping[str, str], outer_cwd: Path
+    preparation: Preparation, node: GraphNode, outer_env: Mapping[str, str], outer_cwd: Path
 ) -> Iterator[PlannedNode]:
-    node, loaded = place.node, preparation.loaded
-    sandbox = place.sandbox_within(loaded.workflow)
-    worktree = node.worktree or (None if place.parent else loaded.workflow.worktree)
+    spec, loaded = node.spec, preparation.loaded
+    sandbox = node.sandbox_within(loaded.workflow)
+    worktree = spec.worktree or (None if node.parent else loaded.workflow.worktree)
 
     def renderer(env: Mapping[str, str]) -> Renderer:
         return _PartialRenderer(loaded.templates, preparation.names(dict(env)))
 
-    own_env = renderer(outer_env).variables(node.env)
+    own_env = renderer(outer_env).variables(spec.env)
     env = {**outer_env, **own_env}
-    cwd = outer_cwd / renderer(env).text(node.cwd, "cwd") if node.cwd else outer_cwd
+    cwd = outer_cwd / renderer(env).text(spec.cwd, "cwd") if spec.cwd else outer_cwd
     given: dict[str, Any] = {
-        "about": node.description,
-        "when": node.when,
-        "for_each": None if node.for_each is None else as_text(node.for_each),
-        "repeat": node.repeat and f"at most {node.repeat.max}, until {node.repeat.until or 'the completion signal'}",
-        "on_error": node.strategy or ("branch, then stop" if node.rescue else None),
-        "worktree": worktree and ("" if node.worktree else "the workflow's: ") + _settings_of(worktree),
+        "about": spec.description,
+        "when": spec.when,
+        "for_each": None if spec.for_each is None else as_text(spec.for_each),
+        "repeat": spec.repeat and f"at most {spec.repeat.max}, until {spec.repeat.until or 'the completion signal'}",
+        "on_error": spec.strategy or ("branch, then stop" if spec.rescue else None),
+        "worktree": worktree and ("" if spec.worktree else "the workflow's: ") + _settings_of(worktree),
         "sandbox": sandbox and _settings_of(sandbox),
-        "cwd": str(cwd) if node.cwd else None,
-        "env": {name: shown(value) for name, value in own_env.items()},
+        "cwd": str(cwd) if spec.cwd else None,
+        "env": {name: origin_if_url(value) for name, value in own_env.items()},
     }
-    if not isinstance(node, GroupNode):
+    if not isinstance(spec, GroupNode):
         folder = preparation.folder
-        setting = Setting(renderer(env), cwd, {**os.environ, **env}, folder.artifacts, folder.path / place.id)
-        source = node.session.source if isinstance(node, AgentNode) and node.session else None
+        context = PrepareContext(renderer(env), cwd, {**os.environ, **env}, folder.artifacts, folder.path / node.id)
+        source = spec.session.source if isinstance(spec, AgentNode) and spec.session else None
         session = EarlierSession(f"SESSION-OF-{source}", Usage()) if source else None
         try:
-            given |= prepare(node, setting, loaded.workflow.providers, session).given
+            given |= prepare(spec, context, loaded.workflow.providers, session).given
         except TemplateError as error:
             given["error"] = error.info.message
     known = preparation.masker.mask({name: value for name, value in given.items() if value not in (None, {})})
-    kind = " or ".join(str(each.agent) for each in place.agents) or node.kind
-    yield PlannedNode(place.id, kind, len(place.lineage) - 1, place.section, [need.id for need in place.needs], known)
+    kind = " or ".join(str(each.agent) for each in node.agents) or spec.kind
+    yield PlannedNode(node.id, kind, len(node.lineage) - 1, node.section, [need.id for need in node.needs], known)
     for section in SECTIONS:
-        for inner in in_order(place.block(section)):
+        for inner in in_order(node.block(section)):
             yield from _plan(preparation, inner, *((outer_env, outer_cwd) if section == "branch" else (env, cwd)))

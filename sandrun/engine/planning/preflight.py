@@ -13,16 +13,16 @@ from sandrun.engine.planning.worst_case import worst_case
 from sandrun.errors import Problem, UsageError
 from sandrun.git.branches import why_no_branch_name
 from sandrun.nodes.agent.node import provider_named
-from sandrun.nodes.step import limit
+from sandrun.nodes.contexts import limit
 from sandrun.providers.registry import BUILT_IN, CLIS, FORMATS
 from sandrun.sandbox.confinement import BACKENDS
 from sandrun.text import suggest
 from sandrun.workflow.document import Location
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow, load_workflow
 from sandrun.workflow.models import AgentNode, RunNode, Workflow
-from sandrun.workflow.outline import Place
 from sandrun.workflow.settings import Overrides
-from sandrun.workflow.slots import workflow_slots
+from sandrun.workflow.template_fields import workflow_fields
 from sandrun.workflow.templates import is_template
 
 _SHELLS = ("sh", "bash", "zsh", "dash")
@@ -34,7 +34,7 @@ def load_checked(file: Path, flags: Overrides) -> LoadedWorkflow:
         known = [*BUILT_IN, *workflow.providers]
         if flags.agent is not None and flags.agent not in known:
             raise UsageError(f"--agent: there is no provider `{flags.agent}`; {suggest(flags.agent, known)}")
-        for location, message in _provider_faults(loaded, known):
+        for location, message in _provider_problems(loaded, known):
             loaded.document.report(location, message)
         for location, holder in loaded.holders:
             branch = holder.worktree and holder.worktree.branch
@@ -44,7 +44,7 @@ def load_checked(file: Path, flags: Overrides) -> LoadedWorkflow:
     return load_workflow(file, flags, check_providers)
 
 
-def _provider_faults(loaded: LoadedWorkflow, known: list[str]) -> Iterator[tuple[Location, str]]:
+def _provider_problems(loaded: LoadedWorkflow, known: list[str]) -> Iterator[tuple[Location, str]]:
     workflow = loaded.workflow
     for name, declared in workflow.providers.items():
         if declared.format not in FORMATS:
@@ -56,62 +56,62 @@ def _provider_faults(loaded: LoadedWorkflow, known: list[str]) -> Iterator[tuple
     for name in usual:
         if name and name not in known:
             yield ("defaults", "agent"), f"there is no provider `{name}`; {suggest(name, known)}"
-    for place in loaded.outline.places.values():
-        for node in place.agents:
-            if node.agent is None:
+    for node in loaded.graph.nodes.values():
+        for spec in node.agents:
+            if spec.agent is None:
                 fix = f"add `agent:` here or under `defaults`, or pass --agent ({', '.join(known)})"
-                yield place.location, f"`{place.id}` names no agent; {fix}"
-            elif node.agent in known:
-                yield from (((*place.location, key), message) for key, message in _unsupported(node, workflow))
-            elif node.agent not in usual:
-                yield (*place.location, "agent"), f"there is no provider `{node.agent}`; {suggest(node.agent, known)}"
+                yield node.location, f"`{node.id}` names no agent; {fix}"
+            elif spec.agent in known:
+                yield from (((*node.location, key), message) for key, message in _unsupported(spec, workflow))
+            elif spec.agent not in usual:
+                yield (*node.location, "agent"), f"there is no provider `{spec.agent}`; {suggest(spec.agent, known)}"
 
 
-def _unsupported(node: AgentNode, workflow: Workflow) -> Iterator[tuple[str, str]]:
-    provider = provider_named(str(node.agent), workflow.providers)
-    if node.session and (mode := "fork" if node.session.fork else "continue") not in provider.sessions:
+def _unsupported(spec: AgentNode, workflow: Workflow) -> Iterator[tuple[str, str]]:
+    provider = provider_named(str(spec.agent), workflow.providers)
+    if spec.session and (mode := "fork" if spec.session.fork else "continue") not in provider.sessions:
         fix = "use `continue`" if provider.sessions else "put the earlier output in the prompt"
-        yield "session", f"{node.agent} cannot {mode} a session; {fix}"
-    if node.agent in CLIS:  # A declared provider is handed these, and `echo` stands in for any agent.
-        if node.allow and node.permissions != "full" and not provider.takes_allow:
+        yield "session", f"{spec.agent} cannot {mode} a session; {fix}"
+    if spec.agent in CLIS:  # A declared provider is handed these, and `echo` stands in for any agent.
+        if spec.allow and spec.permissions != "full" and not provider.takes_allow:
             fix = "run them in a `run` node, or use `permissions: full` in a sandbox"
-            yield "allow", f"{node.agent} has no setting that allows single commands; {fix}"
-        elif node.allow and node.permissions != "full":
-            problems = (provider.allow_problem(each) for each in node.allow if not is_template(each))
+            yield "allow", f"{spec.agent} has no setting that allows single commands; {fix}"
+        elif spec.allow and spec.permissions != "full":
+            problems = (provider.allow_problem(each) for each in spec.allow if not is_template(each))
             yield from (("allow", problem) for problem in problems if problem)
-        if node.effort and not provider.efforts:
-            yield "effort", f"{node.agent} has no setting for `effort`; remove it"
-        elif node.effort and node.effort not in provider.efforts:
-            yield "effort", f"{node.agent} has no effort `{node.effort}`; {suggest(node.effort, provider.efforts)}"
+        if spec.effort and not provider.efforts:
+            yield "effort", f"{spec.agent} has no setting for `effort`; remove it"
+        elif spec.effort and spec.effort not in provider.efforts:
+            yield "effort", f"{spec.agent} has no effort `{spec.effort}`; {suggest(spec.effort, provider.efforts)}"
     if workflow.budget and not provider.free:
         has_tokens = bool(provider.format and provider.format.reports_tokens)
         if workflow.budget.usd is not None and not (provider.format and provider.format.reports_cost):
             fix = "use `budget.tokens`" if has_tokens else "remove the budget or use another provider"
-            yield "agent", f"{node.agent} reports no cost, so `budget.usd` could not hold it; {fix}"
+            yield "agent", f"{spec.agent} reports no cost, so `budget.usd` could not hold it; {fix}"
         elif workflow.budget.tokens is not None and not has_tokens:
-            yield "agent", f"{node.agent} reports no tokens, so `budget.tokens` could not hold it; remove the budget"
+            yield "agent", f"{spec.agent} reports no tokens, so `budget.tokens` could not hold it; remove the budget"
 
 
 def missing_programs(loaded: LoadedWorkflow, env: Mapping[str, str], is_done: Callable[[str], bool]) -> list[Problem]:
     """The programs that the run is sure to need and that are not installed."""
     missing: dict[str, Problem] = {}
     found: set[str] = set()
-    for place in loaded.outline.places.values():
-        node = place.node
-        if isinstance(node, AgentNode):
-            provider = provider_named(str(node.agent), loaded.workflow.providers)
+    for node in loaded.graph.nodes.values():
+        spec = node.spec
+        if isinstance(spec, AgentNode):
+            provider = provider_named(str(spec.agent), loaded.workflow.providers)
             program, fix = provider.program, provider.install
-        elif isinstance(node, RunNode) and isinstance(node.run, str):
+        elif isinstance(spec, RunNode) and isinstance(spec.run, str):
             program, fix = "bash", "install it, or use the list form of `run`"
         else:
             continue
-        if program in found or program in missing or is_done(place.id) or not is_sure_to_need(place, program):
+        if program in found or program in missing or is_done(node.id) or not is_sure_to_need(node, program):
             continue
         if shutil.which(program, path=env.get("PATH", os.defpath)):
             found.add(program)
         else:
             fault = "is not an executable file" if os.sep in program else "is not on PATH"
-            missing[program] = loaded.document.problem(place.location, f"{program} {fault}; {fix}")
+            missing[program] = loaded.document.problem(node.location, f"{program} {fault}; {fix}")
     return [*missing.values(), *_missing_for_isolation(loaded)]
 
 
@@ -131,24 +131,24 @@ def _missing_for_isolation(loaded: LoadedWorkflow) -> list[Problem]:
     ]
 
 
-def is_sure_to_need(place: Place, program: str) -> bool:
-    def leaves_doubt(each: Place) -> bool:
-        node = each.node
-        may_have_no_items = node.for_each is not None and not (isinstance(node.for_each, list) and node.for_each)
-        moves_program = "PATH" in node.env or (node.cwd is not None and os.sep in program)
-        return node.when is not None or each.section == "branch" or may_have_no_items or moves_program
+def is_sure_to_need(node: GraphNode, program: str) -> bool:
+    def leaves_doubt(each: GraphNode) -> bool:
+        spec = each.spec
+        may_have_no_items = spec.for_each is not None and not (isinstance(spec.for_each, list) and spec.for_each)
+        moves_program = "PATH" in spec.env or (spec.cwd is not None and os.sep in program)
+        return spec.when is not None or each.section == "branch" or may_have_no_items or moves_program
 
-    return not is_template(program) and not any(map(leaves_doubt, place.lineage))
+    return not is_template(program) and not any(map(leaves_doubt, node.lineage))
 
 
 def _unset_variables(loaded: LoadedWorkflow) -> Iterator[Problem]:
     """Variables that a template reads with no default, so that the run would fail when it gets there."""
     workflow = loaded.workflow
-    slots = [(slot.location, slot.source, set(workflow.env)) for slot in workflow_slots(workflow)]
-    for place in loaded.outline.places.values():
-        declared = set(workflow.env).union(*(each.node.env for each in place.lineage))
-        slots += [((*place.location, *slot.location), slot.source, declared) for slot in place.slots]
-    for location, source, declared in slots:
+    fields = [(field.location, field.source, set(workflow.env)) for field in workflow_fields(workflow)]
+    for node in loaded.graph.nodes.values():
+        declared = set(workflow.env).union(*(each.spec.env for each in node.lineage))
+        fields += [((*node.location, *field.location), field.source, declared) for field in node.template_fields]
+    for location, source, declared in fields:
         for read in sorted(loaded.templates.reads(source)):
             is_unset = read[0] == "env" and read[1:] and read[1] not in declared and read[1] not in os.environ
             if is_unset and read[1] != "get" and not re.search(r"default|defined|\bin env\b|\| *d\(", source):
@@ -157,31 +157,31 @@ def _unset_variables(loaded: LoadedWorkflow) -> Iterator[Problem]:
 
 def _risky_habits(loaded: LoadedWorkflow) -> Iterator[Problem]:
     """What is valid but probably not what its author wants."""
-    for place in loaded.outline.places.values():
-        node = place.node
-        if isinstance(node, RunNode) and isinstance(node.run, list) and os.path.basename(node.run[0]) in _SHELLS:
-            scripts = [script for flag, script in pairwise(node.run) if re.fullmatch(r"-\w*c", flag)]
+    for node in loaded.graph.nodes.values():
+        spec = node.spec
+        if isinstance(spec, RunNode) and isinstance(spec.run, list) and os.path.basename(spec.run[0]) in _SHELLS:
+            scripts = [script for flag, script in pairwise(spec.run) if re.fullmatch(r"-\w*c", flag)]
             if scripts and loaded.templates.reads(scripts[0]):
                 message = "the shell will read this value as code; pass it through `env`"
-                yield loaded.document.problem((*place.location, "run"), message)
-        for each in place.agents:
+                yield loaded.document.problem((*node.location, "run"), message)
+        for each in node.agents:
             if each.agent in loaded.workflow.providers and each.permissions == "read-only":
                 message = f"only {each.agent}'s own command can enforce `read-only`; it is told in $SANDRUN_PERMISSIONS"
-                yield loaded.document.problem(place.location, message)
-        sandbox = place.sandbox_within(loaded.workflow)
-        if isinstance(node, AgentNode) and node.agent in CLIS and sandbox and not sandbox.network:
-            yield loaded.document.problem(place.location, f"with `network: false`, {node.agent} cannot reach its model")
+                yield loaded.document.problem(node.location, message)
+        sandbox = node.sandbox_within(loaded.workflow)
+        if isinstance(spec, AgentNode) and spec.agent in CLIS and sandbox and not sandbox.network:
+            yield loaded.document.problem(node.location, f"with `network: false`, {spec.agent} cannot reach its model")
 
 
 def workflow_warnings(loaded: LoadedWorkflow, checks_timeout: bool = True) -> Iterator[Problem]:
     """What `validate`, `run` and `--dry-run` all warn of."""
     yield from _unset_variables(loaded)
     yield from _risky_habits(loaded)
-    backups = {str(each.agent): place for place in loaded.outline.places.values() for each in place.agents[1:]}
-    for name, place in backups.items():
+    backups = {str(each.agent): node for node in loaded.graph.nodes.values() for each in node.agents[1:]}
+    for name, node in backups.items():
         if name in CLIS and "PATH" not in loaded.workflow.env and not shutil.which(name):
             yield loaded.document.problem(
-                place.location, f"{name} is not on PATH, so it cannot take over; {CLIS[name].install}"
+                node.location, f"{name} is not on PATH, so it cannot take over; {CLIS[name].install}"
             )
     timeout = limit(loaded.workflow.timeout)
     if checks_timeout and timeout < math.inf and worst_case(loaded).seconds > timeout:

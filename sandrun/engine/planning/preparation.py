@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.engine.budget import Ledger
+from sandrun.engine.context import AttemptOptions, outer_names
 from sandrun.engine.planning.preflight import load_checked
 from sandrun.engine.planning.secrets import (
     add_declared_secrets,
@@ -19,7 +20,6 @@ from sandrun.engine.planning.secrets import (
 )
 from sandrun.engine.resuming.digests import Digests
 from sandrun.engine.resuming.history import History
-from sandrun.engine.run import Conduct, outer_names
 from sandrun.errors import InputError, RecordAccessError, ResumeError, TemplateError, WorkflowError
 from sandrun.events import Event, RunCreated
 from sandrun.frozen import frozen
@@ -35,10 +35,10 @@ from sandrun.workflow.templates import Renderer
 
 
 @frozen
-class Request:
+class AttemptRequest:
     assignments: list[str]
     overrides: Overrides
-    conduct: Conduct
+    options: AttemptOptions
     events_file: Path | None = None
     from_node: str | None = None
     wants_whole_result: bool = True
@@ -59,7 +59,7 @@ class Past:
 
 @dataclass
 class Preparation:
-    request: Request
+    request: AttemptRequest
     loaded: LoadedWorkflow
     inputs: dict[str, Any]
     masker: Masker
@@ -72,7 +72,7 @@ class Preparation:
         self.attempt = len(self.past.state.attempts) + 1 if self.past else 1
         self.attempts_left = self.loaded.workflow.max_attempts - (self.past.state.counted_attempts if self.past else 0)
         if self.attempts_left <= 1:
-            self.request = replace(self.request, conduct=replace(self.request.conduct, last_attempt=True))
+            self.request = replace(self.request, options=replace(self.request.options, last_attempt=True))
         try:
             self.env = Renderer(self.loaded.templates, self.names({})).variables(self.loaded.workflow.env)
         except TemplateError as error:
@@ -80,7 +80,7 @@ class Preparation:
         add_declared_secrets(self.masker, self.loaded, self.env, Renderer(self.loaded.templates, self.names(self.env)))
 
     def note_if_cut_short(self, planned_retries: int) -> None:
-        if planned_retries >= self.attempts_left and not self.request.conduct.force:
+        if planned_retries >= self.attempts_left and not self.request.options.force:
             most, left = self.loaded.workflow.max_attempts, plural(self.attempts_left, "attempt")
             cut = f"max_attempts of {most} leaves this run {left}, not the {planned_retries + 1} of --max-retries"
             self.notes.append(f"{cut} {planned_retries}; raise it in the file to use them all")
@@ -122,7 +122,7 @@ class Preparation:
         return _afresh(self.loaded.document.file)
 
 
-def prepare_run(file: Path, request: Request, masker: Masker, resume: bool, held: ExitStack) -> Preparation:
+def prepare_run(file: Path, request: AttemptRequest, masker: Masker, resume: bool, held: ExitStack) -> Preparation:
     """A new run; or with `resume`, the latest of this file, directory and inputs if it did not succeed."""
     loaded = load_checked(file, request.overrides)
     fresh = _fresh(loaded, request, masker)
@@ -142,13 +142,13 @@ def prepare_run(file: Path, request: Request, masker: Masker, resume: bool, held
 
 def find_run(file: Path, assignments: list[str], masker: Masker) -> RunFolder:
     """The run that `run --resume` would look at."""
-    request = Request(assignments, Overrides(), Conduct())
+    request = AttemptRequest(assignments, Overrides(), AttemptOptions())
     if latest := _latest_like(_fresh(load_workflow(file, request.overrides, lambda _: None), request, masker)):
         return latest
     raise RecordAccessError(f"there is no run of {file} in this directory with these inputs; `sandrun runs` lists them")
 
 
-def _fresh(loaded: LoadedWorkflow, request: Request, masker: Masker) -> Preparation:
+def _fresh(loaded: LoadedWorkflow, request: AttemptRequest, masker: Masker) -> Preparation:
     inputs = resolve_inputs(loaded.workflow.inputs, read_assignments(request.assignments), {})
     add_given_secrets(masker, loaded, inputs)
     return Preparation(request, loaded, inputs, masker, Store(), None)
@@ -161,14 +161,16 @@ def _latest_like(fresh: Preparation) -> RunFolder | None:
     return next((run for mark in marks for run in fresh.store.newest_first(mark)), None)
 
 
-def prepare_resume(name: str, request: Request, masker: Masker, same_inputs: bool, held: ExitStack) -> Preparation:
+def prepare_resume(
+    name: str, request: AttemptRequest, masker: Masker, same_inputs: bool, held: ExitStack
+) -> Preparation:
     """Another attempt at a named run. With `same_inputs`, only secrets are taken from the command line."""
     store = Store()
     folder = store.find(name, only_nearby=True)
     created = folder.header()
     past = _claim(folder, _afresh(created.file), held)
     has_failures = past.state.attempts and past.state.attempts[-1].handled_failures
-    if past.state.status == "succeeded" and not (has_failures and request.conduct.retries_failed):
+    if past.state.status == "succeeded" and not (has_failures and request.options.retries_failed):
         fix = "--failed runs its handled failures again" if has_failures else _afresh(created.file)
         raise ResumeError(f"run {folder.id} has succeeded, so there is nothing to resume; {fix}")
     given = read_assignments(request.assignments)
@@ -220,12 +222,12 @@ def _claim(folder: RunFolder, afresh: str, held: ExitStack) -> Past:
 def _continuing(preparation: Preparation) -> Preparation:
     assert preparation.past
     run_id, most = preparation.folder.id, preparation.loaded.workflow.max_attempts
-    if preparation.attempts_left < 1 and not preparation.request.conduct.force:
+    if preparation.attempts_left < 1 and not preparation.request.options.force:
         fix = f"pass --force for one more, or {preparation.afresh}"
         raise ResumeError(f"run {run_id} has used its max_attempts of {most}; {fix}")
     attempts, request = preparation.past.state.attempts, preparation.request
     if attempts and attempts[-1].started.keep_going:
-        preparation.request = replace(request, conduct=replace(request.conduct, keep_going=True))
+        preparation.request = replace(request, options=replace(request.options, keep_going=True))
     if preparation.past.state.is_torn:
         preparation.notes.append("the record's last line was cut short and is dropped; all before it is intact")
     return preparation

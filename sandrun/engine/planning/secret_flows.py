@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from sandrun.masking.credentials import Claim, claim_of
 from sandrun.masking.flows import Flow
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import AgentNode, GroupNode, RunNode, ValueNode
-from sandrun.workflow.outline import Place
-from sandrun.workflow.slots import items_template
+from sandrun.workflow.template_fields import items_template
 from sandrun.workflow.templates import Read, is_template, strings_in
 
 _Key = Literal["env", "for_each", "other"]
@@ -34,32 +34,32 @@ class SecretFlows:
         self.written: list[tuple[str, Any, Flow]] = []
         """Those that start in a value written in the file, after its owner."""
         workflow = loaded.workflow
-        for place in (None, *loaded.outline.places.values()):
-            for name, source in (place.node if place else workflow).env.items():
+        for node in (None, *loaded.graph.nodes.values()):
+            for name, source in (node.spec if node else workflow).env.items():
                 guess = Claim.NOTHING if name in workflow.not_secrets else claim_of(name)
                 if (claim := Claim.DECLARED if name in workflow.secrets else guess) and is_template(source):
-                    self._follow_template(source, place, Flow(name, claim), "env")
+                    self._follow_template(source, node, Flow(name, claim), "env")
 
     def of(self, node_id: str) -> list[tuple[str, Flow]]:
         """The flows that start at a node, each after its field: `output`, `stdout`, `stderr` or `items`."""
         return list(self._of_nodes.get(node_id, ()))
 
-    def _follow_data(self, data: Any, place: Place | None, flow: Flow, under: _Key = "other") -> None:
+    def _follow_data(self, data: Any, node: GraphNode | None, flow: Flow, under: _Key = "other") -> None:
         """`data` is YAML whose texts may be templates."""
         if isinstance(data, str) and is_template(data):
-            self._follow_template(data, place, flow, under)
+            self._follow_template(data, node, flow, under)
         elif not any(is_template(text) for _, text in strings_in(data)):
-            self.written.append((place.id if place else "env", data, flow))
+            self.written.append((node.id if node else "env", data, flow))
         else:
             items = data if isinstance(data, dict) else {str(index): item for index, item in enumerate(data)}
             key = flow.keys[0] if flow.keys else None
             inner = replace(flow, keys=flow.keys[1:] if key in items or key == "*" else ())
             for item in [items[key]] if key in items else items.values():
-                self._follow_data(item, place, inner)
+                self._follow_data(item, node, inner)
 
-    def _follow_template(self, source: str, place: Place | None, flow: Flow, under: _Key = "other") -> None:
+    def _follow_template(self, source: str, node: GraphNode | None, flow: Flow, under: _Key = "other") -> None:
         if read := _plain_read(source):
-            self._follow_read((*read, *flow.keys)[:_MOST_KEYS], place, flow, under)
+            self._follow_read((*read, *flow.keys)[:_MOST_KEYS], node, flow, under)
             return
         for read in sorted(self._loaded.templates.reads(source)):
             # It may only choose the secret, or be the user or host beside it, so it must look more like one.
@@ -68,74 +68,74 @@ class SecretFlows:
                 claim = flow.claim
             else:
                 claim = min(flow.claim, Claim.SECRET if is_result else Claim.SECRET_IF_RANDOM)
-            self._follow_read(read, place, replace(flow, claim=claim), under)
+            self._follow_read(read, node, replace(flow, claim=claim), under)
 
-    def _follow_read(self, read: Read, place: Place | None, flow: Flow, under: _Key) -> None:
+    def _follow_read(self, read: Read, node: GraphNode | None, flow: Flow, under: _Key) -> None:
         match read:
             case ("nodes", node_id, *keys) | ("iteration", "previous", node_id, *keys):
-                if source := self._loaded.outline.places.get(node_id):
+                if source := self._loaded.graph.nodes.get(node_id):
                     self._follow_result(source, keys, flow)
-            case ("item", *keys) if place:
-                around = place.lineage[:-1] if under == "for_each" else place.lineage
-                for fan_out in [each for each in around if each.node.for_each is not None][-1:]:
+            case ("item", *keys) if node:
+                around = node.lineage[:-1] if under == "for_each" else node.lineage
+                for fan_out in [each for each in around if each.spec.for_each is not None][-1:]:
                     self._follow_node(fan_out, "items", replace(flow, keys=("*", *keys)))
             case ("inputs", name, *keys):
                 self.given.append(("inputs", name, replace(flow, keys=tuple(keys))))
             case ("env", name, *keys):
-                self._follow_variable(name, place, replace(flow, keys=tuple(keys)), under)
+                self._follow_variable(name, node, replace(flow, keys=tuple(keys)), under)
 
-    def _follow_variable(self, name: str, place: Place | None, flow: Flow, under: _Key) -> None:
-        holders: list[Place | None] = [None, *(place.lineage if place else ())]
+    def _follow_variable(self, name: str, node: GraphNode | None, flow: Flow, under: _Key) -> None:
+        holders: list[GraphNode | None] = [None, *(node.lineage if node else ())]
         for holder in reversed(holders if under == "other" else holders[:-1]):
-            if name in (variables := (holder.node if holder else self._loaded.workflow).env):
+            if name in (variables := (holder.spec if holder else self._loaded.workflow).env):
                 self._follow_data(variables[name], holder, flow, "env")
                 return
         self.given.append(("env", name, flow))
 
-    def _follow_result(self, source: Place, keys: list[str], flow: Flow) -> None:
+    def _follow_result(self, source: GraphNode, keys: list[str], flow: Flow) -> None:
         field, *rest = keys or ["output"]
         if field == "results":
             field, *rest = _without_index(rest) or ["output"]
-        elif source.node.for_each is not None:
+        elif source.spec.for_each is not None:
             rest = _without_index(rest)
         if field == "item":
             field, rest = "items", ["*", *rest]
         if field in ("output", "stdout", "stderr", "items"):
             self._follow_node(source, field, replace(flow, keys=tuple(rest)))
 
-    def _follow_node(self, source: Place, field: str, flow: Flow) -> None:
-        node = source.node
+    def _follow_node(self, source: GraphNode, field: str, flow: Flow) -> None:
+        spec = source.spec
         is_hunch = flow.claim < Claim.SECRET
-        if (field, flow) in self._of_nodes[source.id] or (is_hunch and isinstance(node, AgentNode)):
+        if (field, flow) in self._of_nodes[source.id] or (is_hunch and isinstance(spec, AgentNode)):
             return
         self._of_nodes[source.id][field, flow] = None
         if field == "items":
-            self._follow_data(items_template(node), source, flow, "for_each")
+            self._follow_data(items_template(spec), source, flow, "for_each")
             return
-        if field == "output" and node.rescue:
-            self._follow_data(node.rescue.fallback, source, flow)
+        if field == "output" and spec.rescue:
+            self._follow_data(spec.rescue.fallback, source, flow)
             self._follow_last(source.block("branch"), flow)
-        if isinstance(node, ValueNode):
-            self._follow_data(node.value, source, flow)
-        elif isinstance(node, GroupNode) and node.has_output:
-            self._follow_data(node.output, source, flow)
-        elif isinstance(node, GroupNode):
+        if isinstance(spec, ValueNode):
+            self._follow_data(spec.value, source, flow)
+        elif isinstance(spec, GroupNode) and spec.has_output:
+            self._follow_data(spec.output, source, flow)
+        elif isinstance(spec, GroupNode):
             self._follow_last(source.block("nodes"), flow)
-        elif isinstance(node, RunNode) and flow.claim:
-            self._follow_filter(source, node, flow)
+        elif isinstance(spec, RunNode) and flow.claim:
+            self._follow_filter(source, spec, flow)
 
-    def _follow_last(self, block: list[Place], flow: Flow) -> None:
+    def _follow_last(self, block: list[GraphNode], flow: Flow) -> None:
         """A block's output is that of its last node that is not skipped."""
-        for place in reversed(block):
-            self._follow_result(place, ["output", *flow.keys], flow)
-            if place.node.when is None:
+        for node in reversed(block):
+            self._follow_result(node, ["output", *flow.keys], flow)
+            if node.spec.when is None:
                 return
 
-    def _follow_filter(self, source: Place, node: RunNode, flow: Flow) -> None:
+    def _follow_filter(self, source: GraphNode, spec: RunNode, flow: Flow) -> None:
         """A command such as `jq` may pick the secret out of an earlier result."""
-        arguments = node.run if isinstance(node.run, list) else []
-        hunches = [(node.stdin or "", Claim.SECRET_IF_RANDOM)]
-        hunches += [(template, Claim.NOTHING) for template in (*arguments, *node.env.values())]
+        arguments = spec.run if isinstance(spec.run, list) else []
+        hunches = [(spec.stdin or "", Claim.SECRET_IF_RANDOM)]
+        hunches += [(template, Claim.NOTHING) for template in (*arguments, *spec.env.values())]
         for template, claim in hunches:
             for read in sorted(self._loaded.templates.reads(template)):
                 if read[0] in ("nodes", "iteration"):

@@ -50,10 +50,10 @@ def add_declared_secrets(masker: Masker, loaded: LoadedWorkflow, env: Mapping[st
     """Those in the file's own `env` sections, as far as they are known before any node runs."""
     listed = loaded.workflow.secrets
     masker.add_variables(env, listed, "env.")
-    for place in loaded.outline.places.values():
-        for name, source in place.node.env.items():
+    for node in loaded.graph.nodes.values():
+        for name, source in node.spec.env.items():
             if all(read[0] in ("inputs", "env") for read in loaded.templates.reads(source)):
                 with suppress(TemplateError):
-                    masker.add_variables({name: render.text(source, name)}, listed, f"{place.id}.")
+                    masker.add_variables({name: render.text(source, name)}, listed, f"{node.id}.")
     for owner, value, flow in secret_flows(loaded).written:
         masker.add_found(flow.secrets_in(f"{owner}.written", value))

@@ -3,10 +3,10 @@
 import math
 
 from sandrun.frozen import frozen
-from sandrun.nodes.step import limit
+from sandrun.nodes.contexts import limit
+from sandrun.workflow.graph import GraphNode, in_order
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import FailNode, GroupNode, ValueNode
-from sandrun.workflow.outline import Place, in_order
 
 
 @frozen
@@ -38,41 +38,41 @@ class WorstCase:
 
 
 def worst_case(loaded: LoadedWorkflow) -> WorstCase:
-    slots, outline = loaded.workflow.max_parallel, loaded.outline
-    nodes, cleanup = (_block(outline.blocks[section], slots).seconds(slots) for section in ("nodes", "finally"))
-    open_lists = [place.id for place in outline.places.values() if isinstance(place.node.for_each, str)]
+    slots, graph = loaded.workflow.max_parallel, loaded.graph
+    nodes, cleanup = (_block(graph.blocks[section], slots).seconds(slots) for section in ("nodes", "finally"))
+    open_lists = [node.id for node in graph.nodes.values() if isinstance(node.spec.for_each, str)]
     return WorstCase(nodes, cleanup, open_lists)
 
 
-def _block(places: list[Place], slots: int) -> _Bound:
-    ends: dict[Place, float] = {}
-    chains: dict[Place, int] = {}  # By its last node, the width of each chain that runs in order.
+def _block(nodes: list[GraphNode], slots: int) -> _Bound:
+    ends: dict[GraphNode, float] = {}
+    chains: dict[GraphNode, int] = {}  # By its last node, the width of each chain that runs in order.
     work = 0.0
-    for place in in_order(places):
-        bound = _node(place, slots)
-        ends[place] = max((ends[need] for need in place.needs), default=0) + bound.span
-        extended = next((need for need in place.needs if need in chains), None)
-        chains[place] = max(bound.width, chains.pop(extended) if extended else 0)
+    for node in in_order(nodes):
+        bound = _bound_of(node, slots)
+        ends[node] = max((ends[need] for need in node.needs), default=0) + bound.span
+        extended = next((need for need in node.needs if need in chains), None)
+        chains[node] = max(bound.width, chains.pop(extended) if extended else 0)
         work += bound.work
     return _Bound(max(ends.values(), default=0), work, sum(chains.values()))
 
 
-def _node(place: Place, slots: int) -> _Bound:
-    node = place.node
-    seconds = limit(node.timeout)
-    if isinstance(node, GroupNode):
-        body = _block(place.block("nodes"), slots)
+def _bound_of(node: GraphNode, slots: int) -> _Bound:
+    spec = node.spec
+    seconds = limit(spec.timeout)
+    if isinstance(spec, GroupNode):
+        body = _block(node.block("nodes"), slots)
         if seconds < body.seconds(slots):
             body = _Bound(seconds, min(body.work, seconds * min(body.width, slots)), min(body.width, slots))
-        bound = body.then(_block(place.block("finally"), slots))
+        bound = body.then(_block(node.block("finally"), slots))
     else:
-        bound = _Bound() if isinstance(node, ValueNode | FailNode) else _Bound(seconds, seconds, 1)
-    if node.repeat:
-        bound = _Bound(bound.span * node.repeat.max, bound.work * node.repeat.max, bound.width)
-    bound = bound.then(_block(place.block("branch"), slots))
-    if not isinstance(node.for_each, list):
+        bound = _Bound() if isinstance(spec, ValueNode | FailNode) else _Bound(seconds, seconds, 1)
+    if spec.repeat:
+        bound = _Bound(bound.span * spec.repeat.max, bound.work * spec.repeat.max, bound.width)
+    bound = bound.then(_block(node.block("branch"), slots))
+    if not isinstance(spec.for_each, list):
         return bound
-    if not (count := len(node.for_each)):
+    if not (count := len(spec.for_each)):
         return _Bound()
-    at_once = min(count, node.max_parallel or slots)
+    at_once = min(count, spec.max_parallel or slots)
     return _Bound(bound.span * math.ceil(count / at_once), bound.work * count, bound.width * at_once)

@@ -6,8 +6,8 @@ from sandrun.errors import NotIdempotentError, ResumeError
 from sandrun.events import Event, NodeActed, NodeFinished
 from sandrun.execution_id import ExecutionId
 from sandrun.text import some
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.models import RunNode
-from sandrun.workflow.outline import Place
 
 _OPTIONS = r"(?:\s+-\S+(?:\s+[^-\s]\S*)?)*"
 _PUBLISHING = "|".join(
@@ -31,12 +31,12 @@ _POSTING = (
 )
 
 
-def is_act(place: Place) -> bool:
+def is_act(node: GraphNode) -> bool:
     """It is not idempotent, or is a command that plainly posts, pushes or publishes and does not say otherwise."""
-    node = place.node
-    if not isinstance(node, RunNode) or place.says_idempotent is not None:
-        return not node.idempotent
-    return plainly_acts(node.run if isinstance(node.run, str) else " ".join(node.run))
+    spec = node.spec
+    if not isinstance(spec, RunNode) or node.says_idempotent is not None:
+        return not spec.idempotent
+    return plainly_acts(spec.run if isinstance(spec.run, str) else " ".join(spec.run))
 
 
 def plainly_acts(script: str) -> bool:
@@ -51,10 +51,10 @@ def plainly_acts(script: str) -> bool:
 class SecondActs:
     """Listens to a rehearsal, to learn which nodes that must not act twice would."""
 
-    def __init__(self, acts: dict[str, NodeActed], places: dict[str, Place]) -> None:
-        self._places = places
-        self._acts = {key: act for key, act in acts.items() if act.node in places and _must_act_once(places[act.node])}
-        self._at_risk = {key: act for key, act in self._acts.items() if not _is_reaction(places[act.node])}
+    def __init__(self, acts: dict[str, NodeActed], nodes: dict[str, GraphNode]) -> None:
+        self._nodes = nodes
+        self._acts = {key: act for key, act in acts.items() if act.node in nodes and _must_act_once(nodes[act.node])}
+        self._at_risk = {key: act for key, act in self._acts.items() if not _is_reaction(nodes[act.node])}
 
     def __bool__(self) -> bool:
         return bool(self._acts)
@@ -68,7 +68,7 @@ class SecondActs:
             self._at_risk[event.key] = self._acts[event.key]
         elif event.status == "skipped":
             steps = ExecutionId.parse(event.key).steps
-            inside = {place.id for place in self._places[event.node].walk()}
+            inside = {node.id for node in self._nodes[event.node].walk()}
             for key, act in list(self._at_risk.items()):
                 if act.node in inside and ExecutionId.parse(key).is_within(steps):
                     del self._at_risk[key]
@@ -82,14 +82,14 @@ class SecondActs:
             )
 
 
-def _must_act_once(place: Place) -> bool:
-    return not (place.node.idempotent or any(each.node.always_run for each in place.lineage))
+def _must_act_once(node: GraphNode) -> bool:
+    return not (node.spec.idempotent or any(each.spec.always_run for each in node.lineage))
 
 
-def _is_reaction(place: Place) -> bool:
+def _is_reaction(node: GraphNode) -> bool:
     """These answer each ending anew, so only a second answer to the same ending is a repeat."""
-    return any(each.section == "finally" or _is_in_stop_branch(each) for each in place.lineage)
+    return any(each.section == "finally" or _is_in_stop_branch(each) for each in node.lineage)
 
 
-def _is_in_stop_branch(place: Place) -> bool:
-    return place.section == "branch" and place.parent is not None and place.parent.node.strategy is None
+def _is_in_stop_branch(node: GraphNode) -> bool:
+    return node.section == "branch" and node.parent is not None and node.parent.spec.strategy is None

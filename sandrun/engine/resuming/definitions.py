@@ -8,11 +8,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from sandrun.masking import is_rotatable
-from sandrun.workflow.fields import Section
+from sandrun.workflow.fields import YamlModel
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import AgentNode, GroupNode, RunNode
-from sandrun.workflow.outline import Place
-from sandrun.workflow.slots import Slot, workflow_slots
+from sandrun.workflow.template_fields import TemplateField, workflow_fields
 from sandrun.workflow.templates import Read
 
 # These steer whether and for how long a node runs. A result that it has already given holds without them.
@@ -40,85 +40,88 @@ class Definitions:
         self.nodes_read = cache(self._nodes_read)
         self.has_always_run = cache(self._has_always_run)
 
-    def as_data(self, place: Place, whole: bool, inner_digest: Callable[[Place], str]) -> list[Any]:
-        node = place.node
-        provider = self._loaded.workflow.providers.get(str(node.agent)) if isinstance(node, AgentNode) else None
-        inner = [(each.id, each.section, inner_digest(each)) for each in inside(place, whole)]
-        return [_as_data(node, _BLOCKS if whole else _BLOCKS | _STEERING), _as_data(provider, set()), inner]
+    def as_data(self, node: GraphNode, whole: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
+        spec = node.spec
+        provider = self._loaded.workflow.providers.get(str(spec.agent)) if isinstance(spec, AgentNode) else None
+        inner = [(each.id, each.section, inner_digest(each)) for each in inside(node, whole)]
+        return [_as_data(spec, _BLOCKS if whole else _BLOCKS | _STEERING), _as_data(provider, set()), inner]
 
-    def _slots(self, place: Place, whole: bool) -> list[Slot]:
-        return [slot for slot in place.slots if whole or slot.stage in ("work", "output")]
+    def _fields(self, node: GraphNode, whole: bool) -> list[TemplateField]:
+        return [field for field in node.template_fields if whole or field.stage in ("work", "output")]
 
-    def _reads(self, place: Place | None, slots: Iterable[Slot]) -> set[Read]:
-        sources = [slot.source for slot in slots]
-        for each in place.agents if place else ():
+    def _reads(self, node: GraphNode | None, fields: Iterable[TemplateField]) -> set[Read]:
+        sources = [field.source for field in fields]
+        for each in node.agents if node else ():
             if declared := self._loaded.workflow.providers.get(str(each.agent)):
                 sources += declared.command
         return {read for source in sources for read in self._loaded.templates.reads(source)}
 
-    def _template_reads(self, place: Place, whole: bool) -> set[Read]:
+    def _template_reads(self, node: GraphNode, whole: bool) -> set[Read]:
         """Of its templates, and of those inside it."""
-        inner = (self.template_reads(each, True) for each in inside(place, whole))
-        return self._reads(place, self._slots(place, whole)).union(*inner)
+        inner = (self.template_reads(each, True) for each in inside(node, whole))
+        return self._reads(node, self._fields(node, whole)).union(*inner)
 
-    def _outside_reads(self, place: Place, whole: bool) -> list[Read]:
+    def _outside_reads(self, node: GraphNode, whole: bool) -> list[Read]:
         """What its result rests on beyond itself: values, other nodes' fields, and the variables that scripts name."""
-        slots = self._slots(place, whole)
-        reads = self._reads(place, (slot for slot in slots if not _sets_a_login(slot)))
-        if isinstance(place.node, RunNode):
-            script = place.node.run if isinstance(place.node.run, str) else " ".join(place.node.run)
+        fields = self._fields(node, whole)
+        reads = self._reads(node, (field for field in fields if not _sets_a_login(field)))
+        if isinstance(node.spec, RunNode):
+            script = node.spec.run if isinstance(node.spec.run, str) else " ".join(node.spec.run)
             names = re.findall(_VARIABLE_IN_A_SCRIPT, script) if "$" in script or "env" in script else []
-            reads.update(("env", name) for name in names if name not in place.node.env)
-        inner = (read for each in inside(place, whole) for read in self.outside_reads(each, True))
-        reads.update(read for read in inner if read[0] != "env" or read[-1] not in place.node.env)
-        own = {each.id for each in place.walk()}
+            reads.update(("env", name) for name in names if name not in node.spec.env)
+        inner = (read for each in inside(node, whole) for read in self.outside_reads(each, True))
+        reads.update(read for read in inner if read[0] != "env" or read[-1] not in node.spec.env)
+        own = {each.id for each in node.walk()}
         return sorted(
             {read[: 3 if read[0] == "nodes" else 2] for read in reads if read[0] != "nodes" or read[1] not in own}
         )
 
-    def _nodes_read(self, place: Place | None) -> frozenset[str]:
-        slots = place.slots if place else workflow_slots(self._loaded.workflow)
-        return frozenset(read[1] for read in self._reads(place, slots) if read[0] == "nodes")
+    def _nodes_read(self, node: GraphNode | None) -> frozenset[str]:
+        fields = node.template_fields if node else workflow_fields(self._loaded.workflow)
+        return frozenset(read[1] for read in self._reads(node, fields) if read[0] == "nodes")
 
-    def _has_always_run(self, place: Place) -> bool:
-        return any(each.node.always_run for each in place.walk())
+    def _has_always_run(self, node: GraphNode) -> bool:
+        return any(each.spec.always_run for each in node.walk())
 
     @cached_property
     def loop_judges(self) -> set[str]:
         """The nodes that an `until` reads."""
-        slots = (
-            slot for place in self._loaded.outline.places.values() for slot in place.slots if slot.stage == "until"
+        fields = (
+            field
+            for node in self._loaded.graph.nodes.values()
+            for field in node.template_fields
+            if field.stage == "until"
         )
-        return {read[1] for read in self._reads(None, slots) if read[0] == "nodes"}
+        return {read[1] for read in self._reads(None, fields) if read[0] == "nodes"}
 
     @cached_property
     def gates(self) -> set[str]:
         """The nodes that a `when` or a loop's end depends on, directly or through nodes that hand an answer on."""
-        places = self._loaded.outline.places
+        nodes = self._loaded.graph.nodes
         found: list[str] = []
-        for place in places.values():
-            conditions = (slot for slot in place.slots if slot.location[-1] in ("when", "until"))
+        for node in nodes.values():
+            conditions = (field for field in node.template_fields if field.location[-1] in ("when", "until"))
             reads = self._reads(None, conditions)
             found += [read[1] for read in reads if read[0] == "nodes"]
             found += [read[2] for read in reads if read[:2] == ("iteration", "previous") and read[2:]]
-            if place.node.repeat and not place.node.repeat.until:
-                found += [each.id for each in place.walk()]
+            if node.spec.repeat and not node.spec.repeat.until:
+                found += [each.id for each in node.walk()]
         gates = set()
         for node_id in found:
-            if node_id not in gates and (place := places[node_id]):
+            if node_id not in gates and (node := nodes[node_id]):
                 gates.add(node_id)
-                found += [] if isinstance(place.node, AgentNode) else self.nodes_read(place)
-                last = place.block("nodes") if isinstance(place.node, GroupNode) and not place.node.has_output else []
-                found += [each.id for each in (*last[-1:], *place.block("branch")[-1:])]
+                found += [] if isinstance(node.spec, AgentNode) else self.nodes_read(node)
+                last = node.block("nodes") if isinstance(node.spec, GroupNode) and not node.spec.has_output else []
+                found += [each.id for each in (*last[-1:], *node.block("branch")[-1:])]
         return gates
 
 
-def inside(place: Place, whole: bool) -> list[Place]:
-    return [each for section, block in place.blocks.items() if whole or section != "branch" for each in block]
+def inside(node: GraphNode, whole: bool) -> list[GraphNode]:
+    return [each for section, block in node.blocks.items() if whole or section != "branch" for each in block]
 
 
-def _sets_a_login(slot: Slot) -> bool:
-    return slot.location[0] == "env" and is_rotatable(str(slot.location[1]))
+def _sets_a_login(field: TemplateField) -> bool:
+    return field.location[0] == "env" and is_rotatable(str(field.location[1]))
 
 
 def _as_data(value: Any, left_out: set[str]) -> Any:
@@ -126,7 +129,7 @@ def _as_data(value: Any, left_out: set[str]) -> Any:
         return [_as_data(item, set()) for item in value]
     if not isinstance(value, BaseModel):
         return value
-    nulls = {name for name in value.model_fields_set if name.rstrip("_") in Section.kept_null}
+    nulls = {name for name in value.model_fields_set if name.rstrip("_") in YamlModel.kept_null}
     defaults = _defaults(type(value))
     return {
         name: _as_data(item, left_out)

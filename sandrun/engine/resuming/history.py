@@ -81,7 +81,7 @@ class History:
                 self.last_error = None
             case NodeStarted():
                 self.records.pop(event.key, None)
-                self._place(event.key, event.parent)
+                self._note_parent(event.key, event.parent)
                 if event.kind in ("agent", "run", "worktree"):
                     self.left.clear()
             case TreeLeft(tree=tree):
@@ -100,7 +100,7 @@ class History:
             case NodeFinished():
                 self._finish(event)
             case WorkDiscarded():
-                self._discard(event.keys, event.reason, keeps_stamps=isinstance(event, WorkOutdated))
+                self._discard(event.keys, event.reason, keeps_versions=isinstance(event, WorkOutdated))
             case AttemptFinished():
                 self.last_error = event.error
 
@@ -109,7 +109,7 @@ class History:
         order = earlier.order if earlier and event.reused else next(self._order)
         record = Record(event, self._waiting_for_parent.pop(event.key, []), order)
         self.records[event.key] = record
-        self._place(event.key, event.parent)
+        self._note_parent(event.key, event.parent)
         self._waiting_for_parent[event.parent].append(record)
         self.has_format_1 |= event.saw is None
         if record.is_settled:
@@ -129,7 +129,7 @@ class History:
             if rounds and rounds[0].event.key in self.records:
                 self.spent_rounds[event.key] = len(rounds)
 
-    def _place(self, key: str, parent: str | None) -> None:
+    def _note_parent(self, key: str, parent: str | None) -> None:
         self._children[self._parents.get(key)].discard(key)
         self._parents[key] = parent
         self._children[parent].add(key)
@@ -158,11 +158,11 @@ class History:
             return True
         return record.is_settled and all(each.event.section != "finally" for each in (record, *around) if each)
 
-    def _discard(self, keys: Iterable[str], reason: str | None, keeps_stamps: bool = False) -> None:
+    def _discard(self, keys: Iterable[str], reason: str | None, keeps_versions: bool = False) -> None:
         for key in keys:
             if key in self.last_settled:
                 self.rerun_reasons[key] = reason
             for each in (key, *self.around(key)):
                 self.records.pop(each, None)
-                if not keeps_stamps:
+                if not keeps_versions:
                     self.last_settled.pop(each, None)

@@ -4,11 +4,11 @@ import glob
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from sandrun.engine.context import AttemptContext
 from sandrun.engine.resuming.acts import is_act
 from sandrun.engine.resuming.decision import ChangedFile, edits_that_remain, is_still_there
 from sandrun.engine.resuming.history import Record, edits_of
 from sandrun.engine.resuming.sites import Site, Sites
-from sandrun.engine.run import Run
 from sandrun.events import FileChange, HeadMove, WorkDiscarded, WorkOutdated
 from sandrun.git.caches import is_cache
 from sandrun.git.copies import is_copy
@@ -26,11 +26,11 @@ def discarding(
     return [sort(keys=list(events), message=f"{why}, so these run again: {nodes}", reason=reason)] if events else []
 
 
-async def lost_edits(run: Run, sites: Sites) -> list[WorkDiscarded]:
+async def lost_edits(attempt: AttemptContext, sites: Sites) -> list[WorkDiscarded]:
     lost: dict[Record, list[str]] = defaultdict(list)
     by_products: set[Record] = set()
-    for tree, by_path in _edits(run).items():
-        site, opened = await sites.of(tree), run.worktrees.by_folder.get(tree)
+    for tree, by_path in _edits(attempt).items():
+        site, opened = await sites.of(tree), attempt.worktrees.by_folder.get(tree)
         paths = [path for path in by_path if not (site.branch and opened and is_copy(opened.worktree, path))]
         contents, changed = await sites.contents(site, paths), await sites.changed_files(site, paths)
         for path in filter(contents.__contains__, paths):
@@ -39,9 +39,9 @@ async def lost_edits(run: Run, sites: Sites) -> list[WorkDiscarded]:
                 if change.before != change.after:
                     lost[record].append(path)
         by_products.update(record for record, paths in lost.items() if _are_by_products(record, paths, site))
-    places = run.loaded.outline.places
+    nodes = attempt.loaded.graph.nodes
     for record in by_products:
-        if record.event.node in places and is_act(places[record.event.node]):
+        if record.event.node in nodes and is_act(nodes[record.event.node]):
             del lost[record]
     files = list(dict.fromkeys(path for paths in lost.values() for path in paths))
     why = f"this run's changes to {some(files)} are no longer in the tree"
@@ -53,12 +53,12 @@ async def lost_edits(run: Run, sites: Sites) -> list[WorkDiscarded]:
     ]
 
 
-def _edits(run: Run) -> dict[str, dict[str, list[tuple[FileChange, Record]]]]:
+def _edits(attempt: AttemptContext) -> dict[str, dict[str, list[tuple[FileChange, Record]]]]:
     """By tree and path, oldest first."""
     edits: dict[str, dict[str, list[tuple[FileChange, Record]]]] = defaultdict(lambda: defaultdict(list))
-    for record in sorted(run.history.records.values(), key=lambda record: record.order):
+    for record in sorted(attempt.history.records.values(), key=lambda record: record.order):
         if record.event.kind in ("agent", "run") and record.event.changes:
-            stands = run.history.stands(record)
+            stands = attempt.history.stands(record)
             for change in record.event.changes:
                 if (stands or change.before == change.after) and (change.committed or not is_cache(change.path)):
                     edits[change.repository][change.path].append((change, record))
@@ -74,43 +74,45 @@ def _are_by_products(record: Record, paths: list[str], site: Site) -> bool:
     return is_check and all(path in untracked and untracked[path][0] is None for path in paths)
 
 
-async def lost_commits(run: Run, sites: Sites) -> list[WorkDiscarded]:
+async def lost_commits(attempt: AttemptContext, sites: Sites) -> list[WorkDiscarded]:
     lost: list[Record] = []
-    for tree, records in run.history.moves.items():
-        site, left = await sites.of(tree), run.history.left.get(tree)
+    for tree, records in attempt.history.moves.items():
+        site, left = await sites.of(tree), attempt.history.left.get(tree)
         if site.branch or site.now.commit is None:
             continue  # What counts there is whether the edits are on the branch.
         moves = [(record, move) for record in records if (move := record.event.move)]
         # With no note, the run may itself have deleted any branch but its last.
         for branch in dict.fromkeys([*left.tips, left.tree.branch] if left else [moves[-1][1].branch]):
-            tip = await run.git.tip_of(tree, branch) if branch else site.now.commit
+            tip = await attempt.git.tip_of(tree, branch) if branch else site.now.commit
             if left and tip == (left.tips.get(branch) if branch else left.tree.commit):
                 continue
             # Each commit builds on those before it, so the search ends at the newest that is there.
             for record, move in reversed(moves):
                 if move.branch == branch and move.commit != move.old_commit:
-                    if await sites.holds(tree, tip, move.commit) or await _is_there_by_content(run, tree, tip, move):
+                    if await sites.holds(tree, tip, move.commit) or await _is_there_by_content(
+                        attempt, tree, tip, move
+                    ):
                         break
-                    lost += [record] if run.history.stands(record) else []
+                    lost += [record] if attempt.history.stands(record) else []
     return discarding(reversed(lost), "commits of this run are no longer on their branch", "its commit is gone")
 
 
-async def _is_there_by_content(run: Run, tree: str, tip: str | None, move: HeadMove) -> bool:
+async def _is_there_by_content(attempt: AttemptContext, tree: str, tip: str | None, move: HeadMove) -> bool:
     """As after a rebase, an amend or a squash."""
-    contents = await run.trees.contents_in(tree, tip, [file.path for file in move.files])
+    contents = await attempt.trees.contents_in(tree, tip, [file.path for file in move.files])
     differing = [file for file in move.files if contents[file.path] != file.after]
-    lines = await lines_in_git(run.git, tree, [contents[file.path] for file in differing])
+    lines = await lines_in_git(attempt.git, tree, [contents[file.path] for file in differing])
     return bool(tip and move.files) and all(
         contents[file.path] in lines and is_still_there(file, ChangedFile(lines[contents[file.path]], False))
         for file in differing
     )
 
 
-def lost_files(run: Run) -> Iterator[WorkDiscarded]:
-    history = run.history
+def lost_files(attempt: AttemptContext) -> Iterator[WorkDiscarded]:
+    history = attempt.history
     gone = tuple(
         f"{glob.escape(folder)}/"
-        for folder, each in run.worktrees.by_folder.items()
+        for folder, each in attempt.worktrees.by_folder.items()
         if each.finished or not is_intact(each.worktree)
     )
     lost = [

@@ -3,25 +3,27 @@
 import os
 from contextlib import suppress
 
-from sandrun.engine.run import Run
+from sandrun.engine.context import AttemptContext
 from sandrun.errors import Failure
 from sandrun.events import TreeLeft
 
 
-async def note_trees(run: Run) -> None:
+async def note_trees(attempt: AttemptContext) -> None:
     """A tree that cannot be read gets no note, as after a kill."""
-    worktrees = run.worktrees.by_folder.values()
-    branches = {name for each in worktrees for name in (each.worktree.branch, each.worktree.target)} | run.own_branches
-    trees = run.own_trees | {each.worktree.repository for each in worktrees}
-    for tree in sorted(trees - run.unwatchable_trees):
+    worktrees = attempt.worktrees.by_folder.values()
+    branches = {
+        name for each in worktrees for name in (each.worktree.branch, each.worktree.target)
+    } | attempt.own_branches
+    trees = attempt.own_trees | {each.worktree.repository for each in worktrees}
+    for tree in sorted(trees - attempt.unwatchable_trees):
         with suppress(Failure):
             if os.path.lexists(f"{tree}/.git"):
-                state = await run.trees.last_state(tree)
+                state = await attempt.trees.last_state(tree)
                 tips = {state.branch: state.commit} if state.branch and state.commit else {}
-                if tree not in run.worktrees.by_folder and branches - {state.branch, None}:
-                    listing = await run.git.run(
+                if tree not in attempt.worktrees.by_folder and branches - {state.branch, None}:
+                    listing = await attempt.git.run(
                         tree, "for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/heads"
                     )
                     listed = (line.split(" ") for line in listing.text.splitlines())
                     tips = {name: commit for name, commit in listed if name in branches} | tips
-                run.recorder.emit(TreeLeft(tree=state, tips=tips, own_files=tuple(run.trees.own_files[tree])))
+                attempt.recorder.emit(TreeLeft(tree=state, tips=tips, own_files=tuple(attempt.trees.own_files[tree])))

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from sandrun.engine.context import AttemptContext
 from sandrun.engine.resuming import decision
 from sandrun.engine.resuming.acts import is_act
 from sandrun.engine.resuming.decision import Judgement, Objection, OutsideChange, Work
 from sandrun.engine.resuming.history import Record, edits_of
 from sandrun.engine.resuming.sites import Site, Sites
-from sandrun.engine.run import Run
 from sandrun.events import NodeFinished, lasting
 from sandrun.git.layout import repository_of
 from sandrun.records.worktrees import WorktreeRecord
@@ -27,19 +27,19 @@ def describe(site: Site) -> str:
 class StandingWork:
     """The commands, agent calls and requests whose results are still on record, in the order in which they ended."""
 
-    def __init__(self, run: Run, reused: Collection[str]) -> None:
+    def __init__(self, attempt: AttemptContext, reused: Collection[str]) -> None:
         """`reused` are the keys that a rehearsal reused."""
-        self._run, self._places, self._reused = run, run.loaded.outline.places, reused
-        history = run.history
+        self._attempt, self._nodes, self._reused = attempt, attempt.loaded.graph.nodes, reused
+        history = attempt.history
         known = {**history.records, **history.last_settled}.values()
         self.records = [
             record
             for record in sorted(known, key=lambda record: record.order)
-            if record.event.kind in ("agent", "run", "http") and record.event.node in self._places
+            if record.event.kind in ("agent", "run", "http") and record.event.node in self._nodes
             if record.event.key in reused or history.stands(record)
         ]
         self._by_tree: dict[str | None, list[Record]] = defaultdict(list)
-        self._worktrees = {each.opened.key: each for each in run.worktrees.by_folder.values()}
+        self._worktrees = {each.opened.key: each for each in attempt.worktrees.by_folder.values()}
         for record in self.records:
             self._by_tree[self._tree_of(record.event)].append(record)
         settled = [record for record in self.records if record.event.status == "succeeded"]
@@ -49,16 +49,16 @@ class StandingWork:
         if event.saw is not None or event.kind == "http":
             return event.tree
         # The first records do not name it.
-        around = (self._worktrees.get(key) for key in (*self._run.history.around(event.key), None))
+        around = (self._worktrees.get(key) for key in (*self._attempt.history.around(event.key), None))
         worktree = next(filter(None, around), None)
-        return worktree.worktree.folder if worktree else repository_of(self._run.directory)
+        return worktree.worktree.folder if worktree else repository_of(self._attempt.directory)
 
     def in_tree(self, tree: str) -> list[Record]:
         return self._by_tree[tree]
 
     def work_of(self, record: Record, more_edits: Collection[str] = ()) -> Work:
         """`more_edits` are files that count as edits although git did not track them at the time."""
-        event, place, move = record.event, self._places[record.event.node], record.event.move
+        event, node, move = record.event, self._nodes[record.event.node], record.event.move
         edits = [*edits_of(event.kind, event.changes), *(c for c in lasting(event.changes) if c.path in more_edits)]
         return Work(
             id=record.id,
@@ -68,21 +68,21 @@ class StandingWork:
             edits=frozenset((edit.path, edit.after) for edit in edits),
             has_committed=bool(move and move.commit != move.old_commit),
             has_switched=bool(move and move.branch != move.old_branch),
-            is_act=is_act(place),
-            is_gate=event.kind == "agent" and event.node in self._run.definitions.gates,
-            always_runs=any(each.node.always_run for each in place.lineage),
+            is_act=is_act(node),
+            is_gate=event.kind == "agent" and event.node in self._attempt.definitions.gates,
+            always_runs=any(each.spec.always_run for each in node.lineage),
         )
 
-    def follows(self, node: str, other: str) -> bool:
-        return self._places[node].follows(self._places[other])
+    def follows(self, node_id: str, other: str) -> bool:
+        return self._nodes[node_id].follows(self._nodes[other])
 
 
-async def judge_trees(run: Run, sites: Sites, standing: StandingWork) -> Judgement:
-    edited = {change.path for changes in run.history.changes.values() for change in changes}
+async def judge_trees(attempt: AttemptContext, sites: Sites, standing: StandingWork) -> Judgement:
+    edited = {change.path for changes in attempt.history.changes.values() for change in changes}
     acts = [act for act in standing.acts if act.is_reused]
     whole = Judgement()
-    for tree in sorted(run.own_trees):
-        site, worktree = await sites.of(tree), run.worktrees.by_folder.get(tree)
+    for tree in sorted(attempt.own_trees):
+        site, worktree = await sites.of(tree), attempt.worktrees.by_folder.get(tree)
         made = {change.path for record in standing.in_tree(tree) for change in lasting(record.event.changes)}
         # Running its maker again would overwrite a user's edit, or add to what a worktree has committed.
         tracked = {path for path in made if site.is_tracked(path) and (worktree or path in site.changes)}
@@ -95,7 +95,7 @@ async def judge_trees(run: Run, sites: Sites, standing: StandingWork) -> Judgeme
         elif site.is_changed:
             foreign = [path for path in site.changes if path not in edited]
             if worktree:
-                foreign = await _not_from_target(run, worktree, site, foreign)
+                foreign = await _not_from_target(attempt, worktree, site, foreign)
             # A worktree commits the rest itself.
             change = OutsideChange(
                 files=list(site.changes), uncommitted=[] if worktree else site.uncommitted, foreign=foreign
@@ -109,12 +109,12 @@ async def judge_trees(run: Run, sites: Sites, standing: StandingWork) -> Judgeme
     return whole
 
 
-async def _not_from_target(run: Run, record: WorktreeRecord, site: Site, paths: list[str]) -> list[str]:
+async def _not_from_target(attempt: AttemptContext, record: WorktreeRecord, site: Site, paths: list[str]) -> list[str]:
     """Resolving a conflict brings in the target's files, which the merge would have added unchecked anyway."""
     repository, target = record.worktree.repository, record.worktree.target
     if not (paths and target):
         return paths
-    on_target = await run.trees.contents_in(repository, await run.git.tip_of(repository, target), paths)
+    on_target = await attempt.trees.contents_in(repository, await attempt.git.tip_of(repository, target), paths)
     return [path for path in paths if on_target[path] != site.changes[path].after]
 
 

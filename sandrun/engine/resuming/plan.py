@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
 
+from sandrun.engine.context import AttemptContext
 from sandrun.engine.resuming import decision, lost_work
 from sandrun.engine.resuming.acts import SecondActs
 from sandrun.engine.resuming.branches import how_to_switch, wrong_branch
@@ -11,7 +12,6 @@ from sandrun.engine.resuming.history import Record
 from sandrun.engine.resuming.lost_work import discarding
 from sandrun.engine.resuming.outside_changes import StandingWork, describe, judge_trees
 from sandrun.engine.resuming.sites import Site, Sites
-from sandrun.engine.run import Run
 from sandrun.errors import GitError, ResumeError, SandboxError, UsageError
 from sandrun.events import Event, NodeFinished, Notice, WorkDiscarded, WorkOutdated, lasting
 from sandrun.execution_id import ExecutionId
@@ -20,33 +20,33 @@ from sandrun.git.recovery import recover
 from sandrun.git.trees import WITH_SECRET
 from sandrun.git.worktrees import is_intact
 from sandrun.text import some, suggest
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.models import ValueNode
-from sandrun.workflow.outline import Place
 
 
 async def plan_resume(
-    run: Run, from_node: str | None, rehearse: Callable[[], Awaitable[object]], afresh: str
+    attempt: AttemptContext, from_node: str | None, rehearse: Callable[[], Awaitable[object]], afresh: str
 ) -> list[Event]:
     """Returns the events that the attempt begins with, which the history has been given. Raises ResumeError.
 
     `rehearse` walks the workflow without starting anything, and so shows what would be reused.
     """
     try:
-        return await _Planner(run).plan(from_node, rehearse, afresh)
+        return await _Planner(attempt).plan(from_node, rehearse, afresh)
     except (GitError, SandboxError) as error:
         raise ResumeError(f"it cannot be checked that the run's work is still there: {error}") from None
 
 
 class _Planner:
-    def __init__(self, run: Run) -> None:
-        self.run, self.history, self.sites = run, run.history, Sites(run)
+    def __init__(self, attempt: AttemptContext) -> None:
+        self.attempt, self.history, self.sites = attempt, attempt.history, Sites(attempt)
         self.events: list[Event] = []
 
         changes = (change for each in self.history.changes.values() for change in each)
         contents = [(f"{each.repository}/{each.path}", each.after) for each in changes]
         for tree, left in self.history.left.items():
             contents += [(f"{tree}/{path}", on_disk) for path, (_, on_disk) in left.tree.dirty.items()]
-        run.trees.with_secrets.update(file for file, content in contents if (content or "").startswith(WITH_SECRET))
+        attempt.trees.with_secrets.update(file for file, content in contents if (content or "").startswith(WITH_SECRET))
 
     def decide(self, events: Iterable[Event]) -> None:
         for event in list(events):
@@ -54,38 +54,45 @@ class _Planner:
             self.events.append(event)
 
     async def plan(self, from_node: str | None, rehearse: Callable[[], Awaitable[object]], afresh: str) -> list[Event]:
-        run = self.run
-        for repository in run.worktrees.checkouts:  # Or half a merge would look like a change from outside.
+        attempt = self.attempt
+        for repository in attempt.worktrees.checkouts:  # Or half a merge would look like a change from outside.
             with file_errors():
-                await recover(replace(run.git, notes=run.recorder.folder.git_notes), repository)
+                await recover(replace(attempt.git, notes=attempt.recorder.folder.git_notes), repository)
         self.decide(
-            [*_failures_worth_another_try(run), *([_from_node(run, from_node)] if from_node is not None else [])]
+            [
+                *_failures_worth_another_try(attempt),
+                *([_from_node(attempt, from_node)] if from_node is not None else []),
+            ]
         )
-        self.decide(_handled_failures(run) if run.conduct.retries_failed else [])
-        for tree in sorted(run.branches.chosen.keys() | self.trees_of_nodes()):
-            if tree not in run.worktrees.by_folder:
+        self.decide(_handled_failures(attempt) if attempt.options.retries_failed else [])
+        for tree in sorted(attempt.branches.chosen.keys() | self.trees_of_nodes()):
+            if tree not in attempt.worktrees.by_folder:
                 await self.check_branch(tree)
         changed = [
             site
-            for site in dict.fromkeys([await self.sites.of(tree) for tree in sorted(run.own_trees)])
+            for site in dict.fromkeys([await self.sites.of(tree) for tree in sorted(attempt.own_trees)])
             if site.is_changed
         ]
         self.decide(Notice(message=describe(site), level="info") for site in changed)
         before = dict(self.history.records)
-        self.decide([*await lost_work.lost_edits(run, self.sites), *await lost_work.lost_commits(run, self.sites)])
-        self.decide(lost_work.lost_files(run))
+        self.decide(
+            [*await lost_work.lost_edits(attempt, self.sites), *await lost_work.lost_commits(attempt, self.sites)]
+        )
+        self.decide(lost_work.lost_files(attempt))
         lost = [record for key, record in before.items() if key not in self.history.records and not record.children]
 
-        second_acts, reused = SecondActs(self.history.acts, run.loaded.outline.places), set[str]()
-        if not (changed or lost or second_acts or run.worktrees.by_folder):
+        second_acts, reused = SecondActs(self.history.acts, attempt.loaded.graph.nodes), set[str]()
+        if not (changed or lost or second_acts or attempt.worktrees.by_folder):
             return self.events
-        run.recorder.listeners += [second_acts.apply, lambda event: _note_reuse(event, reused)]
+        attempt.recorder.listeners += [second_acts.apply, lambda event: _note_reuse(event, reused)]
         await rehearse()
-        standing = StandingWork(run, reused)
-        judgement = await judge_trees(run, self.sites, standing)
-        if not run.conduct.accepts_changes:
-            _refuse([*judgement.objections, *self.acts_on_lost_work(standing, lost)], changed, run.recorder.folder.id)
-        if not run.conduct.force:
+        standing = StandingWork(attempt, reused)
+        judgement = await judge_trees(attempt, self.sites, standing)
+        if not attempt.options.accepts_changes:
+            _refuse(
+                [*judgement.objections, *self.acts_on_lost_work(standing, lost)], changed, attempt.recorder.folder.id
+            )
+        if not attempt.options.force:
             second_acts.refuse(afresh)
         self.recheck(judgement.rechecks, "checks have not seen the present files", "the files have changed")
         self.set_up_new_worktrees(standing, reused)
@@ -95,29 +102,29 @@ class _Planner:
         return {record.event.tree for record in self.history.records.values() if record.event.tree}
 
     async def check_branch(self, tree: str) -> None:
-        run, left, now = self.run, self.history.left.get(tree), (await self.sites.of(tree)).now
-        record, choice = _last_choice(run, tree)
+        attempt, left, now = self.attempt, self.history.left.get(tree), (await self.sites.of(tree)).now
+        record, choice = _last_choice(attempt, tree)
         if record and choice and choice.is_reused and choice.branch and now.commit:
             was_there = left is None or choice.branch in left.tips
-            if was_there and not await run.git.tip_of(tree, choice.branch):
+            if was_there and not await attempt.git.tip_of(tree, choice.branch):
                 self.decide(discarding([record], f"the branch {choice.branch} is gone", "its branch is gone"))
-                record, choice = _last_choice(run, tree)
+                record, choice = _last_choice(attempt, tree)
         holds = choice is not None and choice.is_reused
         wanted = choice.branch if choice and holds else now.branch
         left_on = left.tree.branch if left else wanted
         is_wrong = now.commit is not None and decision.is_on_wrong_branch(now.branch, left_on, choice)
-        if is_wrong and (holds or not run.conduct.accepts_changes):
+        if is_wrong and (holds or not attempt.options.accepts_changes):
             back = wanted if holds else choice.old_branch if choice else left_on
             flag = f"--from {record.event.node}" if record and holds else "--accept-changes"
             raise ResumeError(f"{wrong_branch(tree, now.branch, back)}; {how_to_switch(tree, back)}, or pass {flag}")
-        run.branches.at_start[tree], run.branches.chosen[tree] = now.branch, wanted
+        attempt.branches.at_start[tree], attempt.branches.chosen[tree] = now.branch, wanted
 
     def acts_on_lost_work(self, standing: StandingWork, lost: list[Record]) -> list[Objection]:
         """An act that is not idempotent has a refusal of its own, which --force lifts."""
-        places = self.run.loaded.outline.places
-        works = [standing.work_of(record) for record in lost if record.event.node in places]
+        nodes = self.attempt.loaded.graph.nodes
+        works = [standing.work_of(record) for record in lost if record.event.node in nodes]
         acts = [*standing.acts, *(work for work in works if work.is_act and not work.always_runs)]
-        acts = [act for act in acts if act.is_reused or places[act.id.node].node.idempotent]
+        acts = [act for act in acts if act.is_reused or nodes[act.id.node].spec.idempotent]
         return decision.objections_of_acts(acts, works, standing.follows)
 
     def recheck(self, works: Iterable[Work], why: str, reason: str) -> None:
@@ -127,13 +134,13 @@ class _Planner:
 
     def set_up_new_worktrees(self, standing: StandingWork, reused: set[str]) -> None:
         """What a node left in a worktree without git seeing it, such as installed packages, went with the folder."""
-        history, places = self.history, self.run.loaded.outline.places
-        for folder, opened in self.run.worktrees.by_folder.items():
+        history, nodes = self.history, self.attempt.loaded.graph.nodes
+        for folder, opened in self.attempt.worktrees.by_folder.items():
             key = opened.opened.key
             if opened.finished and key:
-                place = places.get(ExecutionId.parse(key).node)
+                node = nodes.get(ExecutionId.parse(key).node)
                 is_whole = all(each in reused and each in history.records for each in history.children(key))
-                is_needed = place is not None and (not is_whole or self.run.definitions.has_always_run(place))
+                is_needed = node is not None and (not is_whole or self.attempt.definitions.has_always_run(node))
             else:
                 is_needed = True
             if is_needed and not is_intact(opened.worktree):
@@ -164,55 +171,55 @@ def _refuse(objections: list[Objection], changed: list[Site], run_id: str) -> No
         )
 
 
-def _last_choice(run: Run, tree: str) -> tuple[Record | None, BranchChoice | None]:
+def _last_choice(attempt: AttemptContext, tree: str) -> tuple[Record | None, BranchChoice | None]:
     """A switch in `finally` only tidies up."""
-    places = run.loaded.outline.places
-    for record in reversed(run.history.moves.get(tree, [])):
-        event, lineage = record.event, places[record.event.node].lineage if record.event.node in places else []
+    nodes = attempt.loaded.graph.nodes
+    for record in reversed(attempt.history.moves.get(tree, [])):
+        event, lineage = record.event, nodes[record.event.node].lineage if record.event.node in nodes else []
         if event.move and event.move.branch != event.move.old_branch:
-            is_reused = run.history.stands(record) and not any(each.node.always_run for each in lineage)
+            is_reused = attempt.history.stands(record) and not any(each.spec.always_run for each in lineage)
             if is_reused or all(each.section != "finally" for each in lineage):
                 return record, BranchChoice(event.path, event.move.old_branch, event.move.branch, is_reused)
     return None, None
 
 
-def _from_node(run: Run, node_id: str) -> WorkDiscarded:
-    places = run.loaded.outline.places
-    if (start := places.get(node_id)) is None:
-        raise UsageError(f"--from: there is no node `{node_id}`; {suggest(node_id, places)}")
-    again = {place.id for place in places.values() if start in place.lineage or place.follows(start)}
-    known = {**run.history.records, **run.history.last_settled}
+def _from_node(attempt: AttemptContext, node_id: str) -> WorkDiscarded:
+    nodes = attempt.loaded.graph.nodes
+    if (start := nodes.get(node_id)) is None:
+        raise UsageError(f"--from: there is no node `{node_id}`; {suggest(node_id, nodes)}")
+    again = {node.id for node in nodes.values() if start in node.lineage or node.follows(start)}
+    known = {**attempt.history.records, **attempt.history.last_settled}
     keys = [key for key, record in known.items() if record.event.node in again]
     message = f"{node_id} and all that follows it run again, as --from asks"
     return WorkDiscarded(keys=keys, message=message, reason="--from asks for it")
 
 
-def _handled_failures(run: Run) -> list[WorkDiscarded]:
+def _handled_failures(attempt: AttemptContext) -> list[WorkDiscarded]:
     """A failure that only told a loop to go on, such as a test in an early round, has been dealt with."""
     failures = (
         record
-        for record in run.history.records.values()
+        for record in attempt.history.records.values()
         if record.event.handled and record.event.kind != "for_each"
-        if record.event.node not in run.definitions.loop_judges
+        if record.event.node not in attempt.definitions.loop_judges
     )
     return discarding(failures, "--failed asks for the handled failures", "it had failed", WorkOutdated)
 
 
-def _failures_worth_another_try(run: Run) -> Iterator[WorkDiscarded]:
+def _failures_worth_another_try(attempt: AttemptContext) -> Iterator[WorkDiscarded]:
     """A handled failure is tried again if the node that failed the run reads it: else no attempt could go better."""
-    history, places = run.history, run.loaded.outline.places
+    history, nodes = attempt.history, attempt.loaded.graph.nodes
     if history.last_error is None:
         return
     culprit = next((each for each in history.records.values() if each.event.path == history.last_error.node), None)
     if culprit is None and history.last_error.type != "TemplateError":
         return
-    if culprit and culprit.event.node not in places:
+    if culprit and culprit.event.node not in nodes:
         return
-    read = _read_by(run, places[culprit.event.node] if culprit else None)
+    read = _read_by(attempt, nodes[culprit.event.node] if culprit else None)
     again = []
     for key, record in history.records.items():
         event = record.event
-        if event.handled and event.node in read and all(each.node.idempotent for each in places[event.node].walk()):
+        if event.handled and event.node in read and all(each.spec.idempotent for each in nodes[event.node].walk()):
             around = (history.records.get(outer) for outer in history.around(key))
             in_finished_round = any(outer and outer.event.role == "round" and outer.is_settled for outer in around)
             if not (in_finished_round or (culprit and culprit.id.parting(record.id))):
@@ -223,13 +230,13 @@ def _failures_worth_another_try(run: Run) -> Iterator[WorkDiscarded]:
         yield WorkDiscarded(keys=[event.key for event in again], message=message, reason=f"{reader} reads its failure")
 
 
-def _read_by(run: Run, reader: Place | None) -> set[str]:
+def _read_by(attempt: AttemptContext, reader: GraphNode | None) -> set[str]:
     """The nodes that it reads, directly or through `value` nodes."""
     read: set[str] = set()
     readers = [reader]
     while readers:
-        for node_id in run.definitions.nodes_read(readers.pop()) - read:
+        for node_id in attempt.definitions.nodes_read(readers.pop()) - read:
             read.add(node_id)
-            if isinstance((place := run.loaded.outline.places[node_id]).node, ValueNode):
-                readers.append(place)
+            if isinstance((node := attempt.loaded.graph.nodes[node_id]).spec, ValueNode):
+                readers.append(node)
     return read

@@ -14,7 +14,7 @@ from sandrun.errors import RecordError
 from sandrun.masking import MissingSecret, is_rotatable
 from sandrun.records.recorder import Recorder
 from sandrun.text import digest
-from sandrun.workflow.outline import Place
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.templates import Read
 
 _LENGTH = 16
@@ -30,12 +30,16 @@ class Premises:
         self._of_input = cache(lambda name: self.of_value(inputs[name]))
         self._of_folder = cache(lambda folder: self.of_value(str(folder)))
 
-    def of(self, place: Place, scope: Scope, whole: bool) -> dict[str, str]:
+    def of(self, node: GraphNode, scope: Scope, whole: bool) -> dict[str, str]:
         """The names say what has changed when two attempts differ."""
-        saw = {"definition": self._of_definition(place, whole), "needs": scope.basis, "cwd": self._of_folder(scope.cwd)}
+        saw = {
+            "definition": self._of_definition(node, whole),
+            "needs": scope.upstream_version,
+            "cwd": self._of_folder(scope.cwd),
+        }
         for name in scope.env:
             saw |= self._of_read(("env", name), scope)
-        for read in self._definitions.outside_reads(place, whole):
+        for read in self._definitions.outside_reads(node, whole):
             saw |= self._of_read(read, scope)
         return saw
 
@@ -49,10 +53,10 @@ class Premises:
             return self._digests.of_masked(json_chunks)[:_LENGTH]
         return digest(self._attempt)
 
-    def _digest_definition(self, place: Place, whole: bool) -> str:
-        data = self._definitions.as_data(place, whole, lambda inner: self._of_definition(inner, True))
+    def _digest_definition(self, node: GraphNode, whole: bool) -> str:
+        data = self._definitions.as_data(node, whole, lambda inner: self._of_definition(inner, True))
         # The data has nothing named `branch`, as an error branch's nodes have digests of their own.
-        return self.of_value([data, whole and place.node.worktree and place.node.worktree.branch])
+        return self.of_value([data, whole and node.spec.worktree and node.spec.worktree.branch])
 
     def _of_read(self, read: Read, scope: Scope) -> dict[str, str]:
         match read:

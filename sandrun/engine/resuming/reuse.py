@@ -5,29 +5,29 @@ from dataclasses import replace
 from time import time
 from typing import Any
 
+from sandrun.engine.context import AttemptContext
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.resuming import format_1
 from sandrun.engine.resuming.acts import is_act
 from sandrun.engine.resuming.decision import why_rerun
 from sandrun.engine.resuming.history import Record, edits_of
-from sandrun.engine.run import Run
 from sandrun.engine.scope import Scope
 from sandrun.errors import Failure
 from sandrun.events import NodeActed, NodeFinished, Role, Stored, unmasked
 from sandrun.execution_id import ExecutionId
 from sandrun.masking import MissingSecret
-from sandrun.nodes.step import Facts
+from sandrun.nodes.contexts import Facts
 from sandrun.text import digest
-from sandrun.workflow.outline import Place
+from sandrun.workflow.graph import GraphNode
 
 _CONTAINERS = ("for_each", "repeat", "group", "worktree")
 
 
 class Reuse:
-    def __init__(self, run: Run, place: Place, scope: Scope, own_id: ExecutionId, kind: str) -> None:
-        self._run, self._place, self._scope, self._id, self._kind = run, place, scope, own_id, kind
+    def __init__(self, attempt: AttemptContext, node: GraphNode, scope: Scope, own_id: ExecutionId, kind: str) -> None:
+        self._attempt, self._node, self._scope, self._id, self._kind = attempt, node, scope, own_id, kind
         self._premises: dict[bool, dict[str, str]] = {}
-        self.rerun_reason = run.history.rerun_reasons.get(own_id.key)
+        self.rerun_reason = attempt.history.rerun_reasons.get(own_id.key)
 
     def saw(self, result: Result) -> dict[str, str]:
         """What to record with a result."""
@@ -38,11 +38,14 @@ class Reuse:
         return digest(sorted(self._saw(whole=False).items()))
 
     def is_repeat_of(self, act: NodeActed) -> bool:
-        return act.fingerprint in (self.fingerprint(), format_1.fingerprint(self._run, self._place, self._scope, False))
+        return act.fingerprint in (
+            self.fingerprint(),
+            format_1.fingerprint(self._attempt, self._node, self._scope, False),
+        )
 
     def _saw(self, whole: bool) -> dict[str, str]:
         if whole not in self._premises:
-            self._premises[whole] = self._run.premises.of(self._place, self._scope, whole)
+            self._premises[whole] = self._attempt.premises.of(self._node, self._scope, whole)
         return self._premises[whole]
 
     def _rests_on_whole(self, status: str) -> bool:
@@ -53,44 +56,46 @@ class Reuse:
         """A mask is restored from the present environment, which would alter the output if the secret has changed."""
         if isinstance(output, Stored):
             masks = [json.dumps(output.masks)] if output.masks else None
-            return {"output": self._run.premises.of_masked(masks)} if masks else {}
-        has_mask = output is not NO_OUTPUT and self._run.recorder.masker.mask(output) != output
-        return {"output": self._run.premises.of_value(output)} if has_mask else {}
+            return {"output": self._attempt.premises.of_masked(masks)} if masks else {}
+        has_mask = output is not NO_OUTPUT and self._attempt.recorder.masker.mask(output) != output
+        return {"output": self._attempt.premises.of_value(output)} if has_mask else {}
 
     def restore(self, role: Role, result: Result) -> bool:
         """Fill `result` and the results inside it from the record, and say so in this attempt's events.
 
         A rehearsal supposes that what runs again only to see new files or values will end as it did before.
         """
-        run, place, scope = self._run, self._place, self._scope
-        is_supposed = run.is_rehearsal and self._kind not in _CONTAINERS
-        record = run.history.records.get(self._id.key)
-        if is_supposed and (last := run.history.last_settled.get(self._id.key)):
-            record = record if run.conduct.retries_failed and last.event.handled else last
+        attempt, node, scope = self._attempt, self._node, self._scope
+        is_supposed = attempt.is_rehearsal and self._kind not in _CONTAINERS
+        record = attempt.history.records.get(self._id.key)
+        if is_supposed and (last := attempt.history.last_settled.get(self._id.key)):
+            record = record if attempt.options.retries_failed and last.event.handled else last
         if record is None or not record.is_settled:
             return False
         # A loop is gone through again, and reuses its items or rounds one by one.
         if self._kind == "for_each" or (self._kind == "repeat" and record.event.status == "succeeded"):
             return False
-        if (scope.always_run or (role != "round" and run.definitions.has_always_run(place))) and not run.is_rehearsal:
+        if (
+            scope.always_run or (role != "round" and attempt.definitions.has_always_run(node))
+        ) and not attempt.is_rehearsal:
             return False
         events: list[NodeFinished] = []
         inner: dict[str, Result] = {}
         try:
-            restored = _rebuild(run, record, events, inner)
+            restored = _rebuild(attempt, record, events, inner)
         except MissingSecret as missing:
             self.rerun_reason = str(missing)
             return False
-        self.rerun_reason = self._why_rerun(events[-1], heeds_nodes=not (run.is_rehearsal or is_act(place)))
+        self.rerun_reason = self._why_rerun(events[-1], heeds_nodes=not (attempt.is_rehearsal or is_act(node)))
         if self.rerun_reason:
             return False
         vars(result).update(vars(restored), index=result.index, item=result.item)
-        scope.results.update({node_id: each for node_id, each in inner.items() if node_id != place.id})
+        scope.results.update({node_id: each for node_id, each in inner.items() if node_id != node.id})
         events[-1] = replace(events[-1], parent=scope.parent.key, section=scope.section, index=result.index)
         has_moved = record.event.path != self._id.path
         for event in events:
             path = self._id.moved(event.path, record.event.path) if has_moved else event.path
-            run.recorder.emit(replace(event, path=path, reused=event.status != "skipped", time=time()))
+            attempt.recorder.emit(replace(event, path=path, reused=event.status != "skipped", time=time()))
         return True
 
     def _why_rerun(self, earlier: NodeFinished, heeds_nodes: bool) -> str | None:
@@ -98,43 +103,43 @@ class Reuse:
         if earlier.kind != self._kind:
             return "its definition has changed"
         if earlier.saw is None:
-            is_same = earlier.fingerprint == format_1.fingerprint(self._run, self._place, self._scope, whole)
+            is_same = earlier.fingerprint == format_1.fingerprint(self._attempt, self._node, self._scope, whole)
             return None if is_same else "its definition, a value that it reads or something before it has changed"
         then = {name: value for name, value in earlier.saw.items() if heeds_nodes or name != "output"}
         output = self._secrets_in(earlier.output_file or earlier.output) if "output" in then else {}
         return why_rerun(then, self._saw(whole) | output, heeds_nodes=heeds_nodes)
 
-    def stamp(self, result: Result, inner: list[Result]) -> str:
+    def version(self, result: Result, inner: list[Result]) -> str:
         """What its followers rest on: they run again when it changes. `inner` leaves out its `finally`."""
-        run, scope = self._run, self._scope
-        inner_stamps = sorted(each.stamp for each in inner)
-        earlier = run.history.last_settled.get(self._id.key)
-        if earlier and self._ends_as_before(earlier, result, inner_stamps):
+        attempt, scope = self._attempt, self._scope
+        inner_versions = sorted(each.version for each in inner)
+        earlier = attempt.history.last_settled.get(self._id.key)
+        if earlier and self._ends_as_before(earlier, result, inner_versions):
             return earlier.event.stamp
         ran_itself = self._kind not in _CONTAINERS and result.status != "skipped"
         if (ran_itself or (result.failure and self._kind != "for_each")) and not scope.always_run:
-            return digest(run.attempt, self._id.key)
-        seen = run.premises.of_value(_seen(result.output, result.facts.stdout))
-        return digest(scope.basis, result.status, [] if scope.always_run else inner_stamps, seen)
+            return digest(attempt.number, self._id.key)
+        seen = attempt.premises.of_value(_seen(result.output, result.facts.stdout))
+        return digest(scope.upstream_version, result.status, [] if scope.always_run else inner_versions, seen)
 
-    def _ends_as_before(self, earlier: Record, result: Result, inner_stamps: list[str]) -> bool:
+    def _ends_as_before(self, earlier: Record, result: Result, inner_versions: list[str]) -> bool:
         """Then only the nodes that read a new value of its own run again, and not all that follow it."""
-        event, premises = earlier.event, self._run.premises
+        event, premises = earlier.event, self._attempt.premises
         if (event.status, event.handled) != (result.status, result.handled) or self._why_rerun(event, False):
             return False
         if event.saw is None or self._scope.always_run:
             output = (event.output_file or event.output) if event.has_output else NO_OUTPUT
             then = _seen(output, event.stdout)
             try:
-                then = then if isinstance(then, Stored) else self._run.recorder.masker.unmask(then)
+                then = then if isinstance(then, Stored) else self._attempt.recorder.masker.unmask(then)
             except MissingSecret:
                 return False
             if premises.of_value(then) != premises.of_value(_seen(result.output, result.facts.stdout)):
                 return False
         if self._scope.always_run:
             return True
-        if self._kind in _CONTAINERS or inner_stamps:
-            return inner_stamps == sorted(
+        if self._kind in _CONTAINERS or inner_versions:
+            return inner_versions == sorted(
                 each.event.stamp for each in earlier.children if each.event.section != "finally"
             )
         return not (result.move or edits_of(self._kind, result.changes))
@@ -145,12 +150,12 @@ def _seen(output: Any, stdout: Stored | None) -> Any:
     return stdout if output is NO_OUTPUT else output
 
 
-def _rebuild(run: Run, record: Record, events: list[NodeFinished], visible: dict[str, Result]) -> Result:
+def _rebuild(attempt: AttemptContext, record: Record, events: list[NodeFinished], visible: dict[str, Result]) -> Result:
     """Adds the events innermost first, and to `visible` the results that later nodes may read by id."""
     rounds = [child for child in record.children if child.event.role == "round"]
     children = [
         _rebuild(
-            run,
+            attempt,
             child,
             events,
             visible if child.event.role in ("node", "work") or (rounds and child is rounds[-1]) else {},
@@ -158,10 +163,10 @@ def _rebuild(run: Run, record: Record, events: list[NodeFinished], visible: dict
         for child in record.children
     ]
     try:
-        event = unmasked(record.event, run.recorder.masker)
+        event = unmasked(record.event, attempt.recorder.masker)
     except MissingSecret:
-        place = run.loaded.outline.places.get(record.event.node)
-        if not (run.is_rehearsal and place and place.node.idempotent):
+        node = attempt.loaded.graph.nodes.get(record.event.node)
+        if not (attempt.is_rehearsal and node and node.spec.idempotent):
             raise
         event = record.event
     events.append(event)
@@ -174,7 +179,7 @@ def _rebuild(run: Run, record: Record, events: list[NodeFinished], visible: dict
         items=sorted(children, key=lambda item: item.index or 0) if event.kind == "for_each" else None,
         index=event.index,
         item=event.item,
-        stamp=event.stamp,
+        version=event.stamp,
         reused=True,
     )
     if event.has_output:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+from sandrun.engine.context import AttemptContext
 from sandrun.engine.resuming.decision import ChangedFile
-from sandrun.engine.run import Run
 from sandrun.errors import GitError
 from sandrun.events import FileChange, TreeState, lasting
 from sandrun.frozen import frozen
@@ -42,38 +42,38 @@ class Site:
 
 
 class Sites:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, attempt: AttemptContext) -> None:
+        self._attempt = attempt
         self._known: dict[tuple[str, str | None], Site] = {}
-        self._workflow_files = {str(file.resolve()) for file in run.loaded.files}
+        self._workflow_files = {str(file.resolve()) for file in attempt.loaded.files}
 
     async def of(self, tree: str) -> Site:
         """Where the work that was done in `tree` lies now."""
-        record = self._run.worktrees.by_folder.get(tree)
+        record = self._attempt.worktrees.by_folder.get(tree)
         if record is None or (is_intact(record.worktree) and not record.finished):
             key: tuple[str, str | None] = tree, None
         else:
-            key = record.worktree.repository, self._run.worktrees.branch_with_work(record)
+            key = record.worktree.repository, self._attempt.worktrees.branch_with_work(record)
         if key not in self._known:
             self._known[key] = await self._survey(*key)
         return self._known[key]
 
     async def _survey(self, repository: str, branch: str | None) -> Site:
-        run, left = self._run, self._run.history.left.get(repository)
+        attempt, left = self._attempt, self._attempt.history.left.get(repository)
         if repository_of(Path(repository)) != repository:
             return Site(repository, branch, None, TreeState(repository, None, {}), {}, False)
         if branch is None:
-            then, now = left.tree if left else None, await run.trees.state(repository)
+            then, now = left.tree if left else None, await attempt.trees.state(repository)
         else:
             then = TreeState(repository, left.tips[branch], {}) if left and branch in left.tips else None
-            now = TreeState(repository, await run.git.tip_of(repository, branch), {})
+            now = TreeState(repository, await attempt.git.tip_of(repository, branch), {})
         if then is None:
             return Site(repository, branch, None, now, {}, False)
         try:
-            changes = await run.trees.changes(then, now)
+            changes = await attempt.trees.changes(then, now)
         except GitError:  # That commit is gone, so any file may differ.
-            changes = await run.trees.changes(TreeState(repository, None, then.dirty), now)
-        own = run.history.own_files[repository] | run.trees.own_files[repository]
+            changes = await attempt.trees.changes(TreeState(repository, None, then.dirty), now)
+        own = attempt.history.own_files[repository] | attempt.trees.own_files[repository]
         # An edit to the workflow is no change of the tree: the nodes' definitions are compared for that.
         outside = {
             change.path: change
@@ -84,19 +84,21 @@ class Sites:
 
     async def holds(self, repository: str, commit: str | None, ancestor: str | None) -> bool:
         try:
-            return not ancestor or (commit is not None and await self._run.git.contains(repository, commit, ancestor))
+            return not ancestor or (
+                commit is not None and await self._attempt.git.contains(repository, commit, ancestor)
+            )
         except GitError:  # The repository does not have the ancestor at all.
             return False
 
     async def contents(self, site: Site, paths: Collection[str]) -> dict[str, str | None]:
         if site.branch is None:
-            return await self._run.trees.contents(site.repository, paths)
-        return await self._run.trees.contents_in(site.repository, site.now.commit, paths)
+            return await self._attempt.trees.contents(site.repository, paths)
+        return await self._attempt.trees.contents_in(site.repository, site.now.commit, paths)
 
     async def changed_files(self, site: Site, paths: Collection[str]) -> dict[str, ChangedFile]:
         """Those of `paths` that were changed from outside."""
         changes = [site.changes[path] for path in paths if path in site.changes]
-        in_git = await lines_in_git(self._run.git, site.repository, [each.after for each in changes if site.branch])
+        in_git = await lines_in_git(self._attempt.git, site.repository, [each.after for each in changes if site.branch])
         found = {}
         for change in changes:
             committed_now = site.now.dirty[change.path][0] if change.path in site.now.dirty else change.after

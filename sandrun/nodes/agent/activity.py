@@ -6,7 +6,7 @@ from typing import Any, Literal, cast
 
 from sandrun.events import NodeActivity
 from sandrun.masking import MaskedStream
-from sandrun.nodes.step import LAST_SEEN_CHARACTERS, Step
+from sandrun.nodes.contexts import LAST_SEEN_CHARACTERS, RunContext
 from sandrun.providers import stream
 from sandrun.text import as_text, plural, to_bytes
 
@@ -15,10 +15,10 @@ _HELD_BACK = "(held back, as the answer is a secret)"
 _TELLING_ARGUMENTS = ("command", "cmd", "pattern", "query", "url", "file_path", "filePath", "path")
 
 
-class Narrator:
-    def __init__(self, step: Step) -> None:
-        self._step, self._masker = step, step.recorder.masker
-        self._speech, self._print = MaskedStream(self._masker), step.printer()
+class ActivityReporter:
+    def __init__(self, context: RunContext) -> None:
+        self._context, self._masker = context, context.recorder.masker
+        self._speech, self._print = MaskedStream(self._masker), context.printer()
         self._unsent: list[str] = []
         self._is_speaking = False
         self._pending: tuple[str, ...] = ()
@@ -65,17 +65,17 @@ class Narrator:
         """The tasks that the CLI is waiting for, if any."""
         if not self._pending:
             return ""
-        names = _HELD_BACK if self._step.learn_secrets else "; ".join(self._pending)
+        names = _HELD_BACK if self._context.learn_secrets else "; ".join(self._pending)
         return f"{plural(len(self._pending), 'background task')}: {self._masker.clip(names, LAST_SEEN_CHARACTERS)}"
 
     def _note_waiting(self) -> None:
         if self._pending:
             self.end_speech()
             message = f"waiting for {self.background}"
-            self._step.recorder.emit(NodeActivity(**self._step.identity, kind="waiting", message=message))
+            self._context.recorder.emit(NodeActivity(**self._context.identity, kind="waiting", message=message))
 
     def _speak(self, text: str) -> None:
-        if self._step.shows_output and not self._step.learn_secrets:
+        if self._context.shows_output and not self._context.learn_secrets:
             self._unsent.append(text)
             self._is_speaking = True
 
@@ -92,11 +92,11 @@ class Narrator:
 
     def _note(self, kind: Literal["message", "tool", "retry", "denial"], text: str) -> None:
         self.end_speech()
-        if self._step.learn_secrets and kind != "retry":
+        if self._context.learn_secrets and kind != "retry":
             text = _HELD_BACK
         message = self._masker.clip(text.strip(), LAST_SEEN_CHARACTERS)
         self.last_seen = f"a {'tool call' if kind == 'tool' else kind}, {message}"
-        self._step.recorder.emit(NodeActivity(**self._step.identity, kind=kind, message=message))
+        self._context.recorder.emit(NodeActivity(**self._context.identity, kind=kind, message=message))
 
 
 def _gist(arguments: Any) -> str:

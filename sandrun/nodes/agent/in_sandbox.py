@@ -5,7 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from sandrun.nodes.step import Setting
+from sandrun.nodes.contexts import PrepareContext
 from sandrun.providers.base import Belongings, Provider
 from sandrun.records.files import PRIVATE_FOLDER
 from sandrun.sandbox.spec import Mount, Sandbox, scratch, shown
@@ -13,18 +13,18 @@ from sandrun.sandbox.spec import Mount, Sandbox, scratch, shown
 _REACHING_THE_API = ("*_PROXY", "*_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
 
 
-def in_sandbox(setting: Setting, provider: Provider) -> Setting:
+def in_sandbox(context: PrepareContext, provider: Provider) -> PrepareContext:
     """The setting as the CLI will see it."""
-    assert setting.sandbox
+    assert context.sandbox
     # The CLI's own files get a folder apart from the logs, which it must not be able to change.
-    folder = setting.folder / "cli"
+    folder = context.folder / "cli"
     folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-    sandbox = setting.sandbox.plus(shown(folder, writable=True))
+    sandbox = context.sandbox.plus(shown(folder, writable=True))
     if provider.belongings:
-        store = setting.sessions / provider.program
+        store = context.sessions / provider.program
         store.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        sandbox = _with_belongings(sandbox, provider.belongings(setting.env), setting.env, store)
-    return replace(setting, sandbox=sandbox, folder=folder, env={**sandbox.variables, **setting.declared})
+        sandbox = _with_belongings(sandbox, provider.belongings(context.env), context.env, store)
+    return replace(context, sandbox=sandbox, folder=folder, env={**sandbox.variables, **context.declared})
 
 
 def _with_belongings(sandbox: Sandbox, belongings: Belongings, env: Mapping[str, str], store: Path) -> Sandbox:

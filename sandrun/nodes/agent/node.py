@@ -13,7 +13,7 @@ from sandrun.errors import AgentError, Failure, TemplateError
 from sandrun.events import Usage
 from sandrun.frozen import frozen
 from sandrun.nodes.agent.watcher import AgentWatcher
-from sandrun.nodes.step import Action, Setting, Step, last_line, limit, timeout_error
+from sandrun.nodes.contexts import Action, PrepareContext, RunContext, last_line, limit, timeout_error
 from sandrun.process.clocks import Clock
 from sandrun.process.spawn import Command, Ending, ProcessError
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Resume
@@ -45,47 +45,47 @@ def provider_named(name: str, declared: Mapping[str, DeclaredProvider], render: 
     return BUILT_IN[name]
 
 
-def prepare(node: AgentNode, setting: Setting, provider: Provider, earlier: EarlierSession | None) -> Action:
-    assert node.permissions
-    exact = to_bytes(_final_prompt(node, setting, provider))
+def prepare(spec: AgentNode, context: PrepareContext, provider: Provider, earlier: EarlierSession | None) -> Action:
+    assert spec.permissions
+    exact = to_bytes(_final_prompt(spec, context, provider))
     prompt = exact.decode(errors="replace")  # A CLI may refuse bytes that are not UTF-8.
-    allow, warnings = _allowed_commands(node, setting, provider)
+    allow, warnings = _allowed_commands(spec, context, provider)
     if to_bytes(prompt) != exact:
         warnings.append("the prompt has bytes that are not UTF-8; the agent gets U+FFFD in their place")
-    if setting.sandbox:
+    if context.sandbox:
         from sandrun.nodes.agent.in_sandbox import in_sandbox
 
-        setting = in_sandbox(setting, provider)
+        context = in_sandbox(context, provider)
     call = Call(
-        model=node.model and setting.render.text(node.model, "model"),
-        permissions=node.permissions,
-        args=[setting.render.text(item, "args") for item in node.args],
-        cwd=setting.cwd,
-        env=setting.env,
-        artifacts=setting.artifacts,
-        folder=setting.folder,
-        resume=_resume(node, provider, earlier.id, setting) if earlier else None,
+        model=spec.model and context.render.text(spec.model, "model"),
+        permissions=spec.permissions,
+        args=[context.render.text(item, "args") for item in spec.args],
+        cwd=context.cwd,
+        env=context.env,
+        artifacts=context.artifacts,
+        folder=context.folder,
+        resume=_resume(spec, provider, earlier.id, context) if earlier else None,
         allow=allow,
-        effort=node.effort,
-        usd_left=setting.usd_left,
+        effort=spec.effort,
+        usd_left=context.usd_left,
     )
     launch = provider.launch(call)
-    command = Command(launch.argv, setting.cwd, {**setting.env, **launch.env}, to_bytes(prompt))
-    if setting.sandbox:
+    command = Command(launch.argv, context.cwd, {**context.env, **launch.env}, to_bytes(prompt))
+    if context.sandbox:
         from sandrun.sandbox.programs import with_program
 
-        sandbox, command = with_program(setting.sandbox, command)
+        sandbox, command = with_program(context.sandbox, command)
         command = sandbox.wrap(command)
-    transcript = Transcript(prompt, node.completion_signal, earlier.total if earlier else Usage())
-    on_host = setting.sandbox.on_host if setting.sandbox else Path
-    files = CliFiles({**setting.env, **launch.env}, setting.cwd, on_host, time.time())
-    invocation = _Invocation(node, provider, call.resume, launch, command, transcript, warnings, files)
+    transcript = Transcript(prompt, spec.completion_signal, earlier.total if earlier else Usage())
+    on_host = context.sandbox.on_host if context.sandbox else Path
+    files = CliFiles({**context.env, **launch.env}, context.cwd, on_host, time.time())
+    invocation = _Invocation(spec, provider, call.resume, launch, command, transcript, warnings, files)
     return Action({"argv": launch.argv, "prompt": prompt}, invocation.perform)
 
 
-def _allowed_commands(node: AgentNode, setting: Setting, provider: Provider) -> tuple[list[str], list[str]]:
+def _allowed_commands(spec: AgentNode, context: PrepareContext, provider: Provider) -> tuple[list[str], list[str]]:
     """Those that the CLI can take, and a warning for each other. `validate` has refused bad literals."""
-    commands = [setting.render.text(each, "allow") for each in node.allow or [] if node.permissions != "full"]
+    commands = [context.render.text(each, "allow") for each in spec.allow or [] if spec.permissions != "full"]
     problems = {
         each: problem for each in commands if provider.takes_allow and (problem := provider.allow_problem(each))
     }
@@ -94,28 +94,28 @@ def _allowed_commands(node: AgentNode, setting: Setting, provider: Provider) -> 
     ]
 
 
-def _final_prompt(node: AgentNode, setting: Setting, provider: Provider) -> str:
-    assert node.prompt
-    prompt = setting.render.text(node.prompt, "prompt", lambda value, _: provider.escape_value(value))
+def _final_prompt(spec: AgentNode, context: PrepareContext, provider: Provider) -> str:
+    assert spec.prompt
+    prompt = context.render.text(spec.prompt, "prompt", lambda value, _: provider.escape_value(value))
     if not prompt.strip():
         raise TemplateError("the prompt is empty once its template is rendered")
-    if prompt.lstrip().startswith("/") and not node.prompt.lstrip().startswith("/"):
+    if prompt.lstrip().startswith("/") and not spec.prompt.lstrip().startswith("/"):
         prompt = provider.slash_guard + prompt
-    if setting.is_taking_over:
+    if context.is_taking_over:
         prompt = f"{prompt.rstrip()}\n\n{_TAKING_OVER}\n"
-    if node.output_schema is None:
+    if spec.output_schema is None:
         return prompt
     from sandrun.workflow.schemas import request_for
 
-    return f"{prompt.rstrip()}\n\n{provider.escape_value(request_for(node.output_schema))}\n"
+    return f"{prompt.rstrip()}\n\n{provider.escape_value(request_for(spec.output_schema))}\n"
 
 
-def _resume(node: AgentNode, provider: Provider, session_id: str, setting: Setting) -> Resume:
-    assert node.session
-    resume = Resume("fork" if node.session.fork else "continue", session_id)
+def _resume(spec: AgentNode, provider: Provider, session_id: str, context: PrepareContext) -> Resume:
+    assert spec.session
+    resume = Resume("fork" if spec.session.fork else "continue", session_id)
     if resume.mode == "fork" and provider.session_files:
-        folder, pattern = provider.session_files(setting.env, session_id)
-        on_host = setting.sandbox.on_host(folder) if setting.sandbox else folder
+        folder, pattern = provider.session_files(context.env, session_id)
+        on_host = context.sandbox.on_host(folder) if context.sandbox else folder
         # A continued session may have several files, of which the largest holds the conversation.
         file = max(on_host.glob(pattern), key=_size, default=on_host / pattern)
         return replace(resume, file=folder / file.relative_to(on_host))
@@ -128,7 +128,7 @@ def _size(file: Path) -> int:
 
 @frozen
 class _Invocation:
-    node: AgentNode
+    spec: AgentNode
     provider: Provider
     resume: Resume | None
     launch: Launch
@@ -137,36 +137,36 @@ class _Invocation:
     warnings: list[str]
     files: CliFiles
 
-    async def perform(self, step: Step) -> Any:
-        node, transcript = self.node, self.transcript
+    async def perform(self, context: RunContext) -> Any:
+        spec, transcript = self.spec, self.transcript
         for warning in self.warnings:
-            step.warn(warning)
+            context.warn(warning)
         for file, content in self.launch.files.items():
-            with step.recorder.writing():
+            with context.recorder.writing():
                 for folder in reversed([*takewhile(lambda each: not each.exists(), file.parents)]):
                     folder.mkdir(PRIVATE_FOLDER)
-            step.recorder.write_masked(file, [content])
+            context.recorder.write_masked(file, [content])
         if self.provider.format is None and not self.provider.free:
-            step.note_acting()  # Plain text does not show tool calls.
-        clocks = step.clocks(node.timeout, node.idle_timeout, node.completion_timeout)
-        with step.logs(live=self.provider.format is None, answer=self._final_answer) as (stdout, stderr):
+            context.note_acting()  # Plain text does not show tool calls.
+        clocks = context.clocks(spec.timeout, spec.idle_timeout, spec.completion_timeout)
+        with context.logs(live=self.provider.format is None, answer=self._final_answer) as (stdout, stderr):
             log = self.launch.session_log and self.files.on_host(self.launch.session_log)
-            watcher = AgentWatcher(node, self.provider, self.resume, transcript, step, clocks, stdout, stderr, log)
+            watcher = AgentWatcher(spec, self.provider, self.resume, transcript, context, clocks, stdout, stderr, log)
             try:
-                ending = await step.spawner.run(self.command, watcher, clocks)
+                ending = await context.spawner.run(self.command, watcher, clocks)
                 watcher.read_last_line()
                 if isinstance(ending, int) or ending == "completion":
                     watcher.read_afterwards(self.files)
             except ProcessError as error:
-                raise AgentError(f"{node.agent} {error}") from None
+                raise AgentError(f"{spec.agent} {error}") from None
             finally:
                 watcher.close(self._take_usage_file())
-                step.facts.session_id = transcript.session_id
-        self._judge(ending, watcher, step, stdout, stderr)
-        step.facts.completed = transcript.gave_signal
+                context.facts.session_id = transcript.session_id
+        self._judge(ending, watcher, context, stdout, stderr)
+        context.facts.completed = transcript.gave_signal
         if not self.provider.free and (reason := transcript.missed_signal):
-            step.facts.missed_signal = reason
-            step.warn(f"{node.agent}'s completion signal did not count, as {reason}")
+            context.facts.missed_signal = reason
+            context.warn(f"{spec.agent}'s completion signal did not count, as {reason}")
         return transcript.answer if self.provider.format else stdout.trimmed
 
     def _final_answer(self) -> str | None:
@@ -181,38 +181,40 @@ class _Invocation:
                 file.unlink()
         return data
 
-    def _judge(self, ending: Ending, watcher: AgentWatcher, step: Step, stdout: Log, stderr: Log) -> None:
-        node, transcript, stream = self.node, self.transcript, self.provider.format
+    def _judge(self, ending: Ending, watcher: AgentWatcher, context: RunContext, stdout: Log, stderr: Log) -> None:
+        spec, transcript, stream = self.spec, self.transcript, self.provider.format
         if ending == "alarm":
             assert watcher.alarm
             raise watcher.alarm
         if ending == "idle" or ending == "total":
             raise self._timeout(ending, watcher, stdout, stderr)
-        step.facts.exit_code = exit_code = None if ending == "completion" else ending
+        context.facts.exit_code = exit_code = None if ending == "completion" else ending
         # A limit that came through `args` is not the run's budget, and fails the call like any other error.
-        if transcript.own_limit and (spent := step.budget_error()):
+        if transcript.own_limit and (spent := context.budget_error()):
             if transcript.own_limit.answer_is_whole and not transcript.pending:
                 return
             raise spent
         has_answer = bool(transcript.answer.strip()) if stream else not stdout.is_blank
         if fault := find_fault(transcript, stream, exit_code, has_answer):
             printed = Printed(stderr.two_ends(), stdout.last_lines(STDOUT_LINES, _STDOUT_BYTES))
-            raise agent_error(f"{node.agent} {fault}", transcript, stream, exit_code, printed)
+            raise agent_error(f"{spec.agent} {fault}", transcript, stream, exit_code, printed)
         if self.resume and stream and transcript.session_id is None:
-            raise AgentError(f"{node.agent} did not say that it resumed the session {self.resume.session_id}")
+            raise AgentError(f"{spec.agent} did not say that it resumed the session {self.resume.session_id}")
         if ending == "completion":
-            waited = format_duration(limit(node.completion_timeout))
-            step.warn(f"{node.agent} had finished but did not exit (completion_timeout is {waited}), so it was ended")
+            waited = format_duration(limit(spec.completion_timeout))
+            context.warn(
+                f"{spec.agent} had finished but did not exit (completion_timeout is {waited}), so it was ended"
+            )
 
     def _timeout(self, clock: Clock, watcher: AgentWatcher, stdout: Log, stderr: Log) -> Failure:
-        node, transcript = self.node, self.transcript
+        spec, transcript = self.spec, self.transcript
         logs = (stderr, stdout) if watcher.stderr_came_last else (stdout, stderr)
-        seen = watcher.narrator.last_seen or last_line(*logs)
-        if background := watcher.narrator.background:
+        seen = watcher.reporter.last_seen or last_line(*logs)
+        if background := watcher.reporter.background:
             seen += f"; it was waiting for {background}"
         if reason := transcript.missed_signal:
             seen += f"; its completion signal did not count, as {reason}"
-        error = timeout_error(clock, str(node.agent), node.idle_timeout if clock == "idle" else node.timeout, seen)
+        error = timeout_error(clock, str(spec.agent), spec.idle_timeout if clock == "idle" else spec.timeout, seen)
         facts = watcher.fault.facts() if watcher.fault else {}
         error.info = replace(error.info, reported=transcript.error.message if transcript.error else None, **facts)
         return error

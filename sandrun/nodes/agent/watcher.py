@@ -12,9 +12,9 @@ from pathlib import Path
 from sandrun import limits
 from sandrun.errors import AgentError, Failure, Fault, PermissionDeniedError
 from sandrun.events import Usage, UsageReported
-from sandrun.nodes.agent.activity import Narrator
+from sandrun.nodes.agent.activity import ActivityReporter
 from sandrun.nodes.agent.stream_log import SessionLog, StreamLog
-from sandrun.nodes.step import LAST_SEEN_CHARACTERS, Step, limit
+from sandrun.nodes.contexts import LAST_SEEN_CHARACTERS, RunContext, limit
 from sandrun.process.clocks import Clocks
 from sandrun.process.pipes import LineBuffer
 from sandrun.process.spawn import Watcher
@@ -36,21 +36,27 @@ _NEXT_PERMISSIONS = {"read-only": "set `permissions: edit` or `full`", "edit": "
 class AgentWatcher(Watcher):
     def __init__(
         self,
-        node: AgentNode,
+        spec: AgentNode,
         provider: Provider,
         resume: Resume | None,
         transcript: Transcript,
-        step: Step,
+        context: RunContext,
         clocks: Clocks,
         stdout: Log,
         stderr: Log,
         session_log: Path | None,
     ) -> None:
         stream_format, self._takes_allow = provider.format, provider.takes_allow
-        self._node, self._resume, self._transcript, self._step, self._clocks = node, resume, transcript, step, clocks
+        self._spec, self._resume, self._transcript, self._context, self._clocks = (
+            spec,
+            resume,
+            transcript,
+            context,
+            clocks,
+        )
         self._stdout, self._stderr = stdout, stderr
         self._reader = stream_format.reader() if stream_format else None
-        self._stall = StallClock(str(node.agent), limit(node.stall_timeout))
+        self._stall = StallClock(str(spec.agent), limit(spec.stall_timeout))
         self._stderr_lines = LineBuffer()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stream = StreamLog(self._reader, stdout) if self._reader else None
@@ -64,7 +70,7 @@ class AgentWatcher(Watcher):
         self._over_budget: Failure | None = None
         self.alarm: Failure | None = None
         """What it means if the clocks' alarm rings."""
-        self.narrator = Narrator(step)
+        self.reporter = ActivityReporter(context)
         self.stderr_came_last = False
 
     @property
@@ -82,7 +88,7 @@ class AgentWatcher(Watcher):
             self._stream.give_up(chunk)
             self._stream, self._is_ending = None, True
             longest = limits.in_mib(limits.LINE_BYTES)
-            raise AgentError(f"{self._node.agent} printed an event line longer than the limit of {longest}")
+            raise AgentError(f"{self._spec.agent} printed an event line longer than the limit of {longest}")
         else:
             self._follow(self._stream.feed(chunk) + self._logged())
         self._clocks.note_finished(self._transcript.is_finished)
@@ -120,7 +126,7 @@ class AgentWatcher(Watcher):
     def close(self, usage_report: bytes) -> None:
         self._is_ending = True
         self.read_last_line()
-        self.narrator.end_speech()
+        self.reporter.end_speech()
         if self._stream and usage_report:
             self._follow(self._stream.read_file(usage_report))
         transcript = self._transcript
@@ -133,11 +139,11 @@ class AgentWatcher(Watcher):
         self._has_begun |= bool(events)
         # What a call did and used counts even after the call is stopped.
         if kinds & _ACTS:
-            self._step.note_acting()
+            self._context.note_acting()
         try:
-            self._judge(self.narrator.thinned([event for event in events if type(event) not in _SPENDINGS]))
+            self._judge(self.reporter.thinned([event for event in events if type(event) not in _SPENDINGS]))
         finally:
-            self.narrator.flush()
+            self.reporter.flush()
             if kinds & _SPENDINGS:
                 self._note_usage([event for event in events if type(event) in _SPENDINGS])
         if events and not self._is_ending:
@@ -187,7 +193,7 @@ class AgentWatcher(Watcher):
         for event in events:
             self._transcript.take(event)
         self._report_usage()
-        self._over_budget = self._over_budget or self._step.budget_error()
+        self._over_budget = self._over_budget or self._context.budget_error()
 
     def _report_usage(self, only_if_new: bool = False) -> None:
         transcript, usage = self._transcript, self._transcript.usage
@@ -196,38 +202,38 @@ class AgentWatcher(Watcher):
             usage = replace(usage, at_least=True)
         if only_if_new and usage == self._reported:
             return
-        self._reported, self._step.used = usage, self._step.used_before + usage
-        self._step.recorder.emit(
+        self._reported, self._context.used = usage, self._context.used_before + usage
+        self._context.recorder.emit(
             UsageReported(
-                **self._step.identity,
-                usage=self._step.used,
+                **self._context.identity,
+                usage=self._context.used,
                 session_id=transcript.session_id,
                 session_total=transcript.session_total,
             )
         )
 
     def _react(self, event: stream.StreamEvent) -> None:
-        self.narrator.take(event)
+        self.reporter.take(event)
         if isinstance(event, stream.Session):
             self._check_session(event.id)
         elif isinstance(event, stream.Denial):
             self._deny(event)
         elif isinstance(event, stream.Caution):
-            self._step.warn(event.message)
+            self._context.warn(event.message)
 
     def _check_session(self, session_id: str) -> None:
         if self._resume and (session_id == self._resume.session_id) != (self._resume.mode == "continue"):
             wanted = f"{self._resume.mode} the session {self._resume.session_id}"
-            raise AgentError(f"{self._node.agent} did not {wanted}: it is in the session {session_id}")
+            raise AgentError(f"{self._spec.agent} did not {wanted}: it is in the session {session_id}")
 
     def _deny(self, denial: stream.Denial) -> None:
-        node = self._node
-        message = f"{node.agent} was denied {denial.tool} under `permissions: {node.permissions}`"
-        if node.on_denied == "warn":
-            self._step.warn(f"{message}: {self._step.recorder.masker.clip(denial.reason, LAST_SEEN_CHARACTERS)}")
+        spec = self._spec
+        message = f"{spec.agent} was denied {denial.tool} under `permissions: {spec.permissions}`"
+        if spec.on_denied == "warn":
+            self._context.warn(f"{message}: {self._context.recorder.masker.clip(denial.reason, LAST_SEEN_CHARACTERS)}")
             return
-        allow = _NEXT_PERMISSIONS.get(str(node.permissions), "change the CLI's own settings")
-        if self._takes_allow and node.permissions != "full" and _SHELL_TOOL.search(denial.tool):
+        allow = _NEXT_PERMISSIONS.get(str(spec.permissions), "change the CLI's own settings")
+        if self._takes_allow and spec.permissions != "full" and _SHELL_TOOL.search(denial.tool):
             fix = f"to allow it, list the command under `allow`, or {allow}"
         else:
             fix = f"to allow it, {allow}, or allow just this through `args`"

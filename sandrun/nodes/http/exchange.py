@@ -16,10 +16,10 @@ import httpx
 from sandrun import __version__, limits
 from sandrun.durations import format_duration
 from sandrun.errors import Fault, HttpError, NodeTimeoutError
+from sandrun.nodes.contexts import Action, PrepareContext, RunContext, limit
 from sandrun.nodes.http.compression import unpack
 from sandrun.nodes.http.faults import advice_on_error, advice_on_status
 from sandrun.nodes.http.proxies import ProxyTransport
-from sandrun.nodes.step import Action, Setting, Step, limit
 from sandrun.nodes.urls import escape_in_url, origin_of
 from sandrun.records.recorder import Log
 from sandrun.text import as_text, from_bytes, parse_json, to_bytes
@@ -34,27 +34,27 @@ _LOGIN_PATH = re.compile(
 _HARMLESS_HEADERS = {"accept", "accept-encoding", "content-length", "content-type", "host", "user-agent"}
 
 
-def prepare(node: HttpNode, setting: Setting) -> Action:
-    spec, render = node.http, setting.render
-    url = render.text(spec.url, "http.url", escape_in_url).strip()
-    headers = {name: render.text(source, f"http.headers.{name}").strip() for name, source in spec.headers.items()}
+def prepare(spec: HttpNode, context: PrepareContext) -> Action:
+    request, render = spec.http, context.render
+    url = render.text(request.url, "http.url", escape_in_url).strip()
+    headers = {name: render.text(source, f"http.headers.{name}").strip() for name, source in request.headers.items()}
     query = [
         (name, as_text(item))
-        for name, value in render.value(spec.query, "http.query").items()
+        for name, value in render.value(request.query, "http.query").items()
         for item in (value if isinstance(value, list) else [value])
         if item is not None
     ]
-    body = None if spec.body is None else render.text(spec.body, "http.body")
-    if spec.has_json:
-        body = json.dumps(render.value(spec.json_, "http.json"), ensure_ascii=False)
+    body = None if request.body is None else render.text(request.body, "http.body")
+    if request.has_json:
+        body = json.dumps(render.value(request.json_, "http.json"), ensure_ascii=False)
         if "content-type" not in map(str.lower, headers):
             headers["Content-Type"] = "application/json"
     given = {
-        "request": f"{spec.method} {origin_of(url) or '(not a URL)'}",
+        "request": f"{request.method} {origin_of(url) or '(not a URL)'}",
         "headers": {name: value if name.lower() in _HARMLESS_HEADERS else "***" for name, value in headers.items()},
         "body": body,
     }
-    return Action(given, partial(_perform, node, url, query, headers, body))
+    return Action(given, partial(_perform, spec, url, query, headers, body))
 
 
 def _build_url(text: str, query: list[tuple[str, str]]) -> httpx.URL:
@@ -91,15 +91,20 @@ def _certificates() -> SSLContext:
 
 
 async def _perform(
-    node: HttpNode, url: str, query: list[tuple[str, str]], headers: dict[str, str], body: str | None, step: Step
+    spec: HttpNode,
+    url: str,
+    query: list[tuple[str, str]],
+    headers: dict[str, str],
+    body: str | None,
+    context: RunContext,
 ) -> Any:
-    who = f"{node.http.method} {origin_of(url)}"
+    who = f"{spec.http.method} {origin_of(url)}"
     address, lines = _build_url(url, query), _build_headers(headers)
-    seconds = limit(node.timeout)
+    seconds = limit(spec.timeout)
 
     async def trace(event: str, _: Any) -> None:
         if event.endswith("send_request_headers.started"):
-            step.note_acting()
+            context.note_acting()
 
     try:
         transport = ProxyTransport(_certificates())
@@ -109,16 +114,16 @@ async def _perform(
     client = httpx.AsyncClient(transport=transport, timeout=None, headers=usual)
     content = None if body is None else _build_body(body, headers)
     request = client.build_request(
-        node.http.method, address, headers=lines, content=content, extensions={"trace": trace}
+        spec.http.method, address, headers=lines, content=content, extensions={"trace": trace}
     )
     try:
-        with step.logs(live=False) as (log, _):
+        with context.logs(live=False) as (log, _):
             async with client, asyncio.timeout(None if math.isinf(seconds) else seconds):
-                response = await _send(client, request, who, step)
+                response = await _send(client, request, who, context)
                 async with aclosing(response):
                     data = await _read_body(response, who, log, address)
     except TimeoutError:
-        stage, advice = ("finish", {}) if step.has_acted else ("connect", Fault("network").facts())
+        stage, advice = ("finish", {}) if context.has_acted else ("connect", Fault("network").facts())
         message = f"{who} did not {stage} within its timeout of {format_duration(seconds)}"
         raise NodeTimeoutError(message, **advice) from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -129,7 +134,7 @@ async def _perform(
     return _output(response, data, who)
 
 
-async def _send(client: httpx.AsyncClient, request: httpx.Request, who: str, step: Step) -> httpx.Response:
+async def _send(client: httpx.AsyncClient, request: httpx.Request, who: str, context: RunContext) -> httpx.Response:
     for _ in range(_MOST_REDIRECTS + 1):
         response = await client.send(request, stream=True)
         if (following := response.next_request) is None:
@@ -142,7 +147,7 @@ async def _send(client: httpx.AsyncClient, request: httpx.Request, who: str, ste
                 del following.headers[name]
             client.cookies.clear()
             body = await following.aread()
-            if step.recorder.masker.holds_secret(body):
+            if context.recorder.masker.holds_secret(body):
                 raise HttpError(f"{who} redirects to {target}, and its body holds a secret", retryable=False)
         elif "cookie" in request.headers:
             following.headers.setdefault("cookie", request.headers["cookie"])

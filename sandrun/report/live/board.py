@@ -18,7 +18,7 @@ from sandrun.events import (
     UsageReported,
 )
 from sandrun.report.inert import after_last_break, one_line
-from sandrun.workflow.outline import Outline, Place
+from sandrun.workflow.graph import Graph, GraphNode
 
 _QUIET_SECONDS = 3
 _KEPT_CHARACTERS = 400
@@ -102,12 +102,12 @@ def whole_seconds(seconds: float) -> str:
 class Board:
     """It forgets what is inside a row that has gone well, so its size follows what is running."""
 
-    def __init__(self, outline: Outline) -> None:
-        self._outline = outline
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self.root = Row("", "", None)
         self.running: dict[str, Row] = {}
         """By key."""
-        self._expect(self.root, [*outline.blocks["nodes"], *outline.blocks["finally"]], "")
+        self._expect(self.root, [*graph.blocks["nodes"], *graph.blocks["finally"]], "")
 
     def apply(self, event: Event) -> None:
         if isinstance(event, NodeStarted):
@@ -117,9 +117,9 @@ class Board:
         elif isinstance(event, NodeEvent) and (row := self.running.get(event.key)):
             self._update(row, event)
 
-    def _expect(self, parent: Row, places: list[Place], suffix: str) -> None:
-        for place in places:
-            parent.children[place.id + suffix] = Row(place.id, place.id + suffix, parent)
+    def _expect(self, parent: Row, nodes: list[GraphNode], suffix: str) -> None:
+        for node in nodes:
+            parent.children[node.id + suffix] = Row(node.id, node.id + suffix, parent)
 
     def _row_of(self, event: NodeStarted | NodeFinished) -> Row | None:
         """None inside a group that is reused whole."""
@@ -134,8 +134,8 @@ class Board:
         if row := self._row_of(event):
             self.running[event.key], row.started = row, event
             if event.kind == "group":
-                place = self._outline.places[event.node]
-                self._expect(row, [*place.block("nodes"), *place.block("finally")], event.path[len(event.node) :])
+                node = self._graph.nodes[event.node]
+                self._expect(row, [*node.block("nodes"), *node.block("finally")], event.path[len(event.node) :])
 
     def _finish(self, event: NodeFinished) -> None:
         row = self._row_of(event)

@@ -15,7 +15,7 @@ from sandrun.report.inert import one_line
 from sandrun.report.live.board import Board, Row, whole_seconds
 from sandrun.report.live.progress import Progress, Verbosity
 from sandrun.report.terminal import STDERR, can_draw, never_waiting, say, uses_colour
-from sandrun.workflow.outline import Outline
+from sandrun.workflow.graph import Graph
 
 if TYPE_CHECKING:
     from sandrun.report.live.picture import Picture
@@ -27,13 +27,13 @@ _MOST_IN_HEARTBEAT = 5
 
 
 @contextmanager
-def watching(outline: Outline, verbosity: Verbosity, draws: bool, heartbeat: float | None) -> Iterator[Listener]:
+def watching(graph: Graph, verbosity: Verbosity, draws: bool, heartbeat: float | None) -> Iterator[Listener]:
     progress = Progress(verbosity, draws)
     if verbosity == "quiet":
         with never_waiting():
             yield progress
         return
-    board = Board(outline)
+    board = Board(graph)
     display = _LiveView(board) if draws else _Heartbeat(board, heartbeat or HEARTBEAT_SECONDS)
 
     def listen(event: Event) -> None:

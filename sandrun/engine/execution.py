@@ -8,28 +8,28 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from sandrun.engine.context import AttemptContext
 from sandrun.engine.planning.secret_flows import secret_flows
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.resuming.reuse import Reuse
-from sandrun.engine.run import Run
 from sandrun.engine.scope import Parent, Scope
 from sandrun.errors import Failure, InternalError, TemplateError
 from sandrun.events import NodeFinished, NodeStarted, Role, Stored
 from sandrun.execution_id import ExecutionId
-from sandrun.workflow.outline import Place
+from sandrun.workflow.graph import GraphNode
 
 
-class Unit:
-    def __init__(self, run: Run, place: Place, scope: Scope, role: Role, kind: str) -> None:
-        self.run, self.place, self.scope, self.role, self.kind = run, place, scope, role, kind
-        self.id = ExecutionId(place.id, scope.steps)
+class NodeExecution:
+    def __init__(self, attempt: AttemptContext, node: GraphNode, scope: Scope, role: Role, kind: str) -> None:
+        self.attempt, self.node, self.scope, self.role, self.kind = attempt, node, scope, role, kind
+        self.id = ExecutionId(node.id, scope.steps)
         self.path, self.key = self.id.path, self.id.key
-        self.reuse = Reuse(run, place, scope, self.id, kind)
-        self.identity: dict[str, Any] = {"node": place.id, "path": self.path, "key": self.key}
+        self.reuse = Reuse(attempt, node, scope, self.id, kind)
+        self.identity: dict[str, Any] = {"node": node.id, "path": self.path, "key": self.key}
         self.result = Result()
         self.as_parent = Parent(self.key)
         self.folder: str | None = None
-        self.condition = place.node.when if role == "node" else None
+        self.condition = node.spec.when if role == "node" else None
         self.has_acted = False
         self._started: float | None = None
         self._ended: float | None = None
@@ -42,13 +42,13 @@ class Unit:
     def blocks_resume(self) -> bool:
         """Were it to fail the run, a resume would be refused, as it would repeat an act."""
         inner = self.as_parent.results("nodes")
-        return (self.has_acted and not self.place.node.idempotent) or any(each.blocks_resume for each in inner)
+        return (self.has_acted and not self.node.spec.idempotent) or any(each.blocks_resume for each in inner)
 
-    async def live(self, work: Callable[["Unit"], Awaitable[None]], *, reusable: bool = True) -> Result:
+    async def live(self, work: Callable[["NodeExecution"], Awaitable[None]], *, reusable: bool = True) -> Result:
         """A failure is returned in the result, not raised."""
-        self.scope.results[self.place.id] = self.result
+        self.scope.results[self.node.id] = self.result
         self.scope.parent.children.append((self.scope.section, self.result))
-        if reusable and self.key in self.run.history.last_settled and self._restore():
+        if reusable and self.key in self.attempt.history.last_settled and self._restore():
             return self.result
         try:
             await work(self)
@@ -58,26 +58,26 @@ class Unit:
             self._finish()
             raise
         except Exception as error:
-            self.scope.lane.abort(self.fail(error))
+            self.scope.failure_scope.abort(self.fail(error))
         self._finish()
         return self.result
 
     def _restore(self) -> bool:
         # Its record may be masked with a secret that only its own `env` makes known.
         with suppress(TemplateError):
-            self.run.own_variables(self.place, self.scope)
+            self.attempt.own_variables(self.node, self.scope)
         return self.reuse.restore(self.role, self.result)
 
     def learn_secrets(self, field: str, value: Any) -> None:
         """Mask from here on those parts of its `field` that will reach a secret variable."""
-        for start, flow in secret_flows(self.run.loaded).of(self.place.id):
+        for start, flow in secret_flows(self.attempt.loaded).of(self.node.id):
             if start == field:
-                self.run.recorder.masker.add_found(flow.secrets_in(f"{self.key}.{field}", value))
+                self.attempt.recorder.masker.add_found(flow.secrets_in(f"{self.key}.{field}", value))
 
     def start(self, folder: str | None = None, agent: str | None = None) -> None:
         self._started, self.folder = self._started or time.monotonic(), folder
         reason = self.reuse.rerun_reason if folder else None  # Those inside a group each give their own.
-        self.run.recorder.emit(
+        self.attempt.recorder.emit(
             NodeStarted(
                 **self.identity,
                 kind=self.kind,
@@ -91,15 +91,15 @@ class Unit:
     def succeed(self, output: Any) -> None:
         if output is not NO_OUTPUT and not isinstance(output, Stored):
             self.learn_secrets("output", output)
-        self.result.output = output if output is NO_OUTPUT else self.run.recorder.keep(output, self.path)
+        self.result.output = output if output is NO_OUTPUT else self.attempt.recorder.keep(output, self.path)
         self.result.status = "succeeded"
 
     def fail(self, error: Exception) -> Failure:
         failure = as_failure(error)
         has_logs = self.folder and self.result.facts.stdout and not failure.info.node
-        log = str(self.run.recorder.folder.path / str(self.folder)) if has_logs else None
+        log = str(self.attempt.recorder.folder.path / str(self.folder)) if has_logs else None
         failure.note(worktree=self.scope.worktree and self.scope.worktree.folder)
-        failure.note(node=self.path, source=self.run.loaded.source_of(self.place), log=log)
+        failure.note(node=self.path, source=self.attempt.loaded.source_of(self.node), log=log)
         self.result.status, self.result.failure = "failed", failure
         self.result.handled, self.result.output = None, NO_OUTPUT
         self._ended = self._ended or time.monotonic()
@@ -112,11 +112,11 @@ class Unit:
         inner = self.as_parent.results("nodes", "finally", "branch")
         result.reused = result.status == "succeeded" and any(each.reused for each in inner)
         result.reused &= all(each.reused or each.status == "skipped" for each in inner)
-        result.stamp = self.reuse.stamp(result, self.as_parent.results("nodes", "branch"))
+        result.version = self.reuse.version(result, self.as_parent.results("nodes", "branch"))
         result.blocks_resume = result.status != "succeeded" and not result.handled and self.blocks_resume
         has_output, is_stored = result.output is not NO_OUTPUT, isinstance(result.output, Stored)
         ended = self._ended or time.monotonic()
-        self.run.recorder.emit(
+        self.attempt.recorder.emit(
             NodeFinished(
                 **self.identity,
                 **vars(result.facts),
@@ -141,7 +141,7 @@ class Unit:
                 move=result.move,
                 expected_files=result.expected_files,
                 saw=self.reuse.saw(result),
-                stamp=result.stamp,
+                stamp=result.version,
             )
         )
 

@@ -28,14 +28,14 @@ from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
 from sandrun.records.worktrees import WorktreeRecords
 from sandrun.sandbox.confinement import Confinement
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
-from sandrun.workflow.outline import Place
 from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Lazy, Namespace
 
 
 @frozen
-class Conduct:
+class AttemptOptions:
     """The flags that steer an attempt without changing the workflow."""
 
     keep_going: bool = False
@@ -48,11 +48,11 @@ class Conduct:
 
 
 @dataclass
-class Run:
+class AttemptContext:
     loaded: LoadedWorkflow
     inputs: Mapping[str, Any]
-    attempt: int
-    conduct: Conduct
+    number: int
+    options: AttemptOptions
     recorder: Recorder
     spawner: Spawner
     git: Git
@@ -64,7 +64,7 @@ class Run:
     history: History
     ledger: Ledger
     slots: asyncio.Semaphore
-    run_node: Callable[["Run", Place, Scope], Awaitable[Result]]
+    run_node: Callable[["AttemptContext", GraphNode, Scope], Awaitable[Result]]
     """A node's life. It is held here because groups run nodes and nodes may be groups."""
     is_rehearsal: bool = False
     """Only finding out what would be reused."""
@@ -79,7 +79,7 @@ class Run:
     """Those that its nodes have committed or switched to."""
     branches: BranchGuard = field(default_factory=BranchGuard)
     repository_checks: set[tuple[str, str]] = field(default_factory=set)
-    branch_users: dict[tuple[str, str, Place | None], tuple[str, str | None]] = field(default_factory=dict)
+    branch_users: dict[tuple[str, str, GraphNode | None], tuple[str, str | None]] = field(default_factory=dict)
     """For each branch and node, the first item that took it, and its path."""
     waiters: dict[str, deque[asyncio.Event]] = field(default_factory=lambda: defaultdict(deque))
     """By provider, the calls that wait for `limits`. Each is told when it is the first."""
@@ -92,7 +92,7 @@ class Run:
         folder = self.recorder.folder
         roles = path_roles(repository_of(self.directory) or str(self.directory), str(folder.path.parent.parent))
         digests = Digests(self.recorder.masker, folder.id, roles)
-        self.premises = Premises(self.definitions, digests, self.recorder, self.inputs, self.attempt)
+        self.premises = Premises(self.definitions, digests, self.recorder, self.inputs, self.number)
 
     def note_failure(self, failure: Failure) -> None:
         self.first_failure = self.first_failure or failure
@@ -102,24 +102,24 @@ class Run:
         if self.confinement:
             self.confinement.forget(Path(folder))
 
-    def names(self, place: Place | None, scope: Scope) -> dict[str, Any]:
-        """What the templates of `place`, or of the workflow itself, can read."""
+    def names(self, node: GraphNode | None, scope: Scope) -> dict[str, Any]:
+        """What the templates of `node`, or of the workflow itself, can read."""
         names = outer_names(
-            self.inputs, scope.env, self.recorder.folder.id, self.attempt, self.recorder.folder.artifacts
+            self.inputs, scope.env, self.recorder.folder.id, self.number, self.recorder.folder.artifacts
         )
         names["run"]["error"] = error_view(scope.run_error)
         if worktree := scope.worktree:
             names["worktree"] = {"path": worktree.folder, "branch": worktree.branch, "base": worktree.base}
-        nodes = self.views(self.definitions.nodes_read(place), scope.results)
+        nodes = self.views(self.definitions.nodes_read(node), scope.results)
         return {**names, **scope.loop_names, "nodes": nodes}
 
-    def renderer(self, place: Place | None, scope: Scope) -> Renderer:
-        return Renderer(self.loaded.templates, self.names(place, scope))
+    def renderer(self, node: GraphNode | None, scope: Scope) -> Renderer:
+        return Renderer(self.loaded.templates, self.names(node, scope))
 
-    def own_variables(self, place: Place, scope: Scope) -> dict[str, str]:
+    def own_variables(self, node: GraphNode, scope: Scope) -> dict[str, str]:
         """The node's `env`, rendered. The secrets in it are masked from here on."""
-        variables = self.renderer(place, scope).variables(place.node.env)
-        owner = f"{ExecutionId(place.id, scope.steps).key}."
+        variables = self.renderer(node, scope).variables(node.spec.env)
+        owner = f"{ExecutionId(node.id, scope.steps).key}."
         self.recorder.masker.add_variables(variables, self.loaded.workflow.secrets, owner)
         return variables
 
@@ -130,7 +130,7 @@ class Run:
     def _view(self, node_id: str, results: Mapping[str, Result]) -> Namespace:
         result = results.get(node_id)
         if result is None:
-            around = [results.get(each.id) for each in self.loaded.outline.places[node_id].lineage]
+            around = [results.get(each.id) for each in self.loaded.graph.nodes[node_id].lineage]
             nearest = next(filter(None, reversed(around)), None)
             result = Result("skipped" if nearest and nearest.status in ("skipped", "succeeded") else "pending")
         return node_view(node_id, result, self.recorder.load)

@@ -26,7 +26,7 @@ LAST_SEEN_CHARACTERS = 300
 
 
 @frozen
-class Setting:
+class PrepareContext:
     """All that it takes to work out what a node would do."""
 
     render: Renderer
@@ -61,7 +61,7 @@ class Facts:
 
 
 @dataclass
-class Step:
+class RunContext:
     """All that it takes to do it."""
 
     identity: dict[str, Any]
@@ -148,7 +148,7 @@ class Step:
 class Action:
     given: dict[str, Any]
     """For the record and for --dry-run."""
-    perform: Callable[[Step], Awaitable[Any]]
+    perform: Callable[[RunContext], Awaitable[Any]]
     """Returns the output, or raises a Failure."""
 
 

@@ -9,14 +9,14 @@ from typing import Any
 from sandrun.errors import Failure
 
 
-class Lane:
+class FailureScope:
     """Where a piece of work reports a failure that nothing will handle, and learns that it is being stopped.
 
     A cancellation takes a few turns of the loop to reach nested tasks. In those a waiting node could take the
     failed node's slot and start, so the news also travels here, without a turn.
     """
 
-    def __init__(self, abort: Callable[[Failure], None], outer: "Lane | None" = None) -> None:
+    def __init__(self, abort: Callable[[Failure], None], outer: "FailureScope | None" = None) -> None:
         self.abort = abort
         self._outer = outer
         self.stopped = False
@@ -25,37 +25,39 @@ class Lane:
     def is_stopping(self) -> bool:
         return self.stopped or (self._outer is not None and self._outer.is_stopping)
 
-    def catching(self) -> "Lane":
+    def catching(self) -> "FailureScope":
         """A lane for work whose failure a strategy may yet handle."""
-        return Lane(lambda failure: None if failure.catchable else self.abort(failure), self)
+        return FailureScope(lambda failure: None if failure.catchable else self.abort(failure), self)
 
 
 class Siblings:
-    def __init__(self, tasks: asyncio.TaskGroup, lane: Lane, keep_going: bool) -> None:
-        self._tasks, self._lane, self._keep_going = tasks, lane, keep_going
-        self._running: dict[Lane, asyncio.Task[None]] = {}
+    def __init__(self, tasks: asyncio.TaskGroup, failure_scope: FailureScope, keep_going: bool) -> None:
+        self._tasks, self._failure_scope, self._keep_going = tasks, failure_scope, keep_going
+        self._running: dict[FailureScope, asyncio.Task[None]] = {}
         self._failures: list[Failure] = []
         self.stopped = False
 
-    def start(self, work: Callable[[Lane], Coroutine[Any, Any, None]]) -> None:
+    def start(self, work: Callable[[FailureScope], Coroutine[Any, Any, None]]) -> None:
         async def run() -> None:
             try:
-                await work(lane)
+                await work(failure_scope)
             finally:
-                del self._running[lane]
+                del self._running[failure_scope]
 
-        lane: Lane = Lane(lambda failure: self._abort(lane, failure), self._lane)
-        self._running[lane] = self._tasks.create_task(run())
+        failure_scope: FailureScope = FailureScope(
+            lambda failure: self._abort(failure_scope, failure), self._failure_scope
+        )
+        self._running[failure_scope] = self._tasks.create_task(run())
 
-    def _abort(self, failed: Lane, failure: Failure) -> None:
+    def _abort(self, failed: FailureScope, failure: Failure) -> None:
         self._failures.append(failure)
         if not self._keep_going and not self.stopped:
             self.stopped = True
-            for lane, task in self._running.items():
-                if lane is not failed:
-                    lane.stopped = True
+            for failure_scope, task in self._running.items():
+                if failure_scope is not failed:
+                    failure_scope.stopped = True
                     task.cancel()
-        self._lane.abort(failure)
+        self._failure_scope.abort(failure)
 
     @property
     def failure(self) -> Failure | None:
@@ -64,10 +66,10 @@ class Siblings:
 
 
 @asynccontextmanager
-async def side_by_side(lane: Lane, keep_going: bool) -> AsyncIterator[Siblings]:
+async def side_by_side(failure_scope: FailureScope, keep_going: bool) -> AsyncIterator[Siblings]:
     """Waits for all that is started in it, then raises their failure."""
     async with asyncio.TaskGroup() as tasks:
-        siblings = Siblings(tasks, lane, keep_going)
+        siblings = Siblings(tasks, failure_scope, keep_going)
         yield siblings
     if siblings.failure:
         raise siblings.failure

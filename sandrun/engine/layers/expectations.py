@@ -8,39 +8,39 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from sandrun.engine.context import AttemptContext
+from sandrun.engine.execution import NodeExecution
 from sandrun.engine.layers.tree_watch import TreeWatch
 from sandrun.engine.results import NO_OUTPUT
-from sandrun.engine.run import Run
 from sandrun.engine.scope import Scope
-from sandrun.engine.unit import Unit
 from sandrun.errors import ExpectationError, Failure, OutputError, TemplateError
 from sandrun.process.shield import outlast_cancellation
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.models import RunNode, ValueNode
-from sandrun.workflow.outline import Place
 
 
-def own_scope(run: Run, place: Place, outer: Scope) -> Scope:
+def own_scope(attempt: AttemptContext, node: GraphNode, outer: Scope) -> Scope:
     """`outer` with the node's `env` and `cwd`."""
-    node = place.node
-    if not node.env and not node.cwd:
+    spec = node.spec
+    if not spec.env and not spec.cwd:
         return outer
-    scope = replace(outer, env={**outer.env, **run.own_variables(place, outer)})
-    if node.cwd is None:
+    scope = replace(outer, env={**outer.env, **attempt.own_variables(node, outer)})
+    if spec.cwd is None:
         return scope
-    if not (folder := run.renderer(place, scope).text(node.cwd, "cwd")):
+    if not (folder := attempt.renderer(node, scope).text(spec.cwd, "cwd")):
         raise TemplateError("`cwd` is empty once its template is rendered")
-    folder = os.path.expanduser(folder) if node.cwd.startswith("~") else folder
+    folder = os.path.expanduser(folder) if spec.cwd.startswith("~") else folder
     return replace(scope, cwd=(outer.cwd / folder).resolve() if "\0" not in folder else outer.cwd / folder)
 
 
-class Execution:
-    def __init__(self, unit: Unit, outer: Scope) -> None:
-        self._unit, self._run, self._node = unit, unit.run, unit.place.node
-        self.scope = own_scope(self._run, unit.place, outer)
-        self.render = self._run.renderer(unit.place, self.scope)
+class ExecutionChecks:
+    def __init__(self, execution: NodeExecution, outer: Scope) -> None:
+        self._execution, self._attempt, self._spec = execution, execution.attempt, execution.node.spec
+        self.scope = own_scope(self._attempt, execution.node, outer)
+        self.render = self._attempt.renderer(execution.node, self.scope)
         self.output: Any = NO_OUTPUT
-        self.tree = TreeWatch(unit, self.scope)
-        expect = self._node.expect
+        self.tree = TreeWatch(execution, self.scope)
+        expect = self._spec.expect
         self._expected_files = [self._file_pattern(source) for source in expect.files] if expect else []
 
     def _file_pattern(self, source: str) -> tuple[str, str]:
@@ -57,7 +57,7 @@ class Execution:
                 yield
             except Failure as failure:
                 # The others stop now, not once git has answered.
-                self.scope.lane.abort(self._unit.fail(failure))
+                self.scope.failure_scope.abort(self._execution.fail(failure))
                 with suppress(Failure):
                     await self.tree.look_after()
                 raise
@@ -72,24 +72,24 @@ class Execution:
         output = self._as_checked_data(self.output)
         self._check_files()
         await self.tree.check_expectation()
-        self._unit.succeed(output)
+        self._execution.succeed(output)
 
     def _as_checked_data(self, output: Any) -> Any:
-        node = self._node
-        if node.output_schema is None:
+        spec = self._spec
+        if spec.output_schema is None:
             return output
         from sandrun.workflow.schemas import checked, parse_output
 
         if output is NO_OUTPUT:
             raise OutputError("there is no output to check against `output_schema`, as the last node failed")
-        value = self._run.recorder.load(output)
+        value = self._attempt.recorder.load(output)
         try:
-            if not isinstance(value, str) or (isinstance(node, ValueNode) and _takes_text(node.output_schema)):
-                return checked(value, node.output_schema)
-            return parse_output(value, node.output_schema, in_prose=not isinstance(node, RunNode))
+            if not isinstance(value, str) or (isinstance(spec, ValueNode) and _takes_text(spec.output_schema)):
+                return checked(value, spec.output_schema)
+            return parse_output(value, spec.output_schema, in_prose=not isinstance(spec, RunNode))
         except OutputError as error:
-            if self._unit.folder and isinstance(value, str):
-                recorder, file = self._run.recorder, f"{self._unit.folder}/answer.txt"
+            if self._execution.folder and isinstance(value, str):
+                recorder, file = self._attempt.recorder, f"{self._execution.folder}/answer.txt"
                 recorder.write_masked(file, [recorder.masker.mask_text(value)])
                 error.note(reported=recorder.masker.clip(value, 500), hint="the raw answer is the log's answer.txt")
             raise
@@ -105,7 +105,7 @@ class Execution:
                 missing.append(name)
         if missing:
             raise ExpectationError(f"`expect.files` did not find {', '.join(map(repr, missing))} in {cwd}")
-        self._unit.result.expected_files = tuple(found)
+        self._execution.result.expected_files = tuple(found)
 
 
 def _takes_text(schema: dict[str, Any]) -> bool:
