@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 DetailSource = Literal["stderr", "result", "stdout"]
-Kind = Literal["auth", "quota", "request", "rate_limit", "server", "network", "incomplete"]
+FaultKind = Literal["auth", "quota", "request", "rate_limit", "server", "network", "incomplete"]
 """Whose failure it is, where it is a provider's or a server's."""
 
-_ADVICE: dict[Kind, tuple[bool | None, str]] = {
+_ADVICE: dict[FaultKind, tuple[bool | None, str]] = {
     "auth": (False, "the key or login is rejected; correct it or log in again, then resume"),
     "quota": (False, "the account's credit is spent; add credit or use another account, then resume"),
     "request": (False, "the request itself is refused; check the model's name and the prompt's length"),
@@ -24,14 +24,14 @@ _LONGEST_RESET_SECONDS = 366 * 86400
 class Fault:
     """What is known of a provider's or a server's failure. It only advises."""
 
-    kind: Kind
+    kind: FaultKind
     retry_at: float | None = None
     """When the provider says that its limit resets, in Unix seconds. Never a CLI's own backoff."""
 
     @staticmethod
     def of_status(status: int | None) -> "Fault | None":
         """From an HTTP status alone."""
-        kinds: dict[int, Kind] = {401: "auth", 402: "quota", 403: "auth", 408: "server", 429: "rate_limit"}
+        kinds: dict[int, FaultKind] = {401: "auth", 402: "quota", 403: "auth", 408: "server", 429: "rate_limit"}
         if status in kinds:
             return Fault(kinds[status])
         if status and 500 <= status < 600:
@@ -105,7 +105,7 @@ class ErrorInfo:
     detail: str | None = None
     detail_source: DetailSource | None = None
     reported: str | None = None
-    kind: Kind | None = None
+    kind: FaultKind | None = None
     retryable: bool | None = None
     retry_at: float | None = None
     retry_after: float | None = None

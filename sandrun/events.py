@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar
 
 from sandrun.errors import ErrorInfo
-from sandrun.frozen import frozen, frozen_by_keyword
+from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.masking import Masker, Safe
 from sandrun.masking.fields import change_text
 
@@ -64,7 +64,7 @@ class Stored:
     """Those in the file that an attempt must be able to restore before it reuses the value."""
 
 
-@frozen
+@light_dataclass
 class FileChange:
     """A file's content before and after a node, and in the commit checked out before it. None is no file."""
 
@@ -83,7 +83,7 @@ def lasting(changes: Iterable[FileChange]) -> list[FileChange]:
     return [change for change in changes if change.before != change.after]
 
 
-@frozen
+@light_dataclass
 class TreeState:
     """A git tree at one moment: its commit, and each differing file's content in that commit and on disk."""
 
@@ -95,7 +95,7 @@ class TreeState:
     branch: Safe[str | None] = None
 
 
-@frozen
+@light_dataclass
 class HeadMove:
     """A node has committed, or changed branch. No branch is a detached HEAD."""
 
@@ -107,7 +107,7 @@ class HeadMove:
     """Some of the differences between the two commits."""
 
 
-@frozen
+@light_dataclass
 class Checkout:
     """Where a repository stood when the run first looked. No branch is a detached HEAD."""
 
@@ -116,7 +116,7 @@ class Checkout:
     commit: Safe[str]
 
 
-@frozen
+@light_dataclass
 class Worktree:
     repository: Safe[str]
     folder: Safe[str]
@@ -131,7 +131,7 @@ class Worktree:
     is_sandboxed: bool = False
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class Event:
     names_on_disk: ClassVar[dict[type["Event"], str]] = {}
 
@@ -143,7 +143,7 @@ class Event:
             Event.names_on_disk[cls] = on_disk
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class RunCreated(Event, on_disk="run_created"):
     format: int = FORMAT
     run_id: Safe[str]
@@ -153,7 +153,7 @@ class RunCreated(Event, on_disk="run_created"):
     inputs_digest: Safe[str]
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class AttemptStarted(Event, on_disk="attempt_started"):
     attempt: int
     version: Safe[str]
@@ -166,7 +166,7 @@ class AttemptStarted(Event, on_disk="attempt_started"):
     keep_going: bool = False
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class NodeEvent(Event, on_disk=None):
     node: Safe[str]
     path: Safe[str]
@@ -175,7 +175,7 @@ class NodeEvent(Event, on_disk=None):
     """Like `path`, but it names an item by its value, so it means the same work in every attempt."""
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class NodeStarted(NodeEvent, on_disk="node_started"):
     kind: Safe[str]
     parent: Safe[str | None]
@@ -185,39 +185,39 @@ class NodeStarted(NodeEvent, on_disk="node_started"):
     """Why an earlier attempt's result is not reused."""
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class NodeActed(NodeEvent, on_disk="node_acted"):
     """From here on the node may have had an effect."""
 
     fingerprint: Safe[str]
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class NodeActivity(NodeEvent, on_disk="node_activity"):
     kind: Literal["message", "tool", "retry", "denial", "waiting"]
     message: str
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class LoopSized(NodeEvent, on_disk="loop_sized"):
     """How many items it has, or how many rounds it may take."""
 
     size: int
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class PassingEvent(NodeEvent, on_disk=None):
     """For those who watch the run. It is not recorded."""
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class NodePrinted(PassingEvent, on_disk=None):
     """What a command printed or an agent said, masked already."""
 
     text: Safe[str]
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class NodeHeard(PassingEvent, on_disk=None):
     """Its process has started or shown life, and from now may be silent, or stay once finished, for `limit`."""
 
@@ -225,7 +225,7 @@ class NodeHeard(PassingEvent, on_disk=None):
     has_finished: bool
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class UsageReported(NodeEvent, on_disk="usage_reported"):
     """All that one agent call has used so far, and the last running total that its CLI gave for the session."""
 
@@ -234,20 +234,20 @@ class UsageReported(NodeEvent, on_disk="usage_reported"):
     session_total: Usage
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class TreeNoted(NodeEvent, on_disk="tree_noted"):
     """The tree before a node with `expect.changes`, for the case that the node never gets to finish."""
 
     tree: TreeState
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class BranchStarted(NodeEvent, on_disk="branch_started"):
     then: Literal["recover", "stop"]
     error: ErrorInfo
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class NodeFinished(NodeEvent, on_disk="node_finished"):
     kind: Safe[str]
     parent: Safe[str | None]
@@ -288,12 +288,12 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
     """Changes whenever the node's followers must run again."""
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class CheckoutNoted(Event, on_disk="checkout_noted"):
     checkout: Checkout
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class WorktreeOpened(Event, on_disk="worktree_opened"):
     """Written before git is asked, so that no worktree is ever unrecorded. The workflow's own has no path or key."""
 
@@ -302,7 +302,7 @@ class WorktreeOpened(Event, on_disk="worktree_opened"):
     worktree: Worktree
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class WorktreeFinished(Event, on_disk="worktree_finished"):
     """All its work is committed."""
 
@@ -312,7 +312,7 @@ class WorktreeFinished(Event, on_disk="worktree_finished"):
     merged: bool
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class WorkDiscarded(Event, on_disk="work_discarded"):
     """Recorded results that no attempt may reuse."""
 
@@ -322,12 +322,12 @@ class WorkDiscarded(Event, on_disk="work_discarded"):
     """The same in a few words, for each node's own line."""
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class WorkOutdated(WorkDiscarded, on_disk="work_outdated"):
     """Checks that must see the present files. If one ends as it did before, the work after it still holds."""
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class TreeLeft(Event, on_disk="tree_left"):
     """How an attempt left a git tree, so that the next can tell what was changed from outside."""
 
@@ -338,14 +338,14 @@ class TreeLeft(Event, on_disk="tree_left"):
     """Those that sandrun's output went to."""
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class Notice(Event, on_disk="notice"):
     message: str
     level: Literal["info", "warning", "error"] = "warning"
     path: Safe[str | None] = None
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class AttemptFinished(Event, on_disk="attempt_finished"):
     status: RunStatus
     seconds: float

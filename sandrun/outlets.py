@@ -5,7 +5,6 @@ A descriptor that is shared with other programs cannot be made non-blocking, so 
 
 import errno
 import os
-import select
 import stat
 import threading
 import time
@@ -14,21 +13,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
+from sandrun.disk import write_all
 from sandrun.limits import MIB
 
 _PIECE_BYTES = 64 * 1024
 _MEMORY_BYTES = MIB
 _BACKLOG_BYTES = 256 * MIB
 _PATIENCE_SECONDS = 2.0
-
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    left = memoryview(data)
-    while left:
-        try:
-            left = left[os.write(descriptor, left) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])
 
 
 class _Backlog:
@@ -56,7 +47,7 @@ class _Backlog:
 
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._file.seek(self._end)
-        _write_all(self._file.fileno(), data)
+        write_all(self._file.fileno(), data)
         self._end += len(data)
 
     def take(self) -> bytes:
@@ -99,7 +90,7 @@ class _Outlet:
                 with self.changed:
                     self.changed.wait_for(lambda: self.waiting_since)
                     piece = self._backlog.take()
-                _write_all(self._descriptor, piece)
+                write_all(self._descriptor, piece)
             except OSError as error:
                 self.error = error
             except MemoryError:  # A runaway template has used up the allowance, and is about to fail.
@@ -117,7 +108,7 @@ class Outlets:
     def write(self, descriptor: int, data: bytes) -> None:
         """While writes are deferred, an OSError is that of an earlier write, or says that the backlog is full."""
         if not (self._is_deferring or self._is_interrupted) or stat.S_ISREG((file := os.fstat(descriptor)).st_mode):
-            _write_all(descriptor, data)
+            write_all(descriptor, data)
         elif data:
             # Two descriptors of one pipe share a thread, or their lines would be mixed.
             key = file.st_dev, file.st_ino

@@ -26,9 +26,9 @@ def clean(
     Example:
       sandrun clean --older-than 30d --dry-run
     """
-    from sandrun.maintenance.clean import tidy_worktrees
+    from sandrun.maintenance.clean import clean_worktrees
     from sandrun.records.store import Store
-    from sandrun.report.clean import put_kept_files, put_tidied
+    from sandrun.report.clean import put_cleaned, put_kept_files
 
     store = Store()
     chosen = [
@@ -36,21 +36,21 @@ def clean(
         for touched, folder in store.by_last_activity()[keep or 0 :]
         if older_than is None or touched <= time.time() - older_than
     ]
-    tidied = tidy_worktrees(chosen, dry_run)
+    cleaned = clean_worktrees(chosen, dry_run)
     verb = "Would remove" if dry_run else "Removed"
     if older_than is None and keep is None:
-        put_tidied(tidied, verb)
-        put_kept_files(tidied, (), verb)
+        put_cleaned(cleaned, verb)
+        put_kept_files(cleaned, (), verb)
         put_text("To remove runs too, say which: --older-than 30d or --keep 50.")
         return
-    if tidied.removed or tidied.kept:
-        put_tidied(tidied, verb)
-    in_use = {each.run_id for each in tidied.kept if each.folder}
+    if cleaned.removed or cleaned.kept:
+        put_cleaned(cleaned, verb)
+    in_use = {each.run_id for each in cleaned.kept if each.folder}
     doomed = [folder for folder in chosen if folder.id not in in_use]
     gone = [folder for folder in doomed if (not folder.is_live() if dry_run else store.remove(folder))]
     if not dry_run:
         store.remove_leftovers()
-    put_kept_files(tidied, {folder.id for folder in gone}, verb)
+    put_kept_files(cleaned, {folder.id for folder in gone}, verb)
     listed = f": {', '.join(folder.id for folder in gone)}" if gone and dry_run else ""
     live = f"; kept {len(doomed) - len(gone)} still running" if len(gone) < len(doomed) else ""
     held = f"; kept {len(in_use)} with a worktree" if in_use else ""

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from sandrun.durations import parse_duration, parse_time_limit
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 
 
 def duration_option(name: str, help: str, parse: Callable[[str], float] = parse_duration) -> Any:
@@ -53,7 +53,7 @@ ResumeFlag = Annotated[
 ]
 
 
-@frozen
+@light_dataclass
 class RunFlags:
     input: Annotated[
         list[str] | None, typer.Option("--input", "-i", metavar="NAME=VALUE", help="An input; NAME=@path reads a file.")

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from sandrun import __version__
+from sandrun.disk import PRIVATE_FOLDER
 from sandrun.engine.budget import Ledger
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import as_failure
@@ -47,16 +48,15 @@ from sandrun.events import (
     PassingEvent,
     Stored,
 )
-from sandrun.frozen import frozen
 from sandrun.git.calls import Git
 from sandrun.git.layout import repository_of
 from sandrun.git.lines import EditedLines
 from sandrun.git.trees import Trees
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.process.keepers import room_for
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
 from sandrun.records.events_file import EventsFile
-from sandrun.records.files import PRIVATE_FOLDER
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim, RunFolder
@@ -64,7 +64,7 @@ from sandrun.sandbox.confinement import ConfinedGit, Confinement
 from sandrun.workflow.load import LoadedWorkflow
 
 
-@frozen
+@light_dataclass
 class Outcome:
     folder: RunFolder
     state: RunState

@@ -19,11 +19,11 @@ from sandrun.engine.resuming.premises import Premises
 from sandrun.engine.scope import Scope
 from sandrun.errors import ErrorInfo, Failure
 from sandrun.execution_id import ExecutionId
-from sandrun.frozen import frozen
 from sandrun.git.calls import Git
 from sandrun.git.layout import repository_of
 from sandrun.git.lines import EditedLines
 from sandrun.git.trees import Trees
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
 from sandrun.records.worktrees import WorktreeRecords
@@ -34,7 +34,7 @@ from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Lazy, Namespace
 
 
-@frozen
+@light_dataclass
 class AttemptOptions:
     """The flags that steer an attempt without changing the workflow."""
 

@@ -12,11 +12,11 @@ from sandrun.engine.results import Result
 from sandrun.errors import ErrorInfo
 from sandrun.events import Section, Worktree
 from sandrun.execution_id import Step
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.sandbox.spec import Sandbox
 
 
-@frozen
+@light_dataclass
 class Parent:
     """The recorded execution around a node. It collects the results of those directly inside it."""
 
@@ -27,7 +27,7 @@ class Parent:
         return [result for section, result in self.children if section in sections]
 
 
-@frozen
+@light_dataclass
 class Scope:
     results: ChainMap[str, Result]
     failure_scope: FailureScope

@@ -10,10 +10,11 @@ from typing import Literal, Self
 
 from sandrun.durations import format_duration
 from sandrun.errors import GitError
-from sandrun.frozen import frozen
 from sandrun.git.layout import layout_of
+from sandrun.light_dataclasses import light_dataclass
+from sandrun.process.capture import CapturedOutput
 from sandrun.process.clocks import Clocks
-from sandrun.process.spawn import Command, ProcessError, Spawner, Watcher, inherited
+from sandrun.process.spawn import Command, ProcessError, Spawner, inherited
 
 GIT_SECONDS = 600.0
 SUBMODULE_MODE = "160000"
@@ -25,7 +26,6 @@ Access = Literal["bookkeeping", "read", "commit", "update"]
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
 # Nothing may go on in the background, where it would hold locks or be ended halfway.
 _SETTINGS = ("core.fsmonitor=false", "gc.auto=0", "maintenance.auto=false", "submodule.recurse=false")
-_REASON_CHARACTERS = 4000
 _NEARLY_FULL_BYTES = 256 * 1024
 _FULL_DISK_HINT = "the disk is full; make room, then resume"
 
@@ -62,7 +62,7 @@ def _is_disk_full(tree: Path, reason: str) -> bool:
     return _says_full(reason)
 
 
-@frozen
+@light_dataclass
 class Difference:
     """One path between two commits, with its objects. None is no file."""
 
@@ -72,42 +72,7 @@ class Difference:
     is_submodule: bool
 
 
-class Answer(Watcher):
-    def __init__(self) -> None:
-        self._out, self._errors = bytearray(), bytearray()
-        self.code = 0
-
-    def stdout(self, chunk: bytes) -> None:
-        self._out += chunk
-
-    def stderr(self, chunk: bytes) -> None:
-        self._errors += chunk
-
-    @property
-    def data(self) -> bytes:
-        return bytes(self._out)
-
-    @property
-    def text(self) -> str:
-        return os.fsdecode(bytes(self._out)).rstrip("\n")
-
-    @property
-    def fields(self) -> list[str]:
-        """What `-z` gives."""
-        return os.fsdecode(bytes(self._out)).split("\0")[:-1]
-
-    @property
-    def reason(self) -> str:
-        lines = (self._errors or self._out).decode(errors="replace").strip().splitlines()
-        # Whole lines, so that no secret is cut in two.
-        length, kept = 0, []
-        while lines and length < _REASON_CHARACTERS:
-            kept.append(lines.pop())
-            length += len(kept[-1]) + 1
-        return "\n".join([*(["..."] if lines else []), *reversed(kept)])
-
-
-@frozen
+@light_dataclass
 class Git:
     spawner: Spawner
     seconds: float = GIT_SECONDS
@@ -128,7 +93,7 @@ class Git:
         may_exit: tuple[int, ...] = (0,),
         must_finish: bool = False,
         alias: tuple[str, str] | None = None,
-    ) -> Answer:
+    ) -> CapturedOutput:
         """Only `git commit` runs hooks. A call that `must_finish` goes on even if the runner is killed.
 
         With an `alias`, which is a step's name and its script, the arguments are that script's.
@@ -140,7 +105,7 @@ class Git:
         argv = ["git", "--no-optional-locks", *(word for each in settings for word in ("-c", each)), *arguments]
         env = without_repository({**inherited(), **self.env})
         command = await self._confined(Command(argv, Path(folder), env, stdin, self.seconds * must_finish), access)
-        answer = Answer()
+        answer = CapturedOutput()
         try:
             ending = await self.spawner.run(command, answer, Clocks(self.seconds))
         except ProcessError as error:

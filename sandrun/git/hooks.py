@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
-from sandrun.frozen import frozen
 from sandrun.git.calls import Git
 from sandrun.git.layout import layout_of
 from sandrun.git.locks import own_folder
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.text import digest
 
 
-@frozen
+@light_dataclass
 class Hooks:
     copies: tuple[str, ...] = ()
     """Untracked files of a hooks folder within the tree, such as husky's."""

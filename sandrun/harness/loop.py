@@ -12,9 +12,9 @@ from tempfile import SpooledTemporaryFile
 from typing import IO, Any, Protocol
 
 from sandrun.errors import ErrorInfo
-from sandrun.frozen import frozen
 from sandrun.harness.pausing import Sleeper
 from sandrun.harness.policy import GiveUp, Pause, Policy, Standing
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.limits import MIB
 from sandrun.report.terminal import OutputLost
 from sandrun.skimming import skim_result
@@ -30,7 +30,7 @@ class Records(Protocol):
     def note_wait(self, run_id: str, began: float, seconds: float) -> None: ...
 
 
-@frozen
+@light_dataclass
 class LastAttempt:
     returncode: int
     """Negative for a signal."""
@@ -38,7 +38,7 @@ class LastAttempt:
     """Without the outputs."""
 
 
-class Printed:
+class SavedStdout:
     """A copy of an attempt's stdout, in a temporary file if it is large."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class Harness:
     def __init__(self, policy: Policy, max_retries: int, sleeper: Sleeper, records: Records, keeps_json: bool) -> None:
         self._policy, self._max_retries, self._keeps_json = policy, max_retries, keeps_json
         self._sleeper, self._records = sleeper, records
-        self.printed = Printed()
+        self.printed = SavedStdout()
         self._child: subprocess.Popen[bytes] | None = None
         # The child watches this pipe, whose other end closes however we die.
         self._lifeline, self._kept_open = os.pipe()
@@ -147,7 +147,7 @@ class Harness:
         return LastAttempt(child.returncode, result)
 
     def _read(self, stdout: int) -> Iterator[bytes]:
-        self.printed = Printed()
+        self.printed = SavedStdout()
         while chunk := os.read(stdout, 64 * 1024):
             if self._keeps_json:
                 self.printed.add(chunk)

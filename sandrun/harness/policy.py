@@ -6,13 +6,13 @@ import time
 
 from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 
 _SHORTEST_AT_A_LIMIT = 1.0
 """An attempt that uses no retry must use up some of `max_wait`, whatever the backoff."""
 
 
-@frozen
+@light_dataclass
 class Standing:
     """Where a run stands after an attempt that did not succeed."""
 
@@ -28,18 +28,18 @@ class Standing:
     """Why a resume is sure to be refused."""
 
 
-@frozen
+@light_dataclass
 class Pause:
     seconds: float
     reason: str | None = None
 
 
-@frozen
+@light_dataclass
 class GiveUp:
     reason: str
 
 
-@frozen
+@light_dataclass
 class Policy:
     backoff: float
     max_backoff: float

@@ -9,10 +9,10 @@ from pathlib import Path
 from sandrun.engine.survivors import end_survivors
 from sandrun.errors import Failure, RecordAccessError
 from sandrun.events import Worktree
-from sandrun.frozen import frozen
 from sandrun.git import worktrees
 from sandrun.git.calls import Git, file_errors
 from sandrun.git.recovery import recover
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
 from sandrun.records.store import Claim, RunFolder
@@ -20,7 +20,7 @@ from sandrun.records.worktrees import KEPT_SUFFIX, WorktreeRecord, WorktreeRecor
 from sandrun.sandbox.confinement import ConfinedGit, Confinement
 
 
-@frozen
+@light_dataclass
 class Kept:
     run_id: str
     folder: str | None
@@ -29,17 +29,17 @@ class Kept:
 
 
 @dataclass
-class Tidied:
+class Cleaned:
     removed: list[str] = field(default_factory=list)
     kept: list[Kept] = field(default_factory=list)
     kept_files: dict[Path, str] = field(default_factory=dict)
     """Folders of files that were on no branch, each with the run that it goes with."""
 
 
-def tidy_worktrees(folders: Iterable[RunFolder], dry_run: bool) -> Tidied:
+def clean_worktrees(folders: Iterable[RunFolder], dry_run: bool) -> Cleaned:
     """A live run's worktrees are passed over."""
 
-    async def tidy_all() -> None:
+    async def clean_all() -> None:
         with closing(Spawner()) as spawner:
             for folder in with_worktrees:
                 with suppress(FileNotFoundError), Claim(folder) as claim:
@@ -47,28 +47,28 @@ def tidy_worktrees(folders: Iterable[RunFolder], dry_run: bool) -> Tidied:
                         claim.await_earlier_processes()
                         if not dry_run:
                             await end_survivors(folder, has_crashed=False)
-                        await _Tidier(spawner, folder, tidied, dry_run).tidy()
+                        await _RunCleaner(spawner, folder, cleaned, dry_run).clean()
 
-    tidied = Tidied()
+    cleaned = Cleaned()
     if with_worktrees := [folder for folder in folders if folder.worktrees.exists()]:
-        run_loop(tidy_all())
-    return tidied
+        run_loop(clean_all())
+    return cleaned
 
 
-class _Tidier:
-    def __init__(self, spawner: Spawner, folder: RunFolder, tidied: Tidied, dry_run: bool) -> None:
-        self._spawner, self._folder, self._tidied, self._dry_run = spawner, folder, tidied, dry_run
+class _RunCleaner:
+    def __init__(self, spawner: Spawner, folder: RunFolder, cleaned: Cleaned, dry_run: bool) -> None:
+        self._spawner, self._folder, self._cleaned, self._dry_run = spawner, folder, cleaned, dry_run
         self._records = WorktreeRecords()
 
-    async def tidy(self) -> None:
-        kept_before = len(self._tidied.kept)
+    async def clean(self) -> None:
+        kept_before = len(self._cleaned.kept)
         with suppress(RecordAccessError):  # Its folders are then listed as unknown.
             self._records = self._folder.read().worktrees
         # Inner ones first, while the branches that they were merged into are still there.
         for record in reversed(self._records.by_folder.values()):
             try:
                 with file_errors():
-                    reason = await self._tidy_one(record)
+                    reason = await self._clean_one(record)
             except Failure as failure:
                 reason = " ".join(failure.info.message.split())
             if reason:
@@ -77,19 +77,19 @@ class _Tidier:
             if str(path) in self._records.by_folder:
                 continue
             if path.suffix == KEPT_SUFFIX:
-                self._tidied.kept_files[path] = self._folder.id
+                self._cleaned.kept_files[path] = self._folder.id
             elif path.suffix not in (".removed", ".copying", ".python", ".filling"):
                 self._keep(str(path), None, "no repository or record knows it; remove it by hand")
             elif not self._dry_run and not (path.suffix in (".python", ".filling") and path.with_suffix("").exists()):
                 shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
-        if len(self._tidied.kept) == kept_before and not self._dry_run:
+        if len(self._cleaned.kept) == kept_before and not self._dry_run:
             with suppress(OSError):
                 self._folder.worktrees.rmdir()
 
     def _keep(self, folder: str | None, branch: str | None, reason: str) -> None:
-        self._tidied.kept.append(Kept(self._folder.id, folder, branch, reason))
+        self._cleaned.kept.append(Kept(self._folder.id, folder, branch, reason))
 
-    async def _tidy_one(self, record: WorktreeRecord) -> str | None:
+    async def _clean_one(self, record: WorktreeRecord) -> str | None:
         """Returns why it stays."""
         worktree, git = record.worktree, self._git_for(record.worktree)
         if not Path(worktree.repository, ".git").exists():
@@ -104,7 +104,7 @@ class _Tidier:
         if tip and not await self._is_merged(git, worktree, tip):
             return f"it has commits that {self._records.merged_into(worktree) or 'the checkout'} lacks"
         if record.is_kept:
-            self._tidied.removed.append(worktree.folder)
+            self._cleaned.removed.append(worktree.folder)
         if not self._dry_run:
             await worktrees.remove(git, worktree, kept_folder(worktree))
             if tip and not worktree.is_named:

@@ -8,10 +8,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
-from sandrun.frozen import frozen
-from sandrun.git.calls import Answer
 from sandrun.git.merging import OLDEST_GIT
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.agent.cli_version import VERSION_SECONDS, UnsupportedVersion, at_version
+from sandrun.process.capture import CapturedOutput
 from sandrun.process.clocks import Clocks
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Command, ProcessError, Spawner
@@ -23,7 +23,7 @@ from sandrun.sandbox.confinement import BACKENDS, NO_NAMESPACES, why_unusable
 Verdict = Literal["ok", "untested", "missing", "broken"]
 
 
-@frozen
+@light_dataclass
 class Finding:
     name: str
     verdict: Verdict
@@ -44,7 +44,7 @@ def check_machine() -> list[Finding]:
 async def _look_for(program: str, install: str, spawner: Spawner, is_essential: bool = False) -> Finding:
     if not shutil.which(program):
         return Finding(program, "missing", advice=install, is_essential=is_essential)
-    answer, asked = Answer(), f"`{program} --version`"
+    answer, asked = CapturedOutput(), f"`{program} --version`"
     try:
         ending = await spawner.run(
             Command([program, "--version"], Path.cwd(), os.environ), answer, Clocks(VERSION_SECONDS)

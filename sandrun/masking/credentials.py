@@ -53,7 +53,7 @@ _UP_TO_SEMICOLON, _UP_TO_NEXT_PAIR = r"[^;]*", r"(?:(?![&,][\w.-]+=)\S)*"
 _ISSUED = r"(?:gh[pousr]_|github_pat_|glpat-|xox[abps]-|sk-|[sr]k_live_|npm_|hf_|AIza)[\w-]{20,}\s*"
 
 
-class Claim(IntEnum):
+class Secrecy(IntEnum):
     """What a name says of its value."""
 
     NOTHING = 0
@@ -68,7 +68,7 @@ def is_rotatable(name: str) -> bool:
     words = _words(name)
     while words and words[-1] in _STAGES:
         words.pop()
-    if not words or claim_of(name) is not Claim.SECRET or words in (["PASS"], ["PAT"]):
+    if not words or secrecy_of(name) is not Secrecy.SECRET or words in (["PASS"], ["PAT"]):
         return False
     return words[-1].endswith(_ROTATABLE_ENDINGS) or words[-1] in _ABBREVIATIONS or words[-2:] == ["API", "KEY"]
 
@@ -76,7 +76,7 @@ def is_rotatable(name: str) -> bool:
 def is_plain_key(name: str, value: str) -> bool:
     """Whether `name` says no more than KEY, and `value` is no secret under it."""
     is_key = bool({"KEY", "KEYS"} & set(_words(name)))
-    return is_key and claim_of(name) is not Claim.SECRET and not is_secret_under(claim_of(name), value)
+    return is_key and secrecy_of(name) is not Secrecy.SECRET and not is_secret_under(secrecy_of(name), value)
 
 
 def credentials_in(label: str, name: str, value: Any, depth: int = 0) -> Found:
@@ -92,10 +92,10 @@ def credentials_in(label: str, name: str, value: Any, depth: int = 0) -> Found:
         for index, item in enumerate(value):
             yield from credentials_in(f"{label}.{index}", name, item, depth + 1)
     elif isinstance(value, str) and len(value) >= _SHORTEST:
-        if is_secret_under(claim_of(name), value) or _is_known_by_sight(value):
+        if is_secret_under(secrecy_of(name), value) or _is_known_by_sight(value):
             yield label, value
         yield from _inside_text(label, name, value.strip(), depth + 1)
-    elif type(value) is int and is_secret_under(claim_of(name), str(value)):
+    elif type(value) is int and is_secret_under(secrecy_of(name), str(value)):
         yield label, str(value)
 
 
@@ -108,8 +108,8 @@ def _inside_text(label: str, name: str, text: str, depth: int) -> Found:
         yield from _in_urls(label, name, text)
     if " " in text:
         for scheme, token in re.findall(_SCHEME, text):
-            claim = Claim.SECRET if scheme == "Bearer" and not token.isalpha() else Claim.SECRET_IF_RANDOM
-            if is_secret_under(max(claim, claim_of(name)), token):
+            secrecy = Secrecy.SECRET if scheme == "Bearer" and not token.isalpha() else Secrecy.SECRET_IF_RANDOM
+            if is_secret_under(max(secrecy, secrecy_of(name)), token):
                 yield f"{label}.token", token
                 yield from _in_basic_login(label, token)
     elif name.lower() in ("auth", "_auth"):
@@ -121,7 +121,7 @@ def _inside_text(label: str, name: str, text: str, depth: int) -> Found:
 def _in_basic_login(label: str, encoded: str) -> Found:
     with suppress(ValueError):
         password = b64decode(encoded, validate=True).decode().partition(":")[2]
-        if is_secret_under(Claim.SECRET, password):
+        if is_secret_under(Secrecy.SECRET, password):
             yield f"{label}.password", password
 
 
@@ -129,20 +129,20 @@ def _in_urls(label: str, name: str, text: str) -> Found:
     for url in re.finditer(_URL, text):
         scheme, user, password, host, path, query = url.groups("")
         # Beside a password, the user is mostly a name. Alone in a web address, it is mostly a token.
-        user_claim = Claim.SECRET if "http" in scheme and not password else Claim.SECRET_IF_RANDOM
-        parts = [("user", user_claim, user), ("password", Claim.SECRET, password)]
+        user_secrecy = Secrecy.SECRET if "http" in scheme and not password else Secrecy.SECRET_IF_RANDOM
+        parts = [("user", user_secrecy, user), ("password", Secrecy.SECRET, password)]
         for field, value in re.findall(r"[?&#;]([\w.-]+)=([^&#;]+)", query):
             is_signature = field.lower().endswith(("sig", "signature")) or field == "code"
-            parts.append((field, Claim.SECRET_IF_RANDOM if is_signature else claim_of(_as_field(field)), value))
+            parts.append((field, Secrecy.SECRET_IF_RANDOM if is_signature else secrecy_of(_as_field(field)), value))
         is_named_a_hook = any(word.endswith(("WEBHOOK", "WEBHOOKS")) or word == "HOOK" for word in _words(name))
         last_step = path.rstrip("/").rpartition("/")[2]
         if (is_named_a_hook and last_step) or (re.search(_WEBHOOK, host + path) and looks_random(path)):
             yield label if url[0] == text else f"{label}.webhook", url[0]
-            parts.append(("path", Claim.SECRET_IF_RANDOM, last_step))
-        for part, claim, value in parts:
-            if is_secret_under(claim, value):
+            parts.append(("path", Secrecy.SECRET_IF_RANDOM, last_step))
+        for part, secrecy, value in parts:
+            if is_secret_under(secrecy, value):
                 yield f"{label}.{part}", value
-                if is_secret_under(claim, decoded := unquote(value)) and decoded != value:
+                if is_secret_under(secrecy, decoded := unquote(value)) and decoded != value:
                     yield f"{label}.decoded.{part}", decoded
 
 
@@ -164,30 +164,30 @@ def _words(name: str) -> list[str]:
 
 
 @lru_cache(maxsize=1024)
-def claim_of(name: str) -> Claim:
+def secrecy_of(name: str) -> Secrecy:
     words = _words(name)
     if not words or name == "PWD" or words[-1] in _PLACES:
-        return Claim.NOTHING
-    claim = Claim.NOTHING
+        return Secrecy.NOTHING
+    secrecy = Secrecy.NOTHING
     for before, word in pairwise(["", *words]):
         if word in ("TOKEN", "TOKENS", "PASS") and before in _BEFORE_A_PLAIN_TOKEN:
             continue
         is_key = word in ("KEY", "KEYS")
         if word.endswith(_SECRET_ENDINGS) or word in _SECRET_WORDS or (is_key and before in _BEFORE_A_SECRET_KEY):
-            return Claim.SECRET_IF_RANDOM if words[-1] in _PROPERTIES else Claim.SECRET
+            return Secrecy.SECRET_IF_RANDOM if words[-1] in _PROPERTIES else Secrecy.SECRET
         is_vague = word in _VAGUE_WORDS or word.endswith("KEY")
         if is_vague and not (is_key and before in _BEFORE_A_PLAIN_KEY):
-            claim = Claim.SECRET_IF_RANDOM
-    return claim
+            secrecy = Secrecy.SECRET_IF_RANDOM
+    return secrecy
 
 
-def is_secret_under(claim: Claim, value: str) -> bool:
+def is_secret_under(secrecy: Secrecy, value: str) -> bool:
     value = value.strip()
-    if claim is Claim.DECLARED:
+    if secrecy is Secrecy.DECLARED:
         return bool(value)
-    if claim is Claim.NOTHING or len(value) < _SHORTEST or _is_path(value):
+    if secrecy is Secrecy.NOTHING or len(value) < _SHORTEST or _is_path(value):
         return False
-    if claim is Claim.SECRET:
+    if secrecy is Secrecy.SECRET:
         return not _is_short_word(value)
     is_file_name = re.fullmatch(r"[^\n]*\.[a-z][a-z\d]{0,6}", value)
     return looks_random(value) and not is_file_name

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from sandrun.masking.credentials import Claim, Found, credentials_in, is_secret_under
+from sandrun.masking.credentials import Found, Secrecy, credentials_in, is_secret_under
 from sandrun.text import as_text, parse_json
 
 _MAPPING_METHODS = ("get", "items", "values")
@@ -18,7 +18,7 @@ class Flow:
     """The part of a value that `keys` lead to reaches `variable`."""
 
     variable: str
-    claim: Claim
+    secrecy: Secrecy
     """How sure it is that this part is secret. With `NOTHING`, only the credentials inside it are."""
     keys: tuple[str, ...] = ()
 
@@ -26,15 +26,15 @@ class Flow:
         """Their labels end in the variable's name, or in the place of a credential."""
         label = f"{owner}.{self.variable}"
         for part in _parts(value, self.keys):
-            if self.claim >= Claim.SECRET and part is not None and not isinstance(part, bool):
-                if is_secret_under(self.claim, text := as_text(part).strip()):
+            if self.secrecy >= Secrecy.SECRET and part is not None and not isinstance(part, bool):
+                if is_secret_under(self.secrecy, text := as_text(part).strip()):
                     yield label, text
                 leaves = _leaves(part) if isinstance(part, dict | list) else ()
-                yield from ((label, leaf) for leaf in leaves if is_secret_under(Claim.SECRET, leaf))
+                yield from ((label, leaf) for leaf in leaves if is_secret_under(Secrecy.SECRET, leaf))
             # The template may take only a piece, and another node may print that piece first.
-            if self.claim >= Claim.SECRET_IF_RANDOM and len(text := as_text(part)) <= _LONGEST_SEARCHED:
+            if self.secrecy >= Secrecy.SECRET_IF_RANDOM and len(text := as_text(part)) <= _LONGEST_SEARCHED:
                 words = dict.fromkeys(re.findall(r"[\w.~+/-]{8,}=*", text))
-                yield from ((label, word) for word in words if is_secret_under(Claim.SECRET_IF_RANDOM, word))
+                yield from ((label, word) for word in words if is_secret_under(Secrecy.SECRET_IF_RANDOM, word))
         # Such as the refresh token beside the token.
         yield from credentials_in(owner, "", value)
 

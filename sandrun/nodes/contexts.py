@@ -12,8 +12,8 @@ from sandrun import limits
 from sandrun.durations import format_duration
 from sandrun.errors import Failure, IdleTimeoutError, NodeTimeoutError, OutputError
 from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice, Stored, Usage
-from sandrun.frozen import frozen
-from sandrun.masking.credentials import Claim
+from sandrun.light_dataclasses import light_dataclass
+from sandrun.masking.credentials import Secrecy
 from sandrun.masking.flows import Flow
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Spawner
@@ -25,7 +25,7 @@ from sandrun.workflow.templates import Renderer
 LAST_SEEN_CHARACTERS = 300
 
 
-@frozen
+@light_dataclass
 class PrepareContext:
     """All that it takes to work out what a node would do."""
 
@@ -140,11 +140,11 @@ class RunContext:
 
     def _guess_secrets(self, stderr: str) -> None:
         """It ended before it printed its secret, which a trace such as that of `set -x` may show all the same."""
-        guess = Flow("stderr", Claim.SECRET_IF_RANDOM)
+        guess = Flow("stderr", Secrecy.SECRET_IF_RANDOM)
         self.recorder.masker.add_found(guess.secrets_in(self.identity["key"], stderr))
 
 
-@frozen
+@light_dataclass
 class Action:
     given: dict[str, Any]
     """For the record and for --dry-run."""

@@ -11,7 +11,7 @@ from functools import cache, partial
 from itertools import count
 from pathlib import Path
 
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.process import guardian
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.keepers import Keepers
@@ -24,7 +24,7 @@ Ending = int | Clock
 """The exit code (negative for a signal), or the clock that ran out first."""
 
 
-@frozen
+@light_dataclass
 class Command:
     argv: Sequence[str]
     cwd: Path

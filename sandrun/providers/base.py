@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sandrun.errors import AgentError
-from sandrun.frozen import frozen, frozen_by_keyword
+from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.providers.stream import StreamEvent
 from sandrun.workflow.options import Permissions
 
 _PLAIN_WORDS = re.compile(r" *[\w./@+][\w./@+:= -]*")
 
 
-@frozen
+@light_dataclass
 class Resume:
     mode: Literal["continue", "fork"]
     session_id: str
@@ -22,7 +22,7 @@ class Resume:
     """The match for the provider's `session_files`."""
 
 
-@frozen
+@light_dataclass
 class Call:
     model: str | None
     permissions: Permissions
@@ -57,7 +57,7 @@ def unless_plain_words(entry: str) -> str | None:
     return f"`allow` takes a command's first words, such as `npm test`, with no pattern or shell syntax: {entry!r}"
 
 
-@frozen
+@light_dataclass
 class Launch:
     argv: list[str]
     env: Mapping[str, str] = field(default_factory=dict)
@@ -68,8 +68,8 @@ class Launch:
     """A file of JSON lines that the CLI adds to as it works, for `Reader.session_log`."""
 
 
-@frozen_by_keyword
-class Belongings:
+@keyword_dataclass
+class CliHome:
     """What a CLI needs of the user's home and environment. A sandbox hides the rest."""
 
     folder: Path
@@ -99,7 +99,7 @@ def within(folder: Path, names: str) -> tuple[Path, ...]:
     return tuple(folder / name for name in names.split())
 
 
-@frozen
+@light_dataclass
 class CliFiles:
     """What it takes to find the files that a CLI wrote during one call."""
 
@@ -128,8 +128,8 @@ class Reader:
         return ()
 
 
-@frozen_by_keyword
-class Format:
+@keyword_dataclass
+class StreamFormat:
     """A CLI's JSON stream."""
 
     reader: Callable[[], Reader]
@@ -140,11 +140,11 @@ class Format:
     status_of_exit: Callable[[int], int | None] = lambda _: None
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class Provider:
     program: str
     launch: Callable[[Call], Launch]
-    format: Format | None
+    format: StreamFormat | None
     """None for plain text, where all of stdout is the answer."""
     package: str | None = None
     """On npm."""
@@ -153,7 +153,7 @@ class Provider:
     sessions: tuple[str, ...] = ("continue", "fork")
     session_files: Callable[[Mapping[str, str], str], tuple[Path, str]] | None = None
     """For a CLI that forks from a file: the folder and glob that find a session's file."""
-    belongings: Callable[[Mapping[str, str]], Belongings] | None = None
+    cli_home: Callable[[Mapping[str, str]], CliHome] | None = None
     escape_value: Callable[[str], str] = lambda value: value
     """Keeps the CLI from acting on an interpolated value."""
     slash_guard: str = ""

@@ -7,16 +7,16 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from sandrun.errors import Fault, Kind
+from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
-    Belongings,
     Call,
-    Format,
+    CliHome,
     Launch,
     Provider,
     Reader,
+    StreamFormat,
     count,
     folder_from,
     http_status,
@@ -39,7 +39,7 @@ _EDITS = ("Edit", "Write", "NotebookEdit", "Edit(//**)")
 _REFUSE = {"type": "command", "command": "echo 'No worktree may be made here: work in the current folder.' >&2; exit 2"}
 _NO_WORKTREES = json.dumps({"hooks": {"WorktreeCreate": [{"hooks": [_REFUSE]}]}})
 
-_KINDS: dict[str, Kind] = {
+_KINDS: dict[str, FaultKind] = {
     "authentication_failed": "auth",
     "billing_error": "quota",
     "invalid_request": "request",
@@ -94,10 +94,10 @@ def _dollar_limit(call: Call) -> list[str]:
     return [f"--max-budget-usd={max(call.usd_left, 0) + 1e-6:.6f}"]
 
 
-def belongings(env: Mapping[str, str]) -> Belongings:
+def cli_home(env: Mapping[str, str]) -> CliHome:
     folder = folder_from(env, "CLAUDE_CONFIG_DIR", ".claude")
     account = folder_from(env, "CLAUDE_CONFIG_DIR", "") / ".claude.json"
-    return Belongings(
+    return CliHome(
         folder=folder,
         sessions=folder / "projects",
         settings=(account, *within(folder, "settings.json CLAUDE.md agents commands skills rules plugins hooks")),
@@ -174,7 +174,7 @@ class ClaudeReader(Reader):
     def _system(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
             case {"subtype": "init", "session_id": str(session)}:
-                yield stream.Session(session)
+                yield stream.SessionId(session)
                 yield from self._servers(listed(event.get("mcp_servers")))
             case {"subtype": "api_retry"}:
                 status, wait = http_status(event.get("error_status")), number(event.get("retry_delay_ms"))
@@ -236,7 +236,7 @@ class ClaudeReader(Reader):
 
     def _result(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         if isinstance(session := event.get("session_id"), str):
-            yield stream.Session(session)
+            yield stream.SessionId(session)
         yield stream.SessionTotal(_session_total(event))
         for denial in listed(event.get("permission_denials")):
             match denial:
@@ -284,8 +284,8 @@ PROVIDER = Provider(
     package="@anthropic-ai/claude-code",
     tested="2.1.358",
     launch=launch,
-    belongings=belongings,
-    format=Format(reader=ClaudeReader, reports_cost=True),
+    cli_home=cli_home,
+    format=StreamFormat(reader=ClaudeReader, reports_cost=True),
     escape_value=lambda value: _MENTION.sub(r"\\@", value),
     slash_guard=" ",
     efforts=("low", "medium", "high", "xhigh", "max"),

@@ -11,13 +11,13 @@ from typing import Any
 from sandrun.errors import Fault
 from sandrun.providers import stream
 from sandrun.providers.base import (
-    Belongings,
     Call,
     CliFiles,
-    Format,
+    CliHome,
     Launch,
     Provider,
     Reader,
+    StreamFormat,
     folder_from,
     listed,
     within,
@@ -55,9 +55,9 @@ def launch(call: Call) -> Launch:
     return Launch([*argv, "-"], {"RUST_LOG": f"{call.env.get('RUST_LOG') or 'error'},{_LOGGED}"})
 
 
-def belongings(env: Mapping[str, str]) -> Belongings:
+def cli_home(env: Mapping[str, str]) -> CliHome:
     folder = folder_from(env, "CODEX_HOME", ".codex")
-    return Belongings(
+    return CliHome(
         folder=folder,
         sessions=folder / "sessions",
         settings=within(folder, "config.toml AGENTS.md rules prompts"),
@@ -85,7 +85,7 @@ class CodexReader(Reader):
         match event:
             case {"type": "thread.started", "thread_id": str(session)}:
                 self._thread = session
-                yield stream.Session(session)
+                yield stream.SessionId(session)
             case {"type": "turn.started"}:
                 yield stream.Working()
             case {"type": "item.completed", "item": {"type": "agent_message", "text": str(text)}}:
@@ -173,7 +173,7 @@ class CodexReader(Reader):
         return None
 
     def afterwards(self, files: CliFiles) -> Iterator[stream.StreamEvent]:
-        session = SessionFiles(belongings(files.env).sessions, files, self._thread)
+        session = SessionFiles(cli_home(files.env).sessions, files, self._thread)
         if self._failure is not None:
             yield from session.failed_turn(self._failure)
         if self._subagents is not None:
@@ -185,9 +185,9 @@ PROVIDER = Provider(
     package="@openai/codex",
     tested="0.177.4",
     launch=launch,
-    belongings=belongings,
+    cli_home=cli_home,
     # It shows nothing until an answer is whole, so silence after a retry may be a recovery.
-    format=Format(reader=CodexReader, shows_recovery=False),
+    format=StreamFormat(reader=CodexReader, shows_recovery=False),
     efforts=("low", "medium", "high", "xhigh", "max", "ultra"),
     takes_allow=True,
 )

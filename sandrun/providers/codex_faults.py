@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime, tzinfo
 
-from sandrun.errors import Fault, Kind
+from sandrun.errors import Fault, FaultKind
 
-KIND_OF_CODE: Mapping[str, Kind] = {
+KIND_OF_CODE: Mapping[str, FaultKind] = {
     "unauthorized": "auth",
     "api_key_spend_limit_exceeded": "quota",
     "project_spend_limit_exceeded": "quota",
@@ -27,7 +27,7 @@ KIND_OF_CODE: Mapping[str, Kind] = {
 
 _CUT = "stream disconnected before completion: "
 # Each is matched at the start, as the server's own text may follow. The first that matches counts.
-_WORDINGS: tuple[tuple[Kind, str], ...] = (
+_WORDINGS: tuple[tuple[FaultKind, str], ...] = (
     ("auth", "Missing environment variable|Your access token could not be refreshed"),
     ("quota", "Quota exceeded|Your workspace is out of credits|You hit your spend cap|To use Codex with your ChatGPT"),
     ("rate_limit", f"You.ve hit your usage limit|rate limit exceeded|{_CUT}Rate limit reached"),

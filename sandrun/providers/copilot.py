@@ -5,17 +5,17 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sandrun.errors import Fault, Kind
+from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
-    Belongings,
     Call,
     CliFiles,
-    Format,
+    CliHome,
     Launch,
     Provider,
     Reader,
+    StreamFormat,
     count,
     folder_from,
     http_status,
@@ -32,7 +32,7 @@ _WITH_SUBCOMMANDS = (
 )
 """Its rules know any other command by the program's name alone."""
 
-_KINDS: dict[str, Kind] = {
+_KINDS: dict[str, FaultKind] = {
     "authentication": "auth",
     "authorization": "auth",
     "quota": "quota",
@@ -74,15 +74,15 @@ def launch(call: Call) -> Launch:
     elif not any(word.partition("=")[0] in _SESSION_FLAGS for word in call.args):
         # The stream names the session only at its end, too late to follow the session's log.
         argv.append(f"--session-id={(session := str(uuid.uuid4()))}")
-    log = belongings(call.env).sessions / session / "events.jsonl" if session else None
+    log = cli_home(call.env).sessions / session / "events.jsonl" if session else None
     # Inherited, this variable would turn every mode into `full`.
     env = {"COPILOT_ALLOW_ALL": "false"} if call.permissions != "full" and "COPILOT_ALLOW_ALL" in call.env else {}
     return Launch([*argv, *call.args], env=env, usage_file=usage_file, session_log=log)
 
 
-def belongings(env: Mapping[str, str]) -> Belongings:
+def cli_home(env: Mapping[str, str]) -> CliHome:
     folder = folder_from(env, "COPILOT_HOME", ".copilot")
-    return Belongings(
+    return CliHome(
         folder=folder,
         sessions=folder / "session-state",
         settings=within(folder, "config.json settings.json mcp-config.json copilot-instructions.md agents skills"),
@@ -113,7 +113,7 @@ class CopilotReader(Reader):
                 )
             case {"type": "result"}:
                 if isinstance(session := event.get("sessionId"), str):
-                    yield stream.Session(session)
+                    yield stream.SessionId(session)
                 self._has_failed = bool(event.get("exitCode"))
                 if self._has_failed:
                     yield stream.Failed("")
@@ -248,8 +248,8 @@ PROVIDER = Provider(
     package="@github/copilot",
     tested="1.0.102",
     launch=launch,
-    belongings=belongings,
-    format=Format(reader=CopilotReader, shows_recovery=True),
+    cli_home=cli_home,
+    format=StreamFormat(reader=CopilotReader, shows_recovery=True),
     sessions=("continue",),
     efforts=("none", "minimal", "low", "medium", "high", "xhigh", "max"),
     takes_allow=True,

@@ -10,13 +10,13 @@ from sandrun.errors import Fault
 from sandrun.events import Usage
 from sandrun.providers import gemini_responses, stream
 from sandrun.providers.base import (
-    Belongings,
     Call,
     CliFiles,
-    Format,
+    CliHome,
     Launch,
     Provider,
     Reader,
+    StreamFormat,
     count,
     folder_from,
     within,
@@ -71,9 +71,9 @@ def _settings_folder(env: Mapping[str, str]) -> Path:
     return folder_from(env, "GEMINI_CLI_HOME", "") / ".gemini"
 
 
-def belongings(env: Mapping[str, str]) -> Belongings:
+def cli_home(env: Mapping[str, str]) -> CliHome:
     folder = _settings_folder(env)
-    return Belongings(
+    return CliHome(
         folder=folder,
         sessions=folder / "tmp",
         settings=within(folder, "settings.json trustedFolders.json GEMINI.md .env policies commands extensions"),
@@ -98,7 +98,7 @@ class GeminiReader(Reader):
                 yield stream.Fragment(text, is_speech=True, is_message=True)
             case {"type": "init", "session_id": str(session)}:
                 self._has_begun = True
-                yield stream.Session(session)
+                yield stream.SessionId(session)
             case {"type": "tool_use", "tool_name": str(name)}:
                 self._tools[str(event.get("tool_id"))] = name
                 self._speech.clear()
@@ -164,9 +164,9 @@ PROVIDER = Provider(
     package="@google/gemini-cli",
     tested="0.72.0",
     launch=launch,
-    belongings=belongings,
+    cli_home=cli_home,
     # It does not show the model's thinking, so silence after a retry may be a recovery.
-    format=Format(reader=GeminiReader, shows_recovery=False, status_of_exit=_status_of_exit),
+    format=StreamFormat(reader=GeminiReader, shows_recovery=False, status_of_exit=_status_of_exit),
     takes_allow=True,
     session_files=lambda env, session: (_settings_folder(env) / "tmp", f"*/chats/session-*-{session[:8]}.json*"),
     escape_value=lambda value: _MENTION.sub(r"\\@", value),

@@ -4,17 +4,17 @@ import re
 import time
 from collections.abc import Iterator
 
-from sandrun.errors import Fault, Kind
+from sandrun.errors import Fault, FaultKind
 from sandrun.providers import stream
 
 # These overrule the status: a bad key is a 400, and spent credit a 429.
-_API_WORDINGS: tuple[tuple[Kind, str], ...] = (
+_API_WORDINGS: tuple[tuple[FaultKind, str], ...] = (
     ("auth", "API key not valid|API key expired|API_KEY_INVALID"),
     ("quota", r"credits are depleted|spend(ing)? cap|INSUFFICIENT_G1_CREDITS_BALANCE|limit: 0(?![\d.])"),
     ("network", "TypeError: fetch failed"),
     ("server", r"^\[API Error: (terminated|Incomplete JSON segment)"),
 )
-_STREAM_WORDINGS: tuple[tuple[Kind, str], ...] = (
+_STREAM_WORDINGS: tuple[tuple[FaultKind, str], ...] = (
     ("incomplete", "The model response was blocked|Model response was truncated|The model returned reasoning thoughts"),
     ("server", "Model stream ended without a finish reason|The model returned an empty (text )?response"),
 )

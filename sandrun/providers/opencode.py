@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from sandrun.errors import AgentError
-from sandrun.providers.base import MODEL_KEYS, Belongings, Call, Format, Launch, Provider, folder_from, within
+from sandrun.providers.base import MODEL_KEYS, Call, CliHome, Launch, Provider, StreamFormat, folder_from, within
 from sandrun.providers.opencode_stream import PLUGIN, OpencodeReader
 
 _RUN = ("opencode", "run", "--format", "json", "--title", "sandrun", "--print-logs")
@@ -104,10 +104,10 @@ def for_version(version: tuple[int, ...]) -> Provider:
     return _VERSION_2 if version >= (2,) else replace(PROVIDER, package="opencode-ai", tested="1.19.5")
 
 
-def belongings(env: Mapping[str, str]) -> Belongings:
+def cli_home(env: Mapping[str, str]) -> CliHome:
     folder = folder_from(env, "XDG_CONFIG_HOME", ".config") / "opencode"
     data = folder_from(env, "XDG_DATA_HOME", ".local/share") / "opencode"
-    return Belongings(
+    return CliHome(
         folder=folder,
         sessions=data,
         # A login in auth.json may name remote config to load, so that is no more writable than the settings.
@@ -116,9 +116,9 @@ def belongings(env: Mapping[str, str]) -> Belongings:
     )
 
 
-def _belongings_2(env: Mapping[str, str]) -> Belongings:
+def _cli_home_2(env: Mapping[str, str]) -> CliHome:
     """OpenCode 2 copies auth.json into its database of sessions, which a sandbox keeps with the run's record."""
-    shared = belongings(env)
+    shared = cli_home(env)
     return replace(shared, settings=tuple(file for file in shared.settings if file.name != "auth.json"))
 
 
@@ -128,13 +128,13 @@ PROVIDER = Provider(
     tested="2.2.5",
     # Safe for a version that is not known: OpenCode 2, which would ignore these rules, rejects `--dir`.
     launch=launch_1,
-    belongings=belongings,
-    format=Format(reader=OpencodeReader, reports_cost=True, shows_recovery=True),
+    cli_home=cli_home,
+    format=StreamFormat(reader=OpencodeReader, reports_cost=True, shows_recovery=True),
     efforts=("none", "minimal", "low", "medium", "high", "xhigh", "max"),
     takes_allow=True,
     for_version=for_version,
 )
 # It announces each wait, so it needs no alarm.
 _VERSION_2 = replace(
-    PROVIDER, launch=launch_2, belongings=_belongings_2, format=Format(reader=OpencodeReader, reports_cost=True)
+    PROVIDER, launch=launch_2, cli_home=_cli_home_2, format=StreamFormat(reader=OpencodeReader, reports_cost=True)
 )

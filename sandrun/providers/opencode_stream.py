@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from sandrun.errors import Fault, Kind
+from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import Reader, count, http_status, number
@@ -39,7 +39,7 @@ _REFUSED = (
     "This non-interactive run cannot ask the user for permission",
 )
 _STREAM_ERROR = re.compile(r'timestamp=(\S+) .*?message="stream error"(.*? small=false .*?)error\.error="?(.*?)"?$')
-_KINDS: dict[str, Kind] = {
+_KINDS: dict[str, FaultKind] = {
     "ProviderAuthError": "auth",
     "ContextOverflowError": "request",
     "ContentFilterError": "incomplete",
@@ -68,7 +68,7 @@ class OpencodeReader(Reader):
 
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         if isinstance(session := event.get("sessionID"), str):
-            yield stream.Session(session)
+            yield stream.SessionId(session)
         match event:
             case {"type": "step_start"}:
                 self._step_began = (number(event.get("timestamp")) or 0) / 1000

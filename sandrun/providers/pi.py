@@ -11,13 +11,13 @@ from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
     MODEL_KEYS,
-    Belongings,
     Call,
     CliFiles,
-    Format,
+    CliHome,
     Launch,
     Provider,
     Reader,
+    StreamFormat,
     count,
     folder_from,
     number,
@@ -61,9 +61,9 @@ def for_version(version: tuple[int, ...]) -> Provider:
     )
 
 
-def belongings(env: Mapping[str, str]) -> Belongings:
+def cli_home(env: Mapping[str, str]) -> CliHome:
     folder = folder_from(env, "PI_CODING_AGENT_DIR", ".pi/agent")
-    return Belongings(
+    return CliHome(
         folder=folder,
         sessions=folder / "sessions",
         # A key in auth.json may be a shell command, so that is no more writable than the settings.
@@ -84,7 +84,7 @@ class PiReader(Reader):
                 # Each holds the text so far, which may end in half a secret.
                 yield stream.Fragment("")
             case {"type": "session", "id": str(session)}:
-                yield stream.Session(session)
+                yield stream.SessionId(session)
             case {"type": "agent_start"}:
                 yield stream.Working()
             case {"type": "message_end", "message": {"role": "assistant"} as message}:
@@ -159,8 +159,8 @@ PROVIDER = Provider(
     package="@earendil-works/pi-coding-agent",
     tested=".".join(map(str, _TESTED)),
     launch=launch,
-    belongings=belongings,
-    format=Format(reader=PiReader, reports_cost=True, shows_recovery=True),
+    cli_home=cli_home,
+    format=StreamFormat(reader=PiReader, reports_cost=True, shows_recovery=True),
     efforts=_EFFORTS,
     for_version=for_version,
     # pi trims its prompt, so a space would not do.

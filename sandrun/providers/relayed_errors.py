@@ -3,12 +3,12 @@
 import re
 import time
 
-from sandrun.errors import Fault, Kind
+from sandrun.errors import Fault, FaultKind
 
 _SPENT_CREDIT = re.compile(r"insufficient_quota|exceeded your current quota|credit balance is too low", re.I)
 # Google words a limit per minute like spent credit, and only its details tell the two apart.
 _PASSING_QUOTA = re.compile(r"PerMinute|retry in [\d.]+m?s")
-_WORDINGS: dict[Kind, str] = {
+_WORDINGS: dict[FaultKind, str] = {
     "rate_limit": r"rate[ _]limit|usage[ _]limit|too many requests",
     "auth": r"authentication_error|incorrect api key|invalid x-api-key|api key not valid",
     "request": r"not_found_error|does not exist or you do not have access",
@@ -24,7 +24,7 @@ _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 def fault_of(text: str, status: int | None = None, retry_after: float | None = None) -> Fault | None:
     """`retry_after` is the API's own header, in seconds."""
     if _SPENT_CREDIT.search(text):
-        kind: Kind | None = "rate_limit" if _PASSING_QUOTA.search(text) else "quota"
+        kind: FaultKind | None = "rate_limit" if _PASSING_QUOTA.search(text) else "quota"
     elif "API_KEY_INVALID" in text:  # Google's comes with a 400.
         kind = "auth"
     elif by_status := Fault.of_status(status):

@@ -4,15 +4,15 @@ from typing import Any
 
 from sandrun.errors import Fault
 from sandrun.events import Usage
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 
 
-@frozen
-class Session:
+@light_dataclass
+class SessionId:
     id: str
 
 
-@frozen
+@light_dataclass
 class Fragment:
     """A piece of streamed text. A secret may be split over several, so the log gets them joined."""
 
@@ -23,7 +23,7 @@ class Fragment:
     """True where the whole message never follows, so the pieces are all there is."""
 
 
-@frozen
+@light_dataclass
 class Message:
     """A whole message of the agent's own."""
 
@@ -32,18 +32,18 @@ class Message:
     """It is the rest of the message before, which was cut off."""
 
 
-@frozen
+@light_dataclass
 class ToolCall:
     name: str
     arguments: Any = None
 
 
-@frozen
+@light_dataclass
 class MayHaveActed:
     """A tool may be running that the stream will show only afterwards."""
 
 
-@frozen
+@light_dataclass
 class Denial:
     tool: str
     reason: str
@@ -51,7 +51,7 @@ class Denial:
     """Wider permissions would not allow it."""
 
 
-@frozen
+@light_dataclass
 class Retrying:
     cause: str
     fault: Fault | None = None
@@ -59,27 +59,27 @@ class Retrying:
     """How long the CLI says that it will sleep first."""
 
 
-@frozen
+@light_dataclass
 class Failed:
     message: str
     fault: Fault | None = None
 
 
-@frozen
+@light_dataclass
 class Diagnosis:
     """The kind of the present failure, where that comes apart from its message. It holds until progress is made."""
 
     fault: Fault
 
 
-@frozen
+@light_dataclass
 class Caution:
     """Something that the user should know and that does not fail the call, such as an MCP server that is down."""
 
     message: str
 
 
-@frozen
+@light_dataclass
 class OverBudget:
     """The CLI has stopped itself at the dollar limit that it was given."""
 
@@ -87,29 +87,29 @@ class OverBudget:
     """It was the last message that passed the limit."""
 
 
-@frozen
+@light_dataclass
 class Recovered:
     """Earlier errors and retries no longer count."""
 
 
-@frozen
+@light_dataclass
 class Working:
     """A new turn has begun, so an earlier final event was not the last."""
 
 
-@frozen
+@light_dataclass
 class Pending:
     """The background work that is running and that the CLI will wait for, each task in a few words."""
 
     tasks: tuple[str, ...]
 
 
-@frozen
+@light_dataclass
 class Finished:
     answer: str | None = None
 
 
-@frozen
+@light_dataclass
 class Spent:
     """`Usage(at_least=True)` says that more was used than can be known."""
 
@@ -118,7 +118,7 @@ class Spent:
     """The CLI's own total leaves it out."""
 
 
-@frozen
+@light_dataclass
 class SessionTotal:
     """A running total, which includes the session's earlier calls."""
 
@@ -126,7 +126,7 @@ class SessionTotal:
 
 
 StreamEvent = (
-    Session
+    SessionId
     | Fragment
     | Message
     | ToolCall

@@ -54,7 +54,7 @@ class Transcript:
 
     def take(self, event: stream.StreamEvent) -> None:
         match event:
-            case stream.Session():
+            case stream.SessionId():
                 self.session_id = event.id
             case stream.Fragment(is_message=True):
                 self._note_progress()

@@ -5,8 +5,8 @@ import time
 
 from sandrun.durations import format_duration
 from sandrun.errors import AgentError, DetailSource, Fault
-from sandrun.frozen import frozen
-from sandrun.providers.base import Format
+from sandrun.light_dataclasses import light_dataclass
+from sandrun.providers.base import StreamFormat
 from sandrun.providers.stream import Retrying
 from sandrun.providers.transcript import Transcript
 
@@ -15,8 +15,8 @@ _NOISE_CHARACTERS = 400
 _REFRESH_SECONDS = 1.5
 
 
-@frozen
-class Printed:
+@light_dataclass
+class OutputExcerpt:
     """As much of a call's output as an error shows."""
 
     stderr: str
@@ -29,7 +29,9 @@ def describe_exit(exit_code: int) -> str:
     return f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
 
 
-def find_fault(transcript: Transcript, stream: Format | None, exit_code: int | None, has_answer: bool) -> str | None:
+def why_call_failed(
+    transcript: Transcript, stream: StreamFormat | None, exit_code: int | None, has_answer: bool
+) -> str | None:
     """What is wrong with the call, worded to follow the CLI's name. No exit code: it was ended once it had finished."""
     if exit_code:
         went_well = transcript.has_final_event and not (transcript.error or transcript.retry or transcript.fault)
@@ -47,7 +49,7 @@ def find_fault(transcript: Transcript, stream: Format | None, exit_code: int | N
 
 
 def agent_error(
-    message: str, transcript: Transcript, stream: Format | None, exit_code: int | None, printed: Printed
+    message: str, transcript: Transcript, stream: StreamFormat | None, exit_code: int | None, printed: OutputExcerpt
 ) -> AgentError:
     error, retry = transcript.error, transcript.retry
     reported = (error and error.message.strip()) or (retry and retry.cause.strip()) or ""

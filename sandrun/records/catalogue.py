@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from sandrun.disk import PRIVATE_FILE
 from sandrun.events import RunCreated
-from sandrun.records.files import PRIVATE_FILE
 from sandrun.text import digest
 
 # A line is the start time, three marks and the run's name. Sorted as text, lines are in the order of time.

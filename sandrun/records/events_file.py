@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
+from sandrun.disk import PRIVATE_FILE
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event
 from sandrun.outlets import OUTLETS
-from sandrun.records.files import PRIVATE_FILE
 from sandrun.records.journal import encode
 from sandrun.text import json_for_ci
 

@@ -14,7 +14,6 @@ from sandrun.text import from_bytes
 _CHUNK_BYTES = 1024 * 1024
 _END_BYTES = 4096
 
-PRIVATE_FOLDER, PRIVATE_FILE = 0o700, 0o600
 GIVEN_FILE = "given.json"
 GIVEN_TEXTS = ("prompt", "stdin", "body")
 """What a node was given under these names gets a text file of its own."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from sandrun.events import AttemptStarted, NodeFinished, NodeStarted
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.records.journal import JournalReader
 from sandrun.records.store import RunFolder
 
@@ -13,7 +13,7 @@ _POLL_SECONDS = 0.1
 _CHUNK_BYTES = 1024 * 1024
 
 
-@frozen
+@light_dataclass
 class LogText:
     path: str
     stream: str

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from sandrun.disk import write_all
 from sandrun.errors import RecordAccessError
 from sandrun.events import FORMAT, Event
 
@@ -25,12 +26,6 @@ def encode(event: Event) -> bytes:
 @cache
 def _adapter(name: str) -> TypeAdapter[Event]:
     return TypeAdapter(_KINDS[name])
-
-
-def write_all(descriptor: int, data: bytes) -> None:
-    left = memoryview(data)
-    while left:
-        left = left[os.write(descriptor, left) :]
 
 
 class JournalWriter:

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sandrun import limits
+from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, write_all
 from sandrun.errors import RecordError, TemplateError
 from sandrun.events import AttemptFinished, Event, Listener, PassingEvent, Stored, masked
 from sandrun.masking import MaskedStream, Masker, masks_in
 from sandrun.records import files
-from sandrun.records.files import PRIVATE_FILE, PRIVATE_FOLDER
-from sandrun.records.journal import JournalWriter, write_all
+from sandrun.records.journal import JournalWriter
 from sandrun.records.store import RunFolder
 from sandrun.text import as_text, to_bytes
 

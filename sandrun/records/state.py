@@ -16,7 +16,7 @@ from sandrun.events import (
     Usage,
     UsageReported,
 )
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.records.worktrees import WorktreeRecords
 
 FAILURES_IN_A_SUMMARY = 8
@@ -25,7 +25,7 @@ MOST_UNCOUNTED_ATTEMPTS = 1000
 
 
 @dataclass
-class Execution:
+class ExecutionRecord:
     """One node, item or round in one attempt."""
 
     node: str
@@ -41,20 +41,20 @@ class Execution:
         return event.folder if event else None
 
 
-@frozen
+@light_dataclass
 class NodeState:
     id: str
     status: str
-    main: Execution | None
+    main: ExecutionRecord | None
     """The node as a whole; for one inside a loop, the execution that failed, or else its last."""
-    in_loops: list[Execution]
+    in_loops: list[ExecutionRecord]
 
 
 class Attempt:
     def __init__(self, started: AttemptStarted) -> None:
         self.started = started
         self.finished: AttemptFinished | None = None
-        self.executions: dict[str, Execution] = {}
+        self.executions: dict[str, ExecutionRecord] = {}
         self.notices: list[Notice] = []
         self.usage: dict[str, UsageReported] = {}
         self.handled_failures = 0
@@ -71,9 +71,9 @@ class Attempt:
             return False
         return ended.error.retryable is not False and (ended.error.retry_at or 0) > ended.time
 
-    def execution(self, node: str, path: str) -> Execution:
+    def execution(self, node: str, path: str) -> ExecutionRecord:
         if path not in self.executions:
-            self.executions[path] = Execution(node, path)
+            self.executions[path] = ExecutionRecord(node, path)
         return self.executions[path]
 
     def forget_pass_before(self, latest: NodeFinished) -> None:
@@ -89,9 +89,9 @@ class Attempt:
         if call := self.usage.pop(earlier.path, None):
             self.forgotten_usage[call.node] += call.usage
 
-    def by_node(self) -> dict[str, list[Execution]]:
+    def by_node(self) -> dict[str, list[ExecutionRecord]]:
         """Every node of the file, in its order, with its executions."""
-        nodes: dict[str, list[Execution]] = {node: [] for node in self.started.nodes}
+        nodes: dict[str, list[ExecutionRecord]] = {node: [] for node in self.started.nodes}
         for execution in self.executions.values():
             nodes.setdefault(execution.node, []).append(execution)
         return nodes
@@ -159,7 +159,7 @@ class RunState:
             return attempt.finished.status
         return "running" if self.is_live and attempt is self.attempts[-1] else "crashed"
 
-    def node_status(self, execution: Execution, attempt: Attempt) -> str:
+    def node_status(self, execution: ExecutionRecord, attempt: Attempt) -> str:
         if execution.finished:
             return execution.finished.status
         return "running" if self.status_of(attempt) == "running" else "cancelled"

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable
 
 from sandrun.events import NodeFinished
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.records.state import RunState
 
 
-@frozen
+@light_dataclass
 class NodeStats:
     count: int
     failures: int

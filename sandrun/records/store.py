@@ -18,12 +18,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, write_all
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event, RunCreated
 from sandrun.git.layout import repository_of
 from sandrun.records.catalogue import Catalogue, directory_mark
-from sandrun.records.files import PRIVATE_FILE, PRIVATE_FOLDER
-from sandrun.records.journal import JournalReader, JournalWriter, write_all
+from sandrun.records.journal import JournalReader, JournalWriter
 from sandrun.records.state import RunState
 from sandrun.records.worktrees import KEPT_SUFFIX
 

@@ -6,7 +6,7 @@ It is apart from the journal, which only the runner that has claimed the run may
 import os
 from contextlib import suppress
 
-from sandrun.records.files import PRIVATE_FILE
+from sandrun.disk import PRIVATE_FILE
 from sandrun.records.store import RunFolder
 
 

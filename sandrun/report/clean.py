@@ -2,24 +2,24 @@
 
 from collections.abc import Collection
 
-from sandrun.maintenance.clean import Tidied
+from sandrun.maintenance.clean import Cleaned
 from sandrun.report.terminal import put_text
 from sandrun.report.words import labelled
 from sandrun.text import plural
 
 
-def put_kept_files(tidied: Tidied, removed_runs: Collection[str], verb: str) -> None:
-    for folder, run_id in tidied.kept_files.items():
+def put_kept_files(cleaned: Cleaned, removed_runs: Collection[str], verb: str) -> None:
+    for folder, run_id in cleaned.kept_files.items():
         if run_id in removed_runs:
             put_text(f"{verb} with run {run_id}, files that are on no branch: {folder}")
         else:
             put_text(f"Kept until run {run_id} is removed, files that are on no branch: {folder}")
 
 
-def put_tidied(tidied: Tidied, verb: str) -> None:
-    put_text(f"{verb} {plural(len(tidied.removed), 'worktree')}{':' if tidied.removed else '.'}")
-    for folder in tidied.removed:
+def put_cleaned(cleaned: Cleaned, verb: str) -> None:
+    put_text(f"{verb} {plural(len(cleaned.removed), 'worktree')}{':' if cleaned.removed else '.'}")
+    for folder in cleaned.removed:
         put_text(f"  {folder}")
-    for kept in tidied.kept:
+    for kept in cleaned.kept:
         put_text(f"Kept from run {kept.run_id}, as {kept.reason}:")
         put_text(labelled([("worktree", kept.folder), ("branch", kept.branch)]))

@@ -12,7 +12,7 @@ from sandrun.errors import ErrorInfo
 from sandrun.events import FORMAT, Stored, Usage
 from sandrun.masking import labels_in
 from sandrun.records import files
-from sandrun.records.state import Attempt, Execution, RunState
+from sandrun.records.state import Attempt, ExecutionRecord, RunState
 from sandrun.records.worktrees import WorktreeRecord
 from sandrun.report.terminal import put, say
 from sandrun.text import as_text, json_for_ci, some
@@ -121,7 +121,7 @@ def _worktree_json(record: WorktreeRecord) -> dict[str, Any]:
     }
 
 
-def _node_json(status: str, execution: Execution | None, usage: Usage, folder: Path) -> dict[str, Any]:
+def _node_json(status: str, execution: ExecutionRecord | None, usage: Usage, folder: Path) -> dict[str, Any]:
     ended = execution and execution.finished
     stored = ended and ended.output_file
     entry = {

@@ -10,7 +10,7 @@ from typing import Any
 from sandrun.durations import format_duration
 from sandrun.events import Stored
 from sandrun.records import files
-from sandrun.records.state import Attempt, Execution, RunState
+from sandrun.records.state import Attempt, ExecutionRecord, RunState
 from sandrun.report.inert import one_line
 from sandrun.report.result import result_json
 from sandrun.report.tables import local_time, put_table, run_json
@@ -92,7 +92,7 @@ def _node_rows(state: RunState, attempt: Attempt) -> Iterator[list[str]]:
             ]
 
 
-def put_execution(state: RunState, attempt: Attempt, execution: Execution, folder: Path) -> None:
+def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord, folder: Path) -> None:
     ended = execution.finished
     error = ended and ended.error
     ending = f"{describe_ending(ended)} after {format_duration(ended.seconds)}" if ended else None
@@ -128,7 +128,7 @@ def put_execution(state: RunState, attempt: Attempt, execution: Execution, folde
     put_text(labelled((label, None if value is False else value) for label, value in rows))
 
 
-def _log_tails(folder: Path, execution: Execution) -> Iterator[tuple[str, str]]:
+def _log_tails(folder: Path, execution: ExecutionRecord) -> Iterator[tuple[str, str]]:
     ended = execution.finished
     shown = (ended and ended.error and ended.error.detail) or ""
     for stream in ("stdout", "stderr") if execution.folder else ():

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from sandrun.process.spawn import Command
-from sandrun.sandbox.spec import Backend, Mount, Sandbox, home, scratch, shown
+from sandrun.sandbox.spec import Backend, Mount, Sandbox, bind_mounts, home, tmpfs
 
 _SYSTEM = tuple(map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix", "/sys")))
 # Root may write these even without capabilities, and the kernel would act on that outside.
@@ -41,10 +41,10 @@ def _wrap(sandbox: Sandbox, command: Command) -> Command:
 
 
 def _system_mounts() -> Iterator[Mount]:
-    yield from shown(*_SYSTEM, *(_KERNEL_CONTROLS if os.geteuid() == 0 else ()))
+    yield from bind_mounts(*_SYSTEM, *(_KERNEL_CONTROLS if os.geteuid() == 0 else ()))
     # With systemd-resolved, this is a link into /run.
-    yield from shown(Path("/etc/resolv.conf").resolve())
-    yield from map(scratch, dict.fromkeys((Path("/tmp"), Path("/var/tmp"), Path.home(), home())))
+    yield from bind_mounts(Path("/etc/resolv.conf").resolve())
+    yield from map(tmpfs, dict.fromkeys((Path("/tmp"), Path("/var/tmp"), Path.home(), home())))
 
 
 BUBBLEWRAP = Backend(

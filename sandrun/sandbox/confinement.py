@@ -6,15 +6,16 @@ from dataclasses import field, replace
 from pathlib import Path
 
 from sandrun.errors import SandboxError
-from sandrun.frozen import frozen_by_keyword
-from sandrun.git.calls import Access, Answer, Git
+from sandrun.git.calls import Access, Git
 from sandrun.git.layout import repository_of
 from sandrun.git.python_environments import support_folder
+from sandrun.light_dataclasses import keyword_dataclass
+from sandrun.process.capture import CapturedOutput
 from sandrun.process.clocks import Clocks
 from sandrun.process.spawn import Command, ProcessError, Spawner
 from sandrun.sandbox import git_mounts
 from sandrun.sandbox.bubblewrap import BUBBLEWRAP
-from sandrun.sandbox.spec import Backend, Mount, Sandbox, home, scratch, shown
+from sandrun.sandbox.spec import Backend, Mount, Sandbox, bind_mounts, home, tmpfs
 
 BACKENDS: dict[str, Backend] = {"bubblewrap": BUBBLEWRAP}
 
@@ -39,40 +40,40 @@ class Confinement:
         if home().is_relative_to(folder):
             fix = "start the run in the project's own folder"
             raise SandboxError(f"the sandbox cannot hide the home folder, as {folder} holds it; {fix}", retryable=False)
-        sandbox = replace(base, mounts=(*shown(folder, writable=True), *base.mounts))
+        sandbox = replace(base, mounts=(*bind_mounts(folder, writable=True), *base.mounts))
         controls = self._own_files
         tree = Path(repository_of(folder) or "/")
         if not home().is_relative_to(tree) and (layout := git_mounts.trusted_layout(tree)):
             settings = await self._settings_of(tree)
             data = git_mounts.for_committing(tree, layout, branch) if branch else git_mounts.for_reading(tree, layout)
-            around = shown(tree) if tree != folder else []
+            around = bind_mounts(tree) if tree != folder else []
             sandbox = replace(sandbox, mounts=(*around, *sandbox.mounts))
-            sandbox = sandbox.plus([*data, *shown(*settings.files), *self._beside(tree)], settings.env)
+            sandbox = sandbox.plus([*data, *bind_mounts(*settings.files), *self._beside(tree)], settings.env)
             controls = [*controls, *settings.controls]
         sandbox = sandbox.plus(git_mounts.protected([*controls, self._records], folder))
         if sandbox.shows(self._records):
-            sandbox = sandbox.plus([scratch(self._records)])
+            sandbox = sandbox.plus([tmpfs(self._records)])
         await self._require_working(sandbox)
         return sandbox
 
     async def for_git(self, base: Sandbox, tree: Path, access: Access, branch: str | None) -> Sandbox:
-        sandbox = base.plus(shown(tree, writable=access != "read"))
+        sandbox = base.plus(bind_mounts(tree, writable=access != "read"))
         if layout := git_mounts.trusted_layout(tree):
             settings = await self._settings_of(tree)
             if access == "update":
-                data = [*shown(tree / ".git"), *git_mounts.for_updating(layout)]
+                data = [*bind_mounts(tree / ".git"), *git_mounts.for_updating(layout)]
             elif access == "commit" and branch:
                 data = git_mounts.for_committing(tree, layout, branch)
             else:
                 data = git_mounts.for_reading(tree, layout)
-            sandbox = sandbox.plus([*data, *shown(*settings.files), *self._beside(tree)], settings.env)
+            sandbox = sandbox.plus([*data, *bind_mounts(*settings.files), *self._beside(tree)], settings.env)
         await self._require_working(sandbox)
         return sandbox
 
     def _beside(self, tree: Path) -> list[Mount]:
         """What a worktree needs from outside itself."""
         hooks = git_mounts.for_hooks(self.hooks[tree]) if tree in self.hooks else []
-        return [*hooks, *(shown(support_folder(tree)) if tree.is_relative_to(self._records) else [])]
+        return [*hooks, *(bind_mounts(support_folder(tree)) if tree.is_relative_to(self._records) else [])]
 
     async def _settings_of(self, tree: Path) -> git_mounts.GitSettings:
         if tree not in self._settings:
@@ -93,7 +94,7 @@ class Confinement:
 
 
 async def why_unusable(backend: Backend, spawner: Spawner) -> str | None:
-    answer, probe = Answer(), Sandbox(backend).wrap(Command(["true"], Path("/"), {"PATH": os.defpath}))
+    answer, probe = CapturedOutput(), Sandbox(backend).wrap(Command(["true"], Path("/"), {"PATH": os.defpath}))
     try:
         ending = await spawner.run(probe, answer, Clocks(_PROBE_SECONDS))
     except ProcessError as error:
@@ -101,7 +102,7 @@ async def why_unusable(backend: Backend, spawner: Spawner) -> str | None:
     return None if ending == 0 else answer.reason or f"{backend.program} gave no answer"
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class ConfinedGit(Git):
     """git runs hooks, filters and the config of nested repositories, so it gets no more rights than their author."""
 

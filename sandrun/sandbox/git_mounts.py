@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sandrun.git.calls import Git
 from sandrun.git.layout import Layout, layout_of, repository_of
-from sandrun.sandbox.spec import Mount, home, scratch, shown
+from sandrun.sandbox.spec import Mount, bind_mounts, home, tmpfs
 
 # What shapes a commit. The rest of the user's global config stays hidden, as it may hold credentials.
 _PASSED_ON = re.compile(
@@ -90,7 +90,7 @@ def trusted_layout(tree: Path) -> Layout | None:
 def for_reading(tree: Path, layout: Layout) -> list[Mount]:
     # LFS stores each file that it compares.
     stores = [folder / "lfs" for folder in (layout.common, *layout.own.glob("modules/*"))]
-    return [*shown(tree / ".git", layout.common), *(scratch(store) for store in _real(stores) if store.is_dir())]
+    return [*bind_mounts(tree / ".git", layout.common), *(tmpfs(store) for store in _real(stores) if store.is_dir())]
 
 
 def for_committing(tree: Path, layout: Layout, branch: str) -> list[Mount]:
@@ -109,10 +109,10 @@ def for_committing(tree: Path, layout: Layout, branch: str) -> list[Mount]:
             folder.mkdir()
     return [
         *for_reading(tree, layout),
-        *shown(own, common / "objects", common / "lfs", *_real([branches]), writable=True),
-        *shown(common / "objects" / "pack", common / "objects" / "info"),
-        *shown(own / "commondir", own / "gitdir", own / "config.worktree", own / "modules"),
-        *([scratch(common / "logs")] if (common / "logs").is_dir() else []),
+        *bind_mounts(own, common / "objects", common / "lfs", *_real([branches]), writable=True),
+        *bind_mounts(common / "objects" / "pack", common / "objects" / "info"),
+        *bind_mounts(own / "commondir", own / "gitdir", own / "config.worktree", own / "modules"),
+        *([tmpfs(common / "logs")] if (common / "logs").is_dir() else []),
     ]
 
 
@@ -121,14 +121,14 @@ def for_hooks(folder: Path) -> list[Mount]:
     if not folder.is_dir():
         return []
     hooks = [hook.resolve() for hook in folder.iterdir() if hook.is_symlink() and os.access(hook, os.X_OK)]
-    return shown(*([] if home().is_relative_to(folder) else [folder]), *filter(Path.is_file, hooks))
+    return bind_mounts(*([] if home().is_relative_to(folder) else [folder]), *filter(Path.is_file, hooks))
 
 
 def for_updating(layout: Layout) -> list[Mount]:
     """For sandrun's own fast-forward of a checkout. It is never given to a node."""
     names = ("config", "config.worktree", "hooks", "info", "modules", "worktrees", "commondir", "gitdir", "sandrun")
     controls = [folder / name for folder in (layout.common, layout.own) for name in names]
-    return [*shown(layout.common, layout.own, writable=True), *shown(*controls)]
+    return [*bind_mounts(layout.common, layout.own, writable=True), *bind_mounts(*controls)]
 
 
 def protected(paths: Iterable[Path], folder: Path) -> Iterator[Mount]:
@@ -137,8 +137,8 @@ def protected(paths: Iterable[Path], folder: Path) -> Iterator[Mount]:
     for path in sorted(inside):
         if not path.is_relative_to(folder / ".git") and inside.isdisjoint(path.parents):
             # A mount point cannot be renamed, so the folders above it cannot be swapped for others.
-            yield from shown(*(each for each in path.parents if folder in each.parents), writable=True)
-            yield from shown(path)
+            yield from bind_mounts(*(each for each in path.parents if folder in each.parents), writable=True)
+            yield from bind_mounts(path)
 
 
 def _real(paths: Iterable[Path]) -> list[Path]:

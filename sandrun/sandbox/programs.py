@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sandrun.process.spawn import Command
-from sandrun.sandbox.spec import Sandbox, home, shown
+from sandrun.sandbox.spec import Sandbox, bind_mounts, home
 
 
 def with_program(sandbox: Sandbox, command: Command) -> tuple[Sandbox, Command]:
@@ -22,7 +22,7 @@ def with_program(sandbox: Sandbox, command: Command) -> tuple[Sandbox, Command]:
         if not sandbox.shows(interpreter):
             env["PATH"] = os.pathsep.join([str(files[-1].parent), search_path])
     roots = dict.fromkeys(_installation(file) for file in files if not sandbox.shows(file))
-    return sandbox.plus(shown(*roots)), replace(command, argv=[str(files[0]), *command.argv[1:]], env=env)
+    return sandbox.plus(bind_mounts(*roots)), replace(command, argv=[str(files[0]), *command.argv[1:]], env=env)
 
 
 def _find(name: str, cwd: Path, search_path: str) -> Path | None:

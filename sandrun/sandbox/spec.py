@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.process.spawn import Command
 
 _HARMLESS_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TZ", "LANG", "LANGUAGE", "NO_COLOR")
@@ -19,12 +19,12 @@ class Mount:
     writable: bool = False
 
 
-def shown(*paths: Path, writable: bool = False) -> list[Mount]:
+def bind_mounts(*paths: Path, writable: bool = False) -> list[Mount]:
     """Those of `paths` that exist, each under its own name."""
     return [Mount(path, path, writable) for path in paths if path.exists()]
 
 
-def scratch(path: Path) -> Mount:
+def tmpfs(path: Path) -> Mount:
     return Mount(path, None, writable=True)
 
 
@@ -38,7 +38,7 @@ class Backend:
     """The command on the host that runs this one inside. All that it starts must stay below it."""
 
 
-@frozen
+@light_dataclass
 class Sandbox:
     """A command in it sees the system, an empty home, /tmp and /var/tmp, and these mounts.
 

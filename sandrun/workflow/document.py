@@ -9,7 +9,7 @@ import yaml
 
 from sandrun import limits
 from sandrun.errors import Problem, WorkflowError
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.text import parse_json
 
 Position = tuple[int, int]
@@ -81,7 +81,7 @@ class Document:
         return WorkflowError(*sorted(unique, key=lambda problem: (problem.line or 0, problem.column or 0)))
 
 
-@frozen
+@light_dataclass
 class _Anchored:
     value: Any
     values: int

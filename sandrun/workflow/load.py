@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from sandrun import limits
 from sandrun.errors import Problem, WorkflowError
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.text import canonical_path, parse_json, read_text_file
 from sandrun.workflow.checks import node_problems
 from sandrun.workflow.document import Document, Location, as_data
@@ -35,7 +35,7 @@ _WANTED = {
 }
 
 
-@frozen
+@light_dataclass
 class LoadedWorkflow:
     path: Path
     document: Document

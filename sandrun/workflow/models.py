@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from sandrun.errors import ErrorInfo, Failure, Kind
+from sandrun.errors import ErrorInfo, Failure, FaultKind
 from sandrun.events import Section as BlockSection
 from sandrun.events import Strategy
 from sandrun.text import nearest, suggest
@@ -41,7 +41,7 @@ from sandrun.workflow.options import (
 Nodes = Annotated[dict[Name, "Node"], Field(min_length=1)]
 
 
-_KINDS: tuple[str, ...] = get_args(Kind)
+_KINDS: tuple[str, ...] = get_args(FaultKind)
 
 
 def _known_failure(name: str) -> str:

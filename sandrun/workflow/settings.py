@@ -3,7 +3,7 @@
 import math
 from typing import Any, TypeVar
 
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.workflow.graph import Graph
 from sandrun.workflow.models import AgentNode, HttpNode, RunNode, Workflow
 from sandrun.workflow.options import AgentSettings, Defaults
@@ -17,7 +17,7 @@ STALL_TIMEOUT = 60.0
 T = TypeVar("T")
 
 
-@frozen
+@light_dataclass
 class Overrides:
     """What the command line changes about a workflow."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.workflow.document import Location
 from sandrun.workflow.models import AgentNode, FailNode, GroupNode, HttpNode, Node, RunNode, ValueNode, Workflow
 from sandrun.workflow.templates import as_template, is_template, strings_in
@@ -12,7 +12,7 @@ Stage = Literal["before", "place", "work", "output", "until", "commit", "rescue"
 """`before` is outside the node's loops, and `node` outside its rounds; the last four come after its work."""
 
 
-@frozen
+@light_dataclass
 class TemplateField:
     location: Location
     """From the node, or from the top of the file."""

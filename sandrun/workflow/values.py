@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from sandrun import limits
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 
 
-@frozen
+@light_dataclass
 class Lazy:
     """A value that is fetched only if a template reads it."""
 

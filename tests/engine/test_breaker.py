@@ -156,7 +156,7 @@ def test_what_tells_accounts_apart(tmp_path, cli, where, before, after, is_same)
         if where.startswith("."):
             (tmp_path / where).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / where).write_text(value)
-        return Account(CLIS[cli].belongings(env), env, (), [], value.split() if where == "args" else []).identity
+        return Account(CLIS[cli].cli_home(env), env, (), [], value.split() if where == "args" else []).identity
 
     assert (identity(before) == identity(after)) is is_same
 

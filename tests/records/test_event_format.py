@@ -6,7 +6,7 @@ import pytest
 
 from sandrun import events
 from sandrun.errors import ErrorInfo
-from sandrun.frozen import frozen, frozen_by_keyword
+from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.masking import Masker, Safe
 from sandrun.records.journal import EVENT_NAMES, JournalReader, encode
 
@@ -41,12 +41,12 @@ def test_an_event_must_state_its_name_on_disk():
 
 
 def test_a_new_field_is_masked_at_any_depth_unless_it_is_marked_safe():
-    @frozen
+    @light_dataclass
     class Inner:
         text: str
         digest: Safe[str]
 
-    @frozen_by_keyword
+    @keyword_dataclass
     class Later(events.Event, on_disk=None):
         inner: tuple[Inner, ...]
         counts: dict[str, int]

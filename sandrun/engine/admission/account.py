@@ -15,8 +15,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from sandrun.masking.credentials import Claim, claim_of
-from sandrun.providers.base import Belongings
+from sandrun.masking.credentials import Secrecy, secrecy_of
+from sandrun.providers.base import CliHome
 
 _ROUTES = ("*_PROXY", "AWS_*", "AZURE_*", "CLOUD_ML_REGION", "GOOGLE_APPLICATION_CREDENTIALS")
 # These are compiled when first used, which is only after a failure.
@@ -37,7 +37,7 @@ class Account:
 
     def __init__(
         self,
-        belongings: Belongings | None,
+        cli_home: CliHome | None,
         env: Mapping[str, str],
         declared_names: Collection[str],
         command: Sequence[str],
@@ -45,12 +45,12 @@ class Account:
     ) -> None:
         """`command` is that of a declared provider, which may read any variable."""
         self._env, self._declared_names, self._command, self._args = env, declared_names, command, args
-        self._patterns = (*_ROUTES, *(belongings.variables if belongings else ()))
+        self._patterns = (*_ROUTES, *(cli_home.variables if cli_home else ()))
         self._logins: list[bytes] = []
         self._settings: list[tuple[str, bytes]] = []
-        for file in (*belongings.logins, *belongings.settings) if belongings else ():
+        for file in (*cli_home.logins, *cli_home.settings) if cli_home else ():
             if file.name.endswith((".json", ".jsonc", ".toml", ".env")) and (content := _content(file)):
-                if file.name == "auth.json" or (belongings and file in belongings.logins):
+                if file.name == "auth.json" or (cli_home and file in cli_home.logins):
                     self._logins.append(content)
                 else:
                     self._settings.append((file.suffix, content))
@@ -72,7 +72,7 @@ class Account:
         if any(fnmatchcase(name.upper(), pattern) for pattern in self._patterns):
             return not re.search(_OF_A_TERMINAL, name)
         may_be_read = bool(self._command) or name in self._declared_names or name in settings
-        return may_be_read and (claim_of(name) is Claim.SECRET or bool(re.search(_ACCESS_VARIABLE, name)))
+        return may_be_read and (secrecy_of(name) is Secrecy.SECRET or bool(re.search(_ACCESS_VARIABLE, name)))
 
     def _access_arguments(self) -> Iterator[str]:
         for before, argument in pairwise(["", *self._args]):

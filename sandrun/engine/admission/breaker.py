@@ -15,7 +15,7 @@ from pathlib import Path
 from sandrun.durations import format_duration
 from sandrun.engine.admission.account import Account
 from sandrun.engine.admission.shared_files import FOLDER, exclusively, read_json, write_json
-from sandrun.errors import BreakerError, ErrorInfo, Fault, Kind
+from sandrun.errors import BreakerError, ErrorInfo, Fault, FaultKind
 from sandrun.text import digest
 
 FAILURES_TO_OPEN = 5
@@ -32,7 +32,7 @@ class Outage:
 
     title: str
     """The provider and model, for people."""
-    kind: Kind
+    kind: FaultKind
     cause: str
     failures: int
     last_failure: float

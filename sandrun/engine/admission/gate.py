@@ -56,7 +56,7 @@ class _Gate:
         declared, env = self._attempt.loaded.workflow.providers.get(self._name), scope.whole_env
         cli = BUILT_IN.get(declared.format if declared else self._name)
         account = Account(
-            cli.belongings(env) if cli and cli.belongings else None,
+            cli.cli_home(env) if cli and cli.cli_home else None,
             env,
             scope.env,
             [text(item, "command") for item in declared.command] if declared else [],

@@ -1,6 +1,5 @@
 """Small files that runs share. Locks are on regular files open for writing, as NFS grants them on nothing else."""
 
-import fcntl
 import json
 import os
 import time
@@ -9,8 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sandrun.records.files import PRIVATE_FILE, PRIVATE_FOLDER
-from sandrun.records.journal import write_all
+from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, make_ignored_folder, try_lock, write_all
 
 FOLDER = "providers"
 """Under `$SANDRUN_HOME`."""
@@ -18,14 +16,6 @@ FOLDER = "providers"
 
 def open_private(file: Path, flags: int = 0) -> int:
     return os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | flags, PRIVATE_FILE)
-
-
-def try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def is_locked(file: Path) -> bool:
@@ -41,8 +31,7 @@ def exclusively(folder: Path, patience: float) -> Iterator[None]:
     try:
         descriptor = open_private(folder / "mutex")
     except FileNotFoundError:
-        folder.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        (folder.parent / ".gitignore").write_text("*\n")  # The home may lie in a repository.
+        make_ignored_folder(folder.parent)
         folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
         descriptor = open_private(folder / "mutex")
     try:

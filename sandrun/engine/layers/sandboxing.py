@@ -9,7 +9,7 @@ from sandrun.engine.scope import Scope
 from sandrun.errors import SandboxError
 from sandrun.git.calls import GIT_SECONDS, Git
 from sandrun.sandbox.confinement import BACKENDS, ConfinedGit
-from sandrun.sandbox.spec import Mount, Sandbox, shown
+from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.options import MountSettings, SandboxSettings
 from sandrun.workflow.templates import Renderer
@@ -51,7 +51,7 @@ async def sandbox_for(attempt: AttemptContext, scope: Scope) -> Sandbox | None:
     worktree = scope.worktree
     folder = Path(worktree.folder) if worktree else attempt.directory
     sandbox = await attempt.confinement.for_node(scope.sandbox, folder, worktree.branch if worktree else None)
-    sandbox = sandbox.plus(shown(attempt.recorder.folder.artifacts, writable=True))
+    sandbox = sandbox.plus(bind_mounts(attempt.recorder.folder.artifacts, writable=True))
     if not sandbox.shows(scope.cwd):
         raise SandboxError(f"`cwd` is {scope.cwd}, outside the sandbox; add it to `sandbox.mounts`", retryable=False)
     if not sandbox.on_host(scope.cwd).is_dir():

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sandrun.engine.planning.preparation import Preparation
 from sandrun.errors import TemplateError
 from sandrun.events import Usage
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.actions import prepare
 from sandrun.nodes.agent.node import EarlierSession
 from sandrun.nodes.contexts import PrepareContext
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from sandrun.workflow.jinja import Escape
 
 
-@frozen
+@light_dataclass
 class PlannedNode:
     id: str
     kind: str

@@ -22,7 +22,7 @@ from sandrun.engine.resuming.digests import Digests
 from sandrun.engine.resuming.history import History
 from sandrun.errors import InputError, RecordAccessError, ResumeError, TemplateError, WorkflowError
 from sandrun.events import Event, RunCreated
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.masking import Masker, MissingSecret
 from sandrun.records.catalogue import job_mark
 from sandrun.records.state import RunState
@@ -34,7 +34,7 @@ from sandrun.workflow.settings import Overrides
 from sandrun.workflow.templates import Renderer
 
 
-@frozen
+@light_dataclass
 class AttemptRequest:
     assignments: list[str]
     overrides: Overrides

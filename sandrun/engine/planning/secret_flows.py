@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, Literal
 
-from sandrun.masking.credentials import Claim, claim_of
+from sandrun.masking.credentials import Secrecy, secrecy_of
 from sandrun.masking.flows import Flow
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
@@ -36,9 +36,9 @@ class SecretFlows:
         workflow = loaded.workflow
         for node in (None, *loaded.graph.nodes.values()):
             for name, source in (node.spec if node else workflow).env.items():
-                guess = Claim.NOTHING if name in workflow.not_secrets else claim_of(name)
-                if (claim := Claim.DECLARED if name in workflow.secrets else guess) and is_template(source):
-                    self._follow_template(source, node, Flow(name, claim), "env")
+                guess = Secrecy.NOTHING if name in workflow.not_secrets else secrecy_of(name)
+                if (secrecy := Secrecy.DECLARED if name in workflow.secrets else guess) and is_template(source):
+                    self._follow_template(source, node, Flow(name, secrecy), "env")
 
     def of(self, node_id: str) -> list[tuple[str, Flow]]:
         """The flows that start at a node, each after its field: `output`, `stdout`, `stderr` or `items`."""
@@ -65,10 +65,10 @@ class SecretFlows:
             # It may only choose the secret, or be the user or host beside it, so it must look more like one.
             is_result = read[0] in ("nodes", "iteration")
             if is_result and not re.search(r"\bif\b", source):
-                claim = flow.claim
+                secrecy = flow.secrecy
             else:
-                claim = min(flow.claim, Claim.SECRET if is_result else Claim.SECRET_IF_RANDOM)
-            self._follow_read(read, node, replace(flow, claim=claim), under)
+                secrecy = min(flow.secrecy, Secrecy.SECRET if is_result else Secrecy.SECRET_IF_RANDOM)
+            self._follow_read(read, node, replace(flow, secrecy=secrecy), under)
 
     def _follow_read(self, read: Read, node: GraphNode | None, flow: Flow, under: _Key) -> None:
         match read:
@@ -105,7 +105,7 @@ class SecretFlows:
 
     def _follow_node(self, source: GraphNode, field: str, flow: Flow) -> None:
         spec = source.spec
-        is_hunch = flow.claim < Claim.SECRET
+        is_hunch = flow.secrecy < Secrecy.SECRET
         if (field, flow) in self._of_nodes[source.id] or (is_hunch and isinstance(spec, AgentNode)):
             return
         self._of_nodes[source.id][field, flow] = None
@@ -121,7 +121,7 @@ class SecretFlows:
             self._follow_data(spec.output, source, flow)
         elif isinstance(spec, GroupNode):
             self._follow_last(source.block("nodes"), flow)
-        elif isinstance(spec, RunNode) and flow.claim:
+        elif isinstance(spec, RunNode) and flow.secrecy:
             self._follow_filter(source, spec, flow)
 
     def _follow_last(self, block: list[GraphNode], flow: Flow) -> None:
@@ -134,12 +134,12 @@ class SecretFlows:
     def _follow_filter(self, source: GraphNode, spec: RunNode, flow: Flow) -> None:
         """A command such as `jq` may pick the secret out of an earlier result."""
         arguments = spec.run if isinstance(spec.run, list) else []
-        hunches = [(spec.stdin or "", Claim.SECRET_IF_RANDOM)]
-        hunches += [(template, Claim.NOTHING) for template in (*arguments, *spec.env.values())]
-        for template, claim in hunches:
+        hunches = [(spec.stdin or "", Secrecy.SECRET_IF_RANDOM)]
+        hunches += [(template, Secrecy.NOTHING) for template in (*arguments, *spec.env.values())]
+        for template, secrecy in hunches:
             for read in sorted(self._loaded.templates.reads(template)):
                 if read[0] in ("nodes", "iteration"):
-                    self._follow_read(read, source, Flow(flow.variable, claim), "other")
+                    self._follow_read(read, source, Flow(flow.variable, secrecy), "other")
 
 
 @cache

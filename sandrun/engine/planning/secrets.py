@@ -8,7 +8,7 @@ from typing import Any
 from sandrun.engine.planning.secret_flows import secret_flows
 from sandrun.errors import TemplateError
 from sandrun.masking import Masker, labels_in
-from sandrun.masking.credentials import Claim, credentials_in
+from sandrun.masking.credentials import Secrecy, credentials_in
 from sandrun.text import as_text, to_bytes
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.templates import Renderer, strings_in
@@ -37,7 +37,7 @@ def _add_given_flows(masker: Masker, loaded: LoadedWorkflow, root: str, values: 
     for start, name, flow in secret_flows(loaded).given:
         if start == root and name in values:
             owner = f"inputs.{name}" if root == "inputs" else name
-            masker.add_found(flow.secrets_in(owner, values[name]), None if flow.claim is Claim.DECLARED else name)
+            masker.add_found(flow.secrets_in(owner, values[name]), None if flow.secrecy is Secrecy.DECLARED else name)
 
 
 def holds_own_secret(masker: Masker, name: str, value: Any) -> bool:

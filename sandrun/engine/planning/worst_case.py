@@ -2,14 +2,14 @@
 
 import math
 
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.contexts import limit
 from sandrun.workflow.graph import GraphNode, in_order
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import FailNode, GroupNode, ValueNode
 
 
-@frozen
+@light_dataclass
 class _Bound:
     span: float = 0
     """With a slot for everything."""
@@ -28,7 +28,7 @@ class _Bound:
         return self.span + (self.work - self.span) / slots
 
 
-@frozen
+@light_dataclass
 class WorstCase:
     seconds: float
     """Of the nodes, which is what the workflow's `timeout` is set around."""

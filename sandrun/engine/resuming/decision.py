@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 from sandrun.events import FileChange
 from sandrun.execution_id import ExecutionId, Round
-from sandrun.frozen import frozen, frozen_by_keyword
+from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.text import some
 
 _CHANGED = {
@@ -41,7 +41,7 @@ def why_rerun(then: Mapping[str, str], now: Mapping[str, str], *, heeds_nodes: b
     return None
 
 
-@frozen
+@light_dataclass
 class ChangedFile:
     """A file that was changed from outside the run."""
 
@@ -75,7 +75,7 @@ def is_still_there(edit: FileChange, file: ChangedFile) -> bool:
     return bool(added) or was_written_over
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class Work:
     """A command, agent call or request that an earlier attempt finished."""
 
@@ -94,7 +94,7 @@ class Work:
     always_runs: bool = False
 
 
-@frozen_by_keyword
+@keyword_dataclass
 class OutsideChange:
     """What was done to one tree between two attempts."""
 
@@ -104,7 +104,7 @@ class OutsideChange:
     """Those of `files` that the run never edited."""
 
 
-@frozen
+@light_dataclass
 class Objection:
     message: str
     from_node: str
@@ -194,7 +194,7 @@ def _edited_side_by_side(works: Sequence[Work]) -> Work | None:
     return next((work for work in commands if work.edits and all(makers[edit] > 1 for edit in work.edits)), None)
 
 
-@frozen
+@light_dataclass
 class BranchChoice:
     """The last change of branch that a node made in a tree."""
 

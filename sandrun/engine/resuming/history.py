@@ -22,10 +22,10 @@ from sandrun.events import (
     lasting,
 )
 from sandrun.execution_id import ExecutionId
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 
 
-@frozen
+@light_dataclass
 class Record:
     """A finished execution and those inside it."""
 

@@ -8,13 +8,13 @@ from sandrun.engine.context import AttemptContext
 from sandrun.engine.resuming.decision import ChangedFile
 from sandrun.errors import GitError
 from sandrun.events import FileChange, TreeState, lasting
-from sandrun.frozen import frozen
 from sandrun.git.layout import repository_of
 from sandrun.git.lines import lines_in_git, lines_on_disk
 from sandrun.git.worktrees import is_intact
+from sandrun.light_dataclasses import light_dataclass
 
 
-@frozen
+@light_dataclass
 class Site:
     """A tree on disk, or the branch on which a worktree that is gone has left its work."""
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from sandrun.git.calls import Answer
+from sandrun.process.capture import CapturedOutput
 from sandrun.process.clocks import Clocks
 from sandrun.process.spawn import Command, ProcessError, Spawner
 from sandrun.providers.base import Provider
@@ -76,7 +76,7 @@ async def _printed_version(command: Command, spawner: Spawner, sandbox: Sandbox 
 
         sandbox, command = with_program(sandbox, command)
         command = sandbox.wrap(command)
-    answer = Answer()
+    answer = CapturedOutput()
     with suppress(ProcessError):
         # An old pi prints its version on stderr.
         if await spawner.run(command, answer, Clocks(VERSION_SECONDS)) == 0:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from sandrun.disk import PRIVATE_FOLDER
 from sandrun.nodes.contexts import PrepareContext
-from sandrun.providers.base import Belongings, Provider
-from sandrun.records.files import PRIVATE_FOLDER
-from sandrun.sandbox.spec import Mount, Sandbox, scratch, shown
+from sandrun.providers.base import CliHome, Provider
+from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, tmpfs
 
 _REACHING_THE_API = ("*_PROXY", "*_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
 
@@ -19,19 +19,19 @@ def in_sandbox(context: PrepareContext, provider: Provider) -> PrepareContext:
     # The CLI's own files get a folder apart from the logs, which it must not be able to change.
     folder = context.folder / "cli"
     folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-    sandbox = context.sandbox.plus(shown(folder, writable=True))
-    if provider.belongings:
+    sandbox = context.sandbox.plus(bind_mounts(folder, writable=True))
+    if provider.cli_home:
         store = context.sessions / provider.program
         store.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        sandbox = _with_belongings(sandbox, provider.belongings(context.env), context.env, store)
+        sandbox = _with_cli_home(sandbox, provider.cli_home(context.env), context.env, store)
     return replace(context, sandbox=sandbox, folder=folder, env={**sandbox.variables, **context.declared})
 
 
-def _with_belongings(sandbox: Sandbox, belongings: Belongings, env: Mapping[str, str], store: Path) -> Sandbox:
+def _with_cli_home(sandbox: Sandbox, cli_home: CliHome, env: Mapping[str, str], store: Path) -> Sandbox:
     """The user's own sessions stay hidden: the CLI keeps this run's in `store`."""
-    patterns = (*belongings.variables, *_REACHING_THE_API)
+    patterns = (*cli_home.variables, *_REACHING_THE_API)
     variables = {name: value for name, value in env.items() if any(fnmatchcase(name, each) for each in patterns)}
     certificates = [Path(variables[name]) for name in _REACHING_THE_API[2:] if variables.get(name, "").startswith("/")]
-    mounts = [scratch(belongings.folder), Mount(belongings.sessions, store, writable=True)]
-    mounts += shown(*belongings.settings, *certificates) + shown(*belongings.logins, writable=True)
+    mounts = [tmpfs(cli_home.folder), Mount(cli_home.sessions, store, writable=True)]
+    mounts += bind_mounts(*cli_home.settings, *certificates) + bind_mounts(*cli_home.logins, writable=True)
     return sandbox.plus(mounts, variables)

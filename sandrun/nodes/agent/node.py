@@ -8,10 +8,11 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from sandrun.disk import PRIVATE_FOLDER
 from sandrun.durations import format_duration
 from sandrun.errors import AgentError, Failure, TemplateError
 from sandrun.events import Usage
-from sandrun.frozen import frozen
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.agent.watcher import AgentWatcher
 from sandrun.nodes.contexts import Action, PrepareContext, RunContext, last_line, limit, timeout_error
 from sandrun.process.clocks import Clock
@@ -19,8 +20,7 @@ from sandrun.process.spawn import Command, Ending, ProcessError
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Resume
 from sandrun.providers.registry import BUILT_IN, declared_provider
 from sandrun.providers.transcript import Transcript
-from sandrun.providers.verdict import STDOUT_LINES, Printed, agent_error, find_fault
-from sandrun.records.files import PRIVATE_FOLDER
+from sandrun.providers.verdict import STDOUT_LINES, OutputExcerpt, agent_error, why_call_failed
 from sandrun.records.recorder import Log
 from sandrun.text import to_bytes
 from sandrun.workflow.models import AgentNode
@@ -33,7 +33,7 @@ _TAKING_OVER = (
 )
 
 
-@frozen
+@light_dataclass
 class EarlierSession:
     id: str
     total: Usage
@@ -126,7 +126,7 @@ def _size(file: Path) -> int:
     return file.lstat().st_size
 
 
-@frozen
+@light_dataclass
 class _Invocation:
     spec: AgentNode
     provider: Provider
@@ -195,8 +195,8 @@ class _Invocation:
                 return
             raise spent
         has_answer = bool(transcript.answer.strip()) if stream else not stdout.is_blank
-        if fault := find_fault(transcript, stream, exit_code, has_answer):
-            printed = Printed(stderr.two_ends(), stdout.last_lines(STDOUT_LINES, _STDOUT_BYTES))
+        if fault := why_call_failed(transcript, stream, exit_code, has_answer):
+            printed = OutputExcerpt(stderr.two_ends(), stdout.last_lines(STDOUT_LINES, _STDOUT_BYTES))
             raise agent_error(f"{spec.agent} {fault}", transcript, stream, exit_code, printed)
         if self.resume and stream and transcript.session_id is None:
             raise AgentError(f"{spec.agent} did not say that it resumed the session {self.resume.session_id}")

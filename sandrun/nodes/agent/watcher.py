@@ -214,7 +214,7 @@ class AgentWatcher(Watcher):
 
     def _react(self, event: stream.StreamEvent) -> None:
         self.reporter.take(event)
-        if isinstance(event, stream.Session):
+        if isinstance(event, stream.SessionId):
             self._check_session(event.id)
         elif isinstance(event, stream.Denial):
             self._deny(event)

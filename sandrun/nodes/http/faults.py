@@ -7,9 +7,9 @@ from typing import Any
 
 import httpx
 
-from sandrun.errors import Fault, Kind
+from sandrun.errors import Fault, FaultKind
 
-_HINTS: dict[Kind, str] = {
+_HINTS: dict[FaultKind, str] = {
     "auth": "the server rejects the credentials, or they lack the right; check `http.headers`, then resume",
     "quota": "the server asks for payment; see to the account, then resume",
     "request": "the server refuses the request itself; check its method, address and body",

@@ -1,0 +1,35 @@
+"""Dataclasses that cost little at start-up. They compare by identity, and only the type checker keeps them read-only.
+
+Each method of an ordinary dataclass is compiled at every start, and a frozen one takes three times as long. These
+compile only `__init__`, and share one `__repr__`. Use `dataclass(frozen=True)` where values are compared or hashed.
+"""
+
+from dataclasses import dataclass, field, fields
+from reprlib import recursive_repr
+from typing import Any, TypeVar, dataclass_transform
+
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+def light_dataclass(cls: type[T]) -> type[T]:
+    return _build(cls, kw_only=False)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, kw_only_default=True, field_specifiers=(field,))
+def keyword_dataclass(cls: type[T]) -> type[T]:
+    """A light dataclass whose fields are given by keyword."""
+    return _build(cls, kw_only=True)
+
+
+@recursive_repr()
+def _repr(self: Any) -> str:
+    values = (f"{each.name}={getattr(self, each.name)!r}" for each in fields(self) if each.repr)
+    return f"{type(self).__name__}({', '.join(values)})"
+
+
+def _build(cls: type[T], kw_only: bool) -> type[T]:
+    cls.__doc__ = cls.__doc__ or cls.__name__  # Or one is worked out from its signature.
+    if cls.__repr__ is object.__repr__:
+        cls.__repr__ = _repr  # type: ignore[method-assign]
+    return dataclass(kw_only=kw_only, eq=False, repr=False)(cls)
