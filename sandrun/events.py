@@ -359,10 +359,6 @@ Listener = Callable[[Event], None]
 AnyEvent = TypeVar("AnyEvent", bound=Event)
 
 
-def change_error_text(error: ErrorInfo, change: Callable[[Any], Any]) -> ErrorInfo:
-    return change_text(error, change)
-
-
 def masked(event: AnyEvent, masker: Masker) -> AnyEvent:
     return change_text(event, masker.mask)
 

@@ -1,7 +1,6 @@
 """One at a time for what git cannot do side by side in a repository: adding and removing worktrees, and merging."""
 
 import asyncio
-import fcntl
 import os
 import shutil
 from collections import defaultdict
@@ -9,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+from sandrun.disk import try_lock
 from sandrun.durations import format_duration
 from sandrun.errors import GitError
 from sandrun.git.layout import layout_of
@@ -19,7 +19,7 @@ _QUEUES: dict[Path, asyncio.Lock] = defaultdict(asyncio.Lock)
 
 @asynccontextmanager
 async def exclusively(repository: str, seconds: float) -> AsyncIterator[None]:
-    """Holds across runs, and dies with its holder. NFS locks only a regular file that is open for writing."""
+    """Holds across runs, and dies with its holder."""
     try:
         common = layout_of(Path(repository)).common
     except OSError as error:
@@ -56,11 +56,7 @@ def _open_lock_file(common: Path) -> int:
 async def _lock(descriptor: int, repository: str, seconds: float) -> None:
     loop = asyncio.get_running_loop()
     deadline = loop.time() + seconds
-    while True:
-        try:
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if loop.time() > deadline:
-                message = f"another run has kept {repository} busy for {format_duration(seconds)}"
-                raise GitError(message, retryable=True) from None
+    while not try_lock(descriptor):
+        if loop.time() > deadline:
+            raise GitError(f"another run has kept {repository} busy for {format_duration(seconds)}", retryable=True)
         await asyncio.sleep(_POLL_SECONDS)

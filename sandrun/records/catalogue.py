@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from sandrun.disk import PRIVATE_FILE
+from sandrun.disk import append_lines
 from sandrun.events import RunCreated
 from sandrun.text import digest
 
@@ -40,13 +40,7 @@ class Catalogue:
 
     def add(self, runs: Mapping[str, RunCreated]) -> list[str]:
         lines = [_line(name, created) for name, created in runs.items()]
-        with suppress(OSError):
-            descriptor = os.open(self._file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, PRIVATE_FILE)
-            try:
-                # It starts with the newline, so that it cannot be joined to a line that a full disk tore.
-                os.write(descriptor, os.fsencode("".join(f"\n{line}" for line in lines)))
-            finally:
-                os.close(descriptor)
+        append_lines(self._file, lines)
         return lines
 
     def newest_first(

@@ -4,8 +4,6 @@ Three locks, which the kernel drops however their holder dies:
 - `claim.lock`, for whoever may write to the folder: a runner, or `clean`;
 - the journal's, which says that the run is live. Readers probe it, so it cannot be the first as well;
 - `processes.lock`, held by the guardian until all that the runner started is gone.
-
-Each is on a regular file that is open for writing, as NFS grants an exclusive lock on nothing else.
 """
 
 import fcntl
@@ -18,7 +16,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, write_all
+from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, make_ignored_folder, try_lock
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event, RunCreated
 from sandrun.git.layout import repository_of
@@ -37,14 +35,6 @@ def home_folder() -> Path:
     from platformdirs import user_state_path
 
     return user_state_path("sandrun").resolve()
-
-
-def _try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 @dataclass(frozen=True)
@@ -78,8 +68,7 @@ class RunFolder:
         return self.path.parent.parent / "sessions" / self.id
 
     def make_private(self, side_folder: Path) -> None:
-        side_folder.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        _keep_out_of_git(side_folder.parent)
+        make_ignored_folder(side_folder.parent)
         side_folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
 
     def header(self) -> RunCreated:
@@ -91,7 +80,7 @@ class RunFolder:
     def is_live(self) -> bool:
         mode = "r+b" if os.access(self.journal, os.W_OK) else "rb"  # A read-only copy can still be looked at.
         with suppress(FileNotFoundError), self.journal.open(mode) as journal:
-            return not _try_lock(journal.fileno(), fcntl.LOCK_SH)
+            return not try_lock(journal.fileno(), fcntl.LOCK_SH)
         return False
 
     def read(self, also: Callable[[Event], None] | None = None) -> RunState:
@@ -129,13 +118,13 @@ class Claim(ExitStack):
             raise RecordAccessError(f"{self.folder.path} cannot be locked for writing: {error.strerror}") from None
 
     def _take(self) -> bool:
-        return _try_lock(self._open(self.folder.path / "claim.lock", os.O_RDWR | os.O_CREAT))
+        return try_lock(self._open(self.folder.path / "claim.lock", os.O_RDWR | os.O_CREAT))
 
     def await_earlier_processes(self) -> int:
         """Returns the descriptor for the guardian to hold. A killed runner's agents get a grace before they end."""
         descriptor = self._open(self.folder.path / "processes.lock", os.O_RDWR | os.O_CREAT)
         deadline = time.monotonic() + _PROCESS_WAIT_SECONDS
-        while not _try_lock(descriptor):
+        while not try_lock(descriptor):
             if time.monotonic() > deadline:
                 raise RecordAccessError(f"processes of run {self.folder.id} are still being ended; try again shortly")
             time.sleep(0.02)
@@ -170,8 +159,7 @@ class Store:
         try:
             self.home.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
             for parent in (self._runs, final.artifacts.parent):
-                parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
-                _keep_out_of_git(parent)
+                make_ignored_folder(parent)
             claim.folder.path.mkdir(PRIVATE_FOLDER)
             claim._take()
             journal = claim.go_live()
@@ -274,13 +262,3 @@ class Store:
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < time.time() - 3600:
                     self.remove(RunFolder(path))
-
-
-def _keep_out_of_git(folder: Path) -> None:
-    """Should the home lie in a repository, records are neither an agent's changes nor its to commit."""
-    with suppress(FileExistsError):
-        descriptor = os.open(folder / ".gitignore", os.O_WRONLY | os.O_CREAT | os.O_EXCL, PRIVATE_FILE)
-        try:
-            write_all(descriptor, b"*\n")
-        finally:
-            os.close(descriptor)

@@ -3,22 +3,15 @@
 It is apart from the journal, which only the runner that has claimed the run may write.
 """
 
-import os
 from contextlib import suppress
 
-from sandrun.disk import PRIVATE_FILE
+from sandrun.disk import append_lines
 from sandrun.records.store import RunFolder
 
 
 def note_wait(folder: RunFolder, began: float, seconds: float) -> None:
     # The next attempt reports a full disk or a record that is gone.
-    with suppress(OSError):
-        descriptor = os.open(folder.path / "waits", os.O_WRONLY | os.O_APPEND | os.O_CREAT, PRIVATE_FILE)
-        try:
-            # It starts with the newline, so that it cannot be joined to a line that a full disk tore.
-            os.write(descriptor, f"\n{began:.3f} {seconds:.3f}".encode())
-        finally:
-            os.close(descriptor)
+    append_lines(folder.path / "waits", [f"{began:.3f} {seconds:.3f}"])
 
 
 def seconds_waited(folder: RunFolder) -> float:

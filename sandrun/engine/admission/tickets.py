@@ -8,13 +8,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from sandrun.disk import try_lock
 from sandrun.engine.admission.shared_files import (
     FOLDER,
     exclusively,
     is_locked,
     open_private,
     read_json,
-    try_lock,
     write_json,
 )
 from sandrun.records.store import RunFolder
