@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from sandrun.skimming import skim_result
+from sandrun.harness.skimming import skim_result
 from tests.support.agents import calls, fake_claude, one_agent
 from tests.support.project import is_alive, wait_for
 from tests.support.server import reply

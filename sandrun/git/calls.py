@@ -12,8 +12,7 @@ from sandrun.durations import format_duration
 from sandrun.errors import GitError
 from sandrun.git.layout import layout_of
 from sandrun.light_dataclasses import light_dataclass
-from sandrun.process.capture import CapturedOutput
-from sandrun.process.clocks import Clocks
+from sandrun.process.capture import CapturedOutput, capture
 from sandrun.process.spawn import Command, ProcessError, Spawner, inherited
 
 GIT_SECONDS = 600.0
@@ -64,16 +63,29 @@ def _is_disk_full(tree: Path, reason: str) -> bool:
 
 @light_dataclass
 class Difference:
-    """One path between two commits, with its objects. None is no file."""
+    """One path between two commits. Each content is `MODE:OBJECT`, or None for no file."""
 
     path: str
     old: str | None
     new: str | None
-    is_submodule: bool
+
+    @property
+    def is_submodule(self) -> bool:
+        return (self.new or "").startswith(SUBMODULE_MODE)
+
+
+def content_name(mode: str, object_id: str) -> str | None:
+    return None if mode == "000000" else f"{mode}:{object_id}"
+
+
+def object_in(content: str | None) -> str | None:
+    return content and content.partition(":")[2]
 
 
 @light_dataclass
 class Git:
+    """Runs git with sandrun's own settings, and answers the questions that many steps ask."""
+
     spawner: Spawner
     seconds: float = GIT_SECONDS
     env: Mapping[str, str] = field(default_factory=dict)
@@ -105,22 +117,21 @@ class Git:
         argv = ["git", "--no-optional-locks", *(word for each in settings for word in ("-c", each)), *arguments]
         env = without_repository({**inherited(), **self.env})
         command = await self._confined(Command(argv, Path(folder), env, stdin, self.seconds * must_finish), access)
-        answer = CapturedOutput()
         try:
-            ending = await self.spawner.run(command, answer, Clocks(self.seconds))
+            answer = await capture(self.spawner, command, self.seconds)
         except ProcessError as error:
             raise GitError(f"{step} {error}") from None
-        if not isinstance(ending, int):
+        if not isinstance(ending := answer.code, int):
             message = f"{step} did not finish within its timeout of {format_duration(self.seconds)} in {folder}"
             raise GitError(message, detail=answer.reason or None, retryable=True)
         if ending not in may_exit:
             hint = _FULL_DISK_HINT if _is_disk_full(Path(folder), answer.reason) else None
             how = f"was ended by signal {-ending}" if ending < 0 else "failed"
             raise GitError(f"{step} {how} in {folder}", detail=answer.reason or None, exit_code=ending, hint=hint)
-        answer.code = ending
         return answer
 
     async def _confined(self, command: Command, access: Access) -> Command:
+        """`ConfinedGit` puts the call into a sandbox here."""
         return command
 
     async def commit_named(self, folder: str, revision: str) -> str | None:
@@ -140,13 +151,20 @@ class Git:
             return True
         return (await self.run(folder, "merge-base", "--is-ancestor", ancestor, commit, may_exit=(0, 1))).code == 0
 
-    async def differences(self, folder: str, old: str, new: str) -> list[Difference]:
-        fields = (await self.run(folder, "diff-tree", "-r", "-z", "--ignore-submodules=none", old, new)).fields
-        entries = (entry.split(" ") for entry in fields[::2])
+    async def differences(self, folder: str, old: str, new: str, *, as_status: bool = False) -> list[Difference]:
+        """`as_status` reads the tree as `git status` would: it leaves out the submodules that the config ignores."""
+        options = ["--no-renames"] if as_status else ["--ignore-submodules=none"]
+        access: Access = "read" if as_status else "bookkeeping"
+        fields = (await self.run(folder, "diff-tree", "-r", "-z", *options, old, new, access=access)).fields
+        entries = (entry[1:].split(" ") for entry in fields[::2])
         return [
-            Difference(path, None if state == "A" else was, None if state == "D" else now, mode == SUBMODULE_MODE)
-            for (_, mode, was, now, state), path in zip(entries, fields[1::2], strict=True)
+            Difference(path, content_name(old_mode, was), content_name(new_mode, now))
+            for (old_mode, new_mode, was, now, _), path in zip(entries, fields[1::2], strict=True)
         ]
+
+    async def config(self, folder: str | Path, *arguments: str) -> CapturedOutput:
+        """A key that is not set gives no output, and is no error."""
+        return await self.run(folder, "config", *arguments, may_exit=(0, 1))
 
     async def fetch_locally(self, folder: str | Path, source: str, *refspecs: str) -> None:
         quietly = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules", "--no-prune")

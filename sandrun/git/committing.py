@@ -1,7 +1,5 @@
 """Commits what the nodes left in a worktree."""
 
-from pathlib import Path
-
 from sandrun.errors import GitError, MergeError
 from sandrun.events import Worktree
 from sandrun.git.calls import Git, nul_separated
@@ -30,7 +28,7 @@ async def _commit_rest(git: Git, worktree: Worktree, message: str) -> None:
     if conflicts := [path for state, path in changes if "U" in state or state in ("AA", "DD")]:
         fix = "resolve them, `git add` the files, then resume"
         raise MergeError(f"the worktree has unresolved conflicts in {some(conflicts)}; {fix}")
-    is_merging = (layout_of(Path(folder)).own / "MERGE_HEAD").exists()
+    is_merging = layout_of(folder).is_merging()
     has_changes = await _stage(git, worktree, changes)
     if marked := await files_with_markers(git, worktree):
         raise MergeError(f"the worktree has conflict markers in {some(marked)}; resolve them there, then resume")
@@ -48,7 +46,7 @@ async def _return_to_branch(git: Git, worktree: Worktree) -> None:
     if (now_on := await git.branch_of(folder)) == branch:
         return
     tip, head = await git.tip_of(folder, branch), await git.commit_named(folder, "HEAD")
-    is_rebasing = any(layout_of(Path(folder)).own.glob("rebase-*"))
+    is_rebasing = layout_of(folder).is_rebasing()
     if is_rebasing or not head or (tip and not await git.contains(folder, head, tip)):
         where = "in the middle of a rebase" if is_rebasing else f"on {now_on or 'a detached HEAD'}"
         raise GitError(f"the worktree was left {where}; bring its work to the branch {branch} there, then resume")
@@ -56,28 +54,28 @@ async def _return_to_branch(git: Git, worktree: Worktree) -> None:
     await git.run(folder, "symbolic-ref", "HEAD", f"refs/heads/{branch}", access="commit")
 
 
-async def uncommitted(git: Git, tree: str, untracked: str = "all") -> list[tuple[str, str]]:
-    """Each path after git's two letters for its state."""
-    options = ("--porcelain", "-z", "--no-renames", f"--untracked-files={untracked}", "--ignore-submodules=none")
-    entries = (await git.run(tree, "status", *options, access="read")).fields
+async def uncommitted(
+    git: Git, tree: str, untracked: str = "all", ignore_submodules: str = "none"
+) -> list[tuple[str, str]]:
+    """Each changed path, after git's two letters for its state."""
+    options = (f"--untracked-files={untracked}", f"--ignore-submodules={ignore_submodules}")
+    entries = (await git.run(tree, "status", "--porcelain", "-z", "--no-renames", *options, access="read")).fields
     return [(entry[:2], entry[3:].rstrip("/")) for entry in entries]
 
 
 async def _stage(git: Git, worktree: Worktree, changes: list[tuple[str, str]]) -> bool:
     """Returns whether there is anything to commit."""
 
-    async def run(*arguments: str, paths: list[str]) -> None:
+    async def update_index(option: str, paths: list[str]) -> None:
         if paths:
-            await git.run(worktree.folder, *arguments, access="commit", stdin=nul_separated(paths))
+            stdin = nul_separated(paths)
+            await git.run(worktree.folder, "update-index", option, "-z", "--stdin", access="commit", stdin=stdin)
 
     staged_copies = [path for state, path in changes if state[0] == "A" and is_copy(worktree, path)]
-    await run("update-index", "--force-remove", "-z", "--stdin", paths=staged_copies)
+    work = [(state, path) for state, path in changes if not is_copy(worktree, path)]
     # Deletions first: a file may have become a folder.
-    work = sorted((change for change in changes if not is_copy(worktree, change[1])), key=lambda c: c[0][1] != "D")
-    await run(
-        "update-index", "--force-remove", "-z", "--stdin", paths=[path for state, path in work if state[1] == "D"]
-    )
-    await run("update-index", "--add", "-z", "--stdin", paths=[path for state, path in work if state[1] not in "D "])
+    await update_index("--force-remove", staged_copies + [path for state, path in work if state[1] == "D"])
+    await update_index("--add", [path for state, path in work if state[1] not in "D "])
     if not work:
         return False
     differs = ("diff-index", "--quiet", "--cached", "--ignore-submodules=none", "HEAD", "--")
@@ -87,17 +85,8 @@ async def _stage(git: Git, worktree: Worktree, changes: list[tuple[str, str]]) -
 async def _refuse_committed_copies(git: Git, worktree: Worktree, head: str) -> None:
     if not worktree.copies or head == worktree.base:
         return
-    added = (
-        "log",
-        "-z",
-        "--format=",
-        "--name-only",
-        "--no-renames",
-        "--diff-filter=A",
-        f"{worktree.base}..{head}",
-        "--",
-    )
-    names = (await git.run(worktree.folder, *added, access="read")).fields
+    added = ("log", "-z", "--format=", "--name-only", "--no-renames", "--diff-filter=A")
+    names = (await git.run(worktree.folder, *added, f"{worktree.base}..{head}", "--", access="read")).fields
     if copies := [path for path in names if is_copy(worktree, path)]:
         fix = f"take it out of the commits on {worktree.branch}, then resume; to prevent this, put it in .gitignore"
         raise GitError(f"a node committed {some(copies)}, which `worktree.copy` brought in; {fix}", retryable=False)

@@ -1,7 +1,5 @@
 """Finds conflicts that were staged or committed with git's markers still in them."""
 
-from pathlib import Path
-
 from sandrun.events import Worktree
 from sandrun.git.calls import Git
 from sandrun.git.layout import layout_of
@@ -31,7 +29,7 @@ async def files_with_markers(git: Git, worktree: Worktree) -> list[str]:
 
 
 async def _has_merged_or_rebased(git: Git, worktree: Worktree) -> bool:
-    if (layout_of(Path(worktree.folder)).own / "MERGE_HEAD").exists():
+    if layout_of(worktree.folder).is_merging():
         return True
     steps = await git.run(worktree.folder, "log", "--walk-reflogs", "--format=%gs", "HEAD", "--", access="read")
     after_conflict = ("commit (merge)", "commit (cherry-pick)", "rebase (continue)", "pull --rebase (continue)")

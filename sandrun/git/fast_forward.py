@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandrun.errors import GitError, SandboxError
-from sandrun.git.calls import Git, nul_separated
+from sandrun.git.calls import Git, nul_separated, object_in
 from sandrun.git.layout import layout_of
 from sandrun.git.step_notes import StepNote, head_locks, noted
 from sandrun.text import some
@@ -32,12 +32,12 @@ _UNDER_INDEX_LOCK = f"""!locked() {{
 }}; locked"""
 
 
-class Contended(GitError):
+class CheckoutBusy(GitError):
     """The user, or a tool of theirs, is at work in the checkout just now."""
 
 
 async def fast_forward(git: Git, checkout: str, branch: str, tip: str, merged: str) -> None:
-    layout = layout_of(Path(checkout))
+    layout = layout_of(checkout)
     changed = await _changed_files(git, checkout, tip, merged)
     deleted = (await git.run(checkout, "ls-files", "-z", "--deleted", access="read")).fields
     # git guards every uncommitted change but this one.
@@ -53,7 +53,7 @@ async def fast_forward(git: Git, checkout: str, branch: str, tip: str, merged: s
                 if layout.own == layout.common and (planted := layout.own / "commondir").exists():
                     planted.unlink()
                     raise SandboxError(f"a git filter wrote {planted} during the merge; it is removed")
-        except Contended:
+        except CheckoutBusy:
             raise
         except GitError:
             note.needs_repair = True
@@ -64,26 +64,26 @@ async def fast_forward(git: Git, checkout: str, branch: str, tip: str, merged: s
 
 
 async def _under_index_lock(git: Git, checkout: str, branch: str, *arguments: str) -> None:
-    index = layout_of(Path(checkout)).own / "index"
+    index = layout_of(checkout).own / "index"
     try:
         given = (str(index), _owner(git), branch, *arguments)
         await git.run(checkout, *given, alias=(arguments[0], _UNDER_INDEX_LOCK), access="update", must_finish=True)
     except GitError as error:
         if error.info.exit_code == _SWITCHED:
-            raise Contended(f"{checkout} has left the branch {branch}", exit_code=_SWITCHED) from None
+            raise CheckoutBusy(f"{checkout} has left the branch {branch}", exit_code=_SWITCHED) from None
         if error.info.exit_code != _LOCKED or error.info.hint:
             raise
         reason = f"another git process holds {index}.lock; if none is running, remove that file"
         if (holder := _holder(index)).startswith(_OWNER):
             reason = f"{index}.lock is held by {holder}; if that was killed, resume it or run `sandrun clean`"
-        raise Contended(reason, exit_code=_LOCKED) from None
+        raise CheckoutBusy(reason, exit_code=_LOCKED) from None
 
 
 async def repair(git: Git, note: StepNote) -> None:
     """Finishes a fast-forward that has moved the branch, and takes back one that has not."""
     checkout, move = note.tree, note.details["fast_forward"]
     branch, tip, merged = move["branch"], move["tip"], move["merged"]
-    index = layout_of(Path(checkout)).own / "index"
+    index = layout_of(checkout).own / "index"
     draft = index.with_suffix(".sandrun")
     if _holder(index) == _owner(git):
         index.with_suffix(".lock").unlink()
@@ -128,7 +128,7 @@ async def _is_written_by_git(git: Git, note: StepNote, path: str, blob: str | No
 async def _changed_files(git: Git, checkout: str, tip: str, merged: str) -> dict[str, str | None]:
     """Each with its new blob, or None if it is deleted."""
     changes = await git.differences(checkout, tip, merged)
-    return {each.path: each.new for each in changes if not each.is_submodule}
+    return {each.path: object_in(each.new) for each in changes if not each.is_submodule}
 
 
 def _signature(file: Path) -> list[int] | None:

@@ -12,18 +12,20 @@ from sandrun.text import digest
 
 @light_dataclass
 class Hooks:
+    """Where the checkout's hooks are."""
+
     copies: tuple[str, ...] = ()
     """Untracked files of a hooks folder within the tree, such as husky's."""
     folder: Path | None = None
-    """One that is no part of the tree."""
+    """A hooks folder that is no part of the tree."""
     is_relative: bool = False
 
 
 async def find_hooks(git: Git, repository: str) -> Hooks:
-    answer = await git.run(repository, "config", "--type=path", "--get-all", "-z", "core.hooksPath", may_exit=(0, 1))
+    answer = await git.config(repository, "--type=path", "--get-all", "-z", "core.hooksPath")
     configured = answer.fields[:-1]  # The last is ours, which switches the hooks off.
     if not configured:
-        return Hooks(folder=layout_of(Path(repository)).common / "hooks")
+        return Hooks(folder=layout_of(repository).common / "hooks")
     top, path = Path(repository), Path(os.path.normpath(configured[-1]))
     if path.is_absolute():
         return Hooks(folder=path)
@@ -40,7 +42,7 @@ def hook_variables(hooks: Hooks, tree: str, inherited: str) -> dict[str, str]:
     """Points git at the hooks in this one tree: a repository that a test makes must not get them."""
     if not (hooks.is_relative and hooks.folder):
         return {}
-    layout = layout_of(Path(tree))
+    layout = layout_of(tree)
     spelled = str(hooks.folder).replace("\\", "\\\\").replace('"', '\\"')
     file = own_folder(layout.common) / f"hooks-{digest(spelled)}.config"
     if not (file.exists() and file.stat().st_size):

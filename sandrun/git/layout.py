@@ -1,8 +1,9 @@
 """Where a repository and its git data lie, found without starting git."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
+
+from sandrun.light_dataclasses import light_dataclass
 
 
 def repository_of(folder: Path) -> str | None:
@@ -13,7 +14,7 @@ def repository_of(folder: Path) -> str | None:
     return path
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Layout:
     """Where a tree's git data lies."""
 
@@ -22,12 +23,23 @@ class Layout:
     common: Path
     """The objects, branches and config that all trees of the repository share."""
 
+    def is_merging(self) -> bool:
+        return (self.own / "MERGE_HEAD").exists()
 
-def layout_of(tree: Path) -> Layout:
+    def is_rebasing(self) -> bool:
+        return any(self.own.glob("rebase-*"))
+
+
+def layout_of(tree: str | Path) -> Layout:
     """Raises OSError if the tree's `.git` leads nowhere."""
-    own = tree / ".git"
+    own = Path(tree, ".git")
     if not own.is_dir():
-        own = tree / os.fsdecode(own.read_bytes()).removeprefix("gitdir:").strip()
+        own = follow_pointer(own)
     own = own.resolve(strict=True)
     pointer = own / "commondir"
-    return Layout(own, (own / os.fsdecode(pointer.read_bytes()).strip()).resolve() if pointer.exists() else own)
+    return Layout(own, follow_pointer(pointer).resolve() if pointer.exists() else own)
+
+
+def follow_pointer(file: Path) -> Path:
+    """The path that one of git's files `.git`, `gitdir` and `commondir` holds."""
+    return file.parent / os.fsdecode(file.read_bytes()).removeprefix("gitdir:").strip()

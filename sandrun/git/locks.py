@@ -21,7 +21,7 @@ _QUEUES: dict[Path, asyncio.Lock] = defaultdict(asyncio.Lock)
 async def exclusively(repository: str, seconds: float) -> AsyncIterator[None]:
     """Holds across runs, and dies with its holder."""
     try:
-        common = layout_of(Path(repository)).common
+        common = layout_of(repository).common
     except OSError as error:
         raise GitError(f"the repository {repository} cannot be read: {error.strerror}") from None
     async with _QUEUES[common]:

@@ -8,13 +8,13 @@ from pathlib import Path
 from sandrun.errors import GitError, MergeError
 from sandrun.events import Worktree
 from sandrun.git.calls import Git
-from sandrun.git.fast_forward import Contended, fast_forward
+from sandrun.git.fast_forward import CheckoutBusy, fast_forward
 from sandrun.git.layout import layout_of
 from sandrun.git.locks import exclusively
 from sandrun.git.signing import signs_commits
 from sandrun.git.step_notes import branch_locks, noted
 from sandrun.git.submodules import follow_merge
-from sandrun.git.worktrees import checkouts
+from sandrun.git.worktrees import checkout_of
 from sandrun.process.shield import outlast_cancellation
 from sandrun.text import some, to_bytes
 
@@ -39,8 +39,8 @@ async def merge(git: Git, worktree: Worktree, head: str, warn: Callable[[str], N
             try:
                 return await outlast_cancellation(asyncio.ensure_future(_advance(git, worktree, tip, merged, warn)))
             except GitError as error:
-                is_contended = isinstance(error, Contended) or ".lock'" in str(error)
-                if not (turns_left and (is_contended or await git.tip_of(repository, target) != tip)):
+                is_busy = isinstance(error, CheckoutBusy) or ".lock'" in str(error)
+                if not (turns_left and (is_busy or await git.tip_of(repository, target) != tip)):
                     raise _blocked(worktree, error) from None
             await asyncio.sleep(_PAUSE_SECONDS)
     raise AssertionError
@@ -67,17 +67,15 @@ async def _merge_aside(git: Git, worktree: Worktree, tip: str, head: str) -> str
 
 async def _advance(git: Git, worktree: Worktree, tip: str, merged: str, warn: Callable[[str], None]) -> str | None:
     repository, target = worktree.repository, str(worktree.target)
-    holders = await checkouts(git, repository)
-    checkout = next((path for path, branch in holders.items() if branch == target), None)
-    if checkout is None:
+    if (checkout := await checkout_of(git, repository, target)) is None:
         # Unlike update-ref, this refuses a branch that is being rebased; unlike `branch --force`, one that has moved.
-        with noted(git, repository, branch_locks(layout_of(Path(repository)), target)):
+        with noted(git, repository, branch_locks(layout_of(repository), target)):
             await git.fetch_locally(repository, ".", f"{merged}:refs/heads/{target}")
         return None
     await fast_forward(git, checkout, target, tip, merged)
     # `git switch -c` takes no lock, so a new branch may have got the commits in the target's place.
     if not await git.contains(repository, await git.tip_of(repository, target) or tip, merged):
-        raise Contended(f"{checkout} has left the branch {target}")
+        raise CheckoutBusy(f"{checkout} has left the branch {target}")
     for warning in await follow_merge(git, Path(checkout), Path(repository), tip, merged):
         warn(warning)
     return checkout

@@ -6,19 +6,19 @@ from sandrun.git.calls import Git
 from sandrun.git.fast_forward import repair
 from sandrun.git.layout import layout_of
 from sandrun.git.locks import exclusively
-from sandrun.git.step_notes import cut_short
+from sandrun.git.step_notes import unfinished_steps
 
 
 async def recover(git: Git, repository: str) -> None:
     """The caller has the run's claim, and the processes of its earlier attempts are gone."""
-    if not any(cut_short(git)):
+    if not any(unfinished_steps(git)):
         return
     async with exclusively(repository, git.seconds):
-        for note in cut_short(git):
+        for note in unfinished_steps(git):
             note.remove_locks()
             if Path(note.tree, ".git").exists():
                 if "fast_forward" in note.details:
                     await repair(git, note)
-                elif "rebase" in note.details and any(layout_of(Path(note.tree)).own.glob("rebase-*")):
+                elif "rebase" in note.details and layout_of(note.tree).is_rebasing():
                     await git.run(note.tree, "rebase", "--abort", access="commit")
             note.path.unlink()

@@ -10,7 +10,7 @@ _IDENTITY = re.compile(rb"^(author|committer) (.*?) ?<(.*)> (\d+ [+-]\d+)$", re.
 
 
 async def signs_commits(git: Git, repository: str) -> bool:
-    return (await git.run(repository, "config", "--bool", "commit.gpgSign", may_exit=(0, 1))).text == "true"
+    return (await git.config(repository, "--bool", "commit.gpgSign")).text == "true"
 
 
 async def sign_new_commits(git: Git, worktree: Worktree, head: str) -> str:

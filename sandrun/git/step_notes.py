@@ -28,6 +28,8 @@ _under_way: set[Path] = set()
 
 @dataclass
 class StepNote:
+    """One step's note: its file, the tree that it works in, when it began, and the locks that it may take."""
+
     path: Path
     tree: str
     began: float
@@ -59,7 +61,7 @@ def head_locks(layout: Layout, branch: str) -> list[Path]:
 
 
 def noted_in_worktree(git: Git, worktree: Worktree, **details: Any) -> AbstractContextManager[StepNote]:
-    layout = layout_of(Path(worktree.folder))
+    layout = layout_of(worktree.folder)
     return noted(git, worktree.folder, [layout.own / "index.lock", *head_locks(layout, worktree.branch)], **details)
 
 
@@ -97,7 +99,7 @@ async def _keep_touching(path: Path) -> None:
             os.utime(path)
 
 
-def cut_short(git: Git) -> Iterator[StepNote]:
+def unfinished_steps(git: Git) -> Iterator[StepNote]:
     """The run's steps that never ended. The caller removes each note once it has dealt with it."""
     assert git.notes
     for path in git.notes.glob("*.step"):

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from sandrun.errors import GitError
 from sandrun.events import Worktree
-from sandrun.git.calls import SUBMODULE_MODE, Git
+from sandrun.git.calls import SUBMODULE_MODE, Git, object_in
+from sandrun.git.committing import uncommitted
 from sandrun.git.layout import layout_of
 
 # Not the index, nor the state of a merge that the user is in.
 _SHARED_DATA = ("config", "packed-refs", "shallow", "refs", "reftable", "info", "hooks", "git-crypt")
 _LINKED_DATA = ("objects", "lfs/objects")
+_LOCKS = shutil.ignore_patterns("*.lock")
 
 
 async def _declared(git: Git, tree: Path) -> dict[str, str]:
@@ -21,7 +23,7 @@ async def _declared(git: Git, tree: Path) -> dict[str, str]:
     if not (tree / ".gitmodules").is_file():
         return {}
     paths = ("--file", str(tree / ".gitmodules"), "--get-regexp", r"^submodule\..*\.path$")
-    entries = (each.partition("\n") for each in (await git.run("/", "config", "-z", *paths, may_exit=(0, 1))).fields)
+    entries = (each.partition("\n") for each in (await git.config("/", "-z", *paths)).fields)
     names = {path: key.removeprefix("submodule.").removesuffix(".path") for key, _, path in entries}
     return {path: name for path, name in names.items() if _stays_inside(path) and _stays_inside(name)}
 
@@ -55,9 +57,7 @@ async def _fill(git: Git, folder: Path, data: Path, source: Path, commit: str) -
     data.mkdir(parents=True)
     for name in _SHARED_DATA:
         if (shared / name).is_dir():
-            shutil.copytree(
-                shared / name, data / name, ignore=shutil.ignore_patterns("*.lock"), ignore_dangling_symlinks=True
-            )
+            shutil.copytree(shared / name, data / name, ignore=_LOCKS, ignore_dangling_symlinks=True)
         elif (shared / name).exists():
             shutil.copy(shared / name, data / name)
     for name in _LINKED_DATA:
@@ -84,7 +84,7 @@ def _link_missing(source: Path, target: Path) -> None:
 
 async def filled_submodules(git: Git, worktree: Worktree, within: str = "") -> AsyncIterator[str]:
     """The paths of those that the checkout has too, outer ones first."""
-    folder, modules = Path(worktree.folder), layout_of(Path(worktree.folder)).own / "modules"
+    folder, modules = Path(worktree.folder), layout_of(worktree.folder).own / "modules"
     for path in (os.path.join(within, each) for each in await _declared(git, folder / within)):
         is_in_both = all(Path(top, path, ".git").exists() for top in (folder, worktree.repository))
         if is_in_both and layout_of(folder / path).common.is_relative_to(modules):
@@ -97,9 +97,8 @@ async def edits_in_submodules(git: Git, worktree: Worktree) -> list[str]:
     """Tracked files in them that differ from their commit."""
     edited = []
     async for path in filled_submodules(git, worktree):
-        options = ("--porcelain", "-z", "--no-renames", "--untracked-files=no", "--ignore-submodules=dirty")
-        entries = (await git.run(Path(worktree.folder, path), "status", *options, access="read")).fields
-        edited += [f"{path}/{entry[3:]}" for entry in entries]
+        changes = await uncommitted(git, os.path.join(worktree.folder, path), untracked="no", ignore_submodules="dirty")
+        edited += [f"{path}/{name}" for _, name in changes]
     return edited
 
 
@@ -127,17 +126,17 @@ async def follow_merge(git: Git, checkout: Path, source: Path, before: str, afte
         return []
     warnings = []
     for change in await git.differences(str(checkout), before, after):
-        folder = checkout / change.path
-        if not (change.is_submodule and change.old and change.new and (folder / ".git").exists()):
+        folder, old, new = checkout / change.path, object_in(change.old), object_in(change.new)
+        if not (change.is_submodule and old and new and (folder / ".git").exists()):
             continue
         try:
-            if await git.commit_named(str(folder), "HEAD") not in (change.old, change.new):
+            if await git.commit_named(str(folder), "HEAD") not in (old, new):
                 raise GitError("it is at a commit of your own")
-            if folder != source / change.path and not await git.commit_named(str(folder), change.new):
+            if folder != source / change.path and not await git.commit_named(str(folder), new):
                 await git.fetch_locally(folder, str(source / change.path), "refs/sandrun/*:refs/sandrun/*")
-            switch = ("checkout", "--quiet", "--no-overwrite-ignore", "--detach", change.new)
+            switch = ("checkout", "--quiet", "--no-overwrite-ignore", "--detach", new)
             await git.run(folder, *switch, access="update", must_finish=True)
-            warnings += await follow_merge(git, folder, source / change.path, change.old, change.new)
+            warnings += await follow_merge(git, folder, source / change.path, old, new)
         except GitError as error:
-            warnings.append(f"the submodule {folder} is not moved to the merged commit {change.new[:10]}: {error}")
+            warnings.append(f"the submodule {folder} is not moved to the merged commit {new[:10]}: {error}")
     return warnings

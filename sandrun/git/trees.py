@@ -16,14 +16,13 @@ from pathlib import Path
 from sandrun.errors import GitError
 from sandrun.events import FileChange, TreeState
 from sandrun.git.caches import is_cache
-from sandrun.git.calls import Git
+from sandrun.git.calls import SUBMODULE_MODE, Git, content_name
 from sandrun.git.own_output import files_behind
 from sandrun.text import digest
 
 _LARGEST_HASHED_BYTES = 64 * 1024 * 1024
 _LARGEST_SEARCHED_BYTES = 64 * 1024
 _RECENT_SECONDS = 1
-_SUBMODULE = "160000"
 WITH_SECRET = "secret:"
 _signature = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 
@@ -32,11 +31,14 @@ Differences = dict[str, tuple[str | None, str | None]]
 
 
 class Trees:
-    """A file's content is named as git would: `MODE:BLOB`. A huge one, or one with a secret, is named by its time."""
+    """Takes the state of git trees, and says which files differ between two states. A look is one `git status`.
+
+    A file's content is named as git would: `MODE:BLOB`. A huge one, or one with a secret, is named by its time.
+    """
 
     def __init__(self, git: Git, own_descriptors: Iterable[int], holds_secret: Callable[[bytes], bool]) -> None:
         """A file that `own_descriptors` lead to, as in `2> run.log`, is sandrun's change and not a node's."""
-        self._runner, self._holds_secret = git, holds_secret
+        self._git, self._holds_secret = git, holds_secret
         self._own_inodes = cache(lambda: files_behind(own_descriptors))
         self.own_files: dict[str, set[str]] = defaultdict(set)
         self.with_secrets: set[str] = set()
@@ -44,7 +46,7 @@ class Trees:
         self._hashes: dict[str, tuple[tuple[int, ...], str]] = {}
         self._latest: dict[str, TreeState] = {}
         self._looked_at: dict[str, float] = {}
-        self._flickers: dict[str, dict[str, tuple[int, str | None]]] = defaultdict(dict)
+        self._passing_edits: dict[str, dict[str, tuple[int, str | None]]] = defaultdict(dict)
         """By repository and path, when a file last stopped differing in one way, and its committed content."""
         self._parse_status = cache(_parse_status)
         self._ticks = itertools.count(1)
@@ -76,13 +78,13 @@ class Trees:
                 now = self._latest[repository] = await self._look(repository)
                 self._looked_at[repository] = time.monotonic()
                 for path, (committed, _) in last.dirty.items() - now.dirty.items() if last else ():
-                    self._flickers[repository][path] = now.tick, committed
+                    self._passing_edits[repository][path] = now.tick, committed
             return self._latest[repository]
 
     async def _look(self, repository: str) -> TreeState:
         tick = next(self._ticks)
         options = ("--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=all")
-        entries = await self._git(repository, "status", *options)
+        entries = await self._listing(repository, "status", *options)
         # Reversed, as a path that is both deleted from the index and untracked is listed as untracked last.
         committed = dict(filter(None, map(self._parse_status, reversed(entries))))
         oid = entries[0].removeprefix("# branch.oid ")
@@ -99,8 +101,8 @@ class Trees:
         """
         between = await self.between_commits(before, after)
         changes = []
-        flickers = self._flickers[before.repository].items()
-        passing = {path: committed for path, (tick, committed) in flickers if before.tick < tick <= after.tick}
+        edits = self._passing_edits[before.repository].items()
+        passing = {path: committed for path, (tick, committed) in edits if before.tick < tick <= after.tick}
         differing = {path for path, _ in before.dirty.items() ^ after.dirty.items()}
         for path in sorted({*differing, *between, *passing}):
             unmoved = (before.dirty.get(path) or after.dirty.get(path) or (passing.get(path),))[0]
@@ -133,19 +135,13 @@ class Trees:
         if not (before.commit and after.commit):
             old, new = [await self._files_of(state.repository, state.commit) for state in (before, after)]
             return {path: (old.get(path), new.get(path)) for path in {*old, *new}}
-        fields = await self._git(
-            before.repository, "diff-tree", "-r", "-z", "--no-renames", before.commit, after.commit
-        )
-        between = {}
-        for entry, path in zip(fields[::2], fields[1::2], strict=True):
-            old_mode, new_mode, old_blob, new_blob, _ = entry[1:].split(" ")
-            between[path] = _content(old_mode, old_blob), _content(new_mode, new_blob)
-        return between
+        changes = await self._git.differences(before.repository, before.commit, after.commit, as_status=True)
+        return {each.path: (each.old, each.new) for each in changes}
 
     async def _files_of(self, repository: str, commit: str | None) -> dict[str, str | None]:
-        entries = await self._git(repository, "ls-tree", "-r", "-z", commit) if commit else []
+        entries = await self._listing(repository, "ls-tree", "-r", "-z", commit) if commit else []
         listed = ((about.split(" "), path) for about, _, path in (entry.partition("\t") for entry in entries))
-        return {path: _content(mode, blob) for (mode, _, blob), path in listed}
+        return {path: content_name(mode, blob) for (mode, _, blob), path in listed}
 
     async def _read_files(self, repository: str, paths: Iterable[str], commit: str | None) -> dict[str, str | None]:
         algorithm = "sha256" if commit and len(commit) == 64 else "sha1"
@@ -186,24 +182,19 @@ class Trees:
         with suppress(GitError):
             if os.path.lexists(f"{folder}/.git"):
                 inner = await self._look(folder)
-                return (
-                    f"{_SUBMODULE}:{digest(inner.commit, sorted(inner.dirty.items())) if inner.dirty else inner.commit}"
-                )
-        return f"{_SUBMODULE}:changed"
+                state = digest(inner.commit, sorted(inner.dirty.items())) if inner.dirty else inner.commit
+                return f"{SUBMODULE_MODE}:{state}"
+        return f"{SUBMODULE_MODE}:changed"
 
-    async def _git(self, repository: str, *arguments: str) -> list[str]:
-        return (await self._runner.run(repository, *arguments, access="read")).fields
+    async def _listing(self, repository: str, *arguments: str) -> list[str]:
+        return (await self._git.run(repository, *arguments, access="read")).fields
 
 
 def _parse_status(entry: str) -> tuple[str, str | None] | None:
     """A path and its committed content."""
     match entry.split(" ", {"1": 8, "u": 10, "?": 1}.get(entry[0], -1)):
         case ["1", _, _, mode, _, _, blob, _, path] | ["u", _, _, _, mode, _, _, _, blob, _, path]:
-            return path, _content(mode, blob)
+            return path, content_name(mode, blob)
         case ["?", path] if not (is_cache(path) or path.endswith(".swp")):  # An editor's, while the file is open.
             return path.rstrip("/"), None
     return None
-
-
-def _content(mode: str, blob: str) -> str | None:
-    return None if mode == "000000" else f"{mode}:{blob}"

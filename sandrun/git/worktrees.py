@@ -12,7 +12,7 @@ from sandrun.events import Worktree
 from sandrun.git.calls import Git
 from sandrun.git.committing import uncommitted
 from sandrun.git.copies import copy_missing, is_copy
-from sandrun.git.layout import layout_of
+from sandrun.git.layout import follow_pointer, layout_of
 from sandrun.git.leftovers import keep_leftovers
 from sandrun.git.locks import exclusively
 from sandrun.git.python_environments import support_folder
@@ -28,13 +28,13 @@ def _filling_mark(worktree: Worktree) -> Path:
 
 def _has_files(worktree: Worktree) -> bool:
     """git writes the index last."""
-    return os.path.lexists(layout_of(Path(worktree.folder)).own / "index")
+    return os.path.lexists(layout_of(worktree.folder).own / "index")
 
 
 def is_intact(worktree: Worktree) -> bool:
     """Whether its folder is there and its repository knows it. After a fresh clone, only the first may hold."""
     try:
-        is_known = layout_of(Path(worktree.folder)).common == layout_of(Path(worktree.repository)).common
+        is_known = layout_of(worktree.folder).common == layout_of(worktree.repository).common
     except OSError:
         return False
     return is_known and not _filling_mark(worktree).exists()
@@ -71,24 +71,28 @@ async def _add(git: Git, worktree: Worktree, upstream: str | None) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     async with exclusively(repository, git.seconds):
         await _unregister(git, worktree)
-        if holder := next((path for path, held in (await checkouts(git, repository)).items() if held == branch), None):
+        if holder := await checkout_of(git, repository, branch):
             fix = "name another branch, or resume the run that works there, or free it with `git worktree remove`"
             raise GitError(f"the branch {branch} is checked out in {holder}; {fix}")
         new = ("--track" if upstream else "--no-track", "-b", branch, "--", folder, upstream or worktree.base)
         what = ("--", folder, branch) if await git.tip_of(repository, branch) else new
-        layout = layout_of(Path(repository))
+        layout = layout_of(repository)
         with noted(git, repository, branch_locks(layout, branch) + [layout.common / "config.lock"] * bool(upstream)):
             # The files come later, outside the lock, so that many worktrees fill at once.
             await git.run(repository, "worktree", "add", "--quiet", "--no-checkout", *what, must_finish=True)
 
 
-async def checkouts(git: Git, repository: str) -> dict[str, str | None]:
-    """Every tree of the repository, with its branch."""
-    found: dict[str, str | None] = {}
-    for entry in (await git.run(repository, "worktree", "list", "--porcelain")).text.split("\n\n"):
-        facts = dict(line.partition(" ")[::2] for line in entry.split("\n"))
-        found[facts["worktree"]] = facts.get("branch", "").removeprefix("refs/heads/") or None
-    return found
+async def _checkouts(git: Git, repository: str) -> dict[str, str | None]:
+    """Every tree of the repository, with the ref that it has checked out."""
+    entries = (await git.run(repository, "worktree", "list", "--porcelain")).text.split("\n\n")
+    trees = (dict(line.partition(" ")[::2] for line in entry.split("\n")) for entry in entries)
+    return {tree["worktree"]: tree.get("branch") for tree in trees}
+
+
+async def checkout_of(git: Git, repository: str, branch: str) -> str | None:
+    """The tree in which `branch` is checked out."""
+    trees = await _checkouts(git, repository)
+    return next((path for path, ref in trees.items() if ref == f"refs/heads/{branch}"), None)
 
 
 async def remote_branch(git: Git, repository: str, branch: str) -> str | None:
@@ -96,7 +100,7 @@ async def remote_branch(git: Git, repository: str, branch: str) -> str | None:
     found = (await git.run(repository, "for-each-ref", "--format=%(refname)", f"refs/remotes/*/{branch}")).text.split()
     if len(found) < 2:
         return next(iter(found), None)
-    remote = (await git.run(repository, "config", "checkout.defaultRemote", may_exit=(0, 1))).text or "origin"
+    remote = (await git.config(repository, "checkout.defaultRemote")).text or "origin"
     if (preferred := f"refs/remotes/{remote}/{branch}") not in found:
         fix = f"choose one with `git branch {branch} REMOTE/{branch}`"
         raise GitError(f"several remotes have the branch {branch}; {fix}", retryable=False)
@@ -115,9 +119,8 @@ async def why_keep(git: Git, worktree: Worktree) -> str | None:
         return None
     submodules = [path async for path in filled_submodules(git, worktree)]
     changes = [path for _, path in await uncommitted(git, worktree.folder)]
-    if paths := [path for path in changes if not is_copy(worktree, path) and path not in submodules]:
-        return f"it has uncommitted changes to {some(paths)}"
-    if paths := await edits_in_submodules(git, worktree):
+    own = [path for path in changes if not is_copy(worktree, path) and path not in submodules]
+    if paths := own or await edits_in_submodules(git, worktree):
         return f"it has uncommitted changes to {some(paths)}"
     for change in await git.differences(worktree.repository, worktree.base, f"refs/heads/{worktree.branch}"):
         is_repository = change.is_submodule and os.path.lexists(Path(worktree.folder, change.path, ".git"))
@@ -150,10 +153,10 @@ async def _unregister(git: Git, worktree: Worktree) -> None:
     folder, repository = worktree.folder, worktree.repository
     if _filling_mark(worktree).exists():
         # git cannot list or remove an entry that it left half made.
-        for pointer in layout_of(Path(repository)).common.glob("worktrees/*/gitdir"):
-            if (pointer.parent / os.fsdecode(pointer.read_bytes()).strip()).resolve() == Path(folder, ".git"):
+        for pointer in layout_of(repository).common.glob("worktrees/*/gitdir"):
+            if follow_pointer(pointer).resolve() == Path(folder, ".git"):
                 shutil.rmtree(pointer.parent)
-    elif folder in await checkouts(git, repository):
+    elif folder in await _checkouts(git, repository):
         await git.run(repository, "worktree", "remove", "--force", "--force", "--", folder, must_finish=True)
 
 
@@ -161,6 +164,6 @@ async def delete_branch(git: Git, worktree: Worktree, tip: str) -> None:
     """For a branch that sandrun named, once it is merged. Somebody who has checked it out since keeps it."""
     repository = worktree.repository
     async with exclusively(repository, git.seconds):
-        if worktree.branch not in (await checkouts(git, repository)).values():
-            with noted(git, repository, branch_locks(layout_of(Path(repository)), worktree.branch)):
+        if not await checkout_of(git, repository, worktree.branch):
+            with noted(git, repository, branch_locks(layout_of(repository), worktree.branch)):
                 await git.run(repository, "update-ref", "-d", f"refs/heads/{worktree.branch}", tip, must_finish=True)

@@ -14,10 +14,10 @@ from typing import IO, Any, Protocol
 from sandrun.errors import ErrorInfo
 from sandrun.harness.pausing import Sleeper
 from sandrun.harness.policy import GiveUp, Pause, Policy, Standing
+from sandrun.harness.skimming import skim_result
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.limits import MIB
 from sandrun.report.terminal import OutputLost
-from sandrun.skimming import skim_result
 
 _FAILED = 1
 

@@ -22,6 +22,8 @@ from sandrun.sandbox.confinement import ConfinedGit, Confinement
 
 @light_dataclass
 class Kept:
+    """A worktree or a branch that `clean` leaves, and why."""
+
     run_id: str
     folder: str | None
     branch: str | None
@@ -59,6 +61,7 @@ class _RunCleaner:
     def __init__(self, spawner: Spawner, folder: RunFolder, cleaned: Cleaned, dry_run: bool) -> None:
         self._spawner, self._folder, self._cleaned, self._dry_run = spawner, folder, cleaned, dry_run
         self._records = WorktreeRecords()
+        self._confinement = Confinement(spawner, folder.home)
 
     async def clean(self) -> None:
         kept_before = len(self._cleaned.kept)
@@ -73,6 +76,7 @@ class _RunCleaner:
                 reason = " ".join(failure.info.message.split())
             if reason:
                 self._keep(record.worktree.folder if record.is_kept else None, record.worktree.branch, reason)
+        await self._confinement.stop()
         for path in sorted(self._folder.worktrees.iterdir()):
             if str(path) in self._records.by_folder:
                 continue
@@ -112,10 +116,10 @@ class _RunCleaner:
         return None
 
     def _git_for(self, worktree: Worktree) -> Git:
+        notes = self._folder.git_notes
         if not worktree.is_sandboxed:
-            return Git(self._spawner, notes=self._folder.git_notes)
-        confinement = Confinement(self._spawner, self._folder.path.parent.parent)
-        return ConfinedGit(self._spawner, notes=self._folder.git_notes, confinement=confinement, branch=worktree.branch)
+            return Git(self._spawner, notes=notes)
+        return ConfinedGit(self._spawner, notes=notes, confinement=self._confinement, branch=worktree.branch)
 
     async def _is_merged(self, git: Git, worktree: Worktree, tip: str) -> bool:
         target = self._records.merged_into(worktree)

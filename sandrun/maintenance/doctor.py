@@ -5,26 +5,30 @@ import os
 import re
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from sandrun.errors import SandboxError
 from sandrun.git.merging import OLDEST_GIT
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.agent.cli_version import VERSION_SECONDS, UnsupportedVersion, at_version
-from sandrun.process.capture import CapturedOutput
-from sandrun.process.clocks import Clocks
+from sandrun.process.capture import capture
 from sandrun.process.loop import run_loop
-from sandrun.process.spawn import Command, ProcessError, Spawner
+from sandrun.process.spawn import Command, ProcessError, Spawner, inherited
 from sandrun.providers.base import Provider
 from sandrun.providers.registry import CLIS
 from sandrun.records.store import home_folder
-from sandrun.sandbox.confinement import BACKENDS, NO_NAMESPACES, why_unusable
+from sandrun.sandbox.confinement import BACKENDS
+from sandrun.sandbox.spec import Backend
 
 Verdict = Literal["ok", "untested", "missing", "broken"]
 
 
 @light_dataclass
 class Finding:
+    """One line of the report. Without a thing that `is_essential`, no workflow can run."""
+
     name: str
     verdict: Verdict
     version: str = ""
@@ -36,26 +40,24 @@ def check_machine() -> list[Finding]:
     async def check_all() -> list[Finding]:
         with closing(Spawner()) as spawner:
             clis = (_check_cli(provider, spawner) for provider in CLIS.values())
-            return list(await asyncio.gather(*clis, _check_bash(spawner), _check_git(spawner), _check_sandbox(spawner)))
+            sandboxes = (_check_sandbox(backend, spawner) for backend in BACKENDS.values())
+            return list(await asyncio.gather(*clis, _check_bash(spawner), _check_git(spawner), *sandboxes))
 
     return [*run_loop(check_all()), _check_records()]
 
 
-async def _look_for(program: str, install: str, spawner: Spawner, is_essential: bool = False) -> Finding:
+async def _look_for(program: str, install: str, spawner: Spawner) -> Finding:
     if not shutil.which(program):
-        return Finding(program, "missing", advice=install, is_essential=is_essential)
-    answer, asked = CapturedOutput(), f"`{program} --version`"
+        return Finding(program, "missing", advice=install)
     try:
-        ending = await spawner.run(
-            Command([program, "--version"], Path.cwd(), os.environ), answer, Clocks(VERSION_SECONDS)
-        )
+        output = await capture(spawner, Command([program, "--version"], Path.cwd(), inherited()), VERSION_SECONDS)
     except ProcessError as error:
-        return Finding(program, "broken", advice=f"it {error}", is_essential=is_essential)
+        return Finding(program, "broken", advice=f"it {error}")
     # pi prints its version on stderr.
-    if ending == 0 and (version := re.search(r"\d+\.\d+(\.\d+)?", answer.text or answer.reason)):
+    if output.code == 0 and (version := re.search(r"\d+\.\d+(\.\d+)?", output.text or output.reason)):
         return Finding(program, "ok", version[0])
-    fault = f"gave no version: {answer.reason}" if isinstance(ending, int) else f"hung for {VERSION_SECONDS}s"
-    return Finding(program, "broken", advice=f"{asked} {fault}", is_essential=is_essential)
+    fault = f"gave no version: {output.reason}" if isinstance(output.code, int) else f"hung for {VERSION_SECONDS}s"
+    return Finding(program, "broken", advice=f"`{program} --version` {fault}")
 
 
 async def _check_cli(provider: Provider, spawner: Spawner) -> Finding:
@@ -74,7 +76,8 @@ async def _check_cli(provider: Provider, spawner: Spawner) -> Finding:
 
 
 async def _check_bash(spawner: Spawner) -> Finding:
-    return await _look_for("bash", "`run` scripts need it; install your system's bash", spawner, is_essential=True)
+    finding = await _look_for("bash", "`run` scripts need it; install your system's bash", spawner)
+    return replace(finding, is_essential=finding.verdict != "ok")
 
 
 async def _check_git(spawner: Spawner) -> Finding:
@@ -84,11 +87,14 @@ async def _check_git(spawner: Spawner) -> Finding:
     return finding
 
 
-async def _check_sandbox(spawner: Spawner) -> Finding:
-    backend = BACKENDS["bubblewrap"]
+async def _check_sandbox(backend: Backend, spawner: Spawner) -> Finding:
     finding = await _look_for(backend.program, f"for `sandbox`, {backend.install}", spawner)
-    if finding.verdict == "ok" and (reason := await why_unusable(backend, spawner)):
-        return Finding(finding.name, "broken", finding.version, f"{reason}; {NO_NAMESPACES}")
+    if finding.verdict == "ok":
+        try:
+            await backend.start(spawner)
+        except SandboxError as error:
+            return Finding(finding.name, "broken", finding.version, f"{error.info.detail}; {error.info.hint}")
+        await backend.stop(spawner)
     return finding
 
 

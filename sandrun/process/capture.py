@@ -2,7 +2,8 @@
 
 import os
 
-from sandrun.process.spawn import Watcher
+from sandrun.process.clocks import Clocks
+from sandrun.process.spawn import Command, Ending, Spawner, Watcher
 
 _REASON_CHARACTERS = 4000
 
@@ -10,7 +11,8 @@ _REASON_CHARACTERS = 4000
 class CapturedOutput(Watcher):
     def __init__(self) -> None:
         self._out, self._errors = bytearray(), bytearray()
-        self.code = 0
+        self.code: Ending = 0
+        """The exit code, or the clock that ran out first."""
 
     def stdout(self, chunk: bytes) -> None:
         self._out += chunk
@@ -24,12 +26,12 @@ class CapturedOutput(Watcher):
 
     @property
     def text(self) -> str:
-        return os.fsdecode(bytes(self._out)).rstrip("\n")
+        return os.fsdecode(self.data).rstrip("\n")
 
     @property
     def fields(self) -> list[str]:
         """Split at NUL, as git prints with `-z`."""
-        return os.fsdecode(bytes(self._out)).split("\0")[:-1]
+        return os.fsdecode(self.data).split("\0")[:-1]
 
     @property
     def reason(self) -> str:
@@ -41,3 +43,10 @@ class CapturedOutput(Watcher):
             kept.append(lines.pop())
             length += len(kept[-1]) + 1
         return "\n".join([*(["..."] if lines else []), *reversed(kept)])
+
+
+async def capture(spawner: Spawner, command: Command, seconds: float) -> CapturedOutput:
+    """Raises ProcessError if the command cannot be started."""
+    output = CapturedOutput()
+    output.code = await spawner.run(command, output, Clocks(seconds))
+    return output

@@ -62,15 +62,12 @@ class Clocks:
             self._set_timer()
 
     def _next(self) -> tuple[float, Clock]:
-        deadline, clock = self._next_of_its_own()
-        return (self._alarm, "alarm") if self._alarm < deadline else (deadline, clock)
-
-    def _next_of_its_own(self) -> tuple[float, Clock]:
+        """The clock that runs out next, and when. Of two at the same moment, the first here."""
         total = self._started + self._total
+        deadlines: list[tuple[float, Clock]] = [(total, "total"), (self._last_byte + self._idle, "idle")]
         if self._finished is not None:
-            return min(self._finished + self._completion, total), "completion"
-        idle = self._last_byte + self._idle
-        return (idle, "idle") if idle < total else (total, "total")
+            deadlines = [(min(self._finished + self._completion, total), "completion")]
+        return min([*deadlines, (self._alarm, "alarm")], key=lambda each: each[0])
 
     def _check(self) -> None:
         deadline, clock = self._next()

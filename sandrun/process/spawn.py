@@ -36,7 +36,7 @@ class Command:
 
 @cache
 def inherited() -> Mapping[str, str]:
-    """sandrun's own variables. `os.environ` would decode them anew for each command."""
+    """The variables that sandrun was started with. `os.environ` would decode them anew for each command."""
     return dict(os.environ)
 
 
@@ -138,7 +138,7 @@ class Spawner:
 
 
 class _Watch:
-    """How one command ended. The first ending counts, but an error from the watcher beats it."""
+    """Follows one command to its end. The first ending counts, but an error from the watcher beats it."""
 
     def __init__(self, command: Command, watcher: Watcher, clocks: Clocks) -> None:
         self.command, self.watcher, self._clocks = command, watcher, clocks
@@ -168,9 +168,8 @@ class _Watch:
             asyncio.get_running_loop().remove_reader(keeper.fileno())
             self.gone.set_result(None)
             if not self.over.is_set():
-                self.fail(
-                    ProcessError("was lost: sandrun's keeper process, which watched it, was killed or could not start")
-                )
+                cause = "sandrun's keeper process, which watched it, was killed or could not start"
+                self.fail(ProcessError(f"was lost: {cause}"))
 
     def deliver(self, receive: Callable[[bytes], None], chunk: bytes) -> None:
         self._clocks.note_output()

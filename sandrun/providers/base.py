@@ -8,14 +8,24 @@ from typing import Any, Literal
 
 from sandrun.errors import AgentError
 from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
+from sandrun.providers.cli_home import CliHome
 from sandrun.providers.stream import StreamEvent
 from sandrun.workflow.options import Permissions
 
-_PLAIN_WORDS = re.compile(r" *[\w./@+][\w./@+:= -]*")
+_PLAIN_WORDS = r" *[\w./@+][\w./@+:= -]*"
+
+
+def unless_plain_words(entry: str) -> str | None:
+    """In a CLI's rule, a comma, a parenthesis or a wildcard would allow more than the command."""
+    if re.fullmatch(_PLAIN_WORDS, entry):
+        return None
+    return f"`allow` takes a command's first words, such as `npm test`, with no pattern or shell syntax: {entry!r}"
 
 
 @light_dataclass
 class Resume:
+    """The earlier session that a call goes on from."""
+
     mode: Literal["continue", "fork"]
     session_id: str
     file: Path | None = None
@@ -24,6 +34,8 @@ class Resume:
 
 @light_dataclass
 class Call:
+    """What a node asks of a CLI, with its templates rendered."""
+
     model: str | None
     permissions: Permissions
     args: list[str]
@@ -42,7 +54,7 @@ class Call:
     def model_flag(self) -> list[str]:
         return [f"--model={self.model}"] if self.model else []
 
-    def allowed(self, problem_with: Callable[[str], str | None]) -> list[str]:
+    def allowed(self, problem_with: Callable[[str], str | None] = unless_plain_words) -> list[str]:
         """The entries of `allow`, fit to go into a rule."""
         entries = [] if self.permissions == "full" else self.allow
         if problem := next(filter(None, map(problem_with, entries)), None):
@@ -50,15 +62,10 @@ class Call:
         return [" ".join(entry.split()) for entry in entries]
 
 
-def unless_plain_words(entry: str) -> str | None:
-    """In a CLI's rule, a comma, a parenthesis or a wildcard would allow more than the command."""
-    if _PLAIN_WORDS.fullmatch(entry):
-        return None
-    return f"`allow` takes a command's first words, such as `npm test`, with no pattern or shell syntax: {entry!r}"
-
-
 @light_dataclass
 class Launch:
+    """How to start a CLI for one call: its command line, further variables, and files to write first."""
+
     argv: list[str]
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[Path, str] = field(default_factory=dict)
@@ -68,40 +75,9 @@ class Launch:
     """A file of JSON lines that the CLI adds to as it works, for `Reader.session_log`."""
 
 
-@keyword_dataclass
-class CliHome:
-    """What a CLI needs of the user's home and environment. A sandbox hides the rest."""
-
-    folder: Path
-    """Its own folder, which it must be able to write to."""
-    sessions: Path
-    settings: tuple[Path, ...]
-    """Read-only, as they can name programs that the CLI would later run outside."""
-    logins: tuple[Path, ...] = ()
-    """Writable, so that a refreshed token is not lost."""
-    variables: tuple[str, ...]
-    """Glob patterns."""
-
-
-MODEL_KEYS = (
-    *(f"{maker}_API_KEY" for maker in ("AI_GATEWAY", "ANTHROPIC", "AZURE_OPENAI", "CEREBRAS", "DEEPSEEK", "FIREWORKS")),
-    *(f"{maker}_API_KEY" for maker in ("GEMINI", "GROQ", "MISTRAL", "OPENAI", "OPENCODE", "OPENROUTER", "XAI", "ZAI")),
-    "ANTHROPIC_OAUTH_TOKEN",
-)
-"""For the CLIs that speak to many makers' models."""
-
-
-def folder_from(env: Mapping[str, str], variable: str, under_home: str) -> Path:
-    return Path(env.get(variable) or Path(env.get("HOME", "/"), under_home)).expanduser().absolute()
-
-
-def within(folder: Path, names: str) -> tuple[Path, ...]:
-    return tuple(folder / name for name in names.split())
-
-
 @light_dataclass
 class CliFiles:
-    """What it takes to find the files that a CLI wrote during one call."""
+    """Where and when one call ran, by which the files that its CLI wrote are found."""
 
     env: Mapping[str, str]
     cwd: Path
@@ -142,6 +118,8 @@ class StreamFormat:
 
 @keyword_dataclass
 class Provider:
+    """All that sandrun knows of one agent CLI."""
+
     program: str
     launch: Callable[[Call], Launch]
     format: StreamFormat | None
@@ -170,32 +148,3 @@ class Provider:
     @property
     def install(self) -> str:
         return f"npm install -g {self.package}" if self.package else "install it or correct its `command`"
-
-
-def count(mapping: Any, *keys: str) -> int:
-    """The sum of those of `keys` that hold a plausible count."""
-    values = (mapping.get(key) for key in keys) if isinstance(mapping, dict) else ()
-    return sum(value for value in values if type(value) is int and 0 <= value < 1e15)
-
-
-def number(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and 0 <= value < 1e15 else None
-
-
-def http_status(value: Any) -> int | None:
-    return value if type(value) is int else None
-
-
-def listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def text_in(content: Any) -> str:
-    """The text of a message's content, which is a string or a list of typed blocks."""
-    if type(content) is not list:
-        return content if type(content) is str else ""
-    text = ""
-    for block in content:
-        if type(block) is dict and block.get("type") == "text" and type(block.get("text")) is str:
-            text += block["text"]
-    return text

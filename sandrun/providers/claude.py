@@ -10,22 +10,10 @@ from typing import Any
 from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
 from sandrun.providers import stream
-from sandrun.providers.base import (
-    Call,
-    CliHome,
-    Launch,
-    Provider,
-    Reader,
-    StreamFormat,
-    count,
-    folder_from,
-    http_status,
-    listed,
-    number,
-    text_in,
-    unless_plain_words,
-    within,
-)
+from sandrun.providers.base import Call, Launch, Provider, Reader, StreamFormat
+from sandrun.providers.cli_home import CliHome, folder_from, within
+from sandrun.providers.json_values import count, http_status, listed, number, text_in
+from sandrun.providers.mcp import failed_servers
 
 _MODES = {"read-only": "dontAsk", "edit": "acceptEdits", "full": "bypassPermissions"}
 _DISABLED_TOOL = re.compile(r"No such tool available: (\w+)\. \w+ is disabled[^<]*")
@@ -60,7 +48,7 @@ _CUT_SHORT = {
 def launch(call: Call) -> Launch:
     argv = ["claude", "--print", "--verbose", "--output-format", "stream-json", "--include-partial-messages"]
     argv += ["--permission-mode", _MODES[call.permissions], f"--add-dir={call.artifacts}", *call.model_flag()]
-    argv += [f"--allowedTools=Bash({command} *)" for command in call.allowed(unless_plain_words)]
+    argv += [f"--allowedTools=Bash({command} *)" for command in call.allowed()]
     files = {}
     if call.permissions != "full" or _is_in_worktree(call.cwd):
         denied = _EDITS * (call.permissions == "read-only") + _WAYS_OUT
@@ -175,7 +163,7 @@ class ClaudeReader(Reader):
         match event:
             case {"subtype": "init", "session_id": str(session)}:
                 yield stream.SessionId(session)
-                yield from self._servers(listed(event.get("mcp_servers")))
+                yield from failed_servers("claude", listed(event.get("mcp_servers")), self._failed_servers)
             case {"subtype": "api_retry"}:
                 status, wait = http_status(event.get("error_status")), number(event.get("retry_delay_ms"))
                 cause = f"{event.get('error', 'unknown')} ({f'HTTP {status}' if status else 'no answer from the API'})"
@@ -190,15 +178,6 @@ class ClaudeReader(Reader):
             case {"subtype": "background_tasks_changed", "tasks": list(tasks)}:
                 names = (task.get("description") if type(task) is dict else task for task in tasks)
                 yield stream.Pending(tuple(str(name or "unnamed") for name in names))
-
-    def _servers(self, servers: list[Any]) -> Iterator[stream.Caution]:
-        for server in servers:
-            match server:
-                case {"name": str(name), "status": "failed" | "needs-auth" as status} if (
-                    name not in self._failed_servers
-                ):
-                    self._failed_servers.add(name)
-                    yield stream.Caution(f"claude runs without the MCP server {name} ({status})")
 
     def _denial(self, call_id: Any, tool: Any, reason: Any) -> Iterator[stream.Denial]:
         if str(call_id) not in self._denied:
@@ -246,21 +225,19 @@ class ClaudeReader(Reader):
         stop_reason = "refusal" if self._was_filtered else str(event.get("stop_reason"))
         if event.get("subtype") == "error_max_budget_usd":
             yield stream.OverBudget(self._stop_reason == stop_reason == "end_turn" and self._text_parts > 0)
+        answer = None
         if event.get("is_error") or str(event.get("subtype")).startswith("error"):
             cause = text or "\n".join(map(str, listed(event.get("errors")))) or event.get("subtype") or ""
             fault = self._fault or self._fault_in(event, event.get("api_error_status"))
             yield stream.Failed("" if cause == "success" else str(cause), fault)
-            yield stream.Finished()
         elif event.get("num_turns") == 0:
             yield stream.Failed(f"it took the prompt for a command of its own and called no model: {text}")
-            yield stream.Finished()
         elif stop_reason in _CUT_SHORT:
             yield stream.Failed(_CUT_SHORT[stop_reason], Fault("incomplete"))
-            yield stream.Finished()
         else:
             yield stream.Recovered()
-            # `result` holds only the last part.
-            yield stream.Finished(None if self._text_parts > 1 else text)
+            answer = None if self._text_parts > 1 else text  # `result` holds only the last part.
+        yield stream.Finished(answer)
 
 
 def _usage(usage: Any, usd: float | None = None) -> Usage:

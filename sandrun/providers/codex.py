@@ -10,20 +10,11 @@ from typing import Any
 
 from sandrun.errors import Fault
 from sandrun.providers import stream
-from sandrun.providers.base import (
-    Call,
-    CliFiles,
-    CliHome,
-    Launch,
-    Provider,
-    Reader,
-    StreamFormat,
-    folder_from,
-    listed,
-    within,
-)
+from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat
+from sandrun.providers.cli_home import CliHome, folder_from, within
 from sandrun.providers.codex_faults import fault_in
 from sandrun.providers.codex_sessions import SessionFiles, usage_in
+from sandrun.providers.json_values import listed
 
 _SANDBOXES = {"read-only": "read-only", "edit": "workspace-write", "full": "danger-full-access"}
 _NOT_TOOLS = ("agent_message", "reasoning", "error", "todo_list")
@@ -141,11 +132,8 @@ class CodexReader(Reader):
     def _note_command(self, item: dict[str, Any]) -> None:
         """One command that runs shows that the sandbox works, whatever the others print."""
         output = str(item.get("aggregated_output")).strip()
-        if (
-            item.get("exit_code") == 1
-            and "bwrap" not in str(item.get("command"))
-            and re.fullmatch(_NO_NAMESPACE, output)
-        ):
+        has_failed = item.get("exit_code") == 1 and "bwrap" not in str(item.get("command"))
+        if has_failed and re.fullmatch(_NO_NAMESPACE, output):
             self._sandbox_error = output
         else:
             self._ran_a_command = True

@@ -1,12 +1,12 @@
 """The kind of a codex failure, from the code in its session file or from its own fixed wording."""
 
 import re
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime, tzinfo
 
 from sandrun.errors import Fault, FaultKind
+from sandrun.providers.wording import Wordings, end_of_wait, fault_worded
 
 KIND_OF_CODE: Mapping[str, FaultKind] = {
     "unauthorized": "auth",
@@ -26,19 +26,19 @@ KIND_OF_CODE: Mapping[str, FaultKind] = {
 """`usage_limit_exceeded` is left out, as it stands both for spent credit and for a spent window."""
 
 _CUT = "stream disconnected before completion: "
-# Each is matched at the start, as the server's own text may follow. The first that matches counts.
-_WORDINGS: tuple[tuple[FaultKind, str], ...] = (
-    ("auth", "Missing environment variable|Your access token could not be refreshed"),
-    ("quota", "Quota exceeded|Your workspace is out of credits|You hit your spend cap|To use Codex with your ChatGPT"),
-    ("rate_limit", f"You.ve hit your usage limit|rate limit exceeded|{_CUT}Rate limit reached"),
-    ("request", "Codex ran out of room in the model|The model `[^`]*` does not exist"),
-    ("incomplete", f"({_CUT})?Incomplete response returned"),
-    ("network", f"Connection failed|{_CUT}(Connection refused|failed to lookup address|error sending request)"),
-    ("server", f"We.re currently experiencing high demand|Selected model is at capacity|{_CUT}"),
-)
+# Each is matched at the start, as the server's own text may follow.
+_WORDINGS: Wordings = {
+    "auth": "Missing environment variable|Your access token could not be refreshed",
+    "quota": "Quota exceeded|Your workspace is out of credits|You hit your spend cap|To use Codex with your ChatGPT",
+    "rate_limit": f"You.ve hit your usage limit|rate limit exceeded|{_CUT}Rate limit reached",
+    "request": "Codex ran out of room in the model|The model `[^`]*` does not exist",
+    "incomplete": f"({_CUT})?Incomplete response returned",
+    "network": f"Connection failed|{_CUT}(Connection refused|failed to lookup address|error sending request)",
+    "server": f"We.re currently experiencing high demand|Selected model is at capacity|{_CUT}",
+}
 _STATUS = r"(?:unexpected status|exceeded retry limit, last status:) (\d{3})"
 _RESET_TIME = r"[Tt]ry again at (?:(\w{3} \d+)(?:st|nd|rd|th), (\d{4}) )?(\d+:\d\d [AP]M)"
-_RESET_DELAY = r"try again in (\d+(?:\.\d+)?) ?(ms|s)"
+_RESET_DELAY = r"try again in (\d+(?:\.\d+)? ?m?s)"
 
 
 def fault_in(message: str) -> Fault | None:
@@ -47,10 +47,8 @@ def fault_in(message: str) -> Fault | None:
         if "url: ws" in message and "Incorrect API key" not in message:
             return None
         return Fault.of_status(int(status[1]))
-    kind = next((kind for kind, wording in _WORDINGS if re.match(wording, message)), None)
-    if kind == "rate_limit" and (delay := re.search(_RESET_DELAY, message)):
-        return Fault(kind, time.time() + float(delay[1]) / (1000 if delay[2] == "ms" else 1))
-    return Fault(kind) if kind else None
+    fault = fault_worded(message, _WORDINGS, re.match)
+    return Fault("rate_limit", end_of_wait(message, _RESET_DELAY)) if fault == Fault("rate_limit") else fault
 
 
 def end_of_reset_minute(message: str, zone: tzinfo | None) -> float | None:

@@ -14,8 +14,9 @@ from sandrun.errors import Fault
 from sandrun.events import Usage
 from sandrun.limits import MIB
 from sandrun.providers import stream
-from sandrun.providers.base import CliFiles, count, number
+from sandrun.providers.base import CliFiles
 from sandrun.providers.codex_faults import KIND_OF_CODE, end_of_reset_minute, fault_in
+from sandrun.providers.json_values import count, field_of, number
 from sandrun.providers.untrusted_files import json_lines, names_in, read_part
 
 _FIRST_LINE_BYTES = MIB // 4
@@ -25,12 +26,13 @@ _DAY = 86400
 
 
 def usage_in(counts: Any) -> Usage:
-    return Usage(
-        count(counts, "input_tokens"), count(counts, "output_tokens"), None, count(counts, "cached_input_tokens")
-    )
+    cached = count(counts, "cached_input_tokens")
+    return Usage(count(counts, "input_tokens"), count(counts, "output_tokens"), None, cached)
 
 
 class SessionFiles:
+    """The files of one call's thread and of its subagents."""
+
     def __init__(self, folder: Path, files: CliFiles, thread: str) -> None:
         self._root, self._files, self._thread = files.on_host(folder), files, thread
 
@@ -41,7 +43,7 @@ class SessionFiles:
         for entry in self._of_this_call(content, b'"token_count"', b'"task_complete"'):
             match entry.get("payload"):
                 case {"type": "token_count", "info": info, "rate_limits": limits}:
-                    used = usage_in(info.get("total_token_usage") if isinstance(info, dict) else None)
+                    used = usage_in(field_of(info, "total_token_usage"))
                     total = used if used.tokens else total
                 case {"type": "task_complete", "error": {"codex_error_info": str(code)}}:
                     pass
@@ -115,8 +117,8 @@ def _began(thread: str) -> float:
 def _reset(limits: Any, named: float | None) -> float | None:
     """The last reset of the windows that are spent, or else the exact time of the one that the message names."""
     resets = []
-    for window in (limits.get("primary"), limits.get("secondary")) if isinstance(limits, dict) else ():
-        if isinstance(window, dict) and (at := number(window.get("resets_at"))):
+    for window in (field_of(limits, "primary"), field_of(limits, "secondary")):
+        if at := number(field_of(window, "resets_at")):
             is_spent = (number(window.get("used_percent")) or 0) >= 100
             if is_spent or (named and named - 60 <= at < named):
                 resets.append(at)

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 WINDOW = 8192
 """How much of a message's end decides."""
 
-_SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f][\s*_]+|[\u3002\uff01\uff1f]|\n")
-_ABOUT_THE_SIGNAL = re.compile(
-    r"\b(will|would|shall|should|must|not|never|cannot|yet|when|once|until|unless|if|signal|marker|token"
+_SENTENCE_END = r"[.!?\u3002\uff01\uff1f][\s*_]+|[\u3002\uff01\uff1f]|\n"
+_ABOUT_THE_SIGNAL = (
+    r"(?i)\b(will|would|shall|should|must|not|never|cannot|yet|when|once|until|unless|if|signal|marker|token"
     r"|print|say|output|emit|write|reply|respond|answer with|send|type|(?:end|finish)\w* with)\b"
-    r"|['\u2019]ll\b|n['\u2019]t\b",
-    re.IGNORECASE,
+    r"|['\u2019]ll\b|n['\u2019]t\b"
 )
-_EMPHASIS = re.compile(r"[*_]+|</?(?:b|strong|i|em)>")
+_EMPHASIS = r"[*_]+|</?(?:b|strong|i|em)>"
 _CLOSING_MARKS = r"(?P<marks>(?:[*_.!]|</(?:b|strong|i|em)>){0,8})\Z"
 
 
@@ -45,9 +44,9 @@ def _objection(message: str, signals: Sequence[str], prompt: str) -> str | None:
     is_quoted = line.lstrip().startswith(">") or line.endswith(("`", '"', "'", "\u201c", "\u2018"))
     is_in_open_fence = len(message) <= WINDOW and before.count("```") % 2 == 1
     # A line that ends in a colon leads into the next: "When I am done I will print:".
-    words = re.sub(r"(?m)^#+ ", "", _EMPHASIS.sub(" ", before))
+    words = re.sub(r"(?m)^#+ ", "", re.sub(_EMPHASIS, " ", before))
     lead_in = words.rstrip() if words.rstrip().endswith(":") else words
-    is_announced = bool(_ABOUT_THE_SIGNAL.search(_SENTENCE_END.split(lead_in)[-1]))
+    is_announced = bool(re.search(_ABOUT_THE_SIGNAL, re.split(_SENTENCE_END, lead_in)[-1]))
     objections = {
         "it is part of a longer word": is_part_of_a_word,
         "it is quoted": is_quoted,
@@ -61,7 +60,7 @@ def _without_markup(before: str, marks: str) -> str | None:
     """What comes before the signal, less the Markdown that `marks` close. None if they make it part of a sentence."""
     above, newline, line = before.rpartition("\n")
     if "." in marks or "!" in marks:
-        return None if _EMPHASIS.sub("", line).strip("# \t") else above + newline
+        return None if re.sub(_EMPHASIS, "", line).strip("# \t") else above + newline
     if not marks:
         return before
-    return above + newline + line.rstrip("*_") if _EMPHASIS.search(line) else None
+    return above + newline + line.rstrip("*_") if re.search(_EMPHASIS, line) else None

@@ -8,21 +8,10 @@ from typing import Any
 from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
 from sandrun.providers import stream
-from sandrun.providers.base import (
-    Call,
-    CliFiles,
-    CliHome,
-    Launch,
-    Provider,
-    Reader,
-    StreamFormat,
-    count,
-    folder_from,
-    http_status,
-    listed,
-    unless_plain_words,
-    within,
-)
+from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat, unless_plain_words
+from sandrun.providers.cli_home import CliHome, folder_from, within
+from sandrun.providers.json_values import count, field_of, http_status, listed
+from sandrun.providers.mcp import failed_servers
 
 _PERMISSIONS = {"read-only": "--deny-tool=write", "edit": "--allow-tool=write", "full": "--allow-all"}
 _SESSION_FLAGS = ("--resume", "-r", "--continue", "--session-id", "--connect")
@@ -108,9 +97,8 @@ class CopilotReader(Reader):
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
             case {"type": str(kind), "data": dict(data)}:
-                yield from self._session_event(
-                    kind, data, is_own=not (event.get("agentId") or data.get("parentToolCallId"))
-                )
+                is_own = not (event.get("agentId") or data.get("parentToolCallId"))
+                yield from self._session_event(kind, data, is_own)
             case {"type": "result"}:
                 if isinstance(session := event.get("sessionId"), str):
                     yield stream.SessionId(session)
@@ -168,10 +156,9 @@ class CopilotReader(Reader):
             case "tool.execution_start" | "tool.execution_complete" | "system.notification":
                 yield from self._tool_event(kind, data)
             case "session.mcp_servers_loaded":
-                for server in listed(data.get("servers")):
-                    yield from self._server(server)
+                yield from failed_servers("copilot", listed(data.get("servers")), self._failed_servers)
             case "session.mcp_server_status_changed":
-                yield from self._server({**data, "name": data.get("serverName")})
+                yield from failed_servers("copilot", [{**data, "name": data.get("serverName")}], self._failed_servers)
             case "model.call_failure" | "assistant.turn_retry":
                 self._deltas = [] if is_own else self._deltas
                 yield from self._retry(kind, data)
@@ -184,7 +171,7 @@ class CopilotReader(Reader):
         call = str(data.get("toolCallId"))
         if kind == "tool.execution_start":
             name, arguments = str(data.get("toolName")), data.get("arguments")
-            self._tools[call] = name, str(arguments.get("command", name) if type(arguments) is dict else name)
+            self._tools[call] = name, str(field_of(arguments, "command", name))
             yield stream.ToolCall(name, arguments)
             return
         name, command = self._tools.pop(call, ("a tool", ""))
@@ -195,12 +182,6 @@ class CopilotReader(Reader):
                 self._background[started[1]] = command
             case {"kind": {"shellId": shell}}:
                 self._background.pop(str(shell), None)
-
-    def _server(self, server: Any) -> Iterator[stream.Caution]:
-        match server:
-            case {"name": str(name), "status": "failed" | "needs-auth" as status} if name not in self._failed_servers:
-                self._failed_servers.add(name)
-                yield stream.Caution(f"copilot runs without the MCP server {name} ({server.get('error') or status})")
 
     def _retry(self, kind: str, data: dict[str, Any]) -> Iterator[stream.Retrying]:
         if kind == "model.call_failure":

@@ -9,19 +9,10 @@ from typing import Any
 from sandrun.errors import Fault
 from sandrun.events import Usage
 from sandrun.providers import gemini_responses, stream
-from sandrun.providers.base import (
-    Call,
-    CliFiles,
-    CliHome,
-    Launch,
-    Provider,
-    Reader,
-    StreamFormat,
-    count,
-    folder_from,
-    within,
-)
+from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat
+from sandrun.providers.cli_home import CliHome, folder_from, within
 from sandrun.providers.gemini_faults import ErrorLog, is_missing_login, stream_fault
+from sandrun.providers.json_values import count, field_of
 
 # By entering and leaving plan mode, the model could grant itself every tool.
 _PLAN_TOOLS = ["enter_plan_mode", "exit_plan_mode"]
@@ -121,7 +112,7 @@ class GeminiReader(Reader):
                 self._has_succeeded = event.get("status") == "success" and not self._has_failed
                 if event.get("status") != "success":
                     error = event.get("error")
-                    self._api_error = str(error.get("message", "")) if isinstance(error, dict) else ""
+                    self._api_error = str(field_of(error, "message", ""))
                     yield stream.Failed(self._api_error, self._errors.fault(self._api_error) if error else None)
                 yield stream.Finished()
 

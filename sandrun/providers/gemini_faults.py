@@ -4,38 +4,36 @@ import re
 import time
 from collections.abc import Iterator
 
-from sandrun.errors import Fault, FaultKind
+from sandrun.errors import Fault
 from sandrun.providers import stream
+from sandrun.providers.wording import Wordings, end_of_wait, fault_worded
 
 # These overrule the status: a bad key is a 400, and spent credit a 429.
-_API_WORDINGS: tuple[tuple[FaultKind, str], ...] = (
-    ("auth", "API key not valid|API key expired|API_KEY_INVALID"),
-    ("quota", r"credits are depleted|spend(ing)? cap|INSUFFICIENT_G1_CREDITS_BALANCE|limit: 0(?![\d.])"),
-    ("network", "TypeError: fetch failed"),
-    ("server", r"^\[API Error: (terminated|Incomplete JSON segment)"),
-)
-_STREAM_WORDINGS: tuple[tuple[FaultKind, str], ...] = (
-    ("incomplete", "The model response was blocked|Model response was truncated|The model returned reasoning thoughts"),
-    ("server", "Model stream ended without a finish reason|The model returned an empty (text )?response"),
-)
+_API_WORDINGS: Wordings = {
+    "auth": "API key not valid|API key expired|API_KEY_INVALID",
+    "quota": r"credits are depleted|spend(ing)? cap|INSUFFICIENT_G1_CREDITS_BALANCE|limit: 0(?![\d.])",
+    "network": "TypeError: fetch failed",
+    "server": r"^\[API Error: (terminated|Incomplete JSON segment)",
+}
+_STREAM_WORDINGS: Wordings = {
+    "incomplete": "The model response was blocked|Model response was truncated|The model returned reasoning thoughts",
+    "server": "Model stream ended without a finish reason|The model returned an empty (text )?response",
+}
 _NO_LOGIN = "When using .* you must specify|Please set an Auth method|.*no longer supported for Gemini Code Assist"
 _RESET = r"(?:Suggested retry after|Please retry in|quota will reset after) ((?:\d+(?:\.\d+)?(?:h|ms|m|s))+)"
-_SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _LONGEST_NOTICE_LINES = 20
 
 
 def api_fault(message: str, status: int | None, retry_at: float | None = None) -> Fault | None:
-    if kind := next((kind for kind, wording in _API_WORDINGS if re.search(wording, message)), None):
-        return Fault(kind)
-    if retry_at is None and (reset := re.search(_RESET, message)):
-        parts = re.findall(r"([\d.]+)([a-z]+)", reset[1])
-        retry_at = time.time() + sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
+    if fault := fault_worded(message, _API_WORDINGS):
+        return fault
+    retry_at = retry_at or end_of_wait(message, _RESET)
     fault = Fault.of_status(status)
     return Fault(fault.kind, retry_at) if fault and fault.kind in ("rate_limit", "server") else fault
 
 
 def stream_fault(message: str) -> Fault | None:
-    return next((Fault(kind) for kind, wording in _STREAM_WORDINGS if re.match(wording, message)), None)
+    return fault_worded(message, _STREAM_WORDINGS, re.match)
 
 
 def is_missing_login(line: str) -> bool:

@@ -10,12 +10,14 @@ from typing import Any
 from sandrun.errors import Fault
 from sandrun.limits import MIB
 from sandrun.providers import stream
-from sandrun.providers.base import Call, CliFiles, listed
+from sandrun.providers.base import Call, CliFiles
+from sandrun.providers.json_values import field_of, listed
 from sandrun.providers.untrusted_files import json_lines, read_part
 
 VARIABLE = "SANDRUN_GEMINI_RESPONSES"
 _END_BYTES = 16 * MIB
 _KEY_LOGINS = (b'"gemini-api-key"', b'"vertex-ai"')
+_KEY_VARIABLES = ("GEMINI_API_KEY", "GOOGLE_GENAI_USE_VERTEXAI")
 _GOOGLE_LOGINS = (b'"oauth-personal"', b'"compute-default-credentials"', b'"cloud-shell"')
 _GOOGLE_LOGIN_VARIABLES = ("GOOGLE_GENAI_USE_GCA", "GEMINI_CLI_USE_COMPUTE_ADC", "CLOUD_SHELL")
 _SYSTEM_FOLDERS = ("/etc/gemini-cli", "/Library/Application Support/GeminiCli")
@@ -37,9 +39,7 @@ def _uses_a_key(call: Call, settings_folder: Path) -> bool:
     settings = b"".join(read_part(file.parent, Path(file.name), MIB) for file in targets)
     if any(login in settings for login in _GOOGLE_LOGINS) or any(map(call.env.get, _GOOGLE_LOGIN_VARIABLES)):
         return False
-    return any(login in settings for login in _KEY_LOGINS) or any(
-        map(call.env.get, ("GEMINI_API_KEY", "GOOGLE_GENAI_USE_VERTEXAI"))
-    )
+    return any(login in settings for login in _KEY_LOGINS) or any(map(call.env.get, _KEY_VARIABLES))
 
 
 def take_recording(files: CliFiles) -> bytes:
@@ -81,8 +81,7 @@ def _read(chunks: Any) -> tuple[str, str | None]:
         match chunk:
             case {"candidates": [dict(candidate), *_]}:
                 reason = str(candidate["finishReason"]) if candidate.get("finishReason") else reason
-                content = candidate.get("content")
-                for part in listed(content.get("parts") if isinstance(content, dict) else None):
-                    if isinstance(part, dict) and isinstance(part.get("text"), str) and not part.get("thought"):
+                for part in listed(field_of(candidate.get("content"), "parts")):
+                    if isinstance(field_of(part, "text"), str) and not part.get("thought"):
                         texts.append(part["text"])
     return "".join(texts), reason

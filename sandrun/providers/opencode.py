@@ -8,13 +8,19 @@ from dataclasses import replace
 from typing import Any
 
 from sandrun.errors import AgentError
-from sandrun.providers.base import MODEL_KEYS, Call, CliHome, Launch, Provider, StreamFormat, folder_from, within
+from sandrun.providers.base import Call, Launch, Provider, StreamFormat, unless_plain_words
+from sandrun.providers.cli_home import MODEL_KEYS, CliHome, folder_from, within
 from sandrun.providers.opencode_stream import PLUGIN, OpencodeReader
 
 _RUN = ("opencode", "run", "--format", "json", "--title", "sandrun", "--print-logs")
 _CONFIG = "OPENCODE_CONFIG_CONTENT"
-# Wildcards, what is matched as a slash, and the start of {env:...} and {file:...}. None can be escaped.
-_NOT_LITERAL = re.compile(r"[*?\\{]")
+
+
+def allow_problem(entry: str) -> str | None:
+    # Wildcards, what is matched as a slash, and the start of {env:...} and {file:...}. None can be escaped.
+    if odd := re.search(r"[*?\\{]", entry):
+        return f"opencode would not take the `{odd[0]}` in `{entry}` literally; leave it out of `allow`"
+    return unless_plain_words(entry)
 
 
 def launch_1(call: Call) -> Launch:
@@ -87,13 +93,10 @@ def _session_and_rights(call: Call) -> list[str]:
 
 def _shell_rules(call: Call) -> dict[str, str]:
     """opencode parses a command line, and holds each command in it to the last pattern that matches."""
-    for command in call.allow:
-        if odd := _NOT_LITERAL.search(command):
-            fault = f"opencode would not take the `{odd[0]}` in `{command}` literally"
-            raise AgentError(f"`allow`: {fault}; name the command without it", retryable=False)
-    rules = {"*": "deny", **{f"{command} *": "allow" for command in call.allow}}
-    if call.allow and call.permissions == "read-only":
-        merging_stderr = {f"{command}{rest} 2>&1": "allow" for command in call.allow for rest in ("", " *")}
+    commands = call.allowed(allow_problem)
+    rules = {"*": "deny", **{f"{command} *": "allow" for command in commands}}
+    if commands and call.permissions == "read-only":
+        merging_stderr = {f"{command}{rest} 2>&1": "allow" for command in commands for rest in ("", " *")}
         rules |= {"*>*": "deny", **merging_stderr, "*>*>*": "deny"}
     return rules
 
@@ -132,6 +135,7 @@ PROVIDER = Provider(
     format=StreamFormat(reader=OpencodeReader, reports_cost=True, shows_recovery=True),
     efforts=("none", "minimal", "low", "medium", "high", "xhigh", "max"),
     takes_allow=True,
+    allow_problem=allow_problem,
     for_version=for_version,
 )
 # It announces each wait, so it needs no alarm.

@@ -10,7 +10,8 @@ from typing import Any
 from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
 from sandrun.providers import stream
-from sandrun.providers.base import Reader, count, http_status, number
+from sandrun.providers.base import Reader
+from sandrun.providers.json_values import count, field_of, http_status, number
 from sandrun.providers.relayed_errors import fault_of
 
 PLUGIN = """\
@@ -179,12 +180,11 @@ def _failure(error: Any) -> stream.Failed:
     match error:
         case {"data": {"message": message} as data}:
             name, status, body = error.get("name"), data.get("statusCode"), data.get("responseBody", "")
-            headers = data.get("responseHeaders")
-            header = str(headers.get("retry-after")) if isinstance(headers, dict) else ""
+            header = str(field_of(data.get("responseHeaders"), "retry-after"))
             retry_after = number(int(header[:15])) if header.isdecimal() else None
         case {"type": name, "message": message}:
             status, retry_after = error.get("status"), (number(error.get("retryAfterMs")) or 0) / 1000
-            body = response.get("body", "") if isinstance(response := error.get("response"), dict) else ""
+            body = field_of(error.get("response"), "body", "")
         case _:
             return stream.Failed(json.dumps(error))
     kind = _KINDS.get(str(name))

@@ -9,21 +9,9 @@ from typing import Any
 from sandrun.errors import AgentError, Fault
 from sandrun.events import Usage
 from sandrun.providers import stream
-from sandrun.providers.base import (
-    MODEL_KEYS,
-    Call,
-    CliFiles,
-    CliHome,
-    Launch,
-    Provider,
-    Reader,
-    StreamFormat,
-    count,
-    folder_from,
-    number,
-    text_in,
-    within,
-)
+from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat
+from sandrun.providers.cli_home import MODEL_KEYS, CliHome, folder_from, within
+from sandrun.providers.json_values import count, number, text_in
 from sandrun.providers.relayed_errors import fault_of
 
 _TOOLS = {"read-only": "read,grep,find,ls", "edit": "read,grep,find,ls,edit,write"}
@@ -55,10 +43,8 @@ def launch(call: Call, version: tuple[int, ...] = _TESTED) -> Launch:
 def for_version(version: tuple[int, ...]) -> Provider:
     if version < _TOOLS_BIND_EXTENSIONS:
         raise ValueError("its list of tools does not hold back those of extensions")
-    provider = replace(PROVIDER, launch=partial(launch, version=version))
-    return (
-        provider if version >= _RENAMED else replace(provider, package="@mariozechner/pi-coding-agent", tested="0.73.1")
-    )
+    old = replace(PROVIDER, package="@mariozechner/pi-coding-agent", tested="0.73.1")
+    return replace(PROVIDER if version >= _RENAMED else old, launch=partial(launch, version=version))
 
 
 def cli_home(env: Mapping[str, str]) -> CliHome:

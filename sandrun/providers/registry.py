@@ -1,20 +1,41 @@
 """The providers by name: the built-in ones, `echo`, and those that a workflow declares."""
 
 import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from importlib import import_module
 
-from sandrun.providers import claude, codex, copilot, gemini, opencode, pi
 from sandrun.providers.base import Call, Launch, Provider
 
 _ECHO = "import shutil, sys; shutil.copyfileobj(sys.stdin.buffer, sys.stdout.buffer)"
+_ECHO_PROVIDER = Provider(
+    program=sys.executable, launch=lambda _: Launch([sys.executable, "-IS", "-c", _ECHO]), format=None, free=True
+)
 
-CLIS = {module.PROVIDER.program: module.PROVIDER for module in (claude, codex, pi, opencode, gemini, copilot)}
-BUILT_IN: dict[str, Provider] = {
-    **CLIS,
-    "echo": Provider(
-        program=sys.executable, launch=lambda _: Launch([sys.executable, "-IS", "-c", _ECHO]), format=None, free=True
-    ),
-}
+
+class _Providers(Mapping[str, Provider]):
+    """Each CLI's provider is the `PROVIDER` of the module with its name. A run imports only those that it uses."""
+
+    def __init__(self, *names: str) -> None:
+        self._names = names
+
+    def __getitem__(self, name: str) -> Provider:
+        if name not in self:
+            raise KeyError(name)
+        return _ECHO_PROVIDER if name == "echo" else import_module(f"sandrun.providers.{name}").PROVIDER
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+CLIS = _Providers("claude", "codex", "pi", "opencode", "gemini", "copilot")
+BUILT_IN = _Providers(*CLIS, "echo")
 FORMATS = ("text", *CLIS)
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,23 +23,18 @@ def _opened(root: Path, inside: Path) -> Iterator[int]:
 
 
 def names_in(root: Path, folder: Path) -> list[str]:
-    try:
-        with _opened(root, folder) as descriptor:
-            return os.listdir(descriptor)
-    except OSError:
-        return []
+    with suppress(OSError), _opened(root, folder) as descriptor:
+        return os.listdir(descriptor)
+    return []
 
 
 def read_part(root: Path, file: Path, size: int, from_end: bool = False) -> bytes:
     """At most `size` bytes of a regular file, or none. No link below `root` is followed."""
-    try:
-        with _opened(root, file) as descriptor:
-            status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                return b""
+    with suppress(OSError), _opened(root, file) as descriptor:
+        status = os.fstat(descriptor)
+        if stat.S_ISREG(status.st_mode):
             return os.pread(descriptor, min(size, status.st_size), max(0, status.st_size - size) if from_end else 0)
-    except OSError:
-        return b""
+    return b""
 
 
 def json_lines(content: bytes, *words: bytes) -> Iterator[dict[str, Any]]:

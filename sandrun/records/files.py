@@ -9,11 +9,12 @@ from typing import Any
 
 from sandrun.errors import RecordError
 from sandrun.events import Stored
+from sandrun.limits import MIB
 from sandrun.text import from_bytes
 
-_CHUNK_BYTES = 1024 * 1024
 _END_BYTES = 4096
 
+LOG_STREAMS = ("stdout", "stderr")
 GIVEN_FILE = "given.json"
 GIVEN_TEXTS = ("prompt", "stdin", "body")
 """What a node was given under these names gets a text file of its own."""
@@ -45,7 +46,7 @@ def read_bytes(folder: Path, stored: Stored, start: int = 0, end: int | None = N
 
 
 def byte_chunks(folder: Path, stored: Stored) -> Iterator[bytes]:
-    return (read_bytes(folder, stored, at, at + _CHUNK_BYTES) for at in range(0, stored.size, _CHUNK_BYTES))
+    return (read_bytes(folder, stored, at, at + MIB) for at in range(0, stored.size, MIB))
 
 
 def text_chunks(folder: Path, stored: Stored) -> Iterator[str]:

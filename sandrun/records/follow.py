@@ -3,14 +3,16 @@
 import codecs
 import time
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from sandrun.events import AttemptStarted, NodeFinished, NodeStarted
 from sandrun.light_dataclasses import light_dataclass
+from sandrun.limits import MIB
+from sandrun.records.files import LOG_STREAMS
 from sandrun.records.journal import JournalReader
 from sandrun.records.store import RunFolder
 
 _POLL_SECONDS = 0.1
-_CHUNK_BYTES = 1024 * 1024
 
 
 @light_dataclass
@@ -31,7 +33,7 @@ class _Tail:
         if self._file.exists():
             with self._file.open("rb") as file:
                 file.seek(self._offset)
-                while chunk := file.read(_CHUNK_BYTES):
+                while chunk := file.read(MIB):
                     self._offset += len(chunk)
                     yield LogText(self._path, self._stream, self._decoder.decode(chunk))
 
@@ -49,14 +51,11 @@ def read_logs(folder: RunFolder, attempt: int, wanted: Callable[[str, str], bool
                 reading = event.attempt
             elif isinstance(event, NodeStarted | NodeFinished) and reading == attempt and event.folder:
                 if wanted(event.node, event.path) and event.folder not in tails:
-                    tails[event.folder] = [
-                        _Tail(folder, event.folder, event.path, name) for name in ("stdout", "stderr")
-                    ]
+                    tails[event.folder] = [_Tail(folder, event.folder, event.path, name) for name in LOG_STREAMS]
                 if isinstance(event, NodeFinished):
                     ended.append(event.folder)
-        for streams in tails.values():
-            for tail in streams:
-                yield from tail.read()
+        for tail in chain.from_iterable(tails.values()):
+            yield from tail.read()
         for node_folder in ended:
             tails.pop(node_folder, None)
         if not goes_on:

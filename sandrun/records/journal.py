@@ -77,9 +77,8 @@ class JournalReader:
         try:
             fields: dict[str, Any] = json.loads(line)
             if self._lines == 1 and fields["format"] > FORMAT:
-                raise RecordAccessError(
-                    f"{self._path} has record format {fields['format']}; upgrade sandrun to open it"
-                )
+                message = f"has record format {fields['format']}; upgrade sandrun to open it"
+                raise RecordAccessError(f"{self._path} {message}")
             if self._lines > 1 and isinstance(fields["type"], str) and fields["type"] not in _KINDS:
                 return None
             return _adapter(fields["type"]).validate_python(fields)

@@ -26,7 +26,7 @@ MOST_UNCOUNTED_ATTEMPTS = 1000
 
 @dataclass
 class ExecutionRecord:
-    """One node, item or round in one attempt."""
+    """What the events say of one node, item or round in one attempt."""
 
     node: str
     path: str
@@ -43,6 +43,8 @@ class ExecutionRecord:
 
 @light_dataclass
 class NodeState:
+    """How one node of the file stands in one attempt."""
+
     id: str
     status: str
     main: ExecutionRecord | None
@@ -123,7 +125,8 @@ class RunState:
             case NodeFinished(role="work"):
                 pass  # Its node has yet to commit.
             case NodeFinished():
-                attempt.execution(event.node, event.path).finished = event
+                execution = attempt.execution(event.node, event.path)
+                execution.finished, execution.session_id = event, event.session_id or execution.session_id
                 attempt.handled_failures += bool(event.handled and event.kind != "for_each")
                 if self.is_for_summary:
                     attempt.forget_pass_before(event)

@@ -27,6 +27,7 @@ from sandrun.records.worktrees import KEPT_SUFFIX
 
 _UNFINISHED = ".unfinished-"
 _PROCESS_WAIT_SECONDS = 15
+_SEE_RUNS = "`sandrun runs` lists the runs"
 
 
 def home_folder() -> Path:
@@ -46,17 +47,21 @@ class RunFolder:
         return self.path.name
 
     @property
+    def home(self) -> Path:
+        return self.path.parent.parent
+
+    @property
     def journal(self) -> Path:
         return self.path / "events.jsonl"
 
     @cached_property
     def artifacts(self) -> Path:
         """Beside the record, not in it: nodes write there, and what they write is not masked."""
-        return self.path.parent.parent / "artifacts" / self.id
+        return self.home / "artifacts" / self.id
 
     @property
     def worktrees(self) -> Path:
-        return self.path.parent.parent / "worktrees" / self.id
+        return self.home / "worktrees" / self.id
 
     @property
     def git_notes(self) -> Path:
@@ -65,7 +70,7 @@ class RunFolder:
     @property
     def sessions(self) -> Path:
         """Where sandboxed agent CLIs keep their conversations."""
-        return self.path.parent.parent / "sessions" / self.id
+        return self.home / "sessions" / self.id
 
     def make_private(self, side_folder: Path) -> None:
         make_ignored_folder(side_folder.parent)
@@ -144,6 +149,8 @@ class Claim(ExitStack):
 
 
 class Store:
+    """All the recorded runs."""
+
     def __init__(self) -> None:
         self.home = home_folder()
         self._runs = self.home / "runs"
@@ -221,14 +228,12 @@ class Store:
         if name == "last":
             newest = self._newest_nearby()
             if newest is None and only_nearby:
-                raise RecordAccessError(
-                    "no run was started in this directory or repository; `sandrun runs` lists the runs"
-                )
+                raise RecordAccessError(f"no run was started in this directory or repository; {_SEE_RUNS}")
             matches = list(filter(None, [newest or next(self.newest_first(), None)]))
         else:
             matches = [self.folder(each) for each in self._names() if name and each.startswith(name)]
         if not matches:
-            raise RecordAccessError(f"there is no run `{name}` under {self.home}; `sandrun runs` lists the runs")
+            raise RecordAccessError(f"there is no run `{name}` under {self.home}; {_SEE_RUNS}")
         if len(matches) > 1:
             raise RecordAccessError(f"`{name}` fits several runs: {', '.join(sorted(run.id for run in matches)[:10])}")
         return matches[0]

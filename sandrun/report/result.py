@@ -18,23 +18,20 @@ from sandrun.report.terminal import put, say
 from sandrun.text import as_text, json_for_ci, some
 
 
-def put_output(output: Any) -> None:
-    if isinstance(output, str):
-        put([output, "\n"] if output and not output.endswith("\n") else [output])
-    elif output is not None:
-        _put_json_text([as_text(output)])
-
-
 def put_run_output(state: RunState, folder: Path) -> None:
+    """Text as it is, with a newline at its end, and any other value as JSON."""
     finished = state.attempts[-1].finished
     assert finished
-    if (stored := finished.output_file) and stored.form == "json":
+    output, stored = finished.output, finished.output_file
+    if stored and stored.form == "json":
         _put_json_text(files.text_chunks(folder, stored))
     elif stored:
         ends_line = files.read_bytes(folder, stored, stored.size - 1) == b"\n"
         put(chain(files.text_chunks(folder, stored), [] if ends_line else ["\n"]))
-    else:
-        put_output(finished.output)
+    elif isinstance(output, str):
+        put([output, "\n"] if output and not output.endswith("\n") else [output])
+    elif output is not None:
+        _put_json_text([as_text(output)])
 
 
 def warn_of_masks(printed: Any, folder: Path) -> None:
@@ -72,30 +69,15 @@ def _json_chunks(value: Any, folder: Path) -> Iterator[str]:
 
 
 def refusal_json(error: ErrorInfo, status: str = "refused") -> dict[str, Any]:
-    unknown = dict.fromkeys(("run_id", "workflow", "status", "attempt", "output"))
-    return {
-        "format": FORMAT,
-        **unknown,
-        "status": status,
-        "error": asdict(error),
-        "usage": usage_json(Usage()),
-        "nodes": {},
-        "worktrees": [],
-    }
+    """The result where there is no run to tell of."""
+    empty = dict.fromkeys(("format", "run_id", "workflow", "status", "attempt", "output"))
+    known = {"format": FORMAT, "status": status, "error": asdict(error), "usage": usage_json(Usage())}
+    return empty | known | {"nodes": {}, "worktrees": []}
 
 
-def result_json(state: RunState, attempt: Attempt | None, folder: Path) -> dict[str, Any]:
+def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full: bool = False) -> dict[str, Any]:
+    """`in_full` adds what each node was given and where its logs are, for `show`."""
     finished = attempt and attempt.finished
-    by_node = state.usage_by_node()
-    nodes = {}
-    for node in state.nodes(attempt) if attempt else []:
-        assert attempt
-        nodes[node.id] = _node_json(node.status, node.main, by_node[node.id], folder)
-        if node.in_loops:
-            nodes[node.id]["runs"] = {
-                each.path: _node_json(state.node_status(each, attempt), each, state.usage_of(each.path), folder)
-                for each in node.in_loops
-            }
     return {
         "format": FORMAT,
         "run_id": state.created.run_id,
@@ -105,8 +87,31 @@ def result_json(state: RunState, attempt: Attempt | None, folder: Path) -> dict[
         "output": finished and (finished.output_file or finished.output),
         "error": asdict(finished.error) if finished and finished.error else None,
         "usage": usage_json(state.usage),
-        "nodes": nodes,
+        "nodes": _nodes_json(state, attempt, folder, in_full) if attempt else {},
         "worktrees": list(map(_worktree_json, state.worktrees.by_folder.values())),
+    }
+
+
+def _nodes_json(state: RunState, attempt: Attempt, folder: Path, in_full: bool) -> dict[str, Any]:
+    def entry(status: str, execution: ExecutionRecord | None, usage: Usage) -> dict[str, Any]:
+        return _node_json(status, execution, usage, folder) | (_details_json(execution, folder) if in_full else {})
+
+    nodes, usage = {}, state.usage_by_node()
+    for node in state.nodes(attempt):
+        nodes[node.id] = entry(node.status, node.main, usage[node.id])
+        if node.in_loops:
+            nodes[node.id]["runs"] = {
+                each.path: entry(state.node_status(each, attempt), each, state.usage_of(each.path))
+                for each in node.in_loops
+            }
+    return nodes
+
+
+def _details_json(execution: ExecutionRecord | None, folder: Path) -> dict[str, Any]:
+    return {
+        "given": files.read_given(folder, execution.folder if execution else None),
+        "condition": execution and execution.finished and execution.finished.condition,
+        "log": execution and execution.folder and str(folder / execution.folder),
     }
 
 
@@ -132,7 +137,7 @@ def _node_json(status: str, execution: ExecutionRecord | None, usage: Usage, fol
         "error": asdict(ended.error) if ended and ended.error else None,
         "seconds": ended and ended.seconds,
         "agent": ended and ended.agent,
-        "session_id": (ended and ended.session_id) or (execution and execution.session_id),
+        "session_id": execution and execution.session_id,
         "usage": usage_json(usage),
     }
     if stored and stored.size > limits.VALUE_BYTES:
@@ -141,9 +146,5 @@ def _node_json(status: str, execution: ExecutionRecord | None, usage: Usage, fol
 
 
 def usage_json(usage: Usage) -> dict[str, Any]:
-    return {
-        "input_tokens": usage.input_tokens,
-        "output_tokens": usage.output_tokens,
-        "usd": usage.usd,
-        **({"at_least": True} if usage.at_least else {}),
-    }
+    counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "usd": usage.usd}
+    return counts | ({"at_least": True} if usage.at_least else {})

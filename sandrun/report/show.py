@@ -56,7 +56,7 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
         ("artifacts", artifacts if any(artifacts.glob("*")) else None),
         *worktree_rows(state.worktrees.by_folder.values()),
         *kept_file_rows(state.worktrees.by_folder.values()),
-        ("output", finished and _shown_output(folder, finished.output_file or finished.output)),
+        ("output", finished and _output_text(folder, finished.output_file or finished.output)),
     ]
     put_text(labelled(rows) + "\n")
     if attempt is None:
@@ -98,12 +98,13 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
     ending = f"{describe_ending(ended)} after {format_duration(ended.seconds)}" if ended else None
     put_text(f"Node {execution.path}: {ending or state.node_status(execution, attempt)}")
     usage = state.usage_of(execution.path)
-    is_own_error = error and error.node == execution.path
+    own_error = error if error and error.node == execution.path else None
+    is_agent = execution.started and execution.started.agent
     rows = [
-        ("error", error and (f"{error.type}: {error.message}" if is_own_error else one_line(describe_cause(error)))),
-        ("kind", is_own_error and error and describe_kind(error)),
-        ("reported", is_own_error and error and error.reported),
-        ("hint", is_own_error and error and error.hint),
+        ("error", error and (f"{error.type}: {error.message}" if own_error else one_line(describe_cause(error)))),
+        ("kind", own_error and describe_kind(own_error)),
+        ("reported", own_error and own_error.reported),
+        ("hint", own_error and own_error.hint),
         ("failed at", error and f"{error.node} ({error.source})"),
         ("worktree", error and error.worktree),
         ("branch", ended and ended.branch),
@@ -113,47 +114,36 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
         *given_rows(files.read_given(folder, execution.folder)),
         ("agent", ended and ended.agent),
         ("exit code", ended and ended.exit_code),
-        ("output", ended and _shown_output(folder, ended.output_file or ended.output)),
+        ("output", ended and _output_text(folder, ended.output_file or ended.output)),
         ("last seen", None if ended and ended.status == "succeeded" else execution.last_seen),
         *_log_tails(folder, execution),
-        (
-            "usage",
-            describe_usage(usage)
-            if usage.tokens
-            else execution.started and execution.started.agent and "no tokens reported",
-        ),
-        ("session", (ended and ended.session_id) or execution.session_id),
+        ("usage", describe_usage(usage) if usage.tokens else is_agent and "no tokens reported"),
+        ("session", execution.session_id),
         ("log", execution.folder and folder / execution.folder),
     ]
-    put_text(labelled((label, None if value is False else value) for label, value in rows))
+    put_text(labelled(rows))
 
 
 def _log_tails(folder: Path, execution: ExecutionRecord) -> Iterator[tuple[str, str]]:
     ended = execution.finished
-    shown = (ended and ended.error and ended.error.detail) or ""
-    for stream in ("stdout", "stderr") if execution.folder else ():
+    in_error = (ended and ended.error and ended.error.detail) or ""
+    for stream in files.LOG_STREAMS if execution.folder else ():
         if stream == "stdout" and ended and ended.status == "succeeded":
             continue
         with suppress(FileNotFoundError):
             file = f"{execution.folder}/{stream}.log"
             tail = files.last_lines(folder, Stored(file, (folder / file).stat().st_size), _TAIL_LINES, _TAIL_BYTES)
-            if tail not in shown:
+            if tail not in in_error:
                 yield stream, "\n".join(one_line(line, 240) if len(line) > 240 else line for line in tail.split("\n"))
 
 
-def _shown_output(folder: Path, output: Any) -> str | None:
+def _output_text(folder: Path, output: Any) -> str | None:
     if isinstance(output, Stored):
         return files.two_ends(folder, output)
     return output if output is None or isinstance(output, str) else json.dumps(output, indent=2, ensure_ascii=False)
 
 
 def show_json(state: RunState, attempt: Attempt | None, folder: Path) -> dict[str, Any]:
-    """The JSON result, with what each node was given and where its logs are."""
-    result = result_json(state, attempt, folder)
-    for node in state.nodes(attempt) if attempt else []:
-        entry = result["nodes"][node.id]
-        for each, execution in [(entry, node.main), *((entry["runs"][each.path], each) for each in node.in_loops)]:
-            each["given"] = files.read_given(folder, execution.folder if execution else None)
-            each["condition"] = execution and execution.finished and execution.finished.condition
-            each["log"] = execution and execution.folder and str(folder / execution.folder)
+    """The fields of `runs`, and the JSON result in full."""
+    result = result_json(state, attempt, folder, in_full=True)
     return {**run_json(state), **result, "inputs": attempt.started.inputs if attempt else {}, "record": str(folder)}

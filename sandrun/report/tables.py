@@ -50,18 +50,10 @@ def run_json(state: RunState) -> dict[str, Any]:
 
 def put_runs(states: Iterable[RunState]) -> None:
     def row(state: RunState) -> list[str]:
-        run = run_json(state)
+        run, started = run_json(state), local_time(state.created.time)
         took = "" if run["seconds"] is None else format_duration(run["seconds"])
-        started = local_time(state.created.time)
-        return [
-            run["run_id"],
-            run["workflow"],
-            run["status"],
-            started,
-            took,
-            str(run["attempts"]),
-            run["failed_node"] or "",
-        ]
+        tries, failed_at = str(run["attempts"]), run["failed_node"] or ""
+        return [run["run_id"], run["workflow"], run["status"], started, took, tries, failed_at]
 
     put_table(["RUN", "WORKFLOW", "STATUS", "STARTED", "TOOK", "TRIES", "FAILED AT"], map(row, states))
 

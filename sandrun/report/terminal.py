@@ -21,10 +21,6 @@ class OutputLost(Exception):
     """Stdout could not take the result."""
 
 
-def _write(descriptor: int, text: str) -> None:
-    OUTLETS.write(descriptor, to_bytes(text))
-
-
 def uses_colour(descriptor: int) -> bool:
     return os.isatty(descriptor) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
@@ -69,7 +65,7 @@ class _Stderr:
         # With wrapping off, a character that is wider than was thought cannot add a line.
         drawn = "\x1b[?7l" + "".join(f"{line}\n" for line in self.footer) + "\x1b[?7h" if self.footer else ""
         try:
-            _write(_STDERR, erase + above + drawn)
+            OUTLETS.write(_STDERR, to_bytes(erase + above + drawn))
         except OSError:  # If nobody is reading, the run goes on all the same.
             self.lost_lines += above.count("\n")
 
@@ -115,7 +111,7 @@ def put_text(text: str) -> None:
 def put_styled(chunks: Iterable[str]) -> None:
     try:
         for chunk in chunks:
-            _write(_STDOUT, chunk)
+            OUTLETS.write(_STDOUT, to_bytes(chunk))
     except BrokenPipeError:
         pass  # The reader has all that it wanted, as with `| head -1`.
     except OSError as error:

@@ -72,8 +72,7 @@ def kept_file_rows(records: Iterable[WorktreeRecord]) -> list[tuple[str, object]
 def labelled(rows: Iterable[tuple[str, object]], indent: str = "  ") -> str:
     """Labels in one column and their values in the next. Rows without a value are left out."""
     shown = [(label, str(value).rstrip("\n")) for label, value in rows if value not in (None, "")]
-    width = max((len(label) for label, _ in shown), default=0)
-    width = max(width, len("reported")) + 2
+    width = max([len("reported"), *(len(label) for label, _ in shown)]) + 2
     hang = indent + " " * width
     return "\n".join(
         f"{indent}{label:<{width}}{textwrap.indent(value, hang).removeprefix(hang)}" for label, value in shown

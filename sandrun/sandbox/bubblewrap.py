@@ -4,40 +4,64 @@ import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 
-from sandrun.process.spawn import Command
-from sandrun.sandbox.spec import Backend, Mount, Sandbox, bind_mounts, home, tmpfs
+from sandrun.errors import SandboxError
+from sandrun.process.capture import capture
+from sandrun.process.spawn import Command, ProcessError, Spawner
+from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, home, tmpfs
 
 _SYSTEM = tuple(map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix", "/sys")))
 # Root may write these even without capabilities, and the kernel would act on that outside.
 _KERNEL_CONTROLS = tuple(map(Path, ("/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus")))
+_PROBE_SECONDS = 30
+_NO_NAMESPACES = (
+    "it needs user namespaces, which a container's profile may forbid; on Ubuntu 24.04 and later, allow them with "
+    "`sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0`, or for bwrap alone as docs/ci.md shows"
+)
 
 
-@cache
-def _program() -> str:
-    return shutil.which("bwrap") or "bwrap"
+class Bubblewrap:
+    program = "bwrap"
+    install = "install bubblewrap, as with `sudo apt install bubblewrap` or `sudo dnf install bubblewrap` (Linux only)"
+    system = _SYSTEM
 
+    @cached_property
+    def _path(self) -> str:
+        return shutil.which(self.program) or self.program
 
-def _wrap(sandbox: Sandbox, command: Command) -> Command:
-    # No --die-with-parent: it would kill at once, where the guardian gives a grace.
-    argv = [_program(), "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session"]
-    # Without this, root cannot start codex's own sandbox inside ours. It adds nothing to root's `chmod u+s`.
-    argv += ["--cap-add", "CAP_SETFCAP"] * (os.geteuid() == 0)
-    argv += ["--share-net"] * sandbox.network + ["--proc", "/proc", "--dev", "/dev"]
-    mounts = [*_system_mounts(), *sandbox.mounts]
-    for mount in sorted(mounts, key=lambda mount: len(mount.target.parts)):
-        if mount.source is None:
-            argv += ["--tmpfs", str(mount.target)]
-        else:
-            argv += ["--bind" if mount.writable else "--ro-bind", str(mount.source), str(mount.target)]
-    # In bwrap's own environment, these would load a library of the sandbox's choosing on the host.
-    for_loader = {name: value for name, value in command.env.items() if name.startswith("LD_")}
-    argv += [word for name, value in for_loader.items() for word in ("--setenv", name, value)]
-    argv += ["--remount-ro", "/", "--chdir", str(command.cwd), "--", *command.argv]
-    env = {name: value for name, value in command.env.items() if name not in for_loader}
-    return replace(command, argv=argv, cwd=Path("/"), env=env)
+    async def start(self, spawner: Spawner) -> None:
+        probe = Sandbox(self).wrap(Command(["true"], Path("/"), {"PATH": os.defpath}))
+        try:
+            output = await capture(spawner, probe, _PROBE_SECONDS)
+            reason = None if output.code == 0 else output.reason or f"{self.program} gave no answer"
+        except ProcessError as error:
+            reason = f"{self.program} {error}"
+        if reason:
+            raise SandboxError("the sandbox cannot start", detail=reason, hint=_NO_NAMESPACES, retryable=False)
+
+    def wrap(self, sandbox: Sandbox, command: Command) -> Command:
+        # No --die-with-parent: it would kill at once, where the guardian gives a grace.
+        argv = [self._path, "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session"]
+        # Without this, root cannot start codex's own sandbox inside ours. It adds nothing to root's `chmod u+s`.
+        argv += ["--cap-add", "CAP_SETFCAP"] * (os.geteuid() == 0)
+        argv += ["--share-net"] * sandbox.network + ["--proc", "/proc", "--dev", "/dev"]
+        mounts = [*_system_mounts(), *sandbox.mounts]
+        for mount in sorted(mounts, key=lambda mount: len(mount.target.parts)):
+            if mount.source is None:
+                argv += ["--tmpfs", str(mount.target)]
+            else:
+                argv += ["--bind" if mount.writable else "--ro-bind", str(mount.source), str(mount.target)]
+        # In bwrap's own environment, these would load a library of the sandbox's choosing on the host.
+        for_loader = {name: value for name, value in command.env.items() if name.startswith("LD_")}
+        argv += [word for name, value in for_loader.items() for word in ("--setenv", name, value)]
+        argv += ["--remount-ro", "/", "--chdir", str(command.cwd), "--", *command.argv]
+        env = {name: value for name, value in command.env.items() if name not in for_loader}
+        return replace(command, argv=argv, cwd=Path("/"), env=env)
+
+    async def stop(self, spawner: Spawner) -> None:
+        """Nothing is left: the namespaces end with their command."""
 
 
 def _system_mounts() -> Iterator[Mount]:
@@ -45,11 +69,3 @@ def _system_mounts() -> Iterator[Mount]:
     # With systemd-resolved, this is a link into /run.
     yield from bind_mounts(Path("/etc/resolv.conf").resolve())
     yield from map(tmpfs, dict.fromkeys((Path("/tmp"), Path("/var/tmp"), Path.home(), home())))
-
-
-BUBBLEWRAP = Backend(
-    program="bwrap",
-    install="install bubblewrap, as with `sudo apt install bubblewrap` or `sudo dnf install bubblewrap` (Linux only)",
-    system=_SYSTEM,
-    wrap=_wrap,
-)

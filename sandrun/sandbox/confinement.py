@@ -1,7 +1,6 @@
 """Builds the sandbox around a node's working folder, and around sandrun's own git calls on what a sandbox wrote."""
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import field, replace
 from pathlib import Path
 
@@ -10,28 +9,23 @@ from sandrun.git.calls import Access, Git
 from sandrun.git.layout import repository_of
 from sandrun.git.python_environments import support_folder
 from sandrun.light_dataclasses import keyword_dataclass
-from sandrun.process.capture import CapturedOutput
-from sandrun.process.clocks import Clocks
-from sandrun.process.spawn import Command, ProcessError, Spawner
+from sandrun.process.spawn import Command, Spawner
 from sandrun.sandbox import git_mounts
-from sandrun.sandbox.bubblewrap import BUBBLEWRAP
+from sandrun.sandbox.bubblewrap import Bubblewrap
 from sandrun.sandbox.spec import Backend, Mount, Sandbox, bind_mounts, home, tmpfs
 
-BACKENDS: dict[str, Backend] = {"bubblewrap": BUBBLEWRAP}
-
-_PROBE_SECONDS = 30
-NO_NAMESPACES = (
-    "it needs user namespaces, which a container's profile may forbid; on Ubuntu 24.04 and later, allow them with "
-    "`sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0`, or for bwrap alone as docs/ci.md shows"
-)
+BACKENDS: dict[str, Backend] = {"bubblewrap": Bubblewrap()}
+"""By the `type` of a workflow's `sandbox`. The first also confines git where no node's sandbox applies."""
 
 
 class Confinement:
+    """Adds to a declared sandbox what a folder and its repository need, and starts and stops the back ends."""
+
     def __init__(self, spawner: Spawner, records: Path, own_files: Iterable[Path] = ()) -> None:
         """`own_files` are those that the next attempt obeys, such as the workflow."""
         self._spawner, self._records, self._own_files = spawner, records, list(own_files)
         self._settings: dict[Path, git_mounts.GitSettings] = {}
-        self._working: set[str] = set()
+        self._backends: set[Backend] = set()
         self.hooks: dict[Path, Path] = {}
         """For each worktree, the folder of its hooks if that lies outside it."""
 
@@ -48,13 +42,12 @@ class Confinement:
             data = git_mounts.for_committing(tree, layout, branch) if branch else git_mounts.for_reading(tree, layout)
             around = bind_mounts(tree) if tree != folder else []
             sandbox = replace(sandbox, mounts=(*around, *sandbox.mounts))
-            sandbox = sandbox.plus([*data, *bind_mounts(*settings.files), *self._beside(tree)], settings.env)
+            sandbox = self._with_git(sandbox, tree, data, settings)
             controls = [*controls, *settings.controls]
         sandbox = sandbox.plus(git_mounts.protected([*controls, self._records], folder))
         if sandbox.shows(self._records):
             sandbox = sandbox.plus([tmpfs(self._records)])
-        await self._require_working(sandbox)
-        return sandbox
+        return await self._started(sandbox)
 
     async def for_git(self, base: Sandbox, tree: Path, access: Access, branch: str | None) -> Sandbox:
         sandbox = base.plus(bind_mounts(tree, writable=access != "read"))
@@ -66,14 +59,14 @@ class Confinement:
                 data = git_mounts.for_committing(tree, layout, branch)
             else:
                 data = git_mounts.for_reading(tree, layout)
-            sandbox = sandbox.plus([*data, *bind_mounts(*settings.files), *self._beside(tree)], settings.env)
-        await self._require_working(sandbox)
-        return sandbox
+            sandbox = self._with_git(sandbox, tree, data, settings)
+        return await self._started(sandbox)
 
-    def _beside(self, tree: Path) -> list[Mount]:
-        """What a worktree needs from outside itself."""
+    def _with_git(self, sandbox: Sandbox, tree: Path, data: list[Mount], settings: git_mounts.GitSettings) -> Sandbox:
+        """With git's `data`, the user's settings, and what a worktree needs from outside itself."""
         hooks = git_mounts.for_hooks(self.hooks[tree]) if tree in self.hooks else []
-        return [*hooks, *(bind_mounts(support_folder(tree)) if tree.is_relative_to(self._records) else [])]
+        python = bind_mounts(support_folder(tree)) if tree.is_relative_to(self._records) else []
+        return sandbox.plus([*data, *bind_mounts(*settings.files), *hooks, *python], settings.env)
 
     async def _settings_of(self, tree: Path) -> git_mounts.GitSettings:
         if tree not in self._settings:
@@ -84,22 +77,15 @@ class Confinement:
         """Its files have changed, and its hooks with them."""
         self._settings.pop(tree, None)
 
-    async def _require_working(self, sandbox: Sandbox) -> None:
-        """Tried once, so that a sandbox which cannot start is not taken for a command that failed."""
-        backend = sandbox.backend
-        if backend.program not in self._working:
-            if reason := await why_unusable(backend, self._spawner):
-                raise SandboxError("the sandbox cannot start", detail=reason, hint=NO_NAMESPACES, retryable=False)
-            self._working.add(backend.program)
+    async def _started(self, sandbox: Sandbox) -> Sandbox:
+        if sandbox.backend not in self._backends:
+            await sandbox.backend.start(self._spawner)
+            self._backends.add(sandbox.backend)
+        return sandbox
 
-
-async def why_unusable(backend: Backend, spawner: Spawner) -> str | None:
-    answer, probe = CapturedOutput(), Sandbox(backend).wrap(Command(["true"], Path("/"), {"PATH": os.defpath}))
-    try:
-        ending = await spawner.run(probe, answer, Clocks(_PROBE_SECONDS))
-    except ProcessError as error:
-        return f"{backend.program} {error}"
-    return None if ending == 0 else answer.reason or f"{backend.program} gave no answer"
+    async def stop(self) -> None:
+        while self._backends:
+            await self._backends.pop().stop(self._spawner)
 
 
 @keyword_dataclass
@@ -107,12 +93,11 @@ class ConfinedGit(Git):
     """git runs hooks, filters and the config of nested repositories, so it gets no more rights than their author."""
 
     confinement: Confinement
-    base: Sandbox = field(default_factory=lambda: Sandbox(BUBBLEWRAP))
+    base: Sandbox = field(default_factory=lambda: Sandbox(next(iter(BACKENDS.values()))))
     branch: str | None = None
 
     async def _confined(self, command: Command, access: Access) -> Command:
         if access == "bookkeeping":
             return command
         sandbox = await self.confinement.for_git(self.base, command.cwd, access, self.branch)
-        env: Mapping[str, str] = {**sandbox.variables, **self.env}
-        return sandbox.wrap(replace(command, env=env))
+        return sandbox.wrap(replace(command, env={**sandbox.variables, **self.env}))

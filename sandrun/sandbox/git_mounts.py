@@ -3,69 +3,71 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from sandrun.git.calls import Git
-from sandrun.git.layout import Layout, layout_of, repository_of
+from sandrun.git.layout import Layout, follow_pointer, layout_of, repository_of
+from sandrun.light_dataclasses import light_dataclass
+from sandrun.process.spawn import inherited
 from sandrun.sandbox.spec import Mount, bind_mounts, home, tmpfs
 
 # What shapes a commit. The rest of the user's global config stays hidden, as it may hold credentials.
-_PASSED_ON = re.compile(
+_PASSED_ON = (
     r"(user|author|committer)\.(name|email)|core\.(autocrlf|eol|excludesfile|attributesfile|hookspath)"
     r"|filter\..*|init\.defaultbranch|safe\.directory"
 )
-_IDENTITY = re.compile(r"GIT_(AUTHOR|COMMITTER)_(NAME|EMAIL)|EMAIL|GIT_CONFIG_NOSYSTEM")
+_IDENTITY = r"GIT_(AUTHOR|COMMITTER)_(NAME|EMAIL)|EMAIL|GIT_CONFIG_NOSYSTEM"
 
 
-@dataclass
+@light_dataclass
 class GitSettings:
     """What the sandbox needs to know of one tree's git config."""
 
-    env: dict[str, str] = field(default_factory=dict)
-    files: list[Path] = field(default_factory=list)
+    env: dict[str, str]
+    files: list[Path]
     """The user's global lists of ignored files and attributes."""
-    controls: list[Path] = field(default_factory=list)
+    controls: list[Path]
     """Config files and hooks, wherever they lie."""
 
 
 async def read_settings(git: Git, tree: Path) -> GitSettings:
     fields = (await git.run(tree, "config", "--list", "-z", "--show-scope", "--show-origin")).fields
     effective: dict[str, tuple[str, str]] = {}
-    settings = GitSettings({name: value for name, value in os.environ.items() if _IDENTITY.fullmatch(name)})
+    env = {name: value for name, value in inherited().items() if re.fullmatch(_IDENTITY, name)}
+    files, controls = [], []
     for scope, origin, entry in zip(fields[::3], fields[1::3], fields[2::3], strict=True):
         key, _, value = entry.partition("\n")
         if origin != "command line:":  # Ours, which switch the hooks off.
             effective[key] = scope, value
         if origin.startswith("file:"):
-            settings.controls.append(tree / origin.removeprefix("file:"))
+            controls.append(tree / origin.removeprefix("file:"))
     passed = {
-        key: value for key, (scope, value) in effective.items() if scope == "global" and _PASSED_ON.fullmatch(key)
+        key: value for key, (scope, value) in effective.items() if scope == "global" and re.fullmatch(_PASSED_ON, key)
     }
-    defaults = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "git")
+    defaults = Path(inherited().get("XDG_CONFIG_HOME") or Path.home() / ".config", "git")
     for key, name in (("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")):
         file = Path(passed.get(key) or defaults / name).expanduser()
         if file.is_absolute() and file.is_file() and effective.get(key, ("global",))[0] == "global":
-            settings.files.append(file)
+            files.append(file)
             passed[key] = str(file)
     # The key stays outside, where sandrun signs the commits afterwards.
     passed |= {"gc.auto": "0", "maintenance.auto": "false", "commit.gpgsign": "false"}
-    settings.env["GIT_CONFIG_COUNT"] = str(len(passed))
+    env["GIT_CONFIG_COUNT"] = str(len(passed))
     for number, (key, value) in enumerate(passed.items()):
-        settings.env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+        env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
     _, hooks_path = effective.get("core.hookspath", ("", ".git/hooks"))
     hooks = tree / os.path.expanduser(hooks_path)
-    settings.controls += [hooks, *hooks.glob("*"), *await _submodule_controls(git, tree)]
+    controls += [hooks, *hooks.glob("*"), *await _submodule_controls(git, tree)]
     if hooks.name == "_":  # husky's stubs, which run the scripts in the folder above.
-        settings.controls.append(hooks.parent)
-    return settings
+        controls.append(hooks.parent)
+    return GitSettings(env, files, controls)
 
 
 async def _submodule_controls(git: Git, tree: Path) -> list[Path]:
     """git reads the config behind each submodule's `.git`, so none may be replaced or made."""
     if not (tree / ".gitmodules").is_file():
         return []
-    listing = await git.run(tree, "config", "-z", "--file=.gitmodules", "--get-regexp", r"\.path$", may_exit=(0, 1))
+    listing = await git.config(tree, "-z", "--file=.gitmodules", "--get-regexp", r"\.path$")
     folders = [tree / entry.partition("\n")[2] for entry in listing.fields]
     return [folder / ".git" if (folder / ".git").exists() else folder for folder in folders]
 
@@ -77,8 +79,7 @@ def trusted_layout(tree: Path) -> Layout | None:
         if layout.own == tree / ".git":
             return Layout(layout.own, layout.own)
         if layout.own.parent == layout.common / "worktrees":
-            points_back = layout.own / os.fsdecode((layout.own / "gitdir").read_bytes()).strip()
-            return layout if points_back.resolve() == tree / ".git" else None
+            return layout if follow_pointer(layout.own / "gitdir").resolve() == tree / ".git" else None
     except OSError:
         return None
     outer = repository_of(tree.parent)

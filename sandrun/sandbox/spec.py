@@ -1,17 +1,17 @@
 """A sandbox, described without regard to what enforces it."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import field, replace
 from pathlib import Path
+from typing import Protocol
 
 from sandrun.light_dataclasses import light_dataclass
-from sandrun.process.spawn import Command
+from sandrun.process.spawn import Command, Spawner, inherited
 
-_HARMLESS_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TZ", "LANG", "LANGUAGE", "NO_COLOR")
+_HARMLESS = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TZ", "LANG", "LANGUAGE", "NO_COLOR")
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Mount:
     target: Path
     source: Path | None
@@ -20,7 +20,7 @@ class Mount:
 
 
 def bind_mounts(*paths: Path, writable: bool = False) -> list[Mount]:
-    """Those of `paths` that exist, each under its own name."""
+    """Mounts that make those of `paths` that exist visible inside, each at its own place."""
     return [Mount(path, path, writable) for path in paths if path.exists()]
 
 
@@ -28,14 +28,23 @@ def tmpfs(path: Path) -> Mount:
     return Mount(path, None, writable=True)
 
 
-@dataclass(frozen=True)
-class Backend:
+class Backend(Protocol):
+    """What enforces a sandbox. It is started before its first command, wraps each one, and is stopped at the end."""
+
     program: str
     install: str
+    """What to do if the program is missing."""
     system: tuple[Path, ...]
     """The host's folders that every command sees, read-only."""
-    wrap: Callable[["Sandbox", Command], Command]
-    """The command on the host that runs this one inside. All that it starts must stay below it."""
+
+    async def start(self, spawner: Spawner) -> None:
+        """Raises SandboxError, so that a sandbox which cannot work is never taken for a command that failed."""
+
+    def wrap(self, sandbox: "Sandbox", command: Command) -> Command:
+        """The command on the host that runs this one inside. All that it starts must stay below it."""
+
+    async def stop(self, spawner: Spawner) -> None:
+        """Removes whatever `start` and the commands have left."""
 
 
 @light_dataclass
@@ -56,11 +65,12 @@ class Sandbox:
 
     @property
     def variables(self) -> dict[str, str]:
-        harmless = {name: os.environ[name] for name in os.environ if name in _HARMLESS_VARIABLES or name[:3] == "LC_"}
+        harmless = {name: text for name, text in inherited().items() if name in _HARMLESS or name.startswith("LC_")}
         # Not /tmp, where a CI job's scratch home may lie: codex will not work from a home under $TMPDIR.
         return {**harmless, "TMPDIR": "/var/tmp", **self.env}
 
     def shows(self, path: Path) -> bool:
+        """Whether the host's own `path` is visible inside."""
         sources = (mount.target for mount in self.mounts if mount.source)
         system = () if path.is_relative_to(home()) else self.backend.system
         return any(path.is_relative_to(folder) for folder in (*system, *sources))

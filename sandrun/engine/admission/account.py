@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.masking.credentials import Secrecy, secrecy_of
-from sandrun.providers.base import CliHome
+from sandrun.providers.cli_home import CliHome
 
 _ROUTES = ("*_PROXY", "AWS_*", "AZURE_*", "CLOUD_ML_REGION", "GOOGLE_APPLICATION_CREDENTIALS")
 # These are compiled when first used, which is only after a failure.

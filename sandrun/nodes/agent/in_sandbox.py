@@ -7,7 +7,8 @@ from pathlib import Path
 
 from sandrun.disk import PRIVATE_FOLDER
 from sandrun.nodes.contexts import PrepareContext
-from sandrun.providers.base import CliHome, Provider
+from sandrun.providers.base import Provider
+from sandrun.providers.cli_home import CliHome
 from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, tmpfs
 
 _REACHING_THE_API = ("*_PROXY", "*_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")

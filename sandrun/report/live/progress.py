@@ -66,16 +66,14 @@ class Progress:
             case NodeActivity(kind="waiting"):
                 say(f"[{event.path}] {one_line(event.message)}", "dim")
             case BranchStarted():
-                say(
-                    f"[{event.path}] failed, taking its error branch: {one_line(describe_cause(event.error))}", "yellow"
-                )
+                cause = one_line(describe_cause(event.error))
+                say(f"[{event.path}] failed, taking its error branch: {cause}", "yellow")
             case NodeFinished() if event.role != "work":
                 self._show_ending(event)
 
     def _show_output(self, path: str, text: str) -> None:
-        *lines, rest = (
-            (self._unfinished_lines.pop(path, "") + text).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-        )
+        text = self._unfinished_lines.pop(path, "") + text
+        *lines, rest = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
         if len(rest) > _LONGEST_HELD_LINE:
             lines.append(rest)
         elif rest:
