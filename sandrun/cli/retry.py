@@ -36,6 +36,7 @@ def retry(
       sandrun retry fix.yaml --max-retries 5 --backoff 30s
       sandrun retry backlog.yaml --max-wait 10h
     """
+    from sandrun.cli.harness_signals import catching_signals, suspend_child_too
     from sandrun.harness.loop import Harness
     from sandrun.harness.pausing import Sleeper
     from sandrun.report.result import put_json
@@ -48,7 +49,11 @@ def retry(
     sleeper = Sleeper("retry", flags.quiet, flags.plain, flags.heartbeat)
     harness = Harness(policy, max_retries, sleeper, StoredRecords(flags.force), keeps_json=flags.json)
     for_runner = replace(flags, json=False, plain=flags.plain or not can_draw())
-    last = harness.run(str(file), for_runner.as_arguments(), resume)
+    suspend_child_too(harness.pass_on)
+    with catching_signals(sleeper, harness.pass_on):
+        last = harness.run(str(file), for_runner.as_arguments(), resume)
+    if sleeper.received:
+        last = replace(last, returncode=-sleeper.received)
     result = last.result or _lost_result(last.returncode)
     if on_github_actions():
         from sandrun.report.github import report_result

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED
+from sandrun.cli.harness_signals import catching_signals
 from sandrun.cli.standing import (
     BackoffOption,
     MaxBackoffOption,
@@ -46,7 +47,7 @@ def wait(
     folder = _find(run, input or [])
     state, standing = read_standing(folder, force)
     sleeper = Sleeper("wait", quiet, plain)
-    with sleeper.catching_signals():
+    with catching_signals(sleeper):
         outcome = _needs_no_attempt(state) or policy.decide(standing, standing.counted_attempts, time.time())
         if not isinstance(outcome, GiveUp):
             began = time.time()

@@ -1,13 +1,14 @@
-"""Commits what the nodes left in a worktree."""
+"""Commits what the nodes left in a worktree, unless that holds a conflict or a copy."""
 
 from sandrun.errors import GitError, MergeError
 from sandrun.events import Worktree
 from sandrun.git.calls import Git, nul_separated
-from sandrun.git.conflicts import files_with_markers
 from sandrun.git.copies import is_copy
 from sandrun.git.layout import layout_of
 from sandrun.git.step_notes import noted_in_worktree
 from sandrun.text import some, to_bytes
+
+_MARKER = "^(<<<<<<<|>>>>>>>) "
 
 
 async def commit_rest(git: Git, worktree: Worktree, message: str) -> str:
@@ -30,7 +31,7 @@ async def _commit_rest(git: Git, worktree: Worktree, message: str) -> None:
         raise MergeError(f"the worktree has unresolved conflicts in {some(conflicts)}; {fix}")
     is_merging = layout_of(folder).is_merging()
     has_changes = await _stage(git, worktree, changes)
-    if marked := await files_with_markers(git, worktree):
+    if marked := await _files_with_markers(git, worktree):
         raise MergeError(f"the worktree has conflict markers in {some(marked)}; resolve them there, then resume")
     if has_changes or is_merging:
         try:
@@ -80,6 +81,35 @@ async def _stage(git: Git, worktree: Worktree, changes: list[tuple[str, str]]) -
         return False
     differs = ("diff-index", "--quiet", "--cached", "--ignore-submodules=none", "HEAD", "--")
     return (await git.run(worktree.folder, *differs, access="read", may_exit=(0, 1))).code == 1
+
+
+async def _files_with_markers(git: Git, worktree: Worktree) -> list[str]:
+    """Those in the index. A manual or a test may show markers, so they count only once git has had a conflict."""
+
+    async def read(*arguments: str) -> list[str]:
+        return (await git.run(worktree.folder, *arguments, access="read", may_exit=(0, 1))).fields
+
+    async def changed_since(commit: str) -> list[str]:
+        return await read("diff-index", "--cached", "-z", "--name-only", f"-G{_MARKER}", commit, "--")
+
+    if not (changed := set(await changed_since(worktree.base))):
+        return []
+    if worktree.target and (tip := await git.tip_of(worktree.repository, worktree.target)):
+        changed &= set(await changed_since(tip))
+    marked = changed.intersection(await read("grep", "--cached", "-z", "-l", "-I", "-E", _MARKER))
+    # The index remembers which files were in conflict, but only until the next checkout or step of a rebase.
+    resolved = {entry.partition("\t")[2] for entry in await read("ls-files", "-z", "--resolve-undo")}
+    if marked - resolved and await _has_merged_or_rebased(git, worktree):
+        return sorted(marked)
+    return sorted(marked & resolved)
+
+
+async def _has_merged_or_rebased(git: Git, worktree: Worktree) -> bool:
+    if layout_of(worktree.folder).is_merging():
+        return True
+    steps = await git.run(worktree.folder, "log", "--walk-reflogs", "--format=%gs", "HEAD", "--", access="read")
+    after_conflict = ("commit (merge)", "commit (cherry-pick)", "rebase (continue)", "pull --rebase (continue)")
+    return any(step.startswith(after_conflict) for step in steps.text.splitlines())
 
 
 async def _refuse_committed_copies(git: Git, worktree: Worktree, head: str) -> None:

@@ -84,7 +84,7 @@ class Trees:
     async def _look(self, repository: str) -> TreeState:
         tick = next(self._ticks)
         options = ("--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=all")
-        entries = await self._listing(repository, "status", *options)
+        entries = (await self._git.run(repository, "status", *options, access="read")).fields
         # Reversed, as a path that is both deleted from the index and untracked is listed as untracked last.
         committed = dict(filter(None, map(self._parse_status, reversed(entries))))
         oid = entries[0].removeprefix("# branch.oid ")
@@ -127,9 +127,11 @@ class Trees:
         return {path: committed.get(path) for path in paths}
 
     async def between_commits(self, before: TreeState, after: TreeState) -> Differences:
-        if (commits := (before.commit, after.commit)) != self._last_difference[0] and before.commit != after.commit:
+        if before.commit == after.commit:
+            return {}
+        if (commits := (before.commit, after.commit)) != self._last_difference[0]:
             self._last_difference = commits, await self._compare_commits(before, after)
-        return {} if before.commit == after.commit else self._last_difference[1]
+        return self._last_difference[1]
 
     async def _compare_commits(self, before: TreeState, after: TreeState) -> Differences:
         if not (before.commit and after.commit):
@@ -139,7 +141,9 @@ class Trees:
         return {each.path: (each.old, each.new) for each in changes}
 
     async def _files_of(self, repository: str, commit: str | None) -> dict[str, str | None]:
-        entries = await self._listing(repository, "ls-tree", "-r", "-z", commit) if commit else []
+        if commit is None:
+            return {}
+        entries = (await self._git.run(repository, "ls-tree", "-r", "-z", commit, access="read")).fields
         listed = ((about.split(" "), path) for about, _, path in (entry.partition("\t") for entry in entries))
         return {path: content_name(mode, blob) for (mode, _, blob), path in listed}
 
@@ -185,9 +189,6 @@ class Trees:
                 state = digest(inner.commit, sorted(inner.dirty.items())) if inner.dirty else inner.commit
                 return f"{SUBMODULE_MODE}:{state}"
         return f"{SUBMODULE_MODE}:changed"
-
-    async def _listing(self, repository: str, *arguments: str) -> list[str]:
-        return (await self._git.run(repository, *arguments, access="read")).fields
 
 
 def _parse_status(entry: str) -> tuple[str, str | None] | None:

@@ -60,6 +60,8 @@ class SavedStdout:
 
 
 class Harness:
+    """Runs a workflow, and resumes it after each failure for as long as its policy says."""
+
     def __init__(self, policy: Policy, max_retries: int, sleeper: Sleeper, records: Records, keeps_json: bool) -> None:
         self._policy, self._max_retries, self._keeps_json = policy, max_retries, keeps_json
         self._sleeper, self._records = sleeper, records
@@ -69,24 +71,12 @@ class Harness:
         self._lifeline, self._kept_open = os.pipe()
         os.set_inheritable(self._lifeline, True)
 
-    @property
-    def _received(self) -> int | None:
-        return self._sleeper.received
-
-    def _pass_on(self, number: int) -> None:
-        if self._child:
-            self._child.send_signal(number)
-
-    def _suspend(self, *_: object) -> None:
-        """Ctrl-Z does not reach the child's session, where SIGTSTP would be ignored as well."""
+    def pass_on(self, number: int) -> None:
+        """Sends a signal to the attempt that is running."""
         if child := self._child:
-            self._wake_if_we_die(child.pid)
-            child.send_signal(signal.SIGSTOP)
-        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTSTP)
-        signal.signal(signal.SIGTSTP, self._suspend)
-        if child:
-            child.send_signal(signal.SIGCONT)
+            if number == signal.SIGSTOP:
+                self._wake_if_we_die(child.pid)
+            child.send_signal(number)
 
     def _wake_if_we_die(self, pid: int) -> None:
         """Has Linux send SIGCONT when the lifeline closes, which a stopped child could not notice."""
@@ -97,19 +87,12 @@ class Harness:
                 fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
     def run(self, file: str, flags: list[str], resume: bool) -> LastAttempt:
-        if signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
-            signal.signal(signal.SIGTSTP, self._suspend)
-        with self._sleeper.catching_signals(self._pass_on):
-            last = self._retry(file, flags, resume)
-        return LastAttempt(-self._received, last.result) if self._received else last
-
-    def _retry(self, file: str, flags: list[str], resume: bool) -> LastAttempt:
         command, target = ["run", f"--planned-retries={self._max_retries}", *(["--resume"] if resume else [])], file
         retries = 0
         while True:
             is_last = retries == self._max_retries
             last = self._attempt([*command, *flags, *(["--last-attempt"] if is_last else []), "--", target])
-            if self._received or last.returncode != _FAILED or not (last.result and last.result["run_id"]):
+            if self._sleeper.received or last.returncode != _FAILED or not (last.result and last.result["run_id"]):
                 return last
             command, target = ["resume", "--same-inputs"], last.result["run_id"]
             standing = self._records.standing(target, last.result["error"] and ErrorInfo(**last.result["error"]))
@@ -123,7 +106,7 @@ class Harness:
                 before = f"retry {retries} of {self._max_retries}" if standing.is_counted else free
                 began = time.time()
                 self._records.note_wait(target, began, self._sleeper.sleep(outcome, before))
-            if self._received:
+            if self._sleeper.received:
                 return last
 
     def _decide(self, standing: Standing, retry: int) -> Pause | GiveUp | None:
@@ -139,8 +122,8 @@ class Harness:
         # In a session of its own, or Ctrl-C would reach it twice and make it skip its clean-up.
         with subprocess.Popen(argv, stdout=subprocess.PIPE, close_fds=False, start_new_session=True) as child:
             self._child = child
-            if self._received:
-                child.send_signal(self._received)
+            if self._sleeper.received:
+                child.send_signal(self._sleeper.received)
             assert child.stdout
             result = skim_result(self._read(child.stdout.fileno()))
         self._child = None

@@ -3,46 +3,26 @@
 import math
 import os
 import select
-import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import FrameType
 
 from sandrun.durations import format_duration
 from sandrun.harness.policy import Pause
-from sandrun.outlets import OUTLETS
-from sandrun.report.terminal import STDERR, can_draw, never_waiting, say
-from sandrun.signals import ending_signals
+from sandrun.report.terminal import STDERR, can_draw, say
 
 _HEARTBEAT_SECONDS = 300
 _CLEAR_LINE = "\r\x1b[K"
 
 
 class Sleeper:
+    """Sleeps and says so on stderr. Setting `received` and writing to the descriptor `wakeup` ends a sleep."""
+
     def __init__(self, command: str, quiet: bool, plain: bool, heartbeat: float | None = None) -> None:
         self._command, self._quiet, self._plain = command, quiet, plain
         self._heartbeat = heartbeat or _HEARTBEAT_SECONDS
         self.received: int | None = None
         """The first signal that told us to end."""
-        self._signals, wakeup = os.pipe()
-        os.set_blocking(wakeup, False)
-        signal.set_wakeup_fd(wakeup)
-
-    @contextmanager
-    def catching_signals(self, pass_on: Callable[[int], None] = lambda _: None) -> Iterator[None]:
-        def note(number: int, _: FrameType | None) -> None:
-            self.received = self.received or number
-            OUTLETS.note_interruption()
-            pass_on(number)
-
-        caught = ending_signals()
-        for number in caught:
-            signal.signal(number, note)
-        with never_waiting():
-            yield
-        for number in caught:
-            signal.signal(number, signal.SIG_DFL)
+        self._signals, self.wakeup = os.pipe()
+        os.set_blocking(self.wakeup, False)
 
     def sleep(self, pause: Pause, before: str) -> float:
         """Returns the seconds of the pause that have passed.

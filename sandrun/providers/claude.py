@@ -13,7 +13,6 @@ from sandrun.providers import stream
 from sandrun.providers.base import Call, Launch, Provider, Reader, StreamFormat
 from sandrun.providers.cli_home import CliHome, folder_from, within
 from sandrun.providers.json_values import count, http_status, listed, number, text_in
-from sandrun.providers.mcp import failed_servers
 
 _MODES = {"read-only": "dontAsk", "edit": "acceptEdits", "full": "bypassPermissions"}
 _DISABLED_TOOL = re.compile(r"No such tool available: (\w+)\. \w+ is disabled[^<]*")
@@ -163,7 +162,7 @@ class ClaudeReader(Reader):
         match event:
             case {"subtype": "init", "session_id": str(session)}:
                 yield stream.SessionId(session)
-                yield from failed_servers("claude", listed(event.get("mcp_servers")), self._failed_servers)
+                yield from stream.failed_servers("claude", listed(event.get("mcp_servers")), self._failed_servers)
             case {"subtype": "api_retry"}:
                 status, wait = http_status(event.get("error_status")), number(event.get("retry_delay_ms"))
                 cause = f"{event.get('error', 'unknown')} ({f'HTTP {status}' if status else 'no answer from the API'})"

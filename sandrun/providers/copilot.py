@@ -11,7 +11,6 @@ from sandrun.providers import stream
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat, unless_plain_words
 from sandrun.providers.cli_home import CliHome, folder_from, within
 from sandrun.providers.json_values import count, field_of, http_status, listed
-from sandrun.providers.mcp import failed_servers
 
 _PERMISSIONS = {"read-only": "--deny-tool=write", "edit": "--allow-tool=write", "full": "--allow-all"}
 _SESSION_FLAGS = ("--resume", "-r", "--continue", "--session-id", "--connect")
@@ -156,9 +155,10 @@ class CopilotReader(Reader):
             case "tool.execution_start" | "tool.execution_complete" | "system.notification":
                 yield from self._tool_event(kind, data)
             case "session.mcp_servers_loaded":
-                yield from failed_servers("copilot", listed(data.get("servers")), self._failed_servers)
+                yield from stream.failed_servers("copilot", listed(data.get("servers")), self._failed_servers)
             case "session.mcp_server_status_changed":
-                yield from failed_servers("copilot", [{**data, "name": data.get("serverName")}], self._failed_servers)
+                server = {**data, "name": data.get("serverName")}
+                yield from stream.failed_servers("copilot", [server], self._failed_servers)
             case "model.call_failure" | "assistant.turn_retry":
                 self._deltas = [] if is_own else self._deltas
                 yield from self._retry(kind, data)

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from sandrun.errors import Fault
@@ -11,7 +10,7 @@ from sandrun.events import Usage
 from sandrun.providers import gemini_responses, stream
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat
 from sandrun.providers.cli_home import CliHome, folder_from, within
-from sandrun.providers.gemini_faults import ErrorLog, is_missing_login, stream_fault
+from sandrun.providers.gemini_faults import NO_LOGIN, ErrorLog, stream_fault
 from sandrun.providers.json_values import count, field_of
 
 # By entering and leaving plan mode, the model could grant itself every tool.
@@ -26,25 +25,24 @@ _MENTION = re.compile(r"(?<!\\)@(?!\s)")
 def launch(call: Call) -> Launch:
     argv = ["gemini", "--output-format", "stream-json", "--approval-mode", _MODES[call.permissions]]
     argv += [f"--include-directories={call.artifacts}", *call.model_flag()]
-    files = {}
+    settings, files = cli_home(call.env).folder, {}
     if call.permissions in _DENIED:
         policy = call.folder / "policy.toml"
-        files[policy] = _policy(_DENIED[call.permissions], call.allow)
+        files[policy] = _policy(_DENIED[call.permissions], call.allowed())
         # --policy replaces the user's own policies, unless they are named too.
-        argv += [f"--policy={policy}", f"--policy={_settings_folder(call.env) / 'policies'}"]
+        argv += [f"--policy={policy}", f"--policy={settings / 'policies'}"]
     if call.resume and call.resume.mode == "fork":
         argv.append(f"--session-file={call.resume.file}")
     elif call.resume:
         argv.append(f"--resume={call.resume.session_id}")
-    if recording := gemini_responses.recording_for(call, _settings_folder(call.env)):
+    if recording := gemini_responses.recording_for(call, settings):
         argv.append(f"--record-responses={recording}")
     # As the usage file, the recording is removed even after a call that was stopped.
     return Launch([*argv, *call.args], {gemini_responses.VARIABLE: str(recording or "")}, files, usage_file=recording)
 
 
-def _policy(denied: list[str], allow: list[str]) -> str:
+def _policy(denied: list[str], commands: list[str]) -> str:
     """gemini holds each part of a chained command to these rules."""
-    commands = [command.strip() for command in allow if command.strip()]
     rules = [f'toolName = {json.dumps(denied)}\ndecision = "deny"\npriority = {998 if commands else 999}']
     for command in commands:
         pattern = json.dumps(_command_pattern(command), ensure_ascii=False)
@@ -58,12 +56,8 @@ def _command_pattern(command: str) -> str:
     return re.sub(r"[^0-9A-Za-z\x80-\U0010ffff]", lambda sign: f"\\x{ord(sign[0]):02x}", as_json) + '[ "]'
 
 
-def _settings_folder(env: Mapping[str, str]) -> Path:
-    return folder_from(env, "GEMINI_CLI_HOME", "") / ".gemini"
-
-
 def cli_home(env: Mapping[str, str]) -> CliHome:
-    folder = _settings_folder(env)
+    folder = folder_from(env, "GEMINI_CLI_HOME", "") / ".gemini"
     return CliHome(
         folder=folder,
         sessions=folder / "tmp",
@@ -121,7 +115,7 @@ class GeminiReader(Reader):
             return  # It repeats a tool's error here, and that may say anything.
         if line.startswith("MCP issues detected"):
             yield stream.Caution("gemini reports a problem with an MCP server; `gemini mcp list` shows which")
-        self._lacks_login = self._lacks_login or (not self._has_begun and is_missing_login(line))
+        self._lacks_login = self._lacks_login or (not self._has_begun and bool(re.match(NO_LOGIN, line)))
         if self._tools and line.startswith("Attempt 1 failed"):
             yield stream.Recovered()  # A subagent's progress is not shown, but it has come to a new request.
         yield from self._errors.read(line)
@@ -159,7 +153,7 @@ PROVIDER = Provider(
     # It does not show the model's thinking, so silence after a retry may be a recovery.
     format=StreamFormat(reader=GeminiReader, shows_recovery=False, status_of_exit=_status_of_exit),
     takes_allow=True,
-    session_files=lambda env, session: (_settings_folder(env) / "tmp", f"*/chats/session-*-{session[:8]}.json*"),
+    session_files=lambda env, session: (cli_home(env).sessions, f"*/chats/session-*-{session[:8]}.json*"),
     escape_value=lambda value: _MENTION.sub(r"\\@", value),
     slash_guard=" ",
 )

@@ -19,7 +19,7 @@ _STREAM_WORDINGS: Wordings = {
     "incomplete": "The model response was blocked|Model response was truncated|The model returned reasoning thoughts",
     "server": "Model stream ended without a finish reason|The model returned an empty (text )?response",
 }
-_NO_LOGIN = "When using .* you must specify|Please set an Auth method|.*no longer supported for Gemini Code Assist"
+NO_LOGIN = "When using .* you must specify|Please set an Auth method|.*no longer supported for Gemini Code Assist"
 _RESET = r"(?:Suggested retry after|Please retry in|quota will reset after) ((?:\d+(?:\.\d+)?(?:h|ms|m|s))+)"
 _LONGEST_NOTICE_LINES = 20
 
@@ -34,10 +34,6 @@ def api_fault(message: str, status: int | None, retry_at: float | None = None) -
 
 def stream_fault(message: str) -> Fault | None:
     return fault_worded(message, _STREAM_WORDINGS, re.match)
-
-
-def is_missing_login(line: str) -> bool:
-    return bool(re.match(_NO_LOGIN, line))
 
 
 class ErrorLog:

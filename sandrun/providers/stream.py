@@ -1,5 +1,6 @@
 """What any CLI's stream can say, in one vocabulary."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from sandrun.errors import Fault
@@ -7,13 +8,17 @@ from sandrun.events import Usage
 from sandrun.light_dataclasses import light_dataclass
 
 
+class StreamEvent:
+    """What a provider's reader makes of a line."""
+
+
 @light_dataclass
-class SessionId:
+class SessionId(StreamEvent):
     id: str
 
 
 @light_dataclass
-class Fragment:
+class Fragment(StreamEvent):
     """A piece of streamed text. A secret may be split over several, so the log gets them joined."""
 
     text: str
@@ -24,7 +29,7 @@ class Fragment:
 
 
 @light_dataclass
-class Message:
+class Message(StreamEvent):
     """A whole message of the agent's own."""
 
     text: str
@@ -33,18 +38,18 @@ class Message:
 
 
 @light_dataclass
-class ToolCall:
+class ToolCall(StreamEvent):
     name: str
     arguments: Any = None
 
 
 @light_dataclass
-class MayHaveActed:
+class MayHaveActed(StreamEvent):
     """A tool may be running that the stream will show only afterwards."""
 
 
 @light_dataclass
-class Denial:
+class Denial(StreamEvent):
     tool: str
     reason: str
     is_final: bool = False
@@ -52,7 +57,7 @@ class Denial:
 
 
 @light_dataclass
-class Retrying:
+class Retrying(StreamEvent):
     cause: str
     fault: Fault | None = None
     wait: float | None = None
@@ -60,27 +65,27 @@ class Retrying:
 
 
 @light_dataclass
-class Failed:
+class Failed(StreamEvent):
     message: str
     fault: Fault | None = None
 
 
 @light_dataclass
-class Diagnosis:
+class Diagnosis(StreamEvent):
     """The kind of the present failure, where that comes apart from its message. It holds until progress is made."""
 
     fault: Fault
 
 
 @light_dataclass
-class Caution:
+class Caution(StreamEvent):
     """Something that the user should know and that does not fail the call, such as an MCP server that is down."""
 
     message: str
 
 
 @light_dataclass
-class OverBudget:
+class OverBudget(StreamEvent):
     """The CLI has stopped itself at the dollar limit that it was given."""
 
     answer_is_whole: bool = False
@@ -88,29 +93,29 @@ class OverBudget:
 
 
 @light_dataclass
-class Recovered:
+class Recovered(StreamEvent):
     """Earlier errors and retries no longer count."""
 
 
 @light_dataclass
-class Working:
+class Working(StreamEvent):
     """A new turn has begun, so an earlier final event was not the last."""
 
 
 @light_dataclass
-class Pending:
+class Pending(StreamEvent):
     """The background work that is running and that the CLI will wait for, each task in a few words."""
 
     tasks: tuple[str, ...]
 
 
 @light_dataclass
-class Finished:
+class Finished(StreamEvent):
     answer: str | None = None
 
 
 @light_dataclass
-class Spent:
+class Spent(StreamEvent):
     """`Usage(at_least=True)` says that more was used than can be known."""
 
     usage: Usage
@@ -119,28 +124,16 @@ class Spent:
 
 
 @light_dataclass
-class SessionTotal:
+class SessionTotal(StreamEvent):
     """A running total, which includes the session's earlier calls."""
 
     usage: Usage
 
 
-StreamEvent = (
-    SessionId
-    | Fragment
-    | Message
-    | ToolCall
-    | MayHaveActed
-    | Denial
-    | Retrying
-    | Failed
-    | Diagnosis
-    | Caution
-    | OverBudget
-    | Recovered
-    | Working
-    | Pending
-    | Finished
-    | Spent
-    | SessionTotal
-)
+def failed_servers(cli: str, servers: list[Any], told: set[str]) -> Iterator[Caution]:
+    """For MCP servers as claude and copilot list them: each that is down, and is not among the names in `told`."""
+    for server in servers:
+        match server:
+            case {"name": str(name), "status": "failed" | "needs-auth" as status} if name not in told:
+                told.add(name)
+                yield Caution(f"{cli} runs without the MCP server {name} ({server.get('error') or status})")

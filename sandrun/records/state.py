@@ -19,7 +19,7 @@ from sandrun.events import (
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.records.worktrees import WorktreeRecords
 
-FAILURES_IN_A_SUMMARY = 8
+ROWS_IN_A_SUMMARY = 8
 MOST_UNCOUNTED_ATTEMPTS = 1000
 """So that even a loop that never waits comes to an end."""
 
@@ -85,7 +85,7 @@ class Attempt:
             return
         if earlier.status == "failed":
             self._failed_passes[sort := (earlier.node, bool(earlier.handled))] += 1
-            if self._failed_passes[sort] <= FAILURES_IN_A_SUMMARY:
+            if self._failed_passes[sort] <= ROWS_IN_A_SUMMARY:
                 return
         self.executions.pop(earlier.path, None)
         if call := self.usage.pop(earlier.path, None):

@@ -10,10 +10,8 @@ from sandrun.text import plural
 
 def put_kept_files(cleaned: Cleaned, removed_runs: Collection[str], verb: str) -> None:
     for folder, run_id in cleaned.kept_files.items():
-        if run_id in removed_runs:
-            put_text(f"{verb} with run {run_id}, files that are on no branch: {folder}")
-        else:
-            put_text(f"Kept until run {run_id} is removed, files that are on no branch: {folder}")
+        fate = f"{verb} with run {run_id}" if run_id in removed_runs else f"Kept until run {run_id} is removed"
+        put_text(f"{fate}, files that are on no branch: {folder}")
 
 
 def put_cleaned(cleaned: Cleaned, verb: str) -> None:

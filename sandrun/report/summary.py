@@ -4,14 +4,12 @@ from collections import Counter
 
 from sandrun.durations import format_duration
 from sandrun.events import NodeFinished
-from sandrun.records.state import FAILURES_IN_A_SUMMARY, RunState
+from sandrun.records.state import ROWS_IN_A_SUMMARY, RunState
 from sandrun.report.inert import one_line
 from sandrun.report.live.progress import STATUS_COLOURS, Verbosity
 from sandrun.report.terminal import say
 from sandrun.report.words import describe_cause, describe_usage, format_error, kept_file_rows, labelled, worktree_rows
 from sandrun.text import plural
-
-_MOST_LISTED = FAILURES_IN_A_SUMMARY
 
 
 def say_summary(state: RunState, verbosity: Verbosity) -> None:
@@ -60,7 +58,7 @@ def _worktrees(state: RunState) -> list[tuple[str, object]]:
 
 
 def _first_few(rows: list[tuple[str, object]], total: int, state: RunState) -> list[tuple[str, object]]:
-    shown = rows[:_MOST_LISTED]
+    shown = rows[:ROWS_IN_A_SUMMARY]
     if more := total - len(shown):
         shown.append((shown[-1][0], f"and {more:,} more; see `sandrun show {state.created.run_id}`"))
     return shown
@@ -68,7 +66,6 @@ def _first_few(rows: list[tuple[str, object]], total: int, state: RunState) -> l
 
 def _usage(state: RunState) -> list[tuple[str, object]]:
     used = [(node, usage) for node, usage in state.usage_by_node().items() if usage.tokens]
-    shown = [*used, ("in all", state.usage)] if len(used) > 1 else used
-    return [
-        ("usage", f"{name}: {describe_usage(usage)}") for name, usage in (shown[-1:] if used[_MOST_LISTED:] else shown)
-    ]
+    total = [("in all", state.usage)] if len(used) > 1 else []
+    listed = total if len(used) > ROWS_IN_A_SUMMARY else used + total
+    return [("usage", f"{name}: {describe_usage(usage)}") for name, usage in listed]

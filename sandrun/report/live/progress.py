@@ -2,20 +2,8 @@
 
 from typing import Literal
 
+from sandrun import events
 from sandrun.durations import format_duration
-from sandrun.events import (
-    AttemptStarted,
-    BranchStarted,
-    Event,
-    NodeActivity,
-    NodeFinished,
-    NodePrinted,
-    NodeStarted,
-    Notice,
-    RunCreated,
-    WorkDiscarded,
-    WorktreeOpened,
-)
 from sandrun.report.inert import one_line
 from sandrun.report.terminal import Colour, say
 from sandrun.report.words import describe_cause, describe_ending
@@ -33,42 +21,42 @@ class Progress:
         self._run = ""
         self._unfinished_lines: dict[str, str] = {}
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: events.Event) -> None:
         match event:
-            case Notice(level="error"):
+            case events.Notice(level="error"):
                 say(f"{_tag(event.path)}error: {event.message}", "red")
             case _ if self._verbosity == "quiet":
                 pass
-            case Notice(level="warning"):
+            case events.Notice(level="warning"):
                 say(f"{_tag(event.path)}warning: {event.message}", "yellow")
-            case RunCreated():
+            case events.RunCreated():
                 self._run = f"run {event.run_id} of {one_line(event.workflow)}"
-            case AttemptStarted():
+            case events.AttemptStarted():
                 say(f"Starting {self._run}" if event.attempt == 1 else f"Resuming {self._run}, attempt {event.attempt}")
-            case Notice() | WorkDiscarded():
-                say(f"{_tag(event.path) if isinstance(event, Notice) else ''}note: {event.message}")
-            case NodePrinted() if self._verbosity == "verbose":
+            case events.Notice() | events.WorkDiscarded():
+                say(f"{_tag(event.path) if isinstance(event, events.Notice) else ''}note: {event.message}")
+            case events.NodePrinted() if self._verbosity == "verbose":
                 self._show_output(event.path, event.text)
-            case NodeActivity(kind="tool" | "denial") if self._verbosity == "verbose":
+            case events.NodeActivity(kind="tool" | "denial") if self._verbosity == "verbose":
                 say(f"[{event.path}] {event.kind}: {one_line(event.message)}", "dim")
-            case NodeStarted(rerun_reason=str(reason)) if event.kind not in ("value", "fail"):
+            case events.NodeStarted(rerun_reason=str(reason)) if event.kind not in ("value", "fail"):
                 say(f"[{event.path}] runs again{f' on {event.agent}' if event.agent else ''}, as {reason}", "dim")
-            case NodeFinished() if self._is_drawn:
+            case events.NodeFinished() if self._is_drawn:
                 self._end_output(event.path)
             case _ if self._is_drawn:
                 pass
-            case WorktreeOpened(worktree=worktree):
+            case events.WorktreeOpened(worktree=worktree):
                 say(f"{_tag(event.path)}worktree {worktree.folder} on {worktree.branch}", "dim")
-            case NodeStarted() if event.kind not in ("value", "fail", "worktree"):
+            case events.NodeStarted() if event.kind not in ("value", "fail", "worktree"):
                 say(f"[{event.path}] started{f' on {event.agent}' if event.agent else ''}", "dim")
-            case NodeActivity(kind="retry"):
+            case events.NodeActivity(kind="retry"):
                 say(f"[{event.path}] the CLI is retrying: {one_line(event.message)}", "dim")
-            case NodeActivity(kind="waiting"):
+            case events.NodeActivity(kind="waiting"):
                 say(f"[{event.path}] {one_line(event.message)}", "dim")
-            case BranchStarted():
+            case events.BranchStarted():
                 cause = one_line(describe_cause(event.error))
                 say(f"[{event.path}] failed, taking its error branch: {cause}", "yellow")
-            case NodeFinished() if event.role != "work":
+            case events.NodeFinished() if event.role != "work":
                 self._show_ending(event)
 
     def _show_output(self, path: str, text: str) -> None:
@@ -85,7 +73,7 @@ class Progress:
         if path in self._unfinished_lines:
             self._show_output(path, "\n")
 
-    def _show_ending(self, event: NodeFinished) -> None:
+    def _show_ending(self, event: events.NodeFinished) -> None:
         self._end_output(event.path)
         line = f"[{event.path}] {describe_ending(event)}"
         if event.status == "skipped":
