@@ -6,6 +6,7 @@ A descriptor that is shared with other programs cannot be made non-blocking, so 
 import errno
 import os
 import stat
+import tempfile
 import threading
 import time
 from collections import deque
@@ -43,8 +44,6 @@ class _Backlog:
         if len(self) > _BACKLOG_BYTES:
             raise OSError(errno.ENOBUFS, "its reader is too far behind")
         if self._file is None:
-            import tempfile
-
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._file.seek(self._end)
         write_all(self._file.fileno(), data)

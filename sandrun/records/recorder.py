@@ -83,11 +83,11 @@ class Recorder:
         return 0
 
     def write_given(self, folder: str, given: Mapping[str, Any]) -> None:
-        shown = {name: self.masker.mask(value) for name, value in given.items() if value not in (None, {})}
+        safe = {name: self.masker.mask(value) for name, value in given.items() if value not in (None, {})}
         for name in files.GIVEN_TEXTS:
-            if name in shown:
-                self.write_masked(f"{folder}/{name}.txt", [shown.pop(name)])
-        self.write_masked(f"{folder}/{files.GIVEN_FILE}", [json.dumps(shown, ensure_ascii=False), "\n"])
+            if name in safe:
+                self.write_masked(f"{folder}/{name}.txt", [safe.pop(name)])
+        self.write_masked(f"{folder}/{files.GIVEN_FILE}", [json.dumps(safe, ensure_ascii=False), "\n"])
 
     def keep(self, value: Any, name: str) -> Any:
         """`value` if it is small, and else the file that now holds it."""
@@ -95,10 +95,10 @@ class Recorder:
             return self.load(value) if value.size <= INLINE_BYTES else value
         if not self.journal or len(as_text(value)) <= INLINE_BYTES:
             return value
-        shown = self.masker.mask(value)
-        if isinstance(shown, str):
-            return self._keep_in_file(name, [shown], "text")
-        return self._keep_in_file(name, [json.dumps(shown)], "json")
+        safe = self.masker.mask(value)
+        if isinstance(safe, str):
+            return self._keep_in_file(name, [safe], "text")
+        return self._keep_in_file(name, [json.dumps(safe)], "json")
 
     def keep_list(self, values: list[Any], name: str) -> Any:
         """Like `keep`, for a list of values that may be in files themselves."""

@@ -97,11 +97,11 @@ def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:
         fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
         yield f"{fence}text\n{text}\n{fence}\n"
     if nodes := result["nodes"]:
-        shown = set(sorted(nodes, key=lambda name: nodes[name]["status"] != "failed")[:_MOST_ROWS])
+        listed = set(sorted(nodes, key=lambda name: nodes[name]["status"] != "failed")[:_MOST_ROWS])
         yield "| Node | Status | Took | Usage |\n|---|---|---|---|"
-        yield from (_row(name, node) for name, node in nodes.items() if name in shown)
-        if len(nodes) > len(shown):
-            yield f"\n{len(nodes) - len(shown):,} more nodes are in the record."
+        yield from (_row(name, node) for name, node in nodes.items() if name in listed)
+        if len(nodes) > len(listed):
+            yield f"\n{len(nodes) - len(listed):,} more nodes are in the record."
 
 
 def _row(name: str, node: dict[str, Any]) -> str:

@@ -58,10 +58,10 @@ def _worktrees(state: RunState) -> list[tuple[str, object]]:
 
 
 def _first_few(rows: list[tuple[str, object]], total: int, state: RunState) -> list[tuple[str, object]]:
-    shown = rows[:ROWS_IN_A_SUMMARY]
-    if more := total - len(shown):
-        shown.append((shown[-1][0], f"and {more:,} more; see `sandrun show {state.created.run_id}`"))
-    return shown
+    listed = rows[:ROWS_IN_A_SUMMARY]
+    if more := total - len(listed):
+        listed.append((listed[-1][0], f"and {more:,} more; see `sandrun show {state.created.run_id}`"))
+    return listed
 
 
 def _usage(state: RunState) -> list[tuple[str, object]]:

@@ -43,8 +43,7 @@ def _first_lines(text: str) -> str:
     return text if start == text else f"{start} ..."
 
 
-def describe_worktree(record: WorktreeRecord) -> str:
-    """Where its work is now."""
+def _where_work_is(record: WorktreeRecord) -> str:
     worktree, finished = record.worktree, record.finished
     if record.is_kept:
         return f"{worktree.folder} (branch {worktree.branch})"
@@ -56,7 +55,7 @@ def describe_worktree(record: WorktreeRecord) -> str:
 
 def worktree_rows(records: Iterable[WorktreeRecord]) -> list[tuple[str, object]]:
     return [
-        ("kept" if each.is_kept else "worktree", f"{each.opened.path or 'the run'}: {describe_worktree(each)}")
+        ("kept" if each.is_kept else "worktree", f"{each.opened.path or 'the run'}: {_where_work_is(each)}")
         for each in records
     ]
 
@@ -71,11 +70,11 @@ def kept_file_rows(records: Iterable[WorktreeRecord]) -> list[tuple[str, object]
 
 def labelled(rows: Iterable[tuple[str, object]], indent: str = "  ") -> str:
     """Labels in one column and their values in the next. Rows without a value are left out."""
-    shown = [(label, str(value).rstrip("\n")) for label, value in rows if value not in (None, "")]
-    width = max([len("reported"), *(len(label) for label, _ in shown)]) + 2
+    filled = [(label, str(value).rstrip("\n")) for label, value in rows if value not in (None, "")]
+    width = max([len("reported"), *(len(label) for label, _ in filled)]) + 2
     hang = indent + " " * width
     return "\n".join(
-        f"{indent}{label:<{width}}{textwrap.indent(value, hang).removeprefix(hang)}" for label, value in shown
+        f"{indent}{label:<{width}}{textwrap.indent(value, hang).removeprefix(hang)}" for label, value in filled
     )
 
 

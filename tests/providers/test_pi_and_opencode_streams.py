@@ -100,6 +100,11 @@ def test_an_entry_of_allow_is_never_a_pattern(version, entry):
         opencode.for_version(version).launch(call)
 
 
+def test_validate_says_why_opencode_cannot_take_an_entry(project):
+    project.write("w.yaml", "nodes:\n  a: {agent: opencode, prompt: Go., allow: ['git *']}\n")
+    assert "would not take the `*` in `git *` literally" in project.sandrun("validate", "w.yaml").exits(2).err
+
+
 def test_opencode_1_takes_no_allow_under_read_only():
     call = Call(None, "read-only", [], Path(), {}, Path(), Path(), allow=["pytest"])
     with pytest.raises(AgentError, match="cannot keep a shell from writing"):

@@ -34,9 +34,9 @@ class Picture:
     def draw(self, columns: int, lines: int, now: float, elapsed: float | None) -> list[str]:
         """With no `elapsed`, the run is over and the summary follows."""
         rows = list(self._board.root.walk())
-        shown = _most_telling(rows, max(0, lines - 1))
-        texts = _table(shown, columns, now)
-        hidden = Counter(row.status for row in rows) - Counter(row.status for row in shown)
+        listed = _most_telling(rows, max(0, lines - 1))
+        texts = _table(listed, columns, now)
+        hidden = Counter(row.status for row in rows) - Counter(row.status for row in listed)
         more = ", ".join(f"{count:,} {status}" for status, count in hidden.items())
         parts = [] if elapsed is None else [whole_seconds(elapsed), str(self._board.root.spending)]
         if footer := " · ".join(filter(None, [*parts, more and f"not shown: {more}"])):
