@@ -15,8 +15,8 @@ from sandrun.masking.fields import change_text
 
 FORMAT = 1
 
-RunStatus = Literal["running", "succeeded", "failed", "interrupted", "crashed"]
-NodeStatus = Literal["succeeded", "failed", "skipped", "cancelled", "pending"]
+RunStatus = Literal["running", "succeeded", "failed", "interrupted", "crashed", "waiting"]
+NodeStatus = Literal["succeeded", "failed", "skipped", "cancelled", "pending", "waiting"]
 Strategy = Literal["continue", "fallback", "branch"]
 Role = Literal["node", "item", "round", "work"]
 """`work` is what a node does inside its worktree, before the commit."""

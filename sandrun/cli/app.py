@@ -54,7 +54,7 @@ def run_command_line() -> NoReturn:
     SECRETS.add_variables(os.environ, [])
     arguments = sys.argv[1:]
     try:
-        for name in set(_COMMANDS) & set(arguments[:1]) or _COMMANDS:
+        for name in () if arguments == ["--version"] else set(_COMMANDS) & set(arguments[:1]) or _COMMANDS:
             app.command()(getattr(import_module(f"sandrun.cli.{name}"), name))
         code = app(arguments or ["--help"], prog_name="sandrun", standalone_mode=False)
         leave((code or 0) if arguments else REFUSED)

@@ -1,7 +1,7 @@
 import time
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from sandrun.cli.flags import duration_option
 from sandrun.report.terminal import put_text
@@ -12,10 +12,8 @@ def clean(
     older_than: Annotated[
         float | None, duration_option("--older-than", "Runs untouched for this long, as in 30d.")
     ] = None,
-    keep: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="All but the N most recently active runs.")
-    ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+    keep: Annotated[int | None, Option(min=0, metavar="N", help="All but the N most recently active runs.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would go.")] = False,
 ) -> None:
     """Remove merged worktrees, and old runs if asked.
 

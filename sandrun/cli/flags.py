@@ -7,7 +7,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, BadParameter, Option
 
 from sandrun.durations import parse_duration, parse_time_limit
 from sandrun.light_dataclasses import light_dataclass
@@ -18,9 +18,9 @@ def duration_option(name: str, help: str, parse: Callable[[str], float] = parse_
         try:
             return parse(str(text))
         except ValueError as error:
-            raise typer.BadParameter(str(error)) from None
+            raise BadParameter(str(error)) from None
 
-    return typer.Option(name, parser=parser, metavar="DURATION", help=help)
+    return Option(name, parser=parser, metavar="DURATION", help=help)
 
 
 def _run_names() -> list[str]:
@@ -35,56 +35,46 @@ def _agent_names() -> list[str]:
     return list(BUILT_IN)
 
 
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 RunArgument = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run's id, a unique prefix of it, or `last`.", autocompletion=_run_names)
+    str, Argument(metavar="RUN", help="A run's id, a unique prefix of it, or `last`.", autocompletion=_run_names)
 ]
 AgentOption = Annotated[
     str | None,
-    typer.Option(
-        "--agent", metavar="NAME", help="Move every agent node to this provider.", autocompletion=_agent_names
-    ),
+    Option("--agent", metavar="NAME", help="Move every agent node to this provider.", autocompletion=_agent_names),
 ]
-FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="The workflow file.", readable=False)]
-AttemptOption = Annotated[int | None, typer.Option("--attempt", min=1, metavar="N", help="An earlier attempt.")]
+FileArgument = Annotated[Path, Argument(metavar="FILE", help="The workflow file.", readable=False)]
+AttemptOption = Annotated[int | None, Option("--attempt", min=1, metavar="N", help="An earlier attempt.")]
 ResumeFlag = Annotated[
     bool,
-    typer.Option("--resume", help="Continue the latest run of this file, directory and inputs, if it did not succeed."),
+    Option("--resume", help="Continue the latest run of this file, directory and inputs, if it did not succeed."),
 ]
 
 
 @light_dataclass
 class RunFlags:
     input: Annotated[
-        list[str] | None, typer.Option("--input", "-i", metavar="NAME=VALUE", help="An input; NAME=@path reads a file.")
+        list[str] | None, Option("--input", "-i", metavar="NAME=VALUE", help="An input; NAME=@path reads a file.")
     ] = None
-    json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False
+    json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False
     events: Annotated[
-        Path | None, typer.Option("--events", metavar="PATH", readable=False, help="Write events here, as JSON lines.")
+        Path | None, Option("--events", metavar="PATH", readable=False, help="Write events here, as JSON lines.")
     ] = None
-    keep_going: Annotated[bool, typer.Option("--keep-going", help="After a failure, let independent nodes finish.")] = (
-        False
-    )
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the order, commands and prompts; run nothing.")] = (
-        False
-    )
+    keep_going: Annotated[bool, Option("--keep-going", help="After a failure, let independent nodes finish.")] = False
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the order, commands and prompts; run nothing.")] = False
     force: Annotated[
-        bool, typer.Option("--force", help="Resume past max_attempts, and repeat nodes that are not idempotent.")
+        bool, Option("--force", help="Resume past max_attempts, and repeat nodes that are not idempotent.")
     ] = False
     accept_changes: Annotated[
-        bool, typer.Option("--accept-changes", help="Resume although reused work has not seen a change to the tree.")
+        bool, Option("--accept-changes", help="Resume although reused work has not seen a change to the tree.")
     ] = False
     last_attempt: Annotated[
-        bool, typer.Option("--last-attempt", help="No retry will follow: apply each `after` strategy now.")
+        bool, Option("--last-attempt", help="No retry will follow: apply each `after` strategy now.")
     ] = False
-    no_breaker: Annotated[bool, typer.Option("--no-breaker", help="Call a provider although its breaker is open.")] = (
-        False
-    )
+    no_breaker: Annotated[bool, Option("--no-breaker", help="Call a provider although its breaker is open.")] = False
     agent: AgentOption = None
-    model: Annotated[str | None, typer.Option("--model", metavar="NAME", help="The model for every agent node.")] = None
-    max_parallel: Annotated[
-        int | None, typer.Option("--max-parallel", min=1, metavar="N", help="Processes at once.")
-    ] = None
+    model: Annotated[str | None, Option("--model", metavar="NAME", help="The model for every agent node.")] = None
+    max_parallel: Annotated[int | None, Option("--max-parallel", min=1, metavar="N", help="Processes at once.")] = None
     timeout: Annotated[
         float | None, duration_option("--timeout", "For the whole attempt: 90s, 10m, 1h30m or none.", parse_time_limit)
     ] = None
@@ -95,14 +85,14 @@ class RunFlags:
         float | None, duration_option("--completion-timeout", "For a finished agent to exit.")
     ] = None
     stall_timeout: Annotated[float | None, duration_option("--stall-timeout", "For a CLI's own retries.")] = None
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only errors on stderr.")] = False
-    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Stream text, tool calls and output.")] = False
-    plain: Annotated[bool, typer.Option("--plain", help="Plain lines, even on a terminal.")] = False
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Print only errors on stderr.")] = False
+    verbose: Annotated[bool, Option("--verbose", "-v", help="Stream text, tool calls and output.")] = False
+    plain: Annotated[bool, Option("--plain", help="Plain lines, even on a terminal.")] = False
     heartbeat: Annotated[
         float | None,
         duration_option("--heartbeat", "How often plain lines say what is running; 30s.", parse_time_limit),
     ] = None
-    lifeline: Annotated[int | None, typer.Option("--lifeline", hidden=True)] = None
+    lifeline: Annotated[int | None, Option("--lifeline", hidden=True)] = None
 
     def as_arguments(self) -> list[str]:
         """The command line that gives these flags to a child."""

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from sandrun.errors import UsageError
 from sandrun.report.inert import one_line
@@ -20,12 +20,12 @@ def _names() -> list[str]:
 
 def init(
     file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="By default workflow.yaml, or NAME.yaml.", readable=False)
+        Path | None, Argument(metavar="[FILE]", help="By default workflow.yaml, or NAME.yaml.", readable=False)
     ] = None,
     template: Annotated[
-        str | None, typer.Option("--template", "-t", metavar="NAME", help="An example to copy.", autocompletion=_names)
+        str | None, Option("--template", "-t", metavar="NAME", help="An example to copy.", autocompletion=_names)
     ] = None,
-    lists: Annotated[bool, typer.Option("--list", help="List the examples.")] = False,
+    lists: Annotated[bool, Option("--list", help="List the examples.")] = False,
 ) -> None:
     """Write a starter workflow, or copy an example. Nothing is overwritten.
 

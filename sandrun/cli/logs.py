@@ -1,15 +1,18 @@
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from sandrun.cli.flags import AttemptOption, RunArgument
+from sandrun.cli.records import open_attempt
 from sandrun.cli.show import NodeArgument
+from sandrun.records.follow import read_logs
+from sandrun.report.logs import put_logs
 
 
 def logs(
     run: RunArgument,
     node: NodeArgument = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
     attempt: AttemptOption = None,
 ) -> None:
     """Print what a run's nodes wrote to stdout and stderr.
@@ -20,10 +23,6 @@ def logs(
     Example:
       sandrun logs last test --follow
     """
-    from sandrun.cli.records import open_attempt
-    from sandrun.records.follow import read_logs
-    from sandrun.report.logs import put_logs
-
     folder, _, chosen = open_attempt(run, attempt, node)
     parents = chosen.started.nodes if chosen else {}
 

@@ -1,11 +1,9 @@
-from contextlib import ExitStack
+from contextlib import closing
 from typing import Annotated
 
-import typer
+from typer import Option
 
-from sandrun.cli.exits import SECRETS
 from sandrun.cli.flags import RunArgument, RunFlags, with_run_flags
-from sandrun.cli.guardian import start_guardian
 
 
 @with_run_flags
@@ -13,10 +11,10 @@ def resume(
     run: RunArgument,
     flags: RunFlags,
     from_node: Annotated[
-        str | None, typer.Option("--from", metavar="NODE", help="Also run this node and its followers again.")
+        str | None, Option("--from", metavar="NODE", help="Also run this node and its followers again.")
     ] = None,
-    failed: Annotated[bool, typer.Option("--failed", help="Also run again what failed and was handled.")] = False,
-    same_inputs: Annotated[bool, typer.Option("--same-inputs", hidden=True)] = False,
+    failed: Annotated[bool, Option("--failed", help="Also run again what failed and was handled.")] = False,
+    same_inputs: Annotated[bool, Option("--same-inputs", hidden=True)] = False,
 ) -> int:
     """Make another attempt at a run, reusing what succeeded.
 
@@ -26,14 +24,10 @@ def resume(
       sandrun resume 0f3a9c --from plan
       sandrun resume last --failed
     """
-    with ExitStack() as held:
-        spawner = start_guardian(held)
-        from sandrun.cli.attempt import carry_out, make_request
-        from sandrun.engine.planning.preparation import prepare_resume
+    from sandrun.process.spawn import Spawner
 
-        return carry_out(
-            prepare_resume(run, make_request(flags, from_node, failed), SECRETS, same_inputs, held),
-            flags,
-            spawner,
-            held,
-        )
+    # The guardian starts before the engine is imported, so that the two get ready side by side.
+    with closing(Spawner()) as spawner:
+        from sandrun.cli.attempt import resume_run
+
+        return resume_run(run, flags, from_node, failed, same_inputs, spawner)

@@ -2,18 +2,19 @@ import codecs
 from dataclasses import replace
 from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 from sandrun.cli.exits import SUCCEEDED, printing_result
 from sandrun.cli.flags import FileArgument, ResumeFlag, RunFlags, with_run_flags
-from sandrun.cli.standing import (
-    BackoffOption,
-    MaxBackoffOption,
-    MaxWaitOption,
-    StoredRecords,
-    make_policy,
-)
+from sandrun.cli.harness_signals import catching_signals, suspend_child_too
+from sandrun.cli.run import run
+from sandrun.cli.standing import BackoffOption, MaxBackoffOption, MaxWaitOption, StoredRecords, make_policy
 from sandrun.errors import ErrorInfo
+from sandrun.harness.loop import Harness
+from sandrun.harness.pausing import Sleeper
+from sandrun.records.store import Store
+from sandrun.report.github import report_result
+from sandrun.report.result import put_json, put_run_output, refusal_json
 from sandrun.report.terminal import can_draw, on_github_actions, put
 
 
@@ -23,7 +24,7 @@ def retry(
     flags: RunFlags,
     resume: ResumeFlag = False,
     max_retries: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Attempts after the first. One that ends at a limit is free.")
+        int, Option(min=0, metavar="N", help="Attempts after the first. One that ends at a limit is free.")
     ] = 3,
     backoff: BackoffOption = None,
     max_backoff: MaxBackoffOption = None,
@@ -36,14 +37,7 @@ def retry(
       sandrun retry fix.yaml --max-retries 5 --backoff 30s
       sandrun retry backlog.yaml --max-wait 10h
     """
-    from sandrun.cli.harness_signals import catching_signals, suspend_child_too
-    from sandrun.harness.loop import Harness
-    from sandrun.harness.pausing import Sleeper
-    from sandrun.report.result import put_json
-
     if flags.dry_run:
-        from sandrun.cli.run import run
-
         return run(file=file, resume=resume, **vars(flags))
     policy = make_policy(backoff, max_backoff, max_wait, flags.quiet)
     sleeper = Sleeper("retry", flags.quiet, flags.plain, flags.heartbeat)
@@ -56,8 +50,6 @@ def retry(
         last = replace(last, returncode=-sleeper.received)
     result = last.result or _lost_result(last.returncode)
     if on_github_actions():
-        from sandrun.report.github import report_result
-
         report_result(result)
     with printing_result(last.returncode):
         if flags.json and last.result:
@@ -71,15 +63,10 @@ def retry(
 
 def _put_output(run_id: str) -> None:
     """From the record, as `run` does."""
-    from sandrun.records.store import Store
-    from sandrun.report.result import put_run_output
-
     folder = Store().folder(run_id)
     put_run_output(folder.read(), folder.path)
 
 
 def _lost_result(returncode: int) -> dict[str, Any]:
-    from sandrun.report.result import refusal_json
-
     how = f"was ended by signal {-returncode}" if returncode < 0 else f"exited with code {returncode}"
     return refusal_json(ErrorInfo("InternalError", f"the runner {how} before it gave a result"), "crashed")

@@ -1,11 +1,9 @@
-from contextlib import ExitStack
+from contextlib import closing
 from typing import Annotated
 
-import typer
+from typer import Option
 
-from sandrun.cli.exits import SECRETS
 from sandrun.cli.flags import FileArgument, ResumeFlag, RunFlags, with_run_flags
-from sandrun.cli.guardian import start_guardian
 
 
 @with_run_flags
@@ -13,7 +11,7 @@ def run(
     file: FileArgument,
     flags: RunFlags,
     resume: ResumeFlag = False,
-    planned_retries: Annotated[int, typer.Option("--planned-retries", hidden=True)] = 0,
+    planned_retries: Annotated[int, Option("--planned-retries", hidden=True)] = 0,
 ) -> int:
     """Run a workflow, once.
 
@@ -23,11 +21,10 @@ def run(
       sandrun run fix.yaml --agent codex --dry-run
       until sandrun run fix.yaml --resume; do [ $? = 1 ] && sandrun wait last || exit 1; done
     """
-    with ExitStack() as held:
-        spawner = start_guardian(held)
-        from sandrun.cli.attempt import carry_out, make_request
-        from sandrun.engine.planning.preparation import prepare_run
+    from sandrun.process.spawn import Spawner
 
-        preparation = prepare_run(file, make_request(flags), SECRETS, resume and not flags.dry_run, held)
-        preparation.note_if_cut_short(planned_retries)
-        return carry_out(preparation, flags, spawner, held)
+    # The guardian starts before the engine is imported, so that the two get ready side by side.
+    with closing(Spawner()) as spawner:
+        from sandrun.cli.attempt import start_run
+
+        return start_run(file, flags, resume, planned_retries, spawner)

@@ -1,9 +1,13 @@
 from itertools import chain, islice
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from sandrun.cli.flags import JsonFlag
+from sandrun.cli.records import read_runs, warn
+from sandrun.records.store import Store
+from sandrun.report.result import put_json
+from sandrun.report.tables import put_runs, run_json
 from sandrun.report.terminal import say
 
 _IN_A_TABLE = 20
@@ -11,8 +15,8 @@ _IN_A_TABLE = 20
 
 def runs(
     json: JsonFlag = False,
-    limit: Annotated[int | None, typer.Option("--limit", "-n", min=1, metavar="N", help="Only the newest N.")] = None,
-    every: Annotated[bool, typer.Option("--all", help=f"All of them, and not the newest {_IN_A_TABLE}.")] = False,
+    limit: Annotated[int | None, Option("--limit", "-n", min=1, metavar="N", help="Only the newest N.")] = None,
+    every: Annotated[bool, Option("--all", help=f"All of them, and not the newest {_IN_A_TABLE}.")] = False,
 ) -> None:
     """List the recorded runs, newest first.
 
@@ -20,11 +24,6 @@ def runs(
     Example:
       sandrun runs -n 5
     """
-    from sandrun.cli.records import read_runs, warn
-    from sandrun.records.store import Store
-    from sandrun.report.result import put_json
-    from sandrun.report.tables import put_runs, run_json
-
     folders = Store().newest_first(on_damage=warn)
     states = islice(read_runs(folders), limit or (None if json or every else _IN_A_TABLE))
     if json:

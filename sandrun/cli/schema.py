@@ -12,6 +12,7 @@ def schema() -> None:
     and as a workflow's first line:
       # yaml-language-server: $schema=sandrun.schema.json
     """
+    from sandrun.nodes.registry import KINDS
     from sandrun.workflow.editor_schema import editor_schema
 
-    put_text(json.dumps(editor_schema(), indent=2))
+    put_text(json.dumps(editor_schema(KINDS), indent=2))

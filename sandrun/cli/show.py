@@ -3,6 +3,9 @@ from typing import Annotated
 import typer
 
 from sandrun.cli.flags import AttemptOption, JsonFlag, RunArgument
+from sandrun.cli.records import open_attempt
+from sandrun.report.result import put_json
+from sandrun.report.show import put_execution, put_run, show_json
 from sandrun.report.terminal import put_text
 
 NodeArgument = Annotated[
@@ -18,10 +21,6 @@ def show(run: RunArgument, node: NodeArgument = None, json: JsonFlag = False, at
       sandrun show last
       sandrun show last 'edit#2'
     """
-    from sandrun.cli.records import open_attempt
-    from sandrun.report.result import put_json
-    from sandrun.report.show import put_execution, put_run, show_json
-
     folder, state, chosen = open_attempt(run, attempt, node)
     if json:
         result = show_json(state, chosen, folder.path)

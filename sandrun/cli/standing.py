@@ -77,15 +77,15 @@ def read_standing(folder: RunFolder, force: bool, error: ErrorInfo | None = None
 
 def _sure_refusal(state: RunState, failed_act: NodeActed | None) -> str | None:
     """Goes by the file as it is now. What else is wrong with that, the next attempt will say."""
+    from sandrun.engine.planning.preflight import load_checked
     from sandrun.engine.resuming.acts import SecondActs
-    from sandrun.workflow.load import load_workflow
-    from sandrun.workflow.settings import Overrides
+    from sandrun.workflow.options import Overrides
 
     file = Path(state.created.file)
     if not file.is_file():  # A pipe can be read only once.
         return None
     with suppress(Refusal):
-        loaded = load_workflow(file, Overrides(), lambda _: None)
+        loaded = load_checked(file, Overrides(), is_to_run=False)
         if state.counted_attempts >= (most := loaded.workflow.max_attempts):
             return f"run {state.created.run_id} has used its max_attempts of {most}; raise that, or pass --force"
         try:

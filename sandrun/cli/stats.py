@@ -1,7 +1,13 @@
 from dataclasses import asdict
 
 from sandrun.cli.flags import FileArgument, JsonFlag
+from sandrun.cli.records import read_runs, warn
 from sandrun.errors import UsageError
+from sandrun.records.catalogue import file_mark
+from sandrun.records.stats import node_stats
+from sandrun.records.store import Store
+from sandrun.report.result import put_json
+from sandrun.report.tables import put_stats
 from sandrun.report.terminal import say
 from sandrun.text import canonical_path
 
@@ -13,13 +19,6 @@ def stats(file: FileArgument, json: JsonFlag = False) -> None:
     Example:
       sandrun stats fix.yaml
     """
-    from sandrun.cli.records import read_runs, warn
-    from sandrun.records.catalogue import file_mark
-    from sandrun.records.stats import node_stats
-    from sandrun.records.store import Store
-    from sandrun.report.result import put_json
-    from sandrun.report.tables import put_stats
-
     path = str(canonical_path(file))
     nodes = node_stats(read_runs(Store().newest_first(file_mark(path), warn)))
     if not nodes and not file.exists():

@@ -29,7 +29,7 @@ def _validate_one(file: Path, agent: str | None) -> int:
     from sandrun.engine.planning.worst_case import worst_case
     from sandrun.report.github import annotate
     from sandrun.report.plans import describe_worst_case
-    from sandrun.workflow.settings import Overrides
+    from sandrun.workflow.options import Overrides
 
     try:
         loaded = load_checked(file, Overrides(agent=agent))
@@ -40,9 +40,9 @@ def _validate_one(file: Path, agent: str | None) -> int:
         return REFUSED
     worst = worst_case(loaded)
     put_text(f"{file}: valid, {plural(len(loaded.graph.nodes), 'node')}; {describe_worst_case(worst)}")
-    warnings = list(workflow_warnings(loaded))
+    warnings = workflow_warnings(loaded, os.environ)
     if "PATH" not in loaded.workflow.env:
-        warnings += missing_programs(loaded, os.environ, lambda _: False)
+        warnings += missing_programs(loaded, os.environ)
     for warning in warnings:
         say(SECRETS.mask_text(f"warning: {warning}"), "yellow")
     return SUCCEEDED

@@ -3,17 +3,11 @@ import time
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED
 from sandrun.cli.harness_signals import catching_signals
-from sandrun.cli.standing import (
-    BackoffOption,
-    MaxBackoffOption,
-    MaxWaitOption,
-    make_policy,
-    read_standing,
-)
+from sandrun.cli.standing import BackoffOption, MaxBackoffOption, MaxWaitOption, make_policy, read_standing
 from sandrun.errors import UsageError
 from sandrun.harness.pausing import Sleeper
 from sandrun.harness.policy import GiveUp
@@ -24,17 +18,17 @@ from sandrun.records.waits import note_wait
 
 
 def wait(
-    run: Annotated[str, typer.Argument(metavar="RUN|FILE", help="A run's id, `last`, or a workflow file.")],
+    run: Annotated[str, Argument(metavar="RUN|FILE", help="A run's id, `last`, or a workflow file.")],
     input: Annotated[
         list[str] | None,
-        typer.Option("--input", "-i", metavar="NAME=VALUE", help="With FILE, an input as `run` was given it."),
+        Option("--input", "-i", metavar="NAME=VALUE", help="With FILE, an input as `run` was given it."),
     ] = None,
     backoff: BackoffOption = None,
     max_backoff: MaxBackoffOption = None,
     max_wait: MaxWaitOption = None,
-    force: Annotated[bool, typer.Option("--force", help="The next attempt will be given --force.")] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only why it gives up.")] = False,
-    plain: Annotated[bool, typer.Option("--plain", help="Plain lines, even on a terminal.")] = False,
+    force: Annotated[bool, Option("--force", help="The next attempt will be given --force.")] = False,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Print only why it gives up.")] = False,
+    plain: Annotated[bool, Option("--plain", help="Plain lines, even on a terminal.")] = False,
 ) -> int:
     """Sleep until a failed run is worth another attempt. Exit 1 at once if none can help.
 
@@ -63,7 +57,7 @@ def _find(name: str, assignments: list[str]) -> RunFolder:
     if name != "last" and (not name.isalnum() or Path(name).is_file()):
         from sandrun.engine.planning.preparation import find_run
 
-        return find_run(Path(name), assignments, SECRETS)
+        return find_run(Path(name), assignments, os.environ, Path.cwd(), SECRETS)
     if assignments:
         raise UsageError("-i goes with a workflow file, whose run it helps to find; a run's id needs none")
     store = Store()

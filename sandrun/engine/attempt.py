@@ -2,127 +2,152 @@
 
 import asyncio
 import os
-import signal
 import time
-from collections import ChainMap
-from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from signal import Signals
 
 from sandrun import __version__
 from sandrun.disk import PRIVATE_FOLDER
 from sandrun.engine.budget import Ledger
 from sandrun.engine.context import AttemptContext
-from sandrun.engine.execution import as_failure
-from sandrun.engine.failure_scopes import FailureScope
-from sandrun.engine.interrupts import Interrupts
-from sandrun.engine.layers.group import run_blocks
-from sandrun.engine.layers.sandboxing import with_sandbox
-from sandrun.engine.planning.cli_versions import unsupported_clis
-from sandrun.engine.planning.preflight import missing_programs, workflow_warnings
+from sandrun.engine.layers.group import run_workflow
+from sandrun.engine.layers.starting_point import check_start
+from sandrun.engine.planning.preflight import missing_programs, unsupported_clis, workflow_warnings
 from sandrun.engine.planning.preparation import Preparation
-from sandrun.engine.results import NO_OUTPUT
+from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.resuming.branches import branch_in_head
 from sandrun.engine.resuming.history import History
 from sandrun.engine.resuming.notes import note_trees
+from sandrun.engine.resuming.plan import plan_resume
 from sandrun.engine.run_node import run_node
-from sandrun.engine.scope import Parent, Scope
 from sandrun.engine.survivors import end_survivors, guard_processes
-from sandrun.errors import (
-    ErrorInfo,
-    Failure,
-    GitError,
-    MissingProgramError,
-    RecordAccessError,
-    RepositoryError,
-    UsageError,
-)
+from sandrun.errors import ErrorInfo, Failure, MissingProgramError, RecordAccessError, UsageError
 from sandrun.events import (
     AttemptFinished,
     AttemptStarted,
-    Checkout,
     CheckoutNoted,
     Event,
     Listener,
     Notice,
     PassingEvent,
+    RunStatus,
     Stored,
 )
 from sandrun.git.calls import Git
 from sandrun.git.layout import repository_of
 from sandrun.git.lines import EditedLines
 from sandrun.git.trees import Trees
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.process.keepers import room_for
-from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
 from sandrun.records.events_file import EventsFile
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
-from sandrun.records.store import Claim, RunFolder
+from sandrun.records.store import Claim
 from sandrun.sandbox.confinement import ConfinedGit, Confinement
 from sandrun.workflow.load import LoadedWorkflow
 
 
-@light_dataclass
-class Outcome:
-    folder: RunFolder
-    state: RunState
-    signal: signal.Signals | None
+class AttemptRunner:
+    """`check` may refuse the attempt, and records nothing. `run` then records it, however it ends."""
 
-
-def run_attempt(preparation: Preparation, spawner: Spawner, listener: Listener, held: ExitStack) -> Outcome:
-    """Raises a Refusal only before anything is recorded."""
-    return run_loop(_Attempt(preparation, listener, held).carry_out(spawner))
-
-
-class _Attempt:
-    def __init__(self, preparation: Preparation, listener: Listener, held: ExitStack) -> None:
+    def __init__(self, preparation: Preparation, spawner: Spawner, listener: Listener, held: ExitStack) -> None:
         self.plan, self.request, self.past = preparation, preparation.request, preparation.past
-        self.listener, self.held = listener, held
+        self.spawner, self.listener, self.held = spawner, listener, held
         self.recorder = Recorder(preparation.folder, preparation.attempt, preparation.masker)
         self.history = self.past.history if self.past else History()
         self.ledger = self.past.ledger if self.past else Ledger()
         self.state = self.past.state if self.past else RunState(preparation.header)
         self.state.is_for_summary = not self.request.wants_whole_result
-        self.interrupts = Interrupts()
+        self.slots = room_for(preparation.loaded.workflow.max_parallel)
         self.events_file: EventsFile | None = None
         self.rehearsal: AttemptContext | None = None
-        self.slots = room_for(preparation.loaded.workflow.max_parallel)
-
-    async def carry_out(self, spawner: Spawner) -> Outcome:
+        self.opening_events: list[Event] = []
+        self.signal: Signals | None = None
         spawner.warn = self._warn
-        if self.past:
-            guard_processes(self.past.claim, spawner)
-            await end_survivors(self.plan.folder, has_crashed=self.state.status == "crashed")
-        stale = await self._check_resume(spawner) if self.past else []
-        await self._check_programs(spawner)
-        checkout = await self._check_repository(spawner)
-        self._open_events_file()
-        with self.interrupts.catching(self.request.lifeline):
-            claim = self._open_record()
-            if not self.past:
-                guard_processes(claim, spawner)
-            attempt = self._make_run(self.recorder, spawner)
-            self._announce(stale)
-            if checkout:
-                self.recorder.emit(CheckoutNoted(checkout=checkout))
-            await self._run_to_the_end(attempt)
-        return Outcome(self.plan.folder, self.state, self.interrupts.received)
 
-    def _make_run(self, recorder: Recorder, spawner: Spawner) -> AttemptContext:
+    async def check(self) -> None:
+        """Raises a Refusal."""
+        plan, loaded = self.plan, self.plan.loaded
+        if self.past:
+            guard_processes(self.past.claim, self.spawner)
+            await end_survivors(plan.folder, has_crashed=self.state.status == "crashed")
+            rehearsal = self._make_context(Recorder(plan.folder, plan.attempt, plan.masker))
+            rehearsal.is_rehearsal, rehearsal.options = True, replace(rehearsal.options, keep_going=True)
+            self.opening_events += await plan_resume(rehearsal, self.request.from_node, plan.afresh)
+            self.rehearsal = rehearsal
+        done, env = {key for key, record in self.history.records.items() if record.is_settled}, plan.scope.whole_env
+        missing = missing_programs(loaded, env, done)
+        if missing := missing or await unsupported_clis(loaded, plan.directory, env, done, self.spawner):
+            raise MissingProgramError(*missing)
+        if checkout := await check_start(Git(self.spawner, env=plan.scope.env), plan.scope, self.state.worktrees):
+            self.opening_events.append(CheckoutNoted(checkout=checkout))
+        self._open_events_file()
+
+    async def run(self) -> None:
+        claim = self._open_record()
+        if not self.past:
+            guard_processes(claim, self.spawner)
+        context = self._context = self._make_context(self.recorder)
+        self._announce()
+        began = time.monotonic()
+        work = self._work = asyncio.create_task(run_workflow(context))
+        self.recorder.on_failure = self._stop_unrecorded
+        await asyncio.wait([work])
+        if spent := not context.first_failure and self.ledger.overspend(context.loaded.workflow.budget):
+            self._warn(spent)
+        result = Result() if work.cancelled() else work.result()
+        handled = self.state.attempts[-1].handled_failures
+        may_be_resumed = result.status != "succeeded" or context.first_failure or handled
+        if may_be_resumed and not (self.recorder.failure or context.skips_cleanup):
+            context.cleanups.add(noting := asyncio.create_task(note_trees(context)))
+            await asyncio.wait([noting])
+        self._finish(result, seconds := round(time.monotonic() - began, 3))
+        if self.recorder.failure and self.state.status == "succeeded":
+            self._finish(result, seconds)
+
+    def interrupt(self, number: Signals) -> None:
+        """Cancels the nodes. Their processes get their grace, and `finally` runs."""
+        self.signal = number
+        self._context.interruption = ErrorInfo("Interrupted", f"the run was interrupted by {number.name}")
+        self._warn(f"{number.name}: ending the run; a second signal skips the grace and `finally`")
+        self._work.cancel()
+
+    def hurry(self) -> None:
+        self._context.skips_cleanup = True
+        self.spawner.skip_grace()
+        for cleanup in self._context.cleanups:
+            cleanup.cancel()
+
+    def _stop_unrecorded(self, failure: Failure) -> None:
+        self._context.note_failure(failure)
+        self._work.cancel()
+
+    def _finish(self, result: Result, seconds: float) -> None:
+        failure, signal = self._context.first_failure or self.recorder.failure, self.signal
+        output = None if failure or signal or result.output is NO_OUTPUT else result.output
+        status: RunStatus = "failed" if failure else "waiting" if result.status == "waiting" else "succeeded"
+        self.recorder.emit(
+            AttemptFinished(
+                status="interrupted" if signal else status,
+                seconds=seconds,
+                output=None if isinstance(output, Stored) else output,
+                output_file=output if isinstance(output, Stored) else None,
+                error=failure.info if failure else self._context.interruption,
+                signal=signal.name if signal else None,
+            )
+        )
+
+    def _make_context(self, recorder: Recorder) -> AttemptContext:
         own_files = [1, 2, *([self.events_file.descriptor] if self.events_file else [])]
-        plan = self.plan
-        has_sandbox = any(holder.sandbox for _, holder in plan.loaded.holders)
+        plan, spawner, options = self.plan, self.spawner, self.request.options
+        has_sandbox = any(node.spec.sandbox for node in plan.loaded.graph.root.walk())
         confinement = Confinement(spawner, plan.store.home, plan.loaded.files) if has_sandbox else None
         git = ConfinedGit(spawner, confinement=confinement) if confinement else Git(spawner)
         attempt = AttemptContext(
-            loaded=plan.loaded,
-            inputs=plan.inputs,
+            root_scope=plan.scope,
             number=plan.attempt,
-            options=replace(self.request.options, keep_going=True)
-            if plan.loaded.workflow.keep_going
-            else self.request.options,
+            options=replace(options, keep_going=options.keep_going or plan.loaded.workflow.keep_going),
             recorder=recorder,
             spawner=spawner,
             git=git,
@@ -134,48 +159,17 @@ class _Attempt:
             ledger=self.ledger,
             slots=asyncio.Semaphore(self.slots),
             run_node=run_node,
-            own_trees=set(self.history.trees),
-            own_branches={
-                each.event.move.branch for moves in self.history.moves.values() for each in moves if each.event.move
-            },
         )
         if self.rehearsal:
             attempt.branches, attempt.trees.with_secrets = self.rehearsal.branches, self.rehearsal.trees.with_secrets
+            attempt.own_trees |= self.rehearsal.own_trees
         elif (checkout := repository_of(attempt.directory)) and _works_in_checkout(plan.loaded):
             attempt.own_trees.add(checkout)
             attempt.branches.chosen |= branch_in_head(checkout)
-        attempt.own_trees |= self.rehearsal.own_trees if self.rehearsal else set()
         return attempt
-
-    async def _check_repository(self, spawner: Spawner) -> Checkout | None:
-        if not any(holder.worktree for _, holder in self.plan.loaded.holders):
-            return None
-        from sandrun.engine.layers.starting_point import check_start
-
-        try:
-            return await check_start(Git(spawner, env=self.plan.env), self.plan.loaded, self.state.worktrees.checkouts)
-        except GitError as error:
-            raise RepositoryError(error.info.message) from None
 
     def _warn(self, message: str) -> None:
         self.recorder.emit(Notice(message=message))
-
-    async def _check_resume(self, spawner: Spawner) -> list[Event]:
-        """Works on a copy of the run that records and starts nothing."""
-        from sandrun.engine.resuming.plan import plan_resume
-
-        attempt = self._make_run(Recorder(self.plan.folder, self.plan.attempt, self.plan.masker), spawner)
-        attempt.is_rehearsal, attempt.options = True, replace(attempt.options, keep_going=True)
-        self.rehearsal = attempt
-        return await plan_resume(attempt, self.request.from_node, lambda: self._run_workflow(attempt), self.plan.afresh)
-
-    async def _check_programs(self, spawner: Spawner) -> None:
-        def is_done(node_id: str) -> bool:
-            return node_id in self.history.records and self.history.records[node_id].is_settled
-
-        loaded, env = self.plan.loaded, {**os.environ, **self.plan.env}
-        if missing := missing_programs(loaded, env, is_done) or await unsupported_clis(loaded, env, is_done, spawner):
-            raise MissingProgramError(*missing)
 
     def _open_events_file(self) -> None:
         if (path := self.request.events_file) is None:
@@ -194,9 +188,8 @@ class _Attempt:
                 self.held.enter_context(claim)
             self.plan.folder.artifacts.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         except OSError as error:
-            raise RecordAccessError(
-                f"{error.filename or self.plan.folder.path} cannot be written: {error.strerror}"
-            ) from None
+            file = error.filename or self.plan.folder.path
+            raise RecordAccessError(f"{file} cannot be written: {error.strerror}") from None
         self.recorder.listeners += [self.state.apply, self.ledger.apply, self._copy_event, self.listener]
         self._copy_event(self.state.created)
         self.listener(self.state.created)
@@ -210,7 +203,7 @@ class _Attempt:
                 self.events_file = None
                 self.listener(Notice(message=f"--events gets no more events: {error.strerror}"))
 
-    def _announce(self, stale: list[Event]) -> None:
+    def _announce(self) -> None:
         plan, flags = self.plan, self.request.overrides
         started = AttemptStarted(
             attempt=plan.attempt,
@@ -220,89 +213,23 @@ class _Attempt:
             agent=flags.agent,
             model=flags.model,
             keep_going=self.request.options.keep_going,
-            nodes={node.id: node.parent.id if node.parent else None for node in plan.loaded.graph.nodes.values()},
+            nodes={node.id: node.lineage[-2].id or None for node in plan.loaded.graph.nodes.values()},
         )
         self.recorder.emit(started)
         for note in plan.notes:
             self.recorder.emit(Notice(message=note, level="info"))
-        for problem in workflow_warnings(plan.loaded, checks_timeout=flags.timeout is None):
+        for problem in workflow_warnings(plan.loaded, self.request.env, checks_timeout=flags.timeout is None):
             self._warn(str(problem))
         if self.slots < (wanted := plan.loaded.workflow.max_parallel):
             self._warn(f"the limit on open files (`ulimit -Hn`) allows {self.slots} processes at once, not {wanted}")
-        for event in stale:
+        for event in self.opening_events:
             self.recorder.emit(replace(event, time=time.time()))
-
-    async def _run_workflow(self, attempt: AttemptContext) -> Any:
-        scope = Scope(ChainMap(), FailureScope(attempt.note_failure), attempt.directory, self.plan.env, Parent(None))
-        try:
-            workflow, scope = attempt.loaded.workflow, with_sandbox(attempt, None, scope)
-            async with _in_own_worktree(attempt, scope) as scope:
-                output = await run_blocks(attempt, None, workflow, scope)
-            return None if output is NO_OUTPUT else attempt.recorder.keep(output, "output")
-        except Exception as error:
-            attempt.note_failure(as_failure(error))
-        return None
-
-    async def _run_to_the_end(self, attempt: AttemptContext) -> None:
-        began = time.monotonic()
-        work = asyncio.create_task(self._run_workflow(attempt))
-
-        def interrupt(number: signal.Signals) -> None:
-            attempt.interruption = ErrorInfo("Interrupted", f"the run was interrupted by {number.name}")
-            self._warn(f"{number.name}: ending the run; a second signal skips the grace and `finally`")
-            work.cancel()
-
-        def hurry() -> None:
-            attempt.skips_cleanup = True
-            attempt.spawner.skip_grace()
-            for cleanup in attempt.cleanups:
-                cleanup.cancel()
-
-        def stop_unrecorded(failure: Failure) -> None:
-            attempt.note_failure(failure)
-            work.cancel()
-
-        self.interrupts.on_first, self.interrupts.on_second = interrupt, hurry
-        self.recorder.on_failure = stop_unrecorded
-        await asyncio.wait([work])
-        if spent := not attempt.first_failure and self.ledger.overspend(attempt.loaded.workflow.budget):
-            self._warn(spent)
-        may_be_resumed = work.cancelled() or attempt.first_failure or self.state.attempts[-1].handled_failures
-        if may_be_resumed and not (self.recorder.failure or attempt.skips_cleanup):
-            attempt.cleanups.add(noting := asyncio.create_task(note_trees(attempt)))
-            await asyncio.wait([noting])
-        output, seconds = None if work.cancelled() else work.result(), round(time.monotonic() - began, 3)
-        self._finish(attempt, output, seconds)
-        if self.recorder.failure and self.state.status == "succeeded":
-            self._finish(attempt, None, seconds)
-
-    def _finish(self, attempt: AttemptContext, output: Any, seconds: float) -> None:
-        failure, received = attempt.first_failure or self.recorder.failure, self.interrupts.received
-        output = None if failure or received else output
-        self.recorder.emit(
-            AttemptFinished(
-                status="interrupted" if received else "failed" if failure else "succeeded",
-                seconds=seconds,
-                output=None if isinstance(output, Stored) else output,
-                output_file=output if isinstance(output, Stored) else None,
-                error=failure.info if failure else attempt.interruption,
-                signal=received.name if received else None,
-            )
-        )
 
 
 def _works_in_checkout(loaded: LoadedWorkflow) -> bool:
     """Whether a command or an agent that may edit is set to run in the caller's own directory."""
-    return loaded.workflow.worktree is None and any(
+    return any(
         node.spec.may_edit
         and not any((each.spec.worktree or each.spec.cwd) and each.encloses(node) for each in node.lineage)
         for node in loaded.graph.nodes.values()
     )
-
-
-def _in_own_worktree(attempt: AttemptContext, scope: Scope) -> AbstractAsyncContextManager[Scope]:
-    if (settings := attempt.loaded.workflow.worktree) is None:
-        return nullcontext(scope)
-    from sandrun.engine.layers.worktree import ManagedWorktree
-
-    return ManagedWorktree(attempt, None, settings, scope).inside()

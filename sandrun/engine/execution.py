@@ -3,8 +3,8 @@
 import asyncio
 import time
 import traceback
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from sandrun.engine.scope import Parent, Scope
 from sandrun.errors import Failure, InternalError, TemplateError
 from sandrun.events import NodeFinished, NodeStarted, Role, Stored
 from sandrun.execution_id import ExecutionId
+from sandrun.nodes.leaf import Waiting
 from sandrun.workflow.graph import GraphNode
 
 
@@ -26,11 +27,12 @@ class NodeExecution:
         self.path, self.key = self.id.path, self.id.key
         self.reuse = Reuse(attempt, node, scope, self.id, kind)
         self.identity: dict[str, Any] = {"node": node.id, "path": self.path, "key": self.key}
+        self._position = {**self.identity, "kind": kind, "parent": scope.parent.key}
         self.result = Result()
         self.as_parent = Parent(self.key)
         self.folder: str | None = None
         self.condition = node.spec.when if role == "node" else None
-        self.has_acted = False
+        self.has_acted = self._is_restored = False
         self._started: float | None = None
         self._ended: float | None = None
 
@@ -44,49 +46,43 @@ class NodeExecution:
         inner = self.as_parent.results("nodes")
         return (self.has_acted and not self.node.spec.idempotent) or any(each.blocks_resume for each in inner)
 
-    async def live(self, work: Callable[["NodeExecution"], Awaitable[None]], *, reusable: bool = True) -> Result:
-        """A failure is returned in the result, not raised."""
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Around its work. Records how that ends; a failure or a wait goes into `result`, and is not raised."""
         self.scope.results[self.node.id] = self.result
         self.scope.parent.children.append((self.scope.section, self.result))
-        if reusable and self.key in self.attempt.history.last_settled and self._restore():
-            return self.result
         try:
-            await work(self)
+            yield
         except asyncio.CancelledError:
             if self.result.status == "pending" and self._started is not None:
                 self.result.status = "cancelled"
             self._finish()
             raise
+        except Waiting:
+            self.result.status, self.result.failure = "waiting", None
         except Exception as error:
             self.scope.failure_scope.abort(self.fail(error))
         self._finish()
-        return self.result
 
-    def _restore(self) -> bool:
-        # Its record may be masked with a secret that only its own `env` makes known.
-        with suppress(TemplateError):
-            self.attempt.own_variables(self.node, self.scope)
-        return self.reuse.restore(self.role, self.result)
+    def restore(self) -> bool:
+        """Takes its result from an earlier attempt, if that still holds."""
+        if self.key in self.attempt.history.last_settled:
+            # Its record may be masked with a secret that only its own `env` makes known.
+            with suppress(TemplateError):
+                self.attempt.own_variables(self.node, self.scope)
+            self._is_restored = self.reuse.restore(self.role, self.result)
+        return self._is_restored
 
     def learn_secrets(self, field: str, value: Any) -> None:
         """Mask from here on those parts of its `field` that will reach a secret variable."""
-        for start, flow in secret_flows(self.attempt.loaded).of(self.node.id):
+        for start, flow in secret_flows(self.scope.file.loaded).of(self.node.id):
             if start == field:
                 self.attempt.recorder.masker.add_found(flow.secrets_in(f"{self.key}.{field}", value))
 
     def start(self, folder: str | None = None, agent: str | None = None) -> None:
         self._started, self.folder = self._started or time.monotonic(), folder
         reason = self.reuse.rerun_reason if folder else None  # Those inside a group each give their own.
-        self.attempt.recorder.emit(
-            NodeStarted(
-                **self.identity,
-                kind=self.kind,
-                parent=self.scope.parent.key,
-                folder=folder,
-                agent=agent,
-                rerun_reason=reason,
-            )
-        )
+        self.attempt.recorder.emit(NodeStarted(**self._position, folder=folder, agent=agent, rerun_reason=reason))
 
     def succeed(self, output: Any) -> None:
         if output is not NO_OUTPUT and not isinstance(output, Stored):
@@ -99,7 +95,7 @@ class NodeExecution:
         has_logs = self.folder and self.result.facts.stdout and not failure.info.node
         log = str(self.attempt.recorder.folder.path / str(self.folder)) if has_logs else None
         failure.note(worktree=self.scope.worktree and self.scope.worktree.folder)
-        failure.note(node=self.path, source=self.attempt.loaded.source_of(self.node), log=log)
+        failure.note(node=self.path, source=self.scope.file.loaded.source_of(self.node), log=log)
         self.result.status, self.result.failure = "failed", failure
         self.result.handled, self.result.output = None, NO_OUTPUT
         self._ended = self._ended or time.monotonic()
@@ -107,7 +103,7 @@ class NodeExecution:
 
     def _finish(self) -> None:
         result = self.result
-        if result.status == "pending":
+        if result.status == "pending" or self._is_restored:
             return
         inner = self.as_parent.results("nodes", "finally", "branch")
         result.reused = result.status == "succeeded" and any(each.reused for each in inner)
@@ -118,10 +114,8 @@ class NodeExecution:
         ended = self._ended or time.monotonic()
         self.attempt.recorder.emit(
             NodeFinished(
-                **self.identity,
+                **self._position,
                 **vars(result.facts),
-                kind=self.kind,
-                parent=self.scope.parent.key,
                 role=self.role,
                 section=self.scope.section,
                 status=result.status,

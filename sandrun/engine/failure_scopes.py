@@ -16,7 +16,7 @@ class FailureScope:
     failed node's slot and start, so the news also travels here, without a turn.
     """
 
-    def __init__(self, abort: Callable[[Failure], None], outer: "FailureScope | None" = None) -> None:
+    def __init__(self, abort: Callable[[Failure], None] = lambda _: None, outer: "FailureScope | None" = None) -> None:
         self.abort = abort
         self._outer = outer
         self.stopped = False
@@ -26,13 +26,13 @@ class FailureScope:
         return self.stopped or (self._outer is not None and self._outer.is_stopping)
 
     def catching(self) -> "FailureScope":
-        """A lane for work whose failure a strategy may yet handle."""
+        """A scope for work whose failure a strategy may yet handle."""
         return FailureScope(lambda failure: None if failure.catchable else self.abort(failure), self)
 
 
 class Siblings:
-    def __init__(self, tasks: asyncio.TaskGroup, failure_scope: FailureScope, keep_going: bool) -> None:
-        self._tasks, self._failure_scope, self._keep_going = tasks, failure_scope, keep_going
+    def __init__(self, tasks: asyncio.TaskGroup, scope: FailureScope, keep_going: bool) -> None:
+        self._tasks, self._outer, self._keep_going = tasks, scope, keep_going
         self._running: dict[FailureScope, asyncio.Task[None]] = {}
         self._failures: list[Failure] = []
         self.stopped = False
@@ -40,24 +40,22 @@ class Siblings:
     def start(self, work: Callable[[FailureScope], Coroutine[Any, Any, None]]) -> None:
         async def run() -> None:
             try:
-                await work(failure_scope)
+                await work(scope)
             finally:
-                del self._running[failure_scope]
+                del self._running[scope]
 
-        failure_scope: FailureScope = FailureScope(
-            lambda failure: self._abort(failure_scope, failure), self._failure_scope
-        )
-        self._running[failure_scope] = self._tasks.create_task(run())
+        scope: FailureScope = FailureScope(lambda failure: self._abort(scope, failure), self._outer)
+        self._running[scope] = self._tasks.create_task(run())
 
     def _abort(self, failed: FailureScope, failure: Failure) -> None:
         self._failures.append(failure)
         if not self._keep_going and not self.stopped:
             self.stopped = True
-            for failure_scope, task in self._running.items():
-                if failure_scope is not failed:
-                    failure_scope.stopped = True
+            for scope, task in self._running.items():
+                if scope is not failed:
+                    scope.stopped = True
                     task.cancel()
-        self._failure_scope.abort(failure)
+        self._outer.abort(failure)
 
     @property
     def failure(self) -> Failure | None:
@@ -66,10 +64,10 @@ class Siblings:
 
 
 @asynccontextmanager
-async def side_by_side(failure_scope: FailureScope, keep_going: bool) -> AsyncIterator[Siblings]:
+async def side_by_side(scope: FailureScope, keep_going: bool) -> AsyncIterator[Siblings]:
     """Waits for all that is started in it, then raises their failure."""
     async with asyncio.TaskGroup() as tasks:
-        siblings = Siblings(tasks, failure_scope, keep_going)
+        siblings = Siblings(tasks, scope, keep_going)
         yield siblings
     if siblings.failure:
         raise siblings.failure

@@ -8,16 +8,12 @@ from typing import Any
 from sandrun.errors import ErrorInfo, Failure
 from sandrun.events import FileChange, HeadMove, NodeStatus, Strategy
 from sandrun.nodes.contexts import Facts
+from sandrun.nodes.leaf import Waiting
 from sandrun.workflow.values import Lazy, Namespace
 
 NO_OUTPUT: Any = object()
 
-_WHY_NOTHING = {
-    "failed": "failed",
-    "skipped": "was skipped",
-    "cancelled": "was cancelled",
-    "pending": "did not run",
-}
+_WHY_NOTHING = {"failed": "failed", "pending": "did not run", "waiting": "is waiting"}
 
 
 @dataclass
@@ -35,6 +31,7 @@ class Result:
     index: int | None = None
     item: Any = None
     version: str = ""
+    """New whenever the work really runs, which makes its followers run again. Records call it `stamp`."""
     reused: bool = False
     blocks_resume: bool = False
     """It holds a node that acted without ending well and must not act twice."""
@@ -48,6 +45,11 @@ class Result:
     @property
     def unhandled(self) -> Failure | None:
         return self.failure if self.handled is None else None
+
+    def raise_unless_ended_well(self) -> None:
+        """Hands the outcome of a round, or of the work in a worktree, to the execution around it."""
+        if self.failure or self.status == "waiting":
+            raise self.failure or Waiting()
 
 
 def error_view(error: ErrorInfo | None) -> dict[str, Any] | None:
@@ -78,7 +80,8 @@ def node_view(node_id: str, result: Result, load: Callable[[Any], Any]) -> Names
     def explain_missing(name: str) -> str:
         if result.status != "succeeded":
             check = "its `success`" if "[" in node_id else f"`nodes.{node_id}.success`"
-            return f"`{node_id}` {_WHY_NOTHING[result.status]}, so it has no `{name}`; check {check} first"
+            why = _WHY_NOTHING.get(result.status, f"was {result.status}")
+            return f"`{node_id}` {why}, so it has no `{name}`; check {check} first"
         if name == "output":
             return f"the last node of `{node_id}` failed, so it has no `output`; check that node's `success` first"
         return f"`{node_id}` has no `{name}`{'; each of its `results` has one' if result.items else ''}"

@@ -8,24 +8,28 @@ from typing import Any
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.failure_scopes import FailureScope, side_by_side
 from sandrun.engine.scope import Scope
+from sandrun.nodes.leaf import Waiting
 from sandrun.text import digest
 from sandrun.workflow.graph import GraphNode
 
 
 async def run_block(attempt: AttemptContext, nodes: list[GraphNode], scope: Scope) -> None:
-    """Raises the block's first unhandled failure."""
+    """Raises the block's first unhandled failure, or else Waiting if a node waits."""
     unmet = {node: len(node.needs) for node in nodes}
     followers = defaultdict(list)
     for node in nodes:
         for need in node.needs:
             followers[need].append(node)
     is_cleanup = scope.section == "finally"
+    waiting: list[GraphNode] = []
 
     async def run_one(node: GraphNode, failure_scope: FailureScope) -> None:
         upstream_version = digest(scope.upstream_version, sorted(scope.results[need.id].version for need in node.needs))
-        result = await attempt.run_node(
-            attempt, node, replace(scope, failure_scope=failure_scope, upstream_version=upstream_version)
-        )
+        own = replace(scope, failure_scope=failure_scope, upstream_version=upstream_version)
+        result = await attempt.run_node(attempt, node, own)
+        if result.status == "waiting":
+            waiting.append(node)
+            return
         for follower in followers[node]:
             # One step of clean-up does not wait on the success of the step above it, unless it says so.
             if not result.unhandled or (is_cleanup and follower.spec.needs is None):
@@ -37,6 +41,8 @@ async def run_block(attempt: AttemptContext, nodes: list[GraphNode], scope: Scop
         for node in nodes:
             if not node.needs:
                 siblings.start(partial(run_one, node))
+    if waiting:
+        raise Waiting
 
 
 def last_output(nodes: list[GraphNode], scope: Scope) -> Any:

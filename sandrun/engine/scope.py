@@ -5,15 +5,19 @@ from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from sandrun.engine.failure_scopes import FailureScope, Stopwatch
 from sandrun.engine.results import Result
-from sandrun.errors import ErrorInfo
+from sandrun.engine.resuming.definitions import Definitions
+from sandrun.errors import TemplateError
 from sandrun.events import Section, Worktree
 from sandrun.execution_id import Step
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.sandbox.spec import Sandbox
+from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.templates import Renderer
+from sandrun.workflow.values import Namespace
 
 
 @light_dataclass
@@ -28,13 +32,27 @@ class Parent:
 
 
 @light_dataclass
+class FileScope:
+    """A workflow file with the inputs that it was given. Ids and `inputs` in a template mean those of its file."""
+
+    loaded: LoadedWorkflow
+    inputs: Mapping[str, Any]
+    definitions: Definitions
+
+
+@light_dataclass
 class Scope:
-    results: ChainMap[str, Result]
-    failure_scope: FailureScope
+    file: FileScope
     cwd: Path
-    env: Mapping[str, str]
-    """What the workflow has declared so far, over the runner's own environment."""
-    parent: Parent
+    outer_env: Mapping[str, str]
+    """The environment that sandrun was started with."""
+    run_names: Mapping[str, Any]
+    """What templates read as `run`."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    """What the workflow has declared so far."""
+    results: ChainMap[str, Result] = field(default_factory=ChainMap)
+    failure_scope: FailureScope = field(default_factory=FailureScope)
+    parent: Parent = field(default_factory=lambda: Parent(None))
     section: Section = "nodes"
     worktree: Worktree | None = None
     worktree_env: Mapping[str, str] = field(default_factory=dict)
@@ -47,7 +65,6 @@ class Scope:
     last_round: Mapping[str, Result] | None = None
     steps: tuple[Step, ...] = ()
     stopwatches: tuple[Stopwatch, ...] = ()
-    run_error: ErrorInfo | None = None
     always_run: bool = False
     is_cleanup: bool = False
     """In `finally`."""
@@ -56,7 +73,7 @@ class Scope:
 
     @property
     def whole_env(self) -> dict[str, str]:
-        return {**os.environ, **self.env}
+        return {**self.outer_env, **self.env}
 
     @property
     def declared_env(self) -> dict[str, str]:
@@ -66,11 +83,28 @@ class Scope:
             env["PYTHONPATH"] = os.pathsep.join([ours.split(os.pathsep)[0], self.env["PYTHONPATH"]])
         return env
 
+    def variable(self, name: str) -> str | None:
+        return self.env.get(name, self.outer_env.get(name))
+
+    def renderer(self, nodes: Namespace | None = None, kind: type[Renderer] = Renderer) -> Renderer:
+        """For the templates in this scope. `nodes` are the results that they read."""
+        variables = ChainMap(dict(self.env), cast(dict[str, str], self.outer_env))
+        env = Namespace(variables, lambda name: f"the environment variable {name} is not set")
+        names = {"inputs": self.file.inputs, "env": env, "run": self.run_names, **self.loop_names}
+        if worktree := self.worktree:
+            names["worktree"] = {"path": worktree.folder, "branch": worktree.branch, "base": worktree.base}
+        return kind(self.file.loaded.templates, names if nodes is None else {**names, "nodes": nodes})
+
+    def with_env(self, variables: Mapping[str, str]) -> "Scope":
+        return replace(self, env={**self.env, **variables})
+
+    def with_cwd(self, source: str, render: Renderer) -> "Scope":
+        if not (folder := render.text(source, "cwd")):
+            raise TemplateError("`cwd` is empty once its template is rendered")
+        cwd = self.cwd / (os.path.expanduser(folder) if source.startswith("~") else folder)
+        return replace(self, cwd=cwd if "\0" in folder else cwd.resolve())
+
     def one_pass(self, step: Step, **loop_names: Any) -> "Scope":
         """The scope of one item or round."""
-        return replace(
-            self,
-            results=self.results.new_child(),
-            loop_names={**self.loop_names, **loop_names},
-            steps=(*self.steps, step),
-        )
+        names = {**self.loop_names, **loop_names}
+        return replace(self, results=self.results.new_child(), loop_names=names, steps=(*self.steps, step))

@@ -39,7 +39,7 @@ def _with_variables_of(folder: RunFolder) -> list[int]:
     import psutil
 
     found = []
-    for process in psutil.process_iter() if os.environ.get(_ARTIFACTS) != str(folder.artifacts) else ():
+    for process in psutil.process_iter() if psutil.Process().environ().get(_ARTIFACTS) != str(folder.artifacts) else ():
         with suppress(psutil.Error, OSError):
             if process.environ().get(_ARTIFACTS) == str(folder.artifacts):
                 found.append(process.pid)

@@ -1,17 +1,32 @@
 """A `run` node: a bash script or an argv."""
 
+import math
+import os
+import re
 import signal
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
+from typing import Annotated, Any, Self
+
+from pydantic import Discriminator, Field, Tag
 
 from sandrun.errors import CommandError
 from sandrun.events import Stored
-from sandrun.nodes.contexts import Action, PrepareContext, RunContext, last_line, timeout_error
+from sandrun.masking.credentials import Secrecy
+from sandrun.nodes.contexts import PrepareContext, RunContext, last_line, timeout_error
+from sandrun.nodes.leaf import Action, LeafNode
 from sandrun.process.spawn import Command, ProcessError, Watcher
 from sandrun.providers.verdict import describe_exit
 from sandrun.records.recorder import Log
 from sandrun.text import to_bytes
-from sandrun.workflow.models import RunNode
+from sandrun.workflow.checks import Problems
+from sandrun.workflow.fields import Text, TimeLimit
+from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.models import Workflow
+from sandrun.workflow.options import Defaults, Overrides
+from sandrun.workflow.settings import first_set
 
 _TAIL_LINES = 20
 _TAIL_BYTES = 8192
@@ -21,19 +36,73 @@ _CLOSED_PIPE = (
     "a program wrote to a pipe that its reader had closed (SIGPIPE), as `head` and `grep -q` do; "
     "read all of it, as with `sed -n 1p` or `grep >/dev/null`, or begin the script with `set +o pipefail`"
 )
+_SHELLS = ("sh", "bash", "zsh", "dash")
+# Go templates, as in `docker ps --format '{{.ID}}'` or `{{index .Labels "a"}}`, are not ours.
+_OUR_NAMES = r"(?<![\w.$\"'])(?:(?:inputs|nodes|env|run|iteration|worktree)[.\[]|item\b|index\s*(?=\}\}|[|+*-]))"
+_TEMPLATE_IN_SCRIPT = re.compile(rf"\{{[{{%][^{{}}\n]{{0,200}}?{_OUR_NAMES}[^{{}}\n]{{0,200}}[}}%]\}}")
 
 
-def prepare(spec: RunNode, context: PrepareContext) -> Action:
-    if isinstance(spec.run, str):
-        argv = ["bash", "-eo", "pipefail", "-c", "--", spec.run]
-    else:
-        argv = [context.render.text(item, "run") for item in spec.run]
-    stdin = None if spec.stdin is None else context.render.text(spec.stdin, "stdin")
-    command = Command(argv, context.cwd, context.env, to_bytes(stdin or ""))
-    if sandbox := context.sandbox:
-        command = sandbox.wrap(replace(command, env={**sandbox.variables, **context.declared}))
-    who = "the script" if isinstance(spec.run, str) else argv[0]
-    return Action({"argv": argv, "stdin": stdin}, partial(_perform, spec, who, command))
+CommandLine = Annotated[
+    Annotated[Text, Tag("<script>")] | Annotated[list[str], Field(min_length=1), Tag("<argv>")],
+    Discriminator(lambda value: "<argv>" if isinstance(value, list) else "<script>"),
+]
+
+
+class RunNode(LeafNode):
+    kind, kind_keys = "run", ("run",)
+    default_timeout, starts_program, output_form = 3600.0, True, "text"
+
+    run: CommandLine
+    """A bash script, which is never a template; or an argv, whose items are."""
+    stdin: str | None = None
+    """Text for its standard input."""
+    idle_timeout: TimeLimit | None = None
+    """How long it may print nothing; no limit by default."""
+
+    @property
+    def script(self) -> str:
+        return self.run if isinstance(self.run, str) else " ".join(self.run)
+
+    @property
+    def _argv(self) -> list[str]:
+        return self.run if isinstance(self.run, list) else []
+
+    def templates(self) -> dict[str, Any]:
+        return {"stdin": self.stdin, "run": self._argv}
+
+    def filtered_templates(self) -> list[tuple[str, Secrecy]]:
+        others = [(template, Secrecy.NOTHING) for template in (*self._argv, *self.env.values())]
+        return [(self.stdin or "", Secrecy.SECRET_IF_RANDOM), *others]
+
+    def apply_defaults(self, defaults: Defaults, flags: Overrides) -> list[Self]:
+        self.idle_timeout = first_set(flags.idle_timeout, self.idle_timeout, defaults.idle_timeout, math.inf)
+        return []
+
+    def problems(self) -> Problems:
+        if isinstance(self.run, str) and (found := _TEMPLATE_IN_SCRIPT.search(self.run)):
+            env = f'`env: {{VALUE: "{found[0]}"}}`'
+            fix = f'add {env} and write "$VALUE" in the script, or use `stdin` or the list form'
+            yield ("run",), f"a `run` string is never a template, as the shell would read the value as code; {fix}"
+
+    def warnings(self, node: GraphNode, loaded: LoadedWorkflow) -> Problems:
+        scripts = [script for flag, script in pairwise(self._argv) if re.fullmatch(r"-\w*c", flag)]
+        if scripts and os.path.basename(self._argv[0]) in _SHELLS and loaded.templates.reads(scripts[0]):
+            yield ("run",), "the shell will read this value as code; pass it through `env`"
+
+    def needed_program(self, workflow: Workflow) -> tuple[str, str] | None:
+        return None if self._argv else ("bash", "install it, or use the list form of `run`")
+
+    def prepare(self, context: PrepareContext) -> Action:
+        if isinstance(self.run, str):
+            argv = ["bash", "-eo", "pipefail", "-c", "--", self.run]
+        else:
+            argv = [context.render.text(item, "run") for item in self.run]
+        stdin = None if self.stdin is None else context.render.text(self.stdin, "stdin")
+        command = Command(argv, context.cwd, context.env, to_bytes(stdin or ""))
+        if sandbox := context.sandbox:
+            command = sandbox.wrap(replace(command, env={**sandbox.variables, **context.declared}))
+        who = "the script" if isinstance(self.run, str) else argv[0]
+        return Action({"argv": argv, "stdin": stdin}, partial(_perform, self, who, command))
 
 
 class _Logger(Watcher):

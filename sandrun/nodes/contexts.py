@@ -1,8 +1,8 @@
-"""What a leaf node is given to do its work, and what it gives back."""
+"""What a leaf node is given to do its work, and what is noted about that work."""
 
 import codecs
 import math
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,20 +20,30 @@ from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Log, Recorder
 from sandrun.sandbox.spec import Sandbox
 from sandrun.text import from_bytes
+from sandrun.workflow.options import DeclaredProvider
 from sandrun.workflow.templates import Renderer
 
 LAST_SEEN_CHARACTERS = 300
 
 
 @light_dataclass
+class EarlierSession:
+    id: str
+    total: Usage
+
+
+@light_dataclass
 class PrepareContext:
-    """All that it takes to work out what a node would do."""
+    """What a node needs to render its templates and build its command or request, with nothing started yet."""
 
     render: Renderer
     cwd: Path
     env: Mapping[str, str]
     artifacts: Path
     folder: Path
+    providers: Mapping[str, DeclaredProvider] = field(default_factory=dict)
+    session: EarlierSession | None = None
+    """The conversation that an agent carries on."""
     sandbox: Sandbox | None = None
     declared: Mapping[str, str] = field(default_factory=dict)
     """The part of `env` that a sandbox lets in."""
@@ -62,7 +72,7 @@ class Facts:
 
 @dataclass
 class RunContext:
-    """All that it takes to do it."""
+    """What a node needs while it runs: the spawner, its logs and the record."""
 
     identity: dict[str, Any]
     """The fields that each of its events starts with."""
@@ -142,14 +152,6 @@ class RunContext:
         """It ended before it printed its secret, which a trace such as that of `set -x` may show all the same."""
         guess = Flow("stderr", Secrecy.SECRET_IF_RANDOM)
         self.recorder.masker.add_found(guess.secrets_in(self.identity["key"], stderr))
-
-
-@light_dataclass
-class Action:
-    given: dict[str, Any]
-    """For the record and for --dry-run."""
-    perform: Callable[[RunContext], Awaitable[Any]]
-    """Returns the output, or raises a Failure."""
 
 
 def limit(seconds: float | None) -> float:

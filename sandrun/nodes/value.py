@@ -3,21 +3,44 @@
 from typing import Any
 
 from sandrun.errors import FailError
-from sandrun.nodes.contexts import Action, PrepareContext, RunContext
-from sandrun.workflow.models import FailNode, ValueNode
+from sandrun.nodes.contexts import PrepareContext, RunContext
+from sandrun.nodes.leaf import Action, LeafNode
+from sandrun.workflow.fields import Data, Text
 
 
-def prepare_value(spec: ValueNode, context: PrepareContext) -> Action:
-    async def perform(_: RunContext) -> Any:
-        return context.render.value(spec.value, "value")
+class ValueNode(LeafNode):
+    kind, kind_keys = "value", ("value",)
+    output_form = "data"
 
-    return Action({"value": spec.value}, perform)
+    value: Data
+    """Evaluates a template."""
+
+    def templates(self) -> dict[str, Any]:
+        return {"value": self.value}
+
+    def output_templates(self) -> list[Any]:
+        return [self.value]
+
+    def prepare(self, context: PrepareContext) -> Action:
+        async def perform(_: RunContext) -> Any:
+            return context.render.value(self.value, "value")
+
+        return Action({"value": self.value}, perform)
 
 
-def prepare_fail(spec: FailNode, context: PrepareContext) -> Action:
-    message = context.render.text(spec.fail, "fail").strip()
+class FailNode(LeafNode):
+    kind, kind_keys = "fail", ("fail",)
 
-    async def perform(_: RunContext) -> Any:
-        raise FailError(message)
+    fail: Text
+    """Fails with this message; goes with `when`."""
 
-    return Action({"fail": message}, perform)
+    def templates(self) -> dict[str, Any]:
+        return {"fail": self.fail}
+
+    def prepare(self, context: PrepareContext) -> Action:
+        message = context.render.text(self.fail, "fail").strip()
+
+        async def perform(_: RunContext) -> Any:
+            raise FailError(message)
+
+        return Action({"fail": message}, perform)

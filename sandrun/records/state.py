@@ -10,6 +10,7 @@ from sandrun.events import (
     NodeActivity,
     NodeFinished,
     NodeStarted,
+    NodeStatus,
     Notice,
     RunCreated,
     RunStatus,
@@ -179,7 +180,7 @@ class RunState:
                 status = self.node_status(main, attempt)
             else:
                 around = states.get(attempt.started.nodes[node] or "")
-                status = "skipped" if around and around.status in ("skipped", "succeeded") else "pending"
+                status = status_if_not_run(around.status if around else None)
             states[node] = NodeState(node, status, main, [each for each in executions if each is not own])
         return list(states.values())
 
@@ -199,3 +200,8 @@ class RunState:
     @property
     def usage(self) -> Usage:
         return sum(self.usage_by_node().values(), Usage())
+
+
+def status_if_not_run(around: str | None) -> NodeStatus:
+    """`around` is the status of the nearest node around it. If that has ended well, this one will never run."""
+    return "skipped" if around in ("skipped", "succeeded") else "pending"

@@ -8,7 +8,7 @@ from sandrun.report.inert import one_line
 from sandrun.text import plural
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
-from sandrun.workflow.models import HttpNode, Node, Workflow
+from sandrun.workflow.models import BaseNode
 
 Blocks = Mapping[Section, list[GraphNode]]
 
@@ -18,10 +18,9 @@ _HEADINGS: dict[Section, str] = {"finally": "finally", "branch": "on error"}
 def _traits(node: GraphNode) -> list[str]:
     """What it is, then its keys from the outside in."""
     spec = node.spec
-    kind = f"http {spec.http.method}" if isinstance(spec, HttpNode) else spec.kind
     items, repeat = spec.for_each, spec.repeat
     traits = [
-        " or ".join(str(each.agent) for each in node.agents) or kind,
+        " or ".join(node.providers) or spec.label,
         spec.when and f"when {spec.when}",
         items is not None and f"for each of {plural(len(items), 'item') if isinstance(items, list) else items}",
         spec.on_error != "stop" and f"on error {spec.strategy or 'branch, then stop'}",
@@ -31,14 +30,14 @@ def _traits(node: GraphNode) -> list[str]:
     return [one_line(trait, 100) for trait in traits if trait]
 
 
-def _isolation(holder: Node | Workflow) -> list[str]:
-    worktree = ["merged worktree" if holder.worktree.merge else "worktree"] if holder.worktree else []
-    return worktree + ([] if holder.sandbox is None else ["sandbox" if holder.sandbox else "no sandbox"])
+def _isolation(spec: BaseNode) -> list[str]:
+    worktree = ["merged worktree" if spec.worktree.merge else "worktree"] if spec.worktree else []
+    return worktree + ([] if spec.sandbox is None else ["sandbox" if spec.sandbox else "no sandbox"])
 
 
 def as_tree(loaded: LoadedWorkflow) -> Iterator[str]:
-    yield "  ".join(filter(None, [one_line(loaded.name), "; ".join(_isolation(loaded.workflow))]))
-    yield from _tree(loaded.graph.blocks, "")
+    yield "  ".join(filter(None, [one_line(loaded.name), "; ".join(_isolation(loaded.graph.root.spec))]))
+    yield from _tree(loaded.graph.root.blocks, "")
 
 
 def _tree(blocks: Blocks, indent: str) -> Iterator[str]:
@@ -84,7 +83,7 @@ def as_mermaid(loaded: LoadedWorkflow) -> Iterator[str]:
             yield from (f"{indent}{names[last]} -.-> {owner}_finally" for last in blocks["nodes"] if last not in needed)
 
     yield "flowchart TD"
-    yield from body(loaded.graph.blocks, "run", "  ")
+    yield from body(loaded.graph.root.blocks, "run", "  ")
 
 
 def _mermaid_text(text: str) -> str:

@@ -2,25 +2,31 @@
 
 import ast
 import inspect
+import json
+from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
 from sandrun.workflow.fields import YamlModel
-from sandrun.workflow.models import AgentNode, Workflow
+from sandrun.workflow.models import ANY_KIND, BaseNode, Workflow
 
 
-def editor_schema() -> dict[str, Any]:
-    schema = Workflow.model_json_schema(schema_generator=_Generator)
-    return {"$schema": "http://json-schema.org/draft-07/schema#", **schema, "title": "sandrun workflow"}
+def editor_schema(kinds: Sequence[type[BaseNode]]) -> dict[str, Any]:
+    models: list[type[YamlModel]] = [Workflow, *kinds]
+    references, whole = models_json_schema([(each, "validation") for each in models], schema_generator=_Generator)
+    any_node = {"anyOf": [references[kind, "validation"] for kind in kinds]}
+    parts = json.loads(json.dumps(whole["$defs"]), object_hook=lambda part: any_node if part == ANY_KIND else part)
+    top = parts.pop("Workflow")
+    return {"$schema": "http://json-schema.org/draft-07/schema#", "$defs": parts, **top, "title": "sandrun workflow"}
 
 
 @cache
-def _docstrings(section: type) -> dict[str, str]:
+def _docstrings(model: type) -> dict[str, str]:
     """Read only here: Pydantic's own option would have every run parse the source."""
-    (definition,) = ast.parse(inspect.getsource(section)).body
+    (definition,) = ast.parse(inspect.getsource(model)).body
     found = {}
     for statement, following in pairwise(getattr(definition, "body", [])):
         match statement, following:
@@ -45,18 +51,18 @@ class _Generator(GenerateJsonSchema):
         return False
 
     def model_schema(self, schema: Any) -> JsonSchemaValue:
-        section: type[YamlModel] = schema["cls"]
+        model: type[YamlModel] = schema["cls"]
         result = super().model_schema(schema)
         result.pop("description", None)
-        owners = [each for each in reversed(section.__mro__) if issubclass(each, YamlModel)]
+        owners = [each for each in reversed(model.__mro__) if issubclass(each, YamlModel)]
         descriptions = {name: text for owner in owners for name, text in _docstrings(owner).items()}
-        for name, field in section.model_fields.items():
+        for name, field in model.model_fields.items():
             described = result["properties"][field.alias or name]
             described["description"] = descriptions[name]
             if described.get("default") is None:
                 described.pop("default", None)
             if "$ref" in described:  # Draft 7 passes over whatever stands beside a reference.
                 described["anyOf"] = [{"$ref": described.pop("$ref")}]
-        if section is AgentNode:
-            result["oneOf"] = [{"required": ["prompt"]}, {"required": ["prompt_file"]}]
+        if issubclass(model, BaseNode) and model.kind_keys[1:]:
+            result["oneOf"] = [{"required": [key]} for key in model.kind_keys]
         return {**result, "patternProperties": {"^x-": {}}, "additionalProperties": False}

@@ -1,7 +1,7 @@
 """The kinds of value in a workflow file, and the base of its sections."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import (
@@ -36,7 +36,7 @@ class YamlModel(BaseModel):
         return list(dict.fromkeys(field.alias or name for name, field in cls.model_fields.items()))
 
     @classmethod
-    def explain_unknown(cls, key: str) -> str:
+    def explain_unknown(cls, key: str, kinds: Mapping[str, Any]) -> str:
         return f"unknown key `{key}`; {suggest(key, cls.keys())}"
 
     @model_validator(mode="before")
@@ -44,15 +44,15 @@ class YamlModel(BaseModel):
     def _report_wrong_keys(cls, given: Any, info: ValidationInfo) -> Any:
         if not isinstance(given, YamlMapping) or info.context is None:
             return given
-        keys = cls.keys()
+        keys, document = cls.keys(), info.context.document
         for key, value in given.items():
             if key in keys:
                 if value is None and key not in cls.kept_null:
-                    info.context.report_at(given.positions[key], f"`{key}` has no value; give it one or remove it")
+                    document.report_at(given.positions[key], f"`{key}` has no value; give it one or remove it")
             elif _RETRY_KEY.search(key):
-                info.context.report_at(given.positions[key], f"`{key}` is not a key: {NO_RETRIES}")
+                document.report_at(given.positions[key], f"`{key}` is not a key: {NO_RETRIES}")
             elif not key.startswith("x-"):
-                info.context.report_at(given.positions[key], cls.explain_unknown(key))
+                document.report_at(given.positions[key], cls.explain_unknown(key, info.context.kinds))
         return given
 
 
@@ -105,10 +105,6 @@ def _not_blank(text: str) -> str:
     return text
 
 
-def _empty_as_text(value: Any) -> Any:
-    return "" if value is None else value
-
-
 def expand_shorthand(key: str) -> BeforeValidator:
     """Let a scalar stand for a mapping that has it under `key`."""
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
@@ -124,4 +120,5 @@ TimeLimit = Annotated[float, _duration(parse_time_limit), _AS_DURATION]
 Name = Annotated[str, _matching(r"[A-Za-z_][\w-]{0,63}", "start with a letter; use up to 64 letters, digits, _ and -")]
 VariableName = Annotated[str, _matching(r"[^=\s\0]+", "a variable's name holds no space and no =")]
 HeaderName = Annotated[str, _matching(r"[\w!#$%&'*+.^`|~-]+", "a header's name holds no space and no colon")]
-Variables = dict[VariableName, Annotated[str, BeforeValidator(_empty_as_text), AlsoWritten(type="null")]]
+_TextOrNull = Annotated[str, BeforeValidator(lambda value: "" if value is None else value), AlsoWritten(type="null")]
+Variables = dict[VariableName, _TextOrNull]

@@ -1,7 +1,6 @@
 """Where each node stands in the file, what it waits for, and what is sure to have ended before it."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -10,9 +9,9 @@ from sandrun import limits
 from sandrun.events import Section
 from sandrun.text import suggest
 from sandrun.workflow.document import Document, Location
-from sandrun.workflow.models import AgentNode, Node, Workflow
+from sandrun.workflow.models import BaseNode, Workflow
 from sandrun.workflow.options import SandboxSettings
-from sandrun.workflow.template_fields import TemplateField, backup_fields, node_fields
+from sandrun.workflow.template_fields import TemplateField, node_fields, workflow_fields
 
 SECTIONS: tuple[Section, ...] = ("nodes", "finally", "branch")
 """In the order in which they run."""
@@ -20,8 +19,10 @@ SECTIONS: tuple[Section, ...] = ("nodes", "finally", "branch")
 
 @dataclass(eq=False)
 class GraphNode:
+    """A node in its place in the file. The workflow itself is the root: a group whose id is empty."""
+
     id: str
-    spec: Node
+    spec: BaseNode
     parent: "GraphNode | None"
     section: Section
     location: Location
@@ -33,17 +34,22 @@ class GraphNode:
     """A bit for each sibling that it needs, directly or not."""
     says_idempotent: bool | None = None
     """What it or its nearest group declares."""
-    agents: list[AgentNode] = field(default_factory=list)
-    """An agent node as each provider of its list would get it, in order. The first is the node itself."""
+    backups: Sequence[BaseNode] = ()
+    """For `agent: [a, b]`, the node as each provider after the first would get it."""
 
     @cached_property
     def template_fields(self) -> tuple[TemplateField, ...]:
         """Its templates. Not to be asked for before its `prompt_file` is read."""
-        return (*node_fields(self.spec), *backup_fields(self.agents[1:]))
+        return tuple(node_fields(self.spec, self.backups))
+
+    @property
+    def providers(self) -> list[str]:
+        """The agents that it tries, in order."""
+        return [each.provider for each in (self.spec, *self.backups) if each.provider]
 
     @property
     def lineage(self) -> list["GraphNode"]:
-        """From its outermost group down to itself."""
+        """From the root down to itself."""
         return [*self.parent.lineage, self] if self.parent else [self]
 
     def block(self, section: Section) -> list["GraphNode"]:
@@ -68,10 +74,11 @@ class GraphNode:
         """The nearest `repeat` whose rounds run this node."""
         return next((each for each in reversed(self.lineage) if each.spec.repeat and each.encloses(self)), None)
 
-    def sandbox_within(self, workflow: Workflow) -> SandboxSettings | None:
+    @property
+    def sandbox(self) -> SandboxSettings | None:
         """The sandbox that applies to it: its own, or the nearest around it."""
-        declared = [workflow.sandbox, *(each.spec.sandbox for each in self.lineage if each.encloses(self))]
-        return next((each for each in reversed(declared) if each is not None), None) or None
+        declared = (each.spec.sandbox for each in reversed(self.lineage) if each.encloses(self))
+        return next((each for each in declared if each is not None), None) or None
 
     def follows(self, other: "GraphNode") -> bool:
         """Whether `other`, which is neither around nor inside this node, ends before this node starts."""
@@ -86,34 +93,28 @@ class GraphNode:
 class Graph:
     def __init__(self, workflow: Workflow, document: Document) -> None:
         self._document = document
+        self.root = GraphNode("", workflow.as_group(), None, "nodes", (), 0)
+        self.root.template_fields = tuple(workflow_fields(workflow))
         self.nodes: dict[str, GraphNode] = {}
-        self.continuers: dict[str, list[GraphNode]] = defaultdict(list)
-        """By a node's id, those that continue its session."""
-        self._siblings: list[list[GraphNode]] = []
-        self.blocks = {name: self._add(nodes, None, name, (name,)) for name, nodes in workflow.blocks().items()}
-        for siblings in self._siblings:
-            self._link(siblings)
+        """By id, all but the root."""
+        self._add_blocks(self.root)
+        for node in self.root.walk():
+            for siblings in node.blocks.values():
+                self._link(siblings)
 
-    def _add(
-        self, nodes: dict[str, Node], parent: GraphNode | None, section: Section, location: Location
-    ) -> list[GraphNode]:
-        if nodes and parent and len(parent.lineage) > limits.GROUP_DEPTH:
-            self._document.report(location, f"groups nest deeper than the limit of {limits.GROUP_DEPTH} levels")
-            raise self._document.refusal()
-        siblings = []
-        for number, (node_id, spec) in enumerate(nodes.items()):
-            node = GraphNode(node_id, spec, parent, section, (*location, node_id), number)
-            if (first := self.nodes.setdefault(node_id, node)) is not node:
-                line, _ = self._document.position(first.location)
-                self._document.report(node.location, f"the id `{node_id}` is also on line {line}; rename one")
-            if isinstance(spec, AgentNode) and spec.session and spec.session.continue_:
-                self.continuers[spec.session.continue_].append(node)
-            for name, inner in spec.blocks().items():
-                under = ("on_error", name) if name == "branch" else (name,)
-                node.blocks[name] = self._add(inner, node, name, (*node.location, *under))
-            siblings.append(node)
-        self._siblings.append(siblings)
-        return siblings
+    def _add_blocks(self, parent: GraphNode) -> None:
+        for section, specs in parent.spec.blocks().items():
+            location = (*parent.location, *(("on_error", section) if section == "branch" else (section,)))
+            if specs and len(parent.lineage) - 1 > limits.GROUP_DEPTH:
+                self._document.report(location, f"groups nest deeper than the limit of {limits.GROUP_DEPTH} levels")
+                raise self._document.refusal()
+            siblings = parent.blocks[section] = []
+            for number, (node_id, spec) in enumerate(specs.items()):
+                siblings.append(node := GraphNode(node_id, spec, parent, section, (*location, node_id), number))
+                if (first := self.nodes.setdefault(node_id, node)) is not node:
+                    line, _ = self._document.position(first.location)
+                    self._document.report(node.location, f"the id `{node_id}` is also on line {line}; rename one")
+                self._add_blocks(node)
 
     def _link(self, siblings: list[GraphNode]) -> None:
         by_id = {node.id: node for node in siblings}

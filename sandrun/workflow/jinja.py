@@ -15,10 +15,7 @@ from markupsafe import Markup
 from sandrun import limits
 from sandrun.text import as_text, parse_json
 from sandrun.workflow.literal_text import hide, reveal
-from sandrun.workflow.values import Namespace, plain, require_digits, weighs_more
-
-Escape = Callable[[str, list[str]], str]
-"""Makes one interpolated value safe for where it goes. It also gets the pieces rendered so far."""
+from sandrun.workflow.values import Escape, Namespace, plain, require_digits, weighs_more
 
 _ESCAPE, _RESULT = "<escape>", "sandrun_result"
 _MAPPING_METHODS = ("items", "keys", "values", "get")

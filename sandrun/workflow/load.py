@@ -1,6 +1,6 @@
-"""From a path to a workflow that has passed every check, with its files read and its settings filled in."""
+"""From a path to a workflow with its files read, its settings filled in and its problems noted."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,14 @@ from sandrun.errors import Problem, WorkflowError
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.text import canonical_path, parse_json, read_text_file
 from sandrun.workflow.checks import node_problems
-from sandrun.workflow.document import Document, Location, as_data
+from sandrun.workflow.document import Document, as_data
 from sandrun.workflow.fields import NO_RETRIES
 from sandrun.workflow.graph import Graph, GraphNode
 from sandrun.workflow.inputs import settle_declaration
-from sandrun.workflow.models import AgentNode, Node, Workflow
+from sandrun.workflow.models import BaseNode, Workflow
+from sandrun.workflow.options import Overrides
 from sandrun.workflow.reads import ReadChecker
-from sandrun.workflow.settings import Overrides, apply_settings
+from sandrun.workflow.settings import apply_settings
 from sandrun.workflow.templates import Templates, is_template
 
 _WANTED = {
@@ -37,66 +38,61 @@ _WANTED = {
 
 @light_dataclass
 class LoadedWorkflow:
+    """One workflow file, with ids, inputs, defaults and templates of its own."""
+
     path: Path
     document: Document
     workflow: Workflow
     graph: Graph
     templates: Templates
+    files: list[Path]
+    """The workflow and its prompts."""
 
     @property
     def name(self) -> str:
         return self.workflow.name or self.path.stem
 
-    @property
-    def holders(self) -> list[tuple[Location, Node | Workflow]]:
-        """All that can have a `worktree` or a `sandbox`."""
-        return [((), self.workflow), *((node.location, node.spec) for node in self.graph.nodes.values())]
-
-    @property
-    def files(self) -> list[Path]:
-        """The workflow and its prompts."""
-        nodes = (node.spec for node in self.graph.nodes.values())
-        prompts = (spec.prompt_file for spec in nodes if isinstance(spec, AgentNode) and spec.prompt_file)
-        return [self.path, *(self.path.parent / name for name in prompts)]
-
     def source_of(self, node: GraphNode) -> str:
         return f"{self.document.file}:{self.document.position(node.location)[0]}"
 
 
-def load_workflow(file: Path, flags: Overrides, check_more: Callable[[LoadedWorkflow], None]) -> LoadedWorkflow:
-    """Raises WorkflowError with every problem found, those that `check_more` reports included."""
+@light_dataclass
+class _ValidationContext:
+    document: Document
+    kinds: Mapping[str, type[BaseNode]]
+
+
+def load_workflow(file: Path, flags: Overrides, kinds: Mapping[str, type[BaseNode]]) -> LoadedWorkflow:
+    """Raises WorkflowError for a file of the wrong shape. Other problems gather in `document`, to be shown together."""
     try:
         document = Document(read_text_file(file, limits.FILE_BYTES), str(file))
     except ValueError as error:
         raise WorkflowError(f"{file} {error}") from None
-    workflow = _validate_shape(document)
+    workflow = _validate_shape(document, kinds)
     graph = Graph(workflow, document)
     apply_settings(workflow, graph, flags)
     templates = Templates([*graph.nodes, *workflow.inputs])
+    loaded = LoadedWorkflow(path := canonical_path(file), document, workflow, graph, templates, [path])
     for name, declared in workflow.inputs.items():
         try:
             settle_declaration(declared)
         except ValueError as error:
             document.report(("inputs", name), f"the default or a choice of `{name}`: {error}")
     for node in graph.nodes.values():
-        _read_files(node, file.parent, document)
-        for location, message in node_problems(node, graph, workflow):
+        _read_files(node, file.parent, loaded)
+        for location, message in node_problems(node):
             document.report((*node.location, *location), message)
     ReadChecker(workflow, graph, templates, document).check()
-    loaded = LoadedWorkflow(canonical_path(file), document, workflow, graph, templates)
-    check_more(loaded)
-    if document.problems:
-        raise document.refusal()
     return loaded
 
 
-def _validate_shape(document: Document) -> Workflow:
+def _validate_shape(document: Document, kinds: Mapping[str, type[BaseNode]]) -> Workflow:
     if not isinstance(document.root, dict):
         raise WorkflowError(Problem("a workflow is a mapping with a `nodes` key", document.file, 1, 1))
     if _count_nodes(document.root) > limits.NODES:
         raise WorkflowError(document.problem(("nodes",), f"the file passes the limit of {limits.NODES:,} nodes"))
     try:
-        return Workflow.model_validate(document.root, context=document)
+        return Workflow.model_validate(document.root, context=_ValidationContext(document, kinds))
     except ValidationError as invalid:
         for error in invalid.errors(include_url=False):
             # A key without a value has been reported as that.
@@ -128,13 +124,18 @@ def _explain(error: ErrorDetails) -> str:
     return f"`{key}`: {reason}"
 
 
-def _read_files(node: GraphNode, folder: Path, document: Document) -> None:
-    spec = node.spec
-    if isinstance(spec, AgentNode) and spec.prompt_file:
+def _read_files(node: GraphNode, folder: Path, loaded: LoadedWorkflow) -> None:
+    spec, document = node.spec, loaded.document
+
+    def read(key: str, name: str) -> str | None:
+        loaded.files.append(loaded.path.parent / name)
         try:
-            spec.prompt = _read_beside(folder, spec.prompt_file).replace("\r\n", "\n").replace("\r", "\n")
+            return _read_beside(folder, name).replace("\r\n", "\n").replace("\r", "\n")
         except ValueError as error:
-            document.report((*node.location, "prompt_file"), str(error))
+            document.report((*node.location, key), str(error))
+        return None
+
+    spec.read_files(read)
     if spec.output_schema is not None:
         from sandrun.workflow.schemas import check_schema
 

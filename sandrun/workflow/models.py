@@ -1,12 +1,16 @@
-"""A workflow and its kinds of node. Each key's docstring is what an editor shows for it."""
+"""A workflow, a group, and the keys and traits that every kind of node has.
 
+The leaf kinds are in `sandrun/nodes`. Each key's docstring is what an editor shows for it.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, ValidationInfo, model_validator
+from pydantic_core import PydanticCustomError, core_schema
 
 from sandrun.errors import ErrorInfo, Failure, FaultKind
-from sandrun.events import Section as BlockSection
-from sandrun.events import Strategy
+from sandrun.events import Section, Strategy
 from sandrun.text import nearest, suggest
 from sandrun.workflow.fields import (
     ALSO_TEXT,
@@ -20,25 +24,47 @@ from sandrun.workflow.fields import (
     TimeLimit,
     Variables,
     YamlModel,
-    expand_shorthand,
     one_or_more,
 )
 from sandrun.workflow.options import (
-    AgentSettings,
     Budget,
     DeclaredProvider,
     Defaults,
     Expect,
-    HttpRequest,
     Input,
+    Overrides,
     ProviderLimits,
     Repeat,
     SandboxKey,
-    SessionSource,
     WorktreeKey,
 )
 
-Nodes = Annotated[dict[Name, "Node"], Field(min_length=1)]
+ANY_KIND = {"anyOf": ["<kinds>"]}
+"""Stands for a node in the editor schema, until the kinds are filled in."""
+
+
+class _OfItsKind:
+    """Validates a node with the class of its kind. Pydantic then builds only the classes that a file uses."""
+
+    def __get_pydantic_core_schema__(self, *_: Any) -> core_schema.CoreSchema:
+        return core_schema.with_info_plain_validator_function(self._validate)
+
+    def __get_pydantic_json_schema__(self, *_: Any) -> dict[str, Any]:
+        return dict(ANY_KIND)
+
+    def _validate(self, given: Any, info: ValidationInfo) -> Any:
+        assert info.context
+        kinds, keys = info.context.kinds, list(given) if isinstance(given, dict) else []
+        # A misspelt kind is read as that kind, so that it gets its "did you mean".
+        meant = (nearest(key, kinds) for key in keys if key not in BaseNode.model_fields)
+        if key := next((key for key in keys if key in kinds), None) or next(filter(None, meant), None):
+            return kinds[key].model_validate(given, context=info.context)
+        message = "a node is a mapping with one of the keys {keys}"
+        raise PydanticCustomError("no_kind", message, {"keys": ", ".join(kinds)})
+
+
+AnyNode = Annotated["BaseNode", _OfItsKind()]
+Nodes = Annotated[dict[Name, AnyNode], Field(min_length=1)]
 
 
 _KINDS: tuple[str, ...] = get_args(FaultKind)
@@ -91,14 +117,21 @@ OnError = Annotated[
     Annotated[Literal["stop", "continue"], Tag("<word>")] | Annotated[Rescue, Tag("<mapping>")],
     Discriminator(lambda value: "<mapping>" if isinstance(value, dict | Rescue) else "<word>"),
 ]
-CommandLine = Annotated[
-    Annotated[Text, Tag("<script>")] | Annotated[list[str], Field(min_length=1), Tag("<argv>")],
-    Discriminator(lambda value: "<argv>" if isinstance(value, list) else "<script>"),
-]
 
 
 class BaseNode(YamlModel):
+    """A node as it is written. The engine asks for its traits, and never for its class."""
+
     kind: ClassVar[str]
+    """Its name in records and messages."""
+    kind_keys: ClassVar[tuple[str, ...]]
+    """The keys that make a node this kind."""
+    default_timeout: ClassVar[float | None] = None
+    """None if it takes no time of its own. It then needs no slot of `max_parallel`."""
+    starts_program: ClassVar[bool] = False
+    calls_agent: ClassVar[bool] = False
+    output_form: ClassVar[Literal["prose", "text", "data"]] = "prose"
+    """Where `output_schema` finds the JSON: anywhere in it, in the whole of it, or in a template's value."""
 
     description: str | None = None
     """Shown by --dry-run."""
@@ -136,7 +169,41 @@ class BaseNode(YamlModel):
     @property
     def may_edit(self) -> bool:
         """Whether it starts a program that can change files."""
-        return False
+        return self.starts_program
+
+    @property
+    def is_safe_to_repeat(self) -> bool:
+        """The default of `idempotent`."""
+        return True
+
+    @property
+    def script(self) -> str | None:
+        """A command's text, in which a resume looks for variables and for signs that it publishes."""
+        return None
+
+    @property
+    def provider(self) -> str | None:
+        return None
+
+    @property
+    def label(self) -> str:
+        """What `graph` calls it."""
+        return self.kind
+
+    def templates(self) -> dict[str, Any]:
+        """By key, the values of its own kind that may hold templates."""
+        return {}
+
+    def output_templates(self) -> list[Any]:
+        """The YAML that its output is rendered from, if it is."""
+        return []
+
+    def apply_defaults(self, defaults: Defaults, flags: Overrides) -> list[Self]:
+        """Fills in its kind's own settings. Returns the backups that may take over if it fails."""
+        return []
+
+    def read_files(self, read: Callable[[str, str], str | None]) -> None:
+        """`read` takes a key and the file that it names. It gives the text, or reports the problem."""
 
     @property
     def rescue(self) -> Rescue | None:
@@ -151,84 +218,17 @@ class BaseNode(YamlModel):
             return "continue" if self.rescue.continue_ else "fallback"
         return "branch" if self.rescue.then == "recover" else None
 
-    def blocks(self) -> dict[BlockSection, dict[str, "Node"]]:
+    def blocks(self) -> dict[Section, dict[str, "BaseNode"]]:
         """The nodes directly inside this one."""
         return {"branch": self.rescue.branch} if self.rescue and self.rescue.branch else {}
 
     @classmethod
-    def explain_unknown(cls, key: str) -> str:
-        if key in KIND_KEYS:
+    def explain_unknown(cls, key: str, kinds: Mapping[str, Any]) -> str:
+        if key in kinds:
             return f"a node has one kind, so `{key}` needs a node of its own"
-        if owners := [kind.kind for kind in dict.fromkeys(KIND_KEYS.values()) if key in kind.keys()]:  # noqa: SIM118
+        if owners := [kind.kind for kind in dict.fromkeys(kinds.values()) if key in kind.keys()]:  # noqa: SIM118
             return f"`{key}` is a key of {' and '.join(owners)} nodes, not of {cls.kind} nodes"
-        return super().explain_unknown(key)
-
-
-class AgentNode(BaseNode, AgentSettings):
-    kind = "agent"
-
-    prompt: Text | None = None
-    """Calls an agent with this template."""
-    prompt_file: Text | None = None
-    """Calls an agent with the template in this file, relative to the workflow."""
-    on_denied: Literal["fail", "warn"] | None = None
-    """What a denied tool does; `fail` by default, and `warn` for `read-only`."""
-    args: list[str] = Field(default_factory=list)
-    """Added to the CLI's command line."""
-    allow: Texts | None = None
-    """Commands that it may run, with any arguments, below `permissions: full`."""
-    effort: Text | None = None
-    """How hard the model reasons, such as low or high."""
-    session: SessionSource | None = None
-    """Carries on another node's conversation."""
-    completion_signal: Texts = Field(default_factory=lambda: ["<promise>COMPLETE</promise>"])
-    """The text with which the agent says that all is done."""
-
-    @property
-    def may_edit(self) -> bool:
-        return self.permissions != "read-only"
-
-    @model_validator(mode="after")
-    def _has_one_prompt(self) -> Self:
-        if self.prompt is not None and self.prompt_file is not None:
-            raise ValueError("give `prompt` or `prompt_file`, not both")
-        return self
-
-
-class RunNode(BaseNode):
-    kind = "run"
-
-    run: CommandLine
-    """A bash script, which is never a template; or an argv, whose items are."""
-    stdin: str | None = None
-    """Text for its standard input."""
-    idle_timeout: TimeLimit | None = None
-    """How long it may print nothing; no limit by default."""
-
-    @property
-    def may_edit(self) -> bool:
-        return True
-
-
-class HttpNode(BaseNode):
-    kind = "http"
-
-    http: Annotated[HttpRequest, expand_shorthand("url"), ALSO_TEXT]
-    """Sends one request. Any final status but 2xx fails."""
-
-
-class ValueNode(BaseNode):
-    kind = "value"
-
-    value: Data
-    """Evaluates a template."""
-
-
-class FailNode(BaseNode):
-    kind = "fail"
-
-    fail: Text
-    """Fails with this message; goes with `when`."""
+        return super().explain_unknown(key, kinds)
 
 
 class Block(YamlModel):
@@ -238,7 +238,7 @@ class Block(YamlModel):
     """The nodes, by id. Each follows the one above it, unless it has `needs`."""
     output: Data = None
     """By default that of the last node that was not skipped."""
-    finally_: dict[Name, "Node"] = Field(default_factory=dict, alias="finally")
+    finally_: dict[Name, AnyNode] = Field(default_factory=dict, alias="finally")
     """Nodes that run however the rest ended."""
 
     @property
@@ -247,50 +247,16 @@ class Block(YamlModel):
 
 
 class GroupNode(BaseNode, Block):
-    kind = "group"
+    kind, kind_keys = "group", ("nodes",)
 
-    def blocks(self) -> dict[BlockSection, dict[str, "Node"]]:
+    def output_templates(self) -> list[Any]:
+        return [self.output] if self.has_output else []
+
+    def blocks(self) -> dict[Section, dict[str, "BaseNode"]]:
         return {"nodes": self.nodes, "finally": self.finally_, **super().blocks()}
 
 
-KIND_KEYS: dict[str, type[BaseNode]] = {
-    "prompt": AgentNode,
-    "prompt_file": AgentNode,
-    "run": RunNode,
-    "http": HttpNode,
-    "value": ValueNode,
-    "fail": FailNode,
-    "nodes": GroupNode,
-}
-
-
-def _kind_tag(spec: Any) -> str | None:
-    if isinstance(spec, BaseNode):
-        return f"<{spec.kind}>"
-    keys = list(spec) if isinstance(spec, dict) else []
-    # A misspelt kind is read as that kind, so that it gets its "did you mean".
-    meant = (nearest(key, KIND_KEYS) for key in keys if key not in BaseNode.model_fields)
-    key = next((key for key in keys if key in KIND_KEYS), None) or next(filter(None, meant), None)
-    return f"<{KIND_KEYS[key].kind}>" if key else None
-
-
-Node = Annotated[
-    Annotated[AgentNode, Tag("<agent>")]
-    | Annotated[RunNode, Tag("<run>")]
-    | Annotated[HttpNode, Tag("<http>")]
-    | Annotated[ValueNode, Tag("<value>")]
-    | Annotated[FailNode, Tag("<fail>")]
-    | Annotated[GroupNode, Tag("<group>")],
-    Discriminator(
-        _kind_tag,
-        custom_error_type="no_kind",
-        custom_error_message=f"a node is a mapping with one of the keys {', '.join(KIND_KEYS)}",
-    ),
-]
-
-
-def _declared_input(value: Any) -> Any:
-    return {} if value is None else value
+_InputKey = Annotated[Input, BeforeValidator(lambda value: {} if value is None else value), AlsoWritten(type="null")]
 
 
 class Workflow(Block):
@@ -298,9 +264,7 @@ class Workflow(Block):
     """By default the file's name."""
     description: str | None = None
     """Shown by --dry-run."""
-    inputs: dict[Name, Annotated[Input, BeforeValidator(_declared_input), AlsoWritten(type="null")]] = Field(
-        default_factory=dict
-    )
+    inputs: dict[Name, _InputKey] = Field(default_factory=dict)
     """What `-i NAME=VALUE` can set."""
     defaults: Defaults = Field(default_factory=Defaults)
     """Settings for the nodes that take them."""
@@ -329,5 +293,7 @@ class Workflow(Block):
     limits: dict[Name, ProviderLimits] = Field(default_factory=dict)
     """By provider. They hold across all runs that share $SANDRUN_HOME and set them."""
 
-    def blocks(self) -> dict[BlockSection, dict[str, Node]]:
-        return {"nodes": self.nodes, "finally": self.finally_}
+    def as_group(self) -> GroupNode:
+        """The workflow as the group around all of its nodes."""
+        shared = self.model_fields_set & GroupNode.model_fields.keys()
+        return GroupNode.model_construct(**{name: getattr(self, name) for name in shared})

@@ -1,6 +1,6 @@
 """The parts of a workflow file that hold no nodes. Each key's docstring is what an editor shows for it."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -14,15 +14,14 @@ from pydantic import (
 )
 
 from sandrun import limits
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.workflow.fields import (
     ALSO_TEXT,
     SWITCHES,
     AlsoWritten,
     Condition,
     Count,
-    Data,
     Duration,
-    HeaderName,
     Text,
     Texts,
     TimeLimit,
@@ -31,8 +30,6 @@ from sandrun.workflow.fields import (
 )
 
 Permissions = Literal["read-only", "edit", "full"]
-Method = Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
-_IN_LOWER_CASE = AlsoWritten(enum=[name.lower() for name in get_args(Method)])
 
 
 class Input(YamlModel):
@@ -63,21 +60,15 @@ class AgentChoice(YamlModel):
     """How hard that model reasons."""
 
 
-def _if_list(value: Any) -> Any:
-    return value if isinstance(value, list) else None
-
-
-def _unless_list(value: Any) -> Any:
-    return None if isinstance(value, list) else value
-
-
+_IF_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else None)
+_UNLESS_LIST = BeforeValidator(lambda value: None if isinstance(value, list) else value)
 AgentChoices = Annotated[list[Annotated[AgentChoice, expand_shorthand("agent"), ALSO_TEXT]], Field(min_length=1)]
 
 
 class AgentSettings(YamlModel):
-    agent: Annotated[Text | None, BeforeValidator(_unless_list)] = None
+    agent: Annotated[Text | None, _UNLESS_LIST] = None
     """The one key `agent` fills this if it is a name, and `choices` if it is a list."""
-    choices: Annotated[AgentChoices | None, BeforeValidator(_if_list), ALSO_TEXT] = Field(default=None, alias="agent")
+    choices: Annotated[AgentChoices | None, _IF_LIST, ALSO_TEXT] = Field(default=None, alias="agent")
     """claude, codex, pi, opencode, gemini, copilot, echo, a name under `providers`, or a list to try in turn."""
     model: Text | None = None
     """The model, by the CLI's name for it."""
@@ -96,6 +87,19 @@ class Defaults(AgentSettings):
     """For each agent, command and request."""
 
 
+@light_dataclass
+class Overrides:
+    """What the command line changes about a workflow."""
+
+    agent: str | None = None
+    model: str | None = None
+    timeout: float | None = None
+    idle_timeout: float | None = None
+    completion_timeout: float | None = None
+    stall_timeout: float | None = None
+    max_parallel: int | None = None
+
+
 class DeclaredProvider(YamlModel):
     command: Annotated[list[str], Field(min_length=1)]
     """The whole argv. The prompt comes on stdin."""
@@ -103,30 +107,26 @@ class DeclaredProvider(YamlModel):
     """`text`, or the built-in CLI whose stream it prints."""
 
 
-class Budget(YamlModel):
+class _OneOrBoth(YamlModel):
+    @model_validator(mode="after")
+    def _has_a_key(self) -> Self:
+        if all(value in (None, []) for value in vars(self).values()):
+            raise ValueError("give `{}`, `{}` or both".format(*self.keys()))
+        return self
+
+
+class Budget(_OneOrBoth):
     usd: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """Dollars, over all attempts."""
     tokens: Count | None = None
     """Tokens in and out, over all attempts."""
 
-    @model_validator(mode="after")
-    def _limits_something(self) -> Self:
-        if self.usd is None and self.tokens is None:
-            raise ValueError("give `usd`, `tokens` or both")
-        return self
 
-
-class ProviderLimits(YamlModel):
+class ProviderLimits(_OneOrBoth):
     max_parallel: Count | None = None
     """Calls at once."""
     per_minute: Count | None = None
     """Calls that start within any minute."""
-
-    @model_validator(mode="after")
-    def _limits_something(self) -> Self:
-        if self.max_parallel is None and self.per_minute is None:
-            raise ValueError("give `max_parallel`, `per_minute` or both")
-        return self
 
 
 class Repeat(YamlModel):
@@ -147,61 +147,11 @@ def _switch_or_any(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         raise ValueError("expected true, false or any") from None
 
 
-class Expect(YamlModel):
+class Expect(_OneOrBoth):
     files: Texts = Field(default_factory=list)
     """Paths or globs that must exist afterwards."""
     changes: Annotated[bool | Literal["any"] | None, WrapValidator(_switch_or_any)] = None
     """Whether the git tree must change, or must not. With `any`, an agent in a worktree may leave it as it is."""
-
-    @model_validator(mode="after")
-    def _expects_something(self) -> Self:
-        if not self.files and self.changes is None:
-            raise ValueError("give `files`, `changes` or both")
-        return self
-
-
-class SessionSource(YamlModel):
-    continue_: Text | None = Field(None, alias="continue")
-    """The node whose conversation goes on."""
-    fork: Text | None = None
-    """The node whose conversation is copied."""
-
-    @property
-    def source(self) -> str:
-        return self.continue_ or self.fork or ""
-
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if (self.continue_ is None) == (self.fork is None):
-            raise ValueError("give either `continue` or `fork`")
-        return self
-
-
-class HttpRequest(YamlModel):
-    url: Text
-    """Values inside it are percent-encoded, unless they start it."""
-    method: Annotated[Method, BeforeValidator(lambda name: str(name).upper()), _IN_LOWER_CASE] = "GET"
-    """POST and PATCH are not repeated by a resume."""
-    headers: dict[HeaderName, str] = Field(default_factory=dict)
-    """Their values are never recorded."""
-    query: dict[str, Any] = Field(default_factory=dict)
-    """Added to the URL. A list repeats the name, and null leaves it out."""
-    json_: Data = Field(None, alias="json")
-    """Data to send as JSON."""
-    body: str | None = None
-    """Text to send as it is."""
-
-    @property
-    def has_json(self) -> bool:
-        return "json_" in self.model_fields_set
-
-    @model_validator(mode="after")
-    def _has_one_body(self) -> Self:
-        if self.has_json and self.body is not None:
-            raise ValueError("give `json` or `body`, not both")
-        if (self.has_json or self.body is not None) and "method" not in self.model_fields_set:
-            raise ValueError("a request with a body needs a `method`, such as POST")
-        return self
 
 
 class WorktreeSettings(YamlModel):

@@ -4,7 +4,7 @@ from sandrun.text import suggest
 from sandrun.workflow.document import Document, Location
 from sandrun.workflow.graph import Graph, GraphNode
 from sandrun.workflow.models import Workflow
-from sandrun.workflow.template_fields import Stage, TemplateField, workflow_fields
+from sandrun.workflow.template_fields import Stage, TemplateField
 from sandrun.workflow.templates import Read, Templates
 
 NODE_FIELDS = (
@@ -22,13 +22,11 @@ class ReadChecker:
         self.workflow, self.graph, self.templates, self.document = workflow, graph, templates, document
 
     def check(self) -> None:
-        for field in workflow_fields(self.workflow):
-            self._check_field(field, None, field.location)
-        for node in self.graph.nodes.values():
+        for node in (self.graph.root, *self.graph.nodes.values()):
             for field in node.template_fields:
                 self._check_field(field, node, (*node.location, *field.location))
 
-    def _check_field(self, field: TemplateField, node: GraphNode | None, location: Location) -> None:
+    def _check_field(self, field: TemplateField, node: GraphNode, location: Location) -> None:
         try:
             reads = self.templates.reads(field.source)
         except ValueError as error:
@@ -42,19 +40,19 @@ class ReadChecker:
             if message := self._problem(read, node, field.stage):
                 self.document.report(location, message)
 
-    def _problem(self, read: Read, node: GraphNode | None, stage: Stage) -> str | None:
+    def _problem(self, read: Read, node: GraphNode, stage: Stage) -> str | None:
         match read:
             case ("inputs", name, *_) if name not in (*self.workflow.inputs, "get", "items", "keys", "values"):
                 return f"there is no input `{name}`; {suggest(name, self.workflow.inputs)}"
             case ("run", name, *_) if name not in _RUN_FIELDS:
                 return f"`run` has no `{name}`; {suggest(name, _RUN_FIELDS)}"
-            case ("run", "error", *_) if not node or all(each.section != "finally" for each in node.lineage):
+            case ("run", "error", *_) if all(each.section != "finally" for each in node.lineage):
                 return "`run.error` exists only in `finally` nodes"
             case ("item" | "index" as name, *_) if not _in_fan_out(node, stage):
                 return f"`{name}` exists only inside a node with `for_each`, and not in its `when` or `for_each`"
             case ("iteration", *keys):
                 return self._iteration_problem(keys, _loop_around(node, stage))
-            case ("worktree", *_) if not self._in_worktree(node, stage):
+            case ("worktree", *_) if not _in_worktree(node, stage):
                 return "`worktree` exists only inside a node with `worktree`; afterwards, read `nodes.ID.branch`"
             case ("worktree", name, *_) if name not in _WORKTREE_FIELDS:
                 return f"`worktree` has no `{name}`; {suggest(name, _WORKTREE_FIELDS)}"
@@ -67,13 +65,6 @@ class ReadChecker:
                 fix = f"did you mean `{meant}.{name}`?" if meant else suggest(name, _ROOTS)
                 return f"a template knows no `{name}`; {fix}"
         return None
-
-    def _in_worktree(self, node: GraphNode | None, stage: Stage) -> bool:
-        is_inside_its_own = stage not in ("before", "place", "rescue")
-        if node is None:
-            return is_inside_its_own and self.workflow.worktree is not None
-        around = node.lineage if is_inside_its_own else node.lineage[:-1]
-        return bool(self.workflow.worktree) or any(each.spec.worktree and each.encloses(node) for each in around)
 
     def _node_problem(self, node_id: str, keys: list[str]) -> str | None:
         if node_id not in self.graph.nodes:
@@ -102,9 +93,9 @@ class ReadChecker:
         return None
 
 
-def why_unreadable(target: GraphNode, reader: GraphNode | None, stage: Stage) -> str | None:
-    """Why `reader` (None is the workflow itself) may not read `target` at this stage."""
-    mine, theirs = reader.lineage if reader else [], target.lineage
+def why_unreadable(target: GraphNode, reader: GraphNode, stage: Stage) -> str | None:
+    """Why `reader` may not read `target` at this stage."""
+    mine, theirs = reader.lineage, target.lineage
     shared = sum(a is b for a, b in zip(mine, theirs, strict=False))
     if target is reader:
         ended = stage in ("until", "commit", "rescue")
@@ -116,7 +107,7 @@ def why_unreadable(target: GraphNode, reader: GraphNode | None, stage: Stage) ->
         ended = mine[-1].follows(target)
     if not ended:
         message = f"`{target.id}` is not sure to have ended by here"
-        if reader and reader.loop and reader.loop.encloses(target):
+        if reader.loop and reader.loop.encloses(target):
             return f"{message}; its last round is `iteration.previous.{target.id}`"
         if shared < min(len(mine), len(theirs)) and mine[shared].section == theirs[shared].section:
             return f"{message}; put `{theirs[shared].id}` in the `needs` of `{mine[shared].id}`"
@@ -126,14 +117,16 @@ def why_unreadable(target: GraphNode, reader: GraphNode | None, stage: Stage) ->
     return None
 
 
-def _in_fan_out(node: GraphNode | None, stage: Stage) -> bool:
-    lineage = node.lineage if node else []
-    return any(each.spec.for_each is not None for each in (lineage[:-1] if stage == "before" else lineage))
+def _in_fan_out(node: GraphNode, stage: Stage) -> bool:
+    return any(each.spec.for_each is not None for each in (node.lineage[:-1] if stage == "before" else node.lineage))
 
 
-def _loop_around(node: GraphNode | None, stage: Stage) -> GraphNode | None:
-    if node is None:
-        return None
-    outside_its_own = stage in ("before", "place", "commit", "rescue")
+def _in_worktree(node: GraphNode, stage: Stage) -> bool:
+    around = node.lineage[:-1] if stage in ("before", "setup", "rescue") else node.lineage
+    return any(each.spec.worktree and each.encloses(node) for each in around)
+
+
+def _loop_around(node: GraphNode, stage: Stage) -> GraphNode | None:
+    outside_its_own = stage in ("before", "setup", "commit", "rescue")
     around = node.lineage[:-1] if outside_its_own else node.lineage
     return next((each for each in reversed(around) if each.spec.repeat and each.encloses(node)), None)

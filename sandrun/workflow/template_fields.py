@@ -1,15 +1,16 @@
 """Every template in a workflow, and the stage of a node's life at which it is rendered."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.workflow.document import Location
-from sandrun.workflow.models import AgentNode, FailNode, GroupNode, HttpNode, Node, RunNode, ValueNode, Workflow
+from sandrun.workflow.models import BaseNode, Block, Workflow
 from sandrun.workflow.templates import as_template, is_template, strings_in
 
-Stage = Literal["before", "place", "work", "output", "until", "commit", "rescue"]
-"""`before` is outside the node's loops, and `node` outside its rounds; the last four come after its work."""
+Stage = Literal["before", "setup", "work", "output", "until", "commit", "rescue"]
+"""`before` is outside the node's loops, and `setup` outside its rounds; the last four come after its work."""
 
 
 @light_dataclass
@@ -20,7 +21,7 @@ class TemplateField:
     stage: Stage
 
 
-def node_fields(spec: Node) -> Iterator[TemplateField]:
+def node_fields(spec: BaseNode, backups: Sequence[BaseNode]) -> Iterator[TemplateField]:
     if spec.when:
         yield TemplateField(("when",), as_template(spec.when), "before")
     yield from _fields("before", for_each=items_template(spec))
@@ -30,25 +31,12 @@ def node_fields(spec: Node) -> Iterator[TemplateField]:
         yield TemplateField(("repeat", "until"), as_template(spec.repeat.until), "until")
     if spec.rescue:
         yield from _fields("rescue", on_error={"fallback": spec.rescue.fallback})
-    match spec:
-        case AgentNode():
-            key = "prompt_file" if spec.prompt_file else "prompt"
-            yield from _fields("work", model=spec.model, args=spec.args, allow=spec.allow, **{key: spec.prompt})
-        case RunNode():
-            yield from _fields("work", stdin=spec.stdin, run=spec.run if isinstance(spec.run, list) else None)
-        case HttpNode(http=http):
-            parts = {"url": http.url, "headers": http.headers, "query": http.query, "body": http.body}
-            yield from _fields("work", http={**parts, "json": http.json_})
-        case ValueNode():
-            yield from _fields("work", value=spec.value)
-        case FailNode():
-            yield from _fields("work", fail=spec.fail)
-        case GroupNode():
-            yield from _fields("output", output=spec.output)
-
-
-def backup_fields(backups: list[AgentNode]) -> Iterator[TemplateField]:
-    return _fields("work", agent=[None, *({"model": each.model, "args": each.args} for each in backups)])
+    yield from _fields("work", **spec.templates())
+    if isinstance(spec, Block):
+        yield from _fields("output", output=spec.output)
+    for number, backup in enumerate(backups, 1):
+        own = {key: value for key, value in backup.templates().items() if value != spec.templates()[key]}
+        yield from (replace(each, location=("agent", number, *each.location)) for each in _fields("work", **own))
 
 
 def workflow_fields(workflow: Workflow) -> Iterator[TemplateField]:
@@ -58,16 +46,16 @@ def workflow_fields(workflow: Workflow) -> Iterator[TemplateField]:
     yield from _fields("output", output=workflow.output)
 
 
-def _isolation_fields(holder: Node | Workflow) -> Iterator[TemplateField]:
+def _isolation_fields(holder: BaseNode | Workflow) -> Iterator[TemplateField]:
     if worktree := holder.worktree:
-        yield from _fields("place", worktree={"branch": worktree.branch, "base": worktree.base, "copy": worktree.copy_})
+        yield from _fields("setup", worktree={"branch": worktree.branch, "base": worktree.base, "copy": worktree.copy_})
         yield from _fields("commit", worktree={"message": worktree.message})
     if sandbox := holder.sandbox:
         mounts = [{"path": mount.path, "target": mount.target} for mount in sandbox.mounts]
-        yield from _fields("place", sandbox={"mounts": mounts})
+        yield from _fields("setup", sandbox={"mounts": mounts})
 
 
-def items_template(spec: Node) -> Any:
+def items_template(spec: BaseNode) -> Any:
     return as_template(spec.for_each) if isinstance(spec.for_each, str) else spec.for_each
 
 

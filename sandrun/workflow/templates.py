@@ -1,16 +1,16 @@
 """Renders a workflow's templates. Jinja is imported only when there is one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from sandrun.errors import Failure, TemplateError
 from sandrun.workflow.allowance import within_allowance
 from sandrun.workflow.document import Location
 from sandrun.workflow.literal_text import comment_starts
-from sandrun.workflow.values import describe
+from sandrun.workflow.values import Escape, describe
 
 if TYPE_CHECKING:
-    from sandrun.workflow.jinja import Compiled, Escape
+    from sandrun.workflow.jinja import Compiled
 
 Read = tuple[str, ...]
 """A name that a template reads and the fixed keys after it."""
@@ -62,13 +62,8 @@ class Renderer:
     def __init__(self, templates: Templates, names: Mapping[str, Any]) -> None:
         self._templates, self._names = templates, names
 
-    def text(self, source: str, what: str, escape: "Escape | None" = None) -> str:
-        if not is_template(source):
-            return str(source)
-        try:
-            return within_allowance(lambda: self._templates.compile(source).text(self._names, escape))
-        except Exception as error:
-            raise _explained(error, what) from None
+    def text(self, source: str, what: str, escape: Escape | None = None) -> str:
+        return str(self._render(source, what, lambda compiled: compiled.text(self._names, escape)))
 
     def value(self, source: Any, what: str) -> Any:
         if isinstance(source, dict):
@@ -77,12 +72,17 @@ class Renderer:
             return [self.value(item, what) for item in source]
         if not isinstance(source, str):
             return source
+        return self._render(source, what, lambda compiled: compiled.value(self._names))
+
+    def _render(self, source: str, what: str, render: Callable[["Compiled"], Any]) -> Any:
         if not is_template(source):
             return str(source)
         try:
-            return within_allowance(lambda: self._templates.compile(source).value(self._names))
+            return within_allowance(lambda: render(self._templates.compile(source)))
         except Exception as error:
-            raise _explained(error, what) from None
+            error.__traceback__ = None  # Its frames hold the template's values, and a handled failure is kept.
+            reason = error.info.message if isinstance(error, Failure) else str(error) or type(error).__name__
+        raise TemplateError(f"in `{what}`: {reason}")
 
     def variables(self, sources: Mapping[str, str]) -> dict[str, str]:
         return {name: self.text(source, f"env.{name}") for name, source in sources.items()}
@@ -93,9 +93,3 @@ class Renderer:
             fix = "compare it with something, as in `x == 'yes'`"
             raise TemplateError(f"`{what}` must give true or false, but gave {describe(value)}; {fix}")
         return value
-
-
-def _explained(error: Exception, what: str) -> TemplateError:
-    error.__traceback__ = None  # Its frames hold the template's values, and a handled failure is kept to the end.
-    reason = error.info.message if isinstance(error, Failure) else str(error) or type(error).__name__
-    return TemplateError(f"in `{what}`: {reason}")

@@ -7,6 +7,9 @@ from typing import Any
 from sandrun import limits
 from sandrun.light_dataclasses import light_dataclass
 
+Escape = Callable[[str, list[str]], str]
+"""Makes one interpolated value safe for where it goes. It also gets the pieces rendered so far."""
+
 
 @light_dataclass
 class Lazy:

@@ -177,3 +177,12 @@ def test_validate_and_run_warn_of_what_is_valid_but_unwise(project):
     for ran in (project.sandrun("validate", "flow.yaml").exits(0), project.sandrun("run", "flow.yaml").exits(1)):
         for message in ("more than the workflow's timeout of 30m", "NOT_SET is not set", "as code"):
             assert message in ran.err
+
+
+@pytest.mark.parametrize("cwd", ["~", "sub/..", "{{ '~' }}"])
+def test_a_dry_run_names_the_folder_that_the_run_uses(project, cwd):
+    project.write("sub/file", "")
+    project.write("~/file", "")
+    workflow = {"nodes": {"a": {"run": "pwd -P", "cwd": cwd}}}
+    (planned,) = project.run(workflow, "--dry-run").exits(0).json["plan"]
+    assert planned["given"]["cwd"] == project.run(workflow).exits(0).output

@@ -7,7 +7,7 @@ from sandrun.engine.resuming.acts import plainly_acts
 from sandrun.engine.resuming.decision import BranchChoice, ChangedFile, OutsideChange, Work
 from sandrun.events import FileChange
 from sandrun.execution_id import ExecutionId, InWorktree, Item, Round
-from sandrun.workflow.models import RunNode
+from sandrun.nodes.command import RunNode
 
 
 def test_an_execution_has_the_same_key_and_path_as_in_the_first_records():

@@ -13,7 +13,8 @@ from sandrun.engine.resuming.definitions import Definitions
 from sandrun.errors import Failure, Refusal, TemplateError
 from sandrun.events import PassingEvent
 from sandrun.masking import Masker
-from sandrun.nodes.agent import node as agent
+from sandrun.nodes.agent.call import prepare_call
+from sandrun.nodes.agent.spec import AgentNode
 from sandrun.nodes.contexts import Facts, PrepareContext, RunContext
 from sandrun.providers.registry import CLIS
 from sandrun.records.journal import encode
@@ -23,8 +24,7 @@ from sandrun.report.graph import as_mermaid, as_tree
 from sandrun.report.live.board import Spending
 from sandrun.report.plans import describe_worst_case
 from sandrun.report.words import describe_usage
-from sandrun.workflow.models import AgentNode
-from sandrun.workflow.settings import Overrides
+from sandrun.workflow.options import Overrides
 from sandrun.workflow.templates import Renderer, Templates
 
 NAMES = {
@@ -44,10 +44,10 @@ def loader(data):
     with suppress(Refusal):
         loaded = load_checked(file, Overrides())
         describe_worst_case(worst_case(loaded))
-        list(map(str, (*workflow_warnings(loaded), *missing_programs(loaded, {}, lambda _: False))))
+        list(map(str, (*workflow_warnings(loaded, {}), *missing_programs(loaded, {}))))
         "".join((*as_tree(loaded), *as_mermaid(loaded)))
         for node in loaded.graph.nodes.values():
-            Definitions(loaded).digest(node, True)
+            Definitions(loaded).as_data(node, True, str)
 
 
 def templates(data):
@@ -96,7 +96,7 @@ def stream_of(cli):
         identity = dict.fromkeys(("node", "path", "key"), "ask")
         run_context = RunContext(identity, str, True, ".", recorder, _Replay(data), Facts(), True, True)
         try:
-            json.dumps(loop.run_until_complete(agent.prepare(spec, context, CLIS[cli], None).perform(run_context)))
+            json.dumps(loop.run_until_complete(prepare_call(spec, context, CLIS[cli]).perform(run_context)))
         except Failure as failure:
             json.dumps(vars(failure.info), allow_nan=False)
 

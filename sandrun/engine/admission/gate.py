@@ -12,48 +12,42 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.layers.expectations import ExecutionChecks
 from sandrun.engine.slot import Slot
 from sandrun.errors import Failure
-from sandrun.events import NodeActivity, Notice
+from sandrun.events import NodeActivity
+from sandrun.nodes.agent.spec import AgentNode
 from sandrun.providers.registry import BUILT_IN
-from sandrun.workflow.models import AgentNode, Node
 
 _POLL_SECONDS = 0.05
 
 
-@asynccontextmanager
-async def admitted(execution: NodeExecution, spec: Node, checks: ExecutionChecks, slot: Slot) -> AsyncIterator[bool]:
-    """Around one call; any node but an agent passes. Yields whether it waited, in which time other nodes ran."""
-    if not isinstance(spec, AgentNode):
-        yield False
-        return
-    gate = _Gate(execution, spec, checks, slot)
-    try:
-        await gate.wait_for_turn()
-        with gate.calling():
-            yield gate.waiting_since is not None
-    finally:
-        gate.release()
-
-
-class _Gate:
+class Gate:
     def __init__(self, execution: NodeExecution, spec: AgentNode, checks: ExecutionChecks, slot: Slot) -> None:
-        self._execution, self._attempt, self._spec, self._checks, self._slot = (
-            execution,
-            execution.attempt,
-            spec,
-            checks,
-            slot,
-        )
+        self._execution, self._attempt = execution, execution.attempt
+        self._spec, self._checks, self._slot = spec, checks, slot
         self._name, folder = str(spec.agent), execution.attempt.recorder.folder
         self._home = folder.path.parent.parent
         limits = self._attempt.loaded.workflow.limits.get(self._name)
         self._ticket = Ticket(self._home, self._name, limits, folder.id) if limits else None
         self._breaker = self._find_breaker()
-        self.waiting_since: float | None = None
+        self._waiting_since: float | None = None
         self._said: set[str] = set()
+
+    @asynccontextmanager
+    async def admitting(self) -> AsyncIterator[bool]:
+        """Around one call. Yields whether it waited, in which time other nodes ran."""
+        try:
+            await self._wait_for_turn()
+            with self._calling():
+                yield self._waiting_since is not None
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        if self._ticket:
+            self._ticket.release()
 
     def _find_breaker(self) -> Breaker:
         spec, scope, text = self._spec, self._checks.scope, self._checks.render.text
-        declared, env = self._attempt.loaded.workflow.providers.get(self._name), scope.whole_env
+        declared, env = scope.file.loaded.workflow.providers.get(self._name), scope.whole_env
         cli = BUILT_IN.get(declared.format if declared else self._name)
         account = Account(
             cli.cli_home(env) if cli and cli.cli_home else None,
@@ -65,7 +59,7 @@ class _Gate:
         model = text(spec.model, "model") if spec.model else ""
         return Breaker(self._home, self._name, model, account, self._attempt.recorder.masker.mask_text)
 
-    async def wait_for_turn(self) -> None:
+    async def _wait_for_turn(self) -> None:
         while True:
             # To fail now would stop the run, and with it the probe, so the breaker would never close.
             while probe := self._own_probe():
@@ -74,16 +68,16 @@ class _Gate:
                 await probe.wait()
             self._check()
             await (self._take_place(self._ticket) if self._ticket else self._slot.take())
-            if self.waiting_since is None:
+            if self._waiting_since is None:
                 return
             self._breaker = self._find_breaker()  # The login may have changed meanwhile.
             if not self._own_probe():
                 break
-            self.release()
+            self._release()
         if self._checks.scope.failure_scope.is_stopping:
             await asyncio.Future()  # The cancellation is on its way.
         self._check()
-        waited = asyncio.get_running_loop().time() - self.waiting_since
+        waited = asyncio.get_running_loop().time() - self._waiting_since
         self._say(f"its turn came after {format_duration(waited)}")
 
     def _own_probe(self) -> asyncio.Event | None:
@@ -109,7 +103,7 @@ class _Gate:
         except OSError as error:
             ticket.release()
             message = f"`limits` does not hold for this call, as {error.filename or self._home}: {error.strerror}"
-            self._attempt.recorder.emit(Notice(message=message, path=self._execution.path))
+            self._attempt.warn(message, self._execution.path)
             await self._slot.take()
         finally:
             waiters.remove(is_first)
@@ -137,8 +131,8 @@ class _Gate:
         self._say_waiting(f"waiting for its turn under `limits.{self._name}`: {obstacle}")
 
     def _say_waiting(self, message: str) -> None:
-        if self.waiting_since is None:
-            self.waiting_since = asyncio.get_running_loop().time()
+        if self._waiting_since is None:
+            self._waiting_since = asyncio.get_running_loop().time()
         if message not in self._said:
             self._said.add(message)
             self._say(message)
@@ -147,12 +141,12 @@ class _Gate:
         self._attempt.recorder.emit(NodeActivity(**self._execution.identity, kind="waiting", message=message))
 
     @contextmanager
-    def calling(self) -> Iterator[None]:
+    def _calling(self) -> Iterator[None]:
         breaker, attempt = self._breaker, self._attempt
         if is_probe := attempt.options.heeds_breaker and breaker.admit():
             attempt.probes[breaker.key] = asyncio.Event()
             message = f"the breaker for {self._name} is open, and this call is its probe"
-            attempt.recorder.emit(Notice(message=message, level="info", path=self._execution.path))
+            attempt.warn(message, self._execution.path, level="info")
         try:
             yield
         except Failure as failure:
@@ -167,7 +161,3 @@ class _Gate:
         finally:
             if is_probe:
                 attempt.probes.pop(breaker.key).set()
-
-    def release(self) -> None:
-        if self._ticket:
-            self._ticket.release()

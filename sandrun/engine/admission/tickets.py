@@ -9,14 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandrun.disk import try_lock
-from sandrun.engine.admission.shared_files import (
-    FOLDER,
-    exclusively,
-    is_locked,
-    open_private,
-    read_json,
-    write_json,
-)
+from sandrun.engine.admission.shared_files import FOLDER, exclusively, is_locked, open_private, read_json, write_json
 from sandrun.records.store import RunFolder
 from sandrun.workflow.options import ProviderLimits
 

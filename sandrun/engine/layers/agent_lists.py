@@ -10,28 +10,22 @@ from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
 from sandrun.errors import AgentError, Failure
 from sandrun.events import Notice, Usage
-from sandrun.nodes.agent.node import EarlierSession
-from sandrun.nodes.contexts import Facts
+from sandrun.nodes.agent.checks import continues_last_round
+from sandrun.nodes.agent.spec import AgentNode, agents_of, session_of
+from sandrun.nodes.contexts import EarlierSession, Facts
 from sandrun.providers.registry import CLIS
-from sandrun.workflow.checks import continues_last_round
-from sandrun.workflow.models import AgentNode, Node
 
 _PROVIDERS_FAULTS = ("auth", "quota", "rate_limit", "server", "network")
 
 
-def choices_for(execution: NodeExecution, scope: Scope) -> Sequence[Node]:
+def choices_for(execution: NodeExecution, scope: Scope) -> list[AgentNode]:
     """The node as each provider gets it. A session can go on only with the provider that holds it."""
-    agents = execution.node.agents
+    agents = agents_of(execution.node)
     if len(agents) < 2:
-        return [execution.node.spec]
-    source = _session_source(execution, scope)
-    if holders := [each for each in agents if source and each.agent == source.facts.agent]:
-        agents = holders
-    path = scope.whole_env.get("PATH")
-    return [
-        agents[0],
-        *(each for each in agents[1:] if each.agent not in CLIS or shutil.which(str(each.agent), path=path)),
-    ]
+        return agents
+    source, path = _session_source(execution, scope), scope.whole_env.get("PATH")
+    first, *rest = [each for each in agents if source and each.agent == source.facts.agent] or agents
+    return [first, *(each for each in rest if each.agent not in CLIS or shutil.which(str(each.agent), path=path))]
 
 
 class Calls:
@@ -42,14 +36,14 @@ class Calls:
         self.failures: list[tuple[Failure, Facts, str | None]] = []
         self.used = Usage()
 
-    def hand_over(self, failure: Failure, rest: Sequence[Node]) -> None:
+    def hand_over(self, failure: Failure, rest: Sequence[AgentNode]) -> None:
         """Returns if the first of `rest` is to take over, and else raises the node's failure."""
         execution, error = self._execution, failure.info
-        if not execution.node.agents[1:] or error.kind not in _PROVIDERS_FAULTS or execution.blocks_resume:
+        if not execution.node.backups or error.kind not in _PROVIDERS_FAULTS or execution.blocks_resume:
             raise failure
         self.failures.append((failure, execution.result.facts, execution.folder))
-        if rest and isinstance(following := rest[0], AgentNode):
-            self._say(failure, f"{following.agent} takes over")
+        if rest:
+            self._say(failure, f"{rest[0].agent} takes over")
             return
         soonest, facts, folder = min(self.failures, key=lambda each: _can_be_tried_at(each[0]))
         if soonest is not failure:
@@ -70,20 +64,19 @@ def _can_be_tried_at(failure: Failure) -> float:
 
 def _session_source(execution: NodeExecution, scope: Scope) -> Result | None:
     """The result of the node whose session it carries on. None if it starts a new one."""
-    spec = execution.node.spec
-    if not isinstance(spec, AgentNode) or spec.session is None:
+    if (session := session_of(execution.node)) is None:
         return None
-    source = execution.attempt.loaded.graph.nodes[spec.session.source]
+    source = scope.file.loaded.graph.nodes[session.source]
     results = scope.last_round if continues_last_round(execution.node, source) else scope.results
     return None if results is None else results.get(source.id, Result("skipped"))
 
 
-def earlier_session(execution: NodeExecution, scope: Scope, spec: Node) -> EarlierSession | None:
-    if not isinstance(spec, AgentNode) or not spec.session or (source := _session_source(execution, scope)) is None:
+def earlier_session(execution: NodeExecution, scope: Scope, provider: str | None) -> EarlierSession | None:
+    if not (session := session_of(execution.node)) or (source := _session_source(execution, scope)) is None:
         return None
-    if spec.agent == "echo" and source.status == "succeeded":
+    if provider == "echo" and source.status == "succeeded":
         return None  # It has no memory, and stands in for any agent.
     if (session_id := source.facts.session_id) is None:
-        message = f"there is no session to carry on: `{spec.session.source}` ({source.status}) left none"
+        message = f"there is no session to carry on: `{session.source}` ({source.status}) left none"
         raise AgentError(message, retryable=False)
     return EarlierSession(session_id, execution.attempt.ledger.session_totals.get(session_id, Usage()))

@@ -12,25 +12,21 @@ def are_fellow_items(path: str, other: str) -> bool:
     return ours.node == theirs.node and isinstance((ours.parting(theirs) or (None,))[0], Item)
 
 
-def claim_branch(
-    attempt: AttemptContext, node: GraphNode, path: str, repository: str, branch: str, folder: str
-) -> None:
+def claim_branch(attempt: AttemptContext, node: GraphNode, path: str, repo: str, branch: str, folder: str) -> None:
     """git refuses a shared branch only while both are at work, so that the outcome would depend on their timing."""
-    users = [attempt.branch_users.get((repository, branch, node), ("", None))[1]]
+    users = [attempt.branch_users.get((repo, branch, node))]
     # An item that a resume reuses never comes here.
-    if (record := attempt.worktrees.by_branch.get((repository, branch))) and record.worktree.folder != folder:
+    if (record := attempt.worktrees.by_branch.get((repo, branch))) and record.worktree.folder != folder:
         users.append(record.opened.path)
     if other := next((each for each in users if each and are_fellow_items(path, each)), None):
         fix = "put `{{ index }}` or something else of the item's own in `worktree.branch`"
         raise GitError(f"{other} has the branch {branch} too; {fix}", retryable=False)
-    attempt.branch_users[repository, branch, node] = folder, path
+    attempt.branch_users[repo, branch, node] = path
 
 
-def folder_to_take_over(
-    attempt: AttemptContext, node: GraphNode, path: str, repository: str, branch: str
-) -> str | None:
+def folder_to_take_over(attempt: AttemptContext, node: GraphNode, path: str, repo: str, branch: str) -> str | None:
     """The worktree that an earlier round or node left on the branch, with its uncommitted work."""
-    record = attempt.worktrees.by_branch.get((repository, branch))
+    record = attempt.worktrees.by_branch.get((repo, branch))
     if record is None or not (other := record.opened.path):
         return None
     if other == path:

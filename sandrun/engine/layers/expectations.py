@@ -5,7 +5,6 @@ import glob
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 from sandrun.engine.context import AttemptContext
@@ -13,24 +12,16 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.layers.tree_watch import TreeWatch
 from sandrun.engine.results import NO_OUTPUT
 from sandrun.engine.scope import Scope
-from sandrun.errors import ExpectationError, Failure, OutputError, TemplateError
+from sandrun.errors import ExpectationError, Failure, OutputError
 from sandrun.process.shield import outlast_cancellation
 from sandrun.workflow.graph import GraphNode
-from sandrun.workflow.models import RunNode, ValueNode
 
 
-def own_scope(attempt: AttemptContext, node: GraphNode, outer: Scope) -> Scope:
-    """`outer` with the node's `env` and `cwd`."""
-    spec = node.spec
-    if not spec.env and not spec.cwd:
-        return outer
-    scope = replace(outer, env={**outer.env, **attempt.own_variables(node, outer)})
-    if spec.cwd is None:
-        return scope
-    if not (folder := attempt.renderer(node, scope).text(spec.cwd, "cwd")):
-        raise TemplateError("`cwd` is empty once its template is rendered")
-    folder = os.path.expanduser(folder) if spec.cwd.startswith("~") else folder
-    return replace(scope, cwd=(outer.cwd / folder).resolve() if "\0" not in folder else outer.cwd / folder)
+def own_scope(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Scope:
+    """`scope` with the node's `env` and `cwd`."""
+    if node.spec.env:
+        scope = scope.with_env(attempt.own_variables(node, scope))
+    return scope.with_cwd(node.spec.cwd, attempt.renderer(node, scope)) if node.spec.cwd else scope
 
 
 class ExecutionChecks:
@@ -50,7 +41,7 @@ class ExecutionChecks:
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
-        """Set `output` inside. On the way out it is checked, and the unit succeeds."""
+        """Set `output` inside. On the way out it is checked, and the execution succeeds."""
         await self.tree.look_before()
         with self.tree.on_its_branch():
             try:
@@ -84,9 +75,9 @@ class ExecutionChecks:
             raise OutputError("there is no output to check against `output_schema`, as the last node failed")
         value = self._attempt.recorder.load(output)
         try:
-            if not isinstance(value, str) or (isinstance(spec, ValueNode) and _takes_text(spec.output_schema)):
+            if not isinstance(value, str) or (spec.output_form == "data" and _takes_text(spec.output_schema)):
                 return checked(value, spec.output_schema)
-            return parse_output(value, spec.output_schema, in_prose=not isinstance(spec, RunNode))
+            return parse_output(value, spec.output_schema, in_prose=spec.output_form != "text")
         except OutputError as error:
             if self._execution.folder and isinstance(value, str):
                 recorder, file = self._attempt.recorder, f"{self._execution.folder}/answer.txt"

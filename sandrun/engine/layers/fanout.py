@@ -1,70 +1,77 @@
 """`for_each`: a node once an item."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 from sandrun import limits
 from sandrun.engine.execution import NodeExecution
-from sandrun.engine.failure_scopes import FailureScope, side_by_side
-from sandrun.engine.layers.turns import Turns
+from sandrun.engine.failure_scopes import FailureScope
+from sandrun.engine.layers.expectations import own_scope
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.resuming import format_1
+from sandrun.engine.scope import Scope
 from sandrun.errors import Failure, TemplateError
 from sandrun.events import LoopSized, WorkDiscarded
 from sandrun.execution_id import ExecutionId, Item
+from sandrun.git.layout import repository_of
+from sandrun.nodes.leaf import Waiting
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.template_fields import items_template
 from sandrun.workflow.values import describe
 
 
-async def run_items(whole: NodeExecution, kind: str, work: Callable[[NodeExecution], Awaitable[None]]) -> None:
-    attempt, node = whole.attempt, whole.node
-    whole.start()
-    items = _items(whole)
-    whole.learn_secrets("items", items)
-    attempt.recorder.emit(LoopSized(**whole.identity, size=len(items)))
-    results = whole.result.items = [Result(index=index, item=item) for index, item in enumerate(items)]
-    queue = zip(results, _steps(whole, items), strict=True)
-    turns = Turns(whole)
-    keys: list[str] = []
+class FanOut:
+    """Hands out an execution for each item, and makes one result of theirs. `whole` is that of the node."""
 
-    async def take_items(failure_scope: FailureScope) -> None:
-        for result, step in queue:
+    def __init__(self, whole: NodeExecution, item_kind: str) -> None:
+        whole.start()
+        items = _items(whole)
+        whole.learn_secrets("items", items)
+        whole.attempt.recorder.emit(LoopSized(**whole.identity, size=len(items)))
+        self.whole, self.turns, self._kind = whole, Turns(whole), item_kind
+        self.width = min(len(items), whole.node.spec.max_parallel or whole.attempt.loaded.workflow.max_parallel)
+        self._results = whole.result.items = [Result(index=index, item=item) for index, item in enumerate(items)]
+        self._queue = zip(self._results, _steps(whole, items), strict=True)
+        self._keys: list[str] = []
+
+    def remaining(self, failure_scope: FailureScope) -> Iterator[NodeExecution]:
+        """Several tasks may take from this at once, and each item goes to one."""
+        whole = self.whole
+        for result, step in self._queue:
             scope = whole.inner(whole.scope).one_pass(step, item=result.item, index=result.index)
-            execution = NodeExecution(attempt, node, replace(scope, failure_scope=failure_scope), "item", kind)
-            execution.result = result
-            keys.append(execution.key)
-            async with turns.take(execution):
-                if not siblings.stopped:
-                    await execution.live(work)
-            if siblings.stopped:
-                return
-            await asyncio.sleep(0)
+            scope = replace(scope, failure_scope=failure_scope)
+            item = NodeExecution(whole.attempt, whole.node, scope, "item", self._kind)
+            item.result = result
+            self._keys.append(item.key)
+            yield item
 
-    async with side_by_side(whole.scope.failure_scope, attempt.options.keep_going) as siblings:
-        for _ in range(min(len(items), node.spec.max_parallel or attempt.loaded.workflow.max_parallel)):
-            siblings.start(take_items)
-
-    failed = [result for result in results if result.failure]
-    outputs = [result.output for result in results if result.output is not NO_OUTPUT]
-    if failed and len(failed) == len(results) and not outputs:
-        attempt.recorder.emit(WorkDiscarded(keys=keys, message=f"every item of {whole.path} failed, so none is reused"))
-        raise _every_item_failed(failed)
-    whole.result.output = attempt.recorder.keep_list(outputs, whole.path)
-    whole.result.status = "failed" if failed else "succeeded"
-    whole.result.facts.completed = bool(results) and all(result.facts.completed for result in results)
-    if failed:
-        whole.result.failure, whole.result.handled = failed[0].failure, failed[0].handled
+    def collect(self) -> None:
+        whole, results, recorder = self.whole, self._results, self.whole.attempt.recorder
+        if any(result.status == "waiting" for result in results):
+            raise Waiting
+        failed = [result for result in results if result.failure]
+        outputs = [result.output for result in results if result.output is not NO_OUTPUT]
+        if failed and len(failed) == len(results) and not outputs:
+            message = f"every item of {whole.path} failed, so none is reused"
+            recorder.emit(WorkDiscarded(keys=self._keys, message=message))
+            raise _every_item_failed(failed)
+        whole.result.output = recorder.keep_list(outputs, whole.path)
+        whole.result.status = "failed" if failed else "succeeded"
+        whole.result.facts.completed = bool(results) and all(result.facts.completed for result in results)
+        if failed:
+            whole.result.failure, whole.result.handled = failed[0].failure, failed[0].handled
 
 
 def _items(whole: NodeExecution) -> list[Any]:
     items = whole.attempt.renderer(whole.node, whole.scope).value(items_template(whole.node.spec), "for_each")
     if not isinstance(items, list):
         fix = "; make a list of it with `.splitlines()`, `| fromjson` or `output_schema`" * isinstance(items, str)
-        shown = "a text" if isinstance(items, str) else describe(items)
-        raise TemplateError(f"`for_each` must give a list, but gave {shown}{fix}")
+        gave = "a text" if isinstance(items, str) else describe(items)
+        raise TemplateError(f"`for_each` must give a list, but gave {gave}{fix}")
     if len(items) > limits.ITEMS:
         raise TemplateError(f"`for_each` gave {len(items):,} items, past the limit of {limits.ITEMS:,}")
     return items
@@ -87,3 +94,41 @@ def _every_item_failed(failed: list[Result]) -> Failure:
     assert failed[0].failure
     hint = "every item failed, so `on_error: continue` does not carry the run on"
     return Failure.recorded(replace(failed[0].failure.info, hint=hint))
+
+
+class Turns:
+    """Items whose agents may edit one tree take turns, or each would overwrite what the others have read."""
+
+    def __init__(self, whole: NodeExecution) -> None:
+        self._whole, node = whole, whole.node
+        self._editors = [] if node.spec.max_parallel else [each for each in node.walk() if _edits_in_place(each, node)]
+        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._has_said_so = False
+
+    def take(self, item: NodeExecution) -> AbstractAsyncContextManager[object]:
+        if not self._editors:
+            return nullcontext()
+        lock = self._locks[self._tree_of(self._editors[0], item.scope)]
+        if lock.locked() and not self._has_said_so:
+            self._has_said_so = True
+            message = "its items take turns, as their agents may edit one tree; add `worktree` to run them side by side"
+            self._whole.attempt.warn(message, self._whole.path, level="info")
+        return lock
+
+    def _tree_of(self, editor: GraphNode, scope: Scope) -> str:
+        """Each item may have a repository of its own through `cwd`. One that cannot be told yet counts as shared."""
+        with suppress(TemplateError):
+            for each in _between(self._whole.node, editor):
+                scope = own_scope(self._whole.attempt, each, scope)
+        return repository_of(scope.cwd) or str(scope.cwd)
+
+
+def _between(fan_out: GraphNode, inner: GraphNode) -> list[GraphNode]:
+    """The nodes whose keys apply to `inner`, from the fan-out down."""
+    return [each for each in inner.lineage[len(fan_out.lineage) - 1 :] if each.encloses(inner)]
+
+
+def _edits_in_place(node: GraphNode, fan_out: GraphNode) -> bool:
+    spec = node.spec
+    is_editing_agent = spec.calls_agent and spec.provider != "echo" and spec.may_edit
+    return is_editing_agent and not any(each.spec.worktree for each in _between(fan_out, node))

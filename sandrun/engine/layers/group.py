@@ -1,7 +1,8 @@
-"""A group, or the workflow itself: its nodes under its timeout, its output, then its `finally`."""
+"""A group, such as the root of a file: its nodes under its timeout, its output, then its `finally`."""
 
 import asyncio
-from collections.abc import Mapping
+from collections import ChainMap
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,53 +11,75 @@ from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution, as_failure
 from sandrun.engine.failure_scopes import FailureScope, Stopwatch
 from sandrun.engine.layers.expectations import ExecutionChecks
+from sandrun.engine.layers.sandboxing import with_sandbox
+from sandrun.engine.layers.worktree import ManagedWorktree
+from sandrun.engine.results import NO_OUTPUT, Result, error_view
 from sandrun.engine.scheduler import last_output, run_block
-from sandrun.engine.scope import Scope
+from sandrun.engine.scope import Parent, Scope
 from sandrun.errors import ErrorInfo, Failure, NodeTimeoutError, RunTimeoutError
-from sandrun.events import Notice, Section
 from sandrun.nodes.contexts import limit
+from sandrun.nodes.leaf import Waiting
 from sandrun.process.shield import outlast_cancellation
 from sandrun.text import digest
 from sandrun.workflow.graph import GraphNode
-from sandrun.workflow.models import GroupNode, Workflow
 
 
-async def run_group(execution: NodeExecution, spec: GroupNode, scope: Scope) -> None:
+async def run_workflow(attempt: AttemptContext) -> Result:
+    """Walks the workflow that the run was started with. A failure is noted in `attempt`."""
+    names = {**attempt.root_scope.run_names, "error": None}
+    scope = replace(attempt.root_scope, results=ChainMap(), parent=Parent(None), run_names=names)
+    scope = replace(scope, failure_scope=FailureScope(attempt.note_failure))
+    try:
+        output = await run_file(attempt, scope)
+        return Result("succeeded", output=output if output is NO_OUTPUT else attempt.recorder.keep(output, "output"))
+    except Waiting:
+        return Result("waiting")
+    except Exception as error:
+        attempt.note_failure(as_failure(error))
+        return Result("failed")
+
+
+async def run_group(execution: NodeExecution, scope: Scope) -> None:
     execution.start()
     checks = ExecutionChecks(execution, scope)
     async with checks.watching():
-        checks.output = await run_blocks(execution.attempt, execution.node, spec, execution.inner(checks.scope))
+        checks.output = await _run_blocks(execution.attempt, execution.node, execution.inner(checks.scope))
         inner = [each.facts for each in execution.as_parent.results("nodes")]
         execution.result.facts.completed = any(each.completed for each in inner)
         execution.result.facts.missed_signal = next(filter(None, (each.missed_signal for each in inner)), None)
 
 
-async def run_blocks(
-    attempt: AttemptContext, node: GraphNode | None, holder: GroupNode | Workflow, scope: Scope
-) -> Any:
-    """Returns the output. `node` is None for the workflow itself."""
-    blocks = node.blocks if node else attempt.loaded.graph.blocks
+async def run_file(attempt: AttemptContext, scope: Scope) -> Any:
+    """Runs the root group of the scope's file, and returns its output. `scope` has the file's `env` already."""
+    root = scope.file.loaded.graph.root
+    scope = with_sandbox(attempt, root, scope)
+    async with ManagedWorktree(attempt, root, scope).inside() if root.spec.worktree else nullcontext(scope) as inner:
+        return await _run_blocks(attempt, root, inner)
+
+
+async def _run_blocks(attempt: AttemptContext, group: GraphNode, scope: Scope) -> Any:
     try:
-        await _run_in_time(attempt, node, blocks["nodes"], limit(holder.timeout), scope)
-        if holder.has_output:
-            output = attempt.renderer(node, scope).value(holder.output, "output")
+        await _run_in_time(attempt, group, scope)
+        if written := group.spec.output_templates():
+            output = attempt.renderer(group, scope).value(written[0], "output")
         else:
-            output = last_output(blocks["nodes"], scope)
+            output = last_output(group.block("nodes"), scope)
+    except Waiting:
+        raise  # The group has not ended, so its `finally` is not due.
     except Exception as error:
         scope.failure_scope.abort(failure := as_failure(error))
-        await _clean_up(attempt, blocks, scope, failure.info)
+        await _clean_up(attempt, group, scope, failure.info)
         raise failure from None
     except asyncio.CancelledError:
         cause = attempt.first_failure.info if attempt.first_failure else attempt.interruption
-        await _clean_up(attempt, blocks, scope, cause or ErrorInfo("Cancelled", "the group was cancelled"))
+        await _clean_up(attempt, group, scope, cause or ErrorInfo("Cancelled", "the group was cancelled"))
         raise
-    await _clean_up(attempt, blocks, scope, None)
+    await _clean_up(attempt, group, scope, None)
     return output
 
 
-async def _run_in_time(
-    attempt: AttemptContext, node: GraphNode | None, nodes: list[GraphNode], seconds: float, scope: Scope
-) -> None:
+async def _run_in_time(attempt: AttemptContext, group: GraphNode, scope: Scope) -> None:
+    nodes, seconds = group.block("nodes"), limit(group.spec.timeout)
     stopwatch = Stopwatch(seconds)
     try:
         async with stopwatch.timeout:
@@ -65,40 +88,40 @@ async def _run_in_time(
         cut_off = [each.id for each in nodes if (result := scope.results.get(each.id)) and result.status == "cancelled"]
         what = f"did not finish within its timeout of {format_duration(seconds)}"
         what += f"; still running: {', '.join(cut_off[:10])}" if cut_off else ""
-        raise (NodeTimeoutError(f"the group {what}") if node else RunTimeoutError(f"the run {what}")) from None
+        raise (NodeTimeoutError(f"the group {what}") if group.parent else RunTimeoutError(f"the run {what}")) from None
 
 
-async def _clean_up(
-    attempt: AttemptContext, blocks: Mapping[Section, list[GraphNode]], scope: Scope, error: ErrorInfo | None
-) -> None:
+async def _clean_up(attempt: AttemptContext, group: GraphNode, scope: Scope, error: ErrorInfo | None) -> None:
     """Run `finally`, whatever cancellation comes. Its failure is raised only if there is no earlier one."""
-    if not blocks["finally"] or attempt.skips_cleanup:
+    if not group.block("finally") or attempt.skips_cleanup:
         return
-    is_new_ending = error is not None or any(map(attempt.definitions.has_always_run, blocks["nodes"]))
+    is_new_ending = error is not None or any(map(scope.file.definitions.has_always_run, group.block("nodes")))
     versions = sorted(result.version for result in scope.parent.results("nodes"))
     cleanup_scope = replace(
         scope,
         section="finally",
-        failure_scope=FailureScope(lambda _: None),
+        failure_scope=FailureScope(),
         upstream_version=digest(scope.upstream_version, versions, is_new_ending and attempt.number),
-        run_error=error,
+        run_names={**scope.run_names, "error": error_view(error)},
         is_cleanup=True,
         is_reaction=True,
     )
-    failures: list[Failure] = []
+    endings: list[Failure | Waiting] = []
 
     async def run_finally() -> None:
         try:
-            await run_block(attempt, blocks["finally"], cleanup_scope)
+            await run_block(attempt, group.block("finally"), cleanup_scope)
+        except Waiting as waiting:
+            endings.append(waiting)
         except Failure as failure:
-            failures.append(failure)
+            endings.append(failure)
             if error:
                 message = f"clean-up failed too: {failure.info.message}"
-                attempt.recorder.emit(Notice(message=message, level="error", path=failure.info.node))
+                attempt.warn(message, failure.info.node, level="error")
 
     task = asyncio.create_task(run_finally())
     attempt.cleanups.add(task)
     task.add_done_callback(attempt.cleanups.discard)
     await outlast_cancellation(task)
-    if failures and error is None:
-        raise failures[0]
+    if endings and error is None:
+        raise endings[0]

@@ -9,29 +9,26 @@ from sandrun.events import Event, NodeFinished, WorkDiscarded
 from sandrun.execution_id import ExecutionId, Step
 from sandrun.text import as_text, some
 from sandrun.workflow.graph import GraphNode
-from sandrun.workflow.models import AgentNode
 
 _LAST_WORDS_CHARACTERS = 2000
 
 
 class AgentCalls:
-    """The calls, made or reused, of the agents in one worktree. `node` is None for the workflow's own."""
+    """The calls, made or reused, of the agents in one worktree."""
 
-    def __init__(self, attempt: AttemptContext, node: GraphNode | None, steps: tuple[Step, ...]) -> None:
+    def __init__(self, attempt: AttemptContext, node: GraphNode, steps: tuple[Step, ...]) -> None:
         self._attempt, self._steps = attempt, steps
         self._editors: set[str] = set()
         self._agents: set[str] = set()
         self._calls: list[NodeFinished] = []
-        for each in node.walk() if node else attempt.loaded.graph.nodes.values():
-            if not isinstance(each.spec, AgentNode):
+        for each in node.walk():
+            if not each.spec.calls_agent:
                 continue
             self._agents.add(each.id)
-            within = each.lineage[each.lineage.index(node) :] if node else each.lineage
+            within = each.lineage[each.lineage.index(node) :]
             has_own_worktree = any(around.spec.worktree for around in within if around is not node)
             is_excused = any(around.spec.expect and around.spec.expect.changes in (False, "any") for around in within)
-            if not (
-                has_own_worktree or is_excused or each.spec.permissions == "read-only" or each.spec.agent == "echo"
-            ):
+            if each.spec.may_edit and each.spec.provider != "echo" and not (has_own_worktree or is_excused):
                 self._editors.add(each.id)
 
     @contextmanager

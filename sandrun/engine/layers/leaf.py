@@ -4,7 +4,7 @@ import asyncio
 from contextlib import nullcontext
 from typing import Any
 
-from sandrun.engine.admission.gate import admitted
+from sandrun.engine.admission.gate import Gate
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.layers.agent_lists import Calls, choices_for, earlier_session
 from sandrun.engine.layers.expectations import ExecutionChecks
@@ -14,11 +14,9 @@ from sandrun.engine.scope import Scope
 from sandrun.engine.slot import Slot
 from sandrun.errors import CommandError, Failure, NotIdempotentError
 from sandrun.git.calls import without_repository
-from sandrun.nodes.actions import installed_provider, prepare
 from sandrun.nodes.contexts import Facts, PrepareContext, RunContext
+from sandrun.nodes.leaf import LeafNode
 from sandrun.nodes.urls import origin_if_url
-from sandrun.process.spawn import inherited
-from sandrun.workflow.models import AgentNode, FailNode, HttpNode, Node, RunNode, ValueNode
 
 _SANDBOX_HINT = "it ran in a sandbox, which shows only `sandbox.mounts` and `env`, and commits only in a `worktree`"
 
@@ -29,54 +27,47 @@ class WouldRun(Failure):
     catchable = False
 
 
-async def run_leaf(execution: NodeExecution, scope: Scope) -> None:
-    attempt, spec = execution.attempt, execution.node.spec
-    if attempt.is_rehearsal:
+async def run_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> None:
+    if execution.attempt.is_rehearsal:
         _refuse_second_act(execution, scope)
         raise WouldRun(execution.path)
-    slot = Slot(attempt, scope, starts_program=not isinstance(spec, HttpNode))
-    async with nullcontext() if isinstance(spec, ValueNode | FailNode) else slot:
+    slot = Slot(execution.attempt, scope, spec.starts_program)
+    async with slot if spec.default_timeout else nullcontext():
         if scope.failure_scope.is_stopping:
             await asyncio.Future()  # The cancellation is on its way.
-        choices = choices_for(execution, scope)
-        _begin(execution, choices[0])
+        agents = choices_for(execution, scope)
+        _begin(execution, agents[0] if agents else spec)
         _refuse_second_act(execution, scope)
         checks, calls = ExecutionChecks(execution, scope), Calls(execution)
         async with checks.watching():
-            for spec in choices:
+            if not agents:
+                checks.output = await _perform(execution, spec, checks, calls)
+            for agent in agents:
                 if calls.failures:
-                    _begin(execution, spec)
+                    _begin(execution, agent)
                 try:
-                    async with admitted(execution, spec, checks, slot) as has_waited:
+                    async with Gate(execution, agent, checks, slot).admitting() as has_waited:
                         if has_waited and not execution.has_acted:
                             await checks.tree.look_before()  # What others did meanwhile is not its work.
-                        checks.output = await _call(execution, spec, checks, calls)
+                        checks.output = await _perform(execution, agent, checks, calls)
                     return
                 except Failure as failure:
-                    calls.hand_over(failure, choices[len(calls.failures) + 1 :])
+                    calls.hand_over(failure, agents[len(calls.failures) + 1 :])
 
 
-def _begin(execution: NodeExecution, spec: Node) -> None:
+def _begin(execution: NodeExecution, spec: LeafNode) -> None:
     """Each agent of a list has a log folder of its own."""
-    execution.result.facts = Facts(agent=spec.agent if isinstance(spec, AgentNode) else None)
+    execution.result.facts = Facts(agent=spec.provider)
     execution.start(execution.attempt.recorder.new_folder(execution.path), execution.result.facts.agent)
 
 
-async def _call(execution: NodeExecution, spec: Node, checks: ExecutionChecks, calls: Calls) -> Any:
-    attempt, recorder, scope, folder = (
-        execution.attempt,
-        execution.attempt.recorder,
-        checks.scope,
-        str(execution.folder),
-    )
-    context = await _prepare_context(execution, checks, folder)
-    declared, provider = attempt.loaded.workflow.providers, None
-    if isinstance(spec, AgentNode):
-        provider = await installed_provider(str(spec.agent), context, declared, attempt.spawner)
-    action = prepare(spec, context, declared, earlier_session(execution, scope, spec), provider)
-    shown_env = {name: origin_if_url(value) for name, value in scope.env.items()}
+async def _perform(execution: NodeExecution, spec: LeafNode, checks: ExecutionChecks, calls: Calls) -> Any:
+    attempt, scope, folder = execution.attempt, checks.scope, str(execution.folder)
+    recorder, context = attempt.recorder, await _prepare_context(execution, spec, checks)
+    action = await spec.prepare_to_run(context, attempt.spawner)
+    env = {name: origin_if_url(value) for name, value in scope.env.items()}
     sandbox = context.sandbox and context.sandbox.describe()
-    recorder.write_given(folder, {**action.given, "cwd": str(context.cwd), "env": shown_env, "sandbox": sandbox})
+    recorder.write_given(folder, {**action.given, "cwd": str(context.cwd), "env": env, "sandbox": sandbox})
     run_context = RunContext(
         identity=execution.identity,
         fingerprint=execution.reuse.fingerprint,
@@ -106,31 +97,28 @@ async def _call(execution: NodeExecution, spec: Node, checks: ExecutionChecks, c
 
 
 def _prints_a_secret(execution: NodeExecution) -> bool:
-    return any(field != "items" for field, _ in secret_flows(execution.attempt.loaded).of(execution.node.id))
+    return any(field != "items" for field, _ in secret_flows(execution.scope.file.loaded).of(execution.node.id))
 
 
-async def _prepare_context(execution: NodeExecution, checks: ExecutionChecks, folder: str) -> PrepareContext:
-    run_folder, scope = execution.attempt.recorder.folder, checks.scope
+async def _prepare_context(execution: NodeExecution, spec: LeafNode, checks: ExecutionChecks) -> PrepareContext:
+    attempt, scope, run_folder = execution.attempt, checks.scope, execution.attempt.recorder.folder
     declared = {**scope.declared_env, "SANDRUN_ARTIFACTS": str(run_folder.artifacts)}
-    outer = without_repository(inherited()) if scope.worktree else inherited()
-    sandbox = (
-        await sandbox_for(execution.attempt, scope) if isinstance(execution.node.spec, AgentNode | RunNode) else None
-    )
+    sandbox = await sandbox_for(attempt, scope) if spec.starts_program else None
     if sandbox:
         run_folder.make_private(run_folder.sessions)
-    usd_left = execution.attempt.ledger.usd_left(execution.attempt.loaded.workflow.budget)
-    env, logs = {**outer, **declared}, run_folder.path / folder
     return PrepareContext(
-        checks.render,
-        scope.cwd,
-        env,
-        run_folder.artifacts,
-        logs,
-        sandbox,
-        declared,
-        run_folder.sessions,
-        usd_left,
-        execution.has_acted,
+        render=checks.render,
+        cwd=scope.cwd,
+        env={**(without_repository(scope.outer_env) if scope.worktree else scope.outer_env), **declared},
+        artifacts=run_folder.artifacts,
+        folder=run_folder.path / str(execution.folder),
+        providers=scope.file.loaded.workflow.providers,
+        session=earlier_session(execution, scope, spec.provider),
+        sandbox=sandbox,
+        declared=declared,
+        sessions=run_folder.sessions,
+        usd_left=attempt.ledger.usd_left(attempt.loaded.workflow.budget),
+        is_taking_over=execution.has_acted,
     )
 
 

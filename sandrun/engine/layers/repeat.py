@@ -2,21 +2,20 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import replace
 
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
 from sandrun.errors import RepeatLimitError
-from sandrun.events import LoopSized, Notice, lasting
+from sandrun.events import LoopSized, lasting
 from sandrun.execution_id import Round
 from sandrun.text import plural
 
-RunOnce = Callable[[NodeExecution, Scope], Awaitable[None]]
 
-
-async def run_rounds(loop: NodeExecution, scope: Scope, run_once: RunOnce) -> None:
+async def rounds_of(loop: NodeExecution, scope: Scope) -> AsyncGenerator[NodeExecution, None]:
+    """Yields each round for the caller to run, then reads its result to decide whether another follows."""
     node = loop.node
     assert node.spec.repeat
     loop.start()
@@ -28,14 +27,13 @@ async def run_rounds(loop: NodeExecution, scope: Scope, run_once: RunOnce) -> No
     counted = unchanged = 0
     try:
         for number in itertools.count(1):
-            iteration = {"number": number, "previous": last_round and loop.attempt.views(members, last_round)}
-            round_scope = loop.inner(scope).one_pass(Round(number), iteration=iteration)
+            previous = last_round and loop.attempt.views(members, last_round, scope.file)
+            round_scope = loop.inner(scope).one_pass(Round(number), iteration={"number": number, "previous": previous})
             round_scope = replace(round_scope, upstream_version=upstream_version, last_round=last_round)
             last_round = round_scope.results.maps[0]
-            one_round = NodeExecution(loop.attempt, node, round_scope, "round", node.spec.kind)
-            result = await one_round.live(lambda execution: run_once(execution, execution.scope))
-            if result.failure:
-                raise result.failure
+            yield (one_round := NodeExecution(loop.attempt, node, round_scope, "round", node.spec.kind))
+            result = one_round.result
+            result.raise_unless_ended_well()
             # Rounds that an earlier attempt ran out of do not count against this one.
             if not (result.reused and number <= spent_before):
                 counted, unchanged = counted + 1, 0 if lasting(result.changes) else unchanged + 1
@@ -61,14 +59,13 @@ def _ends_at_limit(loop: NodeExecution, last: Result, rounds: int, unchanged: in
         goal = f"`{repeat.until.strip()}` coming true" if repeat.until else "an agent's completion signal"
         reason = f"the loop reached its max of {plural(repeat.max, 'round')} without {goal}"
     elif repeat.patience and unchanged >= repeat.patience:
-        raise RepeatLimitError(
-            f"{plural(unchanged, 'round')} in a row left the git tree unchanged (`patience`)", hint=hint
-        )
+        reason = f"{plural(unchanged, 'round')} in a row left the git tree unchanged (`patience`)"
+        raise RepeatLimitError(reason, hint=hint)
     else:
         return False
     if repeat.on_max != "succeed":
         raise RepeatLimitError(reason, hint=hint)
-    loop.attempt.recorder.emit(Notice(message=reason, path=loop.path))
+    loop.attempt.warn(reason, loop.path)
     return True
 
 

@@ -15,9 +15,9 @@ from sandrun.workflow.options import MountSettings, SandboxSettings
 from sandrun.workflow.templates import Renderer
 
 
-def with_sandbox(attempt: AttemptContext, node: GraphNode | None, scope: Scope) -> Scope:
-    """`scope` under the `sandbox` of `node`, or of the workflow. It replaces one from further out."""
-    settings = (node.spec if node else attempt.loaded.workflow).sandbox
+def with_sandbox(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Scope:
+    """`scope` under the `sandbox` of `node`. It replaces one from further out."""
+    settings = node.spec.sandbox
     if settings is None:
         return scope
     return replace(scope, sandbox=_declared(settings, attempt.renderer(node, scope), attempt) if settings else None)

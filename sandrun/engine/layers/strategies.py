@@ -6,7 +6,8 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.failure_scopes import FailureScope
 from sandrun.engine.scheduler import last_output, run_block
 from sandrun.errors import Failure
-from sandrun.events import BranchStarted, Notice
+from sandrun.events import BranchStarted
+from sandrun.nodes.leaf import Waiting
 from sandrun.text import digest
 from sandrun.workflow.models import Rescue
 
@@ -31,11 +32,12 @@ async def apply_strategy(execution: NodeExecution, failure: Failure) -> None:
         raise failure
     try:
         await _rescue(execution, rescue, failure)
+    except Waiting:
+        if rescue.then != "stop":  # That has failed the run already.
+            raise
     except Failure as second:
         what = f"its error branch failed too, at {second.info.node}" if rescue.branch else "its fallback failed too"
-        execution.attempt.recorder.emit(
-            Notice(message=f"{what}: {second.info.message}", level="error", path=execution.path)
-        )
+        execution.attempt.warn(f"{what}: {second.info.message}", execution.path, level="error")
         failure.catchable = second.catchable
     if execution.result.handled is None:
         raise failure
@@ -44,9 +46,8 @@ async def apply_strategy(execution: NodeExecution, failure: Failure) -> None:
 def _is_no_items_fault(failure: Failure, rescue: Rescue | None) -> bool:
     """Every further item would fail the same way, and the run would pass with their work undone."""
     error = failure.info
-    is_the_providers = failure.is_breaker or (
-        error.kind in ("auth", "quota", "rate_limit") and error.type != "HttpError"
-    )
+    is_refused = error.kind in ("auth", "quota", "rate_limit")
+    is_the_providers = failure.is_breaker or (is_refused and error.type != "HttpError")
     return is_the_providers and not (rescue and error.kind in (rescue.only or ()))
 
 
@@ -73,7 +74,7 @@ async def _rescue(execution: NodeExecution, rescue: Rescue, failure: Failure) ->
     scope = replace(
         execution.inner(execution.scope),
         section="branch",
-        failure_scope=FailureScope(lambda _: None, execution.scope.failure_scope),
+        failure_scope=FailureScope(outer=execution.scope.failure_scope),
         upstream_version=digest(execution.reuse.fingerprint(), cause),
         is_reaction=execution.scope.is_reaction or stops,
     )

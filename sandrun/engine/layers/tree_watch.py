@@ -8,10 +8,9 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.resuming.history import edits_of
 from sandrun.engine.scope import Scope
 from sandrun.errors import ExpectationError, GitError
-from sandrun.events import FileChange, HeadMove, Notice, TreeNoted, TreeState, lasting
+from sandrun.events import FileChange, HeadMove, TreeNoted, TreeState, lasting
 from sandrun.git.layout import repository_of
 from sandrun.git.lines import MOST_FILES
-from sandrun.workflow.models import AgentNode, RunNode
 
 
 class TreeWatch:
@@ -19,7 +18,7 @@ class TreeWatch:
         self._execution, self._attempt, self._scope, spec = execution, execution.attempt, scope, execution.node.spec
         self._expects_changes = spec.expect.changes if spec.expect and spec.expect.changes != "any" else None
         self._tree_decides = self._expects_changes is not None or bool(spec.repeat and spec.repeat.patience)
-        self._runs_program = isinstance(spec, RunNode | AgentNode)
+        self._runs_program = spec.starts_program
         self._may_edit = spec.may_edit
         self._before: TreeState | None = None
 
@@ -88,9 +87,8 @@ class TreeWatch:
         if has_moved:
             between = islice((await attempt.trees.between_commits(before, after)).items(), MOST_FILES)
             files = [FileChange(after.repository, path, old, old, new) for path, (old, new) in between]
-            result.move = HeadMove(
-                before.branch, after.branch, before.commit, after.commit, await attempt.lines.of_commits(files)
-            )
+            lines = await attempt.lines.of_commits(files)
+            result.move = HeadMove(before.branch, after.branch, before.commit, after.commit, lines)
             attempt.own_branches.add(after.branch)
 
     def _cannot_watch(self, repository: str, error: GitError) -> None:
@@ -98,14 +96,13 @@ class TreeWatch:
             raise ExpectationError(f"the changes cannot be checked: {error}")
         if repository not in self._attempt.unwatchable_trees:
             self._attempt.unwatchable_trees.add(repository)
-            self._attempt.recorder.emit(Notice(message=f"a resume will not notice what changes here: {error}"))
+            self._attempt.warn(f"a resume will not notice what changes here: {error}")
 
     async def check_expectation(self) -> None:
         if self._expects_changes is None or self._before is None:
             return
-        changed = [each.path for each in lasting(self._execution.result.changes)] or await self._earlier_changes(
-            self._before
-        )
+        changes = lasting(self._execution.result.changes)
+        changed = [each.path for each in changes] or await self._earlier_changes(self._before)
         if self._expects_changes and not changed:
             raise ExpectationError("it was expected to change the git tree, but changed nothing")
         if changed and not self._expects_changes:

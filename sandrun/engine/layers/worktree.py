@@ -2,11 +2,10 @@
 
 import asyncio
 import glob
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
@@ -17,7 +16,7 @@ from sandrun.engine.layers.sandboxing import git_for
 from sandrun.engine.layers.worktree_likeness import left_out_changes, worktree_variables
 from sandrun.engine.scope import Scope
 from sandrun.errors import Failure, GitError, MergeError
-from sandrun.events import Checkout, CheckoutNoted, Notice, Worktree, WorktreeFinished, WorktreeOpened
+from sandrun.events import Checkout, CheckoutNoted, Worktree, WorktreeFinished, WorktreeOpened
 from sandrun.execution_id import ExecutionId, InWorktree
 from sandrun.git import committing, submodules, worktrees
 from sandrun.git.branches import as_name_part, checked_branch
@@ -33,28 +32,24 @@ from sandrun.process.shield import outlast_cancellation
 from sandrun.records.worktrees import kept_folder
 from sandrun.text import digest, some
 from sandrun.workflow.graph import GraphNode
-from sandrun.workflow.options import WorktreeSettings
 
 
-async def run_in_worktree(
-    execution: NodeExecution, scope: Scope, run_work: Callable[[NodeExecution, Scope], Awaitable[None]]
-) -> None:
-    """The work has a record of its own, so that a failed commit or merge does not cost it again."""
+@asynccontextmanager
+async def in_worktree(execution: NodeExecution, scope: Scope) -> AsyncIterator[NodeExecution]:
+    """Yields the work to run. It has a record of its own, so that a failed commit or merge does not cost it again."""
     attempt, node, result = execution.attempt, execution.node, execution.result
-    assert node.spec.worktree
     execution.start()
-    managed = ManagedWorktree(attempt, node, node.spec.worktree, scope)
+    managed = ManagedWorktree(attempt, node, scope)
     try:
         async with managed.inside() as inner:
             work_scope = replace(execution.inner(inner), steps=(*scope.steps, InWorktree()))
             work = NodeExecution(attempt, node, work_scope, "work", "repeat" if node.spec.repeat else node.spec.kind)
             try:
-                await work.live(lambda work: run_work(work, work.scope))
+                yield work
             finally:
                 result.facts = replace(work.result.facts, branch=managed.branch)
                 execution.folder, execution.has_acted = work.folder, work.has_acted
-            if work.result.failure:
-                raise work.result.failure
+            work.result.raise_unless_ended_well()
     finally:
         scope.results[node.id] = result  # Until here, its id stood for the work, which the commit message may read.
         if managed.is_finished:  # Its work has landed, even if a cancellation came while it tidied up.
@@ -63,14 +58,14 @@ async def run_in_worktree(
 
 
 class ManagedWorktree:
-    """One execution's stay in its worktree. `node` is None for the workflow itself."""
+    """One execution's worktree: opened or reopened, then committed, merged and removed."""
 
-    def __init__(
-        self, attempt: AttemptContext, node: GraphNode | None, settings: WorktreeSettings, scope: Scope
-    ) -> None:
+    def __init__(self, attempt: AttemptContext, node: GraphNode, scope: Scope) -> None:
+        settings = node.spec.worktree
+        assert settings
         self._attempt, self._node, self._settings, self._scope = attempt, node, settings, scope
-        self._path = ExecutionId(node.id, scope.steps).path if node else None
-        self._key = ExecutionId(node.id, scope.steps).key if node else None
+        self._path = ExecutionId(node.id, scope.steps).path or None  # The root has neither.
+        self._key = ExecutionId(node.id, scope.steps).key or None
         self._render = attempt.renderer(node, scope)
         self._outer = scope.worktree if scope.worktree and scope.cwd.is_relative_to(scope.worktree.folder) else None
         self._repository = self._outer.repository if self._outer else starting_point.require_repository(scope.cwd)
@@ -88,9 +83,9 @@ class ManagedWorktree:
         if named and attempt.recorder.masker.mask_text(named) != named:
             raise GitError("`worktree.branch` holds a secret", retryable=False)
         node, path = self._node, self._path
-        if named and node and path and (folder := folder_to_take_over(attempt, node, path, self._repository, named)):
+        if named and path and (folder := folder_to_take_over(attempt, node, path, self._repository, named)):
             return named, folder
-        name = self._node.id if self._node else "all.nodes"
+        name = node.id or "all.nodes"
         if named or any(not isinstance(step, InWorktree) for step in self._scope.steps):
             name += f".{digest(self._key, named)[:8]}"
         return named or f"sandrun/{attempt.recorder.folder.id}/{name}", str(attempt.recorder.folder.worktrees / name)
@@ -125,13 +120,14 @@ class ManagedWorktree:
     async def _open(self) -> tuple[Worktree, dict[str, str]]:
         """Returns it with the variables for the programs in it."""
         attempt, git = self._attempt, self._git
-        if self._node and self._path and self._settings.branch:
+        if self._path and self._settings.branch:
             claim_branch(attempt, self._node, self._path, self._repository, self.branch, self._folder)
         await recover(git, self._repository)
         target, start = (self._outer.branch, self._outer.base) if self._outer else await self._start_of_checkout()
-        await self._require_once("identity", starting_point.require_identity(self._git, self._repository))
-        if self._settings.merge:
-            await self._require_once(f"merge {target}", starting_point.require_merging(self._git, target))
+        check = self._repository, f"can merge into {target}" if self._settings.merge else "can commit"
+        if check not in attempt.repository_checks:
+            await starting_point.require_ready(git, self._repository, self._settings.merge, target)
+            attempt.repository_checks.add(check)
         tip, hooks = await git.tip_of(self._repository, self.branch), await find_hooks(git, self._repository)
         may_be_remote = self._settings.branch and not tip
         upstream = await worktrees.remote_branch(git, self._repository, self.branch) if may_be_remote else None
@@ -163,7 +159,7 @@ class ManagedWorktree:
     async def _say_what_is_left_out(self, worktree: Worktree) -> None:
         """Looks once for each node, however many items it has, and says the same thing once."""
         source, done = self._outer.folder if self._outer else self._repository, self._attempt.repository_checks
-        if (look := (source, f"changes for {self._node and self._node.id}")) not in done:
+        if (look := (source, f"changes for {self._node.id}")) not in done:
             done.add(look)
             message = await left_out_changes(self._attempt, self._git, worktree, source)
             if message and (source, message) not in done:
@@ -176,13 +172,6 @@ class ManagedWorktree:
             checkout = await starting_point.look_at_checkout(self._git, self._repository)
             self._attempt.recorder.emit(CheckoutNoted(checkout=checkout))
         return checkout.branch, checkout.commit
-
-    async def _require_once(self, what: str, check: Coroutine[Any, Any, None]) -> None:
-        if (self._repository, what) in self._attempt.repository_checks:
-            check.close()
-        else:
-            await check
-            self._attempt.repository_checks.add((self._repository, what))
 
     async def _base(self, continued: str | None, target: str | None, start: str) -> str:
         """`continued` is where the branch stands, here or at a remote, if it exists."""
@@ -210,18 +199,17 @@ class ManagedWorktree:
         return tuple(dict.fromkeys([*copies, *hooks]))
 
     async def _finish(self, worktree: Worktree, scope: Scope, agents: AgentCalls) -> None:
-        attempt, git = self._attempt, self._git
+        attempt, git, merges = self._attempt, self._git, self._settings.merge
         head = await self._commit(worktree, scope)
         before = self._earlier.finished.commits if self._earlier and self._earlier.finished else ()
         self.commits = tuple(dict.fromkeys([*before, *await committing.commits_since_base(git, worktree, head)]))
-        if not self.commits and (self._settings.merge or worktree.is_named):
+        if not self.commits and (merges or worktree.is_named):
             agents.fail_if_idle(worktree.branch)
-        if self._settings.merge and (checkout := await merge(git, worktree, head, self._warn)):
+        if merges and (checkout := await merge(git, worktree, head, self._warn)):
             attempt.forget_tree(checkout)
-        finished = WorktreeFinished(
-            path=self._path, folder=worktree.folder, commits=self.commits, merged=self._settings.merge
+        attempt.recorder.emit(
+            WorktreeFinished(path=self._path, folder=self._folder, commits=self.commits, merged=merges)
         )
-        attempt.recorder.emit(finished)
         self.is_finished = True
         await outlast_cancellation(asyncio.ensure_future(self._tidy(worktree, head)))
 
@@ -264,4 +252,4 @@ class ManagedWorktree:
             self._warn(f"the worktree {worktree.folder} is kept, as {reason}")
 
     def _warn(self, message: str) -> None:
-        self._attempt.recorder.emit(Notice(message=message, path=self._path))
+        self._attempt.warn(message, self._path)

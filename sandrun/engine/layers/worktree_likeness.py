@@ -23,9 +23,8 @@ async def worktree_variables(
         attempt.confinement.hooks[Path(worktree.folder)] = hooks.folder
     env = scope.whole_env
     # The user's own `git -c` settings may hold credentials, which a sandbox must not see.
-    variables = hook_variables(
-        hooks, worktree.folder, "" if attempt.confinement else env.get("GIT_CONFIG_PARAMETERS", "")
-    )
+    settings = "" if attempt.confinement else env.get("GIT_CONFIG_PARAMETERS", "")
+    variables = hook_variables(hooks, worktree.folder, settings)
     if (await git.run(worktree.folder, "ls-files", "-z", "--recurse-submodules", "--", ":(glob)**/*.py")).data:
         variables |= python_variables(worktree, env)
     return variables

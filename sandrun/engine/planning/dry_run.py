@@ -1,27 +1,23 @@
 """What a run would do, as far as that is known before it starts."""
 
-import os
 import re
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 from sandrun.engine.planning.preparation import Preparation
+from sandrun.engine.scope import Scope
 from sandrun.errors import TemplateError
 from sandrun.events import Usage
 from sandrun.light_dataclasses import light_dataclass
-from sandrun.nodes.actions import prepare
-from sandrun.nodes.agent.node import EarlierSession
-from sandrun.nodes.contexts import PrepareContext
+from sandrun.nodes.agent.spec import session_of
+from sandrun.nodes.contexts import EarlierSession, PrepareContext
+from sandrun.nodes.leaf import LeafNode
 from sandrun.nodes.urls import origin_if_url
 from sandrun.text import as_text
 from sandrun.workflow.fields import YamlModel
 from sandrun.workflow.graph import SECTIONS, GraphNode, in_order
-from sandrun.workflow.models import AgentNode, GroupNode
 from sandrun.workflow.templates import Renderer
-
-if TYPE_CHECKING:
-    from sandrun.workflow.jinja import Escape
+from sandrun.workflow.values import Escape
 
 
 @light_dataclass
@@ -37,13 +33,13 @@ class PlannedNode:
 class _PartialRenderer(Renderer):
     """Leaves a `{{ }}` as it is written where its value is not known yet."""
 
-    def text(self, source: str, what: str, escape: "Escape | None" = None) -> str:
+    def text(self, source: str, what: str, escape: Escape | None = None) -> str:
         try:
             return super().text(source, what, escape)
         except TemplateError:
             return re.sub(r"\{\{.*?\}\}", lambda tag: self._tag(tag[0], what, escape), source)
 
-    def _tag(self, tag: str, what: str, escape: "Escape | None") -> str:
+    def _tag(self, tag: str, what: str, escape: Escape | None) -> str:
         try:
             return super().text(tag, what, escape)
         except (TemplateError, ValueError):
@@ -57,28 +53,25 @@ class _PartialRenderer(Renderer):
 
 
 def plan_run(preparation: Preparation) -> list[PlannedNode]:
-    blocks = preparation.loaded.graph.blocks
-    nodes = [*in_order(blocks["nodes"]), *in_order(blocks["finally"])]
-    return [planned for node in nodes for planned in _plan(preparation, node, preparation.env, Path.cwd())]
+    return list(_plan_inside(preparation, preparation.loaded.graph.root, preparation.scope, preparation.scope))
+
+
+def _plan_inside(preparation: Preparation, node: GraphNode, outer: Scope, own: Scope) -> Iterator[PlannedNode]:
+    for section in SECTIONS:
+        for inner in in_order(node.block(section)):
+            yield from _plan(preparation, inner, outer if section == "branch" else own)
 
 
 def _settings_of(section: YamlModel) -> str:
     return as_text(section.model_dump(by_alias=True, exclude_defaults=True) or True)
 
 
-def _plan(
-    preparation: Preparation, node: GraphNode, outer_env: Mapping[str, str], outer_cwd: Path
-) -> Iterator[PlannedNode]:
-    spec, loaded = node.spec, preparation.loaded
-    sandbox = node.sandbox_within(loaded.workflow)
-    worktree = spec.worktree or (None if node.parent else loaded.workflow.worktree)
-
-    def renderer(env: Mapping[str, str]) -> Renderer:
-        return _PartialRenderer(loaded.templates, preparation.names(dict(env)))
-
-    own_env = renderer(outer_env).variables(spec.env)
-    env = {**outer_env, **own_env}
-    cwd = outer_cwd / renderer(env).text(spec.cwd, "cwd") if spec.cwd else outer_cwd
+def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[PlannedNode]:
+    spec, loaded, folder, depth = node.spec, outer.file.loaded, preparation.folder, len(node.lineage) - 2
+    worktree = spec.worktree or (None if depth else loaded.workflow.worktree)
+    own_env = outer.renderer(kind=_PartialRenderer).variables(spec.env)
+    scope = outer.with_env(own_env)
+    render = scope.renderer(kind=_PartialRenderer)
     given: dict[str, Any] = {
         "about": spec.description,
         "when": spec.when,
@@ -86,22 +79,22 @@ def _plan(
         "repeat": spec.repeat and f"at most {spec.repeat.max}, until {spec.repeat.until or 'the completion signal'}",
         "on_error": spec.strategy or ("branch, then stop" if spec.rescue else None),
         "worktree": worktree and ("" if spec.worktree else "the workflow's: ") + _settings_of(worktree),
-        "sandbox": sandbox and _settings_of(sandbox),
-        "cwd": str(cwd) if spec.cwd else None,
+        "sandbox": node.sandbox and _settings_of(node.sandbox),
+        "cwd": spec.cwd,
         "env": {name: origin_if_url(value) for name, value in own_env.items()},
     }
-    if not isinstance(spec, GroupNode):
-        folder = preparation.folder
-        context = PrepareContext(renderer(env), cwd, {**os.environ, **env}, folder.artifacts, folder.path / node.id)
-        source = spec.session.source if isinstance(spec, AgentNode) and spec.session else None
-        session = EarlierSession(f"SESSION-OF-{source}", Usage()) if source else None
-        try:
-            given |= prepare(spec, context, loaded.workflow.providers, session).given
-        except TemplateError as error:
-            given["error"] = error.info.message
+    try:
+        if spec.cwd:
+            scope = scope.with_cwd(spec.cwd, render)
+            given["cwd"] = str(scope.cwd)
+        if isinstance(spec, LeafNode):
+            session = EarlierSession(f"SESSION-OF-{named.source}", Usage()) if (named := session_of(node)) else None
+            logs, providers = folder.path / node.id, loaded.workflow.providers
+            context = PrepareContext(render, scope.cwd, scope.whole_env, folder.artifacts, logs, providers, session)
+            given |= spec.prepare(context).given
+    except TemplateError as error:
+        given["error"] = error.info.message
     known = preparation.masker.mask({name: value for name, value in given.items() if value not in (None, {})})
-    kind = " or ".join(str(each.agent) for each in node.agents) or spec.kind
-    yield PlannedNode(node.id, kind, len(node.lineage) - 1, node.section, [need.id for need in node.needs], known)
-    for section in SECTIONS:
-        for inner in in_order(node.block(section)):
-            yield from _plan(preparation, inner, *((outer_env, outer_cwd) if section == "branch" else (env, cwd)))
+    kind = " or ".join(node.providers) or spec.kind
+    yield PlannedNode(node.id, kind, depth, node.section, [need.id for need in node.needs], known)
+    yield from _plan_inside(preparation, node, outer, scope)

@@ -1,25 +1,21 @@
 """From a command line to an attempt that may start: its workflow, its inputs, and the run that it belongs to."""
 
-import os
 import secrets
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from sandrun.engine.budget import Ledger
-from sandrun.engine.context import AttemptOptions, outer_names
+from sandrun.engine.context import AttemptOptions
 from sandrun.engine.planning.preflight import load_checked
-from sandrun.engine.planning.secrets import (
-    add_declared_secrets,
-    add_environment_secrets,
-    add_given_secrets,
-    holds_own_secret,
-)
+from sandrun.engine.planning.secrets import add_declared_secrets, add_env_secrets, add_input_secrets, holds_own_secret
+from sandrun.engine.resuming.definitions import Definitions
 from sandrun.engine.resuming.digests import Digests
 from sandrun.engine.resuming.history import History
+from sandrun.engine.scope import FileScope, Scope
 from sandrun.errors import InputError, RecordAccessError, ResumeError, TemplateError, WorkflowError
 from sandrun.events import Event, RunCreated
 from sandrun.light_dataclasses import light_dataclass
@@ -29,22 +25,22 @@ from sandrun.records.state import RunState
 from sandrun.records.store import Claim, RunFolder, Store
 from sandrun.text import digest, plural
 from sandrun.workflow.inputs import read_assignments, resolve_inputs
-from sandrun.workflow.load import LoadedWorkflow, load_workflow
-from sandrun.workflow.settings import Overrides
-from sandrun.workflow.templates import Renderer
+from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.options import Overrides
 
 
 @light_dataclass
 class AttemptRequest:
-    assignments: list[str]
+    """What the command line asks for. The engine takes its environment from here, and not from the process."""
+
+    inputs: Mapping[str, str | Path]
+    env: Mapping[str, str]
     overrides: Overrides
     options: AttemptOptions
     events_file: Path | None = None
     from_node: str | None = None
     wants_whole_result: bool = True
     """With every round and item, as opposed to a summary."""
-    lifeline: int | None = None
-    """A pipe from the harness. It closes if the harness dies."""
 
 
 @dataclass
@@ -59,7 +55,10 @@ class Past:
 
 @dataclass
 class Preparation:
+    """An attempt that is loaded and has its inputs. Nothing is recorded yet."""
+
     request: AttemptRequest
+    directory: Path
     loaded: LoadedWorkflow
     inputs: dict[str, Any]
     masker: Masker
@@ -73,11 +72,14 @@ class Preparation:
         self.attempts_left = self.loaded.workflow.max_attempts - (self.past.state.counted_attempts if self.past else 0)
         if self.attempts_left <= 1:
             self.request = replace(self.request, options=replace(self.request.options, last_attempt=True))
+        file = FileScope(self.loaded, self.inputs, Definitions(self.loaded))
+        names = {"id": self.folder.id, "attempt": self.attempt, "artifacts": str(self.folder.artifacts)}
+        bare = Scope(file, self.directory, self.request.env, names)
         try:
-            self.env = Renderer(self.loaded.templates, self.names({})).variables(self.loaded.workflow.env)
+            self.scope = bare.with_env(bare.renderer().variables(self.loaded.workflow.env))
         except TemplateError as error:
             raise WorkflowError(self.loaded.document.problem(("env",), error.info.message)) from None
-        add_declared_secrets(self.masker, self.loaded, self.env, Renderer(self.loaded.templates, self.names(self.env)))
+        add_declared_secrets(self.masker, self.scope)
 
     def note_if_cut_short(self, planned_retries: int) -> None:
         if planned_retries >= self.attempts_left and not self.request.options.force:
@@ -85,16 +87,11 @@ class Preparation:
             cut = f"max_attempts of {most} leaves this run {left}, not the {planned_retries + 1} of --max-retries"
             self.notes.append(f"{cut} {planned_retries}; raise it in the file to use them all")
 
-    def names(self, env: dict[str, str]) -> dict[str, Any]:
-        return outer_names(self.inputs, env, self.folder.id, self.attempt, self.folder.artifacts)
-
     @property
     def public_inputs(self) -> dict[str, Any]:
         """A default that holds a secret is left out, as the next attempt takes it from the file."""
         public = _public(self.loaded, self.inputs)
-        return {
-            name: value for name, value in public.items() if not self._is_secret(name) or not self._is_default(name)
-        }
+        return {name: value for name, value in public.items() if not (self._is_secret(name) and self._is_default(name))}
 
     @property
     def secret_inputs(self) -> list[str]:
@@ -113,7 +110,7 @@ class Preparation:
             run_id=self.folder.id,
             workflow=self.loaded.name,
             file=str(self.loaded.path),
-            directory=os.getcwd(),
+            directory=str(self.directory),
             inputs_digest=_inputs_digest(self.loaded, self.inputs, self.masker),
         )
 
@@ -122,10 +119,11 @@ class Preparation:
         return _afresh(self.loaded.document.file)
 
 
-def prepare_run(file: Path, request: AttemptRequest, masker: Masker, resume: bool, held: ExitStack) -> Preparation:
+def prepare_run(
+    loaded: LoadedWorkflow, request: AttemptRequest, directory: Path, masker: Masker, resume: bool, held: ExitStack
+) -> Preparation:
     """A new run; or with `resume`, the latest of this file, directory and inputs if it did not succeed."""
-    loaded = load_checked(file, request.overrides)
-    fresh = _fresh(loaded, request, masker)
+    fresh = _fresh(loaded, request, directory, masker)
     if not resume:
         return fresh
     latest = _latest_like(fresh)
@@ -136,22 +134,24 @@ def prepare_run(file: Path, request: AttemptRequest, masker: Masker, resume: boo
         past.claim.close()
         fresh.notes.append(f"the latest run, {past.claim.folder.id}, succeeded, so this is a new run")
     else:
-        return _continuing(Preparation(request, loaded, fresh.inputs, masker, fresh.store, past))
+        return _continuing(Preparation(request, directory, loaded, fresh.inputs, masker, fresh.store, past))
     return fresh
 
 
-def find_run(file: Path, assignments: list[str], masker: Masker) -> RunFolder:
+def find_run(file: Path, assignments: list[str], env: Mapping[str, str], directory: Path, masker: Masker) -> RunFolder:
     """The run that `run --resume` would look at."""
-    request = AttemptRequest(assignments, Overrides(), AttemptOptions())
-    if latest := _latest_like(_fresh(load_workflow(file, request.overrides, lambda _: None), request, masker)):
+    request = AttemptRequest(read_assignments(assignments), env, Overrides(), AttemptOptions())
+    loaded = load_checked(file, request.overrides, is_to_run=False)
+    if latest := _latest_like(_fresh(loaded, request, directory, masker)):
         return latest
     raise RecordAccessError(f"there is no run of {file} in this directory with these inputs; `sandrun runs` lists them")
 
 
-def _fresh(loaded: LoadedWorkflow, request: AttemptRequest, masker: Masker) -> Preparation:
-    inputs = resolve_inputs(loaded.workflow.inputs, read_assignments(request.assignments), {})
-    add_given_secrets(masker, loaded, inputs)
-    return Preparation(request, loaded, inputs, masker, Store(), None)
+def _fresh(loaded: LoadedWorkflow, request: AttemptRequest, directory: Path, masker: Masker) -> Preparation:
+    inputs = resolve_inputs(loaded.workflow.inputs, request.inputs, {})
+    add_env_secrets(masker, loaded, request.env)
+    add_input_secrets(masker, loaded, inputs)
+    return Preparation(request, directory, loaded, inputs, masker, Store(), None)
 
 
 def _latest_like(fresh: Preparation) -> RunFolder | None:
@@ -161,30 +161,28 @@ def _latest_like(fresh: Preparation) -> RunFolder | None:
     return next((run for mark in marks for run in fresh.store.newest_first(mark)), None)
 
 
-def prepare_resume(
-    name: str, request: AttemptRequest, masker: Masker, same_inputs: bool, held: ExitStack
-) -> Preparation:
-    """Another attempt at a named run. With `same_inputs`, only secrets are taken from the command line."""
-    store = Store()
+def claim_run(store: Store, name: str, request: AttemptRequest, held: ExitStack) -> Past:
     folder = store.find(name, only_nearby=True)
-    created = folder.header()
-    past = _claim(folder, _afresh(created.file), held)
+    past = _claim(folder, afresh := _afresh(folder.header().file), held)
     has_failures = past.state.attempts and past.state.attempts[-1].handled_failures
     if past.state.status == "succeeded" and not (has_failures and request.options.retries_failed):
-        fix = "--failed runs its handled failures again" if has_failures else _afresh(created.file)
+        fix = "--failed runs its handled failures again" if has_failures else afresh
         raise ResumeError(f"run {folder.id} has succeeded, so there is nothing to resume; {fix}")
-    given = read_assignments(request.assignments)
-    try:
-        os.chdir(created.directory)
-    except OSError as error:
-        raise ResumeError(f"run {folder.id} ran in {created.directory}: {error.strerror}") from None
+    return past
+
+
+def prepare_resume(
+    store: Store, past: Past, request: AttemptRequest, directory: Path, masker: Masker, same_inputs: bool
+) -> Preparation:
+    """Another attempt at a claimed run. With `same_inputs`, only secrets are taken from the command line."""
+    folder, created, given = past.claim.folder, past.state.created, request.inputs
     last = past.state.attempts[-1].started if past.state.attempts else None
     flags = request.overrides
     if last and flags.agent in (None, last.agent):
         request = replace(request, overrides=replace(flags, agent=last.agent, model=flags.model or last.model))
     file = Path(created.file)
-    loaded = load_checked(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file, request.overrides)
-    add_environment_secrets(masker, loaded)
+    loaded = load_checked(file.relative_to(directory) if file.is_relative_to(directory) else file, request.overrides)
+    add_env_secrets(masker, loaded, request.env)
     earlier = _restorable(last.inputs if last else {}, masker.unmask)
     if same_inputs:
         given = {name: value for name, value in given.items() if name not in earlier}
@@ -194,8 +192,8 @@ def prepare_resume(
     if again := [name for name in unstored if name in loaded.workflow.inputs and name not in given]:
         raise InputError(*(f"the input `{name}` is secret and was not stored; pass -i {name}=VALUE" for name in again))
     inputs = resolve_inputs(loaded.workflow.inputs, given, earlier)
-    add_given_secrets(masker, loaded, inputs)
-    return _continuing(Preparation(request, loaded, inputs, masker, store, past))
+    add_input_secrets(masker, loaded, inputs)
+    return _continuing(Preparation(request, directory, loaded, inputs, masker, store, past))
 
 
 def _restorable(recorded: dict[str, Any], unmask: Callable[[Any], Any]) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 from sandrun.masking.credentials import Secrecy, secrecy_of
 from sandrun.masking.flows import Flow
+from sandrun.nodes.leaf import LeafNode
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
-from sandrun.workflow.models import AgentNode, GroupNode, RunNode, ValueNode
 from sandrun.workflow.template_fields import items_template
 from sandrun.workflow.templates import Read, is_template, strings_in
 
@@ -34,8 +34,8 @@ class SecretFlows:
         self.written: list[tuple[str, Any, Flow]] = []
         """Those that start in a value written in the file, after its owner."""
         workflow = loaded.workflow
-        for node in (None, *loaded.graph.nodes.values()):
-            for name, source in (node.spec if node else workflow).env.items():
+        for node in loaded.graph.root.walk():
+            for name, source in node.spec.env.items():
                 guess = Secrecy.NOTHING if name in workflow.not_secrets else secrecy_of(name)
                 if (secrecy := Secrecy.DECLARED if name in workflow.secrets else guess) and is_template(source):
                     self._follow_template(source, node, Flow(name, secrecy), "env")
@@ -44,12 +44,12 @@ class SecretFlows:
         """The flows that start at a node, each after its field: `output`, `stdout`, `stderr` or `items`."""
         return list(self._of_nodes.get(node_id, ()))
 
-    def _follow_data(self, data: Any, node: GraphNode | None, flow: Flow, under: _Key = "other") -> None:
+    def _follow_data(self, data: Any, node: GraphNode, flow: Flow, under: _Key = "other") -> None:
         """`data` is YAML whose texts may be templates."""
         if isinstance(data, str) and is_template(data):
             self._follow_template(data, node, flow, under)
         elif not any(is_template(text) for _, text in strings_in(data)):
-            self.written.append((node.id if node else "env", data, flow))
+            self.written.append((node.id or "env", data, flow))
         else:
             items = data if isinstance(data, dict) else {str(index): item for index, item in enumerate(data)}
             key = flow.keys[0] if flow.keys else None
@@ -57,7 +57,7 @@ class SecretFlows:
             for item in [items[key]] if key in items else items.values():
                 self._follow_data(item, node, inner)
 
-    def _follow_template(self, source: str, node: GraphNode | None, flow: Flow, under: _Key = "other") -> None:
+    def _follow_template(self, source: str, node: GraphNode, flow: Flow, under: _Key = "other") -> None:
         if read := _plain_read(source):
             self._follow_read((*read, *flow.keys)[:_MOST_KEYS], node, flow, under)
             return
@@ -70,12 +70,12 @@ class SecretFlows:
                 secrecy = min(flow.secrecy, Secrecy.SECRET if is_result else Secrecy.SECRET_IF_RANDOM)
             self._follow_read(read, node, replace(flow, secrecy=secrecy), under)
 
-    def _follow_read(self, read: Read, node: GraphNode | None, flow: Flow, under: _Key) -> None:
+    def _follow_read(self, read: Read, node: GraphNode, flow: Flow, under: _Key) -> None:
         match read:
             case ("nodes", node_id, *keys) | ("iteration", "previous", node_id, *keys):
                 if source := self._loaded.graph.nodes.get(node_id):
                     self._follow_result(source, keys, flow)
-            case ("item", *keys) if node:
+            case ("item", *keys):
                 around = node.lineage[:-1] if under == "for_each" else node.lineage
                 for fan_out in [each for each in around if each.spec.for_each is not None][-1:]:
                     self._follow_node(fan_out, "items", replace(flow, keys=("*", *keys)))
@@ -84,11 +84,10 @@ class SecretFlows:
             case ("env", name, *keys):
                 self._follow_variable(name, node, replace(flow, keys=tuple(keys)), under)
 
-    def _follow_variable(self, name: str, node: GraphNode | None, flow: Flow, under: _Key) -> None:
-        holders: list[GraphNode | None] = [None, *(node.lineage if node else ())]
-        for holder in reversed(holders if under == "other" else holders[:-1]):
-            if name in (variables := (holder.spec if holder else self._loaded.workflow).env):
-                self._follow_data(variables[name], holder, flow, "env")
+    def _follow_variable(self, name: str, node: GraphNode, flow: Flow, under: _Key) -> None:
+        for holder in reversed(node.lineage if under == "other" else node.lineage[:-1]):
+            if name in holder.spec.env:
+                self._follow_data(holder.spec.env[name], holder, flow, "env")
                 return
         self.given.append(("env", name, flow))
 
@@ -106,7 +105,7 @@ class SecretFlows:
     def _follow_node(self, source: GraphNode, field: str, flow: Flow) -> None:
         spec = source.spec
         is_hunch = flow.secrecy < Secrecy.SECRET
-        if (field, flow) in self._of_nodes[source.id] or (is_hunch and isinstance(spec, AgentNode)):
+        if (field, flow) in self._of_nodes[source.id] or (is_hunch and spec.calls_agent):
             return
         self._of_nodes[source.id][field, flow] = None
         if field == "items":
@@ -115,14 +114,15 @@ class SecretFlows:
         if field == "output" and spec.rescue:
             self._follow_data(spec.rescue.fallback, source, flow)
             self._follow_last(source.block("branch"), flow)
-        if isinstance(spec, ValueNode):
-            self._follow_data(spec.value, source, flow)
-        elif isinstance(spec, GroupNode) and spec.has_output:
-            self._follow_data(spec.output, source, flow)
-        elif isinstance(spec, GroupNode):
+        if rendered := spec.output_templates():
+            self._follow_data(rendered[0], source, flow)
+        else:
             self._follow_last(source.block("nodes"), flow)
-        elif isinstance(spec, RunNode) and flow.secrecy:
-            self._follow_filter(source, spec, flow)
+        # A command such as `jq` may pick the secret out of an earlier result.
+        for template, secrecy in spec.filtered_templates() if isinstance(spec, LeafNode) and flow.secrecy else ():
+            for read in sorted(self._loaded.templates.reads(template)):
+                if read[0] in ("nodes", "iteration"):
+                    self._follow_read(read, source, Flow(flow.variable, secrecy), "other")
 
     def _follow_last(self, block: list[GraphNode], flow: Flow) -> None:
         """A block's output is that of its last node that is not skipped."""
@@ -130,16 +130,6 @@ class SecretFlows:
             self._follow_result(node, ["output", *flow.keys], flow)
             if node.spec.when is None:
                 return
-
-    def _follow_filter(self, source: GraphNode, spec: RunNode, flow: Flow) -> None:
-        """A command such as `jq` may pick the secret out of an earlier result."""
-        arguments = spec.run if isinstance(spec.run, list) else []
-        hunches = [(spec.stdin or "", Secrecy.SECRET_IF_RANDOM)]
-        hunches += [(template, Secrecy.NOTHING) for template in (*arguments, *spec.env.values())]
-        for template, secrecy in hunches:
-            for read in sorted(self._loaded.templates.reads(template)):
-                if read[0] in ("nodes", "iteration"):
-                    self._follow_read(read, source, Flow(flow.variable, secrecy), "other")
 
 
 @cache

@@ -1,28 +1,26 @@
 """Finds a run's secrets before anything is printed or stored."""
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from sandrun.engine.planning.secret_flows import secret_flows
+from sandrun.engine.scope import Scope
 from sandrun.errors import TemplateError
 from sandrun.masking import Masker, labels_in
 from sandrun.masking.credentials import Secrecy, credentials_in
 from sandrun.text import as_text, to_bytes
 from sandrun.workflow.load import LoadedWorkflow
-from sandrun.workflow.templates import Renderer, strings_in
+from sandrun.workflow.templates import strings_in
 
 
-def add_environment_secrets(masker: Masker, loaded: LoadedWorkflow) -> None:
+def add_env_secrets(masker: Masker, loaded: LoadedWorkflow, env: Mapping[str, str]) -> None:
     masker.overrule(loaded.workflow.not_secrets)
-    masker.add_variables(os.environ, loaded.workflow.secrets)
-    _add_given_flows(masker, loaded, "env", os.environ)
+    masker.add_variables(env, loaded.workflow.secrets)
+    _add_given_flows(masker, loaded, "env", env)
 
 
-def add_given_secrets(masker: Masker, loaded: LoadedWorkflow, inputs: Mapping[str, Any]) -> None:
-    """Those in the environment and in inputs."""
-    add_environment_secrets(masker, loaded)
+def add_input_secrets(masker: Masker, loaded: LoadedWorkflow, inputs: Mapping[str, Any]) -> None:
     for name, value in inputs.items():
         if loaded.workflow.inputs[name].secret and value is not None:
             masker.add(f"inputs.{name}", as_text(value))
@@ -46,10 +44,11 @@ def holds_own_secret(masker: Masker, name: str, value: Any) -> bool:
     return any(f"{label}.".startswith(f"inputs.{name}.") for label in labels)
 
 
-def add_declared_secrets(masker: Masker, loaded: LoadedWorkflow, env: Mapping[str, str], render: Renderer) -> None:
+def add_declared_secrets(masker: Masker, scope: Scope) -> None:
     """Those in the file's own `env` sections, as far as they are known before any node runs."""
+    loaded, render = scope.file.loaded, scope.renderer()
     listed = loaded.workflow.secrets
-    masker.add_variables(env, listed, "env.")
+    masker.add_variables(scope.env, listed, "env.")
     for node in loaded.graph.nodes.values():
         for name, source in node.spec.env.items():
             if all(read[0] in ("inputs", "env") for read in loaded.templates.reads(source)):

@@ -6,7 +6,6 @@ from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.contexts import limit
 from sandrun.workflow.graph import GraphNode, in_order
 from sandrun.workflow.load import LoadedWorkflow
-from sandrun.workflow.models import FailNode, GroupNode, ValueNode
 
 
 @light_dataclass
@@ -39,7 +38,7 @@ class WorstCase:
 
 def worst_case(loaded: LoadedWorkflow) -> WorstCase:
     slots, graph = loaded.workflow.max_parallel, loaded.graph
-    nodes, cleanup = (_block(graph.blocks[section], slots).seconds(slots) for section in ("nodes", "finally"))
+    nodes, cleanup = (_block(graph.root.blocks[section], slots).seconds(slots) for section in ("nodes", "finally"))
     open_lists = [node.id for node in graph.nodes.values() if isinstance(node.spec.for_each, str)]
     return WorstCase(nodes, cleanup, open_lists)
 
@@ -60,13 +59,13 @@ def _block(nodes: list[GraphNode], slots: int) -> _Bound:
 def _bound_of(node: GraphNode, slots: int) -> _Bound:
     spec = node.spec
     seconds = limit(spec.timeout)
-    if isinstance(spec, GroupNode):
+    if node.block("nodes"):
         body = _block(node.block("nodes"), slots)
         if seconds < body.seconds(slots):
             body = _Bound(seconds, min(body.work, seconds * min(body.width, slots)), min(body.width, slots))
         bound = body.then(_block(node.block("finally"), slots))
     else:
-        bound = _Bound() if isinstance(spec, ValueNode | FailNode) else _Bound(seconds, seconds, 1)
+        bound = _Bound(seconds, seconds, 1) if spec.default_timeout else _Bound()
     if spec.repeat:
         bound = _Bound(bound.span * spec.repeat.max, bound.work * spec.repeat.max, bound.width)
     bound = bound.then(_block(node.block("branch"), slots))

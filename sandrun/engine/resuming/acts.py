@@ -7,7 +7,6 @@ from sandrun.events import Event, NodeActed, NodeFinished
 from sandrun.execution_id import ExecutionId
 from sandrun.text import some
 from sandrun.workflow.graph import GraphNode
-from sandrun.workflow.models import RunNode
 
 _OPTIONS = r"(?:\s+-\S+(?:\s+[^-\s]\S*)?)*"
 _PUBLISHING = "|".join(
@@ -33,10 +32,8 @@ _POSTING = (
 
 def is_act(node: GraphNode) -> bool:
     """It is not idempotent, or is a command that plainly posts, pushes or publishes and does not say otherwise."""
-    spec = node.spec
-    if not isinstance(spec, RunNode) or node.says_idempotent is not None:
-        return not spec.idempotent
-    return plainly_acts(spec.run if isinstance(spec.run, str) else " ".join(spec.run))
+    script = node.spec.script
+    return plainly_acts(script) if script and node.says_idempotent is None else not node.spec.idempotent
 
 
 def plainly_acts(script: str) -> bool:

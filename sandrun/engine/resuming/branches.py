@@ -46,11 +46,8 @@ class BranchGuard:
         is_set_up = always_runs and tree.branch == self.at_start.get(folder, wanted)
         # A node that is running may have switched just now.
         if tree.branch != wanted and not (is_set_up or self._running[folder]):
-            raise GitError(
-                wrong_branch(folder, tree.branch, wanted),
-                hint=f"{how_to_switch(folder, wanted)}, then resume",
-                retryable=False,
-            )
+            hint = f"{how_to_switch(folder, wanted)}, then resume"
+            raise GitError(wrong_branch(folder, tree.branch, wanted), hint=hint, retryable=False)
         self._running[folder] += 1
         try:
             yield

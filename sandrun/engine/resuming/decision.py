@@ -176,9 +176,8 @@ def objections_of_acts(acts: Sequence[Work], reruns: Collection[Work], follows: 
             if act.id == rerun.id:
                 return [Objection(f"{act.path} has acted already, and would again, as its work is gone", act.id.node)]
             if _is_in_later_round(act, rerun) or (not act.id.parting(rerun.id) and follows(act.id.node, rerun.id.node)):
-                return [
-                    Objection(f"{act.path} has acted already, after {rerun.path}, which must run again", rerun.id.node)
-                ]
+                message = f"{act.path} has acted already, after {rerun.path}, which must run again"
+                return [Objection(message, rerun.id.node)]
     return []
 
 

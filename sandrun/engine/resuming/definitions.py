@@ -11,8 +11,7 @@ from sandrun.masking import is_rotatable
 from sandrun.workflow.fields import YamlModel
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
-from sandrun.workflow.models import AgentNode, GroupNode, RunNode
-from sandrun.workflow.template_fields import TemplateField, workflow_fields
+from sandrun.workflow.template_fields import TemplateField
 from sandrun.workflow.templates import Read
 
 # These steer whether and for how long a node runs. A result that it has already given holds without them.
@@ -42,31 +41,30 @@ class Definitions:
 
     def as_data(self, node: GraphNode, whole: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
         spec = node.spec
-        provider = self._loaded.workflow.providers.get(str(spec.agent)) if isinstance(spec, AgentNode) else None
+        provider = self._loaded.workflow.providers.get(spec.provider or "")
         inner = [(each.id, each.section, inner_digest(each)) for each in inside(node, whole)]
         return [_as_data(spec, _BLOCKS if whole else _BLOCKS | _STEERING), _as_data(provider, set()), inner]
 
     def _fields(self, node: GraphNode, whole: bool) -> list[TemplateField]:
         return [field for field in node.template_fields if whole or field.stage in ("work", "output")]
 
-    def _reads(self, node: GraphNode | None, fields: Iterable[TemplateField]) -> set[Read]:
+    def _reads(self, fields: Iterable[TemplateField], providers: Iterable[str] = ()) -> set[Read]:
         sources = [field.source for field in fields]
-        for each in node.agents if node else ():
-            if declared := self._loaded.workflow.providers.get(str(each.agent)):
+        for name in providers:
+            if declared := self._loaded.workflow.providers.get(name):
                 sources += declared.command
         return {read for source in sources for read in self._loaded.templates.reads(source)}
 
     def _template_reads(self, node: GraphNode, whole: bool) -> set[Read]:
         """Of its templates, and of those inside it."""
         inner = (self.template_reads(each, True) for each in inside(node, whole))
-        return self._reads(node, self._fields(node, whole)).union(*inner)
+        return self._reads(self._fields(node, whole), node.providers).union(*inner)
 
     def _outside_reads(self, node: GraphNode, whole: bool) -> list[Read]:
         """What its result rests on beyond itself: values, other nodes' fields, and the variables that scripts name."""
         fields = self._fields(node, whole)
-        reads = self._reads(node, (field for field in fields if not _sets_a_login(field)))
-        if isinstance(node.spec, RunNode):
-            script = node.spec.run if isinstance(node.spec.run, str) else " ".join(node.spec.run)
+        reads = self._reads((field for field in fields if not _sets_a_login(field)), node.providers)
+        if script := node.spec.script:
             names = re.findall(_VARIABLE_IN_A_SCRIPT, script) if "$" in script or "env" in script else []
             reads.update(("env", name) for name in names if name not in node.spec.env)
         inner = (read for each in inside(node, whole) for read in self.outside_reads(each, True))
@@ -76,9 +74,8 @@ class Definitions:
             {read[: 3 if read[0] == "nodes" else 2] for read in reads if read[0] != "nodes" or read[1] not in own}
         )
 
-    def _nodes_read(self, node: GraphNode | None) -> frozenset[str]:
-        fields = node.template_fields if node else workflow_fields(self._loaded.workflow)
-        return frozenset(read[1] for read in self._reads(node, fields) if read[0] == "nodes")
+    def _nodes_read(self, node: GraphNode) -> frozenset[str]:
+        return frozenset(read[1] for read in self._reads(node.template_fields, node.providers) if read[0] == "nodes")
 
     def _has_always_run(self, node: GraphNode) -> bool:
         return any(each.spec.always_run for each in node.walk())
@@ -86,13 +83,9 @@ class Definitions:
     @cached_property
     def loop_judges(self) -> set[str]:
         """The nodes that an `until` reads."""
-        fields = (
-            field
-            for node in self._loaded.graph.nodes.values()
-            for field in node.template_fields
-            if field.stage == "until"
-        )
-        return {read[1] for read in self._reads(None, fields) if read[0] == "nodes"}
+        nodes = self._loaded.graph.nodes.values()
+        fields = (field for node in nodes for field in node.template_fields if field.stage == "until")
+        return {read[1] for read in self._reads(fields) if read[0] == "nodes"}
 
     @cached_property
     def gates(self) -> set[str]:
@@ -101,7 +94,7 @@ class Definitions:
         found: list[str] = []
         for node in nodes.values():
             conditions = (field for field in node.template_fields if field.location[-1] in ("when", "until"))
-            reads = self._reads(None, conditions)
+            reads = self._reads(conditions)
             found += [read[1] for read in reads if read[0] == "nodes"]
             found += [read[2] for read in reads if read[:2] == ("iteration", "previous") and read[2:]]
             if node.spec.repeat and not node.spec.repeat.until:
@@ -110,8 +103,8 @@ class Definitions:
         for node_id in found:
             if node_id not in gates and (node := nodes[node_id]):
                 gates.add(node_id)
-                found += [] if isinstance(node.spec, AgentNode) else self.nodes_read(node)
-                last = node.block("nodes") if isinstance(node.spec, GroupNode) and not node.spec.has_output else []
+                found += [] if node.spec.calls_agent else self.nodes_read(node)
+                last = [] if node.spec.output_templates() else node.block("nodes")
                 found += [each.id for each in (*last[-1:], *node.block("branch")[-1:])]
         return gates
 
@@ -139,10 +132,6 @@ def _as_data(value: Any, left_out: set[str]) -> Any:
 
 
 @cache
-def _defaults(section: type[BaseModel]) -> dict[str, Any]:
-    optional = {name: field for name, field in section.model_fields.items() if not field.is_required()}
-    return {
-        name: field.get_default(call_default_factory=True)
-        for name, field in optional.items()
-        if name not in _SPELLED_OUT
-    }
+def _defaults(model: type[BaseModel]) -> dict[str, Any]:
+    fields = ((name, field) for name, field in model.model_fields.items() if name not in _SPELLED_OUT)
+    return {name: field.get_default(call_default_factory=True) for name, field in fields if not field.is_required()}

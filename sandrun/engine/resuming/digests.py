@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -27,8 +26,8 @@ def counts_by_value(variable: str) -> bool:
     return not (variable in _PASSING or is_rotatable(variable))
 
 
-def path_roles(checkout: str, store: str) -> dict[str, str]:
-    runner = {os.environ[name]: name for name in _RUNNER_PATHS if os.environ.get(name, "").startswith("/")}
+def path_roles(checkout: str, store: str, env: Mapping[str, str]) -> dict[str, str]:
+    runner = {env[name]: name for name in _RUNNER_PATHS if env.get(name, "").startswith("/")}
     return {path.rstrip("/"): role for path, role in {**runner, store: "store", checkout: "checkout"}.items()}
 
 

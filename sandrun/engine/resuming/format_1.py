@@ -15,11 +15,11 @@ from sandrun.workflow.templates import Read
 
 
 def fingerprint(attempt: AttemptContext, node: GraphNode, scope: Scope, whole: bool) -> str:
-    reads = {read[:2] for read in attempt.definitions.template_reads(node, whole)}
+    reads = {read[:2] for read in scope.file.definitions.template_reads(node, whole)}
     values = [_value_of(read, attempt, scope) for read in sorted(reads) if read[0] in ("inputs", "env", "run", "index")]
     folder = os.path.relpath(scope.cwd, attempt.directory)
     read = attempt.recorder.masker.mask_as_format_1([values, dict(scope.env), folder])
-    return digest(scope.upstream_version, _definition(attempt.definitions, node, whole), read)
+    return digest(scope.upstream_version, _definition(scope.file.definitions, node, whole), read)
 
 
 def item_name(attempt: AttemptContext, item: Any) -> str:
@@ -33,12 +33,12 @@ def _definition(definitions: Definitions, node: GraphNode, whole: bool) -> str:
 
 def _value_of(read: Read, attempt: AttemptContext, scope: Scope) -> Any:
     match read:
-        case ("inputs", name) if name in attempt.inputs:
-            return attempt.inputs[name]
+        case ("inputs", name) if name in scope.file.inputs:
+            return scope.file.inputs[name]
         case ("inputs", *_):
-            return dict(attempt.inputs)
+            return dict(scope.file.inputs)
         case ("env", name) if name != "get":
-            return scope.env.get(name, os.environ.get(name))
+            return scope.variable(name)
         case ("env", *_):
             return sorted(scope.whole_env.items())
         case ("run", "attempt") | ("run",):

@@ -68,9 +68,8 @@ def _edits(attempt: AttemptContext) -> dict[str, dict[str, list[tuple[FileChange
 def _are_by_products(record: Record, paths: list[str], site: Site) -> bool:
     """Files of a check, such as a report, that nobody has committed."""
     event, untracked = record.event, site.then.dirty if site.then and site.branch is None else {}
-    is_check = (
-        event.tree == site.repository and event.kind == "run" and not (event.move or edits_of("run", event.changes))
-    )
+    has_edited = event.move or edits_of("run", event.changes)
+    is_check = event.tree == site.repository and event.kind == "run" and not has_edited
     return is_check and all(path in untracked and untracked[path][0] is None for path in paths)
 
 

@@ -11,9 +11,8 @@ from sandrun.events import TreeLeft
 async def note_trees(attempt: AttemptContext) -> None:
     """A tree that cannot be read gets no note, as after a kill."""
     worktrees = attempt.worktrees.by_folder.values()
-    branches = {
-        name for each in worktrees for name in (each.worktree.branch, each.worktree.target)
-    } | attempt.own_branches
+    of_worktrees = {name for each in worktrees for name in (each.worktree.branch, each.worktree.target)}
+    branches = of_worktrees | attempt.own_branches
     trees = attempt.own_trees | {each.worktree.repository for each in worktrees}
     for tree in sorted(trees - attempt.unwatchable_trees):
         with suppress(Failure):
@@ -21,9 +20,8 @@ async def note_trees(attempt: AttemptContext) -> None:
                 state = await attempt.trees.last_state(tree)
                 tips = {state.branch: state.commit} if state.branch and state.commit else {}
                 if tree not in attempt.worktrees.by_folder and branches - {state.branch, None}:
-                    listing = await attempt.git.run(
-                        tree, "for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/heads"
-                    )
+                    form = "--format=%(refname:strip=2) %(objectname)"
+                    listing = await attempt.git.run(tree, "for-each-ref", form, "refs/heads")
                     listed = (line.split(" ") for line in listing.text.splitlines())
                     tips = {name: commit for name, commit in listed if name in branches} | tips
                 attempt.recorder.emit(TreeLeft(tree=state, tips=tips, own_files=tuple(attempt.trees.own_files[tree])))

@@ -97,9 +97,8 @@ async def judge_trees(attempt: AttemptContext, sites: Sites, standing: StandingW
             if worktree:
                 foreign = await _not_from_target(attempt, worktree, site, foreign)
             # A worktree commits the rest itself.
-            change = OutsideChange(
-                files=list(site.changes), uncommitted=[] if worktree else site.uncommitted, foreign=foreign
-            )
+            uncommitted = [] if worktree else site.uncommitted
+            change = OutsideChange(files=list(site.changes), uncommitted=uncommitted, foreign=foreign)
         else:
             change = None
         if change:

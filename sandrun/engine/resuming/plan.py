@@ -1,9 +1,10 @@
 """Before another attempt: finds the recorded work that no longer holds, and refuses an attempt that is not safe."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from sandrun.engine.context import AttemptContext
+from sandrun.engine.layers.group import run_workflow
 from sandrun.engine.resuming import decision, lost_work
 from sandrun.engine.resuming.acts import SecondActs
 from sandrun.engine.resuming.branches import how_to_switch, wrong_branch
@@ -21,18 +22,15 @@ from sandrun.git.trees import WITH_SECRET
 from sandrun.git.worktrees import is_intact
 from sandrun.text import some, suggest
 from sandrun.workflow.graph import GraphNode
-from sandrun.workflow.models import ValueNode
 
 
-async def plan_resume(
-    attempt: AttemptContext, from_node: str | None, rehearse: Callable[[], Awaitable[object]], afresh: str
-) -> list[Event]:
+async def plan_resume(attempt: AttemptContext, from_node: str | None, afresh: str) -> list[Event]:
     """Returns the events that the attempt begins with, which the history has been given. Raises ResumeError.
 
-    `rehearse` walks the workflow without starting anything, and so shows what would be reused.
+    `attempt` is a rehearsal: it walks the workflow without starting anything, and so shows what would be reused.
     """
     try:
-        return await _Planner(attempt).plan(from_node, rehearse, afresh)
+        return await _Planner(attempt).plan(from_node, afresh)
     except (GitError, SandboxError) as error:
         raise ResumeError(f"it cannot be checked that the run's work is still there: {error}") from None
 
@@ -53,31 +51,23 @@ class _Planner:
             self.history.apply(event)
             self.events.append(event)
 
-    async def plan(self, from_node: str | None, rehearse: Callable[[], Awaitable[object]], afresh: str) -> list[Event]:
+    async def plan(self, from_node: str | None, afresh: str) -> list[Event]:
         attempt = self.attempt
         for repository in attempt.worktrees.checkouts:  # Or half a merge would look like a change from outside.
             with file_errors():
                 await recover(replace(attempt.git, notes=attempt.recorder.folder.git_notes), repository)
-        self.decide(
-            [
-                *_failures_worth_another_try(attempt),
-                *([_from_node(attempt, from_node)] if from_node is not None else []),
-            ]
-        )
+        asked = [_from_node(attempt, from_node)] if from_node is not None else []
+        self.decide([*_failures_worth_another_try(attempt), *asked])
         self.decide(_handled_failures(attempt) if attempt.options.retries_failed else [])
         for tree in sorted(attempt.branches.chosen.keys() | self.trees_of_nodes()):
             if tree not in attempt.worktrees.by_folder:
                 await self.check_branch(tree)
-        changed = [
-            site
-            for site in dict.fromkeys([await self.sites.of(tree) for tree in sorted(attempt.own_trees)])
-            if site.is_changed
-        ]
+        sites = dict.fromkeys([await self.sites.of(tree) for tree in sorted(attempt.own_trees)])
+        changed = [site for site in sites if site.is_changed]
         self.decide(Notice(message=describe(site), level="info") for site in changed)
         before = dict(self.history.records)
-        self.decide(
-            [*await lost_work.lost_edits(attempt, self.sites), *await lost_work.lost_commits(attempt, self.sites)]
-        )
+        lost_edits = await lost_work.lost_edits(attempt, self.sites)
+        self.decide([*lost_edits, *await lost_work.lost_commits(attempt, self.sites)])
         self.decide(lost_work.lost_files(attempt))
         lost = [record for key, record in before.items() if key not in self.history.records and not record.children]
 
@@ -85,13 +75,12 @@ class _Planner:
         if not (changed or lost or second_acts or attempt.worktrees.by_folder):
             return self.events
         attempt.recorder.listeners += [second_acts.apply, lambda event: _note_reuse(event, reused)]
-        await rehearse()
+        await run_workflow(attempt)
         standing = StandingWork(attempt, reused)
         judgement = await judge_trees(attempt, self.sites, standing)
         if not attempt.options.accepts_changes:
-            _refuse(
-                [*judgement.objections, *self.acts_on_lost_work(standing, lost)], changed, attempt.recorder.folder.id
-            )
+            objections = [*judgement.objections, *self.acts_on_lost_work(standing, lost)]
+            _refuse(objections, changed, attempt.recorder.folder.id)
         if not attempt.options.force:
             second_acts.refuse(afresh)
         self.recheck(judgement.rechecks, "checks have not seen the present files", "the files have changed")
@@ -144,14 +133,10 @@ class _Planner:
             else:
                 is_needed = True
             if is_needed and not is_intact(opened.worktree):
-                unseen = (
-                    each for each in standing.in_tree(folder) if not (lasting(each.event.changes) or each.event.move)
-                )
-                set_up = (
-                    work
-                    for work in map(standing.work_of, unseen)
-                    if work.kind == "run" and work.is_reused and not work.is_act
-                )
+                records = standing.in_tree(folder)
+                unseen = (each for each in records if not (lasting(each.event.changes) or each.event.move))
+                works = map(standing.work_of, unseen)
+                set_up = (work for work in works if work.kind == "run" and work.is_reused and not work.is_act)
                 self.recheck(decision.last_rounds(set_up), f"the worktree {folder} is gone", "its worktree is new")
 
 
@@ -215,7 +200,7 @@ def _failures_worth_another_try(attempt: AttemptContext) -> Iterator[WorkDiscard
         return
     if culprit and culprit.event.node not in nodes:
         return
-    read = _read_by(attempt, nodes[culprit.event.node] if culprit else None)
+    read = _read_by(attempt, nodes[culprit.event.node] if culprit else attempt.loaded.graph.root)
     again = []
     for key, record in history.records.items():
         event = record.event
@@ -230,13 +215,13 @@ def _failures_worth_another_try(attempt: AttemptContext) -> Iterator[WorkDiscard
         yield WorkDiscarded(keys=[event.key for event in again], message=message, reason=f"{reader} reads its failure")
 
 
-def _read_by(attempt: AttemptContext, reader: GraphNode | None) -> set[str]:
+def _read_by(attempt: AttemptContext, reader: GraphNode) -> set[str]:
     """The nodes that it reads, directly or through `value` nodes."""
     read: set[str] = set()
     readers = [reader]
     while readers:
         for node_id in attempt.definitions.nodes_read(readers.pop()) - read:
             read.add(node_id)
-            if isinstance((node := attempt.loaded.graph.nodes[node_id]).spec, ValueNode):
+            if (node := attempt.loaded.graph.nodes[node_id]).spec.output_form == "data":
                 readers.append(node)
     return read

@@ -1,7 +1,6 @@
 """What an execution's result rests on: a digest of its definition, of each value that it reads, and of its needs."""
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -21,25 +20,19 @@ _LENGTH = 16
 
 
 class Premises:
-    def __init__(
-        self, definitions: Definitions, digests: Digests, recorder: Recorder, inputs: Mapping[str, Any], attempt: int
-    ) -> None:
-        self._definitions, self._digests, self._recorder = definitions, digests, recorder
-        self._inputs, self._attempt = inputs, attempt
+    def __init__(self, digests: Digests, recorder: Recorder, attempt: int) -> None:
+        self._digests, self._recorder, self._attempt = digests, recorder, attempt
         self._of_definition = cache(self._digest_definition)
-        self._of_input = cache(lambda name: self.of_value(inputs[name]))
+        self._of_input = cache(lambda file, name: self.of_value(file.inputs[name]))
         self._of_folder = cache(lambda folder: self.of_value(str(folder)))
 
     def of(self, node: GraphNode, scope: Scope, whole: bool) -> dict[str, str]:
         """The names say what has changed when two attempts differ."""
-        saw = {
-            "definition": self._of_definition(node, whole),
-            "needs": scope.upstream_version,
-            "cwd": self._of_folder(scope.cwd),
-        }
+        definition = self._of_definition(scope.file.definitions, node, whole)
+        saw = {"definition": definition, "needs": scope.upstream_version, "cwd": self._of_folder(scope.cwd)}
         for name in scope.env:
             saw |= self._of_read(("env", name), scope)
-        for read in self._definitions.outside_reads(node, whole):
+        for read in scope.file.definitions.outside_reads(node, whole):
             saw |= self._of_read(read, scope)
         return saw
 
@@ -53,18 +46,18 @@ class Premises:
             return self._digests.of_masked(json_chunks)[:_LENGTH]
         return digest(self._attempt)
 
-    def _digest_definition(self, node: GraphNode, whole: bool) -> str:
-        data = self._definitions.as_data(node, whole, lambda inner: self._of_definition(inner, True))
+    def _digest_definition(self, definitions: Definitions, node: GraphNode, whole: bool) -> str:
+        data = definitions.as_data(node, whole, lambda inner: self._of_definition(definitions, inner, True))
         # The data has nothing named `branch`, as an error branch's nodes have digests of their own.
         return self.of_value([data, whole and node.spec.worktree and node.spec.worktree.branch])
 
     def _of_read(self, read: Read, scope: Scope) -> dict[str, str]:
         match read:
             case ("inputs", *keys):
-                names = keys if keys and keys[0] in self._inputs else self._inputs
-                return {f"inputs.{name}": self._of_input(name) for name in names if not is_rotatable(name)}
+                names = keys if keys and keys[0] in scope.file.inputs else scope.file.inputs
+                return {f"inputs.{name}": self._of_input(scope.file, name) for name in names if not is_rotatable(name)}
             case ("env", name) if name not in ("get", "items", "keys", "values"):
-                value = scope.env.get(name, os.environ.get(name))
+                value = scope.variable(name)
                 return {f"env.{name}": self.of_value(value)} if value is not None and counts_by_value(name) else {}
             case ("env", *_):
                 variables = sorted(each for each in scope.whole_env.items() if counts_by_value(each[0]))

@@ -1,4 +1,4 @@
-"""One execution's dealings with earlier attempts: taking its result from the record, and stamping a new one."""
+"""Takes one execution's result from an earlier attempt's record, or gives a new result its version."""
 
 import json
 from dataclasses import replace
@@ -38,10 +38,8 @@ class Reuse:
         return digest(sorted(self._saw(whole=False).items()))
 
     def is_repeat_of(self, act: NodeActed) -> bool:
-        return act.fingerprint in (
-            self.fingerprint(),
-            format_1.fingerprint(self._attempt, self._node, self._scope, False),
-        )
+        in_format_1 = format_1.fingerprint(self._attempt, self._node, self._scope, False)
+        return act.fingerprint in (self.fingerprint(), in_format_1)
 
     def _saw(self, whole: bool) -> dict[str, str]:
         if whole not in self._premises:
@@ -75,9 +73,8 @@ class Reuse:
         # A loop is gone through again, and reuses its items or rounds one by one.
         if self._kind == "for_each" or (self._kind == "repeat" and record.event.status == "succeeded"):
             return False
-        if (
-            scope.always_run or (role != "round" and attempt.definitions.has_always_run(node))
-        ) and not attempt.is_rehearsal:
+        must_run = scope.always_run or (role != "round" and scope.file.definitions.has_always_run(node))
+        if must_run and not attempt.is_rehearsal:
             return False
         events: list[NodeFinished] = []
         inner: dict[str, Result] = {}
@@ -139,9 +136,8 @@ class Reuse:
         if self._scope.always_run:
             return True
         if self._kind in _CONTAINERS or inner_versions:
-            return inner_versions == sorted(
-                each.event.stamp for each in earlier.children if each.event.section != "finally"
-            )
+            before = (each.event.stamp for each in earlier.children if each.event.section != "finally")
+            return inner_versions == sorted(before)
         return not (result.move or edits_of(self._kind, result.changes))
 
 
@@ -153,15 +149,10 @@ def _seen(output: Any, stdout: Stored | None) -> Any:
 def _rebuild(attempt: AttemptContext, record: Record, events: list[NodeFinished], visible: dict[str, Result]) -> Result:
     """Adds the events innermost first, and to `visible` the results that later nodes may read by id."""
     rounds = [child for child in record.children if child.event.role == "round"]
-    children = [
-        _rebuild(
-            attempt,
-            child,
-            events,
-            visible if child.event.role in ("node", "work") or (rounds and child is rounds[-1]) else {},
-        )
-        for child in record.children
-    ]
+    children = []
+    for child in record.children:
+        is_visible = child.event.role in ("node", "work") or (rounds and child is rounds[-1])
+        children.append(_rebuild(attempt, child, events, visible if is_visible else {}))
     try:
         event = unmasked(record.event, attempt.recorder.masker)
     except MissingSecret:

@@ -14,6 +14,7 @@ from sandrun.process.capture import CapturedOutput
 from sandrun.process.clocks import Clocks
 from sandrun.process.spawn import Command, ProcessError, Spawner
 from sandrun.providers.base import Provider
+from sandrun.sandbox.programs import with_program
 from sandrun.sandbox.spec import Sandbox
 
 VERSION_SECONDS = 30
@@ -72,8 +73,6 @@ def _packaged_version(file: Path, program: str) -> str | None:
 
 async def _printed_version(command: Command, spawner: Spawner, sandbox: Sandbox | None) -> str | None:
     if sandbox:  # The program may be one that an earlier node wrote there.
-        from sandrun.sandbox.programs import with_program
-
         sandbox, command = with_program(sandbox, command)
         command = sandbox.wrap(command)
     answer = CapturedOutput()

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sandrun import limits
 from sandrun.errors import AgentError, Failure, Fault, PermissionDeniedError
@@ -23,7 +24,9 @@ from sandrun.providers.base import CliFiles, Provider, Resume
 from sandrun.providers.transcript import Transcript
 from sandrun.providers.verdict import StallClock
 from sandrun.records.recorder import Log
-from sandrun.workflow.models import AgentNode
+
+if TYPE_CHECKING:
+    from sandrun.nodes.agent.spec import AgentNode
 
 _SECONDS_TO_FINISH = 2
 _LONGEST_NOTICE_BYTES = 64 * 1024
@@ -36,7 +39,7 @@ _NEXT_PERMISSIONS = {"read-only": "set `permissions: edit` or `full`", "edit": "
 class AgentWatcher(Watcher):
     def __init__(
         self,
-        spec: AgentNode,
+        spec: "AgentNode",
         provider: Provider,
         resume: Resume | None,
         transcript: Transcript,
@@ -47,13 +50,8 @@ class AgentWatcher(Watcher):
         session_log: Path | None,
     ) -> None:
         stream_format, self._takes_allow = provider.format, provider.takes_allow
-        self._spec, self._resume, self._transcript, self._context, self._clocks = (
-            spec,
-            resume,
-            transcript,
-            context,
-            clocks,
-        )
+        self._spec, self._resume, self._transcript = spec, resume, transcript
+        self._context, self._clocks = context, clocks
         self._stdout, self._stderr = stdout, stderr
         self._reader = stream_format.reader() if stream_format else None
         self._stall = StallClock(str(spec.agent), limit(spec.stall_timeout))

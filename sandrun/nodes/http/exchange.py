@@ -1,12 +1,11 @@
-"""An `http` node: one request, sent once."""
+"""Sends an `http` node's request, once, and reads the answer."""
 
 import asyncio
-import json
 import math
 import re
 from contextlib import aclosing, suppress
 from email.message import Message
-from functools import cache, partial
+from functools import cache
 from ssl import SSLContext
 from typing import Any
 from urllib.parse import urlencode
@@ -16,14 +15,13 @@ import httpx
 from sandrun import __version__, limits
 from sandrun.durations import format_duration
 from sandrun.errors import Fault, HttpError, NodeTimeoutError
-from sandrun.nodes.contexts import Action, PrepareContext, RunContext, limit
+from sandrun.nodes.contexts import RunContext
 from sandrun.nodes.http.compression import unpack
 from sandrun.nodes.http.faults import advice_on_error, advice_on_status
 from sandrun.nodes.http.proxies import ProxyTransport
-from sandrun.nodes.urls import escape_in_url, origin_of
+from sandrun.nodes.urls import origin_of
 from sandrun.records.recorder import Log
-from sandrun.text import as_text, from_bytes, parse_json, to_bytes
-from sandrun.workflow.models import HttpNode
+from sandrun.text import from_bytes, parse_json, to_bytes
 
 _MOST_REDIRECTS = 10
 _LOGIN_PATH = re.compile(
@@ -31,30 +29,7 @@ _LOGIN_PATH = re.compile(
     re.IGNORECASE,
 )
 # Any header of the author's may be a credential, so only these cross to another origin or enter the record.
-_HARMLESS_HEADERS = {"accept", "accept-encoding", "content-length", "content-type", "host", "user-agent"}
-
-
-def prepare(spec: HttpNode, context: PrepareContext) -> Action:
-    request, render = spec.http, context.render
-    url = render.text(request.url, "http.url", escape_in_url).strip()
-    headers = {name: render.text(source, f"http.headers.{name}").strip() for name, source in request.headers.items()}
-    query = [
-        (name, as_text(item))
-        for name, value in render.value(request.query, "http.query").items()
-        for item in (value if isinstance(value, list) else [value])
-        if item is not None
-    ]
-    body = None if request.body is None else render.text(request.body, "http.body")
-    if request.has_json:
-        body = json.dumps(render.value(request.json_, "http.json"), ensure_ascii=False)
-        if "content-type" not in map(str.lower, headers):
-            headers["Content-Type"] = "application/json"
-    given = {
-        "request": f"{request.method} {origin_of(url) or '(not a URL)'}",
-        "headers": {name: value if name.lower() in _HARMLESS_HEADERS else "***" for name, value in headers.items()},
-        "body": body,
-    }
-    return Action(given, partial(_perform, spec, url, query, headers, body))
+HARMLESS_HEADERS = {"accept", "accept-encoding", "content-length", "content-type", "host", "user-agent"}
 
 
 def _build_url(text: str, query: list[tuple[str, str]]) -> httpx.URL:
@@ -90,17 +65,17 @@ def _certificates() -> SSLContext:
     return httpx.create_ssl_context()
 
 
-async def _perform(
-    spec: HttpNode,
+async def send(
+    method: str,
+    seconds: float,
     url: str,
     query: list[tuple[str, str]],
     headers: dict[str, str],
     body: str | None,
     context: RunContext,
 ) -> Any:
-    who = f"{spec.http.method} {origin_of(url)}"
+    who = f"{method} {origin_of(url)}"
     address, lines = _build_url(url, query), _build_headers(headers)
-    seconds = limit(spec.timeout)
 
     async def trace(event: str, _: Any) -> None:
         if event.endswith("send_request_headers.started"):
@@ -113,13 +88,11 @@ async def _perform(
     usual = {"User-Agent": f"sandrun/{__version__}", "Accept-Encoding": "gzip, deflate"}
     client = httpx.AsyncClient(transport=transport, timeout=None, headers=usual)
     content = None if body is None else _build_body(body, headers)
-    request = client.build_request(
-        spec.http.method, address, headers=lines, content=content, extensions={"trace": trace}
-    )
+    request = client.build_request(method, address, headers=lines, content=content, extensions={"trace": trace})
     try:
         with context.logs(live=False) as (log, _):
             async with client, asyncio.timeout(None if math.isinf(seconds) else seconds):
-                response = await _send(client, request, who, context)
+                response = await _follow_redirects(client, request, who, context)
                 async with aclosing(response):
                     data = await _read_body(response, who, log, address)
     except TimeoutError:
@@ -134,7 +107,9 @@ async def _perform(
     return _output(response, data, who)
 
 
-async def _send(client: httpx.AsyncClient, request: httpx.Request, who: str, context: RunContext) -> httpx.Response:
+async def _follow_redirects(
+    client: httpx.AsyncClient, request: httpx.Request, who: str, context: RunContext
+) -> httpx.Response:
     for _ in range(_MOST_REDIRECTS + 1):
         response = await client.send(request, stream=True)
         if (following := response.next_request) is None:
@@ -143,7 +118,7 @@ async def _send(client: httpx.AsyncClient, request: httpx.Request, who: str, con
         target = origin_of(str(following.url))
         _check_redirect(response, following, who)
         if target != origin_of(str(request.url)):
-            for name in set(following.headers) - _HARMLESS_HEADERS:
+            for name in set(following.headers) - HARMLESS_HEADERS:
                 del following.headers[name]
             client.cookies.clear()
             body = await following.aread()

@@ -107,7 +107,7 @@ class Board:
         self.root = Row("", "", None)
         self.running: dict[str, Row] = {}
         """By key."""
-        self._expect(self.root, [*graph.blocks["nodes"], *graph.blocks["finally"]], "")
+        self._expect(self.root, [*graph.root.blocks["nodes"], *graph.root.blocks["finally"]], "")
 
     def apply(self, event: Event) -> None:
         if isinstance(event, NodeStarted):

@@ -19,6 +19,7 @@ _MARKS = {
     "failed": ("✗", "red"),
     "handled": ("!", "yellow"),
     "skipped": ("-", "dim"),
+    "waiting": ("?", "yellow"),
     "cancelled": ("■", "yellow"),
 }
 _URGENCY = {"running": 0, "failed": 1, "cancelled": 2}

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import os
-import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -102,8 +101,6 @@ class _LiveView(_Display):
         super().__init__(board)
         self._is_due = False
         self._frame_cost = 0.0
-        # After Ctrl-Z the shell has printed below the last frame, so that is no longer ours to erase.
-        signal.signal(signal.SIGCONT, lambda *_: setattr(STDERR, "footer", ()))
 
     @cached_property
     def _picture(self) -> "Picture":

@@ -1,30 +1,32 @@
-"""An agent node: one call of a provider CLI."""
+"""One call of a provider CLI: its prompt and command line, the run, and the verdict."""
 
 import time
-from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sandrun.disk import PRIVATE_FOLDER
 from sandrun.durations import format_duration
 from sandrun.errors import AgentError, Failure, TemplateError
 from sandrun.events import Usage
 from sandrun.light_dataclasses import light_dataclass
+from sandrun.nodes.agent.in_sandbox import in_sandbox
 from sandrun.nodes.agent.watcher import AgentWatcher
-from sandrun.nodes.contexts import Action, PrepareContext, RunContext, last_line, limit, timeout_error
+from sandrun.nodes.contexts import PrepareContext, RunContext, last_line, limit, timeout_error
+from sandrun.nodes.leaf import Action
 from sandrun.process.clocks import Clock
 from sandrun.process.spawn import Command, Ending, ProcessError
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Resume
-from sandrun.providers.registry import BUILT_IN, declared_provider
 from sandrun.providers.transcript import Transcript
 from sandrun.providers.verdict import STDOUT_LINES, OutputExcerpt, agent_error, why_call_failed
 from sandrun.records.recorder import Log
+from sandrun.sandbox.programs import with_program
 from sandrun.text import to_bytes
-from sandrun.workflow.models import AgentNode
-from sandrun.workflow.options import DeclaredProvider
+
+if TYPE_CHECKING:
+    from sandrun.nodes.agent.spec import AgentNode
 
 _STDOUT_BYTES = 256 * 1024
 _TAKING_OVER = (
@@ -33,28 +35,15 @@ _TAKING_OVER = (
 )
 
 
-@light_dataclass
-class EarlierSession:
-    id: str
-    total: Usage
-
-
-def provider_named(name: str, declared: Mapping[str, DeclaredProvider], render: Callable[[str], str] = str) -> Provider:
-    if name in declared:
-        return declared_provider([render(item) for item in declared[name].command], declared[name].format)
-    return BUILT_IN[name]
-
-
-def prepare(spec: AgentNode, context: PrepareContext, provider: Provider, earlier: EarlierSession | None) -> Action:
+def prepare_call(spec: "AgentNode", context: PrepareContext, provider: Provider) -> Action:
     assert spec.permissions
+    earlier = context.session
     exact = to_bytes(_final_prompt(spec, context, provider))
     prompt = exact.decode(errors="replace")  # A CLI may refuse bytes that are not UTF-8.
     allow, warnings = _allowed_commands(spec, context, provider)
     if to_bytes(prompt) != exact:
         warnings.append("the prompt has bytes that are not UTF-8; the agent gets U+FFFD in their place")
     if context.sandbox:
-        from sandrun.nodes.agent.in_sandbox import in_sandbox
-
         context = in_sandbox(context, provider)
     call = Call(
         model=spec.model and context.render.text(spec.model, "model"),
@@ -72,8 +61,6 @@ def prepare(spec: AgentNode, context: PrepareContext, provider: Provider, earlie
     launch = provider.launch(call)
     command = Command(launch.argv, context.cwd, {**context.env, **launch.env}, to_bytes(prompt))
     if context.sandbox:
-        from sandrun.sandbox.programs import with_program
-
         sandbox, command = with_program(context.sandbox, command)
         command = sandbox.wrap(command)
     transcript = Transcript(prompt, spec.completion_signal, earlier.total if earlier else Usage())
@@ -83,18 +70,15 @@ def prepare(spec: AgentNode, context: PrepareContext, provider: Provider, earlie
     return Action({"argv": launch.argv, "prompt": prompt}, invocation.perform)
 
 
-def _allowed_commands(spec: AgentNode, context: PrepareContext, provider: Provider) -> tuple[list[str], list[str]]:
+def _allowed_commands(spec: "AgentNode", context: PrepareContext, provider: Provider) -> tuple[list[str], list[str]]:
     """Those that the CLI can take, and a warning for each other. `validate` has refused bad literals."""
     commands = [context.render.text(each, "allow") for each in spec.allow or [] if spec.permissions != "full"]
-    problems = {
-        each: problem for each in commands if provider.takes_allow and (problem := provider.allow_problem(each))
-    }
-    return [each for each in commands if each not in problems], [
-        f"not allowed, as {each}" for each in problems.values()
-    ]
+    problems = {each: why for each in commands if provider.takes_allow and (why := provider.allow_problem(each))}
+    warnings = [f"not allowed, as {why}" for why in problems.values()]
+    return [each for each in commands if each not in problems], warnings
 
 
-def _final_prompt(spec: AgentNode, context: PrepareContext, provider: Provider) -> str:
+def _final_prompt(spec: "AgentNode", context: PrepareContext, provider: Provider) -> str:
     assert spec.prompt
     prompt = context.render.text(spec.prompt, "prompt", lambda value, _: provider.escape_value(value))
     if not prompt.strip():
@@ -110,7 +94,7 @@ def _final_prompt(spec: AgentNode, context: PrepareContext, provider: Provider) 
     return f"{prompt.rstrip()}\n\n{provider.escape_value(request_for(spec.output_schema))}\n"
 
 
-def _resume(spec: AgentNode, provider: Provider, session_id: str, context: PrepareContext) -> Resume:
+def _resume(spec: "AgentNode", provider: Provider, session_id: str, context: PrepareContext) -> Resume:
     assert spec.session
     resume = Resume("fork" if spec.session.fork else "continue", session_id)
     if resume.mode == "fork" and provider.session_files:
@@ -128,7 +112,7 @@ def _size(file: Path) -> int:
 
 @light_dataclass
 class _Invocation:
-    spec: AgentNode
+    spec: "AgentNode"
     provider: Provider
     resume: Resume | None
     launch: Launch

@@ -1,0 +1,164 @@
+"""An agent node: its keys, their defaults, and the providers that it tries."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from sandrun.errors import AgentError
+from sandrun.nodes.agent.call import prepare_call
+from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
+from sandrun.nodes.agent.in_sandbox import in_sandbox
+from sandrun.nodes.contexts import PrepareContext
+from sandrun.nodes.leaf import Action, LeafNode
+from sandrun.process.spawn import Spawner
+from sandrun.providers.base import Provider
+from sandrun.providers.registry import BUILT_IN, CLIS, declared_provider
+from sandrun.workflow.checks import Problems
+from sandrun.workflow.fields import Text, Texts, YamlModel
+from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.models import Workflow
+from sandrun.workflow.options import AgentSettings, DeclaredProvider, Defaults, Overrides
+from sandrun.workflow.settings import first_set
+
+_CLOCKS = {"idle_timeout": 600.0, "completion_timeout": 60.0, "stall_timeout": 60.0}
+
+
+class SessionSource(YamlModel):
+    continue_: Text | None = Field(None, alias="continue")
+    """The node whose conversation goes on."""
+    fork: Text | None = None
+    """The node whose conversation is copied."""
+
+    @property
+    def source(self) -> str:
+        return self.continue_ or self.fork or ""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.continue_ is None) == (self.fork is None):
+            raise ValueError("give either `continue` or `fork`")
+        return self
+
+
+class AgentNode(LeafNode, AgentSettings):
+    kind, kind_keys = "agent", ("prompt", "prompt_file")
+    default_timeout, starts_program, calls_agent = 3600.0, True, True
+
+    prompt: Text | None = None
+    """Calls an agent with this template."""
+    prompt_file: Text | None = None
+    """Calls an agent with the template in this file, relative to the workflow."""
+    on_denied: Literal["fail", "warn"] | None = None
+    """What a denied tool does; `fail` by default, and `warn` for `read-only`."""
+    args: list[str] = Field(default_factory=list)
+    """Added to the CLI's command line."""
+    allow: Texts | None = None
+    """Commands that it may run, with any arguments, below `permissions: full`."""
+    effort: Text | None = None
+    """How hard the model reasons, such as low or high."""
+    session: SessionSource | None = None
+    """Carries on another node's conversation."""
+    completion_signal: Texts = Field(default_factory=lambda: ["<promise>COMPLETE</promise>"])
+    """The text with which the agent says that all is done."""
+
+    @property
+    def may_edit(self) -> bool:
+        return self.permissions != "read-only"
+
+    @model_validator(mode="after")
+    def _has_one_prompt(self) -> Self:
+        if self.prompt is not None and self.prompt_file is not None:
+            raise ValueError("give `prompt` or `prompt_file`, not both")
+        return self
+
+    @property
+    def provider(self) -> str | None:
+        return self.agent
+
+    def templates(self) -> dict[str, Any]:
+        key = "prompt_file" if self.prompt_file else "prompt"
+        return {"model": self.model, "args": self.args, "allow": self.allow, key: self.prompt}
+
+    def apply_defaults(self, defaults: Defaults, flags: Overrides) -> list[Self]:
+        self.permissions = self.permissions or defaults.permissions or "edit"
+        self.on_denied = self.on_denied or ("warn" if self.permissions == "read-only" else "fail")
+        for clock, built_in in _CLOCKS.items():
+            setattr(self, clock, first_set(*(getattr(source, clock) for source in (flags, self, defaults)), built_in))
+        first, *others = _choices(self, defaults, flags)
+        for name, value in first.items():
+            setattr(self, name, value)
+        return [self.model_copy(update=each) for each in others]
+
+    def read_files(self, read: Callable[[str, str], str | None]) -> None:
+        if self.prompt_file:
+            self.prompt = read("prompt_file", self.prompt_file)
+
+    def warnings(self, node: GraphNode, loaded: LoadedWorkflow) -> Problems:
+        for name in node.providers:
+            if name in loaded.workflow.providers and self.permissions == "read-only":
+                yield (), f"only {name}'s own command can enforce `read-only`; it is told in $SANDRUN_PERMISSIONS"
+        if self.agent in CLIS and node.sandbox and not node.sandbox.network:
+            yield (), f"with `network: false`, {self.agent} cannot reach its model"
+
+    def needed_program(self, workflow: Workflow) -> tuple[str, str]:
+        provider = provider_named(str(self.agent), workflow.providers)
+        return provider.program, provider.install
+
+    def prepare(self, context: PrepareContext) -> Action:
+        return prepare_call(self, context, self._provider_in(context))
+
+    async def prepare_to_run(self, context: PrepareContext, spawner: Spawner) -> Action:
+        """For the version of its CLI that this node would start."""
+        provider = self._provider_in(context)
+        seen = in_sandbox(context, provider) if provider.for_version and context.sandbox else context
+        try:
+            provider = await as_installed(provider, seen.cwd, seen.env, spawner, seen.sandbox)
+        except UnsupportedVersion as error:
+            raise AgentError(str(error), retryable=False) from None
+        return prepare_call(self, context, provider)
+
+    def _provider_in(self, context: PrepareContext) -> Provider:
+        return provider_named(str(self.agent), context.providers, lambda item: context.render.text(item, "command"))
+
+
+def agents_of(node: GraphNode) -> list[AgentNode]:
+    """An agent node as each provider of its list would get it, in order. Empty for any other kind."""
+    return [each for each in (node.spec, *node.backups) if isinstance(each, AgentNode)]
+
+
+def session_of(node: GraphNode) -> SessionSource | None:
+    return node.spec.session if isinstance(node.spec, AgentNode) else None
+
+
+def provider_named(name: str, declared: Mapping[str, DeclaredProvider], render: Callable[[str], str] = str) -> Provider:
+    if name in declared:
+        return declared_provider([render(item) for item in declared[name].command], declared[name].format)
+    return BUILT_IN[name]
+
+
+def _choices(spec: AgentNode, defaults: Defaults, flags: Overrides) -> list[dict[str, Any]]:
+    """A `model` or `args` goes only to the provider that it was written for: beside a list, that is the first."""
+    written = _listed(spec) or _listed(defaults) or [{"agent": None}]
+    usual = next(iter(_listed(defaults)), {})
+    choices = []
+    for number, choice in enumerate(written):
+        own = {} if number else {"model": spec.model, "args": spec.args}
+        is_usual = choice["agent"] == usual.get("agent") if usual else number == 0
+        model = own.get("model") or choice.get("model") or (is_usual and (usual.get("model") or defaults.model)) or None
+        args = own.get("args") or choice.get("args") or []
+        effort = choice.get("effort") or spec.effort
+        choices.append({"agent": choice["agent"], "model": model, "args": args, "effort": effort})
+    if flags.agent:
+        bare: dict[str, Any] = {"model": None, "args": [], "effort": spec.effort}
+        kept = next((each for each in choices if each["agent"] in (None, flags.agent)), bare)
+        choices = [kept | {"agent": flags.agent}]
+    if flags.model:
+        for choice in choices:
+            choice["model"] = flags.model if choice["agent"] == choices[0]["agent"] else choice["model"]
+    return choices
+
+
+def _listed(settings: AgentSettings) -> list[dict[str, Any]]:
+    return [{"agent": settings.agent}] if settings.agent else [vars(each) for each in settings.choices or []]

@@ -1,0 +1,87 @@
+"""An `http` node: its keys, and the request that they make."""
+
+import json
+from functools import partial
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from sandrun.nodes.contexts import PrepareContext, limit
+from sandrun.nodes.leaf import Action, LeafNode
+from sandrun.nodes.urls import escape_in_url, origin_of
+from sandrun.text import as_text
+from sandrun.workflow.fields import ALSO_TEXT, AlsoWritten, Data, HeaderName, Text, YamlModel, expand_shorthand
+
+Method = Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+_IN_LOWER_CASE = AlsoWritten(enum=[name.lower() for name in get_args(Method)])
+
+
+class HttpRequest(YamlModel):
+    url: Text
+    """Values inside it are percent-encoded, unless they start it."""
+    method: Annotated[Method, BeforeValidator(lambda name: str(name).upper()), _IN_LOWER_CASE] = "GET"
+    """POST and PATCH are not repeated by a resume."""
+    headers: dict[HeaderName, str] = Field(default_factory=dict)
+    """Their values are never recorded."""
+    query: dict[str, Any] = Field(default_factory=dict)
+    """Added to the URL. A list repeats the name, and null leaves it out."""
+    json_: Data = Field(None, alias="json")
+    """Data to send as JSON."""
+    body: str | None = None
+    """Text to send as it is."""
+
+    @property
+    def has_json(self) -> bool:
+        return "json_" in self.model_fields_set
+
+    @model_validator(mode="after")
+    def _has_one_body(self) -> Self:
+        if self.has_json and self.body is not None:
+            raise ValueError("give `json` or `body`, not both")
+        if (self.has_json or self.body is not None) and "method" not in self.model_fields_set:
+            raise ValueError("a request with a body needs a `method`, such as POST")
+        return self
+
+
+class HttpNode(LeafNode):
+    kind, kind_keys = "http", ("http",)
+    default_timeout = 10.0
+
+    http: Annotated[HttpRequest, expand_shorthand("url"), ALSO_TEXT]
+    """Sends one request. Any final status but 2xx fails."""
+
+    @property
+    def is_safe_to_repeat(self) -> bool:
+        return self.http.method not in ("POST", "PATCH")
+
+    @property
+    def label(self) -> str:
+        return f"http {self.http.method}"
+
+    def templates(self) -> dict[str, Any]:
+        parts = {name: getattr(self.http, name) for name in ("url", "headers", "query", "body")}
+        return {"http": {**parts, "json": self.http.json_}}
+
+    def prepare(self, context: PrepareContext) -> Action:
+        from sandrun.nodes.http.exchange import HARMLESS_HEADERS, send  # It brings in httpx.
+
+        request, render = self.http, context.render
+        url = render.text(request.url, "http.url", escape_in_url).strip()
+        headers = {name: render.text(text, f"http.headers.{name}").strip() for name, text in request.headers.items()}
+        query = [
+            (name, as_text(item))
+            for name, value in render.value(request.query, "http.query").items()
+            for item in (value if isinstance(value, list) else [value])
+            if item is not None
+        ]
+        body = None if request.body is None else render.text(request.body, "http.body")
+        if request.has_json:
+            body = json.dumps(render.value(request.json_, "http.json"), ensure_ascii=False)
+            if "content-type" not in map(str.lower, headers):
+                headers["Content-Type"] = "application/json"
+        given = {
+            "request": f"{request.method} {origin_of(url) or '(not a URL)'}",
+            "headers": {name: value if name.lower() in HARMLESS_HEADERS else "***" for name, value in headers.items()},
+            "body": body,
+        }
+        return Action(given, partial(send, request.method, limit(self.timeout), url, query, headers, body))
