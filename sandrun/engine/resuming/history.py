@@ -52,7 +52,7 @@ class History:
     def __init__(self) -> None:
         self.records: dict[str, Record] = {}
         self.last_settled: dict[str, Record] = {}
-        """Unlike `records`, this outlasts a rerun that fails, so that one which then passes can keep its stamp."""
+        """Unlike `records`, this outlasts a rerun that fails, so that one which then passes can keep its version."""
         self.rerun_reasons: dict[str, str | None] = {}
         self.left: dict[str, TreeLeft] = {}
         """How each tree was left, unless a program has run since."""
