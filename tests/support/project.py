@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 import yaml
 
+from tests.support.forked import can_fork, run_forked
+
 ROOT = Path(__file__).resolve().parents[2]
 WORKFLOWS = ROOT / "workflows"
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -154,13 +156,18 @@ class Project:
         return self.finish(self.start(*argv, **options))
 
     def sandrun(self, *arguments, **options):
-        return self.command("sandrun", *arguments, **options)
+        whole = {"cwd": self.dir, **options, "env": {**self.env, **(options.get("env") or {})}}
+        if not can_fork(whole):
+            return self.command("sandrun", *arguments, **options)
+        code, out, err = run_forked(list(map(str, arguments)), whole["cwd"], whole["env"], PATIENCE)
+        return Ran(code, out.decode(errors="replace"), err.decode(errors="replace"))
 
     def shell(self, script, **options):
         return self.command("bash", "-c", script, **options)
 
     def run(self, workflow, *flags, **options):
-        return self.finish(self.start_run(workflow, *flags, **options))
+        self.write("flow.yaml", workflow)
+        return self.sandrun("run", "flow.yaml", "--json", *flags, **options)
 
     def start_run(self, workflow, *flags, **options):
         """Write `workflow` as flow.yaml and run it with --json."""
