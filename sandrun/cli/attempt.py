@@ -71,9 +71,10 @@ def _carry_out(preparation: Preparation, flags: RunFlags, spawner: Spawner, held
 
 
 async def _check_and_run(runner: AttemptRunner, lifeline: int | None) -> None:
-    await runner.check()
-    with interrupting(runner, lifeline):
-        await runner.run()
+    async with runner.cleanup:
+        await runner.check()
+        with interrupting(runner, lifeline):
+            await runner.run()
 
 
 def _report_result(runner: AttemptRunner, flags: RunFlags) -> int:

@@ -4,10 +4,10 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from sandrun.cli.signals import ending_signals
 from sandrun.harness.pausing import Sleeper
 from sandrun.outlets import OUTLETS
 from sandrun.report.terminal import never_waiting
-from sandrun.signals import ending_signals
 
 
 @contextmanager

@@ -5,9 +5,9 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from sandrun.cli.signals import ending_signals
 from sandrun.engine.attempt import AttemptRunner
 from sandrun.outlets import OUTLETS
-from sandrun.signals import ending_signals
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from signal import Signals
 
@@ -64,6 +64,8 @@ class AttemptRunner:
         self.rehearsal: AttemptContext | None = None
         self.opening_events: list[Event] = []
         self.signal: Signals | None = None
+        self.cleanup = AsyncExitStack()
+        """Stops the sandboxes' back ends. The caller enters it around `check` and `run`."""
         spawner.warn = self._warn
 
     async def check(self) -> None:
@@ -143,6 +145,8 @@ class AttemptRunner:
         plan, spawner, options = self.plan, self.spawner, self.request.options
         has_sandbox = any(node.spec.sandbox for node in plan.loaded.graph.root.walk())
         confinement = Confinement(spawner, plan.store.home, plan.loaded.files) if has_sandbox else None
+        if confinement:
+            self.cleanup.push_async_callback(confinement.stop)
         git = ConfinedGit(spawner, confinement=confinement) if confinement else Git(spawner)
         attempt = AttemptContext(
             root_scope=plan.scope,

@@ -10,8 +10,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from sandrun.process.capture import CapturedOutput
-from sandrun.process.clocks import Clocks
+from sandrun.process.capture import capture
 from sandrun.process.spawn import Command, ProcessError, Spawner
 from sandrun.providers.base import Provider
 from sandrun.sandbox.programs import with_program
@@ -75,9 +74,9 @@ async def _printed_version(command: Command, spawner: Spawner, sandbox: Sandbox 
     if sandbox:  # The program may be one that an earlier node wrote there.
         sandbox, command = with_program(sandbox, command)
         command = sandbox.wrap(command)
-    answer = CapturedOutput()
     with suppress(ProcessError):
+        output = await capture(spawner, command, VERSION_SECONDS)
         # An old pi prints its version on stderr.
-        if await spawner.run(command, answer, Clocks(VERSION_SECONDS)) == 0:
-            return version[1] if (version := _VERSION.search(answer.text or answer.reason)) else None
+        if output.code == 0 and (version := _VERSION.search(output.text or output.reason)):
+            return version[1]
     return None
