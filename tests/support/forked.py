@@ -56,7 +56,8 @@ def run_forked(arguments, cwd, env, seconds):
                 writer.close()
                 selector.register(reader, selectors.EVENT_READ)
             while selector.get_map():
-                assert (ready := selector.select(deadline - time.monotonic())), "sandrun never ended"
+                ready = selector.select(deadline - time.monotonic())
+                assert ready, "sandrun never ended"
                 for key, _ in ready:
                     printed[key.fileobj] += (chunk := os.read(key.fd, 1 << 20))
                     if not chunk:
