@@ -12,7 +12,6 @@ from sandrun.cli.flags import RunFlags
 from sandrun.cli.interrupts import interrupting
 from sandrun.engine.attempt import AttemptRunner
 from sandrun.engine.context import AttemptOptions
-from sandrun.engine.planning.dry_run import plan_run
 from sandrun.engine.planning.preflight import load_checked, missing_programs, workflow_warnings
 from sandrun.engine.planning.preparation import AttemptRequest, Preparation, claim_run, prepare_resume, prepare_run
 from sandrun.errors import ResumeError, UsageError
@@ -23,7 +22,6 @@ from sandrun.records.store import Store
 from sandrun.report.github import report_result
 from sandrun.report.live.progress import Verbosity
 from sandrun.report.live.watching import watching
-from sandrun.report.plans import put_plan
 from sandrun.report.result import put_json, put_run_output, result_json, warn_of_masks
 from sandrun.report.summary import say_summary
 from sandrun.report.terminal import STDERR, can_draw, on_github_actions, say
@@ -96,6 +94,9 @@ def _report_result(runner: AttemptRunner, flags: RunFlags) -> int:
 
 
 def _print_plan(preparation: Preparation, flags: RunFlags) -> int:
+    from sandrun.engine.planning.dry_run import plan_run
+    from sandrun.report.plans import put_plan
+
     loaded, plan = preparation.loaded, plan_run(preparation)
     missing = missing_programs(loaded, preparation.scope.whole_env)
     warnings = workflow_warnings(loaded, preparation.request.env, checks_timeout=flags.timeout is None)

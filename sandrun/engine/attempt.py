@@ -19,7 +19,6 @@ from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.resuming.branches import branch_in_head
 from sandrun.engine.resuming.history import History
 from sandrun.engine.resuming.notes import note_trees
-from sandrun.engine.resuming.plan import plan_resume
 from sandrun.engine.run_node import run_node
 from sandrun.engine.survivors import end_survivors, guard_processes
 from sandrun.errors import ErrorInfo, Failure, MissingProgramError, RecordAccessError, UsageError
@@ -72,6 +71,8 @@ class AttemptRunner:
         """Raises a Refusal."""
         plan, loaded = self.plan, self.plan.loaded
         if self.past:
+            from sandrun.engine.resuming.plan import plan_resume  # A first attempt needs none of `resume`.
+
             guard_processes(self.past.claim, self.spawner)
             await end_survivors(plan.folder, has_crashed=self.state.status == "crashed")
             rehearsal = self._make_context(Recorder(plan.folder, plan.attempt, plan.masker))
