@@ -15,6 +15,7 @@ from pydantic import (
     WithJsonSchema,
     model_validator,
 )
+from pydantic_core import core_schema
 
 from sandrun.durations import parse_duration, parse_time_limit
 from sandrun.text import suggest
@@ -54,6 +55,21 @@ class YamlModel(BaseModel):
             elif not key.startswith("x-"):
                 document.report_at(given.positions[key], cls.explain_unknown(key, info.context.kinds))
         return given
+
+
+class OnDemand:
+    """Has Pydantic build a model once, when a file uses it, and not anew for each kind of node that has its key."""
+
+    def __init__(self, model: type[YamlModel]) -> None:
+        self._model = model
+
+    def __get_pydantic_core_schema__(self, *_: Any) -> core_schema.CoreSchema:
+        validate = self._model.model_validate
+        return core_schema.with_info_plain_validator_function(lambda given, info: validate(given, context=info.context))
+
+    def __get_pydantic_json_schema__(self, _: Any, handler: Any) -> Any:
+        self._model.model_rebuild()
+        return handler.generate_json_schema.generate_inner(self._model.__pydantic_core_schema__)
 
 
 class AlsoWritten:

@@ -19,6 +19,7 @@ from sandrun.workflow.fields import (
     Count,
     Data,
     Name,
+    OnDemand,
     Text,
     Texts,
     TimeLimit,
@@ -114,7 +115,7 @@ class Rescue(YamlModel):
 
 
 OnError = Annotated[
-    Annotated[Literal["stop", "continue"], Tag("<word>")] | Annotated[Rescue, Tag("<mapping>")],
+    Annotated[Literal["stop", "continue"], Tag("<word>")] | Annotated[Rescue, OnDemand(Rescue), Tag("<mapping>")],
     Discriminator(lambda value: "<mapping>" if isinstance(value, dict | Rescue) else "<word>"),
 ]
 
@@ -149,7 +150,7 @@ class BaseNode(YamlModel):
     """Runs it in a git worktree of its own, and commits its work."""
     sandbox: SandboxKey = None
     """Runs its commands and agents in a sandbox. `false` steps out of one."""
-    repeat: Repeat | None = None
+    repeat: Annotated[Repeat, OnDemand(Repeat)] | None = None
     """Runs it in rounds."""
     timeout: TimeLimit | None = None
     """For one execution: 1h, 10s for `http`, none for a group."""
@@ -159,7 +160,7 @@ class BaseNode(YamlModel):
     """Variables, which may hold templates."""
     output_schema: Data = None
     """A JSON Schema, or its file. The output becomes parsed, checked data."""
-    expect: Expect | None = None
+    expect: Annotated[Expect, OnDemand(Expect)] | None = None
     """Proof of work."""
     always_run: bool = False
     """Runs in every attempt, and is never reused."""

@@ -22,6 +22,7 @@ from sandrun.workflow.fields import (
     Condition,
     Count,
     Duration,
+    OnDemand,
     Text,
     Texts,
     TimeLimit,
@@ -206,7 +207,8 @@ WorktreeKey = Annotated[
     WorktreeSettings | None, BeforeValidator(_worktree_switch), AlsoWritten(enum=[True, False, *SWITCHES])
 ]
 SandboxKey = Annotated[
-    Annotated[Literal[False] | None, Tag("<off>")] | Annotated[SandboxSettings, Tag("<mapping>")],
+    Annotated[Literal[False] | None, Tag("<off>")]
+    | Annotated[SandboxSettings, OnDemand(SandboxSettings), Tag("<mapping>")],
     Discriminator(lambda value: "<off>" if value in (None, False) else "<mapping>"),
     BeforeValidator(_sandbox_switch),
     AlsoWritten(enum=["bubblewrap", True, *SWITCHES]),
