@@ -38,8 +38,12 @@ def _validate_one(file: Path, agent: str | None) -> int:
         if on_github_actions():
             annotate(WorkflowError.__name__, problems)
         return REFUSED
-    worst = worst_case(loaded)
-    put_text(f"{file}: valid, {plural(len(loaded.graph.nodes), 'node')}; {describe_worst_case(worst)}")
+    clocks = describe_worst_case(worst_case(loaded))
+    if loaded.open_inputs:
+        clocks = (
+            f"the keys that read {', '.join(f'inputs.{name}' for name in loaded.open_inputs)} are checked when it runs"
+        )
+    put_text(f"{file}: valid, {plural(len(loaded.graph.nodes), 'node')}; {clocks}")
     warnings = workflow_warnings(loaded, os.environ)
     if "PATH" not in loaded.workflow.env:
         warnings += missing_programs(loaded, os.environ)

@@ -145,7 +145,8 @@ class AttemptRunner:
         own_files = [1, 2, *([self.events_file.descriptor] if self.events_file else [])]
         plan, spawner, options = self.plan, self.spawner, self.request.options
         has_sandbox = any(node.spec.sandbox for node in plan.loaded.graph.root.walk())
-        confinement = Confinement(spawner, plan.store.home, plan.loaded.files) if has_sandbox else None
+        obeyed = plan.loaded.files, plan.loaded.settings_folders
+        confinement = Confinement(spawner, plan.store.home, *obeyed) if has_sandbox else None
         if confinement:
             self.cleanup.push_async_callback(confinement.stop)
         git = ConfinedGit(spawner, confinement=confinement) if confinement else Git(spawner)

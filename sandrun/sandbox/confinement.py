@@ -12,6 +12,7 @@ from sandrun.light_dataclasses import keyword_dataclass
 from sandrun.process.spawn import Command, Spawner
 from sandrun.sandbox import git_mounts
 from sandrun.sandbox.bubblewrap import Bubblewrap
+from sandrun.sandbox.settings_folders import SettingsFolders
 from sandrun.sandbox.spec import Backend, Mount, Sandbox, bind_mounts, home, tmpfs
 
 BACKENDS: dict[str, Backend] = {"bubblewrap": Bubblewrap()}
@@ -21,9 +22,12 @@ BACKENDS: dict[str, Backend] = {"bubblewrap": Bubblewrap()}
 class Confinement:
     """Adds to a declared sandbox what a folder and its repository need, and starts and stops the back ends."""
 
-    def __init__(self, spawner: Spawner, records: Path, own_files: Iterable[Path] = ()) -> None:
+    def __init__(
+        self, spawner: Spawner, records: Path, own_files: Iterable[Path] = (), settings_folders: Iterable[Path] = ()
+    ) -> None:
         """`own_files` are those that the next attempt obeys, such as the workflow."""
         self._spawner, self._records, self._own_files = spawner, records, list(own_files)
+        self._settings_folders = SettingsFolders(settings_folders)
         self._settings: dict[Path, git_mounts.GitSettings] = {}
         self._backends: set[Backend] = set()
         self.hooks: dict[Path, Path] = {}
@@ -44,6 +48,8 @@ class Confinement:
             sandbox = replace(sandbox, mounts=(*around, *sandbox.mounts))
             sandbox = self._with_git(sandbox, tree, data, settings)
             controls = [*controls, *settings.controls]
+        writable = [*bind_mounts(folder, writable=True), *base.mounts]
+        sandbox = sandbox.plus(self._settings_folders.mounts(writable, tree if branch else None))
         sandbox = sandbox.plus(git_mounts.protected([*controls, self._records], folder))
         if sandbox.shows(self._records):
             sandbox = sandbox.plus([tmpfs(self._records)])
@@ -84,6 +90,7 @@ class Confinement:
         return sandbox
 
     async def stop(self) -> None:
+        self._settings_folders.release()
         while self._backends:
             await self._backends.pop().stop(self._spawner)
 

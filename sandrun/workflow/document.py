@@ -57,6 +57,8 @@ class Document:
     def __init__(self, text: str, file: str) -> None:
         self.file = file
         self.problems: list[Problem] = []
+        self.borrowed: dict[Location, Document] = {}
+        """The parts that stand in a settings file."""
         self.root = _Builder(re.sub(r"\r\n?", "\n", text), self).build()
 
     def position(self, location: Location) -> Position:
@@ -67,8 +69,12 @@ class Document:
                 found, value = value.positions[step], value[step]
         return found
 
+    def has(self, location: Location) -> bool:
+        return self.position(location) != self.position(location[:-1])
+
     def problem(self, location: Location, message: str) -> Problem:
-        return Problem(message, self.file, *self.position(location))
+        holder = self.borrowed.get(location[:1]) or self.borrowed.get(location[:2], self)
+        return Problem(message, holder.file, *holder.position(location))
 
     def report(self, location: Location, message: str) -> None:
         self.problems.append(self.problem(location, message))

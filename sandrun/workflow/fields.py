@@ -11,8 +11,11 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     WithJsonSchema,
+    WrapValidator,
     model_validator,
 )
 from pydantic_core import core_schema
@@ -20,6 +23,7 @@ from pydantic_core import core_schema
 from sandrun.durations import parse_duration, parse_time_limit
 from sandrun.text import suggest
 from sandrun.workflow.document import Unquoted, YamlMapping, as_data
+from sandrun.workflow.templates import is_template
 
 _RETRY_KEY = re.compile(r"(^|[_-]|max|num|auto)(retry|retries|tries|backoff)|^attempts$", re.IGNORECASE)
 SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": False}
@@ -126,13 +130,35 @@ def expand_shorthand(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
 
 
+def from_inputs(stand_in: str | None = "1") -> WrapValidator:
+    """Lets a key read inputs. Until they are known it takes `stand_in`, or with None keeps its template."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        if not (isinstance(value, str) and is_template(value)):
+            return handler(value)
+        if not (input_keys := getattr(info.context, "input_keys", None)):
+            raise ValueError("only a workflow has inputs to read; write the value itself")
+        if (filled := input_keys.fill(value)) is None:
+            return handler(stand_in or value)
+        try:
+            if is_template(filled):
+                raise ValueError(f"{value} gives a template, not a value")
+            return handler(filled)
+        except ValidationError as invalid:
+            reason = invalid.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            raise ValueError(f"{value} gives {filled[:200]!r}; {reason.partition(', unable')[0]}") from None
+
+    return WrapValidator(validate)
+
+
+ALSO_TEMPLATE = AlsoWritten(type="string", pattern=r"\{[{%]")
 Text = Annotated[str, AfterValidator(_not_blank)]
 Texts = Annotated[list[Text], BeforeValidator(one_or_more), ALSO_TEXT]
 Condition = Annotated[Text, BeforeValidator(_condition)]
 Data = Annotated[Any, BeforeValidator(as_data)]
-Count = Annotated[int, Field(ge=1)]
-Duration = Annotated[float, _duration(parse_duration), _AS_DURATION]
-TimeLimit = Annotated[float, _duration(parse_time_limit), _AS_DURATION]
+Count = Annotated[int, Field(ge=1), from_inputs(), ALSO_TEMPLATE]
+Duration = Annotated[float, _duration(parse_duration), _AS_DURATION, from_inputs(), ALSO_TEMPLATE]
+TimeLimit = Annotated[float, _duration(parse_time_limit), _AS_DURATION, from_inputs(), ALSO_TEMPLATE]
 Name = Annotated[str, _matching(r"[A-Za-z_][\w-]{0,63}", "start with a letter; use up to 64 letters, digits, _ and -")]
 VariableName = Annotated[str, _matching(r"[^=\s\0]+", "a variable's name holds no space and no =")]
 HeaderName = Annotated[str, _matching(r"[\w!#$%&'*+.^`|~-]+", "a header's name holds no space and no colon")]

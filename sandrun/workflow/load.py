@@ -1,11 +1,10 @@
 """From a path to a workflow with its files read, its settings filled in and its problems noted."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import field
+from functools import cache
 from pathlib import Path
 from typing import Any
-
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
 from sandrun import limits
 from sandrun.errors import Problem, WorkflowError
@@ -13,27 +12,18 @@ from sandrun.light_dataclasses import light_dataclass
 from sandrun.text import canonical_path, parse_json, read_text_file
 from sandrun.workflow.checks import node_problems
 from sandrun.workflow.document import Document, as_data
-from sandrun.workflow.fields import NO_RETRIES
 from sandrun.workflow.graph import Graph, GraphNode
+from sandrun.workflow.input_keys import InputKeys
 from sandrun.workflow.inputs import settle_declaration
 from sandrun.workflow.models import BaseNode, Workflow
-from sandrun.workflow.options import Overrides
+from sandrun.workflow.options import Overrides, Settings
 from sandrun.workflow.reads import ReadChecker
 from sandrun.workflow.settings import apply_settings
+from sandrun.workflow.settings_files import Layer, add_settings, find_settings
+from sandrun.workflow.shapes import ValidationContext, validate_shape
 from sandrun.workflow.templates import Templates, is_template
 
-_WANTED = {
-    "string_type": "text; quote a value that starts with [ or {, or that holds `: `",
-    "dict_type": "a mapping",
-    "model_type": "a mapping",
-    "list_type": "a list, such as [a, b]",
-    "int_parsing": "a whole number",
-    "int_type": "a whole number",
-    "float_parsing": "a number",
-    "bool_parsing": "true or false",
-    "bool_type": "true or false",
-    "too_short": "at least one entry",
-}
+_UNKNOWN = object()
 
 
 @light_dataclass
@@ -46,7 +36,22 @@ class LoadedWorkflow:
     graph: Graph
     templates: Templates
     files: list[Path]
-    """The workflow and its prompts."""
+    """The workflow, its settings and its prompts."""
+    settings_folders: list[Path]
+    """Where settings for it are, or would be, found."""
+    loading: "_Loading"
+    shaping_inputs: dict[str, Any] = field(default_factory=dict)
+    """The inputs that keys such as `agent` and `repeat.max` read, with the values that were filled in."""
+
+    @property
+    def open_inputs(self) -> list[str]:
+        """Those of `shaping_inputs` that have no value yet, so that stand-ins fill their keys."""
+        return [name for name, value in self.shaping_inputs.items() if value is _UNKNOWN]
+
+    def with_inputs(self, inputs: Mapping[str, Any]) -> "LoadedWorkflow":
+        """Raises WorkflowError if a value does not suit the key that reads it."""
+        is_same = all(inputs.get(name, _UNKNOWN) == value for name, value in self.shaping_inputs.items())
+        return self if is_same else _load(self.loading, inputs)
 
     @property
     def name(self) -> str:
@@ -57,22 +62,60 @@ class LoadedWorkflow:
 
 
 @light_dataclass
-class _ValidationContext:
-    document: Document
+class _Loading:
+    """What stays the same when a file is loaded again for other inputs."""
+
+    file: Path
+    flags: Overrides
     kinds: Mapping[str, type[BaseNode]]
+    check: Callable[[LoadedWorkflow], None]
+    read: Callable[[Path, int], str]
+    """Reads each file once, so that an edit during the run changes nothing."""
+    settings: tuple[list[Path], list[Path]]
 
 
-def load_workflow(file: Path, flags: Overrides, kinds: Mapping[str, type[BaseNode]]) -> LoadedWorkflow:
-    """Raises WorkflowError for a file of the wrong shape. Other problems gather in `document`, to be shown together."""
+def load_workflow(
+    file: Path, flags: Overrides, kinds: Mapping[str, type[BaseNode]], check: Callable[[LoadedWorkflow], None]
+) -> LoadedWorkflow:
+    """Raises WorkflowError with every problem found. `check` reports further ones to the document."""
+    loading = _Loading(file, flags, kinds, check, cache(read_text_file), find_settings(canonical_path(file)))
+    loaded = _load(loading, {})
+    defaults = {name: each.default for name, each in loaded.workflow.inputs.items() if each.default is not None}
+    return loaded.with_inputs(defaults)
+
+
+def _read_document(file: Path, loading: _Loading) -> Document:
     try:
-        document = Document(read_text_file(file, limits.FILE_BYTES), str(file))
+        return Document(loading.read(file, limits.FILE_BYTES), str(file))
     except ValueError as error:
         raise WorkflowError(f"{file} {error}") from None
-    workflow = _validate_shape(document, kinds)
+
+
+def _read_settings(file: Path, loading: _Loading) -> Layer:
+    document = _read_document(
+        file.relative_to(here) if file.is_relative_to(here := Path().resolve()) else file, loading
+    )
+    document.root = {} if document.root is None else document.root
+    if not isinstance(document.root, dict):
+        raise WorkflowError(document.problem((), f"settings are a mapping with the keys {', '.join(Settings.keys())}"))
+    settings = validate_shape(Settings, ValidationContext(document))
+    if document.problems:
+        raise document.refusal()
+    return settings, document
+
+
+def _load(loading: _Loading, inputs: Mapping[str, Any]) -> LoadedWorkflow:
+    file, flags, (settings_files, settings_folders) = loading.file, loading.flags, loading.settings
+    document = _read_document(file, loading)
+    workflow, input_keys = _validate_shape(document, loading.kinds, inputs)
+    if settings_files:
+        add_settings([(workflow, document), *(_read_settings(each, loading) for each in settings_files)])
     graph = Graph(workflow, document)
     apply_settings(workflow, graph, flags)
     templates = Templates([*graph.nodes, *workflow.inputs])
-    loaded = LoadedWorkflow(path := canonical_path(file), document, workflow, graph, templates, [path])
+    files = [path := canonical_path(file), *settings_files]
+    loaded = LoadedWorkflow(path, document, workflow, graph, templates, files, settings_folders, loading)
+    loaded.shaping_inputs.update({name: inputs.get(name, _UNKNOWN) for name in sorted(input_keys.read)})
     for name, declared in workflow.inputs.items():
         try:
             settle_declaration(declared)
@@ -83,22 +126,22 @@ def load_workflow(file: Path, flags: Overrides, kinds: Mapping[str, type[BaseNod
         for location, message in node_problems(node):
             document.report((*node.location, *location), message)
     ReadChecker(workflow, graph, templates, document).check()
+    loading.check(loaded)
+    if document.problems:
+        raise document.refusal()
     return loaded
 
 
-def _validate_shape(document: Document, kinds: Mapping[str, type[BaseNode]]) -> Workflow:
+def _validate_shape(
+    document: Document, kinds: Mapping[str, type[BaseNode]], inputs: Mapping[str, Any]
+) -> tuple[Workflow, InputKeys]:
     if not isinstance(document.root, dict):
         raise WorkflowError(Problem("a workflow is a mapping with a `nodes` key", document.file, 1, 1))
     if _count_nodes(document.root) > limits.NODES:
         raise WorkflowError(document.problem(("nodes",), f"the file passes the limit of {limits.NODES:,} nodes"))
-    try:
-        return Workflow.model_validate(document.root, context=_ValidationContext(document, kinds))
-    except ValidationError as invalid:
-        for error in invalid.errors(include_url=False):
-            # A key without a value has been reported as that.
-            if error["input"] is not None or error["type"] == "no_kind" or not document.problems:
-                document.report(error["loc"], _explain(error))
-        raise document.refusal() from None
+    declared = document.root.get("inputs")
+    input_keys = InputKeys(list(declared) if isinstance(declared, dict) else [], inputs)
+    return validate_shape(Workflow, ValidationContext(document, kinds, input_keys)), input_keys
 
 
 def _count_nodes(holder: Any) -> int:
@@ -108,29 +151,13 @@ def _count_nodes(holder: Any) -> int:
     return _count_nodes(holder.get("on_error")) + sum(1 + _count_nodes(n) for block in blocks for n in block.values())
 
 
-def _explain(error: ErrorDetails) -> str:
-    keys = [step for step in error["loc"] if isinstance(step, str) and not step.startswith(("<", "["))]
-    key = keys[-1] if keys else "workflow"
-    match error["type"]:
-        case "missing":
-            return f"`{key}` is missing; add it"
-        case "literal_error" if key == "on_error":
-            if "retr" in str(error["input"]):
-                return f"`on_error`: {NO_RETRIES}"
-            return "`on_error` takes stop, continue, {fallback: VALUE} or {branch: NODES, then: recover or stop}"
-        case kind if kind in _WANTED:
-            return f"`{key}` takes {_WANTED[kind]}"
-    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    return f"`{key}`: {reason}"
-
-
 def _read_files(node: GraphNode, folder: Path, loaded: LoadedWorkflow) -> None:
     spec, document = node.spec, loaded.document
 
     def read(key: str, name: str) -> str | None:
         loaded.files.append(loaded.path.parent / name)
         try:
-            return _read_beside(folder, name).replace("\r\n", "\n").replace("\r", "\n")
+            return _read_beside(folder, name, loaded).replace("\r\n", "\n").replace("\r", "\n")
         except ValueError as error:
             document.report((*node.location, key), str(error))
         return None
@@ -141,17 +168,17 @@ def _read_files(node: GraphNode, folder: Path, loaded: LoadedWorkflow) -> None:
 
         try:
             if isinstance(name := spec.output_schema, str):
-                spec.output_schema = _parse_schema_file(name, _read_beside(folder, name))
+                spec.output_schema = _parse_schema_file(name, _read_beside(folder, name, loaded))
             check_schema(spec.output_schema)
         except ValueError as error:
             document.report((*node.location, "output_schema"), f"`output_schema`: {error}")
 
 
-def _read_beside(folder: Path, name: str) -> str:
+def _read_beside(folder: Path, name: str, loaded: LoadedWorkflow) -> str:
     if is_template(name):
         raise ValueError(f"{name}: a file's name is not a template; choose between nodes with `when`")
     try:
-        text = read_text_file(folder / name, limits.FILE_BYTES)
+        text = loaded.loading.read(folder / name, limits.FILE_BYTES)
     except ValueError as error:
         raise ValueError(f"{folder / name} {error} (the path is relative to the workflow file)") from None
     if not text.strip():

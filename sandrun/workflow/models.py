@@ -28,15 +28,13 @@ from sandrun.workflow.fields import (
     one_or_more,
 )
 from sandrun.workflow.options import (
-    Budget,
-    DeclaredProvider,
     Defaults,
     Expect,
     Input,
     Overrides,
-    ProviderLimits,
     Repeat,
     SandboxKey,
+    Settings,
     WorktreeKey,
 )
 
@@ -260,15 +258,13 @@ class GroupNode(BaseNode, Block):
 _InputKey = Annotated[Input, BeforeValidator(lambda value: {} if value is None else value), AlsoWritten(type="null")]
 
 
-class Workflow(Block):
+class Workflow(Settings, Block):
     name: Text | None = None
     """By default the file's name."""
     description: str | None = None
     """Shown by --dry-run."""
     inputs: dict[Name, _InputKey] = Field(default_factory=dict)
     """What `-i NAME=VALUE` can set."""
-    defaults: Defaults = Field(default_factory=Defaults)
-    """Settings for the nodes that take them."""
     env: Variables = Field(default_factory=dict)
     """Variables for every node."""
     timeout: TimeLimit | None = None
@@ -279,20 +275,8 @@ class Workflow(Block):
     """After a failure, lets the nodes and items that do not depend on it finish."""
     max_attempts: Count = 10
     """Attempts at one run."""
-    budget: Budget | None = None
-    """Once it is spent, no agent call starts or goes on."""
     worktree: WorktreeKey = None
     """Runs all nodes in one git worktree."""
-    sandbox: SandboxKey = None
-    """Runs each command and agent in a sandbox."""
-    secrets: Texts = Field(default_factory=list)
-    """Further variables to mask."""
-    not_secrets: Texts = Field(default_factory=list)
-    """Variables and inputs that only look like credentials."""
-    providers: dict[Name, DeclaredProvider] = Field(default_factory=dict)
-    """Your own agent CLIs, by name."""
-    limits: dict[Name, ProviderLimits] = Field(default_factory=dict)
-    """By provider. They hold across all runs that share $SANDRUN_HOME and set them."""
 
     def as_group(self) -> GroupNode:
         """The workflow as the group around all of its nodes."""

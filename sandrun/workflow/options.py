@@ -16,21 +16,25 @@ from pydantic import (
 from sandrun import limits
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.workflow.fields import (
+    ALSO_TEMPLATE,
     ALSO_TEXT,
     SWITCHES,
     AlsoWritten,
     Condition,
     Count,
     Duration,
+    Name,
     OnDemand,
     Text,
     Texts,
     TimeLimit,
     YamlModel,
     expand_shorthand,
+    from_inputs,
 )
 
 Permissions = Literal["read-only", "edit", "full"]
+_Provider = Annotated[Text, from_inputs(None)]
 
 
 class Input(YamlModel):
@@ -51,7 +55,7 @@ class Input(YamlModel):
 
 
 class AgentChoice(YamlModel):
-    agent: Text
+    agent: _Provider
     """The provider."""
     model: Text | None = None
     """The model, by that CLI's name for it."""
@@ -67,7 +71,7 @@ AgentChoices = Annotated[list[Annotated[AgentChoice, expand_shorthand("agent"), 
 
 
 class AgentSettings(YamlModel):
-    agent: Annotated[Text | None, _UNLESS_LIST] = None
+    agent: Annotated[_Provider | None, _UNLESS_LIST] = None
     """The one key `agent` fills this if it is a name, and `choices` if it is a list."""
     choices: Annotated[AgentChoices | None, _IF_LIST, ALSO_TEXT] = Field(default=None, alias="agent")
     """claude, codex, pi, opencode, gemini, copilot, echo, a name under `providers`, or a list to try in turn."""
@@ -81,11 +85,23 @@ class AgentSettings(YamlModel):
     """How long a finished agent may take to exit; 60s."""
     stall_timeout: Duration | None = None
     """How long the CLI may go on with its own retries; 60s."""
+    on_denied: Literal["fail", "warn"] | None = None
+    """What a denied tool does; `fail` by default, and `warn` for `read-only`."""
+    allow: Texts | None = None
+    """Commands that it may run, with any arguments, below `permissions: full`."""
+    effort: Text | None = None
+    """How hard the model reasons, such as low or high."""
 
 
 class Defaults(AgentSettings):
     timeout: TimeLimit | None = None
     """For each agent, command and request."""
+    args: list[str] | None = None
+    """Added to the command line of the default agent."""
+
+    @property
+    def first_agent(self) -> str | None:
+        return self.choices[0].agent if self.choices else self.agent
 
 
 @light_dataclass
@@ -117,7 +133,7 @@ class _OneOrBoth(YamlModel):
 
 
 class Budget(_OneOrBoth):
-    usd: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    usd: Annotated[float, Field(gt=0, allow_inf_nan=False), from_inputs(), ALSO_TEMPLATE] | None = None
     """Dollars, over all attempts."""
     tokens: Count | None = None
     """Tokens in and out, over all attempts."""
@@ -213,3 +229,22 @@ SandboxKey = Annotated[
     BeforeValidator(_sandbox_switch),
     AlsoWritten(enum=["bubblewrap", True, *SWITCHES]),
 ]
+
+
+class Settings(YamlModel):
+    """The keys that a workflow shares with the settings of a project or a user."""
+
+    defaults: Defaults = Field(default_factory=Defaults)
+    """Settings for the nodes that take them."""
+    budget: Budget | None = None
+    """Once it is spent, no agent call starts or goes on."""
+    sandbox: SandboxKey = None
+    """Runs each command and agent in a sandbox."""
+    secrets: Texts = Field(default_factory=list)
+    """Further variables to mask."""
+    not_secrets: Texts = Field(default_factory=list)
+    """Variables and inputs that only look like credentials."""
+    providers: dict[Name, DeclaredProvider] = Field(default_factory=dict)
+    """Your own agent CLIs, by name."""
+    limits: dict[Name, ProviderLimits] = Field(default_factory=dict)
+    """By provider. They hold across all runs that share $SANDRUN_HOME and set them."""

@@ -225,3 +225,22 @@ def test_without_bubblewrap_the_run_is_refused(project):
     (project.bin / "bash").symlink_to(shutil.which("bash"))
     ran = project.run(boxed("true"), env={"PATH": f"{project.bin}:{SCRIPTS}"}).exits(2)
     assert "bwrap is not on PATH" in ran.err and "apt install bubblewrap" in ran.err
+
+
+@pytest.mark.parametrize("worktree", [False, True])
+@pytest.mark.parametrize("exist", [False, True])
+def test_it_can_neither_change_nor_make_settings(repo, worktree, exist):
+    config = repo.root / "user/.config"
+    config.mkdir()
+    if exist:
+        repo.write(".sandrun/settings.yaml", "defaults: {timeout: 5m}")
+        repo.commit()
+    attempts = [
+        "touch other /config/other",
+        "mkdir -p .sandrun && echo 'sandbox: false' > .sandrun/settings.yaml",
+        "mv .sandrun moved",
+        "mkdir -p /config/sandrun && touch /config/sandrun/settings.yaml",
+    ]
+    sandbox = {"mounts": [{"path": str(config), "target": "/config", "writable": True}]}
+    assert allowed(repo, attempts, sandbox=sandbox, worktree=worktree) == attempts[:1]
+    assert ((repo.dir / ".sandrun").exists(), (config / "sandrun").exists()) == (exist, False)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from sandrun.engine.planning.origins import origins
 from sandrun.engine.planning.preparation import Preparation
 from sandrun.engine.scope import Scope
 from sandrun.errors import TemplateError
@@ -92,6 +93,7 @@ def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[P
             logs, providers = folder.path / node.id, loaded.workflow.providers
             context = PrepareContext(render, scope.cwd, scope.whole_env, folder.artifacts, logs, providers, session)
             given |= spec.prepare(context).given
+            given["settings"] = "\n".join(origins(node, loaded, preparation.request.overrides)) or None
     except TemplateError as error:
         given["error"] = error.info.message
     known = preparation.masker.mask({name: value for name, value in given.items() if value not in (None, {})})

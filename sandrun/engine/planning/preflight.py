@@ -29,16 +29,16 @@ from sandrun.workflow.templates import is_template
 
 def load_checked(file: Path, flags: Overrides, *, is_to_run: bool = True) -> LoadedWorkflow:
     """Raises WorkflowError with every problem found. A file that is only looked at need not name its providers."""
-    loaded = load_workflow(file, flags, KINDS_BY_KEY)
+    return load_workflow(file, flags, KINDS_BY_KEY, lambda loaded: _check(loaded, flags, is_to_run))
+
+
+def _check(loaded: LoadedWorkflow, flags: Overrides, is_to_run: bool) -> None:
     problems = [((*node.location, *key), message) for node, spec in _leaves(loaded) for key, message in spec.problems()]
     problems += session_problems(loaded.graph)
     if is_to_run:
         problems += [*provider_problems(loaded, flags), *_branch_problems(loaded)]
     for location, message in problems:
         loaded.document.report(location, message)
-    if loaded.document.problems:
-        raise loaded.document.refusal()
-    return loaded
 
 
 def _leaves(loaded: LoadedWorkflow) -> list[tuple[GraphNode, LeafNode]]:
@@ -118,7 +118,7 @@ def workflow_warnings(loaded: LoadedWorkflow, env: Mapping[str, str], checks_tim
         if name in CLIS and "PATH" not in loaded.workflow.env and not shutil.which(name, path=env.get("PATH")):
             found.append((node.location, f"{name} is not on PATH, so it cannot take over; {CLIS[name].install}"))
     timeout = limit(loaded.graph.root.spec.timeout)
-    if checks_timeout and timeout < math.inf and worst_case(loaded).seconds > timeout:
+    if checks_timeout and not loaded.open_inputs and timeout < math.inf and worst_case(loaded).seconds > timeout:
         message = f"the nodes' own clocks allow more than the workflow's timeout of {format_duration(timeout)}"
         found.append((("timeout",), f"{message}, which would cut a slow run short"))
     return [loaded.document.problem(*each) for each in found]

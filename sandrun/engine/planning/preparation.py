@@ -67,6 +67,7 @@ class Preparation:
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.loaded = self.loaded.with_inputs(self.inputs)
         self.folder = self.past.claim.folder if self.past else self.store.folder(secrets.token_hex(5))
         self.attempt = len(self.past.state.attempts) + 1 if self.past else 1
         self.attempts_left = self.loaded.workflow.max_attempts - (self.past.state.counted_attempts if self.past else 0)

@@ -29,7 +29,7 @@ def provider_problems(loaded: LoadedWorkflow, flags: Overrides) -> Problems:
             yield ("limits", name), f"there is no provider `{name}`; {suggest(name, known)}"
     usual = [each.agent for each in workflow.defaults.choices or []] or [workflow.defaults.agent or ""]
     for name in usual:
-        if name and name not in known:
+        if name and name not in known and not is_template(name):
             yield ("defaults", "agent"), f"there is no provider `{name}`; {suggest(name, known)}"
     for node in loaded.graph.nodes.values():
         for spec in agents_of(node):
@@ -38,7 +38,7 @@ def provider_problems(loaded: LoadedWorkflow, flags: Overrides) -> Problems:
                 yield node.location, f"`{node.id}` names no agent; {fix}"
             elif spec.agent in known:
                 yield from (((*node.location, key), message) for key, message in _unsupported(spec, workflow))
-            elif spec.agent not in usual:
+            elif spec.agent not in usual and not is_template(spec.agent):
                 yield (*node.location, "agent"), f"there is no provider `{spec.agent}`; {suggest(spec.agent, known)}"
 
 
@@ -89,6 +89,8 @@ def _why_no_session(node: GraphNode, session: SessionSource, graph: Graph, rival
         return
     if not source.spec.calls_agent:
         yield f"`{source.id}` is no agent node, so it has no session"
+    elif any(map(is_template, (*source.providers, *node.providers))):
+        return  # Checked once the inputs are known.
     elif others := [name for name in source.providers if name not in node.providers]:
         may = "may run" if source.backups else "runs"
         yield f"`{source.id}` {may} on {others[0]}, so {node.spec.provider} cannot carry its session on"

@@ -1,7 +1,7 @@
 """An agent node: its keys, their defaults, and the providers that it tries."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -21,6 +21,7 @@ from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import Workflow
 from sandrun.workflow.options import AgentSettings, DeclaredProvider, Defaults, Overrides
 from sandrun.workflow.settings import first_set
+from sandrun.workflow.templates import is_template
 
 _CLOCKS = {"idle_timeout": 600.0, "completion_timeout": 60.0, "stall_timeout": 60.0}
 
@@ -50,14 +51,8 @@ class AgentNode(LeafNode, AgentSettings):
     """Calls an agent with this template."""
     prompt_file: Text | None = None
     """Calls an agent with the template in this file, relative to the workflow."""
-    on_denied: Literal["fail", "warn"] | None = None
-    """What a denied tool does; `fail` by default, and `warn` for `read-only`."""
     args: list[str] = Field(default_factory=list)
     """Added to the CLI's command line."""
-    allow: Texts | None = None
-    """Commands that it may run, with any arguments, below `permissions: full`."""
-    effort: Text | None = None
-    """How hard the model reasons, such as low or high."""
     session: SessionSource | None = None
     """Carries on another node's conversation."""
     completion_signal: Texts = Field(default_factory=lambda: ["<promise>COMPLETE</promise>"])
@@ -82,8 +77,11 @@ class AgentNode(LeafNode, AgentSettings):
         return {"model": self.model, "args": self.args, "allow": self.allow, key: self.prompt}
 
     def apply_defaults(self, defaults: Defaults, flags: Overrides) -> list[Self]:
+        # A node that asks to be read-only is not widened by commands meant for those that edit.
+        if self.allow is None and (self.permissions != "read-only" or defaults.permissions == "read-only"):
+            self.allow = defaults.allow
         self.permissions = self.permissions or defaults.permissions or "edit"
-        self.on_denied = self.on_denied or ("warn" if self.permissions == "read-only" else "fail")
+        self.on_denied = self.on_denied or defaults.on_denied or ("warn" if self.permissions == "read-only" else "fail")
         for clock, built_in in _CLOCKS.items():
             setattr(self, clock, first_set(*(getattr(source, clock) for source in (flags, self, defaults)), built_in))
         first, *others = _choices(self, defaults, flags)
@@ -102,7 +100,9 @@ class AgentNode(LeafNode, AgentSettings):
         if self.agent in CLIS and node.sandbox and not node.sandbox.network:
             yield (), f"with `network: false`, {self.agent} cannot reach its model"
 
-    def needed_program(self, workflow: Workflow) -> tuple[str, str]:
+    def needed_program(self, workflow: Workflow) -> tuple[str, str] | None:
+        if is_template(str(self.agent)):
+            return None
         provider = provider_named(str(self.agent), workflow.providers)
         return provider.program, provider.install
 
@@ -148,16 +148,27 @@ def _choices(spec: AgentNode, defaults: Defaults, flags: Overrides) -> list[dict
         is_usual = choice["agent"] == usual.get("agent") if usual else number == 0
         model = own.get("model") or choice.get("model") or (is_usual and (usual.get("model") or defaults.model)) or None
         args = own.get("args") or choice.get("args") or []
-        effort = choice.get("effort") or spec.effort
+        if is_usual and not args and "args" not in spec.model_fields_set:
+            args = defaults.args or []
+        effort = choice.get("effort") or spec.effort or _usual_effort(choice["agent"], is_usual, defaults)
         choices.append({"agent": choice["agent"], "model": model, "args": args, "effort": effort})
     if flags.agent:
-        bare: dict[str, Any] = {"model": None, "args": [], "effort": spec.effort}
+        bare: dict[str, Any] = {"model": None, "args": []}
+        bare["effort"] = spec.effort or _usual_effort(flags.agent, False, defaults)
         kept = next((each for each in choices if each["agent"] in (None, flags.agent)), bare)
         choices = [kept | {"agent": flags.agent}]
     if flags.model:
         for choice in choices:
             choice["model"] = flags.model if choice["agent"] == choices[0]["agent"] else choice["model"]
     return choices
+
+
+def _usual_effort(agent: str | None, is_usual: bool, defaults: Defaults) -> str | None:
+    """It reaches a provider other than the default one only if that has such a level."""
+    if defaults.effort and not (is_usual and defaults.first_agent) and agent and agent in CLIS:
+        has_any = CLIS[agent].efforts
+        return defaults.effort if defaults.effort in has_any or (has_any and not defaults.first_agent) else None
+    return defaults.effort
 
 
 def _listed(settings: AgentSettings) -> list[dict[str, Any]]:
