@@ -23,6 +23,8 @@ from sandrun.git.layout import repository_of
 from sandrun.git.lines import EditedLines
 from sandrun.git.trees import Trees
 from sandrun.light_dataclasses import light_dataclass
+from sandrun.nodes.contexts import PrepareContext
+from sandrun.nodes.leaf import Action, LeafNode
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import status_if_not_run
@@ -64,6 +66,8 @@ class AttemptContext:
     slots: asyncio.Semaphore
     run_node: Callable[["AttemptContext", GraphNode, Scope], Awaitable[Result]]
     """It is held here to spare an import cycle: a group runs nodes, and a node may be a group."""
+    stub_for: Callable[[ExecutionId, LeafNode, PrepareContext], Action | None] = lambda *_: None
+    """Under `sandrun test`, what a leaf does in place of its work."""
     is_rehearsal: bool = False
     """Only finding out what would be reused."""
     first_failure: Failure | None = None

@@ -64,7 +64,7 @@ class Recorder:
 
     def new_folder(self, name: str) -> str:
         """A folder for one execution, relative to the run's."""
-        relative = f"{self._attempt}/{next(self._serials):03}-{name[:100]}"
+        relative = f"{self._attempt}/{next(self._serials):03}-{name[:100].replace('/', '.')}"
         with self.writing():
             try:
                 os.mkdir(f"{self.folder.path}/{relative}", PRIVATE_FOLDER)

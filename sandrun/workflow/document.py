@@ -16,7 +16,7 @@ Position = tuple[int, int]
 Location = tuple[str | int, ...]
 
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_PROSE_KEYS = {"prompt", "fail", "message"}
+_PROSE_KEYS = {"prompt", "ask", "fail", "message"}
 _TEXT_KEYS = {*_PROSE_KEYS, "run", "value", "output", "stdin", "body", "fallback", "default"}
 _COMMENT = re.compile(r"[ \t]+(#[^\n]*)")
 _NEEDS_QUOTES = 'a value that starts with {{ needs quotes: "{{ ... }}"'

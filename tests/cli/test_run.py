@@ -44,6 +44,7 @@ def test_the_json_result_has_its_documented_shape(project):
         "error": None,
         "seconds": 0,
         "session_id": "",
+        "agent": "echo",
         "usage": usage,
     }
 

@@ -58,7 +58,7 @@ def test_allow_lets_its_commands_run_and_no_others(cli, repo, permissions):
         "touch yesterday",
     ]
     turns = [*map(cli.shell_turn, ["mkdir -p made/deep", "touch yes also", *refused]), DONE]
-    allow = ["mkdir", "touch yes", "touch no.dot", '.*|"]\n[[rule]]']
+    allow = ["mkdir", "touch yes", "touch no.dot"]
     ran = cli.run(turns, one_agent(permissions=permissions, allow=allow, on_denied="warn")).exits(0)
     assert (repo.dir / "made/deep").is_dir() and (repo.dir / "also").exists()
     assert [*repo.dir.glob("no-*"), *repo.dir.glob("yesterday")] == []

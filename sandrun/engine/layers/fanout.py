@@ -120,6 +120,8 @@ class Turns:
         with suppress(TemplateError):
             for each in _between(self._whole.node, editor):
                 scope = own_scope(self._whole.attempt, each, scope)
+                if each.spec.kind == "uses":  # What is inside reads inputs that are not known yet.
+                    break
         return repository_of(scope.cwd) or str(scope.cwd)
 
 

@@ -64,7 +64,7 @@ def _begin(execution: NodeExecution, spec: LeafNode) -> None:
 async def _perform(execution: NodeExecution, spec: LeafNode, checks: ExecutionChecks, calls: Calls) -> Any:
     attempt, scope, folder = execution.attempt, checks.scope, str(execution.folder)
     recorder, context = attempt.recorder, await _prepare_context(execution, spec, checks)
-    action = await spec.prepare_to_run(context, attempt.spawner)
+    action = attempt.stub_for(execution.id, spec, context) or await spec.prepare_to_run(context, attempt.spawner)
     env = {name: origin_if_url(value) for name, value in scope.env.items()}
     sandbox = context.sandbox and context.sandbox.describe()
     recorder.write_given(folder, {**action.given, "cwd": str(context.cwd), "env": env, "sandbox": sandbox})

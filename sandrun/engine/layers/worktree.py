@@ -85,8 +85,8 @@ class ManagedWorktree:
         node, path = self._node, self._path
         if named and path and (folder := folder_to_take_over(attempt, node, path, self._repository, named)):
             return named, folder
-        name = node.id or "all.nodes"
-        if named or any(not isinstance(step, InWorktree) for step in self._scope.steps):
+        name = node.id.rpartition("/")[2] or "all.nodes"
+        if named or "/" in node.id or any(not isinstance(step, InWorktree) for step in self._scope.steps):
             name += f".{digest(self._key, named)[:8]}"
         return named or f"sandrun/{attempt.recorder.folder.id}/{name}", str(attempt.recorder.folder.worktrees / name)
 

@@ -20,7 +20,7 @@ from sandrun.nodes.contexts import Facts
 from sandrun.text import digest
 from sandrun.workflow.graph import GraphNode
 
-_CONTAINERS = ("for_each", "repeat", "group", "worktree")
+_CONTAINERS = ("for_each", "repeat", "group", "uses", "worktree")
 
 
 class Reuse:
