@@ -90,6 +90,10 @@ class ResumeError(Refusal):
     """Another attempt is not allowed."""
 
 
+class AnswerError(Refusal):
+    """An answer is not taken."""
+
+
 class RecordAccessError(Refusal):
     """A run's record cannot be found, read or created."""
 
@@ -167,6 +171,12 @@ class HttpError(Failure):
 
 class FailError(Failure):
     """A `fail` node ran."""
+
+
+class RejectedError(Failure):
+    """A person answered `reject`."""
+
+    retryable = False
 
 
 class TemplateError(Failure):

@@ -248,6 +248,26 @@ class BranchStarted(NodeEvent, on_disk="branch_started"):
 
 
 @keyword_dataclass
+class QuestionAsked(NodeEvent, on_disk="question_asked"):
+    id: Safe[str]
+    """Random, so that no answer can be left before the question. An answer holds for this id alone."""
+    subject: Safe[str]
+    """A digest of the question and of the work before it."""
+    text: str
+    choices: Safe[tuple[str, ...]]
+    tree: Safe[str | None] = None
+
+
+@keyword_dataclass
+class QuestionAnswered(NodeEvent, on_disk="question_answered"):
+    """An attempt has taken up the answer."""
+
+    id: Safe[str]
+    choice: Safe[str]
+    message: str
+
+
+@keyword_dataclass
 class NodeFinished(NodeEvent, on_disk="node_finished"):
     kind: Safe[str]
     parent: Safe[str | None]

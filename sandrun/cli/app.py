@@ -21,7 +21,7 @@ app = typer.Typer(
 )
 # Each is a module here, with a function of its name.
 _COMMANDS = (
-    *("init", "run", "resume", "retry", "wait"),
+    *("init", "run", "resume", "retry", "wait", "answer"),
     *("validate", "graph", "schema", "doctor"),
     *("runs", "show", "logs", "stats", "clean"),
 )
@@ -45,7 +45,7 @@ def _main(
       sandrun run workflow.yaml                 run it, with no account
       sandrun run workflow.yaml --agent claude  make it real
 
-    Exit codes: 0 the run succeeded, 1 it failed, 2 it was refused before any node ran.
+    Exit codes: 0 the run succeeded, 1 it failed, 2 it was refused before any node ran, 3 it waits for an answer.
     """
 
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, fields
 from pathlib import Path
 
-from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, printing_result
+from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, WAITING, printing_result
 from sandrun.cli.flags import RunFlags
 from sandrun.cli.interrupts import interrupting
 from sandrun.engine.attempt import AttemptRunner
@@ -79,7 +79,7 @@ def _report_result(runner: AttemptRunner, flags: RunFlags) -> int:
     state, folder = runner.state, runner.plan.folder.path
     if on_github_actions() and flags.lifeline is None:  # The harness reports only its last attempt.
         report_result(result_json(state, state.attempts[-1], folder))
-    code = -runner.signal if runner.signal else SUCCEEDED if state.status == "succeeded" else FAILED
+    code = -runner.signal if runner.signal else {"succeeded": SUCCEEDED, "waiting": WAITING}.get(state.status, FAILED)
     finished = state.attempts[-1].finished
     output = finished and (finished.output_file or finished.output)
     with printing_result(code):

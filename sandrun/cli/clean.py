@@ -5,7 +5,7 @@ from typer import Option
 
 from sandrun.cli.flags import duration_option
 from sandrun.report.terminal import put_text
-from sandrun.text import plural
+from sandrun.text import plural, some
 
 
 def clean(
@@ -17,8 +17,8 @@ def clean(
 ) -> None:
     """Remove merged worktrees, and old runs if asked.
 
-    With both options, a run must meet both. One that is live or still has a worktree stays. A run takes with it
-    the files that were kept from its worktrees.
+    With both options, a run must meet both. One that is live, waits for an answer or still has a worktree stays.
+    A run takes with it the files that were kept from its worktrees.
 
     \b
     Example:
@@ -34,9 +34,14 @@ def clean(
         for touched, folder in store.by_last_activity()[keep or 0 :]
         if older_than is None or touched <= time.time() - older_than
     ]
+    removes_runs = older_than is not None or keep is not None
+    waiting = {folder for folder in chosen if (removes_runs or folder.worktrees.exists()) and folder.is_waiting()}
+    if waiting:
+        put_text(f"Kept whole, as they wait for an answer: {some(sorted(folder.id for folder in waiting))}")
+    chosen = [folder for folder in chosen if folder not in waiting]
     cleaned = clean_worktrees(chosen, dry_run)
     verb = "Would remove" if dry_run else "Removed"
-    if older_than is None and keep is None:
+    if not removes_runs:
         put_cleaned(cleaned, verb)
         put_kept_files(cleaned, (), verb)
         put_text("To remove runs too, say which: --older-than 30d or --keep 50.")

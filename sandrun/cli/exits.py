@@ -9,7 +9,7 @@ from typing import NoReturn
 from sandrun.masking import Masker
 from sandrun.report.terminal import OutputLost
 
-SUCCEEDED, FAILED, REFUSED = 0, 1, 2
+SUCCEEDED, FAILED, REFUSED, WAITING = 0, 1, 2, 3
 
 SECRETS = Masker()
 """All that this process knows to be secret, so that an error from anywhere can be masked."""

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED
+from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, WAITING
 from sandrun.cli.harness_signals import catching_signals
 from sandrun.cli.standing import BackoffOption, MaxBackoffOption, MaxWaitOption, make_policy, read_standing
 from sandrun.errors import UsageError
@@ -15,6 +15,8 @@ from sandrun.records.catalogue import directory_mark
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder, Store
 from sandrun.records.waits import note_wait
+from sandrun.report.questions import format_waiting
+from sandrun.report.terminal import say
 
 
 def wait(
@@ -30,7 +32,7 @@ def wait(
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only why it gives up.")] = False,
     plain: Annotated[bool, Option("--plain", help="Plain lines, even on a terminal.")] = False,
 ) -> int:
-    """Sleep until a failed run is worth another attempt. Exit 1 at once if none can help.
+    """Sleep until a failed run is worth another attempt. Exit 1 at once if none can help, 3 if it needs an answer.
 
     \b
     Examples:
@@ -40,6 +42,8 @@ def wait(
     policy = make_policy(backoff, max_backoff, max_wait, quiet)
     folder = _find(run, input or [])
     state, standing = read_standing(folder, force)
+    if state.status == "waiting":
+        return _wait_for_answer(state)
     sleeper = Sleeper("wait", quiet, plain)
     with catching_signals(sleeper):
         outcome = _needs_no_attempt(state) or policy.decide(standing, standing.counted_attempts, time.time())
@@ -51,6 +55,14 @@ def wait(
         if isinstance(outcome, GiveUp):
             sleeper.give_up(outcome.reason)
     return -sleeper.received if sleeper.received else FAILED if isinstance(outcome, GiveUp) else SUCCEEDED
+
+
+def _wait_for_answer(state: RunState) -> int:
+    """Time brings no answer. Once there is one, the next attempt can start at once."""
+    if state.choices_given:
+        return SUCCEEDED
+    say(format_waiting(state, state.attempts[-1]))
+    return WAITING
 
 
 def _find(name: str, assignments: list[str]) -> RunFolder:

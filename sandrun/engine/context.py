@@ -1,7 +1,7 @@
 """What all the nodes of one attempt share."""
 
 import asyncio
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,6 +26,7 @@ from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.contexts import PrepareContext
 from sandrun.nodes.leaf import Action, LeafNode
 from sandrun.process.spawn import Spawner
+from sandrun.records.answers import Person
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import status_if_not_run
 from sandrun.records.worktrees import WorktreeRecords
@@ -46,6 +47,8 @@ class AttemptOptions:
     accepts_changes: bool = False
     heeds_breaker: bool = True
     retries_failed: bool = False
+    person: Person | None = None
+    """Whoever can answer an `ask` there and then."""
 
 
 @dataclass
@@ -80,6 +83,8 @@ class AttemptContext:
     own_branches: set[str | None] = field(init=False)
     """Those that its nodes have committed or switched to."""
     branches: BranchGuard = field(default_factory=BranchGuard)
+    editors: Counter[str | None] = field(default_factory=Counter)
+    """By tree, how many commands and agents may be editing it now."""
     repository_checks: set[tuple[str, str]] = field(default_factory=set)
     branch_users: dict[tuple[str, str, GraphNode], str] = field(default_factory=dict)
     """For each branch and node, the path of the item that took it."""

@@ -2,11 +2,15 @@
 
 import os
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from sandrun.errors import RecordAccessError, ResumeError
 from sandrun.process.marks import end_marked, marked, marks_of_run
 from sandrun.process.spawn import Spawner
 from sandrun.records.store import Claim, RunFolder
+
+if TYPE_CHECKING:
+    import psutil
 
 _ARTIFACTS = "SANDRUN_ARTIFACTS"
 
@@ -30,6 +34,23 @@ async def end_survivors(folder: RunFolder, has_crashed: bool) -> None:
     _refuse_beside(found or (_with_variables_of(folder) if has_crashed else []), folder)
 
 
+def is_inside_run(folder: RunFolder) -> bool:
+    """Whether a node started this process. Those above it count too, as a run inside a node has marks of its own."""
+    import psutil
+
+    of_run, ours = marked(_marks(folder)), psutil.Process()
+    for process in (ours, *ours.parents()):
+        with suppress(psutil.Error, OSError):
+            # Anyone may set the variable, so it decides only where there are no marks.
+            if process.pid in of_run or (not psutil.LINUX and _has_variables_of(process, folder)):
+                return True
+    return False
+
+
+def _has_variables_of(process: "psutil.Process", folder: RunFolder) -> bool:
+    return process.environ().get(_ARTIFACTS) == str(folder.artifacts)
+
+
 def _marks(folder: RunFolder) -> range:
     return marks_of_run(bytes(folder.path))
 
@@ -39,9 +60,9 @@ def _with_variables_of(folder: RunFolder) -> list[int]:
     import psutil
 
     found = []
-    for process in psutil.process_iter() if psutil.Process().environ().get(_ARTIFACTS) != str(folder.artifacts) else ():
+    for process in psutil.process_iter() if not _has_variables_of(psutil.Process(), folder) else ():
         with suppress(psutil.Error, OSError):
-            if process.environ().get(_ARTIFACTS) == str(folder.artifacts):
+            if _has_variables_of(process, folder):
                 found.append(process.pid)
     return found
 

@@ -2,7 +2,7 @@
 
 import codecs
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +17,7 @@ from sandrun.masking.credentials import Secrecy
 from sandrun.masking.flows import Flow
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Spawner
+from sandrun.records.answers import Answer
 from sandrun.records.recorder import Log, Recorder
 from sandrun.sandbox.spec import Sandbox
 from sandrun.text import from_bytes
@@ -86,6 +87,8 @@ class RunContext:
     needs_record: bool
     """False for clean-up, which runs even on a full disk."""
     budget_error: Callable[[], Failure | None]
+    ask: Callable[[str, Sequence[str]], Awaitable[Answer]]
+    """Puts a question and its choices to a person. Raises Waiting if there is no answer yet."""
     learn_secrets: Callable[[str, str], None] | None = None
     """Takes the `output`, `stdout` and `stderr` of a node that prints a secret, before any of it is shown or stored."""
     used_before: Usage = field(default_factory=Usage)

@@ -1,10 +1,11 @@
 """The kinds of node, in the order in which messages list them."""
 
 from sandrun.nodes.agent.spec import AgentNode
+from sandrun.nodes.ask import AskNode
 from sandrun.nodes.command import RunNode
 from sandrun.nodes.http.spec import HttpNode
 from sandrun.nodes.value import FailNode, ValueNode
 from sandrun.workflow.models import BaseNode, GroupNode
 
-KINDS: list[type[BaseNode]] = [AgentNode, RunNode, HttpNode, ValueNode, FailNode, GroupNode]
+KINDS: list[type[BaseNode]] = [AgentNode, RunNode, HttpNode, AskNode, ValueNode, FailNode, GroupNode]
 KINDS_BY_KEY = {key: kind for kind in KINDS for key in kind.kind_keys}

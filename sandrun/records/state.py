@@ -12,6 +12,8 @@ from sandrun.events import (
     NodeStarted,
     NodeStatus,
     Notice,
+    QuestionAnswered,
+    QuestionAsked,
     RunCreated,
     RunStatus,
     Usage,
@@ -60,6 +62,10 @@ class Attempt:
         self.executions: dict[str, ExecutionRecord] = {}
         self.notices: list[Notice] = []
         self.usage: dict[str, UsageReported] = {}
+        self.questions: dict[str, QuestionAsked] = {}
+        """By path."""
+        self.answers: dict[str, QuestionAnswered] = {}
+        """By the id of their question."""
         self.handled_failures = 0
         self.forgotten_usage: dict[str, Usage] = defaultdict(Usage)
         """By node."""
@@ -73,6 +79,14 @@ class Attempt:
         if not (ended and ended.status == "failed" and ended.error):
             return False
         return ended.error.retryable is not False and (ended.error.retry_at or 0) > ended.time
+
+    @property
+    def has_waited(self) -> bool:
+        return self.finished is not None and self.finished.status == "waiting"
+
+    @property
+    def open_questions(self) -> list[QuestionAsked]:
+        return [question for question in self.questions.values() if question.id not in self.answers]
 
     def execution(self, node: str, path: str) -> ExecutionRecord:
         if path not in self.executions:
@@ -101,7 +115,8 @@ class Attempt:
 
 
 def _counted(attempts: list[Attempt]) -> int:
-    return len(attempts) - min(sum(attempt.ended_at_a_limit for attempt in attempts), MOST_UNCOUNTED_ATTEMPTS)
+    at_a_limit = min(sum(attempt.ended_at_a_limit for attempt in attempts), MOST_UNCOUNTED_ATTEMPTS)
+    return len(attempts) - at_a_limit - sum(attempt.has_waited for attempt in attempts)
 
 
 class RunState:
@@ -109,6 +124,8 @@ class RunState:
         self.created = created
         self.attempts: list[Attempt] = []
         self.worktrees = WorktreeRecords()
+        self.choices_given: dict[str, str] = {}
+        """By question id, the answers that wait for the next attempt."""
         self.is_live = False
         self.is_torn = False
         self.is_for_summary = False
@@ -136,6 +153,10 @@ class RunState:
             case UsageReported():
                 attempt.usage[event.path] = event
                 attempt.execution(event.node, event.path).session_id = event.session_id
+            case QuestionAsked():
+                attempt.questions[event.path] = event
+            case QuestionAnswered():
+                attempt.answers[event.id] = event
             case Notice():
                 attempt.notices.append(event)
             case AttemptFinished():

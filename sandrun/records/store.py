@@ -20,6 +20,7 @@ from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, make_ignored_folder, try_
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event, RunCreated
 from sandrun.git.layout import repository_of
+from sandrun.records.answers import AnswerFiles
 from sandrun.records.catalogue import Catalogue, directory_mark
 from sandrun.records.journal import JournalReader, JournalWriter
 from sandrun.records.state import RunState
@@ -88,6 +89,12 @@ class RunFolder:
             return not try_lock(journal.fileno(), fcntl.LOCK_SH)
         return False
 
+    def is_waiting(self) -> bool:
+        """For an answer, or for the resume that takes it up."""
+        with suppress(RecordAccessError):
+            return self.read().status == "waiting"
+        return False
+
     def read(self, also: Callable[[Event], None] | None = None) -> RunState:
         state, reader = RunState(self.header()), JournalReader(self.journal)
         # Asked on both sides of the reading: a runner may start or end meanwhile.
@@ -98,6 +105,9 @@ class RunFolder:
                 also(event)
         state.is_live = was_live or self.is_live()
         state.is_torn = reader.is_torn and not state.is_live
+        for question in state.attempts[-1].open_questions if state.attempts else ():
+            if answer := AnswerFiles(self.path).read(question.id):
+                state.choices_given[question.id] = answer.choice
         return state
 
 

@@ -10,6 +10,7 @@ from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
 from sandrun.events import Usage
 from sandrun.report.inert import inert, one_line
+from sandrun.report.questions import format_questions
 from sandrun.report.terminal import STDERR, say
 from sandrun.report.words import describe_usage, format_error
 from sandrun.text import to_bytes
@@ -20,7 +21,7 @@ _MOST_ROWS, _MOST_CHARACTERS = 100, 20_000
 _ANNOTATION_CHARACTERS = 4000
 """GitHub cuts a message at 4,096. This is for the whole command, with its escapes."""
 _AT_A_PLACE = re.compile(r"^([^\n]+?):(\d+):(\d+): ", re.MULTILINE)
-_MARKS = {"succeeded": "✅", "failed": "❌"}
+_MARKS = {"succeeded": "✅", "failed": "❌", "waiting": "⏸️"}
 
 
 def report_result(result: dict[str, Any]) -> None:
@@ -93,9 +94,10 @@ def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:
         used = f"; {describe_usage(usage)}" if usage.tokens else ""
         yield f"Run {_code(result['run_id'])}, attempt {result['attempt']}{used}\n"
     if error:
-        text = inert(_two_ends(format_error(error)))
-        fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-        yield f"{fence}text\n{text}\n{fence}\n"
+        yield _code_block(_two_ends(format_error(error)))
+    if status == "waiting":
+        yield _code_block(format_questions(result["questions"], result["run_id"]))
+        yield f"Once it has an answer, {_code('sandrun resume ' + result['run_id'])} goes on.\n"
     if nodes := result["nodes"]:
         listed = set(sorted(nodes, key=lambda name: nodes[name]["status"] != "failed")[:_MOST_ROWS])
         yield "| Node | Status | Took | Usage |\n|---|---|---|---|"
@@ -110,6 +112,12 @@ def _row(name: str, node: dict[str, Any]) -> str:
     took = format_duration(node["seconds"]) if node["seconds"] else ""
     cells = _code(name), ", ".join(filter(None, notes)), took, describe_usage(usage) if usage.tokens else ""
     return f"| {' | '.join(cells)} |"
+
+
+def _code_block(text: str) -> str:
+    text = inert(text)
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}text\n{text}\n{fence}\n"
 
 
 def _code(text: str) -> str:

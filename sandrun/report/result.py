@@ -14,6 +14,7 @@ from sandrun.masking import labels_in
 from sandrun.records import files
 from sandrun.records.state import Attempt, ExecutionRecord, RunState
 from sandrun.records.worktrees import WorktreeRecord
+from sandrun.report.questions import questions_json
 from sandrun.report.terminal import put, say
 from sandrun.text import as_text, json_for_ci, some
 
@@ -72,7 +73,7 @@ def refusal_json(error: ErrorInfo, status: str = "refused") -> dict[str, Any]:
     """The result where there is no run to tell of."""
     empty = dict.fromkeys(("format", "run_id", "workflow", "status", "attempt", "output"))
     known = {"format": FORMAT, "status": status, "error": asdict(error), "usage": usage_json(Usage())}
-    return empty | known | {"nodes": {}, "worktrees": []}
+    return empty | known | {"nodes": {}, "worktrees": [], "questions": []}
 
 
 def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full: bool = False) -> dict[str, Any]:
@@ -89,6 +90,7 @@ def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full:
         "usage": usage_json(state.usage),
         "nodes": _nodes_json(state, attempt, folder, in_full) if attempt else {},
         "worktrees": list(map(_worktree_json, state.worktrees.by_folder.values())),
+        "questions": questions_json(state, attempt) if attempt else [],
     }
 
 

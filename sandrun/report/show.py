@@ -12,6 +12,7 @@ from sandrun.events import Stored
 from sandrun.records import files
 from sandrun.records.state import Attempt, ExecutionRecord, RunState
 from sandrun.report.inert import one_line
+from sandrun.report.questions import format_waiting
 from sandrun.report.result import result_json
 from sandrun.report.tables import local_time, put_table, run_json
 from sandrun.report.terminal import put_text
@@ -65,6 +66,8 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
     for notice in attempt.notices:
         if notice.level != "info":
             put_text(f"{notice.level}: {f'{notice.path}: ' if notice.path else ''}{notice.message}")
+    if attempt is state.attempts[-1] and (questions := format_waiting(state, attempt, most=None)):
+        put_text(f"\n{questions}")
     error = finished and finished.error
     if error and error.node not in attempt.executions:
         put_text(f"\n{error.type}: {error.message}")

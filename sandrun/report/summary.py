@@ -7,6 +7,7 @@ from sandrun.events import NodeFinished
 from sandrun.records.state import ROWS_IN_A_SUMMARY, RunState
 from sandrun.report.inert import one_line
 from sandrun.report.live.progress import STATUS_COLOURS, Verbosity
+from sandrun.report.questions import format_waiting, resume_command
 from sandrun.report.terminal import say
 from sandrun.report.words import describe_cause, describe_usage, format_error, kept_file_rows, labelled, worktree_rows
 from sandrun.text import plural
@@ -24,10 +25,11 @@ def say_summary(state: RunState, verbosity: Verbosity) -> None:
         say(f"Run {state.created.run_id} {state.status} after {took}: {tally}", STATUS_COLOURS.get(state.status))
         if details := _handled_failures(state) + _worktrees(state) + _usage(state):
             say(labelled(details))
+    gap = "" if verbosity == "quiet" else "\n"
     if error := attempt.finished.error:
-        secrets = "".join(f" -i {name}=..." for name in attempt.started.secret_inputs)
-        gap = "" if verbosity == "quiet" else "\n"
-        say(gap + format_error(error, f"sandrun resume {state.created.run_id}{secrets}"))
+        say(gap + format_error(error, resume_command(state)))
+    elif questions := format_waiting(state, attempt):
+        say(gap + questions)
 
 
 def _count_as(status: str, ended: NodeFinished | None) -> str:

@@ -11,7 +11,13 @@ from sandrun.report.inert import defusing, one_line
 from sandrun.report.result import usage_json
 from sandrun.report.terminal import Colour, coloured, put_styled
 
-_COLOURS: dict[str, Colour] = {"succeeded": "green", "failed": "red", "crashed": "red", "interrupted": "yellow"}
+_COLOURS: dict[str, Colour] = {
+    "succeeded": "green",
+    "failed": "red",
+    "crashed": "red",
+    "interrupted": "yellow",
+    "waiting": "yellow",
+}
 
 
 def put_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from sandrun.engine.admission.gate import Gate
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.layers.agent_lists import Calls, choices_for, earlier_session
+from sandrun.engine.layers.asking import Asking
 from sandrun.engine.layers.expectations import ExecutionChecks
 from sandrun.engine.layers.sandboxing import sandbox_for
 from sandrun.engine.planning.secret_flows import secret_flows
@@ -79,6 +80,7 @@ async def _perform(execution: NodeExecution, spec: LeafNode, checks: ExecutionCh
         shows_output=attempt.options.shows_output,
         needs_record=not scope.is_cleanup,
         budget_error=lambda: attempt.ledger.error(attempt.loaded.workflow.budget),
+        ask=lambda text, choices: Asking(execution, scope).ask(text, choices),
         learn_secrets=execution.learn_secrets if _prints_a_secret(execution) else None,
         used_before=calls.used,
     )

@@ -14,6 +14,8 @@ from sandrun.events import (
     NodeActed,
     NodeFinished,
     NodeStarted,
+    QuestionAsked,
+    RunStatus,
     TreeLeft,
     TreeNoted,
     TreeState,
@@ -69,6 +71,17 @@ class History:
         self.trees_before_cut: dict[str, TreeState] = {}
         """The tree before each execution that was cut off before it could look at its changes."""
         self.last_error: ErrorInfo | None = None
+        self.last_status: RunStatus | None = None
+        self.questions: dict[str, QuestionAsked] = {}
+        self.open_questions: dict[str, QuestionAsked] = {}
+        """Those whose node has not ended, and whose answer, given or not, still counts."""
+        self.last_asked: set[str] = set()
+        """The keys of the latest attempt's questions."""
+        self.shown_nodes: set[str] = set()
+        """Those that are reused despite `always_run`, as a question about them waits."""
+        self._loops: dict[str, str | None] = {}
+        """By round."""
+        self._latest_rounds: dict[str | None, str] = {}
         self._parents: dict[str, str | None] = {}
         self._children: dict[str | None, set[str]] = defaultdict(set)
         self._waiting_for_parent: dict[str | None, list[Record]] = defaultdict(list)
@@ -78,7 +91,8 @@ class History:
         match event:
             case AttemptStarted():
                 self._waiting_for_parent.clear()
-                self.last_error = None
+                self.last_asked.clear()
+                self.last_error = self.last_status = None
             case NodeStarted():
                 self.records.pop(event.key, None)
                 self._note_parent(event.key, event.parent)
@@ -90,6 +104,9 @@ class History:
                 self.own_files[tree.repository].update(event.own_files)
             case NodeActed():
                 self.acts[event.key] = event
+            case QuestionAsked():
+                self.questions[event.key] = self.open_questions[event.key] = event
+                self.last_asked.add(event.key)
             case TreeNoted():
                 self.trees_before_cut[event.key] = event.tree
             case BranchStarted(then="stop"):
@@ -102,7 +119,7 @@ class History:
             case WorkDiscarded():
                 self._discard(event.keys, event.reason, keeps_versions=isinstance(event, WorkOutdated))
             case AttemptFinished():
-                self.last_error = event.error
+                self.last_error, self.last_status = event.error, event.status
 
     def _finish(self, event: NodeFinished) -> None:
         earlier = self.records.get(event.key)
@@ -111,12 +128,15 @@ class History:
         self.records[event.key] = record
         self._note_parent(event.key, event.parent)
         self._waiting_for_parent[event.parent].append(record)
+        if event.role == "round":
+            self._loops[event.key], self._latest_rounds[event.parent] = event.parent, event.key
         self.has_format_1 |= event.saw is None
         if record.is_settled:
             self.last_settled[event.key] = record
             self.rerun_reasons.pop(event.key, None)
         if event.reused or event.status not in ("succeeded", "failed"):
             return
+        self.open_questions.pop(event.key, None)
         self.failures[event.key] = self.failures[event.key] + 1 if event.status == "failed" else 0
         self.changes[event.key] += lasting(event.changes)
         self.trees_before_cut.pop(event.key, None)
@@ -139,6 +159,11 @@ class History:
         while parent := self._parents.get(key):
             yield (key := parent)
 
+    def is_overtaken(self, key: str) -> bool:
+        """Whether it is in a round that a loop has since gone on from."""
+        loops = ((each, self._loops.get(each)) for each in (key, *self.around(key)))
+        return any(loop and self._latest_rounds[loop] != each for each, loop in loops)
+
     def knows(self, key: str) -> bool:
         return key in self._parents
 
@@ -160,6 +185,7 @@ class History:
 
     def _discard(self, keys: Iterable[str], reason: str | None, keeps_versions: bool = False) -> None:
         for key in keys:
+            self.open_questions.pop(key, None)
             if key in self.last_settled:
                 self.rerun_reasons[key] = reason
             for each in (key, *self.around(key)):

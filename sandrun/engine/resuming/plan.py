@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.layers.group import run_workflow
-from sandrun.engine.resuming import decision, lost_work
+from sandrun.engine.resuming import approvals, decision, lost_work
 from sandrun.engine.resuming.acts import SecondActs
 from sandrun.engine.resuming.branches import how_to_switch, wrong_branch
 from sandrun.engine.resuming.decision import BranchChoice, Objection, Work
@@ -73,7 +73,7 @@ class _Planner:
 
         second_acts, reused = SecondActs(self.history.acts, attempt.loaded.graph.nodes), set[str]()
         if not (changed or lost or second_acts or attempt.worktrees.by_folder):
-            return self.events
+            return await self.with_answers_judged()
         attempt.recorder.listeners += [second_acts.apply, lambda event: _note_reuse(event, reused)]
         await run_workflow(attempt)
         standing = StandingWork(attempt, reused)
@@ -85,6 +85,11 @@ class _Planner:
             second_acts.refuse(afresh)
         self.recheck(judgement.rechecks, "checks have not seen the present files", "the files have changed")
         self.set_up_new_worktrees(standing, reused)
+        return await self.with_answers_judged()
+
+    async def with_answers_judged(self) -> list[Event]:
+        self.history.shown_nodes = approvals.shown_nodes(self.attempt)
+        self.decide(await approvals.void_answers(self.attempt, self.sites))
         return self.events
 
     def trees_of_nodes(self) -> set[str]:
@@ -175,8 +180,9 @@ def _from_node(attempt: AttemptContext, node_id: str) -> WorkDiscarded:
     again = {node.id for node in nodes.values() if start in node.lineage or node.follows(start)}
     known = {**attempt.history.records, **attempt.history.last_settled}
     keys = [key for key, record in known.items() if record.event.node in again]
+    keys += [key for key, question in attempt.history.open_questions.items() if question.node in again]
     message = f"{node_id} and all that follows it run again, as --from asks"
-    return WorkDiscarded(keys=keys, message=message, reason="--from asks for it")
+    return WorkDiscarded(keys=list(dict.fromkeys(keys)), message=message, reason="--from asks for it")
 
 
 def _handled_failures(attempt: AttemptContext) -> list[WorkDiscarded]:

@@ -74,7 +74,7 @@ class Reuse:
         if self._kind == "for_each" or (self._kind == "repeat" and record.event.status == "succeeded"):
             return False
         must_run = scope.always_run or (role != "round" and scope.file.definitions.has_always_run(node))
-        if must_run and not attempt.is_rehearsal:
+        if must_run and not (attempt.is_rehearsal or node.id in attempt.history.shown_nodes):
             return False
         events: list[NodeFinished] = []
         inner: dict[str, Result] = {}

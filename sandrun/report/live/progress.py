@@ -11,7 +11,7 @@ from sandrun.report.words import describe_cause, describe_ending
 Verbosity = Literal["quiet", "normal", "verbose"]
 
 _LONGEST_HELD_LINE = 4096
-STATUS_COLOURS: dict[str, Colour] = {"succeeded": "green", "failed": "red"}
+STATUS_COLOURS: dict[str, Colour] = {"succeeded": "green", "failed": "red", "waiting": "yellow"}
 
 
 class Progress:
@@ -47,12 +47,14 @@ class Progress:
                 pass
             case events.WorktreeOpened(worktree=worktree):
                 say(f"{_tag(event.path)}worktree {worktree.folder} on {worktree.branch}", "dim")
-            case events.NodeStarted() if event.kind not in ("value", "fail", "worktree"):
+            case events.NodeStarted() if event.kind not in ("value", "fail", "worktree", "ask"):
                 say(f"[{event.path}] started{f' on {event.agent}' if event.agent else ''}", "dim")
             case events.NodeActivity(kind="retry"):
                 say(f"[{event.path}] the CLI is retrying: {one_line(event.message)}", "dim")
             case events.NodeActivity(kind="waiting"):
                 say(f"[{event.path}] {one_line(event.message)}", "dim")
+            case events.QuestionAnswered():
+                say(f"[{event.path}] the answer is {event.choice}", "dim")
             case events.BranchStarted():
                 cause = one_line(describe_cause(event.error))
                 say(f"[{event.path}] failed, taking its error branch: {cause}", "yellow")
@@ -78,7 +80,7 @@ class Progress:
         line = f"[{event.path}] {describe_ending(event)}"
         if event.status == "skipped":
             line += f", as `{one_line(event.condition or '')}` is false"
-        elif not event.reused:
+        elif not (event.reused or event.status == "waiting"):
             line += f" after {format_duration(event.seconds)}"
         if event.error and event.error.node == event.path:
             line += f": {one_line(describe_cause(event.error)) if event.handled else event.error.type}"

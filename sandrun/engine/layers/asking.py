@@ -1,0 +1,72 @@
+"""Gets an `ask` node its answer: the one that was left for this very question, or one from the terminal."""
+
+import secrets
+from collections.abc import Sequence
+
+from sandrun.engine.execution import NodeExecution
+from sandrun.engine.scope import Scope
+from sandrun.errors import RecordAccessError, RecordError
+from sandrun.events import QuestionAnswered, QuestionAsked
+from sandrun.git.layout import repository_of
+from sandrun.masking import MissingSecret
+from sandrun.nodes.leaf import Waiting
+from sandrun.records.answers import Answer, AnswerFiles
+
+
+class Asking:
+    def __init__(self, execution: NodeExecution, scope: Scope) -> None:
+        self._execution, self._attempt, self._scope = execution, execution.attempt, scope
+        self._recorder = execution.attempt.recorder
+        self._answers = AnswerFiles(self._recorder.folder.path)
+
+    async def ask(self, text: str, choices: Sequence[str]) -> Answer:
+        """Raises Waiting if there is no answer yet."""
+        question = self._put(text, choices)
+        if question.tree:
+            self._attempt.own_trees.add(question.tree)  # So that the next attempt sees what was changed there.
+        answer = self._left_for(question)
+        if answer is None:
+            raise Waiting
+        self._recorder.emit(QuestionAnswered(**self._execution.identity, id=question.id, **answer._asdict()))
+        return answer
+
+    def _put(self, text: str, choices: Sequence[str]) -> QuestionAsked:
+        """It keeps an earlier attempt's id, and so its answer, only if it is the same question about the same work."""
+        execution, history = self._execution, self._attempt.history
+        subject = self._attempt.premises.of_value([text, list(choices), execution.reuse.fingerprint()])
+        earlier = history.open_questions.get(execution.key)
+        is_same = earlier is not None and earlier.subject == subject
+        if earlier and not is_same:
+            self._say_why_again("the question, or the work before it, has changed")
+        question = QuestionAsked(
+            **execution.identity,
+            id=earlier.id if earlier and is_same else secrets.token_hex(8),
+            subject=subject,
+            text=text,
+            choices=tuple(choices),
+            tree=repository_of(self._scope.cwd),
+        )
+        self._recorder.emit(question)
+        return question
+
+    def _say_why_again(self, reason: str) -> None:
+        self._attempt.warn(f"{reason}, so no earlier answer counts", self._execution.path, level="info")
+
+    def _left_for(self, question: QuestionAsked) -> Answer | None:
+        try:
+            answer = self._answers.read(question.id)
+        except (OSError, RecordAccessError) as error:
+            raise RecordError(f"its answer cannot be read: {error}") from None
+        if answer is None:
+            return None
+        masker = self._recorder.masker
+        try:
+            message = masker.unmask(answer.message)
+        except MissingSecret as missing:
+            hint = "resume with the secret set as it was for `sandrun answer`"
+            raise RecordError(f"its answer cannot be restored, as {missing}", hint=hint) from None
+        # An attempt knows secrets that `sandrun answer` cannot, such as its secret inputs.
+        if (safe := masker.mask_text(message)) != answer.message:
+            with self._recorder.writing():
+                self._answers.replace(question.id, Answer(answer.choice, safe))
+        return Answer(answer.choice, message)

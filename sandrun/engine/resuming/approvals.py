@@ -1,0 +1,66 @@
+"""What a resume does about questions: an answer holds only for the files that the person could see."""
+
+from collections.abc import Iterator
+
+from sandrun.engine.context import AttemptContext
+from sandrun.engine.resuming.sites import Sites
+from sandrun.events import QuestionAsked, WorkOutdated
+from sandrun.execution_id import ExecutionId, Item
+from sandrun.text import some
+
+
+async def void_answers(attempt: AttemptContext, sites: Sites) -> list[WorkOutdated]:
+    """The event that has the questions about changed files put again, if there are any."""
+    history, void = attempt.history, []
+    is_unknown = False
+    for question in _standing_questions(attempt):
+        about = [await sites.of(tree) for tree in _trees_of(attempt, question)]
+        if any(site.is_changed for site in about):
+            void.append(question)
+        elif question.key in history.open_questions and question.tree and not (await sites.of(question.tree)).then:
+            void.append(question)
+            is_unknown = True
+    reason = f"the files {'may have' if is_unknown else 'have'} changed"
+    message = f"{reason}, so no earlier answer counts for {some([question.path for question in void])}"
+    return [WorkOutdated(keys=[question.key for question in void], message=message, reason=reason)] if void else []
+
+
+def _standing_questions(attempt: AttemptContext) -> Iterator[QuestionAsked]:
+    """Those that wait, and those whose answer would be reused. One that a later round has overtaken is spent."""
+    history = attempt.history
+    for key, question in history.questions.items():
+        record = history.last_settled.get(key)
+        is_answered = record is not None and record.event.status == "succeeded"
+        if key in history.open_questions or (is_answered and not history.is_overtaken(key)):
+            yield question
+
+
+def _trees_of(attempt: AttemptContext, question: QuestionAsked) -> Iterator[str]:
+    """In a worktree, that one and those made from it. Elsewhere, all of the run's but for other items' worktrees."""
+    worktrees, asker = attempt.worktrees.by_folder, ExecutionId.parse(question.key)
+    own = worktrees.get(question.tree or "")
+    if own and own.is_merged:
+        return  # What it allowed is done.
+    for tree in sorted(attempt.own_trees):
+        other = worktrees.get(tree)
+        if other is None:
+            if own is None:
+                yield tree
+        elif other is own or own is None or other.worktree.target == own.worktree.branch:
+            step, _ = asker.parting(ExecutionId.parse(other.opened.key or "")) or (None, None)
+            if not isinstance(step, Item):
+                yield tree
+
+
+def shown_nodes(attempt: AttemptContext) -> set[str]:
+    """The nodes that led up to a question that waits. Running one again would change what is being answered."""
+    history, nodes = attempt.history, attempt.loaded.graph.nodes
+    if history.last_status not in ("waiting", "interrupted"):
+        return set()
+    waiting = {each.node for key, each in history.open_questions.items() if key in history.last_asked} & nodes.keys()
+    shown: set[str] = set()
+    for asker in (nodes[name] for name in waiting):
+        shown.update(name for name, node in nodes.items() if asker.follows(node))
+        if loop := next((each for each in asker.lineage if each.spec.repeat), None):
+            shown.update(node.id for node in loop.walk())  # All of its earlier rounds come before the question.
+    return shown

@@ -1,0 +1,69 @@
+"""The questions that a run waits at, and the commands that answer them."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, RunState
+from sandrun.report.inert import without_controls
+from sandrun.report.words import labelled
+
+_MOST_LINES, _MOST_CHARACTERS = 200, 20_000
+
+
+def resume_command(state: RunState) -> str:
+    secrets = "".join(f" -i {name}=..." for name in state.attempts[-1].started.secret_inputs)
+    return f"sandrun resume {state.created.run_id}{secrets}"
+
+
+def questions_json(state: RunState, attempt: Attempt) -> list[dict[str, Any]]:
+    """`choice` is that of an answer which the next attempt will take up."""
+
+    def command(path: str, choice: str) -> str:
+        return shlex.join(["sandrun", "answer", state.created.run_id, choice, "--node", path])
+
+    return [
+        {
+            "node": question.path,
+            "question": question.text,
+            "choices": list(question.choices),
+            "command": command(question.path, "CHOICE"),
+            "commands": {choice: command(question.path, choice) for choice in question.choices},
+            "choice": state.choices_given.get(question.id),
+        }
+        for question in attempt.open_questions
+    ]
+
+
+def quoted(text: str) -> str:
+    """Each line is marked, so that none can pass for sandrun's own."""
+    return "\n".join(f"  | {line}".rstrip() for line in without_controls(text).splitlines())
+
+
+def format_questions(questions: Sequence[dict[str, Any]], run_id: str, most: int | None = ROWS_IN_A_SUMMARY) -> str:
+    """From their JSON. `most` also cuts a very long question short."""
+
+    def blocks() -> Iterator[str]:
+        for question in questions[:most]:
+            node, text = question["node"], question["question"]
+            start = "\n".join(text[:_MOST_CHARACTERS].split("\n")[:_MOST_LINES]) if most else text
+            whole = shlex.join(["sandrun", "show", run_id, node])
+            rows = [
+                ("cut", f"this is only its start; `{whole}` has all of it" if start != text else None),
+                ("answered", question["choice"]),
+                ("answer", None if question["choice"] else "\n".join(question["commands"].values())),
+            ]
+            yield f"{node} asks:\n{quoted(start)}\n\n{labelled(rows)}"
+        if most and len(questions) > most:
+            yield f"{len(questions) - most:,} more wait; see `sandrun show {run_id}`"
+
+    return "\n\n".join(blocks())
+
+
+def format_waiting(state: RunState, attempt: Attempt, most: int | None = ROWS_IN_A_SUMMARY) -> str:
+    """The questions of an attempt, and how to go on. Empty if there are none."""
+    if not (questions := questions_json(state, attempt)):
+        return ""
+    is_answered = all(question["choice"] for question in questions)
+    rows = [("message", None if is_answered else "add -m TEXT to an answer"), ("resume", resume_command(state))]
+    return f"{format_questions(questions, state.created.run_id, most)}\n{labelled(rows)}"
