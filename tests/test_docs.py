@@ -14,7 +14,7 @@ from tests.support.agents import calls, fake_claude
 from tests.support.project import ROOT, WORKFLOWS
 
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md"))}
-OTHER_ENGINES = ("# .github/", "apiVersion:")
+NO_WORKFLOWS = ("# .github/", "apiVersion:", "# .sandrun/", "cases:")
 
 
 def page(name):
@@ -46,13 +46,19 @@ def test_every_example_and_shipped_workflow_is_valid_and_fits_the_schema(project
         project.write(f"{path.stem}-{number}.yaml", block)
         for path, text in PAGES.items()
         for number, block in enumerate(blocks(text, "ya?ml"))
-        if not block.startswith(OTHER_ENGINES)
+        if not block.startswith(NO_WORKFLOWS)
     ]
     assert len(examples) > 10
     project.sandrun("validate", *examples).exits(0)
     validator = Draft7Validator(project.sandrun("schema").json)
     for file in (*examples, *WORKFLOWS.glob("*.yaml")):
         assert validator.is_valid(yaml.safe_load(file.read_text())), file
+
+
+def test_the_settings_example_reaches_a_workflow(project):
+    project.write(".sandrun/settings.yaml", blocks(page("settings"), "yaml")[0])
+    (node,) = project.run("nodes: {a: {prompt: x}}", "--dry-run").exits(0).json["plan"]
+    assert node["kind"] == "claude" and "model sonnet, from .sandrun/settings.yaml:2" in node["given"]["settings"]
 
 
 def test_the_reference_has_every_key(project):

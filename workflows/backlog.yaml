@@ -1,8 +1,9 @@
 # One task a round, each in a fresh conversation and its own commit, until the agent says that none is left.
-#   sandrun run workflows/backlog.yaml -i backlog=TODO.md
+#   sandrun run workflows/backlog.yaml -i backlog=TODO.md -i tasks=5
 name: backlog
 inputs:
   backlog: {default: TODO.md, description: A Markdown checklist}
+  tasks: {type: integer, default: 20, description: The most tasks to take}
   test: {default: pytest -q, description: The command that runs the tests}
 defaults:
   agent: claude
@@ -12,7 +13,7 @@ nodes:
   clean-tree:
     run: test -z "$(git status --porcelain)" || { echo "Commit or stash your changes first." >&2; exit 1; }
   work:
-    repeat: {max: 20, patience: 2}
+    repeat: {max: "{{ inputs.tasks }}", patience: 2}
     nodes:
       task:
         allow: ["{{ inputs.test }}"]
