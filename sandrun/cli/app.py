@@ -22,7 +22,7 @@ app = typer.Typer(
 # Each is a module here, with a function of its name.
 _COMMANDS = (
     *("init", "run", "resume", "retry", "wait", "answer"),
-    *("validate", "graph", "schema", "doctor"),
+    *("validate", "test", "graph", "schema", "doctor"),
     *("runs", "show", "logs", "stats", "clean"),
 )
 
