@@ -1,0 +1,157 @@
+"""Compares how a run went with what its case expects."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from sandrun.errors import ErrorInfo, Failure, InternalError, RecordError
+from sandrun.events import NodeFinished, NodeStarted
+from sandrun.records.files import GIVEN_TEXTS, read_given
+from sandrun.records.recorder import Recorder
+from sandrun.records.state import RunState
+from sandrun.testing.models import Case, ExpectedError, ExpectedNode, Matcher
+from sandrun.text import as_text
+from sandrun.workflow.document import as_data
+
+
+class Difference(NamedTuple):
+    what: str
+    expected: str
+    got: str
+
+
+class Observed:
+    """A run that has ended, with its secrets restored."""
+
+    def __init__(self, state: RunState, calls: list[NodeStarted], recorder: Recorder) -> None:
+        self._attempt, self._calls, self._recorder = state.attempts[-1], calls, recorder
+        self._nodes = {node.id: node for node in state.nodes(self._attempt)}
+        assert self._attempt.finished
+        self.ending = self._attempt.finished
+
+    def reached(self) -> set[str]:
+        return {each.node for each in self._attempt.executions.values() if each.started or _has_run(each.finished)}
+
+    def internal_errors(self) -> list[str]:
+        error = self.ending.error
+        return [error.message] if error and error.type in (InternalError.__name__, RecordError.__name__) else []
+
+    def node(self, name: str) -> tuple[str, NodeFinished | None]:
+        """The status and the end of a node, or of one of its rounds or items."""
+        if state := self._nodes.get(name):
+            return state.status, state.main.finished if state.main else None
+        finished = execution.finished if (execution := self._attempt.executions.get(name)) else None
+        return finished.status if finished else "pending", finished
+
+    def calls(self, name: str) -> list[NodeStarted]:
+        return [call for call in self._calls if name in (call.node, call.path)]
+
+    def prompts(self, name: str) -> list[str]:
+        givens = (read_given(self._recorder.folder.path, call.folder) for call in self.calls(name))
+        return [self.value(_as_prompt(given)) for given in givens if given]
+
+    def value(self, recorded: Any) -> Any:
+        try:
+            loaded = self._recorder.load(recorded)
+            return self._recorder.masker.unmask(recorded) if loaded is recorded else loaded
+        except Failure as failure:
+            return f"({failure})"
+
+
+def _has_run(finished: NodeFinished | None) -> bool:
+    return finished is not None and finished.status != "skipped"
+
+
+def _as_prompt(given: dict[str, Any]) -> str:
+    """For a command, its words and its input; for a request, its method, host and body."""
+    if text := given.get("prompt") or given.get("question"):
+        return str(text)
+    parts = [" ".join(given.get("argv", [])), given.get("request"), *map(given.get, GIVEN_TEXTS)]
+    return "\n".join(filter(None, parts))
+
+
+def differences(case: Case, run: Observed) -> Iterator[Difference]:
+    expect, ending = case.expect, run.ending
+    status = expect.status or ("failed" if expect.error else "succeeded")
+    if ending.status != status:
+        yield Difference("status", status, _with_cause(ending.status, ending.error))
+    elif expect.error:
+        yield from _error_differences("error", expect.error, ending.error, run)
+    if expect.output:
+        has_output = ending.status == "succeeded"
+        yield from _unmatched("output", expect.output, [run.value(ending.output_file or ending.output)] * has_output)
+    for name, expected in expect.nodes.items():
+        yield from _node_differences(name, expected, run)
+    for name, matcher in expect.prompts.items():
+        yield from _unmatched(f"prompts.{name}", matcher, [each.strip() for each in run.prompts(name)])
+
+
+def _with_cause(status: str, error: ErrorInfo | None) -> str:
+    return f"{status}{f' at {error.node}' if error.node else ''}: {error.type}: {error.message}" if error else status
+
+
+def _node_differences(name: str, expected: ExpectedNode, run: Observed) -> Iterator[Difference]:
+    (status, end), what = run.node(name), f"nodes.{name}"
+    if expected.status not in (None, status):
+        yield Difference(f"{what}.status", str(expected.status), _with_cause(status, end.error if end else None))
+    facts = {"handled": end and end.handled, "agent": end and end.agent, "calls": len(run.calls(name))}
+    for key, got in facts.items():
+        if (wanted := getattr(expected, key)) not in (None, got):
+            yield Difference(
+                f"{what}.{key}", str(wanted), f"none (its status is {status})" if got is None else str(got)
+            )
+    if expected.output:
+        outputs = [run.value(end.output_file or end.output)] if end and end.has_output else []
+        yield from _unmatched(f"{what}.output", expected.output, outputs)
+    if expected.error:
+        yield from _error_differences(f"{what}.error", expected.error, end.error if end else None, run)
+
+
+def _error_differences(
+    what: str, expected: ExpectedError, got: ErrorInfo | None, run: Observed
+) -> Iterator[Difference]:
+    if got is None:
+        yield Difference(what, expected.kind or expected.type or "an error", "no error")
+        return
+    for key in ("type", "kind", "node"):
+        wanted, value = getattr(expected, key), getattr(got, key)
+        # A node's id stands for any of its rounds and items.
+        if wanted not in (None, value, value and re.split(r"[\[#]", value)[0]):
+            yield Difference(f"{what}.{key}", wanted, f"{value or 'none'} ({got.message})")
+    if expected.message:
+        yield from _unmatched(f"{what}.message", expected.message, [run.value(got.message)])
+
+
+def _unmatched(what: str, matcher: Matcher, values: Sequence[Any]) -> Iterator[Difference]:
+    """Of several values, one must have what is wanted, and none what is not. With no value, nothing holds."""
+    texts, wanted = list(map(as_text, values)), []
+    if "equals" in matcher.model_fields_set and not any(_equals(matcher.equals, value) for value in values):
+        wanted.append(_shown(as_data(matcher.equals)))
+    for part in matcher.contains:
+        if not any(part in text for text in texts):
+            wanted.append(f"text that contains {_shown(part)}")
+    for part in matcher.not_contains:
+        if not texts or any(part in text for text in texts):
+            wanted.append(f"text that does not contain {_shown(part)}")
+    if matcher.matches and not any(re.search(matcher.matches, text) for text in texts):
+        wanted.append(f"text that matches {matcher.matches}")
+    if wanted:
+        yield Difference(what, "\n".join(wanted), "\n".join(map(_shown, values)) or "none")
+
+
+def _equals(written: Any, value: Any) -> bool:
+    """An unquoted 42 is the text that a command prints, or the number. `true` is never 1."""
+    if isinstance(written, dict) and isinstance(value, dict):
+        return written.keys() == value.keys() and all(_equals(item, value[key]) for key, item in written.items())
+    if isinstance(written, list) and isinstance(value, list):
+        return len(written) == len(value) and all(map(_equals, written, value))
+    if isinstance(value, str):
+        return isinstance(written, str) and written.rstrip("\n") == value.rstrip("\n")
+    data = as_data(written)
+    return bool(data == value) and isinstance(data, bool) == isinstance(value, bool)
+
+
+def _shown(value: Any) -> str:
+    """Not escaped, or a secret in it would not be found and masked."""
+    return f'"{value}"' if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
