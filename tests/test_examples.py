@@ -3,10 +3,13 @@
 import json
 
 import pytest
+import yaml
 
 from tests.support.agents import SIGNAL, calls, fake_claude
 from tests.support.project import FIXTURES, WORKFLOWS
 from tests.support.server import reply
+
+EXAMPLES = [file for file in WORKFLOWS.glob("*.yaml") if not file.stem.endswith(".test")]
 
 
 def run(project, name, *inputs, command=("run",), **options):
@@ -14,8 +17,13 @@ def run(project, name, *inputs, command=("run",), **options):
     return project.sandrun(*command, WORKFLOWS / f"{name}.yaml", "--json", *flags, **options)
 
 
-def test_all_are_valid(project):
-    assert project.sandrun("validate", *WORKFLOWS.glob("*.yaml")).exits(0).out.count(": valid") == 9
+def test_each_has_cases_that_pass_reach_every_node_and_end_both_ways(project):
+    out = project.sandrun("test", WORKFLOWS).exits(0).out
+    assert "no case reached" not in out and len(EXAMPLES) >= 9
+    for example in EXAMPLES:
+        file = example.with_suffix(".test.yaml")
+        fails = {"error" in case["expect"] for case in yaml.safe_load(file.read_text())["cases"].values()}
+        assert file.name in out and fails == {True, False}, file
 
 
 class TestSupportReply:

@@ -13,7 +13,6 @@ from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
 from sandrun.report.cases import FileResult, explain_failure, junit_xml, put_case, put_totals, put_unreached
 from sandrun.report.terminal import on_github_actions, put_text, say
-from sandrun.testing.nodes import all_nodes
 from sandrun.testing.running import run_case
 from sandrun.testing.scratch import Scratch, SharedSpawner
 from sandrun.testing.suite import Suite, find_test_files
@@ -85,7 +84,7 @@ async def _run_file(file: Path, scratch: Scratch, spawner: Spawner) -> FileResul
         if not case.passed:
             _annotate(f"{file}:{case.line}:1: {name}\n{explain_failure(case)}")
     reached = set().union(*(case.reached for case in result.cases))
-    nodes = all_nodes(suite.workflow_for(next(iter(suite.cases.values()))))
+    nodes = suite.workflow_for(next(iter(suite.cases.values()))).graph.nodes
     result.unreached = [name for name in nodes if name not in reached]
     put_unreached(result)
     return result

@@ -15,7 +15,7 @@ _EXAMPLES = Path(__file__).parent.with_name("examples")
 
 
 def _names() -> list[str]:
-    return sorted(path.stem for path in _EXAMPLES.glob("*.yaml"))
+    return sorted(path.stem for path in _EXAMPLES.glob("*.yaml") if not path.stem.endswith(".test"))
 
 
 def init(
@@ -52,14 +52,28 @@ def _text_of(name: str) -> str:
     return (_EXAMPLES / f"{name}.yaml").read_text("utf-8")
 
 
+def _named_by(file: Path) -> list[Path]:
+    """The workflows, prompts, schemas and folders that a file names, and those that they name in turn."""
+    found, others = [file], [path for path in _EXAMPLES.rglob("*") if path.is_file()]
+    for each in found:
+        text = each.read_text("utf-8")
+        words = {(each.parent / word).resolve() for word in re.findall(r"[\w./-]+", text)}
+        found += [
+            path
+            for path in others
+            if path not in found and (path.resolve() in words or f"workflows/{path.parent.name}" in text)
+        ]
+    return sorted(found[1:])
+
+
 def _files_of(name: str, file: Path) -> dict[Path, bytes]:
-    """The workflow, and the prompts, schemas and folders that it names."""
+    """The workflow, its cases, and the files that it needs."""
     text = _text_of(name)
-    companions = {
-        file.parent / path.relative_to(_EXAMPLES): path.read_bytes()
-        for path in sorted(_EXAMPLES.glob("*/*"))
-        if f"{path.parent.name}/{path.name}" in text or f"workflows/{path.parent.name}" in text
-    }
+    companions = {file.with_name(f"{file.stem}.test.yaml"): (_EXAMPLES / f"{name}.test.yaml").read_bytes()}
+    for path in _named_by(_EXAMPLES / f"{name}.yaml"):
+        companions[file.parent / path.relative_to(_EXAMPLES)] = path.read_bytes()
+    if file in companions:
+        raise UsageError(f"`{name}` uses a file that is named {file}; choose another name")
 
     def new_place(mention: re.Match[str]) -> str:
         return one_line(shlex.quote(str(file if mention[1] == f"{name}.yaml" else file.parent / mention[1])), 4096)
@@ -97,7 +111,8 @@ def _next_steps(name: str, file: str) -> str:
     from sandrun.providers.registry import CLIS
 
     if name != "hello":
-        return f"Its first lines say how to run it. To see its shape:\n  sandrun graph {file}"
+        commands = f"  sandrun graph {file}\n  sandrun test {file}"
+        return f"Its first lines say how to run it. To see its shape, and to test it with no account:\n{commands}"
     agent = next(filter(shutil.which, CLIS), None)
     real = f"With a real agent:\n  sandrun run {file} --agent {agent}"
     missing = "No agent CLI is installed yet; to see how to get one:\n  sandrun doctor"

@@ -65,7 +65,7 @@ def _has_run(finished: NodeFinished | None) -> bool:
 
 def _as_prompt(given: dict[str, Any]) -> str:
     """For a command, its words and its input; for a request, its method, host and body."""
-    if text := given.get("prompt") or given.get("question"):
+    if text := given.get("prompt") or given.get("ask"):
         return str(text)
     parts = [" ".join(given.get("argv", [])), given.get("request"), *map(given.get, GIVEN_TEXTS)]
     return "\n".join(filter(None, parts))

@@ -117,10 +117,8 @@ class _Recorded:
 
     def _was_json_text(self, end: NodeFinished, output: Any) -> bool:
         """An agent's answer that `output_schema` made into a string or null."""
-        prompt = read_given(self._folder.path, end.folder).get("prompt", "")
-        return output is None or (
-            isinstance(output, str) and bool(re.search(r"JSON Schema[^{]*\{.*\}\W*$", prompt, re.S))
-        )
+        asks_for_json = "that fits this JSON Schema:" in read_given(self._folder.path, end.folder).get("prompt", "")
+        return asks_for_json and (output is None or isinstance(output, str))
 
     def _files(self, end: NodeFinished) -> dict[str, str | None]:
         """The record knows which files changed, but not their text."""
@@ -152,7 +150,7 @@ class _Recorded:
 
     def _is_particular(self, text: str) -> bool:
         """To that run: it holds a mask, the run's id or a commit's."""
-        return self._folder.id in text or bool(re.search(r"\*\*\*|\b[0-9a-f]{40}\b", text))
+        return self._folder.id in text or bool(re.search(r"\*\*\*\[secret:|\b[0-9a-f]{40}\b", text))
 
     def _value(self, recorded: Any) -> Any:
         return read_value(self._folder.path, recorded) if isinstance(recorded, Stored) else recorded

@@ -18,7 +18,6 @@ from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
 from sandrun.testing.expectations import Difference, Observed, differences
 from sandrun.testing.models import Case
-from sandrun.testing.nodes import all_nodes
 from sandrun.testing.scratch import Scratch, ScratchScope
 from sandrun.testing.stubs import Stubs
 from sandrun.testing.suite import Suite, inputs_of
@@ -102,7 +101,7 @@ def _adapt(loaded: LoadedWorkflow, case: Case, held: ExitStack) -> None:
         held.callback(setattr, section, key, getattr(section, key))
         setattr(section, key, value)
 
-    nodes = all_nodes(loaded)
+    nodes = loaded.graph.nodes
     # A list of stubs goes to the items in their order, not to whichever comes first.
     in_turn = {nodes[name] for name, stubs in case.stubs.items() if isinstance(stubs, list) and name in nodes}
     for node in loaded.graph.root.walk():

@@ -9,17 +9,19 @@ from sandrun.errors import AgentError, CommandError, Failure, Fault, HttpError
 from sandrun.events import Usage, UsageReported
 from sandrun.execution_id import ExecutionId
 from sandrun.nodes.agent.spec import AgentNode
+from sandrun.nodes.ask import AskNode
 from sandrun.nodes.contexts import PrepareContext, RunContext
 from sandrun.nodes.leaf import Action, LeafNode, Waiting
+from sandrun.nodes.value import FailNode, ValueNode
 from sandrun.providers.completion import ends_with_signal, why_not_counted
 from sandrun.providers.verdict import describe_exit
 from sandrun.testing.models import ERROR_TYPES, Case, Stub
-from sandrun.testing.nodes import needs_stub
 from sandrun.testing.scratch import Places
-from sandrun.text import as_text, plural, to_bytes
+from sandrun.text import as_text, plural, suggest, to_bytes
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.document import as_data
 from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.models import BaseNode
 
 _SECONDS_UNTIL_CANCELLED = 10
 _FOR_ALL = {"output", "error", "files", "unfinished"}
@@ -38,6 +40,11 @@ class CaseError(Failure):
     catchable = False
 
 
+def needs_stub(spec: BaseNode) -> bool:
+    """The harmless kinds are the ones listed, so that a new kind never runs unasked."""
+    return isinstance(spec, LeafNode) and not isinstance(spec, ValueNode | FailNode)
+
+
 def stub_problems(stubs: Stub | list[Stub], node: GraphNode) -> Problems:
     kind = node.spec.kind
     if not needs_stub(node.spec):
@@ -49,6 +56,16 @@ def stub_problems(stubs: Stub | list[Stub], node: GraphNode) -> Problems:
             yield (*place, key), f"`{key}` is not for the stub of a node of the kind {kind}"
         if kind == "run" and stub.has_output and stub.stdout is not None:
             yield (*place, "output"), "a command's output is its stdout; give one of the two"
+        is_answered, (choice, _) = not (stub.error or stub.unfinished), _answer(stub)
+        if isinstance(node.spec, AskNode) and is_answered and choice not in node.spec.offered:
+            fault = f"`{choice}` is not on offer" if choice else "give a `choice`"
+            yield place, f"{fault}; {suggest(choice, node.spec.offered)}"
+
+
+def _answer(stub: Stub) -> tuple[str, str]:
+    """From `choice` and `message`, or from an `output` that has them or is the choice."""
+    output = stub.output if isinstance(stub.output, dict) else {"choice": stub.output}
+    return stub.choice or _as_printed(output.get("choice")), stub.message or _as_printed(output.get("message"))
 
 
 class Stubs:
@@ -100,7 +117,7 @@ class Stubs:
         except (ValueError, Failure) as error:
             raise self._stop(f"the stub of `{call.path}`: {error}") from None
         if stub.unfinished:
-            if spec.kind == "ask":
+            if isinstance(spec, AskNode):
                 raise Waiting
             await asyncio.sleep(_SECONDS_UNTIL_CANCELLED)
             raise self._stop(f"the stub of `{call.path}` is `unfinished`, but no failure cancelled it")
@@ -128,6 +145,8 @@ def _act_out(stub: Stub, spec: LeafNode, prompt: str, context: RunContext) -> An
         context.facts.completed = ends_with_signal(text, spec.completion_signal, prompt)
         context.facts.missed_signal = why_not_counted(text, spec.completion_signal, prompt)
         return text
+    if isinstance(spec, AskNode):
+        return spec.outcome(*_answer(stub))
     if spec.kind == "run":
         return stdout.trimmed
     return as_data(stub.output) if stub.has_output else text

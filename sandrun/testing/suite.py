@@ -12,8 +12,7 @@ from sandrun.engine.planning.preflight import load_checked
 from sandrun.errors import InputError, UsageError, WorkflowError
 from sandrun.execution_id import ExecutionId
 from sandrun.testing.models import Case, CaseFile
-from sandrun.testing.nodes import all_nodes, needs_stub
-from sandrun.testing.stubs import stub_problems
+from sandrun.testing.stubs import needs_stub, stub_problems
 from sandrun.text import as_text, read_text_file, suggest
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.document import Document, Location, as_data
@@ -23,7 +22,7 @@ from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.options import Overrides
 from sandrun.workflow.shapes import ValidationContext, validate_shape
 
-_ENDINGS = (".test.yaml", ".test.yml")
+TEST_ENDINGS = (".test.yaml", ".test.yml")
 _NAME = r"[^\[#]+(\[\d+\]|#\d+)*"
 
 
@@ -33,7 +32,9 @@ def find_test_files(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         if not path.exists():
             raise UsageError(f"there is no file or folder {path}")
-        beside = [path] if path.name.endswith(_ENDINGS) else [path.parent / (path.stem + end) for end in _ENDINGS]
+        beside = (
+            [path] if path.name.endswith(TEST_ENDINGS) else [path.parent / (path.stem + end) for end in TEST_ENDINGS]
+        )
         if not (files := sorted(_search(path)) if path.is_dir() else list(filter(Path.exists, beside))):
             what = f"NAME.test.yaml under {path}" if path.is_dir() else str(beside[0])
             raise UsageError(f"there is no {what}; `sandrun test --from-run RUN` prints one to start from")
@@ -50,7 +51,7 @@ def _search(folder: Path) -> Iterator[Path]:
             for name in folders
             if name not in (".git", "node_modules") and not any(Path(parent, name, mark).exists() for mark in marks)
         ]
-        files = (Path(parent, name) for name in names if name.endswith(_ENDINGS))
+        files = (Path(parent, name) for name in names if name.endswith(TEST_ENDINGS))
         yield from (file for file in files if _workflow_of(file).exists() or _has_cases(file))
 
 
@@ -102,7 +103,7 @@ class Suite:
             resolve_inputs(loaded.workflow.inputs, inputs_of(case, loaded), {})
         except InputError as error:
             yield ("inputs",), re.sub(r"pass -i \S+=VALUE", "add it to the case's `inputs`", str(error))
-        yield from _node_problems(case, all_nodes(loaded))
+        yield from _node_problems(case, loaded.graph.nodes)
 
 
 def _load(file: Path, agent: str | None) -> LoadedWorkflow:
@@ -110,7 +111,7 @@ def _load(file: Path, agent: str | None) -> LoadedWorkflow:
     try:
         return load_checked(file, Overrides(agent=agent))
     except WorkflowError:
-        nodes = all_nodes(load_checked(file, Overrides(agent=agent), is_to_run=False)).values()
+        nodes = load_checked(file, Overrides(agent=agent), is_to_run=False).graph.nodes.values()
         if not any(node.spec.calls_agent and not node.spec.provider for node in nodes):
             raise
     return load_checked(file, Overrides(agent="echo"))

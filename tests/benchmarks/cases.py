@@ -186,6 +186,24 @@ def waiting(bench):
     os.close(terminal)
 
 
+def workflow_tests(bench):
+    """Every fourth case takes an error path."""
+    nodes = {f"call-{n}": {"prompt": f"answer {{{{ inputs.task }}}} {n}"} for n in range(7)}
+    nodes["call-6"]["on_error"] = {"fallback": "none"}
+    nodes |= {f"check-{n}": {"run": "true"} for n in range(3)}
+    file = bench.workflow("tested", nodes, inputs={"task": {}})
+    cases = {}
+    for number in range(100):
+        stubs = {name: {"output": f"answer {number}"} for name in nodes}
+        expect = {"output": f"answer {number}", "prompts": {"call-0": {"contains": f"task {number}"}}}
+        if number % 4 == 0:
+            stubs["call-6"], expect["nodes"] = {"error": {"kind": "rate_limit"}}, {"call-6": {"handled": "fallback"}}
+        cases[f"case {number}"] = {"inputs": {"task": f"task {number}"}, "stubs": stubs, "expect": expect}
+    file.with_suffix(".test.yaml").write_text(json.dumps({"cases": cases}, indent=1))
+    tests, run = bench.medians(*map(bench.timed, (["sandrun", "test", file], ["sandrun", "run", file, "-i", "task=x"])))
+    yield Row("100 test cases of ten nodes", f"{tests:.2f} s; one run {run:.2f} s", tests / run, 10, "times one run")
+
+
 CASES = (
     one_call,
     further_calls,
@@ -195,6 +213,7 @@ CASES = (
     hopeless_calls,
     scaling,
     stored_runs,
+    workflow_tests,
     waiting,
     soak,
 )

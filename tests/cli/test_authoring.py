@@ -32,10 +32,10 @@ def test_the_starter_runs_at_once_as_init_says(project):
     assert project.shell(first).exits(0).out.startswith("Say hello to world") and real.endswith("--agent claude")
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in WORKFLOWS.glob("*.yaml")))
+@pytest.mark.parametrize("name", sorted({path.name.partition(".")[0] for path in WORKFLOWS.glob("*.yaml")}))
 def test_each_example_is_copied_with_its_files(project, name):
     project.sandrun("init", "my flows/it.yaml", "--template", name).exits(0)
-    project.sandrun("validate", "my flows/it.yaml").exits(0)
+    assert "my flows/it.test.yaml" in project.sandrun("test").exits(0).out
     text = (project.dir / "my flows/it.yaml").read_text()
     assert "workflows/" not in text and all(
         (project.dir / path).exists() for path in re.findall("'(my flows.*?)'", text)

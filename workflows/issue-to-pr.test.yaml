@@ -1,0 +1,42 @@
+x-until-the-plan: &until-the-plan
+  issue: {output: {title: Dates are wrong, body: Those before 1970.}}
+  branch: {}
+  plan: {output: Use a signed number.}
+
+cases:
+  opens a pull request once the tests pass:
+    inputs: {issue: 42}
+    stubs:
+      <<: *until-the-plan
+      edit:
+        - {output: Done., files: {dates.py: wrong}}
+        - {output: Seconds are now signed., files: {dates.py: right}}
+      test: [{exit_code: 1, stdout: FAILED test_before_1970}, {stdout: 12 passed}]
+      commit: {}
+      push: {}
+      pull-request: {stdout: "https://github.com/example/dates/pull/43"}
+    expect:
+      output: https://github.com/example/dates/pull/43
+      prompts:
+        edit#2: {contains: FAILED test_before_1970}
+        pull-request: {contains: [--head=issue-42, Seconds are now signed., "Closes #42."]}
+
+  pushes nothing while the tests fail:
+    inputs: {issue: 42}
+    stubs:
+      <<: *until-the-plan
+      edit: {output: Done., files: {"try-{{ iteration.number }}.py": wrong}}
+      test: {exit_code: 1, stdout: FAILED test_before_1970}
+    expect:
+      error: {type: RepeatLimitError}
+      nodes: {push: pending}
+
+  pushes nothing if the agent changed nothing:
+    inputs: {issue: 42}
+    stubs:
+      <<: *until-the-plan
+      edit: {output: Done.}
+      test: {stdout: 12 passed}
+    expect:
+      error: {type: ExpectationError}
+      nodes: {push: pending}
