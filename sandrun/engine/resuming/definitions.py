@@ -103,7 +103,7 @@ class Definitions:
         for node_id in found:
             if node_id not in gates and (node := nodes[node_id]):
                 gates.add(node_id)
-                found += [] if node.spec.calls_agent else self.nodes_read(node)
+                found += [] if node.spec.calls_agent or node.spec.kind == "ask" else self.nodes_read(node)
                 last = [] if node.spec.output_templates() else node.block("nodes")
                 found += [each.id for each in (*last[-1:], *node.block("branch")[-1:])]
         return gates
