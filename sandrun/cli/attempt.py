@@ -18,6 +18,7 @@ from sandrun.errors import ResumeError, UsageError
 from sandrun.events import FORMAT
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
+from sandrun.records.answers import Person
 from sandrun.records.store import Store
 from sandrun.report.github import report_result
 from sandrun.report.live.progress import Verbosity
@@ -126,11 +127,21 @@ def _make_request(flags: RunFlags, from_node: str | None = None, retries_failed:
             accepts_changes=flags.accept_changes,
             heeds_breaker=not flags.no_breaker,
             retries_failed=retries_failed,
+            person=_person(flags),
         ),
         events_file=flags.events and flags.events.absolute(),
         from_node=from_node,
         wants_whole_result=flags.json,
     )
+
+
+def _person(flags: RunFlags) -> Person | None:
+    """`retry` is for runs that are left alone, so it never asks."""
+    if flags.lifeline is not None or on_github_actions() or not os.isatty(0):
+        return None
+    from sandrun.cli.person import PersonAtTerminal
+
+    return PersonAtTerminal()
 
 
 def _draws(flags: RunFlags) -> bool:

@@ -1,6 +1,7 @@
 """One of the run's `max_parallel` slots, as a node holds it."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Self
 
 from sandrun.engine.context import AttemptContext
@@ -46,6 +47,15 @@ class Slot:
             self._held.close()
             self._held = None
             self._count(1, -1)
+
+    @contextmanager
+    def idling(self) -> Iterator[None]:
+        """For a node that takes no slot: the timeouts around it do not count this time either."""
+        self._count(1, 0)
+        try:
+            yield
+        finally:
+            self._count(-1, 0)
 
     def _count(self, waiting: int, running: int) -> None:
         for stopwatch in self._stopwatches:

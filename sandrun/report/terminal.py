@@ -14,6 +14,7 @@ from sandrun.text import to_bytes
 Colour = Literal["red", "green", "yellow", "dim"]
 
 _STDOUT, _STDERR = 1, 2
+_MOST_HELD_WRITES = 10_000
 _COLOURS = {"red": 31, "green": 32, "yellow": 33, "dim": 2}
 
 
@@ -40,10 +41,15 @@ def _ci_obeys_output() -> bool:
 
 def can_draw() -> bool:
     """Whether stderr is a terminal that a person is watching and that is ours to redraw."""
-    if not os.isatty(_STDERR) or os.environ.get("TERM") == "dumb" or os.environ.get("CI", "") not in ("", "0", "false"):
+    return os.environ.get("TERM") != "dumb" and is_watched(_STDERR)
+
+
+def is_watched(descriptor: int) -> bool:
+    """Whether it is a terminal, in whose foreground we are, and not that of a CI job."""
+    if not os.isatty(descriptor) or os.environ.get("CI", "") not in ("", "0", "false"):
         return False
     try:
-        return os.tcgetpgrp(_STDERR) == os.getpgrp()
+        return os.tcgetpgrp(descriptor) == os.getpgrp()
     except OSError:  # It is not our controlling terminal, as under the harness.
         return True
 
@@ -54,12 +60,36 @@ class _Stderr:
     def __init__(self) -> None:
         self.footer: Sequence[str] = ()
         self.lost_lines = 0
+        self._held: list[str] | None = None
 
     @property
     def is_stalled(self) -> bool:
-        return OUTLETS.is_stalled(_STDERR)
+        return self.is_holding_back or OUTLETS.is_stalled(_STDERR)
+
+    @property
+    def is_holding_back(self) -> bool:
+        return self._held is not None
+
+    @contextmanager
+    def holding_back(self) -> Iterator[None]:
+        """While a person types: there is no footer, and all but `write_now` is kept until they have finished."""
+        self.write("", footer=())
+        self._held = []
+        try:
+            yield
+        finally:
+            held, self._held = "".join(self._held), None
+            self.write(held)
 
     def write(self, above: str, footer: Sequence[str] | None = None) -> None:
+        if self._held is None:
+            self.write_now(above, footer)
+        elif len(self._held) < _MOST_HELD_WRITES:
+            self._held.append(above)
+        else:
+            self.lost_lines += above.count("\n")
+
+    def write_now(self, above: str, footer: Sequence[str] | None = None) -> None:
         erase = f"\r\x1b[{len(self.footer)}A\x1b[J" if self.footer else ""
         self.footer = self.footer if footer is None else footer
         # With wrapping off, a character that is wider than was thought cannot add a line.

@@ -1,16 +1,22 @@
 """Gets an `ask` node its answer: the one that was left for this very question, or one from the terminal."""
 
+import asyncio
+import math
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
+from sandrun.engine.slot import Slot
 from sandrun.errors import RecordAccessError, RecordError
-from sandrun.events import QuestionAnswered, QuestionAsked
+from sandrun.events import QuestionAnswered, QuestionAsked, lasting, masked
 from sandrun.git.layout import repository_of
 from sandrun.masking import MissingSecret
+from sandrun.nodes.contexts import limit
 from sandrun.nodes.leaf import Waiting
-from sandrun.records.answers import Answer, AnswerFiles
+from sandrun.records.answers import Answer, AnswerFiles, Person
+from sandrun.text import some
 
 
 class Asking:
@@ -25,10 +31,34 @@ class Asking:
         if question.tree:
             self._attempt.own_trees.add(question.tree)  # So that the next attempt sees what was changed there.
         answer = self._left_for(question)
+        if answer is None and (person := self._attempt.options.person):
+            with Slot(self._attempt, self._scope, starts_program=False).idling(), suppress(TimeoutError):
+                seconds = limit(self._execution.node.spec.timeout)
+                async with person.turn(), asyncio.timeout(None if math.isinf(seconds) else seconds):
+                    answer = await self._ask_in_person(person, question)
         if answer is None:
             raise Waiting
         self._recorder.emit(QuestionAnswered(**self._execution.identity, id=question.id, **answer._asdict()))
         return answer
+
+    async def _ask_in_person(self, person: Person, question: QuestionAsked) -> Answer | None:
+        if question.tree and question.tree not in self._attempt.unwatchable_trees:
+            await self._attempt.trees.last_state(question.tree)  # There may have been no look yet.
+        while answer := await person.ask(masked(question, self._recorder.masker)):
+            if not (question.tree and (paths := await self._changed_from_outside(question.tree))):
+                return answer
+            self._say_why_again(f"the files have changed ({some(paths)})")
+        return None
+
+    async def _changed_from_outside(self, tree: str) -> list[str]:
+        """Since the run last looked. While one of its nodes may be editing there, a change counts as that node's."""
+        attempt, trees = self._attempt, self._attempt.trees
+        if attempt.editors[tree] or tree in attempt.unwatchable_trees:
+            return []
+        before = await trees.last_state(tree)
+        changes = lasting(await trees.changes(before, await trees.state(tree)))
+        own = trees.own_files[tree]
+        return [] if attempt.editors[tree] else [change.path for change in changes if change.path not in own]
 
     def _put(self, text: str, choices: Sequence[str]) -> QuestionAsked:
         """It keeps an earlier attempt's id, and so its answer, only if it is the same question about the same work."""

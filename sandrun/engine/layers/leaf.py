@@ -84,6 +84,7 @@ async def _perform(execution: NodeExecution, spec: LeafNode, checks: ExecutionCh
         learn_secrets=execution.learn_secrets if _prints_a_secret(execution) else None,
         used_before=calls.used,
     )
+    attempt.editors[tree := execution.result.tree] += spec.may_edit
     try:
         run_context.require_record()
         output = await action.perform(run_context)
@@ -91,6 +92,7 @@ async def _perform(execution: NodeExecution, spec: LeafNode, checks: ExecutionCh
         error.note(hint=context.sandbox and _SANDBOX_HINT)
         raise
     finally:
+        attempt.editors[tree] -= spec.may_edit
         execution.has_acted |= run_context.has_acted
         calls.used = run_context.used or calls.used
     if recorder.failure:

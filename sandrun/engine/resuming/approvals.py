@@ -55,7 +55,7 @@ def _trees_of(attempt: AttemptContext, question: QuestionAsked) -> Iterator[str]
 def shown_nodes(attempt: AttemptContext) -> set[str]:
     """The nodes that led up to a question that waits. Running one again would change what is being answered."""
     history, nodes = attempt.history, attempt.loaded.graph.nodes
-    if history.last_status not in ("waiting", "interrupted"):
+    if history.last_status != "waiting":  # Any other ending has run `finally`, which may have undone their work.
         return set()
     waiting = {each.node for key, each in history.open_questions.items() if key in history.last_asked} & nodes.keys()
     shown: set[str] = set()

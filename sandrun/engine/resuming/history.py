@@ -72,6 +72,7 @@ class History:
         """The tree before each execution that was cut off before it could look at its changes."""
         self.last_error: ErrorInfo | None = None
         self.last_status: RunStatus | None = None
+        self.waited_attempts = 0
         self.questions: dict[str, QuestionAsked] = {}
         self.open_questions: dict[str, QuestionAsked] = {}
         """Those whose node has not ended, and whose answer, given or not, still counts."""
@@ -120,6 +121,7 @@ class History:
                 self._discard(event.keys, event.reason, keeps_versions=isinstance(event, WorkOutdated))
             case AttemptFinished():
                 self.last_error, self.last_status = event.error, event.status
+                self.waited_attempts += event.status == "waiting"
 
     def _finish(self, event: NodeFinished) -> None:
         earlier = self.records.get(event.key)

@@ -84,7 +84,8 @@ class _Heartbeat(_Display):
         lines += [f"[{row.path}] {what}" for row in rows if (what := _describe(row, now))]
         if rest := lines[_MOST_IN_HEARTBEAT + 1 :]:
             lines[_MOST_IN_HEARTBEAT + 1 :] = [f"and {len(rest):,} more"]
-        say("\n  ".join(lines), "dim")
+        if not STDERR.is_holding_back:
+            say("\n  ".join(lines), "dim")
         self.refresh_in(self._seconds)
 
 
