@@ -4,6 +4,9 @@ MIB = 1024 * 1024
 
 FILE_BYTES = 5 * MIB
 NODES = 10_000
+"""With those of a used file counted once for each `uses`, as are its YAML values and characters."""
+FILE_DEPTH = 10
+"""Of `uses` in `uses`, and of includes in includes."""
 GROUP_DEPTH = 20
 ITEMS = 10_000
 LINE_BYTES = 64 * MIB

@@ -121,17 +121,19 @@ class AttemptContext:
         """The node's `env`, rendered. The secrets in it are masked from here on."""
         variables = self.renderer(node, scope).variables(node.spec.env)
         owner = f"{ExecutionId(node.id, scope.steps).key}."
-        self.recorder.masker.add_variables(variables, scope.file.loaded.workflow.secrets, owner)
+        self.recorder.masker.add_variables(variables, self.loaded.graph.secrets, owner)
         return variables
 
     def views(self, node_ids: frozenset[str], results: Mapping[str, Result], file: FileScope) -> Namespace:
-        """Those nodes' results, as templates see them."""
+        """Those nodes' results, as the templates of `file` see them."""
+        graph = file.loaded.graph
 
         def view(node_id: str) -> Namespace:
             if (result := results.get(node_id)) is None:
-                around = (results.get(each.id) for each in reversed(file.loaded.graph.nodes[node_id].lineage))
+                around = (results.get(each.id) for each in reversed(graph.nodes[node_id].lineage_in_file[1:]))
                 result = Result(status_if_not_run(next((each.status for each in around if each), None)))
             return node_view(node_id, result, self.recorder.load)
 
-        entries = {node_id: Lazy(partial(view, node_id)) for node_id in sorted(node_ids)}
+        names = (node_id.removeprefix(graph.prefix) for node_id in sorted(node_ids))
+        entries = {name: Lazy(partial(view, graph.prefix + name)) for name in names if name in graph.named}
         return Namespace(entries, lambda node_id: f"there is no node `{node_id}` here")

@@ -25,6 +25,7 @@ def _traits(node: GraphNode) -> list[str]:
         items is not None and f"for each of {plural(len(items), 'item') if isinstance(items, list) else items}",
         spec.on_error != "stop" and f"on error {spec.strategy or 'branch, then stop'}",
         *_isolation(spec),
+        *(_isolation(node.body.spec) if node.used else []),
         repeat and f"up to {plural(repeat.max, 'round')} until {repeat.until or 'the completion signal'}",
     ]
     return [one_line(trait, 100) for trait in traits if trait]
@@ -41,7 +42,7 @@ def as_tree(loaded: LoadedWorkflow) -> Iterator[str]:
 
 
 def _tree(blocks: Blocks, indent: str) -> Iterator[str]:
-    entries: list[tuple[str, Blocks]] = [(_tree_label(node), node.blocks) for node in blocks.get("nodes", [])]
+    entries: list[tuple[str, Blocks]] = [(_tree_label(node), _blocks(node)) for node in blocks.get("nodes", [])]
     entries += [(f"{heading}:", {"nodes": blocks[name]}) for name, heading in _HEADINGS.items() if blocks.get(name)]
     for number, (label, inner) in enumerate(entries, 1):
         is_last = number == len(entries)
@@ -49,11 +50,15 @@ def _tree(blocks: Blocks, indent: str) -> Iterator[str]:
         yield from _tree(inner, indent + ("   " if is_last else "│  "))
 
 
+def _blocks(node: GraphNode) -> Blocks:
+    return {**node.blocks, **node.body.blocks}
+
+
 def _tree_label(node: GraphNode) -> str:
     kind, *traits = _traits(node)
     if node.spec.needs is not None and (node.needs or node.number):
-        traits.insert(0, f"after {', '.join(need.id for need in node.needs)}" if node.needs else "starts at once")
-    return f"{node.id}  {'; '.join([kind, *traits])}"
+        traits.insert(0, f"after {', '.join(need.name for need in node.needs)}" if node.needs else "starts at once")
+    return f"{node.name}  {'; '.join([kind, *traits])}"
 
 
 def as_mermaid(loaded: LoadedWorkflow) -> Iterator[str]:
@@ -62,10 +67,10 @@ def as_mermaid(loaded: LoadedWorkflow) -> Iterator[str]:
 
     def block(nodes: list[GraphNode], indent: str) -> Iterator[str]:
         for node in nodes:
-            name, label = names[node], "<br>".join(map(_mermaid_text, [node.id, "; ".join(_traits(node))]))
+            name, label = names[node], "<br>".join(map(_mermaid_text, [node.name, "; ".join(_traits(node))]))
             if node.block("nodes"):
                 yield f'{indent}subgraph {name}["{label.replace("<br>", ": ")}"]'
-                yield from body(node.blocks, name, f"{indent}  ")
+                yield from body(node.body.blocks, name, f"{indent}  ")
                 yield f"{indent}end"
             else:
                 yield f'{indent}{name}["{label}"]'

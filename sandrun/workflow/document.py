@@ -59,7 +59,9 @@ class Document:
         self.problems: list[Problem] = []
         self.borrowed: dict[Location, Document] = {}
         """The parts that stand in a settings file."""
-        self.root = _Builder(re.sub(r"\r\n?", "\n", text), self).build()
+        builder = _Builder(re.sub(r"\r\n?", "\n", text), self)
+        self.root = builder.build()
+        self.values, self.characters = builder.values, max(builder.characters, len(text))
 
     def position(self, location: Location) -> Position:
         """Where `location` is, or else the nearest thing around it."""
@@ -82,9 +84,11 @@ class Document:
     def report_at(self, position: Position, message: str) -> None:
         self.problems.append(Problem(message, self.file, *position))
 
+    def sorted_problems(self) -> list[Problem]:
+        return sorted(dict.fromkeys(self.problems), key=lambda problem: (problem.line or 0, problem.column or 0))
+
     def refusal(self) -> WorkflowError:
-        unique = dict.fromkeys(self.problems)
-        return WorkflowError(*sorted(unique, key=lambda problem: (problem.line or 0, problem.column or 0)))
+        return WorkflowError(*self.sorted_problems())
 
 
 @light_dataclass

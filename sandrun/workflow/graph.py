@@ -12,6 +12,7 @@ from sandrun.workflow.document import Document, Location
 from sandrun.workflow.models import BaseNode, Workflow
 from sandrun.workflow.options import SandboxSettings
 from sandrun.workflow.template_fields import TemplateField, node_fields, workflow_fields
+from sandrun.workflow.templates import Templates
 
 SECTIONS: tuple[Section, ...] = ("nodes", "finally", "branch")
 """In the order in which they run."""
@@ -19,9 +20,16 @@ SECTIONS: tuple[Section, ...] = ("nodes", "finally", "branch")
 
 @dataclass(eq=False)
 class GraphNode:
-    """A node in its place in the file. The workflow itself is the root: a group whose id is empty."""
+    """A node in its place in the run. A file's root is a group.
 
+    The root of the run's own file has an empty id. That of a used file has the id of its `uses` node, and is the one
+    node inside that.
+    """
+
+    graph: "Graph"
+    """Of its file."""
     id: str
+    """Unique in the run: `review/check` is `check` in the file that `review` uses."""
     spec: BaseNode
     parent: "GraphNode | None"
     section: Section
@@ -37,6 +45,21 @@ class GraphNode:
     backups: Sequence[BaseNode] = ()
     """For `agent: [a, b]`, the node as each provider after the first would get it."""
 
+    @property
+    def name(self) -> str:
+        """Its id in its own file."""
+        return self.id.rpartition("/")[2]
+
+    @property
+    def used(self) -> "Graph | None":
+        """The file that it runs."""
+        return next((each.graph for each in self.block("nodes")[:1] if each.graph is not self.graph), None)
+
+    @property
+    def body(self) -> "GraphNode":
+        """What holds its `nodes` and `finally`."""
+        return self.used.root if self.used else self
+
     @cached_property
     def template_fields(self) -> tuple[TemplateField, ...]:
         """Its templates. Not to be asked for before its `prompt_file` is read."""
@@ -51,6 +74,10 @@ class GraphNode:
     def lineage(self) -> list["GraphNode"]:
         """From the root down to itself."""
         return [*self.parent.lineage, self] if self.parent else [self]
+
+    @property
+    def lineage_in_file(self) -> list["GraphNode"]:
+        return [each for each in self.lineage if each.graph is self.graph]
 
     def block(self, section: Section) -> list["GraphNode"]:
         return self.blocks.get(section, [])
@@ -71,8 +98,8 @@ class GraphNode:
 
     @property
     def loop(self) -> "GraphNode | None":
-        """The nearest `repeat` whose rounds run this node."""
-        return next((each for each in reversed(self.lineage) if each.spec.repeat and each.encloses(self)), None)
+        """The nearest `repeat` of its file whose rounds run this node."""
+        return next((each for each in reversed(self.lineage_in_file) if each.spec.repeat and each.encloses(self)), None)
 
     @property
     def sandbox(self) -> SandboxSettings | None:
@@ -91,39 +118,64 @@ class GraphNode:
 
 
 class Graph:
-    def __init__(self, workflow: Workflow, document: Document) -> None:
-        self._document = document
-        self.root = GraphNode("", workflow.as_group(), None, "nodes", (), 0)
+    """One file's nodes. A file that is used twice has two graphs."""
+
+    def __init__(self, workflow: Workflow, document: Document, caller: GraphNode | None = None) -> None:
+        self.workflow, self.document = workflow, document
+        self.top: Graph = caller.graph.top if caller else self
+        """That of the run's own file."""
+        self.prefix = f"{caller.id}/" if caller else ""
+        self.root = GraphNode(self, caller.id if caller else "", workflow.as_group(), caller, "nodes", (), 0)
         self.root.template_fields = tuple(workflow_fields(workflow))
-        self.nodes: dict[str, GraphNode] = {}
-        """By id, all but the root."""
+        self.named: dict[str, GraphNode] = {}
+        """This file's nodes, by the ids that it gives them."""
         self._add_blocks(self.root)
         for node in self.root.walk():
             for siblings in node.blocks.values():
                 self._link(siblings)
+        self.templates = Templates([*self.named, *workflow.inputs])
+
+    @cached_property
+    def nodes(self) -> dict[str, GraphNode]:
+        """By id, with those of the files that it uses, and no root. Not to be asked for before those are loaded."""
+        return {node.id: node for node in self.root.walk() if node is not node.graph.root}
+
+    @cached_property
+    def graphs(self) -> list["Graph"]:
+        """Itself and those of the files that it uses, directly or not."""
+        return [self, *(node.used for node in self.nodes.values() if node.used)]
+
+    @cached_property
+    def secrets(self) -> frozenset[str]:
+        """The variables that any file of the run lists as secret."""
+        return frozenset(name for each in self.top.graphs for name in each.workflow.secrets)
+
+    def place(self, location: Location) -> str:
+        return f"{self.document.file}:{self.document.position(location)[0]}"
 
     def _add_blocks(self, parent: GraphNode) -> None:
         for section, specs in parent.spec.blocks().items():
             location = (*parent.location, *(("on_error", section) if section == "branch" else (section,)))
-            if specs and len(parent.lineage) - 1 > limits.GROUP_DEPTH:
-                self._document.report(location, f"groups nest deeper than the limit of {limits.GROUP_DEPTH} levels")
-                raise self._document.refusal()
+            if specs and sum(each is not each.graph.root for each in parent.lineage) > limits.GROUP_DEPTH:
+                self.document.report(location, f"groups nest deeper than the limit of {limits.GROUP_DEPTH} levels")
+                raise self.document.refusal()
             siblings = parent.blocks[section] = []
             for number, (node_id, spec) in enumerate(specs.items()):
-                siblings.append(node := GraphNode(node_id, spec, parent, section, (*location, node_id), number))
-                if (first := self.nodes.setdefault(node_id, node)) is not node:
-                    line, _ = self._document.position(first.location)
-                    self._document.report(node.location, f"the id `{node_id}` is also on line {line}; rename one")
+                node = GraphNode(self, self.prefix + node_id, spec, parent, section, (*location, node_id), number)
+                siblings.append(node)
+                if (first := self.named.setdefault(node_id, node)) is not node:
+                    line, _ = self.document.position(first.location)
+                    self.document.report(node.location, f"the id `{node_id}` is also on line {line}; rename one")
                 self._add_blocks(node)
 
     def _link(self, siblings: list[GraphNode]) -> None:
-        by_id = {node.id: node for node in siblings}
+        by_id = {node.name: node for node in siblings}
         for node in siblings:
             if node.spec.needs is None:
                 node.needs = [siblings[node.number - 1]] if node.number else []
             for index, needed in enumerate(node.spec.needs or []):
                 if needed not in by_id:
-                    self._document.report((*node.location, "needs", index), self._explain_need(needed, by_id))
+                    self.document.report((*node.location, "needs", index), self._explain_need(needed, by_id))
                 elif by_id[needed] not in node.needs:
                     node.needs.append(by_id[needed])
         try:
@@ -133,12 +185,12 @@ class Graph:
         except CycleError as error:
             cycle: list[GraphNode] = error.args[1]
             culprit = next(node for node in cycle if node.spec.needs)
-            chain = " needs ".join(node.id for node in reversed(cycle[-20:]))
+            chain = " needs ".join(node.name for node in reversed(cycle[-20:]))
             fix = "a node without `needs` follows the one above it, and `needs: []` frees it"
-            self._document.report((*culprit.location, "needs"), f"these nodes wait for each other: {chain}; {fix}")
+            self.document.report((*culprit.location, "needs"), f"these nodes wait for each other: {chain}; {fix}")
 
     def _explain_need(self, needed: str, siblings: dict[str, GraphNode]) -> str:
-        if needed in self.nodes:
+        if needed in self.named:
             return f"`needs` names nodes of the same block, and `{needed}` is in another; order their groups instead"
         return f"there is no node `{needed}`; {suggest(needed, siblings)}"
 

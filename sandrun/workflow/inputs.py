@@ -7,10 +7,11 @@ from typing import Any
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from sandrun import limits
-from sandrun.errors import InputError
+from sandrun.errors import InputError, TemplateError
 from sandrun.text import as_text, parse_json, read_text_file, suggest
 from sandrun.workflow.document import as_data
 from sandrun.workflow.options import Input
+from sandrun.workflow.templates import Renderer, is_template, strings_in
 
 _TYPES: dict[str, tuple[Any, str]] = {
     "integer": (int, "a whole number"),
@@ -21,20 +22,48 @@ _TYPES: dict[str, tuple[Any, str]] = {
 
 def settle_declaration(declared: Input) -> None:
     """Give the default and the choices the input's type. Raises ValueError."""
-
-    def typed(written: Any) -> Any:
-        if declared.type == "json" or written is None:
-            return as_data(written)
-        if not isinstance(written, str):
-            raise ValueError("a list or mapping needs `type: json`")
-        return None if written in ("null", "~") and as_data(written) is None else _parse(written, declared)
-
     if declared.choices:
-        declared.choices = [typed(choice) for choice in declared.choices]
+        declared.choices = [_typed(choice, declared) for choice in declared.choices]
     if not declared.required:
-        declared.default = typed(declared.default)
+        declared.default = _typed(declared.default, declared)
         if declared.default is not None:
             _check_choice(declared.default, declared)
+
+
+def _typed(written: Any, declared: Input) -> Any:
+    if declared.type == "json" or written is None:
+        return as_data(written)
+    if not isinstance(written, str):
+        raise ValueError("a list or mapping needs `type: json`")
+    return None if written in ("null", "~") and as_data(written) is None else _parse(written, declared)
+
+
+def settle_argument(written: Any, declared: Input) -> Any:
+    """A value of `with`, typed and checked as far as it holds no template. Raises ValueError."""
+    if isinstance(written, str) and is_template(written):
+        return written
+    value = _typed(written, declared)
+    return value if any(is_template(text) for _, text in strings_in(value)) else _as_input(value, declared)
+
+
+def inputs_from(arguments: Mapping[str, Any], declared: Mapping[str, Input], render: Renderer) -> dict[str, Any]:
+    """The inputs of a used file, from its node's `with`. Raises TemplateError."""
+    inputs = {}
+    for name, each in declared.items():
+        try:
+            is_given = name in arguments
+            inputs[name] = _as_input(render.value(arguments[name], f"with.{name}"), each) if is_given else each.default
+        except ValueError as error:
+            raise TemplateError(f"in `with.{name}`: {error}") from None
+    return inputs
+
+
+def _as_input(value: Any, declared: Input) -> Any:
+    if value is None and declared.default is None and not declared.required:
+        return None
+    if value is None and declared.type != "json":
+        raise ValueError("it has no value")
+    return _check_choice(value if declared.type == "json" else _parse(as_text(value), declared), declared)
 
 
 def read_assignments(assignments: list[str]) -> dict[str, str | Path]:

@@ -174,7 +174,7 @@ class Compiled:
             if used.name not in (_ENVIRONMENT.filters if isinstance(used, nodes.Filter) else _ENVIRONMENT.tests):
                 raise ValueError(f"there is no filter or test named `{used.name}`")
         if self._tree.find((nodes.Include, nodes.Extends, nodes.Import, nodes.FromImport)):  # type: ignore[arg-type]
-            raise ValueError("a template cannot include or import another")
+            raise ValueError('only a prompt file can take in another, and only as `{% include "PATH" %}`')
         self.reads = frozenset(chain for chain in _chains(self._tree) if chain[0] in names)
 
     @cached_property

@@ -255,6 +255,22 @@ class GroupNode(BaseNode, Block):
         return {"nodes": self.nodes, "finally": self.finally_, **super().blocks()}
 
 
+class UsesNode(BaseNode):
+    kind, kind_keys = "uses", ("uses",)
+
+    uses: Text
+    """Runs this workflow file as a group. The path is relative to the file that names it."""
+    with_: dict[Name, Any] = Field(default_factory=dict, alias="with")
+    """That file's inputs, which may hold templates."""
+
+    @property
+    def label(self) -> str:
+        return f"uses {self.uses}"
+
+    def templates(self) -> dict[str, Any]:
+        return {"with": self.with_}
+
+
 _InputKey = Annotated[Input, BeforeValidator(lambda value: {} if value is None else value), AlsoWritten(type="null")]
 
 

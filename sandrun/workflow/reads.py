@@ -22,7 +22,7 @@ class ReadChecker:
         self.workflow, self.graph, self.templates, self.document = workflow, graph, templates, document
 
     def check(self) -> None:
-        for node in (self.graph.root, *self.graph.nodes.values()):
+        for node in (self.graph.root, *self.graph.named.values()):
             for field in node.template_fields:
                 self._check_field(field, node, (*node.location, *field.location))
 
@@ -46,7 +46,7 @@ class ReadChecker:
                 return f"there is no input `{name}`; {suggest(name, self.workflow.inputs)}"
             case ("run", name, *_) if name not in _RUN_FIELDS:
                 return f"`run` has no `{name}`; {suggest(name, _RUN_FIELDS)}"
-            case ("run", "error", *_) if all(each.section != "finally" for each in node.lineage):
+            case ("run", "error", *_) if all(each.section != "finally" for each in node.lineage_in_file):
                 return "`run.error` exists only in `finally` nodes"
             case ("item" | "index" as name, *_) if not _in_fan_out(node, stage):
                 return f"`{name}` exists only inside a node with `for_each`, and not in its `when` or `for_each`"
@@ -59,23 +59,23 @@ class ReadChecker:
             case ("nodes",):
                 return "name the node to read, as in `nodes.ID.output`"
             case ("nodes", node_id, *keys):
-                return self._node_problem(node_id, keys) or why_unreadable(self.graph.nodes[node_id], node, stage)
+                return self._node_problem(node_id, keys) or why_unreadable(self.graph.named[node_id], node, stage)
             case (name, *_) if name not in _ROOTS:
-                meant = "nodes" if name in self.graph.nodes else "inputs" if name in self.workflow.inputs else None
+                meant = "nodes" if name in self.graph.named else "inputs" if name in self.workflow.inputs else None
                 fix = f"did you mean `{meant}.{name}`?" if meant else suggest(name, _ROOTS)
                 return f"a template knows no `{name}`; {fix}"
         return None
 
     def _node_problem(self, node_id: str, keys: list[str]) -> str | None:
-        if node_id not in self.graph.nodes:
-            return f"there is no node `{node_id}`; {suggest(node_id, self.graph.nodes)}"
+        if node_id not in self.graph.named:
+            return f"there is no node `{node_id}`; {suggest(node_id, self.graph.named)}"
         if not keys:
             return f"say what to read of `{node_id}`, as in `nodes.{node_id}.output` or `nodes.{node_id}.success`"
         if keys[0] not in NODE_FIELDS:
             return f"a node has no `{keys[0]}`; {suggest(keys[0], NODE_FIELDS)}"
-        if keys[0] == "results" and self.graph.nodes[node_id].spec.for_each is None:
+        if keys[0] == "results" and self.graph.named[node_id].spec.for_each is None:
             return f"`{node_id}` has no `results`, as it has no `for_each`; read its `output`"
-        if keys[0] in ("branch", "commits") and not self.graph.nodes[node_id].spec.worktree:
+        if keys[0] in ("branch", "commits") and not self.graph.named[node_id].spec.worktree:
             return f"`{node_id}` has no `{keys[0]}`, as it has no `worktree`"
         return None
 
@@ -84,9 +84,9 @@ class ReadChecker:
             return "`iteration` exists only inside a node with `repeat`"
         match keys:
             case ["previous", node_id, *rest]:
-                target = self.graph.nodes.get(node_id)
+                target = self.graph.named.get(node_id)
                 if target and not loop.encloses(target):
-                    return f"`{node_id}` is not in the loop `{loop.id}`; read it as `nodes.{node_id}`"
+                    return f"`{node_id}` is not in the loop `{loop.name}`; read it as `nodes.{node_id}`"
                 return self._node_problem(node_id, rest or ["status"])
             case [name, *_] if name not in ("number", "previous"):
                 return f"`iteration` has no `{name}`; {suggest(name, ('number', 'previous'))}"
@@ -95,7 +95,7 @@ class ReadChecker:
 
 def why_unreadable(target: GraphNode, reader: GraphNode, stage: Stage) -> str | None:
     """Why `reader` may not read `target` at this stage."""
-    mine, theirs = reader.lineage, target.lineage
+    mine, theirs = reader.lineage_in_file, target.lineage_in_file
     shared = sum(a is b for a, b in zip(mine, theirs, strict=False))
     if target is reader:
         ended = stage in ("until", "commit", "rescue")
@@ -106,27 +106,30 @@ def why_unreadable(target: GraphNode, reader: GraphNode, stage: Stage) -> str | 
     else:
         ended = mine[-1].follows(target)
     if not ended:
-        message = f"`{target.id}` is not sure to have ended by here"
+        message = f"`{target.name}` is not sure to have ended by here"
         if reader.loop and reader.loop.encloses(target):
-            return f"{message}; its last round is `iteration.previous.{target.id}`"
+            return f"{message}; its last round is `iteration.previous.{target.name}`"
         if shared < min(len(mine), len(theirs)) and mine[shared].section == theirs[shared].section:
-            return f"{message}; put `{theirs[shared].id}` in the `needs` of `{mine[shared].id}`"
+            return f"{message}; put `{theirs[shared].name}` in the `needs` of `{mine[shared].name}`"
         return message
     if fan_out := next((each for each in theirs[shared:-1] if each.spec.for_each is not None), None):
-        return f"`{target.id}` runs once an item; read `nodes.{fan_out.id}.output` or `.results`"
+        return f"`{target.name}` runs once an item; read `nodes.{fan_out.name}.output` or `.results`"
     return None
 
 
 def _in_fan_out(node: GraphNode, stage: Stage) -> bool:
-    return any(each.spec.for_each is not None for each in (node.lineage[:-1] if stage == "before" else node.lineage))
+    return any(
+        each.spec.for_each is not None
+        for each in (node.lineage_in_file[:-1] if stage == "before" else node.lineage_in_file)
+    )
 
 
 def _in_worktree(node: GraphNode, stage: Stage) -> bool:
-    around = node.lineage[:-1] if stage in ("before", "setup", "rescue") else node.lineage
+    around = node.lineage_in_file[:-1] if stage in ("before", "setup", "rescue") else node.lineage_in_file
     return any(each.spec.worktree and each.encloses(node) for each in around)
 
 
 def _loop_around(node: GraphNode, stage: Stage) -> GraphNode | None:
     outside_its_own = stage in ("before", "setup", "commit", "rescue")
-    around = node.lineage[:-1] if outside_its_own else node.lineage
+    around = node.lineage_in_file[:-1] if outside_its_own else node.lineage_in_file
     return next((each for each in reversed(around) if each.spec.repeat and each.encloses(node)), None)

@@ -11,16 +11,17 @@ T = TypeVar("T")
 
 
 def apply_settings(workflow: Workflow, graph: Graph, flags: Overrides) -> None:
-    graph.root.spec.timeout = first_set(flags.timeout, workflow.timeout, math.inf)
+    graph.root.spec.timeout = first_set(None if graph.root.parent else flags.timeout, workflow.timeout, math.inf)
     workflow.max_parallel = first_set(flags.max_parallel, workflow.max_parallel)
-    for node in graph.nodes.values():
+    from_caller = graph.root.parent.says_idempotent if graph.root.parent else None
+    for node in graph.named.values():
         spec = node.spec
         usual = spec.default_timeout and workflow.defaults.timeout
         spec.timeout = first_set(spec.timeout, usual, spec.default_timeout, math.inf)
         node.backups = spec.apply_defaults(workflow.defaults, flags)
-        declared = (each.spec.idempotent for each in reversed(node.lineage) if each.encloses(node))
-        node.says_idempotent = next((value for value in declared if value is not None), None)
-    for node in graph.nodes.values():
+        declared = (each.spec.idempotent for each in reversed(node.lineage_in_file) if each.encloses(node))
+        node.says_idempotent = next((value for value in declared if value is not None), from_caller)
+    for node in graph.named.values():
         node.spec.idempotent = first_set(node.says_idempotent, node.spec.is_safe_to_repeat)
 
 

@@ -66,7 +66,7 @@ def _session_source(execution: NodeExecution, scope: Scope) -> Result | None:
     """The result of the node whose session it carries on. None if it starts a new one."""
     if (session := session_of(execution.node)) is None:
         return None
-    source = scope.file.loaded.graph.nodes[session.source]
+    source = scope.file.loaded.graph.named[session.source]
     results = scope.last_round if continues_last_round(execution.node, source) else scope.results
     return None if results is None else results.get(source.id, Result("skipped"))
 

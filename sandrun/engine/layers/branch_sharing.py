@@ -14,6 +14,7 @@ def are_fellow_items(path: str, other: str) -> bool:
 
 def claim_branch(attempt: AttemptContext, node: GraphNode, path: str, repo: str, branch: str, folder: str) -> None:
     """git refuses a shared branch only while both are at work, so that the outcome would depend on their timing."""
+    node = attempt.loaded.graph.nodes[node.id]
     users = [attempt.branch_users.get((repo, branch, node))]
     # An item that a resume reuses never comes here.
     if (record := attempt.worktrees.by_branch.get((repo, branch))) and record.worktree.folder != folder:
@@ -31,6 +32,6 @@ def folder_to_take_over(attempt: AttemptContext, node: GraphNode, path: str, rep
         return None
     if other == path:
         return record.worktree.folder
-    earlier = attempt.loaded.graph.nodes.get(ExecutionId.parse(other).node)
+    node, earlier = attempt.loaded.graph.nodes[node.id], attempt.loaded.graph.nodes.get(ExecutionId.parse(other).node)
     is_over = not are_fellow_items(path, other) if earlier is node else earlier and node.follows(earlier)
     return record.worktree.folder if record.is_kept and is_over else None

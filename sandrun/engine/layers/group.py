@@ -16,12 +16,15 @@ from sandrun.engine.layers.worktree import ManagedWorktree
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
 from sandrun.engine.scheduler import last_output, run_block
 from sandrun.engine.scope import Parent, Scope
+from sandrun.engine.used_files import enter_file
 from sandrun.errors import ErrorInfo, Failure, NodeTimeoutError, RunTimeoutError
 from sandrun.nodes.contexts import limit
 from sandrun.nodes.leaf import Waiting
 from sandrun.process.shield import outlast_cancellation
 from sandrun.text import digest
 from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.inputs import inputs_from
+from sandrun.workflow.models import UsesNode
 
 
 async def run_workflow(attempt: AttemptContext) -> Result:
@@ -43,7 +46,12 @@ async def run_group(execution: NodeExecution, scope: Scope) -> None:
     execution.start()
     checks = ExecutionChecks(execution, scope)
     async with checks.watching():
-        checks.output = await _run_blocks(execution.attempt, execution.node, execution.inner(checks.scope))
+        attempt, node, inside = execution.attempt, execution.node, execution.inner(checks.scope)
+        if isinstance(node.spec, UsesNode):
+            inputs = inputs_from(node.spec.with_, node.body.graph.workflow.inputs, checks.render)
+            checks.output = await run_file(attempt, enter_file(node, inside, inputs, attempt.recorder.masker))
+        else:
+            checks.output = await _run_blocks(attempt, node, inside)
         inner = [each.facts for each in execution.as_parent.results("nodes")]
         execution.result.facts.completed = any(each.completed for each in inner)
         execution.result.facts.missed_signal = next(filter(None, (each.missed_signal for each in inner)), None)

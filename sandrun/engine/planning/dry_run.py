@@ -1,12 +1,14 @@
 """What a run would do, as far as that is known before it starts."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from sandrun.engine.planning.origins import origins
 from sandrun.engine.planning.preparation import Preparation
 from sandrun.engine.scope import Scope
+from sandrun.engine.used_files import enter_file
 from sandrun.errors import TemplateError
 from sandrun.events import Usage
 from sandrun.light_dataclasses import light_dataclass
@@ -17,6 +19,9 @@ from sandrun.nodes.urls import origin_if_url
 from sandrun.text import as_text
 from sandrun.workflow.fields import YamlModel
 from sandrun.workflow.graph import SECTIONS, GraphNode, in_order
+from sandrun.workflow.inputs import inputs_from
+from sandrun.workflow.models import UsesNode
+from sandrun.workflow.options import Input
 from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Escape
 
@@ -59,8 +64,16 @@ def plan_run(preparation: Preparation) -> list[PlannedNode]:
 
 def _plan_inside(preparation: Preparation, node: GraphNode, outer: Scope, own: Scope) -> Iterator[PlannedNode]:
     for section in SECTIONS:
-        for inner in in_order(node.block(section)):
+        for inner in in_order((node if section == "branch" else node.body).block(section)):
             yield from _plan(preparation, inner, outer if section == "branch" else own)
+
+
+def _known_inputs(spec: UsesNode, declared: Mapping[str, Input], render: Renderer) -> dict[str, Any]:
+    inputs: dict[str, Any] = {}
+    for name, each in declared.items():
+        with suppress(TemplateError):
+            inputs |= inputs_from(spec.with_, {name: each}, render)
+    return inputs
 
 
 def _settings_of(section: YamlModel) -> str:
@@ -68,13 +81,14 @@ def _settings_of(section: YamlModel) -> str:
 
 
 def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[PlannedNode]:
-    spec, loaded, folder, depth = node.spec, outer.file.loaded, preparation.folder, len(node.lineage) - 2
-    worktree = spec.worktree or (None if depth else loaded.workflow.worktree)
+    spec, loaded, folder = node.spec, outer.file.loaded, preparation.folder
+    depth = sum(each is not each.graph.root for each in node.lineage) - 1
+    worktree = spec.worktree or (loaded.workflow.worktree if node.parent is node.graph.root else None)
     own_env = outer.renderer(kind=_PartialRenderer).variables(spec.env)
     scope = outer.with_env(own_env)
     render = scope.renderer(kind=_PartialRenderer)
     given: dict[str, Any] = {
-        "about": spec.description,
+        "about": spec.description or node.body.spec.description,
         "when": spec.when,
         "for_each": None if spec.for_each is None else as_text(spec.for_each),
         "repeat": spec.repeat and f"at most {spec.repeat.max}, until {spec.repeat.until or 'the completion signal'}",
@@ -90,12 +104,17 @@ def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[P
             given["cwd"] = str(scope.cwd)
         if isinstance(spec, LeafNode):
             session = EarlierSession(f"SESSION-OF-{named.source}", Usage()) if (named := session_of(node)) else None
-            logs, providers = folder.path / node.id, loaded.workflow.providers
+            logs, providers = folder.path / node.id.replace("/", "."), loaded.workflow.providers
             context = PrepareContext(render, scope.cwd, scope.whole_env, folder.artifacts, logs, providers, session)
             given |= spec.prepare(context).given
             given["settings"] = "\n".join(origins(node, loaded, preparation.request.overrides)) or None
     except TemplateError as error:
         given["error"] = error.info.message
+    if isinstance(spec, UsesNode):
+        inputs = _known_inputs(spec, node.body.graph.workflow.inputs, scope.renderer())
+        shown = render.value(spec.with_, "with")
+        given |= {"uses": spec.uses, "with": "\n".join(f"{name}={as_text(shown[name])}" for name in shown) or None}
+        scope = enter_file(node, scope, inputs, preparation.masker, _PartialRenderer)
     known = preparation.masker.mask({name: value for name, value in given.items() if value not in (None, {})})
     kind = " or ".join(node.providers) or spec.kind
     yield PlannedNode(node.id, kind, depth, node.section, [need.id for need in node.needs], known)

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from sandrun.durations import format_duration
@@ -20,7 +20,7 @@ from sandrun.process.spawn import Spawner
 from sandrun.providers.registry import CLIS
 from sandrun.sandbox.confinement import BACKENDS
 from sandrun.workflow.checks import Problems
-from sandrun.workflow.document import Location
+from sandrun.workflow.document import Document, Location
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow, load_workflow
 from sandrun.workflow.options import Overrides
@@ -33,7 +33,8 @@ def load_checked(file: Path, flags: Overrides, *, is_to_run: bool = True) -> Loa
 
 
 def _check(loaded: LoadedWorkflow, flags: Overrides, is_to_run: bool) -> None:
-    problems = [((*node.location, *key), message) for node, spec in _leaves(loaded) for key, message in spec.problems()]
+    leaves = _leaves(loaded.graph.named.values())
+    problems = [((*node.location, *key), message) for node, spec in leaves for key, message in spec.problems()]
     problems += session_problems(loaded.graph)
     if is_to_run:
         problems += [*provider_problems(loaded, flags), *_branch_problems(loaded)]
@@ -41,12 +42,12 @@ def _check(loaded: LoadedWorkflow, flags: Overrides, is_to_run: bool) -> None:
         loaded.document.report(location, message)
 
 
-def _leaves(loaded: LoadedWorkflow) -> list[tuple[GraphNode, LeafNode]]:
-    return [(node, node.spec) for node in loaded.graph.nodes.values() if isinstance(node.spec, LeafNode)]
+def _leaves(nodes: Iterable[GraphNode]) -> list[tuple[GraphNode, LeafNode]]:
+    return [(node, node.spec) for node in nodes if isinstance(node.spec, LeafNode)]
 
 
 def _branch_problems(loaded: LoadedWorkflow) -> Problems:
-    for node in loaded.graph.root.walk():
+    for node in (loaded.graph.root, *loaded.graph.named.values()):
         branch = node.spec.worktree and node.spec.worktree.branch
         if branch and not is_template(branch) and (reason := why_no_branch_name(branch)):
             yield (*node.location, "worktree", "branch"), reason
@@ -56,8 +57,8 @@ def missing_programs(loaded: LoadedWorkflow, env: Mapping[str, str], done: Colle
     """The programs that the run is sure to need and that are not installed."""
     missing: dict[str, Problem] = {}
     found: set[str] = set()
-    for node, spec in _leaves(loaded):
-        if (needed := spec.needed_program(loaded.workflow)) is None:
+    for node, spec in _leaves(loaded.graph.nodes.values()):
+        if (needed := spec.needed_program(node.graph.workflow)) is None:
             continue
         program, fix = needed
         if program in found or program in missing or node.id in done or not _is_sure_to_need(node, program):
@@ -66,23 +67,23 @@ def missing_programs(loaded: LoadedWorkflow, env: Mapping[str, str], done: Colle
             found.add(program)
         else:
             why = "is not an executable file" if os.sep in program else "is not on PATH"
-            missing[program] = loaded.document.problem(node.location, f"{program} {why}; {fix}")
+            missing[program] = node.graph.document.problem(node.location, f"{program} {why}; {fix}")
     return [*missing.values(), *_missing_for_isolation(loaded)]
 
 
 def _missing_for_isolation(loaded: LoadedWorkflow) -> list[Problem]:
     """Needed even by a node that may be skipped: with any sandbox, sandrun's own git calls run in one."""
-    wanted: dict[str, tuple[Location, str]] = {}
+    wanted: dict[str, tuple[Document, Location, str]] = {}
     for node in loaded.graph.root.walk():
-        location, holder = node.location, node.spec
+        document, location, holder = node.graph.document, node.location, node.spec
         if holder.sandbox:
             backend = BACKENDS[holder.sandbox.type]
-            wanted.setdefault(backend.program, ((*location, "sandbox"), backend.install))
+            wanted.setdefault(backend.program, (document, (*location, "sandbox"), backend.install))
         if holder.worktree:
-            wanted.setdefault("git", ((*location, "worktree"), "install it"))
+            wanted.setdefault("git", (document, (*location, "worktree"), "install it"))
     return [
-        loaded.document.problem(location, f"{program} is not on PATH; {fix}")
-        for program, (location, fix) in wanted.items()
+        document.problem(location, f"{program} is not on PATH; {fix}")
+        for program, (document, location, fix) in wanted.items()
         if not shutil.which(program)
     ]
 
@@ -110,10 +111,20 @@ def _unset_variables(loaded: LoadedWorkflow, env: Mapping[str, str]) -> Problems
 
 def workflow_warnings(loaded: LoadedWorkflow, env: Mapping[str, str], checks_timeout: bool = True) -> list[Problem]:
     """What `validate`, `run` and `--dry-run` all warn of."""
-    found = list(_unset_variables(loaded, env))
-    for node, spec in _leaves(loaded):
+    found = (_file_warnings(each, env, checks_timeout or each is not loaded) for each in loaded.walk())
+    return list(dict.fromkeys(warning for warnings in found for warning in warnings))
+
+
+def _file_warnings(loaded: LoadedWorkflow, env: Mapping[str, str], checks_timeout: bool) -> list[Problem]:
+    found, caller = list(_unset_variables(loaded, env)), loaded.graph.root.parent
+    is_cut_off = caller and caller.sandbox and not caller.sandbox.network
+    for node, spec in _leaves(loaded.graph.named.values()):
         found += [((*node.location, *key), message) for key, message in spec.warnings(node, loaded)]
-    backups = {name: node for node in loaded.graph.nodes.values() for name in node.providers[1:]}
+        if is_cut_off and spec.kind == "http":
+            found.append(
+                (node.location, "sandrun sends this request itself, so the sandbox around it does not stop it")
+            )
+    backups = {name: node for node in loaded.graph.named.values() for name in node.providers[1:]}
     for name, node in backups.items():
         if name in CLIS and "PATH" not in loaded.workflow.env and not shutil.which(name, path=env.get("PATH")):
             found.append((node.location, f"{name} is not on PATH, so it cannot take over; {CLIS[name].install}"))
@@ -131,11 +142,11 @@ async def unsupported_clis(
     problems: dict[str, Problem] = {}
     for node in loaded.graph.nodes.values():
         name = node.spec.provider or ""
-        provider = None if name in loaded.workflow.providers or name in problems else CLIS.get(name)
+        provider = None if name in node.graph.workflow.providers or name in problems else CLIS.get(name)
         if provider and provider.for_version and node.id not in done and _is_sure_to_need(node, name):
             try:
                 # A sandboxed node's CLI is never started outside its sandbox.
                 await as_installed(provider, cwd, env, None if node.sandbox else spawner)
             except UnsupportedVersion as error:
-                problems[name] = loaded.document.problem(node.location, str(error))
+                problems[name] = node.graph.document.problem(node.location, str(error))
     return [*problems.values()]

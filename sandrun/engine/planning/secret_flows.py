@@ -12,7 +12,7 @@ from typing import Any, Literal
 from sandrun.masking.credentials import Secrecy, secrecy_of
 from sandrun.masking.flows import Flow
 from sandrun.nodes.leaf import LeafNode
-from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.graph import Graph, GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.template_fields import items_template
 from sandrun.workflow.templates import Read, is_template, strings_in
@@ -26,18 +26,23 @@ _PLAIN_READ = r"""\{\{(\w+(?:\.[\w-]+|\[\d+\]|\['[^']*'\]|\["[^"]*"\])*)\}\}"""
 
 
 class SecretFlows:
-    def __init__(self, loaded: LoadedWorkflow) -> None:
-        self._loaded = loaded
+    def __init__(self, graph: Graph) -> None:
+        self._followed_inputs: set[tuple[Graph, str, Flow]] = set()
         self._of_nodes: dict[str, dict[tuple[str, Flow], None]] = defaultdict(dict)
         self.given: list[tuple[str, str, Flow]] = []
         """Those that start in `inputs` or `env`, with the name there."""
         self.written: list[tuple[str, Any, Flow]] = []
         """Those that start in a value written in the file, after its owner."""
-        workflow = loaded.workflow
-        for node in loaded.graph.root.walk():
+        not_secrets = {name for each in graph.graphs for name in each.workflow.not_secrets}
+        for used in graph.graphs[1:]:
+            for name, declared in used.workflow.inputs.items():
+                guess = Secrecy.NOTHING if name in not_secrets else secrecy_of(name)
+                if secrecy := Secrecy.DECLARED if declared.secret else guess:
+                    self._follow_input(used, name, Flow(name, secrecy))
+        for node in graph.root.walk():
             for name, source in node.spec.env.items():
-                guess = Secrecy.NOTHING if name in workflow.not_secrets else secrecy_of(name)
-                if (secrecy := Secrecy.DECLARED if name in workflow.secrets else guess) and is_template(source):
+                guess = Secrecy.NOTHING if name in not_secrets else secrecy_of(name)
+                if (secrecy := Secrecy.DECLARED if name in graph.secrets else guess) and is_template(source):
                     self._follow_template(source, node, Flow(name, secrecy), "env")
 
     def of(self, node_id: str) -> list[tuple[str, Flow]]:
@@ -61,7 +66,7 @@ class SecretFlows:
         if read := _plain_read(source):
             self._follow_read((*read, *flow.keys)[:_MOST_KEYS], node, flow, under)
             return
-        for read in sorted(self._loaded.templates.reads(source)):
+        for read in sorted(node.graph.templates.reads(source)):
             # It may only choose the secret, or be the user or host beside it, so it must look more like one.
             is_result = read[0] in ("nodes", "iteration")
             if is_result and not re.search(r"\bif\b", source):
@@ -73,16 +78,26 @@ class SecretFlows:
     def _follow_read(self, read: Read, node: GraphNode, flow: Flow, under: _Key) -> None:
         match read:
             case ("nodes", node_id, *keys) | ("iteration", "previous", node_id, *keys):
-                if source := self._loaded.graph.nodes.get(node_id):
+                if source := node.graph.named.get(node_id):
                     self._follow_result(source, keys, flow)
             case ("item", *keys):
-                around = node.lineage[:-1] if under == "for_each" else node.lineage
+                around = node.lineage_in_file[:-1] if under == "for_each" else node.lineage_in_file
                 for fan_out in [each for each in around if each.spec.for_each is not None][-1:]:
                     self._follow_node(fan_out, "items", replace(flow, keys=("*", *keys)))
             case ("inputs", name, *keys):
-                self.given.append(("inputs", name, replace(flow, keys=tuple(keys))))
+                self._follow_input(node.graph, name, replace(flow, keys=tuple(keys)))
             case ("env", name, *keys):
                 self._follow_variable(name, node, replace(flow, keys=tuple(keys)), under)
+
+    def _follow_input(self, graph: Graph, name: str, flow: Flow) -> None:
+        if (caller := graph.root.parent) is None:
+            self.given.append(("inputs", name, flow))
+        elif name in graph.workflow.inputs and (graph, name, flow) not in self._followed_inputs:
+            self._followed_inputs.add((graph, name, flow))
+            if name in (arguments := caller.spec.templates()["with"]):
+                self._follow_data(arguments[name], caller, flow)
+            else:
+                self.written.append((caller.id, graph.workflow.inputs[name].default, flow))
 
     def _follow_variable(self, name: str, node: GraphNode, flow: Flow, under: _Key) -> None:
         for holder in reversed(node.lineage if under == "other" else node.lineage[:-1]):
@@ -114,13 +129,13 @@ class SecretFlows:
         if field == "output" and spec.rescue:
             self._follow_data(spec.rescue.fallback, source, flow)
             self._follow_last(source.block("branch"), flow)
-        if rendered := spec.output_templates():
-            self._follow_data(rendered[0], source, flow)
+        if rendered := source.body.spec.output_templates():
+            self._follow_data(rendered[0], source.body, flow)
         else:
-            self._follow_last(source.block("nodes"), flow)
+            self._follow_last(source.body.block("nodes"), flow)
         # A command such as `jq` may pick the secret out of an earlier result.
         for template, secrecy in spec.filtered_templates() if isinstance(spec, LeafNode) and flow.secrecy else ():
-            for read in sorted(self._loaded.templates.reads(template)):
+            for read in sorted(source.graph.templates.reads(template)):
                 if read[0] in ("nodes", "iteration"):
                     self._follow_read(read, source, Flow(flow.variable, secrecy), "other")
 
@@ -132,9 +147,12 @@ class SecretFlows:
                 return
 
 
-@cache
+_flows_of = cache(SecretFlows)
+
+
 def secret_flows(loaded: LoadedWorkflow) -> SecretFlows:
-    return SecretFlows(loaded)
+    """Those of the whole run, as a flow may pass from one file into another."""
+    return _flows_of(loaded.graph.top)
 
 
 def _plain_read(source: str) -> Read | None:

@@ -15,20 +15,22 @@ from sandrun.workflow.templates import strings_in
 
 
 def add_env_secrets(masker: Masker, loaded: LoadedWorkflow, env: Mapping[str, str]) -> None:
-    masker.overrule(loaded.workflow.not_secrets)
-    masker.add_variables(env, loaded.workflow.secrets)
+    masker.overrule([name for each in loaded.graph.graphs for name in each.workflow.not_secrets])
+    masker.add_variables(env, loaded.graph.secrets)
     _add_given_flows(masker, loaded, "env", env)
 
 
-def add_input_secrets(masker: Masker, loaded: LoadedWorkflow, inputs: Mapping[str, Any]) -> None:
+def add_input_secrets(masker: Masker, loaded: LoadedWorkflow, inputs: Mapping[str, Any], owner: str = "") -> None:
+    """`owner` sets the labels of a used file apart."""
     for name, value in inputs.items():
         if loaded.workflow.inputs[name].secret and value is not None:
-            masker.add(f"inputs.{name}", as_text(value))
+            masker.add(f"{owner}inputs.{name}", as_text(value))
             for location, text in strings_in(value):
                 if location and len(text) >= 8 and text != location[-1]:
-                    masker.add(".".join(map(str, ("inputs", name, *location))), text)
-        masker.add_found(credentials_in(f"inputs.{name}", name, value), name)
-    _add_given_flows(masker, loaded, "inputs", inputs)
+                    masker.add(".".join(map(str, (f"{owner}inputs", name, *location))), text)
+        masker.add_found(credentials_in(f"{owner}inputs.{name}", name, value), name)
+    if not owner:
+        _add_given_flows(masker, loaded, "inputs", inputs)
 
 
 def _add_given_flows(masker: Masker, loaded: LoadedWorkflow, root: str, values: Mapping[str, Any]) -> None:
@@ -44,15 +46,15 @@ def holds_own_secret(masker: Masker, name: str, value: Any) -> bool:
     return any(f"{label}.".startswith(f"inputs.{name}.") for label in labels)
 
 
-def add_declared_secrets(masker: Masker, scope: Scope) -> None:
+def add_declared_secrets(masker: Masker, scope: Scope, owner: str = "") -> None:
     """Those in the file's own `env` sections, as far as they are known before any node runs."""
     loaded, render = scope.file.loaded, scope.renderer()
-    listed = loaded.workflow.secrets
-    masker.add_variables(scope.env, listed, "env.")
-    for node in loaded.graph.nodes.values():
+    listed = loaded.graph.secrets
+    masker.add_variables(scope.env, listed, f"{owner}env.")
+    for node in loaded.graph.named.values():
         for name, source in node.spec.env.items():
             if all(read[0] in ("inputs", "env") for read in loaded.templates.reads(source)):
                 with suppress(TemplateError):
                     masker.add_variables({name: render.text(source, name)}, listed, f"{node.id}.")
-    for owner, value, flow in secret_flows(loaded).written:
-        masker.add_found(flow.secrets_in(f"{owner}.written", value))
+    for writer, value, flow in [] if owner else secret_flows(loaded).written:
+        masker.add_found(flow.secrets_in(f"{writer}.written", value))

@@ -37,7 +37,7 @@ class WorstCase:
 
 
 def worst_case(loaded: LoadedWorkflow) -> WorstCase:
-    slots, graph = loaded.workflow.max_parallel, loaded.graph
+    slots, graph = loaded.graph.top.workflow.max_parallel, loaded.graph
     nodes, cleanup = (_block(graph.root.blocks[section], slots).seconds(slots) for section in ("nodes", "finally"))
     open_lists = [node.id for node in graph.nodes.values() if isinstance(node.spec.for_each, str)]
     return WorstCase(nodes, cleanup, open_lists)

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from sandrun.masking import is_rotatable
+from sandrun.workflow.document import as_data
 from sandrun.workflow.fields import YamlModel
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
@@ -30,7 +31,7 @@ _VARIABLE_IN_A_SCRIPT = r"(?:\$\{?[#!]?|\bprintenv +|\bprocess\.env\.|\b(?:envir
 
 
 class Definitions:
-    """`whole` asks for all of a node; without it, only for what shapes the work of one execution."""
+    """Of all files of a run. `whole` asks for all of a node, and not only what shapes the work of one execution."""
 
     def __init__(self, loaded: LoadedWorkflow) -> None:
         self._loaded = loaded
@@ -41,41 +42,46 @@ class Definitions:
 
     def as_data(self, node: GraphNode, whole: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
         spec = node.spec
-        provider = self._loaded.workflow.providers.get(spec.provider or "")
+        provider = node.graph.workflow.providers.get(spec.provider or "")
+        if node is node.graph.root:
+            # Any edit to a used file has it gone through again, and each of its nodes then decides for itself.
+            return [as_data(node.graph.document.root), [inner_digest(each) for each in inside(node, whole)]]
         inner = [(each.id, each.section, inner_digest(each)) for each in inside(node, whole)]
         return [_as_data(spec, _BLOCKS if whole else _BLOCKS | _STEERING), _as_data(provider, set()), inner]
 
     def _fields(self, node: GraphNode, whole: bool) -> list[TemplateField]:
         return [field for field in node.template_fields if whole or field.stage in ("work", "output")]
 
-    def _reads(self, fields: Iterable[TemplateField], providers: Iterable[str] = ()) -> set[Read]:
+    def _reads(self, node: GraphNode, fields: Iterable[TemplateField], providers: Iterable[str] = ()) -> set[Read]:
         sources = [field.source for field in fields]
         for name in providers:
-            if declared := self._loaded.workflow.providers.get(name):
+            if declared := node.graph.workflow.providers.get(name):
                 sources += declared.command
-        return {read for source in sources for read in self._loaded.templates.reads(source)}
+        return {read for source in sources for read in node.graph.templates.reads(source)}
 
     def _template_reads(self, node: GraphNode, whole: bool) -> set[Read]:
         """Of its templates, and of those inside it."""
         inner = (self.template_reads(each, True) for each in inside(node, whole))
-        return self._reads(self._fields(node, whole), node.providers).union(*inner)
+        return self._reads(node, self._fields(node, whole), node.providers).union(*inner)
 
     def _outside_reads(self, node: GraphNode, whole: bool) -> list[Read]:
         """What its result rests on beyond itself: values, other nodes' fields, and the variables that scripts name."""
         fields = self._fields(node, whole)
-        reads = self._reads((field for field in fields if not _sets_a_login(field)), node.providers)
+        reads = self._reads(node, (field for field in fields if not _sets_a_login(field)), node.providers)
         if script := node.spec.script:
             names = re.findall(_VARIABLE_IN_A_SCRIPT, script) if "$" in script or "env" in script else []
             reads.update(("env", name) for name in names if name not in node.spec.env)
         inner = (read for each in inside(node, whole) for read in self.outside_reads(each, True))
         reads.update(read for read in inner if read[0] != "env" or read[-1] not in node.spec.env)
-        own = {each.id for each in node.walk()}
+        if node is node.graph.root:  # Its nodes, items and inputs are its own.
+            reads = {read for read in reads if read[0] in ("env", "run")}
+        own = {each.name for each in node.walk() if each.graph is node.graph}
         return sorted(
             {read[: 3 if read[0] == "nodes" else 2] for read in reads if read[0] != "nodes" or read[1] not in own}
         )
 
     def _nodes_read(self, node: GraphNode) -> frozenset[str]:
-        return frozenset(read[1] for read in self._reads(node.template_fields, node.providers) if read[0] == "nodes")
+        return frozenset(_ids_in(node, self._reads(node, node.template_fields, node.providers)))
 
     def _has_always_run(self, node: GraphNode) -> bool:
         return any(each.spec.always_run for each in node.walk())
@@ -83,9 +89,11 @@ class Definitions:
     @cached_property
     def loop_judges(self) -> set[str]:
         """The nodes that an `until` reads."""
-        nodes = self._loaded.graph.nodes.values()
-        fields = (field for node in nodes for field in node.template_fields if field.stage == "until")
-        return {read[1] for read in self._reads(fields) if read[0] == "nodes"}
+        return {
+            node_id
+            for node in self._loaded.graph.nodes.values()
+            for node_id in _ids_in(node, self._reads(node, (f for f in node.template_fields if f.stage == "until")))
+        }
 
     @cached_property
     def gates(self) -> set[str]:
@@ -94,19 +102,35 @@ class Definitions:
         found: list[str] = []
         for node in nodes.values():
             conditions = (field for field in node.template_fields if field.location[-1] in ("when", "until"))
-            reads = self._reads(conditions)
-            found += [read[1] for read in reads if read[0] == "nodes"]
-            found += [read[2] for read in reads if read[:2] == ("iteration", "previous") and read[2:]]
+            reads = self._reads(node, conditions)
+            earlier = {("nodes", read[2]) for read in reads if read[:2] == ("iteration", "previous") and read[2:]}
+            found += [*_ids_in(node, reads | earlier), *self._read_through_inputs(node, reads)]
             if node.spec.repeat and not node.spec.repeat.until:
                 found += [each.id for each in node.walk()]
         gates = set()
         for node_id in found:
             if node_id not in gates and (node := nodes[node_id]):
                 gates.add(node_id)
-                found += [] if node.spec.calls_agent or node.spec.kind == "ask" else self.nodes_read(node)
-                last = [] if node.spec.output_templates() else node.block("nodes")
+                if not node.spec.calls_agent and node.spec.kind != "ask":
+                    found += self.nodes_read(node)
+                    found += self._read_through_inputs(node, self._reads(node, node.template_fields))
+                found += self.nodes_read(node.body) if node.used else []
+                last = [] if node.body.spec.output_templates() else node.body.block("nodes")
                 found += [each.id for each in (*last[-1:], *node.block("branch")[-1:])]
         return gates
+
+    def _read_through_inputs(self, node: GraphNode, reads: set[Read]) -> list[str]:
+        """The nodes of other files that reach those reads of a used file through `with`."""
+        names = {read[1] for read in reads if read[0] == "inputs" and read[1:]}
+        if not (names and (caller := node.graph.root.parent)):
+            return []
+        passed = (each for each in caller.template_fields if each.location[0] == "with" and each.location[1] in names)
+        outer = self._reads(caller, passed)
+        return [*_ids_in(caller, outer), *self._read_through_inputs(caller, outer)]
+
+
+def _ids_in(reader: GraphNode, reads: Iterable[Read]) -> list[str]:
+    return [reader.graph.prefix + read[1] for read in reads if read[0] == "nodes"]
 
 
 def inside(node: GraphNode, whole: bool) -> list[GraphNode]:

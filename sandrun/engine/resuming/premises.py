@@ -66,7 +66,7 @@ class Premises:
                 return {"attempt": str(self._attempt)}
             case ("index", *_):
                 return {"index": str(scope.loop_names.get("index"))}
-            case ("nodes", node_id, field) if result := scope.results.get(node_id):
+            case ("nodes", node_id, field) if result := scope.results.get(scope.file.loaded.graph.prefix + node_id):
                 return {".".join(read): self._of_field(result, field)}
         return {}
 

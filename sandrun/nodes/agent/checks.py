@@ -10,7 +10,6 @@ from sandrun.text import suggest
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.graph import Graph, GraphNode
 from sandrun.workflow.load import LoadedWorkflow
-from sandrun.workflow.models import Workflow
 from sandrun.workflow.options import Overrides
 from sandrun.workflow.reads import why_unreadable
 from sandrun.workflow.templates import is_template
@@ -25,25 +24,25 @@ def provider_problems(loaded: LoadedWorkflow, flags: Overrides) -> Problems:
         if declared.format not in FORMATS:
             yield ("providers", name, "format"), f"unknown format; {suggest(declared.format, FORMATS)}"
     for name in workflow.limits:
-        if name not in known:
+        if name not in known and not any(name in each.workflow.providers for each in loaded.graph.graphs):
             yield ("limits", name), f"there is no provider `{name}`; {suggest(name, known)}"
     usual = [each.agent for each in workflow.defaults.choices or []] or [workflow.defaults.agent or ""]
     for name in usual:
         if name and name not in known and not is_template(name):
             yield ("defaults", "agent"), f"there is no provider `{name}`; {suggest(name, known)}"
-    for node in loaded.graph.nodes.values():
+    for node in loaded.graph.named.values():
         for spec in agents_of(node):
             if spec.agent is None:
                 fix = f"add `agent:` here or under `defaults`, or pass --agent ({', '.join(known)})"
-                yield node.location, f"`{node.id}` names no agent; {fix}"
+                yield node.location, f"`{node.name}` names no agent; {fix}"
             elif spec.agent in known:
-                yield from (((*node.location, key), message) for key, message in _unsupported(spec, workflow))
+                yield from (((*node.location, key), message) for key, message in _unsupported(spec, node.graph))
             elif spec.agent not in usual and not is_template(spec.agent):
                 yield (*node.location, "agent"), f"there is no provider `{spec.agent}`; {suggest(spec.agent, known)}"
 
 
-def _unsupported(spec: AgentNode, workflow: Workflow) -> Iterator[tuple[str, str]]:
-    provider = provider_named(str(spec.agent), workflow.providers)
+def _unsupported(spec: AgentNode, graph: Graph) -> Iterator[tuple[str, str]]:
+    provider, budget = provider_named(str(spec.agent), graph.workflow.providers), graph.top.workflow.budget
     if spec.session and (mode := "fork" if spec.session.fork else "continue") not in provider.sessions:
         fix = "use `continue`" if provider.sessions else "put the earlier output in the prompt"
         yield "session", f"{spec.agent} cannot {mode} a session; {fix}"
@@ -58,17 +57,17 @@ def _unsupported(spec: AgentNode, workflow: Workflow) -> Iterator[tuple[str, str
             yield "effort", f"{spec.agent} has no setting for `effort`; remove it"
         elif spec.effort and spec.effort not in provider.efforts:
             yield "effort", f"{spec.agent} has no effort `{spec.effort}`; {suggest(spec.effort, provider.efforts)}"
-    if workflow.budget and not provider.free:
+    if budget and not provider.free:
         has_tokens = bool(provider.format and provider.format.reports_tokens)
-        if workflow.budget.usd is not None and not (provider.format and provider.format.reports_cost):
+        if budget.usd is not None and not (provider.format and provider.format.reports_cost):
             fix = "use `budget.tokens`" if has_tokens else "remove the budget or use another provider"
             yield "agent", f"{spec.agent} reports no cost, so `budget.usd` could not hold it; {fix}"
-        elif workflow.budget.tokens is not None and not has_tokens:
+        elif budget.tokens is not None and not has_tokens:
             yield "agent", f"{spec.agent} reports no tokens, so `budget.tokens` could not hold it; remove the budget"
 
 
 def session_problems(graph: Graph) -> Problems:
-    sessions = {node: session for node in graph.nodes.values() if (session := session_of(node))}
+    sessions = {node: session for node in graph.named.values() if (session := session_of(node))}
     continuers = defaultdict(list)
     for node, session in sessions.items():
         continuers[session.continue_].append(node)
@@ -83,28 +82,28 @@ def continues_last_round(node: GraphNode, source: GraphNode) -> bool:
 
 
 def _why_no_session(node: GraphNode, session: SessionSource, graph: Graph, rivals: list[GraphNode]) -> Iterator[str]:
-    source = graph.nodes.get(session.source)
+    source = graph.named.get(session.source)
     if source is None:
-        yield f"there is no node `{session.source}`; {suggest(session.source, graph.nodes)}"
+        yield f"there is no node `{session.source}`; {suggest(session.source, graph.named)}"
         return
     if not source.spec.calls_agent:
-        yield f"`{source.id}` is no agent node, so it has no session"
+        yield f"`{source.name}` is no agent node, so it has no session"
     elif any(map(is_template, (*source.providers, *node.providers))):
         return  # Checked once the inputs are known.
     elif others := [name for name in source.providers if name not in node.providers]:
         may = "may run" if source.backups else "runs"
-        yield f"`{source.id}` {may} on {others[0]}, so {node.spec.provider} cannot carry its session on"
+        yield f"`{source.name}` {may} on {others[0]}, so {node.spec.provider} cannot carry its session on"
     elif node.spec.provider != "echo" and bool(source.sandbox) != bool(node.sandbox):
-        yield f"a sandbox keeps its sessions apart from your own, so put both this node and `{source.id}` in one"
+        yield f"a sandbox keeps its sessions apart from your own, so put both this node and `{source.name}` in one"
     elif not continues_last_round(node, source) and (reason := why_unreadable(source, node, "work")):
         yield reason
     elif source.spec.for_each is not None and source not in node.lineage:
-        yield f"`{source.id}` has a session for each item; put both nodes in one group with the `for_each`"
+        yield f"`{source.name}` has a session for each item; put both nodes in one group with the `for_each`"
     elif session.continue_:
         if any(each.spec.for_each is not None and each not in source.lineage for each in node.lineage):
             yield "the items would all write to one session; use `fork`"
         elif rival := next((each for each in rivals if _may_overlap(node, each)), None):
-            yield f"`{rival.id}` could continue the same session at the same time; order the two, or use `fork`"
+            yield f"`{rival.name}` could continue the same session at the same time; order the two, or use `fork`"
 
 
 def _may_overlap(node: GraphNode, other: GraphNode) -> bool:

@@ -133,8 +133,8 @@ class Board:
     def _start(self, event: NodeStarted) -> None:
         if row := self._row_of(event):
             self.running[event.key], row.started = row, event
-            if event.kind == "group":
-                node = self._graph.nodes[event.node]
+            if event.kind in ("group", "uses"):
+                node = self._graph.nodes[event.node].body
                 self._expect(row, [*node.block("nodes"), *node.block("finally")], event.path[len(event.node) :])
 
     def _finish(self, event: NodeFinished) -> None:

@@ -91,6 +91,7 @@ def _name(row: Row, last_child: dict[Row | None, Row]) -> Text:
         each = each.parent
     is_round = row.is_pass and not row.path.endswith("]")
     label = f"round {row.path.rpartition('#')[2]}" if is_round else row.path if row.is_pass else row.node
+    label = label.rpartition("/")[2]  # The rows above it name the files that it is in.
     mark, style = _MARKS[_state(row)]
     return Text.assemble((guides, "dim"), (mark, style), " ", (label, style if style == "dim" else ""))
 

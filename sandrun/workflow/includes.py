@@ -1,0 +1,104 @@
+"""`{% include %}` in a prompt file. The text is put in place at load, so checks and a resume see the whole prompt."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from sandrun import limits
+from sandrun.workflow.literal_text import comment_starts
+from sandrun.workflow.sources import Sources
+from sandrun.workflow.templates import Templates
+
+_OPENING = re.compile(r"\{[{%#]")
+_INCLUDE = re.compile(r"""\{%([-+]?)\s*include\s*(?:"([^"\n]+)"|'([^'\n]+)')\s*[-+]?%\}""")
+_RAW = re.compile(r"\{%[-+]?\s*raw\s*-?%\}")
+_END_OF_RAW = re.compile(r"\{%[-+]?\s*endraw\s*[-+]?%\}")
+_STRING_OR_END = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|([%}]\})""", re.DOTALL)
+
+
+class Includes:
+    """For one prompt file."""
+
+    def __init__(self, prompt: Path, sources: Sources, templates: Templates) -> None:
+        self._prompt, self._sources, self._templates = prompt, sources, templates
+        self.texts: dict[Path, str] = {}
+        """The included files, by their real paths, each with its own includes in place."""
+
+    def expand(self, workflows: list[Path]) -> str:
+        """`workflows` are the files that led to the prompt. Raises ValueError."""
+        if "include" not in (text := self._sources.text(self._prompt)):
+            return text
+        self._projects = [_project_of(each.parent.resolve()) for each in (*workflows, self._prompt)]
+        return self._expand(self._prompt, [self._prompt.resolve()])
+
+    def _expand(self, file: Path, chain: list[Path]) -> str:
+        text, pieces, done, size = self._sources.text(file), [""], 0, 0
+        for tag in _include_tags(text):
+            try:
+                included = self._included(file.parent / (tag[2] or tag[3]), chain)
+            except ValueError as error:
+                line = text.count("\n", 0, tag.start()) + 1
+                raise ValueError(f"{file}:{line} includes {error}") from None
+            before = text[done : tag.start()]
+            pieces += [before.rstrip() if tag[1] == "-" else before, included]
+            done = tag.end()
+            while tag[0].endswith("-%}") and text[done : done + 1].isspace():
+                done += 1
+            if (size := size + len(included)) + len(text) > limits.FILE_BYTES:
+                raise ValueError(
+                    f"{file}, which with its includes passes {limits.in_mib(limits.FILE_BYTES)}, the limit"
+                )
+        return "".join([*pieces, text[done:]])
+
+    def _included(self, file: Path, chain: list[Path]) -> str:
+        if "\0" in str(file):
+            raise ValueError("a name that holds a null character")
+        real = Path(os.path.realpath(file))
+        if ".git" in real.parts or not any(map(real.is_relative_to, self._projects)):
+            raise ValueError(f"{file}, but {real} is not among the files of the project {self._projects[0]}")
+        if real in chain:
+            raise ValueError(f"{file} again, which makes a cycle")
+        if len(chain) > limits.FILE_DEPTH:
+            raise ValueError(f"{file}, deeper than the limit of {limits.FILE_DEPTH} files")
+        if real not in self.texts:
+            try:
+                self._sources.text(file)
+            except ValueError as error:
+                raise ValueError(f"{file}, which {error} (the path is relative to the including file)") from None
+            text = self._expand(file, [*chain, real])
+            try:
+                self._templates.reads(text)
+            except ValueError as error:
+                raise ValueError(f"{file}, which is an invalid template: {error}") from None
+            # As in Jinja, what it sets stays its own.
+            text = f"{text[:-1]}{{{{ '{{' }}}}" if text.endswith("{") else text
+            self.texts[real] = (
+                f"{{% with %}}{text}{{% endwith %}}" if re.search(r"\{%[-+]?\s*(set|macro)", text) else text
+            )
+        return self.texts[real]
+
+
+def _project_of(folder: Path) -> Path:
+    """Its repository, or outside any, itself."""
+    return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
+
+
+def _include_tags(text: str) -> Iterator[re.Match[str]]:
+    """Those outside comments, raw blocks and other tags."""
+    comments, at = comment_starts(text), 0
+    while opening := _OPENING.search(text, at):
+        start, at = opening.span()
+        end: re.Match[str] | None
+        if opening[0] == "{#":
+            at = text.index("#}", at) if start in comments else at
+            continue
+        if end := _INCLUDE.match(text, start):
+            yield end
+        elif _RAW.match(text, start):
+            end = _END_OF_RAW.search(text, at)
+        else:
+            end = next((each for each in _STRING_OR_END.finditer(text, at) if each[1]), None)
+        if end is None:
+            return
+        at = end.end()
