@@ -134,6 +134,6 @@ class AttemptContext:
                 result = Result(status_if_not_run(next((each.status for each in around if each), None)))
             return node_view(node_id, result, self.recorder.load)
 
-        names = (node_id.removeprefix(graph.prefix) for node_id in sorted(node_ids))
+        names = (node_id.removeprefix(graph.prefix) for node_id in sorted(node_ids) if node_id.startswith(graph.prefix))
         entries = {name: Lazy(partial(view, graph.prefix + name)) for name in names if name in graph.named}
         return Namespace(entries, lambda node_id: f"there is no node `{node_id}` here")

@@ -38,6 +38,7 @@ class FileScope:
     loaded: LoadedWorkflow
     inputs: Mapping[str, Any]
     definitions: Definitions
+    input_digests: dict[str, str] = field(default_factory=dict)
 
 
 @light_dataclass

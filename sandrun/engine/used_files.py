@@ -1,11 +1,13 @@
 """From the scope of a `uses` node to that of the file that it runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from sandrun.engine.planning.secrets import add_declared_secrets, add_input_secrets
 from sandrun.engine.scope import FileScope, Scope
+from sandrun.errors import Failure
 from sandrun.execution_id import ExecutionId
 from sandrun.masking import Masker
 from sandrun.workflow.graph import GraphNode
@@ -19,6 +21,18 @@ def enter_file(
     loaded, owner = outer.file.loaded.used[node.name], f"{ExecutionId(node.id, outer.steps).key}."
     add_input_secrets(masker, loaded, inputs, owner)
     scope = replace(outer, file=FileScope(loaded, inputs, outer.file.definitions), loop_names={}, last_round=None)
-    scope = scope.with_env(scope.renderer(kind=kind).variables(loaded.workflow.env))
+    with failing_at(loaded.graph.root, "env"):
+        scope = scope.with_env(scope.renderer(kind=kind).variables(loaded.workflow.env))
     add_declared_secrets(masker, scope, owner)
     return scope
+
+
+@contextmanager
+def failing_at(group: GraphNode, key: str) -> Iterator[None]:
+    """A top-level key of a used file fails its `uses` node, but the line to look at is the key's own."""
+    try:
+        yield
+    except Failure as failure:
+        if group.parent and group is group.graph.root:
+            failure.note(source=group.graph.place((key,)))
+        raise

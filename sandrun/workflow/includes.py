@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sandrun import limits
+from sandrun.text import canonical_path
 from sandrun.workflow.literal_text import comment_starts
 from sandrun.workflow.sources import Sources
 from sandrun.workflow.templates import Templates
@@ -23,7 +24,7 @@ class Includes:
     def __init__(self, prompt: Path, sources: Sources, templates: Templates) -> None:
         self._prompt, self._sources, self._templates = prompt, sources, templates
         self.texts: dict[Path, str] = {}
-        """The included files, by their real paths, each with its own includes in place."""
+        """The included files, each with its own includes in place."""
 
     def expand(self, workflows: list[Path]) -> str:
         """`workflows` are the files that led to the prompt. Raises ValueError."""
@@ -34,7 +35,9 @@ class Includes:
 
     def _expand(self, file: Path, chain: list[Path]) -> str:
         text, pieces, done, size = self._sources.text(file), [""], 0, 0
-        for tag in _include_tags(text):
+        if (tags := list(_include_tags(text))) or chain[1:]:
+            self._check_syntax(file, text)
+        for tag in tags:
             try:
                 included = self._included(file.parent / (tag[2] or tag[3]), chain)
             except ValueError as error:
@@ -46,9 +49,7 @@ class Includes:
             while tag[0].endswith("-%}") and text[done : done + 1].isspace():
                 done += 1
             if (size := size + len(included)) + len(text) > limits.FILE_BYTES:
-                raise ValueError(
-                    f"{file}, which with its includes passes {limits.in_mib(limits.FILE_BYTES)}, the limit"
-                )
+                raise ValueError(f"{file}: with its includes it passes the limit of {limits.in_mib(limits.FILE_BYTES)}")
         return "".join([*pieces, text[done:]])
 
     def _included(self, file: Path, chain: list[Path]) -> str:
@@ -61,22 +62,26 @@ class Includes:
             raise ValueError(f"{file} again, which makes a cycle")
         if len(chain) > limits.FILE_DEPTH:
             raise ValueError(f"{file}, deeper than the limit of {limits.FILE_DEPTH} files")
-        if real not in self.texts:
+        if (path := canonical_path(file)) not in self.texts:
             try:
                 self._sources.text(file)
             except ValueError as error:
                 raise ValueError(f"{file}, which {error} (the path is relative to the including file)") from None
-            text = self._expand(file, [*chain, real])
-            try:
-                self._templates.reads(text)
-            except ValueError as error:
-                raise ValueError(f"{file}, which is an invalid template: {error}") from None
-            # As in Jinja, what it sets stays its own.
-            text = f"{text[:-1]}{{{{ '{{' }}}}" if text.endswith("{") else text
-            self.texts[real] = (
-                f"{{% with %}}{text}{{% endwith %}}" if re.search(r"\{%[-+]?\s*(set|macro)", text) else text
-            )
-        return self.texts[real]
+            self.texts[path] = _self_contained(self._expand(file, [*chain, real]))
+        return self.texts[path]
+
+    def _check_syntax(self, file: Path, text: str) -> None:
+        """Each file by itself, so that the line in a message is its own."""
+        try:
+            self._templates.reads(_INCLUDE.sub(lambda tag: " " + "\n" * tag[0].count("\n"), text))
+        except ValueError as error:
+            raise ValueError(f"{file}: invalid template: {error}") from None
+
+
+def _self_contained(text: str) -> str:
+    """As in Jinja, what it sets stays its own, and a brace at its end opens no tag."""
+    text = text[:-1] + "{{ '{' }}" if text.endswith("{") else text
+    return "{% with %}" + text + "{% endwith %}" if re.search(r"\{%[-+]?\s*(set|macro)", text) else text
 
 
 def _project_of(folder: Path) -> Path:

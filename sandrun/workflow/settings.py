@@ -13,6 +13,7 @@ T = TypeVar("T")
 def apply_settings(workflow: Workflow, graph: Graph, flags: Overrides) -> None:
     graph.root.spec.timeout = first_set(None if graph.root.parent else flags.timeout, workflow.timeout, math.inf)
     workflow.max_parallel = first_set(flags.max_parallel, workflow.max_parallel)
+    graph.root.spec.idempotent = True
     from_caller = graph.root.parent.says_idempotent if graph.root.parent else None
     for node in graph.named.values():
         spec = node.spec

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import ChainMap
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +15,7 @@ from sandrun.engine.layers.worktree import ManagedWorktree
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
 from sandrun.engine.scheduler import last_output, run_block
 from sandrun.engine.scope import Parent, Scope
-from sandrun.engine.used_files import enter_file
+from sandrun.engine.used_files import enter_file, failing_at
 from sandrun.errors import ErrorInfo, Failure, NodeTimeoutError, RunTimeoutError
 from sandrun.nodes.contexts import limit
 from sandrun.nodes.leaf import Waiting
@@ -60,16 +59,22 @@ async def run_group(execution: NodeExecution, scope: Scope) -> None:
 async def run_file(attempt: AttemptContext, scope: Scope) -> Any:
     """Runs the root group of the scope's file, and returns its output. `scope` has the file's `env` already."""
     root = scope.file.loaded.graph.root
-    scope = with_sandbox(attempt, root, scope)
-    async with ManagedWorktree(attempt, root, scope).inside() if root.spec.worktree else nullcontext(scope) as inner:
-        return await _run_blocks(attempt, root, inner)
+    with failing_at(root, "sandbox"):
+        scope = with_sandbox(attempt, root, scope)
+    if not root.spec.worktree:
+        return await _run_blocks(attempt, root, scope)
+    with failing_at(root, "worktree"):
+        async with ManagedWorktree(attempt, root, scope).inside() as inner:
+            return await _run_blocks(attempt, root, inner)
 
 
 async def _run_blocks(attempt: AttemptContext, group: GraphNode, scope: Scope) -> Any:
     try:
-        await _run_in_time(attempt, group, scope)
+        with failing_at(group, "timeout"):
+            await _run_in_time(attempt, group, scope)
         if written := group.spec.output_templates():
-            output = attempt.renderer(group, scope).value(written[0], "output")
+            with failing_at(group, "output"):
+                output = attempt.renderer(group, scope).value(written[0], "output")
         else:
             output = last_output(group.block("nodes"), scope)
     except Waiting:

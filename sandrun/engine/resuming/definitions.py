@@ -81,7 +81,7 @@ class Definitions:
         )
 
     def _nodes_read(self, node: GraphNode) -> frozenset[str]:
-        return frozenset(_ids_in(node, self._reads(node, node.template_fields, node.providers)))
+        return frozenset(self._ids_in(node, self._reads(node, node.template_fields, node.providers)))
 
     def _has_always_run(self, node: GraphNode) -> bool:
         return any(each.spec.always_run for each in node.walk())
@@ -92,7 +92,9 @@ class Definitions:
         return {
             node_id
             for node in self._loaded.graph.nodes.values()
-            for node_id in _ids_in(node, self._reads(node, (f for f in node.template_fields if f.stage == "until")))
+            for node_id in self._ids_in(
+                node, self._reads(node, (f for f in node.template_fields if f.stage == "until"))
+            )
         }
 
     @cached_property
@@ -104,33 +106,27 @@ class Definitions:
             conditions = (field for field in node.template_fields if field.location[-1] in ("when", "until"))
             reads = self._reads(node, conditions)
             earlier = {("nodes", read[2]) for read in reads if read[:2] == ("iteration", "previous") and read[2:]}
-            found += [*_ids_in(node, reads | earlier), *self._read_through_inputs(node, reads)]
+            found += self._ids_in(node, reads | earlier)
             if node.spec.repeat and not node.spec.repeat.until:
                 found += [each.id for each in node.walk()]
         gates = set()
         for node_id in found:
             if node_id not in gates and (node := nodes[node_id]):
                 gates.add(node_id)
-                if not node.spec.calls_agent and node.spec.kind != "ask":
-                    found += self.nodes_read(node)
-                    found += self._read_through_inputs(node, self._reads(node, node.template_fields))
+                found += [] if node.spec.calls_agent or node.spec.kind == "ask" else self.nodes_read(node)
                 found += self.nodes_read(node.body) if node.used else []
                 last = [] if node.body.spec.output_templates() else node.body.block("nodes")
                 found += [each.id for each in (*last[-1:], *node.block("branch")[-1:])]
         return gates
 
-    def _read_through_inputs(self, node: GraphNode, reads: set[Read]) -> list[str]:
-        """The nodes of other files that reach those reads of a used file through `with`."""
+    def _ids_in(self, reader: GraphNode, reads: set[Read]) -> list[str]:
+        """The nodes that those reads lead to; in a used file, also through its inputs."""
+        ids = [reader.graph.prefix + read[1] for read in reads if read[0] == "nodes"]
         names = {read[1] for read in reads if read[0] == "inputs" and read[1:]}
-        if not (names and (caller := node.graph.root.parent)):
-            return []
-        passed = (each for each in caller.template_fields if each.location[0] == "with" and each.location[1] in names)
-        outer = self._reads(caller, passed)
-        return [*_ids_in(caller, outer), *self._read_through_inputs(caller, outer)]
-
-
-def _ids_in(reader: GraphNode, reads: Iterable[Read]) -> list[str]:
-    return [reader.graph.prefix + read[1] for read in reads if read[0] == "nodes"]
+        if names and (caller := reader.graph.root.parent):
+            passed = (f for f in caller.template_fields if f.location[0] == "with" and f.location[1] in names)
+            ids += self._ids_in(caller, self._reads(caller, passed))
+        return ids
 
 
 def inside(node: GraphNode, whole: bool) -> list[GraphNode]:

@@ -8,7 +8,7 @@ from typing import Any
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
 from sandrun.engine.resuming.definitions import Definitions
 from sandrun.engine.resuming.digests import Digests, counts_by_value
-from sandrun.engine.scope import Scope
+from sandrun.engine.scope import FileScope, Scope
 from sandrun.errors import RecordError
 from sandrun.masking import MissingSecret, is_rotatable
 from sandrun.records.recorder import Recorder
@@ -23,7 +23,6 @@ class Premises:
     def __init__(self, digests: Digests, recorder: Recorder, attempt: int) -> None:
         self._digests, self._recorder, self._attempt = digests, recorder, attempt
         self._of_definition = cache(self._digest_definition)
-        self._of_input = cache(lambda file, name: self.of_value(file.inputs[name]))
         self._of_folder = cache(lambda folder: self.of_value(str(folder)))
 
     def of(self, node: GraphNode, scope: Scope, whole: bool) -> dict[str, str]:
@@ -50,6 +49,11 @@ class Premises:
         data = definitions.as_data(node, whole, lambda inner: self._of_definition(definitions, inner, True))
         # The data has nothing named `branch`, as an error branch's nodes have digests of their own.
         return self.of_value([data, whole and node.spec.worktree and node.spec.worktree.branch])
+
+    def _of_input(self, file: FileScope, name: str) -> str:
+        if name not in file.input_digests:
+            file.input_digests[name] = self.of_value(file.inputs[name])
+        return file.input_digests[name]
 
     def _of_read(self, read: Read, scope: Scope) -> dict[str, str]:
         match read:
