@@ -4,7 +4,8 @@ MIB = 1024 * 1024
 
 FILE_BYTES = 5 * MIB
 NODES = 10_000
-"""With those of a used file counted once for each `uses`, as are its YAML values and characters."""
+USES = 1000
+"""Over all files. A used file counts once for each `uses`: here, in NODES and in the YAML limits."""
 FILE_DEPTH = 10
 """Of `uses` in `uses`, and of includes in includes."""
 GROUP_DEPTH = 20

@@ -7,7 +7,7 @@ from typing import Any
 
 from sandrun.engine.planning.secrets import add_declared_secrets, add_input_secrets
 from sandrun.engine.scope import FileScope, Scope
-from sandrun.errors import Failure
+from sandrun.errors import Failure, TemplateError, WorkflowError
 from sandrun.execution_id import ExecutionId
 from sandrun.masking import Masker
 from sandrun.workflow.graph import GraphNode
@@ -20,6 +20,10 @@ def enter_file(
     """The secrets in its inputs and its `env` are masked from here on."""
     loaded, owner = outer.file.loaded.used[node.name], f"{ExecutionId(node.id, outer.steps).key}."
     add_input_secrets(masker, loaded, inputs, owner)
+    try:
+        loaded = loaded.with_inputs(inputs)
+    except WorkflowError as error:
+        raise TemplateError(f"in `with`: {error}") from None
     scope = replace(outer, file=FileScope(loaded, inputs, outer.file.definitions), loop_names={}, last_round=None)
     with failing_at(loaded.graph.root, "env"):
         scope = scope.with_env(scope.renderer(kind=kind).variables(loaded.workflow.env))

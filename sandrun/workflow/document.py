@@ -84,11 +84,9 @@ class Document:
     def report_at(self, position: Position, message: str) -> None:
         self.problems.append(Problem(message, self.file, *position))
 
-    def sorted_problems(self) -> list[Problem]:
-        return sorted(dict.fromkeys(self.problems), key=lambda problem: (problem.line or 0, problem.column or 0))
-
     def refusal(self) -> WorkflowError:
-        return WorkflowError(*self.sorted_problems())
+        unique = dict.fromkeys(self.problems)
+        return WorkflowError(*sorted(unique, key=lambda problem: (problem.line or 0, problem.column or 0)))
 
 
 @light_dataclass

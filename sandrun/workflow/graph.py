@@ -151,7 +151,8 @@ class Graph:
         return frozenset(name for each in self.top.graphs for name in each.workflow.secrets)
 
     def place(self, location: Location) -> str:
-        return f"{self.document.file}:{self.document.position(location)[0]}"
+        problem = self.document.problem(location, "")
+        return f"{problem.file}:{problem.line}"
 
     def _add_blocks(self, parent: GraphNode) -> None:
         for section, specs in parent.spec.blocks().items():

@@ -2,13 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from sandrun import limits
 from sandrun.text import canonical_path
 from sandrun.workflow.literal_text import comment_starts
-from sandrun.workflow.sources import Sources
 from sandrun.workflow.templates import Templates
 
 _OPENING = re.compile(r"\{[{%#]")
@@ -21,20 +20,20 @@ _STRING_OR_END = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|([%}]\})""
 class Includes:
     """For one prompt file."""
 
-    def __init__(self, prompt: Path, sources: Sources, templates: Templates) -> None:
-        self._prompt, self._sources, self._templates = prompt, sources, templates
+    def __init__(self, prompt: Path, read: Callable[[Path], str], templates: Templates) -> None:
+        self._prompt, self._read, self._templates = prompt, read, templates
         self.texts: dict[Path, str] = {}
         """The included files, each with its own includes in place."""
 
     def expand(self, workflows: list[Path]) -> str:
         """`workflows` are the files that led to the prompt. Raises ValueError."""
-        if "include" not in (text := self._sources.text(self._prompt)):
+        if "include" not in (text := self._read(self._prompt)):
             return text
         self._projects = [_project_of(each.parent.resolve()) for each in (*workflows, self._prompt)]
         return self._expand(self._prompt, [self._prompt.resolve()])
 
     def _expand(self, file: Path, chain: list[Path]) -> str:
-        text, pieces, done, size = self._sources.text(file), [""], 0, 0
+        text, pieces, done, size = self._read(file), [""], 0, 0
         if (tags := list(_include_tags(text))) or chain[1:]:
             self._check_syntax(file, text)
         for tag in tags:
@@ -64,7 +63,7 @@ class Includes:
             raise ValueError(f"{file}, deeper than the limit of {limits.FILE_DEPTH} files")
         if (path := canonical_path(file)) not in self.texts:
             try:
-                self._sources.text(file)
+                self._read(file)
             except ValueError as error:
                 raise ValueError(f"{file}, which {error} (the path is relative to the including file)") from None
             self.texts[path] = _self_contained(self._expand(file, [*chain, real]))

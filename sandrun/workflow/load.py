@@ -1,7 +1,7 @@
 """From a path to a workflow with its files read, its settings filled in and its problems noted."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,25 @@ from sandrun.text import canonical_path, parse_json, read_text_file
 from sandrun.workflow.checks import node_problems
 from sandrun.workflow.document import Document, as_data
 from sandrun.workflow.graph import Graph, GraphNode
+from sandrun.workflow.includes import Includes
 from sandrun.workflow.input_keys import InputKeys
 from sandrun.workflow.inputs import settle_declaration
-from sandrun.workflow.models import BaseNode, Workflow
+from sandrun.workflow.models import BaseNode, UsesNode, Workflow
 from sandrun.workflow.options import Overrides, Settings
 from sandrun.workflow.reads import ReadChecker
 from sandrun.workflow.settings import apply_settings
 from sandrun.workflow.settings_files import Layer, add_settings, find_settings
 from sandrun.workflow.shapes import ValidationContext, validate_shape
+from sandrun.workflow.size import Size
 from sandrun.workflow.templates import Templates, is_template
+from sandrun.workflow.uses import (
+    check_use,
+    inherit_from_run,
+    inputs_passed_to,
+    known_inputs,
+    settle_arguments,
+    used_file_problems,
+)
 
 _UNKNOWN = object()
 
@@ -36,12 +46,15 @@ class LoadedWorkflow:
     graph: Graph
     templates: Templates
     files: list[Path]
-    """The workflow, its settings and its prompts."""
+    """The workflow, its settings and its prompts, and the same of the files that it uses."""
     settings_folders: list[Path]
     """Where settings for it are, or would be, found."""
     loading: "_Loading"
     shaping_inputs: dict[str, Any] = field(default_factory=dict)
     """The inputs that keys such as `agent` and `repeat.max` read, with the values that were filled in."""
+    used: dict[str, "LoadedWorkflow"] = field(default_factory=dict)
+    """By the id that this file gives the `uses` node."""
+    _variants: dict[str, "LoadedWorkflow"] = field(default_factory=dict)
 
     @property
     def open_inputs(self) -> list[str]:
@@ -50,15 +63,25 @@ class LoadedWorkflow:
 
     def with_inputs(self, inputs: Mapping[str, Any]) -> "LoadedWorkflow":
         """Raises WorkflowError if a value does not suit the key that reads it."""
-        is_same = all(inputs.get(name, _UNKNOWN) == value for name, value in self.shaping_inputs.items())
-        return self if is_same else _load(self.loading, inputs)
+        wanted = {name: inputs.get(name, _UNKNOWN) for name in self.shaping_inputs}
+        if wanted == self.shaping_inputs:
+            return self
+        if (key := repr(wanted)) not in self._variants:
+            self._variants[key] = _load(self.loading, inputs, Size())
+        return self._variants[key]
+
+    def walk(self) -> Iterator["LoadedWorkflow"]:
+        """Itself and each use of a file, directly or not."""
+        yield self
+        for each in self.used.values():
+            yield from each.walk()
 
     @property
     def name(self) -> str:
         return self.workflow.name or self.path.stem
 
     def source_of(self, node: GraphNode) -> str:
-        return f"{self.document.file}:{self.document.position(node.location)[0]}"
+        return node.graph.place(node.location)
 
 
 @light_dataclass
@@ -71,15 +94,17 @@ class _Loading:
     check: Callable[[LoadedWorkflow], None]
     read: Callable[[Path, int], str]
     """Reads each file once, so that an edit during the run changes nothing."""
-    settings: tuple[list[Path], list[Path]]
+    find_settings: Callable[[Path], tuple[list[Path], list[Path]]]
+    caller: GraphNode | None = None
+    """The node that uses the file."""
 
 
 def load_workflow(
     file: Path, flags: Overrides, kinds: Mapping[str, type[BaseNode]], check: Callable[[LoadedWorkflow], None]
 ) -> LoadedWorkflow:
     """Raises WorkflowError with every problem found. `check` reports further ones to the document."""
-    loading = _Loading(file, flags, kinds, check, cache(read_text_file), find_settings(canonical_path(file)))
-    loaded = _load(loading, {})
+    loading = _Loading(file, flags, kinds, check, cache(read_text_file), cache(find_settings))
+    loaded = _load(loading, {}, Size())
     defaults = {name: each.default for name, each in loaded.workflow.inputs.items() if each.default is not None}
     return loaded.with_inputs(defaults)
 
@@ -101,35 +126,74 @@ def _read_settings(file: Path, loading: _Loading) -> Layer:
     settings = validate_shape(Settings, ValidationContext(document))
     if document.problems:
         raise document.refusal()
+    if (
+        loading.caller
+        and file in loading.find_settings(canonical_path(Path(loading.caller.graph.top.document.file)))[0]
+    ):
+        # These reach a used file through the run's own file, which may have overruled them.
+        settings.sandbox, settings.budget, settings.limits = None, None, {}
     return settings, document
 
 
-def _load(loading: _Loading, inputs: Mapping[str, Any]) -> LoadedWorkflow:
-    file, flags, (settings_files, settings_folders) = loading.file, loading.flags, loading.settings
-    document = _read_document(file, loading)
-    workflow, input_keys = _validate_shape(document, loading.kinds, inputs)
+def _load(loading: _Loading, inputs: Mapping[str, Any], size: Size, *, of_caller: bool = False) -> LoadedWorkflow:
+    """`inputs` are those known by now: the file's own, or with `of_caller` those of the file that uses it."""
+    file, flags, caller = loading.file, loading.flags, loading.caller
+    size.add(document := _read_document(file, loading))
+    workflow, input_keys = _validate_shape(document, loading.kinds, {} if of_caller else inputs)
+    if caller and of_caller:
+        inputs = known_inputs(caller, workflow.inputs, inputs)
+        if input_keys.read & inputs.keys():
+            workflow, input_keys = _validate_shape(document, loading.kinds, inputs)
+    settings_files, settings_folders = loading.find_settings(path := canonical_path(file))
     if settings_files:
         add_settings([(workflow, document), *(_read_settings(each, loading) for each in settings_files)])
-    graph = Graph(workflow, document)
+    graph = Graph(workflow, document, caller)
     apply_settings(workflow, graph, flags)
-    templates = Templates([*graph.nodes, *workflow.inputs])
-    files = [path := canonical_path(file), *settings_files]
-    loaded = LoadedWorkflow(path, document, workflow, graph, templates, files, settings_folders, loading)
-    loaded.shaping_inputs.update({name: inputs.get(name, _UNKNOWN) for name in sorted(input_keys.read)})
-    for name, declared in workflow.inputs.items():
-        try:
-            settle_declaration(declared)
-        except ValueError as error:
-            document.report(("inputs", name), f"the default or a choice of `{name}`: {error}")
-    for node in graph.nodes.values():
+    files = [path, *settings_files]
+    loaded = LoadedWorkflow(path, document, workflow, graph, graph.templates, files, [*settings_folders], loading)
+    shaping = input_keys.read
+    if caller:
+        inherit_from_run(graph, flags)
+        for location, message in used_file_problems(graph, flags, is_settled=shaping <= inputs.keys()):
+            document.report(location, message)
+    for node in graph.named.values():
         _read_files(node, file.parent, loaded)
+        if isinstance(node.spec, UsesNode) and (used := _load_used(node, node.spec, loaded, inputs, size)):
+            shaping |= inputs_passed_to(node, used.shaping_inputs) & workflow.inputs.keys()
+    loaded.shaping_inputs.update({name: inputs.get(name, _UNKNOWN) for name in sorted(shaping)})
+    for node in graph.named.values():
         for location, message in node_problems(node):
             document.report((*node.location, *location), message)
-    ReadChecker(workflow, graph, templates, document).check()
+    ReadChecker(workflow, graph, graph.templates, document).check()
     loading.check(loaded)
     if document.problems:
         raise document.refusal()
     return loaded
+
+
+def _load_used(
+    node: GraphNode, spec: UsesNode, outer: LoadedWorkflow, inputs: Mapping[str, Any], size: Size
+) -> LoadedWorkflow | None:
+    document, folder = outer.document, outer.loading.file.parent
+    try:
+        check_use(node, spec.uses, file := folder / spec.uses)
+        _read_beside(folder, spec.uses, outer)
+    except ValueError as error:
+        document.report((*node.location, "uses"), str(error))
+        return None
+    try:
+        used = outer.used[node.name] = _load(
+            replace(outer.loading, file=file, caller=node), inputs, size, of_caller=True
+        )
+    except WorkflowError as error:
+        document.report((*node.location, "uses"), f"`{node.name}` uses {spec.uses} here")
+        raise WorkflowError(str(error), str(document.refusal())) from None
+    node.blocks = {"nodes": [used.graph.root], **node.blocks}
+    outer.files[:] = dict.fromkeys([*outer.files, *used.files])
+    outer.settings_folders[:] = dict.fromkeys([*outer.settings_folders, *used.settings_folders])
+    for location, message in settle_arguments(node, spec, used.graph):
+        document.report((*node.location, *location), message)
+    return used
 
 
 def _validate_shape(
@@ -137,27 +201,31 @@ def _validate_shape(
 ) -> tuple[Workflow, InputKeys]:
     if not isinstance(document.root, dict):
         raise WorkflowError(Problem("a workflow is a mapping with a `nodes` key", document.file, 1, 1))
-    if _count_nodes(document.root) > limits.NODES:
-        raise WorkflowError(document.problem(("nodes",), f"the file passes the limit of {limits.NODES:,} nodes"))
     declared = document.root.get("inputs")
     input_keys = InputKeys(list(declared) if isinstance(declared, dict) else [], inputs)
-    return validate_shape(Workflow, ValidationContext(document, kinds, input_keys)), input_keys
-
-
-def _count_nodes(holder: Any) -> int:
-    if not isinstance(holder, dict):
-        return 0
-    blocks = [block for key in ("nodes", "finally", "branch") if isinstance(block := holder.get(key), dict)]
-    return _count_nodes(holder.get("on_error")) + sum(1 + _count_nodes(n) for block in blocks for n in block.values())
+    workflow = validate_shape(Workflow, ValidationContext(document, kinds, input_keys))
+    for name, each in workflow.inputs.items():
+        try:
+            settle_declaration(each)
+        except ValueError as error:
+            document.report(("inputs", name), f"the default or a choice of `{name}`: {error}")
+    return workflow, input_keys
 
 
 def _read_files(node: GraphNode, folder: Path, loaded: LoadedWorkflow) -> None:
     spec, document = node.spec, loaded.document
 
+    def read_text(file: Path) -> str:
+        return loaded.loading.read(file, limits.FILE_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+
     def read(key: str, name: str) -> str | None:
         loaded.files.append(loaded.path.parent / name)
         try:
-            return _read_beside(folder, name, loaded).replace("\r\n", "\n").replace("\r", "\n")
+            _read_beside(folder, name, loaded)
+            includes = Includes(folder / name, read_text, loaded.templates)
+            text = includes.expand([Path(node.graph.top.document.file), loaded.path])
+            loaded.files.extend(includes.texts)
+            return text
         except ValueError as error:
             document.report((*node.location, key), str(error))
         return None

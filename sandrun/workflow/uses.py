@@ -1,15 +1,61 @@
 """What must hold between a `uses` node and the file that it runs."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
+from sandrun import limits
+from sandrun.errors import TemplateError
 from sandrun.text import suggest
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.fields import YamlModel
 from sandrun.workflow.graph import Graph, GraphNode
-from sandrun.workflow.inputs import settle_argument
+from sandrun.workflow.inputs import inputs_from, settle_argument
 from sandrun.workflow.models import UsesNode
-from sandrun.workflow.options import Overrides, SandboxSettings
-from sandrun.workflow.templates import is_template
+from sandrun.workflow.options import Input, Overrides, SandboxSettings
+from sandrun.workflow.templates import Read, Renderer, is_template, strings_in
+
+
+def check_use(node: GraphNode, name: str, file: Path) -> None:
+    """Raises ValueError."""
+    if "://" in name:
+        raise ValueError(f"{name}: `uses` takes the path of a local file")
+    around = [each.document.file for each in dict.fromkeys(each.graph for each in node.lineage)]
+    if os.path.realpath(file) in map(os.path.realpath, around):
+        raise ValueError(f"these files use each other: {' uses '.join([*around, str(file)])}")
+    if len(around) > limits.FILE_DEPTH:
+        raise ValueError(f"`uses` nests deeper than the limit of {limits.FILE_DEPTH} files")
+
+
+def known_inputs(node: GraphNode, declared: Mapping[str, Input], outer: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs of the file that `node` uses, as far as `outer`, the inputs of its own file, settle them."""
+    written, render, known = node.spec.templates()["with"], Renderer(node.graph.templates, {"inputs": outer}), {}
+    for name, each in declared.items():
+        with suppress(ValueError, TemplateError):
+            if name in written and reads_only(node, name, outer):
+                known |= inputs_from({name: settle_argument(written[name], each)}, {name: each}, render)
+            elif name not in written and not each.required:
+                known[name] = each.default
+    return known
+
+
+def reads_only(node: GraphNode, name: str, inputs: Collection[str]) -> bool:
+    """Whether that value of its `with` reads nothing but these inputs."""
+    return all(read[0] == "inputs" and read[1:] and read[1] in inputs for read in _reads(node, [name]))
+
+
+def inputs_passed_to(node: GraphNode, names: Collection[str]) -> set[str]:
+    """The inputs of its own file that those values of its `with` read."""
+    with suppress(ValueError):  # A template that is not well formed is reported as that.
+        return {read[1] for read in _reads(node, names) if read[0] == "inputs" and read[1:]}
+    return set()
+
+
+def _reads(node: GraphNode, names: Collection[str]) -> set[Read]:
+    values = [value for name, value in node.spec.templates()["with"].items() if name in names]
+    return {read for _, source in strings_in(values) for read in node.graph.templates.reads(source)}
 
 
 def inherit_from_run(graph: Graph, flags: Overrides) -> None:
@@ -41,9 +87,9 @@ def settle_arguments(node: GraphNode, spec: UsesNode, used: Graph) -> Problems:
         )
 
 
-def used_file_problems(graph: Graph, flags: Overrides) -> Problems:
-    """Each with its location in the used file."""
-    for key in _unkept_keys(graph, flags):
+def used_file_problems(graph: Graph, flags: Overrides, is_settled: bool) -> Problems:
+    """Each with its location in the used file. Until it `is_settled`, a number in it may be a stand-in."""
+    for key in _unkept_keys(graph, flags) if is_settled else ():
         wanted = "the same" if key == "keep_going" else "the same or a stricter one"
         fix = f"set {wanted} in {graph.top.place((key,))}, or remove it here"
         yield (key,), f"`{key}` holds for a whole run, so a used file cannot have its own; {fix}"
@@ -68,7 +114,9 @@ def _unkept_keys(graph: Graph, flags: Overrides) -> Iterator[str]:
         "max_attempts": run.max_attempts <= own.max_attempts,
         "keep_going": run.keep_going == own.keep_going,
     }
-    return (key for key, kept in is_kept.items() if key in graph.document.root and not kept)
+    return (
+        key for key, kept in is_kept.items() if not kept and (key in graph.document.root or key in ("budget", "limits"))
+    )
 
 
 def _is_within(actual: YamlModel | None, wanted: YamlModel | None) -> bool:

@@ -9,7 +9,7 @@ from sandrun.engine.planning.origins import origins
 from sandrun.engine.planning.preparation import Preparation
 from sandrun.engine.scope import Scope
 from sandrun.engine.used_files import enter_file
-from sandrun.errors import TemplateError
+from sandrun.errors import TemplateError, WorkflowError
 from sandrun.events import Usage
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.agent.spec import session_of
@@ -64,7 +64,8 @@ def plan_run(preparation: Preparation) -> list[PlannedNode]:
 
 def _plan_inside(preparation: Preparation, node: GraphNode, outer: Scope, own: Scope) -> Iterator[PlannedNode]:
     for section in SECTIONS:
-        for inner in in_order((node if section == "branch" else node.body).block(section)):
+        holder = own.file.loaded.graph.root if node.used and section != "branch" else node
+        for inner in in_order(holder.block(section)):
             yield from _plan(preparation, inner, outer if section == "branch" else own)
 
 
@@ -114,7 +115,10 @@ def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[P
         inputs = _known_inputs(spec, node.body.graph.workflow.inputs, scope.renderer())
         shown = render.value(spec.with_, "with")
         given |= {"uses": spec.uses, "with": "\n".join(f"{name}={as_text(shown[name])}" for name in shown) or None}
-        scope = enter_file(node, scope, inputs, preparation.masker, _PartialRenderer)
+        try:
+            scope = enter_file(node, scope, inputs, preparation.masker, _PartialRenderer)
+        except TemplateError as error:
+            raise WorkflowError(loaded.document.problem((*node.location, "with"), error.info.message)) from None
     known = preparation.masker.mask({name: value for name, value in given.items() if value not in (None, {})})
     kind = " or ".join(node.providers) or spec.kind
     yield PlannedNode(node.id, kind, depth, node.section, [need.id for need in node.needs], known)

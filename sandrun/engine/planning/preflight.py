@@ -6,10 +6,11 @@ import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from sandrun.durations import format_duration
 from sandrun.engine.planning.worst_case import worst_case
-from sandrun.errors import Problem
+from sandrun.errors import Problem, TemplateError, WorkflowError
 from sandrun.git.branches import why_no_branch_name
 from sandrun.nodes.agent.checks import provider_problems, session_problems
 from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
@@ -22,9 +23,11 @@ from sandrun.sandbox.confinement import BACKENDS
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.document import Document, Location
 from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.inputs import inputs_from
 from sandrun.workflow.load import LoadedWorkflow, load_workflow
 from sandrun.workflow.options import Overrides
-from sandrun.workflow.templates import is_template
+from sandrun.workflow.templates import Renderer, is_template
+from sandrun.workflow.uses import reads_only
 
 
 def load_checked(file: Path, flags: Overrides, *, is_to_run: bool = True) -> LoadedWorkflow:
@@ -88,14 +91,37 @@ def _missing_for_isolation(loaded: LoadedWorkflow) -> list[Problem]:
     ]
 
 
-def _is_sure_to_need(node: GraphNode, program: str) -> bool:
+def check_arguments(loaded: LoadedWorkflow, inputs: Mapping[str, Any]) -> None:
+    """Raises WorkflowError if `with` is sure to hand one of the run's inputs on as a value that does not suit."""
+    render = Renderer(loaded.templates, {"inputs": inputs})
+    for name, used in loaded.used.items():
+        node, known = loaded.graph.named[name], {}
+        arguments = node.spec.templates()["with"]
+        if not _is_sure_to_run(node):
+            continue
+        for key, declared in used.workflow.inputs.items():
+            try:
+                known |= inputs_from(arguments, {key: declared}, render) if reads_only(node, key, inputs) else {}
+            except TemplateError as error:
+                message = f"{error.info.message}, for {used.graph.place(('inputs', key))}"
+                raise WorkflowError(loaded.document.problem((*node.location, "with", key), message)) from None
+        check_arguments(used, known)
+
+
+def _is_sure_to_run(node: GraphNode) -> bool:
     def leaves_doubt(each: GraphNode) -> bool:
         spec = each.spec
         may_have_no_items = spec.for_each is not None and not (isinstance(spec.for_each, list) and spec.for_each)
-        moves_program = "PATH" in spec.env or (spec.cwd is not None and os.sep in program)
-        return spec.when is not None or each.section == "branch" or may_have_no_items or moves_program
+        return spec.when is not None or each.section == "branch" or may_have_no_items
 
-    return not is_template(program) and not any(map(leaves_doubt, node.lineage[1:]))
+    return not any(map(leaves_doubt, node.lineage[1:]))
+
+
+def _is_sure_to_need(node: GraphNode, program: str) -> bool:
+    def moves_program(each: GraphNode) -> bool:
+        return "PATH" in each.spec.env or (each.spec.cwd is not None and os.sep in program)
+
+    return not is_template(program) and _is_sure_to_run(node) and not any(map(moves_program, node.lineage[1:]))
 
 
 def _unset_variables(loaded: LoadedWorkflow, env: Mapping[str, str]) -> Problems:

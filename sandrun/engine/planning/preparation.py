@@ -10,7 +10,7 @@ from typing import Any
 
 from sandrun.engine.budget import Ledger
 from sandrun.engine.context import AttemptOptions
-from sandrun.engine.planning.preflight import load_checked
+from sandrun.engine.planning.preflight import check_arguments, load_checked
 from sandrun.engine.planning.secrets import add_declared_secrets, add_env_secrets, add_input_secrets, holds_own_secret
 from sandrun.engine.resuming.definitions import Definitions
 from sandrun.engine.resuming.digests import Digests
@@ -81,6 +81,7 @@ class Preparation:
         except TemplateError as error:
             raise WorkflowError(self.loaded.document.problem(("env",), error.info.message)) from None
         add_declared_secrets(self.masker, self.scope)
+        check_arguments(self.loaded, self.inputs)
 
     def note_if_cut_short(self, planned_retries: int) -> None:
         if planned_retries >= self.attempts_left and not self.request.options.force:

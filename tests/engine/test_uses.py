@@ -1,0 +1,187 @@
+"""`uses` runs another file as a group, within one record, budget and resume."""
+
+import pytest
+
+from tests.support.agents import calls, fake_claude
+
+INNER = """
+    inputs: {word: {}, times: {type: integer, default: 1}}
+    env: {WORD: "{{ inputs.word }}"}
+    nodes:
+      check: {run: 'mark "check $WORD"; echo "$WORD"'}
+      say: {run: 'mark "say $WORD"'}
+    output: "{{ nodes.check.output * inputs.times }}"
+"""
+
+
+def uses(file="inner.yaml", given=None, **keys):
+    return {"uses": file, **({"with": given} if given else {}), **keys}
+
+
+def test_each_use_keeps_its_results_apart(repo):
+    repo.write("inner.yaml", INNER)
+    repo.write("lib/middle.yaml", {"nodes": {"check": uses("../inner.yaml", {"word": "deep"})}})
+    repo.commit()
+    nodes = {
+        "check": {"value": "outer"},
+        "once": uses(given={"word": "{{ nodes.check.output }}", "times": "{{ '2' }}"}),
+        "items": uses(given={"word": "{{ item }}"}, for_each=["x", "y"], worktree=True),
+        "rounds": uses(given={"word": "{{ iteration.number }}"}, repeat={"max": 3, "until": "iteration.number == 2"}),
+        "nested": uses("lib/middle.yaml"),
+    }
+    ran = repo.run({"nodes": nodes, "output": [f"{{{{ nodes.{each}.output }}}}" for each in nodes]}).exits(0)
+    assert ran.output == ["outer", "outerouter", ["x", "y"], "2", "deep"]
+    assert set(ran.nodes["items/check"]["runs"]) == {"items/check[0]", "items/check[1]"}
+    assert "output     deep" in repo.sandrun("show", "last", "nested/check/check").exits(0).out
+    assert repo.sandrun("logs", "last", "nested").exits(0).out == "==> nested/check/check stdout <==\ndeep\n"
+
+
+def test_a_resume_reruns_only_what_an_edit_or_from_reaches(repo):
+    repo.write("inner.yaml", INNER)
+    repo.commit()
+    nodes = {name: uses(given={"word": name}, needs=[]) for name in "ab"}
+    repo.run({"nodes": {**nodes, "gate": {"run": "false", "needs": ["a", "b"]}}}).exits(1)
+
+    def rerun(*flags):
+        repo.take_marks()
+        ran = repo.resume(*flags).exits(1)
+        assert "was changed since" not in ran.err
+        return sorted(repo.marks)
+
+    assert rerun() == []
+    repo.edit('mark "say', 'mark "said', "inner.yaml")
+    assert rerun() == ["said a", "said b"]
+    repo.edit("default: 1", "default: 3", "inner.yaml")
+    assert rerun() == []
+    assert repo.sandrun("show", "last", "a", "--json").json["nodes"]["a"]["output"] == "aaa"
+    repo.edit("word: b", "word: c")
+    assert rerun() == ["check c", "said c"]
+    assert rerun("--from", "a/say") == ["said a"]
+    assert rerun("--from", "b") == ["check c", "said c"]
+
+
+def test_a_used_file_has_its_own_worktree_and_finally(repo):
+    inner = {
+        "inputs": {"name": {}},
+        "worktree": {"merge": True},
+        "nodes": {"make": {"run": ["touch", "{{ inputs.name }}"]}, "gate": {"run": "switch go"}},
+        "finally": {"end": {"run": "mark end"}},
+    }
+    repo.write("inner.yaml", inner)
+    repo.commit()
+    ran = repo.run({"nodes": {"each": uses(given={"name": "{{ item }}"}, for_each=["x", "y"], max_parallel=1)}}).exits(1)
+    assert (ran.error["node"], repo.take_marks(), (repo.dir / "x").exists()) == ("each/gate[0]", ["end"], False)
+    assert "each/gate[0] (inner.yaml:11)" in ran.err
+    repo.flip("go")
+    repo.resume().exits(0)
+    assert {"x", "y"} <= set(repo.git("ls-files").split())
+
+
+@pytest.mark.parametrize(
+    ("top", "error"),
+    [
+        ("timeout: 0.05s", "NodeTimeoutError"),
+        ("env: {A: '{{ env.UNSET }}'}", "TemplateError"),
+        ("output: '{{ nodes.a.output.missing }}'", "TemplateError"),
+    ],
+)
+def test_a_failed_top_level_key_names_its_own_line(project, top, error):
+    project.write("inner.yaml", f"nodes:\n  a: {{run: {'await never' if 'timeout' in top else 'echo'}}}\n{top}\n")
+    ran = project.run({"nodes": {"it": uses()}}).exits(1)
+    assert ran.error["type"] == error and "it (inner.yaml:3)" in ran.err
+
+
+def test_one_budget_covers_all_and_a_session_stays_in_its_file(project):
+    fake_claude(project, "answer('ok')")
+    talk = {"first": {"prompt": "a"}, "second": {"prompt": "b", "session": {"continue": "first"}}}
+    project.write("inner.yaml", {"defaults": {"agent": "claude"}, "nodes": talk})
+    nodes = {"a": uses(), "b": uses()}
+    whole = project.run({"nodes": nodes}).exits(0)
+    assert ["--resume" in " ".join(call["argv"]) for call in calls(project)] == [False, True, False, True]
+    tokens = whole.nodes["a/first"]["usage"]
+    ran = project.run({"budget": {"tokens": tokens["input_tokens"] + tokens["output_tokens"] + 1}, "nodes": nodes})
+    assert ran.exits(1).error["type"] == "BudgetError" and ran.statuses["b/second"] == "pending"
+
+
+def test_defaults_stay_in_their_file_and_flags_reach_inside(project):
+    project.write("inner.yaml", {"defaults": {"agent": "echo"}, "nodes": {"say": {"prompt": "hi"}}})
+    flow = {"providers": {"loud": {"command": ["tr", "a-z", "A-Z"]}}, "defaults": {"agent": "loud"}}
+    flow["nodes"] = {"it": uses()}
+    assert [project.run(flow, *flags).exits(0).output for flags in ([], ["--agent", "loud"])] == ["hi", "HI"]
+
+
+def test_inputs_shape_a_used_file_before_the_run_or_when_they_are_known(project):
+    loop = {"value": "{{ iteration.number }}", "repeat": {"max": "{{ inputs.n }}", "until": "false", "on_max": "succeed"}}
+    project.write("inner.yaml", {"inputs": {"n": {"type": "integer"}}, "nodes": {"loop": loop}})
+    flow = {
+        "inputs": {"count": {}},
+        "nodes": {
+            "first": {"run": "mark first"},
+            "early": uses(given={"n": "{{ inputs.count }}"}),
+            "late": uses(given={"n": "{{ item }}"}, for_each=[2, 1]),
+        },
+        "output": ["{{ nodes.early.output }}", "{{ nodes.late.output }}"],
+    }
+    for wrong in ("0", "many"):
+        ran = project.run(flow, "-i", f"count={wrong}").exits(2)
+        assert "inner.yaml:" in ran.err and "flow.yaml:" in ran.err and project.marks == []
+    assert project.run(flow, "-i", "count=3").exits(0).output == [3, [2, 1]]
+
+
+def test_secrets_are_masked_on_their_way_into_and_out_of_a_used_file(project):
+    inner = """
+        inputs: {code: {secret: true}}
+        secrets: [PLAIN]
+        nodes:
+          show: {run: 'echo "$A $PLAIN"', env: {A: "{{ inputs.code }}"}}
+    """
+    project.write("inner.yaml", inner)
+    project.write("login.yaml", {"nodes": {"get": {"run": "echo from-in$(echo side)"}}})
+    flow = {
+        "inputs": {"word": {}},
+        "nodes": {
+            "early": {"run": 'echo "$PLAIN"'},
+            "make": {"run": "echo from-a-$(echo node)"},
+            "a": uses(given={"code": "{{ nodes.make.output }}"}),
+            "b": uses(given={"code": "{{ inputs.word }}"}),
+            "c": uses(given={"code": "as-written"}),
+            "login": uses("login.yaml"),
+            "call": {"run": "switch go", "env": {"API_TOKEN": "{{ nodes.login.output }}"}},
+        },
+        "output": "{{ nodes.a.output == 'from-a-node in-the-env' }}",
+    }
+    given = {"env": {"PLAIN": "in-the-env"}}
+    flags = "-i", "word=from-a-flag", "-v"
+    seen = [project.run(flow, *flags, "--dry-run", **given).exits(0), project.run(flow, *flags, **given).exits(1)]
+    project.flip("go")
+    seen.append(project.resume(*flags, **given).exits(0))
+    assert seen[-1].output is True
+    everything = "".join(each.out + each.err for each in seen) + str(project.everything_recorded())
+    secrets = ["from-a-node", "from-a-flag", "as-written", "in-the-env", "from-inside"]
+    assert [each for each in secrets if each in everything] == []
+
+
+def test_the_views_and_the_checks_before_a_run_see_inside(project):
+    inner = {"providers": {"odd": {"command": ["no-such-cli"]}}, "inputs": {"word": {}}}
+    project.write("inner.yaml", inner | {"nodes": {"say": {"agent": "odd", "prompt": "Say {{ inputs.word }}"}}})
+    flow = {"nodes": {"it": uses(given={"word": "hi"})}}
+    assert "inner.yaml:8:3: no-such-cli is not on PATH" in project.run(flow).exits(2).err
+    assert "2 nodes; its clocks allow 1h" in project.sandrun("validate", "flow.yaml").exits(0).out
+    assert project.sandrun("graph", "flow.yaml").out == "flow\n└─ it  uses inner.yaml\n   └─ say  odd\n"
+    plan = project.run(flow, "--dry-run").exits(0).json["plan"]
+    assert [(each["id"], each["depth"], each["given"].get("prompt")) for each in plan] == [
+        ("it", 0, None),
+        ("it/say", 1, "Say hi"),
+    ]
+
+
+def test_an_edit_to_an_included_file_reruns_only_its_prompt(repo):
+    repo.write("prompts/main.md", '{% include "rules.md" %}')
+    repo.write("prompts/rules.md", "mark old")
+    repo.commit()
+    nodes = {"test": {"run": "mark test"}, "ask": {"agent": "shell", "prompt_file": "prompts/main.md"}}
+    flow = {"providers": {"shell": {"command": ["bash", "-c", "bash; echo done"]}}}
+    repo.run(flow | {"nodes": {**nodes, "gate": {"run": "false"}}}).exits(1)
+    repo.write("prompts/rules.md", "mark new")
+    repo.resume().exits(1)
+    assert repo.marks == ["test", "old", "new"]
