@@ -126,10 +126,7 @@ def _read_settings(file: Path, loading: _Loading) -> Layer:
     settings = validate_shape(Settings, ValidationContext(document))
     if document.problems:
         raise document.refusal()
-    if (
-        loading.caller
-        and file in loading.find_settings(canonical_path(Path(loading.caller.graph.top.document.file)))[0]
-    ):
+    if loading.caller:
         # These reach a used file through the run's own file, which may have overruled them.
         settings.sandbox, settings.budget, settings.limits = None, None, {}
     return settings, document

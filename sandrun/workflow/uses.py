@@ -31,7 +31,8 @@ def check_use(node: GraphNode, name: str, file: Path) -> None:
 
 def known_inputs(node: GraphNode, declared: Mapping[str, Input], outer: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs of the file that `node` uses, as far as `outer`, the inputs of its own file, settle them."""
-    written, render, known = node.spec.templates()["with"], Renderer(node.graph.templates, {"inputs": outer}), {}
+    written, render = node.spec.templates()["with"], Renderer(node.graph.templates, {"inputs": outer})
+    known: dict[str, Any] = {}
     for name, each in declared.items():
         with suppress(ValueError, TemplateError):
             if name in written and reads_only(node, name, outer):
@@ -114,9 +115,7 @@ def _unkept_keys(graph: Graph, flags: Overrides) -> Iterator[str]:
         "max_attempts": run.max_attempts <= own.max_attempts,
         "keep_going": run.keep_going == own.keep_going,
     }
-    return (
-        key for key, kept in is_kept.items() if not kept and (key in graph.document.root or key in ("budget", "limits"))
-    )
+    return (key for key, kept in is_kept.items() if not kept and key in graph.document.root)
 
 
 def _is_within(actual: YamlModel | None, wanted: YamlModel | None) -> bool:

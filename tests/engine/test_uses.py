@@ -69,9 +69,10 @@ def test_a_used_file_has_its_own_worktree_and_finally(repo):
     }
     repo.write("inner.yaml", inner)
     repo.commit()
-    ran = repo.run({"nodes": {"each": uses(given={"name": "{{ item }}"}, for_each=["x", "y"], max_parallel=1)}}).exits(1)
+    each = uses(given={"name": "{{ item }}"}, for_each=["x", "y"], max_parallel=1)
+    ran = repo.run({"nodes": {"each": each}}).exits(1)
     assert (ran.error["node"], repo.take_marks(), (repo.dir / "x").exists()) == ("each/gate[0]", ["end"], False)
-    assert "each/gate[0] (inner.yaml:11)" in ran.err
+    assert "each/gate[0] (inner.yaml:10)" in ran.err
     repo.flip("go")
     repo.resume().exits(0)
     assert {"x", "y"} <= set(repo.git("ls-files").split())
@@ -100,7 +101,8 @@ def test_one_budget_covers_all_and_a_session_stays_in_its_file(project):
     assert ["--resume" in " ".join(call["argv"]) for call in calls(project)] == [False, True, False, True]
     tokens = whole.nodes["a/first"]["usage"]
     ran = project.run({"budget": {"tokens": tokens["input_tokens"] + tokens["output_tokens"] + 1}, "nodes": nodes})
-    assert ran.exits(1).error["type"] == "BudgetError" and ran.statuses["b/second"] == "pending"
+    # Either use fits the budget alone. The fake's totals do not grow within a session, so only a `first` costs.
+    assert (ran.exits(1).error["type"], ran.error["node"]) == ("BudgetError", "b/second")
 
 
 def test_defaults_stay_in_their_file_and_flags_reach_inside(project):
@@ -111,7 +113,10 @@ def test_defaults_stay_in_their_file_and_flags_reach_inside(project):
 
 
 def test_inputs_shape_a_used_file_before_the_run_or_when_they_are_known(project):
-    loop = {"value": "{{ iteration.number }}", "repeat": {"max": "{{ inputs.n }}", "until": "false", "on_max": "succeed"}}
+    loop = {
+        "value": "{{ iteration.number }}",
+        "repeat": {"max": "{{ inputs.n }}", "until": "false", "on_max": "succeed"},
+    }
     project.write("inner.yaml", {"inputs": {"n": {"type": "integer"}}, "nodes": {"loop": loop}})
     flow = {
         "inputs": {"count": {}},

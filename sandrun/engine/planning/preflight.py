@@ -95,7 +95,8 @@ def check_arguments(loaded: LoadedWorkflow, inputs: Mapping[str, Any]) -> None:
     """Raises WorkflowError if `with` is sure to hand one of the run's inputs on as a value that does not suit."""
     render = Renderer(loaded.templates, {"inputs": inputs})
     for name, used in loaded.used.items():
-        node, known = loaded.graph.named[name], {}
+        node = loaded.graph.named[name]
+        known: dict[str, Any] = {}
         arguments = node.spec.templates()["with"]
         if not _is_sure_to_run(node):
             continue
