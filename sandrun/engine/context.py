@@ -46,6 +46,8 @@ class AttemptOptions:
     shows_output: bool = False
     accepts_changes: bool = False
     heeds_breaker: bool = True
+    tells_breaker: bool = True
+    """Whether the breaker learns how its calls went."""
     retries_failed: bool = False
     person: Person | None = None
     """Whoever can answer an `ask` there and then."""

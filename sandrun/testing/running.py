@@ -76,7 +76,9 @@ class _CaseRunner(AttemptRunner):
 async def run_case(suite: Suite, name: str, scratch: Scratch, spawner: Spawner) -> CaseResult:
     case, began, masker = suite.cases[name], time.monotonic(), Masker()
     loaded, (line, _) = suite.workflow_for(case), suite.document.position(("cases", name))
-    options = AttemptOptions(keep_going=case.keep_going, last_attempt=case.last_attempt, heeds_breaker=False)
+    options = AttemptOptions(
+        keep_going=case.keep_going, last_attempt=case.last_attempt, heeds_breaker=False, tells_breaker=False
+    )
     request = AttemptRequest(inputs_of(case, loaded), {**scratch.node_env, **case.env}, Overrides(), options)
     with ExitStack() as held:
         try:

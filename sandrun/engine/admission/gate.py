@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 
 from sandrun.durations import format_duration
 from sandrun.engine.admission.account import Account
@@ -36,7 +36,7 @@ class Gate:
         """Around one call. Yields whether it waited, in which time other nodes ran."""
         try:
             await self._wait_for_turn()
-            with self._calling():
+            with self._calling() if self._attempt.options.tells_breaker else nullcontext():
                 yield self._waiting_since is not None
         finally:
             self._release()
