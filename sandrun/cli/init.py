@@ -67,19 +67,23 @@ def _named_by(file: Path) -> list[Path]:
 
 
 def _files_of(name: str, file: Path) -> dict[Path, bytes]:
-    """The workflow, its cases, and the files that it needs."""
-    text = _text_of(name)
-    companions = {file.with_name(f"{file.stem}.test.yaml"): (_EXAMPLES / f"{name}.test.yaml").read_bytes()}
-    for path in _named_by(_EXAMPLES / f"{name}.yaml"):
-        companions[file.parent / path.relative_to(_EXAMPLES)] = path.read_bytes()
-    if file in companions:
-        raise UsageError(f"`{name}` uses a file that is named {file}; choose another name")
+    """The workflow and the files that it needs, each workflow with its cases."""
+    example = _EXAMPLES / f"{name}.yaml"
+    places = {example: file} | {path: file.parent / path.relative_to(_EXAMPLES) for path in _named_by(example)}
+    for path, place in list(places.items()):
+        if path.suffix == ".yaml" and (cases := path.with_suffix(".test.yaml")).exists():
+            places[cases] = place.with_name(f"{place.stem}.test.yaml")
+    if len(set(places.values())) < len(places):
+        raise UsageError(f"`{name}` uses a file that is named like {file}; choose another name")
 
     def new_place(mention: re.Match[str]) -> str:
         return one_line(shlex.quote(str(file if mention[1] == f"{name}.yaml" else file.parent / mention[1])), 4096)
 
-    # Its first lines say how to run it from the folder of examples.
-    return {file: to_bytes(re.sub(r"workflows/([\w.-]+)", new_place, text)), **companions}
+    # A workflow's first lines say how to run it from the folder of examples.
+    return {
+        place: to_bytes(re.sub(r"workflows/([\w.-]+)", new_place, path.read_text("utf-8")))
+        for path, place in places.items()
+    }
 
 
 def _write_new(files: dict[Path, bytes], workflow: Path) -> list[Path]:

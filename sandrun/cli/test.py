@@ -3,9 +3,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from sandrun import limits
 from sandrun.cli.exits import SUCCEEDED
 from sandrun.errors import UsageError
-from sandrun.report.terminal import put
+from sandrun.report.terminal import put, say
+from sandrun.text import to_bytes
 
 
 def test(
@@ -24,7 +26,7 @@ def test(
     Examples:
       sandrun test
       sandrun test workflows --junit results.xml
-      sandrun test --from-run last > fix.test.yaml
+      sandrun test --from-run last
     """
     if from_run is None:
         from sandrun.cli.cases import run_test_files
@@ -35,5 +37,7 @@ def test(
     from sandrun.records.store import Store
     from sandrun.testing.recorded import case_from
 
-    put([case_from(Store().find(from_run))])
+    put([text := case_from(Store().find(from_run))])
+    if len(to_bytes(text)) > limits.FILE_BYTES:
+        say(f"warning: the case passes the limit of {limits.in_mib(limits.FILE_BYTES)} for a file; shorten its stubs")
     return SUCCEEDED

@@ -11,6 +11,7 @@ from sandrun.records.files import GIVEN_TEXTS, read_given
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
 from sandrun.testing.models import Case, ExpectedError, ExpectedNode, Matcher
+from sandrun.testing.names import names_for
 from sandrun.text import as_text
 from sandrun.workflow.document import as_data
 
@@ -38,14 +39,16 @@ class Observed:
         return [error.message] if error and error.type in (InternalError.__name__, RecordError.__name__) else []
 
     def node(self, name: str) -> tuple[str, NodeFinished | None]:
-        """The status and the end of a node, or of one of its rounds or items."""
+        """The status and the end of a node, or of one of its rounds or items. Of several, the last."""
         if state := self._nodes.get(name):
             return state.status, state.main.finished if state.main else None
-        finished = execution.finished if (execution := self._attempt.executions.get(name)) else None
+        executions = self._attempt.executions
+        covered = [each for path, each in executions.items() if name in names_for(path)]
+        finished = executions.get(name, covered[-1]).finished if covered else None
         return finished.status if finished else "pending", finished
 
     def calls(self, name: str) -> list[NodeStarted]:
-        return [call for call in self._calls if name in (call.node, call.path)]
+        return [call for call in self._calls if name in names_for(call.path)]
 
     def prompts(self, name: str) -> list[str]:
         givens = (read_given(self._recorder.folder.path, call.folder) for call in self.calls(name))
@@ -116,8 +119,7 @@ def _error_differences(
         return
     for key in ("type", "kind", "node"):
         wanted, value = getattr(expected, key), getattr(got, key)
-        # A node's id stands for any of its rounds and items.
-        if wanted not in (None, value, value and re.split(r"[\[#]", value)[0]):
+        if wanted not in (None, *names_for(value or "")):
             yield Difference(f"{what}.{key}", wanted, f"{value or 'none'} ({got.message})")
     if expected.message:
         yield from _unmatched(f"{what}.message", expected.message, [run.value(got.message)])

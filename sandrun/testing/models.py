@@ -11,7 +11,7 @@ from sandrun.text import suggest
 from sandrun.workflow.document import as_data
 from sandrun.workflow.fields import Text, Texts, Variables, YamlModel, expand_shorthand
 
-ERROR_TYPES = {each.__name__: each for each in Failure.__subclasses__()}
+ERROR_TYPES = {each.__name__: each for each in Failure.__subclasses__() if each.__module__ == Failure.__module__}
 _KINDS: tuple[str, ...] = get_args(FaultKind)
 
 

@@ -23,7 +23,7 @@ _TIMEOUTS = ("NodeTimeoutError", "RunTimeoutError")
 _PLACEHOLDER_SECRET = "not-the-real-secret"
 
 
-class _Dumper(yaml.SafeDumper):
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -31,7 +31,7 @@ class _Dumper(yaml.SafeDumper):
         """Quoted wherever sandrun would read it as data, which PyYAML does not know for `1e3`."""
         text = text.encode(errors="replace").decode()
         style = "|" if "\n" in text else "'" if re.match(r"(?i)[-\d]|(true|false|null)$", text) else None
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+        return yaml.ScalarNode("tag:yaml.org,2002:str", text, style=style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
@@ -90,6 +90,8 @@ class _Recorded:
         """Rounds make a list. An item's stub is under its path, so that the items still run side by side."""
         calls: dict[str, list[dict[str, Any]]] = defaultdict(list)
         for path, end in self._ends.items():
+            if end.node not in self._attempt.started.nodes:
+                continue  # It was taken out of the file before the last attempt.
             before = [{"error": {"kind": kind}} for kind in self._handed_over[path]]
             calls[path if ExecutionId.parse(path).items else end.node] += [*before, self._stub(end)]
         return {name: stubs if stubs[1:] else stubs[0] for name, stubs in calls.items()}
@@ -136,14 +138,19 @@ class _Recorded:
         return files
 
     def _expected(self) -> dict[str, Any]:
-        ending, nodes = self._ending, {}
+        ending, nodes = self._ending, dict[str, Any]()
         expect: dict[str, Any] = {"status": ending.status}
         output = self._value(ending.output_file or ending.output)
         if ending.status == "succeeded" and output is not None and not self._is_particular(json.dumps(output)):
             expect["output"] = {"equals": output} if isinstance(output, dict) else output
-        if error := ending.error:
+        states = list(self._state.nodes(self._attempt))
+        failed = [end for end in self._ends.values() if end.status == "failed" and not end.handled]
+        if ending.error and failed[1:]:
+            # The run's error is that of the first to fail, and stubs take no time.
+            nodes = {node.id: "failed" for node in states if node.status == "failed"}
+        elif error := ending.error:
             expect["error"] = _without_empty({**_named(error), "node": error.type not in _TIMEOUTS and error.node})
-        for node in self._state.nodes(self._attempt):
+        for node in states:
             if node.main and node.main.finished and node.main.finished.handled:
                 nodes[node.id] = {"handled": node.main.finished.handled}
         return expect | _without_empty({"nodes": nodes})

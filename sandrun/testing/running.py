@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack
 from signal import Signals
 from typing import Any
@@ -11,6 +12,7 @@ from sandrun.engine.context import AttemptContext, AttemptOptions
 from sandrun.engine.planning.preparation import AttemptRequest, Preparation, prepare_run
 from sandrun.errors import Refusal
 from sandrun.events import Event, NodeStarted
+from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import Git
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.masking import Masker
@@ -21,6 +23,7 @@ from sandrun.testing.models import Case
 from sandrun.testing.scratch import Scratch, ScratchScope
 from sandrun.testing.stubs import Stubs
 from sandrun.testing.suite import Suite, inputs_of
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.options import Overrides
 
@@ -93,6 +96,7 @@ async def run_case(suite: Suite, name: str, scratch: Scratch, spawner: Spawner) 
     observed = Observed(runner.state, runner.calls, runner.recorder)
     problems = masker.mask([*dict.fromkeys(runner.stubs.problems), *observed.internal_errors()])
     found = [] if problems else [Difference(*map(masker.mask_text, each)) for each in differences(case, observed)]
+    places.remove()
     return CaseResult(name, line, time.monotonic() - began, problems, found, observed.reached())
 
 
@@ -103,13 +107,16 @@ def _adapt(loaded: LoadedWorkflow, case: Case, held: ExitStack) -> None:
         held.callback(setattr, section, key, getattr(section, key))
         setattr(section, key, value)
 
-    nodes = loaded.graph.nodes
+    def nodes_of(names: Iterable[str]) -> set[GraphNode]:
+        return {loaded.graph.nodes[ExecutionId.parse(name).node] for name in names}
+
+    real = nodes_of(case.real)
     # A list of stubs goes to the items in their order, not to whichever comes first.
-    in_turn = {nodes[name] for name, stubs in case.stubs.items() if isinstance(stubs, list) and name in nodes}
+    in_turn = nodes_of(name for name, stubs in case.stubs.items() if isinstance(stubs, list) and "[" not in name)
     for node in loaded.graph.root.walk():
         if node.spec.for_each is not None and not in_turn.isdisjoint(node.walk()):
             override(node.spec, "max_parallel", 1)
-        if node.spec.sandbox and not case.real:
+        if node.spec.sandbox and real.isdisjoint(node.walk()):
             override(node.spec, "sandbox", None)
-    if not any(nodes[name].spec.calls_agent for name in case.real if name in nodes):
+    if not any(node.spec.calls_agent for node in real):
         override(loaded.workflow, "limits", {})

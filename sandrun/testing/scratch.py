@@ -55,6 +55,11 @@ class Places:
     def stands_for_another(self, folder: Path) -> bool:
         return folder.is_relative_to(self.repository / _ELSEWHERE)
 
+    def remove(self) -> None:
+        """At once, while the files are only in the cache: on the disk they take many times longer to delete."""
+        for folder in (self.repository, self.store):
+            shutil.rmtree(folder, ignore_errors=True)
+
     def write(self, cwd: Path, files: Mapping[str, str | None]) -> None:
         """Raises ValueError."""
         for name, text in files.items():

@@ -16,8 +16,9 @@ from sandrun.nodes.value import FailNode, ValueNode
 from sandrun.providers.completion import ends_with_signal, why_not_counted
 from sandrun.providers.verdict import describe_exit
 from sandrun.testing.models import ERROR_TYPES, Case, Stub
+from sandrun.testing.names import names_for
 from sandrun.testing.scratch import Places
-from sandrun.text import as_text, plural, suggest, to_bytes
+from sandrun.text import as_text, plural, some, suggest, to_bytes
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.document import as_data
 from sandrun.workflow.graph import GraphNode
@@ -45,10 +46,16 @@ def needs_stub(spec: BaseNode) -> bool:
     return isinstance(spec, LeafNode) and not isinstance(spec, ValueNode | FailNode)
 
 
+def why_no_stub(node: GraphNode) -> str:
+    inside = [each.id for each in node.walk() if needs_stub(each.spec) and node.encloses(each)]
+    fix = f"name the nodes inside it: {some(inside)}" if inside else "name an agent, command, request or question"
+    return f"`{node.id}` is a {node.spec.kind} node, which makes no call; {fix}"
+
+
 def stub_problems(stubs: Stub | list[Stub], node: GraphNode) -> Problems:
     kind = node.spec.kind
     if not needs_stub(node.spec):
-        yield (), f"a {kind} node takes no stub; stub the agents, commands, requests and questions"
+        yield (), why_no_stub(node)
         return
     for index, stub in enumerate(stubs if isinstance(stubs, list) else [stubs]):
         place = (index,) if isinstance(stubs, list) else ()
@@ -78,7 +85,8 @@ class Stubs:
 
     def action_for(self, call: ExecutionId, spec: LeafNode, context: PrepareContext) -> Action | None:
         """None lets the node do its own work."""
-        name = call.path if call.path in self._case.stubs or call.path in self._case.real else call.node
+        named = (name for name in names_for(call.path) if name in self._case.stubs or name in self._case.real)
+        name = next(named, call.node)
         if not needs_stub(spec):
             return None
         if name in self._case.real:

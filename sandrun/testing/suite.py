@@ -12,8 +12,9 @@ from sandrun.engine.planning.preflight import load_checked
 from sandrun.errors import InputError, UsageError, WorkflowError
 from sandrun.execution_id import ExecutionId
 from sandrun.testing.models import Case, CaseFile
-from sandrun.testing.stubs import needs_stub, stub_problems
-from sandrun.text import as_text, read_text_file, suggest
+from sandrun.testing.names import name_problem
+from sandrun.testing.stubs import needs_stub, stub_problems, why_no_stub
+from sandrun.text import as_text, read_text_file
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.document import Document, Location, as_data
 from sandrun.workflow.graph import GraphNode
@@ -23,7 +24,6 @@ from sandrun.workflow.options import Overrides
 from sandrun.workflow.shapes import ValidationContext, validate_shape
 
 TEST_ENDINGS = (".test.yaml", ".test.yml")
-_NAME = r"[^\[#]+(\[\d+\]|#\d+)*"
 
 
 def find_test_files(paths: Sequence[Path]) -> list[Path]:
@@ -137,14 +137,15 @@ def _node_problems(case: Case, nodes: dict[str, GraphNode]) -> Problems:
     if expect.error and expect.error.node:
         named.append((("expect", "error", "node"), expect.error.node))
     for location, name in named:
-        node_id = ExecutionId.parse(name).node
-        if (node := nodes.get(node_id)) is None:
-            yield location, f"there is no node `{node_id}`; {suggest(node_id, nodes)}"
-        elif not re.fullmatch(_NAME, name) or "@" in name:
-            yield location, f"`{name}` names no node; write `{node_id}`, `{node_id}[0]` or `{node_id}#1`"
-        elif location[0] == "stubs":
+        if problem := name_problem(name, nodes):
+            yield location, problem
+            continue
+        node = nodes[ExecutionId.parse(name).node]
+        if location[0] == "stubs":
             yield from (((*location, *key), message) for key, message in stub_problems(case.stubs[name], node))
         elif location[0] == "real" and name in case.stubs:
             yield location, f"`{name}` has a stub too; remove one"
         elif (location[0] == "real" or location[1] == "prompts") and not needs_stub(node.spec):
-            yield location, f"`{name}` is a {node.spec.kind} node; name an agent, command, request or question"
+            yield location, why_no_stub(node)
+        elif location[1] == "nodes" and expect.nodes[name].calls is not None and not needs_stub(node.spec):
+            yield (*location, "calls"), why_no_stub(node)
