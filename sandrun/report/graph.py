@@ -19,6 +19,7 @@ def _traits(node: GraphNode) -> list[str]:
     """What it is, then its keys from the outside in."""
     spec = node.spec
     items, repeat = spec.for_each, spec.repeat
+    rounds = repeat and (f"{most} rounds" if (most := node.open_round_limit) else plural(repeat.max, "round"))
     traits = [
         " or ".join(node.providers) or spec.label,
         spec.when and f"when {spec.when}",
@@ -26,7 +27,7 @@ def _traits(node: GraphNode) -> list[str]:
         spec.on_error != "stop" and f"on error {spec.strategy or 'branch, then stop'}",
         *_isolation(spec),
         *(_isolation(node.body.spec) if node.used else []),
-        repeat and f"up to {plural(repeat.max, 'round')} until {repeat.until or 'the completion signal'}",
+        repeat and f"up to {rounds} until {repeat.until or 'the completion signal'}",
     ]
     return [one_line(trait, 100) for trait in traits if trait]
 

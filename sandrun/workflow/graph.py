@@ -12,7 +12,7 @@ from sandrun.workflow.document import Document, Location
 from sandrun.workflow.models import BaseNode, Workflow
 from sandrun.workflow.options import SandboxSettings
 from sandrun.workflow.template_fields import TemplateField, node_fields, workflow_fields
-from sandrun.workflow.templates import Templates
+from sandrun.workflow.templates import Templates, is_template, strings_in
 
 SECTIONS: tuple[Section, ...] = ("nodes", "finally", "branch")
 """In the order in which they run."""
@@ -102,6 +102,11 @@ class GraphNode:
         return next((each for each in reversed(self.lineage_in_file) if each.spec.repeat and each.encloses(self)), None)
 
     @property
+    def open_round_limit(self) -> str | None:
+        """Its `repeat.max` as written, until the inputs that it reads are known."""
+        return self.graph.open_template((*self.location, "repeat", "max"))
+
+    @property
     def sandbox(self) -> SandboxSettings | None:
         """The sandbox that applies to it: its own, or the nearest around it."""
         declared = (each.spec.sandbox for each in reversed(self.lineage) if each.encloses(self))
@@ -125,6 +130,7 @@ class Graph:
         self.top: Graph = caller.graph.top if caller else self
         """That of the run's own file."""
         self.prefix = f"{caller.id}/" if caller else ""
+        self.has_stand_ins = False
         self.root = GraphNode(self, caller.id if caller else "", workflow.as_group(), caller, "nodes", (), 0)
         self.root.template_fields = tuple(workflow_fields(workflow))
         self.named: dict[str, GraphNode] = {}
@@ -153,6 +159,13 @@ class Graph:
     def place(self, location: Location) -> str:
         problem = self.document.problem(location, "")
         return f"{problem.file}:{problem.line}"
+
+    def open_template(self, location: Location) -> str | None:
+        """A template in that key, while the file waits for inputs: the key may then hold only a stand-in."""
+        written = self.document.root if self.has_stand_ins else None
+        for step in location:
+            written = written.get(step) if isinstance(written, dict) else None
+        return next((text for _, text in strings_in(written) if is_template(text)), None)
 
     def _add_blocks(self, parent: GraphNode) -> None:
         for section, specs in parent.spec.blocks().items():

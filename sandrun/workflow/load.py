@@ -26,6 +26,7 @@ from sandrun.workflow.size import Size
 from sandrun.workflow.templates import Templates, is_template
 from sandrun.workflow.uses import (
     check_use,
+    drop_run_settings,
     inherit_from_run,
     inputs_passed_to,
     known_inputs,
@@ -46,7 +47,7 @@ class LoadedWorkflow:
     graph: Graph
     templates: Templates
     files: list[Path]
-    """The workflow, its settings and its prompts, and the same of the files that it uses."""
+    """The workflow, its settings, prompts and schemas, and the same of the files that it uses."""
     settings_folders: list[Path]
     """Where settings for it are, or would be, found."""
     loading: "_Loading"
@@ -54,12 +55,15 @@ class LoadedWorkflow:
     """The inputs that keys such as `agent` and `repeat.max` read, with the values that were filled in."""
     used: dict[str, "LoadedWorkflow"] = field(default_factory=dict)
     """By the id that this file gives the `uses` node."""
+    warnings: list[Problem] = field(default_factory=list)
     _variants: dict[str, "LoadedWorkflow"] = field(default_factory=dict)
 
     @property
     def open_inputs(self) -> list[str]:
-        """Those of `shaping_inputs` that have no value yet, so that stand-ins fill their keys."""
-        return [name for name, value in self.shaping_inputs.items() if value is _UNKNOWN]
+        """The `shaping_inputs` that have no value yet, so that stand-ins fill their keys; or a used file's."""
+        where = f" of {self.document.file}" if self.loading.caller else ""
+        own = [name + where for name, value in self.shaping_inputs.items() if value is _UNKNOWN]
+        return own or list(dict.fromkeys(name for each in self.used.values() for name in each.open_inputs))
 
     def with_inputs(self, inputs: Mapping[str, Any]) -> "LoadedWorkflow":
         """Raises WorkflowError if a value does not suit the key that reads it."""
@@ -126,9 +130,6 @@ def _read_settings(file: Path, loading: _Loading) -> Layer:
     settings = validate_shape(Settings, ValidationContext(document))
     if document.problems:
         raise document.refusal()
-    if loading.caller:
-        # These reach a used file through the run's own file, which may have overruled them.
-        settings.sandbox, settings.budget, settings.limits = None, None, {}
     return settings, document
 
 
@@ -142,19 +143,23 @@ def _load(loading: _Loading, inputs: Mapping[str, Any], size: Size, *, of_caller
         if input_keys.read & inputs.keys():
             workflow, input_keys = _validate_shape(document, loading.kinds, inputs)
     settings_files, settings_folders = loading.find_settings(path := canonical_path(file))
-    if settings_files:
-        add_settings([(workflow, document), *(_read_settings(each, loading) for each in settings_files)])
+    layers = [_read_settings(each, loading) for each in settings_files]
+    warnings = drop_run_settings(layers, caller) if caller else []
+    if layers:
+        add_settings([(workflow, document), *layers])
     graph = Graph(workflow, document, caller)
     apply_settings(workflow, graph, flags)
     files = [path, *settings_files]
     loaded = LoadedWorkflow(path, document, workflow, graph, graph.templates, files, [*settings_folders], loading)
+    loaded.warnings.extend(warnings)
     shaping = input_keys.read
+    graph.has_stand_ins = not shaping <= inputs.keys()
     if caller:
         inherit_from_run(graph, flags)
-        for location, message in used_file_problems(graph, flags, is_settled=shaping <= inputs.keys()):
+        for location, message in used_file_problems(graph, flags):
             document.report(location, message)
     for node in graph.named.values():
-        _read_files(node, file.parent, loaded)
+        _read_files(node, file.parent, loaded, size)
         if isinstance(node.spec, UsesNode) and (used := _load_used(node, node.spec, loaded, inputs, size)):
             shaping |= inputs_passed_to(node, used.shaping_inputs) & workflow.inputs.keys()
     loaded.shaping_inputs.update({name: inputs.get(name, _UNKNOWN) for name in sorted(shaping)})
@@ -209,23 +214,24 @@ def _validate_shape(
     return workflow, input_keys
 
 
-def _read_files(node: GraphNode, folder: Path, loaded: LoadedWorkflow) -> None:
+def _read_files(node: GraphNode, folder: Path, loaded: LoadedWorkflow, size: Size) -> None:
     spec, document = node.spec, loaded.document
 
     def read_text(file: Path) -> str:
         return loaded.loading.read(file, limits.FILE_BYTES).replace("\r\n", "\n").replace("\r", "\n")
 
     def read(key: str, name: str) -> str | None:
-        loaded.files.append(loaded.path.parent / name)
         try:
             _read_beside(folder, name, loaded)
             includes = Includes(folder / name, read_text, loaded.templates)
             text = includes.expand([Path(node.graph.top.document.file), loaded.path])
-            loaded.files.extend(includes.texts)
-            return text
         except ValueError as error:
             document.report((*node.location, key), str(error))
-        return None
+            return None
+        loaded.files.extend([loaded.path.parent / name, *includes.texts])
+        if includes.texts or loaded.loading.caller:
+            size.add_text(text, document, (*node.location, key))
+        return text
 
     spec.read_files(read)
     if spec.output_schema is not None:
@@ -233,7 +239,11 @@ def _read_files(node: GraphNode, folder: Path, loaded: LoadedWorkflow) -> None:
 
         try:
             if isinstance(name := spec.output_schema, str):
-                spec.output_schema = _parse_schema_file(name, _read_beside(folder, name, loaded))
+                text = _read_beside(folder, name, loaded)
+                loaded.files.append(loaded.path.parent / name)
+                if loaded.loading.caller:
+                    size.add_text(text, document, (*node.location, "output_schema"))
+                spec.output_schema = _parse_schema_file(name, text)
             check_schema(spec.output_schema)
         except ValueError as error:
             document.report((*node.location, "output_schema"), f"`output_schema`: {error}")

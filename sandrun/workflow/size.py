@@ -5,7 +5,7 @@ from typing import Any
 
 from sandrun import limits
 from sandrun.errors import WorkflowError
-from sandrun.workflow.document import Document
+from sandrun.workflow.document import Document, Location
 
 
 @dataclass
@@ -31,6 +31,14 @@ class Size:
             return
         what = "the file" if self.files == 1 else "with each use of a file counted, the workflow"
         raise WorkflowError(document.problem(("nodes",), f"{what} passes the limit of {limit}"))
+
+    def add_text(self, text: str, document: Document, location: Location) -> None:
+        """A prompt or schema that is put together or parsed anew for each use. Raises WorkflowError past the limit."""
+        self.characters += len(text)
+        if self.characters > limits.YAML_CHARACTERS:
+            limit = f"the limit of {limits.in_mib(limits.YAML_CHARACTERS)} of text"
+            message = f"with each use and each include counted, the workflow passes {limit}"
+            raise WorkflowError(document.problem(location, message))
 
 
 def _count_nodes(holder: Any) -> int:

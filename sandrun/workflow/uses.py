@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun import limits
-from sandrun.errors import TemplateError
+from sandrun.errors import Problem, TemplateError
 from sandrun.text import suggest
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.fields import YamlModel
@@ -15,6 +15,7 @@ from sandrun.workflow.graph import Graph, GraphNode
 from sandrun.workflow.inputs import inputs_from, settle_argument
 from sandrun.workflow.models import UsesNode
 from sandrun.workflow.options import Input, Overrides, SandboxSettings
+from sandrun.workflow.settings_files import Layer
 from sandrun.workflow.templates import Read, Renderer, is_template, strings_in
 
 
@@ -65,6 +66,18 @@ def inherit_from_run(graph: Graph, flags: Overrides) -> None:
         graph.workflow.providers = {flags.agent: declared, **graph.workflow.providers}
 
 
+def drop_run_settings(layers: list[Layer], caller: GraphNode) -> list[Problem]:
+    """Takes from a used file's settings what is the run's to decide. Returns a warning for a sandbox that is lost."""
+    warnings = []
+    is_chosen = any(each.spec.sandbox is not None for each in caller.lineage)
+    for settings, document in layers:
+        if settings.sandbox and not is_chosen:
+            message = f"this does not hold for a used file, so `{caller.id}` runs with no sandbox; give it a `sandbox`"
+            warnings.append(document.problem(("sandbox",), message))
+        settings.sandbox, settings.budget, settings.limits = None, None, {}
+    return warnings
+
+
 def settle_arguments(node: GraphNode, spec: UsesNode, used: Graph) -> Problems:
     """Gives each value of `with` that is no template its input's type."""
     declared, written, spec.with_ = used.workflow.inputs, spec.with_, {}
@@ -88,9 +101,11 @@ def settle_arguments(node: GraphNode, spec: UsesNode, used: Graph) -> Problems:
         )
 
 
-def used_file_problems(graph: Graph, flags: Overrides, is_settled: bool) -> Problems:
-    """Each with its location in the used file. Until it `is_settled`, a number in it may be a stand-in."""
-    for key in _unkept_keys(graph, flags) if is_settled else ():
+def used_file_problems(graph: Graph, flags: Overrides) -> Problems:
+    """Each with its location in the used file."""
+    for key in _unkept_keys(graph, flags):
+        if graph.open_template((key,)) or graph.top.open_template((key,)):
+            continue  # Checked when the file is loaded again with its inputs.
         wanted = "the same" if key == "keep_going" else "the same or a stricter one"
         fix = f"set {wanted} in {graph.top.place((key,))}, or remove it here"
         yield (key,), f"`{key}` holds for a whole run, so a used file cannot have its own; {fix}"

@@ -1,8 +1,12 @@
 """`uses` runs another file as a group, within one record, budget and resume."""
 
+import re
+
 import pytest
+from jsonschema import Draft7Validator
 
 from tests.support.agents import calls, fake_claude
+from tests.support.terminal import Terminal
 
 INNER = """
     inputs: {word: {}, times: {type: integer, default: 1}}
@@ -18,6 +22,7 @@ def uses(file="inner.yaml", given=None, **keys):
     return {"uses": file, **({"with": given} if given else {}), **keys}
 
 
+@pytest.mark.slow
 def test_each_use_keeps_its_results_apart(repo):
     repo.write("inner.yaml", INNER)
     repo.write("lib/middle.yaml", {"nodes": {"check": uses("../inner.yaml", {"word": "deep"})}})
@@ -36,6 +41,7 @@ def test_each_use_keeps_its_results_apart(repo):
     assert repo.sandrun("logs", "last", "nested").exits(0).out == "==> nested/check/check stdout <==\ndeep\n"
 
 
+@pytest.mark.slow
 def test_a_resume_reruns_only_what_an_edit_or_from_reaches(repo):
     repo.write("inner.yaml", INNER)
     repo.commit()
@@ -131,6 +137,13 @@ def test_inputs_shape_a_used_file_before_the_run_or_when_they_are_known(project)
         ran = project.run(flow, "-i", f"count={wrong}").exits(2)
         assert "inner.yaml:" in ran.err and "flow.yaml:" in ran.err and project.marks == []
     assert project.run(flow, "-i", "count=3").exits(0).output == [3, [2, 1]]
+    plan = project.run(flow, "-i", "count=3", "--dry-run").exits(0).json["plan"]
+    limits = [each["given"]["repeat"] for each in plan if "repeat" in each["given"]]
+    assert limits == ["at most 3, until false", "at most {{ inputs.n }}, until false"]
+    del flow["nodes"]["early"], flow["output"]
+    project.write("flow.yaml", flow)
+    assert "inputs.n of inner.yaml are checked when it runs" in project.sandrun("validate", "flow.yaml").out
+    assert "up to {{ inputs.n }} rounds" in project.sandrun("graph", "flow.yaml").out
 
 
 def test_secrets_are_masked_on_their_way_into_and_out_of_a_used_file(project):
@@ -190,3 +203,59 @@ def test_an_edit_to_an_included_file_reruns_only_its_prompt(repo):
     repo.write("prompts/rules.md", "mark new")
     repo.resume().exits(1)
     assert repo.marks == ["test", "old", "new"]
+
+
+def test_the_live_view_shows_the_nodes_of_a_used_file(project):
+    project.write("inner.yaml", {"nodes": {"a": {"run": "true"}, "b": {"run": "await go"}, "c": {"run": "true"}}})
+    project.write("flow.yaml", {"nodes": {"it": uses()}})
+    terminal = Terminal(project, "exec sandrun run flow.yaml")
+    screen = terminal.shows("✓ a", "● b", "○ c")
+    assert re.search(r"● it .*\n. ✓ a .*\n. ● b .*\n└ ○ c", screen), screen
+    project.flip("go")
+    assert "✓ it" in terminal.ends(0)
+
+
+def test_the_editor_schema_knows_uses_and_with(project):
+    validator = Draft7Validator(project.sandrun("schema").json)
+    assert validator.is_valid({"nodes": {"it": uses(given={"a": 1, "b": ["{{ item }}"]}, for_each=[1])}})
+    assert not validator.is_valid({"nodes": {"it": {"uses": "inner.yaml", "with": "a"}}})
+
+
+def test_a_question_in_a_used_file_is_answered_by_its_path_and_only_for_what_it_showed(repo):
+    repo.write("inner.yaml", {"inputs": {"what": {}}, "nodes": {"gate": {"ask": "Ship {{ inputs.what }}?"}}})
+    repo.commit()
+    nodes = {name: uses(given={"what": f"old {name}"}, needs=[]) for name in "ab"}
+    ran = repo.run({"nodes": nodes, "output": "{{ nodes.a.output.message }}"}).exits(3)
+    assert sorted(each["node"] for each in ran.json["questions"]) == ["a/gate", "b/gate"]
+    repo.sandrun("answer", "last", "approve").exits(2)
+    for name in "ba":
+        repo.sandrun("answer", "last", "approve", "--node", f"{name}/gate", "-m", f"for {name}").exits(0)
+    repo.edit("old b", "new b")
+    (question,) = repo.resume().exits(3).json["questions"]
+    assert (question["node"], question["question"]) == ("b/gate", "Ship new b?")
+    repo.sandrun("answer", "last", "approve", "--node", "b/gate").exits(0)
+    assert repo.resume().exits(0).output == "for a"
+
+
+def test_new_work_before_a_used_file_voids_its_approval(repo):
+    repo.write("inner.yaml", {"nodes": {"gate": {"ask": "Ship?"}}})
+    repo.commit()
+    repo.run({"nodes": {"work": {"run": "mark one"}, "it": uses(), "ship": {"run": "switch go"}}}).exits(3)
+    repo.sandrun("answer", "last", "approve").exits(0)
+    repo.resume().exits(1)
+    repo.edit("mark one", "mark two")
+    assert repo.resume().exits(3).statuses["it/gate"] == "waiting"
+
+
+@pytest.mark.usefixtures("bubblewrap")
+def test_the_outer_sandbox_holds_inside_and_cannot_change_what_a_used_file_is_made_of(repo):
+    files = ["lib/inner.yaml", "lib/main.md", "lib/rules.md", "lib/shape.json", "lib/.sandrun/settings.yaml"]
+    script = f"for f in {' '.join(files)} lib/other; do if (mkdir -p ${{f%/*}}; echo >> $f); then echo $f; fi; done"
+    say = {"when": "false", "agent": "echo", "prompt_file": "main.md", "output_schema": "shape.json"}
+    repo.write("lib/inner.yaml", {"nodes": {"say": say, "try": {"run": script}}})
+    repo.write("lib/main.md", '{% include "rules.md" %}')
+    repo.write("lib/rules.md", "Rules.")
+    repo.write("lib/shape.json", "{}")
+    repo.commit()
+    assert repo.run({"sandbox": True, "nodes": {"it": uses("lib/inner.yaml")}}).exits(0).output == "lib/other"
+    assert repo.run({"nodes": {"it": uses("lib/inner.yaml")}}).exits(0).output.split() == [*files, "lib/other"]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from sandrun import limits
 from sandrun.engine.planning.preflight import load_checked, workflow_warnings
 from sandrun.errors import WorkflowError
 from sandrun.workflow.options import Overrides
@@ -83,6 +84,49 @@ def test_the_projects_sandbox_reaches_a_used_file_through_its_node(load, project
     assert not load(using("sandbox: false", "budget: {usd: 2}"), inner=inner).graph.nodes["it/a"].sandbox
 
 
+def test_of_its_own_settings_a_used_file_gets_only_those_that_are_not_the_runs(load, project):
+    settings = """
+        sandbox: true
+        budget: {usd: 1}
+        limits: {mine: {per_minute: 1}}
+        defaults: {agent: mine}
+        providers: {mine: {command: [cat]}}
+        secrets: [PLAIN]
+        not_secrets: [A_TOKEN]
+    """
+    project.write("lib/.sandrun/settings.yaml", settings)
+    loaded = load(using(file="lib/inner.yaml"), **{"lib/inner": "nodes: {a: {prompt: hi}}"})
+    node, inner = loaded.graph.nodes["it/a"], loaded.used["it"].workflow
+    assert (node.providers, loaded.graph.secrets, inner.not_secrets) == (["mine"], {"PLAIN"}, ["A_TOKEN"])
+    assert (node.sandbox, inner.budget, inner.limits, loaded.workflow.budget) == (None, None, {}, None)
+    assert "settings.yaml:1:1: this does not hold for a used file" in str(*workflow_warnings(loaded, {}))
+    assert workflow_warnings(load(using("sandbox: false", file="lib/inner.yaml")), {}) == []
+
+
+def test_a_refusal_names_the_settings_file_that_gave_the_sandbox(load, project):
+    project.write(".sandrun/settings.yaml", "secrets: []\nsandbox: true")
+    assert "the sandbox of .sandrun/settings.yaml:2" in refusal(load, using(), inner=NODE + "sandbox: false")
+
+
+def test_a_key_of_the_run_is_compared_as_soon_as_its_inputs_are_known(load):
+    outer = using(top="inputs: {usd: {}}\nbudget: {usd: '{{ inputs.usd }}'}")
+    loaded = load(outer, inner=NODE + "budget: {usd: 0.5}")
+    assert loaded.with_inputs({"usd": "0.25"}).workflow.budget.usd == 0.25
+    with pytest.raises(WorkflowError, match="holds for a whole run"):
+        loaded.with_inputs({"usd": "2"})
+    inner = NODE + "inputs: {n: {}}\ntimeout: '{{ inputs.n }}'\nkeep_going: true"
+    assert "`keep_going` holds" in refusal(load, using("for_each: [1], with: {n: '{{ item }}'}"), inner=inner)
+
+
+def test_a_prompt_counts_once_for_each_use(load, project, monkeypatch):
+    monkeypatch.setattr(limits, "YAML_CHARACTERS", 2500)
+    project.write("long.md", "x" * 1000)
+    inner = "nodes: {a: {agent: echo, prompt_file: long.md}}"
+    twice = using(top="  again: {uses: inner.yaml}")
+    assert len(load(twice, inner=inner).used) == 2
+    assert "each include counted" in refusal(load, twice + "  more: {uses: inner.yaml}")
+
+
 def test_a_request_that_passes_by_a_closed_sandbox_is_warned_of(load):
     loaded = load(using("sandbox: {network: false}"), inner="nodes: {a: {http: 'http://127.0.0.1/'}}")
     assert "does not stop it" in str(*workflow_warnings(loaded, {}))
@@ -94,6 +138,7 @@ def test_a_value_of_with_keeps_its_spelling_as_text(load):
     assert loaded.graph.nodes["it"].spec.with_ == {"a": "1.10", "b": 1.1, "c": [1, "no"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("depth", "width", "words"), [(11, 1, "limit of 10 files"), (9, 9, "limit of 1,000 `uses`")])
 def test_nesting_has_limits(load, depth, width, words):
     files = {f"f{n}": {"nodes": {f"n{i}": {"uses": f"f{n + 1}.yaml"} for i in range(width)}} for n in range(1, depth)}

@@ -88,11 +88,12 @@ def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[P
     own_env = outer.renderer(kind=_PartialRenderer).variables(spec.env)
     scope = outer.with_env(own_env)
     render = scope.renderer(kind=_PartialRenderer)
+    rounds = spec.repeat and (node.open_round_limit or spec.repeat.max)
     given: dict[str, Any] = {
         "about": spec.description or node.body.spec.description,
         "when": spec.when,
         "for_each": None if spec.for_each is None else as_text(spec.for_each),
-        "repeat": spec.repeat and f"at most {spec.repeat.max}, until {spec.repeat.until or 'the completion signal'}",
+        "repeat": spec.repeat and f"at most {rounds}, until {spec.repeat.until or 'the completion signal'}",
         "on_error": spec.strategy or ("branch, then stop" if spec.rescue else None),
         "worktree": worktree and ("" if spec.worktree else "the workflow's: ") + _settings_of(worktree),
         "sandbox": node.sandbox and _settings_of(node.sandbox),

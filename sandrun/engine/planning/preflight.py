@@ -159,7 +159,7 @@ def _file_warnings(loaded: LoadedWorkflow, env: Mapping[str, str], checks_timeou
     if checks_timeout and not loaded.open_inputs and timeout < math.inf and worst_case(loaded).seconds > timeout:
         message = f"the nodes' own clocks allow more than the workflow's timeout of {format_duration(timeout)}"
         found.append((("timeout",), f"{message}, which would cut a slow run short"))
-    return [loaded.document.problem(*each) for each in found]
+    return [*loaded.warnings, *(loaded.document.problem(*each) for each in found)]
 
 
 async def unsupported_clis(
