@@ -29,3 +29,32 @@ cases:
     expect:
       error: {node: clean-tree}
       nodes: {task: pending}
+
+  has the new commits reviewed:
+    inputs: {review_against: release}
+    stubs: &reviewed
+      clean-tree: {}
+      task: {output: "Do the task\n\n<promise>COMPLETE</promise>", files: {TODO.md: "- [x] one\n"}}
+      commit: {}
+      review/diff: {stdout: +os.system(name)}
+      review/reviews: {output: {findings: []}}
+    expect:
+      output: Every task in TODO.md is done.
+      prompts:
+        review/diff: {contains: release...HEAD}
+
+  fails on a blocking finding:
+    inputs: {review_against: release}
+    stubs:
+      <<: *reviewed
+      review/reviews: {output: {findings: [{severity: blocking, file: a.py, line: 3, problem: Injection.}]}}
+    expect:
+      error: {node: review/gate}
+
+  fails if there is no commit to review:
+    inputs: {review_against: release}
+    stubs:
+      <<: *reviewed
+      review/diff: {stdout: ""}
+    expect:
+      error: {node: review/nothing-to-review}

@@ -5,6 +5,7 @@ inputs:
   backlog: {default: TODO.md, description: A Markdown checklist}
   tasks: {type: integer, default: 20, description: The most tasks to take}
   test: {default: pytest -q, description: The command that runs the tests}
+  review_against: {default: "", description: "A branch, if a review against it must pass at the end"}
 defaults:
   agent: claude
 budget: {tokens: 20000000}
@@ -30,4 +31,8 @@ nodes:
         run: |
           git add --all
           git diff --cached --quiet || git commit --quiet --file=-
+  review:
+    when: inputs.review_against != ''
+    uses: review.yaml
+    with: {base: "{{ inputs.review_against }}"}
 output: "Every task in {{ inputs.backlog }} is done."

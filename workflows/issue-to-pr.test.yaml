@@ -40,3 +40,37 @@ cases:
     expect:
       error: {type: ExpectationError}
       nodes: {push: pending}
+
+  pushes once the review passes:
+    inputs: {issue: 42, review_against: release}
+    stubs: &reviewed
+      <<: *until-the-plan
+      edit: {output: Done., files: {dates.py: right}}
+      test: {stdout: 12 passed}
+      commit: {}
+      review/diff: {stdout: +seconds = abs(seconds)}
+      review/reviews: {output: {findings: []}}
+      push: {}
+      pull-request: {stdout: "https://github.com/example/dates/pull/43"}
+    expect:
+      output: https://github.com/example/dates/pull/43
+      prompts:
+        review/diff: {contains: release...HEAD}
+
+  pushes nothing after a blocking finding:
+    inputs: {issue: 42, review_against: release}
+    stubs:
+      <<: *reviewed
+      review/reviews: {output: {findings: [{severity: blocking, file: dates.py, line: 1, problem: The sign is lost.}]}}
+    expect:
+      error: {node: review/gate, message: {contains: The sign is lost.}}
+      nodes: {push: pending}
+
+  pushes nothing if there is no commit to review:
+    inputs: {issue: 42, review_against: release}
+    stubs:
+      <<: *reviewed
+      review/diff: {stdout: ""}
+    expect:
+      error: {node: review/nothing-to-review}
+      nodes: {push: pending}

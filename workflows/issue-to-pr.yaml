@@ -1,9 +1,10 @@
 # From a GitHub issue to a pull request: plan, edit until the tests pass, commit, push.
-#   sandrun retry workflows/issue-to-pr.yaml -i issue=42 -i test="pytest -q"
+#   sandrun retry workflows/issue-to-pr.yaml -i issue=42 -i test="pytest -q" -i review_against=main
 name: issue-to-pr
 inputs:
   issue: {type: integer}
   test: {default: pytest -q, description: A shell command that runs the tests}
+  review_against: {default: "", description: "A branch, if a review against it must pass before the push"}
 defaults:
   agent: claude
 env:
@@ -50,6 +51,10 @@ nodes:
   commit:
     stdin: "{{ nodes.issue.output.title }}\n\nCloses #{{ inputs.issue }}."
     run: git add --all && git commit --quiet --file=-
+  review:
+    when: inputs.review_against != ''
+    uses: review.yaml
+    with: {base: "{{ inputs.review_against }}"}
   push:
     run: git push --quiet --set-upstream origin "$BRANCH"
   pull-request:
