@@ -59,6 +59,8 @@ class _OfItsKind:
         if key := next((key for key in keys if key in kinds), None) or next(filter(None, meant), None):
             return kinds[key].model_validate(given, context=info.context)
         message = "a node is a mapping with one of the keys {keys}"
+        if isinstance(given, str) and ":\u00a0" in given:
+            message += "; replace the no-break space after its colon with an ordinary one"
         raise PydanticCustomError("no_kind", message, {"keys": ", ".join(kinds)})
 
 

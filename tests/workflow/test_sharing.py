@@ -49,6 +49,7 @@ def using(keys="", top="", file="inner.yaml"):
         (using(), using(file="gone.yaml"), "inner.yaml:2:8: gone.yaml cannot be read"),
         (using(), using(file="https://example.invalid/a"), "the path of a local file"),
         (using(), "nodes: [", "invalid YAML"),
+        (using(), "nodes:\n  a:\n    run:\u00a0ls", "no-break space"),
         (using("for_each: [1]"), "nodes: {a: {value: '{{ item }}'}}", "inner.yaml:1:13: `item` exists only"),
         (using(), "nodes: {a: {value: '{{ nodes.it.output }}'}}", "there is no node `it`"),
         (using(top="defaults: {agent: echo}"), "nodes: {a: {prompt: hi}}", "`a` names no agent"),
