@@ -9,7 +9,7 @@ from tests.support.agents import SIGNAL, calls, fake_claude
 from tests.support.project import FIXTURES, WORKFLOWS
 from tests.support.server import reply
 
-EXAMPLES = [file for file in WORKFLOWS.glob("*.yaml") if not file.stem.endswith(".test")]
+EXAMPLES = [file for file in WORKFLOWS.rglob("*.yaml") if not file.stem.endswith(".test")]
 
 
 def run(project, name, *inputs, command=("run",), **options):
@@ -19,7 +19,7 @@ def run(project, name, *inputs, command=("run",), **options):
 
 def test_each_has_cases_that_pass_reach_every_node_and_end_both_ways(project):
     out = project.sandrun("test", WORKFLOWS).exits(0).out
-    assert "no case reached" not in out and len(EXAMPLES) >= 9
+    assert "no case reached" not in out and len(EXAMPLES) >= 10
     for example in EXAMPLES:
         file = example.with_suffix(".test.yaml")
         fails = {"error" in case["expect"] for case in yaml.safe_load(file.read_text())["cases"].values()}

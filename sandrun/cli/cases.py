@@ -27,7 +27,7 @@ def run_test_files(paths: list[Path], junit: Path | None) -> int:
         scratch = Scratch(Path(folder).resolve(), os.environ)
         os.environ.clear()
         os.environ.update(scratch.own_env)
-        with closing(SharedSpawner()) as spawner:
+        with closing(scratch), closing(SharedSpawner()) as spawner:
             if signal := run_loop(_run_until_signal(files, scratch, spawner, results)):
                 return -signal
     if junit:

@@ -96,7 +96,7 @@ async def run_case(suite: Suite, name: str, scratch: Scratch, spawner: Spawner) 
     observed = Observed(runner.state, runner.calls, runner.recorder)
     problems = masker.mask([*dict.fromkeys(runner.stubs.problems), *observed.internal_errors()])
     found = [] if problems else [Difference(*map(masker.mask_text, each)) for each in differences(case, observed)]
-    places.remove()
+    scratch.discard(places)
     return CaseResult(name, line, time.monotonic() - began, problems, found, observed.reached())
 
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import count
@@ -55,11 +56,6 @@ class Places:
     def stands_for_another(self, folder: Path) -> bool:
         return folder.is_relative_to(self.repository / _ELSEWHERE)
 
-    def remove(self) -> None:
-        """At once, while the files are only in the cache: on the disk they take many times longer to delete."""
-        for folder in (self.repository, self.store):
-            shutil.rmtree(folder, ignore_errors=True)
-
     def write(self, cwd: Path, files: Mapping[str, str | None]) -> None:
         """Raises ValueError."""
         for name, text in files.items():
@@ -99,7 +95,7 @@ class ScratchScope(Scope):
 
 class Scratch:
     def __init__(self, root: Path, env: Mapping[str, str]) -> None:
-        self._root, self._numbers = root, count(1)
+        self._root, self._numbers, self._removals = root, count(1), ThreadPoolExecutor(4)
         self._store, self._empty, self.programs = root / "store", root / "empty", root / "programs"
         (root / "gitconfig").write_text(_GIT_CONFIG)
         self.programs.mkdir()
@@ -123,3 +119,12 @@ class Scratch:
             await git.run(places.repository, "add", "--all")
             await git.run(places.repository, "commit", "--quiet", "--allow-empty", "--message=Add the case's files")
         return places
+
+    def discard(self, places: Places) -> None:
+        """Deleting waits on the disk, so it goes on beside the next case, and before the files are written out."""
+        store = places.store.rename(places.repository.with_suffix(".store"))
+        for folder in (places.repository, store):
+            self._removals.submit(shutil.rmtree, folder, ignore_errors=True)
+
+    def close(self) -> None:
+        self._removals.shutdown()

@@ -36,10 +36,19 @@ def test_the_starter_runs_at_once_as_init_says(project):
 def test_each_example_is_copied_with_its_files(project, name):
     project.sandrun("init", "my flows/it.yaml", "--template", name).exits(0)
     assert "my flows/it.test.yaml" in project.sandrun("test").exits(0).out
-    text = (project.dir / "my flows/it.yaml").read_text()
+    text = "".join(path.read_text() for path in project.dir.rglob("*.yaml"))
     assert "workflows/" not in text and all(
         (project.dir / path).exists() for path in re.findall("'(my flows.*?)'", text)
     )
+
+
+def test_a_used_file_is_copied_with_its_prompts_and_cases_and_can_be_shared(project):
+    project.sandrun("init", "ci/pr.yaml", "-t", "issue-to-pr").exits(0)
+    used = ["review.yaml", "review.test.yaml", "prompts/review.md", "schemas/review.json"]
+    assert all((project.dir / "ci" / name).exists() for name in used)
+    assert "sandrun run ci/review.yaml" in (project.dir / "ci/review.yaml").read_text()
+    assert "review" not in project.sandrun("init", "ci", "-t", "backlog").exits(0).out
+    assert "choose another name" in project.sandrun("init", "review.yaml", "-t", "backlog").exits(2).err
 
 
 def test_init_never_overwrites_and_writes_all_or_nothing(project):
