@@ -9,6 +9,12 @@ from tests.support.sandbox import bubblewrap  # noqa: E402, F401
 from tests.support.server import Server  # noqa: E402
 
 
+@pytest.fixture(autouse=True)
+def _no_settings_of_the_user(monkeypatch):
+    """For the tests that load a file in this process."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", os.devnull)
+
+
 @pytest.fixture
 def project(tmp_path):
     project = Project(tmp_path)

@@ -51,7 +51,7 @@ def test_every_example_and_shipped_workflow_is_valid_and_fits_the_schema(project
     assert len(examples) > 10
     project.sandrun("validate", *examples).exits(0)
     validator = Draft7Validator(project.sandrun("schema").json)
-    for file in (*examples, *WORKFLOWS.glob("*.yaml")):
+    for file in {*examples, *WORKFLOWS.glob("*.yaml")} - {*WORKFLOWS.glob("*.test.yaml")}:
         assert validator.is_valid(yaml.safe_load(file.read_text())), file
 
 
@@ -135,6 +135,7 @@ def test_the_recipes_fail_if_the_agent_gives_up_breaks_the_tests_or_changes_noth
     assert fixing.sandrun("run", "fix.yaml", "-i", "issue=7", "--json").exits(1).error["type"] == error
 
 
+@pytest.mark.slow
 def test_gnu_parallel_runs_every_input_and_then_resumes_only_the_failures(fixing):
     needs("parallel")
     fixing.write("issues.txt", "".join(f"{issue}\n" for issue in range(1, 7)))

@@ -122,6 +122,7 @@ def test_it_prints_what_run_prints(project, output):
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.slow
 def test_it_holds_no_large_output_in_memory(project, flags):
     size = 150_000_000
     project.write("flow.yaml", {"nodes": {"a": {"run": f"head -c {size} /dev/zero | tr '\\0' x"}}})

@@ -62,6 +62,7 @@ def value(project, server, size):
         (value, 16 * MIB, 1, "16 MiB"),
     ],
 )
+@pytest.mark.slow
 def test_the_limit_itself_works_and_one_more_is_refused(project, server, make, limit, code, named):
     capped(project, make(project, server, limit)).exits(0)
     assert f"limit of {named}" in capped(project, make(project, server, limit + 1)).exits(code).error["message"]
@@ -76,6 +77,7 @@ def test_the_limit_itself_works_and_one_more_is_refused(project, server, make, l
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "10s of work"),
     ],
 )
+@pytest.mark.slow
 def test_a_template_cannot_take_all_the_memory_or_time(project, template, named):
     assert f"limit of {named}" in capped(project, {"nodes": {"a": {"value": template}}}).exits(1).error["message"]
 

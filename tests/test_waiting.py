@@ -90,6 +90,7 @@ def test_waits_add_up_but_not_where_they_overlap_or_are_torn(tmp_path):
 
 
 @pytest.mark.parametrize("loop", ["sandrun retry flow.yaml --backoff 0 --max-retries 1", LOOP.format("--backoff 0")])
+@pytest.mark.slow
 def test_an_attempt_at_a_limit_uses_no_retry_and_does_not_bring_on_the_fallback(project, server, loop):
     answers(server, *[reply(403, Retry_After="2")] * 2, reply(500), reply(200, "through"))
     node = {"http": server.url, "on_error": {"after": 9, "fallback": "degraded"}}
@@ -101,6 +102,7 @@ def test_an_attempt_at_a_limit_uses_no_retry_and_does_not_bring_on_the_fallback(
 
 
 @pytest.mark.parametrize("loop", ["sandrun retry flow.yaml {}", LOOP])
+@pytest.mark.slow
 def test_a_limit_that_never_lifts_ends_the_loop_at_max_wait_even_with_no_backoff(project, server, loop):
     answers(server, reply(429, Retry_After="1"))
     project.write("flow.yaml", {"nodes": {"a": {"http": server.url}}})

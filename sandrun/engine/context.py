@@ -1,7 +1,7 @@
 """What all the nodes of one attempt share."""
 
 import asyncio
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -85,8 +85,8 @@ class AttemptContext:
     own_branches: set[str | None] = field(init=False)
     """Those that its nodes have committed or switched to."""
     branches: BranchGuard = field(default_factory=BranchGuard)
-    editors: Counter[str | None] = field(default_factory=Counter)
-    """By tree, how many commands and agents may be editing it now."""
+    editors: dict[str | None, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """By tree, the keys of the commands and agents that may be editing it now."""
     repository_checks: set[tuple[str, str]] = field(default_factory=set)
     branch_users: dict[tuple[str, str, GraphNode], str] = field(default_factory=dict)
     """For each branch and node, the path of the item that took it."""

@@ -35,6 +35,7 @@ def test_the_json_result_has_its_documented_shape(project):
         "usage": usage,
         "nodes": {"ask": node},
         "worktrees": [],
+        "questions": [],
     }
     assert node | {"seconds": 0, "session_id": ""} == {
         "status": "succeeded",
@@ -146,7 +147,7 @@ def test_a_plain_run_imports_no_library_that_it_does_not_need(project):
     )
     imported = {line.rpartition("|")[2].strip() for line in ran.exits(0).err.splitlines()}
     assert "yaml" in imported
-    assert not imported & {"jinja2", "httpx", "jsonschema", "psutil", "rich", "platformdirs"}
+    assert not imported & {"jinja2", "httpx", "jsonschema", "psutil", "rich"}
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,7 @@ def resume(repo, was_changed):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SANDRUN_TEST_SEEDS", 24))))
+@pytest.mark.slow
 def test_exit_0_means_checked_files_and_nothing_is_repeated_or_paid_for_twice(repo, seed):
     builder, repo.env["TARGET"] = Builder(seed), "one"
     ran = repo.run(builder.workflow(), "--keep-going").exits(1)

@@ -100,6 +100,7 @@ def check_attempt(builder, ran, marks):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_order_single_runs_exit_codes_and_resume_hold(project, seed):
     builder = Builder(seed)
     workflow = builder.workflow()

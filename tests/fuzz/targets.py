@@ -94,7 +94,9 @@ def stream_of(cli):
         recorder.listeners.append(_report)
         context = PrepareContext(Renderer(Templates([]), {}), folder, {}, folder, folder)
         identity = dict.fromkeys(("node", "path", "key"), "ask")
-        run_context = RunContext(identity, str, True, ".", recorder, _Replay(data), Facts(), True, True)
+        run_context = RunContext(
+            identity, str, True, ".", recorder, _Replay(data), Facts(), True, True, budget_error=lambda: None, ask=None
+        )
         try:
             json.dumps(loop.run_until_complete(prepare_call(spec, context, CLIS[cli]).perform(run_context)))
         except Failure as failure:

@@ -56,6 +56,7 @@ def test_after_success_they_are_gone_before_the_next_node_starts(project):
         ("answer('Done.'); hang()", {"completion_timeout": 0}, [], None),
     ],
 )
+@pytest.mark.slow
 def test_after_each_clock(project, script, keys, flags, error):
     fake_claude(project, f"os.system('breed'); {script}")
     ran = project.run(one_agent(**keys), *flags).exits(1 if error else 0)

@@ -63,6 +63,7 @@ def test_a_terminal_stopped_by_ctrl_s_holds_nothing_up_and_shows_the_error_after
     assert "did not finish within its timeout" in terminal.ends(1)
 
 
+@pytest.mark.slow
 def test_a_backlog_is_not_kept_in_memory(project):
     loud = {"run": "head -c 150000000 /dev/zero | tr '\\0' x; mark loud; await go"}
     runner = project.start_run({"nodes": {"loud": loud}, "output": ""}, "-v")

@@ -6,6 +6,8 @@ import re
 import shutil
 import time
 
+import pytest
+
 from tests.support.agents import fake_claude, one_agent
 from tests.support.project import wait_for, whole_lines
 
@@ -82,6 +84,7 @@ def test_events_and_logs_can_be_followed_while_the_run_is_live(project):
     assert events.read_bytes() == (project.run_folders[0] / "events.jsonl").read_bytes()
 
 
+@pytest.mark.slow
 def test_twenty_runs_at_once_in_one_folder_keep_their_records_apart(project):
     project.write(
         "flow.yaml",

@@ -45,6 +45,7 @@ def test_the_unbroken_run(project):
 
 
 @pytest.mark.parametrize("seed", range(100))
+@pytest.mark.slow
 def test_after_sigkill_at_any_point_a_resume_gives_the_same_output_and_repeats_no_success(project, seed):
     runner = project.start_run(WORKFLOW, "-q", "--events", "/dev/stderr")
     for _ in range(1 + seed % EVENTS_BEFORE_THE_END):

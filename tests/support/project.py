@@ -56,10 +56,10 @@ class Ran:
         return self
 
 
-def wait_for(condition):
+def wait_for(condition, explain=lambda: "the condition never came true"):
     deadline = time.monotonic() + PATIENCE
     while not (found := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
+        assert time.monotonic() < deadline, explain()
         time.sleep(0.005)
     return found
 

@@ -52,7 +52,7 @@ class Terminal:
             assert self._process.poll() is None, self.text
             return all(each in self.text for each in wanted)
 
-        wait_for(has_all)
+        wait_for(has_all, explain=lambda: self.text)
         return self.text
 
     def type(self, keys):

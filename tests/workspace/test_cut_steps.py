@@ -62,6 +62,7 @@ STEPS = {
 
 
 @pytest.mark.parametrize("step", STEPS)
+@pytest.mark.slow
 def test_a_kill_of_the_whole_tree(repo, step):
     assert killed_in(repo, *STEPS[step])
     repo.resume().exits(0)

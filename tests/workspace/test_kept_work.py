@@ -40,6 +40,7 @@ def test_every_change_is_kept_and_resume_goes_on_there(repo, ending):
     assert (worktree_folders(repo), branches(repo)) == ([], ["main"])
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_git_step_loses_and_doubles_nothing(repo):
     """Each attempt is killed a few git calls further on than the last."""
     kill = 'test $(wc -l < "$SIDE/steps") -ge $(cat "$SIDE/fatal") && kill -KILL $(cat "$SIDE/runner")'
@@ -139,6 +140,7 @@ def test_a_request_in_a_worktree_is_not_sent_twice(repo, server):
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 def test_clean_removes_only_what_is_clean_and_merged(repo):
     scripts = {
         "untouched": "false",

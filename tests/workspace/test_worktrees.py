@@ -31,6 +31,7 @@ def test_the_work_is_committed_on_its_own_branch_and_the_checkout_is_untouched(r
     assert f"1 commit on {branch}" in ran.err
 
 
+@pytest.mark.slow
 def test_twenty_items_merge_ten_times_in_a_row(repo):
     workflow = in_worktree('echo "$N" > "file-$N"', for_each=list(range(20)), env={"N": "{{ run.id }}-{{ item }}"})
     for runs in range(1, 11):
@@ -41,6 +42,7 @@ def test_twenty_items_merge_ten_times_in_a_row(repo):
     repo.git("fsck", "--no-dangling")
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_share_no_branch_and_prune_nothing(repo):
     bystander = repo.side / "on-a-drive-that-is-not-mounted"
     repo.git("worktree", "add", "--quiet", "-b", "bystander", bystander)

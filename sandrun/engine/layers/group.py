@@ -109,12 +109,15 @@ async def _clean_up(attempt: AttemptContext, group: GraphNode, scope: Scope, err
     if not group.block("finally") or attempt.skips_cleanup:
         return
     is_new_ending = error is not None or any(map(scope.file.definitions.has_always_run, group.block("nodes")))
+    # A question in `finally` must find the ending that it was asked about, or no answer would ever count.
+    goes_on = error is None and attempt.history.shown_nodes
+    ended_in = (goes_on and attempt.history.waiting_cleanups.get(scope.parent.key)) or attempt.number
     versions = sorted(result.version for result in scope.parent.results("nodes"))
     cleanup_scope = replace(
         scope,
         section="finally",
         failure_scope=FailureScope(),
-        upstream_version=digest(scope.upstream_version, versions, is_new_ending and attempt.number),
+        upstream_version=digest(scope.upstream_version, versions, is_new_ending and ended_in),
         run_names={**scope.run_names, "error": error_view(error)},
         is_cleanup=True,
         is_reaction=True,

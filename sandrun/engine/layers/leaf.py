@@ -1,7 +1,7 @@
 """Runs a node that does work of its own, in one of the run's slots."""
 
 import asyncio
-from contextlib import nullcontext
+from contextlib import AsyncExitStack, nullcontext
 from typing import Any
 
 from sandrun.engine.admission.gate import Gate
@@ -33,7 +33,9 @@ async def run_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> No
         _refuse_second_act(execution, scope)
         raise WouldRun(execution.path)
     slot = Slot(execution.attempt, scope, spec.starts_program)
-    async with slot if spec.default_timeout else nullcontext():
+    async with slot if spec.default_timeout else nullcontext(), AsyncExitStack() as ending:
+        # Only after the look at the tree, or its edits would pass for someone else's.
+        ending.callback(lambda: execution.attempt.editors[execution.result.tree].discard(execution.key))
         if scope.failure_scope.is_stopping:
             await asyncio.Future()  # The cancellation is on its way.
         agents = choices_for(execution, scope)
@@ -84,7 +86,8 @@ async def _perform(execution: NodeExecution, spec: LeafNode, checks: ExecutionCh
         learn_secrets=execution.learn_secrets if _prints_a_secret(execution) else None,
         used_before=calls.used,
     )
-    attempt.editors[tree := execution.result.tree] += spec.may_edit
+    if spec.may_edit:
+        attempt.editors[execution.result.tree].add(execution.key)
     try:
         run_context.require_record()
         output = await action.perform(run_context)
@@ -92,7 +95,6 @@ async def _perform(execution: NodeExecution, spec: LeafNode, checks: ExecutionCh
         error.note(hint=context.sandbox and _SANDBOX_HINT)
         raise
     finally:
-        attempt.editors[tree] -= spec.may_edit
         execution.has_acted |= run_context.has_acted
         calls.used = run_context.used or calls.used
     if recorder.failure:

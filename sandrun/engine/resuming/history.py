@@ -80,6 +80,10 @@ class History:
         """The keys of the latest attempt's questions."""
         self.shown_nodes: set[str] = set()
         """Those that are reused despite `always_run`, as a question about them waits."""
+        self.waiting_cleanups: dict[str | None, int] = {}
+        """For each group whose `finally` waits for an answer, the attempt in which its nodes ended."""
+        self._waiting_cleanups_before: dict[str | None, int] = {}
+        self._attempt = 0
         self._loops: dict[str, str | None] = {}
         """By round."""
         self._latest_rounds: dict[str | None, str] = {}
@@ -93,6 +97,8 @@ class History:
             case AttemptStarted():
                 self._waiting_for_parent.clear()
                 self.last_asked.clear()
+                self._waiting_cleanups_before, self.waiting_cleanups = self.waiting_cleanups, {}
+                self._attempt = event.attempt
                 self.last_error = self.last_status = None
             case NodeStarted():
                 self.records.pop(event.key, None)
@@ -132,6 +138,8 @@ class History:
         self._waiting_for_parent[event.parent].append(record)
         if event.role == "round":
             self._loops[event.key], self._latest_rounds[event.parent] = event.parent, event.key
+        if (event.section, event.status) == ("finally", "waiting"):
+            self.waiting_cleanups[event.parent] = self._waiting_cleanups_before.get(event.parent, self._attempt)
         self.has_format_1 |= event.saw is None
         if record.is_settled:
             self.last_settled[event.key] = record
