@@ -49,6 +49,7 @@ def test_every_example_and_shipped_workflow_is_valid_and_fits_the_schema(project
         if not block.startswith(NO_WORKFLOWS)
     ]
     assert len(examples) > 10
+    project.write("check.yaml", blocks(page("sharing"), "yaml")[0])
     project.sandrun("validate", *examples).exits(0)
     validator = Draft7Validator(project.sandrun("schema").json)
     for file in {*examples, *WORKFLOWS.glob("*.yaml")} - {*WORKFLOWS.glob("*.test.yaml")}:

@@ -5,6 +5,7 @@ import sys
 import traceback
 from contextlib import suppress
 from importlib import import_module
+from keyword import iskeyword
 from typing import Annotated, NoReturn
 
 import typer
@@ -19,11 +20,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-# Each is a module here, with a function of its name.
+# Each is a module here, with a function of its name. A keyword gets an underscore.
 _COMMANDS = (
-    *("init", "run", "resume", "retry", "wait", "answer"),
+    *("init", "run", "resume", "retry", "wait", "answer", "stop", "attach"),
     *("validate", "test", "graph", "schema", "doctor"),
-    *("runs", "show", "logs", "stats", "clean"),
+    *("runs", "show", "logs", "report", "stats", "export", "import", "clean"),
 )
 
 
@@ -55,7 +56,8 @@ def run_command_line() -> NoReturn:
     arguments = sys.argv[1:]
     try:
         for name in () if arguments == ["--version"] else set(_COMMANDS) & set(arguments[:1]) or _COMMANDS:
-            app.command()(getattr(import_module(f"sandrun.cli.{name}"), name))
+            module = name + "_" * iskeyword(name)
+            app.command(name)(getattr(import_module(f"sandrun.cli.{module}"), module))
         code = app(arguments or ["--help"], prog_name="sandrun", standalone_mode=False)
         leave((code or 0) if arguments else REFUSED)
     except typer.TyperException as error:

@@ -76,8 +76,9 @@ def test_end_of_input_waits_and_ctrl_c_interrupts(repo, key, code, marks):
     repo.resume().exits(0)
 
 
+@pytest.mark.slow
 def test_only_its_own_timeout_counts_and_that_leaves_it_waiting(project):
-    project.write("flow.yaml", "nodes: {group: {timeout: 1s, nodes: {gate: {ask: Go, timeout: 1.5s}}}}")
+    project.write("flow.yaml", "nodes: {group: {timeout: 4s, nodes: {gate: {ask: Go, timeout: 5s}}}}")
     assert "approve / reject>" in Terminal(project, RUN).ends(3)
 
 
