@@ -19,6 +19,7 @@ from sandrun.errors import ErrorInfo, Failure
 from sandrun.events import Notice
 from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import Git
+from sandrun.git.diffs import Diffs
 from sandrun.git.layout import repository_of
 from sandrun.git.lines import EditedLines
 from sandrun.git.trees import Trees
@@ -101,6 +102,7 @@ class AttemptContext:
         root, folder = self.root_scope, self.recorder.folder
         self.directory, self.loaded, self.definitions = root.cwd, root.file.loaded, root.file.definitions
         roles = path_roles(repository_of(root.cwd) or str(root.cwd), str(folder.path.parent.parent), root.outer_env)
+        self.diffs = Diffs(self.git, self.recorder.masker.mask_bytes)
         self.premises = Premises(Digests(self.recorder.masker, folder.id, roles), self.recorder, self.number)
 
     def note_failure(self, failure: Failure) -> None:

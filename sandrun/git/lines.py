@@ -5,9 +5,11 @@ import zlib
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 from sandrun.events import FileChange
 from sandrun.git.calls import Git
+from sandrun.light_dataclasses import light_dataclass
 
 Lines = frozenset[int]
 
@@ -22,7 +24,7 @@ def lines_of(text: bytes) -> Lines:
 
 
 def lines_on_disk(repository: str, path: str) -> Lines:
-    return lines_of(_read(repository, path))
+    return lines_of(_read(repository, path) or b"")
 
 
 async def lines_in_git(git: Git, repository: str, contents: Iterable[str | None]) -> dict[str | None, Lines]:
@@ -30,28 +32,47 @@ async def lines_in_git(git: Git, repository: str, contents: Iterable[str | None]
     return {content: lines_of(text) for content, text in (await _blobs(git, repository, contents)).items()}
 
 
+@light_dataclass
+class Edit:
+    """A changed file's two texts. Each is None where there is no small, plain file."""
+
+    change: FileChange
+    old: bytes | None
+    new: bytes | None
+    is_against_commit: bool
+    """The file had uncommitted changes that were never read, so `old` is what the commit has."""
+
+
 class EditedLines:
-    """Adds to a node's changes which lines came and went."""
+    """Reads what a node has edited, and adds to its changes which lines came and went."""
 
     def __init__(self, git: Git, holds_secret: Callable[[bytes], bool]) -> None:
         self._git, self._holds_secret = git, holds_secret
-        self._latest: dict[str, tuple[str | None, Lines]] = {}
+        self._latest: dict[str, tuple[str | None, bytes | None]] = {}
         """By file, as git does not have a content that is not committed."""
 
-    async def of_files(self, changes: Collection[FileChange], wanted: Collection[FileChange]) -> tuple[FileChange, ...]:
-        """`changes`, with lines for those that are `wanted`. The files must be as the node left them."""
-        chosen = list(wanted)[:MOST_FILES]
+    async def read(self, changes: Iterable[FileChange]) -> list[Edit]:
+        """The first few. The files must be as the node left them."""
+        chosen = list(islice(changes, MOST_FILES))
         if not chosen:
-            return tuple(changes)
+            return []
         repository = chosen[0].repository
-        earlier = {each: self._latest.get(f"{repository}/{each.path}", ("", Lines())) for each in chosen}
+        earlier = {each: self._latest.get(f"{repository}/{each.path}", ("", None)) for each in chosen}
         unknown = (each.committed for each in chosen if earlier[each][0] != each.before)
-        blobs, described = await _blobs(self._git, repository, unknown), {}
+        blobs, edits = await _blobs(self._git, repository, unknown), []
         for change, (content, old) in earlier.items():
-            new = self._without_secrets(_read(repository, change.path))
-            old = old if content == change.before else self._without_secrets(blobs.get(change.committed, b""))
+            is_known, new = content == change.before, _read(repository, change.path)
+            old = old if is_known else blobs.get(change.committed)
             self._latest[f"{repository}/{change.path}"] = change.after, new
-            described[change] = _with_lines(change, old, new)
+            edits.append(Edit(change, old, new, not is_known and change.before != change.committed))
+        return edits
+
+    def of_files(self, changes: Iterable[FileChange], edits: Iterable[Edit]) -> tuple[FileChange, ...]:
+        """`changes`, with lines for those that are among the `edits`."""
+        described = {
+            each.change: _with_lines(each.change, self._without_secrets(each.old), self._without_secrets(each.new))
+            for each in edits
+        }
         return tuple(described.get(change, change) for change in changes)
 
     async def of_commits(self, changes: Collection[FileChange]) -> tuple[FileChange, ...]:
@@ -62,23 +83,24 @@ class EditedLines:
             _with_lines(each, lines.get(each.before, Lines()), lines.get(each.after, Lines())) for each in changes
         )
 
-    def _without_secrets(self, text: bytes) -> Lines:
-        if self._holds_secret(text):
+    def _without_secrets(self, text: bytes | None) -> Lines:
+        if text and self._holds_secret(text):
             text = b"\n".join(line for line in text.splitlines() if not self._holds_secret(line))
-        return lines_of(text)
+        return lines_of(text or b"")
 
 
 def _with_lines(change: FileChange, old: Lines, new: Lines) -> FileChange:
     return replace(change, added=tuple(sorted(new - old)[:_MOST_LINES]), removed=tuple(sorted(old - new)[:_MOST_LINES]))
 
 
-def _read(repository: str, path: str) -> bytes:
-    file = f"{repository}/{path}"
+def _read(repository: str, path: str) -> bytes | None:
+    """Not through a link, which a sandbox could have pointed at any of the user's files."""
+    file = f"{os.path.realpath(repository)}/{path}"
     with suppress(OSError):
-        if os.path.isfile(file) and not os.path.islink(file) and os.path.getsize(file) <= _LARGEST_BYTES:
+        if os.path.isfile(file) and os.path.realpath(file) == file and os.path.getsize(file) <= _LARGEST_BYTES:
             with open(file, "rb") as opened:
                 return opened.read()
-    return b""
+    return None
 
 
 async def _blobs(git: Git, repository: str, contents: Iterable[str | None]) -> dict[str | None, bytes]:

@@ -15,6 +15,7 @@ from sandrun.text import from_bytes
 _END_BYTES = 4096
 
 LOG_STREAMS = ("stdout", "stderr")
+DIFF_FILE = "changes.diff"
 GIVEN_FILE = "given.json"
 GIVEN_TEXTS = ("prompt", "stdin", "body")
 """What a node was given under these names gets a text file of its own."""

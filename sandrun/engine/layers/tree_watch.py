@@ -10,7 +10,8 @@ from sandrun.engine.scope import Scope
 from sandrun.errors import ExpectationError, GitError
 from sandrun.events import FileChange, HeadMove, TreeNoted, TreeState, lasting
 from sandrun.git.layout import repository_of
-from sandrun.git.lines import MOST_FILES
+from sandrun.git.lines import MOST_FILES, Edit
+from sandrun.records.files import DIFF_FILE
 
 
 class TreeWatch:
@@ -83,13 +84,22 @@ class TreeWatch:
         # What a worktree commits in the end is work, whether or not git tracks it now.
         is_all_work = has_moved or self._scope.worktree
         edits = lasting(result.changes) if is_all_work else edits_of(self._execution.kind, result.changes)
-        result.changes = await attempt.lines.of_files(result.changes, edits)
+        texts = await attempt.lines.read(edits)
+        result.changes = attempt.lines.of_files(result.changes, texts)
         if has_moved:
             between = islice((await attempt.trees.between_commits(before, after)).items(), MOST_FILES)
             files = [FileChange(after.repository, path, old, old, new) for path, (old, new) in between]
             lines = await attempt.lines.of_commits(files)
             result.move = HeadMove(before.branch, after.branch, before.commit, after.commit, lines)
             attempt.own_branches.add(after.branch)
+        if texts and self._execution.folder:
+            await self._write_diff(texts, len(edits), self._execution.folder)
+
+    async def _write_diff(self, texts: list[Edit], total: int, folder: str) -> None:
+        recorder = self._attempt.recorder
+        with recorder.writing():
+            diff = await self._attempt.diffs.of(texts, total, recorder.folder.path / folder)
+            recorder.write_masked(f"{folder}/{DIFF_FILE}", [recorder.masker.mask_text(diff)])
 
     def _cannot_watch(self, repository: str, error: GitError) -> None:
         if self._tree_decides:
