@@ -5,7 +5,8 @@ import typer
 from sandrun.cli.flags import AttemptOption, JsonFlag, RunArgument
 from sandrun.cli.records import open_attempt
 from sandrun.report.result import put_json
-from sandrun.report.show import put_execution, put_run, show_json
+from sandrun.report.show import put_run, show_json
+from sandrun.report.show_node import put_execution
 from sandrun.report.terminal import put_text
 
 NodeArgument = Annotated[

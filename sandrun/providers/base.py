@@ -9,7 +9,7 @@ from typing import Any, Literal
 from sandrun.errors import AgentError
 from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.providers.cli_home import CliHome
-from sandrun.providers.stream import StreamEvent
+from sandrun.providers.stream import Fragment, StreamEvent
 from sandrun.workflow.options import Permissions
 
 _PLAIN_WORDS = r" *[\w./@+][\w./@+:= -]*"
@@ -92,6 +92,18 @@ class Reader:
 
     def stdout(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
         return ()
+
+    def results(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
+        """The tool results in a line of stdout. Apart from `stdout`, as only those who show them need them."""
+        return ()
+
+    def retell(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
+        """A logged line, for a transcript."""
+        return (*self.stdout(event), *self.results(event))
+
+    def streamed(self, text: str) -> Iterable[StreamEvent]:
+        """A run of fragments, as the log has joined them."""
+        return (Fragment(text),)
 
     def stderr(self, line: str) -> Iterable[StreamEvent]:
         return ()

@@ -12,7 +12,7 @@ from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import Call, Launch, Provider, Reader, StreamFormat
 from sandrun.providers.cli_home import CliHome, folder_from, within
-from sandrun.providers.json_values import count, http_status, listed, number, text_in
+from sandrun.providers.json_values import count, field_of, http_status, listed, number, result_text, text_in
 
 _MODES = {"read-only": "dontAsk", "edit": "acceptEdits", "full": "bypassPermissions"}
 _DISABLED_TOOL = re.compile(r"No such tool available: (\w+)\. \w+ is disabled[^<]*")
@@ -134,6 +134,14 @@ class ClaudeReader(Reader):
                 return self._result(event)
         return ()
 
+    def results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
+        for block in listed(field_of(event.get("message"), "content")) if event.get("type") == "user" else ():
+            if field_of(block, "type") == "tool_result":
+                text, is_error = result_text(block.get("content")), bool(block.get("is_error"))
+                exited = re.match(r"Exit code (\d{1,3})(?:\n|$)", text) if is_error else None
+                text = text[exited.end() :] if exited else text
+                yield stream.ToolResult(block.get("tool_use_id"), text, is_error, exited and int(exited[1]))
+
     def _message_edge(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
             case {"type": "message_start"}:
@@ -203,7 +211,7 @@ class ClaudeReader(Reader):
             if type(block) is dict and block.get("type") == "tool_use" and type(name := block.get("name")) is str:
                 if not parent:
                     self._text_parts, self._was_filtered = 0, False
-                yield stream.ToolCall(name, block.get("input"))
+                yield stream.ToolCall(name, block.get("input"), block.get("id"))
 
     def _tool_results(self, blocks: list[Any]) -> Iterator[stream.Denial]:
         for block in blocks:

@@ -14,7 +14,8 @@ from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, Str
 from sandrun.providers.cli_home import CliHome, folder_from, within
 from sandrun.providers.codex_faults import fault_in
 from sandrun.providers.codex_sessions import SessionFiles, usage_in
-from sandrun.providers.json_values import listed
+from sandrun.providers.json_values import field_of, listed, result_text
+from sandrun.text import as_text
 
 _SANDBOXES = {"read-only": "read-only", "edit": "workspace-write", "full": "danger-full-access"}
 _NOT_TOOLS = ("agent_message", "reasoning", "error", "todo_list")
@@ -106,6 +107,16 @@ class CodexReader(Reader):
                     yield stream.Failed("the model said what it would do, and then gave no answer", Fault("incomplete"))
                 yield stream.Finished(self._answer)
 
+    def results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
+        match event:
+            case {"type": "item.completed", "item": {"type": str(kind)}} if kind not in _NOT_TOOLS:
+                item = event["item"]
+                content = field_of(item.get("error"), "message") or field_of(item.get("result"), "content")
+                content = item.get("aggregated_output", content or item.get("agents_states"))
+                text = as_text(content) if type(content) is dict else None if content is None else result_text(content)
+                is_error = item.get("status") in ("failed", "declined")
+                yield stream.ToolResult(item.get("id"), text, is_error, item.get("exit_code"))
+
     def _message(self, text: str, is_commentary: bool) -> Iterator[stream.StreamEvent]:
         yield stream.Message(text)
         if is_commentary:
@@ -118,7 +129,8 @@ class CodexReader(Reader):
         item_id = str(item.get("id"))
         if item_id not in self._started:
             self._answer = None
-            yield stream.ToolCall(item["type"], item.get("command") or item.get("changes") or item.get("tool"))
+            about = item.get("command") or item.get("changes") or item.get("tool") or item.get("query")
+            yield stream.ToolCall(item["type"], about, item_id)
         self._started.add(item_id)
         if has_ended:
             self._started.remove(item_id)

@@ -110,6 +110,18 @@ class CopilotReader(Reader):
                 used = (_usage(model.get("usage")) for model in models.values() if isinstance(model, dict))
                 yield stream.SessionTotal(sum(used, Usage()))
 
+    def results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
+        match event:
+            case {"type": "tool.execution_complete", "data": dict(data)}:
+                text = field_of(data.get("result"), "content", field_of(data.get("error"), "message"))
+                code = field_of(data.get("shellExecution"), "exitCode")
+                is_error = data.get("success") is False
+                yield stream.ToolResult(data.get("toolCallId"), text if type(text) is str else None, is_error, code)
+
+    def streamed(self, text: str) -> Iterator[stream.StreamEvent]:
+        self._deltas.append(text)
+        yield stream.Fragment(text)
+
     def session_log(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
             case {"type": "session.usage_record", "data": {"usage": dict(usage)}}:
@@ -172,7 +184,7 @@ class CopilotReader(Reader):
         if kind == "tool.execution_start":
             name, arguments = str(data.get("toolName")), data.get("arguments")
             self._tools[call] = name, str(field_of(arguments, "command", name))
-            yield stream.ToolCall(name, arguments)
+            yield stream.ToolCall(name, arguments, call)
             return
         name, command = self._tools.pop(call, ("a tool", ""))
         match data:

@@ -87,7 +87,7 @@ class GeminiReader(Reader):
             case {"type": "tool_use", "tool_name": str(name)}:
                 self._tools[str(event.get("tool_id"))] = name
                 self._speech.clear()
-                yield stream.ToolCall(name, event.get("parameters"))
+                yield stream.ToolCall(name, event.get("parameters"), event.get("tool_id"))
             case {"type": "tool_result"}:
                 error = event.get("error")
                 self._tool_error = str(error.get("message")) if isinstance(error, dict) else self._tool_error
@@ -109,6 +109,21 @@ class GeminiReader(Reader):
                     self._api_error = str(field_of(error, "message", ""))
                     yield stream.Failed(self._api_error, self._errors.fault(self._api_error) if error else None)
                 yield stream.Finished()
+
+    def results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
+        if event.get("type") == "tool_result":
+            call, text = str(event.get("tool_id")), event.get("output") or field_of(event.get("error"), "message")
+            # To gemini, a command that ran is a success, and only the model is told its exit code.
+            is_error = event.get("status") != "success" or (None if call.startswith("run_shell_command") else False)
+            text = event.get("output") if text is None else text
+            yield stream.ToolResult(call, text if type(text) is str else None, is_error)
+
+    def retell(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+        for each in super().retell(event):
+            yield stream.Message(each.text) if isinstance(each, stream.Fragment) else each
+
+    def streamed(self, text: str) -> Iterator[stream.Message]:
+        yield stream.Message(text)
 
     def stderr(self, line: str) -> Iterator[stream.StreamEvent]:
         if len(line) > 1 and line in self._tool_error:

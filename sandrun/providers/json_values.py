@@ -34,3 +34,10 @@ def text_in(content: Any) -> str:
         if type(block) is dict and block.get("type") == "text" and type(block.get("text")) is str:
             text += block["text"]
     return text
+
+
+def result_text(content: Any) -> str:
+    """The content of a tool's result, with a block that is not text, such as an image, by its type."""
+    if type(content) is not list:
+        return text_in(content)
+    return "\n".join(str(field_of(block, "text", f"[{field_of(block, 'type')}]")) for block in content)

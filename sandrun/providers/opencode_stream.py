@@ -94,6 +94,21 @@ class OpencodeReader(Reader):
                 yield _failure(event.get("error"))
                 yield stream.Finished()
 
+    def results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
+        """A call is printed once it has ended, in one line with its result."""
+        match event:
+            case {"type": "tool_use", "part": {"tool": str(name), "state": dict(state)}}:
+                text, facts = state.get("output", state.get("error")), state.get("metadata")
+                code = field_of(field_of(facts, "metadata", facts), "exit")  # OpenCode 2 has it one level down.
+                is_error = state.get("status") == "error" or name == "invalid"
+                yield stream.ToolResult(None, text if type(text) is str else None, is_error, code)
+
+    def retell(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+        """Each text as it comes, whether or not it turns out to be an answer."""
+        yield from (each for each in super().retell(event) if not isinstance(each, stream.Message))
+        yield from map(stream.Message, self._texts)
+        self._texts = []
+
     def _start_step(self) -> Iterator[stream.StreamEvent]:
         """OpenCode 1 prints this once the API begins to answer, and then nothing until the answer is whole."""
         if self._in_step and not self._has_plugin:

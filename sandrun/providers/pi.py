@@ -11,7 +11,7 @@ from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat
 from sandrun.providers.cli_home import MODEL_KEYS, CliHome, folder_from, within
-from sandrun.providers.json_values import count, number, text_in
+from sandrun.providers.json_values import count, field_of, number, result_text, text_in
 from sandrun.providers.relayed_errors import fault_of
 
 _TOOLS = {"read-only": "read,grep,find,ls", "edit": "read,grep,find,ls,edit,write"}
@@ -76,7 +76,7 @@ class PiReader(Reader):
             case {"type": "message_end", "message": {"role": "assistant"} as message}:
                 yield from _assistant(dict(message))
             case {"type": "tool_execution_start", "toolName": str(name)}:
-                yield stream.ToolCall(name, event.get("args"))
+                yield stream.ToolCall(name, event.get("args"), event.get("toolCallId"))
             case {"type": "tool_execution_end", "isError": True, "toolName": name, "result": {"content": content}}:
                 if name in _WITHHELD and text_in(content) == f"Tool {name} not found":
                     yield stream.Denial(name, "the tool is switched off")
@@ -98,6 +98,19 @@ class PiReader(Reader):
                     yield stream.Spent(_usage(result.get("usage")) or Usage(at_least=True))
             case {"type": "agent_end" | "agent_settled"} if not event.get("willRetry"):
                 yield stream.Finished()
+
+    def results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
+        if event.get("type") == "tool_execution_end":
+            result = event.get("result")
+            text = result_text(field_of(result, "content"))
+            code = field_of(field_of(result, "structuredContent"), "exit_code")
+            yield stream.ToolResult(event.get("toolCallId"), text, bool(event.get("isError")), code)
+
+    def retell(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+        match event:
+            case {"type": "message_end", "message": {"role": "assistant", "stopReason": "length", "content": content}}:
+                yield stream.Message(text_in(content))
+        yield from super().retell(event)
 
     def stderr(self, line: str) -> Iterator[stream.StreamEvent]:
         if line.startswith("No API key found for "):

@@ -41,6 +41,30 @@ class Message(StreamEvent):
 class ToolCall(StreamEvent):
     name: str
     arguments: Any = None
+    id: Any = None
+
+
+@light_dataclass
+class ToolResult(StreamEvent):
+    id: Any
+    """That of its call."""
+    text: str | None
+    """None if the stream leaves it out."""
+    is_error: bool | None
+    """None if the stream does not tell."""
+    exit_code: Any = None
+
+    @property
+    def has_failed(self) -> bool:
+        """Some CLIs take a command that ran for a success, whatever its exit code."""
+        return bool(self.is_error or (type(self.exit_code) is int and self.exit_code))
+
+    @property
+    def outcome(self) -> str:
+        if self.has_failed:
+            return f"failed, exit code {self.exit_code}" if self.exit_code else "failed"
+        ending = "ended, the stream has no exit code" if self.is_error is None else "ok"
+        return f"{ending}, the stream has no output" if self.text is None else ending
 
 
 @light_dataclass

@@ -5,7 +5,7 @@ import math
 from sandrun.durations import format_duration
 from sandrun.engine.planning.dry_run import PlannedNode
 from sandrun.engine.planning.worst_case import WorstCase
-from sandrun.report.show import given_rows
+from sandrun.report.show_node import given_rows
 from sandrun.report.terminal import put_text
 from sandrun.report.words import labelled
 

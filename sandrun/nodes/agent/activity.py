@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 from sandrun.events import NodeActivity
 from sandrun.masking import MaskedStream
 from sandrun.nodes.contexts import LAST_SEEN_CHARACTERS, RunContext
 from sandrun.providers import stream
-from sandrun.text import as_text, plural, to_bytes
+from sandrun.providers.retelling import gist
+from sandrun.text import plural, to_bytes
 
 _FLOOD = 20
 _HELD_BACK = "(held back, as the answer is a secret)"
-_TELLING_ARGUMENTS = ("command", "cmd", "pattern", "query", "url", "file_path", "filePath", "path")
 
 
 class ActivityReporter:
@@ -49,7 +49,7 @@ class ActivityReporter:
                     self._speak(event.text)
                 self._note("message", event.text)
             case stream.ToolCall():
-                self._note("tool", f"{event.name} {_gist(event.arguments)}")
+                self._note("tool", f"{event.name} {gist(event.arguments)}")
             case stream.Retrying():
                 self._note("retry", event.cause)
             case stream.Denial():
@@ -97,9 +97,3 @@ class ActivityReporter:
         message = self._masker.clip(text.strip(), LAST_SEEN_CHARACTERS)
         self.last_seen = f"a {'tool call' if kind == 'tool' else kind}, {message}"
         self._context.recorder.emit(NodeActivity(**self._context.identity, kind=kind, message=message))
-
-
-def _gist(arguments: Any) -> str:
-    """The command or file that a tool call is about. The log has the rest."""
-    telling = map(arguments.get, _TELLING_ARGUMENTS) if isinstance(arguments, dict) else ()
-    return as_text(next(filter(None, telling), arguments or ""))

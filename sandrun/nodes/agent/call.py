@@ -67,7 +67,10 @@ def prepare_call(spec: "AgentNode", context: PrepareContext, provider: Provider)
     on_host = context.sandbox.on_host if context.sandbox else Path
     files = CliFiles({**context.env, **launch.env}, context.cwd, on_host, time.time())
     invocation = _Invocation(spec, provider, call.resume, launch, command, transcript, warnings, files)
-    return Action({"argv": launch.argv, "prompt": prompt}, invocation.perform)
+    given = {"argv": launch.argv, "prompt": prompt}
+    if declared := context.providers.get(str(spec.agent)):
+        given["format"] = declared.format  # For those who read its log.
+    return Action(given, invocation.perform)
 
 
 def _allowed_commands(spec: "AgentNode", context: PrepareContext, provider: Provider) -> tuple[list[str], list[str]]:

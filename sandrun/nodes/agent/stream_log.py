@@ -6,13 +6,13 @@ from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 from pydantic_core import from_json
 
 from sandrun import limits
 from sandrun.process.pipes import LineBuffer
 from sandrun.providers.base import Reader
+from sandrun.providers.retelling import parse_leniently
 from sandrun.providers.stream import Fragment, StreamEvent
 from sandrun.records.recorder import Log
 
@@ -34,7 +34,7 @@ class StreamLog:
             try:
                 parsed = from_json(line, cache_strings="keys")
             except ValueError:
-                parsed = _parse_leniently(line)
+                parsed = parse_leniently(line)
             found = [*self._read(parsed)] if type(parsed) is dict else []
             if found and type(first := found[0]) is Fragment:
                 fragments.append(first)
@@ -86,7 +86,7 @@ class StreamLog:
 
     def read_file(self, content: bytes) -> list[StreamEvent]:
         """The events of a JSON file that is not part of the stream."""
-        parsed = _parse_leniently(content)
+        parsed = parse_leniently(content)
         return [*self._read(parsed)] if isinstance(parsed, dict) else []
 
 
@@ -106,18 +106,10 @@ class SessionLog:
             log.seek(self._position)
             while (line := log.readline(limits.LINE_BYTES)).endswith(b"\n"):
                 self._position += len(line)
-                if type(parsed := _parse_leniently(line)) is dict:
+                if type(parsed := parse_leniently(line)) is dict:
                     events += self._read(parsed)
         return events
 
 
 def _plain_file(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
-
-
-def _parse_leniently(line: bytes) -> Any:
-    """Slower, but it takes the lone surrogates that JavaScript programs emit, and bytes that are not UTF-8."""
-    try:
-        return json.loads(line.decode(errors="replace"))
-    except (ValueError, RecursionError):
-        return None

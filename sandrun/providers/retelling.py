@@ -1,0 +1,98 @@
+"""Reads a logged stream again, for what the agent said and did and not for a verdict."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic_core import from_json
+
+from sandrun.providers import stream
+from sandrun.providers.registry import CLIS
+from sandrun.text import as_text
+
+STREAMED = "sandrun.streamed"
+"""The type of the line that stands in a log for a run of streamed fragments."""
+
+_TELLING_ARGUMENTS = ("command", "cmd", "pattern", "query", "url", "file_path", "filePath", "path")
+_FIRST_EVENTS = {
+    "system": "claude",
+    "assistant": "claude",
+    "thread.started": "codex",
+    "session": "pi",
+    "step_start": "opencode",
+    "init": "gemini",
+}
+
+
+class Retelling:
+    """Gives each message once and whole, however it was streamed. It keeps no more than one message."""
+
+    def __init__(self, format_name: str) -> None:
+        stream_format = CLIS[format_name].format
+        assert stream_format
+        self._reader = stream_format.reader()
+        self._unfinished = ""
+        """Streamed text that has not come again as a message or a tool call."""
+        self._has_spoken = False
+
+    def line(self, line: bytes) -> Iterator[stream.StreamEvent]:
+        if type(parsed := parse_line(line)) is not dict:
+            if line.strip():
+                yield stream.Caution(line.decode(errors="replace").rstrip())
+            return
+        is_streamed = parsed.get("type") == STREAMED
+        for event in self._reader.streamed(str(parsed.get("text", ""))) if is_streamed else self._reader.retell(parsed):
+            match event:
+                case stream.Fragment():
+                    self._unfinished = event.text or self._unfinished
+                case stream.Message():
+                    self._unfinished = ""
+                    if event.text.strip():
+                        self._has_spoken = True
+                        yield event
+                case stream.ToolCall():
+                    self._unfinished = ""
+                    yield event
+                case stream.Retrying() | stream.Failed():
+                    yield from self.end()
+                    yield event
+                case stream.Finished(answer=str(answer)) if answer.strip() and not self._has_spoken:
+                    yield stream.Message(answer)
+                case stream.ToolResult() | stream.Denial() | stream.Caution():
+                    yield event
+
+    def end(self) -> Iterator[stream.Fragment]:
+        text, self._unfinished = self._unfinished, ""
+        if text.strip():
+            yield stream.Fragment(text)
+
+
+def format_starting_with(line: bytes) -> str:
+    """For a record that does not name the format of a declared provider."""
+    match parse_line(line):
+        case {"type": str(kind), "data": dict()} if "." in kind:
+            return "copilot"
+        case {"type": str(kind)}:
+            return _FIRST_EVENTS.get(kind, "text")
+    return "text"
+
+
+def parse_line(line: bytes) -> Any:
+    try:
+        return from_json(line, cache_strings="keys")
+    except ValueError:
+        return parse_leniently(line)
+
+
+def parse_leniently(line: bytes) -> Any:
+    """Slower, but it takes the lone surrogates that JavaScript programs emit, and bytes that are not UTF-8."""
+    try:
+        return json.loads(line.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+
+
+def gist(arguments: Any) -> str:
+    """The command or file that a tool call is about. The log has the rest."""
+    telling = map(arguments.get, _TELLING_ARGUMENTS) if isinstance(arguments, dict) else ()
+    return as_text(next(filter(None, telling), arguments or ""))

@@ -1,0 +1,182 @@
+"""What an agent was asked, said and did, read from its log folder. All that comes out is still masked."""
+
+import codecs
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+
+from sandrun import limits
+from sandrun.events import NodeFinished, NodeStarted
+from sandrun.light_dataclasses import light_dataclass
+from sandrun.providers import stream
+from sandrun.providers.registry import CLIS
+from sandrun.providers.retelling import Retelling, format_starting_with, gist
+from sandrun.records.files import read_given
+from sandrun.records.state import ExecutionRecord
+from sandrun.text import plural
+
+_END_LINES, _END_CHARACTERS = 6, 800
+_MOST_OPEN_CALLS = 1000
+
+
+@light_dataclass
+class Prompt:
+    text: str
+
+
+@light_dataclass
+class Message:
+    text: str
+    continues: bool = False
+    """It is the next piece of the plain text before it."""
+
+
+@light_dataclass
+class ToolCall:
+    number: int
+    """From 1."""
+    name: str
+    text: str
+    """Its command or file, or else all its arguments."""
+
+
+@light_dataclass
+class ToolResult:
+    """Every call gets one, though not always as the next entry."""
+
+    number: int
+    text: str
+    is_error: bool
+    outcome: str
+    """In a few words: `ok`, `failed`, `failed, exit code 127`, or that the stream does not tell."""
+
+
+@light_dataclass
+class Note:
+    """A retry, a denial, an error, or something else that is not the agent's own word."""
+
+    text: str
+    is_error: bool = False
+
+
+Entry = Prompt | Message | ToolCall | ToolResult | Note
+
+
+def read_transcript(folder: Path, execution: ExecutionRecord) -> Iterator[Entry]:
+    """Of one execution in the run's `folder`. It is empty for all but an agent's call."""
+    event = execution.finished or execution.started
+    if event and event.folder and is_agents_call(folder, event):
+        yield from TranscriptReader(folder / event.folder, event.agent, PurePath(event.folder)).read(has_ended=True)
+
+
+def is_agents_call(folder: Path, event: NodeStarted | NodeFinished) -> bool:
+    """The first records do not name the agent in an ending."""
+    return bool(event.folder and (event.agent or (folder / event.folder / "prompt.txt").exists()))
+
+
+def format_of(folder: Path, agent: str | None) -> str:
+    """Of the stream in one call's log folder: a CLI's name, or `text`."""
+    if (name := read_given(folder, ".").get("format", agent)) in (*CLIS, "text"):
+        return str(name)
+    if name == "echo":
+        return "text"
+    with (folder / "stdout.log").open("rb") as log:
+        return format_starting_with(log.readline(limits.MIB))
+
+
+def shortened(text: str, whole: str) -> str:
+    """The two ends of a long text. `whole` says where all of it is."""
+    head = "\n".join(text[:_END_CHARACTERS].split("\n")[:_END_LINES])
+    tail = "\n".join(text[-_END_CHARACTERS:].split("\n")[-_END_LINES:])
+    start, end = len(head), len(text) - len(tail)
+    lines = text.count("\n", start, end) - 1
+    if lines < _END_LINES and end - start < _END_CHARACTERS:
+        return text
+    gap = plural(lines, "line") if lines >= _END_LINES else plural(end - start, "character")
+    return f"{head}\n[... {gap} left out; all of it is {whole} ...]\n{tail}"
+
+
+class TranscriptReader:
+    """Reads one call's log folder, which may still be growing. It holds one line of the stream at a time."""
+
+    def __init__(self, folder: Path, agent: str | None, named: PurePath | None) -> None:
+        """Long calls and results are shortened, with a note that calls the folder `named`. None keeps them whole."""
+        self._folder, self._agent, self._named = folder, agent, named
+        self._has_begun = False
+        self._retelling: Retelling | None = None
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._offset = self._line = self._calls = 0
+        self._open_calls: dict[str, int] = {}
+        self._last_error = ""
+
+    def read(self, has_ended: bool) -> Iterator[Entry]:
+        """What is new since the last read."""
+        file = self._folder / "stdout.log"
+        has_log = file.exists()  # It is made once the prompt is written.
+        if not self._has_begun and (has_log or has_ended):
+            self._has_begun = True
+            if prompt := read_given(self._folder, ".").get("prompt"):
+                yield Prompt(prompt)
+            if has_log and (name := format_of(self._folder, self._agent)) != "text":
+                self._retelling = Retelling(name)
+        if has_log:
+            yield from self._events(file, self._retelling, has_ended) if self._retelling else self._text(file)
+
+    def _text(self, file: Path) -> Iterator[Message]:
+        with file.open("rb") as log:
+            log.seek(self._offset)
+            while chunk := log.read(limits.MIB):
+                yield Message(self._decoder.decode(chunk), continues=self._offset > 0)
+                self._offset += len(chunk)
+
+    def _events(self, file: Path, retelling: Retelling, has_ended: bool) -> Iterator[Entry]:
+        with file.open("rb") as log:
+            log.seek(self._offset)
+            while line := log.readline(limits.LINE_BYTES + 1):
+                is_too_long = len(line) > limits.LINE_BYTES and not line.endswith(b"\n")
+                while is_too_long and line and not line.endswith(b"\n"):
+                    line = log.readline(limits.MIB)
+                if not (line.endswith(b"\n") or has_ended):
+                    return
+                self._offset, self._line = log.tell(), self._line + 1
+                if is_too_long:
+                    yield Note(f"line {self._line} of the stream is longer than {limits.in_mib(limits.LINE_BYTES)}")
+                    continue
+                for event in retelling.line(line):
+                    yield from self._entries(event)
+        if has_ended:
+            for event in retelling.end():
+                yield from self._entries(event)
+            while self._open_calls:
+                yield self._without_result(next(iter(self._open_calls)))
+
+    def _entries(self, event: stream.StreamEvent) -> Iterator[Entry]:
+        match event:
+            case stream.Message():
+                yield Message(event.text)
+            case stream.ToolCall():
+                if (key := str(event.id)) in self._open_calls:
+                    yield self._without_result(key)
+                elif len(self._open_calls) >= _MOST_OPEN_CALLS:
+                    yield self._without_result(next(iter(self._open_calls)))
+                self._open_calls[key] = self._calls = self._calls + 1
+                yield ToolCall(self._calls, event.name, self._short(gist(event.arguments)))
+            case stream.ToolResult() if number := self._open_calls.pop(str(event.id), None):
+                yield ToolResult(number, self._short(event.text or ""), event.has_failed, event.outcome)
+            case stream.Fragment():
+                yield Note(f"cut off while it was being streamed: {self._short(event.text)}")
+            case stream.Retrying():
+                yield Note(f"the CLI is retrying: {self._short(event.cause)}")
+            case stream.Denial():
+                yield Note(f"denied {event.tool}: {self._short(event.reason)}", is_error=True)
+            case stream.Failed() if event.message not in ("", self._last_error):
+                self._last_error = event.message
+                yield Note(self._short(event.message), is_error=True)
+            case stream.Caution():
+                yield Note(self._short(event.message))
+
+    def _without_result(self, key: str) -> ToolResult:
+        return ToolResult(self._open_calls.pop(key), "", False, "no result in the stream")
+
+    def _short(self, text: str) -> str:
+        text = text.strip("\r\n")
+        return shortened(text, f"on line {self._line} of {self._named}/stdout.log") if self._named else text

@@ -1,0 +1,86 @@
+"""`show RUN NODE`: what one node was given, did and gave back."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from sandrun.durations import format_duration
+from sandrun.events import Stored
+from sandrun.records import files
+from sandrun.records.state import Attempt, ExecutionRecord, RunState
+from sandrun.report.inert import one_line
+from sandrun.report.terminal import put_text
+from sandrun.report.words import (
+    describe_cause,
+    describe_ending,
+    describe_kind,
+    describe_usage,
+    labelled,
+)
+from sandrun.text import as_text
+
+_TAIL_LINES, _TAIL_BYTES = 20, 4096
+
+
+def given_rows(given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, value in given.items():
+        if name == "argv":
+            yield "command", shlex.join(value)
+        elif name in ("env", "headers"):
+            yield name, "\n".join(f"{key}{'=' if name == 'env' else ': '}{item}" for key, item in value.items())
+        else:
+            yield name, as_text(value)
+
+
+def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord, folder: Path) -> None:
+    ended = execution.finished
+    error = ended and ended.error
+    ending = f"{describe_ending(ended)} after {format_duration(ended.seconds)}" if ended else None
+    put_text(f"Node {execution.path}: {ending or state.node_status(execution, attempt)}")
+    usage = state.usage_of(execution.path)
+    own_error = error if error and error.node == execution.path else None
+    is_agent = execution.started and execution.started.agent
+    rows = [
+        ("error", error and (f"{error.type}: {error.message}" if own_error else one_line(describe_cause(error)))),
+        ("kind", own_error and describe_kind(own_error)),
+        ("reported", own_error and own_error.reported),
+        ("hint", own_error and own_error.hint),
+        ("failed at", error and f"{error.node} ({error.source})"),
+        ("worktree", error and error.worktree),
+        ("branch", ended and ended.branch),
+        ("commits", ended and "\n".join(ended.commits or ())),
+        ("condition", ended and ended.condition),
+        ("item", as_text(ended.item) if ended and ended.index is not None else None),
+        *given_rows(files.read_given(folder, execution.folder)),
+        ("agent", ended and ended.agent),
+        ("exit code", ended and ended.exit_code),
+        ("output", ended and output_text(folder, ended.output_file or ended.output)),
+        ("last seen", None if ended and ended.status == "succeeded" else execution.last_seen),
+        *_log_tails(folder, execution),
+        ("usage", describe_usage(usage) if usage.tokens else is_agent and "no tokens reported"),
+        ("session", execution.session_id),
+        ("log", execution.folder and folder / execution.folder),
+    ]
+    put_text(labelled(rows))
+
+
+def _log_tails(folder: Path, execution: ExecutionRecord) -> Iterator[tuple[str, str]]:
+    ended = execution.finished
+    in_error = (ended and ended.error and ended.error.detail) or ""
+    for stream in files.LOG_STREAMS if execution.folder else ():
+        if stream == "stdout" and ended and ended.status == "succeeded":
+            continue
+        with suppress(FileNotFoundError):
+            file = f"{execution.folder}/{stream}.log"
+            tail = files.last_lines(folder, Stored(file, (folder / file).stat().st_size), _TAIL_LINES, _TAIL_BYTES)
+            if tail not in in_error:
+                yield stream, "\n".join(one_line(line, 240) if len(line) > 240 else line for line in tail.split("\n"))
+
+
+def output_text(folder: Path, output: Any) -> str | None:
+    if isinstance(output, Stored):
+        return files.two_ends(folder, output)
+    return output if output is None or isinstance(output, str) else json.dumps(output, indent=2, ensure_ascii=False)
