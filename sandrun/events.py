@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar
 
 from sandrun.errors import ErrorInfo
+from sandrun.execution_id import with_labels
 from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.masking import Masker, Safe
 from sandrun.masking.fields import change_text
@@ -32,6 +33,12 @@ class Usage:
     """The part of `input_tokens` that was read from a cache."""
     at_least: bool = False
     """More was used that the CLI did not report."""
+    usd_at_least: float = field(default=0, compare=False)
+    """Of a sum that has no price, the cost of the calls that have one."""
+
+    @property
+    def known_usd(self) -> float:
+        return self.usd_at_least if self.usd is None else self.usd
 
     @property
     def tokens(self) -> int:
@@ -44,12 +51,14 @@ class Usage:
     def __add__(self, other: "Usage") -> "Usage":
         """Unknown cost is never zero: a sum with unpriced tokens in it has no price."""
         unknown = self.unpriced or other.unpriced or (self.usd is None and other.usd is None)
+        known = round(self.known_usd + other.known_usd, 9)
         return Usage(
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
-            None if unknown else round((self.usd or 0) + (other.usd or 0), 9),
+            None if unknown else known,
             self.cached_tokens + other.cached_tokens,
             self.at_least or other.at_least,
+            known if unknown else 0,
         )
 
 
@@ -173,6 +182,12 @@ class NodeEvent(Event, on_disk=None):
     """The id and its place in loops: `edit#2` is round 2, `review[0]` the first item."""
     key: Safe[str]
     """Like `path`, but it names an item by its value, so it means the same work in every attempt."""
+    labels: tuple[str, ...] = ()
+    """What each item in `path` is called."""
+
+    @property
+    def name(self) -> str:
+        return with_labels(self.path, self.labels)
 
 
 @keyword_dataclass
@@ -320,6 +335,11 @@ class WorktreeOpened(Event, on_disk="worktree_opened"):
     path: Safe[str | None]
     key: Safe[str | None]
     worktree: Worktree
+    labels: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str | None:
+        return self.path and with_labels(self.path, self.labels)
 
 
 @keyword_dataclass
@@ -363,6 +383,11 @@ class Notice(Event, on_disk="notice"):
     message: str
     level: Literal["info", "warning", "error"] = "warning"
     path: Safe[str | None] = None
+    labels: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str | None:
+        return self.path and with_labels(self.path, self.labels)
 
 
 @keyword_dataclass

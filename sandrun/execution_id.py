@@ -2,11 +2,14 @@
 
 On disk it is text, in two forms. The `path` is for people: `test[0]#2` is round 2 of the first item. The `key` names
 an item by its value instead, and so means the same work in every attempt: `test[5c1b8a88e0f3a9c7.1]@#2`.
+Its `name` is only ever shown: the path with each item's label, as in `test[0: login]#2`.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import zip_longest
 from typing import NamedTuple
 
 _STEP = r"\[([^\]]*)\]|#(\d+)|@"
@@ -17,6 +20,8 @@ class Item:
     name: str
     """A digest of its value, and which of the equal values it is."""
     index: int = field(default=0, compare=False)
+    label: str = field(default="", compare=False)
+    """What people call it: one short line, with no secret."""
 
 
 class Round(NamedTuple):
@@ -57,6 +62,14 @@ class ExecutionId:
     def items(self) -> tuple[Item, ...]:
         return tuple(each for each in self.steps if isinstance(each, Item))
 
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(each.label for each in self.items)
+
+    @property
+    def name(self) -> str:
+        return with_labels(self.path, self.labels)
+
     @property
     def in_any_round(self) -> "ExecutionId":
         """Equal for the executions of one node that differ only in their rounds."""
@@ -73,6 +86,25 @@ class ExecutionId:
         """The path of an execution inside this one, which was at `old_path` before its item moved in the list."""
         inner = ExecutionId.parse(inner_path).node
         return inner + self.path[len(self.node) :] + inner_path[len(inner) + len(old_path) - len(self.node) :]
+
+
+def with_labels(path: str, labels: Sequence[str]) -> str:
+    """`labels` go with the path's items, from the outside in. The index stays, so that no two items read the same."""
+    if not any(labels):
+        return path
+    *opened, rest = path.split("]")
+    pairs = zip_longest(opened, labels[: len(opened)])
+    return "".join(f"{part}: {label}]" if label else f"{part}]" for part, label in pairs) + rest
+
+
+def short_name(path: str, labels: Sequence[str] = (), is_pass: bool = False) -> str:
+    """For a row of a tree, in which the rows above tell the rest. A pass is an item or a round."""
+    node = re.split(r"[\[#]", path, maxsplit=1)[0].rpartition("/")[2]
+    if not is_pass:
+        return node
+    if path.endswith("]"):
+        return with_labels(node + path[path.rfind("[") :], labels[path.count("[") - 1 :])
+    return f"round {path.rpartition('#')[2]}"
 
 
 def _spelled(step: Step) -> str:

@@ -7,7 +7,9 @@ from sandrun.events import (
     AttemptFinished,
     AttemptStarted,
     Event,
+    LoopSized,
     NodeActivity,
+    NodeEvent,
     NodeFinished,
     NodeStarted,
     NodeStatus,
@@ -19,6 +21,7 @@ from sandrun.events import (
     Usage,
     UsageReported,
 )
+from sandrun.execution_id import with_labels
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.records.worktrees import WorktreeRecords
 
@@ -33,10 +36,28 @@ class ExecutionRecord:
 
     node: str
     path: str
+    key: str = ""
+    """Without `@`, as a node and the work in its worktree share a record."""
+    labels: tuple[str, ...] = ()
+    parent: str | None = None
+    """The key of the execution around it."""
+    began: float | None = None
+    size: int | None = None
+    """How many items it has, or how many rounds it may take."""
     started: NodeStarted | None = None
     finished: NodeFinished | None = None
     last_seen: str | None = None
     session_id: str | None = None
+
+    @property
+    def name(self) -> str:
+        return with_labels(self.path, self.labels)
+
+    @property
+    def kind(self) -> str | None:
+        """In a worktree, that of its work."""
+        event = self.started or self.finished
+        return event.kind if event else None
 
     @property
     def folder(self) -> str | None:
@@ -67,6 +88,10 @@ class Attempt:
         self.answers: dict[str, QuestionAnswered] = {}
         """By the id of their question."""
         self.handled_failures = 0
+        self.item_totals: Counter[str] = Counter()
+        self.item_outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+        """Both by node, however often it fanned out."""
+        self.last_heard = started.time
         self.forgotten_usage: dict[str, Usage] = defaultdict(Usage)
         """By node."""
         self._last_passes: dict[str, NodeFinished] = {}
@@ -88,10 +113,33 @@ class Attempt:
     def open_questions(self) -> list[QuestionAsked]:
         return [question for question in self.questions.values() if question.id not in self.answers]
 
-    def execution(self, node: str, path: str) -> ExecutionRecord:
-        if path not in self.executions:
-            self.executions[path] = ExecutionRecord(node, path)
-        return self.executions[path]
+    @property
+    def seconds(self) -> float:
+        """One that was cut off counts up to its last event."""
+        return self.finished.seconds if self.finished else round(self.last_heard - self.started.time, 3)
+
+    def seconds_in(self, execution: ExecutionRecord) -> float | None:
+        """None if this attempt did not run it."""
+        if ended := execution.finished:
+            return None if ended.reused or ended.status == "skipped" else ended.seconds
+        return None if execution.began is None else round(max(0, self.last_heard - execution.began), 3)
+
+    def name_of(self, path: str) -> str:
+        return self.executions[path].name if path in self.executions else path
+
+    def execution(self, event: NodeEvent) -> ExecutionRecord:
+        if (record := self.executions.get(event.path)) is None:
+            record = ExecutionRecord(event.node, event.path, event.key.replace("@", ""), event.labels)
+            self.executions[event.path] = record
+        if isinstance(event, NodeStarted | NodeFinished) and event.parent:
+            parent = event.parent.replace("@", "")
+            record.parent = record.parent if parent == record.key else parent
+        return record
+
+    def count_item(self, ended: NodeFinished) -> None:
+        self.item_outcomes[ended.node][outcome(ended.status, ended)] += 1
+        # A fan-out inside a group that is reused whole does not start, and so never tells its size.
+        self.item_totals[ended.node] += ended.path[: ended.path.rfind("[")] not in self.executions
 
     def forget_pass_before(self, latest: NodeFinished) -> None:
         """Of a node in a loop, a summary needs only the last execution and the first few failures."""
@@ -137,22 +185,31 @@ class RunState:
         if not self.attempts:
             return
         attempt = self.attempts[-1]
+        attempt.last_heard = max(attempt.last_heard, event.time)
         match event:
             case NodeStarted():
-                attempt.execution(event.node, event.path).started = event
+                execution = attempt.execution(event)
+                execution.started, execution.began = event, execution.began or event.time
+            case LoopSized():
+                execution = attempt.execution(event)
+                execution.size = event.size
+                if execution.kind == "for_each":
+                    attempt.item_totals[event.node] += event.size
             case NodeFinished(role="work"):
                 pass  # Its node has yet to commit.
             case NodeFinished():
-                execution = attempt.execution(event.node, event.path)
+                execution = attempt.execution(event)
                 execution.finished, execution.session_id = event, event.session_id or execution.session_id
                 attempt.handled_failures += bool(event.handled and event.kind != "for_each")
+                if event.role == "item":
+                    attempt.count_item(event)
                 if self.is_for_summary:
                     attempt.forget_pass_before(event)
             case NodeActivity():
-                attempt.execution(event.node, event.path).last_seen = event.message
+                attempt.execution(event).last_seen = event.message
             case UsageReported():
                 attempt.usage[event.path] = event
-                attempt.execution(event.node, event.path).session_id = event.session_id
+                attempt.execution(event).session_id = event.session_id
             case QuestionAsked():
                 attempt.questions[event.path] = event
             case QuestionAnswered():
@@ -169,6 +226,11 @@ class RunState:
         if self.attempts:
             return self.status_of(self.attempts[-1])
         return "running" if self.is_live else "crashed"
+
+    @property
+    def seconds(self) -> float:
+        """Of all attempts, without the waits between them."""
+        return round(sum(attempt.seconds for attempt in self.attempts), 3)
 
     @property
     def counted_attempts(self) -> int:
@@ -221,6 +283,13 @@ class RunState:
     @property
     def usage(self) -> Usage:
         return sum(self.usage_by_node().values(), Usage())
+
+
+def outcome(status: str, ended: NodeFinished | None) -> str:
+    """What an execution is counted as."""
+    if ended and ended.handled:
+        return "failed but handled"
+    return "reused" if ended and ended.reused else "not run" if status == "pending" else status
 
 
 def status_if_not_run(around: str | None) -> NodeStatus:

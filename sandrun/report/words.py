@@ -2,20 +2,65 @@
 
 import textwrap
 import time
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
 from sandrun.events import NodeFinished, Usage
+from sandrun.records.state import Attempt, RunState, outcome
 from sandrun.records.worktrees import WorktreeRecord
 from sandrun.text import plural
 
 _MOST_REPORTED_LINES, _MOST_REPORTED_CHARACTERS = 5, 500
+_MOST_TALLIED_NODES = 3
+_OUTCOMES = (
+    *("reused", "succeeded", "failed but handled", "failed"),
+    *("cancelled", "running", "waiting", "skipped", "not run"),
+)
 _TITLES = {"AgentError": "Agent invocation failed"}
 
 
+def describe_cost(usage: Usage) -> str:
+    """`$0.0420`, `at least $0.0420` or `unknown`; nothing if nothing was used."""
+    if usage.usd is None and not usage.known_usd:
+        return "unknown" if usage.tokens or usage.at_least else ""
+    return f"{'at least ' * (usage.usd is None or usage.at_least)}${usage.known_usd:.4f}"
+
+
+def describe_counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{counts[each]:,} {each}" for each in _OUTCOMES if counts.get(each))
+
+
+def describe_tally(state: RunState, attempt: Attempt) -> str:
+    """`1 succeeded, 1 failed; 6 items of task: 4 succeeded, 1 failed, 1 cancelled`.
+
+    The nodes inside an item are not counted: they end one way in one item, and another in the next.
+    """
+    around, per_item = attempt.started.nodes, set[str]()
+    nodes: Counter[str] = Counter()
+    for node in state.nodes(attempt):
+        if (parent := around.get(node.id)) in attempt.item_totals or parent in per_item:
+            per_item.add(node.id)
+        else:
+            nodes[outcome(node.status, node.main.finished if node.main else None)] += 1
+    items = {node: Counter(attempt.item_outcomes.get(node)) for node in attempt.item_totals}
+    for each in attempt.executions.values():
+        if not each.finished and each.node in items and each.path.endswith("]") and each.kind != "for_each":
+            items[each.node][state.node_status(each, attempt)] += 1
+    for fan_out, counts in items.items():
+        counts["not run"] = attempt.item_totals[fan_out] - counts.total()
+    if len(items) > _MOST_TALLIED_NODES:
+        items = {plural(len(items), "node"): sum(items.values(), Counter())}
+    of_items = (
+        f"{plural(counts.total(), 'item')} of {node}: {describe_counts(counts)}".removesuffix(": ")
+        for node, counts in items.items()
+    )
+    return "; ".join([describe_counts(nodes), *of_items])
+
+
 def describe_usage(usage: Usage) -> str:
-    cost = "cost unknown" if usage.usd is None else f"${usage.usd:.4f}"
+    cost = describe_cost(usage) if usage.usd is not None or usage.known_usd else "cost unknown"
     return f"{'at least ' * usage.at_least}{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out, {cost}"
 
 
