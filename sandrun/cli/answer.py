@@ -38,7 +38,7 @@ def answer(
     question = _choose_question(state, node)
     if choice not in question.choices:
         raise UsageError(f"`{choice}` does not answer {question.path}; its choices are {', '.join(question.choices)}")
-    _learn_secrets(Path(state.created.file))
+    learn_secrets(Path(state.created.file))
     given = Answer(choice, SECRETS.mask_text(message))
     taken = state.attempts[-1].answers.get(question.id)
     earlier = Answer(taken.choice, taken.message) if taken else AnswerFiles(folder.path).add(question.id, given)
@@ -88,7 +88,7 @@ def _choose_question(state: RunState, name: str | None) -> QuestionAsked:
     return named[0]
 
 
-def _learn_secrets(file: Path) -> None:
+def learn_secrets(file: Path) -> None:
     """The variables that the workflow declares secret. What is wrong with the file, the resume will say."""
     from sandrun.engine.planning.preflight import load_checked
     from sandrun.engine.planning.secrets import add_env_secrets

@@ -23,6 +23,7 @@ from sandrun.masking import Masker, MissingSecret
 from sandrun.records.catalogue import job_mark
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim, RunFolder, Store
+from sandrun.records.written_files import written_files
 from sandrun.text import digest, plural
 from sandrun.workflow.inputs import read_assignments, resolve_inputs
 from sandrun.workflow.load import LoadedWorkflow
@@ -211,6 +212,8 @@ def _claim(folder: RunFolder, afresh: str, held: ExitStack) -> Past:
     if not claim.acquire():
         raise ResumeError(f"run {folder.id} is still running; wait for it to end, or {afresh}")
     history, ledger = History(), Ledger()
+    for repository, path in written_files(folder):
+        history.own_files[repository].add(path)
 
     def remember(event: Event) -> None:
         history.apply(event)
