@@ -3,13 +3,14 @@
 import gc
 import os
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 
 from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, WAITING, printing_result
 from sandrun.cli.flags import RunFlags
 from sandrun.cli.interrupts import interrupting
+from sandrun.cli.stoppable import Stoppable
 from sandrun.engine.attempt import AttemptRunner
 from sandrun.engine.context import AttemptOptions
 from sandrun.engine.planning.preflight import load_checked, missing_programs, workflow_warnings
@@ -59,14 +60,35 @@ def _carry_out(preparation: Preparation, flags: RunFlags, spawner: Spawner, held
     gc.freeze()
     gc.set_threshold(5_000)
     verbosity: Verbosity = "quiet" if flags.quiet else "verbose" if flags.verbose else "normal"
-    if draws := _draws(flags):
-        # After Ctrl-Z the shell has printed below the last frame, so that is no longer ours to erase.
-        signal.signal(signal.SIGCONT, lambda *_: setattr(STDERR, "footer", ()))
-    with watching(preparation.loaded.graph, verbosity, draws, flags.heartbeat) as listener:
+    with watching(preparation.loaded.graph, verbosity, _draws(flags), flags.heartbeat) as listener:
         runner = AttemptRunner(preparation, spawner, listener, held)
+        _make_stoppable(runner, flags)
         run_loop(_check_and_run(runner, flags.lifeline))
     say_summary(runner.state, verbosity)
     return _report_result(runner, flags)
+
+
+def _make_stoppable(runner: AttemptRunner, flags: RunFlags) -> None:
+    stoppable, folder, lifeline = Stoppable(lambda: runner.signal), runner.plan.folder, flags.lifeline
+
+    def attend() -> None:
+        runner.on_record = lambda: None
+        stoppable.attend(folder, obeys=lifeline is None)
+        if lifeline is not None:
+            with suppress(OSError):  # The harness has died, which `interrupting` sees to.
+                os.write(lifeline, f"{folder.id}\n".encode())
+
+    def forget_frame(*_: object) -> None:
+        # After Ctrl-Z the shell has printed below the last frame, so that is no longer ours to erase.
+        # A request to stop also wakes a run that was never suspended.
+        if not (lifeline is None and stoppable.is_asked and can_draw()):
+            STDERR.footer = ()
+
+    if _draws(flags):
+        signal.signal(signal.SIGCONT, forget_frame)
+    runner.on_record = attend
+    if runner.past:  # The checks before a resume may take a while.
+        attend()
 
 
 async def _check_and_run(runner: AttemptRunner, lifeline: int | None) -> None:

@@ -12,7 +12,7 @@ from sandrun.outlets import OUTLETS
 
 @contextmanager
 def interrupting(runner: AttemptRunner, lifeline: int | None) -> Iterator[None]:
-    """`lifeline` is a pipe from the harness, which closes if the harness dies."""
+    """`lifeline` is a socket from the harness, which closes if the harness dies."""
 
     def receive(number: signal.Signals) -> None:
         if runner.signal is None:

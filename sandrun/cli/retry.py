@@ -9,6 +9,7 @@ from sandrun.cli.flags import FileArgument, ResumeFlag, RunFlags, with_run_flags
 from sandrun.cli.harness_signals import catching_signals, suspend_child_too
 from sandrun.cli.run import run
 from sandrun.cli.standing import BackoffOption, MaxBackoffOption, MaxWaitOption, StoredRecords, make_policy
+from sandrun.cli.stoppable import Stoppable
 from sandrun.errors import ErrorInfo
 from sandrun.harness.loop import Harness
 from sandrun.harness.pausing import Sleeper
@@ -44,6 +45,8 @@ def retry(
     harness = Harness(policy, max_retries, sleeper, StoredRecords(flags.force), keeps_json=flags.json)
     for_runner = replace(flags, json=False, plain=flags.plain or not can_draw())
     suspend_child_too(harness.pass_on)
+    stoppable = Stoppable(lambda: sleeper.received, harness.wake_child)
+    harness.follow_run_id(lambda run_id: stoppable.attend(Store().folder(run_id)))
     with catching_signals(sleeper, harness.pass_on):
         last = harness.run(str(file), for_runner.as_arguments(), resume)
     if sleeper.received:

@@ -1,2 +1,85 @@
-def stop() -> None:
-    raise NotImplementedError
+import os
+import time
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Option
+
+from sandrun.cli.exits import FAILED, SUCCEEDED
+from sandrun.cli.flags import RunArgument
+from sandrun.cli.stoppable import POLL_SECONDS
+from sandrun.records.catalogue import directory_mark
+from sandrun.records.state import RunState
+from sandrun.records.stop_requests import OBEYED, STOP, STOP_NOW, StopRequests, is_attended
+from sandrun.records.store import RunFolder, Store
+from sandrun.report.terminal import say
+from sandrun.text import some
+
+_HANDOVER_SECONDS = 3
+"""How long a shell loop may take from the end of `run` to the start of `wait`, or back."""
+_QUIET_SECONDS = 1
+_ENDINGS = {"interrupted": "was interrupted", "waiting": "waits for an answer"}
+
+
+def stop(
+    run: RunArgument,
+    now: Annotated[bool, Option("--now", help="Skip the grace and `finally`, as a second signal does.")] = False,
+) -> int:
+    """End a live run, and its `retry` or `wait`, as SIGTERM does. Wait until it has ended.
+
+    \b
+    Examples:
+      sandrun stop last
+      sandrun stop 0f3a9c --now
+    """
+    store = Store()
+    folder = store.find(run, only_nearby=True)
+    has_obeyed = _ask_until_ended(folder, STOP_NOW if now else STOP)
+    state = folder.read()
+    if state.status == "running" and not has_obeyed:
+        fix = "an earlier sandrun may have started it; send that SIGTERM"
+        say(f"error: run {folder.id} is running, but takes no request to stop; {fix}", "red")
+        return FAILED
+    say(_ending(state, has_obeyed))
+    here = store.newest_first(directory_mark(os.getcwd())) if run == "last" and not has_obeyed else ()
+    if others := [each.id for each in here if is_attended(each)]:
+        say(f"Still running in this directory: {some(others)}", "yellow")
+    return SUCCEEDED
+
+
+def _ask_until_ended(folder: RunFolder, request: bytes) -> bool:
+    """Returns whether a process obeyed. It asks again and again, for one that joins late or is suspended anew."""
+    requests, has_said_so = None, False
+    began = last_seen = time.monotonic()
+    while True:
+        if is_attended(folder):
+            requests, last_seen = requests or StopRequests(folder), time.monotonic()
+            requests.add(request)
+            if last_seen - began > _QUIET_SECONDS and not has_said_so:
+                has_said_so = True
+                say(f"waiting for run {folder.id} to end" + "; --now skips the grace and `finally`" * (request == STOP))
+        elif requests and OBEYED in requests.read():
+            return True
+        elif time.monotonic() - last_seen > _HANDOVER_SECONDS or not (folder.is_live() or _may_go_on(folder)):
+            return False
+        time.sleep(POLL_SECONDS / 2)
+
+
+def _may_go_on(folder: RunFolder) -> bool:
+    """Whether it failed or was waited for so lately that the next command of a shell loop may be starting."""
+    for file in (folder.journal, folder.path / "waits"):
+        with suppress(FileNotFoundError):
+            if time.time() - file.stat().st_mtime < _HANDOVER_SECONDS:
+                return folder.read().status in ("failed", "running") or file != folder.journal
+    return False
+
+
+def _ending(state: RunState, has_obeyed: bool) -> str:
+    run_id, status = state.created.run_id, state.status
+    how = f"attempt {len(state.attempts) or 1} {_ENDINGS.get(status, status)}"
+    if not has_obeyed:
+        return f"Run {run_id} is not running: {how}."
+    if status == "succeeded":
+        return f"Run {run_id} succeeded before it could be stopped."
+    when = " between attempts" * (status == "failed")
+    return f"Run {run_id} is stopped{when}: {how}. To go on: sandrun resume {run_id}"

@@ -8,6 +8,7 @@ from typer import Argument, Option
 from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, WAITING
 from sandrun.cli.harness_signals import catching_signals
 from sandrun.cli.standing import BackoffOption, MaxBackoffOption, MaxWaitOption, make_policy, read_standing
+from sandrun.cli.stoppable import Stoppable
 from sandrun.errors import UsageError
 from sandrun.harness.pausing import Sleeper
 from sandrun.harness.policy import GiveUp
@@ -41,10 +42,11 @@ def wait(
     """
     policy = make_policy(backoff, max_backoff, max_wait, quiet)
     folder = _find(run, input or [])
+    sleeper = Sleeper("wait", quiet, plain)
+    Stoppable(lambda: sleeper.received).attend(folder)
     state, standing = read_standing(folder, force)
     if state.status == "waiting":
         return _wait_for_answer(state)
-    sleeper = Sleeper("wait", quiet, plain)
     with catching_signals(sleeper):
         outcome = _needs_no_attempt(state) or policy.decide(standing, standing.counted_attempts, time.time())
         if not isinstance(outcome, GiveUp):

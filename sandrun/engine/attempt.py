@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from signal import Signals
@@ -63,6 +64,8 @@ class AttemptRunner:
         self.rehearsal: AttemptContext | None = None
         self.opening_events: list[Event] = []
         self.signal: Signals | None = None
+        self.on_record: Callable[[], None] = lambda: None
+        """Called once the run's folder exists."""
         self.cleanup = AsyncExitStack()
         """Stops the sandboxes' back ends. The caller enters it around `check` and `run`."""
         spawner.warn = self._warn
@@ -89,6 +92,7 @@ class AttemptRunner:
 
     async def run(self) -> None:
         claim = self._open_record()
+        self.on_record()
         if not self.past:
             guard_processes(claim, self.spawner)
         context = self._context = self._make_context(self.recorder)

@@ -3,10 +3,12 @@
 import fcntl
 import os
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, Protocol
@@ -67,9 +69,25 @@ class Harness:
         self._sleeper, self._records = sleeper, records
         self.printed = SavedStdout()
         self._child: subprocess.Popen[bytes] | None = None
-        # The child watches this pipe, whose other end closes however we die.
-        self._lifeline, self._kept_open = os.pipe()
+        # The child watches this socket, whose other end closes however we die. It also names its run there.
+        self._lifeline, self._kept_open = (end.detach() for end in socket.socketpair())
         os.set_inheritable(self._lifeline, True)
+
+    def follow_run_id(self, learn: Callable[[str], None]) -> None:
+        """Calls `learn`, on a thread of its own, as soon as an attempt has a record."""
+
+        def follow() -> None:
+            for line in open(self._kept_open, closefd=False):  # noqa: SIM115
+                learn(line.strip())
+
+        threading.Thread(target=follow, daemon=True).start()
+
+    def wake_child(self) -> None:
+        """If the attempt alone was suspended, it could not act on a signal."""
+        if sys.platform == "linux" and (child := self._child):
+            with suppress(ChildProcessError):
+                if os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
+                    child.send_signal(signal.SIGCONT)
 
     def pass_on(self, number: int) -> None:
         """Sends a signal to the attempt that is running."""

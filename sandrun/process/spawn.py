@@ -32,6 +32,8 @@ class Command:
     stdin: bytes = b""
     seconds_to_finish: float = 0
     """For a command that does harm if cut short: how long it may go on after the runner's death."""
+    terminal: int | None = None
+    """A pseudo-terminal of its own, in place of all three pipes. It is not yet its controlling terminal."""
 
 
 @cache
@@ -121,20 +123,27 @@ class Spawner:
 
     async def _start(self, request: bytes, watch: "_Watch", cleanup: ExitStack) -> socket.socket:
         with ExitStack() as handed_over:
-            stdin, feed = os.pipe()
-            handed_over.callback(os.close, stdin)
-            cleanup.callback(PipeWriter(feed, watch.command.stdin).close)
-            streams = [stdin]
-            for receive in (watch.watcher.stdout, watch.watcher.stderr):
-                ours, stream = os.pipe()
-                handed_over.callback(os.close, stream)
-                cleanup.callback(PipeReader(ours, partial(watch.deliver, receive)).close)
-                streams.append(stream)
+            terminal = watch.command.terminal
+            streams = _pipes(watch, handed_over, cleanup) if terminal is None else [terminal] * 3
             keeper, unsent = self._keepers.engage(request, streams)
         cleanup.callback(lambda: self._keepers.release(keeper, watch.keeper_is_free))
         if unsent:
             await asyncio.get_running_loop().sock_sendall(keeper, unsent)
         return keeper
+
+
+def _pipes(watch: "_Watch", handed_over: ExitStack, cleanup: ExitStack) -> list[int]:
+    """The command's ends of stdin, stdout and stderr."""
+    stdin, feed = os.pipe()
+    handed_over.callback(os.close, stdin)
+    cleanup.callback(PipeWriter(feed, watch.command.stdin).close)
+    streams = [stdin]
+    for receive in (watch.watcher.stdout, watch.watcher.stderr):
+        ours, stream = os.pipe()
+        handed_over.callback(os.close, stream)
+        cleanup.callback(PipeReader(ours, partial(watch.deliver, receive)).close)
+        streams.append(stream)
+    return streams
 
 
 class _Watch:

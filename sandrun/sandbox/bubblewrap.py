@@ -56,7 +56,9 @@ class Bubblewrap:
         # In bwrap's own environment, these would load a library of the sandbox's choosing on the host.
         for_loader = {name: value for name, value in command.env.items() if name.startswith("LD_")}
         argv += [word for name, value in for_loader.items() for word in ("--setenv", name, value)]
-        argv += ["--remount-ro", "/", "--chdir", str(command.cwd), "--", *command.argv]
+        argv += ["--remount-ro", "/", "--chdir", str(command.cwd), "--"]
+        # Taken only inside, or Ctrl-C would end bwrap itself.
+        argv += [*(["setsid", "--ctty", "--wait", "--"] if command.terminal is not None else []), *command.argv]
         env = {name: value for name, value in command.env.items() if name not in for_loader}
         return replace(command, argv=argv, cwd=Path("/"), env=env)
 

@@ -41,7 +41,10 @@ class Backend(Protocol):
         """Raises SandboxError, so that a sandbox which cannot work is never taken for a command that failed."""
 
     def wrap(self, sandbox: "Sandbox", command: Command) -> Command:
-        """The command on the host that runs this one inside. All that it starts must stay below it."""
+        """The command on the host that runs this one inside. All that it starts must stay below it.
+
+        If the command has a `terminal`, that must become its controlling terminal inside.
+        """
 
     async def stop(self, spawner: Spawner) -> None:
         """Removes whatever `start` and the commands have left."""

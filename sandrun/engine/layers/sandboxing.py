@@ -9,6 +9,7 @@ from sandrun.engine.scope import Scope
 from sandrun.errors import SandboxError
 from sandrun.git.calls import GIT_SECONDS, Git
 from sandrun.sandbox.confinement import BACKENDS, ConfinedGit
+from sandrun.sandbox.recipe import RECIPE_FILE, Recipe
 from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.options import MountSettings, SandboxSettings
@@ -35,28 +36,54 @@ def _mount(declared: MountSettings, render: Renderer, directory: Path) -> Mount:
             raise SandboxError(f"`sandbox.mounts`: `{source}` gives no path", retryable=False)
         return Path(os.path.normpath(directory / (os.path.expanduser(text) if source.startswith("~") else text)))
 
-    path = path_of(declared.path)
+    require_mountable(path := path_of(declared.path), directory)
+    return Mount(path_of(declared.target) if declared.target else path, path, declared.writable)
+
+
+def require_mountable(path: Path, directory: Path) -> None:
     if not path.exists():
         raise SandboxError(f"`sandbox.mounts`: {path} does not exist")
     if path.is_relative_to(directory) and not path.resolve().is_relative_to(directory):
         message = f"{path} leads out of the project by a link, which a sandbox may have made; name its real place"
         raise SandboxError(f"`sandbox.mounts`: {message}", retryable=False)
-    return Mount(path_of(declared.target) if declared.target else path, path, declared.writable)
 
 
 async def sandbox_for(attempt: AttemptContext, scope: Scope) -> Sandbox | None:
     """What is writable does not follow `cwd`, which a value or an earlier sandbox's link could point anywhere."""
     if scope.sandbox is None or attempt.confinement is None:
         return None
-    worktree = scope.worktree
-    folder = Path(worktree.folder) if worktree else attempt.directory
-    sandbox = await attempt.confinement.for_node(scope.sandbox, folder, worktree.branch if worktree else None)
-    sandbox = sandbox.plus(bind_mounts(attempt.recorder.folder.artifacts, writable=True))
-    if not sandbox.shows(scope.cwd):
-        raise SandboxError(f"`cwd` is {scope.cwd}, outside the sandbox; add it to `sandbox.mounts`", retryable=False)
-    if not sandbox.on_host(scope.cwd).is_dir():
-        raise SandboxError(f"the working directory {scope.cwd} does not exist")
+    sandbox = await attempt.confinement.for_node(scope.sandbox, *_folder_and_branch(attempt, scope))
+    return for_work_in(sandbox, scope.cwd, attempt.recorder.folder.artifacts)
+
+
+def _folder_and_branch(attempt: AttemptContext, scope: Scope) -> tuple[Path, str | None]:
+    return (Path(scope.worktree.folder), scope.worktree.branch) if scope.worktree else (attempt.directory, None)
+
+
+def for_work_in(sandbox: Sandbox, cwd: Path, artifacts: Path) -> Sandbox:
+    sandbox = sandbox.plus(bind_mounts(artifacts, writable=True))
+    if not sandbox.shows(cwd):
+        raise SandboxError(f"`cwd` is {cwd}, outside the sandbox; add it to `sandbox.mounts`", retryable=False)
+    if not sandbox.on_host(cwd).is_dir():
+        raise SandboxError(f"the working directory {cwd} does not exist")
     return sandbox
+
+
+def record_sandbox(attempt: AttemptContext, scope: Scope, call_folder: str) -> None:
+    """Keeps what `sandrun attach` needs to build an agent's sandbox again."""
+    if scope.sandbox is None or attempt.confinement is None:
+        return
+    folder, branch = _folder_and_branch(attempt, scope)
+    recipe = Recipe(
+        declared=scope.sandbox,
+        folder=folder,
+        branch=branch,
+        hooks=attempt.confinement.hooks.get(folder),
+        own_files=list(attempt.loaded.files),
+        settings_folders=list(attempt.loaded.settings_folders),
+    )
+    recorder = attempt.recorder
+    recorder.write_masked(f"{call_folder}/{RECIPE_FILE}", [recorder.masker.mask_text(recipe.as_json()), "\n"])
 
 
 def git_for(attempt: AttemptContext, scope: Scope, branch: str, seconds: float | None) -> Git:
