@@ -9,7 +9,7 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.layers.agent_lists import Calls, choices_for, earlier_session
 from sandrun.engine.layers.asking import Asking
 from sandrun.engine.layers.expectations import ExecutionChecks
-from sandrun.engine.layers.sandboxing import sandbox_for
+from sandrun.engine.layers.sandboxing import record_sandbox, sandbox_for
 from sandrun.engine.planning.secret_flows import secret_flows
 from sandrun.engine.scope import Scope
 from sandrun.engine.slot import Slot
@@ -71,6 +71,8 @@ async def _perform(execution: NodeExecution, spec: LeafNode, checks: ExecutionCh
     env = {name: origin_if_url(value) for name, value in scope.env.items()}
     sandbox = context.sandbox and context.sandbox.describe()
     recorder.write_given(folder, {**action.given, "cwd": str(context.cwd), "env": env, "sandbox": sandbox})
+    if spec.calls_agent:
+        record_sandbox(attempt, scope, folder)
     run_context = RunContext(
         identity=execution.identity,
         fingerprint=execution.reuse.fingerprint,

@@ -210,7 +210,7 @@ def _restorable(recorded: dict[str, Any], unmask: Callable[[Any], Any]) -> dict[
 def _claim(folder: RunFolder, afresh: str, held: ExitStack) -> Past:
     claim = held.enter_context(Claim(folder))
     if not claim.acquire():
-        raise ResumeError(f"run {folder.id} is still running; wait for it to end, or {afresh}")
+        raise ResumeError(f"run {folder.id} is still running or is attached to; wait for that to end, or {afresh}")
     history, ledger = History(), Ledger()
     for repository, path in written_files(folder):
         history.own_files[repository].add(path)
