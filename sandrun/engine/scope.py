@@ -20,6 +20,14 @@ from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Namespace
 
 
+def declared_env(declared: Mapping[str, str], of_worktree: Mapping[str, str]) -> dict[str, str]:
+    """A declared PYTHONPATH must not turn Python back to the checkout, so the worktree's entry stays first."""
+    env = {**of_worktree, **declared}
+    if "PYTHONPATH" in declared and (ours := of_worktree.get("PYTHONPATH")):
+        env["PYTHONPATH"] = os.pathsep.join([ours.split(os.pathsep)[0], declared["PYTHONPATH"]])
+    return env
+
+
 @light_dataclass
 class Parent:
     """The recorded execution around a node. It collects the results of those directly inside it."""
@@ -78,11 +86,7 @@ class Scope:
 
     @property
     def declared_env(self) -> dict[str, str]:
-        """A declared PYTHONPATH must not turn Python back to the checkout, so the worktree's entry stays first."""
-        env = {**self.worktree_env, **self.env}
-        if "PYTHONPATH" in self.env and (ours := self.worktree_env.get("PYTHONPATH")):
-            env["PYTHONPATH"] = os.pathsep.join([ours.split(os.pathsep)[0], self.env["PYTHONPATH"]])
-        return env
+        return declared_env(self.env, self.worktree_env)
 
     def variable(self, name: str) -> str | None:
         return self.env.get(name, self.outer_env.get(name))
