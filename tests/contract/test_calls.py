@@ -78,7 +78,8 @@ def test_a_bad_key_exits_1_with_the_cause(cli):
 @only("codex")
 def test_an_unreachable_model_ends_at_the_stall_timeout(cli, repo):
     ran = cli.run([], one_agent(stall_timeout="2s")).exits(1)
-    assert "kept retrying past its stall_timeout of 2s" in ran.error["message"]
+    # A CLI that announces a longer sleep is stopped before it.
+    assert any(f"{how} its stall_timeout of 2s" in ran.error["message"] for how in ("retrying past", "would pass"))
     assert "Connection failed" in ran.error["detail"]
     notices = [event["time"] for event in repo.events() if event.get("kind") == "retry"]
     assert notices[-2] - notices[0] < 2 <= notices[-1] - notices[0]
