@@ -97,6 +97,11 @@ def with_labels(path: str, labels: Sequence[str]) -> str:
     return "".join(f"{part}: {label}]" if label else f"{part}]" for part, label in pairs) + rest
 
 
+def without_labels(name: str) -> str:
+    """The path, so that a name can be copied from the screen into a command."""
+    return re.sub(r"(?<=\[)(\d+): [^\]]*", r"\1", name)
+
+
 def short_name(path: str, labels: Sequence[str] = (), is_pass: bool = False) -> str:
     """For a row of a tree, in which the rows above tell the rest. A pass is an item or a round."""
     node = re.split(r"[\[#]", path, maxsplit=1)[0].rpartition("/")[2]

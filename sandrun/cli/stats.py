@@ -1,5 +1,3 @@
-from dataclasses import asdict
-
 from sandrun.cli.flags import FileArgument, JsonFlag
 from sandrun.cli.records import read_runs, warn
 from sandrun.errors import UsageError
@@ -7,13 +5,13 @@ from sandrun.records.catalogue import file_mark
 from sandrun.records.stats import node_stats
 from sandrun.records.store import Store
 from sandrun.report.result import put_json
-from sandrun.report.tables import put_stats
+from sandrun.report.tables import put_stats, stats_json
 from sandrun.report.terminal import say
 from sandrun.text import canonical_path
 
 
 def stats(file: FileArgument, json: JsonFlag = False) -> None:
-    """Print each node's failure rate and times over past runs.
+    """Print each node's failure rate, times and cost over past runs.
 
     \b
     Example:
@@ -24,7 +22,7 @@ def stats(file: FileArgument, json: JsonFlag = False) -> None:
     if not nodes and not file.exists():
         raise UsageError(f"there is no file {file}, and no run of it is recorded")
     if json:
-        put_json({"file": path, "nodes": {node: asdict(each) for node, each in nodes.items()}})
+        put_json({"file": path, "nodes": stats_json(nodes)})
     elif nodes:
         put_stats(nodes)
     else:

@@ -27,6 +27,7 @@ class NodeExecution:
         self.path, self.key = self.id.path, self.id.key
         self.reuse = Reuse(attempt, node, scope, self.id, kind)
         self.identity: dict[str, Any] = {"node": node.id, "path": self.path, "key": self.key}
+        self.identity["labels"] = self.id.labels
         self._position = {**self.identity, "kind": kind, "parent": scope.parent.key}
         self.result = Result()
         self.as_parent = Parent(self.key)
@@ -51,6 +52,8 @@ class NodeExecution:
         """Around its work. Records how that ends; a failure or a wait goes into `result`, and is not raised."""
         self.scope.results[self.node.id] = self.result
         self.scope.parent.children.append((self.scope.section, self.result))
+        labels = self.attempt.recorder.labels
+        labels[self.path] = self.id.labels
         try:
             yield
         except asyncio.CancelledError:
@@ -62,6 +65,9 @@ class NodeExecution:
             self.result.status, self.result.failure = "waiting", None
         except Exception as error:
             self.scope.failure_scope.abort(self.fail(error))
+        finally:
+            if self.role != "work":  # Its node has the same path, and has yet to commit.
+                labels.pop(self.path, None)
         self._finish()
 
     def restore(self) -> bool:

@@ -1,6 +1,7 @@
 """Names for branches. A value in one is data: it cannot make the name an option, a path or a revision."""
 
 import re
+import unicodedata
 
 from sandrun.errors import GitError
 from sandrun.text import digest
@@ -9,6 +10,7 @@ _PART = r"\w(?:[\w+-]|\.(?=[\w+-]))*(?<!\.lock)"
 _PLAIN_NAME = re.compile(rf"{_PART}(?:/{_PART})*")
 _TAKEN_BY_GIT = re.compile(r"(refs|heads|remotes|tags)/.*|[A-Z_]*HEAD|[0-9a-f]{40}|[0-9a-f]{64}")
 _LONGEST_VALUE_BYTES = 100
+_LONGEST_SLUG = 40
 
 
 def as_name_part(value: str, _: list[str]) -> str:
@@ -19,6 +21,12 @@ def as_name_part(value: str, _: list[str]) -> str:
     kept = words.encode()[:_LONGEST_VALUE_BYTES].decode(errors="ignore")
     # Two long titles may differ only at their ends.
     return words if words and kept == words else f"{kept.rstrip('-')}-{digest(value)[:6]}".lstrip("-")
+
+
+def as_slug(text: str) -> str:
+    """A few lower-case ASCII words, which every file system and shell takes as they are. May be empty."""
+    letters = "".join(each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each))
+    return "-".join(re.findall("[a-z0-9]+", letters.lower()))[:_LONGEST_SLUG].rstrip("-")
 
 
 def why_no_branch_name(name: str) -> str | None:

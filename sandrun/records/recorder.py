@@ -12,7 +12,7 @@ from typing import Any, Literal
 from sandrun import limits
 from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, write_all
 from sandrun.errors import RecordError, TemplateError
-from sandrun.events import AttemptFinished, Event, Listener, PassingEvent, Stored, masked
+from sandrun.events import AttemptFinished, Event, Listener, Notice, PassingEvent, Stored, masked
 from sandrun.masking import MaskedStream, Masker, masks_in
 from sandrun.records import files
 from sandrun.records.journal import JournalWriter
@@ -32,6 +32,8 @@ class Recorder:
         self.folder, self.masker = folder, masker
         self.journal: JournalWriter | None = None
         self.listeners: list[Listener] = []
+        self.labels: dict[str | None, tuple[str, ...]] = {}
+        """By path, those of the running executions, so that a notice needs to give only its path."""
         self.failure: RecordError | None = None
         self.on_failure: Callable[[RecordError], None] = lambda _: None
         self._attempt = f"attempt-{attempt}"
@@ -48,6 +50,8 @@ class Recorder:
                 self.on_failure(self.failure)
 
     def emit(self, event: Event) -> None:
+        if isinstance(event, Notice) and (labels := self.labels.get(event.path)):
+            event = replace(event, labels=labels)
         event = masked(event, self.masker)
         # After a lost event, later ones would tell a wrong story; only the ending is still worth a try.
         is_wanted = isinstance(event, AttemptFinished) if self.failure else not isinstance(event, PassingEvent)

@@ -83,6 +83,7 @@ class Attempt:
         self.executions: dict[str, ExecutionRecord] = {}
         self.notices: list[Notice] = []
         self.usage: dict[str, UsageReported] = {}
+        self.usage_by_key: dict[str, Usage] = {}
         self.questions: dict[str, QuestionAsked] = {}
         """By path."""
         self.answers: dict[str, QuestionAnswered] = {}
@@ -90,7 +91,8 @@ class Attempt:
         self.handled_failures = 0
         self.item_totals: Counter[str] = Counter()
         self.item_outcomes: dict[str, Counter[str]] = defaultdict(Counter)
-        """Both by node, however often it fanned out."""
+        self.node_outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+        """All three by node, however often it ran."""
         self.last_heard = started.time
         self.forgotten_usage: dict[str, Usage] = defaultdict(Usage)
         """By node."""
@@ -138,8 +140,9 @@ class Attempt:
 
     def count_item(self, ended: NodeFinished) -> None:
         self.item_outcomes[ended.node][outcome(ended.status, ended)] += 1
-        # A fan-out inside a group that is reused whole does not start, and so never tells its size.
-        self.item_totals[ended.node] += ended.path[: ended.path.rfind("[")] not in self.executions
+        # A fan-out tells no size in a group that is reused whole, nor in the first records.
+        fan_out = self.executions.get(ended.path[: ended.path.rfind("[")])
+        self.item_totals[ended.node] += fan_out is None or fan_out.size is None
 
     def forget_pass_before(self, latest: NodeFinished) -> None:
         """Of a node in a loop, a summary needs only the last execution and the first few failures."""
@@ -152,6 +155,7 @@ class Attempt:
                 return
         self.executions.pop(earlier.path, None)
         if call := self.usage.pop(earlier.path, None):
+            self.usage_by_key.pop(call.key.replace("@", ""), None)
             self.forgotten_usage[call.node] += call.usage
 
     def by_node(self) -> dict[str, list[ExecutionRecord]]:
@@ -203,13 +207,16 @@ class RunState:
                 attempt.handled_failures += bool(event.handled and event.kind != "for_each")
                 if event.role == "item":
                     attempt.count_item(event)
+                elif event.role == "node":
+                    attempt.node_outcomes[event.node][outcome(event.status, event)] += 1
                 if self.is_for_summary:
                     attempt.forget_pass_before(event)
             case NodeActivity():
                 attempt.execution(event).last_seen = event.message
             case UsageReported():
                 attempt.usage[event.path] = event
-                attempt.execution(event).session_id = event.session_id
+                execution = attempt.execution(event)
+                execution.session_id, attempt.usage_by_key[execution.key] = event.session_id, event.usage
             case QuestionAsked():
                 attempt.questions[event.path] = event
             case QuestionAnswered():
@@ -267,9 +274,11 @@ class RunState:
             states[node] = NodeState(node, status, main, [each for each in executions if each is not own])
         return list(states.values())
 
-    def usage_of(self, path: str) -> Usage:
-        """What one node, item or round used, over all attempts."""
-        return sum((attempt.usage[path].usage for attempt in self.attempts if path in attempt.usage), Usage())
+    def usage_of(self, path: str, attempt: Attempt | None = None) -> Usage:
+        """What one node, item or round used, over all attempts. `path` is as in `attempt`, or the last that has it."""
+        among = [attempt] if attempt else reversed(self.attempts)
+        key = next((each.executions[path].key for each in among if path in each.executions), "")
+        return sum((each.usage_by_key[key] for each in self.attempts if key in each.usage_by_key), Usage())
 
     def usage_by_node(self) -> dict[str, Usage]:
         totals: dict[str, Usage] = defaultdict(Usage)

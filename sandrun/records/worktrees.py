@@ -1,6 +1,7 @@
 """What a run's events say of its worktrees, over all attempts."""
 
 import os
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +44,7 @@ class WorktreeRecords:
         self.by_folder: dict[str, WorktreeRecord] = {}
         self.by_branch: dict[tuple[str, str], WorktreeRecord] = {}
         """The latest on each repository's branch."""
+        self.folders_by_key: dict[str | None, set[str]] = defaultdict(set)
 
     def apply(self, event: Event) -> None:
         match event:
@@ -51,6 +53,7 @@ class WorktreeRecords:
             case WorktreeOpened(worktree=worktree):
                 record = self.by_folder[worktree.folder] = WorktreeRecord(event)
                 self.by_branch[worktree.repository, worktree.branch] = record
+                self.folders_by_key[event.key].add(worktree.folder)
             case WorktreeFinished():
                 self.by_folder[event.folder].finished = event
 

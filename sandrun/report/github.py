@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from sandrun.events import Usage
 from sandrun.report.inert import inert, one_line
 from sandrun.report.questions import format_questions
 from sandrun.report.terminal import STDERR, say
-from sandrun.report.words import describe_usage, format_error
+from sandrun.report.words import describe_counts, describe_items, describe_usage, format_error
 from sandrun.text import to_bytes
 
 _MOST_ANNOTATIONS = 10
@@ -27,13 +28,18 @@ _MARKS = {"succeeded": "✅", "failed": "❌", "waiting": "⏸️"}
 def report_result(result: dict[str, Any]) -> None:
     error = result["error"] and ErrorInfo(**result["error"])
     if error and result["status"] != "interrupted":
-        annotate(error.type, _cause_first(error), error)
+        annotate(error.type, _cause_first(error), error, _name_of(error.node, result))
     if file := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with open(file, "ab") as summary:
                 summary.write(to_bytes("\n".join(_summary(result, error)) + "\n\n"))
         except OSError as problem:
             say(f"warning: the step summary cannot be written: {problem.strerror}", "yellow")
+
+
+def _name_of(path: str | None, result: dict[str, Any]) -> str | None:
+    runs = (node.get("runs", {}) for node in result["nodes"].values())
+    return next((each[path]["name"] for each in runs if path in each), path)
 
 
 def _cause_first(error: ErrorInfo) -> str:
@@ -48,11 +54,11 @@ def _cause_first(error: ErrorInfo) -> str:
     return "\n".join([*cause, "", rest])
 
 
-def annotate(kind: str, message: str, error: ErrorInfo | None = None) -> None:
+def annotate(kind: str, message: str, error: ErrorInfo | None = None, name: str | None = None) -> None:
     """At the failing node's line, or at each line that a refusal names."""
     if error and error.source:
         file, _, line = error.source.rpartition(":")
-        _command(message, file=_in_workspace(file), line=line, title=f"{error.node}: {kind}")
+        _command(message, file=_in_workspace(file), line=line, title=f"{name or error.node}: {kind}")
     elif kind in ("WorkflowError", "MissingProgramError") and len(parts := _AT_A_PLACE.split(message)) > 1:
         for at in range(1, min(len(parts), 4 * _MOST_ANNOTATIONS), 4):
             file, line, column, problem = parts[at : at + 4]
@@ -93,24 +99,46 @@ def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:
         usage = Usage(**result["usage"])
         used = f"; {describe_usage(usage)}" if usage.tokens else ""
         yield f"Run {_code(result['run_id'])}, attempt {result['attempt']}{used}\n"
+    if result.get("tally"):
+        yield f"{_code(result['tally'], _MOST_CHARACTERS)}\n"
     if error:
-        yield _code_block(_two_ends(format_error(error)))
+        yield _code_block(_two_ends(format_error(error, name=_name_of(error.node, result))))
     if status == "waiting":
         yield _code_block(format_questions(result["questions"], result["run_id"]))
         yield f"Once it has an answer, {_code('sandrun resume ' + result['run_id'])} goes on.\n"
     if nodes := result["nodes"]:
         listed = set(sorted(nodes, key=lambda name: nodes[name]["status"] != "failed")[:_MOST_ROWS])
+        room = _MOST_ROWS - len(listed)
         yield "| Node | Status | Took | Usage |\n|---|---|---|---|"
-        yield from (_row(name, node) for name, node in nodes.items() if name in listed)
+        for name in filter(listed.__contains__, nodes):
+            yield _row(name, nodes[name])
+            items = _troubled_items(name, nodes[name])
+            yield from (_row(item["name"], item) for item in items[:room])
+            room = max(0, room - len(items))
         if len(nodes) > len(listed):
             yield f"\n{len(nodes) - len(listed):,} more nodes are in the record."
 
 
+def _troubled_items(name: str, node: dict[str, Any]) -> list[dict[str, Any]]:
+    """Of a node that is in no other loop."""
+    items = (run for path, run in node.get("runs", {}).items() if re.fullmatch(rf"{re.escape(name)}\[\d+\]", path))
+    return [item for item in items if item["status"] != "succeeded"]
+
+
+def _status(node: dict[str, Any]) -> str:
+    """A node inside the items of another has no one status."""
+    if "items" in node:
+        return f"{node['status']}; {describe_items(Counter(node['items']))}"
+    if "outcomes" in node:
+        return describe_counts(node["outcomes"])
+    notes = [node["status"], node["handled"] and f"handled by {node['handled']}", node["reused"] and "reused"]
+    return ", ".join(filter(None, notes))
+
+
 def _row(name: str, node: dict[str, Any]) -> str:
     usage = Usage(**node["usage"])
-    notes = [node["status"], node["handled"] and f"handled by {node['handled']}", node["reused"] and "reused"]
-    took = format_duration(node["seconds"]) if node["seconds"] else ""
-    cells = _code(name), ", ".join(filter(None, notes)), took, describe_usage(usage) if usage.tokens else ""
+    took = format_duration(node["seconds"]) if node["seconds"] and "outcomes" not in node else ""
+    cells = _code(name).replace("|", "¦"), _status(node), took, describe_usage(usage) if usage.tokens else ""
     return f"| {' | '.join(cells)} |"
 
 
@@ -120,5 +148,5 @@ def _code_block(text: str) -> str:
     return f"{fence}text\n{text}\n{fence}\n"
 
 
-def _code(text: str) -> str:
-    return f"`{one_line(text).replace('`', chr(39))}`"
+def _code(text: str, length: int = 160) -> str:
+    return f"`{one_line(text, length).replace('`', chr(39))}`"

@@ -25,6 +25,7 @@ def questions_json(state: RunState, attempt: Attempt) -> list[dict[str, Any]]:
     return [
         {
             "node": question.path,
+            "name": question.name,
             "question": question.text,
             "choices": list(question.choices),
             "command": command(question.path, "CHOICE"),
@@ -53,7 +54,7 @@ def format_questions(questions: Sequence[dict[str, Any]], run_id: str, most: int
                 ("answered", question["choice"]),
                 ("answer", None if question["choice"] else "\n".join(question["commands"].values())),
             ]
-            yield f"{node} asks:\n{quoted(start)}\n\n{labelled(rows)}"
+            yield f"{question['name']} asks:\n{quoted(start)}\n\n{labelled(rows)}"
         if most and len(questions) > most:
             yield f"{len(questions) - most:,} more wait; see `sandrun show {run_id}`"
 

@@ -12,10 +12,13 @@ from sandrun.errors import ErrorInfo
 from sandrun.events import FORMAT, Stored, Usage
 from sandrun.masking import labels_in
 from sandrun.records import files
+from sandrun.records.counts import count_items, nodes_inside_items
 from sandrun.records.state import Attempt, ExecutionRecord, RunState
+from sandrun.records.tree import Totals
 from sandrun.records.worktrees import WorktreeRecord
 from sandrun.report.questions import questions_json
 from sandrun.report.terminal import put, say
+from sandrun.report.words import describe_tally
 from sandrun.text import as_text, json_for_ci, some
 
 
@@ -71,7 +74,7 @@ def _json_chunks(value: Any, folder: Path) -> Iterator[str]:
 
 def refusal_json(error: ErrorInfo, status: str = "refused") -> dict[str, Any]:
     """The result where there is no run to tell of."""
-    empty = dict.fromkeys(("format", "run_id", "workflow", "status", "attempt", "output"))
+    empty = dict.fromkeys(("format", "run_id", "workflow", "status", "attempt", "output", "tally"))
     known = {"format": FORMAT, "status": status, "error": asdict(error), "usage": usage_json(Usage())}
     return empty | known | {"nodes": {}, "worktrees": [], "questions": []}
 
@@ -88,6 +91,7 @@ def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full:
         "output": finished and (finished.output_file or finished.output),
         "error": asdict(finished.error) if finished and finished.error else None,
         "usage": usage_json(state.usage),
+        "tally": attempt and describe_tally(state, attempt),
         "nodes": _nodes_json(state, attempt, folder, in_full) if attempt else {},
         "worktrees": list(map(_worktree_json, state.worktrees.by_folder.values())),
         "questions": questions_json(state, attempt) if attempt else [],
@@ -95,22 +99,32 @@ def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full:
 
 
 def _nodes_json(state: RunState, attempt: Attempt, folder: Path, in_full: bool) -> dict[str, Any]:
+    totals = Totals(state) if in_full else None
+
     def entry(status: str, execution: ExecutionRecord | None, usage: Usage) -> dict[str, Any]:
-        return _node_json(status, execution, usage, folder) | (_details_json(execution, folder) if in_full else {})
+        details = _details_json(execution, folder, totals) if totals else {}
+        return _node_json(status, execution, usage, folder) | details
 
     nodes, usage = {}, state.usage_by_node()
+    items, inside_items = count_items(state, attempt), nodes_inside_items(attempt)
     for node in state.nodes(attempt):
         nodes[node.id] = entry(node.status, node.main, usage[node.id])
+        if node.id in items:
+            nodes[node.id]["items"] = items[node.id]
+        elif node.id in inside_items and node.id in attempt.node_outcomes:
+            nodes[node.id]["outcomes"] = attempt.node_outcomes[node.id]
         if node.in_loops:
             nodes[node.id]["runs"] = {
-                each.path: entry(state.node_status(each, attempt), each, state.usage_of(each.path))
+                each.path: entry(state.node_status(each, attempt), each, state.usage_of(each.path, attempt))
+                | {"name": each.name}
                 for each in node.in_loops
             }
     return nodes
 
 
-def _details_json(execution: ExecutionRecord | None, folder: Path) -> dict[str, Any]:
+def _details_json(execution: ExecutionRecord | None, folder: Path, totals: Totals) -> dict[str, Any]:
     return {
+        "total_seconds": execution and totals.seconds.get(execution.key),
         "given": files.read_given(folder, execution.folder if execution else None),
         "condition": execution and execution.finished and execution.finished.condition,
         "log": execution and execution.folder and str(folder / execution.folder),
@@ -149,4 +163,5 @@ def _node_json(status: str, execution: ExecutionRecord | None, usage: Usage, fol
 
 def usage_json(usage: Usage) -> dict[str, Any]:
     counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "usd": usage.usd}
+    counts |= {"usd_at_least": usage.usd_at_least} if usage.usd_at_least else {}
     return counts | ({"at_least": True} if usage.at_least else {})

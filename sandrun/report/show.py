@@ -1,20 +1,22 @@
 """`show`: what happened in a run."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from sandrun.durations import format_duration
 from sandrun.records.state import Attempt, RunState
+from sandrun.records.tree import execution_tree
 from sandrun.report.inert import one_line
 from sandrun.report.questions import format_waiting
 from sandrun.report.result import result_json
 from sandrun.report.show_node import output_text, put_execution
-from sandrun.report.tables import local_time, put_table, run_json
+from sandrun.report.show_tree import MOST_LISTED, put_tree
+from sandrun.report.tables import local_time, run_json
 from sandrun.report.terminal import put_text
 from sandrun.report.words import (
-    describe_ending,
+    describe_tally,
     describe_usage,
+    first_few,
     kept_file_rows,
     labelled,
     worktree_rows,
@@ -22,32 +24,40 @@ from sandrun.report.words import (
 from sandrun.text import as_text
 
 
-def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: Path) -> None:
+def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: Path, in_full: bool) -> None:
     created, finished = state.created, attempt and attempt.finished
     put_text(f"Run {created.run_id} of {created.workflow}: {state.status_of(attempt) if attempt else state.status}")
     history = ", ".join(f"{each.started.attempt} {state.status_of(each)}" for each in state.attempts)
     inputs = attempt.started.inputs if attempt else {}
+    worktrees = sorted(state.worktrees.by_folder.values(), key=lambda each: not each.is_kept)
+    work = kept_file_rows(worktrees) + worktree_rows(worktrees)
+    all_of_it = f"sandrun show {created.run_id} --all"
     rows = [
         ("file", created.file),
         ("directory", created.directory),
         ("started", local_time(attempt.started.time if attempt else created.time)),
-        ("took", finished and format_duration(finished.seconds)),
+        ("took", attempt and _took(state, attempt)),
+        ("nodes", attempt and describe_tally(state, attempt)),
         ("attempts", f"{history}; this is {attempt.started.attempt}" if attempt and state.attempts[1:] else None),
         ("inputs", "\n".join(f"{name}={one_line(as_text(value))}" for name, value in inputs.items())),
         ("usage", describe_usage(state.usage) if state.usage.tokens else None),
         ("record", folder),
         ("artifacts", artifacts if any(artifacts.glob("*")) else None),
-        *worktree_rows(state.worktrees.by_folder.values()),
-        *kept_file_rows(state.worktrees.by_folder.values()),
+        *first_few(work, len(work) if in_full else MOST_LISTED, len(work), all_of_it),
         ("output", finished and output_text(folder, finished.output_file or finished.output)),
     ]
     put_text(labelled(rows) + "\n")
     if attempt is None:
         return
-    put_table(["NODE", "STATUS", "TOOK", "TOKENS", "USD", "ERROR"], _node_rows(state, attempt))
-    for notice in attempt.notices:
-        if notice.level != "info":
-            put_text(f"{notice.level}: {f'{notice.path}: ' if notice.path else ''}{notice.message}")
+    is_folded = put_tree(execution_tree(state, attempt), in_full)
+    notices = [notice for notice in attempt.notices if notice.level != "info"]
+    for number, notice in enumerate(notices):
+        if in_full or number < MOST_LISTED or notice.level == "error":
+            put_text(f"{notice.level}: {f'{notice.name}: ' if notice.path else ''}{notice.message}")
+        else:
+            is_folded = True
+    if is_folded:
+        put_text("--all lists every item, round and warning.")
     if attempt is state.attempts[-1] and (questions := format_waiting(state, attempt, most=None)):
         put_text(f"\n{questions}")
     error = finished and finished.error
@@ -60,21 +70,10 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
             put_execution(state, attempt, execution, folder)
 
 
-def _node_rows(state: RunState, attempt: Attempt) -> Iterator[list[str]]:
-    for node in state.nodes(attempt):
-        if node.main is None:
-            yield [node.id, node.status, "", "", "", ""]
-        own = [node.main] if node.main and node.main.path == node.id else []
-        for execution in [*own, *node.in_loops]:
-            ended, usage = execution.finished, state.usage_of(execution.path)
-            yield [
-                execution.path,
-                describe_ending(ended) if ended else state.node_status(execution, attempt),
-                format_duration(ended.seconds) if ended and ended.status != "skipped" else "",
-                f"{usage.tokens:,}" if usage.tokens else "",
-                f"{usage.usd:.4f}" if usage.usd else "?" if usage.unpriced else "",
-                ended.error.type if ended and ended.error else "",
-            ]
+def _took(state: RunState, attempt: Attempt) -> str | None:
+    if state.attempts[1:]:
+        return f"{format_duration(state.seconds)} in all, {format_duration(attempt.seconds)} in this attempt"
+    return format_duration(attempt.seconds) if attempt.finished else None
 
 
 def show_json(state: RunState, attempt: Attempt | None, folder: Path) -> dict[str, Any]:

@@ -1,15 +1,21 @@
 """What is said on stderr once a run has ended. Nothing in it is wrapped or boxed, so paths can be copied."""
 
-from collections import Counter
-
 from sandrun.durations import format_duration
-from sandrun.events import NodeFinished
 from sandrun.records.state import ROWS_IN_A_SUMMARY, RunState
 from sandrun.report.inert import one_line
 from sandrun.report.live.progress import STATUS_COLOURS, Verbosity
 from sandrun.report.questions import format_waiting, resume_command
 from sandrun.report.terminal import say
-from sandrun.report.words import describe_cause, describe_usage, format_error, kept_file_rows, labelled, worktree_rows
+from sandrun.report.words import (
+    describe_cause,
+    describe_tally,
+    describe_usage,
+    first_few,
+    format_error,
+    kept_file_rows,
+    labelled,
+    worktree_rows,
+)
 from sandrun.text import plural
 
 
@@ -17,31 +23,22 @@ def say_summary(state: RunState, verbosity: Verbosity) -> None:
     attempt = state.attempts[-1]
     assert attempt.finished
     if verbosity != "quiet":
-        counts = Counter(
-            _count_as(node.status, node.main.finished if node.main else None) for node in state.nodes(attempt)
-        )
-        tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+        tally = describe_tally(state, attempt)
         took = format_duration(attempt.finished.seconds)
         say(f"Run {state.created.run_id} {state.status} after {took}: {tally}", STATUS_COLOURS.get(state.status))
         if details := _handled_failures(state) + _worktrees(state) + _usage(state):
             say(labelled(details))
     gap = "" if verbosity == "quiet" else "\n"
     if error := attempt.finished.error:
-        say(gap + format_error(error, resume_command(state)))
+        say(gap + format_error(error, resume_command(state), attempt.name_of(error.node or "")))
     elif questions := format_waiting(state, attempt):
         say(gap + questions)
-
-
-def _count_as(status: str, ended: NodeFinished | None) -> str:
-    if ended and ended.handled:
-        return "failed but handled"
-    return "reused" if ended and ended.reused else "not run" if status == "pending" else status
 
 
 def _handled_failures(state: RunState) -> list[tuple[str, object]]:
     ended = (execution.finished for execution in state.attempts[-1].executions.values())
     rows: list[tuple[str, object]] = [
-        ("handled", f"{each.path}, by {each.handled}: {one_line(describe_cause(each.error), 120)}")
+        ("handled", f"{each.name}, by {each.handled}: {one_line(describe_cause(each.error), 120)}")
         for each in ended
         if each and each.handled and each.error and each.kind != "for_each"
     ]
@@ -60,10 +57,7 @@ def _worktrees(state: RunState) -> list[tuple[str, object]]:
 
 
 def _first_few(rows: list[tuple[str, object]], total: int, state: RunState) -> list[tuple[str, object]]:
-    listed = rows[:ROWS_IN_A_SUMMARY]
-    if more := total - len(listed):
-        listed.append((listed[-1][0], f"and {more:,} more; see `sandrun show {state.created.run_id}`"))
-    return listed
+    return first_few(rows, ROWS_IN_A_SUMMARY, total, f"sandrun show {state.created.run_id}")
 
 
 def _usage(state: RunState) -> list[tuple[str, object]]:

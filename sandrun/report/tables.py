@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import starmap
 from typing import Any
 
 from sandrun.durations import format_duration
@@ -10,7 +11,9 @@ from sandrun.records.stats import NodeStats
 from sandrun.report.inert import defusing, one_line
 from sandrun.report.result import usage_json
 from sandrun.report.terminal import Colour, coloured, put_styled
+from sandrun.report.words import describe_cost
 
+_LONGEST_CELL = 400
 _COLOURS: dict[str, Colour] = {
     "succeeded": "green",
     "failed": "red",
@@ -20,11 +23,13 @@ _COLOURS: dict[str, Colour] = {
 }
 
 
-def put_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """No cell is folded, so each can be copied."""
+def put_table(headings: Sequence[str], rows: Iterable[Sequence[str]], leads: Sequence[str] = ()) -> None:
+    """No cell is folded, so each can be copied. `leads` indent the rows of a tree."""
     from rich.cells import cell_len
 
-    table = [headings, *([one_line(cell) for cell in row] for row in rows)]
+    table = [list(headings), *([one_line(cell, _LONGEST_CELL) for cell in row] for row in rows)]
+    for row, lead in zip(table[1:], leads, strict=False):
+        row[0] = lead + row[0]
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
 
     def padded(cell: str, width: int) -> str:
@@ -49,6 +54,7 @@ def run_json(state: RunState) -> dict[str, Any]:
         "status": state.status,
         "attempts": len(state.attempts),
         "seconds": finished and finished.seconds,
+        "total_seconds": state.seconds,
         "failed_node": finished and finished.error and finished.error.node,
         "usage": usage_json(state.usage),
     }
@@ -57,16 +63,22 @@ def run_json(state: RunState) -> dict[str, Any]:
 def put_runs(states: Iterable[RunState]) -> None:
     def row(state: RunState) -> list[str]:
         run, started = run_json(state), local_time(state.created.time)
-        took = "" if run["seconds"] is None else format_duration(run["seconds"])
-        tries, failed_at = str(run["attempts"]), run["failed_node"] or ""
-        return [run["run_id"], run["workflow"], run["status"], started, took, tries, failed_at]
+        took = format_duration(state.seconds) if state.attempts and state.status != "running" else ""
+        tries, cost = str(run["attempts"]), describe_cost(state.usage)
+        failed_at = state.attempts[-1].name_of(run["failed_node"]) if run["failed_node"] else ""
+        return [run["run_id"], run["workflow"], run["status"], started, took, tries, cost, failed_at]
 
-    put_table(["RUN", "WORKFLOW", "STATUS", "STARTED", "TOOK", "TRIES", "FAILED AT"], map(row, states))
+    put_table(["RUN", "WORKFLOW", "STATUS", "STARTED", "TOOK", "TRIES", "COST", "FAILED AT"], map(row, states))
 
 
 def put_stats(stats: Mapping[str, NodeStats]) -> None:
-    rows = (
-        [node, str(each.count), f"{each.failure_rate:.0%}", *map(format_duration, (each.p50, each.p95, each.p99))]
-        for node, each in stats.items()
-    )
-    put_table(["NODE", "COUNT", "FAILED", "P50", "P95", "P99"], rows)
+    def row(node: str, each: NodeStats) -> list[str]:
+        times = map(format_duration, (each.p50, each.p95, each.p99))
+        costs = describe_cost(each.usage, each.count), describe_cost(each.usage)
+        return [node, str(each.count), f"{each.failure_rate:.0%}", *times, *costs]
+
+    put_table(["NODE", "COUNT", "FAILED", "P50", "P95", "P99", "MEAN COST", "TOTAL COST"], starmap(row, stats.items()))
+
+
+def stats_json(stats: Mapping[str, NodeStats]) -> dict[str, Any]:
+    return {node: vars(each) | {"usage": usage_json(each.usage)} for node, each in stats.items()}

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
 from sandrun.events import NodeFinished, Usage
-from sandrun.records.state import Attempt, RunState, outcome
+from sandrun.records.counts import count_items, count_nodes
+from sandrun.records.state import Attempt, RunState
 from sandrun.records.worktrees import WorktreeRecord
 from sandrun.text import plural
 
@@ -21,11 +22,11 @@ _OUTCOMES = (
 _TITLES = {"AgentError": "Agent invocation failed"}
 
 
-def describe_cost(usage: Usage) -> str:
+def describe_cost(usage: Usage, shared_by: int = 1) -> str:
     """`$0.0420`, `at least $0.0420` or `unknown`; nothing if nothing was used."""
     if usage.usd is None and not usage.known_usd:
         return "unknown" if usage.tokens or usage.at_least else ""
-    return f"{'at least ' * (usage.usd is None or usage.at_least)}${usage.known_usd:.4f}"
+    return f"{'at least ' * (usage.usd is None or usage.at_least)}${usage.known_usd / shared_by:.4f}"
 
 
 def describe_counts(counts: Mapping[str, int]) -> str:
@@ -33,30 +34,15 @@ def describe_counts(counts: Mapping[str, int]) -> str:
 
 
 def describe_tally(state: RunState, attempt: Attempt) -> str:
-    """`1 succeeded, 1 failed; 6 items of task: 4 succeeded, 1 failed, 1 cancelled`.
-
-    The nodes inside an item are not counted: they end one way in one item, and another in the next.
-    """
-    around, per_item = attempt.started.nodes, set[str]()
-    nodes: Counter[str] = Counter()
-    for node in state.nodes(attempt):
-        if (parent := around.get(node.id)) in attempt.item_totals or parent in per_item:
-            per_item.add(node.id)
-        else:
-            nodes[outcome(node.status, node.main.finished if node.main else None)] += 1
-    items = {node: Counter(attempt.item_outcomes.get(node)) for node in attempt.item_totals}
-    for each in attempt.executions.values():
-        if not each.finished and each.node in items and each.path.endswith("]") and each.kind != "for_each":
-            items[each.node][state.node_status(each, attempt)] += 1
-    for fan_out, counts in items.items():
-        counts["not run"] = attempt.item_totals[fan_out] - counts.total()
+    """`1 succeeded, 1 failed; 6 items of task: 4 succeeded, 1 failed, 1 cancelled`."""
+    nodes, items = count_nodes(state, attempt), count_items(state, attempt)
     if len(items) > _MOST_TALLIED_NODES:
         items = {plural(len(items), "node"): sum(items.values(), Counter())}
-    of_items = (
-        f"{plural(counts.total(), 'item')} of {node}: {describe_counts(counts)}".removesuffix(": ")
-        for node, counts in items.items()
-    )
-    return "; ".join([describe_counts(nodes), *of_items])
+    return "; ".join([describe_counts(nodes), *(describe_items(counts, node) for node, counts in items.items())])
+
+
+def describe_items(counts: Counter[str], owner: str = "") -> str:
+    return f"{plural(counts.total(), 'item')}{owner and f' of {owner}'}: {describe_counts(counts)}".removesuffix(": ")
 
 
 def describe_usage(usage: Usage) -> str:
@@ -100,17 +86,25 @@ def _where_work_is(record: WorktreeRecord) -> str:
 
 def worktree_rows(records: Iterable[WorktreeRecord]) -> list[tuple[str, object]]:
     return [
-        ("kept" if each.is_kept else "worktree", f"{each.opened.path or 'the run'}: {_where_work_is(each)}")
+        ("kept" if each.is_kept else "worktree", f"{each.opened.name or 'the run'}: {_where_work_is(each)}")
         for each in records
     ]
 
 
 def kept_file_rows(records: Iterable[WorktreeRecord]) -> list[tuple[str, object]]:
     return [
-        ("kept", f"{each.opened.path or 'the run'}: files that are not on the branch, in {folder}")
+        ("kept", f"{each.opened.name or 'the run'}: files that are not on the branch, in {folder}")
         for each in records
         if (folder := each.kept_files)
     ]
+
+
+def first_few(rows: list[tuple[str, object]], most: int, total: int, command: str) -> list[tuple[str, object]]:
+    """`command` lists all `total` of them."""
+    listed = rows[:most]
+    if more := total - len(listed):
+        listed.append((listed[-1][0], f"and {more:,} more; see `{command}`"))
+    return listed
 
 
 def labelled(rows: Iterable[tuple[str, object]], indent: str = "  ") -> str:
@@ -123,12 +117,13 @@ def labelled(rows: Iterable[tuple[str, object]], indent: str = "  ") -> str:
     )
 
 
-def format_error(error: ErrorInfo, resume_command: str | None = None) -> str:
+def format_error(error: ErrorInfo, resume_command: str | None = None, name: str | None = None) -> str:
+    """`name` is that of the failed execution, with its labels."""
     rows = [
         ("reported", error.reported and _first_lines(error.reported)),
         ("kind", describe_kind(error)),
         ("hint", error.hint),
-        ("node", error.node and f"{error.node} ({error.source})"),
+        ("node", error.node and f"{name or error.node} ({error.source})"),
         ("log", error.log),
         ("worktree", error.worktree),
         ("resume", resume_command),

@@ -6,7 +6,16 @@ The leaf kinds are in `sandrun/nodes`. Each key's docstring is what an editor sh
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError, core_schema
 
 from sandrun.errors import ErrorInfo, Failure, FaultKind
@@ -55,7 +64,7 @@ class _OfItsKind:
         assert info.context
         kinds, keys = info.context.kinds, list(given) if isinstance(given, dict) else []
         # A misspelt kind is read as that kind, so that it gets its "did you mean".
-        meant = (nearest(key, kinds) for key in keys if key not in BaseNode.model_fields)
+        meant = (nearest(key, kinds) for key in keys if key not in BaseNode.keys())  # noqa: SIM118
         if key := next((key for key in keys if key in kinds), None) or next(filter(None, meant), None):
             return kinds[key].model_validate(given, context=info.context)
         message = "a node is a mapping with one of the keys {keys}"
@@ -142,6 +151,8 @@ class BaseNode(YamlModel):
     """A condition. If it is false, the node is skipped."""
     for_each: Data = None
     """A list, or an expression that gives one. The node runs once an `item`."""
+    item_label: Text | None = Field(None, alias="label")
+    """A template that names each item. By default it is the item's value, or its `title`, `name` or `id`."""
     max_parallel: Count | None = None
     """Items at once."""
     on_error: OnError = "stop"
@@ -166,6 +177,13 @@ class BaseNode(YamlModel):
     """Runs in every attempt, and is never reused."""
     idempotent: bool | None = None
     """With false, a resume will not repeat it once it may have acted."""
+
+    @field_validator("item_label")
+    @classmethod
+    def _has_items(cls, label: str | None, info: ValidationInfo) -> str | None:
+        if info.data.get("for_each", True) is None:
+            raise ValueError("it names the items of a `for_each`, and this node has none; use `description`")
+        return label
 
     @property
     def may_edit(self) -> bool:

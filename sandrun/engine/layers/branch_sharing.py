@@ -21,7 +21,8 @@ def claim_branch(attempt: AttemptContext, node: GraphNode, path: str, repo: str,
         users.append(record.opened.path)
     if other := next((each for each in users if each and are_fellow_items(path, each)), None):
         fix = "put `{{ index }}` or something else of the item's own in `worktree.branch`"
-        raise GitError(f"{other} has the branch {branch} too; {fix}", retryable=False)
+        name = record.opened.name if record and record.opened.path == other else other
+        raise GitError(f"{name} has the branch {branch} too; {fix}", retryable=False)
     attempt.branch_users[repo, branch, node] = path
 
 

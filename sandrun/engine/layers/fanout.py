@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ from sandrun import limits
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.failure_scopes import FailureScope
 from sandrun.engine.layers.expectations import own_scope
+from sandrun.engine.layers.item_labels import item_labels
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.resuming import format_1
 from sandrun.engine.scope import Scope
@@ -31,11 +32,12 @@ class FanOut:
         whole.start()
         items = _items(whole)
         whole.learn_secrets("items", items)
+        labels = item_labels(whole, items)
         whole.attempt.recorder.emit(LoopSized(**whole.identity, size=len(items)))
         self.whole, self.turns, self._kind = whole, Turns(whole), item_kind
         self.width = min(len(items), whole.node.spec.max_parallel or whole.attempt.loaded.workflow.max_parallel)
         self._results = whole.result.items = [Result(index=index, item=item) for index, item in enumerate(items)]
-        self._queue = zip(self._results, _steps(whole, items), strict=True)
+        self._queue = zip(self._results, _steps(whole, items, labels), strict=True)
         self._keys: list[str] = []
 
     def remaining(self, failure_scope: FailureScope) -> Iterator[NodeExecution]:
@@ -56,7 +58,7 @@ class FanOut:
         failed = [result for result in results if result.failure]
         outputs = [result.output for result in results if result.output is not NO_OUTPUT]
         if failed and len(failed) == len(results) and not outputs:
-            message = f"every item of {whole.path} failed, so none is reused"
+            message = f"every item of {whole.id.name} failed, so none is reused"
             recorder.emit(WorkDiscarded(keys=self._keys, message=message))
             raise _every_item_failed(failed)
         whole.result.output = recorder.keep_list(outputs, whole.path)
@@ -77,17 +79,17 @@ def _items(whole: NodeExecution) -> list[Any]:
     return items
 
 
-def _steps(whole: NodeExecution, items: list[Any]) -> Iterator[Item]:
+def _steps(whole: NodeExecution, items: list[Any], labels: Iterable[str]) -> Iterator[Item]:
     """An item is known by its value, so that one added to the list does not shift the others' records."""
     attempt, seen = whole.attempt, Counter[str]()
-    for index, item in enumerate(items):
+    for index, (item, label) in enumerate(zip(items, labels, strict=True)):
         name = attempt.premises.of_value(item)
         if attempt.history.has_format_1:
             old_name = format_1.item_name(attempt, item)
             old_id = ExecutionId(whole.node.id, (*whole.scope.steps, Item(f"{old_name}.1")))
             name = old_name if attempt.history.knows(old_id.key) else name
         seen[name] += 1
-        yield Item(f"{name}.{seen[name]}", index)
+        yield Item(f"{name}.{seen[name]}", index, label)
 
 
 def _every_item_failed(failed: list[Result]) -> Failure:

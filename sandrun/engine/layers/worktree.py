@@ -19,7 +19,7 @@ from sandrun.errors import Failure, GitError, MergeError
 from sandrun.events import Checkout, CheckoutNoted, Worktree, WorktreeFinished, WorktreeOpened
 from sandrun.execution_id import ExecutionId, InWorktree
 from sandrun.git import committing, submodules, worktrees
-from sandrun.git.branches import as_name_part, checked_branch
+from sandrun.git.branches import as_name_part, as_slug, checked_branch
 from sandrun.git.calls import file_errors
 from sandrun.git.copies import find_copies
 from sandrun.git.hooks import find_hooks
@@ -64,8 +64,8 @@ class ManagedWorktree:
         settings = node.spec.worktree
         assert settings
         self._attempt, self._node, self._settings, self._scope = attempt, node, settings, scope
-        self._path = ExecutionId(node.id, scope.steps).path or None  # The root has neither.
-        self._key = ExecutionId(node.id, scope.steps).key or None
+        self._id = ExecutionId(node.id, scope.steps)
+        self._path, self._key = self._id.path or None, self._id.key or None  # The root has neither.
         self._render = attempt.renderer(node, scope)
         self._outer = scope.worktree if scope.worktree and scope.cwd.is_relative_to(scope.worktree.folder) else None
         self._repository = self._outer.repository if self._outer else starting_point.require_repository(scope.cwd)
@@ -87,8 +87,17 @@ class ManagedWorktree:
             return named, folder
         name = node.id.rpartition("/")[2] or "all.nodes"
         if named or "/" in node.id or any(not isinstance(step, InWorktree) for step in self._scope.steps):
-            name += f".{digest(self._key, named)[:8]}"
+            name = self._name_ending_in(name, f".{digest(self._key, named)[:8]}")
         return named or f"sandrun/{attempt.recorder.folder.id}/{name}", str(attempt.recorder.folder.worktrees / name)
+
+    def _name_ending_in(self, node: str, ending: str) -> str:
+        """The ending alone tells worktrees apart, so one that is recorded keeps its name whatever its label is now."""
+        for folder in self._attempt.worktrees.folders_by_key.get(self._key, ()):
+            if folder.endswith(ending):
+                return Path(folder).name
+        slug = as_slug(" ".join(self._id.labels))
+        is_fit = slug and self._attempt.recorder.masker.mask_text(slug) == slug
+        return f"{node}.{slug}{ending}" if is_fit else node + ending
 
     @asynccontextmanager
     async def inside(self) -> AsyncIterator[Scope]:
@@ -148,7 +157,7 @@ class ManagedWorktree:
             await self._say_what_is_left_out(worktree)
             if worktree.target:
                 await note_fork(git, worktree)
-        attempt.recorder.emit(WorktreeOpened(path=self._path, key=self._key, worktree=worktree))
+        attempt.recorder.emit(WorktreeOpened(path=self._path, key=self._key, worktree=worktree, labels=self._id.labels))
         if attempt.recorder.failure and not self._scope.is_cleanup:
             raise attempt.recorder.failure
         for warning in await worktrees.enter(git, worktree, upstream):

@@ -20,7 +20,8 @@ _STEERING = {
     *("needs", "when", "for_each", "max_parallel", "on_error", "repeat", "always_run", "idempotent", "description"),
     *("timeout", "idle_timeout", "completion_timeout", "stall_timeout", "worktree", "sandbox", "choices"),
 }
-_BLOCKS = {"nodes", "finally_", "branch"}
+# Blocks have digests of their own, and a label is only shown.
+_LEFT_OUT = {"nodes", "finally_", "branch", "item_label"}
 # A key at its default is left out of a digest, so that a new key does not make old records look edited. These were
 # in the first records' digests, and so must stay. Never add to them.
 _SPELLED_OUT = {
@@ -47,10 +48,11 @@ class Definitions:
             # Any edit to a used file has it gone through again, and each of its nodes then decides for itself.
             return [as_data(node.graph.document.root), [inner_digest(each) for each in inside(node, whole)]]
         inner = [(each.id, each.section, inner_digest(each)) for each in inside(node, whole)]
-        return [_as_data(spec, _BLOCKS if whole else _BLOCKS | _STEERING), _as_data(provider, set()), inner]
+        return [_as_data(spec, _LEFT_OUT if whole else _LEFT_OUT | _STEERING), _as_data(provider, set()), inner]
 
     def _fields(self, node: GraphNode, whole: bool) -> list[TemplateField]:
-        return [field for field in node.template_fields if whole or field.stage in ("work", "output")]
+        fields = (field for field in node.template_fields if field.location != ("label",))
+        return [field for field in fields if whole or field.stage in ("work", "output")]
 
     def _reads(self, node: GraphNode, fields: Iterable[TemplateField], providers: Iterable[str] = ()) -> set[Read]:
         sources = [field.source for field in fields]

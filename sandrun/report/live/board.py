@@ -1,6 +1,7 @@
 """What is going on in an attempt, as a tree of rows. The live view draws it and the heartbeat reads it out."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ from sandrun.events import (
     Usage,
     UsageReported,
 )
+from sandrun.records.state import outcome
 from sandrun.report.inert import after_last_break, one_line
 from sandrun.workflow.graph import Graph, GraphNode
 
@@ -32,15 +34,15 @@ class Spending:
 
     def add(self, usage: Usage, sign: int) -> None:
         self.tokens += sign * usage.tokens
-        self.usd += sign * (usage.usd or 0)
-        self.unpriced_calls += sign * usage.unpriced
+        self.usd += sign * usage.known_usd
+        self.unpriced_calls += sign * (usage.unpriced or usage.at_least)
 
     def __str__(self) -> str:
         if not self.tokens:
             return ""
         size, unit = next(each for each in ((1e6, "M"), (1e3, "k"), (1, "")) if self.tokens >= each[0] * 0.9995)
         digits = 2 if self.usd >= 0.01 else 4
-        cost = f" ${self.usd:.{digits}f}{'+' * bool(self.unpriced_calls)}" if self.usd > 1e-9 else ""
+        cost = f"{', at least' * bool(self.unpriced_calls)} ${self.usd:.{digits}f}" if self.usd > 1e-9 else ""
         return f"{self.tokens / size:.3g}{unit} tok{cost}"
 
 
@@ -56,9 +58,8 @@ class Row:
     ended: NodeFinished | None = None
     heard: NodeHeard | None = None
     size: int | None = None
-    passes: int = 0
-    """Its items or rounds that have ended."""
-    failed_passes: int = 0
+    outcomes: Counter[str] = field(default_factory=Counter)
+    """Of its items or rounds."""
     retries: int = 0
     """The CLI's own, since it last made progress."""
     latest: str = ""
@@ -70,6 +71,16 @@ class Row:
     @property
     def status(self) -> str:
         return self.ended.status if self.ended else "running" if self.started else "pending"
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        event = self.started or self.ended
+        return event.labels if event else ()
+
+    @property
+    def passes(self) -> int:
+        """Its items or rounds that have come to their own end."""
+        return self.outcomes.total() - self.outcomes["cancelled"] - self.outcomes["waiting"]
 
     @property
     def is_pass(self) -> bool:
@@ -149,9 +160,8 @@ class Board:
         row.ended = event
         if went_well := event.status in ("succeeded", "skipped"):
             row.children.clear()
-        if row.is_pass and event.status != "cancelled":
-            row.parent.passes += 1
-            row.parent.failed_passes += not went_well
+        if row.is_pass:
+            row.parent.outcomes[outcome(event.status, event)] += 1
             if went_well:
                 del row.parent.children[row.path]
 

@@ -7,9 +7,10 @@ from rich.console import Console
 from rich.text import Text
 
 from sandrun.durations import format_duration
+from sandrun.execution_id import short_name
 from sandrun.report.inert import one_line
 from sandrun.report.live.board import Board, Row, whole_seconds
-from sandrun.report.words import describe_cause
+from sandrun.report.words import describe_cause, describe_items
 from sandrun.text import plural
 
 _MARKS = {
@@ -74,7 +75,7 @@ def _table(rows: list[Row], columns: int, now: float) -> list[Text]:
     names = [_name(row, last_child) for row in rows]
     times = [_time(row, now) for row in rows]
     spent = [str(row.spending) if columns >= _WIDE_COLUMNS else "" for row in rows]
-    name_width = min(max(map(len, names), default=0), max(16, columns * 2 // 5))
+    name_width = min(max((name.cell_len for name in names), default=0), max(16, columns * 2 // 5))
     time_width, spent_width = (max(map(len, column), default=0) for column in (["00.0s", *times], spent))
     for row, name, took, spending in zip(rows, names, times, spent, strict=True):
         name.truncate(name_width, overflow="ellipsis", pad=True)
@@ -89,9 +90,7 @@ def _name(row: Row, last_child: dict[Row | None, Row]) -> Text:
         is_last = last_child.get(each.parent) is each
         guides = (("└ " if is_last else "├ ") if each is row else ("  " if is_last else "│ ")) + guides
         each = each.parent
-    is_round = row.is_pass and not row.path.endswith("]")
-    label = f"round {row.path.rpartition('#')[2]}" if is_round else row.path if row.is_pass else row.node
-    label = label.rpartition("/")[2]  # The rows above it name the files that it is in.
+    label = short_name(row.path, row.labels, row.is_pass)
     mark, style = _MARKS[_state(row)]
     return Text.assemble((guides, "dim"), (mark, style), " ", (label, style if style == "dim" else ""))
 
@@ -121,6 +120,10 @@ def _progress(row: Row) -> Text:
         if row.status == "succeeded":
             return Text(plural(row.passes, "round"))
         count = f" round {row.passes + (row.status != 'failed')} of {row.size}"
+    elif row.ended and row.status != "succeeded":
+        return Text(describe_items(row.outcomes + Counter({"not run": row.size - row.outcomes.total()})))
     else:
-        count = f" {row.passes:,}/{row.size:,}" + (f", {row.failed_passes:,} failed" if row.failed_passes else "")
+        failed = row.outcomes["failed"] + row.outcomes["failed but handled"]
+        count = f" {row.passes:,}/{row.size:,}" + (f", {failed:,} failed" if failed else "")
+        count += f", {row.outcomes['waiting']:,} waiting" if row.outcomes["waiting"] else ""
     return Text.assemble(("━" * filled, _MARKS[_state(row)][1]), ("─" * (_BAR_CELLS - filled), "dim"), count)

@@ -81,7 +81,7 @@ class _Heartbeat(_Display):
         now, spent = time.time(), str(self.board.root.spending)
         rows = dict.fromkeys(self.board.running.values())
         lines = [f"Still running after {whole_seconds(now - self.began)}{spent and f', {spent}'}"]
-        lines += [f"[{row.path}] {what}" for row in rows if (what := _describe(row, now))]
+        lines += [f"[{row.started.name}] {what}" for row in rows if row.started and (what := _describe(row, now))]
         if rest := lines[_MOST_IN_HEARTBEAT + 1 :]:
             lines[_MOST_IN_HEARTBEAT + 1 :] = [f"and {len(rest):,} more"]
         if not STDERR.is_holding_back:
