@@ -112,17 +112,18 @@ def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:
         yield "| Node | Status | Took | Usage |\n|---|---|---|---|"
         for name in filter(listed.__contains__, nodes):
             yield _row(name, nodes[name])
-            items = _troubled_items(name, nodes[name])
+            items = _failed_items(nodes[name])
             yield from (_row(item["name"], item) for item in items[:room])
             room = max(0, room - len(items))
         if len(nodes) > len(listed):
             yield f"\n{len(nodes) - len(listed):,} more nodes are in the record."
 
 
-def _troubled_items(name: str, node: dict[str, Any]) -> list[dict[str, Any]]:
-    """Of a node that is in no other loop."""
-    items = (run for path, run in node.get("runs", {}).items() if re.fullmatch(rf"{re.escape(name)}\[\d+\]", path))
-    return [item for item in items if item["status"] != "succeeded"]
+def _failed_items(node: dict[str, Any]) -> list[dict[str, Any]]:
+    runs = node.get("runs", {}) if "items" in node else {}
+    # Beside its items, they hold its rounds and, in another's items, the fan-out itself.
+    around = {path[: path.rfind("[")] for path in runs if path.endswith("]")}
+    return [run for path, run in runs.items() if run["status"] == "failed" and path[-1] == "]" and path not in around]
 
 
 def _status(node: dict[str, Any]) -> str:

@@ -123,6 +123,7 @@ def test_stats_gives_count_failure_rate_and_percentiles_of_what_really_ran(proje
     (project.run_folders[0] / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))
     project.resume().exits(1)
     stats = project.sandrun("stats", "flow.yaml", "--json").exits(0).nodes
+    assert stats["each"].pop("usage")["usd"] is None
     assert stats["each"] == {"count": 100, "failures": 25, "failure_rate": 0.25, "p50": 50, "p95": 95, "p99": 99}
     assert stats["gate"]["count"] == 2
     assert project.sandrun("stats", "flow.yaml").out.splitlines()[1].split() == [

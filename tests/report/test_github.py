@@ -71,7 +71,7 @@ def test_an_annotation_is_short_and_has_the_cause_first(capfd, monkeypatch, nois
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
     message = f"claude exited with code 1:\n{noise * 30_000}the last words"
     error = ErrorInfo("AgentError", message, "a", kind="quota", reported="No credit.", hint="add some", source="f:1")
-    report_result({"status": "failed", "error": asdict(error)})
+    report_result({"status": "failed", "error": asdict(error), "nodes": {}})
     (annotation,) = commands(capfd.readouterr().err)
     assert "::[quota] claude exited with code 1%0Areported: No credit.%0Ahint: add some%0A" in annotation
     assert 3000 < len(annotation.encode("utf-16-le")) / 2 < 4096 and annotation.endswith("the last words")

@@ -18,7 +18,7 @@ def test_a_heartbeat_says_what_is_running_and_how_long_it_has_been_idle(project)
     project.flip("go")
     project.finish(running).exits(0)
     beat = r"Still running after \d+s, 1.5k tok\n  \[ask\] 0 of 1 items done\n"
-    assert re.search(beat + r"  \[ask\[0\]\] running for \d+s, idle \d+s of 10m, Edit a.py\n", log.read_text())
+    assert re.search(beat + r"  \[ask\[0: 1\]\] running for \d+s, idle \d+s of 10m, Edit a.py\n", log.read_text())
     assert "\x1b" not in log.read_text()
 
 

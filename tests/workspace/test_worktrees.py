@@ -74,7 +74,7 @@ def test_a_named_branch_is_one_runs_at_a_time_and_is_then_continued(repo):
 
 def test_two_items_never_share_a_branch_even_one_after_the_other(repo):
     workflow = in_worktree("echo x >> x", {"branch": "work/{{ item }}"}, for_each=["a b", "a, b"], max_parallel=1)
-    assert "work[0] has the branch work/a-b too" in repo.run(workflow).exits(1).error["message"]
+    assert "work[0: a b] has the branch work/a-b too" in repo.run(workflow).exits(1).error["message"]
 
 
 def test_the_whole_workflow_with_items_merged_into_it(repo):

@@ -2,7 +2,7 @@
 
 from sandrun.engine.context import AttemptContext
 from sandrun.errors import GitError
-from sandrun.execution_id import ExecutionId, Item
+from sandrun.execution_id import ExecutionId, Item, with_labels
 from sandrun.workflow.graph import GraphNode
 
 
@@ -21,7 +21,8 @@ def claim_branch(attempt: AttemptContext, node: GraphNode, path: str, repo: str,
         users.append(record.opened.path)
     if other := next((each for each in users if each and are_fellow_items(path, each)), None):
         fix = "put `{{ index }}` or something else of the item's own in `worktree.branch`"
-        name = record.opened.name if record and record.opened.path == other else other
+        name = record.opened.name if record and record.opened.path == other else None
+        name = name or with_labels(other, attempt.recorder.labels.get(other, ()))
         raise GitError(f"{name} has the branch {branch} too; {fix}", retryable=False)
     attempt.branch_users[repo, branch, node] = path
 
