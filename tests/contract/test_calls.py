@@ -78,11 +78,13 @@ def test_a_bad_key_exits_1_with_the_cause(cli):
 @only("codex")
 def test_an_unreachable_model_ends_at_the_stall_timeout(cli, repo):
     ran = cli.run([], one_agent(stall_timeout="2s")).exits(1)
-    # A CLI that announces a longer sleep is stopped before it.
-    assert any(f"{how} its stall_timeout of 2s" in ran.error["message"] for how in ("retrying past", "would pass"))
     assert "Connection failed" in ran.error["detail"]
     notices = [event["time"] for event in repo.events() if event.get("kind") == "retry"]
-    assert notices[-2] - notices[0] < 2 <= notices[-1] - notices[0]
+    *earlier, last = (notice - notices[0] for notice in notices)
+    # It is stopped at the first notice that comes after the limit, or that announces a sleep past it.
+    assert all(seconds < 2 for seconds in earlier)
+    assert "its stall_timeout of 2s" in ran.error["message"]
+    assert last >= 2 or "would pass" in ran.error["message"]
 
 
 def test_a_value_is_not_taken_for_a_command_or_a_file_to_attach(cli, repo):
