@@ -37,15 +37,15 @@ def answer(
     _require_a_person(folder, state)
     question = _choose_question(state, node)
     if choice not in question.choices:
-        raise UsageError(f"`{choice}` does not answer {question.path}; its choices are {', '.join(question.choices)}")
+        raise UsageError(f"`{choice}` does not answer {question.name}; its choices are {', '.join(question.choices)}")
     learn_secrets(Path(state.created.file))
     given = Answer(choice, SECRETS.mask_text(message))
     taken = state.attempts[-1].answers.get(question.id)
     earlier = Answer(taken.choice, taken.message) if taken else AnswerFiles(folder.path).add(question.id, given)
     if earlier and earlier != given:
         how = " and another message" if earlier.choice == choice else ""
-        raise AnswerError(f"{question.path} was already answered with `{earlier.choice}`{how}, which stands")
-    say(f"{question.path} {'was already' if earlier else 'is'} answered with `{choice}`.")
+        raise AnswerError(f"{question.name} was already answered with `{earlier.choice}`{how}, which stands")
+    say(f"{question.name} {'was already' if earlier else 'is'} answered with `{choice}`.")
     if others := [each.path for each in _unanswered(state) if each is not question]:
         say(f"Still without an answer: {some(others)}")
     if not taken:

@@ -32,7 +32,7 @@ class PersonAtTerminal:
         with suppress(termios.error):  # What was typed before the question was shown is no answer to it.
             termios.tcflush(_STDIN, termios.TCIFLUSH)
         with STDERR.holding_back():
-            heading = coloured(f"{question.path} asks:", "yellow", _STDERR)
+            heading = coloured(f"{question.name} asks:", "yellow", _STDERR)
             how = "Type a choice, with a message after it if you like. Ctrl-D answers later."
             STDERR.write_now(f"\n{heading}\n{inert(quoted(question.text))}\n\n{coloured(how, 'dim', _STDERR)}\n")
             try:

@@ -39,8 +39,8 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
     ended = execution.finished
     error = ended and ended.error
     ending = f"{describe_ending(ended)} after {format_duration(ended.seconds)}" if ended else None
-    put_text(f"Node {execution.path}: {ending or state.node_status(execution, attempt)}")
-    usage = state.usage_of(execution.path)
+    put_text(f"Node {execution.name}: {ending or state.node_status(execution, attempt)}")
+    usage = state.usage_of(execution.path, attempt)
     own_error = error if error and error.node == execution.path else None
     is_agent = execution.started and execution.started.agent
     rows = [
@@ -48,7 +48,7 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
         ("kind", own_error and describe_kind(own_error)),
         ("reported", own_error and own_error.reported),
         ("hint", own_error and own_error.hint),
-        ("failed at", error and f"{error.node} ({error.source})"),
+        ("failed at", error and f"{attempt.name_of(error.node or '')} ({error.source})"),
         ("worktree", error and error.worktree),
         ("branch", ended and ended.branch),
         ("commits", ended and "\n".join(ended.commits or ())),

@@ -33,6 +33,7 @@ def test_the_json_result_has_its_documented_shape(project):
         "output": "Do it.",
         "error": None,
         "usage": usage,
+        "tally": "1 succeeded",
         "nodes": {"ask": node},
         "worktrees": [],
         "questions": [],

@@ -93,6 +93,7 @@ def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[P
         "about": spec.description or node.body.spec.description,
         "when": spec.when,
         "for_each": None if spec.for_each is None else as_text(spec.for_each),
+        "label": spec.item_label,
         "repeat": spec.repeat and f"at most {rounds}, until {spec.repeat.until or 'the completion signal'}",
         "on_error": spec.strategy or ("branch, then stop" if spec.rescue else None),
         "worktree": worktree and ("" if spec.worktree else "the workflow's: ") + _settings_of(worktree),

@@ -92,7 +92,9 @@ class Reuse:
         has_moved = record.event.path != self._id.path
         for event in events:
             path = self._id.moved(event.path, record.event.path) if has_moved else event.path
-            attempt.recorder.emit(replace(event, path=path, reused=event.status != "skipped", time=time()))
+            labels = (*self._id.labels, *event.labels[len(self._id.labels) :])
+            reused = event.status != "skipped"
+            attempt.recorder.emit(replace(event, path=path, labels=labels, reused=reused, time=time()))
         return True
 
     def _why_rerun(self, earlier: NodeFinished, heeds_nodes: bool) -> str | None:

@@ -24,40 +24,40 @@ class Progress:
     def __call__(self, event: events.Event) -> None:
         match event:
             case events.Notice(level="error"):
-                say(f"{_tag(event.path)}error: {event.message}", "red")
+                say(f"{_tag(event.name)}error: {event.message}", "red")
             case _ if self._verbosity == "quiet":
                 pass
             case events.Notice(level="warning"):
-                say(f"{_tag(event.path)}warning: {event.message}", "yellow")
+                say(f"{_tag(event.name)}warning: {event.message}", "yellow")
             case events.RunCreated():
                 self._run = f"run {event.run_id} of {one_line(event.workflow)}"
             case events.AttemptStarted():
                 say(f"Starting {self._run}" if event.attempt == 1 else f"Resuming {self._run}, attempt {event.attempt}")
             case events.Notice() | events.WorkDiscarded():
-                say(f"{_tag(event.path) if isinstance(event, events.Notice) else ''}note: {event.message}")
+                say(f"{_tag(event.name) if isinstance(event, events.Notice) else ''}note: {event.message}")
             case events.NodePrinted() if self._verbosity == "verbose":
-                self._show_output(event.path, event.text)
+                self._show_output(event.name, event.text)
             case events.NodeActivity(kind="tool" | "denial") if self._verbosity == "verbose":
-                say(f"[{event.path}] {event.kind}: {one_line(event.message)}", "dim")
+                say(f"[{event.name}] {event.kind}: {one_line(event.message)}", "dim")
             case events.NodeStarted(rerun_reason=str(reason)) if event.kind not in ("value", "fail"):
-                say(f"[{event.path}] runs again{f' on {event.agent}' if event.agent else ''}, as {reason}", "dim")
+                say(f"[{event.name}] runs again{f' on {event.agent}' if event.agent else ''}, as {reason}", "dim")
             case events.NodeFinished() if self._is_drawn:
-                self._end_output(event.path)
+                self._end_output(event.name)
             case _ if self._is_drawn:
                 pass
             case events.WorktreeOpened(worktree=worktree):
-                say(f"{_tag(event.path)}worktree {worktree.folder} on {worktree.branch}", "dim")
+                say(f"{_tag(event.name)}worktree {worktree.folder} on {worktree.branch}", "dim")
             case events.NodeStarted() if event.kind not in ("value", "fail", "worktree", "ask"):
-                say(f"[{event.path}] started{f' on {event.agent}' if event.agent else ''}", "dim")
+                say(f"[{event.name}] started{f' on {event.agent}' if event.agent else ''}", "dim")
             case events.NodeActivity(kind="retry"):
-                say(f"[{event.path}] the CLI is retrying: {one_line(event.message)}", "dim")
+                say(f"[{event.name}] the CLI is retrying: {one_line(event.message)}", "dim")
             case events.NodeActivity(kind="waiting"):
-                say(f"[{event.path}] {one_line(event.message)}", "dim")
+                say(f"[{event.name}] {one_line(event.message)}", "dim")
             case events.QuestionAnswered():
-                say(f"[{event.path}] the answer is {event.choice}", "dim")
+                say(f"[{event.name}] the answer is {event.choice}", "dim")
             case events.BranchStarted():
                 cause = one_line(describe_cause(event.error))
-                say(f"[{event.path}] failed, taking its error branch: {cause}", "yellow")
+                say(f"[{event.name}] failed, taking its error branch: {cause}", "yellow")
             case events.NodeFinished() if event.role != "work":
                 self._show_ending(event)
 
@@ -76,8 +76,8 @@ class Progress:
             self._show_output(path, "\n")
 
     def _show_ending(self, event: events.NodeFinished) -> None:
-        self._end_output(event.path)
-        line = f"[{event.path}] {describe_ending(event)}"
+        self._end_output(event.name)
+        line = f"[{event.name}] {describe_ending(event)}"
         if event.status == "skipped":
             line += f", as `{one_line(event.condition or '')}` is false"
         elif not (event.reused or event.status == "waiting"):
