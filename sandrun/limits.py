@@ -17,6 +17,11 @@ JSON_DEPTH = 100
 NUMBER_DIGITS = 4000
 TEMPLATE_SECONDS = 10
 TEMPLATE_MEMORY_BYTES = 512 * MIB
+ARCHIVE_BYTES = 4096 * MIB
+"""Of an export, unpacked."""
+ARCHIVE_FILES = 200_000
+ARCHIVE_INDEX_BYTES = 32 * MIB
+"""Of its list of files, and of its manifest."""
 
 # What a file may grow to once its aliases are expanded.
 YAML_VALUES = 500_000

@@ -11,6 +11,7 @@ from jsonschema import Draft7Validator
 from sandrun import errors
 from sandrun.records.journal import EVENT_NAMES
 from tests.support.agents import calls, fake_claude
+from tests.support.moving import elsewhere, publish
 from tests.support.project import ROOT, WORKFLOWS
 
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md"))}
@@ -148,15 +149,48 @@ def test_gnu_parallel_runs_every_input_and_then_resumes_only_the_failures(fixing
     assert (len(calls(fixing)), fixing.git("show", "fix/4:fix")) == (9, "4")
 
 
+def actions_step(runner, name, issue):
+    """One folder stands for every runner's temporary folder, as the cache carries the export from one to the next."""
+    steps = yaml.safe_load(recipe("yaml", "# .github/"))["jobs"]["fix"]["steps"]
+    (script,) = [step["run"] for step in steps if step.get("name") == name]
+    env = {"ISSUE": str(issue), "GH_TOKEN": "the-jobs-token", "RUNNER_TEMP": str(runner.side)}
+    return runner.shell(f"set -e; {script}", env=env)
+
+
+@pytest.mark.slow
+def test_an_actions_job_that_is_run_again_on_a_fresh_clone_resumes(fixing):
+    needs("jq")
+    fixing.program("pytest", "true")
+    fake_claude(
+        fixing,
+        """
+        open("fix", "a").write(str(call_number))
+        switch("paid") or fail("Credit balance is too low", 402)
+        answer("<promise>COMPLETE</promise>")
+        """,
+    )
+    fixing.commit()
+    publish(fixing)
+    actions_step(fixing, "Run", 7).exits(1)
+    actions_step(fixing, "Export", 7).exits(0)
+    fixing.flip("paid")
+    fixing.program("gh", 'test "$1" = auth')  # Reading the issue again would fail.
+    second = elsewhere(fixing, "--depth=1", name="second")
+    for name in ("Import", "Run", "Export"):  # Its push fails.
+        actions_step(second, name, 7).exits(0)
+    third = elsewhere(fixing, "--depth=1", name="third")
+    for name in ("Import", "Run", "Push"):
+        actions_step(third, name, 7).exits(0)
+    assert (fixing.git("-C", fixing.side / "origin", "show", "fix/7:fix"), len(calls(fixing))) == ("12", 2)
+
+
 def test_the_actions_matrix_passes_actionlint_and_keeps_a_record_that_opens_elsewhere(fixing):
     needs("actionlint")
     text = recipe("yaml", "# .github/")
     fixing.command("actionlint", fixing.write(".github/workflows/fix.yml", text)).exits(0)
-    fixing.git("init", "--quiet", "--bare", fixing.side / "origin")
-    fixing.git("remote", "add", "origin", fixing.side / "origin")
-    for step in yaml.safe_load(text)["jobs"]["fix"]["steps"]:
-        if step.get("name") in ("Run", "Push"):
-            fixing.shell(f"set -e; {step['run']}", env={"ISSUE": "7", "GH_TOKEN": "the-jobs-token"}).exits(0)
+    publish(fixing)
+    for name in ("Import", "Run", "Push"):
+        actions_step(fixing, name, 7).exits(0)
     assert fixing.git("show", "origin/fix/7:fix") == "7"
     shutil.copytree(fixing.home / "runs", fixing.side / "download/runs")
     assert "Fixed 7" in fixing.sandrun("show", "last", env={"SANDRUN_HOME": str(fixing.side / "download")}).exits(0).out

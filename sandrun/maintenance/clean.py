@@ -57,6 +57,12 @@ def clean_worktrees(folders: Iterable[RunFolder], dry_run: bool) -> Cleaned:
     return cleaned
 
 
+def git_for(spawner: Spawner, folder: RunFolder, confinement: Confinement, worktree: Worktree) -> Git:
+    if not worktree.is_sandboxed:
+        return Git(spawner, notes=folder.git_notes)
+    return ConfinedGit(spawner, notes=folder.git_notes, confinement=confinement, branch=worktree.branch)
+
+
 class _RunCleaner:
     def __init__(self, spawner: Spawner, folder: RunFolder, cleaned: Cleaned, dry_run: bool) -> None:
         self._spawner, self._folder, self._cleaned, self._dry_run = spawner, folder, cleaned, dry_run
@@ -95,7 +101,7 @@ class _RunCleaner:
 
     async def _clean_one(self, record: WorktreeRecord) -> str | None:
         """Returns why it stays."""
-        worktree, git = record.worktree, self._git_for(record.worktree)
+        worktree, git = record.worktree, git_for(self._spawner, self._folder, self._confinement, record.worktree)
         if not Path(worktree.repository, ".git").exists():
             return f"its repository {worktree.repository} is gone" if record.is_kept else None
         if not self._dry_run:
@@ -114,12 +120,6 @@ class _RunCleaner:
             if tip and not worktree.is_named:
                 await worktrees.delete_branch(git, worktree, tip)
         return None
-
-    def _git_for(self, worktree: Worktree) -> Git:
-        notes = self._folder.git_notes
-        if not worktree.is_sandboxed:
-            return Git(self._spawner, notes=notes)
-        return ConfinedGit(self._spawner, notes=notes, confinement=self._confinement, branch=worktree.branch)
 
     async def _is_merged(self, git: Git, worktree: Worktree, tip: str) -> bool:
         target = self._records.merged_into(worktree)

@@ -15,6 +15,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, make_ignored_folder, try_lock
 from sandrun.errors import RecordAccessError
@@ -190,6 +191,18 @@ class Store:
         self._catalogue.add({created.run_id: created})
         claim.folder = final
         return claim, journal
+
+    def scratch_folder(self) -> TemporaryDirectory[str]:
+        """On the store's disk. It makes no store where there is none."""
+        parent = next(each for each in (self._runs, *self._runs.parents) if each.is_dir())
+        return TemporaryDirectory(prefix=_UNFINISHED, dir=parent)
+
+    def adopt(self, record: Path, folder: RunFolder) -> None:
+        """Takes in a whole record from a scratch folder."""
+        make_ignored_folder(self._runs)
+        record.chmod(PRIVATE_FOLDER)
+        record.rename(folder.path)
+        self._catalogue.add({folder.id: folder.header()})
 
     def _names(self) -> list[str]:
         try:

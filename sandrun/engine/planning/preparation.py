@@ -18,9 +18,10 @@ from sandrun.engine.resuming.history import History
 from sandrun.engine.scope import FileScope, Scope
 from sandrun.errors import InputError, RecordAccessError, ResumeError, TemplateError, WorkflowError
 from sandrun.events import Event, RunCreated
+from sandrun.git.layout import repository_of
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.masking import Masker, MissingSecret
-from sandrun.records.catalogue import job_mark
+from sandrun.records.catalogue import file_mark, job_mark
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim, RunFolder, Store
 from sandrun.records.written_files import written_files
@@ -114,7 +115,7 @@ class Preparation:
             workflow=self.loaded.name,
             file=str(self.loaded.path),
             directory=str(self.directory),
-            inputs_digest=_inputs_digest(self.loaded, self.inputs, self.masker),
+            inputs_digest=_inputs_digest(str(self.loaded.path), _public(self.loaded, self.inputs), self.masker),
         )
 
     @property
@@ -161,7 +162,21 @@ def _latest_like(fresh: Preparation) -> RunFolder | None:
     header, public = fresh.header, _public(fresh.loaded, fresh.inputs)
     as_first_recorded = digest(sorted(fresh.masker.mask_as_format_1(public).items()))
     marks = dict.fromkeys(map(job_mark, (header, replace(header, inputs_digest=as_first_recorded))))
-    return next((run for mark in marks for run in fresh.store.newest_first(mark)), None)
+    return next((run for mark in marks for run in fresh.store.newest_first(mark)), None) or _imported_like(fresh)
+
+
+def _imported_like(fresh: Preparation) -> RunFolder | None:
+    """Its digest was made of the paths where it began: those in its inputs, and its file's as the salt."""
+    from sandrun.engine.resuming.relocation import Relocation
+    from sandrun.records.imports import read_import_note
+
+    root, public = repository_of(fresh.directory) or str(fresh.directory), _public(fresh.loaded, fresh.inputs)
+    for run in fresh.store.newest_first(file_mark(str(fresh.loaded.path))):
+        if (note := read_import_note(run.path)) and (header := run.header()).directory == str(fresh.directory):
+            back = Relocation({str(fresh.store.home): note.origin.home, root: note.origin.root})
+            if header.inputs_digest == _inputs_digest(note.origin.file, back.of_value(public), fresh.masker):
+                return run
+    return None
 
 
 def claim_run(store: Store, name: str, request: AttemptRequest, held: ExitStack) -> Past:
@@ -244,5 +259,5 @@ def _public(loaded: LoadedWorkflow, inputs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if not loaded.workflow.inputs[name].secret}
 
 
-def _inputs_digest(loaded: LoadedWorkflow, inputs: dict[str, Any], masker: Masker) -> str:
-    return Digests(masker, str(loaded.path), {}).of([sorted(_public(loaded, inputs).items())])[:24]
+def _inputs_digest(file: str, public: dict[str, Any], masker: Masker) -> str:
+    return Digests(masker, file, {}).of([sorted(public.items())])[:24]

@@ -31,6 +31,12 @@ def path_roles(checkout: str, store: str, env: Mapping[str, str]) -> dict[str, s
     return {path.rstrip("/"): role for path, role in {**runner, store: "store", checkout: "checkout"}.items()}
 
 
+def path_pattern(paths: Iterable[bytes]) -> re.Pattern[bytes]:
+    """Finds them in text or in JSON, but not as a part of another path or name."""
+    longest_first = b"|".join(map(re.escape, sorted(paths, key=len, reverse=True)))
+    return re.compile(rb"(?:(?<=\\n)|(?<![\w./-]))(?:%s)(?![\w.-])" % longest_first)
+
+
 class Digests:
     """A value counts by its real content, secret or not, but for two things.
 
@@ -63,8 +69,7 @@ class Digests:
     def _with_roles(self, text: bytes) -> bytes:
         if not any(path in text for path in self._roles):
             return text
-        paths = b"|".join(map(re.escape, sorted(self._roles, key=len, reverse=True)))
-        return re.sub(rb"(?:(?<=\\n)|(?<![\w./-]))(?:%s)(?![\w.-])" % paths, lambda path: self._roles[path[0]], text)
+        return path_pattern(self._roles).sub(lambda path: self._roles[path[0]], text)
 
 
 @cache

@@ -17,9 +17,19 @@ from sandrun.workflow.templates import Read
 def fingerprint(attempt: AttemptContext, node: GraphNode, scope: Scope, whole: bool) -> str:
     reads = {read[:2] for read in scope.file.definitions.template_reads(node, whole)}
     values = [_value_of(read, attempt, scope) for read in sorted(reads) if read[0] in ("inputs", "env", "run", "index")]
-    folder = os.path.relpath(scope.cwd, attempt.directory)
+    folder = _folder_of(attempt, scope)
     read = attempt.recorder.masker.mask_as_format_1([values, dict(scope.env), folder])
     return digest(scope.upstream_version, _definition(scope.file.definitions, node, whole), read)
+
+
+def _folder_of(attempt: AttemptContext, scope: Scope) -> str:
+    """The way from the run's directory to a worktree is the one on the machine where the run began."""
+    from sandrun.records.imports import read_import_note
+
+    run = attempt.recorder.folder
+    if scope.cwd.is_relative_to(run.worktrees) and (note := read_import_note(run.path)):
+        return os.path.relpath(note.origin.home / scope.cwd.relative_to(run.home), note.origin.directory)
+    return os.path.relpath(scope.cwd, attempt.directory)
 
 
 def item_name(attempt: AttemptContext, item: Any) -> str:

@@ -12,6 +12,7 @@ from sandrun.engine.resuming.decision import BranchChoice, Objection, Work
 from sandrun.engine.resuming.history import Record
 from sandrun.engine.resuming.lost_work import discarding
 from sandrun.engine.resuming.outside_changes import StandingWork, describe, judge_trees
+from sandrun.engine.resuming.sessions import refuse_lost_sessions
 from sandrun.engine.resuming.sites import Site, Sites
 from sandrun.errors import GitError, ResumeError, SandboxError, UsageError
 from sandrun.events import Event, NodeFinished, Notice, WorkDiscarded, WorkOutdated, lasting
@@ -20,6 +21,7 @@ from sandrun.git.calls import file_errors
 from sandrun.git.recovery import recover
 from sandrun.git.trees import WITH_SECRET
 from sandrun.git.worktrees import is_intact
+from sandrun.records.imports import read_import_note
 from sandrun.text import some, suggest
 from sandrun.workflow.graph import GraphNode
 
@@ -72,7 +74,9 @@ class _Planner:
         lost = [record for key, record in before.items() if key not in self.history.records and not record.children]
 
         second_acts, reused = SecondActs(self.history.acts, attempt.loaded.graph.nodes), set[str]()
-        if not (changed or lost or second_acts or attempt.worktrees.by_folder):
+        note = read_import_note(attempt.recorder.folder.path)
+        missing = note.missing_before(attempt.number) if note else {}
+        if not (changed or lost or second_acts or note or attempt.worktrees.by_folder):
             return await self.with_answers_judged()
         attempt.recorder.listeners += [second_acts.apply, lambda event: _note_reuse(event, reused)]
         await run_workflow(attempt)
@@ -84,7 +88,11 @@ class _Planner:
         if not attempt.options.force:
             second_acts.refuse(afresh)
         self.recheck(judgement.rechecks, "checks have not seen the present files", "the files have changed")
+        if note:
+            refuse_lost_sessions(attempt, reused)
         self.set_up_new_worktrees(standing, reused)
+        for tree, paths in missing.items():
+            self.set_up_again(standing, tree, f"the import did not bring {some(paths)}", "ignored files are missing")
         return await self.with_answers_judged()
 
     async def with_answers_judged(self) -> list[Event]:
@@ -138,11 +146,13 @@ class _Planner:
             else:
                 is_needed = True
             if is_needed and not is_intact(opened.worktree):
-                records = standing.in_tree(folder)
-                unseen = (each for each in records if not (lasting(each.event.changes) or each.event.move))
-                works = map(standing.work_of, unseen)
-                set_up = (work for work in works if work.kind == "run" and work.is_reused and not work.is_act)
-                self.recheck(decision.last_rounds(set_up), f"the worktree {folder} is gone", "its worktree is new")
+                self.set_up_again(standing, folder, f"the worktree {folder} is gone", "its worktree is new")
+
+    def set_up_again(self, standing: StandingWork, tree: str, why: str, reason: str) -> None:
+        unseen = (each for each in standing.in_tree(tree) if not (lasting(each.event.changes) or each.event.move))
+        works = map(standing.work_of, unseen)
+        set_up = (work for work in works if work.kind == "run" and work.is_reused and not work.is_act)
+        self.recheck(decision.last_rounds(set_up), why, reason)
 
 
 def _note_reuse(event: Event, keys: set[str]) -> None:

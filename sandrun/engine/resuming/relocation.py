@@ -1,0 +1,45 @@
+"""Puts the present places of the checkout and the store for earlier ones, wherever a digest would see their role."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from sandrun.engine.resuming.digests import path_pattern
+from sandrun.text import from_bytes, to_bytes
+
+
+class Relocation:
+    def __init__(self, moves: Mapping[str, str]) -> None:
+        """`moves` gives the new path for each old one."""
+        self._moves = {to_bytes(old): to_bytes(new) for old, new in moves.items() if old != "/"}
+        self._pattern = path_pattern(self._moves)
+        self._as_given = moves
+        self.moves_anything = any(old != new for old, new in self._moves.items())
+
+    def spelled(self, spell: Callable[[str], str]) -> "Relocation":
+        return Relocation({spell(old): spell(new) for old, new in self._as_given.items()})
+
+    def in_json_text(self) -> "Relocation":
+        return self.spelled(lambda path: json.dumps(path)[1:-1])
+
+    def of_value(self, value: Any) -> Any:
+        if isinstance(value, str) and "/" in value and self.moves_anything:
+            moved, count = self._pattern.subn(lambda path: self._moves[path[0]], to_bytes(value))
+            return from_bytes(moved) if count else value
+        if isinstance(value, dict):
+            return {self.of_value(key): self.of_value(item) for key, item in value.items()}
+        return list(map(self.of_value, value)) if isinstance(value, list) else value
+
+    def of_chunks(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """A path may span two chunks, so the end of each is held back, with what the pattern looks behind at."""
+        longest, text, done = max(map(len, self._moves)), b"", 0
+        for chunk in (each for part in (filter(None, chunks), [b""]) for each in part):
+            text += chunk
+            settled = len(text) - longest if chunk else len(text)
+            for path in self._pattern.finditer(text, done) if any(old in text for old in self._moves) else ():
+                if path.start() >= settled:
+                    break
+                yield text[done : path.start()] + self._moves[path[0]]
+                done = path.end()
+            yield text[done : (done := max(done, settled))]
+            text, done = text[max(0, done - 2) :], min(done, 2)

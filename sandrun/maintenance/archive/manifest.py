@@ -1,0 +1,75 @@
+"""`manifest.json`: which run an archive holds, where it lay, and how its git trees stood."""
+
+import json
+from collections.abc import Callable
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
+
+from sandrun.maintenance.archive.paths import is_branch, is_commit, is_inside, refuse
+from sandrun.records.imports import Origin
+
+FORMAT = 1
+
+
+def _must(holds: Callable[[str], bool]) -> AfterValidator:
+    def check(text: str) -> str:
+        if not holds(text):
+            raise ValueError
+        return text
+
+    return AfterValidator(check)
+
+
+Inside = Annotated[str, _must(is_inside)]
+Absolute = Annotated[str, _must(lambda path: path.startswith("/"))]
+Branch = Annotated[str, _must(is_branch)]
+Commit = Annotated[str, _must(is_commit)]
+
+
+class Tree(BaseModel):
+    """The checkout or a worktree. Its uncommitted files lie under `trees/N`, by its place in the list."""
+
+    worktree: Inside | None
+    """Its folder among the run's worktrees. None is the checkout."""
+    branch: Branch | None
+    commit: Commit | None
+    deleted: list[Inside] = []
+    staged: list[Inside] = []
+    unindexed: list[Inside] = []
+    """Those whose removal is staged."""
+    private: list[Inside] = []
+    """Left out on purpose, so that a resume does not take their absence for a change."""
+    ignored: list[Inside] = []
+    """What git ignores and the run has written, such as installed packages."""
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    run_id: Annotated[str, Field(pattern=r"^[0-9a-f]{1,64}$")]
+    root: Absolute
+    """The top of the checkout, or the run's directory if that is in none."""
+    home: Absolute
+    origin: Origin
+    is_in_git: bool
+    anchors: list[Commit] = []
+    """Any clone of the repository that can take the run has one of these."""
+    branches: dict[Branch, Commit] = {}
+    trees: list[Tree] = []
+    not_masked: list[str] = []
+
+    def encode(self) -> bytes:
+        return json.dumps(self.model_dump(), indent=1).encode()
+
+
+def parse_manifest(data: bytes) -> Manifest:
+    """Raises RecordAccessError."""
+    try:
+        fields = json.loads(data)
+        if fields["format"] > FORMAT:
+            refuse("a later sandrun wrote it; upgrade to import it")
+        return Manifest.model_validate(fields)
+    except ValidationError as error:
+        refuse(f"its manifest has a wrong {ascii('.'.join(map(str, error.errors()[0]['loc'])))[:200]}")
+    except (ValueError, KeyError, TypeError, RecursionError):
+        refuse("its manifest is damaged")

@@ -1,0 +1,291 @@
+"""A run that is exported and imported goes on where it stopped, and an import loses nothing."""
+
+import shutil
+import zipfile
+
+import pytest
+
+from tests.records.test_released_formats import kept_worktree  # noqa: F401
+from tests.support.agents import calls, fake_claude
+from tests.support.moving import elsewhere, export, move, publish, snapshot
+from tests.support.project import wait_for
+from tests.support.repository import branches, needs, status, worktree_folders
+
+IN_A_WORKTREE = """
+nodes:
+  work:
+    worktree: {merge: true}
+    nodes:
+      edit: {run: mark edit; echo new > new.txt; echo more >> tracked.txt}
+      test: {run: mark test; switch go}
+"""
+IN_THE_CHECKOUT = """
+nodes:
+  edit: {run: mark edit; echo new > new.txt; echo more >> tracked.txt}
+  test: {run: mark test; switch go}
+"""
+
+
+@pytest.fixture
+def repo(repo):
+    repo.write("doomed.txt", "doomed\n")
+    repo.commit()
+    publish(repo)
+    return repo
+
+
+def finish(other, *flags):
+    other.flip("go")
+    return other.resume(*flags).exits(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["id", "last", "file"])
+def test_a_moved_run_pays_and_posts_once_and_keeps_every_edit(repo, server, way):
+    script = """
+        os.system("echo 1 > committed.txt; git add committed.txt; git commit -qm Mine; rm doomed.txt")
+        os.system("echo more >> tracked.txt; mkdir bin; echo : > bin/tool; chmod +x bin/tool; ln -s bin/tool link")
+        open(b"odd \\xff%41.txt", "w").write("odd")
+        answer("Done in " + os.getcwd())
+    """
+    fake_claude(repo, script)
+    flow = f"""
+    inputs: {{place: {{type: string}}}}
+    nodes:
+      long: {{run: 'mark long; for n in $(seq 3000); do pwd; done; echo plan > "$SANDRUN_ARTIFACTS/plan"'}}
+      post: {{http: "{server.url}/hook", method: POST, body: "{{{{ inputs.place }}}} {{{{ nodes.long.output }}}}"}}
+      work:
+        worktree: {{merge: true}}
+        nodes:
+          edit: {{agent: claude, prompt: "Follow {{{{ run.artifacts }}}}/plan"}}
+          read: {{run: [mark, "{{{{ nodes.edit.output }}}}"]}}
+          test: {{run: 'mark test; switch go && cat "$SANDRUN_ARTIFACTS/plan" > plan.txt'}}
+    """
+    run_id = repo.run(flow, "-i", f"place={repo.dir}/docs").exits(1).json["run_id"]
+    other = move(repo, "--depth=1")
+    other.flip("go")
+    by_file = ("run", "flow.yaml", "--resume", "-i", f"place={other.dir}/docs")
+    command = {"id": ("resume", run_id), "last": ("resume", "last"), "file": by_file}[way]
+    ran = other.sandrun(*command, "--json").exits(0)
+    assert (ran.json["run_id"], other.marks, len(calls(other)), len(server.requests)) == (run_id, ["test"], 1, 1)
+    assert "was changed" not in ran.err and ran.nodes["long"]["output"].split("\n") == [str(other.dir)] * 3000
+    shown = other.shell("cat committed.txt tracked.txt plan.txt odd*; ./link && ! test -e doomed.txt").exits(0)
+    assert (shown.out, status(other), branches(other)) == ("1\noriginal\nmore\nplan\nodd", "", ["main"])
+
+
+@pytest.mark.parametrize("start", ["true", "git switch -qc mine", "git switch -q --detach"])
+def test_commits_and_staged_edits_in_the_checkout_move_with_their_branch(repo, start):
+    flow = f"""
+    nodes:
+      commit: {{run: mark commit; {start}; echo 1 > one.txt; git add one.txt; git commit -qm One}}
+      edit: {{run: mark edit; echo 2 > two.txt; git add two.txt; git rm -q doomed.txt; echo 3 >> tracked.txt}}
+      test: {{run: mark test; switch go}}
+    """
+    repo.run(flow).exits(1)
+    look = "git status --porcelain; git branch --show-current; git rev-parse HEAD; git diff HEAD"
+    before = repo.shell(look).out
+    other = move(repo)
+    assert other.shell(look).out == before
+    finish(other)
+    assert other.marks == ["test"]
+
+
+def test_merged_items_are_reused_and_the_failed_one_goes_on(repo):
+    flow = """
+    keep_going: true
+    nodes:
+      each:
+        for_each: [a, b]
+        worktree: {merge: true}
+        nodes:
+          edit: {run: [sh, -c, "mark edit; echo x > {{ item }}.txt"], expect: {files: ["{{ item }}.txt"]}}
+          test: {run: [sh, -c, "mark {{ item }}; test {{ item }} = a || switch go"]}
+    """
+    repo.run(flow).exits(1)
+    finish(other := move(repo))
+    assert (other.marks, other.shell("cat a.txt b.txt").out) == (["b"], "x\nx\n")
+
+
+@pytest.mark.parametrize("is_answered", [True, False])
+def test_a_question_and_its_answer_move(repo, is_answered):
+    repo.run(IN_A_WORKTREE.replace("test: {run: mark test; switch go}", "ok: {ask: Merge it?}")).exits(3)
+    if is_answered:
+        repo.sandrun("answer", "last", "approve").exits(0)
+    other = move(repo)
+    if not is_answered:
+        other.resume().exits(3)
+        other.sandrun("answer", "last", "approve").exits(0)
+    other.resume().exits(0)
+    assert (other.marks, (other.dir / "new.txt").read_text()) == ([], "new\n")
+
+
+SESSIONS = """
+nodes:
+  plan: {agent: claude, prompt: Plan.}
+  test: {run: test -e go}
+  build: {agent: claude, prompt: Build., session: {continue: plan}}
+"""
+
+
+def test_a_session_that_stayed_behind_is_never_carried_on(project):
+    fake_claude(project, "answer('Done')")
+    project.run(SESSIONS).exits(1)
+    other = move(project)
+    other.write("go", "")
+    refused = other.resume().exits(2)
+    assert "--from plan" in refused.err and len(calls(other)) == 1
+    other.resume("--from", "plan").exits(0)
+    assert [call["prompt"].strip() for call in calls(other)] == ["Plan.", "Plan.", "Build."]
+
+
+def test_a_session_that_nothing_needs_any_more_is_no_obstacle(project):
+    fake_claude(project, "answer('Done')")
+    project.run(SESSIONS.replace("  test: {run: test -e go}\n", "") + "  test: {run: switch go}").exits(1)
+    finish(other := move(project))
+    assert len(calls(other)) == 2
+
+
+def test_a_run_outside_git_moves_without_its_files_and_says_so(project):
+    project.run(IN_THE_CHECKOUT).exits(1)
+    said = project.sandrun("export", "last", "-o", project.side / "run.zip").exits(0).err
+    finish(other := move(project))
+    assert "copy them yourself" in said and other.marks == ["test"]
+
+
+def test_an_export_holds_no_copy_ignored_file_or_login_and_names_what_is_not_masked(repo):
+    repo.shell("echo ignored.key >> .git/info/exclude; echo Hidden1 | tee ignored.key local.cfg .env").exits(0)
+    flow = IN_A_WORKTREE.replace("merge: true", "copy: [local.cfg, ignored.key]").replace("mark edit", "echo $MY_TOKEN")
+    flow = flow.replace("nodes:\n  work", """nodes:\n  note: {run: 'echo x > "$SANDRUN_ARTIFACTS/x"'}\n  work""")
+    run_id = repo.run(flow, env={"MY_TOKEN": "Hidden2abcdefgh"}).exits(1).json["run_id"]
+    (login := repo.home / "sessions" / run_id / "opencode/auth.json").parent.mkdir(parents=True)
+    login.write_text("Hidden3")
+    ran = repo.sandrun("export", "last", "-o", archive := repo.side / "run.zip").exits(0)
+    assert "not masked: uncommitted files, artifacts" in ran.out and archive.stat().st_mode & 0o077 == 0
+    with zipfile.ZipFile(archive) as zipped:
+        assert [name for name in zipped.namelist() if b"Hidden" in zipped.read(name)] == []
+    other = elsewhere(repo)
+    other.write("local.cfg", "its own")
+    other.sandrun("import", archive).exits(0)
+    assert (worktree_folders(other)[0] / "local.cfg").read_text() == "its own"
+    other.flip("go")
+    assert "was changed" not in other.resume(env={"MY_TOKEN": "Hidden2abcdefgh"}).exits(0).err
+
+
+def test_set_up_runs_again_once_if_its_ignored_files_stayed_behind(repo):
+    repo.shell("echo packages >> .gitignore; git commit -qam Ignore; git push -q origin main").exits(0)
+    flow = IN_A_WORKTREE.replace("      edit:", "      install: {run: mark install; touch packages}\n      edit:")
+    repo.run(flow.replace("switch go", "switch go && cat packages")).exits(1)
+    (other := move(repo)).resume().exits(1)
+    finish(other)
+    assert other.marks == ["install", "test", "test"]
+
+
+def test_a_live_run_is_not_exported(project):
+    running = project.start_run("nodes: {a: {run: mark begun; await go}}")
+    wait_for(lambda: project.marks)
+    assert "still running" in project.sandrun("export", "last", "-o", "run.zip").exits(2).err
+    project.flip("go")
+    project.finish(running).exits(0)
+    assert not (project.dir / "run.zip").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flow", [IN_A_WORKTREE, IN_THE_CHECKOUT])
+def test_the_same_archive_changes_nothing_an_older_is_refused_and_a_newer_replaces(repo, flow):
+    repo.run(flow.replace("mark test", "mark test; echo again >> new.txt")).exits(1)
+    first, other = shutil.copy(export(repo), repo.side / "first.zip"), elsewhere(repo)
+    other.sandrun("import", first).exits(0)
+    before = snapshot(other)
+    assert "here already" in other.sandrun("import", first).exits(0).out and snapshot(other) == before
+    other.resume().exits(1)
+    before = snapshot(other)
+    assert (
+        "attempts that the archive lacks" in other.sandrun("import", first).exits(2).err and snapshot(other) == before
+    )
+    mine = [*worktree_folders(repo), repo.dir][0] / "tracked.txt"
+    mine.write_text("my own edit")
+    assert "in the way: tracked.txt" in repo.sandrun("import", export(other)).exits(2).err
+    mine.write_text("original\nmore\n")
+    repo.sandrun("import", export(other)).exits(0)
+    assert finish(repo).json["attempt"] == 3 and (repo.dir / "new.txt").read_text() == "new\n" + "again\n" * 3
+
+
+@pytest.mark.parametrize(
+    ("trouble", "said"),
+    [
+        ("echo mine >> tracked.txt", "in the way: tracked.txt"),
+        ("echo new.txt >> .git/info/exclude; echo mine > new.txt", "in the way: new.txt"),
+        ("mkdir new.txt; echo mine > new.txt/inner", "in the way: new.txt/inner"),
+        ("echo mine > tracked.txt; git commit -qam Mine", "has commits here"),
+        ("rm -rf .git; git init -q; git commit -qm Other --allow-empty", "another repository"),
+        ("rm -rf .git", "is in none"),
+    ],
+)
+def test_a_checkout_that_cannot_take_the_run_is_left_as_it_was(repo, trouble, said):
+    repo.run(IN_THE_CHECKOUT.replace("mark edit", "git commit -qm Run --allow-empty")).exits(1)
+    other = elsewhere(repo)
+    other.shell(trouble).exits(0)
+    before = snapshot(other)
+    assert said in other.sandrun("import", export(repo)).exits(2).err
+    assert snapshot(other) == before
+
+
+def test_a_step_that_fails_midway_is_undone(repo):
+    flow = IN_A_WORKTREE.replace(
+        "nodes:\n  work", "nodes:\n  own: {run: git switch -qc mine; date >> doomed.txt}\n  work"
+    )
+    run_id = repo.run(flow).exits(1).json["run_id"]
+    other = elsewhere(repo)
+    (blocked := other.home / "worktrees" / run_id / worktree_folders(repo)[0].name).mkdir(parents=True)
+    assert "in the way" in other.sandrun("import", export(repo)).exits(2).err
+    assert (status(other), branches(other), other.run_folders) == ("", ["main"], [])
+    blocked.rmdir()
+    other.sandrun("import", export(repo)).exits(0)
+
+
+def test_a_clone_that_has_moved_on_keeps_its_commits_and_a_shallow_one_is_told_to_fetch(repo):
+    repo.run(IN_A_WORKTREE).exits(1)
+    archive = export(repo)
+    repo.shell("echo later > later.txt; git add later.txt; git commit -qm Later; git push -q origin main").exits(0)
+    other = elsewhere(repo, "--depth=1")
+    assert "git fetch --unshallow" in other.sandrun("import", archive).exits(2).err
+    other.git("fetch", "--quiet", "--unshallow")
+    other.sandrun("import", archive).exits(0)
+    finish(other)
+    assert other.shell("cat later.txt new.txt").out == "later\nnew\n"
+
+
+def test_an_archive_in_the_checkout_is_no_change_and_a_workflow_outside_it_must_be_named(repo):
+    (flow := repo.side / "outside.yaml").write_text(IN_THE_CHECKOUT)
+    repo.sandrun("run", flow).exits(1)
+    other = elsewhere(repo)
+    shutil.copy(export(repo), other.dir)
+    assert "--workflow" in other.sandrun("import", "run.zip").exits(2).err
+    other.sandrun("import", "run.zip", "--workflow", flow).exits(0)
+    assert "was changed" not in finish(other).err
+
+
+@needs("bwrap")
+def test_a_sandboxed_worktree_moves_with_its_session(repo):
+    program = """#!/usr/bin/env python3
+import json, os, re, sys
+file = os.path.expanduser("~/.claude/projects/%s/abc.jsonl" % re.sub("[^a-zA-Z0-9]", "-", os.getcwd()))
+text = open(file).read() if "--resume=abc" in sys.argv else "remembered"
+os.makedirs(os.path.dirname(file), exist_ok=True)
+open(file, "w").write(text)
+open("made.txt", "a").write("x")
+print(json.dumps({"type": "system", "subtype": "init", "session_id": "abc"}))
+print(json.dumps({"type": "result", "result": text, "session_id": "abc"}))
+"""
+    (repo.bin / "claude").write_text(program.replace("/usr/bin/env python3", "/usr/bin/python3"))
+    repo.run("sandbox: true\nworktree: {merge: true}" + SESSIONS).exits(1)
+    other = move(repo)
+    (worktree_folders(other)[0] / "go").touch()
+    assert other.resume().exits(0).nodes["build"]["output"] == "remembered"
+    assert (other.dir / "made.txt").read_text() == "xx"
+
+
+def test_a_released_record_moves_with_its_worktrees(project, kept_worktree):  # noqa: F811
+    publish(project)
+    finish(other := move(project))
+    assert (other.marks, other.git("show", "main:draft.txt")) == ([], "draft\n")
