@@ -102,7 +102,7 @@ def with_field(archive, folder, event, keys, value):
         if name != "record/events.jsonl":
             return data
         events = list(map(json.loads, data.splitlines()))
-        fields = [each for each in events if each["type"] == event and each[keys[0]]][0]
+        fields = next(each for each in events if each["type"] == event and each[keys[0]])
         (fields[keys[0]] if keys[1:] else fields)[keys[-1]] = value
         return "".join(json.dumps(each) + "\n" for each in events)
 
