@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from sandrun.git.calls import Git, nul_separated
 from sandrun.git.lines import Edit
-from sandrun.text import from_bytes, plural
+from sandrun.text import from_bytes, plural, to_bytes
 
 _PLAIN_DIFF = ("--no-index", "--no-color", "--no-ext-diff", "--no-textconv", "--text", "--unified=3")
 
@@ -23,7 +23,8 @@ class Diffs:
         await self._find_filtered(edits)
         reasons = [self._why_not_shown(each) for each in edits]
         hunks = await self._hunks({n: each for n, each in enumerate(edits) if not reasons[n]}, scratch)
-        parts = [_heading(each, reasons[n]) + hunks.get(n, "") for n, each in enumerate(edits)]
+        headings = (from_bytes(self._mask(to_bytes(heading))) for heading in map(_heading, edits, reasons))
+        parts = [heading + hunks.get(n, "") for n, heading in enumerate(headings)]
         if more := total - len(edits):
             parts.append(f"# Not shown: {plural(more, 'more file')}.\n")
         return "".join(parts)

@@ -47,6 +47,7 @@ def test_it_shows_no_secret_and_no_text_that_git_does_not_hold_in_the_clear(repo
     repo.run("{secrets: [PEM], nodes: {edit: {agent: claude, prompt: Go}}}", env={"PEM": key}).exits(0)
     diff = diffs(repo)["edit"]
     assert not any(text in diff for text in ("half-of-the-key", "sealed-text", "private-note", "\0"))
+    assert "+***[secret:PEM]" in diff
     assert all(text in diff for text in ("through a filter", "not known", "binary", "Against the last commit"))
     assert '+++ "b/odd\\nname"\n@@ -0,0 +1 @@\n+diff --git a/1 b/1\n' in diff
 

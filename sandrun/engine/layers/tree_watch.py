@@ -99,7 +99,7 @@ class TreeWatch:
         recorder = self._attempt.recorder
         with recorder.writing():
             diff = await self._attempt.diffs.of(texts, total, recorder.folder.path / folder)
-            recorder.write_masked(f"{folder}/{DIFF_FILE}", [recorder.masker.mask_text(diff)])
+            recorder.write_masked(f"{folder}/{DIFF_FILE}", [diff])
 
     def _cannot_watch(self, repository: str, error: GitError) -> None:
         if self._tree_decides:
