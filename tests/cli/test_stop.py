@@ -159,9 +159,7 @@ def test_a_process_that_got_the_runners_pid_is_not_signalled(project, in_pid_nam
     assert strangers_pid_and_signals == expected and "is not running: attempt 1 crashed" in ran.err
 
 
-def test_a_run_in_another_pid_namespace_is_stopped_and_its_neighbour_with_the_same_pid_is_not(
-    project, in_pid_namespace
-):
+def test_of_two_runs_with_one_pid_in_different_namespaces_only_the_named_one_is_stopped(project, in_pid_namespace):
     script = "sandrun run flow.yaml & echo $! >> $SIDE/pids; wait $!"
     first = in_pid_namespace(script)
     wait_for(lambda: project.marks)

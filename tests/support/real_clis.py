@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import mock_model
+from tests.support.terminal import Terminal
 
 URL = f"http://127.0.0.1:{mock_model.PORT}"
 DUMMY_KEY = "dummy-key-0123456789"
@@ -108,14 +110,19 @@ class RealCli:
             "SHELL": "/bin/bash",
         }
 
-    def start(self, turns, *arguments, program="sandrun"):
+    def _beside_mock(self, turns):
         script, log = self.project.side / "turns.json", self.project.side / "requests.jsonl"
         script.write_text(json.dumps(turns))
         for file in (log, log.with_name("answers")):
             file.write_text("")
-        return self.project.start(
-            *UNSHARE, sys.executable, mock_model.__file__, script, log, program, *arguments, env=self.env
-        )
+        return [*UNSHARE, sys.executable, mock_model.__file__, str(script), str(log)]
+
+    def start(self, turns, *arguments, program="sandrun"):
+        return self.project.start(*self._beside_mock(turns), program, *arguments, env=self.env)
+
+    def on_terminal(self, turns, *arguments):
+        script = f"exec {shlex.join([*self._beside_mock(turns), 'sandrun', *arguments])}"
+        return Terminal(self.project, script, columns=120, lines=50, env=self.env, replies=True)
 
     def sandrun(self, turns, *arguments):
         return self.project.finish(self.start(turns, *arguments))
