@@ -78,7 +78,7 @@ def test_a_used_file_has_its_own_worktree_and_finally(repo):
     each = uses(given={"name": "{{ item }}"}, for_each=["x", "y"], max_parallel=1)
     ran = repo.run({"nodes": {"each": each}}).exits(1)
     assert (ran.error["node"], repo.take_marks(), (repo.dir / "x").exists()) == ("each/gate[0]", ["end"], False)
-    assert "each/gate[0] (inner.yaml:10)" in ran.err
+    assert "each/gate[0: x] (inner.yaml:10)" in ran.err
     repo.flip("go")
     repo.resume().exits(0)
     assert {"x", "y"} <= set(repo.git("ls-files").split())

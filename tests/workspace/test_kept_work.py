@@ -126,7 +126,7 @@ def test_a_handled_failure_keeps_its_worktree_and_merges_nothing(repo):
     ran = repo.run(workflow).exits(0)
     (folder,) = worktree_folders(repo)
     assert (ran.output, files_on(repo, "main")) == (f"{branches(repo)[1]} {folder}", ["good", "tracked.txt"])
-    assert (folder / "bad").exists() and f"work[1]: {folder}" in ran.err
+    assert (folder / "bad").exists() and f"work[1: bad]: {folder}" in ran.err
 
 
 def test_a_request_in_a_worktree_is_not_sent_twice(repo, server):
