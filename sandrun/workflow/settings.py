@@ -13,7 +13,6 @@ T = TypeVar("T")
 def apply_settings(workflow: Workflow, graph: Graph, flags: Overrides) -> None:
     graph.root.spec.timeout = first_set(None if graph.root.parent else flags.timeout, workflow.timeout, math.inf)
     workflow.max_parallel = first_set(flags.max_parallel, workflow.max_parallel)
-    graph.root.spec.idempotent = True
     from_caller = graph.root.parent.says_idempotent if graph.root.parent else None
     for node in graph.named.values():
         spec = node.spec
@@ -24,6 +23,7 @@ def apply_settings(workflow: Workflow, graph: Graph, flags: Overrides) -> None:
         node.says_idempotent = next((value for value in declared if value is not None), from_caller)
     for node in graph.named.values():
         node.spec.idempotent = first_set(node.says_idempotent, node.spec.is_safe_to_repeat)
+    graph.root.spec.idempotent = True  # Only now, or every node would inherit it.
 
 
 def first_set(*choices: T | None) -> T:
