@@ -1,0 +1,101 @@
+"""The tree of the latest attempt, in which each node unfolds to its work in all attempts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from sandrun.durations import format_duration
+from sandrun.records.tree import ExecutionTree
+from sandrun.report.html.markup import Texts, folding, section, sign, tag
+from sandrun.report.html.work import Work, WorkHtml, status_class
+from sandrun.report.words import describe_cause, describe_cost, describe_ending
+from sandrun.text import plural
+
+_MOST_OPEN_FAILURES, _MOST_OPEN_CHILDREN = 3, 12
+_TOOLS = (
+    '<input id="filter" type="search" placeholder="Filter by any text" aria-label="Filter by any text" hidden>'
+    '<button id="only-failed" aria-pressed="false" hidden>Only failed</button>'
+    '<button id="fold" hidden>Open all</button>'
+)
+
+
+class NodesHtml:
+    def __init__(self, texts: Texts, bodies: WorkHtml, works: Sequence[Work]) -> None:
+        self._texts, self._bodies = texts, bodies
+        self._unplaced: dict[str, list[Work]] = defaultdict(list)
+        for work in works:
+            self._unplaced[work.record.key].append(work)
+        self._failures_to_open = _MOST_OPEN_FAILURES
+
+    def of(self, root: ExecutionTree) -> str:
+        rows = [self._node(child) for child in root.children]
+        earlier = [self._earlier_node(works) for works in self._unplaced.values()]
+        return (
+            f'<section><div class="tools"><h2>Nodes</h2>{_TOOLS}</div>{tag("div", "card tree", *rows)}'
+            '<p id="no-match" class="dim" hidden>No node matches.</p></section>'
+        ) + section("Only in earlier attempts", *earlier, classes="card tree")
+
+    def _node(self, tree: ExecutionTree) -> str:
+        record = tree.record
+        works, ended = self._unplaced.pop(record.key, []) if record else [], record and record.finished
+        is_fresh = bool(works) and works[-1].record is record
+        status = works[-1].status if is_fresh else status_class(tree.status, record)
+        # A node that is skipped now still shows its earlier work, but not as its result.
+        latest = works[-1] if is_fresh or (works and ended and ended.reused) else None
+        body = self._body(latest, works[:-1] if latest else works)
+        if is_fresh:
+            notes = self._notes(works[-1])
+        elif ended:
+            notes = [f"reused from attempt {latest.attempt.started.attempt}" if latest else describe_ending(ended)]
+            notes += self._notes(latest) if latest else [ended.condition or ""]
+        else:
+            notes = ["not run" if status == "pending" else status]
+        if record and record.kind in ("for_each", "repeat"):
+            count = len(tree.children) + tree.items_not_run
+            notes.insert(0, plural(count, "item" if record.kind == "for_each" else "round"))
+        is_open = 0 < len(tree.children) <= _MOST_OPEN_CHILDREN and not (ended and ended.role in ("item", "round"))
+        if status in ("failed", "crashed", "waiting", "running") and self._failures_to_open:
+            is_open = len(tree.children) <= 10 * _MOST_OPEN_CHILDREN
+            self._failures_to_open -= not tree.children
+        children = [self._node(child) for child in tree.children]
+        if tree.items_not_run:
+            children.append(tag("div", "stack dim", f"{plural(tree.items_not_run, 'more item')} did not run"))
+        took = "" if tree.seconds is None else format_duration(tree.seconds)
+        summary = self._summary(status, tree.title, notes, took, describe_cost(tree.usage), latest)
+        anchor = latest.anchor if latest else ""
+        return folding(f"node {status}", summary, *children, body, is_open=is_open, anchor=anchor)
+
+    def _earlier_node(self, works: list[Work]) -> str:
+        latest = works[-1]
+        body = self._body(latest, works[:-1])
+        notes = [f"attempt {latest.attempt.started.attempt}", *self._notes(latest)]
+        summary = self._summary(latest.status, latest.record.name, notes, "", "", latest)
+        return folding(f"node {latest.status}", summary, body, anchor=latest.anchor)
+
+    def _body(self, latest: Work | None, earlier: list[Work]) -> str:
+        parts = [self._bodies.of(latest)] if latest else []
+        for work in reversed(earlier):
+            body = tag("div", "stack", self._bodies.of(work))
+            title = f"Attempt {work.attempt.started.attempt}"
+            summary = self._summary(work.status, title, self._notes(work), "", "", work)
+            parts.append(folding("earlier", summary, body, anchor=work.anchor))
+        return tag("div", "stack", *parts)
+
+    def _notes(self, work: Work) -> list[str]:
+        record, ended = work.record, work.record.finished
+        notes = [] if work.status in ("succeeded", "failed") else [describe_ending(ended) if ended else work.status]
+        if ended and ended.error and ended.error.node in (record.path, None):
+            return [*notes, describe_cause(ended.error)]
+        if ended and ended.error:
+            return [*notes, f"failure at {work.attempt.name_of(ended.error.node or '')}"]
+        notes.append((ended and ended.agent) or "")
+        notes += [plural(work.tool_calls, "tool call")] * bool(work.tool_calls)
+        return notes + [f"{plural(len(work.changed_files), 'file')} changed"] * bool(work.changed_files)
+
+    def _summary(self, status: str, title: str, notes: list[str], took: str, cost: str, work: Work | None) -> str:
+        failed = work.failed_tool_calls if work else 0
+        alert = tag("span", "alert", f"{plural(failed, 'tool call')} failed · " * bool(failed))
+        brief = self._texts.line(" · ".join(filter(None, notes)))
+        return (
+            f'{sign(status)}<b>{self._texts.line(title)}</b><span class="brief">{alert}{brief}</span>'
+            f'<span class="number wide">{cost}</span><span class="number">{took}</span>'
+        )
