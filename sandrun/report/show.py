@@ -32,6 +32,7 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
     worktrees = sorted(state.worktrees.by_folder.values(), key=lambda each: not each.is_kept)
     work = kept_file_rows(worktrees) + worktree_rows(worktrees)
     all_of_it = f"sandrun show {created.run_id} --all"
+    output = output_text(folder, finished.output_file or finished.output) if finished else None
     rows = [
         ("file", created.file),
         ("directory", created.directory),
@@ -44,7 +45,7 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
         ("record", folder),
         ("artifacts", artifacts if any(artifacts.glob("*")) else None),
         *first_few(work, len(work) if in_full else MOST_LISTED, len(work), all_of_it),
-        ("output", finished and output_text(folder, finished.output_file or finished.output)),
+        ("output", output if in_full or not output else _two_ends(output, all_of_it)),
     ]
     put_text(labelled(rows) + "\n")
     if attempt is None:
@@ -68,6 +69,15 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
         if was_cut_off or (error and error.node == execution.path):
             put_text("")
             put_execution(state, attempt, execution, folder)
+
+
+def _two_ends(output: str, command: str) -> str:
+    """A fan-out's output has a line or more for each item, which would bury the rest."""
+    lines = output.split("\n")
+    if len(lines) > 3 * MOST_LISTED:
+        kept = MOST_LISTED // 2
+        lines[kept:-kept] = [f"... {len(lines) - 2 * kept:,} more lines; see `{command}`"]
+    return "\n".join(lines)
 
 
 def _took(state: RunState, attempt: Attempt) -> str | None:
