@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,15 +21,20 @@ GIVEN_TEXTS = ("prompt", "stdin", "body")
 """What a node was given under these names gets a text file of its own."""
 
 
-def read_given(folder: Path, node_folder: str | None) -> dict[str, Any]:
+def read_given(folder: Path, node_folder: str | None, texts: Iterable[str] = GIVEN_TEXTS) -> dict[str, Any]:
     """What a node was given, as far as its runner lived to write it down."""
+
+    def read(name: str) -> str:  # Without pathlib, which would take most of the time.
+        with open(f"{folder}/{node_folder}/{name}", "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
+
     given: dict[str, Any] = {}
     if node_folder:
         with suppress(FileNotFoundError, ValueError):
-            given |= json.loads((folder / node_folder / GIVEN_FILE).read_bytes().decode(errors="replace"))
-        for name in GIVEN_TEXTS:
+            given |= json.loads(read(GIVEN_FILE))
+        for name in texts:
             with suppress(FileNotFoundError):
-                given[name] = (folder / node_folder / f"{name}.txt").read_bytes().decode(errors="replace")
+                given[name] = read(f"{name}.txt")
     return given
 
 

@@ -75,7 +75,7 @@ def is_agents_call(folder: Path, event: NodeStarted | NodeFinished) -> bool:
 
 def format_of(folder: Path, agent: str | None) -> str:
     """Of the stream in one call's log folder: a CLI's name, or `text`."""
-    if (name := read_given(folder, ".").get("format", agent)) in (*CLIS, "text"):
+    if (name := read_given(folder, ".", texts=()).get("format", agent)) in (*CLIS, "text"):
         return str(name)
     if name == "echo":
         return "text"
@@ -114,7 +114,7 @@ class TranscriptReader:
         has_log = file.exists()  # It is made once the prompt is written.
         if not self._has_begun and (has_log or has_ended):
             self._has_begun = True
-            if prompt := read_given(self._folder, ".").get("prompt"):
+            if prompt := read_given(self._folder, ".", texts=["prompt"]).get("prompt"):
                 yield Prompt(prompt)
             if has_log and (name := format_of(self._folder, self._agent)) != "text":
                 self._retelling = Retelling(name)
