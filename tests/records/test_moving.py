@@ -9,7 +9,7 @@ from tests.records.test_released_formats import kept_worktree  # noqa: F401
 from tests.support.agents import calls, fake_claude
 from tests.support.moving import elsewhere, export, move, publish, snapshot
 from tests.support.project import wait_for
-from tests.support.repository import branches, needs, status, worktree_folders
+from tests.support.repository import branches, status, worktree_folders
 
 IN_A_WORKTREE = """
 nodes:
@@ -78,7 +78,8 @@ def test_commits_and_staged_edits_in_the_checkout_move_with_their_branch(repo, s
     flow = f"""
     nodes:
       commit: {{run: mark commit; {start}; echo 1 > one.txt; git add one.txt; git commit -qm One}}
-      edit: {{run: mark edit; echo 2 > two.txt; git add two.txt; git rm -q doomed.txt; echo 3 >> tracked.txt}}
+      add: {{run: mark add; echo 2 > two.txt; touch $(printf "\\377"); git add -A}}
+      edit: {{run: mark edit; git rm -q doomed.txt; echo 3 >> tracked.txt}}
       test: {{run: mark test; switch go}}
     """
     repo.run(flow).exits(1)
@@ -155,6 +156,7 @@ def test_a_run_outside_git_moves_without_its_files_and_says_so(project):
 def test_an_export_holds_no_copy_ignored_file_or_login_and_names_what_is_not_masked(repo):
     repo.shell("echo ignored.key >> .git/info/exclude; echo Hidden1 | tee ignored.key local.cfg .env").exits(0)
     flow = IN_A_WORKTREE.replace("merge: true", "copy: [local.cfg, ignored.key]").replace("mark edit", "echo $MY_TOKEN")
+    flow = flow.replace("mark test", "echo more >> local.cfg")
     flow = flow.replace("nodes:\n  work", """nodes:\n  note: {run: 'echo x > "$SANDRUN_ARTIFACTS/x"'}\n  work""")
     run_id = repo.run(flow, env={"MY_TOKEN": "Hidden2abcdefgh"}).exits(1).json["run_id"]
     (login := repo.home / "sessions" / run_id / "opencode/auth.json").parent.mkdir(parents=True)
@@ -265,7 +267,7 @@ def test_an_archive_in_the_checkout_is_no_change_and_a_workflow_outside_it_must_
     assert "was changed" not in finish(other).err
 
 
-@needs("bwrap")
+@pytest.mark.usefixtures("bubblewrap")
 def test_a_sandboxed_worktree_moves_with_its_session(repo):
     program = """#!/usr/bin/env python3
 import json, os, re, sys
@@ -278,7 +280,7 @@ print(json.dumps({"type": "system", "subtype": "init", "session_id": "abc"}))
 print(json.dumps({"type": "result", "result": text, "session_id": "abc"}))
 """
     (repo.bin / "claude").write_text(program.replace("/usr/bin/env python3", "/usr/bin/python3"))
-    repo.run("sandbox: true\nworktree: {merge: true}" + SESSIONS).exits(1)
+    repo.run("sandbox: bubblewrap\nworktree: {merge: true}" + SESSIONS).exits(1)
     other = move(repo)
     (worktree_folders(other)[0] / "go").touch()
     assert other.resume().exits(0).nodes["build"]["output"] == "remembered"

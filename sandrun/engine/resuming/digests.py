@@ -32,9 +32,12 @@ def path_roles(checkout: str, store: str, env: Mapping[str, str]) -> dict[str, s
 
 
 def path_pattern(paths: Iterable[bytes]) -> re.Pattern[bytes]:
-    """Finds them in text or in JSON, but not as a part of another path or name."""
-    longest_first = b"|".join(map(re.escape, sorted(paths, key=len, reverse=True)))
-    return re.compile(rb"(?:(?<=\\n)|(?<![\w./-]))(?:%s)(?![\w.-])" % longest_first)
+    """Finds these absolute paths in text or in JSON, but not as a part of another path or name.
+
+    The slash comes before the look behind, so that the search can skip from one slash to the next.
+    """
+    longest_first = b"|".join(re.escape(path[1:]) for path in sorted(paths, key=len, reverse=True))
+    return re.compile(rb"/(?:(?<=\\n/)|(?<![\w./-]/))(?:%s)(?![\w.-])" % longest_first)
 
 
 class Digests:

@@ -1,10 +1,15 @@
 """Puts the present places of the checkout and the store for earlier ones, wherever a digest would see their role."""
 
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 from sandrun.engine.resuming.digests import path_pattern
+from sandrun.limits import MIB
 from sandrun.text import from_bytes, to_bytes
 
 
@@ -29,6 +34,15 @@ class Relocation:
         if isinstance(value, dict):
             return {self.of_value(key): self.of_value(item) for key, item in value.items()}
         return list(map(self.of_value, value)) if isinstance(value, list) else value
+
+    def rewrite(self, file: Path) -> int:
+        """Returns by how many bytes the file grew."""
+        if not self.moves_anything:
+            return 0
+        with file.open("rb") as source, NamedTemporaryFile(dir=file.parent, delete=False) as target:
+            target.writelines(self.of_chunks(iter(partial(source.read, MIB), b"")))
+            os.replace(target.name, file)
+            return target.tell() - source.tell()
 
     def of_chunks(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         """A path may span two chunks, so the end of each is held back, with what the pattern looks behind at."""

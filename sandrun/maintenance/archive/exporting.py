@@ -12,7 +12,7 @@ from sandrun.disk import PRIVATE_FILE
 from sandrun.engine.resuming.history import History
 from sandrun.engine.survivors import end_survivors
 from sandrun.errors import GitError, RecordAccessError, RepositoryError, SandboxError, UsageError
-from sandrun.events import Worktree
+from sandrun.events import Event, NodeFinished, Worktree
 from sandrun.git.caches import is_cache
 from sandrun.git.calls import SUBMODULE_MODE, Git
 from sandrun.git.committing import uncommitted
@@ -30,8 +30,10 @@ from sandrun.maintenance.archive.manifest import Manifest, Tree
 from sandrun.maintenance.archive.paths import is_inside, link_stays_inside, moves_with_record
 from sandrun.maintenance.clean import git_for
 from sandrun.process.spawn import Spawner
+from sandrun.records.files import DIFF_FILE
 from sandrun.records.imports import Origin, read_import_note
 from sandrun.records.store import Claim, RunFolder
+from sandrun.records.written_files import note_written, written_files
 from sandrun.sandbox.confinement import Confinement
 
 _PARTS = {"trees": "uncommitted files", BUNDLE: "commits", "artifacts": "artifacts", "sessions": "agents' sessions"}
@@ -50,8 +52,8 @@ class Exported:
 
 
 async def export_run(folder: RunFolder, target: Path) -> Exported:
-    if target.exists() and not target.is_file():
-        raise UsageError(f"-o: {target} is no regular file")
+    if not target.parent.is_dir() or (target.exists() and not target.is_file()):
+        raise UsageError(f"-o: {target} must be a regular file, in a folder that exists")
     async with AsyncExitStack() as held:
         if not (claim := held.enter_context(Claim(folder))).acquire():
             raise RecordAccessError(f"run {folder.id} is still running; wait for it to end, or `sandrun stop` it")
@@ -70,6 +72,7 @@ async def export_run(folder: RunFolder, target: Path) -> Exported:
         with draft.open("wb") as opened:
             write_archive(opened, manifest, packer.files)
         draft.replace(target)
+        note_written(folder, target)
         return packer.exported
 
 
@@ -77,13 +80,26 @@ class _Packer:
     def __init__(self, folder: RunFolder, target: Path, spawner: Spawner, confinement: Confinement) -> None:
         self._folder, self._target, self._spawner, self._confinement = folder, target, spawner, confinement
         self._git, self._history = Git(spawner, notes=folder.git_notes), History()
-        self._state = folder.read(self._history.apply)
+        self._edited: dict[str, list[str]] = {}
+        """By a node's folder, the files that its diff may show."""
+        self._state = folder.read(self._remember)
+        for tree, path in written_files(folder):
+            self._history.own_files[tree].add(path)
         self._worktrees = [each.worktree for each in self._state.worktrees.by_folder.values()]
+        self._with_copies = list({each.copies: each for each in self._worktrees}.values())
         self._repository = repository_of(Path(self._state.created.directory))
         self._root = self._repository or self._state.created.directory
         self._note = read_import_note(folder.path)
         self.files: dict[str, Path] = {}
         self.exported = Exported(outside_git=None if self._repository else self._root)
+
+    def _remember(self, event: Event) -> None:
+        self._history.apply(event)
+        if isinstance(event, NodeFinished) and event.folder and event.changes:
+            self._edited[event.folder] = [change.path for change in event.changes]
+
+    def _is_copy(self, path: str) -> bool:
+        return any(is_copy(worktree, path) for worktree in self._with_copies)
 
     async def gather(self, bundle: Path) -> Manifest:
         folder, created, home = self._folder, self._state.created, str(self._folder.home)
@@ -100,6 +116,9 @@ class _Packer:
         ):
             regular = (path for path in walk(top) if is_inside(path) and stat.S_ISREG((top / path).lstat().st_mode))
             self.files |= {f"{part}/{path}": top / path for path in regular if is_wanted(path)}
+        for node_folder, paths in self._edited.items():
+            if any(map(self._is_copy, paths)):
+                self.files.pop(f"record/{node_folder}/{DIFF_FILE}", None)
         for path in walk(folder.artifacts):
             self._add("artifacts", folder.artifacts, path)
         parts = {name.partition("/")[0] for name in self.files}
@@ -176,7 +195,7 @@ class _Packer:
         for state, path in changes:
             file, has_secret = Path(top, path), contents.get(path, "").startswith(WITH_SECRET)
             is_users_own = state == "??" and path not in made and (has_secret or _ENV_FILE.search(path))
-            if is_users_own or (state[0] in "?A" and any(is_copy(each, path) for each in self._worktrees)):
+            if is_users_own or (state[0] in "?A" and self._is_copy(path)):
                 tree.private.append(path)
             elif state != "??" or not (is_cache(path) or path in self._history.own_files[top]):
                 self._add_change(tree, f"trees/{index}", Path(top), state, path)
@@ -204,7 +223,7 @@ class _Packer:
         return earlier + [
             path
             for path in filter(is_inside, paths)
-            if not (_MADE_AS_NEEDED.search(path) or any(is_copy(each, path) for each in self._worktrees))
+            if not (_MADE_AS_NEEDED.search(path) or self._is_copy(path))
             if (file := Path(top, path)) not in (self._target, Path(created.file)) and self._is_of_run(file)
         ]
 

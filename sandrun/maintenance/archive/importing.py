@@ -32,6 +32,7 @@ from sandrun.records.imports import ImportNote
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim, Store
 from sandrun.records.worktrees import KEPT_SUFFIX, kept_folder
+from sandrun.records.written_files import note_written
 from sandrun.sandbox.confinement import Confinement
 from sandrun.text import some
 
@@ -74,7 +75,7 @@ class _Importer:
     async def run(self, file: Path, workflow: Path | None) -> Imported:
         manifest, local = self._manifest, self._claim_local_copy()
         both = await open_bundle(self._git, self._root, manifest, self._scratch / BUNDLE) if manifest.is_in_git else ""
-        rewriter = await self._rewriter(file, workflow, local)
+        rewriter = await self._rewriter(workflow, local)
         imported = Imported(state := rewriter.rewrite())
         if local and not self._is_newer_than(local, state):
             self._take_answers(state)
@@ -92,6 +93,7 @@ class _Importer:
                 undo.callback(self._folder.path.rename(self._scratch / "older").rename, self._folder.path)
             self._store.adopt(self._scratch / "record", self._folder)
             undo.pop_all()
+        note_written(self._folder, file)
         if rewriter.lost_sessions:
             fix = "if a later node carries one on, resume with --from the node that began it"
             imported.notes.append(f"the sessions of {some(list(rewriter.lost_sessions))} stayed behind; {fix}")
@@ -106,12 +108,10 @@ class _Importer:
         self._leaving = [each.worktree for each in local.worktrees.by_folder.values() if each.is_kept]
         return local
 
-    async def _rewriter(self, file: Path, workflow: Path | None, local: RunState | None) -> Rewriter:
+    async def _rewriter(self, workflow: Path | None, local: RunState | None) -> Rewriter:
         own_files = {str(self._top_of(tree)): list(tree.private) for tree in self._manifest.trees}
-        if len(carried := set(own_files)) < len(self._manifest.trees):
+        if len(own_files) < len(self._manifest.trees):
             refuse("its manifest has a tree twice")
-        if file.is_relative_to(self._root):  # Or a resume would take the archive itself for a change.
-            own_files.setdefault(self._root, []).append(str(file.relative_to(self._root)))
         names = ("for-each-ref", "--format=%(refname:strip=2)", "refs/heads")
         here = (await self._git.run(self._root, *names)).text.split("\n") if self._manifest.is_in_git else []
         own = {each.worktree.branch for each in local.worktrees.by_folder.values()} if local else set()
@@ -121,7 +121,6 @@ class _Importer:
             root=self._root,
             relocation=Relocation(self._moves),
             workflow_file=str(workflow) if workflow else None,
-            carried=carried,
             own_files=own_files,
             sessions="\n".join(self._archive.paths_in("sessions")),
             foreign_branches=set(here) - own,
@@ -199,7 +198,7 @@ class _Importer:
         folder.home.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         if has_older:
             await self._retire_older(imported, undo)
-        sessions.rename_projects(scratch / "sessions", self._moves)
+        sessions.relocate(scratch / "sessions", self._moves)
         for part, place in (("artifacts", folder.artifacts), ("sessions", folder.sessions)):
             if part == "artifacts" or (scratch / part).exists():
                 make_ignored_folder(place.parent)

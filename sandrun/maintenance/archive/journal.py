@@ -63,10 +63,8 @@ class Rewriter:
     root: str
     relocation: Relocation
     workflow_file: str | None
-    carried: set[str]
-    """The trees whose uncommitted files came along."""
     own_files: dict[str, list[str]]
-    """By tree, the files that are to count as no change from outside."""
+    """For each tree that came along, the files that are to count as no change from outside."""
     sessions: str
     """The names of the session files that came along."""
     foreign_branches: set[str]
@@ -112,7 +110,7 @@ class Rewriter:
             case "tree_left":
                 tree = event["tree"]["repository"]
                 event["own_files"] = sorted({*event["own_files"], *self.own_files.get(tree, ())})
-                if tree == self.root and tree not in self.carried:  # No node worked there.
+                if tree == self.root and tree not in self.own_files:  # No node worked there.
                     event["tree"]["dirty"] = {}
             case "worktree_opened" if event["worktree"]["branch"] in self.foreign_branches:
                 event["worktree"]["is_named"] = True
@@ -129,13 +127,8 @@ class Rewriter:
         """Returns by how many bytes it grew."""
         if name not in self._growth:
             _require(is_inside(name) and name.startswith("attempt-"), name)
-            file, draft, self._growth[name] = self.record / name, self.record / "value.draft", 0
-            if self.relocation.moves_anything and file.is_file():
-                relocation = self.relocation.in_json_text() if form == "json" else self.relocation
-                with file.open("rb") as source, draft.open("xb") as target:
-                    target.writelines(relocation.of_chunks(iter(partial(source.read, limits.MIB), b"")))
-                    self._growth[name] = target.tell() - source.tell()
-                draft.replace(file)
+            relocation = self.relocation.in_json_text() if form == "json" else self.relocation
+            self._growth[name] = relocation.rewrite(file) if (file := self.record / name).is_file() else 0
         return self._growth[name]
 
     def _checked(self) -> RunState:

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable
-from typing import Annotated
+from dataclasses import astuple
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
@@ -12,11 +13,11 @@ from sandrun.records.imports import Origin
 FORMAT = 1
 
 
-def _must(holds: Callable[[str], bool]) -> AfterValidator:
-    def check(text: str) -> str:
-        if not holds(text):
+def _must(holds: Callable[[Any], bool]) -> AfterValidator:
+    def check(value: object) -> object:
+        if not holds(value):
             raise ValueError
-        return text
+        return value
 
     return AfterValidator(check)
 
@@ -50,7 +51,7 @@ class Manifest(BaseModel):
     root: Absolute
     """The top of the checkout, or the run's directory if that is in none."""
     home: Absolute
-    origin: Origin
+    origin: Annotated[Origin, _must(lambda origin: all(path.startswith("/") for path in astuple(origin)))]
     is_in_git: bool
     anchors: list[Commit] = []
     """Any clone of the repository that can take the run has one of these."""

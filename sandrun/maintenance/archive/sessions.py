@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from sandrun.engine.resuming.relocation import Relocation
+
 _PORTABLE = re.compile(r"(claude|codex)/.*\.jsonl", re.DOTALL)
 
 
@@ -12,8 +14,11 @@ def is_portable(path: str) -> bool:
     return _PORTABLE.fullmatch(path) is not None
 
 
-def rename_projects(sessions: Path, moves: Mapping[str, str]) -> None:
-    """claude files a session under its working folder, with a hyphen for each character but letters and digits."""
+def relocate(sessions: Path, moves: Mapping[str, str]) -> None:
+    # codex goes on in the folder that its session names, wherever it is started.
+    for file in list(sessions.glob("codex/**/*.jsonl")):
+        Relocation(moves).in_json_text().rewrite(file)
+    # claude files a session under its working folder, with a hyphen for each character but letters and digits.
     names = {_as_project(old): _as_project(new) for old, new in moves.items()}
     for project in list(sessions.glob("claude/*")):
         if old := max((old for old in names if f"{project.name}-".startswith(f"{old}-")), key=len, default=None):
