@@ -31,6 +31,8 @@ def export(
     put_text(f"Its record is masked. These parts are not masked: {', '.join(exported.not_masked) or 'none'}.")
     if exported.private:
         say(f"note: left out, as they may hold logins: {some(exported.private)}")
+    if exported.ignored:
+        say(f"note: written during the run, and left out as git ignores them: {some(exported.ignored)}")
     if exported.outside_git:
         warn(f"{exported.outside_git} is in no git repository, so its files are not in the export; copy them yourself")
     if exported.left_out:

@@ -177,9 +177,19 @@ def test_set_up_runs_again_once_if_its_ignored_files_stayed_behind(repo):
     repo.shell("echo packages >> .gitignore; git commit -qam Ignore; git push -q origin main").exits(0)
     flow = IN_A_WORKTREE.replace("      edit:", "      install: {run: mark install; touch packages}\n      edit:")
     repo.run(flow.replace("switch go", "switch go && cat packages")).exits(1)
+    assert "git ignores them: packages" in repo.sandrun("export", "last", "-o", repo.side / "run.zip").err
     (other := move(repo)).resume().exits(1)
     finish(other)
     assert other.marks == ["install", "test", "test"]
+
+
+def test_a_killed_run_moves_with_the_edits_of_the_node_that_was_cut_off(repo):
+    running = repo.start_run(IN_A_WORKTREE.replace("mark test; switch go", "echo x >> half.txt; mark test; await go"))
+    wait_for(lambda: "test" in repo.marks)
+    running.kill()
+    running.wait()
+    finish(other := move(repo))
+    assert (other.marks, other.shell("cat new.txt half.txt").out) == (["test"], "new\nx\nx\n")
 
 
 def test_a_live_run_is_not_exported(project):
@@ -267,6 +277,7 @@ def test_an_archive_in_the_checkout_is_no_change_and_a_workflow_outside_it_must_
     assert "was changed" not in finish(other).err
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("bubblewrap")
 def test_a_sandboxed_worktree_moves_with_its_session(repo):
     program = """#!/usr/bin/env python3

@@ -47,6 +47,7 @@ class Exported:
     left_out: list[str] = field(default_factory=list)
     """Work that an archive cannot hold, such as a nested repository."""
     private: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
     with_secrets: list[str] = field(default_factory=list)
     outside_git: str | None = None
 
@@ -204,6 +205,7 @@ class _Packer:
         self.exported.left_out += [each for each in submodules if each not in self.exported.left_out]
         self.exported.private += [path for path in tree.private if path not in self.exported.private]
         tree.ignored = await self._ignored(git, top)
+        self.exported.ignored += [path for path in tree.ignored if path not in self.exported.ignored]
         return tree
 
     def _add_change(self, tree: Tree, part: str, top: Path, state: str, path: str) -> None:

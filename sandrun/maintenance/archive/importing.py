@@ -202,7 +202,11 @@ class _Importer:
         for part, place in (("artifacts", folder.artifacts), ("sessions", folder.sessions)):
             if part == "artifacts" or (scratch / part).exists():
                 make_ignored_folder(place.parent)
-                place.mkdir(PRIVATE_FOLDER)  # Of two imports at once, only one gets past this.
+                try:
+                    place.mkdir(PRIVATE_FOLDER)  # Of two imports at once, only one gets past this.
+                except FileExistsError:
+                    fix = "unless another import is under way, move it, then import"
+                    raise RecordAccessError(f"{place} is in the way; {fix}") from None
                 undo.callback(shutil.rmtree, place)
                 for each in scratch.glob(f"{part}/*"):
                     shutil.move(each, place)
