@@ -78,5 +78,7 @@ def earlier_session(execution: NodeExecution, scope: Scope, provider: str | None
         return None  # It has no memory, and stands in for any agent.
     if (session_id := source.facts.session_id) is None:
         message = f"there is no session to carry on: `{session.source}` ({source.status}) left none"
-        raise AgentError(message, retryable=False)
+        again = scope.file.loaded.graph.named[session.source].id
+        hint = f"if the run was imported, resume with --from {again}" if source.reused else None
+        raise AgentError(message, hint=hint, retryable=False)
     return EarlierSession(session_id, execution.attempt.ledger.session_totals.get(session_id, Usage()))
