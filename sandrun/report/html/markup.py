@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from html import escape
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from sandrun.masking.free_text import without_credentials
 from sandrun.report.inert import one_line, without_controls
 
 _MASK_OPENING = re.compile(r"(\*\*\*\[secret:):+")
+_SHORT = 300
 _MARGIN = 8192
 """Masked beyond each cut and then dropped, as a part of a secret would not be recognised."""
 
@@ -38,29 +40,37 @@ def sign(status: str) -> str:
 
 
 class Texts:
-    """Each method but `masked` returns HTML."""
+    """Each method but `masked` returns HTML. The masker must know all its secrets by the first call."""
 
     def __init__(self, masker: Masker) -> None:
         self._masker = masker
+        # Labels, paths and settings come again with each item.
+        self.line, self._short_html = lru_cache(1024)(self._line), lru_cache(1024)(self._html)
 
     def masked(self, text: str) -> str:
         # Twice, as a colour code inside a secret hides it from the first look.
         once = self._mask(text)
-        plain = without_controls(once)
+        plain = once if once.replace("\n", "").isprintable() else without_controls(once)
         return without_credentials(plain if plain == once else self._mask(plain))
 
     def _mask(self, text: str) -> str:
         """Nothing is ever restored from the page, so the masks that the record has already need no second colon."""
-        return _MASK_OPENING.sub(r"\1", self._masker.mask_text(text))
+        text = self._masker.mask_text(text)
+        return _MASK_OPENING.sub(r"\1", text) if "::" in text else text
 
-    def line(self, text: str, length: int = 200) -> str:
+    def _html(self, text: str) -> str:
+        return escape(self.masked(text).strip("\n"))
+
+    def _line(self, text: str, length: int = 200) -> str:
         return escape(one_line(self.masked(text[: 4 * length + _MARGIN]), length))
 
     def gap(self, what: str, whole: Path) -> str:
-        return tag("span", "gap", f"{what} left out here. All of it is in {self.line(str(whole), 1000)}")
+        return tag("span", "gap", f"{what} left out here. All of it is in {self._short_html(str(whole))}")
 
     def excerpt(self, text: str, most: int, whole: Path) -> str:
         """All of `text`, or if it has over `most` characters its two ends, and that the file `whole` has the rest."""
+        if len(text) <= min(most, _SHORT):
+            return self._short_html(text)
         if len(text) > most + 2 * _MARGIN:
             reach = most // 2 + _MARGIN
             return self._two_ends(text[:reach], text[-reach:], most, whole)
