@@ -14,6 +14,7 @@ import psutil
 
 from tests.benchmarks.bench import HERE, Row
 from tests.benchmarks.hopeless_calls import hopeless_calls
+from tests.benchmarks.report import report
 from tests.benchmarks.soak import soak
 
 
@@ -213,6 +214,7 @@ CASES = (
     hopeless_calls,
     scaling,
     stored_runs,
+    report,
     workflow_tests,
     waiting,
     soak,

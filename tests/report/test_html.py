@@ -11,6 +11,7 @@ from sandrun.masking import Masker
 from sandrun.masking.free_text import without_credentials
 from sandrun.report.html.markup import Texts
 from tests.records.test_released_formats import install
+from tests.support.agents import text_agent
 from tests.support.project import wait_for
 from tests.support.tool_calls import fake_claude_with_tools
 
@@ -195,3 +196,11 @@ def test_huge_outputs_keep_their_ends_and_say_where_the_whole_is(repo):
     wholes = {Path(name) for name in re.findall(r"left out here\. All of it is in (\S+)", text)}
     assert {file.name for file in wholes} == {"stdout.log", "changes.diff"} and all(map(Path.is_file, wholes))
     assert len(wholes) == 3 and "+short" in text
+
+
+def test_the_plain_text_of_a_declared_provider_however_long(project):
+    workflow = text_agent(project, "print('First.', 'x ' * int(sys.stdin.read()), 'Last.')", prompt="{{ item }}")
+    workflow["nodes"]["ask"]["for_each"] = [1, 600_000]
+    project.run(workflow).exits(0)
+    short, long = words(page(project)).partition("Nodes")[2].split("Transcript")[1:]
+    assert "First. x Last." in short and re.match(r" First\. [x ]+The middle is left out.*stdout.log [x ]+Last", long)

@@ -12,6 +12,10 @@ _MOST_WAITING = 100
 _LONGEST_MESSAGE, _LONGEST_RESULT = 20_000, 6000
 
 
+class _LongPlainText(Exception):
+    pass
+
+
 class TranscriptHtml:
     """Of a transcript longer than `most` characters, it keeps the start and the end."""
 
@@ -20,10 +24,16 @@ class TranscriptHtml:
         self.tool_calls = self.failed_tool_calls = 0
 
     def of(self, entries: Iterable[Entry]) -> str:
+        try:
+            return self._two_ends(self._steps(entries))
+        except _LongPlainText:
+            return tag("pre", "", self._texts.file(self._log, self._most))
+
+    def _two_ends(self, steps: Iterable[str]) -> str:
         start: list[str] = []
         end: deque[str] = deque()
         start_size = end_size = left_out = 0
-        for step in self._steps(entries):
+        for step in steps:
             if start_size < self._most // 3:
                 start.append(step)
                 start_size += len(step)
@@ -48,6 +58,9 @@ class TranscriptHtml:
                     calls[entry.number], queue[entry.number] = entry, None
                 case ToolResult():
                     queue[entry.number] = self._tool(calls.pop(entry.number), entry)
+                case Message(continues=True):
+                    # A CLI's plain text comes in pieces, which may part inside a secret.
+                    raise _LongPlainText
                 case Message():
                     queue[-count] = tag("div", "said", self._texts.excerpt(entry.text, longest, self._log))
                 case Note():

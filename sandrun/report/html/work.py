@@ -8,10 +8,9 @@ from typing import Any
 
 from sandrun.errors import ErrorInfo
 from sandrun.events import Stored, lasting
-from sandrun.providers.registry import CLIS
 from sandrun.records import files
 from sandrun.records.state import Attempt, ExecutionRecord, RunState
-from sandrun.records.transcripts import TranscriptReader, format_of
+from sandrun.records.transcripts import TranscriptReader
 from sandrun.report.html.diffs import changes_html
 from sandrun.report.html.markup import Texts, folding, tag, titled
 from sandrun.report.html.transcript import TranscriptHtml
@@ -84,8 +83,7 @@ class WorkHtml:
                 parts.append(self._text("Command", rows.pop("command", ""), little, log / files.GIVEN_FILE))
             for name in filter(given.__contains__, files.GIVEN_TEXTS):
                 parts.append(self._text(name.capitalize(), as_text(given[name]), little, log / f"{name}.txt"))
-            has_events = self._has_events(record, log, given)
-            printed = self._transcript(work, log) if has_events else self._stream(log, "stdout", much)
+            printed = self._transcript(work, log) if record.kind == "agent" else self._stream(log, "stdout", much)
             parts += [printed, self._stream(log, "stderr", little if work.status == "succeeded" else much)]
             changes = changes_html(self._texts, log / files.DIFF_FILE, ended, work.room // 2)
             parts.append(titled("Changes", tag("div", "stack", changes)))
@@ -125,12 +123,6 @@ class WorkHtml:
 
     def _stream(self, log: Path, name: str, most: int) -> str:
         return titled(name, tag("pre", "", self._texts.file(log / f"{name}.log", most)))
-
-    def _has_events(self, record: ExecutionRecord, log: Path, given: dict[str, Any]) -> bool:
-        if record.kind != "agent" or not (log / "stdout.log").exists():
-            return False
-        agent = _agent(record)
-        return given.get("format", agent) in CLIS or format_of(log, agent) != "text"
 
     def _transcript(self, work: Work, log: Path) -> str:
         transcript = TranscriptHtml(self._texts, log / "stdout.log", work.room // 2)
