@@ -32,8 +32,8 @@ _MODE = re.compile(rb"\x1b\[(?:\?([\d;]{1,40})([hl])|([<>])\d{0,3}u|>4(?:;(\d))?
 _LONGEST_MODE = 48
 _USUALLY_ON = (b"7", b"25")
 """Wrapping and the cursor."""
-_USUALLY_OFF = tuple(b"1 47 1000 1002 1003 1004 1006 1015 1016 1047 1049 2004 2026 2031 2048".split())
-"""Cursor keys, the second screen, and reports of the mouse, focus, pasting, theme and size."""
+_USUALLY_OFF = tuple(b"1 47 1000 1002 1003 1004 1006 1015 1016 1047 1049 2004 2026 2027 2031 2048".split())
+"""Cursor keys, the second screen, ways of drawing, and reports of the mouse, focus, pasting, theme and size."""
 _ASK_STATUS, _STATUS = b"\x1b[5n", b"\x1b[0n"
 _REPLY_SECONDS, _QUIET_SECONDS = 1.0, 0.1
 

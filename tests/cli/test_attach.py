@@ -166,6 +166,16 @@ def test_it_refuses_a_folder_that_is_gone(repo):
     assert "which is gone; its commits are on sandrun/" in attach(repo, "apart").ends(2).replace("\n", "")
 
 
+def test_it_refuses_a_call_that_came_in_an_archive(repo):
+    repo.run({"nodes": {"ask": {"agent": "claude", "prompt": "one"}, "check": {"run": "false"}}}).exits(1)
+    repo.sandrun("export", "last", "-o", repo.side / "run.zip").exits(0)
+    repo.env["SANDRUN_HOME"] = str(repo.side / "store")
+    repo.sandrun("import", repo.side / "run.zip").exits(0)
+    assert "ran before the run was imported" in refusal(repo)
+    repo.resume("--from", "ask").exits(1)
+    leave(opened(repo))
+
+
 @pytest.mark.parametrize("sandbox", [False, True])
 def test_ctrl_c_and_a_new_size_reach_the_cli(project, request, sandbox):
     sandbox and request.getfixturevalue("bubblewrap")

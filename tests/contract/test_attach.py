@@ -9,8 +9,8 @@ from tests.support.project import wait_for
 from tests.support.real_clis import DUMMY_KEY
 
 MODELS = {"claude": "claude-haiku-4-5", "codex": "gpt-5.4", "gemini": "gemini-2.5-flash", "copilot": "gpt-4o"}
-DOWN, ENTER, CTRL_C = b"\x1b[B", b"\r", b"\x03"
-ASKS_FOR_TRUST = {"claude": "Trust this", "codex": "Trust this", "copilot": "Do you trust the files"}
+ENTER, CTRL_C = b"\r", b"\x03"
+ASKS_FOR_TRUST = {"codex": "Trust this", "copilot": "Do you trust the files"}
 
 
 def press(terminal, keys, until):
@@ -27,7 +27,8 @@ def press(terminal, keys, until):
 
 def talk_on(cli, repo, sandbox):
     onboarded = {"hasCompletedOnboarding": True, "customApiKeyResponses": {"approved": [DUMMY_KEY[-20:]]}}
-    (cli.home / ".claude.json").write_text(json.dumps(onboarded))
+    trusted = {"projects": {str(repo.dir): {"hasTrustDialogAccepted": True}}}
+    (cli.home / ".claude.json").write_text(json.dumps(onboarded | trusted))
     model = MODELS.get(cli.name, "mock/two")
     nodes = {
         "edit": {"prompt": "question-one", "model": model},
@@ -40,8 +41,6 @@ def talk_on(cli, repo, sandbox):
     terminal = cli.on_terminal([{"text": "answer-two"}], "attach", "last", "edit")
     if question := ASKS_FOR_TRUST.get(cli.name):
         terminal.shows(question)
-        if cli.name == "claude":
-            press(terminal, DOWN, lambda text: "\u276f Yes" in text)
         press(terminal, ENTER, lambda text: "answer-one" in text)
     terminal.shows("question-one", "answer-one")
     press(terminal, b"question-two ", lambda text: "question-two" in text)
@@ -66,5 +65,4 @@ def test_the_same_in_a_sandbox_which_changes_no_settings(cli, repo, bubblewrap):
     settings = (cli.home / ".codex/config.toml").read_text()
     talk_on(cli, repo, sandbox=True)
     assert (cli.home / ".codex/config.toml").read_text() == settings
-    assert "trust" not in (cli.home / ".claude.json").read_text().lower()
     assert not [*cli.home.rglob("*.jsonl"), *(repo.root / "tmp").glob("sandrun-*")]

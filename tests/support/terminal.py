@@ -16,7 +16,7 @@ from tests.support.project import PATIENCE, wait_for
 _REPLIES = {b"c": b"\x1b[?62c", b"5n": b"\x1b[0n", b"6n": b"\x1b[1;1R"}
 _QUERY = re.compile(rb"\x1b\[(c|5n|6n)")
 _UNFINISHED = re.compile(rb"(?s)(.*?)(\x1b(?:\[[\d;?<>=$]*)?)?")
-_UNKNOWN_TO_PYTE = re.compile(rb"\x1b\[(?:[<>=][\d;]*[a-z]|\?[\d;]*(?:[mnu]|\$p))")
+_UNKNOWN_TO_PYTE = re.compile(rb"\x1b\[(?:[<>=][\d;?]*[a-z]|\?[\d;]*(?:[mnu]|\$p))")
 
 
 class Terminal:

@@ -1,11 +1,13 @@
 """Finds the agent call that a name means, and reads what it was given."""
 
+import re
 from pathlib import Path
 
 from sandrun.errors import RecordAccessError, UsageError
 from sandrun.light_dataclasses import keyword_dataclass
 from sandrun.providers.registry import CLIS
 from sandrun.records.files import read_given
+from sandrun.records.imports import read_import_note
 from sandrun.records.state import ExecutionRecord, RunState
 from sandrun.records.store import RunFolder
 from sandrun.text import some, suggest
@@ -60,10 +62,19 @@ def _agent_of(execution: ExecutionRecord) -> str | None:
     return next((event.agent for event in (execution.finished, execution.started) if event and event.agent), None)
 
 
+def _is_from(execution: ExecutionRecord, first_attempt: int) -> bool:
+    found = re.fullmatch(r"attempt-(\d+)/[^/]+", str(execution.folder))
+    return found is not None and int(found[1]) >= first_attempt
+
+
 def read_call(run: RunFolder, execution: ExecutionRecord) -> RecordedCall:
     agent, path, session_id = str(_agent_of(execution)), execution.path, execution.session_id
     if agent not in CLIS:
         raise UsageError(f"`{path}` ran on `{agent}`, which has no session to open; only {', '.join(CLIS)} have")
+    # Its folder, variables and mounts are those of another machine, and only the archive vouches for them.
+    note = read_import_note(run.path)
+    if note and not _is_from(execution, note.next_attempt):
+        raise UsageError(f"`{path}` ran before the run was imported, so attach to it where it ran")
     if not session_id:
         raise UsageError(f"`{path}` has no session: {agent} ended before it named one")
     # The CLI gave this id, perhaps from inside a sandbox, and it goes on a command line.
