@@ -53,7 +53,8 @@ def test_a_moved_run_pays_and_posts_once_and_keeps_every_edit(repo, server, way)
     inputs: {{place: {{type: string}}}}
     nodes:
       long: {{run: 'mark long; for n in $(seq 3000); do pwd; done; echo plan > "$SANDRUN_ARTIFACTS/plan"'}}
-      post: {{http: "{server.url}/hook", method: POST, body: "{{{{ inputs.place }}}} {{{{ nodes.long.output }}}}"}}
+      post:
+        http: {{url: "{server.url}/hook", method: POST, body: "{{{{ inputs.place }}}} {{{{ nodes.long.output }}}}"}}
       work:
         worktree: {{merge: true}}
         nodes:
