@@ -50,4 +50,4 @@ def test_usage_is_in_the_summary_and_in_show_by_node_and_in_all(project):
     ran = project.run({"defaults": {"agent": "claude"}, "nodes": {"a": {"prompt": "1"}, "b": {"prompt": "2"}}}).exits(0)
     assert "a: 1,500 tokens in, 0 out, $0.2500" in ran.err and "in all: 3,000 tokens in, 0 out, $0.5000" in ran.err
     shown = project.sandrun("show", "last").exits(0).out
-    assert "3,000 tokens in" in shown and shown.count("1,500   0.2500") == 2
+    assert "3,000 tokens in" in shown and shown.count("1,500   $0.2500") == 2
