@@ -5,7 +5,7 @@ from typer import Option
 from sandrun.cli.flags import AttemptOption, RunArgument
 from sandrun.cli.records import open_attempt
 from sandrun.cli.show import NodeArgument
-from sandrun.records.follow import read_logs
+from sandrun.records.follow import Form, read_logs
 from sandrun.report.logs import put_logs
 
 
@@ -13,11 +13,13 @@ def logs(
     run: RunArgument,
     node: NodeArgument = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    full: Annotated[bool, Option("--full", help="Do not shorten long tool calls and results.")] = False,
+    raw: Annotated[bool, Option("--raw", help="Print an agent's stream in place of its transcript.")] = False,
     attempt: AttemptOption = None,
 ) -> None:
-    """Print what a run's nodes wrote to stdout and stderr.
+    """Print each agent's transcript, and what other nodes wrote.
 
-    A group stands for all inside it.
+    A transcript has the prompt, the messages, and the tool calls with their results. A group stands for all inside it.
 
     \b
     Example:
@@ -29,4 +31,5 @@ def logs(
     def wanted(node_id: str | None, path: str) -> bool:
         return node in (None, path) or (node_id is not None and (node_id == node or wanted(parents[node_id], path)))
 
-    put_logs(read_logs(folder, chosen.started.attempt if chosen else 1, wanted, follow))
+    form: Form = "raw" if raw else "full" if full else "short"
+    put_logs(read_logs(folder, chosen.started.attempt if chosen else 1, wanted, follow, form))

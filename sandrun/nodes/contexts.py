@@ -89,10 +89,12 @@ class RunContext:
     budget_error: Callable[[], Failure | None]
     ask: Callable[[str, Sequence[str]], Awaitable[Answer]]
     """Puts a question and its choices to a person. Raises Waiting if there is no answer yet."""
-    learn_secrets: Callable[[str, str], None] | None = None
-    """Takes the `output`, `stdout` and `stderr` of a node that prints a secret, before any of it is shown or stored."""
+    learn_secrets: Callable[[str, Any], None] | None = None
+    """Takes each field, such as `output`, of a node that prints a secret, before any of it is shown or stored."""
     used_before: Usage = field(default_factory=Usage)
     """By the agents that came before this one in the node's list."""
+    shows_results: bool = False
+    """Those of an agent's tool calls."""
     used: Usage | None = field(default=None, init=False)
     has_acted: bool = field(default=False, init=False)
 
@@ -132,14 +134,21 @@ class RunContext:
         return Log(self.recorder, f"{self.folder}/{stream}.log", tap, holds_back=self.learn_secrets is not None)
 
     @contextmanager
-    def logs(self, *, live: bool, answer: Callable[[], str | None] = lambda: None) -> Iterator[tuple[Log, Log]]:
-        """`answer` gives the output, where that is not all of stdout."""
+    def logs(
+        self,
+        *,
+        live: bool,
+        answer: Callable[[], str | None] = lambda: None,
+        messages: Callable[[bytes], list[str]] = lambda _: [],
+    ) -> Iterator[tuple[Log, Log]]:
+        """`answer` gives the output, where that is not all of stdout, and `messages` an agent's, from its stdout."""
         stdout, stderr = self.log("stdout", live=live), self.log("stderr", live=live)
         try:
             yield stdout, stderr
         finally:
             if self.learn_secrets:
                 self.learn_secrets("output", answer() or from_bytes(stdout.held))
+                self.learn_secrets("messages", messages(stdout.held))
                 self.learn_secrets("stdout", from_bytes(stdout.held))
                 self.learn_secrets("stderr", from_bytes(stderr.held))
                 if not stdout.held.strip():

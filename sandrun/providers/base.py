@@ -97,9 +97,12 @@ class Reader:
         """The tool results in a line of stdout. Apart from `stdout`, as only those who show them need them."""
         return ()
 
+    def with_results(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
+        return (*self.stdout(event), *self.results(event))
+
     def retell(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
         """A logged line, for a transcript."""
-        return (*self.stdout(event), *self.results(event))
+        return self.with_results(event)
 
     def streamed(self, text: str) -> Iterable[StreamEvent]:
         """A run of fragments, as the log has joined them."""

@@ -2,17 +2,20 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
 
+from sandrun.limits import MIB
 from sandrun.providers import stream
 from sandrun.providers.registry import CLIS
-from sandrun.text import as_text
+from sandrun.text import as_text, plural
 
 STREAMED = "sandrun.streamed"
 """The type of the line that stands in a log for a run of streamed fragments."""
 
+_END_LINES, _END_CHARACTERS = 6, 800
 _TELLING_ARGUMENTS = ("command", "cmd", "pattern", "query", "url", "file_path", "filePath", "path")
 _FIRST_EVENTS = {
     "system": "claude",
@@ -67,9 +70,13 @@ class Retelling:
             yield stream.Fragment(text)
 
 
-def format_starting_with(line: bytes) -> str:
-    """For a record that does not name the format of a declared provider."""
-    match parse_line(line):
+def format_of(log: Path, name: str | None) -> str:
+    """A CLI's name or `text`. Older records do not `name` a declared provider's format, so its first line tells."""
+    if name in (*CLIS, "text", "echo"):
+        return "text" if name == "echo" else str(name)
+    with log.open("rb") as file:
+        first = parse_line(file.readline(MIB))
+    match first:
         case {"type": str(kind), "data": dict()} if "." in kind:
             return "copilot"
         case {"type": str(kind)}:
@@ -96,3 +103,15 @@ def gist(arguments: Any) -> str:
     """The command or file that a tool call is about. The log has the rest."""
     telling = map(arguments.get, _TELLING_ARGUMENTS) if isinstance(arguments, dict) else ()
     return as_text(next(filter(None, telling), arguments or ""))
+
+
+def shortened(text: str, whole: str) -> str:
+    """The two ends of a long text. `whole` says where all of it is."""
+    head = "\n".join(text[:_END_CHARACTERS].split("\n")[:_END_LINES])
+    tail = "\n".join(text[-_END_CHARACTERS:].split("\n")[-_END_LINES:])
+    start, end = len(head), len(text) - len(tail)
+    lines = text.count("\n", start, end) - 1
+    if lines < _END_LINES and end - start < _END_CHARACTERS:
+        return text
+    gap = plural(lines, "line") if lines >= _END_LINES else plural(end - start, "character")
+    return f"{head}\n[... {gap} left out; all of it is {whole} ...]\n{tail}"

@@ -57,14 +57,19 @@ class ToolResult(StreamEvent):
     @property
     def has_failed(self) -> bool:
         """Some CLIs take a command that ran for a success, whatever its exit code."""
-        return bool(self.is_error or (type(self.exit_code) is int and self.exit_code))
+        return bool(self.is_error or self._has_exited_badly)
+
+    @property
+    def _has_exited_badly(self) -> bool:
+        return type(self.exit_code) is int and self.exit_code != 0
 
     @property
     def outcome(self) -> str:
         if self.has_failed:
-            return f"failed, exit code {self.exit_code}" if self.exit_code else "failed"
-        ending = "ended, the stream has no exit code" if self.is_error is None else "ok"
-        return f"{ending}, the stream has no output" if self.text is None else ending
+            return f"FAILED, exit code {self.exit_code}" if self._has_exited_badly else "FAILED"
+        if self.is_error is None:
+            return f"ended (no exit code{' or output' if self.text is None else ''} in the stream)"
+        return "ok (no output in the stream)" if self.text is None else "ok"
 
 
 @light_dataclass

@@ -2,19 +2,18 @@
 
 import codecs
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from sandrun import limits
 from sandrun.events import NodeFinished, NodeStarted
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.providers import stream
-from sandrun.providers.registry import CLIS
-from sandrun.providers.retelling import Retelling, format_starting_with, gist
+from sandrun.providers.retelling import Retelling, format_of, gist, shortened
 from sandrun.records.files import read_given
 from sandrun.records.state import ExecutionRecord
 from sandrun.text import plural
 
-_END_LINES, _END_CHARACTERS = 6, 800
 _MOST_OPEN_CALLS = 1000
 
 
@@ -47,7 +46,7 @@ class ToolResult:
     text: str
     is_error: bool
     outcome: str
-    """In a few words: `ok`, `failed`, `failed, exit code 127`, or that the stream does not tell."""
+    """In a few words: `ok`, `FAILED`, `FAILED, exit code 127`, or that the stream does not tell."""
 
 
 @light_dataclass
@@ -61,6 +60,19 @@ class Note:
 Entry = Prompt | Message | ToolCall | ToolResult | Note
 
 
+@dataclass
+class Tally:
+    calls: int = 0
+    failed: int = 0
+
+    def count(self, entry: Entry) -> None:
+        self.calls += isinstance(entry, ToolCall)
+        self.failed += isinstance(entry, ToolResult) and entry.is_error
+
+    def __str__(self) -> str:
+        return plural(self.calls, "tool call") + (f", {self.failed:,} FAILED" if self.failed else "")
+
+
 def read_transcript(folder: Path, execution: ExecutionRecord) -> Iterator[Entry]:
     """Of one execution in the run's `folder`. It is empty for all but an agent's call."""
     event = execution.finished or execution.started
@@ -71,28 +83,6 @@ def read_transcript(folder: Path, execution: ExecutionRecord) -> Iterator[Entry]
 def is_agents_call(folder: Path, event: NodeStarted | NodeFinished) -> bool:
     """The first records do not name the agent in an ending."""
     return bool(event.folder and (event.agent or (folder / event.folder / "prompt.txt").exists()))
-
-
-def format_of(folder: Path, agent: str | None) -> str:
-    """Of the stream in one call's log folder: a CLI's name, or `text`."""
-    if (name := read_given(folder, ".", texts=()).get("format", agent)) in (*CLIS, "text"):
-        return str(name)
-    if name == "echo":
-        return "text"
-    with (folder / "stdout.log").open("rb") as log:
-        return format_starting_with(log.readline(limits.MIB))
-
-
-def shortened(text: str, whole: str) -> str:
-    """The two ends of a long text. `whole` says where all of it is."""
-    head = "\n".join(text[:_END_CHARACTERS].split("\n")[:_END_LINES])
-    tail = "\n".join(text[-_END_CHARACTERS:].split("\n")[-_END_LINES:])
-    start, end = len(head), len(text) - len(tail)
-    lines = text.count("\n", start, end) - 1
-    if lines < _END_LINES and end - start < _END_CHARACTERS:
-        return text
-    gap = plural(lines, "line") if lines >= _END_LINES else plural(end - start, "character")
-    return f"{head}\n[... {gap} left out; all of it is {whole} ...]\n{tail}"
 
 
 class TranscriptReader:
@@ -114,9 +104,10 @@ class TranscriptReader:
         has_log = file.exists()  # It is made once the prompt is written.
         if not self._has_begun and (has_log or has_ended):
             self._has_begun = True
-            if prompt := read_given(self._folder, ".", texts=["prompt"]).get("prompt"):
-                yield Prompt(prompt)
-            if has_log and (name := format_of(self._folder, self._agent)) != "text":
+            given = read_given(self._folder, ".")
+            if "prompt" in given:
+                yield Prompt(given["prompt"])
+            if has_log and (name := format_of(file, given.get("format", self._agent))) != "text":
                 self._retelling = Retelling(name)
         if has_log:
             yield from self._events(file, self._retelling, has_ended) if self._retelling else self._text(file)

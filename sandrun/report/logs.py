@@ -1,24 +1,59 @@
-"""`logs`: what nodes printed."""
+"""`logs`: what nodes printed, and what agents said and did."""
 
+import re
 from collections.abc import Iterable, Iterator
 
-from sandrun.records.follow import LogText
+from sandrun.records.follow import LogPiece
+from sandrun.records.transcripts import Entry, Message, Note, Prompt, Tally, ToolCall, ToolResult
 from sandrun.report.inert import defusing, without_controls
-from sandrun.report.terminal import put_styled
+from sandrun.report.terminal import coloured, put_styled
+
+_STDOUT = 1
+_HANG = " " * 11
+"""Only labels start at the margin, so no text of an agent's can pass for a tool's result."""
+_LINE_START = re.compile(r"\n(?=[^\n])")
 
 
-def put_logs(pieces: Iterable[LogText]) -> None:
+def put_logs(pieces: Iterable[LogPiece]) -> None:
     put_styled(defusing(_with_headings(pieces)))
 
 
-def _with_headings(pieces: Iterable[LogText]) -> Iterator[str]:
+def _with_headings(pieces: Iterable[LogPiece]) -> Iterator[str]:
     source, is_mid_line = None, False
     for piece in pieces:
         if (piece.path, piece.stream) != source:
             source = piece.path, piece.stream
             yield "\n" * is_mid_line + f"==> {piece.path} {piece.stream} <==\n"
             is_mid_line = False
-        if text := without_controls(piece.text):
+        content = piece.content
+        if text := without_controls(content) if isinstance(content, str) else _format_entry(content, is_mid_line):
             yield text
             is_mid_line = not text.endswith("\n")
     yield "\n" * is_mid_line
+
+
+def _format_entry(entry: Entry | Tally, is_mid_line: bool) -> str:
+    is_error = False
+    match entry:
+        case Message(continues=True):
+            text = _hanging(entry.text)
+            return text if is_mid_line or text[:1] in "\n" else _HANG + text
+        case Prompt():
+            label, text = "prompt", entry.text
+        case Message():
+            label, text = "agent", entry.text
+        case ToolCall():
+            label, text = f"tool {entry.number}", f"{entry.name} {entry.text}".rstrip()
+        case ToolResult():
+            label, text, is_error = f"result {entry.number}", f"{entry.outcome}\n{entry.text}", entry.is_error
+        case Note():
+            label, text, is_error = "error" if entry.is_error else "note", entry.text, entry.is_error
+        case Tally():
+            label, text, is_error = "in all", str(entry), entry.failed > 0
+    first, newline, rest = _hanging(text).partition("\n")
+    first = f"{label:<{len(_HANG) - 1}} {first}"
+    return "\n" * is_mid_line + (coloured(first, "red", _STDOUT) if is_error else first) + newline + rest
+
+
+def _hanging(text: str) -> str:
+    return _LINE_START.sub(f"\n{_HANG}", without_controls(text))

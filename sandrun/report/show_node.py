@@ -2,15 +2,18 @@
 
 import json
 import shlex
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from sandrun.durations import format_duration
-from sandrun.events import Stored
+from sandrun.events import NodeFinished, Stored, lasting
 from sandrun.records import files
 from sandrun.records.state import Attempt, ExecutionRecord, RunState
+from sandrun.records.transcripts import Tally, ToolCall, ToolResult, read_transcript
 from sandrun.report.inert import one_line
 from sandrun.report.terminal import put_text
 from sandrun.report.words import (
@@ -23,6 +26,7 @@ from sandrun.report.words import (
 from sandrun.text import as_text
 
 _TAIL_LINES, _TAIL_BYTES = 20, 4096
+_MOST_ROWS, _RESULT_LINES = 40, 3
 
 
 def given_rows(given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -43,6 +47,7 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
     usage = state.usage_of(execution.path, attempt)
     own_error = error if error and error.node == execution.path else None
     is_agent = execution.started and execution.started.agent
+    diff = folder / execution.folder / files.DIFF_FILE if execution.folder else None
     rows = [
         ("error", error and (f"{error.type}: {error.message}" if own_error else one_line(describe_cause(error)))),
         ("kind", own_error and describe_kind(own_error)),
@@ -58,6 +63,9 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
         ("agent", ended and ended.agent),
         ("exit code", ended and ended.exit_code),
         ("output", ended and output_text(folder, ended.output_file or ended.output)),
+        ("tools", _tool_calls(folder, execution)),
+        ("changed", ended and _changed_files(ended)),
+        ("diff", diff if diff and diff.exists() else None),
         ("last seen", None if ended and ended.status == "succeeded" else execution.last_seen),
         *_log_tails(folder, execution),
         ("usage", describe_usage(usage) if usage.tokens else is_agent and "no tokens reported"),
@@ -65,6 +73,37 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
         ("log", execution.folder and folder / execution.folder),
     ]
     put_text(labelled(rows))
+
+
+def _tool_calls(folder: Path, execution: ExecutionRecord) -> str | None:
+    """Each with its outcome and the end of its result. Of very many, the last ones and the first that failed."""
+    tally = Tally()
+    waiting: dict[int, str] = {}
+    last: deque[tuple[int, str, ToolResult]] = deque(maxlen=_MOST_ROWS)
+    failed: list[tuple[int, str, ToolResult]] = []
+    for entry in read_transcript(folder, execution):
+        tally.count(entry)
+        if isinstance(entry, ToolCall):
+            waiting[entry.number] = f"{entry.name} {entry.text}"
+        elif isinstance(entry, ToolResult):
+            last.append((entry.number, waiting.pop(entry.number), entry))
+            if entry.is_error and len(failed) < _MOST_ROWS:
+                failed.append(last[-1])
+    rows = sorted({*failed, *last}, key=itemgetter(0))
+    lines = [str(tally) + f"; {len(rows)} are listed here, and all in `sandrun logs`" * (len(rows) < tally.calls)]
+    for number, call, result in rows:
+        end = one_line(" ".join(result.text.split("\n")[-_RESULT_LINES:]))
+        lines += [f"{number:>2}. {one_line(call)}", f"    {result.outcome}{f': {end}' if end else ''}"]
+    return "\n".join(lines) if rows else None
+
+
+def _changed_files(ended: NodeFinished) -> str:
+    changes = lasting(ended.changes)
+    lines = [
+        one_line(each.path, 1000) + (" (new)" if each.before is None else " (deleted)" if each.after is None else "")
+        for each in changes[:_MOST_ROWS]
+    ]
+    return "\n".join([*lines, f"and {len(changes) - len(lines):,} more"] if changes[_MOST_ROWS:] else lines)
 
 
 def _log_tails(folder: Path, execution: ExecutionRecord) -> Iterator[tuple[str, str]]:

@@ -4,15 +4,25 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal, cast
 
-from sandrun.events import NodeActivity
-from sandrun.masking import MaskedStream
+from sandrun.events import NodeActivity, PassingEvent
+from sandrun.light_dataclasses import keyword_dataclass
+from sandrun.masking import MaskedStream, Safe
 from sandrun.nodes.contexts import LAST_SEEN_CHARACTERS, RunContext
 from sandrun.providers import stream
-from sandrun.providers.retelling import gist
+from sandrun.providers.retelling import gist, shortened
 from sandrun.text import plural, to_bytes
 
 _FLOOD = 20
 _HELD_BACK = "(held back, as the answer is a secret)"
+
+
+@keyword_dataclass
+class ToolAnswered(PassingEvent, on_disk=None):
+    """The result of an agent's tool call, masked already."""
+
+    outcome: Safe[str]
+    is_error: bool
+    text: Safe[str]
 
 
 class ActivityReporter:
@@ -50,6 +60,8 @@ class ActivityReporter:
                 self._note("message", event.text)
             case stream.ToolCall():
                 self._note("tool", f"{event.name} {gist(event.arguments)}")
+            case stream.ToolResult():
+                self._show_result(event)
             case stream.Retrying():
                 self._note("retry", event.cause)
             case stream.Denial():
@@ -67,6 +79,15 @@ class ActivityReporter:
             return ""
         names = _HELD_BACK if self._context.learn_secrets else "; ".join(self._pending)
         return f"{plural(len(self._pending), 'background task')}: {self._masker.clip(names, LAST_SEEN_CHARACTERS)}"
+
+    def _show_result(self, result: stream.ToolResult) -> None:
+        self.end_speech()
+        context = self._context
+        text = _HELD_BACK if context.learn_secrets else self._masker.mask((result.text or "").strip("\r\n"))
+        text = shortened(text, f"in {context.recorder.folder.path / context.folder}/stdout.log")
+        context.recorder.emit(
+            ToolAnswered(**context.identity, outcome=result.outcome, is_error=result.has_failed, text=text)
+        )
 
     def _note_waiting(self) -> None:
         if self._pending:

@@ -1,8 +1,10 @@
 """One call of a provider CLI: its prompt and command line, the run, and the verdict."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +15,7 @@ from sandrun.errors import AgentError, Failure, TemplateError
 from sandrun.events import Usage
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.agent.in_sandbox import in_sandbox
+from sandrun.nodes.agent.messages import messages_in
 from sandrun.nodes.agent.watcher import AgentWatcher
 from sandrun.nodes.contexts import PrepareContext, RunContext, last_line, limit, timeout_error
 from sandrun.nodes.leaf import Action
@@ -66,10 +69,11 @@ def prepare_call(spec: "AgentNode", context: PrepareContext, provider: Provider)
     transcript = Transcript(prompt, spec.completion_signal, earlier.total if earlier else Usage())
     on_host = context.sandbox.on_host if context.sandbox else Path
     files = CliFiles({**context.env, **launch.env}, context.cwd, on_host, time.time())
-    invocation = _Invocation(spec, provider, call.resume, launch, command, transcript, warnings, files)
-    given = {"argv": launch.argv, "prompt": prompt}
+    given: dict[str, Any] = {"argv": launch.argv, "prompt": prompt}
     if declared := context.providers.get(str(spec.agent)):
         given["format"] = declared.format  # For those who read its log.
+    messages = partial(messages_in, given.get("format", spec.agent) if provider.format else "text")
+    invocation = _Invocation(spec, provider, call.resume, launch, command, transcript, warnings, files, messages)
     return Action(given, invocation.perform)
 
 
@@ -123,6 +127,7 @@ class _Invocation:
     transcript: Transcript
     warnings: list[str]
     files: CliFiles
+    messages: Callable[[bytes], list[str]]
 
     async def perform(self, context: RunContext) -> Any:
         spec, transcript = self.spec, self.transcript
@@ -136,7 +141,8 @@ class _Invocation:
         if self.provider.format is None and not self.provider.free:
             context.note_acting()  # Plain text does not show tool calls.
         clocks = context.clocks(spec.timeout, spec.idle_timeout, spec.completion_timeout)
-        with context.logs(live=self.provider.format is None, answer=self._final_answer) as (stdout, stderr):
+        is_plain = self.provider.format is None
+        with context.logs(live=is_plain, answer=self._final_answer, messages=self.messages) as (stdout, stderr):
             log = self.launch.session_log and self.files.on_host(self.launch.session_log)
             watcher = AgentWatcher(spec, self.provider, self.resume, transcript, context, clocks, stdout, stderr, log)
             try:

@@ -57,7 +57,7 @@ class AgentWatcher(Watcher):
         self._stall = StallClock(str(spec.agent), limit(spec.stall_timeout))
         self._stderr_lines = LineBuffer()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stream = StreamLog(self._reader, stdout) if self._reader else None
+        self._stream = StreamLog(self._reader, stdout, context.shows_results) if self._reader else None
         self._session_log = SessionLog(self._reader, session_log) if self._reader and session_log else None
         self._is_ending = False
         self._has_begun = False

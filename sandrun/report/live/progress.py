@@ -4,7 +4,8 @@ from typing import Literal
 
 from sandrun import events
 from sandrun.durations import format_duration
-from sandrun.report.inert import one_line
+from sandrun.nodes.agent.activity import ToolAnswered
+from sandrun.report.inert import one_line, without_controls
 from sandrun.report.terminal import Colour, say
 from sandrun.report.words import describe_cause, describe_ending
 
@@ -39,6 +40,10 @@ class Progress:
                 self._show_output(event.name, event.text)
             case events.NodeActivity(kind="tool" | "denial") if self._verbosity == "verbose":
                 say(f"[{event.name}] {event.kind}: {one_line(event.message)}", "dim")
+            case ToolAnswered():
+                say(f"[{event.name}] result: {event.outcome}", "red" if event.is_error else "dim")
+                if lines := without_controls(event.text).splitlines():
+                    say("\n".join(f"[{event.name}]   {line}" for line in lines), None if event.is_error else "dim")
             case events.NodeStarted(rerun_reason=str(reason)) if event.kind not in ("value", "fail"):
                 say(f"[{event.name}] runs again{f' on {event.agent}' if event.agent else ''}, as {reason}", "dim")
             case events.NodeFinished() if self._is_drawn:
