@@ -14,16 +14,19 @@ from sandrun.errors import Failure, Refusal, TemplateError
 from sandrun.events import PassingEvent
 from sandrun.masking import Masker
 from sandrun.nodes.agent.call import prepare_call
+from sandrun.nodes.agent.messages import messages_in
 from sandrun.nodes.agent.spec import AgentNode
 from sandrun.nodes.contexts import Facts, PrepareContext, RunContext
 from sandrun.providers.registry import CLIS
 from sandrun.records.journal import encode
 from sandrun.records.recorder import Recorder
 from sandrun.records.store import RunFolder
+from sandrun.records.transcripts import TranscriptReader
 from sandrun.report.graph import as_mermaid, as_tree
 from sandrun.report.live.board import Spending
 from sandrun.report.plans import describe_worst_case
 from sandrun.report.words import describe_usage
+from sandrun.text import to_bytes
 from sandrun.workflow.options import Overrides
 from sandrun.workflow.templates import Renderer, Templates
 
@@ -97,10 +100,14 @@ def stream_of(cli):
         run_context = RunContext(
             identity, str, True, ".", recorder, _Replay(data), Facts(), True, True, budget_error=lambda: None, ask=None
         )
+        run_context.shows_results = len(data) % 4 > 1
         try:
             json.dumps(loop.run_until_complete(prepare_call(spec, context, CLIS[cli]).perform(run_context)))
         except Failure as failure:
             json.dumps(vars(failure.info), allow_nan=False)
+        for entry in TranscriptReader(folder, cli, folder).read(has_ended=True):
+            to_bytes(entry.text)
+        json.dumps(messages_in(cli, data))
 
     return target
 

@@ -72,7 +72,7 @@ def prepare_call(spec: "AgentNode", context: PrepareContext, provider: Provider)
     given: dict[str, Any] = {"argv": launch.argv, "prompt": prompt}
     if declared := context.providers.get(str(spec.agent)):
         given["format"] = declared.format  # For those who read its log.
-    messages = partial(messages_in, given.get("format", spec.agent) if provider.format else "text")
+    messages = partial(messages_in, str(given.get("format", spec.agent)) if provider.format else "text")
     invocation = _Invocation(spec, provider, call.resume, launch, command, transcript, warnings, files, messages)
     return Action(given, invocation.perform)
 
