@@ -70,7 +70,7 @@ class Retelling:
             yield stream.Fragment(text)
 
 
-def format_of(log: Path, name: str | None) -> str:
+def stream_format_of(log: Path, name: str | None) -> str:
     """A CLI's name or `text`. Older records do not `name` a declared provider's format, so its first line tells."""
     if name in (*CLIS, "text", "echo"):
         return "text" if name == "echo" else str(name)

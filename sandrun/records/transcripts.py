@@ -9,7 +9,7 @@ from sandrun import limits
 from sandrun.events import NodeFinished, NodeStarted
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.providers import stream
-from sandrun.providers.retelling import Retelling, format_of, gist, shortened
+from sandrun.providers.retelling import Retelling, gist, shortened, stream_format_of
 from sandrun.records.files import read_given
 from sandrun.records.state import ExecutionRecord
 from sandrun.text import plural
@@ -27,6 +27,8 @@ class Message:
     text: str
     continues: bool = False
     """It is the next piece of the plain text before it."""
+    is_whole: bool = True
+    """False for plain text, of which more may follow."""
 
 
 @light_dataclass
@@ -85,6 +87,11 @@ def is_agents_call(folder: Path, event: NodeStarted | NodeFinished) -> bool:
     return bool(event.folder and (event.agent or (folder / event.folder / "prompt.txt").exists()))
 
 
+def format_of(folder: Path, agent: str | None) -> str:
+    """Of the stream in one call's log folder: a CLI's name, or `text`."""
+    return stream_format_of(folder / "stdout.log", read_given(folder, ".").get("format", agent))
+
+
 class TranscriptReader:
     """Reads one call's log folder, which may still be growing. It holds one line of the stream at a time."""
 
@@ -107,7 +114,7 @@ class TranscriptReader:
             given = read_given(self._folder, ".")
             if "prompt" in given:
                 yield Prompt(given["prompt"])
-            if has_log and (name := format_of(file, given.get("format", self._agent))) != "text":
+            if has_log and (name := format_of(self._folder, self._agent)) != "text":
                 self._retelling = Retelling(name)
         if has_log:
             yield from self._events(file, self._retelling, has_ended) if self._retelling else self._text(file)
@@ -116,7 +123,7 @@ class TranscriptReader:
         with file.open("rb") as log:
             log.seek(self._offset)
             while chunk := log.read(limits.MIB):
-                yield Message(self._decoder.decode(chunk), continues=self._offset > 0)
+                yield Message(self._decoder.decode(chunk), continues=self._offset > 0, is_whole=False)
                 self._offset += len(chunk)
 
     def _events(self, file: Path, retelling: Retelling, has_ended: bool) -> Iterator[Entry]:

@@ -50,7 +50,10 @@ def _format_entry(entry: Entry | Tally, is_mid_line: bool) -> str:
             label, text, is_error = "error" if entry.is_error else "note", entry.text, entry.is_error
         case Tally():
             label, text, is_error = "in all", str(entry), entry.failed > 0
-    first, newline, rest = _hanging(text).partition("\n")
+    text = _hanging(text)
+    if not text.endswith("\n") and (not isinstance(entry, Message) or entry.is_whole):
+        text += "\n"
+    first, newline, rest = text.partition("\n")
     first = f"{label:<{len(_HANG) - 1}} {first}"
     return "\n" * is_mid_line + (coloured(first, "red", _STDOUT) if is_error else first) + newline + rest
 

@@ -73,16 +73,12 @@ def test_show_lists_an_early_failure_among_very_many_calls(project):
 
 
 def test_a_transcript_is_followed_once_although_its_node_has_a_worktree(repo):
-    wait = "sys.stdout.flush()\nwhile not switch('go'): time.sleep(0.01)\n"
-    fake_claude(
-        repo,
-        f"{TOOLS}run('a', 'make')\nprint('{{\"type\":', end='')\n{wait}print('1}}'); got('a', 'made')\nanswer('Done.')",
-    )
-    workflow = one_agent(worktree=True)
-    runner = repo.start_run(workflow)
+    half_a_line = """print('{"type":', end='', flush=True)\nwhile not switch('go'): time.sleep(0.01)\nprint('1}')"""
+    fake_claude(repo, f"{TOOLS}run('a', 'make')\n{half_a_line}\ngot('a', 'made'); answer('Done.')")
+    runner = repo.start_run(one_agent(worktree=True, timeout="60s"))
     wait_for(lambda: (repo.side / "calls").exists())
     follower = repo.start("sandrun", "logs", "last", "--follow", bufsize=0)
-    assert [follower.stdout.readline() for _ in range(3)][2].startswith(b"tool 1     Bash make")
+    assert [follower.stdout.readline() for _ in range(3)][2] == b"tool 1     Bash make\n"
     repo.flip("go")
     repo.finish(runner).exits(0)
     rest = "result 1   ok\n           made\nagent      Done.\nin all     1 tool call\n"
@@ -108,9 +104,7 @@ def test_streamed_text_is_told_once_and_whole(project, case):
     assert f"\nagent      {answer}\n" in logs and logs.count(answer) == 1
 
 
-@pytest.mark.parametrize(
-    "file", sorted((FIXTURES / "transcripts").glob("*/*.json")), ids=lambda file: f"{file.parent.name}/{file.stem}"
-)
+@pytest.mark.parametrize("file", sorted((FIXTURES / "transcripts").glob("*/*.json")), ids=lambda file: file.stem)
 def test_each_recorded_tool_call_gets_one_result(tmp_path, file):
     told = entries(tmp_path, file.parent.name, json.loads(file.read_text())["stdout"])
     calls, results = ([each.number for each in told if isinstance(each, kind)] for kind in (ToolCall, ToolResult))
@@ -142,7 +136,5 @@ def test_a_line_past_the_limit_is_named_and_the_rest_is_read(tmp_path, monkeypat
 
 def test_only_a_long_text_is_shortened():
     assert shortened("line\n" * 15, "there") == "line\n" * 15
-    assert (
-        shortened("x" * 5000, "there")
-        == f"{'x' * 800}\n[... 3,400 characters left out; all of it is there ...]\n{'x' * 800}"
-    )
+    note = "[... 3,400 characters left out; all of it is there ...]"
+    assert shortened("x" * 5000, "there").split("\n") == ["x" * 800, note, "x" * 800]

@@ -9,7 +9,7 @@ from sandrun import limits
 from sandrun.errors import RecordError, TemplateError
 from sandrun.events import Stored
 from sandrun.providers import stream
-from sandrun.providers.retelling import Retelling, format_of
+from sandrun.providers.retelling import Retelling, stream_format_of
 from sandrun.records.files import read_given
 from sandrun.records.recorder import Recorder
 from sandrun.text import from_bytes
@@ -25,7 +25,7 @@ def read_messages(recorder: Recorder, stdout: Stored, agent: str | None) -> list
         if file.with_name(STUB_FILE).exists():
             return list(unmask(json.loads(file.with_name(STUB_FILE).read_bytes())))
         given = read_given(recorder.folder.path, str(PurePath(stdout.file).parent))
-        if (name := format_of(file, given.get("format", agent))) == "text":
+        if (name := stream_format_of(file, given.get("format", agent))) == "text":
             return plain_messages(recorder.load(stdout))
         with file.open("rb") as log:
             lines = iter(partial(log.readline, limits.LINE_BYTES + 1), b"")
