@@ -89,7 +89,7 @@ def is_agents_call(folder: Path, event: NodeStarted | NodeFinished) -> bool:
 
 def format_of(folder: Path, agent: str | None) -> str:
     """Of the stream in one call's log folder: a CLI's name, or `text`."""
-    return stream_format_of(folder / "stdout.log", read_given(folder, ".").get("format", agent))
+    return stream_format_of(folder / "stdout.log", read_given(folder, ".", texts=()).get("format", agent))
 
 
 class TranscriptReader:
@@ -111,7 +111,7 @@ class TranscriptReader:
         has_log = file.exists()  # It is made once the prompt is written.
         if not self._has_begun and (has_log or has_ended):
             self._has_begun = True
-            given = read_given(self._folder, ".")
+            given = read_given(self._folder, ".", texts=["prompt"])
             if "prompt" in given:
                 yield Prompt(given["prompt"])
             if has_log and (name := format_of(self._folder, self._agent)) != "text":

@@ -24,7 +24,7 @@ def read_messages(recorder: Recorder, stdout: Stored, agent: str | None) -> list
     try:
         if file.with_name(STUB_FILE).exists():
             return list(unmask(json.loads(file.with_name(STUB_FILE).read_bytes())))
-        given = read_given(recorder.folder.path, str(PurePath(stdout.file).parent))
+        given = read_given(recorder.folder.path, str(PurePath(stdout.file).parent), texts=())
         if (name := stream_format_of(file, given.get("format", agent))) == "text":
             return plain_messages(recorder.load(stdout))
         with file.open("rb") as log:
