@@ -146,6 +146,7 @@ def _make_request(flags: RunFlags, from_node: str | None = None, retries_failed:
             flags.force,
             flags.last_attempt,
             shows_output=flags.verbose or _draws(flags),
+            shows_results=flags.verbose,
             accepts_changes=flags.accept_changes,
             heeds_breaker=not flags.no_breaker,
             retries_failed=retries_failed,

@@ -45,6 +45,7 @@ class AttemptOptions:
     force: bool = False
     last_attempt: bool = False
     shows_output: bool = False
+    shows_results: bool = False
     accepts_changes: bool = False
     heeds_breaker: bool = True
     tells_breaker: bool = True
@@ -136,7 +137,7 @@ class AttemptContext:
             if (result := results.get(node_id)) is None:
                 around = (results.get(each.id) for each in reversed(graph.nodes[node_id].lineage_in_file[1:]))
                 result = Result(status_if_not_run(next((each.status for each in around if each), None)))
-            return node_view(node_id, result, self.recorder.load)
+            return node_view(node_id, result, self.recorder)
 
         names = (node_id.removeprefix(graph.prefix) for node_id in sorted(node_ids) if node_id.startswith(graph.prefix))
         entries = {name: Lazy(partial(view, graph.prefix + name)) for name in names if name in graph.named}

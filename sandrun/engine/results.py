@@ -1,14 +1,15 @@
 """How a node ended, and how templates see that."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from sandrun.errors import ErrorInfo, Failure
 from sandrun.events import FileChange, HeadMove, NodeStatus, Strategy
+from sandrun.nodes.agent.messages import read_messages
 from sandrun.nodes.contexts import Facts
 from sandrun.nodes.leaf import Waiting
+from sandrun.records.recorder import Recorder
 from sandrun.workflow.values import Lazy, Namespace
 
 NO_OUTPUT: Any = object()
@@ -58,9 +59,8 @@ def error_view(error: ErrorInfo | None) -> dict[str, Any] | None:
     return {name: value for name, value in vars(error).items() if name not in ("hint", "source", "log")}
 
 
-def node_view(node_id: str, result: Result, load: Callable[[Any], Any]) -> Namespace:
-    """`load` fetches a value that may be in a file."""
-    facts = result.facts
+def node_view(node_id: str, result: Result, recorder: Recorder) -> Namespace:
+    facts, load = result.facts, recorder.load
     entries: dict[str, Any] = {
         "status": result.status,
         "success": result.status == "succeeded",
@@ -74,8 +74,10 @@ def node_view(node_id: str, result: Result, load: Callable[[Any], Any]) -> Names
     for name in ("stdout", "stderr", "exit_code", "branch", "commits", "agent"):
         if (value := getattr(facts, name)) is not None:
             entries[name] = list(value) if isinstance(value, tuple) else Lazy(partial(load, value))
+    if facts.stdout and (facts.agent or facts.session_id):
+        entries["messages"] = Lazy(partial(read_messages, recorder, facts.stdout, facts.agent))
     if (items := result.items) is not None:
-        entries["results"] = Lazy(lambda: [node_view(f"{node_id}[{each.index}]", each, load) for each in items])
+        entries["results"] = Lazy(lambda: [node_view(f"{node_id}[{each.index}]", each, recorder) for each in items])
 
     def explain_missing(name: str) -> str:
         if result.status != "succeeded":

@@ -61,6 +61,8 @@ class Stub(YamlModel):
 
     output: Any = None
     """As it was spelled: an agent's `1.10` is text, and a server's is a number."""
+    messages: list[str] = Field(default_factory=list)
+    """What an agent says before its `output`."""
     stdout: str | None = None
     stderr: str | None = None
     exit_code: Annotated[int, Field(ge=-255, le=255)] | None = None

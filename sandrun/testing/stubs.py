@@ -1,6 +1,7 @@
 """What a node does in place of its work: it gets its next stub, and ends as its own kind would have."""
 
 import asyncio
+import json
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from sandrun.errors import AgentError, CommandError, Failure, Fault, HttpError
 from sandrun.events import Usage, UsageReported
 from sandrun.execution_id import ExecutionId
+from sandrun.nodes.agent.messages import STUB_FILE, plain_messages
 from sandrun.nodes.agent.spec import AgentNode
 from sandrun.nodes.ask import AskNode
 from sandrun.nodes.contexts import PrepareContext, RunContext
@@ -27,7 +29,7 @@ from sandrun.workflow.models import BaseNode
 _SECONDS_UNTIL_CANCELLED = 10
 _FOR_ALL = {"output", "error", "files", "unfinished"}
 _KEYS_BY_KIND = {
-    "agent": {"stdout", "stderr", "exit_code", "usage"},
+    "agent": {"stdout", "stderr", "exit_code", "usage", "messages"},
     "run": {"stdout", "stderr", "exit_code"},
     "http": {"stdout"},
     "ask": {"choice", "message"},
@@ -94,6 +96,7 @@ class Stubs:
                 raise self._stop(f"`{call.path}` cannot be `real`, as its `cwd` lies outside the repository")
             return None
         given = spec.prepare(context).given  # So a template that would fail in a real run fails here.
+        given = {**given, "format": "text"} if spec.calls_agent else given
         return Action(given, partial(self._perform, call, name, spec, context, given.get("prompt", "")))
 
     def _stop(self, problem: str) -> CaseError:
@@ -138,11 +141,14 @@ def _is_unreachable(stub: Stub) -> bool:
 
 def _act_out(stub: Stub, spec: LeafNode, prompt: str, context: RunContext) -> Any:
     text = _as_printed(stub.output) if stub.has_output else stub.stdout or ""
-    with context.logs(live=False, answer=lambda: text) as (stdout, stderr):
+    messages = [*stub.messages, *plain_messages(text)]
+    with context.logs(live=False, answer=lambda: text, messages=lambda _: messages) as (stdout, stderr):
         stdout.write(to_bytes(text if stub.stdout is None else stub.stdout))
         stderr.write(to_bytes(stub.stderr or ""))
     if spec.calls_agent:
         context.facts.session_id = f"stub-{context.folder.rpartition('/')[2]}"
+        recorder = context.recorder
+        recorder.write_masked(f"{context.folder}/{STUB_FILE}", [json.dumps(recorder.masker.mask(messages))])
         _spend(stub, context)
     if spec.starts_program:
         has_exited = stub.error is None or stub.error.type in (None, AgentError.__name__, CommandError.__name__)

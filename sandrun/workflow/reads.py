@@ -9,7 +9,7 @@ from sandrun.workflow.templates import Read, Templates
 
 NODE_FIELDS = (
     *("status", "success", "output", "error", "stdout", "stderr", "exit_code", "completed", "results"),
-    *("branch", "commits", "agent"),
+    *("branch", "commits", "agent", "messages"),
 )
 _ROOTS = ("inputs", "env", "run", "nodes", "item", "index", "iteration", "worktree")
 _WORKTREE_FIELDS = ("path", "branch", "base")
@@ -75,6 +75,8 @@ class ReadChecker:
             return f"a node has no `{keys[0]}`; {suggest(keys[0], NODE_FIELDS)}"
         if keys[0] == "results" and self.graph.named[node_id].spec.for_each is None:
             return f"`{node_id}` has no `results`, as it has no `for_each`; read its `output`"
+        if keys[0] == "messages" and not self.graph.named[node_id].spec.calls_agent:
+            return f"`{node_id}` has no `messages`, as it is not an agent node"
         if keys[0] in ("branch", "commits") and not self.graph.named[node_id].spec.worktree:
             return f"`{node_id}` has no `{keys[0]}`, as it has no `worktree`"
         return None

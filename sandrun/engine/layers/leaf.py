@@ -82,6 +82,7 @@ async def _perform(execution: NodeExecution, spec: LeafNode, checks: ExecutionCh
         spawner=attempt.spawner,
         facts=execution.result.facts,
         shows_output=attempt.options.shows_output,
+        shows_results=attempt.options.shows_results,
         needs_record=not scope.is_cleanup,
         budget_error=lambda: attempt.ledger.error(attempt.loaded.workflow.budget),
         ask=lambda text, choices: Asking(execution, scope).ask(text, choices),

@@ -46,7 +46,7 @@ class SecretFlows:
                     self._follow_template(source, node, Flow(name, secrecy), "env")
 
     def of(self, node_id: str) -> list[tuple[str, Flow]]:
-        """The flows that start at a node, each after its field: `output`, `stdout`, `stderr` or `items`."""
+        """The flows that start at a node, each after its field: `output`, `stdout`, `stderr`, `messages` or `items`."""
         return list(self._of_nodes.get(node_id, ()))
 
     def _follow_data(self, data: Any, node: GraphNode, flow: Flow, under: _Key = "other") -> None:
@@ -114,7 +114,7 @@ class SecretFlows:
             rest = _without_index(rest)
         if field == "item":
             field, rest = "items", ["*", *rest]
-        if field in ("output", "stdout", "stderr", "items"):
+        if field in ("output", "stdout", "stderr", "messages", "items"):
             self._follow_node(source, field, replace(flow, keys=tuple(rest)))
 
     def _follow_node(self, source: GraphNode, field: str, flow: Flow) -> None:

@@ -83,7 +83,7 @@ class Premises:
                 fields = ("status", "output", "stdout", "error")
                 value = [[self._of_field(item, name) for name in fields] for item in result.items or []]
             else:
-                own = {"output": result.output, "error": error_view(result.error)}
+                own = {"output": result.output, "error": error_view(result.error), "messages": result.facts.stdout}
                 value = own[field] if field in own else getattr(result.facts, field, None)
             if value is NO_OUTPUT:
                 return "none"  # Its error branch may yet give it one.
