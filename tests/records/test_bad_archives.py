@@ -66,6 +66,7 @@ FILE, LINK = stat.S_IFREG, stat.S_IFLNK
         ([("artifacts/a", LINK, "b"), ("artifacts/a/x", FILE, "x")], "through a link"),
         ([("trees/0/out/escaped", FILE, "x")], "through a link"),
         ([("record/git/a.step", FILE, "[]")], "no part of a run"),
+        ([("record/attempt-2/001-a/given.json", FILE, "{}")], "an attempt that its record lacks"),
         ([("artifacts/pipe", stat.S_IFIFO, "")], "no regular file"),
     ],
 )

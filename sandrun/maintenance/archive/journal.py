@@ -146,6 +146,9 @@ class Rewriter:
             state.worktrees.merged_into(each.worktree)  # Raises if its targets go round in a circle.
             if any(above in folders for above in folders_above(folder)):
                 refuse("one of its worktrees lies in another")
+        # `attach` trusts the folders of later attempts, as this machine writes them.
+        if any(int(each.name.removeprefix("attempt-")) > len(state.attempts) for each in self.record.glob("attempt-*")):
+            refuse("it has logs of an attempt that its record lacks")
         for fork in self.record.glob("git/*.fork"):
             if fork.stat().st_size > 64 or not is_commit(fork.read_text() or "0" * 40):
                 refuse("its record is damaged")
