@@ -16,6 +16,7 @@ from tests.benchmarks.bench import HERE, Row
 from tests.benchmarks.hopeless_calls import hopeless_calls
 from tests.benchmarks.report import report
 from tests.benchmarks.soak import soak
+from tests.benchmarks.transcripts import transcripts
 
 
 def chain(count):
@@ -214,6 +215,7 @@ CASES = (
     hopeless_calls,
     scaling,
     stored_runs,
+    transcripts,
     report,
     workflow_tests,
     waiting,
