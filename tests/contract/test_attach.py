@@ -10,6 +10,8 @@ from tests.support.real_clis import DUMMY_KEY
 
 MODELS = {"claude": "claude-haiku-4-5", "codex": "gpt-5.4", "gemini": "gemini-2.5-flash", "copilot": "gpt-4o"}
 ENTER, CTRL_C = b"\r", b"\x03"
+LAST_WORDS = b"\x1b[0m\x1b[5n"
+"""sandrun's, once the CLI has ended. A later Ctrl-C would reach the mock."""
 ASKS_FOR_TRUST = {"codex": "Trust this", "copilot": "Do you trust the files"}
 
 
@@ -47,7 +49,8 @@ def talk_on(cli, repo, sandbox):
     press(terminal, ENTER, lambda text: "answer-two" in text)
     (request, *_) = (each for each in cli.requests if "answer-one" in each and "question-two" in each)
     assert cli.name == "gemini" or json.loads(request)["model"] == model.removeprefix("mock/")
-    press(terminal, CTRL_C, lambda _: terminal.code is not None)
+    press(terminal, CTRL_C, lambda _: LAST_WORDS in terminal.printed)
+    wait_for(lambda: terminal.read() is not None and terminal.code is not None)
     assert terminal.code in (0, 130)
     terminal.ends(terminal.code)
 
