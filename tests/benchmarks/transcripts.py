@@ -7,7 +7,7 @@ from tests.benchmarks.bench import MIB, Row
 
 def _turn(number):
     call = {"type": "tool_use", "id": f"call-{number}", "name": "Bash", "input": {"command": f"make part-{number}"}}
-    result = {"type": "tool_result", "tool_use_id": call["id"], "content": "a line of what it printed\n" * 70}
+    result = {"type": "tool_result", "tool_use_id": call["id"], "content": "a line of what it printed\n" * 400}
     for kind, blocks in (("assistant", [{"type": "text", "text": "The next part."}, call]), ("user", [result])):
         yield json.dumps({"type": kind, "message": {"content": blocks}}) + "\n"
 
