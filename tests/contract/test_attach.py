@@ -51,7 +51,8 @@ def talk_on(cli, repo, sandbox):
     assert cli.name == "gemini" or json.loads(request)["model"] == model.removeprefix("mock/")
     press(terminal, CTRL_C, lambda _: LAST_WORDS in terminal.printed)
     wait_for(lambda: terminal.read() is not None and terminal.code is not None)
-    assert terminal.code in (0, 130)
+    # The code is the CLI's own, and depends on where in its shutdown a further Ctrl-C finds it.
+    assert terminal.code in (0, 1, 130) and terminal.printed.endswith(LAST_WORDS), terminal.text
     terminal.ends(terminal.code)
 
     repo.sandrun("answer", "last", "approve").exits(0)
