@@ -23,7 +23,8 @@ class Recipe:
     def as_json(self) -> str:
         declared = self.declared
         kind = next(name for name, backend in BACKENDS.items() if backend is declared.backend)
-        settings = {"type": kind, "network": declared.network, "mounts": list(map(vars, declared.mounts))}
+        mounts = list(map(vars, declared.mounts))
+        settings = {"type": kind, "network": declared.network, "hosts": declared.hosts, "mounts": mounts}
         return json.dumps({**vars(self), "declared": settings}, default=str)
 
     @staticmethod
@@ -32,8 +33,9 @@ class Recipe:
         data = json.loads(text)
         settings = data["declared"]
         mounts = (Mount(Path(each["target"]), Path(each["source"]), each["writable"]) for each in settings["mounts"])
+        hosts = None if settings["hosts"] is None else tuple(settings["hosts"])
         return Recipe(
-            declared=Sandbox(BACKENDS[settings["type"]], tuple(mounts), settings["network"]),
+            declared=Sandbox(BACKENDS[settings["type"]], tuple(mounts), settings["network"], hosts),
             folder=Path(data["folder"]),
             branch=data["branch"],
             hooks=Path(data["hooks"]) if data["hooks"] else None,

@@ -60,6 +60,8 @@ class Sandbox:
     backend: Backend
     mounts: tuple[Mount, ...] = ()
     network: bool = False
+    hosts: tuple[str, ...] | None = None
+    """Without `network`, those that it may reach all the same, through a proxy."""
     env: Mapping[str, str] = field(default_factory=dict)
     """What it needs of the host's variables, beyond the harmless ones."""
 
@@ -87,7 +89,8 @@ class Sandbox:
 
     def describe(self) -> str:
         writable = (str(mount.target) for mount in self.mounts if mount.source and mount.writable)
-        return "\n".join([f"network {'on' if self.network else 'off'}; writable:", *dict.fromkeys(writable)])
+        network = f"only to {', '.join(self.hosts)}" if self.hosts else "on" if self.network else "off"
+        return "\n".join([f"network {network}; writable:", *dict.fromkeys(writable)])
 
     def wrap(self, command: Command) -> Command:
         """The command's `env` is all that it will see."""

@@ -32,6 +32,7 @@ from sandrun.workflow.fields import (
     expand_shorthand,
     from_inputs,
 )
+from sandrun.workflow.hosts import Network
 
 Permissions = Literal["read-only", "edit", "full"]
 _Provider = Annotated[Text, from_inputs(None)]
@@ -193,13 +194,15 @@ class MountSettings(YamlModel):
     """Where it appears inside; by default the same path."""
     writable: bool = False
     """Lets the sandbox change it."""
+    optional: bool = False
+    """Leaves it out if the path does not exist."""
 
 
 class SandboxSettings(YamlModel):
     type: Literal["bubblewrap"] = "bubblewrap"
     """The back end."""
-    network: bool = True
-    """With false, nothing is reachable, not even loopback."""
+    network: Network = True
+    """With false, nothing is reachable, not even loopback. With a list, only those hosts are."""
     mounts: list[Annotated[MountSettings, expand_shorthand("path"), ALSO_TEXT]] = Field(default_factory=list)
     """Further paths to show inside."""
 

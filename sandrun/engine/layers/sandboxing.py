@@ -25,18 +25,22 @@ def with_sandbox(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Scop
 
 
 def _declared(settings: SandboxSettings, render: Renderer, attempt: AttemptContext) -> Sandbox:
-    mounts = () if attempt.is_rehearsal else tuple(_mount(each, render, attempt.directory) for each in settings.mounts)
-    return Sandbox(BACKENDS[settings.type], mounts, settings.network)
+    declared = () if attempt.is_rehearsal else settings.mounts
+    mounts = tuple(filter(None, (_mount(each, render, attempt.directory) for each in declared)))
+    hosts = tuple(settings.network) if isinstance(settings.network, list) else None
+    return Sandbox(BACKENDS[settings.type], mounts, network=settings.network is True, hosts=hosts)
 
 
-def _mount(declared: MountSettings, render: Renderer, directory: Path) -> Mount:
+def _mount(declared: MountSettings, render: Renderer, directory: Path) -> Mount | None:
     def path_of(source: str) -> Path:
         text = render.text(source, "sandbox.mounts")
         if not text or "\0" in text:
             raise SandboxError(f"`sandbox.mounts`: `{source}` gives no path", retryable=False)
         return Path(os.path.normpath(directory / (os.path.expanduser(text) if source.startswith("~") else text)))
 
-    require_mountable(path := path_of(declared.path), directory)
+    if not (path := path_of(declared.path)).exists() and declared.optional:
+        return None
+    require_mountable(path, directory)
     return Mount(path_of(declared.target) if declared.target else path, path, declared.writable)
 
 
