@@ -233,6 +233,15 @@ class NodePrinted(PassingEvent, on_disk=None):
 
 
 @keyword_dataclass
+class ToolAnswered(PassingEvent, on_disk=None):
+    """The result of an agent's tool call, masked already."""
+
+    outcome: Safe[str]
+    is_error: bool
+    text: Safe[str]
+
+
+@keyword_dataclass
 class NodeHeard(PassingEvent, on_disk=None):
     """Its process has started or shown life, and from now may be silent, or stay once finished, for `limit`."""
 

@@ -22,15 +22,15 @@ _POLL_SECONDS = 0.1
 
 @light_dataclass
 class LogPiece:
-    path: str
+    name: str
     stream: str
     content: str | Entry | Tally
 
 
 class _Tail:
-    def __init__(self, folder: Path, path: str, stream: str) -> None:
+    def __init__(self, folder: Path, name: str, stream: str) -> None:
         self._file = folder / f"{stream}.log"
-        self._path, self._stream = path, stream
+        self._name, self._stream = name, stream
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
@@ -40,13 +40,13 @@ class _Tail:
                 file.seek(self._offset)
                 while chunk := file.read(MIB):
                     self._offset += len(chunk)
-                    yield LogPiece(self._path, self._stream, self._decoder.decode(chunk))
+                    yield LogPiece(self._name, self._stream, self._decoder.decode(chunk))
 
 
 class _TranscriptTail:
     def __init__(self, folder: Path, event: NodeStarted | NodeFinished, in_full: bool) -> None:
         self._reader = TranscriptReader(folder, event.agent, None if in_full else folder)
-        self._source = event.path, f"transcript ({event.agent})" if event.agent else "transcript"
+        self._source = event.name, f"transcript ({event.agent})" if event.agent else "transcript"
         self._tally = Tally()
 
     def read(self, has_ended: bool) -> Iterator[LogPiece]:
@@ -60,8 +60,8 @@ class _TranscriptTail:
 def _tails(folder: Path, event: NodeStarted | NodeFinished, form: Form) -> list[_Tail | _TranscriptTail]:
     own = folder / str(event.folder)
     if form != "raw" and is_agents_call(folder, event):
-        return [_TranscriptTail(own, event, form == "full"), _Tail(own, event.path, "stderr")]
-    return [_Tail(own, event.path, name) for name in LOG_STREAMS]
+        return [_TranscriptTail(own, event, form == "full"), _Tail(own, event.name, "stderr")]
+    return [_Tail(own, event.name, stream) for stream in LOG_STREAMS]
 
 
 def read_logs(

@@ -21,9 +21,9 @@ def put_logs(pieces: Iterable[LogPiece]) -> None:
 def _with_headings(pieces: Iterable[LogPiece]) -> Iterator[str]:
     source, is_mid_line = None, False
     for piece in pieces:
-        if (piece.path, piece.stream) != source:
-            source = piece.path, piece.stream
-            yield "\n" * is_mid_line + f"==> {piece.path} {piece.stream} <==\n"
+        if (piece.name, piece.stream) != source:
+            source = piece.name, piece.stream
+            yield "\n" * is_mid_line + f"==> {piece.name} {piece.stream} <==\n"
             is_mid_line = False
         content = piece.content
         if text := without_controls(content) if isinstance(content, str) else _format_entry(content, is_mid_line):

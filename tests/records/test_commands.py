@@ -52,7 +52,7 @@ def test_show_and_logs_reach_one_item_and_an_earlier_attempt(project):
     )
     project.resume().exits(1)
     assert re.search(r"output +y2", project.sandrun("show", "last", "a[1]").exits(0).out)
-    assert project.sandrun("logs", "last", "a[1]", "--attempt", "1").exits(0).out == "==> a[1] stdout <==\ny1\n"
+    assert project.sandrun("logs", "last", "a[1]", "--attempt", "1").exits(0).out == "==> a[1: y] stdout <==\ny1\n"
     assert project.sandrun("logs", "last", "g").exits(0).out.count("==>") == 2
 
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal, cast
 
-from sandrun.events import NodeActivity, PassingEvent
-from sandrun.light_dataclasses import keyword_dataclass
-from sandrun.masking import MaskedStream, Safe
+from sandrun.events import NodeActivity, ToolAnswered
+from sandrun.masking import MaskedStream
 from sandrun.nodes.contexts import LAST_SEEN_CHARACTERS, RunContext
 from sandrun.providers import stream
 from sandrun.providers.retelling import gist, shortened
@@ -14,15 +13,6 @@ from sandrun.text import plural, to_bytes
 
 _FLOOD = 20
 _HELD_BACK = "(held back, as the answer is a secret)"
-
-
-@keyword_dataclass
-class ToolAnswered(PassingEvent, on_disk=None):
-    """The result of an agent's tool call, masked already."""
-
-    outcome: Safe[str]
-    is_error: bool
-    text: Safe[str]
 
 
 class ActivityReporter:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from sandrun import events
 from sandrun.durations import format_duration
-from sandrun.nodes.agent.activity import ToolAnswered
+from sandrun.events import ToolAnswered
 from sandrun.report.inert import one_line, without_controls
 from sandrun.report.terminal import Colour, say
 from sandrun.report.words import describe_cause, describe_ending
