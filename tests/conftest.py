@@ -4,6 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.containers import docker, podman  # noqa: E402, F401
 from tests.support.project import Project  # noqa: E402
 from tests.support.sandbox import bubblewrap  # noqa: E402, F401
 from tests.support.server import Server  # noqa: E402
@@ -33,6 +34,13 @@ def repo(project):
 def server():
     with Server() as server:
         yield server
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "podman" in item.fixturenames:
+            item.add_marker("container")
 
 
 @pytest.hookimpl(wrapper=True)
