@@ -122,7 +122,7 @@ def test_every_commit_is_signed_though_the_sandbox_never_sees_the_key(repo, bubb
         "meanwhile": {"run": f"git -C {repo.dir} commit -qnm mine --allow-empty"},
     }
     ran = repo.run({"worktree": {"merge": True}, "nodes": nodes}).exits(0)
-    assert repo.git("log", "--format=%G?").split() == ["G", "G", "G", "G", "N"]
+    assert repo.git("log", "--topo-order", "--format=%G?").split() == ["G", "G", "G", "G", "N"]
     first = ran.json["worktrees"][0]["commits"][0]
     assert repo.git("log", "-1", "--format=%s %an %ai", first) == "own Ann 2020-02-03 04:05:00 +0100\n"
     assert (files_on(repo, "main"), worktree_folders(repo)) == (["a", "b", "tracked.txt"], [])
