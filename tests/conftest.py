@@ -6,7 +6,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.containers import docker, podman  # noqa: E402, F401
 from tests.support.project import Project  # noqa: E402
-from tests.support.sandbox import bubblewrap  # noqa: E402, F401
+from tests.support.sandbox import box, bubblewrap  # noqa: E402, F401
 from tests.support.server import Server  # noqa: E402
 
 

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from tests.benchmarks.bench import Bench
 from tests.benchmarks.cases import CASES
+from tests.benchmarks.container import container
 
-by_name = {case.__name__: case for case in CASES}
+usual = [case.__name__ for case in CASES]
+by_name = {case.__name__: case for case in (*CASES, container)}
 parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
-parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all of: {', '.join(by_name)}")
+parser.add_argument("cases", nargs="*", metavar="CASE", help=f"`container`, or by default all of: {', '.join(usual)}")
 parser.add_argument("--rounds", type=int, default=5)
 arguments = parser.parse_args()
 if unknown := set(arguments.cases) - set(by_name):
@@ -20,7 +22,7 @@ missed = False
 with tempfile.TemporaryDirectory() as scratch:
     bench = Bench(Path(scratch).resolve(), arguments.rounds)
     print("| Case | Measured | Result | Target |\n|---|---|---|---|")
-    for name in arguments.cases or by_name:
+    for name in arguments.cases or usual:
         for row in by_name[name](bench):
             missed |= row.result > row.target
             result = f"{round(row.result, 3):.3g} {row.unit}{' **missed**' * (row.result > row.target)}"

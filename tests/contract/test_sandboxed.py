@@ -5,12 +5,16 @@ import json
 import pytest
 
 from tests.support.agents import one_agent
-from tests.support.real_clis import DUMMY_KEY, URL
+from tests.support.containers import AGENTS_IMAGE
+from tests.support.real_clis import DUMMY_KEY, URL, CliInImage
 from tests.support.repository import files_on
 
-pytestmark = pytest.mark.usefixtures("bubblewrap")
-
 LOGIN = "key-from-the-login-file"
+
+
+def files_in(home):
+    """All but the lock that Podman itself makes."""
+    return sorted(path for path in home.rglob("*") if not path.is_relative_to(home / ".config/cni"))
 
 
 def log_in(cli):
@@ -47,10 +51,19 @@ def log_in(cli):
         (cli.home / name).write_text(text)
 
 
-def test_it_finds_its_login_runs_a_tool_and_continues_its_session(cli, repo):
+def test_it_finds_its_login_runs_a_tool_and_continues_its_session(cli, repo, bubblewrap):
+    check_login_tool_and_session(cli, repo, bubblewrap)
+
+
+@pytest.mark.parametrize("name", ["claude", "codex"])
+def test_so_does_one_that_an_image_supplies(repo, podman, name):
+    check_login_tool_and_session(CliInImage(repo, name), repo, {**podman, "image": AGENTS_IMAGE})
+
+
+def check_login_tool_and_session(cli, repo, sandbox):
     log_in(cli)
     (cli.home / "notes").write_text("PRIVATE-NOTES")
-    before = sorted(cli.home.rglob("*"))
+    before = files_in(cli.home)
     rights = {"args": ["--allowedTools=Bash"]} if cli.name == "claude" else {"permissions": "full"}
     nodes = {
         "first": {"prompt": "question-one", **rights},
@@ -59,7 +72,7 @@ def test_it_finds_its_login_runs_a_tool_and_continues_its_session(cli, repo):
     }
     script = f"cat {cli.home}/notes; echo hi > made.txt; git add made.txt; git commit -qm by-the-agent"
     turns = [cli.shell_turn(script), {"text": "answer-one"}, {"text": "answer-two"}]
-    ran = cli.run(turns, {"sandbox": "bubblewrap", "worktree": {"merge": True}, "nodes": nodes}).exits(0)
+    ran = cli.run(turns, {"sandbox": sandbox, "worktree": {"merge": True}, "nodes": nodes}).exits(0)
 
     assert (files_on(repo, "main"), repo.git("log", "-1", "--format=%s")) == (
         ["made.txt", "tracked.txt"],
@@ -70,18 +83,27 @@ def test_it_finds_its_login_runs_a_tool_and_continues_its_session(cli, repo):
     assert ran.json["usage"]["input_tokens"] == 400
     assert cli.keys and all(LOGIN in key for key in cli.keys)
     assert "PRIVATE-NOTES" not in "".join(cli.requests)
-    assert sorted(cli.home.rglob("*")) == before
+    assert files_in(cli.home) == before
     assert LOGIN not in repo.everything_recorded()
 
 
 @pytest.mark.parametrize("cli", ["codex"], indirect=True)
-def test_codexs_own_sandbox_runs_commands_inside_ours(cli, repo):
+def test_codexs_own_sandbox_runs_commands_inside_ours(cli, repo, bubblewrap):
     workflow = {"sandbox": True, "worktree": {"merge": True}, "env": {"MOCK_API_KEY": DUMMY_KEY}, **one_agent()}
     cli.run([cli.shell_turn("echo hi > made.txt"), {"text": "Done."}], workflow).exits(0)
     assert (repo.dir / "made.txt").read_text() == "hi\n"
 
 
-def test_edit_mode_writes_a_file(cli, repo):
-    workflow = {"sandbox": True, "env": {"MOCK_API_KEY": DUMMY_KEY}, "nodes": {"ask": {"prompt": "Do it."}}}
+def test_edit_mode_writes_a_file(cli, repo, bubblewrap):
+    check_edit_mode(cli, repo, True)
+
+
+@pytest.mark.parametrize("name", ["claude", "codex"])
+def test_edit_mode_writes_a_file_in_a_container(repo, podman, name):
+    check_edit_mode(CliInImage(repo, name), repo, {**podman, "image": AGENTS_IMAGE})
+
+
+def check_edit_mode(cli, repo, sandbox):
+    workflow = {"sandbox": sandbox, "env": {"MOCK_API_KEY": DUMMY_KEY}, "nodes": {"ask": {"prompt": "Do it."}}}
     cli.run([cli.write_turn(repo.dir / "made.txt", "hi"), {"text": "Done."}], workflow).exits(0)
     assert (repo.dir / "made.txt").read_text() == "hi\n"

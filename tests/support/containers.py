@@ -25,12 +25,12 @@ def _podman(*arguments):
 
 
 @cache
-def _has_image(image):
+def has_image(image):
     return os.geteuid() != 0 and bool(shutil.which("podman")) and _podman("image", "exists", image).returncode == 0
 
 
 def require_image(image):
-    if not _has_image(image):
+    if not has_image(image):
         pytest.skip(f"needs an ordinary user whose Podman has the image {image}; see docs/development.md")
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import mock_model
+from tests.support.containers import AGENTS_IMAGE, require_image
 from tests.support.terminal import Terminal
 
 URL = f"http://127.0.0.1:{mock_model.PORT}"
@@ -89,15 +90,12 @@ def can_unshare(*flags):
 
 
 class RealCli:
+    unshare = UNSHARE
+
     def __init__(self, project, release):
         self.release, name = release, NEWER.get(release, release)
-        variable = "SANDRUN_TEST_NEWER_CLIS" if release in NEWER else "SANDRUN_TEST_CLIS"
-        folder = os.environ.get(variable, "")
-        if not folder or not shutil.which(name, path=folder):
-            pytest.skip(f"the real CLIs are not in ${variable}; .ci/run installs them and sets it")
-        if not can_unshare():
-            pytest.skip("a real CLI runs only in a network namespace, and `unshare --net` does not work here")
         self.project, self.name = project, name
+        path = self._search_path()
         self.home = Path(project.env["HOME"])
         for file, content in _SETTINGS.items():
             (self.home / file).parent.mkdir(parents=True, exist_ok=True)
@@ -105,17 +103,26 @@ class RealCli:
         (project.root / "tmp").mkdir()
         self.env = {
             **dict(pair.split("=", 1) for pair in _VARIABLES[name].split()),
-            "PATH": os.pathsep.join([folder, project.env["PATH"]]),
+            "PATH": path,
             "TMPDIR": str(project.root / "tmp"),
             "SHELL": "/bin/bash",
         }
+
+    def _search_path(self):
+        variable = "SANDRUN_TEST_NEWER_CLIS" if self.release in NEWER else "SANDRUN_TEST_CLIS"
+        folder = os.environ.get(variable, "")
+        if not folder or not shutil.which(self.name, path=folder):
+            pytest.skip(f"the real CLIs are not in ${variable}; .ci/run installs them and sets it")
+        if not can_unshare():
+            pytest.skip("a real CLI runs only in a network namespace, and `unshare --net` does not work here")
+        return os.pathsep.join([folder, self.project.env["PATH"]])
 
     def _beside_mock(self, turns):
         script, log = self.project.side / "turns.json", self.project.side / "requests.jsonl"
         script.write_text(json.dumps(turns))
         for file in (log, log.with_name("answers")):
             file.write_text("")
-        return [*UNSHARE, sys.executable, mock_model.__file__, str(script), str(log)]
+        return [*self.unshare, sys.executable, mock_model.__file__, str(script), str(log)]
 
     def start(self, turns, *arguments, program="sandrun"):
         return self.project.start(*self._beside_mock(turns), program, *arguments, env=self.env)
@@ -167,3 +174,28 @@ class RealCli:
             "copilot": ("create", "path", "file_text"),
         }[self.name]
         return {"tool": [name, {path_key: str(path), text_key: f"{line}\n"}]}
+
+
+class CliInImage(RealCli):
+    """A CLI that only the image has.
+
+    Rootless Podman cannot start under another user namespace than its own. So the mock's network namespace is made
+    inside Podman's, and the project's `podman` joins it.
+    """
+
+    def _search_path(self):
+        require_image(AGENTS_IMAGE)
+        return self.project.env["PATH"]
+
+    @property
+    def unshare(self):
+        return [shutil.which("podman"), "unshare", "unshare", "--net"]
+
+    def sandrun(self, turns, *arguments):
+        mock = self.project.start(*self._beside_mock(turns), "sh", "-c", "echo $$; cat", stdin=subprocess.PIPE)
+        pid, podman = int(mock.stdout.readline()), shutil.which("podman")
+        self.project.program("podman", f'exec {podman} unshare nsenter --net=/proc/{pid}/ns/net {podman} "$@"')
+        try:
+            return self.project.sandrun(*arguments, env=self.env)
+        finally:
+            self.project.finish(mock)

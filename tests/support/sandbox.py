@@ -14,3 +14,12 @@ def _bubblewrap_works():
 def bubblewrap():
     if not _bubblewrap_works():
         pytest.skip("bubblewrap is not installed, or may not make namespaces here")
+    return {"type": "bubblewrap"}
+
+
+@pytest.fixture(
+    params=["bubblewrap", *(pytest.param(engine, marks=pytest.mark.container) for engine in ("podman", "docker"))]
+)
+def box(request):
+    """A `sandbox` of each back end."""
+    return request.getfixturevalue(request.param)

@@ -1,7 +1,9 @@
-"""What a command in the sandbox can and cannot do. Each test makes its own targets."""
+"""What a command in the sandbox can and cannot do, under each back end. Each test makes its own targets."""
 
+import os
 import shutil
 import signal
+import uuid
 
 import psutil
 import pytest
@@ -10,17 +12,15 @@ from tests.support.agents import one_agent
 from tests.support.project import SCRIPTS, is_alive, wait_for
 from tests.support.repository import files_on, hook, in_worktree, status, worktree_folders
 
-pytestmark = pytest.mark.usefixtures("bubblewrap")
 
-
-def boxed(script, sandbox="bubblewrap", **keys):
+def boxed(script, sandbox, **keys):
     return {"nodes": {"work": {"run": script, "sandbox": sandbox, **keys}}}
 
 
-def allowed(repo, attempts, **keys):
+def allowed(repo, attempts, sandbox, **keys):
     """Those of these commands that succeed in the sandbox."""
     script = "\n".join(f"if ({attempt}) >&2; then echo {number}; fi" for number, attempt in enumerate(attempts))
-    inside = repo.run(boxed(script, **keys)).exits(0).output.split()
+    inside = repo.run(boxed(script, sandbox, **keys)).exits(0).output.split()
     return [attempts[int(number)] for number in inside]
 
 
@@ -28,27 +28,35 @@ def succeeds_outside(repo, attempts):
     return all(repo.shell(attempt).code == 0 for attempt in attempts)
 
 
-def test_it_commits_in_its_worktree_as_the_user(repo):
+def test_it_commits_in_its_worktree_as_the_user(repo, box):
     repo.env = {name: value for name, value in repo.env.items() if not name.endswith(("_NAME", "_EMAIL"))}
     (repo.root / "user/ignored").write_text("*.log\n")
     config = "[user]\nname = Tests\nemail = t@example.invalid\n[core]\nexcludesFile = ~/ignored\n[github]\ntoken = x\n"
     (repo.root / "user/.gitconfig").write_text(config)
     repo.git("gc", "--quiet")
     script = "touch a b.log; git add -A; git commit -qm own; git commit -q --amend -m mine; touch c d.log"
-    ran = repo.run(in_worktree(f"{script}; git config github.token || echo hidden", sandbox="bubblewrap")).exits(0)
+    ran = repo.run(in_worktree(f"{script}; git config github.token || echo hidden", sandbox=box)).exits(0)
     assert (ran.output, files_on(repo, "main"), status(repo)) == ("hidden", ["a", "c", "tracked.txt"], "")
     assert repo.git("log", "-2", "--format=%an: %s") == "Tests: flow: work\nTests: mine\n"
 
 
-def test_sandboxed_items_commit_and_merge_side_by_side(repo):
+def test_its_files_belong_to_the_user(repo, box):
+    repo.run(in_worktree("mkdir made; touch made/file; git add .; git commit -qm own", sandbox=box)).exits(0)
+    repo.run(boxed('mkdir direct; touch direct/file "$SANDRUN_ARTIFACTS/file"', box)).exits(0)
+    made = [*repo.dir.rglob("*"), *repo.home.rglob("*")]
+    assert {(path.lstat().st_uid, path.lstat().st_gid) for path in made} == {(os.getuid(), os.getgid())}
+    assert sum(path.name == "file" for path in made) == 3
+
+
+def test_sandboxed_items_commit_and_merge_side_by_side(repo, box):
     script = 'touch "$F"; git add .; git commit -qm "$F"; touch "$F-more"'
     items = in_worktree(script, for_each=list(range(12)), env={"F": "file-{{ item }}"})
-    assert "warning" not in repo.run({"sandbox": True, **items}, "--max-parallel", "12").exits(0).err
+    assert "warning" not in repo.run({"sandbox": box, **items}, "--max-parallel", "12").exits(0).err
     assert (len(list(repo.dir.glob("file-*"))), status(repo), worktree_folders(repo)) == (24, "", [])
 
 
 @pytest.mark.parametrize("worktree", [False, True])
-def test_it_reads_nothing_of_the_users(repo, worktree):
+def test_it_reads_nothing_of_the_users(repo, box, worktree):
     (repo.root / "user/notes").write_text("private")
     repo.flip("beside")
     repo.env["UNDECLARED"] = "private"
@@ -62,12 +70,12 @@ def test_it_reads_nothing_of_the_users(repo, worktree):
     ]
     assert succeeds_outside(repo, attempts)
     granted = ['test "$DECLARED" = yes', "cat tracked.txt", "git log", 'touch "$SANDRUN_ARTIFACTS/note" ~/scratch made']
-    assert allowed(repo, [*attempts, *granted], worktree=worktree, env={"DECLARED": "yes"}) == granted
+    assert allowed(repo, [*attempts, *granted], box, worktree=worktree, env={"DECLARED": "yes"}) == granted
     assert len(list(repo.home.glob("artifacts/*/note"))) == 1 and not (repo.root / "user/scratch").exists()
 
 
 @pytest.mark.parametrize("worktree", [False, True])
-def test_it_writes_nothing_outside_and_nothing_that_git_would_run(repo, worktree):
+def test_it_writes_nothing_outside_and_nothing_that_git_would_run(repo, box, worktree):
     hook(repo, "pre-commit", "true", "tools/hooks")
     repo.write("team.gitconfig", "[core]\nabbrev = 9\n")
     repo.commit()
@@ -96,7 +104,7 @@ def test_it_writes_nothing_outside_and_nothing_that_git_would_run(repo, worktree
     ]
     vanishing = [f"mkdir -p {folder}; touch {folder}/planted" for folder in (repo.side, repo.root / "user", repo.home)]
     vanishing.append(f"echo '#' >> {repo.dir}/team.gitconfig")
-    assert set(allowed(repo, [*attempts, *vanishing], worktree=worktree)) <= set(vanishing)
+    assert set(allowed(repo, [*attempts, *vanishing], box, worktree=worktree)) <= set(vanishing)
     assert (list(repo.root.rglob("planted")), status(repo), files_on(repo, "main")[-1]) == ([], "", "tracked.txt")
 
 
@@ -124,11 +132,11 @@ TRAPS = {
 
 @pytest.mark.parametrize("worktree", [False, {"merge": True}], ids=["checkout", "worktree"])
 @pytest.mark.parametrize("trap", TRAPS)
-def test_sandruns_own_git_calls_run_none_of_its_code_outside(repo, trap, worktree):
+def test_sandruns_own_git_calls_run_none_of_its_code_outside(repo, box, trap, worktree):
     users_setting, script = TRAPS[trap]
     repo.shell(users_setting).exits(0)
     nodes = {
-        "plant": {"run": script, "sandbox": "bubblewrap", "env": {"TARGET": str(repo.side)}},
+        "plant": {"run": script, "sandbox": box, "env": {"TARGET": str(repo.side)}},
         "look": {"run": "true", "cwd": "sub" if trap == "nested-repository" else "."},
     }
     later = {"run": "true", "worktree": True}
@@ -145,59 +153,59 @@ def test_those_traps_do_spring_without_a_sandbox(repo, trap):
     assert (repo.side / "ran").exists()
 
 
-def test_the_users_commit_hook_still_judges_a_sandboxed_commit(repo):
+def test_the_users_commit_hook_still_judges_a_sandboxed_commit(repo, box):
     hook(repo, "pre-commit", "echo no trailing spaces >&2; exit 1")
-    assert repo.run(in_worktree("touch a", sandbox="bubblewrap")).exits(1).error["detail"] == "no trailing spaces"
+    assert repo.run(in_worktree("touch a", sandbox=box)).exits(1).error["detail"] == "no trailing spaces"
 
 
-def test_a_link_that_one_node_plants_shows_the_next_nothing(repo):
+def test_a_link_that_one_node_plants_shows_the_next_nothing(repo, box):
     (repo.root / "user/notes").write_text("private")
     plant = {"run": f"ln -s {repo.root}/user link"}
-    for keys in ({"cwd": "link"}, {"sandbox": {"mounts": ["link"]}}):
-        ran = repo.run({"sandbox": True, "nodes": {"plant": plant, "read": {"run": "cat notes link/notes", **keys}}})
+    for keys in ({"cwd": "link"}, {"sandbox": {**box, "mounts": ["link"]}}):
+        ran = repo.run({"sandbox": box, "nodes": {"plant": plant, "read": {"run": "cat notes link/notes", **keys}}})
         assert (ran.exits(1).error["type"], "private" in ran.err) == ("SandboxError", False)
         (repo.dir / "link").unlink()
 
 
-def test_a_planted_git_file_shows_no_other_repository(project):
+def test_a_planted_git_file_shows_no_other_repository(project, box):
     project.git("init", "--quiet", project.root / "user/private")
     plant = {"run": f"echo 'gitdir: {project.root}/user/private/.git' > .git"}
     read = {"run": f"ls {project.root}/user/private/.git || echo hidden"}
-    assert project.run({"sandbox": True, "nodes": {"plant": plant, "read": read}}).exits(0).output == "hidden"
+    assert project.run({"sandbox": box, "nodes": {"plant": plant, "read": read}}).exits(0).output == "hidden"
 
 
 @pytest.mark.parametrize("network", [True, False])
-def test_the_network_is_on_unless_switched_off(project, server, network):
+def test_the_network_is_on_unless_switched_off(project, box, server, network):
     script = f"exec 3<>/dev/tcp/127.0.0.1/{server.server_port}; printf 'GET / HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3"
-    project.run(boxed(script, "bubblewrap" if network else {"network": False})).exits(0 if network else 1)
+    project.run(boxed(script, box if network else {**box, "network": False})).exits(0 if network else 1)
     assert len(server.requests) == network
 
 
-def test_mounts_are_read_only_unless_they_say_otherwise(project):
+def test_mounts_are_read_only_unless_they_say_otherwise(project, box):
     (project.root / "user/data").write_text("shown")
     mounts = ["~/data", {"path": "{{ env.SIDE }}", "target": "/out", "writable": True}]
     script = "cp ~/data /out/copy; echo changed > ~/data || echo refused"
-    assert project.run(boxed(script, {"mounts": mounts})).exits(0).output == "refused"
+    assert project.run(boxed(script, {**box, "mounts": mounts})).exits(0).output == "refused"
     assert (project.side / "copy").read_text() == (project.root / "user/data").read_text() == "shown"
-    assert "does not exist" in project.run(boxed("true", {"mounts": ["~/absent"]})).exits(1).error["message"]
+    assert "does not exist" in project.run(boxed("true", {**box, "mounts": ["~/absent"]})).exits(1).error["message"]
 
 
-def test_a_node_can_step_out_of_its_groups_sandbox(project):
+def test_a_node_can_step_out_of_its_groups_sandbox(project, box):
     nodes = {"inside": {"run": 'echo "${SIDE-hidden}"'}, "outside": {"run": "mark out", "sandbox": False}}
-    ran = project.run({"sandbox": "bubblewrap", "nodes": nodes}).exits(0)
+    ran = project.run({"sandbox": box, "nodes": nodes}).exits(0)
     assert (ran.nodes["inside"]["output"], project.marks) == ("hidden", ["out"])
 
 
-def test_records_inside_the_working_folder_stay_hidden(repo):
-    ran = repo.run(boxed("ls .state/sandrun; mv .state moved || true"), env={"SANDRUN_HOME": ".state/sandrun"})
+def test_records_inside_the_working_folder_stay_hidden(repo, box):
+    ran = repo.run(boxed("ls .state/sandrun; mv .state moved || true", box), env={"SANDRUN_HOME": ".state/sandrun"})
     assert (ran.exits(0).output, (repo.dir / "moved").exists()) == ("artifacts", False)
 
 
-def test_a_start_in_the_home_folder_is_refused(project):
-    assert "cannot hide the home folder" in project.run(boxed("true"), env={"HOME": str(project.dir)}).exits(1).err
+def test_a_start_in_the_home_folder_is_refused(project, box):
+    assert "cannot hide the home folder" in project.run(boxed("true", box), env={"HOME": str(project.dir)}).exits(1).err
 
 
-def test_an_agents_program_is_found_but_not_its_neighbours(project):
+def test_an_agents_program_is_found_but_not_its_neighbours(project, bubblewrap):
     assert project.run(one_agent("echo", sandbox="bubblewrap")).exits(0).output == "Do it."
     project.python_program("mine", "print(os.listdir(os.path.dirname(sys.argv[0])), os.environ['SANDRUN_MODEL'])")
     workflow = {"providers": {"mine": {"command": ["mine"]}}, **one_agent("mine", sandbox=True, model="m")}
@@ -205,31 +213,35 @@ def test_an_agents_program_is_found_but_not_its_neighbours(project):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_all_in_it_gets_a_grace_and_ends_with_the_runner(project, number):
-    running = project.start_run(boxed("trap 'touch tidied; exit' TERM; setsid sleep 1000 & touch ready; wait"))
+def test_all_in_it_gets_a_grace_and_ends_with_the_runner(project, box, number):
+    sleep = ["sleep", f"1000.{uuid.uuid4().int}"]
+    script = f"trap 'touch tidied; exit' TERM; setsid {' '.join(sleep)} & touch ready; wait"
+    running = project.start_run(boxed(script, box))
     wait_for((project.dir / "ready").exists)
     tree = [process.pid for process in psutil.Process(running.pid).children(recursive=True)]
+    # A container's processes are not the runner's descendants.
+    tree += wait_for(lambda: [each.pid for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == sleep])
     running.send_signal(number)
     wait_for(lambda: not any(map(is_alive, tree)))
     assert (project.dir / "tidied").exists()
 
 
-def test_one_that_cannot_start_fails_the_node_and_nothing_runs(project):
+def test_one_that_cannot_start_fails_the_node_and_nothing_runs(project, bubblewrap):
     project.program("bwrap", "echo 'bwrap: No permissions to create new namespace' >&2; exit 1")
-    error = project.run(boxed("touch ran")).exits(1).error
+    error = project.run(boxed("touch ran", "bubblewrap")).exits(1).error
     assert (error["type"], error["detail"]) == ("SandboxError", "bwrap: No permissions to create new namespace")
     assert not (project.dir / "ran").exists()
 
 
-def test_without_bubblewrap_the_run_is_refused(project):
+def test_without_bubblewrap_the_run_is_refused(project, bubblewrap):
     (project.bin / "bash").symlink_to(shutil.which("bash"))
-    ran = project.run(boxed("true"), env={"PATH": f"{project.bin}:{SCRIPTS}"}).exits(2)
+    ran = project.run(boxed("true", "bubblewrap"), env={"PATH": f"{project.bin}:{SCRIPTS}"}).exits(2)
     assert "bwrap is not on PATH" in ran.err and "apt install bubblewrap" in ran.err
 
 
 @pytest.mark.parametrize("worktree", [False, True])
 @pytest.mark.parametrize("exist", [False, True])
-def test_it_can_neither_change_nor_make_settings(repo, worktree, exist):
+def test_it_can_neither_change_nor_make_settings(repo, box, worktree, exist):
     config = repo.root / "user/.config"
     config.mkdir()
     if exist:
@@ -241,6 +253,6 @@ def test_it_can_neither_change_nor_make_settings(repo, worktree, exist):
         "mv .sandrun moved",
         "mkdir -p /config/sandrun && touch /config/sandrun/settings.yaml",
     ]
-    sandbox = {"mounts": [{"path": str(config), "target": "/config", "writable": True}]}
+    sandbox = {**box, "mounts": [{"path": str(config), "target": "/config", "writable": True}]}
     assert allowed(repo, attempts, sandbox=sandbox, worktree=worktree) == attempts[:1]
     assert ((repo.dir / ".sandrun").exists(), (config / "sandrun").exists()) == (exist, False)
