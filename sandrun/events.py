@@ -400,6 +400,16 @@ class Notice(Event, on_disk="notice"):
 
 
 @keyword_dataclass
+class HostBlocked(Event, on_disk="host_blocked"):
+    """A sandbox's proxy has refused a connection."""
+
+    host: str
+    reason: str
+    by: str
+    """The name of the execution, or which worktree's git it was."""
+
+
+@keyword_dataclass
 class AttemptFinished(Event, on_disk="attempt_finished"):
     status: RunStatus
     seconds: float
