@@ -13,7 +13,10 @@ _AUTHORITY = r"(?:\[(?P<address>[0-9A-Fa-f:.]+)\]|(?P<name>[^:\[\]]+))(?::(?P<po
 _NAME = r"(?:[a-z0-9_-]{1,63}\.)*(?!0x)[a-z_][a-z0-9_-]{0,62}"
 """The last part is no number, or the resolver would read the whole as an address, as it does `127.1`."""
 _LONGEST_NAME = 253
-_API_VARIABLES = r"\w+_BASE_URL|(CODEX_|COPILOT_|GEMINI_CLI_|XDG_CONFIG_)?HOME|(CLAUDE_CONFIG|PI_CODING_AGENT)_DIR|OPENCODE_CONFIG\w*"
+_API_VARIABLES = (
+    r"\w+_BASE_URL|OPENCODE_CONFIG\w*|(CODEX_|COPILOT_|GEMINI_CLI_|XDG_CONFIG_|XDG_DATA_)?HOME"
+    r"|(CLAUDE_CONFIG|PI_CODING_AGENT)_DIR"
+)
 
 
 class Host(NamedTuple):
