@@ -263,6 +263,8 @@ class TreeNoted(NodeEvent, on_disk="tree_noted"):
     """The tree before a node with `expect.changes`, for the case that the node never gets to finish."""
 
     tree: TreeState
+    no_longer_dirty: Safe[tuple[str, ...] | None] = None
+    """Unless this is None, `tree.dirty` has only what differs from the attempt's last note of that tree."""
 
 
 @keyword_dataclass

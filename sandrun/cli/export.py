@@ -30,7 +30,7 @@ def export(
     put_text(f"Exported run {folder.id} to {output}")
     put_text(f"Its record is masked. These parts are not masked: {', '.join(exported.not_masked) or 'none'}.")
     if exported.private:
-        say(f"note: left out, as they may hold logins: {some(exported.private)}")
+        say(f"note: left out, as they may hold logins or your own data: {some(exported.private)}")
     if exported.ignored:
         say(f"note: written during the run, and left out as git ignores them: {some(exported.ignored)}")
     if exported.outside_git:

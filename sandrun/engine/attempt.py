@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack
@@ -35,6 +36,7 @@ from sandrun.events import (
     Stored,
 )
 from sandrun.git.calls import Git
+from sandrun.git.contents import Contents
 from sandrun.git.layout import repository_of
 from sandrun.git.lines import EditedLines
 from sandrun.git.trees import Trees
@@ -154,6 +156,12 @@ class AttemptRunner:
         if confinement:
             self.cleanup.push_async_callback(confinement.stop)
         git = ConfinedGit(spawner, confinement=confinement) if confinement else Git(spawner)
+        on_disk = Contents(own_files, plan.masker.holds_secret, run_began=self.state.created.time)
+        # A confined git cannot see the record, and a rehearsal writes nothing there.
+        may_write = recorder is self.recorder and not confinement
+        scratch = plan.folder.path / f"indexes-{plan.attempt}" if may_write else None
+        if scratch:
+            self.cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         attempt = AttemptContext(
             root_scope=plan.scope,
             number=plan.attempt,
@@ -161,7 +169,7 @@ class AttemptRunner:
             recorder=recorder,
             spawner=spawner,
             git=git,
-            trees=Trees(git, own_files, plan.masker.holds_secret),
+            trees=Trees(git, on_disk, scratch),
             lines=EditedLines(git, plan.masker.holds_secret),
             confinement=confinement,
             worktrees=self.state.worktrees,
@@ -171,7 +179,7 @@ class AttemptRunner:
             run_node=run_node,
         )
         if self.rehearsal:
-            attempt.branches, attempt.trees.with_secrets = self.rehearsal.branches, self.rehearsal.trees.with_secrets
+            attempt.branches, on_disk.noted = self.rehearsal.branches, self.rehearsal.trees.on_disk.noted
             attempt.own_trees |= self.rehearsal.own_trees
         elif (checkout := repository_of(attempt.directory)) and _works_in_checkout(plan.loaded):
             attempt.own_trees.add(checkout)

@@ -16,7 +16,7 @@ from sandrun.engine.resuming.history import History
 from sandrun.engine.resuming.premises import Premises
 from sandrun.engine.scope import FileScope, Scope
 from sandrun.errors import ErrorInfo, Failure
-from sandrun.events import Notice
+from sandrun.events import Notice, TreeState
 from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import Git
 from sandrun.git.diffs import Diffs
@@ -82,6 +82,8 @@ class AttemptContext:
     skips_cleanup: bool = False
     cleanups: set[asyncio.Task[None]] = field(default_factory=set)
     unwatchable_trees: set[str] = field(default_factory=set)
+    noted_trees: dict[str, TreeState] = field(default_factory=dict)
+    """The last `TreeNoted` of each."""
     own_trees: set[str] = field(init=False)
     """Those that its commands and agents have run in, or will."""
     own_branches: set[str | None] = field(init=False)

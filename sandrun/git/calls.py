@@ -92,6 +92,8 @@ class Git:
     """The workflow's variables, for the user's hooks."""
     notes: Path | None = None
     """A folder in the run's record, for what the next attempt must know of these calls."""
+    index: Path | None = None
+    """In place of the tree's own."""
 
     def with_variables(self, variables: Mapping[str, str]) -> Self:
         return replace(self, env={**self.env, **variables})
@@ -116,6 +118,8 @@ class Git:
             settings, arguments = [*settings, f"alias.sandrun={alias[1]}"], ("sandrun", *arguments)
         argv = ["git", "--no-optional-locks", *(word for each in settings for word in ("-c", each)), *arguments]
         env = without_repository({**inherited(), **self.env})
+        if self.index:
+            env["GIT_INDEX_FILE"] = str(self.index)
         command = await self._confined(Command(argv, Path(folder), env, stdin, self.seconds * must_finish), access)
         try:
             answer = await capture(self.spawner, command, self.seconds)

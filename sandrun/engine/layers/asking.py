@@ -57,7 +57,7 @@ class Asking:
             return []
         before = await trees.last_state(tree)
         changes = lasting(await trees.changes(before, await trees.state(tree)))
-        own = trees.own_files[tree]
+        own = trees.on_disk.own_files[tree]
         return [] if attempt.editors[tree] else [change.path for change in changes if change.path not in own]
 
     def _put(self, text: str, choices: Sequence[str]) -> QuestionAsked:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from itertools import islice
 
 from sandrun.engine.execution import NodeExecution
@@ -11,6 +12,7 @@ from sandrun.errors import ExpectationError, GitError
 from sandrun.events import FileChange, HeadMove, TreeNoted, TreeState, lasting
 from sandrun.git.layout import repository_of
 from sandrun.git.lines import MOST_FILES, Edit
+from sandrun.git.trees import differing
 from sandrun.records.files import DIFF_FILE
 
 
@@ -41,8 +43,16 @@ class TreeWatch:
         except GitError as error:
             self._cannot_watch(repository, error)
         if self._before and self._expects_changes is not None:
-            noted = attempt.history.trees_before_cut.get(self._execution.key, self._before)
-            attempt.recorder.emit(TreeNoted(**self._execution.identity, tree=noted))
+            self._note(attempt.history.trees_before_cut.get(self._execution.key, self._before))
+
+    def _note(self, tree: TreeState) -> None:
+        """Only the first note lists all dirty files, or the journal would grow by that list in each round."""
+        last, gone = self._attempt.noted_trees.get(tree.repository), None
+        self._attempt.noted_trees[tree.repository] = tree
+        if last:
+            gone = tuple(last.dirty.keys() - tree.dirty)
+            tree = replace(tree, dirty={path: tree.dirty[path] for path in differing(tree.dirty, last.dirty)})
+        self._attempt.recorder.emit(TreeNoted(**self._execution.identity, tree=tree, no_longer_dirty=gone))
 
     @contextmanager
     def on_its_branch(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from sandrun.errors import ErrorInfo, RepeatLimitError
 from sandrun.events import (
@@ -24,6 +25,7 @@ from sandrun.events import (
     lasting,
 )
 from sandrun.execution_id import ExecutionId
+from sandrun.git.contents import Differences
 from sandrun.light_dataclasses import light_dataclass
 
 
@@ -84,6 +86,7 @@ class History:
         """For each group whose `finally` waits for an answer, the attempt in which its nodes ended."""
         self._waiting_cleanups_before: dict[str | None, int] = {}
         self._attempt = 0
+        self._last_dirty: dict[str, Differences] = {}
         self._loops: dict[str, str | None] = {}
         """By round."""
         self._latest_rounds: dict[str | None, str] = {}
@@ -115,7 +118,7 @@ class History:
                 self.questions[event.key] = self.open_questions[event.key] = event
                 self.last_asked.add(event.key)
             case TreeNoted():
-                self.trees_before_cut[event.key] = event.tree
+                self.trees_before_cut[event.key] = self._whole_tree(event)
             case BranchStarted(then="stop"):
                 undone = self.inside(event.key)
                 self._discard(undone, "an error branch undid it")
@@ -128,6 +131,15 @@ class History:
             case AttemptFinished():
                 self.last_error, self.last_status = event.error, event.status
                 self.waited_attempts += event.status == "waiting"
+
+    def _whole_tree(self, note: TreeNoted) -> TreeState:
+        tree = note.tree
+        if note.no_longer_dirty is not None:
+            tree = replace(tree, dirty=self._last_dirty.get(tree.repository, {}) | tree.dirty)
+            for path in note.no_longer_dirty:
+                tree.dirty.pop(path, None)
+        self._last_dirty[tree.repository] = tree.dirty
+        return tree
 
     def _finish(self, event: NodeFinished) -> None:
         earlier = self.records.get(event.key)

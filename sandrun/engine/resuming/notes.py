@@ -24,4 +24,6 @@ async def note_trees(attempt: AttemptContext) -> None:
                     listing = await attempt.git.run(tree, "for-each-ref", form, "refs/heads")
                     listed = (line.split(" ") for line in listing.text.splitlines())
                     tips = {name: commit for name, commit in listed if name in branches} | tips
-                attempt.recorder.emit(TreeLeft(tree=state, tips=tips, own_files=tuple(attempt.trees.own_files[tree])))
+                attempt.recorder.emit(
+                    TreeLeft(tree=state, tips=tips, own_files=tuple(attempt.trees.on_disk.own_files[tree]))
+                )

@@ -73,7 +73,7 @@ class Sites:
             changes = await attempt.trees.changes(then, now)
         except GitError:  # That commit is gone, so any file may differ.
             changes = await attempt.trees.changes(TreeState(repository, None, then.dirty), now)
-        own = attempt.history.own_files[repository] | attempt.trees.own_files[repository]
+        own = attempt.history.own_files[repository] | attempt.trees.on_disk.own_files[repository]
         # An edit to the workflow is no change of the tree: the nodes' definitions are compared for that.
         outside = {
             change.path: change

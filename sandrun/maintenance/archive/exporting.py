@@ -16,10 +16,10 @@ from sandrun.events import Event, NodeFinished, Worktree
 from sandrun.git.caches import is_cache
 from sandrun.git.calls import SUBMODULE_MODE, Git
 from sandrun.git.committing import uncommitted
+from sandrun.git.contents import WITH_SECRET, is_named_by_time
 from sandrun.git.copies import is_copy
 from sandrun.git.layout import layout_of, repository_of
 from sandrun.git.recovery import recover
-from sandrun.git.trees import WITH_SECRET
 from sandrun.git.worktrees import is_intact
 from sandrun.maintenance.archive import sessions
 from sandrun.maintenance.archive.bundles import write_bundle
@@ -195,7 +195,8 @@ class _Packer:
         contents = {path: content or "" for path, (_, content) in noted.items()}
         for state, path in changes:
             file, has_secret = Path(top, path), contents.get(path, "").startswith(WITH_SECRET)
-            is_users_own = state == "??" and path not in made and (has_secret or _ENV_FILE.search(path))
+            is_unread = is_named_by_time(contents.get(path, ""))
+            is_users_own = state == "??" and path not in made and (has_secret or is_unread or _ENV_FILE.search(path))
             if is_users_own or (state[0] in "?A" and self._is_copy(path)):
                 tree.private.append(path)
             elif state != "??" or not (is_cache(path) or path in self._history.own_files[top]):

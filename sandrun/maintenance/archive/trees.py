@@ -13,6 +13,7 @@ from sandrun import limits
 from sandrun.errors import RepositoryError
 from sandrun.events import TreeLeft, TreeState
 from sandrun.git.calls import Git, nul_separated
+from sandrun.git.contents import Contents
 from sandrun.git.layout import layout_of
 from sandrun.git.trees import Trees
 from sandrun.maintenance.archive.folders import walk
@@ -132,7 +133,7 @@ class ArrivingTree:
 
 
 async def look_at(git: Git, top: str) -> TreeState:
-    return await Trees(git, (), lambda _: False).state(top)
+    return await Trees(git, Contents((), lambda _: False, run_began=0)).state(top)
 
 
 def unchanged_since(note: TreeLeft | None, now: TreeState) -> set[str]:

@@ -1,0 +1,85 @@
+"""What keeps a look at a large tree cheap misses no change."""
+
+import os
+
+import pytest
+
+from tests.support.agents import fake_claude
+from tests.support.project import wait_for
+
+CHECKED = "nodes: {check: {run: mark check}, ship: {run: switch up}}"
+
+
+@pytest.fixture
+def data(repo):
+    """More untracked files than a look reads."""
+    return [repo.write(f"data/{number:03}", "old") for number in range(600)]
+
+
+def last_event(repo, kind):
+    return [event for event in repo.events() if event["type"] == kind][-1]
+
+
+def unread(repo):
+    return [path for path, (_, content) in last_event(repo, "tree_left")["tree"]["dirty"].items() if "-" in content]
+
+
+def test_a_resume_sees_a_change_to_a_file_that_was_never_read_and_no_other(repo, data):
+    repo.run(CHECKED).exits(1)
+    names = unread(repo)
+    assert 0 < len(names) < 600
+    for file in data:
+        if f"data/{file.name}" not in names:
+            file.unlink()  # Now all the rest could be read.
+    repo.resume().exits(1)
+    repo.resume().exits(1)
+    assert (repo.take_marks(), unread(repo)) == (["check"] * 2, names)
+    times = (file := repo.dir / names[0]).stat()
+    file.write_text("new")
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert names[0] in repo.resume().exits(1).err and repo.marks == ["check"]
+
+
+def test_a_node_that_edits_one_has_changed_the_tree(repo, data):
+    workflow = """
+        nodes:
+          look: {run: cat data/*, expect: {changes: false}}
+          edit: {run: 'for file in data/*; do printf new > $file; done', expect: {changes: true}}
+    """
+    repo.run(workflow).exits(0)
+    assert len(last_event(repo, "node_finished")["changes"]) == 600
+
+
+def test_the_journal_lists_the_dirty_files_once_and_a_cut_node_keeps_its_changes(repo, data):
+    script = """
+        if call_number < 4:
+            open(f"made-{call_number}", "w").close()
+        if call_number == 2:
+            os.remove("data/000")
+        time.sleep(100) if call_number == 3 else answer("Done.")
+    """
+    fake_claude(repo, script)
+    nodes = {name: {"agent": "claude", "prompt": "Go", "expect": {"changes": True}} for name in "abc"}
+    process = repo.start_run({"nodes": nodes})
+    wait_for((repo.dir / "made-3").exists)
+    process.kill()
+    process.wait()
+    sizes = [len(event["tree"]["dirty"]) for event in repo.events() if event["type"] == "tree_noted"]
+    assert sizes[0] >= 600 and sizes[1:] == [1, 1]
+    repo.resume().exits(0)
+    assert [change["path"] for change in last_event(repo, "node_finished")["changes"]] == ["made-3"]
+
+
+def test_stale_times_are_paid_for_once_and_the_users_index_is_left_alone(repo):
+    repo.write(".git/info/attributes", "tracked.txt filter=slow\n")
+    repo.git("config", "filter.slow.clean", "mark read; sleep 0.2; cat")
+    os.utime(repo.dir / "tracked.txt", (1, 1))
+    index = (repo.dir / ".git/index").read_bytes()
+    nodes = {f"quiet-{number}": {"run": "true", "expect": {"changes": False}} for number in range(4)}
+    repo.run({"nodes": nodes}).exits(0)
+    assert len(repo.marks) == 2 and (repo.dir / ".git/index").read_bytes() == index
+    nodes["stage"] = {"run": "echo new > new; git add new; git commit -qm New", "expect": {"changes": True}}
+    nodes["after"] = {"run": "true", "expect": {"changes": False}}
+    nodes["edit"] = {"run": "echo more >> tracked.txt", "expect": {"changes": True}}
+    repo.run({"nodes": nodes}).exits(0)
+    assert not [*repo.home.glob("runs/*/indexes-*")]
