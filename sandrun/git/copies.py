@@ -9,6 +9,7 @@ from sandrun.errors import GitError
 from sandrun.events import Worktree
 from sandrun.git.calls import Git
 from sandrun.git.python_environments import rewrite_copied_venv
+from sandrun.git.sandbox_writes import may_be_planted
 
 
 async def find_copies(git: Git, folder: Path, pattern: str) -> list[str]:
@@ -33,6 +34,9 @@ def copy_missing(worktree: Worktree) -> None:
             passing.mkdir()
             # A write to a linked `.env` is meant for the worktree's own, wherever the link leads.
             is_outside = source.is_file() and not source.resolve().is_relative_to(worktree.repository)
+            if is_outside and may_be_planted(source, folder):
+                fault = f"{source} leads out of the project by a link, which a sandbox may have made"
+                raise GitError(f"`worktree.copy`: {fault}", hint="check it, and put the file itself in its place")
             _copy(worktree, source.resolve() if is_outside else source, passing / "copy", target, ())
             target.parent.mkdir(parents=True, exist_ok=True)
             (passing / "copy").rename(target)

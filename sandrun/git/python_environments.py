@@ -26,7 +26,7 @@ def rewrite_copied_venv(copy: Path, source: Path, target: Path, worktree: Worktr
     """`copy` was made from `source`, and is about to be renamed to `target`."""
     # The worktree stays where it is, should it lie within the checkout.
     moves = {worktree.repository: worktree.folder, worktree.folder: worktree.folder, str(source): str(target)}
-    for file in [*_pointers(copy), *copy.glob("bin/*")]:
+    for file in [*_pointers(copy), *_files(copy, "bin/*")]:
         if not file.is_symlink() and _is_text(file):
             _write_moved(file, file, moves)
 
@@ -56,6 +56,10 @@ def _in_place_of(venv: Path, worktree: Worktree, stand_in: Path) -> Path | None:
         copy = Path(worktree.folder, path)
         if any(path.is_relative_to(each) for each in worktree.copies) and copy.is_dir() and not copy.is_symlink():
             return copy
+        if worktree.is_sandboxed and not venv.resolve().is_relative_to(worktree.repository):
+            return None
+    if not any(_files(venv, "pyvenv.cfg")):
+        return None
     mention = _any_of([worktree.repository])
     if not any(mention.search(file.read_bytes()) for file in _pointers(venv) if file.is_file()):
         return None
@@ -70,7 +74,7 @@ def _make_stand_in(venv: Path, draft: Path, final: Path, worktree: Worktree) -> 
     (draft / "bin").mkdir(parents=True)
     shutil.copy(venv / "pyvenv.cfg", draft)
     for program in venv.glob("bin/*"):
-        if not program.is_symlink() and _is_text(program):
+        if _is_own(program, venv) and not program.is_symlink() and _is_text(program):
             _write_moved(program, draft / "bin" / program.name, {str(venv): str(final)})
         else:
             (draft / "bin" / program.name).symlink_to(program.resolve())
@@ -86,7 +90,16 @@ def _make_stand_in(venv: Path, draft: Path, final: Path, worktree: Worktree) -> 
 
 def _pointers(venv: Path) -> Iterator[Path]:
     """The files in which an editable install keeps the path of its source."""
-    return (file for pattern in _POINTERS for file in venv.glob(f"lib/*/site-packages/{pattern}"))
+    return (file for pattern in _POINTERS for file in _files(venv, f"lib/*/site-packages/{pattern}"))
+
+
+def _files(venv: Path, pattern: str) -> Iterator[Path]:
+    return (file for file in venv.glob(pattern) if _is_own(file, venv))
+
+
+def _is_own(file: Path, venv: Path) -> bool:
+    """A link that leads out may be a sandbox's, so what lies behind it is neither copied nor rewritten."""
+    return Path(os.path.realpath(file)).is_relative_to(os.path.realpath(venv))
 
 
 def _is_text(file: Path) -> bool:

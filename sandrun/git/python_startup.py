@@ -21,6 +21,17 @@ def _refuse(install: str) -> None:
     os._exit(1)
 
 
+def _unseen_installs() -> "list[str]":
+    """The folders in .pth files that Python passed over as missing, as the checkout's are in a sandbox."""
+    lines = []
+    for folder in sys.path:
+        for name in sorted(os.listdir(folder)) if folder.endswith("-packages") and os.path.isdir(folder) else ():
+            if name.endswith(".pth") and os.access(os.path.join(folder, name), os.R_OK):
+                with open(os.path.join(folder, name), "rb") as file:
+                    lines += os.fsdecode(file.read()).splitlines()
+    return [line for line in lines if os.path.isabs(line) and not os.path.exists(line)]
+
+
 def _redirect(checkout: str, worktree: str) -> None:
     def is_source(path: str) -> bool:
         # The interpreter and its packages, or sandrun's own folders, may lie in the checkout too.
@@ -39,6 +50,7 @@ def _redirect(checkout: str, worktree: str) -> None:
     # What PYTHONPATH adds to a missing folder is the user's own choice, such as packages in an ignored one.
     chosen = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:] = [path if path in chosen and not os.path.exists(moved(path)) else moved(path) for path in sys.path]
+    sys.path += [moved(path) for path in _unseen_installs() if is_source(path)]
     for name, module in list(sys.modules.items()):
         if name.startswith("__editable__") and hasattr(module, "MAPPING"):
             module.MAPPING.update({package: moved(path) for package, path in module.MAPPING.items()})

@@ -13,11 +13,12 @@ from sandrun.engine.layers.sandboxing import record_sandbox, sandbox_for
 from sandrun.engine.planning.secret_flows import secret_flows
 from sandrun.engine.scope import Scope
 from sandrun.engine.slot import Slot
-from sandrun.errors import CommandError, Failure, NotIdempotentError
+from sandrun.errors import AgentError, CommandError, Failure, NotIdempotentError
 from sandrun.git.calls import without_repository
 from sandrun.nodes.contexts import Facts, PrepareContext, RunContext
 from sandrun.nodes.leaf import LeafNode
 from sandrun.nodes.urls import origin_if_url
+from sandrun.sandbox.missing_programs import missing_mount_hint
 
 _SANDBOX_HINT = "it ran in a sandbox, which shows only `sandbox.mounts` and `env`, and commits only in a `worktree`"
 
@@ -94,8 +95,11 @@ async def _perform(execution: NodeExecution, spec: LeafNode, checks: ExecutionCh
     try:
         run_context.require_record()
         output = await action.perform(run_context)
-    except CommandError as error:
-        error.note(hint=context.sandbox and _SANDBOX_HINT)
+    except (CommandError, AgentError) as error:
+        if context.sandbox:
+            said, search_path = f"{error}\n{error.info.detail or ''}", context.env.get("PATH", "")
+            error.note(hint=missing_mount_hint(context.sandbox, said, context.cwd, search_path))
+            error.note(hint=_SANDBOX_HINT if isinstance(error, CommandError) else None)
         raise
     finally:
         execution.has_acted |= run_context.has_acted

@@ -26,7 +26,8 @@ async def worktree_variables(
     settings = "" if attempt.confinement else env.get("GIT_CONFIG_PARAMETERS", "")
     variables = hook_variables(hooks, worktree.folder, settings)
     if (await git.run(worktree.folder, "ls-files", "-z", "--recurse-submodules", "--", ":(glob)**/*.py")).data:
-        variables |= python_variables(worktree, env)
+        # A declared variable may hold what a sandbox printed, so it does not choose the venv that is copied.
+        variables |= python_variables(worktree, scope.outer_env if attempt.confinement else env)
     return variables
 
 
