@@ -6,7 +6,8 @@ import marshal
 import os
 import socket
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack, suppress
+from dataclasses import replace
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
@@ -34,6 +35,8 @@ class Command:
     """For a command that does harm if cut short: how long it may go on after the runner's death."""
     terminal: int | None = None
     """A pseudo-terminal of its own, in place of all three pipes. It is not yet its controlling terminal."""
+    beside: Callable[[], AbstractAsyncContextManager[None]] | None = None
+    """What the runner serves from before the command starts until its tree is gone, such as a sandbox's proxy."""
 
 
 @cache
@@ -89,6 +92,9 @@ class Spawner:
             keeper.send(self._ending_order)
 
     async def run(self, command: Command, watcher: Watcher, clocks: Clocks) -> Ending:
+        if command.beside:
+            async with command.beside():
+                return await self.run(replace(command, beside=None), watcher, clocks)
         mark = mark_of_command(self._marks, next(self._numbers), must_finish=bool(command.seconds_to_finish))
         request = _request(command, mark)
         watch = _Watch(command, watcher, clocks)

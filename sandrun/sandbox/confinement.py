@@ -14,6 +14,7 @@ from sandrun.sandbox import git_mounts
 from sandrun.sandbox.bubblewrap import Bubblewrap
 from sandrun.sandbox.settings_folders import SettingsFolders
 from sandrun.sandbox.spec import Backend, Mount, Sandbox, bind_mounts, home, tmpfs
+from sandrun.sandbox.toolchains import Toolchains
 
 BACKENDS: dict[str, Backend] = {"bubblewrap": Bubblewrap()}
 """By the `type` of a workflow's `sandbox`. The first also confines git where no node's sandbox applies."""
@@ -28,6 +29,7 @@ class Confinement:
         """`own_files` are those that the next attempt obeys, such as the workflow."""
         self._spawner, self._records, self._own_files = spawner, records, list(own_files)
         self._settings_folders = SettingsFolders(settings_folders)
+        self._toolchains = Toolchains(records)
         self._settings: dict[Path, git_mounts.GitSettings] = {}
         self._backends: set[Backend] = set()
         self.hooks: dict[Path, Path] = {}
@@ -49,8 +51,10 @@ class Confinement:
             sandbox = self._with_git(sandbox, tree, data, settings)
             controls = [*controls, *settings.controls]
         writable = [*bind_mounts(folder, writable=True), *base.mounts]
+        self._toolchains.note_writable(writable)
         sandbox = sandbox.plus(self._settings_folders.mounts(writable, tree if branch else None))
         sandbox = sandbox.plus(git_mounts.protected([*controls, self._records], folder))
+        sandbox = self._toolchains.added_to(sandbox)
         if sandbox.shows(self._records):
             sandbox = sandbox.plus([tmpfs(self._records)])
         return await self._started(sandbox)
@@ -66,7 +70,8 @@ class Confinement:
             else:
                 data = git_mounts.for_reading(tree, layout)
             sandbox = self._with_git(sandbox, tree, data, settings)
-        return await self._started(sandbox)
+        self._toolchains.note_writable(base.mounts)
+        return await self._started(self._toolchains.added_to(sandbox))
 
     def _with_git(self, sandbox: Sandbox, tree: Path, data: list[Mount], settings: git_mounts.GitSettings) -> Sandbox:
         """With git's `data`, the user's settings, and what a worktree needs from outside itself."""

@@ -1,6 +1,6 @@
 """A sandbox, described without regard to what enforces it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import field, replace
 from pathlib import Path
 from typing import Protocol
@@ -64,6 +64,10 @@ class Sandbox:
     """Without `network`, those that it may reach all the same, through a proxy."""
     env: Mapping[str, str] = field(default_factory=dict)
     """What it needs of the host's variables, beyond the harmless ones."""
+    on_blocked: Callable[[str, str], None] | None = None
+    """Is told each host that the proxy refuses, and why."""
+    untrusted: tuple[Path, ...] = ()
+    """The host's folders that any sandbox may have written. Nothing in them decides what this one is shown."""
 
     def plus(self, mounts: Iterable[Mount], env: Mapping[str, str] | None = None) -> "Sandbox":
         return replace(self, mounts=(*self.mounts, *mounts), env={**self.env, **(env or {})})

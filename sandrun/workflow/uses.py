@@ -12,6 +12,7 @@ from sandrun.text import suggest
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.fields import YamlModel
 from sandrun.workflow.graph import Graph, GraphNode
+from sandrun.workflow.hosts import chooses_api_host, opens_more
 from sandrun.workflow.inputs import inputs_from, settle_argument
 from sandrun.workflow.models import UsesNode
 from sandrun.workflow.options import Input, Overrides, SandboxSettings
@@ -118,6 +119,10 @@ def used_file_problems(graph: Graph, flags: Overrides) -> Problems:
         if node.spec.sandbox is not None and (how := _how_wider(node.spec.sandbox or None, outer)):
             fix = f"allow that there, or give `{graph.root.id}` a `sandbox` of its own"
             yield (*node.location, "sandbox"), f"this {how} the sandbox of {place}; {fix}"
+        if isinstance(outer.network, list) and any(each.spec.calls_agent for each in node.walk()):
+            for name in filter(chooses_api_host, node.spec.env):
+                fix = f"set it in the `env` of `{graph.root.id}` instead"
+                yield (*node.location, "env", name), f"this could add a host to the sandbox of {place}; {fix}"
 
 
 def _unkept_keys(graph: Graph, flags: Overrides) -> Iterator[str]:
@@ -141,7 +146,7 @@ def _is_within(actual: YamlModel | None, wanted: YamlModel | None) -> bool:
 def _how_wider(inner: SandboxSettings | None, outer: SandboxSettings) -> str | None:
     if inner is None:
         return "would step out of"
-    if inner.network and inner.network != outer.network and outer.network is not True:
+    if opens_more(inner.network, outer.network):
         return "would open the network of"
     for mount in inner.mounts:
         # A template may mean another path in this file.

@@ -102,6 +102,7 @@ class Attachment:
     async def _variables_of(self, worktree: Worktree, env: Mapping[str, str]) -> dict[str, str]:
         hooks = await find_hooks(Git(self.spawner), worktree.repository)
         settings = "" if worktree.is_sandboxed else env.get("GIT_CONFIG_PARAMETERS", "")
+        env = self.env if worktree.is_sandboxed else env
         for_python = python_variables(worktree, env) if support_folder(worktree.folder).is_dir() else {}
         return hook_variables(hooks, worktree.folder, settings) | for_python
 

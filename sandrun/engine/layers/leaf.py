@@ -2,18 +2,21 @@
 
 import asyncio
 from contextlib import AsyncExitStack, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from sandrun.engine.admission.gate import Gate
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.layers.agent_lists import Calls, choices_for, earlier_session
 from sandrun.engine.layers.asking import Asking
+from sandrun.engine.layers.blocked_hosts import BlockedHosts
 from sandrun.engine.layers.expectations import ExecutionChecks
 from sandrun.engine.layers.sandboxing import record_sandbox, sandbox_for
 from sandrun.engine.planning.secret_flows import secret_flows
 from sandrun.engine.scope import Scope
 from sandrun.engine.slot import Slot
 from sandrun.errors import AgentError, CommandError, Failure, NotIdempotentError
+from sandrun.execution_id import with_labels
 from sandrun.git.calls import without_repository
 from sandrun.nodes.contexts import Facts, PrepareContext, RunContext
 from sandrun.nodes.leaf import LeafNode
@@ -68,6 +71,9 @@ def _begin(execution: NodeExecution, spec: LeafNode) -> None:
 async def _perform(execution: NodeExecution, spec: LeafNode, checks: ExecutionChecks, calls: Calls) -> Any:
     attempt, scope, folder = execution.attempt, checks.scope, str(execution.folder)
     recorder, context = attempt.recorder, await _prepare_context(execution, spec, checks)
+    blocked = BlockedHosts(recorder, with_labels(execution.path, execution.identity["labels"]))
+    if context.sandbox:
+        context = replace(context, sandbox=blocked.watch(context.sandbox))
     action = attempt.stub_for(execution.id, spec, context) or await spec.prepare_to_run(context, attempt.spawner)
     env = {name: origin_if_url(value) for name, value in scope.env.items()}
     sandbox = context.sandbox and context.sandbox.describe()
@@ -95,8 +101,9 @@ async def _perform(execution: NodeExecution, spec: LeafNode, checks: ExecutionCh
     try:
         run_context.require_record()
         output = await action.perform(run_context)
-    except (CommandError, AgentError) as error:
-        if context.sandbox:
+    except Failure as error:
+        blocked.explain(error)
+        if context.sandbox and isinstance(error, CommandError | AgentError):
             said, search_path = f"{error}\n{error.info.detail or ''}", context.env.get("PATH", "")
             error.note(hint=missing_mount_hint(context.sandbox, said, context.cwd, search_path))
             error.note(hint=_SANDBOX_HINT if isinstance(error, CommandError) else None)

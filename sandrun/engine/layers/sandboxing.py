@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sandrun.engine.context import AttemptContext
+from sandrun.engine.layers.blocked_hosts import BlockedHosts
 from sandrun.engine.scope import Scope
 from sandrun.errors import SandboxError
 from sandrun.git.calls import GIT_SECONDS, Git
@@ -95,4 +96,5 @@ def git_for(attempt: AttemptContext, scope: Scope, branch: str, seconds: float |
     git = replace(attempt.git, seconds=seconds or GIT_SECONDS, env=scope.env, notes=attempt.recorder.folder.git_notes)
     if not isinstance(git, ConfinedGit):
         return git
-    return replace(git, branch=branch, base=scope.sandbox or git.base)
+    blocked = BlockedHosts(attempt.recorder, f"git on {branch}")
+    return replace(git, branch=branch, base=blocked.watch(scope.sandbox or git.base))
