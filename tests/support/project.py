@@ -91,6 +91,8 @@ class Project:
             "SANDRUN_HOME": str(self.home),
             # Outside the tree, for the marks and switches that tests share with nodes.
             "SIDE": str(self.side),
+            # No test may reach the machine's own Docker engine.
+            "DOCKER_HOST": f"unix://{self.root}/no-engine",
             "GIT_CONFIG_NOSYSTEM": "1",
             **{f"GIT_{role}_NAME": "sandrun tests" for role in ("AUTHOR", "COMMITTER")},
             **{f"GIT_{role}_EMAIL": "tests@example.invalid" for role in ("AUTHOR", "COMMITTER")},
