@@ -7,6 +7,7 @@ from sandrun.events import (
     AttemptFinished,
     AttemptStarted,
     Event,
+    HostBlocked,
     LoopSized,
     NodeActivity,
     NodeEvent,
@@ -26,6 +27,7 @@ from sandrun.light_dataclasses import light_dataclass
 from sandrun.records.worktrees import WorktreeRecords
 
 ROWS_IN_A_SUMMARY = 8
+MOST_BLOCKED_HOSTS = 200
 MOST_UNCOUNTED_ATTEMPTS = 1000
 """So that even a loop that never waits comes to an end."""
 
@@ -82,6 +84,8 @@ class Attempt:
         self.finished: AttemptFinished | None = None
         self.executions: dict[str, ExecutionRecord] = {}
         self.notices: list[Notice] = []
+        self.blocked: dict[str, HostBlocked] = {}
+        """By host, the first time that each was blocked."""
         self.usage: dict[str, UsageReported] = {}
         self.usage_by_key: dict[str, Usage] = {}
         self.questions: dict[str, QuestionAsked] = {}
@@ -223,6 +227,9 @@ class RunState:
                 attempt.answers[event.id] = event
             case Notice():
                 attempt.notices.append(event)
+            case HostBlocked():
+                if len(attempt.blocked) < MOST_BLOCKED_HOSTS:
+                    attempt.blocked.setdefault(event.host, event)
             case AttemptFinished():
                 attempt.finished = event
             case _:

@@ -14,6 +14,7 @@ from sandrun.report.show_tree import MOST_LISTED, put_tree
 from sandrun.report.tables import local_time, run_json
 from sandrun.report.terminal import put_text
 from sandrun.report.words import (
+    blocked_rows,
     describe_tally,
     describe_usage,
     first_few,
@@ -31,6 +32,7 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
     inputs = attempt.started.inputs if attempt else {}
     worktrees = sorted(state.worktrees.by_folder.values(), key=lambda each: not each.is_kept)
     work = kept_file_rows(worktrees) + worktree_rows(worktrees)
+    blocked = blocked_rows(attempt)
     all_of_it = f"sandrun show {created.run_id} --all"
     output = output_text(folder, finished.output_file or finished.output) if finished else None
     rows = [
@@ -45,6 +47,7 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
         ("record", folder),
         ("artifacts", artifacts if any(artifacts.glob("*")) else None),
         *first_few(work, len(work) if in_full else MOST_LISTED, len(work), all_of_it),
+        *first_few(blocked, len(blocked) if in_full else MOST_LISTED, len(blocked), all_of_it),
         ("output", output if in_full or not output else _two_ends(output, all_of_it)),
     ]
     put_text(labelled(rows) + "\n")
@@ -89,4 +92,6 @@ def _took(state: RunState, attempt: Attempt) -> str | None:
 def show_json(state: RunState, attempt: Attempt | None, folder: Path) -> dict[str, Any]:
     """The fields of `runs`, and the JSON result in full."""
     result = result_json(state, attempt, folder, in_full=True)
+    blocked = attempt.blocked.values() if attempt else ()
+    result["blocked"] = [{"host": each.host, "reason": each.reason, "by": each.by} for each in blocked]
     return {**run_json(state), **result, "inputs": attempt.started.inputs if attempt else {}, "record": str(folder)}

@@ -7,6 +7,7 @@ from sandrun.report.live.progress import STATUS_COLOURS, Verbosity
 from sandrun.report.questions import format_waiting, resume_command
 from sandrun.report.terminal import say
 from sandrun.report.words import (
+    blocked_rows,
     describe_cause,
     describe_tally,
     describe_usage,
@@ -26,7 +27,7 @@ def say_summary(state: RunState, verbosity: Verbosity) -> None:
         tally = describe_tally(state, attempt)
         took = format_duration(attempt.finished.seconds)
         say(f"Run {state.created.run_id} {state.status} after {took}: {tally}", STATUS_COLOURS.get(state.status))
-        if details := _handled_failures(state) + _worktrees(state) + _usage(state):
+        if details := _handled_failures(state) + _blocked(state) + _worktrees(state) + _usage(state):
             say(labelled(details))
     gap = "" if verbosity == "quiet" else "\n"
     if error := attempt.finished.error:
@@ -43,6 +44,11 @@ def _handled_failures(state: RunState) -> list[tuple[str, object]]:
         if each and each.handled and each.error and each.kind != "for_each"
     ]
     return _first_few(rows, state.attempts[-1].handled_failures, state)
+
+
+def _blocked(state: RunState) -> list[tuple[str, object]]:
+    rows = blocked_rows(state.attempts[-1])
+    return _first_few(rows, len(rows), state)
 
 
 def _worktrees(state: RunState) -> list[tuple[str, object]]:

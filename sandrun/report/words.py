@@ -11,6 +11,7 @@ from sandrun.events import NodeFinished, Usage
 from sandrun.records.counts import count_items, count_nodes
 from sandrun.records.state import Attempt, RunState
 from sandrun.records.worktrees import WorktreeRecord
+from sandrun.report.inert import one_line
 from sandrun.text import plural
 
 _MOST_REPORTED_LINES, _MOST_REPORTED_CHARACTERS = 5, 500
@@ -97,6 +98,11 @@ def kept_file_rows(records: Iterable[WorktreeRecord]) -> list[tuple[str, object]
         for each in records
         if (folder := each.kept_files)
     ]
+
+
+def blocked_rows(attempt: Attempt | None) -> list[tuple[str, object]]:
+    blocked = attempt.blocked.values() if attempt else ()
+    return [("blocked", one_line(f"{each.host}, for {each.by}: {each.reason}", 500)) for each in blocked]
 
 
 def first_few(rows: list[tuple[str, object]], most: int, total: int, command: str) -> list[tuple[str, object]]:

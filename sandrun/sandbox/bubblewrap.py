@@ -46,7 +46,7 @@ class Bubblewrap:
         argv = [self._path, "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session"]
         # Without this, root cannot start codex's own sandbox inside ours. It adds nothing to root's `chmod u+s`.
         argv += ["--cap-add", "CAP_SETFCAP"] * (os.geteuid() == 0)
-        argv += ["--share-net"] * sandbox.network + ["--proc", "/proc", "--dev", "/dev"]
+        argv += ["--share-net"] * (sandbox.network or sandbox.hosts is not None) + ["--proc", "/proc", "--dev", "/dev"]
         mounts = [*_system_mounts(), *sandbox.mounts]
         for mount in sorted(mounts, key=lambda mount: len(mount.target.parts)):
             if mount.source is None:
@@ -54,13 +54,18 @@ class Bubblewrap:
             else:
                 argv += ["--bind" if mount.writable else "--ro-bind", str(mount.source), str(mount.target)]
         # In bwrap's own environment, these would load a library of the sandbox's choosing on the host.
-        for_loader = {name: value for name, value in command.env.items() if name.startswith("LD_")}
+        for_loader = {name: value for name, value in command.env.items() if name.startswith(("LD_", "GCONV_PATH"))}
         argv += [word for name, value in for_loader.items() for word in ("--setenv", name, value)]
         argv += ["--remount-ro", "/", "--chdir", str(command.cwd), "--"]
         # Taken only inside, or Ctrl-C would end bwrap itself.
         argv += [*(["setsid", "--ctty", "--wait", "--"] if command.terminal is not None else []), *command.argv]
         env = {name: value for name, value in command.env.items() if name not in for_loader}
-        return replace(command, argv=argv, cwd=Path("/"), env=env)
+        wrapped = replace(command, argv=argv, cwd=Path("/"), env=env)
+        if sandbox.hosts is None:
+            return wrapped
+        from sandrun.sandbox.network.proxy import behind_proxy  # Only a list needs h11 and ssl.
+
+        return behind_proxy(self._path, sandbox, wrapped)
 
     async def stop(self, spawner: Spawner) -> None:
         """Nothing is left: the namespaces end with their command."""

@@ -14,7 +14,7 @@ from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, tmpfs
 _REACHING_THE_API = ("*_PROXY", "*_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
 
 
-def in_sandbox(context: PrepareContext, provider: Provider) -> PrepareContext:
+def in_sandbox(context: PrepareContext, provider: Provider, model: str | None = None) -> PrepareContext:
     """The setting as the CLI will see it."""
     assert context.sandbox
     # The CLI's own files get a folder apart from the logs, which it must not be able to change.
@@ -24,7 +24,12 @@ def in_sandbox(context: PrepareContext, provider: Provider) -> PrepareContext:
     if provider.cli_home:
         store = context.sessions / provider.program
         store.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        sandbox = _with_cli_home(sandbox, provider.cli_home(context.env), context.env, store)
+        cli_home = provider.cli_home(context.env)
+        if sandbox.hosts is not None:
+            from sandrun.nodes.agent.api_access import with_api_hosts
+
+            sandbox = with_api_hosts(sandbox, provider.program, cli_home, context.env, model)
+        sandbox = _with_cli_home(sandbox, cli_home, context.env, store)
     return replace(context, sandbox=sandbox, folder=folder, env={**sandbox.variables, **context.declared})
 
 

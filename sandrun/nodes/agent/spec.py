@@ -97,7 +97,7 @@ class AgentNode(LeafNode, AgentSettings):
         for name in node.providers:
             if name in loaded.workflow.providers and self.permissions == "read-only":
                 yield (), f"only {name}'s own command can enforce `read-only`; it is told in $SANDRUN_PERMISSIONS"
-        if self.agent in CLIS and node.sandbox and not node.sandbox.network:
+        if self.agent in CLIS and node.sandbox and node.sandbox.network is False:
             yield (), f"with `network: false`, {self.agent} cannot reach its model"
 
     def needed_program(self, workflow: Workflow) -> tuple[str, str] | None:

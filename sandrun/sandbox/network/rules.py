@@ -1,0 +1,54 @@
+"""Which connections a list of hosts allows. No I/O."""
+
+from collections.abc import Iterable
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+
+from sandrun.workflow.hosts import Host, parse_entry
+
+_LOCALHOST = ("127.0.0.1", "::1")
+_THIS_NETWORK, _NAT64 = ip_network("0.0.0.0/8"), ip_network("64:ff9b::/96")
+_CLOUD_METADATA = tuple(map(ip_address, ("100.100.100.200", "168.63.129.16", "fd00:ec2::254", "fd20:ce::254")))
+
+
+class Blocked(Exception):
+    def __init__(self, host: object, reason: str) -> None:
+        super().__init__(f"sandrun's sandbox blocked {host}: {reason}")
+        self.host, self.reason = str(host), reason
+
+
+def local_kind(text: str) -> str | None:
+    """What the address is, if it leads to this machine or its link. Private networks do not count."""
+    address = ip_address(text)
+    if isinstance(address, IPv6Address) and (address.ipv4_mapped or address in _NAT64):
+        address = IPv4Address(address.packed[-4:])
+    if address.is_loopback or address.is_unspecified or address in _THIS_NETWORK:
+        return "loopback"
+    if address.is_link_local or address.is_multicast or address in _CLOUD_METADATA:
+        return "link-local"
+    return None
+
+
+class AllowList:
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._entries = list(map(parse_entry, entries))
+        self._entries += [
+            Host(address, each.port) for each in self._entries if each.name == "localhost" for address in _LOCALHOST
+        ]
+
+    @property
+    def loopback_services(self) -> list[Host]:
+        """They answer at the same address inside, as clients use no proxy for loopback."""
+        return [each for each in dict.fromkeys(self._entries) if each.is_address and ip_address(each.name).is_loopback]
+
+    def allows(self, target: Host) -> bool:
+        if target.name == "localhost":
+            return any(self.allows(Host(address, target.port)) for address in _LOCALHOST)
+        return any(entry.covers(target) for entry in self._entries)
+
+    def usable(self, target: Host, addresses: list[str]) -> list[str]:
+        """Those of the target's addresses that may be connected to. Raises Blocked if it has only others."""
+        usable = [each for each in addresses if not local_kind(each) or self.allows(Host(each, target.port))]
+        if addresses and not usable:
+            kind, spelled = local_kind(addresses[0]), Host(addresses[0], target.port)
+            raise Blocked(target, f"it resolves to the {kind} address {spelled}, which is not listed")
+        return usable
