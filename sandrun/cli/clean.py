@@ -15,18 +15,19 @@ def clean(
     keep: Annotated[int | None, Option(min=0, metavar="N", help="All but the N most recently active runs.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only list what would go.")] = False,
 ) -> None:
-    """Remove merged worktrees, and old runs if asked.
+    """Remove merged worktrees and left-over containers, and old runs if asked.
 
     With both options, a run must meet both. One that is live, waits for an answer or still has a worktree stays.
-    A run takes with it the files that were kept from its worktrees.
+    A run takes with it the files that were kept from its worktrees, and a built image that no other run used.
 
     \b
     Example:
       sandrun clean --older-than 30d --dry-run
     """
     from sandrun.maintenance.clean import clean_worktrees
+    from sandrun.maintenance.containers import remove_containers, remove_images
     from sandrun.records.store import Store
-    from sandrun.report.clean import put_cleaned, put_kept_files
+    from sandrun.report.clean import put_cleaned, put_engines, put_kept_files
 
     store = Store()
     chosen = [
@@ -39,11 +40,13 @@ def clean(
     if waiting:
         put_text(f"Kept whole, as they wait for an answer: {some(sorted(folder.id for folder in waiting))}")
     chosen = [folder for folder in chosen if folder not in waiting]
-    cleaned = clean_worktrees(chosen, dry_run)
     verb = "Would remove" if dry_run else "Removed"
+    put_engines(remove_containers(store, dry_run), verb)  # First, as one may still be writing to a worktree.
+    cleaned = clean_worktrees(chosen, dry_run)
     if not removes_runs:
         put_cleaned(cleaned, verb)
         put_kept_files(cleaned, (), verb)
+        put_engines(remove_images(store, (), dry_run), verb)
         put_text("To remove runs too, say which: --older-than 30d or --keep 50.")
         return
     if cleaned.removed or cleaned.kept:
@@ -54,6 +57,7 @@ def clean(
     if not dry_run:
         store.remove_leftovers()
     put_kept_files(cleaned, {folder.id for folder in gone}, verb)
+    put_engines(remove_images(store, {folder.id for folder in gone}, dry_run), verb)
     listed = f": {', '.join(folder.id for folder in gone)}" if gone and dry_run else ""
     live = f"; kept {len(doomed) - len(gone)} still running" if len(gone) < len(doomed) else ""
     held = f"; kept {len(in_use)} with a worktree" if in_use else ""

@@ -15,11 +15,13 @@ from sandrun.engine.budget import Ledger
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.layers.group import run_workflow
 from sandrun.engine.layers.starting_point import check_start
-from sandrun.engine.planning.preflight import missing_programs, unsupported_clis, workflow_warnings
+from sandrun.engine.planning.images import container_declared_by, missing_in_images
+from sandrun.engine.planning.preflight import clis_needed, missing_programs, unsupported_clis, workflow_warnings
 from sandrun.engine.planning.preparation import Preparation
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.resuming.branches import branch_in_head
 from sandrun.engine.resuming.history import History
+from sandrun.engine.resuming.images import find_images
 from sandrun.engine.resuming.notes import note_trees
 from sandrun.engine.run_node import run_node
 from sandrun.engine.survivors import end_survivors, guard_processes
@@ -46,6 +48,7 @@ from sandrun.records.events_file import EventsFile
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim
+from sandrun.sandbox.backends import Backends
 from sandrun.sandbox.confinement import ConfinedGit, Confinement
 from sandrun.workflow.load import LoadedWorkflow
 
@@ -70,6 +73,9 @@ class AttemptRunner:
         """Called once the run's folder exists."""
         self.cleanup = AsyncExitStack()
         """Stops the sandboxes' back ends. The caller enters it around `check` and `run`."""
+        self.containers = list(filter(None, map(container_declared_by, preparation.loaded.graph.root.walk())))
+        self.backends = Backends(spawner, preparation.store.home, preparation.folder.id, self.containers, self._tell)
+        self.cleanup.push_async_callback(self.backends.stop)
         spawner.warn = self._warn
 
     async def check(self) -> None:
@@ -82,11 +88,14 @@ class AttemptRunner:
             await end_survivors(plan.folder, has_crashed=self.state.status == "crashed")
             rehearsal = self._make_context(Recorder(plan.folder, plan.attempt, plan.masker))
             rehearsal.is_rehearsal, rehearsal.options = True, replace(rehearsal.options, keep_going=True)
+            await find_images(rehearsal)
             self.opening_events += await plan_resume(rehearsal, self.request.from_node, plan.afresh)
             self.rehearsal = rehearsal
         done, env = {key for key, record in self.history.records.items() if record.is_settled}, plan.scope.whole_env
         missing = missing_programs(loaded, env, done)
         if missing := missing or await unsupported_clis(loaded, plan.directory, env, done, self.spawner):
+            raise MissingProgramError(*missing)
+        if missing := await missing_in_images(clis_needed(loaded, done), self.backends, self.spawner):
             raise MissingProgramError(*missing)
         if checkout := await check_start(Git(self.spawner, env=plan.scope.env), plan.scope, self.state.worktrees):
             self.opening_events.append(CheckoutNoted(checkout=checkout))
@@ -151,8 +160,11 @@ class AttemptRunner:
         own_files = [1, 2, *([self.events_file.descriptor] if self.events_file else [])]
         plan, spawner, options = self.plan, self.spawner, self.request.options
         has_sandbox = any(node.spec.sandbox for node in plan.loaded.graph.root.walk())
-        obeyed = plan.loaded.files, plan.loaded.settings_folders
-        confinement = Confinement(spawner, plan.store.home, *obeyed) if has_sandbox else None
+        obeyed = (
+            [*plan.loaded.files, *(each.build for each in self.containers if each.build)],
+            plan.loaded.settings_folders,
+        )
+        confinement = Confinement(spawner, plan.store.home, *obeyed, self.backends) if has_sandbox else None
         if confinement:
             self.cleanup.push_async_callback(confinement.stop)
         git = ConfinedGit(spawner, confinement=confinement) if confinement else Git(spawner)
@@ -185,6 +197,11 @@ class AttemptRunner:
             attempt.own_trees.add(checkout)
             attempt.branches.chosen |= branch_in_head(checkout)
         return attempt
+
+    def _tell(self, message: str) -> None:
+        """Also during `check`, when there is no record yet."""
+        notice = Notice(message=message, level="info")
+        self.recorder.emit(notice) if self.recorder.listeners else self.listener(notice)
 
     def _warn(self, message: str) -> None:
         self.recorder.emit(Notice(message=message))

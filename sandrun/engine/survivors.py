@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from sandrun.errors import RecordAccessError, ResumeError
+from sandrun.errors import RecordAccessError, ResumeError, SandboxError
 from sandrun.process.marks import end_marked, marked, marks_of_run
 from sandrun.process.spawn import Spawner
 from sandrun.records.store import Claim, RunFolder
@@ -27,11 +27,22 @@ def guard_processes(claim: Claim, spawner: Spawner) -> None:
 
 async def end_survivors(folder: RunFolder, has_crashed: bool) -> None:
     """Ends what outlived the guardian and its keepers. Refuses if it cannot, or cannot prove a process the run's."""
+    if has_crashed:
+        await _remove_containers(folder)
     found = marked(marks := _marks(folder))
     # Started from inside a survivor, such as a shell that a node left, we would end ourselves.
     if found and os.getpid() not in found:
         found = await end_marked(marks)
     _refuse_beside(found or (_with_variables_of(folder) if has_crashed else []), folder)
+
+
+async def _remove_containers(folder: RunFolder) -> None:
+    from sandrun.sandbox.containers.ownership import remove_containers_of
+
+    try:
+        await remove_containers_of(folder.id, folder.home)
+    except SandboxError as error:
+        raise ResumeError(f"containers of run {folder.id} may still be running: {error}") from None
 
 
 def is_inside_run(folder: RunFolder) -> bool:

@@ -19,7 +19,8 @@ from sandrun.process.spawn import Command, ProcessError, Spawner, inherited
 from sandrun.providers.base import Provider
 from sandrun.providers.registry import CLIS
 from sandrun.records.store import home_folder
-from sandrun.sandbox.confinement import BACKENDS
+from sandrun.sandbox.backends import BUBBLEWRAP
+from sandrun.sandbox.containers.engines import ENGINES, Engine
 from sandrun.sandbox.spec import Backend
 
 Verdict = Literal["ok", "untested", "missing", "broken"]
@@ -40,7 +41,10 @@ def check_machine() -> list[Finding]:
     async def check_all() -> list[Finding]:
         with closing(Spawner()) as spawner:
             clis = (_check_cli(provider, spawner) for provider in CLIS.values())
-            sandboxes = (_check_sandbox(backend, spawner) for backend in BACKENDS.values())
+            sandboxes = (
+                _check_sandbox(BUBBLEWRAP, spawner),
+                *(_check_engine(each, spawner) for each in ENGINES.values()),
+            )
             return list(await asyncio.gather(*clis, _check_bash(spawner), _check_git(spawner), *sandboxes))
 
     return [*run_loop(check_all()), _check_records()]
@@ -96,6 +100,20 @@ async def _check_sandbox(backend: Backend, spawner: Spawner) -> Finding:
             return Finding(finding.name, "broken", finding.version, f"{error.info.detail}; {error.info.hint}")
         await backend.stop(spawner)
     return finding
+
+
+async def _check_engine(engine: Engine, spawner: Spawner) -> Finding:
+    """Its version tells only of the client, so the engine is asked too."""
+    advice = f"only for `sandbox: {{type: {engine.program}}}`; {engine.install}"
+    fault = None
+    try:
+        # First, as even `--version` under a keeper could start the process that Podman leaves for its later calls.
+        if shutil.which(engine.program):
+            await engine.ask("info")
+    except SandboxError as error:
+        fault = " ".join(error.info.message.split())
+    finding = await _look_for(engine.program, advice, spawner)
+    return replace(finding, verdict="broken", advice=fault) if fault else finding
 
 
 def _check_records() -> Finding:

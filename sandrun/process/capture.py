@@ -29,6 +29,10 @@ class CapturedOutput(Watcher):
         return os.fsdecode(self.data).rstrip("\n")
 
     @property
+    def errors(self) -> str:
+        return "\n".join(self._errors.decode(errors="replace").strip().splitlines()[-20:])
+
+    @property
     def fields(self) -> list[str]:
         """Split at NUL, as git prints with `-z`."""
         return os.fsdecode(self.data).split("\0")[:-1]

@@ -7,6 +7,7 @@ asks, or when the runner's end of its socket closes, which the kernel does howev
 Runner to guardian: KEEPER with a keeper's socket, or HOLD with a descriptor to keep open.
 Runner to keeper: START with stdin, stdout and stderr, then a length and a marshalled request; later END or KILL.
 Keeper to runner: lines of `errno N`, `exit N` or `survivors PID...`; then `free`, once the tree is gone.
+For a container there are also `unfinished STATUS` and `unremoved`; see delegated.py, which only its keeper loads.
 
 It runs as a script, without site-packages or anything of sandrun, so that it starts and forks quickly.
 """
@@ -129,9 +130,10 @@ class Keeper:
         length = int.from_bytes(self.read(LENGTH_BYTES))
         if not length or len(request := self.read(length)) < length:
             return False
-        tree = Tree(self.control, self.signals)
+        *command, delegation = marshal.loads(request)
+        tree = (_delegated_tree() if delegation else Tree)(self.control, self.signals, *delegation)
         try:
-            tree.start(streams, *marshal.loads(request))
+            tree.start(streams, *command)
             tree.await_ending()
         finally:
             survivors = tree.end()
@@ -162,20 +164,21 @@ class Tree:
         if sys.platform == "linux":
             with suppress(OSError, ValueError):
                 resource.setrlimit(RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
-        actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
         try:
             # The program is looked for from the keeper's own folder and PATH.
             os.chdir(cwd)
             os.putenv("PATH", env.get(b"PATH", os.defpath))
-            self.pid = os.posix_spawnp(
-                argv[0], argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON
-            )
+            self.pid = self.spawn(argv, env, streams)
             self.seconds_to_finish = finish
         except (OSError, ValueError) as error:
             self.tell(f"errno {getattr(error, 'errno', errno.ENOENT)}")
         os.chdir("/")
         for stream in streams:
             os.close(stream)
+
+    def spawn(self, argv: list[bytes], env: dict[bytes, bytes], streams: list[int]) -> int:
+        actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
+        return os.posix_spawnp(argv[0], argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON)
 
     def tell(self, news: str) -> None:
         with suppress(OSError):
@@ -238,6 +241,15 @@ class Tree:
             send(self.members(), signal.SIGKILL)
             self.wait(_POLL_SECONDS)
         return self.members()
+
+
+@cache
+def _delegated_tree() -> type[Tree]:
+    sys.path.append(__file__.rsplit(os.sep, 3)[0])
+    sys.modules["sandrun.process.guardian"] = sys.modules[__name__]
+    from sandrun.process.delegated import DelegatedTree
+
+    return DelegatedTree
 
 
 class Guardian:

@@ -21,8 +21,27 @@ from sandrun.process.pipes import LineBuffer, PipeReader, PipeWriter
 from sandrun.process.shield import outlast_cancellation
 from sandrun.text import to_bytes
 
+_TAIL_BYTES = 4096
+
 Ending = int | Clock
 """The exit code (negative for a signal), or the clock that ran out first."""
+
+
+@light_dataclass
+class Delegation:
+    """For a command that is only an engine's client. Its work is not below the keeper, and outlives the client."""
+
+    folder: Path
+    """The keeper makes it, with the files `script` and `status`. The work puts a word or its exit code in `status`."""
+    script: bytes
+    terminate: list[str]
+    """The command that asks the work to end."""
+    remove: list[str]
+    """The command that ends it at once, and removes what is left."""
+    removes_itself: bool
+    """Whether nothing is left after a client that exits 0."""
+    failure: Callable[[str, str], Exception]
+    """What to raise if the work gave no exit code, from its status and the end of stderr."""
 
 
 @light_dataclass
@@ -37,6 +56,7 @@ class Command:
     """A pseudo-terminal of its own, in place of all three pipes. It is not yet its controlling terminal."""
     beside: Callable[[], AbstractAsyncContextManager[None]] | None = None
     """What the runner serves from before the command starts until its tree is gone, such as a sandbox's proxy."""
+    delegation: Delegation | None = None
 
 
 @cache
@@ -119,12 +139,22 @@ class Spawner:
                     await outlast_cancellation(watch.gone)
                 finally:
                     if not watch.keeper_is_free:
-                        await outlast_cancellation(asyncio.create_task(self._end_the_rest(watch.survivors, mark)))
+                        await outlast_cancellation(asyncio.create_task(self._end_the_rest(watch, mark)))
+                    if watch.is_unremoved and command.delegation:
+                        self.warn(f"a container may be left, as `{' '.join(command.delegation.remove)}` failed")
         return watch.outcome()
 
-    async def _end_the_rest(self, survivors: list[int], mark: int) -> None:
+    async def _end_the_rest(self, watch: "_Watch", mark: int) -> None:
         """A keeper that has named no survivors was killed, and perhaps the guardian with it."""
-        if left := survivors or await end_marked(range(mark, mark + 1)):
+        if (delegation := watch.command.delegation) and not watch.survivors:
+            from sandrun.process.delegated import ENGINE_SECONDS, remove_files
+
+            remove_files(str(delegation.folder))
+            removal = Command(delegation.remove, watch.command.cwd, watch.command.env)
+            watch.is_unremoved = True
+            with suppress(ProcessError):
+                watch.is_unremoved = await self.run(removal, Watcher(), Clocks(ENGINE_SECONDS)) != 0
+        if left := watch.survivors or await end_marked(range(mark, mark + 1)):
             self.warn(f"these processes could not be ended: {', '.join(map(str, left))}")
 
     async def _start(self, request: bytes, watch: "_Watch", cleanup: ExitStack) -> socket.socket:
@@ -144,7 +174,7 @@ def _pipes(watch: "_Watch", handed_over: ExitStack, cleanup: ExitStack) -> list[
     handed_over.callback(os.close, stdin)
     cleanup.callback(PipeWriter(feed, watch.command.stdin).close)
     streams = [stdin]
-    for receive in (watch.watcher.stdout, watch.watcher.stderr):
+    for receive in (watch.watcher.stdout, watch.stderr if watch.command.delegation else watch.watcher.stderr):
         ours, stream = os.pipe()
         handed_over.callback(os.close, stream)
         cleanup.callback(PipeReader(ours, partial(watch.deliver, receive)).close)
@@ -164,6 +194,13 @@ class _Watch:
         self.survivors: list[int] = []
         self._error: Exception | None = None
         self._news = LineBuffer()
+        self.is_unremoved = False
+        self._unfinished: str | None = None
+        self._tail = b""
+
+    def stderr(self, chunk: bytes) -> None:
+        self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
+        self.watcher.stderr(chunk)
 
     def hear(self, keeper: socket.socket) -> None:
         chunk = b""
@@ -175,6 +212,11 @@ class _Watch:
                     self.end(int(code))
                 case ["errno", number]:
                     self.fail(ProcessError(_why_not_started(int(number), self.command)))
+                case ["unfinished", status] if not self.over.is_set():
+                    self._unfinished = status
+                    self.over.set()
+                case ["unremoved"]:
+                    self.is_unremoved = True
                 case ["survivors", *pids]:
                     self.survivors = list(map(int, pids))
                 case ["free"]:
@@ -203,8 +245,14 @@ class _Watch:
         self.over.set()
 
     def outcome(self) -> Ending:
+        if (delegation := self.command.delegation) and isinstance(self._error, ProcessError):
+            raise delegation.failure("", f"{self.command.argv[0]} {self._error}")
         if self._error:
             raise self._error
+        if delegation and self._unfinished:
+            # Whole lines, so that no secret is cut in two.
+            tail = self._tail if len(self._tail) < _TAIL_BYTES else self._tail.partition(b"\n")[2]
+            raise delegation.failure(self._unfinished, tail.decode(errors="replace").strip())
         assert self.ending is not None
         return self.ending
 
@@ -213,14 +261,20 @@ def _request(command: Command, mark: int) -> bytes:
     # An inherited $PWD beats the real directory in some programs.
     variables = {**command.env, "PWD": str(command.cwd)}
     variables.pop("", None)
-    if "\0" in "".join([*command.argv, *variables.values()]):
-        named = [(f"argument {index}", item) for index, item in enumerate(command.argv)]
+    refuse_nul(command.argv, variables)
+    env = dict(zip(_for_the_system(variables), _for_the_system(variables.values()), strict=True))
+    finish = min(command.seconds_to_finish, 3600)
+    work = command.delegation
+    delegation = (str(work.folder), work.script, work.terminate, work.remove, work.removes_itself) if work else ()
+    return marshal.dumps((_for_the_system(command.argv), bytes(command.cwd), env, finish, mark, delegation))
+
+
+def refuse_nul(argv: Sequence[str], variables: Mapping[str, str]) -> None:
+    if "\0" in "".join([*argv, *variables.values()]):
+        named = [(f"argument {index}", item) for index, item in enumerate(argv)]
         named += [(f"the variable {name}", value) for name, value in variables.items()]
         what = next(what for what, text in named if "\0" in text)
         raise ProcessError(f"could not be started: {what} holds a NUL character; pass such data through `stdin`")
-    env = dict(zip(_for_the_system(variables), _for_the_system(variables.values()), strict=True))
-    finish = min(command.seconds_to_finish, 3600)
-    return marshal.dumps((_for_the_system(command.argv), bytes(command.cwd), env, finish, mark))
 
 
 def _for_the_system(texts: Collection[str]) -> list[bytes]:
@@ -228,10 +282,10 @@ def _for_the_system(texts: Collection[str]) -> list[bytes]:
     try:
         return os.fsencode("\0".join(texts)).split(b"\0")
     except UnicodeEncodeError:
-        return list(map(_encoded, texts))
+        return list(map(encoded, texts))
 
 
-def _encoded(text: str) -> bytes:
+def encoded(text: str) -> bytes:
     """Text that the locale cannot spell goes as UTF-8."""
     try:
         return os.fsencode(text)

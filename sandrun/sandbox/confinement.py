@@ -11,27 +11,29 @@ from sandrun.git.python_environments import support_folder
 from sandrun.light_dataclasses import keyword_dataclass
 from sandrun.process.spawn import Command, Spawner
 from sandrun.sandbox import git_mounts
-from sandrun.sandbox.bubblewrap import Bubblewrap
+from sandrun.sandbox.backends import BUBBLEWRAP, Backends
 from sandrun.sandbox.settings_folders import SettingsFolders
-from sandrun.sandbox.spec import Backend, Mount, Sandbox, bind_mounts, home, tmpfs
+from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, home, tmpfs
 from sandrun.sandbox.toolchains import Toolchains
-
-BACKENDS: dict[str, Backend] = {"bubblewrap": Bubblewrap()}
-"""By the `type` of a workflow's `sandbox`. The first also confines git where no node's sandbox applies."""
 
 
 class Confinement:
     """Adds to a declared sandbox what a folder and its repository need, and starts and stops the back ends."""
 
     def __init__(
-        self, spawner: Spawner, records: Path, own_files: Iterable[Path] = (), settings_folders: Iterable[Path] = ()
+        self,
+        spawner: Spawner,
+        records: Path,
+        own_files: Iterable[Path] = (),
+        settings_folders: Iterable[Path] = (),
+        backends: Backends | None = None,
     ) -> None:
         """`own_files` are those that the next attempt obeys, such as the workflow."""
-        self._spawner, self._records, self._own_files = spawner, records, list(own_files)
+        self._spawner, self._records, self.own_files = spawner, records, list(own_files)
         self._settings_folders = SettingsFolders(settings_folders)
         self._toolchains = Toolchains(records)
         self._settings: dict[Path, git_mounts.GitSettings] = {}
-        self._backends: set[Backend] = set()
+        self.backends = backends or Backends(spawner, records)
         self.hooks: dict[Path, Path] = {}
         """For each worktree, the folder of its hooks if that lies outside it."""
 
@@ -41,7 +43,7 @@ class Confinement:
             fix = "start the run in the project's own folder"
             raise SandboxError(f"the sandbox cannot hide the home folder, as {folder} holds it; {fix}", retryable=False)
         sandbox = replace(base, mounts=(*bind_mounts(folder, writable=True), *base.mounts))
-        controls = self._own_files
+        controls = self.own_files
         tree = Path(repository_of(folder) or "/")
         if not home().is_relative_to(tree) and (layout := git_mounts.trusted_layout(tree)):
             settings = await self._settings_of(tree)
@@ -60,7 +62,9 @@ class Confinement:
         return await self._started(sandbox)
 
     async def for_git(self, base: Sandbox, tree: Path, access: Access, branch: str | None) -> Sandbox:
-        sandbox = base.plus(bind_mounts(tree, writable=access != "read"))
+        sandbox = replace(base, backend=await self.backends.for_git()).plus(
+            bind_mounts(tree, writable=access != "read")
+        )
         if layout := git_mounts.trusted_layout(tree):
             settings = await self._settings_of(tree)
             if access == "update":
@@ -89,15 +93,12 @@ class Confinement:
         self._settings.pop(tree, None)
 
     async def _started(self, sandbox: Sandbox) -> Sandbox:
-        if sandbox.backend not in self._backends:
-            await sandbox.backend.start(self._spawner)
-            self._backends.add(sandbox.backend)
+        await self.backends.start(sandbox.backend)
         return sandbox
 
     async def stop(self) -> None:
         self._settings_folders.release()
-        while self._backends:
-            await self._backends.pop().stop(self._spawner)
+        await self.backends.stop()
 
 
 @keyword_dataclass
@@ -105,7 +106,7 @@ class ConfinedGit(Git):
     """git runs hooks, filters and the config of nested repositories, so it gets no more rights than their author."""
 
     confinement: Confinement
-    base: Sandbox = field(default_factory=lambda: Sandbox(next(iter(BACKENDS.values()))))
+    base: Sandbox = field(default_factory=lambda: Sandbox(BUBBLEWRAP))
     branch: str | None = None
 
     async def _confined(self, command: Command, access: Access) -> Command:

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from sandrun.light_dataclasses import keyword_dataclass
-from sandrun.sandbox.confinement import BACKENDS
-from sandrun.sandbox.spec import Mount, Sandbox
+from sandrun.sandbox.backends import BUBBLEWRAP, Backends
+from sandrun.sandbox.spec import ContainerSpec, Mount, Sandbox
 
 RECIPE_FILE = "sandbox.json"
 
@@ -19,23 +19,37 @@ class Recipe:
     hooks: Path | None
     own_files: list[Path]
     settings_folders: list[Path]
+    container: ContainerSpec | None = None
+    """With its image's id for a name."""
 
     def as_json(self) -> str:
         declared = self.declared
-        kind = next(name for name, backend in BACKENDS.items() if backend is declared.backend)
+        container = self.container
         mounts = list(map(vars, declared.mounts))
-        settings = {"type": kind, "network": declared.network, "hosts": declared.hosts, "mounts": mounts}
+        settings = {
+            "type": container.engine if container else "bubblewrap",
+            "network": declared.network,
+            "hosts": declared.hosts,
+            "mounts": mounts,
+        }
         return json.dumps({**vars(self), "declared": settings}, default=str)
 
     @staticmethod
-    def from_json(text: str) -> "Recipe":
+    def from_json(text: str, backends: Backends) -> "Recipe":
         """Raises ValueError, LookupError or TypeError if it is damaged."""
         data = json.loads(text)
         settings = data["declared"]
         mounts = (Mount(Path(each["target"]), Path(each["source"]), each["writable"]) for each in settings["mounts"])
         hosts = None if settings["hosts"] is None else tuple(settings["hosts"])
+        container = None
+        if settings["type"] != "bubblewrap":
+            engine, image, _, args = data["container"]
+            container = ContainerSpec(engine, str(image), None, tuple(args))
         return Recipe(
-            declared=Sandbox(BACKENDS[settings["type"]], tuple(mounts), settings["network"], hosts),
+            container=container,
+            declared=Sandbox(
+                backends.container(container) if container else BUBBLEWRAP, tuple(mounts), settings["network"], hosts
+            ),
             folder=Path(data["folder"]),
             branch=data["branch"],
             hooks=Path(data["hooks"]) if data["hooks"] else None,

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import field, replace
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.process.spawn import Command, Spawner, inherited
 
 _HARMLESS = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TZ", "LANG", "LANGUAGE", "NO_COLOR")
+_FOR_AN_IMAGE = ("HOME", "USER", "LOGNAME", "TERM", "TZ", "NO_COLOR")
 
 
 @light_dataclass
@@ -28,6 +29,14 @@ def tmpfs(path: Path) -> Mount:
     return Mount(path, None, writable=True)
 
 
+class ContainerSpec(NamedTuple):
+    engine: str
+    image: str | None = None
+    build: Path | None = None
+    """The Containerfile."""
+    args: tuple[str, ...] = ()
+
+
 class Backend(Protocol):
     """What enforces a sandbox. It is started before its first command, wraps each one, and is stopped at the end."""
 
@@ -35,13 +44,13 @@ class Backend(Protocol):
     install: str
     """What to do if the program is missing."""
     system: tuple[Path, ...]
-    """The host's folders that every command sees, read-only."""
+    """The host's folders that every command sees, read-only. Empty if an image supplies the system."""
 
     async def start(self, spawner: Spawner) -> None:
         """Raises SandboxError, so that a sandbox which cannot work is never taken for a command that failed."""
 
     def wrap(self, sandbox: "Sandbox", command: Command) -> Command:
-        """The command on the host that runs this one inside. All that it starts must stay below it.
+        """The command on the host that runs this one inside. What it starts stays below it, or is `delegation`'s.
 
         If the command has a `terminal`, that must become its controlling terminal inside.
         """
@@ -75,6 +84,8 @@ class Sandbox:
     @property
     def variables(self) -> dict[str, str]:
         harmless = {name: text for name, text in inherited().items() if name in _HARMLESS or name.startswith("LC_")}
+        if not self.backend.system:  # An image has its own programs, and seldom the user's locale.
+            harmless = {name: text for name, text in harmless.items() if name in _FOR_AN_IMAGE} | {"LANG": "C.UTF-8"}
         # Not /tmp, where a CI job's scratch home may lie: codex will not work from a home under $TMPDIR.
         return {**harmless, "TMPDIR": "/var/tmp", **self.env}
 

@@ -1,5 +1,6 @@
 """The parts of a workflow file that hold no nodes. Each key's docstring is what an editor shows for it."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -199,12 +200,41 @@ class MountSettings(YamlModel):
 
 
 class SandboxSettings(YamlModel):
-    type: Literal["bubblewrap"] = "bubblewrap"
+    type: Literal["bubblewrap", "podman", "docker"] = "bubblewrap"
     """The back end."""
+    image: Text | None = None
+    """For podman and docker: the image, which supplies the system and the agent's CLI."""
+    build: Text | None = None
+    """In place of `image`: a Containerfile or its folder, from this file."""
+    args: list[str] | None = None
+    """Added to the engine's `run` command."""
     network: Network = True
     """With false, nothing is reachable, not even loopback. With a list, only those hosts are."""
     mounts: list[Annotated[MountSettings, expand_shorthand("path"), ALSO_TEXT]] = Field(default_factory=list)
     """Further paths to show inside."""
+
+    @model_validator(mode="after")
+    def _suits_its_type(self) -> Self:
+        if self.type == "bubblewrap":
+            if key := next((key for key in ("image", "build", "args") if getattr(self, key) is not None), None):
+                raise ValueError(f"`{key}` is for a container; add `type: podman` or `type: docker`")
+        elif (self.image is None) == (self.build is None):
+            raise ValueError(f"give either `image` or `build`, as in {{type: {self.type}, image: NAME}}")
+        elif isinstance(self.network, list):
+            raise ValueError("a container cannot enforce a list under `network`; give true or false, or use bubblewrap")
+        elif any("{{" in text for text in (self.image or "", self.build or "", *(self.args or ()))):
+            raise ValueError("`image`, `build` and `args` are not templates")
+        elif self.image and not re.fullmatch(r"\w[\w./:@\[\]-]*", self.image):
+            raise ValueError(f"`{self.image}` is not the name of an image")
+        elif self.args and (not self.args[0].startswith("-") or "--" in self.args):
+            raise ValueError("`args` takes options of the engine's `run` command, such as --memory=4g")
+        elif not self.network and self.chooses_network:
+            raise ValueError("`args` chooses a network, which `network: false` forbids")
+        return self
+
+    @property
+    def chooses_network(self) -> bool:
+        return any(each.partition("=")[0] in ("--network", "--net") for each in self.args or ())
 
 
 def _worktree_switch(value: Any) -> Any:

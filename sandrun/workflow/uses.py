@@ -10,6 +10,7 @@ from sandrun import limits
 from sandrun.errors import Problem, TemplateError
 from sandrun.text import suggest
 from sandrun.workflow.checks import Problems
+from sandrun.workflow.containers import containerfile_of, sandbox_holder
 from sandrun.workflow.fields import YamlModel
 from sandrun.workflow.graph import Graph, GraphNode
 from sandrun.workflow.hosts import chooses_api_host, opens_more
@@ -113,10 +114,12 @@ def used_file_problems(graph: Graph, flags: Overrides) -> Problems:
     assert graph.root.parent
     if not (outer := graph.root.parent.sandbox):
         return
-    holder = next(each for each in reversed(graph.root.lineage) if each.spec.sandbox is outer)
+    holder = sandbox_holder(graph.root.parent)
     place = holder.graph.place((*holder.location, "sandbox"))
     for node in (graph.root, *graph.named.values()):
-        if node.spec.sandbox is not None and (how := _how_wider(node.spec.sandbox or None, outer)):
+        if node.spec.sandbox is not None and (
+            how := _how_wider(node.spec.sandbox or None, outer) or _how_replaced(node, holder)
+        ):
             fix = f"allow that there, or give `{graph.root.id}` a `sandbox` of its own"
             yield (*node.location, "sandbox"), f"this {how} the sandbox of {place}; {fix}"
         if isinstance(outer.network, list) and any(each.spec.calls_agent for each in node.walk()):
@@ -141,6 +144,23 @@ def _unkept_keys(graph: Graph, flags: Overrides) -> Iterator[str]:
 def _is_within(actual: YamlModel | None, wanted: YamlModel | None) -> bool:
     caps = [(getattr(actual, name, None), most) for name, most in vars(wanted).items()] if wanted else []
     return all(most is None or (cap is not None and cap <= most) for cap, most in caps)
+
+
+def _how_replaced(inner: GraphNode, outer: GraphNode) -> str | None:
+    """Nothing tells whether another back end, image or option shows less."""
+
+    def keys_of(holder: GraphNode) -> dict[str, object]:
+        sandbox = holder.spec.sandbox
+        assert sandbox
+        return {
+            "type": sandbox.type,
+            "image": sandbox.image,
+            "build": containerfile_of(holder),
+            "args": sandbox.args or [],
+        }
+
+    wanted = keys_of(outer)
+    return next((f"would change the `{key}` of" for key, value in keys_of(inner).items() if value != wanted[key]), None)
 
 
 def _how_wider(inner: SandboxSettings | None, outer: SandboxSettings) -> str | None:

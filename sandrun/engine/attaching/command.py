@@ -28,6 +28,7 @@ from sandrun.providers.interactive import TRUST_FILES, interactive_argv
 from sandrun.providers.registry import CLIS
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder
+from sandrun.sandbox.backends import Backends
 from sandrun.sandbox.confinement import Confinement
 from sandrun.sandbox.programs import with_program
 from sandrun.sandbox.recipe import RECIPE_FILE, Recipe
@@ -52,7 +53,8 @@ class Attachment:
     async def command(self, extra_args: Sequence[str], terminal: int) -> Command:
         """Raises a Refusal, or a Failure if the sandbox cannot be made."""
         context, provider = await self._context(), CLIS[self.call.agent]
-        if not shutil.which(provider.program, path=context.env.get("PATH")):
+        has_image = context.sandbox and not context.sandbox.backend.system
+        if not (has_image or shutil.which(provider.program, path=context.env.get("PATH"))):
             raise MissingProgramError(f"{provider.program} is not on PATH; {provider.install}")
         seen = _as_seen(context, provider)
         try:
@@ -117,8 +119,9 @@ class Attachment:
 
     async def _sandbox(self) -> Sandbox:
         call, directory = self.call, Path(self.state.created.directory)
+        backends = Backends(self.spawner, self.run.home, self.run.id)
         try:
-            recipe = Recipe.from_json(self.masker.unmask((call.folder / RECIPE_FILE).read_text()))
+            recipe = Recipe.from_json(self.masker.unmask((call.folder / RECIPE_FILE).read_text()), backends)
         except (FileNotFoundError, ValueError, LookupError, TypeError):
             fault = f"`{call.path}` ran in a sandbox that the record does not describe"
             raise RecordAccessError(f"{fault}, and its session is never opened outside one") from None
@@ -131,7 +134,7 @@ class Attachment:
             raise MissingProgramError(f"the sandbox of `{call.path}` needs {backend.program}; {backend.install}")
         for mount in recipe.declared.mounts:
             require_mountable(mount.source or mount.target, directory)
-        confinement = Confinement(self.spawner, self.run.home, recipe.own_files, recipe.settings_folders)
+        confinement = Confinement(self.spawner, self.run.home, recipe.own_files, recipe.settings_folders, backends)
         self.cleanup.push_async_callback(confinement.stop)
         if recipe.hooks:
             confinement.hooks[recipe.folder] = recipe.hooks

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.layers.blocked_hosts import BlockedHosts
+from sandrun.engine.planning.images import container_declared_by
 from sandrun.engine.scope import Scope
 from sandrun.errors import SandboxError
 from sandrun.git.calls import GIT_SECONDS, Git
-from sandrun.sandbox.confinement import BACKENDS, ConfinedGit
+from sandrun.sandbox.backends import BUBBLEWRAP
+from sandrun.sandbox.confinement import ConfinedGit
 from sandrun.sandbox.recipe import RECIPE_FILE, Recipe
-from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts
+from sandrun.sandbox.spec import Backend, Mount, Sandbox, bind_mounts
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.options import MountSettings, SandboxSettings
 from sandrun.workflow.templates import Renderer
@@ -22,14 +24,19 @@ def with_sandbox(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Scop
     settings = node.spec.sandbox
     if settings is None:
         return scope
-    return replace(scope, sandbox=_declared(settings, attempt.renderer(node, scope), attempt) if settings else None)
+    if not settings:
+        return replace(scope, sandbox=None)
+    assert attempt.confinement
+    container = container_declared_by(node)
+    backend = attempt.confinement.backends.container(container) if container else BUBBLEWRAP
+    return replace(scope, sandbox=_declared(backend, settings, attempt.renderer(node, scope), attempt))
 
 
-def _declared(settings: SandboxSettings, render: Renderer, attempt: AttemptContext) -> Sandbox:
+def _declared(backend: Backend, settings: SandboxSettings, render: Renderer, attempt: AttemptContext) -> Sandbox:
     declared = () if attempt.is_rehearsal else settings.mounts
     mounts = tuple(filter(None, (_mount(each, render, attempt.directory) for each in declared)))
     hosts = tuple(settings.network) if isinstance(settings.network, list) else None
-    return Sandbox(BACKENDS[settings.type], mounts, network=settings.network is True, hosts=hosts)
+    return Sandbox(backend, mounts, network=settings.network is True, hosts=hosts)
 
 
 def _mount(declared: MountSettings, render: Renderer, directory: Path) -> Mount | None:
@@ -84,7 +91,8 @@ def record_sandbox(attempt: AttemptContext, scope: Scope, call_folder: str) -> N
         folder=folder,
         branch=branch,
         hooks=attempt.confinement.hooks.get(folder),
-        own_files=list(attempt.loaded.files),
+        container=attempt.confinement.backends.pinned(scope.sandbox.backend),
+        own_files=attempt.confinement.own_files,
         settings_folders=list(attempt.loaded.settings_folders),
     )
     recorder = attempt.recorder

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.durations import format_duration
+from sandrun.engine.planning.images import container_around, container_declared_by
 from sandrun.engine.planning.worst_case import worst_case
 from sandrun.errors import Problem, TemplateError, WorkflowError
 from sandrun.git.branches import why_no_branch_name
@@ -19,7 +20,7 @@ from sandrun.nodes.leaf import LeafNode
 from sandrun.nodes.registry import KINDS_BY_KEY
 from sandrun.process.spawn import Spawner
 from sandrun.providers.registry import CLIS
-from sandrun.sandbox.confinement import BACKENDS
+from sandrun.sandbox.backends import program_for
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.document import Document, Location
 from sandrun.workflow.graph import GraphNode
@@ -40,7 +41,7 @@ def _check(loaded: LoadedWorkflow, flags: Overrides, is_to_run: bool) -> None:
     problems = [((*node.location, *key), message) for node, spec in leaves for key, message in spec.problems()]
     problems += session_problems(loaded.graph)
     if is_to_run:
-        problems += [*provider_problems(loaded, flags), *_branch_problems(loaded)]
+        problems += [*provider_problems(loaded, flags), *_branch_problems(loaded), *_build_problems(loaded)]
     for location, message in problems:
         loaded.document.report(location, message)
 
@@ -56,12 +57,18 @@ def _branch_problems(loaded: LoadedWorkflow) -> Problems:
             yield (*node.location, "worktree", "branch"), reason
 
 
+def _build_problems(loaded: LoadedWorkflow) -> Problems:
+    for node in (loaded.graph.root, *loaded.graph.named.values()):
+        if (spec := container_declared_by(node)) and spec.build and not os.path.isfile(spec.build):
+            yield (*node.location, "sandbox", "build"), f"there is no file {spec.build}"
+
+
 def missing_programs(loaded: LoadedWorkflow, env: Mapping[str, str], done: Collection[str] = ()) -> list[Problem]:
     """The programs that the run is sure to need and that are not installed."""
     missing: dict[str, Problem] = {}
     found: set[str] = set()
     for node, spec in _leaves(loaded.graph.nodes.values()):
-        if (needed := spec.needed_program(node.graph.workflow)) is None:
+        if (needed := spec.needed_program(node.graph.workflow)) is None or container_around(node):
             continue
         program, fix = needed
         if program in found or program in missing or node.id in done or not _is_sure_to_need(node, program):
@@ -74,14 +81,27 @@ def missing_programs(loaded: LoadedWorkflow, env: Mapping[str, str], done: Colle
     return [*missing.values(), *_missing_for_isolation(loaded)]
 
 
+def clis_needed(loaded: LoadedWorkflow, done: Collection[str]) -> dict[GraphNode, str]:
+    """By node, the agent CLI that it is sure to look for on the PATH of its image."""
+    needs = {}
+    for node, spec in _leaves(loaded.graph.nodes.values()):
+        if spec.calls_agent and container_around(node) and (needed := spec.needed_program(node.graph.workflow)):
+            may_be_mounted = (
+                os.sep in needed[0] or "PATH" in loaded.workflow.env or (node.sandbox and node.sandbox.mounts)
+            )
+            if node.id not in done and not may_be_mounted and _is_sure_to_need(node, needed[0]):
+                needs[node] = needed[0]
+    return needs
+
+
 def _missing_for_isolation(loaded: LoadedWorkflow) -> list[Problem]:
     """Needed even by a node that may be skipped: with any sandbox, sandrun's own git calls run in one."""
     wanted: dict[str, tuple[Document, Location, str]] = {}
     for node in loaded.graph.root.walk():
         document, location, holder = node.graph.document, node.location, node.spec
         if holder.sandbox:
-            backend = BACKENDS[holder.sandbox.type]
-            wanted.setdefault(backend.program, (document, (*location, "sandbox"), backend.install))
+            program, install = program_for(holder.sandbox.type)
+            wanted.setdefault(program, (document, (*location, "sandbox"), install))
         if holder.worktree:
             wanted.setdefault("git", (document, (*location, "worktree"), "install it"))
     return [
@@ -151,7 +171,9 @@ def _file_warnings(loaded: LoadedWorkflow, env: Mapping[str, str], checks_timeou
             found.append(
                 (node.location, "sandrun sends this request itself, so the sandbox around it does not stop it")
             )
-    backups = {name: node for node in loaded.graph.named.values() for name in node.providers[1:]}
+    backups = {
+        name: node for node in loaded.graph.named.values() for name in node.providers[1:] if not container_around(node)
+    }
     for name, node in backups.items():
         if name in CLIS and "PATH" not in loaded.workflow.env and not shutil.which(name, path=env.get("PATH")):
             found.append((node.location, f"{name} is not on PATH, so it cannot take over; {CLIS[name].install}"))
@@ -170,6 +192,8 @@ async def unsupported_clis(
     for node in loaded.graph.nodes.values():
         name = node.spec.provider or ""
         provider = None if name in node.graph.workflow.providers or name in problems else CLIS.get(name)
+        if container_around(node):
+            continue  # The node asks the image.
         if provider and provider.for_version and node.id not in done and _is_sure_to_need(node, name):
             try:
                 # A sandboxed node's CLI is never started outside its sandbox.

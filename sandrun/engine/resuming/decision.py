@@ -36,8 +36,8 @@ def why_rerun(then: Mapping[str, str], now: Mapping[str, str], *, heeds_nodes: b
     for name in sorted(differing, key=lambda name: name == "needs"):
         sort, _, rest = name.partition(".")
         if heeds_nodes or sort != "nodes":
-            named = {"inputs": f"the input {rest}", "env": f"the variable {rest}"}.get(sort, f"`{name}`")
-            return _CHANGED.get(name, f"{named} has changed")
+            named = {"inputs": f"the input {rest}", "env": f"the variable {rest}", "image": f"the image of `{rest}`"}
+            return _CHANGED.get(name, f"{named.get(sort, f'`{name}`')} has changed")
     return None
 
 

@@ -11,6 +11,7 @@ from sandrun.engine.resuming import format_1
 from sandrun.engine.resuming.acts import is_act
 from sandrun.engine.resuming.decision import why_rerun
 from sandrun.engine.resuming.history import Record, edits_of
+from sandrun.engine.resuming.images import images_like, images_seen
 from sandrun.engine.scope import Scope
 from sandrun.errors import Failure
 from sandrun.events import NodeActed, NodeFinished, Role, Stored, unmasked
@@ -31,7 +32,8 @@ class Reuse:
 
     def saw(self, result: Result) -> dict[str, str]:
         """What to record with a result."""
-        return self._saw(self._rests_on_whole(result.status)) | self._secrets_in(result.output)
+        images = images_seen(self._attempt, self._node)
+        return self._saw(self._rests_on_whole(result.status)) | self._secrets_in(result.output) | images
 
     def fingerprint(self) -> str:
         """Of what shapes its work."""
@@ -106,7 +108,8 @@ class Reuse:
             return None if is_same else "its definition, a value that it reads or something before it has changed"
         then = {name: value for name, value in earlier.saw.items() if heeds_nodes or name != "output"}
         output = self._secrets_in(earlier.output_file or earlier.output) if "output" in then else {}
-        return why_rerun(then, self._saw(whole) | output, heeds_nodes=heeds_nodes)
+        images = images_like(then, self._attempt, self._node)
+        return why_rerun(then, self._saw(whole) | output | images, heeds_nodes=heeds_nodes)
 
     def version(self, result: Result, inner: list[Result]) -> str:
         """What its followers rest on: they run again when it changes. `inner` leaves out its `finally`."""

@@ -14,13 +14,14 @@ from sandrun.process.capture import capture
 from sandrun.process.spawn import Command, ProcessError, Spawner
 from sandrun.providers.base import Provider
 from sandrun.sandbox.programs import with_program
-from sandrun.sandbox.spec import Sandbox
+from sandrun.sandbox.spec import Backend, Sandbox
 
 VERSION_SECONDS = 30
 _VERSION = re.compile(r"^(?:\w+ )?v?(\d+\.\d+\.\d+)\S*$", re.MULTILINE)
 _MANIFEST_BYTES = 1024 * 1024
 _known: dict[tuple[Path, int], str | None] = {}
 """By a program's file and its time, as a CLI may update itself in the middle of a run."""
+_in_images: dict[tuple[Backend, str, str | None], str | None] = {}
 
 
 class UnsupportedVersion(Exception):
@@ -40,6 +41,13 @@ async def as_installed(
 ) -> Provider:
     """Starts the CLI at most once, and only with a spawner. Where no version is found, the provider's own launch
     holds, which a version that would ignore its permissions rejects."""
+    if provider.for_version and spawner and sandbox and not sandbox.backend.system:
+        async with _one_at_a_time(asyncio.get_running_loop()):
+            if (place := (sandbox.backend, provider.program, env.get("PATH"))) not in _in_images:
+                _in_images[place] = await _printed_version(
+                    Command([provider.program, "--version"], cwd, env), spawner, sandbox
+                )
+        return at_version(provider, version) if (version := _in_images[place]) else provider
     found = provider.for_version and shutil.which(provider.program, path=env.get("PATH", os.defpath))
     if not found:
         return provider

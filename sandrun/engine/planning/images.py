@@ -1,0 +1,53 @@
+"""The containers of a workflow, and what is asked of their images before any node runs."""
+
+import shlex
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from sandrun.errors import Problem, SandboxError
+from sandrun.process.capture import capture
+from sandrun.process.spawn import Command, Spawner
+from sandrun.sandbox.backends import Backends
+from sandrun.sandbox.spec import ContainerSpec, Sandbox
+from sandrun.workflow.containers import containerfile_of, sandbox_holder
+from sandrun.workflow.graph import GraphNode
+
+_PROBE_SECONDS = 60
+
+
+@cache
+def container_declared_by(holder: GraphNode) -> ContainerSpec | None:
+    settings = holder.spec.sandbox
+    if not settings or settings.type == "bubblewrap":
+        return None
+    return ContainerSpec(settings.type, settings.image, containerfile_of(holder), tuple(settings.args or ()))
+
+
+def container_around(node: GraphNode) -> ContainerSpec | None:
+    return container_declared_by(sandbox_holder(node)) if node.sandbox else None
+
+
+async def missing_in_images(needs: Mapping[GraphNode, str], backends: Backends, spawner: Spawner) -> list[Problem]:
+    """`needs` gives each node's program. An engine that fails is left to fail the node, with a SandboxError."""
+    by_container: dict[ContainerSpec, dict[str, GraphNode]] = {}
+    for node, program in needs.items():
+        if spec := container_around(node):
+            by_container.setdefault(spec, {}).setdefault(program, node)
+    problems = []
+    for spec, nodes in by_container.items():
+        container = backends.container(spec)
+        with suppress(SandboxError):
+            await backends.start(container)
+            for program in await _missing(Sandbox(container), nodes, spawner):
+                message = f"{program} is not on PATH in the image {container.image_name}; install it there"
+                problems.append(nodes[program].graph.document.problem(nodes[program].location, message))
+    return problems
+
+
+async def _missing(sandbox: Sandbox, programs: Collection[str], spawner: Spawner) -> list[str]:
+    script = f'for each in {shlex.join(programs)}; do command -v "$each" >/dev/null || echo "$each"; done'
+    command = sandbox.wrap(Command(["/bin/sh", "-c", script], Path("/"), sandbox.variables))
+    said = (await capture(spawner, command, _PROBE_SECONDS)).text.splitlines()
+    return [program for program in programs if program in said]

@@ -1,0 +1,1 @@
+"""The back end for Podman and Docker, on their command-line clients."""

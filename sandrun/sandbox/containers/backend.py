@@ -1,0 +1,136 @@
+"""One image in one engine. Each command gets a container of its own, from a single call of the client."""
+
+import asyncio
+import os
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from sandrun.errors import ErrorInfo, SandboxError
+from sandrun.process.delegated import SCRIPT, STATUS
+from sandrun.process.spawn import Command, Delegation, ProcessError, Spawner, inherited
+from sandrun.sandbox.containers import entrypoint
+from sandrun.sandbox.containers.builds import content_digest
+from sandrun.sandbox.containers.engines import ENGINES
+from sandrun.sandbox.containers.mounts import bind_option, mount_options
+from sandrun.sandbox.containers.ownership import Holdings, container_name, folder_of
+from sandrun.sandbox.spec import ContainerSpec, Sandbox, bind_mounts
+
+_CONFINING = ("--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges", "--security-opt=label=disable")
+# An engine's log would keep the output unmasked.
+_PLAIN = ("--interactive", "--log-driver=none", "--no-healthcheck", "--sig-proxy=false")
+_EMPTY_TAR = bytes(1024)
+_HOST_SYSTEM = tuple(map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/opt", "/nix")))
+# Not all of /etc, where the engine puts files of its own.
+_HOST_SETTINGS = tuple(Path("/etc", name) for name in ("alternatives", "gitconfig", "ld.so.cache", "ssl", "pki"))
+
+
+class Container:
+    """A spec with neither `image` nor `build` shows the host's system in an empty image, for sandrun's git calls."""
+
+    def __init__(self, spec: ContainerSpec, home: Path, owner: str, tell: Callable[[str], None]) -> None:
+        self.spec, self._owner, self._tell = spec, owner, tell
+        self._engine = ENGINES[spec.engine]
+        self._holdings = Holdings(home, self._engine)
+        self.program, self.install = self._engine.program, self._engine.install
+        self.system: tuple[Path, ...] = () if spec.image or spec.build else (*_HOST_SYSTEM, *_HOST_SETTINGS)
+        self.image_id: str | None = None
+        """Known once it has started. A name that moves to another image meanwhile changes nothing."""
+        self._user: list[str] = []
+        self._failure: ErrorInfo | None = None
+        self._starting, self._held = asyncio.Lock(), ExitStack()
+
+    @property
+    def image_name(self) -> str:
+        return self.spec.image or (f"built from {self.spec.build}" if self.spec.build else "for git")
+
+    async def start(self, spawner: Spawner) -> None:
+        """A failure is kept, so that twenty nodes do not try one build twenty times."""
+        async with self._starting:
+            if self._failure:
+                again = SandboxError(self._failure.message)
+                again.info = self._failure
+                raise again
+            if self.image_id is None:
+                try:
+                    self._user = await self._engine.user_options()
+                    self.image_id = await self._find_image(spawner)
+                except SandboxError as error:
+                    self._failure = error.info
+                    raise
+
+    async def _find_image(self, spawner: Spawner) -> str:
+        engine, build = self._engine, self.spec.build
+        name = self.spec.image or f"{self._holdings.repository}:{content_digest(build) if build else 'empty'}"
+        self._held.enter_context(self._holdings.note(self._owner, None if self.spec.image else name))
+        if found := await engine.image_id(name):
+            return found
+        await engine.ask("info")  # An engine that does not work has no images either.
+        if self.spec.image:
+            await self._pull(name, spawner)
+        else:
+            async with self._holdings.building(name):
+                if not await engine.image_id(name):
+                    await self._build(name, spawner)
+        return await engine.ask("image", "inspect", "--format={{.Id}}", name)
+
+    async def _pull(self, name: str, spawner: Spawner) -> None:
+        fault = f"{self.program} has no image {name}"
+        if re.match(r"localhost/|(sha256:)?[0-9a-f]{64}$", name) or "--pull=never" in "=".join(self.spec.args):
+            raise SandboxError(fault, hint="build or pull it, or give `build` in place of `image`", retryable=False)
+        self._tell(f"pulling the image {name}")
+        await self._engine.make_image(spawner, f"{fault}, and could not pull it", "pull", "--quiet", name)
+
+    async def _build(self, name: str, spawner: Spawner) -> None:
+        if not (file := self.spec.build):
+            await self._engine.ask("import", "-", name, stdin=_EMPTY_TAR)
+            return
+        self._tell(f"building the image of {file}")
+        arguments = ("build", "--force-rm", f"--tag={name}", f"--file={file}", str(file.parent))
+        await self._engine.make_image(spawner, f"the image of {file} could not be built", *arguments)
+
+    def wrap(self, sandbox: Sandbox, command: Command) -> Command:
+        assert self.image_id
+        engine, name = self._engine, container_name(self._owner)
+        folder = folder_of(name)
+        argv = [engine.path, "run", *engine.run_options, *_PLAIN, *_CONFINING, *self._user]
+        argv += ["--tty"] * (command.terminal is not None)
+        if not any(each.partition("=")[0] in ("--network", "--net") for each in self.spec.args):
+            argv += [f"--network={'host' if sandbox.network else 'none'}"]
+        argv += mount_options(engine, [*bind_mounts(*self.system), *sandbox.mounts])
+        argv += [bind_option(folder / each, Path(entrypoint.FOLDER, each), True) for each in (SCRIPT, STATUS)]
+        # After `args`, so that they cannot undo these.
+        argv += [*self.spec.args, f"--name={name}", self._holdings.label_option(), "--pull=never", "--init=false"]
+        argv += ["--detach=false", f"--entrypoint={entrypoint.SHELL}", self.image_id, "-c", entrypoint.ENTRYPOINT]
+        # claude will not take full permissions as root without this, and here root is only the user.
+        env = {"IS_SANDBOX": "1", **command.env} if "--user=0:0" in self._user and os.getuid() else command.env
+        try:
+            script = entrypoint.script_for(replace(command, env=env))
+        except ProcessError as error:
+            raise SandboxError(f"{command.argv[0]} {error}", retryable=False) from None
+        delegation = Delegation(
+            folder=folder,
+            script=script,
+            terminate=[engine.path, "exec", name, entrypoint.SHELL, "-c", entrypoint.TERMINATE],
+            remove=[engine.path, *engine.removal(name)],
+            removes_itself=engine.removes_itself,
+            failure=lambda status, said: self._failure_of(command, status, said),
+        )
+        return replace(command, argv=argv, cwd=Path("/"), env=inherited(), delegation=delegation)
+
+    def _failure_of(self, command: Command, status: str, said: str) -> SandboxError:
+        if status == "missing":
+            message = f"{command.argv[0]} is not on PATH in the image {self.image_name}"
+            return SandboxError(
+                message, hint="install it there; the programs of the host are not used", retryable=False
+            )
+        if status == "folderless":
+            return SandboxError(f"the working directory {command.cwd} cannot be entered in the container")
+        what = "lost the container before its command ended" if status == "started" else "could not run the container"
+        return SandboxError(f"{self.program} {what}", detail=said or None)
+
+    async def stop(self, spawner: Spawner) -> None:
+        """Each container was removed by its keeper. A built image stays for the next run."""
+        self._held.close()

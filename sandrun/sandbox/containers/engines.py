@@ -1,0 +1,111 @@
+"""What differs between Podman and Docker, and the calls to either that start no container."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+from functools import cached_property
+from pathlib import Path
+
+from sandrun.durations import format_duration
+from sandrun.errors import SandboxError
+from sandrun.process.capture import CapturedOutput, capture
+from sandrun.process.delegated import ENGINE_SECONDS
+from sandrun.process.spawn import Command, ProcessError, Spawner, inherited
+
+_IMAGE_SECONDS = 3600
+
+
+class Engine:
+    program: str
+    install: str
+    run_options: tuple[str, ...]
+    tmpfs_options: str
+    remove_options: tuple[str, ...]
+    removes_itself: bool
+    """Whether `run_options` see to it that a container is gone when its client ends."""
+
+    @cached_property
+    def path(self) -> str:
+        return os.path.abspath(found) if (found := shutil.which(self.program)) else self.program
+
+    async def user_options(self) -> list[str]:
+        """Those that make the files written inside belong to the user."""
+        raise NotImplementedError
+
+    def removal(self, *containers: str) -> list[str]:
+        return ["rm", "--force", "--volumes", *self.remove_options, *containers]
+
+    async def call(self, *arguments: str, stdin: bytes = b"") -> CapturedOutput:
+        """Not under a keeper, which would end the process that rootless Podman leaves for all its later calls."""
+        output, pipe = CapturedOutput(), subprocess.PIPE
+        try:
+            process = await asyncio.create_subprocess_exec(
+                self.path, *arguments, stdin=pipe, stdout=pipe, stderr=pipe, cwd="/", start_new_session=True
+            )
+        except OSError as error:
+            raise SandboxError(f"{self.program} could not be started: {error.strerror}", hint=self.install) from None
+        try:
+            out, errors = await asyncio.wait_for(process.communicate(stdin), ENGINE_SECONDS)
+        except TimeoutError:
+            raise SandboxError(f"{self.program} gave no answer for {format_duration(ENGINE_SECONDS)}") from None
+        finally:
+            if process.returncode is None:
+                process.kill()
+            output.code = await process.wait()
+        output.stdout(out)
+        output.stderr(errors)
+        return output
+
+    async def ask(self, *arguments: str, stdin: bytes = b"") -> str:
+        """Raises SandboxError if the call fails."""
+        if (output := await self.call(*arguments, stdin=stdin)).code != 0:
+            hint = f"`{self.program} info` must work for the user who runs sandrun"
+            raise SandboxError(f"`{self.program} {arguments[0]}` failed", detail=output.reason or None, hint=hint)
+        return output.text
+
+    async def make_image(self, spawner: Spawner, fault: str, *arguments: str) -> None:
+        """A build or a pull. It takes long, so it ends with the runner."""
+        try:
+            output = await capture(spawner, Command([self.path, *arguments], Path("/"), inherited()), _IMAGE_SECONDS)
+        except ProcessError as error:
+            raise SandboxError(f"{fault}: {self.program} {error}") from None
+        if output.code != 0:
+            late = "" if isinstance(output.code, int) else f" within {format_duration(_IMAGE_SECONDS)}"
+            steps = "\n".join(output.text.splitlines()[-20:])  # Podman prints what a step says on stdout.
+            raise SandboxError(fault + late, detail="\n".join(filter(None, [steps, output.errors])) or None)
+
+    async def image_id(self, name: str) -> str | None:
+        output = await self.call("image", "inspect", "--format={{.Id}}", name)
+        return output.text if output.code == 0 else None
+
+
+class Podman(Engine):
+    program = "podman"
+    install = "install Podman, as with `sudo apt install podman` or `brew install podman`"
+    # By default it passes the proxy variables in, and takes Ctrl-P in the input for a key of its own.
+    run_options = ("--rm", "--http-proxy=false", "--detach-keys=")
+    tmpfs_options = "rw,exec,mode=1777,notmpcopyup"
+    remove_options = ("--time=0", "--ignore")
+    removes_itself = True
+
+    async def user_options(self) -> list[str]:
+        return [*(["--userns=keep-id"] if os.getuid() else []), f"--user={os.getuid()}:{os.getgid()}"]
+
+
+class Docker(Engine):
+    program = "docker"
+    install = "install Docker, or use `type: podman`"
+    # No --rm: against Podman's service, the client then does not wait for the container's end.
+    run_options = ("--detach-keys=ctrl-^,ctrl-^,ctrl-^", "--stop-timeout=0")
+    tmpfs_options = "rw,exec,mode=1777"
+    remove_options = ()
+    removes_itself = False
+
+    async def user_options(self) -> list[str]:
+        # The root of a rootless engine's container is the user.
+        is_rootless = "name=rootless" in await self.ask("info", "--format={{json .SecurityOptions}}")
+        return ["--user=0:0" if is_rootless else f"--user={os.getuid()}:{os.getgid()}"]
+
+
+ENGINES: dict[str, Engine] = {"podman": Podman(), "docker": Docker()}

@@ -1,0 +1,44 @@
+"""The shell script that is a container's first process, and the one that it reads its command from."""
+
+import re
+import shlex
+
+from sandrun.errors import SandboxError
+from sandrun.process.delegated import SCRIPT, STATUS
+from sandrun.process.guardian import GRACE_SECONDS
+from sandrun.process.spawn import Command, encoded, refuse_nul
+
+SHELL = "/bin/sh"
+FOLDER = "/run/sandrun"
+_SCRIPT, _STATUS = f"{FOLDER}/{SCRIPT}", f"{FOLDER}/{STATUS}"
+
+# `kill -1` reaches every process in sight, so it runs only in a namespace of its own. The script holds secrets, and is
+# emptied once read. The command stays in the foreground, as a shell makes a background job ignore Ctrl-C.
+ENTRYPOINT = f"""
+[ $$ = 1 ] || {{ echo 'sandrun needs a container with a process namespace of its own' >&2; exit 1; }}
+trap sandrun_told=1 TERM; trap : INT QUIT HUP
+echo started > {_STATUS} && . {_SCRIPT} && : > {_SCRIPT} || exit 1
+exec 3>&2 2>/dev/null
+(sandrun_command 2>&3 3>&-)
+sandrun_code=$?
+read -r sandrun_status < {_STATUS}
+[ "$sandrun_status" != started ] || echo $sandrun_code > {_STATUS}
+[ "$sandrun_told" ] || {{ kill -TERM -1; kill -CONT -1; }}
+sandrun_waits=0
+while kill -0 -1 && [ $((sandrun_waits += 1)) -le {GRACE_SECONDS * 20:.0f} ]; do sleep 0.05; done
+exit 0
+"""
+TERMINATE = "kill -TERM 1; kill -TERM -1; kill -CONT -1"
+
+
+def script_for(command: Command) -> bytes:
+    """The engine never sees the variables, so they are in no command line and cannot steer its client."""
+    refuse_nul(command.argv, command.env)
+    if odd := [name for name in command.env if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)]:
+        raise SandboxError(f"a container cannot be given a variable named `{odd[0]}`", retryable=False)
+    lines = [f"cd {shlex.quote(str(command.cwd))} || {{ echo folderless > {_STATUS}; exit; }}", "unset OLDPWD"]
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in command.env.items() if name != "PWD"]
+    if "/" not in (program := command.argv[0]):
+        lines += [f"command -v -- {shlex.quote(program)} >/dev/null || {{ echo missing > {_STATUS}; exit; }}"]
+    # As one function, it runs whole or not at all, even if the file is emptied while it is read.
+    return encoded("\n".join(["sandrun_command() {", *lines, f"exec {shlex.join(command.argv)}", "}\n"]))

@@ -1,0 +1,23 @@
+"""Where a container's keys stand, and what its `build` names."""
+
+import os
+from pathlib import Path
+
+from sandrun.workflow.graph import GraphNode
+
+
+def sandbox_holder(node: GraphNode) -> GraphNode:
+    """The node whose `sandbox` applies to this one, which has one."""
+    sandbox = node.sandbox
+    return next(each for each in reversed(node.lineage) if each.spec.sandbox is sandbox)
+
+
+def containerfile_of(holder: GraphNode) -> Path | None:
+    """`build` names it or its folder, from the file in which that key stands."""
+    if not (holder.spec.sandbox and (build := holder.spec.sandbox.build)):
+        return None
+    document = holder.graph.document
+    file = document.borrowed.get((*holder.location, "sandbox"), document).file
+    path = Path(os.path.abspath(Path(file).parent / os.path.expanduser(build)))
+    names = [path / "Containerfile", path / "Dockerfile"] if os.path.isdir(path) else [path]
+    return next(filter(os.path.exists, names), names[0])
