@@ -7,7 +7,7 @@ import pytest
 from tests.support import mock_model, small_network
 from tests.support.real_clis import DUMMY_KEY, URL
 
-pytestmark = pytest.mark.usefixtures("bubblewrap")
+pytestmark = [pytest.mark.usefixtures("bubblewrap"), pytest.mark.slow]
 
 
 def run_behind(cli, hosts, mounts=()):
