@@ -1,7 +1,8 @@
 """Dataclasses that cost little at start-up. They compare by identity, and only the type checker keeps them read-only.
 
 Each method of an ordinary dataclass is compiled at every start, and a frozen one takes three times as long. These
-compile only `__init__`, and share one `__repr__`. Use `dataclass(frozen=True)` where values are compared or hashed.
+compile only `__init__`, at its first use, and share one `__repr__`.
+Use `dataclass(frozen=True)` where values are compared or hashed.
 """
 
 from dataclasses import dataclass, field, fields
@@ -32,4 +33,14 @@ def _build(cls: type[T], kw_only: bool) -> type[T]:
     cls.__doc__ = cls.__doc__ or cls.__name__  # Or one is worked out from its signature.
     if cls.__repr__ is object.__repr__:
         cls.__repr__ = _repr  # type: ignore[method-assign]
-    return dataclass(kw_only=kw_only, eq=False, repr=False)(cls)
+
+    def first_init(self: T, /, *values: Any, **named: Any) -> None:
+        # A bare class that inherits only the fields, as `dataclass` cannot be applied twice.
+        shared = ("__dataclass_fields__", "__dataclass_params__", "__post_init__", "__doc__")
+        base = type(cls.__name__, (), {name: getattr(cls, name) for name in shared if hasattr(cls, name)})
+        twin: Any = dataclass(eq=False, repr=False)(type(cls.__name__, (base,), {"__doc__": cls.__doc__}))
+        cls.__init__ = twin.__init__  # type: ignore[method-assign]
+        cls.__init__(self, *values, **named)
+
+    cls.__init__ = first_init  # type: ignore[method-assign,assignment]
+    return dataclass(init=False, kw_only=kw_only, eq=False, repr=False)(cls)

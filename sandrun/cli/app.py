@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from sandrun import __version__
-from sandrun.cli.exits import FAILED, REFUSED, SECRETS, leave
+from sandrun.cli.exits import FAILED, REFUSED, SECRETS, SUCCEEDED, leave
 from sandrun.errors import ErrorInfo, Failure, RecordAccessError, Refusal
 from sandrun.report.terminal import OutputLost, on_github_actions, put_text, say
 
@@ -20,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+_VERSION = f"sandrun {__version__}"
 # Each is a module here, with a function of its name. A keyword gets an underscore.
 _COMMANDS = (
     *("init", "run", "resume", "retry", "wait", "answer", "stop", "attach"),
@@ -30,7 +31,7 @@ _COMMANDS = (
 
 def _print_version(asked: bool) -> None:
     if asked:
-        put_text(f"sandrun {__version__}")
+        put_text(_VERSION)
         raise typer.Exit
 
 
@@ -55,7 +56,11 @@ def run_command_line() -> NoReturn:
     SECRETS.add_variables(os.environ, [])
     arguments = sys.argv[1:]
     try:
-        for name in () if arguments == ["--version"] else set(_COMMANDS) & set(arguments[:1]) or _COMMANDS:
+        if arguments == ["--version"]:  # Typer would import Pydantic to parse it.
+            put_text(_VERSION)
+            leave(SUCCEEDED)
+        app.registered_commands.clear()  # An attempt that `retry` has forked would build that command too.
+        for name in set(_COMMANDS) & set(arguments[:1]) or _COMMANDS:
             module = name + "_" * iskeyword(name)
             app.command(name)(getattr(import_module(f"sandrun.cli.{module}"), module))
         code = app(arguments or ["--help"], prog_name="sandrun", standalone_mode=False)

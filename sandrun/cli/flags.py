@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +10,6 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from sandrun.durations import parse_duration, parse_time_limit
-from sandrun.light_dataclasses import light_dataclass
 
 
 def duration_option(name: str, help: str, parse: Callable[[str], float] = parse_duration) -> Any:
@@ -51,7 +50,7 @@ ResumeFlag = Annotated[
 ]
 
 
-@light_dataclass
+@dataclass(eq=False, repr=False)  # Not a light one, as its signature is read.
 class RunFlags:
     input: Annotated[
         list[str] | None, Option("--input", "-i", metavar="NAME=VALUE", help="An input; NAME=@path reads a file.")

@@ -1,9 +1,11 @@
 import codecs
+import sys
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 from typer import Option
 
+from sandrun.cli.app import run_command_line
 from sandrun.cli.exits import SUCCEEDED, printing_result
 from sandrun.cli.flags import FileArgument, ResumeFlag, RunFlags, with_run_flags
 from sandrun.cli.harness_signals import catching_signals, suspend_child_too
@@ -44,11 +46,12 @@ def retry(
     sleeper = Sleeper("retry", flags.quiet, flags.plain, flags.heartbeat)
     harness = Harness(policy, max_retries, sleeper, StoredRecords(flags.force), keeps_json=flags.json)
     for_runner = replace(flags, json=False, plain=flags.plain or not can_draw())
+    harness.begin(str(file), for_runner.as_arguments(), resume, _become_sandrun)
     suspend_child_too(harness.pass_on)
     stoppable = Stoppable(lambda: sleeper.received, harness.wake_child)
     harness.follow_run_id(lambda run_id: stoppable.attend(Store().folder(run_id)))
     with catching_signals(sleeper, harness.pass_on):
-        last = harness.run(str(file), for_runner.as_arguments(), resume)
+        last = harness.run()
     if sleeper.received:
         last = replace(last, returncode=-sleeper.received)
     result = last.result or _lost_result(last.returncode)
@@ -62,6 +65,11 @@ def retry(
         elif last.result and last.returncode == SUCCEEDED:
             _put_output(last.result["run_id"])
     return last.returncode
+
+
+def _become_sandrun(arguments: list[str]) -> NoReturn:
+    sys.argv[1:] = arguments
+    run_command_line()
 
 
 def _put_output(run_id: str) -> None:

@@ -11,9 +11,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any, Protocol
+from typing import IO, Any, NoReturn, Protocol
 
 from sandrun.errors import ErrorInfo
+from sandrun.harness.forking import ForkedChild
 from sandrun.harness.pausing import Sleeper
 from sandrun.harness.policy import GiveUp, Pause, Policy, Standing
 from sandrun.harness.skimming import skim_result
@@ -68,7 +69,8 @@ class Harness:
         self._policy, self._max_retries, self._keeps_json = policy, max_retries, keeps_json
         self._sleeper, self._records = sleeper, records
         self.printed = SavedStdout()
-        self._child: subprocess.Popen[bytes] | None = None
+        self._flags: list[str] = []
+        self._child: subprocess.Popen[bytes] | ForkedChild | None = None
         # The child watches this socket, whose other end closes however we die. It also names its run there.
         self._lifeline, self._kept_open = (end.detach() for end in socket.socketpair())
         os.set_inheritable(self._lifeline, True)
@@ -104,15 +106,24 @@ class Harness:
                 fcntl.fcntl(self._lifeline, fcntl.F_SETSIG, signal.SIGCONT)
                 fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
-    def run(self, file: str, flags: list[str], resume: bool) -> LastAttempt:
-        command, target = ["run", f"--planned-retries={self._max_retries}", *(["--resume"] if resume else [])], file
+    def begin(self, file: str, flags: list[str], resume: bool, sandrun: Callable[[list[str]], NoReturn]) -> None:
+        """Starts the first attempt. It is forked to call `sandrun`, which saves it a second start-up."""
+        self._flags = flags
+        command = ["run", f"--planned-retries={self._max_retries}", *(["--resume"] if resume else [])]
+
+        def attempt() -> NoReturn:
+            os.close(self._kept_open)
+            sandrun(self._arguments(command, file, retries=0))
+
+        self._child = ForkedChild(attempt)
+
+    def run(self) -> LastAttempt:
         retries = 0
         while True:
-            is_last = retries == self._max_retries
-            last = self._attempt([*command, *flags, *(["--last-attempt"] if is_last else []), "--", target])
+            last = self._await_attempt()
             if self._sleeper.received or last.returncode != _FAILED or not (last.result and last.result["run_id"]):
                 return last
-            command, target = ["resume", "--same-inputs"], last.result["run_id"]
+            target = last.result["run_id"]
             standing = self._records.standing(target, last.result["error"] and ErrorInfo(**last.result["error"]))
             retries += standing.is_counted or bool(standing.refusal)
             outcome = self._decide(standing, retries)
@@ -126,6 +137,12 @@ class Harness:
                 self._records.note_wait(target, began, self._sleeper.sleep(outcome, before))
             if self._sleeper.received:
                 return last
+            arguments = self._arguments(["resume", "--same-inputs"], target, retries)
+            argv = [sys.executable, "-P", "-m", "sandrun", *arguments]
+            # In a session of its own, or Ctrl-C would reach it twice and make it skip its clean-up.
+            self._child = subprocess.Popen(argv, stdout=subprocess.PIPE, close_fds=False, start_new_session=True)
+            if self._sleeper.received:
+                self._child.send_signal(self._sleeper.received)
 
     def _decide(self, standing: Standing, retry: int) -> Pause | GiveUp | None:
         """None is to go on at once: a resume that is sure to be refused says so itself, and exits 2."""
@@ -134,18 +151,16 @@ class Harness:
             return GiveUp(standing.refusal or "no retries are left")
         return None if standing.refusal and not is_hopeless else self._policy.decide(standing, retry, time.time())
 
-    def _attempt(self, arguments: list[str]) -> LastAttempt:
-        command, *rest = arguments
-        argv = [sys.executable, "-P", "-m", "sandrun", command, "--json", f"--lifeline={self._lifeline}", *rest]
-        # In a session of its own, or Ctrl-C would reach it twice and make it skip its clean-up.
-        with subprocess.Popen(argv, stdout=subprocess.PIPE, close_fds=False, start_new_session=True) as child:
-            self._child = child
-            if self._sleeper.received:
-                child.send_signal(self._sleeper.received)
-            assert child.stdout
-            result = skim_result(self._read(child.stdout.fileno()))
-        self._child = None
-        return LastAttempt(child.returncode, result)
+    def _arguments(self, command: list[str], target: str, retries: int) -> list[str]:
+        last = ["--last-attempt"] * (retries == self._max_retries)
+        return [*command, "--json", f"--lifeline={self._lifeline}", *self._flags, *last, "--", target]
+
+    def _await_attempt(self) -> LastAttempt:
+        assert self._child and self._child.stdout
+        with self._child.stdout as stdout:
+            result = skim_result(self._read(stdout.fileno()))
+        returncode, self._child = self._child.wait(), None
+        return LastAttempt(returncode, result)
 
     def _read(self, stdout: int) -> Iterator[bytes]:
         self.printed = SavedStdout()

@@ -10,7 +10,7 @@ from sandrun.errors import AgentError
 from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.providers.cli_home import CliHome
 from sandrun.providers.stream import Fragment, StreamEvent
-from sandrun.workflow.options import Permissions
+from sandrun.workflow.permissions import Permissions
 
 _PLAIN_WORDS = r" *[\w./@+][\w./@+:= -]*"
 

@@ -34,8 +34,8 @@ from sandrun.workflow.fields import (
     from_inputs,
 )
 from sandrun.workflow.hosts import Network
+from sandrun.workflow.permissions import Permissions
 
-Permissions = Literal["read-only", "edit", "full"]
 _Provider = Annotated[Text, from_inputs(None)]
 
 
