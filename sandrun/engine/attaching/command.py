@@ -56,12 +56,12 @@ class Attachment:
         has_image = context.sandbox and not context.sandbox.backend.system
         if not (has_image or shutil.which(provider.program, path=context.env.get("PATH"))):
             raise MissingProgramError(f"{provider.program} is not on PATH; {provider.install}")
-        seen = _as_seen(context, provider)
+        seen = self._as_seen(context, provider)
         try:
             provider = await as_installed(provider, seen.cwd, seen.env, self.spawner, seen.sandbox)
         except UnsupportedVersion as error:
             raise MissingProgramError(str(error)) from None
-        seen = _as_seen(context, provider)
+        seen = self._as_seen(context, provider)
         argv = interactive_argv(provider, self.call.argv, self.call.session_id, extra_args)
         command = Command(self.masker.unmask(argv), seen.cwd, seen.env, terminal=terminal)
         if seen.sandbox is None:
@@ -71,6 +71,10 @@ class Attachment:
         if provider.cli_home and (name := TRUST_FILES.get(provider.program)):
             sandbox = self._with_copy_of(provider.cli_home(context.env).folder / name, sandbox)
         return sandbox.wrap(command)
+
+    def _as_seen(self, context: PrepareContext, provider: Provider) -> PrepareContext:
+        models = (word.removeprefix("--model=") for word in self.call.argv if word.startswith("--model="))
+        return in_sandbox(context, provider, next(models, None)) if context.sandbox else context
 
     def _with_copy_of(self, settings: Path, sandbox: Sandbox) -> Sandbox:
         """The CLI saves by renaming, so the copy needs a whole folder. Nothing of that reaches the user's own."""
@@ -139,7 +143,3 @@ class Attachment:
         if recipe.hooks:
             confinement.hooks[recipe.folder] = recipe.hooks
         return await confinement.for_node(recipe.declared, recipe.folder, recipe.branch)
-
-
-def _as_seen(context: PrepareContext, provider: Provider) -> PrepareContext:
-    return in_sandbox(context, provider) if context.sandbox else context

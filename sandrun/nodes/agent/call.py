@@ -46,10 +46,11 @@ def prepare_call(spec: "AgentNode", context: PrepareContext, provider: Provider)
     allow, warnings = _allowed_commands(spec, context, provider)
     if to_bytes(prompt) != exact:
         warnings.append("the prompt has bytes that are not UTF-8; the agent gets U+FFFD in their place")
+    model = spec.model and context.render.text(spec.model, "model")
     if context.sandbox:
-        context = in_sandbox(context, provider)
+        context = in_sandbox(context, provider, model)
     call = Call(
-        model=spec.model and context.render.text(spec.model, "model"),
+        model=model,
         permissions=spec.permissions,
         args=[context.render.text(item, "args") for item in spec.args],
         cwd=context.cwd,
