@@ -26,20 +26,22 @@ class Bubblewrap:
     program = "bwrap"
     install = "install bubblewrap, as with `sudo apt install bubblewrap` or `sudo dnf install bubblewrap` (Linux only)"
     system = _SYSTEM
+    _probed_hosts: tuple[str, ...] | None = None
+    _advice = _NO_NAMESPACES
 
     @cached_property
     def _path(self) -> str:
         return shutil.which(self.program) or self.program
 
     async def start(self, spawner: Spawner) -> None:
-        probe = Sandbox(self).wrap(Command(["true"], Path("/"), {"PATH": os.defpath}))
+        probe = Sandbox(self, hosts=self._probed_hosts).wrap(Command(["true"], Path("/"), {"PATH": os.defpath}))
         try:
             output = await capture(spawner, probe, _PROBE_SECONDS)
             reason = None if output.code == 0 else output.reason or f"{self.program} gave no answer"
         except ProcessError as error:
             reason = f"{self.program} {error}"
         if reason:
-            raise SandboxError("the sandbox cannot start", detail=reason, hint=_NO_NAMESPACES, retryable=False)
+            raise SandboxError("the sandbox cannot start", detail=reason, hint=self._advice, retryable=False)
 
     def wrap(self, sandbox: Sandbox, command: Command) -> Command:
         # No --die-with-parent: it would kill at once, where the guardian gives a grace.
@@ -69,6 +71,15 @@ class Bubblewrap:
 
     async def stop(self, spawner: Spawner) -> None:
         """Nothing is left: the namespaces end with their command."""
+
+
+class _BehindProxy(Bubblewrap):
+    _probed_hosts = ()
+    _advice = "a list of hosts needs one bwrap to run inside another, which this system's policy may forbid"
+
+
+BEHIND_PROXY = _BehindProxy()
+"""Started before the first sandbox with a list of hosts, which asks more of the system."""
 
 
 def _system_mounts() -> Iterator[Mount]:

@@ -18,6 +18,7 @@ HOSTS = """
 127.0.0.3 elsewhere.test
 """
 PLAIN = [("127.0.0.2", 8080), ("127.0.0.2", 8081), ("127.0.0.3", 8080), ("127.0.0.1", 8080), ("127.0.0.1", 8082)]
+PLAIN += [("127.0.0.1", 80)]
 SECURE = ("127.0.0.2", 8443)
 
 
@@ -33,6 +34,11 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "CONNECT":
             self.send_response(200)
             self.end_headers()
+            return
+        if self.headers["Upgrade"]:
+            self.wfile.write(b"HTTP/1.1 101 Switching\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n")
+            self.wfile.write(self.rfile.readline().upper())
+            self.close_connection = True
             return
         body = line.encode()
         if self.command == "POST":
@@ -51,8 +57,12 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 512
+
+
 def serve(address, tls=None):
-    server = ThreadingHTTPServer(address, Handler)
+    server = Server(address, Handler)
     server.handle_error = lambda *_: None
     if tls:
         server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)

@@ -5,16 +5,22 @@ They all lie on loopback, so a name is reached only if its address and port are 
 
 import hashlib
 import json
+import os
 import re
+import shlex
 import shutil
 import sys
 
+import psutil
 import pytest
 
 from tests.support import small_network
+from tests.support.project import is_alive, wait_for
 from tests.support.real_clis import UNSHARE, can_unshare
+from tests.support.terminal import Terminal
 
 LISTED = ["allowed.test:8080", "127.0.0.2:8080"]
+IN_NETWORK = [*UNSHARE, "--mount", sys.executable, small_network.__file__]
 CURL = "curl -sS -m 20"
 
 
@@ -24,13 +30,9 @@ def namespaces(bubblewrap):
         pytest.skip("needs curl, and namespaces for the network and /etc/hosts")
 
 
-def in_network(project, *command, **options):
-    return project.command(*UNSHARE, "--mount", sys.executable, small_network.__file__, *command, **options)
-
-
-def run(project, workflow, **options):
+def run(project, workflow, through=(), **options):
     project.write("flow.yaml", workflow)
-    return in_network(project, "sandrun", "run", "flow.yaml", "--json", **options)
+    return project.command(*IN_NETWORK, *through, "sandrun", "run", "flow.yaml", "--json", **options)
 
 
 def run_script(project, hosts, script, **options):
@@ -105,11 +107,11 @@ def test_large_bodies_arrive_whole_and_a_listed_loopback_service_answers_directl
         {CURL} http://allowed.test:8080/large | wc -c
         head -c 5000000 /dev/zero | {CURL} --data-binary @- http://allowed.test:8080/; echo
         {CURL} --noproxy '*' http://localhost:8082/direct
-        {CURL} -Z --parallel-max 200 'http://allowed.test:8080/[1-10]' 2>/dev/null | wc -l
+        {CURL} -Z --parallel-immediate --parallel-max 200 'http://allowed.test:8080/[1-300]' 2>/dev/null | wc -l
     """
     ran = run_script(project, [*LISTED, "localhost:8082"], script).exits(0)
     digest = hashlib.md5(bytes(5_000_000)).hexdigest()
-    assert ran.nodes["a"]["output"].splitlines() == ["20000000", digest, "127.0.0.1:8082 localhost:8082 /direct", "10"]
+    assert ran.nodes["a"]["output"].splitlines() == ["20000000", digest, "127.0.0.1:8082 localhost:8082 /direct", "300"]
 
 
 def test_the_users_own_proxy_gets_listed_hosts_only_and_its_password_stays_outside(project):
@@ -183,3 +185,42 @@ def test_an_agents_api_is_added_from_the_users_settings_but_never_from_the_repos
     workflow = {"sandbox": {"network": []}, "worktree": True, "nodes": {"a": {"agent": "claude", "prompt": "Hi."}}}
     ran = run(repo, workflow).exits(1)
     assert bool(served(repo)) == (place == "home") != ("the sandbox blocked 127.0.0.3:8080" in ran.err)
+
+
+def test_a_websocket_follows_its_upgrade(project):
+    head = r"GET http://allowed.test:8080/ HTTP/1.1\r\nHost: allowed.test\r\nUpgrade: websocket\r\n\r\n"
+    script = f"exec 3<>/dev/tcp/127.0.0.1/${{http_proxy##*:}}; printf '{head}frame\\n' >&3; tail -1 <&3"
+    assert run_script(project, LISTED, script).exits(0).nodes["a"]["output"] == "FRAME"
+
+
+def test_it_holds_for_an_ordinary_user_whose_low_ports_go_through_the_proxy(project):
+    script = f"id -u; {CURL} http://localhost/low http://allowed.test:8080/named http://other.test:8080/"
+    as_user = ["unshare", "--map-user=1000", "--map-group=1000"]
+    ran = run_script(project, [*LISTED, "localhost:80"], script, through=as_user).exits(0)
+    assert ran.nodes["a"]["output"].startswith("1000\n")
+    assert served(project) == ["127.0.0.1:80 localhost /low", "127.0.0.2:8080 allowed.test:8080 /named"]
+
+
+def test_nothing_outlives_a_killed_runner(project):
+    project.write("flow.yaml", {"sandbox": {"network": LISTED}, "nodes": {"a": {"run": "touch ready; sleep 1000"}}})
+    servers = project.start(*IN_NETWORK, "sandrun", "run", "flow.yaml")
+    wait_for((project.dir / "ready").exists)
+    (runner,) = psutil.Process(servers.pid).children()
+    below = runner.children(recursive=True)
+    (socket,) = {word for each in below for word in each.cmdline() if word.startswith("/tmp/sandrun-proxy-")}
+    runner.kill()
+    wait_for(lambda: not any(is_alive(each.pid) for each in below))
+    assert not os.path.exists(socket)
+
+
+def test_attach_gets_the_same_list_and_ctrl_c_reaches_only_the_cli(project):
+    result = json.dumps({"type": "result", "result": "Done.", "session_id": "one"})
+    project.program("claude", f"test -t 0 && PS1='agent> ' exec bash --norc; echo '{result}'")
+    run(project, {"sandbox": {"network": LISTED}, "nodes": {"a": {"agent": "claude", "prompt": "Hi."}}}).exits(0)
+    terminal = Terminal(project, f"exec {shlex.join(IN_NETWORK)} sandrun attach last a", columns=250, replies=True)
+    terminal.shows("agent>")
+    terminal.type(b"\x03")
+    terminal.shows("^C")
+    terminal.type(f"{CURL} http://allowed.test:8080/attached http://other.test:8080/; exit\n".encode())
+    assert "blocked other.test:8080" in terminal.ends(0)
+    assert served(project) == ["127.0.0.2:8080 allowed.test:8080 /attached"]

@@ -36,6 +36,8 @@ class Progress:
                 say(f"Starting {self._run}" if event.attempt == 1 else f"Resuming {self._run}, attempt {event.attempt}")
             case events.Notice() | events.WorkDiscarded():
                 say(f"{_tag(event.name) if isinstance(event, events.Notice) else ''}note: {event.message}")
+            case events.HostBlocked() if self._verbosity == "verbose":
+                say(f"[{event.by}] blocked: {one_line(event.host)}", "yellow")
             case events.NodePrinted() if self._verbosity == "verbose":
                 self._show_output(event.name, event.text)
             case events.NodeActivity(kind="tool" | "denial") if self._verbosity == "verbose":
