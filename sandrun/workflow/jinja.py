@@ -156,26 +156,26 @@ class Compiled:
             hidden = hide(source)
             self._tree = _ENVIRONMENT.parse(_subscript_hyphenated(hidden, hyphenated))
             _refuse_foreign_braces(hidden, self._tree)
-            for data in self._tree.find_all(nodes.TemplateData):
-                data.data = reveal(data.data)
-            for constant in self._tree.find_all(nodes.Const):
-                constant.value = reveal(constant.value) if isinstance(constant.value, str) else constant.value
-            for joined in list(self._tree.find_all(nodes.Concat)):
-                joined.nodes = [nodes.Filter(part, "string", [], [], None, None) for part in joined.nodes]
+            parts = list(self._tree.find_all(nodes.Node))
+            for part in parts:
+                _restore(part)
             self._tree.set_lineno(1).set_environment(_ENVIRONMENT)
-            names = meta.find_undeclared_variables(self._tree)
+            if "{%" in source:
+                names = meta.find_undeclared_variables(self._tree)
+            else:  # Only a statement can bind a name, and Jinja generates all the code to find out.
+                names = {part.name for part in parts if isinstance(part, nodes.Name)} - {"self", *_ENVIRONMENT.globals}
+            self.reads = frozenset(chain for chain in _chains(self._tree) if chain[0] in names)
         except TemplateSyntaxError as error:
             where = f" on its line {error.lineno}" if "\n" in source.strip() else ""
             raise ValueError(f"{error.message}{where}") from None
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
-        for used in self._tree.find_all((nodes.Filter, nodes.Test)):
-            assert isinstance(used, nodes.Filter | nodes.Test)
-            if used.name not in (_ENVIRONMENT.filters if isinstance(used, nodes.Filter) else _ENVIRONMENT.tests):
-                raise ValueError(f"there is no filter or test named `{used.name}`")
-        if self._tree.find((nodes.Include, nodes.Extends, nodes.Import, nodes.FromImport)):  # type: ignore[arg-type]
-            raise ValueError('only a prompt file can take in another, and only as `{% include "PATH" %}`')
-        self.reads = frozenset(chain for chain in _chains(self._tree) if chain[0] in names)
+        for part in parts:
+            known = _ENVIRONMENT.filters if isinstance(part, nodes.Filter) else _ENVIRONMENT.tests
+            if isinstance(part, nodes.Filter | nodes.Test) and part.name not in known:
+                raise ValueError(f"there is no filter or test named `{part.name}`")
+            if isinstance(part, nodes.Include | nodes.Extends | nodes.Import | nodes.FromImport):
+                raise ValueError('only a prompt file can take in another, and only as `{% include "PATH" %}`')
 
     @cached_property
     def _as_text(self) -> Template:
@@ -209,6 +209,17 @@ class Compiled:
         if weighs_more(result, limits.LINE_BYTES):
             raise _too_long()
         return result
+
+
+def _restore(part: nodes.Node) -> None:
+    """Brings back the text that was hidden from the parser, and has `~` spell values as `{{ }}` does."""
+    match part:
+        case nodes.TemplateData():
+            part.data = reveal(part.data)
+        case nodes.Const(value=str()):
+            part.value = reveal(part.value)
+        case nodes.Concat():
+            part.nodes = [nodes.Filter(each, "string", [], [], None, None) for each in part.nodes]
 
 
 def _refuse_foreign_braces(source: str, tree: nodes.Template) -> None:

@@ -1,5 +1,6 @@
 """Renders a workflow's templates. Jinja is imported only when there is one."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,11 @@ if TYPE_CHECKING:
 
 Read = tuple[str, ...]
 """A name that a template reads and the fixed keys after it."""
+
+_PLAIN_READ = re.compile(
+    r"(?<!\$)\{\{ *((?:inputs|nodes|env|run|item|index|iteration|worktree)(?:\.[A-Za-z_]\w*(?:-\w+)*){0,8}) *\}\}",
+    re.ASCII,
+)
 
 
 def is_template(source: str) -> bool:
@@ -43,6 +49,7 @@ class Templates:
     def __init__(self, names: list[str]) -> None:
         self._hyphenated = frozenset(name for name in names if "-" in name)
         self._compiled: dict[str, Compiled] = {}
+        self._reads: dict[str, frozenset[Read]] = {}
 
     def compile(self, source: str) -> "Compiled":
         if source not in self._compiled:
@@ -53,7 +60,19 @@ class Templates:
 
     def reads(self, source: str) -> frozenset[Read]:
         """Raises ValueError for a template that is not well formed."""
-        return self.compile(source).reads if is_template(source) else frozenset()
+        if not is_template(source):
+            return frozenset()
+        if source not in self._reads:
+            self._reads[source] = self._plain_reads(source) or self.compile(source).reads
+        return self._reads[source]
+
+    def _plain_reads(self, source: str) -> frozenset[Read] | None:
+        """Most templates only put values into a text. Parsing those would be most of the time to check a file."""
+        if "{" in _PLAIN_READ.sub("", source):
+            return None
+        reads = frozenset(tuple(chain.split(".")) for chain in _PLAIN_READ.findall(source))
+        has_minus = any("-" in key and key not in self._hyphenated for read in reads for key in read)
+        return None if has_minus else reads
 
 
 class Renderer:

@@ -1,3 +1,6 @@
+import random
+from functools import partial
+
 import pytest
 
 from sandrun.workflow.templates import Renderer, Templates
@@ -121,3 +124,23 @@ def test_jinja_beside_such_text_works(source, text):
 def test_braces_that_may_be_another_languages_are_refused(source):
     with pytest.raises(ValueError, match=r"GitHub Actions|lose its braces"):
         Templates([]).reads(source)
+
+
+def test_a_plain_template_is_read_as_jinja_would_read_it():
+    chance = random.Random(7)
+    words = ["nodes", "item", "inputs", "a-b", "a-c", "a-", "if", "_x", "0", "é", "output"]
+    texts = ["", " ", "$", "{", "}", "}}", "{#", "#}", "%}", "\r\n", "\x1c", "-", "x.y"]
+
+    def outcome(reading):
+        try:
+            return reading()
+        except ValueError as error:
+            return str(error)
+
+    def piece():
+        chain = ".".join([chance.choice(words[:4]), *chance.choices(words, k=chance.randrange(3))])
+        return chance.choice(texts) + chance.choice(["{{%s}}", "{{ %s }}"]) % chain + chance.choice(texts)
+
+    for _ in range(1500):
+        source, templates = "".join(piece() for _ in range(chance.randint(1, 2))), Templates(["a-b"])
+        assert outcome(partial(templates.reads, source)) == outcome(lambda: templates.compile(source).reads)  # noqa: B023
