@@ -12,6 +12,7 @@ from sandrun.light_dataclasses import keyword_dataclass
 from sandrun.process.spawn import Command, Spawner
 from sandrun.sandbox import git_mounts
 from sandrun.sandbox.backends import BUBBLEWRAP, Backends
+from sandrun.sandbox.bubblewrap import BEHIND_PROXY
 from sandrun.sandbox.settings_folders import SettingsFolders
 from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, home, tmpfs
 from sandrun.sandbox.toolchains import Toolchains
@@ -94,6 +95,8 @@ class Confinement:
 
     async def _started(self, sandbox: Sandbox) -> Sandbox:
         await self.backends.start(sandbox.backend)
+        if sandbox.hosts is not None:
+            await self.backends.start(BEHIND_PROXY)
         return sandbox
 
     async def stop(self) -> None:

@@ -224,3 +224,16 @@ def test_attach_gets_the_same_list_and_ctrl_c_reaches_only_the_cli(project):
     terminal.type(f"{CURL} http://allowed.test:8080/attached http://other.test:8080/; exit\n".encode())
     assert "blocked other.test:8080" in terminal.ends(0)
     assert served(project) == ["127.0.0.2:8080 allowed.test:8080 /attached"]
+
+
+def test_a_failed_expectation_names_the_block_before_it(project):
+    node = {"run": f"{CURL} http://other.test/", "expect": {"files": ["fetched"]}}
+    ran = run(project, {"sandbox": {"network": []}, "nodes": {"a": node}}).exits(1)
+    assert "the sandbox blocked other.test:80" in ran.error["hint"]
+
+
+def test_a_system_that_forbids_the_second_namespace_is_not_taken_for_a_failed_command(project):
+    refusing = '[[ "$*" = *--dev-bind* ]] && { echo not permitted >&2; exit 1; }'
+    project.program("bwrap", f'{refusing}; exec {shutil.which("bwrap")} "$@"')
+    error = run_script(project, LISTED, "true").exits(1).error
+    assert error["type"] == "SandboxError" and "one bwrap to run inside another" in error["hint"]

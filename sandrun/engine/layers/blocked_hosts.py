@@ -1,5 +1,7 @@
 """Records the hosts that a sandbox's proxy refuses, and names them in a failure that follows."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from sandrun.errors import Failure
@@ -24,8 +26,13 @@ class BlockedHosts:
             self._hosts.append(host)
             self._recorder.emit(HostBlocked(host=host, reason=reason, by=self._name))
 
-    def explain(self, failure: Failure) -> None:
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
         """The advice comes first: a CLI takes the proxy's 403 for a bad key, which its own hint then blames."""
-        if self._hosts:
-            advice = f"the sandbox blocked {some(self._hosts)}; add what is needed to `sandbox.network`"
-            failure.info = replace(failure.info, hint="\n".join(filter(None, [advice, failure.info.hint])))
+        try:
+            yield
+        except Failure as failure:
+            if self._hosts:
+                advice = f"the sandbox blocked {some(self._hosts)}; add what is needed to `sandbox.network`"
+                failure.info = replace(failure.info, hint="\n".join(filter(None, [advice, failure.info.hint])))
+            raise

@@ -46,9 +46,11 @@ async def run_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> No
         _begin(execution, agents[0] if agents else spec)
         _refuse_second_act(execution, scope)
         checks, calls = ExecutionChecks(execution, scope), Calls(execution)
+        blocked = BlockedHosts(execution.attempt.recorder, with_labels(execution.path, execution.identity["labels"]))
+        ending.enter_context(blocked.explaining())
         async with checks.watching():
             if not agents:
-                checks.output = await _perform(execution, spec, checks, calls)
+                checks.output = await _perform(execution, spec, checks, calls, blocked)
             for agent in agents:
                 if calls.failures:
                     _begin(execution, agent)
@@ -56,7 +58,7 @@ async def run_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> No
                     async with Gate(execution, agent, checks, slot).admitting() as has_waited:
                         if has_waited and not execution.has_acted:
                             await checks.tree.look_before()  # What others did meanwhile is not its work.
-                        checks.output = await _perform(execution, agent, checks, calls)
+                        checks.output = await _perform(execution, agent, checks, calls, blocked)
                     return
                 except Failure as failure:
                     calls.hand_over(failure, agents[len(calls.failures) + 1 :])
@@ -68,10 +70,11 @@ def _begin(execution: NodeExecution, spec: LeafNode) -> None:
     execution.start(execution.attempt.recorder.new_folder(execution.path), execution.result.facts.agent)
 
 
-async def _perform(execution: NodeExecution, spec: LeafNode, checks: ExecutionChecks, calls: Calls) -> Any:
+async def _perform(
+    execution: NodeExecution, spec: LeafNode, checks: ExecutionChecks, calls: Calls, blocked: BlockedHosts
+) -> Any:
     attempt, scope, folder = execution.attempt, checks.scope, str(execution.folder)
     recorder, context = attempt.recorder, await _prepare_context(execution, spec, checks)
-    blocked = BlockedHosts(recorder, with_labels(execution.path, execution.identity["labels"]))
     if context.sandbox:
         context = replace(context, sandbox=blocked.watch(context.sandbox))
     action = attempt.stub_for(execution.id, spec, context) or await spec.prepare_to_run(context, attempt.spawner)
@@ -102,7 +105,6 @@ async def _perform(execution: NodeExecution, spec: LeafNode, checks: ExecutionCh
         run_context.require_record()
         output = await action.perform(run_context)
     except Failure as error:
-        blocked.explain(error)
         if context.sandbox and isinstance(error, CommandError | AgentError):
             said, search_path = f"{error}\n{error.info.detail or ''}", context.env.get("PATH", "")
             error.note(hint=missing_mount_hint(context.sandbox, said, context.cwd, search_path))
