@@ -34,7 +34,7 @@ WRONG = {
     "two-kinds": ("  a: {run: b, value: c}\n", 3, "a node has one kind"),
     "other-kind": ("  a: {run: b, model: c}\n", 3, "a key of agent nodes"),
     "no-value": ("  a:\n    run: b\n    timeout:\n", 5, "`timeout` has no value"),
-    "sandbox-type": ("  a: {run: b, sandbox: docker}\n", 3, "it should be 'bubblewrap'"),
+    "sandbox-type": ("  a: {run: b, sandbox: firejail}\n", 3, "it should be 'bubblewrap', 'podman' or 'docker'"),
     "sandbox-key": ("  a: {run: b, sandbox: {netwrok: false}}\n", 3, "did you mean `network`"),
     "sandbox-no-program": ("  a: {value: b, sandbox: bubblewrap}\n", 3, "`sandbox` would do nothing"),
     "worktree-word": ("  a: {run: b, worktree: my-branch}\n", 3, "{branch: NAME, merge: true}"),
