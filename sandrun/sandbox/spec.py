@@ -89,6 +89,11 @@ class Sandbox:
         # Not /tmp, where a CI job's scratch home may lie: codex will not work from a home under $TMPDIR.
         return {**harmless, "TMPDIR": "/var/tmp", **self.env}
 
+    def suitable(self, of_worktree: Mapping[str, str]) -> dict[str, str]:
+        """A worktree's variables. Those that lead to the host's Python would replace an image's own."""
+        left_out = () if self.backend.system else ("PATH", "VIRTUAL_ENV", "PYTHONPATH")
+        return {name: value for name, value in of_worktree.items() if name not in left_out}
+
     def shows(self, path: Path) -> bool:
         """Whether the host's own `path` is visible inside."""
         sources = (mount.target for mount in self.mounts if mount.source)

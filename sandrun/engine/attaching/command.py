@@ -93,6 +93,9 @@ class Attachment:
             raise UsageError(f"`{call.path}` ran in {cwd}, which is gone")
         outer = without_repository(self.env) if worktree else self.env
         of_worktree = await self._variables_of(worktree, {**outer, **variables}) if worktree else {}
+        sandbox = for_work_in(await self._sandbox(), cwd, run.artifacts) if call.is_sandboxed else None
+        if sandbox:
+            of_worktree = sandbox.suitable(of_worktree)
         declared = {**declared_env(variables, of_worktree), "SANDRUN_ARTIFACTS": str(run.artifacts)}
         return PrepareContext(
             render=Renderer(Templates([]), {}),
@@ -100,7 +103,7 @@ class Attachment:
             env={**outer, **declared},
             artifacts=run.artifacts,
             folder=call.folder,
-            sandbox=for_work_in(await self._sandbox(), cwd, run.artifacts) if call.is_sandboxed else None,
+            sandbox=sandbox,
             declared=declared,
             sessions=run.sessions,
         )

@@ -1,7 +1,6 @@
 """One image in one engine. Each command gets a container of its own, from a single call of the client."""
 
 import asyncio
-import os
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,7 +12,7 @@ from sandrun.process.delegated import SCRIPT, STATUS
 from sandrun.process.spawn import Command, Delegation, ProcessError, Spawner, inherited
 from sandrun.sandbox.containers import entrypoint
 from sandrun.sandbox.containers.builds import content_digest
-from sandrun.sandbox.containers.engines import ENGINES
+from sandrun.sandbox.containers.engines import ENGINES, Identity
 from sandrun.sandbox.containers.mounts import bind_option, mount_options
 from sandrun.sandbox.containers.ownership import Holdings, container_name, folder_of
 from sandrun.sandbox.spec import ContainerSpec, Sandbox, bind_mounts
@@ -38,7 +37,7 @@ class Container:
         self.system: tuple[Path, ...] = () if spec.image or spec.build else (*_HOST_SYSTEM, *_HOST_SETTINGS)
         self.image_id: str | None = None
         """Known once it has started. A name that moves to another image meanwhile changes nothing."""
-        self._user: list[str] = []
+        self._identity = Identity((), ())
         self._failure: ErrorInfo | None = None
         self._starting, self._held = asyncio.Lock(), ExitStack()
 
@@ -55,7 +54,7 @@ class Container:
                 raise again
             if self.image_id is None:
                 try:
-                    self._user = await self._engine.user_options()
+                    self._identity = await self._engine.identity()
                     self.image_id = await self._find_image(spawner)
                 except SandboxError as error:
                     self._failure = error.info
@@ -95,17 +94,17 @@ class Container:
         assert self.image_id
         engine, name = self._engine, container_name(self._owner)
         folder = folder_of(name)
-        argv = [engine.path, "run", *engine.run_options, *_PLAIN, *_CONFINING, *self._user]
+        argv = [engine.path, "run", *engine.run_options, *_PLAIN, *_CONFINING, *self._identity.run_options]
         argv += ["--tty"] * (command.terminal is not None)
         if not any(each.partition("=")[0] in ("--network", "--net") for each in self.spec.args):
             argv += [f"--network={'host' if sandbox.network else 'none'}"]
-        argv += mount_options(engine, [*bind_mounts(*self.system), *sandbox.mounts])
+        argv += mount_options(self._identity, [*bind_mounts(*self.system), *sandbox.mounts])
         argv += [bind_option(folder / each, Path(entrypoint.FOLDER, each), True) for each in (SCRIPT, STATUS)]
         # After `args`, so that they cannot undo these.
         argv += [*self.spec.args, f"--name={name}", self._holdings.label_option(), "--pull=never", "--init=false"]
         argv += ["--detach=false", f"--entrypoint={entrypoint.SHELL}", self.image_id, "-c", entrypoint.ENTRYPOINT]
         # claude will not take full permissions as root without this, and here root is only the user.
-        env = {"IS_SANDBOX": "1", **command.env} if "--user=0:0" in self._user and os.getuid() else command.env
+        env = {"IS_SANDBOX": "1", **command.env} if self._identity.is_mapped_to_root else command.env
         try:
             script = entrypoint.script_for(replace(command, env=env))
         except ProcessError as error:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from sandrun.durations import format_duration
 from sandrun.errors import SandboxError
@@ -16,11 +17,19 @@ from sandrun.process.spawn import Command, ProcessError, Spawner, inherited
 _IMAGE_SECONDS = 3600
 
 
+class Identity(NamedTuple):
+    """What makes the files written inside belong to the user."""
+
+    run_options: tuple[str, ...]
+    tmpfs_options: tuple[str, ...]
+    """A runtime gives a tmpfs the mode of the folder that it hides, so the user must own it."""
+    is_mapped_to_root: bool = False
+
+
 class Engine:
     program: str
     install: str
     run_options: tuple[str, ...]
-    tmpfs_options: str
     remove_options: tuple[str, ...]
     removes_itself: bool
     """Whether `run_options` see to it that a container is gone when its client ends."""
@@ -29,8 +38,7 @@ class Engine:
     def path(self) -> str:
         return os.path.abspath(found) if (found := shutil.which(self.program)) else self.program
 
-    async def user_options(self) -> list[str]:
-        """Those that make the files written inside belong to the user."""
+    async def identity(self) -> Identity:
         raise NotImplementedError
 
     def removal(self, *containers: str) -> list[str]:
@@ -85,12 +93,12 @@ class Podman(Engine):
     install = "install Podman, as with `sudo apt install podman` or `brew install podman`"
     # By default it passes the proxy variables in, and takes Ctrl-P in the input for a key of its own.
     run_options = ("--rm", "--http-proxy=false", "--detach-keys=")
-    tmpfs_options = "rw,exec,mode=1777,notmpcopyup"
     remove_options = ("--time=0", "--ignore")
     removes_itself = True
 
-    async def user_options(self) -> list[str]:
-        return [*(["--userns=keep-id"] if os.getuid() else []), f"--user={os.getuid()}:{os.getgid()}"]
+    async def identity(self) -> Identity:
+        mapping = ["--userns=keep-id"] if os.getuid() else []
+        return Identity((*mapping, f"--user={os.getuid()}:{os.getgid()}"), ("U", "notmpcopyup"))
 
 
 class Docker(Engine):
@@ -98,14 +106,16 @@ class Docker(Engine):
     install = "install Docker, or use `type: podman`"
     # No --rm: against Podman's service, the client then does not wait for the container's end.
     run_options = ("--detach-keys=ctrl-^,ctrl-^,ctrl-^", "--stop-timeout=0")
-    tmpfs_options = "rw,exec,mode=1777"
     remove_options = ()
     removes_itself = False
 
-    async def user_options(self) -> list[str]:
-        # The root of a rootless engine's container is the user.
-        is_rootless = "name=rootless" in await self.ask("info", "--format={{json .SecurityOptions}}")
-        return ["--user=0:0" if is_rootless else f"--user={os.getuid()}:{os.getgid()}"]
+    async def identity(self) -> Identity:
+        options, _, data = (await self.ask("info", "--format={{.SecurityOptions}} {{.DockerRootDir}}")).partition("] ")
+        # Podman's service does not say so, but its images lie in a folder of the user's.
+        is_rootless = "name=rootless" in options or (os.path.isdir(data) and os.stat(data).st_uid == os.getuid())
+        if is_rootless:
+            return Identity(("--user=0:0",), (), is_mapped_to_root=os.getuid() != 0)
+        return Identity((f"--user={os.getuid()}:{os.getgid()}",), (f"uid={os.getuid()}", f"gid={os.getgid()}"))
 
 
 ENGINES: dict[str, Engine] = {"podman": Podman(), "docker": Docker()}

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from sandrun.errors import SandboxError
-from sandrun.sandbox.containers.engines import Engine
+from sandrun.sandbox.containers.engines import Identity
 from sandrun.sandbox.spec import Mount, home, tmpfs
 
 
-def mount_options(engine: Engine, mounts: Iterable[Mount]) -> Iterator[str]:
+def mount_options(identity: Identity, mounts: Iterable[Mount]) -> Iterator[str]:
     empty = map(tmpfs, (Path("/tmp"), Path("/var/tmp"), Path.home(), home()))
     by_target = {mount.target: mount for mount in (*empty, *mounts)}
     for mount in list(by_target.values()):
@@ -26,7 +26,7 @@ def mount_options(engine: Engine, mounts: Iterable[Mount]) -> Iterator[str]:
         elif ":" in str(mount.target):
             raise SandboxError(f"a container cannot hide {mount.target}, as its path has a colon", retryable=False)
         else:
-            yield f"--tmpfs={mount.target}:{engine.tmpfs_options}"
+            yield f"--tmpfs={mount.target}:{','.join(['rw', 'exec', 'mode=1777', *identity.tmpfs_options])}"
 
 
 def bind_option(source: Path, target: Path, writable: bool) -> str:
