@@ -54,8 +54,11 @@ def _copy(worktree: Worktree, source: Path, draft: Path, target: Path, around: t
         source = Path(os.path.realpath(source))
     if source.is_dir():
         draft.mkdir()
-        for name in os.listdir(source):
-            _copy(worktree, source / name, draft / name, target / name, (*around, source))
+        for entry in list(os.scandir(source)):
+            if entry.is_file(follow_symlinks=False):  # Nearly all are, and paths would cost more than the copying.
+                shutil.copy2(entry, f"{draft}/{entry.name}")
+            else:
+                _copy(worktree, source / entry.name, draft / entry.name, target / entry.name, (*around, source))
         if (source / "pyvenv.cfg").is_file():
             rewrite_copied_venv(draft, source, target, worktree)
         shutil.copystat(source, draft)
@@ -78,7 +81,7 @@ def _link_for(worktree: Worktree, link: Path, target: Path, around: tuple[Path, 
 
 def is_unedited_copy(worktree: Worktree, path: str) -> bool:
     """Whether it holds nothing that the checkout's own file does not."""
-    ours, theirs = Path(worktree.folder, path), Path(worktree.repository, path)
+    ours, theirs = f"{worktree.folder}/{path}", f"{worktree.repository}/{path}"
     if not is_copy(worktree, path):
         return False
-    return theirs.is_symlink() if ours.is_symlink() else theirs.is_file() and filecmp.cmp(ours, theirs)
+    return os.path.islink(theirs) if os.path.islink(ours) else os.path.isfile(theirs) and filecmp.cmp(ours, theirs)

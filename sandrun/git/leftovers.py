@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,11 +46,15 @@ def _move(worktree: Worktree, roots: list[str], kept: Path) -> list[str]:
 
 
 def _worth_keeping(worktree: Worktree, path: str) -> Iterator[str]:
-    file = Path(worktree.folder, path)
-    if is_cache(file.name) or not os.path.lexists(file):
+    file = f"{worktree.folder}/{path}"
+    if is_cache(os.path.basename(path)):
         return
-    if file.is_symlink() or not file.is_dir():
-        if (file.is_symlink() or file.is_file()) and not is_unedited_copy(worktree, path):
+    try:
+        mode = os.lstat(file).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    if not stat.S_ISDIR(mode):
+        if (stat.S_ISLNK(mode) or stat.S_ISREG(mode)) and not is_unedited_copy(worktree, path):
             yield path
         return
     names = sorted(os.listdir(file))
