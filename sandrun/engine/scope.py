@@ -86,7 +86,7 @@ class Scope:
 
     @property
     def declared_env(self) -> dict[str, str]:
-        return declared_env(self.env, self.worktree_env)
+        return declared_env(self.env, self.sandbox.suitable(self.worktree_env) if self.sandbox else self.worktree_env)
 
     def variable(self, name: str) -> str | None:
         return self.env.get(name, self.outer_env.get(name))
