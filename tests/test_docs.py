@@ -51,6 +51,7 @@ def test_every_example_and_shipped_workflow_is_valid_and_fits_the_schema(project
     ]
     assert len(examples) > 10
     project.write("check.yaml", blocks(page("sharing"), "yaml")[0])
+    project.write("container/Containerfile", (WORKFLOWS / "container/Containerfile").read_text())
     project.sandrun("validate", *examples).exits(0)
     validator = Draft7Validator(project.sandrun("schema").json)
     for file in {*examples, *WORKFLOWS.glob("*.yaml")} - {*WORKFLOWS.glob("*.test.yaml")}:
@@ -70,6 +71,7 @@ def test_the_reference_has_every_key(project):
         "loops-and-checks": ("Repeat", "Expect", "SessionSource", "Budget"),
         "worktrees": ("WorktreeSettings",),
         "isolation": ("SandboxSettings", "MountSettings"),
+        "containers": ("SandboxSettings",),
     }
     schema = project.sandrun("schema").json
     for name, section in {"Workflow": schema, **schema["$defs"]}.items():

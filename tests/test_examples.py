@@ -1,12 +1,14 @@
 """Each file in workflows/, run with stand-ins for the agents. hello.yaml is run in cli/test_run.py."""
 
 import json
+import re
+import shutil
 
 import pytest
 import yaml
 
 from tests.support.agents import SIGNAL, calls, fake_claude
-from tests.support.project import FIXTURES, WORKFLOWS
+from tests.support.project import FIXTURES, ROOT, WORKFLOWS
 from tests.support.server import reply
 
 EXAMPLES = [file for file in WORKFLOWS.rglob("*.yaml") if not file.stem.endswith(".test")]
@@ -148,3 +150,18 @@ def test_parallel_tasks(repo):
     assert [(repo.dir / name).read_text() for name in ("ant", "bee", "cat")] == ["done\n"] * 3
     assert sorted(repo.git("log", "--no-merges", "--format=%s").splitlines())[1:] == ["Add ant", "Add bee", "Add cat"]
     assert sorted(ran.nodes["review"]["runs"]) == ["review[0]#1", "review[1]#1", "review[1]#2", "review[2]#1"]
+
+
+def test_container(repo, podman):
+    """No registry is at hand, so the base is a local image whose `npm` installs a scripted claude."""
+    repo.sandrun("init", "ci/box.yaml", "--template", "container").exits(0)
+    npm = 'test "$*" = "install --global @anthropic-ai/claude-code" && cp /package /usr/local/bin/claude'
+    repo.write("ci/container/npm", f"#!/bin/sh\n{npm}\n").chmod(0o755)
+    package = shutil.copy(ROOT / "tests/benchmarks/claude", repo.dir / "ci/container/package")
+    repo.edit("case $task", 'echo "$task" > made; git add made; git commit -qm own\ncase $task', package)
+    file = repo.dir / "ci/container/Containerfile"
+    base = f"FROM {podman['image']}\nCOPY npm /usr/bin/\nCOPY package /"
+    file.write_text(re.sub(r"(?m)^FROM .*", base, file.read_text()))
+    repo.commit()
+    ran = repo.sandrun("run", "ci/box.yaml", "--json", "-i", "task=Something", "-i", "test=test -e made -a -e /package")
+    assert (ran.exits(0).output, repo.git("show", "main:made")) == ("Done.", "Something\n")

@@ -217,7 +217,8 @@ def test_all_in_it_gets_a_grace_and_ends_with_the_runner(project, box, number):
     sleep = ["sleep", f"1000.{uuid.uuid4().int}"]
     script = f"trap 'touch tidied; exit' TERM; setsid {' '.join(sleep)} & touch ready; wait"
     running = project.start_run(boxed(script, box))
-    wait_for((project.dir / "ready").exists)
+    wait_for(lambda: (project.dir / "ready").exists() or running.poll() is not None)
+    assert running.returncode is None, project.finish(running).err
     tree = [process.pid for process in psutil.Process(running.pid).children(recursive=True)]
     # A container's processes are not the runner's descendants.
     tree += wait_for(lambda: [each.pid for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == sleep])
