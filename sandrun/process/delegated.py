@@ -68,10 +68,13 @@ class DelegatedTree(Tree):
             super().note_exit(pid, int(status))
         else:
             self.is_ending, self.seconds_to_finish = True, 0
-            self.tell(f"unfinished {status.decode() if status.isalpha() else '-'}")
+            self.tell(f"unfinished {status.decode() if status.isalpha() else 'started' if status else '-'}")
 
     def client_has_ended(self) -> bool:
         return self.pid in self.exit_codes
+
+    def is_made(self) -> bool:
+        return self.client_has_ended() or bool(self.status())
 
     def end(self) -> list[int]:
         if self.pid:
@@ -87,7 +90,8 @@ class DelegatedTree(Tree):
             with suppress(OSError):
                 os.truncate(os.path.join(self.folder, SCRIPT), 0)  # If it has not begun, it now never will.
             # A client that is cut short while it makes the container may leave half of one.
-            self.wait_until(lambda: self.client_has_ended() or bool(self.status()), ENGINE_SECONDS)
+            self.wait_until(lambda: self.is_made() or self.must_hurry, ENGINE_SECONDS)
+            self.wait_until(self.is_made, KILL_SECONDS)
         if not (self.client_has_ended() or self.must_hurry):
             self.call(self.terminate)
             self.wait_until(lambda: self.client_has_ended() or self.must_hurry, GRACE_SECONDS)

@@ -1,6 +1,7 @@
 """Where a container's keys stand, and what its `build` names."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 from sandrun.workflow.graph import GraphNode
@@ -18,6 +19,11 @@ def containerfile_of(holder: GraphNode) -> Path | None:
         return None
     document = holder.graph.document
     file = document.borrowed.get((*holder.location, "sandbox"), document).file
-    path = Path(os.path.abspath(Path(file).parent / os.path.expanduser(build)))
+    return _containerfile_at(Path(os.path.abspath(Path(file).parent / os.path.expanduser(build))))
+
+
+@cache
+def _containerfile_at(path: Path) -> Path:
+    """Chosen once, so that a file which a node makes does not take its place."""
     names = [path / "Containerfile", path / "Dockerfile"] if os.path.isdir(path) else [path]
     return next(filter(os.path.exists, names), names[0])

@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from sandrun.errors import Problem, SandboxError
@@ -17,7 +16,6 @@ from sandrun.workflow.graph import GraphNode
 _PROBE_SECONDS = 60
 
 
-@cache
 def container_declared_by(holder: GraphNode) -> ContainerSpec | None:
     settings = holder.spec.sandbox
     if not settings or settings.type == "bubblewrap":

@@ -19,7 +19,7 @@ from sandrun.sandbox.spec import ContainerSpec, Sandbox, bind_mounts
 
 _CONFINING = ("--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges", "--security-opt=label=disable")
 # An engine's log would keep the output unmasked.
-_PLAIN = ("--interactive", "--log-driver=none", "--no-healthcheck", "--sig-proxy=false")
+_PLAIN = ("--log-driver=none", "--no-healthcheck", "--sig-proxy=false")
 _EMPTY_TAR = bytes(1024)
 _HOST_SYSTEM = tuple(map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/opt", "/nix")))
 # Not all of /etc, where the engine puts files of its own.
@@ -95,7 +95,7 @@ class Container:
         engine, name = self._engine, container_name(self._owner)
         folder = folder_of(name)
         argv = [engine.path, "run", *engine.run_options, *_PLAIN, *_CONFINING, *self._identity.run_options]
-        argv += ["--tty"] * (command.terminal is not None)
+        argv += ["--interactive", "--tty"] if command.terminal is not None else ["--interactive"] * bool(command.stdin)
         if not any(each.partition("=")[0] in ("--network", "--net") for each in self.spec.args):
             argv += [f"--network={'host' if sandbox.network else 'none'}"]
         argv += mount_options(self._identity, [*bind_mounts(*self.system), *sandbox.mounts])
@@ -127,7 +127,7 @@ class Container:
             )
         if status == "folderless":
             return SandboxError(f"the working directory {command.cwd} cannot be entered in the container")
-        what = "lost the container before its command ended" if status == "started" else "could not run the container"
+        what = "lost the container" if status == "started" else "could not run the container"
         return SandboxError(f"{self.program} {what}", detail=said or None)
 
     async def stop(self, spawner: Spawner) -> None:

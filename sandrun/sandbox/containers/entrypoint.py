@@ -14,6 +14,7 @@ _SCRIPT, _STATUS = f"{FOLDER}/{SCRIPT}", f"{FOLDER}/{STATUS}"
 
 # `kill -1` reaches every process in sight, so it runs only in a namespace of its own. The script holds secrets, and is
 # emptied once read. The command stays in the foreground, as a shell makes a background job ignore Ctrl-C.
+# Input that it leaves unread is drained, or the engine would reset the connection and lose output.
 ENTRYPOINT = f"""
 [ $$ = 1 ] || {{ echo 'sandrun needs a container with a process namespace of its own' >&2; exit 1; }}
 trap sandrun_told=1 TERM; trap : INT QUIT HUP
@@ -26,6 +27,7 @@ read -r sandrun_status < {_STATUS}
 [ "$sandrun_told" ] || {{ kill -TERM -1; kill -CONT -1; }}
 sandrun_waits=0
 while kill -0 -1 && [ $((sandrun_waits += 1)) -le {GRACE_SECONDS * 20:.0f} ]; do sleep 0.05; done
+[ ! "$sandrun_has_input" ] || cat >/dev/null
 exit 0
 """
 TERMINATE = "kill -TERM 1; kill -TERM -1; kill -CONT -1"
@@ -40,5 +42,6 @@ def script_for(command: Command) -> bytes:
     lines += [f"export {name}={shlex.quote(value)}" for name, value in command.env.items() if name != "PWD"]
     if "/" not in (program := command.argv[0]):
         lines += [f"command -v -- {shlex.quote(program)} >/dev/null || {{ echo missing > {_STATUS}; exit; }}"]
+    preamble = ["sandrun_has_input=1"] if command.stdin else []
     # As one function, it runs whole or not at all, even if the file is emptied while it is read.
-    return encoded("\n".join(["sandrun_command() {", *lines, f"exec {shlex.join(command.argv)}", "}\n"]))
+    return encoded("\n".join([*preamble, "sandrun_command() {", *lines, f"exec {shlex.join(command.argv)}", "}\n"]))
