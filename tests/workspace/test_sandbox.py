@@ -244,7 +244,7 @@ def test_without_bubblewrap_the_run_is_refused(project, bubblewrap):
 @pytest.mark.parametrize("exist", [False, True])
 def test_it_can_neither_change_nor_make_settings(repo, box, worktree, exist):
     config = repo.root / "user/.config"
-    config.mkdir()
+    config.mkdir(exist_ok=True)
     if exist:
         repo.write(".sandrun/settings.yaml", "defaults: {timeout: 5m}")
         repo.commit()
