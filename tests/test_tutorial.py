@@ -29,7 +29,7 @@ VARYING = (
     r"\d+-\d+-\d+ [\d:]+",
     r"\w+day",
     # On a busy machine the limit may have lifted before these are printed.
-    r"(?<=rate_limit), until .*|(?<=before attempt 2).*|(?<=  hint ).*",
+    r"(?<=rate_limit), until .*|(?<=before attempt 2).*",
 )
 
 
