@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
+from pathlib import Path
 from signal import Signals
 
 from sandrun import __version__
@@ -56,7 +57,15 @@ from sandrun.workflow.load import LoadedWorkflow
 class AttemptRunner:
     """`check` may refuse the attempt, and records nothing. `run` then records it, however it ends."""
 
-    def __init__(self, preparation: Preparation, spawner: Spawner, listener: Listener, held: ExitStack) -> None:
+    def __init__(
+        self,
+        preparation: Preparation,
+        spawner: Spawner,
+        listener: Listener,
+        held: ExitStack,
+        images_home: Path | None = None,
+    ) -> None:
+        """`images_home` is the store that keeps its built images, if not the run's own."""
         self.plan, self.request, self.past = preparation, preparation.request, preparation.past
         self.spawner, self.listener, self.held = spawner, listener, held
         self.recorder = Recorder(preparation.folder, preparation.attempt, preparation.masker)
@@ -74,7 +83,8 @@ class AttemptRunner:
         self.cleanup = AsyncExitStack()
         """Stops the sandboxes' back ends. The caller enters it around `check` and `run`."""
         self.containers = list(filter(None, map(container_declared_by, preparation.loaded.graph.root.walk())))
-        self.backends = Backends(spawner, preparation.store.home, preparation.folder.id, self.containers, self._tell)
+        images_home = images_home or preparation.store.home
+        self.backends = Backends(spawner, images_home, preparation.folder.id, self.containers, self._tell)
         self.cleanup.push_async_callback(self.backends.stop)
         spawner.warn = self._warn
 

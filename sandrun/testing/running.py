@@ -46,8 +46,10 @@ class CaseResult:
 
 
 class _CaseRunner(AttemptRunner):
-    def __init__(self, preparation: Preparation, spawner: Spawner, stubs: Stubs, held: ExitStack) -> None:
-        super().__init__(preparation, spawner, self._note_call, held)
+    def __init__(
+        self, preparation: Preparation, spawner: Spawner, stubs: Stubs, held: ExitStack, scratch: Scratch
+    ) -> None:
+        super().__init__(preparation, spawner, self._note_call, held, scratch.users_store)
         self.stubs = stubs
         self.calls: list[NodeStarted] = []
 
@@ -91,7 +93,7 @@ async def run_case(suite: Suite, name: str, scratch: Scratch, spawner: Spawner) 
             return CaseResult(name, line, time.monotonic() - began, [masker.mask_text(str(error))], [], set())
         preparation.scope = ScratchScope(**vars(preparation.scope), places=places, programs=scratch.programs)
         _adapt(preparation.loaded, case, held)
-        runner = _CaseRunner(preparation, spawner, Stubs(case, places), held)
+        runner = _CaseRunner(preparation, spawner, Stubs(case, places), held, scratch)
         await runner.run_to_end()
     observed = Observed(runner.state, runner.calls, runner.recorder)
     problems = masker.mask([*dict.fromkeys(runner.stubs.problems), *observed.internal_errors()])

@@ -16,6 +16,7 @@ from sandrun.git.calls import Git
 from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.process.spawn import Spawner
 from sandrun.providers.registry import CLIS
+from sandrun.records.store import home_folder
 from sandrun.text import to_bytes
 from sandrun.workflow.templates import Renderer
 
@@ -106,6 +107,13 @@ class Scratch:
         self.node_env["SANDRUN_HOME"] = str(self._store)
         self.own_env = {**self.node_env, "XDG_CONFIG_HOME": str(root / "config")}
         """For this process, which is to read none of the user's own settings. A `real` agent still finds its login."""
+        self.users_store = home_folder()
+        """It keeps the images that `real` nodes need, so that they are built once and `clean` finds them."""
+        (root / "config").mkdir()
+        # Podman needs its own settings.
+        (root / "config/containers").symlink_to(
+            Path(env.get("XDG_CONFIG_HOME") or Path.home() / ".config", "containers")
+        )
 
     async def new_repository(self, git: Git, files: Mapping[str, str | None]) -> Places:
         """With `files` in its last commit. A copy of an empty one takes far less time than `git init`."""

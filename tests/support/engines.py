@@ -4,9 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from sandrun.sandbox.containers.engines import ENGINES
 from sandrun.sandbox.containers.ownership import Holdings
+
+ENGINE_NAMES = [pytest.param(name, marks=pytest.mark.container) for name in ENGINES]
 
 
 def containers_of(project, home=None):

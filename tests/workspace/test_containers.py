@@ -8,8 +8,9 @@ import uuid
 import psutil
 import pytest
 
+from tests.cli.test_attach import CLAUDE, leave, opened, prints
 from tests.support.agents import one_agent
-from tests.support.engines import containers_of, has_no_containers, kill_with_keepers
+from tests.support.engines import ENGINE_NAMES, containers_of, has_no_containers, kill_with_keepers
 from tests.support.project import SCRIPTS, wait_for
 from tests.support.repository import files_on, hook, in_worktree
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.slow
 STAYS = "trap 'touch tidied-$N; exit' TERM; setsid sleep 1000 & touch ready-$N; wait"
 
 
-@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.container) for name in ("podman", "docker")])
+@pytest.fixture(params=ENGINE_NAMES)
 def container(request):
     """A `sandbox` for each engine."""
     return request.getfixturevalue(request.param)
@@ -176,6 +177,32 @@ def test_a_worktree_leaves_the_image_its_path(repo, podman):
     env = {"VIRTUAL_ENV": f"{repo.dir}/.venv", "PATH": f"{repo.dir}/.venv/bin:{repo.env['PATH']}"}
     ran = repo.run(in_worktree('echo "$PATH$VIRTUAL_ENV"', sandbox=podman), env=env).exits(0)
     assert ran.output == "/usr/local/bin:/usr/bin:/bin"
+
+
+def test_attach_opens_the_recorded_container_on_a_terminal(project, container):
+    project.program("claude", CLAUDE)
+    mounts = [{"path": str(project.bin), "target": "/usr/local/bin"}]
+    sandbox = {**container, "mounts": mounts, "args": ["--env=FROM_ARGS=yes"]}
+    project.run(one_agent("claude", prompt="one", sandbox=sandbox)).exits(0)
+    project.write("flow.yaml", one_agent("claude", prompt="one"))
+    terminal = opened(project, env={"PRIVATE": "private"})
+    assert prints(terminal, "echo $PRIVATE $FROM_ARGS") == "yes"
+    terminal.type(b"sh -c 'echo sleep$((1+1)); exec sleep 1000'\n")
+    terminal.shows("sleep2")
+    terminal.type(b"\x03")
+    terminal.shows("^C\nagent>")
+    leave(terminal, 125)
+    assert has_no_containers(project)
+
+
+def test_the_version_of_a_cli_is_the_images(project, podman):
+    (folder := project.side / "bin").mkdir()
+    project.program("opencode", "echo 0.0.1")
+    (project.bin / "opencode").rename(folder / "opencode")
+    project.program("opencode", "mark host")
+    sandbox = {**podman, "mounts": [{"path": str(folder), "target": "/usr/local/bin"}]}
+    error = project.run(one_agent("opencode", sandbox=sandbox)).exits(1).error
+    assert "opencode 0.0.1" in error["message"] and project.marks == []
 
 
 def test_a_missing_engine_refuses_the_run(project):

@@ -69,6 +69,29 @@ def test_a_resume_without_the_image_is_refused_and_loses_nothing(project, podman
     assert project.resume().exits(0).nodes["a"]["reused"]
 
 
+def test_a_case_builds_only_for_a_real_node_and_only_once(project, built):
+    project.write("flow.yaml", {"sandbox": built, "nodes": {"a": {"run": "cut -d' ' -f1 /note"}}})
+    stubbed, real = {"stubs": {"a": "x"}, "expect": {"output": "x"}}, {"real": ["a"], "expect": {"output": "first"}}
+    project.write("flow.test.yaml", {"cases": {"stubbed": stubbed}})
+    project.sandrun("test", "flow.test.yaml").exits(0)
+    assert not images_of(project)
+    project.write("flow.test.yaml", {"cases": {"stubbed": stubbed, "real": real, "again": dict(real)}})
+    project.sandrun("test", "flow.test.yaml").exits(0)
+    assert len(images_of(project)) == 1
+
+
+def test_an_exported_run_resumes_with_the_same_image(repo, podman):
+    nodes = {"a": {"run": "touch made", "sandbox": podman}, "b": {"run": "switch go"}}
+    repo.run({"worktree": True, "nodes": nodes}).exits(1)
+    archive, other = repo.side / "run.tar.gz", {"SANDRUN_HOME": str(repo.root / "other")}
+    repo.sandrun("export", "last", "-o", archive).exits(0)
+    repo.git("clone", "--quiet", repo.dir, clone := repo.root / "clone")
+    (clone / "flow.yaml").write_text((repo.dir / "flow.yaml").read_text())
+    repo.sandrun("import", archive, cwd=clone, env=other).exits(0)
+    repo.flip("go")
+    assert repo.resume(cwd=clone, env=other).exits(0).nodes["a"]["reused"]
+
+
 def test_clean_removes_only_what_this_store_has_left(project, built):
     other = {"SANDRUN_HOME": str(project.root / "other")}
     script = 'touch "ready-$NAME"; until test -e go; do sleep 0.1; done'

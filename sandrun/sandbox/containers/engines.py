@@ -15,6 +15,8 @@ from sandrun.process.delegated import ENGINE_SECONDS
 from sandrun.process.spawn import Command, ProcessError, Spawner, inherited
 
 _IMAGE_SECONDS = 3600
+# By default, Podman fills a tmpfs with a copy of what it is meant to hide.
+_PODMANS_TMPFS = ("U", "notmpcopyup")
 
 
 class Identity(NamedTuple):
@@ -98,7 +100,7 @@ class Podman(Engine):
 
     async def identity(self) -> Identity:
         mapping = ["--userns=keep-id"] if os.getuid() else []
-        return Identity((*mapping, f"--user={os.getuid()}:{os.getgid()}"), ("U", "notmpcopyup"))
+        return Identity((*mapping, f"--user={os.getuid()}:{os.getgid()}"), _PODMANS_TMPFS)
 
 
 class Docker(Engine):
@@ -110,12 +112,14 @@ class Docker(Engine):
     removes_itself = False
 
     async def identity(self) -> Identity:
-        options, _, data = (await self.ask("info", "--format={{.SecurityOptions}} {{.DockerRootDir}}")).partition("] ")
-        # Podman's service does not say so, but its images lie in a folder of the user's.
-        is_rootless = "name=rootless" in options or (os.path.isdir(data) and os.stat(data).st_uid == os.getuid())
-        if is_rootless:
-            return Identity(("--user=0:0",), (), is_mapped_to_root=os.getuid() != 0)
-        return Identity((f"--user={os.getuid()}:{os.getgid()}",), (f"uid={os.getuid()}", f"gid={os.getgid()}"))
+        uid, gid = os.getuid(), os.getgid()
+        info = await self.ask("info", "--format={{.SecurityOptions}} {{.DockerRootDir}}")
+        options, _, data = info.partition("] ")
+        is_podman = "Podman" in await self.ask("version", "--format={{json .Server.Components}}")
+        # Podman's service does not say that it is rootless, but its images lie in a folder of the user's.
+        if "name=rootless" in options or (is_podman and os.path.isdir(data) and os.stat(data).st_uid == uid):
+            return Identity(("--user=0:0",), _PODMANS_TMPFS * is_podman, is_mapped_to_root=uid != 0)
+        return Identity((f"--user={uid}:{gid}",), _PODMANS_TMPFS if is_podman else (f"uid={uid}", f"gid={gid}"))
 
 
 ENGINES: dict[str, Engine] = {"podman": Podman(), "docker": Docker()}
