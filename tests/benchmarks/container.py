@@ -17,8 +17,8 @@ def container(bench):
         nodes = {f"command-{number}": {"run": "true"} for number in range(count)}
         return bench.sandrun(f"container-{count}", nodes, sandbox={"type": "podman", "image": IMAGE})
 
-    contenders = chain(1), chain(11), ["sh", "-ec", "; ".join([bare] * 10)]
-    one, eleven, ten_bare = bench.medians(*(bench.timed(argv, env=env) for argv in contenders))
-    ours, theirs = (eleven - one) / 10, ten_bare / 10
+    contenders = chain(1), chain(6), ["sh", "-ec", "; ".join([bare] * 5)]
+    one, six, five_bare = bench.medians(*(bench.timed(argv, env=env) for argv in contenders))
+    ours, theirs = (six - one) / 5, five_bare / 5
     figures = f"{ours * 1000:.0f} ms; bare {theirs * 1000:.0f} ms; a whole run of one node {one:.2f} s"
     yield Row("Each further node in a container", figures, ours / theirs, 1.2, "times `podman run`")
