@@ -92,7 +92,7 @@ class DelegatedTree(Tree):
             # A client that is cut short while it makes the container may leave half of one.
             self.wait_until(lambda: self.is_made() or self.must_hurry, ENGINE_SECONDS)
             self.wait_until(self.is_made, KILL_SECONDS)
-        if not (self.client_has_ended() or self.must_hurry):
+        if self.status() and not (self.client_has_ended() or self.must_hurry):
             self.call(self.terminate)
             self.wait_until(lambda: self.client_has_ended() or self.must_hurry, GRACE_SECONDS)
         if self.exit_codes.get(self.pid) == 0 and self.removes_itself:

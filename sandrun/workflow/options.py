@@ -1,6 +1,7 @@
 """The parts of a workflow file that hold no nodes. Each key's docstring is what an editor shows for it."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -228,13 +229,13 @@ class SandboxSettings(YamlModel):
             raise ValueError(f"`{self.image}` is not the name of an image")
         elif self.args and (not self.args[0].startswith("-") or "--" in self.args):
             raise ValueError("`args` takes options of the engine's `run` command, such as --memory=4g")
-        elif not self.network and self.chooses_network:
+        elif not self.network and chooses_network(self.args or ()):
             raise ValueError("`args` chooses a network, which `network: false` forbids")
         return self
 
-    @property
-    def chooses_network(self) -> bool:
-        return any(each.partition("=")[0] in ("--network", "--net") for each in self.args or ())
+
+def chooses_network(args: Iterable[str]) -> bool:
+    return any(each.partition("=")[0] in ("--network", "--net") for each in args)
 
 
 def _worktree_switch(value: Any) -> Any:

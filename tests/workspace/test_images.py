@@ -36,6 +36,13 @@ def test_an_image_is_built_once_for_each_content(project, built):
     assert builds_and_output() == (1, "second")
 
 
+def test_the_docker_client_builds_and_cleans(project, docker, built):
+    node = {"run": "cut -d' ' -f1 /note", "sandbox": {**built, "type": "docker"}}
+    assert project.run({"nodes": {"a": node}}).exits(0).output == "first"
+    assert "Removed 1 image" in project.sandrun("clean", "--keep", "0").exits(0).out
+    assert not images_of(project)
+
+
 def test_a_failed_build_names_its_cause(project, built):
     project.write("box/Containerfile", f"FROM {IMAGE}\nCOPY absent /\n")
     error = project.run({"sandbox": built, "nodes": {"a": {"run": "true"}}}).exits(1).error

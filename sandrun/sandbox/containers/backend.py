@@ -16,6 +16,7 @@ from sandrun.sandbox.containers.engines import ENGINES, Identity
 from sandrun.sandbox.containers.mounts import bind_option, mount_options
 from sandrun.sandbox.containers.ownership import Holdings, container_name, folder_of
 from sandrun.sandbox.spec import ContainerSpec, Sandbox, bind_mounts
+from sandrun.workflow.options import chooses_network
 
 _CONFINING = ("--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges", "--security-opt=label=disable")
 # An engine's log would keep the output unmasked.
@@ -96,7 +97,7 @@ class Container:
         folder = folder_of(name)
         argv = [engine.path, "run", *engine.run_options, *_PLAIN, *_CONFINING, *self._identity.run_options]
         argv += ["--interactive", "--tty"] if command.terminal is not None else ["--interactive"] * bool(command.stdin)
-        if not any(each.partition("=")[0] in ("--network", "--net") for each in self.spec.args):
+        if not chooses_network(self.spec.args):
             argv += [f"--network={'host' if sandbox.network else 'none'}"]
         argv += mount_options(self._identity, [*bind_mounts(*self.system), *sandbox.mounts])
         argv += [bind_option(folder / each, Path(entrypoint.FOLDER, each), True) for each in (SCRIPT, STATUS)]
