@@ -112,7 +112,10 @@ def why_unreadable(target: GraphNode, reader: GraphNode, stage: Stage) -> str | 
         if reader.loop and reader.loop.encloses(target):
             return f"{message}; its last round is `iteration.previous.{target.name}`"
         if shared < min(len(mine), len(theirs)) and mine[shared].section == theirs[shared].section:
-            return f"{message}; put `{theirs[shared].name}` in the `needs` of `{mine[shared].name}`"
+            first, second = theirs[shared].name, mine[shared].name
+            if theirs[shared].follows(mine[shared]):  # `needs` would make a cycle.
+                return f"{message}; `{first}` runs after `{second}`, so move it above that"
+            return f"{message}; put `{first}` in the `needs` of `{second}`"
         return message
     if fan_out := next((each for each in theirs[shared:-1] if each.spec.for_each is not None), None):
         return f"`{target.name}` runs once an item; read `nodes.{fan_out.name}.output` or `.results`"

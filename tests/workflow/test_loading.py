@@ -66,6 +66,7 @@ WRONG = {
     "unknown-field": ("  a: {value: '{{ nodes.first.ouput }}'}\n", 3, "did you mean `output`?"),
     "whole-node": ("  a: {run: b, when: nodes.first}\n", 3, "say what to read"),
     "not-ended": ("  a: {needs: [], value: '{{ nodes.first.output }}'}\n", 3, "put `first` in the `needs` of `a`"),
+    "later": ("  a: {value: '{{ nodes.b.output }}'}\n  b: {value: x}\n", 3, "`b` runs after `a`, so move it above"),
     "itself": ("  a: {value: '{{ nodes.a.output }}'}\n", 3, "not sure to have ended"),
     "item": ("  a: {value: '{{ item }}'}\n", 3, "only inside a node with `for_each`"),
     "iteration": ("  a: {value: '{{ iteration.number }}'}\n", 3, "only inside a node with `repeat`"),
