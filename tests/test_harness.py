@@ -103,7 +103,7 @@ def test_ctrl_c_during_the_wait_ends_it(project):
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 10_000])
 def test_skimming_leaves_out_the_outputs_wherever_the_stream_is_cut(size):
     def result(output):
-        node = {"output": output, "error": {"message": 'a "output": \\'}, "runs": output}
+        node = {"output": output, "error": {"message": 'a "output": \\'}, "runs": {"a#1": {"output": output}}}
         return {"run_id": "output", "output": output, "nodes": {"output": node, "runs": node}, "worktrees": [{}]}
 
     def skim(data):

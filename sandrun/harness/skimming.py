@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 _TOKEN = re.compile(rb'"[^"]*"?|[][{}:,]')
-_LEFT_OUT = {1: (b'"output"',), 3: (b'"output"', b'"runs"')}
-"""Keys by depth: the run's own, and those of each node."""
+_OUTPUT_DEPTHS = (1, 3, 5)
+"""Where the run has its output, each node, and each item or round."""
 
 
 def skim_result(chunks: Iterable[bytes]) -> dict[str, Any] | None:
@@ -25,7 +25,7 @@ def skim_result(chunks: Iterable[bytes]) -> dict[str, Any] | None:
             elif skipping_at is None and text == b":":
                 kept += chunk[start:end]
                 start = end
-                if kept.endswith(_LEFT_OUT.get(depth, ()), 0, -1):
+                if depth in _OUTPUT_DEPTHS and kept.endswith(b'"output":'):
                     kept += b"null"
                     skipping_at = depth
             depth += (text in (b"{", b"[")) - (text in (b"}", b"]"))

@@ -105,6 +105,14 @@ def test_the_harness_reports_only_its_last_attempt(actions):
     assert page.count("<h3>") == 1 and "succeeded</h3>" in page and "attempt 2" in page and "$0.5000" in page
 
 
+@pytest.mark.parametrize(("script", "code"), [("true", 0), ("test {{ index }} = 0", 1)])
+def test_the_harness_reports_a_run_with_items(actions, script, code):
+    actions.write("flow.yaml", {"nodes": {"task": {"for_each": ["login", "cart"], "run": ["bash", "-c", script]}}})
+    ran = actions.sandrun("retry", "flow.yaml", "--max-retries", "0").exits(code)
+    assert "2 items" in summary(actions) and summary(actions).count("<td><code>task[1: cart]") == code
+    assert ran.err.count("title=task[1%3A cart]%3A CommandError") == code
+
+
 def test_a_large_run_gets_a_short_summary_with_its_failure_and_an_unwritable_one_fails_nothing(actions):
     nodes = {f"n{number}": {"value": 1} for number in range(150)}
     actions.run({"nodes": {**nodes, "last": {"fail": "no"}}}).exits(1)
