@@ -100,6 +100,14 @@ def test_ctrl_c_during_the_wait_ends_it(project):
     assert project.marks == ["a"]
 
 
+def test_clean_leaves_a_run_alone_between_two_attempts(repo):
+    repo.write("flow.yaml", {"nodes": {"a": {"worktree": {}, "run": "false"}}})
+    harness = repo.start("sandrun", "retry", "flow.yaml", "--backoff", "1h")
+    next(line for line in harness.stderr if b"waiting" in line)
+    assert repo.sandrun("clean", "--keep", "0").exits(0).out == "Removed 0 runs; kept 1 still running.\n"
+    assert repo.run_folders
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 10_000])
 def test_skimming_leaves_out_the_outputs_wherever_the_stream_is_cut(size):
     def result(output):

@@ -26,6 +26,7 @@ def clean(
     """
     from sandrun.maintenance.clean import clean_worktrees
     from sandrun.maintenance.containers import remove_containers, remove_images
+    from sandrun.records.stop_requests import is_attended
     from sandrun.records.store import Store
     from sandrun.report.clean import put_cleaned, put_engines, put_kept_files
 
@@ -42,7 +43,9 @@ def clean(
     chosen = [folder for folder in chosen if folder not in waiting]
     verb = "Would remove" if dry_run else "Removed"
     put_engines(remove_containers(store, dry_run), verb)  # First, as one may still be writing to a worktree.
-    cleaned = clean_worktrees(chosen, dry_run)
+    # Between two attempts a run is not live, but `retry` or `wait` is about to go on with it.
+    idle = [folder for folder in chosen if not is_attended(folder)]
+    cleaned = clean_worktrees(idle, dry_run)
     if not removes_runs:
         put_cleaned(cleaned, verb)
         put_kept_files(cleaned, (), verb)
@@ -52,13 +55,13 @@ def clean(
     if cleaned.removed or cleaned.kept:
         put_cleaned(cleaned, verb)
     in_use = {each.run_id for each in cleaned.kept if each.folder}
-    doomed = [folder for folder in chosen if folder.id not in in_use]
+    doomed = [folder for folder in idle if folder.id not in in_use]
     gone = [folder for folder in doomed if (not folder.is_live() if dry_run else store.remove(folder))]
     if not dry_run:
         store.remove_leftovers()
     put_kept_files(cleaned, {folder.id for folder in gone}, verb)
     put_engines(remove_images(store, {folder.id for folder in gone}, dry_run), verb)
     listed = f": {', '.join(folder.id for folder in gone)}" if gone and dry_run else ""
-    live = f"; kept {len(doomed) - len(gone)} still running" if len(gone) < len(doomed) else ""
+    live = f"; kept {running} still running" if (running := len(chosen) - len(in_use) - len(gone)) else ""
     held = f"; kept {len(in_use)} with a worktree" if in_use else ""
     put_text(f"{verb} {plural(len(gone), 'run')}{listed}{live}{held}.")
