@@ -91,6 +91,30 @@ def test_a_signal_leaves_nothing_running_and_clean_up_still_runs(project, number
     assert (project.marks, project.events()[-1]["status"]) == (["a", "tidied"], "interrupted")
 
 
+def test_the_wait_goes_by_the_max_attempts_that_the_runs_inputs_give(project):
+    inputs = {"most": {"type": "integer", "default": 1}}
+    project.run(
+        {"inputs": inputs, "max_attempts": "{{ inputs.most }}", "nodes": {"a": {"run": "false"}}}, "-i", "most=2"
+    )
+    project.sandrun("wait", "last", "--backoff", "0").exits(0)
+    project.resume().exits(1)
+    assert "max_attempts of 2" in project.sandrun("wait", "last", "--backoff", "0").exits(1).err
+
+
+def test_it_learns_how_each_attempt_ended_although_its_parent_ignores_sigchld(project):
+    project.write("flow.yaml", {"nodes": {"a": {"run": "mark a; false"}}})
+    flags = ("--backoff", "0", "--max-retries", "1")
+    project.sandrun(
+        "retry", "flow.yaml", *flags, preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    ).exits(1)
+    assert project.marks == ["a", "a"]
+
+
+def test_events_on_stdout_are_refused_as_they_would_hide_the_result(project):
+    assert "/dev/stderr" in retry(project, {"nodes": {"a": {"run": "mark a"}}}, "--events", "/dev/stdout").exits(2).err
+    assert project.marks == []
+
+
 def test_ctrl_c_during_the_wait_ends_it(project):
     project.write("flow.yaml", {"nodes": {"a": {"run": "mark a; false"}}})
     harness = project.start("sandrun", "retry", "flow.yaml", "--backoff", "1h")

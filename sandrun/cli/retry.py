@@ -12,7 +12,7 @@ from sandrun.cli.harness_signals import catching_signals, suspend_child_too
 from sandrun.cli.run import run
 from sandrun.cli.standing import BackoffOption, MaxBackoffOption, MaxWaitOption, StoredRecords, make_policy
 from sandrun.cli.stoppable import Stoppable
-from sandrun.errors import ErrorInfo
+from sandrun.errors import ErrorInfo, UsageError
 from sandrun.harness.loop import Harness
 from sandrun.harness.pausing import Sleeper
 from sandrun.records.store import Store
@@ -42,6 +42,8 @@ def retry(
     """
     if flags.dry_run:
         return run(file=file, resume=resume, **vars(flags))
+    if str(flags.events) in ("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"):
+        raise UsageError("--events: `retry` reads each attempt's result from stdout, so use /dev/stderr or a file")
     policy = make_policy(backoff, max_backoff, max_wait, flags.quiet)
     sleeper = Sleeper("retry", flags.quiet, flags.plain, flags.heartbeat)
     harness = Harness(policy, max_retries, sleeper, StoredRecords(flags.force), keeps_json=flags.json)

@@ -85,7 +85,8 @@ def _sure_refusal(state: RunState, failed_act: NodeActed | None) -> str | None:
     if not file.is_file():  # A pipe can be read only once.
         return None
     with suppress(Refusal):
-        loaded = load_checked(file, Overrides(), is_to_run=False)
+        inputs = state.attempts[-1].started.inputs if state.attempts else {}
+        loaded = load_checked(file, Overrides(), is_to_run=False).with_inputs(inputs)
         if state.counted_attempts >= (most := loaded.workflow.max_attempts):
             return f"run {state.created.run_id} has used its max_attempts of {most}; raise that, or pass --force"
         try:
