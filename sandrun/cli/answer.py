@@ -9,6 +9,7 @@ from sandrun.cli.exits import SECRETS
 from sandrun.cli.flags import RunArgument
 from sandrun.errors import AnswerError, Refusal, UsageError
 from sandrun.events import QuestionAsked
+from sandrun.execution_id import without_labels
 from sandrun.records.answers import Answer, AnswerFiles
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder, Store
@@ -35,7 +36,7 @@ def answer(
     folder = Store().find(run, only_nearby=True)
     state = folder.read()
     _require_a_person(folder, state)
-    question = _choose_question(state, node)
+    question = _choose_question(state, node and without_labels(node))
     if choice not in question.choices:
         raise UsageError(f"`{choice}` does not answer {question.name}; its choices are {', '.join(question.choices)}")
     learn_secrets(Path(state.created.file))

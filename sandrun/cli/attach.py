@@ -6,6 +6,7 @@ from typer import Argument
 
 from sandrun.cli.flags import RunArgument
 from sandrun.errors import UsageError
+from sandrun.execution_id import without_labels
 from sandrun.records.state import RunState
 from sandrun.records.stop_requests import is_attended
 from sandrun.records.store import Claim, Store
@@ -26,7 +27,7 @@ def attach(
     from sandrun.cli.attached import talk
     from sandrun.engine.attaching.recorded_call import find_execution, read_call
 
-    folder = Store().find(run, only_nearby=True)
+    folder, node = Store().find(run, only_nearby=True), without_labels(node)
     # The claim keeps a resume and `clean` away from the session and its folder.
     with Claim(folder) as claim:
         if folder.is_live() or is_attended(folder):

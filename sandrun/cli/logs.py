@@ -5,6 +5,7 @@ from typer import Option
 from sandrun.cli.flags import AttemptOption, RunArgument
 from sandrun.cli.records import open_attempt
 from sandrun.cli.show import NodeArgument
+from sandrun.execution_id import ExecutionId, without_labels
 from sandrun.records.follow import Form, read_logs
 from sandrun.report.logs import put_logs
 
@@ -25,11 +26,16 @@ def logs(
     Example:
       sandrun logs last test --follow
     """
+    node = node and without_labels(node)
     folder, _, chosen = open_attempt(run, attempt, node)
-    parents = chosen.started.nodes if chosen else {}
+    parents, named = chosen.started.nodes if chosen else {}, ExecutionId.parse(node or "")
 
     def wanted(node_id: str | None, path: str) -> bool:
-        return node in (None, path) or (node_id is not None and (node_id == node or wanted(parents[node_id], path)))
+        if node is None:
+            return True
+        while node_id is not None and node_id != named.node:
+            node_id = parents[node_id]
+        return node_id is not None and ExecutionId.parse(path).is_within(named.steps)
 
     form: Form = "raw" if raw else "full" if full else "short"
     put_logs(read_logs(folder, chosen.started.attempt if chosen else 1, wanted, follow, form))

@@ -54,6 +54,8 @@ def test_show_and_logs_reach_one_item_and_an_earlier_attempt(project):
     assert re.search(r"output +y2", project.sandrun("show", "last", "a[1]").exits(0).out)
     assert project.sandrun("logs", "last", "a[1]", "--attempt", "1").exits(0).out == "==> a[1: y] stdout <==\ny1\n"
     assert project.sandrun("logs", "last", "g").exits(0).out.count("==>") == 2
+    for item in ("g[1]", "g[1: y]", "a[1: y]"):
+        assert project.sandrun("logs", "last", item).exits(0).out == "==> a[1: y] stdout <==\ny2\n"
 
 
 def test_a_run_or_node_that_does_not_exist_is_refused(project):

@@ -38,6 +38,7 @@ def test_the_name_is_in_the_lines_the_error_and_the_tables_and_addresses_the_ite
     assert "task[1: issue 2]" in project.sandrun("show", "last").out
     for address in ("check[1]#1", "check[1: issue 2]#1"):
         assert "test 2 = 1" in project.sandrun("show", "last", address).exits(0).out
+        assert "is no agent" in project.sandrun("attach", "last", address).exits(2).err
 
 
 def test_the_live_view_a_warning_and_a_question_name_the_item(project):
@@ -50,6 +51,7 @@ def test_the_live_view_a_warning_and_a_question_name_the_item(project):
     project.write("flow.yaml", {"nodes": {"gate": {"for_each": ["login"], "ask": "Ship it?"}}})
     asked = project.sandrun("run", "flow.yaml").err
     assert "gate[0: login] asks:" in asked and "--node 'gate[0]'" in asked
+    project.sandrun("answer", "last", "approve", "--node", "gate[0: login]").exits(0)
 
 
 @pytest.mark.parametrize(
