@@ -13,8 +13,8 @@ from sandrun.events import Usage
 from sandrun.report.inert import inert, one_line
 from sandrun.report.questions import format_questions
 from sandrun.report.terminal import STDERR, say
-from sandrun.report.words import describe_counts, describe_items, describe_usage, format_error
-from sandrun.text import to_bytes
+from sandrun.report.words import describe_blocked, describe_counts, describe_items, describe_usage, format_error
+from sandrun.text import plural, to_bytes
 
 _MOST_ANNOTATIONS = 10
 """GitHub shows no more of one step."""
@@ -106,6 +106,9 @@ def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:
     if status == "waiting":
         yield _code_block(format_questions(result["questions"], result["run_id"]))
         yield f"Once it has an answer, {_code('sandrun resume ' + result['run_id'])} goes on.\n"
+    if blocked := result["blocked"]:
+        yield f"The sandbox blocked {plural(len(blocked), 'host')}:\n"
+        yield _code_block(_two_ends("\n".join(describe_blocked(**each) for each in blocked)))
     if nodes := result["nodes"]:
         listed = set(sorted(nodes, key=lambda name: nodes[name]["status"] != "failed")[:_MOST_ROWS])
         room = _MOST_ROWS - len(listed)

@@ -76,12 +76,12 @@ def refusal_json(error: ErrorInfo, status: str = "refused") -> dict[str, Any]:
     """The result where there is no run to tell of."""
     empty = dict.fromkeys(("format", "run_id", "workflow", "status", "attempt", "output", "tally"))
     known = {"format": FORMAT, "status": status, "error": asdict(error), "usage": usage_json(Usage())}
-    return empty | known | {"nodes": {}, "worktrees": [], "questions": []}
+    return empty | known | {"nodes": {}, "worktrees": [], "questions": [], "blocked": []}
 
 
 def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full: bool = False) -> dict[str, Any]:
     """`in_full` adds what each node was given and where its logs are, for `show`."""
-    finished = attempt and attempt.finished
+    finished, blocked = attempt and attempt.finished, attempt.blocked.values() if attempt else ()
     return {
         "format": FORMAT,
         "run_id": state.created.run_id,
@@ -95,6 +95,7 @@ def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full:
         "nodes": _nodes_json(state, attempt, folder, in_full) if attempt else {},
         "worktrees": list(map(_worktree_json, state.worktrees.by_folder.values())),
         "questions": questions_json(state, attempt) if attempt else [],
+        "blocked": [{"host": each.host, "reason": each.reason, "by": each.by} for each in blocked],
     }
 
 

@@ -92,6 +92,4 @@ def _took(state: RunState, attempt: Attempt) -> str | None:
 def show_json(state: RunState, attempt: Attempt | None, folder: Path) -> dict[str, Any]:
     """The fields of `runs`, and the JSON result in full."""
     result = result_json(state, attempt, folder, in_full=True)
-    blocked = attempt.blocked.values() if attempt else ()
-    result["blocked"] = [{"host": each.host, "reason": each.reason, "by": each.by} for each in blocked]
     return {**run_json(state), **result, "inputs": attempt.started.inputs if attempt else {}, "record": str(folder)}

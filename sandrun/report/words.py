@@ -102,7 +102,11 @@ def kept_file_rows(records: Iterable[WorktreeRecord]) -> list[tuple[str, object]
 
 def blocked_rows(attempt: Attempt | None) -> list[tuple[str, object]]:
     blocked = attempt.blocked.values() if attempt else ()
-    return [("blocked", one_line(f"{each.host}, for {each.by}: {each.reason}", 500)) for each in blocked]
+    return [("blocked", describe_blocked(each.host, each.by, each.reason)) for each in blocked]
+
+
+def describe_blocked(host: str, by: str, reason: str) -> str:
+    return one_line(f"{host}, for {by}: {reason}", 500)
 
 
 def first_few(rows: list[tuple[str, object]], most: int, total: int, command: str) -> list[tuple[str, object]]:

@@ -37,6 +37,7 @@ def test_the_json_result_has_its_documented_shape(project):
         "nodes": {"ask": node},
         "worktrees": [],
         "questions": [],
+        "blocked": [],
     }
     assert node | {"seconds": 0, "session_id": ""} == {
         "status": "succeeded",

@@ -57,6 +57,7 @@ def test_only_a_listed_host_is_reached_by_name_by_address_or_around_the_proxy(pr
             {CURL} --noproxy '*' http://$host/ || echo "direct $?"
         done
     """
+    project.env |= {"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": str(summary := project.side / "summary.md")}
     ran = run_script(project, [*LISTED, "*.wild.test:8080", "rebound.test:8080"], script).exits(0)
     assert served(project) == [
         "127.0.0.2:8080 allowed.test:8080 /one",
@@ -71,7 +72,9 @@ def test_only_a_listed_host_is_reached_by_name_by_address_or_around_the_proxy(pr
     }
     row = r"blocked +other.test:8080, for a: it is not listed"
     assert re.search(row, ran.err) and re.search(row, project.sandrun("show", "last").out)
-    assert len(project.sandrun("show", "last", "--json").json["blocked"]) == 8
+    assert len(ran.json["blocked"]) == len(project.sandrun("show", "last", "--json").json["blocked"]) == 8
+    for page in (summary.read_text(), project.sandrun("report", "last", "-o", "-").exits(0).out):
+        assert "other.test:8080, for a: it is not listed" in page
 
 
 def test_a_listed_name_opens_no_other_over_plain_http(project):
