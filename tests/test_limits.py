@@ -6,18 +6,20 @@ import sys
 import pytest
 
 from tests.support.agents import fake_claude, one_agent
+from tests.support.caps import under_a_cap
 from tests.support.server import reply
 
 MIB = 2**20
+ONE_NODE = "nodes: {a: {value: 1}}\n"
 
 
-def capped(project, workflow):
+def capped(project, workflow, command="run --json"):
     (project.dir / "flow.yaml").write_text(workflow if isinstance(workflow, str) else json.dumps(workflow))
-    return project.shell(f"ulimit -v {1024 * 1024} -t 100; sandrun run --json flow.yaml")
+    return under_a_cap(project, *command.split(), "flow.yaml")
 
 
 def file_size(project, server, size):
-    return "nodes: {a: {value: 1}}\n".ljust(size, "#")
+    return ONE_NODE.ljust(size, "#")
 
 
 def nodes(project, server, count):
@@ -66,6 +68,86 @@ def value(project, server, size):
 def test_the_limit_itself_works_and_one_more_is_refused(project, server, make, limit, code, named):
     capped(project, make(project, server, limit)).exits(0)
     assert f"limit of {named}" in capped(project, make(project, server, limit + 1)).exits(code).error["message"]
+
+
+def settings_size(project, size):
+    project.write(".sandrun/settings.yaml", "secrets: [A]\n".ljust(size, "#"))
+    return ONE_NODE
+
+
+def cases_size(project, size):
+    project.write("flow.test.yaml", "cases: {one: {expect: {output: 1}}}\n".ljust(size, "#"))
+    return ONE_NODE
+
+
+def uses(project, count, used=ONE_NODE):
+    project.write("used.yaml", used)
+    return {"nodes": {f"n{number}": {"uses": "used.yaml"} for number in range(count)}}
+
+
+def used_depth(project, depth):
+    for level in range(1, depth + 1):
+        project.write(f"{level}.yaml", {"nodes": {"a": {"uses": f"{level + 1}.yaml"}}} if level < depth else ONE_NODE)
+    return {"nodes": {"a": {"uses": "1.yaml"}}}
+
+
+def used_text(project, count):
+    return uses(project, count, ONE_NODE.ljust(4 * MIB - 1000, "#"))
+
+
+def used_settings(project, count):
+    settings_size(project, 4 * MIB - 1000)
+    return uses(project, count)
+
+
+def prompts(count):
+    return {"nodes": {f"n{number}": {"agent": "echo", "prompt_file": "0.md"} for number in range(count)}}
+
+
+def included_depth(project, depth):
+    for level in range(depth + 1):
+        project.write(f"{level}.md", f"{{% include '{level + 1}.md' %}}" if level < depth else "Do it.")
+    return prompts(1)
+
+
+def included_size(project, size):
+    project.write("0.md", own := "{% include '1.md' %}")
+    project.write("1.md", "x" * (size - len(own)))
+    return prompts(1)
+
+
+def included_text(project, count):
+    included_size(project, 4 * MIB - 1000)
+    return prompts(count)
+
+
+def includes_of_nothing(project, count):
+    """They add no text to the prompt, and still take work."""
+    project.write("0.md", "Do it." + f"{{% include 'empty.md'{' ' * 4000} %}}" * 1024)
+    project.write("empty.md", "")
+    return prompts(count)
+
+
+@pytest.mark.parametrize(
+    ("make", "command", "limit", "named"),
+    [
+        (settings_size, "run", 5 * MIB, "5 MiB"),
+        (cases_size, "test", 5 * MIB, "5 MiB"),
+        (uses, "validate", 1000, "1,000 `uses`"),
+        (used_depth, "run", 10, "10 files"),
+        (used_text, "validate", 8, "500,000 values or 32 MiB"),
+        (used_settings, "validate", 8, "500,000 values or 32 MiB"),
+        (included_depth, "run", 10, "10 files"),
+        (included_size, "validate", 5 * MIB, "5 MiB"),
+        (included_text, "validate", 8, "32 MiB"),
+        (includes_of_nothing, "validate", 8, "32 MiB"),
+    ],
+)
+@pytest.mark.slow
+def test_a_limit_on_further_files_works_and_one_more_is_refused(project, make, command, limit, named):
+    capped(project, make(project, limit), command).exits(0)
+    refused = capped(project, make(project, limit + 1), command).exits(2)
+    assert f"limit of {named}" in refused.err + refused.out
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,8 @@ class Includes:
         self._prompt, self._read, self._templates = prompt, read, templates
         self.texts: dict[Path, str] = {}
         """The included files, each with its own includes in place."""
+        self.characters = 0
+        """Of the files as they are written. An include takes work even if it adds no text."""
 
     def expand(self, workflows: list[Path]) -> str:
         """`workflows` are the files that led to the prompt. Raises ValueError."""
@@ -34,6 +36,9 @@ class Includes:
 
     def _expand(self, file: Path, chain: list[Path]) -> str:
         text, pieces, done, size = self._read(file), [""], 0, 0
+        self.characters += len(text)
+        if self.characters > limits.YAML_CHARACTERS:
+            raise ValueError(f"{file}, past the limit of {limits.in_mib(limits.YAML_CHARACTERS)} of included files")
         if (tags := list(_include_tags(text))) or chain[1:]:
             self._check_syntax(file, text)
         for tag in tags:

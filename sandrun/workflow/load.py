@@ -144,6 +144,8 @@ def _load(loading: _Loading, inputs: Mapping[str, Any], size: Size, *, of_caller
             workflow, input_keys = _validate_shape(document, loading.kinds, inputs)
     settings_files, settings_folders = loading.find_settings(path := canonical_path(file))
     layers = [_read_settings(each, loading) for each in settings_files]
+    for _, settings_document in layers if caller else ():
+        size.add_values(settings_document, document)
     warnings = drop_run_settings(layers, caller) if caller else []
     if layers:
         add_settings([(workflow, document), *layers])
@@ -230,7 +232,7 @@ def _read_files(node: GraphNode, folder: Path, loaded: LoadedWorkflow, size: Siz
             return None
         loaded.files.extend([loaded.path.parent / name, *includes.texts])
         if includes.texts or loaded.loading.caller:
-            size.add_text(text, document, (*node.location, key))
+            size.add_text(max(len(text), includes.characters), document, (*node.location, key))
         return text
 
     spec.read_files(read)
@@ -242,7 +244,7 @@ def _read_files(node: GraphNode, folder: Path, loaded: LoadedWorkflow, size: Siz
                 text = _read_beside(folder, name, loaded)
                 loaded.files.append(loaded.path.parent / name)
                 if loaded.loading.caller:
-                    size.add_text(text, document, (*node.location, "output_schema"))
+                    size.add_text(len(text), document, (*node.location, "output_schema"))
                 spec.output_schema = _parse_schema_file(name, text)
             check_schema(spec.output_schema)
         except ValueError as error:

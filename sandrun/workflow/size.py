@@ -19,8 +19,12 @@ class Size:
         """Raises WorkflowError past a limit."""
         self.files += 1
         self.nodes += _count_nodes(document.root)
-        self.values += document.values
-        self.characters += document.characters
+        self.add_values(document, document)
+
+    def add_values(self, counted: Document, document: Document) -> None:
+        """`counted` is the workflow file `document`, or settings that are read anew for it. Raises WorkflowError."""
+        self.values += counted.values
+        self.characters += counted.characters
         if self.nodes > limits.NODES:
             limit = f"{limits.NODES:,} nodes"
         elif self.files - 1 > limits.USES:
@@ -30,11 +34,12 @@ class Size:
         else:
             return
         what = "the file" if self.files == 1 else "with each use of a file counted, the workflow"
+        what = what if counted is document else f"with {counted.file} counted for each use of a file, the workflow"
         raise WorkflowError(document.problem(("nodes",), f"{what} passes the limit of {limit}"))
 
-    def add_text(self, text: str, document: Document, location: Location) -> None:
+    def add_text(self, characters: int, document: Document, location: Location) -> None:
         """A prompt or schema that is put together or parsed anew for each use. Raises WorkflowError past the limit."""
-        self.characters += len(text)
+        self.characters += characters
         if self.characters > limits.YAML_CHARACTERS:
             limit = f"the limit of {limits.in_mib(limits.YAML_CHARACTERS)} of text"
             message = f"with each use and each include counted, the workflow passes {limit}"
