@@ -20,8 +20,14 @@ TEMPLATE_MEMORY_BYTES = 512 * MIB
 ARCHIVE_BYTES = 4096 * MIB
 """Of an export, unpacked."""
 ARCHIVE_FILES = 200_000
+"""And as many folders."""
+ARCHIVE_DEPTH = 100
+ARCHIVE_OBJECTS = 1_000_000
+"""In its git bundle."""
 ARCHIVE_INDEX_BYTES = 32 * MIB
 """Of its list of files, and of its manifest."""
+COMMIT_LIST_BYTES = 128 * MIB
+"""Of the list of files and folders in a commit that an import checks out."""
 
 # What a file may grow to once its aliases are expanded.
 YAML_VALUES = 500_000

@@ -4,17 +4,27 @@ import shutil
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from sandrun.errors import GitError, RepositoryError
+from sandrun.errors import GitError, RecordAccessError, RepositoryError
 from sandrun.git.calls import Git
 from sandrun.git.layout import layout_of
 from sandrun.maintenance.archive.manifest import Manifest
+from sandrun.maintenance.archive.packs import past_a_limit
 from sandrun.maintenance.archive.paths import refuse
+
+
+async def _object_format(git: Git, repository: str) -> str:
+    return (await git.run(repository, "rev-parse", "--show-object-format")).text
+
+
+async def _limit_passed_by(git: Git, repository: str, bundle: Path) -> str | None:
+    with bundle.open("rb") as opened:
+        return past_a_limit(opened, await _object_format(git, repository))
 
 
 async def _borrowing_from(git: Git, repository: str, scratch: Path) -> str:
     """A new repository that sees all the objects of `repository`."""
     common, borrower = layout_of(repository).common, scratch / "repository"
-    hashes = (await git.run(repository, "rev-parse", "--show-object-format")).text
+    hashes = await _object_format(git, repository)
     await git.run(scratch, "init", "--quiet", "--template=", f"--object-format={hashes}", str(borrower))
     (borrower / ".git/objects/info/alternates").write_bytes(bytes(common / "objects") + b"\n")
     if (common / "shallow").exists():
@@ -46,6 +56,9 @@ async def write_bundle(git: Git, repository: str, start: str, tips: Collection[s
         scratch, refs = await _borrowing_from(git, repository, bundle.parent), [f"refs/heads/c{tip}" for tip in tips]
         await git.run(scratch, "update-ref", "--stdin", stdin=_lines(map("create {} {}".format, refs, tips)))
         await git.run(scratch, "bundle", "create", "--quiet", str(bundle), "--stdin", stdin=_lines([*refs, *left_out]))
+        if fault := await _limit_passed_by(git, repository, bundle):
+            fix = "history that a remote has is left out, so push what the run began from"
+            raise RecordAccessError(f"the run cannot be exported, as {fault}; {fix}")
     return [*shared, start, *(await git.run(repository, "rev-list", "--max-parents=0", start)).text.split()]
 
 
@@ -59,6 +72,8 @@ async def open_bundle(git: Git, repository: str, manifest: Manifest, bundle: Pat
     tips = {*manifest.branches.values(), *(tree.commit for tree in manifest.trees if tree.commit)}
     if tips and not anchors:
         refuse("it does not say which repository it is of")
+    if bundle.exists() and (fault := await _limit_passed_by(git, repository, bundle)):
+        refuse(fault)
     try:
         if bundle.exists():
             await git.run(scratch, "bundle", "unbundle", str(bundle))

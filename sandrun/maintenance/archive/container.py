@@ -12,7 +12,7 @@ import stat
 import string
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -23,12 +23,18 @@ from sandrun import limits
 from sandrun.disk import PRIVATE_FOLDER
 from sandrun.errors import RecordAccessError
 from sandrun.maintenance.archive.manifest import Manifest, parse_manifest
-from sandrun.maintenance.archive.paths import folders_above, is_inside, link_stays_inside, moves_with_record, refuse
+from sandrun.maintenance.archive.paths import (
+    PATH_BYTES,
+    folders_above,
+    is_inside,
+    link_stays_inside,
+    moves_with_record,
+    refuse,
+)
 
 MANIFEST, BUNDLE = "manifest.json", "commits.bundle"
 _IN_A_PART = re.compile(r"(record|artifacts|sessions|trees/\d+)/(.+)", re.DOTALL)
 _AS_THEY_ARE = string.punctuation.replace("%", "").replace("\\", "") + " "
-_LINK_BYTES = 4096
 _ENTRY_BYTES = 66
 """What the index takes for a member, beside its name."""
 
@@ -43,6 +49,19 @@ def _past_a_limit(files: int, size: int, index: int) -> str | None:
     return None
 
 
+def _past_a_limit_on_folders(names: Iterable[str]) -> str | None:
+    """Those that the names only imply count too, as each takes room on the disk."""
+    folders: set[str] = set()
+    for name in names:
+        if name.count("/") > limits.ARCHIVE_DEPTH:
+            return f"{name[:200]!a} lies more than {limits.ARCHIVE_DEPTH} folders deep"
+        while (name := name.rpartition("/")[0]) and name not in folders:
+            folders.add(name)
+        if len(folders) > limits.ARCHIVE_FILES:
+            return f"it has more than {limits.ARCHIVE_FILES:,} folders"
+    return None
+
+
 def write_archive(target: IO[bytes], manifest: Manifest, files: dict[str, Path]) -> None:
     """`files` are by their names in the archive. One that is a folder stands for itself alone."""
     described, abouts = manifest.encode(), {name: file.lstat() for name, file in files.items()}
@@ -52,6 +71,8 @@ def write_archive(target: IO[bytes], manifest: Manifest, files: dict[str, Path])
     if fault := _past_a_limit(len(files) + 1, size, index):
         largest = files[max(files, key=lambda name: abouts[name].st_size)]
         raise RecordAccessError(f"the run cannot be exported, as {fault}; its largest file is {largest}")
+    if fault := _past_a_limit_on_folders(files):
+        raise RecordAccessError(f"the run cannot be exported, as {fault}")
     with ZipFile(target, "w", ZIP_DEFLATED) as archive:
         archive.writestr(MANIFEST, described)
         for name, about in abouts.items():
@@ -101,6 +122,8 @@ class Archive:
         self._members = {os.fsdecode(unquote_to_bytes(each.filename)).removesuffix("/"): each for each in listed}
         if len(self._members) < len(listed):
             refuse("it holds a file twice")
+        if fault := _past_a_limit_on_folders(self._members):
+            refuse(fault)
         for name, member in self._members.items():
             self._check(name, member)
         if MANIFEST not in self._members or "record/events.jsonl" not in self._members:
@@ -116,7 +139,7 @@ class Archive:
 
     def _check(self, name: str, member: ZipInfo) -> None:
         shown, in_part = ascii(name[:200]), _IN_A_PART.fullmatch(name)
-        if not is_inside(name) or len(name) > _LINK_BYTES:
+        if not is_inside(name):
             refuse(f"the path {shown} leaves its folder or reaches into .git")
         if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED) or not 0 <= member.header_offset < 2**40:
             refuse(f"{shown} is damaged")
@@ -127,7 +150,7 @@ class Archive:
             refuse(f"{shown} is no part of a run")
         kind = stat.S_IFMT(member.external_attr >> 16)
         if kind == stat.S_IFLNK:
-            may_link = part not in ("", "record", "sessions") and member.file_size < _LINK_BYTES
+            may_link = part not in ("", "record", "sessions") and member.file_size < PATH_BYTES
             if not (may_link and link_stays_inside(path, os.fsdecode(self._read(member)))):
                 refuse(f"the link {shown} leaves its folder or reaches into .git")
         elif kind not in (0, stat.S_IFREG) and (kind, part) != (stat.S_IFDIR, "artifacts"):

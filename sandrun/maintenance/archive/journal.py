@@ -27,7 +27,9 @@ from sandrun.events import (
     Worktree,
     WorktreeFinished,
 )
+from sandrun.maintenance.archive.given_files import check_given
 from sandrun.maintenance.archive.paths import folders_above, is_branch, is_commit, is_inside, refuse
+from sandrun.records.files import GIVEN_FILE
 from sandrun.records.journal import JournalReader
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder
@@ -149,6 +151,8 @@ class Rewriter:
         # `attach` trusts the folders of later attempts, as this machine writes them.
         if any(int(each.name.removeprefix("attempt-")) > len(state.attempts) for each in self.record.glob("attempt-*")):
             refuse("it has logs of an attempt that its record lacks")
+        for given in self.record.rglob(GIVEN_FILE):
+            check_given(given)
         for fork in self.record.glob("git/*.fork"):
             if fork.stat().st_size > 64 or not is_commit(fork.read_text() or "0" * 40):
                 refuse("its record is damaged")

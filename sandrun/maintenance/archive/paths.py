@@ -5,6 +5,8 @@ from typing import NoReturn
 
 from sandrun.errors import RecordAccessError
 
+PATH_BYTES = 4096
+
 # macOS passes over these characters in a name, and Windows takes `git~1` for `.git`.
 _INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 _GIT_FOLDER = re.compile(r"(\.git|git~1)[. ]*", re.IGNORECASE)
@@ -19,7 +21,7 @@ def refuse(why: str) -> NoReturn:
 
 def is_inside(path: str) -> bool:
     """Whether it is relative, and neither climbs out of its folder nor reaches into `.git`."""
-    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", path):  # No file has such a name.
+    if len(path) > PATH_BYTES or re.search("[\0\ud800-\udc7f\udd00-\udfff]", path):  # No file has such a name.
         return False
     parts = _INVISIBLE.sub("", path).split("/")
     return not any(part in ("", ".", "..") or _GIT_FOLDER.fullmatch(part) for part in parts)

@@ -37,6 +37,8 @@ class ArrivingTree:
     _giving_way: list[str] = field(default_factory=list)
 
     async def check(self, git: Git, scratch: str) -> None:
+        if self.commit and await _list_is_too_long(git, scratch, self.commit):
+            refuse(f"the list of files in one of its commits is larger than {limits.in_mib(limits.COMMIT_LIST_BYTES)}")
         self._tracked, size = await _files_of(git, scratch, self.commit)
         if size > limits.ARCHIVE_BYTES:
             refuse(f"one of its commits unpacks to more than {limits.in_mib(limits.ARCHIVE_BYTES)}")
@@ -148,6 +150,12 @@ def _is_file_or_link(file: Path) -> bool:
 async def _check_out(git: Git, top: str, branch: str | None, commit: str) -> None:
     where = ("-B", branch) if branch else ("--detach",)
     await git.run(top, "checkout", "--quiet", *where, commit, "--", access="commit", must_finish=True)
+
+
+async def _list_is_too_long(git: Git, repository: str, commit: str) -> bool:
+    """A few trees that each name the next many times make a list without end, so `head` stops git."""
+    script = f'!f() {{ git ls-tree -r -t -z "$1" | head -c {limits.COMMIT_LIST_BYTES + 1} | wc -c; }}; f'
+    return int((await git.run(repository, commit, alias=("ls-tree", script))).text) > limits.COMMIT_LIST_BYTES
 
 
 async def _files_of(git: Git, repository: str, commit: str | None) -> tuple[dict[str, str], int]:
