@@ -1,5 +1,6 @@
 """python -m tests.fuzz TARGET SECONDS: coverage-guided fuzzing, which needs atheris. A finding is saved in build/."""
 
+import os
 import random
 import sys
 
@@ -12,6 +13,7 @@ from tests.support.project import ROOT
 
 if len(sys.argv) != 3 or sys.argv[1] not in TARGETS:
     sys.exit(f"{__doc__}\nThe targets are {', '.join(TARGETS)}.")
+os.environ["XDG_CONFIG_HOME"] = os.devnull  # The user's own settings stay out of it.
 target, seconds = sys.argv[1:]
 corpus = ROOT / "build" / "fuzz" / target
 corpus.mkdir(parents=True, exist_ok=True)

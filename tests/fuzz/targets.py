@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import shutil
 import tempfile
 from contextlib import suppress
 from functools import cache
+from itertools import zip_longest
 from pathlib import Path
 
 from sandrun.engine.planning.preflight import load_checked, missing_programs, workflow_warnings
@@ -26,10 +28,16 @@ from sandrun.report.graph import as_mermaid, as_tree
 from sandrun.report.live.board import Spending
 from sandrun.report.plans import describe_worst_case
 from sandrun.report.words import describe_usage
+from sandrun.testing.suite import Suite
 from sandrun.text import to_bytes
 from sandrun.workflow.options import Overrides
 from sandrun.workflow.templates import Renderer, Templates
+from tests.fuzz.record_targets import archive, bundle, transcripts
+from tests.fuzz.reset_target import resets
+from tests.fuzz.seeds import FILES
+from tests.support.project import WORKFLOWS
 
+_UNDER_SETTINGS = "nodes: {ask: {agent: claude, prompt: Do it.}, check: {run: make}, more: {uses: used.yaml}}"
 NAMES = {
     "inputs": {"text": "a b\nc", "count": 3, "list": [1, "two", {"three": 3.0}], "on": True, "none": None},
     "nodes": {"run-tests": {"output": '{"items": [1, 2]}', "success": False}},
@@ -41,16 +49,51 @@ def scratch():
     return tempfile.TemporaryDirectory()
 
 
+@cache
+def _folder_for(target):
+    folder = Path(scratch().name, target)
+    return shutil.copytree(WORKFLOWS, folder) if target == "cases" else folder
+
+
+def _written(target, data):
+    """Writes each part of `data` as one of the target's files, and returns the first."""
+    files = [_folder_for(target) / name for name in FILES[target]]
+    for file, part in zip_longest(files, data.split(b"\0", len(files) - 1), fillvalue=b""):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(part)
+    return files[0]
+
+
 def loader(data):
-    file = Path(scratch().name, "flow.yaml")
-    file.write_bytes(data)
+    return _load(_written("loader", data))
+
+
+def settings(data):
+    (file := _written("settings", data).parent.parent / "flow.yaml").write_text(_UNDER_SETTINGS)
+    node = "{prompt: Do it.}" if b"agent" in data else "{run: make}"
+    file.with_name("used.yaml").write_text(f"nodes: {{inner: {node}}}")
+    return _load(file, Overrides(agent="codex" if len(data) % 4 == 0 else None))
+
+
+def used(data):
+    return _load(_written("used", data))
+
+
+def cases(data):
     with suppress(Refusal):
-        loaded = load_checked(file, Overrides())
+        return Suite(_written("cases", data))
+
+
+def _load(file, overrides=None):
+    with suppress(Refusal):
+        loaded = load_checked(file, overrides or Overrides())
         describe_worst_case(worst_case(loaded))
         list(map(str, (*workflow_warnings(loaded, {}), *missing_programs(loaded, {}))))
         "".join((*as_tree(loaded), *as_mermaid(loaded)))
-        for node in loaded.graph.nodes.values():
-            Definitions(loaded).as_data(node, True, str)
+        for each in loaded.walk():
+            for node in each.graph.named.values():
+                Definitions(each).as_data(node, True, str)
+        return loaded
 
 
 def templates(data):
@@ -112,4 +155,5 @@ def stream_of(cli):
     return target
 
 
-TARGETS = {"loader": loader, "templates": templates, **{cli: stream_of(cli) for cli in CLIS}}
+_PARSERS = (loader, settings, used, cases, templates, archive, bundle, transcripts, resets)
+TARGETS = {**{each.__name__: each for each in _PARSERS}, **{cli: stream_of(cli) for cli in CLIS}}

@@ -8,8 +8,12 @@ from tests.fuzz.seeds import reshaped, seeds_for
 from tests.fuzz.targets import TARGETS
 from tests.support.agents import fake_claude, one_agent
 
+_SLOW = ("archive", "bundle", "cases")
 
-@pytest.mark.parametrize("target", TARGETS)
+
+@pytest.mark.parametrize(
+    "target", [pytest.param(each, marks=[pytest.mark.slow] if each in _SLOW else []) for each in TARGETS]
+)
 def test_reshaped_and_cut_input_raises_only_sandruns_own_errors(target):
     chance, seeds = random.Random(7), seeds_for(target)
     assert seeds
@@ -17,6 +21,11 @@ def test_reshaped_and_cut_input_raises_only_sandruns_own_errors(target):
         data = chance.choice(seeds)
         start = chance.randrange(len(data))
         TARGETS[target](reshaped(target, data, chance) or data[:start] + data[start + chance.randrange(20) :])
+
+
+@pytest.mark.parametrize("target", ["settings", "used", "cases"])
+def test_the_first_seed_is_sound_so_that_its_changes_get_past_the_first_check(target):
+    assert TARGETS[target](seeds_for(target)[0])
 
 
 @pytest.mark.parametrize("tokens", ["10**400", "-5"])
