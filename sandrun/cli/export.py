@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
+from sandrun.cli.exits import SECRETS
 from sandrun.cli.flags import RunArgument
 from sandrun.report.terminal import put_text, say
 from sandrun.text import canonical_path, some
@@ -20,13 +21,15 @@ def export(
     Example:
       sandrun export last -o ../run.zip
     """
+    from sandrun.cli.answer import learn_secrets
     from sandrun.cli.records import warn
     from sandrun.maintenance.archive.exporting import export_run
     from sandrun.process.loop import run_loop
     from sandrun.records.store import Store
 
     folder = Store().find(run)
-    exported = run_loop(export_run(folder, canonical_path(output)))
+    learn_secrets(Path(folder.read().created.file))
+    exported = run_loop(export_run(folder, canonical_path(output), SECRETS))
     put_text(f"Exported run {folder.id} to {output}")
     put_text(f"Its record is masked. These parts are not masked: {', '.join(exported.not_masked) or 'none'}.")
     if exported.private:

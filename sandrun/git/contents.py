@@ -7,10 +7,12 @@ import stat
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
 
+from sandrun.events import FileChange
 from sandrun.git.own_output import files_behind
 from sandrun.limits import MIB
 
@@ -28,6 +30,13 @@ _signature = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 
 def is_named_by_time(content: str) -> bool:
     return "-" in content
+
+
+def may_be_only_touched(change: FileChange) -> bool:
+    """Its earlier content was never read, and it has the same size now."""
+    with suppress(OSError):
+        return f":{os.lstat(f'{change.repository}/{change.path}').st_size}-" in (change.before or "")
+    return False
 
 
 class Contents:

@@ -1,12 +1,15 @@
 """What keeps a look at a large tree cheap misses no change."""
 
 import os
+from zipfile import ZipFile
 
 import pytest
 
 from tests.support.agents import fake_claude
+from tests.support.moving import export
 from tests.support.project import wait_for
 
+TOUCHING = "nodes: {a: {run: touch data.bin, expect: {changes: true}}}"
 CHECKED = "nodes: {check: {run: mark check}, ship: {run: switch up}}"
 
 
@@ -48,6 +51,25 @@ def test_a_node_that_edits_one_has_changed_the_tree(repo, data):
     """
     repo.run(workflow).exits(0)
     assert len(last_event(repo, "node_finished")["changes"]) == 600
+
+
+def test_touching_an_unread_file_is_no_proof_of_a_change(repo):
+    (repo.dir / "data.bin").write_bytes(bytes(9 * 2**20))
+    assert "may only have touched data.bin" in repo.run(TOUCHING).exits(1).error["message"]
+    repo.resume().exits(1)
+    repo.edit("touch", "echo >>")
+    repo.resume().exits(0)
+
+
+@pytest.mark.parametrize("ending", ["true", "false"])
+def test_an_export_leaves_out_unread_files_and_those_with_a_secret(repo, ending):
+    (repo.dir / "data.bin").write_bytes(bytes(9 * 2**20))
+    repo.write("login.txt", secret := "a-long-secret-value")
+    repo.write("notes.txt", "harmless")
+    repo.env["PLAIN"] = secret
+    repo.run({"secrets": ["PLAIN"], "nodes": {"a": {"run": f"echo more >> tracked.txt; {ending}"}}})
+    names = {name.rpartition("/")[2] for name in ZipFile(export(repo)).namelist()}
+    assert names & {"data.bin", "login.txt", "notes.txt", "tracked.txt"} == {"notes.txt", "tracked.txt"}
 
 
 def test_the_journal_lists_the_dirty_files_once_and_a_cut_node_keeps_its_changes(repo, data):

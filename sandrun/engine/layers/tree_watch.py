@@ -10,10 +10,12 @@ from sandrun.engine.resuming.history import edits_of
 from sandrun.engine.scope import Scope
 from sandrun.errors import ExpectationError, GitError
 from sandrun.events import FileChange, HeadMove, TreeNoted, TreeState, lasting
+from sandrun.git.contents import may_be_only_touched
 from sandrun.git.layout import repository_of
 from sandrun.git.lines import MOST_FILES, Edit
 from sandrun.git.trees import differing
 from sandrun.records.files import DIFF_FILE
+from sandrun.text import some
 
 
 class TreeWatch:
@@ -103,7 +105,7 @@ class TreeWatch:
             result.move = HeadMove(before.branch, after.branch, before.commit, after.commit, lines)
             attempt.own_branches.add(after.branch)
         if texts and self._execution.folder:
-            await self._write_diff(texts, len(edits), self._execution.folder)
+            await self._write_diff(texts, len(lasting(result.changes)), self._execution.folder)
 
     async def _write_diff(self, texts: list[Edit], total: int, folder: str) -> None:
         recorder = self._attempt.recorder
@@ -122,7 +124,13 @@ class TreeWatch:
         if self._expects_changes is None or self._before is None:
             return
         changes = lasting(self._execution.result.changes)
-        changed = [each.path for each in changes] or await self._earlier_changes(self._before)
+        # A doubt counts against the node, whichever it was expected to do.
+        doubtful = {each.path for each in changes if self._expects_changes and may_be_only_touched(each)}
+        changed = [each.path for each in changes if each.path not in doubtful]
+        changed = changed or await self._earlier_changes(self._before)
+        if doubtful and not changed:
+            message = f"it was expected to change the git tree, but may only have touched {some(sorted(doubtful))}"
+            raise ExpectationError(message, hint="large untracked files are not read; `git add` those that it edits")
         if self._expects_changes and not changed:
             raise ExpectationError("it was expected to change the git tree, but changed nothing")
         if changed and not self._expects_changes:
@@ -133,6 +141,8 @@ class TreeWatch:
         """The files that this node changed in earlier attempts and that still differ."""
         earlier = self._attempt.history.changes.get(self._execution.key, [])
         first = {change.path: change for change in reversed(earlier) if change.repository == tree.repository}
+        if self._expects_changes:
+            first = {path: change for path, change in first.items() if not may_be_only_touched(change)}
         try:
             now = await self._attempt.trees.contents(tree.repository, first) if first else {}
         except GitError as error:

@@ -25,7 +25,7 @@ from sandrun.events import (
     lasting,
 )
 from sandrun.execution_id import ExecutionId
-from sandrun.git.contents import Differences
+from sandrun.git.contents import WITH_SECRET, Differences
 from sandrun.light_dataclasses import light_dataclass
 
 
@@ -185,6 +185,17 @@ class History:
         """Whether it is in a round that a loop has since gone on from."""
         loops = ((each, self._loops.get(each)) for each in (key, *self.around(key)))
         return any(loop and self._latest_rounds[loop] != each for each, loop in loops)
+
+    def noted_contents(self) -> dict[str, str]:
+        """By file, what the record last calls its content. A file that has held a secret stays known for that."""
+        contents = [(f"{each.repository}/{each.path}", each.after) for each in itertools.chain(*self.changes.values())]
+        for state in (*self.trees_before_cut.values(), *(left.tree for left in self.left.values())):
+            contents += [(f"{state.repository}/{path}", on_disk) for path, (_, on_disk) in state.dirty.items()]
+        noted: dict[str, str] = {}
+        for file, content in contents:
+            if content and not noted.get(file, "").startswith(WITH_SECRET):
+                noted[file] = content
+        return noted
 
     def knows(self, key: str) -> bool:
         return key in self._parents

@@ -18,7 +18,6 @@ from sandrun.errors import GitError, ResumeError, SandboxError, UsageError
 from sandrun.events import Event, NodeFinished, Notice, WorkDiscarded, WorkOutdated, lasting
 from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import file_errors
-from sandrun.git.contents import WITH_SECRET
 from sandrun.git.recovery import recover
 from sandrun.git.worktrees import is_intact
 from sandrun.records.imports import read_import_note
@@ -41,15 +40,7 @@ class _Planner:
     def __init__(self, attempt: AttemptContext) -> None:
         self.attempt, self.history, self.sites = attempt, attempt.history, Sites(attempt)
         self.events: list[Event] = []
-
-        changes = (change for each in self.history.changes.values() for change in each)
-        contents = [(f"{each.repository}/{each.path}", each.after) for each in changes]
-        for state in (*self.history.trees_before_cut.values(), *(left.tree for left in self.history.left.values())):
-            contents += [(f"{state.repository}/{path}", on_disk) for path, (_, on_disk) in state.dirty.items()]
-        noted = attempt.trees.on_disk.noted
-        for file, content in contents:
-            if content and not noted.get(file, "").startswith(WITH_SECRET):
-                noted[file] = content
+        attempt.trees.on_disk.noted = self.history.noted_contents()
 
     def decide(self, events: Iterable[Event]) -> None:
         for event in list(events):

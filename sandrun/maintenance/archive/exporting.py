@@ -16,10 +16,11 @@ from sandrun.events import Event, NodeFinished, Worktree
 from sandrun.git.caches import is_cache
 from sandrun.git.calls import SUBMODULE_MODE, Git
 from sandrun.git.committing import uncommitted
-from sandrun.git.contents import WITH_SECRET, is_named_by_time
+from sandrun.git.contents import WITH_SECRET, Contents, is_named_by_time
 from sandrun.git.copies import is_copy
 from sandrun.git.layout import layout_of, repository_of
 from sandrun.git.recovery import recover
+from sandrun.git.trees import Trees
 from sandrun.git.worktrees import is_intact
 from sandrun.maintenance.archive import sessions
 from sandrun.maintenance.archive.bundles import write_bundle
@@ -29,6 +30,7 @@ from sandrun.maintenance.archive.journal import lies_in
 from sandrun.maintenance.archive.manifest import Manifest, Tree
 from sandrun.maintenance.archive.paths import is_inside, link_stays_inside, moves_with_record
 from sandrun.maintenance.clean import git_for
+from sandrun.masking import Masker
 from sandrun.process.spawn import Spawner
 from sandrun.records.files import DIFF_FILE
 from sandrun.records.imports import Origin, read_import_note
@@ -52,7 +54,7 @@ class Exported:
     outside_git: str | None = None
 
 
-async def export_run(folder: RunFolder, target: Path) -> Exported:
+async def export_run(folder: RunFolder, target: Path, masker: Masker) -> Exported:
     if not target.parent.is_dir() or (target.exists() and not target.is_file()):
         raise UsageError(f"-o: {target} must be a regular file, in a folder that exists")
     async with AsyncExitStack() as held:
@@ -62,7 +64,7 @@ async def export_run(folder: RunFolder, target: Path) -> Exported:
         await end_survivors(folder, has_crashed=False)
         spawner = held.enter_context(closing(Spawner()))
         held.push_async_callback((confinement := Confinement(spawner, folder.home)).stop)
-        packer = _Packer(folder, target, spawner, confinement)
+        packer = _Packer(folder, target, spawner, confinement, masker)
         try:
             manifest = await packer.gather(Path(held.enter_context(tempfile.TemporaryDirectory()), BUNDLE))
         except (GitError, SandboxError) as error:
@@ -78,12 +80,16 @@ async def export_run(folder: RunFolder, target: Path) -> Exported:
 
 
 class _Packer:
-    def __init__(self, folder: RunFolder, target: Path, spawner: Spawner, confinement: Confinement) -> None:
+    def __init__(
+        self, folder: RunFolder, target: Path, spawner: Spawner, confinement: Confinement, masker: Masker
+    ) -> None:
         self._folder, self._target, self._spawner, self._confinement = folder, target, spawner, confinement
         self._git, self._history = Git(spawner, notes=folder.git_notes), History()
         self._edited: dict[str, list[str]] = {}
         """By a node's folder, the files that its diff may show."""
         self._state = folder.read(self._remember)
+        self._on_disk = Contents((), masker.holds_secret, self._state.created.time)
+        self._on_disk.noted = self._history.noted_contents()
         for tree, path in written_files(folder):
             self._history.own_files[tree].add(path)
         self._worktrees = [each.worktree for each in self._state.worktrees.by_folder.values()]
@@ -191,8 +197,8 @@ class _Packer:
             raise RepositoryError(f"{top} is in the middle of a merge or a rebase; finish or abort it, then export")
         name = os.path.relpath(top, self._folder.worktrees) if worktree else None
         tree = Tree(worktree=name, branch=await git.branch_of(top), commit=await git.commit_named(top, "HEAD"))
-        noted, made = left.tree.dirty if (left := self._history.left.get(top)) else {}, self._made_in(top)
-        contents = {path: content or "" for path, (_, content) in noted.items()}
+        now, made = await Trees(git, self._on_disk).state(top), self._made_in(top)
+        contents = {path: content or "" for path, (_, content) in now.dirty.items()}
         for state, path in changes:
             file, has_secret = Path(top, path), contents.get(path, "").startswith(WITH_SECRET)
             is_unread = is_named_by_time(contents.get(path, ""))
