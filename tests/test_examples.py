@@ -165,3 +165,4 @@ def test_container(repo, podman):
     repo.commit()
     ran = repo.sandrun("run", "ci/box.yaml", "--json", "-i", "task=Something", "-i", "test=test -e made -a -e /package")
     assert (ran.exits(0).output, repo.git("show", "main:made")) == ("Done.", "Something\n")
+    assert "Removed 1 image" in repo.sandrun("clean", "--keep", "0").exits(0).out
