@@ -11,7 +11,7 @@ from sandrun.text import canonical_path, some
 
 def export(
     run: RunArgument,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The zip file to write.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A new zip file, or an earlier export.")],
 ) -> None:
     """Pack a run, with its work, to go on with it elsewhere.
 

@@ -303,3 +303,13 @@ def test_a_released_record_moves_with_its_worktrees(project, kept_worktree):  # 
     publish(project)
     finish(other := move(project))
     assert (other.marks, other.git("show", "main:draft.txt")) == ([], "draft\n")
+
+
+def test_an_export_replaces_an_earlier_one_or_an_empty_file_and_no_other(project):
+    project.run({"nodes": {"a": {"value": 1}}}).exits(0)
+    assert "is no export" in project.sandrun("export", "last", "-o", "flow.yaml").exits(2).err
+    assert (project.dir / "flow.yaml").read_text().startswith("nodes:")
+    archive = project.write("run.zip", "")
+    for _ in range(2):
+        project.sandrun("export", "last", "-o", archive).exits(0)
+        assert archive.read_bytes().startswith(b"PK")

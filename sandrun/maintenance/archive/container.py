@@ -86,6 +86,13 @@ def write_archive(target: IO[bytes], manifest: Manifest, files: dict[str, Path])
                 archive.writestr(member, os.fsencode(os.readlink(files[name])) if stat.S_ISLNK(about.st_mode) else b"")
 
 
+def begins_like_an_archive(file: Path) -> bool:
+    """A zip file begins with 30 bytes about its first member, and then that one's name."""
+    with file.open("rb") as opened:
+        start = opened.read(30 + len(MANIFEST))
+    return start.startswith(b"PK") and start.endswith(MANIFEST.encode())
+
+
 class _BoundedFile(io.FileIO):
     def read(self, size: int | None = -1, /) -> bytes:
         """zipfile reads the whole index in one call, whatever size it claims."""

@@ -24,7 +24,7 @@ from sandrun.git.trees import Trees
 from sandrun.git.worktrees import is_intact
 from sandrun.maintenance.archive import sessions
 from sandrun.maintenance.archive.bundles import write_bundle
-from sandrun.maintenance.archive.container import BUNDLE, write_archive
+from sandrun.maintenance.archive.container import BUNDLE, begins_like_an_archive, write_archive
 from sandrun.maintenance.archive.folders import walk
 from sandrun.maintenance.archive.journal import lies_in
 from sandrun.maintenance.archive.manifest import Manifest, Tree
@@ -57,6 +57,8 @@ class Exported:
 async def export_run(folder: RunFolder, target: Path, masker: Masker) -> Exported:
     if not target.parent.is_dir() or (target.exists() and not target.is_file()):
         raise UsageError(f"-o: {target} must be a regular file, in a folder that exists")
+    if target.exists() and target.stat().st_size and not begins_like_an_archive(target):
+        raise UsageError(f"-o: {target} exists and is no export of sandrun's; remove it, or name another file")
     async with AsyncExitStack() as held:
         if not (claim := held.enter_context(Claim(folder))).acquire():
             raise RecordAccessError(f"run {folder.id} is still running; wait for it to end, or `sandrun stop` it")
