@@ -3,6 +3,7 @@
 import fcntl
 import os
 import select
+import shutil
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -41,3 +42,12 @@ def make_ignored_folder(folder: Path) -> None:
     folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
     with suppress(FileExistsError), open(folder / ".gitignore", "xb", buffering=0, opener=_open_private) as ignore:
         write_all(ignore.fileno(), b"*\n")
+
+
+def remove_tree(folder: Path) -> None:
+    """Also through the read-only folders that tools such as Go leave."""
+    for parent, names, _ in os.walk(folder):
+        for inner in (os.path.join(parent, name) for name in names):
+            if not (os.path.islink(inner) or os.access(inner, os.R_OK | os.W_OK | os.X_OK)):
+                os.chmod(inner, PRIVATE_FOLDER)
+    shutil.rmtree(folder)

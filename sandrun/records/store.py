@@ -17,7 +17,7 @@ from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, make_ignored_folder, try_lock
+from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, make_ignored_folder, remove_tree, try_lock
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event, RunCreated
 from sandrun.git.layout import repository_of
@@ -271,7 +271,7 @@ class Store:
                 doomed = folder.path.rename(self._runs / f"{_UNFINISHED}{folder.id.removeprefix(_UNFINISHED)}")
                 kept = folder.worktrees.glob(f"*{KEPT_SUFFIX}")
                 for side_folder in filter(Path.exists, (folder.artifacts, folder.sessions, *kept)):
-                    shutil.rmtree(side_folder)
+                    remove_tree(side_folder)
                 with suppress(OSError):  # It is only ever removed when empty.
                     folder.worktrees.rmdir()
                 claim.close()  # NFS cannot empty a folder while a file in it is open.

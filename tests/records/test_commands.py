@@ -180,3 +180,10 @@ def test_the_table_of_runs_has_the_newest_20_and_says_so(project):
     ran = project.sandrun("runs").exits(0)
     assert (ran.out.count("succeeded"), "--all" in ran.err) == (20, True)
     assert project.sandrun("runs", "--all").out.count("succeeded") == len(project.sandrun("runs", "--json").json) == 21
+
+
+def test_clean_removes_read_only_folders_among_the_artifacts(project):
+    project.run({"nodes": {"a": {"run": 'cd "$SANDRUN_ARTIFACTS"; mkdir -p a/b; touch a/b/c; chmod 500 a/b a'}}})
+    without_roots_rights = ("unshare", "--user") if os.geteuid() == 0 else ()
+    project.command(*without_roots_rights, "sandrun", "clean", "--keep", "0").exits(0)
+    assert not [*project.home.glob("artifacts/*/a")] and not project.run_folders
