@@ -20,7 +20,7 @@ from sandrun.workflow.models import BaseNode, UsesNode, Workflow
 from sandrun.workflow.options import Overrides, Settings
 from sandrun.workflow.reads import ReadChecker
 from sandrun.workflow.settings import apply_settings
-from sandrun.workflow.settings_files import Layer, add_settings, find_settings
+from sandrun.workflow.settings_files import FoundSettings, Layer, add_settings, find_settings
 from sandrun.workflow.shapes import ValidationContext, validate_shape
 from sandrun.workflow.size import Size
 from sandrun.workflow.templates import Templates, is_template
@@ -98,7 +98,7 @@ class _Loading:
     check: Callable[[LoadedWorkflow], None]
     read: Callable[[Path, int], str]
     """Reads each file once, so that an edit during the run changes nothing."""
-    find_settings: Callable[[Path], tuple[list[Path], list[Path]]]
+    find_settings: Callable[[Path], FoundSettings]
     caller: GraphNode | None = None
     """The node that uses the file."""
 
@@ -120,7 +120,7 @@ def _read_document(file: Path, loading: _Loading) -> Document:
         raise WorkflowError(f"{file} {error}") from None
 
 
-def _read_settings(file: Path, loading: _Loading) -> Layer:
+def _read_settings(file: Path, loading: _Loading, *, only_sandbox: bool) -> Layer:
     document = _read_document(
         file.relative_to(here) if file.is_relative_to(here := Path().resolve()) else file, loading
     )
@@ -130,7 +130,7 @@ def _read_settings(file: Path, loading: _Loading) -> Layer:
     settings = validate_shape(Settings, ValidationContext(document))
     if document.problems:
         raise document.refusal()
-    return settings, document
+    return Settings.model_construct(sandbox=settings.sandbox) if only_sandbox else settings, document
 
 
 def _load(loading: _Loading, inputs: Mapping[str, Any], size: Size, *, of_caller: bool = False) -> LoadedWorkflow:
@@ -142,8 +142,8 @@ def _load(loading: _Loading, inputs: Mapping[str, Any], size: Size, *, of_caller
         inputs = known_inputs(caller, workflow.inputs, inputs)
         if input_keys.read & inputs.keys():
             workflow, input_keys = _validate_shape(document, loading.kinds, inputs)
-    settings_files, settings_folders = loading.find_settings(path := canonical_path(file))
-    layers = [_read_settings(each, loading) for each in settings_files]
+    found = loading.find_settings(path := canonical_path(file))
+    layers = [_read_settings(each, loading, only_sandbox=each == found.of_outer_project) for each in found.files]
     for _, settings_document in layers if caller else ():
         size.add_values(settings_document, document)
     warnings = drop_run_settings(layers, caller) if caller else []
@@ -151,8 +151,8 @@ def _load(loading: _Loading, inputs: Mapping[str, Any], size: Size, *, of_caller
         add_settings([(workflow, document), *layers])
     graph = Graph(workflow, document, caller)
     apply_settings(workflow, graph, flags)
-    files = [path, *settings_files]
-    loaded = LoadedWorkflow(path, document, workflow, graph, graph.templates, files, [*settings_folders], loading)
+    files = [path, *found.files]
+    loaded = LoadedWorkflow(path, document, workflow, graph, graph.templates, files, [*found.folders], loading)
     loaded.warnings.extend(warnings)
     shaping = input_keys.read
     graph.has_stand_ins = not shaping <= inputs.keys()

@@ -4,7 +4,7 @@ import os
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandrun.errors import WorkflowError
 from sandrun.workflow.document import Document
@@ -17,18 +17,30 @@ _FOR_ONE_PROVIDER = ("model", "args", "effort")
 Layer = tuple[Settings, Document]
 
 
-def find_settings(workflow: Path) -> tuple[list[Path], list[Path]]:
-    """The files that apply, the stronger first, and every folder in which one would."""
+class FoundSettings(NamedTuple):
+    files: list[Path]
+    """Those that apply, the stronger first."""
+    folders: list[Path]
+    """Every folder in which one would."""
+    of_outer_project: Path | None
+    """The one of `files` that lies around the workflow's own repository. Only its `sandbox` applies."""
+
+
+def find_settings(workflow: Path) -> FoundSettings:
+    """A sandbox can make a `.git` beside a workflow, so the search goes on to the project in which the run starts."""
     from platformdirs import user_config_path
 
+    own, here = _project_folders(workflow.parent), Path().resolve()
+    around = list(own[-1].parents)
+    outer = [*around[: around.index(here)], *_project_folders(here)] if here in around else []
     folders = []
-    for folder in _project_folders(workflow.parent):
+    for folder in (*own, *outer):
         folders.append(folder / PROJECT_FOLDER)
         if _has_settings(folders[-1]):
             break
     users = user_config_path("sandrun")
     files = [folder / _FILE for folder in (*folders[-1:], users) if _has_settings(folder)]
-    return files, [*folders, users]
+    return FoundSettings(files, [*folders, users], folders[-1] / _FILE if len(folders) > len(own) else None)
 
 
 def _has_settings(folder: Path) -> bool:

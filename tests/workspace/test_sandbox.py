@@ -257,3 +257,18 @@ def test_it_can_neither_change_nor_make_settings(repo, box, worktree, exist):
     sandbox = {**box, "mounts": [{"path": str(config), "target": "/config", "writable": True}]}
     assert allowed(repo, attempts, sandbox=sandbox, worktree=worktree) == attempts[:1]
     assert ((repo.dir / ".sandrun").exists(), (config / "sandrun").exists()) == (exist, False)
+
+
+@pytest.mark.parametrize("is_repository", [False, True])
+def test_a_repository_that_it_makes_around_the_workflow_does_not_free_the_next_attempt(
+    project, bubblewrap, is_repository
+):
+    if is_repository:
+        project.init_git()
+    project.write(".sandrun/settings.yaml", "sandbox: true")
+    script = f"mkdir -p flows/.git; rm -f .sandrun/settings.yaml || true; touch {project.side}/out"
+    project.write("flows/new.yaml", {"nodes": {"work": {"run": script}}})
+    project.sandrun("run", "flows/new.yaml").exits(1)
+    project.resume().exits(1)
+    assert (project.dir / "flows/.git").exists() and (project.dir / ".sandrun/settings.yaml").exists()
+    assert not (project.side / "out").exists()
