@@ -2,7 +2,7 @@
 
 import asyncio
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from sandrun.errors import GitError, MergeError
@@ -24,8 +24,10 @@ OLDEST_GIT = (2, 38)
 _TURNS, _PAUSE_SECONDS = 30, 0.1
 
 
-async def merge(git: Git, worktree: Worktree, head: str, warn: Callable[[str], None]) -> str | None:
-    """Returns the checkout whose files changed, if the target branch is checked out."""
+async def merge(
+    git: Git, worktree: Worktree, head: str, settings: Collection[Path], warn: Callable[[str], None]
+) -> str | None:
+    """Returns the checkout whose files changed, if the target branch is checked out. It may not change `settings`."""
     repository, target = worktree.repository, worktree.target
     assert target
     async with exclusively(repository, git.seconds):
@@ -36,6 +38,8 @@ async def merge(git: Git, worktree: Worktree, head: str, warn: Callable[[str], N
             if await git.contains(repository, tip, head):
                 return None
             merged = head if await git.contains(repository, head, tip) else await _merge_aside(git, worktree, tip, head)
+            if settings:
+                await _refuse_changed_settings(git, worktree, tip, merged, settings)
             try:
                 return await outlast_cancellation(asyncio.ensure_future(_advance(git, worktree, tip, merged, warn)))
             except GitError as error:
@@ -63,6 +67,23 @@ async def _merge_aside(git: Git, worktree: Worktree, tip: str, head: str) -> str
     message = to_bytes(f"Merge branch '{branch}' into {target}\n")
     # Outside any sandbox, where the key is: this runs no hook and no filter.
     return (await git.run(worktree.repository, "commit-tree", *parents, tree, stdin=message)).text
+
+
+async def _refuse_changed_settings(
+    git: Git, worktree: Worktree, tip: str, merged: str, settings: Collection[Path]
+) -> None:
+    """A sandbox cannot write these files, but it can make a commit that holds them, or a link above them."""
+    repository = worktree.repository
+    # A file system may ignore case.
+    guarded = {str(each).casefold() for file in settings for each in (file, *file.parents)}
+    paths = (each.path for each in await git.differences(repository, tip, merged))
+    if changed := [path for path in paths if str(Path(repository, path)).casefold() in guarded]:
+        command = shlex.join(["git", "-C", repository, "merge", worktree.branch])
+        raise MergeError(
+            f"{worktree.branch} changes {some(changed)}, and a run with a sandbox merges no change to its settings",
+            hint=f"undo that in the worktree, or read it and merge it yourself; then resume:\n{command}",
+            retryable=False,
+        )
 
 
 async def _advance(git: Git, worktree: Worktree, tip: str, merged: str, warn: Callable[[str], None]) -> str | None:

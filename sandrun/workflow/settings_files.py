@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +41,11 @@ def find_settings(workflow: Path) -> FoundSettings:
     users = user_config_path("sandrun")
     files = [folder / _FILE for folder in (*folders[-1:], users) if _has_settings(folder)]
     return FoundSettings(files, [*folders, users], folders[-1] / _FILE if len(folders) > len(own) else None)
+
+
+def settings_paths(folders: Iterable[Path]) -> set[Path]:
+    """Where the settings of these folders are or would be, with the other end of each link."""
+    return {path for folder in folders for path in (folder / _FILE, Path(os.path.realpath(folder / _FILE)))}
 
 
 def _has_settings(folder: Path) -> bool:

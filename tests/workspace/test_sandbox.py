@@ -272,3 +272,18 @@ def test_a_repository_that_it_makes_around_the_workflow_does_not_free_the_next_a
     project.resume().exits(1)
     assert (project.dir / "flows/.git").exists() and (project.dir / ".sandrun/settings.yaml").exists()
     assert not (project.side / "out").exists()
+
+
+@pytest.mark.parametrize(("mode", "path"), [("100644", ".sandrun/settings.yaml"), ("120000", ".sandrun")])
+def test_settings_that_it_commits_without_writing_them_are_merged_only_by_the_user(repo, bubblewrap, mode, path):
+    script = f"""
+        git update-index --add --cacheinfo {mode},$(printf '#' | git hash-object -w --stdin),{path}
+        git update-index --skip-worktree {path}; touch work; git add work; git commit -qm planted
+    """
+    error = repo.run(in_worktree(script, sandbox=True)).exits(1).error
+    assert (error["type"], error["retryable"], files_on(repo, "main")) == ("MergeError", False, ["tracked.txt"])
+    assert f"changes {path}," in error["message"]
+    if mode == "100644":
+        repo.shell(error["hint"].splitlines()[-1]).exits(0)
+        repo.resume().exits(0)
+        assert (repo.dir / path).exists() and (repo.dir / "work").exists()

@@ -32,6 +32,7 @@ from sandrun.process.shield import outlast_cancellation
 from sandrun.records.worktrees import kept_folder
 from sandrun.text import digest, some
 from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.settings_files import settings_paths
 
 
 @asynccontextmanager
@@ -214,7 +215,8 @@ class ManagedWorktree:
         self.commits = tuple(dict.fromkeys([*before, *await committing.commits_since_base(git, worktree, head)]))
         if not self.commits and (merges or worktree.is_named):
             agents.fail_if_idle(worktree.branch)
-        if merges and (checkout := await merge(git, worktree, head, self._warn)):
+        settings = settings_paths(attempt.loaded.settings_folders if worktree.is_sandboxed else ())
+        if merges and (checkout := await merge(git, worktree, head, settings, self._warn)):
             attempt.forget_tree(checkout)
         attempt.recorder.emit(
             WorktreeFinished(path=self._path, folder=self._folder, commits=self.commits, merged=merges)
