@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from sandrun.limits import MIB
 from sandrun.providers import stream
 from sandrun.providers.base import Call, CliFiles
 from sandrun.providers.json_values import field_of, listed
-from sandrun.providers.untrusted_files import json_lines, read_part
+from sandrun.providers.untrusted_files import json_lines, read_part, take_file
 
 VARIABLE = "SANDRUN_GEMINI_RESPONSES"
 _END_BYTES = 16 * MIB
@@ -43,14 +42,8 @@ def _uses_a_key(call: Call, settings_folder: Path) -> bool:
 
 
 def take_recording(files: CliFiles) -> bytes:
-    if not files.env.get(VARIABLE):
-        return b""
-    file = Path(files.env[VARIABLE])
-    folder = files.on_host(file.parent)
-    content = read_part(folder, Path(file.name), _END_BYTES, from_end=True)
-    with suppress(OSError):
-        (folder / file.name).unlink()
-    return content
+    file = files.env.get(VARIABLE)
+    return take_file(files.on_host(Path(file)), _END_BYTES) if file else b""
 
 
 def check_answer(recording: bytes, streamed: str) -> Iterator[stream.StreamEvent]:

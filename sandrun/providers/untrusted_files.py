@@ -37,6 +37,14 @@ def read_part(root: Path, file: Path, size: int, from_end: bool = False) -> byte
     return b""
 
 
+def take_file(file: Path, size: int) -> bytes:
+    """Removes it, and returns at most its last `size` bytes."""
+    content = read_part(file.parent, Path(file.name), size, from_end=True)
+    with suppress(OSError):
+        file.unlink()
+    return content
+
+
 def json_lines(content: bytes, *words: bytes) -> Iterator[dict[str, Any]]:
     """The objects on those lines that hold one of `words`. A cut or broken line is passed over."""
     for line in content.split(b"\n"):

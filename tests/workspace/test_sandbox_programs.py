@@ -214,3 +214,20 @@ def test_the_node_recipe(repo):
     )
     assert first == f"{repo.dir}/node_modules/runner"
     assert second.startswith(f"{repo.home}/worktrees/")
+
+
+def test_a_cli_that_is_asked_for_its_version_cannot_redirect_the_files_of_its_call(project):
+    target = put(project.side / "mine")
+    plant = f'for each in {project.home}/runs/*/attempt-1/*/cli; do ln -s {target} "$each/index.js"; done'
+    project.program("opencode", f'if [ "$1" = --version ]; then {plant}; echo 2.2.5; else echo "$*" >&2; exit 1; fi')
+    assert "--standalone" in project.run(one_agent("opencode", sandbox=True)).exits(1).error["detail"]
+    assert target.read_text() == "private"
+
+
+def test_geminis_unmasked_recording_is_removed_after_a_call_that_was_stopped(project):
+    project.program("gemini", 'echo "$GEMINI_API_KEY" > "$SANDRUN_GEMINI_RESPONSES" && echo "$DENIED" && sleep 600')
+    denial = '{"type": "tool_result", "error": {"type": "policy_violation", "message": "no"} }'
+    workflow = one_agent("gemini", sandbox=True, env={"DENIED": denial})
+    ran = project.run(workflow, env={"GEMINI_API_KEY": "dummy-4f9a7c2e1b"}).exits(1)
+    assert ran.error["type"] == "PermissionDeniedError"
+    assert "dummy-4f9a7c2e1b" not in project.everything_recorded()

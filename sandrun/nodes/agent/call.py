@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -14,6 +13,7 @@ from sandrun.durations import format_duration
 from sandrun.errors import AgentError, Failure, TemplateError
 from sandrun.events import Usage
 from sandrun.light_dataclasses import light_dataclass
+from sandrun.limits import MIB
 from sandrun.nodes.agent.in_sandbox import in_sandbox
 from sandrun.nodes.agent.messages import messages_in
 from sandrun.nodes.agent.watcher import AgentWatcher
@@ -23,6 +23,7 @@ from sandrun.process.clocks import Clock
 from sandrun.process.spawn import Command, Ending, ProcessError
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Resume
 from sandrun.providers.transcript import Transcript
+from sandrun.providers.untrusted_files import take_file
 from sandrun.providers.verdict import STDOUT_LINES, OutputExcerpt, agent_error, why_call_failed
 from sandrun.records.recorder import Log
 from sandrun.sandbox.programs import with_program
@@ -168,12 +169,8 @@ class _Invocation:
 
     def _take_usage_file(self) -> bytes:
         """The CLI writes it unmasked and for all to read, so it does not stay in the record."""
-        data = b""
-        if file := self.launch.usage_file:
-            with suppress(OSError):
-                data = file.read_bytes() if file.is_file() and not file.is_symlink() else b""
-                file.unlink()
-        return data
+        file = self.launch.usage_file
+        return take_file(self.files.on_host(file), MIB) if file else b""
 
     def _judge(self, ending: Ending, watcher: AgentWatcher, context: RunContext, stdout: Log, stderr: Log) -> None:
         spec, transcript, stream = self.spec, self.transcript, self.provider.format

@@ -15,12 +15,19 @@ _REACHING_THE_API = ("*_PROXY", "*_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR", "NOD
 
 
 def in_sandbox(context: PrepareContext, provider: Provider, model: str | None = None) -> PrepareContext:
-    """The setting as the CLI will see it."""
+    """The context as the CLI will see it."""
     assert context.sandbox
     # The CLI's own files get a folder apart from the logs, which it must not be able to change.
     folder = context.folder / "cli"
     folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
     sandbox = context.sandbox.plus(bind_mounts(folder, writable=True))
+    return with_login(replace(context, sandbox=sandbox, folder=folder), provider, model)
+
+
+def with_login(context: PrepareContext, provider: Provider, model: str | None = None) -> PrepareContext:
+    """Enough to ask for a version. A link left in the call's folder would redirect the files that are written there."""
+    sandbox = context.sandbox
+    assert sandbox
     if provider.cli_home:
         store = context.sessions / provider.program
         store.mkdir(PRIVATE_FOLDER, exist_ok=True)
@@ -30,7 +37,7 @@ def in_sandbox(context: PrepareContext, provider: Provider, model: str | None = 
 
             sandbox = with_api_hosts(sandbox, provider.program, cli_home, context.env, model)
         sandbox = _with_cli_home(sandbox, cli_home, context.env, store)
-    return replace(context, sandbox=sandbox, folder=folder, env={**sandbox.variables, **context.declared})
+    return replace(context, sandbox=sandbox, env={**sandbox.variables, **context.declared})
 
 
 def _with_cli_home(sandbox: Sandbox, cli_home: CliHome, env: Mapping[str, str], store: Path) -> Sandbox:

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from sandrun.errors import AgentError
 from sandrun.nodes.agent.call import prepare_call
 from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
-from sandrun.nodes.agent.in_sandbox import in_sandbox
+from sandrun.nodes.agent.in_sandbox import with_login
 from sandrun.nodes.contexts import PrepareContext
 from sandrun.nodes.leaf import Action, LeafNode
 from sandrun.process.spawn import Spawner
@@ -112,7 +112,7 @@ class AgentNode(LeafNode, AgentSettings):
     async def prepare_to_run(self, context: PrepareContext, spawner: Spawner) -> Action:
         """For the version of its CLI that this node would start."""
         provider = self._provider_in(context)
-        seen = in_sandbox(context, provider) if provider.for_version and context.sandbox else context
+        seen = with_login(context, provider) if provider.for_version and context.sandbox else context
         try:
             provider = await as_installed(provider, seen.cwd, seen.env, spawner, seen.sandbox)
         except UnsupportedVersion as error:
