@@ -120,9 +120,9 @@ class Git:
         env = without_repository({**inherited(), **self.env})
         if self.index:
             env["GIT_INDEX_FILE"] = str(self.index)
-        command = await self._confined(Command(argv, Path(folder), env, stdin, self.seconds * must_finish), access)
+        command = Command(argv, Path(folder), env, stdin, self.seconds * must_finish)
         try:
-            answer = await capture(self.spawner, command, self.seconds)
+            answer = await capture(self.spawner, await self._confined(command, access), self.seconds)
         except ProcessError as error:
             raise GitError(f"{step} {error}") from None
         if not isinstance(ending := answer.code, int):
@@ -130,6 +130,7 @@ class Git:
             raise GitError(message, detail=answer.reason or None, retryable=True)
         if ending not in may_exit:
             hint = _FULL_DISK_HINT if _is_disk_full(Path(folder), answer.reason) else None
+            hint = hint or await self._confinement_hint(command, access, answer.reason)
             how = f"was ended by signal {-ending}" if ending < 0 else "failed"
             raise GitError(f"{step} {how} in {folder}", detail=answer.reason or None, exit_code=ending, hint=hint)
         return answer
@@ -137,6 +138,10 @@ class Git:
     async def _confined(self, command: Command, access: Access) -> Command:
         """`ConfinedGit` puts the call into a sandbox here."""
         return command
+
+    async def _confinement_hint(self, command: Command, access: Access, said: str) -> str | None:
+        """What a sandbox kept from a call that has failed, or from its hooks and filters."""
+        return None
 
     async def commit_named(self, folder: str, revision: str) -> str | None:
         arguments = ("rev-parse", "--quiet", "--verify", "--end-of-options", f"{revision}^{{commit}}")

@@ -13,6 +13,7 @@ from sandrun.process.spawn import Command, Spawner
 from sandrun.sandbox import git_mounts
 from sandrun.sandbox.backends import BUBBLEWRAP, Backends
 from sandrun.sandbox.bubblewrap import BEHIND_PROXY
+from sandrun.sandbox.missing_programs import missing_mount_hint
 from sandrun.sandbox.settings_folders import SettingsFolders
 from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, home, tmpfs
 from sandrun.sandbox.toolchains import Toolchains
@@ -117,3 +118,10 @@ class ConfinedGit(Git):
             return command
         sandbox = await self.confinement.for_git(self.base, command.cwd, access, self.branch)
         return sandbox.wrap(replace(command, env={**sandbox.variables, **self.env}))
+
+    async def _confinement_hint(self, command: Command, access: Access, said: str) -> str | None:
+        if access == "bookkeeping":
+            return None
+        sandbox = await self.confinement.for_git(self.base, command.cwd, access, self.branch)
+        hint = missing_mount_hint(sandbox, said, command.cwd, command.env.get("PATH", ""))
+        return hint and f"{hint}, at or around the `worktree`"

@@ -172,6 +172,8 @@ def test_a_worktrees_hooks_get_the_same_list(repo):
     ran = run(repo, workflow).exits(0)
     assert served(repo) == ["127.0.0.2:8080 allowed.test:8080 /hook"]
     assert "other.test:8080, for git on " in ran.err
+    hook.write_text(f"#!/bin/sh\n{CURL} --fail http://other.test:8080/\n")
+    assert "the sandbox blocked other.test:8080; add" in run(repo, workflow).exits(1).error["hint"]
 
 
 @pytest.mark.parametrize("place", ["home", "project", "linked"])

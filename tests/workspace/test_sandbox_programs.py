@@ -231,3 +231,11 @@ def test_geminis_unmasked_recording_is_removed_after_a_call_that_was_stopped(pro
     ran = project.run(workflow, env={"GEMINI_API_KEY": "dummy-4f9a7c2e1b"}).exits(1)
     assert ran.error["type"] == "PermissionDeniedError"
     assert "dummy-4f9a7c2e1b" not in project.everything_recorded()
+
+
+def test_a_hooks_missing_program_names_the_mount_that_mends_it(repo):
+    on_path(repo, script(repo.root / "tools/bin/lint", "true").parent)
+    hook(repo, "pre-commit", "lint")
+    mounts = re.search("`(mounts: .*?)`", repo.run(boxed("touch made", worktree=True)).exits(1).error["hint"])[1]
+    repo.edit("sandbox: true", f"sandbox: {{{mounts}}}")
+    repo.resume().exits(0)

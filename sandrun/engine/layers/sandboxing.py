@@ -99,10 +99,9 @@ def record_sandbox(attempt: AttemptContext, scope: Scope, call_folder: str) -> N
     recorder.write_masked(f"{call_folder}/{RECIPE_FILE}", [recorder.masker.mask_text(recipe.as_json()), "\n"])
 
 
-def git_for(attempt: AttemptContext, scope: Scope, branch: str, seconds: float | None) -> Git:
+def git_for(attempt: AttemptContext, scope: Scope, branch: str, seconds: float | None, blocked: BlockedHosts) -> Git:
     """For a worktree's steps. Its hooks get the mounts and network of the sandbox that its nodes have."""
     git = replace(attempt.git, seconds=seconds or GIT_SECONDS, env=scope.env, notes=attempt.recorder.folder.git_notes)
     if not isinstance(git, ConfinedGit):
         return git
-    blocked = BlockedHosts(attempt.recorder, f"git on {branch}")
     return replace(git, branch=branch, base=blocked.watch(scope.sandbox or git.base))

@@ -10,6 +10,7 @@ from pathlib import Path
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.layers import starting_point
+from sandrun.engine.layers.blocked_hosts import BlockedHosts
 from sandrun.engine.layers.branch_sharing import claim_branch, folder_to_take_over
 from sandrun.engine.layers.idle_agents import AgentCalls
 from sandrun.engine.layers.sandboxing import git_for
@@ -72,7 +73,8 @@ class ManagedWorktree:
         self._repository = self._outer.repository if self._outer else starting_point.require_repository(scope.cwd)
         self._subfolder = scope.cwd.relative_to(self._outer.folder if self._outer else self._repository)
         self.branch, self._folder = self._names()
-        self._git = git_for(attempt, scope, self.branch, settings.timeout)
+        self._blocked = BlockedHosts(attempt.recorder, f"git on {self.branch}")
+        self._git = git_for(attempt, scope, self.branch, settings.timeout, self._blocked)
         self._earlier = attempt.worktrees.by_folder.get(self._folder)
         self.commits: tuple[str, ...] = ()
         self.is_finished = False
@@ -118,7 +120,7 @@ class ManagedWorktree:
                 scope.cwd.mkdir(parents=True, exist_ok=True)
             with agents.collecting():
                 yield scope
-            with file_errors():
+            with self._blocked.explaining(), file_errors():
                 await self._finish(worktree, scope, agents)
         except Failure as failure:
             failure.note(worktree=worktree.folder)
