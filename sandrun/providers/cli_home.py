@@ -1,5 +1,6 @@
 """Where a CLI keeps its settings, logins and sessions."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -31,7 +32,7 @@ MODEL_KEYS = (
 
 def folder_from(env: Mapping[str, str], variable: str, under_home: str) -> Path:
     """The folder that `variable` names, or else the one at `under_home`."""
-    return Path(env.get(variable) or Path(env.get("HOME", "/"), under_home)).expanduser().absolute()
+    return Path(os.path.expanduser(env.get(variable) or Path(env.get("HOME", "/"), under_home))).absolute()
 
 
 def within(folder: Path, names: str) -> tuple[Path, ...]:

@@ -1,5 +1,6 @@
 """A workflow's inputs: from `-i` flags, an earlier attempt and the defaults to typed values."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -77,7 +78,7 @@ def read_assignments(assignments: list[str]) -> dict[str, str | Path]:
         if name in given:
             raise InputError(f"the input `{name}` is given twice")
         if value.startswith("@") and not value.startswith("@@"):
-            given[name] = Path(value[1:]).expanduser().absolute()
+            given[name] = Path(os.path.expanduser(value[1:])).absolute()
         else:
             given[name] = value.removeprefix("@")
     return given

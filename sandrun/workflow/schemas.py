@@ -24,6 +24,8 @@ def check_schema(schema: Any) -> None:
     """Raises ValueError if `schema` is not a JSON Schema that stands on its own."""
     if not isinstance(schema, dict):
         raise ValueError("expected a JSON Schema, or the name of a file that holds one")
+    if not isinstance(schema.get("$schema", ""), str):
+        raise ValueError("`$schema` takes the URL of a draft of JSON Schema")
     try:
         _validator_class(schema).check_schema(schema)
     except SchemaError as error:

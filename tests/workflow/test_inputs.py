@@ -51,6 +51,7 @@ def test_all_wrong_inputs_are_refused_at_once(project):
         (["text"], "NAME=VALUE"),
         (["text=a", "text=b"], "given twice"),
         (["text=@nope"], "No such file"),
+        (["text=@~no-such-user/nope"], "No such file"),
         (["text=@/dev/zero"], "16 MiB"),
     ],
 )

@@ -82,6 +82,7 @@ WRONG = {
     "no-max": ("  a: {run: b, repeat: {until: true}}\n", 3, "`max` is missing"),
     "body-on-get": ("  a: {http: {url: 'http://x', json: {}}}\n", 3, "needs a `method`"),
     "bad-schema": ("  a: {run: b, output_schema: {type: nope}}\n", 3, "invalid JSON Schema"),
+    "bad-draft": ("  a: {run: b, output_schema: {$schema: [7]}}\n", 3, "`$schema` takes the URL"),
     "bad-default": ("inputs:\n  n: {type: integer, default: many}\n", 4, "not a whole number"),
     "no-fork": ("  a: &a {agent: copilot, prompt: b}\n  c: {<<: *a, session: {fork: a}}\n", 4, "copilot cannot fork"),
     "other-agents-session": (

@@ -159,3 +159,8 @@ def test_a_loop_that_ran_out_of_rounds_resumes_with_more(project):
     assert "checked when it runs" in project.sandrun("validate", "flow.yaml").exits(0).out
     project.resume("-i", "rounds=3").exits(0)
     assert project.marks == ["round"] * 3
+
+
+def test_a_wrapper_that_takes_a_clis_name_is_handed_effort_and_allow(project):
+    project.write(USER, "providers: {claude: {command: [printenv, SANDRUN_EFFORT, SANDRUN_ALLOW]}}")
+    assert project.run("nodes: {a: {prompt: x, agent: claude, effort: high, allow: ls}}").exits(0).output == "high\nls"

@@ -46,7 +46,8 @@ def _unsupported(spec: AgentNode, graph: Graph) -> Iterator[tuple[str, str]]:
     if spec.session and (mode := "fork" if spec.session.fork else "continue") not in provider.sessions:
         fix = "use `continue`" if provider.sessions else "put the earlier output in the prompt"
         yield "session", f"{spec.agent} cannot {mode} a session; {fix}"
-    if spec.agent in CLIS:  # A declared provider is handed these, and `echo` stands in for any agent.
+    # A declared provider is handed these, whatever its name, and `echo` stands in for any agent.
+    if spec.agent in CLIS and spec.agent not in graph.workflow.providers:
         if spec.allow and spec.permissions != "full" and not provider.takes_allow:
             fix = "run them in a `run` node, or use `permissions: full` in a sandbox"
             yield "allow", f"{spec.agent} has no setting that allows single commands; {fix}"
