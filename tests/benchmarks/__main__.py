@@ -21,10 +21,11 @@ if unknown := set(arguments.cases) - set(by_name):
 missed = False
 with tempfile.TemporaryDirectory() as scratch:
     bench = Bench(Path(scratch).resolve(), arguments.rounds)
-    print("| Case | Measured | Result | Target |\n|---|---|---|---|")
+    print("| Case | Measured | Result |\n|---|---|---|")
     for name in arguments.cases or usual:
         for row in by_name[name](bench):
-            missed |= row.result > row.target
-            result = f"{round(row.result, 3):.3g} {row.unit}{' **missed**' * (row.result > row.target)}"
-            print(f"| {row.case} | {row.figures} | {result} | {row.target:.2g} |", flush=True)
+            print(f"| {row.case} | {row.figures} | {round(row.result, 3):.3g} {row.unit} |", flush=True)
+            if row.result > row.target:
+                print(f"{row.case}: over its target of {row.target:.3g}", file=sys.stderr)
+                missed = True
 sys.exit(missed)

@@ -17,6 +17,7 @@ from tests.benchmarks.hopeless_calls import hopeless_calls
 from tests.benchmarks.report import report
 from tests.benchmarks.soak import soak
 from tests.benchmarks.transcripts import transcripts
+from tests.benchmarks.trees import added_files, many_files, untracked_data
 
 
 def chain(count):
@@ -25,8 +26,20 @@ def chain(count):
 
 def one_call(bench):
     contenders = bench.sandrun("one", chain(1)), bench.sandcastle("chain", 1, "answer")
-    ours, theirs = bench.medians(*map(bench.timed, contenders), rounds=3 * bench.rounds)
-    yield Row("One instant call", f"{ours:.3f} s; Sandcastle {theirs:.3f} s", ours / theirs, 0.9, "of Sandcastle")
+    libraries = [sys.executable, "-c", "import asyncio, typer, yaml; from pydantic import BaseModel, TypeAdapter"]
+    ours, theirs, bare = bench.medians(*map(bench.timed, (*contenders, libraries)), rounds=3 * bench.rounds)
+    figures = f"{ours:.3f} s; Sandcastle {theirs:.3f} s; importing the libraries {bare:.3f} s"
+    yield Row("One instant call", figures, ours / theirs, 0.65, "of Sandcastle")
+
+
+def commands(bench):
+    run = bench.sandrun("one", chain(1))
+    once, retry = bench.medians(bench.timed(run), bench.timed(["sandrun", "retry", run[2]]), rounds=3 * bench.rounds)
+    yield Row("`retry` on a run that succeeds", f"{retry:.3f} s; `run` {once:.3f} s", retry / once, 1.25, "times `run`")
+    for words in ("--version", "runs", "show last", "logs last"):
+        contenders = ["sandrun", *words.split()], [sys.executable, "-c", "import typer"]
+        ours, bare = bench.medians(*map(bench.timed, contenders), rounds=2 * bench.rounds)
+        yield Row(f"`{words}`", f"{ours:.3f} s; importing Typer {bare:.3f} s", ours / bare, 1.7, "times that")
 
 
 def further_calls(bench):
@@ -36,7 +49,7 @@ def further_calls(bench):
     times = bench.medians(*map(bench.timed, contenders))
     ours, theirs, shell = ((long - short) / 50 * 1000 for short, long in zip(times[::2], times[1::2], strict=True))
     figures = f"{ours:.1f} ms; Sandcastle {theirs:.0f} ms; sh {shell:.1f} ms"
-    yield Row("Each further call in a chain", figures, ours / theirs, 0.07, "of Sandcastle")
+    yield Row("Each further call in a chain", figures, ours / theirs, 0.05, "of Sandcastle")
 
 
 def calls_at_once(bench):
@@ -209,11 +222,15 @@ def workflow_tests(bench):
 CASES = (
     one_call,
     further_calls,
+    commands,
     calls_at_once,
     streams,
     failing_fast,
     hopeless_calls,
     scaling,
+    untracked_data,
+    added_files,
+    many_files,
     stored_runs,
     transcripts,
     report,
