@@ -73,11 +73,23 @@ class NodeExecution:
     def restore(self) -> bool:
         """Takes its result from an earlier attempt, if that still holds."""
         if self.key in self.attempt.history.last_settled:
-            # Its record may be masked with a secret that only its own `env` makes known.
-            with suppress(TemplateError):
-                self.attempt.own_variables(self.node, self.scope)
+            self._learn_own_variables()
             self._is_restored = self.reuse.restore(self.role, self.result)
         return self._is_restored
+
+    def restore_failure(self) -> Failure | None:
+        """The failure of an earlier attempt, if its error branch was left waiting and it still holds."""
+        if self.key in self.attempt.history.recoveries:
+            self._learn_own_variables()
+            if ending := self.reuse.restore_failure(self.result):
+                self.folder, self.has_acted = ending.folder, self.key in self.attempt.history.acts
+                return self.result.failure
+        return None
+
+    def _learn_own_variables(self) -> None:
+        """Its record may be masked with a secret that only its own `env` makes known."""
+        with suppress(TemplateError):
+            self.attempt.own_variables(self.node, self.scope)
 
     def learn_secrets(self, field: str, value: Any) -> None:
         """Mask from here on those parts of its `field` that will reach a secret variable."""

@@ -15,7 +15,7 @@ from sandrun.engine.layers.group import run_group
 from sandrun.engine.layers.leaf import run_leaf
 from sandrun.engine.layers.repeat import rounds_of
 from sandrun.engine.layers.sandboxing import with_sandbox
-from sandrun.engine.layers.strategies import apply_strategy
+from sandrun.engine.layers.strategies import apply_strategy, handle_failure
 from sandrun.engine.layers.worktree import in_worktree
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
@@ -66,6 +66,9 @@ async def _run_items(fan_out: FanOut) -> None:
 
 async def _run_guarded(execution: NodeExecution) -> None:
     spec, scope = execution.node.spec, execution.scope
+    if spec.rescue and (earlier := execution.restore_failure()):
+        await handle_failure(execution, spec.rescue, earlier)
+        return
     scope = replace(scope, failure_scope=scope.failure_scope.catching()) if spec.strategy else scope
     try:
         scope = with_sandbox(execution.attempt, execution.node, scope)

@@ -30,6 +30,11 @@ async def apply_strategy(execution: NodeExecution, failure: Failure) -> None:
         hints = f"this is failure {count}; its `on_error` applies at failure {rescue.after}", failure.info.hint
         failure.info = replace(failure.info, hint="\n".join(filter(None, hints)))
         raise failure
+    await handle_failure(execution, rescue, failure)
+
+
+async def handle_failure(execution: NodeExecution, rescue: Rescue, failure: Failure) -> None:
+    """As `apply_strategy`, once it is decided that `rescue` applies."""
     try:
         await _rescue(execution, rescue, failure)
     except Waiting:

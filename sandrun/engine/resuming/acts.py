@@ -3,7 +3,7 @@
 import re
 
 from sandrun.errors import NotIdempotentError, ResumeError
-from sandrun.events import Event, NodeActed, NodeFinished
+from sandrun.events import BranchStarted, Event, NodeActed, NodeFinished
 from sandrun.execution_id import ExecutionId
 from sandrun.text import some
 from sandrun.workflow.graph import GraphNode
@@ -57,6 +57,8 @@ class SecondActs:
         return bool(self._acts)
 
     def apply(self, event: Event) -> None:
+        if isinstance(event, BranchStarted):  # Its failure is taken from the record.
+            self._at_risk.pop(event.key, None)
         if not isinstance(event, NodeFinished):
             return
         if event.reused:

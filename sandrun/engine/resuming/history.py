@@ -84,6 +84,8 @@ class History:
         """Those that are reused despite `always_run`, as a question about them waits."""
         self.waiting_cleanups: dict[str | None, int] = {}
         """For each group whose `finally` waits for an answer, the attempt in which its nodes ended."""
+        self.recoveries: dict[str, BranchStarted] = {}
+        """For each execution whose last run led to a `then: recover` branch, the failure that did."""
         self._waiting_cleanups_before: dict[str | None, int] = {}
         self._attempt = 0
         self._last_dirty: dict[str, Differences] = {}
@@ -105,6 +107,7 @@ class History:
                 self.last_error = self.last_status = None
             case NodeStarted():
                 self.records.pop(event.key, None)
+                self.recoveries.pop(event.key, None)
                 self._note_parent(event.key, event.parent)
                 if event.kind in ("agent", "run", "worktree"):
                     self.left.clear()
@@ -119,6 +122,8 @@ class History:
                 self.last_asked.add(event.key)
             case TreeNoted():
                 self.trees_before_cut[event.key] = self._whole_tree(event)
+            case BranchStarted(then="recover"):
+                self.recoveries[event.key] = event
             case BranchStarted(then="stop"):
                 undone = self.inside(event.key)
                 self._discard(undone, "an error branch undid it")

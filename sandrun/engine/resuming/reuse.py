@@ -78,26 +78,53 @@ class Reuse:
         must_run = scope.always_run or (role != "round" and scope.file.definitions.has_always_run(node))
         if must_run and not (attempt.is_rehearsal or node.id in attempt.history.shown_nodes):
             return False
+        if not (events := self._take_over(record, result)):
+            return False
+        events[-1] = replace(events[-1], parent=scope.parent.key, section=scope.section, index=result.index)
+        self._emit_as_reused(events, record.event.path)
+        return True
+
+    def restore_failure(self, result: Result) -> NodeFinished | None:
+        """Like `restore`, for a failure whose error branch waits. Returns the recorded ending, which the caller renews.
+
+        To run the work again would pay or act twice, and change the failure that the question is about.
+        """
+        history, key = self._attempt.history, self._id.key
+        record, recovery = history.records.get(key), history.recoveries.get(key)
+        if not (record and recovery and record.event.status == "waiting"):
+            return None
+        work = [each for each in record.children if each.event.section != "branch"]
+        failed = replace(record.event, status="failed", error=recovery.error)
+        if not (events := self._take_over(Record(failed, work, record.order), result)):
+            return None
+        result.tree, result.move = failed.tree, failed.move
+        self._emit_as_reused(events[:-1], failed.path)
+        return failed
+
+    def _take_over(self, record: Record, result: Result) -> list[NodeFinished]:
+        """Returns the record's events, its own last; or none, if it no longer holds."""
+        attempt, node = self._attempt, self._node
         events: list[NodeFinished] = []
         inner: dict[str, Result] = {}
         try:
             restored = _rebuild(attempt, record, events, inner)
         except MissingSecret as missing:
             self.rerun_reason = str(missing)
-            return False
+            return []
         self.rerun_reason = self._why_rerun(events[-1], heeds_nodes=not (attempt.is_rehearsal or is_act(node)))
         if self.rerun_reason:
-            return False
+            return []
         vars(result).update(vars(restored), index=result.index, item=result.item)
-        scope.results.update({node_id: each for node_id, each in inner.items() if node_id != node.id})
-        events[-1] = replace(events[-1], parent=scope.parent.key, section=scope.section, index=result.index)
-        has_moved = record.event.path != self._id.path
+        self._scope.results.update({node_id: each for node_id, each in inner.items() if node_id != node.id})
+        return events
+
+    def _emit_as_reused(self, events: list[NodeFinished], old_path: str) -> None:
+        has_moved = old_path != self._id.path
         for event in events:
-            path = self._id.moved(event.path, record.event.path) if has_moved else event.path
+            path = self._id.moved(event.path, old_path) if has_moved else event.path
             labels = (*self._id.labels, *event.labels[len(self._id.labels) :])
             reused = event.status != "skipped"
-            attempt.recorder.emit(replace(event, path=path, labels=labels, reused=reused, time=time()))
-        return True
+            self._attempt.recorder.emit(replace(event, path=path, labels=labels, reused=reused, time=time()))
 
     def _why_rerun(self, earlier: NodeFinished, heeds_nodes: bool) -> str | None:
         whole = self._rests_on_whole(earlier.status)

@@ -1,0 +1,43 @@
+"""What stands around a question is the same after a wait as in an unbroken run."""
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+BRANCH = {"branch": {"gate": {"ask": "Go on after {{ nodes.test.stdout }}?"}}, "then": "recover"}
+FAILING = {"run": "mark test; echo $$; switch passes"}
+
+
+def approve(project, *flags):
+    project.sandrun("answer", "last", "approve", *flags).exits(0)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        {"test": {**FAILING, "on_error": BRANCH}},
+        {"test": {**FAILING, "idempotent": False, "on_error": {**BRANCH, "after": 2}}},
+        {"test": {**FAILING, "for_each": ["a"], "worktree": True, "on_error": BRANCH}},
+        {"group": {"nodes": {"test": {**FAILING, "idempotent": False}}, "on_error": BRANCH}},
+    ],
+    ids=["command", "act", "item in a worktree", "group"],
+)
+def test_a_failure_stands_while_its_error_branch_waits(repo, nodes):
+    repo.run({"nodes": nodes}).exits(3)
+    repo.resume().exits(3)
+    approve(repo)
+    (name,) = nodes
+    assert repo.resume().exits(0).nodes[name]["handled"] == "branch"
+    assert repo.marks == ["test"]
+
+
+@pytest.mark.parametrize("change", ["files", "definition", "--from"])
+def test_a_failure_whose_branch_waits_is_tried_again_after_a_change(repo, change):
+    repo.run({"nodes": {"test": {**FAILING, "on_error": BRANCH}}}).exits(3)
+    repo.flip("passes")
+    if change == "files":
+        repo.write("tracked.txt", "mended")
+    elif change == "definition":
+        repo.edit("echo", "printf")
+    ran = repo.resume(*(["--from", "test"] if change == "--from" else []))
+    assert ran.exits(0).statuses["test"] == "succeeded"
