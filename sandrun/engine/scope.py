@@ -46,7 +46,9 @@ class FileScope:
     loaded: LoadedWorkflow
     inputs: Mapping[str, Any]
     definitions: Definitions
-    input_digests: dict[str, str] = field(default_factory=dict)
+    caller: "Scope | None" = None
+    """For a used file, the scope in which its `with` was rendered."""
+    input_premises: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 @light_dataclass

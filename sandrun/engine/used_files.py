@@ -24,7 +24,8 @@ def enter_file(
         loaded = loaded.with_inputs(inputs)
     except WorkflowError as error:
         raise TemplateError(f"in `with`: {error}") from None
-    scope = replace(outer, file=FileScope(loaded, inputs, outer.file.definitions), loop_names={}, last_round=None)
+    file = FileScope(loaded, inputs, outer.file.definitions, caller=outer)
+    scope = replace(outer, file=file, loop_names={}, last_round=None)
     with failing_at(loaded.graph.root, "env"):
         scope = scope.with_env(scope.renderer(kind=kind).variables(loaded.workflow.env))
     add_declared_secrets(masker, scope, owner)

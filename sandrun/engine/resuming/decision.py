@@ -30,13 +30,19 @@ _CHANGED = {
 }
 
 
+def is_from_a_node(premise: str) -> bool:
+    """Whether it is another node's value: one that is read directly, or passed to a used file as an input."""
+    return premise.partition(".")[0] in ("nodes", "passed")
+
+
 def why_rerun(then: Mapping[str, str], now: Mapping[str, str], *, heeds_nodes: bool = True) -> str | None:
     """Compares what an execution saw with what it would see now. `heeds_nodes` includes other nodes' values."""
     differing = [name for name in {**now, **then} if then.get(name) != now.get(name)]
     for name in sorted(differing, key=lambda name: name == "needs"):
         sort, _, rest = name.partition(".")
-        if heeds_nodes or sort != "nodes":
-            named = {"inputs": f"the input {rest}", "env": f"the variable {rest}", "image": f"the image of `{rest}`"}
+        if heeds_nodes or not is_from_a_node(name):
+            named = dict.fromkeys(("inputs", "passed"), f"the input {rest}")
+            named |= {"env": f"the variable {rest}", "image": f"the image of `{rest}`"}
             return _CHANGED.get(name, f"{named.get(sort, f'`{name}`')} has changed")
     return None
 

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
+from sandrun.engine.resuming.decision import is_from_a_node
 from sandrun.engine.resuming.definitions import Definitions
 from sandrun.engine.resuming.digests import Digests, counts_by_value
 from sandrun.engine.scope import FileScope, Scope
@@ -50,16 +51,30 @@ class Premises:
         # The data has nothing named `branch`, as an error branch's nodes have digests of their own.
         return self.of_value([data, whole and node.spec.worktree and node.spec.worktree.branch])
 
-    def _of_input(self, file: FileScope, name: str) -> str:
-        if name not in file.input_digests:
-            file.input_digests[name] = self.of_value(file.inputs[name])
-        return file.input_digests[name]
+    def _of_input(self, file: FileScope, name: str) -> dict[str, str]:
+        if name not in file.input_premises:
+            file.input_premises[name] = self._digest_input(file, name)
+        return file.input_premises[name]
+
+    def _digest_input(self, file: FileScope, name: str) -> dict[str, str]:
+        """A node's result that `with` passes on counts as it would if read directly: a new one repeats no act."""
+        value, caller, node = self.of_value(file.inputs[name]), file.caller, file.loaded.graph.root.parent
+        if caller and node:
+            sources = [field.source for field in node.template_fields if field.location[:2] == ("with", name)]
+            reads = {read[:2] for source in sources for read in node.graph.templates.reads(source)}
+            saw = {key: each for read in reads for key, each in self._of_read(read, caller).items()}
+            rest = sorted((key, each) for key, each in saw.items() if not is_from_a_node(key))
+            if len(rest) < len(saw) or any(read[0] in ("nodes", "iteration") for read in reads):
+                written = node.spec.templates()["with"][name]
+                return {f"passed.{name}": value, f"inputs.{name}": self.of_value([written, rest])}
+        return {f"inputs.{name}": value}
 
     def _of_read(self, read: Read, scope: Scope) -> dict[str, str]:
         match read:
             case ("inputs", *keys):
                 names = keys if keys and keys[0] in scope.file.inputs else scope.file.inputs
-                return {f"inputs.{name}": self._of_input(scope.file, name) for name in names if not is_rotatable(name)}
+                premises = (self._of_input(scope.file, name) for name in names if not is_rotatable(name))
+                return {key: each for of_one in premises for key, each in of_one.items()}
             case ("env", name) if name not in ("get", "items", "keys", "values"):
                 value = scope.variable(name)
                 return {f"env.{name}": self.of_value(value)} if value is not None and counts_by_value(name) else {}
