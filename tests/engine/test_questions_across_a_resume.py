@@ -41,3 +41,20 @@ def test_a_failure_whose_branch_waits_is_tried_again_after_a_change(repo, change
         repo.edit("echo", "printf")
     ran = repo.resume(*(["--from", "test"] if change == "--from" else []))
     assert ran.exits(0).statuses["test"] == "succeeded"
+
+
+@pytest.mark.parametrize("stop", [{"ask": "Good?"}, {"run": "switch passes"}], ids=["wait", "failure"])
+def test_patience_counts_what_a_round_changed_before_it_stopped(repo, stop):
+    nodes = {"edit": {"run": "echo more >> tracked.txt"}, "stop": stop}
+    repeat = {"max": 3, "patience": 1, "until": "iteration.number == 2"}
+    repo.run({"nodes": {"loop": {"repeat": repeat, "nodes": nodes}}}).exits(3 if "ask" in stop else 1)
+    approve(repo) if "ask" in stop else repo.flip("passes")
+    repo.resume().exits(3 if "ask" in stop else 0)
+    assert (repo.dir / "tracked.txt").read_text().count("more") == 2
+
+
+def test_a_report_written_during_the_wait_is_no_change_of_the_group(repo):
+    repo.run({"nodes": {"group": {"expect": {"changes": True}, "nodes": {"gate": {"ask": "Good?"}}}}}).exits(3)
+    repo.sandrun("report", "last", "-o", "report.html").exits(0)
+    approve(repo)
+    assert "changed nothing" in repo.resume().exits(1).error["message"]

@@ -36,7 +36,9 @@ async def rounds_of(loop: NodeExecution, scope: Scope) -> AsyncGenerator[NodeExe
             result.raise_unless_ended_well()
             # Rounds that an earlier attempt ran out of do not count against this one.
             if not (result.reused and number <= spent_before):
-                counted, unchanged = counted + 1, 0 if lasting(result.changes) else unchanged + 1
+                # A round that failed halfway may have made its changes then.
+                has_changed = lasting(result.changes) or loop.attempt.history.changes.get(one_round.key)
+                counted, unchanged = counted + 1, 0 if has_changed else unchanged + 1
             if _is_done(loop, round_scope, result) or _ends_at_limit(loop, result, counted, unchanged):
                 break
             upstream_version = result.version

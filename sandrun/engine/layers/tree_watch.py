@@ -44,7 +44,7 @@ class TreeWatch:
             self._before = await (attempt.trees.state if self._tree_decides else attempt.trees.recent_state)(repository)
         except GitError as error:
             self._cannot_watch(repository, error)
-        if self._before and self._expects_changes is not None:
+        if self._before and self._tree_decides:
             self._note(attempt.history.trees_before_cut.get(self._execution.key, self._before))
 
     def _note(self, tree: TreeState) -> None:
@@ -82,6 +82,11 @@ class TreeWatch:
                 result.changes = await attempt.trees.changes(start, after)
             except GitError:
                 result.changes = await attempt.trees.changes(before, after)  # That attempt's commit is gone.
+            if (
+                start is not before
+            ):  # What sandrun itself has written since, such as a log or a report, is not its work.
+                own = attempt.history.own_files[before.repository]
+                result.changes = tuple(each for each in result.changes if each.path not in own)
             if self._may_edit:
                 await self._note_work(before, after)
         except GitError as error:
