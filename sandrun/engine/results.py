@@ -81,7 +81,7 @@ def node_view(node_id: str, result: Result, recorder: Recorder) -> Namespace:
 
     def explain_missing(name: str) -> str:
         if result.status != "succeeded":
-            check = "its `success`" if "[" in node_id else f"`nodes.{node_id}.success`"
+            check = "its `success`" if "[" in node_id else f"`nodes.{node_id.rpartition('/')[2]}.success`"
             why = _WHY_NOTHING.get(result.status, f"was {result.status}")
             return f"`{node_id}` {why}, so it has no `{name}`; check {check} first"
         if name == "output":

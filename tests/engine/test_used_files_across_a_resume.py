@@ -27,3 +27,12 @@ def test_a_new_value_from_a_node_repeats_no_act_but_a_new_input_does(repo):
     repo.flip("passes")
     repo.resume("-i", "text=found").exits(0)
     assert repo.marks == ["post found mended", "read found mended"]
+
+
+def test_a_handled_failure_that_the_files_output_reads_is_tried_again(project):
+    flaky = {"run": "switch passes && echo fine", "on_error": "continue"}
+    project.write("inner.yaml", {"nodes": {"flaky": flaky}, "output": "{{ nodes.flaky.output }}"})
+    ran = project.run({"nodes": {"inner": {"uses": "inner.yaml"}}}).exits(1)
+    assert "check `nodes.flaky.success` first" in ran.error["message"]
+    project.flip("passes")
+    assert project.resume().exits(0).output == "fine"

@@ -230,7 +230,9 @@ def _read_by(attempt: AttemptContext, reader: GraphNode) -> set[str]:
     read: set[str] = set()
     readers = [reader]
     while readers:
-        for node_id in attempt.definitions.nodes_read(readers.pop()) - read:
+        reader = readers.pop()
+        readers += [reader.body] if reader.used else []  # The file's `output` is the node's.
+        for node_id in attempt.definitions.nodes_read(reader) - read:
             read.add(node_id)
             if (node := attempt.loaded.graph.nodes[node_id]).spec.output_form == "data":
                 readers.append(node)
