@@ -58,3 +58,12 @@ def test_a_report_written_during_the_wait_is_no_change_of_the_group(repo):
     repo.sandrun("report", "last", "-o", "report.html").exits(0)
     approve(repo)
     assert "changed nothing" in repo.resume().exits(1).error["message"]
+
+
+def test_an_answer_under_always_run_holds_while_the_run_waits_for_another(project):
+    nodes = {"each": {"always_run": True, "for_each": ["a", "b"], "nodes": {"gate": {"ask": "{{ item }}?"}}}}
+    project.run({"nodes": nodes}).exits(3)
+    approve(project, "--node", "gate[0]")
+    project.resume().exits(3)
+    approve(project, "--node", "gate[1]")
+    project.resume().exits(0)

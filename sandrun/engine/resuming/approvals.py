@@ -53,13 +53,16 @@ def _trees_of(attempt: AttemptContext, question: QuestionAsked) -> Iterator[str]
 
 
 def shown_nodes(attempt: AttemptContext) -> set[str]:
-    """The nodes that led up to a question that waits. Running one again would change what is being answered."""
+    """The questions that the run has waited for, and the nodes that led up to them.
+
+    Running one again would change what is being answered, or lose an answer while the run waits for another.
+    """
     history, nodes = attempt.history, attempt.loaded.graph.nodes
     if history.last_status != "waiting":  # Any other ending has run `finally`, which may have undone their work.
         return set()
-    waiting = {each.node for key, each in history.open_questions.items() if key in history.last_asked} & nodes.keys()
-    shown: set[str] = set()
-    for asker in (nodes[name] for name in waiting):
+    asked = {history.questions[key].node for key in history.last_asked} & nodes.keys()
+    shown = set(asked)
+    for asker in (nodes[name] for name in asked):
         shown.update(name for name, node in nodes.items() if asker.follows(node))
         if loop := next((each for each in asker.lineage if each.spec.repeat), None):
             shown.update(node.id for node in loop.walk())  # All of its earlier rounds come before the question.

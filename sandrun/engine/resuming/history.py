@@ -79,7 +79,7 @@ class History:
         self.open_questions: dict[str, QuestionAsked] = {}
         """Those whose node has not ended, and whose answer, given or not, still counts."""
         self.last_asked: set[str] = set()
-        """The keys of the latest attempt's questions."""
+        """The keys of the latest attempt's questions, and of those just before it that ended by waiting."""
         self.shown_nodes: set[str] = set()
         """Those that are reused despite `always_run`, as a question about them waits."""
         self.waiting_cleanups: dict[str | None, int] = {}
@@ -101,7 +101,8 @@ class History:
         match event:
             case AttemptStarted():
                 self._waiting_for_parent.clear()
-                self.last_asked.clear()
+                if self.last_status != "waiting":
+                    self.last_asked.clear()
                 self._waiting_cleanups_before, self.waiting_cleanups = self.waiting_cleanups, {}
                 self._attempt = event.attempt
                 self.last_error = self.last_status = None
