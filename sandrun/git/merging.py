@@ -1,6 +1,7 @@
 """Merges a worktree's branch: the result is prepared aside, so a checkout only ever sees a fast-forward."""
 
 import asyncio
+import os
 import shlex
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -25,9 +26,12 @@ _TURNS, _PAUSE_SECONDS = 30, 0.1
 
 
 async def merge(
-    git: Git, worktree: Worktree, head: str, settings: Collection[Path], warn: Callable[[str], None]
+    git: Git, worktree: Worktree, head: str, obeyed: Collection[Path], warn: Callable[[str], None]
 ) -> str | None:
-    """Returns the checkout whose files changed, if the target branch is checked out. It may not change `settings`."""
+    """Returns the checkout whose files changed, if the target branch is checked out.
+
+    `obeyed` are the files that the merge may not change, as the next attempt would act on them outside any sandbox.
+    """
     repository, target = worktree.repository, worktree.target
     assert target
     async with exclusively(repository, git.seconds):
@@ -38,8 +42,8 @@ async def merge(
             if await git.contains(repository, tip, head):
                 return None
             merged = head if await git.contains(repository, head, tip) else await _merge_aside(git, worktree, tip, head)
-            if settings:
-                await _refuse_changed_settings(git, worktree, tip, merged, settings)
+            if obeyed:
+                await _refuse_changes_to(obeyed, git, worktree, tip, merged)
             try:
                 return await outlast_cancellation(asyncio.ensure_future(_advance(git, worktree, tip, merged, warn)))
             except GitError as error:
@@ -69,18 +73,17 @@ async def _merge_aside(git: Git, worktree: Worktree, tip: str, head: str) -> str
     return (await git.run(worktree.repository, "commit-tree", *parents, tree, stdin=message)).text
 
 
-async def _refuse_changed_settings(
-    git: Git, worktree: Worktree, tip: str, merged: str, settings: Collection[Path]
-) -> None:
-    """A sandbox cannot write these files, but it can make a commit that holds them, or a link above them."""
+async def _refuse_changes_to(obeyed: Collection[Path], git: Git, worktree: Worktree, tip: str, merged: str) -> None:
+    """Even where a sandbox cannot write such a file, it can make a commit that holds it, or a link above it."""
     repository = worktree.repository
+    files = {Path(name(file)) for file in obeyed for name in (os.path.normpath, os.path.realpath)}
     # A file system may ignore case.
-    guarded = {str(each).casefold() for file in settings for each in (file, *file.parents)}
+    guarded = {str(each).casefold() for file in files for each in (file, *file.parents)}
     paths = (each.path for each in await git.differences(repository, tip, merged))
     if changed := [path for path in paths if str(Path(repository, path)).casefold() in guarded]:
         command = shlex.join(["git", "-C", repository, "merge", worktree.branch])
         raise MergeError(
-            f"{worktree.branch} changes {some(changed)}, and a run with a sandbox merges no change to its settings",
+            f"{worktree.branch} changes {some(changed)}, and a run with a sandbox merges no change to its own files",
             hint=f"undo that in the worktree, or read it and merge it yourself; then resume:\n{command}",
             retryable=False,
         )

@@ -43,9 +43,9 @@ def find_settings(workflow: Path) -> FoundSettings:
     return FoundSettings(files, [*folders, users], folders[-1] / _FILE if len(folders) > len(own) else None)
 
 
-def settings_paths(folders: Iterable[Path]) -> set[Path]:
-    """Where the settings of these folders are or would be, with the other end of each link."""
-    return {path for folder in folders for path in (folder / _FILE, Path(os.path.realpath(folder / _FILE)))}
+def settings_paths(folders: Iterable[Path]) -> list[Path]:
+    """Where the settings of these folders are or would be."""
+    return [folder / _FILE for folder in folders]
 
 
 def _has_settings(folder: Path) -> bool:

@@ -287,3 +287,15 @@ def test_settings_that_it_commits_without_writing_them_are_merged_only_by_the_us
         repo.shell(error["hint"].splitlines()[-1]).exits(0)
         repo.resume().exits(0)
         assert (repo.dir / path).exists() and (repo.dir / "work").exists()
+
+
+@pytest.mark.parametrize("file", ["flows/main.yaml", "ask.md"])
+def test_its_edit_of_the_workflow_or_a_prompt_is_not_merged_for_the_next_attempt_to_obey(repo, bubblewrap, file):
+    workflow = in_worktree(f"echo '# edited' >> {file}", sandbox=True)
+    workflow["nodes"]["ask"] = {"agent": "echo", "prompt_file": "../ask.md"}
+    repo.write("flows/main.yaml", workflow)
+    repo.write("ask.md", "Hello.")
+    repo.commit()
+    before = (repo.dir / file).read_text()
+    assert f"changes {file}," in repo.sandrun("run", "flows/main.yaml", "--json").exits(1).error["message"]
+    assert (repo.dir / file).read_text() == before

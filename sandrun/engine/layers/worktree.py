@@ -217,8 +217,9 @@ class ManagedWorktree:
         self.commits = tuple(dict.fromkeys([*before, *await committing.commits_since_base(git, worktree, head)]))
         if not self.commits and (merges or worktree.is_named):
             agents.fail_if_idle(worktree.branch)
-        settings = settings_paths(attempt.loaded.settings_folders if worktree.is_sandboxed else ())
-        if merges and (checkout := await merge(git, worktree, head, settings, self._warn)):
+        confinement = attempt.confinement
+        obeyed = [*confinement.own_files, *settings_paths(attempt.loaded.settings_folders)] if confinement else []
+        if merges and (checkout := await merge(git, worktree, head, obeyed, self._warn)):
             attempt.forget_tree(checkout)
         attempt.recorder.emit(
             WorktreeFinished(path=self._path, folder=self._folder, commits=self.commits, merged=merges)
