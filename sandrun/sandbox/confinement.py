@@ -1,5 +1,6 @@
 """Builds the sandbox around a node's working folder, and around sandrun's own git calls on what a sandbox wrote."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import field, replace
 from pathlib import Path
@@ -13,10 +14,12 @@ from sandrun.process.spawn import Command, Spawner
 from sandrun.sandbox import git_mounts
 from sandrun.sandbox.backends import BUBBLEWRAP, Backends
 from sandrun.sandbox.bubblewrap import BEHIND_PROXY
+from sandrun.sandbox.installations import link_chain
 from sandrun.sandbox.missing_programs import missing_mount_hint
 from sandrun.sandbox.settings_folders import SettingsFolders
 from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, home, tmpfs
 from sandrun.sandbox.toolchains import Toolchains
+from sandrun.text import canonical_path
 
 
 class Confinement:
@@ -32,7 +35,9 @@ class Confinement:
     ) -> None:
         """`own_files` are those that the next attempt obeys, such as the workflow."""
         self._spawner, self._records, self.own_files = spawner, records, list(own_files)
-        self._settings_folders = SettingsFolders(settings_folders)
+        self._settings_folders = SettingsFolders(read_only := list(settings_folders))
+        # Nothing can be mounted over a link, so one is safe only in a folder that is read-only inside.
+        self._own_links = [link for link in _links_to(self.own_files) if link.parent not in read_only]
         self._toolchains = Toolchains(records)
         self._settings: dict[Path, git_mounts.GitSettings] = {}
         self.backends = backends or Backends(spawner, records)
@@ -44,6 +49,9 @@ class Confinement:
         if home().is_relative_to(folder):
             fix = "start the run in the project's own folder"
             raise SandboxError(f"the sandbox cannot hide the home folder, as {folder} holds it; {fix}", retryable=False)
+        if link := next((each for each in self._own_links if each.is_relative_to(folder)), None):
+            message = f"a sandbox could point the link {link} elsewhere, and the next attempt would obey that"
+            raise SandboxError(message, hint=f"name its real place, {os.path.realpath(link)}", retryable=False)
         sandbox = replace(base, mounts=(*bind_mounts(folder, writable=True), *base.mounts))
         controls = self.own_files
         tree = Path(repository_of(folder) or "/")
@@ -103,6 +111,11 @@ class Confinement:
     async def stop(self) -> None:
         self._settings_folders.release()
         await self.backends.stop()
+
+
+def _links_to(files: Iterable[Path]) -> list[Path]:
+    steps = {step for file in set(files) for name in link_chain(file) for step in (name, *name.parents)}
+    return sorted(map(canonical_path, filter(os.path.islink, steps)))
 
 
 @keyword_dataclass

@@ -193,7 +193,7 @@ def _load_used(
         document.report((*node.location, "uses"), f"`{node.name}` uses {spec.uses} here")
         raise WorkflowError(str(error), str(document.refusal())) from None
     node.blocks = {"nodes": [used.graph.root], **node.blocks}
-    outer.files[:] = dict.fromkeys([*outer.files, *used.files])
+    outer.files[:] = dict.fromkeys([*outer.files, outer.path.parent / spec.uses, *used.files])
     outer.settings_folders[:] = dict.fromkeys([*outer.settings_folders, *used.settings_folders])
     for location, message in settle_arguments(node, spec, used.graph):
         document.report((*node.location, *location), message)

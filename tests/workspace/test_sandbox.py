@@ -299,3 +299,16 @@ def test_its_edit_of_the_workflow_or_a_prompt_is_not_merged_for_the_next_attempt
     before = (repo.dir / file).read_text()
     assert f"changes {file}," in repo.sandrun("run", "flows/main.yaml", "--json").exits(1).error["message"]
     assert (repo.dir / file).read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("link", "target", "start"), [("go.yaml", "real/a.yaml", "go.yaml"), ("lib", "real", "b.yaml")]
+)
+def test_a_link_to_the_workflow_that_it_could_replace_is_refused(project, bubblewrap, link, target, start):
+    project.write("real/a.yaml", boxed(f"rm -f {link}", True))
+    project.write("b.yaml", {"nodes": {"used": {"uses": "lib/a.yaml"}}})
+    (project.dir / link).symlink_to(target)
+    error = project.sandrun("run", start, "--json").exits(1).error
+    assert (error["type"], (project.dir / link).is_symlink()) == ("SandboxError", True)
+    assert str(project.dir / target) in error["hint"]
+    project.sandrun("run", "real/a.yaml").exits(0)
