@@ -15,6 +15,7 @@ from sandrun.events import Section, Worktree
 from sandrun.execution_id import Step
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.sandbox.spec import Sandbox
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Namespace
@@ -76,6 +77,8 @@ class Scope:
     last_round: Mapping[str, Result] | None = None
     steps: tuple[Step, ...] = ()
     stopwatches: tuple[Stopwatch, ...] = ()
+    waiting_groups: list[tuple[GraphNode, "Scope"]] = field(default_factory=list)
+    """Those inside the nearest group, innermost first. If that fails, it runs their `finally` too."""
     always_run: bool = False
     is_cleanup: bool = False
     """In `finally`."""

@@ -67,3 +67,30 @@ def test_an_answer_under_always_run_holds_while_the_run_waits_for_another(projec
     project.resume().exits(3)
     approve(project, "--node", "gate[1]")
     project.resume().exits(0)
+
+
+def test_a_failure_elsewhere_runs_the_finally_of_groups_that_wait(project):
+    workflow = """
+    timeout: 1h
+    nodes:
+      outer:
+        timeout: 1h
+        nodes:
+          inner:
+            nodes: {up: {run: mark up, always_run: true}, gate: {ask: Good?}}
+            finally: {down: {run: [mark, "inner {{ run.error.node if run.error else 'ok' }}"]}}
+        finally: {tidy: {run: mark outer}}
+      other:
+        needs: []
+        run: |
+          until grep -qs '"waiting"' "$SANDRUN_HOME"/runs/*/events.jsonl; do sleep 0.01; done
+          switch passes
+    finally: {last: {run: mark last}}
+    """
+    project.run(workflow).exits(1)
+    assert project.take_marks() == ["up", "inner other", "outer", "last"]
+    project.flip("passes")
+    project.resume().exits(3)
+    approve(project)
+    project.resume().exits(0)
+    assert project.marks == ["up", "inner ok", "outer", "last"]

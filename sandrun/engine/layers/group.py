@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import ChainMap
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -69,6 +70,7 @@ async def run_file(attempt: AttemptContext, scope: Scope) -> Any:
 
 
 async def _run_blocks(attempt: AttemptContext, group: GraphNode, scope: Scope) -> Any:
+    waiting_outside, scope = scope.waiting_groups, replace(scope, waiting_groups=[])
     try:
         with failing_at(group, "timeout"):
             await _run_in_time(attempt, group, scope)
@@ -78,14 +80,15 @@ async def _run_blocks(attempt: AttemptContext, group: GraphNode, scope: Scope) -
         else:
             output = last_output(group.block("nodes"), scope)
     except Waiting:
+        waiting_outside += [*scope.waiting_groups, (group, scope)]
         raise  # The group has not ended, so its `finally` is not due.
     except Exception as error:
         scope.failure_scope.abort(failure := as_failure(error))
-        await _clean_up(attempt, group, scope, failure.info)
+        await _clean_up_all(attempt, group, scope, failure.info)
         raise failure from None
     except asyncio.CancelledError:
         cause = attempt.first_failure.info if attempt.first_failure else attempt.interruption
-        await _clean_up(attempt, group, scope, cause or ErrorInfo("Cancelled", "the group was cancelled"))
+        await _clean_up_all(attempt, group, scope, cause or ErrorInfo("Cancelled", "the group was cancelled"))
         raise
     await _clean_up(attempt, group, scope, None)
     return output
@@ -102,6 +105,14 @@ async def _run_in_time(attempt: AttemptContext, group: GraphNode, scope: Scope) 
         what = f"did not finish within its timeout of {format_duration(seconds)}"
         what += f"; still running: {', '.join(cut_off[:10])}" if cut_off else ""
         raise (NodeTimeoutError(f"the group {what}") if group.parent else RunTimeoutError(f"the run {what}")) from None
+
+
+async def _clean_up_all(attempt: AttemptContext, group: GraphNode, scope: Scope, error: ErrorInfo) -> None:
+    """A group that ends badly also ends the groups that wait inside it. Their `finally` comes before its own."""
+    async with AsyncExitStack() as cleanups:  # Each runs, even if a cancellation comes during another.
+        for each, own in reversed([*scope.waiting_groups, (group, scope)]):
+            # The timeouts between the two groups are over.
+            cleanups.push_async_callback(_clean_up, attempt, each, replace(own, stopwatches=scope.stopwatches), error)
 
 
 async def _clean_up(attempt: AttemptContext, group: GraphNode, scope: Scope, error: ErrorInfo | None) -> None:
