@@ -83,6 +83,7 @@ class NodeExecution:
             self._learn_own_variables()
             if ending := self.reuse.restore_failure(self.result):
                 self.folder, self.has_acted = ending.folder, self.key in self.attempt.history.acts
+                self.attempt.warn("it is not run again, as its error branch was waiting", self.path, level="info")
                 return self.result.failure
         return None
 
