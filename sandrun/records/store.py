@@ -34,7 +34,7 @@ _SEE_RUNS = "`sandrun runs` lists the runs"
 
 def home_folder() -> Path:
     if chosen := os.environ.get("SANDRUN_HOME"):
-        return Path(chosen).expanduser().resolve()
+        return Path(os.path.expanduser(chosen)).resolve()
     from platformdirs import user_state_path
 
     return user_state_path("sandrun").resolve()

@@ -46,7 +46,7 @@ async def read_settings(git: Git, tree: Path) -> GitSettings:
     }
     defaults = Path(inherited().get("XDG_CONFIG_HOME") or Path.home() / ".config", "git")
     for key, name in (("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")):
-        file = Path(passed.get(key) or defaults / name).expanduser()
+        file = Path(os.path.expanduser(passed.get(key) or defaults / name))
         if file.is_absolute() and file.is_file() and effective.get(key, ("global",))[0] == "global":
             files.append(file)
             passed[key] = str(file)

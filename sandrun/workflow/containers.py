@@ -4,6 +4,7 @@ import os
 from functools import cache
 from pathlib import Path
 
+from sandrun.errors import WorkflowError
 from sandrun.workflow.graph import GraphNode
 
 
@@ -26,4 +27,7 @@ def containerfile_of(holder: GraphNode) -> Path | None:
 def _containerfile_at(path: Path) -> Path:
     """Chosen once, so that a file which a node makes does not take its place."""
     names = [path / "Containerfile", path / "Dockerfile"] if os.path.isdir(path) else [path]
-    return next(filter(os.path.exists, names), names[0])
+    found = list(filter(os.path.exists, names))
+    if len(found) > 1:  # A sandbox may have added one, for the next attempt to build.
+        raise WorkflowError(f"`sandbox.build`: {path} has both a Containerfile and a Dockerfile; name the file")
+    return (found or names)[0]

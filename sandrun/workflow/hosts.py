@@ -17,6 +17,8 @@ _API_VARIABLES = (
     r"\w+_BASE_URL|OPENCODE_CONFIG\w*|(CODEX_|COPILOT_|GEMINI_CLI_|XDG_CONFIG_|XDG_DATA_)?HOME"
     r"|(CLAUDE_CONFIG|PI_CODING_AGENT)_DIR"
 )
+CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
+"""An agent's sandbox is shown the paths that these name."""
 
 
 class Host(NamedTuple):

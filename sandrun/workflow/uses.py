@@ -13,7 +13,7 @@ from sandrun.workflow.checks import Problems
 from sandrun.workflow.containers import containerfile_of, sandbox_holder
 from sandrun.workflow.fields import YamlModel
 from sandrun.workflow.graph import Graph, GraphNode
-from sandrun.workflow.hosts import chooses_api_host, opens_more
+from sandrun.workflow.hosts import CERTIFICATE_VARIABLES, chooses_api_host, opens_more
 from sandrun.workflow.inputs import inputs_from, settle_argument
 from sandrun.workflow.models import UsesNode
 from sandrun.workflow.options import Input, Overrides, SandboxSettings
@@ -122,10 +122,11 @@ def used_file_problems(graph: Graph, flags: Overrides) -> Problems:
         ):
             fix = f"allow that there, or give `{graph.root.id}` a `sandbox` of its own"
             yield (*node.location, "sandbox"), f"this {how} the sandbox of {place}; {fix}"
-        if isinstance(outer.network, list) and any(each.spec.calls_agent for each in node.walk()):
-            for name in filter(chooses_api_host, node.spec.env):
+        for name in node.spec.env if any(each.spec.calls_agent for each in node.walk()) else ():
+            adds_host = isinstance(outer.network, list) and chooses_api_host(name)
+            if added := "host" if adds_host else "mount" if name in CERTIFICATE_VARIABLES else None:
                 fix = f"set it in the `env` of `{graph.root.id}` instead"
-                yield (*node.location, "env", name), f"this could add a host to the sandbox of {place}; {fix}"
+                yield (*node.location, "env", name), f"this could add a {added} to the sandbox of {place}; {fix}"
 
 
 def _unkept_keys(graph: Graph, flags: Overrides) -> Iterator[str]:
@@ -170,7 +171,7 @@ def _how_wider(inner: SandboxSettings | None, outer: SandboxSettings) -> str | N
         return "would open the network of"
     for mount in inner.mounts:
         # A template may mean another path in this file.
-        same = [each for each in outer.mounts if each.path == mount.path and not is_template(mount.path)]
-        if not any(each.writable or not mount.writable for each in same):
+        same = [each for each in outer.mounts if (each.path, each.target) == (mount.path, mount.target)]
+        if is_template(f"{mount.path} {mount.target}") or not any(each.writable or not mount.writable for each in same):
             return f"would add the mount {mount.path} to"
     return None

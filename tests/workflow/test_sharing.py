@@ -65,6 +65,8 @@ def using(keys="", top="", file="inner.yaml"):
         (using("sandbox: {network: false}"), NODE + "sandbox: true", "open the network"),
         (using("sandbox: {mounts: [/a]}"), NODE + "sandbox: {mounts: [{path: /a, writable: true}]}", "the mount /a"),
         (using("sandbox: {mounts: [/a]}"), NODE + "sandbox: {mounts: [/b]}", "the mount /b"),
+        (using("sandbox: {mounts: [/a]}"), NODE + "sandbox: {mounts: [{path: /a, target: /b}]}", "the mount /a"),
+        (using("sandbox: true"), "nodes: {a: {agent: pi, prompt: x, env: {SSL_CERT_DIR: /a}}}", "could add a mount"),
     ],
 )
 def test_a_refusal_names_both_files(load, outer, inner, words):

@@ -146,3 +146,11 @@ def test_a_file_counts_as_content_if_the_build_may_read_it(project, line, counts
     file = project.write("Containerfile", f"FROM x\n{line}\n")
     digests = {project.write("a/file", text) and content_digest(file) for text in ("one", "two")}
     assert len(digests) == 1 + counts
+
+
+def test_a_folder_with_two_files_to_build_is_refused(project):
+    for name in ("Containerfile", "Dockerfile"):
+        project.write(f"image/{name}", "FROM scratch")
+    project.program("podman", "mark podman")
+    ran = project.run("{sandbox: {type: podman, build: image}, nodes: {a: {run: mark a}}}").exits(2)
+    assert "both a Containerfile and a Dockerfile" in ran.err and not project.marks

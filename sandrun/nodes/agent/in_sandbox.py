@@ -10,8 +10,9 @@ from sandrun.nodes.contexts import PrepareContext
 from sandrun.providers.base import Provider
 from sandrun.providers.cli_home import CliHome
 from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, tmpfs
+from sandrun.workflow.hosts import CERTIFICATE_VARIABLES
 
-_REACHING_THE_API = ("*_PROXY", "*_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
+_REACHING_THE_API = ("*_PROXY", "*_proxy", *CERTIFICATE_VARIABLES)
 
 
 def in_sandbox(context: PrepareContext, provider: Provider, model: str | None = None) -> PrepareContext:
@@ -44,7 +45,7 @@ def _with_cli_home(sandbox: Sandbox, cli_home: CliHome, env: Mapping[str, str], 
     """The user's own sessions stay hidden: the CLI keeps this run's in `store`."""
     patterns = (*cli_home.variables, *_REACHING_THE_API)
     variables = {name: value for name, value in env.items() if any(fnmatchcase(name, each) for each in patterns)}
-    certificates = [Path(variables[name]) for name in _REACHING_THE_API[2:] if variables.get(name, "").startswith("/")]
+    certificates = [Path(variables[name]) for name in CERTIFICATE_VARIABLES if variables.get(name, "").startswith("/")]
     mounts = [tmpfs(cli_home.folder), Mount(cli_home.sessions, store, writable=True)]
     mounts += bind_mounts(*cli_home.settings, *certificates) + bind_mounts(*cli_home.logins, writable=True)
     return sandbox.plus(mounts, variables)
