@@ -114,8 +114,7 @@ class Masker:
         return any(spelling != _OPENING for _, spelling in self._needles.find(data))
 
     def mask_bytes(self, data: bytes) -> bytes:
-        masked, _ = self._mask_until(data, len(data))
-        return masked
+        return self._mask_until(data, len(data))[0] if self._needles.any_in(data) else data
 
     def mask_chunk(self, data: bytes) -> tuple[bytes, bytes]:
         """The masked start of `data`, and its end, which the next chunk may turn into a secret."""

@@ -35,6 +35,9 @@ class Needles:
         anchor = min(pieces, key=lambda piece: len(self._by_anchor.get(piece, ())))
         self._by_anchor.setdefault(anchor, []).append(needle)
 
+    def any_in(self, data: bytes) -> bool:
+        return any(map(data.__contains__, self._candidates(data)))
+
     def find(self, data: bytes) -> Iterator[tuple[int, bytes]]:
         """Each needle in `data` with its place, from the left and without overlaps. The longest at a place wins."""
         heap = [(data.find(needle), -len(needle), needle) for needle in self._candidates(data) if needle in data]

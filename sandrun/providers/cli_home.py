@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 from sandrun.light_dataclasses import keyword_dataclass
@@ -35,5 +36,6 @@ def folder_from(env: Mapping[str, str], variable: str, under_home: str) -> Path:
     return Path(os.path.expanduser(env.get(variable) or Path(env.get("HOME", "/"), under_home))).absolute()
 
 
+@cache  # Each call asks for the same few, and making them is a twentieth of its cost.
 def within(folder: Path, names: str) -> tuple[Path, ...]:
     return tuple(folder / name for name in names.split())
