@@ -53,8 +53,9 @@ def further_calls(bench):
 
 
 def calls_at_once(bench):
+    node = {"for_each": "range(100)", "prompt": "sleep 1", "max_parallel": 100}  # Or editing items take turns.
     contenders = (
-        bench.sandrun("together", {"call": {"for_each": "range(100)", "prompt": "sleep 1"}}, max_parallel=100),
+        bench.sandrun("together", {"call": node}, max_parallel=100),
         ["bash", "-c", "for i in {1..100}; do claude <<< 'sleep 1' & done; wait"],
         bench.sandcastle("together", 100, "sleep 1"),
     )
@@ -141,7 +142,7 @@ def scaling(bench):
         return {**chain(1), **links}
 
     def items(count):
-        return {"call": {"for_each": f"range({count})", "prompt": "answer {{ item }}"}}
+        return {"call": {"for_each": f"range({count})", "prompt": "answer {{ item }}", "max_parallel": 4}}
 
     for shape in (nodes, items):
         # It fails at its very end, so that a resume has all to reuse.
