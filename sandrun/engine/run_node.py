@@ -16,7 +16,6 @@ from sandrun.engine.layers.leaf import run_leaf
 from sandrun.engine.layers.repeat import rounds_of
 from sandrun.engine.layers.sandboxing import with_sandbox
 from sandrun.engine.layers.strategies import apply_strategy, handle_failure
-from sandrun.engine.layers.worktree import in_worktree
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
 from sandrun.errors import Failure
@@ -73,6 +72,8 @@ async def _run_guarded(execution: NodeExecution) -> None:
     try:
         scope = with_sandbox(execution.attempt, execution.node, scope)
         if spec.worktree:
+            from sandrun.engine.layers.worktree import in_worktree  # Most of git/ loads with it.
+
             async with in_worktree(execution, scope) as work:
                 with work.recording():
                     if not work.restore():

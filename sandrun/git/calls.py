@@ -16,6 +16,8 @@ from sandrun.process.capture import CapturedOutput, capture
 from sandrun.process.spawn import Command, ProcessError, Spawner, inherited
 
 GIT_SECONDS = 600.0
+OLDEST_GIT = (2, 38)
+"""The first with `merge-tree --write-tree`."""
 SUBMODULE_MODE = "160000"
 
 Access = Literal["bookkeeping", "read", "commit", "update"]

@@ -19,9 +19,6 @@ from sandrun.git.worktrees import checkout_of
 from sandrun.process.shield import outlast_cancellation
 from sandrun.text import some, to_bytes
 
-OLDEST_GIT = (2, 38)
-"""The first with `merge-tree --write-tree`."""
-
 _TURNS, _PAUSE_SECONDS = 30, 0.1
 
 

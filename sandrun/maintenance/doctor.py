@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from sandrun.errors import SandboxError
-from sandrun.git.merging import OLDEST_GIT
+from sandrun.git.calls import OLDEST_GIT
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.agent.cli_version import VERSION_SECONDS, UnsupportedVersion, at_version
 from sandrun.process.capture import capture

@@ -12,7 +12,6 @@ from sandrun.engine.execution import NodeExecution, as_failure
 from sandrun.engine.failure_scopes import FailureScope, Stopwatch
 from sandrun.engine.layers.expectations import ExecutionChecks
 from sandrun.engine.layers.sandboxing import with_sandbox
-from sandrun.engine.layers.worktree import ManagedWorktree
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
 from sandrun.engine.scheduler import last_output, run_block
 from sandrun.engine.scope import Parent, Scope
@@ -64,6 +63,8 @@ async def run_file(attempt: AttemptContext, scope: Scope) -> Any:
         scope = with_sandbox(attempt, root, scope)
     if not root.spec.worktree:
         return await _run_blocks(attempt, root, scope)
+    from sandrun.engine.layers.worktree import ManagedWorktree  # Most of git/ loads with it.
+
     with failing_at(root, "worktree"):
         async with ManagedWorktree(attempt, root, scope).inside() as inner:
             return await _run_blocks(attempt, root, inner)

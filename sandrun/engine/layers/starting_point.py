@@ -5,9 +5,8 @@ from pathlib import Path
 from sandrun.engine.scope import Scope
 from sandrun.errors import GitError, RepositoryError
 from sandrun.events import Checkout
-from sandrun.git.calls import Git
+from sandrun.git.calls import OLDEST_GIT, Git
 from sandrun.git.layout import repository_of
-from sandrun.git.merging import OLDEST_GIT
 from sandrun.records.worktrees import WorktreeRecords
 
 
