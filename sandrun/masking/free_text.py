@@ -16,7 +16,10 @@ _AS_WORDS = bytes(ord("x") if byte in _WORD_BYTES else 0 for byte in range(256))
 
 _PRIVATE_KEY = re.compile(r"PRIVATE KEY-----((?:(?:\n[-+ ]?|\\n) *+[\w+/=]++)++)")
 _KEY_LINE = re.compile(r"(?<![\w\\])[\w/][\w+/=]{7,}|(?<=\\n)[\w+/=]{8,}")
-_VALUE = re.compile(r"""[:=] *+["']?(?!\*\*\*\[|[A-Za-z_.-]++[:=][ "'])([^\s"'`,;()<>{}]{8,4096}+)(?!\()""")
+_VALUE = re.compile(
+    r"""[:=] *+["']?(?=[^\s\d]{0,255}+\d)"""  # It needs a digit, which spares most prose and code a closer look.
+    r"""(?!\*\*\*\[|[A-Za-z_.-]++[:=][ "'])([^\s"'`,;()<>{}]{8,4096}+)(?!\()"""
+)
 _NAME_BACKWARDS = re.compile(r""" *+["']?([\w.]++)(?!\[\*)""")
 _URL = re.compile(r"""(?<!\w)\w++://[^\s"'`<>]++""")
 _BEARER = re.compile(r"Bearer [\w.~+/=-]++")
