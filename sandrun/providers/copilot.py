@@ -200,7 +200,7 @@ class CopilotReader(Reader):
             status, cause = http_status(data.get("statusCode")), str(data.get("errorMessage", "a request failed"))
             self._failure = stream.Retrying(f"HTTP {status}: {cause}" if status else cause, _fault_of_request(data))
             # It announces a retry only once it has slept, which may be for hours.
-            self._retry_is_told = self._failure.fault not in (None, Fault("auth"), Fault("request"))
+            self._retry_is_told = self._failure.fault not in (None, Fault("request"))
             if self._retry_is_told:
                 yield self._failure
         elif self._retry_is_told:
