@@ -4,6 +4,7 @@ import fcntl
 import os
 import select
 import shutil
+import stat
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -51,3 +52,12 @@ def remove_tree(folder: Path) -> None:
             if not (os.path.islink(inner) or os.access(inner, os.R_OK | os.W_OK | os.X_OK)):
                 os.chmod(inner, PRIVATE_FOLDER)
     shutil.rmtree(folder)
+
+
+def has_git_data(folder: str | Path) -> bool:
+    """An empty `.git` is none. codex's sandbox puts one into each folder that it can write, /tmp too, while it runs."""
+    git = f"{folder}/.git"
+    with suppress(OSError):
+        about = os.stat(git)
+        return os.path.lexists(f"{git}/HEAD") if stat.S_ISDIR(about.st_mode) else about.st_size > 0
+    return False

@@ -3,12 +3,13 @@
 import os
 from pathlib import Path
 
+from sandrun.disk import has_git_data
 from sandrun.light_dataclasses import light_dataclass
 
 
 def repository_of(folder: Path) -> str | None:
     path = str(folder)
-    while not os.path.exists(f"{path}/.git"):
+    while not has_git_data(path):
         if path == (path := os.path.dirname(path)):
             return None
     return path

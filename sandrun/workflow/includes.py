@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from sandrun import limits
+from sandrun.disk import has_git_data
 from sandrun.text import canonical_path
 from sandrun.workflow.literal_text import comment_starts
 from sandrun.workflow.templates import Templates
@@ -90,7 +91,7 @@ def _self_contained(text: str) -> str:
 
 def _project_of(folder: Path) -> Path:
     """Its repository, or outside any, itself."""
-    return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
+    return next((each for each in (folder, *folder.parents) if has_git_data(each)), folder)
 
 
 def _include_tags(text: str) -> Iterator[re.Match[str]]:

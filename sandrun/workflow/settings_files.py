@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sandrun.disk import has_git_data
 from sandrun.errors import WorkflowError
 from sandrun.workflow.document import Document
 from sandrun.workflow.options import Defaults, Settings
@@ -59,7 +60,7 @@ def _has_settings(folder: Path) -> bool:
 def _project_folders(start: Path) -> list[Path]:
     """Up to the top of the repository. Outside one, up to the working directory."""
     folders = [start, *start.parents]
-    top, *around = [each for each in folders if os.path.exists(each / ".git")] or [Path().resolve()]
+    top, *around = [each for each in folders if has_git_data(each)] or [Path().resolve()]
     for outer in around:
         if _tracks_files_in(outer, top):
             top = outer

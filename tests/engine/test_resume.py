@@ -385,3 +385,12 @@ def test_a_resume_waits_until_the_killed_runners_processes_are_gone(project):
     runner.wait()
     project.flip("again")
     project.resume().exits(0)
+
+
+@pytest.mark.parametrize("make", ["mkdir", "touch"])
+def test_an_empty_git_above_a_plain_folder_is_no_repository(project, make):
+    project.command(make, project.root / ".git").exits(0)
+    assert "warning" not in project.run("nodes: {a: {run: mark a}, b: {run: switch up}}").exits(1).err
+    project.flip("up")
+    project.resume().exits(0)
+    assert project.marks == ["a"]

@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import select
+import signal
 import struct
 import termios
 from contextlib import suppress
@@ -17,6 +18,11 @@ _REPLIES = {b"c": b"\x1b[?62c", b"5n": b"\x1b[0n", b"6n": b"\x1b[1;1R"}
 _QUERY = re.compile(rb"\x1b\[(c|5n|6n)")
 _UNFINISHED = re.compile(rb"(?s)(.*?)(\x1b(?:\[[\d;?<>=$]*)?)?")
 _UNKNOWN_TO_PYTE = re.compile(rb"\x1b\[(?:[<>=][\d;?]*[a-z]|\?[\d;]*(?:[mnu]|\$p))")
+
+
+def _take_terminal():
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Tests that were started in the background ignore it.
 
 
 class Terminal:
@@ -35,7 +41,7 @@ class Terminal:
             **dict.fromkeys(("stdin", "stdout", "stderr"), self._program_end),
             env={"TERM": "xterm", **(env or {})},
             start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+            preexec_fn=_take_terminal,
         )
 
     def _settings(self):

@@ -266,7 +266,9 @@ def test_a_repository_that_it_makes_around_the_workflow_does_not_free_the_next_a
     if is_repository:
         project.init_git()
     project.write(".sandrun/settings.yaml", "sandbox: true")
-    script = f"mkdir -p flows/.git; rm -f .sandrun/settings.yaml || true; touch {project.side}/out"
+    script = (
+        f"mkdir -p flows/.git; touch flows/.git/HEAD; rm -f .sandrun/settings.yaml || true; touch {project.side}/out"
+    )
     project.write("flows/new.yaml", {"nodes": {"work": {"run": script}}})
     project.sandrun("run", "flows/new.yaml").exits(1)
     project.resume().exits(1)
