@@ -124,6 +124,7 @@ def fixing(repo):
     return repo
 
 
+@pytest.mark.slow
 def test_the_shell_loop(fixing):
     ran = fixing.shell(recipe("sh", "until")).exits(0)
     assert ran.out.startswith("Fixed 42\n") and ran.err.count("sandrun wait: waiting") == 1
@@ -186,6 +187,7 @@ def test_an_actions_job_that_is_run_again_on_a_fresh_clone_resumes(fixing):
     assert (fixing.git("-C", fixing.side / "origin", "show", "fix/7:fix"), len(calls(fixing))) == ("12", 2)
 
 
+@pytest.mark.slow
 def test_the_actions_matrix_passes_actionlint_and_keeps_a_record_that_opens_elsewhere(fixing):
     needs("actionlint")
     text = recipe("yaml", "# .github/")
@@ -198,6 +200,7 @@ def test_the_actions_matrix_passes_actionlint_and_keeps_a_record_that_opens_else
     assert "Fixed 7" in fixing.sandrun("show", "last", env={"SANDRUN_HOME": str(fixing.side / "download")}).exits(0).out
 
 
+@pytest.mark.slow
 def test_the_kubernetes_pod_exits_as_its_failure_policy_expects(fixing):
     job = yaml.safe_load(recipe("yaml", "apiVersion:"))["spec"]
     (container,) = job["template"]["spec"]["containers"]

@@ -19,6 +19,7 @@ def run(project, name, *inputs, command=("run",), **options):
     return project.sandrun(*command, WORKFLOWS / f"{name}.yaml", "--json", *flags, **options)
 
 
+@pytest.mark.slow
 def test_each_has_cases_that_pass_reach_every_node_and_end_both_ways(project):
     out = project.sandrun("test", WORKFLOWS).exits(0).out
     assert "no case reached" not in out and len(EXAMPLES) >= 10
@@ -69,6 +70,7 @@ def test_backup_model(project):
 @pytest.mark.parametrize(
     ("second_try", "output"), [("answer('Cold all day.')", "Cold all day."), ("hang()", "Made to last.")]
 )
+@pytest.mark.slow
 def test_retry_then_degrade(project, second_try, output):
     fake_claude(project, f"hang() if call_number == 1 else {second_try}")
     ran = run(project, "retry-then-degrade", "product=a bottle", command=("retry", "--backoff", "0")).exits(0)

@@ -17,6 +17,7 @@ def retry(project, workflow, *flags):
     return project.sandrun("retry", "flow.yaml", *flags)
 
 
+@pytest.mark.slow
 def test_it_resumes_its_own_run_until_that_succeeds_and_prints_the_output_once(project):
     fake_claude(project, "answer(prompt) if call_number == 3 else fail('busy', 529)")
     workflow = {
@@ -32,6 +33,7 @@ def test_it_resumes_its_own_run_until_that_succeeds_and_prints_the_output_once(p
     assert (ran.out, project.marks, len(project.run_folders)) == ("-piped 3\n", ["once"], 1)
 
 
+@pytest.mark.slow
 def test_it_stops_at_its_cap_and_exits_as_its_last_attempt_did(project):
     flags = ["--max-retries", "3", "--backoff", "100ms", "--max-backoff", "200ms", "--json"]
     ran = retry(project, {"nodes": {"a": {"run": "mark a; false"}}}, *flags).exits(1)
@@ -40,6 +42,7 @@ def test_it_stops_at_its_cap_and_exits_as_its_last_attempt_did(project):
     assert 50 <= first <= 100 <= second <= 200 and 100 <= third <= 200
 
 
+@pytest.mark.slow
 def test_it_honours_retry_after(project, server):
     server.routes["/"] = lambda handler: (reply(429, Retry_After="1") if len(server.requests) == 1 else reply(500))(
         handler
@@ -101,6 +104,7 @@ def test_the_wait_goes_by_the_max_attempts_that_the_runs_inputs_give(project):
     assert "max_attempts of 2" in project.sandrun("wait", "last", "--backoff", "0").exits(1).err
 
 
+@pytest.mark.slow
 def test_it_learns_how_each_attempt_ended_although_its_parent_ignores_sigchld(project):
     project.write("flow.yaml", {"nodes": {"a": {"run": "mark a; false"}}})
     flags = ("--backoff", "0", "--max-retries", "1")

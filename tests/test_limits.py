@@ -165,6 +165,7 @@ def test_a_template_cannot_take_all_the_memory_or_time(project, template, named)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process's memory")
+@pytest.mark.slow
 def test_any_huge_result_is_a_template_error_that_leaves_the_memory_alone(project):
     doubling = "{% set n = namespace(x=START) %}{% for _ in range(40) %}{% set n.x = n.x + n.x %}{% endfor %}"
     huge = [
@@ -185,6 +186,7 @@ def test_any_huge_result_is_a_template_error_that_leaves_the_memory_alone(projec
     assert commands_limit == "unlimited" and int(peak_kib) < 650 * 1024
 
 
+@pytest.mark.slow
 def test_a_max_parallel_that_the_descriptor_limit_cannot_hold_is_lowered(repo):
     repo.write(
         "flow.yaml", {"max_parallel": 500, "nodes": {"a": {"for_each": "range(60)", "run": "sleep 0.2; echo x"}}}

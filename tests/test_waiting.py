@@ -110,6 +110,7 @@ def test_a_limit_that_never_lifts_ends_the_loop_at_max_wait_even_with_no_backoff
     assert "on top of 2s so far would pass the --max-wait of 2.5s" in ran.err and len(server.requests) == 3
 
 
+@pytest.mark.slow
 def test_wait_says_why_no_attempt_can_help(project, server):
     def reason(node, route=None, **keys):
         server.routes["/"] = route
@@ -144,6 +145,7 @@ def test_wait_finds_a_run_by_its_file_and_inputs_and_last_is_the_one_last_at_wor
     assert failed in project.sandrun("wait", "last", "--backoff", "0").exits(0).err
 
 
+@pytest.mark.slow
 def test_the_countdown_stays_on_one_line_and_ctrl_c_ends_the_loop(project, server):
     answers(server, reply(429, Retry_After="50"))
     project.write("flow.yaml", {"nodes": {"a": {"http": server.url}}})
@@ -156,6 +158,7 @@ def test_the_countdown_stays_on_one_line_and_ctrl_c_ends_the_loop(project, serve
     assert 0 < seconds_waited(RunFolder(project.run_folders[0])) < 50
 
 
+@pytest.mark.slow
 def test_a_log_gets_plain_lines_and_a_machine_that_slept_past_the_reset_goes_on(project):
     """The wall clock jumps while the timers stand still, as they do when a lid is closed."""
     script = """

@@ -65,6 +65,7 @@ def test_files_that_change_meanwhile_have_it_asked_again(repo):
 
 
 @pytest.mark.parametrize(("key", "code", "marks"), [(b"\x04", 3, []), (b"\x03", -2, ["last"])])
+@pytest.mark.slow
 def test_end_of_input_waits_and_ctrl_c_interrupts(repo, key, code, marks):
     repo.write("flow.yaml", GATE)
     terminal = Terminal(repo, RUN)

@@ -62,6 +62,7 @@ def refusal(project, node="ask"):
     return project.sandrun("attach", "last", node).exits(2).err
 
 
+@pytest.mark.slow
 def test_it_opens_the_session_in_its_worktree_with_its_model_and_variables_after_a_resume_and_an_edit(repo):
     workflow = """
         worktree: true
@@ -85,6 +86,7 @@ def test_it_opens_the_session_in_its_worktree_with_its_model_and_variables_after
     repo.resume().exits(1)
 
 
+@pytest.mark.slow
 def test_a_variable_that_neither_the_record_nor_the_file_has_is_taken_from_the_environment(project):
     env = {"WORD": "{{ inputs.word }}", "API": "http://127.0.0.1:1/v1"}
     workflow = {"inputs": {"word": {"secret": True}}, **one_agent(prompt="one", env=env)}
@@ -157,6 +159,7 @@ def test_it_refuses_a_run_that_retry_is_about_to_resume(project):
     assert "about to make another attempt" in refusal(project)
 
 
+@pytest.mark.slow
 def test_it_refuses_a_folder_that_is_gone(repo):
     (repo.dir / "sub").mkdir()
     nodes = {"ask": {"prompt": "one", "cwd": "sub"}, "apart": {"prompt": "two", "worktree": True}}
@@ -166,6 +169,7 @@ def test_it_refuses_a_folder_that_is_gone(repo):
     assert "which is gone; its commits are on sandrun/" in attach(repo, "apart").ends(2).replace("\n", "")
 
 
+@pytest.mark.slow
 def test_it_refuses_a_call_that_came_in_an_archive(repo):
     repo.run({"nodes": {"ask": {"agent": "claude", "prompt": "one"}, "check": {"run": "false"}}}).exits(1)
     repo.sandrun("export", "last", "-o", repo.side / "run.zip").exits(0)
@@ -191,6 +195,7 @@ def test_ctrl_c_and_a_new_size_reach_the_cli(project, request, sandbox):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_nothing_that_the_cli_started_outlives_it(project, number):
     project.run(one_agent(prompt="one")).exits(0)
     terminal = opened(project, before="mark $$; exec")
@@ -202,6 +207,7 @@ def test_nothing_that_the_cli_started_outlives_it(project, number):
         terminal.ends(-number)
 
 
+@pytest.mark.slow
 def test_a_sandbox_is_the_recorded_one_whatever_the_file_says_now(repo, bubblewrap):
     for name in ("shown", "hidden"):
         (repo.side / name).write_text(name)

@@ -160,6 +160,7 @@ def test_version(project):
     assert project.sandrun("--version").exits(0).out == f"sandrun {__version__}\n"
 
 
+@pytest.mark.slow
 def test_bash_completes_commands_flags_agents_templates_and_runs(project):
     run_id = project.run({"nodes": {"a": {"value": 1}}}).json["run_id"]
     script = """

@@ -53,6 +53,7 @@ def test_it_ends_a_run_as_sigterm_does_and_may_be_repeated(project, command):
 
 
 @pytest.mark.parametrize("command", ["run", "retry"])
+@pytest.mark.slow
 def test_a_second_stop_leaves_finally_alone_unless_it_says_now(project, command):
     process = start(project, SLOW_TO_END, command)
     stops = [project.start("sandrun", "stop", "last") for _ in range(2)]

@@ -7,6 +7,7 @@ from tests.support.project import wait_for
 
 
 @pytest.mark.parametrize("budget", [{"usd": 0.6}, {"tokens": 250}])
+@pytest.mark.slow
 def test_a_retry_loop_cannot_spend_past_the_budget_as_failed_calls_count(project, budget):
     fake_claude(project, "fail('overloaded', 529, tokens=100, usd=0.25)")
     project.write("flow.yaml", {"budget": budget, **one_agent()})

@@ -11,6 +11,7 @@ def most_at_once(marks):
     return max(accumulate(1 if mark == "in" else -1 for mark in marks))
 
 
+@pytest.mark.slow
 def test_1000_items_keep_their_order_and_never_pass_max_parallel(project):
     script = 'echo in >> $SIDE/marks; [ $((ITEM % 50)) != 0 ] || sleep 0.1; echo "item $ITEM"; echo out >> $SIDE/marks'
     ran = project.run(fan_out("range(1000)", run=script), "--max-parallel", "5", "-q").exits(0)

@@ -72,6 +72,7 @@ def test_an_export_leaves_out_unread_files_and_those_with_a_secret(repo, ending)
     assert names & {"data.bin", "login.txt", "notes.txt", "tracked.txt"} == {"notes.txt", "tracked.txt"}
 
 
+@pytest.mark.slow
 def test_the_journal_lists_the_dirty_files_once_and_a_cut_node_keeps_its_changes(repo, data):
     script = """
         if call_number < 4:
@@ -92,6 +93,7 @@ def test_the_journal_lists_the_dirty_files_once_and_a_cut_node_keeps_its_changes
     assert [change["path"] for change in last_event(repo, "node_finished")["changes"]] == ["made-3"]
 
 
+@pytest.mark.slow
 def test_stale_times_are_paid_for_once_and_the_users_index_is_left_alone(repo):
     repo.write(".git/info/attributes", "tracked.txt filter=slow\n")
     repo.git("config", "filter.slow.clean", "mark read; sleep 0.2; cat")

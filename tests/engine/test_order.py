@@ -1,3 +1,6 @@
+import pytest
+
+
 def test_a_node_follows_the_one_above_unless_it_has_needs(project):
     workflow = """
         nodes:
@@ -48,6 +51,7 @@ def test_keep_going_lets_independent_nodes_finish(project):
     assert (ran.error["node"], ran.output) == ("bad", None)
 
 
+@pytest.mark.slow
 def test_the_wait_for_a_slot_does_not_count_against_a_timeout(project):
     workflow = """
         max_parallel: 1

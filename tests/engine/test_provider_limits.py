@@ -2,6 +2,8 @@ import os
 import time
 from itertools import accumulate
 
+import pytest
+
 from sandrun.engine.admission.tickets import WINDOW_SECONDS, Ticket
 from sandrun.workflow.options import ProviderLimits
 from tests.support.agents import calls, fake_claude, one_agent
@@ -56,6 +58,7 @@ def test_validate_refuses_an_unknown_provider_and_an_empty_limit(project):
     assert "`per_minute` or both" in project.sandrun("validate", "flow.yaml").exits(2).err
 
 
+@pytest.mark.slow
 def test_runs_at_once_never_pass_the_limit(project):
     fake_claude(project, "os.system('mark 1'); time.sleep(0.1); os.system('mark -1'); answer('Done.')")
     workflow = one_agent(for_each="range(4)", permissions="read-only")
@@ -69,6 +72,7 @@ def has_waited(project):
     return any(event.get("kind") == "waiting" for folder in project.run_folders for event in project.events(folder))
 
 
+@pytest.mark.slow
 def test_a_wait_holds_no_slot_counts_on_no_clock_and_ends_with_a_killed_run(project):
     fake_claude(project, "os.system(f'mark {os.getpid()}'); hang() if call_number == 1 else answer('Done.')")
     holder = project.start_run({**ONE_AT_A_TIME, **one_agent()})

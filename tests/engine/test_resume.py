@@ -31,6 +31,7 @@ def failed(project):
     return project
 
 
+@pytest.mark.slow
 def test_in_a_shell_loop_a_node_that_succeeded_runs_once(project):
     project.write("flow.yaml", "nodes: {a: {run: mark a}, b: {run: 'mark b; test $(wc -l < $SIDE/marks) = 4'}}")
     ran = project.shell("until sandrun run flow.yaml --resume; do [ $? = 1 ] || exit 2; done").exits(0)
@@ -377,6 +378,7 @@ class TestRefusals:
         assert project.marks == ["send", "send"]
 
 
+@pytest.mark.slow
 def test_a_resume_waits_until_the_killed_runners_processes_are_gone(project):
     stubborn = "if switch again; then test ! -e /proc/$(cat $SIDE/marks); else trap '' TERM; mark $$; sleep 1000; fi"
     runner = project.start_run({"nodes": {"a": {"run": stubborn}}})

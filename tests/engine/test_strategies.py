@@ -52,6 +52,7 @@ BRANCH = """
 """
 
 
+@pytest.mark.slow
 def test_a_recovering_branch_reads_the_error_and_gives_the_output(project):
     ran = project.run(BRANCH.replace("THEN", "recover").replace("BACKUP", "echo spare")).exits(0)
     assert (ran.output, ran.nodes["bad"]["handled"], project.marks) == ("got spare", "branch", ["CommandError"])

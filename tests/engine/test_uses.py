@@ -66,6 +66,7 @@ def test_a_resume_reruns_only_what_an_edit_or_from_reaches(repo):
     assert rerun("--from", "b") == ["check c", "said c"]
 
 
+@pytest.mark.slow
 def test_a_used_file_has_its_own_worktree_and_finally(repo):
     inner = {
         "inputs": {"name": {}},
@@ -146,6 +147,7 @@ def test_inputs_shape_a_used_file_before_the_run_or_when_they_are_known(project)
     assert "up to {{ inputs.n }} rounds" in project.sandrun("graph", "flow.yaml").out
 
 
+@pytest.mark.slow
 def test_secrets_are_masked_on_their_way_into_and_out_of_a_used_file(project):
     inner = """
         inputs: {code: {secret: true}}

@@ -2,7 +2,10 @@
 
 import sys
 
+import pytest
+
 PROGRAM = """
+import pytest
 from sandrun.__main__ import main
 from sandrun.nodes.leaf import Action, LeafNode, Waiting
 from sandrun.nodes.registry import KINDS_BY_KEY
@@ -46,6 +49,7 @@ def with_hold(project, tmp_path, workflow):
     return attempt
 
 
+@pytest.mark.slow
 def test_a_wait_holds_its_followers_loops_and_finally_while_all_else_goes_on(project, tmp_path):
     attempt = with_hold(
         project,
@@ -78,6 +82,7 @@ def test_a_wait_holds_its_followers_loops_and_finally_while_all_else_goes_on(pro
     assert project.take_marks() == ["tidy-a1", "before-a2", "tidy-a2", "tidy-b2", "follower", "last"]
 
 
+@pytest.mark.slow
 def test_a_worktree_is_neither_merged_nor_removed_while_it_waits(repo, tmp_path):
     attempt = with_hold(
         repo,
@@ -98,6 +103,7 @@ def test_a_worktree_is_neither_merged_nor_removed_while_it_waits(repo, tmp_path)
     assert repo.take_marks() == ["edit"]
 
 
+@pytest.mark.slow
 def test_an_error_branch_and_finally_can_wait_but_a_failure_beats_a_wait(project, tmp_path):
     attempt = with_hold(
         project,

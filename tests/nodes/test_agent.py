@@ -48,6 +48,7 @@ def test_a_failed_call_is_made_once(project, script):
 
 class TestWhatWorks:
     @pytest.mark.parametrize("stream", ["stderr", "stdout"])
+    @pytest.mark.slow
     def test_activity_on_one_stream_without_newlines_is_not_idleness(self, project, stream):
         script = f'for _ in range(80): sys.{stream}.write("."); time.sleep(0.05)\nprint("answer")'
         assert project.run(text_agent(project, script, idle_timeout="2s")).exits(0).output.endswith("answer")
@@ -85,6 +86,7 @@ class TestWhatWorks:
         fake_claude(project, script)
         assert project.run(one_agent()).exits(0).output == "Done."
 
+    @pytest.mark.slow
     def test_a_50_mb_line_is_an_answer_like_any_other(self, project):
         fake_claude(project, 'result("x" * 50_000_000 + "end")')
         ran = project.run(one_agent()).exits(0)
@@ -107,6 +109,7 @@ class TestWhatWorks:
 
 
 class TestWhatFails:
+    @pytest.mark.slow
     def test_silence_after_partial_output(self, project):
         fake_claude(project, 'say("Let me look."); tool("Grep"); hang()')
         error = project.run(one_agent(), "--idle-timeout", "2s").exits(1).error
@@ -131,6 +134,7 @@ class TestWhatFails:
             f'say("{SIGNAL}"); time.sleep(0.01); tool()',
         ],
     )
+    @pytest.mark.slow
     def test_a_signal_that_is_only_quoted_and_then_silence(self, project, script):
         fake_claude(project, f"{script}; hang()")
         ran = project.run(one_agent(idle_timeout="2s", completion_timeout="1s")).exits(1)
@@ -141,6 +145,7 @@ class TestWhatFails:
         fake_claude(project, 'answer("Done."); sys.exit(3)')
         assert "exited with code 3, although its stream reported success" in project.run(one_agent()).exits(1).err
 
+    @pytest.mark.slow
     def test_a_timeout_among_retries_has_their_kind(self, project):
         fake_claude(project, "retry(529); hang()")
         error = project.run(one_agent(idle_timeout="2s")).exits(1).error

@@ -75,6 +75,7 @@ def test_a_rejection_stands_while_its_error_branch_waits(project):
     assert project.resume().exits(0).output == {"choice": "approve", "message": ""}
 
 
+@pytest.mark.slow
 def test_items_wait_together_in_their_worktrees_and_are_answered_in_any_order(repo):
     ran = repo.run(ITEMS)
     assert sorted(asked(ran)) == ["gate[0]", "gate[1]"]
@@ -121,6 +122,7 @@ def test_an_answer_is_void_after_a_change(repo, change):
     assert [mark for mark in repo.marks if mark.startswith("after")] == ["after:now"]
 
 
+@pytest.mark.slow
 def test_an_approval_that_was_taken_up_is_void_too_but_no_call_is_paid_for_again(repo):
     fake_claude(repo, "answer(f'plan {call_number}')")
     workflow = """
@@ -161,6 +163,7 @@ def test_what_was_shown_is_reused_even_if_it_always_runs(project, section):
     assert (project.marks.count("now"), project.marks.count("apart")) == (1, 1 if section else 3)
 
 
+@pytest.mark.slow
 def test_no_node_can_answer_in_advance_or_while_it_waits(project):
     project.program("try", 'sandrun answer "$1" approve 2>> "$SIDE/refusals"; mark "$?"')
     project.write("inner.yaml", "nodes: {inner: {run: 'try \"$OUTER\"'}}")

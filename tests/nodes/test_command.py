@@ -94,6 +94,7 @@ def test_a_resumed_command_keeps_the_users_descriptor_limit_too(project):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of peak memory")
+@pytest.mark.slow
 def test_memory_stays_flat_however_much_a_command_prints(project):
     peak = "grep VmHWM /proc/$(cat $SIDE/runner)/status | tr -dc 0-9"
     nodes = {"before": {"run": peak}, "flood": {"run": "head -c 300000000 /dev/zero"}, "after": {"run": peak}}

@@ -183,6 +183,7 @@ def test_of_a_url_only_scheme_and_host_are_shown_or_stored(project, server):
     assert "PRIVATE" not in ran.out + ran.err + project.everything_recorded()
 
 
+@pytest.mark.slow
 def test_a_post_that_timed_out_is_not_sent_again_without_force(project, server):
     server.routes["/"] = never_answer
     project.run(request(server.url, method="POST", timeout=4)).exits(1)

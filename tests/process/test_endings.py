@@ -40,6 +40,7 @@ def await_brood(project):
     wait_for((project.side / "bred").exists)
 
 
+@pytest.mark.slow
 def test_after_success_they_are_gone_before_the_next_node_starts(project):
     check = 'for pid in $(cat "$SIDE/pids"); do test ! -e /proc/$pid; done'
     project.run({"nodes": {"a": {"run": "breed", "timeout": 2.9}, "b": {"run": check}}}).exits(0)
@@ -64,6 +65,7 @@ def test_after_each_clock(project, script, keys, flags, error):
     assert survivors(project) == []
 
 
+@pytest.mark.slow
 def test_after_a_siblings_failure(project):
     nodes = {"a": {"run": "breed; sleep 1000"}, "b": {"needs": [], "run": "await bred; false"}}
     assert project.run({"nodes": nodes}).exits(1).statuses == {"a": "cancelled", "b": "failed"}
@@ -71,6 +73,7 @@ def test_after_a_siblings_failure(project):
 
 
 @pytest.mark.parametrize("number", SIGNALS)
+@pytest.mark.slow
 def test_on_a_signal_the_runner_cleans_up_records_and_dies_of_it(project, number):
     cleanup = {"tidy": {"run": ["mark", "{{ run.error.type }}"]}}
     runner = project.start_run(
@@ -86,6 +89,7 @@ def test_on_a_signal_the_runner_cleans_up_records_and_dies_of_it(project, number
 
 
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
+@pytest.mark.slow
 def test_after_sigkill_of_the_runner_or_its_group(project, kill):
     runner = project.start_run({"nodes": {"a": {"run": "breed; sleep 1000"}}}, start_new_session=True)
     await_brood(project)
@@ -125,6 +129,7 @@ def test_a_run_survives_its_guardian(project):
 ALL_GONE = 'for pid in $(cat "$SIDE/pids"); do ! grep -qs "^State:.[^Z]" /proc/$pid/status || exit 1; done; mark alone'
 
 
+@pytest.mark.slow
 def test_with_guardian_and_keepers_killed_the_loss_is_named_and_finally_runs_alone(project):
     runner = project.start_run({"nodes": {"a": {"run": "breed; sleep 1000"}}, "finally": {"tidy": {"run": ALL_GONE}}})
     await_brood(project)
@@ -133,6 +138,7 @@ def test_with_guardian_and_keepers_killed_the_loss_is_named_and_finally_runs_alo
     assert project.marks == ["alone"]
 
 
+@pytest.mark.slow
 def test_a_resume_ends_what_outlived_runner_guardian_and_keepers_and_nothing_else(project):
     script = f"if switch go; then {ALL_GONE}; else breed; sleep 1000; fi"
     runner = project.start_run({"nodes": {"a": {"run": script}}})
@@ -186,6 +192,7 @@ def test_a_second_signal_ends_a_running_finally(project):
     assert survivors(project) == []
 
 
+@pytest.mark.slow
 def test_only_the_nodes_own_processes_are_signalled(project):
     bystander = project.start("sleep", "1000")
     nodes = {
@@ -254,6 +261,7 @@ def test_a_signal_to_an_idle_keeper_harms_no_later_command(project, server, numb
     assert project.run({"nodes": nodes}).exits(0).output == "fine"
 
 
+@pytest.mark.slow
 def test_clean_ends_a_survivor_before_it_looks_at_its_worktree(repo):
     runner = repo.start_run({"nodes": {"a": {"worktree": True, "run": "breed; sleep 1000"}}})
     await_brood(repo)

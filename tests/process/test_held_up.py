@@ -29,6 +29,7 @@ def start_as_a_job(project, *arguments):
     return project.start(sys.executable, "-c", reset, "sandrun", *arguments, process_group=0)
 
 
+@pytest.mark.slow
 def test_a_timeout_rings_while_nobody_reads_stderr_and_no_line_is_lost(project):
     nodes = {"loud": LOUD, "slow": {"run": "sleep 1000", "timeout": 0.2}}
     runner = project.start_run({"nodes": nodes, "finally": TIDY}, "-v")
@@ -39,6 +40,7 @@ def test_a_timeout_rings_while_nobody_reads_stderr_and_no_line_is_lost(project):
 
 
 @pytest.mark.parametrize("command", ["run", "retry"])
+@pytest.mark.slow
 def test_a_signal_ends_a_run_whose_output_nobody_reads(project, command):
     project.write("flow.yaml", {"nodes": {"loud": LOUD, "slow": {"run": "mark slow; sleep 1000"}}, "finally": TIDY})
     reader, writer = os.pipe()
@@ -72,6 +74,7 @@ def test_a_backlog_is_not_kept_in_memory(project):
 
 
 @pytest.mark.parametrize(("command", "number"), [("run", signal.SIGSTOP), ("retry", signal.SIGTSTP)])
+@pytest.mark.slow
 def test_no_clock_counts_the_time_spent_suspended(project, server, command, number):
     limit = 4
 
@@ -122,6 +125,7 @@ def test_a_timeout_rings_while_nobody_reads_the_events_and_none_is_lost(project)
     assert [json.loads(line) for line in lines if line.startswith("{")] == project.events()
 
 
+@pytest.mark.slow
 def test_the_stall_clock_does_not_count_the_time_spent_suspended(project):
     fake_claude(project, "retry(500); os.system('await go'); retry(500); os.system('await end'); answer('Done.')")
     runner = project.start_run(one_agent(stall_timeout=3))

@@ -72,6 +72,7 @@ def test_show_lists_an_early_failure_among_very_many_calls(project):
     assert "step7\n" in shown and "step500\n" in shown and "step8\n" not in shown
 
 
+@pytest.mark.slow
 def test_a_transcript_is_followed_once_although_its_node_has_a_worktree(repo):
     half_a_line = """print('{"type":', end='', flush=True)\nwhile not switch('go'): time.sleep(0.01)\nprint('1}')"""
     fake_claude(repo, f"{TOOLS}run('a', 'make')\n{half_a_line}\ngot('a', 'made'); answer('Done.')")

@@ -136,6 +136,7 @@ def test_a_clis_own_retries_are_seen(project, case, cause):
 
 
 @pytest.mark.parametrize("cli", ["claude", "copilot"])
+@pytest.mark.slow
 def test_an_answer_is_not_final_while_a_background_task_runs_and_the_task_is_named(project, cli):
     ran = replay(project, f"{cli}/background-tool", "--heartbeat=1s", completion_timeout=0, idle_timeout="2s").exits(1)
     assert ran.error["type"] == "IdleTimeoutError"

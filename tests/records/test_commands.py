@@ -15,6 +15,7 @@ QUICK = {"nodes": {"a": {"value": 1}}}
 WAITING = {"nodes": {"a": {"run": "echo one; mark a; await go; echo two >&2"}, "b": {"run": "echo three"}}}
 
 
+@pytest.mark.slow
 def test_show_says_which_node_failed_why_after_how_long_on_what_and_at_what_cost(project):
     fake_claude(project, 'say("I looked at list[int]."); fail("Credit balance is too low", 400, tokens=1234)')
     nodes = {
@@ -68,6 +69,7 @@ def test_a_run_or_node_that_does_not_exist_is_refused(project):
     assert "fits several runs" in project.sandrun("resume", "abc").exits(2).err
 
 
+@pytest.mark.slow
 def test_events_and_logs_can_be_followed_while_the_run_is_live(project):
     events = project.side / "events.jsonl"
     runner = project.start_run(WAITING, "--events", events)

@@ -96,6 +96,7 @@ FILLING = """
 
 
 @pytest.mark.parametrize("how", ["head -c 2000000 /dev/zero", "cat /dev/zero > $SANDRUN_HOME/filler || true"])
+@pytest.mark.slow
 def test_a_full_disk_fails_the_run_clearly_and_a_resume_goes_on(project, how):
     if not can_unshare("--mount"):
         pytest.skip("a small disk is made in a mount namespace, and `unshare --mount` does not work here")

@@ -75,6 +75,7 @@ def test_a_moved_run_pays_and_posts_once_and_keeps_every_edit(repo, server, way)
 
 
 @pytest.mark.parametrize("start", ["true", "git switch -qc mine", "git switch -q --detach"])
+@pytest.mark.slow
 def test_commits_and_staged_edits_in_the_checkout_move_with_their_branch(repo, start):
     flow = f"""
     nodes:
@@ -154,6 +155,7 @@ def test_a_run_outside_git_moves_without_its_files_and_says_so(project):
     assert "copy them yourself" in said and other.marks == ["test"]
 
 
+@pytest.mark.slow
 def test_an_export_holds_no_copy_ignored_file_or_login_and_names_what_is_not_masked(repo):
     repo.shell("echo ignored.key >> .git/info/exclude; echo Hidden1 | tee ignored.key local.cfg .env").exits(0)
     flow = IN_A_WORKTREE.replace("merge: true", "copy: [local.cfg, ignored.key]").replace("mark edit", "echo $MY_TOKEN")
@@ -174,6 +176,7 @@ def test_an_export_holds_no_copy_ignored_file_or_login_and_names_what_is_not_mas
     assert "was changed" not in other.resume(env={"MY_TOKEN": "Hidden2abcdefgh"}).exits(0).err
 
 
+@pytest.mark.slow
 def test_set_up_runs_again_once_if_its_ignored_files_stayed_behind(repo):
     repo.shell("echo packages >> .gitignore; git commit -qam Ignore; git push -q origin main").exits(0)
     flow = IN_A_WORKTREE.replace("      edit:", "      install: {run: mark install; touch packages}\n      edit:")
@@ -184,6 +187,7 @@ def test_set_up_runs_again_once_if_its_ignored_files_stayed_behind(repo):
     assert other.marks == ["install", "test", "test"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_moves_with_the_edits_of_the_node_that_was_cut_off(repo):
     running = repo.start_run(IN_A_WORKTREE.replace("mark test; switch go", "echo x >> half.txt; mark test; await go"))
     wait_for(lambda: "test" in repo.marks)
@@ -243,6 +247,7 @@ def test_a_checkout_that_cannot_take_the_run_is_left_as_it_was(repo, trouble, sa
     assert snapshot(other) == before
 
 
+@pytest.mark.slow
 def test_a_step_that_fails_midway_is_undone(repo):
     flow = IN_A_WORKTREE.replace(
         "nodes:\n  work", "nodes:\n  own: {run: git switch -qc mine; date >> doomed.txt}\n  work"
@@ -256,6 +261,7 @@ def test_a_step_that_fails_midway_is_undone(repo):
     other.sandrun("import", export(repo)).exits(0)
 
 
+@pytest.mark.slow
 def test_a_clone_that_has_moved_on_keeps_its_commits_and_a_shallow_one_is_told_to_fetch(repo):
     repo.run(IN_A_WORKTREE).exits(1)
     archive = export(repo)
@@ -299,6 +305,7 @@ print(json.dumps({"type": "result", "result": text, "session_id": "abc"}))
     assert (other.dir / "made.txt").read_text() == "xx"
 
 
+@pytest.mark.slow
 def test_a_released_record_moves_with_its_worktrees(project, kept_worktree):  # noqa: F811
     publish(project)
     finish(other := move(project))

@@ -12,6 +12,7 @@ RUN = "exec sandrun run flow.yaml"
 WAIT = "while not switch('go'): time.sleep(0.01)"
 
 
+@pytest.mark.slow
 def test_it_shows_the_tree_and_what_the_agent_does_then_a_summary(project):
     fake_claude(project, f"say('Looking.', 1500); tool()\n{WAIT}\nanswer('Done.', tokens=2000)")
     fix = {"repeat": {"max": 5, "until": "true"}, **one_agent(idle_timeout="7m")}
@@ -29,6 +30,7 @@ def test_it_shows_the_tree_and_what_the_agent_does_then_a_summary(project):
     assert re.fullmatch(pattern, screen), screen
 
 
+@pytest.mark.slow
 def test_it_shows_the_clis_own_retries_and_streamed_text_as_text(project):
     script = f"""
         retry(529); retry(529)
@@ -51,6 +53,7 @@ def test_it_shows_the_clis_own_retries_and_streamed_text_as_text(project):
 
 
 @pytest.mark.parametrize("columns", [20, 80, 200])
+@pytest.mark.slow
 def test_500_nodes_fit_and_the_running_ones_stay_in_sight(project, columns):
     nodes = {f"step-{number}": {"value": number} for number in range(500)}
     nodes["step-300"] = {"for_each": "range(50)", "env": {"I": "{{ item }}"}}

@@ -9,6 +9,7 @@ from tests.support.agents import fake_claude, one_agent
 from tests.support.project import CLIS, FIXTURES, wait_for
 
 
+@pytest.mark.slow
 def test_a_heartbeat_says_what_is_running_and_how_long_it_has_been_idle(project):
     fake_claude(project, "say('Hm.', 1500); tool()\nwhile not switch('go'): time.sleep(0.01)\nanswer('Done.')")
     log = project.side / "log"
@@ -56,6 +57,7 @@ def test_a_flood_of_messages_is_all_shown_logged_and_counted_but_not_all_journal
     assert project.everything_recorded().count('"text": "line') == 5000 and len(project.events()) < 1000
 
 
+@pytest.mark.slow
 def test_the_summary_of_a_long_loop_adds_up_as_the_json_result_does(project):
     fake_claude(project, "fail('busy') if int(prompt) % 2 else answer('Done.')")
     ask = one_agent(prompt="{{ item }}", on_error="continue")

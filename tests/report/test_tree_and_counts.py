@@ -63,6 +63,7 @@ def test_show_is_a_tree_in_the_order_of_the_run(project):
     ]
 
 
+@pytest.mark.slow
 def test_of_1000_items_show_lists_the_ends_and_the_failures(project):
     task = {"for_each": "range(1000)", "on_error": "continue", "value": "{{ 1 / (item - 500) }}"}
     project.run({"nodes": {"task": task}}).exits(0)

@@ -49,6 +49,7 @@ def test_awkward_values_come_back_as_they_were(project, server):
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 def test_loops_worktrees_schemas_and_used_files(repo):
     script = f"""
         if "List" in prompt: answer('["a", "b"]')

@@ -79,6 +79,7 @@ def test_a_kill_after_the_branch_has_moved_and_before_the_index_has(repo):
     assert has_landed(repo)
 
 
+@pytest.mark.slow
 def test_the_users_own_lock_and_edit_after_a_kill_stay(repo):
     killed_in(repo, *STEPS["fast-forward"])
     (repo.dir / ".git/index.lock").write_text("")

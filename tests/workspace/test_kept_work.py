@@ -17,6 +17,7 @@ def two_steps(second, **keys):
 
 
 @pytest.mark.parametrize("ending", ["failure", "timeout", "SIGINT", "SIGKILL"])
+@pytest.mark.slow
 def test_every_change_is_kept_and_resume_goes_on_there(repo, ending):
     stop = "exit 1" if ending == "failure" else "sleep 1000"
     script = f"echo line >> second.txt; switch go || {{ mark waiting; {stop}; }}"

@@ -27,6 +27,7 @@ class TestSubmodules:
         """
         repo.shell(f"set -e; {script}").exits(0)
 
+    @pytest.mark.slow
     def test_they_are_filled_and_new_files_in_them_are_kept(self, repo, sandbox):
         script = "cat lib/code lib/deep/code; git status --short; echo new | tee a lib/deep/new >&2"
         assert repo.run(in_worktree(script, sandbox=sandbox)).exits(0).output == "lib\ndeep"
@@ -37,6 +38,7 @@ class TestSubmodules:
         assert repo.run(in_worktree("ls -A lib; echo new > lib/new")).exits(0).output == ""
         assert kept_files(repo) == {"lib/new": "new\n"}
 
+    @pytest.mark.slow
     def test_an_edit_stops_the_merge_until_it_is_committed(self, repo):
         error = repo.run(in_worktree("echo edited > lib/code; touch a")).exits(1).error
         assert "would leave out the changes to lib/code" in error["message"]
@@ -45,11 +47,13 @@ class TestSubmodules:
         repo.resume().exits(0)
         assert ((repo.dir / "lib/code").read_text(), status(repo), worktree_folders(repo)) == ("edited\n", "", [])
 
+    @pytest.mark.slow
     def test_commits_reach_the_checkout_through_an_outer_worktree(self, repo):
         script = "git submodule update; cd lib/deep; echo edited > code; git commit -qam a; cd ..; git commit -qam b"
         repo.run({"worktree": {"merge": True}, **in_worktree(script)}).exits(0)
         assert ((repo.dir / "lib/deep/code").read_text(), status(repo), worktree_folders(repo)) == ("edited\n", "", [])
 
+    @pytest.mark.slow
     def test_a_sandbox_cannot_change_their_config(self, repo, bubblewrap):
         assert repo.run(in_worktree("git -C lib config a.b c || echo refused", sandbox=True)).output == "refused"
 
@@ -79,6 +83,7 @@ def test_a_repository_that_a_node_makes_does_not_get_the_hooks(repo):
 
 
 @needs("git-lfs")
+@pytest.mark.slow
 def test_lfs(repo, sandbox):
     repo.shell("git lfs install && git lfs track '*.bin' && echo old > a.bin").exits(0)
     repo.commit()
@@ -112,6 +117,7 @@ KEYS = {
 
 @needs("ssh-keygen", "gpg")
 @pytest.mark.parametrize("kind", KEYS)
+@pytest.mark.slow
 def test_every_commit_is_signed_though_the_sandbox_never_sees_the_key(repo, bubblewrap, kind):
     repo.env["GNUPGHOME"] = str(repo.root / "user/keys")
     repo.shell(f"set -e; {KEYS[kind]}\ngit config commit.gpgSign true").exits(0)

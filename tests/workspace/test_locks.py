@@ -1,5 +1,7 @@
 """Locks work on NFS, which grants an exclusive one only on a regular file that is open for writing."""
 
+import pytest
+
 from tests.support.repository import files_on, in_worktree
 
 LIKE_NFS = """
@@ -17,6 +19,7 @@ fcntl.flock = flock
 """
 
 
+@pytest.mark.slow
 def test_a_run_is_made_resumed_shown_and_removed_under_the_rules_of_nfs(repo):
     (repo.side / "sitecustomize.py").write_text(LIKE_NFS)
     repo.env["PYTHONPATH"] = str(repo.side)

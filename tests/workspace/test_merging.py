@@ -24,6 +24,7 @@ def snapshot(repo):
     return files, repo.git("status", "--porcelain", "--branch"), repo.git("rev-parse", "HEAD"), states
 
 
+@pytest.mark.slow
 def test_uncommitted_changes_elsewhere_and_a_new_commit_stay(repo):
     config = repo.root / "user/.gitconfig"
     config.write_text('[merge]\n\tautoStash = true\n\tff = false\n[branch "main"]\n\tmergeOptions = --squash\n')
@@ -37,6 +38,7 @@ def test_uncommitted_changes_elsewhere_and_a_new_commit_stay(repo):
     assert [path.read_bytes() for path in (config, repo.dir / ".git/config")] == saved
 
 
+@pytest.mark.slow
 def test_after_a_switch_the_starting_branch_gets_the_merge(repo):
     ran, before = run_while(repo, "git commit -q --allow-empty -m mine; git switch -qc other; echo mine > tracked.txt")
     ran.exits(0)
@@ -59,6 +61,7 @@ IN_THE_WAY = {
 
 
 @pytest.mark.parametrize("case", IN_THE_WAY)
+@pytest.mark.slow
 def test_what_is_in_the_way_is_not_touched(repo, case):
     obstruct, clear = IN_THE_WAY[case]
     repo.git("config", "merge.autoStash", "true")
@@ -70,6 +73,7 @@ def test_what_is_in_the_way_is_not_touched(repo, case):
     assert ((repo.dir / "new.txt").read_text(), repo.marks) == ("theirs\n", ["ran"])
 
 
+@pytest.mark.slow
 def test_a_conflict_is_resolved_in_the_worktree(repo):
     ran, before = run_while(repo, "echo mine > tracked.txt; git commit -qam mine")
     assert "conflicts with main in tracked.txt" in ran.exits(1).error["message"]
@@ -83,6 +87,7 @@ def test_a_conflict_is_resolved_in_the_worktree(repo):
     assert ((repo.dir / "tracked.txt").read_text(), repo.marks, worktree_folders(repo)) == ("both\n", ["ran"], [])
 
 
+@pytest.mark.slow
 def test_an_editors_brief_hold_on_the_index_is_waited_out(repo):
     script = '[[ $* = *--ff-only* ]] && trap "rm -f .git/index.lock; mark tried" EXIT; PATH=${PATH#*:} git "$@"'
     repo.program("git", script)
@@ -92,6 +97,7 @@ def test_an_editors_brief_hold_on_the_index_is_waited_out(repo):
 
 
 @pytest.mark.parametrize("signals", [[signal.SIGKILL], [signal.SIGINT, signal.SIGTERM]])
+@pytest.mark.slow
 def test_a_fast_forward_under_way_is_finished_however_the_runner_ends(repo, signals):
     repo.program("slow-in-the-checkout", "if [ -d .git ]; then mark $PPID; await go; fi; cat")
     repo.git("config", "filter.slow.smudge", "slow-in-the-checkout")
@@ -110,6 +116,7 @@ def test_a_fast_forward_under_way_is_finished_however_the_runner_ends(repo, sign
     assert (worktree_folders(repo), repo.git("rev-list", "--count", "main")) == ([], "3\n")
 
 
+@pytest.mark.slow
 def test_a_node_that_has_merged_has_succeeded_though_a_sibling_fails_while_it_tidies_up(repo):
     repo.program("git", '[[ $* = *"worktree remove"* ]] && touch "$SIDE/tidying" && await go; PATH=${PATH#*:} git "$@"')
     workflow = """

@@ -47,6 +47,7 @@ def blocked(project):
     return {each["host"]: each["reason"] for each in project.events() if each["type"] == "host_blocked"}
 
 
+@pytest.mark.slow
 def test_only_a_listed_host_is_reached_by_name_by_address_or_around_the_proxy(project):
     script = f"""
         {CURL} http://allowed.test:8080/one http://other.test:8080/ http://allowed.test:8080/two
@@ -105,6 +106,7 @@ def test_tls_passes_whole_and_only_under_the_listed_name(project):
     assert blocked(project) == {"other.test:8443": "it was the TLS name on a connection to another host"}
 
 
+@pytest.mark.slow
 def test_large_bodies_arrive_whole_and_a_listed_loopback_service_answers_directly(project):
     script = f"""
         {CURL} http://allowed.test:8080/large | wc -c
@@ -163,6 +165,7 @@ def test_a_command_that_is_being_ended_keeps_its_grace_and_its_proxy(project):
     assert served(project) == ["127.0.0.2:8080 allowed.test:8080 /bye"]
 
 
+@pytest.mark.slow
 def test_a_worktrees_hooks_get_the_same_list(repo):
     hook = repo.dir / ".git/hooks/pre-commit"
     hook.parent.mkdir(exist_ok=True)
@@ -177,6 +180,7 @@ def test_a_worktrees_hooks_get_the_same_list(repo):
 
 
 @pytest.mark.parametrize("place", ["home", "project", "linked"])
+@pytest.mark.slow
 def test_an_agents_api_is_added_from_the_users_settings_but_never_from_the_repositorys(repo, place):
     settings = json.dumps({"env": {"ANTHROPIC_BASE_URL": "http://127.0.0.3:8080"}})
     repo.write(".claude/settings.json", settings)
@@ -218,6 +222,7 @@ def test_nothing_outlives_a_killed_runner(project):
     assert not os.path.exists(socket)
 
 
+@pytest.mark.slow
 def test_attach_gets_the_same_list_and_ctrl_c_reaches_only_the_cli(project):
     result = json.dumps({"type": "result", "result": "Done.", "session_id": "one"})
     project.program("claude", f"test -t 0 && PS1='agent> ' exec bash --norc; echo '{result}'")

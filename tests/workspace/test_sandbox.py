@@ -48,6 +48,7 @@ def test_its_files_belong_to_the_user(repo, box):
     assert sum(path.name == "file" for path in made) == 3
 
 
+@pytest.mark.slow
 def test_sandboxed_items_commit_and_merge_side_by_side(repo, box):
     script = 'touch "$F"; git add .; git commit -qm "$F"; touch "$F-more"'
     items = in_worktree(script, for_each=list(range(12)), env={"F": "file-{{ item }}"})
@@ -132,6 +133,7 @@ TRAPS = {
 
 @pytest.mark.parametrize("worktree", [False, {"merge": True}], ids=["checkout", "worktree"])
 @pytest.mark.parametrize("trap", TRAPS)
+@pytest.mark.slow
 def test_sandruns_own_git_calls_run_none_of_its_code_outside(repo, box, trap, worktree):
     users_setting, script = TRAPS[trap]
     repo.shell(users_setting).exits(0)

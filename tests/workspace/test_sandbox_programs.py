@@ -142,6 +142,7 @@ def test_what_a_sandbox_wrote_shows_a_later_one_nothing(repo, home, worktree):
     assert ran.exits(0).output == "looked"
 
 
+@pytest.mark.slow
 def test_a_link_that_a_sandbox_may_have_made_is_not_copied(repo, home):
     link(repo.dir / ".env", put(home / "secret"))
     reading = boxed("cat .env", worktree={"copy": [".env"]})
@@ -233,6 +234,7 @@ def test_geminis_unmasked_recording_is_removed_after_a_call_that_was_stopped(pro
     assert "dummy-4f9a7c2e1b" not in project.everything_recorded()
 
 
+@pytest.mark.slow
 def test_a_hooks_missing_program_names_the_mount_that_mends_it(repo):
     on_path(repo, script(repo.root / "tools/bin/lint", "true").parent)
     hook(repo, "pre-commit", "lint")

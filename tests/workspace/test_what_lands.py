@@ -17,6 +17,7 @@ def test_an_agent_that_commits_nothing_fails_and_is_asked_again(repo):
     assert (len(calls(repo)), repo.marks, files_on(repo, "fix")) == (2, ["test"] * 2, ["fix", "tracked.txt"])
 
 
+@pytest.mark.slow
 def test_who_may_commit_nothing(repo):
     fake_claude(repo, f"answer('{SIGNAL}' if 'signal' in prompt else 'no')")
     excused = {

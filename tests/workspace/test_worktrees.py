@@ -59,6 +59,7 @@ def test_two_runs_at_once_share_no_branch_and_prune_nothing(repo):
     assert (status(repo), branches(repo), worktree_folders(repo)) == ("", ["bystander", "main"], [bystander])
 
 
+@pytest.mark.slow
 def test_a_named_branch_is_one_runs_at_a_time_and_is_then_continued(repo):
     workflow = in_worktree("mark in; await go; echo more >> log.txt", {"branch": "work/shared"})
     first = repo.start_run(workflow)
@@ -239,6 +240,7 @@ def test_a_failing_commit_hook_is_named_and_the_work_is_not_redone(repo):
     assert (repo.marks, repo.git("log", "-1", "--format=%s")) == (["ran"], "feat:a file\n")
 
 
+@pytest.mark.slow
 def test_a_git_step_that_hangs_is_ended_and_named(repo):
     hook(repo, "pre-commit", "echo linting; sleep 1000")
     error = repo.run(in_worktree("touch a", {"timeout": "3s"})).exits(1).error
@@ -246,6 +248,7 @@ def test_a_git_step_that_hangs_is_ended_and_named(repo):
     assert (error["detail"], error["retryable"]) == ("linting", True)
 
 
+@pytest.mark.slow
 def test_a_title_cannot_become_an_option_a_path_or_a_revision(repo):
     titles = {
         "--force -D main": "force-D-main",
