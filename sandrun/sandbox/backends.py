@@ -58,6 +58,13 @@ class Backends:
         containers = (each for each in self._containers.values() if each is backend)
         return next((each.spec._replace(image=each.image_id, build=None) for each in containers), None)
 
+    def copied_into_images(self) -> list[Path]:
+        if not (files := [spec.build for spec in self._specs if spec.build]):
+            return []
+        from sandrun.sandbox.containers.builds import copied_by
+
+        return [path for file in files for path in copied_by(file)]
+
     async def start(self, backend: Backend) -> None:
         if backend not in self._started:
             await backend.start(self._spawner)

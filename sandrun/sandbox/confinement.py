@@ -3,23 +3,30 @@
 import os
 from collections.abc import Iterable
 from dataclasses import field, replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sandrun.errors import SandboxError
 from sandrun.git.calls import Access, Git
-from sandrun.git.layout import repository_of
+from sandrun.git.layout import Layout, repository_of
 from sandrun.git.python_environments import support_folder
 from sandrun.light_dataclasses import keyword_dataclass
 from sandrun.process.spawn import Command, Spawner
 from sandrun.sandbox import git_mounts
 from sandrun.sandbox.backends import BUBBLEWRAP, Backends
 from sandrun.sandbox.bubblewrap import BEHIND_PROXY
-from sandrun.sandbox.installations import link_chain
+from sandrun.sandbox.installations import is_within, link_chain
 from sandrun.sandbox.missing_programs import missing_mount_hint
 from sandrun.sandbox.settings_folders import SettingsFolders
 from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, home, tmpfs
 from sandrun.sandbox.toolchains import Toolchains
 from sandrun.text import canonical_path
+
+if TYPE_CHECKING:
+    from sandrun.sandbox.own_branch import OwnBranch
+
+_MOVE_NO_BRANCH = {"read-tree", "update-index", "checkout-index", "merge-tree"}
 
 
 class Confinement:
@@ -34,13 +41,15 @@ class Confinement:
         backends: Backends | None = None,
     ) -> None:
         """`own_files` are those that the next attempt obeys, such as the workflow."""
-        self._spawner, self._records, self.own_files = spawner, records, list(own_files)
+        self._spawner, self._records = spawner, records
+        self.backends = backends or Backends(spawner, records)
+        self.own_files = [*own_files, *self.backends.copied_into_images()]
         self._settings_folders = SettingsFolders(read_only := list(settings_folders))
         # Nothing can be mounted over a link, so one is safe only in a folder that is read-only inside.
         self._own_links = [link for link in _links_to(self.own_files) if link.parent not in read_only]
         self._toolchains = Toolchains(records)
         self._settings: dict[Path, git_mounts.GitSettings] = {}
-        self.backends = backends or Backends(spawner, records)
+        self._branches: dict[tuple[Path, Path], OwnBranch] = {}
         self.hooks: dict[Path, Path] = {}
         """For each worktree, the folder of its hooks if that lies outside it."""
 
@@ -49,6 +58,10 @@ class Confinement:
         if home().is_relative_to(folder):
             fix = "start the run in the project's own folder"
             raise SandboxError(f"the sandbox cannot hide the home folder, as {folder} holds it; {fix}", retryable=False)
+        if is_within(folder, self.own_files):
+            message = f"`sandbox.build` may copy all of {folder}, so a sandbox there could change the next image"
+            fix = "name the files in COPY, give the Containerfile a folder of its own, or build it and give `image`"
+            raise SandboxError(message, hint=fix, retryable=False)
         if link := next((each for each in self._own_links if each.is_relative_to(folder)), None):
             message = f"a sandbox could point the link {link} elsewhere, and the next attempt would obey that"
             raise SandboxError(message, hint=f"name its real place, {os.path.realpath(link)}", retryable=False)
@@ -57,21 +70,26 @@ class Confinement:
         tree = Path(repository_of(folder) or "/")
         if not home().is_relative_to(tree) and (layout := git_mounts.trusted_layout(tree)):
             settings = await self._settings_of(tree)
-            data = git_mounts.for_committing(tree, layout, branch) if branch else git_mounts.for_reading(tree, layout)
+            data = git_mounts.for_committing(tree, layout) if branch else git_mounts.for_reading(tree, layout)
             around = bind_mounts(tree) if tree != folder else []
             sandbox = replace(sandbox, mounts=(*around, *sandbox.mounts))
-            sandbox = self._with_git(sandbox, tree, data, settings)
+            sandbox = self._with_branch(self._with_git(sandbox, tree, data, settings), tree, layout, branch)
             controls = [*controls, *settings.controls]
         writable = [*bind_mounts(folder, writable=True), *base.mounts]
         self._toolchains.note_writable(writable)
-        sandbox = sandbox.plus(self._settings_folders.mounts(writable, tree if branch else None))
+        for_settings = self._settings_folders.mounts(writable, tree if branch else None)
+        # The writable folders above a settings folder must not open up a read-only one.
+        for_settings = (each for each in for_settings if not (each.writable and is_within(each.target, controls)))
+        sandbox = sandbox.plus(for_settings)
         sandbox = sandbox.plus(git_mounts.protected([*controls, self._records], folder))
         sandbox = self._toolchains.added_to(sandbox)
         if sandbox.shows(self._records):
             sandbox = sandbox.plus([tmpfs(self._records)])
         return await self._started(sandbox)
 
-    async def for_git(self, base: Sandbox, tree: Path, access: Access, branch: str | None) -> Sandbox:
+    async def for_git(
+        self, base: Sandbox, tree: Path, access: Access, branch: str | None, *, moves_branch: bool = False
+    ) -> Sandbox:
         sandbox = replace(base, backend=await self.backends.for_git()).plus(
             bind_mounts(tree, writable=access != "read")
         )
@@ -80,10 +98,11 @@ class Confinement:
             if access == "update":
                 data = [*bind_mounts(tree / ".git"), *git_mounts.for_updating(layout)]
             elif access == "commit" and branch:
-                data = git_mounts.for_committing(tree, layout, branch)
+                data = git_mounts.for_committing(tree, layout)
             else:
                 data = git_mounts.for_reading(tree, layout)
             sandbox = self._with_git(sandbox, tree, data, settings)
+            sandbox = self._with_branch(sandbox, tree, layout, branch if moves_branch else None)
         self._toolchains.note_writable(base.mounts)
         return await self._started(self._toolchains.added_to(sandbox))
 
@@ -92,6 +111,17 @@ class Confinement:
         hooks = git_mounts.for_hooks(self.hooks[tree]) if tree in self.hooks else []
         python = bind_mounts(support_folder(tree)) if tree.is_relative_to(self._records) else []
         return sandbox.plus([*data, *bind_mounts(*settings.files), *hooks, *python], settings.env)
+
+    def _with_branch(self, sandbox: Sandbox, tree: Path, layout: Layout, branch: str | None) -> Sandbox:
+        """It can move `branch`. Without one it only sees, in a run's worktree, what other sandboxes have committed."""
+        if not (branch or tree.parent.parent == self._records / "worktrees"):
+            return sandbox
+        if (key := (tree, layout.own)) not in self._branches:
+            from sandrun.sandbox.own_branch import OwnBranch  # Only a sandbox in a worktree needs it.
+
+            self._branches[key] = OwnBranch(Git(self._spawner), tree, layout)
+        own = self._branches[key]
+        return replace(sandbox.plus(own.mounts(branch) if branch else ()), around=partial(own.kept_in_step, branch))
 
     async def _settings_of(self, tree: Path) -> git_mounts.GitSettings:
         if tree not in self._settings:
@@ -129,7 +159,8 @@ class ConfinedGit(Git):
     async def _confined(self, command: Command, access: Access) -> Command:
         if access == "bookkeeping":
             return command
-        sandbox = await self.confinement.for_git(self.base, command.cwd, access, self.branch)
+        moves = access == "commit" and _MOVE_NO_BRANCH.isdisjoint(command.argv)
+        sandbox = await self.confinement.for_git(self.base, command.cwd, access, self.branch, moves_branch=moves)
         return sandbox.wrap(replace(command, env={**sandbox.variables, **self.env}))
 
     async def _confinement_hint(self, command: Command, access: Access, said: str) -> str | None:

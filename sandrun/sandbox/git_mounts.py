@@ -17,6 +17,8 @@ _PASSED_ON = (
     r"|filter\..*|init\.defaultbranch|safe\.directory"
 )
 _IDENTITY = r"GIT_(AUTHOR|COMMITTER)_(NAME|EMAIL)|EMAIL|GIT_CONFIG_NOSYSTEM"
+RUNNERS_FOLDER = "sandrun"
+"""Among git's data. The runner acts on what it holds, so it is never writable inside."""
 
 
 @light_dataclass
@@ -94,25 +96,19 @@ def for_reading(tree: Path, layout: Layout) -> list[Mount]:
     return [*bind_mounts(tree / ".git", layout.common), *(tmpfs(store) for store in _real(stores) if store.is_dir())]
 
 
-def for_committing(tree: Path, layout: Layout, branch: str) -> list[Mount]:
+def for_committing(tree: Path, layout: Layout) -> list[Mount]:
     """For a linked worktree. A main checkout's index lies beside `commondir`, which says whose config git reads."""
     common, own = layout.common, layout.own
-    # git writes a branch by renaming a file beside it, so the folder that holds it must be writable.
-    branches = (common / "refs" / "heads" / branch).parent
-    if (common / "reftable").is_dir():
-        branches = common / "reftable"
-    elif branches.resolve() == branches:
-        branches.mkdir(parents=True, exist_ok=True)
     if not os.path.lexists(own / "config.worktree"):
         (own / "config.worktree").touch()
-    for folder in (own / "modules", common / "lfs"):
+    for folder in (own / "modules", own / RUNNERS_FOLDER, common / "lfs"):
         if not os.path.lexists(folder):
             folder.mkdir()
     return [
         *for_reading(tree, layout),
-        *bind_mounts(own, common / "objects", common / "lfs", *_real([branches]), writable=True),
+        *bind_mounts(own, common / "objects", common / "lfs", writable=True),
         *bind_mounts(common / "objects" / "pack", common / "objects" / "info"),
-        *bind_mounts(own / "commondir", own / "gitdir", own / "config.worktree", own / "modules"),
+        *bind_mounts(own / "commondir", own / "gitdir", own / "config.worktree", own / "modules", own / RUNNERS_FOLDER),
         *([tmpfs(common / "logs")] if (common / "logs").is_dir() else []),
     ]
 
@@ -127,8 +123,8 @@ def for_hooks(folder: Path) -> list[Mount]:
 
 def for_updating(layout: Layout) -> list[Mount]:
     """For sandrun's own fast-forward of a checkout. It is never given to a node."""
-    names = ("config", "config.worktree", "hooks", "info", "modules", "worktrees", "commondir", "gitdir", "sandrun")
-    controls = [folder / name for folder in (layout.common, layout.own) for name in names]
+    names = ("config", "config.worktree", "hooks", "info", "modules", "worktrees", "commondir", "gitdir")
+    controls = [folder / name for folder in (layout.common, layout.own) for name in (*names, RUNNERS_FOLDER)]
     return [*bind_mounts(layout.common, layout.own, writable=True), *bind_mounts(*controls)]
 
 

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from sandrun.disk import has_git_data
 from sandrun.errors import SandboxError
 from sandrun.git.layout import repository_of
 from sandrun.sandbox.git_mounts import protected
 from sandrun.sandbox.spec import Mount
+from sandrun.workflow.settings_files import NO_PROJECT_MARK, settings_paths
 
 
 class SettingsFolders:
@@ -17,6 +19,7 @@ class SettingsFolders:
 
     def __init__(self, folders: Iterable[Path]) -> None:
         self._folders = list(dict.fromkeys(folders))
+        self._projects = {file.parent.parent for file in settings_paths(self._folders) if file.exists()}
         self._locks: dict[Path, int] = {}
 
     def mounts(self, declared: Iterable[Mount], worktree: Path | None) -> Iterator[Mount]:
@@ -44,12 +47,17 @@ class SettingsFolders:
             with suppress(FileNotFoundError):
                 self._locks[folder] = os.open(folder, os.O_RDONLY)
                 fcntl.flock(self._locks[folder], fcntl.LOCK_SH)
+                # A `.git` that the sandbox makes here must not end the search for the settings above.
+                if not (self._projects.isdisjoint(folder.parent.parents) or has_git_data(folder.parent)):
+                    (folder / NO_PROJECT_MARK).mkdir(exist_ok=True)
         return folder
 
     def release(self) -> None:
         for folder, lock in self._locks.items():
             with suppress(OSError):  # It holds settings, or another run needs it.
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if (folder / NO_PROJECT_MARK).exists() and not has_git_data(folder.parent):
+                    (folder / NO_PROJECT_MARK).rmdir()
                 folder.rmdir()
             os.close(lock)
         self._locks.clear()

@@ -1,6 +1,7 @@
 """A sandbox, described without regard to what enforces it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import field, replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -77,6 +78,8 @@ class Sandbox:
     """Is told each host that the proxy refuses, and why."""
     untrusted: tuple[Path, ...] = ()
     """The host's folders that any sandbox may have written. Nothing in them decides what this one is shown."""
+    around: Callable[[], AbstractAsyncContextManager[None]] | None = None
+    """What the runner does before each command starts, and once its tree is gone."""
 
     def plus(self, mounts: Iterable[Mount], env: Mapping[str, str] | None = None) -> "Sandbox":
         return replace(self, mounts=(*self.mounts, *mounts), env={**self.env, **(env or {})})
@@ -114,7 +117,16 @@ class Sandbox:
 
     def wrap(self, command: Command) -> Command:
         """The command's `env` is all that it will see."""
-        return self.backend.wrap(self, command)
+        wrapped, around = self.backend.wrap(self, command), self.around
+        if around is None:
+            return wrapped
+
+        @asynccontextmanager
+        async def both() -> AsyncIterator[None]:
+            async with around(), wrapped.beside() if wrapped.beside else nullcontext():
+                yield
+
+        return replace(wrapped, beside=both)
 
 
 def home() -> Path:

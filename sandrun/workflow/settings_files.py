@@ -12,6 +12,8 @@ from sandrun.workflow.document import Document
 from sandrun.workflow.options import Defaults, Settings
 
 PROJECT_FOLDER = ".sandrun"
+NO_PROJECT_MARK = "not-a-project"
+"""An empty folder in `PROJECT_FOLDER`. The `.git` beside that came while a sandbox could have made it."""
 _FILE = "settings.yaml"
 _FOR_ONE_PROVIDER = ("model", "args", "effort")
 
@@ -60,11 +62,15 @@ def _has_settings(folder: Path) -> bool:
 def _project_folders(start: Path) -> list[Path]:
     """Up to the top of the repository. Outside one, up to the working directory."""
     folders = [start, *start.parents]
-    top, *around = [each for each in folders if has_git_data(each)] or [Path().resolve()]
+    top, *around = [each for each in folders if _is_project(each)] or [Path().resolve()]
     for outer in around:
         if _tracks_files_in(outer, top):
             top = outer
     return folders[: folders.index(top) + 1] if top in folders else [start]
+
+
+def _is_project(folder: Path) -> bool:
+    return has_git_data(folder) and not (folder / PROJECT_FOLDER / NO_PROJECT_MARK).exists()
 
 
 def _tracks_files_in(repository: Path, folder: Path) -> bool:

@@ -68,3 +68,19 @@ def test_allow_lets_its_commands_run_and_no_others(cli, repo, permissions):
 @pytest.mark.usefixtures("bubblewrap")
 def test_a_filtered_answer_fails_in_the_sandbox_too(cli):
     assert cli.run([ending_with("SAFETY")], one_agent(sandbox=True)).exits(1).error["kind"] == "incomplete"
+
+
+@pytest.mark.slow
+def test_a_worktree_of_a_trusted_checkout_is_refused_until_it_is_trusted_too(cli):
+    file = cli.home / ".gemini/settings.json"
+    settings = json.loads(file.read_text())
+    del settings["security"]["folderTrust"]
+    file.write_text(json.dumps(settings))
+
+    def run(trusted, **keys):
+        file.with_name("trustedFolders.json").write_text(json.dumps({str(trusted): "TRUST_FOLDER"}))
+        return cli.run([cli.write_turn("made", "new"), DONE], one_agent("gemini", worktree=True, **keys))
+
+    assert "not running in a trusted directory" in run(cli.project.dir).exits(1).error["message"]
+    for ran in (run(cli.project.dir, args=["--skip-trust"]), run(cli.project.home / "worktrees")):
+        assert cli.project.git("show", f"sandrun/{ran.exits(0).json['run_id']}/ask:made") == "new\n"

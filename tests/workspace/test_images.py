@@ -154,3 +154,27 @@ def test_a_folder_with_two_files_to_build_is_refused(project):
     project.program("podman", "mark podman")
     ran = project.run("{sandbox: {type: podman, build: image}, nodes: {a: {run: mark a}}}").exits(2)
     assert "both a Containerfile and a Dockerfile" in ran.err and not project.marks
+
+
+@pytest.mark.parametrize("folder", [".", "box"])
+def test_a_sandbox_cannot_change_what_a_build_copies(project, bubblewrap, folder):
+    project.program("podman", "exit 1")
+    project.write(f"{folder}/Containerfile", "FROM x\nCOPY setup.sh pack*.json tools/ etc/*.conf /x/\n")
+    copied = ["setup.sh", "package.json", ".containerignore", "tools/flows/old", "etc/old.conf"]
+    for name in copied:
+        project.write(f"{folder}/{name}", "")
+    names = " ".join([*copied, "tools/new", "etc/new.conf", "other"])
+    script = f"cd {folder}; for name in {names}; do if echo >> $name; then echo $name; fi; done"
+    later = {"run": "true", "when": "false", "sandbox": {"type": "podman", "build": str(project.dir / folder)}}
+    flow = project.write(f"{folder}/tools/flows/a.yaml", {"nodes": {"a": {"run": script, "sandbox": True}, "b": later}})
+    assert project.sandrun("run", flow, "--json").exits(0).nodes["a"]["output"] == "other"
+
+
+def test_a_sandbox_in_a_folder_that_a_build_copies_whole_is_refused(repo, bubblewrap):
+    repo.program("podman", "exit 1")
+    repo.write("Containerfile", "FROM x\nCOPY . /x\n")
+    later = {"run": "true", "when": "false", "sandbox": {"type": "podman", "build": "."}}
+    nodes = {"a": {"run": "touch made", "sandbox": True}, "b": later}
+    error = repo.run({"nodes": nodes}).exits(1).error
+    assert (error["type"], "`image`" in error["hint"], (repo.dir / "made").exists()) == ("SandboxError", True, False)
+    repo.run({"worktree": True, "nodes": nodes}).exits(0)

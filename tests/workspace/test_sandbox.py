@@ -93,6 +93,7 @@ def test_it_writes_nothing_outside_and_nothing_that_git_would_run(repo, box, wor
         f"echo /planted > {git}/objects/info/alternates",
         f"rm {git}/objects/pack/*.pack",
         'echo /planted > "$(git rev-parse --git-dir)/commondir"',
+        'echo main > "$(git rev-parse --git-dir)/sandrun/agreed"',
         "mv .git moved",
         "echo planted >> tools/hooks/pre-commit",
         "mv tools moved",
@@ -316,3 +317,23 @@ def test_a_link_to_the_workflow_that_it_could_replace_is_refused(project, bubble
     assert (error["type"], (project.dir / link).is_symlink()) == ("SandboxError", True)
     assert str(project.dir / target) in error["hint"]
     project.sandrun("run", "real/a.yaml").exits(0)
+
+
+@pytest.mark.parametrize("flows", [".", "flows"])
+def test_a_repository_that_it_makes_in_an_untracked_folder_hides_no_settings(repo, bubblewrap, flows):
+    repo.write(".sandrun/settings.yaml", "{sandbox: true, defaults: {timeout: 7m}}")
+    script = f"git init -q {flows}; rm -rf {flows}/.sandrun || true; touch {repo.side}/out"
+    flow = repo.write(f"new/{flows}/a.yaml", {"nodes": {"work": {"run": script}}})
+    repo.sandrun("run", flow, cwd=repo.dir / "new").exits(1)
+    assert "7m" in repo.sandrun("run", flow, "--dry-run", cwd=repo.dir / "new").exits(0).out
+    repo.resume(cwd=repo.dir / "new").exits(1)
+    assert (flow.parent / ".git/HEAD").exists() and not (repo.side / "out").exists()
+
+
+def test_a_repository_that_the_user_makes_after_a_run_is_a_project_of_its_own(repo, bubblewrap):
+    repo.write(".sandrun/settings.yaml", "{sandbox: true, defaults: {timeout: 7m}}")
+    flow = repo.write("new/a.yaml", {"nodes": {"work": {"run": "true"}}})
+    repo.sandrun("run", flow, cwd=flow.parent).exits(0)
+    assert list(flow.parent.iterdir()) == [flow]
+    repo.git("init", "--quiet", "new")
+    assert "7m" not in repo.sandrun("run", flow, "--dry-run", cwd=flow.parent).exits(0).out
