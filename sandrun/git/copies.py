@@ -56,14 +56,24 @@ def _copy(worktree: Worktree, source: Path, draft: Path, target: Path, around: t
         draft.mkdir()
         for entry in list(os.scandir(source)):
             if entry.is_file(follow_symlinks=False):  # Nearly all are, and paths would cost more than the copying.
-                shutil.copy2(entry, f"{draft}/{entry.name}")
+                _copy_file(entry.path, f"{draft}/{entry.name}")
             else:
                 _copy(worktree, source / entry.name, draft / entry.name, target / entry.name, (*around, source))
         if (source / "pyvenv.cfg").is_file():
             rewrite_copied_venv(draft, source, target, worktree)
         shutil.copystat(source, draft)
     elif source.is_file():
-        shutil.copy2(source, draft)
+        _copy_file(source, draft)
+
+
+def _copy_file(source: str | Path, target: str | Path) -> None:
+    """With its mode and times. `shutil.copy2` takes twice as long over small files, as it looks each up ten times."""
+    with open(source, "rb", buffering=0) as old, open(target, "xb") as new:
+        about = os.fstat(old.fileno())
+        shutil.copyfileobj(old, new)
+        new.flush()
+        os.chmod(new.fileno(), about.st_mode)
+        os.utime(new.fileno(), ns=(about.st_atime_ns, about.st_mtime_ns))
 
 
 def _link_for(worktree: Worktree, link: Path, target: Path, around: tuple[Path, ...]) -> str | None:
