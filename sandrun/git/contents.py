@@ -13,6 +13,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from sandrun.events import FileChange
+from sandrun.git.notifications import UntouchedFiles
 from sandrun.git.own_output import files_behind
 from sandrun.limits import MIB
 
@@ -53,7 +54,8 @@ class Contents:
         self.own_files: dict[str, set[str]] = defaultdict(set)
         self.noted: dict[str, str] = {}
         """By file, what an earlier attempt called it. It must be named in the same way, or it would look changed."""
-        self._known: dict[str, dict[str, tuple[tuple[int, ...], tuple[str | None, str]]]] = defaultdict(dict)
+        self._known: dict[str, tuple[tuple[int, ...], tuple[str | None, str]]] = {}
+        self.untouched: UntouchedFiles[tuple[str | None, str]] = UntouchedFiles()
         self._bystander_bytes = 0
 
     def is_own_output(self, about: os.stat_result) -> bool:
@@ -68,22 +70,30 @@ class Contents:
     ) -> Differences:
         """Each path's committed content, and beside it what is on disk."""
         found: Differences = {}
-        known, prefix = self._known[repository], f"{repository}/"
+        self.untouched.forget_touched()
+        untouched = self.untouched.by_tree[repository]
         for path, old in committed.items():  # This runs for each dirty file after each node, so it is kept lean.
+            if (pair := untouched.get(path)) and pair[0] == old:
+                found[path] = pair
+                continue
+            file = f"{repository}/{path}"
             try:
-                about = os.lstat(prefix + path)
-                if (seen := known.get(path)) and seen[0] == _signature(about) and seen[1][0] == old:
+                is_watched = (seen := self._known.get(file)) and self.untouched.watch(repository, path)
+                about = os.lstat(file)
+                if seen and seen[0] == _signature(about) and seen[1][0] == old:
                     found[path] = seen[1]
+                    if is_watched and about.st_nlink == 1:  # A write through another link is told to that folder.
+                        untouched[path] = seen[1]
                 elif self.is_own_output(about):
                     self.own_files[repository].add(path)
                 elif stat.S_ISDIR(about.st_mode):
-                    found[path] = old, await of_folder(prefix + path)
+                    found[path] = old, await of_folder(file)
                 else:
                     # A file that has only just been written can change again within its timestamp.
                     is_settled = about.st_ctime < time.time() - (_SETTLING_SECONDS if about.st_ctime % 1 else 2)
-                    found[path] = pair = old, await self._of_file(prefix + path, about, algorithm, old is None)
+                    found[path] = pair = old, await self._of_file(file, about, algorithm, old is None)
                     if is_settled:
-                        known[path] = _signature(about), pair
+                        self._known[file] = _signature(about), pair
             except OSError:
                 found[path] = old, None
         return found

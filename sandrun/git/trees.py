@@ -20,9 +20,9 @@ from sandrun.text import digest
 _RECENT_SECONDS = 1
 
 
-def differing(one: Differences, other: Differences) -> list[str]:
-    """The paths of `one` that the other has otherwise, or not at all."""
-    return [] if one == other else [path for path, contents in one.items() if other.get(path) != contents]
+def differing(one: Differences, other: Differences) -> set[str]:
+    """The paths that the two have otherwise, or that only one of them has."""
+    return {path for path, _ in one.items() ^ other.items()}
 
 
 class Trees:
@@ -34,7 +34,10 @@ class Trees:
         self._latest: dict[str, TreeState] = {}
         self._looked_at: dict[str, float] = {}
         self._passing_edits: dict[str, dict[str, tuple[int, str | None]]] = defaultdict(dict)
-        """By repository and path, when a file last stopped differing in one way, and its committed content."""
+        """By repository and path, when a file last stopped differing in one way, and its committed content.
+
+        The latest come last.
+        """
         self._ticks = itertools.count(1)
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._last_difference: tuple[tuple[str | None, str | None], Differences] = (None, None), {}
@@ -50,10 +53,18 @@ class Trees:
     async def recent_state(self, repository: str) -> TreeState:
         """The state just after one node is the state before the next, which saves every second look."""
         is_recent = time.monotonic() - self._looked_at.get(repository, 0) < _RECENT_SECONDS
-        return await (self.last_state if is_recent else self.state)(repository)
+        return await (self.last_state if is_recent else self.quick_state)(repository)
 
     async def state(self, repository: str) -> TreeState:
-        """A look that begins after this call serves it, so nodes that end together share one."""
+        """Asks after every dirty file: for a look that decides something."""
+        self.on_disk.untouched.forget_all()
+        return await self.quick_state(repository)
+
+    async def quick_state(self, repository: str) -> TreeState:
+        """Passes over the dirty files that Linux says are untouched.
+
+        A look that begins after this call serves it, so nodes that end together share one.
+        """
         asked = next(self._ticks)
         async with self._locks[repository]:
             last = self._latest.get(repository)
@@ -61,8 +72,10 @@ class Trees:
                 now = self._latest[repository] = await self._look(repository)
                 self._looked_at[repository] = time.monotonic()
                 if last:
-                    for path in differing(last.dirty, now.dirty):
-                        self._passing_edits[repository][path] = now.tick, last.dirty[path][0]
+                    edits = self._passing_edits[repository]
+                    for path in filter(last.dirty.__contains__, differing(last.dirty, now.dirty)):
+                        edits.pop(path, None)
+                        edits[path] = now.tick, last.dirty[path][0]
             return self._latest[repository]
 
     async def _look(self, repository: str) -> TreeState:
@@ -77,10 +90,10 @@ class Trees:
         """
         between = await self.between_commits(before, after)
         changes = []
-        edits = self._passing_edits[before.repository].items()
-        passing = {path: committed for path, (tick, committed) in edits if before.tick < tick <= after.tick}
-        paths = {*differing(before.dirty, after.dirty), *(after.dirty.keys() - before.dirty), *between, *passing}
-        for path in sorted(paths):
+        newest_first = reversed(self._passing_edits[before.repository].items())
+        since = itertools.takewhile(lambda edit: edit[1][0] > before.tick, newest_first)
+        passing = {path: committed for path, (tick, committed) in since if tick <= after.tick}
+        for path in sorted({*differing(before.dirty, after.dirty), *between, *passing}):
             unmoved = (before.dirty.get(path) or after.dirty.get(path) or (passing.get(path),))[0]
             was_committed, is_committed = between.get(path, (unmoved, unmoved))
             was = before.dirty[path][1] if path in before.dirty else was_committed

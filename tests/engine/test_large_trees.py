@@ -53,6 +53,38 @@ def test_a_node_that_edits_one_has_changed_the_tree(repo, data):
     assert len(last_event(repo, "node_finished")["changes"]) == 600
 
 
+EDITS = {
+    "appended": ("echo more >> data/001", ["data/001"]),
+    "same-size-and-time": ("cp -p data/002 ../was; printf new > data/002; touch -r ../was data/002", ["data/002"]),
+    "replaced": ("printf new > ../new; mv ../new data/003", ["data/003"]),
+    "made-executable": ("chmod +x data/004", ["data/004"]),
+    "deleted": ("rm data/005", ["data/005"]),
+    "through-an-old-link": ("printf new > ../link", ["data/000"]),
+    "folder-swapped": ("mv a ../a; mkdir -p a/b; printf new > a/b/deep", ["a/b/deep"]),
+    "in-the-new-folder": ("printf newer > a/b/deep", ["a/b/deep"]),
+    "after-too-many-events": ("cd data; seq 9000 | sed 's/.*/010 011/' | xargs touch; printf new > 006", ["data/006"]),
+}
+
+
+def test_each_edit_is_its_own_nodes_once_the_kernel_is_trusted_to_tell_of_writes(repo):
+    for path in ("a/b/deep", *(f"data/{number:03}" for number in range(450))):
+        repo.write(path, "old")
+    os.link(repo.dir / "data/000", repo.dir / "../link")
+    nodes = {f"warm-up-{number}": {"run": "true"} for number in range(12)}
+    for name, (script, _) in EDITS.items():
+        nodes |= {
+            f"before-{name}": {"run": "sleep 0.03"},
+            f"just-before-{name}": {"run": "true"},
+            name: {"run": script},
+        }
+    # The kernel does not tell of this one, and a verdict must see it all the same.
+    nodes["unreported"] = {"run": "ln data/007 ../late; printf new > ../late", "expect": {"changes": True}}
+    repo.run({"nodes": nodes}).exits(0)
+    finished = (event for event in repo.events() if event["type"] == "node_finished" and event["changes"])
+    changed = {event["path"]: [change["path"] for change in event["changes"]] for event in finished}
+    assert changed == {name: paths for name, (_, paths) in EDITS.items()} | {"unreported": ["data/007"]}
+
+
 def test_touching_an_unread_file_is_no_proof_of_a_change(repo):
     (repo.dir / "data.bin").write_bytes(bytes(9 * 2**20))
     assert "may only have touched data.bin" in repo.run(TOUCHING).exits(1).error["message"]

@@ -13,7 +13,6 @@ from sandrun.events import FileChange, HeadMove, TreeNoted, TreeState, lasting
 from sandrun.git.contents import may_be_only_touched
 from sandrun.git.layout import repository_of
 from sandrun.git.lines import MOST_FILES, Edit
-from sandrun.git.trees import differing
 from sandrun.records.files import DIFF_FILE
 from sandrun.text import some
 
@@ -53,7 +52,7 @@ class TreeWatch:
         self._attempt.noted_trees[tree.repository] = tree
         if last:
             gone = tuple(last.dirty.keys() - tree.dirty)
-            tree = replace(tree, dirty={path: tree.dirty[path] for path in differing(tree.dirty, last.dirty)})
+            tree = replace(tree, dirty=dict(tree.dirty.items() - last.dirty.items()))
         self._attempt.recorder.emit(TreeNoted(**self._execution.identity, tree=tree, no_longer_dirty=gone))
 
     @contextmanager
@@ -77,7 +76,7 @@ class TreeWatch:
         # An attempt that was cut off never looked at its changes, so they count as this one's.
         start = attempt.history.trees_before_cut.get(self._execution.key, before)
         try:
-            after = await attempt.trees.state(before.repository)
+            after = await (attempt.trees.state if self._tree_decides else attempt.trees.quick_state)(before.repository)
             try:
                 result.changes = await attempt.trees.changes(start, after)
             except GitError:
