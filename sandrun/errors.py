@@ -1,8 +1,10 @@
 """The error family. A `Refusal` comes before any node runs (exit 2); a `Failure` ends a node (exit 1)."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
+
+from sandrun.light_dataclasses import value_dataclass
 
 DetailSource = Literal["stderr", "result", "stdout"]
 FaultKind = Literal["auth", "quota", "request", "rate_limit", "server", "network", "incomplete"]
@@ -20,7 +22,7 @@ _ADVICE: dict[FaultKind, tuple[bool | None, str]] = {
 _LONGEST_RESET_SECONDS = 366 * 86400
 
 
-@dataclass(frozen=True)
+@value_dataclass
 class Fault:
     """What is known of a provider's or a server's failure. It only advises."""
 
@@ -47,7 +49,7 @@ class Fault:
         return {**facts, "retry_at": round(self.retry_at, 3), "retry_after": max(0.0, round(after, 3))}
 
 
-@dataclass(frozen=True)
+@value_dataclass
 class Problem:
     """One thing wrong with what the user gave, and where it stands."""
 
@@ -98,7 +100,7 @@ class RecordAccessError(Refusal):
     """A run's record cannot be found, read or created."""
 
 
-@dataclass(frozen=True)
+@value_dataclass
 class ErrorInfo:
     """A failure as data: in events, in the JSON result and in templates."""
 

@@ -5,12 +5,12 @@ All text in an event is masked, at any depth, unless its field is marked `Safe[.
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar, Literal, TypeVar
 
 from sandrun.errors import ErrorInfo
 from sandrun.execution_id import with_labels
-from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
+from sandrun.light_dataclasses import keyword_dataclass, light_dataclass, value_dataclass
 from sandrun.masking import Masker, Safe
 from sandrun.masking.fields import change_text
 
@@ -24,7 +24,7 @@ Role = Literal["node", "item", "round", "work"]
 Section = Literal["nodes", "finally", "branch"]
 
 
-@dataclass(frozen=True)
+@value_dataclass
 class Usage:
     input_tokens: int = 0
     output_tokens: int = 0
@@ -62,7 +62,7 @@ class Usage:
         )
 
 
-@dataclass(frozen=True)
+@value_dataclass
 class Stored:
     """A value kept, masked, as the first `size` bytes of a file in the run folder."""
 

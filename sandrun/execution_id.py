@@ -7,15 +7,17 @@ Its `name` is only ever shown: the path with each item's label, as in `test[0: l
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from itertools import zip_longest
 from typing import NamedTuple
 
+from sandrun.light_dataclasses import value_dataclass
+
 _STEP = r"\[([^\]]*)\]|#(\d+)|@"
 
 
-@dataclass(frozen=True)
+@value_dataclass
 class Item:
     name: str
     """A digest of its value, and which of the equal values it is."""
@@ -35,7 +37,7 @@ class InWorktree(NamedTuple):
 Step = Item | Round | InWorktree
 
 
-@dataclass(frozen=True)
+@value_dataclass
 class ExecutionId:
     node: str
     steps: tuple[Step, ...] = ()

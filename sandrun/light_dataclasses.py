@@ -1,11 +1,11 @@
-"""Dataclasses that cost little at start-up. They compare by identity, and only the type checker keeps them read-only.
+"""Dataclasses that cost little at start-up. Only the type checker keeps them read-only.
 
 Each method of an ordinary dataclass is compiled at every start, and a frozen one takes three times as long. These
-compile only `__init__`, at its first use, and share one `__repr__`.
-Use `dataclass(frozen=True)` where values are compared or hashed.
+compile only `__init__`, at its first use, and share their other methods. All but `value_dataclass` compare by identity.
 """
 
 from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from reprlib import recursive_repr
 from typing import Any, TypeVar, dataclass_transform
 
@@ -21,6 +21,21 @@ def light_dataclass(cls: type[T]) -> type[T]:
 def keyword_dataclass(cls: type[T]) -> type[T]:
     """A light dataclass whose fields are given by keyword."""
     return _build(cls, kw_only=True)
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+def mutable_dataclass(cls: type[T]) -> type[T]:
+    return _build(cls, kw_only=False)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def value_dataclass(cls: type[T]) -> type[T]:
+    """A light dataclass that is compared and hashed by its fields."""
+    built: Any = _build(cls, kw_only=False)
+    values = attrgetter(*(each.name for each in fields(built) if each.compare))
+    built.__eq__ = lambda self, other: type(other) is type(self) and values(self) == values(other)
+    built.__hash__ = lambda self: hash(values(self))
+    return cls
 
 
 @recursive_repr()

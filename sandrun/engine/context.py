@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -23,7 +23,7 @@ from sandrun.git.diffs import Diffs
 from sandrun.git.layout import repository_of
 from sandrun.git.lines import EditedLines
 from sandrun.git.trees import Trees
-from sandrun.light_dataclasses import light_dataclass
+from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
 from sandrun.nodes.contexts import PrepareContext
 from sandrun.nodes.leaf import Action, LeafNode
 from sandrun.process.spawn import Spawner
@@ -55,7 +55,7 @@ class AttemptOptions:
     """Whoever can answer an `ask` there and then."""
 
 
-@dataclass
+@mutable_dataclass
 class AttemptContext:
     root_scope: Scope
     number: int

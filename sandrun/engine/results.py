@@ -1,11 +1,12 @@
 """How a node ended, and how templates see that."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import Any
 
 from sandrun.errors import ErrorInfo, Failure
 from sandrun.events import FileChange, HeadMove, NodeStatus, Strategy
+from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.nodes.agent.messages import read_messages
 from sandrun.nodes.contexts import Facts
 from sandrun.nodes.leaf import Waiting
@@ -17,7 +18,7 @@ NO_OUTPUT: Any = object()
 _WHY_NOTHING = {"failed": "failed", "pending": "did not run", "waiting": "is waiting"}
 
 
-@dataclass
+@mutable_dataclass
 class Result:
     status: NodeStatus = "pending"
     handled: Strategy | None = None

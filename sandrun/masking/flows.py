@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
+from sandrun.light_dataclasses import value_dataclass
 from sandrun.masking.credentials import Found, Secrecy, credentials_in, is_secret_under
 from sandrun.text import as_text, parse_json
 
@@ -13,7 +13,7 @@ _MAPPING_METHODS = ("get", "items", "values")
 _LONGEST_SEARCHED = 64 * 1024
 
 
-@dataclass(frozen=True)
+@value_dataclass
 class Flow:
     """The part of a value that `keys` lead to reaches `variable`."""
 

@@ -4,7 +4,7 @@ import codecs
 import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from sandrun import limits
 from sandrun.durations import format_duration
 from sandrun.errors import Failure, IdleTimeoutError, NodeTimeoutError, OutputError
 from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice, Stored, Usage
-from sandrun.light_dataclasses import light_dataclass
+from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
 from sandrun.masking.credentials import Secrecy
 from sandrun.masking.flows import Flow
 from sandrun.process.clocks import Clock, Clocks
@@ -54,7 +54,7 @@ class PrepareContext:
     """From an agent that had begun the work."""
 
 
-@dataclass
+@mutable_dataclass
 class Facts:
     """What is known about an execution, whether or not it succeeds."""
 
@@ -71,7 +71,7 @@ class Facts:
     commits: tuple[str, ...] | None = None
 
 
-@dataclass
+@mutable_dataclass
 class RunContext:
     """What a node needs while it runs: the spawner, its logs and the record."""
 

@@ -1,7 +1,6 @@
 """What a run's events add up to: the source of the summary, the JSON result and `show`."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 
 from sandrun.events import (
     AttemptFinished,
@@ -23,7 +22,7 @@ from sandrun.events import (
     UsageReported,
 )
 from sandrun.execution_id import with_labels
-from sandrun.light_dataclasses import light_dataclass
+from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
 from sandrun.records.worktrees import WorktreeRecords
 
 ROWS_IN_A_SUMMARY = 8
@@ -32,7 +31,7 @@ MOST_UNCOUNTED_ATTEMPTS = 1000
 """So that even a loop that never waits comes to an end."""
 
 
-@dataclass
+@mutable_dataclass
 class ExecutionRecord:
     """What the events say of one node, item or round in one attempt."""
 

@@ -12,7 +12,6 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,6 +20,7 @@ from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, make_ignored_folder, remo
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event, RunCreated
 from sandrun.git.layout import repository_of
+from sandrun.light_dataclasses import value_dataclass
 from sandrun.records.answers import AnswerFiles
 from sandrun.records.catalogue import Catalogue, directory_mark
 from sandrun.records.journal import JournalReader, JournalWriter
@@ -40,7 +40,7 @@ def home_folder() -> Path:
     return user_state_path("sandrun").resolve()
 
 
-@dataclass(frozen=True)
+@value_dataclass
 class RunFolder:
     path: Path
 

@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from sandrun.events import Usage
 from sandrun.execution_id import short_name, with_labels
+from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.records.state import Attempt, ExecutionRecord, RunState, status_if_not_run
 
 
-@dataclass(eq=False)
+@mutable_dataclass
 class ExecutionTree:
     """A node, an item or a round, with those inside it. Its names are masked, but are still someone else's text."""
 

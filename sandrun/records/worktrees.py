@@ -2,10 +2,10 @@
 
 import os
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 
 from sandrun.events import Checkout, CheckoutNoted, Event, Worktree, WorktreeFinished, WorktreeOpened
+from sandrun.light_dataclasses import mutable_dataclass
 
 KEPT_SUFFIX = ".kept"
 
@@ -15,7 +15,7 @@ def kept_folder(worktree: Worktree) -> Path:
     return Path(worktree.folder + KEPT_SUFFIX)
 
 
-@dataclass
+@mutable_dataclass
 class WorktreeRecord:
     opened: WorktreeOpened
     finished: WorktreeFinished | None = None

@@ -1,12 +1,13 @@
 """Where each node stands in the file, what it waits for, and what is sure to have ended before it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
 from sandrun import limits
 from sandrun.events import Section
+from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.text import suggest
 from sandrun.workflow.document import Document, Location
 from sandrun.workflow.models import BaseNode, Workflow
@@ -18,7 +19,7 @@ SECTIONS: tuple[Section, ...] = ("nodes", "finally", "branch")
 """In the order in which they run."""
 
 
-@dataclass(eq=False)
+@mutable_dataclass
 class GraphNode:
     """A node in its place in the run. A file's root is a group.
 

@@ -167,7 +167,7 @@ class BaseNode(YamlModel):
     """For one execution: 1h, 10s for `http`, none for a group."""
     cwd: Text | None = None
     """The folder to run in."""
-    env: Variables = Field(default_factory=dict)
+    env: Variables = Field(default={})
     """Variables, which may hold templates."""
     output_schema: Data = None
     """A JSON Schema, or its file. The output becomes parsed, checked data."""
@@ -257,7 +257,7 @@ class Block(YamlModel):
     """The nodes, by id. Each follows the one above it, unless it has `needs`."""
     output: Data = None
     """By default that of the last node that was not skipped."""
-    finally_: dict[Name, AnyNode] = Field(default_factory=dict, alias="finally")
+    finally_: dict[Name, AnyNode] = Field(default={}, alias="finally")
     """Nodes that run however the rest ended."""
 
     @property
@@ -280,7 +280,7 @@ class UsesNode(BaseNode):
 
     uses: Text
     """Runs this workflow file as a group. The path is relative to the file that names it."""
-    with_: dict[Name, Any] = Field(default_factory=dict, alias="with")
+    with_: dict[Name, Any] = Field(default={}, alias="with")
     """That file's inputs, which may hold templates."""
 
     @property
@@ -299,9 +299,9 @@ class Workflow(Settings, Block):
     """By default the file's name."""
     description: str | None = None
     """Shown by --dry-run."""
-    inputs: dict[Name, _InputKey] = Field(default_factory=dict)
+    inputs: dict[Name, _InputKey] = Field(default={})
     """What `-i NAME=VALUE` can set."""
-    env: Variables = Field(default_factory=dict)
+    env: Variables = Field(default={})
     """Variables for every node."""
     timeout: TimeLimit | None = None
     """For the nodes of one attempt."""

@@ -168,7 +168,7 @@ def _switch_or_any(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 
 class Expect(_OneOrBoth):
-    files: Texts = Field(default_factory=list)
+    files: Texts = Field(default=[])
     """Paths or globs that must exist afterwards."""
     changes: Annotated[bool | Literal["any"] | None, WrapValidator(_switch_or_any)] = None
     """Whether the git tree must change, or must not. With `any`, an agent in a worktree may leave it as it is."""
@@ -179,7 +179,7 @@ class WorktreeSettings(YamlModel):
     """By default sandrun/RUN/NODE. A branch that exists is continued."""
     base: Text | None = None
     """The revision that a new branch starts from."""
-    copy_: Texts = Field(default_factory=list, alias="copy")
+    copy_: Texts = Field(default=[], alias="copy")
     """Untracked files to copy from your checkout. They are never committed."""
     message: Text | None = None
     """For the commit of what the nodes left."""
@@ -211,7 +211,7 @@ class SandboxSettings(YamlModel):
     """Added to the engine's `run` command."""
     network: Network = True
     """With false, nothing is reachable, not even loopback. With a list, only those hosts are."""
-    mounts: list[Annotated[MountSettings, expand_shorthand("path"), ALSO_TEXT]] = Field(default_factory=list)
+    mounts: list[Annotated[MountSettings, expand_shorthand("path"), ALSO_TEXT]] = Field(default=[])
     """Further paths to show inside."""
 
     @model_validator(mode="after")
@@ -274,11 +274,11 @@ class Settings(YamlModel):
     """Once it is spent, no agent call starts or goes on."""
     sandbox: SandboxKey = None
     """Runs each command and agent in a sandbox."""
-    secrets: Texts = Field(default_factory=list)
+    secrets: Texts = Field(default=[])
     """Further variables to mask."""
-    not_secrets: Texts = Field(default_factory=list)
+    not_secrets: Texts = Field(default=[])
     """Variables and inputs that only look like credentials."""
-    providers: dict[Name, DeclaredProvider] = Field(default_factory=dict)
+    providers: dict[Name, DeclaredProvider] = Field(default={})
     """Your own agent CLIs, by name."""
-    limits: dict[Name, ProviderLimits] = Field(default_factory=dict)
+    limits: dict[Name, ProviderLimits] = Field(default={})
     """By provider. They hold across all runs that share $SANDRUN_HOME and set them."""

@@ -1,14 +1,14 @@
 """Counts a workflow against the limits. A file counts once for each use, so nesting cannot multiply the cost."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from sandrun import limits
 from sandrun.errors import WorkflowError
+from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.workflow.document import Document, Location
 
 
-@dataclass
+@mutable_dataclass
 class Size:
     files: int = 0
     nodes: int = 0

@@ -9,13 +9,14 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from sandrun.durations import format_duration
 from sandrun.engine.admission.account import Account
 from sandrun.engine.admission.shared_files import FOLDER, exclusively, read_json, write_json
 from sandrun.errors import BreakerError, ErrorInfo, Fault, FaultKind
+from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.text import digest
 
 FAILURES_TO_OPEN = 5
@@ -26,7 +27,7 @@ _CLOCK_SKEW_SECONDS = 5
 _LOCK_SECONDS = 1
 
 
-@dataclass(eq=False)
+@mutable_dataclass
 class Outage:
     """One account's failures since its last success."""
 

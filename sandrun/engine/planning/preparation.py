@@ -4,7 +4,7 @@ import secrets
 import shlex
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from sandrun.engine.scope import FileScope, Scope
 from sandrun.errors import InputError, RecordAccessError, ResumeError, TemplateError, WorkflowError
 from sandrun.events import Event, RunCreated
 from sandrun.git.layout import repository_of
-from sandrun.light_dataclasses import light_dataclass
+from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
 from sandrun.masking import Masker, MissingSecret
 from sandrun.records.catalogue import file_mark, job_mark
 from sandrun.records.state import RunState
@@ -45,7 +45,7 @@ class AttemptRequest:
     """With every round and item, as opposed to a summary."""
 
 
-@dataclass
+@mutable_dataclass
 class Past:
     """A run that is to be continued, claimed so that no other runner can."""
 
@@ -55,7 +55,7 @@ class Past:
     ledger: Ledger
 
 
-@dataclass
+@mutable_dataclass
 class Preparation:
     """An attempt that is loaded and has its inputs. Nothing is recorded yet."""
 

@@ -51,7 +51,7 @@ class AgentNode(LeafNode, AgentSettings):
     """Calls an agent with this template."""
     prompt_file: Text | None = None
     """Calls an agent with the template in this file, relative to the workflow."""
-    args: list[str] = Field(default_factory=list)
+    args: list[str] = Field(default=[])
     """Added to the CLI's command line."""
     session: SessionSource | None = None
     """Carries on another node's conversation."""

@@ -21,9 +21,9 @@ class HttpRequest(YamlModel):
     """Values inside it are percent-encoded, unless they start it."""
     method: Annotated[Method, BeforeValidator(lambda name: str(name).upper()), _IN_LOWER_CASE] = "GET"
     """POST and PATCH are not repeated by a resume."""
-    headers: dict[HeaderName, str] = Field(default_factory=dict)
+    headers: dict[HeaderName, str] = Field(default={})
     """Their values are never recorded."""
-    query: dict[str, Any] = Field(default_factory=dict)
+    query: dict[str, Any] = Field(default={})
     """Added to the URL. A list repeats the name, and null leaves it out."""
     json_: Data = Field(None, alias="json")
     """Data to send as JSON."""

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from sandrun.durations import format_duration
 from sandrun.events import (
@@ -18,6 +18,7 @@ from sandrun.events import (
     Usage,
     UsageReported,
 )
+from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.records.state import outcome
 from sandrun.report.inert import after_last_break, one_line
 from sandrun.workflow.graph import Graph, GraphNode
@@ -26,7 +27,7 @@ _QUIET_SECONDS = 3
 _KEPT_CHARACTERS = 400
 
 
-@dataclass
+@mutable_dataclass
 class Spending:
     tokens: int = 0
     usd: float = 0
@@ -46,7 +47,7 @@ class Spending:
         return f"{self.tokens / size:.3g}{unit} tok{cost}"
 
 
-@dataclass(eq=False)
+@mutable_dataclass
 class Row:
     """A node, an item or a round."""
 
