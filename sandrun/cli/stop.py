@@ -7,7 +7,6 @@ from typer import Option
 
 from sandrun.cli.exits import FAILED, SUCCEEDED
 from sandrun.cli.flags import RunArgument
-from sandrun.cli.stoppable import POLL_SECONDS
 from sandrun.records.catalogue import directory_mark
 from sandrun.records.state import RunState
 from sandrun.records.stop_requests import OBEYED, STOP, STOP_NOW, StopRequests, is_attended
@@ -18,6 +17,7 @@ from sandrun.text import some
 _HANDOVER_SECONDS = 3
 """How long a shell loop may take from the end of `run` to the start of `wait`, or back."""
 _QUIET_SECONDS = 1
+_POLL_SECONDS = 0.05
 _ENDINGS = {"interrupted": "was interrupted", "waiting": "waits for an answer"}
 
 
@@ -62,7 +62,7 @@ def _ask_until_ended(folder: RunFolder, request: bytes) -> bool:
             return True
         elif time.monotonic() - last_seen > _HANDOVER_SECONDS or not (folder.is_live() or _may_go_on(folder)):
             return False
-        time.sleep(POLL_SECONDS / 2)
+        time.sleep(_POLL_SECONDS)
 
 
 def _may_go_on(folder: RunFolder) -> bool:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from sandrun.records.stop_requests import OBEYED, STOP_NOW, StopRequests
 from sandrun.records.store import RunFolder
 
-POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.25
 
 
 class Stoppable:
@@ -38,7 +38,7 @@ class Stoppable:
         has_signalled = has_hurried = False
         while True:
             with suppress(OSError, MemoryError):  # A runaway template may have used up the allowance for a moment.
-                time.sleep(POLL_SECONDS)
+                time.sleep(_POLL_SECONDS)
                 if not (entries := requests.read()) or entries.endswith(OBEYED):
                     continue
                 with suppress(OSError):
