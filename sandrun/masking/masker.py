@@ -132,6 +132,8 @@ class Masker:
 
     def mask_text(self, text: str) -> str:
         """`text` itself, if there is nothing to change."""
+        if len(text) < self._needles.shortest and text.isascii():
+            return text
         masked = from_bytes(self.mask_bytes(to_bytes(text)))
         return text if masked == text else masked
 

@@ -1,6 +1,7 @@
 """Finds any of a growing set of byte strings, at a cost that stays flat when there are thousands."""
 
 import heapq
+import math
 import string
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Iterator
@@ -17,13 +18,13 @@ class Needles:
         self._sorted: list[bytes] = []
         self._short: list[bytes] = []
         self._by_anchor: dict[bytes, list[bytes]] = {}
-        self._longest = 0
+        self.shortest, self._longest = math.inf, 0
         self._without_run: list[bytes] = []
         """Those with no long run of base64's characters, which most text lacks too."""
 
     def add(self, needle: bytes) -> None:
         insort(self._sorted, needle)
-        self._longest = max(self._longest, len(needle))
+        self.shortest, self._longest = min(self.shortest, len(needle)), max(self._longest, len(needle))
         if _RUN not in needle.translate(_AS_RUNS):
             self._without_run.append(needle)
         if len(needle) < _ANCHOR_BYTES:

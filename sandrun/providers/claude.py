@@ -192,26 +192,29 @@ class ClaudeReader(Reader):
             is_way_out = tool in _WAYS_OUT or (tool == "Agent" and "isolation:" in str(reason))
             yield stream.Denial(str(tool), str(reason), is_final=is_way_out)
 
-    def _assistant(self, message: dict[str, Any], parent: Any) -> Iterator[stream.StreamEvent]:
+    def _assistant(self, message: dict[str, Any], parent: Any) -> list[stream.StreamEvent]:
+        """A list, as a generator would add a tenth to the cost of a line."""
+        events: list[stream.StreamEvent] = []
+        message_id, content = message.get("id"), message.get("content")
         # Each block of a message comes as an event of its own, with the same usage.
-        if "usage" in message and message.get("id") != self._counted.get(str(parent)):
-            self._counted[str(parent)], usage = message.get("id"), _usage(message["usage"])
+        if "usage" in message and message_id != self._counted.get(str(parent)):
+            self._counted[str(parent)], usage = message_id, _usage(message["usage"])
             self._output_counted = self._output_counted if parent else usage.output_tokens
-            yield stream.Spent(usage)
-        content = message.get("content")
+            events.append(stream.Spent(usage))
         if not parent:
-            if (message_id := message.get("id")) != self._message_id or message_id is None:
+            if message_id != self._message_id or message_id is None:
                 if self._stop_reason not in ("max_tokens", "pause_turn"):
                     self._text_parts = 0
                 self._message_id, self._stop_reason = message_id, None
-            text = text_in(content)
-            yield stream.Message(text, self._text_parts > 0)
-            self._text_parts += bool(text.strip())
-        for block in listed(content):
+            events.append(stream.Message(text := text_in(content), self._text_parts > 0))
+            if text and not text.isspace():
+                self._text_parts += 1
+        for block in content if type(content) is list else ():
             if type(block) is dict and block.get("type") == "tool_use" and type(name := block.get("name")) is str:
                 if not parent:
                     self._text_parts, self._was_filtered = 0, False
-                yield stream.ToolCall(name, block.get("input"), block.get("id"))
+                events.append(stream.ToolCall(name, block.get("input"), block.get("id")))
+        return events
 
     def _tool_results(self, blocks: list[Any]) -> Iterator[stream.Denial]:
         for block in blocks:

@@ -33,7 +33,12 @@ MODEL_KEYS = (
 
 def folder_from(env: Mapping[str, str], variable: str, under_home: str) -> Path:
     """The folder that `variable` names, or else the one at `under_home`."""
-    return Path(os.path.expanduser(env.get(variable) or Path(env.get("HOME", "/"), under_home))).absolute()
+    return _folder(env.get(variable) or os.path.join(env.get("HOME", "/"), under_home))
+
+
+@cache
+def _folder(spelled: str) -> Path:
+    return Path(os.path.expanduser(spelled)).absolute()
 
 
 @cache  # Each call asks for the same few, and making them is a twentieth of its cost.

@@ -31,8 +31,8 @@ def text_in(content: Any) -> str:
         return content if type(content) is str else ""
     text = ""
     for block in content:
-        if type(block) is dict and block.get("type") == "text" and type(block.get("text")) is str:
-            text += block["text"]
+        if type(block) is dict and block.get("type") == "text" and type(part := block.get("text")) is str:
+            text += part
     return text
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import groupby
+from operator import attrgetter
 from typing import Literal, cast
 
 from sandrun.events import NodeActivity, ToolAnswered
@@ -32,7 +33,7 @@ class ActivityReporter:
             elif len(messages := cast(list[stream.Message], [*run])) <= _FLOOD or messages[-1].continues:
                 yield from messages
             else:
-                *earlier, last = [each.text for each in messages if each.text.strip()] or [""]
+                *earlier, last = [*filter(str.strip, map(attrgetter("text"), messages))] or [""]
                 self.end_speech()
                 self._speak("\n".join(earlier))
                 self.end_speech()

@@ -138,8 +138,9 @@ class AgentWatcher(Watcher):
         # What a call did and used counts even after the call is stopped.
         if kinds & _ACTS:
             self._context.note_acting()
+        others = [event for event in events if type(event) not in _SPENDINGS] if kinds & _SPENDINGS else events
         try:
-            self._judge(self.reporter.thinned([event for event in events if type(event) not in _SPENDINGS]))
+            self._judge(self.reporter.thinned(others))
         finally:
             self.reporter.flush()
             if kinds & _SPENDINGS:
