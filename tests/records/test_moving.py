@@ -320,3 +320,14 @@ def test_an_export_replaces_an_earlier_one_or_an_empty_file_and_no_other(project
     for _ in range(2):
         project.sandrun("export", "last", "-o", archive).exits(0)
         assert archive.read_bytes().startswith(b"PK")
+
+
+def test_a_run_between_two_attempts_of_retry_is_neither_exported_nor_replaced(project):
+    project.run({"nodes": {"a": {"run": "false"}}}).exits(1)
+    archive = export(project)
+    harness = project.start("sandrun", "retry", "flow.yaml", "--resume", "--backoff", "1h")
+    next(line for line in harness.stderr if b"waiting" in line)
+    for command in (["export", "last", "-o", archive], ["import", archive]):
+        assert "about to make another attempt" in project.sandrun(*command).exits(2).err
+    project.sandrun("stop", "last").exits(0)
+    export(project)

@@ -11,7 +11,7 @@ from pathlib import Path
 from sandrun.disk import PRIVATE_FILE
 from sandrun.engine.resuming.history import History
 from sandrun.engine.survivors import end_survivors
-from sandrun.errors import GitError, RecordAccessError, RepositoryError, SandboxError, UsageError
+from sandrun.errors import GitError, RepositoryError, SandboxError, UsageError
 from sandrun.events import Event, NodeFinished, Worktree
 from sandrun.git.caches import is_cache
 from sandrun.git.calls import SUBMODULE_MODE, Git
@@ -24,6 +24,7 @@ from sandrun.git.trees import Trees
 from sandrun.git.worktrees import is_intact
 from sandrun.maintenance.archive import sessions
 from sandrun.maintenance.archive.bundles import write_bundle
+from sandrun.maintenance.archive.claims import claim_idle_run
 from sandrun.maintenance.archive.container import BUNDLE, begins_like_an_archive, write_archive
 from sandrun.maintenance.archive.folders import walk
 from sandrun.maintenance.archive.journal import lies_in
@@ -34,7 +35,7 @@ from sandrun.masking import Masker
 from sandrun.process.spawn import Spawner
 from sandrun.records.files import DIFF_FILE
 from sandrun.records.imports import Origin, read_import_note
-from sandrun.records.store import Claim, RunFolder
+from sandrun.records.store import RunFolder
 from sandrun.records.written_files import note_written, written_files
 from sandrun.sandbox.confinement import Confinement
 
@@ -60,9 +61,7 @@ async def export_run(folder: RunFolder, target: Path, masker: Masker) -> Exporte
     if target.exists() and target.stat().st_size and not begins_like_an_archive(target):
         raise UsageError(f"-o: {target} exists and is no export of sandrun's; remove it, or name another file")
     async with AsyncExitStack() as held:
-        if not (claim := held.enter_context(Claim(folder))).acquire():
-            raise RecordAccessError(f"run {folder.id} is still running; wait for it to end, or `sandrun stop` it")
-        claim.await_earlier_processes()
+        claim_idle_run(folder, held).await_earlier_processes()
         await end_survivors(folder, has_crashed=False)
         spawner = held.enter_context(closing(Spawner()))
         held.push_async_callback((confinement := Confinement(spawner, folder.home)).stop)

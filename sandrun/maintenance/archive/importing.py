@@ -20,6 +20,7 @@ from sandrun.git.layout import repository_of
 from sandrun.maintenance.archive import sessions
 from sandrun.maintenance.archive.branches import Tips, plan_branches
 from sandrun.maintenance.archive.bundles import open_bundle
+from sandrun.maintenance.archive.claims import claim_idle_run
 from sandrun.maintenance.archive.container import BUNDLE, Archive, open_archive
 from sandrun.maintenance.archive.journal import Rewriter, course_of
 from sandrun.maintenance.archive.manifest import Tree
@@ -30,7 +31,7 @@ from sandrun.process.spawn import Spawner
 from sandrun.records.answers import AnswerFiles
 from sandrun.records.imports import ImportNote
 from sandrun.records.state import RunState
-from sandrun.records.store import Claim, Store
+from sandrun.records.store import Store
 from sandrun.records.worktrees import KEPT_SUFFIX, kept_folder
 from sandrun.records.written_files import note_written
 from sandrun.sandbox.confinement import Confinement
@@ -102,8 +103,7 @@ class _Importer:
     def _claim_local_copy(self) -> RunState | None:
         if not self._folder.path.exists():
             return None
-        if not self._held.enter_context(Claim(self._folder)).acquire():
-            raise RecordAccessError(f"run {self._folder.id} is here already, and is still running")
+        claim_idle_run(self._folder, self._held)
         local = self._folder.read(self._older.apply)
         self._leaving = [each.worktree for each in local.worktrees.by_folder.values() if each.is_kept]
         return local
