@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import shutil
 import stat
 import struct
 import zipfile
@@ -103,17 +104,47 @@ def test_the_size_of_the_manifest(good, clone, tmp_path):
     under_a_cap(clone, "import", with_parts(good, tmp_path, {"manifest.json": manifest.ljust(32 * MIB)})).exits(0)
 
 
+def claiming(good, folder, size, name="stray"):
+    file = altered(good, folder / "large.zip", [(name, stat.S_IFREG, b"")])
+    data = bytearray(file.read_bytes())
+    struct.pack_into("<I", data, data.rindex(b"PK\1\2") + 24, size - sum(each.file_size for each in members(good)))
+    file.write_bytes(data)
+    return file
+
+
 @pytest.mark.slow
 def test_the_size_that_it_claims(good, clone, tmp_path):
-    def claiming(size):
-        file = altered(good, tmp_path / "large.zip", [("stray", stat.S_IFREG, b"")])
-        data = bytearray(file.read_bytes())
-        struct.pack_into("<I", data, data.rindex(b"PK\1\2") + 24, size - sum(each.file_size for each in members(good)))
-        file.write_bytes(data)
-        return file
+    assert "'stray' is no part of a run" in refusal(clone, claiming(good, tmp_path, 4 * GIB))
+    assert "unpacks to more than 4096 MiB" in refusal(clone, claiming(good, tmp_path, 4 * GIB + 1))
 
-    assert "'stray' is no part of a run" in refusal(clone, claiming(4 * GIB))
-    assert "unpacks to more than 4096 MiB" in refusal(clone, claiming(4 * GIB + 1))
+
+def with_short_paths(good, folder, part, count):
+    """Its store lay at /s, which that part names so many times."""
+    with zipfile.ZipFile(good) as archive:
+        home, paths = json.loads(archive.read("manifest.json"))["home"].encode(), b"/s " * count
+    more = {"events.jsonl": b'{"type":"notice","time":1,"message":"%s"}\n' % paths, "stdout.log": paths}
+
+    def change(name, data):
+        return data.replace(home, b"/s") + more.get(part, b"") * name.endswith(part)
+
+    return altered(good, folder / "short.zip", [] if part in more else [(part, stat.S_IFREG, paths)], change)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["stdout.log", "events.jsonl", "sessions/codex/a.jsonl"])
+def test_the_size_that_longer_paths_bring_it_to(good, clone, tmp_path, part):
+    if shutil.disk_usage(tmp_path).free < 4 * GIB:
+        pytest.skip("an import needs room for what an archive claims")
+    short = with_short_paths(good, tmp_path, part, 50_000)
+    said = refusal(clone, claiming(short, tmp_path, 4 * GIB - MIB, "artifacts/large"))
+    assert "unpacks to more than 4096 MiB" in said
+    under_a_cap(clone, "import", claiming(short, tmp_path, 4 * GIB - 100 * MIB, "artifacts/large")).exits(0)
+
+
+@pytest.mark.slow
+def test_the_length_that_longer_paths_bring_a_line_to(good, clone, tmp_path):
+    short = with_short_paths(good, tmp_path, "events.jsonl", 15 * MIB)
+    assert "a line of its record is longer" in refusal(clone, short)
 
 
 @pytest.mark.slow

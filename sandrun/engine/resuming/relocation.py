@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,13 @@ from typing import Any
 from sandrun.engine.resuming.digests import path_pattern
 from sandrun.limits import MIB
 from sandrun.text import from_bytes, to_bytes
+
+Grow = Callable[[int], None]
+"""Is told by how many bytes each path grows, before it does, and may raise."""
+
+
+def _freely(_: int) -> None:
+    pass
 
 
 class Relocation:
@@ -27,24 +35,29 @@ class Relocation:
     def in_json_text(self) -> "Relocation":
         return self.spelled(lambda path: json.dumps(path)[1:-1])
 
-    def of_value(self, value: Any) -> Any:
+    def _moved(self, grow: Grow, path: re.Match[bytes]) -> bytes:
+        new = self._moves[path[0]]
+        grow(len(new) - len(path[0]))
+        return new
+
+    def of_value(self, value: Any, grow: Grow = _freely) -> Any:
         if isinstance(value, str) and "/" in value and self.moves_anything:
-            moved, count = self._pattern.subn(lambda path: self._moves[path[0]], to_bytes(value))
+            moved, count = self._pattern.subn(partial(self._moved, grow), to_bytes(value))
             return from_bytes(moved) if count else value
         if isinstance(value, dict):
-            return {self.of_value(key): self.of_value(item) for key, item in value.items()}
-        return list(map(self.of_value, value)) if isinstance(value, list) else value
+            return {self.of_value(key, grow): self.of_value(item, grow) for key, item in value.items()}
+        return [self.of_value(item, grow) for item in value] if isinstance(value, list) else value
 
-    def rewrite(self, file: Path) -> int:
+    def rewrite(self, file: Path, grow: Grow) -> int:
         """Returns by how many bytes the file grew."""
         if not self.moves_anything:
             return 0
         with file.open("rb") as source, NamedTemporaryFile(dir=file.parent, delete=False) as target:
-            target.writelines(self.of_chunks(iter(partial(source.read, MIB), b"")))
+            target.writelines(self.of_chunks(iter(partial(source.read, MIB), b""), grow))
             os.replace(target.name, file)
             return target.tell() - source.tell()
 
-    def of_chunks(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    def of_chunks(self, chunks: Iterable[bytes], grow: Grow = _freely) -> Iterator[bytes]:
         """A path may span two chunks, so the end of each is held back, with what the pattern looks behind at."""
         longest, text, done = max(map(len, self._moves)), b"", 0
         for chunk in (each for part in (filter(None, chunks), [b""]) for each in part):
@@ -53,7 +66,7 @@ class Relocation:
             for path in self._pattern.finditer(text, done) if any(old in text for old in self._moves) else ():
                 if path.start() >= settled:
                     break
-                yield text[done : path.start()] + self._moves[path[0]]
+                yield text[done : path.start()] + self._moved(grow, path)
                 done = path.end()
             yield text[done : (done := max(done, settled))]
             text, done = text[max(0, done - 2) :], min(done, 2)

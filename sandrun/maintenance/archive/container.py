@@ -163,6 +163,12 @@ class Archive:
         elif kind not in (0, stat.S_IFREG) and (kind, part) != (stat.S_IFDIR, "artifacts"):
             refuse(f"{shown} is no regular file")
 
+    def grow(self, more: int) -> None:
+        """What the paths of its new place add to it counts toward its limit."""
+        self.size += more
+        if fault := _past_a_limit(0, self.size, 0):
+            refuse(f"{fault} with the paths of this checkout and store in it")
+
     def paths_in(self, part: str) -> list[str]:
         return [name.removeprefix(f"{part}/") for name in self._members if name.startswith(f"{part}/")]
 

@@ -81,6 +81,7 @@ class _Importer:
         if local and not self._is_newer_than(local, state):
             self._take_answers(state)
             return Imported(self._folder.read(), was_here=True)
+        sessions.relocate(self._scratch / "sessions", self._moves, self._archive.grow)
         if both:
             await self._check_git(both, state)
         missing = {str(self._top_of(tree)): self._missing(tree) for tree in manifest.trees if self._missing(tree)}
@@ -120,6 +121,7 @@ class _Importer:
             folder=self._folder,
             root=self._root,
             relocation=Relocation(self._moves),
+            grow=self._archive.grow,
             workflow_file=str(workflow) if workflow else None,
             own_files=own_files,
             sessions="\n".join(self._archive.paths_in("sessions")),
@@ -198,7 +200,6 @@ class _Importer:
         folder.home.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         if has_older:
             await self._retire_older(imported, undo)
-        sessions.relocate(scratch / "sessions", self._moves)
         for part, place in (("artifacts", folder.artifacts), ("sessions", folder.sessions)):
             if part == "artifacts" or (scratch / part).exists():
                 make_ignored_folder(place.parent)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun import limits
-from sandrun.engine.resuming.relocation import Relocation
+from sandrun.engine.resuming.relocation import Grow, Relocation
 from sandrun.errors import ErrorInfo, RecordAccessError
 from sandrun.events import (
     Checkout,
@@ -64,6 +64,7 @@ class Rewriter:
     folder: RunFolder
     root: str
     relocation: Relocation
+    grow: Grow
     workflow_file: str | None
     own_files: dict[str, list[str]]
     """For each tree that came along, the files that are to count as no change from outside."""
@@ -87,17 +88,19 @@ class Rewriter:
         try:
             with journal.open("rb") as source, draft.open("x") as target:
                 for line in iter(partial(source.readline, limits.LINE_BYTES), b""):
+                    grow_line = _room_in_a_line()
+                    grow_line(len(line.removesuffix(b"\n")) + 1)  # One that was cut at the limit is past it.
                     if line.endswith(b"\n"):
-                        target.write(json.dumps(self._moved(json.loads(line)), separators=(",", ":")) + "\n")
-                    elif len(line) == limits.LINE_BYTES:
-                        refuse(f"a line of its record is longer than {limits.in_mib(limits.LINE_BYTES)}")
+                        moved = json.dumps(self._moved(json.loads(line), grow_line), separators=(",", ":")) + "\n"
+                        self.grow(len(moved) - len(line))
+                        target.write(moved)
             draft.replace(journal)
             return self._checked()
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             refuse("its record is damaged")
 
-    def _moved(self, recorded: dict[str, Any]) -> dict[str, Any]:
-        event: dict[str, Any] = self.relocation.of_value(recorded)
+    def _moved(self, recorded: dict[str, Any], grow_line: Grow) -> dict[str, Any]:
+        event: dict[str, Any] = self.relocation.of_value(recorded, grow_line)
         for name in ("output_file", "stdout", "stderr"):
             if stored := event.get(name):
                 stored["size"] += self._move_file(stored["file"], stored.get("form"))
@@ -105,7 +108,7 @@ class Rewriter:
         if (session := event.get("session_id")) and session not in self.sessions:
             event["session_id"], self.lost_sessions[event["node"]] = None, None
         if patterns := recorded.get("expected_files"):
-            event["expected_files"] = list(map(self._moved_pattern, patterns))
+            event["expected_files"] = [self._moved_pattern(each, grow_line) for each in patterns]
         match event["type"]:
             case "run_created":
                 event["file"] = self.workflow_file or event["file"]
@@ -118,9 +121,9 @@ class Rewriter:
                 event["worktree"]["is_named"] = True
         return event
 
-    def _moved_pattern(self, pattern: str) -> str:
+    def _moved_pattern(self, pattern: str, grow_line: Grow) -> str:
         """One that leads elsewhere matches nothing from now on, so its node runs again."""
-        moved: str = self.relocation.spelled(glob.escape).of_value(pattern)
+        moved: str = self.relocation.spelled(glob.escape).of_value(pattern, grow_line)
         tops = (glob.escape(str(top)) + "/" for top in (self.root, self.folder.artifacts, self.folder.worktrees))
         is_near = moved.startswith(tuple(tops)) and ".." not in moved.split("/")
         return moved if is_near else glob.escape(str(self.folder.path / "left-behind"))
@@ -130,7 +133,7 @@ class Rewriter:
         if name not in self._growth:
             _require(is_inside(name) and name.startswith("attempt-"), name)
             relocation = self.relocation.in_json_text() if form == "json" else self.relocation
-            self._growth[name] = relocation.rewrite(file) if (file := self.record / name).is_file() else 0
+            self._growth[name] = relocation.rewrite(file, self.grow) if (file := self.record / name).is_file() else 0
         return self._growth[name]
 
     def _checked(self) -> RunState:
@@ -214,6 +217,18 @@ class Rewriter:
 
     def _is_tree(self, path: str) -> bool:
         return lies_in(path, self.root, self.folder.worktrees, self.folder.artifacts)
+
+
+def _room_in_a_line() -> Grow:
+    """A line is held in memory, so its limit also holds while its paths get longer."""
+    length = 0
+
+    def grow(more: int) -> None:
+        nonlocal length
+        if (length := length + more) > limits.LINE_BYTES:
+            refuse(f"a line of its record is longer than {limits.in_mib(limits.LINE_BYTES)}")
+
+    return grow
 
 
 def _require(holds: bool, name: str) -> None:

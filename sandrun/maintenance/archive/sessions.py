@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from sandrun.engine.resuming.relocation import Relocation
+from sandrun.engine.resuming.relocation import Grow, Relocation
 
 _PORTABLE = re.compile(r"(claude|codex)/.*\.jsonl", re.DOTALL)
 
@@ -14,10 +14,10 @@ def is_portable(path: str) -> bool:
     return _PORTABLE.fullmatch(path) is not None
 
 
-def relocate(sessions: Path, moves: Mapping[str, str]) -> None:
+def relocate(sessions: Path, moves: Mapping[str, str], grow: Grow) -> None:
     # codex goes on in the folder that its session names, wherever it is started.
     for file in list(sessions.glob("codex/**/*.jsonl")):
-        Relocation(moves).in_json_text().rewrite(file)
+        Relocation(moves).in_json_text().rewrite(file, grow)
     # claude files a session under its working folder, with a hyphen for each character but letters and digits.
     names = {_as_project(old): _as_project(new) for old, new in moves.items()}
     for project in list(sessions.glob("claude/*")):
