@@ -100,6 +100,11 @@ class Definitions:
         }
 
     @cached_property
+    def loop_witnesses(self) -> set[str]:
+        """Those, and the nodes whose answers they hand on, as a used file's output or a `value` node does."""
+        return self._with_sources(list(self.loop_judges))
+
+    @cached_property
     def gates(self) -> set[str]:
         """The nodes that a `when` or a loop's end depends on, directly or through nodes that hand an answer on."""
         nodes = self._loaded.graph.nodes
@@ -111,15 +116,18 @@ class Definitions:
             found += self._ids_in(node, reads | earlier)
             if node.spec.repeat and not node.spec.repeat.until:
                 found += [each.id for each in node.walk()]
-        gates = set()
+        return self._with_sources(found)
+
+    def _with_sources(self, found: list[str]) -> set[str]:
+        seen = set()
         for node_id in found:
-            if node_id not in gates and (node := nodes[node_id]):
-                gates.add(node_id)
+            if node_id not in seen and (node := self._loaded.graph.nodes[node_id]):
+                seen.add(node_id)
                 found += [] if node.spec.calls_agent or node.spec.kind == "ask" else self.nodes_read(node)
                 found += self.nodes_read(node.body) if node.used else []
                 last = [] if node.body.spec.output_templates() else node.body.block("nodes")
                 found += [each.id for each in (*last[-1:], *node.block("branch")[-1:])]
-        return gates
+        return seen
 
     def _ids_in(self, reader: GraphNode, reads: set[Read]) -> list[str]:
         """The nodes that those reads lead to; in a used file, also through its inputs."""

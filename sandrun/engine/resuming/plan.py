@@ -191,11 +191,13 @@ def _from_node(attempt: AttemptContext, node_id: str) -> WorkDiscarded:
 
 def _handled_failures(attempt: AttemptContext) -> list[WorkDiscarded]:
     """A failure that only told a loop to go on, such as a test in an early round, has been dealt with."""
+    history, definitions = attempt.history, attempt.definitions
     failures = (
         record
-        for record in attempt.history.records.values()
+        for key, record in history.records.items()
         if record.event.handled and record.event.kind != "for_each"
-        if record.event.node not in attempt.definitions.loop_judges
+        if record.event.node not in definitions.loop_judges
+        if not (record.event.node in definitions.loop_witnesses and history.is_overtaken(key))
     )
     return discarding(failures, "--failed asks for the handled failures", "it had failed", WorkOutdated)
 
