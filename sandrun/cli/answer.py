@@ -1,13 +1,12 @@
-import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from sandrun.cli.declared_secrets import learn_secrets
 from sandrun.cli.exits import SECRETS
 from sandrun.cli.flags import RunArgument
-from sandrun.errors import AnswerError, Refusal, UsageError
+from sandrun.errors import AnswerError, UsageError
 from sandrun.events import QuestionAsked
 from sandrun.execution_id import without_labels
 from sandrun.records.answers import Answer, AnswerFiles
@@ -87,14 +86,3 @@ def _choose_question(state: RunState, name: str | None) -> QuestionAsked:
         paths = some([each.path for each in named])
         raise UsageError(f"run {run_id} has several questions: {paths}; say which with --node")
     return named[0]
-
-
-def learn_secrets(file: Path) -> None:
-    """The variables that the workflow declares secret. What is wrong with the file, the resume will say."""
-    from sandrun.engine.planning.preflight import load_checked
-    from sandrun.engine.planning.secrets import add_env_secrets
-    from sandrun.workflow.options import Overrides
-
-    if file.is_file():
-        with suppress(Refusal):
-            add_env_secrets(SECRETS, load_checked(file, Overrides(), is_to_run=False), os.environ)

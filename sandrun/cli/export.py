@@ -21,14 +21,14 @@ def export(
     Example:
       sandrun export last -o ../run.zip
     """
-    from sandrun.cli.answer import learn_secrets
+    from sandrun.cli.declared_secrets import learn_secrets
     from sandrun.cli.records import warn
     from sandrun.maintenance.archive.exporting import export_run
     from sandrun.process.loop import run_loop
     from sandrun.records.store import Store
 
     folder = Store().find(run)
-    learn_secrets(Path(folder.read().created.file))
+    learn_secrets(Path(folder.header().file))
     exported = run_loop(export_run(folder, canonical_path(output), SECRETS))
     put_text(f"Exported run {folder.id} to {output}")
     put_text(f"Its record is masked. These parts are not masked: {', '.join(exported.not_masked) or 'none'}.")

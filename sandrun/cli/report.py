@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from sandrun.cli.answer import learn_secrets
+from sandrun.cli.declared_secrets import learn_secrets
 from sandrun.cli.exits import SECRETS
 from sandrun.cli.flags import RunArgument
 from sandrun.cli.records import open_attempt
