@@ -76,8 +76,10 @@ async def _refuse_changes_to(obeyed: Collection[Path], git: Git, worktree: Workt
     files = {Path(name(file)) for file in obeyed for name in (os.path.normpath, os.path.realpath)}
     # A file system may ignore case.
     guarded = {str(each).casefold() for file in files for each in (file, *file.parents)}
+    inside = tuple(f"{file}/".casefold() for file in files)  # A Containerfile may copy a whole folder.
     paths = (each.path for each in await git.differences(repository, tip, merged))
-    if changed := [path for path in paths if str(Path(repository, path)).casefold() in guarded]:
+    places = {path: str(Path(repository, path)).casefold() for path in paths}
+    if changed := [path for path, place in places.items() if place in guarded or place.startswith(inside)]:
         command = shlex.join(["git", "-C", repository, "merge", worktree.branch])
         raise MergeError(
             f"{worktree.branch} changes {some(changed)}, and a run with a sandbox merges no change to its own files",

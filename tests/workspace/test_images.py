@@ -178,3 +178,13 @@ def test_a_sandbox_in_a_folder_that_a_build_copies_whole_is_refused(repo, bubble
     error = repo.run({"nodes": nodes}).exits(1).error
     assert (error["type"], "`image`" in error["hint"], (repo.dir / "made").exists()) == ("SandboxError", True, False)
     repo.run({"worktree": True, "nodes": nodes}).exits(0)
+
+
+def test_a_new_file_in_a_folder_that_a_build_copies_is_not_merged(repo, bubblewrap):
+    repo.program("podman", "exit 1")
+    repo.write("box/Containerfile", "FROM x\nCOPY tools /x\n")
+    repo.write("box/tools/old", "")
+    repo.commit()
+    later = {"run": "true", "when": "false", "sandbox": {"type": "podman", "build": "box"}}
+    nodes = {"a": {"run": "touch box/tools/new box/other", "sandbox": True, "worktree": {"merge": True}}, "b": later}
+    assert "changes box/tools/new, and" in repo.run({"nodes": nodes}).exits(1).error["message"]
