@@ -53,6 +53,15 @@ class FileScope:
 
 
 @light_dataclass
+class EnvOrigin:
+    """An `env` section as it is written, and the scope in which it was rendered."""
+
+    sources: Mapping[str, str]
+    scope: "Scope"
+    premises: dict[str, str | None] = field(default_factory=dict)
+
+
+@light_dataclass
 class Scope:
     file: FileScope
     cwd: Path
@@ -62,6 +71,8 @@ class Scope:
     """What templates read as `run`."""
     env: Mapping[str, str] = field(default_factory=dict)
     """What the workflow has declared so far."""
+    env_origins: Mapping[str, EnvOrigin] = field(default_factory=dict)
+    """For those of `env` that may carry a node's value."""
     results: ChainMap[str, Result] = field(default_factory=ChainMap)
     failure_scope: FailureScope = field(default_factory=FailureScope)
     parent: Parent = field(default_factory=lambda: Parent(None))
@@ -105,8 +116,9 @@ class Scope:
             names["worktree"] = {"path": worktree.folder, "branch": worktree.branch, "base": worktree.base}
         return kind(self.file.loaded.templates, names if nodes is None else {**names, "nodes": nodes})
 
-    def with_env(self, variables: Mapping[str, str]) -> "Scope":
-        return replace(self, env={**self.env, **variables})
+    def with_env(self, variables: Mapping[str, str], sources: Mapping[str, str] | None = None) -> "Scope":
+        origins = {**self.env_origins, **dict.fromkeys(sources, EnvOrigin(sources, self))} if sources else None
+        return replace(self, env={**self.env, **variables}, env_origins=origins or self.env_origins)
 
     def with_cwd(self, source: str, render: Renderer) -> "Scope":
         if not (folder := render.text(source, "cwd")):

@@ -27,7 +27,7 @@ def enter_file(
     file = FileScope(loaded, inputs, outer.file.definitions, caller=outer)
     scope = replace(outer, file=file, loop_names={}, last_round=None)
     with failing_at(loaded.graph.root, "env"):
-        scope = scope.with_env(scope.renderer(kind=kind).variables(loaded.workflow.env))
+        scope = scope.with_env(scope.renderer(kind=kind).variables(loaded.workflow.env), loaded.workflow.env)
     add_declared_secrets(masker, scope, owner)
     return scope
 

@@ -20,7 +20,7 @@ from sandrun.workflow.graph import GraphNode
 def own_scope(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Scope:
     """`scope` with the node's `env` and `cwd`."""
     if node.spec.env:
-        scope = scope.with_env(attempt.own_variables(node, scope))
+        scope = scope.with_env(attempt.own_variables(node, scope), node.spec.env)
     return scope.with_cwd(node.spec.cwd, attempt.renderer(node, scope)) if node.spec.cwd else scope
 
 

@@ -31,8 +31,8 @@ _CHANGED = {
 
 
 def is_from_a_node(premise: str) -> bool:
-    """Whether it is another node's value: one that is read directly, or passed to a used file as an input."""
-    return premise.partition(".")[0] in ("nodes", "passed")
+    """Whether it is another node's value: one that is read directly, or passed on in an input or a variable."""
+    return premise.partition(".")[0] in ("nodes", "passed", "passed_env")
 
 
 def why_rerun(then: Mapping[str, str], now: Mapping[str, str], *, heeds_nodes: bool = True) -> str | None:
@@ -42,7 +42,7 @@ def why_rerun(then: Mapping[str, str], now: Mapping[str, str], *, heeds_nodes: b
         sort, _, rest = name.partition(".")
         if heeds_nodes or not is_from_a_node(name):
             named = dict.fromkeys(("inputs", "passed"), f"the input {rest}")
-            named |= {"env": f"the variable {rest}", "image": f"the image of `{rest}`"}
+            named |= dict.fromkeys(("env", "passed_env"), f"the variable {rest}") | {"image": f"the image of `{rest}`"}
             return _CHANGED.get(name, f"{named.get(sort, f'`{name}`')} has changed")
     return None
 

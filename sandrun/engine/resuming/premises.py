@@ -57,17 +57,33 @@ class Premises:
         return file.input_premises[name]
 
     def _digest_input(self, file: FileScope, name: str) -> dict[str, str]:
-        """A node's result that `with` passes on counts as it would if read directly: a new one repeats no act."""
         value, caller, node = self.of_value(file.inputs[name]), file.caller, file.loaded.graph.root.parent
         if caller and node:
             sources = [field.source for field in node.template_fields if field.location[:2] == ("with", name)]
-            reads = {read[:2] for source in sources for read in node.graph.templates.reads(source)}
-            saw = {key: each for read in reads for key, each in self._of_read(read, caller).items()}
-            rest = sorted((key, each) for key, each in saw.items() if not is_from_a_node(key))
-            if len(rest) < len(saw) or any(read[0] in ("nodes", "iteration") for read in reads):
-                written = node.spec.templates()["with"][name]
-                return {f"passed.{name}": value, f"inputs.{name}": self.of_value([written, rest])}
+            if sources and (rest := self._beside_nodes(node.spec.templates()["with"][name], sources, caller)):
+                return {f"passed.{name}": value, f"inputs.{name}": rest}
         return {f"inputs.{name}": value}
+
+    def _of_variable(self, name: str, scope: Scope) -> dict[str, str]:
+        if (value := scope.variable(name)) is None or not counts_by_value(name):
+            return {}
+        if origin := scope.env_origins.get(name):
+            if name not in origin.premises:
+                origin.premises[name] = self._beside_nodes(origin.sources[name], [origin.sources[name]], origin.scope)
+            if rest := origin.premises[name]:
+                return {f"passed_env.{name}": self.of_value(value), f"env.{name}": rest}
+        return {f"env.{name}": self.of_value(value)}
+
+    def _beside_nodes(self, written: Any, sources: Iterable[str], scope: Scope) -> str | None:
+        """If those templates pass on a node's result, a digest of all else that shapes their value.
+
+        A result that `with` or `env` passes on must count as it would if read directly: a new one repeats no act.
+        """
+        reads = {read[:2] for source in sources for read in scope.file.loaded.templates.reads(source)}
+        saw = {key: each for read in reads for key, each in self._of_read(read, scope).items()}
+        rest = sorted((key, each) for key, each in saw.items() if not is_from_a_node(key))
+        passes_on = len(rest) < len(saw) or any(read[0] in ("nodes", "iteration") for read in reads)
+        return self.of_value([written, rest]) if passes_on else None
 
     def _of_read(self, read: Read, scope: Scope) -> dict[str, str]:
         match read:
@@ -76,11 +92,11 @@ class Premises:
                 premises = (self._of_input(scope.file, name) for name in names if not is_rotatable(name))
                 return {key: each for of_one in premises for key, each in of_one.items()}
             case ("env", name) if name not in ("get", "items", "keys", "values"):
-                value = scope.variable(name)
-                return {f"env.{name}": self.of_value(value)} if value is not None and counts_by_value(name) else {}
+                return self._of_variable(name, scope)
             case ("env", *_):
-                variables = sorted(each for each in scope.whole_env.items() if counts_by_value(each[0]))
-                return {"environment": self.of_value(variables)}
+                saw = {key: each for name in scope.env_origins for key, each in self._of_variable(name, scope).items()}
+                others = (each for each in scope.whole_env.items() if each[0] not in scope.env_origins)
+                return saw | {"environment": self.of_value(sorted(each for each in others if counts_by_value(each[0])))}
             case ("run", "attempt") | ("run",):
                 return {"attempt": str(self._attempt)}
             case ("index", *_):
