@@ -84,6 +84,10 @@ class AttemptContext:
     unwatchable_trees: set[str] = field(default_factory=set)
     noted_trees: dict[str, TreeState] = field(default_factory=dict)
     """The last `TreeNoted` of each."""
+    tree_judges: dict[str, dict[str, Callable[[TreeState, TreeState], Awaitable[None]]]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
+    """By tree and key, how to tell each unfinished node with `expect.changes` or `patience` of an outside change."""
     own_trees: set[str] = field(init=False)
     """Those that its commands and agents have run in, or will."""
     own_branches: set[str | None] = field(init=False)

@@ -87,3 +87,18 @@ def test_only_its_own_timeout_counts_and_that_leaves_it_waiting(project):
 def test_it_does_not_ask_where_nobody_is_expected(project, script):
     project.write("flow.yaml", GATE)
     assert "revise>" not in Terminal(project, script).ends(3)
+
+
+@pytest.mark.parametrize("answers_later", [False, True])
+def test_edits_during_the_question_are_no_change_of_the_group(repo, answers_later):
+    repo.write("flow.yaml", {"nodes": {"group": {"expect": {"changes": False}, "nodes": {"gate": {"ask": "Good?"}}}}})
+    terminal = Terminal(repo, RUN)
+    terminal.shows("reject>")
+    repo.write("tracked.txt", "mine")
+    terminal.type(b"approve\n")
+    wait_for(lambda: terminal.shows().count("reject>") == 2)
+    terminal.type(b"\x04" if answers_later else b"approve\n")
+    terminal.ends(3 if answers_later else 0)
+    if answers_later:
+        repo.sandrun("answer", "last", "approve").exits(0)
+        repo.resume().exits(0)

@@ -94,3 +94,26 @@ def test_a_failure_elsewhere_runs_the_finally_of_groups_that_wait(project):
     approve(project)
     project.resume().exits(0)
     assert project.marks == ["up", "inner ok", "outer", "last"]
+
+
+@pytest.mark.parametrize("changes", [True, False])
+def test_edits_during_the_wait_are_no_change_of_the_group(repo, changes):
+    repo.run({"nodes": {"group": {"expect": {"changes": changes}, "nodes": {"gate": {"ask": "Good?"}}}}}).exits(3)
+    repo.write("tracked.txt", "mine")
+    repo.resume().exits(3)
+    repo.write("new.txt", "mine")
+    repo.commit()
+    repo.resume().exits(3)
+    approve(repo)
+    ran = repo.resume().exits(1 if changes else 0)
+    assert ("changed nothing" in ran.err) == changes
+
+
+def test_a_group_keeps_its_own_changes_across_a_wait_and_gets_none_of_a_node_before_it(repo):
+    group = {"expect": {"changes": False}, "nodes": {"edit": {"run": "echo a >> own.txt"}, "gate": {"ask": "Good?"}}}
+    repo.run({"nodes": {"before": {"run": "echo $$ > tracked.txt"}, "group": group}}).exits(3)
+    repo.write("own.txt", "a\nmine\n")
+    repo.write("new.txt", "mine")
+    repo.resume("--from", "before").exits(3)
+    approve(repo)
+    assert repo.resume().exits(1).error["detail"] == "own.txt"

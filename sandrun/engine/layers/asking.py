@@ -56,9 +56,12 @@ class Asking:
         if attempt.editors[tree] or tree in attempt.unwatchable_trees:
             return []
         before = await trees.last_state(tree)
-        changes = lasting(await trees.changes(before, await trees.state(tree)))
-        own = trees.on_disk.own_files[tree]
-        return [] if attempt.editors[tree] else [change.path for change in changes if change.path not in own]
+        changes = lasting(await trees.changes(before, now := await trees.state(tree)))
+        if attempt.editors[tree] or not changes:
+            return []
+        for leave_out in list(attempt.tree_judges[tree].values()):
+            await leave_out(before, now)
+        return [change.path for change in changes if change.path not in trees.on_disk.own_files[tree]]
 
     def _put(self, text: str, choices: Sequence[str]) -> QuestionAsked:
         """It keeps an earlier attempt's id, and so its answer, only if it is the same question about the same work."""

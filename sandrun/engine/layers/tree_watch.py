@@ -1,7 +1,7 @@
 """Watches the git tree around one execution: for a later resume, and for `expect.changes` and `patience`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
 
@@ -25,6 +25,8 @@ class TreeWatch:
         self._runs_program = spec.starts_program
         self._may_edit = spec.may_edit
         self._before: TreeState | None = None
+        self._start: TreeState | None = None
+        """What its changes are counted from, if the tree decides."""
 
     async def look_before(self) -> None:
         attempt, cwd = self._attempt, self._scope.cwd
@@ -44,7 +46,24 @@ class TreeWatch:
         except GitError as error:
             self._cannot_watch(repository, error)
         if self._before and self._tree_decides:
-            self._note(attempt.history.trees_before_cut.get(self._execution.key, self._before))
+            key = self._execution.key
+            attempt.tree_judges[repository][key] = self._leave_out
+            # An attempt that was cut off never looked at its changes, so they count as this one's.
+            self._start = attempt.history.trees_before_cut.get(key, self._before)
+            if self._start is not self._before and (left := attempt.history.trees_after_cut.get(key)):
+                await self._leave_out(left, self._before)
+            else:
+                self._note(self._start)
+
+    async def _leave_out(self, then: TreeState, now: TreeState) -> None:
+        """What happened between those two is not its work. A file that it had changed by then stays its change."""
+        assert self._start
+        start, trees = self._start, self._attempt.trees
+        with suppress(GitError):  # An earlier attempt's commit is gone.
+            own = {each.path for each in lasting(await trees.changes(start, then))}
+            others = (each for each in lasting(await trees.changes(start, now)) if each.path not in own)
+            self._start = replace(start, dirty=start.dirty | {c.path: (c.committed, c.after) for c in others})
+        self._note(self._start)
 
     def _note(self, tree: TreeState) -> None:
         """Only the first note lists all dirty files, or the journal would grow by that list in each round."""
@@ -73,8 +92,8 @@ class TreeWatch:
         if (before := self._before) is None:
             return
         attempt, result = self._attempt, self._execution.result
-        # An attempt that was cut off never looked at its changes, so they count as this one's.
-        start = attempt.history.trees_before_cut.get(self._execution.key, before)
+        attempt.tree_judges[before.repository].pop(self._execution.key, None)
+        start = self._start or before
         try:
             after = await (attempt.trees.state if self._tree_decides else attempt.trees.quick_state)(before.repository)
             try:

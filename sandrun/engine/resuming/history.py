@@ -72,6 +72,8 @@ class History:
         self.changes: dict[str, list[FileChange]] = defaultdict(list)
         self.trees_before_cut: dict[str, TreeState] = {}
         """The tree before each execution that was cut off before it could look at its changes."""
+        self.trees_after_cut: dict[str, TreeState] = {}
+        """For those, how the run then left that tree. There is none after a kill."""
         self.last_error: ErrorInfo | None = None
         self.last_status: RunStatus | None = None
         self.waited_attempts = 0
@@ -89,6 +91,7 @@ class History:
         self._waiting_cleanups_before: dict[str | None, int] = {}
         self._attempt = 0
         self._last_dirty: dict[str, Differences] = {}
+        self._noted_since_left: dict[str, set[str]] = defaultdict(set)
         self._loops: dict[str, str | None] = {}
         """By round."""
         self._latest_rounds: dict[str | None, str] = {}
@@ -114,6 +117,7 @@ class History:
                     self.left.clear()
             case TreeLeft(tree=tree):
                 self.left[tree.repository] = event
+                self.trees_after_cut |= dict.fromkeys(self._noted_since_left.pop(tree.repository, ()), tree)
                 self.trees.add(tree.repository)
                 self.own_files[tree.repository].update(event.own_files)
             case NodeActed():
@@ -123,6 +127,8 @@ class History:
                 self.last_asked.add(event.key)
             case TreeNoted():
                 self.trees_before_cut[event.key] = self._whole_tree(event)
+                self.trees_after_cut.pop(event.key, None)
+                self._noted_since_left[event.tree.repository].add(event.key)
             case BranchStarted(then="recover"):
                 self.recoveries[event.key] = event
             case BranchStarted(then="stop"):
