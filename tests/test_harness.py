@@ -94,6 +94,17 @@ def test_a_signal_leaves_nothing_running_and_clean_up_still_runs(project, number
     assert (project.marks, project.events()[-1]["status"]) == (["a", "tidied"], "interrupted")
 
 
+def test_an_attempt_starts_no_node_if_it_was_killed_while_that_got_ready(project):
+    os.mkfifo(file := project.dir / "flow.yaml")
+    harness = project.start("sandrun", "retry", "flow.yaml")
+    with file.open("w") as being_read:
+        harness.kill()
+        harness.wait()
+        being_read.write("nodes: {a: {run: mark a}}\nfinally: {b: {run: mark b}}")
+    project.finish(harness)  # Its stderr ends with the attempt.
+    assert (project.marks, project.run_folders) == ([], [])
+
+
 def test_the_wait_goes_by_the_max_attempts_that_the_runs_inputs_give(project):
     inputs = {"most": {"type": "integer", "default": 1}}
     project.run(

@@ -1,6 +1,7 @@
 """SIGINT, SIGTERM and SIGHUP during an attempt, and the death of the harness above it."""
 
 import asyncio
+import select
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,8 @@ def interrupting(runner: AttemptRunner, lifeline: int | None) -> Iterator[None]:
         if runner.signal is None:
             receive(signal.SIGTERM)
 
+    if lifeline is not None and select.select([lifeline], [], [], 0)[0]:
+        signal.raise_signal(signal.SIGTERM)  # It died while we got ready. Nothing is recorded, so nothing needs ending.
     loop, caught = asyncio.get_running_loop(), ending_signals()
     for number in caught:
         loop.add_signal_handler(number, receive, number)
