@@ -177,30 +177,3 @@ def test_retry_says_first_that_max_attempts_will_stop_it_and_does_not_wait_to_be
     project.write("flow.yaml", {"max_attempts": 1, "nodes": {"a": {"run": "false"}}})
     err = project.sandrun("retry", "flow.yaml", "--backoff", "1h").exits(2).err
     assert err.index("max_attempts of 1 leaves this run 1 attempt") < err.index("CommandError") and "waiting" not in err
-
-
-@pytest.mark.slow
-def test_retry_that_takes_up_a_run_at_a_limit_waits_before_its_first_attempt(project, server):
-    answers(server, reply(429, Retry_After="3"), reply(200, "through"))
-    reset = project.run({"nodes": {"a": {"http": server.url}}}).exits(1).error["retry_at"]
-    assert project.sandrun("retry", "flow.yaml", "--resume", "--max-retries", "0").exits(0).out == "through\n"
-    assert [event["time"] for event in project.events() if event["type"] == "attempt_started"][1] >= reset
-
-
-@pytest.mark.slow
-def test_that_first_wait_can_be_stopped_and_is_left_out_where_it_may_be_needless(project, server):
-    answers(server, reply(429, Retry_After="3000"))
-    project.run({"inputs": {"n": {}}, "nodes": {"a": {"http": server.url}}}, "-i", "n=1").exits(1)
-
-    def requests_before_the_wait(flags):
-        before, harness = len(server.requests), project.start("bash", "-c", f"exec sandrun retry flow.yaml {flags}")
-        next(line for line in harness.stderr if b"retry: waiting" in line or b"giving up" in line)
-        if "--max-wait" not in flags:
-            project.sandrun("stop", "last").exits(0)
-        project.finish(harness).exits(1 if "--max-wait" in flags else -signal.SIGTERM)
-        return len(server.requests) - before
-
-    assert requests_before_the_wait("--resume -i n=1") == 0
-    for flags in ("-i n=1 --no-breaker", "-i n=1 --max-wait 1m", "-i n=@<(printf 1)", "-i n=1 --agent echo"):
-        assert requests_before_the_wait(f"--resume {flags}") == 1
-    assert len(project.run_folders) == 1

@@ -1,33 +1,21 @@
 import codecs
-import os
 import sys
-import time
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 from typer import Option
 
 from sandrun.cli.app import run_command_line
-from sandrun.cli.exits import SECRETS, SUCCEEDED, printing_result
+from sandrun.cli.exits import SUCCEEDED, printing_result
 from sandrun.cli.flags import FileArgument, ResumeFlag, RunFlags, with_run_flags
 from sandrun.cli.harness_signals import catching_signals, suspend_child_too
 from sandrun.cli.run import run
-from sandrun.cli.standing import (
-    BackoffOption,
-    MaxBackoffOption,
-    MaxWaitOption,
-    StoredRecords,
-    make_policy,
-    read_standing,
-)
+from sandrun.cli.standing import BackoffOption, MaxBackoffOption, MaxWaitOption, StoredRecords, make_policy
 from sandrun.cli.stoppable import Stoppable
-from sandrun.errors import ErrorInfo, Refusal, UsageError
+from sandrun.errors import ErrorInfo, UsageError
 from sandrun.harness.loop import Harness
 from sandrun.harness.pausing import Sleeper
-from sandrun.harness.policy import Pause, Policy, Standing
-from sandrun.records.store import RunFolder, Store
+from sandrun.records.store import Store
 from sandrun.report.github import report_result
 from sandrun.report.result import put_json, put_run_output, refusal_json
 from sandrun.report.terminal import can_draw, on_github_actions, put
@@ -58,19 +46,13 @@ def retry(
         raise UsageError("--events: `retry` reads each attempt's result from stdout, so use /dev/stderr or a file")
     policy = make_policy(backoff, max_backoff, max_wait, flags.quiet)
     sleeper = Sleeper("retry", flags.quiet, flags.plain, flags.heartbeat)
-    for_runner = replace(flags, json=False, plain=flags.plain or not can_draw()).as_arguments()
-    harness = Harness(policy, max_retries, sleeper, StoredRecords(flags.force), for_runner, keeps_json=flags.json)
-    at_a_limit = _run_at_a_limit(file, flags, policy) if resume else None
-    if not at_a_limit:
-        harness.begin(str(file), resume, _become_sandrun)
+    harness = Harness(policy, max_retries, sleeper, StoredRecords(flags.force), keeps_json=flags.json)
+    for_runner = replace(flags, json=False, plain=flags.plain or not can_draw())
+    harness.begin(str(file), for_runner.as_arguments(), resume, _become_sandrun)
     suspend_child_too(harness.pass_on)
     stoppable = Stoppable(lambda: sleeper.received, harness.wake_child)
     harness.follow_run_id(lambda run_id: stoppable.attend(Store().folder(run_id)))
     with catching_signals(sleeper, harness.pass_on):
-        if at_a_limit:
-            pause, folder, standing = at_a_limit
-            stoppable.attend(folder)
-            harness.resume_after(pause, folder.id, standing)
         last = harness.run()
     if sleeper.received:
         last = replace(last, returncode=-sleeper.received)
@@ -85,25 +67,6 @@ def retry(
         elif last.result and last.returncode == SUCCEEDED:
             _put_output(last.result["run_id"])
     return last.returncode
-
-
-def _run_at_a_limit(file: Path, flags: RunFlags, policy: Policy) -> tuple[Pause, RunFolder, Standing] | None:
-    """The run that --resume takes up, if its limit has yet to lift. In any doubt, an attempt will tell."""
-    from sandrun.engine.planning.preparation import find_run
-    from sandrun.workflow.inputs import read_assignments
-
-    with suppress(Refusal):
-        files = (each for each in (file, *read_assignments(flags.input or []).values()) if isinstance(each, Path))
-        if flags.no_breaker or not all(map(os.path.isfile, files)):  # A pipe can be read only once.
-            return None
-        folder = find_run(file, flags.input or [], os.environ, Path.cwd(), SECRETS)
-        state, standing = read_standing(folder, flags.force)
-        if standing.is_counted or not (standing.error and (standing.error.retry_at or 0) > time.time()):
-            return None
-        last, pause = state.attempts[-1].started, policy.decide(standing, 0, time.time())
-        if isinstance(pause, Pause) and (last.agent, last.model) == (flags.agent, flags.model):
-            return pause, folder, standing
-    return None
 
 
 def _become_sandrun(arguments: list[str]) -> NoReturn:

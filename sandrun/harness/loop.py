@@ -65,13 +65,11 @@ class SavedStdout:
 class Harness:
     """Runs a workflow, and resumes it after each failure for as long as its policy says."""
 
-    def __init__(
-        self, policy: Policy, max_retries: int, sleeper: Sleeper, records: Records, flags: list[str], keeps_json: bool
-    ) -> None:
-        """`flags` are for each attempt."""
-        self._policy, self._max_retries, self._flags, self._keeps_json = policy, max_retries, flags, keeps_json
+    def __init__(self, policy: Policy, max_retries: int, sleeper: Sleeper, records: Records, keeps_json: bool) -> None:
+        self._policy, self._max_retries, self._keeps_json = policy, max_retries, keeps_json
         self._sleeper, self._records = sleeper, records
         self.printed = SavedStdout()
+        self._flags: list[str] = []
         self._child: subprocess.Popen[bytes] | ForkedChild | None = None
         # The child watches this socket, whose other end closes however we die. It also names its run there.
         self._lifeline, self._kept_open = (end.detach() for end in socket.socketpair())
@@ -108,8 +106,9 @@ class Harness:
                 fcntl.fcntl(self._lifeline, fcntl.F_SETSIG, signal.SIGCONT)
                 fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
-    def begin(self, file: str, resume: bool, sandrun: Callable[[list[str]], NoReturn]) -> None:
+    def begin(self, file: str, flags: list[str], resume: bool, sandrun: Callable[[list[str]], NoReturn]) -> None:
         """Starts the first attempt. It is forked to call `sandrun`, which saves it a second start-up."""
+        self._flags = flags
         command = ["run", f"--planned-retries={self._max_retries}", *(["--resume"] if resume else [])]
 
         def attempt() -> NoReturn:
@@ -119,9 +118,8 @@ class Harness:
         self._child = ForkedChild(attempt)
 
     def run(self) -> LastAttempt:
-        """From the attempt that is under way, if a signal has not kept that from starting."""
-        retries, last = 0, LastAttempt(_FAILED, None)
-        while self._child:
+        retries = 0
+        while True:
             last = self._await_attempt()
             if self._sleeper.received or last.returncode != _FAILED or not (last.result and last.result["run_id"]):
                 return last
@@ -132,23 +130,19 @@ class Harness:
             if isinstance(outcome, GiveUp):
                 self._sleeper.give_up(outcome.reason)
                 return last
-            self.resume_after(outcome, target, standing, retries)
-        return last
-
-    def resume_after(self, pause: Pause | None, run_id: str, standing: Standing, retries: int = 0) -> None:
-        """Starts the next attempt, unless a signal comes first."""
-        if pause:
-            free = f"attempt {standing.attempt + 1}, which uses no retry"
-            before = f"retry {retries} of {self._max_retries}" if standing.is_counted else free
-            began = time.time()
-            self._records.note_wait(run_id, began, self._sleeper.sleep(pause, before))
-        if self._sleeper.received:
-            return
-        argv = [sys.executable, "-P", "-m", "sandrun", *self._arguments(["resume", "--same-inputs"], run_id, retries)]
-        # In a session of its own, or Ctrl-C would reach it twice and make it skip its clean-up.
-        self._child = subprocess.Popen(argv, stdout=subprocess.PIPE, close_fds=False, start_new_session=True)
-        if self._sleeper.received:
-            self._child.send_signal(self._sleeper.received)
+            if outcome:
+                free = f"attempt {standing.attempt + 1}, which uses no retry"
+                before = f"retry {retries} of {self._max_retries}" if standing.is_counted else free
+                began = time.time()
+                self._records.note_wait(target, began, self._sleeper.sleep(outcome, before))
+            if self._sleeper.received:
+                return last
+            arguments = self._arguments(["resume", "--same-inputs"], target, retries)
+            argv = [sys.executable, "-P", "-m", "sandrun", *arguments]
+            # In a session of its own, or Ctrl-C would reach it twice and make it skip its clean-up.
+            self._child = subprocess.Popen(argv, stdout=subprocess.PIPE, close_fds=False, start_new_session=True)
+            if self._sleeper.received:
+                self._child.send_signal(self._sleeper.received)
 
     def _decide(self, standing: Standing, retry: int) -> Pause | GiveUp | None:
         """None is to go on at once: a resume that is sure to be refused says so itself, and exits 2."""
