@@ -264,7 +264,9 @@ class TreeNoted(NodeEvent, on_disk="tree_noted"):
 
     tree: TreeState
     no_longer_dirty: Safe[tuple[str, ...] | None] = None
-    """Unless this is None, `tree.dirty` has only what differs from the attempt's last note of that tree."""
+    """Unless this is None, `tree.dirty` has only what differs from the run's last note of that tree."""
+    dirty_file: Stored | None = None
+    """In place of a long `tree.dirty`."""
 
 
 @keyword_dataclass
@@ -387,6 +389,9 @@ class TreeLeft(Event, on_disk="tree_left"):
     """The commit of each branch that the run has worked on and that still exists."""
     own_files: Safe[tuple[str, ...]]
     """Those that sandrun's output went to."""
+    no_longer_dirty: Safe[tuple[str, ...] | None] = None
+    dirty_file: Stored | None = None
+    """These two are as in `TreeNoted`."""
 
 
 @keyword_dataclass

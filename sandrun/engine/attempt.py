@@ -69,7 +69,7 @@ class AttemptRunner:
         self.plan, self.request, self.past = preparation, preparation.request, preparation.past
         self.spawner, self.listener, self.held = spawner, listener, held
         self.recorder = Recorder(preparation.folder, preparation.attempt, preparation.masker)
-        self.history = self.past.history if self.past else History()
+        self.history = self.past.history if self.past else History(preparation.folder.path)
         self.ledger = self.past.ledger if self.past else Ledger()
         self.state = self.past.state if self.past else RunState(preparation.header)
         self.state.is_for_summary = not self.request.wants_whole_result

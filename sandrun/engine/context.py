@@ -82,8 +82,6 @@ class AttemptContext:
     skips_cleanup: bool = False
     cleanups: set[asyncio.Task[None]] = field(default_factory=set)
     unwatchable_trees: set[str] = field(default_factory=set)
-    noted_trees: dict[str, TreeState] = field(default_factory=dict)
-    """The last `TreeNoted` of each."""
     tree_judges: dict[str, dict[str, Callable[[TreeState, TreeState], Awaitable[None]]]] = field(
         default_factory=lambda: defaultdict(dict)
     )

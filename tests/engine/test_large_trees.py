@@ -5,8 +5,10 @@ from zipfile import ZipFile
 
 import pytest
 
+from sandrun.engine.resuming.history import History
+from sandrun.records.store import RunFolder
 from tests.support.agents import fake_claude
-from tests.support.moving import export
+from tests.support.moving import elsewhere, export, publish
 from tests.support.project import wait_for
 
 TOUCHING = "nodes: {a: {run: touch data.bin, expect: {changes: true}}}"
@@ -24,7 +26,9 @@ def last_event(repo, kind):
 
 
 def unread(repo):
-    return [path for path, (_, content) in last_event(repo, "tree_left")["tree"]["dirty"].items() if "-" in content]
+    history = History((folder := RunFolder(repo.run_folders[0])).path)
+    folder.read(history.apply)
+    return [path for path, (_, content) in history.left[str(repo.dir)].tree.dirty.items() if "-" in content]
 
 
 def test_a_resume_sees_a_change_to_a_file_that_was_never_read_and_no_other(repo, data):
@@ -123,6 +127,31 @@ def test_the_journal_lists_the_dirty_files_once_and_a_cut_node_keeps_its_changes
     assert sizes[0] >= 600 and sizes[1:] == [1, 1]
     repo.resume().exits(0)
     assert [change["path"] for change in last_event(repo, "node_finished")["changes"]] == ["made-3"]
+
+
+@pytest.mark.slow
+def test_the_journal_does_not_grow_with_untouched_files_and_a_resume_still_knows_them(repo):
+    for number in range(1500):
+        repo.write(f"data/{number:04}", "old")
+    repo.run("nodes: {check: {run: mark check, expect: {changes: false}}, ship: {run: switch up}}").exits(1)
+    repo.resume().exits(1)
+    (folder,) = repo.run_folders
+    assert (folder / "events.jsonl").stat().st_size < 15_000 and repo.take_marks() == ["check"]
+    (repo.dir / "data/1400").unlink()
+    assert "data/1400" in repo.resume().exits(1).err and repo.take_marks() == ["check"]
+    repo.resume().exits(1)
+    assert repo.marks == []
+
+    (listing,) = folder.glob("attempt-*/*/dirty.json")
+    publish(repo)
+    other = elsewhere(repo)
+    listing.write_bytes((whole := listing.read_bytes()).replace(b"data/0001", b"../a/0001"))
+    assert "not the run's to use" in other.sandrun("import", export(repo)).exits(2).err
+    listing.write_bytes(whole)
+    other.sandrun("import", export(repo)).exits(0)
+    listing.write_bytes(whole[:-1])
+    assert f"{listing} is shorter than the record says" in repo.resume().exits(2).err
+    repo.sandrun("show", "last").exits(0)
 
 
 @pytest.mark.slow

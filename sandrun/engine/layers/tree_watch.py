@@ -66,13 +66,8 @@ class TreeWatch:
         self._note(self._start)
 
     def _note(self, tree: TreeState) -> None:
-        """Only the first note lists all dirty files, or the journal would grow by that list in each round."""
-        last, gone = self._attempt.noted_trees.get(tree.repository), None
-        self._attempt.noted_trees[tree.repository] = tree
-        if last:
-            gone = tuple(last.dirty.keys() - tree.dirty)
-            tree = replace(tree, dirty=dict(tree.dirty.items() - last.dirty.items()))
-        self._attempt.recorder.emit(TreeNoted(**self._execution.identity, tree=tree, no_longer_dirty=gone))
+        fields = self._attempt.history.tree_notes.fields_for(tree, self._attempt.recorder)
+        self._attempt.recorder.emit(TreeNoted(**self._execution.identity, **fields))
 
     @contextmanager
     def on_its_branch(self) -> Iterator[None]:

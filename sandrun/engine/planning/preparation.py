@@ -226,7 +226,7 @@ def _claim(folder: RunFolder, afresh: str, held: ExitStack) -> Past:
     claim = held.enter_context(Claim(folder))
     if not claim.acquire():
         raise ResumeError(f"run {folder.id} is still running or is attached to; wait for that to end, or {afresh}")
-    history, ledger = History(), Ledger()
+    history, ledger = History(folder.path), Ledger()
     for repository, path in written_files(folder):
         history.own_files[repository].add(path)
 

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from sandrun.errors import ErrorInfo, RepeatLimitError
 from sandrun.events import (
@@ -25,8 +26,9 @@ from sandrun.events import (
     lasting,
 )
 from sandrun.execution_id import ExecutionId
-from sandrun.git.contents import WITH_SECRET, Differences
+from sandrun.git.contents import WITH_SECRET
 from sandrun.light_dataclasses import light_dataclass
+from sandrun.records.tree_notes import TreeNotes
 
 
 @light_dataclass
@@ -53,7 +55,8 @@ def edits_of(kind: str, changes: Iterable[FileChange]) -> list[FileChange]:
 
 
 class History:
-    def __init__(self) -> None:
+    def __init__(self, run_folder: Path) -> None:
+        self.tree_notes = TreeNotes(run_folder)
         self.records: dict[str, Record] = {}
         self.last_settled: dict[str, Record] = {}
         """Unlike `records`, this outlasts a rerun that fails, so that one which then passes can keep its version."""
@@ -90,7 +93,6 @@ class History:
         """For each execution whose last run led to a `then: recover` branch, the failure that did."""
         self._waiting_cleanups_before: dict[str | None, int] = {}
         self._attempt = 0
-        self._last_dirty: dict[str, Differences] = {}
         self._noted_since_left: dict[str, set[str]] = defaultdict(set)
         self._loops: dict[str, str | None] = {}
         """By round."""
@@ -115,8 +117,9 @@ class History:
                 self._note_parent(event.key, event.parent)
                 if event.kind in ("agent", "run", "worktree"):
                     self.left.clear()
-            case TreeLeft(tree=tree):
-                self.left[tree.repository] = event
+            case TreeLeft():
+                tree = self.tree_notes.whole(event)
+                self.left[tree.repository] = replace(event, tree=tree)
                 self.trees_after_cut |= dict.fromkeys(self._noted_since_left.pop(tree.repository, ()), tree)
                 self.trees.add(tree.repository)
                 self.own_files[tree.repository].update(event.own_files)
@@ -126,7 +129,7 @@ class History:
                 self.questions[event.key] = self.open_questions[event.key] = event
                 self.last_asked.add(event.key)
             case TreeNoted():
-                self.trees_before_cut[event.key] = self._whole_tree(event)
+                self.trees_before_cut[event.key] = self.tree_notes.whole(event)
                 self.trees_after_cut.pop(event.key, None)
                 self._noted_since_left[event.tree.repository].add(event.key)
             case BranchStarted(then="recover"):
@@ -143,15 +146,6 @@ class History:
             case AttemptFinished():
                 self.last_error, self.last_status = event.error, event.status
                 self.waited_attempts += event.status == "waiting"
-
-    def _whole_tree(self, note: TreeNoted) -> TreeState:
-        tree = note.tree
-        if note.no_longer_dirty is not None:
-            tree = replace(tree, dirty=self._last_dirty.get(tree.repository, {}) | tree.dirty)
-            for path in note.no_longer_dirty:
-                tree.dirty.pop(path, None)
-        self._last_dirty[tree.repository] = tree.dirty
-        return tree
 
     def _finish(self, event: NodeFinished) -> None:
         earlier = self.records.get(event.key)

@@ -24,6 +24,7 @@ async def note_trees(attempt: AttemptContext) -> None:
                     listing = await attempt.git.run(tree, "for-each-ref", form, "refs/heads")
                     listed = (line.split(" ") for line in listing.text.splitlines())
                     tips = {name: commit for name, commit in listed if name in branches} | tips
+                fields = attempt.history.tree_notes.fields_for(state, attempt.recorder)
                 attempt.recorder.emit(
-                    TreeLeft(tree=state, tips=tips, own_files=tuple(attempt.trees.on_disk.own_files[tree]))
+                    TreeLeft(**fields, tips=tips, own_files=tuple(attempt.trees.on_disk.own_files[tree]))
                 )

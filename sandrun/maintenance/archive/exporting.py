@@ -85,7 +85,7 @@ class _Packer:
         self, folder: RunFolder, target: Path, spawner: Spawner, confinement: Confinement, masker: Masker
     ) -> None:
         self._folder, self._target, self._spawner, self._confinement = folder, target, spawner, confinement
-        self._git, self._history = Git(spawner, notes=folder.git_notes), History()
+        self._git, self._history = Git(spawner, notes=folder.git_notes), History(folder.path)
         self._edited: dict[str, list[str]] = {}
         """By a node's folder, the files that its diff may show."""
         self._state = folder.read(self._remember)

@@ -68,7 +68,7 @@ class _Importer:
         self._git = Git(self._spawner, notes=scratch / "steps")
         self._confinement = Confinement(self._spawner, store.home)
         held.push_async_callback(self._confinement.stop)
-        self._older, self._leaving = History(), list[Worktree]()
+        self._older, self._leaving = History(self._folder.path), list[Worktree]()
         """What the store's own copy of the run says, and its worktrees."""
         self._branches: dict[str, Tips] = {}
         self._trees: list[tuple[ArrivingTree, Worktree | None]] = []

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from sandrun.events import (
     RunCreated,
     Stored,
     TreeLeft,
+    TreeNoted,
     TreeState,
     Worktree,
     WorktreeFinished,
@@ -33,6 +34,7 @@ from sandrun.records.files import GIVEN_FILE
 from sandrun.records.journal import JournalReader
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder
+from sandrun.records.tree_notes import listed_in
 
 
 def course_of(journal: Path, most: int | None = None) -> tuple[int, str]:
@@ -116,7 +118,7 @@ class Rewriter:
                 tree = event["tree"]["repository"]
                 event["own_files"] = sorted({*event["own_files"], *self.own_files.get(tree, ())})
                 if tree == self.root and tree not in self.own_files:  # No node worked there.
-                    event["tree"]["dirty"] = {}
+                    event["tree"]["dirty"], event["dirty_file"], event["no_longer_dirty"] = {}, None, None
             case "worktree_opened" if event["worktree"]["branch"] in self.foreign_branches:
                 event["worktree"]["is_named"] = True
         return event
@@ -140,6 +142,9 @@ class Rewriter:
         def check(event: object) -> None:
             for part in _parts_of(event):
                 self._check(part)
+            if isinstance(event, TreeNoted | TreeLeft) and event.dirty_file:
+                _room_in_a_line()(event.dirty_file.size)
+                self._check(replace(event.tree, dirty=listed_in(event, self.record)))
 
         try:
             state = RunFolder(self.record).read(check)
