@@ -392,6 +392,8 @@ class TreeLeft(Event, on_disk="tree_left"):
     no_longer_dirty: Safe[tuple[str, ...] | None] = None
     dirty_file: Stored | None = None
     """These two are as in `TreeNoted`."""
+    is_confirmed: bool = False
+    """`tree` is as the last node that looked left it. This says that a look at the very end found the same."""
 
 
 @keyword_dataclass

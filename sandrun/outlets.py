@@ -6,7 +6,6 @@ A descriptor that is shared with other programs cannot be made non-blocking, so 
 import errno
 import os
 import stat
-import sys
 import tempfile
 import threading
 import time
@@ -80,13 +79,9 @@ class _Outlet:
         with self.changed:
             if self.error:
                 raise self.error.with_traceback(None)
-            if not self.waiting_since and sys.platform == "linux":
-                with suppress(OSError):  # What fits at once needs no thread to be woken.
-                    data = data[os.pwritev(self._descriptor, [data], -1, os.RWF_NOWAIT) :]
-            if data:
-                self._backlog.add(data)
-                self.waiting_since = self.waiting_since or time.monotonic()
-                self.changed.notify_all()
+            self._backlog.add(data)
+            self.waiting_since = self.waiting_since or time.monotonic()
+            self.changed.notify_all()
 
     def _serve(self) -> None:
         while not self.error:

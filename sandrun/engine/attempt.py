@@ -169,12 +169,7 @@ class AttemptRunner:
     def _make_context(self, recorder: Recorder) -> AttemptContext:
         own_files = [1, 2, *([self.events_file.descriptor] if self.events_file else [])]
         plan, spawner, options = self.plan, self.spawner, self.request.options
-        has_sandbox = any(node.spec.sandbox for node in plan.loaded.graph.root.walk())
-        obeyed = (
-            [*plan.loaded.files, *(each.build for each in self.containers if each.build)],
-            plan.loaded.settings_folders,
-        )
-        confinement = Confinement(spawner, plan.store.home, *obeyed, self.backends) if has_sandbox else None
+        confinement = self._confinement()
         if confinement:
             self.cleanup.push_async_callback(confinement.stop)
         git = ConfinedGit(spawner, confinement=confinement) if confinement else Git(spawner)
@@ -207,6 +202,15 @@ class AttemptRunner:
             attempt.own_trees.add(checkout)
             attempt.branches.chosen |= branch_in_head(checkout)
         return attempt
+
+    def _confinement(self) -> Confinement | None:
+        loaded = self.plan.loaded
+        if not (sandboxes := [node.spec.sandbox for node in loaded.graph.root.walk() if node.spec.sandbox]):
+            return None
+        obeyed = [*loaded.files, *(each.build for each in self.containers if each.build)]
+        if any(each.network is not True for each in sandboxes):  # A build has the network, and may run what it copies.
+            obeyed += self.backends.copied_into_images()
+        return Confinement(self.spawner, self.plan.store.home, obeyed, loaded.settings_folders, self.backends)
 
     def _tell(self, message: str) -> None:
         """Also during `check`, when there is no record yet."""

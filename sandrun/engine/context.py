@@ -86,6 +86,8 @@ class AttemptContext:
         default_factory=lambda: defaultdict(dict)
     )
     """By tree and key, how to tell each unfinished node with `expect.changes` or `patience` of an outside change."""
+    programs_begun: int = 0
+    programs_ended: int = 0
     own_trees: set[str] = field(init=False)
     """Those that its commands and agents have run in, or will."""
     own_branches: set[str | None] = field(init=False)

@@ -62,11 +62,14 @@ class UntouchedFiles(Generic[T]):
         from inotify_simple import flags
 
         for event in self._inotify.read(timeout=0):
-            place = self._folders.get(event.wd)
-            if place and event.name:
-                self.by_tree[place[0]].pop(os.path.join(place[1], event.name), None)
-            elif place or event.mask & flags.Q_OVERFLOW:  # A folder itself has changed, or events were lost.
+            if event.mask & flags.Q_OVERFLOW:
                 self._start_afresh()
+            elif place := self._folders.get(event.wd):
+                tree, path = place[0], os.path.join(place[1], event.name)
+                self.by_tree[tree].pop(path, None)
+                # A folder tells of its own deletion only once no process is in it, but its parent does at once.
+                if not event.name or (tree, path) in self._is_watched:
+                    self._start_afresh()
 
     def _start_afresh(self) -> None:
         for descriptor in self._folders:

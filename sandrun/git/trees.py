@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -10,6 +9,7 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
+from sandrun.disk import has_git_data
 from sandrun.errors import GitError
 from sandrun.events import FileChange, TreeState
 from sandrun.git.calls import SUBMODULE_MODE, Git, content_name
@@ -104,7 +104,7 @@ class Trees:
 
     async def contents(self, repository: str, paths: Collection[str]) -> dict[str, str | None]:
         """What `paths` hold now, in a repository or in what is left of one."""
-        if not os.path.exists(os.path.join(repository, ".git")):
+        if not has_git_data(repository):
             return await self._read_files(repository, paths, None)
         state = await self.state(repository)
         committed = await self._files_of(repository, state.commit)
@@ -150,7 +150,7 @@ class Trees:
     async def _content_of_repository(self, folder: str) -> str:
         """A submodule is its commit and what differs from that."""
         with suppress(GitError):
-            if os.path.lexists(f"{folder}/.git"):
+            if has_git_data(folder):
                 inner = await self._look(folder)
                 state = digest(inner.commit, sorted(inner.dirty.items())) if inner.dirty else inner.commit
                 return f"{SUBMODULE_MODE}:{state}"

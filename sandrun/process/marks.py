@@ -54,15 +54,13 @@ def marked(marks: range) -> list[int]:
 
 
 def _send(pids: Iterable[int], marks: range, *signals: int) -> None:
+    import psutil
+
     for pid in pids:
-        with suppress(OSError):
-            # The descriptor stays with this process, so its pid cannot change hands after the check.
-            process = os.pidfd_open(pid)
-            try:
-                for number in signals if _mark_on(pid) in marks else ():
-                    signal.pidfd_send_signal(process, number)
-            finally:
-                os.close(process)
+        with suppress(OSError, psutil.Error):
+            process = psutil.Process(pid)  # It refuses to signal a pid that has changed hands since.
+            for number in signals if _mark_on(pid) in marks else ():
+                process.send_signal(number)
 
 
 async def _await_end(marks: range, seconds: float, meanwhile: Callable[[list[int]], None] | None = None) -> list[int]:

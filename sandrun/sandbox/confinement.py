@@ -43,7 +43,7 @@ class Confinement:
         """`own_files` are those that the next attempt obeys, such as the workflow."""
         self._spawner, self._records = spawner, records
         self.backends = backends or Backends(spawner, records)
-        self.own_files = [*own_files, *self.backends.copied_into_images()]
+        self.own_files = list(own_files)
         self._settings_folders = SettingsFolders(read_only := list(settings_folders))
         # Nothing can be mounted over a link, so one is safe only in a folder that is read-only inside.
         self._own_links = [link for link in _links_to(self.own_files) if link.parent not in read_only]
@@ -59,7 +59,7 @@ class Confinement:
             fix = "start the run in the project's own folder"
             raise SandboxError(f"the sandbox cannot hide the home folder, as {folder} holds it; {fix}", retryable=False)
         if is_within(folder, self.own_files):
-            message = f"`sandbox.build` may copy all of {folder}, so a sandbox there could change the next image"
+            message = f"`sandbox.build` may copy all of {folder}, so a sandbox there could use the build's network"
             fix = "name the files in COPY, give the Containerfile a folder of its own, or build it and give `image`"
             raise SandboxError(message, hint=fix, retryable=False)
         if link := next((each for each in self._own_links if each.is_relative_to(folder)), None):

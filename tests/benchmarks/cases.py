@@ -36,10 +36,12 @@ def commands(bench):
     run = bench.sandrun("one", chain(1))
     once, retry = bench.medians(bench.timed(run), bench.timed(["sandrun", "retry", run[2]]), rounds=3 * bench.rounds)
     yield Row("`retry` on a run that succeeds", f"{retry:.3f} s; `run` {once:.3f} s", retry / once, 1.25, "times `run`")
+    empty = "import typer\ndef main(flag: bool = False): pass\ntyper.run(main)"
     for words in ("--version", "runs", "show last", "logs last"):
-        contenders = ["sandrun", *words.split()], [sys.executable, "-c", "import typer"]
-        ours, bare = bench.medians(*map(bench.timed, contenders), rounds=2 * bench.rounds)
-        yield Row(f"`{words}`", f"{ours:.3f} s; importing Typer {bare:.3f} s", ours / bare, 1.7, "times that")
+        contenders = ["sandrun", *words.split()], *([sys.executable, "-c", code] for code in ("import typer", empty))
+        ours, bare, floor = bench.medians(*map(bench.timed, contenders), rounds=2 * bench.rounds)
+        figures = f"{ours:.3f} s; importing Typer {bare:.3f} s; a Typer command that does nothing {floor:.3f} s"
+        yield Row(f"`{words}`", figures, ours / bare, 1.7, "times importing Typer")
 
 
 def further_calls(bench):

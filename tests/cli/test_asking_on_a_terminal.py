@@ -102,3 +102,20 @@ def test_edits_during_the_question_are_no_change_of_the_group(repo, answers_late
     if answers_later:
         repo.sandrun("answer", "last", "approve").exits(0)
         repo.resume().exits(0)
+
+
+@pytest.mark.parametrize("is_during_the_question", [False, True])
+def test_a_write_that_no_node_looked_at_stays_the_groups(repo, is_during_the_question):
+    script = f"{'await go; ' * is_during_the_question}echo stray > '{repo.dir}/tracked.txt'; mark wrote"
+    nodes = {"stray": {"cwd": str(repo.side), "run": script}, "gate": {"ask": "Good?"}}
+    nodes["gate"]["needs"] = [] if is_during_the_question else ["stray"]
+    repo.write("flow.yaml", {"nodes": {"group": {"expect": {"changes": False}, "nodes": nodes}}})
+    terminal = Terminal(repo, RUN)
+    terminal.shows("reject>")
+    repo.flip("go")
+    wait_for(lambda: repo.marks)
+    terminal.type(b"approve\n")
+    if is_during_the_question:
+        wait_for(lambda: terminal.shows().count("reject>") == 2)
+        terminal.type(b"approve\n")
+    assert "leave the git tree as it was" in terminal.ends(1)

@@ -1,6 +1,7 @@
 """What keeps a look at a large tree cheap misses no change."""
 
 import os
+import subprocess
 from zipfile import ZipFile
 
 import pytest
@@ -66,12 +67,14 @@ EDITS = {
     "through-an-old-link": ("printf new > ../link", ["data/000"]),
     "folder-swapped": ("mv a ../a; mkdir -p a/b; printf new > a/b/deep", ["a/b/deep"]),
     "in-the-new-folder": ("printf newer > a/b/deep", ["a/b/deep"]),
+    "made-anew-under-a-shell": ("rm -r held; mkdir held; printf new > held/file", ["held/file"]),
+    "in-that-folder": ("printf newer > held/file", ["held/file"]),
     "after-too-many-events": ("cd data; seq 9000 | sed 's/.*/010 011/' | xargs touch; printf new > 006", ["data/006"]),
 }
 
 
 def test_each_edit_is_its_own_nodes_once_the_kernel_is_trusted_to_tell_of_writes(repo):
-    for path in ("a/b/deep", *(f"data/{number:03}" for number in range(450))):
+    for path in ("a/b/deep", "held/file", *(f"data/{number:03}" for number in range(450))):
         repo.write(path, "old")
     os.link(repo.dir / "data/000", repo.dir / "../link")
     nodes = {f"warm-up-{number}": {"run": "true"} for number in range(12)}
@@ -83,7 +86,8 @@ def test_each_edit_is_its_own_nodes_once_the_kernel_is_trusted_to_tell_of_writes
         }
     # The kernel does not tell of this one, and a verdict must see it all the same.
     nodes["unreported"] = {"run": "ln data/007 ../late; printf new > ../late", "expect": {"changes": True}}
-    repo.run({"nodes": nodes}).exits(0)
+    with subprocess.Popen("cat", cwd=repo.dir / "held", stdin=subprocess.PIPE):
+        repo.run({"nodes": nodes}).exits(0)
     finished = (event for event in repo.events() if event["type"] == "node_finished" and event["changes"])
     changed = {event["path"]: [change["path"] for change in event["changes"]] for event in finished}
     assert changed == {name: paths for name, (_, paths) in EDITS.items()} | {"unreported": ["data/007"]}

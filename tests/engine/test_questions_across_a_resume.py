@@ -117,3 +117,14 @@ def test_a_group_keeps_its_own_changes_across_a_wait_and_gets_none_of_a_node_bef
     repo.resume("--from", "before").exits(3)
     approve(repo)
     assert repo.resume().exits(1).error["detail"] == "own.txt"
+
+
+def test_a_write_that_no_node_looked_at_stays_the_groups_across_a_wait(repo):
+    stray = {"cwd": str(repo.side), "run": f"echo stray > '{repo.dir}/tracked.txt'"}
+    repo.run({"nodes": {"group": {"expect": {"changes": False}, "nodes": {"a": stray, "b": {"ask": "Good?"}}}}}).exits(
+        3
+    )
+    approve(repo)
+    repo.resume().exits(3)
+    approve(repo)
+    assert repo.resume().exits(1).error["detail"] == "tracked.txt"

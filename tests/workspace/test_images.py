@@ -165,7 +165,11 @@ def test_a_sandbox_cannot_change_what_a_build_copies(project, bubblewrap, folder
         project.write(f"{folder}/{name}", "")
     names = " ".join([*copied, "tools/new", "etc/new.conf", "other"])
     script = f"cd {folder}; for name in {names}; do if echo >> $name; then echo $name; fi; done"
-    later = {"run": "true", "when": "false", "sandbox": {"type": "podman", "build": str(project.dir / folder)}}
+    later = {
+        "run": "true",
+        "when": "false",
+        "sandbox": {"type": "podman", "build": str(project.dir / folder), "network": False},
+    }
     flow = project.write(f"{folder}/tools/flows/a.yaml", {"nodes": {"a": {"run": script, "sandbox": True}, "b": later}})
     assert project.sandrun("run", flow, "--json").exits(0).nodes["a"]["output"] == "other"
 
@@ -173,11 +177,13 @@ def test_a_sandbox_cannot_change_what_a_build_copies(project, bubblewrap, folder
 def test_a_sandbox_in_a_folder_that_a_build_copies_whole_is_refused(repo, bubblewrap):
     repo.program("podman", "exit 1")
     repo.write("Containerfile", "FROM x\nCOPY . /x\n")
-    later = {"run": "true", "when": "false", "sandbox": {"type": "podman", "build": "."}}
+    later = {"run": "true", "when": "false", "sandbox": {"type": "podman", "build": ".", "network": False}}
     nodes = {"a": {"run": "touch made", "sandbox": True}, "b": later}
     error = repo.run({"nodes": nodes}).exits(1).error
     assert (error["type"], "`image`" in error["hint"], (repo.dir / "made").exists()) == ("SandboxError", True, False)
     repo.run({"worktree": True, "nodes": nodes}).exits(0)
+    later["sandbox"]["network"] = True
+    repo.run({"nodes": nodes}).exits(0)
 
 
 def test_a_new_file_in_a_folder_that_a_build_copies_is_not_merged(repo, bubblewrap):
@@ -185,6 +191,6 @@ def test_a_new_file_in_a_folder_that_a_build_copies_is_not_merged(repo, bubblewr
     repo.write("box/Containerfile", "FROM x\nCOPY tools /x\n")
     repo.write("box/tools/old", "")
     repo.commit()
-    later = {"run": "true", "when": "false", "sandbox": {"type": "podman", "build": "box"}}
+    later = {"run": "true", "when": "false", "sandbox": {"type": "podman", "build": "box", "network": False}}
     nodes = {"a": {"run": "touch box/tools/new box/other", "sandbox": True, "worktree": {"merge": True}}, "b": later}
     assert "changes box/tools/new, and" in repo.run({"nodes": nodes}).exits(1).error["message"]

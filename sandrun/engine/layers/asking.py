@@ -42,15 +42,18 @@ class Asking:
         return answer
 
     async def _ask_in_person(self, person: Person, question: QuestionAsked) -> Answer | None:
-        if question.tree and question.tree not in self._attempt.unwatchable_trees:
-            await self._attempt.trees.last_state(question.tree)  # There may have been no look yet.
+        attempt, tree = self._attempt, question.tree
+        programs_ended = attempt.programs_ended
+        if tree and tree not in attempt.unwatchable_trees:
+            # There may have been no look yet, or none since a read-only agent wrote there.
+            await (attempt.trees.state if attempt.tree_judges[tree] else attempt.trees.last_state)(tree)
         while answer := await person.ask(masked(question, self._recorder.masker)):
-            if not (question.tree and (paths := await self._changed_from_outside(question.tree))):
+            if not (tree and (paths := await self._changed_from_outside(tree, programs_ended))):
                 return answer
             self._say_why_again(f"the files have changed ({some(paths)})")
         return None
 
-    async def _changed_from_outside(self, tree: str) -> list[str]:
+    async def _changed_from_outside(self, tree: str, programs_ended: int) -> list[str]:
         """Since the run last looked. While one of its nodes may be editing there, a change counts as that node's."""
         attempt, trees = self._attempt, self._attempt.trees
         if attempt.editors[tree] or tree in attempt.unwatchable_trees:
@@ -59,8 +62,9 @@ class Asking:
         changes = lasting(await trees.changes(before, now := await trees.state(tree)))
         if attempt.editors[tree] or not changes:
             return []
-        for leave_out in list(attempt.tree_judges[tree].values()):
-            await leave_out(before, now)
+        if attempt.programs_begun == programs_ended:  # None has run since the question, so a person made these.
+            for leave_out in list(attempt.tree_judges[tree].values()):
+                await leave_out(before, now)
         return [change.path for change in changes if change.path not in trees.on_disk.own_files[tree]]
 
     def _put(self, text: str, choices: Sequence[str]) -> QuestionAsked:

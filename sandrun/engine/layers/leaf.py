@@ -101,6 +101,7 @@ async def _perform(
     )
     if spec.may_edit:
         attempt.editors[execution.result.tree].add(execution.key)
+    attempt.programs_begun += spec.starts_program
     try:
         run_context.require_record()
         output = await action.perform(run_context)
@@ -111,6 +112,7 @@ async def _perform(
             error.note(hint=_SANDBOX_HINT if isinstance(error, CommandError) else None)
         raise
     finally:
+        attempt.programs_ended += spec.starts_program
         execution.has_acted |= run_context.has_acted
         calls.used = run_context.used or calls.used
     if recorder.failure:

@@ -76,7 +76,7 @@ class History:
         self.trees_before_cut: dict[str, TreeState] = {}
         """The tree before each execution that was cut off before it could look at its changes."""
         self.trees_after_cut: dict[str, TreeState] = {}
-        """For those, how the run then left that tree. There is none after a kill."""
+        """For those, how the run then left that tree. There is none after a kill, or a change that no node saw."""
         self.last_error: ErrorInfo | None = None
         self.last_status: RunStatus | None = None
         self.waited_attempts = 0
@@ -120,7 +120,8 @@ class History:
             case TreeLeft():
                 tree = self.tree_notes.whole(event)
                 self.left[tree.repository] = replace(event, tree=tree)
-                self.trees_after_cut |= dict.fromkeys(self._noted_since_left.pop(tree.repository, ()), tree)
+                cut = self._noted_since_left.pop(tree.repository, ())
+                self.trees_after_cut |= dict.fromkeys(cut if event.is_confirmed else (), tree)
                 self.trees.add(tree.repository)
                 self.own_files[tree.repository].update(event.own_files)
             case NodeActed():
