@@ -26,9 +26,9 @@ def chain(count):
 
 def one_call(bench):
     contenders = bench.sandrun("one", chain(1)), bench.sandcastle("chain", 1, "answer")
-    libraries = [sys.executable, "-c", "import asyncio, typer, yaml; from pydantic import BaseModel, TypeAdapter"]
+    libraries = [sys.executable, HERE / "bare_stack.py", contenders[0][2]]
     ours, theirs, bare = bench.medians(*map(bench.timed, (*contenders, libraries)), rounds=3 * bench.rounds)
-    figures = f"{ours:.3f} s; Sandcastle {theirs:.3f} s; importing the libraries {bare:.3f} s"
+    figures = f"{ours:.3f} s; Sandcastle {theirs:.3f} s; the libraries alone {bare:.3f} s"
     yield Row("One instant call", figures, ours / theirs, 0.65, "of Sandcastle")
 
 
@@ -36,7 +36,7 @@ def commands(bench):
     run = bench.sandrun("one", chain(1))
     once, retry = bench.medians(bench.timed(run), bench.timed(["sandrun", "retry", run[2]]), rounds=3 * bench.rounds)
     yield Row("`retry` on a run that succeeds", f"{retry:.3f} s; `run` {once:.3f} s", retry / once, 1.25, "times `run`")
-    empty = "import typer\ndef main(flag: bool = False): pass\ntyper.run(main)"
+    empty = "import os, typer\ndef main(flag: bool = False): os._exit(0)\ntyper.run(main)"
     for words in ("--version", "runs", "show last", "logs last"):
         contenders = ["sandrun", *words.split()], *([sys.executable, "-c", code] for code in ("import typer", empty))
         ours, bare, floor = bench.medians(*map(bench.timed, contenders), rounds=2 * bench.rounds)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from functools import partial
 
 from tests.benchmarks.bench import MIB, Row
 
@@ -47,13 +48,24 @@ def added_files(bench):
 def many_files(bench):
     tracked, untracked = _repository(bench, "tracked", 50_000, tracked=True), _repository(bench, "untracked", 50_000)
     stale = shutil.copytree(tracked, bench.root / "stale", copy_function=shutil.copy)
-    chains = [bench.sandrun(f"chain-{n}", {f"call-{i}": {"prompt": "answer"} for i in range(n)}) for n in (2, 12)]
+    chains = [bench.sandrun(f"chain-{n}", {f"call-{i}": {"prompt": "answer"} for i in range(n)}) for n in (2, 22)]
     for name, repo in (("tracked", tracked), ("untracked", untracked), ("tracked, with stale times", stale)):
         contenders = [*(bench.timed(run, cwd=repo) for run in chains), bench.timed(["git", "status"], cwd=tracked)]
-        short, long, status = bench.medians(*contenders, rounds=min(bench.rounds, 3))
-        each = (long - short) / 10
+        short, long, status = bench.medians(*contenders)
+        each = (long - short) / 20
         figures = f"{each:.3f} s; warm `git status` of 50,000 tracked {status:.3f} s"
         yield Row(f"Each further call among 50,000 files, {name}", figures, each / status, 1.3, "times `git status`")
+
+    sizes = []
+    checks = {"run": "true", "expect": {"changes": False}, "for_each": "range(5)"}
+    for repo in (tracked, untracked):
+        bench.forget_runs()
+        run = bench.sandrun("noted", {"checks": checks, "end": {"fail": "No."}})
+        for _ in range(3):
+            bench.run([*run, "--resume"], code=1, cwd=repo)
+        sizes += [journal.stat().st_size / 1000 for journal in bench.records.glob("runs/*/events.jsonl")]
+    figures = f"{sizes[1]:.1f} KB; in a clean tree {sizes[0]:.1f} KB"
+    yield Row("The journal of 3 attempts among 50,000 untracked files", figures, sizes[1] / sizes[0], 1.3, "times that")
 
     (tracked / ".git/info/exclude").write_text("vendor\n")
     (tracked / "vendor").mkdir()
@@ -61,7 +73,11 @@ def many_files(bench):
         (untracked / f"part-{part}").rename(tracked / f"vendor/part-{part}")
     run = bench.sandrun("tree", {"call": {"prompt": "answer", "worktree": {"copy": ["vendor"]}}})
     add = "git worktree add -q --detach ../bare; cp -a vendor ../bare; git worktree remove --force ../bare"
-    contenders = bench.timed(run, cwd=tracked), bench.timed(["sh", "-ec", add], cwd=tracked)
-    ours, bare = bench.medians(*contenders, rounds=min(bench.rounds, 3))
+
+    def on_a_settled_disk(argv):
+        os.sync()  # Or one would pay for writing out the other's files.
+        return bench.run(argv, cwd=tracked).seconds
+
+    ours, bare = bench.medians(*(partial(on_a_settled_disk, argv) for argv in (run, ["sh", "-ec", add])))
     figures = f"{ours:.2f} s; `git worktree add`, `cp -a` and `git worktree remove` {bare:.2f} s"
     yield Row("A worktree of 50,000 files, with 20,000 copied", figures, ours / bare, 1.3, "times git and cp")
