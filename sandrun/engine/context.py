@@ -88,6 +88,8 @@ class AttemptContext:
     """By tree and key, how to tell each unfinished node with `expect.changes` or `patience` of an outside change."""
     programs_begun: int = 0
     programs_ended: int = 0
+    programs_before_look: dict[str, int] = field(default_factory=dict)
+    """By tree, how many had ended when the last look for a verdict began."""
     own_trees: set[str] = field(init=False)
     """Those that its commands and agents have run in, or will."""
     own_branches: set[str | None] = field(init=False)

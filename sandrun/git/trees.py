@@ -50,10 +50,10 @@ class Trees:
         """As the last node left it, however long ago."""
         return self._latest.get(repository) or await self.state(repository)
 
-    async def recent_state(self, repository: str) -> TreeState:
+    def recent_state(self, repository: str) -> TreeState | None:
         """The state just after one node is the state before the next, which saves every second look."""
         is_recent = time.monotonic() - self._looked_at.get(repository, 0) < _RECENT_SECONDS
-        return await (self.last_state if is_recent else self.quick_state)(repository)
+        return self._latest.get(repository) if is_recent else None
 
     async def state(self, repository: str) -> TreeState:
         """Asks after every dirty file: for a look that decides something."""

@@ -172,3 +172,11 @@ def test_stale_times_are_paid_for_once_and_the_users_index_is_left_alone(repo):
     nodes["edit"] = {"run": "echo more >> tracked.txt", "expect": {"changes": True}}
     repo.run({"nodes": nodes}).exits(0)
     assert not [*repo.home.glob("runs/*/indexes-*")]
+
+
+def test_a_verdict_takes_over_the_last_look_only_if_no_program_has_run_since(repo):
+    quiet = {"run": "true", "expect": {"changes": False}}
+    stray = {"cwd": str(repo.side), "run": f"echo stray > '{repo.dir}/tracked.txt'"}
+    repo.env["GIT_TRACE"] = str(trace := repo.side / "trace")
+    repo.run({"nodes": {"a": quiet, "b": quiet, "stray": stray, "c": quiet}}).exits(0)
+    assert trace.read_text().count("git status") == 5

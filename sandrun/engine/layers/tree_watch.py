@@ -42,7 +42,9 @@ class TreeWatch:
         if not (self._tree_decides or (self._may_edit and repository not in attempt.unwatchable_trees)):
             return
         try:
-            self._before = await (attempt.trees.state if self._tree_decides else attempt.trees.recent_state)(repository)
+            # A verdict rests only on a full look that no program has run during or after.
+            may_reuse = not self._tree_decides or attempt.programs_before_look.get(repository) == attempt.programs_begun
+            self._before = (may_reuse and attempt.trees.recent_state(repository)) or await self._look(repository)
         except GitError as error:
             self._cannot_watch(repository, error)
         if self._before and self._tree_decides:
@@ -54,6 +56,14 @@ class TreeWatch:
                 await self._leave_out(left, self._before)
             else:
                 self._note(self._start)
+
+    async def _look(self, repository: str) -> TreeState:
+        attempt = self._attempt
+        if not self._tree_decides:
+            return await attempt.trees.quick_state(repository)
+        ended, state = attempt.programs_ended, await attempt.trees.state(repository)
+        attempt.programs_before_look[repository] = ended
+        return state
 
     async def _leave_out(self, then: TreeState, now: TreeState) -> None:
         """What happened between those two is not its work. A file that it had changed by then stays its change."""
@@ -90,7 +100,7 @@ class TreeWatch:
         attempt.tree_judges[before.repository].pop(self._execution.key, None)
         start = self._start or before
         try:
-            after = await (attempt.trees.state if self._tree_decides else attempt.trees.quick_state)(before.repository)
+            after = await self._look(before.repository)
             try:
                 result.changes = await attempt.trees.changes(start, after)
             except GitError:
