@@ -53,8 +53,8 @@ class FileScope:
 
 
 @light_dataclass
-class EnvOrigin:
-    """An `env` section as it is written, and the scope in which it was rendered."""
+class Origin:
+    """An `env` section or a `cwd` as it is written, and the scope in which it was rendered."""
 
     sources: Mapping[str, str]
     scope: "Scope"
@@ -71,8 +71,9 @@ class Scope:
     """What templates read as `run`."""
     env: Mapping[str, str] = field(default_factory=dict)
     """What the workflow has declared so far."""
-    env_origins: Mapping[str, EnvOrigin] = field(default_factory=dict)
+    env_origins: Mapping[str, Origin] = field(default_factory=dict)
     """For those of `env` that may carry a node's value."""
+    cwd_origin: Origin | None = None
     results: ChainMap[str, Result] = field(default_factory=ChainMap)
     failure_scope: FailureScope = field(default_factory=FailureScope)
     parent: Parent = field(default_factory=lambda: Parent(None))
@@ -117,14 +118,14 @@ class Scope:
         return kind(self.file.loaded.templates, names if nodes is None else {**names, "nodes": nodes})
 
     def with_env(self, variables: Mapping[str, str], sources: Mapping[str, str] | None = None) -> "Scope":
-        origins = {**self.env_origins, **dict.fromkeys(sources, EnvOrigin(sources, self))} if sources else None
+        origins = {**self.env_origins, **dict.fromkeys(sources, Origin(sources, self))} if sources else None
         return replace(self, env={**self.env, **variables}, env_origins=origins or self.env_origins)
 
     def with_cwd(self, source: str, render: Renderer) -> "Scope":
         if not (folder := render.text(source, "cwd")):
             raise TemplateError("`cwd` is empty once its template is rendered")
         cwd = self.cwd / (os.path.expanduser(folder) if source.startswith("~") else folder)
-        return replace(self, cwd=cwd if "\0" in folder else cwd.resolve())
+        return replace(self, cwd=cwd if "\0" in folder else cwd.resolve(), cwd_origin=Origin({"cwd": source}, self))
 
     def one_pass(self, step: Step, **loop_names: Any) -> "Scope":
         """The scope of one item or round."""

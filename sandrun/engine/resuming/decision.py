@@ -22,7 +22,7 @@ from sandrun.text import some
 _CHANGED = {
     "definition": "its definition has changed",
     "needs": "something before it ran again",
-    "cwd": "its folder has changed",
+    **dict.fromkeys(("cwd", "passed_cwd"), "its folder has changed"),
     "index": "its item has moved in the list",
     "attempt": "it reads the attempt's number",
     "environment": "it reads the whole environment, which has changed",
@@ -31,8 +31,8 @@ _CHANGED = {
 
 
 def is_from_a_node(premise: str) -> bool:
-    """Whether it is another node's value: one that is read directly, or passed on in an input or a variable."""
-    return premise.partition(".")[0] in ("nodes", "passed", "passed_env")
+    """Whether it is another node's value: one that is read directly, or passed on in an input, `env` or `cwd`."""
+    return premise.partition(".")[0] in ("nodes", "passed", "passed_env", "passed_cwd")
 
 
 def why_rerun(then: Mapping[str, str], now: Mapping[str, str], *, heeds_nodes: bool = True) -> str | None:

@@ -29,7 +29,7 @@ class Premises:
     def of(self, node: GraphNode, scope: Scope, whole: bool) -> dict[str, str]:
         """The names say what has changed when two attempts differ."""
         definition = self._of_definition(scope.file.definitions, node, whole)
-        saw = {"definition": definition, "needs": scope.upstream_version, "cwd": self._of_folder(scope.cwd)}
+        saw = {"definition": definition, "needs": scope.upstream_version, **self._of_cwd(scope)}
         for name in scope.env:
             saw |= self._of_read(("env", name), scope)
         for read in scope.file.definitions.outside_reads(node, whole):
@@ -74,13 +74,22 @@ class Premises:
                 return {f"passed_env.{name}": self.of_value(value), f"env.{name}": rest}
         return {f"env.{name}": self.of_value(value)}
 
-    def _beside_nodes(self, written: Any, sources: Iterable[str], scope: Scope) -> str | None:
-        """If those templates pass on a node's result, a digest of all else that shapes their value.
+    def _of_cwd(self, scope: Scope) -> dict[str, str]:
+        if origin := scope.cwd_origin:
+            if not origin.premises:
+                source, outer = origin.sources["cwd"], self._of_cwd(origin.scope)
+                origin.premises["cwd"] = self._beside_nodes(source, [source], origin.scope, **outer)
+            if rest := origin.premises["cwd"]:
+                return {"passed_cwd": self._of_folder(scope.cwd), "cwd": rest}
+        return {"cwd": self._of_folder(scope.cwd)}
 
-        A result that `with` or `env` passes on must count as it would if read directly: a new one repeats no act.
+    def _beside_nodes(self, written: Any, sources: Iterable[str], scope: Scope, **saw: str) -> str | None:
+        """If those templates, or `saw`, pass on a node's result: a digest of all else that shapes their value.
+
+        What `with`, `env` or `cwd` passes on must count as it would if read directly: a new result repeats no act.
         """
         reads = {read[:2] for source in sources for read in scope.file.loaded.templates.reads(source)}
-        saw = {key: each for read in reads for key, each in self._of_read(read, scope).items()}
+        saw |= {key: each for read in reads for key, each in self._of_read(read, scope).items()}
         rest = sorted((key, each) for key, each in saw.items() if not is_from_a_node(key))
         passes_on = len(rest) < len(saw) or any(read[0] in ("nodes", "iteration") for read in reads)
         return self.of_value([written, rest]) if passes_on else None
