@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
+from typing import Any
 
 from sandrun import limits
 from sandrun.events import NodeFinished, NodeStarted
@@ -87,11 +88,6 @@ def is_agents_call(folder: Path, event: NodeStarted | NodeFinished) -> bool:
     return bool(event.folder and (event.agent or (folder / event.folder / "prompt.txt").exists()))
 
 
-def format_of(folder: Path, agent: str | None) -> str:
-    """Of the stream in one call's log folder: a CLI's name, or `text`."""
-    return stream_format_of(folder / "stdout.log", read_given(folder, ".", texts=()).get("format", agent))
-
-
 class TranscriptReader:
     """Reads one call's log folder, which may still be growing. It holds one line of the stream at a time."""
 
@@ -105,16 +101,16 @@ class TranscriptReader:
         self._open_calls: dict[str, int] = {}
         self._last_error = ""
 
-    def read(self, has_ended: bool) -> Iterator[Entry]:
-        """What is new since the last read."""
+    def read(self, has_ended: bool, given: dict[str, Any] | None = None) -> Iterator[Entry]:
+        """What is new since the last read. A caller that has read what the call was `given` may pass it on."""
         file = self._folder / "stdout.log"
         has_log = file.exists()  # It is made once the prompt is written.
         if not self._has_begun and (has_log or has_ended):
             self._has_begun = True
-            given = read_given(self._folder, ".", texts=["prompt"])
+            given = given or read_given(self._folder, ".", texts=["prompt"])
             if "prompt" in given:
                 yield Prompt(given["prompt"])
-            if has_log and (name := format_of(self._folder, self._agent)) != "text":
+            if has_log and (name := stream_format_of(file, given.get("format", self._agent))) != "text":
                 self._retelling = Retelling(name)
         if has_log:
             yield from self._events(file, self._retelling, has_ended) if self._retelling else self._text(file)

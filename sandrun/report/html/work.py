@@ -79,11 +79,12 @@ class WorkHtml:
         parts, printed = [self._own_error(work), self._question(work)], ""
         if log:
             little, much = min(work.room // 8, _LONGEST_OUTPUT), min(work.room // 2, _LONGEST_OUTPUT)
-            if record.kind != "agent":
+            is_agent = record.kind == "agent"
+            if not is_agent:
                 parts.append(self._text("Command", rows.pop("command", ""), little, log / files.GIVEN_FILE))
             for name in filter(given.__contains__, files.GIVEN_TEXTS):
                 parts.append(self._text(name.capitalize(), as_text(given[name]), little, log / f"{name}.txt"))
-            printed = self._transcript(work, log) if record.kind == "agent" else self._stream(log, "stdout", much)
+            printed = self._transcript(work, log, given) if is_agent else self._stream(log, "stdout", much)
             parts += [printed, self._stream(log, "stderr", little if work.status == "succeeded" else much)]
             changes = changes_html(self._texts, log / files.DIFF_FILE, ended, work.room // 2)
             parts.append(titled("Changes", tag("div", "stack", changes)))
@@ -124,10 +125,10 @@ class WorkHtml:
     def _stream(self, log: Path, name: str, most: int) -> str:
         return titled(name, tag("pre", "", self._texts.file(log / f"{name}.log", most)))
 
-    def _transcript(self, work: Work, log: Path) -> str:
+    def _transcript(self, work: Work, log: Path, given: dict[str, Any]) -> str:
         transcript = TranscriptHtml(self._texts, log / "stdout.log", work.room // 2)
         # Nothing is shortened before it is masked, as a cut may go through a secret.
-        html = transcript.of(TranscriptReader(log, _agent(work.record), None).read(has_ended=True))
+        html = transcript.of(TranscriptReader(log, _agent(work.record), None).read(has_ended=True, given=given))
         work.tool_calls, work.failed_tool_calls = transcript.tool_calls, transcript.failed_tool_calls
         return titled("Transcript", html)
 
