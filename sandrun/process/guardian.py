@@ -20,6 +20,7 @@ import resource
 import select
 import signal
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Collection
@@ -39,7 +40,6 @@ _PR_SET_CHILD_SUBREAPER = 36
 _ADOPTS_ORPHANS = sys.platform == "linux"
 _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 @cache
@@ -165,9 +165,7 @@ class Tree:
             with suppress(OSError, ValueError):
                 resource.setrlimit(RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
         try:
-            # The program is looked for from the keeper's own folder and PATH.
             os.chdir(cwd)
-            os.putenv("PATH", env.get(b"PATH", os.defpath))
             self.pid = self.spawn(argv, env, streams)
             self.seconds_to_finish = finish
         except (OSError, ValueError) as error:
@@ -177,8 +175,11 @@ class Tree:
             os.close(stream)
 
     def spawn(self, argv: list[bytes], env: dict[bytes, bytes], streams: list[int]) -> int:
-        actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
-        return os.posix_spawnp(argv[0], argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON)
+        # Not posix_spawn, which cannot start a session in portable builds of Python, such as conda's.
+        stdin, stdout, stderr = streams
+        process = subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=stderr, env=env, start_new_session=True)
+        process.returncode = 0  # Or Popen would take its exit code away from `reap`.
+        return process.pid
 
     def tell(self, news: str) -> None:
         with suppress(OSError):
