@@ -296,6 +296,8 @@ def encoded(text: str) -> bytes:
 def _why_not_started(number: int, command: Command) -> str:
     if number == errno.E2BIG:
         reason = "an argument or variable is too long for the system (128 KiB on Linux); pass it through `stdin`"
+    elif not command.argv[0]:
+        reason = "the program's name is empty"
     elif not command.cwd.is_dir():
         reason = f"its working directory {command.cwd} does not exist"
     elif number == errno.ENOENT and os.sep not in command.argv[0]:

@@ -69,6 +69,7 @@ def test_env_and_cwd_are_inherited_from_groups(project):
     ("node", "cause"),
     [
         ({"run": ["no-such-program"]}, "no-such-program could not be started: it is not on PATH"),
+        ({"run": ["{{ '' }}", "argument"]}, "the program's name is empty"),
         ({"run": ["./flow.yaml"]}, "Permission denied"),
         ({"run": "true", "cwd": "nowhere"}, "nowhere does not exist"),
         ({"run": ["true", "{{ 'x' * 3000000 }}"]}, "pass it through `stdin`"),
