@@ -150,7 +150,8 @@ def test_the_length_that_longer_paths_bring_a_line_to(good, clone, tmp_path):
 @pytest.mark.slow
 def test_what_a_node_was_given_must_have_its_shape(good, clone, tmp_path):
     name = next(each.filename for each in members(good) if each.filename.endswith("given.json"))
-    for given in ("5", '{"argv": [1]}', '{"env": []}', '{"prompt": 5}', "[" * 5000):
+    deep = ('{"env": {"X": ' + "[" * depth + "]" * depth + "}}" for depth in (600, 5000))
+    for given in ("5", '{"argv": [1]}', '{"env": []}', '{"prompt": 5}', *deep):
         said = clone.sandrun("import", with_parts(good, tmp_path, {name: given})).exits(2).err
         assert "a given.json of its record is damaged" in said
     clone.sandrun("import", with_parts(good, tmp_path, {name: '{"argv": ["torn'})).exits(0)

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from sandrun import limits
 from sandrun.maintenance.archive.paths import refuse
+from sandrun.text import parse_json
 
 
 class _Given(BaseModel):
@@ -27,8 +28,8 @@ def check_given(file: Path) -> None:
     if file.stat().st_size > limits.LINE_BYTES:
         refuse(f"a {file.name} of its record is larger than {limits.in_mib(limits.LINE_BYTES)}")
     try:
-        _Given.model_validate(json.loads(file.read_bytes().decode(errors="replace")))
+        _Given.model_validate(parse_json(file.read_bytes().decode(errors="replace")))
     except json.JSONDecodeError:
         pass  # A runner that was killed leaves it torn, and readers pass over that.
-    except (ValueError, RecursionError):
+    except ValueError:
         refuse(f"a {file.name} of its record is damaged")
