@@ -160,9 +160,9 @@ class Compiled:
             for part in parts:
                 _restore(part)
             self._tree.set_lineno(1).set_environment(_ENVIRONMENT)
-            if "{%" in source:
+            if any(isinstance(part, nodes.Stmt) and not isinstance(part, nodes.Output | nodes.If) for part in parts):
                 names = meta.find_undeclared_variables(self._tree)
-            else:  # Only a statement can bind a name, and Jinja generates all the code to find out.
+            else:  # Only another statement can bind a name, and Jinja generates all the code to find out.
                 names = {part.name for part in parts if isinstance(part, nodes.Name)} - {"self", *_ENVIRONMENT.globals}
             self.reads = frozenset(chain for chain in _chains(self._tree) if chain[0] in names)
         except TemplateSyntaxError as error:
