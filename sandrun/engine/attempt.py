@@ -77,6 +77,9 @@ class AttemptRunner:
         self.events_file: EventsFile | None = None
         self.rehearsal: AttemptContext | None = None
         self.opening_events: list[Event] = []
+        self._checkout: set[str] = set()
+        self._first_branch: dict[str, str | None] = {}
+        """Both are empty unless nodes work in the checkout itself."""
         self.signal: Signals | None = None
         self.on_record: Callable[[], None] = lambda: None
         """Called once the run's folder exists."""
@@ -92,10 +95,13 @@ class AttemptRunner:
         """Raises a Refusal."""
         plan, loaded = self.plan, self.plan.loaded
         if self.past:
-            from sandrun.engine.resuming.plan import plan_resume  # A first attempt needs none of `resume`.
-
             guard_processes(self.past.claim, self.spawner)
             await end_survivors(plan.folder, has_crashed=self.state.status == "crashed")
+        if (tree := repository_of(plan.directory)) and _works_in_checkout(loaded):
+            self._checkout, self._first_branch = {tree}, await branch_in_head(Git(self.spawner), tree)
+        if self.past:
+            from sandrun.engine.resuming.plan import plan_resume  # A first attempt needs none of `resume`.
+
             rehearsal = self._make_context(Recorder(plan.folder, plan.attempt, plan.masker))
             rehearsal.is_rehearsal, rehearsal.options = True, replace(rehearsal.options, keep_going=True)
             await find_images(rehearsal)
@@ -198,9 +204,9 @@ class AttemptRunner:
         if self.rehearsal:
             attempt.branches, on_disk.noted = self.rehearsal.branches, self.rehearsal.trees.on_disk.noted
             attempt.own_trees |= self.rehearsal.own_trees
-        elif (checkout := repository_of(attempt.directory)) and _works_in_checkout(plan.loaded):
-            attempt.own_trees.add(checkout)
-            attempt.branches.chosen |= branch_in_head(checkout)
+        else:
+            attempt.own_trees |= self._checkout
+            attempt.branches.chosen |= self._first_branch
         return attempt
 
     def _confinement(self) -> Confinement | None:

@@ -43,7 +43,7 @@ class StepNote:
 
     def remove_locks(self) -> None:
         for lock in map(Path, self.locks):
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, NotADirectoryError):  # Beside a reftable, `refs/heads` is a file.
                 written = lock.stat().st_mtime
                 if self.was_running_at(written) and not _has_git_from_before(written, self.tree):
                     lock.unlink()

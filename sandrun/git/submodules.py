@@ -66,6 +66,7 @@ async def _fill(git: Git, folder: Path, data: Path, source: Path, commit: str) -
     await git.run("/", "config", "--file", str(data / "config"), "core.worktree", str(folder))
     folder.mkdir(parents=True, exist_ok=True)
     (folder / ".git").write_bytes(os.fsencode(f"gitdir: {data}\n"))
+    await git.run(folder, "update-ref", "--no-deref", "HEAD", commit)  # A reftable holds a HEAD of its own.
     await git.run(folder, "read-tree", "-u", "--reset", "HEAD", access="update")
 
 

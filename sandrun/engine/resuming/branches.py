@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sandrun.errors import GitError
 from sandrun.events import TreeState
+from sandrun.git.calls import Git
 from sandrun.git.layout import layout_of
 
 
@@ -21,12 +22,13 @@ def how_to_switch(tree: str, branch: str | None) -> str:
     return f"switch back with `{shlex.join(['git', '-C', tree, 'switch', branch])}`" if branch else "switch back"
 
 
-def branch_in_head(tree: str) -> dict[str, str | None]:
-    """The tree with its branch, if that can be read without starting git."""
-    with suppress(OSError):
+async def branch_in_head(git: Git, tree: str) -> dict[str, str | None]:
+    """The tree with its branch, if that can be read. Only a reftable takes a call of git."""
+    with suppress(OSError, GitError):
         head = os.fsdecode((layout_of(Path(tree)).own / "HEAD").read_bytes()).strip()
-        if not head.endswith("/.invalid"):  # As in a reftable repository.
-            return {tree: head.removeprefix("ref: refs/heads/") if head.startswith("ref: ") else None}
+        if head.endswith("/.invalid"):
+            return {tree: await git.branch_of(tree)}
+        return {tree: head.removeprefix("ref: refs/heads/") if head.startswith("ref: ") else None}
     return {}
 
 
