@@ -25,10 +25,15 @@ Access = Literal["bookkeeping", "read", "commit", "update"]
 
 # git sets these for its hooks. Inherited, they would turn every call to the tree that sandrun was started from.
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
-# Nothing may go on in the background, where it would hold locks or be ended halfway.
-_SETTINGS = ("core.fsmonitor=false", "gc.auto=0", "maintenance.auto=false", "submodule.recurse=false")
-_REFTABLE_PATIENCE = "reftable.lockTimeout=5000"
-"""All branches share a reftable's one lock, for which git would wait only 100 ms."""
+_SETTINGS = (
+    # Nothing may go on in the background, where it would hold locks or be ended halfway.
+    "core.fsmonitor=false",
+    "gc.auto=0",
+    "maintenance.auto=false",
+    "submodule.recurse=false",
+    # All branches share a reftable's one lock, for which git would wait only 100 ms.
+    "reftable.lockTimeout=5000",
+)
 _PARALLEL_CHECKOUT = ("checkout.workers=4", "checkout.thresholdForParallelism=2000")
 """For filling a large worktree, which takes a quarter less time on two cores."""
 _NEARLY_FULL_BYTES = 256 * 1024
@@ -119,9 +124,7 @@ class Git:
         With an `alias`, which is a step's name and its script, the arguments are that script's.
         """
         step = f"git {alias[0] if alias else arguments[0]}"
-        settings = [*_SETTINGS, _REFTABLE_PATIENCE]
-        if step != "git commit":
-            settings.append(f"core.hooksPath={os.devnull}")
+        settings = [*_SETTINGS] if step == "git commit" else [*_SETTINGS, f"core.hooksPath={os.devnull}"]
         if step == "git read-tree":
             settings += _PARALLEL_CHECKOUT
         if alias:
