@@ -8,6 +8,33 @@ SAID = "{{ inputs.text }} {{ nodes.check.output }}"
 TELL = {"post": {"run": 'curl -d "$TEXT"'}, "read": {"run": 'mark "read $TEXT"'}}
 
 
+def post_then_change_the_value(repo, tell, joint=" "):
+    """`joint` is what `tell` puts between the input and the node's value."""
+    repo.program("curl", 'mark "post $2"')
+    repo.commit()
+    nodes = {"check": {"run": "cat tracked.txt"}, "tell": tell, "last": {"run": "switch passes"}}
+    repo.run({"inputs": {"text": {}}, "nodes": nodes}, "-i", "text=saw").exits(1)
+    assert repo.take_marks() == [f"post saw{joint}original", f"read saw{joint}original"]
+    repo.write("tracked.txt", "mended")
+
+
+def assert_only_a_new_input_posts_again(repo, joint=" "):
+    repo.resume("--accept-changes").exits(1)
+    assert repo.take_marks() == [f"read saw{joint}mended"]
+    repo.flip("passes")
+    repo.resume("-i", "text=found").exits(0)
+    assert repo.marks == [f"post found{joint}mended", f"read found{joint}mended"]
+
+
+def test_a_new_value_from_a_node_repeats_no_act_through_two_used_files(repo):
+    env, inputs = {"TEXT": "{{ inputs.text }}"}, {"text": {}}
+    repo.write("inner.yaml", {"inputs": inputs, "nodes": {name: {**node, "env": env} for name, node in TELL.items()}})
+    passing_on = {"uses": "inner.yaml", "with": {"text": env["TEXT"]}}
+    repo.write("middle.yaml", {"inputs": inputs, "nodes": {"on": passing_on}})
+    post_then_change_the_value(repo, {"uses": "middle.yaml", "with": {"text": SAID}})
+    assert_only_a_new_input_posts_again(repo)
+
+
 @pytest.mark.parametrize(
     "tell",
     [
@@ -19,19 +46,10 @@ TELL = {"post": {"run": 'curl -d "$TEXT"'}, "read": {"run": 'mark "read $TEXT"'}
     ids=["group", "two groups", "used file", "whole environment"],
 )
 def test_a_new_value_from_a_node_repeats_no_act_through_a_variable(repo, tell):
-    repo.program("curl", 'mark "post $2"')
     repo.write("inner.yaml", {"inputs": {"text": {}}, "env": {"TEXT": "{{ inputs.text }}"}, "nodes": TELL})
-    repo.commit()
-    nodes = {"check": {"run": "cat tracked.txt"}, "tell": tell, "last": {"run": "switch passes"}}
-    repo.run({"inputs": {"text": {}}, "nodes": nodes}, "-i", "text=saw").exits(1)
-    assert repo.take_marks() == ["post saw original", "read saw original"]
-    repo.write("tracked.txt", "mended")
+    post_then_change_the_value(repo, tell)
     assert "post has acted already" in repo.resume().exits(2).err
-    repo.resume("--accept-changes").exits(1)
-    assert repo.take_marks() == ["read saw mended"]
-    repo.flip("passes")
-    repo.resume("-i", "text=found").exits(0)
-    assert repo.marks == ["post found mended", "read found mended"]
+    assert_only_a_new_input_posts_again(repo)
 
 
 TELL_WHERE = {"post": {"run": 'curl -d "${PWD##*/}"'}, "read": {"run": 'mark "read ${PWD##*/}"'}}
@@ -49,18 +67,9 @@ FOLDER = "{{ inputs.text }}-{{ nodes.check.output }}"
     ids=["group", "a fixed one inside", "two groups", "used file"],
 )
 def test_a_new_value_from_a_node_repeats_no_act_through_a_folder(repo, tell):
-    repo.program("curl", 'mark "post $2"')
     inside = {"cwd": "{{ inputs.text }}", "nodes": TELL_WHERE}
     repo.write("inner.yaml", {"inputs": {"text": {}}, "nodes": {"inside": inside}})
     for folder in ("saw-original", "saw-mended", "found-mended"):
         repo.write(f"{folder}/file", "")
-    repo.commit()
-    nodes = {"check": {"run": "cat tracked.txt"}, "tell": tell, "last": {"run": "switch passes"}}
-    repo.run({"inputs": {"text": {}}, "nodes": nodes}, "-i", "text=saw").exits(1)
-    assert repo.take_marks() == ["post saw-original", "read saw-original"]
-    repo.write("tracked.txt", "mended")
-    repo.resume("--accept-changes").exits(1)
-    assert repo.take_marks() == ["read saw-mended"]
-    repo.flip("passes")
-    repo.resume("-i", "text=found").exits(0)
-    assert repo.marks == ["post found-mended", "read found-mended"]
+    post_then_change_the_value(repo, tell, joint="-")
+    assert_only_a_new_input_posts_again(repo, joint="-")
