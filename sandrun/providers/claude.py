@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import Call, Launch, Provider, Reader, StreamFormat
-from sandrun.providers.cli_home import CliHome, folder_from, within
+from sandrun.providers.cli_home import claude_home
 from sandrun.providers.json_values import count, field_of, http_status, listed, number, result_text, text_in
 
 _MODES = {"read-only": "dontAsk", "edit": "acceptEdits", "full": "bypassPermissions"}
@@ -79,18 +79,6 @@ def _dollar_limit(call: Call) -> list[str]:
         return []
     # Rounded up, so that the budget is sure to be spent when claude stops.
     return [f"--max-budget-usd={max(call.usd_left, 0) + 1e-6:.6f}"]
-
-
-def cli_home(env: Mapping[str, str]) -> CliHome:
-    folder = folder_from(env, "CLAUDE_CONFIG_DIR", ".claude")
-    account = folder_from(env, "CLAUDE_CONFIG_DIR", "") / ".claude.json"
-    return CliHome(
-        folder=folder,
-        sessions=folder / "projects",
-        settings=(account, *within(folder, "settings.json CLAUDE.md agents commands skills rules plugins hooks")),
-        logins=(folder / ".credentials.json",),
-        variables=("ANTHROPIC_*", "CLAUDE_*", "DISABLE_*"),
-    )
 
 
 class ClaudeReader(Reader):
@@ -271,7 +259,7 @@ PROVIDER = Provider(
     package="@anthropic-ai/claude-code",
     tested="2.1.358",
     launch=launch,
-    cli_home=cli_home,
+    cli_home=claude_home,
     format=StreamFormat(reader=ClaudeReader, reports_cost=True),
     escape_value=lambda value: _MENTION.sub(r"\\@", value),
     slash_guard=" ",

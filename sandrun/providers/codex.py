@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from sandrun.errors import Fault
 from sandrun.providers import stream
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat
-from sandrun.providers.cli_home import CliHome, folder_from, within
+from sandrun.providers.cli_home import codex_home
 from sandrun.providers.codex_faults import fault_in
 from sandrun.providers.codex_sessions import SessionFiles, usage_in
 from sandrun.providers.json_values import field_of, listed, result_text
@@ -45,17 +45,6 @@ def launch(call: Call) -> Launch:
     if call.resume:
         argv += ["fork" if call.resume.mode == "fork" else "resume", call.resume.session_id]
     return Launch([*argv, "-"], {"RUST_LOG": f"{call.env.get('RUST_LOG') or 'error'},{_LOGGED}"})
-
-
-def cli_home(env: Mapping[str, str]) -> CliHome:
-    folder = folder_from(env, "CODEX_HOME", ".codex")
-    return CliHome(
-        folder=folder,
-        sessions=folder / "sessions",
-        settings=within(folder, "config.toml AGENTS.md rules prompts"),
-        logins=(folder / "auth.json",),
-        variables=("OPENAI_*", "CODEX_*"),
-    )
 
 
 class CodexReader(Reader):
@@ -173,7 +162,7 @@ class CodexReader(Reader):
         return None
 
     def afterwards(self, files: CliFiles) -> Iterator[stream.StreamEvent]:
-        session = SessionFiles(cli_home(files.env).sessions, files, self._thread)
+        session = SessionFiles(codex_home(files.env).sessions, files, self._thread)
         if self._failure is not None:
             yield from session.failed_turn(self._failure)
         if self._subagents is not None:
@@ -185,7 +174,7 @@ PROVIDER = Provider(
     package="@openai/codex",
     tested="0.177.4",
     launch=launch,
-    cli_home=cli_home,
+    cli_home=codex_home,
     # It shows nothing until an answer is whole, so silence after a retry may be a recovery.
     format=StreamFormat(reader=CodexReader, shows_recovery=False),
     efforts=("low", "medium", "high", "xhigh", "max", "ultra"),

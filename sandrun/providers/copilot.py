@@ -2,14 +2,14 @@
 
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat, unless_plain_words
-from sandrun.providers.cli_home import CliHome, folder_from, within
+from sandrun.providers.cli_home import copilot_home
 from sandrun.providers.json_values import count, field_of, http_status, listed
 
 _PERMISSIONS = {"read-only": "--deny-tool=write", "edit": "--allow-tool=write", "full": "--allow-all"}
@@ -62,20 +62,10 @@ def launch(call: Call) -> Launch:
     elif not any(word.partition("=")[0] in _SESSION_FLAGS for word in call.args):
         # The stream names the session only at its end, too late to follow the session's log.
         argv.append(f"--session-id={(session := str(uuid.uuid4()))}")
-    log = cli_home(call.env).sessions / session / "events.jsonl" if session else None
+    log = copilot_home(call.env).sessions / session / "events.jsonl" if session else None
     # Inherited, this variable would turn every mode into `full`.
     env = {"COPILOT_ALLOW_ALL": "false"} if call.permissions != "full" and "COPILOT_ALLOW_ALL" in call.env else {}
     return Launch([*argv, *call.args], env=env, usage_file=usage_file, session_log=log)
-
-
-def cli_home(env: Mapping[str, str]) -> CliHome:
-    folder = folder_from(env, "COPILOT_HOME", ".copilot")
-    return CliHome(
-        folder=folder,
-        sessions=folder / "session-state",
-        settings=within(folder, "config.json settings.json mcp-config.json copilot-instructions.md agents skills"),
-        variables=("COPILOT_*", "GH_TOKEN", "GITHUB_TOKEN", "GH_HOST"),
-    )
 
 
 class CopilotReader(Reader):
@@ -241,7 +231,7 @@ PROVIDER = Provider(
     package="@github/copilot",
     tested="1.0.102",
     launch=launch,
-    cli_home=cli_home,
+    cli_home=copilot_home,
     format=StreamFormat(reader=CopilotReader, shows_recovery=True),
     sessions=("continue",),
     efforts=("none", "minimal", "low", "medium", "high", "xhigh", "max"),

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from sandrun.errors import Fault
 from sandrun.events import Usage
 from sandrun.providers import gemini_responses, stream
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat
-from sandrun.providers.cli_home import CliHome, folder_from, within
+from sandrun.providers.cli_home import gemini_home
 from sandrun.providers.gemini_faults import NO_LOGIN, ErrorLog, stream_fault
 from sandrun.providers.json_values import count, field_of
 
@@ -25,7 +25,7 @@ _MENTION = re.compile(r"(?<!\\)@(?!\s)")
 def launch(call: Call) -> Launch:
     argv = ["gemini", "--output-format", "stream-json", "--approval-mode", _MODES[call.permissions]]
     argv += [f"--include-directories={call.artifacts}", *call.model_flag()]
-    settings, files = cli_home(call.env).folder, {}
+    settings, files = gemini_home(call.env).folder, {}
     if call.permissions in _DENIED:
         policy = call.folder / "policy.toml"
         files[policy] = _policy(_DENIED[call.permissions], call.allowed())
@@ -54,17 +54,6 @@ def _command_pattern(command: str) -> str:
     """It is matched against the command as JSON. `commandPrefix` would let `pytest"x"` pass for `pytest`."""
     as_json = json.dumps(command, ensure_ascii=False)[1:-1]
     return re.sub(r"[^0-9A-Za-z\x80-\U0010ffff]", lambda sign: f"\\x{ord(sign[0]):02x}", as_json) + '[ "]'
-
-
-def cli_home(env: Mapping[str, str]) -> CliHome:
-    folder = folder_from(env, "GEMINI_CLI_HOME", "") / ".gemini"
-    return CliHome(
-        folder=folder,
-        sessions=folder / "tmp",
-        settings=within(folder, "settings.json trustedFolders.json GEMINI.md .env policies commands extensions"),
-        logins=within(folder, "oauth_creds.json google_accounts.json gemini-credentials.json"),
-        variables=("GEMINI_*", "GOOGLE_API_KEY", "GOOGLE_GEMINI_*", "GOOGLE_GENAI_*", "GOOGLE_CLOUD_*"),
-    )
 
 
 class GeminiReader(Reader):
@@ -164,11 +153,11 @@ PROVIDER = Provider(
     package="@google/gemini-cli",
     tested="0.72.0",
     launch=launch,
-    cli_home=cli_home,
+    cli_home=gemini_home,
     # It does not show the model's thinking, so silence after a retry may be a recovery.
     format=StreamFormat(reader=GeminiReader, shows_recovery=False, status_of_exit=_status_of_exit),
     takes_allow=True,
-    session_files=lambda env, session: (cli_home(env).sessions, f"*/chats/session-*-{session[:8]}.json*"),
+    session_files=lambda env, session: (gemini_home(env).sessions, f"*/chats/session-*-{session[:8]}.json*"),
     escape_value=lambda value: _MENTION.sub(r"\\@", value),
     slash_guard=" ",
 )

@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from sandrun.errors import AgentError
 from sandrun.providers.base import Call, Launch, Provider, StreamFormat, unless_plain_words
-from sandrun.providers.cli_home import MODEL_KEYS, CliHome, folder_from, within
+from sandrun.providers.cli_home import opencode_2_home, opencode_home
 from sandrun.providers.opencode_stream import PLUGIN, OpencodeReader
 
 _RUN = ("opencode", "run", "--format", "json", "--title", "sandrun", "--print-logs")
@@ -107,31 +106,13 @@ def for_version(version: tuple[int, ...]) -> Provider:
     return _VERSION_2 if version >= (2,) else replace(PROVIDER, package="opencode-ai", tested="1.19.5")
 
 
-def cli_home(env: Mapping[str, str]) -> CliHome:
-    folder = folder_from(env, "XDG_CONFIG_HOME", ".config") / "opencode"
-    data = folder_from(env, "XDG_DATA_HOME", ".local/share") / "opencode"
-    return CliHome(
-        folder=folder,
-        sessions=data,
-        # A login in auth.json may name remote config to load, so that is no more writable than the settings.
-        settings=(data / "auth.json", *within(folder, "opencode.json opencode.jsonc AGENTS.md agents commands skills")),
-        variables=("OPENCODE_*", "XDG_CONFIG_HOME", "XDG_DATA_HOME", *MODEL_KEYS),
-    )
-
-
-def _cli_home_2(env: Mapping[str, str]) -> CliHome:
-    """OpenCode 2 copies auth.json into its database of sessions, which a sandbox keeps with the run's record."""
-    shared = cli_home(env)
-    return replace(shared, settings=tuple(file for file in shared.settings if file.name != "auth.json"))
-
-
 PROVIDER = Provider(
     program="opencode",
     package="@opencode/cli",
     tested="2.2.5",
     # Safe for a version that is not known: OpenCode 2, which would ignore these rules, rejects `--dir`.
     launch=launch_1,
-    cli_home=cli_home,
+    cli_home=opencode_home,
     format=StreamFormat(reader=OpencodeReader, reports_cost=True, shows_recovery=True),
     efforts=("none", "minimal", "low", "medium", "high", "xhigh", "max"),
     takes_allow=True,
@@ -140,5 +121,5 @@ PROVIDER = Provider(
 )
 # It announces each wait, so it needs no alarm.
 _VERSION_2 = replace(
-    PROVIDER, launch=launch_2, cli_home=_cli_home_2, format=StreamFormat(reader=OpencodeReader, reports_cost=True)
+    PROVIDER, launch=launch_2, cli_home=opencode_2_home, format=StreamFormat(reader=OpencodeReader, reports_cost=True)
 )

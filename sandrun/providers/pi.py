@@ -1,7 +1,7 @@
 """The pi coding agent. It exits 0 on every API failure, so only its stream tells."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from sandrun.errors import AgentError, Fault
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat
-from sandrun.providers.cli_home import MODEL_KEYS, CliHome, folder_from, within
+from sandrun.providers.cli_home import pi_home
 from sandrun.providers.json_values import count, field_of, number, result_text, text_in
 from sandrun.providers.relayed_errors import fault_of
 
@@ -45,17 +45,6 @@ def for_version(version: tuple[int, ...]) -> Provider:
         raise ValueError("its list of tools does not hold back those of extensions")
     old = replace(PROVIDER, package="@mariozechner/pi-coding-agent", tested="0.73.1")
     return replace(PROVIDER if version >= _RENAMED else old, launch=partial(launch, version=version))
-
-
-def cli_home(env: Mapping[str, str]) -> CliHome:
-    folder = folder_from(env, "PI_CODING_AGENT_DIR", ".pi/agent")
-    return CliHome(
-        folder=folder,
-        sessions=folder / "sessions",
-        # A key in auth.json may be a shell command, so that is no more writable than the settings.
-        settings=within(folder, "auth.json settings.json models.json mcp.json AGENTS.md extensions skills prompts bin"),
-        variables=("PI_*", *MODEL_KEYS),
-    )
 
 
 class PiReader(Reader):
@@ -158,7 +147,7 @@ PROVIDER = Provider(
     package="@earendil-works/pi-coding-agent",
     tested=".".join(map(str, _TESTED)),
     launch=launch,
-    cli_home=cli_home,
+    cli_home=pi_home,
     format=StreamFormat(reader=PiReader, reports_cost=True, shows_recovery=True),
     efforts=_EFFORTS,
     for_version=for_version,
