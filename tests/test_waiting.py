@@ -8,7 +8,7 @@ import pytest
 from sandrun.cli.standing import make_policy
 from sandrun.errors import ErrorInfo
 from sandrun.events import AttemptFinished, AttemptStarted, RunCreated
-from sandrun.harness.policy import GiveUp, Policy, Standing, clock_time
+from sandrun.harness.policy import GiveUp, Policy, Retries, Standing, clock_time
 from sandrun.records.state import MOST_UNCOUNTED_ATTEMPTS, RunState
 from sandrun.records.store import RunFolder
 from sandrun.records.waits import note_wait, seconds_waited
@@ -34,7 +34,7 @@ def answers(server, *routes):
 
 
 def test_waits_double_with_jitter_up_to_the_cap():
-    policy = Policy(backoff=1, max_backoff=10)
+    policy = Policy(backoff=1, outage_backoff=20, max_backoff=10)
     for number, ceiling in [(1, 1), (2, 2), (3, 4), (4, 8), (5, 10), (5000, 10)]:
         waits = {policy.decide(Standing(1, None), number, NOW).seconds for _ in range(50)}
         assert len(waits) > 1
@@ -45,14 +45,80 @@ def test_waits_double_with_jitter_up_to_the_cap():
     ("backoff", "reset", "stalled", "seconds"), [(1, 600, 1, 600), (8, 2, 1, 8), (2, 1, 3, 8), (0, 0.01, 9, 1)]
 )
 def test_the_wait_at_a_limit_lasts_to_the_reset_and_at_least_the_backoff(backoff, reset, stalled, seconds):
-    assert Policy(backoff, 10).decide(at_a_limit(reset, stalled_attempts=stalled), 7, NOW).seconds == seconds
+    assert Policy(backoff, 20, 10).decide(at_a_limit(reset, stalled_attempts=stalled), 7, NOW).seconds == seconds
 
 
 def test_max_wait_counts_the_earlier_waits_and_names_the_reset():
-    policy = Policy(1, 300, max_wait=3600)
+    policy = Policy(1, 20, 300, max_wait=3600)
     assert policy.decide(at_a_limit(3000, waited=600), 1, NOW).seconds == 3000
     assert clock_time(NOW + 3000, NOW) in policy.decide(at_a_limit(3000, waited=601), 1, NOW).reason
     assert isinstance(policy.decide(Standing(1, None, waited=3600), 1, NOW), GiveUp)
+
+
+def outage(kind="server", stalled=1, waited=0, **facts):
+    error = ErrorInfo("AgentError", "It is down.", kind=kind, retryable=True, **facts)
+    return Standing(1, error, stalled_attempts=stalled, waited=waited)
+
+
+def retries_made(failures, max_retries=None):
+    """For each retry that these failures get, whether it is given `--last-attempt`."""
+    retries, made = Retries(max_retries), []
+    for standing in failures:
+        retries.count(standing)
+        if retries.are_exceeded:
+            break
+        made.append(retries.is_last)
+    return made
+
+
+@pytest.mark.parametrize(
+    "facts",
+    [{"kind": "server"}, {"kind": "network"}, {"kind": "rate_limit"}, {"kind": "rate_limit", "retry_at": NOW - 1}],
+)
+def test_by_default_an_outage_with_no_known_end_is_outlasted_for_five_to_ten_minutes(facts):
+    policy = make_policy(None, None, None, quiet=False)
+    failures = [outage(stalled=number, **facts) for number in range(1, 20)]
+    assert retries_made(failures) == [False] * 4 + [True]
+    waits = [policy.decide(failures[retry - 1], retry, NOW).seconds for retry in range(1, 6)]
+    assert 10 <= waits[0] <= 20 and 300 <= sum(waits) <= 600
+
+
+def test_each_outage_has_its_own_retries_unless_a_number_is_given():
+    flaky = Standing(1, None, stalled_attempts=2)
+    one_outage = [outage(stalled=number) for number in range(1, 5)]
+    night = [flaky, flaky, *one_outage, *one_outage, flaky, *one_outage, flaky]
+    assert retries_made(night) == [False] * 10 + [True] * 5
+    assert retries_made(night, max_retries=3) == [False, False, True]
+
+
+def test_an_outage_after_progress_starts_from_the_first_wait_and_gets_the_rest_of_max_wait():
+    policy = Policy(1, 20, 300, max_wait=100)
+    assert policy.decide(outage(stalled=1), 8, NOW).seconds <= 20
+    assert policy.decide(outage(stalled=5, waited=70.1), 5, NOW).seconds == pytest.approx(29.9)
+    assert isinstance(policy.decide(outage(stalled=6, waited=99.99), 6, NOW), GiveUp)
+
+
+@pytest.mark.parametrize("command", ["retry flow.yaml", "run flow.yaml; exec sandrun wait last"])
+def test_both_loops_take_a_long_first_wait_in_an_outage(project, server, command):
+    answers(server, reply(429))
+    project.write("flow.yaml", {"nodes": {"a": {"http": server.url}}})
+    loop = project.start("bash", "-c", f"sandrun {command}")
+    said = next(line for line in loop.stderr if b": waiting" in line)
+    loop.terminate()
+    assert 10 <= float(re.search(rb"waiting ([\d.]+)s before", said)[1]) <= 20
+
+
+@pytest.mark.slow
+def test_an_outage_leaves_the_retries_for_other_failures_and_ends_in_the_fallback(project, server):
+    answers(server, reply(503))
+    nodes = {
+        "flaky": {"run": "mark try; test $(wc -l < $SIDE/marks) = 3"},
+        "down": {"http": server.url, "on_error": {"after": 9, "fallback": "degraded"}},
+    }
+    project.write("flow.yaml", {"nodes": nodes})
+    ran = project.sandrun("retry", "flow.yaml", "--backoff", "0").exits(0)
+    assert (ran.out, len(server.requests)) == ("degraded\n", 6)
+    assert "retry 2 of 3\n" in ran.err and "retry 5 of 5 in an outage" in ran.err
 
 
 def test_an_explicit_backoff_is_not_cut_in_silence(capfd):

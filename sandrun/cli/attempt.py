@@ -73,7 +73,7 @@ def _make_stoppable(runner: AttemptRunner, flags: RunFlags) -> None:
 
     def attend() -> None:
         runner.on_record = lambda: None
-        stoppable.attend(folder, obeys=lifeline is None)
+        stoppable.attend(folder, lifeline)
         if lifeline is not None:
             with suppress(OSError):  # The harness has died, which `interrupting` sees to.
                 os.write(lifeline, f"{folder.id}\n".encode())

@@ -15,6 +15,7 @@ from sandrun.cli.stoppable import Stoppable
 from sandrun.errors import ErrorInfo, UsageError
 from sandrun.harness.loop import Harness
 from sandrun.harness.pausing import Sleeper
+from sandrun.harness.policy import Retries
 from sandrun.records.store import Store
 from sandrun.report.github import report_result
 from sandrun.report.result import put_json, put_run_output, refusal_json
@@ -27,8 +28,9 @@ def retry(
     flags: RunFlags,
     resume: ResumeFlag = False,
     max_retries: Annotated[
-        int, Option(min=0, metavar="N", help="Attempts after the first. One that ends at a limit is free.")
-    ] = 3,
+        int | None,
+        Option(min=0, metavar="N", help="Attempts after the first; 3, and 5 in each outage. A known limit uses none."),
+    ] = None,
     backoff: BackoffOption = None,
     max_backoff: MaxBackoffOption = None,
     max_wait: MaxWaitOption = None,
@@ -46,7 +48,7 @@ def retry(
         raise UsageError("--events: `retry` reads each attempt's result from stdout, so use /dev/stderr or a file")
     policy = make_policy(backoff, max_backoff, max_wait, flags.quiet)
     sleeper = Sleeper("retry", flags.quiet, flags.plain, flags.heartbeat)
-    harness = Harness(policy, max_retries, sleeper, StoredRecords(flags.force), keeps_json=flags.json)
+    harness = Harness(policy, Retries(max_retries), sleeper, StoredRecords(flags.force), keeps_json=flags.json)
     for_runner = replace(flags, json=False, plain=flags.plain or not can_draw())
     harness.begin(str(file), for_runner.as_arguments(), resume, _become_sandrun)
     suspend_child_too(harness.pass_on)

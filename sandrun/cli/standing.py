@@ -16,9 +16,14 @@ from sandrun.records.store import RunFolder, Store
 from sandrun.records.waits import note_wait, seconds_waited
 from sandrun.report.terminal import say
 
-_BACKOFF, _MAX_BACKOFF, _MAX_WAIT = 1, 300, 6 * 3600
+_BACKOFF = 1
+_OUTAGE_BACKOFF = 20
+_MAX_BACKOFF = 300
+_MAX_WAIT = 6 * 3600
 
-BackoffOption = Annotated[float | None, duration_option("--backoff", "The first wait, which then doubles; 1s.")]
+BackoffOption = Annotated[
+    float | None, duration_option("--backoff", "The first wait, which then doubles; 1s, or 20s in an outage.")
+]
 MaxBackoffOption = Annotated[
     float | None, duration_option("--max-backoff", "Where the doubling stops; 5m, or --backoff if that is longer.")
 ]
@@ -33,7 +38,11 @@ def make_policy(backoff: float | None, max_backoff: float | None, max_wait: floa
     elif backoff and backoff > max_backoff and not quiet:
         cut = f"--backoff {format_duration(backoff)} is cut to the --max-backoff of {format_duration(max_backoff)}"
         say(f"warning: {cut}", "yellow")
-    return Policy(_BACKOFF if backoff is None else backoff, max_backoff, _MAX_WAIT if max_wait is None else max_wait)
+    if max_wait is None:
+        max_wait = _MAX_WAIT
+    if backoff is None:
+        return Policy(_BACKOFF, _OUTAGE_BACKOFF, max_backoff, max_wait)
+    return Policy(backoff, backoff, max_backoff, max_wait)
 
 
 class _Progress:

@@ -1,5 +1,6 @@
 """The other end of `sandrun stop`: a process that works on a run sends itself SIGTERM when it is asked to."""
 
+import select
 import signal
 import threading
 import time
@@ -23,19 +24,30 @@ class Stoppable:
     def is_asked(self) -> bool:
         return bool(self._requests and self._requests.read())
 
-    def attend(self, folder: RunFolder, obeys: bool = True) -> None:
-        """Until the process ends. Without `obeys` it is only waited for, as its harness passes the signal on."""
+    def attend(self, folder: RunFolder, lifeline: int | None = None) -> None:
+        """Takes requests until the process ends. A runner under a harness passes its `lifeline`."""
         if self._requests:
             return
         with suppress(OSError):
             self._requests = requests = StopRequests(folder)
             requests.hold()
-            if obeys:
+            if lifeline is None:
                 requests.wake_at_each()
                 threading.Thread(target=self._obey, args=[requests], daemon=True).start()
+            else:
+                threading.Thread(target=self._obey_once_orphaned, args=[requests, lifeline], daemon=True).start()
 
-    def _obey(self, requests: StopRequests) -> None:
-        has_signalled = has_hurried = False
+    def _obey_once_orphaned(self, requests: StopRequests, lifeline: int) -> None:
+        """The harness takes the requests and passes its signals on, for as long as it lives.
+
+        Its death already ends the runner as a first signal does, so only `--now` is left to act on.
+        """
+        select.select([lifeline], [], [])
+        requests.wake_at_each()
+        self._obey(requests, has_signalled=True)
+
+    def _obey(self, requests: StopRequests, has_signalled: bool = False) -> None:
+        has_hurried = False
         while True:
             with suppress(OSError, MemoryError):  # A runaway template may have used up the allowance for a moment.
                 time.sleep(_POLL_SECONDS)

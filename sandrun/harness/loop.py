@@ -16,7 +16,7 @@ from typing import IO, Any, NoReturn, Protocol
 from sandrun.errors import ErrorInfo
 from sandrun.harness.forking import ForkedChild
 from sandrun.harness.pausing import Sleeper
-from sandrun.harness.policy import GiveUp, Pause, Policy, Standing
+from sandrun.harness.policy import GiveUp, Pause, Policy, Retries, Standing
 from sandrun.harness.skimming import skim_result
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.limits import MIB
@@ -65,8 +65,8 @@ class SavedStdout:
 class Harness:
     """Runs a workflow, and resumes it after each failure for as long as its policy says."""
 
-    def __init__(self, policy: Policy, max_retries: int, sleeper: Sleeper, records: Records, keeps_json: bool) -> None:
-        self._policy, self._max_retries, self._keeps_json = policy, max_retries, keeps_json
+    def __init__(self, policy: Policy, retries: Retries, sleeper: Sleeper, records: Records, keeps_json: bool) -> None:
+        self._policy, self._retries, self._keeps_json = policy, retries, keeps_json
         self._sleeper, self._records = sleeper, records
         self.printed = SavedStdout()
         self._flags: list[str] = []
@@ -94,8 +94,6 @@ class Harness:
     def pass_on(self, number: int) -> None:
         """Sends a signal to the attempt that is running."""
         if child := self._child:
-            if number == signal.SIGSTOP:
-                self._wake_if_we_die(child.pid)
             child.send_signal(number)
 
     def _wake_if_we_die(self, pid: int) -> None:
@@ -109,50 +107,60 @@ class Harness:
     def begin(self, file: str, flags: list[str], resume: bool, sandrun: Callable[[list[str]], NoReturn]) -> None:
         """Starts the first attempt. It is forked to call `sandrun`, which saves it a second start-up."""
         self._flags = flags
-        command = ["run", f"--planned-retries={self._max_retries}", *(["--resume"] if resume else [])]
+        command = ["run", f"--planned-retries={self._retries.planned}", *(["--resume"] if resume else [])]
 
         def attempt() -> NoReturn:
             os.close(self._kept_open)
-            sandrun(self._arguments(command, file, retries=0))
+            sandrun(self._arguments(command, file))
 
         self._child = ForkedChild(attempt)
+        self._wake_if_we_die(self._child.pid)
 
     def run(self) -> LastAttempt:
-        retries = 0
         while True:
             last = self._await_attempt()
             if self._sleeper.received or last.returncode != _FAILED or not (last.result and last.result["run_id"]):
                 return last
             target = last.result["run_id"]
             standing = self._records.standing(target, last.result["error"] and ErrorInfo(**last.result["error"]))
-            retries += standing.is_counted or bool(standing.refusal)
-            outcome = self._decide(standing, retries)
+            self._retries.count(standing)
+            outcome = self._decide(standing)
             if isinstance(outcome, GiveUp):
                 self._sleeper.give_up(outcome.reason)
                 return last
             if outcome:
-                free = f"attempt {standing.attempt + 1}, which uses no retry"
-                before = f"retry {retries} of {self._max_retries}" if standing.is_counted else free
                 began = time.time()
-                self._records.note_wait(target, began, self._sleeper.sleep(outcome, before))
+                self._records.note_wait(target, began, self._sleeper.sleep(outcome, self._name_next(standing)))
             if self._sleeper.received:
                 return last
-            arguments = self._arguments(["resume", "--same-inputs"], target, retries)
+            arguments = self._arguments(["resume", "--same-inputs"], target)
             argv = [sys.executable, "-P", "-m", "sandrun", *arguments]
             # In a session of its own, or Ctrl-C would reach it twice and make it skip its clean-up.
             self._child = subprocess.Popen(argv, stdout=subprocess.PIPE, close_fds=False, start_new_session=True)
+            self._wake_if_we_die(self._child.pid)
             if self._sleeper.received:
                 self._child.send_signal(self._sleeper.received)
 
-    def _decide(self, standing: Standing, retry: int) -> Pause | GiveUp | None:
+    def _decide(self, standing: Standing) -> Pause | GiveUp | None:
         """None is to go on at once: a resume that is sure to be refused says so itself, and exits 2."""
         is_hopeless = standing.error is not None and standing.error.retryable is False
-        if retry > self._max_retries and not is_hopeless:
-            return GiveUp(standing.refusal or "no retries are left")
-        return None if standing.refusal and not is_hopeless else self._policy.decide(standing, retry, time.time())
+        if not is_hopeless:
+            if self._retries.are_exceeded:
+                return GiveUp(standing.refusal or "no retries are left")
+            if standing.refusal:
+                return None
+        return self._policy.decide(standing, self._retries.number, time.time())
 
-    def _arguments(self, command: list[str], target: str, retries: int) -> list[str]:
-        last = ["--last-attempt"] * (retries == self._max_retries)
+    def _name_next(self, standing: Standing) -> str:
+        if not standing.is_counted:
+            return f"attempt {standing.attempt + 1}, which uses no retry"
+        retry = f"retry {self._retries.number} of {self._retries.most}"
+        if standing.is_outage:
+            return f"{retry} in an outage with no known end"
+        return retry
+
+    def _arguments(self, command: list[str], target: str) -> list[str]:
+        last = ["--last-attempt"] if self._retries.is_last else []
         return [*command, "--json", f"--lifeline={self._lifeline}", *self._flags, *last, "--", target]
 
     def _await_attempt(self) -> LastAttempt:

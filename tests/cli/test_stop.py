@@ -64,6 +64,33 @@ def test_a_second_stop_leaves_finally_alone_unless_it_says_now(project, command)
     assert "done" not in project.marks
 
 
+@pytest.mark.parametrize("flags", [[], ["--now"]])
+@pytest.mark.slow
+def test_it_reaches_an_attempt_whose_retry_was_killed(project, flags):
+    harness = start(project, SLOW_TO_END, "retry")
+    harness.kill()
+    wait_for(lambda: "last" in project.marks)
+    stopping = project.start("sandrun", "stop", "last", *flags)
+    if not flags:
+        assert b"waiting for run" in stopping.stderr.readline()
+        project.flip("go")
+    assert "is stopped: attempt 1 was interrupted" in project.finish(stopping).exits(0).err
+    assert ("done" in project.marks) == (not flags)
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux wakes a suspended run")
+def test_it_reaches_a_suspended_attempt_whose_retry_was_killed(project):
+    harness = start(project, SLOW_TO_END, "retry")
+    (runner,) = psutil.Process(harness.pid).children()
+    runner.suspend()
+    await_suspension(runner)
+    harness.kill()
+    wait_for(lambda: "last" in project.marks)
+    runner.suspend()
+    await_suspension(runner)
+    assert "is stopped" in stop(project, "--now")
+
+
 def test_it_ends_retry_between_attempts(project):
     process = start(project, FAILS, "retry", "--backoff", "1h")
     wait_for(lambda: b"sandrun retry: waiting" in process.stderr.readline())

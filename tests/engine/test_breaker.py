@@ -195,3 +195,37 @@ def test_the_probe_is_not_cancelled_by_the_calls_beside_it(project):
     project.flip("up")
     assert "waiting for this run's probe" in project.resume().exits(0).err
     assert len(calls(project)) == 11
+
+
+AT_ITS_LIMIT = """
+emit(type="rate_limit_event", rate_limit_info={"status": "rejected", "resetsAt": int(time.time()) + 3600})
+fail("You have hit your limit", 429)
+"""
+DEGRADES = {"on_error": {"after": 2, "fallback": "poor"}}
+
+
+@pytest.mark.parametrize("workflow", [one_agent(**DEGRADES), {"nodes": {"group": {**one_agent(), **DEGRADES}}}])
+def test_a_call_that_it_holds_back_does_not_count_toward_after(project, workflow):
+    fake_claude(project, AT_ITS_LIMIT)
+    assert project.run(one_agent(on_error={"fallback": "plain"})).exits(0).output == "plain"
+    assert project.run(one_agent(on_error={"fallback": "held back"})).exits(0).output == "held back"
+    assert "counts as no failure" in project.run(workflow).exits(1).error["hint"]
+    assert "this is failure 1" in project.resume("--no-breaker").exits(1).error["hint"]
+    project.resume().exits(1)
+    assert len(calls(project)) == 2
+    assert project.resume("--no-breaker").exits(0).output == "poor"
+
+
+def test_the_last_attempt_applies_after_although_the_call_is_held_back(project):
+    fake_claude(project, AT_ITS_LIMIT)
+    project.run(one_agent(**DEGRADES)).exits(1)
+    assert (project.resume("--last-attempt").exits(0).output, len(calls(project))) == ("poor", 1)
+
+
+def test_a_call_that_the_budget_holds_back_does_not_count_toward_after(project):
+    fake_claude(project, "answer('Done.', usd=1) if call_number == 1 else fail('No.')")
+    nodes = {"first": {"agent": "claude", "prompt": "Go."}, **one_agent(**DEGRADES)["nodes"]}
+    error = project.run({"budget": {"usd": 1}, "nodes": nodes}).exits(1).error
+    assert (error["type"], error["node"]) == ("BudgetError", "ask")
+    project.edit("usd: 1", "usd: 9")
+    assert "this is failure 1" in project.resume().exits(1).error["hint"]

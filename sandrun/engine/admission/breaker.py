@@ -14,6 +14,7 @@ from pathlib import Path
 
 from sandrun.durations import format_duration
 from sandrun.engine.admission.account import Account
+from sandrun.engine.admission.refusals import BREAKER_REFUSAL
 from sandrun.engine.admission.shared_files import FOLDER, exclusively, read_json, write_json
 from sandrun.errors import BreakerError, ErrorInfo, Fault, FaultKind
 from sandrun.light_dataclasses import mutable_dataclass
@@ -146,7 +147,7 @@ class Breaker:
         if outage and outage.refuses(now := time.time()):
             facts = Fault(outage.kind, outage.reset or outage.next_probe).facts()
             facts["hint"] = "`sandrun retry` and `sandrun wait` wait for the breaker; --no-breaker calls all the same"
-            message = f"the breaker for {self._title} is open, so it was not called (--no-breaker passes it)"
+            message = f"{BREAKER_REFUSAL}{self._title} is open, so it was not called (--no-breaker passes it)"
             raise BreakerError(f"{message}: {outage.describe(now)}", reported=outage.cause, **facts)
 
     @contextmanager

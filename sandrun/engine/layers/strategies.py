@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from sandrun.engine.admission.refusals import is_turned_away
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.failure_scopes import FailureScope
 from sandrun.engine.scheduler import last_output, run_block
@@ -23,11 +24,16 @@ async def apply_strategy(execution: NodeExecution, failure: Failure) -> None:
     if rescue is None:
         execution.result.handled = "continue"
         return
-    count = execution.attempt.history.failures[execution.key] + 1
-    if count < rescue.after and _will_be_tried_again(execution, failure):
+    count = execution.attempt.history.failures[execution.key]
+    if is_turned_away(failure.info):
+        which = "a call that was not made counts as no failure"
+    else:
+        count += 1
+        which = f"this is failure {count}"
+    if rescue.after > 1 and count < rescue.after and _will_be_tried_again(execution, failure):
         # No outer strategy may take it either: it is meant to reach the harness.
         failure.catchable = False
-        hints = f"this is failure {count}; its `on_error` applies at failure {rescue.after}", failure.info.hint
+        hints = f"{which}; its `on_error` applies at failure {rescue.after}", failure.info.hint
         failure.info = replace(failure.info, hint="\n".join(filter(None, hints)))
         raise failure
     await handle_failure(execution, rescue, failure)

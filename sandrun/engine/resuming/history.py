@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from sandrun.engine.admission.refusals import is_turned_away
 from sandrun.errors import ErrorInfo, RepeatLimitError
 from sandrun.events import (
     AttemptFinished,
@@ -166,7 +167,10 @@ class History:
         if event.reused or event.status not in ("succeeded", "failed"):
             return
         self.open_questions.pop(event.key, None)
-        self.failures[event.key] = self.failures[event.key] + 1 if event.status == "failed" else 0
+        if event.status == "succeeded":
+            self.failures[event.key] = 0
+        elif not is_turned_away(event.error):
+            self.failures[event.key] += 1
         self.changes[event.key] += lasting(event.changes)
         self.trees_before_cut.pop(event.key, None)
         self.trees.update(filter(None, {event.tree, *(change.repository for change in event.changes)}))
