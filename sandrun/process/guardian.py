@@ -5,6 +5,7 @@ starts stays below it, whichever session it moves to. The keeper ends that tree 
 asks, or when the runner's end of its socket closes, which the kernel does however the runner dies.
 
 Runner to guardian: KEEPER with a keeper's socket, or HOLD with a descriptor to keep open.
+Guardian to runner: KEEPER, as a receipt for each such socket.
 Runner to keeper: START with stdin, stdout and stderr, then a length and a marshalled request; later END or KILL.
 Keeper to runner: lines of `errno N`, `exit N` or `survivors PID...`; then `free`, once the tree is gone.
 For a container there are also `unfinished STATUS` and `unremoved`; see delegated.py, which only its keeper loads.
@@ -287,6 +288,8 @@ class Guardian:
         """False once the runner is gone."""
         order, descriptors = receive(self.requests)
         if order == KEEPER:
+            with suppress(OSError):
+                self.requests.send(KEEPER)
             with suppress(OSError):
                 self.keepers.add(os.fork() or self.become_keeper(descriptors[0]))
             os.close(descriptors[0])

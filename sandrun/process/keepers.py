@@ -1,10 +1,12 @@
 """The runner's side of the guardian: starts it, and keeps its idle keepers for the next command."""
 
+import asyncio
 import errno
 import resource
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -21,6 +23,10 @@ class Keepers:
         self._idle: list[socket.socket] = []
         self._engaged = self._expected = 0
         self._held: list[int] = []
+        # The keepers' ends of their sockets, oldest first, until the guardian says that it has them.
+        # macOS may take a socket for garbage while only a message in flight refers to it.
+        self._in_flight: deque[socket.socket] = deque()
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._start_guardian()
 
     def _start_guardian(self) -> None:
@@ -42,6 +48,7 @@ class Keepers:
         try:
             socket.send_fds(self._requests, [order], [descriptor])
         except OSError:
+            self._close_in_flight(len(self._in_flight))
             self._requests.close()
             self._guardian.poll()
             self._start_guardian()
@@ -62,12 +69,37 @@ class Keepers:
                 self._idle.pop(0).close()
 
     def _new_keeper(self) -> socket.socket:
+        self._read_receipts()  # Many keepers may be ordered before the loop gets to them.
         ours, theirs = socket.socketpair()
-        # If no guardian stays alive, the keeper's first use says so.
-        with theirs, suppress(ConnectionError):
-            self._order(guardian.KEEPER, theirs.fileno())
         ours.setblocking(False)
+        try:
+            self._order(guardian.KEEPER, theirs.fileno())
+        except ConnectionError:  # If no guardian stays alive, the keeper's first use says so.
+            theirs.close()
+            return ours
+        self._in_flight.append(theirs)
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._requests, self._read_receipts)
         return ours
+
+    def _read_receipts(self) -> None:
+        if not self._in_flight:
+            return
+        try:
+            receipts = self._requests.recv(len(self._in_flight), socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            receipts = b""
+        # A guardian that was killed sends no more. Closing the rest tells each command that it has no keeper.
+        self._close_in_flight(len(receipts) or len(self._in_flight))
+
+    def _close_in_flight(self, count: int) -> None:
+        for _ in range(count):
+            self._in_flight.popleft().close()
+        if self._loop and not self._in_flight:
+            self._loop.remove_reader(self._requests)
+            self._loop = None
 
     def hold(self, descriptor: int) -> None:
         self._order(guardian.HOLD, descriptor)
@@ -78,6 +110,7 @@ class Keepers:
     def engage(self, request: bytes, streams: list[int]) -> tuple[socket.socket, bytes]:
         """Sends a command to a keeper. Returns its socket, and what did not fit into that at once."""
         message = guardian.START + len(request).to_bytes(guardian.LENGTH_BYTES) + request
+        self._read_receipts()  # An idle keeper that was killed shows only once its end is closed here too.
         new_ones = 0
         while True:
             new_ones += not self._idle
@@ -107,11 +140,13 @@ class Keepers:
 
     def close(self) -> None:
         self._dismiss_idle()
+        self._close_in_flight(len(self._in_flight))
         # Its end of the socket closes as it exits, which is told at once; `wait` with a timeout only polls.
         with self._requests, suppress(OSError):
             self._requests.shutdown(socket.SHUT_WR)
             self._requests.settimeout(guardian.KILL_SECONDS)
-            self._requests.recv(1)
+            while self._requests.recv(4096):
+                pass  # These are late receipts.
             self._guardian.wait()
 
 
