@@ -21,6 +21,8 @@ NodeStatus = Literal["succeeded", "failed", "skipped", "cancelled", "pending", "
 Strategy = Literal["continue", "fallback", "branch"]
 Role = Literal["node", "item", "round", "work"]
 """`work` is what a node does inside its worktree, before the commit."""
+CredentialKind = Literal["login", "api_key", "cloud"]
+"""A subscription's login, a key that is billed by use, or an account with a cloud such as Bedrock."""
 Section = Literal["nodes", "finally", "branch"]
 
 
@@ -35,6 +37,10 @@ class Usage:
     """More was used that the CLI did not report."""
     usd_at_least: float = field(default=0, compare=False)
     """Of a sum that has no price, the cost of the calls that have one."""
+    notional_usd: float = 0
+    """The part of the cost that nobody is billed, as a subscription covers it or the CLI guessed the price."""
+    unreported_calls: int = 0
+    """Calls that gave neither tokens nor a cost."""
 
     @property
     def known_usd(self) -> float:
@@ -46,10 +52,10 @@ class Usage:
 
     @property
     def unpriced(self) -> bool:
-        return self.usd is None and self.tokens > 0
+        return self.usd is None and (self.tokens > 0 or self.unreported_calls > 0)
 
     def __add__(self, other: "Usage") -> "Usage":
-        """Unknown cost is never zero: a sum with unpriced tokens in it has no price."""
+        """Unknown cost is never zero: a sum with an unpriced call in it has no price."""
         unknown = self.unpriced or other.unpriced or (self.usd is None and other.usd is None)
         known = round(self.known_usd + other.known_usd, 9)
         return Usage(
@@ -59,6 +65,8 @@ class Usage:
             self.cached_tokens + other.cached_tokens,
             self.at_least or other.at_least,
             known if unknown else 0,
+            round(self.notional_usd + other.notional_usd, 9),
+            self.unreported_calls + other.unreported_calls,
         )
 
 
@@ -256,6 +264,18 @@ class UsageReported(NodeEvent, on_disk="usage_reported"):
     usage: Usage
     session_id: Safe[str | None]
     session_total: Usage
+    price_follows: bool = False
+    """This CLI gives the cost only as it ends, so tokens without one do not show that the model has no price."""
+
+
+@keyword_dataclass
+class CliIdentified(NodeEvent, on_disk="cli_identified"):
+    """What is known so far of the CLI that makes an agent call, and of who pays for that."""
+
+    version: str | None
+    credential: CredentialKind | None
+    credential_source: str | None
+    """The name of the variable or file that holds the credential."""
 
 
 @keyword_dataclass

@@ -4,55 +4,78 @@ from sandrun.errors import RAISE_THE_BUDGET, BudgetError
 from sandrun.events import AttemptStarted, BranchStarted, Event, NodeFinished, Usage, UsageReported
 from sandrun.workflow.options import Budget
 
-# Dollars a million tokens, charged to the budget for a call that was cut off before it gave its cost.
+# Dollars a million tokens, charged to the budget for a call whose model has no price, or that was cut off.
 CEILING_INPUT, CEILING_CACHED, CEILING_OUTPUT = 15.0, 1.5, 75.0
 
 
 class Ledger:
     def __init__(self) -> None:
         self.session_totals: dict[str, Usage] = {}
-        self._in_flight: dict[str, Usage] = {}
+        self._in_flight: dict[str, UsageReported] = {}
         self._tokens = 0
         self._usd = 0.0
         self._has_estimate = False
+        self._unmetered: str | None = None
+        """A node of this attempt whose call succeeded and reported no usage."""
 
     def apply(self, event: Event) -> None:
         match event:
             case UsageReported():
-                self._in_flight[event.path] = event.usage
+                self._in_flight[event.path] = event
                 if event.session_id:
                     self.session_totals[event.session_id] = event.session_total
-            case NodeFinished() | BranchStarted():
+            case NodeFinished():
+                if self._settle(event.path).unreported_calls and event.status == "succeeded":
+                    self._unmetered = event.name
+            case BranchStarted():
                 self._settle(event.path)
             case AttemptStarted():
+                self._unmetered = None
                 for path in list(self._in_flight):
                     self._settle(path)
 
-    def _settle(self, path: str) -> None:
-        if usage := self._in_flight.pop(path, None):
-            self._tokens += usage.tokens
-            self._usd += _ceiling(usage) if usage.unpriced else usage.usd or 0
-            self._has_estimate |= usage.unpriced
+    def _settle(self, path: str) -> Usage:
+        if path not in self._in_flight:
+            return Usage()
+        usage = self._in_flight.pop(path).usage
+        self._tokens += usage.tokens
+        self._usd += _charge(usage)
+        self._has_estimate |= usage.unpriced
+        return usage
 
     def overspend(self, budget: Budget | None) -> str | None:
         """How the budget is spent, if it is."""
-        tokens = self._tokens + sum(usage.tokens for usage in self._in_flight.values())
-        usd = round(self._usd + sum(usage.usd or 0 for usage in self._in_flight.values()), 9)
+        tokens, usd, has_estimate = self._tokens, self._usd, self._has_estimate
+        for call in self._in_flight.values():
+            tokens += call.usage.tokens
+            if call.price_follows:
+                usd += call.usage.known_usd
+            else:
+                usd += _charge(call.usage)
+                has_estimate |= call.usage.unpriced
         if budget and budget.tokens is not None and tokens >= budget.tokens:
             return f"the budget is spent: {tokens:,} of {budget.tokens:,} tokens"
-        if budget and budget.usd is not None and usd >= budget.usd:
-            estimate = ", counting calls of unknown cost at a ceiling price" if self._has_estimate else ""
+        if budget and budget.usd is not None and round(usd, 9) >= budget.usd:
+            estimate = ", counting calls of unknown cost at a ceiling price" if has_estimate else ""
             return f"the budget is spent: ${usd:.4f} of ${budget.usd:g}{estimate}"
         return None
 
     def error(self, budget: Budget | None) -> BudgetError | None:
-        spent = budget and self.overspend(budget)
-        return BudgetError(spent, hint=RAISE_THE_BUDGET) if spent else None
+        if budget is None:
+            return None
+        if spent := self.overspend(budget):
+            return BudgetError(spent, hint=RAISE_THE_BUDGET)
+        if self._unmetered:
+            hint = "list its model under `free_models` if it costs nothing, or remove `budget`; then resume"
+            return BudgetError(f"the budget cannot be held, as `{self._unmetered}` reported no usage", hint=hint)
+        return None
 
     def usd_left(self, budget: Budget | None) -> float | None:
         return None if budget is None or budget.usd is None else round(budget.usd - self._usd, 6)
 
 
-def _ceiling(usage: Usage) -> float:
+def _charge(usage: Usage) -> float:
+    if not usage.unpriced:
+        return usage.known_usd
     fresh = usage.input_tokens - usage.cached_tokens
     return (fresh * CEILING_INPUT + usage.cached_tokens * CEILING_CACHED + usage.output_tokens * CEILING_OUTPUT) / 1e6

@@ -50,6 +50,7 @@ class PrepareContext:
     """The part of `env` that a sandbox lets in."""
     sessions: Path = Path()
     usd_left: float | None = None
+    free_models: Sequence[str] = ()
     is_taking_over: bool = False
     """From an agent that had begun the work."""
 
@@ -104,6 +105,12 @@ class RunContext:
 
     def warn(self, message: str) -> None:
         self.recorder.emit(Notice(message=message, path=self.identity["path"]))
+
+    def warn_once(self, message: str) -> None:
+        """For what would be the same in every call of the attempt."""
+        if message not in self.recorder.warned:
+            self.recorder.warned.add(message)
+            self.warn(message)
 
     def note_acting(self) -> None:
         if not self.has_acted:

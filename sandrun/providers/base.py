@@ -9,7 +9,7 @@ from typing import Any, Literal
 from sandrun.errors import AgentError
 from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.providers.cli_home import CliHome
-from sandrun.providers.stream import Fragment, StreamEvent
+from sandrun.providers.stream import CliVersion, Credential, Fragment, StreamEvent
 from sandrun.workflow.permissions import Permissions
 
 _PLAIN_WORDS = r" *[\w./@+][\w./@+:= -]*"
@@ -90,6 +90,9 @@ class CliFiles:
 class Reader:
     """Turns one call's output into stream events. What it does not recognise, it passes over."""
 
+    call: Call | None = None
+    """None for a log that is read again, and for a declared provider, whose command may choose another account."""
+
     def stdout(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
         return ()
 
@@ -118,6 +121,10 @@ class Reader:
         """What the stream leaves out and the CLI's session files hold."""
         return ()
 
+    def version(self, files: CliFiles) -> Iterable[CliVersion]:
+        """From the session files. Asked only if nothing cheaper has told."""
+        return ()
+
 
 @keyword_dataclass
 class StreamFormat:
@@ -125,6 +132,8 @@ class StreamFormat:
 
     reader: Callable[[], Reader]
     reports_cost: bool = False
+    prices_at_end: bool = False
+    """Its tokens come as it works, and their cost only with its final event."""
     reports_tokens: bool = True
     shows_recovery: bool = False
     """A retry that gets through shows at once, so silence after a notice means that it is still retrying."""
@@ -143,6 +152,10 @@ class Provider:
     """On npm."""
     tested: str | None = None
     """The version that the contract tests run."""
+    version: str | None = None
+    """The one that is installed, once that is known."""
+    credential: Callable[[Call], Credential | None] = lambda _: None
+    """For a CLI whose stream says nothing of it."""
     sessions: tuple[str, ...] = ("continue", "fork")
     session_files: Callable[[Mapping[str, str], str], tuple[Path, str]] | None = None
     """For a CLI that forks from a file: the folder and glob that find a session's file."""
@@ -151,7 +164,9 @@ class Provider:
     """Keeps the CLI from acting on an interpolated value."""
     slash_guard: str = ""
     """Put before a prompt that only a value has made start with `/`."""
-    free: bool = False
+    calls_a_model: bool = True
+    is_free: bool = False
+    """Its model costs nothing."""
     efforts: tuple[str, ...] = ()
     """The values of `effort` that it has a setting for."""
     takes_allow: bool = False

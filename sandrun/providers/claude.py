@@ -9,7 +9,7 @@ from typing import Any
 
 from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
-from sandrun.providers import stream
+from sandrun.providers import credentials, stream
 from sandrun.providers.base import Call, Launch, Provider, Reader, StreamFormat
 from sandrun.providers.cli_home import claude_home
 from sandrun.providers.json_values import count, field_of, http_status, listed, number, result_text, text_in
@@ -158,6 +158,9 @@ class ClaudeReader(Reader):
         match event:
             case {"subtype": "init", "session_id": str(session)}:
                 yield stream.SessionId(session)
+                yield from stream.version_in(event.get("claude_code_version"))
+                if self.call and isinstance(key_source := event.get("apiKeySource"), str):
+                    yield credentials.of_claude(self.call, key_source)
                 yield from stream.failed_servers("claude", listed(event.get("mcp_servers")), self._failed_servers)
             case {"subtype": "api_retry"}:
                 status, wait = http_status(event.get("error_status")), number(event.get("retry_delay_ms"))
@@ -214,6 +217,9 @@ class ClaudeReader(Reader):
     def _result(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         if isinstance(session := event.get("session_id"), str):
             yield stream.SessionId(session)
+        by_model = event.get("modelUsage")
+        if isinstance(by_model, dict) and any(field_of(each, "costBasis") == "unknown" for each in by_model.values()):
+            yield stream.NotionalPrice()
         yield stream.SessionTotal(_session_total(event))
         for denial in listed(event.get("permission_denials")):
             match denial:
@@ -260,7 +266,7 @@ PROVIDER = Provider(
     tested="2.1.358",
     launch=launch,
     cli_home=claude_home,
-    format=StreamFormat(reader=ClaudeReader, reports_cost=True),
+    format=StreamFormat(reader=ClaudeReader, reports_cost=True, prices_at_end=True),
     escape_value=lambda value: _MENTION.sub(r"\\@", value),
     slash_guard=" ",
     efforts=("low", "medium", "high", "xhigh", "max"),

@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from sandrun.errors import Fault
-from sandrun.providers import stream
+from sandrun.providers import credentials, stream
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat
 from sandrun.providers.cli_home import codex_home
 from sandrun.providers.codex_faults import fault_in
@@ -168,12 +168,16 @@ class CodexReader(Reader):
         if self._subagents is not None:
             yield stream.Spent(session.subagents_usage(self._subagents))
 
+    def version(self, files: CliFiles) -> Iterator[stream.CliVersion]:
+        return stream.version_in(SessionFiles(codex_home(files.env).sessions, files, self._thread).cli_version())
+
 
 PROVIDER = Provider(
     program="codex",
     package="@openai/codex",
     tested="0.177.4",
     launch=launch,
+    credential=credentials.of_codex,
     cli_home=codex_home,
     # It shows nothing until an answer is whole, so silence after a retry may be a recovery.
     format=StreamFormat(reader=CodexReader, shows_recovery=False),

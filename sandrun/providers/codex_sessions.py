@@ -59,6 +59,16 @@ class SessionFiles:
         if fault:
             yield stream.Diagnosis(fault)
 
+    def cli_version(self) -> Any:
+        file = self._files_around(_began(self._thread)).get(self._thread)
+        return self._session_meta(file).get("cli_version") if file else None
+
+    def _session_meta(self, file: Path) -> dict[str, Any]:
+        match next(json_lines(read_part(self._root, file, _FIRST_LINE_BYTES), b'"session_meta"'), None):
+            case {"payload": dict(meta)}:
+                return meta
+        return {}
+
     def subagents_usage(self, known: Collection[str]) -> Usage:
         """The stream names only the `known` ones, and not those that they started in turn."""
         used, missing, bytes_left = Usage(), set(known), _SUBAGENTS_BYTES
@@ -80,10 +90,7 @@ class SessionFiles:
     def _is_new_subagent(self, thread: str, file: Path) -> bool:
         if thread == self._thread or _began(thread) < self._files.since:
             return False
-        match next(json_lines(read_part(self._root, file, _FIRST_LINE_BYTES), b'"session_meta"'), None):
-            case {"payload": {"session_id": session}}:
-                return bool(session == self._thread)
-        return False
+        return self._session_meta(file).get("session_id") == self._thread
 
     def _files_around(self, *moments: float) -> dict[str, Path]:
         """By thread. Each lies in the folder of the day on which it began, in a time zone that may not be ours."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
-from sandrun.providers import stream
+from sandrun.providers import credentials, stream
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat, unless_plain_words
 from sandrun.providers.cli_home import copilot_home
 from sandrun.providers.json_values import count, field_of, http_status, listed
@@ -114,6 +114,8 @@ class CopilotReader(Reader):
 
     def session_log(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
+            case {"type": "session.start", "data": {"copilotVersion": version}}:
+                yield from stream.version_in(version)  # It updates itself, so this may not be its package's.
             case {"type": "session.usage_record", "data": {"usage": dict(usage)}}:
                 reason = "content_filter" if usage.get("contentFilterTriggered") else usage.get("finishReason")
                 self._finish_reasons[str(usage.get("apiCallId"))] = str(reason)
@@ -231,6 +233,7 @@ PROVIDER = Provider(
     package="@github/copilot",
     tested="1.0.102",
     launch=launch,
+    credential=credentials.of_copilot,
     cli_home=copilot_home,
     format=StreamFormat(reader=CopilotReader, shows_recovery=True),
     sessions=("continue",),

@@ -7,7 +7,7 @@ from typing import Any
 
 from sandrun.errors import Fault
 from sandrun.events import Usage
-from sandrun.providers import gemini_responses, stream
+from sandrun.providers import credentials, gemini_responses, stream
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat
 from sandrun.providers.cli_home import gemini_home
 from sandrun.providers.gemini_faults import NO_LOGIN, ErrorLog, stream_fault
@@ -153,6 +153,7 @@ PROVIDER = Provider(
     package="@google/gemini-cli",
     tested="0.72.0",
     launch=launch,
+    credential=credentials.of_gemini,
     cli_home=gemini_home,
     # It does not show the model's thinking, so silence after a retry may be a recovery.
     format=StreamFormat(reader=GeminiReader, shows_recovery=False, status_of_exit=_status_of_exit),

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from sandrun.errors import AgentError
+from sandrun.providers import credentials
 from sandrun.providers.base import Call, Launch, Provider, StreamFormat, unless_plain_words
 from sandrun.providers.cli_home import opencode_2_home, opencode_home
 from sandrun.providers.opencode_stream import PLUGIN, OpencodeReader
@@ -112,6 +113,7 @@ PROVIDER = Provider(
     tested="2.2.5",
     # Safe for a version that is not known: OpenCode 2, which would ignore these rules, rejects `--dir`.
     launch=launch_1,
+    credential=credentials.of_opencode,
     cli_home=opencode_home,
     format=StreamFormat(reader=OpencodeReader, reports_cost=True, shows_recovery=True),
     efforts=("none", "minimal", "low", "medium", "high", "xhigh", "max"),

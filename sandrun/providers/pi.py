@@ -8,7 +8,7 @@ from typing import Any
 
 from sandrun.errors import AgentError, Fault
 from sandrun.events import Usage
-from sandrun.providers import stream
+from sandrun.providers import credentials, stream
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat
 from sandrun.providers.cli_home import pi_home
 from sandrun.providers.json_values import count, field_of, number, result_text, text_in
@@ -50,6 +50,7 @@ def for_version(version: tuple[int, ...]) -> Provider:
 class PiReader(Reader):
     def __init__(self) -> None:
         self._is_compacting = False
+        self._provider: Any = None
 
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
@@ -63,6 +64,7 @@ class PiReader(Reader):
             case {"type": "agent_start"}:
                 yield stream.Working()
             case {"type": "message_end", "message": {"role": "assistant"} as message}:
+                yield from self._credential(field_of(message, "provider"))
                 yield from _assistant(dict(message))
             case {"type": "tool_execution_start", "toolName": str(name)}:
                 yield stream.ToolCall(name, event.get("args"), event.get("toolCallId"))
@@ -87,6 +89,11 @@ class PiReader(Reader):
                     yield stream.Spent(_usage(result.get("usage")) or Usage(at_least=True))
             case {"type": "agent_end" | "agent_settled"} if not event.get("willRetry"):
                 yield stream.Finished()
+
+    def _credential(self, provider: Any) -> Iterator[stream.Credential]:
+        if self.call and isinstance(provider, str) and provider != self._provider:
+            self._provider = provider
+            yield credentials.of_pi(self.call, provider)
 
     def results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
         if event.get("type") == "tool_execution_end":

@@ -9,7 +9,10 @@ from sandrun.providers.base import Call, Launch, Provider
 
 _ECHO = "import shutil, sys; shutil.copyfileobj(sys.stdin.buffer, sys.stdout.buffer)"
 _ECHO_PROVIDER = Provider(
-    program=sys.executable, launch=lambda _: Launch([sys.executable, "-IS", "-c", _ECHO]), format=None, free=True
+    program=sys.executable,
+    launch=lambda _: Launch([sys.executable, "-IS", "-c", _ECHO]),
+    format=None,
+    calls_a_model=False,
 )
 
 

@@ -1,10 +1,11 @@
 """What any CLI's stream can say, in one vocabulary."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from sandrun.errors import Fault
-from sandrun.events import Usage
+from sandrun.events import CredentialKind, Usage
 from sandrun.light_dataclasses import light_dataclass
 
 
@@ -157,6 +158,29 @@ class SessionTotal(StreamEvent):
     """A running total, which includes the session's earlier calls."""
 
     usage: Usage
+
+
+@light_dataclass
+class NotionalPrice(StreamEvent):
+    """The CLI does not know the model, and has priced it like another."""
+
+
+@light_dataclass
+class Credential(StreamEvent):
+    kind: CredentialKind
+    source: str | None = None
+    """The name of the variable or file that holds it."""
+    overrides_login: bool = False
+
+
+@light_dataclass
+class CliVersion(StreamEvent):
+    version: str
+
+
+def version_in(value: Any) -> Iterator[CliVersion]:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}\.[\w.+-]{1,40}", value):
+        yield CliVersion(value)
 
 
 def failed_servers(cli: str, servers: list[Any], told: set[str]) -> Iterator[Caution]:

@@ -34,6 +34,8 @@ class Recorder:
         self.listeners: list[Listener] = []
         self.labels: dict[str | None, tuple[str, ...]] = {}
         """By path, those of the running executions, so that a notice needs to give only its path."""
+        self.warned: set[str] = set()
+        """The warnings that are given only once, and have been."""
         self.failure: RecordError | None = None
         self.on_failure: Callable[[RecordError], None] = lambda _: None
         self._attempt = f"attempt-{attempt}"

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from sandrun.events import (
     AttemptFinished,
     AttemptStarted,
+    CliIdentified,
     Event,
     HostBlocked,
     LoopSized,
@@ -179,6 +180,8 @@ class RunState:
         self.created = created
         self.attempts: list[Attempt] = []
         self.worktrees = WorktreeRecords()
+        self.clis: dict[str | None, CliIdentified] = {}
+        """By the log folder of each call, which a reused node keeps."""
         self.choices_given: dict[str, str] = {}
         """By question id, the answers that wait for the next attempt."""
         self.is_live = False
@@ -220,6 +223,9 @@ class RunState:
                 attempt.usage[event.path] = event
                 execution = attempt.execution(event)
                 execution.session_id, attempt.usage_by_key[execution.key] = event.session_id, event.usage
+            case CliIdentified():
+                if not self.is_for_summary and (started := attempt.execution(event).started):
+                    self.clis[started.folder] = event
             case QuestionAsked():
                 attempt.questions[event.path] = event
             case QuestionAnswered():

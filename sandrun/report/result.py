@@ -103,7 +103,7 @@ def _nodes_json(state: RunState, attempt: Attempt, folder: Path, in_full: bool) 
     totals = Totals(state) if in_full else None
 
     def entry(status: str, execution: ExecutionRecord | None, usage: Usage) -> dict[str, Any]:
-        details = _details_json(execution, folder, totals) if totals else {}
+        details = _details_json(state, execution, folder, totals) if totals else {}
         return _node_json(status, execution, usage, folder) | details
 
     nodes, usage = {}, state.usage_by_node()
@@ -123,8 +123,11 @@ def _nodes_json(state: RunState, attempt: Attempt, folder: Path, in_full: bool) 
     return nodes
 
 
-def _details_json(execution: ExecutionRecord | None, folder: Path, totals: Totals) -> dict[str, Any]:
+def _details_json(state: RunState, execution: ExecutionRecord | None, folder: Path, totals: Totals) -> dict[str, Any]:
+    cli = execution and state.clis.get(execution.folder)
     return {
+        "cli_version": cli and cli.version,
+        "credential": cli and cli.credential,
         "total_seconds": execution and totals.seconds.get(execution.key),
         "given": files.read_given(folder, execution.folder if execution else None),
         "condition": execution and execution.finished and execution.finished.condition,
@@ -164,5 +167,7 @@ def _node_json(status: str, execution: ExecutionRecord | None, usage: Usage, fol
 
 def usage_json(usage: Usage) -> dict[str, Any]:
     counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "usd": usage.usd}
-    counts |= {"usd_at_least": usage.usd_at_least} if usage.usd_at_least else {}
-    return counts | ({"at_least": True} if usage.at_least else {})
+    for name in ("usd_at_least", "notional_usd", "unreported_calls", "at_least"):
+        if value := getattr(usage, name):
+            counts[name] = value
+    return counts

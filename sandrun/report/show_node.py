@@ -17,6 +17,7 @@ from sandrun.records.transcripts import Tally, ToolCall, ToolResult, read_transc
 from sandrun.report.inert import one_line
 from sandrun.report.terminal import put_text
 from sandrun.report.words import (
+    cli_rows,
     describe_cause,
     describe_ending,
     describe_kind,
@@ -61,6 +62,7 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
         ("item", as_text(ended.item) if ended and ended.index is not None else None),
         *given_rows(files.read_given(folder, execution.folder)),
         ("agent", ended and ended.agent),
+        *cli_rows(state.clis.get(execution.folder)),
         ("exit code", ended and ended.exit_code),
         ("output", ended and output_text(folder, ended.output_file or ended.output)),
         ("tools", _tool_calls(folder, execution)),
@@ -68,7 +70,10 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
         ("diff", diff if diff and diff.exists() else None),
         ("last seen", None if ended and ended.status == "succeeded" else execution.last_seen),
         *_log_tails(folder, execution),
-        ("usage", describe_usage(usage) if usage.tokens else is_agent and "no tokens reported"),
+        (
+            "usage",
+            describe_usage(usage) if usage.tokens or usage.unreported_calls else is_agent and "no tokens reported",
+        ),
         ("session", execution.session_id),
         ("log", execution.folder and folder / execution.folder),
     ]

@@ -68,6 +68,7 @@ def _first_few(rows: list[tuple[str, object]], total: int, state: RunState) -> l
 
 def _usage(state: RunState) -> list[tuple[str, object]]:
     used = [(node, usage) for node, usage in state.usage_by_node().items() if usage.tokens]
-    total = [("in all", state.usage)] if len(used) > 1 else []
+    has_more = len(used) > 1 or (used and state.usage.unreported_calls > used[0][1].unreported_calls)
+    total = [("in all", state.usage)] if has_more else []
     listed = total if len(used) > ROWS_IN_A_SUMMARY else used + total
     return [("usage", f"{name}: {describe_usage(usage)}") for name, usage in listed]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
-from sandrun.events import NodeFinished, Usage
+from sandrun.events import CliIdentified, NodeFinished, Usage
 from sandrun.records.counts import count_items, count_nodes
 from sandrun.records.state import Attempt, RunState
 from sandrun.records.worktrees import WorktreeRecord
@@ -20,6 +20,8 @@ _OUTCOMES = (
     *("reused", "succeeded", "failed but handled", "failed"),
     *("cancelled", "running", "waiting", "skipped", "not run"),
 )
+_CREDENTIALS = {"login": "subscription login", "api_key": "API key", "cloud": "cloud account"}
+_ROUNDING_USD = 1e-8
 _TITLES = {"AgentError": "Agent invocation failed"}
 
 
@@ -27,7 +29,22 @@ def describe_cost(usage: Usage, shared_by: int = 1) -> str:
     """`$0.0420`, `at least $0.0420` or `unknown`; nothing if nothing was used."""
     if usage.usd is None and not usage.known_usd:
         return "unknown" if usage.tokens or usage.at_least else ""
-    return f"{'at least ' * (usage.usd is None or usage.at_least)}${usage.known_usd / shared_by:.4f}"
+    cost = f"${usage.known_usd / shared_by:.4f}{notional_mark(usage.notional_usd, usage.known_usd)}"
+    return f"at least {cost}" if usage.usd is None or usage.at_least else cost
+
+
+def notional_mark(notional_usd: float, usd: float) -> str:
+    if notional_usd < _ROUNDING_USD:
+        return ""
+    return " (notional)" if usd - notional_usd < _ROUNDING_USD else " (partly notional)"
+
+
+def cli_rows(cli: CliIdentified | None) -> list[tuple[str, object]]:
+    if cli is None:
+        return []
+    credential = _CREDENTIALS[cli.credential] if cli.credential else "unknown"
+    source = f" ({cli.credential_source})" if cli.credential_source else ""
+    return [("version", cli.version or "unknown"), ("credential", credential + source)]
 
 
 def describe_counts(counts: Mapping[str, int]) -> str:
@@ -48,6 +65,8 @@ def describe_items(counts: Counter[str], owner: str = "") -> str:
 
 def describe_usage(usage: Usage) -> str:
     cost = describe_cost(usage) if usage.usd is not None or usage.known_usd else "cost unknown"
+    if not usage.tokens:
+        return f"no tokens reported, {cost}"
     return f"{'at least ' * usage.at_least}{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out, {cost}"
 
 

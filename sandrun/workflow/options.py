@@ -272,6 +272,8 @@ class Settings(YamlModel):
     """Settings for the nodes that take them."""
     budget: Budget | None = None
     """Once it is spent, no agent call starts or goes on."""
+    free_models: Texts = Field(default=[])
+    """Names or globs of models that cost nothing, such as local ones."""
     sandbox: SandboxKey = None
     """Runs each command and agent in a sandbox."""
     secrets: Texts = Field(default=[])

@@ -99,6 +99,7 @@ def add_settings(layers: list[Layer]) -> None:
             if getattr(workflow, key) is None and getattr(settings, key) is not None:
                 setattr(workflow, key, getattr(settings, key))
                 document.borrowed[key,] = origin
+        workflow.free_models = [*workflow.free_models, *settings.free_models]
         workflow.secrets = [*workflow.secrets, *settings.secrets]
         workflow.not_secrets = [*workflow.not_secrets, *settings.not_secrets]
 

@@ -64,6 +64,7 @@ def _reads(node: GraphNode, names: Collection[str]) -> set[Read]:
 
 def inherit_from_run(graph: Graph, flags: Overrides) -> None:
     """For a used file. The provider that --agent names may be one that the run's own file declares."""
+    graph.workflow.free_models = [*graph.workflow.free_models, *graph.top.workflow.free_models]
     if flags.agent and (declared := graph.top.workflow.providers.get(flags.agent)):
         graph.workflow.providers = {flags.agent: declared, **graph.workflow.providers}
 

@@ -142,6 +142,7 @@ async def _prepare_context(execution: NodeExecution, spec: LeafNode, checks: Exe
         declared=declared,
         sessions=run_folder.sessions,
         usd_left=attempt.ledger.usd_left(attempt.loaded.workflow.budget),
+        free_models=scope.file.loaded.workflow.free_models,
         is_taking_over=execution.has_acted,
     )
 

@@ -1,7 +1,7 @@
 """One call of a provider CLI: its prompt and command line, the run, and the verdict."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -14,6 +14,7 @@ from sandrun.errors import AgentError, Failure, TemplateError
 from sandrun.events import Usage
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.limits import MIB
+from sandrun.nodes.agent.billing import Billing, is_free
 from sandrun.nodes.agent.in_sandbox import in_sandbox
 from sandrun.nodes.agent.messages import messages_in
 from sandrun.nodes.agent.watcher import AgentWatcher
@@ -48,6 +49,8 @@ def prepare_call(spec: "AgentNode", context: PrepareContext, provider: Provider)
     if to_bytes(prompt) != exact:
         warnings.append("the prompt has bytes that are not UTF-8; the agent gets U+FFFD in their place")
     model = spec.model and context.render.text(spec.model, "model")
+    if is_free(str(spec.agent), model, context.free_models):
+        provider = replace(provider, is_free=True)
     if context.sandbox:
         context = in_sandbox(context, provider, model)
     call = Call(
@@ -61,7 +64,7 @@ def prepare_call(spec: "AgentNode", context: PrepareContext, provider: Provider)
         resume=_resume(spec, provider, earlier.id, context) if earlier else None,
         allow=allow,
         effort=spec.effort,
-        usd_left=context.usd_left,
+        usd_left=None if provider.is_free else context.usd_left,
     )
     launch = provider.launch(call)
     command = Command(launch.argv, context.cwd, {**context.env, **launch.env}, to_bytes(prompt))
@@ -75,7 +78,9 @@ def prepare_call(spec: "AgentNode", context: PrepareContext, provider: Provider)
     if declared := context.providers.get(str(spec.agent)):
         given["format"] = declared.format  # For those who read its log.
     messages = partial(messages_in, str(given.get("format", spec.agent)) if provider.format else "text")
-    invocation = _Invocation(spec, provider, call.resume, launch, command, transcript, warnings, files, messages)
+    invocation = _Invocation(
+        spec, provider, call, launch, command, transcript, warnings, files, messages, context.declared
+    )
     return Action(given, invocation.perform)
 
 
@@ -123,13 +128,14 @@ def _size(file: Path) -> int:
 class _Invocation:
     spec: "AgentNode"
     provider: Provider
-    resume: Resume | None
+    call: Call
     launch: Launch
     command: Command
     transcript: Transcript
     warnings: list[str]
     files: CliFiles
     messages: Callable[[bytes], list[str]]
+    declared_variables: Collection[str]
 
     async def perform(self, context: RunContext) -> Any:
         spec, transcript = self.spec, self.transcript
@@ -140,13 +146,16 @@ class _Invocation:
                 for folder in reversed([*takewhile(lambda each: not each.exists(), file.parents)]):
                     folder.mkdir(PRIVATE_FOLDER)
             context.recorder.write_masked(file, [content])
-        if self.provider.format is None and not self.provider.free:
+        if self.provider.format is None and self.provider.calls_a_model:
             context.note_acting()  # Plain text does not show tool calls.
         clocks = context.clocks(spec.timeout, spec.idle_timeout, spec.completion_timeout)
         is_plain = self.provider.format is None
         with context.logs(live=is_plain, answer=self._final_answer, messages=self.messages) as (stdout, stderr):
             log = self.launch.session_log and self.files.on_host(self.launch.session_log)
-            watcher = AgentWatcher(spec, self.provider, self.resume, transcript, context, clocks, stdout, stderr, log)
+            billing = Billing(self.provider, transcript, context, self.declared_variables)
+            watcher = AgentWatcher(
+                spec, self.provider, self.call, transcript, billing, context, clocks, stdout, stderr, log
+            )
             try:
                 ending = await context.spawner.run(self.command, watcher, clocks)
                 watcher.read_last_line()
@@ -159,7 +168,7 @@ class _Invocation:
                 context.facts.session_id = transcript.session_id
         self._judge(ending, watcher, context, stdout, stderr)
         context.facts.completed = transcript.gave_signal
-        if not self.provider.free and (reason := transcript.missed_signal):
+        if self.provider.calls_a_model and (reason := transcript.missed_signal):
             context.facts.missed_signal = reason
             context.warn(f"{spec.agent}'s completion signal did not count, as {reason}")
         return transcript.answer if self.provider.format else stdout.trimmed
@@ -189,8 +198,9 @@ class _Invocation:
         if fault := why_call_failed(transcript, stream, exit_code, has_answer):
             printed = OutputExcerpt(stderr.two_ends(), stdout.last_lines(STDOUT_LINES, _STDOUT_BYTES))
             raise agent_error(f"{spec.agent} {fault}", transcript, stream, exit_code, printed)
-        if self.resume and stream and transcript.session_id is None:
-            raise AgentError(f"{spec.agent} did not say that it resumed the session {self.resume.session_id}")
+        resume = self.call.resume
+        if resume and stream and transcript.session_id is None:
+            raise AgentError(f"{spec.agent} did not say that it resumed the session {resume.session_id}")
         if ending == "completion":
             waited = format_duration(limit(spec.completion_timeout))
             context.warn(

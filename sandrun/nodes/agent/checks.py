@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from sandrun.errors import UsageError
+from sandrun.nodes.agent.billing import is_free
 from sandrun.nodes.agent.spec import AgentNode, SessionSource, agents_of, provider_named, session_of
 from sandrun.providers.registry import BUILT_IN, CLIS, FORMATS
 from sandrun.text import suggest
@@ -58,10 +59,14 @@ def _unsupported(spec: AgentNode, graph: Graph) -> Iterator[tuple[str, str]]:
             yield "effort", f"{spec.agent} has no setting for `effort`; remove it"
         elif spec.effort and spec.effort not in provider.efforts:
             yield "effort", f"{spec.agent} has no effort `{spec.effort}`; {suggest(spec.effort, provider.efforts)}"
-    if budget and not provider.free:
+    if budget and provider.calls_a_model:
         has_tokens = bool(provider.format and provider.format.reports_tokens)
-        if budget.usd is not None and not (provider.format and provider.format.reports_cost):
+        has_cost = bool(provider.format and provider.format.reports_cost)
+        if budget.usd is not None and not (
+            has_cost or is_free(str(spec.agent), spec.model, graph.workflow.free_models)
+        ):
             fix = "use `budget.tokens`" if has_tokens else "remove the budget or use another provider"
+            fix += ", or list a model that costs nothing under `free_models`"
             yield "agent", f"{spec.agent} reports no cost, so `budget.usd` could not hold it; {fix}"
         elif budget.tokens is not None and not has_tokens:
             yield "agent", f"{spec.agent} reports no tokens, so `budget.tokens` could not hold it; remove the budget"

@@ -1,4 +1,4 @@
-"""Which version of an agent CLI is installed, for those whose versions must be launched differently."""
+"""Which version of an agent CLI is installed, for the record, and for those that must be launched by it."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -30,7 +31,9 @@ class UnsupportedVersion(Exception):
 
 def at_version(provider: Provider, version: str) -> Provider:
     try:
-        return provider.for_version(tuple(map(int, version.split(".")))) if provider.for_version else provider
+        if provider.for_version:
+            provider = provider.for_version(tuple(map(int, version.split("."))))
+        return replace(provider, version=version)
     except ValueError as error:
         fault = f"sandrun cannot enforce the permissions of {provider.program} {version}: {error}"
         raise UnsupportedVersion(f"{fault}; {provider.install}@{provider.tested}") from None
@@ -39,16 +42,22 @@ def at_version(provider: Provider, version: str) -> Provider:
 async def as_installed(
     provider: Provider, cwd: Path, env: Mapping[str, str], spawner: Spawner | None, sandbox: Sandbox | None = None
 ) -> Provider:
-    """Starts the CLI at most once, and only with a spawner. Where no version is found, the provider's own launch
-    holds, which a version that would ignore its permissions rejects."""
-    if provider.for_version and spawner and sandbox and not sandbox.backend.system:
+    """Starts the CLI at most once, and only with a spawner and if its launch depends on the answer.
+
+    Where no version is found, the provider's own launch holds, which one that would ignore its permissions rejects.
+    """
+    if not provider.for_version:
+        spawner = None
+    if sandbox and not sandbox.backend.system:
+        if spawner is None:
+            return provider
         async with _one_at_a_time(asyncio.get_running_loop()):
             if (place := (sandbox.backend, provider.program, env.get("PATH"))) not in _in_images:
                 _in_images[place] = await _printed_version(
                     Command([provider.program, "--version"], cwd, env), spawner, sandbox
                 )
         return at_version(provider, version) if (version := _in_images[place]) else provider
-    found = provider.for_version and shutil.which(provider.program, path=env.get("PATH", os.defpath))
+    found = provider.package and shutil.which(provider.program, path=env.get("PATH", os.defpath))
     if not found:
         return provider
     file = Path(found).resolve()
@@ -59,6 +68,8 @@ async def as_installed(
                 _known[key] = version
             elif spawner:
                 _known[key] = await _printed_version(Command([found, "--version"], cwd, env), spawner, sandbox)
+            elif not provider.for_version:
+                _known[key] = None
     return at_version(provider, version) if (version := _known.get(key)) else provider
 
 

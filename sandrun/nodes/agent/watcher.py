@@ -6,21 +6,20 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sandrun import limits
 from sandrun.errors import AgentError, Failure, Fault, PermissionDeniedError
-from sandrun.events import Usage, UsageReported
 from sandrun.nodes.agent.activity import ActivityReporter
+from sandrun.nodes.agent.billing import BILLED_EVENTS, Billing
 from sandrun.nodes.agent.stream_log import SessionLog, StreamLog
 from sandrun.nodes.contexts import LAST_SEEN_CHARACTERS, RunContext, limit
 from sandrun.process.clocks import Clocks
 from sandrun.process.pipes import LineBuffer
 from sandrun.process.spawn import Watcher
 from sandrun.providers import stream
-from sandrun.providers.base import CliFiles, Provider, Resume
+from sandrun.providers.base import Call, CliFiles, Provider
 from sandrun.providers.transcript import Transcript
 from sandrun.providers.verdict import StallClock
 from sandrun.records.recorder import Log
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
 _SECONDS_TO_FINISH = 2
 _LONGEST_NOTICE_BYTES = 64 * 1024
 _ACTS = {stream.ToolCall, stream.MayHaveActed}
-_SPENDINGS = {stream.Spent, stream.SessionTotal}
 _SHELL_TOOL = re.compile("bash|shell|command", re.IGNORECASE)
 _NEXT_PERMISSIONS = {"read-only": "set `permissions: edit` or `full`", "edit": "set `permissions: full`"}
 
@@ -41,8 +39,9 @@ class AgentWatcher(Watcher):
         self,
         spec: "AgentNode",
         provider: Provider,
-        resume: Resume | None,
+        call: Call,
         transcript: Transcript,
+        billing: Billing,
         context: RunContext,
         clocks: Clocks,
         stdout: Log,
@@ -50,20 +49,24 @@ class AgentWatcher(Watcher):
         session_log: Path | None,
     ) -> None:
         stream_format, self._takes_allow = provider.format, provider.takes_allow
-        self._spec, self._resume, self._transcript = spec, resume, transcript
-        self._context, self._clocks = context, clocks
+        self._spec, self._resume, self._transcript = spec, call.resume, transcript
+        self._billing, self._context, self._clocks = billing, context, clocks
         self._stdout, self._stderr = stdout, stderr
         self._reader = stream_format.reader() if stream_format else None
+        if self._reader and provider.cli_home:
+            self._reader.call = call
+        if credential := provider.credential(call):
+            billing.take([credential])
         self._stall = StallClock(str(spec.agent), limit(spec.stall_timeout))
         self._stderr_lines = LineBuffer()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stream = StreamLog(self._reader, stdout, context.shows_results) if self._reader else None
         self._session_log = SessionLog(self._reader, session_log) if self._reader and session_log else None
         self._is_ending = False
-        self._has_begun = False
+        self._has_begun = stream_format is None and provider.calls_a_model
+        """It may have called its model. Plain text never shows whether it has."""
         self._is_streaming = False
         """Since the last notice of a retry. Only a whole message is progress, but this one may yet become that."""
-        self._reported = Usage()
         self._shows_recovery = bool(stream_format and stream_format.shows_recovery)
         self._over_budget: Failure | None = None
         self.alarm: Failure | None = None
@@ -119,6 +122,8 @@ class AgentWatcher(Watcher):
             # Whatever a CLI keeps in files of its own, and however it changes that, the call itself has ended.
             with suppress(OSError, ValueError):
                 self._follow([*self._reader.afterwards(files)])
+                if self._billing.version is None:
+                    self._billing.take(self._reader.version(files))
             self._is_ending = was_ending
 
     def close(self, usage_report: bytes) -> None:
@@ -127,10 +132,7 @@ class AgentWatcher(Watcher):
         self.reporter.end_speech()
         if self._stream and usage_report:
             self._follow(self._stream.read_file(usage_report))
-        transcript = self._transcript
-        # A call that only ever met errors has used nothing.
-        if transcript.usage.tokens or (self._has_begun and not (transcript.retry or transcript.error)):
-            self._report_usage(only_if_new=True)
+        self._billing.close(self._has_begun)
 
     def _follow(self, events: list[stream.StreamEvent]) -> None:
         kinds = set(map(type, events))
@@ -138,13 +140,17 @@ class AgentWatcher(Watcher):
         # What a call did and used counts even after the call is stopped.
         if kinds & _ACTS:
             self._context.note_acting()
-        others = [event for event in events if type(event) not in _SPENDINGS] if kinds & _SPENDINGS else events
+        billed, others = [], events
+        if kinds & BILLED_EVENTS:
+            billed = [event for event in events if type(event) in BILLED_EVENTS]
+            others = [event for event in events if type(event) not in BILLED_EVENTS]
         try:
             self._judge(self.reporter.thinned(others))
         finally:
             self.reporter.flush()
-            if kinds & _SPENDINGS:
-                self._note_usage([event for event in events if type(event) in _SPENDINGS])
+            if billed:
+                self._billing.take(billed)
+                self._over_budget = self._over_budget or self._context.budget_error()
         if events and not self._is_ending:
             self._set_alarm(goes_on=stream.ToolCall in kinds)
 
@@ -187,29 +193,6 @@ class AgentWatcher(Watcher):
             return stall
         self._is_streaming = False
         return self._stall.note(event, self._transcript.fault, asyncio.get_running_loop().time()) or stall
-
-    def _note_usage(self, events: list[stream.StreamEvent]) -> None:
-        for event in events:
-            self._transcript.take(event)
-        self._report_usage()
-        self._over_budget = self._over_budget or self._context.budget_error()
-
-    def _report_usage(self, only_if_new: bool = False) -> None:
-        transcript, usage = self._transcript, self._transcript.usage
-        # If this report turns out to be the last, the call was cut off with a request under way.
-        if not transcript.has_final_event or transcript.pending:
-            usage = replace(usage, at_least=True)
-        if only_if_new and usage == self._reported:
-            return
-        self._reported, self._context.used = usage, self._context.used_before + usage
-        self._context.recorder.emit(
-            UsageReported(
-                **self._context.identity,
-                usage=self._context.used,
-                session_id=transcript.session_id,
-                session_total=transcript.session_total,
-            )
-        )
 
     def _react(self, event: stream.StreamEvent) -> None:
         self.reporter.take(event)

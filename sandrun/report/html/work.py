@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.errors import ErrorInfo
-from sandrun.events import Stored, lasting
+from sandrun.events import CliIdentified, Stored, lasting
 from sandrun.records import files
 from sandrun.records.state import Attempt, ExecutionRecord, RunState
 from sandrun.records.transcripts import TranscriptReader
@@ -15,7 +15,7 @@ from sandrun.report.html.diffs import changes_html
 from sandrun.report.html.markup import Texts, folding, tag, titled
 from sandrun.report.html.transcript import TranscriptHtml
 from sandrun.report.show_node import given_rows
-from sandrun.report.words import describe_kind, describe_usage
+from sandrun.report.words import cli_rows, describe_kind, describe_usage
 from sandrun.text import as_text
 
 _ROOM_FOR_FAILURES, _ROOM_FOR_THE_REST = 4_000_000, 8_000_000
@@ -33,6 +33,7 @@ class Work:
     status: str
     anchor: str
     log: Path | None
+    cli: CliIdentified | None = None
     room: int = _LEAST_ROOM
     tool_calls: int = 0
     failed_tool_calls: int = 0
@@ -59,6 +60,7 @@ def all_work(state: RunState, folder: Path) -> list[Work]:
             status = "crashed" if has_crashed and not record.finished else state.node_status(record, attempt)
             own = record.folder or (record.started and record.started.folder)
             work = Work(attempt, record, status_class(status, record), f"w{len(found)}", folder / own if own else None)
+            work.cli = state.clis.get(record.folder)
             found.append(work)
             if own:
                 by_room[_ROOM_FOR_FAILURES if status in ("failed", "crashed") else _ROOM_FOR_THE_REST].append(work)
@@ -148,6 +150,7 @@ class WorkHtml:
             ("handled by", ended and ended.handled),
             ("item", as_text(ended.item) if ended and ended.role == "item" else None),
             ("agent", _agent(record)),
+            *cli_rows(work.cli),
             ("usage", call and describe_usage(call.usage)),
             ("session", record.session_id),
             ("exit code", ended and ended.exit_code),

@@ -21,6 +21,7 @@ from sandrun.events import (
 from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.records.state import outcome
 from sandrun.report.inert import after_last_break, one_line
+from sandrun.report.words import notional_mark
 from sandrun.workflow.graph import Graph, GraphNode
 
 _QUIET_SECONDS = 3
@@ -31,11 +32,13 @@ _KEPT_CHARACTERS = 400
 class Spending:
     tokens: int = 0
     usd: float = 0
+    notional_usd: float = 0
     unpriced_calls: int = 0
 
     def add(self, usage: Usage, sign: int) -> None:
         self.tokens += sign * usage.tokens
         self.usd += sign * usage.known_usd
+        self.notional_usd += sign * usage.notional_usd
         self.unpriced_calls += sign * (usage.unpriced or usage.at_least)
 
     def __str__(self) -> str:
@@ -44,7 +47,7 @@ class Spending:
         size, unit = next(each for each in ((1e6, "M"), (1e3, "k"), (1, "")) if self.tokens >= each[0] * 0.9995)
         digits = 2 if self.usd >= 0.01 else 4
         cost = f"{', at least' * bool(self.unpriced_calls)} ${self.usd:.{digits}f}" if self.usd > 1e-9 else ""
-        return f"{self.tokens / size:.3g}{unit} tok{cost}"
+        return f"{self.tokens / size:.3g}{unit} tok{cost}{notional_mark(self.notional_usd, self.usd)}"
 
 
 @mutable_dataclass
