@@ -34,7 +34,7 @@ def answers(server, *routes):
 
 
 def test_waits_double_with_jitter_up_to_the_cap():
-    policy = Policy(backoff=1, outage_backoff=20, max_backoff=10)
+    policy = Policy(backoff=1, max_backoff=10)
     for number, ceiling in [(1, 1), (2, 2), (3, 4), (4, 8), (5, 10), (5000, 10)]:
         waits = {policy.decide(Standing(1, None), number, NOW).seconds for _ in range(50)}
         assert len(waits) > 1
@@ -45,11 +45,11 @@ def test_waits_double_with_jitter_up_to_the_cap():
     ("backoff", "reset", "stalled", "seconds"), [(1, 600, 1, 600), (8, 2, 1, 8), (2, 1, 3, 8), (0, 0.01, 9, 1)]
 )
 def test_the_wait_at_a_limit_lasts_to_the_reset_and_at_least_the_backoff(backoff, reset, stalled, seconds):
-    assert Policy(backoff, 20, 10).decide(at_a_limit(reset, stalled_attempts=stalled), 7, NOW).seconds == seconds
+    assert Policy(backoff, 10).decide(at_a_limit(reset, stalled_attempts=stalled), 7, NOW).seconds == seconds
 
 
 def test_max_wait_counts_the_earlier_waits_and_names_the_reset():
-    policy = Policy(1, 20, 300, max_wait=3600)
+    policy = Policy(1, 300, max_wait=3600)
     assert policy.decide(at_a_limit(3000, waited=600), 1, NOW).seconds == 3000
     assert clock_time(NOW + 3000, NOW) in policy.decide(at_a_limit(3000, waited=601), 1, NOW).reason
     assert isinstance(policy.decide(Standing(1, None, waited=3600), 1, NOW), GiveUp)
@@ -92,7 +92,7 @@ def test_each_outage_has_its_own_retries_unless_a_number_is_given():
 
 
 def test_an_outage_after_progress_starts_from_the_first_wait_and_gets_the_rest_of_max_wait():
-    policy = Policy(1, 20, 300, max_wait=100)
+    policy = Policy(1, 300, max_wait=100)
     assert policy.decide(outage(stalled=1), 8, NOW).seconds <= 20
     assert policy.decide(outage(stalled=5, waited=70.1), 5, NOW).seconds == pytest.approx(29.9)
     assert isinstance(policy.decide(outage(stalled=6, waited=99.99), 6, NOW), GiveUp)

@@ -17,7 +17,6 @@ from sandrun.records.waits import note_wait, seconds_waited
 from sandrun.report.terminal import say
 
 _BACKOFF = 1
-_OUTAGE_BACKOFF = 20
 _MAX_BACKOFF = 300
 _MAX_WAIT = 6 * 3600
 
@@ -41,8 +40,8 @@ def make_policy(backoff: float | None, max_backoff: float | None, max_wait: floa
     if max_wait is None:
         max_wait = _MAX_WAIT
     if backoff is None:
-        return Policy(_BACKOFF, _OUTAGE_BACKOFF, max_backoff, max_wait)
-    return Policy(backoff, backoff, max_backoff, max_wait)
+        return Policy(_BACKOFF, max_backoff, max_wait)
+    return Policy(backoff, max_backoff, max_wait, outage_backoff=backoff)
 
 
 class _Progress:

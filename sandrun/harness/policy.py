@@ -92,9 +92,9 @@ class GiveUp:
 @light_dataclass
 class Policy:
     backoff: float
-    outage_backoff: float
     max_backoff: float
     max_wait: float = math.inf
+    outage_backoff: float = 20
 
     def decide(self, standing: Standing, retry: int, now: float) -> Pause | GiveUp:
         """What comes before the `retry`th retry."""
