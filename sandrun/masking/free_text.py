@@ -1,78 +1,166 @@
-"""Guesses the credentials in a diff or in printed text, for what is meant to be passed on to others."""
+"""Guesses the credentials in a diff or in printed text, for what is meant to be passed on to others.
+
+Every pattern is bounded or never backtracks, so the time is linear in the text.
+"""
 
 import re
 import string
+from base64 import b64decode
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from sandrun.masking.credentials import Found, credentials_in, looks_random
+from sandrun.masking.private_keys import Span, key_lines
 
 GUESSED = "guessed"
 """Their label."""
 
-_LONGEST_NAME = 80
+_SHORTEST_TO_LEARN = 8
+_LONGEST_LEAD = 120
 _WORD_BYTES = (string.ascii_letters + string.digits + "_-").encode()
 _AS_WORDS = bytes(ord("x") if byte in _WORD_BYTES else 0 for byte in range(256))
 
-_PRIVATE_KEY = re.compile(r"PRIVATE KEY-----((?:(?:\n[-+ ]?|\\n) *+[\w+/=]++)++)")
-_KEY_LINE = re.compile(r"(?<![\w\\])[\w/][\w+/=]{7,}|(?<=\\n)[\w+/=]{8,}")
-_VALUE = re.compile(
-    r"""[:=] *+["']?(?=[^\s\d]{0,255}+\d)"""  # It needs a digit, which spares most prose and code a closer look.
-    r"""(?!\*\*\*\[|[A-Za-z_.-]++[:=][ "'])([^\s"'`,;()<>{}]{8,4096}+)(?!\()"""
+_ESCAPE = re.compile(r"""\\{1,8}+([nrt"'/])""")
+_UNESCAPED = {"n": "\n", "r": " ", "t": " "}
+
+# A value needs a digit, which spares most prose and code a closer look.
+_HAS_DIGIT = r"""(?=[^\s\d"'`]{0,255}+\d)"""
+_BARE = rf"""{_HAS_DIGIT}(?P<value>[^\s"'`,;()<>{{}}]{{8,4096}}+)(?!\()"""
+_NO_VALUE = "|".join(
+    [
+        r"\*\*\*\[",  # A mask.
+        r"\d{1,7}+:",  # A line's number.
+        r"""[\w.-]{1,80}+:[ "']|[A-Za-z_.-]{1,80}+=[ "']""",  # A name that has a value of its own.
+        r"""(?:[^\s:="']{1,200}+:){1,2}+\w{1,80}+=\w""",  # A line as grep prints it, `file:12:KEY=value`.
+    ]
 )
-_NAME_BACKWARDS = re.compile(r""" *+["']?([\w.]++)(?!\[\*)""")
-_URL = re.compile(r"""(?<!\w)\w++://[^\s"'`<>]++""")
-_BEARER = re.compile(r"Bearer [\w.~+/=-]++")
+_ASSIGNED = re.compile(rf"""[:=][ \t]{{0,80}}+["'`]?(?!{_NO_VALUE}){_BARE}""")
+_QUOTED = re.compile(rf"""["'`]{_HAS_DIGIT}(?P<value>[^\s"'`]{{8,4096}}+)(?= {{0,8}}+["'`])""")
+_AFTER_ITS_NAME = re.compile(rf"""(?:--|ENV |<)(?P<name>\w[\w-]{{0,80}}+)[ >]["']?{_BARE}""")
+_LOGIN_OPTION = re.compile(rf""" (?:-u|--user)[ =]["']?[^\s:]{{0,80}}+:{_BARE}""")
+_URL = re.compile(r"""(?<!\w)\w++://[^\s"'`<>]{1,8192}+""")
+_BEARER = re.compile(r"(?:[Bb]earer|[Tt]oken) [\w.~+/=-]++")
+_BASIC = re.compile(r"[Bb]asic ([A-Za-z\d+/]{8,}+=?=?)")
 _LONG_WORD = re.compile(r"(?<!\w)(?<!\w-)\w[\w-]{22,}+")
+
+# What may lead from a name to its value. The word `secret` in a mask is no name.
+_NAME = r"(?<![\w.])(?<!\*\[)([\w.]++)"
+_OPERATOR = r"\s*+(?:[:?|]{0,2}=++>?|:|<-|\|\||\?\?|or )\s*+"
+_OPENING = r"""(?:[\w.:]*+\(\s*+)?[bfru@]?(?: *+["'`]){0,3}$"""
+_LEADS = [
+    re.compile(rf"{_NAME}{lead}{_OPENING}")
+    for lead in (
+        rf"""[ "'`)\[\]]*+{_OPERATOR}""",  # `key = `, `env["KEY"] := `, `getenv("KEY") or `
+        r"""\??(?::[\w .&'|?<>\[\]]{1,40}+| string *+)=\s*+""",  # `key: str = `
+        r"""(?<=[A-Z]) *+["'], *+(?=["'])""",  # `setdefault("KEY", `
+        r"""(?<=[A-Z_]{3})[ \t]++(?=")""",  # `#define KEY `
+        r"""[ "',]++value[ "']*+[:=]\s*+""",  # `name="KEY" value=`
+        r"""[ \r"',]*+\n[^\n]{0,80}?\bvalue[ "']*+[:=]\s*+""",  # `name: KEY`, with `value: ` on the next line
+    )
+]
 
 Rule = Callable[[re.Match[str]], Found]
 
 
-def _assigned(match: re.Match[str]) -> Found:
+def _under(name: str, value: str) -> Found:
     """Code is full of `token = otherName`, so the name alone is not enough."""
-    value, before = match[1], match.string[max(0, match.start() - _LONGEST_NAME) : match.start()]
-    if name := _NAME_BACKWARDS.match(before[::-1]):
-        found = credentials_in(GUESSED, name[1][::-1], value) if any(map(str.isdigit, value)) else ()
-        yield from (each for each in found if looks_random(each[1]))
+    for label, secret in credentials_in(GUESSED, name, value):
+        if looks_random(secret):
+            yield label, secret
+
+
+def _by_what_leads_to_it(match: re.Match[str]) -> Found:
+    if not looks_random(match["value"]):
+        return
+    start = match.start("value")
+    for pattern in _LEADS:
+        lead = pattern.search(match.string, max(0, start - _LONGEST_LEAD), start)
+        if lead:
+            yield from _under(lead[1], match["value"])
+
+
+def _by_its_name(match: re.Match[str]) -> Found:
+    return _under(match["name"], match["value"])
+
+
+def _as_a_password(match: re.Match[str]) -> Found:
+    return _under("password", match["value"])
 
 
 def _by_sight(match: re.Match[str]) -> Found:
     return credentials_in(GUESSED, "", match[0])
 
 
-def _key_lines(match: re.Match[str]) -> Found:
-    return ((GUESSED, line) for line in _KEY_LINE.findall(match[1]))
+def _if_it_is_a_login(match: re.Match[str]) -> Found:
+    """The word after `Basic` is mostly plain English, which does not decode to `user:password`."""
+    try:
+        login = b64decode(match[1] + "==").decode()
+    except ValueError:
+        return
+    if ":" in login and login.rstrip().isprintable():
+        yield GUESSED, match[1]
 
 
 def _rules_for(text: str) -> Iterator[tuple[re.Pattern[str], Rule]]:
     """Most text can be seen to have no match far quicker than a pattern can tell."""
-    if "PRIVATE KEY" in text:
-        yield _PRIVATE_KEY, _key_lines
-    if "://" in text:
+
+    def has(*parts: str) -> bool:
+        return any(part in text for part in parts)
+
+    if has("://"):
         yield _URL, _by_sight
-    if ":" in text or "=" in text:
-        yield _VALUE, _assigned
-    if "Bearer " in text:
+    if has(":", "="):
+        yield _ASSIGNED, _by_what_leads_to_it
+    if has('"', "'", "`"):
+        yield _QUOTED, _by_what_leads_to_it
+    if has("--", "ENV ", "</"):
+        yield _AFTER_ITS_NAME, _by_its_name
+    if has(" -u", " --user"):
+        yield _LOGIN_OPTION, _as_a_password
+    if has("earer ", "oken "):
         yield _BEARER, _by_sight
+    if has("asic "):
+        yield _BASIC, _if_it_is_a_login
     if b"x" * 23 in text.encode(errors="replace").translate(_AS_WORDS):
         yield _LONG_WORD, _by_sight
 
 
-def credentials_in_text(text: str) -> Found:
+def _unescaped(text: str) -> str:
+    """Undoes the escapes of JSON and of source code, also nested ones. Padding keeps each character in its place."""
+
+    def padded(escape: re.Match[str]) -> str:
+        character = _UNESCAPED.get(escape[1], escape[1])
+        return character.rjust(len(escape[0]), "/" if character == "/" else " ")
+
+    return _ESCAPE.sub(padded, text) if "\\" in text else text
+
+
+def _spans(text: str) -> Iterator[Span]:
+    """Where the credentials are, in no order. They may overlap."""
+    text = _unescaped(text)
+    if "PRIVATE KEY" in text:
+        yield from key_lines(text)
     for pattern, rule in _rules_for(text):
         for match in pattern.finditer(text):
-            yield from rule(match)
+            for secret in {secret for _, secret in rule(match) if "***[" not in secret}:
+                start = text.find(secret, match.start(), match.end())
+                while start >= 0:
+                    yield start, start + len(secret)
+                    start = text.find(secret, start + len(secret), match.end())
+
+
+def credentials_in_text(text: str) -> Found:
+    """Those that are long enough to be masked wherever else they appear."""
+    for start, end in dict.fromkeys(_spans(text)):
+        if end - start >= _SHORTEST_TO_LEARN:
+            yield GUESSED, text[start:end]
 
 
 def without_credentials(text: str) -> str:
     """Each is masked where it is recognised. Nothing is remembered, so any number of them costs the same."""
-    for pattern, rule in _rules_for(text):
-        text = pattern.sub(partial(_masked, rule), text)
-    return text
-
-
-def _masked(rule: Rule, match: re.Match[str]) -> str:
-    text = match[0]
-    for _, secret in rule(match):
-        text = text if "***[" in secret else text.replace(secret, f"***[secret:{GUESSED}]")
-    return text
+    parts = []
+    done = 0
+    for start, end in sorted(_spans(text)):
+        if start >= done:
+            parts += [text[done:start], f"***[secret:{GUESSED}]"]
+        done = max(done, end)
+    return "".join(parts) + text[done:]
