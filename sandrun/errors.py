@@ -167,6 +167,16 @@ class CommandError(Failure):
     """A `run` node failed."""
 
 
+class CheckError(Failure):
+    """A `check` failed."""
+
+
+class BlockedError(Failure):
+    """An agent has said that the job cannot be done."""
+
+    retryable = False
+
+
 class HttpError(Failure):
     """An `http` node failed."""
 
@@ -195,6 +205,8 @@ class ExpectationError(Failure):
 
 class RepeatLimitError(Failure):
     """A loop ran out of rounds or of patience."""
+
+    retryable = False
 
 
 class GitError(Failure):

@@ -4,7 +4,7 @@ All text in an event is masked, at any depth, unless its field is marked `Safe[.
 """
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import field
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -14,16 +14,20 @@ from sandrun.light_dataclasses import keyword_dataclass, light_dataclass, value_
 from sandrun.masking import Masker, Safe
 from sandrun.masking.fields import change_text
 
-FORMAT = 1
+FORMAT = 2
+"""Of the record."""
+RESULT_FORMAT = 1
+"""Of what `--json` prints."""
 
 RunStatus = Literal["running", "succeeded", "failed", "interrupted", "crashed", "waiting"]
 NodeStatus = Literal["succeeded", "failed", "skipped", "cancelled", "pending", "waiting"]
-Strategy = Literal["continue", "fallback", "branch"]
+Strategy = Literal["continue", "fallback", "branch", "repeat"]
+"""`repeat` is for a round that failed its check, after which the loop goes on."""
 Role = Literal["node", "item", "round", "work"]
 """`work` is what a node does inside its worktree, before the commit."""
 CredentialKind = Literal["login", "api_key", "cloud"]
 """A subscription's login, a key that is billed by use, or an account with a cloud such as Bedrock."""
-Section = Literal["nodes", "finally", "branch"]
+Section = Literal["nodes", "check", "finally", "branch"]
 
 
 @value_dataclass
@@ -81,35 +85,26 @@ class Stored:
     """Those in the file that an attempt must be able to restore before it reuses the value."""
 
 
+@value_dataclass
+class Snapshot:
+    """A git tree's files at one moment, as git would commit them. No branch is a detached HEAD."""
+
+    repository: Safe[str]
+    id: Safe[str]
+    """That of git's tree object, so it is the same for the same files, committed or not."""
+    commit: Safe[str | None]
+    branch: Safe[str | None]
+
+
 @light_dataclass
 class FileChange:
-    """A file's content before and after a node, and in the commit checked out before it. None is no file."""
+    """A file's content before and after a node, and in the commit. Each is `MODE:OBJECT`, or None for no file."""
 
     repository: Safe[str]
     path: Safe[str]
     committed: Safe[str | None]
     before: Safe[str | None]
     after: Safe[str | None]
-    """Equal to `before` for a file that changed meanwhile and changed back."""
-    added: tuple[int, ...] = ()
-    removed: tuple[int, ...] = ()
-    """Checksums of some of the lines that came and went, by which the edit is found in a file that changed since."""
-
-
-def lasting(changes: Iterable[FileChange]) -> list[FileChange]:
-    return [change for change in changes if change.before != change.after]
-
-
-@light_dataclass
-class TreeState:
-    """A git tree at one moment: its commit, and each differing file's content in that commit and on disk."""
-
-    repository: Safe[str]
-    commit: Safe[str | None]
-    dirty: Safe[dict[str, tuple[str | None, str | None]]]
-    tick: int = 0
-    """Orders the looks of one attempt."""
-    branch: Safe[str | None] = None
 
 
 @light_dataclass
@@ -120,8 +115,6 @@ class HeadMove:
     branch: Safe[str | None]
     old_commit: Safe[str | None]
     commit: Safe[str | None]
-    files: tuple[FileChange, ...] = ()
-    """Some of the differences between the two commits."""
 
 
 @light_dataclass
@@ -181,6 +174,8 @@ class AttemptStarted(Event, on_disk="attempt_started"):
     nodes: Safe[dict[str, str | None]]
     """Every node of the file, with the id of the node around it."""
     keep_going: bool = False
+    format: int = 1
+    """Of its events. A run that an earlier release began has attempts of both formats."""
 
 
 @keyword_dataclass
@@ -279,14 +274,11 @@ class CliIdentified(NodeEvent, on_disk="cli_identified"):
 
 
 @keyword_dataclass
-class TreeNoted(NodeEvent, on_disk="tree_noted"):
-    """The tree before a node with `expect.changes`, for the case that the node never gets to finish."""
+class TreeEntered(NodeEvent, on_disk="tree_entered"):
+    """What a node's changes are counted from, for the case that a kill keeps it from counting them itself."""
 
-    tree: TreeState
-    no_longer_dirty: Safe[tuple[str, ...] | None] = None
-    """Unless this is None, `tree.dirty` has only what differs from the run's last note of that tree."""
-    dirty_file: Stored | None = None
-    """In place of a long `tree.dirty`."""
+    snapshot: Snapshot
+    is_agent: bool
 
 
 @keyword_dataclass
@@ -346,6 +338,10 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
     tree: Safe[str | None] = None
     """The git tree that a command or an agent ran in."""
     move: HeadMove | None = None
+    snapshot: Snapshot | None = None
+    """The files that it left. For a check, those that its pass holds for."""
+    is_provisional: bool = False
+    """Only the node's own work has ended. Its check or its landing is yet to come, and then its real ending."""
     expected_files: Safe[tuple[str, ...]] = ()
     """`expect.files`, as absolute globs."""
     saw: Safe[dict[str, str] | None] = None
@@ -354,6 +350,11 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
     """The first records have this in its place."""
     stamp: Safe[str] = ""
     """Changes whenever the node's followers must run again."""
+
+    @property
+    def is_handled_failure(self) -> bool:
+        """By `on_error`. A fan-out only repeats its items' failures, and a failed round is how a loop works."""
+        return self.handled not in (None, "repeat") and self.kind != "for_each"
 
 
 @keyword_dataclass
@@ -397,23 +398,24 @@ class WorkDiscarded(Event, on_disk="work_discarded"):
 
 @keyword_dataclass
 class WorkOutdated(WorkDiscarded, on_disk="work_outdated"):
-    """Checks that must see the present files. If one ends as it did before, the work after it still holds."""
+    """Results to be had anew. If one ends as it did before, the work after it still holds."""
 
 
 @keyword_dataclass
-class TreeLeft(Event, on_disk="tree_left"):
-    """How an attempt left a git tree, so that the next can tell what was changed from outside."""
+class SnapshotTaken(Event, on_disk="snapshot_taken"):
+    """A tree differs from its last snapshot. By the newest, the next attempt tells what was changed from outside."""
 
-    tree: TreeState
+    snapshot: Snapshot
+    own_files: Safe[tuple[str, ...]] = ()
+    """Those that sandrun's output goes to, which no snapshot holds."""
+
+
+@keyword_dataclass
+class BranchesLeft(Event, on_disk="branches_left"):
+    """The commit of each branch that the run has worked on and that still exists, at the end of an attempt."""
+
+    repository: Safe[str]
     tips: Safe[dict[str, str]]
-    """The commit of each branch that the run has worked on and that still exists."""
-    own_files: Safe[tuple[str, ...]]
-    """Those that sandrun's output went to."""
-    no_longer_dirty: Safe[tuple[str, ...] | None] = None
-    dirty_file: Stored | None = None
-    """These two are as in `TreeNoted`."""
-    is_confirmed: bool = False
-    """`tree` is as the last node that looked left it. This says that a look at the very end found the same."""
 
 
 @keyword_dataclass

@@ -6,6 +6,7 @@ import signal
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, fields
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, WAITING, printing_result
 from sandrun.cli.flags import RunFlags
@@ -16,7 +17,7 @@ from sandrun.engine.context import AttemptOptions
 from sandrun.engine.planning.preflight import load_checked, missing_programs, workflow_warnings
 from sandrun.engine.planning.preparation import AttemptRequest, Preparation, claim_run, prepare_resume, prepare_run
 from sandrun.errors import ResumeError, UsageError
-from sandrun.events import FORMAT
+from sandrun.events import RESULT_FORMAT
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
 from sandrun.records.answers import Person
@@ -30,12 +31,15 @@ from sandrun.report.terminal import STDERR, can_draw, on_github_actions, say
 from sandrun.workflow.inputs import read_assignments
 from sandrun.workflow.options import Overrides
 
+if TYPE_CHECKING:
+    from sandrun.engine.resuming.plan import ResumePlan
+
 
 def start_run(file: Path, flags: RunFlags, resume: bool, planned_retries: int, spawner: Spawner) -> int:
     request = _make_request(flags)
     loaded = load_checked(file, request.overrides)
     with ExitStack() as held:
-        preparation = prepare_run(loaded, request, Path.cwd(), SECRETS, resume and not flags.dry_run, held)
+        preparation = prepare_run(loaded, request, Path.cwd(), SECRETS, resume, held)
         preparation.note_if_cut_short(planned_retries)
         return _carry_out(preparation, flags, spawner, held)
 
@@ -54,6 +58,8 @@ def resume_run(
 
 
 def _carry_out(preparation: Preparation, flags: RunFlags, spawner: Spawner, held: ExitStack) -> int:
+    if flags.dry_run and preparation.past:
+        return _print_resume_plan(AttemptRunner(preparation, spawner, lambda _: None, held), flags)
     if flags.dry_run:
         return _print_plan(preparation, flags)
     # All that is loaded by now stays to the end, so the collector need never look at it.
@@ -126,10 +132,35 @@ def _print_plan(preparation: Preparation, flags: RunFlags) -> int:
     for problem in (*missing, *warnings):
         say(SECRETS.mask_text(f"warning: {problem}"), "yellow")
     if flags.json:
-        put_json({"format": FORMAT, "workflow": loaded.name, "status": "dry-run", "plan": list(map(asdict, plan))})
+        put_json(_dry_run_json(loaded.name, list(map(asdict, plan))))
     else:
         put_plan(loaded.workflow.description, plan)
     return SUCCEEDED
+
+
+def _print_resume_plan(runner: AttemptRunner, flags: RunFlags) -> int:
+    """Exits as the resume would if that is refused."""
+    from sandrun.engine.planning.dry_run import plan_run
+    from sandrun.report.plans import put_resume_plan
+
+    async def plan_resume() -> "ResumePlan":
+        async with runner.cleanup:
+            return await runner.plan_resume(is_shown=True)
+
+    resume, loaded = run_loop(plan_resume()), runner.plan.loaded
+    executions = SECRETS.mask(resume.as_rows(loaded.graph))
+    if not flags.json:
+        put_resume_plan(executions)
+    if resume.refusal:
+        raise resume.refusal
+    if flags.json:
+        plan = list(map(asdict, plan_run(runner.plan)))
+        put_json(_dry_run_json(loaded.name, plan) | {"executions": executions})
+    return SUCCEEDED
+
+
+def _dry_run_json(workflow: str, plan: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"format": RESULT_FORMAT, "workflow": workflow, "status": "dry-run", "plan": plan}
 
 
 def _make_request(flags: RunFlags, from_node: str | None = None, retries_failed: bool = False) -> AttemptRequest:

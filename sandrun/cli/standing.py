@@ -8,7 +8,7 @@ from typing import Annotated
 
 from sandrun.cli.flags import duration_option
 from sandrun.durations import format_duration
-from sandrun.errors import ErrorInfo, Refusal, ResumeError, UsageError
+from sandrun.errors import ErrorInfo, Refusal, UsageError
 from sandrun.events import AttemptStarted, Event, NodeActed, NodeFinished
 from sandrun.harness.policy import Policy, Standing
 from sandrun.records.state import RunState
@@ -86,7 +86,7 @@ def read_standing(folder: RunFolder, force: bool, error: ErrorInfo | None = None
 def _sure_refusal(state: RunState, failed_act: NodeActed | None) -> str | None:
     """Goes by the file as it is now. What else is wrong with that, the next attempt will say."""
     from sandrun.engine.planning.preflight import load_checked
-    from sandrun.engine.resuming.acts import SecondActs
+    from sandrun.engine.resuming.acts import is_reaction, must_act_once, second_act_refusal
     from sandrun.workflow.options import Overrides
 
     file = Path(state.created.file)
@@ -97,10 +97,9 @@ def _sure_refusal(state: RunState, failed_act: NodeActed | None) -> str | None:
         loaded = load_checked(file, Overrides(), is_to_run=False).with_inputs(inputs)
         if state.counted_attempts >= (most := loaded.workflow.max_attempts):
             return f"run {state.created.run_id} has used its max_attempts of {most}; raise that, or pass --force"
-        try:
-            SecondActs({failed_act.key: failed_act} if failed_act else {}, loaded.graph.nodes).refuse("start afresh")
-        except ResumeError as refusal:
-            return str(refusal)
+        node = loaded.graph.nodes.get(failed_act.node) if failed_act else None
+        if failed_act and node and must_act_once(node) and not is_reaction(node):
+            return str(second_act_refusal([failed_act.path], "start afresh"))
     return None
 
 

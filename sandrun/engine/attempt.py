@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-import shutil
 import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from signal import Signals
+from typing import TYPE_CHECKING
 
 from sandrun import __version__
 from sandrun.disk import PRIVATE_FOLDER
@@ -20,14 +20,14 @@ from sandrun.engine.planning.images import container_declared_by, missing_in_ima
 from sandrun.engine.planning.preflight import clis_needed, missing_programs, unsupported_clis, workflow_warnings
 from sandrun.engine.planning.preparation import Preparation
 from sandrun.engine.results import NO_OUTPUT, Result
-from sandrun.engine.resuming.branches import branch_in_head
 from sandrun.engine.resuming.history import History
 from sandrun.engine.resuming.images import find_images
-from sandrun.engine.resuming.notes import note_trees
 from sandrun.engine.run_node import run_node
+from sandrun.engine.snapshot_notes import SnapshotNotes
 from sandrun.engine.survivors import end_survivors, guard_processes
 from sandrun.errors import ErrorInfo, Failure, MissingProgramError, RecordAccessError, UsageError
 from sandrun.events import (
+    FORMAT,
     AttemptFinished,
     AttemptStarted,
     CheckoutNoted,
@@ -39,19 +39,20 @@ from sandrun.events import (
     Stored,
 )
 from sandrun.git.calls import Git
-from sandrun.git.contents import Contents
-from sandrun.git.layout import repository_of
-from sandrun.git.lines import EditedLines
-from sandrun.git.trees import Trees
+from sandrun.git.snapshots import Snapshots
+from sandrun.git.stand_ins import FileSorter
 from sandrun.process.keepers import room_for
 from sandrun.process.spawn import Spawner
 from sandrun.records.events_file import EventsFile
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim
+from sandrun.records.written_files import written_files
 from sandrun.sandbox.backends import Backends
 from sandrun.sandbox.confinement import ConfinedGit, Confinement
-from sandrun.workflow.load import LoadedWorkflow
+
+if TYPE_CHECKING:
+    from sandrun.engine.resuming.plan import ResumePlan
 
 
 class AttemptRunner:
@@ -69,7 +70,7 @@ class AttemptRunner:
         self.plan, self.request, self.past = preparation, preparation.request, preparation.past
         self.spawner, self.listener, self.held = spawner, listener, held
         self.recorder = Recorder(preparation.folder, preparation.attempt, preparation.masker)
-        self.history = self.past.history if self.past else History(preparation.folder.path)
+        self.history = self.past.history if self.past else History()
         self.ledger = self.past.ledger if self.past else Ledger()
         self.state = self.past.state if self.past else RunState(preparation.header)
         self.state.is_for_summary = not self.request.wants_whole_result
@@ -77,9 +78,7 @@ class AttemptRunner:
         self.events_file: EventsFile | None = None
         self.rehearsal: AttemptContext | None = None
         self.opening_events: list[Event] = []
-        self._checkout: set[str] = set()
-        self._first_branch: dict[str, str | None] = {}
-        """Both are empty unless nodes work in the checkout itself."""
+        self._secrets_at_start = preparation.masker.secrets_known
         self.signal: Signals | None = None
         self.on_record: Callable[[], None] = lambda: None
         """Called once the run's folder exists."""
@@ -91,22 +90,27 @@ class AttemptRunner:
         self.cleanup.push_async_callback(self.backends.stop)
         spawner.warn = self._warn
 
+    async def plan_resume(self, is_shown: bool = False) -> "ResumePlan":
+        from sandrun.engine.resuming.plan import plan_resume  # A first attempt needs none of `resume`.
+
+        plan = self.plan
+        rehearsal = self.rehearsal = self._make_context(Recorder(plan.folder, plan.attempt, plan.masker))
+        rehearsal.is_rehearsal, rehearsal.options = True, replace(rehearsal.options, keep_going=True)
+        await find_images(rehearsal)
+        return await plan_resume(rehearsal, self.request.from_node, plan.afresh, is_shown)
+
     async def check(self) -> None:
         """Raises a Refusal."""
         plan, loaded = self.plan, self.plan.loaded
         if self.past:
             guard_processes(self.past.claim, self.spawner)
             await end_survivors(plan.folder, has_crashed=self.state.status == "crashed")
-        if (tree := repository_of(plan.directory)) and _works_in_checkout(loaded):
-            self._checkout, self._first_branch = {tree}, await branch_in_head(Git(self.spawner), tree)
-        if self.past:
-            from sandrun.engine.resuming.plan import plan_resume  # A first attempt needs none of `resume`.
-
-            rehearsal = self._make_context(Recorder(plan.folder, plan.attempt, plan.masker))
-            rehearsal.is_rehearsal, rehearsal.options = True, replace(rehearsal.options, keep_going=True)
-            await find_images(rehearsal)
-            self.opening_events += await plan_resume(rehearsal, self.request.from_node, plan.afresh)
-            self.rehearsal = rehearsal
+            resume = await self.plan_resume()
+            if resume.refusal:
+                raise resume.refusal
+            for event in resume.events:
+                self.history.apply(event)
+            self.opening_events += resume.events
         done, env = {key for key, record in self.history.records.items() if record.is_settled}, plan.scope.whole_env
         missing = missing_programs(loaded, env, done)
         if missing := missing or await unsupported_clis(loaded, plan.directory, env, done, self.spawner):
@@ -124,6 +128,7 @@ class AttemptRunner:
             guard_processes(claim, self.spawner)
         context = self._context = self._make_context(self.recorder)
         self._announce()
+        notes = SnapshotNotes(context)
         began = time.monotonic()
         work = self._work = asyncio.create_task(run_workflow(context))
         self.recorder.on_failure = self._stop_unrecorded
@@ -133,9 +138,11 @@ class AttemptRunner:
         result = Result() if work.cancelled() else work.result()
         handled = self.state.attempts[-1].handled_failures
         may_be_resumed = result.status != "succeeded" or context.first_failure or handled
-        if may_be_resumed and not (self.recorder.failure or context.skips_cleanup):
-            context.cleanups.add(noting := asyncio.create_task(note_trees(context)))
-            await asyncio.wait([noting])
+        if may_be_resumed and not self.recorder.failure:
+            await asyncio.wait([context.start_cleanup(notes.note_ending())])
+        if self.recorder.masker.secrets_known > self._secrets_at_start:
+            with suppress(OSError):
+                context.snapshots.drop_secrets()
         self._finish(result, seconds := round(time.monotonic() - began, 3))
         if self.recorder.failure and self.state.status == "succeeded":
             self._finish(result, seconds)
@@ -173,18 +180,11 @@ class AttemptRunner:
         )
 
     def _make_context(self, recorder: Recorder) -> AttemptContext:
-        own_files = [1, 2, *([self.events_file.descriptor] if self.events_file else [])]
         plan, spawner, options = self.plan, self.spawner, self.request.options
         confinement = self._confinement()
         if confinement:
             self.cleanup.push_async_callback(confinement.stop)
         git = ConfinedGit(spawner, confinement=confinement) if confinement else Git(spawner)
-        on_disk = Contents(own_files, plan.masker.holds_secret, run_began=self.state.created.time)
-        # A confined git cannot see the record, and a rehearsal writes nothing there.
-        may_write = recorder is self.recorder and not confinement
-        scratch = plan.folder.path / f"indexes-{plan.attempt}" if may_write else None
-        if scratch:
-            self.cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         attempt = AttemptContext(
             root_scope=plan.scope,
             number=plan.attempt,
@@ -192,8 +192,7 @@ class AttemptRunner:
             recorder=recorder,
             spawner=spawner,
             git=git,
-            trees=Trees(git, on_disk, scratch),
-            lines=EditedLines(git, plan.masker.holds_secret),
+            snapshots=self.rehearsal.snapshots if self.rehearsal else self._make_snapshots(git),
             confinement=confinement,
             worktrees=self.state.worktrees,
             history=self.history,
@@ -202,12 +201,23 @@ class AttemptRunner:
             run_node=run_node,
         )
         if self.rehearsal:
-            attempt.branches, on_disk.noted = self.rehearsal.branches, self.rehearsal.trees.on_disk.noted
-            attempt.own_trees |= self.rehearsal.own_trees
-        else:
-            attempt.own_trees |= self._checkout
-            attempt.branches.chosen |= self._first_branch
+            attempt.branches, attempt.changed_trees = self.rehearsal.branches, self.rehearsal.changed_trees
         return attempt
+
+    def _make_snapshots(self, git: Git) -> Snapshots:
+        plan = self.plan
+        sorter = FileSorter(plan.masker.holds_secret, self.state.created.time, self._own_output())
+        for tree, past in self.history.trees.items():
+            sorter.own_files[tree] |= past.own_files
+        for tree, path in written_files(plan.folder) if self.past else ():
+            sorter.own_files[tree].add(path)
+        snapshots = Snapshots(git, plan.folder.snapshots, plan.folder.path / "indexes", sorter)
+        self.cleanup.callback(snapshots.close)
+        return snapshots
+
+    def _own_output(self) -> list[int | Path]:
+        """Where sandrun's own output goes."""
+        return [1, 2, *([self.request.events_file] if self.request.events_file else [])]
 
     def _confinement(self) -> Confinement | None:
         loaded = self.plan.loaded
@@ -268,6 +278,7 @@ class AttemptRunner:
             agent=flags.agent,
             model=flags.model,
             keep_going=self.request.options.keep_going,
+            format=FORMAT,
             nodes={node.id: node.lineage[-2].id or None for node in plan.loaded.graph.nodes.values()},
         )
         self.recorder.emit(started)
@@ -279,12 +290,3 @@ class AttemptRunner:
             self._warn(f"the limit on open files (`ulimit -Hn`) allows {self.slots} processes at once, not {wanted}")
         for event in self.opening_events:
             self.recorder.emit(replace(event, time=time.time()))
-
-
-def _works_in_checkout(loaded: LoadedWorkflow) -> bool:
-    """Whether a command or an agent that may edit is set to run in the caller's own directory."""
-    return any(
-        node.spec.may_edit
-        and not any((each.spec.worktree or each.spec.cwd) and each.encloses(node) for each in node.lineage)
-        for node in loaded.graph.nodes.values()
-    )

@@ -2,27 +2,27 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import field
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from sandrun.engine.budget import Ledger
 from sandrun.engine.results import Result, node_view
 from sandrun.engine.resuming.branches import BranchGuard
 from sandrun.engine.resuming.digests import Digests, path_roles
+from sandrun.engine.resuming.finality import Finality
 from sandrun.engine.resuming.history import History
 from sandrun.engine.resuming.premises import Premises
 from sandrun.engine.scope import FileScope, Scope
+from sandrun.engine.tree_use import OwedChecks, TreeUse
 from sandrun.errors import ErrorInfo, Failure
-from sandrun.events import Notice, TreeState
+from sandrun.events import Notice
 from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import Git
-from sandrun.git.diffs import Diffs
 from sandrun.git.layout import repository_of
-from sandrun.git.lines import EditedLines
-from sandrun.git.trees import Trees
+from sandrun.git.snapshots import Snapshots
 from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
 from sandrun.nodes.contexts import PrepareContext
 from sandrun.nodes.leaf import Action, LeafNode
@@ -63,8 +63,7 @@ class AttemptContext:
     recorder: Recorder
     spawner: Spawner
     git: Git
-    trees: Trees
-    lines: EditedLines
+    snapshots: Snapshots
     confinement: Confinement | None
     """None if the workflow has no sandbox anywhere."""
     worktrees: WorktreeRecords
@@ -81,22 +80,17 @@ class AttemptContext:
     interruption: ErrorInfo | None = None
     skips_cleanup: bool = False
     cleanups: set[asyncio.Task[None]] = field(default_factory=set)
-    unwatchable_trees: set[str] = field(default_factory=set)
-    tree_judges: dict[str, dict[str, Callable[[TreeState, TreeState], Awaitable[None]]]] = field(
-        default_factory=lambda: defaultdict(dict)
-    )
-    """By tree and key, how to tell each unfinished node with `expect.changes` or `patience` of an outside change."""
+    tree_use: dict[str, TreeUse] = field(default_factory=lambda: defaultdict(TreeUse))
+    owed_checks: OwedChecks = field(default_factory=OwedChecks)
     programs_begun: int = 0
     programs_ended: int = 0
-    programs_before_look: dict[str, int] = field(default_factory=dict)
-    """By tree, how many had ended when the last look for a verdict began."""
     own_trees: set[str] = field(init=False)
     """Those that its commands and agents have run in, or will."""
+    changed_trees: set[str] = field(default_factory=set)
+    """Those that were changed from outside since the last attempt."""
     own_branches: set[str | None] = field(init=False)
     """Those that its nodes have committed or switched to."""
     branches: BranchGuard = field(default_factory=BranchGuard)
-    editors: dict[str | None, set[str]] = field(default_factory=lambda: defaultdict(set))
-    """By tree, the keys of the commands and agents that may be editing it now."""
     repository_checks: set[tuple[str, str]] = field(default_factory=set)
     branch_users: dict[tuple[str, str, GraphNode], str] = field(default_factory=dict)
     """For each branch and node, the path of the item that took it."""
@@ -106,19 +100,28 @@ class AttemptContext:
     """By breaker, the probes under way. Each is set when it ends."""
 
     def __post_init__(self) -> None:
-        moves = (each.event.move for records in self.history.moves.values() for each in records)
+        moves = (each.event.move for tree in self.history.trees.values() for each in tree.moves)
         self.own_trees, self.own_branches = set(self.history.trees), {move.branch for move in moves if move}
         root, folder = self.root_scope, self.recorder.folder
         self.directory, self.loaded, self.definitions = root.cwd, root.file.loaded, root.file.definitions
         roles = path_roles(repository_of(root.cwd) or str(root.cwd), str(folder.path.parent.parent), root.outer_env)
-        self.diffs = Diffs(self.git, self.recorder.masker.mask_bytes)
+        self.finality = Finality(self.history, self.loaded.graph.nodes, self.worktrees)
+        for tree, past in self.history.trees.items():
+            self.tree_use[tree].by_products |= past.by_products
         self.premises = Premises(Digests(self.recorder.masker, folder.id, roles), self.recorder, self.number)
 
     def note_failure(self, failure: Failure) -> None:
         self.first_failure = self.first_failure or failure
 
+    def start_cleanup(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """A second signal cancels it."""
+        task = asyncio.create_task(work)
+        self.cleanups.add(task)
+        task.add_done_callback(self.cleanups.discard)
+        return task
+
     def forget_tree(self, folder: str) -> None:
-        self.trees.forget(folder)
+        self.snapshots.forget(folder)
         if self.confinement:
             self.confinement.forget(Path(folder))
 

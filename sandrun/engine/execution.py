@@ -33,13 +33,19 @@ class NodeExecution:
         self.as_parent = Parent(self.key)
         self.folder: str | None = None
         self.condition = node.spec.when if role == "node" else None
-        self.has_acted = self._is_restored = False
+        self.has_acted = self._is_restored = self._has_noted_work = False
         self._started: float | None = None
         self._ended: float | None = None
 
     def inner(self, scope: Scope) -> Scope:
         """`scope`, for what runs inside this."""
         return replace(scope, parent=self.as_parent, section="nodes")
+
+    def note_check(self) -> None:
+        """Makes the result of its check, passed or not, a part of its own."""
+        self.result.check = next(reversed(self.as_parent.results("check")), None)
+        if self.kind == "check" and self.result.check:
+            self.result.facts = replace(self.result.check.facts)
 
     @property
     def blocks_resume(self) -> bool:
@@ -77,6 +83,32 @@ class NodeExecution:
             self._is_restored = self.reuse.restore(self.role, self.result)
         return self._is_restored
 
+    def restore_work(self) -> bool:
+        """For a leaf whose check or landing has yet to pass: takes its own work from an earlier attempt."""
+        if self.key not in self.attempt.history.provisional:
+            return False
+        self._learn_own_variables()
+        if ending := self.reuse.restore_work(self.result):
+            self.start()
+            self.folder, self.has_acted = ending.folder, self.key in self.attempt.history.acts
+        return ending is not None
+
+    def note_work_done(self) -> None:
+        """Records a leaf's own work before its check or landing, so that those cannot cost it a second time."""
+        if not self.result.reused:
+            self.result.version = self.reuse.version(self.result, [])
+        self._has_noted_work = True
+        self._emit_ending("work", is_provisional=True)
+
+    @contextmanager
+    def pending(self) -> Iterator[None]:
+        """Around what must still go well after its own work has succeeded."""
+        try:
+            yield
+        except asyncio.CancelledError:
+            self.result.status = "cancelled"
+            raise
+
     def restore_failure(self) -> Failure | None:
         """The failure of an earlier attempt, if its error branch was left waiting and it still holds."""
         if self.key in self.attempt.history.recoveries:
@@ -101,6 +133,8 @@ class NodeExecution:
     def start(self, folder: str | None = None, agent: str | None = None) -> None:
         self._started, self.folder = self._started or time.monotonic(), folder
         reason = self.reuse.rerun_reason if folder else None  # Those inside a group each give their own.
+        if self.scope.is_checking_again:
+            reason = "the files have changed"
         self.attempt.recorder.emit(NodeStarted(**self._position, folder=folder, agent=agent, rerun_reason=reason))
 
     def succeed(self, output: Any) -> None:
@@ -125,17 +159,26 @@ class NodeExecution:
         if result.status == "pending" or self._is_restored:
             return
         inner = self.as_parent.results("nodes", "finally", "branch")
-        result.reused = result.status == "succeeded" and any(each.reused for each in inner)
-        result.reused &= all(each.reused or each.status == "skipped" for each in inner)
-        result.version = self.reuse.version(result, self.as_parent.results("nodes", "branch"))
+        if inner:
+            result.reused = any(each.reused for each in inner)
+            result.reused &= all(each.reused or each.status == "skipped" for each in inner)
+        elif self.kind == "check":
+            result.reused = bool(result.check and result.check.reused)
+        result.reused &= result.status == "succeeded"
+        if not (self._has_noted_work and result.status == "succeeded"):
+            result.version = self.reuse.version(result, self.as_parent.results("nodes", "branch"))
         result.blocks_resume = result.status != "succeeded" and not result.handled and self.blocks_resume
+        self._emit_ending(self.role)
+
+    def _emit_ending(self, role: Role, is_provisional: bool = False) -> None:
+        result = self.result
         has_output, is_stored = result.output is not NO_OUTPUT, isinstance(result.output, Stored)
         ended = self._ended or time.monotonic()
         self.attempt.recorder.emit(
             NodeFinished(
                 **self._position,
                 **vars(result.facts),
-                role=self.role,
+                role=role,
                 section=self.scope.section,
                 status=result.status,
                 handled=result.handled,
@@ -152,6 +195,8 @@ class NodeExecution:
                 changes=result.changes,
                 tree=result.tree,
                 move=result.move,
+                snapshot=result.snapshot,
+                is_provisional=is_provisional,
                 expected_files=result.expected_files,
                 saw=self.reuse.saw(result),
                 stamp=result.version,

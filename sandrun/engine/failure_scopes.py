@@ -25,9 +25,9 @@ class FailureScope:
     def is_stopping(self) -> bool:
         return self.stopped or (self._outer is not None and self._outer.is_stopping)
 
-    def catching(self) -> "FailureScope":
-        """A scope for work whose failure a strategy may yet handle."""
-        return FailureScope(lambda failure: None if failure.catchable else self.abort(failure), self)
+    def catching(self, may_handle: Callable[[Failure], bool]) -> "FailureScope":
+        """A scope for work whose failure a strategy or a loop may yet handle."""
+        return FailureScope(lambda failure: None if may_handle(failure) else self.abort(failure), self)
 
 
 class Siblings:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from sandrun.errors import ErrorInfo, Failure
-from sandrun.events import FileChange, HeadMove, NodeStatus, Strategy
+from sandrun.events import FileChange, HeadMove, NodeStatus, Snapshot, Strategy
 from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.nodes.agent.messages import read_messages
 from sandrun.nodes.contexts import Facts
@@ -28,6 +28,8 @@ class Result:
     changes: tuple[FileChange, ...] = ()
     tree: str | None = None
     move: HeadMove | None = None
+    snapshot: Snapshot | None = None
+    check: "Result | None" = None
     expected_files: tuple[str, ...] = ()
     items: list["Result"] | None = None
     index: int | None = None
@@ -77,6 +79,8 @@ def node_view(node_id: str, result: Result, recorder: Recorder) -> Namespace:
             entries[name] = list(value) if isinstance(value, tuple) else Lazy(partial(load, value))
     if facts.stdout and (facts.agent or facts.session_id):
         entries["messages"] = Lazy(partial(read_messages, recorder, facts.stdout, facts.agent))
+    if check := result.check:
+        entries["check"] = Lazy(partial(node_view, f"{node_id}.check", check, recorder))
     if (items := result.items) is not None:
         entries["results"] = Lazy(lambda: [node_view(f"{node_id}[{each.index}]", each, recorder) for each in items])
 

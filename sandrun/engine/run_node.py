@@ -1,19 +1,22 @@
-"""One node from the outside in: `when`, `for_each`, `on_error`, `sandbox`, `worktree`, `repeat`, then its own work.
+"""One node from the outside in: `when`, `for_each`, `on_error`, `sandbox`, `worktree`, `repeat`, its own work, `check`.
 
 The node, each item, the work in a worktree and each round are each a NodeExecution, which a resume can reuse.
 """
 
 import asyncio
-from contextlib import aclosing
 from dataclasses import replace
 
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.failure_scopes import FailureScope, side_by_side
+from sandrun.engine.layers.checks import run_check, settle_before
+from sandrun.engine.layers.expectations import own_scope
 from sandrun.engine.layers.fanout import FanOut
 from sandrun.engine.layers.group import run_group
+from sandrun.engine.layers.idle_agents import AgentCalls
 from sandrun.engine.layers.leaf import run_leaf
-from sandrun.engine.layers.repeat import rounds_of
+from sandrun.engine.layers.recorded_checks import owe_recorded_checks
+from sandrun.engine.layers.repeat import Loop
 from sandrun.engine.layers.sandboxing import with_sandbox
 from sandrun.engine.layers.strategies import apply_strategy, handle_failure
 from sandrun.engine.results import Result
@@ -31,9 +34,16 @@ async def run_node(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Re
     with execution.recording():
         if not _is_wanted(execution):
             execution.result.status = "skipped"
-        elif not execution.restore():
+        elif not _restore(execution):
             await (_run_guarded(execution) if spec.for_each is None else _run_items(FanOut(execution, item_kind)))
     return execution.result
+
+
+def _restore(execution: NodeExecution) -> bool:
+    is_restored = execution.restore()
+    if is_restored:
+        owe_recorded_checks(execution)
+    return is_restored
 
 
 def _is_wanted(execution: NodeExecution) -> bool:
@@ -51,7 +61,7 @@ async def _run_items(fan_out: FanOut) -> None:
             async with fan_out.turns.take(item):
                 if not siblings.stopped:
                     with item.recording():
-                        if not item.restore():
+                        if not _restore(item):
                             await _run_guarded(item)
             if siblings.stopped:
                 return
@@ -68,7 +78,8 @@ async def _run_guarded(execution: NodeExecution) -> None:
     if spec.rescue and (earlier := execution.restore_failure()):
         await handle_failure(execution, spec.rescue, earlier)
         return
-    scope = replace(scope, failure_scope=scope.failure_scope.catching()) if spec.strategy else scope
+    if spec.strategy:
+        scope = replace(scope, failure_scope=scope.failure_scope.catching(lambda failure: failure.catchable))
     try:
         scope = with_sandbox(execution.attempt, execution.node, scope)
         if spec.worktree:
@@ -76,7 +87,7 @@ async def _run_guarded(execution: NodeExecution) -> None:
 
             async with in_worktree(execution, scope) as work:
                 with work.recording():
-                    if not work.restore():
+                    if not _restore(work):
                         await _run_work(work, work.scope)
         else:
             await _run_work(execution, scope)
@@ -85,16 +96,39 @@ async def _run_guarded(execution: NodeExecution) -> None:
 
 
 async def _run_work(execution: NodeExecution, scope: Scope) -> None:
-    if not execution.node.spec.repeat:
+    node = execution.node
+    if not (node.spec.repeat or node.check):
         await _run_once(execution, scope)
         return
-    async with aclosing(rounds_of(execution, scope)) as rounds:
-        async for each in rounds:
-            with each.recording():
-                if not each.restore():
-                    await _run_once(each, each.scope)
+    agents = AgentCalls(execution.attempt, node, scope.steps)
+    with agents.collecting():
+        if node.spec.repeat:
+            await Loop(execution, scope, _run_once, agents).run()
+        else:
+            await _run_once(execution, scope)
+    if node.check:
+        agents.fail_if_nothing_changed()
 
 
 async def _run_once(execution: NodeExecution, scope: Scope) -> None:
-    spec = execution.node.spec
-    await (run_leaf(execution, spec, scope) if isinstance(spec, LeafNode) else run_group(execution, scope))
+    try:
+        if isinstance(spec := execution.node.spec, LeafNode):
+            await _run_checked_leaf(execution, spec, scope)
+        else:
+            await run_group(execution, scope)
+    finally:
+        execution.note_check()
+
+
+async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> None:
+    attempt, node = execution.attempt, execution.node
+    if not execution.restore_work():
+        await settle_before(execution, scope)
+        await run_leaf(execution, spec, scope)
+    if node.check:
+        execution.note_work_done()
+        with execution.pending():
+            inside = replace(
+                execution.inner(own_scope(attempt, node, scope)), upstream_version=execution.result.version
+            )
+            await run_check(attempt, node.check, inside)

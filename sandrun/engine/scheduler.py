@@ -47,5 +47,5 @@ async def run_block(attempt: AttemptContext, nodes: list[GraphNode], scope: Scop
 
 def last_output(nodes: list[GraphNode], scope: Scope) -> Any:
     """That of the last node in the file that was not skipped."""
-    results = (scope.results[node.id] for node in reversed(nodes))
+    results = filter(None, (scope.results.get(node.id) for node in reversed(nodes)))
     return next((result.output for result in results if result.status != "skipped"), None)

@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import field, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from sandrun.engine.failure_scopes import FailureScope, Stopwatch
 from sandrun.engine.results import Result
@@ -13,12 +13,15 @@ from sandrun.engine.resuming.definitions import Definitions
 from sandrun.errors import TemplateError
 from sandrun.events import Section, Worktree
 from sandrun.execution_id import Step
-from sandrun.light_dataclasses import light_dataclass
+from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
 from sandrun.sandbox.spec import Sandbox
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Namespace
+
+if TYPE_CHECKING:
+    from sandrun.engine.tree_use import OwedCheck
 
 
 def declared_env(declared: Mapping[str, str], of_worktree: Mapping[str, str]) -> dict[str, str]:
@@ -61,6 +64,15 @@ class Origin:
     premises: dict[str, str | None] = field(default_factory=dict)
 
 
+@mutable_dataclass
+class Group:
+    """A group around a node, with the scope of its nodes. A check that runs again after its end needs its set-up."""
+
+    node: GraphNode
+    scope: "Scope"
+    has_ended: bool = False
+
+
 @light_dataclass
 class Scope:
     file: FileScope
@@ -91,11 +103,21 @@ class Scope:
     stopwatches: tuple[Stopwatch, ...] = ()
     waiting_groups: list[tuple[GraphNode, "Scope"]] = field(default_factory=list)
     """Those inside the nearest group, innermost first. If that fails, it runs their `finally` too."""
+    groups: tuple[Group, ...] = ()
+    checks_of_rounds: tuple[list["OwedCheck"], ...] = ()
+    """For each round around it, the checks that have passed there. A later round takes their place."""
+    feedback: str | None = None
+    """Why the last round failed, for the agents of this one."""
+    is_checking_again: bool = False
     always_run: bool = False
     is_cleanup: bool = False
     """In `finally`."""
     is_reaction: bool = False
     """In `finally` or a `then: stop` branch, which answer each new ending anew."""
+
+    @property
+    def worktree_folder(self) -> str | None:
+        return self.worktree.folder if self.worktree else None
 
     @property
     def whole_env(self) -> dict[str, str]:

@@ -4,7 +4,7 @@ import re
 
 _CACHE = re.compile(
     r"(?:^|/)(?:node_modules|__pycache__|[^/]*\.(?:py[co]|egg-info|tsbuildinfo)|\.(?:pytest|mypy|ruff)_cache"
-    r"|\.coverage(?:\.[^/]*\.\d+\.[^/]*)?"
+    r"|\.[^/]*\.swp|\.coverage(?:\.[^/]*\.\d+\.[^/]*)?"
     r"|\.(?:tox|nox|eggs|hypothesis|gradle|next|nuxt|turbo|svelte-kit|parcel-cache|sass-cache|eslintcache|DS_Store))"
     r"(?:/|\Z)"
 )

@@ -94,6 +94,20 @@ def object_in(content: str | None) -> str | None:
 
 
 @light_dataclass
+class PrivateStore:
+    """A folder of objects that git writes to in place of the repository's own, which it still reads."""
+
+    objects: Path
+    borrowed: Path
+
+    @property
+    def variables(self) -> dict[str, str]:
+        # In quotes, a colon in the path does not end it.
+        quoted = str(self.borrowed).replace("\\", "\\\\").replace('"', '\\"')
+        return {"GIT_OBJECT_DIRECTORY": str(self.objects), "GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{quoted}"'}
+
+
+@light_dataclass
 class Git:
     """Runs git with sandrun's own settings, and answers the questions that many steps ask."""
 
@@ -105,6 +119,17 @@ class Git:
     """A folder in the run's record, for what the next attempt must know of these calls."""
     index: Path | None = None
     """In place of the tree's own."""
+    store: PrivateStore | None = None
+    settings: tuple[str, ...] = ()
+    """Beside sandrun's usual ones."""
+
+    @property
+    def private_variables(self) -> dict[str, str]:
+        """They point git at `index` and `store`."""
+        variables = self.store.variables if self.store else {}
+        if self.index:
+            variables["GIT_INDEX_FILE"] = str(self.index)
+        return variables
 
     def with_variables(self, variables: Mapping[str, str]) -> Self:
         return replace(self, env={**self.env, **variables})
@@ -124,15 +149,15 @@ class Git:
         With an `alias`, which is a step's name and its script, the arguments are that script's.
         """
         step = f"git {alias[0] if alias else arguments[0]}"
-        settings = [*_SETTINGS] if step == "git commit" else [*_SETTINGS, f"core.hooksPath={os.devnull}"]
+        settings = [*_SETTINGS, *self.settings]
+        if step != "git commit":
+            settings.append(f"core.hooksPath={os.devnull}")
         if step == "git read-tree":
             settings += _PARALLEL_CHECKOUT
         if alias:
             settings, arguments = [*settings, f"alias.sandrun={alias[1]}"], ("sandrun", *arguments)
         argv = ["git", "--no-optional-locks", *(word for each in settings for word in ("-c", each)), *arguments]
-        env = without_repository({**inherited(), **self.env})
-        if self.index:
-            env["GIT_INDEX_FILE"] = str(self.index)
+        env = without_repository({**inherited(), **self.env}) | self.private_variables
         command = Command(argv, Path(folder), env, stdin, self.seconds * must_finish)
         try:
             answer = await capture(self.spawner, await self._confined(command, access), self.seconds)
@@ -173,16 +198,30 @@ class Git:
             return True
         return (await self.run(folder, "merge-base", "--is-ancestor", ancestor, commit, may_exit=(0, 1))).code == 0
 
-    async def differences(self, folder: str, old: str, new: str, *, as_status: bool = False) -> list[Difference]:
-        """`as_status` reads the tree as `git status` would: it leaves out the submodules that the config ignores."""
-        options = ["--no-renames"] if as_status else ["--ignore-submodules=none"]
-        access: Access = "read" if as_status else "bookkeeping"
-        fields = (await self.run(folder, "diff-tree", "-r", "-z", *options, old, new, access=access)).fields
+    async def differences(self, folder: str, old: str, new: str, access: Access = "bookkeeping") -> list[Difference]:
+        arguments = ("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none", old, new)
+        fields = (await self.run(folder, *arguments, access=access)).fields
         entries = (entry[1:].split(" ") for entry in fields[::2])
         return [
             Difference(path, content_name(old_mode, was), content_name(new_mode, now))
             for (old_mode, new_mode, was, now, _), path in zip(entries, fields[1::2], strict=True)
         ]
+
+    async def files_in(self, folder: str, revision: str, access: Access = "bookkeeping") -> dict[str, str]:
+        """Each path's content, as `MODE:OBJECT`."""
+        files = {}
+        for entry in (await self.run(folder, "ls-tree", "-r", "-z", revision, access=access)).fields:
+            about, _, path = entry.partition("\t")
+            mode, _, object_id = about.split(" ")
+            files[path] = f"{mode}:{object_id}"
+        return files
+
+    async def branch_tips(self, folder: str) -> dict[str, str]:
+        listing = await self.run(folder, "for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/heads")
+        return dict(line.partition(" ")[::2] for line in listing.text.split("\n") if line)
+
+    async def empty_tree(self, folder: str) -> str:
+        return (await self.run(folder, "hash-object", "-t", "tree", "--stdin")).text
 
     async def config(self, folder: str | Path, *arguments: str) -> CapturedOutput:
         """A key that is not set gives no output, and is no error."""

@@ -1,7 +1,10 @@
 """Commits what the nodes left in a worktree, unless that holds a conflict or a copy."""
 
+from collections.abc import Collection
+
 from sandrun.errors import GitError, MergeError
 from sandrun.events import Worktree
+from sandrun.git.caches import is_cache
 from sandrun.git.calls import Git, nul_separated
 from sandrun.git.copies import is_copy
 from sandrun.git.layout import layout_of
@@ -11,10 +14,10 @@ from sandrun.text import some, to_bytes
 _MARKER = "^(<<<<<<<|>>>>>>>) "
 
 
-async def commit_rest(git: Git, worktree: Worktree, message: str) -> str:
-    """Commits what the nodes left, but for the copies. Returns the branch's tip."""
+async def commit_rest(git: Git, worktree: Worktree, message: str, by_products: Collection[str]) -> str:
+    """Commits what the nodes left, but for copies, caches and `by_products`. Returns the branch's tip."""
     with noted_in_worktree(git, worktree):
-        await _commit_rest(git, worktree, message)
+        await _commit_rest(git, worktree, message, by_products)
     head = await git.tip_of(worktree.repository, worktree.branch)
     if head is None:
         raise GitError(f"the worktree's branch {worktree.branch} has been deleted")
@@ -22,7 +25,7 @@ async def commit_rest(git: Git, worktree: Worktree, message: str) -> str:
     return head
 
 
-async def _commit_rest(git: Git, worktree: Worktree, message: str) -> None:
+async def _commit_rest(git: Git, worktree: Worktree, message: str, by_products: Collection[str]) -> None:
     folder = worktree.folder
     await _return_to_branch(git, worktree)
     changes = await uncommitted(git, folder)
@@ -30,7 +33,7 @@ async def _commit_rest(git: Git, worktree: Worktree, message: str) -> None:
         fix = "resolve them, `git add` the files, then resume"
         raise MergeError(f"the worktree has unresolved conflicts in {some(conflicts)}; {fix}")
     is_merging = layout_of(folder).is_merging()
-    has_changes = await _stage(git, worktree, changes)
+    has_changes = await _stage(git, worktree, changes, by_products)
     if marked := await _files_with_markers(git, worktree):
         raise MergeError(f"the worktree has conflict markers in {some(marked)}; resolve them there, then resume")
     if has_changes or is_merging:
@@ -64,7 +67,13 @@ async def uncommitted(
     return [(entry[:2], entry[3:].rstrip("/")) for entry in entries]
 
 
-async def _stage(git: Git, worktree: Worktree, changes: list[tuple[str, str]]) -> bool:
+def is_work(worktree: Worktree, state: str, path: str, by_products: Collection[str]) -> bool:
+    """Whether an uncommitted change belongs on the branch. `state` is git's two letters for it."""
+    is_new = state[0] in "?A"
+    return not (is_copy(worktree, path) or (is_new and (is_cache(path) or path in by_products)))
+
+
+async def _stage(git: Git, worktree: Worktree, changes: list[tuple[str, str]], by_products: Collection[str]) -> bool:
     """Returns whether there is anything to commit."""
 
     async def update_index(option: str, paths: list[str]) -> None:
@@ -72,10 +81,10 @@ async def _stage(git: Git, worktree: Worktree, changes: list[tuple[str, str]]) -
             stdin = nul_separated(paths)
             await git.run(worktree.folder, "update-index", option, "-z", "--stdin", access="commit", stdin=stdin)
 
-    staged_copies = [path for state, path in changes if state[0] == "A" and is_copy(worktree, path)]
-    work = [(state, path) for state, path in changes if not is_copy(worktree, path)]
+    work = [(state, path) for state, path in changes if is_work(worktree, state, path, by_products)]
+    staged_in_vain = [path for state, path in set(changes) - set(work) if state[0] == "A"]
     # Deletions first: a file may have become a folder.
-    await update_index("--force-remove", staged_copies + [path for state, path in work if state[1] == "D"])
+    await update_index("--force-remove", staged_in_vain + [path for state, path in work if state[1] == "D"])
     await update_index("--add", [path for state, path in work if state[1] not in "D "])
     if not work:
         return False

@@ -1,70 +1,121 @@
-"""What a node changed, as a unified diff for people to read."""
+"""The difference between two snapshots as text: for people to read, and as hunks for a resume to compare."""
 
 import json
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from dataclasses import replace
+from typing import NamedTuple
 
-from sandrun.git.calls import Git, nul_separated
-from sandrun.git.lines import Edit
+from sandrun.errors import GitError
+from sandrun.events import FileChange, Snapshot
+from sandrun.git.calls import SUBMODULE_MODE, Git, object_in
+from sandrun.git.stand_ins import is_unread, stands_for_secret
 from sandrun.text import from_bytes, plural, to_bytes
 
-_PLAIN_DIFF = ("--no-index", "--no-color", "--no-ext-diff", "--no-textconv", "--text", "--unified=3")
+_MOST_FILES = 100
+_PLAIN = ("--no-color", "--no-ext-diff", "--no-textconv", "--no-renames")
+_SETTINGS = ("core.bigFileThreshold=1m", "diff.suppressBlankEmpty=false")
+_HUNK_HEADER = re.compile(r"@@ -(\d+)(?:,(\d+))? ")
 
 
-class Diffs:
-    def __init__(self, git: Git, mask: Callable[[bytes], bytes]) -> None:
-        self._git, self._mask = git, mask
-        self._filtered: dict[tuple[str, str], bool] = {}
+class Hunk(NamedTuple):
+    """Lines that took the place of others."""
 
-    async def of(self, edits: Sequence[Edit], total: int, scratch: Path) -> str:
-        """`edits` are the first of `total` changed files. `scratch` is a private folder to work in."""
-        await self._find_filtered(edits)
-        reasons = [self._why_not_shown(each) for each in edits]
-        hunks = await self._hunks({n: each for n, each in enumerate(edits) if not reasons[n]}, scratch)
-        headings = (from_bytes(self._mask(to_bytes(heading))) for heading in map(_heading, edits, reasons))
-        parts = [heading + hunks.get(n, "") for n, heading in enumerate(headings)]
-        if more := total - len(edits):
-            parts.append(f"# Not shown: {plural(more, 'more file')}.\n")
-        return "".join(parts)
-
-    async def _find_filtered(self, edits: Sequence[Edit]) -> None:
-        """A filter such as git-crypt's keeps a file's text out of the repository, so it stays out of a diff too."""
-        repository = edits[0].change.repository
-        if paths := [each.change.path for each in edits if (repository, each.change.path) not in self._filtered]:
-            asked = ("check-attr", "-z", "--stdin", "filter")
-            fields = (await self._git.run(repository, *asked, stdin=nul_separated(paths), access="read")).fields
-            for path, value in zip(fields[::3], fields[2::3], strict=True):
-                self._filtered[repository, path] = value not in ("unspecified", "unset")
-
-    def _why_not_shown(self, edit: Edit) -> str | None:
-        change = edit.change
-        if self._filtered.get((change.repository, change.path)):
-            return "git stores it through a filter"
-        if edit.is_against_commit and change.before and not change.committed:
-            return "its earlier text is not known"
-        if (change.before and edit.old is None) or (change.after and edit.new is None):
-            return "it is too large, or no plain file"
-        return "it is binary" if any(b"\0" in text for text in (edit.old, edit.new) if text) else None
-
-    async def _hunks(self, edits: dict[int, Edit], scratch: Path) -> dict[int, str]:
-        """The texts are masked first, as a diff would cut a secret of several lines apart."""
-        if not edits:
-            return {}
-        with TemporaryDirectory(dir=scratch) as folder:
-            for side in ("old", "new"):
-                Path(folder, side).mkdir()
-                for number, edit in edits.items():
-                    text = self._mask(getattr(edit, side) or b"").replace(b"\r\n", b"\n")
-                    Path(folder, side, str(number)).write_bytes(text)
-            answer = await self._git.run(folder, "diff", *_PLAIN_DIFF, "old", "new", may_exit=(0, 1))
-        _, *found = re.split(r"(?m)^diff --git .*/(\d+)\n(?:[^@].*\n)*", from_bytes(answer.data))
-        return dict(zip(map(int, found[::2]), found[1::2], strict=True))
+    start: int
+    """How many lines of the old text come before it."""
+    removed: list[str]
+    added: list[str]
 
 
-def _heading(edit: Edit, why_not_shown: str | None) -> str:
-    change = edit.change
+async def hunks_between(git: Git, tree: str, old: str, new: str) -> list[Hunk] | None:
+    """For two contents of one file. None if they cannot be compared line by line."""
+    try:
+        answer = await git.run(
+            tree, "diff", *_PLAIN, "--unified=0", *map(str, map(object_in, (old, new))), access="read"
+        )
+    except GitError:  # One of them is a stand-in, or the repository has dropped it.
+        return None
+    hunks: list[Hunk] = []
+    for line in from_bytes(answer.data).split("\n"):
+        if header := _HUNK_HEADER.match(line):
+            is_insertion = header[2] == "0"
+            hunks.append(Hunk(int(header[1]) if is_insertion else int(header[1]) - 1, [], []))
+        elif hunks and line.startswith("-"):
+            hunks[-1].removed.append(line[1:])
+        elif hunks and line.startswith("+"):
+            hunks[-1].added.append(line[1:])
+    return hunks or None
+
+
+async def text_of(git: Git, tree: str, content: str) -> str | None:
+    try:
+        return from_bytes((await git.run(tree, "cat-file", "blob", str(object_in(content)), access="read")).data)
+    except GitError:
+        return None
+
+
+async def unified_diff(
+    git: Git, before: Snapshot, after: Snapshot, changes: Sequence[FileChange], holds_secret: Callable[[bytes], bool]
+) -> str:
+    """Of the first few `changes`, which are in git's order."""
+    shown = changes[:_MOST_FILES]
+    readable = [each for each in shown if not _why_not_read(each)]
+    patches = await _patches(git, before, after, readable)
+    parts = []
+    for change in shown:
+        hunks = patches.get(change.path)
+        reason = _why_not_read(change) or _why_not_shown(hunks, holds_secret)
+        parts.append(_heading(change, reason))
+        if hunks and not reason:
+            parts.append(hunks)
+    if more := len(changes) - len(shown):
+        parts.append(f"# Not shown: {plural(more, 'more file')}.\n")
+    return "".join(parts)
+
+
+async def _patches(git: Git, before: Snapshot, after: Snapshot, changes: list[FileChange]) -> dict[str, str]:
+    """By path, git's hunks, or its word that the file is binary."""
+    if not changes:
+        return {}
+    paths = [f":(literal){each.path}" for each in changes]
+    arguments = ("diff-tree", "-r", "--unified=3", *_PLAIN, before.id, after.id, "--", *paths)
+    try:
+        answer = await replace(git, settings=_SETTINGS).run(after.repository, *arguments, access="read")
+    except GitError:
+        return {}
+    _, *sections = re.split(r"(?m)^(diff --git .*)\n", from_bytes(answer.data))
+    # A file that became a link has two sections under one title.
+    by_title: dict[str, str] = {}
+    for title, section in zip(sections[::2], sections[1::2], strict=True):
+        start = re.search(r"(?m)^(@@ |Binary files )", section)
+        by_title[title] = by_title.get(title, "") + (section[start.start() :] if start else "")
+    if len(by_title) != len(changes):  # A file became a folder, whose files git has added.
+        return {}
+    return {change.path: hunks for change, hunks in zip(changes, by_title.values(), strict=True)}
+
+
+def _why_not_read(change: FileChange) -> str | None:
+    sides = (change.before, change.after)
+    if any(map(stands_for_secret, sides)):
+        return "it holds a secret"
+    if any(map(is_unread, sides)):
+        return "it is too large, or no plain file"
+    if any(side and side.startswith(SUBMODULE_MODE) for side in sides):
+        return "it is a repository of its own"
+    return None
+
+
+def _why_not_shown(hunks: str | None, holds_secret: Callable[[bytes], bool]) -> str | None:
+    if hunks is None:
+        return "its text is not known"
+    if hunks.startswith("Binary files ") or "\0" in hunks:
+        return "it is binary, encrypted or too large"
+    # The marks at the start of each line would hide a secret of several lines from the masker.
+    old_text = "\n".join(line[1:] for line in hunks.split("\n") if not line.startswith("+"))
+    return "it held a secret" if holds_secret(to_bytes(old_text)) else None
+
+
+def _heading(change: FileChange, why_not_shown: str | None) -> str:
     old, new = (name if name.isprintable() else json.dumps(name) for name in (f"a/{change.path}", f"b/{change.path}"))
     lines = [f"diff --git {old} {new}"]
     if not (change.before and change.after):
@@ -72,7 +123,5 @@ def _heading(edit: Edit, why_not_shown: str | None) -> str:
         lines.append(f"{'new' if change.after else 'deleted'} file mode {mode}")
     if why_not_shown:
         lines.append(f"# Not shown: {why_not_shown}.")
-    elif edit.is_against_commit:
-        lines.append("# Against the last commit, so with the changes that the file had before.")
     lines += [f"--- {old if change.before else '/dev/null'}", f"+++ {new if change.after else '/dev/null'}"]
     return "".join(f"{line}\n" for line in lines)

@@ -5,16 +5,17 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from glob import glob
+from pathlib import Path
 
 Inode = tuple[int, int]
 
 
-def files_behind(descriptors: Iterable[int]) -> set[Inode]:
+def files_behind(outputs: Iterable[int | Path]) -> set[Inode]:
     """Pipes are followed where the system has /proc."""
     files: set[Inode] = set()
     pipes: list[Inode] = []
 
-    def add(opened: int | str) -> None:
+    def add(opened: int | str | Path) -> None:
         with suppress(OSError):
             about = os.stat(opened)
             if stat.S_ISREG(about.st_mode):
@@ -22,8 +23,8 @@ def files_behind(descriptors: Iterable[int]) -> set[Inode]:
             elif stat.S_ISFIFO(about.st_mode) and (about.st_ino, about.st_dev) not in pipes:
                 pipes.append((about.st_ino, about.st_dev))
 
-    for descriptor in descriptors:
-        add(descriptor)
+    for output in outputs:
+        add(output)
     readers = _by_standard_input() if pipes else {}
     for pipe in pipes:
         for link in glob(f"{readers[pipe]}/*") if pipe in readers else ():

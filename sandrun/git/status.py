@@ -14,7 +14,6 @@ from sandrun.errors import GitError
 from sandrun.git.caches import is_cache
 from sandrun.git.calls import Git, content_name
 from sandrun.git.layout import layout_of
-from sandrun.text import digest
 
 _OPTIONS = ("--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=all")
 _SLOW_SECONDS = 0.06
@@ -25,6 +24,9 @@ class Status(NamedTuple):
     branch: str | None
     committed: dict[str, str | None]
     """For each path that differs, its content in the commit."""
+    deleted: frozenset[str]
+    id_length: int
+    """Of the repository's object names."""
 
 
 class StatusReader:
@@ -34,8 +36,8 @@ class StatusReader:
     the new times there. That takes the user's index.lock, so a slow tree gets a copy of its index for that.
     """
 
-    def __init__(self, git: Git, repository: str, scratch: Path | None) -> None:
-        """The copy goes under `scratch`. With None, there is no copy."""
+    def __init__(self, git: Git, repository: str, scratch: Path) -> None:
+        """The copy goes under `scratch`."""
         self._git, self._repository, self._scratch = git, repository, scratch
         self._parse = cache(_parse_entry)
         self._last: tuple[bytes, Status] | None = None
@@ -46,23 +48,38 @@ class StatusReader:
     async def read(self) -> Status:
         git = self._copy[1] if self._copy and self._copy[0] == self._index_signature() else self._git
         is_refreshed = self._last_seconds > 2 * self._usual_seconds
-        if is_refreshed and self._scratch:
+        if is_refreshed:
             with suppress(OSError, GitError):
-                git = await self._refresh(self._scratch)
+                git = await self._refresh()
         began = time.monotonic()
         answer = await git.run(self._repository, "status", *_OPTIONS, access="read")
         self._last_seconds = time.monotonic() - began
         if is_refreshed:
             self._usual_seconds = max(self._last_seconds, _SLOW_SECONDS / 2)
         if self._last is None or self._last[0] != answer.data:
-            self._last = answer.data, self._status_in(answer.fields)
+            self._last = answer.data, await self._status_in(answer.fields)
         return self._last[1]
 
-    def _status_in(self, entries: list[str]) -> Status:
-        commit, branch = entries[0].removeprefix("# branch.oid "), entries[1].removeprefix("# branch.head ")
-        # Reversed, as a path that is both deleted from the index and untracked is listed as untracked last.
-        committed = dict(filter(None, map(self._parse, reversed(entries))))
-        return Status(None if commit == "(initial)" else commit, None if branch == "(detached)" else branch, committed)
+    async def _status_in(self, lines: list[str]) -> Status:
+        commit = lines[0].removeprefix("# branch.oid ")
+        branch = lines[1].removeprefix("# branch.head ")
+        committed: dict[str, str | None] = {}
+        deleted: set[str] = set()
+        for path, content, is_deleted in filter(None, map(self._parse, lines)):
+            # A file that is taken out of the index but stays on disk is listed a second time, as untracked.
+            committed.setdefault(path, content)
+            if is_deleted:
+                deleted.add(path)
+            else:
+                deleted.discard(path)
+        is_born = commit != "(initial)"
+        return Status(
+            commit=commit if is_born else None,
+            branch=None if branch == "(detached)" else branch,
+            committed={path: content for path, content in committed.items() if content or not is_cache(path)},
+            deleted=frozenset(deleted),
+            id_length=len(commit if is_born else await self._git.empty_tree(self._repository)),
+        )
 
     @property
     def _index(self) -> Path:
@@ -74,23 +91,27 @@ class StatusReader:
             return about.st_ino, about.st_size, about.st_ctime_ns
         return None
 
-    async def _refresh(self, scratch: Path) -> Git:
+    async def _refresh(self) -> Git:
         self._copy, signature = None, self._index_signature()
-        scratch.mkdir(PRIVATE_FOLDER, exist_ok=True)
+        self._scratch.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         # With its time, by which git tells the entries that it cannot trust.
-        copy = shutil.copy2(self._index, scratch / digest(self._repository))
-        git = replace(self._git, index=Path(copy))
+        draft = self._scratch.with_suffix(".copy")
+        shutil.copy2(self._index, draft)
+        copy = draft.rename(self._scratch / "refreshed")  # A sandbox may have left a link under that name.
+        git = replace(self._git, index=copy)
         refresh = ("-q", "--no-split-index", "--unmerged", "--ignore-submodules", "--refresh")
         await git.run(self._repository, "update-index", *refresh, access="read", may_exit=(0, 1))
         self._copy = signature, git
         return git
 
 
-def _parse_entry(entry: str) -> tuple[str, str | None] | None:
-    """A path and its committed content."""
+def _parse_entry(entry: str) -> tuple[str, str | None, bool] | None:
+    """A path, its committed content, and whether it is deleted."""
     match entry.split(" ", {"1": 8, "u": 10, "?": 1}.get(entry[0], -1)):
-        case ["1", _, _, mode, _, _, blob, _, path] | ["u", _, _, _, mode, _, _, _, blob, _, path]:
-            return path, content_name(mode, blob)
-        case ["?", path] if not (is_cache(path) or path.endswith(".swp")):  # An editor's, while the file is open.
-            return path.rstrip("/"), None
+        case ["1", _, _, mode, _, mode_on_disk, blob, _, path]:
+            return path, content_name(mode, blob), mode_on_disk == "000000"
+        case ["u", _, _, _, mode, _, mode_on_disk, _, blob, _, path]:
+            return path, content_name(mode, blob), mode_on_disk == "000000"
+        case ["?", path]:
+            return path.rstrip("/"), None, False
     return None

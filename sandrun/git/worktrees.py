@@ -4,14 +4,15 @@ import asyncio
 import os
 import shutil
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from sandrun.errors import GitError
 from sandrun.events import Worktree
 from sandrun.git.calls import Git
-from sandrun.git.committing import uncommitted
-from sandrun.git.copies import copy_missing, is_copy
+from sandrun.git.committing import is_work, uncommitted
+from sandrun.git.copies import copy_missing
 from sandrun.git.layout import follow_pointer, layout_of
 from sandrun.git.leftovers import keep_leftovers
 from sandrun.git.locks import exclusively
@@ -107,7 +108,7 @@ async def remote_branch(git: Git, repository: str, branch: str) -> str | None:
     return preferred
 
 
-async def why_keep(git: Git, worktree: Worktree) -> str | None:
+async def why_keep(git: Git, worktree: Worktree, by_products: Collection[str] = ()) -> str | None:
     """What keeps it a worktree. Untracked files that git ignores do not: `remove` saves those."""
     if _filling_mark(worktree).exists():
         return None
@@ -118,8 +119,8 @@ async def why_keep(git: Git, worktree: Worktree) -> str | None:
     if not _has_files(worktree):
         return None
     submodules = [path async for path in filled_submodules(git, worktree)]
-    changes = [path for _, path in await uncommitted(git, worktree.folder)]
-    own = [path for path in changes if not is_copy(worktree, path) and path not in submodules]
+    changes = await uncommitted(git, worktree.folder)
+    own = [path for state, path in changes if is_work(worktree, state, path, by_products) and path not in submodules]
     if paths := own or await edits_in_submodules(git, worktree):
         return f"it has uncommitted changes to {some(paths)}"
     for change in await git.differences(worktree.repository, worktree.base, f"refs/heads/{worktree.branch}"):

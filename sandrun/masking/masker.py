@@ -110,6 +110,10 @@ class Masker:
         masker.catch_up(self._format_1)
         return masker.mask(value)
 
+    @property
+    def secrets_known(self) -> int:
+        return len(self._secrets)
+
     def holds_secret(self, data: bytes) -> bool:
         return any(spelling != _OPENING for _, spelling in self._needles.find(data))
 

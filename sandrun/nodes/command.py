@@ -3,11 +3,12 @@
 import math
 import os
 import re
+import shlex
 import signal
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Discriminator, Field, Tag
 
@@ -27,8 +28,8 @@ from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import Workflow
 from sandrun.workflow.options import Defaults, Overrides
 from sandrun.workflow.settings import first_set
+from sandrun.workflow.templates import Renderer
 
-_TAIL_LINES = 20
 _TAIL_BYTES = 8192
 _SIGNAL_BASE = 128
 """A shell's exit code for a program that a signal ended is this plus the signal's number."""
@@ -51,6 +52,8 @@ CommandLine = Annotated[
 class RunNode(LeafNode):
     kind, kind_keys = "run", ("run",)
     default_timeout, starts_program, output_form = 3600.0, True, "text"
+    tail_lines: ClassVar[int] = 20
+    """Of each stream, in its error."""
 
     run: CommandLine
     """A bash script, which is never a template; or an argv, whose items are."""
@@ -101,8 +104,17 @@ class RunNode(LeafNode):
         command = Command(argv, context.cwd, context.env, to_bytes(stdin or ""))
         if sandbox := context.sandbox:
             command = sandbox.wrap(replace(command, env={**sandbox.variables, **context.declared}))
-        who = "the script" if isinstance(self.run, str) else argv[0]
-        return Action({"argv": argv, "stdin": stdin}, partial(_perform, self, who, command))
+        return Action({"argv": argv, "stdin": stdin}, partial(_perform, self, self.describe(argv), command))
+
+    def describe(self, argv: list[str]) -> str:
+        """What its errors call it."""
+        return "the script" if isinstance(self.run, str) else argv[0]
+
+    def as_typed(self, render: Renderer) -> str:
+        """As one would give it to a shell."""
+        if isinstance(self.run, str):
+            return self.run.strip()
+        return shlex.join(render.text(item, "run") for item in self.run)
 
 
 class _Logger(Watcher):
@@ -133,7 +145,7 @@ async def _perform(spec: RunNode, who: str, command: Command, context: RunContex
     context.facts.exit_code = ending
     if ending == 0:
         return stdout.trimmed
-    out, errors = (log.last_lines(_TAIL_LINES, _TAIL_BYTES) for log in (stdout, stderr))
+    out, errors = (log.last_lines(spec.tail_lines, _TAIL_BYTES) for log in (stdout, stderr))
     raise CommandError(
         f"{who} {describe_exit(ending)}",
         exit_code=ending,

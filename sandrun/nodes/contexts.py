@@ -34,6 +34,16 @@ class EarlierSession:
 
 
 @light_dataclass
+class Briefing:
+    """What the engine adds to an agent's call."""
+
+    text: str = ""
+    """It follows the prompt."""
+    commands: Sequence[str] = ()
+    """The agent may run these, as if by `allow`."""
+
+
+@light_dataclass
 class PrepareContext:
     """What a node needs to render its templates and build its command or request, with nothing started yet."""
 
@@ -53,6 +63,7 @@ class PrepareContext:
     free_models: Sequence[str] = ()
     is_taking_over: bool = False
     """From an agent that had begun the work."""
+    briefing: Briefing = field(default_factory=Briefing)
 
 
 @mutable_dataclass

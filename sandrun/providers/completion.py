@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+BLOCKED = "<promise>BLOCKED</promise>"
 WINDOW = 8192
 """How much of a message's end decides."""
 
@@ -22,6 +23,18 @@ def ends_with_signal(message: str, signals: Sequence[str], prompt: str) -> bool:
     return any(signal.strip() in text for signal in signals) and not _objection(message, signals, prompt)
 
 
+def reason_for_being_blocked(message: str, prompt: str) -> str | None:
+    """What an agent said before it ended with the BLOCKED signal. None if it did not.
+
+    Unlike the completion signal, this one often follows words such as "cannot", so those do not count against it.
+    """
+    text = message[-WINDOW:].rstrip()
+    ending = re.search(re.escape(BLOCKED) + _CLOSING_MARKS, text)
+    if ending is None or _repeats_prompt(text, prompt):
+        return None
+    return text[: ending.start()].rstrip("*_ \n")
+
+
 def why_not_counted(message: str, signals: Sequence[str], prompt: str) -> str | None:
     """For a message that holds a signal which does not count."""
     return _objection(message, signals, prompt) if any(signal.strip() in message for signal in signals) else None
@@ -34,7 +47,7 @@ def _objection(message: str, signals: Sequence[str], prompt: str) -> str | None:
     ending = next(filter(None, endings), None)
     if ending is None:
         return "it is not the last thing in the message"
-    if text.endswith(prompt[-WINDOW:].strip()[-WINDOW // 2 :]):
+    if _repeats_prompt(text, prompt):
         return "the message only repeats the prompt"
     before = _without_markup(text[: ending.start()], ending["marks"])
     if before is None:
@@ -54,6 +67,10 @@ def _objection(message: str, signals: Sequence[str], prompt: str) -> str | None:
         "the words before it speak of it, or set a condition": is_announced,
     }
     return next((objection for objection, holds in objections.items() if holds), None)
+
+
+def _repeats_prompt(text: str, prompt: str) -> bool:
+    return text.endswith(prompt[-WINDOW:].strip()[-WINDOW // 2 :])
 
 
 def _without_markup(before: str, marks: str) -> str | None:

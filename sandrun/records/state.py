@@ -210,7 +210,7 @@ class RunState:
             case NodeFinished():
                 execution = attempt.execution(event)
                 execution.finished, execution.session_id = event, event.session_id or execution.session_id
-                attempt.handled_failures += bool(event.handled and event.kind != "for_each")
+                attempt.handled_failures += event.is_handled_failure
                 if event.role == "item":
                     attempt.count_item(event)
                 elif event.role == "node":

@@ -70,6 +70,11 @@ class RunFolder:
         return self.path / "git"
 
     @property
+    def snapshots(self) -> Path:
+        """The git objects of its snapshots that the repository did not have."""
+        return self.path / "snapshots"
+
+    @property
     def sessions(self) -> Path:
         """Where sandboxed agent CLIs keep their conversations."""
         return self.home / "sessions" / self.id

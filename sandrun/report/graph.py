@@ -21,15 +21,21 @@ def _traits(node: GraphNode) -> list[str]:
     items, repeat = spec.for_each, spec.repeat
     rounds = repeat and (f"{most} rounds" if (most := node.open_round_limit) else plural(repeat.max, "round"))
     traits = [
-        " or ".join(node.providers) or spec.label,
+        " or ".join(node.providers) or (spec.kind != "check" and spec.label),
         spec.when and f"when {spec.when}",
         items is not None and f"for each of {plural(len(items), 'item') if isinstance(items, list) else items}",
         spec.on_error != "stop" and f"on error {spec.strategy or 'branch, then stop'}",
         *_isolation(spec),
         *(_isolation(node.body.spec) if node.used else []),
-        repeat and f"up to {rounds} until {repeat.until or 'the completion signal'}",
+        repeat and f"up to {rounds} until {node.loop_goal}",
+        *_check(node),
+        *(_check(node.body) if node.used else []),
     ]
     return [one_line(trait, 100) for trait in traits if trait]
+
+
+def _check(node: GraphNode) -> list[str]:
+    return [f"check `{node.check.spec.script}`"] if node.check else []
 
 
 def _isolation(spec: BaseNode) -> list[str]:
@@ -38,7 +44,9 @@ def _isolation(spec: BaseNode) -> list[str]:
 
 
 def as_tree(loaded: LoadedWorkflow) -> Iterator[str]:
-    yield "  ".join(filter(None, [one_line(loaded.name), "; ".join(_isolation(loaded.graph.root.spec))]))
+    root = loaded.graph.root
+    checks = [one_line(each, 100) for each in _check(root)]
+    yield "  ".join(filter(None, [one_line(loaded.name), "; ".join(_isolation(root.spec) + checks)]))
     yield from _tree(loaded.graph.root.blocks, "")
 
 
@@ -90,6 +98,11 @@ def as_mermaid(loaded: LoadedWorkflow) -> Iterator[str]:
 
     yield "flowchart TD"
     yield from body(loaded.graph.root.blocks, "run", "  ")
+    if check := loaded.graph.root.check:
+        yield f'  {names[check]}["{_mermaid_text(one_line(_check(loaded.graph.root)[0], 100))}"]'
+        nodes = loaded.graph.root.block("nodes")
+        needed = {need for node in nodes for need in node.needs}
+        yield from (f"  {names[last]} --> {names[check]}" for last in nodes if last not in needed)
 
 
 def _mermaid_text(text: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from sandrun import limits
 from sandrun.errors import ErrorInfo
-from sandrun.events import FORMAT, Stored, Usage
+from sandrun.events import RESULT_FORMAT, Stored, Usage
 from sandrun.masking import labels_in
 from sandrun.records import files
 from sandrun.records.counts import count_items, nodes_inside_items
@@ -75,7 +75,7 @@ def _json_chunks(value: Any, folder: Path) -> Iterator[str]:
 def refusal_json(error: ErrorInfo, status: str = "refused") -> dict[str, Any]:
     """The result where there is no run to tell of."""
     empty = dict.fromkeys(("format", "run_id", "workflow", "status", "attempt", "output", "tally"))
-    known = {"format": FORMAT, "status": status, "error": asdict(error), "usage": usage_json(Usage())}
+    known = {"format": RESULT_FORMAT, "status": status, "error": asdict(error), "usage": usage_json(Usage())}
     return empty | known | {"nodes": {}, "worktrees": [], "questions": [], "blocked": []}
 
 
@@ -83,7 +83,7 @@ def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full:
     """`in_full` adds what each node was given and where its logs are, for `show`."""
     finished, blocked = attempt and attempt.finished, attempt.blocked.values() if attempt else ()
     return {
-        "format": FORMAT,
+        "format": RESULT_FORMAT,
         "run_id": state.created.run_id,
         "workflow": state.created.workflow,
         "status": state.status_of(attempt) if attempt else state.status,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.durations import format_duration
-from sandrun.events import NodeFinished, Stored, lasting
+from sandrun.events import NodeFinished, Stored
 from sandrun.records import files
 from sandrun.records.state import Attempt, ExecutionRecord, RunState
 from sandrun.records.transcripts import Tally, ToolCall, ToolResult, read_transcript
@@ -103,7 +103,7 @@ def _tool_calls(folder: Path, execution: ExecutionRecord) -> str | None:
 
 
 def _changed_files(ended: NodeFinished) -> str:
-    changes = lasting(ended.changes)
+    changes = ended.changes
     lines = [
         one_line(each.path, 1000) + (" (new)" if each.before is None else " (deleted)" if each.after is None else "")
         for each in changes[:_MOST_ROWS]

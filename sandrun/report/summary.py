@@ -41,7 +41,7 @@ def _handled_failures(state: RunState) -> list[tuple[str, object]]:
     rows: list[tuple[str, object]] = [
         ("handled", f"{each.name}, by {each.handled}: {one_line(describe_cause(each.error), 120)}")
         for each in ended
-        if each and each.handled and each.error and each.kind != "for_each"
+        if each and each.error and each.is_handled_failure
     ]
     return _first_few(rows, state.attempts[-1].handled_failures, state)
 

@@ -161,7 +161,11 @@ class ConfinedGit(Git):
             return command
         moves = access == "commit" and _MOVE_NO_BRANCH.isdisjoint(command.argv)
         sandbox = await self.confinement.for_git(self.base, command.cwd, access, self.branch, moves_branch=moves)
-        return sandbox.wrap(replace(command, env={**sandbox.variables, **self.env}))
+        private = [self.store.objects] if self.store else []
+        if self.index:
+            private.append(self.index.parent)
+        sandbox = sandbox.plus(bind_mounts(*dict.fromkeys(private), writable=self.index is not None))
+        return sandbox.wrap(replace(command, env={**sandbox.variables, **self.env, **self.private_variables}))
 
     async def _confinement_hint(self, command: Command, access: Access, said: str) -> str | None:
         if access == "bookkeeping":

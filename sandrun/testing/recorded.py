@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from sandrun.errors import ErrorInfo, UsageError
-from sandrun.events import AttemptFinished, Event, NodeFinished, NodeStarted, Notice, Stored, lasting
+from sandrun.events import AttemptFinished, Event, NodeFinished, NodeStarted, Notice, Stored
 from sandrun.execution_id import ExecutionId
 from sandrun.records.files import read_given, read_value
 from sandrun.records.store import RunFolder
@@ -126,7 +126,7 @@ class _Recorded:
         """The record knows which files changed, but not their text."""
         cwd = read_given(self._folder.path, end.folder).get("cwd", self._state.created.directory)
         expected = (re.sub(r"\[(.)\]", r"\1", re.sub(r"(?<!\[)[*?]+", "x", each)) for each in end.expected_files)
-        changed = (os.path.join(each.repository, each.path) for each in lasting(end.changes))
+        changed = (os.path.join(each.repository, each.path) for each in (end.changes))
         files: dict[str, str | None] = {}
         for path in map(Path, (*expected, *changed)):
             if is_template(str(path)):

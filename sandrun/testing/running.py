@@ -60,8 +60,9 @@ class _CaseRunner(AttemptRunner):
     def _make_context(self, recorder: Recorder) -> AttemptContext:
         context = super()._make_context(recorder)
         context.stub_for = self.stubs.action_for
-        # Nothing will be resumed, so only `expect.changes` and `patience` need to ask git what changed.
-        context.unwatchable_trees.add(str(self.plan.directory))
+        # Nothing will be resumed, so only checks, `expect.changes` and `patience` need to ask git what changed.
+        if not context.definitions.has_check(context.loaded.graph.root):
+            context.tree_use[str(self.plan.directory)].is_unreadable = True
         return context
 
     async def run_to_end(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sandrun import limits
 from sandrun.workflow.document import Location
 from sandrun.workflow.graph import GraphNode
-from sandrun.workflow.models import UsesNode
+from sandrun.workflow.models import GroupNode, UsesNode
 from sandrun.workflow.templates import is_template
 from sandrun.workflow.values import describe
 
@@ -21,10 +21,13 @@ def node_problems(node: GraphNode) -> Problems:
         yield ("for_each",), f"the list passes the limit of {limits.ITEMS:,} items"
     if spec.max_parallel and spec.for_each is None:
         yield ("max_parallel",), "on a node, `max_parallel` limits its `for_each`; for the run, put it at the top"
-    if spec.repeat and not spec.repeat.until and not any(each.spec.calls_agent for each in node.walk()):
-        yield ("repeat",), "give `until`: there is no agent in this loop to end it with the completion signal"
+    if spec.repeat and not (spec.repeat.until or spec.check or any(each.spec.calls_agent for each in node.walk())):
+        yield (
+            ("repeat",),
+            "give `until` or `check`: there is no agent in this loop to end it with the completion signal",
+        )
     for key in ("worktree", "sandbox"):
-        if getattr(spec, key) and not (spec.starts_program or node.block("nodes") or isinstance(spec, UsesNode)):
+        if getattr(spec, key) and not (spec.starts_program or spec.check or isinstance(spec, GroupNode | UsesNode)):
             yield (key,), f"a {spec.kind} node starts no program, so `{key}` would do nothing"
     if spec.worktree and (branch := spec.worktree.branch) and spec.for_each is not None and not is_template(branch):
         yield ("worktree", "branch"), "the items would share this branch; put `{{ index }}` or the item's name in it"

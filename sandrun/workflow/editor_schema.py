@@ -11,14 +11,24 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
 from sandrun.workflow.fields import YamlModel
-from sandrun.workflow.models import ANY_KIND, BaseNode, Workflow
+from sandrun.workflow.models import A_CHECK, ANY_KIND, BaseNode, Workflow
 
 
 def editor_schema(kinds: Sequence[type[BaseNode]]) -> dict[str, Any]:
     models: list[type[YamlModel]] = [Workflow, *kinds]
     references, whole = models_json_schema([(each, "validation") for each in models], schema_generator=_Generator)
     any_node = {"anyOf": [references[kind, "validation"] for kind in kinds]}
-    parts = json.loads(json.dumps(whole["$defs"]), object_hook=lambda part: any_node if part == ANY_KIND else part)
+    command = whole["$defs"]["RunNode"]
+    keys = {key: command["properties"][key] for key in ("run", "timeout", "env")}
+    a_check = {"anyOf": [*keys["run"]["anyOf"], {**command, "title": "Check", "properties": keys}]}
+
+    def filled_in(part: dict[str, Any]) -> dict[str, Any]:
+        for placeholder, schema in ((ANY_KIND, any_node), (A_CHECK, a_check)):
+            if part.get("anyOf") == placeholder["anyOf"]:
+                return part | schema
+        return part
+
+    parts = json.loads(json.dumps(whole["$defs"]), object_hook=filled_in)
     top = parts.pop("Workflow")
     return {"$schema": "http://json-schema.org/draft-07/schema#", "$defs": parts, **top, "title": "sandrun workflow"}
 

@@ -15,7 +15,7 @@ from sandrun.workflow.options import SandboxSettings
 from sandrun.workflow.template_fields import TemplateField, node_fields, workflow_fields
 from sandrun.workflow.templates import Templates, is_template, strings_in
 
-SECTIONS: tuple[Section, ...] = ("nodes", "finally", "branch")
+SECTIONS: tuple[Section, ...] = ("nodes", "check", "finally", "branch")
 """In the order in which they run."""
 
 
@@ -61,6 +61,26 @@ class GraphNode:
         """What holds its `nodes` and `finally`."""
         return self.used.root if self.used else self
 
+    @property
+    def check(self) -> "GraphNode | None":
+        """The child that runs its `check`."""
+        return next(iter(self.block("check")), None)
+
+    @property
+    def judges(self) -> list["GraphNode"]:
+        """The checks that will judge its work: its own, those around it, and those later in its group."""
+        holders = [each for each in reversed(self.lineage) if each.encloses(self)]
+        if self.parent:
+            siblings = self.parent.checked_children
+            holders[1:1] = [each for each in siblings if each.section == self.section and each.follows(self)]
+        return [each.check for each in holders if each.check]
+
+    @cached_property
+    def checked_children(self) -> list["GraphNode"]:
+        """Those whose check runs in its own tree, and once."""
+        children = (child for block in self.blocks.values() for child in block)
+        return [each for each in children if each.check and not each.spec.worktree and each.spec.for_each is None]
+
     @cached_property
     def template_fields(self) -> tuple[TemplateField, ...]:
         """Its templates. Not to be asked for before its `prompt_file` is read."""
@@ -101,6 +121,22 @@ class GraphNode:
     def loop(self) -> "GraphNode | None":
         """The nearest `repeat` of its file whose rounds run this node."""
         return next((each for each in reversed(self.lineage_in_file) if each.spec.repeat and each.encloses(self)), None)
+
+    @cached_property
+    def awaits_signal(self) -> bool:
+        """For a loop with no `until`: whether it takes the completion signal to end it, and not just its check."""
+        return not self.check or any(each.spec.asks_for_signal for each in self.walk() if self.encloses(each))
+
+    @property
+    def loop_goal(self) -> str:
+        """What ends its `repeat`, in words."""
+        assert self.spec.repeat
+        goals = ["its check passes"] if self.check else []
+        if self.spec.repeat.until:
+            goals.append(self.spec.repeat.until)
+        elif self.awaits_signal:
+            goals.append("the completion signal")
+        return " and ".join(goals)
 
     @property
     def open_round_limit(self) -> str | None:
@@ -182,6 +218,16 @@ class Graph:
                     line, _ = self.document.position(first.location)
                     self.document.report(node.location, f"the id `{node_id}` is also on line {line}; rename one")
                 self._add_blocks(node)
+        if parent.spec.check:
+            self._add_check(parent, parent.spec.check)
+
+    def _add_check(self, parent: GraphNode, spec: BaseNode) -> None:
+        name = f"{'workflow' if parent is self.root else parent.name}.check"
+        node = GraphNode(self, self.prefix + name, spec, parent, "check", (*parent.location, "check"), 0)
+        if self.named.setdefault(name, node) is not node:
+            self.document.report(node.location, f"the node `workflow` has a check named `{name}` too; rename that node")
+        blocks = {**parent.blocks, "check": [node]}
+        parent.blocks = {section: blocks[section] for section in SECTIONS if section in blocks}
 
     def _link(self, siblings: list[GraphNode]) -> None:
         by_id = {node.name: node for node in siblings}

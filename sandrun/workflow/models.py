@@ -4,6 +4,7 @@ The leaf kinds are in `sandrun/nodes`. Each key's docstring is what an editor sh
 """
 
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
@@ -49,6 +50,8 @@ from sandrun.workflow.options import (
 
 ANY_KIND = {"anyOf": ["<kinds>"]}
 """Stands for a node in the editor schema, until the kinds are filled in."""
+A_CHECK = {"anyOf": ["<check>"]}
+"""The same for a `check`."""
 
 
 class _OfItsKind:
@@ -64,8 +67,11 @@ class _OfItsKind:
         assert info.context
         kinds, keys = info.context.kinds, list(given) if isinstance(given, dict) else []
         # A misspelt kind is read as that kind, so that it gets its "did you mean".
-        meant = (nearest(key, kinds) for key in keys if key not in BaseNode.keys())  # noqa: SIM118
-        if key := next((key for key in keys if key in kinds), None) or next(filter(None, meant), None):
+        own_keys = [key for key in keys if key not in BaseNode.keys()]  # noqa: SIM118
+        named = (key for key in own_keys if key in kinds)
+        meant = filter(None, (nearest(key, kinds) for key in own_keys))
+        # Any node may have a `check`, so that makes its kind only if nothing else does.
+        if key := next(chain(named, meant, {"check"}.intersection(keys)), None):
             return kinds[key].model_validate(given, context=info.context)
         message = "a node is a mapping with one of the keys {keys}"
         if isinstance(given, str) and ":\u00a0" in given:
@@ -73,6 +79,22 @@ class _OfItsKind:
         raise PydanticCustomError("no_kind", message, {"keys": ", ".join(kinds)})
 
 
+class _AsCommand:
+    """Validates a `check` as the command that it is, with the class that the kind of that name has for it."""
+
+    def __get_pydantic_core_schema__(self, *_: Any) -> core_schema.CoreSchema:
+        return core_schema.with_info_plain_validator_function(self._validate)
+
+    def __get_pydantic_json_schema__(self, *_: Any) -> dict[str, Any]:
+        return dict(A_CHECK)
+
+    def _validate(self, given: Any, info: ValidationInfo) -> Any:
+        assert info.context
+        written = given if isinstance(given, dict) else {"run": given}
+        return info.context.kinds["check"].command.model_validate(written, context=info.context)
+
+
+Check = Annotated["BaseNode", _AsCommand()]
 AnyNode = Annotated["BaseNode", _OfItsKind()]
 Nodes = Annotated[dict[Name, AnyNode], Field(min_length=1)]
 
@@ -173,10 +195,12 @@ class BaseNode(YamlModel):
     """A JSON Schema, or its file. The output becomes parsed, checked data."""
     expect: Annotated[Expect, OnDemand(Expect)] | None = None
     """Proof of work."""
+    check: Check | None = None
+    """A command that must pass on the files that it leaves: as `run` is written, or `run`, `timeout` and `env`."""
     always_run: bool = False
     """Runs in every attempt, and is never reused."""
     idempotent: bool | None = None
-    """With false, a resume will not repeat it once it may have acted."""
+    """With false, a resume will not repeat it once it may have acted. With true, it will if the files have changed."""
 
     @field_validator("item_label")
     @classmethod
@@ -189,6 +213,11 @@ class BaseNode(YamlModel):
     def may_edit(self) -> bool:
         """Whether it starts a program that can change files."""
         return self.starts_program
+
+    @property
+    def asks_for_signal(self) -> bool:
+        """Whether its author has told an agent to give the completion signal."""
+        return False
 
     @property
     def is_safe_to_repeat(self) -> bool:
@@ -313,6 +342,8 @@ class Workflow(Settings, Block):
     """Attempts at one run."""
     worktree: WorktreeKey = None
     """Runs all nodes in one git worktree."""
+    check: Check | None = None
+    """A command that must pass on the files that the nodes leave."""
 
     def as_group(self) -> GroupNode:
         """The workflow as the group around all of its nodes."""

@@ -9,12 +9,15 @@ from sandrun.workflow.templates import Read, Templates
 
 NODE_FIELDS = (
     *("status", "success", "output", "error", "stdout", "stderr", "exit_code", "completed", "results"),
-    *("branch", "commits", "agent", "messages"),
+    *("branch", "commits", "agent", "messages", "check"),
 )
 _ROOTS = ("inputs", "env", "run", "nodes", "item", "index", "iteration", "worktree")
 _WORKTREE_FIELDS = ("path", "branch", "base")
 _RUN_FIELDS = ("id", "attempt", "artifacts", "error")
-_READABLE_INSIDE = {"output": ("nodes",), **dict.fromkeys(("until", "commit", "rescue"), ("nodes", "finally"))}
+_READABLE_INSIDE = {
+    "output": ("nodes", "check"),
+    **dict.fromkeys(("until", "commit", "rescue"), ("nodes", "check", "finally")),
+}
 
 
 class ReadChecker:
@@ -77,6 +80,12 @@ class ReadChecker:
             return f"`{node_id}` has no `results`, as it has no `for_each`; read its `output`"
         if keys[0] == "messages" and not self.graph.named[node_id].spec.calls_agent:
             return f"`{node_id}` has no `messages`, as it is not an agent node"
+        if keys[0] == "check" and not self.graph.named[node_id].check:
+            return f"`{node_id}` has no `check`"
+        if keys[0] == "check" and self.graph.named[node_id].spec.for_each is not None:
+            return f"`{node_id}` has a check for each item, and each of its `results` has one"
+        if keys[0] == "check" and keys[1:]:
+            return self._node_problem(f"{node_id}.check", keys[1:])
         if keys[0] in ("branch", "commits") and not self.graph.named[node_id].spec.worktree:
             return f"`{node_id}` has no `{keys[0]}`, as it has no `worktree`"
         return None

@@ -9,7 +9,7 @@ from sandrun.engine.admission.account import Account
 from sandrun.engine.admission.breaker import Breaker
 from sandrun.engine.admission.tickets import Ticket
 from sandrun.engine.execution import NodeExecution
-from sandrun.engine.layers.expectations import ExecutionChecks
+from sandrun.engine.layers.expectations import Expectations
 from sandrun.engine.slot import Slot
 from sandrun.errors import Failure
 from sandrun.events import NodeActivity
@@ -20,9 +20,9 @@ _POLL_SECONDS = 0.05
 
 
 class Gate:
-    def __init__(self, execution: NodeExecution, spec: AgentNode, checks: ExecutionChecks, slot: Slot) -> None:
+    def __init__(self, execution: NodeExecution, spec: AgentNode, expected: Expectations, slot: Slot) -> None:
         self._execution, self._attempt = execution, execution.attempt
-        self._spec, self._checks, self._slot = spec, checks, slot
+        self._spec, self._checks, self._slot = spec, expected, slot
         self._name, folder = str(spec.agent), execution.attempt.recorder.folder
         self._home = folder.path.parent.parent
         limits = self._attempt.loaded.workflow.limits.get(self._name)

@@ -10,7 +10,7 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
 from sandrun.engine.slot import Slot
 from sandrun.errors import RecordAccessError, RecordError
-from sandrun.events import QuestionAnswered, QuestionAsked, lasting, masked
+from sandrun.events import QuestionAnswered, QuestionAsked, masked
 from sandrun.git.layout import repository_of
 from sandrun.masking import MissingSecret
 from sandrun.nodes.contexts import limit
@@ -44,9 +44,8 @@ class Asking:
     async def _ask_in_person(self, person: Person, question: QuestionAsked) -> Answer | None:
         attempt, tree = self._attempt, question.tree
         programs_ended = attempt.programs_ended
-        if tree and tree not in attempt.unwatchable_trees:
-            # There may have been no look yet, or none since a read-only agent wrote there.
-            await (attempt.trees.state if attempt.tree_judges[tree] else attempt.trees.last_state)(tree)
+        if tree and not attempt.tree_use[tree].is_unreadable and not attempt.tree_use[tree].editors:
+            await attempt.snapshots.take(tree)  # A read-only agent may have written there since the last.
         while answer := await person.ask(masked(question, self._recorder.masker)):
             if not (tree and (paths := await self._changed_from_outside(tree, programs_ended))):
                 return answer
@@ -55,17 +54,18 @@ class Asking:
 
     async def _changed_from_outside(self, tree: str, programs_ended: int) -> list[str]:
         """Since the run last looked. While one of its nodes may be editing there, a change counts as that node's."""
-        attempt, trees = self._attempt, self._attempt.trees
-        if attempt.editors[tree] or tree in attempt.unwatchable_trees:
+        attempt, snapshots, use = self._attempt, self._attempt.snapshots, self._attempt.tree_use[tree]
+        if use.editors or use.checks or use.is_unreadable:
             return []
-        before = await trees.last_state(tree)
-        changes = lasting(await trees.changes(before, now := await trees.state(tree)))
-        if attempt.editors[tree] or not changes:
+        before = snapshots.latest(tree) or await snapshots.take(tree)
+        changes = await snapshots.changes(before, await snapshots.take(tree))
+        if use.editors or use.checks:
             return []
         if attempt.programs_begun == programs_ended:  # None has run since the question, so a person made these.
-            for leave_out in list(attempt.tree_judges[tree].values()):
-                await leave_out(before, now)
-        return [change.path for change in changes if change.path not in trees.on_disk.own_files[tree]]
+            for change in changes:
+                first, _ = use.edits_by_a_person.get(change.path, (change.before, None))
+                use.edits_by_a_person[change.path] = first, change.after
+        return [change.path for change in changes if change.path not in snapshots.sorter.own_files[tree]]
 
     def _put(self, text: str, choices: Sequence[str]) -> QuestionAsked:
         """It keeps an earlier attempt's id, and so its answer, only if it is the same question about the same work."""

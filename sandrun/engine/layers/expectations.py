@@ -13,6 +13,7 @@ from sandrun.engine.layers.tree_watch import TreeWatch
 from sandrun.engine.results import NO_OUTPUT
 from sandrun.engine.scope import Scope
 from sandrun.errors import ExpectationError, Failure, OutputError
+from sandrun.nodes.leaf import Waiting
 from sandrun.process.shield import outlast_cancellation
 from sandrun.workflow.graph import GraphNode
 
@@ -24,7 +25,7 @@ def own_scope(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Scope:
     return scope.with_cwd(node.spec.cwd, attempt.renderer(node, scope)) if node.spec.cwd else scope
 
 
-class ExecutionChecks:
+class Expectations:
     def __init__(self, execution: NodeExecution, outer: Scope) -> None:
         self._execution, self._attempt, self._spec = execution, execution.attempt, execution.node.spec
         self.scope = own_scope(self._attempt, execution.node, outer)
@@ -42,27 +43,36 @@ class ExecutionChecks:
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
         """Set `output` inside. On the way out it is checked, and the execution succeeds."""
-        await self.tree.look_before()
-        with self.tree.on_its_branch():
+        await self.tree.begin()
+        with self.tree.working():
             try:
                 yield
             except Failure as failure:
                 # The others stop now, not once git has answered.
                 self.scope.failure_scope.abort(self._execution.fail(failure))
-                with suppress(Failure):
-                    await self.tree.look_after()
+                await self._note_changes()
                 raise
-            except asyncio.CancelledError:
-                self.tree.give_up()
+            except (asyncio.CancelledError, Waiting):
+                await self._note_changes()
                 raise
             # The work is done: a cancellation now must not make it look undone.
-            await outlast_cancellation(asyncio.ensure_future(self._settle()))
+            await outlast_cancellation(asyncio.ensure_future(self._judge()))
 
-    async def _settle(self) -> None:
-        await self.tree.look_after()
+    async def _note_changes(self) -> None:
+        """For work that has not ended well. What goes wrong here must not hide why."""
+
+        async def end_watch() -> None:
+            with suppress(Failure):
+                await self.tree.end()
+
+        if self.tree.is_watching:
+            await outlast_cancellation(self._attempt.start_cleanup(end_watch()))
+
+    async def _judge(self) -> None:
+        await self.tree.end()
         output = self._as_checked_data(self.output)
         self._check_files()
-        await self.tree.check_expectation()
+        await self.tree.require_expected_changes()
         self._execution.succeed(output)
 
     def _as_checked_data(self, output: Any) -> Any:

@@ -84,7 +84,7 @@ def _steps(whole: NodeExecution, items: list[Any], labels: Iterable[str]) -> Ite
     attempt, seen = whole.attempt, Counter[str]()
     for index, (item, label) in enumerate(zip(items, labels, strict=True)):
         name = attempt.premises.of_value(item)
-        if attempt.history.has_format_1:
+        if format_1.is_in_record(attempt):
             old_name = format_1.item_name(attempt, item)
             old_id = ExecutionId(whole.node.id, (*whole.scope.steps, Item(f"{old_name}.1")))
             name = old_name if attempt.history.knows(old_id.key) else name

@@ -1,4 +1,4 @@
-"""A group, such as the root of a file: its nodes under its timeout, its output, then its `finally`."""
+"""A group, such as the root of a file: its nodes and its check under its timeout, its output, then its `finally`."""
 
 import asyncio
 from collections import ChainMap
@@ -10,11 +10,14 @@ from sandrun.durations import format_duration
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution, as_failure
 from sandrun.engine.failure_scopes import FailureScope, Stopwatch
-from sandrun.engine.layers.expectations import ExecutionChecks
+from sandrun.engine.layers.checks import run_check, settle
+from sandrun.engine.layers.expectations import Expectations
+from sandrun.engine.layers.idle_agents import AgentCalls
 from sandrun.engine.layers.sandboxing import with_sandbox
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
 from sandrun.engine.scheduler import last_output, run_block
-from sandrun.engine.scope import Parent, Scope
+from sandrun.engine.scope import Group, Parent, Scope
+from sandrun.engine.tree_use import OwedCheck
 from sandrun.engine.used_files import enter_file, failing_at
 from sandrun.errors import ErrorInfo, Failure, NodeTimeoutError, RunTimeoutError
 from sandrun.nodes.contexts import limit
@@ -33,6 +36,7 @@ async def run_workflow(attempt: AttemptContext) -> Result:
     scope = replace(scope, failure_scope=FailureScope(attempt.note_failure))
     try:
         output = await run_file(attempt, scope)
+        await _settle_after_finally(attempt, scope)
         return Result("succeeded", output=output if output is NO_OUTPUT else attempt.recorder.keep(output, "output"))
     except Waiting:
         return Result("waiting")
@@ -41,16 +45,28 @@ async def run_workflow(attempt: AttemptContext) -> Result:
         return Result("failed")
 
 
+async def _settle_after_finally(attempt: AttemptContext, scope: Scope) -> None:
+    """`finally` may have changed files too. If it has switched branch, the work stays behind as it was checked."""
+
+    def is_on_its_branch(check: OwedCheck) -> bool:
+        now = attempt.snapshots.latest(check.tree or "")
+        return not (now and check.passed_on) or now.branch == check.passed_on.branch
+
+    if scope.file.loaded.graph.root.block("finally"):
+        await settle(attempt, list(filter(is_on_its_branch, attempt.owed_checks.of(None))), scope)
+
+
 async def run_group(execution: NodeExecution, scope: Scope) -> None:
     execution.start()
-    checks = ExecutionChecks(execution, scope)
-    async with checks.watching():
-        attempt, node, inside = execution.attempt, execution.node, execution.inner(checks.scope)
+    expected = Expectations(execution, scope)
+    async with expected.watching():
+        attempt, node, inside = execution.attempt, execution.node, execution.inner(expected.scope)
         if isinstance(node.spec, UsesNode):
-            inputs = inputs_from(node.spec.with_, node.body.graph.workflow.inputs, checks.render)
-            checks.output = await run_file(attempt, enter_file(node, inside, inputs, attempt.recorder.masker))
+            inputs = inputs_from(node.spec.with_, node.body.graph.workflow.inputs, expected.render)
+            expected.output = await run_file(attempt, enter_file(node, inside, inputs, attempt.recorder.masker))
+            await _run_own_check(attempt, node, inside)
         else:
-            checks.output = await _run_blocks(attempt, node, inside)
+            expected.output = await _run_blocks(attempt, node, inside)
         inner = [each.facts for each in execution.as_parent.results("nodes")]
         execution.result.facts.completed = any(each.completed for each in inner)
         execution.result.facts.missed_signal = next(filter(None, (each.missed_signal for each in inner)), None)
@@ -62,15 +78,33 @@ async def run_file(attempt: AttemptContext, scope: Scope) -> Any:
     with failing_at(root, "sandbox"):
         scope = with_sandbox(attempt, root, scope)
     if not root.spec.worktree:
-        return await _run_blocks(attempt, root, scope)
+        return await _run_root(attempt, root, scope)
     from sandrun.engine.layers.worktree import ManagedWorktree  # Most of git/ loads with it.
 
     with failing_at(root, "worktree"):
         async with ManagedWorktree(attempt, root, scope).inside() as inner:
-            return await _run_blocks(attempt, root, inner)
+            return await _run_root(attempt, root, inner)
 
 
-async def _run_blocks(attempt: AttemptContext, group: GraphNode, scope: Scope) -> Any:
+async def _run_root(attempt: AttemptContext, root: GraphNode, scope: Scope) -> Any:
+    if not root.check:
+        return await _run_blocks(attempt, root, scope)
+    agents = AgentCalls(attempt, root, scope.steps)
+    with agents.collecting():
+        output = await _run_blocks(attempt, root, scope)
+    agents.fail_if_nothing_changed()
+    return output
+
+
+async def _run_blocks(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Any:
+    group = Group(node, scope)
+    try:
+        return await _run_and_clean_up(attempt, node, replace(scope, groups=(*scope.groups, group)))
+    finally:
+        group.has_ended = True
+
+
+async def _run_and_clean_up(attempt: AttemptContext, group: GraphNode, scope: Scope) -> Any:
     waiting_outside, scope = scope.waiting_groups, replace(scope, waiting_groups=[])
     try:
         with failing_at(group, "timeout"):
@@ -79,7 +113,7 @@ async def _run_blocks(attempt: AttemptContext, group: GraphNode, scope: Scope) -
             with failing_at(group, "output"):
                 output = attempt.renderer(group, scope).value(written[0], "output")
         else:
-            output = last_output(group.block("nodes"), scope)
+            output = last_output(group.block("nodes") or group.block("check"), scope)
     except Waiting:
         waiting_outside += [*scope.waiting_groups, (group, scope)]
         raise  # The group has not ended, so its `finally` is not due.
@@ -100,12 +134,22 @@ async def _run_in_time(attempt: AttemptContext, group: GraphNode, scope: Scope) 
     stopwatch = Stopwatch(seconds)
     try:
         async with stopwatch.timeout:
-            await run_block(attempt, nodes, replace(scope, stopwatches=(*scope.stopwatches, stopwatch)))
+            scope = replace(scope, stopwatches=(*scope.stopwatches, stopwatch))
+            await run_block(attempt, nodes, scope)
+            await _run_own_check(attempt, group, scope)
+            if group.parent is None:
+                await settle(attempt, attempt.owed_checks.of(scope.worktree_folder), scope)
     except TimeoutError:
         cut_off = [each.id for each in nodes if (result := scope.results.get(each.id)) and result.status == "cancelled"]
         what = f"did not finish within its timeout of {format_duration(seconds)}"
         what += f"; still running: {', '.join(cut_off[:10])}" if cut_off else ""
         raise (NodeTimeoutError(f"the group {what}") if group.parent else RunTimeoutError(f"the run {what}")) from None
+
+
+async def _run_own_check(attempt: AttemptContext, group: GraphNode, scope: Scope) -> None:
+    if group.check:
+        versions = sorted(result.version for result in scope.parent.results("nodes"))
+        await run_check(attempt, group.check, replace(scope, upstream_version=digest(scope.upstream_version, versions)))
 
 
 async def _clean_up_all(attempt: AttemptContext, group: GraphNode, scope: Scope, error: ErrorInfo) -> None:
@@ -147,9 +191,6 @@ async def _clean_up(attempt: AttemptContext, group: GraphNode, scope: Scope, err
                 message = f"clean-up failed too: {failure.info.message}"
                 attempt.warn(message, failure.info.node, level="error")
 
-    task = asyncio.create_task(run_finally())
-    attempt.cleanups.add(task)
-    task.add_done_callback(attempt.cleanups.discard)
-    await outlast_cancellation(task)
+    await outlast_cancellation(attempt.start_cleanup(run_finally()))
     if endings and error is None:
         raise endings[0]

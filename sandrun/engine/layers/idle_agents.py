@@ -1,4 +1,4 @@
-"""An agent that was to fill a worktree's branch and left it as it was has failed, unless it says that all is done."""
+"""An agent that was to fill a branch or pass a check and changed nothing has failed, unless it says all is done."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,13 +14,13 @@ _LAST_WORDS_CHARACTERS = 2000
 
 
 class AgentCalls:
-    """The calls, made or reused, of the agents in one worktree."""
+    """The calls, made or reused, of the agents in one execution."""
 
     def __init__(self, attempt: AttemptContext, node: GraphNode, steps: tuple[Step, ...]) -> None:
         self._attempt, self._steps = attempt, steps
         self._editors: set[str] = set()
         self._agents: set[str] = set()
-        self._calls: list[NodeFinished] = []
+        self._calls: dict[str, NodeFinished] = {}
         for each in node.walk():
             if not each.spec.calls_agent:
                 continue
@@ -40,22 +40,41 @@ class AgentCalls:
             self._attempt.recorder.listeners.remove(self._apply)
 
     def _apply(self, event: Event) -> None:
-        if not isinstance(event, NodeFinished) or (event.kind, event.status) != ("agent", "succeeded"):
+        if not isinstance(event, NodeFinished) or event.kind != "agent" or event.node not in self._agents:
             return
-        if event.node in self._agents and ExecutionId.parse(event.key).is_within(self._steps):
-            self._calls.append(event)
+        has_answered = event.status == "succeeded" or (event.error and event.error.node != event.path)
+        if has_answered and ExecutionId.parse(event.key).is_within(self._steps):
+            self._calls.setdefault(event.key, event)
 
-    def fail_if_idle(self, branch: str) -> None:
-        """For a branch with no new commit."""
-        idle = [call for call in self._calls if call.node in self._editors]
-        if not idle or any(call.completed for call in self._calls):
+    def last_words(self) -> str | None:
+        return next(filter(None, map(self._words_of, reversed(self._calls.values()))), None)
+
+    def _words_of(self, call: NodeFinished) -> str:
+        recorder = self._attempt.recorder
+        words = as_text(recorder.load(call.output_file) if call.output_file else call.output or "").strip()
+        return recorder.masker.clip(words, _LAST_WORDS_CHARACTERS)
+
+    def fail_if_nothing_changed(self) -> None:
+        """For a node whose check has passed. Outside git, no change can be seen."""
+        earlier = self._attempt.history.changes
+        calls = [call for call in self._calls.values() if self._attempt.loaded.graph.nodes[call.node].spec.may_edit]
+        if any(call.changes or call.move or earlier.get(call.key) for call in calls):
             return
-        recorder, last = self._attempt.recorder, idle[-1]
-        again = f"nothing was committed, so a resume asks again: {some([call.path for call in idle])}"
-        recorder.emit(WorkDiscarded(keys=[call.key for call in idle], message=again))
-        words = as_text(recorder.load(last.output_file) if last.output_file else last.output or "").strip()
+        for call in calls:
+            # Someone may have mended the files by hand since an earlier attempt's call.
+            if call.snapshot is None or (call.reused and call.snapshot.repository in self._attempt.changed_trees):
+                return
+        self.fail_if_idle("the check passes, but no file was changed")
+
+    def fail_if_idle(self, finding: str) -> None:
+        idle = [call for call in self._calls.values() if call.node in self._editors]
+        if not idle or any(call.completed for call in self._calls.values()):
+            return
+        again = f"nothing was changed, so a resume asks again: {some([call.path for call in idle])}"
+        self._attempt.recorder.emit(WorkDiscarded(keys=[call.key for call in idle], message=again))
+        words = self._words_of(idle[-1])
         raise ExpectationError(
-            f"{branch} has no new commit{f'; {last.path} ended with' if words else ''}",
-            detail=recorder.masker.clip(words, _LAST_WORDS_CHARACTERS) or None,
+            f"{finding}; {idle[-1].path} ended with" if words else finding,
+            detail=words or None,
             hint="if there may be nothing to do, set `expect: {changes: any}` on the node",
         )

@@ -10,24 +10,39 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.layers.agent_lists import Calls, choices_for, earlier_session
 from sandrun.engine.layers.asking import Asking
 from sandrun.engine.layers.blocked_hosts import BlockedHosts
-from sandrun.engine.layers.expectations import ExecutionChecks
+from sandrun.engine.layers.briefing import briefing_for
+from sandrun.engine.layers.expectations import Expectations
 from sandrun.engine.layers.sandboxing import record_sandbox, sandbox_for
 from sandrun.engine.planning.secret_flows import secret_flows
 from sandrun.engine.scope import Scope
 from sandrun.engine.slot import Slot
-from sandrun.errors import AgentError, CommandError, Failure, NotIdempotentError
+from sandrun.errors import (
+    AgentError,
+    BlockedError,
+    CheckError,
+    CommandError,
+    Failure,
+    IdleTimeoutError,
+    NodeTimeoutError,
+    NotIdempotentError,
+)
+from sandrun.events import Stored
 from sandrun.execution_id import with_labels
 from sandrun.git.calls import without_repository
 from sandrun.nodes.contexts import Facts, PrepareContext, RunContext
 from sandrun.nodes.leaf import LeafNode
 from sandrun.nodes.urls import origin_if_url
+from sandrun.providers.completion import WINDOW, reason_for_being_blocked
+from sandrun.records.files import last_lines
 from sandrun.sandbox.missing_programs import missing_mount_hint
+from sandrun.text import as_text
 
 _SANDBOX_HINT = "it ran in a sandbox, which shows only `sandbox.mounts` and `env`, and commits only in a `worktree`"
+_BLOCKED_HINT = "give it what it lacks, or change the task, then resume"
 
 
 class WouldRun(Failure):
-    """Ends a rehearsal's walk at the first node that cannot be reused."""
+    """Ends a rehearsal's walk at the first node that cannot be reused. Its message says why."""
 
     catchable = False
 
@@ -35,30 +50,28 @@ class WouldRun(Failure):
 async def run_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> None:
     if execution.attempt.is_rehearsal:
         _refuse_second_act(execution, scope)
-        raise WouldRun(execution.path)
+        raise WouldRun(execution.reuse.rerun_reason or "")
     slot = Slot(execution.attempt, scope, spec.starts_program)
     async with slot if spec.default_timeout else nullcontext(), AsyncExitStack() as ending:
-        # Only after the look at the tree, or its edits would pass for someone else's.
-        ending.callback(lambda: execution.attempt.editors[execution.result.tree].discard(execution.key))
         if scope.failure_scope.is_stopping:
             await asyncio.Future()  # The cancellation is on its way.
         agents = choices_for(execution, scope)
         _begin(execution, agents[0] if agents else spec)
         _refuse_second_act(execution, scope)
-        checks, calls = ExecutionChecks(execution, scope), Calls(execution)
+        expected, calls = Expectations(execution, scope), Calls(execution)
         blocked = BlockedHosts(execution.attempt.recorder, with_labels(execution.path, execution.identity["labels"]))
         ending.enter_context(blocked.explaining())
-        async with checks.watching():
+        async with expected.watching():
             if not agents:
-                checks.output = await _perform(execution, spec, checks, calls, blocked)
+                expected.output = await _perform(execution, spec, expected, calls, blocked)
             for agent in agents:
                 if calls.failures:
                     _begin(execution, agent)
                 try:
-                    async with Gate(execution, agent, checks, slot).admitting() as has_waited:
+                    async with Gate(execution, agent, expected, slot).admitting() as has_waited:
                         if has_waited and not execution.has_acted:
-                            await checks.tree.look_before()  # What others did meanwhile is not its work.
-                        checks.output = await _perform(execution, agent, checks, calls, blocked)
+                            await expected.tree.begin()  # What others did meanwhile is not its work.
+                        expected.output = await _perform(execution, agent, expected, calls, blocked)
                     return
                 except Failure as failure:
                     calls.hand_over(failure, agents[len(calls.failures) + 1 :])
@@ -71,10 +84,10 @@ def _begin(execution: NodeExecution, spec: LeafNode) -> None:
 
 
 async def _perform(
-    execution: NodeExecution, spec: LeafNode, checks: ExecutionChecks, calls: Calls, blocked: BlockedHosts
+    execution: NodeExecution, spec: LeafNode, expected: Expectations, calls: Calls, blocked: BlockedHosts
 ) -> Any:
-    attempt, scope, folder = execution.attempt, checks.scope, str(execution.folder)
-    recorder, context = attempt.recorder, await _prepare_context(execution, spec, checks)
+    attempt, scope, folder = execution.attempt, expected.scope, str(execution.folder)
+    recorder, context = attempt.recorder, await _prepare_context(execution, spec, expected)
     if context.sandbox:
         context = replace(context, sandbox=blocked.watch(context.sandbox))
     action = attempt.stub_for(execution.id, spec, context) or await spec.prepare_to_run(context, attempt.spawner)
@@ -99,8 +112,6 @@ async def _perform(
         learn_secrets=execution.learn_secrets if _prints_a_secret(execution) else None,
         used_before=calls.used,
     )
-    if spec.may_edit:
-        attempt.editors[execution.result.tree].add(execution.key)
     attempt.programs_begun += spec.starts_program
     try:
         run_context.require_record()
@@ -110,6 +121,8 @@ async def _perform(
             said, search_path = f"{error}\n{error.info.detail or ''}", context.env.get("PATH", "")
             error.note(hint=missing_mount_hint(context.sandbox, said, context.cwd, search_path))
             error.note(hint=_SANDBOX_HINT if isinstance(error, CommandError) else None)
+        if execution.node.section == "check" and isinstance(error, CommandError | IdleTimeoutError | NodeTimeoutError):
+            error.info = replace(error.info, type=CheckError.__name__)
         raise
     finally:
         attempt.programs_ended += spec.starts_program
@@ -117,21 +130,34 @@ async def _perform(
         calls.used = run_context.used or calls.used
     if recorder.failure:
         raise recorder.failure  # Its logs are not whole, so it must not pass for a success.
+    if spec.calls_agent:
+        _refuse_if_blocked(execution, output, action.given.get("prompt", ""))
     return output
+
+
+def _refuse_if_blocked(execution: NodeExecution, answer: Any, prompt: str) -> None:
+    recorder = execution.attempt.recorder
+    if isinstance(answer, Stored):
+        answer = last_lines(recorder.folder.path, answer, WINDOW, WINDOW)
+    reason = reason_for_being_blocked(as_text(answer), prompt)
+    if reason is not None:
+        said = reason.strip() or None
+        raise BlockedError(f"{execution.result.facts.agent} says that it is blocked", detail=said, hint=_BLOCKED_HINT)
 
 
 def _prints_a_secret(execution: NodeExecution) -> bool:
     return any(field != "items" for field, _ in secret_flows(execution.scope.file.loaded).of(execution.node.id))
 
 
-async def _prepare_context(execution: NodeExecution, spec: LeafNode, checks: ExecutionChecks) -> PrepareContext:
-    attempt, scope, run_folder = execution.attempt, checks.scope, execution.attempt.recorder.folder
+async def _prepare_context(execution: NodeExecution, spec: LeafNode, expected: Expectations) -> PrepareContext:
+    attempt, scope, run_folder = execution.attempt, expected.scope, execution.attempt.recorder.folder
     declared = {**scope.declared_env, "SANDRUN_ARTIFACTS": str(run_folder.artifacts)}
     sandbox = await sandbox_for(attempt, scope) if spec.starts_program else None
     if sandbox:
         run_folder.make_private(run_folder.sessions)
+    briefing = briefing_for(execution.node, scope, attempt.renderer)
     return PrepareContext(
-        render=checks.render,
+        render=expected.render,
         cwd=scope.cwd,
         env={**(without_repository(scope.outer_env) if scope.worktree else scope.outer_env), **declared},
         artifacts=run_folder.artifacts,
@@ -144,6 +170,7 @@ async def _prepare_context(execution: NodeExecution, spec: LeafNode, checks: Exe
         usd_left=attempt.ledger.usd_left(attempt.loaded.workflow.budget),
         free_models=scope.file.loaded.workflow.free_models,
         is_taking_over=execution.has_acted,
+        briefing=replace(briefing, text=attempt.recorder.masker.mask_text(briefing.text)),
     )
 
 

@@ -1,79 +1,145 @@
-"""`repeat`: a node round after round, until it is done."""
+"""`repeat`: a node round after round, until it is done. A failed check ends only its round."""
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 
 from sandrun.engine.execution import NodeExecution
+from sandrun.engine.layers.idle_agents import AgentCalls
+from sandrun.engine.layers.recorded_checks import owe_recorded_checks
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
-from sandrun.errors import RepeatLimitError
-from sandrun.events import LoopSized, lasting
-from sandrun.execution_id import Round
-from sandrun.text import plural
+from sandrun.engine.tree_use import OwedCheck
+from sandrun.errors import CheckError, ErrorInfo, Failure, RepeatLimitError
+from sandrun.events import LoopSized
+from sandrun.execution_id import ExecutionId, Round
+from sandrun.text import as_code_block, plural
+
+RunOnce = Callable[[NodeExecution, Scope], Awaitable[None]]
 
 
-async def rounds_of(loop: NodeExecution, scope: Scope) -> AsyncGenerator[NodeExecution, None]:
-    """Yields each round for the caller to run, then reads its result to decide whether another follows."""
-    node = loop.node
-    assert node.spec.repeat
-    loop.start()
-    members = frozenset(each.id for each in node.walk() if node.encloses(each))
-    spent_before = loop.attempt.history.spent_rounds.get(loop.key, 0)
-    loop.attempt.recorder.emit(LoopSized(**loop.identity, size=spent_before + node.spec.repeat.max))
-    last_round: Mapping[str, Result] | None = None
-    upstream_version = scope.upstream_version
-    counted = unchanged = 0
-    try:
+class Loop:
+    def __init__(self, whole: NodeExecution, scope: Scope, run_once: RunOnce, agents: AgentCalls) -> None:
+        assert whole.node.spec.repeat
+        self._whole, self._scope, self._run_once, self._agents = whole, scope, run_once, agents
+        self._attempt, self._node, self._repeat = whole.attempt, whole.node, whole.node.spec.repeat
+        self._members = frozenset(each.id for each in self._node.walk() if self._node.encloses(each))
+        self._last_round: Mapping[str, Result] | None = None
+        self._owed: list[OwedCheck] = []
+        """The checks that have passed in the latest round."""
+
+    async def run(self) -> None:
+        whole, node = self._whole, self._node
+        whole.start()
+        try:
+            last = await self._run_rounds()
+        finally:
+            # What comes after the loop reads its last round.
+            if self._last_round:
+                whole.result.facts = replace(self._last_round[node.id].facts)
+                whole.result.check = self._last_round[node.id].check
+                self._scope.results.update({name: each for name, each in self._last_round.items() if name != node.id})
+        whole.result.status, whole.result.output = "succeeded", last.output
+
+    async def _run_rounds(self) -> Result:
+        history = self._attempt.history
+        # Rounds that an earlier attempt ran out of do not count against this one.
+        spent_before = history.spent_rounds.get(self._whole.key, 0)
+        self._attempt.recorder.emit(LoopSized(**self._whole.identity, size=spent_before + self._repeat.max))
+        last: Result | None = None
+        unchanged = 0
         for number in itertools.count(1):
-            previous = last_round and loop.attempt.views(members, last_round, scope.file)
-            round_scope = loop.inner(scope).one_pass(Round(number), iteration={"number": number, "previous": previous})
-            round_scope = replace(round_scope, upstream_version=upstream_version, last_round=last_round)
-            last_round = round_scope.results.maps[0]
-            yield (one_round := NodeExecution(loop.attempt, node, round_scope, "round", node.spec.kind))
-            result = one_round.result
-            result.raise_unless_ended_well()
-            # Rounds that an earlier attempt ran out of do not count against this one.
-            if not (result.reused and number <= spent_before):
+            one_round = self._next_round(number, last)
+            await self._run_round(one_round, number)
+            last = one_round.result
+            if last.handled != "repeat":
+                last.raise_unless_ended_well()
+                if self._is_done(one_round):
+                    return last
+            if number > spent_before:
                 # A round that failed halfway may have made its changes then.
-                has_changed = lasting(result.changes) or loop.attempt.history.changes.get(one_round.key)
-                counted, unchanged = counted + 1, 0 if has_changed else unchanged + 1
-            if _is_done(loop, round_scope, result) or _ends_at_limit(loop, result, counted, unchanged):
-                break
-            upstream_version = result.version
+                has_changed = last.changes or history.changes.get(one_round.key)
+                unchanged = 0 if has_changed else unchanged + 1
+                if self._ends_at_limit(last, number - spent_before, unchanged):
+                    return last
             await asyncio.sleep(0)
-    finally:
-        # What comes after the loop reads its last round.
-        if last_round:
-            loop.result.facts = replace(last_round[node.id].facts)
-            scope.results.update({node_id: each for node_id, each in last_round.items() if node_id != node.id})
-    loop.result.status, loop.result.output = "succeeded", result.output
+        raise AssertionError
+
+    def _next_round(self, number: int, last: Result | None) -> NodeExecution:
+        attempt, outer = self._attempt, self._scope
+        attempt.owed_checks.release(self._owed)
+        self._owed = []
+        previous = self._last_round and attempt.views(self._members, self._last_round, outer.file)
+        scope = self._whole.inner(outer).one_pass(Round(number), iteration={"number": number, "previous": previous})
+        scope = replace(
+            scope,
+            upstream_version=last.version if last else outer.upstream_version,
+            last_round=self._last_round,
+            feedback=_feedback(last.error) if last and last.error else outer.feedback,
+            failure_scope=outer.failure_scope.catching(_ends_only_the_round),
+            checks_of_rounds=(*outer.checks_of_rounds, self._owed),
+        )
+        self._last_round = scope.results.maps[0]
+        return NodeExecution(attempt, self._node, scope, "round", self._node.spec.kind)
+
+    async def _run_round(self, one_round: NodeExecution, number: int) -> None:
+        with one_round.recording():
+            if self._may_reuse_whole(one_round, number) and one_round.restore():
+                owe_recorded_checks(one_round)
+                return
+            try:
+                await self._run_once(one_round, one_round.scope)
+            except Failure as failure:
+                if not _ends_only_the_round(failure):
+                    raise
+                one_round.fail(failure)
+                one_round.result.handled = "repeat"
+
+    def _may_reuse_whole(self, one_round: NodeExecution, number: int) -> bool:
+        """If the last round failed its check, that runs again before another is paid for. It may pass by now."""
+        history = self._attempt.history
+        record = history.records.get(one_round.key)
+        next_round = ExecutionId(self._node.id, (*self._scope.steps, Round(number + 1)))
+        return not (record and record.event.handled == "repeat") or history.knows(next_round.key)
+
+    def _is_done(self, one_round: NodeExecution) -> bool:
+        if self._repeat.until:
+            return self._attempt.renderer(self._node, one_round.scope).condition(self._repeat.until, "repeat.until")
+        return one_round.result.facts.completed or not self._node.awaits_signal
+
+    def _ends_at_limit(self, last: Result, rounds: int, unchanged: int) -> bool:
+        """Whether the loop is at its limit and may succeed there. At a limit where it may not, this raises."""
+        repeat = self._repeat
+        if rounds >= repeat.max:
+            reason = f"the loop reached its max of {plural(repeat.max, 'round')} without {self._goal(last)}"
+            if repeat.on_max == "succeed" and not last.failure:
+                self._attempt.warn(reason, self._whole.path)
+                return True
+        elif repeat.patience and unchanged >= repeat.patience:
+            reason = f"{plural(unchanged, 'round')} in a row left the git tree unchanged (`patience`)"
+        else:
+            return False
+        missed = None if repeat.until else last.facts.missed_signal
+        hint = missed and f"the last round's completion signal did not count, as {missed}"
+        error = last.error
+        raise RepeatLimitError(
+            reason,
+            detail=error and error.message,
+            reported=self._agents.last_words(),
+            hint=hint,
+            log=error and error.log,
+        )
+
+    def _goal(self, last: Result) -> str:
+        if last.failure:
+            return "its check passing"
+        return f"`{self._repeat.until.strip()}` coming true" if self._repeat.until else "an agent's completion signal"
 
 
-def _ends_at_limit(loop: NodeExecution, last: Result, rounds: int, unchanged: int) -> bool:
-    """Whether the loop is at its limit and may succeed there. At a limit where it may not, this raises."""
-    repeat = loop.node.spec.repeat
-    assert repeat
-    missed = None if repeat.until else last.facts.missed_signal
-    hint = missed and f"the last round's completion signal did not count, as {missed}"
-    if rounds >= repeat.max:
-        goal = f"`{repeat.until.strip()}` coming true" if repeat.until else "an agent's completion signal"
-        reason = f"the loop reached its max of {plural(repeat.max, 'round')} without {goal}"
-    elif repeat.patience and unchanged >= repeat.patience:
-        reason = f"{plural(unchanged, 'round')} in a row left the git tree unchanged (`patience`)"
-        raise RepeatLimitError(reason, hint=hint)
-    else:
-        return False
-    if repeat.on_max != "succeed":
-        raise RepeatLimitError(reason, hint=hint)
-    loop.attempt.warn(reason, loop.path)
-    return True
+def _ends_only_the_round(failure: Failure) -> bool:
+    return failure.catchable and failure.info.type == CheckError.__name__
 
 
-def _is_done(loop: NodeExecution, round_scope: Scope, result: Result) -> bool:
-    assert loop.node.spec.repeat
-    until = loop.node.spec.repeat.until
-    if until is None:
-        return result.facts.completed
-    return loop.attempt.renderer(loop.node, round_scope).condition(until, "repeat.until")
+def _feedback(error: ErrorInfo) -> str:
+    return f"The last round's work is still in the files, but it failed:\n{as_code_block(error.message)}"

@@ -1,178 +1,185 @@
-"""Watches the git tree around one execution: for a later resume, and for `expect.changes` and `patience`."""
+"""The snapshots before and after one execution: what it changed, and whether that is what it was expected to do."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
-from itertools import islice
+from contextlib import ExitStack, contextmanager
 
 from sandrun.engine.execution import NodeExecution
-from sandrun.engine.resuming.history import edits_of
+from sandrun.engine.resuming.history import edits_of, note_by_products
 from sandrun.engine.scope import Scope
 from sandrun.errors import ExpectationError, GitError
-from sandrun.events import FileChange, HeadMove, TreeNoted, TreeState, lasting
-from sandrun.git.contents import may_be_only_touched
+from sandrun.events import FileChange, HeadMove, Snapshot, TreeEntered
+from sandrun.git.calls import file_errors
 from sandrun.git.layout import repository_of
-from sandrun.git.lines import MOST_FILES, Edit
+from sandrun.git.stand_ins import may_be_only_touched
 from sandrun.records.files import DIFF_FILE
 from sandrun.text import some
+
+_FILES_IN_A_MESSAGE = 20
 
 
 class TreeWatch:
     def __init__(self, execution: NodeExecution, scope: Scope) -> None:
-        self._execution, self._attempt, self._scope, spec = execution, execution.attempt, scope, execution.node.spec
+        spec = execution.node.spec
+        self._execution, self._attempt, self._scope, self._spec = execution, execution.attempt, scope, spec
         self._expects_changes = spec.expect.changes if spec.expect and spec.expect.changes != "any" else None
-        self._tree_decides = self._expects_changes is not None or bool(spec.repeat and spec.repeat.patience)
-        self._runs_program = spec.starts_program
-        self._may_edit = spec.may_edit
-        self._before: TreeState | None = None
-        self._start: TreeState | None = None
-        """What its changes are counted from, if the tree decides."""
+        self._gives_verdict = self._expects_changes is not None or bool(spec.repeat and spec.repeat.patience)
+        self._is_check = execution.node.section == "check"
+        self._before: Snapshot | None = None
+        self._start: Snapshot | None = None
+        """What its changes are counted from. After a kill, that is where the attempt before this one began."""
+        self._editors_begun = 0
 
-    async def look_before(self) -> None:
-        attempt, cwd = self._attempt, self._scope.cwd
-        if attempt.is_rehearsal or not (self._tree_decides or self._runs_program):
+    @property
+    def is_watching(self) -> bool:
+        return self._before is not None
+
+    async def begin(self) -> None:
+        attempt, spec = self._attempt, self._spec
+        if attempt.is_rehearsal or not (self._gives_verdict or spec.starts_program):
             return
-        if (repository := repository_of(cwd)) is None:
-            if self._tree_decides:
-                raise ExpectationError(f"`expect.changes` and `patience` need a git repository; {cwd} is in none")
+        tree = repository_of(self._scope.cwd)
+        if tree is None:
+            if self._gives_verdict:
+                where = self._scope.cwd
+                raise ExpectationError(f"`expect.changes` and `patience` need a git repository; {where} is in none")
             return
-        if self._runs_program:
-            self._execution.result.tree = repository
-            attempt.own_trees.add(repository)
-        if not (self._tree_decides or (self._may_edit and repository not in attempt.unwatchable_trees)):
+        if spec.starts_program:
+            self._execution.result.tree = tree
+            attempt.own_trees.add(tree)
+        use = attempt.tree_use[tree]
+        if not self._gives_verdict and (use.is_unreadable or not spec.may_edit):
             return
+        self._editors_begun = use.editors_begun - use.editors
         try:
-            # A verdict rests only on a full look that no program has run during or after.
-            may_reuse = not self._tree_decides or attempt.programs_before_look.get(repository) == attempt.programs_begun
-            self._before = (may_reuse and attempt.trees.recent_state(repository)) or await self._look(repository)
+            self._before = self._start = self._recent(tree) or await self._take(tree)
         except GitError as error:
-            self._cannot_watch(repository, error)
-        if self._before and self._tree_decides:
-            key = self._execution.key
-            attempt.tree_judges[repository][key] = self._leave_out
-            # An attempt that was cut off never looked at its changes, so they count as this one's.
-            self._start = attempt.history.trees_before_cut.get(key, self._before)
-            if self._start is not self._before and (left := attempt.history.trees_after_cut.get(key)):
-                await self._leave_out(left, self._before)
-            else:
-                self._note(self._start)
+            self._cannot_watch(tree, error)
+            return
+        if self._gives_verdict or spec.calls_agent:
+            cut_off = attempt.history.cut_off.get(self._execution.key)
+            if cut_off and cut_off.repository == tree:
+                self._start = cut_off
+            is_agent = spec.calls_agent and spec.may_edit
+            attempt.recorder.emit(TreeEntered(**self._execution.identity, snapshot=self._start, is_agent=is_agent))
 
-    async def _look(self, repository: str) -> TreeState:
+    def _recent(self, tree: str) -> Snapshot | None:
+        """A verdict rests only on a snapshot that no program has run during or after, in whichever folder."""
         attempt = self._attempt
-        if not self._tree_decides:
-            return await attempt.trees.quick_state(repository)
-        ended, state = attempt.programs_ended, await attempt.trees.state(repository)
-        attempt.programs_before_look[repository] = ended
-        return state
+        if self._gives_verdict and attempt.tree_use[tree].programs_before_snapshot != attempt.programs_begun:
+            return None
+        return attempt.snapshots.recent(tree)
 
-    async def _leave_out(self, then: TreeState, now: TreeState) -> None:
-        """What happened between those two is not its work. A file that it had changed by then stays its change."""
-        assert self._start
-        start, trees = self._start, self._attempt.trees
-        with suppress(GitError):  # An earlier attempt's commit is gone.
-            own = {each.path for each in lasting(await trees.changes(start, then))}
-            others = (each for each in lasting(await trees.changes(start, now)) if each.path not in own)
-            self._start = replace(start, dirty=start.dirty | {c.path: (c.committed, c.after) for c in others})
-        self._note(self._start)
-
-    def _note(self, tree: TreeState) -> None:
-        fields = self._attempt.history.tree_notes.fields_for(tree, self._attempt.recorder)
-        self._attempt.recorder.emit(TreeNoted(**self._execution.identity, **fields))
+    async def _take(self, tree: str) -> Snapshot:
+        programs_ended = self._attempt.programs_ended
+        with file_errors():
+            snapshot = await self._attempt.snapshots.take(tree)
+        self._attempt.tree_use[tree].programs_before_snapshot = programs_ended
+        return snapshot
 
     @contextmanager
-    def on_its_branch(self) -> Iterator[None]:
-        """Raises GitError if the tree has been switched from outside the run."""
-        before, guard = self._before, self._attempt.branches
-        is_guarded = before and self._may_edit and before.repository not in self._attempt.worktrees.by_folder
-        with guard.working_in(before, self._scope.always_run) if before and is_guarded else nullcontext():
+    def working(self) -> Iterator[None]:
+        """Around its work and the snapshot after it. Raises GitError if the branch was switched from outside."""
+        attempt, before = self._attempt, self._before
+        with ExitStack() as held:
+            if before and self._spec.may_edit:
+                held.enter_context(attempt.tree_use[before.repository].in_use(self._is_check))
+                if before.repository not in attempt.worktrees.by_folder:
+                    held.enter_context(attempt.branches.working_in(before, self._scope.always_run))
             yield
 
-    def give_up(self) -> None:
-        """It was cut off, so whatever it did to the tree is not known."""
-        if self._before:
-            self._attempt.trees.forget(self._before.repository)
-            self._attempt.branches.chosen.pop(self._before.repository, None)
-
-    async def look_after(self) -> None:
-        if (before := self._before) is None:
+    async def end(self) -> None:
+        """Notes what it has changed, however it ended."""
+        before, start = self._before, self._start
+        if before is None or start is None:
             return
-        attempt, result = self._attempt, self._execution.result
-        attempt.tree_judges[before.repository].pop(self._execution.key, None)
-        start = self._start or before
+        snapshots, tree = self._attempt.snapshots, before.repository
         try:
-            after = await self._look(before.repository)
+            after = await self._take(tree)
             try:
-                result.changes = await attempt.trees.changes(start, after)
-            except GitError:
-                result.changes = await attempt.trees.changes(before, after)  # That attempt's commit is gone.
-            if (
-                start is not before
-            ):  # What sandrun itself has written since, such as a log or a report, is not its work.
-                own = attempt.history.own_files[before.repository]
-                result.changes = tuple(each for each in result.changes if each.path not in own)
-            if self._may_edit:
-                await self._note_work(before, after)
+                changes = await snapshots.changes(start, after)
+            except GitError:  # The commit of the attempt that was killed is gone.
+                start, changes = before, await snapshots.changes(before, after)
         except GitError as error:
-            self._cannot_watch(before.repository, error)
+            self._cannot_watch(tree, error)
+            return
+        self._note_changes(after, changes)
+        if self._spec.may_edit:
+            self._note_move(before, after)
+            await self._write_diff(start, after)
 
-    async def _note_work(self, before: TreeState, after: TreeState) -> None:
-        """So that a resume can find it again."""
+    def _note_changes(self, after: Snapshot, changes: tuple[FileChange, ...]) -> None:
+        result, use = self._execution.result, self._attempt.tree_use[after.repository]
+        own_files = self._attempt.snapshots.sorter.own_files[after.repository]
+        result.changes = tuple(each for each in changes if each.path not in own_files)
+        result.snapshot = after
+        if not self._is_check:
+            result.changes = tuple(filter(self._is_its_own, result.changes))
+        elif changes and use.editors_begun != self._editors_begun:
+            result.snapshot = None  # Another node was editing meanwhile, so the check may not have seen these files.
+        else:
+            note_by_products(use.by_products, changes)
+
+    def _is_its_own(self, change: FileChange) -> bool:
+        """A group's snapshots also span the checks and the questions in it."""
+        use = self._attempt.tree_use[change.repository]
+        is_a_persons = use.edits_by_a_person.get(change.path) == (change.before, change.after)
+        return not (is_a_persons or use.is_by_product(change))
+
+    def _note_move(self, before: Snapshot, after: Snapshot) -> None:
         attempt, result = self._attempt, self._execution.result
-        if before.branch != after.branch:
-            attempt.branches.chosen[after.repository] = after.branch
-        has_moved = (before.branch, before.commit) != (after.branch, after.commit)
-        # What a worktree commits in the end is work, whether or not git tracks it now.
-        is_all_work = has_moved or self._scope.worktree
-        edits = lasting(result.changes) if is_all_work else edits_of(self._execution.kind, result.changes)
-        texts = await attempt.lines.read(edits)
-        result.changes = attempt.lines.of_files(result.changes, texts)
-        if has_moved:
-            between = islice((await attempt.trees.between_commits(before, after)).items(), MOST_FILES)
-            files = [FileChange(after.repository, path, old, old, new) for path, (old, new) in between]
-            lines = await attempt.lines.of_commits(files)
-            result.move = HeadMove(before.branch, after.branch, before.commit, after.commit, lines)
+        if (before.branch, before.commit) != (after.branch, after.commit):
+            result.move = HeadMove(before.branch, after.branch, before.commit, after.commit)
             attempt.own_branches.add(after.branch)
-        if texts and self._execution.folder:
-            await self._write_diff(texts, len(lasting(result.changes)), self._execution.folder)
+        if result.move or (edits_of(self._execution.kind, result.changes) and not self._is_check):
+            attempt.branches.chosen[after.repository] = after.branch
 
-    async def _write_diff(self, texts: list[Edit], total: int, folder: str) -> None:
-        recorder = self._attempt.recorder
-        with recorder.writing():
-            diff = await self._attempt.diffs.of(texts, total, recorder.folder.path / folder)
-            recorder.write_masked(f"{folder}/{DIFF_FILE}", [diff])
+    async def _write_diff(self, start: Snapshot, after: Snapshot) -> None:
+        result, recorder = self._execution.result, self._attempt.recorder
+        # What a worktree commits in the end is work, whether or not git tracks it now.
+        is_all_work = result.move or (self._scope.worktree and not self._is_check)
+        shown = result.changes if is_all_work else edits_of(self._execution.kind, result.changes)
+        if shown and self._execution.folder:
+            from sandrun.git.diffs import unified_diff
 
-    def _cannot_watch(self, repository: str, error: GitError) -> None:
-        if self._tree_decides:
+            git = self._attempt.snapshots.reader(after.repository)
+            diff = await unified_diff(git, start, after, shown, recorder.masker.holds_secret)
+            recorder.write_masked(f"{self._execution.folder}/{DIFF_FILE}", [recorder.masker.mask_text(diff)])
+
+    def _cannot_watch(self, tree: str, error: GitError) -> None:
+        if self._gives_verdict:
             raise ExpectationError(f"the changes cannot be checked: {error}")
-        if repository not in self._attempt.unwatchable_trees:
-            self._attempt.unwatchable_trees.add(repository)
+        if not self._attempt.tree_use[tree].is_unreadable:
+            self._attempt.tree_use[tree].is_unreadable = True
             self._attempt.warn(f"a resume will not notice what changes here: {error}")
 
-    async def check_expectation(self) -> None:
-        if self._expects_changes is None or self._before is None:
+    async def require_expected_changes(self) -> None:
+        result = self._execution.result
+        if self._expects_changes is None or result.snapshot is None:
             return
-        changes = lasting(self._execution.result.changes)
         # A doubt counts against the node, whichever it was expected to do.
-        doubtful = {each.path for each in changes if self._expects_changes and may_be_only_touched(each)}
-        changed = [each.path for each in changes if each.path not in doubtful]
-        changed = changed or await self._earlier_changes(self._before)
+        doubtful = {each.path for each in result.changes if self._expects_changes and may_be_only_touched(each)}
+        changed = [each.path for each in result.changes if each.path not in doubtful]
+        changed = changed or await self._earlier_changes(result.snapshot)
         if doubtful and not changed:
             message = f"it was expected to change the git tree, but may only have touched {some(sorted(doubtful))}"
             raise ExpectationError(message, hint="large untracked files are not read; `git add` those that it edits")
         if self._expects_changes and not changed:
             raise ExpectationError("it was expected to change the git tree, but changed nothing")
         if changed and not self._expects_changes:
-            shown = "\n".join(changed[:20] + [f"and {len(changed) - 20} more"] * (len(changed) > 20))
-            raise ExpectationError("it was expected to leave the git tree as it was, but changed", detail=shown)
+            shown = changed[:_FILES_IN_A_MESSAGE]
+            if len(changed) > len(shown):
+                shown.append(f"and {len(changed) - len(shown)} more")
+            message = "it was expected to leave the git tree as it was, but changed"
+            raise ExpectationError(message, detail="\n".join(shown))
 
-    async def _earlier_changes(self, tree: TreeState) -> list[str]:
+    async def _earlier_changes(self, now: Snapshot) -> list[str]:
         """The files that this node changed in earlier attempts and that still differ."""
         earlier = self._attempt.history.changes.get(self._execution.key, [])
-        first = {change.path: change for change in reversed(earlier) if change.repository == tree.repository}
+        first = {change.path: change for change in reversed(earlier) if change.repository == now.repository}
         if self._expects_changes:
             first = {path: change for path, change in first.items() if not may_be_only_touched(change)}
         try:
-            now = await self._attempt.trees.contents(tree.repository, first) if first else {}
+            contents = await self._attempt.snapshots.contents(now) if first else {}
         except GitError as error:
             raise ExpectationError(f"the changes cannot be checked: {error}") from None
-        return [path for path, change in first.items() if now.get(path) not in (change.before, change.committed)]
+        return [path for path, change in first.items() if contents.get(path) not in (change.before, change.committed)]

@@ -12,6 +12,7 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.layers import starting_point
 from sandrun.engine.layers.blocked_hosts import BlockedHosts
 from sandrun.engine.layers.branch_sharing import claim_branch, folder_to_take_over
+from sandrun.engine.layers.checks import settle
 from sandrun.engine.layers.idle_agents import AgentCalls
 from sandrun.engine.layers.sandboxing import git_for
 from sandrun.engine.layers.worktree_likeness import left_out_changes, worktree_variables
@@ -78,6 +79,7 @@ class ManagedWorktree:
         self._earlier = attempt.worktrees.by_folder.get(self._folder)
         self.commits: tuple[str, ...] = ()
         self.is_finished = False
+        self._by_products: set[str] = set()
 
     def _names(self) -> tuple[str, str]:
         """The same in every attempt, so that a resume goes on where the work is."""
@@ -166,6 +168,7 @@ class ManagedWorktree:
         for warning in await worktrees.enter(git, worktree, upstream):
             self._warn(warning)
         attempt.forget_tree(worktree.folder)
+        attempt.snapshots.sorter.copies[worktree.folder] = worktree.copies
         return worktree, await worktree_variables(attempt, git, self._scope, worktree, hooks)
 
     async def _say_what_is_left_out(self, worktree: Worktree) -> None:
@@ -212,11 +215,13 @@ class ManagedWorktree:
 
     async def _finish(self, worktree: Worktree, scope: Scope, agents: AgentCalls) -> None:
         attempt, git, merges = self._attempt, self._git, self._settings.merge
+        await settle(attempt, attempt.owed_checks.of(worktree.folder), scope)
+        self._by_products = await self._left_by_checks(worktree)
         head = await self._commit(worktree, scope)
         before = self._earlier.finished.commits if self._earlier and self._earlier.finished else ()
         self.commits = tuple(dict.fromkeys([*before, *await committing.commits_since_base(git, worktree, head)]))
         if not self.commits and (merges or worktree.is_named):
-            agents.fail_if_idle(worktree.branch)
+            agents.fail_if_idle(f"{worktree.branch} has no new commit")
         confinement = attempt.confinement
         obeyed = [*confinement.own_files, *settings_paths(attempt.loaded.settings_folders)] if confinement else []
         if merges and (checkout := await merge(git, worktree, head, obeyed, self._warn)):
@@ -225,7 +230,16 @@ class ManagedWorktree:
             WorktreeFinished(path=self._path, folder=self._folder, commits=self.commits, merged=merges)
         )
         self.is_finished = True
+        attempt.owed_checks.release(attempt.owed_checks.of(worktree.folder))
         await outlast_cancellation(asyncio.ensure_future(self._tidy(worktree, head)))
+
+    async def _left_by_checks(self, worktree: Worktree) -> set[str]:
+        """The untracked files that a check made and was the last to write."""
+        snapshots, made = self._attempt.snapshots, self._attempt.tree_use[worktree.folder].by_products
+        if not made:
+            return set()
+        now = snapshots.recent(worktree.folder) or await snapshots.take(worktree.folder)
+        return {each.path for each in await snapshots.uncommitted(now) if made.get(each.path) == each.after}
 
     async def _commit(self, worktree: Worktree, scope: Scope) -> str:
         """Makes the branch ready to be merged, and returns its tip."""
@@ -233,7 +247,7 @@ class ManagedWorktree:
         if self._settings.merge and (edited := await submodules.edits_in_submodules(git, worktree)):
             fix = "commit or undo them in the submodule, then resume"
             raise MergeError(f"the merge would leave out the changes to {some(edited)}; {fix}")
-        head = await committing.commit_rest(git, worktree, self._message(scope))
+        head = await committing.commit_rest(git, worktree, self._message(scope), self._by_products)
         for path in await submodules.hand_back_commits(git, worktree):
             self._warn(f"the submodule {path} has new commits; they are under refs/sandrun in your checkout's {path}")
         if self._settings.merge:
@@ -254,7 +268,7 @@ class ManagedWorktree:
         """The work is safe by now, so nothing here fails the node."""
         try:
             with file_errors():
-                if not (reason := await worktrees.why_keep(self._git, worktree)):
+                if not (reason := await worktrees.why_keep(self._git, worktree, self._by_products)):
                     if saved := await worktrees.remove(self._git, worktree, kept := kept_folder(worktree)):
                         self._warn(f"not committed, and kept in {kept}: {some(saved)}")
                     if self._settings.merge and not worktree.is_named:
@@ -262,6 +276,7 @@ class ManagedWorktree:
         except GitError as error:
             reason = error.info.message
         self._attempt.forget_tree(worktree.folder)
+        self._attempt.snapshots.remove(worktree.folder)
         if reason:
             self._warn(f"the worktree {worktree.folder} is kept, as {reason}")
 

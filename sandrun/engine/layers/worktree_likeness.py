@@ -46,5 +46,5 @@ def _is_the_runs(attempt: AttemptContext, path: Path) -> bool:
     if path.is_dir():
         return all(_is_the_runs(attempt, each) for each in path.iterdir()) if not path.is_symlink() else False
     with suppress(OSError):
-        return attempt.trees.on_disk.is_own_output(path.stat()) or any(map(path.samefile, attempt.loaded.files))
+        return attempt.snapshots.sorter.is_own_output(path.stat()) or any(map(path.samefile, attempt.loaded.files))
     return False

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from sandrun.engine.layers.briefing import briefing_for
 from sandrun.engine.planning.origins import origins
 from sandrun.engine.planning.preparation import Preparation
 from sandrun.engine.scope import Scope
@@ -67,6 +69,8 @@ def _plan_inside(preparation: Preparation, node: GraphNode, outer: Scope, own: S
         holder = own.file.loaded.graph.root if node.used and section != "branch" else node
         for inner in in_order(holder.block(section)):
             yield from _plan(preparation, inner, outer if section == "branch" else own)
+        if section == "finally" and node.used and node.check:
+            yield from _plan(preparation, node.check, own.file.caller or own)
 
 
 def _known_inputs(spec: UsesNode, declared: Mapping[str, Input], render: Renderer) -> dict[str, Any]:
@@ -94,7 +98,7 @@ def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[P
         "when": spec.when,
         "for_each": None if spec.for_each is None else as_text(spec.for_each),
         "label": spec.item_label,
-        "repeat": spec.repeat and f"at most {rounds}, until {spec.repeat.until or 'the completion signal'}",
+        "repeat": spec.repeat and f"at most {rounds}, until {node.loop_goal}",
         "on_error": spec.strategy or ("branch, then stop" if spec.rescue else None),
         "worktree": worktree and ("" if spec.worktree else "the workflow's: ") + _settings_of(worktree),
         "sandbox": node.sandbox and _settings_of(node.sandbox),
@@ -109,6 +113,9 @@ def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[P
             session = EarlierSession(f"SESSION-OF-{named.source}", Usage()) if (named := session_of(node)) else None
             logs, providers = folder.path / node.id.replace("/", "."), loaded.workflow.providers
             context = PrepareContext(render, scope.cwd, scope.whole_env, folder.artifacts, logs, providers, session)
+            context = replace(
+                context, briefing=briefing_for(node, scope, lambda _, each: each.renderer(kind=_PartialRenderer))
+            )
             given |= spec.prepare(context).given
             given["settings"] = "\n".join(origins(node, loaded, preparation.request.overrides)) or None
     except TemplateError as error:

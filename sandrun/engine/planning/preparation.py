@@ -24,7 +24,6 @@ from sandrun.masking import Masker, MissingSecret
 from sandrun.records.catalogue import file_mark, job_mark
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim, RunFolder, Store
-from sandrun.records.written_files import written_files
 from sandrun.text import digest, plural
 from sandrun.workflow.inputs import read_assignments, resolve_inputs
 from sandrun.workflow.load import LoadedWorkflow
@@ -226,9 +225,7 @@ def _claim(folder: RunFolder, afresh: str, held: ExitStack) -> Past:
     claim = held.enter_context(Claim(folder))
     if not claim.acquire():
         raise ResumeError(f"run {folder.id} is still running or is attached to; wait for that to end, or {afresh}")
-    history, ledger = History(folder.path), Ledger()
-    for repository, path in written_files(folder):
-        history.own_files[repository].add(path)
+    history, ledger = History(), Ledger()
 
     def remember(event: Event) -> None:
         history.apply(event)

@@ -4,7 +4,7 @@ import math
 
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.contexts import limit
-from sandrun.workflow.graph import GraphNode, in_order
+from sandrun.workflow.graph import SECTIONS, GraphNode, in_order
 from sandrun.workflow.load import LoadedWorkflow
 
 
@@ -38,7 +38,10 @@ class WorstCase:
 
 def worst_case(loaded: LoadedWorkflow) -> WorstCase:
     slots, graph = loaded.graph.top.workflow.max_parallel, loaded.graph
-    nodes, cleanup = (_block(graph.root.blocks[section], slots).seconds(slots) for section in ("nodes", "finally"))
+    nodes, check, cleanup = (_block(graph.root.block(each), slots).seconds(slots) for each in SECTIONS[:3])
+    # Each check may have to run once more before the run ends.
+    checks = (node.spec.timeout for node in graph.nodes.values() if node.section == "check")
+    nodes += check + sum(map(limit, checks))
     open_lists = [node.id for node in graph.nodes.values() if isinstance(node.spec.for_each, str)]
     return WorstCase(nodes, cleanup, open_lists)
 
@@ -60,12 +63,13 @@ def _bound_of(node: GraphNode, slots: int) -> _Bound:
     spec = node.spec
     seconds = limit(spec.timeout)
     if node.block("nodes"):
-        body = _block(node.block("nodes"), slots)
+        body = _block(node.block("nodes"), slots).then(_block(node.block("check"), slots))
         if seconds < body.seconds(slots):
             body = _Bound(seconds, min(body.work, seconds * min(body.width, slots)), min(body.width, slots))
         bound = body.then(_block(node.block("finally"), slots))
     else:
         bound = _Bound(seconds, seconds, 1) if spec.default_timeout else _Bound()
+        bound = bound.then(_block(node.block("check"), slots))
     if spec.repeat:
         bound = _Bound(bound.span * spec.repeat.max, bound.work * spec.repeat.max, bound.width)
     bound = bound.then(_block(node.block("branch"), slots))

@@ -2,9 +2,7 @@
 
 import re
 
-from sandrun.errors import NotIdempotentError, ResumeError
-from sandrun.events import BranchStarted, Event, NodeActed, NodeFinished
-from sandrun.execution_id import ExecutionId
+from sandrun.errors import ResumeError
 from sandrun.text import some
 from sandrun.workflow.graph import GraphNode
 
@@ -45,47 +43,18 @@ def plainly_acts(script: str) -> bool:
     )
 
 
-class SecondActs:
-    """Listens to a rehearsal, to learn which nodes that must not act twice would."""
-
-    def __init__(self, acts: dict[str, NodeActed], nodes: dict[str, GraphNode]) -> None:
-        self._nodes = nodes
-        self._acts = {key: act for key, act in acts.items() if act.node in nodes and _must_act_once(nodes[act.node])}
-        self._at_risk = {key: act for key, act in self._acts.items() if not _is_reaction(nodes[act.node])}
-
-    def __bool__(self) -> bool:
-        return bool(self._acts)
-
-    def apply(self, event: Event) -> None:
-        if isinstance(event, BranchStarted):  # Its failure is taken from the record.
-            self._at_risk.pop(event.key, None)
-        if not isinstance(event, NodeFinished):
-            return
-        if event.reused:
-            self._at_risk.pop(event.key, None)
-        elif event.key in self._acts and event.error and event.error.type == NotIdempotentError.__name__:
-            self._at_risk[event.key] = self._acts[event.key]
-        elif event.status == "skipped":
-            steps = ExecutionId.parse(event.key).steps
-            inside = {node.id for node in self._nodes[event.node].walk()}
-            for key, act in list(self._at_risk.items()):
-                if act.node in inside and ExecutionId.parse(key).is_within(steps):
-                    del self._at_risk[key]
-
-    def refuse(self, afresh: str) -> None:
-        if self._at_risk:
-            nodes = some([act.path for act in self._at_risk.values()])
-            raise ResumeError(
-                f"another attempt would repeat {nodes}, which may have acted already and is not idempotent; "
-                f"check what it did, then pass --force to repeat it (or give it `idempotent: true`), or {afresh}"
-            )
+def second_act_refusal(paths: list[str], afresh: str) -> ResumeError:
+    return ResumeError(
+        f"another attempt would repeat {some(paths)}, which may have acted already and is not idempotent; "
+        f"check what it did, then pass --force to repeat it (or give it `idempotent: true`), or {afresh}"
+    )
 
 
-def _must_act_once(node: GraphNode) -> bool:
+def must_act_once(node: GraphNode) -> bool:
     return not (node.spec.idempotent or any(each.spec.always_run for each in node.lineage))
 
 
-def _is_reaction(node: GraphNode) -> bool:
+def is_reaction(node: GraphNode) -> bool:
     """These answer each ending anew, so only a second answer to the same ending is a repeat."""
     return any(each.section == "finally" or _is_in_stop_branch(each) for each in node.lineage)
 

@@ -3,26 +3,21 @@
 from collections.abc import Iterator
 
 from sandrun.engine.context import AttemptContext
-from sandrun.engine.resuming.sites import Sites
-from sandrun.events import QuestionAsked, WorkOutdated
+from sandrun.engine.resuming.outside_changes import OutsideChanges
+from sandrun.events import QuestionAsked
 from sandrun.execution_id import ExecutionId, Item
-from sandrun.text import some
 
 
-async def void_answers(attempt: AttemptContext, sites: Sites) -> list[WorkOutdated]:
-    """The event that has the questions about changed files put again, if there are any."""
-    history, void = attempt.history, []
-    is_unknown = False
+async def void_answers(attempt: AttemptContext, outside_changes: OutsideChanges) -> dict[str, str]:
+    """By key, the questions that are to be put again, each with the reason."""
+    history, void = attempt.history, {}
     for question in _standing_questions(attempt):
-        about = [await sites.of(tree) for tree in _trees_of(attempt, question)]
-        if any(site.is_changed for site in about):
-            void.append(question)
-        elif question.key in history.open_questions and question.tree and not (await sites.of(question.tree)).then:
-            void.append(question)
-            is_unknown = True
-    reason = f"the files {'may have' if is_unknown else 'have'} changed"
-    message = f"{reason}, so no earlier answer counts for {some([question.path for question in void])}"
-    return [WorkOutdated(keys=[question.key for question in void], message=message, reason=reason)] if void else []
+        changes = [await outside_changes.of(tree) for tree in _trees_of(attempt, question)]
+        if any(change.has_new_files or change.has_new_commit for change in changes):
+            void[question.key] = "the files have changed, so no earlier answer counts"
+        elif question.key in history.open_questions and question.tree and history.last_status is None:
+            void[question.key] = "the files may have changed, so no earlier answer counts"
+    return void
 
 
 def _standing_questions(attempt: AttemptContext) -> Iterator[QuestionAsked]:

@@ -1,16 +1,12 @@
-"""Keeps a run's commands and editing agents on the branch that its own nodes chose."""
+"""Keeps a run's commands and editing agents on their branch, once one of them has changed the checkout."""
 
-import os
 import shlex
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 from sandrun.errors import GitError
-from sandrun.events import TreeState
-from sandrun.git.calls import Git
-from sandrun.git.layout import layout_of
+from sandrun.events import Snapshot
 
 
 def wrong_branch(tree: str, now: str | None, wanted: str | None) -> str:
@@ -22,16 +18,6 @@ def how_to_switch(tree: str, branch: str | None) -> str:
     return f"switch back with `{shlex.join(['git', '-C', tree, 'switch', branch])}`" if branch else "switch back"
 
 
-async def branch_in_head(git: Git, tree: str) -> dict[str, str | None]:
-    """The tree with its branch, if that can be read. Only a reftable takes a call of git."""
-    with suppress(OSError, GitError):
-        head = os.fsdecode((layout_of(Path(tree)).own / "HEAD").read_bytes()).strip()
-        if head.endswith("/.invalid"):
-            return {tree: await git.branch_of(tree)}
-        return {tree: head.removeprefix("ref: refs/heads/") if head.startswith("ref: ") else None}
-    return {}
-
-
 class BranchGuard:
     """For one attempt. Worktrees need none, as their work is brought back to their branch."""
 
@@ -41,10 +27,10 @@ class BranchGuard:
         self._running: Counter[str] = Counter()
 
     @contextmanager
-    def working_in(self, tree: TreeState, always_runs: bool) -> Iterator[None]:
+    def working_in(self, tree: Snapshot, always_runs: bool) -> Iterator[None]:
         """Set-up that always runs may be what switches back after the last attempt's `finally`."""
         folder = tree.repository
-        wanted = self.chosen.setdefault(folder, tree.branch)
+        wanted = self.chosen.get(folder, tree.branch)
         is_set_up = always_runs and tree.branch == self.at_start.get(folder, wanted)
         # A node that is running may have switched just now.
         if tree.branch != wanted and not (is_set_up or self._running[folder]):

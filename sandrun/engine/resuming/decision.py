@@ -1,209 +1,199 @@
-"""Decides what a resume reuses, what runs again and when it is refused. The rule: a result holds only for what it saw.
+"""Decides what a resume does with each recorded execution: reuse it, check again, run it again, or refuse.
 
-Two things can outdate a result. What a node was given (its definition, values, the work before it) is compared by
-`why_rerun`. What it found in a git tree is judged when that tree was changed between two attempts:
+What succeeded is reused. It runs again only for one of these reasons, which its verdict states:
 
-- an edit holds while it is still in the files (`edits_that_remain`), and a commit while it is on its branch;
-- a check holds only for the files that it saw, so the last ones run again (`judge_change`);
-- where neither reusing nor running again is clearly right, the resume is refused with an `Objection`.
+1. `--from` names it or something before it.
+2. What it was given has changed, or work that it needs is done anew.
+3. Its work is lost.
+4. It is a check that has not seen the present files, or it says that it may always run.
 
-Nothing here touches git, the disk or the clock. `plan.py` gathers the facts and carries the decisions out.
+Finished work is final, so rules 2 and 3 do not reach it. In a tree that was changed from outside, a plain command
+may have been a test, a build or a deployment. sandrun does not guess which: unless the workflow says, it refuses.
+
+Nothing here touches git, the disk or the clock. `facts.py` gathers the facts, and `plan.py` applies the verdicts.
 """
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import field
+from typing import Literal
 
-from sandrun.events import FileChange
-from sandrun.execution_id import ExecutionId, Round
+from sandrun.engine.resuming.finality import Outlasts
+from sandrun.engine.resuming.order import Predecessors
+from sandrun.execution_id import ExecutionId
 from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
-from sandrun.text import some
+from sandrun.workflow.graph import GraphNode
 
-_CHANGED = {
-    "definition": "its definition has changed",
-    "needs": "something before it ran again",
-    **dict.fromkeys(("cwd", "passed_cwd"), "its folder has changed"),
-    "index": "its item has moved in the list",
-    "attempt": "it reads the attempt's number",
-    "environment": "it reads the whole environment, which has changed",
-    "output": "a secret in its output has changed",
-}
-
-
-def is_from_a_node(premise: str) -> bool:
-    """Whether it is another node's value: one that is read directly, or passed on in an input, `env` or `cwd`."""
-    return premise.partition(".")[0] in ("nodes", "passed", "passed_env", "passed_cwd")
-
-
-def why_rerun(then: Mapping[str, str], now: Mapping[str, str], *, heeds_nodes: bool = True) -> str | None:
-    """Compares what an execution saw with what it would see now. `heeds_nodes` includes other nodes' values."""
-    differing = [name for name in {**now, **then} if then.get(name) != now.get(name)]
-    for name in sorted(differing, key=lambda name: name == "needs"):
-        sort, _, rest = name.partition(".")
-        if heeds_nodes or not is_from_a_node(name):
-            named = dict.fromkeys(("inputs", "passed"), f"the input {rest}")
-            named |= dict.fromkeys(("env", "passed_env"), f"the variable {rest}") | {"image": f"the image of `{rest}`"}
-            return _CHANGED.get(name, f"{named.get(sort, f'`{name}`')} has changed")
-    return None
-
-
-@light_dataclass
-class ChangedFile:
-    """A file that was changed from outside the run."""
-
-    lines: frozenset[int]
-    is_edited_in_place: bool
-    """As opposed to replaced through git, where the run's version may never have been the starting point."""
-
-
-def edits_that_remain(edits: Sequence[FileChange], content: str | None, changed: ChangedFile | None) -> int:
-    """How many of the run's edits to one file, counted from the first, are in the `content` that it has now."""
-    if kept := max((count for count, edit in enumerate(edits, 1) if edit.after == content), default=0):
-        return kept
-    if any(content in (edit.before, edit.committed) for edit in edits):
-        return 0
-    if changed is None:
-        return len(edits)  # A node of the run that failed, or was cut off, went on with it.
-    there = (
-        count for count, edit in enumerate(edits, 1) if edit.before != edit.after and is_still_there(edit, changed)
-    )
-    return max(there, default=0) if content else 0
-
-
-def is_still_there(edit: FileChange, file: ChangedFile) -> bool:
-    """That the file differs from what it was before the edit proves nothing: a pull does that too."""
-    added, removed = (len(file.lines.intersection(lines)) for lines in (edit.added, edit.removed))
-    if not edit.added:
-        return not removed if edit.removed else file.is_edited_in_place
-    if not file.is_edited_in_place:
-        return 2 * added >= len(edit.added)
-    was_written_over = edit.before is None or (bool(edit.removed) and not removed)
-    return bool(added) or was_written_over
+Action = Literal["reuse", "check again", "run again", "refuse"]
+Ending = Literal["succeeded", "handled", "unfinished"]
+Files = Literal["unchanged", "changed", "changed since format 1"]
+Folder = Literal["there", "remade", "removed"]
+"""What a command left beside git, such as installed packages, went with a folder that is not there. One that was
+removed, as its worktree had finished, is remade only if something must run in it."""
+NOT_SET_UP_AGAIN = "its tree is new, but it does not say `idempotent: true`"
 
 
 @keyword_dataclass
 class Work:
-    """A command, agent call or request that an earlier attempt finished."""
+    """What is known of one execution of an earlier attempt."""
 
     id: ExecutionId
     path: str
-    kind: str
-    is_reused: bool = True
-    """False if it seems set to run again anyway."""
-    edits: frozenset[tuple[str, str | None]] = frozenset()
-    """The files, with their new content. For a command, only tracked ones."""
-    has_committed: bool = False
-    has_switched: bool = False
-    is_act: bool = False
-    is_gate: bool = False
-    """A `when` or an `until` depends on it."""
+    node: GraphNode
+    is_leaf: bool = True
+    ending: Ending = "succeeded"
+    outlasts: Outlasts = Outlasts.NOTHING
+    new_input: str | None = None
+    """What it would now be given that differs."""
+    is_reached: bool = True
+    """False if something before it must run first."""
+    loss: str | None = None
+    """What of its work is gone."""
+    second_try: str | None = None
+    """Why its handled failure is tried again."""
+    stale: str | None = None
+    """Why its pass, or the answer to its question, no longer counts."""
+    tree: str | None = None
+    files: Files = "unchanged"
+    folder: Folder = "there"
     always_runs: bool = False
+    may_have_judged: bool = False
+    """It is a command, or an agent that steers the run, and no editing agent comes after it."""
+    has_acted: bool = False
+    must_act_once: bool = False
+    publishes: bool = False
+    """By its words it posts, pushes or publishes, and it does not say whether it is idempotent."""
 
 
 @keyword_dataclass
-class OutsideChange:
-    """What was done to one tree between two attempts."""
+class Request:
+    """What the command line asks of a resume."""
 
-    files: Sequence[str] = ()
-    uncommitted: Sequence[str] = ()
-    foreign: Sequence[str] = ()
-    """Those of `files` that the run never edited."""
+    from_node: GraphNode | None = None
+    from_executions: Sequence[ExecutionId] = ()
+    """The items or rounds of that node that `--from` names. If there are none, it names them all."""
+    accepts_changes: bool = False
+    forces: bool = False
 
 
 @light_dataclass
-class Objection:
-    message: str
-    from_node: str
-    """Running again from here would settle it."""
+class Verdict:
+    action: Action
+    reason: str
+    record: Literal["keep", "outdate", "discard"] = "keep"
+    """What becomes of its record. With `outdate`, what follows it is still reused; with `discard`, it is not."""
+    lifted_by: str | None = None
+    """The flag that lifts a refusal."""
 
 
-@dataclass
-class Judgement:
-    rechecks: list[Work] = field(default_factory=list)
-    objections: list[Objection] = field(default_factory=list)
+@light_dataclass
+class Facts:
+    works: Sequence[Work]
+    nodes: Mapping[str, GraphNode] = field(default_factory=dict)
 
 
-Follows = Callable[[str, str], bool]
-"""Whether the workflow has the first node wait for the second."""
+def decide(facts: Facts, request: Request) -> dict[Work, Verdict]:
+    asked_for = _asked_for(facts, request)
+    lost = Predecessors(facts.nodes, (work.id for work in facts.works if _is_lost(work)))
+    tried_again = Predecessors(facts.nodes, (work.id for work in facts.works if work.second_try))
+    verdicts = {}
+    for work in facts.works:
+        follows_a_loss = lost.precede(work.id)
+        if work in asked_for:
+            verdict = Verdict("run again", "--from asks for it", "discard")
+        else:
+            verdict = _verdict(work, request, follows_a_loss or tried_again.precede(work.id))
+        if verdict.action == "run again":
+            is_for_a_loss = work not in asked_for and (follows_a_loss or _is_lost(work))
+            verdict = _refusal_to_repeat(work, request, is_for_a_loss) or verdict
+        verdicts[work] = verdict
+    trees_in_use = {work.tree for work, verdict in verdicts.items() if verdict.action != "reuse"}
+    for work, verdict in verdicts.items():
+        is_remade = work.folder == "remade" or (work.folder == "removed" and work.tree in trees_in_use)
+        if is_remade and verdict.action == "reuse":
+            verdicts[work] = _verdict_in_a_new_tree(work)
+    return verdicts
 
 
-def judge_change(change: OutsideChange, works: Sequence[Work], acts: Sequence[Work], follows: Follows) -> Judgement:
-    """`works` are those of the changed tree, in the order in which they ended. `acts` are all that the run reuses."""
-    judgement = Judgement()
-    checks = checks_among(works)
-    edits = [work for work in works if work.kind == "agent" and work.is_reused and (work.edits or work.has_committed)]
-    after_last_edit = works[works.index(edits[-1]) + 1 :] if edits else works
-    judgement.rechecks = last_rounds([work for work in after_last_edit if work in checks])
-
-    def object_to(work: Work | None, message: str, files: Sequence[str]) -> None:
-        if work and files:
-            judgement.objections.append(Objection(f"{work.path} {message}: {some(list(files))}", work.id.node))
-
-    # An earlier round's check that comes after the edit in every round is made up for by the last round's.
-    too_early = (
-        work
-        for work in works[: len(works) - len(after_last_edit)]
-        if work in checks and work.kind == "run" and work.is_reused and not work.always_runs
-        if not (follows(work.id.node, edits[-1].id.node) and _is_in_later_round(edits[-1], work))
-    )
-    if edits:
-        message = f"checked the tree before {edits[-1].path} edited it, and has not seen the change to"
-        object_to(next(too_early, None), message, change.foreign)
-    commits = (work for work in reversed(works) if work.kind == "run" and work.has_committed and work.is_reused)
-    object_to(next(commits, None), "has committed already, without the change to", change.uncommitted)
-    message = "ran beside another command that edited, so it may have been a check, and has not seen the change to"
-    object_to(_edited_side_by_side(after_last_edit), message, change.files)
-    judgement.objections += objections_of_acts(acts, judgement.rechecks, follows)
-    return judgement
+def _asked_for(facts: Facts, request: Request) -> set[Work]:
+    start = request.from_node
+    if start is None:
+        return set()
+    named = [work for work in facts.works if start in work.node.lineage and _is_within(work, request.from_executions)]
+    earlier = Predecessors(facts.nodes, request.from_executions or (work.id for work in named))
+    followers = [work for work in facts.works if earlier.precede(work.id)]
+    if not request.from_executions:  # The node itself may never have run.
+        followers += [work for work in facts.works if work.node.follows(start)]
+    return {*named, *followers}
 
 
-def checks_among(works: Sequence[Work]) -> set[Work]:
-    """A command that changed no tracked file, or an agent that changed nothing and whose answer steers the run."""
-    # Who changed a file cannot be seen, so a command is also given the edits of an agent that worked beside it.
-    agents_edits = frozenset().union(*(work.edits for work in works if work.kind == "agent"))
-    return {
-        work
-        for work in works
-        if not (work.is_act or work.has_committed or work.has_switched)
-        if (work.kind == "run" and work.edits <= agents_edits)
-        or (work.kind == "agent" and work.is_gate and not work.edits)
-    }
+def _is_within(work: Work, executions: Iterable[ExecutionId]) -> bool:
+    return not executions or any(work.id.is_within(each.steps) for each in executions)
 
 
-def last_rounds(works: Iterable[Work]) -> list[Work]:
-    """Of a node's rounds only the last says how things stand. What runs again anyway cannot count as the last."""
-    return list({work.id.in_any_round if work.is_reused else work.id: work for work in works}.values())
+def _is_lost(work: Work) -> bool:
+    return bool(work.loss) and Outlasts.LOST_WORK not in work.outlasts
 
 
-def objections_of_acts(acts: Sequence[Work], reruns: Collection[Work], follows: Follows) -> list[Objection]:
-    """For the first act that is among `reruns` or came after one of them."""
-    for act in acts:
-        for rerun in reruns:
-            if act.id == rerun.id:
-                return [Objection(f"{act.path} has acted already, and would again, as its work is gone", act.id.node)]
-            if _is_in_later_round(act, rerun) or (not act.id.parting(rerun.id) and follows(act.id.node, rerun.id.node)):
-                message = f"{act.path} has acted already, after {rerun.path}, which must run again"
-                return [Objection(message, rerun.id.node)]
-    return []
+def _verdict(work: Work, request: Request, follows_new_work: bool) -> Verdict:
+    is_check = work.node.section == "check"
+    if work.stale and is_check:
+        return Verdict("check again", work.stale)
+    if work.stale:
+        return Verdict("run again", work.stale, "outdate")
+    if work.second_try:
+        return Verdict("check again" if is_check else "run again", work.second_try, "outdate")
+    if work.ending == "unfinished":
+        return Verdict("check again" if is_check else "run again", "it has not succeeded yet")
+    if work.files == "changed since format 1" and work.is_leaf and not request.accepts_changes:
+        return Verdict("refuse", "was recorded by an earlier release, which noted less", lifted_by="--accept-changes")
+    if _is_lost(work):
+        return Verdict("run again", str(work.loss), "discard")
+    if work.always_runs:
+        return Verdict("run again", "it has `always_run`")
+    if work.new_input:
+        return Verdict("run again", work.new_input)
+    if (follows_new_work or not work.is_reached) and Outlasts.NEW_NEEDS not in work.outlasts:
+        return Verdict("check again" if is_check else "run again", "something before it runs again")
+    if is_check:
+        return Verdict("reuse", "its result holds for the present files")
+    return _verdict_on_its_tree(work, request)
 
 
-def _is_in_later_round(work: Work, other: Work) -> bool:
-    mine, theirs = work.id.parting(other.id) or (None, None)
-    return isinstance(mine, Round) and isinstance(theirs, Round) and mine.number > theirs.number
+def _verdict_on_its_tree(work: Work, request: Request) -> Verdict:
+    """For work that nothing else makes run again."""
+    if work.files != "changed" or Outlasts.OUTSIDE_CHANGES in work.outlasts:
+        if work.outlasts:
+            return Verdict("reuse", "finished work is final")
+        return Verdict("reuse", "it succeeded" if work.ending == "succeeded" else "its failure was handled")
+    if work.may_have_judged and work.node.says_idempotent:
+        return Verdict("run again", "the files have changed, and it says `idempotent: true`", "outdate")
+    if work.may_have_judged and work.ending == "succeeded" and work.node.spec.idempotent:
+        if request.accepts_changes:
+            return Verdict("reuse", "--accept-changes says so")
+        return Verdict("refuse", "has not seen these files", lifted_by="--accept-changes")
+    return Verdict("reuse", "the change to the files does not undo it")
 
 
-def _edited_side_by_side(works: Sequence[Work]) -> Work | None:
-    """A command all of whose edits another node's command was seen to make too."""
-    commands = [work for work in works if work.kind == "run" and work.is_reused and not work.has_committed]
-    makers = Counter(edit for edit, _ in {(edit, work.id.node) for work in commands for edit in work.edits})
-    return next((work for work in commands if work.edits and all(makers[edit] > 1 for edit in work.edits)), None)
+def _verdict_in_a_new_tree(work: Work) -> Verdict:
+    if work.node.says_idempotent:
+        return Verdict("run again", "its tree is new, and it says `idempotent: true`", "outdate")
+    return Verdict("reuse", NOT_SET_UP_AGAIN)
+
+
+def _refusal_to_repeat(work: Work, request: Request, is_for_a_loss: bool) -> Verdict | None:
+    if work.has_acted and work.must_act_once and not request.forces:
+        return Verdict("refuse", "may have acted already and is not idempotent", lifted_by="--force")
+    is_unasked = is_for_a_loss and not (request.accepts_changes or work.always_runs)
+    if work.publishes and work.ending == "succeeded" and is_unasked:
+        return Verdict("refuse", "has acted already, and would again, as work is gone", lifted_by="--accept-changes")
+    return None
 
 
 @light_dataclass
 class BranchChoice:
     """The last change of branch that a node made in a tree."""
 
-    path: str
+    node: str
     old_branch: str | None
     branch: str | None
     is_reused: bool

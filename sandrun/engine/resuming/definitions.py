@@ -20,8 +20,10 @@ _STEERING = {
     *("needs", "when", "for_each", "max_parallel", "on_error", "repeat", "always_run", "idempotent", "description"),
     *("timeout", "idle_timeout", "completion_timeout", "stall_timeout", "worktree", "sandbox", "choices"),
 }
+# These say who does the work and how, and not what the work is.
+WORKER_KEYS = {"agent", "choices", "model", "effort", "args", "permissions", "allow", "on_denied"}
 # Blocks have digests of their own, and a label is only shown.
-_LEFT_OUT = {"nodes", "finally_", "branch", "item_label"}
+_LEFT_OUT = {"nodes", "finally_", "branch", "check", "item_label"}
 # A key at its default is left out of a digest, so that a new key does not make old records look edited. These were
 # in the first records' digests, and so must stay. Never add to them.
 _SPELLED_OUT = {
@@ -40,18 +42,30 @@ class Definitions:
         self.outside_reads = cache(self._outside_reads)
         self.nodes_read = cache(self._nodes_read)
         self.has_always_run = cache(self._has_always_run)
+        self.has_check = cache(self._has_check)
 
     def as_data(self, node: GraphNode, whole: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
         spec = node.spec
-        provider = node.graph.workflow.providers.get(spec.provider or "")
         if node is node.graph.root:
             # Any edit to a used file has it gone through again, and each of its nodes then decides for itself.
             return [as_data(node.graph.document.root), [inner_digest(each) for each in inside(node, whole)]]
         inner = [(each.id, each.section, inner_digest(each)) for each in inside(node, whole)]
-        return [_as_data(spec, _LEFT_OUT if whole else _LEFT_OUT | _STEERING), _as_data(provider, set()), inner]
+        left_out = _LEFT_OUT | self._keys_of_the_worker(node)
+        return [spec_as_data(spec, left_out if whole else left_out | _STEERING), self._worker(node), inner]
+
+    def _keys_of_the_worker(self, node: GraphNode) -> set[str]:
+        return WORKER_KEYS if node.spec.calls_agent else set()
+
+    def _worker(self, node: GraphNode) -> Any:
+        """Any agent's work counts, but `echo` only stands in for one."""
+        return "echo" if node.spec.provider == "echo" else None
+
+    def _providers_that_count(self, node: GraphNode) -> list[str]:
+        return []
 
     def _fields(self, node: GraphNode, whole: bool) -> list[TemplateField]:
-        fields = (field for field in node.template_fields if field.location != ("label",))
+        left_out = {"label", *self._keys_of_the_worker(node)}
+        fields = (field for field in node.template_fields if field.location[0] not in left_out)
         return [field for field in fields if whole or field.stage in ("work", "output")]
 
     def _reads(self, node: GraphNode, fields: Iterable[TemplateField], providers: Iterable[str] = ()) -> set[Read]:
@@ -69,7 +83,9 @@ class Definitions:
     def _outside_reads(self, node: GraphNode, whole: bool) -> list[Read]:
         """What its result rests on beyond itself: values, other nodes' fields, and the variables that scripts name."""
         fields = self._fields(node, whole)
-        reads = self._reads(node, (field for field in fields if not _sets_a_login(field)), node.providers)
+        reads = self._reads(
+            node, (field for field in fields if not _sets_a_login(field)), self._providers_that_count(node)
+        )
         if script := node.spec.script:
             names = re.findall(_VARIABLE_IN_A_SCRIPT, script) if "$" in script or "env" in script else []
             reads.update(("env", name) for name in names if name not in node.spec.env)
@@ -87,6 +103,18 @@ class Definitions:
 
     def _has_always_run(self, node: GraphNode) -> bool:
         return any(each.spec.always_run for each in node.walk())
+
+    def _has_check(self, node: GraphNode) -> bool:
+        return any(each.check for each in node.walk())
+
+    @cached_property
+    def list_sources(self) -> set[str]:
+        """The nodes that the list of a `for_each` is made from, directly or not."""
+        found: list[str] = []
+        for node in self._loaded.graph.nodes.values():
+            lists = (field for field in node.template_fields if field.location[0] == "for_each")
+            found += self._ids_in(node, self._reads(node, lists))
+        return self._with_sources(found)
 
     @cached_property
     def loop_judges(self) -> set[str]:
@@ -106,7 +134,7 @@ class Definitions:
 
     @cached_property
     def gates(self) -> set[str]:
-        """The nodes that a `when` or a loop's end depends on, directly or through nodes that hand an answer on."""
+        """The nodes that a `when` or an `until` depends on, directly or through nodes that hand an answer on."""
         nodes = self._loaded.graph.nodes
         found: list[str] = []
         for node in nodes.values():
@@ -114,8 +142,6 @@ class Definitions:
             reads = self._reads(node, conditions)
             earlier = {("nodes", read[2]) for read in reads if read[:2] == ("iteration", "previous") and read[2:]}
             found += self._ids_in(node, reads | earlier)
-            if node.spec.repeat and not node.spec.repeat.until:
-                found += [each.id for each in node.walk()]
         return self._with_sources(found)
 
     def _with_sources(self, found: list[str]) -> set[str]:
@@ -140,22 +166,24 @@ class Definitions:
 
 
 def inside(node: GraphNode, whole: bool) -> list[GraphNode]:
-    return [each for section, block in node.blocks.items() if whole or section != "branch" for each in block]
+    return [
+        each for section, block in node.blocks.items() if whole or section not in ("check", "branch") for each in block
+    ]
 
 
 def _sets_a_login(field: TemplateField) -> bool:
     return field.location[0] == "env" and is_rotatable(str(field.location[1]))
 
 
-def _as_data(value: Any, left_out: set[str]) -> Any:
+def spec_as_data(value: Any, left_out: set[str]) -> Any:
     if isinstance(value, list):
-        return [_as_data(item, set()) for item in value]
+        return [spec_as_data(item, set()) for item in value]
     if not isinstance(value, BaseModel):
         return value
     nulls = {name for name in value.model_fields_set if name.rstrip("_") in YamlModel.kept_null}
     defaults = _defaults(type(value))
     return {
-        name: _as_data(item, left_out)
+        name: spec_as_data(item, left_out)
         for name, item in sorted(vars(value).items())
         if name not in left_out and (name in nulls or item not in (None, defaults.get(name)))
     }

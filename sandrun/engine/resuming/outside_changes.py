@@ -1,130 +1,108 @@
-"""Puts what was changed from outside, and the work that is to be reused, before `decision.py`."""
+"""What was done to each of a run's trees since the last attempt: its last snapshot, against one of now."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+import os
+from contextlib import suppress
+from pathlib import Path
 
 from sandrun.engine.context import AttemptContext
-from sandrun.engine.resuming import decision
-from sandrun.engine.resuming.acts import is_act
-from sandrun.engine.resuming.decision import Judgement, Objection, OutsideChange, Work
-from sandrun.engine.resuming.history import Record, edits_of
-from sandrun.engine.resuming.sites import Site, Sites
-from sandrun.events import NodeFinished, lasting
+from sandrun.engine.resuming import format_1
+from sandrun.errors import GitError
+from sandrun.events import Snapshot
+from sandrun.git.calls import file_errors
 from sandrun.git.layout import repository_of
+from sandrun.git.worktrees import is_intact
+from sandrun.light_dataclasses import light_dataclass
 from sandrun.records.worktrees import WorktreeRecord
 from sandrun.text import some
 
 
-def describe(site: Site) -> str:
-    assert site.then
-    how = [f"the files {some(list(site.changes))}"] if site.changes else []
-    if site.then.commit != site.now.commit:
-        how.append(f"its commit, from {(site.then.commit or 'none')[:7]} to {(site.now.commit or 'none')[:7]}")
-    where = f"the branch {site.branch}" if site.branch else site.repository
-    return f"{where} was changed since the last attempt: {'; '.join(how)}"
+@light_dataclass
+class OutsideChange:
+    place: str
+    """A folder, or the branch that holds the work of a worktree whose folder is gone."""
+    then: Snapshot | None
+    now: Snapshot | None
+    """None if there is no repository any more."""
+    files: frozenset[str] | None
+    """None if they cannot be told, as git has dropped the commit that the last snapshot rests on."""
+    is_on_disk: bool = True
+    is_since_format_1: bool = False
+
+    @property
+    def has_new_files(self) -> bool:
+        return self.files != frozenset()
+
+    @property
+    def has_new_commit(self) -> bool:
+        return bool(self.then and self.now and self.then.commit != self.now.commit)
+
+    def touches(self, path: str) -> bool:
+        return self.files is None or path in self.files
+
+    def __str__(self) -> str:
+        return f"{self.place} was changed since the last attempt: {some(sorted(self.files or ['its files']))}"
 
 
-class StandingWork:
-    """The commands, agent calls and requests whose results are still on record, in the order in which they ended."""
+class OutsideChanges:
+    def __init__(self, attempt: AttemptContext) -> None:
+        self._attempt, self._snapshots = attempt, attempt.snapshots
+        self._known: dict[str, OutsideChange] = {}
+        self._workflow_files = {str(file.resolve()) for file in attempt.loaded.files}
 
-    def __init__(self, attempt: AttemptContext, reused: Collection[str]) -> None:
-        """`reused` are the keys that a rehearsal reused."""
-        self._attempt, self._nodes, self._reused = attempt, attempt.loaded.graph.nodes, reused
-        history = attempt.history
-        known = {**history.records, **history.last_settled}.values()
-        self.records = [
-            record
-            for record in sorted(known, key=lambda record: record.order)
-            if record.event.kind in ("agent", "run", "http") and record.event.node in self._nodes
-            if record.event.key in reused or history.stands(record)
-        ]
-        self._by_tree: dict[str | None, list[Record]] = defaultdict(list)
-        self._worktrees = {each.opened.key: each for each in attempt.worktrees.by_folder.values()}
-        for record in self.records:
-            self._by_tree[self._tree_of(record.event)].append(record)
-        settled = [record for record in self.records if record.event.status == "succeeded"]
-        self.acts = [work for work in map(self.work_of, settled) if work.is_act and not work.always_runs]
+    async def of(self, tree: str) -> OutsideChange:
+        if tree not in self._known:
+            with file_errors():
+                self._known[tree] = await self._find(tree)
+        return self._known[tree]
 
-    def _tree_of(self, event: NodeFinished) -> str | None:
-        if event.saw is not None or event.kind == "http":
-            return event.tree
-        # The first records do not name it.
-        around = (self._worktrees.get(key) for key in (*self._attempt.history.around(event.key), None))
-        worktree = next(filter(None, around), None)
-        return worktree.worktree.folder if worktree else repository_of(self._attempt.directory)
+    async def differs_from(self, snapshot: Snapshot | None, change: OutsideChange) -> bool:
+        """Whether the tree's present files are not those of `snapshot`."""
+        return snapshot is None or change.now is None or await self._files_between(snapshot, change.now) != frozenset()
 
-    def in_tree(self, tree: str) -> list[Record]:
-        return self._by_tree[tree]
+    async def _find(self, tree: str) -> OutsideChange:
+        attempt, then = self._attempt, self._attempt.history.trees[tree].snapshot
+        worktree = attempt.worktrees.by_folder.get(tree)
+        if worktree and (worktree.finished or not is_intact(worktree.worktree)):
+            return await self._on_its_branch(worktree, then)
+        if repository_of(Path(tree)) != tree:
+            return OutsideChange(tree, then, None, None if then else frozenset())
+        if worktree:
+            self._snapshots.sorter.copies[tree] = worktree.worktree.copies
+        if then:
+            with suppress(GitError):
+                await self._snapshots.keep_stand_ins(then)
+        now = await self._snapshots.take(tree)
+        if then is None:
+            then, files = await format_1.changed_files(attempt, now)
+            return OutsideChange(tree, then, now, self._without_own(tree, files), is_since_format_1=True)
+        return OutsideChange(tree, then, now, await self._files_between(then, now))
 
-    def work_of(self, record: Record, more_edits: Collection[str] = ()) -> Work:
-        """`more_edits` are files that count as edits although git did not track them at the time."""
-        event, node, move = record.event, self._nodes[record.event.node], record.event.move
-        edits = [*edits_of(event.kind, event.changes), *(c for c in lasting(event.changes) if c.path in more_edits)]
-        return Work(
-            id=record.id,
-            path=event.path,
-            kind=event.kind,
-            is_reused=event.key in self._reused,
-            edits=frozenset((edit.path, edit.after) for edit in edits),
-            has_committed=bool(move and move.commit != move.old_commit),
-            has_switched=bool(move and move.branch != move.old_branch),
-            is_act=is_act(node),
-            is_gate=event.kind == "agent" and event.node in self._attempt.definitions.gates,
-            always_runs=any(each.spec.always_run for each in node.lineage),
-        )
+    async def _on_its_branch(self, record: WorktreeRecord, then: Snapshot | None) -> OutsideChange:
+        git, repository = self._attempt.git, record.worktree.repository
+        branch = self._attempt.worktrees.branch_with_work(record)
+        place = f"the branch {branch}"
+        if repository_of(Path(repository)) != repository:
+            return OutsideChange(place, then, None, None, is_on_disk=False)
+        if record.finished:
+            left = (self._attempt.history.trees[repository].tips or {}).get(branch)
+            is_known = left and await git.commit_named(repository, left)
+            then = await self._snapshots.of_commit(repository, left) if left and is_known else None
+        tip = await git.tip_of(repository, branch) or await git.commit_named(repository, record.worktree.base)
+        now = await self._snapshots.of_commit(repository, tip, branch) if tip else None
+        if then and now:
+            return OutsideChange(place, then, now, await self._files_between(then, now), is_on_disk=False)
+        return OutsideChange(place, then, now, frozenset() if record.finished else None, is_on_disk=False)
 
-    def follows(self, node_id: str, other: str) -> bool:
-        return self._nodes[node_id].follows(self._nodes[other])
+    async def _files_between(self, then: Snapshot, now: Snapshot) -> frozenset[str] | None:
+        try:
+            changes = await self._snapshots.changes(then, now)
+        except GitError:
+            return None
+        use = self._attempt.tree_use[then.repository]
+        return self._without_own(now.repository, [each.path for each in changes if not use.is_by_product(each)])
 
-
-async def judge_trees(attempt: AttemptContext, sites: Sites, standing: StandingWork) -> Judgement:
-    edited = {change.path for changes in attempt.history.changes.values() for change in changes}
-    acts = [act for act in standing.acts if act.is_reused]
-    whole = Judgement()
-    for tree in sorted(attempt.own_trees):
-        site, worktree = await sites.of(tree), attempt.worktrees.by_folder.get(tree)
-        made = {change.path for record in standing.in_tree(tree) for change in lasting(record.event.changes)}
-        # Running its maker again would overwrite a user's edit, or add to what a worktree has committed.
-        tracked = {path for path in made if site.is_tracked(path) and (worktree or path in site.changes)}
-        works = [standing.work_of(record, tracked) for record in standing.in_tree(tree)]
-        if worktree and worktree.is_merged:
-            # Other files may change under merged work in an unbroken run too.
-            own_files = [path for path in site.changes if path in made]
-            change = OutsideChange(files=own_files) if own_files else None
-            whole.objections += _unseen_from_worktree(await sites.of(site.repository), site, made, works, standing)
-        elif site.is_changed:
-            foreign = [path for path in site.changes if path not in edited]
-            if worktree:
-                foreign = await _not_from_target(attempt, worktree, site, foreign)
-            # A worktree commits the rest itself.
-            uncommitted = [] if worktree else site.uncommitted
-            change = OutsideChange(files=list(site.changes), uncommitted=uncommitted, foreign=foreign)
-        else:
-            change = None
-        if change:
-            judgement = decision.judge_change(change, works, acts, standing.follows)
-            whole.rechecks += judgement.rechecks
-            whole.objections += judgement.objections
-    return whole
-
-
-async def _not_from_target(attempt: AttemptContext, record: WorktreeRecord, site: Site, paths: list[str]) -> list[str]:
-    """Resolving a conflict brings in the target's files, which the merge would have added unchecked anyway."""
-    repository, target = record.worktree.repository, record.worktree.target
-    if not (paths and target):
-        return paths
-    on_target = await attempt.trees.contents_in(repository, await attempt.git.tip_of(repository, target), paths)
-    return [path for path in paths if on_target[path] != site.changes[path].after]
-
-
-def _unseen_from_worktree(
-    checkout: Site, merged: Site, made: set[str], works: list[Work], standing: StandingWork
-) -> Iterator[Objection]:
-    """A new worktree would not hold an uncommitted change, so its checks cannot be made to see one."""
-    files = [path for path in checkout.uncommitted if path in made and checkout.now.branch == merged.branch]
-    checks = decision.checks_among(works) if files else set()
-    if check := next((work for work in reversed(works) if work in checks and work.is_reused), None):
-        in_checkout = decision.checks_among([standing.work_of(each) for each in standing.in_tree(checkout.repository)])
-        if not any(standing.follows(later.id.node, check.id.node) for later in in_checkout):
-            message = f"{check.path} checked merged work in a worktree, and cannot see the uncommitted change to"
-            yield Objection(f"{message}: {some(files)}", check.id.node)
+    def _without_own(self, tree: str, paths: list[str]) -> frozenset[str]:
+        """An edit to the workflow is no change of the tree: the nodes' definitions are compared for that."""
+        own_files = self._snapshots.sorter.own_files[tree]
+        others = (path for path in paths if os.path.join(tree, path) not in self._workflow_files)
+        return frozenset(others) - own_files

@@ -1,12 +1,11 @@
 """What an execution's result rests on: a digest of its definition, of each value that it reads, and of its needs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
-from sandrun.engine.resuming.decision import is_from_a_node
 from sandrun.engine.resuming.definitions import Definitions
 from sandrun.engine.resuming.digests import Digests, counts_by_value
 from sandrun.engine.scope import FileScope, Scope
@@ -18,6 +17,39 @@ from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.templates import Read
 
 _LENGTH = 16
+_CHANGED = {
+    "definition": "its definition has changed",
+    "needs": "something before it ran again",
+    "cwd": "its folder has changed",
+    "passed_cwd": "its folder has changed",
+    "index": "its item has moved in the list",
+    "attempt": "it reads the attempt's number",
+    "environment": "it reads the whole environment, which has changed",
+    "output": "a secret in its output has changed",
+}
+_CALLED = {
+    "inputs": "the input {}",
+    "passed": "the input {}",
+    "env": "the variable {}",
+    "passed_env": "the variable {}",
+    "image": "the image of `{}`",
+}
+
+
+def is_from_a_node(premise: str) -> bool:
+    """Whether it is another node's value: one that is read directly, or passed on in an input, `env` or `cwd`."""
+    return premise.partition(".")[0] in ("nodes", "passed", "passed_env", "passed_cwd")
+
+
+def why_rerun(then: Mapping[str, str], now: Mapping[str, str], *, heeds_nodes: bool = True) -> str | None:
+    """Compares what an execution was given with what it would be now. `heeds_nodes` includes other nodes' values."""
+    differing = [name for name in {**now, **then} if then.get(name) != now.get(name)]
+    for name in sorted(differing, key=lambda name: name == "needs"):
+        if heeds_nodes or not is_from_a_node(name):
+            sort, _, rest = name.partition(".")
+            what = _CALLED[sort].format(rest) if sort in _CALLED else f"`{name}`"
+            return _CHANGED.get(name, f"{what} has changed")
+    return None
 
 
 class Premises:

@@ -9,19 +9,21 @@ from sandrun.engine.context import AttemptContext
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.resuming import format_1
 from sandrun.engine.resuming.acts import is_act
-from sandrun.engine.resuming.decision import why_rerun
+from sandrun.engine.resuming.finality import Outlasts
 from sandrun.engine.resuming.history import Record, edits_of
 from sandrun.engine.resuming.images import images_like, images_seen
+from sandrun.engine.resuming.premises import why_rerun
 from sandrun.engine.scope import Scope
-from sandrun.errors import Failure
+from sandrun.errors import Failure, TemplateError
 from sandrun.events import NodeActed, NodeFinished, Role, Stored, unmasked
 from sandrun.execution_id import ExecutionId
+from sandrun.git.branches import as_name_part
 from sandrun.masking import MissingSecret
 from sandrun.nodes.contexts import Facts
 from sandrun.text import digest
 from sandrun.workflow.graph import GraphNode
 
-_CONTAINERS = ("for_each", "repeat", "group", "uses", "worktree")
+_CONTAINERS = ("for_each", "repeat", "group", "uses", "worktree", "check")
 
 
 class Reuse:
@@ -33,24 +35,27 @@ class Reuse:
     def saw(self, result: Result) -> dict[str, str]:
         """What to record with a result."""
         images = images_seen(self._attempt, self._node)
-        return self._saw(self._rests_on_whole(result.status)) | self._secrets_in(result.output) | images
+        return self._saw(self._rests_on_whole(result.status, result.handled)) | self._secrets_in(result.output) | images
 
     def fingerprint(self) -> str:
         """Of what shapes its work."""
         return digest(sorted(self._saw(whole=False).items()))
 
     def is_repeat_of(self, act: NodeActed) -> bool:
-        in_format_1 = format_1.fingerprint(self._attempt, self._node, self._scope, False)
-        return act.fingerprint in (self.fingerprint(), in_format_1)
+        if act.fingerprint == self.fingerprint():
+            return True
+        given = (self._attempt, self._node, self._scope, False)
+        as_in_0_3 = digest(sorted(format_1.premises(*given).items()))
+        return act.fingerprint in (as_in_0_3, format_1.fingerprint(*given))
 
     def _saw(self, whole: bool) -> dict[str, str]:
         if whole not in self._premises:
             self._premises[whole] = self._attempt.premises.of(self._node, self._scope, whole)
         return self._premises[whole]
 
-    def _rests_on_whole(self, status: str) -> bool:
+    def _rests_on_whole(self, status: str, handled: str | None) -> bool:
         """Whether an ending depends on the keys that only steer a node, such as its clocks and `worktree`."""
-        return status != "succeeded" or self._kind == "worktree"
+        return (status != "succeeded" and handled != "repeat") or self._kind == "worktree"
 
     def _secrets_in(self, output: Any) -> dict[str, str]:
         """A mask is restored from the present environment, which would alter the output if the secret has changed."""
@@ -72,10 +77,12 @@ class Reuse:
             record = record if attempt.options.retries_failed and last.event.handled else last
         if record is None or not record.is_settled:
             return False
+        is_final = bool(attempt.finality.of(self._id.key))
         # A loop is gone through again, and reuses its items or rounds one by one.
-        if self._kind == "for_each" or (self._kind == "repeat" and record.event.status == "succeeded"):
+        is_loop = self._kind == "for_each" or (self._kind == "repeat" and record.event.status == "succeeded")
+        if is_loop and not is_final:
             return False
-        must_run = scope.always_run or (role != "round" and scope.file.definitions.has_always_run(node))
+        must_run = scope.always_run or (not is_final and scope.file.definitions.has_always_run(node))
         if must_run and not (attempt.is_rehearsal or node.id in attempt.history.shown_nodes):
             return False
         if not (events := self._take_over(record, result)):
@@ -83,6 +90,13 @@ class Reuse:
         events[-1] = replace(events[-1], parent=scope.parent.key, section=scope.section, index=result.index)
         self._emit_as_reused(events, record.event.path)
         return True
+
+    def restore_work(self, result: Result) -> NodeFinished | None:
+        """Like `restore`, for a leaf's own work without its check or landing. Returns the recorded ending."""
+        record = self._attempt.history.provisional[self._id.key]
+        if self._scope.always_run or not self._take_over(record, result):
+            return None
+        return record.event
 
     def restore_failure(self, result: Result) -> NodeFinished | None:
         """Like `restore`, for a failure whose error branch waits. Returns the recorded ending, which the caller renews.
@@ -97,7 +111,6 @@ class Reuse:
         failed = replace(record.event, status="failed", error=recovery.error)
         if not (events := self._take_over(Record(failed, work, record.order), result)):
             return None
-        result.tree, result.move = failed.tree, failed.move
         self._emit_as_reused(events[:-1], failed.path)
         return failed
 
@@ -112,11 +125,42 @@ class Reuse:
             self.rerun_reason = str(missing)
             return []
         self.rerun_reason = self._why_rerun(events[-1], heeds_nodes=not (attempt.is_rehearsal or is_act(node)))
-        if self.rerun_reason:
+        if self.rerun_reason and not self._is_final(events[-1], self.rerun_reason):
             return []
+        self.rerun_reason = None
         vars(result).update(vars(restored), index=result.index, item=result.item)
         self._scope.results.update({node_id: each for node_id, each in inner.items() if node_id != node.id})
         return events
+
+    def _is_final(self, earlier: NodeFinished, change: str) -> bool:
+        """Whether finished work is reused despite that change. The first time for each node, a note says so."""
+        attempt = self._attempt
+        outlasts = attempt.finality.of(self._id.key)
+        if Outlasts.NEW_INPUTS not in outlasts or self._has_another_branch(earlier):
+            return False
+        if self._scope.worktree and earlier.saw and earlier.saw["cwd"] != self._saw(whole=False)["cwd"]:
+            return False  # It was done in another worktree.
+        needs_are_new = earlier.saw is not None and earlier.saw["needs"] != self._scope.upstream_version
+        if needs_are_new and Outlasts.NEW_NEEDS not in outlasts:
+            return False
+        if self._node.id not in attempt.finality.noted_nodes:
+            attempt.finality.noted_nodes.add(self._node.id)
+            redo = f"`--from {self._node.id}` has it done again"
+            attempt.warn(f"{change}, but work that is finished stays as it is; {redo}", self._id.path, level="info")
+        return True
+
+    def _has_another_branch(self, earlier: NodeFinished) -> bool:
+        """That makes it a new worktree, unless the name only follows its item's place in the list, or the attempt."""
+        settings, scope = self._node.spec.worktree, self._scope
+        if not (earlier.kind == "worktree" and settings and settings.branch):
+            return False
+        if any(read[0] in ("index", "run") for read in scope.file.loaded.templates.reads(settings.branch)):
+            return False
+        try:
+            name = self._attempt.renderer(self._node, scope).text(settings.branch, "worktree.branch", as_name_part)
+        except TemplateError:
+            return False
+        return name.strip() != earlier.branch
 
     def _emit_as_reused(self, events: list[NodeFinished], old_path: str) -> None:
         has_moved = old_path != self._id.path
@@ -127,7 +171,7 @@ class Reuse:
             self._attempt.recorder.emit(replace(event, path=path, labels=labels, reused=reused, time=time()))
 
     def _why_rerun(self, earlier: NodeFinished, heeds_nodes: bool) -> str | None:
-        whole = self._rests_on_whole(earlier.status)
+        whole = self._rests_on_whole(earlier.status, earlier.handled)
         if earlier.kind != self._kind:
             return "its definition has changed"
         if earlier.saw is None:
@@ -136,20 +180,32 @@ class Reuse:
         then = {name: value for name, value in earlier.saw.items() if heeds_nodes or name != "output"}
         output = self._secrets_in(earlier.output_file or earlier.output) if "output" in then else {}
         images = images_like(then, self._attempt, self._node)
-        return why_rerun(then, self._saw(whole) | output | images, heeds_nodes=heeds_nodes)
+        reason = why_rerun(then, self._saw(whole) | output | images, heeds_nodes=heeds_nodes)
+        if reason and format_1.is_in_record(self._attempt):
+            now = format_1.premises(self._attempt, self._node, self._scope, whole)
+            return why_rerun(then, now | output | images, heeds_nodes=heeds_nodes) and reason
+        return reason
 
     def version(self, result: Result, inner: list[Result]) -> str:
         """What its followers rest on: they run again when it changes. `inner` leaves out its `finally`."""
         attempt, scope = self._attempt, self._scope
         inner_versions = sorted(each.version for each in inner)
         earlier = attempt.history.last_settled.get(self._id.key)
-        if earlier and self._ends_as_before(earlier, result, inner_versions):
+        if earlier and (self._only_lists(earlier, result) or self._ends_as_before(earlier, result, inner_versions)):
             return earlier.event.stamp
         ran_itself = self._kind not in _CONTAINERS and result.status != "skipped"
         if (ran_itself or (result.failure and self._kind != "for_each")) and not scope.always_run:
             return digest(attempt.number, self._id.key)
         seen = attempt.premises.of_value(_seen(result.output, result.facts.stdout))
         return digest(scope.upstream_version, result.status, [] if scope.always_run else inner_versions, seen)
+
+    def _only_lists(self, earlier: Record, result: Result) -> bool:
+        """A new list disturbs no item that is still in it, so its maker's new output reaches only those who read it."""
+        event = earlier.event
+        if self._node.id not in self._scope.file.definitions.list_sources or event.status != result.status:
+            return False
+        has_same_needs = event.saw is None or event.saw["needs"] == self._scope.upstream_version
+        return has_same_needs and not (result.move or edits_of(self._kind, result.changes))
 
     def _ends_as_before(self, earlier: Record, result: Result, inner_versions: list[str]) -> bool:
         """Then only the nodes that read a new value of its own run again, and not all that follow it."""
@@ -168,9 +224,18 @@ class Reuse:
         if self._scope.always_run:
             return True
         if self._kind in _CONTAINERS or inner_versions:
-            before = (each.event.stamp for each in earlier.children if each.event.section != "finally")
+            before = (each.event.stamp for each in earlier.children if each.event.section in ("nodes", "branch"))
             return inner_versions == sorted(before)
-        return not (result.move or edits_of(self._kind, result.changes))
+        return self._id.key in self._attempt.history.outdated or not (
+            result.move or edits_of(self._kind, result.changes)
+        )
+
+
+def results_in(attempt: AttemptContext, record: Record) -> dict[str, Result]:
+    """Those that a template inside a recorded item or round can read, by node."""
+    visible: dict[str, Result] = {}
+    _rebuild(attempt, record, [], visible)
+    return visible
 
 
 def _seen(output: Any, stdout: Stored | None) -> Any:
@@ -199,12 +264,22 @@ def _rebuild(attempt: AttemptContext, record: Record, events: list[NodeFinished]
         failure=Failure.recorded(event.error) if event.error else None,
         facts=Facts(**{name: getattr(event, name) for name in vars(Facts())}),
         changes=event.changes,
+        tree=event.tree,
+        move=event.move,
+        snapshot=event.snapshot,
+        check=next(
+            (each for each, child in zip(children, record.children, strict=True) if child.event.section == "check"),
+            None,
+        ),
+        expected_files=event.expected_files,
         items=sorted(children, key=lambda item: item.index or 0) if event.kind == "for_each" else None,
         index=event.index,
         item=event.item,
         version=event.stamp,
         reused=True,
     )
+    if event.kind in ("worktree", "repeat") and children:
+        result.check = next((each.check for each in reversed(children) if each.check), None)
     if event.has_output:
         result.output = event.output_file or event.output
     visible[event.node] = result

@@ -89,7 +89,10 @@ def _allowed_commands(spec: "AgentNode", context: PrepareContext, provider: Prov
     commands = [context.render.text(each, "allow") for each in spec.allow or [] if spec.permissions != "full"]
     problems = {each: why for each in commands if provider.takes_allow and (why := provider.allow_problem(each))}
     warnings = [f"not allowed, as {why}" for why in problems.values()]
-    return [each for each in commands if each not in problems], warnings
+    allowed = [each for each in commands if each not in problems]
+    if provider.takes_allow:
+        allowed += [each for each in context.briefing.commands if not (each in allowed or provider.allow_problem(each))]
+    return allowed, warnings
 
 
 def _final_prompt(spec: "AgentNode", context: PrepareContext, provider: Provider) -> str:
@@ -99,6 +102,8 @@ def _final_prompt(spec: "AgentNode", context: PrepareContext, provider: Provider
         raise TemplateError("the prompt is empty once its template is rendered")
     if prompt.lstrip().startswith("/") and not spec.prompt.lstrip().startswith("/"):
         prompt = provider.slash_guard + prompt
+    if context.briefing.text and spec.agent != "echo":
+        prompt = f"{prompt.rstrip()}\n\n{provider.escape_value(context.briefing.text)}\n"
     if context.is_taking_over:
         prompt = f"{prompt.rstrip()}\n\n{_TAKING_OVER}\n"
     if spec.output_schema is None:

@@ -62,6 +62,11 @@ class AgentNode(LeafNode, AgentSettings):
     def may_edit(self) -> bool:
         return self.permissions != "read-only"
 
+    @property
+    def asks_for_signal(self) -> bool:
+        is_in_prompt = any(signal.strip() in (self.prompt or "") for signal in self.completion_signal)
+        return is_in_prompt or "completion_signal" in self.model_fields_set
+
     @model_validator(mode="after")
     def _has_one_prompt(self) -> Self:
         if self.prompt is not None and self.prompt_file is not None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from html import escape
 from pathlib import Path
 
-from sandrun.events import NodeFinished, lasting
+from sandrun.events import NodeFinished
 from sandrun.report.html.markup import Texts, folding, tag
 from sandrun.text import plural
 
@@ -41,7 +41,7 @@ def changes_html(texts: Texts, file: Path, ended: NodeFinished | None, most: int
         left -= len(parts[-1])
     if has_more:
         parts.append(texts.gap("The rest of the diff is", file))
-    others = [each for each in lasting(ended.changes if ended else ()) if each.path not in shown]
+    others = [each for each in (ended.changes if ended else ()) if each.path not in shown]
     named = others[: min(_MOST_NAMES, most // 200)]
     for change in named:
         how = "added" if change.before is None else "deleted" if change.after is None else "changed"

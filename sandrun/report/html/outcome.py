@@ -82,7 +82,7 @@ class OutcomeHtml:
         unfinished: list[tuple[Work, str]] = []
         for path, work in self._latest.items():
             ended = work.record.finished
-            if ended and ended.error and ended.handled and ended.kind != "for_each":
+            if ended and ended.error and ended.is_handled_failure:
                 handled.append((work, describe_cause(ended.error)))
             elif ended and ended.error and ended.error.node == path and work.status == "failed":
                 failed += [(work, describe_cause(ended.error))] * (told is None or told.node != path)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.errors import ErrorInfo
-from sandrun.events import CliIdentified, Stored, lasting
+from sandrun.events import CliIdentified, Stored
 from sandrun.records import files
 from sandrun.records.state import Attempt, ExecutionRecord, RunState
 from sandrun.records.transcripts import TranscriptReader
@@ -41,7 +41,7 @@ class Work:
 
     @property
     def changed_files(self) -> set[str]:
-        return {change.path for change in lasting(self.record.finished.changes)} if self.record.finished else set()
+        return {change.path for change in (self.record.finished.changes)} if self.record.finished else set()
 
 
 def status_class(status: str, record: ExecutionRecord | None) -> str:

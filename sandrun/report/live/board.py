@@ -114,6 +114,10 @@ def whole_seconds(seconds: float) -> str:
     return format_duration(int(seconds)) if seconds >= 1 else "0s"
 
 
+def _rows_in(group: GraphNode) -> list[GraphNode]:
+    return [*group.block("nodes"), *group.block("check"), *group.block("finally")]
+
+
 class Board:
     """It forgets what is inside a row that has gone well, so its size follows what is running."""
 
@@ -122,7 +126,7 @@ class Board:
         self.root = Row("", "", None)
         self.running: dict[str, Row] = {}
         """By key."""
-        self._expect(self.root, [*graph.root.blocks["nodes"], *graph.root.blocks["finally"]], "")
+        self._expect(self.root, _rows_in(graph.root), "")
 
     def apply(self, event: Event) -> None:
         if isinstance(event, NodeStarted):
@@ -139,6 +143,10 @@ class Board:
     def _row_of(self, event: NodeStarted | NodeFinished) -> Row | None:
         """None inside a group that is reused whole."""
         parent = self.root if event.parent is None else self.running.get(event.parent)
+        if parent is None and event.key in self.running:
+            return self.running[event.key]
+        if parent is None and isinstance(event, NodeStarted):  # A check runs again after its node has ended.
+            parent = self.root
         if parent is None or parent.path == event.path:  # A node and the work in its worktree share a row.
             return parent
         if event.path not in parent.children:
@@ -147,19 +155,20 @@ class Board:
 
     def _start(self, event: NodeStarted) -> None:
         if row := self._row_of(event):
-            self.running[event.key], row.started = row, event
+            self.running[event.key], row.started, row.ended = row, event, None
             if event.kind in ("group", "uses"):
                 node = self._graph.nodes[event.node].body
-                self._expect(row, [*node.block("nodes"), *node.block("finally")], event.path[len(event.node) :])
+                self._expect(row, _rows_in(node), event.path[len(event.node) :])
 
     def _finish(self, event: NodeFinished) -> None:
         row = self._row_of(event)
-        self.running.pop(event.key, None)
+        if not event.is_provisional:
+            self.running.pop(event.key, None)
         if row is None or row.parent is None:
             return
         if event.role == "work":
             row.heard, row.retries = None, 0
-            row.latest = "committing" if event.status == "succeeded" else ""
+            row.latest = "committing" if event.status == "succeeded" and not event.is_provisional else ""
             return
         row.ended = event
         if went_well := event.status in ("succeeded", "skipped"):

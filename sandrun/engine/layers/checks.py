@@ -1,0 +1,185 @@
+"""`check`: runs one after its node's work, and again wherever its pass no longer holds.
+
+A pass holds for the snapshot that the check leaves. Each one is noted as owed, with the scope that it ran in. At the
+moments that count, `settle` compares those snapshots with the present one, and runs the checks that have not seen it.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+
+from sandrun.engine.context import AttemptContext
+from sandrun.engine.execution import NodeExecution
+from sandrun.engine.failure_scopes import FailureScope
+from sandrun.engine.layers.expectations import own_scope
+from sandrun.engine.layers.leaf import run_leaf
+from sandrun.engine.resuming.acts import is_act
+from sandrun.engine.scope import Parent, Scope
+from sandrun.engine.tree_use import OwedCheck
+from sandrun.errors import Failure, GitError
+from sandrun.events import Section, Snapshot
+from sandrun.execution_id import ExecutionId
+from sandrun.git.calls import file_errors
+from sandrun.git.layout import repository_of
+from sandrun.nodes.command import RunNode
+from sandrun.process.shield import outlast_cancellation
+from sandrun.workflow.graph import GraphNode, in_order
+
+_SWEEPS = 2
+"""A check may rewrite files, as a formatter does, and the checks before it must then see those."""
+
+
+async def run_check(attempt: AttemptContext, check: GraphNode, scope: Scope) -> None:
+    """`scope` is that of the work which it follows. Raises CheckError."""
+    if attempt.is_rehearsal:
+        return
+    scope = replace(scope, section="check", always_run=False)
+    owed = owed_check(attempt, check, scope)
+    record = attempt.history.records.get(ExecutionId(check.id, scope.steps).key)
+    if record and record.event.status == "succeeded":
+        owed.has_passed, owed.passed_on = True, record.event.snapshot
+    may_reuse = owed.has_passed and await _holds(attempt, owed, await _now(attempt, owed.tree))
+    await _execute(attempt, owed, scope, may_reuse)
+    attempt.owed_checks.add(owed)
+
+
+def owed_check(attempt: AttemptContext, check: GraphNode, scope: Scope) -> OwedCheck:
+    assert isinstance(check.spec, RunNode)
+    own = own_scope(attempt, check, scope)
+    command = check.spec.as_typed(attempt.renderer(check, own))
+    signature = command, own.cwd, frozenset(own.env.items()), own.sandbox is None
+    return OwedCheck(check, scope, repository_of(own.cwd), signature, has_passed=False, passed_on=None)
+
+
+async def _execute(attempt: AttemptContext, owed: OwedCheck, scope: Scope, may_reuse: bool = False) -> None:
+    assert isinstance(owed.node.spec, RunNode)
+    execution = NodeExecution(attempt, owed.node, scope, "node", owed.node.spec.kind)
+    with execution.recording():
+        if not (may_reuse and execution.restore()):
+            owed.has_passed = False
+            await run_leaf(execution, owed.node.spec, scope)
+            owed.has_passed, owed.passed_on = True, execution.result.snapshot
+    execution.result.raise_unless_ended_well()
+
+
+async def settle_before(execution: NodeExecution, scope: Scope) -> None:
+    """For a leaf that is about to run. Nothing may act on files that a check has not seen."""
+    attempt, node, folder = execution.attempt, execution.node, scope.worktree_folder
+    owed = attempt.owed_checks
+    # Clean-up and error branches must run whatever state the files are in.
+    if attempt.is_rehearsal or scope.is_reaction or any(each.section == "branch" for each in node.lineage):
+        return
+    acts = owed.has_any(folder) and is_act(node)
+    if not (acts or folder in owed.has_some_from_record):
+        return
+    tree = repository_of(own_scope(attempt, node, scope).cwd)
+    in_its_tree = [each for each in owed.of(folder) if each.tree == tree]
+    from_record = [each for each in in_its_tree if each.is_from_record]
+    if acts:
+        await settle(attempt, in_its_tree, scope)
+    elif node.spec.kind in ("run", "http"):
+        await settle(attempt, from_record, scope)
+    elif not node.spec.may_edit:
+        return
+    for each in from_record:
+        each.is_from_record = False
+    if not any(each.is_from_record for each in owed.of(folder)):
+        owed.has_some_from_record.discard(folder)
+
+
+async def settle(attempt: AttemptContext, checks: list[OwedCheck], scope: Scope) -> None:
+    """Runs those of `checks` that have not passed on the present files, for the work in `scope`. Raises CheckError."""
+    if not checks or attempt.is_rehearsal:
+        return
+    equal_checks: dict[Hashable, list[OwedCheck]] = defaultdict(list)
+    for check in checks:
+        equal_checks[check.signature].append(check)
+    async with attempt.owed_checks.locks[scope.worktree_folder]:
+        for _ in range(_SWEEPS):
+            if await _sweep(attempt, equal_checks.values(), scope) < 2:
+                return
+
+
+async def _sweep(attempt: AttemptContext, equal_checks: Iterable[list[OwedCheck]], scope: Scope) -> int:
+    """Returns the position, from 1, of the last check that had to run, or 0. Of equal checks the latest runs."""
+    now: dict[str | None, Snapshot | None] = {}
+    last_run = 0
+    for position, (*_, check) in enumerate(equal_checks, 1):
+        if check.tree not in now:
+            now[check.tree] = await _now(attempt, check.tree)
+        if not await _holds(attempt, check, now[check.tree]):
+            await _check_again(attempt, check, scope)
+            now[check.tree], last_run = check.passed_on, position
+    return last_run
+
+
+async def _now(attempt: AttemptContext, tree: str | None) -> Snapshot | None:
+    with suppress(GitError), file_errors():
+        return await attempt.snapshots.take(tree) if tree else None
+    return None
+
+
+async def _holds(attempt: AttemptContext, check: OwedCheck, now: Snapshot | None) -> bool:
+    """Outside git no change can be seen, so a check there runs once."""
+    if not check.has_passed or check.tree is None:
+        return check.has_passed
+    if check.passed_on is None or now is None:
+        return False
+    try:
+        changes = await attempt.snapshots.changes(check.passed_on, now)
+    except GitError:
+        return False
+    return all(map(attempt.tree_use[check.tree].is_by_product, changes))
+
+
+async def _check_again(attempt: AttemptContext, check: OwedCheck, trigger: Scope) -> None:
+    """A group that has ended has undone its set-up, so that is put up and taken down once more."""
+    async with AsyncExitStack() as ending:
+        for group in check.scope.groups:
+            if group.has_ended:
+                scope = replace(_afresh(group.scope, trigger), always_run=True, is_reaction=True)
+                ending.push_async_callback(_take_down, attempt, group.node, scope)
+                await _run_commands(
+                    attempt, [each for each in _commands(group.node, "nodes") if each.spec.always_run], scope
+                )
+        await _execute(attempt, check, replace(_afresh(check.scope, trigger), is_checking_again=check.has_passed))
+
+
+def _afresh(scope: Scope, trigger: Scope) -> Scope:
+    """`scope` once more, under the clocks of the work that waits for it. What runs there changes no earlier result."""
+    return replace(
+        scope,
+        parent=Parent(scope.parent.key),
+        results=scope.results.new_child(),
+        failure_scope=FailureScope(outer=trigger.failure_scope),
+        stopwatches=trigger.stopwatches,
+    )
+
+
+def _commands(group: GraphNode, section: Section) -> list[GraphNode]:
+    """The nodes of that block which cost nothing and ask nobody."""
+    nodes = in_order(group.block(section))
+    return [node for node in nodes if not any(each.spec.calls_agent or each.spec.kind == "ask" for each in node.walk())]
+
+
+async def _run_commands(attempt: AttemptContext, nodes: list[GraphNode], scope: Scope) -> None:
+    for node in nodes:
+        if failure := (await attempt.run_node(attempt, node, scope)).unhandled:
+            raise failure
+
+
+async def _take_down(attempt: AttemptContext, group: GraphNode, scope: Scope) -> None:
+    """Its `finally`, whatever cancellation comes, but for the nodes that would post or publish a second time."""
+    nodes = [node for node in _commands(group, "finally") if not any(map(is_act, node.walk()))]
+    scope = replace(scope, section="finally", is_cleanup=True, failure_scope=FailureScope())
+
+    async def run_each() -> None:
+        for node in nodes:
+            try:
+                await _run_commands(attempt, [node], scope)
+            except Failure as failure:
+                attempt.warn(f"clean-up failed: {failure.info.message}", failure.info.node, level="error")
+
+    if not attempt.skips_cleanup:
+        await outlast_cancellation(attempt.start_cleanup(run_each()))

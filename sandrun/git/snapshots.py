@@ -1,0 +1,222 @@
+"""Snapshots: a tree's files as git would commit them, under one id. Two snapshots say what has changed.
+
+`git status` names the files that differ from the commit. If they are as they were last time, so is the snapshot, and
+that one call is the whole cost. Otherwise they go into a private index, through the repository's own filters, and
+`git write-tree` gives the id. New objects belong to the run: the user's index, objects and refs are only read.
+"""
+
+import asyncio
+import os
+import shutil
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from sandrun.disk import PRIVATE_FOLDER
+from sandrun.events import FileChange, Snapshot
+from sandrun.git.calls import Git, PrivateStore, nul_separated
+from sandrun.git.layout import layout_of
+from sandrun.git.stand_ins import STORED, FileSorter, Sorting, is_stand_in
+from sandrun.git.status import Status, StatusReader
+from sandrun.text import digest
+
+_RECENT_SECONDS = 1
+# The private index is a plain one, whatever the user's is, and a doubtful line ending is no reason to fail.
+_INDEX_SETTINGS = ("core.splitIndex=false", "core.sparseCheckout=false", "core.safecrlf=false")
+
+
+class Snapshots:
+    """Those of one run. They are taken one at a time in each tree."""
+
+    def __init__(self, git: Git, objects: Path, scratch: Path, sorter: FileSorter) -> None:
+        """`objects` lasts as long as the run's record. `scratch` is needed only until `close`."""
+        self._git, self._objects, self._scratch, self.sorter = git, objects, scratch, sorter
+        self.close()  # A kill leaves it behind.
+        self._indexes: dict[str, _PrivateIndex] = {}
+        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._latest: dict[str, Snapshot] = {}
+        self._began_at: dict[str, float] = {}
+        self._ended_at: dict[str, float] = {}
+        self.on_taken: Callable[[Snapshot], None] = lambda _: None
+
+    async def take(self, tree: str) -> Snapshot:
+        """Nodes that end together share one: any snapshot that is begun after this call serves it."""
+        asked_at = time.monotonic()
+        async with self._locks[tree]:
+            if tree not in self._latest or self._began_at[tree] <= asked_at:
+                began_at = time.monotonic()
+                self.forget(tree)  # If this fails or is cancelled, the last one must not pass for the present.
+                self._latest[tree] = await self._take(tree)
+                self._began_at[tree], self._ended_at[tree] = began_at, time.monotonic()
+                self.on_taken(self._latest[tree])
+            return self._latest[tree]
+
+    def all_latest(self) -> list[Snapshot]:
+        return list(self._latest.values())
+
+    def latest(self, tree: str) -> Snapshot | None:
+        """The tree as the run last saw it, unless the run has changed it since."""
+        return self._latest.get(tree)
+
+    def recent(self, tree: str) -> Snapshot | None:
+        """The snapshot just after one node is the one before the next, which saves every second one."""
+        if tree in self._latest and time.monotonic() - self._ended_at[tree] < _RECENT_SECONDS:
+            return self._latest[tree]
+        return None
+
+    def forget(self, tree: str) -> None:
+        """For a tree that sandrun itself has changed."""
+        self._latest.pop(tree, None)
+
+    def remove(self, tree: str) -> None:
+        """For a worktree whose folder is gone, so that a long run does not pile up their indexes."""
+        self.forget(tree)
+        if index := self._indexes.pop(tree, None):
+            shutil.rmtree(index.folder, ignore_errors=True)
+
+    def close(self) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    async def _take(self, tree: str) -> Snapshot:
+        if tree not in self._indexes:
+            self._indexes[tree] = _PrivateIndex(self._git, tree, self._scratch / digest(tree))
+        index = self._indexes[tree]
+        status = await index.status_reader.read()
+        files = await self.sorter.sort(tree, status, self._nested_repository)
+        if not index.holds(status, files):
+            await index.update(status, files)
+            self._adopt_objects(index.folder)
+        return Snapshot(tree, index.tree_id, status.commit, status.branch)
+
+    async def _nested_repository(self, folder: str) -> tuple[str, str | None]:
+        """The id of its files, and its commit if that holds just those."""
+        inner = await self._take(folder)
+        return inner.id, None if self._indexes[folder].files else inner.commit
+
+    def _adopt_objects(self, folder: Path) -> None:
+        """Keeps what git has just written. A file may have been given a secret since it was sorted, so look again."""
+        for parent, _, names in os.walk(folder):
+            if len(os.path.relpath(parent, folder)) != 2:
+                continue
+            for name in names:
+                written = Path(parent, name)
+                if written.is_symlink() or self._holds_secret(written):
+                    written.unlink()
+                else:
+                    os.renames(written, self._objects / written.relative_to(folder))
+
+    def drop_secrets(self) -> None:
+        """For files that were stored before the run learnt of the secret in them."""
+        for stored in self._objects.glob("??/*"):
+            if self._holds_secret(stored):
+                stored.unlink()
+
+    def _holds_secret(self, loose_object: Path) -> bool:
+        content = zlib.decompressobj().decompress(loose_object.read_bytes())
+        return content.startswith(b"blob") and self.sorter.holds_secret(content)
+
+    def reader(self, tree: str) -> Git:
+        """A git that also sees the run's objects."""
+        self._objects.mkdir(PRIVATE_FOLDER, exist_ok=True)
+        return replace(self._git, store=PrivateStore(self._objects, _objects_of(tree)))
+
+    async def of_commit(self, repository: str, commit: str, branch: str | None = None) -> Snapshot:
+        files = await self._git.run(repository, "rev-parse", "--verify", f"{commit}^{{tree}}")
+        return Snapshot(repository, files.text, commit, branch)
+
+    async def changes(self, before: Snapshot, after: Snapshot) -> tuple[FileChange, ...]:
+        """Raises GitError if the repository has dropped a commit that one of the two rests on."""
+        if before.id == after.id:
+            return ()
+        tree = after.repository
+        index = self._indexes.get(tree)
+        committed = index.status.committed if index and index.status else {}
+        differences = await self.reader(tree).differences(tree, before.id, after.id, access="read")
+        return tuple(
+            FileChange(tree, each.path, committed.get(each.path, each.old), each.old, each.new) for each in differences
+        )
+
+    async def uncommitted(self, snapshot: Snapshot) -> tuple[FileChange, ...]:
+        """What it holds that its commit does not."""
+        tree = snapshot.repository
+        git = self.reader(tree)
+        base = snapshot.commit or await git.empty_tree(tree)
+        differences = await git.differences(tree, base, snapshot.id, access="read")
+        return tuple(FileChange(tree, each.path, each.old, each.old, each.new) for each in differences)
+
+    async def contents(self, snapshot: Snapshot) -> dict[str, str]:
+        """Of all its files, by path."""
+        return await self.reader(snapshot.repository).files_in(snapshot.repository, snapshot.id, access="read")
+
+    async def keep_stand_ins(self, earlier: Snapshot) -> None:
+        """A file must get the stand-in that an earlier attempt gave it, or it would look changed."""
+        changes = await self.uncommitted(earlier)
+        stand_ins = {each.path: each.after for each in changes if each.after and is_stand_in(each.after)}
+        stored = {each.path for each in changes} - stand_ins.keys()
+        self.sorter.remember(earlier.repository, stand_ins, stored)
+
+
+class _PrivateIndex:
+    """Holds one tree's commit, and on top of that the files that differ from it."""
+
+    def __init__(self, git: Git, tree: str, folder: Path) -> None:
+        self._git, self._tree, self.folder = git, tree, folder
+        self.status_reader = StatusReader(git, tree, folder)
+        self.status: Status | None = None
+        self.files: Mapping[str, Sorting] = {}
+        self.tree_id = ""
+        self._is_filled = False
+
+    def holds(self, status: Status, files: Mapping[str, Sorting]) -> bool:
+        return self.status is not None and self.status.commit == status.commit and self.files == files
+
+    async def update(self, status: Status, files: Mapping[str, Sorting]) -> None:
+        """New objects are left in `folder`."""
+        earlier = self.status if self._is_filled else None
+        self.status, self._is_filled = None, False  # If a step fails, the next update starts afresh.
+        if status.commit and not files:
+            self.tree_id = (await self._git.run(self._tree, "rev-parse", f"{status.commit}^{{tree}}")).text
+        else:
+            self.folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+            (self.folder / "index.lock").unlink(missing_ok=True)  # A step that was cancelled leaves it.
+            if earlier and earlier.commit == status.commit:
+                await self._apply_since(earlier, files)
+            else:
+                await self._run("read-tree", status.commit or "--empty")
+                await self._apply({path: each.content for path, each in files.items()})
+            self.tree_id = await self._run("write-tree", "--missing-ok")
+            self._is_filled = True
+        self.status, self.files = status, files
+
+    async def _apply_since(self, earlier: Status, files: Mapping[str, Sorting]) -> None:
+        restored = {path: earlier.committed[path] for path in self.files.keys() - files.keys()}
+        changed = {path: each.content for path, each in files.items() if self.files.get(path) != each}
+        await self._apply(restored | changed)
+
+    async def _apply(self, contents: Mapping[str, str | None]) -> None:
+        # Removals come first, as a file may have become a folder.
+        if removed := [path for path, content in contents.items() if content is None]:
+            await self._update("--force-remove", "-z", "--stdin", entries=removed)
+        known = {path: content for path, content in contents.items() if content and content != STORED}
+        if known:
+            entries = (f"{content.replace(':', ' ')}\t{path}" for path, content in known.items())
+            await self._update("-z", "--index-info", entries=entries)
+        if stored := [path for path, content in contents.items() if content == STORED]:
+            await self._update("--add", "--remove", "-z", "--stdin", entries=stored)
+
+    async def _update(self, *options: str, entries: Iterable[str]) -> None:
+        await self._run("update-index", "--replace", *options, stdin=nul_separated(entries))
+
+    async def _run(self, *arguments: str, stdin: bytes = b"") -> str:
+        # LFS would otherwise copy each file into the user's own store.
+        settings = (*_INDEX_SETTINGS, f"lfs.storage={self.folder}/lfs")
+        store = PrivateStore(self.folder, _objects_of(self._tree))
+        git = replace(self._git, store=store, index=self.folder / "index", settings=settings)
+        return (await git.run(self._tree, *arguments, access="read", stdin=stdin)).text
+
+
+def _objects_of(tree: str) -> Path:
+    return layout_of(tree).common / "objects"
