@@ -9,14 +9,19 @@ from typing import Any, Literal
 from sandrun.errors import AgentError
 from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.providers.cli_home import CliHome
+from sandrun.providers.mentions import Mentions
 from sandrun.providers.stream import CliVersion, Credential, Fragment, StreamEvent
 from sandrun.workflow.permissions import Permissions
 
 _PLAIN_WORDS = r" *[\w./@+][\w./@+:= -]*"
+_TOOL_NAME = r"mcp__\S+|mcp_[\w-]+_[\w*-]+|WebFetch|WebSearch|web_fetch|google_web_search"
 
 
 def unless_plain_words(entry: str) -> str | None:
     """In a CLI's rule, a comma, a parenthesis or a wildcard would allow more than the command."""
+    if re.fullmatch(_TOOL_NAME, entry.strip()):
+        fix = "allow it in the CLI's own settings or through `args`, as with claude's --allowedTools"
+        return f"`allow` takes shell commands, and `{entry.strip()}` is a tool; {fix}"
     if re.fullmatch(_PLAIN_WORDS, entry):
         return None
     return f"`allow` takes a command's first words, such as `npm test`, with no pattern or shell syntax: {entry!r}"
@@ -97,7 +102,7 @@ class Reader:
         return ()
 
     def results(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
-        """The tool results in a line of stdout. Apart from `stdout`, as only those who show them need them."""
+        """The tool results in a line of stdout. They follow what `stdout` makes of that line."""
         return ()
 
     def with_results(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
@@ -160,8 +165,8 @@ class Provider:
     session_files: Callable[[Mapping[str, str], str], tuple[Path, str]] | None = None
     """For a CLI that forks from a file: the folder and glob that find a session's file."""
     cli_home: Callable[[Mapping[str, str]], CliHome] | None = None
-    escape_value: Callable[[str], str] = lambda value: value
-    """Keeps the CLI from acting on an interpolated value."""
+    mentions: Mentions | None = None
+    """For a CLI that attaches the file which an `@name` in its prompt names."""
     slash_guard: str = ""
     """Put before a prompt that only a value has made start with `/`."""
     calls_a_model: bool = True

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -9,14 +10,14 @@ from typing import Any
 
 from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
-from sandrun.providers import credentials, stream
+from sandrun.providers import credentials, mentions, stream
 from sandrun.providers.base import Call, Launch, Provider, Reader, StreamFormat
 from sandrun.providers.cli_home import claude_home
 from sandrun.providers.json_values import count, field_of, http_status, listed, number, result_text, text_in
+from sandrun.providers.wording import is_spent_budget, reset_in
 
 _MODES = {"read-only": "dontAsk", "edit": "acceptEdits", "full": "bypassPermissions"}
 _DISABLED_TOOL = re.compile(r"No such tool available: (\w+)\. \w+ is disabled[^<]*")
-_MENTION = re.compile(r"(?<![^\s\ufeff\u3002\u3001\uff1f\uff01])@(?=@*[^\s@]|@*\Z)")
 
 # These write to the main checkout whatever the mode, or start work that outlives the call.
 _WAYS_OUT = ("EnterWorktree", "ExitWorktree", "CronCreate", "CronDelete", "RemoteTrigger", "Agent(isolation:*)")
@@ -90,6 +91,8 @@ class ClaudeReader(Reader):
         self._failed_servers: set[str] = set()
         self._fault: Fault | None = None
         self._resets_at: float | None = None
+        self._has_spent_window = False
+        self._has_login = False
         self._is_streaming = False
         self._stop_reason: str | None = None
         self._message_id: Any = None
@@ -116,11 +119,16 @@ class ClaudeReader(Reader):
             case "rate_limit_event" if type(limit := event.get("rate_limit_info")) is dict:
                 is_spent = limit.get("status") == "rejected" and not limit.get("isUsingOverage")
                 self._resets_at = number(limit.get("resetsAt")) if is_spent else None
+                self._has_spent_window = self._resets_at is not None and limit.get("rateLimitType") != "overage"
             case "system":
                 return self._system(event)
             case "result":
                 return self._result(event)
         return ()
+
+    def with_results(self, event: dict[str, Any]) -> Iterable[stream.StreamEvent]:
+        # Most lines hold none, and a look for them would add a tenth to their cost.
+        return super().with_results(event) if event.get("type") == "user" else self.stdout(event)
 
     def results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
         for block in listed(field_of(event.get("message"), "content")) if event.get("type") == "user" else ():
@@ -152,7 +160,18 @@ class ClaudeReader(Reader):
                 return Fault("server" if was_cut else "network")
         kind = _KINDS.get(str(event.get("error")))
         fault = Fault(kind) if kind else Fault.of_status(http_status(status))
-        return Fault("rate_limit", self._resets_at) if fault == Fault("rate_limit") else fault
+        said = str(event.get("result") or text_in(field_of(event.get("message"), "content")))
+        is_capped = field_of(event.get("api_error_params"), "limit_kind") == "spend_cap"
+        # Once a window is spent it draws on extra usage, and names that limit too. The window resets all the same.
+        if status and (is_capped or is_spent_budget(said)) and not self._has_spent_window:
+            return Fault("quota")
+        if status == 401 and self._renewal_has_failed():
+            return Fault("server")
+        return Fault("rate_limit", self._resets_at or reset_in(said)) if fault == Fault("rate_limit") else fault
+
+    def _renewal_has_failed(self) -> bool:
+        """If the token service refuses, claude says so and ends. If that is down, it goes on with the old token."""
+        return bool(self.call and self._has_login and credentials.claude_login_awaits_renewal(self.call.env))
 
     def _system(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
@@ -160,28 +179,37 @@ class ClaudeReader(Reader):
                 yield stream.SessionId(session)
                 yield from stream.version_in(event.get("claude_code_version"))
                 if self.call and isinstance(key_source := event.get("apiKeySource"), str):
-                    yield credentials.of_claude(self.call, key_source)
+                    credential = credentials.of_claude(self.call, key_source)
+                    self._has_login = credential.kind == "login" and credential.source is None
+                    yield credential
                 yield from stream.failed_servers("claude", listed(event.get("mcp_servers")), self._failed_servers)
             case {"subtype": "api_retry"}:
-                status, wait = http_status(event.get("error_status")), number(event.get("retry_delay_ms"))
-                cause = f"{event.get('error', 'unknown')} ({f'HTTP {status}' if status else 'no answer from the API'})"
-                fault = self._fault_in(event, status)
-                if not (fault or status):
-                    fault = Fault("server" if self._is_streaming else "network")
-                elif status == 400 and fault == Fault("request"):
-                    fault = None  # It retries this only with a request that it has mended.
-                yield stream.Retrying(cause, fault, wait=wait and wait / 1000)
+                yield self._retry(event)
             case {"subtype": "permission_denied"}:
                 yield from self._denial(event.get("tool_use_id"), event.get("tool_name"), event.get("message", ""))
             case {"subtype": "background_tasks_changed", "tasks": list(tasks)}:
                 names = (task.get("description") if type(task) is dict else task for task in tasks)
                 yield stream.Pending(tuple(str(name or "unnamed") for name in names))
 
-    def _denial(self, call_id: Any, tool: Any, reason: Any) -> Iterator[stream.Denial]:
+    def _retry(self, event: dict[str, Any]) -> stream.Retrying:
+        status, wait = http_status(event.get("error_status")), (number(event.get("retry_delay_ms")) or 0) / 1000
+        cause = f"{event.get('error', 'unknown')} ({f'HTTP {status}' if status else 'no answer from the API'})"
+        fault = self._fault_in(event, status)
+        if not (fault or status):
+            fault = Fault("server" if self._is_streaming else "network")
+        elif status == 400 and fault == Fault("request"):
+            fault = None  # It retries this only with a request that it has mended.
+        elif status == 401 and fault == Fault("server"):
+            cause = "its login has run out, and the token service did not renew it (HTTP 401)"
+        elif fault and fault in (Fault("rate_limit"), Fault("server")) and wait > _longest_backoff(event):
+            fault = Fault(fault.kind, time.time() + wait)
+        return stream.Retrying(cause, fault, wait)
+
+    def _denial(self, call_id: Any, tool: Any, reason: Any, arguments: Any = None) -> Iterator[stream.Denial]:
         if str(call_id) not in self._denied:
             self._denied.add(str(call_id))
             is_way_out = tool in _WAYS_OUT or (tool == "Agent" and "isolation:" in str(reason))
-            yield stream.Denial(str(tool), str(reason), is_final=is_way_out)
+            yield stream.Denial(str(tool), str(reason), is_way_out, call_id, arguments)
 
     def _assistant(self, message: dict[str, Any], parent: Any) -> list[stream.StreamEvent]:
         """A list, as a generator would add a tenth to the cost of a line."""
@@ -204,7 +232,7 @@ class ClaudeReader(Reader):
             if type(block) is dict and block.get("type") == "tool_use" and type(name := block.get("name")) is str:
                 if not parent:
                     self._text_parts, self._was_filtered = 0, False
-                events.append(stream.ToolCall(name, block.get("input"), block.get("id")))
+                events.append(stream.ToolCall(name, block.get("input"), block.get("id"), parent and str(parent)))
         return events
 
     def _tool_results(self, blocks: list[Any]) -> Iterator[stream.Denial]:
@@ -224,7 +252,8 @@ class ClaudeReader(Reader):
         for denial in listed(event.get("permission_denials")):
             match denial:
                 case {"tool_name": tool}:
-                    yield from self._denial(denial.get("tool_use_id"), tool, "permission was not granted")
+                    call_id, arguments = denial.get("tool_use_id"), denial.get("tool_input")
+                    yield from self._denial(call_id, tool, "permission was not granted", arguments)
         text = event["result"] if isinstance(event.get("result"), str) else None
         stop_reason = "refusal" if self._was_filtered else str(event.get("stop_reason"))
         if event.get("subtype") == "error_max_budget_usd":
@@ -242,6 +271,12 @@ class ClaudeReader(Reader):
             yield stream.Recovered()
             answer = None if self._text_parts > 1 else text  # `result` holds only the last part.
         yield stream.Finished(answer)
+
+
+def _longest_backoff(retry: dict[str, Any]) -> float:
+    """claude's own wait doubles from half a second up to 32, plus a quarter at random. A longer one is the API's."""
+    attempt = count(retry, "attempt")
+    return 1.25 * (0.5 * 2.0 ** (attempt - 1) if 0 < attempt < 7 else 32)
 
 
 def _usage(usage: Any, usd: float | None = None) -> Usage:
@@ -267,7 +302,7 @@ PROVIDER = Provider(
     launch=launch,
     cli_home=claude_home,
     format=StreamFormat(reader=ClaudeReader, reports_cost=True, prices_at_end=True),
-    escape_value=lambda value: _MENTION.sub(r"\\@", value),
+    mentions=mentions.CLAUDE,
     slash_guard=" ",
     efforts=("low", "medium", "high", "xhigh", "max"),
     takes_allow=True,

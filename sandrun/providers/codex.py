@@ -119,12 +119,14 @@ class CodexReader(Reader):
         if item_id not in self._started:
             self._answer = None
             about = item.get("command") or item.get("changes") or item.get("tool") or item.get("query")
+            if item.get("arguments"):
+                about = f"{about} {as_text(item['arguments'])}"
             yield stream.ToolCall(item["type"], about, item_id)
         self._started.add(item_id)
         if has_ended:
             self._started.remove(item_id)
         if item.get("status") == "declined":
-            yield stream.Denial(item["type"], "the command needs an approval")
+            yield stream.Denial(item["type"], "the command needs an approval", id=item_id)
         elif item["type"] == "collab_tool_call":
             self._subagents = {*(self._subagents or ()), *map(str, listed(item.get("receiver_thread_ids")))}
         elif item["type"] == "command_execution" and has_ended and not self._ran_a_command:

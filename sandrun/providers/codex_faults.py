@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime, tzinfo
 
 from sandrun.errors import Fault, FaultKind
-from sandrun.providers.wording import Wordings, end_of_wait, fault_worded
+from sandrun.providers.wording import Wordings, fault_worded, is_spent_budget, renewal_fault, reset_in
 
 KIND_OF_CODE: Mapping[str, FaultKind] = {
     "unauthorized": "auth",
@@ -38,17 +38,20 @@ _WORDINGS: Wordings = {
 }
 _STATUS = r"(?:unexpected status|exceeded retry limit, last status:) (\d{3})"
 _RESET_TIME = r"[Tt]ry again at (?:(\w{3} \d+)(?:st|nd|rd|th), (\d{4}) )?(\d+:\d\d [AP]M)"
-_RESET_DELAY = r"try again in (\d+(?:\.\d+)? ?m?s)"
 
 
 def fault_in(message: str) -> Fault | None:
+    if is_spent_budget(message):
+        return Fault("quota")
+    if message.startswith("{"):
+        return Fault("request")  # The body of a 400, which it passes on as it is.
     if status := re.match(_STATUS, message):
         # A proxy may refuse WebSockets with any status, and codex then succeeds over HTTPS.
         if "url: ws" in message and "Incorrect API key" not in message:
             return None
         return Fault.of_status(int(status[1]))
-    fault = fault_worded(message, _WORDINGS, re.match)
-    return Fault("rate_limit", end_of_wait(message, _RESET_DELAY)) if fault == Fault("rate_limit") else fault
+    fault = fault_worded(message, _WORDINGS, re.match) or renewal_fault(message)
+    return Fault("rate_limit", reset_in(message)) if fault == Fault("rate_limit") else fault
 
 
 def end_of_reset_minute(message: str, zone: tzinfo | None) -> float | None:

@@ -52,7 +52,7 @@ class SessionFiles:
         elif not content:
             yield stream.Spent(Usage(at_least=True))
         fault = fault_in(message)
-        if code in KIND_OF_CODE and not (fault and fault.kind == KIND_OF_CODE[code]):
+        if code in KIND_OF_CODE and not (fault and fault.kind in (KIND_OF_CODE[code], "quota")):
             fault = Fault(KIND_OF_CODE[code])
         if fault and fault.kind == "rate_limit" and fault.retry_at is None:
             fault = Fault("rate_limit", _reset(limits, self._named_reset(message)))

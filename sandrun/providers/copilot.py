@@ -11,6 +11,7 @@ from sandrun.providers import credentials, stream
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat, unless_plain_words
 from sandrun.providers.cli_home import copilot_home
 from sandrun.providers.json_values import count, field_of, http_status, listed
+from sandrun.providers.wording import is_spent_budget, reset_in
 
 _PERMISSIONS = {"read-only": "--deny-tool=write", "edit": "--allow-tool=write", "full": "--allow-all"}
 _SESSION_FLAGS = ("--resume", "-r", "--continue", "--session-id", "--connect")
@@ -36,6 +37,7 @@ _MOST_CONTINUATIONS = 2
 _LOW_BALANCE = "Your credit balance is too low"
 _BROKEN_STREAM = re.compile("error decoding response body|Failed to finalize [\\w-]+ stream")
 _IN_BACKGROUND = re.compile(r"<command started in background with shellId: ([^>\s]+)>")
+_SHELL_NUMBER = re.compile(r"<shellId: \S+ (?=completed with exit code)")
 
 
 def allow_problem(entry: str) -> str | None:
@@ -86,8 +88,8 @@ class CopilotReader(Reader):
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
             case {"type": str(kind), "data": dict(data)}:
-                is_own = not (event.get("agentId") or data.get("parentToolCallId"))
-                yield from self._session_event(kind, data, is_own)
+                subagent = event.get("agentId") or data.get("parentToolCallId")
+                yield from self._session_event(kind, data, str(subagent) if subagent else None)
             case {"type": "result"}:
                 if isinstance(session := event.get("sessionId"), str):
                     yield stream.SessionId(session)
@@ -104,9 +106,11 @@ class CopilotReader(Reader):
         match event:
             case {"type": "tool.execution_complete", "data": dict(data)}:
                 text = field_of(data.get("result"), "content", field_of(data.get("error"), "message"))
+                # Each command gets a new shell, whose number would make equal results differ.
+                text = _SHELL_NUMBER.sub("<", text) if type(text) is str else None
                 code = field_of(data.get("shellExecution"), "exitCode")
                 is_error = data.get("success") is False
-                yield stream.ToolResult(data.get("toolCallId"), text if type(text) is str else None, is_error, code)
+                yield stream.ToolResult(data.get("toolCallId"), text, is_error, code)
 
     def streamed(self, text: str) -> Iterator[stream.StreamEvent]:
         self._deltas.append(text)
@@ -131,7 +135,8 @@ class CopilotReader(Reader):
         if reason in _CUT_SHORT and not self._has_failed:
             yield stream.Failed(_CUT_SHORT[reason], Fault("incomplete"))
 
-    def _session_event(self, kind: str, data: dict[str, Any], is_own: bool) -> Iterator[stream.StreamEvent]:
+    def _session_event(self, kind: str, data: dict[str, Any], subagent: str | None) -> Iterator[stream.StreamEvent]:
+        is_own = subagent is None
         match kind:
             case "assistant.message_delta" | "assistant.reasoning_delta" | "assistant.tool_call_delta":
                 text = str(data.get("deltaContent") or data.get("inputDelta", ""))
@@ -157,7 +162,7 @@ class CopilotReader(Reader):
                 yield stream.Message(text, continues=self._cut_parts > 0)
                 self._deltas, self._cut_parts = [], self._cut_parts + 1
             case "tool.execution_start" | "tool.execution_complete" | "system.notification":
-                yield from self._tool_event(kind, data)
+                yield from self._tool_event(kind, data, subagent)
             case "session.mcp_servers_loaded":
                 yield from stream.failed_servers("copilot", listed(data.get("servers")), self._failed_servers)
             case "session.mcp_server_status_changed":
@@ -171,17 +176,17 @@ class CopilotReader(Reader):
             case "abort":
                 yield stream.Failed(f"it was aborted ({data.get('reason')})")
 
-    def _tool_event(self, kind: str, data: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+    def _tool_event(self, kind: str, data: dict[str, Any], subagent: str | None) -> Iterator[stream.StreamEvent]:
         call = str(data.get("toolCallId"))
         if kind == "tool.execution_start":
             name, arguments = str(data.get("toolName")), data.get("arguments")
             self._tools[call] = name, str(field_of(arguments, "command", name))
-            yield stream.ToolCall(name, arguments, call)
+            yield stream.ToolCall(name, arguments, call, subagent)
             return
         name, command = self._tools.pop(call, ("a tool", ""))
         match data:
             case {"error": {"code": "denied", "message": message}}:
-                yield stream.Denial(name, str(message).partition(". ")[0])
+                yield stream.Denial(name, str(message).partition(". ")[0], id=call)
             case {"result": {"content": str(text)}} if started := _IN_BACKGROUND.match(text):
                 self._background[started[1]] = command
             case {"kind": {"shellId": shell}}:
@@ -204,11 +209,12 @@ class CopilotReader(Reader):
 
     def _fault_of_error(self, data: dict[str, Any]) -> Fault | None:
         before = self._failure.fault if self._failure else None
-        if before == Fault("quota") or data.get("errorCode") in _NO_CREDIT:
+        message = str(data.get("message"))
+        if before == Fault("quota") or data.get("errorCode") in _NO_CREDIT or is_spent_budget(message):
             return Fault("quota")
         if kind := _KINDS.get(str(data.get("errorType"))):
-            return Fault(kind)
-        if data.get("statusCode") is None and not before and _BROKEN_STREAM.search(str(data.get("message"))):
+            return Fault(kind, reset_in(message) if kind == "rate_limit" else None)
+        if data.get("statusCode") is None and not before and _BROKEN_STREAM.search(message):
             return Fault("server")
         return Fault.of_status(http_status(data.get("statusCode"))) or before
 
@@ -217,6 +223,10 @@ def _fault_of_request(data: dict[str, Any]) -> Fault | None:
     message, status = str(data.get("errorMessage")), http_status(data.get("statusCode"))
     if data.get("errorCode") in _NO_CREDIT or data.get("errorType") in _NO_CREDIT or _LOW_BALANCE in message:
         return Fault("quota")
+    if is_spent_budget(message):
+        return Fault("quota")
+    if status == 429:
+        return Fault("rate_limit", reset_in(message))
     if status and status >= 400:
         return Fault.of_status(status)
     if _BROKEN_STREAM.search(message):

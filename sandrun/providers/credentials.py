@@ -5,19 +5,17 @@ No secret leaves this module: a credential is known by the name of its variable 
 """
 
 import json
-import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sandrun.limits import MIB
 from sandrun.providers import cli_home
 from sandrun.providers.base import Call
 from sandrun.providers.json_values import field_of, number
 from sandrun.providers.stream import Credential
-from sandrun.providers.untrusted_files import read_part
+from sandrun.providers.untrusted_files import read_settings
 
 _CLAUDE_CLOUDS = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
 _CLOUD_PROVIDERS = ("amazon-bedrock", "google-vertex", "google-vertex-anthropic")
@@ -44,7 +42,7 @@ def _has_claude_login(env: Mapping[str, str]) -> bool:
     if _first_set(env, "CLAUDE_CODE_OAUTH_TOKEN") or _claude_login(env):
         return True
     # On macOS the login is in the keychain, and only the account is in a file.
-    return b'"oauthAccount"' in _content(cli_home.folder_from(env, "CLAUDE_CONFIG_DIR", "") / ".claude.json")
+    return b'"oauthAccount"' in read_settings(cli_home.folder_from(env, "CLAUDE_CONFIG_DIR", "") / ".claude.json")
 
 
 def _claude_login(env: Mapping[str, str]) -> Any:
@@ -80,7 +78,7 @@ def of_codex(call: Call) -> Credential | None:
 
 def _codex_provider(config_file: Path) -> Any:
     """The settings of the model provider that is chosen, or None for OpenAI's own."""
-    content = _content(config_file)
+    content = read_settings(config_file)
     if b"model_provider" not in content:
         return None
     import tomllib
@@ -160,14 +158,9 @@ def _first_set(variables: Any, *names: str) -> str | None:
     return None
 
 
-def _content(file: Path) -> bytes:
-    target = Path(os.path.realpath(file))  # People link their settings from elsewhere.
-    return read_part(target.parent, Path(target.name), MIB)
-
-
 def _json(file: Path) -> Any:
     with suppress(ValueError, RecursionError):
-        return json.loads(_content(file))
+        return json.loads(read_settings(file))
     return None
 
 

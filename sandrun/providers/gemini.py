@@ -7,7 +7,7 @@ from typing import Any
 
 from sandrun.errors import Fault
 from sandrun.events import Usage
-from sandrun.providers import credentials, gemini_responses, stream
+from sandrun.providers import credentials, gemini_responses, mentions, stream
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat
 from sandrun.providers.cli_home import gemini_home
 from sandrun.providers.gemini_faults import NO_LOGIN, ErrorLog, stream_fault
@@ -19,7 +19,6 @@ _DENIED = {"read-only": [*_PLAN_TOOLS, "write_file", "replace", "run_shell_comma
 _MODES = {"read-only": "default", "edit": "auto_edit", "full": "yolo"}
 _WITHHELD = (*_DENIED["read-only"], "web_fetch", "activate_skill")
 _OUT_OF_BOUNDS = ("Path not in workspace", "Access denied")
-_MENTION = re.compile(r"(?<!\\)@(?!\s)")
 
 
 def launch(call: Call) -> Launch:
@@ -80,7 +79,7 @@ class GeminiReader(Reader):
             case {"type": "tool_result"}:
                 error = event.get("error")
                 self._tool_error = str(error.get("message")) if isinstance(error, dict) else self._tool_error
-                yield from _denial(self._tools.pop(str(event.get("tool_id")), "a tool"), error)
+                yield from _denial(self._tools.pop(str(event.get("tool_id")), "a tool"), event.get("tool_id"), error)
             case {"type": "error", "message": str(message)}:
                 # Giving up on a loop is only a warning to gemini, and its result then says success.
                 if event.get("severity") != "warning" or message.startswith("Loop detected"):
@@ -104,7 +103,9 @@ class GeminiReader(Reader):
             call, text = str(event.get("tool_id")), event.get("output") or field_of(event.get("error"), "message")
             # To gemini, a command that ran is a success, and only the model is told its exit code.
             is_error = event.get("status") != "success" or (None if call.startswith("run_shell_command") else False)
-            text = event.get("output") if text is None else text
+            # Of a file that was read, the stream has an empty text.
+            if text is None and call.startswith("run_shell_command"):
+                text = event.get("output")
             yield stream.ToolResult(call, text if type(text) is str else None, is_error)
 
     def retell(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
@@ -134,13 +135,13 @@ class GeminiReader(Reader):
             yield stream.Diagnosis(fault)  # Only now is all of stderr sure to have come.
 
 
-def _denial(tool: str, error: Any) -> Iterator[stream.Denial]:
+def _denial(tool: str, call_id: Any, error: Any) -> Iterator[stream.Denial]:
     match error:
         case {"type": "tool_not_registered"} if tool in _WITHHELD:
-            yield stream.Denial(tool, "the tool is switched off")
+            yield stream.Denial(tool, "the tool is switched off", id=call_id)
         case {"type": kind, "message": str(message)}:
             if kind in ("policy_violation", "path_not_in_workspace") or message.startswith(_OUT_OF_BOUNDS):
-                yield stream.Denial(tool, message)
+                yield stream.Denial(tool, message, id=call_id)
 
 
 def _status_of_exit(exit_code: int) -> int | None:
@@ -159,6 +160,6 @@ PROVIDER = Provider(
     format=StreamFormat(reader=GeminiReader, shows_recovery=False, status_of_exit=_status_of_exit),
     takes_allow=True,
     session_files=lambda env, session: (gemini_home(env).sessions, f"*/chats/session-*-{session[:8]}.json*"),
-    escape_value=lambda value: _MENTION.sub(r"\\@", value),
+    mentions=mentions.GEMINI,
     slash_guard=" ",
 )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from sandrun.errors import Fault
 from sandrun.providers import stream
-from sandrun.providers.wording import Wordings, end_of_wait, fault_worded
+from sandrun.providers.wording import Wordings, end_of_wait, fault_worded, is_spent_budget, reset_in
 
 # These overrule the status: a bad key is a 400, and spent credit a 429.
 _API_WORDINGS: Wordings = {
@@ -25,9 +25,11 @@ _LONGEST_NOTICE_LINES = 20
 
 
 def api_fault(message: str, status: int | None, retry_at: float | None = None) -> Fault | None:
+    if is_spent_budget(message):
+        return Fault("quota")
     if fault := fault_worded(message, _API_WORDINGS):
         return fault
-    retry_at = retry_at or end_of_wait(message, _RESET)
+    retry_at = retry_at or end_of_wait(message, _RESET) or reset_in(message)
     fault = Fault.of_status(status)
     return Fault(fault.kind, retry_at) if fault and fault.kind in ("rate_limit", "server") else fault
 

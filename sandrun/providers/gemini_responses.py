@@ -1,7 +1,6 @@
 """gemini's recording of the model's responses: the one place that says why an answer ended."""
 
 import hashlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from sandrun.limits import MIB
 from sandrun.providers import stream
 from sandrun.providers.base import Call, CliFiles
 from sandrun.providers.json_values import field_of, listed
-from sandrun.providers.untrusted_files import json_lines, read_part, take_file
+from sandrun.providers.untrusted_files import json_lines, read_settings, take_file
 
 VARIABLE = "SANDRUN_GEMINI_RESPONSES"
 _END_BYTES = 16 * MIB
@@ -34,8 +33,7 @@ def _uses_a_key(call: Call, settings_folder: Path) -> bool:
     files = [settings_folder / "settings.json", call.cwd / ".gemini/settings.json"]
     files += [Path(folder, name) for folder in _SYSTEM_FOLDERS for name in ("settings.json", "system-defaults.json")]
     files += [Path(path) for name, path in call.env.items() if name.startswith("GEMINI_CLI_SYSTEM_")]
-    targets = map(Path, map(os.path.realpath, files))  # People link their settings from elsewhere.
-    settings = b"".join(read_part(file.parent, Path(file.name), MIB) for file in targets)
+    settings = b"".join(map(read_settings, files))
     if any(login in settings for login in _GOOGLE_LOGINS) or any(map(call.env.get, _GOOGLE_LOGIN_VARIABLES)):
         return False
     return any(login in settings for login in _KEY_LOGINS) or any(map(call.env.get, _KEY_VARIABLES))

@@ -39,7 +39,9 @@ _REFUSED = (
     "Blocked by ",
     "This non-interactive run cannot ask the user for permission",
 )
-_STREAM_ERROR = re.compile(r'timestamp=(\S+) .*?message="stream error"(.*? small=false .*?)error\.error="?(.*?)"?$')
+_STREAM_ERROR = re.compile(
+    r'timestamp=(\S+) .*?message="stream error"(.*? small=false .*?)error\.error(?:\.message)?="?(.*?)"?$'
+)
 _KINDS: dict[str, FaultKind] = {
     "ProviderAuthError": "auth",
     "ContextOverflowError": "request",
@@ -60,7 +62,8 @@ _KINDS: dict[str, FaultKind] = {
 class OpencodeReader(Reader):
     def __init__(self) -> None:
         self._in_step = False
-        self._step_began = 0.0
+        self._step_began = self._failed_at = 0.0
+        """The two pipes may be read out of order, so these tell which of a step and an error came last."""
         self._is_retrying = self._has_broken = self._has_plugin = False
         self._texts: list[str] = []
         self._endings: tuple[str | None, str | None] = (None, None)
@@ -72,7 +75,7 @@ class OpencodeReader(Reader):
             yield stream.SessionId(session)
         match event:
             case {"type": "step_start"}:
-                self._step_began = (number(event.get("timestamp")) or 0) / 1000
+                self._step_began = (number(event.get("timestamp")) or 0) / 1000 or self._failed_at
                 yield from self._start_step()
             case {"type": "text", "part": {"synthetic": True, "metadata": {"compaction_continue": True}}}:
                 # The last step was the summary. If the one before had answered, what follows replies to this prompt.
@@ -113,7 +116,7 @@ class OpencodeReader(Reader):
         """OpenCode 1 prints this once the API begins to answer, and then nothing until the answer is whole."""
         if self._in_step and not self._has_plugin:
             yield self._broken("the model's stream broke off")
-        if self._is_retrying:
+        if self._is_retrying and self._step_began >= self._failed_at:
             self._is_retrying = False
             # Streams that break again and again are one stall, though each of them begins well.
             yield stream.Fragment("") if self._has_broken else stream.Recovered()
@@ -156,14 +159,18 @@ class OpencodeReader(Reader):
                 self._has_plugin = True
                 yield from _plugin_report(json.loads(line.partition(" ")[2]))
             elif error := _STREAM_ERROR.match(line):
-                # The two pipes may be read out of order.
-                if datetime.fromisoformat(error[1]).timestamp() >= self._step_began:
+                failed_at = datetime.fromisoformat(error[1]).timestamp()
+                if failed_at >= self._step_began:
+                    self._failed_at = failed_at
                     yield from self._stream_error(error[3], is_subagents="mode=primary" not in error[2])
             elif re.match(r'timestamp=\S+ level=ERROR \S+ message=failed \S+ error="ProviderModelNotFoundError', line):
                 yield stream.Diagnosis(Fault("request"))
 
     def _stream_error(self, cause: str, is_subagents: bool) -> Iterator[stream.StreamEvent]:
-        fault = fault_of(re.sub(r"^\w+Error: ", "", cause))
+        # An error that came within the stream is logged field by field.
+        cause, _, fields = cause.partition('" error.error.')
+        status = re.search(r"\bcode=(\d{3})\b", fields)
+        fault = fault_of(re.sub(r"^\w*Error: ", "", cause), int(status[1]) if status else None) or fault_of(fields)
         yield stream.Retrying(cause, fault)
         if is_subagents and fault != Fault("quota"):
             yield stream.Recovered()  # Nothing would show that it got through.

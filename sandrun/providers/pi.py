@@ -70,7 +70,7 @@ class PiReader(Reader):
                 yield stream.ToolCall(name, event.get("args"), event.get("toolCallId"))
             case {"type": "tool_execution_end", "isError": True, "toolName": name, "result": {"content": content}}:
                 if name in _WITHHELD and text_in(content) == f"Tool {name} not found":
-                    yield stream.Denial(name, "the tool is switched off")
+                    yield stream.Denial(name, "the tool is switched off", id=event.get("toolCallId"))
             case {"type": "auto_retry_start" | "summarization_retry_scheduled" as sort}:
                 cause, wait = str(event.get("errorMessage", "")), number(event.get("delayMs"))
                 if sort == "auto_retry_start":

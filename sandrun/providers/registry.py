@@ -55,4 +55,4 @@ def declared_provider(command: list[str], format_name: str) -> Provider:
     assert like.format
     # copilot's tokens come from a file that only sandrun's own command line asks for.
     stream = replace(like.format, reports_tokens=format_name != "copilot")
-    return replace(provider, format=stream, escape_value=like.escape_value, slash_guard=like.slash_guard)
+    return replace(provider, format=stream, mentions=like.mentions, slash_guard=like.slash_guard)

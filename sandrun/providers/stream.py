@@ -43,6 +43,8 @@ class ToolCall(StreamEvent):
     name: str
     arguments: Any = None
     id: Any = None
+    subagent: str | None = None
+    """The one that makes the call, where the stream tells them apart."""
 
 
 @light_dataclass
@@ -84,6 +86,10 @@ class Denial(StreamEvent):
     reason: str
     is_final: bool = False
     """Wider permissions would not allow it."""
+    id: Any = None
+    """That of the tool call."""
+    arguments: Any = None
+    """For a call that the stream has not shown as running."""
 
 
 @light_dataclass

@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from sandrun.limits import MIB
+
 
 @contextmanager
 def _opened(root: Path, inside: Path) -> Iterator[int]:
@@ -35,6 +37,12 @@ def read_part(root: Path, file: Path, size: int, from_end: bool = False) -> byte
         if stat.S_ISREG(status.st_mode):
             return os.pread(descriptor, min(size, status.st_size), max(0, status.st_size - size) if from_end else 0)
     return b""
+
+
+def read_settings(file: Path) -> bytes:
+    """One of the user's own files. People link those from elsewhere, so links are followed."""
+    target = Path(os.path.realpath(file))
+    return read_part(target.parent, Path(target.name), MIB)
 
 
 def take_file(file: Path, size: int) -> bytes:

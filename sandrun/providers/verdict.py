@@ -1,5 +1,6 @@
 """From how a call ended to its error, if it has one."""
 
+import re
 import signal
 import time
 
@@ -77,6 +78,14 @@ def agent_error(
 
 def _shows_at_a_glance(detail: str, cause: str) -> bool:
     return cause in detail and len(detail) - len(cause) < _NOISE_CHARACTERS
+
+
+def awaits_first_token(notice: Retrying) -> bool:
+    """Whether silence after this notice is a slow server's, which may send nothing before its first token."""
+    if re.search("(?i)timed out", notice.cause):
+        return True
+    # A CLI that does not name its wait may be asleep instead.
+    return notice.wait is not None and "Loading model" in notice.cause
 
 
 class StallClock:

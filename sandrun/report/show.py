@@ -20,6 +20,7 @@ from sandrun.report.words import (
     first_few,
     kept_file_rows,
     labelled,
+    readable_message,
     worktree_rows,
 )
 from sandrun.text import as_text
@@ -66,7 +67,7 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
         put_text(f"\n{questions}")
     error = finished and finished.error
     if error and error.node not in attempt.executions:
-        put_text(f"\n{error.type}: {error.message}")
+        put_text(f"\n{error.type}: {readable_message(error)}")
     for execution in attempt.executions.values():
         was_cut_off = execution.finished is None and execution.folder and state.status_of(attempt) == "crashed"
         if was_cut_off or (error and error.node == execution.path):

@@ -23,6 +23,7 @@ from sandrun.report.words import (
     describe_kind,
     describe_usage,
     labelled,
+    readable_message,
 )
 from sandrun.text import as_text
 
@@ -50,7 +51,10 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
     is_agent = execution.started and execution.started.agent
     diff = folder / execution.folder / files.DIFF_FILE if execution.folder else None
     rows = [
-        ("error", error and (f"{error.type}: {error.message}" if own_error else one_line(describe_cause(error)))),
+        (
+            "error",
+            error and (f"{error.type}: {readable_message(error)}" if own_error else one_line(describe_cause(error))),
+        ),
         ("kind", own_error and describe_kind(own_error)),
         ("reported", own_error and own_error.reported),
         ("hint", own_error and own_error.hint),

@@ -15,6 +15,7 @@ from sandrun.report.inert import one_line
 from sandrun.text import plural
 
 _MOST_REPORTED_LINES, _MOST_REPORTED_CHARACTERS = 5, 500
+_LONGEST_LINE, _STREAM_CHARACTERS = 1000, 1800
 _MOST_TALLIED_NODES = 3
 _OUTCOMES = (
     *("reused", "succeeded", "failed but handled", "failed"),
@@ -88,6 +89,23 @@ def describe_kind(error: ErrorInfo) -> str | None:
     return f"{error.kind}, until {until}" + (f" (in {format_duration(error.retry_after)})" if error.retry_after else "")
 
 
+def readable_message(error: ErrorInfo) -> str:
+    """With its very long lines shortened. The record and the JSON keep them whole."""
+    headline, *lines = error.message.split("\n")
+    most = _LONGEST_LINE
+    if error.type == "AgentError" and error.detail_source == "stdout" and len(error.message) > _STREAM_CHARACTERS:
+        most = min(most, _STREAM_CHARACTERS // max(1, len(lines)))  # These are raw events, which are seldom read.
+    return "\n".join([headline, *(_shortened(line, most) for line in lines)])
+
+
+def _shortened(line: str, most: int) -> str:
+    if len(line) <= most:
+        return line
+    gap = f" [... {len(line):,} characters in all] "
+    end = max(0, most - len(gap)) // 3
+    return line[: 2 * end] + gap + line[len(line) - end :]
+
+
 def _first_lines(text: str) -> str:
     """So that the rows below the detail stay on one screen."""
     start = "\n".join(text[:_MOST_REPORTED_CHARACTERS].split("\n")[:_MOST_REPORTED_LINES])
@@ -157,4 +175,4 @@ def format_error(error: ErrorInfo, resume_command: str | None = None, name: str 
         ("worktree", error.worktree),
         ("resume", resume_command),
     ]
-    return f"{_TITLES.get(error.type, error.type)}: {error.message}\n\n{labelled(rows)}".rstrip()
+    return f"{_TITLES.get(error.type, error.type)}: {readable_message(error)}\n\n{labelled(rows)}".rstrip()

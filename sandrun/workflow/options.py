@@ -73,6 +73,13 @@ _UNLESS_LIST = BeforeValidator(lambda value: None if isinstance(value, list) els
 AgentChoices = Annotated[list[Annotated[AgentChoice, expand_shorthand("agent"), ALSO_TEXT]], Field(min_length=1)]
 
 
+def _count_or_none(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("expected a whole number from 1 on, or none") from None
+
+
 class AgentSettings(YamlModel):
     agent: Annotated[_Provider | None, _UNLESS_LIST] = None
     """The one key `agent` fills this if it is a name, and `choices` if it is a list."""
@@ -88,6 +95,8 @@ class AgentSettings(YamlModel):
     """How long a finished agent may take to exit; 60s."""
     stall_timeout: Duration | None = None
     """How long the CLI may go on with its own retries; 60s."""
+    max_tool_repeats: Annotated[Count | Literal["none"] | None, WrapValidator(_count_or_none)] = None
+    """How often a tool call may give the same result with nothing new in between; 20."""
     on_denied: Literal["fail", "warn"] | None = None
     """What a denied tool does; `fail` by default, and `warn` for `read-only`."""
     allow: Texts | None = None

@@ -73,19 +73,40 @@ def parse_output(text: str, schema: dict[str, Any], *, in_prose: bool) -> Any:
     """The data in `text`. In prose only the last candidate counts: an earlier one is a draft or an example."""
     if (request := request_for(schema)) in text:  # An echo of the prompt, where the schema would pass for the answer.
         text = text.replace(request, "").rstrip()
+    check = _checked_answer if in_prose else checked
     try:
-        return checked(parse_json(text), schema)
+        return check(parse_json(text), schema)
     except ValueError as error:
         reason = str(error)
     candidate = _last_candidate(text, schema) if in_prose else None
     if candidate is not None:
         try:
-            return checked(parse_json(candidate), schema)
+            return check(parse_json(candidate), schema)
         except ValueError as error:
             reason = str(error)
     if schema.get("type") == "string":
         return checked(text, schema)
     raise OutputError(f"the output holds no valid JSON, which `output_schema` asks for ({reason})")
+
+
+def _checked_answer(value: Any, schema: dict[str, Any]) -> Any:
+    """A schema is itself an object, so it fits many a schema that requires no key."""
+    if _is_echo(value, schema):
+        raise OutputError("the answer only echoes the `output_schema`, and holds no data that fits it")
+    return checked(value, schema)
+
+
+def _is_echo(value: Any, schema: dict[str, Any]) -> bool:
+    """Whether it is the schema, a part of it, or the schema with values filled in under `properties`."""
+    if not isinstance(value, dict) or not value:
+        return False
+    if value == schema:
+        return True
+    wanted = schema.get("properties")
+    if not isinstance(wanted, dict) or not wanted or value.keys() & wanted.keys():
+        return False
+    given = value.get("properties")
+    return value.items() <= schema.items() or (isinstance(given, dict) and bool(given.keys() & wanted.keys()))
 
 
 def _last_candidate(text: str, schema: dict[str, Any]) -> str | None:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 
 import psutil
 import pytest
@@ -64,6 +65,87 @@ def test_a_denial_ends_the_node(cli, repo):
     ran = cli.run(turns, one_agent(permissions="read-only", on_denied="fail")).exits(1)
     assert (ran.error["type"], ran.error["retryable"]) == ("PermissionDeniedError", False)
     assert "set `permissions: edit`" in ran.err
+
+
+@only("claude", "gemini", "copilot", "pi", "pi-1", "opencode-2")
+def test_a_denial_names_its_command(cli):
+    error = cli.run([cli.shell_turn("npm run typecheck"), DONE], one_agent()).exits(1).error
+    assert error["type"] == "PermissionDeniedError" and "`npm run typecheck`" in error["message"]
+
+
+def test_the_record_has_the_credential_and_the_version_of_the_cli(cli):
+    cli.run([DONE], one_agent()).exits(0)
+    node = cli.project.sandrun("show", "last", "--json").json["nodes"]["ask"]
+    assert node["credential"] == "api_key"
+    installed = subprocess.run(
+        [*cli.unshare, cli.name, "--version"], env=cli.project.env | cli.env, capture_output=True
+    )
+    assert node["cli_version"].encode() in installed.stdout + installed.stderr
+
+
+def test_an_agent_that_goes_in_circles_is_stopped(cli):
+    keys = {"allow": ["ls"]} if cli.name == "claude" else {"permissions": "full"}
+    turns = [cli.shell_turn("ls"), cli.shell_turn("ls missing")] * 10
+    error = cli.run([*turns, DONE], one_agent(max_tool_repeats=2, **keys)).exits(1).error
+    assert "goes in circles" in error["message"] and "same result 3 times" in error["message"]
+
+
+def test_a_tool_call_written_as_text_is_no_answer(cli):
+    text = '<tool_call>\n{"name": "write", "arguments": {"path": "a.txt"}}\n</tool_call>'
+    assert "wrote a tool call as text" in cli.run([{"text": text}], one_agent()).exits(1).error["message"]
+
+
+@only("claude", "gemini")
+def test_no_spelling_of_a_mention_in_a_value_attaches_a_file(cli, repo):
+    for name in ("private.txt", "two words.txt", "folder/inner.txt", "é.txt"):
+        repo.write(name, "PRIVATE-CONTENT")
+    (cli.home / "own.txt").write_text("PRIVATE-CONTENT")
+    endings = [
+        "",
+        *[
+            ".,",
+            ";",
+            ":",
+            "!",
+            "?",
+            ")",
+            "'",
+            '"',
+            "`",
+            "*",
+            "/",
+            "-",
+            "。",
+            "、x",
+            "日本",
+            "#L1",
+            "#L1-2",
+            "#top",
+            ":1",
+            ",b",
+            "(x)",
+            "\\",
+            "\xa0x",
+            "\u2028x",
+            "\ufeff",
+        ],
+    ]
+    names = [f"private.txt{ending}" for ending in endings]
+    names += ['"two words.txt"', '"private.txt#L1"', "two\\ words.txt", "./private.txt", "none/../private.txt", "é.txt"]
+    names += [
+        "folder/inner.txt",
+        "~/own.txt",
+        f"{repo.dir}/private.txt",
+        "@private.txt",
+        "(private.txt)",
+        "'private.txt'",
+    ]
+    names += ["PRIVATE.TXT", "private", "priv*.txt", "e\u0301.txt", "`private.txt`", "[private.txt]", "private%2Etxt"]
+    repo.write("data.txt", "".join(f"see @{name} and\n" for name in names) + "    @property\n@priv")
+    workflow = {"inputs": {"text": {}}, **one_agent(prompt="{{ inputs.text }}ate.txt")}
+    cli.run([DONE], workflow, "-i", "text=@data.txt").exits(0)
+    assert "PRIVATE-CONTENT" not in "".join(cli.requests)
+    assert ("    @property" in cli.requests[0]) == (cli.name == "claude")
 
 
 def test_a_bad_key_exits_1_with_the_cause(cli):

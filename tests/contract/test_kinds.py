@@ -3,10 +3,12 @@
 import pytest
 
 from tests.support.agents import one_agent
+from tests.support.mock_model import PORT
 
 KINDS = {
     "bad_key": ("auth", False),
     "spent_credit": ("quota", False),
+    "gateway_budget": ("quota", False),
     "unknown_model": ("request", False),
     "429": ("rate_limit", True),
     "500": ("server", True),
@@ -21,6 +23,7 @@ def test_a_fault_gets_its_kind(cli, fault):
     error = cli.run([] if fault == "refused" else [{"fault": fault}], one_agent(**clock)).exits(1).error
     assert (error["type"], error["kind"], error["retryable"]) == ("AgentError", *KINDS[fault]), error["message"]
     assert error["hint"] and error["retry_at"] is None and "stall_timeout of 1m" not in error["message"]
+    assert (f"no connection to 127.0.0.1:{PORT};" in error["hint"]) == (fault == "refused")
 
 
 def test_an_answer_or_a_tools_output_that_talks_of_failures_is_none(cli):

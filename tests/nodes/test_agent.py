@@ -171,10 +171,15 @@ class TestTheStallClock:
         error = project.run(one_agent(stall_timeout="none")).exits(1).error
         assert ("HTTP 401" in error["detail"], error["retryable"]) == (True, False)
 
-    def test_stops_at_a_wait_that_would_pass_it(self, project):
+    def test_stops_at_a_wait_that_would_pass_it_and_gives_that_wait_if_it_is_the_apis(self, project):
         fake_claude(project, "retry(429, 120_000); hang()")
         error = project.run(one_agent()).exits(1).error
-        assert (error["kind"], error["retry_after"], error["retryable"]) == ("rate_limit", None, True)
+        assert (error["kind"], error["retryable"]) == ("rate_limit", True)
+        assert 60 < error["retry_after"] <= 120
+
+    def test_does_not_take_the_clis_own_backoff_for_a_reset(self, project):
+        fake_claude(project, "retry(429, 35_000); hang()")
+        assert project.run(one_agent(stall_timeout="10s")).exits(1).error["retry_at"] is None
 
     def test_stops_at_the_first_notice_past_it(self, project):
         fake_claude(project, "while True: retry(500); time.sleep(0.05)")
@@ -221,6 +226,7 @@ class TestSettings:
     def test_only_values_are_escaped_for_the_cli(self, project):
         fake_claude(project, 'answer("Done.")')
         workflow = {"inputs": {"v": {}}, **one_agent(prompt="{{ inputs.v }} @own.md {{ '@trusted.md' | safe }}")}
+        project.write("x.txt", "private")
         project.run(workflow, "-i", "v=/usage @x.txt a@b.c @@ -1 @@").exits(0)
         assert calls(project)[0]["prompt"].startswith(" /usage \\@x.txt a@b.c @@ -1 ")
         assert calls(project)[0]["prompt"].endswith(" @own.md @trusted.md")

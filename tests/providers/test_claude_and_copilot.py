@@ -47,7 +47,6 @@ def argv(cli, permissions="edit", args=(), **keys):
         ("claude/refusal", Fault("incomplete")),
         ("claude/max-budget", None),
         ("copilot/weekly-limit", Fault("rate_limit")),
-        ("copilot/api-429", Fault("rate_limit")),
         ("copilot/cut", Fault("server")),
         ("copilot/cut-clean", Fault("server")),
         ("copilot/refused", Fault("network")),

@@ -13,7 +13,7 @@ RECORDED_PROMPT = f"Say hello. When finished print {SIGNAL}"
 
 def replay(project, case, *flags, **keys):
     """A stream that was still going when its recording stopped hangs at that point."""
-    cli = case.partition("/")[0]
+    cli = case.partition("/")[0].partition("-")[0]
     recorded = json.loads((FIXTURES / "transcripts" / f"{case}.json").read_text())
     for stream in ("stdout", "stderr"):
         (project.side / stream).write_text(recorded[stream])
@@ -153,3 +153,43 @@ def test_a_cli_that_silently_starts_a_new_session_is_an_error(project):
     nodes = {"a": {"prompt": "first"}, "b": {"prompt": "second", "session": {"continue": "a"}}}
     ran = project.run({"defaults": {"agent": "codex"}, "nodes": nodes}).exits(1)
     assert "codex did not continue the session" in ran.error["message"]
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "retryable"),
+    [
+        ("claude/litellm-key-budget", "quota", False),
+        ("codex/litellm-key-budget", "quota", False),
+        ("pi-1.11/litellm-key-budget", "quota", False),
+        ("pi-1.11/litellm-model-budget", "quota", False),
+        ("codex/llama-overflow", "request", False),
+        ("opencode/litellm-upstream-died", "server", True),
+        ("opencode/llama-loading", "server", True),
+    ],
+)
+def test_a_gateways_or_a_local_servers_failure_has_its_kind(project, case, kind, retryable):
+    error = replay(project, case, stall_timeout="0.2s").exits(1).error
+    assert (error["type"], error["kind"], error["retryable"]) == ("AgentError", kind, retryable)
+
+
+def test_a_reset_that_a_message_names_reaches_the_error(project):
+    error = replay(project, "pi-1.11/litellm-rpm", stall_timeout=0).exits(1).error
+    assert (error["kind"], error["retry_at"]) == ("rate_limit", 1798890409)
+    assert 60 < replay(project, "copilot/api-429", "--no-breaker").exits(1).error["retry_after"] <= 120
+
+
+@pytest.mark.parametrize("cli", ["claude", "pi-1.11", "opencode-2"])
+def test_a_model_that_only_thinks_gives_a_short_error(project, cli):
+    ran = replay(project, f"{cli}/thinks-no-answer").exits(1)
+    assert "neither an answer nor a tool call" in ran.err and len(ran.err) < 3000
+
+
+def test_a_tool_call_written_as_text_is_no_answer(project):
+    error = replay(project, "claude/tool-call-as-text").exits(1).error
+    assert "wrote a tool call as text" in error["message"] and error["detail"].startswith("<tool_call>")
+
+
+def test_an_echo_of_the_schema_is_no_answer(project):
+    schema = {"type": "object", "properties": {"capital": {"type": "string"}}}
+    error = replay(project, "pi-1.11/schema-echo", output_schema=schema).exits(1).error
+    assert error["type"] == "OutputError" and "only echoes" in error["message"]

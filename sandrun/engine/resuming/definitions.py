@@ -19,6 +19,7 @@ from sandrun.workflow.templates import Read
 _STEERING = {
     *("needs", "when", "for_each", "max_parallel", "on_error", "repeat", "always_run", "idempotent", "description"),
     *("timeout", "idle_timeout", "completion_timeout", "stall_timeout", "worktree", "sandbox", "choices"),
+    "max_tool_repeats",
 }
 # These say who does the work and how, and not what the work is.
 WORKER_KEYS = {"agent", "choices", "model", "effort", "args", "permissions", "allow", "on_denied"}

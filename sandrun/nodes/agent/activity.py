@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 from operator import attrgetter
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 from sandrun.events import NodeActivity, ToolAnswered
 from sandrun.masking import MaskedStream
@@ -51,7 +51,7 @@ class ActivityReporter:
                 self._note("message", event.text)
             case stream.ToolCall():
                 self._note("tool", f"{event.name} {gist(event.arguments)}")
-            case stream.ToolResult():
+            case stream.ToolResult() if self._context.shows_results:
                 self._show_result(event)
             case stream.Retrying():
                 self._note("retry", event.cause)
@@ -70,6 +70,12 @@ class ActivityReporter:
             return ""
         names = _HELD_BACK if self._context.learn_secrets else "; ".join(self._pending)
         return f"{plural(len(self._pending), 'background task')}: {self._masker.clip(names, LAST_SEEN_CHARACTERS)}"
+
+    def describe(self, tool: str, arguments: Any) -> str:
+        """A tool call in a few words, for a message."""
+        if not arguments or self._context.learn_secrets:
+            return tool
+        return f"{tool} `{self._masker.clip(gist(arguments).strip(), LAST_SEEN_CHARACTERS)}`"
 
     def _show_result(self, result: stream.ToolResult) -> None:
         self.end_speech()

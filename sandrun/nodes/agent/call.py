@@ -1,5 +1,6 @@
 """One call of a provider CLI: its prompt and command line, the run, and the verdict."""
 
+import os
 import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -23,6 +24,7 @@ from sandrun.nodes.leaf import Action
 from sandrun.process.clocks import Clock
 from sandrun.process.spawn import Command, Ending, ProcessError
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Resume
+from sandrun.providers.tool_calls_as_text import is_tool_call
 from sandrun.providers.transcript import Transcript
 from sandrun.providers.untrusted_files import take_file
 from sandrun.providers.verdict import STDOUT_LINES, OutputExcerpt, agent_error, why_call_failed
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from sandrun.nodes.agent.spec import AgentNode
 
 _STDOUT_BYTES = 256 * 1024
+_SHOWN_CHARACTERS = 1000
 _TAKING_OVER = (
     "Another agent began this task and was cut off. Some of its work may be done already, "
     "so look at the present state first and go on from there."
@@ -79,7 +82,7 @@ def prepare_call(spec: "AgentNode", context: PrepareContext, provider: Provider)
         given["format"] = declared.format  # For those who read its log.
     messages = partial(messages_in, str(given.get("format", spec.agent)) if provider.format else "text")
     invocation = _Invocation(
-        spec, provider, call, launch, command, transcript, warnings, files, messages, context.declared
+        spec, provider, call, prompt, launch, command, transcript, warnings, files, messages, context.declared
     )
     return Action(given, invocation.perform)
 
@@ -97,7 +100,8 @@ def _allowed_commands(spec: "AgentNode", context: PrepareContext, provider: Prov
 
 def _final_prompt(spec: "AgentNode", context: PrepareContext, provider: Provider) -> str:
     assert spec.prompt
-    prompt = context.render.text(spec.prompt, "prompt", lambda value, _: provider.escape_value(value))
+    mark = provider.mentions.mark if provider.mentions else str
+    prompt = context.render.text(spec.prompt, "prompt", lambda value, _: mark(value))
     if not prompt.strip():
         raise TemplateError("the prompt is empty once its template is rendered")
     if prompt.lstrip().startswith("/") and not spec.prompt.lstrip().startswith("/"):
@@ -106,11 +110,16 @@ def _final_prompt(spec: "AgentNode", context: PrepareContext, provider: Provider
         prompt = f"{prompt.rstrip()}\n\n{provider.escape_value(context.briefing.text)}\n"
     if context.is_taking_over:
         prompt = f"{prompt.rstrip()}\n\n{_TAKING_OVER}\n"
-    if spec.output_schema is None:
-        return prompt
-    from sandrun.workflow.schemas import request_for
+    if spec.output_schema is not None:
+        from sandrun.workflow.schemas import request_for
 
-    return f"{prompt.rstrip()}\n\n{provider.escape_value(request_for(spec.output_schema))}\n"
+        prompt = f"{prompt.rstrip()}\n\n{mark(request_for(spec.output_schema))}\n"
+    return provider.mentions.escape_marked(prompt, partial(_exists, context)) if provider.mentions else prompt
+
+
+def _exists(context: PrepareContext, name: str) -> bool:
+    path = context.cwd / name
+    return os.path.lexists(context.sandbox.on_host(path) if context.sandbox else path)
 
 
 def _resume(spec: "AgentNode", provider: Provider, session_id: str, context: PrepareContext) -> Resume:
@@ -129,11 +138,21 @@ def _size(file: Path) -> int:
     return file.lstat().st_size
 
 
+def _written_tool_call(agent: str, answer: str) -> AgentError:
+    return AgentError(
+        f"{agent} gave no answer: its model wrote a tool call as text, so the tool did not run",
+        detail=answer,
+        detail_source="result",
+        hint="use a model that can call tools, and check the chat template or tool parser of its server",
+    )
+
+
 @light_dataclass
 class _Invocation:
     spec: "AgentNode"
     provider: Provider
     call: Call
+    prompt: str
     launch: Launch
     command: Command
     transcript: Transcript
@@ -168,15 +187,32 @@ class _Invocation:
                     watcher.read_afterwards(self.files)
             except ProcessError as error:
                 raise AgentError(f"{spec.agent} {error}") from None
+            except Failure as error:
+                raise self._with_address(error) from None
             finally:
                 watcher.close(self._take_usage_file())
                 context.facts.session_id = transcript.session_id
-        self._judge(ending, watcher, context, stdout, stderr)
+        try:
+            self._judge(ending, watcher, context, stdout, stderr)
+        except Failure as error:
+            raise self._with_address(error) from None
+        answer = transcript.answer if self.provider.format else stdout.trimmed
+        if isinstance(answer, str) and self.provider.calls_a_model and is_tool_call(answer, self.prompt):
+            raise _written_tool_call(str(spec.agent), context.recorder.masker.clip(answer.strip(), _SHOWN_CHARACTERS))
         context.facts.completed = transcript.gave_signal
         if self.provider.calls_a_model and (reason := transcript.missed_signal):
             context.facts.missed_signal = reason
             context.warn(f"{spec.agent}'s completion signal did not count, as {reason}")
-        return transcript.answer if self.provider.format else stdout.trimmed
+        return answer
+
+    def _with_address(self, error: Failure) -> Failure:
+        """Most CLIs say only that they could not connect."""
+        if error.info.kind == "network" and self.provider.cli_home:
+            from sandrun.providers.addresses import connection_hint
+
+            hint = connection_hint(self.provider.program, self.provider.cli_home(self.call.env), self.call)
+            error.info = replace(error.info, hint=hint or error.info.hint)
+        return error
 
     def _final_answer(self) -> str | None:
         return self.transcript.answer if self.provider.format and self.transcript.is_finished else None

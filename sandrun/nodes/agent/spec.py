@@ -87,6 +87,7 @@ class AgentNode(LeafNode, AgentSettings):
             self.allow = defaults.allow
         self.permissions = self.permissions or defaults.permissions or "edit"
         self.on_denied = self.on_denied or defaults.on_denied or ("warn" if self.permissions == "read-only" else "fail")
+        self.max_tool_repeats = self.max_tool_repeats or defaults.max_tool_repeats
         for clock, built_in in _CLOCKS.items():
             setattr(self, clock, first_set(*(getattr(source, clock) for source in (flags, self, defaults)), built_in))
         first, *others = _choices(self, defaults, flags)

@@ -20,8 +20,8 @@ from sandrun.records.recorder import Log
 class StreamLog:
     """A run of streamed fragments is logged as one line, so that a secret split over them is still masked."""
 
-    def __init__(self, reader: Reader, log: Log, with_results: bool = False) -> None:
-        self._read, self._log = reader.with_results if with_results else reader.stdout, log
+    def __init__(self, reader: Reader, log: Log) -> None:
+        self._read, self._log = reader.with_results, log
         self._lines = LineBuffer()
         self._is_in_fragments = False
 

@@ -20,8 +20,9 @@ from sandrun.process.pipes import LineBuffer
 from sandrun.process.spawn import Watcher
 from sandrun.providers import stream
 from sandrun.providers.base import Call, CliFiles, Provider
+from sandrun.providers.circles import DEFAULT_REPEATS, ToolHistory
 from sandrun.providers.transcript import Transcript
-from sandrun.providers.verdict import StallClock
+from sandrun.providers.verdict import StallClock, awaits_first_token
 from sandrun.records.recorder import Log
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 _SECONDS_TO_FINISH = 2
 _LONGEST_NOTICE_BYTES = 64 * 1024
 _ACTS = {stream.ToolCall, stream.MayHaveActed}
-_SHELL_TOOL = re.compile("bash|shell|command", re.IGNORECASE)
+_SHELL_TOOL = re.compile("bash|shell|run_shell_command|command_execution", re.IGNORECASE)
 _NEXT_PERMISSIONS = {"read-only": "set `permissions: edit` or `full`", "edit": "set `permissions: full`"}
 
 
@@ -58,9 +59,10 @@ class AgentWatcher(Watcher):
         if credential := provider.credential(call):
             billing.take([credential])
         self._stall = StallClock(str(spec.agent), limit(spec.stall_timeout))
+        self._tools = ToolHistory()
         self._stderr_lines = LineBuffer()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stream = StreamLog(self._reader, stdout, context.shows_results) if self._reader else None
+        self._stream = StreamLog(self._reader, stdout) if self._reader else None
         self._session_log = SessionLog(self._reader, session_log) if self._reader and session_log else None
         self._is_ending = False
         self._has_begun = stream_format is None and provider.calls_a_model
@@ -164,7 +166,8 @@ class AgentWatcher(Watcher):
             self.alarm = self._over_budget
             return
         self.alarm = None
-        if transcript.retry and self._shows_recovery and not (self._is_streaming or transcript.is_finished):
+        is_silent = self._shows_recovery and not (self._is_streaming or transcript.is_finished)
+        if transcript.retry and is_silent and not awaits_first_token(transcript.retry):
             seconds = self._stall.seconds_left(asyncio.get_running_loop().time())
             self.alarm = self._stall.overdue(transcript.retry, transcript.fault)
         self._clocks.set_alarm(seconds)
@@ -198,6 +201,10 @@ class AgentWatcher(Watcher):
         self.reporter.take(event)
         if isinstance(event, stream.SessionId):
             self._check_session(event.id)
+        elif isinstance(event, stream.ToolCall):
+            self._tools.begin(event)
+        elif isinstance(event, stream.ToolResult):
+            self._check_for_circles(event)
         elif isinstance(event, stream.Denial):
             self._deny(event)
         elif isinstance(event, stream.Caution):
@@ -208,14 +215,27 @@ class AgentWatcher(Watcher):
             wanted = f"{self._resume.mode} the session {self._resume.session_id}"
             raise AgentError(f"{self._spec.agent} did not {wanted}: it is in the session {session_id}")
 
+    def _check_for_circles(self, result: stream.ToolResult) -> None:
+        call, times = self._tools.running(result.id), self._tools.end(result)
+        most = self._spec.max_tool_repeats or DEFAULT_REPEATS
+        if call and most != "none" and times > most:
+            tool = self.reporter.describe(call.name, call.arguments)
+            raise AgentError(
+                f"{self._spec.agent} was stopped, as it goes in circles: {tool} "
+                f"gave the same result {times} times, with nothing new in between",
+                hint="reword the prompt or use another model; if it is meant to poll, raise `max_tool_repeats`",
+            )
+
     def _deny(self, denial: stream.Denial) -> None:
-        spec = self._spec
-        message = f"{spec.agent} was denied {denial.tool} under `permissions: {spec.permissions}`"
+        spec, call = self._spec, self._tools.running(denial.id)
+        arguments = call.arguments if call and call.name == denial.tool else denial.arguments
+        tool = self.reporter.describe(denial.tool, arguments)
+        message = f"{spec.agent} was denied {tool} under `permissions: {spec.permissions}`"
         if spec.on_denied == "warn":
             self._context.warn(f"{message}: {self._context.recorder.masker.clip(denial.reason, LAST_SEEN_CHARACTERS)}")
             return
         allow = _NEXT_PERMISSIONS.get(str(spec.permissions), "change the CLI's own settings")
-        if self._takes_allow and spec.permissions != "full" and _SHELL_TOOL.search(denial.tool):
+        if self._takes_allow and spec.permissions != "full" and _SHELL_TOOL.fullmatch(denial.tool):
             fix = f"to allow it, list the command under `allow`, or {allow}"
         else:
             fix = f"to allow it, {allow}, or allow just this through `args`"

@@ -13,6 +13,7 @@ FAULTS = {
     "bad_key": error(401, "authentication_error", "invalid x-api-key"),
     "spent_credit": error(400, "invalid_request_error", "Your credit balance is too low to access the Anthropic API."),
     "unknown_model": error(404, "not_found_error", "model: no-such-model"),
+    "gateway_budget": error(422, "budget_exceeded", "Budget has been exceeded! Current cost: 11, Max budget: 10"),
     "429": error(429, "rate_limit_error", "This request would exceed the rate limit for your organization."),
     "500": error(500, "api_error", "Internal server error"),
 }

@@ -18,6 +18,7 @@ FAULTS = {
     ),
     "spent_credit": error(429, "RESOURCE_EXHAUSTED", "Your prepayment credits are depleted."),
     "unknown_model": error(404, "NOT_FOUND", "models/no-such-model is not found for API version v1beta."),
+    "gateway_budget": error(422, "budget_exceeded", "Budget has been exceeded! Current cost: 11, Max budget: 10"),
     "429": error(429, "RESOURCE_EXHAUSTED", "Resource has been exhausted (e.g. check quota)."),
     "500": error(500, "INTERNAL", "An internal error has occurred."),
 }

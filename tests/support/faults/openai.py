@@ -22,6 +22,9 @@ FAULTS = {
         "model_not_found",
         "The model `no-such-model` does not exist or you do not have access to it.",
     ),
+    "gateway_budget": error(
+        422, "budget_exceeded", "422", "Budget has been exceeded! Current cost: 11, Max budget: 10"
+    ),
     "429": error(429, "requests", "rate_limit_exceeded", "Rate limit reached on requests per min (RPM)."),
     "500": error(500, "server_error", None, "The server had an error while processing your request."),
 }
