@@ -107,7 +107,7 @@ def _final_prompt(spec: "AgentNode", context: PrepareContext, provider: Provider
     if prompt.lstrip().startswith("/") and not spec.prompt.lstrip().startswith("/"):
         prompt = provider.slash_guard + prompt
     if context.briefing.text and spec.agent != "echo":
-        prompt = f"{prompt.rstrip()}\n\n{provider.escape_value(context.briefing.text)}\n"
+        prompt = f"{prompt.rstrip()}\n\n{mark(context.briefing.text)}\n"
     if context.is_taking_over:
         prompt = f"{prompt.rstrip()}\n\n{_TAKING_OVER}\n"
     if spec.output_schema is not None:
