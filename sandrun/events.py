@@ -101,7 +101,7 @@ class FileChange:
     """A file's content before and after a node, and in the commit. Each is `MODE:OBJECT`, or None for no file."""
 
     repository: Safe[str]
-    path: Safe[str]
+    path: str
     committed: Safe[str | None]
     before: Safe[str | None]
     after: Safe[str | None]

@@ -41,22 +41,27 @@ def _is_of_a_private_key(boundary: re.Match[str] | None, word: str) -> bool:
 
 def _base64_lines(text: str, start: int, end: int) -> Iterator[Span]:
     """Code that only mentions a key's boundary stays readable: a short word counts only next to a key's line."""
-    key_so_far = start
-    follows_a_full_line = False
-    for match in _BASE64.finditer(text, start, end):
-        word = match[0]
-        if len(word) >= _FULL_LINE and _is_jumble(word):
-            follows_a_full_line = True
-        elif match.start() - key_so_far > _LONGEST_PREFIX or not _LINE_END.match(text, match.end(), end):
-            continue
-        elif follows_a_full_line or (_is_jumble(word) and re.search(r"\d", word)):
-            follows_a_full_line = len(word) >= _FULL_LINE
-        else:
-            continue
-        key_so_far = match.end()
-        yield match.span()
+    lines = [word for word in _BASE64.finditer(text, start, end) if _is_full_line(word) or _ends_a_line(word, end)]
+    for before, line, after in zip([None, *lines], lines, [*lines[1:], None], strict=False):
+        word = line[0]
+        is_near = line.start() - (before.end() if before else start) <= _LONGEST_PREFIX
+        is_last_line = is_near and _is_full_line(before)
+        # An excerpt may begin in the middle of a line.
+        is_cut_line = _is_full_line(after) and _has_both_cases(word) and not word.istitle()
+        is_at_a_boundary = is_near and (before is None or after is None)
+        is_jumble = _has_both_cases(word) and looks_random(word) and not word.isalpha()
+        if _is_full_line(line) or is_last_line or is_cut_line or (is_at_a_boundary and is_jumble):
+            yield line.span()
 
 
-def _is_jumble(word: str) -> bool:
-    """A hash in hex has only one case."""
-    return not (word.islower() or word.isupper()) and looks_random(word)
+def _ends_a_line(word: re.Match[str], end: int) -> bool:
+    return _LINE_END.match(word.string, word.end(), end) is not None
+
+
+def _is_full_line(word: re.Match[str] | None) -> bool:
+    return word is not None and len(word[0]) >= _FULL_LINE and _has_both_cases(word[0]) and looks_random(word[0])
+
+
+def _has_both_cases(word: str) -> bool:
+    """A hash in hex has only one."""
+    return word not in (word.lower(), word.upper())

@@ -10,7 +10,7 @@ from typing import Any
 from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
 from sandrun.events import Usage
-from sandrun.report.inert import inert, one_line
+from sandrun.report.inert import inert, one_line, with_guesses_masked
 from sandrun.report.questions import format_questions
 from sandrun.report.terminal import STDERR, say
 from sandrun.report.words import describe_blocked, describe_counts, describe_items, describe_usage, format_error
@@ -28,7 +28,7 @@ _MARKS = {"succeeded": "✅", "failed": "❌", "waiting": "⏸️"}
 def report_result(result: dict[str, Any]) -> None:
     error = result["error"] and ErrorInfo(**result["error"])
     if error and result["status"] != "interrupted":
-        annotate(error.type, _cause_first(error), error, _name_of(error.node, result))
+        annotate(error.type, with_guesses_masked(_cause_first(error)), error, _name_of(error.node, result))
     if file := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with open(file, "ab") as summary:

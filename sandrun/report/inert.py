@@ -22,6 +22,13 @@ def without_controls(text: str) -> str:
     return _CONTROL.sub("", re.sub(r"\r+\n?", "\n", to_bytes(text).decode(errors="replace")))
 
 
+def with_guesses_masked(text: str) -> str:
+    """For what an error or a transcript quotes. Nobody chose to print it, so it may hold a key that a tool has read."""
+    from sandrun.masking.free_text import without_credentials  # A run that succeeds seldom needs it.
+
+    return without_credentials(without_controls(text))
+
+
 def _defused(text: str) -> str:
     return _CI_COMMAND.sub(r"\g<0> ", text) if ":" in text or "#" in text else text
 

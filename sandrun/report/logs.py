@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from sandrun.records.follow import LogPiece
 from sandrun.records.transcripts import Entry, Message, Note, Prompt, Tally, ToolCall, ToolResult
-from sandrun.report.inert import defusing, without_controls
+from sandrun.report.inert import defusing, with_guesses_masked, without_controls
 from sandrun.report.terminal import coloured, put_styled
 
 _STDOUT = 1
@@ -59,4 +59,4 @@ def _format_entry(entry: Entry | Tally, is_mid_line: bool) -> str:
 
 
 def _hanging(text: str) -> str:
-    return _LINE_START.sub(f"\n{_HANG}", without_controls(text))
+    return _LINE_START.sub(f"\n{_HANG}", with_guesses_masked(text))

@@ -14,7 +14,7 @@ from sandrun.events import NodeFinished, Stored
 from sandrun.records import files
 from sandrun.records.state import Attempt, ExecutionRecord, RunState
 from sandrun.records.transcripts import Tally, ToolCall, ToolResult, read_transcript
-from sandrun.report.inert import one_line
+from sandrun.report.inert import one_line, with_guesses_masked
 from sandrun.report.terminal import put_text
 from sandrun.report.words import (
     cli_rows,
@@ -56,7 +56,7 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
             error and (f"{error.type}: {readable_message(error)}" if own_error else one_line(describe_cause(error))),
         ),
         ("kind", own_error and describe_kind(own_error)),
-        ("reported", own_error and own_error.reported),
+        ("reported", own_error and with_guesses_masked(own_error.reported or "")),
         ("hint", own_error and own_error.hint),
         ("failed at", error and f"{attempt.name_of(error.node or '')} ({error.source})"),
         ("worktree", error and error.worktree),
@@ -101,8 +101,11 @@ def _tool_calls(folder: Path, execution: ExecutionRecord) -> str | None:
     rows = sorted({*failed, *last}, key=itemgetter(0))
     lines = [str(tally) + f"; {len(rows)} are listed here, and all in `sandrun logs`" * (len(rows) < tally.calls)]
     for number, call, result in rows:
-        end = one_line(" ".join(result.text.split("\n")[-_RESULT_LINES:]))
-        lines += [f"{number:>2}. {one_line(call)}", f"    {result.outcome}{f': {end}' if end else ''}"]
+        end = one_line(" ".join(with_guesses_masked(result.text).split("\n")[-_RESULT_LINES:]))
+        lines += [
+            f"{number:>2}. {one_line(with_guesses_masked(call))}",
+            f"    {result.outcome}{f': {end}' if end else ''}",
+        ]
     return "\n".join(lines) if rows else None
 
 
@@ -125,7 +128,8 @@ def _log_tails(folder: Path, execution: ExecutionRecord) -> Iterator[tuple[str, 
             file = f"{execution.folder}/{stream}.log"
             tail = files.last_lines(folder, Stored(file, (folder / file).stat().st_size), _TAIL_LINES, _TAIL_BYTES)
             if tail not in in_error:
-                yield stream, "\n".join(one_line(line, 240) if len(line) > 240 else line for line in tail.split("\n"))
+                lines = with_guesses_masked(tail).split("\n")
+                yield stream, "\n".join(one_line(line, 240) if len(line) > 240 else line for line in lines)
 
 
 def output_text(folder: Path, output: Any) -> str | None:

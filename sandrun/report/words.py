@@ -11,11 +11,12 @@ from sandrun.events import CliIdentified, NodeFinished, Usage
 from sandrun.records.counts import count_items, count_nodes
 from sandrun.records.state import Attempt, RunState
 from sandrun.records.worktrees import WorktreeRecord
-from sandrun.report.inert import one_line
+from sandrun.report.inert import one_line, with_guesses_masked
 from sandrun.text import plural
 
 _MOST_REPORTED_LINES, _MOST_REPORTED_CHARACTERS = 5, 500
 _LONGEST_LINE, _STREAM_CHARACTERS = 1000, 1800
+_LONGEST_CAUSE = 4000
 _MOST_TALLIED_NODES = 3
 _OUTCOMES = (
     *("reused", "succeeded", "failed but handled", "failed"),
@@ -79,7 +80,8 @@ def describe_ending(ended: NodeFinished) -> str:
 def describe_cause(error: ErrorInfo) -> str:
     """The error with its likeliest cause first, for where there is room for one line."""
     headline = error.message.removesuffix(f"\n{error.detail}")
-    return f"{error.type}{f' ({error.kind})' if error.kind else ''}: {headline} {error.reported or error.detail or ''}"
+    cause = f"{headline} {error.reported or error.detail or ''}"[:_LONGEST_CAUSE]
+    return f"{error.type}{f' ({error.kind})' if error.kind else ''}: {with_guesses_masked(cause)}"
 
 
 def describe_kind(error: ErrorInfo) -> str | None:
@@ -91,7 +93,7 @@ def describe_kind(error: ErrorInfo) -> str | None:
 
 def readable_message(error: ErrorInfo) -> str:
     """With its very long lines shortened. The record and the JSON keep them whole."""
-    headline, *lines = error.message.split("\n")
+    headline, *lines = with_guesses_masked(error.message).split("\n")
     most = _LONGEST_LINE
     if error.type == "AgentError" and error.detail_source == "stdout" and len(error.message) > _STREAM_CHARACTERS:
         most = min(most, _STREAM_CHARACTERS // max(1, len(lines)))  # These are raw events, which are seldom read.
@@ -167,7 +169,7 @@ def labelled(rows: Iterable[tuple[str, object]], indent: str = "  ") -> str:
 def format_error(error: ErrorInfo, resume_command: str | None = None, name: str | None = None) -> str:
     """`name` is that of the failed execution, with its labels."""
     rows = [
-        ("reported", error.reported and _first_lines(error.reported)),
+        ("reported", error.reported and _first_lines(with_guesses_masked(error.reported))),
         ("kind", describe_kind(error)),
         ("hint", error.hint),
         ("node", error.node and f"{name or error.node} ({error.source})"),

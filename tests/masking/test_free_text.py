@@ -74,6 +74,12 @@ def test_only_the_keys_own_text_is_masked(form):
     assert without_credentials(printed(lines, form)) == printed(masked, form)
 
 
+def test_an_excerpt_that_begins_inside_a_line_of_a_key_shows_none_of_it():
+    text = "\n".join(block("PRIVATE KEY", body := base64_lines(5)))
+    for cut in range(50, 250):
+        assert readable(body, without_credentials(f"...{text[cut:]}")) == []
+
+
 @pytest.mark.parametrize("separator", [" ", ""])
 def test_a_private_key_on_one_line_is_masked(separator):
     body = base64_lines(3)

@@ -5,7 +5,7 @@ from typing import Literal
 from sandrun import events
 from sandrun.durations import format_duration
 from sandrun.events import ToolAnswered
-from sandrun.report.inert import one_line, without_controls
+from sandrun.report.inert import one_line, with_guesses_masked
 from sandrun.report.terminal import Colour, say
 from sandrun.report.words import describe_cause, describe_ending
 
@@ -44,7 +44,7 @@ class Progress:
                 say(f"[{event.name}] {event.kind}: {one_line(event.message)}", "dim")
             case ToolAnswered():
                 say(f"[{event.name}] result: {event.outcome}", "red" if event.is_error else "dim")
-                if lines := without_controls(event.text).splitlines():
+                if lines := with_guesses_masked(event.text).splitlines():
                     say("\n".join(f"[{event.name}]   {line}" for line in lines), None if event.is_error else "dim")
             case events.NodeStarted(rerun_reason=str(reason)) if event.kind not in ("value", "fail"):
                 say(f"[{event.name}] runs again{f' on {event.agent}' if event.agent else ''}, as {reason}", "dim")
