@@ -24,6 +24,7 @@ def clean(
     Example:
       sandrun clean --older-than 30d --dry-run
     """
+    from sandrun.logins.keeping import COPIES_FOLDER, recover_copies
     from sandrun.maintenance.clean import clean_worktrees
     from sandrun.maintenance.containers import remove_containers, remove_images
     from sandrun.records.stop_requests import is_attended
@@ -43,6 +44,8 @@ def clean(
     chosen = [folder for folder in chosen if folder not in waiting]
     verb = "Would remove" if dry_run else "Removed"
     put_engines(remove_containers(store, dry_run), verb)  # First, as one may still be writing to a worktree.
+    if not dry_run:
+        recover_copies(store.home / COPIES_FOLDER)
     # Between two attempts a run is not live, but `retry` or `wait` is about to go on with it.
     idle = [folder for folder in chosen if not is_attended(folder)]
     cleaned = clean_worktrees(idle, dry_run)

@@ -67,7 +67,7 @@ class DelegatedTree(Tree):
         if exit_code == 0 and status.isdigit():
             super().note_exit(pid, int(status))
         else:
-            self.is_ending, self.seconds_to_finish = True, 0
+            self.is_ending, self.has_exited, self.seconds_to_finish = True, True, 0
             self.tell(f"unfinished {status.decode() if status.isalpha() else 'started' if status else '-'}")
 
     def client_has_ended(self) -> bool:

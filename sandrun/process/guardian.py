@@ -9,6 +9,7 @@ Guardian to runner: KEEPER, as a receipt for each such socket.
 Runner to keeper: START with stdin, stdout and stderr, then a length and a marshalled request; later END or KILL.
 Keeper to runner: lines of `errno N`, `exit N` or `survivors PID...`; then `free`, once the tree is gone.
 For a container there are also `unfinished STATUS` and `unremoved`; see delegated.py, which only its keeper loads.
+A request may also name companions: work that the keeper does beside the command, such as saving a renewed login.
 
 It runs as a script, without site-packages or anything of sandrun, so that it starts and forks quickly.
 """
@@ -28,6 +29,10 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache
 
+TYPE_CHECKING = False  # Importing `typing` would slow every start.
+if TYPE_CHECKING:
+    from typing import Any
+
 KEEPER, HOLD, START, END, KILL = b"n", b"h", b"s", b"e", b"k"
 LENGTH_BYTES = 8
 GRACE_SECONDS = 3.0
@@ -37,6 +42,7 @@ RLIMIT_LOCKS = 10
 """Linux's number for the limit that carries a command's mark; see marks.py."""
 
 _POLL_SECONDS = 0.02
+_AT_RISK_SECONDS = 10.0
 _PR_SET_CHILD_SUBREAPER = 36
 _ADOPTS_ORPHANS = sys.platform == "linux"
 _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
@@ -131,13 +137,17 @@ class Keeper:
         length = int.from_bytes(self.read(LENGTH_BYTES))
         if not length or len(request := self.read(length)) < length:
             return False
-        *command, delegation = marshal.loads(request)
-        tree = (_delegated_tree() if delegation else Tree)(self.control, self.signals, *delegation)
+        *command, delegation, companions = marshal.loads(request)
+        kind = _load("sandrun.process.delegated", "DelegatedTree") if delegation else Tree
+        tree = kind(self.control, self.signals, *delegation)
+        tree.companions = [_load(module, name)(*arguments) for module, name, arguments in companions]
         try:
             tree.start(streams, *command)
             tree.await_ending()
         finally:
             survivors = tree.end()
+            for companion in tree.companions:
+                companion.stop()
         tree.tell(" ".join(["survivors", *map(str, survivors)]) if survivors else "free")
         return not survivors
 
@@ -148,6 +158,23 @@ class Keeper:
         return data
 
 
+class Companion:
+    """Work that a keeper does from before its command starts until the tree is gone, even if the runner is killed."""
+
+    def start(self) -> None:
+        """An OSError keeps the command from starting."""
+
+    def step(self) -> float | None:
+        """Returns the most seconds until the next step, if one is needed. Any signal brings it forward."""
+        return None
+
+    def is_at_risk(self) -> bool:
+        """Whether ending the command just now would do harm. It then gets a few seconds more."""
+        return False
+
+    def stop(self) -> None: ...
+
+
 class Tree:
     """One command and all that it starts."""
 
@@ -155,7 +182,8 @@ class Tree:
         self.control, self.signals = control, signals
         self.watched = [signals, control.fileno()]
         self.pid: int | None = None
-        self.is_ending = self.must_hurry = False
+        self.is_ending = self.must_hurry = self.has_exited = False
+        self.companions: list[Companion] = []
         self.seconds_to_finish = 0.0
         self.seen: dict[int, Callable[[], bool]] = {}
 
@@ -166,6 +194,8 @@ class Tree:
             with suppress(OSError, ValueError):
                 resource.setrlimit(RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
         try:
+            for companion in self.companions:
+                companion.start()
             os.chdir(cwd)
             self.pid = self.spawn(argv, env, streams)
             self.seconds_to_finish = finish
@@ -192,8 +222,16 @@ class Tree:
         deadline = time.monotonic() + self.seconds_to_finish
         while self.seconds_to_finish and (left := deadline - time.monotonic()) > 0:
             self.wait(left)
+        deadline = time.monotonic() + _AT_RISK_SECONDS
+        while self.is_at_risk() and not self.must_hurry and time.monotonic() < deadline:
+            self.wait(_POLL_SECONDS)
+
+    def is_at_risk(self) -> bool:
+        return bool(self.pid) and not self.has_exited and any(each.is_at_risk() for each in self.companions)
 
     def wait(self, timeout: float | None) -> None:
+        limits = [timeout, *(companion.step() for companion in self.companions)]
+        timeout = min((each for each in limits if each is not None), default=None)
         ready, _, _ = select.select(self.watched, [], [], timeout)
         if self.signals in ready and set(os.read(self.signals, 4096)).intersection(_ENDING_SIGNALS):
             self.is_ending = True
@@ -209,7 +247,7 @@ class Tree:
 
     def note_exit(self, pid: int, exit_code: int) -> None:
         if pid == self.pid:
-            self.is_ending, self.seconds_to_finish = True, 0
+            self.is_ending, self.has_exited, self.seconds_to_finish = True, True, 0
             self.tell(f"exit {exit_code}")
 
     def members(self) -> list[int]:
@@ -246,19 +284,19 @@ class Tree:
 
 
 @cache
-def _delegated_tree() -> type[Tree]:
+def _load(module: str, name: str) -> "Callable[..., Any]":
+    """A class of sandrun's, which only the keepers that need it import."""
     sys.path.append(__file__.rsplit(os.sep, 3)[0])
     sys.modules["sandrun.process.guardian"] = sys.modules[__name__]
-    from sandrun.process.delegated import DelegatedTree
-
-    return DelegatedTree
+    kind: Callable[..., Any] = getattr(__import__(module, fromlist=[name]), name)
+    return kind
 
 
 class Guardian:
     def __init__(self, requests: socket.socket) -> None:
         self.requests = requests
         self.signals = become_subreaper()
-        for number in (signal.SIGCHLD, *_ENDING_SIGNALS):  # The keepers inherit this.
+        for number in (signal.SIGCHLD, signal.SIGIO, *_ENDING_SIGNALS):  # The keepers inherit this.
             signal.signal(number, lambda *_: None)
         self.keepers: set[int] = set()
         self.has_strays = False

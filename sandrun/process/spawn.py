@@ -5,12 +5,20 @@ import errno
 import marshal
 import os
 import socket
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack, suppress
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    ExitStack,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.process import guardian
@@ -57,6 +65,22 @@ class Command:
     beside: Callable[[], AbstractAsyncContextManager[None]] | None = None
     """What the runner serves from before the command starts until its tree is gone, such as a sandbox's proxy."""
     delegation: Delegation | None = None
+    companions: tuple[tuple[str, str, tuple[Any, ...]], ...] = ()
+    """The module, class and arguments of each `Companion` that its keeper is to make."""
+
+    def beside_also(self, outer: Callable[[], AbstractAsyncContextManager[None]]) -> "Command":
+        inner = self.beside or nullcontext
+
+        @asynccontextmanager
+        async def both() -> AsyncIterator[None]:
+            async with outer(), inner():
+                yield
+
+        return replace(self, beside=both)
+
+    def accompanied_by(self, kind: type[guardian.Companion], *arguments: Any) -> "Command":
+        """The arguments must be plain values, as they are sent to the keeper."""
+        return replace(self, companions=(*self.companions, (kind.__module__, kind.__name__, arguments)))
 
 
 @cache
@@ -266,7 +290,8 @@ def _request(command: Command, mark: int) -> bytes:
     finish = min(command.seconds_to_finish, 3600)
     work = command.delegation
     delegation = (str(work.folder), work.script, work.terminate, work.remove, work.removes_itself) if work else ()
-    return marshal.dumps((_for_the_system(command.argv), bytes(command.cwd), env, finish, mark, delegation))
+    argv = _for_the_system(command.argv)
+    return marshal.dumps((argv, bytes(command.cwd), env, finish, mark, delegation, command.companions))
 
 
 def refuse_nul(argv: Sequence[str], variables: Mapping[str, str]) -> None:

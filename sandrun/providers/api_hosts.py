@@ -1,5 +1,7 @@
 """The URLs at which each CLI reaches its model: those that the user's variables and settings give, else its maker's.
 
+A subscription's login adds the hosts at which it is renewed.
+
 Only the user's own settings count. A project's lie in the repository, which a sandbox can write.
 """
 
@@ -31,6 +33,13 @@ _MAKERS = {
     "xai": "api.x.ai",
     "zai": "api.z.ai",
 }
+_OF_A_LOGIN = {
+    "anthropic": "platform.claude.com",
+    "github-copilot": "api.github.com api.business.githubcopilot.com api.enterprise.githubcopilot.com",
+    "openai": _MAKERS["openai-codex"],
+    "openai-codex": "auth.openai.com",
+}
+"""What a subscription with each of pi's and opencode's providers reaches, beyond what a key does."""
 _KEYS = {"google": "GEMINI_API_KEY", "vercel-ai-gateway": "AI_GATEWAY_API_KEY"}
 _COMMENT_OR_LAST_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/|,(?=\s*[}\]])', re.DOTALL)
 
@@ -56,7 +65,10 @@ def api_urls(program: str, settings: UserSettings) -> list[str]:
 
 def _claude(settings: UserSettings) -> list[str]:
     url = _text(settings.load("settings.json"), "env", "ANTHROPIC_BASE_URL") or settings.env.get("ANTHROPIC_BASE_URL")
-    return [url] if url else _https("api.anthropic.com platform.claude.com")
+    if not url:
+        return _https("api.anthropic.com platform.claude.com")
+    has_login = _text(settings.load(".credentials.json"), "claudeAiOauth", "refreshToken")
+    return [url, *_https("platform.claude.com" if has_login else "")]
 
 
 def _codex(settings: UserSettings) -> list[str]:
@@ -64,20 +76,30 @@ def _codex(settings: UserSettings) -> list[str]:
     name = _text(config, "profiles", _text(config, "profile"), "model_provider") or _text(config, "model_provider")
     url = _text(config, "model_providers", name, "base_url") or _text(config, "openai_base_url")
     url = url or settings.env.get("OPENAI_BASE_URL", "")
-    return [url] if url else _https(f"{_MAKERS['openai']} {_MAKERS['openai-codex']}")
+    if not url:
+        return _https(f"{_MAKERS['openai']} {_MAKERS['openai-codex']}")
+    has_login = _text(settings.load("auth.json"), "tokens", "refresh_token")
+    return [url, *_https("auth.openai.com" if has_login else "")]
 
 
 def _gemini(settings: UserSettings) -> list[str]:
     name = "GOOGLE_GEMINI_BASE_URL"
     in_file = re.search(rf"^(?:export )?{name}=[\"']?([^\s\"']+)", settings.read(settings.home.folder / ".env"), re.M)
     url = settings.env.get(name) or settings.env.get("GOOGLE_VERTEX_BASE_URL") or (in_file and in_file[1])
-    return [url] if url else _https(f"{_MAKERS['google']} cloudcode-pa.googleapis.com oauth2.googleapis.com")
+    of_login = _https("cloudcode-pa.googleapis.com oauth2.googleapis.com")
+    if not url:
+        return [*_https(_MAKERS["google"]), *of_login]
+    return [url, *of_login] if _text(settings.load("oauth_creds.json"), "refresh_token") else [url]
 
 
 def _copilot(settings: UserSettings) -> list[str]:
-    url = settings.env.get("COPILOT_PROVIDER_BASE_URL")
+    if url := settings.env.get("COPILOT_PROVIDER_BASE_URL"):
+        return [url]
+    host = (settings.env.get("COPILOT_GH_HOST") or settings.env.get("GH_HOST", "")).removeprefix("https://").rstrip("/")
+    if host and host != "github.com":
+        return _https(f"{host} api.{host} copilot-api.{host}")
     plans = (f"api.{plan}githubcopilot.com" for plan in ("", "individual.", "business.", "enterprise."))
-    return [url] if url else _https(" ".join(["api.github.com", *plans]))
+    return _https(" ".join(["api.github.com", *plans]))
 
 
 def _pi(settings: UserSettings) -> list[str]:
@@ -107,6 +129,11 @@ def _opencode(settings: UserSettings) -> list[str]:
 def _of_provider(chosen: str, own: Mapping[str, str], settings: UserSettings, logins: Any) -> list[str]:
     """Where none that is known is chosen, the CLI picks among those that the user has set up."""
     known = {name: _https(hosts) for name, hosts in _MAKERS.items()} | {name: [url] for name, url in own.items() if url}
+    for name, hosts in _OF_A_LOGIN.items():
+        if _text(logins, name, "type") == "oauth":
+            known[name] = [*known[name], *_https(hosts)]
+    if domain := _text(logins, "github-copilot", "enterpriseUrl").removeprefix("https://").rstrip("/"):
+        known["github-copilot"] = [*known["github-copilot"], *_https(f"api.{domain} copilot-api.{domain}")]
     if chosen in known:
         return known[chosen]
     with_key = {name for name in known if settings.env.get(_KEYS.get(name, f"{name.upper()}_API_KEY"))}

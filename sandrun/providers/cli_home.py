@@ -19,9 +19,20 @@ class CliHome:
     settings: tuple[Path, ...]
     """Read-only, as they can name programs that the CLI would later run outside."""
     logins: tuple[Path, ...] = ()
-    """Writable, so that a refreshed token is not lost."""
+    """A sandbox gets copies, of which only renewed tokens come back."""
+    subscriptions: tuple[str, ...] = ()
+    """The entries of the first login file whose refresh tokens work only once."""
+    renewal_lock: Path | None = None
+    """The folder that the CLI makes beside that file while it renews them."""
+    login_advice: str
+    """How to log in so that a sandbox, which has no keyring, sees it."""
     variables: tuple[str, ...]
     """Glob patterns."""
+
+    def subscriptions_for(self, model: str | None) -> list[str]:
+        """A model that is written as `provider/name` uses only that provider's."""
+        provider, slash, _ = (model or "").partition("/")
+        return [each for each in self.subscriptions if each == provider or not slash]
 
 
 MODEL_KEYS = (
@@ -54,7 +65,10 @@ def claude_home(env: Mapping[str, str]) -> CliHome:
         folder=folder,
         sessions=folder / "projects",
         settings=(account, *within(folder, "settings.json CLAUDE.md agents commands skills rules plugins hooks")),
-        logins=(folder / ".credentials.json",),
+        logins=within(folder, ".credentials.json"),
+        subscriptions=("claudeAiOauth",),
+        renewal_lock=within(folder, ".oauth_refresh.lock")[0],
+        login_advice="run `claude setup-token`, and export its token as CLAUDE_CODE_OAUTH_TOKEN",
         variables=("ANTHROPIC_*", "CLAUDE_*", "DISABLE_*"),
     )
 
@@ -65,7 +79,9 @@ def codex_home(env: Mapping[str, str]) -> CliHome:
         folder=folder,
         sessions=folder / "sessions",
         settings=within(folder, "config.toml AGENTS.md rules prompts"),
-        logins=(folder / "auth.json",),
+        logins=within(folder, "auth.json"),
+        subscriptions=("tokens",),
+        login_advice='set `cli_auth_credentials_store = "file"` in its config.toml, and run `codex login`',
         variables=("OPENAI_*", "CODEX_*"),
     )
 
@@ -75,8 +91,11 @@ def pi_home(env: Mapping[str, str]) -> CliHome:
     return CliHome(
         folder=folder,
         sessions=folder / "sessions",
-        # A key in auth.json may be a shell command, so that is no more writable than the settings.
-        settings=within(folder, "auth.json settings.json models.json mcp.json AGENTS.md extensions skills prompts bin"),
+        settings=within(folder, "settings.json models.json mcp.json AGENTS.md extensions skills prompts bin"),
+        logins=within(folder, "auth.json"),
+        subscriptions=("anthropic", "openai-codex"),
+        renewal_lock=within(folder, "auth.json.lock")[0],
+        login_advice="use `/login` in pi",
         variables=("PI_*", *MODEL_KEYS),
     )
 
@@ -87,16 +106,18 @@ def opencode_home(env: Mapping[str, str]) -> CliHome:
     return CliHome(
         folder=folder,
         sessions=data,
-        # A login in auth.json may name remote config to load, so that is no more writable than the settings.
-        settings=(data / "auth.json", *within(folder, "opencode.json opencode.jsonc AGENTS.md agents commands skills")),
+        settings=within(folder, "opencode.json opencode.jsonc AGENTS.md agents commands skills"),
+        logins=within(data, "auth.json"),
+        subscriptions=("anthropic", "openai"),
+        login_advice="run `opencode auth login`",
         variables=("OPENCODE_*", "XDG_CONFIG_HOME", "XDG_DATA_HOME", *MODEL_KEYS),
     )
 
 
 def opencode_2_home(env: Mapping[str, str]) -> CliHome:
     """OpenCode 2 copies auth.json into its database of sessions, which a sandbox keeps with the run's record."""
-    shared = opencode_home(env)
-    return replace(shared, settings=tuple(file for file in shared.settings if file.name != "auth.json"))
+    advice = "OpenCode 2 keeps its logins among your sessions, so export an API key, such as OPENCODE_API_KEY"
+    return replace(opencode_home(env), logins=(), subscriptions=(), login_advice=advice)
 
 
 def gemini_home(env: Mapping[str, str]) -> CliHome:
@@ -106,6 +127,7 @@ def gemini_home(env: Mapping[str, str]) -> CliHome:
         sessions=folder / "tmp",
         settings=within(folder, "settings.json trustedFolders.json GEMINI.md .env policies commands extensions"),
         logins=within(folder, "oauth_creds.json google_accounts.json gemini-credentials.json"),
+        login_advice="export GEMINI_API_KEY, or put it in ~/.gemini/.env",
         variables=("GEMINI_*", "GOOGLE_API_KEY", "GOOGLE_GEMINI_*", "GOOGLE_GENAI_*", "GOOGLE_CLOUD_*"),
     )
 
@@ -116,5 +138,6 @@ def copilot_home(env: Mapping[str, str]) -> CliHome:
         folder=folder,
         sessions=folder / "session-state",
         settings=within(folder, "config.json settings.json mcp-config.json copilot-instructions.md agents skills"),
+        login_advice="export a token as COPILOT_GITHUB_TOKEN, such as the one that `gh auth token` prints",
         variables=("COPILOT_*", "GH_TOKEN", "GITHUB_TOKEN", "GH_HOST"),
     )

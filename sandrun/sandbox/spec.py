@@ -1,7 +1,7 @@
 """A sandbox, described without regard to what enforces it."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import field, replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -28,6 +28,15 @@ def bind_mounts(*paths: Path, writable: bool = False) -> list[Mount]:
 
 def tmpfs(path: Path) -> Mount:
     return Mount(path, None, writable=True)
+
+
+@light_dataclass
+class ShownLogin:
+    """An agent's copy of the user's login, which exists only while its command runs."""
+
+    mounts: list[Mount]
+    keep_in_step: Callable[[Command], Command]
+    """Adds to the wrapped command the work of making the copy and of saving its renewals."""
 
 
 class ContainerSpec(NamedTuple):
@@ -80,6 +89,11 @@ class Sandbox:
     """The host's folders that any sandbox may have written. Nothing in them decides what this one is shown."""
     around: Callable[[], AbstractAsyncContextManager[None]] | None = None
     """What the runner does before each command starts, and once its tree is gone."""
+    login: ShownLogin | None = None
+    login_hint: str | None = None
+    """For an agent that has no login file to show, in case it is then refused."""
+    on_secret: Callable[[str], None] | None = None
+    """Is told each token of a login that the sandbox is shown."""
 
     def plus(self, mounts: Iterable[Mount], env: Mapping[str, str] | None = None) -> "Sandbox":
         return replace(self, mounts=(*self.mounts, *mounts), env={**self.env, **(env or {})})
@@ -117,16 +131,12 @@ class Sandbox:
 
     def wrap(self, command: Command) -> Command:
         """The command's `env` is all that it will see."""
-        wrapped, around = self.backend.wrap(self, command), self.around
-        if around is None:
-            return wrapped
-
-        @asynccontextmanager
-        async def both() -> AsyncIterator[None]:
-            async with around(), wrapped.beside() if wrapped.beside else nullcontext():
-                yield
-
-        return replace(wrapped, beside=both)
+        wrapped = self.backend.wrap(self.plus(self.login.mounts) if self.login else self, command)
+        if self.around:
+            wrapped = wrapped.beside_also(self.around)
+        if self.login:
+            wrapped = self.login.keep_in_step(wrapped)
+        return wrapped
 
 
 def home() -> Path:

@@ -95,6 +95,12 @@ def test_a_used_file_may_only_narrow_the_list(project, keys, message):
 
 _PI = {".pi/agent/models.json": json.dumps({"providers": {"own": {"baseUrl": "http://pi.test:81/v1"}}})}
 _OPENCODE = '{// mine\n"provider": {"own": {"options": {"baseURL": "https://{env:WHERE}/v1"},}}, "model": "own/m"}'
+_LOGINS = {
+    ".claude/.credentials.json": '{"claudeAiOauth": {"refreshToken": "r"}}',
+    ".codex/auth.json": '{"tokens": {"refresh_token": "r"}}',
+    ".pi/agent/auth.json": '{"anthropic": {"type": "oauth"}}',
+    ".local/share/opencode/auth.json": '{"openai": {"type": "oauth"}}',
+}
 _CODEX = 'model_provider = "b"\n[model_providers]\na.base_url = "https://a.test"\nb.base_url = "https://b.test"'
 
 
@@ -108,6 +114,12 @@ _CODEX = 'model_provider = "b"\n[model_providers]\na.base_url = "https://a.test"
         ("codex", {}, {}, None, "api.openai.com:443 chatgpt.com:443 auth.openai.com:443"),
         ("gemini", {}, {".gemini/.env": "GOOGLE_GEMINI_BASE_URL='http://g.test'\n"}, None, "g.test:80"),
         ("copilot", {"COPILOT_PROVIDER_BASE_URL": "http://[::1]:9/v1"}, {}, None, "[::1]:9"),
+        ("copilot", {"GH_HOST": "a.test"}, {}, None, "a.test:443 api.a.test:443 copilot-api.a.test:443"),
+        ("claude", {"ANTHROPIC_BASE_URL": "https://a.test"}, _LOGINS, None, "a.test:443 platform.claude.com:443"),
+        ("codex", {"OPENAI_BASE_URL": "https://a.test"}, _LOGINS, None, "a.test:443 auth.openai.com:443"),
+        ("pi", {}, _LOGINS, "anthropic/m", "api.anthropic.com:443 platform.claude.com:443"),
+        ("pi", {}, {}, "anthropic/m", "api.anthropic.com:443"),
+        ("opencode", {}, _LOGINS, "openai/m", "api.openai.com:443 chatgpt.com:443 auth.openai.com:443"),
         ("pi", {}, _PI, "groq/m", "api.groq.com:443"),
         ("pi", {"XAI_API_KEY": "k"}, _PI, "bare", "api.x.ai:443 pi.test:81"),
         ("opencode", {"WHERE": "o.test"}, {".config/opencode/opencode.jsonc": _OPENCODE}, None, "o.test:443"),

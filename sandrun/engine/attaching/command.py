@@ -79,6 +79,10 @@ class Attachment:
     def _with_copy_of(self, settings: Path, sandbox: Sandbox) -> Sandbox:
         """The CLI saves by renaming, so the copy needs a whole folder. Nothing of that reaches the user's own."""
         scratch = Path(self.cleanup.enter_context(TemporaryDirectory(prefix="sandrun-", ignore_cleanup_errors=True)))
+        for mount in sandbox.login.mounts if sandbox.login else ():
+            if mount.source and mount.target == settings.parent:  # The copy of its login has such a folder already.
+                scratch = mount.source
+                scratch.mkdir(parents=True)
         if settings.is_file():
             shutil.copyfile(settings, scratch / settings.name)
         others = tuple(mount for mount in sandbox.mounts if mount.target != settings)

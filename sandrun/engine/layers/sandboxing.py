@@ -65,6 +65,7 @@ async def sandbox_for(attempt: AttemptContext, scope: Scope) -> Sandbox | None:
     if scope.sandbox is None or attempt.confinement is None:
         return None
     sandbox = await attempt.confinement.for_node(scope.sandbox, *_folder_and_branch(attempt, scope))
+    sandbox = replace(sandbox, on_secret=lambda token: attempt.recorder.masker.add_found([("login.token", token)]))
     return for_work_in(sandbox, scope.cwd, attempt.recorder.folder.artifacts)
 
 

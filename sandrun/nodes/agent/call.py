@@ -16,7 +16,7 @@ from sandrun.events import Usage
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.limits import MIB
 from sandrun.nodes.agent.billing import Billing, is_free
-from sandrun.nodes.agent.in_sandbox import in_sandbox
+from sandrun.nodes.agent.in_sandbox import in_sandbox, on_the_host, with_login_hint
 from sandrun.nodes.agent.messages import messages_in
 from sandrun.nodes.agent.watcher import AgentWatcher
 from sandrun.nodes.contexts import PrepareContext, RunContext, last_line, limit, timeout_error
@@ -74,6 +74,8 @@ def prepare_call(spec: "AgentNode", context: PrepareContext, provider: Provider)
     if context.sandbox:
         sandbox, command = with_program(context.sandbox, command)
         command = sandbox.wrap(command)
+    else:
+        command = on_the_host(command, context, provider, model)
     transcript = Transcript(prompt, spec.completion_signal, earlier.total if earlier else Usage())
     on_host = context.sandbox.on_host if context.sandbox else Path
     files = CliFiles({**context.env, **launch.env}, context.cwd, on_host, time.time())
@@ -84,7 +86,7 @@ def prepare_call(spec: "AgentNode", context: PrepareContext, provider: Provider)
     invocation = _Invocation(
         spec, provider, call, prompt, launch, command, transcript, warnings, files, messages, context.declared
     )
-    return Action(given, invocation.perform)
+    return with_login_hint(Action(given, invocation.perform), context.sandbox)
 
 
 def _allowed_commands(spec: "AgentNode", context: PrepareContext, provider: Provider) -> tuple[list[str], list[str]]:

@@ -1,0 +1,78 @@
+"""Of the calls that start while a login is due, one goes first and renews it. The others then find it fresh.
+
+Only claude waits for another process that is renewing. The other CLIs would all spend the one token, and fail.
+"""
+
+import asyncio
+import fcntl
+import math
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from sandrun.disk import try_lock
+from sandrun.logins.keeping import POLL_SECONDS_IF_DUE, RENEWAL_SECONDS, DueLogin, recover_copies
+from sandrun.logins.tokens import due_tokens, read_login
+from sandrun.process.spawn import Command
+from sandrun.providers.cli_home import CliHome
+
+_no_turns_until: dict[str, float] = {}
+"""For each token that has had its turn. One that is still due is not in use, and must not delay call after call."""
+
+
+def in_turn(command: Command, cli_home: CliHome, model: str | None, copies: Path) -> Command:
+    """`copies` is the folder in which sandboxes' copies of logins lie."""
+    entries = cli_home.subscriptions_for(model)
+    if not entries or not _due(file := cli_home.logins[0], entries):
+        return command
+    return command.beside_also(partial(_turn, file, entries, copies)).accompanied_by(DueLogin, str(file), entries)
+
+
+def _due(file: Path, entries: list[str]) -> dict[str, float]:
+    due = due_tokens(read_login(file), entries)
+    return {token: expiry for token, expiry in due.items() if _no_turns_until.get(token, 0) <= time.time()}
+
+
+def _stop_waiting_for(due: dict[str, float]) -> None:
+    """Some CLIs renew a token only once it has expired, so that moment starts one more turn."""
+    for token, expiry in due.items():
+        _no_turns_until[token] = expiry if expiry > time.time() else math.inf
+
+
+@asynccontextmanager
+async def _turn(file: Path, entries: list[str], copies: Path) -> AsyncIterator[None]:
+    """The turn is a lock on the login's folder, so it holds across runs and leaves no file there."""
+    recover_copies(copies)
+    due = _due(file, entries)
+    with ExitStack() as turn:
+        if due and await _take_or_await_turn(file.parent, turn):
+            ending = asyncio.create_task(_end_once_renewed(file, entries, due, turn))
+            turn.callback(ending.cancel)
+        else:
+            turn.close()
+            _stop_waiting_for(due)
+        yield
+
+
+async def _take_or_await_turn(folder: Path, turn: ExitStack) -> bool:
+    """Whether this call goes first. If not, the first has had its turn by the time that this returns."""
+    with suppress(OSError):  # NFS locks no folder.
+        lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        turn.callback(os.close, lock)
+        if try_lock(lock):
+            return True
+        deadline = time.monotonic() + RENEWAL_SECONDS
+        while not try_lock(lock, fcntl.LOCK_SH) and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_SECONDS_IF_DUE)
+    return False
+
+
+async def _end_once_renewed(file: Path, entries: list[str], due: dict[str, float], turn: ExitStack) -> None:
+    deadline = time.monotonic() + RENEWAL_SECONDS
+    while _due(file, entries) == due and time.monotonic() < deadline:
+        await asyncio.sleep(POLL_SECONDS_IF_DUE)
+    _stop_waiting_for(due)
+    turn.close()
