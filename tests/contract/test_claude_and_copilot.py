@@ -112,7 +112,20 @@ def test_a_spent_usage_window_gives_its_reset(cli):
 def test_a_long_sleep_is_stopped(cli):
     turn = {"status": 429, "headers": {"Retry-After": 40}, "body": {"error": {"message": "Slow down."}}}
     error = cli.run([turn], one_agent(stall_timeout="1s", timeout="30s")).exits(1).error
-    assert (error["type"], error["kind"], error["retry_at"], len(cli.requests)) == ("AgentError", "rate_limit", None, 1)
+    assert (error["type"], error["kind"], len(cli.requests)) == ("AgentError", "rate_limit", 1)
+    # copilot's stream does not show the header, and claude adds up to a quarter to it.
+    assert error["retry_after"] is None if cli.name == "copilot" else 30 < error["retry_after"] <= 50
+
+
+@claude
+def test_a_monthly_spend_limit_is_quota(cli):
+    cli.env["CLAUDE_CODE_OAUTH_TOKEN"] = cli.env.pop("ANTHROPIC_API_KEY")
+    limit = {"status": "rejected", "representative-claim": "overage", "overage-status": "rejected"}
+    limit["overage-disabled-reason"] = "org_level_disabled_until"
+    headers = {f"anthropic-ratelimit-unified-{name}": value for name, value in limit.items()}
+    turn = {"status": 429, "headers": headers, "body": {"error": {"type": "rate_limit_error", "message": "Over."}}}
+    error = cli.run([turn], one_agent()).exits(1).error
+    assert (error["kind"], error["retryable"]) == ("quota", False)
 
 
 @copilot

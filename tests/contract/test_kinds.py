@@ -32,3 +32,10 @@ def test_an_answer_or_a_tools_output_that_talks_of_failures_is_none(cli):
         [cli.shell_turn(f"echo '{talk}'; echo '{talk}' >&2; false"), {"text": talk}], one_agent(on_denied="warn")
     )
     assert ran.exits(0).output == talk
+
+
+def test_a_prompt_that_is_too_long_for_a_local_server_is_a_request(cli):
+    message = "request (4825 tokens) exceeds the available context size (256 tokens), try increasing it"
+    turn = {"status": 400, "body": {"error": {"code": 400, "message": message, "type": "exceed_context_size_error"}}}
+    error = cli.run([turn], one_agent()).exits(1).error
+    assert (error["kind"], error["retryable"]) == ("request", False), error["message"]
