@@ -407,7 +407,7 @@ class SnapshotTaken(Event, on_disk="snapshot_taken"):
 
     snapshot: Snapshot
     own_files: Safe[tuple[str, ...]] = ()
-    """Those that sandrun's output goes to, which no snapshot holds."""
+    """Those that sandrun's output goes to, which no snapshot holds. An attempt names each once."""
 
 
 @keyword_dataclass

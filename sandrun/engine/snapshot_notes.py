@@ -20,9 +20,11 @@ class SnapshotNotes:
 
     def _note(self, snapshot: Snapshot) -> None:
         own_files = set(self._attempt.snapshots.sorter.own_files[snapshot.repository])
-        if self._last.get(snapshot.repository) != (snapshot, own_files):
+        last, noted_files = self._last.get(snapshot.repository, (None, set()))
+        if (last, noted_files) != (snapshot, own_files):
             self._last[snapshot.repository] = snapshot, own_files
-            self._attempt.recorder.emit(SnapshotTaken(snapshot=snapshot, own_files=tuple(sorted(own_files))))
+            new_files = tuple(sorted(own_files - noted_files))
+            self._attempt.recorder.emit(SnapshotTaken(snapshot=snapshot, own_files=new_files))
 
     async def note_ending(self) -> None:
         """A tree stays as its last node left it, so that what a person did since counts as an outside change."""

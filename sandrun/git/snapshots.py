@@ -127,6 +127,13 @@ class Snapshots:
         files = await self._git.run(repository, "rev-parse", "--verify", f"{commit}^{{tree}}")
         return Snapshot(repository, files.text, commit, branch)
 
+    async def assemble(self, tree: str, commit: str | None, contents: Mapping[str, str | None]) -> str:
+        """The id of the files of `commit` with `contents` on top. It reads no file, and needs none of their objects."""
+        index = _PrivateIndex(self._git, tree, self._scratch / "assembled")
+        tree_id = await index.assemble(commit, contents)
+        self._adopt_objects(index.folder)
+        return tree_id
+
     async def changes(self, before: Snapshot, after: Snapshot) -> tuple[FileChange, ...]:
         """Raises GitError if the repository has dropped a commit that one of the two rests on."""
         if before.id == after.id:
@@ -190,6 +197,12 @@ class _PrivateIndex:
             self.tree_id = await self._run("write-tree", "--missing-ok")
             self._is_filled = True
         self.status, self.files = status, files
+
+    async def assemble(self, commit: str | None, contents: Mapping[str, str | None]) -> str:
+        self.folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        await self._run("read-tree", commit or "--empty")
+        await self._apply(contents)
+        return await self._run("write-tree", "--missing-ok")
 
     async def _apply_since(self, earlier: Status, files: Mapping[str, Sorting]) -> None:
         restored = {path: earlier.committed[path] for path in self.files.keys() - files.keys()}

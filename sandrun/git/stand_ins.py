@@ -64,6 +64,10 @@ def is_unread(content: str | None) -> bool:
     return (content or "").startswith(_UNREAD)
 
 
+def unread_stand_in(about: os.stat_result, id_length: int) -> str:
+    return _padded(f"{_UNREAD}{about.st_size:016x}{about.st_ctime_ns % 2**64:016x}", id_length)
+
+
 def may_be_only_touched(change: FileChange) -> bool:
     """Whether its earlier content was never read, and it has the same size now."""
     with suppress(OSError):
@@ -124,8 +128,8 @@ class FileSorter:
 
     async def _of_file(self, tree: str, path: str, about: os.stat_result, status: Status) -> str:
         # A secret's length stays unknown. Its time is the one that a copy keeps, so that a run can be moved.
-        secret = _padded(f"{_SECRET}{0:016x}{about.st_mtime_ns % 2**64:016x}", status)
-        unread = _padded(f"{_UNREAD}{about.st_size:016x}{about.st_ctime_ns % 2**64:016x}", status)
+        secret = _padded(f"{_SECRET}{0:016x}{about.st_mtime_ns % 2**64:016x}", status.id_length)
+        unread = unread_stand_in(about, status.id_length)
         earlier = self._earlier_stand_ins[tree].get(path)
         is_untracked = status.committed[path] is None
         is_untouched = is_untracked and about.st_ctime < self._run_began
@@ -166,10 +170,10 @@ async def _of_folder(folder: str, status: Status, nested_repository: NestedRepos
     try:
         files_id, commit = await nested_repository(folder)
     except GitError:
-        return _padded(_NESTED, status)
+        return _padded(_NESTED, status.id_length)
     if commit and len(commit) == status.id_length:
         return f"{SUBMODULE_MODE}:{commit}"
-    return _padded(_NESTED + files_id[:32], status)
+    return _padded(_NESTED + files_id[:32], status.id_length)
 
 
 def _looks_secret(content: bytes) -> bool:
@@ -179,8 +183,8 @@ def _looks_secret(content: bytes) -> bool:
     return b"\0" not in content and any(credentials_in_text(from_bytes(content)))
 
 
-def _padded(stand_in: str, status: Status) -> str:
-    return stand_in.ljust(len(SUBMODULE_MODE) + 1 + status.id_length, "0")
+def _padded(stand_in: str, id_length: int) -> str:
+    return stand_in.ljust(len(SUBMODULE_MODE) + 1 + id_length, "0")
 
 
 def _lstat(file: str) -> os.stat_result | None:

@@ -1,8 +1,8 @@
-"""The files that commands such as `report -o` wrote for a run. To a resume they are no change to the tree."""
+"""The files that `report -o` and the like wrote, or an export left out. To a resume they are no change."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +16,11 @@ _LIST = "written-files"
 def note_written(folder: RunFolder, file: Path) -> None:
     file = file.resolve()
     if repository := repository_of(file.parent):
-        append_lines(folder.path / _LIST, [json.dumps([repository, os.path.relpath(file, repository)])])
+        note_as_no_change(folder, repository, [os.path.relpath(file, repository)])
+
+
+def note_as_no_change(folder: RunFolder, tree: str, paths: Iterable[str]) -> None:
+    append_lines(folder.path / _LIST, [json.dumps([tree, path]) for path in paths])
 
 
 def written_files(folder: RunFolder) -> Iterator[tuple[str, str]]:

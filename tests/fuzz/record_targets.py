@@ -32,7 +32,7 @@ def archive(data):
             opened.unpack(unpacked)
             about, root = opened.manifest, f"{folder}/checkout"
             run, moves = RunFolder(Path(folder, "runs", about.run_id)), {about.home: folder, about.root: root}
-            Rewriter(unpacked / "record", run, root, Relocation(moves), opened.grow, None, {}, "", set()).rewrite()
+            Rewriter(unpacked / "record", run, root, Relocation(moves), opened.grow, None, set(), "", set()).rewrite()
             course_of(unpacked / "record/events.jsonl")
 
 

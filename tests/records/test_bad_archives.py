@@ -4,6 +4,8 @@ import json
 import stat
 import struct
 import zipfile
+from functools import reduce
+from operator import getitem
 
 import pytest
 
@@ -88,8 +90,14 @@ def test_a_member_that_is_not_the_runs_to_write(exported, tmp_path, more, said):
         ("worktree_opened", ["worktree", "repository"], "{side}"),
         ("worktree_opened", ["worktree", "copies"], ["../beside"]),
         ("worktree_opened", ["worktree", "branch"], "--force"),
-        ("tree_left", ["tree", "dirty"], {"../beside": [None, None]}),
-        ("tree_left", ["tree", "commit"], "--output=x"),
+        ("snapshot_taken", ["snapshot", "repository"], "{side}"),
+        ("snapshot_taken", ["snapshot", "id"], "--output=x"),
+        ("snapshot_taken", ["snapshot", "commit"], "--output=x"),
+        ("snapshot_taken", ["own_files"], ["../beside"]),
+        ("node_finished", ["snapshot", "branch"], "--force"),
+        ("node_finished", ["changes", 0, "path"], "../beside"),
+        ("node_finished", ["changes", 0, "after"], "100644:--output=x"),
+        ("branches_left", ["tips"], {"main": "--output=x"}),
     ],
 )
 def test_a_record_that_names_what_is_not_the_runs(exported, tmp_path, event, keys, value):
@@ -103,8 +111,8 @@ def with_field(archive, folder, event, keys, value):
         if name != "record/events.jsonl":
             return data
         events = list(map(json.loads, data.splitlines()))
-        fields = next(each for each in events if each["type"] == event and each[keys[0]])
-        (fields[keys[0]] if keys[1:] else fields)[keys[-1]] = value
+        fields = next(each for each in events if each["type"] == event and (each[keys[0]] or not keys[1:]))
+        reduce(getitem, keys[:-1], fields)[keys[-1]] = value
         return "".join(json.dumps(each) + "\n" for each in events)
 
     return altered(archive, folder / "bad.zip", change=change)
@@ -112,10 +120,33 @@ def with_field(archive, folder, event, keys, value):
 
 def test_a_record_that_leads_through_a_committed_link_is_taken_out_again(exported, tmp_path):
     other = elsewhere(exported[1], name="a third")
-    bad = with_field(exported[0], tmp_path, "tree_left", ["tree", "dirty"], {"out/marks": [None, None]})
+    bad = with_field(exported[0], tmp_path, "node_finished", ["changes", 0, "path"], "out/marks")
     assert "not the run's to use" in other.sandrun("import", bad).exits(2).err
     assert (other.run_folders, other.git("branch", "--format=%(refname:short)")) == ([], "main\n")
     other.sandrun("import", exported[0]).exits(0)
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        {"files": {"../beside": None}},
+        {"files": {".git/config": "100644:" + "1" * 40}},
+        {"files": {"a": "040000:" + "1" * 40}},
+        {"unread": ["/etc/passwd"]},
+        {"worktree": ".."},
+        {"commit": "--empty"},
+        {"commit": "1" * 40},
+    ],
+)
+def test_a_snapshot_that_lists_what_is_not_the_runs(exported, tmp_path, listed):
+    def change(name, data):
+        if name != "manifest.json":
+            return data
+        manifest = json.loads(data)
+        manifest["snapshots"][0] |= listed
+        return json.dumps(manifest)
+
+    assert "the archive is refused" in refusal(exported[1], altered(exported[0], tmp_path / "bad.zip", change=change))
 
 
 @pytest.mark.parametrize("part", ["manifest.json", "record/events.jsonl", "commits.bundle"])

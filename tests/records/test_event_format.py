@@ -18,7 +18,6 @@ RELEASED = {
     "node_activity": events.NodeActivity,
     "loop_sized": events.LoopSized,
     "usage_reported": events.UsageReported,
-    "tree_noted": events.TreeNoted,
     "branch_started": events.BranchStarted,
     "node_finished": events.NodeFinished,
     "checkout_noted": events.CheckoutNoted,

@@ -177,14 +177,72 @@ def test_an_export_holds_no_copy_ignored_file_or_login_and_names_what_is_not_mas
 
 
 @pytest.mark.slow
-def test_set_up_runs_again_once_if_its_ignored_files_stayed_behind(repo):
+def test_set_up_that_says_it_is_idempotent_runs_again_once_if_its_ignored_files_stayed_behind(repo):
     repo.shell("echo packages >> .gitignore; git commit -qam Ignore; git push -q origin main").exits(0)
-    flow = IN_A_WORKTREE.replace("      edit:", "      install: {run: mark install; touch packages}\n      edit:")
+    set_up = """
+      install: {run: mark install; touch packages, idempotent: true}
+      other: {run: mark other}
+      edit:"""
+    flow = IN_A_WORKTREE.replace("\n      edit:", set_up)
     repo.run(flow.replace("switch go", "switch go && cat packages")).exits(1)
     assert "git ignores them: packages" in repo.sandrun("export", "last", "-o", repo.side / "run.zip").err
-    (other := move(repo)).resume().exits(1)
+    other = move(repo)
+    assert "these commands do not run again: other" in other.resume().exits(1).err
     finish(other)
     assert other.marks == ["install", "test", "test"]
+
+
+CHECKED = """
+nodes:
+  edit:
+    run: mark edit; echo more >> tracked.txt; rm doomed.txt; mkdir -p a/b; head -c 17000000 /dev/zero > a/b/huge
+    check: mark check
+  test: {run: mark test; switch go}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("around", ["", "worktree: {merge: true}"])
+def test_a_pass_holds_over_two_moves_whatever_private_or_huge_files_there_are(repo, around):
+    repo.shell("echo PASSWORD=Hidden1 > .env; echo mine > notes.txt").exits(0)
+    repo.run(around + CHECKED).exits(1)
+    second = move(repo)
+    second.write(".env", "PASSWORD=another\n")
+    assert "was changed" not in second.resume().exits(1).err and second.marks == ["test"]
+    archive, third = export(second), elsewhere(second, name="a third")
+    third.sandrun("import", archive).exits(0)
+    assert "was changed" not in finish(third).err and third.marks == ["test", "test"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_change_before_or_after_the_move_is_named_and_checked(repo, when):
+    repo.run(CHECKED.replace("mark edit;", "").replace("    check:", "    idempotent: false\n    check:")).exits(1)
+    change = "echo mine >> tracked.txt; echo 1 | dd of=a/b/huge conv=notrunc"
+    repo.shell(change if when == "before" else "true").exits(0)
+    other = move(repo)
+    other.shell(change if when == "after" else "true").exits(0)
+    assert "since the last attempt: a/b/huge, tracked.txt" in finish(other).err
+    assert other.marks == ["check", "test"]
+
+
+@pytest.mark.slow
+def test_the_edits_of_an_agent_that_was_killed_count_as_its_changes_after_a_move(repo):
+    fake_claude(repo, "os.system('echo fix > fix.txt; mark fixed; await go'); answer('Done')")
+    repo.write("notes.txt", "mine\n")
+    running = repo.start_run("nodes: {fix: {agent: claude, prompt: Fix., expect: {changes: true}}}")
+    wait_for(lambda: "fixed" in repo.marks)
+    running.kill()
+    running.wait()
+    finish(move(repo))
+
+
+def test_an_export_holds_no_earlier_version_of_a_file_and_no_login_that_a_node_edited(repo):
+    repo.shell("echo Hidden1 > draft.txt; echo Hidden2 > .env").exits(0)
+    repo.run("nodes: {edit: {run: echo more >> .env; false}}").exits(1)
+    (repo.dir / "draft.txt").unlink()
+    with zipfile.ZipFile(export(repo)) as zipped:
+        assert [name for name in zipped.namelist() if "snapshots" in name or b"Hidden" in zipped.read(name)] == []
 
 
 @pytest.mark.slow

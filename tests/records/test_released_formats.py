@@ -50,11 +50,12 @@ def test_format_1_with_worktrees_opens_whole_and_resumes_with_its_work(project, 
     assert (project.marks, project.git("show", "main:draft.txt")) == ([], "draft\n")
 
 
-def test_a_check_in_an_old_record_runs_again_after_a_later_change(project, kept_worktree):
+def test_a_command_in_an_old_record_is_asked_about_after_a_later_change(project, kept_worktree):
     project.resume().exits(1)
     (kept_worktree / "draft.txt").write_text("spoilt\n")
     project.flip("go")
-    assert (project.resume().exits(1).error["node"], project.marks) == ("check", ["check"])
+    assert "--from check" in project.resume().exits(2).err
+    assert (project.resume("--from", "check").exits(1).error["node"], project.marks) == ("check", ["check"])
 
 
 def test_format_1_opens_whole(project, run_id):

@@ -69,7 +69,7 @@ async def open_bundle(git: Git, repository: str, manifest: Manifest, bundle: Pat
         fix = "if this is a shallow or an old clone of the right one, fetch more, as with `git fetch --unshallow`"
         raise RepositoryError(f"the run is of another repository: {repository} lacks {manifest.anchors[0]}; {fix}")
     scratch = await _borrowing_from(git, repository, bundle.parent)
-    tips = {*manifest.branches.values(), *(tree.commit for tree in manifest.trees if tree.commit)}
+    tips = manifest.commits
     if tips and not anchors:
         refuse("it does not say which repository it is of")
     if bundle.exists() and (fault := await _limit_passed_by(git, repository, bundle)):

@@ -4,23 +4,24 @@ import os
 import re
 import stat
 import tempfile
+from collections import defaultdict
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sandrun.disk import PRIVATE_FILE
+from sandrun.engine.resuming.format_1.notes import last_notes
 from sandrun.engine.resuming.history import History
 from sandrun.engine.survivors import end_survivors
 from sandrun.errors import GitError, RepositoryError, SandboxError, UsageError
-from sandrun.events import Event, NodeFinished, Worktree
+from sandrun.events import Event, FileChange, NodeFinished, Snapshot, Worktree
 from sandrun.git.caches import is_cache
 from sandrun.git.calls import SUBMODULE_MODE, Git
 from sandrun.git.committing import uncommitted
-from sandrun.git.contents import WITH_SECRET, Contents, is_named_by_time
 from sandrun.git.copies import is_copy
 from sandrun.git.layout import layout_of, repository_of
 from sandrun.git.recovery import recover
-from sandrun.git.trees import Trees
+from sandrun.git.stand_ins import FileSorter, is_unread, stands_for_secret
 from sandrun.git.worktrees import is_intact
 from sandrun.maintenance.archive import sessions
 from sandrun.maintenance.archive.bundles import write_bundle
@@ -28,8 +29,9 @@ from sandrun.maintenance.archive.claims import claim_idle_run
 from sandrun.maintenance.archive.container import BUNDLE, begins_like_an_archive, write_archive
 from sandrun.maintenance.archive.folders import walk
 from sandrun.maintenance.archive.journal import lies_in
-from sandrun.maintenance.archive.manifest import Manifest, Tree
+from sandrun.maintenance.archive.manifest import ListedSnapshot, Manifest, Tree
 from sandrun.maintenance.archive.paths import is_inside, link_stays_inside, moves_with_record
+from sandrun.maintenance.archive.snapshots import Contents, Listing, list_present, list_recorded
 from sandrun.maintenance.clean import git_for
 from sandrun.masking import Masker
 from sandrun.process.spawn import Spawner
@@ -85,14 +87,22 @@ class _Packer:
         self, folder: RunFolder, target: Path, spawner: Spawner, confinement: Confinement, masker: Masker
     ) -> None:
         self._folder, self._target, self._spawner, self._confinement = folder, target, spawner, confinement
-        self._git, self._history = Git(spawner, notes=folder.git_notes), History(folder.path)
+        self._git, self._history = Git(spawner, notes=folder.git_notes), History()
         self._edited: dict[str, list[str]] = {}
         """By a node's folder, the files that its diff may show."""
+        self._first_changes: dict[str, dict[str, FileChange]] = defaultdict(dict)
+        """By tree and path."""
         self._state = folder.read(self._remember)
-        self._on_disk = Contents((), masker.holds_secret, self._state.created.time)
-        self._on_disk.noted = self._history.noted_contents()
-        for tree, path in written_files(folder):
-            self._history.own_files[tree].add(path)
+        self._sorter = FileSorter(masker.holds_secret, self._state.created.time, own_output=())
+        self._format_1_notes = last_notes(folder.path)
+        self._own_files = set(written_files(folder))
+        """Each as its tree and its path there."""
+        for tree, past in self._history.trees.items():
+            self._own_files.update((tree, path) for path in past.own_files)
+        for tree, note in self._format_1_notes.items():
+            self._own_files.update((tree, path) for path in note.own_files)
+        self._present: dict[str, tuple[Tree, Contents]] = {}
+        """The trees whose files come along, by folder."""
         self._worktrees = [each.worktree for each in self._state.worktrees.by_folder.values()]
         self._with_copies = list({each.copies: each for each in self._worktrees}.values())
         self._repository = repository_of(Path(self._state.created.directory))
@@ -103,8 +113,11 @@ class _Packer:
 
     def _remember(self, event: Event) -> None:
         self._history.apply(event)
-        if isinstance(event, NodeFinished) and event.folder and event.changes:
-            self._edited[event.folder] = [change.path for change in event.changes]
+        if isinstance(event, NodeFinished) and event.changes:
+            for change in event.changes:
+                self._first_changes[change.repository].setdefault(change.path, change)
+            if event.folder:
+                self._edited[event.folder] = [change.path for change in event.changes]
 
     def _is_copy(self, path: str) -> bool:
         return any(is_copy(worktree, path) for worktree in self._with_copies)
@@ -136,7 +149,7 @@ class _Packer:
     def _require_one_repository(self) -> None:
         folder, worktrees = self._folder, self._state.worktrees
         repositories = {*worktrees.checkouts, *(each.repository for each in self._worktrees)}
-        trees = self._history.trees - worktrees.by_folder.keys() - {self._repository}
+        trees = {*self._history.trees, *self._first_changes} - worktrees.by_folder.keys() - {self._repository}
         if not os.path.isdir(self._root) or (self._root in trees | repositories and not self._repository):
             raise RepositoryError(f"run {folder.id} ran in {self._root}, which is gone")
         others = {tree for tree in trees if not lies_in(tree, self._root, folder.worktrees, folder.artifacts)}
@@ -163,15 +176,13 @@ class _Packer:
                 manifest.trees.append(await self._tree(worktree, len(manifest.trees)))
             elif os.path.isdir(worktree.folder):
                 self.exported.left_out.append(worktree.folder)
-        moves = [move for record in history.moves.get(root, []) if (move := record.event.move)]
+        manifest.snapshots = await self._list_snapshots()
+        moves = [record.event.move for record in history.trees[root].moves if record.event.move]
         names = {name for each in self._worktrees for name in (each.branch, each.target)}
         names |= {each.branch for each in manifest.trees} | {move.branch for move in moves}
-        listed = await git.run(root, "for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/heads")
-        pairs = (line.split(" ") for line in listed.text.split("\n") if line)
-        manifest.branches = {name: commit for name, commit in pairs if name in names}
-        noted = [commit for left in history.left.values() for commit in (left.tree.commit, *left.tips.values())]
-        bases, heads = (each.base for each in self._worktrees), (each.commit for each in manifest.trees)
-        tips = list(filter(None, [*manifest.branches.values(), *heads, *bases, *noted]))
+        manifest.branches = {name: tip for name, tip in (await git.branch_tips(root)).items() if name in names}
+        noted = self._noted_commits()
+        tips = [*sorted(manifest.commits), *(each.base for each in self._worktrees), *noted]
         checkouts = (each.commit for each in self._state.worktrees.checkouts.values())
         for candidate in filter(None, [*checkouts, *(move.old_commit for move in moves[:1]), *noted[:1], "HEAD"]):
             if start := await git.commit_named(root, candidate):
@@ -180,14 +191,57 @@ class _Packer:
         if bundle.exists():
             self.files[BUNDLE] = bundle
 
+    def _noted_commits(self) -> list[str]:
+        """Where the last attempt left the run's trees and branches. The checkout comes first."""
+        commits: list[str | None] = []
+        for tree in (self._root, *self._state.worktrees.by_folder):
+            past = self._history.trees[tree]
+            if past.snapshot:
+                commits.append(past.snapshot.commit)
+            commits += (past.tips or {}).values()
+            if note := self._format_1_notes.get(tree):
+                commits += [note.commit, *note.tips.values()]
+        return list(filter(None, commits))
+
     def _has_worked_in_checkout(self) -> bool:
         """A run that was killed, or that an earlier release recorded, may have done so without a word of it."""
-        history, records = self._history, self._history.records.values()
-        is_named = any(each.event.tree == self._root for each in records) or history.moves.get(self._root)
-        return bool(is_named or self._made_in(self._root) or not self._worktrees or self._state.status == "crashed")
+        history = self._history
+        is_named = any(each.event.tree == self._root for each in (history.records | history.provisional).values())
+        has_changed_it = history.trees[self._root].moves or self._first_changes[self._root]
+        return bool(is_named or has_changed_it or not self._worktrees or self._state.status == "crashed")
 
-    def _made_in(self, tree: str) -> set[str]:
-        return {each.path for changes in self._history.changes.values() for each in changes if each.repository == tree}
+    def _name_of(self, tree: str) -> str | None:
+        return None if tree == self._root else os.path.relpath(tree, self._folder.worktrees)
+
+    async def _list(self, snapshot: Snapshot | None) -> Listing | None:
+        if snapshot is None:
+            return None
+        return await list_recorded(self._git, self._root, self._folder.snapshots, snapshot)
+
+    async def _list_snapshots(self) -> list[ListedSnapshot]:
+        """The last of each tree in which the run may go on, and those before the nodes that a kill cut off."""
+        history, worktrees = self._history, self._state.worktrees.by_folder
+        trees = [self._root, *(folder for folder, each in worktrees.items() if not each.finished)]
+        snapshots = [*(history.trees[tree].snapshot for tree in trees), *history.cut_off.values()]
+        listed = []
+        for snapshot in dict.fromkeys(each for each in snapshots if each and each.repository in trees):
+            if listing := await self._list(snapshot):
+                listed.append(self._as_it_moves(snapshot, listing.files))
+        return listed
+
+    def _as_it_moves(self, snapshot: Snapshot, files: Contents) -> ListedSnapshot:
+        """Without the files that stay behind on purpose, as their absence is no change."""
+        top, unread = snapshot.repository, []
+        if top in self._present:
+            tree, present = self._present[top]
+            private = set(tree.private)
+            files = {path: content for path, content in files.items() if path not in private}
+            unread = [path for path, content in files.items() if is_unread(content) and content == present.get(path)]
+        elif top == self._root:
+            files = {}
+        files = {path: content for path, content in files.items() if is_inside(path)}
+        name = self._name_of(top)
+        return ListedSnapshot(worktree=name, id=snapshot.id, commit=snapshot.commit, files=files, unread=unread)
 
     async def _tree(self, worktree: Worktree | None, index: int) -> Tree:
         top = worktree.folder if worktree else self._root
@@ -196,25 +250,32 @@ class _Packer:
         layout, has_conflict = layout_of(top), any("U" in state or state in ("AA", "DD") for state, _ in changes)
         if has_conflict or layout.is_merging() or layout.is_rebasing():
             raise RepositoryError(f"{top} is in the middle of a merge or a rebase; finish or abort it, then export")
-        name = os.path.relpath(top, self._folder.worktrees) if worktree else None
-        tree = Tree(worktree=name, branch=await git.branch_of(top), commit=await git.commit_named(top, "HEAD"))
-        now, made = await Trees(git, self._on_disk).state(top), self._made_in(top)
-        contents = {path: content or "" for path, (_, content) in now.dirty.items()}
+        now = await list_present(git, top, self._sorter, await self._list(self._history.trees[top].snapshot))
+        tree = Tree(worktree=self._name_of(top), branch=now.branch, commit=now.commit)
+        self._present[top] = tree, now.files
+        users_own = self._users_own(top, now.files)
         for state, path in changes:
-            file, has_secret = Path(top, path), contents.get(path, "").startswith(WITH_SECRET)
-            is_unread = is_named_by_time(contents.get(path, ""))
-            is_users_own = state == "??" and path not in made and (has_secret or is_unread or _ENV_FILE.search(path))
-            if is_users_own or (state[0] in "?A" and self._is_copy(path)):
+            is_untracked = state == "??"
+            if (is_untracked and path in users_own) or (state[0] in "?A" and self._is_copy(path)):
                 tree.private.append(path)
-            elif state != "??" or not (is_cache(path) or path in self._history.own_files[top]):
+            elif not (is_untracked and (is_cache(path) or (top, path) in self._own_files)):
                 self._add_change(tree, f"trees/{index}", Path(top), state, path)
-                self.exported.with_secrets += [str(file)] * has_secret
-        submodules = (f"{top}/{path}" for path, content in contents.items() if content.startswith(SUBMODULE_MODE))
-        self.exported.left_out += [each for each in submodules if each not in self.exported.left_out]
-        self.exported.private += [path for path in tree.private if path not in self.exported.private]
+                if stands_for_secret(now.files.get(path)):
+                    self.exported.with_secrets.append(f"{top}/{path}")
+        repositories = (f"{top}/{path}" for path, content in now.files.items() if _is_repository(top, path, content))
+        self.exported.left_out += [each for each in repositories if each not in self.exported.left_out]
+        self.exported.private = list(dict.fromkeys([*self.exported.private, *tree.private]))
         tree.ignored = await self._ignored(git, top)
         self.exported.ignored += [path for path in tree.ignored if path not in self.exported.ignored]
         return tree
+
+    def _users_own(self, top: str, files: Contents) -> set[str]:
+        """Those that may be the user's logins or data. A node's edit makes data its work, but never a login."""
+        edited = self._first_changes[top].keys()
+        made = {path for path, change in self._first_changes[top].items() if change.before is None}
+        logins = {path for path, content in files.items() if stands_for_secret(content) or _ENV_FILE.search(path)}
+        data = {path for path, content in files.items() if is_unread(content)}
+        return (logins - made) | (data - edited)
 
     def _add_change(self, tree: Tree, part: str, top: Path, state: str, path: str) -> None:
         file = top / path
@@ -241,3 +302,7 @@ class _Packer:
         in_store = file.is_relative_to(self._folder.home) and not file.is_relative_to(self._folder.worktrees)
         is_ours = in_store or self._folder.home.is_relative_to(file)
         return not is_ours and file.lstat().st_ctime >= self._state.created.time
+
+
+def _is_repository(top: str, path: str, content: str | None) -> bool:
+    return (content or "").startswith(SUBMODULE_MODE) and os.path.isdir(f"{top}/{path}")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sandrun.disk import PRIVATE_FOLDER, make_ignored_folder
+from sandrun.engine.resuming.format_1.notes import TreeNote, last_notes
 from sandrun.engine.resuming.history import History
 from sandrun.engine.resuming.relocation import Relocation
 from sandrun.errors import GitError, RecordAccessError, RepositoryError, SandboxError
@@ -17,23 +18,25 @@ from sandrun.git import worktrees
 from sandrun.git.calls import Git
 from sandrun.git.copies import copy_missing, is_copy
 from sandrun.git.layout import repository_of
+from sandrun.git.snapshots import Snapshots
 from sandrun.maintenance.archive import sessions
 from sandrun.maintenance.archive.branches import Tips, plan_branches
 from sandrun.maintenance.archive.bundles import open_bundle
 from sandrun.maintenance.archive.claims import claim_idle_run
 from sandrun.maintenance.archive.container import BUNDLE, Archive, open_archive
 from sandrun.maintenance.archive.journal import Rewriter, course_of
-from sandrun.maintenance.archive.manifest import Tree
+from sandrun.maintenance.archive.manifest import ListedSnapshot, Tree
 from sandrun.maintenance.archive.paths import refuse
-from sandrun.maintenance.archive.trees import ArrivingTree, look_at, unchanged_since
+from sandrun.maintenance.archive.snapshots import Listing, list_present, list_recorded, plain_sorter, rebuild
+from sandrun.maintenance.archive.trees import ArrivingTree, require_short_list, unchanged_since
 from sandrun.maintenance.clean import git_for
 from sandrun.process.spawn import Spawner
 from sandrun.records.answers import AnswerFiles
 from sandrun.records.imports import ImportNote
 from sandrun.records.state import RunState
-from sandrun.records.store import Store
+from sandrun.records.store import RunFolder, Store
 from sandrun.records.worktrees import KEPT_SUFFIX, kept_folder
-from sandrun.records.written_files import note_written
+from sandrun.records.written_files import note_as_no_change, note_written
 from sandrun.sandbox.confinement import Confinement
 from sandrun.text import some
 
@@ -68,8 +71,10 @@ class _Importer:
         self._git = Git(self._spawner, notes=scratch / "steps")
         self._confinement = Confinement(self._spawner, store.home)
         held.push_async_callback(self._confinement.stop)
-        self._older, self._leaving = History(self._folder.path), list[Worktree]()
+        self._older, self._leaving = History(), list[Worktree]()
         """What the store's own copy of the run says, and its worktrees."""
+        self._older_notes: dict[str, TreeNote] = {}
+        """What it says in place of snapshots, if it is of format 1."""
         self._branches: dict[str, Tips] = {}
         self._trees: list[tuple[ArrivingTree, Worktree | None]] = []
 
@@ -89,6 +94,7 @@ class _Importer:
         async with AsyncExitStack() as undo:
             await self._place(imported, local is not None, undo)
             rewriter.check_links()
+            rewriter.rename_snapshots(await self._rebuild_snapshots())
             for worktree in filter(None, (worktree for _, worktree in self._trees)):
                 copy_missing(worktree)
             if local:
@@ -96,6 +102,8 @@ class _Importer:
             self._store.adopt(self._scratch / "record", self._folder)
             undo.pop_all()
         note_written(self._folder, file)
+        for tree in manifest.trees:
+            note_as_no_change(self._folder, str(self._top_of(tree)), tree.private)
         if rewriter.lost_sessions:
             fix = "if a later node carries one on, resume with --from the node that began it"
             imported.notes.append(f"the sessions of {some(list(rewriter.lost_sessions))} stayed behind; {fix}")
@@ -106,15 +114,15 @@ class _Importer:
             return None
         claim_idle_run(self._folder, self._held)
         local = self._folder.read(self._older.apply)
+        self._older_notes = last_notes(self._folder.path)
         self._leaving = [each.worktree for each in local.worktrees.by_folder.values() if each.is_kept]
         return local
 
     async def _rewriter(self, workflow: Path | None, local: RunState | None) -> Rewriter:
-        own_files = {str(self._top_of(tree)): list(tree.private) for tree in self._manifest.trees}
-        if len(own_files) < len(self._manifest.trees):
+        trees = {str(self._top_of(tree)) for tree in self._manifest.trees}
+        if len(trees) < len(self._manifest.trees):
             refuse("its manifest has a tree twice")
-        names = ("for-each-ref", "--format=%(refname:strip=2)", "refs/heads")
-        here = (await self._git.run(self._root, *names)).text.split("\n") if self._manifest.is_in_git else []
+        here = await self._git.branch_tips(self._root) if self._manifest.is_in_git else {}
         own = {each.worktree.branch for each in local.worktrees.by_folder.values()} if local else set()
         return Rewriter(
             record=self._scratch / "record",
@@ -123,7 +131,7 @@ class _Importer:
             relocation=Relocation(self._moves),
             grow=self._archive.grow,
             workflow_file=str(workflow) if workflow else None,
-            own_files=own_files,
+            trees=trees,
             sessions="\n".join(self._archive.paths_in("sessions")),
             foreign_branches=set(here) - own,
         )
@@ -144,7 +152,7 @@ class _Importer:
             if answer := AnswerFiles(self._scratch / "record").read(question):
                 AnswerFiles(self._folder.path).add(question, answer)
 
-    def _top_of(self, tree: Tree) -> Path:
+    def _top_of(self, tree: Tree | ListedSnapshot) -> Path:
         return self._folder.worktrees / tree.worktree if tree.worktree else Path(self._root)
 
     def _missing(self, tree: Tree) -> list[str]:
@@ -155,9 +163,9 @@ class _Importer:
         return replace(git, notes=self._git.notes)
 
     async def _check_git(self, both: str, state: RunState) -> None:
-        git, root, manifest, noted = self._git, self._root, self._manifest, self._older.left.get(self._root)
+        git, root, manifest = self._git, self._root, self._manifest
         leaving = [each.folder for each in self._leaving]
-        self._branches = await plan_branches(git, root, both, manifest, noted.tips if noted else {}, leaving)
+        self._branches = await plan_branches(git, root, both, manifest, self._older_tips(), leaving)
         trees = list(manifest.trees)
         branch, head = await git.branch_of(root), await git.commit_named(root, "HEAD")
         if all(tree.worktree for tree in trees) and (tips := self._branches.get(branch or "")) and tips.wanted != head:
@@ -171,12 +179,32 @@ class _Importer:
             arriving = ArrivingTree(tree, top, commit, self._scratch / part, self._archive.paths_in(part))
             await arriving.check(git, both)
             if not record:
-                await arriving.check_checkout(git, noted if index < len(manifest.trees) else None)
+                await arriving.check_checkout(git, await self._as_left(root) if index < len(manifest.trees) else None)
                 if head and commit and not branch and not await git.contains(both, commit, head):
                     await self._require_on_a_ref(root, head)
             self._trees.append((arriving, record.worktree if record else None))
+        for commit in {each.commit for each in manifest.snapshots if each.commit} - {each.commit for each in trees}:
+            await require_short_list(git, both, commit)
         for worktree in self._leaving:
             await self._require_untouched(worktree)
+
+    async def _as_left(self, tree: str) -> Listing | None:
+        """By the last attempt of the store's older copy."""
+        if snapshot := self._older.trees[tree].snapshot:
+            return await list_recorded(self._git, self._root, self._folder.snapshots, snapshot)
+        if note := self._older_notes.get(tree):
+            files = {path: content for path, content in note.files.items() if path not in note.own_files}
+            return Listing(note.commit, note.branch, files)
+        return None
+
+    def _older_tips(self) -> dict[str, str]:
+        past, note = self._older.trees[self._root], self._older_notes.get(self._root)
+        if past.snapshot is None and past.tips is None:
+            return note.tips if note else {}
+        tips = dict(past.tips or {})
+        if past.snapshot and past.snapshot.branch and past.snapshot.commit:
+            tips.setdefault(past.snapshot.branch, past.snapshot.commit)
+        return tips
 
     async def _require_on_a_ref(self, top: str, head: str) -> None:
         if not (await self._git.run(self._root, "for-each-ref", "--count=1", "--contains", head)).text:
@@ -186,11 +214,12 @@ class _Importer:
         """For a worktree of the older copy, which is to go."""
         if not worktrees.is_intact(worktree):
             raise RepositoryError(f"{worktree.folder} is in the way; move it, then import")
-        now, noted = await look_at(self._git_for(worktree), worktree.folder), self._older.left.get(worktree.folder)
-        if now.commit and not now.branch and not (noted and noted.tree.commit == now.commit):
+        noted = await self._as_left(worktree.folder)
+        now = await list_present(self._git_for(worktree), worktree.folder, plain_sorter(), noted)
+        if now.commit and not now.branch and not (noted and noted.commit == now.commit):
             await self._require_on_a_ref(worktree.folder, now.commit)
         successors = [each for each, _ in self._trees if str(each.top) == worktree.folder]
-        edited = (path for path in now.dirty.keys() - unchanged_since(noted, now) if not is_copy(worktree, path))
+        edited = (path for path in now.files.keys() - unchanged_since(noted, now) if not is_copy(worktree, path))
         if paths := sorted(path for path in edited if not any(each.brings(path, now) for each in successors)):
             fix = "move them away or undo them, then import"
             raise RepositoryError(f"local changes in {worktree.folder} are in the way: {some(paths)}; {fix}")
@@ -213,6 +242,17 @@ class _Importer:
                     shutil.move(each, place)
         if self._manifest.is_in_git:
             await self._place_in_git(imported, undo)
+
+    async def _rebuild_snapshots(self) -> dict[tuple[str, str], str]:
+        """Returns the id that each has here, by its tree and its id in the record."""
+        objects = RunFolder(self._scratch / "record").snapshots
+        snapshots = Snapshots(self._git, objects, self._scratch / "indexes", plain_sorter())
+        arrived = {each.top: each.paths for each, _ in self._trees}
+        ids = {}
+        for listed in self._manifest.snapshots:
+            top = self._top_of(listed)
+            ids[str(top), listed.id] = await rebuild(snapshots, self._root, listed, top, arrived.get(top, ()))
+        return ids
 
     async def _retire_older(self, imported: Imported, undo: AsyncExitStack) -> None:
         """What git does not hold is kept, as when a worktree is removed."""

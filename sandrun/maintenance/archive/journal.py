@@ -4,16 +4,18 @@ import glob
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, is_dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, is_dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sandrun import limits
+from sandrun.engine.resuming.format_1.notes import TreeNote, read_notes
 from sandrun.engine.resuming.relocation import Grow, Relocation
 from sandrun.errors import ErrorInfo, RecordAccessError
 from sandrun.events import (
+    BranchesLeft,
     Checkout,
     FileChange,
     HeadMove,
@@ -21,10 +23,9 @@ from sandrun.events import (
     NodeStarted,
     QuestionAsked,
     RunCreated,
+    Snapshot,
+    SnapshotTaken,
     Stored,
-    TreeLeft,
-    TreeNoted,
-    TreeState,
     Worktree,
     WorktreeFinished,
 )
@@ -34,7 +35,8 @@ from sandrun.records.files import GIVEN_FILE
 from sandrun.records.journal import JournalReader
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder
-from sandrun.records.tree_notes import listed_in
+
+_WITH_A_SNAPSHOT = ("snapshot_taken", "tree_entered", "node_finished")
 
 
 def course_of(journal: Path, most: int | None = None) -> tuple[int, str]:
@@ -68,8 +70,8 @@ class Rewriter:
     relocation: Relocation
     grow: Grow
     workflow_file: str | None
-    own_files: dict[str, list[str]]
-    """For each tree that came along, the files that are to count as no change from outside."""
+    trees: set[str]
+    """Those whose files came along."""
     sessions: str
     """The names of the session files that came along."""
     foreign_branches: set[str]
@@ -93,13 +95,24 @@ class Rewriter:
                     grow_line = _room_in_a_line()
                     grow_line(len(line.removesuffix(b"\n")) + 1)  # One that was cut at the limit is past it.
                     if line.endswith(b"\n"):
-                        moved = json.dumps(self._moved(json.loads(line), grow_line), separators=(",", ":")) + "\n"
+                        moved = _as_line(self._moved(json.loads(line), grow_line))
                         self.grow(len(moved) - len(line))
                         target.write(moved)
             draft.replace(journal)
             return self._checked()
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             refuse("its record is damaged")
+
+    def rename_snapshots(self, ids: Mapping[tuple[str, str], str]) -> None:
+        """`ids` has the new id of each, by its tree and its old id."""
+        journal, draft = self.record / "events.jsonl", self.record / "events.draft"
+        with journal.open() as source, draft.open("x") as target:
+            for event in map(json.loads, source):
+                snapshot = event.get("snapshot") if event["type"] in _WITH_A_SNAPSHOT else None
+                if snapshot:
+                    snapshot["id"] = ids.get((snapshot["repository"], snapshot["id"]), snapshot["id"])
+                target.write(_as_line(event))
+        draft.replace(journal)
 
     def _moved(self, recorded: dict[str, Any], grow_line: Grow) -> dict[str, Any]:
         event: dict[str, Any] = self.relocation.of_value(recorded, grow_line)
@@ -111,14 +124,14 @@ class Rewriter:
             event["session_id"], self.lost_sessions[event["node"]] = None, None
         if patterns := recorded.get("expected_files"):
             event["expected_files"] = [self._moved_pattern(each, grow_line) for each in patterns]
+        if listed := event.get("dirty_file"):  # A part of a note of format 1, which is read whole.
+            _require(is_inside(listed["file"]), listed["file"])
+            _room_in_a_line()(listed["size"])
         match event["type"]:
             case "run_created":
                 event["file"] = self.workflow_file or event["file"]
-            case "tree_left":
-                tree = event["tree"]["repository"]
-                event["own_files"] = sorted({*event["own_files"], *self.own_files.get(tree, ())})
-                if tree == self.root and tree not in self.own_files:  # No node worked there.
-                    event["tree"]["dirty"], event["dirty_file"], event["no_longer_dirty"] = {}, None, None
+            case "tree_left" if event["tree"]["repository"] == self.root and self.root not in self.trees:
+                event["tree"]["dirty"], event["dirty_file"], event["no_longer_dirty"] = {}, None, None
             case "worktree_opened" if event["worktree"]["branch"] in self.foreign_branches:
                 event["worktree"]["is_named"] = True
         return event
@@ -142,12 +155,11 @@ class Rewriter:
         def check(event: object) -> None:
             for part in _parts_of(event):
                 self._check(part)
-            if isinstance(event, TreeNoted | TreeLeft) and event.dirty_file:
-                _room_in_a_line()(event.dirty_file.size)
-                self._check(replace(event.tree, dirty=listed_in(event, self.record)))
 
         try:
             state = RunFolder(self.record).read(check)
+            for note in read_notes(self.record):
+                self._check(note)
         except RecordAccessError as error:  # Its scratch folder means nothing to the user.
             raise RecordAccessError(str(error).replace(f"{self.record}/", "the archive's ")) from None
         self.check_links()
@@ -192,11 +204,18 @@ class Rewriter:
             case FileChange():
                 files = [part.path]
                 self._watched.add(os.path.dirname(f"{part.repository}/{part.path}"))
-            case TreeState():
-                files = list(part.dirty)
-                self._watched.update(os.path.dirname(f"{part.repository}/{path}") for path in files)
-            case TreeLeft():
-                files, branches, commits = list(part.own_files), list(part.tips), list(part.tips.values())
+                for content in named("committed", "before", "after"):
+                    _require(not content.partition(":")[2].startswith("-"), content)  # git would take it for an option.
+            case Snapshot():
+                commits.append(part.id)
+            case SnapshotTaken():
+                files = list(part.own_files)
+            case BranchesLeft():
+                branches, commits = list(part.tips), list(part.tips.values())
+            case TreeNote():
+                files = [*part.files, *part.own_files]
+                branches, commits = [*branches, *part.tips], [*commits, *part.tips.values()]
+                self._watched.update(os.path.dirname(f"{part.repository}/{path}") for path in part.files)
             case HeadMove():
                 branches, commits = named("branch", "old_branch"), named("commit", "old_commit")
             case Checkout():
@@ -222,6 +241,10 @@ class Rewriter:
 
     def _is_tree(self, path: str) -> bool:
         return lies_in(path, self.root, self.folder.worktrees, self.folder.artifacts)
+
+
+def _as_line(event: dict[str, Any]) -> str:
+    return json.dumps(event, separators=(",", ":")) + "\n"
 
 
 def _room_in_a_line() -> Grow:

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
-from sandrun.maintenance.archive.paths import is_branch, is_commit, is_inside, refuse
+from sandrun.maintenance.archive.paths import is_branch, is_commit, is_content, is_inside, refuse
 from sandrun.records.imports import Origin
 
-FORMAT = 1
+FORMAT = 2
 
 
 def _must(holds: Callable[[Any], bool]) -> AfterValidator:
@@ -26,6 +26,7 @@ Inside = Annotated[str, _must(is_inside)]
 Absolute = Annotated[str, _must(lambda path: path.startswith("/"))]
 Branch = Annotated[str, _must(is_branch)]
 Commit = Annotated[str, _must(is_commit)]
+Content = Annotated[str, _must(is_content)]
 
 
 class Tree(BaseModel):
@@ -45,6 +46,18 @@ class Tree(BaseModel):
     """What git ignores and the run has written, such as installed packages."""
 
 
+class ListedSnapshot(BaseModel):
+    worktree: Inside | None
+    """As in a `Tree`."""
+    id: Commit
+    """The one that the record has for it."""
+    commit: Commit | None
+    files: dict[Inside, Content | None]
+    """Those that differ from the commit. None is one that is deleted."""
+    unread: list[Inside] = []
+    """Those that it knows only by their size and time, and that nothing had touched by the time of the export."""
+
+
 class Manifest(BaseModel):
     format: int = FORMAT
     run_id: Annotated[str, Field(pattern=r"^[0-9a-f]{1,64}$")]
@@ -57,7 +70,15 @@ class Manifest(BaseModel):
     """Any clone of the repository that can take the run has one of these."""
     branches: dict[Branch, Commit] = {}
     trees: list[Tree] = []
+    snapshots: list[ListedSnapshot] = []
     not_masked: list[str] = []
+
+    @property
+    def commits(self) -> set[str]:
+        """Those that an import needs."""
+        of_trees = {tree.commit for tree in self.trees if tree.commit}
+        of_snapshots = {snapshot.commit for snapshot in self.snapshots if snapshot.commit}
+        return {*self.branches.values(), *of_trees, *of_snapshots}
 
     def encode(self) -> bytes:
         return json.dumps(self.model_dump(), indent=1).encode()

@@ -12,6 +12,7 @@ _INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 _GIT_FOLDER = re.compile(r"(\.git|git~1)[. ]*", re.IGNORECASE)
 _NO_BRANCH = re.compile(r"[\0- ~^:?*\[\\\x7f]|\.\.|@\{|^-|\.$|\.lock(/|$)|(^|/)\.|^(HEAD|@)$")
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_CONTENT = re.compile(r"(100644|100755|120000|160000):([0-9a-f]{40}|[0-9a-f]{64})")
 _OF_A_RECORD = re.compile(r"events\.jsonl|waits|answers/\w+\.json|git/[^/]+\.fork|attempt-\d+/.+", re.DOTALL)
 
 
@@ -42,8 +43,12 @@ def is_commit(name: str) -> bool:
     return _COMMIT.fullmatch(name) is not None
 
 
+def is_content(name: str) -> bool:
+    return _CONTENT.fullmatch(name) is not None
+
+
 def moves_with_record(path: str) -> bool:
-    """Locks, and notes of processes and git steps, mean something only on the machine that wrote them."""
+    """Not its snapshots, nor locks and notes of processes and git steps, which mean nothing on another machine."""
     return _OF_A_RECORD.fullmatch(path) is not None
 
 

@@ -11,14 +11,12 @@ from pathlib import Path
 
 from sandrun import limits
 from sandrun.errors import RepositoryError
-from sandrun.events import TreeLeft, TreeState
 from sandrun.git.calls import Git, nul_separated
-from sandrun.git.contents import Contents
 from sandrun.git.layout import layout_of
-from sandrun.git.trees import Trees
 from sandrun.maintenance.archive.folders import walk
 from sandrun.maintenance.archive.manifest import Tree
 from sandrun.maintenance.archive.paths import folders_above, is_inside, refuse
+from sandrun.maintenance.archive.snapshots import Listing, list_present, plain_sorter
 from sandrun.text import some
 
 
@@ -37,8 +35,8 @@ class ArrivingTree:
     _giving_way: list[str] = field(default_factory=list)
 
     async def check(self, git: Git, scratch: str) -> None:
-        if self.commit and await _list_is_too_long(git, scratch, self.commit):
-            refuse(f"the list of files in one of its commits is larger than {limits.in_mib(limits.COMMIT_LIST_BYTES)}")
+        if self.commit:
+            await require_short_list(git, scratch, self.commit)
         self._tracked, size = await _files_of(git, scratch, self.commit)
         if size > limits.ARCHIVE_BYTES:
             refuse(f"one of its commits unpacks to more than {limits.in_mib(limits.ARCHIVE_BYTES)}")
@@ -53,35 +51,35 @@ class ArrivingTree:
                 fix = f"import into a checkout at {self.tree.commit[:10]}"
                 raise RepositoryError(f"newer commits here changed {some(both)}, as the run did too; {fix}")
 
-    async def check_checkout(self, git: Git, superseded: TreeLeft | None) -> None:
+    async def check_checkout(self, git: Git, superseded: Listing | None) -> None:
         """Refuses if anything would be overwritten but what an older copy of the run left."""
         top, layout = self.top, layout_of(self.top)
-        now = await look_at(git, str(top))
+        now = await list_present(git, str(top), plain_sorter(), superseded)
         here, _ = await _files_of(git, str(top), now.commit)
         moving = {path for path, _ in here.items() ^ self._tracked.items()}
         written = {*self.paths, *(moving & self._tracked.keys())}
         touched = {*moving, *written, *(self._tracked.keys() & set(self.tree.deleted))}
         if (touched or now.branch != self.tree.branch) and (layout.is_merging() or layout.is_rebasing()):
             raise RepositoryError(f"{top} is in the middle of a merge or a rebase; finish or abort it, then import")
-        local = touched & now.dirty.keys()
+        local = touched & now.files.keys()
         for path in written:
             # Ignored files too, which git would overwrite without a word.
             blocking = [each for each in (*folders_above(path), path) if _is_file_or_link(top / each)]
             is_submodule = self._tracked.get(path, "").startswith("160000") and path not in self.paths
             inside = () if blocking or is_submodule else walk(top, path)
             local.update(each for each in (*blocking[:1], *inside) if each not in here or each not in touched)
-        old = unchanged_since(superseded, now) - {*self.tree.private, *(superseded.own_files if superseded else ())}
+        old = unchanged_since(superseded, now) - set(self.tree.private)
         if in_the_way := sorted(path for path in local - old if not self.brings(path, now)):
             fix = "commit, stash or move them, or import into a fresh clone"
             raise RepositoryError(f"local changes in {top} are in the way: {some(in_the_way)}; {fix}")
         self._giving_way = sorted(local | old)
 
-    def brings(self, path: str, now: TreeState) -> bool:
+    def brings(self, path: str, now: Listing) -> bool:
         """Whether the file is to become just what it is now."""
         ours, theirs = self.top / path, self.unpacked / path
         if path not in self.paths:
             wanted = None if path in self.tree.deleted else self._tracked.get(path)
-            return path in now.dirty and now.dirty[path][1] == wanted
+            return path in now.files and now.files[path] == wanted
         if ours.is_symlink() or theirs.is_symlink():
             return ours.is_symlink() and theirs.is_symlink() and ours.readlink() == theirs.readlink()
         return ours.is_file() and filecmp.cmp(ours, theirs, shallow=False)
@@ -134,13 +132,9 @@ class ArrivingTree:
         undo.callback(lambda: file.unlink() if _is_file_or_link(file) else None)
 
 
-async def look_at(git: Git, top: str) -> TreeState:
-    return await Trees(git, Contents((), lambda _: False, run_began=0)).state(top)
-
-
-def unchanged_since(note: TreeLeft | None, now: TreeState) -> set[str]:
+def unchanged_since(left: Listing | None, now: Listing) -> set[str]:
     """The uncommitted files that are as an attempt left them."""
-    return {path for path, _ in note.tree.dirty.items() & now.dirty.items()} if note else set()
+    return {path for path, _ in left.files.items() & now.files.items()} if left else set()
 
 
 def _is_file_or_link(file: Path) -> bool:
@@ -152,10 +146,11 @@ async def _check_out(git: Git, top: str, branch: str | None, commit: str) -> Non
     await git.run(top, "checkout", "--quiet", *where, commit, "--", access="commit", must_finish=True)
 
 
-async def _list_is_too_long(git: Git, repository: str, commit: str) -> bool:
+async def require_short_list(git: Git, repository: str, commit: str) -> None:
     """A few trees that each name the next many times make a list without end, so `head` stops git."""
     script = f'!f() {{ git ls-tree -r -t -z "$1" | head -c {limits.COMMIT_LIST_BYTES + 1} | wc -c; }}; f'
-    return int((await git.run(repository, commit, alias=("ls-tree", script))).text) > limits.COMMIT_LIST_BYTES
+    if int((await git.run(repository, commit, alias=("ls-tree", script))).text) > limits.COMMIT_LIST_BYTES:
+        refuse(f"the list of files in one of its commits is larger than {limits.in_mib(limits.COMMIT_LIST_BYTES)}")
 
 
 async def _files_of(git: Git, repository: str, commit: str | None) -> tuple[dict[str, str], int]:
