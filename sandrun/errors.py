@@ -125,6 +125,8 @@ class Failure(Exception):
     retryable: ClassVar[bool | None] = None
     catchable: bool = True
     """Whether an `on_error` strategy may handle it."""
+    is_for_the_agent: bool = False
+    """Whether another round of a loop could mend it, as it can a conflict or what a hook rejects."""
     is_breaker: bool = False
     """Whether an open breaker refused the call, so that no CLI was started."""
 

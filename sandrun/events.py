@@ -4,8 +4,8 @@ All text in an event is masked, at any depth, unless its field is marked `Safe[.
 """
 
 import time
-from collections.abc import Callable
-from dataclasses import field
+from collections.abc import Callable, Iterable
+from dataclasses import field, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
 from sandrun.errors import ErrorInfo
@@ -105,6 +105,14 @@ class FileChange:
     committed: Safe[str | None]
     before: Safe[str | None]
     after: Safe[str | None]
+
+
+def combined(changes: Iterable[FileChange]) -> list[FileChange]:
+    """One for each file of a tree, from before the first to after the last."""
+    by_path: dict[str, FileChange] = {}
+    for change in changes:
+        by_path[change.path] = replace(by_path.get(change.path, change), after=change.after)
+    return [change for change in by_path.values() if change.before != change.after]
 
 
 @light_dataclass
@@ -282,6 +290,22 @@ class TreeEntered(NodeEvent, on_disk="tree_entered"):
 
 
 @keyword_dataclass
+class TestsWeakened(NodeEvent, on_disk="tests_weakened"):
+    """An agent has cut, rewritten or deleted tests that were there before it."""
+
+    files: tuple[str, ...]
+
+
+@keyword_dataclass
+class WorkRescued(NodeEvent, on_disk="work_rescued"):
+    """Uncommitted work of the user's has disappeared during an agent's call."""
+
+    files: tuple[str, ...]
+    command: str | None
+    """It brings the work back. None if no snapshot could hold any of it."""
+
+
+@keyword_dataclass
 class BranchStarted(NodeEvent, on_disk="branch_started"):
     then: Literal["recover", "stop"]
     error: ErrorInfo
@@ -374,6 +398,14 @@ class WorktreeOpened(Event, on_disk="worktree_opened"):
     @property
     def name(self) -> str | None:
         return self.path and with_labels(self.path, self.labels)
+
+
+@keyword_dataclass
+class WorktreeCommitted(Event, on_disk="worktree_committed"):
+    """The commits that are its own, noted before they land: afterwards git cannot tell them from the target's."""
+
+    folder: Safe[str]
+    commits: Safe[tuple[str, ...]]
 
 
 @keyword_dataclass

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from signal import Signals
@@ -19,6 +19,7 @@ from sandrun.engine.layers.starting_point import check_start
 from sandrun.engine.planning.images import container_declared_by, missing_in_images
 from sandrun.engine.planning.preflight import clis_needed, missing_programs, unsupported_clis, workflow_warnings
 from sandrun.engine.planning.preparation import Preparation
+from sandrun.engine.ports import Ports
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.resuming.history import History
 from sandrun.engine.resuming.images import find_images
@@ -198,6 +199,8 @@ class AttemptRunner:
             history=self.history,
             ledger=self.ledger,
             slots=asyncio.Semaphore(self.slots),
+            ports=self.cleanup.enter_context(closing(Ports(plan.store.home / "ports"))),
+            began_at=self.state.created.time,
             run_node=run_node,
         )
         if self.rehearsal:

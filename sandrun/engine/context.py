@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sandrun.engine.budget import Ledger
+from sandrun.engine.ports import Ports
 from sandrun.engine.results import Result, node_view
 from sandrun.engine.resuming.branches import BranchGuard
 from sandrun.engine.resuming.digests import Digests, path_roles
@@ -70,6 +71,9 @@ class AttemptContext:
     history: History
     ledger: Ledger
     slots: asyncio.Semaphore
+    ports: Ports
+    began_at: float
+    """When the run's first attempt did."""
     run_node: Callable[["AttemptContext", GraphNode, Scope], Awaitable[Result]]
     """It is held here to spare an import cycle: a group runs nodes, and a node may be a group."""
     stub_for: Callable[[ExecutionId, LeafNode, PrepareContext], Action | None] = lambda *_: None
@@ -108,6 +112,7 @@ class AttemptContext:
         self.finality = Finality(self.history, self.loaded.graph.nodes, self.worktrees)
         for tree, past in self.history.trees.items():
             self.tree_use[tree].by_products |= past.by_products
+            self.tree_use[tree].left_by_nodes |= past.left_by_nodes
         self.premises = Premises(Digests(self.recorder.masker, folder.id, roles), self.recorder, self.number)
 
     def note_failure(self, failure: Failure) -> None:

@@ -9,12 +9,13 @@ from dataclasses import replace
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.failure_scopes import FailureScope, side_by_side
-from sandrun.engine.layers.checks import run_check, settle_before
+from sandrun.engine.layers.agent_calls import AgentCalls
+from sandrun.engine.layers.checks import owe_as_check, run_check, settle_before
 from sandrun.engine.layers.expectations import own_scope
 from sandrun.engine.layers.fanout import FanOut
 from sandrun.engine.layers.group import run_group
-from sandrun.engine.layers.idle_agents import AgentCalls
 from sandrun.engine.layers.leaf import run_leaf
+from sandrun.engine.layers.protection import judge_test_changes
 from sandrun.engine.layers.recorded_checks import owe_recorded_checks
 from sandrun.engine.layers.repeat import Loop
 from sandrun.engine.layers.sandboxing import with_sandbox
@@ -97,11 +98,11 @@ async def _run_guarded(execution: NodeExecution) -> None:
 
 async def _run_work(execution: NodeExecution, scope: Scope) -> None:
     node = execution.node
-    if not (node.spec.repeat or node.check):
+    if not (node.spec.repeat or node.check or node.spec.protect):
         await _run_once(execution, scope)
         return
-    agents = AgentCalls(execution.attempt, node, scope.steps)
-    with agents.collecting():
+    agents = AgentCalls(execution.attempt, node, scope)
+    with agents.collecting() as scope:
         if node.spec.repeat:
             await Loop(execution, scope, _run_once, agents).run()
         else:
@@ -125,10 +126,14 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
     if not execution.restore_work():
         await settle_before(execution, scope)
         await run_leaf(execution, spec, scope)
-    if node.check:
+    is_editing_agent = spec.calls_agent and spec.may_edit
+    if node.check or (spec.repeat and spec.worktree) or (is_editing_agent and (node.protected_by or node.judges)):
         execution.note_work_done()
-        with execution.pending():
-            inside = replace(
-                execution.inner(own_scope(attempt, node, scope)), upstream_version=execution.result.version
-            )
-            await run_check(attempt, node.check, inside)
+    with execution.pending():
+        if is_editing_agent and not attempt.is_rehearsal:
+            await judge_test_changes(execution, scope)
+        if node.check:
+            inside = execution.inner(own_scope(attempt, node, scope))
+            await run_check(attempt, node.check, replace(inside, upstream_version=execution.result.version))
+    if node.id in attempt.definitions.implied_checks:
+        owe_as_check(attempt, node, scope, execution.result)

@@ -2,7 +2,7 @@
 
 import os
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -21,6 +21,7 @@ from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Namespace
 
 if TYPE_CHECKING:
+    from sandrun.engine.layers.agent_calls import AgentCalls
     from sandrun.engine.tree_use import OwedCheck
 
 
@@ -108,6 +109,10 @@ class Scope:
     """For each round around it, the checks that have passed there. A later round takes their place."""
     feedback: str | None = None
     """Why the last round failed, for the agents of this one."""
+    agents: tuple["AgentCalls", ...] = ()
+    """Those of each node around it that judges its agents' work."""
+    deliver: Callable[["Scope"], Awaitable[None]] | None = None
+    """Commits and lands the worktree. A loop beside the `worktree` does that in its last round."""
     is_checking_again: bool = False
     always_run: bool = False
     is_cleanup: bool = False

@@ -26,6 +26,11 @@ class TreeUse:
     """The untracked files that checks made, with the content that a check last left."""
     edits_by_a_person: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
     """The content before and after, of the files that were changed while a question waited."""
+    left_by_nodes: dict[str, str | None] = field(default_factory=dict)
+    """The content that the run's own nodes last gave each file."""
+    users_files: dict[str, FileChange] = field(default_factory=dict)
+    """The user's uncommitted changes to the files that an agent has changed since, while they are still in there."""
+    has_had_an_agent: bool = False
     is_unreadable: bool = False
 
     @contextmanager
@@ -42,6 +47,10 @@ class TreeUse:
                 self.checks -= 1
             else:
                 self.editors -= 1
+
+    def is_the_runs(self, change: FileChange) -> bool:
+        """Whether the file was as a node of the run had left it, before this change."""
+        return self.left_by_nodes.get(change.path) == change.before
 
     def is_by_product(self, change: FileChange) -> bool:
         """Whether it is a check's doing, or only removes what a check made."""

@@ -19,6 +19,8 @@ GIT_SECONDS = 600.0
 OLDEST_GIT = (2, 38)
 """The first with `merge-tree --write-tree`."""
 SUBMODULE_MODE = "160000"
+REJECTED_BY_A_HOOK = 1
+"""The exit code of `git commit` then. For a failure of its own it is 128."""
 
 Access = Literal["bookkeeping", "read", "commit", "update"]
 """What a call does with a tree: never looks at its files, reads them, commits them, or brings them up to a commit."""
@@ -98,10 +100,12 @@ class PrivateStore:
     """A folder of objects that git writes to in place of the repository's own, which it still reads."""
 
     objects: Path
-    borrowed: Path
+    borrowed: Path | None
 
     @property
     def variables(self) -> dict[str, str]:
+        if self.borrowed is None:
+            return {"GIT_OBJECT_DIRECTORY": str(self.objects)}
         # In quotes, a colon in the path does not end it.
         quoted = str(self.borrowed).replace("\\", "\\\\").replace('"', '\\"')
         return {"GIT_OBJECT_DIRECTORY": str(self.objects), "GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{quoted}"'}
@@ -144,13 +148,13 @@ class Git:
         must_finish: bool = False,
         alias: tuple[str, str] | None = None,
     ) -> CapturedOutput:
-        """Only `git commit` runs hooks. A call that `must_finish` goes on even if the runner is killed.
+        """Only `git commit` and `git hook` run hooks. A call that `must_finish` goes on even if the runner is killed.
 
         With an `alias`, which is a step's name and its script, the arguments are that script's.
         """
         step = f"git {alias[0] if alias else arguments[0]}"
         settings = [*_SETTINGS, *self.settings]
-        if step != "git commit":
+        if step not in ("git commit", "git hook"):
             settings.append(f"core.hooksPath={os.devnull}")
         if step == "git read-tree":
             settings += _PARALLEL_CHECKOUT

@@ -1,11 +1,16 @@
 """Commits what the nodes left in a worktree, unless that holds a conflict or a copy."""
 
-from collections.abc import Collection
+import os
+import re
+import shlex
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from sandrun.errors import GitError, MergeError
 from sandrun.events import Worktree
 from sandrun.git.caches import is_cache
-from sandrun.git.calls import Git, nul_separated
+from sandrun.git.calls import REJECTED_BY_A_HOOK, Git, nul_separated
 from sandrun.git.copies import is_copy
 from sandrun.git.layout import layout_of
 from sandrun.git.step_notes import noted_in_worktree
@@ -14,37 +19,59 @@ from sandrun.text import some, to_bytes
 _MARKER = "^(<<<<<<<|>>>>>>>) "
 
 
-async def commit_rest(git: Git, worktree: Worktree, message: str, by_products: Collection[str]) -> str:
-    """Commits what the nodes left, but for copies, caches and `by_products`. Returns the branch's tip."""
+def has_conflict_markers(file: Path) -> bool:
+    try:
+        return not file.is_symlink() and re.search(_MARKER.encode(), file.read_bytes(), re.MULTILINE) is not None
+    except OSError:
+        return False
+
+
+async def commit_rest(git: Git, worktree: Worktree, message: str, by_products: Collection[str]) -> None:
+    """Commits what the nodes left, but for copies, caches and `by_products`."""
     with noted_in_worktree(git, worktree):
         await _commit_rest(git, worktree, message, by_products)
-    head = await git.tip_of(worktree.repository, worktree.branch)
-    if head is None:
-        raise GitError(f"the worktree's branch {worktree.branch} has been deleted")
-    await _refuse_committed_copies(git, worktree, head)
-    return head
+    await _refuse_committed_copies(git, worktree)
 
 
 async def _commit_rest(git: Git, worktree: Worktree, message: str, by_products: Collection[str]) -> None:
     folder = worktree.folder
-    await _return_to_branch(git, worktree)
     changes = await uncommitted(git, folder)
-    if conflicts := [path for state, path in changes if "U" in state or state in ("AA", "DD")]:
+    conflicts = [path for state, path in changes if is_conflict(state)]
+    if unresolved := [path for path in conflicts if not _is_edited_since_merge(folder, path)]:
         fix = "resolve them, `git add` the files, then resume"
-        raise MergeError(f"the worktree has unresolved conflicts in {some(conflicts)}; {fix}")
+        raise _for_the_agent(MergeError(f"the worktree has unresolved conflicts in {some(unresolved)}", hint=fix))
     is_merging = layout_of(folder).is_merging()
     has_changes = await _stage(git, worktree, changes, by_products)
     if marked := await _files_with_markers(git, worktree):
-        raise MergeError(f"the worktree has conflict markers in {some(marked)}; resolve them there, then resume")
+        fix = "resolve them there, then resume"
+        raise _for_the_agent(MergeError(f"the worktree has conflict markers in {some(marked)}", hint=fix))
     if has_changes or is_merging:
         try:
             await git.run(folder, "commit", "--quiet", "--file=-", access="commit", stdin=to_bytes(message))
         except GitError as error:
             error.note(hint="the repository's hooks run for this commit; the changes are staged in the worktree")
+            error.is_for_the_agent = error.info.exit_code == REJECTED_BY_A_HOOK
             raise
 
 
-async def _return_to_branch(git: Git, worktree: Worktree) -> None:
+def is_conflict(state: str) -> bool:
+    """`state` is git's two letters for a path."""
+    return "U" in state or state in ("AA", "DD")
+
+
+def _is_edited_since_merge(folder: str, path: str) -> bool:
+    """An agent that may only edit cannot `git add`. A file as git left it is one side's, which nobody has chosen."""
+    merge, file = layout_of(folder).own / "MERGE_HEAD", Path(folder, path)
+    return merge.exists() and (not os.path.lexists(file) or file.lstat().st_mtime_ns > merge.stat().st_mtime_ns)
+
+
+def _for_the_agent(error: MergeError) -> MergeError:
+    error.is_for_the_agent = True
+    error.info = replace(error.info, retryable=False)
+    return error
+
+
+async def return_to_branch(git: Git, worktree: Worktree) -> None:
     """An agent likes to make a branch of its own. If that only adds commits, the worktree's branch takes them."""
     folder, branch = worktree.folder, worktree.branch
     if (now_on := await git.branch_of(folder)) == branch:
@@ -54,8 +81,9 @@ async def _return_to_branch(git: Git, worktree: Worktree) -> None:
     if is_rebasing or not head or (tip and not await git.contains(folder, head, tip)):
         where = "in the middle of a rebase" if is_rebasing else f"on {now_on or 'a detached HEAD'}"
         raise GitError(f"the worktree was left {where}; bring its work to the branch {branch} there, then resume")
-    await git.run(folder, "update-ref", f"refs/heads/{branch}", head, access="commit")
-    await git.run(folder, "symbolic-ref", "HEAD", f"refs/heads/{branch}", access="commit")
+    with noted_in_worktree(git, worktree):
+        await git.run(folder, "update-ref", f"refs/heads/{branch}", head, access="commit")
+        await git.run(folder, "symbolic-ref", "HEAD", f"refs/heads/{branch}", access="commit")
 
 
 async def uncommitted(
@@ -76,16 +104,20 @@ def is_work(worktree: Worktree, state: str, path: str, by_products: Collection[s
 async def _stage(git: Git, worktree: Worktree, changes: list[tuple[str, str]], by_products: Collection[str]) -> bool:
     """Returns whether there is anything to commit."""
 
-    async def update_index(option: str, paths: list[str]) -> None:
+    async def update_index(options: str, paths: list[str]) -> None:
         if paths:
             stdin = nul_separated(paths)
-            await git.run(worktree.folder, "update-index", option, "-z", "--stdin", access="commit", stdin=stdin)
+            await git.run(
+                worktree.folder, "update-index", *options.split(), "-z", "--stdin", access="commit", stdin=stdin
+            )
 
     work = [(state, path) for state, path in changes if is_work(worktree, state, path, by_products)]
     staged_in_vain = [path for state, path in set(changes) - set(work) if state[0] == "A"]
     # Deletions first: a file may have become a folder.
-    await update_index("--force-remove", staged_in_vain + [path for state, path in work if state[1] == "D"])
-    await update_index("--add", [path for state, path in work if state[1] not in "D "])
+    deleted = [path for state, path in work if state[1] == "D" and not is_conflict(state)]
+    await update_index("--force-remove", staged_in_vain + deleted)
+    await update_index("--add", [path for state, path in work if state[1] not in "D " and not is_conflict(state)])
+    await update_index("--add --remove", [path for state, path in work if is_conflict(state)])
     if not work:
         return False
     differs = ("diff-index", "--quiet", "--cached", "--ignore-submodules=none", "HEAD", "--")
@@ -121,23 +153,64 @@ async def _has_merged_or_rebased(git: Git, worktree: Worktree) -> bool:
     return any(step.startswith(after_conflict) for step in steps.text.splitlines())
 
 
-async def _refuse_committed_copies(git: Git, worktree: Worktree, head: str) -> None:
-    if not worktree.copies or head == worktree.base:
+async def _refuse_committed_copies(git: Git, worktree: Worktree) -> None:
+    if not worktree.copies:
         return
     added = ("log", "-z", "--format=", "--name-only", "--no-renames", "--diff-filter=A")
-    names = (await git.run(worktree.folder, *added, f"{worktree.base}..{head}", "--", access="read")).fields
+    names = (await git.run(worktree.folder, *added, f"{worktree.base}..HEAD", "--", access="read")).fields
     if copies := [path for path in names if is_copy(worktree, path)]:
         fix = f"take it out of the commits on {worktree.branch}, then resume; to prevent this, put it in .gitignore"
         raise GitError(f"a node committed {some(copies)}, which `worktree.copy` brought in; {fix}", retryable=False)
 
 
-async def commits_since_base(git: Git, worktree: Worktree, head: str) -> list[str]:
-    """Oldest first."""
+async def own_commits(git: Git, worktree: Worktree, head: str, known: Sequence[str]) -> tuple[str, ...]:
+    """Oldest first. The `known` ones stay its own once they have landed, or the worktree is made anew."""
     if head == worktree.base:
-        return []
-    repository, before = worktree.repository, [worktree.base]
-    # After a rebase, the target's commits lie between the two.
-    if worktree.target and not await git.contains(repository, head, worktree.base):
-        before += filter(None, [await git.tip_of(repository, worktree.target)])
-    listing = await git.run(repository, "rev-list", "--reverse", "--first-parent", head, "--not", *before)
-    return listing.text.split()
+        return tuple(known)
+    repository = worktree.repository
+
+    async def since(*commits: str) -> list[str]:
+        arguments = ("--reverse", "--topo-order", "--no-merges", "--ignore-missing", head, "--not", *commits)
+        return (await git.run(repository, "rev-list", *arguments)).text.split()
+
+    # After a merge or a rebase, the target's commits lie between the base and the tip.
+    new = (
+        await since(worktree.base, f"refs/heads/{worktree.target or ''}")
+        if worktree.target
+        else await since(worktree.base)
+    )
+    others = [each for each in known if each not in new]
+    # One that a rebase or an amend has replaced is on the branch no longer.
+    kept = [
+        each
+        for each in others
+        if await git.commit_named(repository, each) and await git.contains(repository, head, each)
+    ]
+    return (*kept, *new)
+
+
+async def refuse_early_push(git: Git, worktree: Worktree, head: str, since: float) -> None:
+    """A node that pushes inside the worktree does so before its work is committed. git's reflog tells of the push."""
+    repository, branch = worktree.repository, worktree.branch
+    listing = await git.run(repository, "for-each-ref", "--format=%(objectname) %(refname)", f"refs/remotes/*/{branch}")
+    for commit, ref in map(str.split, listing.text.splitlines()):
+        if await git.contains(repository, commit, head):
+            continue
+        latest = (
+            "--walk-reflogs",
+            "--max-count=1",
+            "--no-show-signature",
+            "--date=unix",
+            "--format=%gd %gs",
+            ref,
+            "--",
+        )
+        pushed = re.search(r"@\{(\d+)\} update by push", (await git.run(repository, "log", *latest)).text)
+        if pushed and int(pushed[1]) >= int(since):
+            remote = ref.removeprefix("refs/remotes/").removesuffix(f"/{branch}")
+            command = shlex.join(["git", "-C", repository, "push", remote, branch])
+            raise GitError(
+                f"{branch} was pushed before all its work was committed, so {remote} lacks some of it",
+                hint=f"the push belongs in a node after the `worktree`; to go on, push and resume:\n{command}",
+                retryable=False,
+            )

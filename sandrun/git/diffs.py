@@ -1,18 +1,23 @@
 """The difference between two snapshots as text: for people to read, and as hunks for a resume to compare."""
 
+import difflib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 from sandrun.errors import GitError
 from sandrun.events import FileChange, Snapshot
 from sandrun.git.calls import SUBMODULE_MODE, Git, object_in
 from sandrun.git.stand_ins import is_unread, stands_for_secret
+from sandrun.masking import Masker
 from sandrun.text import from_bytes, plural, to_bytes
 
 _MOST_FILES = 100
+_LARGEST_MASKED_BYTES = 64 * 1024
 _PLAIN = ("--no-color", "--no-ext-diff", "--no-textconv", "--no-renames")
 _SETTINGS = ("core.bigFileThreshold=1m", "diff.suppressBlankEmpty=false")
 _HUNK_HEADER = re.compile(r"@@ -(\d+)(?:,(\d+))? ")
@@ -55,22 +60,42 @@ async def text_of(git: Git, tree: str, content: str) -> str | None:
 
 
 async def unified_diff(
-    git: Git, before: Snapshot, after: Snapshot, changes: Sequence[FileChange], holds_secret: Callable[[bytes], bool]
+    git: Git, before: Snapshot, after: Snapshot, changes: Sequence[FileChange], masker: Masker
 ) -> str:
-    """Of the first few `changes`, which are in git's order."""
+    """Of the first few `changes`, which are in git's order. The files must still be as in `after`."""
     shown = changes[:_MOST_FILES]
-    readable = [each for each in shown if not _why_not_read(each)]
-    patches = await _patches(git, before, after, readable)
+    patches = await _patches(git, before, after, [each for each in shown if not _why_not_read(each)])
     parts = []
     for change in shown:
         hunks = patches.get(change.path)
-        reason = _why_not_read(change) or _why_not_shown(hunks, holds_secret)
-        parts.append(_heading(change, reason))
-        if hunks and not reason:
-            parts.append(hunks)
+        reason = _why_not_read(change) or _why_not_shown(hunks, masker)
+        if stands_for_secret(change.after) and (masked := await _with_masks(git, change, masker)):
+            parts += [masker.mask_text(_heading(change, None)), masked]
+        else:
+            parts.append(masker.mask_text(_heading(change, reason) + ("" if reason else str(hunks))))
     if more := len(changes) - len(shown):
         parts.append(f"# Not shown: {plural(more, 'more file')}.\n")
     return "".join(parts)
+
+
+async def _with_masks(git: Git, change: FileChange, masker: Masker) -> str | None:
+    """For a file with a secret that the run knows. No snapshot holds its text, but people must see the edit."""
+    tree, file = change.repository, Path(change.repository, change.path)
+    try:
+        is_plain = file.resolve() == file and file.is_file() and file.stat().st_size <= _LARGEST_MASKED_BYTES
+        new = file.read_bytes() if is_plain else b""
+    except OSError:
+        return None
+    old = await text_of(git, tree, change.before) if change.before else ""
+    if old is None or b"\0" in new or not masker.holds_secret(new):
+        return None
+    # A filter such as git-crypt's keeps a file's text out of the repository, so it stays out of a diff too.
+    attribute = await git.run(tree, "check-attr", "-z", "filter", "--", change.path, access="read")
+    if attribute.fields[2] not in ("unspecified", "unset"):
+        return None
+    old_lines, new_lines = (masker.mask_text(text).splitlines() for text in (old, from_bytes(new)))
+    without_names = islice(difflib.unified_diff(old_lines, new_lines, lineterm=""), 2, None)
+    return "".join(f"{line}\n" for line in without_names)
 
 
 async def _patches(git: Git, before: Snapshot, after: Snapshot, changes: list[FileChange]) -> dict[str, str]:
@@ -105,14 +130,14 @@ def _why_not_read(change: FileChange) -> str | None:
     return None
 
 
-def _why_not_shown(hunks: str | None, holds_secret: Callable[[bytes], bool]) -> str | None:
+def _why_not_shown(hunks: str | None, masker: Masker) -> str | None:
     if hunks is None:
         return "its text is not known"
     if hunks.startswith("Binary files ") or "\0" in hunks:
         return "it is binary, encrypted or too large"
     # The marks at the start of each line would hide a secret of several lines from the masker.
     old_text = "\n".join(line[1:] for line in hunks.split("\n") if not line.startswith("+"))
-    return "it held a secret" if holds_secret(to_bytes(old_text)) else None
+    return "it held a secret" if masker.holds_secret(to_bytes(old_text)) else None
 
 
 def _heading(change: FileChange, why_not_shown: str | None) -> str:

@@ -6,6 +6,14 @@ from pathlib import Path
 from sandrun.disk import has_git_data
 from sandrun.light_dataclasses import light_dataclass
 
+_MARKS_OF_OPERATIONS = {
+    "rebase-merge": "rebase",
+    "rebase-apply": "rebase",
+    "MERGE_HEAD": "merge",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+}
+
 
 def repository_of(folder: Path) -> str | None:
     path = str(folder)
@@ -29,6 +37,10 @@ class Layout:
 
     def is_rebasing(self) -> bool:
         return any(self.own.glob("rebase-*"))
+
+    def operation_in_progress(self) -> str | None:
+        """The git command that has stopped halfway, and that `--abort` would take back."""
+        return next((name for mark, name in _MARKS_OF_OPERATIONS.items() if os.path.exists(f"{self.own}/{mark}")), None)
 
 
 def layout_of(tree: str | Path) -> Layout:

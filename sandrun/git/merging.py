@@ -4,7 +4,9 @@ import asyncio
 import os
 import shlex
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from sandrun.errors import GitError, MergeError
 from sandrun.events import Worktree
@@ -12,47 +14,42 @@ from sandrun.git.calls import Git
 from sandrun.git.fast_forward import CheckoutBusy, fast_forward
 from sandrun.git.layout import layout_of
 from sandrun.git.locks import exclusively
+from sandrun.git.rewritten_target import note_merge
 from sandrun.git.signing import signs_commits
-from sandrun.git.step_notes import branch_locks, noted
+from sandrun.git.step_notes import branch_locks, noted, noted_in_worktree
 from sandrun.git.submodules import follow_merge
 from sandrun.git.worktrees import checkout_of
 from sandrun.process.shield import outlast_cancellation
 from sandrun.text import some, to_bytes
 
-_TURNS, _PAUSE_SECONDS = 30, 0.1
+_TRIES, _PAUSE_SECONDS = 30, 0.1
+_COMMITS_NAMED = 20
 
 
-async def merge(
-    git: Git, worktree: Worktree, head: str, obeyed: Collection[Path], warn: Callable[[str], None]
-) -> str | None:
-    """Returns the checkout whose files changed, if the target branch is checked out.
+class Conflict(MergeError):
+    """To workflows and scripts it is a MergeError."""
 
-    `obeyed` are the files that the merge may not change, as the next attempt would act on them outside any sandbox.
-    """
-    repository, target = worktree.repository, worktree.target
-    assert target
-    async with exclusively(repository, git.seconds):
-        # The lock keeps other runs out, but not the user, who may commit or switch at any moment.
-        for turns_left in reversed(range(_TURNS)):
-            if (tip := await git.tip_of(repository, target)) is None:
-                raise MergeError(f"{worktree.branch} cannot be merged, as the branch {target} is gone")
-            if await git.contains(repository, tip, head):
-                return None
-            merged = head if await git.contains(repository, head, tip) else await _merge_aside(git, worktree, tip, head)
-            if obeyed:
-                await _refuse_changes_to(obeyed, git, worktree, tip, merged)
-            try:
-                return await outlast_cancellation(asyncio.ensure_future(_advance(git, worktree, tip, merged, warn)))
-            except GitError as error:
-                is_busy = isinstance(error, CheckoutBusy) or ".lock'" in str(error)
-                if not (turns_left and (is_busy or await git.tip_of(repository, target) != tip)):
-                    raise _blocked(worktree, error) from None
-            await asyncio.sleep(_PAUSE_SECONDS)
-    raise AssertionError
+    is_for_the_agent = True
+
+    def __init__(self, message: str, tip: str, tree: str, **facts: Any) -> None:
+        """`tip` is the target's, and `tree` has the merged files with their markers."""
+        super().__init__(message, retryable=False, **facts)
+        self.info = replace(self.info, type=MergeError.__name__)
+        self.tip, self.tree = tip, tree
 
 
-async def _merge_aside(git: Git, worktree: Worktree, tip: str, head: str) -> str:
+async def tip_of_target(git: Git, worktree: Worktree) -> str:
+    tip = await git.tip_of(worktree.repository, str(worktree.target))
+    if tip is None:
+        raise MergeError(f"{worktree.branch} cannot be merged, as the branch {worktree.target} is gone")
+    return tip
+
+
+async def merge_aside(git: Git, worktree: Worktree, tip: str, head: str) -> str:
+    """Returns a commit that holds both, with `tip` among its first parents. No tree or branch is touched."""
     folder, branch, target = worktree.folder, worktree.branch, str(worktree.target)
+    if await _goes_straight_on(git, worktree.repository, tip, head):
+        return head
     options = ("--write-tree", "--name-only", "--no-messages", "-z")
     answer = await git.run(folder, "merge-tree", *options, tip, head, access="commit", may_exit=(0, 1))
     if not answer.fields:
@@ -60,8 +57,11 @@ async def _merge_aside(git: Git, worktree: Worktree, tip: str, head: str) -> str
     tree, *conflicts = answer.fields
     if answer.code:
         command = shlex.join(["git", "-C", folder, "merge", target])
-        raise MergeError(
+        raise Conflict(
             f"{branch} conflicts with {target} in {some(conflicts) or 'its layout'}; {target} is unchanged",
+            tip,
+            tree,
+            detail=await landed_meanwhile(git, worktree, head, tip),
             hint=f"merge in the worktree, resolve and commit, then resume:\n{command}",
         )
     parents = ["-p", tip, "-p", head, *(["-S"] if await signs_commits(git, worktree.repository) else [])]
@@ -70,7 +70,72 @@ async def _merge_aside(git: Git, worktree: Worktree, tip: str, head: str) -> str
     return (await git.run(worktree.repository, "commit-tree", *parents, tree, stdin=message)).text
 
 
-async def _refuse_changes_to(obeyed: Collection[Path], git: Git, worktree: Worktree, tip: str, merged: str) -> None:
+async def _goes_straight_on(git: Git, repository: str, tip: str, head: str) -> bool:
+    """An earlier merge on the branch, which may have failed its check, must stay off the target's first parents."""
+    listing = await git.run(repository, "rev-list", "--first-parent", "--parents", head, "--not", tip)
+    commits = [line.split() for line in listing.text.splitlines()]
+    return commits[-1][1:2] == [tip] and (len(commits) == 1 or all(len(each) == 2 for each in commits))
+
+
+async def landed_meanwhile(git: Git, worktree: Worktree, head: str, tip: str) -> str | None:
+    options = ("--no-merges", "--no-show-signature", f"--max-count={_COMMITS_NAMED}", "--format=  %h %s")
+    listing = await git.run(worktree.repository, "log", *options, f"{head}..{tip}", "--", may_exit=(0, 128))
+    return f"{worktree.target} has meanwhile got:\n{listing.text}" if listing.text else None
+
+
+async def bring_worktree_to(git: Git, worktree: Worktree, head: str, merged: str) -> None:
+    """So that its checks see the merged files."""
+    if merged != head:
+        await outlast_cancellation(
+            asyncio.ensure_future(fast_forward(git, worktree.folder, worktree.branch, head, merged))
+        )
+        await _move_submodules(git, worktree, head, merged)
+
+
+async def begin_merge(git: Git, worktree: Worktree, conflict: Conflict) -> None:
+    """Leaves the conflict in the worktree's files, with its markers. No setting of the user's may resolve it unseen."""
+    head = await git.commit_named(worktree.folder, "HEAD")
+    plainly = ("--quiet", "--no-commit", "--no-ff", "--no-squash", "--no-autostash", "--no-overwrite-ignore")
+    settings = ("rerere.enabled=false", "pull.twohead=ort", f"branch.{worktree.branch}.mergeOptions=")
+    with noted_in_worktree(git, worktree):
+        merge = replace(git, settings=settings).run
+        await merge(
+            worktree.folder, "merge", *plainly, conflict.tip, access="commit", may_exit=(0, 1), must_finish=True
+        )
+    note_merge(git, worktree, conflict.tip)
+    await _move_submodules(git, worktree, str(head), conflict.tree)
+    hint = f"resolve the conflict in the worktree, then resume:\n{shlex.join(['cd', worktree.folder])}"
+    conflict.info = replace(conflict.info, hint=hint)
+
+
+async def _move_submodules(git: Git, worktree: Worktree, old: str, new: str) -> None:
+    """One that stayed behind would be checked as it was, and committed so."""
+    if problems := await follow_merge(git, Path(worktree.folder), Path(worktree.repository), old, new):
+        raise GitError(problems[0])
+
+
+async def advance_target(
+    git: Git, worktree: Worktree, tip: str, merged: str, warn: Callable[[str], None]
+) -> tuple[bool, str | None]:
+    """Returns whether it did, which it does not if the target has left `tip`; and the checkout whose files changed."""
+    repository, target = worktree.repository, str(worktree.target)
+    async with exclusively(repository, git.seconds):
+        # The lock keeps other runs out, but not the user, who may commit or switch at any moment.
+        for tries_left in reversed(range(_TRIES)):
+            if await git.tip_of(repository, target) != tip:
+                return False, None
+            try:
+                advancing = asyncio.ensure_future(_advance(git, worktree, tip, merged, warn))
+                return True, await outlast_cancellation(advancing)
+            except GitError as error:
+                is_busy = isinstance(error, CheckoutBusy) or ".lock'" in str(error)
+                if not (tries_left and (is_busy or await git.tip_of(repository, target) != tip)):
+                    raise _blocked(worktree, error) from None
+            await asyncio.sleep(_PAUSE_SECONDS)
+    raise AssertionError
+
+
+async def refuse_changes_to(obeyed: Collection[Path], git: Git, worktree: Worktree, tip: str, merged: str) -> None:
     """Even where a sandbox cannot write such a file, it can make a commit that holds it, or a link above it."""
     repository = worktree.repository
     files = {Path(name(file)) for file in obeyed for name in (os.path.normpath, os.path.realpath)}

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from sandrun.git.calls import Git
 from sandrun.git.fast_forward import repair
+from sandrun.git.hooks import reattach
 from sandrun.git.layout import layout_of
 from sandrun.git.locks import exclusively
 from sandrun.git.step_notes import unfinished_steps
@@ -19,6 +20,8 @@ async def recover(git: Git, repository: str) -> None:
             if Path(note.tree, ".git").exists():
                 if "fast_forward" in note.details:
                     await repair(git, note)
+                elif "detached_from" in note.details and not await git.branch_of(note.tree):
+                    await reattach(git, note.tree, note.details["detached_from"])
                 elif "rebase" in note.details and layout_of(note.tree).is_rebasing():
                     await git.run(note.tree, "rebase", "--abort", access="commit")
             note.path.unlink()

@@ -25,13 +25,17 @@ async def note_fork(git: Git, worktree: Worktree) -> None:
     file.write_text(fork or "")
 
 
-async def leave_dropped_commits(git: Git, worktree: Worktree, head: str) -> str:
+def note_merge(git: Git, worktree: Worktree, tip: str) -> None:
+    """The target was merged into the branch, so that is the last commit that they share now."""
+    _fork_file(git, worktree).write_text(tip)
+
+
+async def leave_dropped_commits(git: Git, worktree: Worktree, head: str, tip: str) -> str:
     """Moves the branch's own commits onto the target, if that has lost some that they rest on. Returns the new tip."""
     repository, folder, target = worktree.repository, worktree.folder, str(worktree.target)
     file = _fork_file(git, worktree)
     fork = file.read_text() if file.exists() else "" if worktree.is_named else worktree.base
-    tip = await git.tip_of(repository, target)
-    if not (fork and tip) or tip == fork or not await git.commit_named(repository, fork):
+    if not fork or tip == fork or not await git.commit_named(repository, fork):
         return head
     if await git.contains(repository, tip, fork) or not await git.contains(repository, head, fork):
         return head
@@ -47,5 +51,6 @@ async def leave_dropped_commits(git: Git, worktree: Worktree, head: str) -> str:
                 f"{worktree.branch} rests on commits that {target} has dropped, and does not apply without them",
                 detail="\n".join(each for each in str(error.info.detail).splitlines() if not each.startswith("hint:")),
                 hint=f"rebase in the worktree, resolve and continue, then resume:\n{command}",
+                retryable=False,
             ) from None
     return str(await git.tip_of(repository, worktree.branch))

@@ -89,6 +89,7 @@ class Snapshots:
         if not index.holds(status, files):
             await index.update(status, files)
             self._adopt_objects(index.folder)
+        index.status = status
         return Snapshot(tree, index.tree_id, status.commit, status.branch)
 
     async def _nested_repository(self, folder: str) -> tuple[str, str | None]:
@@ -122,6 +123,21 @@ class Snapshots:
         """A git that also sees the run's objects."""
         self._objects.mkdir(PRIVATE_FOLDER, exist_ok=True)
         return replace(self._git, store=PrivateStore(self._objects, _objects_of(tree)))
+
+    def own_objects(self) -> Git:
+        """A git that sees the run's objects alone."""
+        return replace(self._git, store=PrivateStore(self._objects, None))
+
+    def has_object(self, object_id: str) -> bool:
+        return (self._objects / object_id[:2] / object_id[2:]).exists()
+
+    def has_uncommitted_files(self, tree: str) -> bool:
+        """As of its latest snapshot, like `conflicts`."""
+        return tree in self._indexes and bool(self._indexes[tree].files)
+
+    def conflicts(self, tree: str) -> tuple[str, ...]:
+        status = self._indexes[tree].status if tree in self._indexes else None
+        return status.conflicts if status else ()
 
     async def of_commit(self, repository: str, commit: str, branch: str | None = None) -> Snapshot:
         files = await self._git.run(repository, "rev-parse", "--verify", f"{commit}^{{tree}}")

@@ -25,6 +25,7 @@ class Status(NamedTuple):
     committed: dict[str, str | None]
     """For each path that differs, its content in the commit."""
     deleted: frozenset[str]
+    conflicts: tuple[str, ...]
     id_length: int
     """Of the repository's object names."""
 
@@ -78,6 +79,7 @@ class StatusReader:
             branch=None if branch == "(detached)" else branch,
             committed={path: content for path, content in committed.items() if content or not is_cache(path)},
             deleted=frozenset(deleted),
+            conflicts=tuple(line.split(" ", 10)[-1] for line in lines if line.startswith("u ")),
             id_length=len(commit if is_born else await self._git.empty_tree(self._repository)),
         )
 

@@ -60,6 +60,16 @@ def head_locks(layout: Layout, branch: str) -> list[Path]:
     return [*(layout.own / f"{name}.lock" for name in names), *branch_locks(layout, branch)]
 
 
+def remove_stale_locks(worktree: Worktree) -> None:
+    """For a worktree in which no node is running. A power cut leaves the locks that a node's own git held."""
+    layout = layout_of(worktree.folder)
+    own = (lock for lock in head_locks(layout, worktree.branch) if lock.is_relative_to(layout.own))
+    for lock in (layout.own / "index.lock", *own, branch_locks(layout, worktree.branch)[0]):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if not _has_git_from_before(lock.stat().st_mtime, worktree.folder):
+                lock.unlink()
+
+
 def noted_in_worktree(git: Git, worktree: Worktree, **details: Any) -> AbstractContextManager[StepNote]:
     layout = layout_of(worktree.folder)
     return noted(git, worktree.folder, [layout.own / "index.lock", *head_locks(layout, worktree.branch)], **details)

@@ -134,7 +134,7 @@ async def follow_merge(git: Git, checkout: Path, source: Path, before: str, afte
             if await git.commit_named(str(folder), "HEAD") not in (old, new):
                 raise GitError("it is at a commit of your own")
             if folder != source / change.path and not await git.commit_named(str(folder), new):
-                await git.fetch_locally(folder, str(source / change.path), "refs/sandrun/*:refs/sandrun/*")
+                await git.fetch_locally(folder, str(source / change.path), new)
             switch = ("checkout", "--quiet", "--no-overwrite-ignore", "--detach", new)
             await git.run(folder, *switch, access="update", must_finish=True)
             warnings += await follow_merge(git, folder, source / change.path, old, new)

@@ -17,7 +17,7 @@ from sandrun.git.layout import follow_pointer, layout_of
 from sandrun.git.leftovers import keep_leftovers
 from sandrun.git.locks import exclusively
 from sandrun.git.python_environments import support_folder
-from sandrun.git.step_notes import branch_locks, noted
+from sandrun.git.step_notes import branch_locks, noted, remove_stale_locks
 from sandrun.git.submodules import edits_in_submodules, fill_submodules, filled_submodules, hand_back_commits
 from sandrun.text import some
 
@@ -54,6 +54,8 @@ async def enter(git: Git, worktree: Worktree, upstream: str | None) -> list[str]
         await git.run(folder, "read-tree", "-u", "--reset", "HEAD", access="commit")
         warnings = await fill_submodules(git, folder, checkout)
         _filling_mark(worktree).unlink()
+    else:
+        remove_stale_locks(worktree)
     if worktree.copies:
         await asyncio.to_thread(copy_missing, worktree)
     return warnings
@@ -87,7 +89,12 @@ async def _checkouts(git: Git, repository: str) -> dict[str, str | None]:
     """Every tree of the repository, with the ref that it has checked out."""
     entries = (await git.run(repository, "worktree", "list", "--porcelain")).text.split("\n\n")
     trees = (dict(line.partition(" ")[::2] for line in entry.split("\n")) for entry in entries)
-    return {tree["worktree"]: tree.get("branch") for tree in trees}
+    checkouts = {tree["worktree"]: tree.get("branch") for tree in trees}
+    # git names a main checkout after its git folder, which `--separate-git-dir` or a superproject has put elsewhere.
+    layout = layout_of(repository)
+    if layout.own == layout.common:
+        checkouts = {repository: checkouts.pop(next(iter(checkouts))), **checkouts}
+    return checkouts
 
 
 async def checkout_of(git: Git, repository: str, branch: str) -> str | None:

@@ -107,6 +107,8 @@ class RunContext:
     """By the agents that came before this one in the node's list."""
     shows_results: bool = False
     """Those of an agent's tool calls."""
+    tool_calls: list[str] | None = None
+    """If there is a list, it gets the main argument of each tool call of an agent."""
     used: Usage | None = field(default=None, init=False)
     has_acted: bool = field(default=False, init=False)
 

@@ -1,12 +1,14 @@
 """What a run's events add up to: the source of the summary, the JSON result and `show`."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 from sandrun.events import (
     AttemptFinished,
     AttemptStarted,
     CliIdentified,
     Event,
+    FileChange,
     HostBlocked,
     LoopSized,
     NodeActivity,
@@ -19,8 +21,10 @@ from sandrun.events import (
     QuestionAsked,
     RunCreated,
     RunStatus,
+    TestsWeakened,
     Usage,
     UsageReported,
+    WorkRescued,
 )
 from sandrun.execution_id import with_labels
 from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
@@ -182,6 +186,11 @@ class RunState:
         self.worktrees = WorktreeRecords()
         self.clis: dict[str | None, CliIdentified] = {}
         """By the log folder of each call, which a reused node keeps."""
+        self.weakened_tests: dict[str, TestsWeakened] = {}
+        """By key, over all attempts."""
+        self.rescues: list[WorkRescued] = []
+        self.changed_files: dict[tuple[str, str], FileChange] = {}
+        """By tree and path, what the agents have changed, and the commands among the tracked files."""
         self.choices_given: dict[str, str] = {}
         """By question id, the answers that wait for the next attempt."""
         self.is_live = False
@@ -196,7 +205,13 @@ class RunState:
             return
         attempt = self.attempts[-1]
         attempt.last_heard = max(attempt.last_heard, event.time)
+        if isinstance(event, NodeFinished) and event.tree and event.section != "check" and not event.reused:
+            self._note_changes(event)
         match event:
+            case TestsWeakened():
+                self.weakened_tests[event.key] = event
+            case WorkRescued():
+                self.rescues.append(event)
             case NodeStarted():
                 execution = attempt.execution(event)
                 execution.started, execution.began = event, execution.began or event.time
@@ -239,6 +254,18 @@ class RunState:
                 attempt.finished = event
             case _:
                 self.worktrees.apply(event)
+
+    def _note_changes(self, ended: NodeFinished) -> None:
+        is_all_work = ended.kind == "agent" or ended.move or ended.tree in self.worktrees.by_folder
+        for change in ended.changes:
+            place = change.repository, change.path
+            if is_all_work or change.committed or place in self.changed_files:
+                self.changed_files[place] = replace(self.changed_files.get(place, change), after=change.after)
+
+    @property
+    def changed_paths(self) -> list[str]:
+        """In whichever tree. A file that was changed and changed back is not among them."""
+        return sorted({each.path for each in self.changed_files.values() if each.before != each.after})
 
     @property
     def status(self) -> RunStatus:

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from pathlib import Path
 
-from sandrun.events import Checkout, CheckoutNoted, Event, Worktree, WorktreeFinished, WorktreeOpened
+from sandrun.events import Checkout, CheckoutNoted, Event, Worktree, WorktreeCommitted, WorktreeFinished, WorktreeOpened
 from sandrun.light_dataclasses import mutable_dataclass
 
 KEPT_SUFFIX = ".kept"
@@ -19,6 +19,8 @@ def kept_folder(worktree: Worktree) -> Path:
 class WorktreeRecord:
     opened: WorktreeOpened
     finished: WorktreeFinished | None = None
+    commits: tuple[str, ...] = ()
+    """Its own so far, also from before it was made anew."""
 
     @property
     def worktree(self) -> Worktree:
@@ -51,11 +53,16 @@ class WorktreeRecords:
             case CheckoutNoted():
                 self.checkouts[event.checkout.repository] = event.checkout
             case WorktreeOpened(worktree=worktree):
-                record = self.by_folder[worktree.folder] = WorktreeRecord(event)
+                earlier = self.by_folder.get(worktree.folder)
+                record = WorktreeRecord(event, commits=earlier.commits if earlier else ())
+                self.by_folder[worktree.folder] = record
                 self.by_branch[worktree.repository, worktree.branch] = record
                 self.folders_by_key[event.key].add(worktree.folder)
             case WorktreeFinished():
                 self.by_folder[event.folder].finished = event
+                self.by_folder[event.folder].commits = event.commits
+            case WorktreeCommitted():
+                self.by_folder[event.folder].commits = event.commits
 
     def merged_into(self, worktree: Worktree) -> str | None:
         """The branch that is to get its work. One of the run's own that is merged hands it on."""

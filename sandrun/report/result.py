@@ -76,7 +76,8 @@ def refusal_json(error: ErrorInfo, status: str = "refused") -> dict[str, Any]:
     """The result where there is no run to tell of."""
     empty = dict.fromkeys(("format", "run_id", "workflow", "status", "attempt", "output", "tally"))
     known = {"format": RESULT_FORMAT, "status": status, "error": asdict(error), "usage": usage_json(Usage())}
-    return empty | known | {"nodes": {}, "worktrees": [], "questions": [], "blocked": []}
+    lists = ("worktrees", "changed_files", "changed_tests", "lost_work", "questions", "blocked")
+    return empty | known | {"nodes": {}} | {name: [] for name in lists}
 
 
 def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full: bool = False) -> dict[str, Any]:
@@ -94,6 +95,9 @@ def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full:
         "tally": attempt and describe_tally(state, attempt),
         "nodes": _nodes_json(state, attempt, folder, in_full) if attempt else {},
         "worktrees": list(map(_worktree_json, state.worktrees.by_folder.values())),
+        "changed_files": state.changed_paths,
+        "changed_tests": [{"node": each.path, "files": each.files} for each in state.weakened_tests.values()],
+        "lost_work": [{"node": each.path, "files": each.files, "command": each.command} for each in state.rescues],
         "questions": questions_json(state, attempt) if attempt else [],
         "blocked": [{"host": each.host, "reason": each.reason, "by": each.by} for each in blocked],
     }

@@ -15,6 +15,7 @@ from sandrun.report.tables import local_time, run_json
 from sandrun.report.terminal import put_text
 from sandrun.report.words import (
     blocked_rows,
+    change_rows,
     describe_tally,
     describe_usage,
     first_few,
@@ -32,7 +33,7 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
     history = ", ".join(f"{each.started.attempt} {state.status_of(each)}" for each in state.attempts)
     inputs = attempt.started.inputs if attempt else {}
     worktrees = sorted(state.worktrees.by_folder.values(), key=lambda each: not each.is_kept)
-    work = kept_file_rows(worktrees) + worktree_rows(worktrees)
+    work = change_rows(state) + kept_file_rows(worktrees) + worktree_rows(worktrees)
     blocked = blocked_rows(attempt)
     all_of_it = f"sandrun show {created.run_id} --all"
     output = output_text(folder, finished.output_file or finished.output) if finished else None

@@ -8,6 +8,7 @@ from sandrun.report.questions import format_waiting, resume_command
 from sandrun.report.terminal import say
 from sandrun.report.words import (
     blocked_rows,
+    change_rows,
     describe_cause,
     describe_tally,
     describe_usage,
@@ -27,7 +28,8 @@ def say_summary(state: RunState, verbosity: Verbosity) -> None:
         tally = describe_tally(state, attempt)
         took = format_duration(attempt.finished.seconds)
         say(f"Run {state.created.run_id} {state.status} after {took}: {tally}", STATUS_COLOURS.get(state.status))
-        if details := _handled_failures(state) + _blocked(state) + _worktrees(state) + _usage(state):
+        changes = change_rows(state)
+        if details := _handled_failures(state) + _blocked(state) + changes + _worktrees(state) + _usage(state):
             say(labelled(details))
     gap = "" if verbosity == "quiet" else "\n"
     if error := attempt.finished.error:

@@ -9,10 +9,10 @@ from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
 from sandrun.events import CliIdentified, NodeFinished, Usage
 from sandrun.records.counts import count_items, count_nodes
-from sandrun.records.state import Attempt, RunState
+from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, RunState
 from sandrun.records.worktrees import WorktreeRecord
 from sandrun.report.inert import one_line, with_guesses_masked
-from sandrun.text import plural
+from sandrun.text import plural, some
 
 _MOST_REPORTED_LINES, _MOST_REPORTED_CHARACTERS = 5, 500
 _LONGEST_LINE, _STREAM_CHARACTERS = 1000, 1800
@@ -25,6 +25,8 @@ _OUTCOMES = (
 _CREDENTIALS = {"login": "subscription login", "api_key": "API key", "cloud": "cloud account"}
 _ROUNDING_USD = 1e-8
 _TITLES = {"AgentError": "Agent invocation failed"}
+
+_LONGEST_LIST = 400
 
 
 def describe_cost(usage: Usage, shared_by: int = 1) -> str:
@@ -137,6 +139,23 @@ def kept_file_rows(records: Iterable[WorktreeRecord]) -> list[tuple[str, object]
         for each in records
         if (folder := each.kept_files)
     ]
+
+
+def change_rows(state: RunState) -> list[tuple[str, object]]:
+    """Which files the run has changed, and what of that a person should look at."""
+    rows: list[tuple[str, object]] = []
+    if paths := state.changed_paths:
+        rows.append(("changed", one_line(some(paths), _LONGEST_LIST)))
+    tests: list[tuple[str, object]] = [
+        ("tests", f"{each.name} cut, rewrote or deleted {one_line(some(list(each.files)), _LONGEST_LIST)}")
+        for each in state.weakened_tests.values()
+    ]
+    rows += first_few(tests, ROWS_IN_A_SUMMARY, len(tests), f"sandrun show {state.created.run_id} --json")
+    for each in state.rescues:
+        files = one_line(some(list(each.files)), _LONGEST_LIST)
+        way_back = f"to bring it back:\n{each.command}" if each.command else "no snapshot could hold it"
+        rows.append(("lost", f"your uncommitted work in {files} disappeared during {each.name}; {way_back}"))
+    return rows
 
 
 def blocked_rows(attempt: Attempt | None) -> list[tuple[str, object]]:

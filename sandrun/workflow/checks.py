@@ -26,6 +26,8 @@ def node_problems(node: GraphNode) -> Problems:
             ("repeat",),
             "give `until` or `check`: there is no agent in this loop to end it with the completion signal",
         )
+    if spec.protect and not any(each.spec.calls_agent for each in node.walk()):
+        yield ("protect",), "`protect` holds for agents, and this node has none"
     for key in ("worktree", "sandbox"):
         if getattr(spec, key) and not (spec.starts_program or spec.check or isinstance(spec, GroupNode | UsesNode)):
             yield (key,), f"a {spec.kind} node starts no program, so `{key}` would do nothing"

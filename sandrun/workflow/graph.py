@@ -75,6 +75,12 @@ class GraphNode:
             holders[1:1] = [each for each in siblings if each.section == self.section and each.follows(self)]
         return [each.check for each in holders if each.check]
 
+    @property
+    def protected_by(self) -> "GraphNode | None":
+        """The node whose `protect` applies to it: itself, or the nearest around it."""
+        around = (each for each in reversed(self.lineage) if each.encloses(self))
+        return next((each for each in around if each.spec.protect is not None), None)
+
     @cached_property
     def checked_children(self) -> list["GraphNode"]:
         """Those whose check runs in its own tree, and once."""

@@ -42,6 +42,7 @@ from sandrun.workflow.options import (
     Expect,
     Input,
     Overrides,
+    Protect,
     Repeat,
     SandboxKey,
     Settings,
@@ -197,6 +198,8 @@ class BaseNode(YamlModel):
     """Proof of work."""
     check: Check | None = None
     """A command that must pass on the files that it leaves: as `run` is written, or `run`, `timeout` and `env`."""
+    protect: Protect | None = None
+    """Globs of files that its agents must not change or delete. `true` is the usual tests; `false` lets them change."""
     always_run: bool = False
     """Runs in every attempt, and is never reused."""
     idempotent: bool | None = None
@@ -344,6 +347,8 @@ class Workflow(Settings, Block):
     """Runs all nodes in one git worktree."""
     check: Check | None = None
     """A command that must pass on the files that the nodes leave."""
+    protect: Protect | None = None
+    """Globs of files that no agent may change or delete. `true` is the usual tests; `false` lets them change."""
 
     def as_group(self) -> GroupNode:
         """The workflow as the group around all of its nodes."""

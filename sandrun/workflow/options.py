@@ -33,6 +33,7 @@ from sandrun.workflow.fields import (
     YamlModel,
     expand_shorthand,
     from_inputs,
+    one_or_more,
 )
 from sandrun.workflow.hosts import Network
 from sandrun.workflow.permissions import Permissions
@@ -183,6 +184,26 @@ class Expect(_OneOrBoth):
     """Whether the git tree must change, or must not. With `any`, an agent in a worktree may leave it as it is."""
 
 
+def _switch_or_name(value: Any, _: ValidatorFunctionWrapHandler) -> bool | str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("expected true, false or the name of a branch")
+    return SWITCHES.get(value.lower(), str(value))
+
+
+def _switch_or_globs(value: Any, _: ValidatorFunctionWrapHandler) -> bool | list[str]:
+    if isinstance(value, str) and value.lower() in SWITCHES:
+        return SWITCHES[value.lower()]
+    globs = one_or_more(value)
+    if not (isinstance(globs, list) and globs and all(isinstance(each, str) and each.strip() for each in globs)):
+        raise ValueError("expected true, false or a list of globs, such as [tests, '*.lock']")
+    if odd := next((each for each in globs if "{{" in each or each.startswith(("/", "!"))), None):
+        raise ValueError(f"`{odd}` is no glob from the node's folder; write one such as `tests/**`")
+    return list(map(str, globs))
+
+
+Protect = Annotated[bool | list[str], WrapValidator(_switch_or_globs), ALSO_TEXT]
+
+
 class WorktreeSettings(YamlModel):
     branch: Text | None = None
     """By default sandrun/RUN/NODE. A branch that exists is continued."""
@@ -192,8 +213,8 @@ class WorktreeSettings(YamlModel):
     """Untracked files to copy from your checkout. They are never committed."""
     message: Text | None = None
     """For the commit of what the nodes left."""
-    merge: bool = False
-    """Merges into the starting branch on success."""
+    merge: Annotated[bool | str, WrapValidator(_switch_or_name)] = False
+    """Lands it on success: on the starting branch, or on this one, from which it then starts."""
     timeout: TimeLimit | None = None
     """For each git step; 10m."""
 

@@ -50,6 +50,7 @@ def workflow_fields(workflow: Workflow) -> Iterator[TemplateField]:
 def _isolation_fields(holder: BaseNode | Workflow) -> Iterator[TemplateField]:
     if worktree := holder.worktree:
         yield from _fields("setup", worktree={"branch": worktree.branch, "base": worktree.base, "copy": worktree.copy_})
+        yield from _fields("setup", worktree={"merge": worktree.merge})
         yield from _fields("commit", worktree={"message": worktree.message})
     if sandbox := holder.sandbox:
         mounts = [{"path": mount.path, "target": mount.target} for mount in sandbox.mounts]

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from sandrun.engine.scope import Scope
 from sandrun.errors import TemplateError
+from sandrun.nodes.agent.spec import agents_of
 from sandrun.nodes.command import RunNode
 from sandrun.nodes.contexts import Briefing
 from sandrun.providers.completion import BLOCKED
@@ -19,6 +20,7 @@ _IF_BLOCKED = (
     "Make it pass by doing the task, not by weakening the check or its tests. "
     f"If that cannot be done honestly, say why, and end with {BLOCKED} in that case only."
 )
+_NO_STASH = "Do not use `git stash`: this worktree shares its stash with other people's work."
 _BETWEEN_COMMANDS = r"&&|\|\||[;|\n(]"
 _FIRST_PLAIN_WORDS = re.compile(
     r"\s*(?:(?:!|\{|if|then|else|do|\w+=\S*)\s+)*([\w./@+][\w./@+:=-]*(?: +[\w./@+:=-]+)*)(?![^\s)])"
@@ -34,9 +36,22 @@ def briefing_for(node: GraphNode, scope: Scope, renderer: RendererFor) -> Briefi
     if commands:
         must_pass = "\n".join(map(as_code_block, commands))
         paragraphs += [f"When you are done, this check must pass. You may run it yourself.\n{must_pass}", _IF_BLOCKED]
+    if (holder := node.protected_by) and (globs := holder.spec.protect):
+        files = f"files that match {', '.join(globs)}" if isinstance(globs, list) else "tests and test settings"
+        paragraphs.append(f"Do not change or delete the existing {files}. You may add new ones.")
+    if scope.worktree and _may_run_git(node):
+        paragraphs.append(_NO_STASH)
     if scope.feedback:
         paragraphs.append(scope.feedback)
     return Briefing("\n\n".join(paragraphs), [each for command in commands for each in programs_in(command)])
+
+
+def _may_run_git(node: GraphNode) -> bool:
+    """No CLI lets an agent that may only edit write to the repository."""
+    return any(
+        each.permissions == "full" or any(command.split()[0] == "git" for command in each.allow or ())
+        for each in agents_of(node)
+    )
 
 
 def _command(check: GraphNode, scope: Scope, renderer: RendererFor) -> str | None:

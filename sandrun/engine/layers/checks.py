@@ -14,12 +14,13 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.failure_scopes import FailureScope
 from sandrun.engine.layers.expectations import own_scope
 from sandrun.engine.layers.leaf import run_leaf
+from sandrun.engine.results import Result
 from sandrun.engine.resuming.acts import is_act
 from sandrun.engine.scope import Parent, Scope
 from sandrun.engine.tree_use import OwedCheck
 from sandrun.errors import Failure, GitError
-from sandrun.events import Section, Snapshot
-from sandrun.execution_id import ExecutionId
+from sandrun.events import NodeFinished, Section, Snapshot
+from sandrun.execution_id import ExecutionId, InWorktree
 from sandrun.git.calls import file_errors
 from sandrun.git.layout import repository_of
 from sandrun.nodes.command import RunNode
@@ -41,6 +42,21 @@ async def run_check(attempt: AttemptContext, check: GraphNode, scope: Scope) -> 
         owed.has_passed, owed.passed_on = True, record.event.snapshot
     may_reuse = owed.has_passed and await _holds(attempt, owed, await _now(attempt, owed.tree))
     await _execute(attempt, owed, scope, may_reuse)
+    attempt.owed_checks.add(owed)
+
+
+def owe_as_check(attempt: AttemptContext, command: GraphNode, scope: Scope, ending: Result | NodeFinished) -> None:
+    """For a command that stands for the check which its merging worktree lacks, if it passed and changed no file.
+
+    It runs again under a key of its own, so that this leaves the command's result as it is.
+    """
+    if attempt.is_rehearsal or ending.status != "succeeded" or ending.changes or ending.move:
+        return
+    owed = owed_check(
+        attempt, command, replace(scope, section="check", steps=(*scope.steps, InWorktree()), always_run=False)
+    )
+    owed.has_passed, owed.passed_on = True, ending.snapshot
+    owed.is_from_record = isinstance(ending, NodeFinished)
     attempt.owed_checks.add(owed)
 
 

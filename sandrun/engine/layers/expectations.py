@@ -4,7 +4,7 @@ import asyncio
 import glob
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 from sandrun.engine.context import AttemptContext
@@ -62,8 +62,12 @@ class Expectations:
         """For work that has not ended well. What goes wrong here must not hide why."""
 
         async def end_watch() -> None:
-            with suppress(Failure):
+            try:
                 await self.tree.end()
+            except ExpectationError:
+                pass  # There is no verdict to give any more.
+            except Failure as second:
+                self._attempt.warn(second.info.message, self._execution.path)
 
         if self.tree.is_watching:
             await outlast_cancellation(self._attempt.start_cleanup(end_watch()))
@@ -73,6 +77,7 @@ class Expectations:
         output = self._as_checked_data(self.output)
         self._check_files()
         await self.tree.require_expected_changes()
+        self.tree.warn_if_idle(self.output)
         self._execution.succeed(output)
 
     def _as_checked_data(self, output: Any) -> Any:

@@ -10,9 +10,9 @@ from sandrun.durations import format_duration
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution, as_failure
 from sandrun.engine.failure_scopes import FailureScope, Stopwatch
+from sandrun.engine.layers.agent_calls import AgentCalls
 from sandrun.engine.layers.checks import run_check, settle
 from sandrun.engine.layers.expectations import Expectations
-from sandrun.engine.layers.idle_agents import AgentCalls
 from sandrun.engine.layers.sandboxing import with_sandbox
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
 from sandrun.engine.scheduler import last_output, run_block
@@ -87,12 +87,13 @@ async def run_file(attempt: AttemptContext, scope: Scope) -> Any:
 
 
 async def _run_root(attempt: AttemptContext, root: GraphNode, scope: Scope) -> Any:
-    if not root.check:
+    if not (root.check or root.spec.protect):
         return await _run_blocks(attempt, root, scope)
-    agents = AgentCalls(attempt, root, scope.steps)
-    with agents.collecting():
-        output = await _run_blocks(attempt, root, scope)
-    agents.fail_if_nothing_changed()
+    agents = AgentCalls(attempt, root, scope)
+    with agents.collecting() as inside:
+        output = await _run_blocks(attempt, root, inside)
+    if root.check:
+        agents.fail_if_nothing_changed()
     return output
 
 

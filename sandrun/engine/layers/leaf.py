@@ -67,6 +67,7 @@ async def run_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> No
             for agent in agents:
                 if calls.failures:
                     _begin(execution, agent)
+                    await expected.tree.judge_from_here()
                 try:
                     async with Gate(execution, agent, expected, slot).admitting() as has_waited:
                         if has_waited and not execution.has_acted:
@@ -111,6 +112,7 @@ async def _perform(
         ask=lambda text, choices: Asking(execution, scope).ask(text, choices),
         learn_secrets=execution.learn_secrets if _prints_a_secret(execution) else None,
         used_before=calls.used,
+        tool_calls=expected.tree.tool_calls,
     )
     attempt.programs_begun += spec.starts_program
     try:
@@ -121,7 +123,7 @@ async def _perform(
             said, search_path = f"{error}\n{error.info.detail or ''}", context.env.get("PATH", "")
             error.note(hint=missing_mount_hint(context.sandbox, said, context.cwd, search_path))
             error.note(hint=_SANDBOX_HINT if isinstance(error, CommandError) else None)
-        if execution.node.section == "check" and isinstance(error, CommandError | IdleTimeoutError | NodeTimeoutError):
+        if scope.section == "check" and isinstance(error, CommandError | IdleTimeoutError | NodeTimeoutError):
             error.info = replace(error.info, type=CheckError.__name__)
         raise
     finally:
@@ -151,7 +153,7 @@ def _prints_a_secret(execution: NodeExecution) -> bool:
 
 async def _prepare_context(execution: NodeExecution, spec: LeafNode, expected: Expectations) -> PrepareContext:
     attempt, scope, run_folder = execution.attempt, expected.scope, execution.attempt.recorder.folder
-    declared = {**scope.declared_env, "SANDRUN_ARTIFACTS": str(run_folder.artifacts)}
+    declared = {"GIT_EDITOR": "true", **scope.declared_env, "SANDRUN_ARTIFACTS": str(run_folder.artifacts)}
     sandbox = await sandbox_for(attempt, scope) if spec.starts_program else None
     if sandbox:
         run_folder.make_private(run_folder.sessions)

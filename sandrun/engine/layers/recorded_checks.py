@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
-from sandrun.engine.layers.checks import owed_check
+from sandrun.engine.layers.checks import owe_as_check, owed_check
 from sandrun.engine.layers.expectations import own_scope
 from sandrun.engine.layers.sandboxing import with_sandbox
 from sandrun.engine.resuming.history import Record
@@ -49,6 +49,9 @@ def _enter(attempt: AttemptContext, node: GraphNode, scope: Scope, record: Recor
 
 
 def _enter_work(attempt: AttemptContext, node: GraphNode, scope: Scope, record: Record) -> None:
+    if node.id in attempt.definitions.implied_checks:
+        owe_as_check(attempt, node, scope, record.event)
+        return
     scope = replace(own_scope(attempt, node, scope), parent=Parent(record.event.key))
     body, body_scope = node.body, scope
     if isinstance(node.spec, UsesNode):

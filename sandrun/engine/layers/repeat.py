@@ -6,15 +6,20 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 
 from sandrun.engine.execution import NodeExecution
-from sandrun.engine.layers.idle_agents import AgentCalls
+from sandrun.engine.layers.agent_calls import AgentCalls
 from sandrun.engine.layers.recorded_checks import owe_recorded_checks
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
 from sandrun.engine.tree_use import OwedCheck
-from sandrun.errors import CheckError, ErrorInfo, Failure, RepeatLimitError
+from sandrun.errors import CheckError, ErrorInfo, Failure, MergeError, RepeatLimitError
 from sandrun.events import LoopSized
 from sandrun.execution_id import ExecutionId, Round
 from sandrun.text import as_code_block, plural
+
+_NOT_LANDED = (
+    "Your work is still in the files, but it could not land, as other work has landed first. That is now merged in. "
+    "Make the two work together: keep what both meant to do, and leave no conflict marker. You need not commit."
+)
 
 RunOnce = Callable[[NodeExecution, Scope], Awaitable[None]]
 
@@ -77,7 +82,7 @@ class Loop:
             upstream_version=last.version if last else outer.upstream_version,
             last_round=self._last_round,
             feedback=_feedback(last.error) if last and last.error else outer.feedback,
-            failure_scope=outer.failure_scope.catching(_ends_only_the_round),
+            failure_scope=outer.failure_scope.catching(self._ends_only_the_round),
             checks_of_rounds=(*outer.checks_of_rounds, self._owed),
         )
         self._last_round = scope.results.maps[0]
@@ -90,8 +95,11 @@ class Loop:
                 return
             try:
                 await self._run_once(one_round, one_round.scope)
+                if self._node.spec.worktree and self._scope.deliver and self._is_done(one_round):
+                    with one_round.pending():
+                        await self._scope.deliver(one_round.scope)
             except Failure as failure:
-                if not _ends_only_the_round(failure):
+                if not self._ends_only_the_round(failure):
                     raise
                 one_round.fail(failure)
                 one_round.result.handled = "repeat"
@@ -132,14 +140,18 @@ class Loop:
         )
 
     def _goal(self, last: Result) -> str:
-        if last.failure:
-            return "its check passing"
+        if last.error:
+            return "its check passing" if last.error.type == CheckError.__name__ else "its work landing"
         return f"`{self._repeat.until.strip()}` coming true" if self._repeat.until else "an agent's completion signal"
 
-
-def _ends_only_the_round(failure: Failure) -> bool:
-    return failure.catchable and failure.info.type == CheckError.__name__
+    def _ends_only_the_round(self, failure: Failure) -> bool:
+        """What keeps a worktree from landing is for the loop beside it to mend, and for no loop further out."""
+        is_in_its_worktree = self._node.spec.worktree and failure.info.worktree in (None, self._scope.worktree_folder)
+        is_its_landing = failure.is_for_the_agent and is_in_its_worktree
+        return failure.catchable and bool(is_its_landing or failure.info.type == CheckError.__name__)
 
 
 def _feedback(error: ErrorInfo) -> str:
+    if error.type == MergeError.__name__:
+        return f"{_NOT_LANDED}\n{as_code_block(error.message)}"
     return f"The last round's work is still in the files, but it failed:\n{as_code_block(error.message)}"

@@ -53,7 +53,8 @@ async def check_start(git: Git, scope: Scope, known: WorktreeRecords) -> Checkou
         repository = require_repository(scope.cwd)
         checkout = known.checkouts.get(repository) or await look_at_checkout(git, repository)
         if not is_in_doubt:
-            await require_ready(git, repository, first.spec.worktree.merge, checkout.branch)
+            merge = first.spec.worktree.merge
+            await require_ready(git, repository, bool(merge), merge if isinstance(merge, str) else checkout.branch)
     except GitError as error:
         if is_in_doubt:
             return None

@@ -1,9 +1,10 @@
 """The snapshots before and after one execution: what it changed, and whether that is what it was expected to do."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from sandrun.engine.execution import NodeExecution
+from sandrun.engine.layers.guards import Guards
 from sandrun.engine.resuming.history import edits_of, note_by_products
 from sandrun.engine.scope import Scope
 from sandrun.errors import ExpectationError, GitError
@@ -23,11 +24,18 @@ class TreeWatch:
         self._execution, self._attempt, self._scope, self._spec = execution, execution.attempt, scope, spec
         self._expects_changes = spec.expect.changes if spec.expect and spec.expect.changes != "any" else None
         self._gives_verdict = self._expects_changes is not None or bool(spec.repeat and spec.repeat.patience)
-        self._is_check = execution.node.section == "check"
+        self._is_check = scope.section == "check"
         self._before: Snapshot | None = None
         self._start: Snapshot | None = None
         """What its changes are counted from. After a kill, that is where the attempt before this one began."""
         self._editors_begun = 0
+        self._guards: Guards | None = None
+        self._handed_over: Snapshot | None = None
+        """The files that the agent which answered has found, if another of its list came before it."""
+
+    @property
+    def tool_calls(self) -> list[str] | None:
+        return self._guards.tool_calls if self._guards else None
 
     @property
     def is_watching(self) -> bool:
@@ -61,6 +69,15 @@ class TreeWatch:
                 self._start = cut_off
             is_agent = spec.calls_agent and spec.may_edit
             attempt.recorder.emit(TreeEntered(**self._execution.identity, snapshot=self._start, is_agent=is_agent))
+            if is_agent:
+                self._guards = Guards(self._execution, self._scope, self._start)
+                with suppress(GitError, OSError):  # The guards then go by what is left to see.
+                    await self._guards.look_before()
+
+    async def judge_from_here(self) -> None:
+        """Another agent of its list takes over, and `expect.changes` is to judge that one."""
+        if self._before and self._expects_changes:
+            self._handed_over = await self._take(self._before.repository)
 
     def _recent(self, tree: str) -> Snapshot | None:
         """A verdict rests only on a snapshot that no program has run during or after, in whichever folder."""
@@ -88,7 +105,7 @@ class TreeWatch:
             yield
 
     async def end(self) -> None:
-        """Notes what it has changed, however it ended."""
+        """Notes what it has changed, however it ended. Raises GitError for an agent's accident."""
         before, start = self._before, self._start
         if before is None or start is None:
             return
@@ -106,6 +123,17 @@ class TreeWatch:
         if self._spec.may_edit:
             self._note_move(before, after)
             await self._write_diff(start, after)
+        with file_errors():
+            accident = await self._guards.mend() if self._guards else None
+        if self._spec.may_edit:
+            left_by_nodes = self._attempt.tree_use[tree].left_by_nodes
+            left_by_nodes |= {each.path: each.after for each in changes}
+        if accident:
+            raise accident
+
+    def warn_if_idle(self, answer: object) -> None:
+        if self._guards:
+            self._guards.warn_if_idle(answer)
 
     def _note_changes(self, after: Snapshot, changes: tuple[FileChange, ...]) -> None:
         result, use = self._execution.result, self._attempt.tree_use[after.repository]
@@ -142,8 +170,8 @@ class TreeWatch:
             from sandrun.git.diffs import unified_diff
 
             git = self._attempt.snapshots.reader(after.repository)
-            diff = await unified_diff(git, start, after, shown, recorder.masker.holds_secret)
-            recorder.write_masked(f"{self._execution.folder}/{DIFF_FILE}", [recorder.masker.mask_text(diff)])
+            diff = await unified_diff(git, start, after, shown, recorder.masker)
+            recorder.write_masked(f"{self._execution.folder}/{DIFF_FILE}", [diff])
 
     def _cannot_watch(self, tree: str, error: GitError) -> None:
         if self._gives_verdict:
@@ -156,9 +184,12 @@ class TreeWatch:
         result = self._execution.result
         if self._expects_changes is None or result.snapshot is None:
             return
+        changes = result.changes
+        if self._handed_over:
+            changes = await self._attempt.snapshots.changes(self._handed_over, result.snapshot)
         # A doubt counts against the node, whichever it was expected to do.
-        doubtful = {each.path for each in result.changes if self._expects_changes and may_be_only_touched(each)}
-        changed = [each.path for each in result.changes if each.path not in doubtful]
+        doubtful = {each.path for each in changes if self._expects_changes and may_be_only_touched(each)}
+        changed = [each.path for each in changes if each.path not in doubtful]
         changed = changed or await self._earlier_changes(result.snapshot)
         if doubtful and not changed:
             message = f"it was expected to change the git tree, but may only have touched {some(sorted(doubtful))}"

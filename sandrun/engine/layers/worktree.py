@@ -3,38 +3,36 @@
 import asyncio
 import glob
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.layers import starting_point
+from sandrun.engine.layers.agent_calls import AgentCalls
 from sandrun.engine.layers.blocked_hosts import BlockedHosts
 from sandrun.engine.layers.branch_sharing import claim_branch, folder_to_take_over
-from sandrun.engine.layers.checks import settle
-from sandrun.engine.layers.idle_agents import AgentCalls
+from sandrun.engine.layers.landing import Delivery
 from sandrun.engine.layers.sandboxing import git_for
 from sandrun.engine.layers.worktree_likeness import left_out_changes, worktree_variables
 from sandrun.engine.scope import Scope
-from sandrun.errors import Failure, GitError, MergeError
+from sandrun.errors import Failure, GitError
 from sandrun.events import Checkout, CheckoutNoted, Worktree, WorktreeFinished, WorktreeOpened
 from sandrun.execution_id import ExecutionId, InWorktree
-from sandrun.git import committing, submodules, worktrees
-from sandrun.git.branches import as_name_part, as_slug, checked_branch
+from sandrun.git import worktrees
+from sandrun.git.branches import as_name_part, as_slug, checked_branch, why_no_branch_name
 from sandrun.git.calls import file_errors
 from sandrun.git.copies import find_copies
-from sandrun.git.hooks import find_hooks
-from sandrun.git.merging import merge
+from sandrun.git.hooks import Hooks, find_hooks
+from sandrun.git.locks import exclusively
 from sandrun.git.recovery import recover
-from sandrun.git.rewritten_target import leave_dropped_commits, note_fork
-from sandrun.git.signing import sign_new_commits
-from sandrun.git.step_notes import noted_in_worktree
+from sandrun.git.rewritten_target import note_fork
 from sandrun.process.shield import outlast_cancellation
 from sandrun.records.worktrees import kept_folder
 from sandrun.text import digest, some
 from sandrun.workflow.graph import GraphNode
-from sandrun.workflow.settings_files import settings_paths
 
 
 @asynccontextmanager
@@ -79,7 +77,6 @@ class ManagedWorktree:
         self._earlier = attempt.worktrees.by_folder.get(self._folder)
         self.commits: tuple[str, ...] = ()
         self.is_finished = False
-        self._by_products: set[str] = set()
 
     def _names(self) -> tuple[str, str]:
         """The same in every attempt, so that a resume goes on where the work is."""
@@ -113,34 +110,44 @@ class ManagedWorktree:
             self.is_finished = True
             return
         with file_errors():
-            worktree, variables = await self._open()
-        scope = replace(self._scope_in(worktree), worktree_env=variables)
-        self._git = self._git.with_variables({**variables, **scope.env})
-        agents = AgentCalls(self._attempt, self._node, self._scope.steps)
+            worktree, hooks = await self._open()
+            variables = await worktree_variables(self._attempt, self._git, self._scope, worktree, hooks)
+        agents = AgentCalls(self._attempt, self._node, self._scope)
         try:
-            with file_errors():
-                scope.cwd.mkdir(parents=True, exist_ok=True)
-            with agents.collecting():
-                yield scope
-            with self._blocked.explaining(), file_errors():
-                await self._finish(worktree, scope, agents)
+            with ExitStack() as held:
+                with file_errors():
+                    variables["SANDRUN_PORT"] = str(held.enter_context(self._attempt.ports.claim()))
+                    self._git = self._git.with_variables({**variables, **self._scope.env})
+                    delivery = Delivery(self._attempt, self._node, self._git, worktree, hooks, agents)
+                    deliver = partial(self._deliver, delivery)
+                    scope = replace(self._scope_in(worktree), worktree_env=variables, deliver=deliver)
+                    scope.cwd.mkdir(parents=True, exist_ok=True)
+                with agents.collecting():
+                    yield scope
+                await deliver(scope)
+            await self._finish(worktree, delivery)
         except Failure as failure:
             failure.note(worktree=worktree.folder)
             raise
 
-    def _scope_in(self, worktree: Worktree) -> Scope:
-        return replace(self._scope, cwd=Path(worktree.folder, self._subfolder), worktree=worktree)
+    async def _deliver(self, delivery: Delivery, scope: Scope) -> None:
+        with self._blocked.explaining(), file_errors():
+            await delivery.deliver(scope, partial(self._message, scope))
 
-    async def _open(self) -> tuple[Worktree, dict[str, str]]:
-        """Returns it with the variables for the programs in it."""
+    def _scope_in(self, worktree: Worktree) -> Scope:
+        return replace(self._scope, cwd=Path(worktree.folder, self._subfolder), worktree=worktree, deliver=None)
+
+    async def _open(self) -> tuple[Worktree, Hooks]:
         attempt, git = self._attempt, self._git
         if self._path and self._settings.branch:
             claim_branch(attempt, self._node, self._path, self._repository, self.branch, self._folder)
         await recover(git, self._repository)
         target, start = (self._outer.branch, self._outer.base) if self._outer else await self._start_of_checkout()
+        if isinstance(self._settings.merge, str):
+            target = await self._named_target(self._settings.merge)
         check = self._repository, f"can merge into {target}" if self._settings.merge else "can commit"
         if check not in attempt.repository_checks:
-            await starting_point.require_ready(git, self._repository, self._settings.merge, target)
+            await starting_point.require_ready(git, self._repository, bool(self._settings.merge), target)
             attempt.repository_checks.add(check)
         tip, hooks = await git.tip_of(self._repository, self.branch), await find_hooks(git, self._repository)
         may_be_remote = self._settings.branch and not tip
@@ -169,7 +176,21 @@ class ManagedWorktree:
             self._warn(warning)
         attempt.forget_tree(worktree.folder)
         attempt.snapshots.sorter.copies[worktree.folder] = worktree.copies
-        return worktree, await worktree_variables(attempt, git, self._scope, worktree, hooks)
+        return worktree, hooks
+
+    async def _named_target(self, source: str) -> str:
+        """A branch that only a remote has, as in a CI job's clone, is made here from that."""
+        git, repository = self._git, self._repository
+        target = self._render.text(source, "worktree.merge").strip()
+        if fault := why_no_branch_name(target) or (target == self.branch and "it is the worktree's own branch"):
+            raise GitError(f"`worktree.merge`: {fault}", retryable=False)
+        async with exclusively(repository, git.seconds):
+            if not await git.tip_of(repository, target):
+                upstream = await worktrees.remote_branch(git, repository, target)
+                if upstream is None:
+                    raise GitError(f"`worktree.merge`: there is no branch `{target}` in {repository}", retryable=False)
+                await git.run(repository, "branch", "--quiet", "--track", target, upstream, must_finish=True)
+        return target
 
     async def _say_what_is_left_out(self, worktree: Worktree) -> None:
         """Looks once for each node, however many items it has, and says the same thing once."""
@@ -213,49 +234,15 @@ class ManagedWorktree:
             copies += found
         return tuple(dict.fromkeys([*copies, *hooks]))
 
-    async def _finish(self, worktree: Worktree, scope: Scope, agents: AgentCalls) -> None:
-        attempt, git, merges = self._attempt, self._git, self._settings.merge
-        await settle(attempt, attempt.owed_checks.of(worktree.folder), scope)
-        self._by_products = await self._left_by_checks(worktree)
-        head = await self._commit(worktree, scope)
-        before = self._earlier.finished.commits if self._earlier and self._earlier.finished else ()
-        self.commits = tuple(dict.fromkeys([*before, *await committing.commits_since_base(git, worktree, head)]))
-        if not self.commits and (merges or worktree.is_named):
-            agents.fail_if_idle(f"{worktree.branch} has no new commit")
-        confinement = attempt.confinement
-        obeyed = [*confinement.own_files, *settings_paths(attempt.loaded.settings_folders)] if confinement else []
-        if merges and (checkout := await merge(git, worktree, head, obeyed, self._warn)):
-            attempt.forget_tree(checkout)
+    async def _finish(self, worktree: Worktree, delivery: Delivery) -> None:
+        attempt, merged = self._attempt, bool(self._settings.merge)
+        self.commits = delivery.commits
         attempt.recorder.emit(
-            WorktreeFinished(path=self._path, folder=self._folder, commits=self.commits, merged=merges)
+            WorktreeFinished(path=self._path, folder=self._folder, commits=self.commits, merged=merged)
         )
         self.is_finished = True
         attempt.owed_checks.release(attempt.owed_checks.of(worktree.folder))
-        await outlast_cancellation(asyncio.ensure_future(self._tidy(worktree, head)))
-
-    async def _left_by_checks(self, worktree: Worktree) -> set[str]:
-        """The untracked files that a check made and was the last to write."""
-        snapshots, made = self._attempt.snapshots, self._attempt.tree_use[worktree.folder].by_products
-        if not made:
-            return set()
-        now = snapshots.recent(worktree.folder) or await snapshots.take(worktree.folder)
-        return {each.path for each in await snapshots.uncommitted(now) if made.get(each.path) == each.after}
-
-    async def _commit(self, worktree: Worktree, scope: Scope) -> str:
-        """Makes the branch ready to be merged, and returns its tip."""
-        git = self._git
-        if self._settings.merge and (edited := await submodules.edits_in_submodules(git, worktree)):
-            fix = "commit or undo them in the submodule, then resume"
-            raise MergeError(f"the merge would leave out the changes to {some(edited)}; {fix}")
-        head = await committing.commit_rest(git, worktree, self._message(scope), self._by_products)
-        for path in await submodules.hand_back_commits(git, worktree):
-            self._warn(f"the submodule {path} has new commits; they are under refs/sandrun in your checkout's {path}")
-        if self._settings.merge:
-            head = await leave_dropped_commits(git, worktree, head)
-        if worktree.is_sandboxed:
-            with noted_in_worktree(git, worktree):
-                head = await sign_new_commits(git, worktree, head)
-        return head
+        await outlast_cancellation(asyncio.ensure_future(self._tidy(worktree, delivery)))
 
     def _message(self, scope: Scope) -> str:
         attempt, source = self._attempt, self._settings.message
@@ -264,15 +251,15 @@ class ManagedWorktree:
         usual = f"{title}\n\nsandrun run {attempt.recorder.folder.id}"
         return attempt.recorder.masker.mask_text(own or usual) + "\n"
 
-    async def _tidy(self, worktree: Worktree, head: str) -> None:
+    async def _tidy(self, worktree: Worktree, delivery: Delivery) -> None:
         """The work is safe by now, so nothing here fails the node."""
         try:
             with file_errors():
-                if not (reason := await worktrees.why_keep(self._git, worktree, self._by_products)):
+                if not (reason := await worktrees.why_keep(self._git, worktree, delivery.by_products)):
                     if saved := await worktrees.remove(self._git, worktree, kept := kept_folder(worktree)):
                         self._warn(f"not committed, and kept in {kept}: {some(saved)}")
                     if self._settings.merge and not worktree.is_named:
-                        await worktrees.delete_branch(self._git, worktree, head)
+                        await worktrees.delete_branch(self._git, worktree, str(delivery.head))
         except GitError as error:
             reason = error.info.message
         self._attempt.forget_tree(worktree.folder)

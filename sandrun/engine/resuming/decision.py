@@ -40,6 +40,7 @@ class Work:
     path: str
     node: GraphNode
     is_leaf: bool = True
+    is_check: bool = False
     ending: Ending = "succeeded"
     outlasts: Outlasts = Outlasts.NOTHING
     new_input: str | None = None
@@ -135,7 +136,7 @@ def _is_lost(work: Work) -> bool:
 
 
 def _verdict(work: Work, request: Request, follows_new_work: bool) -> Verdict:
-    is_check = work.node.section == "check"
+    is_check = work.is_check
     if work.stale and is_check:
         return Verdict("check again", work.stale)
     if work.stale:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from sandrun.engine.resuming.acts import is_act
 from sandrun.masking import is_rotatable
 from sandrun.workflow.document import as_data
 from sandrun.workflow.fields import YamlModel
@@ -24,7 +25,7 @@ _STEERING = {
 # These say who does the work and how, and not what the work is.
 WORKER_KEYS = {"agent", "choices", "model", "effort", "args", "permissions", "allow", "on_denied"}
 # Blocks have digests of their own, and a label is only shown.
-_LEFT_OUT = {"nodes", "finally_", "branch", "check", "item_label"}
+_LEFT_OUT = {"nodes", "finally_", "branch", "check", "protect", "item_label"}
 # A key at its default is left out of a digest, so that a new key does not make old records look edited. These were
 # in the first records' digests, and so must stay. Never add to them.
 _SPELLED_OUT = {
@@ -106,7 +107,16 @@ class Definitions:
         return any(each.spec.always_run for each in node.walk())
 
     def _has_check(self, node: GraphNode) -> bool:
-        return any(each.check for each in node.walk())
+        return any(each.check or each.id in self.implied_checks for each in node.walk())
+
+    @cached_property
+    def implied_checks(self) -> set[str]:
+        """In a merging worktree with no check, the commands after its last editing agent may stand for one."""
+        found: set[str] = set()
+        for holder in self._loaded.graph.root.walk():
+            if holder.spec.worktree and holder.spec.worktree.merge and not any(each.check for each in holder.walk()):
+                found.update(each.id for each in _commands_after_the_agents(holder))
+        return found
 
     @cached_property
     def list_sources(self) -> set[str]:
@@ -164,6 +174,23 @@ class Definitions:
             passed = (f for f in caller.template_fields if f.location[0] == "with" and f.location[1] in names)
             ids += self._ids_in(caller, self._reads(caller, passed))
         return ids
+
+
+def _commands_after_the_agents(holder: GraphNode) -> list[GraphNode]:
+    within = [each for each in holder.walk() if each is not holder and holder.encloses(each)]
+    agents = [each for each in within if each.spec.calls_agent and each.spec.may_edit]
+
+    def is_in_its_main_line(node: GraphNode) -> bool:
+        between = node.lineage[len(holder.lineage) :]
+        return all(each.section == "nodes" and not each.spec.worktree for each in between)
+
+    return [
+        node
+        for node in within
+        if node.spec.script is not None and is_in_its_main_line(node) and not is_act(node)
+        if any(map(node.follows, agents))
+        and not any(agent.follows(node) for agent in agents if is_in_its_main_line(agent))
+    ]
 
 
 def inside(node: GraphNode, whole: bool) -> list[GraphNode]:

@@ -13,6 +13,7 @@ from sandrun.engine.resuming.lost_work import LostWork, is_commit, with_lost_fil
 from sandrun.engine.resuming.outside_changes import OutsideChange, OutsideChanges
 from sandrun.engine.resuming.rehearsal import Rehearsal
 from sandrun.engine.resuming.second_tries import second_tries
+from sandrun.errors import MergeError
 from sandrun.events import NodeEvent
 from sandrun.execution_id import ExecutionId
 from sandrun.git.worktrees import is_intact
@@ -84,10 +85,15 @@ class FactFinder:
         self._losses |= dict.fromkeys(await lost.edits(), "its edits are gone")
         self._losses |= dict.fromkeys(await lost.branches(), "its branch is gone")
         for record in records:
-            if record.event.section == "check" and not self._history.is_overtaken(record.event.key):
+            if self._is_check(record) and not self._history.is_overtaken(record.event.key):
                 passed_on = record.event.snapshot
                 if record.event.status == "succeeded" and await self.outside_changes.differs_from(passed_on, change):
                     self._stale[record.event.key] = "the files have changed"
+
+    def _is_check(self, record: Record) -> bool:
+        event = record.event
+        has_passed = event.status == "succeeded" and not (event.changes or event.move)
+        return event.section == "check" or (has_passed and event.node in self._attempt.definitions.implied_checks)
 
     def _tree_of(self, record: Record) -> str | None:
         return record.event.tree or format_1.tree_of(self._attempt, record.event)
@@ -101,6 +107,7 @@ class FactFinder:
             path=event.path,
             node=node,
             is_leaf=record is None or (isinstance(node.spec, LeafNode) and record.event.kind == node.spec.kind),
+            is_check=bool(record and self._is_check(record)),
             ending=self._ending(key, record),
             outlasts=outlasts,
             new_input=rehearsal.new_inputs.get(key),
@@ -158,12 +165,25 @@ class FactFinder:
             only_switched = event.move and event.move.branch != event.move.old_branch and not is_commit(record)
             is_judge = event.kind == "run" and not only_switched
         is_clean_up = any(each.section == "finally" for each in node.lineage)
-        if not is_judge or is_clean_up or history.is_overtaken(event.key) or self._agent_follows(node):
+        if (
+            not is_judge
+            or is_clean_up
+            or self._only_has_to_land(record)
+            or history.is_overtaken(event.key)
+            or self._agent_follows(node)
+        ):
             return False
         # A loop that ran out gets new rounds, unless its check now passes.
         loop = node.loop
         goes_on = loop and not loop.check and any(map(history.spent_rounds.__contains__, history.around(event.key)))
         return not (loop and goes_on and any(map(_is_editing_agent, loop.walk())))
+
+    def _only_has_to_land(self, record: Record) -> bool:
+        """Whether its worktree's work was done and could not be merged. To resolve that, one must change the files."""
+        worktree = self._attempt.worktrees.by_folder.get(record.event.tree or "")
+        holder = self._history.records.get(worktree.opened.key or "") if worktree else None
+        error = holder.event.error if holder else self._history.last_error
+        return bool(worktree and error and error.type == MergeError.__name__)
 
     def _is_followed_by_agent(self, node: GraphNode) -> bool:
         return any(agent.follows(node) for agent in self._editing_agents)

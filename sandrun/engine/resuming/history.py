@@ -72,6 +72,7 @@ class TreeHistory:
         """The latest."""
         self.own_files: set[str] = set()
         self.by_products: dict[str, str | None] = {}
+        self.left_by_nodes: dict[str, str | None] = {}
         self.tips: dict[str, str] | None = None
         """Those of the run's branches as the last attempt left them. None after a kill."""
         self.moves: list[Record] = []
@@ -213,6 +214,7 @@ class History:
         if event.tree:
             tree = self.trees[event.tree]
             tree.agents_at_work.discard(event.key)
+            tree.left_by_nodes |= {change.path: change.after for change in event.changes}
             if event.move:
                 tree.moves.append(record)
             if event.section == "check" and event.snapshot:

@@ -7,7 +7,6 @@ import glob
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 from sandrun.engine.context import AttemptContext
@@ -15,7 +14,7 @@ from sandrun.engine.resuming.history import Record, edits_of
 from sandrun.engine.resuming.order import Predecessors
 from sandrun.engine.resuming.outside_changes import OutsideChange
 from sandrun.errors import GitError
-from sandrun.events import FileChange, HeadMove, Snapshot
+from sandrun.events import FileChange, HeadMove, Snapshot, combined
 from sandrun.git.caches import is_cache
 from sandrun.git.diffs import Hunk, hunks_between, text_of
 from sandrun.git.worktrees import is_intact
@@ -74,7 +73,7 @@ class LostWork:
                 groups[record.event.kind, record.id.items, _base_commit(record)][record] = edits
         lost: list[Record] = []
         for group in groups.values():
-            edits = _combined(change for changes in group.values() for change in changes)
+            edits = combined(change for changes in group.values() for change in changes)
             is_touched = any(self._change.touches(edit.path) for edit in edits)
             if is_touched and not await self._is_any_there(edits, self._change.now):
                 lost += group
@@ -245,14 +244,6 @@ def _base_commit(record: Record) -> str | None:
     if event.move:
         return event.move.old_commit if is_commit(record) else event.move.commit
     return event.snapshot.commit if event.snapshot else None
-
-
-def _combined(changes: Iterable[FileChange]) -> list[FileChange]:
-    """One for each file, from before the first to after the last."""
-    by_path: dict[str, FileChange] = {}
-    for change in changes:
-        by_path[change.path] = replace(by_path.get(change.path, change), after=change.after)
-    return [change for change in by_path.values() if change.before != change.after]
 
 
 def with_lost_files(attempt: AttemptContext) -> list[str]:

@@ -51,6 +51,8 @@ class ActivityReporter:
                 self._note("message", event.text)
             case stream.ToolCall():
                 self._note("tool", f"{event.name} {gist(event.arguments)}")
+                if self._context.tool_calls is not None:
+                    self._context.tool_calls.append(gist(event.arguments))
             case stream.ToolResult() if self._context.shows_results:
                 self._show_result(event)
             case stream.Retrying():

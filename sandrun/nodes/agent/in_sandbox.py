@@ -99,7 +99,9 @@ def _copies(context: PrepareContext) -> Path:
 def _with_login_files(sandbox: Sandbox, cli_home: CliHome, model: str | None, context: PrepareContext) -> Sandbox:
     files = [file for file in cli_home.logins if file.is_file() and os.access(file, os.R_OK)]
     if not files:
-        hint = f"if it is logged in outside, the sandbox cannot see that login, as in a keyring; {cli_home.login_advice}"
+        hint = (
+            f"if it is logged in outside, the sandbox cannot see that login, as in a keyring; {cli_home.login_advice}"
+        )
         return replace(sandbox, login_hint=hint)
     copies = _copies(context)
     make_ignored_folder(copies)

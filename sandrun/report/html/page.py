@@ -20,7 +20,7 @@ from sandrun.report.html.markup import Texts, section, tag
 from sandrun.report.html.nodes import NodesHtml
 from sandrun.report.html.outcome import OutcomeHtml
 from sandrun.report.html.work import Work, WorkHtml, all_work
-from sandrun.report.words import blocked_rows, describe_cost, kept_file_rows, worktree_rows
+from sandrun.report.words import blocked_rows, change_rows, describe_cost, kept_file_rows, worktree_rows
 from sandrun.text import as_text
 
 OPENING = "<!doctype html>\n<!-- sandrun report -->\n"
@@ -96,7 +96,7 @@ def _about(texts: Texts, state: RunState, folder: Path) -> str:
     ]
     blocked = [row for attempt in latest for row in blocked_rows(attempt)]
     rows: list[tuple[str, object]] = []
-    for kind in (notices, blocked, inputs, kept_file_rows(worktrees), worktree_rows(worktrees)):
+    for kind in (change_rows(state), notices, blocked, inputs, kept_file_rows(worktrees), worktree_rows(worktrees)):
         rows += kind[:_MOST_ROWS]
         if more := len(kind[_MOST_ROWS:]):
             rows.append(("", f"and {more:,} more; see `sandrun show {state.created.run_id}`"))

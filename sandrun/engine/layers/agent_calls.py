@@ -1,12 +1,20 @@
-"""An agent that was to fill a branch or pass a check and changed nothing has failed, unless it says all is done."""
+"""What the agents in one node have done: their edits, their last words, and whether they did nothing at all.
 
+One that was to fill a branch or pass a check and changed nothing has failed, unless it says that all is done.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 
 from sandrun.engine.context import AttemptContext
+from sandrun.engine.layers.expectations import own_scope
+from sandrun.engine.scope import Scope
 from sandrun.errors import ExpectationError
-from sandrun.events import Event, NodeFinished, WorkDiscarded
-from sandrun.execution_id import ExecutionId, Step
+from sandrun.events import Event, FileChange, NodeFinished, WorkDiscarded, combined
+from sandrun.execution_id import ExecutionId
 from sandrun.text import as_text, some
 from sandrun.workflow.graph import GraphNode
 
@@ -16,8 +24,9 @@ _LAST_WORDS_CHARACTERS = 2000
 class AgentCalls:
     """The calls, made or reused, of the agents in one execution."""
 
-    def __init__(self, attempt: AttemptContext, node: GraphNode, steps: tuple[Step, ...]) -> None:
-        self._attempt, self._steps = attempt, steps
+    def __init__(self, attempt: AttemptContext, node: GraphNode, scope: Scope) -> None:
+        self._attempt, self.node, self._scope, self._steps = attempt, node, scope, scope.steps
+        self._edits: dict[str, list[FileChange]] = defaultdict(list)
         self._editors: set[str] = set()
         self._agents: set[str] = set()
         self._calls: dict[str, NodeFinished] = {}
@@ -32,19 +41,34 @@ class AgentCalls:
                 self._editors.add(each.id)
 
     @contextmanager
-    def collecting(self) -> Iterator[None]:
+    def collecting(self) -> Iterator[Scope]:
+        """Gives the scope for the node's work."""
         self._attempt.recorder.listeners.append(self._apply)
         try:
-            yield
+            yield replace(self._scope, agents=(*self._scope.agents, self))
         finally:
             self._attempt.recorder.listeners.remove(self._apply)
 
     def _apply(self, event: Event) -> None:
         if not isinstance(event, NodeFinished) or event.kind != "agent" or event.node not in self._agents:
             return
-        has_answered = event.status == "succeeded" or (event.error and event.error.node != event.path)
-        if has_answered and ExecutionId.parse(event.key).is_within(self._steps):
-            self._calls.setdefault(event.key, event)
+        if event.key in self._calls or not ExecutionId.parse(event.key).is_within(self._steps):
+            return
+        if event.tree:
+            self._edits[event.tree] += [*self._attempt.history.changes.get(event.key, ()), *event.changes]
+        # One whose check or landing failed has answered all the same.
+        if event.status == "succeeded" or event.handled == "repeat" or (event.error and event.error.node != event.path):
+            self._calls[event.key] = event
+
+    @property
+    def folder(self) -> Path:
+        """The one that the node works in."""
+        return own_scope(self._attempt, self.node, self._scope).cwd if self.node.spec.cwd else self._scope.cwd
+
+    def edits_in(self, tree: str) -> list[FileChange]:
+        """What the calls have changed there so far, in all attempts and however they ended."""
+        self._edits[tree] = combined(self._edits[tree])
+        return self._edits[tree]
 
     def last_words(self) -> str | None:
         return next(filter(None, map(self._words_of, reversed(self._calls.values()))), None)
