@@ -144,6 +144,8 @@ class CodexReader(Reader):
     def stderr(self, line: str) -> Iterator[stream.StreamEvent]:
         if rejected := _REJECTED_PATCH.search(line):
             yield stream.Denial("apply_patch", rejected[1])
+        elif line.startswith("Error: Not logged in"):
+            yield stream.Diagnosis(Fault("auth"))
         elif server := re.match(_FAILED_SERVER, line):
             yield stream.Caution(f"codex goes on without its MCP server {server[1]}, which failed to start")
         elif sleep := re.match(_SLEEP, line):

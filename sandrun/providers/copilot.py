@@ -116,6 +116,10 @@ class CopilotReader(Reader):
         self._deltas.append(text)
         yield stream.Fragment(text)
 
+    def stderr(self, line: str) -> Iterator[stream.StreamEvent]:
+        if line.startswith("Error: No authentication information found"):
+            yield stream.Diagnosis(Fault("auth"))
+
     def session_log(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
             case {"type": "session.start", "data": {"copilotVersion": version}}:

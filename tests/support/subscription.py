@@ -133,6 +133,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def renew(self, request):
         service, maker = self.server, "openai" if "openai" in self.headers["Host"] else "anthropic"
+        if service.cannot_renew:
+            self.reply(503, {"error": "server_error"})
+            return
         with service.lock:
             is_granted = request["refresh_token"] == refresh_token(service.renewals)
             service.renewals += is_granted
@@ -170,6 +173,7 @@ class Service(ThreadingHTTPServer):
         self.lock, self.serials = threading.Lock(), itertools.count()
         self.renewals = self.refusals = self.expiry = 0
         self.access_token = None
+        self.cannot_renew = False
         self.turns = []
         """What the model does next. After these it gives ANSWER."""
         self.before_granting = lambda: None

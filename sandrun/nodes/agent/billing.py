@@ -54,7 +54,7 @@ class Billing:
         self._identify()
         transcript, usage = self._transcript, self._usage()
         if not (usage.tokens or usage.usd):
-            if not has_begun or transcript.retry or transcript.error:
+            if not has_begun or transcript.retry or transcript.error or transcript.fault:
                 return  # A call that only ever met errors has used nothing.
             if not self._provider.is_free:
                 usage = Usage(at_least=True, unreported_calls=1)
