@@ -43,7 +43,8 @@ def _validate_one(file: Path, agent: str | None) -> int:
         clocks = (
             f"the keys that read {', '.join(f'inputs.{name}' for name in loaded.open_inputs)} are checked when it runs"
         )
-    put_text(f"{file}: valid, {plural(len(loaded.graph.nodes), 'node')}; {clocks}")
+    nodes = sum(node.section != "check" for node in loaded.graph.nodes.values())
+    put_text(f"{file}: valid, {plural(nodes, 'node')}; {clocks}")
     warnings = workflow_warnings(loaded, os.environ)
     if "PATH" not in loaded.workflow.env:
         warnings += missing_programs(loaded, os.environ)

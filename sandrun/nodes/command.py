@@ -81,9 +81,14 @@ class RunNode(LeafNode):
         self.idle_timeout = first_set(flags.idle_timeout, self.idle_timeout, defaults.idle_timeout, math.inf)
         return []
 
+    @property
+    def template_in_script(self) -> str | None:
+        found = _TEMPLATE_IN_SCRIPT.search(self.run) if isinstance(self.run, str) else None
+        return found[0] if found else None
+
     def problems(self) -> Problems:
-        if isinstance(self.run, str) and (found := _TEMPLATE_IN_SCRIPT.search(self.run)):
-            env = f'`env: {{VALUE: "{found[0]}"}}`'
+        if template := self.template_in_script:
+            env = f'`env: {{VALUE: "{template}"}}`'
             fix = f'add {env} and write "$VALUE" in the script, or use `stdin` or the list form'
             yield ("run",), f"a `run` string is never a template, as the shell would read the value as code; {fix}"
 
@@ -104,11 +109,11 @@ class RunNode(LeafNode):
         command = Command(argv, context.cwd, context.env, to_bytes(stdin or ""))
         if sandbox := context.sandbox:
             command = sandbox.wrap(replace(command, env={**sandbox.variables, **context.declared}))
-        return Action({"argv": argv, "stdin": stdin}, partial(_perform, self, self.describe(argv), command))
+        return Action({"argv": argv, "stdin": stdin}, partial(_perform, self, self.describe(context.render), command))
 
-    def describe(self, argv: list[str]) -> str:
+    def describe(self, render: Renderer) -> str:
         """What its errors call it."""
-        return "the script" if isinstance(self.run, str) else argv[0]
+        return "the script" if isinstance(self.run, str) else render.text(self.run[0], "run")
 
     def as_typed(self, render: Renderer) -> str:
         """As one would give it to a shell."""

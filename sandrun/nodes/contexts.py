@@ -41,6 +41,8 @@ class Briefing:
     """It follows the prompt."""
     commands: Sequence[str] = ()
     """The agent may run these, as if by `allow`."""
+    scripts: Mapping[Path, str] = field(default_factory=dict)
+    """Those of the commands that the engine writes, with their text. Each has a folder of its own."""
 
 
 @light_dataclass

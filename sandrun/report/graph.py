@@ -21,21 +21,24 @@ def _traits(node: GraphNode) -> list[str]:
     items, repeat = spec.for_each, spec.repeat
     rounds = repeat and (f"{most} rounds" if (most := node.open_round_limit) else plural(repeat.max, "round"))
     traits = [
-        " or ".join(node.providers) or (spec.kind != "check" and spec.label),
+        _check(node) if spec.kind == "check" else " or ".join(node.providers) or spec.label,
         spec.when and f"when {spec.when}",
         items is not None and f"for each of {plural(len(items), 'item') if isinstance(items, list) else items}",
         spec.on_error != "stop" and f"on error {spec.strategy or 'branch, then stop'}",
         *_isolation(spec),
         *(_isolation(node.body.spec) if node.used else []),
         repeat and f"up to {rounds} until {node.loop_goal}",
-        *_check(node),
-        *(_check(node.body) if node.used else []),
+        node.used and _check(node.body),
+        spec.kind != "check" and _check(node),
     ]
     return [one_line(trait, 100) for trait in traits if trait]
 
 
-def _check(node: GraphNode) -> list[str]:
-    return [f"check `{node.check.spec.script}`"] if node.check else []
+def _check(node: GraphNode) -> str:
+    if node.check is None:
+        return ""
+    first, *others = str(node.check.spec.script).strip().split("\n")
+    return f"check `{one_line(first, 80)}{' ...' if others else ''}`"
 
 
 def _isolation(spec: BaseNode) -> list[str]:
@@ -45,8 +48,8 @@ def _isolation(spec: BaseNode) -> list[str]:
 
 def as_tree(loaded: LoadedWorkflow) -> Iterator[str]:
     root = loaded.graph.root
-    checks = [one_line(each, 100) for each in _check(root)]
-    yield "  ".join(filter(None, [one_line(loaded.name), "; ".join(_isolation(root.spec) + checks)]))
+    traits = "; ".join(filter(None, [*_isolation(root.spec), _check(root)]))
+    yield "  ".join(filter(None, [one_line(loaded.name), traits]))
     yield from _tree(loaded.graph.root.blocks, "")
 
 
@@ -79,7 +82,7 @@ def as_mermaid(loaded: LoadedWorkflow) -> Iterator[str]:
             name, label = names[node], "<br>".join(map(_mermaid_text, [node.name, "; ".join(_traits(node))]))
             if node.block("nodes"):
                 yield f'{indent}subgraph {name}["{label.replace("<br>", ": ")}"]'
-                yield from body(node.body.blocks, name, f"{indent}  ")
+                yield from body(node.body, name, f"{indent}  ")
                 yield f"{indent}end"
             else:
                 yield f'{indent}{name}["{label}"]'
@@ -87,22 +90,23 @@ def as_mermaid(loaded: LoadedWorkflow) -> Iterator[str]:
             yield from block(branch := node.block("branch"), indent)
             yield from (f"{indent}{name} -. on error .-> {names[each]}" for each in branch if not each.needs)
 
-    def body(blocks: Blocks, owner: str, indent: str) -> Iterator[str]:
+    def body(group: GraphNode, owner: str, indent: str) -> Iterator[str]:
+        blocks = group.blocks
         yield from block(blocks["nodes"], indent)
+        needed = {need for node in blocks["nodes"] for need in node.needs}
+        ends = [node for node in blocks["nodes"] if node not in needed]
+        if group.check and group.parent is None:  # Any other check is in the label of its node.
+            yield f'{indent}{names[group.check]}["{_mermaid_text(_check(group))}"]'
+            yield from (f"{indent}{names[last]} --> {names[group.check]}" for last in ends)
+            ends = [group.check]
         if blocks["finally"]:
             yield f'{indent}subgraph {owner}_finally["finally"]'
             yield from block(blocks["finally"], f"{indent}  ")
             yield f"{indent}end"
-            needed = {need for node in blocks["nodes"] for need in node.needs}
-            yield from (f"{indent}{names[last]} -.-> {owner}_finally" for last in blocks["nodes"] if last not in needed)
+            yield from (f"{indent}{names[last]} -.-> {owner}_finally" for last in ends)
 
     yield "flowchart TD"
-    yield from body(loaded.graph.root.blocks, "run", "  ")
-    if check := loaded.graph.root.check:
-        yield f'  {names[check]}["{_mermaid_text(one_line(_check(loaded.graph.root)[0], 100))}"]'
-        nodes = loaded.graph.root.block("nodes")
-        needed = {need for node in nodes for need in node.needs}
-        yield from (f"  {names[last]} --> {names[check]}" for last in nodes if last not in needed)
+    yield from body(loaded.graph.root, "run", "  ")
 
 
 def _mermaid_text(text: str) -> str:

@@ -16,9 +16,7 @@ def put_plan(description: str | None, plan: list[PlannedNode]) -> None:
         put_text(f"{description.strip()}\n")
     for number, node in enumerate(plan, 1):
         indent = "    " * node.depth
-        section = {"check": ", a check", "finally": ", in finally", "branch": ", in the error branch"}.get(
-            node.section, ""
-        )
+        section = {"finally": ", in finally", "branch": ", in the error branch"}.get(node.section, "")
         order = f", after {', '.join(node.needs)}" if node.needs else ""
         put_text(f"{indent}{number}. {node.id} ({node.kind}{section}{order})")
         if node.given:

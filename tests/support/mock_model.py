@@ -12,12 +12,14 @@ The script lists the model's turns, of which the last repeats. With no turns, no
     {"events": [...]}                             a stream, event by event
 
 A text or a tool may come with `"window": [CALLS, SECONDS]`: after that many answers, the limit is spent for that long.
+A tool may come with `"find": [REGEX, N]`: `<found>` in its arguments is then that match's group in the request's JSON.
 """
 
 import fcntl
 import importlib
 import itertools
 import json
+import re
 import socket
 import struct
 import subprocess
@@ -61,6 +63,10 @@ class Handler(BaseHTTPRequestHandler):
             with self.server.requests.with_name("keys").open("a") as keys:
                 print(*filter(None, map(self.headers.get, KEY_HEADERS)), file=keys)
         turn = self.server.turns[min(serial, len(self.server.turns) - 1)]
+        if "find" in turn:
+            pattern, number = turn["find"]
+            found = list(re.finditer(pattern, json.dumps(request)))[number]
+            turn = json.loads(json.dumps(turn).replace("<found>", found[found.lastindex]))
         faults = importlib.import_module(f"faults.{_MAKERS[api.__name__]}")
         resets_at = self.spent_until(*turn["window"]) if "window" in turn else None
         if resets_at or turn.get("fault") == "usage_limit":

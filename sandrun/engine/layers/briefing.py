@@ -1,72 +1,138 @@
-"""What an editing agent is told beside its prompt, and what it may run because of that."""
+"""What an editing agent is told beside its prompt, and what it may run because of that.
 
-import re
-from collections.abc import Callable
+A check that is only plain words is allowed as it stands. No CLI's rules can describe the others, with their pipes,
+variables and folders, without allowing far more. Each of those becomes a script, and the agent may run just that.
+"""
+
+import shlex
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from sandrun.engine.scope import Scope
 from sandrun.errors import TemplateError
-from sandrun.nodes.agent.spec import agents_of
+from sandrun.git.layout import repository_of
+from sandrun.light_dataclasses import light_dataclass
+from sandrun.nodes.agent.spec import AgentNode, provider_named
 from sandrun.nodes.command import RunNode
 from sandrun.nodes.contexts import Briefing
+from sandrun.providers.base import Provider
 from sandrun.providers.completion import BLOCKED
-from sandrun.text import as_code_block
+from sandrun.text import as_code_block, digest
 from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.models import BaseNode
 from sandrun.workflow.templates import Renderer
 
-RendererFor = Callable[[GraphNode, Scope], Renderer]
-
 _IF_BLOCKED = (
-    "Make it pass by doing the task, not by weakening the check or its tests. "
+    "Get there by doing the task, not by weakening a check or its tests. "
     f"If that cannot be done honestly, say why, and end with {BLOCKED} in that case only."
 )
 _NO_STASH = "Do not use `git stash`: this worktree shares its stash with other people's work."
-_BETWEEN_COMMANDS = r"&&|\|\||[;|\n(]"
-_FIRST_PLAIN_WORDS = re.compile(
-    r"\s*(?:(?:!|\{|if|then|else|do|\w+=\S*)\s+)*([\w./@+][\w./@+:=-]*(?: +[\w./@+:=-]+)*)(?![^\s)])"
-)
-_NO_PROGRAMS = {"fi", "done", "esac", "for", "while", "case", "exit", "set", "export"}
 
 
-def briefing_for(node: GraphNode, scope: Scope, renderer: RendererFor) -> Briefing:
-    if not (node.spec.calls_agent and node.spec.may_edit):
-        return Briefing()
-    commands = list(dict.fromkeys(filter(None, (_command(each, scope, renderer) for each in node.judges))))
-    paragraphs = []
-    if commands:
-        must_pass = "\n".join(map(as_code_block, commands))
-        paragraphs += [f"When you are done, this check must pass. You may run it yourself.\n{must_pass}", _IF_BLOCKED]
-    if (holder := node.protected_by) and (globs := holder.spec.protect):
-        files = f"files that match {', '.join(globs)}" if isinstance(globs, list) else "tests and test settings"
-        paragraphs.append(f"Do not change or delete the existing {files}. You may add new ones.")
-    if scope.worktree and _may_run_git(node):
-        paragraphs.append(_NO_STASH)
-    if scope.feedback:
-        paragraphs.append(scope.feedback)
-    return Briefing("\n\n".join(paragraphs), [each for command in commands for each in programs_in(command)])
+@light_dataclass
+class _Check:
+    command: str
+    cwd: Path
+    variables: dict[str, str]
+    """Those that the agent lacks, or has with another value."""
+
+    def as_script(self) -> str:
+        exports = [f"export {shlex.quote(f'{name}={value}')}" for name, value in self.variables.items()]
+        start = ["#!/usr/bin/env bash", "set -eo pipefail", f"cd {shlex.quote(str(self.cwd))}"]
+        return "\n".join([*start, *exports, self.command, ""])
 
 
-def _may_run_git(node: GraphNode) -> bool:
+@light_dataclass
+class Briefer:
+    """Briefs one agent node, in a run or in a dry run."""
+
+    node: GraphNode
+    scope: Scope
+    """With the node's own `env` and `cwd`."""
+    own_scope: Callable[[GraphNode, Scope], Scope]
+    renderer: Callable[[GraphNode, Scope], Renderer]
+
+    def briefing(self, spec: BaseNode, folder: Path) -> Briefing:
+        """`spec` is the node as the agent whose turn it is gets it. Scripts are to lie under `folder`."""
+        if not (isinstance(spec, AgentNode) and spec.may_edit):
+            return Briefing()
+        provider = provider_named(str(spec.agent), self.scope.file.loaded.workflow.providers)
+        paragraphs: list[str] = []
+        commands: list[str] = []
+        scripts: dict[Path, str] = {}
+        for check in self._checks():
+            paragraph = f"When you are done, this check must pass:\n{as_code_block(check.command)}"
+            parts = [part.strip() for part in check.command.split("&&")]
+            script = folder / f"check-{digest(check.as_script())[:10]}" / "run"
+            if check.cwd == self.scope.cwd and not check.variables and _can_allow(parts, spec, provider):
+                paragraph += "\nYou may run it yourself."
+                commands += parts
+            elif _can_allow([str(script)], spec, provider):
+                paragraph += f"\nTo run it yourself, in its own folder and environment, use this command: {script}"
+                commands.append(str(script))
+                scripts[script] = check.as_script()
+            paragraphs.append(paragraph)
+        if paragraphs:
+            paragraphs.append(_IF_BLOCKED)
+        paragraphs += self._rules(spec)
+        if self.scope.feedback:
+            paragraphs.append(self.scope.feedback)
+        return Briefing("\n\n".join(paragraphs), list(dict.fromkeys(commands)), scripts)
+
+    def _rules(self, spec: AgentNode) -> Iterator[str]:
+        holder = self.node.protected_by
+        if holder and (globs := holder.spec.protect):
+            files = f"files that match {', '.join(globs)}" if isinstance(globs, list) else "tests and test settings"
+            yield f"Do not change or delete the existing {files}. You may add new ones."
+        if self.scope.worktree and _may_run_git(spec):
+            yield _NO_STASH
+
+    def _checks(self) -> list[_Check]:
+        """Each once. One that reads a value which is not known yet is left out."""
+        checks: list[_Check] = []
+        for judge in self.node.judges:
+            with suppress(TemplateError):
+                check = self._resolve(judge)
+                if check not in checks:
+                    checks.append(check)
+        return checks
+
+    def _resolve(self, judge: GraphNode) -> _Check:
+        assert isinstance(judge.spec, RunNode) and judge.parent
+        scope = self.own_scope(judge, self._scope_inside(judge.parent))
+        variables = {name: value for name, value in scope.env.items() if self.scope.variable(name) != value}
+        return _Check(judge.spec.as_typed(self.renderer(judge, scope)), self._in_own_tree(scope), variables)
+
+    def _scope_inside(self, holder: GraphNode) -> Scope:
+        """`holder` is the agent's node, a node around it, or a later one of its group."""
+        if holder is self.node:
+            return self.scope
+        for group in self.scope.groups:
+            if group.node is holder:
+                return group.scope
+            if group.node is holder.body and group.scope.file.caller:
+                return group.scope.file.caller
+        assert holder.parent
+        return self.own_scope(holder, self._scope_inside(holder.parent))
+
+    def _in_own_tree(self, scope: Scope) -> Path:
+        """The folder of `scope`. A check outside the agent's worktree is to be tried on the files inside it."""
+        own_tree, tree = self.scope.worktree_folder, repository_of(scope.cwd)
+        if own_tree and tree and own_tree != scope.worktree_folder and scope.cwd.is_relative_to(tree):
+            return own_tree / scope.cwd.relative_to(tree)
+        return scope.cwd
+
+
+def _may_run_git(spec: AgentNode) -> bool:
     """No CLI lets an agent that may only edit write to the repository."""
-    return any(
-        each.permissions == "full" or any(command.split()[0] == "git" for command in each.allow or ())
-        for each in agents_of(node)
-    )
+    return spec.permissions == "full" or any(command.split()[0] == "git" for command in spec.allow or ())
 
 
-def _command(check: GraphNode, scope: Scope, renderer: RendererFor) -> str | None:
-    """None for one whose arguments are not known yet."""
-    assert isinstance(check.spec, RunNode)
-    while scope.file.caller and scope.file.loaded.graph.prefix != check.graph.prefix:
-        scope = scope.file.caller
-    with suppress(TemplateError):
-        return check.spec.as_typed(renderer(check, scope))
-    return None
-
-
-def programs_in(script: str) -> list[str]:
-    """Each command of a script as an entry of `allow`: its words, up to the first that is not plain."""
-    without_quoted = re.sub(r"""'[^']*'|"[^"]*"|(?:^|\s)#.*""", ' ""', script.replace("\\\n", " "))
-    matches = map(_FIRST_PLAIN_WORDS.match, re.split(_BETWEEN_COMMANDS, without_quoted))
-    commands = (match[1] for match in matches if match)
-    return list(dict.fromkeys(each for each in commands if each.split()[0] not in _NO_PROGRAMS))
+def _can_allow(commands: list[str], spec: AgentNode, provider: Provider) -> bool:
+    if spec.permissions == "full":
+        return True
+    if not provider.takes_allow or any(map(provider.allow_problem, commands)):
+        return False
+    # The CLIs do not agree on whether a leading `NAME=value` is a part of the command.
+    return not any("=" in command.split()[0] for command in commands)

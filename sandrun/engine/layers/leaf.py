@@ -3,15 +3,17 @@
 import asyncio
 from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from sandrun.disk import PRIVATE_FOLDER
 from sandrun.engine.admission.gate import Gate
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.layers.agent_lists import Calls, choices_for, earlier_session
 from sandrun.engine.layers.asking import Asking
 from sandrun.engine.layers.blocked_hosts import BlockedHosts
-from sandrun.engine.layers.briefing import briefing_for
-from sandrun.engine.layers.expectations import Expectations
+from sandrun.engine.layers.briefing import Briefer
+from sandrun.engine.layers.expectations import Expectations, own_scope
 from sandrun.engine.layers.sandboxing import record_sandbox, sandbox_for
 from sandrun.engine.planning.secret_flows import secret_flows
 from sandrun.engine.scope import Scope
@@ -29,12 +31,13 @@ from sandrun.errors import (
 from sandrun.events import Stored
 from sandrun.execution_id import with_labels
 from sandrun.git.calls import without_repository
-from sandrun.nodes.contexts import Facts, PrepareContext, RunContext
+from sandrun.nodes.contexts import Briefing, Facts, PrepareContext, RunContext
 from sandrun.nodes.leaf import LeafNode
 from sandrun.nodes.urls import origin_if_url
 from sandrun.providers.completion import WINDOW, reason_for_being_blocked
 from sandrun.records.files import last_lines
 from sandrun.sandbox.missing_programs import missing_mount_hint
+from sandrun.sandbox.spec import bind_mounts
 from sandrun.text import as_text
 
 _SANDBOX_HINT = "it ran in a sandbox, which shows only `sandbox.mounts` and `env`, and commits only in a `worktree`"
@@ -157,7 +160,9 @@ async def _prepare_context(execution: NodeExecution, spec: LeafNode, expected: E
     sandbox = await sandbox_for(attempt, scope) if spec.starts_program else None
     if sandbox:
         run_folder.make_private(run_folder.sessions)
-    briefing = briefing_for(execution.node, scope, attempt.renderer)
+    briefing = _brief(execution, spec, scope)
+    if sandbox and briefing.scripts:
+        sandbox = sandbox.plus(bind_mounts(*(script.parent for script in briefing.scripts)))
     return PrepareContext(
         render=expected.render,
         cwd=scope.cwd,
@@ -172,8 +177,22 @@ async def _prepare_context(execution: NodeExecution, spec: LeafNode, expected: E
         usd_left=attempt.ledger.usd_left(attempt.loaded.workflow.budget),
         free_models=scope.file.loaded.workflow.free_models,
         is_taking_over=execution.has_acted,
-        briefing=replace(briefing, text=attempt.recorder.masker.mask_text(briefing.text)),
+        briefing=briefing,
     )
+
+
+def _brief(execution: NodeExecution, spec: LeafNode, scope: Scope) -> Briefing:
+    """Writes the briefing's scripts beside the logs, where the agent cannot change them. They hold no secret."""
+    attempt, recorder = execution.attempt, execution.attempt.recorder
+    briefer = Briefer(execution.node, scope, partial(own_scope, attempt), attempt.renderer)
+    briefing = briefer.briefing(spec, (recorder.folder.path / str(execution.folder)).parent)
+    for script, text in briefing.scripts.items():
+        with recorder.writing():
+            if not script.exists():  # Another agent may be running it.
+                script.parent.mkdir(PRIVATE_FOLDER)
+                recorder.write_masked(script, [recorder.masker.mask_text(text)])
+                script.chmod(0o500)
+    return replace(briefing, text=recorder.masker.mask_text(briefing.text))
 
 
 def _refuse_second_act(execution: NodeExecution, scope: Scope) -> None:

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sandrun.engine.layers.briefing import briefing_for
+from sandrun.engine.layers.briefing import Briefer
 from sandrun.engine.planning.origins import origins
 from sandrun.engine.planning.preparation import Preparation
-from sandrun.engine.scope import Scope
+from sandrun.engine.scope import Group, Scope
 from sandrun.engine.used_files import enter_file
 from sandrun.errors import TemplateError, WorkflowError
 from sandrun.events import Usage
@@ -65,12 +65,23 @@ def plan_run(preparation: Preparation) -> list[PlannedNode]:
 
 
 def _plan_inside(preparation: Preparation, node: GraphNode, outer: Scope, own: Scope) -> Iterator[PlannedNode]:
+    body = own.file.loaded.graph.root if node.used else node
+    own = replace(own, groups=(*own.groups, Group(body, own)))
     for section in SECTIONS:
-        holder = own.file.loaded.graph.root if node.used and section != "branch" else node
+        holder = node if section == "branch" else body
         for inner in in_order(holder.block(section)):
             yield from _plan(preparation, inner, outer if section == "branch" else own)
         if section == "finally" and node.used and node.check:
             yield from _plan(preparation, node.check, own.file.caller or own)
+
+
+def _renderer(node: GraphNode, scope: Scope) -> Renderer:
+    return scope.renderer(kind=_PartialRenderer)
+
+
+def _own_scope(node: GraphNode, scope: Scope) -> Scope:
+    scope = scope.with_env(_renderer(node, scope).variables(node.spec.env))
+    return scope.with_cwd(node.spec.cwd, _renderer(node, scope)) if node.spec.cwd else scope
 
 
 def _known_inputs(spec: UsesNode, declared: Mapping[str, Input], render: Renderer) -> dict[str, Any]:
@@ -113,10 +124,8 @@ def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[P
             session = EarlierSession(f"SESSION-OF-{named.source}", Usage()) if (named := session_of(node)) else None
             logs, providers = folder.path / node.id.replace("/", "."), loaded.workflow.providers
             context = PrepareContext(render, scope.cwd, scope.whole_env, folder.artifacts, logs, providers, session)
-            context = replace(
-                context, briefing=briefing_for(node, scope, lambda _, each: each.renderer(kind=_PartialRenderer))
-            )
-            given |= spec.prepare(context).given
+            briefing = Briefer(node, scope, _own_scope, _renderer).briefing(spec, folder.path)
+            given |= spec.prepare(replace(context, briefing=briefing)).given
             given["settings"] = "\n".join(origins(node, loaded, preparation.request.overrides)) or None
     except TemplateError as error:
         given["error"] = error.info.message
@@ -129,6 +138,6 @@ def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[P
         except TemplateError as error:
             raise WorkflowError(loaded.document.problem((*node.location, "with"), error.info.message)) from None
     known = preparation.masker.mask({name: value for name, value in given.items() if value not in (None, {})})
-    kind = " or ".join(node.providers) or spec.kind
+    kind = "check" if node.section == "check" else " or ".join(node.providers) or spec.kind
     yield PlannedNode(node.id, kind, depth, node.section, [need.id for need in node.needs], known)
     yield from _plan_inside(preparation, node, outer, scope)
