@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 from sandrun.errors import ErrorInfo, Failure, InternalError, RecordError
 from sandrun.events import NodeFinished, NodeStarted
+from sandrun.execution_id import ExecutionId
 from sandrun.records.files import GIVEN_TEXTS, read_given
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
 from sandrun.testing.models import Case, ExpectedError, ExpectedNode, Matcher
-from sandrun.testing.names import names_for
+from sandrun.testing.names import name_of_call, names_for
 from sandrun.text import as_text
 from sandrun.workflow.document import as_data
+from sandrun.workflow.graph import Graph
 
 
 class Difference(NamedTuple):
@@ -25,7 +27,8 @@ class Difference(NamedTuple):
 class Observed:
     """A run that has ended, with its secrets restored."""
 
-    def __init__(self, state: RunState, calls: list[NodeStarted], recorder: Recorder) -> None:
+    def __init__(self, graph: Graph, state: RunState, calls: list[NodeStarted], recorder: Recorder) -> None:
+        self._graph = graph
         self._attempt, self._calls, self._recorder = state.attempts[-1], calls, recorder
         self._nodes = {node.id: node for node in state.nodes(self._attempt)}
         assert self._attempt.finished
@@ -48,7 +51,15 @@ class Observed:
         return finished.status if finished else "pending", finished
 
     def calls(self, name: str) -> list[NodeStarted]:
+        name = name_of_call(name, self._graph.nodes)
         return [call for call in self._calls if name in names_for(call.path)]
+
+    def names_of_failure(self, path: str) -> list[str]:
+        """Those that cover the execution that failed. A failed check is also a failure of its node."""
+        node = self._graph.nodes.get(ExecutionId.parse(path).node)
+        if node and node.section == "check" and node.parent:
+            return names_for(path) + names_for(node.parent.id + path.removeprefix(node.id))
+        return names_for(path)
 
     def prompts(self, name: str) -> list[str]:
         givens = (read_given(self._recorder.folder.path, call.folder) for call in self.calls(name))
@@ -119,7 +130,7 @@ def _error_differences(
         return
     for key in ("type", "kind", "node"):
         wanted, value = getattr(expected, key), getattr(got, key)
-        if wanted not in (None, *names_for(value or "")):
+        if wanted not in (None, *run.names_of_failure(value or "")):
             yield Difference(f"{what}.{key}", wanted, f"{value or 'none'} ({got.message})")
     if expected.message:
         yield from _unmatched(f"{what}.message", expected.message, [run.value(got.message)])

@@ -15,6 +15,14 @@ def names_for(path: str) -> list[str]:
     return [path, *reversed([path[: step.start()] for step in re.finditer(r"[\[#]", path)])]
 
 
+def name_of_call(name: str, nodes: Mapping[str, GraphNode]) -> str:
+    """A node that only has a `check` makes no call but that, so `test#2` also names `test.check#2`."""
+    node = nodes[ExecutionId.parse(name).node]
+    if node.spec.kind == "check" and node.check:
+        return node.check.id + name.removeprefix(node.id)
+    return name
+
+
 def name_problem(name: str, nodes: Mapping[str, GraphNode]) -> str | None:
     """Why it could never cover an execution."""
     node_id = ExecutionId.parse(name).node

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from sandrun.errors import ErrorInfo, UsageError
-from sandrun.events import AttemptFinished, Event, NodeFinished, NodeStarted, Notice, Stored
+from sandrun.events import AttemptFinished, AttemptStarted, Event, NodeFinished, NodeStarted, Notice, Stored
 from sandrun.execution_id import ExecutionId
 from sandrun.records.files import read_given, read_value
 from sandrun.records.store import RunFolder
@@ -46,6 +46,12 @@ class _Recorded:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._ends: dict[str, NodeFinished] = {}
+        self._earlier_passes: dict[str, list[NodeFinished]] = defaultdict(list)
+        """By path, those of a check that ran again in the same attempt."""
+        self._work_done: set[str] = set()
+        """The paths whose own work has ended in this attempt, ahead of their check or landing."""
+        self._checked: set[str] = set()
+        """The checks that have ended in this attempt."""
         self._handed_over: dict[str, list[str]] = defaultdict(list)
         """By path, the kind of failure of each agent of a list that another took over from."""
         self._started: dict[str, NodeStarted] = {}
@@ -58,7 +64,9 @@ class _Recorded:
 
     def _apply(self, event: Event) -> None:
         """A later attempt's execution replaces an earlier one's, unless it only reuses it."""
-        if isinstance(event, NodeStarted) and event.folder and event.path not in self._started:
+        if isinstance(event, AttemptStarted):
+            self._work_done, self._checked = set(), set()
+        elif isinstance(event, NodeStarted) and event.folder and event.path not in self._started:
             self._started[event.path] = event
             self._handed_over.pop(event.path, None)
         elif isinstance(event, Notice) and event.path:
@@ -66,8 +74,20 @@ class _Recorded:
                 self._handed_over[event.path] += [found[1]] * (found[2] != "no other")
         elif isinstance(event, NodeFinished) and event.kind in _STUBBED and event.status != "skipped":
             self._started.pop(event.path, None)
-            if not (event.reused and event.path in self._ends):
-                self._ends[event.path] = event
+            self._note_end(event)
+
+    def _note_end(self, end: NodeFinished) -> None:
+        if end.path in self._work_done:
+            return  # How its check or landing went is no part of its own call.
+        if end.is_provisional:
+            self._work_done.add(end.path)
+        if end.path in self._checked:
+            self._earlier_passes[end.path].append(self._ends[end.path])
+        elif end.section == "check":
+            self._checked.add(end.path)
+            self._earlier_passes.pop(end.path, None)
+        if not (end.reused and end.path in self._ends):
+            self._ends[end.path] = end
 
     def as_yaml(self) -> str:
         started = self._attempt.started
@@ -92,7 +112,8 @@ class _Recorded:
         for path, end in self._ends.items():
             if end.node not in self._attempt.started.nodes:
                 continue  # It was taken out of the file before the last attempt.
-            before = [{"error": {"kind": kind}} for kind in self._handed_over[path]]
+            before: list[dict[str, Any]] = [{"error": {"kind": kind}} for kind in self._handed_over[path]]
+            before += map(self._stub, self._earlier_passes[path])
             calls[path if ExecutionId.parse(path).items else end.node] += [*before, self._stub(end)]
         return {name: stubs if stubs[1:] else stubs[0] for name, stubs in calls.items()}
 
@@ -145,6 +166,7 @@ class _Recorded:
             expect["output"] = {"equals": output} if isinstance(output, dict) else output
         states = list(self._state.nodes(self._attempt))
         failed = [end for end in self._ends.values() if end.status == "failed" and not end.handled]
+        failed = [end for end in failed if not (end.section == "check" and "#" in end.path)]  # These end only a round.
         if ending.error and failed[1:]:
             # The run's error is that of the first to fail, and stubs take no time.
             nodes = {node.id: "failed" for node in states if node.status == "failed"}

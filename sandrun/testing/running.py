@@ -96,7 +96,7 @@ async def run_case(suite: Suite, name: str, scratch: Scratch, spawner: Spawner) 
         _adapt(preparation.loaded, case, held)
         runner = _CaseRunner(preparation, spawner, Stubs(case, places), held, scratch)
         await runner.run_to_end()
-    observed = Observed(runner.state, runner.calls, runner.recorder)
+    observed = Observed(preparation.loaded.graph, runner.state, runner.calls, runner.recorder)
     problems = masker.mask([*dict.fromkeys(runner.stubs.problems), *observed.internal_errors()])
     found = [] if problems else [Difference(*map(masker.mask_text, each)) for each in differences(case, observed)]
     scratch.discard(places)

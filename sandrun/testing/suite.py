@@ -12,7 +12,7 @@ from sandrun.engine.planning.preflight import load_checked
 from sandrun.errors import InputError, UsageError, WorkflowError
 from sandrun.execution_id import ExecutionId
 from sandrun.testing.models import Case, CaseFile
-from sandrun.testing.names import name_problem
+from sandrun.testing.names import name_of_call, name_problem
 from sandrun.testing.stubs import needs_stub, stub_problems, why_no_stub
 from sandrun.text import as_text, read_text_file
 from sandrun.workflow.checks import Problems
@@ -89,6 +89,8 @@ class Suite:
                 document.report(("cases", name, *location), message)
         if document.problems:
             raise document.refusal()
+        for case in self.cases.values():
+            _name_the_calls(case, self.workflow_for(case).graph.nodes)
 
     def workflow_for(self, case: Case) -> LoadedWorkflow:
         return self._load(case.agent)
@@ -128,6 +130,11 @@ def inputs_of(case: Case, loaded: LoadedWorkflow) -> dict[str, str]:
     return {name: spelled(name, value) for name, value in case.inputs.items()}
 
 
+def _name_the_calls(case: Case, nodes: dict[str, GraphNode]) -> None:
+    case.stubs = {name_of_call(name, nodes): stubs for name, stubs in case.stubs.items()}
+    case.real = [name_of_call(name, nodes) for name in case.real]
+
+
 def _node_problems(case: Case, nodes: dict[str, GraphNode]) -> Problems:
     expect = case.expect
     named: list[tuple[Location, str]] = [(("real", index), name) for index, name in enumerate(case.real)]
@@ -136,14 +143,18 @@ def _node_problems(case: Case, nodes: dict[str, GraphNode]) -> Problems:
     named += [(("expect", "prompts", name), name) for name in expect.prompts]
     if expect.error and expect.error.node:
         named.append((("expect", "error", "node"), expect.error.node))
+    stubbed = {name_of_call(name, nodes) for name in case.stubs if not name_problem(name, nodes)}
     for location, name in named:
         if problem := name_problem(name, nodes):
             yield location, problem
             continue
-        node = nodes[ExecutionId.parse(name).node]
-        if location[0] == "stubs":
+        call = name_of_call(name, nodes)
+        node = nodes[ExecutionId.parse(call).node]
+        if location[0] == "stubs" and call != name and call in case.stubs:
+            yield location, f"`{call}` is the same call, and has a stub too; remove one"
+        elif location[0] == "stubs":
             yield from (((*location, *key), message) for key, message in stub_problems(case.stubs[name], node))
-        elif location[0] == "real" and name in case.stubs:
+        elif location[0] == "real" and call in stubbed:
             yield location, f"`{name}` has a stub too; remove one"
         elif (location[0] == "real" or location[1] == "prompts") and not needs_stub(node.spec):
             yield location, why_no_stub(node)
