@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import textwrap
 
 import pytest
 import yaml
@@ -85,17 +86,40 @@ def test_fix_until_green(repo):
     assert ["got 41" in call["prompt"] for call in calls(repo)] == [False, True]
 
 
-def test_backlog(repo):
-    repo.write("TODO.md", "- [ ] one\n- [ ] two\n- [ ] three\n")
-    repo.commit()
-    script = f"""
+class TestBacklog:
+    TICK = """
         todo = open("TODO.md").read().replace("[ ]", "[x]", 1)
         open("TODO.md", "w").write(todo)
-        answer(f"Do task {{call_number}}\\n\\n" + ("" if "[ ]" in todo else "{SIGNAL}"))
     """
-    fake_claude(repo, script)
-    run(repo, "backlog").exits(0)
-    assert repo.git("log", "-3", "--format=%s") == "Do task 3\nDo task 2\nDo task 1\n"
+
+    def run(self, repo, *steps):
+        """Straight after `init`, whose files are not committed."""
+        repo.write("TODO.md", "# To do\n- [ ] one\n  * [ ] -two $(three)\n")
+        repo.commit()
+        repo.sandrun("init", "--template", "backlog").exits(0)
+        fake_claude(repo, "\n".join(map(textwrap.dedent, steps)))
+        return repo.sandrun("run", "backlog.yaml", "--json", "-i", "test=touch junit.xml; grep original tracked.txt")
+
+    def test_each_task_is_a_commit_that_holds_nothing_else(self, repo):
+        self.run(repo, self.TICK, "answer(f'Do task {call_number}')").exits(0)
+        assert repo.git("log", "-2", "--format=%s", "--name-only") == "Do task 2\n\nTODO.md\nDo task 1\n\nTODO.md\n"
+
+    @pytest.mark.parametrize(
+        ("work", "cause"),
+        [
+            ("open('tracked.txt', 'w').write(str(call_number))", "grep original tracked.txt` exited with code 1"),
+            ("open('new.txt', 'w').write(str(call_number))", "TODO.md lacks the line - [x] one"),
+        ],
+    )
+    def test_it_does_not_take_the_agents_word(self, repo, work, cause):
+        ran = self.run(repo, work, f"answer('All done.\\n{SIGNAL}')").exits(1)
+        assert cause in ran.error["message"] and len(calls(repo)) == 3
+        assert repo.git("log", "-1", "--format=%s") == "A change\n" and repo.git("diff") == ""
+
+    def test_a_checklist_that_is_not_committed_costs_nothing(self, repo):
+        repo.write("TODO.md", "- [ ] one\n")
+        fake_claude(repo, "answer('Done.')")
+        assert "Commit TODO.md first" in run(repo, "backlog").exits(1).err and calls(repo) == []
 
 
 @pytest.mark.parametrize(("severity", "code"), [("minor", 0), ("blocking", 1)])
@@ -133,6 +157,18 @@ def test_issue_to_pull_request(repo):
     assert repo.git("--git-dir", repo.side / "origin.git", "show", "issue-7:tracked.txt") == "42"
 
 
+def test_a_fix_by_hand_before_the_pull_request_is_checked_and_pushed(repo):
+    repo.git("init", "--quiet", "--bare", repo.side / "origin.git")
+    repo.program("gh", """test "$1" = pr || echo '{"title": "Fix", "body": ""}'""")
+    fake_claude(repo, "call_number > 1 and open('tracked.txt', 'w').write('42'); answer('The change.')")
+    assert run(repo, "issue-to-pr", "issue=7", "test=mark; grep -q 42 tracked.txt").exits(1).error["node"] == "push"
+    repo.git("remote", "add", "origin", repo.side / "origin.git")
+    repo.write("tracked.txt", "42, by hand")
+    repo.resume().exits(0)
+    assert repo.git("--git-dir", repo.side / "origin.git", "show", "issue-7:tracked.txt") == "42, by hand"
+    assert (len(calls(repo)), len(repo.marks)) == (2, 2)
+
+
 def test_parallel_tasks(repo):
     script = """
         if "Split this goal" in prompt:
@@ -147,9 +183,10 @@ def test_parallel_tasks(repo):
             answer("Done.")
     """
     fake_claude(repo, script)
-    ran = run(repo, "parallel-tasks", "goal=Add animals.", "test=cat * | grep -q done").exits(0)
+    ran = run(repo, "parallel-tasks", "goal=Add animals.", "test=touch junit.xml").exits(0)
     assert ran.output == "Merged: Add ant; Add bee; Add cat"
     assert [(repo.dir / name).read_text() for name in ("ant", "bee", "cat")] == ["done\n"] * 3
+    assert not (repo.dir / "junit.xml").exists()
     assert sorted(repo.git("log", "--no-merges", "--format=%s").splitlines())[1:] == ["Add ant", "Add bee", "Add cat"]
     assert sorted(ran.nodes["review"]["runs"]) == ["review[0]#1", "review[1]#1", "review[1]#2", "review[2]#1"]
 

@@ -1,41 +1,56 @@
+# The commands that read the checklist really run, so these cases test them too.
+x-two-tasks: &two-tasks
+  files: {TODO.md: "- [ ] one\n- [ ] two\n"}
+  real: [next, task.check, left]
+x-good-work: &good-work
+  edit:
+    - {output: Do one, files: {TODO.md: "- [x] one\n- [ ] two\n"}}
+    - {output: Do two, files: {TODO.md: "- [x] one\n- [x] two\n"}}
+  edit.check: {stdout: 12 passed}
+
 cases:
-  goes on until the agent says that all is done:
-    stubs:
-      clean-tree: {}
-      task:
-        - {output: Do the first task, files: {TODO.md: "- [x] one\n- [ ] two\n"}}
-        - {output: "Do the second task\n\n<promise>COMPLETE</promise>", files: {TODO.md: "- [x] one\n- [x] two\n"}}
-      commit: {}
+  goes on until every task is ticked:
+    <<: *two-tasks
+    stubs: *good-work
     expect:
       output: Every task in TODO.md is done.
-      nodes:
-        task: {calls: 2}
       prompts:
-        commit: {contains: Do the second task, not_contains: "<promise>"}
+        edit#1: {contains: "- [ ] one"}
+        edit#2: {contains: "- [ ] two"}
 
-  gives up on an agent that changes nothing:
+  takes no further task while the tests fail:
+    <<: *two-tasks
     stubs:
-      clean-tree: {}
-      task: {output: I will look into it.}
-      commit: {}
+      edit: {output: Do one, files: {TODO.md: "- [x] one\n- [x] two\n"}}
+      edit.check: {exit_code: 1, stdout: 1 failed}
     expect:
-      error: {type: RepeatLimitError, message: {contains: unchanged}}
+      error: {type: RepeatLimitError, node: task, message: {contains: 1 failed}}
       nodes:
-        task: {calls: 2}
+        edit: {calls: 3}
 
-  does not start beside uncommitted changes:
+  does not believe an agent that ticks nothing:
+    <<: *two-tasks
     stubs:
-      clean-tree: {exit_code: 1, stderr: Commit or stash your changes first.}
+      edit: {output: All is done., files: {app.py: changed}}
+      edit.check: {stdout: 12 passed}
     expect:
-      error: {node: clean-tree}
-      nodes: {task: pending}
+      error: {message: {contains: All is done.}}
+      prompts:
+        edit#1#2: {contains: "TODO.md lacks the line - [x] one"}
+
+  pays for nothing without an open task:
+    <<: *two-tasks
+    files: {TODO.md: "Some day, tidy up.\n"}
+    expect:
+      error: {node: next}
+      nodes:
+        edit: {calls: 0}
 
   has the new commits reviewed:
+    <<: *two-tasks
     inputs: {review_against: release}
     stubs: &reviewed
-      clean-tree: {}
-      task: {output: "Do the task\n\n<promise>COMPLETE</promise>", files: {TODO.md: "- [x] one\n"}}
-      commit: {}
+      <<: *good-work
       review/diff: {stdout: +os.system(name)}
       review/reviews: {output: {findings: []}}
     expect:
@@ -44,6 +59,7 @@ cases:
         review/diff: {contains: release...HEAD}
 
   fails on a blocking finding:
+    <<: *two-tasks
     inputs: {review_against: release}
     stubs:
       <<: *reviewed
@@ -52,6 +68,7 @@ cases:
       error: {node: review/gate}
 
   fails if there is no commit to review:
+    <<: *two-tasks
     inputs: {review_against: release}
     stubs:
       <<: *reviewed

@@ -3,16 +3,16 @@ cases:
     inputs: {task: Add a --quiet flag.}
     stubs:
       edit: {output: Added the flag., files: {cli.js: quiet}}
-      test: {stdout: 12 passed}
+      edit.check: {stdout: 12 passed}
     expect:
       output: Added the flag.
       prompts:
-        edit: {contains: Check your work with `npm test`}
+        edit: {contains: npm test}
 
   fails when the tests do:
     inputs: {task: Add a --quiet flag.}
     stubs:
       edit: {output: Added the flag., files: {cli.js: quiet}}
-      test: {exit_code: 1, stdout: 1 failed}
+      edit.check: {exit_code: 1, stdout: 1 failed}
     expect:
-      error: {type: CommandError, node: test}
+      error: {type: RepeatLimitError, message: {contains: 1 failed}}

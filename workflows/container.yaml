@@ -10,15 +10,14 @@ sandbox:
   type: podman   # Or docker.
   build: container/Containerfile
 worktree: {merge: true}
+env:
+  TEST: "{{ inputs.test }}"
 nodes:
   edit:
     permissions: full
     prompt: |
       {{ inputs.task }}
 
-      Check your work with `{{ inputs.test }}`, and commit it.
-  test:
-    env: {TEST: "{{ inputs.test }}"}
-    run: bash -c "$TEST" 2>&1
-    timeout: 15m
-output: "{{ nodes.edit.output }}"
+      Commit your work.
+    check: {run: eval "$TEST", timeout: 15m}
+    repeat: {max: 3}

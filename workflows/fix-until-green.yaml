@@ -6,17 +6,12 @@ inputs:
   test: {default: pytest -q, description: A shell command that exits 0 once it is fixed}
 defaults:
   agent: claude
+env:
+  TEST: "{{ inputs.test }}"
 nodes:
   fix:
-    repeat: {max: 5, until: nodes.test.success, patience: 2}
-    nodes:
-      edit:
-        prompt_file: prompts/fix.md
-        allow: ["{{ inputs.test }}"]
-        on_denied: warn   # It may run no other command, and goes on without.
-      test:
-        env: {TEST: "{{ inputs.test }}"}
-        run: bash -c "$TEST" 2>&1
-        timeout: 15m
-        on_error: continue
+    prompt_file: prompts/fix.md
+    check: {run: eval "$TEST", timeout: 15m}
+    protect: true   # It may add tests, but not change those that are there.
+    repeat: {max: 5, patience: 2}
 output: "`{{ inputs.test }}` passes."

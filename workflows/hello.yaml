@@ -8,5 +8,6 @@ defaults:
 nodes:
   today:
     run: date +%A
+    idempotent: true   # It does no harm if a resume runs it again.
   greet:
     prompt: Say hello to {{ inputs.name }} in one sentence, and wish them a good {{ nodes.today.output }}.

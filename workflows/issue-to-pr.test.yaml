@@ -8,25 +8,25 @@ cases:
     inputs: {issue: 42}
     stubs:
       <<: *until-the-plan
-      edit:
+      implement:
         - {output: Done., files: {dates.py: wrong}}
         - {output: Seconds are now signed., files: {dates.py: right}}
-      test: [{exit_code: 1, stdout: FAILED test_before_1970}, {stdout: 12 passed}]
+      implement.check: [{exit_code: 1, stdout: FAILED test_before_1970}, {stdout: 12 passed}]
       commit: {}
       push: {}
       pull-request: {stdout: "https://github.com/example/dates/pull/43"}
     expect:
       output: https://github.com/example/dates/pull/43
       prompts:
-        edit#2: {contains: FAILED test_before_1970}
+        implement#2: {contains: FAILED test_before_1970}
         pull-request: {contains: [--head=issue-42, Seconds are now signed., "Closes #42."]}
 
   pushes nothing while the tests fail:
     inputs: {issue: 42}
     stubs:
       <<: *until-the-plan
-      edit: {output: Done., files: {"try-{{ iteration.number }}.py": wrong}}
-      test: {exit_code: 1, stdout: FAILED test_before_1970}
+      implement: {output: Done., files: {"try-{{ iteration.number }}.py": wrong}}
+      implement.check: {exit_code: 1, stdout: FAILED test_before_1970}
     expect:
       error: {type: RepeatLimitError}
       nodes: {push: pending}
@@ -35,8 +35,8 @@ cases:
     inputs: {issue: 42}
     stubs:
       <<: *until-the-plan
-      edit: {output: Done.}
-      test: {stdout: 12 passed}
+      implement: {output: Done.}
+      implement.check: {stdout: 12 passed}
     expect:
       error: {type: ExpectationError}
       nodes: {push: pending}
@@ -45,8 +45,8 @@ cases:
     inputs: {issue: 42, review_against: release}
     stubs: &reviewed
       <<: *until-the-plan
-      edit: {output: Done., files: {dates.py: right}}
-      test: {stdout: 12 passed}
+      implement: {output: Done., files: {dates.py: right}}
+      implement.check: {stdout: 12 passed}
       commit: {}
       review/diff: {stdout: +seconds = abs(seconds)}
       review/reviews: {output: {findings: []}}

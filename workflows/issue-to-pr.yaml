@@ -9,6 +9,7 @@ defaults:
   agent: claude
 env:
   BRANCH: issue-{{ inputs.issue }}
+  TEST: "{{ inputs.test }}"
 nodes:
   issue:
     run: [gh, issue, view, "{{ inputs.issue }}", --json, "title,body"]
@@ -29,35 +30,24 @@ nodes:
       {{ nodes.issue.output.body }}
       </issue>
   implement:
-    repeat: {max: 4, until: nodes.test.success}
-    expect: {changes: true}
-    nodes:
-      edit:
-        session: {continue: plan}
-        allow: ["{{ inputs.test }}"]
-        on_denied: warn
-        prompt: |
-          {% if iteration.previous -%}
-          The tests fail. Fix the cause, without weakening a test. The end of their output:
-          {{ iteration.previous.test.stdout[-8000:] }}
-          {%- else -%}
-          Carry out your plan, test included. You may run `{{ inputs.test }}`.
-          {%- endif %}
-          Answer with a description of the whole change, for the pull request.
-      test:
-        env: {TEST: "{{ inputs.test }}"}
-        run: bash -c "$TEST" 2>&1
-        on_error: continue
+    session: {continue: plan}
+    prompt: |
+      Carry out your plan, test included.
+      Answer with a description of the whole change, for the pull request.
+    check: eval "$TEST"
+    repeat: {max: 4}
   commit:
     stdin: "{{ nodes.issue.output.title }}\n\nCloses #{{ inputs.issue }}."
-    run: git add --all && git commit --quiet --file=-
+    run: git add --all && { git diff --cached --quiet || git commit --quiet --file=-; }
+    idempotent: true   # If you mend the files by hand, a resume checks, commits and pushes them.
   review:
     when: inputs.review_against != ''
     uses: review.yaml
     with: {base: "{{ inputs.review_against }}"}
   push:
     run: git push --quiet --set-upstream origin "$BRANCH"
+    idempotent: true
   pull-request:
     run: [gh, pr, create, "--head={{ env.BRANCH }}", "--title={{ nodes.issue.output.title }}", --body-file=-]
-    stdin: "{{ nodes.edit.output }}\n\nCloses #{{ inputs.issue }}."
+    stdin: "{{ nodes.implement.output }}\n\nCloses #{{ inputs.issue }}."
     idempotent: false   # A resume must not open a second one.

@@ -1,26 +1,26 @@
 x-two-tasks: &two-tasks
   plan: {output: [{title: Type a.py, details: All of it.}, {title: Type b.py, details: All of it.}]}
   implement: {output: Done., files: {"part-{{ index }}.py": typed}}
-  test: {}
+  implement.check: {}
   diff: {stdout: +typed}
   review: {output: {approved: true, comments: Good.}}
 
 cases:
   merges every task:
     inputs: {goal: Add type hints.}
-    stubs:
-      <<: *two-tasks
-      test-together: {}
+    stubs: *two-tasks
     expect:
       output: "Merged: Type a.py; Type b.py"
 
-  fails when the tasks pass only one by one:
+  pays for no review while the tests fail:
     inputs: {goal: Add type hints.}
     stubs:
       <<: *two-tasks
-      test-together: {exit_code: 1, stdout: 1 failed}
+      implement.check: {exit_code: 1, stdout: 1 failed}
     expect:
-      error: {node: test-together}
+      error: {type: RepeatLimitError, message: {contains: 1 failed}}
+      nodes:
+        review: {calls: 0}
 
   fails on a plan with no tasks:
     inputs: {goal: Add type hints.}

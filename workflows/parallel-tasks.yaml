@@ -30,32 +30,29 @@ nodes:
     worktree:
       message: "{{ item.title }}"
       merge: true
-    repeat: {max: 3, until: nodes.review.output.approved and nodes.test.success}
+    # A failed test, a rejection or a conflict each start another round. Only work that passes as merged lands.
+    repeat: {max: 3, until: nodes.review.output.approved}
     nodes:
       implement:
-        allow: ["{{ inputs.test }}"]
-        on_denied: warn   # It may run no other command, and goes on without.
-        expect: {changes: true}
         prompt: |
           Do this task and nothing else: {{ item.title }}
 
           {{ item.details }}
-
-          You may run `{{ inputs.test }}`.
-          {% if iteration.previous %}
+          {% if iteration.previous and iteration.previous.review.success %}
           You have begun already. The reviewer says: {{ iteration.previous.review.output.comments }}
-          The end of the tests' output: {{ iteration.previous.test.stdout[-4000:] }}
           {% endif %}
-      test:
-        run: bash -c "$TEST" 2>&1
-        on_error: continue
+        check: eval "$TEST"
       diff:
+        idempotent: true
         env: {BASE: "{{ worktree.base }}"}
-        run: git add --intent-to-add . && git diff --no-color "$BASE"
+        run: |
+          git diff --no-color "$BASE"
+          git ls-files -z --others --exclude-standard |   # New files. `git diff` exits 1 for each.
+            xargs -0 -I FILE git diff --no-color --no-index -- /dev/null FILE || true
       review:
         permissions: read-only
         prompt: |
-          Review this change. Approve it only if it does the whole task and nothing else.
+          Review this change. Approve it only if it does the whole task. Pass over other tasks that were merged into it.
 
           <task>{{ item.title }}: {{ item.details }}</task>
           <diff>{{ nodes.diff.output }}</diff>
@@ -63,8 +60,4 @@ nodes:
           type: object
           required: [approved, comments]
           properties: {approved: {type: boolean}, comments: {type: string}}
-
-  # Changes that pass one by one may still fail together.
-  test-together:
-    run: bash -c "$TEST" 2>&1
 output: "Merged: {{ nodes.plan.output | map(attribute='title') | join('; ') }}"

@@ -5,8 +5,8 @@ cases:
       branch: {}
       plan: [Edit cli.py., Edit cli.py and test it.]
       gate: [{choice: revise, message: Add a test.}, approve]
-      edit: {output: Adds the flag., files: {cli.py: VERSION = 1}}
-      test: {}
+      implement: {output: Adds the flag., files: {cli.py: VERSION = 1}}
+      implement.check: {}
       commit: {}
       push: {}
       pull-request: {stdout: "https://example.com/pull/1"}
@@ -25,7 +25,7 @@ cases:
     expect:
       status: waiting
       nodes:
-        edit: {calls: 0}
+        implement: {calls: 0}
 
   gives up after five plans that are sent back:
     inputs: {task: Add a --version flag}
@@ -37,4 +37,4 @@ cases:
       error: {type: RepeatLimitError, node: design}
       nodes:
         plan: {calls: 5}
-        edit: {calls: 0}
+        implement: {calls: 0}

@@ -8,6 +8,7 @@ defaults:
   agent: claude
 env:
   BRANCH: plan-{{ run.id }}
+  TEST: "{{ inputs.test }}"
 nodes:
   branch:
     run: |
@@ -33,32 +34,21 @@ nodes:
         ask: "{{ nodes.plan.output }}"
         choices: [approve, revise]
   implement:
-    repeat: {max: 4, until: nodes.test.success}
-    expect: {changes: true}
-    nodes:
-      edit:
-        session: {continue: plan}
-        allow: ["{{ inputs.test }}"]
-        on_denied: warn
-        prompt: |
-          {% if iteration.previous -%}
-          The tests fail. Fix the cause, without weakening a test. The end of their output:
-          {{ iteration.previous.test.stdout[-8000:] }}
-          {%- else -%}
-          Your plan is approved. {{ nodes.gate.output.message }}
-          Carry it out, test included. You may run `{{ inputs.test }}`.
-          {%- endif %}
-          Answer with a description of the whole change, for the pull request.
-      test:
-        env: {TEST: "{{ inputs.test }}"}
-        run: bash -c "$TEST" 2>&1
-        on_error: continue
+    session: {continue: plan}
+    prompt: |
+      Your plan is approved. {{ nodes.gate.output.message }}
+      Carry it out, test included.
+      Answer with a description of the whole change, for the pull request.
+    check: eval "$TEST"
+    repeat: {max: 4}
   commit:
     stdin: "{{ inputs.task }}"
-    run: git add --all && git commit --quiet --file=-
+    run: git add --all && { git diff --cached --quiet || git commit --quiet --file=-; }
+    idempotent: true   # If you mend the files by hand, a resume checks, commits and pushes them.
   push:
     run: git push --quiet --set-upstream origin "$BRANCH"
+    idempotent: true
   pull-request:
     run: [gh, pr, create, "--head={{ env.BRANCH }}", "--title={{ inputs.task.splitlines()[0] }}", --body-file=-]
-    stdin: "{{ nodes.edit.output }}\n\n## The approved plan\n\n{{ nodes.plan.output }}"
+    stdin: "{{ nodes.implement.output }}\n\n## The approved plan\n\n{{ nodes.plan.output }}"
     idempotent: false   # A resume must not open a second one.

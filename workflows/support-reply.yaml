@@ -12,6 +12,7 @@ defaults:
 nodes:
   # The articles that share a long word with the question.
   retrieve:
+    idempotent: true
     env: {ARTICLES: "{{ inputs.articles }}"}
     stdin: "{{ inputs.question }}"
     run: |
