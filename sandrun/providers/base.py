@@ -52,6 +52,8 @@ class Call:
     resume: Resume | None = None
     allow: list[str] = field(default_factory=list)
     """Commands that it may run, with any arguments, although its permissions are below `full`."""
+    deny: tuple[str, ...] = ()
+    """Commands that it may not run, whatever its permissions and `allow` say."""
     effort: str | None = None
     usd_left: float | None = None
     """Of the run's budget, for a CLI that can hold itself to a limit."""

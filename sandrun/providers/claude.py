@@ -52,6 +52,7 @@ def launch(call: Call) -> Launch:
     files = {}
     if call.permissions != "full" or _is_in_worktree(call.cwd):
         denied = _EDITS * (call.permissions == "read-only") + _WAYS_OUT
+        denied += tuple(f"Bash({command} *)" for command in call.deny)
         # As a plugin, since only the last --settings counts and `args` may hold one.
         plugin = call.folder / "stay-in-place"
         argv += [f"--disallowedTools={','.join(denied)}", f"--plugin-dir={plugin}"]

@@ -56,6 +56,7 @@ def launch(call: Call) -> Launch:
     argv = ["copilot", "--output-format", "json", _PERMISSIONS[call.permissions], f"--add-dir={call.artifacts}"]
     argv += [f"--usage-output-file={usage_file}", *call.model_flag()]
     argv += [f"--allow-tool=shell({command}:*)" for command in call.allowed(allow_problem)]
+    argv += [f"--deny-tool=shell({command}:*)" for command in call.deny]
     if call.effort:
         argv.append(f"--reasoning-effort={call.effort}")
     session = None

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sandrun.errors import Fault
@@ -25,9 +25,9 @@ def launch(call: Call) -> Launch:
     argv = ["gemini", "--output-format", "stream-json", "--approval-mode", _MODES[call.permissions]]
     argv += [f"--include-directories={call.artifacts}", *call.model_flag()]
     settings, files = gemini_home(call.env).folder, {}
-    if call.permissions in _DENIED:
+    if call.permissions in _DENIED or call.deny:
         policy = call.folder / "policy.toml"
-        files[policy] = _policy(_DENIED[call.permissions], call.allowed())
+        files[policy] = _policy(_DENIED.get(call.permissions, []), call.allowed(), call.deny)
         # --policy replaces the user's own policies, unless they are named too.
         argv += [f"--policy={policy}", f"--policy={settings / 'policies'}"]
     if call.resume and call.resume.mode == "fork":
@@ -40,13 +40,18 @@ def launch(call: Call) -> Launch:
     return Launch([*argv, *call.args], {gemini_responses.VARIABLE: str(recording or "")}, files, usage_file=recording)
 
 
-def _policy(denied: list[str], commands: list[str]) -> str:
-    """gemini holds each part of a chained command to these rules."""
-    rules = [f'toolName = {json.dumps(denied)}\ndecision = "deny"\npriority = {998 if commands else 999}']
-    for command in commands:
-        pattern = json.dumps(_command_pattern(command), ensure_ascii=False)
-        rules.append(f'toolName = "run_shell_command"\ncommandRegex = {pattern}\ndecision = "allow"\npriority = 999')
+def _policy(denied_tools: list[str], allowed: Sequence[str], denied: Sequence[str]) -> str:
+    """gemini holds each part of a chained command to these rules, of which the highest priority wins."""
+    rules = [_command_rule(command, "deny", 999) for command in denied]
+    rules += [_command_rule(command, "allow", 998) for command in allowed]
+    if denied_tools:
+        rules.append(f'toolName = {json.dumps(denied_tools)}\ndecision = "deny"\npriority = {997 if allowed else 999}')
     return "".join(f"[[rule]]\n{rule}\n" for rule in rules)
+
+
+def _command_rule(command: str, decision: str, priority: int) -> str:
+    pattern = json.dumps(_command_pattern(command), ensure_ascii=False)
+    return f'toolName = "run_shell_command"\ncommandRegex = {pattern}\ndecision = "{decision}"\npriority = {priority}'
 
 
 def _command_pattern(command: str) -> str:

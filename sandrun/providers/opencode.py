@@ -26,7 +26,7 @@ def allow_problem(entry: str) -> str | None:
 def launch_1(call: Call) -> Launch:
     argv = [*_RUN, f"--dir={call.cwd}", "--log-level", "ERROR", *call.model_flag()]
     argv += [*([f"--variant={call.effort}"] if call.effort else []), *_session_and_rights(call), *call.args]
-    if call.permissions == "full":
+    if call.permissions == "full" and not call.deny:
         return Launch(argv)
     if call.allow and call.permissions == "read-only":
         # Its rules never see the redirection in `(pytest) > file`, or in a bare `> file`.
@@ -38,12 +38,14 @@ def launch_1(call: Call) -> Launch:
     rules: dict[str, Any] = {}
     with suppress(ValueError, TypeError):
         rules.update(json.loads(call.env.get("OPENCODE_PERMISSION", "{}")))
-    outside = rules.pop("external_directory", {})
-    outside = outside if isinstance(outside, dict) else {"*": outside}
-    rules["external_directory"] = {**outside, f"{call.artifacts}/*": "allow"}
     # The last rule that matches wins, and a key that the user's config has too keeps its earlier place there.
     # `bash *` matches just what `bash` does, and so comes last.
-    ours = {"edit *": "allow" if call.permissions == "edit" else "deny", "bash *": _shell_rules(call)}
+    ours: dict[str, Any] = {"bash *": _shell_rules(call)}
+    if call.permissions != "full":
+        outside = rules.pop("external_directory", {})
+        outside = outside if isinstance(outside, dict) else {"*": outside}
+        rules["external_directory"] = {**outside, f"{call.artifacts}/*": "allow"}
+        ours["edit *"] = "allow" if call.permissions == "edit" else "deny"
     env = {"OPENCODE_PERMISSION": json.dumps(rules | ours)}
     # An agent's own rules come later still.
     with suppress(ValueError, TypeError, AttributeError):
@@ -58,9 +60,9 @@ def launch_2(call: Call) -> Launch:
     # Its shared background service would not see this call's config, and would outlive the call.
     argv = [*_RUN, "--standalone", *_model_flag_2(call), *_session_and_rights(call), *call.args]
     ours: dict[str, list[Any]] = {"plugins": [str(call.folder)]}
-    if call.permissions != "full":
-        edits = {"*": "allow", "/*": "deny", f"{call.artifacts}/*": "allow"}
-        rules = {"edit": edits if call.permissions == "edit" else {"*": "deny"}, "shell": _shell_rules(call)}
+    if call.permissions != "full" or call.deny:
+        edits = {"edit": {"*": "allow", "/*": "deny", f"{call.artifacts}/*": "allow"}, "read-only": {"*": "deny"}}
+        rules = {"edit": edits.get(call.permissions, {}), "shell": _shell_rules(call)}
         flat = [(action, *rule) for action, each in rules.items() for rule in each.items()]
         # Permissions take a tool from the model's list. Policies hold even where an agent's own rules allow it.
         ours["permissions"] = [{"action": action, "resource": what, "effect": effect} for action, what, effect in flat]
@@ -93,11 +95,18 @@ def _session_and_rights(call: Call) -> list[str]:
 
 def _shell_rules(call: Call) -> dict[str, str]:
     """opencode parses a command line, and holds each command in it to the last pattern that matches."""
+    denied = {f"{command} *": "deny" for command in call.deny}
+    if call.permissions == "full":
+        return denied
     commands = call.allowed(allow_problem)
     rules = {"*": "deny", **{f"{command} *": "allow" for command in commands}}
     if commands and call.permissions == "read-only":
         merging_stderr = {f"{command}{rest} 2>&1": "allow" for command in commands for rest in ("", " *")}
         rules |= {"*>*": "deny", **merging_stderr, "*>*>*": "deny"}
+    # Where nothing is allowed, a further rule would have it offer the shell all the same.
+    for pattern in denied if commands else ():
+        rules.pop(pattern, None)  # It must come last, even if `allow` names the same command.
+        rules[pattern] = "deny"
     return rules
 
 

@@ -116,6 +116,12 @@ class Transcript:
         self._went_on_after_signal |= self.gave_signal
 
     @property
+    def has_reported_usage(self) -> bool:
+        """A session's total counts even if it has not grown."""
+        has_total = self.session_total is not self._session_before and self.session_total.tokens > 0
+        return has_total or bool(self.usage.tokens or self.usage.usd)
+
+    @property
     def usage(self) -> Usage:
         """What this call has used: the session's total less its earlier calls, plus what came after that total."""
         total, before = self.session_total, self._session_before

@@ -73,6 +73,19 @@ def test_a_denial_names_its_command(cli):
     assert error["type"] == "PermissionDeniedError" and "`npm run typecheck`" in error["message"]
 
 
+@only("claude", "gemini", "copilot", "opencode", "opencode-2")
+@pytest.mark.parametrize("permissions", ["edit", "full"])
+def test_in_a_worktree_the_stash_is_denied_and_the_agent_goes_on(cli, repo, permissions):
+    cli.env["IS_SANDBOX"] = "1"  # claude takes `full` from root only in a sandbox, as the test's namespace is.
+    commands = ["git stash", "git status && git stash push -u", "git tag reached"]
+    node = one_agent(permissions=permissions, allow=["git", "git stash", "git status", "git tag"])["nodes"]
+    workflow = {"nodes": {"g": {"worktree": True, "nodes": {"make": {"run": "echo x > new.txt"}, **node}}}}
+    workflow["nodes"]["g"]["nodes"]["ask"]["expect"] = {"files": ["new.txt"], "changes": "any"}
+    ran = cli.run([*map(cli.shell_turn, commands), DONE], workflow).exits(0)
+    assert ran.err.count("as all worktrees share one stash") == 2
+    assert repo.git("stash", "list") == "" and "reached" in repo.git("tag")
+
+
 def test_the_record_has_the_credential_and_the_version_of_the_cli(cli):
     cli.run([DONE], one_agent()).exits(0)
     node = cli.project.sandrun("show", "last", "--json").json["nodes"]["ask"]

@@ -53,7 +53,7 @@ class Billing:
         """`has_begun` says whether the CLI may have called its model."""
         self._identify()
         transcript, usage = self._transcript, self._usage()
-        if not (usage.tokens or usage.usd):
+        if not transcript.has_reported_usage:
             if not has_begun or transcript.retry or transcript.error or transcript.fault:
                 return  # A call that only ever met errors has used nothing.
             if not self._provider.is_free:

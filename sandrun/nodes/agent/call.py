@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -13,6 +14,7 @@ from sandrun.disk import PRIVATE_FOLDER
 from sandrun.durations import format_duration
 from sandrun.errors import AgentError, Failure, TemplateError
 from sandrun.events import Usage
+from sandrun.git.layout import layout_of, repository_of
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.limits import MIB
 from sandrun.nodes.agent.billing import Billing, is_free
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from sandrun.nodes.agent.spec import AgentNode
 
 _STDOUT_BYTES = 256 * 1024
+_SHARED_BY_WORKTREES = ("git stash",)
 _SHOWN_CHARACTERS = 1000
 _TAKING_OVER = (
     "Another agent began this task and was cut off. Some of its work may be done already, "
@@ -66,6 +69,7 @@ def prepare_call(spec: "AgentNode", context: PrepareContext, provider: Provider)
         folder=context.folder,
         resume=_resume(spec, provider, earlier.id, context) if earlier else None,
         allow=allow,
+        deny=_SHARED_BY_WORKTREES if _is_in_linked_worktree(context.cwd) else (),
         effort=spec.effort,
         usd_left=None if provider.is_free else context.usd_left,
     )
@@ -87,6 +91,16 @@ def prepare_call(spec: "AgentNode", context: PrepareContext, provider: Provider)
         spec, provider, call, prompt, launch, command, transcript, warnings, files, messages, context.declared
     )
     return with_login_hint(Action(given, invocation.perform), context.sandbox)
+
+
+def _is_in_linked_worktree(cwd: Path) -> bool:
+    tree = repository_of(cwd)
+    if tree is None or os.path.isdir(f"{tree}/.git"):
+        return False
+    with suppress(OSError):
+        layout = layout_of(tree)
+        return layout.own != layout.common
+    return False
 
 
 def _allowed_commands(spec: "AgentNode", context: PrepareContext, provider: Provider) -> tuple[list[str], list[str]]:

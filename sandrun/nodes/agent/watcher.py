@@ -21,6 +21,7 @@ from sandrun.process.spawn import Watcher
 from sandrun.providers import stream
 from sandrun.providers.base import Call, CliFiles, Provider
 from sandrun.providers.circles import DEFAULT_REPEATS, ToolHistory
+from sandrun.providers.retelling import gist
 from sandrun.providers.transcript import Transcript
 from sandrun.providers.verdict import StallClock, awaits_first_token
 from sandrun.records.recorder import Log
@@ -59,7 +60,7 @@ class AgentWatcher(Watcher):
         if credential := provider.credential(call):
             billing.take([credential])
         self._stall = StallClock(str(spec.agent), limit(spec.stall_timeout))
-        self._tools = ToolHistory()
+        self._tools, self._denied_commands = ToolHistory(), call.deny
         self._stderr_lines = LineBuffer()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stream = StreamLog(self._reader, stdout) if self._reader else None
@@ -230,6 +231,10 @@ class AgentWatcher(Watcher):
         spec, call = self._spec, self._tools.running(denial.id)
         arguments = call.arguments if call and call.name == denial.tool else denial.arguments
         tool = self.reporter.describe(denial.tool, arguments)
+        if any(command in gist(arguments) for command in self._denied_commands):
+            # No setting would allow it, and the work can be done without it.
+            self._context.warn(f"{spec.agent} was denied {tool}, as all worktrees share one stash")
+            return
         message = f"{spec.agent} was denied {tool} under `permissions: {spec.permissions}`"
         if spec.on_denied == "warn":
             self._context.warn(f"{message}: {self._context.recorder.masker.clip(denial.reason, LAST_SEEN_CHARACTERS)}")
