@@ -37,6 +37,8 @@ def launch(call: Call) -> Launch:
     """`allow` adds nothing: codex runs any command in its sandbox, and its own allow rules would lift that sandbox."""
     # Its help calls -c deprecated, but `exec` ignores -a and has no other flag for these two settings.
     argv = ["codex", "exec", "--json", "-c", 'approval_policy="never"', "-s", _SANDBOXES[call.permissions]]
+    # A login shell would reset PATH, and so lose the virtual environment in which the checks run.
+    argv += ["-c", "allow_login_shell=false"]
     if call.effort:
         argv += ["-c", f"model_reasoning_effort={json.dumps(call.effort)}"]
     if call.permissions == "edit":

@@ -277,3 +277,11 @@ def test_the_agent_works_in_the_nodes_cwd(cli, repo):
 def test_doctor_reads_the_version_and_calls_no_model(cli):
     lines = cli.sandrun([{"text": "Hello."}], "doctor").exits(0).out.splitlines()
     assert [cli.name, "ok"] in [line.split()[:2] for line in lines] and cli.requests == []
+
+
+@only("codex")
+def test_the_agents_commands_keep_the_nodes_path(cli, repo):
+    repo.program("own-tool", "echo found-on-the-path")
+    (cli.home / ".bash_profile").write_text("PATH=/usr/bin:/bin\n")
+    cli.run([cli.shell_turn("own-tool"), DONE], one_agent(permissions="full")).exits(0)
+    assert "found-on-the-path" in cli.requests[-1]
