@@ -5,6 +5,7 @@ Each server answers with its address, the Host header and the target, and logs t
 
 import hashlib
 import os
+import socket
 import ssl
 import subprocess
 import sys
@@ -18,7 +19,7 @@ HOSTS = """
 127.0.0.3 elsewhere.test
 """
 PLAIN = [("127.0.0.2", 8080), ("127.0.0.2", 8081), ("127.0.0.3", 8080), ("127.0.0.1", 8080), ("127.0.0.1", 8082)]
-PLAIN += [("127.0.0.1", 80)]
+PLAIN += [("127.0.0.1", 80), ("::1", 8083)]
 SECURE = ("127.0.0.2", 8443)
 
 
@@ -26,7 +27,7 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
-        address, port = self.server.server_address
+        address, port = self.server.server_address[:2]
         words = [f"{address}:{port}", self.headers["Host"], self.path, self.headers["Proxy-Authorization"]]
         line = " ".join(filter(None, words)) + "\n"
         with open(Path(os.environ["SIDE"], "served"), "a") as log:
@@ -61,8 +62,12 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 512
 
 
+class Server6(Server):
+    address_family = socket.AF_INET6
+
+
 def serve(address, tls=None):
-    server = Server(address, Handler)
+    server = (Server6 if ":" in address[0] else Server)(address, Handler)
     server.handle_error = lambda *_: None
     if tls:
         server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)

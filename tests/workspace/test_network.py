@@ -119,6 +119,14 @@ def test_large_bodies_arrive_whole_and_a_listed_loopback_service_answers_directl
     assert ran.nodes["a"]["output"].splitlines() == ["20000000", digest, "127.0.0.1:8082 localhost:8082 /direct", "300"]
 
 
+def test_localhost_reaches_a_server_on_either_address_family(project):
+    ways = ["http://127.0.0.1:$port/", "'http://[::1]:'$port/", "--noproxy '' http://localhost:$port/"]
+    script = f"for port in 8082 8083; do {'; '.join(f'{CURL} {way}' for way in ways)}; done"
+    ran = run_script(project, ["localhost:8082", "localhost:8083"], script).exits(0)
+    assert [line.split()[0] for line in ran.output.splitlines()] == ["127.0.0.1:8082"] * 3 + ["::1:8083"] * 3
+    run_script(project, ["127.0.0.1:8083"], f"{CURL} http://127.0.0.1:8083/").exits(1)
+
+
 def test_the_users_own_proxy_gets_listed_hosts_only_and_its_password_stays_outside(project):
     script = f"{CURL} http://far.test/plain http://no.test/ http://exempt.test/; {CURL} -p http://far.test/inner; env"
     env = dict.fromkeys(("http_proxy", "HTTPS_PROXY"), "http://me:hunter22@127.0.0.1:8082") | {

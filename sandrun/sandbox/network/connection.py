@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 import h11
 
 from sandrun.sandbox.network.plain_http import Incoming, forward, refusal
-from sandrun.sandbox.network.rules import AllowList, Blocked, local_kind
+from sandrun.sandbox.network.rules import LOCALHOST, AllowList, Blocked, local_kind
 from sandrun.sandbox.network.streams import CHUNK_BYTES, Stream, relay
 from sandrun.sandbox.network.tls import HANDSHAKE, read_hello
 from sandrun.sandbox.network.upstream import Upstream, upstream_for
@@ -35,7 +35,7 @@ class Connection:
                 pass  # Either end may hang up or talk nonsense. The other sees the connection close.
 
     async def _pass_to(self, service: Host) -> None:
-        await relay(self._client, await self._connect(service, [service.name]))
+        await relay(self._client, await self._connect(service, self._allowed.addresses_of(service)))
 
     async def _proxy(self) -> None:
         incoming = Incoming(self._client)
@@ -150,6 +150,8 @@ def _headers_for(target: Host, request: h11.Request) -> list[tuple[bytes, bytes]
 
 async def _resolve(target: Host) -> list[str]:
     """Empty if it is not known here. The user's own proxy may know it."""
+    if target.name == "localhost":  # /etc/hosts may give it only one of them.
+        return list(LOCALHOST)
     with suppress(socket.gaierror):
         found = await asyncio.get_running_loop().getaddrinfo(target.name, target.port, type=socket.SOCK_STREAM)
         return list(dict.fromkeys(str(each[4][0]) for each in found))

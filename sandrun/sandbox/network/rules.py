@@ -5,7 +5,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 from sandrun.workflow.hosts import Host, parse_entry
 
-_LOCALHOST = ("127.0.0.1", "::1")
+LOCALHOST = ("127.0.0.1", "::1")
 _THIS_NETWORK, _NAT64 = ip_network("0.0.0.0/8"), ip_network("64:ff9b::/96")
 _CLOUD_METADATA = tuple(map(ip_address, ("100.100.100.200", "168.63.129.16", "fd00:ec2::254", "fd20:ce::254")))
 
@@ -32,7 +32,7 @@ class AllowList:
     def __init__(self, entries: Iterable[str]) -> None:
         self._entries = list(map(parse_entry, entries))
         self._entries += [
-            Host(address, each.port) for each in self._entries if each.name == "localhost" for address in _LOCALHOST
+            Host(address, each.port) for each in self._entries if each.name == "localhost" for address in LOCALHOST
         ]
 
     @property
@@ -40,9 +40,15 @@ class AllowList:
         """They answer at the same address inside, as clients use no proxy for loopback."""
         return [each for each in dict.fromkeys(self._entries) if each.is_address and ip_address(each.name).is_loopback]
 
+    def addresses_of(self, service: Host) -> list[str]:
+        """Inside, `localhost` answers on both families, so a client cannot learn that the server has only the other."""
+        if service.name in LOCALHOST and Host("localhost", service.port) in self._entries:
+            return list(dict.fromkeys([service.name, *LOCALHOST]))
+        return [service.name]
+
     def allows(self, target: Host) -> bool:
         if target.name == "localhost":
-            return any(self.allows(Host(address, target.port)) for address in _LOCALHOST)
+            return any(self.allows(Host(address, target.port)) for address in LOCALHOST)
         return any(entry.covers(target) for entry in self._entries)
 
     def usable(self, target: Host, addresses: list[str]) -> list[str]:
