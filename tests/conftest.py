@@ -4,7 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.containers import docker, podman  # noqa: E402, F401
+from tests.support.containers import docker, engine, podman  # noqa: E402, F401
 from tests.support.project import Project  # noqa: E402
 from tests.support.sandbox import box, bubblewrap  # noqa: E402, F401
 from tests.support.server import Server  # noqa: E402
@@ -39,7 +39,7 @@ def server():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "podman" in item.fixturenames:
+        if {"podman", "docker", "engine"} & set(item.fixturenames):
             item.add_marker("container")
 
 

@@ -191,7 +191,7 @@ def test_parallel_tasks(repo):
     assert sorted(ran.nodes["review"]["runs"]) == ["review[0]#1", "review[1]#1", "review[1]#2", "review[2]#1"]
 
 
-def test_container(repo, podman):
+def test_container(repo, engine):
     """No registry is at hand, so the base is a local image whose `npm` installs a scripted claude."""
     repo.sandrun("init", "ci/box.yaml", "--template", "container").exits(0)
     npm = 'test "$*" = "install --global @anthropic-ai/claude-code" && cp /package /usr/local/bin/claude'
@@ -199,8 +199,9 @@ def test_container(repo, podman):
     package = shutil.copy(ROOT / "tests/benchmarks/claude", repo.dir / "ci/container/package")
     repo.edit("case $task", 'echo "$task" > made; git add made; git commit -qm own\ncase $task', package)
     file = repo.dir / "ci/container/Containerfile"
-    base = f"FROM {podman['image']}\nCOPY npm /usr/bin/\nCOPY package /"
+    base = f"FROM {engine['image']}\nCOPY npm /usr/bin/\nCOPY package /"
     file.write_text(re.sub(r"(?m)^FROM .*", base, file.read_text()))
+    repo.edit("type: podman", f"type: {engine['type']}", "ci/box.yaml")
     repo.commit()
     ran = repo.sandrun("run", "ci/box.yaml", "--json", "-i", "task=Something", "-i", "test=test -e made -a -e /package")
     assert (ran.exits(0).output, repo.git("show", "main:made")) == ("Done.", "Something\n")

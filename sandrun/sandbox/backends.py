@@ -90,9 +90,11 @@ class Backends:
             return self._specs[:1]  # The host's programs do not run in a container.
         engines = [spec.engine for spec in self._specs]
         if self._run_id is None:
+            from sandrun.sandbox.containers.engines import ENGINES
             from sandrun.sandbox.containers.ownership import holdings_of
 
-            engines = [each.engine.program for each in holdings_of(self._home)]
+            # A store into which a run is being imported may have used none yet.
+            engines = [each.engine.program for each in holdings_of(self._home)] or list(ENGINES)
         return [ContainerSpec(engine) for engine in dict.fromkeys(engines) if shutil.which(engine)]
 
     async def stop(self) -> None:

@@ -107,3 +107,24 @@ def check_edit_mode(cli, repo, sandbox):
     workflow = {"sandbox": sandbox, "env": {"MOCK_API_KEY": DUMMY_KEY}, "nodes": {"ask": {"prompt": "Do it."}}}
     cli.run([cli.write_turn(repo.dir / "made.txt", "hi"), {"text": "Done."}], workflow).exits(0)
     assert (repo.dir / "made.txt").read_text() == "hi\n"
+
+
+@pytest.mark.parametrize("is_sure_to_run", [True, False])
+def test_codex_is_refused_before_any_call_where_the_engine_forbids_its_own_sandbox(repo, podman, is_sure_to_run):
+    new_user_namespace = 0x10000000
+    flag = {"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": new_user_namespace, "valueTwo": new_user_namespace}
+    as_docker = [{"names": ["clone", "unshare"], "action": "SCMP_ACT_ERRNO", "args": [flag]}]
+    (profile := repo.side / "seccomp.json").write_text(
+        json.dumps({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": as_docker})
+    )
+    cli = CliInImage(repo, "codex")
+    sandbox = {**podman, "image": AGENTS_IMAGE, "args": [f"--security-opt=seccomp={profile}"]}
+    node = {"prompt": "Do it."} if is_sure_to_run else {"prompt": "Do it.", "when": "true"}
+    workflow = {"sandbox": sandbox, "env": {"MOCK_API_KEY": DUMMY_KEY}, "nodes": {"ask": node}}
+    turns = [cli.write_turn(repo.dir / "made.txt", "hi"), {"text": "Done."}]
+    ran = cli.run(turns, workflow).exits(2 if is_sure_to_run else 1)
+    assert "set `permissions: full`" in ran.err and cli.requests == []
+
+    node["permissions"] = "full"
+    cli.run(turns, workflow).exits(0)
+    assert (repo.dir / "made.txt").read_text() == "hi\n"

@@ -1,4 +1,4 @@
-"""The user's own rootless Podman, made usable from a project that has a scratch HOME."""
+"""The user's own rootless Podman, made usable from a project that has a scratch HOME. Or a Docker engine, if named."""
 
 import json
 import os
@@ -18,6 +18,11 @@ AGENTS_IMAGE = "localhost/sandrun-test-agents"
 """The same, with Node.js, claude and codex."""
 
 _USERS_ENV = dict(os.environ)
+DOCKER_HOST = os.environ.get("SANDRUN_TEST_DOCKER_HOST")
+"""The engine to test in place of Podman. It must have IMAGE."""
+ENGINE = "docker" if DOCKER_HOST else "podman"
+"""The client that finds what a test has made."""
+ENGINE_NAMES = [pytest.param(name, marks=pytest.mark.container) for name in dict.fromkeys([ENGINE, "docker"])]
 
 
 def _podman(*arguments):
@@ -60,8 +65,19 @@ def podman(project):
 
 
 @pytest.fixture
-def docker(project, podman):
-    """The same for the `docker` client, against a Podman service of the test's own."""
+def engine(request):
+    """The same for whichever engine is tested."""
+    return request.getfixturevalue(ENGINE)
+
+
+@pytest.fixture
+def docker(request, project):
+    """The same for the `docker` client, against that engine or else a Podman service of the test's own."""
+    if DOCKER_HOST:
+        project.env["DOCKER_HOST"] = DOCKER_HOST
+        yield {"type": "docker", "image": IMAGE}
+        return
+    request.getfixturevalue("podman")
     if not shutil.which("docker"):
         pytest.skip("the docker client is not installed")
     with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.

@@ -3,6 +3,8 @@ from functools import cache
 
 import pytest
 
+from tests.support.containers import ENGINE_NAMES
+
 
 @cache
 def _bubblewrap_works():
@@ -17,9 +19,7 @@ def bubblewrap():
     return {"type": "bubblewrap"}
 
 
-@pytest.fixture(
-    params=["bubblewrap", *(pytest.param(engine, marks=pytest.mark.container) for engine in ("podman", "docker"))]
-)
+@pytest.fixture(params=["bubblewrap", *ENGINE_NAMES])
 def box(request):
     """A `sandbox` of each back end."""
     return request.getfixturevalue(request.param)

@@ -1,6 +1,9 @@
 """What only containers need: their exit codes, their end, and the faults of an engine."""
 
+import json
 import os
+import pwd
+import shutil
 import signal
 import subprocess
 import uuid
@@ -10,7 +13,8 @@ import pytest
 
 from tests.cli.test_attach import CLAUDE, leave, opened, prints
 from tests.support.agents import one_agent
-from tests.support.engines import ENGINE_NAMES, containers_of, has_no_containers, kill_with_keepers
+from tests.support.containers import ENGINE, ENGINE_NAMES, IMAGE
+from tests.support.engines import containers_of, has_no_containers, kill_with_keepers
 from tests.support.project import SCRIPTS, wait_for
 from tests.support.repository import files_on, hook, in_worktree
 
@@ -64,10 +68,47 @@ def test_variables_reach_neither_a_command_line_nor_the_client(project, containe
     (name,) = containers_of(project)
     lines = [" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])]
     assert any(name in line for line in lines)
-    assert value[7:43] not in "".join([*lines, project.command("podman", "inspect", name).exits(0).out])
+    assert value[7:43] not in "".join([*lines, project.command(ENGINE, "inspect", name).exits(0).out])
     (project.dir / "go").touch()
     assert project.finish(running).exits(0).output == steering["DOCKER_HOST"]
     assert (project.dir / "value").read_text() == value
+
+
+def test_the_proxies_of_the_users_docker_settings_reach_no_process(project, docker):
+    proxies = {f"{kind}Proxy": "http://me:Hidden1@127.0.0.1:9" for kind in ("http", "https", "ftp", "all", "no")}
+    (project.side / "config.json").write_text(json.dumps({"proxies": {"default": proxies}}))
+    project.env["DOCKER_CONFIG"] = str(project.side)
+    assert "Hidden1" in project.command("docker", "run", "--rm", "--network=none", IMAGE, "/bin/env").out
+    project.write("box/Containerfile", f"FROM {IMAGE}\nENV no_proxy=of-the-image\n")
+    script = "cat /proc/[0-9]*/environ 2>/dev/null | grep -ac Hidden[1]; env | grep -i _proxy= | sort"
+    sandbox = {"type": "docker", "build": "box", "network": False}
+    nodes = {"a": {"run": f"set +eo pipefail; {script}", "env": {"HTTP_PROXY": "declared"}}}
+    ran = project.run({"sandbox": sandbox, "nodes": nodes})
+    project.sandrun("clean", "--keep", "0").exits(0)
+    assert ran.exits(0).output.split() == ["0", "HTTP_PROXY=declared", "no_proxy=of-the-image"]
+
+
+def test_the_user_has_a_name_where_the_engine_gives_none(project, engine):
+    sandbox = {**engine, "args": ["--passwd=false"] if ENGINE == "podman" else []}
+    nodes = {"a": {"run": "id -un; id -gn >/dev/null; id -u root; ! (echo >> /etc/passwd) 2>/dev/null"}}
+    is_mapped_to_root = project.run({"sandbox": sandbox, "nodes": {"a": {"run": "id -u"}}}).exits(0).output == "0"
+    name = "root" if is_mapped_to_root else pwd.getpwuid(os.getuid()).pw_name
+    assert project.run({"sandbox": sandbox, "nodes": nodes}).exits(0).output.split() == [name, "0"]
+
+
+def test_an_engine_in_a_virtual_machine_needs_only_the_project_and_the_store(project, container):
+    client = f"""
+        for source in $(printf '%s\\n' "$@" | grep -oP '^--mount=type=bind,source=\\K[^,]+'); do
+            [[ $source == {project.dir}* || $source == {project.home}/* ]] && continue
+            echo "docker: invalid mount config: bind source path does not exist: $source." >&2; exit 125
+        done
+        exec {shutil.which(container["type"])} "$@"
+    """
+    project.program(container["type"], client)
+    project.run({"sandbox": container, "nodes": {"a": {"run": "true"}}}).exits(0)
+    sandbox = {**container, "mounts": [str(project.side)]}
+    error = project.run({"sandbox": sandbox, "nodes": {"a": {"run": "true"}}}).exits(1).error
+    assert f"cannot see {project.side}. If it runs in a virtual machine" in error["hint"]
 
 
 def test_odd_paths_are_mounted_and_mount_points_belong_to_the_user(project, container):
@@ -154,10 +195,10 @@ def test_each_fault_of_the_engine_names_its_cause(project, container):
     assert has_no_containers(project)
 
 
-def test_a_cli_that_the_image_lacks_refuses_the_run(project, podman):
-    workflow = one_agent("claude", sandbox=podman)
+def test_a_cli_that_the_image_lacks_refuses_the_run(project, engine):
+    workflow = one_agent("claude", sandbox=engine)
     workflow["nodes"] = {"first": {"run": "mark first"}, **workflow["nodes"]}
-    assert f"claude is not on PATH in the image {podman['image']}" in project.run(workflow).exits(2).err
+    assert f"claude is not on PATH in the image {engine['image']}" in project.run(workflow).exits(2).err
     assert project.marks == []
 
 
@@ -169,13 +210,13 @@ def test_git_is_confined_without_bubblewrap(repo, container):
     assert "1 image" in repo.sandrun("clean", "--keep", "0").exits(0).out
 
 
-def test_a_worktree_leaves_the_image_its_path(repo, podman):
+def test_a_worktree_leaves_the_image_its_path(repo, engine):
     repo.write("module.py", "")
     repo.commit()
     subprocess.run([SCRIPTS / "python", "-m", "venv", "--without-pip", repo.dir / ".venv"], check=True)
     repo.write(".git/info/exclude", ".venv\n")
     env = {"VIRTUAL_ENV": f"{repo.dir}/.venv", "PATH": f"{repo.dir}/.venv/bin:{repo.env['PATH']}"}
-    ran = repo.run(in_worktree('echo "$PATH$VIRTUAL_ENV"', sandbox=podman), env=env).exits(0)
+    ran = repo.run(in_worktree('echo "$PATH$VIRTUAL_ENV"', sandbox=engine), env=env).exits(0)
     assert ran.output == "/usr/local/bin:/usr/bin:/bin"
 
 
@@ -195,12 +236,12 @@ def test_attach_opens_the_recorded_container_on_a_terminal(project, container):
     assert has_no_containers(project)
 
 
-def test_the_version_of_a_cli_is_the_images(project, podman):
+def test_the_version_of_a_cli_is_the_images(project, engine):
     (folder := project.side / "bin").mkdir()
     project.program("opencode", "echo 0.0.1")
     (project.bin / "opencode").rename(folder / "opencode")
     project.program("opencode", "mark host")
-    sandbox = {**podman, "mounts": [{"path": str(folder), "target": "/usr/local/bin"}]}
+    sandbox = {**engine, "mounts": [{"path": str(folder), "target": "/usr/local/bin"}]}
     error = project.run(one_agent("opencode", sandbox=sandbox)).exits(1).error
     assert "opencode 0.0.1" in error["message"] and project.marks == []
 
@@ -219,7 +260,7 @@ def test_an_engine_that_does_not_answer_fails_the_node_and_doctor_says_so(projec
     assert {"podman ok 4.3.1", "docker broken 28.0.1 `docker info` failed: Cannot connect"} <= set(lines)
 
 
-def test_doctor_reaches_both_engines(project, docker):
+def test_doctor_reaches_both_engines(project, podman, docker):
     lines = [line.split()[:2] for line in project.sandrun("doctor").exits(0).out.splitlines()]
     assert ["podman", "ok"] in lines and ["docker", "ok"] in lines
 

@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from sandrun.sandbox.containers.builds import content_digest
-from tests.support.containers import IMAGE
+from tests.support.containers import ENGINE, IMAGE
 from tests.support.engines import containers_of, images_of, kill_with_keepers
 from tests.support.project import wait_for
 
@@ -13,11 +13,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def built(project, podman):
+def built(project, engine):
     """A `sandbox` whose image holds the file box/note as /note."""
     project.write("box/Containerfile", f"FROM {IMAGE}\nCOPY note /note\n")
     project.write("box/note", f"first {uuid.uuid4()}")
-    yield {"type": "podman", "build": "box"}
+    yield {"type": ENGINE, "build": "box"}
     project.sandrun("clean", "--keep", "0")
 
 
@@ -64,12 +64,12 @@ def test_a_resumed_node_rests_on_its_images_id(repo, built, worktree):
     assert "the image of `inner` has changed" in ran.err
 
 
-def test_a_resume_without_the_image_is_refused_and_loses_nothing(project, podman):
+def test_a_resume_without_the_image_is_refused_and_loses_nothing(project, engine):
     name = f"localhost/test-{uuid.uuid4()}"
-    project.command("podman", "tag", IMAGE, name).exits(0)
-    nodes = {"a": {"run": "true", "sandbox": {**podman, "image": name}}, "b": {"run": "switch go"}}
+    project.command(ENGINE, "tag", IMAGE, name).exits(0)
+    nodes = {"a": {"run": "true", "sandbox": {**engine, "image": name}}, "b": {"run": "switch go"}}
     project.run({"nodes": nodes}).exits(1)
-    project.command("podman", "untag", name, name).exits(0)
+    project.command(ENGINE, "rmi", name).exits(0)
     assert f"has no image {name}" in project.resume().exits(2).err
     project.edit(name, IMAGE)
     project.flip("go")
@@ -87,8 +87,9 @@ def test_a_case_builds_only_for_a_real_node_and_only_once(project, built):
     assert len(images_of(project)) == 1
 
 
-def test_an_exported_run_resumes_with_the_same_image(repo, podman):
-    nodes = {"a": {"run": "touch made", "sandbox": podman}, "b": {"run": "switch go"}}
+def test_an_exported_run_resumes_with_the_same_image_and_needs_no_bubblewrap(repo, engine):
+    repo.program("bwrap", "exit 1")
+    nodes = {"a": {"run": "touch made", "sandbox": engine}, "b": {"run": "switch go"}}
     repo.run({"worktree": True, "nodes": nodes}).exits(1)
     archive, other = repo.side / "run.tar.gz", {"SANDRUN_HOME": str(repo.root / "other")}
     repo.sandrun("export", "last", "-o", archive).exits(0)
@@ -113,7 +114,7 @@ def test_clean_removes_only_what_this_store_has_left(project, built):
     (of_live,), (image,) = containers_of(project), images_of(project)
     kill_with_keepers(start("dead"))
     kill_with_keepers(start("other", **other))
-    users = project.command("podman", "create", f"--name=sandrun-{uuid.uuid4()}", IMAGE, "true").exits(0).out.strip()
+    users = project.command(ENGINE, "create", f"--name=sandrun-{uuid.uuid4()}", IMAGE, "true").exits(0).out.strip()
     assert "Would remove 1 container" in project.sandrun("clean", "--dry-run").exits(0).out
     assert "Removed 1 container" in project.sandrun("clean", "--keep", "0").exits(0).out
     assert (containers_of(project), images_of(project)) == ([of_live], {image})
@@ -124,8 +125,8 @@ def test_clean_removes_only_what_this_store_has_left(project, built):
     assert f"Removed 1 image: {image}" in project.sandrun("clean", "--keep", "0").exits(0).out
     assert (len(images_of(project)), len(images_of(project, project.root / "other"))) == (0, 1)
     project.sandrun("clean", "--keep", "0", env=other).exits(0)
-    project.command("podman", "rm", users).exits(0)
-    project.command("podman", "image", "exists", IMAGE).exits(0)
+    project.command(ENGINE, "rm", users).exits(0)
+    project.command(ENGINE, "image", "inspect", IMAGE).exits(0)
 
 
 @pytest.mark.parametrize(

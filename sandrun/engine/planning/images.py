@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandrun.errors import Problem, SandboxError
+from sandrun.nodes.agent.inner_sandbox import inner_sandbox_error
+from sandrun.nodes.agent.spec import AgentNode
 from sandrun.process.capture import capture
 from sandrun.process.spawn import Command, Spawner
 from sandrun.sandbox.backends import Backends
@@ -41,7 +43,18 @@ async def missing_in_images(needs: Mapping[GraphNode, str], backends: Backends, 
             for program in await _missing(Sandbox(container), nodes, spawner):
                 message = f"{program} is not on PATH in the image {container.image_name}; install it there"
                 problems.append(nodes[program].graph.document.problem(nodes[program].location, message))
-    return problems
+    return problems or await _unable_to_work(needs, backends, spawner)
+
+
+async def _unable_to_work(nodes: Collection[GraphNode], backends: Backends, spawner: Spawner) -> list[Problem]:
+    for node in nodes:
+        spec = container_around(node)
+        if not (spec and isinstance(node.spec, AgentNode) and backends.container(spec).image_id):
+            continue
+        if error := await inner_sandbox_error(node.spec, Sandbox(backends.container(spec)), {}, spawner):
+            message = f"{' '.join(error.info.message.split())}; {error.info.hint}"
+            return [node.graph.document.problem(node.location, message)]
+    return []
 
 
 async def _missing(sandbox: Sandbox, programs: Collection[str], spawner: Spawner) -> list[str]:

@@ -9,6 +9,7 @@ from sandrun.errors import AgentError
 from sandrun.nodes.agent.call import prepare_call
 from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
 from sandrun.nodes.agent.in_sandbox import with_login
+from sandrun.nodes.agent.inner_sandbox import inner_sandbox_error
 from sandrun.nodes.contexts import PrepareContext
 from sandrun.nodes.leaf import Action, LeafNode
 from sandrun.process.spawn import Spawner
@@ -123,6 +124,8 @@ class AgentNode(LeafNode, AgentSettings):
             provider = await as_installed(provider, seen.cwd, seen.env, spawner, seen.sandbox)
         except UnsupportedVersion as error:
             raise AgentError(str(error), retryable=False) from None
+        if context.sandbox and (refusal := await inner_sandbox_error(self, context.sandbox, context.declared, spawner)):
+            raise refusal
         return prepare_call(self, context, provider)
 
     def _provider_in(self, context: PrepareContext) -> Provider:

@@ -1,26 +1,31 @@
 """One image in one engine. Each command gets a container of its own, from a single call of the client."""
 
 import asyncio
+import os
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from sandrun.errors import ErrorInfo, SandboxError
-from sandrun.process.delegated import SCRIPT, STATUS
+from sandrun.process.capture import capture
+from sandrun.process.delegated import ENGINE_SECONDS, SCRIPT, STATUS
 from sandrun.process.spawn import Command, Delegation, ProcessError, Spawner, inherited
 from sandrun.sandbox.containers import entrypoint
+from sandrun.sandbox.containers.accounts import PRINT_ACCOUNTS, account_mounts, save_accounts
 from sandrun.sandbox.containers.builds import content_digest
 from sandrun.sandbox.containers.engines import ENGINES, Identity
 from sandrun.sandbox.containers.mounts import bind_option, mount_options
-from sandrun.sandbox.containers.ownership import Holdings, container_name, folder_of
-from sandrun.sandbox.spec import ContainerSpec, Sandbox, bind_mounts
+from sandrun.sandbox.containers.ownership import Holdings, container_name
+from sandrun.sandbox.spec import ContainerSpec, Mount, Sandbox, bind_mounts
+from sandrun.text import digest
 from sandrun.workflow.options import chooses_network
 
 _CONFINING = ("--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges", "--security-opt=label=disable")
 # An engine's log would keep the output unmasked.
 _PLAIN = ("--log-driver=none", "--no-healthcheck", "--sig-proxy=false")
+_UNSEEN_PATH = r"(?m)bind source path does not exist: (.+?)\.?$|statfs (.+): no such file or directory"
 _EMPTY_TAR = bytes(1024)
 _HOST_SYSTEM = tuple(map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/opt", "/nix")))
 # Not all of /etc, where the engine puts files of its own.
@@ -38,7 +43,10 @@ class Container:
         self.system: tuple[Path, ...] = () if spec.image or spec.build else (*_HOST_SYSTEM, *_HOST_SETTINGS)
         self.image_id: str | None = None
         """Known once it has started. A name that moves to another image meanwhile changes nothing."""
-        self._identity = Identity((), ())
+        self._identity = Identity(os.getuid(), os.getgid(), (), ())
+        self._variable_options: list[str] = []
+        self._accounts: list[Mount] | None = None
+        """The last thing that a start finds."""
         self._failure: ErrorInfo | None = None
         self._starting, self._held = asyncio.Lock(), ExitStack()
 
@@ -53,10 +61,12 @@ class Container:
                 again = SandboxError(self._failure.message)
                 again.info = self._failure
                 raise again
-            if self.image_id is None:
+            if self._accounts is None:
                 try:
                     self._identity = await self._engine.identity()
                     self.image_id = await self._find_image(spawner)
+                    self._variable_options = await self._engine.variable_options(self.image_id)
+                    self._accounts = await self._find_accounts(spawner)
                 except SandboxError as error:
                     self._failure = error.info
                     raise
@@ -76,6 +86,18 @@ class Container:
                     await self._build(name, spawner)
         return await engine.ask("image", "inspect", "--format={{.Id}}", name)
 
+    async def _find_accounts(self, spawner: Spawner) -> list[Mount]:
+        """If no container can start, the first node says why."""
+        uid, gid = self._identity.uid, self._identity.gid
+        key = digest(str(self.image_id), *self.spec.args, f"{uid}:{gid}:{Path.home()}")[:24]
+        folder = self._holdings.notes / ".accounts" / key
+        if not folder.exists():
+            with suppress(SandboxError, OSError):
+                probe = self.wrap(Sandbox(self), Command([entrypoint.SHELL, "-c", PRINT_ACCOUNTS], Path("/"), {}))
+                if (output := await capture(spawner, probe, ENGINE_SECONDS)).code == 0:
+                    save_accounts(folder, output.text, uid, gid)
+        return account_mounts(folder)
+
     async def _pull(self, name: str, spawner: Spawner) -> None:
         fault = f"{self.program} has no image {name}"
         if re.match(r"localhost/|(sha256:)?[0-9a-f]{64}$", name) or "--pull=never" in "=".join(self.spec.args):
@@ -94,12 +116,13 @@ class Container:
     def wrap(self, sandbox: Sandbox, command: Command) -> Command:
         assert self.image_id
         engine, name = self._engine, container_name(self._owner)
-        folder = folder_of(name)
+        folder = self._holdings.folder_of(name)
         argv = [engine.path, "run", *engine.run_options, *_PLAIN, *_CONFINING, *self._identity.run_options]
         argv += ["--interactive", "--tty"] if command.terminal is not None else ["--interactive"] * bool(command.stdin)
         if not chooses_network(self.spec.args):
             argv += [f"--network={'host' if sandbox.network else 'none'}"]
-        argv += mount_options(self._identity, [*bind_mounts(*self.system), *sandbox.mounts])
+        argv += self._variable_options
+        argv += mount_options(self._identity, [*bind_mounts(*self.system), *(self._accounts or ()), *sandbox.mounts])
         argv += [bind_option(folder / each, Path(entrypoint.FOLDER, each), True) for each in (SCRIPT, STATUS)]
         # After `args`, so that they cannot undo these.
         argv += [*self.spec.args, f"--name={name}", self._holdings.label_option(), "--pull=never", "--init=false"]
@@ -128,6 +151,12 @@ class Container:
             )
         if status == "folderless":
             return SandboxError(f"the working directory {command.cwd} cannot be entered in the container")
+        if unseen := re.search(_UNSEEN_PATH, said):
+            hint = (
+                f"{self.program}'s engine cannot see {unseen[1] or unseen[2]}. If it runs in a virtual machine, "
+                "share that folder with it, or keep the project, SANDRUN_HOME and the mounts in your home folder."
+            )
+            return SandboxError(f"{self.program} could not run the container", detail=said, hint=hint, retryable=False)
         what = "lost the container" if status == "started" else "could not run the container"
         return SandboxError(f"{self.program} {what}", detail=said or None)
 

@@ -1,6 +1,7 @@
 """What differs between Podman and Docker, and the calls to either that start no container."""
 
 import asyncio
+import json
 import os
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from sandrun.errors import SandboxError
 from sandrun.process.capture import CapturedOutput, capture
 from sandrun.process.delegated import ENGINE_SECONDS
 from sandrun.process.spawn import Command, ProcessError, Spawner, inherited
+from sandrun.sandbox.containers.entrypoint import PROXY_VARIABLES
 
 _IMAGE_SECONDS = 3600
 # By default, Podman fills a tmpfs with a copy of what it is meant to hide.
@@ -22,10 +24,19 @@ _PODMANS_TMPFS = ("U", "notmpcopyup")
 class Identity(NamedTuple):
     """What makes the files written inside belong to the user."""
 
-    run_options: tuple[str, ...]
+    uid: int
+    gid: int
+    mapping_options: tuple[str, ...]
     tmpfs_options: tuple[str, ...]
     """A runtime gives a tmpfs the mode of the folder that it hides, so the user must own it."""
-    is_mapped_to_root: bool = False
+
+    @property
+    def run_options(self) -> list[str]:
+        return [*self.mapping_options, f"--user={self.uid}:{self.gid}"]
+
+    @property
+    def is_mapped_to_root(self) -> bool:
+        return self.uid != os.getuid()
 
 
 class Engine:
@@ -42,6 +53,10 @@ class Engine:
 
     async def identity(self) -> Identity:
         raise NotImplementedError
+
+    async def variable_options(self, image: str) -> list[str]:
+        """What keeps the engine from adding variables of the user's to those of the image."""
+        return []
 
     def removal(self, *containers: str) -> list[str]:
         return ["rm", "--force", "--volumes", *self.remove_options, *containers]
@@ -99,8 +114,8 @@ class Podman(Engine):
     removes_itself = True
 
     async def identity(self) -> Identity:
-        mapping = ["--userns=keep-id"] if os.getuid() else []
-        return Identity((*mapping, f"--user={os.getuid()}:{os.getgid()}"), _PODMANS_TMPFS)
+        mapping = ("--userns=keep-id",) if os.getuid() else ()
+        return Identity(os.getuid(), os.getgid(), mapping, _PODMANS_TMPFS)
 
 
 class Docker(Engine):
@@ -118,8 +133,14 @@ class Docker(Engine):
         is_podman = "Podman" in await self.ask("version", "--format={{json .Server.Components}}")
         # Podman's service does not say that it is rootless, but its images lie in a folder of the user's.
         if "name=rootless" in options or (is_podman and os.path.isdir(data) and os.stat(data).st_uid == uid):
-            return Identity(("--user=0:0",), _PODMANS_TMPFS * is_podman, is_mapped_to_root=uid != 0)
-        return Identity((f"--user={uid}:{gid}",), _PODMANS_TMPFS if is_podman else (f"uid={uid}", f"gid={gid}"))
+            return Identity(0, 0, (), _PODMANS_TMPFS * is_podman)
+        return Identity(uid, gid, (), _PODMANS_TMPFS if is_podman else (f"uid={uid}", f"gid={gid}"))
+
+    async def variable_options(self, image: str) -> list[str]:
+        """The client adds the proxies of the user's Docker settings, with their passwords, unless these are given."""
+        listed = json.loads(await self.ask("image", "inspect", "--format={{json .Config.Env}}", image)) or []
+        of_image = {name: value for name, _, value in (each.partition("=") for each in listed)}
+        return [f"--env={name}={of_image.get(name, '')}" for name in PROXY_VARIABLES]
 
 
 ENGINES: dict[str, Engine] = {"podman": Podman(), "docker": Docker()}

@@ -10,6 +10,9 @@ from sandrun.process.spawn import Command, encoded, refuse_nul
 
 SHELL = "/bin/sh"
 FOLDER = "/run/sandrun"
+_PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
+PROXY_VARIABLES = (*_PROXIES, *map(str.upper, _PROXIES))
+"""Docker is given these empty, so that it fills in nothing. The script unsets them."""
 _SCRIPT, _STATUS = f"{FOLDER}/{SCRIPT}", f"{FOLDER}/{STATUS}"
 
 # `kill -1` reaches every process in sight, so it runs only in a namespace of its own. The script holds secrets, and is
@@ -39,6 +42,7 @@ def script_for(command: Command) -> bytes:
     if odd := [name for name in command.env if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)]:
         raise SandboxError(f"a container cannot be given a variable named `{odd[0]}`", retryable=False)
     lines = [f"cd {shlex.quote(str(command.cwd))} || {{ echo folderless > {_STATUS}; exit; }}", "unset OLDPWD"]
+    lines += [f'[ "${name}" ] || unset {name}' for name in PROXY_VARIABLES]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in command.env.items() if name != "PWD"]
     if "/" not in (program := command.argv[0]):
         lines += [f"command -v -- {shlex.quote(program)} >/dev/null || {{ echo missing > {_STATUS}; exit; }}"]

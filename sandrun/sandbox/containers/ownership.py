@@ -8,7 +8,6 @@ while the owner lives.
 import asyncio
 import fcntl
 import os
-import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
@@ -16,7 +15,6 @@ from pathlib import Path
 from sandrun.disk import PRIVATE_FOLDER
 from sandrun.errors import SandboxError
 from sandrun.process.delegated import remove_files
-from sandrun.process.spawn import inherited
 from sandrun.sandbox.containers.engines import ENGINES, Engine
 from sandrun.text import digest
 
@@ -34,6 +32,10 @@ class Holdings:
 
     def label_option(self) -> str:
         return f"--label={_STORE_LABEL}={self._store}"
+
+    def folder_of(self, container: str) -> Path:
+        """For its script. An engine in a virtual machine sees the store, as it must for a worktree, but not $TMPDIR."""
+        return self.notes / f".{container}"
 
     @contextmanager
     def note(self, owner: str, image: str | None) -> Iterator[None]:
@@ -76,7 +78,7 @@ class Holdings:
     async def remove(self, containers: list[str]) -> None:
         await self.engine.ask(*self.engine.removal(*containers))
         for name in containers:
-            remove_files(str(folder_of(name)))
+            remove_files(str(self.folder_of(name)))
 
     async def images(self) -> list[str]:
         names = (await self.engine.ask("images", "--format={{.Repository}}:{{.Tag}}")).split()
@@ -85,11 +87,6 @@ class Holdings:
 
 def container_name(owner: str) -> str:
     return f"sandrun-{owner}-{os.urandom(6).hex()}"
-
-
-def folder_of(container: str) -> Path:
-    """For its script. It holds secrets for a moment, so it is in memory where that can be."""
-    return Path(inherited().get("XDG_RUNTIME_DIR") or tempfile.gettempdir(), container)
 
 
 def owner_of(container: str) -> str:
