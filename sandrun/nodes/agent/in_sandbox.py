@@ -93,7 +93,7 @@ def _with_cli_home(sandbox: Sandbox, cli_home: CliHome, env: Mapping[str, str], 
 
 
 def _copies(context: PrepareContext) -> Path:
-    return context.sessions.parent.with_name(COPIES_FOLDER)
+    return context.sessions.parent.parent / COPIES_FOLDER
 
 
 def _with_login_files(sandbox: Sandbox, cli_home: CliHome, model: str | None, context: PrepareContext) -> Sandbox:
