@@ -6,6 +6,7 @@ that one call is the whole cost. Otherwise they go into a private index, through
 """
 
 import asyncio
+import math
 import os
 import shutil
 import time
@@ -66,6 +67,10 @@ class Snapshots:
         if tree in self._latest and time.monotonic() - self._ended_at[tree] < _RECENT_SECONDS:
             return self._latest[tree]
         return None
+
+    def expire(self, tree: str) -> None:
+        """A program runs there with no snapshot after it, so the next node needs one of its own."""
+        self._ended_at[tree] = -math.inf
 
     def forget(self, tree: str) -> None:
         """For a tree that sandrun itself has changed."""

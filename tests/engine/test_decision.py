@@ -2,12 +2,16 @@
 
 import pytest
 
-from sandrun.engine.resuming import decision, definitions
+from sandrun.engine.planning.preflight import load_checked
+from sandrun.engine.resuming import decision, definitions, lost_work, premises
 from sandrun.engine.resuming.acts import plainly_acts
-from sandrun.engine.resuming.decision import BranchChoice, ChangedFile, OutsideChange, Work
-from sandrun.events import FileChange
+from sandrun.engine.resuming.decision import BranchChoice, Facts, Request, Work
+from sandrun.engine.resuming.finality import Outlasts
+from sandrun.engine.resuming.order import Predecessors
 from sandrun.execution_id import ExecutionId, InWorktree, Item, Round
+from sandrun.git.diffs import Hunk
 from sandrun.nodes.command import RunNode
+from sandrun.workflow.options import Overrides
 
 
 def test_an_execution_has_the_same_key_and_path_as_in_the_first_records():
@@ -22,7 +26,7 @@ def test_a_key_that_a_later_release_adds_counts_only_once_it_is_set():
         new_key: list[str] = []  # noqa: RUF012
 
     def data(node):
-        return definitions._as_data(node, set())
+        return definitions.spec_as_data(node, set())
 
     assert data(LaterRunNode(run="x")) == data(RunNode(run="x")) != data(LaterRunNode(run="x", new_key=["a"]))
 
@@ -38,76 +42,135 @@ def test_a_key_that_a_later_release_adds_counts_only_once_it_is_set():
 )
 def test_a_rerun_names_the_nearest_cause(now, reason):
     then = {"needs": "1", "inputs.a": "1"}
-    assert decision.why_rerun(then, then | now) == reason
+    assert premises.why_rerun(then, then | now) == reason
 
 
-def edit(before, after, added=(), removed=()):
-    return FileChange("/repo", "file", "v0", before, after, added, removed)
-
-
-CHAIN = [edit("v0", "v1", added=(1, 2)), edit("v1", "v2", added=(3,), removed=(9,))]
+INSERTED, REPLACED = Hunk(5, [], ["check(user)"]), Hunk(5, ["limit = 1"], ["limit = 2"])
 
 
 @pytest.mark.parametrize(
-    ("content", "lines", "in_place", "remain"),
+    ("edit", "since", "is_there"),
     [
-        ("v2", None, None, 2),
-        ("v1", None, None, 1),
-        ("v0", None, None, 0),
-        ("new", None, None, 2),
-        ("new", {1, 2, 3, 4}, False, 2),
-        ("new", {1, 2, 9}, True, 1),
-        ("new", {1, 2, 4}, True, 2),
-        ("new", {1, 2, 4}, False, 1),
-        ("new", {4, 9}, False, 0),
-        (None, set(), True, 0),
+        (INSERTED, Hunk(9, [], ["    check( user )"]), True),
+        (INSERTED, Hunk(5, [], ["verify(account)"]), True),
+        (INSERTED, Hunk(0, [], ["# A comment"]), False),
+        (INSERTED, Hunk(4, ["go(user)"], ["run(user)"]), False),
+        (INSERTED, Hunk(1, ["check(user)"], ["check(user)  # It stood here too."]), False),
+        (REPLACED, Hunk(5, ["limit = 1"], ["LIMIT = 3"]), True),
+        (REPLACED, Hunk(6, ["other = 1"], ["other = 3"]), False),
+        (Hunk(5, ["debug()"], []), Hunk(4, ["go()", "debug()"], ["run()"]), True),
     ],
 )
-def test_edits_remain_while_their_lines_do(content, lines, in_place, remain):
-    changed = None if lines is None else ChangedFile(frozenset(lines), in_place)
-    assert decision.edits_that_remain(CHAIN, content, changed) == remain
+def test_an_edit_is_gone_only_if_its_text_is_and_its_place_is_as_before(edit, since, is_there):
+    assert lost_work.is_edit_there([edit], [since]) == is_there
 
 
-def work(key, kind="run", edits=(), **facts):
-    return Work(id=ExecutionId.parse(key), path=key, kind=kind, edits=frozenset((f, key) for f in edits), **facts)
+WORKFLOW = """
+    nodes:
+      build: {run: make}
+      lint: {run: lint, idempotent: true}
+      task:
+        for_each: [a, b]
+        repeat: {max: 2, until: 'true'}
+        nodes:
+          edit: {agent: echo, prompt: Go.}
+          test: {run: pytest}
+      other: {for_each: [c], run: 'true'}
+      post: {run: post, idempotent: false}
+      aside: {needs: [], run: 'true'}
+"""
 
 
-def judge(works, **change):
-    order = list(dict.fromkeys(each.id.node for each in works))
-    acts = [each for each in works if each.is_act]
-    change = OutsideChange(files=["f"], **change)
-    judgement = decision.judge_change(change, works, acts, lambda a, b: order.index(a) > order.index(b))
-    return [each.path for each in judgement.rechecks], [each.from_node for each in judgement.objections]
+@pytest.fixture
+def nodes(project):
+    return load_checked(project.write("flow.yaml", WORKFLOW), Overrides(), is_to_run=False).graph.nodes
 
 
-def test_only_checks_after_the_last_reused_edit_of_an_agent_run_again():
-    works = [work("early"), work("edit", "agent", "a"), work("plan", "agent"), work("test"), work("format", edits="b")]
-    works += [work("review", "agent", is_gate=True), work("get", "http")]
-    assert judge(works) == (["test", "review"], [])
-    assert judge(works, foreign=["f"]) == (["test", "review"], ["early"])
-    works[1] = work("edit", "agent", "a", is_reused=False)
-    assert judge(works, foreign=["f"]) == (["early", "test", "review"], [])
+def decide(nodes, facts_by_key, **request):
+    ids = {key: ExecutionId.parse(key) for key in facts_by_key}
+    works = [Work(id=ids[key], path=key, node=nodes[ids[key].node], **facts) for key, facts in facts_by_key.items()]
+    verdicts = decision.decide(Facts(works, nodes), Request(**request))
+    assert all(verdict.reason for verdict in verdicts.values())
+    return [verdict.action for verdict in verdicts.values()]
 
 
-def test_a_later_round_makes_up_for_an_earlier_rounds_check():
-    works = [work("edit#1", "agent", "a"), work("test#1"), work("edit#2", "agent", "a"), work("test#2")]
-    assert judge(works, foreign=["f"]) == (["test#2"], [])
+@pytest.mark.parametrize(
+    ("earlier", "later", "precedes"),
+    [
+        ("build", "edit[a]#1", True),
+        ("edit[a]#1", "test[a]#1", True),
+        ("test[a]#1", "edit[a]#2", True),
+        ("edit[a]#2", "test[a]#1", False),
+        ("edit[a]#1", "test[b]#1", False),
+        ("edit[a]#1", "other[c]", True),
+        ("build", "aside", False),
+    ],
+)
+def test_an_execution_follows_its_needs_within_its_item_and_the_rounds_before_it(nodes, earlier, later, precedes):
+    assert Predecessors(nodes, [ExecutionId.parse(earlier)]).precede(ExecutionId.parse(later)) == precedes
 
 
-def test_an_act_objects_only_to_a_check_that_it_followed():
-    assert judge([work("test[a]"), work("post[a]", is_act=True)]) == (["test[a]"], ["test"])
-    assert judge([work("test[a]"), work("post[b]", is_act=True)]) == (["test[a]"], [])
-    assert judge([work("post", is_act=True), work("test")]) == (["test"], [])
+JUDGE = {"files": "changed", "may_have_judged": True}
+FINAL = {"outlasts": Outlasts.NEW_INPUTS | Outlasts.NEW_NEEDS}
+ACTED = {"has_acted": True, "must_act_once": True}
 
 
-def test_edits_that_two_nodes_were_seen_to_make_are_not_guessed_at():
-    shared = frozenset([("a", "new")])
-    agent, first, second = (
-        Work(id=ExecutionId(name), path=name, kind=kind, edits=shared)
-        for name, kind in (("docs", "agent"), ("test", "run"), ("format", "run"))
-    )
-    assert judge([agent, first]) == (["test"], [])
-    assert judge([first, second]) == ([], ["test"])
+@pytest.mark.parametrize(
+    ("key", "facts", "action"),
+    [
+        ("build", {}, "reuse"),
+        ("build", {"ending": "handled"}, "reuse"),
+        ("build", {"ending": "handled", "second_try": "it had failed"}, "run again"),
+        ("build", {"ending": "unfinished"}, "run again"),
+        ("build", {"new_input": "its definition has changed"}, "run again"),
+        ("build", {"always_runs": True}, "run again"),
+        ("build", {"is_reached": False}, "run again"),
+        ("build", {"is_reached": False, **FINAL}, "reuse"),
+        ("build", {"loss": "its edits are gone", **FINAL}, "run again"),
+        ("build", {"loss": "its edits are gone", "outlasts": Outlasts.LOST_WORK}, "reuse"),
+        ("build", {"is_check": True, "files": "changed"}, "reuse"),
+        ("build", {"is_check": True, "stale": "the files have changed"}, "check again"),
+        ("build", {"files": "changed"}, "reuse"),
+        ("build", JUDGE, "refuse"),
+        ("build", {**JUDGE, **FINAL}, "refuse"),
+        ("build", {**JUDGE, "outlasts": Outlasts.OUTSIDE_CHANGES}, "reuse"),
+        ("build", {**JUDGE, "ending": "handled"}, "reuse"),
+        ("lint", JUDGE, "run again"),
+        ("post", {**JUDGE, **ACTED}, "reuse"),
+        ("post", {"ending": "unfinished", **ACTED}, "refuse"),
+        ("post", {"ending": "unfinished", "must_act_once": True}, "run again"),
+        ("build", {"folder": "remade"}, "reuse"),
+        ("lint", {"folder": "remade"}, "run again"),
+        ("lint", {"folder": "removed"}, "reuse"),
+        ("lint", {"files": "changed since format 1"}, "refuse"),
+    ],
+)
+def test_the_verdict_on_one_execution(nodes, key, facts, action):
+    assert decide(nodes, {key: facts}) == [action]
+
+
+def test_lost_work_reaches_what_follows_it_unless_that_is_final(nodes):
+    works = {"edit[a]#1": {"loss": "gone"}, "test[a]#1": {}, "test[b]#1": {}, "other[c]": FINAL, "post": ACTED}
+    assert decide(nodes, works) == ["run again", "run again", "reuse", "reuse", "refuse"]
+    assert decide(nodes, works, forces=True)[-1] == "run again"
+
+
+def test_from_reaches_final_work_and_settles_a_doubt_as_accepting_does(nodes):
+    works = {"build": JUDGE, "other[c]": FINAL, "aside": {}}
+    assert decide(nodes, works, from_node=nodes["build"]) == ["run again", "run again", "reuse"]
+    assert decide(nodes, works, accepts_changes=True) == ["reuse"] * 3
+
+
+def test_a_guess_from_a_commands_words_only_ever_prevents_a_repeat(nodes):
+    works = {"edit[a]#1": {"loss": "gone"}, "other[c]": {"publishes": True}}
+    assert decide(nodes, works) == ["run again", "refuse"]
+    assert decide(nodes, works, accepts_changes=True) == ["run again", "run again"]
+
+
+def test_a_finished_worktree_is_set_up_again_only_if_something_must_run_in_it(nodes):
+    works = {"lint": {"tree": "one", "folder": "removed"}, "other[c]": {"tree": "one"}}
+    assert decide(nodes, works) == ["reuse", "reuse"]
+    assert decide(nodes, works, from_node=nodes["other"]) == ["run again", "run again"]
 
 
 @pytest.mark.parametrize(

@@ -1,32 +1,50 @@
-"""Random workflows that all fail and are resumed, with a user at work in the repository between the attempts.
+"""Random workflows that fail or are killed, and are resumed, with a user at work in the repository in between.
 
-What ran and what it saw is read from marks that the nodes leave, not from sandrun's own events.
+What ran and what it saw is read from marks that the nodes leave, not from sandrun's own events. Three things must hold:
+
+- exit 0 means that every check passed on the files that were delivered;
+- no plain command that succeeded runs again, unless it says that it may or work before it was lost;
+- no agent is paid twice while any of its work remains.
 """
 
 import itertools
 import os
 import random
+import re
+import shlex
+import signal
 from collections import Counter
 
 import pytest
 
+from tests.support.shell_agent import SHELL_AGENT
+
 FILES = "cat /dev/null $(ls *.txt) | cksum | tr ' ' -"
-# An agent's line goes in once, however often it is asked for it.
-EDIT = 'mark paid $AT; grep -qxs "$AT" $FILE || echo "$AT" >> $FILE'
-USER = {
+# An agent says whether it finds its own line, and puts that in once, however often it is asked for it.
+EDIT = (
+    'if cat *.txt | grep -qw -- "$AT"; then mark paid-again $AT; else echo "$AT" >> $FILE; fi; '
+    "mark paid $AT; touch $AT.log"
+)
+CHECK = f"! grep -q broken *.txt; mark passed $NAME $({FILES})"
+HARMLESS = {
     "nothing": "true",
     "edit": "echo mine$RANDOM >> tracked.txt",
     "add": "echo mine > mine$RANDOM.txt",
     "commit": "echo mine$RANDOM >> tracked.txt; git add -A; git commit -qm mine",
+    "tidy": "git clean -qf '*.log'",
+    "reformat": "sed -i 's/^ */  /' tracked.txt",
+    "rename": "for file in $(ls n*.txt); do mv $file renamed-$file; done",
+    "break": "echo broken > broken.txt",
+    "model": "true",
+}
+LOSSES = {
     "stash": "git stash -qu",
-    "reset": "git reset -q --hard $(git rev-list --max-parents=0 HEAD)",
-    "clean": "git clean -qfd",
+    "revert": "git checkout -q .; git clean -qfd",
+    "reset": "git reset -q --hard $(git rev-list --max-parents=0 HEAD); git clean -qfd",
     "pull": """
         git stash -qu; rm -rf $SIDE/other; git clone -q . $SIDE/other
         (cd $SIDE/other; sed -i 1iupstream tracked.txt; git commit -qam upstream); git pull -q $SIDE/other HEAD
     """,
-    "switch": "git switch -qC elsewhere",
-    "variable": "true",
 }
 
 
@@ -35,103 +53,146 @@ class Builder:
         self.random = random.Random(seed)
         self.numbers = itertools.count()
         self.gates = []
+        self.checks = []
+        """Those in the checkout. A worktree's are held to what it lands."""
         self.lines = set()
-        """Those that the agents are to add."""
+        """Those that the agents are to add, where that is not final."""
 
-    def block(self, depth, places, in_worktree):
+    def block(self, depth, places, in_worktree, in_loop):
         """`places` are the values of $AT: one for each item and round around the block."""
         nodes = {}
         for _ in range(self.random.randint(2, 3)):
             name = f"n{next(self.numbers)}"
-            is_group = depth < 2 and self.random.random() < (0.6, 0.25)[depth]
-            nodes[name] = self.group(depth, places, in_worktree) if is_group else self.leaf(name, places, in_worktree)
+            if depth < 2 and self.random.random() < (0.6, 0.25)[depth]:
+                nodes[name] = self.group(name, depth, places, in_worktree, in_loop)
+            else:
+                nodes[name] = self.leaf(name, places, in_worktree, in_loop)
         return nodes
 
-    def group(self, depth, places, in_worktree):
-        node, at = {}, "{{ env.AT }}"
+    def group(self, name, depth, places, in_worktree, in_loop):
+        node, at = {"expect": {"changes": "any"}}, "{{ env.AT }}"
         if self.random.random() < 0.35:
             node["for_each"], at = ["a", "b"], at + "{{ item }}"
             places = [place + item for place in places for item in "ab"]
         if self.random.random() < 0.4:
             node["repeat"], at = {"max": 2, "until": "iteration.number == 2"}, at + "{{ iteration.number }}"
-            places = [place + number for place in places for number in "12"]
+            places, in_loop = [place + number for place in places for number in "12"], True
         if not in_worktree and self.random.random() < 0.45:
-            node["worktree"], node["expect"], in_worktree = {"merge": True}, {"changes": "any"}, True
+            node["worktree"], in_worktree = {"merge": True}, True
         elif "for_each" in node:
             node["max_parallel"] = 1
-        return {**node, "env": {"AT": at}, "nodes": self.block(depth + 1, places, in_worktree)}
+        if (in_worktree or not in_loop) and self.random.random() < 0.5 + bool(node.get("worktree")):
+            node["check"] = self.check(name, in_worktree)
+        return {**node, "env": {"AT": at}, "nodes": self.block(depth + 1, places, in_worktree, in_loop)}
 
-    def leaf(self, name, places, in_worktree):
-        env = {"AT": f"{name}-{{{{ env.AT }}}}"}
-        kind = self.random.choices(["edit", "plan", "check", "commit", "gate", "act"], [6, 1, 2, 1, 2, 0.5])[0]
+    def check(self, name, in_worktree):
+        if not in_worktree:
+            self.checks.append(name)
+        return {
+            "run": CHECK.replace("! grep -q broken *.txt;", "if grep -q broken *.txt; then exit 1; fi;"),
+            "env": {"NAME": name},
+        }
+
+    def leaf(self, name, places, in_worktree, in_loop):
+        env = {"AT": f"{name}_{{{{ env.AT }}}}"}
+        kinds = {
+            "edit": 6,
+            "plan": 1,
+            "check": 2 * (not in_loop),
+            "plain": 1.5,
+            "may": 1,
+            "commit": 1,
+            "gate": 2.5,
+            "act": 0.5,
+        }
+        kind = self.random.choices(list(kinds), list(kinds.values()))[0]
         if kind == "edit":
-            self.lines.update(f"{name}-{place}" for place in places)
+            if not (in_worktree or in_loop):
+                self.lines.update(f"{name}_{place}" for place in places)
             env["FILE"] = f"{env['AT']}.txt" if in_worktree or self.random.random() < 0.3 else "tracked.txt"
             return {"agent": "shell", "prompt": EDIT, "env": env}
         if kind == "plan":
             return {"agent": "shell", "prompt": "mark paid $AT", "permissions": "read-only", "env": env}
-        if kind == "act":
-            return {"run": "mark act $AT", "idempotent": False, "env": env}
+        if kind == "check":
+            return {"check": self.check(name, in_worktree)}
         if kind == "gate":
             return self.gate(name)
-        commit = "; git add -A; git diff --cached --quiet || git commit -qm $AT"
-        return {"run": "mark ran $AT" + commit * (kind == "commit"), "env": env}
+        if kind == "commit":
+            return {"run": "mark plain $AT; git add -A; git diff --cached --quiet || git commit -qm $AT", "env": env}
+        says = {"act": {"idempotent": False}, "may": {"idempotent": True}, "plain": {}}[kind]
+        return {"run": f"mark {kind} $AT", "env": env, **says}
 
     def gate(self, name):
+        """It fails, or kills the run, until it is opened."""
         self.gates.append(name)
-        return {"run": f"switch {name}"}
+        ending = self.random.choice(["false", "false", "kill -KILL $(cat $SIDE/runner); sleep 100"])
+        return {"run": f"switch {name} || {{ echo {name} >> $SIDE/closed; {ending}; }}"}
 
     def workflow(self):
-        nodes = {"branch": {"run": "git switch -qc fix"}} if self.random.random() < 0.3 else {}
-        has_worktrees = not nodes  # They merge into the branch that the run began on.
-        nodes |= self.block(0, [""], in_worktree=not has_worktrees)
-        nodes["final"] = {"run": f"mark final $TARGET $({FILES})"}
-        if self.random.random() < 0.25:
-            nodes["post"] = {"run": "mark act post; git push -qf . HEAD:refs/heads/out"}
+        nodes = self.block(0, [""], in_worktree=False, in_loop=False) | {"ship": self.gate("ship")}
         return {
-            "providers": {"shell": {"command": ["bash", "-ec", "bash -e; echo done"]}},
+            "providers": SHELL_AGENT,
             "env": {"AT": ""},
             "max_attempts": 100,
-            "nodes": {**nodes, "ship": self.gate("ship")},
+            "check": self.check("workflow", in_worktree=False),
+            "nodes": {
+                "first": {"agent": "shell", "prompt": EDIT, "env": {"AT": "first", "FILE": "tracked.txt"}},
+                **nodes,
+            },
         }
 
 
-def resume(repo, was_changed):
-    """Follows a refusal's advice, short of repeating an act. None if only that would do."""
-    ran = repo.resume()
+def sandrun(repo, *words):
+    (repo.side / "closed").write_text("")
+    return repo.shell(f"echo $$ > $SIDE/runner; exec sandrun {shlex.join(words)} --keep-going")
+
+
+def resume(repo, flags, was_changed):
+    """Accepts the changes if it is asked to. None if only repeating an act would do."""
+    ran = sandrun(repo, "resume", "last", *flags)
     assert was_changed or ran.code != 2, ran.err
-    if ran.code == 2 and "switch back" in ran.err:
-        repo.shell(ran.err.split("`")[1]).exits(0)
-        ran = repo.resume()
-    if ran.code == 2 and "has acted already" not in ran.err and "--accept-changes" in ran.err:
-        ran = repo.resume("--accept-changes")
-    assert ran.code != 2 or "acted already" in ran.err, ran.err
+    if ran.code == 2 and "--force" not in ran.err.rpartition("To go on all the same:")[2]:
+        ran = sandrun(repo, *shlex.split(re.search("To go on all the same: +sandrun (.*)", ran.err)[1]), *flags)
+        assert ran.code != 2, ran.err
     return None if ran.code == 2 else ran
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SANDRUN_TEST_SEEDS", 24))))
 @pytest.mark.slow
 def test_exit_0_means_checked_files_and_nothing_is_repeated_or_paid_for_twice(repo, seed):
-    builder, repo.env["TARGET"] = Builder(seed), "one"
-    ran = repo.run(builder.workflow(), "--keep-going").exits(1)
-    was_changed = False
+    builder, done = Builder(seed), []
+    repo.write("flow.yaml", builder.workflow())
+    actions = [{"nothing": "true"}, HARMLESS, HARMLESS | LOSSES, LOSSES | {"break": HARMLESS["break"]}][seed % 4]
+    ran, was_killed = sandrun(repo, "run", "flow.yaml"), False
     while ran and ran.code:
-        if ran.error["type"] == "MergeError":  # The user's uncommitted file is in the way.
-            assert was_changed, ran.err
+        assert ran.code in (1, -signal.SIGKILL) and "InternalError" not in ran.err and len(done) < 40, ran.err
+        was_killed |= ran.code == -signal.SIGKILL
+        if closed := (repo.side / "closed").read_text().split():
+            repo.flip(closed[0])
+            action = builder.random.choice(list(actions))
+            repo.shell(f"set -e; {actions[action]}").exits(0)
+        elif (repo.dir / "broken.txt").exists() or "broken.txt" in repo.git("log", "--all", "--name-only"):
+            assert "check" in ran.err, ran.err
+            if not (repo.dir / "broken.txt").exists() or repo.git("ls-files", "broken.txt"):
+                return  # A node has committed it, and the run has rightly not passed.
+            (repo.dir / "broken.txt").unlink()
+            action = "mend"
+        else:  # The user's uncommitted file is in the way of a merge.
+            assert "MergeError" in ran.err and set(done) - {"nothing"}, ran.err
             return
-        gate = ran.error["node"].split("[")[0].split("#")[0]
-        assert gate in builder.gates and not (repo.side / gate).exists(), ran.err
-        repo.flip(gate)
-        action = "nothing" if seed % 4 == 0 else builder.random.choice(list(USER))
-        print(f"After {gate}, the user's action is: {action}")
-        repo.shell(f"set -e; {USER[action]}").exits(0)
-        repo.env["TARGET"] += "more" * (action == "variable")
-        ran = resume(repo, was_changed := was_changed or action != "nothing")
+        done.append(action)
+        print(f"{ran.err}\nThe user's action is: {action}")
+        ran = resume(repo, ["--model", f"m{len(done)}"] if action == "model" else [], set(done) - {"nothing", "model"})
 
-    counts = Counter(repo.marks)
-    assert [mark for mark, count in counts.items() if count > 1 and (mark.startswith("act") or not was_changed)] == []
+    counts, has_lost = Counter(repo.marks), not LOSSES.keys().isdisjoint(done)
+    repeated = {mark.split()[0] for mark, count in counts.items() if count > 1}
+    # A kill may cut off the node of another item, which has then not succeeded.
+    if not (was_killed and any("[" in event["path"] for event in repo.events() if event["type"] == "node_acted")):
+        assert "act" not in repeated
+        assert has_lost or not repeated & {"plain", "paid"}, counts
+        assert has_lost or not [mark for mark in counts if mark.startswith("paid-again")]
     if ran:
-        last_check = next(mark for mark in reversed(repo.marks) if mark.startswith("final"))
-        assert last_check == f"final {repo.env['TARGET']} {repo.shell(FILES).out.strip()}", ran.err
+        files = repo.shell(FILES).out.strip()
+        assert not (repo.dir / "broken.txt").exists(), ran.err
+        assert {f"passed {name} {files}" for name in builder.checks} <= counts.keys(), ran.err
         assert builder.lines <= set(repo.shell("cat *.txt").out.split()), ran.err
-        assert repo.git("branch", "--show-current") != "elsewhere\n"

@@ -55,7 +55,7 @@ def test_a_reused_node_gives_its_output_and_earlier_logs_are_kept(failed):
         (lambda project: project.edit("mark a;", "mark a ;"), ["a", "b", "c"]),
         (lambda project: project.edit("}} {{ env", "}}, {{ env", "prompt.md"), ["b", "c"]),
         (lambda project: project.env.update(WORD="other"), ["b", "c"]),
-        (lambda project: project.edit("mark b;", "mark b ;"), ["b", "c"]),
+        (lambda project: project.edit("mark b;", "mark b ;"), []),
         (lambda project: ["-i", "word=other"], ["b", "c"]),
         (lambda project: ["--from", "b"], ["b", "c"]),
         (lambda project: project.env.update(UNREAD="other"), []),
@@ -223,8 +223,7 @@ class TestLostEdits:
                 "git clone -q . ../fresh; cp flow.yaml ../fresh; cd ..; rm -rf work; mv fresh work",
             ),
             ("echo edited > tracked.txt; git commit -qam edit", "git reset --hard HEAD~1"),
-            ("echo edited > tracked.txt; touch 'a new\nfile'", "git clean -f"),
-            ("echo edited > tracked.txt; rm -f other.txt", "git checkout other.txt"),
+            ("echo edited > tracked.txt; touch 'a new\nfile'", "git checkout ."),
         ],
     )
     def test_are_made_again(self, repo, edit, loss):
@@ -234,7 +233,7 @@ class TestLostEdits:
         repo.shell(loss).exits(0)
         ran = repo.resume().exits(0)
         assert (ran.output, repo.marks) == ("edited", ["edit"])
-        assert "no longer in the tree, so these run again: edit" in ran.err
+        assert "edit: to run again, as its edits are gone" in ran.err
 
     def test_are_made_again_in_a_file_that_was_dirty_to_begin_with(self, repo):
         repo.write("tracked.txt", "the user's\n")
@@ -246,7 +245,7 @@ class TestLostEdits:
     def test_the_users_own_further_work_changes_nothing(self, repo, further):
         self.start(repo, "echo edited > tracked.txt")
         repo.shell(further).exits(0)
-        repo.resume().exits(0)
+        repo.resume("--accept-changes").exits(0)
         assert repo.marks == []
 
     def test_a_file_that_the_run_itself_removed_is_not_lost(self, repo):

@@ -33,7 +33,8 @@ def test_each_round_has_only_its_own_lines_whether_or_not_it_commits(repo):
 
 def test_it_shows_no_secret_and_no_text_that_git_does_not_hold_in_the_clear(repo):
     repo.write(".gitattributes", "vault.txt filter=sealed\n")
-    repo.write("notes.txt", "private-note\n")
+    repo.git("config", "filter.sealed.clean", "base64")
+    repo.write("notes.txt", "API_KEY=q8Zr2mX7vK4pW3n\n")
     repo.write("tracked.txt", "the user's edit\n")
     key = "first-half-of-the-key\nsecond-half-of-the-key"
     texts = {"key.pem": key, "vault.txt": "sealed-text", "image": "\0", "odd\nname": "diff --git a/1 b/1\n"}
@@ -46,9 +47,9 @@ def test_it_shows_no_secret_and_no_text_that_git_does_not_hold_in_the_clear(repo
     fake_claude(repo, script)
     repo.run("{secrets: [PEM], nodes: {edit: {agent: claude, prompt: Go}}}", env={"PEM": key}).exits(0)
     diff = diffs(repo)["edit"]
-    assert not any(text in diff for text in ("half-of-the-key", "sealed-text", "private-note", "\0"))
+    assert not any(text in diff for text in ("half-of-the-key", "sealed-text", "q8Zr2mX7vK4pW3n", "\0"))
     assert "+***[secret:PEM]" in diff
-    assert all(text in diff for text in ("through a filter", "not known", "binary", "Against the last commit"))
+    assert all(text in diff for text in ("it holds a secret", "binary", " the user's edit\n+more"))
     assert '+++ "b/odd\\nname"\n@@ -0,0 +1 @@\n+diff --git a/1 b/1\n' in diff
 
 

@@ -56,6 +56,7 @@ class TreeWatch:
             attempt.own_trees.add(tree)
         use = attempt.tree_use[tree]
         if not self._gives_verdict and (use.is_unreadable or not spec.may_edit):
+            attempt.snapshots.expire(tree)
             return
         self._editors_begun = use.editors_begun - use.editors
         try:

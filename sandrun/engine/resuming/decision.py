@@ -69,6 +69,8 @@ class Work:
 class Request:
     """What the command line asks of a resume."""
 
+    start: str | None = None
+    """What follows `--from`."""
     from_node: GraphNode | None = None
     from_executions: Sequence[ExecutionId] = ()
     """The items or rounds of that node that `--from` names. If there are none, it names them all."""

@@ -164,10 +164,10 @@ class FactFinder:
         else:
             only_switched = event.move and event.move.branch != event.move.old_branch and not is_commit(record)
             is_judge = event.kind == "run" and not only_switched
-        is_clean_up = any(each.section == "finally" for each in node.lineage)
+        is_set_up_or_clean_up = any(each.spec.always_run or each.section == "finally" for each in node.lineage)
         if (
             not is_judge
-            or is_clean_up
+            or is_set_up_or_clean_up
             or self._only_has_to_land(record)
             or history.is_overtaken(event.key)
             or self._agent_follows(node)

@@ -31,7 +31,7 @@ from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.leaf import LeafNode
 from sandrun.records.imports import read_import_note
 from sandrun.text import some, suggest
-from sandrun.workflow.graph import Graph
+from sandrun.workflow.graph import Graph, GraphNode
 
 Verdicts = Mapping[Work, Verdict]
 
@@ -77,17 +77,17 @@ async def plan_resume(attempt: AttemptContext, start: str | None, afresh: str, i
         facts = await finder.gather(needs_rehearsal=is_shown or has_import_note)
         verdicts = decide(facts, request)
         attempt.changed_trees.update(finder.changed)
-        refusal = await _choose_branches(attempt, finder, verdicts)
+        refusal = await _choose_branches(attempt, finder, verdicts, facts, request)
     except (GitError, SandboxError) as error:
         raise ResumeError(f"it cannot be checked that the run's work is still there: {error}") from None
-    refusal = refusal or _refusal(attempt, finder, facts, request, verdicts, start, afresh)
+    refusal = refusal or _refusal(attempt, finder, facts, request, verdicts, afresh)
     if has_import_note and not refusal:
         refuse_lost_sessions(attempt, {work.id.key for work, each in verdicts.items() if each.action == "reuse"})
     return ResumePlan(verdicts, refusal, [*_notes(finder, verdicts), *_changes_to_the_record(verdicts)])
 
 
 def _request(attempt: AttemptContext, start: str | None) -> Request:
-    request = Request(accepts_changes=attempt.options.accepts_changes, forces=attempt.options.force)
+    request = Request(start=start, accepts_changes=attempt.options.accepts_changes, forces=attempt.options.force)
     if start is None:
         return request
     nodes, path = attempt.loaded.graph.nodes, without_labels(start)
@@ -104,9 +104,11 @@ def _request(attempt: AttemptContext, start: str | None) -> Request:
     return replace(request, from_node=nodes[node_id], from_executions=list(map(ExecutionId.parse, keys)))
 
 
-async def _choose_branches(attempt: AttemptContext, finder: FactFinder, verdicts: Verdicts) -> ResumeError | None:
+async def _choose_branches(
+    attempt: AttemptContext, finder: FactFinder, verdicts: Verdicts, facts: Facts, request: Request
+) -> ResumeError | None:
     """Once a node has changed a checkout, the run stays on that branch, or on the one that a node switched to."""
-    history, run_id = attempt.history, attempt.recorder.folder.id
+    history = attempt.history
     reused = {work.id.key for work, verdict in verdicts.items() if verdict.action in ("reuse", "refuse")}
     changed_trees = {
         record.event.tree
@@ -128,8 +130,10 @@ async def _choose_branches(attempt: AttemptContext, finder: FactFinder, verdicts
             continue
         if holds or not attempt.options.accepts_changes:
             back = wanted if holds else choice.old_branch if choice else left_on
-            flags = f"--from {choice.node} --accept-changes" if choice and holds else "--accept-changes"
-            way_on = f"{how_to_switch(tree, back)}, or go on here with `sandrun resume {run_id} {flags}`"
+            here = replace(request, accepts_changes=True)
+            if choice and holds:
+                here = _starting_at(facts.nodes[choice.node], here)
+            way_on = f"{how_to_switch(tree, back)}, or go on here with `{_command(attempt, facts, here)}`"
             return ResumeError(f"{wrong_branch(tree, now, back)}; {way_on}")
     return None
 
@@ -153,7 +157,6 @@ def _refusal(
     facts: Facts,
     request: Request,
     verdicts: Verdicts,
-    start: str | None,
     afresh: str,
 ) -> ResumeError | None:
     in_doubt = {work: verdict for work, verdict in verdicts.items() if verdict.lifted_by == "--accept-changes"}
@@ -163,9 +166,10 @@ def _refusal(
     paths_by_reason: dict[str, list[str]] = defaultdict(list)
     for work, verdict in in_doubt.items():
         paths_by_reason[verdict.reason].append(work.path)
-    first = min(in_doubt, key=lambda work: list(facts.nodes).index(work.node.id)).node
-    again = _command(attempt, facts, replace(request, from_node=first, from_executions=()), first.id)
-    accepted = _command(attempt, facts, replace(request, accepts_changes=True), start)
+    nodes_in_doubt = {work.node for work in in_doubt}
+    first = next(node for node in facts.nodes.values() if node in nodes_in_doubt)
+    again = _command(attempt, facts, _starting_at(first, request))
+    accepted = _command(attempt, facts, replace(request, accepts_changes=True))
     return ResumeError(
         "neither reusing this run's work nor repeating it is clearly right:",
         *(f"- {change}" for change in finder.changed.values()),
@@ -176,10 +180,16 @@ def _refusal(
     )
 
 
-def _command(attempt: AttemptContext, facts: Facts, request: Request, start: str | None) -> str:
+def _starting_at(node: GraphNode, request: Request) -> Request:
+    return replace(request, start=node.id, from_node=node, from_executions=())
+
+
+def _command(attempt: AttemptContext, facts: Facts, request: Request) -> str:
     """With every flag that it takes for that request not to be refused in its turn."""
     needed = {verdict.lifted_by for verdict in decide(facts, request).values()}
-    words = ["sandrun", "resume", attempt.recorder.folder.id, *(["--from", start] if start else [])]
+    words = ["sandrun", "resume", attempt.recorder.folder.id]
+    if request.start:
+        words += ["--from", request.start]
     if attempt.options.retries_failed:
         words.append("--failed")
     if request.accepts_changes or "--accept-changes" in needed:
