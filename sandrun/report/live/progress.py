@@ -54,7 +54,7 @@ class Progress:
                 pass
             case events.WorktreeOpened(worktree=worktree):
                 say(f"{_tag(event.name)}worktree {worktree.folder} on {worktree.branch}", "dim")
-            case events.NodeStarted() if event.kind not in ("value", "fail", "worktree", "ask"):
+            case events.NodeStarted() if event.kind not in ("value", "fail", "worktree", "ask", "check"):
                 say(f"[{event.name}] started{f' on {event.agent}' if event.agent else ''}", "dim")
             case events.NodeActivity(kind="retry"):
                 say(f"[{event.name}] the CLI is retrying: {one_line(event.message)}", "dim")
