@@ -376,9 +376,14 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
     """Changes whenever the node's followers must run again."""
 
     @property
+    def strategy(self) -> Strategy | None:
+        """The `on_error` that handled its failure. A failed round needs none, as it is how a loop works."""
+        return None if self.handled == "repeat" else self.handled
+
+    @property
     def is_handled_failure(self) -> bool:
-        """By `on_error`. A fan-out only repeats its items' failures, and a failed round is how a loop works."""
-        return self.handled not in (None, "repeat") and self.kind != "for_each"
+        """A fan-out only repeats its items' failures."""
+        return self.strategy is not None and self.kind != "for_each"
 
 
 @keyword_dataclass

@@ -54,6 +54,8 @@ class Call:
     """Commands that it may run, with any arguments, although its permissions are below `full`."""
     deny: tuple[str, ...] = ()
     """Commands that it may not run, whatever its permissions and `allow` say."""
+    scripts: list[Path] = field(default_factory=list)
+    """Those of `allow` that sandrun wrote, each in a folder of its own. It must not be able to change them."""
     effort: str | None = None
     usd_left: float | None = None
     """Of the run's budget, for a CLI that can hold itself to a limit."""

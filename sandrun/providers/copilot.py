@@ -56,6 +56,8 @@ def launch(call: Call) -> Launch:
     argv = ["copilot", "--output-format", "json", _PERMISSIONS[call.permissions], f"--add-dir={call.artifacts}"]
     argv += [f"--usage-output-file={usage_file}", *call.model_flag()]
     argv += [f"--allow-tool=shell({command}:*)" for command in call.allowed(allow_problem)]
+    for script in call.scripts:  # It runs nothing that lies outside its folders.
+        argv += [f"--add-dir={script.parent}", f"--deny-tool=write({script})"]
     argv += [f"--deny-tool=shell({command}:*)" for command in call.deny]
     if call.effort:
         argv.append(f"--reasoning-effort={call.effort}")

@@ -15,10 +15,16 @@ def nodes_inside_items(attempt: Attempt) -> set[str]:
 
 
 def count_nodes(state: RunState, attempt: Attempt) -> Counter[str]:
-    """Each node once, but for those inside items."""
+    """Each node once, but for those inside items. A check is a part of its node, unless it alone has failed."""
     inside = nodes_inside_items(attempt)
-    nodes = (node for node in state.nodes(attempt) if node.id not in inside)
-    return Counter(outcome(node.status, node.main.finished if node.main else None) for node in nodes)
+    nodes = {node.id: node for node in state.nodes(attempt) if node.id not in inside}
+    counts: Counter[str] = Counter()
+    for node in nodes.values():
+        owner = nodes.get(attempt.started.nodes.get(node.id) or "")
+        has_failed_alone = node.status == "failed" and not (owner and owner.status == "failed")
+        if has_failed_alone or not node.id.endswith(".check"):
+            counts[outcome(node.status, node.main.finished if node.main else None)] += 1
+    return counts
 
 
 def count_items(state: RunState, attempt: Attempt) -> dict[str, Counter[str]]:

@@ -1,8 +1,10 @@
 """What a run's events add up to: the source of the summary, the JSON result and `show`."""
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from sandrun.errors import CheckError
 from sandrun.events import (
     AttemptFinished,
     AttemptStarted,
@@ -54,6 +56,8 @@ class ExecutionRecord:
     finished: NodeFinished | None = None
     last_seen: str | None = None
     session_id: str | None = None
+    is_superseded: bool = False
+    """It failed a check, and a later round has run in its place."""
 
     @property
     def name(self) -> str:
@@ -105,6 +109,8 @@ class Attempt:
         self.forgotten_usage: dict[str, Usage] = defaultdict(Usage)
         """By node."""
         self._last_passes: dict[str, NodeFinished] = {}
+        self._failed_checks: dict[str, ExecutionRecord] = {}
+        """By path without rounds, the executions that a later round may supersede."""
         self._failed_passes: Counter[tuple[str, bool]] = Counter()
 
     @property
@@ -151,6 +157,22 @@ class Attempt:
         # A fan-out tells no size in a group that is reused whole, nor in the first records.
         fan_out = self.executions.get(ended.path[: ended.path.rfind("[")])
         self.item_totals[ended.node] += fan_out is None or fan_out.size is None
+
+    def supersede_failed_check(self, execution: ExecutionRecord, ended: NodeFinished) -> None:
+        """A failed check ends only its round. Once the next round has ended the same work, it no longer counts."""
+        if "#" not in ended.path:
+            return
+        work = re.sub(r"#\d+", "#", ended.path)
+        earlier = self._failed_checks.pop(work, None)
+        if earlier and earlier is not execution:
+            earlier.is_superseded = True
+            if ended.role == "item":
+                self.item_outcomes[ended.node] -= Counter(failed=1)
+                self.item_totals[ended.node] -= 1
+            elif ended.role == "node":
+                self.node_outcomes[ended.node] -= Counter(failed=1)
+        if ended.error and ended.error.type == CheckError.__name__ and not ended.handled:
+            self._failed_checks[work] = execution
 
     def forget_pass_before(self, latest: NodeFinished) -> None:
         """Of a node in a loop, a summary needs only the last execution and the first few failures."""
@@ -230,6 +252,7 @@ class RunState:
                     attempt.count_item(event)
                 elif event.role == "node":
                     attempt.node_outcomes[event.node][outcome(event.status, event)] += 1
+                attempt.supersede_failed_check(execution, event)
                 if self.is_for_summary:
                     attempt.forget_pass_before(event)
             case NodeActivity():
@@ -302,7 +325,8 @@ class RunState:
         states: dict[str, NodeState] = {}
         for node, executions in attempt.by_node().items():
             own = next((each for each in executions if each.path == node), None)
-            stopped = (each for each in executions if each.finished and each.finished.status == "failed")
+            current = (each for each in executions if not each.is_superseded)
+            stopped = (each for each in current if each.finished and each.finished.status == "failed")
             failed = next((each for each in stopped if each.finished and not each.finished.handled), None)
             main = own or failed or (executions[-1] if executions else None)
             if main:
@@ -335,7 +359,7 @@ class RunState:
 
 def outcome(status: str, ended: NodeFinished | None) -> str:
     """What an execution is counted as."""
-    if ended and ended.handled:
+    if ended and ended.strategy:
         return "failed but handled"
     return "reused" if ended and ended.reused else "not run" if status == "pending" else status
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from sandrun.durations import format_duration
-from sandrun.errors import ErrorInfo
+from sandrun.errors import CheckError, ErrorInfo
 from sandrun.events import CliIdentified, NodeFinished, Usage
 from sandrun.records.counts import count_items, count_nodes
 from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, RunState
@@ -75,14 +75,17 @@ def describe_usage(usage: Usage) -> str:
 
 
 def describe_ending(ended: NodeFinished) -> str:
-    handled = f", handled by {ended.handled}" if ended.handled else ""
+    handled = f", handled by {ended.strategy}" if ended.strategy else ""
     return f"{ended.status}{handled}{' (reused)' if ended.reused else ''}"
 
 
 def describe_cause(error: ErrorInfo) -> str:
     """The error with its likeliest cause first, for where there is room for one line."""
     headline = error.message.removesuffix(f"\n{error.detail}")
-    cause = f"{headline} {error.reported or error.detail or ''}"[:_LONGEST_CAUSE]
+    detail = error.reported or error.detail or ""
+    if error.type == CheckError.__name__:  # A test runner gives its verdict last.
+        detail = detail.rpartition("\n")[2]
+    cause = f"{headline} {detail}"[:_LONGEST_CAUSE]
     return f"{error.type}{f' ({error.kind})' if error.kind else ''}: {with_guesses_masked(cause)}"
 
 

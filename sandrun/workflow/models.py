@@ -91,6 +91,8 @@ class _AsCommand:
 
     def _validate(self, given: Any, info: ValidationInfo) -> Any:
         assert info.context
+        if given == [] or (isinstance(given, str) and not given.strip()):
+            raise ValueError("give a command, or remove the key")
         written = given if isinstance(given, dict) else {"run": given}
         return info.context.kinds["check"].command.model_validate(written, context=info.context)
 

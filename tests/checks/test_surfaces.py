@@ -116,7 +116,7 @@ class TestAfterARun:
         assert ran.json["tally"] == tally and f": {tally}\n" in ran.err
         assert set(ran.statuses.values()) == {"succeeded"}
         assert not any("failed" in node.get("outcomes", ()) for node in ran.nodes.values())
-        assert re.search(r"(?m)^\[\S+#1\] failed after \S+: CheckError: .* code 3: 1 failed$", ran.err), ran.err
+        assert re.search(r"(?m)^\[.+#1\] failed after \S+: CheckError: .* code 3: 1 failed$", ran.err), ran.err
         assert "handled" not in ran.err + repo.sandrun("show", "last").out
 
     @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ class TestAfterARun:
         repo.run({"nodes": {"fix": FIX}}).exits(0)
         assert "exit code  3" in repo.sandrun("show", "last", "fix.check#1").exits(0).out
         assert repo.sandrun("logs", "last", "fix.check").exits(0).out.count("starting") == 2
-        assert re.search(r"fix +2 +0%.*\nfix.check +2 +50%", repo.sandrun("stats", "flow.yaml").exits(0).out)
+        assert re.search(r"fix +2 +50%.*\nfix.check +2 +50%", repo.sandrun("stats", "flow.yaml").exits(0).out)
 
     @pytest.mark.slow
     def test_the_live_view_keeps_a_failed_rounds_cause_until_the_loop_succeeds(self, repo):

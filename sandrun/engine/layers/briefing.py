@@ -16,7 +16,6 @@ from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.agent.spec import AgentNode, provider_named
 from sandrun.nodes.command import RunNode
 from sandrun.nodes.contexts import Briefing
-from sandrun.providers.base import Provider
 from sandrun.providers.completion import BLOCKED
 from sandrun.text import as_code_block, digest
 from sandrun.workflow.graph import GraphNode
@@ -57,7 +56,6 @@ class Briefer:
         """`spec` is the node as the agent whose turn it is gets it. Scripts are to lie under `folder`."""
         if not (isinstance(spec, AgentNode) and spec.may_edit):
             return Briefing()
-        provider = provider_named(str(spec.agent), self.scope.file.loaded.workflow.providers)
         paragraphs: list[str] = []
         commands: list[str] = []
         scripts: dict[Path, str] = {}
@@ -65,10 +63,10 @@ class Briefer:
             paragraph = f"When you are done, this check must pass:\n{as_code_block(check.command)}"
             parts = [part.strip() for part in check.command.split("&&")]
             script = folder / f"check-{digest(check.as_script())[:10]}" / "run"
-            if check.cwd == self.scope.cwd and not check.variables and _can_allow(parts, spec, provider):
+            if check.cwd == self.scope.cwd and not check.variables and self._can_allow(parts, spec):
                 paragraph += "\nYou may run it yourself."
                 commands += parts
-            elif _can_allow([str(script)], spec, provider):
+            elif self._can_allow([str(script)], spec):
                 paragraph += f"\nTo run it yourself, in its own folder and environment, use this command: {script}"
                 commands.append(str(script))
                 scripts[script] = check.as_script()
@@ -79,6 +77,17 @@ class Briefer:
         if self.scope.feedback:
             paragraphs.append(self.scope.feedback)
         return Briefing("\n\n".join(paragraphs), list(dict.fromkeys(commands)), scripts)
+
+    def _can_allow(self, commands: list[str], spec: AgentNode) -> bool:
+        """A declared provider is handed the commands, and may be able to."""
+        if spec.permissions == "full":
+            return True
+        declared = self.scope.file.loaded.workflow.providers
+        provider = provider_named(str(spec.agent), declared)
+        if not (provider.takes_allow or spec.agent in declared) or any(map(provider.allow_problem, commands)):
+            return False
+        # The CLIs do not agree on whether a leading `NAME=value` is a part of the command.
+        return not any("=" in command.split()[0] for command in commands)
 
     def _rules(self, spec: AgentNode) -> Iterator[str]:
         holder = self.node.protected_by
@@ -127,12 +136,3 @@ class Briefer:
 def _may_run_git(spec: AgentNode) -> bool:
     """No CLI lets an agent that may only edit write to the repository."""
     return spec.permissions == "full" or any(command.split()[0] == "git" for command in spec.allow or ())
-
-
-def _can_allow(commands: list[str], spec: AgentNode, provider: Provider) -> bool:
-    if spec.permissions == "full":
-        return True
-    if not provider.takes_allow or any(map(provider.allow_problem, commands)):
-        return False
-    # The CLIs do not agree on whether a leading `NAME=value` is a part of the command.
-    return not any("=" in command.split()[0] for command in commands)

@@ -125,7 +125,7 @@ def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[P
             logs, providers = folder.path / node.id.replace("/", "."), loaded.workflow.providers
             context = PrepareContext(render, scope.cwd, scope.whole_env, folder.artifacts, logs, providers, session)
             briefing = Briefer(node, scope, _own_scope, _renderer).briefing(spec, folder.path)
-            given |= spec.prepare(replace(context, briefing=briefing)).given
+            given |= spec.prepare(replace(context, sessions=folder.sessions, briefing=briefing)).given
             given["settings"] = "\n".join(origins(node, loaded, preparation.request.overrides)) or None
     except TemplateError as error:
         given["error"] = error.info.message

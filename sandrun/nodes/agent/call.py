@@ -69,6 +69,7 @@ def prepare_call(spec: "AgentNode", context: PrepareContext, provider: Provider)
         folder=context.folder,
         resume=_resume(spec, provider, earlier.id, context) if earlier else None,
         allow=allow,
+        scripts=list(context.briefing.scripts),
         deny=_SHARED_BY_WORKTREES if _is_in_linked_worktree(context.cwd) else (),
         effort=spec.effort,
         usd_left=None if provider.is_free else context.usd_left,
@@ -109,8 +110,8 @@ def _allowed_commands(spec: "AgentNode", context: PrepareContext, provider: Prov
     problems = {each: why for each in commands if provider.takes_allow and (why := provider.allow_problem(each))}
     warnings = [f"not allowed, as {why}" for why in problems.values()]
     allowed = [each for each in commands if each not in problems]
-    if provider.takes_allow:
-        allowed += [each for each in context.briefing.commands if not (each in allowed or provider.allow_problem(each))]
+    if spec.permissions != "full":
+        allowed += [each for each in context.briefing.commands if each not in allowed]
     return allowed, warnings
 
 

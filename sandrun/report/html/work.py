@@ -147,7 +147,7 @@ class WorkHtml:
         return [
             ("attempt", work.log and work.attempt.started.attempt),
             ("ran again", record.started and record.started.rerun_reason),
-            ("handled by", ended and ended.handled),
+            ("handled by", ended and ended.strategy),
             ("item", as_text(ended.item) if ended and ended.role == "item" else None),
             ("agent", _agent(record)),
             *cli_rows(work.cli),

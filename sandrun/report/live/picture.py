@@ -109,8 +109,7 @@ def _details(row: Row, now: float) -> list[Text]:
     if ended.reused or ended.status in ("skipped", "cancelled"):
         return [_progress(row), Text("reused" if ended.reused else ended.status, "dim")]
     cause = one_line(describe_cause(ended.error), 300) if ended.error and ended.error.node == row.path else ""
-    strategy = "" if ended.handled in (None, "repeat") else str(ended.handled)
-    return [_progress(row), agent, Text(strategy, "yellow"), Text(cause, _MARKS[_state(row)][1])]
+    return [_progress(row), agent, Text(ended.strategy or "", "yellow"), Text(cause, _MARKS[_state(row)][1])]
 
 
 def _progress(row: Row) -> Text:

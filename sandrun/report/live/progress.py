@@ -89,8 +89,11 @@ class Progress:
             line += f", as `{one_line(event.condition or '')}` is false"
         elif not (event.reused or event.status == "waiting"):
             line += f" after {format_duration(event.seconds)}"
-        if event.error and event.error.node == event.path:
-            line += f": {one_line(describe_cause(event.error)) if event.handled else event.error.type}"
+        is_own_error = event.error and event.error.node == event.path
+        if event.error and event.handled and (is_own_error or event.role == "round"):
+            line += f": {one_line(describe_cause(event.error))}"
+        elif event.error and is_own_error:
+            line += f": {event.error.type}"
         say(line, "yellow" if event.handled else STATUS_COLOURS.get(event.status, "dim"))
 
 
