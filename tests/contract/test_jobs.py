@@ -113,7 +113,7 @@ CHECKS = {
     "variable": {"check": "CI=1 probe variable"},
     "quotes": {"check": "probe quotes -k 'a or b' \"$(echo c)\""},
     "argv": {"check": ["probe", "argv", "a b"]},
-    "lines": {"check": "for each in 1 2; do\n  probe lines-$each\ndone > /dev/stderr"},
+    "lines": {"check": "for each in 1 2; do\n  probe lines-$each\ndone >&2"},
     "place": {"check": {"run": "probe place", "env": {"CI": "it's on"}}, "cwd": "shop"},
 }
 PROBED = [
