@@ -68,15 +68,15 @@ class Confinement:
         sandbox = replace(base, mounts=(*bind_mounts(folder, writable=True), *base.mounts))
         controls = self.own_files
         tree = Path(repository_of(folder) or "/")
-        if not home().is_relative_to(tree) and (layout := git_mounts.trusted_layout(tree)):
+        if not home().is_relative_to(tree) and (layout := git_mounts.trusted_layout(tree, self._records)):
             settings = await self._settings_of(tree)
             data = git_mounts.for_committing(tree, layout) if branch else git_mounts.for_reading(tree, layout)
             around = bind_mounts(tree) if tree != folder else []
             sandbox = replace(sandbox, mounts=(*around, *sandbox.mounts))
-            sandbox = self._with_branch(self._with_git(sandbox, tree, data, settings), tree, layout, branch)
-            controls = [*controls, *settings.controls]
+            sandbox = self._with_branch(self._with_git(sandbox, tree, layout, data, settings), tree, layout, branch)
+            controls = [*controls, *settings.controls, layout.common]
         writable = [*bind_mounts(folder, writable=True), *base.mounts]
-        self._toolchains.note_writable(writable)
+        self._toolchains.note_writable([*writable, *git_mounts.unguarded_git_data(writable, sandbox.mounts)])
         for_settings = self._settings_folders.mounts(writable, tree if branch else None)
         # The writable folders above a settings folder must not open up a read-only one.
         for_settings = (each for each in for_settings if not (each.writable and is_within(each.target, controls)))
@@ -93,7 +93,7 @@ class Confinement:
         sandbox = replace(base, backend=await self.backends.for_git()).plus(
             bind_mounts(tree, writable=access != "read")
         )
-        if layout := git_mounts.trusted_layout(tree):
+        if layout := git_mounts.trusted_layout(tree, self._records):
             settings = await self._settings_of(tree)
             if access == "update":
                 data = [*bind_mounts(tree / ".git"), *git_mounts.for_updating(layout)]
@@ -101,16 +101,19 @@ class Confinement:
                 data = git_mounts.for_committing(tree, layout)
             else:
                 data = git_mounts.for_reading(tree, layout)
-            sandbox = self._with_git(sandbox, tree, data, settings)
+            sandbox = self._with_git(sandbox, tree, layout, data, settings)
             sandbox = self._with_branch(sandbox, tree, layout, branch if moves_branch else None)
         self._toolchains.note_writable(base.mounts)
         return await self._started(self._toolchains.added_to(sandbox))
 
-    def _with_git(self, sandbox: Sandbox, tree: Path, data: list[Mount], settings: git_mounts.GitSettings) -> Sandbox:
+    def _with_git(
+        self, sandbox: Sandbox, tree: Path, layout: Layout, data: list[Mount], settings: git_mounts.GitSettings
+    ) -> Sandbox:
         """With git's `data`, the user's settings, and what a worktree needs from outside itself."""
         hooks = git_mounts.for_hooks(self.hooks[tree]) if tree in self.hooks else []
         python = bind_mounts(support_folder(tree)) if tree.is_relative_to(self._records) else []
-        return sandbox.plus([*data, *bind_mounts(*settings.files), *hooks, *python], settings.env)
+        sandbox = sandbox.plus([*data, *bind_mounts(*settings.files), *hooks, *python], settings.env)
+        return git_mounts.with_borrowed_objects(sandbox, layout, self._records)
 
     def _with_branch(self, sandbox: Sandbox, tree: Path, layout: Layout, branch: str | None) -> Sandbox:
         """It can move `branch`. Without one it only sees, in a run's worktree, what other sandboxes have committed."""
@@ -119,7 +122,9 @@ class Confinement:
         if (key := (tree, layout.own)) not in self._branches:
             from sandrun.sandbox.own_branch import OwnBranch  # Only a sandbox in a worktree needs it.
 
-            self._branches[key] = OwnBranch(Git(self._spawner), tree, layout)
+            self._branches[key] = OwnBranch(
+                Git(self._spawner), _GitOnCopy(self._spawner, confinement=self), tree, layout
+            )
         own = self._branches[key]
         return replace(sandbox.plus(own.mounts(branch) if branch else ()), around=partial(own.kept_in_step, branch))
 
@@ -173,3 +178,15 @@ class ConfinedGit(Git):
         sandbox = await self.confinement.for_git(self.base, command.cwd, access, self.branch)
         hint = missing_mount_hint(sandbox, said, command.cwd, command.env.get("PATH", ""))
         return hint and f"{hint}, at or around the `worktree`"
+
+
+@keyword_dataclass
+class _GitOnCopy(Git):
+    """Reads and writes a worktree's copy of the reftable, which a sandbox may have filled with anything."""
+
+    confinement: Confinement
+
+    async def _confined(self, command: Command, access: Access) -> Command:
+        # The copy is the same for every branch, and its caller is what keeps it in step.
+        sandbox = await self.confinement.for_git(Sandbox(BUBBLEWRAP), command.cwd, "commit", "HEAD", moves_branch=True)
+        return replace(sandbox, around=None).wrap(replace(command, env=sandbox.variables))

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from sandrun.git.calls import Git
 from sandrun.git.layout import Layout, follow_pointer, layout_of, repository_of
+from sandrun.git.sandbox_writes import written_folders
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.process.spawn import inherited
-from sandrun.sandbox.spec import Mount, bind_mounts, home, tmpfs
+from sandrun.sandbox.installations import is_within
+from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, home, tmpfs
 
 # What shapes a commit. The rest of the user's global config stays hidden, as it may hold credentials.
 _PASSED_ON = (
@@ -74,7 +76,7 @@ async def _submodule_controls(git: Git, tree: Path) -> list[Path]:
     return [folder / ".git" if (folder / ".git").exists() else folder for folder in folders]
 
 
-def trusted_layout(tree: Path) -> Layout | None:
+def trusted_layout(tree: Path, records: Path) -> Layout | None:
     """None unless the repository really owns this tree: an earlier sandbox may have written a `.git` of its own."""
     try:
         layout = layout_of(tree)
@@ -82,12 +84,62 @@ def trusted_layout(tree: Path) -> Layout | None:
             return Layout(layout.own, layout.own)
         if layout.own.parent == layout.common / "worktrees":
             return layout if follow_pointer(layout.own / "gitdir").resolve() == tree / ".git" else None
+        if _is_separate_git_dir(layout) and not _may_be_planted(tree / ".git", records):
+            return layout
     except OSError:
         return None
     outer = repository_of(tree.parent)
-    superproject = trusted_layout(Path(outer)) if outer else None
+    superproject = trusted_layout(Path(outer), records) if outer else None
     is_submodule = superproject and layout.own == layout.common and layout.own.is_relative_to(superproject.common)
     return layout if is_submodule else None
+
+
+def _is_separate_git_dir(layout: Layout) -> bool:
+    """As `--separate-git-dir` makes it. It does not name its tree, but it is not bare and does not name another."""
+    if layout.own != layout.common or ".git" in layout.own.parts:
+        return False
+    config = (layout.own / "config").read_bytes()
+    return bool(re.search(rb"(?m)^\s*bare = false", config)) and not re.search(rb"(?m)^\s*worktree =", config)
+
+
+def _may_be_planted(path: Path, records: Path) -> bool:
+    """For a path among git's data. A writable folder's own `.git` is safe, unless that is listed as written too."""
+    return any(is_within(path, [each]) and not is_within(path, [each / ".git"]) for each in written_folders(records))
+
+
+def unguarded_git_data(writable: Iterable[Mount], mounts: Iterable[Mount]) -> list[Mount]:
+    """The places at which a sandbox with `mounts` could make or change a `.git`, at the top of a writable folder."""
+    guarded = {mount.target for mount in mounts if not mount.writable}
+    folders = [
+        (each.target, each.source) for each in writable if each.writable and each.source and each.source.is_dir()
+    ]
+    return [
+        Mount(target / ".git", source / ".git", True) for target, source in folders if target / ".git" not in guarded
+    ]
+
+
+def with_borrowed_objects(sandbox: Sandbox, layout: Layout, records: Path) -> Sandbox:
+    """Those of other repositories, as after `clone --shared` or `--reference`. A lender may borrow in its turn."""
+    stores = [layout.common / "objects", *layout.common.glob("modules/*/objects")]
+    passed: list[Path] = []
+    for store in stores:
+        listing = store / "info" / "alternates"
+        if not listing.is_file() or _may_be_planted(listing.resolve(), records):
+            continue
+        for spelled in (store / line for line in os.fsdecode(listing.read_bytes()).splitlines() if line):
+            lender = Path(os.path.normpath(spelled))
+            if lender not in stores and _is_object_store(lender, records):
+                stores.append(lender)
+                passed += [Path(os.path.normpath(each.parent)) for each in spelled.parents if each.name == ".."]
+    # git follows a path such as `here/../lender` step by step, so `here` must exist, if only empty.
+    empty = [tmpfs(folder) for folder in passed if folder != folder.parent and not sandbox.shows(folder)]
+    return sandbox.plus([*empty, *bind_mounts(*(each for each in stores if not each.is_relative_to(layout.common)))])
+
+
+def _is_object_store(folder: Path, records: Path) -> bool:
+    """A link on the way to it could have been pointed at any other."""
+    is_reached_safely = folder.resolve() == folder or not _may_be_planted(folder, records)
+    return is_reached_safely and os.path.isdir(folder / "pack") and os.path.isdir(folder / "info")
 
 
 def for_reading(tree: Path, layout: Layout) -> list[Mount]:
@@ -101,7 +153,7 @@ def for_committing(tree: Path, layout: Layout) -> list[Mount]:
     common, own = layout.common, layout.own
     if not os.path.lexists(own / "config.worktree"):
         (own / "config.worktree").touch()
-    for folder in (own / "modules", own / RUNNERS_FOLDER, common / "lfs"):
+    for folder in (own / "modules", own / RUNNERS_FOLDER, common / "lfs", common / "objects" / "info"):
         if not os.path.lexists(folder):
             folder.mkdir()
     return [
@@ -125,7 +177,9 @@ def for_updating(layout: Layout) -> list[Mount]:
     """For sandrun's own fast-forward of a checkout. It is never given to a node."""
     names = ("config", "config.worktree", "hooks", "info", "modules", "worktrees", "commondir", "gitdir")
     controls = [folder / name for folder in (layout.common, layout.own) for name in (*names, RUNNERS_FOLDER)]
-    return [*bind_mounts(layout.common, layout.own, writable=True), *bind_mounts(*controls)]
+    objects = layout.common / "objects"
+    (objects / "info").mkdir(exist_ok=True)  # It says whose objects are borrowed, which later sandboxes are shown.
+    return [*bind_mounts(layout.common, layout.own, objects, writable=True), *bind_mounts(*controls, objects / "info")]
 
 
 def protected(paths: Iterable[Path], folder: Path) -> Iterator[Mount]:

@@ -60,8 +60,9 @@ def test_a_resumed_node_rests_on_its_images_id(repo, built, worktree):
     repo.flip("go")
     ran = repo.resume().exits(0)
     (seen,) = repo.home.glob("artifacts/*/seen")
-    assert (seen.read_text().split(), repo.marks) == (["first", "second"], ["host"])
-    assert "the image of `inner` has changed" in ran.err
+    expected = ["first"] if worktree else ["first", "second"]  # A finished worktree is final.
+    assert (seen.read_text().split(), repo.marks) == (expected, ["host"])
+    assert worktree or "the image of `inner` has changed" in ran.err
 
 
 def test_a_resume_without_the_image_is_refused_and_loses_nothing(project, engine):

@@ -13,9 +13,13 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def repo(project):
+    return with_reftable(project)
+
+
+def with_reftable(project):
     if not (git := os.environ.get("SANDRUN_TEST_NEWER_GIT")):
         pytest.skip("$SANDRUN_TEST_NEWER_GIT names no git; .ci/run installs one and sets it")
-    project.program("git", f'exec "{git}" "$@"')
+    project.env["PATH"] = os.pathsep.join([os.path.dirname(git), project.env["PATH"]])
     project.env["GIT_DEFAULT_REF_FORMAT"] = "reftable"
     project.init_git()
     assert (project.dir / ".git/reftable").is_dir()
@@ -28,10 +32,11 @@ def test_a_resume_gets_past_a_kill_in_the_fast_forward(repo):
     assert has_landed(repo)
 
 
-def test_a_switch_before_the_first_command_stops_it(repo):
+def test_a_switch_after_an_edit_stops_the_next_command(repo):
     workflow = """
         providers: {shell: {command: [bash, -ec, "bash -e; echo done"]}}
         nodes:
+          edit: {run: echo edited > tracked.txt}
           meanwhile: {agent: shell, permissions: read-only, prompt: git switch -qc other}
           commit: {run: mark commit}
     """

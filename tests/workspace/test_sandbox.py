@@ -170,6 +170,29 @@ def test_a_link_that_one_node_plants_shows_the_next_nothing(repo, box):
         (repo.dir / "link").unlink()
 
 
+@pytest.mark.parametrize("layout", ["--shared", "--separate-git-dir=../store.git"])
+def test_git_data_that_lies_elsewhere_is_shown_read_only(repo, box, layout):
+    repo.shell(f"git clone -q --shared . ../lender; cd ../side; git clone -q {layout} ../lender ../clone").exits(0)
+    script = f"git log -p | grep +original; ! touch {repo.dir}/.git/objects/planted; test ! -e {repo.dir}/.git/config"
+    edit = {"worktree": {"merge": True}, "run": "git log -p; echo new > tracked.txt; git commit -qam new"}
+    repo.write("flow.yaml", {"sandbox": box, "nodes": {"look": {"run": script}, "edit": edit}})
+    for _ in range(2):  # The checkout has been writable by the second.
+        repo.shell("git reset -q --hard origin/main", cwd=repo.root / "clone").exits(0)
+        repo.sandrun("run", repo.dir / "flow.yaml", cwd=repo.root / "clone").exits(0)
+        assert (repo.root / "clone/tracked.txt").read_text() == "new\n"
+    assert not (repo.dir / ".git/objects/planted").exists()
+
+
+@pytest.mark.parametrize(
+    "plant", ["git init -q; echo $STORE/objects > .git/objects/info/alternates", "echo gitdir: $STORE > .git"]
+)
+def test_git_data_that_a_sandbox_points_to_is_not_shown(project, bubblewrap, plant):
+    store = project.side / "store.git"
+    project.git("init", "--quiet", f"--separate-git-dir={store}", project.side / "private")
+    for script in (plant, "test ! -e $STORE/objects"):
+        project.run({"sandbox": True, "env": {"STORE": str(store)}, "nodes": {"a": {"run": script}}}).exits(0)
+
+
 def test_a_planted_git_file_shows_no_other_repository(project, box):
     project.git("init", "--quiet", project.root / "user/private")
     plant = {"run": f"echo 'gitdir: {project.root}/user/private/.git' > .git"}

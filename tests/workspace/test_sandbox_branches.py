@@ -2,8 +2,19 @@
 
 import pytest
 
+from tests.support.containers import ENGINE_NAMES
 from tests.support.project import wait_for
 from tests.support.repository import files_on, hook, in_worktree, worktree_folders
+from tests.workspace.test_reftable import with_reftable
+
+
+@pytest.fixture(params=["files", pytest.param("reftable", marks=pytest.mark.slow)])
+def repo(request, project):
+    """A repository in each of git's formats for refs."""
+    if request.param == "reftable":
+        return with_reftable(project)
+    project.init_git()
+    return project
 
 
 def commit(name):
@@ -27,13 +38,24 @@ def tips(repo):
 
 
 @pytest.mark.parametrize(("branch", "is_packed"), [("fix", False), ("fix", True), ("work/fix", False)])
-def test_it_reads_other_branches_and_moves_only_its_own(repo, box, branch, is_packed):
+def test_it_reads_other_branches_and_moves_only_its_own(repo, bubblewrap, branch, is_packed):
+    check_only_its_own_moves(repo, bubblewrap, branch, is_packed)
+
+
+@pytest.mark.parametrize("repo", ["files"], indirect=True)
+@pytest.mark.parametrize("sandbox", ENGINE_NAMES)
+def test_so_does_a_container(repo, request, sandbox):
+    check_only_its_own_moves(repo, request.getfixturevalue(sandbox), "work/fix", is_packed=False)
+
+
+def check_only_its_own_moves(repo, box, branch, is_packed):
     for name in ("work/other", branch):
         repo.git("branch", name)
     if is_packed:
         repo.git("pack-refs", "--all")
     before = tips(repo)
     moves = "for name in main work/other new work/new; do git update-ref refs/heads/$name HEAD || true; done"
+    moves += "; git update-ref refs/tags/new HEAD || true"
     hook(repo, "pre-commit", f"git rev-parse main work/other || exit 1; {moves}")
     script = f"git rev-parse main work/other; {commit('a')}; {moves}; touch b"
     ran = repo.run(in_worktree(script, {"branch": branch}, sandbox=box)).exits(0)
@@ -47,6 +69,12 @@ def test_it_cannot_make_its_branch_stand_for_another(repo, bubblewrap):
     repo.git("branch", "kept")
     repo.run(in_worktree(script, sandbox=True)).exits(0)
     assert repo.git("for-each-ref", "--format=%(refname:short)%(symref)").split() == ["kept", "main"]
+
+
+def test_it_can_neither_stash_its_work_away_nor_take_the_users_stash(repo, bubblewrap):
+    repo.shell("echo mine > tracked.txt; git stash -q").exits(0)
+    repo.run(in_worktree("git stash drop || true; echo work > tracked.txt; git stash || true", sandbox=True)).exits(0)
+    assert (repo.git("show", "main:tracked.txt"), repo.git("show", "stash:tracked.txt")) == ("work\n", "mine\n")
 
 
 def test_commits_on_a_branch_that_it_makes_reach_its_own(repo, bubblewrap):
