@@ -64,6 +64,11 @@ def is_unread(content: str | None) -> bool:
     return (content or "").startswith(_UNREAD)
 
 
+def secret_stand_in(mtime_ns: int, id_length: int) -> str:
+    """A secret's length stays unknown. Its time is the one that a copy keeps, so that a run can be moved."""
+    return _padded(f"{_SECRET}{0:016x}{mtime_ns % 2**64:016x}", id_length)
+
+
 def unread_stand_in(about: os.stat_result, id_length: int) -> str:
     return _padded(f"{_UNREAD}{about.st_size:016x}{about.st_ctime_ns % 2**64:016x}", id_length)
 
@@ -127,8 +132,7 @@ class FileSorter:
         return files
 
     async def _of_file(self, tree: str, path: str, about: os.stat_result, status: Status) -> str:
-        # A secret's length stays unknown. Its time is the one that a copy keeps, so that a run can be moved.
-        secret = _padded(f"{_SECRET}{0:016x}{about.st_mtime_ns % 2**64:016x}", status.id_length)
+        secret = secret_stand_in(about.st_mtime_ns, status.id_length)
         unread = unread_stand_in(about, status.id_length)
         earlier = self._earlier_stand_ins[tree].get(path)
         is_untracked = status.committed[path] is None

@@ -5,12 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
-from itertools import islice
 from typing import Any
 
 from sandrun.errors import TemplateError
-from sandrun.masking import format_1
-from sandrun.masking.credentials import credentials_in, is_plain_key
+from sandrun.masking.credentials import credentials_in
+from sandrun.masking.format_1 import Format1Masks
 from sandrun.masking.search import Needles
 from sandrun.masking.spellings import FRAGMENT, as_base64_spellings, as_text_spellings
 from sandrun.text import from_bytes, to_bytes
@@ -38,9 +37,7 @@ class Masker:
         """The labels to mask, in order, each with the variable or input that it was guessed from."""
         self._not_secrets: set[str] = set()
         self._masks_written: set[bytes] = set()
-        self._format_1: dict[tuple[str, str], bool] = {}
-        """The first release's labels and secrets, and whether each is only a plain key."""
-        self._format_1_masker: _Format1Masker | None = None
+        self.format_1 = Format1Masks()
         self._start_masks()
 
     def _start_masks(self) -> None:
@@ -50,7 +47,7 @@ class Masker:
 
     def add(self, name: str, secret: str) -> None:
         """Add a secret that is declared as an input or a variable."""
-        self._format_1[name, secret] = False
+        self.format_1.add(name, secret)
         self.add_found([(name, secret)])
 
     def add_found(self, found: Iterable[tuple[str, str]], guessed_from: str | None = None) -> None:
@@ -68,10 +65,8 @@ class Masker:
             if name in listed:
                 self.add(owner + name, value)
             self.add_found(credentials_in(owner + name, name, value), name)
-            if name not in listed and (guess := format_1.guess(name, value)):
-                suffix, secret = guess
-                self._format_1[owner + name + suffix, secret] = not suffix and is_plain_key(name, value)
-                self._remember(owner + name + suffix, secret)
+            if name not in listed and (guess := self.format_1.add_guess(owner, name, value)):
+                self._remember(*guess)
 
     def overrule(self, not_secrets: Collection[str]) -> None:
         """Mask no guess about these variables and inputs, be it made already. Their old masks are still restored."""
@@ -95,20 +90,11 @@ class Masker:
         return self._labels[name, secret]
 
     def _start_masking(self, label: str, secret: str) -> None:
-        for form, spelling in self._spellings_to_mask(secret):
-            if spelling not in self._masks:
+        for form, spelling in _spellings(secret).items():
+            # A line's end stays outside the mask, or a command's output would not be trimmed as it is without a secret.
+            if spelling not in self._masks and not spelling.endswith((b"\n", b"\r")):
                 self._masks[spelling] = _OPENING + f"{label}{form}]".encode()
                 self._needles.add(spelling)
-
-    def _spellings_to_mask(self, secret: str) -> Iterable[tuple[str, bytes]]:
-        # A line's end stays outside the mask, or a command's output would not be trimmed as it is without a secret.
-        return [each for each in _spellings(secret).items() if not each[1].endswith((b"\n", b"\r"))]
-
-    def mask_as_format_1(self, value: Any) -> Any:
-        """As the first release masked it, but for plain keys. Only for matching the fingerprints in its records."""
-        masker = self._format_1_masker = self._format_1_masker or _Format1Masker()
-        masker.catch_up(self._format_1)
-        return masker.mask(value)
 
     @property
     def secrets_known(self) -> int:
@@ -191,23 +177,6 @@ class Masker:
                 cut = min(cut, at)
                 break
         return f"{from_bytes(data[:cut])}..."
-
-
-class _Format1Masker(Masker):
-    _added = 0
-
-    def catch_up(self, secrets: dict[tuple[str, str], bool]) -> None:
-        newest = list(islice(reversed(secrets), len(secrets) - self._added))
-        for name, secret in reversed(newest):
-            if not secrets[name, secret]:
-                self._start_masking(_as_label(name), secret)
-        self._added = len(secrets)
-
-    def _spellings_to_mask(self, secret: str) -> Iterable[tuple[str, bytes]]:
-        return [(form, text.encode(errors="replace")) for form, text in as_text_spellings(secret) if text.strip()]
-
-    def mask_text(self, text: str) -> str:
-        return super().mask_text(text.encode(errors="replace").decode())
 
 
 class MaskedStream:

@@ -1,4 +1,4 @@
-"""`events.jsonl`: one event a line, only ever appended to."""
+"""`events.jsonl`: one event a line, only ever appended to, but for the number of its format."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from sandrun.disk import write_all
 from sandrun.errors import RecordAccessError
 from sandrun.events import FORMAT, Event
+from sandrun.records.format_1 import without_passing_changes
 
 EVENT_NAMES = Event.names_on_disk
 _KINDS = {name: kind for kind, name in EVENT_NAMES.items()}
@@ -73,7 +74,7 @@ class JournalReader:
             raise RecordAccessError(f"{self._path} cannot be read: {error.strerror}") from None
 
     def _decode(self, line: bytes) -> Event | None:
-        """None for a type that a later release added."""
+        """None for a type that a later release added, or that only format 1 has."""
         try:
             fields: dict[str, Any] = json.loads(line)
             if self._lines == 1 and fields["format"] > FORMAT:
@@ -81,6 +82,6 @@ class JournalReader:
                 raise RecordAccessError(f"{self._path} {message}")
             if self._lines > 1 and isinstance(fields["type"], str) and fields["type"] not in _KINDS:
                 return None
-            return _adapter(fields["type"]).validate_python(fields)
+            return without_passing_changes(_adapter(fields["type"]).validate_python(fields))
         except (ValueError, KeyError, TypeError):
             raise RecordAccessError(f"{self._path}:{self._lines}: this line of the record is damaged") from None

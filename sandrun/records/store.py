@@ -23,6 +23,7 @@ from sandrun.git.layout import repository_of
 from sandrun.light_dataclasses import value_dataclass
 from sandrun.records.answers import AnswerFiles
 from sandrun.records.catalogue import Catalogue, directory_mark
+from sandrun.records.format_1 import mark_as_newer
 from sandrun.records.journal import JournalReader, JournalWriter
 from sandrun.records.state import RunState
 from sandrun.records.worktrees import KEPT_SUFFIX
@@ -154,6 +155,7 @@ class Claim(ExitStack):
     def go_live(self) -> JournalWriter:
         descriptor = self._open(self.folder.journal, os.O_RDWR | os.O_APPEND | os.O_CREAT)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
+        mark_as_newer(self.folder.journal)
         whole_bytes = os.fstat(descriptor).st_size
         while whole_bytes:
             start = max(0, whole_bytes - 65536)

@@ -1,10 +1,18 @@
 """Run folders written by released versions. Never regenerate one: a later release must open them as they are."""
 
+import json
+import os
 import shutil
+import zlib
+from pathlib import Path
 
 import pytest
 
+from sandrun.events import FORMAT
+from tests.support.agents import fake_claude
+from tests.support.moving import move, publish
 from tests.support.project import FIXTURES
+from tests.support.repository import worktree_folders
 
 RECORDS = FIXTURES / "records"
 
@@ -91,3 +99,194 @@ def test_a_newer_format_is_refused_by_name(project, run_id):
     journal = project.run_folders[0] / "events.jsonl"
     journal.write_text(journal.read_text().replace('"format":1', '"format":999', 1))
     assert "record format 999; upgrade sandrun" in project.sandrun("show", run_id).exits(2).err
+
+
+def restore(project, fixture):
+    """Puts the run, its repository and its worktrees back as they were when the attempt ended."""
+    run_id, source = install(project, fixture, "/project", project.root), RECORDS / fixture
+    restore_repository(project, fixture)
+    for event in project.events():
+        if event["type"] == "worktree_opened" and f"{event['worktree']['folder']}/.gitignore" in files_of(
+            project, source
+        ):
+            project.git(
+                "worktree", "add", "--quiet", "--force", event["worktree"]["folder"], event["worktree"]["branch"]
+            )
+    for tree in {str(project.dir), *map(str, worktree_folders(project))}:
+        project.shell("git ls-files -z | xargs -0 rm", cwd=tree).exits(0)
+    for name, about in files_of(project, source).items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(about["text"])
+        os.utime(name, ns=(about["mtime_ns"],) * 2)
+    return run_id
+
+
+def files_of(project, source):
+    return {f"{project.root}/{name}": about for name, about in json.loads((source / "files.json").read_text()).items()}
+
+
+def restore_repository(project, fixture):
+    """With a `claude` that runs the lines of its prompt which begin with `$`."""
+    commits = RECORDS / fixture / "repository.fast-export"
+    project.shell(f"git init -qb main; git fast-import --quiet < {commits}; git reset -q --hard").exits(0)
+    for file in (RECORDS / fixture).glob("*.yaml"):
+        shutil.copy(file, project.dir)
+    project.env["API_TOKEN"] = "dummy2Pw72hd9Xe"
+    script = """
+        failed = any(os.system(line[2:]) for line in prompt.split("\\n") if line.startswith("$ "))
+        fail("No.") if failed else answer("Done.")
+    """
+    fake_claude(project, script)
+
+
+def finish(project, *flags):
+    """Returns the marks of what ran."""
+    project.flip("go")
+    for question in ("open", "open_recovery") if "open_recovery" in (project.dir / "flow.yaml").read_text() else ():
+        project.sandrun("answer", "last", "approve", "--node", question).exits(0)
+    ran = project.resume(*flags).exits(0)
+    assert "--accept-changes" in flags or "was changed" not in ran.err
+    return sorted(project.take_marks())
+
+
+LEFT_TO_DO = {
+    "0.2-failed": ["last"],
+    "0.3-failed": ["last"],
+    "0.3-killed": ["cut_off", "gate"],
+    "0.3-waiting": ["post"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fixture", "status", "usd", "node"),
+    [
+        ("0.2-failed", "failed", 1.5, "plan"),
+        ("0.3-failed", "failed", 2.75, "used/inner"),
+        ("0.3-killed", "crashed", 0.5, "draft"),
+        ("0.3-waiting", "waiting", 0.25, "edit"),
+    ],
+)
+def test_a_released_record_opens_whole(project, fixture, status, usd, node):
+    run_id = restore(project, fixture)
+    (listed,) = project.sandrun("runs", "--json").exits(0).json
+    shown = project.sandrun("show", "last", "--json").exits(0)
+    assert (listed["status"], shown.json["status"], shown.json["usage"]["usd"]) == (status, status, usd)
+    assert (shown.statuses[node], shown.nodes[node]["output"]) == ("succeeded", "Done.")
+    assert run_id in project.sandrun("show", "last").exits(0).out
+    assert "+edit" in project.sandrun("show", "last", "edit", "--diff").exits(0).out or fixture == "0.2-failed"
+    assert "Done." in project.sandrun("logs", "last", node).exits(0).out
+    assert node in project.sandrun("stats", "flow.yaml", "--json").exits(0).nodes
+    project.sandrun("report", "last", "-o", report := project.side / "report.html").exits(0)
+    assert "tracked.txt" in report.read_text()
+
+
+def test_a_file_that_changed_back_is_no_change(project):
+    restore(project, "0.3-failed")
+    assert "passing.txt" in project.sandrun("show", "last", "make").exits(0).out
+    assert "passing.txt" not in project.sandrun("show", "last", "passing").exits(0).out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--model", "other"]])
+@pytest.mark.parametrize("fixture", LEFT_TO_DO)
+def test_a_released_record_resumes_with_its_work(project, fixture, flags):
+    restore(project, fixture)
+    assert finish(project, *flags) == LEFT_TO_DO[fixture]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fixture", ["0.2-failed", "0.3-failed"])
+def test_its_work_outlasts_further_attempts_other_agents_and_a_new_check(project, fixture):
+    restore(project, fixture)
+    project.resume("--model", "second").exits(1)
+    project.resume("--agent", "claude", "--model", "third").exits(1)
+    project.edit("\nnodes:", "\ncheck: mark check\nnodes:")
+    assert finish(project) == ["check", "last"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fixture", "change", "named"),
+    [
+        ("0.2-failed", "echo mine >> new.txt", "new.txt"),
+        ("0.3-failed", "echo mine >> new.txt", "new.txt"),
+        ("0.3-failed", "echo mine > other.txt; rm notes.txt", "notes.txt, other.txt"),
+        ("0.3-failed", "echo PASSWORD=another > .env; echo more >> login.txt", ".env, login.txt"),
+        ("0.3-failed", "echo mine >> item-a.txt; git commit -qm Mine item-a.txt", "item-a.txt"),
+        ("0.3-failed", "cd $SANDRUN_HOME/worktrees/*/kept; chmod +x draft.txt", "draft.txt"),
+    ],
+)
+def test_it_asks_if_its_tree_has_changed_and_takes_either_answer(project, fixture, change, named):
+    restore(project, fixture)
+    project.shell(change).exits(0)
+    said = project.resume().exits(2).err
+    assert f"since the last attempt: {named}\n" in said
+    again = said.partition("To run again from there:")[2].split("\n")[0].split()[1:]
+    project.sandrun(*again, "--dry-run").exits(0)
+    assert finish(project, "--accept-changes") == ["last"]
+
+
+@pytest.mark.slow
+def test_committing_its_files_as_they_are_is_no_change(project):
+    restore(project, "0.3-failed")
+    project.shell("git add new.txt; git commit -qam Mine").exits(0)
+    assert finish(project) == ["last"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fixture", ["0.2-failed", "0.3-failed"])
+def test_an_edited_prompt_in_it_runs_again(project, fixture):
+    restore(project, fixture)
+    project.edit("mark review", "mark second review")
+    project.edit("  post: {run: mark post, idempotent: false}\n", "")
+    project.resume("--model", "other").exits(1)
+    assert "second review a" in project.marks and "edit" not in project.marks
+
+
+def test_an_answer_that_was_left_for_it_holds_only_for_the_same_files(project):
+    restore(project, "0.3-waiting")
+    project.write("new.txt", "mine\n")
+    asked = project.resume("--accept-changes").exits(3)
+    assert [asked.statuses[each] for each in ("answered", "answered_recovery")] == ["waiting", "waiting"]
+    assert project.marks == []
+
+
+def test_a_file_whose_secret_only_the_earlier_release_knew_is_not_stored(project):
+    restore(project, "0.3-failed")
+    project.resume(env={"API_TOKEN": "dummyAnother0ne"}).exits(1)
+    stored = [zlib.decompress(each.read_bytes()) for each in project.run_folders[0].glob("snapshots/??/*")]
+    assert [each for each in stored if b"my notes" in each]
+    assert not [each for each in stored if b"dummy" in each]
+
+
+def test_a_record_says_that_it_is_newer_once_an_attempt_has_added_to_it(project):
+    restore(project, "0.2-failed")
+    project.resume("--dry-run").exits(0)
+    assert project.events()[0]["format"] == 1
+    project.resume().exits(1)
+    assert project.events()[0]["format"] == FORMAT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--model", "other"]])
+def test_a_released_export_imports_and_resumes_with_its_work(project, flags):
+    restore_repository(project, "0.3-failed")
+    project.shell(
+        "git reset -q --hard $(git rev-list --max-parents=0 HEAD); git branch | grep -v main | xargs git branch -D"
+    )
+    project.sandrun("import", RECORDS / "0.3-failed/export.zip").exits(0)
+    project.write(".env", "PASSWORD=mine\n")
+    assert finish(project, *flags) == ["last"]
+    assert project.shell("cat tracked.txt draft.txt notes.txt").out == "original\nedit\ndraft\nmy notes\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fixture", LEFT_TO_DO)
+def test_a_released_record_moves_and_resumes_with_its_work(project, fixture):
+    restore(project, fixture)
+    publish(project)
+    other = move(project)
+    for file in (RECORDS / fixture).glob("*.yaml"):
+        shutil.copy(file, other.dir)
+    assert finish(other) == LEFT_TO_DO[fixture]

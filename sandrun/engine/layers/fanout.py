@@ -13,11 +13,11 @@ from sandrun.engine.failure_scopes import FailureScope
 from sandrun.engine.layers.expectations import own_scope
 from sandrun.engine.layers.item_labels import item_labels
 from sandrun.engine.results import NO_OUTPUT, Result
-from sandrun.engine.resuming import format_1
+from sandrun.engine.resuming.format_1.digests import recorded_item_name
 from sandrun.engine.scope import Scope
 from sandrun.errors import Failure, TemplateError
 from sandrun.events import LoopSized, WorkDiscarded
-from sandrun.execution_id import ExecutionId, Item
+from sandrun.execution_id import Item
 from sandrun.git.layout import repository_of
 from sandrun.nodes.leaf import Waiting
 from sandrun.workflow.graph import GraphNode
@@ -83,11 +83,7 @@ def _steps(whole: NodeExecution, items: list[Any], labels: Iterable[str]) -> Ite
     """An item is known by its value, so that one added to the list does not shift the others' records."""
     attempt, seen = whole.attempt, Counter[str]()
     for index, (item, label) in enumerate(zip(items, labels, strict=True)):
-        name = attempt.premises.of_value(item)
-        if format_1.is_in_record(attempt):
-            old_name = format_1.item_name(attempt, item)
-            old_id = ExecutionId(whole.node.id, (*whole.scope.steps, Item(f"{old_name}.1")))
-            name = old_name if attempt.history.knows(old_id.key) else name
+        name = recorded_item_name(attempt, whole.node, whole.scope, item) or attempt.premises.of_value(item)
         seen[name] += 1
         yield Item(f"{name}.{seen[name]}", index, label)
 

@@ -159,7 +159,7 @@ def _fresh(loaded: LoadedWorkflow, request: AttemptRequest, directory: Path, mas
 
 def _latest_like(fresh: Preparation) -> RunFolder | None:
     header, public = fresh.header, _public(fresh.loaded, fresh.inputs)
-    as_first_recorded = digest(sorted(fresh.masker.mask_as_format_1(public).items()))
+    as_first_recorded = digest(sorted(fresh.masker.format_1.mask_inputs(public).items()))
     marks = dict.fromkeys(map(job_mark, (header, replace(header, inputs_digest=as_first_recorded))))
     return next((run for mark in marks for run in fresh.store.newest_first(mark)), None) or _imported_like(fresh)
 

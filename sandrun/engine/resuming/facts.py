@@ -4,10 +4,11 @@ from collections import defaultdict
 from functools import cache, cached_property
 
 from sandrun.engine.context import AttemptContext
-from sandrun.engine.resuming import approvals, format_1
+from sandrun.engine.resuming import approvals
 from sandrun.engine.resuming.acts import is_act, is_reaction, must_act_once
 from sandrun.engine.resuming.decision import Ending, Facts, Files, Folder, Work
 from sandrun.engine.resuming.finality import Outlasts
+from sandrun.engine.resuming.format_1 import trees as format_1
 from sandrun.engine.resuming.history import Record
 from sandrun.engine.resuming.lost_work import LostWork, is_commit, with_lost_files
 from sandrun.engine.resuming.outside_changes import OutsideChange, OutsideChanges
@@ -42,6 +43,8 @@ class FactFinder:
 
     async def gather(self, needs_rehearsal: bool) -> Facts:
         attempt, history = self._attempt, self._history
+        if history.has_format_1:
+            await format_1.complete_history(attempt)
         await self._survey_trees()
         self._losses |= dict.fromkeys(with_lost_files(attempt), "files that `expect.files` names are gone")
         self._stale |= await approvals.void_answers(attempt, self.outside_changes)
@@ -145,7 +148,7 @@ class FactFinder:
     def _files(self, tree: str | None) -> Files:
         if tree is None or tree not in self.changed:
             return "unchanged"
-        return "changed since format 1" if self.changed[tree].is_since_format_1 else "changed"
+        return "changed since format 1" if self._history.trees[tree].is_from_format_1 else "changed"
 
     def _folder(self, record: Record, tree: str) -> Folder:
         """Only a command that may have been set-up minds that its folder is gone."""

@@ -70,6 +70,8 @@ class TreeHistory:
     def __init__(self) -> None:
         self.snapshot: Snapshot | None = None
         """The latest."""
+        self.is_from_format_1 = False
+        """Whether that one is only made from what an earlier release noted."""
         self.own_files: set[str] = set()
         self.by_products: dict[str, str | None] = {}
         self.left_by_nodes: dict[str, str | None] = {}
@@ -103,6 +105,7 @@ class History:
         self.recoveries: dict[str, BranchStarted] = {}
         """For each execution whose last run led to a `then: recover` branch, the failure that did."""
         self.attempts: list[AttemptStarted] = []
+        self.has_format_1 = False
         self.last_error: ErrorInfo | None = None
         self.last_status: RunStatus | None = None
         """None after a kill."""
@@ -161,6 +164,7 @@ class History:
 
     def _begin_attempt(self, event: AttemptStarted) -> None:
         self.attempts.append(event)
+        self.has_format_1 |= event.format == 1
         self._waiting_for_parent.clear()
         if self.last_status != "waiting":
             self.last_asked.clear()

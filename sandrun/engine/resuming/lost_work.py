@@ -200,7 +200,7 @@ class LostWork:
     async def _new_files(self, now: Snapshot) -> dict[str, str]:
         """By content, the text of the files that have appeared, which may be the work under another name."""
         then = self._change.then
-        if then is None or self._change.files is None or now is not self._change.now or self._change.is_since_format_1:
+        if then is None or self._change.files is None or now is not self._change.now:
             return {}
         if self._new_texts is None:
             git = self._attempt.snapshots.reader(now.repository)

@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandrun.engine.context import AttemptContext
-from sandrun.engine.resuming import format_1
 from sandrun.errors import GitError
 from sandrun.events import Snapshot
 from sandrun.git.calls import file_errors
@@ -26,7 +25,6 @@ class OutsideChange:
     files: frozenset[str] | None
     """None if they cannot be told, as git has dropped the commit that the last snapshot rests on."""
     is_on_disk: bool = True
-    is_since_format_1: bool = False
 
     @property
     def has_new_files(self) -> bool:
@@ -73,8 +71,7 @@ class OutsideChanges:
                 await self._snapshots.keep_stand_ins(then)
         now = await self._snapshots.take(tree)
         if then is None:
-            then, files = await format_1.changed_files(attempt, now)
-            return OutsideChange(tree, then, now, self._without_own(tree, files), is_since_format_1=True)
+            return OutsideChange(tree, None, now, frozenset())
         return OutsideChange(tree, then, now, await self._files_between(then, now))
 
     async def _on_its_branch(self, record: WorktreeRecord, then: Snapshot | None) -> OutsideChange:

@@ -7,9 +7,9 @@ from typing import Any
 
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.results import NO_OUTPUT, Result
-from sandrun.engine.resuming import format_1
 from sandrun.engine.resuming.acts import is_act
 from sandrun.engine.resuming.finality import Outlasts
+from sandrun.engine.resuming.format_1 import digests as format_1
 from sandrun.engine.resuming.history import Record, edits_of
 from sandrun.engine.resuming.images import images_like, images_seen
 from sandrun.engine.resuming.premises import why_rerun
@@ -44,9 +44,7 @@ class Reuse:
     def is_repeat_of(self, act: NodeActed) -> bool:
         if act.fingerprint == self.fingerprint():
             return True
-        given = (self._attempt, self._node, self._scope, False)
-        as_in_0_3 = digest(sorted(format_1.premises(*given).items()))
-        return act.fingerprint in (as_in_0_3, format_1.fingerprint(*given))
+        return format_1.is_same_act(act.fingerprint, self._attempt, self._node, self._scope)
 
     def _saw(self, whole: bool) -> dict[str, str]:
         if whole not in self._premises:
@@ -175,16 +173,15 @@ class Reuse:
         if earlier.kind != self._kind:
             return "its definition has changed"
         if earlier.saw is None:
-            is_same = earlier.fingerprint == format_1.fingerprint(self._attempt, self._node, self._scope, whole)
+            is_same = format_1.has_fingerprint(earlier.fingerprint, self._attempt, self._node, self._scope, whole)
             return None if is_same else "its definition, a value that it reads or something before it has changed"
         then = {name: value for name, value in earlier.saw.items() if heeds_nodes or name != "output"}
         output = self._secrets_in(earlier.output_file or earlier.output) if "output" in then else {}
         images = images_like(then, self._attempt, self._node)
-        reason = why_rerun(then, self._saw(whole) | output | images, heeds_nodes=heeds_nodes)
-        if reason and format_1.is_in_record(self._attempt):
-            now = format_1.premises(self._attempt, self._node, self._scope, whole)
-            return why_rerun(then, now | output | images, heeds_nodes=heeds_nodes) and reason
-        return reason
+        now = self._saw(whole)
+        if then["definition"] != now["definition"]:
+            now = format_1.premises_like(then, self._attempt, self._node, self._scope, whole) or now
+        return why_rerun(then, now | output | images, heeds_nodes=heeds_nodes)
 
     def version(self, result: Result, inner: list[Result]) -> str:
         """What its followers rest on: they run again when it changes. `inner` leaves out its `finally`."""
