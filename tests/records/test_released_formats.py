@@ -12,7 +12,6 @@ from sandrun.events import FORMAT
 from tests.support.agents import fake_claude
 from tests.support.moving import move, publish
 from tests.support.project import FIXTURES
-from tests.support.repository import worktree_folders
 
 RECORDS = FIXTURES / "records"
 
@@ -103,26 +102,21 @@ def test_a_newer_format_is_refused_by_name(project, run_id):
 
 def restore(project, fixture):
     """Puts the run, its repository and its worktrees back as they were when the attempt ended."""
-    run_id, source = install(project, fixture, "/project", project.root), RECORDS / fixture
+    run_id = install(project, fixture, "/project", project.root)
     restore_repository(project, fixture)
-    for event in project.events():
-        if event["type"] == "worktree_opened" and f"{event['worktree']['folder']}/.gitignore" in files_of(
-            project, source
-        ):
-            project.git(
-                "worktree", "add", "--quiet", "--force", event["worktree"]["folder"], event["worktree"]["branch"]
-            )
-    for tree in {str(project.dir), *map(str, worktree_folders(project))}:
+    listed = json.loads((RECORDS / fixture / "files.json").read_text())
+    files = {project.root / name: about for name, about in listed.items()}
+    opened = [event["worktree"] for event in project.events() if event["type"] == "worktree_opened"]
+    for folder, branch in {(each["folder"], each["branch"]) for each in opened}:
+        if Path(folder, ".gitignore") in files:
+            project.git("worktree", "add", "--quiet", folder, branch)
+    for tree in (file.parent for file in files if file.name == ".gitignore"):
         project.shell("git ls-files -z | xargs -0 rm", cwd=tree).exits(0)
-    for name, about in files_of(project, source).items():
-        Path(name).parent.mkdir(exist_ok=True)
-        Path(name).write_text(about["text"])
-        os.utime(name, ns=(about["mtime_ns"],) * 2)
+    for file, about in files.items():
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(about["text"])
+        os.utime(file, ns=(about["mtime_ns"],) * 2)
     return run_id
-
-
-def files_of(project, source):
-    return {f"{project.root}/{name}": about for name, about in json.loads((source / "files.json").read_text()).items()}
 
 
 def restore_repository(project, fixture):
@@ -272,9 +266,8 @@ def test_a_record_says_that_it_is_newer_once_an_attempt_has_added_to_it(project)
 @pytest.mark.parametrize("flags", [[], ["--model", "other"]])
 def test_a_released_export_imports_and_resumes_with_its_work(project, flags):
     restore_repository(project, "0.3-failed")
-    project.shell(
-        "git reset -q --hard $(git rev-list --max-parents=0 HEAD); git branch | grep -v main | xargs git branch -D"
-    )
+    project.git("reset", "--quiet", "--hard", project.git("rev-list", "--max-parents=0", "HEAD").strip())
+    project.shell("git branch | grep -v main | xargs git branch -D").exits(0)
     project.sandrun("import", RECORDS / "0.3-failed/export.zip").exits(0)
     project.write(".env", "PASSWORD=mine\n")
     assert finish(project, *flags) == ["last"]

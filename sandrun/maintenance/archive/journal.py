@@ -27,6 +27,7 @@ from sandrun.events import (
     SnapshotTaken,
     Stored,
     Worktree,
+    WorktreeCommitted,
     WorktreeFinished,
 )
 from sandrun.maintenance.archive.given_files import check_given
@@ -226,7 +227,7 @@ class Rewriter:
                 files = [os.path.basename(part.folder), *part.copies]
                 branches, commits = named("branch", "target"), [part.base]
                 self._watch(f"{self.root}/{copy}" for copy in part.copies)
-            case WorktreeFinished():
+            case WorktreeFinished() | WorktreeCommitted():
                 commits = list(part.commits)
             case ErrorInfo(log=str(log)):
                 _require(is_inside(log) or lies_in(log, self.folder.path), log)

@@ -28,9 +28,10 @@ def premises_like(
     then: Mapping[str, str], attempt: AttemptContext, node: GraphNode, scope: Scope, whole: bool
 ) -> dict[str, str] | None:
     """What 0.3 would record as `saw` now, if `then` is one of its own and the node is defined as it was."""
-    return next(
-        (saw for saw in _premises(attempt, node, scope, whole) if saw["definition"] == then["definition"]), None
-    )
+    for saw in _premises(attempt, node, scope, whole):
+        if saw["definition"] == then["definition"]:
+            return saw
+    return None
 
 
 def has_fingerprint(fingerprint: str, attempt: AttemptContext, node: GraphNode, scope: Scope, whole: bool) -> bool:

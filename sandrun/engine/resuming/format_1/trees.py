@@ -164,9 +164,8 @@ def _is_as_noted(file: Path, noted: str) -> bool:
     mode, _, name = noted.partition(":")
     try:
         about = file.lstat()
-        if stat.S_ISDIR(
-            about.st_mode
-        ):  # Of a repository with edits there is only a digest, which cannot be made again.
+        if stat.S_ISDIR(about.st_mode):
+            # Of a repository with edits there is only a digest, which cannot be made again.
             return mode == SUBMODULE_MODE and len(name) not in (40, 64)
         if noted.startswith(_WITH_SECRET):
             return name == str(about.st_mtime_ns)
