@@ -205,7 +205,8 @@ def test_a_bundle_is_damaged_if_it(data):
 
 
 @pytest.mark.slow
-def test_a_few_trees_that_name_each_other_as_a_billion_files(good, clone, tmp_path):
+@pytest.mark.parametrize("part", ["trees", "snapshots"])
+def test_a_few_trees_that_name_each_other_as_a_billion_files(good, clone, tmp_path, part):
     objects, inner = [packed(BLOB, b"")], (b"100644", name_of(b"blob", b""))
     for _ in range(9):
         tree = b"".join(b"%s %s\0%s" % (inner[0], b"%d" % digit * 100, inner[1]) for digit in range(10))
@@ -213,7 +214,8 @@ def test_a_few_trees_that_name_each_other_as_a_billion_files(good, clone, tmp_pa
     commit = b"tree %s\nauthor A <a> 0 +0000\ncommitter A <a> 0 +0000\n\n" % inner[1].hex().encode()
     with zipfile.ZipFile(good) as archive:
         manifest = json.loads(archive.read("manifest.json"))
-    manifest["branches"] = {}
-    manifest["trees"] = [{"worktree": None, "branch": None, "commit": name_of(b"commit", commit).hex()}]
+    name = name_of(b"commit", commit).hex()
+    manifest |= {"branches": {}, "trees": [], "snapshots": []}
+    manifest[part] = [{"worktree": None, "branch": None, "commit": name, "id": name, "files": {}}]
     parts = {"manifest.json": json.dumps(manifest), "commits.bundle": bundle([*objects, packed(1, commit)])}
     assert "one of its commits is larger than 128 MiB" in refusal(clone, with_parts(good, tmp_path, parts))

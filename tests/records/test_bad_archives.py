@@ -11,11 +11,13 @@ import pytest
 
 from sandrun.engine.resuming.relocation import Relocation
 from sandrun.maintenance.archive.paths import link_stays_inside
+from tests.records.test_released_formats import RECORDS, restore_repository
 from tests.support.moving import elsewhere, export, publish, snapshot
 from tests.support.project import Project
 
 FLOW = """
 nodes:
+  landed: {worktree: {merge: true}, run: echo x > landed.txt, expect: {changes: true}}
   work:
     worktree: true
     nodes:
@@ -69,6 +71,10 @@ FILE, LINK = stat.S_IFREG, stat.S_IFLNK
         ([("trees/0/out/escaped", FILE, "x")], "through a link"),
         ([("record/git/a.step", FILE, "[]")], "no part of a run"),
         ([("record/attempt-2/001-a/given.json", FILE, "{}")], "an attempt that its record lacks"),
+        ([("lfs/" + "1" * 64, FILE, "x")], "LFS objects is damaged"),
+        ([("lfs/" + "1" * 64, LINK, "x")], "the link"),
+        ([("lfs/other", FILE, "x")], "no part of a run"),
+        ([("record/snapshots/info/alternates", FILE, "/")], "no part of a run"),
         ([("artifacts/pipe", stat.S_IFIFO, "")], "no regular file"),
     ],
 )
@@ -97,6 +103,8 @@ def test_a_member_that_is_not_the_runs_to_write(exported, tmp_path, more, said):
         ("node_finished", ["snapshot", "branch"], "--force"),
         ("node_finished", ["changes", 0, "path"], "../beside"),
         ("node_finished", ["changes", 0, "after"], "100644:--output=x"),
+        ("tree_entered", ["snapshot", "id"], "--output=x"),
+        ("worktree_committed", ["commits"], ["--output=x"]),
         ("branches_left", ["tips"], {"main": "--output=x"}),
     ],
 )
@@ -106,12 +114,30 @@ def test_a_record_that_names_what_is_not_the_runs(exported, tmp_path, event, key
     assert "not the run's to use" in refusal(other, with_field(archive, tmp_path, event, keys, value))
 
 
+@pytest.mark.parametrize(
+    ("keys", "value", "said"),
+    [
+        (["tree", "dirty"], {"../beside": [None, None]}, "not the run's to use"),
+        (["tree", "commit"], "--output=x", "not the run's to use"),
+        (["tips"], {"--force": "1" * 40}, "not the run's to use"),
+        (["dirty_file"], {"file": "../../beside", "size": 2, "form": "json"}, "not the run's to use"),
+        (["dirty_file"], {"file": "attempt-1/none", "size": 2, "form": "json"}, "attempt-1/none"),
+        (["tree", "dirty"], {"a": 1}, "is damaged"),
+    ],
+)
+def test_a_note_of_format_1_that_names_what_is_not_the_runs(project, keys, value, said):
+    restore_repository(project, "0.3-failed")
+    bad = with_field(RECORDS / "0.3-failed/export.zip", project.side, "tree_left", keys, value)
+    assert said in project.sandrun("import", bad).exits(2).err
+    assert not project.home.exists()
+
+
 def with_field(archive, folder, event, keys, value):
     def change(name, data):
         if name != "record/events.jsonl":
             return data
         events = list(map(json.loads, data.splitlines()))
-        fields = next(each for each in events if each["type"] == event and (each[keys[0]] or not keys[1:]))
+        fields = next(each for each in events[::-1] if each["type"] == event and (each[keys[0]] or not keys[1:]))
         reduce(getitem, keys[:-1], fields)[keys[-1]] = value
         return "".join(json.dumps(each) + "\n" for each in events)
 

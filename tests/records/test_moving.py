@@ -59,7 +59,7 @@ def test_a_moved_run_pays_and_posts_once_and_keeps_every_edit(repo, server, way)
         worktree: {{merge: true}}
         nodes:
           edit: {{agent: claude, prompt: "Follow {{{{ run.artifacts }}}}/plan"}}
-          read: {{run: [mark, "{{{{ nodes.edit.output }}}}"]}}
+          read: {{run: [mark, "{{{{ nodes.edit.output }}}}"], idempotent: false}}
           test: {{run: 'mark test; switch go && cat "$SANDRUN_ARTIFACTS/plan" > plan.txt'}}
     """
     run_id = repo.run(flow, "-i", f"place={repo.dir}/docs").exits(1).json["run_id"]
@@ -251,7 +251,7 @@ def test_a_killed_run_moves_with_the_edits_of_the_node_that_was_cut_off(repo):
     wait_for(lambda: "test" in repo.marks)
     running.kill()
     running.wait()
-    finish(other := move(repo))
+    finish(other := move(repo), "--accept-changes")
     assert (other.marks, other.shell("cat new.txt half.txt").out) == (["test"], "new\nx\nx\n")
 
 
@@ -364,10 +364,50 @@ print(json.dumps({"type": "result", "result": text, "session_id": "abc"}))
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("bubblewrap")
+def test_a_sandboxed_worktree_is_imported_with_no_sandbox_unless_a_filter_could_run_its_files(repo):
+    repo.run("sandbox: bubblewrap\nworktree: true\nnodes: {edit: {run: echo new > new.txt; false}}").exits(1)
+    archive, other = export(repo), elsewhere(repo)
+    for program in ("bwrap", "podman", "docker"):
+        other.program(program, "echo 'not on this machine' >&2; exit 1")
+    other.git("config", "filter.mine.smudge", "./tools/smudge")
+    assert "not on this machine" in other.sandrun("import", archive).exits(2).err
+    other.git("config", "--remove-section", "filter.mine")
+    other.sandrun("import", archive).exits(0)
+    assert (worktree_folders(other)[0] / "new.txt").read_text() == "new\n"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("git-lfs"), reason="git-lfs is not installed")
+def test_the_lfs_objects_of_its_commits_move_and_no_others(repo):
+    repo.shell("git lfs install; git lfs track '*.bin'; echo old > old.bin").exits(0)
+    repo.commit()
+    repo.git("push", "--quiet", "origin", "main")
+    flow = """
+    nodes:
+      merged: {worktree: {merge: true}, run: echo one > one.bin}
+      kept:
+        worktree: {merge: true}
+        nodes:
+          edit: {run: echo two > two.bin; git add two.bin; git commit -qm Two; echo three > three.bin}
+          test: {run: switch go}
+    """
+    repo.run(flow).exits(1)
+    archive = export(repo)
+    with zipfile.ZipFile(archive) as zipped:
+        carried = sorted(zipped.read(name) for name in zipped.namelist() if name.startswith("lfs/"))
+    assert carried == [b"one\n", b"two\n"]
+    other = move(repo)
+    assert "was changed" not in finish(other).err
+    other.git("push", "--quiet")
+    assert other.shell("cat old.bin one.bin two.bin three.bin").exits(0).out == "old\none\ntwo\nthree\n"
+
+
+@pytest.mark.slow
 def test_a_released_record_moves_with_its_worktrees(project, kept_worktree):  # noqa: F811
     publish(project)
     finish(other := move(project))
-    assert (other.marks, other.git("show", "main:draft.txt")) == ([], "draft\n")
+    assert (other.marks, other.git("show", "main:draft.txt")) == (["check"], "draft\n")
 
 
 def test_an_export_replaces_an_earlier_one_or_an_empty_file_and_no_other(project):

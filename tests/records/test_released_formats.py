@@ -54,15 +54,16 @@ def test_format_1_with_worktrees_opens_whole_and_resumes_with_its_work(project, 
     project.resume().exits(1)
     project.flip("go")
     project.resume().exits(0)
-    assert (project.marks, project.git("show", "main:draft.txt")) == ([], "draft\n")
+    # The record does not say which files its test saw, so that runs once more before the merge.
+    assert (project.marks, project.git("show", "main:draft.txt")) == (["check"], "draft\n")
 
 
-def test_a_command_in_an_old_record_is_asked_about_after_a_later_change(project, kept_worktree):
+def test_a_check_in_an_old_record_runs_again_after_a_later_change(project, kept_worktree):
     project.resume().exits(1)
     (kept_worktree / "draft.txt").write_text("spoilt\n")
     project.flip("go")
-    assert "--from check" in project.resume().exits(2).err
-    assert (project.resume("--from", "check").exits(1).error["node"], project.marks) == ("check", ["check"])
+    project.take_marks()
+    assert (project.resume().exits(1).error["node"], project.marks) == ("check", ["check"])
 
 
 def test_format_1_opens_whole(project, run_id):
@@ -168,7 +169,7 @@ def test_a_released_record_opens_whole(project, fixture, status, usd, node):
     assert (listed["status"], shown.json["status"], shown.json["usage"]["usd"]) == (status, status, usd)
     assert (shown.statuses[node], shown.nodes[node]["output"]) == ("succeeded", "Done.")
     assert run_id in project.sandrun("show", "last").exits(0).out
-    assert "+edit" in project.sandrun("show", "last", "edit", "--diff").exits(0).out or fixture == "0.2-failed"
+    assert "tracked.txt" in project.sandrun("show", "last", "edit").exits(0).out
     assert "Done." in project.sandrun("logs", "last", node).exits(0).out
     assert node in project.sandrun("stats", "flow.yaml", "--json").exits(0).nodes
     project.sandrun("report", "last", "-o", report := project.side / "report.html").exits(0)
@@ -243,7 +244,7 @@ def test_an_answer_that_was_left_for_it_holds_only_for_the_same_files(project):
     project.write("new.txt", "mine\n")
     asked = project.resume("--accept-changes").exits(3)
     assert [asked.statuses[each] for each in ("answered", "answered_recovery")] == ["waiting", "waiting"]
-    assert project.marks == []
+    assert "edit" not in project.marks
 
 
 def test_a_file_whose_secret_only_the_earlier_release_knew_is_not_stored(project):

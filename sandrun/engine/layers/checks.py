@@ -56,7 +56,11 @@ def owe_as_check(attempt: AttemptContext, command: GraphNode, scope: Scope, endi
         attempt, command, replace(scope, section="check", steps=(*scope.steps, InWorktree()), always_run=False)
     )
     owed.has_passed, owed.passed_on = True, ending.snapshot
-    owed.is_from_record = isinstance(ending, NodeFinished)
+    if isinstance(ending, NodeFinished):
+        owed.is_from_record, records = True, attempt.history.records
+        first, again = records.get(ending.key), records.get(ExecutionId(command.id, owed.scope.steps).key)
+        if first and again and again.order > first.order and again.event.status == "succeeded":
+            owed.passed_on = again.event.snapshot
     attempt.owed_checks.add(owed)
 
 

@@ -81,12 +81,15 @@ async def _rescue(execution: NodeExecution, rescue: Rescue, failure: Failure) ->
     if stops:
         execution.scope.failure_scope.abort(failure)
     # An alert or an undo answers every failure anew; a backup's finished steps hold while the failure is the same.
-    cause = attempt.number if stops else attempt.premises.of_value(failure.info.message)
+    if stops:
+        version = digest(execution.reuse.fingerprint(), attempt.number)
+    else:
+        version = execution.reuse.recovery_version(failure.info.message)
     scope = replace(
         execution.inner(execution.scope),
         section="branch",
         failure_scope=FailureScope(outer=execution.scope.failure_scope),
-        upstream_version=digest(execution.reuse.fingerprint(), cause),
+        upstream_version=version,
         is_reaction=execution.scope.is_reaction or stops,
     )
     branch = execution.node.block("branch")

@@ -106,6 +106,8 @@ class History:
         """For each execution whose last run led to a `then: recover` branch, the failure that did."""
         self.attempts: list[AttemptStarted] = []
         self.has_format_1 = False
+        self.recovered_in_format_1: dict[str, AttemptStarted] = {}
+        """By key, the last attempt of that format in which the execution took its `then: recover` branch."""
         self.last_error: ErrorInfo | None = None
         self.last_status: RunStatus | None = None
         """None after a kill."""
@@ -152,6 +154,8 @@ class History:
                 self.last_asked.add(event.key)
             case BranchStarted(then="recover"):
                 self.recoveries[event.key] = event
+                if self.attempts[-1].format == 1:
+                    self.recovered_in_format_1[event.key] = self.attempts[-1]
             case BranchStarted(then="stop"):
                 self._discard(self.inside(event.key), "an error branch undid it")
                 self.provisional.pop(event.key, None)

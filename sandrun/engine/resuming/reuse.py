@@ -41,6 +41,11 @@ class Reuse:
         """Of what shapes its work."""
         return digest(sorted(self._saw(whole=False).items()))
 
+    def recovery_version(self, message: str) -> str:
+        """What the nodes of its `then: recover` branch rest on: its work, and the message of its failure."""
+        earlier = format_1.recovery_version(self._attempt, self._node, self._scope, self._id.key, message)
+        return earlier or digest(self.fingerprint(), self._attempt.premises.of_value(message))
+
     def is_repeat_of(self, act: NodeActed) -> bool:
         if act.fingerprint == self.fingerprint():
             return True

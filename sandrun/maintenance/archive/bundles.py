@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from sandrun.errors import GitError, RecordAccessError, RepositoryError
 from sandrun.git.calls import Git
@@ -10,6 +11,12 @@ from sandrun.git.layout import layout_of
 from sandrun.maintenance.archive.manifest import Manifest
 from sandrun.maintenance.archive.packs import past_a_limit
 from sandrun.maintenance.archive.paths import refuse
+
+
+class Bundled(NamedTuple):
+    anchors: list[str]
+    revisions: list[str]
+    """Its commits, as `git rev-list` takes them."""
 
 
 async def _object_format(git: Git, repository: str) -> str:
@@ -42,8 +49,8 @@ async def present(git: Git, repository: str, commits: Iterable[str]) -> list[str
     return [words[0] for words in map(str.split, listed) if words[1] == "commit"]
 
 
-async def write_bundle(git: Git, repository: str, start: str, tips: Collection[str], bundle: Path) -> list[str]:
-    """Leaves out what a remote had where the run began, and writes no file if that is all. Returns the anchors.
+async def write_bundle(git: Git, repository: str, start: str, tips: Collection[str], bundle: Path) -> Bundled:
+    """Leaves out what a remote had where the run began, and writes no file if that is all.
 
     What the run pushed itself stays in, as a shallow clone of one branch would lack it.
     """
@@ -59,7 +66,8 @@ async def write_bundle(git: Git, repository: str, start: str, tips: Collection[s
         if fault := await _limit_passed_by(git, repository, bundle):
             fix = "history that a remote has is left out, so push what the run began from"
             raise RecordAccessError(f"the run cannot be exported, as {fault}; {fix}")
-    return [*shared, start, *(await git.run(repository, "rev-list", "--max-parents=0", start)).text.split()]
+    roots = (await git.run(repository, "rev-list", "--max-parents=0", start)).text.split()
+    return Bundled([*shared, start, *roots], [*tips, *left_out])
 
 
 async def open_bundle(git: Git, repository: str, manifest: Manifest, bundle: Path) -> str:

@@ -32,7 +32,8 @@ from sandrun.maintenance.archive.paths import (
     refuse,
 )
 
-MANIFEST, BUNDLE = "manifest.json", "commits.bundle"
+MANIFEST, BUNDLE, LFS = "manifest.json", "commits.bundle", "lfs"
+_BESIDE_THE_PARTS = re.compile(rf"{re.escape(MANIFEST)}|{re.escape(BUNDLE)}|{LFS}/[0-9a-f]{{64}}")
 _IN_A_PART = re.compile(r"(record|artifacts|sessions|trees/\d+)/(.+)", re.DOTALL)
 _AS_THEY_ARE = string.punctuation.replace("%", "").replace("\\", "") + " "
 _ENTRY_BYTES = 66
@@ -153,7 +154,7 @@ class Archive:
         if any(above in self._members for above in folders_above(name)):
             refuse(f"the path {shown} leads through a link or a file")
         part, path = in_part.groups() if in_part else ("", name)
-        if not (moves_with_record(path) if part == "record" else part or name in (MANIFEST, BUNDLE)):
+        if not (moves_with_record(path) if part == "record" else part or _BESIDE_THE_PARTS.fullmatch(name)):
             refuse(f"{shown} is no part of a run")
         kind = stat.S_IFMT(member.external_attr >> 16)
         if kind == stat.S_IFLNK:

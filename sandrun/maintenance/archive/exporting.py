@@ -23,10 +23,10 @@ from sandrun.git.layout import layout_of, repository_of
 from sandrun.git.recovery import recover
 from sandrun.git.stand_ins import FileSorter, is_unread, stands_for_secret
 from sandrun.git.worktrees import is_intact
-from sandrun.maintenance.archive import sessions
+from sandrun.maintenance.archive import lfs, sessions
 from sandrun.maintenance.archive.bundles import write_bundle
 from sandrun.maintenance.archive.claims import claim_idle_run
-from sandrun.maintenance.archive.container import BUNDLE, begins_like_an_archive, write_archive
+from sandrun.maintenance.archive.container import BUNDLE, LFS, begins_like_an_archive, write_archive
 from sandrun.maintenance.archive.folders import walk
 from sandrun.maintenance.archive.journal import lies_in
 from sandrun.maintenance.archive.manifest import ListedSnapshot, Manifest, Tree
@@ -186,7 +186,9 @@ class _Packer:
         checkouts = (each.commit for each in self._state.worktrees.checkouts.values())
         for candidate in filter(None, [*checkouts, *(move.old_commit for move in moves[:1]), *noted[:1], "HEAD"]):
             if start := await git.commit_named(root, candidate):
-                manifest.anchors = await write_bundle(git, root, start, [start, *tips], bundle)
+                manifest.anchors, revisions = await write_bundle(git, root, start, [start, *tips], bundle)
+                for name, file in (await lfs.objects_in(git, root, revisions)).items():
+                    self.files[f"{LFS}/{name}"] = file
                 break
         if bundle.exists():
             self.files[BUNDLE] = bundle

@@ -19,11 +19,11 @@ from sandrun.git.calls import Git
 from sandrun.git.copies import copy_missing, is_copy
 from sandrun.git.layout import repository_of
 from sandrun.git.snapshots import Snapshots
-from sandrun.maintenance.archive import sessions
+from sandrun.maintenance.archive import lfs, sessions
 from sandrun.maintenance.archive.branches import Tips, plan_branches
 from sandrun.maintenance.archive.bundles import open_bundle
 from sandrun.maintenance.archive.claims import claim_idle_run
-from sandrun.maintenance.archive.container import BUNDLE, Archive, open_archive
+from sandrun.maintenance.archive.container import BUNDLE, LFS, Archive, open_archive
 from sandrun.maintenance.archive.journal import Rewriter, course_of
 from sandrun.maintenance.archive.manifest import ListedSnapshot, Tree
 from sandrun.maintenance.archive.paths import refuse
@@ -88,6 +88,7 @@ class _Importer:
             return Imported(self._folder.read(), was_here=True)
         sessions.relocate(self._scratch / "sessions", self._moves, self._archive.grow)
         if both:
+            lfs.check(self._scratch / LFS)
             await self._check_git(both, state)
         missing = {str(self._top_of(tree)): self._missing(tree) for tree in manifest.trees if self._missing(tree)}
         ImportNote(manifest.origin, len(state.attempts) + 1, missing).write(self._scratch / "record")
@@ -161,6 +162,13 @@ class _Importer:
     def _git_for(self, worktree: Worktree | None) -> Git:
         git = git_for(self._spawner, self._folder, self._confinement, worktree) if worktree else self._git
         return replace(git, notes=self._git.notes)
+
+    async def _git_to_fill(self, worktree: Worktree) -> Git:
+        """In a new worktree, only a filter could run what a sandbox wrote. With none but LFS, git needs no sandbox."""
+        settings = await self._git.config(self._root, "--name-only", "--get-regexp", r"^filter\.")
+        if all(name.startswith("filter.lfs.") for name in settings.text.splitlines()):
+            return self._git
+        return self._git_for(worktree)
 
     async def _check_git(self, both: str, state: RunState) -> None:
         git, root, manifest = self._git, self._root, self._manifest
@@ -270,6 +278,7 @@ class _Importer:
         git, root = self._git, self._root
         if (bundle := self._scratch / BUNDLE).exists():
             await git.run(root, "bundle", "unbundle", str(bundle), must_finish=True)
+            await lfs.place(git, root, self._scratch / LFS, undo)
         current = await git.branch_of(root)
         for branch, tips in self._branches.items():
             if branch != current:
@@ -293,7 +302,7 @@ class _Importer:
             undo.push_async_callback(self._git.run, self._root, "update-ref", *back)
 
     async def _make_worktree(self, arriving: ArrivingTree, worktree: Worktree, undo: AsyncExitStack) -> list[str]:
-        git = self._git_for(worktree)
+        git = await self._git_to_fill(worktree)
         if os.path.lexists(worktree.folder):
             raise RepositoryError(f"{worktree.folder} is in the way; move it, then import")
         self._folder.make_private(self._folder.worktrees)

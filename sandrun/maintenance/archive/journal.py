@@ -131,6 +131,8 @@ class Rewriter:
         match event["type"]:
             case "run_created":
                 event["file"] = self.workflow_file or event["file"]
+            case "work_rescued":  # The work stays on the machine where it was kept, and so must the way back to it.
+                event["command"] = recorded["command"]
             case "tree_left" if event["tree"]["repository"] == self.root and self.root not in self.trees:
                 event["tree"]["dirty"], event["dirty_file"], event["no_longer_dirty"] = {}, None, None
             case "worktree_opened" if event["worktree"]["branch"] in self.foreign_branches:

@@ -7,7 +7,7 @@ Up to 0.2 an execution has one `fingerprint`, and in 0.3 it has `saw`. In both, 
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -16,6 +16,7 @@ from sandrun.engine.context import AttemptContext
 from sandrun.engine.resuming.definitions import Definitions, spec_as_data
 from sandrun.engine.scope import FileScope, Scope
 from sandrun.errors import WorkflowError
+from sandrun.events import AttemptStarted
 from sandrun.execution_id import ExecutionId, Item
 from sandrun.text import digest, to_bytes
 from sandrun.workflow.graph import GraphNode
@@ -36,13 +37,24 @@ def premises_like(
 
 def has_fingerprint(fingerprint: str, attempt: AttemptContext, node: GraphNode, scope: Scope, whole: bool) -> bool:
     """Whether 0.2 would give the execution this one now."""
-    for definitions, earlier in _as_earlier_defined(attempt, node, scope):
-        reads = sorted({read[:2] for read in definitions.template_reads(earlier, whole)})
-        values = [_value_of(read, attempt, scope) for read in reads if read[0] in ("inputs", "env", "run", "index")]
-        given = attempt.recorder.masker.format_1.mask([values, dict(scope.env), _folder_of(attempt, scope)])
-        if fingerprint == digest(scope.upstream_version, _definition(definitions, earlier, whole), given):
-            return True
-    return False
+    ways = _as_earlier_defined(attempt, node, scope, attempt.history.attempts)
+    return any(
+        fingerprint == _fingerprint(attempt, definitions, earlier, scope, whole) for definitions, earlier in ways
+    )
+
+
+def recovery_version(attempt: AttemptContext, node: GraphNode, scope: Scope, key: str, message: str) -> str | None:
+    """What the nodes of its `then: recover` branch rest on, if an attempt of format 1 has begun that branch."""
+    began_in = attempt.history.recovered_in_format_1.get(key)
+    if began_in is None:
+        return None
+    for definitions, earlier in _as_earlier_defined(attempt, node, scope, [began_in]):
+        if began_in.version.startswith(("0.1.", "0.2.")):
+            cause = attempt.recorder.masker.format_1.mask(message)
+            return digest(_fingerprint(attempt, definitions, earlier, scope, whole=False), cause)
+        saw = _saw(attempt, definitions, earlier, scope, whole=False)
+        return digest(digest(sorted(saw.items())), attempt.premises.of_value(message))
+    return None
 
 
 def is_same_act(fingerprint: str, attempt: AttemptContext, node: GraphNode, scope: Scope) -> bool:
@@ -83,18 +95,28 @@ class _DefinitionsBeforeChecks(_Definitions):
 
 
 def _premises(attempt: AttemptContext, node: GraphNode, scope: Scope, whole: bool) -> Iterator[dict[str, str]]:
-    for definitions, earlier in _as_earlier_defined(attempt, node, scope):
-        yield attempt.premises.of(earlier, replace(scope, file=replace(scope.file, definitions=definitions)), whole)
+    for definitions, earlier in _as_earlier_defined(attempt, node, scope, attempt.history.attempts):
+        yield _saw(attempt, definitions, earlier, scope, whole)
+
+
+def _saw(
+    attempt: AttemptContext, definitions: Definitions, node: GraphNode, scope: Scope, whole: bool
+) -> dict[str, str]:
+    return attempt.premises.of(node, replace(scope, file=replace(scope.file, definitions=definitions)), whole)
+
+
+def _fingerprint(attempt: AttemptContext, definitions: Definitions, node: GraphNode, scope: Scope, whole: bool) -> str:
+    reads = sorted({read[:2] for read in definitions.template_reads(node, whole)})
+    values = [_value_of(read, attempt, scope) for read in reads if read[0] in ("inputs", "env", "run", "index")]
+    given = attempt.recorder.masker.format_1.mask([values, dict(scope.env), _folder_of(attempt, scope)])
+    return digest(scope.upstream_version, _definition(definitions, node, whole), given)
 
 
 def _as_earlier_defined(
-    attempt: AttemptContext, node: GraphNode, scope: Scope
+    attempt: AttemptContext, node: GraphNode, scope: Scope, among: Iterable[AttemptStarted]
 ) -> Iterator[tuple[Definitions, GraphNode]]:
-    """Each way in which an attempt of format 1 may have seen the node."""
-    if not attempt.history.has_format_1:
-        return
-    attempts = (each for each in attempt.history.attempts if each.format == 1)
-    for agent, model in dict.fromkeys((each.agent, each.model) for each in attempts):
+    """Each way in which one of those attempts may have seen the node, if it is of format 1."""
+    for agent, model in dict.fromkeys((each.agent, each.model) for each in among if each.format == 1):
         flags = replace(attempt.loaded.loading.flags, agent=agent, model=model)
         try:
             loaded = _file_with_flags(scope.file, flags)
