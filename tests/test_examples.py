@@ -109,6 +109,7 @@ class TestBacklog:
         [
             ("open('tracked.txt', 'w').write(str(call_number))", "grep original tracked.txt` exited with code 1"),
             ("open('new.txt', 'w').write(str(call_number))", "TODO.md lacks the line - [x] one"),
+            ("open('TODO.md', 'w').write(f'# {call_number}\\n- [x] one\\n')", "Lines were taken out of TODO.md"),
         ],
     )
     def test_it_does_not_take_the_agents_word(self, repo, work, cause):
@@ -189,6 +190,22 @@ def test_parallel_tasks(repo):
     assert not (repo.dir / "junit.xml").exists()
     assert sorted(repo.git("log", "--no-merges", "--format=%s").splitlines())[1:] == ["Add ant", "Add bee", "Add cat"]
     assert sorted(ran.nodes["review"]["runs"]) == ["review[0]#1", "review[1]#1", "review[1]#2", "review[2]#1"]
+
+
+def test_parallel_tasks_that_pass_only_one_by_one_get_another_round(repo):
+    script = """
+        if "Split this goal" in prompt:
+            answer(json.dumps([dict(title=f"Add {name}", details="") for name in ("ant", "bee")]))
+        elif "Review this change" in prompt:
+            answer(json.dumps(dict(approved=True, comments="")))
+        else:
+            while len(open(os.environ["SIDE"] + "/calls").readlines()) < 3: time.sleep(0.01)
+            open(prompt.split("Add ")[1].split()[0] + ".port", "w").write("81\\n" if "it failed" in prompt else "80\\n")
+            answer("Done.")
+    """
+    fake_claude(repo, script)
+    run(repo, "parallel-tasks", "goal=Add animals.", 'test=test -z "$(sort *.port | uniq -d)"').exits(0)
+    assert sorted(file.read_text() for file in repo.dir.glob("*.port")) == ["80\n", "81\n"]
 
 
 def test_container(repo, engine):

@@ -36,8 +36,13 @@ nodes:
               Begin your answer with a commit subject for the whole change, on a line of its own.
             check: eval "$TEST"
         check:
-          env: {TICKED: "{{ nodes.next.output | trim | replace('[ ]', '[x]', 1) }}"}
-          run: grep -qiF -e "$TICKED" -- "$BACKLOG" || { echo "$BACKLOG lacks the line $TICKED" >&2; exit 1; }
+          env:
+            TICKED: "{{ nodes.next.output | trim | replace('[ ]', '[x]', 1) }}"
+            BASE: "{{ worktree.base }}"
+          run: |
+            grep -qiF -e "$TICKED" -- "$BACKLOG" || { echo "$BACKLOG lacks the line $TICKED" >&2; exit 1; }
+            read -r added removed _ < <(git diff --numstat "$BASE" -- "$BACKLOG")
+            test "$added" -ge "$removed" || { echo "Lines were taken out of $BACKLOG." >&2; exit 1; }
       left:
         idempotent: true
         run: grep -c -E "$OPEN_TASK" -- "$BACKLOG" || test $? = 1

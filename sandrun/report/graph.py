@@ -30,6 +30,7 @@ def _traits(node: GraphNode) -> list[str]:
         repeat and f"up to {rounds} until {node.loop_goal}",
         node.used and _check(node.body),
         spec.kind != "check" and _check(node),
+        _protection(spec),
     ]
     return [one_line(trait, 100) for trait in traits if trait]
 
@@ -41,6 +42,12 @@ def _check(node: GraphNode) -> str:
     return f"check `{one_line(first, 80)}{' ...' if others else ''}`"
 
 
+def _protection(spec: BaseNode) -> str:
+    if isinstance(spec.protect, list):
+        return one_line(f"protects {', '.join(spec.protect)}", 100)
+    return "protects the tests" if spec.protect else ""
+
+
 def _isolation(spec: BaseNode) -> list[str]:
     worktree = ["merged worktree" if spec.worktree.merge else "worktree"] if spec.worktree else []
     return worktree + ([] if spec.sandbox is None else ["sandbox" if spec.sandbox else "no sandbox"])
@@ -48,7 +55,7 @@ def _isolation(spec: BaseNode) -> list[str]:
 
 def as_tree(loaded: LoadedWorkflow) -> Iterator[str]:
     root = loaded.graph.root
-    traits = "; ".join(filter(None, [*_isolation(root.spec), _check(root)]))
+    traits = "; ".join(filter(None, [*_isolation(root.spec), _check(root), _protection(root.spec)]))
     yield "  ".join(filter(None, [one_line(loaded.name), traits]))
     yield from _tree(loaded.graph.root.blocks, "")
 

@@ -43,6 +43,12 @@ class TestBeforeARun:
             "├─ use  uses used.yaml; check `echo of-file`; check `echo of-use`",
         ]
 
+    def test_graph_and_dry_run_name_what_is_protected(self, repo):
+        repo.write("flow.yaml", {"protect": True, "nodes": {"fix": {**EDIT, "protect": ["tests", "*.lock"]}}})
+        first, second = repo.sandrun("graph", "flow.yaml").exits(0).out.splitlines()
+        assert first == "flow  protects the tests" and second.endswith("; protects tests, *.lock")
+        assert 'protect   ["tests", "*.lock"]' in repo.sandrun("run", "flow.yaml", "--dry-run").exits(0).out
+
     def test_mermaid_puts_the_workflows_check_before_its_finally(self, every_form):
         chart = every_form.sandrun("graph", "flow.yaml", "--mermaid").exits(0).out
         use, check = re.search(r'subgraph (\w+)\["use:', chart)[1], re.search(r'(\w+)\["check .*of-workflow', chart)[1]
@@ -218,7 +224,9 @@ class TestBriefing:
         repo.commit()
         ran = repo.run({"defaults": {"agent": "claude"}, **workflow}, **options).exits(0)
         allowed = re.findall(r"--allowedTools=Bash\((.*?) \*\)", " ".join(calls(repo)[0]["argv"]))
-        return ran.nodes["edit"]["output"].strip(), [re.sub(r".*/check-\w+/run", "SCRIPT", each) for each in allowed]
+        return "".join(ran.nodes["edit"]["output"]).strip(), [
+            re.sub(r".*/check-\w+/run", "SCRIPT", each) for each in allowed
+        ]
 
     @pytest.mark.parametrize(
         ("keys", "printed", "allowed"),
@@ -236,8 +244,15 @@ class TestBriefing:
         assert self.run(repo, {"nodes": {"edit": {"prompt": "Go.", **keys}}}) == (printed, allowed)
 
     def test_each_check_has_its_own_folder(self, repo):
-        repo.write("used.yaml", {"nodes": {"edit": {"agent": "claude", "prompt": "Go.", "cwd": "sub"}}})
-        nodes = {"edit": {"uses": "used.yaml", "check": "basename $PWD"}}
+        edit = {"agent": "claude", "prompt": "Go.", "cwd": "sub", "repeat": {"max": "{{ inputs.n }}", "until": "true"}}
+        repo.write("used.yaml", {"inputs": {"n": {}}, "nodes": {"edit": edit}})
+        check = {"run": "echo $ITEM $(basename $PWD)", "env": {"ITEM": "{{ item }}"}}
+        nodes = {"edit": {"uses": "used.yaml", "for_each": [7], "with": {"n": "{{ item }}"}, "check": check}}
+        assert self.run(repo, {"nodes": nodes}) == ("7 work", ["SCRIPT"])
+
+    def test_a_check_in_an_error_branch_is_not_in_the_failed_nodes_folder(self, repo):
+        branch = {"edit": {"prompt": "Go."}, "test": {"check": "basename $PWD"}}
+        nodes = {"build": {"run": "false", "cwd": "sub", "on_error": {"branch": branch, "then": "recover"}}}
         assert self.run(repo, {"nodes": nodes}) == ("work", ["SCRIPT"])
 
     def test_a_later_check_is_tried_in_the_agents_worktree(self, repo):

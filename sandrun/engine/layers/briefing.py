@@ -11,7 +11,6 @@ from pathlib import Path
 
 from sandrun.engine.scope import Scope
 from sandrun.errors import TemplateError
-from sandrun.git.layout import repository_of
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.agent.spec import AgentNode, provider_named
 from sandrun.nodes.command import RunNode
@@ -120,16 +119,25 @@ class Briefer:
         for group in self.scope.groups:
             if group.node is holder:
                 return group.scope
-            if group.node is holder.body and group.scope.file.caller:
+            if holder.used and group.node.parent is holder and group.scope.file.caller:
                 return group.scope.file.caller
-        assert holder.parent
-        return self.own_scope(holder, self._scope_inside(holder.parent))
+        return self.own_scope(holder, self._scope_around(holder))
+
+    def _scope_around(self, node: GraphNode) -> Scope:
+        """An error branch runs beside the node that failed, not inside it."""
+        assert node.parent
+        if node.section == "branch":
+            return self._scope_around(node.parent)
+        return self._scope_inside(node.parent)
 
     def _in_own_tree(self, scope: Scope) -> Path:
         """The folder of `scope`. A check outside the agent's worktree is to be tried on the files inside it."""
-        own_tree, tree = self.scope.worktree_folder, repository_of(scope.cwd)
-        if own_tree and tree and own_tree != scope.worktree_folder and scope.cwd.is_relative_to(tree):
-            return own_tree / scope.cwd.relative_to(tree)
+        worktree = self.scope.worktree
+        if worktree is None or worktree.folder == scope.worktree_folder:
+            return scope.cwd
+        outer_tree = scope.worktree_folder or worktree.repository
+        if scope.cwd.is_relative_to(outer_tree):
+            return worktree.folder / scope.cwd.relative_to(outer_tree)
         return scope.cwd
 
 

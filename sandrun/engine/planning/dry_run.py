@@ -110,6 +110,7 @@ def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[P
         "for_each": None if spec.for_each is None else as_text(spec.for_each),
         "label": spec.item_label,
         "repeat": spec.repeat and f"at most {rounds}, until {node.loop_goal}",
+        "protect": None if spec.protect is None else as_text(spec.protect),
         "on_error": spec.strategy or ("branch, then stop" if spec.rescue else None),
         "worktree": worktree and ("" if spec.worktree else "the workflow's: ") + _settings_of(worktree),
         "sandbox": node.sandbox and _settings_of(node.sandbox),
