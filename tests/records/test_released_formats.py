@@ -10,7 +10,7 @@ import pytest
 
 from sandrun.events import FORMAT
 from tests.support.agents import fake_claude
-from tests.support.moving import move, publish
+from tests.support.moving import elsewhere, export, move, publish
 from tests.support.project import FIXTURES
 
 RECORDS = FIXTURES / "records"
@@ -239,6 +239,12 @@ def test_an_edited_prompt_in_it_runs_again(project, fixture):
     assert "second review a" in project.marks and "edit" not in project.marks
 
 
+def test_echo_and_a_real_agent_do_not_stand_for_each_other_in_it(project):
+    restore(project, "0.2-failed")
+    assert "idempotent" in project.resume("--agent", "echo").exits(2).err
+    assert not project.resume("--agent", "echo", "--force").exits(1).nodes["edit"]["reused"]
+
+
 def test_an_answer_that_was_left_for_it_holds_only_for_the_same_files(project):
     restore(project, "0.3-waiting")
     project.write("new.txt", "mine\n")
@@ -284,3 +290,17 @@ def test_a_released_record_moves_and_resumes_with_its_work(project, fixture):
     for file in (RECORDS / fixture).glob("*.yaml"):
         shutil.copy(file, other.dir)
     assert finish(other) == LEFT_TO_DO[fixture]
+
+
+@pytest.mark.slow
+def test_a_released_record_is_replaced_by_its_later_state_from_elsewhere(project):
+    restore(project, "0.3-failed")
+    publish(project)
+    other = elsewhere(project)
+    shutil.copy(project.dir / "used.yaml", other.dir)
+    other.sandrun("import", export(project)).exits(0)
+    other.write("new.txt", "mine\n")
+    other.resume("--accept-changes").exits(1)
+    project.sandrun("import", export(other)).exits(0)
+    assert finish(project) == ["last"]
+    assert project.shell("cat new.txt .env").out == "mine\nPASSWORD=dummyHidden1\n"

@@ -123,8 +123,14 @@ def _as_earlier_defined(
         except WorkflowError:  # The workflow has changed so that those flags no longer suit it.
             continue
         earlier = _counterparts(scope.file.loaded, loaded).get(node, node)
-        for definitions in _definitions(attempt.loaded):
-            yield definitions, earlier
+        if _echoing(earlier) == _echoing(node):
+            for definitions in _definitions(attempt.loaded):
+                yield definitions, earlier
+
+
+def _echoing(node: GraphNode) -> list[str]:
+    """Any agent's work counts for another's, but `echo` only stands in for one."""
+    return [each.id for each in node.walk() if each.spec.provider == "echo"]
 
 
 def _file_with_flags(file: FileScope, flags: Overrides) -> LoadedWorkflow:
