@@ -27,6 +27,8 @@ Role = Literal["node", "item", "round", "work"]
 """`work` is what a node does inside its worktree, before the commit."""
 CredentialKind = Literal["login", "api_key", "cloud"]
 """A subscription's login, a key that is billed by use, or an account with a cloud such as Bedrock."""
+ItemState = Literal["open", "waiting", "done", "parked", "skipped"]
+"""What is remembered of an item of a backlog."""
 Section = Literal["nodes", "check", "finally", "branch"]
 
 
@@ -147,6 +149,8 @@ class Worktree:
     is_named: bool = False
     """By the workflow's author, so sandrun never deletes the branch."""
     is_sandboxed: bool = False
+    has_new_branch: bool = False
+    """Whether sandrun made the branch, which then holds nothing but what was done in the worktree."""
 
 
 @keyword_dataclass
@@ -229,6 +233,22 @@ class LoopSized(NodeEvent, on_disk="loop_sized"):
     """How many items it has, or how many rounds it may take."""
 
     size: int
+
+
+@keyword_dataclass
+class BacklogRead(NodeEvent, on_disk="backlog_read"):
+    passed_over: Safe[dict[str, int]]
+    """How many items of its list are `done` or `skipped` already."""
+
+
+@keyword_dataclass
+class ItemNoted(NodeEvent, on_disk="item_noted"):
+    """How an item of a backlog stands now. One that is `held` is left to another run."""
+
+    state: Safe[str]
+    note: str = ""
+    branch: Safe[str | None] = None
+    commit: Safe[str | None] = None
 
 
 @keyword_dataclass
@@ -403,6 +423,19 @@ class WorktreeOpened(Event, on_disk="worktree_opened"):
     @property
     def name(self) -> str | None:
         return self.path and with_labels(self.path, self.labels)
+
+
+@keyword_dataclass
+class WorktreeTakenOver(Event, on_disk="worktree_taken_over"):
+    """What another run has left in a worktree that this one goes on in."""
+
+    folder: Safe[str]
+    run_id: Safe[str]
+    changes: tuple[FileChange, ...]
+    """Those of its agents. They count as the next agent's own, so that nothing lands unjudged."""
+    by_products: dict[str, str | None]
+    reused_work: Safe[str | None] = None
+    """The key of the work whose first call is the other run's last. That round counts against no `max`."""
 
 
 @keyword_dataclass

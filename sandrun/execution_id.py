@@ -3,6 +3,8 @@
 On disk it is text, in two forms. The `path` is for people: `test[0]#2` is round 2 of the first item. The `key` names
 an item by its value instead, and so means the same work in every attempt: `test[5c1b8a88e0f3a9c7.1]@#2`.
 Its `name` is only ever shown: the path with each item's label, as in `test[0: login]#2`.
+
+An item of a backlog is named in all three by the key that `once_per` gives it: `fix[14]`, `fix[=14]`, `fix[14: login]`.
 """
 
 import re
@@ -13,17 +15,40 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from sandrun.light_dataclasses import value_dataclass
+from sandrun.text import to_bytes
 
 _STEP = r"\[([^\]]*)\]|#(\d+)|@"
+_BY_KEY = "="
 
 
 @value_dataclass
 class Item:
     name: str
-    """A digest of its value, and which of the equal values it is."""
+    """A digest of its value, and which of the equal values it is. Or its key in a backlog, after `=`."""
     index: int = field(default=0, compare=False)
     label: str = field(default="", compare=False)
     """What people call it: one short line, with no secret."""
+
+    @staticmethod
+    def with_key(key: str, index: int, label: str) -> "Item":
+        return Item(_BY_KEY + key, index, label)
+
+    @property
+    def key(self) -> str | None:
+        """Its key in a backlog, as `spell_key` gives it."""
+        return self.name[1:] if self.name.startswith(_BY_KEY) else None
+
+
+def spell_key(text: str) -> str:
+    """Any text as a key that can stand between brackets. What would be misread there is written as in a URL."""
+
+    def escaped(characters: str) -> str:
+        return "".join(f"%{byte:02X}" for byte in to_bytes(characters))
+
+    spelled = re.sub(r"[\[\]]|%(?=[0-9A-F]{2})|(?<=:) |\A | \Z", lambda match: escaped(match[0]), text)
+    if spelled.isprintable():
+        return spelled
+    return "".join(each if each.isprintable() else escaped(each) for each in spelled)
 
 
 class Round(NamedTuple):
@@ -58,7 +83,7 @@ class ExecutionId:
 
     @cached_property
     def path(self) -> str:
-        return self.node + "".join(map(_spelled, self.steps)).replace("@", "")
+        return self.node + "".join(_spelled(each) for each in self.steps if not isinstance(each, InWorktree))
 
     @property
     def items(self) -> tuple[Item, ...]:
@@ -101,7 +126,12 @@ def with_labels(path: str, labels: Sequence[str]) -> str:
 
 def without_labels(name: str) -> str:
     """The path, so that a name can be copied from the screen into a command."""
-    return re.sub(r"(?<=\[)(\d+): [^\]]*", r"\1", name)
+    return re.sub(r": [^\[\]]*(?=\])", "", name)
+
+
+def without_worktrees(key: str) -> str:
+    """The key that a node shares with the work in its worktree. An `@` between brackets belongs to an item's key."""
+    return re.sub(r"@(?![^\[]*\])", "", key) if "@" in key else key
 
 
 def short_name(path: str, labels: Sequence[str] = (), is_pass: bool = False) -> str:
@@ -115,4 +145,6 @@ def short_name(path: str, labels: Sequence[str] = (), is_pass: bool = False) -> 
 
 
 def _spelled(step: Step) -> str:
-    return f"[{step.index}]" if isinstance(step, Item) else f"#{step.number}" if isinstance(step, Round) else "@"
+    if isinstance(step, Item):
+        return f"[{step.key or step.index}]"
+    return f"#{step.number}" if isinstance(step, Round) else "@"

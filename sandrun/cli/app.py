@@ -25,7 +25,7 @@ _VERSION = f"sandrun {__version__}"
 _COMMANDS = (
     *("init", "run", "resume", "retry", "wait", "answer", "stop", "attach"),
     *("validate", "test", "graph", "schema", "doctor"),
-    *("runs", "show", "logs", "report", "stats", "export", "import", "clean"),
+    *("runs", "items", "show", "logs", "report", "stats", "export", "import", "clean"),
 )
 
 

@@ -1,14 +1,17 @@
 import time
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from sandrun.cli.flags import duration_option
+from sandrun.errors import UsageError
 from sandrun.report.terminal import put_text
 from sandrun.text import plural, some
 
 
 def clean(
+    run: Annotated[str | None, Argument(metavar="[RUN]", help="Give up only this run's worktrees.")] = None,
+    force: Annotated[bool, Option("--force", help="With RUN, also those whose work would be lost.")] = False,
     older_than: Annotated[
         float | None, duration_option("--older-than", "Runs untouched for this long, as in 30d.")
     ] = None,
@@ -21,9 +24,41 @@ def clean(
     A run takes with it the files that were kept from its worktrees, and a built image that no other run used.
 
     \b
-    Example:
+    Examples:
       sandrun clean --older-than 30d --dry-run
+      sandrun clean last --force
     """
+    if run is None and force:
+        raise UsageError("--force gives up one run's work; name the run, as in `sandrun clean last --force`")
+    if run is None:
+        _clean_all(older_than, keep, dry_run)
+    elif older_than is None and keep is None:
+        _give_up(run, force, dry_run)
+    else:
+        raise UsageError("name a run, or choose runs with --older-than and --keep, but not both")
+
+
+def _give_up(run: str, force: bool, dry_run: bool) -> None:
+    from sandrun.maintenance.clean import clean_worktrees
+    from sandrun.records.stop_requests import is_attended
+    from sandrun.records.store import Store
+    from sandrun.records.worktrees import owner_of
+    from sandrun.report.clean import put_cleaned, put_kept_files
+
+    folder = Store().find(run, only_nearby=True)
+    if folder.is_live() or is_attended(folder):
+        raise UsageError(f"run {folder.id} is still running; end it first, with `sandrun stop {folder.id}`")
+    if folder.is_waiting() and not force:
+        raise UsageError(f"run {folder.id} waits for an answer; pass --force to give up its worktrees all the same")
+    cleaned = clean_worktrees([folder], dry_run, "work" if force else "folders")
+    verb = "Would remove" if dry_run else "Removed"
+    put_cleaned(cleaned, verb)
+    put_kept_files(cleaned, (), verb)
+    if not force and any(each.folder and owner_of(each.folder) == folder.id for each in cleaned.kept):
+        put_text(f"To give that work up too: sandrun clean {folder.id} --force")
+
+
+def _clean_all(older_than: float | None, keep: int | None, dry_run: bool) -> None:
     from sandrun.logins.keeping import COPIES_FOLDER, recover_copies
     from sandrun.maintenance.clean import clean_worktrees
     from sandrun.maintenance.containers import remove_containers, remove_images

@@ -39,6 +39,7 @@ from sandrun.events import (
     RunStatus,
     Stored,
 )
+from sandrun.execution_id import ExecutionId, without_labels
 from sandrun.git.calls import Git
 from sandrun.git.snapshots import Snapshots
 from sandrun.git.stand_ins import FileSorter
@@ -54,6 +55,7 @@ from sandrun.sandbox.confinement import ConfinedGit, Confinement
 
 if TYPE_CHECKING:
     from sandrun.engine.resuming.plan import ResumePlan
+    from sandrun.records.memory import Memory
 
 
 class AttemptRunner:
@@ -89,7 +91,18 @@ class AttemptRunner:
         images_home = images_home or preparation.store.home
         self.backends = Backends(spawner, images_home, preparation.folder.id, self.containers, self._tell)
         self.cleanup.push_async_callback(self.backends.stop)
+        self.memory = self._open_memory()
         spawner.warn = self._warn
+
+    def _open_memory(self) -> "Memory | None":
+        plan = self.plan
+        if not any(node.spec.once_per for node in plan.loaded.graph.root.walk()):
+            return None
+        from sandrun.records.memory import Memory
+
+        memory = self.held.enter_context(closing(Memory(plan.store, plan.loaded.path, plan.directory)))
+        memory.verify()
+        return memory
 
     async def plan_resume(self, is_shown: bool = False) -> "ResumePlan":
         from sandrun.engine.resuming.plan import plan_resume  # A first attempt needs none of `resume`.
@@ -202,7 +215,10 @@ class AttemptRunner:
             ports=self.cleanup.enter_context(closing(Ports(plan.store.home / "ports"))),
             began_at=self.state.created.time,
             run_node=run_node,
+            memory=self.memory,
         )
+        if self.request.from_node:
+            attempt.from_execution = ExecutionId.parse(without_labels(self.request.from_node))
         if self.rehearsal:
             attempt.branches, attempt.changed_trees = self.rehearsal.branches, self.rehearsal.changed_trees
         return attempt

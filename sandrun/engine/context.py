@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from sandrun.engine.budget import Ledger
 from sandrun.engine.ports import Ports
@@ -36,6 +36,9 @@ from sandrun.sandbox.confinement import Confinement
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Lazy, Namespace
+
+if TYPE_CHECKING:
+    from sandrun.records.memory import Memory
 
 
 @light_dataclass
@@ -78,6 +81,10 @@ class AttemptContext:
     """It is held here to spare an import cycle: a group runs nodes, and a node may be a group."""
     stub_for: Callable[[ExecutionId, LeafNode, PrepareContext], Action | None] = lambda *_: None
     """Under `sandrun test`, what a leaf does in place of its work."""
+    memory: "Memory | None" = None
+    """None if the workflow has no `once_per`."""
+    from_execution: ExecutionId | None = None
+    """What `--from` names, parsed from its path."""
     is_rehearsal: bool = False
     """Only finding out what would be reused."""
     first_failure: Failure | None = None
@@ -98,6 +105,8 @@ class AttemptContext:
     repository_checks: set[tuple[str, str]] = field(default_factory=set)
     branch_users: dict[tuple[str, str, GraphNode], str] = field(default_factory=dict)
     """For each branch and node, the path of the item that took it."""
+    takeover_locks: dict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
+    """By the run whose worktree is being taken over."""
     waiters: dict[str, deque[asyncio.Event]] = field(default_factory=lambda: defaultdict(deque))
     """By provider, the calls that wait for `limits`. Each is told when it is the first."""
     probes: dict[tuple[Path, bytes], asyncio.Event] = field(default_factory=dict)
@@ -113,6 +122,7 @@ class AttemptContext:
         for tree, past in self.history.trees.items():
             self.tree_use[tree].by_products |= past.by_products
             self.tree_use[tree].left_by_nodes |= past.left_by_nodes
+            self.tree_use[tree].inherited_changes = past.inherited_changes
         self.premises = Premises(Digests(self.recorder.masker, folder.id, roles), self.recorder, self.number)
 
     def note_failure(self, failure: Failure) -> None:

@@ -36,15 +36,27 @@ async def run_node(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Re
         if not _is_wanted(execution):
             execution.result.status = "skipped"
         elif not _restore(execution):
-            await (_run_guarded(execution) if spec.for_each is None else _run_items(FanOut(execution, item_kind)))
+            await _run_wanted(execution, item_kind)
     return execution.result
 
 
+async def _run_wanted(execution: NodeExecution, item_kind: str) -> None:
+    spec = execution.node.spec
+    if spec.once_per:
+        from sandrun.engine.backlog.working import Backlog
+
+        await Backlog(execution, item_kind, _restore, _run_guarded).run()
+    elif spec.for_each is not None:
+        await _run_items(FanOut(execution, item_kind))
+    else:
+        await _run_guarded(execution)
+
+
 def _restore(execution: NodeExecution) -> bool:
-    is_restored = execution.restore()
-    if is_restored:
+    if execution.restore():
         owe_recorded_checks(execution)
-    return is_restored
+        return True
+    return execution.scope.turn is not None and execution.scope.turn.restore_step(execution)
 
 
 def _is_wanted(execution: NodeExecution) -> bool:
@@ -59,7 +71,7 @@ def _is_wanted(execution: NodeExecution) -> bool:
 async def _run_items(fan_out: FanOut) -> None:
     async def take_items(failure_scope: FailureScope) -> None:
         for item in fan_out.remaining(failure_scope):
-            async with fan_out.turns.take(item):
+            async with fan_out.tree_locks.take(item):
                 if not siblings.stopped:
                     with item.recording():
                         if not _restore(item):
@@ -123,7 +135,7 @@ async def _run_once(execution: NodeExecution, scope: Scope) -> None:
 
 async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> None:
     attempt, node = execution.attempt, execution.node
-    if not execution.restore_work():
+    if not (execution.restore_work() or _restore_inherited_call(execution, scope)):
         await settle_before(execution, scope)
         await run_leaf(execution, spec, scope)
     is_editing_agent = spec.calls_agent and spec.may_edit
@@ -137,3 +149,11 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
             await run_check(attempt, node.check, replace(inside, upstream_version=execution.result.version))
     if node.id in attempt.definitions.implied_checks:
         owe_as_check(attempt, node, scope, execution.result)
+
+
+def _restore_inherited_call(execution: NodeExecution, scope: Scope) -> bool:
+    if not (scope.turn and execution.node.spec.worktree):
+        return False
+    from sandrun.engine.layers.taking_over import reuse_inherited_call
+
+    return reuse_inherited_call(execution, scope)

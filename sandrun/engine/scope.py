@@ -21,6 +21,7 @@ from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Namespace
 
 if TYPE_CHECKING:
+    from sandrun.engine.backlog.turn import Turn
     from sandrun.engine.layers.agent_calls import AgentCalls
     from sandrun.engine.tree_use import OwedCheck
 
@@ -101,6 +102,8 @@ class Scope:
     loop_names: Mapping[str, Any] = field(default_factory=dict)
     last_round: Mapping[str, Result] | None = None
     steps: tuple[Step, ...] = ()
+    turn: "Turn | None" = None
+    """That of the nearest backlog's item around it."""
     stopwatches: tuple[Stopwatch, ...] = ()
     waiting_groups: list[tuple[GraphNode, "Scope"]] = field(default_factory=list)
     """Those inside the nearest group, innermost first. If that fails, it runs their `finally` too."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import field
 
 from sandrun.engine.scope import Scope
-from sandrun.events import FileChange, Snapshot
+from sandrun.events import FileChange, NodeFinished, Snapshot
 from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.workflow.graph import GraphNode
 
@@ -30,6 +30,10 @@ class TreeUse:
     """The content that the run's own nodes last gave each file."""
     users_files: dict[str, FileChange] = field(default_factory=dict)
     """The user's uncommitted changes to the files that an agent has changed since, while they are still in there."""
+    inherited_changes: tuple[FileChange, ...] = ()
+    """What another run's agents left in a worktree that was taken over, until an agent here has made them its own."""
+    inherited_call: NodeFinished | None = None
+    """The last of those agents' calls, if it is to stand for the first one here."""
     has_had_an_agent: bool = False
     is_unreadable: bool = False
 

@@ -46,10 +46,14 @@ class Recorder:
         try:
             yield
         except OSError as error:
-            if self.failure is None:
-                message = f"the run's record in {self.folder.path} cannot be written: {error.strerror}"
-                self.failure = RecordError(message, hint="what it held is intact; make room, then resume")
-                self.on_failure(self.failure)
+            message = f"the run's record in {self.folder.path} cannot be written: {error.strerror}"
+            self.fail(RecordError(message, hint="what it held is intact; make room, then resume"))
+
+    def fail(self, failure: RecordError) -> None:
+        """Stops the run, as what it does from here on would be forgotten."""
+        if self.failure is None:
+            self.failure = failure
+            self.on_failure(failure)
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Notice) and (labels := self.labels.get(event.path)):
@@ -70,7 +74,8 @@ class Recorder:
 
     def new_folder(self, name: str) -> str:
         """A folder for one execution, relative to the run's."""
-        relative = f"{self._attempt}/{next(self._serials):03}-{name[:100].replace('/', '.')}"
+        start = name.encode()[:200].decode(errors="ignore")[:100]
+        relative = f"{self._attempt}/{next(self._serials):03}-{start.replace('/', '.')}"
         with self.writing():
             try:
                 os.mkdir(f"{self.folder.path}/{relative}", PRIVATE_FOLDER)

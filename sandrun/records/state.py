@@ -28,8 +28,9 @@ from sandrun.events import (
     UsageReported,
     WorkRescued,
 )
-from sandrun.execution_id import with_labels
+from sandrun.execution_id import with_labels, without_worktrees
 from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
+from sandrun.records.items import ItemRows
 from sandrun.records.worktrees import WorktreeRecords
 
 ROWS_IN_A_SUMMARY = 8
@@ -87,8 +88,8 @@ class NodeState:
 
 
 class Attempt:
-    def __init__(self, started: AttemptStarted) -> None:
-        self.started = started
+    def __init__(self, started: AttemptStarted, items: ItemRows) -> None:
+        self.started, self.items = started, items
         self.finished: AttemptFinished | None = None
         self.executions: dict[str, ExecutionRecord] = {}
         self.notices: list[Notice] = []
@@ -145,10 +146,10 @@ class Attempt:
 
     def execution(self, event: NodeEvent) -> ExecutionRecord:
         if (record := self.executions.get(event.path)) is None:
-            record = ExecutionRecord(event.node, event.path, event.key.replace("@", ""), event.labels)
+            record = ExecutionRecord(event.node, event.path, without_worktrees(event.key), event.labels)
             self.executions[event.path] = record
         if isinstance(event, NodeStarted | NodeFinished) and event.parent:
-            parent = event.parent.replace("@", "")
+            parent = without_worktrees(event.parent)
             record.parent = record.parent if parent == record.key else parent
         return record
 
@@ -185,7 +186,7 @@ class Attempt:
                 return
         self.executions.pop(earlier.path, None)
         if call := self.usage.pop(earlier.path, None):
-            self.usage_by_key.pop(call.key.replace("@", ""), None)
+            self.usage_by_key.pop(without_worktrees(call.key), None)
             self.forgotten_usage[call.node] += call.usage
 
     def by_node(self) -> dict[str, list[ExecutionRecord]]:
@@ -205,7 +206,7 @@ class RunState:
     def __init__(self, created: RunCreated) -> None:
         self.created = created
         self.attempts: list[Attempt] = []
-        self.worktrees = WorktreeRecords()
+        self.worktrees = WorktreeRecords(created.run_id)
         self.clis: dict[str | None, CliIdentified] = {}
         """By the log folder of each call, which a reused node keeps."""
         self.weakened_tests: dict[str, TestsWeakened] = {}
@@ -219,14 +220,18 @@ class RunState:
         self.is_torn = False
         self.is_for_summary = False
         """Then it does not grow with the rounds and items that go by."""
+        self._usage_of_items: dict[str, Usage] = {}
 
     def apply(self, event: Event) -> None:
         if isinstance(event, AttemptStarted):
-            self.attempts.append(Attempt(event))
+            if self.attempts:
+                self.attempts[-1].items.count_cut_off_calls()
+            self.attempts.append(Attempt(event, ItemRows(event.nodes, self._usage_of_items, self.is_for_summary)))
         if not self.attempts:
             return
         attempt = self.attempts[-1]
         attempt.last_heard = max(attempt.last_heard, event.time)
+        attempt.items.apply(event)
         if isinstance(event, NodeFinished) and event.tree and event.section != "check" and not event.reused:
             self._note_changes(event)
         match event:
@@ -361,7 +366,9 @@ def outcome(status: str, ended: NodeFinished | None) -> str:
     """What an execution is counted as."""
     if ended and ended.strategy:
         return "failed but handled"
-    return "reused" if ended and ended.reused else "not run" if status == "pending" else status
+    if ended and ended.reused and status != "failed":
+        return "reused"
+    return "not run" if status == "pending" else status
 
 
 def status_if_not_run(around: str | None) -> NodeStatus:

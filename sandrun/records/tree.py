@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import field
 
 from sandrun.events import Usage
-from sandrun.execution_id import short_name, with_labels
+from sandrun.execution_id import ExecutionId, short_name, with_labels
 from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.records.state import Attempt, ExecutionRecord, RunState, status_if_not_run
 
@@ -60,6 +60,13 @@ class Totals:
         return self.seconds.get(key), self.usage[key]
 
 
+def _place_in_list(item: ExecutionTree) -> int:
+    """A backlog's items, whose paths do not tell, stay in the order in which they were taken."""
+    if item.record and ExecutionId.parse(item.record.key).items[-1].key:
+        return 0
+    return int(item.path[item.path.rfind("[") + 1 : -1])
+
+
 def execution_tree(state: RunState, attempt: Attempt) -> ExecutionTree:
     """Its root is the run. Nodes that were not reached come after those that were."""
     totals, status = Totals(state), state.status_of(attempt)
@@ -89,7 +96,7 @@ def execution_tree(state: RunState, attempt: Attempt) -> ExecutionTree:
             tree.children.append(child)
             grow(child)
         if record and record.kind == "for_each":
-            tree.children.sort(key=lambda item: int(item.path[item.path.rfind("[") + 1 : -1]))
+            tree.children.sort(key=_place_in_list)
             tree.items_not_run = max(0, (record.size or 0) - len(tree.children))
         elif not record or (record.kind in ("group", "uses") and tree.status not in ("succeeded", "skipped")):
             reached = {child.node for child in tree.children}

@@ -8,6 +8,7 @@ from sandrun.events import Checkout, CheckoutNoted, Event, Worktree, WorktreeCom
 from sandrun.light_dataclasses import mutable_dataclass
 
 KEPT_SUFFIX = ".kept"
+OWNER_SUFFIX = ".owner"
 
 
 def kept_folder(worktree: Worktree) -> Path:
@@ -15,8 +16,30 @@ def kept_folder(worktree: Worktree) -> Path:
     return Path(worktree.folder + KEPT_SUFFIX)
 
 
+def owner_file(folder: str) -> Path:
+    """It names the run that has taken the worktree over."""
+    return Path(folder + OWNER_SUFFIX)
+
+
+def owner_of(folder: str) -> str:
+    """The id of the run that works in a worktree. It stays in the folder of the run that made it."""
+    try:
+        return os.readlink(owner_file(folder))
+    except OSError:
+        return Path(folder).parent.name
+
+
+def hand_over(folder: str, run_id: str) -> None:
+    """The owner is the text of a link, so that it is never half written."""
+    draft = Path(f"{folder}.{run_id}{OWNER_SUFFIX}")
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(run_id)
+    draft.replace(owner_file(folder))
+
+
 @mutable_dataclass
 class WorktreeRecord:
+    run_id: str
     opened: WorktreeOpened
     finished: WorktreeFinished | None = None
     commits: tuple[str, ...] = ()
@@ -35,13 +58,20 @@ class WorktreeRecord:
         return os.path.isdir(self.worktree.folder)
 
     @property
+    def new_owner(self) -> str | None:
+        """The run that has taken it over since."""
+        owner = owner_of(self.worktree.folder)
+        return owner if self.is_kept and owner != self.run_id else None
+
+    @property
     def kept_files(self) -> Path | None:
         folder = kept_folder(self.worktree)
         return folder if folder.is_dir() else None
 
 
 class WorktreeRecords:
-    def __init__(self) -> None:
+    def __init__(self, run_id: str) -> None:
+        self._run_id = run_id
         self.checkouts: dict[str, Checkout] = {}
         self.by_folder: dict[str, WorktreeRecord] = {}
         self.by_branch: dict[tuple[str, str], WorktreeRecord] = {}
@@ -54,7 +84,7 @@ class WorktreeRecords:
                 self.checkouts[event.checkout.repository] = event.checkout
             case WorktreeOpened(worktree=worktree):
                 earlier = self.by_folder.get(worktree.folder)
-                record = WorktreeRecord(event, commits=earlier.commits if earlier else ())
+                record = WorktreeRecord(self._run_id, event, commits=earlier.commits if earlier else ())
                 self.by_folder[worktree.folder] = record
                 self.by_branch[worktree.repository, worktree.branch] = record
                 self.folders_by_key[event.key].add(worktree.folder)

@@ -11,6 +11,7 @@ from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
 from sandrun.events import Usage
 from sandrun.report.inert import inert, one_line, with_guesses_masked
+from sandrun.report.items import describe_passed_over, item_table, worst_of
 from sandrun.report.questions import format_questions
 from sandrun.report.terminal import STDERR, say
 from sandrun.report.words import describe_blocked, describe_counts, describe_items, describe_usage, format_error
@@ -101,6 +102,7 @@ def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:
         yield f"Run {_code(result['run_id'])}, attempt {result['attempt']}{used}\n"
     if result.get("tally"):
         yield f"{_code(result['tally'], _MOST_CHARACTERS)}\n"
+    yield from _items(result)
     if error:
         yield _code_block(_two_ends(format_error(error, name=_name_of(error.node, result))))
     if status == "waiting":
@@ -120,6 +122,19 @@ def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:
             room = max(0, room - len(items))
         if len(nodes) > len(listed):
             yield f"\n{len(nodes) - len(listed):,} more nodes are in the record."
+
+
+def _items(result: dict[str, Any]) -> Iterator[str]:
+    shown = worst_of(result["items"], _MOST_ROWS)
+    if shown:
+        headings, rows = item_table(shown)
+        yield f"| {' | '.join(each.capitalize() for each in headings)} |\n{'|---' * len(headings)}|"
+        for row in rows:
+            yield f"| {' | '.join(cell and _code(cell).replace('|', '¦') for cell in row)} |"
+        yield ""
+    if len(shown) < len(result["items"]):
+        yield "More items are in the record.\n"
+    yield from (f"{_code(line)}\n" for line in describe_passed_over(result["passed_over"]))
 
 
 def _failed_items(node: dict[str, Any]) -> list[dict[str, Any]]:

@@ -16,9 +16,10 @@ from sandrun.records.counts import count_items, nodes_inside_items
 from sandrun.records.state import Attempt, ExecutionRecord, RunState
 from sandrun.records.tree import Totals
 from sandrun.records.worktrees import WorktreeRecord
+from sandrun.report.items import items_json
 from sandrun.report.questions import questions_json
 from sandrun.report.terminal import put, say
-from sandrun.report.words import describe_tally
+from sandrun.report.words import describe_tally, usage_json
 from sandrun.text import as_text, json_for_ci, some
 
 
@@ -76,8 +77,8 @@ def refusal_json(error: ErrorInfo, status: str = "refused") -> dict[str, Any]:
     """The result where there is no run to tell of."""
     empty = dict.fromkeys(("format", "run_id", "workflow", "status", "attempt", "output", "tally"))
     known = {"format": RESULT_FORMAT, "status": status, "error": asdict(error), "usage": usage_json(Usage())}
-    lists = ("worktrees", "changed_files", "changed_tests", "lost_work", "questions", "blocked")
-    return empty | known | {"nodes": {}} | {name: [] for name in lists}
+    lists = ("items", "worktrees", "changed_files", "changed_tests", "lost_work", "questions", "blocked")
+    return empty | known | {"passed_over": {}, "nodes": {}} | {name: [] for name in lists}
 
 
 def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full: bool = False) -> dict[str, Any]:
@@ -93,6 +94,8 @@ def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full:
         "error": asdict(finished.error) if finished and finished.error else None,
         "usage": usage_json(state.usage),
         "tally": attempt and describe_tally(state, attempt),
+        "items": items_json(state, attempt),
+        "passed_over": attempt.items.passed_over if attempt else {},
         "nodes": _nodes_json(state, attempt, folder, in_full) if attempt else {},
         "worktrees": list(map(_worktree_json, state.worktrees.by_folder.values())),
         "changed_files": state.changed_paths,
@@ -167,11 +170,3 @@ def _node_json(status: str, execution: ExecutionRecord | None, usage: Usage, fol
     if stored and stored.size > limits.VALUE_BYTES:
         entry |= {"output": None, "output_file": str(folder / stored.file)}
     return entry
-
-
-def usage_json(usage: Usage) -> dict[str, Any]:
-    counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "usd": usage.usd}
-    for name in ("usd_at_least", "notional_usd", "unreported_calls", "at_least"):
-        if value := getattr(usage, name):
-            counts[name] = value
-    return counts

@@ -7,6 +7,7 @@ from sandrun.durations import format_duration
 from sandrun.records.state import Attempt, RunState
 from sandrun.records.tree import execution_tree
 from sandrun.report.inert import one_line
+from sandrun.report.items import item_lines
 from sandrun.report.questions import format_waiting
 from sandrun.report.result import result_json
 from sandrun.report.show_node import output_text, put_execution
@@ -30,6 +31,8 @@ from sandrun.text import as_text
 def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: Path, in_full: bool) -> None:
     created, finished = state.created, attempt and attempt.finished
     put_text(f"Run {created.run_id} of {created.workflow}: {state.status_of(attempt) if attempt else state.status}")
+    if attempt and (items := item_lines(state, attempt, None if in_full else MOST_LISTED)):
+        put_text("".join(f"\n  {line}" for line in items) + "\n")
     history = ", ".join(f"{each.started.attempt} {state.status_of(each)}" for each in state.attempts)
     inputs = attempt.started.inputs if attempt else {}
     worktrees = sorted(state.worktrees.by_folder.values(), key=lambda each: not each.is_kept)

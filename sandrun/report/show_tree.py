@@ -6,6 +6,7 @@ from itertools import groupby
 
 from sandrun.durations import format_duration
 from sandrun.events import Usage
+from sandrun.execution_id import ExecutionId
 from sandrun.records.state import outcome
 from sandrun.records.tree import ExecutionTree
 from sandrun.report.tables import put_table
@@ -22,7 +23,7 @@ def put_tree(root: ExecutionTree, in_full: bool) -> bool:
     put_table(
         ["NODE", "STATUS", "TOOK", "TOKENS", "COST", "ERROR"], [row for _, row in rows], [lead for lead, _ in rows]
     )
-    return any(row[0].startswith("...") for _, row in rows)
+    return not in_full and len(rows) < sum(1 for _ in _rows_inside(root, None, in_full=True))
 
 
 def _rows_inside(tree: ExecutionTree, lead: str | None, in_full: bool) -> Iterator[tuple[str, list[str]]]:
@@ -37,7 +38,15 @@ def _rows_inside(tree: ExecutionTree, lead: str | None, in_full: bool) -> Iterat
             yield own, _sum_row(entry)
         else:
             yield own, _row(entry, tree)
-            yield from _rows_inside(entry, below, in_full)
+            if in_full or not _is_told_by_its_row(entry, tree):
+                yield from _rows_inside(entry, below, in_full)
+
+
+def _is_told_by_its_row(tree: ExecutionTree, parent: ExecutionTree) -> bool:
+    """The table above says what became of a backlog's item. Its rounds and checks would bury that."""
+    if tree.node != parent.node or tree.record is None or not tree.path.endswith("]"):
+        return False
+    return ExecutionId.parse(tree.record.key).items[-1].key is not None
 
 
 def _folded(tree: ExecutionTree) -> Iterator[ExecutionTree | list[ExecutionTree]]:

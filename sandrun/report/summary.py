@@ -1,8 +1,10 @@
 """What is said on stderr once a run has ended. Nothing in it is wrapped or boxed, so paths can be copied."""
 
 from sandrun.durations import format_duration
+from sandrun.records.items import ITEMS_IN_A_SUMMARY
 from sandrun.records.state import ROWS_IN_A_SUMMARY, RunState
 from sandrun.report.inert import one_line
+from sandrun.report.items import item_lines
 from sandrun.report.live.progress import STATUS_COLOURS, Verbosity
 from sandrun.report.questions import format_waiting, resume_command
 from sandrun.report.terminal import say
@@ -28,6 +30,8 @@ def say_summary(state: RunState, verbosity: Verbosity) -> None:
         tally = describe_tally(state, attempt)
         took = format_duration(attempt.finished.seconds)
         say(f"Run {state.created.run_id} {state.status} after {took}: {tally}", STATUS_COLOURS.get(state.status))
+        if items := item_lines(state, attempt, ITEMS_IN_A_SUMMARY):
+            say("".join(f"\n  {line}" for line in items) + "\n")
         changes = change_rows(state)
         if details := _handled_failures(state) + _blocked(state) + changes + _worktrees(state) + _usage(state):
             say(labelled(details))

@@ -9,9 +9,8 @@ from sandrun.durations import format_duration
 from sandrun.records.state import RunState
 from sandrun.records.stats import NodeStats
 from sandrun.report.inert import defusing, one_line
-from sandrun.report.result import usage_json
-from sandrun.report.terminal import Colour, coloured, put_styled
-from sandrun.report.words import describe_cost
+from sandrun.report.terminal import Colour, coloured, put_styled, uses_colour
+from sandrun.report.words import describe_cost, usage_json
 
 _LONGEST_CELL = 400
 _COLOURS: dict[str, Colour] = {
@@ -20,22 +19,43 @@ _COLOURS: dict[str, Colour] = {
     "crashed": "red",
     "interrupted": "yellow",
     "waiting": "yellow",
+    "parked": "red",
 }
 
 
 def put_table(headings: Sequence[str], rows: Iterable[Sequence[str]], leads: Sequence[str] = ()) -> None:
-    """No cell is folded, so each can be copied. `leads` indent the rows of a tree."""
-    from rich.cells import cell_len
+    put_styled(defusing(["".join(f"{line}\n" for line in table_lines(headings, rows, leads, is_coloured=True))]))
 
-    table = [list(headings), *([one_line(cell, _LONGEST_CELL) for cell in row] for row in rows)]
-    for row, lead in zip(table[1:], leads, strict=False):
-        row[0] = lead + row[0]
-    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
 
-    def padded(cell: str, width: int) -> str:
-        return coloured(cell, _COLOURS.get(cell), 1) + " " * (width - cell_len(cell))
+def table_lines(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], leads: Sequence[str] = (), is_coloured: bool = False
+) -> list[str]:
+    """No cell is folded, so each can be copied. `leads` indent the rows of a tree. Colour is for stdout."""
+    columns = [_plain(column) for column in zip(headings, *rows, strict=True)]
+    for number, lead in enumerate(leads, 1):
+        columns[0][number] = lead + columns[0][number]
+    padded = [_padded(column, is_coloured and uses_colour(1)) for column in columns]
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 
-    put_styled(defusing(["".join("  ".join(map(padded, row, widths)).rstrip() + "\n" for row in table)]))
+
+def _plain(column: Sequence[str]) -> list[str]:
+    """One look at a whole column is far quicker than one at each cell."""
+    if "".join(column).isprintable() and max(map(len, column)) <= _LONGEST_CELL:
+        return list(column)
+    return [one_line(cell, _LONGEST_CELL) for cell in column]
+
+
+def _padded(column: list[str], is_coloured: bool) -> list[str]:
+    if "".join(column).isascii():
+        widths = list(map(len, column))
+    else:
+        from rich.cells import cell_len
+
+        widths = list(map(cell_len, column))
+    if is_coloured:
+        column = [coloured(cell, _COLOURS.get(cell), 1) for cell in column]
+    widest = max(widths)
+    return [cell + " " * (widest - width) for cell, width in zip(column, widths, strict=True)]
 
 
 def local_time(seconds: float) -> str:

@@ -4,6 +4,7 @@ import textwrap
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from sandrun.durations import format_duration
 from sandrun.errors import CheckError, ErrorInfo
@@ -35,6 +36,14 @@ def describe_cost(usage: Usage, shared_by: int = 1) -> str:
         return "unknown" if usage.tokens or usage.at_least else ""
     cost = f"${usage.known_usd / shared_by:.4f}{notional_mark(usage.notional_usd, usage.known_usd)}"
     return f"at least {cost}" if usage.usd is None or usage.at_least else cost
+
+
+def usage_json(usage: Usage) -> dict[str, Any]:
+    counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "usd": usage.usd}
+    for name in ("usd_at_least", "notional_usd", "unreported_calls", "at_least"):
+        if value := getattr(usage, name):
+            counts[name] = value
+    return counts
 
 
 def notional_mark(notional_usd: float, usd: float) -> str:
@@ -121,6 +130,8 @@ def _first_lines(text: str) -> str:
 
 def _where_work_is(record: WorktreeRecord) -> str:
     worktree, finished = record.worktree, record.finished
+    if record.new_owner:
+        return f"run {record.new_owner} has taken over {worktree.folder}"
     if record.is_kept:
         return f"{worktree.folder} (branch {worktree.branch})"
     if finished is None:

@@ -178,6 +178,8 @@ class BaseNode(YamlModel):
     """A list, or an expression that gives one. The node runs once an `item`."""
     item_label: Text | None = Field(None, alias="label")
     """A template that names each item. By default it is the item's value, or its `title`, `name` or `id`."""
+    once_per: Text | None = None
+    """An expression that gives each item a key. An item that is done or parked is not taken again by any run."""
     max_parallel: Count | None = None
     """Items at once."""
     on_error: OnError = "stop"

@@ -33,7 +33,9 @@ class ReadChecker:
         try:
             reads = self.templates.reads(field.source)
         except ValueError as error:
-            if field.location[-1] in ("when", "until", "for_each"):
+            if field.location == ("once_per",):
+                fix = "write an expression such as `item.number`"
+            elif field.location[-1] in ("when", "until", "for_each"):
                 fix = "write an expression such as `nodes.a.success and not inputs.b`"
             else:
                 fix = "braces meant as text go between {% raw %} and {% endraw %}"

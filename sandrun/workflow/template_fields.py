@@ -25,7 +25,7 @@ def node_fields(spec: BaseNode, backups: Sequence[BaseNode]) -> Iterator[Templat
     if spec.when:
         yield TemplateField(("when",), as_template(spec.when), "before")
     yield from _fields("before", for_each=items_template(spec))
-    yield from _fields("setup", label=spec.item_label)
+    yield from _fields("setup", label=spec.item_label, once_per=spec.once_per and as_template(spec.once_per))
     yield from _fields("work", cwd=spec.cwd, env=spec.env, expect={"files": spec.expect and spec.expect.files})
     yield from _isolation_fields(spec)
     if spec.repeat and spec.repeat.until:

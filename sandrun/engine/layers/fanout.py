@@ -30,45 +30,59 @@ class FanOut:
 
     def __init__(self, whole: NodeExecution, item_kind: str) -> None:
         whole.start()
-        items = _items(whole)
-        whole.learn_secrets("items", items)
+        items = items_of(whole)
         labels = item_labels(whole, items)
         whole.attempt.recorder.emit(LoopSized(**whole.identity, size=len(items)))
-        self.whole, self.turns, self._kind = whole, Turns(whole), item_kind
-        self.width = min(len(items), whole.node.spec.max_parallel or whole.attempt.loaded.workflow.max_parallel)
+        self.whole, self.tree_locks, self._kind = whole, TreeLocks(whole), item_kind
+        self.width = width_of(whole, len(items))
         self._results = whole.result.items = [Result(index=index, item=item) for index, item in enumerate(items)]
         self._queue = zip(self._results, _steps(whole, items, labels), strict=True)
         self._keys: list[str] = []
 
     def remaining(self, failure_scope: FailureScope) -> Iterator[NodeExecution]:
         """Several tasks may take from this at once, and each item goes to one."""
-        whole = self.whole
         for result, step in self._queue:
-            scope = whole.inner(whole.scope).one_pass(step, item=result.item, index=result.index)
-            scope = replace(scope, failure_scope=failure_scope)
-            item = NodeExecution(whole.attempt, whole.node, scope, "item", self._kind)
+            item = item_execution(self.whole, self._kind, step, result.item, failure_scope)
             item.result = result
             self._keys.append(item.key)
             yield item
 
     def collect(self) -> None:
-        whole, results, recorder = self.whole, self._results, self.whole.attempt.recorder
+        whole, results = self.whole, self._results
         if any(result.status == "waiting" for result in results):
             raise Waiting
-        failed = [result for result in results if result.failure]
-        outputs = [result.output for result in results if result.output is not NO_OUTPUT]
-        if failed and len(failed) == len(results) and not outputs:
+        if results and all(result.failure and result.output is NO_OUTPUT for result in results):
             message = f"every item of {whole.id.name} failed, so none is reused"
-            recorder.emit(WorkDiscarded(keys=self._keys, message=message))
-            raise _every_item_failed(failed)
-        whole.result.output = recorder.keep_list(outputs, whole.path)
-        whole.result.status = "failed" if failed else "succeeded"
-        whole.result.facts.completed = bool(results) and all(result.facts.completed for result in results)
-        if failed:
-            whole.result.failure, whole.result.handled = failed[0].failure, failed[0].handled
+            whole.attempt.recorder.emit(WorkDiscarded(keys=self._keys, message=message))
+            raise _every_item_failed(results)
+        set_result(whole, results)
 
 
-def _items(whole: NodeExecution) -> list[Any]:
+def width_of(whole: NodeExecution, items: int) -> int:
+    return min(items, whole.node.spec.max_parallel or whole.attempt.loaded.workflow.max_parallel)
+
+
+def item_execution(
+    whole: NodeExecution, kind: str, step: Item, item: Any, failure_scope: FailureScope
+) -> NodeExecution:
+    scope = whole.inner(whole.scope).one_pass(step, item=item, index=step.index)
+    execution = NodeExecution(whole.attempt, whole.node, replace(scope, failure_scope=failure_scope), "item", kind)
+    execution.result.index, execution.result.item = step.index, item
+    return execution
+
+
+def set_result(whole: NodeExecution, results: list[Result]) -> None:
+    """From those of its items, of which any failure has been handled."""
+    failed = [result for result in results if result.failure]
+    outputs = [result.output for result in results if result.output is not NO_OUTPUT]
+    whole.result.output = whole.attempt.recorder.keep_list(outputs, whole.path)
+    whole.result.status = "failed" if failed else "succeeded"
+    whole.result.facts.completed = bool(results) and all(result.facts.completed for result in results)
+    if failed:
+        whole.result.failure, whole.result.handled = failed[0].failure, failed[0].handled
+
+
+def items_of(whole: NodeExecution) -> list[Any]:
     items = whole.attempt.renderer(whole.node, whole.scope).value(items_template(whole.node.spec), "for_each")
     if not isinstance(items, list):
         fix = "; make a list of it with `.splitlines()`, `| fromjson` or `output_schema`" * isinstance(items, str)
@@ -76,6 +90,7 @@ def _items(whole: NodeExecution) -> list[Any]:
         raise TemplateError(f"`for_each` must give a list, but gave {gave}{fix}")
     if len(items) > limits.ITEMS:
         raise TemplateError(f"`for_each` gave {len(items):,} items, past the limit of {limits.ITEMS:,}")
+    whole.learn_secrets("items", items)
     return items
 
 
@@ -94,7 +109,7 @@ def _every_item_failed(failed: list[Result]) -> Failure:
     return Failure.recorded(replace(failed[0].failure.info, hint=hint))
 
 
-class Turns:
+class TreeLocks:
     """Items whose agents may edit one tree take turns, or each would overwrite what the others have read."""
 
     def __init__(self, whole: NodeExecution) -> None:

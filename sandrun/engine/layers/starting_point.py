@@ -8,6 +8,7 @@ from sandrun.events import Checkout
 from sandrun.git.calls import OLDEST_GIT, Git
 from sandrun.git.layout import repository_of
 from sandrun.records.worktrees import WorktreeRecords
+from sandrun.workflow.templates import is_template
 
 
 def require_repository(folder: Path) -> str:
@@ -39,6 +40,12 @@ async def require_ready(git: Git, repository: str, merges: bool, target: str | N
         raise GitError(f"`merge: true` needs git {wanted} or later, and this is {found}", retryable=False)
 
 
+async def _require_branch(git: Git, repository: str, name: str) -> None:
+    refs = (f"refs/heads/{name}", f"refs/remotes/*/{name}")
+    if not (await git.run(repository, "for-each-ref", "--count=1", *refs)).text:
+        raise GitError(f"`worktree.merge`: there is no branch `{name}` in {repository}", retryable=False)
+
+
 async def check_start(git: Git, scope: Scope, known: WorktreeRecords) -> Checkout | None:
     """The run's own checkout, before any node moves it. Refuses only what is sure to fail a worktree later."""
     nodes = list(scope.file.loaded.graph.root.walk())
@@ -55,6 +62,8 @@ async def check_start(git: Git, scope: Scope, known: WorktreeRecords) -> Checkou
         if not is_in_doubt:
             merge = first.spec.worktree.merge
             await require_ready(git, repository, bool(merge), merge if isinstance(merge, str) else checkout.branch)
+            if isinstance(merge, str) and not is_template(merge):
+                await _require_branch(git, repository, merge.strip())
     except GitError as error:
         if is_in_doubt:
             return None

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sandrun.engine.admission.refusals import is_turned_away
+from sandrun.engine.admission.refusals import is_items_fault, is_turned_away
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.failure_scopes import FailureScope
 from sandrun.engine.scheduler import last_output, run_block
@@ -19,12 +19,14 @@ async def apply_strategy(execution: NodeExecution, failure: Failure) -> None:
     rescue = spec.rescue
     if not failure.catchable or spec.on_error == "stop" or (rescue and not rescue.applies_to(failure.info)):
         raise failure
-    if spec.strategy == "continue" and execution.id.items and _is_no_items_fault(failure, rescue):
+    if execution.id.items and _is_no_items_fault(execution, failure) and not _names_its_kind(rescue, failure):
         raise failure
     if rescue is None:
         execution.result.handled = "continue"
         return
-    count = execution.attempt.history.failures[execution.key]
+    count, turn = execution.attempt.history.failures[execution.key], execution.scope.turn
+    if turn and turn.id == execution.id:
+        count = turn.entry.progress.failures  # Over all runs.
     if is_turned_away(failure.info):
         which = "a call that was not made counts as no failure"
     else:
@@ -54,16 +56,22 @@ async def handle_failure(execution: NodeExecution, rescue: Rescue, failure: Fail
         raise failure
 
 
-def _is_no_items_fault(failure: Failure, rescue: Rescue | None) -> bool:
+def _is_no_items_fault(execution: NodeExecution, failure: Failure) -> bool:
     """Every further item would fail the same way, and the run would pass with their work undone."""
     error = failure.info
-    is_refused = error.kind in ("auth", "quota", "rate_limit")
-    is_the_providers = failure.is_breaker or (is_refused and error.type != "HttpError")
-    return is_the_providers and not (rescue and error.kind in (rescue.only or ()))
+    if execution.scope.turn:  # The item stays open, so not even an alert may say that it was given up.
+        return not is_items_fault(error)
+    is_refused = error.kind in ("auth", "quota", "rate_limit") and error.type != "HttpError"
+    return execution.node.spec.strategy is not None and (failure.is_breaker or is_refused)
+
+
+def _names_its_kind(rescue: Rescue | None, failure: Failure) -> bool:
+    return rescue is not None and failure.info.kind in (rescue.only or ())
 
 
 def _will_be_tried_again(execution: NodeExecution, failure: Failure) -> bool:
-    is_last = execution.attempt.options.last_attempt
+    turn = execution.scope.turn
+    is_last = turn.is_last_try if turn else execution.attempt.options.last_attempt
     return not (is_last or execution.blocks_resume or failure.info.retryable is False)
 
 

@@ -8,7 +8,7 @@ from sandrun.engine.layers.guards import Guards
 from sandrun.engine.resuming.history import edits_of, note_by_products
 from sandrun.engine.scope import Scope
 from sandrun.errors import ExpectationError, GitError
-from sandrun.events import FileChange, HeadMove, Snapshot, TreeEntered
+from sandrun.events import FileChange, HeadMove, Snapshot, TreeEntered, combined
 from sandrun.git.calls import file_errors
 from sandrun.git.layout import repository_of
 from sandrun.git.stand_ins import may_be_only_touched
@@ -129,8 +129,15 @@ class TreeWatch:
         if self._spec.may_edit:
             left_by_nodes = self._attempt.tree_use[tree].left_by_nodes
             left_by_nodes |= {each.path: each.after for each in changes}
+        if self._guards and self._expects_changes is not False:
+            self._adopt_inherited_changes(tree)
         if accident:
             raise accident
+
+    def _adopt_inherited_changes(self, tree: str) -> None:
+        result, use = self._execution.result, self._attempt.tree_use[tree]
+        if use.inherited_changes:
+            result.changes, use.inherited_changes = tuple(combined([*use.inherited_changes, *result.changes])), ()
 
     def warn_if_idle(self, answer: object) -> None:
         if self._guards:

@@ -2,6 +2,7 @@
 
 import asyncio
 import glob
+import os
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
@@ -16,6 +17,7 @@ from sandrun.engine.layers.blocked_hosts import BlockedHosts
 from sandrun.engine.layers.branch_sharing import claim_branch, folder_to_take_over
 from sandrun.engine.layers.landing import Delivery
 from sandrun.engine.layers.sandboxing import git_for
+from sandrun.engine.layers.taking_over import inherit, other_owner, taking_over, word_for_the_agent
 from sandrun.engine.layers.worktree_likeness import left_out_changes, worktree_variables
 from sandrun.engine.scope import Scope
 from sandrun.errors import Failure, GitError
@@ -24,13 +26,16 @@ from sandrun.execution_id import ExecutionId, InWorktree
 from sandrun.git import worktrees
 from sandrun.git.branches import as_name_part, as_slug, checked_branch, why_no_branch_name
 from sandrun.git.calls import file_errors
+from sandrun.git.catching_up import catch_up
 from sandrun.git.copies import find_copies
 from sandrun.git.hooks import Hooks, find_hooks
 from sandrun.git.locks import exclusively
 from sandrun.git.recovery import recover
 from sandrun.git.rewritten_target import note_fork
+from sandrun.git.step_notes import remove_stale_locks
 from sandrun.process.shield import outlast_cancellation
-from sandrun.records.worktrees import kept_folder
+from sandrun.records.store import RunFolder
+from sandrun.records.worktrees import hand_over, kept_folder, owner_file, owner_of
 from sandrun.text import digest, some
 from sandrun.workflow.graph import GraphNode
 
@@ -85,6 +90,8 @@ class ManagedWorktree:
         if named and attempt.recorder.masker.mask_text(named) != named:
             raise GitError("`worktree.branch` holds a secret", retryable=False)
         node, path = self._node, self._path
+        if kept := self._kept_by_any_run(named):
+            return kept
         if named and path and (folder := folder_to_take_over(attempt, node, path, self._repository, named)):
             return named, folder
         name = node.id.rpartition("/")[2] or "all.nodes"
@@ -92,12 +99,29 @@ class ManagedWorktree:
             name = self._name_ending_in(name, f".{digest(self._key, named)[:8]}")
         return named or f"sandrun/{attempt.recorder.folder.id}/{name}", str(attempt.recorder.folder.worktrees / name)
 
+    def _kept_by_any_run(self, named: str | None) -> tuple[str, str] | None:
+        """The branch and folder in which an item was left unfinished, or which this run has taken over before."""
+        attempt, turn = self._attempt, self._scope.turn
+        remembered = turn and turn.kept_worktree(self._key)
+        places = []
+        if remembered and (other_owner(attempt, remembered[0]) or remembered[0] in attempt.worktrees.by_folder):
+            places.append(remembered)
+        for folder in attempt.worktrees.folders_by_key.get(self._key, ()):
+            if Path(folder).parent != attempt.recorder.folder.worktrees:
+                places.append((folder, attempt.worktrees.by_folder[folder].worktree.branch))
+        for folder, branch in places:
+            is_its_branch = branch == named if named else branch.startswith("sandrun/")
+            is_ours = folder in attempt.worktrees.by_folder
+            if is_its_branch and (is_ours or worktrees.is_intact(Worktree(self._repository, folder, branch, ""))):
+                return branch, folder
+        return None
+
     def _name_ending_in(self, node: str, ending: str) -> str:
         """The ending alone tells worktrees apart, so one that is recorded keeps its name whatever its label is now."""
         for folder in self._attempt.worktrees.folders_by_key.get(self._key, ()):
             if folder.endswith(ending):
                 return Path(folder).name
-        slug = as_slug(" ".join(self._id.labels))
+        slug = as_slug(" ".join(f"{item.key or ''} {item.label}" for item in self._id.items))
         is_fit = slug and self._attempt.recorder.masker.mask_text(slug) == slug
         return f"{node}.{slug}{ending}" if is_fit else node + ending
 
@@ -121,6 +145,7 @@ class ManagedWorktree:
                     delivery = Delivery(self._attempt, self._node, self._git, worktree, hooks, agents)
                     deliver = partial(self._deliver, delivery)
                     scope = replace(self._scope_in(worktree), worktree_env=variables, deliver=deliver)
+                    scope = replace(scope, feedback=word_for_the_agent(self._attempt, self._folder) or scope.feedback)
                     scope.cwd.mkdir(parents=True, exist_ok=True)
                 with agents.collecting():
                     yield scope
@@ -150,6 +175,9 @@ class ManagedWorktree:
             await starting_point.require_ready(git, self._repository, bool(self._settings.merge), target)
             attempt.repository_checks.add(check)
         tip, hooks = await git.tip_of(self._repository, self.branch), await find_hooks(git, self._repository)
+        if tip and self._settings.branch and not os.path.isdir(self._folder):
+            holder = await worktrees.checkout_of(git, self._repository, self.branch)
+            self._folder = holder if holder and other_owner(attempt, holder) else self._folder
         may_be_remote = self._settings.branch and not tip
         upstream = await worktrees.remote_branch(git, self._repository, self.branch) if may_be_remote else None
         worktree = Worktree(
@@ -161,14 +189,46 @@ class ManagedWorktree:
             copies=await self._copies(hooks.copies),
             is_named=self._settings.branch is not None,
             is_sandboxed=attempt.confinement is not None,
+            has_new_branch=not (tip or upstream) or bool(self._earlier and self._earlier.worktree.has_new_branch),
         )
-        attempt.recorder.folder.make_private(attempt.recorder.folder.worktrees)
+        run_folder = attempt.recorder.folder
+        run_folder.make_private(run_folder.worktrees)
+        if (owner := other_owner(attempt, self._folder)) and worktrees.is_intact(worktree):
+            return await self._take_over(worktree, owner, start), hooks
+        if owner_of(self._folder) != run_folder.id:  # Another run has taken it over and removed it.
+            run_folder.make_private(Path(self._folder).parent)
+            hand_over(self._folder, run_folder.id)
         if orphan := worktrees.set_aside(worktree):
             self._warn(f"the repository no longer knows its worktree, so it gets a new one; the files are in {orphan}")
         if not (tip and self._earlier):
             await self._say_what_is_left_out(worktree)
             if worktree.target:
                 await note_fork(git, worktree)
+        elif self._scope.turn and self._scope.turn.was_reopened and worktrees.is_intact(worktree):
+            worktree = await self._catch_up(worktree, start)
+        await self._enter(worktree, upstream)
+        return worktree, hooks
+
+    async def _take_over(self, worktree: Worktree, owner: RunFolder, start: str) -> Worktree:
+        attempt, git, scope = self._attempt, self._git, self._scope
+        async with taking_over(attempt, git, self._folder, owner, holds_the_item=scope.turn is not None) as kept:
+            old = kept.record.worktree
+            worktree = replace(worktree, copies=tuple(dict.fromkeys([*old.copies, *worktree.copies])))
+            if not kept.record.finished:
+                worktree = replace(worktree, base=old.base, has_new_branch=old.has_new_branch)
+            remove_stale_locks(worktree)
+            worktree = await self._catch_up(worktree, start)
+            await self._enter(worktree, None)
+            attempt.warn(f"it goes on in the worktree that run {owner.id} kept, {self._folder}", self._path, "info")
+            await inherit(attempt, git, self._node, scope, kept, worktree)
+        return worktree
+
+    async def _catch_up(self, worktree: Worktree, start: str) -> Worktree:
+        merges = bool(self._settings.merge)
+        return await catch_up(self._git, worktree, await self._base(None, worktree.target, start), merges)
+
+    async def _enter(self, worktree: Worktree, upstream: str | None) -> None:
+        attempt, git = self._attempt, self._git
         attempt.recorder.emit(WorktreeOpened(path=self._path, key=self._key, worktree=worktree, labels=self._id.labels))
         if attempt.recorder.failure and not self._scope.is_cleanup:
             raise attempt.recorder.failure
@@ -176,7 +236,6 @@ class ManagedWorktree:
             self._warn(warning)
         attempt.forget_tree(worktree.folder)
         attempt.snapshots.sorter.copies[worktree.folder] = worktree.copies
-        return worktree, hooks
 
     async def _named_target(self, source: str) -> str:
         """A branch that only a remote has, as in a CI job's clone, is made here from that."""
@@ -258,6 +317,7 @@ class ManagedWorktree:
                 if not (reason := await worktrees.why_keep(self._git, worktree, delivery.by_products)):
                     if saved := await worktrees.remove(self._git, worktree, kept := kept_folder(worktree)):
                         self._warn(f"not committed, and kept in {kept}: {some(saved)}")
+                    owner_file(worktree.folder).unlink(missing_ok=True)
                     if self._settings.merge and not worktree.is_named:
                         await worktrees.delete_branch(self._git, worktree, str(delivery.head))
         except GitError as error:

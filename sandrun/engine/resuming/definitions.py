@@ -25,7 +25,7 @@ _STEERING = {
 # These say who does the work and how, and not what the work is.
 WORKER_KEYS = {"agent", "choices", "model", "effort", "args", "permissions", "allow", "on_denied"}
 # Blocks have digests of their own, and a label is only shown.
-_LEFT_OUT = {"nodes", "finally_", "branch", "check", "protect", "item_label"}
+_LEFT_OUT = {"nodes", "finally_", "branch", "check", "protect", "item_label", "once_per"}
 # A key at its default is left out of a digest, so that a new key does not make old records look edited. These were
 # in the first records' digests, and so must stay. Never add to them.
 _SPELLED_OUT = {
@@ -66,7 +66,7 @@ class Definitions:
         return []
 
     def _fields(self, node: GraphNode, whole: bool) -> list[TemplateField]:
-        left_out = {"label", *self._keys_of_the_worker(node)}
+        left_out = {"label", "once_per", *self._keys_of_the_worker(node)}
         fields = (field for field in node.template_fields if field.location[0] not in left_out)
         return [field for field in fields if whole or field.stage in ("work", "output")]
 

@@ -52,6 +52,8 @@ class Finality:
     def _work_out(self, record: Record) -> Outlasts:
         if self._is_finished_worktree(record):
             return ~Outlasts.NOTHING
+        if record.event.role == "item" and record.event.status == "succeeded" and record.id.items[-1].key:
+            return ~Outlasts.NOTHING  # A backlog's item is never taken again.
         inside = list(record.walk())
         has_committed = any(each.event.commits or each.event.move for each in inside)
         has_edited = has_committed or any(edits_of(each.event.kind, each.event.changes) for each in inside)

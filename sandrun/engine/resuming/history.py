@@ -23,6 +23,7 @@ from sandrun.events import (
     TreeEntered,
     WorkDiscarded,
     WorkOutdated,
+    WorktreeTakenOver,
 )
 from sandrun.execution_id import ExecutionId
 from sandrun.light_dataclasses import light_dataclass
@@ -75,6 +76,7 @@ class TreeHistory:
         self.own_files: set[str] = set()
         self.by_products: dict[str, str | None] = {}
         self.left_by_nodes: dict[str, str | None] = {}
+        self.inherited_changes: tuple[FileChange, ...] = ()
         self.tips: dict[str, str] | None = None
         """Those of the run's branches as the last attempt left them. None after a kill."""
         self.moves: list[Record] = []
@@ -143,6 +145,12 @@ class History:
                 tree.own_files.update(event.own_files)
             case BranchesLeft():
                 self.trees[event.repository].tips = event.tips
+            case WorktreeTakenOver():
+                tree = self.trees[event.folder]
+                tree.inherited_changes = event.changes
+                tree.by_products |= event.by_products
+                if event.reused_work:
+                    self.spent_rounds.setdefault(event.reused_work, 1)
             case TreeEntered():
                 self.cut_off[event.key] = event.snapshot
                 if event.is_agent:
@@ -223,6 +231,8 @@ class History:
             tree = self.trees[event.tree]
             tree.agents_at_work.discard(event.key)
             tree.left_by_nodes |= {change.path: change.after for change in event.changes}
+            if event.kind == "agent" and event.changes:
+                tree.inherited_changes = ()
             if event.move:
                 tree.moves.append(record)
             if event.section == "check" and event.snapshot:

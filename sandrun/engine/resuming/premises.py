@@ -10,6 +10,7 @@ from sandrun.engine.resuming.definitions import Definitions
 from sandrun.engine.resuming.digests import Digests, counts_by_value
 from sandrun.engine.scope import FileScope, Scope
 from sandrun.errors import RecordError
+from sandrun.execution_id import Item
 from sandrun.masking import MissingSecret, is_rotatable
 from sandrun.records.recorder import Recorder
 from sandrun.text import digest
@@ -38,7 +39,7 @@ _CALLED = {
 
 def is_from_a_node(premise: str) -> bool:
     """Whether it is another node's value: one that is read directly, or passed on in an input, `env` or `cwd`."""
-    return premise.partition(".")[0] in ("nodes", "passed", "passed_env", "passed_cwd")
+    return premise.partition(".")[0] in ("nodes", "passed", "passed_env", "passed_cwd", "item")
 
 
 def why_rerun(then: Mapping[str, str], now: Mapping[str, str], *, heeds_nodes: bool = True) -> str | None:
@@ -50,6 +51,12 @@ def why_rerun(then: Mapping[str, str], now: Mapping[str, str], *, heeds_nodes: b
             what = _CALLED[sort].format(rest) if sort in _CALLED else f"`{name}`"
             return _CHANGED.get(name, f"{what} has changed")
     return None
+
+
+def _is_known_by_a_key(scope: Scope) -> bool:
+    """Whether the nearest item is a backlog's. Any other is known by its value, which then cannot change."""
+    items = [step for step in scope.steps if isinstance(step, Item)]
+    return bool(items) and items[-1].key is not None
 
 
 class Premises:
@@ -140,6 +147,11 @@ class Premises:
                 return saw | {"environment": self.of_value(sorted(each for each in others if counts_by_value(each[0])))}
             case ("run", "attempt") | ("run",):
                 return {"attempt": str(self._attempt)}
+            case ("item", *keys) if _is_known_by_a_key(scope):
+                item = scope.loop_names["item"]
+                if keys and isinstance(item, dict) and keys[0] in item:
+                    return {f"item.{keys[0]}": self.of_value(item[keys[0]])}
+                return {"item": self.of_value(item)}
             case ("index", *_):
                 return {"index": str(scope.loop_names.get("index"))}
             case ("nodes", node_id, field) if result := scope.results.get(scope.file.loaded.graph.prefix + node_id):

@@ -117,6 +117,19 @@ class Reuse:
         self._emit_as_reused(events[:-1], failed.path)
         return failed
 
+    def repeat_failure(self) -> Failure | None:
+        """For an item that is not tried again: says in this attempt's events how it failed in an earlier one."""
+        record = self._attempt.history.records.get(self._id.key)
+        if record is None or record.event.status != "failed" or record.event.error is None:
+            return None
+        events: list[NodeFinished] = []
+        try:
+            failed = _rebuild(self._attempt, record, events, {})
+        except MissingSecret:
+            return Failure.recorded(record.event.error)
+        self._emit_as_reused(events, record.event.path)
+        return failed.failure
+
     def _take_over(self, record: Record, result: Result) -> list[NodeFinished]:
         """Returns the record's events, its own last; or none, if it no longer holds."""
         attempt, node = self._attempt, self._node

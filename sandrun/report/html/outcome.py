@@ -18,6 +18,7 @@ class OutcomeHtml:
     def __init__(self, texts: Texts, bodies: WorkHtml, state: RunState, works: Sequence[Work], folder: Path) -> None:
         self._texts, self._bodies, self._state, self._journal = texts, bodies, state, folder / "events.jsonl"
         self._latest = {work.record.path: work for work in works if work.attempt is state.attempts[-1]}
+        self._by_key = {work.record.key: work for work in self._latest.values()}
 
     def card(self) -> str:
         state = self._state
@@ -84,13 +85,20 @@ class OutcomeHtml:
             ended = work.record.finished
             if ended and ended.error and ended.is_handled_failure:
                 handled.append((work, describe_cause(ended.error)))
-            elif ended and ended.error and ended.error.node == path and work.status == "failed":
+            elif ended and ended.error and ended.error.node == path and not self._was_mended(work):
                 failed += [(work, describe_cause(ended.error))] * (told is None or told.node != path)
             elif not ended and work.record.key not in around:
                 unfinished.append((work, work.record.last_seen or ""))
         yield self._listed("Running now" if self._state.is_live else "Cut off", unfinished)
         yield self._listed("Also failed" if told else "Failed on the way", failed)
         yield self._listed("Failed but handled", handled)
+
+    def _was_mended(self, work: Work) -> bool:
+        """A check that ended only its round is how a loop works, and so is the round."""
+        ended, around = work.record.finished, self._by_key.get(work.record.parent or "")
+        if work.status != "failed" or (ended and ended.handled == "repeat"):
+            return True
+        return around is not None and around.status == "failed" and self._was_mended(around)
 
     def _listed(self, title: str, rows: list[tuple[Work, str]]) -> str:
         lines = [

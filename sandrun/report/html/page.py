@@ -20,6 +20,7 @@ from sandrun.report.html.markup import Texts, section, tag
 from sandrun.report.html.nodes import NodesHtml
 from sandrun.report.html.outcome import OutcomeHtml
 from sandrun.report.html.work import Work, WorkHtml, all_work
+from sandrun.report.items import describe_passed_over, item_table, items_json, worst_of
 from sandrun.report.words import blocked_rows, change_rows, describe_cost, kept_file_rows, worktree_rows
 from sandrun.text import as_text
 
@@ -27,6 +28,7 @@ OPENING = "<!doctype html>\n<!-- sandrun report -->\n"
 """By this an earlier report is told from another file."""
 
 _MOST_ROWS = 50
+_MOST_ITEMS = 200
 _MOST_LEARNT_SECRETS = 1000
 
 
@@ -50,6 +52,7 @@ def page_html(state: RunState, folder: Path, masker: Masker) -> str:
 <title>{name}: {state.status} · {run_id}</title><style>{style}</style></head><body>
 <header><div class="title"><h1>{name}</h1><span class="pill {state.status}">{state.status}</span></div>
 <p class="dim">Run {run_id}, started {_moment(created.time)}</p>{_figures(state, works)}</header><main>
+{_items(texts, state)}
 {OutcomeHtml(texts, bodies, state, works, folder).card()}
 {timeline_html(texts, state, works)}
 {costs_html(texts, state)}
@@ -83,6 +86,20 @@ def _figures(state: RunState, works: Sequence[Work]) -> str:
     return tag(
         "dl", "figures", *(f"<div><dt>{name}</dt><dd>{each}</dd></div>" for name, each in figures.items() if each)
     )
+
+
+def _items(texts: Texts, state: RunState) -> str:
+    if not state.attempts:
+        return ""
+    items = items_json(state, state.attempts[-1])
+    headings, rows = item_table(worst_of(items, _MOST_ITEMS))
+    head = tag("tr", "", *(f"<th>{each.capitalize()}</th>" for each in headings))
+    body = (tag("tr", "", *(f"<td>{texts.line(cell)}</td>" for cell in row)) for row in rows)
+    notes = list(describe_passed_over(state.attempts[-1].items.passed_over))
+    if more := len(items) - len(rows):
+        notes.insert(0, f"and {more:,} more; see `sandrun show {state.created.run_id} --all`")
+    table = tag("table", "items", tag("thead", "", head), *body)
+    return section("Items", table, *(tag("p", "dim", texts.line(each)) for each in notes))
 
 
 def _about(texts: Texts, state: RunState, folder: Path) -> str:
