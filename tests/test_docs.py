@@ -68,7 +68,7 @@ def test_the_reference_has_every_key(project):
     homes = {
         "providers": ("AgentNode", "Defaults", "DeclaredProvider"),
         "failures": ("Rescue",),
-        "loops-and-checks": ("Repeat", "Expect", "SessionSource", "Budget"),
+        "loops": ("Repeat", "Expect", "SessionSource", "Budget"),
         "worktrees": ("WorktreeSettings",),
         "isolation": ("SandboxSettings", "MountSettings"),
         "containers": ("SandboxSettings",),
