@@ -1,5 +1,6 @@
 """Reads YAML into plain containers that remember their positions, with every scalar kept as it was spelled."""
 
+import math
 import re
 import shlex
 from collections.abc import Iterator
@@ -51,6 +52,24 @@ def as_data(value: Any) -> Any:
         return parse_json(value)
     except ValueError:
         return str(value)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        style = None
+        if not text.replace("\n", "").isprintable():
+            style = '"'  # In any other style, YAML would turn a rare line break into a plain one.
+        elif "\n" in text:
+            style = "|"
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def as_yaml(data: Any) -> str:
+    """JSON data as a person would write it in a workflow file."""
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
 
 
 class Document:

@@ -11,7 +11,7 @@ from sandrun.errors import Problem, WorkflowError
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.text import canonical_path, parse_json, read_text_file
 from sandrun.workflow.checks import node_problems
-from sandrun.workflow.document import Document, as_data
+from sandrun.workflow.document import Document, as_data, as_yaml
 from sandrun.workflow.graph import Graph, GraphNode
 from sandrun.workflow.includes import Includes
 from sandrun.workflow.input_keys import InputKeys
@@ -81,6 +81,11 @@ class LoadedWorkflow:
             yield from each.walk()
 
     @property
+    def inline(self) -> dict[str, Any] | None:
+        """The workflow itself, if it was given as data. No file is then at its `path`."""
+        return self.loading.inline
+
+    @property
     def name(self) -> str:
         return self.workflow.name or self.path.stem
 
@@ -99,15 +104,23 @@ class _Loading:
     read: Callable[[Path, int], str]
     """Reads each file once, so that an edit during the run changes nothing."""
     find_settings: Callable[[Path], FoundSettings]
+    inline: dict[str, Any] | None = None
     caller: GraphNode | None = None
     """The node that uses the file."""
 
 
 def load_workflow(
-    file: Path, flags: Overrides, kinds: Mapping[str, type[BaseNode]], check: Callable[[LoadedWorkflow], None]
+    file: Path,
+    flags: Overrides,
+    kinds: Mapping[str, type[BaseNode]],
+    check: Callable[[LoadedWorkflow], None],
+    inline: dict[str, Any] | None = None,
 ) -> LoadedWorkflow:
-    """Raises WorkflowError with every problem found. `check` reports further ones to the document."""
-    loading = _Loading(file, flags, kinds, check, cache(read_text_file), cache(find_settings))
+    """Raises WorkflowError with every problem found. `check` reports further ones to the document.
+
+    `inline` takes the place of the file's content. `file` then only names it, and says where its settings are.
+    """
+    loading = _Loading(file, flags, kinds, check, cache(read_text_file), cache(find_settings), inline)
     loaded = _load(loading, {}, Size())
     defaults = {name: each.default for name, each in loaded.workflow.inputs.items() if each.default is not None}
     return loaded.with_inputs(defaults)
@@ -136,7 +149,11 @@ def _read_settings(file: Path, loading: _Loading, *, only_sandbox: bool) -> Laye
 def _load(loading: _Loading, inputs: Mapping[str, Any], size: Size, *, of_caller: bool = False) -> LoadedWorkflow:
     """`inputs` are those known by now: the file's own, or with `of_caller` those of the file that uses it."""
     file, flags, caller = loading.file, loading.flags, loading.caller
-    size.add(document := _read_document(file, loading))
+    if loading.inline:
+        document, own_files = Document(as_yaml(loading.inline), file.name), []
+    else:
+        document, own_files = _read_document(file, loading), [canonical_path(file)]
+    size.add(document)
     workflow, input_keys = _validate_shape(document, loading.kinds, {} if of_caller else inputs)
     if caller and of_caller:
         inputs = known_inputs(caller, workflow.inputs, inputs)
@@ -151,7 +168,7 @@ def _load(loading: _Loading, inputs: Mapping[str, Any], size: Size, *, of_caller
         add_settings([(workflow, document), *layers])
     graph = Graph(workflow, document, caller)
     apply_settings(workflow, graph, flags)
-    files = [path, *found.files]
+    files = [*own_files, *found.files]
     loaded = LoadedWorkflow(path, document, workflow, graph, graph.templates, files, [*found.folders], loading)
     loaded.warnings.extend(warnings)
     shaping = input_keys.read
@@ -187,7 +204,7 @@ def _load_used(
         return None
     try:
         used = outer.used[node.name] = _load(
-            replace(outer.loading, file=file, caller=node), inputs, size, of_caller=True
+            replace(outer.loading, file=file, inline=None, caller=node), inputs, size, of_caller=True
         )
     except WorkflowError as error:
         document.report((*node.location, "uses"), f"`{node.name}` uses {spec.uses} here")
