@@ -37,14 +37,17 @@ _UNUSED_FOLDER_SECONDS = 3600
 
 
 class DueLogin(Companion):
-    """A CLI that starts with a login that is due renews it first. Ended meanwhile, it would lose the new tokens."""
+    """A CLI renews a login that is due at its next request. Ended just then, it would lose the new tokens."""
 
-    def __init__(self, file: str, entries: list[str]) -> None:
-        self._file, self._entries = Path(file), entries
-        self._deadline = time.monotonic() + RENEWAL_SECONDS
+    def __init__(self, file: str, entries: list[str], renews_at_start: bool) -> None:
+        self._file, self._entries, self._renews_at_start = Path(file), entries, renews_at_start
+        self._started = time.time()
 
     def is_at_risk(self) -> bool:
-        return time.monotonic() < self._deadline and bool(due_tokens(read_login(self._file), self._entries))
+        """A token that had expired before the call, and that the call has not renewed soon, is not in use."""
+        is_starting = self._renews_at_start and time.time() < self._started + RENEWAL_SECONDS
+        expiries = due_tokens(read_login(self._file), self._entries).values()
+        return any(is_starting or expiry > self._started for expiry in expiries)
 
 
 class LoginCopy(Companion):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from sandrun.disk import try_lock
 from sandrun.logins.keeping import POLL_SECONDS_IF_DUE, RENEWAL_SECONDS, DueLogin, recover_copies
-from sandrun.logins.tokens import due_tokens, read_login
+from sandrun.logins.tokens import due_tokens, read_login, tokens_in
 from sandrun.process.spawn import Command
 from sandrun.providers.cli_home import CliHome
 
@@ -26,9 +26,13 @@ _no_turns_until: dict[str, float] = {}
 def in_turn(command: Command, cli_home: CliHome, model: str | None, copies: Path) -> Command:
     """`copies` is the folder in which sandboxes' copies of logins lie."""
     entries = cli_home.subscriptions_for(model)
-    if not entries or not _due(file := cli_home.logins[0], entries):
+    if not entries or not tokens_in(read_login(cli_home.logins[0])):
         return command
-    return command.beside_also(partial(_turn, file, entries, copies)).accompanied_by(DueLogin, str(file), entries)
+    file = cli_home.logins[0]
+    is_due = bool(_due(file, entries))
+    if is_due:
+        command = command.beside_also(partial(_turn, file, entries, copies))
+    return command.accompanied_by(DueLogin, str(file), entries, is_due)
 
 
 def _due(file: Path, entries: list[str]) -> dict[str, float]:

@@ -132,6 +132,22 @@ def test_a_renewal_outlasts_the_end_of_its_runner(user, repo, ending):
     assert user.is_logged_in
 
 
+@each_user("opencode")
+@pytest.mark.parametrize("is_sandboxed", [True, False])
+def test_so_does_one_in_the_middle_of_a_call(user, repo, is_sandboxed):
+    user.log_in(FRESH)
+    user.service.before_granting = lambda: time.sleep(2 * SLOW_GRANT_SECONDS)
+    running = user.start({"ask": waiting_node(user)}, is_sandboxed and user.sandbox)
+    wait_for((repo.dir / "began").exists)
+    user.log_in(seconds_left=0)
+    wait_for(lambda: all((each / "cli/auth.json").read_text() == user.file.read_text() for each in copies_of(user)))
+    repo.write("go", "")
+    wait_for(lambda: user.service.renewals)
+    running.terminate()
+    repo.finish(running)
+    assert user.is_logged_in
+
+
 @each_user("codex")
 @pytest.mark.parametrize("command", ["run", "clean"])
 def test_the_next_command_saves_a_renewal_whose_keeper_was_killed(user, repo, command):
