@@ -67,6 +67,7 @@ def test_a_person_talks_on_in_the_session_and_a_later_node_sees_that(cli, repo):
 @pytest.mark.parametrize("cli", ["claude", "codex"], indirect=True)
 def test_the_same_in_a_sandbox_which_changes_no_settings(cli, repo, bubblewrap):
     settings = (cli.home / ".codex/config.toml").read_text()
+    (cli.home / ".codex/auth.json").write_text('{"OPENAI_API_KEY": "unused"}')  # Its copy lies beside the settings.
     talk_on(cli, repo, sandbox=True)
     assert (cli.home / ".codex/config.toml").read_text() == settings
     assert not [*cli.home.rglob("*.jsonl"), *(repo.root / "tmp").glob("sandrun-*")]
