@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import pytest
 
-from sandrun.engine.admission.tickets import WINDOW_SECONDS, Ticket
+from sandrun.breaker.tickets import WINDOW_SECONDS, Ticket
 from sandrun.workflow.options import ProviderLimits
 from tests.support.agents import calls, fake_claude, one_agent
 from tests.support.project import is_alive, wait_for

@@ -11,9 +11,9 @@ import zlib
 
 import pytest
 
+from sandrun.archive.commits import past_a_limit
 from sandrun.errors import RecordAccessError
-from sandrun.maintenance.archive.packs import past_a_limit
-from tests.records.test_bad_archives import altered, exported  # noqa: F401
+from tests.archive.test_bad_archives import altered, exported  # noqa: F401
 from tests.support.caps import under_a_cap
 from tests.support.moving import elsewhere, export, snapshot
 

@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from sandrun.engine.admission import account, breaker
-from sandrun.engine.admission.account import Account
-from sandrun.engine.admission.breaker import Breaker, open_breakers
-from sandrun.engine.admission.shared_files import exclusively
+from sandrun.breaker import account, circuit
+from sandrun.breaker.account import Account
+from sandrun.breaker.circuit import Breaker, open_breakers
+from sandrun.breaker.shared_files import exclusively
 from sandrun.errors import BreakerError, ErrorInfo
 from sandrun.providers.registry import CLIS
 from tests.support.agents import calls, fake_claude, one_agent
@@ -99,10 +99,10 @@ def test_calls_go_ahead_on_a_full_disk_and_past_a_held_lock(tmp_path, clock, mon
 
     mine = fail(breaker_in(tmp_path), 5)
     clock[0] += 60
-    monkeypatch.setattr(breaker, "_LOCK_SECONDS", 0)
+    monkeypatch.setattr(circuit, "_LOCK_SECONDS", 0)
     with exclusively(tmp_path / "providers" / "breakers", 0):
         assert fail(mine).admit() is False
-    monkeypatch.setattr(breaker, "write_json", full)
+    monkeypatch.setattr(circuit, "write_json", full)
     assert fail(mine).admit() is False
 
 
