@@ -188,6 +188,8 @@ class AttemptStarted(Event, on_disk="attempt_started"):
     keep_going: bool = False
     format: int = 1
     """Of its events. A run that an earlier release began has attempts of both formats."""
+    inline_workflow: dict[str, Any] | None = None
+    """The workflow itself, if it came from the command line and so has no file."""
 
 
 @keyword_dataclass

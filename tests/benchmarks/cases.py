@@ -4,11 +4,12 @@ import json
 import os
 import pty
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
 
@@ -176,6 +177,25 @@ def stored_runs(bench):
     for name, argv, code in (("run --resume", [*run, "--resume"], 1), ("runs", ["sandrun", "runs"], 0)):
         few, many = bench.medians(*(bench.timed(argv, code=code, env=home) for home in homes), rounds=2 * bench.rounds)
         yield Row(f"`{name}` with 10,000 runs", f"{many:.2f} s; with 10, {few:.2f} s", many / few, 1.5, "times 10 runs")
+
+
+def remembered_keys(bench):
+    """Each key has a row of its own, with a cost of its own, as after years of nights."""
+    backlog = {"for_each": "range(10)", "once_per": "item", "prompt": "answer"}
+    run = bench.sandrun("backlog", {"issue": backlog})
+    homes = [{"SANDRUN_HOME": str(bench.root / f"remembered-{count}")} for count in (10, 10_000)]
+    for home in homes:
+        bench.run(run, env=home)
+    (file,) = (bench.root / "remembered-10000/backlogs").glob("*.sqlite")
+    copy = "INSERT INTO items SELECT backlog, ?, ?, state, run, is_listed, branch, ?, ?, ?, progress FROM items LIMIT 1"
+    note = "The dates before 1970 are now kept as signed seconds, and a test covers them."
+    usages = {key: json.dumps({"input_tokens": key, "usd": key / 9999}) for key in range(10, 10_000)}
+    with closing(sqlite3.connect(file)) as memory, memory:
+        memory.executemany(copy, ((key, f"Issue {key}", f"{key:040x}", note, usage) for key, usage in usages.items()))
+    for name, argv in (("run", run), ("items", ["sandrun", "items", run[2]])):
+        few, many = bench.medians(*(bench.timed(argv, env=home) for home in homes), rounds=3 * bench.rounds)
+        figures = f"{many:.2f} s; with 10, {few:.2f} s"
+        yield Row(f"`{name}` with 10,000 remembered keys", figures, many / few, 1.3, "times 10 keys")
 
 
 def waiting(bench):

@@ -42,7 +42,8 @@ class Members:
     """The nodes that the items of one backlog are made of."""
 
     def __init__(self, node: GraphNode) -> None:
-        self.nodes = {each.id: each for each in node.walk()}
+        self.nodes = {each.id: each for each in node.walk() if each is not each.graph.root}
+        self.merging = {each.id for each in node.walk() if each.spec.worktree and each.spec.worktree.merge}
         self.acts = {each.id for each in node.walk() if is_act(each)}
         self.single_acts = {each.id for each in node.walk() if must_act_once(each) and not is_reaction(each)}
         self.lasting: set[str] = set()
@@ -108,7 +109,18 @@ class Turn:
         if self.has_new_value:
             progress.failures = 0
             progress.steps = {key: step for key, step in progress.steps.items() if not step.is_worktree}
+        if self.was_reopened or self.has_new_value:
+            self._allow_acts_again()
         entry.state, entry.run, progress.value = "open", self._attempt.recorder.folder.id, self.value_digest
+
+    def _allow_acts_again(self) -> None:
+        """A resume would refuse to repeat an act that failed, or one that answered the failure which is now over."""
+        history = self._attempt.history
+        for key in history.acts.keys() & {self.id.key, *history.inside(self.id.key)}:
+            node, record = self._members.nodes.get(history.acts[key].node), history.records.get(key)
+            is_in_a_branch = node and any(each.section == "branch" for each in node.lineage)
+            if is_in_a_branch or not (record and record.is_settled):
+                del history.acts[key]
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -192,10 +204,22 @@ class Turn:
             case NodeFinished():
                 self._endings[event.node] = event
                 self.running_acts.discard(event.key)
+                self._correct_step(event)
                 if event.key == self.id.key and not event.is_provisional:
                     self._settle(event)
                 elif not event.reused:
                     self._note_ending(event)
+
+    def _correct_step(self, ended: NodeFinished) -> None:
+        """A used file's own worktree finishes before the node that uses it has its output, or has passed its check."""
+        steps = self.entry.progress.steps
+        step = steps.get(ended.key)
+        if step is None or step.landing or ended.kind != "uses" or ended.reused:
+            return
+        if ended.status == "succeeded":
+            step.results[ended.node] = self._as_saved(ended)
+        elif ended.status == "failed":
+            del steps[ended.key]
 
     def _note_ending(self, ended: NodeFinished) -> None:
         progress, is_an_act = self.entry.progress, ended.node in self._members.acts
@@ -207,16 +231,20 @@ class Turn:
             progress.steps = {
                 key: each for key, each in progress.steps.items() if each.is_worktree or each.run == run_id
             }
-        if is_an_act and ended.status == "succeeded" and ended.role != "work" and ended.kind != "worktree":
+        if (
+            is_an_act
+            and ended.status == "succeeded"
+            and ended.role != "work"
+            and ended.kind not in ("worktree", "for_each")
+        ):
             self._remember_step(ended.key)
         if is_an_act or ended.kind == "agent":
             self.save()
 
     def _note_worktree(self, opened: WorktreeOpened, event: WorktreeCommitted | WorktreeFinished) -> None:
         key, worktree = str(opened.key), opened.worktree
-        node = self._members.nodes[ExecutionId.parse(key).node]
-        settings = node.spec.worktree or node.body.spec.worktree
-        merges = bool(settings and settings.merge)
+        node_id = ExecutionId.parse(key).node
+        merges = node_id in self._members.merging
         if isinstance(event, WorktreeFinished):
             self.entry.progress.worktrees.pop(key, None)
             if merges:
@@ -224,7 +252,7 @@ class Turn:
         elif not (merges and event.commits):
             return
         if step := self._remember_step(key):
-            own = step.results.setdefault(node.id, {"facts": {}})
+            own = step.results.setdefault(node_id, {"facts": {}})
             own["status"], step.is_worktree, step.commits = "succeeded", True, list(event.commits)
             own["facts"] |= {"branch": worktree.branch, "commits": step.commits}
             if isinstance(event, WorktreeCommitted):
