@@ -15,6 +15,7 @@ import psutil
 
 from tests.benchmarks.bench import HERE, Row
 from tests.benchmarks.hopeless_calls import hopeless_calls
+from tests.benchmarks.landing import landing
 from tests.benchmarks.report import report
 from tests.benchmarks.soak import soak
 from tests.benchmarks.transcripts import transcripts
@@ -259,5 +260,6 @@ CASES = (
     report,
     workflow_tests,
     waiting,
+    landing,
     soak,
 )
