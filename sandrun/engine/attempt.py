@@ -213,7 +213,6 @@ class AttemptRunner:
             ledger=self.ledger,
             slots=asyncio.Semaphore(self.slots),
             ports=self.cleanup.enter_context(closing(Ports(plan.store.home / "ports"))),
-            began_at=self.state.created.time,
             run_node=run_node,
             memory=self.memory,
         )

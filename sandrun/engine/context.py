@@ -75,8 +75,6 @@ class AttemptContext:
     ledger: Ledger
     slots: asyncio.Semaphore
     ports: Ports
-    began_at: float
-    """When the run's first attempt did."""
     run_node: Callable[["AttemptContext", GraphNode, Scope], Awaitable[Result]]
     """It is held here to spare an import cycle: a group runs nodes, and a node may be a group."""
     stub_for: Callable[[ExecutionId, LeafNode, PrepareContext], Action | None] = lambda *_: None
@@ -123,6 +121,7 @@ class AttemptContext:
             self.tree_use[tree].by_products |= past.by_products
             self.tree_use[tree].left_by_nodes |= past.left_by_nodes
             self.tree_use[tree].inherited_changes = past.inherited_changes
+            self.tree_use[tree].first_snapshot = past.first_snapshot
         self.premises = Premises(Digests(self.recorder.masker, folder.id, roles), self.recorder, self.number)
 
     def note_failure(self, failure: Failure) -> None:

@@ -28,8 +28,10 @@ class TreeUse:
     """The content before and after, of the files that were changed while a question waited."""
     left_by_nodes: dict[str, str | None] = field(default_factory=dict)
     """The content that the run's own nodes last gave each file."""
+    first_snapshot: Snapshot | None = None
+    """The files before any node of the run changed them."""
     users_files: dict[str, FileChange] = field(default_factory=dict)
-    """The user's uncommitted changes to the files that an agent has changed since, while they are still in there."""
+    """The user's uncommitted changes, as they were before any node changed those files."""
     inherited_changes: tuple[FileChange, ...] = ()
     """What another run's agents left in a worktree that was taken over, until an agent here has made them its own."""
     inherited_call: NodeFinished | None = None

@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from sandrun.errors import GitError, MergeError
@@ -38,19 +37,21 @@ async def _commit_rest(git: Git, worktree: Worktree, message: str, by_products: 
     changes = await uncommitted(git, folder)
     conflicts = [path for state, path in changes if is_conflict(state)]
     if unresolved := [path for path in conflicts if not _is_edited_since_merge(folder, path)]:
-        fix = "resolve them, `git add` the files, then resume"
-        raise _for_the_agent(MergeError(f"the worktree has unresolved conflicts in {some(unresolved)}", hint=fix))
+        raise _unresolved(
+            f"the worktree has unresolved conflicts in {some(unresolved)}",
+            "resolve them, `git add` the files, then resume",
+        )
     is_merging = layout_of(folder).is_merging()
     has_changes = await _stage(git, worktree, changes, by_products)
     if marked := await _files_with_markers(git, worktree):
-        fix = "resolve them there, then resume"
-        raise _for_the_agent(MergeError(f"the worktree has conflict markers in {some(marked)}", hint=fix))
+        raise _unresolved(f"the worktree has conflict markers in {some(marked)}", "resolve them there, then resume")
     if has_changes or is_merging:
         try:
             await git.run(folder, "commit", "--quiet", "--file=-", access="commit", stdin=to_bytes(message))
         except GitError as error:
-            error.note(hint="the repository's hooks run for this commit; the changes are staged in the worktree")
             error.is_for_the_agent = error.info.exit_code == REJECTED_BY_A_HOOK
+            if error.is_for_the_agent:
+                error.note(hint="the repository's hooks reject it; correct the files in the worktree, then resume")
             raise
 
 
@@ -65,9 +66,9 @@ def _is_edited_since_merge(folder: str, path: str) -> bool:
     return merge.exists() and (not os.path.lexists(file) or file.lstat().st_mtime_ns > merge.stat().st_mtime_ns)
 
 
-def _for_the_agent(error: MergeError) -> MergeError:
+def _unresolved(message: str, hint: str) -> MergeError:
+    error = MergeError(message, hint=hint, retryable=False)
     error.is_for_the_agent = True
-    error.info = replace(error.info, retryable=False)
     return error
 
 
@@ -174,11 +175,8 @@ async def own_commits(git: Git, worktree: Worktree, head: str, known: Sequence[s
         return (await git.run(repository, "rev-list", *arguments)).text.split()
 
     # After a merge or a rebase, the target's commits lie between the base and the tip.
-    new = (
-        await since(worktree.base, f"refs/heads/{worktree.target or ''}")
-        if worktree.target
-        else await since(worktree.base)
-    )
+    targets = [f"refs/heads/{worktree.target}"] if worktree.target else []
+    new = await since(worktree.base, *targets)
     others = [each for each in known if each not in new]
     # One that a rebase or an amend has replaced is on the branch no longer.
     kept = [
@@ -189,24 +187,12 @@ async def own_commits(git: Git, worktree: Worktree, head: str, known: Sequence[s
     return (*kept, *new)
 
 
-async def refuse_early_push(git: Git, worktree: Worktree, head: str, since: float) -> None:
-    """A node that pushes inside the worktree does so before its work is committed. git's reflog tells of the push."""
+async def refuse_early_push(git: Git, worktree: Worktree, head: str) -> None:
+    """A node that pushes inside the worktree does so before its work is committed."""
     repository, branch = worktree.repository, worktree.branch
     listing = await git.run(repository, "for-each-ref", "--format=%(objectname) %(refname)", f"refs/remotes/*/{branch}")
     for commit, ref in map(str.split, listing.text.splitlines()):
-        if await git.contains(repository, commit, head):
-            continue
-        latest = (
-            "--walk-reflogs",
-            "--max-count=1",
-            "--no-show-signature",
-            "--date=unix",
-            "--format=%gd %gs",
-            ref,
-            "--",
-        )
-        pushed = re.search(r"@\{(\d+)\} update by push", (await git.run(repository, "log", *latest)).text)
-        if pushed and int(pushed[1]) >= int(since):
+        if await _was_pushed_since_it_was_made(git, worktree, ref) and not await git.contains(repository, commit, head):
             remote = ref.removeprefix("refs/remotes/").removesuffix(f"/{branch}")
             command = shlex.join(["git", "-C", repository, "push", remote, branch])
             raise GitError(
@@ -214,3 +200,15 @@ async def refuse_early_push(git: Git, worktree: Worktree, head: str, since: floa
                 hint=f"the push belongs in a node after the `worktree`; to go on, push and resume:\n{command}",
                 retryable=False,
             )
+
+
+async def _was_pushed_since_it_was_made(git: Git, worktree: Worktree, ref: str) -> bool:
+    """git's reflog tells of a push. It counts in whole seconds, so its file's time is better where it has a file."""
+    options = ("--walk-reflogs", "--max-count=1", "--no-show-signature", "--date=unix", "--format=%gd %gs")
+    latest = await git.run(worktree.repository, "log", *options, ref, "--")
+    pushed = re.search(r"@\{(\d+)\} update by push", latest.text)
+    if pushed is None:
+        return False
+    made_at = Path(worktree.folder, ".git").stat().st_mtime
+    reflog = layout_of(worktree.repository).common / "logs" / ref
+    return int(pushed[1]) >= int(made_at) and not (reflog.exists() and reflog.stat().st_mtime <= made_at)

@@ -7,6 +7,7 @@ from sandrun.disk import has_git_data
 from sandrun.light_dataclasses import light_dataclass
 
 _MARKS_OF_OPERATIONS = {
+    "rebase-apply/applying": "am",
     "rebase-merge": "rebase",
     "rebase-apply": "rebase",
     "MERGE_HEAD": "merge",

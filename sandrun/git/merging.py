@@ -10,6 +10,7 @@ from typing import Any
 
 from sandrun.errors import GitError, MergeError
 from sandrun.events import Worktree
+from sandrun.git import submodules
 from sandrun.git.calls import Git
 from sandrun.git.fast_forward import CheckoutBusy, fast_forward
 from sandrun.git.layout import layout_of
@@ -17,13 +18,12 @@ from sandrun.git.locks import exclusively
 from sandrun.git.rewritten_target import note_merge
 from sandrun.git.signing import signs_commits
 from sandrun.git.step_notes import branch_locks, noted, noted_in_worktree
-from sandrun.git.submodules import follow_merge
 from sandrun.git.worktrees import checkout_of
 from sandrun.process.shield import outlast_cancellation
 from sandrun.text import some, to_bytes
 
 _TRIES, _PAUSE_SECONDS = 30, 0.1
-_COMMITS_NAMED = 20
+_COMMITS_NAMED, _CONFLICTS_NAMED = 20, 50
 
 
 class Conflict(MergeError):
@@ -45,36 +45,61 @@ async def tip_of_target(git: Git, worktree: Worktree) -> str:
     return tip
 
 
-async def merge_aside(git: Git, worktree: Worktree, tip: str, head: str) -> str:
-    """Returns a commit that holds both, with `tip` among its first parents. No tree or branch is touched."""
+async def merge_aside(git: Git, worktree: Worktree, tip: str, head: str, signs: bool | None = None) -> str:
+    """Returns a commit that holds both, with `tip` among its first parents. No tree or branch is touched.
+
+    A caller for whom others wait has asked beforehand whether git `signs` commits.
+    """
     folder, branch, target = worktree.folder, worktree.branch, str(worktree.target)
-    if await _goes_straight_on(git, worktree.repository, tip, head):
+    own_line = await _first_parents_since(git, worktree.repository, tip, head)
+    if not own_line:
+        return tip
+    if _goes_straight_on(own_line, tip):
         return head
-    options = ("--write-tree", "--name-only", "--no-messages", "-z")
+    options = ("--write-tree", "--name-only", "-z")
     answer = await git.run(folder, "merge-tree", *options, tip, head, access="commit", may_exit=(0, 1))
     if not answer.fields:
         raise GitError(f"git merge-tree failed in {folder}", detail=answer.reason)
-    tree, *conflicts = answer.fields
     if answer.code:
-        command = shlex.join(["git", "-C", folder, "merge", target])
-        raise Conflict(
-            f"{branch} conflicts with {target} in {some(conflicts) or 'its layout'}; {target} is unchanged",
-            tip,
-            tree,
-            detail=await landed_meanwhile(git, worktree, head, tip),
-            hint=f"merge in the worktree, resolve and commit, then resume:\n{command}",
-        )
-    parents = ["-p", tip, "-p", head, *(["-S"] if await signs_commits(git, worktree.repository) else [])]
+        raise await _conflict(git, worktree, tip, head, answer.data)
+    if signs is None:
+        signs = await signs_commits(git, worktree.repository)
+    arguments = ["-p", tip, "-p", head, "-S" if signs else "--no-gpg-sign", answer.fields[0]]
     message = to_bytes(f"Merge branch '{branch}' into {target}\n")
     # Outside any sandbox, where the key is: this runs no hook and no filter.
-    return (await git.run(worktree.repository, "commit-tree", *parents, tree, stdin=message)).text
+    return (await git.run(worktree.repository, "commit-tree", *arguments, stdin=message)).text
 
 
-async def _goes_straight_on(git: Git, repository: str, tip: str, head: str) -> bool:
-    """An earlier merge on the branch, which may have failed its check, must stay off the target's first parents."""
+async def _first_parents_since(git: Git, repository: str, tip: str, head: str) -> list[list[str]]:
+    """The parents of each commit from `head` back, along first parents, that `tip` lacks."""
     listing = await git.run(repository, "rev-list", "--first-parent", "--parents", head, "--not", tip)
-    commits = [line.split() for line in listing.text.splitlines()]
-    return commits[-1][1:2] == [tip] and (len(commits) == 1 or all(len(each) == 2 for each in commits))
+    return [line.split()[1:] for line in listing.text.splitlines()]
+
+
+def _goes_straight_on(own_line: list[list[str]], tip: str) -> bool:
+    """An earlier merge on the branch, which may have failed its check, must stay off the target's first parents."""
+    starts_at_tip = own_line[-1][:1] == [tip]
+    return starts_at_tip and all(len(parents) == 1 for parents in own_line[1:])
+
+
+async def _conflict(git: Git, worktree: Worktree, tip: str, head: str, report: bytes) -> Conflict:
+    """`report` is merge-tree's: the tree and the paths, and after an empty field what it has to say of them."""
+    branch, target = worktree.branch, str(worktree.target)
+    listing, _, messages = os.fsdecode(report).partition("\0\0")
+    tree, *paths = listing.split("\0")
+    # A message ends its line, which the name of its kind does not.
+    kinds = [each.strip() for each in messages.split("\0") if each.endswith("\n") and "Auto-merging" not in each]
+    lines = [each.replace(tip, target).replace(head, branch) for each in kinds[:_CONFLICTS_NAMED]]
+    if landed := await landed_meanwhile(git, worktree, head, tip):
+        lines.append(landed)
+    command = shlex.join(["git", "-C", worktree.folder, "merge", "--no-ff", target])
+    return Conflict(
+        f"{branch} conflicts with {target} in {some(paths) or 'its layout'}; {target} is unchanged",
+        tip,
+        tree,
+        detail="\n".join(lines),
+        hint=f"merge in the worktree, resolve and commit, then resume:\n{command}",
+    )
 
 
 async def landed_meanwhile(git: Git, worktree: Worktree, head: str, tip: str) -> str | None:
@@ -86,32 +111,26 @@ async def landed_meanwhile(git: Git, worktree: Worktree, head: str, tip: str) ->
 async def bring_worktree_to(git: Git, worktree: Worktree, head: str, merged: str) -> None:
     """So that its checks see the merged files."""
     if merged != head:
+        await submodules.move_for_merge(git, worktree, head, merged)
         await outlast_cancellation(
             asyncio.ensure_future(fast_forward(git, worktree.folder, worktree.branch, head, merged))
         )
-        await _move_submodules(git, worktree, head, merged)
+    await submodules.fill_submodules(git, Path(worktree.folder), Path(worktree.repository))
 
 
 async def begin_merge(git: Git, worktree: Worktree, conflict: Conflict) -> None:
     """Leaves the conflict in the worktree's files, with its markers. No setting of the user's may resolve it unseen."""
-    head = await git.commit_named(worktree.folder, "HEAD")
+    folder = worktree.folder
     plainly = ("--quiet", "--no-commit", "--no-ff", "--no-squash", "--no-autostash", "--no-overwrite-ignore")
     settings = ("rerere.enabled=false", "pull.twohead=ort", f"branch.{worktree.branch}.mergeOptions=")
+    await submodules.move_for_merge(git, worktree, f"refs/heads/{worktree.branch}", conflict.tree)
     with noted_in_worktree(git, worktree):
         merge = replace(git, settings=settings).run
-        await merge(
-            worktree.folder, "merge", *plainly, conflict.tip, access="commit", may_exit=(0, 1), must_finish=True
-        )
+        await merge(folder, "merge", *plainly, conflict.tip, access="commit", may_exit=(0, 1), must_finish=True)
     note_merge(git, worktree, conflict.tip)
-    await _move_submodules(git, worktree, str(head), conflict.tree)
-    hint = f"resolve the conflict in the worktree, then resume:\n{shlex.join(['cd', worktree.folder])}"
+    await submodules.fill_submodules(git, Path(folder), Path(worktree.repository), conflict.tree)
+    hint = f"resolve the conflict in the worktree and `git add` the files, then resume:\n{shlex.join(['cd', folder])}"
     conflict.info = replace(conflict.info, hint=hint)
-
-
-async def _move_submodules(git: Git, worktree: Worktree, old: str, new: str) -> None:
-    """One that stayed behind would be checked as it was, and committed so."""
-    if problems := await follow_merge(git, Path(worktree.folder), Path(worktree.repository), old, new):
-        raise GitError(problems[0])
 
 
 async def advance_target(
@@ -162,9 +181,9 @@ async def _advance(git: Git, worktree: Worktree, tip: str, merged: str, warn: Ca
         return None
     await fast_forward(git, checkout, target, tip, merged)
     # `git switch -c` takes no lock, so a new branch may have got the commits in the target's place.
-    if not await git.contains(repository, await git.tip_of(repository, target) or tip, merged):
+    if not await git.contains(repository, f"refs/heads/{target}", merged):
         raise CheckoutBusy(f"{checkout} has left the branch {target}")
-    for warning in await follow_merge(git, Path(checkout), Path(repository), tip, merged):
+    for warning in await submodules.follow_merge(git, Path(checkout), Path(repository), tip, merged):
         warn(warning)
     return checkout
 

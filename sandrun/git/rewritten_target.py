@@ -15,6 +15,12 @@ def _fork_file(git: Git, worktree: Worktree) -> Path:
     return git.notes / f"{Path(worktree.folder).name}.fork"
 
 
+def noted_fork(git: Git, worktree: Worktree) -> str | None:
+    """Empty if the two share no commit, and None if nothing was noted."""
+    file = _fork_file(git, worktree)
+    return file.read_text() if file.exists() else None
+
+
 async def note_fork(git: Git, worktree: Worktree) -> None:
     """Notes the last commit that a new branch shares with its target. Once that is rewritten, git cannot tell."""
     fork = await git.tip_of(worktree.repository, worktree.target or "")
@@ -33,11 +39,14 @@ def note_merge(git: Git, worktree: Worktree, tip: str) -> None:
 async def leave_dropped_commits(git: Git, worktree: Worktree, head: str, tip: str) -> str:
     """Moves the branch's own commits onto the target, if that has lost some that they rest on. Returns the new tip."""
     repository, folder, target = worktree.repository, worktree.folder, str(worktree.target)
-    file = _fork_file(git, worktree)
-    fork = file.read_text() if file.exists() else "" if worktree.is_named else worktree.base
-    if not fork or tip == fork or not await git.commit_named(repository, fork):
+    fork = noted_fork(git, worktree)
+    if fork is None and not worktree.is_named:
+        fork = worktree.base
+    if not fork or tip == fork:
         return head
-    if await git.contains(repository, tip, fork) or not await git.contains(repository, head, fork):
+    # git exits with 1 if the target lacks it, and with 128 if the repository does too.
+    lacks_fork = await git.run(repository, "merge-base", "--is-ancestor", fork, tip, may_exit=(0, 1, 128))
+    if lacks_fork.code != 1 or not await git.contains(repository, head, fork):
         return head
     plainly = ("--quiet", "--no-autostash", "--no-autosquash", "--no-update-refs")
     with noted_in_worktree(git, worktree, rebase=True):
@@ -53,4 +62,5 @@ async def leave_dropped_commits(git: Git, worktree: Worktree, head: str, tip: st
                 hint=f"rebase in the worktree, resolve and continue, then resume:\n{command}",
                 retryable=False,
             ) from None
+    note_merge(git, worktree, tip)
     return str(await git.tip_of(repository, worktree.branch))

@@ -136,6 +136,10 @@ class Snapshots:
     def has_object(self, object_id: str) -> bool:
         return (self._objects / object_id[:2] / object_id[2:]).exists()
 
+    def lfs_storage(self, tree: str) -> Path:
+        """Where LFS has put the contents of the tree's uncommitted files, until `close`."""
+        return self._scratch / digest(tree) / "lfs"
+
     def has_uncommitted_files(self, tree: str) -> bool:
         """As of its latest snapshot, like `conflicts`."""
         return tree in self._indexes and bool(self._indexes[tree].files)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from sandrun.events import FileChange
 from sandrun.git.calls import Git
 from sandrun.git.layout import layout_of
 
@@ -19,24 +20,19 @@ async def entries(git: Git, repository: str) -> list[Entry]:
     common = layout_of(repository).common
     if not ((common / "logs/refs/stash").exists() or (common / "reftable").exists()):
         return []
-    arguments = (
-        "--walk-reflogs",
-        "--ignore-missing",
-        "--no-show-signature",
-        "-z",
-        "--format=%H %gs",
-        "refs/stash",
-        "--",
-    )
-    return [Entry(*line.partition(" ")[::2]) for line in (await git.run(repository, "log", *arguments)).fields]
+    options = ("--walk-reflogs", "--ignore-missing", "--no-show-signature", "-z", "--format=%H %gs")
+    listing = await git.run(repository, "log", *options, "refs/stash", "--")
+    return [Entry(*line.partition(" ")[::2]) for line in listing.fields]
 
 
-async def files_of(git: Git, repository: str, entry: Entry) -> set[str]:
-    """A third parent holds the untracked ones."""
-    files = {each.path for each in await git.differences(repository, f"{entry.commit}^", entry.commit)}
+async def changes_in(git: Git, repository: str, entry: Entry) -> list[FileChange]:
+    """A third parent holds the untracked files."""
+    tracked = await git.differences(repository, f"{entry.commit}^", entry.commit)
+    changes = [FileChange(repository, each.path, each.old, each.old, each.new) for each in tracked]
     if untracked := await git.commit_named(repository, f"{entry.commit}^3"):
-        files.update(await git.files_in(repository, untracked))
-    return files
+        files = await git.files_in(repository, untracked)
+        changes += [FileChange(repository, path, None, None, content) for path, content in files.items()]
+    return changes
 
 
 async def put_back(git: Git, repository: str, entry: Entry) -> None:

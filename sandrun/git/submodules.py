@@ -1,6 +1,7 @@
 """A worktree's submodules: filled from the checkout's with no network, and their new commits handed back."""
 
 import os
+import shlex
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -32,19 +33,27 @@ def _stays_inside(path: str) -> bool:
     return bool(path) and not path.startswith("/") and ".." not in path.split("/")
 
 
-async def fill_submodules(git: Git, tree: Path, checkout: Path) -> list[str]:
-    """Those that the checkout has, nested ones too. Returns a warning for each that stays empty even so."""
-    names = {path: name for path, name in (await _declared(git, tree)).items() if (checkout / path / ".git").exists()}
+async def fill_submodules(git: Git, tree: Path, checkout: Path, files: str = "HEAD") -> list[str]:
+    """Those in `files` that the checkout has, nested ones too. Returns a warning for each that stays empty even so."""
+    names = {
+        path: name
+        for path, name in (await _declared(git, tree)).items()
+        if (checkout / path / ".git").exists() and not os.path.lexists(tree / path / ".git")
+    }
     if not names:
         return []
     warnings = []
-    for entry in (await git.run(tree, "--literal-pathspecs", "ls-tree", "-z", "HEAD", "--", *names)).fields:
+    for entry in (await git.run(tree, "--literal-pathspecs", "ls-tree", "-z", files, "--", *names)).fields:
         about, _, path = entry.partition("\t")
         mode, _, commit = about.split()
         if mode != SUBMODULE_MODE or path not in names:
             continue
+        data = layout_of(tree).own / "modules" / names[path]
+        # A node may have emptied it, or put a link in its way that leads out of a sandbox.
+        if os.path.lexists(data) or any(each.resolve() != each for each in (data, tree.resolve() / path)):
+            continue
         if await git.commit_named(str(checkout / path), commit):
-            await _fill(git, tree / path, layout_of(tree).own / "modules" / names[path], checkout / path, commit)
+            await _fill(git, tree / path, data, checkout / path, commit)
             warnings += await fill_submodules(git, tree / path, checkout / path)
         else:
             warnings.append(f"the submodule {path} stays empty, as {checkout / path} lacks its commit {commit[:10]}")
@@ -116,6 +125,22 @@ async def hand_back_commits(git: Git, worktree: Worktree) -> list[str]:
             await git.fetch_locally(theirs, str(data), *(f"{commit}:refs/sandrun/{commit}" for commit in new))
             paths.append(path)
     return paths
+
+
+async def move_for_merge(git: Git, worktree: Worktree, before: str, after: str) -> None:
+    """Before the worktree's own files move. One that a kill left behind would be committed so, and undo the merge."""
+    folder = Path(worktree.folder)
+    if not await _declared(git, folder):
+        return
+    if problems := await follow_merge(git, folder, Path(worktree.repository), before, after):
+        update = shlex.join(["git", "-C", worktree.repository, "submodule", "update", "--init", "--recursive"])
+        raise GitError(problems[0], hint=f"get that commit with `{update}`, then resume")
+    for change in await git.differences(worktree.folder, before, after):
+        # git leaves one that the merge removes, and the next commit would bring it back.
+        inner = folder / change.path
+        is_removed = (change.old or "").startswith(SUBMODULE_MODE) and not change.is_submodule
+        if is_removed and (inner / ".git").exists() and not await uncommitted(git, str(inner)):
+            shutil.rmtree(inner)
 
 
 async def follow_merge(git: Git, checkout: Path, source: Path, before: str, after: str) -> list[str]:

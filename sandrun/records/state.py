@@ -235,6 +235,8 @@ class RunState:
         if isinstance(event, NodeFinished) and event.tree and event.section != "check" and not event.reused:
             self._note_changes(event)
         match event:
+            case TestsWeakened(files=()):  # They have been put back.
+                self.weakened_tests.pop(event.key, None)
             case TestsWeakened():
                 self.weakened_tests[event.key] = event
             case WorkRescued():

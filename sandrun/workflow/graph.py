@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import field
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
+from itertools import takewhile
 
 from sandrun import limits
 from sandrun.events import Section
@@ -80,6 +81,12 @@ class GraphNode:
         """The node whose `protect` applies to it: itself, or the nearest around it."""
         around = (each for each in reversed(self.lineage) if each.encloses(self))
         return next((each for each in around if each.spec.protect is not None), None)
+
+    @property
+    def protectors(self) -> list["GraphNode"]:
+        """All the nodes whose `protect` holds for it: those around it, as far out as one that says `false`."""
+        around = (each for each in reversed(self.lineage) if each.encloses(self) and each.spec.protect is not None)
+        return list(takewhile(lambda each: each.spec.protect, around))
 
     @cached_property
     def checked_children(self) -> list["GraphNode"]:

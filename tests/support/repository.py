@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.agents import fake_claude
+
 
 def branches(repo):
     return repo.git("for-each-ref", "--format=%(refname:short)", "refs/heads").split()
@@ -48,3 +50,39 @@ def hook(repo, name, script, folder=".git/hooks"):
 
 def in_worktree(script, worktree=None, **keys):
     return {"nodes": {"work": {"run": script, "worktree": {"merge": True} if worktree is None else worktree, **keys}}}
+
+
+def shell_agent(repo, script):
+    """A `claude` that runs a bash script as its one tool call, and answers with what that prints.
+
+    The script gets the prompt as $PROMPT, its first word as $TASK, and the number of the call for that task as $CALL.
+    """
+    fake_claude(
+        repo,
+        f"""
+        import subprocess
+        script, task = {script!r}, prompt.split()[0]
+        earlier = [json.loads(line)["prompt"].split()[0] for line in open(os.environ["SIDE"] + "/calls")]
+        assistant({{"type": "tool_use", "name": "Bash", "input": {{"command": script}}}})
+        env = dict(os.environ, PROMPT=prompt, TASK=task, CALL=str(earlier.count(task)))
+        answer(subprocess.run(["bash", "-c", script], env=env, stdout=subprocess.PIPE, text=True).stdout or "Done.")
+        """,
+    )
+
+
+def agent_node(**keys):
+    return {"agent": "claude", "prompt": "work", **keys}
+
+
+def only_node(**keys):
+    return {"nodes": {"work": agent_node(**keys)}}
+
+
+def commit_files(repo, files):
+    for name, text in files.items():
+        repo.write(name, text)
+    repo.commit()
+
+
+def text_on(repo, branch, path):
+    return repo.git("show", f"{branch}:{path}")

@@ -47,11 +47,29 @@ def test_clean_takes_back_a_half_done_fast_forward(repo):
     assert (status(repo), (repo.dir / ".git/index.lock").exists()) == ("", False)
 
 
-def test_a_lock_that_appears_in_a_kept_worktree_is_not_removed(repo):
-    repo.run(in_worktree("touch a; switch go")).exits(1)
-    (lock := repo.dir / ".git/worktrees/work/index.lock").touch()
+@pytest.mark.slow
+def test_a_power_cut_while_a_nodes_own_git_holds_the_index(repo):
+    editor = "switch go || { mark waiting; sleep 1000; }; :"
+    running = repo.start_run(in_worktree(f"{WORK}; git add .; GIT_EDITOR='{editor}' git commit -qea -m work"))
+    wait_for(lambda: repo.marks)
+    kill_everything(repo, running)
+    assert locks(repo)
     repo.flip("go")
-    assert str(lock) in repo.resume().exits(1).error["message"] and lock.exists()
+    repo.resume().exits(0)
+    assert has_landed(repo)
+
+
+@pytest.mark.parametrize("subfolder", ["", "deep"])
+@pytest.mark.slow
+def test_the_lock_of_a_person_who_is_committing_in_a_kept_worktree_stays(repo, subfolder):
+    folder = repo.run(in_worktree("mkdir -p deep; echo x > tracked.txt; switch go")).exits(1).error["worktree"]
+    editor = {"GIT_EDITOR": "mark editing; await saved; :"}
+    person = repo.start("git", "commit", "-qea", "-m", "mine", cwd=f"{folder}/{subfolder}", env=editor)
+    wait_for(lambda: repo.marks)
+    repo.flip("go")
+    assert "index.lock" in repo.resume().exits(1).error["message"]
+    repo.flip("saved")
+    repo.finish(person).exits(0)
 
 
 def test_a_fast_forward_that_fails_halfway_leaves_the_checkout_as_it_was(repo):

@@ -36,7 +36,8 @@ def test_every_change_is_kept_and_resume_goes_on_there(repo, ending):
     listed = repo.sandrun("clean", "--keep", "0").exits(0).out
     assert all(text in listed for text in (str(folder), branches(repo)[1], "uncommitted changes", "Removed 0 runs"))
     repo.flip("go")
-    repo.resume().exits(0)
+    # After a kill, nobody knows whether `second` or a person has changed the files since `first` ran.
+    repo.resume(*["--accept-changes"] if ending == "SIGKILL" else []).exits(0)
     assert ((repo.dir / "second.txt").read_text(), repo.marks.count("first")) == ("line\nline\n", 1)
     assert (worktree_folders(repo), branches(repo)) == ([], ["main"])
 
@@ -70,21 +71,21 @@ def gated(worktree):
 
 
 @pytest.mark.parametrize(
-    ("worktree", "users_script", "runs"),
+    ("worktree", "users_script"),
     [
-        ({"merge": True}, "true", 1),
-        ({"merge": True}, "git commit -q --amend -m reworded; git switch -q --detach HEAD~", 1),
-        ({"merge": True}, "git reset -q --hard HEAD~", 2),
-        ({"branch": "work"}, "true", 1),
-        ({"branch": "work"}, "git branch -qD work", 2),
+        ({"merge": True}, "git commit -q --amend -m reworded; git switch -q --detach HEAD~"),
+        ({"merge": True}, "git reset -q --hard HEAD~"),
+        ({"branch": "work"}, "true"),
+        ({"branch": "work"}, "git branch -qD work"),
     ],
 )
-def test_finished_work_is_reused_only_while_its_branch_has_it(repo, worktree, users_script, runs):
+def test_finished_work_is_final_whatever_becomes_of_its_branch(repo, worktree, users_script):
     repo.run(gated(worktree)).exits(1)
     repo.shell(users_script).exits(0)
+    tips = repo.git("for-each-ref")
     repo.flip("go")
-    repo.resume().exits(0)
-    assert (len(repo.marks), repo.git("show", f"{worktree.get('branch', 'main')}:made")) == (runs, "x\n")
+    assert repo.resume().exits(0).nodes["work"]["reused"]
+    assert (repo.marks, repo.git("for-each-ref")) == (["ran"], tips)
 
 
 def test_items_merged_into_a_worktree_that_is_merged_are_reused(repo):
@@ -109,7 +110,8 @@ def test_from_goes_on_from_the_merged_work(repo):
 def test_a_worktree_that_is_gone_is_made_again_with_its_set_up(repo, loss):
     workflow = two_steps("switch go; cat flow.yaml first.txt")
     steps = workflow["nodes"]["work"]["nodes"]
-    workflow["nodes"]["work"]["nodes"] = {"set-up": {"run": "echo ignored > flow.yaml"}, **steps}
+    set_up = {"run": "echo ignored > flow.yaml", "idempotent": True}
+    workflow["nodes"]["work"]["nodes"] = {"set-up": set_up, **steps}
     folder = Path(repo.run(workflow).exits(1).error["worktree"])
     if loss == "folder":
         shutil.rmtree(folder)

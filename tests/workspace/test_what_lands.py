@@ -69,6 +69,13 @@ def test_a_commit_dropped_from_the_target_stays_dropped(repo, keys):
     assert ran.json["worktrees"][0]["commits"] == repo.git("rev-list", "-1", "main").split()
 
 
+def test_a_worktree_that_holds_only_a_dropped_commit_has_nothing_to_land(repo):
+    repo.write("bad", "")
+    repo.commit()
+    repo.run(in_worktree(f"git -C {repo.dir} reset -q --hard HEAD~")).exits(0)
+    assert (files_on(repo, "main"), worktree_folders(repo)) == (["tracked.txt"], [])
+
+
 def test_work_that_needs_a_dropped_commit_is_not_merged(repo):
     repo.write("bad", "1")
     repo.commit()

@@ -66,7 +66,7 @@ def test_a_named_branch_is_one_runs_at_a_time_and_is_then_continued(repo):
     wait_for(lambda: repo.marks)
     second = repo.run(workflow).exits(1)
     assert second.error["type"] == "GitError"
-    assert f"work/shared is checked out in {worktree_folders(repo)[0]}" in second.error["message"]
+    assert f"{worktree_folders(repo)[0]} cannot be taken over" in second.error["message"]
     repo.flip("go")
     repo.finish(first).exits(0)
     repo.sandrun("resume", second.json["run_id"]).exits(0)

@@ -15,6 +15,7 @@ from sandrun.engine.scope import Scope
 from sandrun.errors import ExpectationError
 from sandrun.events import Event, FileChange, NodeFinished, WorkDiscarded, combined
 from sandrun.execution_id import ExecutionId
+from sandrun.git.layout import repository_of
 from sandrun.text import as_text, some
 from sandrun.workflow.graph import GraphNode
 
@@ -28,12 +29,12 @@ class AgentCalls:
         self._attempt, self.node, self._scope, self._steps = attempt, node, scope, scope.steps
         self._edits: dict[str, list[FileChange]] = defaultdict(list)
         self._editors: set[str] = set()
-        self._agents: set[str] = set()
+        self._agents: dict[str, GraphNode] = {}
         self._calls: dict[str, NodeFinished] = {}
         for each in node.walk():
             if not each.spec.calls_agent:
                 continue
-            self._agents.add(each.id)
+            self._agents[each.id] = each
             within = each.lineage[each.lineage.index(node) :]
             has_own_worktree = any(around.spec.worktree for around in within if around is not node)
             is_excused = any(around.spec.expect and around.spec.expect.changes in (False, "any") for around in within)
@@ -54,7 +55,8 @@ class AgentCalls:
             return
         if event.key in self._calls or not ExecutionId.parse(event.key).is_within(self._steps):
             return
-        if event.tree:
+        agent = self._agents[event.node]
+        if event.tree and (agent.protected_by is None or self.protects_from(agent)):
             self._edits[event.tree] += [*self._attempt.history.changes.get(event.key, ()), *event.changes]
         # One whose check or landing failed has answered all the same.
         if event.status == "succeeded" or event.handled == "repeat" or (event.error and event.error.node != event.path):
@@ -64,6 +66,17 @@ class AgentCalls:
     def folder(self) -> Path:
         """The one that the node works in."""
         return own_scope(self._attempt, self.node, self._scope).cwd if self.node.spec.cwd else self._scope.cwd
+
+    def folder_in(self, tree: str) -> Path:
+        """`folder`, or its counterpart if `tree` is a worktree further in."""
+        own_tree = repository_of(self.folder)
+        if own_tree and tree in self._attempt.worktrees.by_folder:
+            return tree / self.folder.relative_to(own_tree)
+        return self.folder
+
+    def protects_from(self, agent: GraphNode) -> bool:
+        """Whether the node's `protect` holds for that agent. A used file's root has the id of the node that uses it."""
+        return any((each.id, each.graph.prefix) == (self.node.id, self.node.graph.prefix) for each in agent.protectors)
 
     def edits_in(self, tree: str) -> list[FileChange]:
         """What the calls have changed there so far, in all attempts and however they ended."""

@@ -13,6 +13,7 @@ from sandrun.engine.failure_scopes import FailureScope, Stopwatch
 from sandrun.engine.layers.agent_calls import AgentCalls
 from sandrun.engine.layers.checks import run_check, settle
 from sandrun.engine.layers.expectations import Expectations
+from sandrun.engine.layers.protection import require_protected_files
 from sandrun.engine.layers.sandboxing import with_sandbox
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
 from sandrun.engine.scheduler import last_output, run_block
@@ -137,6 +138,8 @@ async def _run_in_time(attempt: AttemptContext, group: GraphNode, scope: Scope) 
         async with stopwatch.timeout:
             scope = replace(scope, stopwatches=(*scope.stopwatches, stopwatch))
             await run_block(attempt, nodes, scope)
+            if scope.agents and scope.agents[-1].node is group:
+                await require_protected_files(attempt, scope.agents[-1])
             await _run_own_check(attempt, group, scope)
             if group.parent is None:
                 await settle(attempt, attempt.owed_checks.of(scope.worktree_folder), scope)

@@ -11,20 +11,25 @@ import os
 import re
 import shlex
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
 from sandrun.errors import GitError
-from sandrun.events import Snapshot, WorkRescued, Worktree
+from sandrun.events import FileChange, Snapshot, WorkRescued, Worktree
 from sandrun.git import rescue, stash
 from sandrun.git.committing import has_conflict_markers
 from sandrun.git.layout import layout_of
 from sandrun.text import as_text, some
 
 _LAST_WORDS_CHARACTERS = 300
-_PATH = re.compile(r"""(?<![\w./-])(?:/|\.\./)[^\s'"`;|&<>()]+""")
+_WORD = re.compile(r"""[^\s'"`;|&<>()=]+""")
+_QUOTED = re.compile(r"""["']([^"'\n]+)(?=["'])""")
+_HOME = re.compile(r"(?<![\w/])(?:~|\$HOME|\$\{HOME\})/")
+_CHANGE_OF_FOLDER = re.compile(r"""\bcd\s+("[^"]+"|'[^']+'|[^\s;&|)]+)""")
+_TAKES_FROM_STASH = re.compile(r"\bstash\s+(pop|drop|clear|branch)")
 _CLOCK_TICK_SECONDS = 0.02
 """A file's time may lag the clock by this much."""
 
@@ -47,61 +52,82 @@ class Guards:
         return self._tool_calls if self._worktree else None
 
     async def look_before(self) -> None:
-        snapshots = self._attempt.snapshots
+        snapshots, use = self._attempt.snapshots, self._attempt.tree_use[self._tree]
         self._operation_before = layout_of(self._tree).operation_in_progress()
         if self._worktree:
             self._stash_before = await stash.entries(self._attempt.git, self._worktree.repository)
-        elif not self._attempt.tree_use[self._tree].has_had_an_agent:
-            self._attempt.tree_use[self._tree].has_had_an_agent = True
-            await rescue.make_safe(snapshots, self._before)
+        elif not use.has_had_an_agent:
+            use.has_had_an_agent = True
+            if snapshots.has_uncommitted_files(self._tree):
+                await rescue.make_safe(snapshots, self._before)
+            if use.first_snapshot and use.first_snapshot != self._before:
+                await rescue.make_safe(snapshots, use.first_snapshot)
 
     async def mend(self) -> GitError | None:
         """Saves what can be saved, however the call ended. Returns what is to fail the node."""
         if self._worktree is None:
             await self._rescue_uncommitted_work()
-            return await self._unfinished_operation()
+            return self._unfinished_operation()
         taken_stash = await self._taken_stash(self._worktree)
-        return taken_stash or await self._write_to_checkout(self._worktree) or await self._unfinished_operation()
+        return taken_stash or await self._write_to_checkout(self._worktree) or self._unfinished_operation()
 
     async def _rescue_uncommitted_work(self) -> None:
-        attempt, use = self._attempt, self._attempt.tree_use[self._tree]
-        changes = [each for each in self._execution.result.changes if each.before]
-        # A file that holds only what the run's own nodes made is nobody's uncommitted work.
-        unknown = [each for each in changes if each.path not in use.users_files and not use.is_the_runs(each)]
-        if unknown:
-            uncommitted = {each.path: each for each in await attempt.snapshots.uncommitted(self._before)}
-            use.users_files |= {each.path: uncommitted[each.path] for each in unknown if each.path in uncommitted}
-        lost = []
-        for change in changes:
-            users = use.users_files.get(change.path)
-            if users and await rescue.has_disappeared(attempt.snapshots, users, change.after):
-                lost.append(use.users_files.pop(change.path))
-        if not lost:
-            return
-        ref = f"refs/sandrun/uncommitted/{attempt.recorder.folder.id}"
-        kept = await rescue.keep(attempt.git, attempt.snapshots, self._tree, lost, ref)
-        restore = ["git", "-C", self._tree, "--literal-pathspecs", "restore", f"--source={ref}", "--"]
-        command = shlex.join(restore + (kept if len(kept) <= rescue.MOST_NAMED else ["."])) if kept else None
-        paths = [each.path for each in lost]
-        attempt.recorder.emit(WorkRescued(**self._execution.identity, files=tuple(paths), command=command))
-        way_back = f"to bring it back: {command}" if command else "it held a secret or was too large to be kept"
-        attempt.warn(f"your uncommitted work in {some(paths)} has disappeared; {way_back}", self._execution.path)
+        attempt, changes = self._attempt, self._execution.result.changes
+        moved = {each.after for each in changes if each.before is None}
+        overwritten = [each for each in changes if each.before and each.before not in moved]
+        git = attempt.snapshots.reader(self._tree)
+        at_stake = await self._users_work_in(overwritten)
+        lost = [users for users, change in at_stake if await rescue.has_disappeared(git, users, change)]
+        if kept := [each for each in lost if rescue.can_keep(each)]:
+            ref = f"refs/sandrun/uncommitted/{attempt.recorder.folder.id}"
+            self._report_loss(kept, await rescue.keep(attempt.git, attempt.snapshots, self._tree, kept, ref))
+        if beyond_rescue := [each for each in lost if not rescue.can_keep(each)]:
+            self._report_loss(beyond_rescue, None)
 
-    async def _unfinished_operation(self) -> GitError | None:
+    async def _users_work_in(self, changes: list[FileChange]) -> list[tuple[FileChange, FileChange]]:
+        """The user's uncommitted change to each file that had one, and the agent's."""
+        if not changes:
+            return []
+        use, uncommitted = self._attempt.tree_use[self._tree], await self._uncommitted_in(self._before)
+        changes = [each for each in changes if each.path in uncommitted]
+        use.users_files |= {each.path: uncommitted[each.path] for each in changes if not use.is_the_runs(each)}
+        # In a file that a node has changed before, only what was uncommitted when the run began is the user's.
+        if use.first_snapshot and any(each.path not in use.users_files for each in changes):
+            use.users_files = await self._uncommitted_in(use.first_snapshot) | use.users_files
+        return [(use.users_files[each.path], each) for each in changes if each.path in use.users_files]
+
+    async def _uncommitted_in(self, snapshot: Snapshot) -> dict[str, FileChange]:
+        try:
+            return {each.path: each for each in await self._attempt.snapshots.uncommitted(snapshot)}
+        except GitError:  # The repository has dropped the commit that it rests on.
+            return {}
+
+    def _report_loss(self, lost: list[FileChange], command: str | None) -> None:
+        paths = [each.path for each in lost]
+        self._attempt.recorder.emit(WorkRescued(**self._execution.identity, files=tuple(paths), command=command))
+        way_back = f"to bring it back: {command}" if command else "it held a secret or was too large to be kept"
+        self._attempt.warn(f"your uncommitted work in {some(paths)} has disappeared; {way_back}", self._execution.path)
+
+    def _unfinished_operation(self) -> GitError | None:
         """One that was under way before may stay so, as only its commit is missing, unless conflicts remain."""
         operation = layout_of(self._tree).operation_in_progress()
-        conflicts = self._attempt.snapshots.conflicts(self._tree)
         if self._worktree and operation == self._operation_before == "merge" and self._scope.feedback:
             return None  # The landing judges the round that is to resolve its conflict.
+        conflicts = self._attempt.snapshots.conflicts(self._tree)
         marked = [path for path in conflicts if has_conflict_markers(Path(self._tree, path))]
-        is_its_own = operation != self._operation_before or self._attempt.history.failures[self._execution.key]
+        is_its_own = operation != self._operation_before or self._has_left_one_before()
         if not (marked or (operation and is_its_own)):
             return None
-        what = f"a {operation}" if operation else "a conflict"
+        what = f"`git {operation}`" if operation else "a conflict"
         where = f" with conflicts in {some(marked)}" if marked else ""
-        undo = f", or undo it with `git {operation} --abort`" if operation else ""
+        undo = f", or undo it with `{shlex.join(['git', '-C', self._tree, operation, '--abort'])}`" if operation else ""
         hint = f"finish it in {self._tree}{undo}, then resume"
         return GitError(f"the agent left {what} unfinished{where}", hint=hint, retryable=False)
+
+    def _has_left_one_before(self) -> bool:
+        """Whether it has failed so in the last attempt. A resume must not let the same state pass."""
+        record = self._attempt.history.records.get(self._execution.key)
+        return bool(record and record.event.error and record.event.error.type == GitError.__name__)
 
     async def _taken_stash(self, worktree: Worktree) -> GitError | None:
         """All trees of a repository share one stash. The user may have popped an entry too, which is their business."""
@@ -109,23 +135,31 @@ class Guards:
             return None
         git, repository = self._attempt.git, worktree.repository
         remaining = {each.commit for each in await stash.entries(git, repository)}
-        changed = {each.path for each in self._execution.result.changes}
-        has_used_stash = any(re.search(r"\bstash\s+(pop|drop|clear|branch)", call) for call in self._tool_calls)
+        has_used_stash = any(map(_TAKES_FROM_STASH.search, self._tool_calls))
         taken = []
         for entry in reversed(self._stash_before):
-            is_the_users = not entry.was_made_on(worktree.branch) and not entry.was_made_on("sandrun/")
-            if entry.commit in remaining or not is_the_users:
-                continue
-            files = await stash.files_of(git, repository, entry)
-            if has_used_stash or (files and files <= changed):
+            is_the_users = not entry.was_made_on(f"{worktree.branch}:") and not entry.was_made_on("sandrun/")
+            if is_the_users and entry.commit not in remaining and (has_used_stash or await self._has_got(entry)):
                 await stash.put_back(git, repository, entry)
                 taken.append(entry.subject)
         if not taken:
             return None
-        hint = "its changes may be in the worktree too; take them out there, then resume"
-        return GitError(
-            f"the agent took your stash entry, which is put back: {some(taken)}", hint=hint, retryable=False
-        )
+        hint = f"its changes may be in the worktree too; take them out of {self._tree}, then resume"
+        message = f"the agent took your stash entry, which is put back: {some(taken)}"
+        return GitError(message, hint=hint, retryable=False)
+
+    async def _has_got(self, entry: stash.Entry) -> bool:
+        """Whether the call has brought the entry's changes to some file into the worktree."""
+        git = self._attempt.snapshots.reader(self._tree)
+        changes = {each.path: each for each in self._execution.result.changes}
+        for stashed in await stash.changes_in(git, self._tree, entry):
+            change = changes.get(stashed.path)
+            if change is None:
+                continue
+            added = await rescue.added_lines(git, stashed)
+            if change.after == stashed.after or (added and added <= (await rescue.added_lines(git, change) or set())):
+                return True
+        return False
 
     async def _write_to_checkout(self, worktree: Worktree) -> GitError | None:
         checkout = worktree.repository
@@ -137,20 +171,30 @@ class Guards:
         options = ("--porcelain", "-z", "--no-renames", "--ignored", "--untracked-files=all")
         pathspecs = (f":(literal){path}" for path in touched)
         status = await self._attempt.git.run(checkout, "status", *options, "--", *pathspecs, access="read")
-        if written := [path for path in touched if any(entry[3:] == path for entry in status.fields)]:
+        if written := [entry[3:] for entry in status.fields]:
             hint = f"look at what it did in {checkout}; a `sandbox` keeps an agent in its worktree"
             message = f"the agent left its worktree and changed {some(written)} in your checkout"
             return GitError(message, hint=hint, retryable=False)
         return None
 
     def _paths_in(self, tool_call: str, checkout: str) -> list[str]:
-        """Those that lie in the checkout, from its top. An argument that is one path may hold spaces."""
+        """Those that lie in the checkout, from its top. After `cd` to a folder there, any word may name a file."""
         if "/" not in tool_call:
             return []
-        words = [tool_call, *_PATH.findall(tool_call), *re.findall(r"""["']([^"']+)["']""", tool_call)]
-        files = (Path(os.path.realpath(self._scope.cwd / word)) for word in words if "\0" not in word)
-        outside = (file for file in files if not file.is_relative_to(self._attempt.recorder.folder.home))
-        return [str(file.relative_to(checkout)) for file in outside if file.is_relative_to(checkout)]
+        home = self._scope.variable("HOME") or "/"
+        text = _HOME.sub(lambda _: f"{home}/", tool_call.replace("\0", ""))
+        # An argument that is one path may hold spaces.
+        words = {text.partition("\n")[0], *_WORD.findall(text), *_QUOTED.findall(text)}
+        files = self._in_checkout(self._scope.cwd, [word for word in words if "/" in word], checkout)
+        for folder in _CHANGE_OF_FOLDER.findall(text):
+            for start in self._in_checkout(self._scope.cwd, [folder.strip("'\"")], checkout):
+                files += self._in_checkout(start, words, checkout)
+        return [str(file.relative_to(checkout)) for file in files]
+
+    def _in_checkout(self, start: Path, words: Iterable[str], checkout: str) -> list[Path]:
+        files = (Path(os.path.realpath(start / word)) for word in words)
+        records = self._attempt.recorder.folder.home
+        return [file for file in files if file.is_relative_to(checkout) and not file.is_relative_to(records)]
 
     def _was_touched(self, file: Path) -> bool:
         """A file that was deleted has touched its folder."""

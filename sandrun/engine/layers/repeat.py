@@ -18,7 +18,8 @@ from sandrun.text import as_code_block, plural
 
 _NOT_LANDED = (
     "Your work is still in the files, but it could not land, as other work has landed first. That is now merged in. "
-    "Make the two work together: keep what both meant to do, and leave no conflict marker. You need not commit."
+    "Make the two work together: keep what both meant to do, and leave no conflict marker. A conflict without markers "
+    "counts as resolved once you have written, `touch`ed or deleted its file. You need not commit."
 )
 
 RunOnce = Callable[[NodeExecution, Scope], Awaitable[None]]
@@ -97,6 +98,8 @@ class Loop:
                 await self._run_once(one_round, one_round.scope)
                 if self._node.spec.worktree and self._scope.deliver and self._is_done(one_round):
                     with one_round.pending():
+                        if self._node.check:  # It would be too late once the work has landed.
+                            self._agents.fail_if_nothing_changed()
                         await self._scope.deliver(one_round.scope)
             except Failure as failure:
                 if not self._ends_only_the_round(failure):

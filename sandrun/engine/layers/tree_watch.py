@@ -24,6 +24,7 @@ class TreeWatch:
         self._execution, self._attempt, self._scope, self._spec = execution, execution.attempt, scope, spec
         self._expects_changes = spec.expect.changes if spec.expect and spec.expect.changes != "any" else None
         self._gives_verdict = self._expects_changes is not None or bool(spec.repeat and spec.repeat.patience)
+        self._gives_verdict |= spec.calls_agent and spec.may_edit and bool(execution.node.protectors)
         self._is_check = scope.section == "check"
         self._before: Snapshot | None = None
         self._start: Snapshot | None = None
@@ -48,8 +49,8 @@ class TreeWatch:
         tree = repository_of(self._scope.cwd)
         if tree is None:
             if self._gives_verdict:
-                where = self._scope.cwd
-                raise ExpectationError(f"`expect.changes` and `patience` need a git repository; {where} is in none")
+                keys = "`protect`, `expect.changes` and `patience`"
+                raise ExpectationError(f"{keys} need a git repository; {self._scope.cwd} is in none")
             return
         if spec.starts_program:
             self._execution.result.tree = tree
@@ -64,6 +65,7 @@ class TreeWatch:
         except GitError as error:
             self._cannot_watch(tree, error)
             return
+        use.first_snapshot = use.first_snapshot or self._before
         if self._gives_verdict or spec.calls_agent:
             cut_off = attempt.history.cut_off.get(self._execution.key)
             if cut_off and cut_off.repository == tree:

@@ -31,9 +31,11 @@ from sandrun.workflow.templates import Renderer, is_template
 from sandrun.workflow.uses import reads_only
 
 
-def load_checked(file: Path, flags: Overrides, *, is_to_run: bool = True) -> LoadedWorkflow:
+def load_checked(
+    file: Path, flags: Overrides, *, is_to_run: bool = True, inline: dict[str, Any] | None = None
+) -> LoadedWorkflow:
     """Raises WorkflowError with every problem found. A file that is only looked at need not name its providers."""
-    return load_workflow(file, flags, KINDS_BY_KEY, lambda loaded: _check(loaded, flags, is_to_run))
+    return load_workflow(file, flags, KINDS_BY_KEY, lambda loaded: _check(loaded, flags, is_to_run), inline)
 
 
 def _check(loaded: LoadedWorkflow, flags: Overrides, is_to_run: bool) -> None:
@@ -52,9 +54,10 @@ def _leaves(nodes: Iterable[GraphNode]) -> list[tuple[GraphNode, LeafNode]]:
 
 def _branch_problems(loaded: LoadedWorkflow) -> Problems:
     for node in (loaded.graph.root, *loaded.graph.named.values()):
-        branch = node.spec.worktree and node.spec.worktree.branch
-        if branch and not is_template(branch) and (reason := why_no_branch_name(branch)):
-            yield (*node.location, "worktree", "branch"), reason
+        for key in ("branch", "merge"):
+            name = getattr(node.spec.worktree, key, None)
+            if name and isinstance(name, str) and not is_template(name) and (reason := why_no_branch_name(name)):
+                yield (*node.location, "worktree", key), reason
 
 
 def _build_problems(loaded: LoadedWorkflow) -> Problems:

@@ -14,7 +14,7 @@ from sandrun.engine.resuming.lost_work import LostWork, is_commit, with_lost_fil
 from sandrun.engine.resuming.outside_changes import OutsideChange, OutsideChanges
 from sandrun.engine.resuming.rehearsal import Rehearsal
 from sandrun.engine.resuming.second_tries import second_tries
-from sandrun.errors import MergeError
+from sandrun.errors import GitError, MergeError
 from sandrun.events import NodeEvent
 from sandrun.execution_id import ExecutionId
 from sandrun.git.worktrees import is_intact
@@ -182,11 +182,11 @@ class FactFinder:
         return not (loop and goes_on and any(map(_is_editing_agent, loop.walk())))
 
     def _only_has_to_land(self, record: Record) -> bool:
-        """Whether its worktree's work was done and could not be merged. To resolve that, one must change the files."""
+        """Whether its worktree's work was done and not committed or merged. To mend that, one must change files."""
         worktree = self._attempt.worktrees.by_folder.get(record.event.tree or "")
         holder = self._history.records.get(worktree.opened.key or "") if worktree else None
         error = holder.event.error if holder else self._history.last_error
-        return bool(worktree and error and error.type == MergeError.__name__)
+        return bool(worktree and error and error.type in (MergeError.__name__, GitError.__name__))
 
     def _is_followed_by_agent(self, node: GraphNode) -> bool:
         return any(agent.follows(node) for agent in self._editing_agents)

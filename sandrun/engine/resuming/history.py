@@ -73,6 +73,7 @@ class TreeHistory:
         """The latest."""
         self.is_from_format_1 = False
         """Whether that one is only made from what an earlier release noted."""
+        self.first_snapshot: Snapshot | None = None
         self.own_files: set[str] = set()
         self.by_products: dict[str, str | None] = {}
         self.left_by_nodes: dict[str, str | None] = {}
@@ -141,7 +142,7 @@ class History:
                 self._start(event)
             case SnapshotTaken():
                 tree = self.trees[event.snapshot.repository]
-                tree.snapshot = event.snapshot
+                tree.snapshot, tree.first_snapshot = event.snapshot, tree.first_snapshot or event.snapshot
                 tree.own_files.update(event.own_files)
             case BranchesLeft():
                 self.trees[event.repository].tips = event.tips
