@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import yaml
@@ -20,6 +21,8 @@ _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PROSE_KEYS = {"prompt", "ask", "fail", "message"}
 _TEXT_KEYS = {*_PROSE_KEYS, "run", "value", "output", "stdin", "body", "fallback", "default"}
 _COMMENT = re.compile(r"[ \t]+(#[^\n]*)")
+_ARGV_KEYS = {"run", "check", "args", "command"}
+_END_OF_ENTRY = re.compile(r"\s*[,}]")
 _NEEDS_QUOTES = 'a value that starts with {{ needs quotes: "{{ ... }}"'
 _STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "map", "seq", "int", "float", "bool", "null")}
 
@@ -31,6 +34,8 @@ class Unquoted(str):
 class YamlMapping(dict[str, Any]):
     def __init__(self) -> None:
         self.positions: dict[str | int, Position] = {}
+        self.cut_off: dict[str, str] = {}
+        """The keys that look like the rest of the text before their comma, each with the message that says so."""
 
 
 class YamlList(list[Any]):
@@ -166,9 +171,9 @@ class _Builder:
         if isinstance(event, yaml.ScalarEvent):
             value = self.scalar(event, key)
         elif isinstance(event, yaml.SequenceStartEvent):
-            value = self.sequence(depth)
+            value = self.sequence(depth, key)
         else:
-            value = self.mapping(depth)
+            value = self.mapping(depth, event.flow_style)
         if event.anchor:
             sizes = self.values - values, self.characters - characters, self.deepest - depth
             self.anchors[event.anchor] = _Anchored(value, *sizes)
@@ -194,20 +199,43 @@ class _Builder:
             self.document.report_at(_position(event), message)
         return Unquoted(event.value) if event.value else None
 
-    def sequence(self, depth: int) -> YamlList:
-        items = YamlList()
+    def sequence(self, depth: int, key: str) -> YamlList:
+        items, starts = YamlList(), []
         while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
             items.positions[len(items)] = _position(event)
             items.append(self.value(event, depth + 1, ""))
+            starts.append(event)
+        if key in _ARGV_KEYS:
+            self.report_cut_arguments(starts, key)
         return items
 
-    def mapping(self, depth: int) -> YamlMapping:
+    def report_cut_arguments(self, words: list[Any], key: str) -> None:
+        """As in `[gh, --json, a,b]` or `[--tools=a,b]`. A command with no space after any comma is only terse."""
+        pairs = [pair for pair in pairwise(words) if all(map(_is_unquoted, pair))]
+        gaps = [self.text[first.end_mark.index : second.start_mark.index] for first, second in pairwise(words)]
+        is_terse = all(gap == "," for gap in gaps)
+        for first, second in pairs:
+            is_joined = second.start_mark.index == first.end_mark.index + 1 and not second.value.startswith("-")
+            if is_joined and (not is_terse or (key == "args" and "=" in first.value)):
+                fix = "quote the whole argument, or if they are two, put a space after the comma"
+                self.document.report_at(
+                    _position(first), f"inside [ ], a comma ends the argument `{first.value}`; {fix}"
+                )
+                return
+
+    def mapping(self, depth: int, is_in_braces: bool) -> YamlMapping:
         mapping, merged = YamlMapping(), []
+        key_of_open_text = None  # In braces, the next comma ends an unquoted value, also if it was meant as text.
         while not isinstance(event := next(self.events), yaml.MappingEndEvent):
             key, position = self.value(event, depth + 1, ""), _position(event)
             if not isinstance(key, str):
                 raise self.stop(position, _NEEDS_QUOTES if isinstance(key, dict) else "a key must be text")
             value = self.value(next(self.events), depth + 1, key)
+            if key_of_open_text and _END_OF_ENTRY.match(self.text, event.end_mark.index):  # It has no colon.
+                self.document.report_at(mapping.positions[key_of_open_text], _cut_by_comma(key_of_open_text))
+                continue
+            if key_of_open_text and " " in key:
+                mapping.cut_off[key] = _cut_by_comma(key_of_open_text)
             if key == "<<" and isinstance(key, Unquoted):
                 merged += [(source, position) for source in (value if isinstance(value, list) else [value])]
             elif key in mapping:
@@ -215,6 +243,7 @@ class _Builder:
                 self.document.report_at(position, message)
             else:
                 mapping[str(key)], mapping.positions[str(key)] = value, position
+            key_of_open_text = key if is_in_braces and isinstance(mapping.get(key), Unquoted) else None
         return self.merge(mapping, merged) if merged else mapping
 
     def merge(self, own: YamlMapping, sources: list[tuple[Any, Position]]) -> YamlMapping:
@@ -248,11 +277,21 @@ class _Builder:
             fix = f"line {number} has a no-break space; replace such spaces with ordinary ones"
         elif re.search(r"(:|^\s*-|[\[,])\s*\{[{%]", line) and not re.search(r"""["'].*\{[{%]""", line):
             fix = _NEEDS_QUOTES
+        elif "flow" in (error.context or "") and re.search(r"[\[{].*[\[{?]", line):
+            fix = "inside { } or [ ], quote a value that holds a bracket, a brace, `?` or `: `; else check the brackets"
         elif "mapping values" in problem:
             fix = "quote text that holds `: `, or write it below a `|`; else check the indentation"
         else:
             fix = "check the indentation, brackets and quotes here and on the line above"
         return (marks[0].line + 1, marks[0].column + 1), f"invalid YAML ({problem}): {fix}"
+
+
+def _is_unquoted(event: Any) -> bool:
+    return isinstance(event, yaml.ScalarEvent) and not event.style
+
+
+def _cut_by_comma(key: str) -> str:
+    return f'inside {{ }}, a comma ends the value of `{key}`; put all of the value in quotes, as in `{key}: "a,b"`'
 
 
 def _may_be_meant_as_text(key: str, value: str, comment: str) -> bool:

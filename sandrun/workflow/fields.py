@@ -54,6 +54,8 @@ class YamlModel(BaseModel):
             if key in keys:
                 if value is None and key not in cls.kept_null:
                     document.report_at(given.positions[key], f"`{key}` has no value; give it one or remove it")
+            elif key in given.cut_off:
+                document.report_at(given.positions[key], given.cut_off[key])
             elif _RETRY_KEY.search(key):
                 document.report_at(given.positions[key], f"`{key}` is not a key: {NO_RETRIES}")
             elif not key.startswith("x-"):

@@ -53,11 +53,13 @@ class _Environment(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if isinstance(obj, Mapping):
+        if isinstance(obj, Mapping | Undefined):
             return self.getitem(obj, attribute)
         return self._explained(super().getattr(obj, attribute), obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
+        if isinstance(obj, Undefined):
+            return _still_missing(obj)
         if not isinstance(obj, Mapping):
             return self._explained(super().getitem(obj, argument), obj, argument)
         if argument in obj:
@@ -72,6 +74,13 @@ class _Environment(ImmutableSandboxedEnvironment):
         if isinstance(found, Undefined) and isinstance(obj, str) and not str(name).startswith("_"):
             return StrictUndefined(f"a text has no `{name}`; to read it as data, use `| fromjson` or `output_schema`")
         return found
+
+
+def _still_missing(value: Undefined) -> StrictUndefined:
+    """Any key of a missing value is missing for the same reason. So `default` covers a chain, wherever it breaks."""
+    return StrictUndefined(
+        value._undefined_hint, value._undefined_obj, value._undefined_name, value._undefined_exception
+    )
 
 
 def _require_length(length: int) -> None:

@@ -26,6 +26,8 @@ def origins(node: GraphNode, loaded: LoadedWorkflow, flags: Overrides) -> Iterat
             yield f"{key} {shown}, from --{key.replace('_', '-')}"
         elif value == usual and not graph.document.has((*node.location, key)):
             yield f"{key} {shown}, from {graph.place(('defaults', key))}"
+        elif key == "args" and usual and value != usual and value[: len(usual)] == usual:
+            yield f"args {as_text(usual)}, from {graph.place(('defaults', key))}"
     locations: list[Location] = [(key, name) for key in ("providers", "limits") for name in node.providers]
     locations += [("budget",)] * spec.calls_agent
     locations += [("sandbox",)] * (spec.starts_program and node.sandbox is top.workflow.sandbox)

@@ -1,9 +1,10 @@
 """An agent node: its keys, their defaults, and the providers that it tries."""
 
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from sandrun.errors import AgentError
 from sandrun.nodes.agent.call import prepare_call
@@ -53,15 +54,21 @@ class AgentNode(LeafNode, AgentSettings):
     prompt_file: Text | None = None
     """Calls an agent with the template in this file, relative to the workflow."""
     args: list[str] = Field(default=[])
-    """Added to the CLI's command line."""
+    """Added to the CLI's command line, after those of `defaults`. With `[]`, it gets none of those."""
     session: SessionSource | None = None
     """Carries on another node's conversation."""
     completion_signal: Texts = Field(default_factory=lambda: ["<promise>COMPLETE</promise>"])
     """The text with which the agent says that all is done."""
+    _nearest_args: list[str] = PrivateAttr()
 
     @property
     def may_edit(self) -> bool:
         return self.permissions != "read-only"
+
+    @property
+    def nearest_args(self) -> list[str]:
+        """Its `args` without those that they were added to. Records of format 1 were digested with these."""
+        return self._nearest_args
 
     @property
     def asks_for_signal(self) -> bool:
@@ -92,6 +99,9 @@ class AgentNode(LeafNode, AgentSettings):
         for clock, built_in in _CLOCKS.items():
             setattr(self, clock, first_set(*(getattr(source, clock) for source in (flags, self, defaults)), built_in))
         first, *others = _choices(self, defaults, flags)
+        self._nearest_args = next(filter(None, reversed(first["args"])), [])
+        for choice in (first, *others):
+            choice["args"] = reduce(_add_args, choice["args"], list[str]())
         for name, value in first.items():
             setattr(self, name, value)
         return [self.model_copy(update=each) for each in others]
@@ -148,7 +158,10 @@ def provider_named(name: str, declared: Mapping[str, DeclaredProvider], render: 
 
 
 def _choices(spec: AgentNode, defaults: Defaults, flags: Overrides) -> list[dict[str, Any]]:
-    """A `model` or `args` goes only to the provider that it was written for: beside a list, that is the first."""
+    """A `model` or `args` goes only to the provider that it was written for: beside a list, that is the first.
+
+    A choice's `args` are all the lists that apply to it, the nearest last.
+    """
     written = _listed(spec) or _listed(defaults) or [{"agent": None}]
     usual = next(iter(_listed(defaults)), {})
     choices = []
@@ -156,9 +169,10 @@ def _choices(spec: AgentNode, defaults: Defaults, flags: Overrides) -> list[dict
         own = {} if number else {"model": spec.model, "args": spec.args}
         is_usual = choice["agent"] == usual.get("agent") if usual else number == 0
         model = own.get("model") or choice.get("model") or (is_usual and (usual.get("model") or defaults.model)) or None
-        args = own.get("args") or choice.get("args") or []
-        if is_usual and not args and "args" not in spec.model_fields_set:
-            args = defaults.args or []
+        args = [choice.get("args") or [], own.get("args") or []]
+        is_turned_off = choice.get("args") == [] or ("args" in spec.model_fields_set and not spec.args)
+        if is_usual and not is_turned_off:
+            args.insert(0, defaults.args or [])
         effort = choice.get("effort") or spec.effort or _usual_effort(choice["agent"], is_usual, defaults)
         choices.append({"agent": choice["agent"], "model": model, "args": args, "effort": effort})
     if flags.agent:
@@ -170,6 +184,22 @@ def _choices(spec: AgentNode, defaults: Defaults, flags: Overrides) -> list[dict
         for choice in choices:
             choice["model"] = flags.model if choice["agent"] == choices[0]["agent"] else choice["model"]
     return choices
+
+
+def _add_args(inherited: list[str], own: list[str]) -> list[str]:
+    """An option that both have with the same values is given once, as some CLIs refuse it twice."""
+    repeated = _options_in(own)
+    return [word for option in _options_in(inherited) if option not in repeated for word in option] + own
+
+
+def _options_in(args: list[str]) -> list[list[str]]:
+    """Each word that starts with a dash, with the words after it that do not."""
+    options: list[list[str]] = []
+    for word in args:
+        if word.startswith("-") or not options:
+            options.append([])
+        options[-1].append(word)
+    return options
 
 
 def _usual_effort(agent: str | None, is_usual: bool, defaults: Defaults) -> str | None:

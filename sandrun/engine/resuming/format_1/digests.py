@@ -18,6 +18,7 @@ from sandrun.engine.scope import FileScope, Scope
 from sandrun.errors import WorkflowError
 from sandrun.events import AttemptStarted
 from sandrun.execution_id import ExecutionId, Item
+from sandrun.nodes.agent.spec import AgentNode
 from sandrun.text import digest, to_bytes
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow, load_workflow
@@ -72,7 +73,13 @@ def recorded_item_name(attempt: AttemptContext, node: GraphNode, scope: Scope, i
 
 
 class _Definitions(Definitions):
-    """Who did the work was a part of its definition."""
+    """Who did the work was a part of its definition, and a node's `args` took the place of the defaults'."""
+
+    def as_data(self, node: GraphNode, whole: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
+        data = super().as_data(node, whole, inner_digest)
+        if isinstance(node.spec, AgentNode):
+            data[0]["args"] = node.spec.nearest_args
+        return data
 
     def _keys_of_the_worker(self, node: GraphNode) -> set[str]:
         return set()
