@@ -1,3 +1,3 @@
 """Run YAML workflows through coding-agent CLIs, and fail fast."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

@@ -157,6 +157,8 @@ def _verdict(work: Work, request: Request, follows_new_work: bool) -> Verdict:
         return Verdict("run again", work.new_input)
     if (follows_new_work or not work.is_reached) and Outlasts.NEW_NEEDS not in work.outlasts:
         return Verdict("check again" if is_check else "run again", "something before it runs again")
+    if is_check and work.ending == "handled":
+        return Verdict("reuse", "its failure was handled")
     if is_check:
         return Verdict("reuse", "its result holds for the present files")
     return _verdict_on_its_tree(work, request)
