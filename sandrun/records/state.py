@@ -163,7 +163,7 @@ class Attempt:
         """A failed check ends only its round. Once the next round has ended the same work, it no longer counts."""
         if "#" not in ended.path:
             return
-        work = re.sub(r"#\d+", "#", ended.path)
+        work = re.sub(r"#\d+(?![^\[]*\])", "#", ended.path)  # A `#` between brackets belongs to an item's key.
         earlier = self._failed_checks.pop(work, None)
         if earlier and earlier is not execution:
             earlier.is_superseded = True

@@ -24,6 +24,7 @@ def _traits(node: GraphNode) -> list[str]:
         _check(node) if spec.kind == "check" else " or ".join(node.providers) or spec.label,
         spec.when and f"when {spec.when}",
         items is not None and f"for each of {plural(len(items), 'item') if isinstance(items, list) else items}",
+        spec.once_per and f"once per {spec.once_per}",
         spec.on_error != "stop" and f"on error {spec.strategy or 'branch, then stop'}",
         *_isolation(spec),
         *(_isolation(node.body.spec) if node.used else []),

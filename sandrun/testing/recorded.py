@@ -11,7 +11,7 @@ import yaml
 
 from sandrun.errors import ErrorInfo, UsageError
 from sandrun.events import AttemptFinished, AttemptStarted, Event, NodeFinished, NodeStarted, Notice, Stored
-from sandrun.execution_id import ExecutionId
+from sandrun.execution_id import ExecutionId, Round
 from sandrun.records.files import read_given, read_value
 from sandrun.records.store import RunFolder
 from sandrun.testing.models import ERROR_TYPES
@@ -166,7 +166,7 @@ class _Recorded:
             expect["output"] = {"equals": output} if isinstance(output, dict) else output
         states = list(self._state.nodes(self._attempt))
         failed = [end for end in self._ends.values() if end.status == "failed" and not end.handled]
-        failed = [end for end in failed if not (end.section == "check" and "#" in end.path)]  # These end only a round.
+        failed = [end for end in failed if not _ends_only_its_round(end)]
         if ending.error and failed[1:]:
             # The run's error is that of the first to fail, and stubs take no time.
             nodes = {node.id: "failed" for node in states if node.status == "failed"}
@@ -183,6 +183,10 @@ class _Recorded:
 
     def _value(self, recorded: Any) -> Any:
         return read_value(self._folder.path, recorded) if isinstance(recorded, Stored) else recorded
+
+
+def _ends_only_its_round(end: NodeFinished) -> bool:
+    return end.section == "check" and any(isinstance(step, Round) for step in ExecutionId.parse(end.path).steps)
 
 
 def _named(error: ErrorInfo) -> dict[str, Any]:

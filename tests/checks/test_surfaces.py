@@ -47,7 +47,8 @@ class TestBeforeARun:
         repo.write("flow.yaml", {"protect": True, "nodes": {"fix": {**EDIT, "protect": ["tests", "*.lock"]}}})
         first, second = repo.sandrun("graph", "flow.yaml").exits(0).out.splitlines()
         assert first == "flow  protects the tests" and second.endswith("; protects tests, *.lock")
-        assert 'protect   ["tests", "*.lock"]' in repo.sandrun("run", "flow.yaml", "--dry-run").exits(0).out
+        plan = repo.sandrun("run", "flow.yaml", "--dry-run").exits(0).out
+        assert 'protect   ["tests", "*.lock"]' in plan and plan.count("Do not change or delete the existing") == 2
 
     def test_mermaid_puts_the_workflows_check_before_its_finally(self, every_form):
         chart = every_form.sandrun("graph", "flow.yaml", "--mermaid").exits(0).out
@@ -176,6 +177,16 @@ class TestCases:
         assert project.marks == []
         self.run(project, {"real": [name]}).exits(0)
         assert project.marks == ["real"]
+
+    def test_items_of_a_backlog_go_by_their_keys(self, repo):
+        lint = {"for_each": ["a#1", "a#2"], "once_per": "item", "max_parallel": 1}
+        ran = repo.run({"nodes": {"lint": {**lint, "check": ["test", "{{ item }}", "=", "a#2"]}}}).exits(1)
+        assert ran.nodes["lint"]["items"] == {"failed": 1, "succeeded": 1}
+        repo.write("flow.test.yaml", case := repo.sandrun("test", "--from-run", "last").exits(0).out)
+        assert "lint.check[a#1]:" in case
+        repo.sandrun("test", "flow.yaml").exits(0)
+        assert "once per item" in repo.sandrun("graph", "flow.yaml").out
+        assert "once_per  item" in repo.sandrun("run", "flow.yaml", "--dry-run").out
 
     def test_both_names_at_once_are_refused(self, project):
         assert "is the same call" in self.run(project, {"stubs": {"test": "a", "test.check": "b"}}).exits(2).err

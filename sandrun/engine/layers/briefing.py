@@ -89,8 +89,8 @@ class Briefer:
         return not any("=" in command.split()[0] for command in commands)
 
     def _rules(self, spec: AgentNode) -> Iterator[str]:
-        holder = self.node.protected_by
-        if holder and (globs := holder.spec.protect):
+        for holder in self.node.protectors:
+            globs = holder.spec.protect
             files = f"files that match {', '.join(globs)}" if isinstance(globs, list) else "tests and test settings"
             yield f"Do not change or delete the existing {files}. You may add new ones."
         if self.scope.worktree and _may_run_git(spec):

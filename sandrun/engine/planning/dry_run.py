@@ -108,6 +108,7 @@ def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[P
         "about": spec.description or node.body.spec.description,
         "when": spec.when,
         "for_each": None if spec.for_each is None else as_text(spec.for_each),
+        "once_per": spec.once_per,
         "label": spec.item_label,
         "repeat": spec.repeat and f"at most {rounds}, until {node.loop_goal}",
         "protect": None if spec.protect is None else as_text(spec.protect),
