@@ -23,7 +23,7 @@ app = typer.Typer(
 _VERSION = f"sandrun {__version__}"
 # Each is a module here, with a function of its name. A keyword gets an underscore.
 _COMMANDS = (
-    *("init", "run", "resume", "retry", "wait", "answer", "stop", "attach"),
+    *("guide", "init", "run", "resume", "retry", "wait", "answer", "stop", "attach"),
     *("validate", "test", "graph", "schema", "doctor"),
     *("runs", "items", "show", "logs", "report", "stats", "export", "import", "clean"),
 )
