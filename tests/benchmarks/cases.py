@@ -256,6 +256,7 @@ CASES = (
     added_files,
     many_files,
     stored_runs,
+    remembered_keys,
     transcripts,
     report,
     workflow_tests,
