@@ -1,5 +1,5 @@
 # Night after night: each labelled GitHub issue is fixed once, in a worktree of its own, and lands if the tests pass.
-#   sandrun retry workflows/issues-to-main.yaml --resume -i test="pytest -q"
+#   sandrun retry workflows/issues-to-main.yaml -i test="pytest -q"
 #   sandrun items workflows/issues-to-main.yaml
 name: issues-to-main
 inputs:

@@ -1,5 +1,5 @@
 # Night after night: each labelled GitHub issue is fixed once, on a branch of its own, and becomes a pull request.
-#   sandrun retry workflows/issues-to-prs.yaml --resume -i test="pytest -q"
+#   sandrun retry workflows/issues-to-prs.yaml -i test="pytest -q"
 #   sandrun items workflows/issues-to-prs.yaml
 name: issues-to-prs
 inputs:

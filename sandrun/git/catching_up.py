@@ -6,7 +6,6 @@ conflict; the landing then puts that conflict to the agent.
 
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from sandrun.errors import GitError
 from sandrun.events import Worktree
@@ -14,7 +13,7 @@ from sandrun.git import merging
 from sandrun.git.calls import Git
 from sandrun.git.committing import is_work, uncommitted
 from sandrun.git.layout import layout_of
-from sandrun.git.rewritten_target import note_fork, note_merge
+from sandrun.git.rewritten_target import note_fork, note_merge, noted_fork
 from sandrun.git.step_notes import noted_in_worktree
 
 
@@ -53,12 +52,6 @@ async def _has_only_moved_on(git: Git, worktree: Worktree, head: str, start: str
     repository = worktree.repository
     shared = (await git.run(repository, "merge-base", start, head, may_exit=(0, 1))).text
     return shared not in ("", start) and shared == noted_fork(git, worktree)
-
-
-def noted_fork(git: Git, worktree: Worktree) -> str | None:
-    assert git.notes
-    file = git.notes / f"{Path(worktree.folder).name}.fork"
-    return file.read_text() if file.exists() else None
 
 
 async def _move(git: Git, worktree: Worktree, head: str, new: str) -> bool:

@@ -61,6 +61,8 @@ class FinishedStep:
     commits: list[str] = field(default_factory=list)
     landing: tuple[str, str] | None = None
     """The repository and branch that have yet to get its commits. It is finished only once they have."""
+    branch: tuple[str, str] | None = None
+    """The repository and branch that have its commits, if it merges nowhere."""
 
 
 @mutable_dataclass
@@ -171,7 +173,8 @@ class Memory:
     def write(self, backlog: str, entries: Mapping[str, Entry]) -> None:
         rows = [_as_row(backlog, key, entry) for key, entry in entries.items()]
         query = f"""
-            INSERT INTO items VALUES ({", ".join("?" * len(Row._fields))}) ON CONFLICT DO UPDATE
+            INSERT INTO items VALUES ({", ".join("?" * len(Row._fields))})
+            ON CONFLICT (backlog, key) DO UPDATE
             SET (name, state, run, is_listed, branch, commit_id, note, usage, progress) = (
                 excluded.name, excluded.state, excluded.run, excluded.is_listed, excluded.branch, excluded.commit_id,
                 excluded.note, excluded.usage, excluded.progress

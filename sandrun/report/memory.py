@@ -88,8 +88,8 @@ def put_memory(memory: Memory, file: str) -> None:
 def _ways_on(memory: Memory, parked: list[tuple[str, Row]], command: str) -> Iterator[str]:
     folders = [f"  {name}: {folder}" for name, row in parked for folder in _kept_folders(memory, row)]
     if folders:
-        yield "To finish a parked item by hand, edit the files in its worktree. The next run checks and delivers them."
+        yield "To finish a parked item by hand, edit the files in its worktree. The next run goes on from there."
         yield from folders
     example = shlex.quote(parked[0][0])
-    yield f"To have it tried again:  {command} --reopen {example}"
-    yield f"To leave it for good:    {command} --skip {example}"
+    yield f"To have it tried again:          {command} --reopen {example}"
+    yield f"If it is settled some other way: {command} --skip {example}"

@@ -110,3 +110,15 @@ def test_a_used_files_worktree_is_not_paid_for_again(backlog, repo):
     repo.flip("go")
     backlog.run().exits(0)
     assert backlog.calls() == "1 Fixed 1."
+
+
+@pytest.mark.parametrize(("first", "second", "calls"), [("gate", "push", "1 1 push"), ("push", "gate", "1 push")])
+def test_a_branch_that_is_gone_is_made_again_unless_it_was_pushed(backlog, repo, first, second, calls):
+    nodes = {"gate": {"run": "switch go"}, "push": post("mark push")}
+    backlog.define({"nodes": {"fix": FIX, first: nodes[first], second: nodes[second]}})
+    backlog.list(1)
+    backlog.run().exits(1)
+    repo.git("branch", "-D", "fix/1")
+    repo.flip("go")
+    backlog.run().exits(0)
+    assert backlog.calls() == calls

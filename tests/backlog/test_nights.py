@@ -252,3 +252,30 @@ def test_a_loop_around_a_backlog_takes_each_item_in_one_round(repo):
     loop = {"repeat": {"max": 3, "until": "iteration.number == 3"}, "nodes": {"issue": inner}}
     repo.run({"nodes": {"loop": loop}}).exits(0)
     assert repo.marks == ["0", "1", "2"]
+
+
+def test_failed_takes_a_parked_item_again_if_its_failure_was_handled(backlog, repo):
+    backlog.define({**LANDING, "on_error": "continue"})
+    backlog.list(2, n1=HOPELESS)
+    backlog.run().exits(0)
+    repo.flip("lenient")
+    repo.resume("--failed").exits(0)
+    assert (backlog.calls(), backlog.states) == ("1 1 2", {"1": "done", "2": "done"})
+
+
+def test_a_night_is_not_refused_for_the_attempts_of_earlier_ones(backlog, repo):
+    repo.edit("nodes:", "max_attempts: 1\nnodes:")
+    backlog.list(1)
+    repo.flip("outage-1")
+    backlog.run().exits(1)
+    backlog.unflip("outage-1")
+    assert "has used its max_attempts, so this is a new run" in backlog.run("--resume").exits(0).err
+
+
+def test_a_spent_budget_leaves_the_rest_open(backlog, repo):
+    repo.edit("nodes:", "budget: {usd: 0.4}\nnodes:")
+    backlog.list(1, 2, 3)
+    assert backlog.run().exits(1).error["type"] == "BudgetError"
+    assert (backlog.states["3"], backlog.entries["3"]["failures"]) == ("open", 0)
+    backlog.run().exits(0)
+    assert backlog.calls() == "1 2 3"

@@ -140,6 +140,20 @@ def test_without_protect_they_are_named(backlog, repo):
     assert backlog.run().exits(0).json["changed_tests"][0]["files"] == ["test_a.py"]
 
 
+@pytest.mark.parametrize("how", ["flag", "key"])
+def test_changed_tests_are_accepted_with_no_new_call(backlog, repo, how):
+    repo.write("test_a.py", A_TEST)
+    repo.commit()
+    backlog.list(n1="echo > test_a.py")
+    assert "--accept-changes" in backlog.run().exits(1).error["hint"]
+    if how == "flag":
+        repo.resume("--accept-changes").exits(0)
+    else:
+        backlog.define({**LANDING, "protect": False})
+        retake(backlog).exits(0)
+    assert (backlog.calls(), repo.git("show", "main:test_a.py")) == ("1", "\n")
+
+
 def test_a_person_may_mend_a_protected_test(backlog, repo):
     repo.write("test_a.py", A_TEST)
     repo.commit()

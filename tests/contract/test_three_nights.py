@@ -48,6 +48,7 @@ def module(number, result):
 class Story:
     def __init__(self, repo, example, flags):
         self.repo, self.flags, self.claude = repo, flags, Claude(repo, "claude")
+        self.claude.env["CLAUDE_CODE_OAUTH_TOKEN"] = self.claude.env.pop("ANTHROPIC_API_KEY")  # A subscription.
         self.issues = dict.fromkeys(range(1, 21), "Please.")
         self.paid, self.prompts = Counter(), []
         repo.write("flow.yaml", (WORKFLOWS / f"{example}.yaml").read_text())

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +25,18 @@ async def has_landed(git: Git, step: FinishedStep) -> bool:
         tip = await git.tip_of(repository, target)
         return tip is not None and all([await git.contains(repository, tip, each) for each in step.commits])
     return False
+
+
+async def lost_steps(git: Git, steps: Mapping[str, FinishedStep]) -> list[str]:
+    """The keys of those whose branch is gone, as on a new CI runner. An act after one may have pushed it in time."""
+    lost = []
+    for key, step in reversed(list(steps.items())):
+        if not step.is_worktree:
+            break
+        with suppress(Failure):
+            if step.branch and not await git.tip_of(*step.branch):
+                lost.append(key)
+    return lost
 
 
 async def digest_of_files(git: Git, folders: Iterable[str]) -> str | None:

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from sandrun.engine.admission.refusals import is_items_fault
 from sandrun.engine.execution import NodeExecution
+from sandrun.engine.item_faults import is_items_fault
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.resuming.acts import is_act, is_reaction, must_act_once
 from sandrun.errors import ErrorInfo, RecordAccessError, RecordError
@@ -257,6 +257,8 @@ class Turn:
             own["facts"] |= {"branch": worktree.branch, "commits": step.commits}
             if isinstance(event, WorktreeCommitted):
                 step.landing = worktree.repository, str(worktree.target)
+            elif not merges:
+                step.branch = worktree.repository, worktree.branch
 
     def _remember_step(self, key: str) -> FinishedStep | None:
         """One in a loop is not remembered, as the next run's rounds are not this one's."""

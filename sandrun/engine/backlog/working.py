@@ -11,12 +11,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
-from sandrun.engine.admission.refusals import is_items_fault
-from sandrun.engine.backlog.by_hand import digest_of_files, has_landed
+from sandrun.engine.backlog.by_hand import digest_of_files, has_landed, lost_steps
 from sandrun.engine.backlog.keys import keys_of
 from sandrun.engine.backlog.turn import Members, Turn, park_after_an_act
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.failure_scopes import FailureScope, side_by_side
+from sandrun.engine.item_faults import is_for_a_person_to_accept, is_items_fault
 from sandrun.engine.layers.fanout import TreeLocks, item_execution, items_of, set_result, width_of
 from sandrun.engine.layers.item_labels import item_labels
 from sandrun.engine.results import Result
@@ -38,6 +38,7 @@ class _Findings:
 
     run: str | None
     landed_steps: list[str]
+    lost_steps: list[str]
     has_new_files: bool
 
 
@@ -102,7 +103,7 @@ class Backlog:
         steps = {} if entry.run == self._run_id and entry.state != "parked" else progress.steps
         landed = [key for key, step in steps.items() if await has_landed(git, step)]
         files = progress.files and await digest_of_files(git, _folders(entry))
-        return _Findings(entry.run, landed, files not in (None, progress.files))
+        return _Findings(entry.run, landed, await lost_steps(git, steps), files not in (None, progress.files))
 
     def _load(self, turns: dict[str, Turn], findings: dict[str, _Findings]) -> Counter[str]:
         """Gives each turn its entry, brought up to date. Those that earlier runs have finished are taken out."""
@@ -128,17 +129,18 @@ class Backlog:
     def _update(self, turn: Turn, found: _Findings | None) -> None:
         entry, progress = turn.entry, turn.entry.progress
         entry.name, entry.is_listed = turn.step.label, True
-        is_forced = self._attempt.options.force and entry.run == self._run_id and progress.acts_under_way
-        if is_forced or self._is_asked_for(turn):
-            entry.reopen()
         if self._is_asked_for(turn):
+            entry.reopen()
             progress.steps = {}
+        elif entry.run == self._run_id and entry.state in ("open", "parked") and self._is_reopened_by_a_flag(turn):
+            entry.reopen()
         if entry.state == "open" and progress.acts_under_way:
             park_after_an_act(entry)
         has_news = progress.value not in (None, turn.value_digest)
         if found and found.run == entry.run:
             turn.was_edited_by_hand = found.has_new_files
             has_news |= found.has_new_files or bool(found.landed_steps)
+            progress.steps = {key: step for key, step in progress.steps.items() if key not in found.lost_steps}
             for key in progress.steps.keys() & found.landed_steps:
                 step = progress.steps[key]
                 step.landing, entry.branch, entry.commit = None, None, step.commits[-1]
@@ -148,6 +150,18 @@ class Backlog:
             entry.state, entry.note = "done", "its work has been delivered"
         elif entry.state == "parked" and has_news and not progress.acts_under_way:
             entry.reopen()
+
+    def _is_reopened_by_a_flag(self, turn: Turn) -> bool:
+        """A flag of `resume` that is meant for just the failure which parked the item."""
+        options, history = self._attempt.options, self._attempt.history
+        if turn.entry.progress.acts_under_way:
+            return options.force
+        record = history.records.get(turn.id.key) or history.last_settled.get(turn.id.key)
+        if record is None or record.event.error is None:
+            return False
+        if options.accepts_changes and is_for_a_person_to_accept(record.event.error):
+            return True
+        return options.retries_failed and record.event.handled is not None
 
     def _is_asked_for(self, turn: Turn) -> bool:
         """By `--from`. Only one that names the item takes it again, and not one that names a node for all items."""

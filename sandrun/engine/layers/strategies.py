@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from sandrun.engine.admission.refusals import is_items_fault, is_turned_away
+from sandrun.breaker.refusals import is_turned_away
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.failure_scopes import FailureScope
+from sandrun.engine.item_faults import is_items_fault
 from sandrun.engine.scheduler import last_output, run_block
 from sandrun.errors import Failure
 from sandrun.events import BranchStarted

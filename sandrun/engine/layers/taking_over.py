@@ -10,9 +10,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-from sandrun.engine.admission.refusals import is_items_fault
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
+from sandrun.engine.item_faults import is_for_a_person_to_accept, is_items_fault
 from sandrun.engine.resuming.history import History
 from sandrun.engine.scope import Scope
 from sandrun.engine.survivors import end_survivors
@@ -20,10 +20,9 @@ from sandrun.errors import GitError, Refusal, RepeatLimitError
 from sandrun.events import FileChange, NodeFinished, Worktree, WorktreeTakenOver, unmasked
 from sandrun.execution_id import ExecutionId, InWorktree, Round
 from sandrun.git.calls import Git
-from sandrun.git.catching_up import noted_fork
 from sandrun.git.layout import layout_of
 from sandrun.git.recovery import recover
-from sandrun.git.rewritten_target import note_merge
+from sandrun.git.rewritten_target import note_merge, noted_fork
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.masking import MissingSecret
 from sandrun.records.files import read_value
@@ -160,8 +159,10 @@ def _call_to_check(node: GraphNode, scope: Scope, kept: KeptWorktree) -> NodeFin
         return None
     holder = history.records.get(ExecutionId(node.id, scope.steps).key)
     error = holder.event.error if holder else None
-    if error and is_items_fault(error) and error.type != RepeatLimitError.__name__ and not turn.was_edited_by_hand:
-        return None
+    if error and is_items_fault(error) and not turn.was_edited_by_hand:
+        is_accepted = is_for_a_person_to_accept(error) and node.protected_by and not node.protected_by.spec.protect
+        if not (is_accepted or error.type == RepeatLimitError.__name__):
+            return None
     steps = (*scope.steps, InWorktree())
     key, number = ExecutionId(node.id, steps).key, 1
     while history.knows(next_round := ExecutionId(node.id, (*steps, Round(number))).key):

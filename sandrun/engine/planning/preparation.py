@@ -136,21 +136,26 @@ def prepare_run(
     elif past.state.status == "succeeded":
         past.claim.close()
         fresh.notes.append(f"the latest run, {past.claim.folder.id}, succeeded, so this is a new run")
-    elif _ended_at_a_parked_item(past.state):
+    elif reason := _why_its_backlog_is_over(past.state, fresh):
         past.claim.close()
-        fresh.notes.append(f"the latest run, {past.claim.folder.id}, ended at a parked item, so this is a new run")
+        fresh.notes.append(f"the latest run, {past.claim.folder.id}, {reason}, so this is a new run")
     else:
         return _continuing(Preparation(request, directory, loaded, fresh.inputs, masker, fresh.store, past))
     return fresh
 
 
-def _ended_at_a_parked_item(state: RunState) -> bool:
-    """Its backlog has no open item that failed, so a resume could only end the same way, night after night."""
+def _why_its_backlog_is_over(state: RunState, fresh: Preparation) -> str | None:
+    """A resume would end the same way night after night, while the memory keeps a new run from repeating anything."""
     attempt = state.attempts[-1] if state.attempts else None
     error = attempt.finished.error if attempt and attempt.finished else None
-    if not (attempt and error and error.node) or error.retryable is not False:
-        return False
-    return any(row.state == "parked" for row in attempt.items.around_path(error.node))
+    if not (attempt and error and error.node):
+        return None
+    items = [row for row in attempt.items.around_path(error.node) if row.is_of_backlog]
+    if error.retryable is False and any(row.state == "parked" for row in items):
+        return "ended at a parked item"
+    if items and state.counted_attempts >= fresh.loaded.workflow.max_attempts and not fresh.request.options.force:
+        return "has used its max_attempts"
+    return None
 
 
 def find_run(file: Path, assignments: list[str], env: Mapping[str, str], directory: Path, masker: Masker) -> RunFolder:
