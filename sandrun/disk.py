@@ -9,7 +9,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-PRIVATE_FOLDER, PRIVATE_FILE = 0o700, 0o600
+PRIVATE_FOLDER = 0o700
+PRIVATE_FILE = 0o600
 
 _open_private = partial(os.open, mode=PRIVATE_FILE)
 
@@ -18,13 +19,14 @@ def write_all(descriptor: int, data: bytes) -> None:
     left = memoryview(data)
     while left:
         try:
-            left = left[os.write(descriptor, left) :]
+            written = os.write(descriptor, left)
+            left = left[written:]
         except BlockingIOError:
             select.select([], [descriptor], [])
 
 
 def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
-    """The file must be a regular one that is open for writing, as NFS grants an exclusive lock on nothing else."""
+    """Takes the lock if it is free. NFS grants an exclusive lock only on a regular file that is open for writing."""
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -33,31 +35,40 @@ def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
 
 
 def append_lines(file: Path, lines: list[str]) -> None:
-    """In one write, or not at all. Each starts with its newline, so it is never joined to one that a full disk tore."""
+    """Appends the lines in one write, or not at all.
+
+    Each line starts with its newline, so it is never joined to one that a full disk cut short.
+    """
     with suppress(OSError), open(file, "ab", buffering=0, opener=_open_private) as opened:
         opened.write(os.fsencode("".join(f"\n{line}" for line in lines)))
 
 
 def make_ignored_folder(folder: Path) -> None:
-    """A private folder that git passes over: in a repository, its files are no agent's changes, nor its to commit."""
+    """Makes a private folder that git ignores, so that its files never count as an agent's changes or get committed."""
     folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
     with suppress(FileExistsError), open(folder / ".gitignore", "xb", buffering=0, opener=_open_private) as ignore:
         write_all(ignore.fileno(), b"*\n")
 
 
 def remove_tree(folder: Path) -> None:
-    """Also through the read-only folders that tools such as Go leave."""
+    """Removes a folder with all that it holds, even the read-only folders that tools such as Go leave."""
     for parent, names, _ in os.walk(folder):
-        for inner in (os.path.join(parent, name) for name in names):
+        for name in names:
+            inner = os.path.join(parent, name)
             if not (os.path.islink(inner) or os.access(inner, os.R_OK | os.W_OK | os.X_OK)):
                 os.chmod(inner, PRIVATE_FOLDER)
     shutil.rmtree(folder)
 
 
 def has_git_data(folder: str | Path) -> bool:
-    """An empty `.git` is none. codex's sandbox puts one into each folder that it can write, /tmp too, while it runs."""
+    """Tells whether the folder has a `.git` that is not empty.
+
+    While codex's sandbox runs, it puts an empty one into each folder that it can write, /tmp too.
+    """
     git = f"{folder}/.git"
     with suppress(OSError):
         about = os.stat(git)
-        return os.path.lexists(f"{git}/HEAD") if stat.S_ISDIR(about.st_mode) else about.st_size > 0
+        if stat.S_ISDIR(about.st_mode):
+            return os.path.lexists(f"{git}/HEAD")
+        return about.st_size > 0
     return False

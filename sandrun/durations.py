@@ -1,4 +1,4 @@
-"""Durations as people write and read them. No limit is `math.inf`."""
+"""Durations as people write and read them. `math.inf` stands for no limit."""
 
 import math
 import re
@@ -35,4 +35,5 @@ def format_duration(seconds: float) -> str:
         return f"{round(seconds, 1):g}s"
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return "".join(f"{count}{unit}" for count, unit in ((hours, "h"), (minutes, "m"), (rest, "s")) if count)
+    counts = {"h": hours, "m": minutes, "s": rest}
+    return "".join(f"{count}{unit}" for unit, count in counts.items() if count)

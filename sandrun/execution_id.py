@@ -5,6 +5,8 @@ an item by its value instead, and so means the same work in every attempt: `test
 Its `name` is only ever shown: the path with each item's label, as in `test[0: login]#2`.
 
 An item of a backlog is named in all three by the key that `once_per` gives it: `fix[14]`, `fix[=14]`, `fix[14: login]`.
+
+Only this module knows that spelling. Code that holds a path or a key as text uses the functions at its end.
 """
 
 import re
@@ -17,17 +19,21 @@ from typing import NamedTuple
 from sandrun.light_dataclasses import value_dataclass
 from sandrun.text import to_bytes
 
-_STEP = r"\[([^\]]*)\]|#(\d+)|@"
+_STEP = re.compile(r"\[(?P<item>[^\]]*)\]|#(?P<round>\d+)|@")
 _BY_KEY = "="
+# Brackets would end the key, `%XX` would read as an escape, ": " as the start of a label, and outer spaces get lost.
+_MISREAD_IN_A_KEY = r"[\[\]]|%(?=[0-9A-F]{2})|(?<=:) |\A | \Z"
 
 
 @value_dataclass
 class Item:
+    """One item of a `for_each`."""
+
     name: str
-    """A digest of its value, and which of the equal values it is. Or its key in a backlog, after `=`."""
+    """A digest of its value, and which of the equal values it is. In a backlog, it is `=` and the item's key."""
     index: int = field(default=0, compare=False)
     label: str = field(default="", compare=False)
-    """What people call it: one short line, with no secret."""
+    """What people call the item: one short line, with no secret."""
 
     @staticmethod
     def with_key(key: str, index: int, label: str) -> "Item":
@@ -35,28 +41,20 @@ class Item:
 
     @property
     def key(self) -> str | None:
-        """Its key in a backlog, as `spell_key` gives it."""
-        return self.name[1:] if self.name.startswith(_BY_KEY) else None
-
-
-def spell_key(text: str) -> str:
-    """Any text as a key that can stand between brackets. What would be misread there is written as in a URL."""
-
-    def escaped(characters: str) -> str:
-        return "".join(f"%{byte:02X}" for byte in to_bytes(characters))
-
-    spelled = re.sub(r"[\[\]]|%(?=[0-9A-F]{2})|(?<=:) |\A | \Z", lambda match: escaped(match[0]), text)
-    if spelled.isprintable():
-        return spelled
-    return "".join(each if each.isprintable() else escaped(each) for each in spelled)
+        """The item's key in a backlog, as `spell_key` gives it."""
+        if self.name.startswith(_BY_KEY):
+            return self.name.removeprefix(_BY_KEY)
+        return None
 
 
 class Round(NamedTuple):
+    """One round of a `repeat`."""
+
     number: int
 
 
 class InWorktree(NamedTuple):
-    """Sets a node's work apart from the commit and merge around it."""
+    """This step sets a node's work apart from the commit and merge around it."""
 
 
 Step = Item | Round | InWorktree
@@ -66,32 +64,36 @@ Step = Item | Round | InWorktree
 class ExecutionId:
     node: str
     steps: tuple[Step, ...] = ()
-    """From the outside in."""
+    """The items, rounds and worktrees that it is inside, the outermost first."""
 
     @staticmethod
     def parse(key: str) -> "ExecutionId":
-        """From a key, or from a path. Compare the result only with those parsed from the same form."""
-        node = re.split(r"[\[#@]", key, maxsplit=1)[0]
-        steps = (Item(name) if name else Round(int(n)) if n else InWorktree() for name, n in re.findall(_STEP, key))
-        return ExecutionId(node, tuple(steps))
+        """Reads a key or a path. Compare the result only with those that were read from the same form."""
+        steps: list[Step] = []
+        for step in _STEP.finditer(key):
+            if step["item"]:
+                steps.append(Item(step["item"]))
+            elif step["round"]:
+                steps.append(Round(int(step["round"])))
+            else:
+                steps.append(InWorktree())
+        return ExecutionId(node_of(key), tuple(steps))
 
     @cached_property
     def key(self) -> str:
-        return self.node + "".join(
-            f"[{each.name}]" if isinstance(each, Item) else _spelled(each) for each in self.steps
-        )
+        return self.node + "".join(map(_in_key, self.steps))
 
     @cached_property
     def path(self) -> str:
-        return self.node + "".join(_spelled(each) for each in self.steps if not isinstance(each, InWorktree))
+        return self.node + "".join(map(_in_path, self.steps))
 
     @property
     def items(self) -> tuple[Item, ...]:
-        return tuple(each for each in self.steps if isinstance(each, Item))
+        return tuple(step for step in self.steps if isinstance(step, Item))
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
-        return tuple(each.label for each in self.items)
+        return tuple(item.label for item in self.items)
 
     @property
     def name(self) -> str:
@@ -99,52 +101,122 @@ class ExecutionId:
 
     @property
     def in_any_round(self) -> "ExecutionId":
-        """Equal for the executions of one node that differ only in their rounds."""
+        """An id that is equal for the executions of one node that differ only in their rounds."""
         return ExecutionId(self.node, self.items)
 
     def is_within(self, steps: tuple[Step, ...]) -> bool:
         return self.steps[: len(steps)] == steps
 
     def parting(self, other: "ExecutionId") -> tuple[Step, Step] | None:
-        """The first of its steps that differs from the other's, and that one."""
-        return next(((a, b) for a, b in zip(self.steps, other.steps, strict=False) if a != b), None)
+        """Returns the first pair of steps in which the two ids differ: this one's, and the other's."""
+        for ours, theirs in zip(self.steps, other.steps, strict=False):
+            if ours != theirs:
+                return ours, theirs
+        return None
 
     def moved(self, inner_path: str, old_path: str) -> str:
-        """The path of an execution inside this one, which was at `old_path` before its item moved in the list."""
-        inner = ExecutionId.parse(inner_path).node
-        return inner + self.path[len(self.node) :] + inner_path[len(inner) + len(old_path) - len(self.node) :]
+        """Returns the new path of an execution inside this one, whose item was at `old_path` in an earlier list."""
+        inner_steps = steps_of(inner_path)[len(steps_of(old_path)) :]
+        return node_of(inner_path) + steps_of(self.path) + inner_steps
+
+
+def _in_key(step: Step) -> str:
+    if isinstance(step, Item):
+        return f"[{step.name}]"
+    if isinstance(step, Round):
+        return f"#{step.number}"
+    return "@"
+
+
+def _in_path(step: Step) -> str:
+    if isinstance(step, Item):
+        return f"[{step.key or step.index}]"
+    if isinstance(step, Round):
+        return f"#{step.number}"
+    return ""
+
+
+def spell_key(text: str) -> str:
+    """Makes any text a backlog's key that can stand between brackets. What would be misread is written as in a URL."""
+    spelled = re.sub(_MISREAD_IN_A_KEY, lambda match: _percent_encoded(match[0]), text)
+    if spelled.isprintable():
+        return spelled
+    return "".join(each if each.isprintable() else _percent_encoded(each) for each in spelled)
+
+
+def _percent_encoded(characters: str) -> str:
+    return "".join(f"%{byte:02X}" for byte in to_bytes(characters))
+
+
+def node_of(path: str) -> str:
+    """Returns the node's id: `test` for `test[0]#2`."""
+    return re.split(r"[\[#@]", path, maxsplit=1)[0]
+
+
+def steps_of(path: str) -> str:
+    """Returns what follows the node's id: `[0]#2` for `test[0]#2`."""
+    return path.removeprefix(node_of(path))
+
+
+def ends_in_item(path: str) -> bool:
+    return path.endswith("]")
+
+
+def ends_in_worktree(key: str) -> bool:
+    return key.endswith("@")
+
+
+def fan_out_of(path: str) -> str | None:
+    """Returns the path of the `for_each` that `path` is an item of, or None if it does not end in an item."""
+    if not ends_in_item(path):
+        return None
+    return path.rpartition("[")[0]
+
+
+def is_covered_by(path: str, name: str) -> bool:
+    """Tells whether `path` is `name` itself, or one of its items or rounds, however deep."""
+    return path == name or path.startswith((f"{name}#", f"{name}["))
+
+
+def names_covering(path: str) -> list[str]:
+    """Returns the names that cover `path`, the narrowest first: `test[0]#2`, `test[0]` and `test`."""
+    wider = [path[: step.start()] for step in _STEP.finditer(path)]
+    return [path, *reversed(wider)]
 
 
 def with_labels(path: str, labels: Sequence[str]) -> str:
-    """`labels` go with the path's items, from the outside in. The index stays, so that no two items read the same."""
+    """Adds a label to each of the path's items, the outermost first. The index stays, so no two items read the same."""
     if not any(labels):
         return path
-    *opened, rest = path.split("]")
-    pairs = zip_longest(opened, labels[: len(opened)])
-    return "".join(f"{part}: {label}]" if label else f"{part}]" for part, label in pairs) + rest
+    *parts, rest = path.split("]")
+    name = ""
+    for part, label in zip_longest(parts, labels[: len(parts)]):
+        if label:
+            name += f"{part}: {label}]"
+        else:
+            name += f"{part}]"
+    return name + rest
 
 
 def without_labels(name: str) -> str:
-    """The path, so that a name can be copied from the screen into a command."""
+    """Returns the path, so that a name can be copied from the screen into a command."""
     return re.sub(r": [^\[\]]*(?=\])", "", name)
 
 
 def without_worktrees(key: str) -> str:
-    """The key that a node shares with the work in its worktree. An `@` between brackets belongs to an item's key."""
-    return re.sub(r"@(?![^\[]*\])", "", key) if "@" in key else key
+    """Returns the key that a node shares with the work in its worktree. An `@` in brackets is part of an item's key."""
+    if "@" not in key:
+        return key
+    return re.sub(r"@(?![^\[]*\])", "", key)
 
 
 def short_name(path: str, labels: Sequence[str] = (), is_pass: bool = False) -> str:
-    """For a row of a tree, in which the rows above tell the rest. A pass is an item or a round."""
-    node = re.split(r"[\[#]", path, maxsplit=1)[0].rpartition("/")[2]
+    """Names a row of a tree, in which the rows above tell the rest. A pass is an item or a round."""
+    node = node_of(path).rpartition("/")[2]
     if not is_pass:
         return node
-    if path.endswith("]"):
-        return with_labels(node + path[path.rfind("[") :], labels[path.count("[") - 1 :])
+    if ends_in_item(path):
+        last_item = path[path.rfind("[") :]
+        outer_items = path.count("[") - 1
+        return with_labels(node + last_item, labels[outer_items:])
     return f"round {path.rpartition('#')[2]}"
-
-
-def _spelled(step: Step) -> str:
-    if isinstance(step, Item):
-        return f"[{step.key or step.index}]"
-    return f"#{step.number}" if isinstance(step, Round) else "@"

@@ -19,29 +19,31 @@ from sandrun.limits import MIB
 
 _PIECE_BYTES = 64 * 1024
 _MEMORY_BYTES = MIB
-_BACKLOG_BYTES = 256 * MIB
-_PATIENCE_SECONDS = 2.0
+_QUEUE_BYTES = 256 * MIB
+_STALL_SECONDS = 2.0
 
 
-class _Backlog:
-    """Bytes, first in and first out. All but the first are kept in a temporary file."""
+class _Queue:
+    """The bytes that wait for a reader. The first of them are kept in memory, and the rest in a temporary file."""
 
     def __init__(self) -> None:
         self._pieces: deque[bytes] = deque()
         self._in_memory = 0
         self._file: IO[bytes] | None = None
-        self._start = self._end = 0
+        # The part of the file that is still to be taken.
+        self._start = 0
+        self._end = 0
 
     def __len__(self) -> int:
         return self._in_memory + self._end - self._start
 
     def add(self, data: bytes) -> None:
-        """All of it, or nothing and an OSError."""
+        """Adds all of `data`, or adds nothing and raises OSError."""
         if not self._end and self._in_memory < _MEMORY_BYTES:
             self._pieces += (data[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES))
             self._in_memory += len(data)
             return
-        if len(self) > _BACKLOG_BYTES:
+        if len(self) > _QUEUE_BYTES:
             raise OSError(errno.ENOBUFS, "its reader is too far behind")
         if self._file is None:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -59,7 +61,8 @@ class _Backlog:
         piece = os.pread(self._file.fileno(), min(_PIECE_BYTES, self._end - self._start), self._start)
         self._start += len(piece)
         if self._start == self._end:
-            self._start = self._end = self._file.truncate(0)
+            self._file.truncate(0)
+            self._start = self._end = 0
         return piece
 
 
@@ -68,18 +71,23 @@ class _Outlet:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = os.dup(descriptor)
-        self._backlog = _Backlog()
+        self._queue = _Queue()
         self.changed = threading.Condition()
         self.error: OSError | None = None
         self.waiting_since: float | None = None
-        """When the reader last took something, while there is more for it."""
+        """When the reader last took something. It is None while there is nothing for the reader."""
         threading.Thread(target=self._serve, daemon=True).start()
+
+    @property
+    def is_stalled(self) -> bool:
+        since = self.waiting_since  # The thread may reset it at any time.
+        return since is not None and time.monotonic() - since > _STALL_SECONDS
 
     def add(self, data: bytes) -> None:
         with self.changed:
             if self.error:
                 raise self.error.with_traceback(None)
-            self._backlog.add(data)
+            self._queue.add(data)
             self.waiting_since = self.waiting_since or time.monotonic()
             self.changed.notify_all()
 
@@ -88,25 +96,35 @@ class _Outlet:
             try:
                 with self.changed:
                     self.changed.wait_for(lambda: self.waiting_since)
-                    piece = self._backlog.take()
+                    piece = self._queue.take()
                 write_all(self._descriptor, piece)
             except OSError as error:
                 self.error = error
             except MemoryError:  # A runaway template has used up the allowance, and is about to fail.
                 continue
             with self.changed:
-                self.waiting_since = time.monotonic() if self._backlog and not self.error else None
+                if self._queue and not self.error:
+                    self.waiting_since = time.monotonic()
+                else:
+                    self.waiting_since = None
                 self.changed.notify_all()
 
 
 class Outlets:
+    """Keeps an outlet for each pipe, socket or terminal. The program has one instance, `OUTLETS`."""
+
     def __init__(self) -> None:
         self._by_file: dict[tuple[int, int], _Outlet] = {}
-        self._is_deferring = self._is_interrupted = False
+        self._is_deferring = False
+        self._is_interrupted = False
 
     def write(self, descriptor: int, data: bytes) -> None:
-        """While writes are deferred, an OSError is that of an earlier write, or says that the backlog is full."""
-        if not (self._is_deferring or self._is_interrupted) or stat.S_ISREG((file := os.fstat(descriptor)).st_mode):
+        """While writes are deferred, an OSError is that of an earlier write, or says that the queue is full."""
+        if not (self._is_deferring or self._is_interrupted):
+            write_all(descriptor, data)
+            return
+        file = os.fstat(descriptor)
+        if stat.S_ISREG(file.st_mode):
             write_all(descriptor, data)
         elif data:
             # Two descriptors of one pipe share a thread, or their lines would be mixed.
@@ -120,12 +138,11 @@ class Outlets:
     def is_stalled(self, descriptor: int) -> bool:
         file = os.fstat(descriptor)
         outlet = self._by_file.get((file.st_dev, file.st_ino))
-        since = outlet.waiting_since if outlet else None
-        return since is not None and time.monotonic() - since > _PATIENCE_SECONDS
+        return outlet is not None and outlet.is_stalled
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
-        """Inside it no write waits. Its end waits until the readers have taken everything."""
+        """Within this block no write waits. The end of the block waits until the readers have taken everything."""
         self._is_deferring = True
         try:
             yield
@@ -141,8 +158,8 @@ class Outlets:
 
     def _drain(self, outlet: _Outlet) -> None:
         with outlet.changed:
-            while since := outlet.waiting_since:
-                if self._is_interrupted and time.monotonic() - since > _PATIENCE_SECONDS:
+            while outlet.waiting_since:
+                if self._is_interrupted and outlet.is_stalled:
                     raise OSError(errno.ETIMEDOUT, "its reader has stalled")
                 outlet.changed.wait(0.1)
         if outlet.error:

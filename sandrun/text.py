@@ -1,8 +1,9 @@
-"""Between files, bytes, values and text."""
+"""Conversions between files, bytes, values and text, and the small phrases that many messages share."""
 
 import difflib
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,9 +12,12 @@ from typing import Any
 
 from sandrun.limits import JSON_DEPTH, in_mib
 
+_MOST_SUGGESTED = 30
+_MOST_LISTED = 5
+
 
 def read_text_file(path: Path, limit: int) -> str:
-    """A user's file as text. Raises ValueError with the reason, worded to follow the file's name."""
+    """Reads a user's file as text. Raises ValueError with the reason, worded to follow the file's name."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -29,7 +33,7 @@ def read_text_file(path: Path, limit: int) -> str:
 
 
 def canonical_path(file: Path) -> Path:
-    """One name for a file however it was reached. A link to it keeps its own name, and so its own neighbours."""
+    """Returns one name for a file, however it was reached. A link to a file keeps its own name and its own folder."""
     return file.parent.resolve() / file.name
 
 
@@ -41,37 +45,48 @@ def to_bytes(text: str) -> bytes:
 
 
 def from_bytes(data: bytes) -> str:
-    """Text from which `to_bytes` gives the same bytes back, even if they are not UTF-8."""
+    """Returns text from which `to_bytes` gives the same bytes back, even if they are not UTF-8."""
     return data.decode(errors="surrogateescape")
 
 
 def as_text(value: Any) -> str:
-    """Text as it is, and anything else as JSON."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    """Returns text as it is, and anything else as JSON."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)
 
 
 def json_for_ci(chunk: str) -> str:
-    """A piece of JSON text with the same value. CI runners act on "##[" even in the middle of a line."""
+    """Escapes "##[" in a piece of JSON text, as CI runners act on it even in the middle of a line."""
     return re.sub(r"(?<=#)#|\A#", r"\\u0023", chunk)
 
 
 def parse_json(text: str) -> Any:
-    """Strict JSON: Python's own NaN and Infinity would make sandrun's JSON output invalid."""
+    """Parses strict JSON: Python's own NaN and Infinity would make sandrun's JSON output invalid."""
 
     def finite(spelled: str) -> float:
         number = float(spelled)
-        if number - number != 0:
+        if not math.isfinite(number):
             raise ValueError(f"{spelled} is not a JSON number")
         return number
 
     with suppress(RecursionError):
-        level = [value := json.loads(text, parse_constant=finite, parse_float=finite)]
-        for _ in range(JSON_DEPTH + 1):
-            containers = [each for each in level if isinstance(each, dict | list)]
-            if not containers:
-                return value
-            level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+        value = json.loads(text, parse_constant=finite, parse_float=finite)
+        if not _nests_too_deep(value):
+            return value
     raise ValueError(f"it nests deeper than the limit of {JSON_DEPTH} levels")
+
+
+def _nests_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(JSON_DEPTH + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return False
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
+    return True
 
 
 def digest(*parts: Any) -> str:
@@ -79,29 +94,38 @@ def digest(*parts: Any) -> str:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(word.lower(), list(choices), n=1)), None)
+    matches = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    return matches[0] if matches else None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about a wrong name: the nearest right one, or else some that there are."""
+    """Returns the end of a message about a wrong name: the nearest right one, or else some that there are."""
     names = list(choices)
     if match := nearest(word, names):
         return f"did you mean `{match}`?"
     if not names:
         return "there are none"
-    return f"expected one of: {', '.join(names[:30])}{', ...' if names[30:] else ''}"
+    if len(names) > _MOST_SUGGESTED:
+        names = [*names[:_MOST_SUGGESTED], "..."]
+    return f"expected one of: {', '.join(names)}"
 
 
 def some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+    """Lists the first few names, and counts the rest."""
+    listed = ", ".join(names[:_MOST_LISTED])
+    if len(names) > _MOST_LISTED:
+        return f"{listed} and {len(names) - _MOST_LISTED} more"
+    return listed
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
 
 
 def as_code_block(text: str) -> str:
-    """For Markdown, with a fence that nothing in the text can close."""
+    """Returns a Markdown code block, with a fence that nothing in the text can close."""
     longest = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * max(3, longest + 1)
     return f"{fence}\n{text.strip()}\n{fence}"

@@ -1,11 +1,22 @@
 """Questions that tests ask of a project's git repository."""
 
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.support.agents import fake_claude
+
+
+def with_reftable(project):
+    if not (git := os.environ.get("SANDRUN_TEST_NEWER_GIT")):
+        pytest.skip("$SANDRUN_TEST_NEWER_GIT names no git; .ci/run installs one and sets it")
+    project.env["PATH"] = os.pathsep.join([os.path.dirname(git), project.env["PATH"]])
+    project.env["GIT_DEFAULT_REF_FORMAT"] = "reftable"
+    project.init_git()
+    assert (project.dir / ".git/reftable").is_dir()
+    return project
 
 
 def branches(repo):

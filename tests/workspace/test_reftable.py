@@ -1,12 +1,10 @@
 """A repository that keeps its refs in a reftable has no HEAD to read, no file for each branch, and one lock for all."""
 
-import os
-
 import pytest
 
 from tests.support.cut_steps import has_landed, killed_in
 from tests.support.project import wait_for
-from tests.support.repository import in_worktree, status
+from tests.support.repository import in_worktree, status, with_reftable
 
 pytestmark = pytest.mark.slow
 
@@ -14,16 +12,6 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def repo(project):
     return with_reftable(project)
-
-
-def with_reftable(project):
-    if not (git := os.environ.get("SANDRUN_TEST_NEWER_GIT")):
-        pytest.skip("$SANDRUN_TEST_NEWER_GIT names no git; .ci/run installs one and sets it")
-    project.env["PATH"] = os.pathsep.join([os.path.dirname(git), project.env["PATH"]])
-    project.env["GIT_DEFAULT_REF_FORMAT"] = "reftable"
-    project.init_git()
-    assert (project.dir / ".git/reftable").is_dir()
-    return project
 
 
 def test_a_resume_gets_past_a_kill_in_the_fast_forward(repo):

@@ -4,8 +4,7 @@ import pytest
 
 from tests.support.containers import ENGINE_NAMES
 from tests.support.project import wait_for
-from tests.support.repository import files_on, hook, in_worktree, worktree_folders
-from tests.workspace.test_reftable import with_reftable
+from tests.support.repository import files_on, hook, in_worktree, with_reftable, worktree_folders
 
 
 @pytest.fixture(params=["files", pytest.param("reftable", marks=pytest.mark.slow)])
