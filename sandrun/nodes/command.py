@@ -18,7 +18,7 @@ from sandrun.masking.credentials import Secrecy
 from sandrun.nodes.contexts import PrepareContext, RunContext, last_line, timeout_error
 from sandrun.nodes.leaf import Action, LeafNode
 from sandrun.process.spawn import Command, ProcessError, Watcher
-from sandrun.providers.verdict import describe_exit
+from sandrun.providers.transcript import describe_exit
 from sandrun.records.recorder import Log
 from sandrun.text import to_bytes
 from sandrun.workflow.checks import Problems

@@ -13,8 +13,7 @@ from sandrun.durations import format_duration
 from sandrun.errors import Failure, IdleTimeoutError, NodeTimeoutError, OutputError
 from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice, Stored, Usage
 from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
-from sandrun.masking.credentials import Secrecy
-from sandrun.masking.flows import Flow
+from sandrun.masking.credentials import Flow, Secrecy
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Spawner
 from sandrun.records.answers import Answer

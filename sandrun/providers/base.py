@@ -1,24 +1,32 @@
 """What a provider is: how to launch its CLI, and how to read what that prints."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
 from sandrun.errors import AgentError
 from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
-from sandrun.providers.cli_home import CliHome
-from sandrun.providers.mentions import Mentions
+from sandrun.providers.cli_home import CliHome, UserSettings
 from sandrun.providers.stream import CliVersion, Credential, Fragment, StreamEvent
 from sandrun.workflow.permissions import Permissions
 
 _PLAIN_WORDS = r" *[\w./@+][\w./@+:= -]*"
 _TOOL_NAME = r"mcp__\S+|mcp_[\w-]+_[\w*-]+|WebFetch|WebSearch|web_fetch|google_web_search"
+_MENTION_MARK = "\udbff"  # This is half of a surrogate pair, which no text holds.
+LONGEST_MENTION = 256
+
+Exists = Callable[[str], bool]
+"""Says whether there is anything at a path that is relative to the CLI's working directory."""
 
 
-def unless_plain_words(entry: str) -> str | None:
-    """In a CLI's rule, a comma, a parenthesis or a wildcard would allow more than the command."""
+def plain_words_problem(entry: str) -> str | None:
+    """Why an entry of `allow` is not just the first words of a command, if it is not.
+
+    In a CLI's rule, a comma, a parenthesis or a wildcard would allow more than the command.
+    """
     if re.fullmatch(_TOOL_NAME, entry.strip()):
         fix = "allow it in the CLI's own settings or through `args`, as with claude's --allowedTools"
         return f"`allow` takes shell commands, and `{entry.strip()}` is a tool; {fix}"
@@ -34,7 +42,7 @@ class Resume:
     mode: Literal["continue", "fork"]
     session_id: str
     file: Path | None = None
-    """The match for the provider's `session_files`."""
+    """The session's file, for a provider that has `session_files`."""
 
 
 @light_dataclass
@@ -48,27 +56,30 @@ class Call:
     env: Mapping[str, str]
     artifacts: Path
     folder: Path
-    """For files that go with this one call."""
+    """The folder for files that belong to this one call."""
     resume: Resume | None = None
     allow: list[str] = field(default_factory=list)
-    """Commands that it may run, with any arguments, although its permissions are below `full`."""
+    """Commands that the agent may run, with any arguments, although its permissions are below `full`."""
     deny: tuple[str, ...] = ()
-    """Commands that it may not run, whatever its permissions and `allow` say."""
+    """Commands that the agent may not run, whatever its permissions and `allow` say."""
     scripts: list[Path] = field(default_factory=list)
-    """Those of `allow` that sandrun wrote, each in a folder of its own. It must not be able to change them."""
+    """The commands of `allow` that sandrun wrote, each in a folder of its own. The agent must not change them."""
     effort: str | None = None
     usd_left: float | None = None
-    """Of the run's budget, for a CLI that can hold itself to a limit."""
+    """What is left of the run's budget, for a CLI that can hold itself to a limit."""
 
     def model_flag(self) -> list[str]:
         return [f"--model={self.model}"] if self.model else []
 
-    def allowed(self, problem_with: Callable[[str], str | None] = unless_plain_words) -> list[str]:
-        """The entries of `allow`, fit to go into a rule."""
-        entries = [] if self.permissions == "full" else self.allow
-        if problem := next(filter(None, map(problem_with, entries)), None):
-            raise AgentError(problem, retryable=False)
-        return [" ".join(entry.split()) for entry in entries]
+    def allowed(self, problem_with: Callable[[str], str | None] = plain_words_problem) -> list[str]:
+        """The entries of `allow`, checked and fit to go into a rule."""
+        if self.permissions == "full":
+            return []
+        for entry in self.allow:
+            problem = problem_with(entry)
+            if problem:
+                raise AgentError(problem, retryable=False)
+        return [" ".join(entry.split()) for entry in self.allow]
 
 
 @light_dataclass
@@ -91,48 +102,54 @@ class CliFiles:
     env: Mapping[str, str]
     cwd: Path
     on_host: Callable[[Path], Path]
-    """Where a path of the CLI's lies outside its sandbox. What a sandbox wrote there is not to be trusted."""
+    """Turns a path that the CLI sees into the host's. What a sandbox wrote there is not to be trusted."""
     since: float
     """When the call began."""
 
 
 class Reader:
-    """Turns one call's output into stream events. What it does not recognise, it passes over."""
+    """Turns one call's output into stream events, and passes over what it does not recognise.
+
+    Each CLI has a subclass, which overrides the methods for the sources that its CLI uses.
+    """
 
     call: Call | None = None
-    """None for a log that is read again, and for a declared provider, whose command may choose another account."""
+    """It is None for a replayed log, and for a declared provider, whose command may choose another account."""
+
+    def read(self, event: dict[str, Any]) -> list[StreamEvent]:
+        """All that one line of stdout says."""
+        return [*self.stdout(event), *self.tool_results(event)]
 
     def stdout(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
+        """What a line of stdout says, apart from the results of tools."""
         return ()
 
-    def results(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
-        """The tool results in a line of stdout. They follow what `stdout` makes of that line."""
+    def tool_results(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
+        """The results of tools in a line of stdout."""
         return ()
-
-    def with_results(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
-        return (*self.stdout(event), *self.results(event))
-
-    def retell(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
-        """A logged line, for a transcript."""
-        return self.with_results(event)
-
-    def streamed(self, text: str) -> Iterable[StreamEvent]:
-        """A run of fragments, as the log has joined them."""
-        return (Fragment(text),)
 
     def stderr(self, line: str) -> Iterable[StreamEvent]:
         return ()
 
     def session_log(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
+        """What a line of `Launch.session_log` says."""
         return ()
 
     def afterwards(self, files: CliFiles) -> Iterable[StreamEvent]:
-        """What the stream leaves out and the CLI's session files hold."""
+        """What can be told only once the CLI has exited, mostly from its session files."""
         return ()
 
     def version(self, files: CliFiles) -> Iterable[CliVersion]:
-        """From the session files. Asked only if nothing cheaper has told."""
+        """The CLI's version from its session files. This is asked only if nothing cheaper has told."""
         return ()
+
+    def replay(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
+        """What a line of a finished log says, for someone who reads the conversation."""
+        return self.read(event)
+
+    def replay_fragments(self, text: str) -> Iterable[StreamEvent]:
+        """What a run of fragments says, which the log holds as one text."""
+        return (Fragment(text),)
 
 
 @keyword_dataclass
@@ -142,11 +159,88 @@ class StreamFormat:
     reader: Callable[[], Reader]
     reports_cost: bool = False
     prices_at_end: bool = False
-    """Its tokens come as it works, and their cost only with its final event."""
+    """Tokens are reported as the CLI works, and their cost only with its final event."""
     reports_tokens: bool = True
+    tokens_need_usage_file: bool = False
+    """Tokens are reported only in a file that sandrun's own command line asks for."""
     shows_recovery: bool = False
-    """A retry that gets through shows at once, so silence after a notice means that it is still retrying."""
+    """A retry that gets through shows at once, so silence after a notice means that the CLI is still retrying."""
     status_of_exit: Callable[[int], int | None] = lambda _: None
+    """Gives the HTTP status that an exit code stands for."""
+
+
+@light_dataclass
+class Mentions:
+    """Keeps an `@name` in a template's value from attaching a file, and leaves every other `@` as it is.
+
+    What a mention names may run on into the text after its value. So each is first marked, as its value is
+    rendered, and is judged once the whole prompt is there.
+    """
+
+    start: str
+    """A pattern for an `@` that may begin a mention."""
+    may_attach: Callable[[str, Exists], bool] = lambda name, exists: True
+    """Says whether the CLI may attach something for the text after an `@`."""
+
+    def mark(self, value: str) -> str:
+        return re.sub(self.start, f"{_MENTION_MARK}@", value)
+
+    def escape_marked(self, prompt: str, exists: Exists) -> str:
+        first, *rest = prompt.split(f"{_MENTION_MARK}@")
+        unmarked = "@".join([first, *rest])
+        start = re.compile(self.start)
+        pieces = [first]
+        position = len(first)
+        for piece in rest:
+            name = unmarked[position + 1 : position + 1 + LONGEST_MENTION]
+            if start.match(unmarked, position) and self.may_attach(name, exists):
+                pieces.append("\\")
+            pieces += ["@", piece]
+            position += 1 + len(piece)
+        return "".join(pieces)
+
+
+@light_dataclass
+class Attachment:
+    """A person's wish to talk on in the session of a headless call.
+
+    Of the call's own flags, a provider keeps those that choose the model and its surroundings. It drops those that
+    answer for an absent person, so the CLI asks for permission as it usually does.
+    """
+
+    session_id: str
+    headless_argv: Sequence[str]
+    extra_args: Sequence[str]
+    """The person's own arguments, which go at the end of the command line."""
+
+    def kept_flags(
+        self, *names: str, repeatable: Sequence[str] = (), short: Mapping[str, str] | None = None
+    ) -> list[tuple[str, str]]:
+        """The call's flags of these long names, with their values.
+
+        A flag that the person gives replaces the call's, unless it is `repeatable`. `short` maps short names to long.
+        """
+        long_names = short or {}
+        given = [word.partition("=")[0] for word in self.extra_args]
+        replaced = {long_names.get(flag, flag) for flag in given}
+        wanted = set(names).difference(replaced).union(repeatable)
+        kept = []
+        for word, following in pairwise([*self.headless_argv, ""]):
+            flag, has_value, value = word.partition("=")
+            if long_names.get(flag, flag) in wanted:
+                kept.append((flag, value if has_value else following))
+        return kept
+
+
+def flag_words(flags: Iterable[tuple[str, str]]) -> list[str]:
+    """Spells each flag as `--long=value` or as `-s value`."""
+    words = []
+    for flag, value in flags:
+        if flag.startswith("--"):
+            words.append(f"{flag}={value}")
+        else:
+            words += [flag, value]
+    return words
 
 
 @keyword_dataclass
@@ -154,36 +248,53 @@ class Provider:
     """All that sandrun knows of one agent CLI."""
 
     program: str
-    launch: Callable[[Call], Launch]
-    format: StreamFormat | None
-    """None for plain text, where all of stdout is the answer."""
     package: str | None = None
-    """On npm."""
+    """The CLI's package on npm."""
     tested: str | None = None
     """The version that the contract tests run."""
     version: str | None = None
-    """The one that is installed, once that is known."""
-    credential: Callable[[Call], Credential | None] = lambda _: None
-    """For a CLI whose stream says nothing of it."""
+    """The version that is installed, once that is known."""
+    for_version: "Callable[[tuple[int, ...]], Provider] | None" = None
+    """Gives the provider for one version, where versions differ. Raises ValueError if permissions cannot hold."""
+
+    launch: Callable[[Call], Launch]
+    format: StreamFormat | None
+    """It is None for plain text, where all of stdout is the answer."""
+    efforts: tuple[str, ...] = ()
+    """The values of `effort` that the CLI has a setting for."""
+    takes_allow: bool = False
+    allow_problem: Callable[[str], str | None] = plain_words_problem
+    """Says why an entry of `allow` cannot be put into the CLI's rules, if it cannot."""
+    mentions: Mentions | None = None
+    """It is set for a CLI that attaches the file which an `@name` in its prompt names."""
+    slash_guard: str = ""
+    """This goes before a prompt that only a value has made start with `/`, lest it be taken for a command."""
+    inner_sandbox_probe: Callable[[Permissions | None, Sequence[str]], list[str] | None] = lambda *_: None
+    """Gives a command that tries the CLI's own sandbox, if a call with these permissions and `args` needs that."""
+
     sessions: tuple[str, ...] = ("continue", "fork")
     session_files: Callable[[Mapping[str, str], str], tuple[Path, str]] | None = None
-    """For a CLI that forks from a file: the folder and glob that find a session's file."""
+    """Gives the folder and the glob that find a session's file, for a CLI that forks from a file."""
+    attach: Callable[[Attachment], list[str]] | None = None
+    """Gives the command line that opens a session for a person."""
+    trust_file: str | None = None
+    """The file in the CLI's folder in which it must save that a folder is trusted before it lets a person in."""
+
     cli_home: Callable[[Mapping[str, str]], CliHome] | None = None
-    mentions: Mentions | None = None
-    """For a CLI that attaches the file which an `@name` in its prompt names."""
-    slash_guard: str = ""
-    """Put before a prompt that only a value has made start with `/`."""
+    api_urls: Callable[[UserSettings], list[str]] = lambda _: []
+    """Gives the URLs at which the CLI reaches its model and renews its login."""
+    credential: Callable[[Call], Credential | None] = lambda _: None
+    """Tells who pays, by the CLI's own order of precedence, where its stream does not. None means unknown."""
     calls_a_model: bool = True
     is_free: bool = False
-    """Its model costs nothing."""
-    efforts: tuple[str, ...] = ()
-    """The values of `effort` that it has a setting for."""
-    takes_allow: bool = False
-    allow_problem: Callable[[str], str | None] = unless_plain_words
-    """Why an entry of `allow` cannot be put into the CLI's rules, if it cannot."""
-    for_version: "Callable[[tuple[int, ...]], Provider] | None" = None
-    """For a CLI whose versions differ. Raises ValueError for one whose permissions cannot be enforced."""
+    """The call's model costs nothing."""
 
     @property
     def install(self) -> str:
         return f"npm install -g {self.package}" if self.package else "install it or correct its `command`"
+
+
+def interactive_argv(provider: Provider, headless: Sequence[str], session_id: str, extra: Sequence[str]) -> list[str]:
+    """The command line with which a person goes on in a session. `provider` is that of the installed version."""
+    assert provider.attach
+    return [*provider.attach(Attachment(session_id, headless, extra)), *extra]

@@ -1,12 +1,21 @@
-"""Where a CLI keeps its settings, logins and sessions."""
+"""A CLI's own files: where it keeps its settings, logins and sessions, and how to read them safely.
 
+A sandboxed agent may have put links, pipes or endless files among them, so every read is limited.
+"""
+
+import json
 import os
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import cache
+import re
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from sandrun.light_dataclasses import keyword_dataclass
+from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
+from sandrun.limits import MIB
+
+_COMMENT_OR_LAST_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/|,(?=\s*[}\]])', re.DOTALL)
 
 
 @keyword_dataclass
@@ -14,130 +23,126 @@ class CliHome:
     """What a CLI needs of the user's home and environment. A sandbox hides the rest."""
 
     folder: Path
-    """Its own folder, which it must be able to write to."""
+    """The CLI's own folder, which it must be able to write to."""
     sessions: Path
     settings: tuple[Path, ...]
-    """Read-only, as they can name programs that the CLI would later run outside."""
+    """A sandbox gets these read-only, as they can name programs that the CLI would later run outside."""
     logins: tuple[Path, ...] = ()
-    """A sandbox gets copies, of which only renewed tokens come back."""
+    """A sandbox gets copies of these, of which only renewed tokens come back."""
     subscriptions: tuple[str, ...] = ()
     """The entries of the first login file whose refresh tokens work only once."""
     renewal_lock: Path | None = None
     """The folder that the CLI makes beside that file while it renews them."""
     login_advice: str
-    """How to log in so that a sandbox, which has no keyring, sees it."""
+    """How to log in so that a sandbox, which has no keyring, sees the login."""
     variables: tuple[str, ...]
-    """Glob patterns."""
+    """Glob patterns for the variables that the CLI reads."""
 
     def subscriptions_for(self, model: str | None) -> list[str]:
-        """A model that is written as `provider/name` uses only that provider's."""
+        """The subscriptions that a model may use. One written as `provider/name` uses only that provider's."""
         provider, slash, _ = (model or "").partition("/")
         return [each for each in self.subscriptions if each == provider or not slash]
 
 
-MODEL_KEYS = (
-    *(f"{maker}_API_KEY" for maker in ("AI_GATEWAY", "ANTHROPIC", "AZURE_OPENAI", "CEREBRAS", "DEEPSEEK", "FIREWORKS")),
-    *(f"{maker}_API_KEY" for maker in ("GEMINI", "GROQ", "MISTRAL", "OPENAI", "OPENCODE", "OPENROUTER", "XAI", "ZAI")),
-    "ANTHROPIC_OAUTH_TOKEN",
-)
-"""For the CLIs that speak to many makers' models."""
-
-
 def folder_from(env: Mapping[str, str], variable: str, under_home: str) -> Path:
     """The folder that `variable` names, or else the one at `under_home`."""
-    return _folder(env.get(variable) or os.path.join(env.get("HOME", "/"), under_home))
+    folder = env.get(variable) or os.path.join(env.get("HOME", "/"), under_home)
+    return Path(os.path.expanduser(folder)).absolute()
 
 
-@cache
-def _folder(spelled: str) -> Path:
-    return Path(os.path.expanduser(spelled)).absolute()
-
-
-@cache  # Each call asks for the same few, and making them is a twentieth of its cost.
 def within(folder: Path, names: str) -> tuple[Path, ...]:
+    """The paths in `folder` of some names that spaces separate."""
     return tuple(folder / name for name in names.split())
 
 
-def claude_home(env: Mapping[str, str]) -> CliHome:
-    folder = folder_from(env, "CLAUDE_CONFIG_DIR", ".claude")
-    account = folder_from(env, "CLAUDE_CONFIG_DIR", "") / ".claude.json"
-    return CliHome(
-        folder=folder,
-        sessions=folder / "projects",
-        settings=(account, *within(folder, "settings.json CLAUDE.md agents commands skills rules plugins hooks")),
-        logins=within(folder, ".credentials.json"),
-        subscriptions=("claudeAiOauth",),
-        renewal_lock=within(folder, ".oauth_refresh.lock")[0],
-        login_advice="run `claude setup-token`, and export its token as CLAUDE_CODE_OAUTH_TOKEN",
-        variables=("ANTHROPIC_*", "CLAUDE_*", "DISABLE_*"),
-    )
+def first_enabled(variables: Any, *names: str) -> str | None:
+    """The first of these variables that has a value and is not switched off."""
+    if not isinstance(variables, Mapping):
+        return None
+    for name in names:
+        if variables.get(name) not in (None, "", "0", "false"):
+            return name
+    return None
 
 
-def codex_home(env: Mapping[str, str]) -> CliHome:
-    folder = folder_from(env, "CODEX_HOME", ".codex")
-    return CliHome(
-        folder=folder,
-        sessions=folder / "sessions",
-        settings=within(folder, "config.toml AGENTS.md rules prompts"),
-        logins=within(folder, "auth.json"),
-        subscriptions=("tokens",),
-        login_advice='set `cli_auth_credentials_store = "file"` in its config.toml, and run `codex login`',
-        variables=("OPENAI_*", "CODEX_*"),
-    )
+@light_dataclass
+class UserSettings:
+    """The variables and files by which a CLI chooses its API.
+
+    Only the user's own settings count. A project's lie in the repository, which a sandbox can write.
+    """
+
+    env: Mapping[str, str]
+    home: CliHome
+    model: str | None
+    read: Callable[[Path], str]
+    """Gives a file's text, or nothing for one that is missing or that a sandbox could have written."""
+
+    def text(self, name: str | Path) -> str:
+        return self.read(self.home.folder / name)
+
+    def json(self, name: str | Path) -> Any:
+        return json_with_comments(self.text(name))
 
 
-def pi_home(env: Mapping[str, str]) -> CliHome:
-    folder = folder_from(env, "PI_CODING_AGENT_DIR", ".pi/agent")
-    return CliHome(
-        folder=folder,
-        sessions=folder / "sessions",
-        settings=within(folder, "settings.json models.json mcp.json AGENTS.md extensions skills prompts bin"),
-        logins=within(folder, "auth.json"),
-        subscriptions=("anthropic", "openai-codex"),
-        renewal_lock=within(folder, "auth.json.lock")[0],
-        login_advice="use `/login` in pi",
-        variables=("PI_*", *MODEL_KEYS),
-    )
+def json_with_comments(text: str) -> Any:
+    """The value in a settings file, or None if it is not valid."""
+    with suppress(ValueError):
+        return json.loads(_COMMENT_OR_LAST_COMMA.sub(lambda found: found[1] or "", text))
+    return None
 
 
-def opencode_home(env: Mapping[str, str]) -> CliHome:
-    folder = folder_from(env, "XDG_CONFIG_HOME", ".config") / "opencode"
-    data = folder_from(env, "XDG_DATA_HOME", ".local/share") / "opencode"
-    return CliHome(
-        folder=folder,
-        sessions=data,
-        settings=within(folder, "opencode.json opencode.jsonc AGENTS.md agents commands skills"),
-        logins=within(data, "auth.json"),
-        subscriptions=("anthropic", "openai"),
-        login_advice="run `opencode auth login`",
-        variables=("OPENCODE_*", "XDG_CONFIG_HOME", "XDG_DATA_HOME", *MODEL_KEYS),
-    )
+def https(*hosts: str) -> list[str]:
+    return [f"https://{host}" for host in hosts]
 
 
-def opencode_2_home(env: Mapping[str, str]) -> CliHome:
-    """OpenCode 2 copies auth.json into its database of sessions, which a sandbox keeps with the run's record."""
-    advice = "OpenCode 2 keeps its logins among your sessions, so export an API key, such as OPENCODE_API_KEY"
-    return replace(opencode_home(env), logins=(), subscriptions=(), login_advice=advice)
+def read_settings(file: Path) -> bytes:
+    """Reads one of the user's own files. People link those from elsewhere, so links are followed."""
+    target = Path(os.path.realpath(file))
+    return read_part(target.parent, Path(target.name), MIB)
 
 
-def gemini_home(env: Mapping[str, str]) -> CliHome:
-    folder = folder_from(env, "GEMINI_CLI_HOME", "") / ".gemini"
-    return CliHome(
-        folder=folder,
-        sessions=folder / "tmp",
-        settings=within(folder, "settings.json trustedFolders.json GEMINI.md .env policies commands extensions"),
-        logins=within(folder, "oauth_creds.json google_accounts.json gemini-credentials.json"),
-        login_advice="export GEMINI_API_KEY, or put it in ~/.gemini/.env",
-        variables=("GEMINI_*", "GOOGLE_API_KEY", "GOOGLE_GEMINI_*", "GOOGLE_GENAI_*", "GOOGLE_CLOUD_*"),
-    )
+def read_json(file: Path) -> Any:
+    """The value in one of the user's own files, or None."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(read_settings(file))
+    return None
 
 
-def copilot_home(env: Mapping[str, str]) -> CliHome:
-    folder = folder_from(env, "COPILOT_HOME", ".copilot")
-    return CliHome(
-        folder=folder,
-        sessions=folder / "session-state",
-        settings=within(folder, "config.json settings.json mcp-config.json copilot-instructions.md agents skills"),
-        login_advice="export a token as COPILOT_GITHUB_TOKEN, such as the one that `gh auth token` prints",
-        variables=("COPILOT_*", "GH_TOKEN", "GITHUB_TOKEN", "GH_HOST"),
-    )
+def read_part(root: Path, file: Path, size: int, from_end: bool = False) -> bytes:
+    """At most `size` bytes of a regular file, or none. No link below `root` is followed."""
+    with suppress(OSError), _opened(root, file) as descriptor:
+        status = os.fstat(descriptor)
+        if stat.S_ISREG(status.st_mode):
+            length = min(size, status.st_size)
+            offset = status.st_size - length if from_end else 0
+            return os.pread(descriptor, length, offset)
+    return b""
+
+
+def take_file(file: Path, size: int) -> bytes:
+    """Removes a file, and returns at most its last `size` bytes."""
+    content = read_part(file.parent, Path(file.name), size, from_end=True)
+    with suppress(OSError):
+        file.unlink()
+    return content
+
+
+def names_in(root: Path, folder: Path) -> list[str]:
+    with suppress(OSError), _opened(root, folder) as descriptor:
+        return os.listdir(descriptor)
+    return []
+
+
+@contextmanager
+def _opened(root: Path, inside: Path) -> Iterator[int]:
+    """Opens a path below `root` step by step, so that no link is followed."""
+    descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        for name in inside.parts:
+            folder = descriptor
+            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+            os.close(folder)
+        yield descriptor
+    finally:
+        os.close(descriptor)

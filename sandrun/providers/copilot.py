@@ -1,17 +1,27 @@
-"""GitHub Copilot CLI."""
+"""GitHub Copilot CLI: its command line, its settings and login, and its stream."""
 
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
-from sandrun.providers import credentials, stream
-from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat, unless_plain_words
-from sandrun.providers.cli_home import copilot_home
+from sandrun.providers import stream
+from sandrun.providers.base import (
+    Attachment,
+    Call,
+    CliFiles,
+    Launch,
+    Provider,
+    Reader,
+    StreamFormat,
+    flag_words,
+    plain_words_problem,
+)
+from sandrun.providers.cli_home import CliHome, UserSettings, first_enabled, folder_from, https, within
+from sandrun.providers.faults import is_spent_budget, reset_in
 from sandrun.providers.json_values import count, field_of, http_status, listed
-from sandrun.providers.wording import is_spent_budget, reset_in
 
 _PERMISSIONS = {"read-only": "--deny-tool=write", "edit": "--allow-tool=write", "full": "--allow-all"}
 _SESSION_FLAGS = ("--resume", "-r", "--continue", "--session-id", "--connect")
@@ -20,6 +30,12 @@ _WITH_SUBCOMMANDS = (
     *("dotnet", "mvn", "gradle", "bundle", "composer", "mix", "swift", "flutter"),
 )
 """Its rules know any other command by the program's name alone."""
+_PLAN_HOSTS = (
+    "api.githubcopilot.com",
+    "api.individual.githubcopilot.com",
+    "api.business.githubcopilot.com",
+    "api.enterprise.githubcopilot.com",
+)
 
 _KINDS: dict[str, FaultKind] = {
     "authentication": "auth",
@@ -41,13 +57,16 @@ _SHELL_NUMBER = re.compile(r"<shellId: \S+ (?=completed with exit code)")
 
 
 def allow_problem(entry: str) -> str | None:
-    if problem := unless_plain_words(entry):
+    problem = plain_words_problem(entry)
+    if problem:
         return problem
-    program, *rest = entry.split()
-    known = 1 if rest and program in _WITH_SUBCOMMANDS and rest[0][0].isalpha() else 0
-    if len(rest) == known:
+    program, *arguments = entry.split()
+    narrowest_rule = [program]
+    if arguments and program in _WITH_SUBCOMMANDS and arguments[0][0].isalpha():
+        narrowest_rule.append(arguments[0])
+    if narrowest_rule == entry.split():
         return None
-    wider = " ".join([program, *rest[:known]])
+    wider = " ".join(narrowest_rule)
     return f"copilot has no rule as narrow as `{entry}`; under `allow`, list `{wider}` or a script that runs it"
 
 
@@ -63,14 +82,51 @@ def launch(call: Call) -> Launch:
         argv.append(f"--reasoning-effort={call.effort}")
     session = None
     if call.resume:
-        argv.append(f"--resume={(session := call.resume.session_id)}")
+        session = call.resume.session_id
+        argv.append(f"--resume={session}")
     elif not any(word.partition("=")[0] in _SESSION_FLAGS for word in call.args):
         # The stream names the session only at its end, too late to follow the session's log.
-        argv.append(f"--session-id={(session := str(uuid.uuid4()))}")
-    log = copilot_home(call.env).sessions / session / "events.jsonl" if session else None
-    # Inherited, this variable would turn every mode into `full`.
-    env = {"COPILOT_ALLOW_ALL": "false"} if call.permissions != "full" and "COPILOT_ALLOW_ALL" in call.env else {}
+        session = str(uuid.uuid4())
+        argv.append(f"--session-id={session}")
+    log = home(call.env).sessions / session / "events.jsonl" if session else None
+    env = {}
+    if call.permissions != "full" and "COPILOT_ALLOW_ALL" in call.env:
+        env["COPILOT_ALLOW_ALL"] = "false"  # Inherited, this variable would turn every mode into `full`.
     return Launch([*argv, *call.args], env=env, usage_file=usage_file, session_log=log)
+
+
+def attach(attachment: Attachment) -> list[str]:
+    flags = attachment.kept_flags("--model", "--reasoning-effort", "--agent", repeatable=["--add-dir"])
+    return ["copilot", *flag_words(flags), f"--resume={attachment.session_id}"]
+
+
+def home(env: Mapping[str, str]) -> CliHome:
+    folder = folder_from(env, "COPILOT_HOME", ".copilot")
+    return CliHome(
+        folder=folder,
+        sessions=folder / "session-state",
+        settings=within(folder, "config.json settings.json mcp-config.json copilot-instructions.md agents skills"),
+        login_advice="export a token as COPILOT_GITHUB_TOKEN, such as the one that `gh auth token` prints",
+        variables=("COPILOT_*", "GH_TOKEN", "GITHUB_TOKEN", "GH_HOST"),
+    )
+
+
+def api_urls(settings: UserSettings) -> list[str]:
+    env = settings.env
+    if env.get("COPILOT_PROVIDER_BASE_URL"):
+        return [env["COPILOT_PROVIDER_BASE_URL"]]
+    host = (env.get("COPILOT_GH_HOST") or env.get("GH_HOST", "")).removeprefix("https://").rstrip("/")
+    if host and host != "github.com":
+        return https(host, f"api.{host}", f"copilot-api.{host}")
+    return https("api.github.com", *_PLAN_HOSTS)
+
+
+def credential(call: Call) -> stream.Credential | None:
+    """A GitHub token, like a login, draws on its owner's Copilot plan."""
+    if first_enabled(call.env, "COPILOT_PROVIDER_BASE_URL"):
+        key = first_enabled(call.env, "COPILOT_PROVIDER_BEARER_TOKEN", "COPILOT_PROVIDER_API_KEY")
+        return stream.Credential("api_key", key) if key else None
+    return stream.Credential("login", first_enabled(call.env, "COPILOT_GITHUB_TOKEN", "GH_TOKEN", "GITHUB_TOKEN"))
 
 
 class CopilotReader(Reader):
@@ -80,9 +136,10 @@ class CopilotReader(Reader):
         self._background: dict[str, str] = {}
         self._failed_servers: set[str] = set()
         self._failure: stream.Retrying | None = None
-        self._retry_is_told = self._has_failed = False
+        self._retry_is_reported = False
+        self._has_failed = False
         self._deltas: list[str] = []
-        """Of a message that has not come whole. One that is cut at the output limit never does."""
+        """The pieces of a message that has not come whole. One that is cut at the output limit never does."""
         self._cut_parts = 0
         self._answer_call: str | None = None
         self._answer_cuts = 0
@@ -94,8 +151,8 @@ class CopilotReader(Reader):
                 subagent = event.get("agentId") or data.get("parentToolCallId")
                 yield from self._session_event(kind, data, str(subagent) if subagent else None)
             case {"type": "result"}:
-                if isinstance(session := event.get("sessionId"), str):
-                    yield stream.SessionId(session)
+                if isinstance(event.get("sessionId"), str):
+                    yield stream.SessionId(event["sessionId"])
                 self._has_failed = bool(event.get("exitCode"))
                 if self._has_failed:
                     yield stream.Failed("")
@@ -105,7 +162,7 @@ class CopilotReader(Reader):
                 used = (_usage(model.get("usage")) for model in models.values() if isinstance(model, dict))
                 yield stream.SessionTotal(sum(used, Usage()))
 
-    def results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
+    def tool_results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
         match event:
             case {"type": "tool.execution_complete", "data": dict(data)}:
                 text = field_of(data.get("result"), "content", field_of(data.get("error"), "message"))
@@ -115,7 +172,7 @@ class CopilotReader(Reader):
                 is_error = data.get("success") is False
                 yield stream.ToolResult(data.get("toolCallId"), text, is_error, code)
 
-    def streamed(self, text: str) -> Iterator[stream.StreamEvent]:
+    def replay_fragments(self, text: str) -> Iterator[stream.StreamEvent]:
         self._deltas.append(text)
         yield stream.Fragment(text)
 
@@ -136,9 +193,11 @@ class CopilotReader(Reader):
                 yield stream.Spent(_usage(used) if used else Usage(at_least=True), is_extra=True)
 
     def afterwards(self, files: CliFiles) -> Iterator[stream.StreamEvent]:
+        reason = self._finish_reasons.get(str(self._answer_call))
         # Without the log, an answer that used up all continuations may or may not be whole.
-        guess = "length" if self._answer_cuts >= _MOST_CONTINUATIONS else "stop"
-        reason = "length" if self._cut_parts else self._finish_reasons.get(str(self._answer_call), guess)
+        may_be_cut = reason is None and self._answer_cuts >= _MOST_CONTINUATIONS
+        if self._cut_parts or may_be_cut:
+            reason = "length"
         if reason in _CUT_SHORT and not self._has_failed:
             yield stream.Failed(_CUT_SHORT[reason], Fault("incomplete"))
 
@@ -147,7 +206,8 @@ class CopilotReader(Reader):
         match kind:
             case "assistant.message_delta" | "assistant.reasoning_delta" | "assistant.tool_call_delta":
                 text = str(data.get("deltaContent") or data.get("inputDelta", ""))
-                if is_speech := is_own and kind == "assistant.message_delta":
+                is_speech = is_own and kind == "assistant.message_delta"
+                if is_speech:
                     self._deltas.append(text)
                 yield stream.Fragment(text, is_speech)
             case "tool.execution_partial_result":
@@ -161,13 +221,17 @@ class CopilotReader(Reader):
                 yield stream.Fragment("")  # It has woken from its wait.
             case "assistant.message" if is_own and isinstance(data.get("content"), str):
                 yield stream.Message(data["content"], continues=self._cut_parts > 0)
-                self._answer_call, self._answer_cuts = str(data.get("apiCallId")), self._cut_parts
-                self._deltas, self._cut_parts, self._failure = [], 0, None
+                self._answer_call = str(data.get("apiCallId"))
+                self._answer_cuts = self._cut_parts
+                self._deltas = []
+                self._cut_parts = 0
+                self._failure = None
                 if self._background and not data.get("toolRequests"):
                     yield stream.Pending(tuple(self._background.values()))
-            case "assistant.turn_end" if is_own and (text := "".join(self._deltas)).strip():
-                yield stream.Message(text, continues=self._cut_parts > 0)
-                self._deltas, self._cut_parts = [], self._cut_parts + 1
+            case "assistant.turn_end" if is_own and "".join(self._deltas).strip():
+                yield stream.Message("".join(self._deltas), continues=self._cut_parts > 0)
+                self._deltas = []
+                self._cut_parts += 1
             case "tool.execution_start" | "tool.execution_complete" | "system.notification":
                 yield from self._tool_event(kind, data, subagent)
             case "session.mcp_servers_loaded":
@@ -176,7 +240,8 @@ class CopilotReader(Reader):
                 server = {**data, "name": data.get("serverName")}
                 yield from stream.failed_servers("copilot", [server], self._failed_servers)
             case "model.call_failure" | "assistant.turn_retry":
-                self._deltas = [] if is_own else self._deltas
+                if is_own:
+                    self._deltas = []
                 yield from self._retry(kind, data)
             case "session.error":
                 yield stream.Failed(str(data.get("message", "")), self._fault_of_error(data))
@@ -186,7 +251,8 @@ class CopilotReader(Reader):
     def _tool_event(self, kind: str, data: dict[str, Any], subagent: str | None) -> Iterator[stream.StreamEvent]:
         call = str(data.get("toolCallId"))
         if kind == "tool.execution_start":
-            name, arguments = str(data.get("toolName")), data.get("arguments")
+            name = str(data.get("toolName"))
+            arguments = data.get("arguments")
             self._tools[call] = name, str(field_of(arguments, "command", name))
             yield stream.ToolCall(name, arguments, call, subagent)
             return
@@ -201,14 +267,17 @@ class CopilotReader(Reader):
 
     def _retry(self, kind: str, data: dict[str, Any]) -> Iterator[stream.Retrying]:
         if kind == "model.call_failure":
-            status, cause = http_status(data.get("statusCode")), str(data.get("errorMessage", "a request failed"))
-            self._failure = stream.Retrying(f"HTTP {status}: {cause}" if status else cause, _fault_of_request(data))
+            status = http_status(data.get("statusCode"))
+            cause = str(data.get("errorMessage", "a request failed"))
+            if status:
+                cause = f"HTTP {status}: {cause}"
+            self._failure = stream.Retrying(cause, _fault_of_request(data))
             # It announces a retry only once it has slept, which may be for hours.
-            self._retry_is_told = self._failure.fault not in (None, Fault("request"))
-            if self._retry_is_told:
+            self._retry_is_reported = self._failure.fault not in (None, Fault("request"))
+            if self._retry_is_reported:
                 yield self._failure
-        elif self._retry_is_told:
-            self._retry_is_told = False
+        elif self._retry_is_reported:
+            self._retry_is_reported = False
         elif self._failure and self._failure.fault == Fault("request"):
             yield stream.Retrying(self._failure.cause)  # It may have mended the request, as by compacting.
         else:
@@ -227,7 +296,8 @@ class CopilotReader(Reader):
 
 
 def _fault_of_request(data: dict[str, Any]) -> Fault | None:
-    message, status = str(data.get("errorMessage")), http_status(data.get("statusCode"))
+    message = str(data.get("errorMessage"))
+    status = http_status(data.get("statusCode"))
     if data.get("errorCode") in _NO_CREDIT or data.get("errorType") in _NO_CREDIT or _LOW_BALANCE in message:
         return Fault("quota")
     if is_spent_budget(message):
@@ -238,7 +308,9 @@ def _fault_of_request(data: dict[str, Any]) -> Fault | None:
         return Fault.of_status(status)
     if _BROKEN_STREAM.search(message):
         return Fault("server")
-    return Fault("network") if data.get("failureKind") == "transport" else None
+    if data.get("failureKind") == "transport":
+        return Fault("network")
+    return None
 
 
 def _usage(usage: Any) -> Usage:
@@ -250,9 +322,11 @@ PROVIDER = Provider(
     package="@github/copilot",
     tested="1.0.102",
     launch=launch,
-    credential=credentials.of_copilot,
-    cli_home=copilot_home,
-    format=StreamFormat(reader=CopilotReader, shows_recovery=True),
+    attach=attach,
+    credential=credential,
+    api_urls=api_urls,
+    cli_home=home,
+    format=StreamFormat(reader=CopilotReader, shows_recovery=True, tokens_need_usage_file=True),
     sessions=("continue",),
     efforts=("none", "minimal", "low", "medium", "high", "xhigh", "max"),
     takes_allow=True,

@@ -1,34 +1,48 @@
 """The pi coding agent. It exits 0 on every API failure, so only its stream tells."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from sandrun.errors import AgentError, Fault
 from sandrun.events import Usage
-from sandrun.providers import credentials, stream
-from sandrun.providers.base import Call, CliFiles, Launch, Provider, Reader, StreamFormat
-from sandrun.providers.cli_home import pi_home
-from sandrun.providers.json_values import count, field_of, number, result_text, text_in
-from sandrun.providers.relayed_errors import fault_of
+from sandrun.providers import stream
+from sandrun.providers.base import Attachment, Call, CliFiles, Launch, Provider, Reader, StreamFormat
+from sandrun.providers.cli_home import CliHome, UserSettings, first_enabled, folder_from, read_json, within
+from sandrun.providers.json_values import (
+    count,
+    field_of,
+    number,
+    result_text,
+    seconds_in,
+    table_at,
+    text_at,
+    text_in,
+    value_at,
+)
+from sandrun.providers.model_apis import CLOUD_PROVIDERS, MODEL_KEYS, fault_of, provider_urls
 
 _TOOLS = {"read-only": "read,grep,find,ls", "edit": "read,grep,find,ls,edit,write"}
 _WITHHELD = ("bash", "edit", "write")
 _EFFORTS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
+_WITHHELD_ANSWER = re.compile(r"Provider (finish_reason|stopped with): (content_filter|refusal|sensitive|SAFETY)")
 _TESTED = (1, 11, 0)
+
+# These are the versions from which pi behaves as each name says.
 _TOOLS_BIND_EXTENSIONS = (0, 68)
 _RENAMED = (0, 74)
 _HAS_MAX_EFFORT = (0, 80, 6)
 _TOOLS_SPARE_MCP = (1, 0, 4)
-_WITHHELD_ANSWER = re.compile(r"Provider (finish_reason|stopped with): (content_filter|refusal|sensitive|SAFETY)")
 
 
 def launch(call: Call, version: tuple[int, ...] = _TESTED) -> Launch:
     argv = ["pi", "-p", "--mode", "json"]
     if call.permissions != "full":
-        argv += ["--tools", _TOOLS[call.permissions], *(["--no-mcp"] if version >= _TOOLS_SPARE_MCP else [])]
+        argv += ["--tools", _TOOLS[call.permissions]]
+        if version >= _TOOLS_SPARE_MCP:
+            argv.append("--no-mcp")
     if call.effort == "max" and version < _HAS_MAX_EFFORT:
         raise AgentError(f"this pi has no `effort: max`; use xhigh, or {PROVIDER.install}", retryable=False)
     if call.effort:
@@ -43,8 +57,59 @@ def launch(call: Call, version: tuple[int, ...] = _TESTED) -> Launch:
 def for_version(version: tuple[int, ...]) -> Provider:
     if version < _TOOLS_BIND_EXTENSIONS:
         raise ValueError("its list of tools does not hold back those of extensions")
-    old = replace(PROVIDER, package="@mariozechner/pi-coding-agent", tested="0.73.1")
-    return replace(PROVIDER if version >= _RENAMED else old, launch=partial(launch, version=version))
+    provider = replace(PROVIDER, launch=partial(launch, version=version))
+    if version < _RENAMED:
+        return replace(provider, package="@mariozechner/pi-coding-agent", tested="0.73.1")
+    return provider
+
+
+def attach(attachment: Attachment) -> list[str]:
+    argv = ["pi"]
+    for flag, value in attachment.kept_flags("--model", "--provider", "--thinking", "--session-dir"):
+        argv += [flag, value]  # pi takes no `--flag=value`.
+    return [*argv, "--session", attachment.session_id]
+
+
+def home(env: Mapping[str, str]) -> CliHome:
+    folder = folder_from(env, "PI_CODING_AGENT_DIR", ".pi/agent")
+    return CliHome(
+        folder=folder,
+        sessions=folder / "sessions",
+        settings=within(folder, "settings.json models.json mcp.json AGENTS.md extensions skills prompts bin"),
+        logins=within(folder, "auth.json"),
+        subscriptions=("anthropic", "openai-codex"),
+        renewal_lock=folder / "auth.json.lock",
+        login_advice="use `/login` in pi",
+        variables=("PI_*", *MODEL_KEYS),
+    )
+
+
+def api_urls(settings: UserSettings) -> list[str]:
+    providers = table_at(settings.json("models.json"), "providers")
+    configured = {name: text_at(provider, "baseUrl") for name, provider in providers.items()}
+    if settings.model:
+        chosen = settings.model.partition("/")[0]  # A model's bare name is looked for among all providers.
+    else:
+        chosen = text_at(settings.json("settings.json"), "defaultProvider")
+    return provider_urls(chosen, configured, settings.env, settings.json("auth.json"))
+
+
+def _credential(call: Call, provider: str) -> stream.Credential:
+    """`provider` is the model provider that the stream names. pi calls none without a credential."""
+    if "--api-key" in call.args:
+        return stream.Credential("api_key", "--api-key")
+    saved = value_at(read_json(home(call.env).folder / "auth.json"), provider, "type")
+    if saved == "oauth":
+        return stream.Credential("login")
+    if saved:
+        return stream.Credential("api_key", "auth.json")
+    if provider == "anthropic" and first_enabled(call.env, "ANTHROPIC_OAUTH_TOKEN"):
+        return stream.Credential("login", "ANTHROPIC_OAUTH_TOKEN")
+    if provider in CLOUD_PROVIDERS:
+        return stream.Credential("cloud", provider)
+    if provider == "github-copilot":
+        return stream.Credential("login")
+    return stream.Credential("api_key")
 
 
 class PiReader(Reader):
@@ -64,7 +129,7 @@ class PiReader(Reader):
             case {"type": "agent_start"}:
                 yield stream.Working()
             case {"type": "message_end", "message": {"role": "assistant"} as message}:
-                yield from self._credential(field_of(message, "provider"))
+                yield from self._new_credential(field_of(message, "provider"))
                 yield from _assistant(dict(message))
             case {"type": "tool_execution_start", "toolName": str(name)}:
                 yield stream.ToolCall(name, event.get("args"), event.get("toolCallId"))
@@ -72,10 +137,10 @@ class PiReader(Reader):
                 if name in _WITHHELD and text_in(content) == f"Tool {name} not found":
                     yield stream.Denial(name, "the tool is switched off", id=event.get("toolCallId"))
             case {"type": "auto_retry_start" | "summarization_retry_scheduled" as sort}:
-                cause, wait = str(event.get("errorMessage", "")), number(event.get("delayMs"))
+                cause = str(event.get("errorMessage", ""))
                 if sort == "auto_retry_start":
                     yield stream.Working()
-                yield stream.Retrying(cause, _fault(cause), wait=wait and wait / 1000)
+                yield stream.Retrying(cause, _fault(cause), wait=seconds_in(event.get("delayMs")))
             case {"type": "summarization_retry_attempt_start"}:
                 # A summary is not streamed, so an attempt that gets through would look like a stall.
                 yield stream.Fragment("")
@@ -85,28 +150,28 @@ class PiReader(Reader):
             case {"type": "compaction_end"}:
                 self._is_compacting = False
                 yield stream.Pending(())
-                if isinstance(result := event.get("result"), dict):
-                    yield stream.Spent(_usage(result.get("usage")) or Usage(at_least=True))
+                if isinstance(event.get("result"), dict):
+                    yield stream.Spent(_usage(event["result"].get("usage")) or Usage(at_least=True))
             case {"type": "agent_end" | "agent_settled"} if not event.get("willRetry"):
                 yield stream.Finished()
 
-    def _credential(self, provider: Any) -> Iterator[stream.Credential]:
+    def _new_credential(self, provider: Any) -> Iterator[stream.Credential]:
         if self.call and isinstance(provider, str) and provider != self._provider:
             self._provider = provider
-            yield credentials.of_pi(self.call, provider)
+            yield _credential(self.call, provider)
 
-    def results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
+    def tool_results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
         if event.get("type") == "tool_execution_end":
             result = event.get("result")
             text = result_text(field_of(result, "content"))
             code = field_of(field_of(result, "structuredContent"), "exit_code")
             yield stream.ToolResult(event.get("toolCallId"), text, bool(event.get("isError")), code)
 
-    def retell(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+    def replay(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
             case {"type": "message_end", "message": {"role": "assistant", "stopReason": "length", "content": content}}:
                 yield stream.Message(text_in(content))
-        yield from super().retell(event)
+        yield from super().replay(event)
 
     def stderr(self, line: str) -> Iterator[stream.StreamEvent]:
         if line.startswith("No API key found for "):
@@ -154,7 +219,9 @@ PROVIDER = Provider(
     package="@earendil-works/pi-coding-agent",
     tested=".".join(map(str, _TESTED)),
     launch=launch,
-    cli_home=pi_home,
+    attach=attach,
+    cli_home=home,
+    api_urls=api_urls,
     format=StreamFormat(reader=PiReader, reports_cost=True, shows_recovery=True),
     efforts=_EFFORTS,
     for_version=for_version,

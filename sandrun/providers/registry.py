@@ -25,7 +25,10 @@ class _Providers(Mapping[str, Provider]):
     def __getitem__(self, name: str) -> Provider:
         if name not in self:
             raise KeyError(name)
-        return _ECHO_PROVIDER if name == "echo" else import_module(f"sandrun.providers.{name}").PROVIDER
+        if name == "echo":
+            return _ECHO_PROVIDER
+        provider: Provider = import_module(f"sandrun.providers.{name}").PROVIDER
+        return provider
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -43,16 +46,22 @@ FORMATS = ("text", *CLIS)
 
 
 def declared_provider(command: list[str], format_name: str) -> Provider:
+    """A workflow's own command, whose output is plain text or the stream of a built-in CLI."""
+
     def launch(call: Call) -> Launch:
         # sandrun does not know this program's flags, so it hands the settings on.
-        env = {"SANDRUN_MODEL": call.model or "", "SANDRUN_PERMISSIONS": call.permissions}
-        env |= {"SANDRUN_ALLOW": "\n".join(call.allow), "SANDRUN_EFFORT": call.effort or ""}
+        env = {
+            "SANDRUN_MODEL": call.model or "",
+            "SANDRUN_PERMISSIONS": call.permissions,
+            "SANDRUN_ALLOW": "\n".join(call.allow),
+            "SANDRUN_EFFORT": call.effort or "",
+        }
         return Launch([*command, *call.args], env=env)
 
     provider = Provider(program=command[0], launch=launch, format=None, sessions=())
-    if (like := CLIS.get(format_name)) is None:
+    if format_name not in CLIS:
         return provider
-    assert like.format
-    # copilot's tokens come from a file that only sandrun's own command line asks for.
-    stream = replace(like.format, reports_tokens=format_name != "copilot")
-    return replace(provider, format=stream, mentions=like.mentions, slash_guard=like.slash_guard)
+    cli = CLIS[format_name]
+    assert cli.format
+    stream_format = replace(cli.format, reports_tokens=not cli.format.tokens_need_usage_file)
+    return replace(provider, format=stream_format, mentions=cli.mentions, slash_guard=cli.slash_guard)

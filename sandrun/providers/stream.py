@@ -24,9 +24,9 @@ class Fragment(StreamEvent):
 
     text: str
     is_speech: bool = False
-    """The agent's own words, as opposed to its thoughts or a tool's arguments."""
+    """The text is the agent's own words, as opposed to its thoughts or a tool's arguments."""
     is_message: bool = False
-    """True where the whole message never follows, so the pieces are all there is."""
+    """The whole message never follows, so the pieces are all there is."""
 
 
 @light_dataclass
@@ -44,17 +44,17 @@ class ToolCall(StreamEvent):
     arguments: Any = None
     id: Any = None
     subagent: str | None = None
-    """The one that makes the call, where the stream tells them apart."""
+    """The subagent that makes the call, where the stream tells them apart."""
 
 
 @light_dataclass
 class ToolResult(StreamEvent):
     id: Any
-    """That of its call."""
+    """The id of its tool call."""
     text: str | None
-    """None if the stream leaves it out."""
+    """It is None if the stream leaves the text out."""
     is_error: bool | None
-    """None if the stream does not tell."""
+    """It is None if the stream does not tell."""
     exit_code: Any = None
 
     @property
@@ -68,11 +68,17 @@ class ToolResult(StreamEvent):
 
     @property
     def outcome(self) -> str:
-        if self.has_failed:
-            return f"FAILED, exit code {self.exit_code}" if self._has_exited_badly else "FAILED"
+        """How the tool call ended, in a few words for a person."""
+        if self._has_exited_badly:
+            return f"FAILED, exit code {self.exit_code}"
+        if self.is_error:
+            return "FAILED"
         if self.is_error is None:
-            return f"ended (no exit code{' or output' if self.text is None else ''} in the stream)"
-        return "ok (no output in the stream)" if self.text is None else "ok"
+            missing = "exit code or output" if self.text is None else "exit code"
+            return f"ended (no {missing} in the stream)"
+        if self.text is None:
+            return "ok (no output in the stream)"
+        return "ok"
 
 
 @light_dataclass
@@ -82,18 +88,22 @@ class MayHaveActed(StreamEvent):
 
 @light_dataclass
 class Denial(StreamEvent):
+    """The CLI has refused a tool call."""
+
     tool: str
     reason: str
     is_final: bool = False
     """Wider permissions would not allow it."""
     id: Any = None
-    """That of the tool call."""
+    """The id of the tool call."""
     arguments: Any = None
-    """For a call that the stream has not shown as running."""
+    """They are given for a call that the stream has not shown as running."""
 
 
 @light_dataclass
 class Retrying(StreamEvent):
+    """A request has failed, and the CLI will send it again."""
+
     cause: str
     fault: Fault | None = None
     wait: float | None = None
@@ -147,12 +157,14 @@ class Pending(StreamEvent):
 
 @light_dataclass
 class Finished(StreamEvent):
+    """The CLI's final event. Without an `answer`, the last message is the answer."""
+
     answer: str | None = None
 
 
 @light_dataclass
 class Spent(StreamEvent):
-    """`Usage(at_least=True)` says that more was used than can be known."""
+    """More tokens or dollars have been used. `Usage(at_least=True)` says that not all of it can be known."""
 
     usage: Usage
     is_extra: bool = False
@@ -173,6 +185,8 @@ class NotionalPrice(StreamEvent):
 
 @light_dataclass
 class Credential(StreamEvent):
+    """What the CLI authenticates with, and so who pays. The secret itself is never here."""
+
     kind: CredentialKind
     source: str | None = None
     """The name of the variable or file that holds it."""
@@ -189,10 +203,10 @@ def version_in(value: Any) -> Iterator[CliVersion]:
         yield CliVersion(value)
 
 
-def failed_servers(cli: str, servers: list[Any], told: set[str]) -> Iterator[Caution]:
-    """For MCP servers as claude and copilot list them: each that is down, and is not among the names in `told`."""
+def failed_servers(cli: str, servers: list[Any], reported: set[str]) -> Iterator[Caution]:
+    """A caution for each MCP server that is down. `reported` collects their names, so that each is told once."""
     for server in servers:
         match server:
-            case {"name": str(name), "status": "failed" | "needs-auth" as status} if name not in told:
-                told.add(name)
+            case {"name": str(name), "status": "failed" | "needs-auth" as status} if name not in reported:
+                reported.add(name)
                 yield Caution(f"{cli} runs without the MCP server {name} ({server.get('error') or status})")

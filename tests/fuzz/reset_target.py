@@ -11,9 +11,11 @@ import httpx
 from sandrun.errors import AgentError
 from sandrun.harness.policy import Pause, Policy, Standing
 from sandrun.nodes.http.faults import advice_on_status
-from sandrun.providers import codex_faults, gemini_faults, relayed_errors, stream
+from sandrun.providers import model_apis, stream
 from sandrun.providers.base import CliFiles
-from sandrun.providers.codex_sessions import SessionFiles
+from sandrun.providers.codex.faults import fault_in
+from sandrun.providers.codex.sessions import SessionFiles
+from sandrun.providers.gemini.reader import ErrorLog, api_fault
 from sandrun.report.words import describe_kind
 
 _THREAD = "00000000-0000-7000-8000-000000000000"
@@ -22,8 +24,8 @@ _THREAD = "00000000-0000-7000-8000-000000000000"
 def resets(data):
     """A message, which is also tried as a header and as stderr, and then codex's session file."""
     message, _, session = data.partition(b"\0")
-    text, log = message.decode(errors="replace"), gemini_faults.ErrorLog()
-    faults = [codex_faults.fault_in(text), relayed_errors.fault_of(text, 429), gemini_faults.api_fault(text, 429)]
+    text, log = message.decode(errors="replace"), ErrorLog()
+    faults = [fault_in(text), model_apis.fault_of(text, 429), api_fault(text, 429)]
     faults += [notice.fault for line in text.split("\n") for notice in log.read(line)]
     faults += [log.fault(text), *_from_session(text, session)]
     advice = [fault.facts() for fault in faults if fault]

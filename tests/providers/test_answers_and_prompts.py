@@ -6,9 +6,9 @@ import time
 import pytest
 
 from sandrun.errors import OutputError
-from sandrun.providers import codex_faults, relayed_errors
-from sandrun.providers.mentions import CLAUDE
-from sandrun.providers.tool_calls_as_text import is_tool_call
+from sandrun.providers import claude, model_apis
+from sandrun.providers.answers import is_tool_call
+from sandrun.providers.codex import faults as codex_faults
 from sandrun.workflow.schemas import parse_output
 from tests.support.agents import calls, fake_claude, one_agent
 
@@ -87,7 +87,8 @@ def test_data_that_looks_like_a_schema_is_taken(value, schema):
 
 
 def for_claude(value, after=""):
-    return CLAUDE.escape_marked(CLAUDE.mark(value) + after, {"notes.txt", "app", "a b"}.__contains__)
+    mentions = claude.PROVIDER.mentions
+    return mentions.escape_marked(mentions.mark(value) + after, {"notes.txt", "app", "a b"}.__contains__)
 
 
 @pytest.mark.parametrize(
@@ -152,10 +153,10 @@ def test_a_failure_to_connect_names_the_address_and_no_password(project):
         (codex_faults.fault_in, "Failed to refresh token: 503 Service Unavailable", "server"),
         (codex_faults.fault_in, '{"detail": "The model is not supported with a ChatGPT account."}', "request"),
         (codex_faults.fault_in, '{"error": {"message": "ExceededBudget: User=a over budget."}}', "quota"),
-        (relayed_errors.fault_of, "Token refresh failed: 503", "server"),
-        (relayed_errors.fault_of, "Token refresh failed: 401", "auth"),
-        (relayed_errors.fault_of, "OAuth refresh failed for a: OpenAI Codex token refresh failed (401): {}", "auth"),
-        (relayed_errors.fault_of, "You have reached your specified workspace API usage limits.", "quota"),
+        (model_apis.fault_of, "Token refresh failed: 503", "server"),
+        (model_apis.fault_of, "Token refresh failed: 401", "auth"),
+        (model_apis.fault_of, "OAuth refresh failed for a: OpenAI Codex token refresh failed (401): {}", "auth"),
+        (model_apis.fault_of, "You have reached your specified workspace API usage limits.", "quota"),
     ],
 )
 def test_renewals_and_spend_limits_have_their_kinds(fault_of, message, kind):

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from sandrun.events import Usage
-from sandrun.providers import codex, gemini, gemini_responses, stream
+from sandrun.providers import codex, gemini, stream
 from sandrun.providers.base import Call, CliFiles
+from sandrun.providers.cli_home import read_part
 from sandrun.providers.transcript import Transcript
-from sandrun.providers.untrusted_files import read_part
 from tests.support.agents import SIGNAL
 from tests.support.project import FIXTURES
 
@@ -160,7 +160,7 @@ def test_geminis_last_finish_reason_decides(tmp_path, reason, kind):
     responses = [[{"candidates": [{"finishReason": each}]}] for each in ("MAX_TOKENS", reason)]
     lines = [json.dumps({"method": "generateContentStream", "response": each}, separators=",:") for each in responses]
     (tmp_path / "recording").write_text("\n".join(lines))
-    env = {gemini_responses.VARIABLE: str(tmp_path / "recording")}
+    env = {gemini.RECORDING_VARIABLE: str(tmp_path / "recording")}
     fault = read("gemini", tmp_path, {"type": "result", "status": "success"}, **env).fault
     assert (fault and fault.kind) == kind
 

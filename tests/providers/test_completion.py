@@ -1,6 +1,6 @@
 import pytest
 
-from sandrun.providers.completion import ends_with_signal
+from sandrun.providers.answers import ends_with_signal
 from tests.support.agents import SIGNAL
 
 PROMPT = f"Work through the list. When finished, end with:\n{SIGNAL}"

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from sandrun import limits
-from sandrun.providers.retelling import shortened
+from sandrun.providers.replay import shortened
 from sandrun.records.transcripts import Message, Note, ToolCall, ToolResult, TranscriptReader
 from tests.providers.test_transcripts import HELLO, replay
 from tests.support.agents import fake_claude, one_agent, text_agent

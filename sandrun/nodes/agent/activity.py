@@ -9,7 +9,7 @@ from sandrun.events import NodeActivity, ToolAnswered
 from sandrun.masking import MaskedStream
 from sandrun.nodes.contexts import LAST_SEEN_CHARACTERS, RunContext
 from sandrun.providers import stream
-from sandrun.providers.retelling import gist, shortened
+from sandrun.providers.replay import main_argument, shortened
 from sandrun.text import plural, to_bytes
 
 _FLOOD = 20
@@ -50,9 +50,9 @@ class ActivityReporter:
                     self._speak(event.text)
                 self._note("message", event.text)
             case stream.ToolCall():
-                self._note("tool", f"{event.name} {gist(event.arguments)}")
+                self._note("tool", f"{event.name} {main_argument(event.arguments)}")
                 if self._context.tool_calls is not None:
-                    self._context.tool_calls.append(gist(event.arguments))
+                    self._context.tool_calls.append(main_argument(event.arguments))
             case stream.ToolResult() if self._context.shows_results:
                 self._show_result(event)
             case stream.Retrying():
@@ -77,7 +77,7 @@ class ActivityReporter:
         """A tool call in a few words, for a message."""
         if not arguments or self._context.learn_secrets:
             return tool
-        return f"{tool} `{self._masker.clip(gist(arguments).strip(), LAST_SEEN_CHARACTERS)}`"
+        return f"{tool} `{self._masker.clip(main_argument(arguments).strip(), LAST_SEEN_CHARACTERS)}`"
 
     def _show_result(self, result: stream.ToolResult) -> None:
         self.end_speech()

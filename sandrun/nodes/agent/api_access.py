@@ -8,16 +8,18 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from sandrun.git.layout import repository_of
-from sandrun.providers.api_hosts import UserSettings, api_urls
-from sandrun.providers.cli_home import CliHome
+from sandrun.providers.base import Call
+from sandrun.providers.cli_home import CliHome, UserSettings, read_settings
+from sandrun.providers.registry import CLIS
 from sandrun.sandbox.spec import Sandbox, home
+from sandrun.text import from_bytes
 from sandrun.workflow.hosts import parse_host
 
 
 def with_api_hosts(
     sandbox: Sandbox, program: str, cli_home: CliHome, env: Mapping[str, str], model: str | None
 ) -> Sandbox:
-    urls = api_urls(program, UserSettings(env, cli_home, model, partial(_read_if_trusted, sandbox)))
+    urls = CLIS[program].api_urls(UserSettings(env, cli_home, model, partial(_read_if_trusted, sandbox)))
     return replace(sandbox, hosts=tuple(dict.fromkeys([*(sandbox.hosts or ()), *_hosts_in(urls)])))
 
 
@@ -41,3 +43,24 @@ def _read_if_trusted(sandbox: Sandbox, file: Path) -> str:
                 return ""
         return file.read_text() if file.is_file() else ""
     return ""
+
+
+def connection_hint(program: str, home: CliHome, call: Call) -> str | None:
+    urls = CLIS[program].api_urls(UserSettings(call.env, home, call.model, _read))
+    addresses = " or ".join(dict.fromkeys(filter(None, map(_address, urls))))
+    if not addresses:
+        return None
+    proxy = _address(call.env.get("https_proxy") or call.env.get("HTTPS_PROXY") or "")
+    way = f"the proxy {proxy}" if proxy else "the network"
+    return f"there is no connection to {addresses}; check the server, {way} and {program}'s settings, then resume"
+
+
+def _read(file: Path) -> str:
+    return from_bytes(read_settings(file))
+
+
+def _address(url: str) -> str | None:
+    """Without its password, path and query, which may hold a key."""
+    with suppress(ValueError):
+        return urlsplit(url).netloc.rpartition("@")[2]
+    return None

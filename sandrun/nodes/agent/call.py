@@ -25,11 +25,10 @@ from sandrun.nodes.contexts import PrepareContext, RunContext, last_line, limit,
 from sandrun.nodes.leaf import Action
 from sandrun.process.clocks import Clock
 from sandrun.process.spawn import Command, Ending, ProcessError
+from sandrun.providers.answers import is_tool_call
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Resume
-from sandrun.providers.tool_calls_as_text import is_tool_call
-from sandrun.providers.transcript import Transcript
-from sandrun.providers.untrusted_files import take_file
-from sandrun.providers.verdict import STDOUT_LINES, OutputExcerpt, agent_error, why_call_failed
+from sandrun.providers.cli_home import take_file
+from sandrun.providers.transcript import Transcript, agent_error, why_call_failed
 from sandrun.records.recorder import Log
 from sandrun.sandbox.programs import with_program
 from sandrun.text import to_bytes
@@ -225,7 +224,7 @@ class _Invocation:
     def _with_address(self, error: Failure) -> Failure:
         """Most CLIs say only that they could not connect."""
         if error.info.kind == "network" and self.provider.cli_home:
-            from sandrun.providers.addresses import connection_hint
+            from sandrun.nodes.agent.api_access import connection_hint
 
             hint = connection_hint(self.provider.program, self.provider.cli_home(self.call.env), self.call)
             error.info = replace(error.info, hint=hint or error.info.hint)
@@ -253,9 +252,11 @@ class _Invocation:
                 return
             raise spent
         has_answer = bool(transcript.answer.strip()) if stream else not stdout.is_blank
-        if fault := why_call_failed(transcript, stream, exit_code, has_answer):
-            printed = OutputExcerpt(stderr.two_ends(), stdout.last_lines(STDOUT_LINES, _STDOUT_BYTES))
-            raise agent_error(f"{spec.agent} {fault}", transcript, stream, exit_code, printed)
+        if fault := why_call_failed(transcript, bool(stream), exit_code, has_answer):
+            last_lines = stdout.last_lines(20, _STDOUT_BYTES)
+            raise agent_error(
+                f"{spec.agent} {fault}", transcript, stream, exit_code, stderr=stderr.two_ends(), stdout=last_lines
+            )
         resume = self.call.resume
         if resume and stream and transcript.session_id is None:
             raise AgentError(f"{spec.agent} did not say that it resumed the session {resume.session_id}")

@@ -9,7 +9,7 @@ from sandrun import limits
 from sandrun.errors import RecordError, TemplateError
 from sandrun.events import Stored
 from sandrun.providers import stream
-from sandrun.providers.retelling import Retelling, stream_format_of
+from sandrun.providers.replay import LogReplay, stream_format_of
 from sandrun.records.files import read_given
 from sandrun.records.recorder import Recorder
 from sandrun.text import from_bytes
@@ -48,7 +48,7 @@ def plain_messages(text: str) -> list[str]:
 def _messages(
     format_name: str, lines: Iterable[bytes], restore: Callable[[str], str], limit: int = limits.VALUE_BYTES
 ) -> list[str]:
-    retelling, size = Retelling(format_name), 0
+    retelling, size = LogReplay(format_name), 0
     messages: list[list[str]] = []
     for line in lines:
         for event in retelling.line(line):

@@ -7,12 +7,10 @@ from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 
-from pydantic_core import from_json
-
 from sandrun import limits
 from sandrun.process.pipes import LineBuffer
 from sandrun.providers.base import Reader
-from sandrun.providers.retelling import parse_leniently
+from sandrun.providers.json_values import parse_line
 from sandrun.providers.stream import Fragment, StreamEvent
 from sandrun.records.recorder import Log
 
@@ -21,7 +19,7 @@ class StreamLog:
     """A run of streamed fragments is logged as one line, so that a secret split over them is still masked."""
 
     def __init__(self, reader: Reader, log: Log) -> None:
-        self._read, self._log = reader.with_results, log
+        self._read, self._log = reader.read, log
         self._lines = LineBuffer()
         self._is_in_fragments = False
 
@@ -31,10 +29,7 @@ class StreamLog:
         fragments: list[Fragment] = []
         logged: list[bytes] = []
         for line in self._lines.feed(chunk):
-            try:
-                parsed = from_json(line, cache_strings="keys")
-            except ValueError:
-                parsed = parse_leniently(line)
+            parsed = parse_line(line)
             found = [*self._read(parsed)] if type(parsed) is dict else []
             if found and type(first := found[0]) is Fragment:
                 fragments.append(first)
@@ -86,7 +81,7 @@ class StreamLog:
 
     def read_file(self, content: bytes) -> list[StreamEvent]:
         """The events of a JSON file that is not part of the stream."""
-        parsed = parse_leniently(content)
+        parsed = parse_line(content)
         return [*self._read(parsed)] if isinstance(parsed, dict) else []
 
 
@@ -106,7 +101,7 @@ class SessionLog:
             log.seek(self._position)
             while (line := log.readline(limits.LINE_BYTES)).endswith(b"\n"):
                 self._position += len(line)
-                if type(parsed := parse_leniently(line)) is dict:
+                if type(parsed := parse_line(line)) is dict:
                     events += self._read(parsed)
         return events
 

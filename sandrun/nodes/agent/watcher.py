@@ -20,10 +20,9 @@ from sandrun.process.pipes import LineBuffer
 from sandrun.process.spawn import Watcher
 from sandrun.providers import stream
 from sandrun.providers.base import Call, CliFiles, Provider
-from sandrun.providers.circles import DEFAULT_REPEATS, ToolHistory
-from sandrun.providers.retelling import gist
+from sandrun.providers.progress import DEFAULT_REPEATS, StallClock, ToolHistory, awaits_first_token
+from sandrun.providers.replay import main_argument
 from sandrun.providers.transcript import Transcript
-from sandrun.providers.verdict import StallClock, awaits_first_token
 from sandrun.records.recorder import Log
 
 if TYPE_CHECKING:
@@ -196,7 +195,7 @@ class AgentWatcher(Watcher):
             self._is_streaming |= isinstance(event, stream.Fragment)
             return stall
         self._is_streaming = False
-        return self._stall.note(event, self._transcript.fault, asyncio.get_running_loop().time()) or stall
+        return self._stall.count_retry(event, self._transcript.fault, asyncio.get_running_loop().time()) or stall
 
     def _react(self, event: stream.StreamEvent) -> None:
         self.reporter.take(event)
@@ -231,7 +230,7 @@ class AgentWatcher(Watcher):
         spec, call = self._spec, self._tools.running(denial.id)
         arguments = call.arguments if call and call.name == denial.tool else denial.arguments
         tool = self.reporter.describe(denial.tool, arguments)
-        if any(command in gist(arguments) for command in self._denied_commands):
+        if any(command in main_argument(arguments) for command in self._denied_commands):
             # No setting would allow it, and the work can be done without it.
             self._context.warn(f"{spec.agent} was denied {tool}, as all worktrees share one stash")
             return

@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime, tzinfo
 
 from sandrun.errors import Fault, FaultKind
-from sandrun.providers.wording import Wordings, fault_worded, is_spent_budget, renewal_fault, reset_in
+from sandrun.providers.faults import Wordings, fault_worded, is_spent_budget, renewal_fault, reset_in
 
 KIND_OF_CODE: Mapping[str, FaultKind] = {
     "unauthorized": "auth",
@@ -51,7 +51,9 @@ def fault_in(message: str) -> Fault | None:
             return None
         return Fault.of_status(int(status[1]))
     fault = fault_worded(message, _WORDINGS, re.match) or renewal_fault(message)
-    return Fault("rate_limit", reset_in(message)) if fault == Fault("rate_limit") else fault
+    if fault == Fault("rate_limit"):
+        return Fault("rate_limit", reset_in(message))
+    return fault
 
 
 def end_of_reset_minute(message: str, zone: tzinfo | None) -> float | None:

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,14 +15,18 @@ from sandrun.events import Usage
 from sandrun.limits import MIB
 from sandrun.providers import stream
 from sandrun.providers.base import CliFiles
-from sandrun.providers.codex_faults import KIND_OF_CODE, end_of_reset_minute, fault_in
-from sandrun.providers.json_values import count, field_of, number
-from sandrun.providers.untrusted_files import json_lines, names_in, read_part
+from sandrun.providers.cli_home import folder_from, names_in, read_part
+from sandrun.providers.codex.faults import KIND_OF_CODE, end_of_reset_minute, fault_in
+from sandrun.providers.json_values import count, field_of, json_lines, number
 
 _FIRST_LINE_BYTES = MIB // 4
 _END_BYTES = 4 * MIB
 _SUBAGENTS_BYTES = 64 * MIB
 _DAY = 86400
+
+
+def codex_folder(env: Mapping[str, str]) -> Path:
+    return folder_from(env, "CODEX_HOME", ".codex")
 
 
 def usage_in(counts: Any) -> Usage:
@@ -34,17 +38,23 @@ class SessionFiles:
     """The files of one call's thread and of its subagents."""
 
     def __init__(self, folder: Path, files: CliFiles, thread: str) -> None:
-        self._root, self._files, self._thread = files.on_host(folder), files, thread
+        self._root = files.on_host(folder)
+        self._files = files
+        self._thread = thread
 
     def failed_turn(self, message: str) -> Iterator[stream.StreamEvent]:
+        """The usage and the fault of a turn that has failed with this message."""
         file = self._files_around(_began(self._thread)).get(self._thread)
         content = read_part(self._root, file, _END_BYTES, from_end=True) if file else b""
-        total, limits, code = Usage(), None, ""
+        total = Usage()
+        limits = None
+        code = ""
         for entry in self._of_this_call(content, b'"token_count"', b'"task_complete"'):
             match entry.get("payload"):
                 case {"type": "token_count", "info": info, "rate_limits": limits}:
                     used = usage_in(field_of(info, "total_token_usage"))
-                    total = used if used.tokens else total
+                    if used.tokens:
+                        total = used
                 case {"type": "task_complete", "error": {"codex_error_info": str(code)}}:
                     pass
         if total.tokens:
@@ -70,8 +80,10 @@ class SessionFiles:
         return {}
 
     def subagents_usage(self, known: Collection[str]) -> Usage:
-        """The stream names only the `known` ones, and not those that they started in turn."""
-        used, missing, bytes_left = Usage(), set(known), _SUBAGENTS_BYTES
+        """What all subagents used. The stream names only the `known` ones, not those that they started in turn."""
+        used = Usage()
+        missing = set(known)
+        bytes_left = _SUBAGENTS_BYTES
         for thread, file in self._files_around(self._files.since, time.time(), *map(_began, known)).items():
             if thread not in known and not self._is_new_subagent(thread, file):
                 continue
@@ -93,7 +105,7 @@ class SessionFiles:
         return self._session_meta(file).get("session_id") == self._thread
 
     def _files_around(self, *moments: float) -> dict[str, Path]:
-        """By thread. Each lies in the folder of the day on which it began, in a time zone that may not be ours."""
+        """The file of each thread that began near these moments. Its folder is its day, in an unknown time zone."""
         days = {time.strftime("%Y/%m/%d", time.gmtime(at + shift)) for at in moments for shift in (-_DAY, 0, _DAY)}
         return {
             name.removesuffix(".jsonl")[-36:]: Path(day, name)
@@ -116,7 +128,7 @@ class SessionFiles:
 
 
 def _began(thread: str) -> float:
-    """A thread's id is a version 7 UUID, which starts with its time."""
+    """When a thread began. Its id is a version 7 UUID, which starts with its time."""
     start = re.match(r"([0-9a-f]{8})-([0-9a-f]{4})-7", thread)
     return int(start[1] + start[2], 16) / 1000 if start else 0
 
@@ -131,4 +143,6 @@ def _reset(limits: Any, named: float | None) -> float | None:
                 resets.append(at)
     latest = max(resets, default=None)
     # The message may name a later limit, of which the windows say nothing.
-    return named if latest is None or (named and latest < named - 120) else latest
+    if latest is None or (named and latest < named - 120):
+        return named
+    return latest

@@ -25,13 +25,19 @@ _RESET_DELAY = (
 
 
 def fault_worded(text: str, wordings: Wordings, fits: Callable[[str, str], object] = re.search) -> Fault | None:
-    return next((Fault(kind) for kind, pattern in wordings.items() if fits(pattern, text)), None)
+    """The fault of the first pattern that fits the text."""
+    for kind, pattern in wordings.items():
+        if fits(pattern, text):
+            return Fault(kind)
+    return None
 
 
 def end_of_wait(text: str, pattern: str) -> float | None:
     """When the wait ends that the pattern's first group finds, such as `1m30s`, in Unix seconds."""
     wait = re.search(pattern, text)
-    return time.time() + parse_duration(wait[1].lower().replace("min", "m")) if wait else None
+    if wait is None:
+        return None
+    return time.time() + parse_duration(wait[1].lower().replace("min", "m"))
 
 
 def reset_in(text: str) -> float | None:
@@ -45,13 +51,15 @@ def reset_in(text: str) -> float | None:
 
 
 def is_spent_budget(text: str) -> bool:
-    """A gateway's budget or an account's spend limit, which comes with any of 400, 403, 422 and 429."""
+    """Whether a gateway's budget or an account's spend limit is reached. That may come with 400, 403, 422 or 429."""
     return bool(re.search(_SPENT_BUDGET, text))
 
 
 def renewal_fault(text: str) -> Fault | None:
-    """For a login that the token service did not renew. Only a refusal means that the user must log in again."""
+    """The fault of a login that was not renewed. Only a refusal means that the user must log in again."""
     status = re.search(_FAILED_RENEWAL, text)
     if status is None:
         return None
-    return Fault("auth") if status[1] in ("400", "401", "403") else Fault("server")
+    if status[1] in ("400", "401", "403"):
+        return Fault("auth")
+    return Fault("server")

@@ -11,8 +11,8 @@ from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import Reader
-from sandrun.providers.json_values import count, field_of, http_status, number
-from sandrun.providers.relayed_errors import fault_of
+from sandrun.providers.json_values import count, field_of, http_status, number, seconds_in, text_or_none, value_at
+from sandrun.providers.model_apis import fault_of
 
 PLUGIN = """\
 const report = (facts) => process.stderr.write(`sandrun-plugin ${JSON.stringify(facts)}\\n`);
@@ -29,7 +29,7 @@ async function follow(context) {
 
 export default { id: "sandrun", setup: (context) => void follow(context).catch(() => report({ lost: true })) };
 """
-"""Has OpenCode 2 tell what it otherwise prints nowhere: why it retries, and what compaction and subagents use."""
+"""This makes OpenCode 2 print why it retries, and what compaction and subagents use."""
 
 _WITHHELD = ("bash", "edit", "write", "patch", "apply_patch", "multiedit")
 _REFUSED = (
@@ -64,18 +64,20 @@ class OpencodeReader(Reader):
         self._in_step = False
         self._step_began = self._failed_at = 0.0
         """The two pipes may be read out of order, so these tell which of a step and an error came last."""
-        self._is_retrying = self._has_broken = self._has_plugin = False
+        self._is_retrying = False
+        self._has_broken = False
+        self._has_plugin = False
         self._texts: list[str] = []
         self._endings: tuple[str | None, str | None] = (None, None)
         """The text of each of the last two steps, if that step ended the turn."""
         self._answer_before_compaction: str | None = None
 
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
-        if isinstance(session := event.get("sessionID"), str):
-            yield stream.SessionId(session)
+        if isinstance(event.get("sessionID"), str):
+            yield stream.SessionId(event["sessionID"])
         match event:
             case {"type": "step_start"}:
-                self._step_began = (number(event.get("timestamp")) or 0) / 1000 or self._failed_at
+                self._step_began = seconds_in(event.get("timestamp")) or self._failed_at
                 yield from self._start_step()
             case {"type": "text", "part": {"synthetic": True, "metadata": {"compaction_continue": True}}}:
                 # The last step was the summary. If the one before had answered, what follows replies to this prompt.
@@ -97,30 +99,32 @@ class OpencodeReader(Reader):
                 yield _failure(event.get("error"))
                 yield stream.Finished()
 
-    def results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
+    def tool_results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
         """A call is printed once it has ended, in one line with its result."""
         match event:
             case {"type": "tool_use", "part": {"tool": str(name), "state": dict(state)}}:
-                text, facts = state.get("output", state.get("error")), state.get("metadata")
+                text = text_or_none(state.get("output", state.get("error")))
+                facts = state.get("metadata")
                 code = field_of(field_of(facts, "metadata", facts), "exit")  # OpenCode 2 has it one level down.
                 is_error = state.get("status") == "error" or name == "invalid"
-                yield stream.ToolResult(None, text if type(text) is str else None, is_error, code)
+                yield stream.ToolResult(None, text, is_error, code)
 
-    def retell(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
-        """Each text as it comes, whether or not it turns out to be an answer."""
-        yield from (each for each in super().retell(event) if not isinstance(each, stream.Message))
+    def replay(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+        """Gives each text as it comes, whether or not it turns out to be an answer."""
+        yield from (each for each in super().replay(event) if not isinstance(each, stream.Message))
         yield from map(stream.Message, self._texts)
         self._texts = []
 
     def _start_step(self) -> Iterator[stream.StreamEvent]:
-        """OpenCode 1 prints this once the API begins to answer, and then nothing until the answer is whole."""
+        """OpenCode 1 starts a step once the API begins to answer, and then nothing until the answer is whole."""
         if self._in_step and not self._has_plugin:
             yield self._broken("the model's stream broke off")
         if self._is_retrying and self._step_began >= self._failed_at:
             self._is_retrying = False
             # Streams that break again and again are one stall, though each of them begins well.
             yield stream.Fragment("") if self._has_broken else stream.Recovered()
-        self._in_step, self._texts = True, []
+        self._in_step = True
+        self._texts = []
         yield stream.Working()
         yield stream.MayHaveActed()
 
@@ -162,17 +166,17 @@ class OpencodeReader(Reader):
                 failed_at = datetime.fromisoformat(error[1]).timestamp()
                 if failed_at >= self._step_began:
                     self._failed_at = failed_at
-                    yield from self._stream_error(error[3], is_subagents="mode=primary" not in error[2])
+                    yield from self._stream_error(error[3], is_from_subagent="mode=primary" not in error[2])
             elif re.match(r'timestamp=\S+ level=ERROR \S+ message=failed \S+ error="ProviderModelNotFoundError', line):
                 yield stream.Diagnosis(Fault("request"))
 
-    def _stream_error(self, cause: str, is_subagents: bool) -> Iterator[stream.StreamEvent]:
+    def _stream_error(self, cause: str, is_from_subagent: bool) -> Iterator[stream.StreamEvent]:
         # An error that came within the stream is logged field by field.
         cause, _, fields = cause.partition('" error.error.')
         status = re.search(r"\bcode=(\d{3})\b", fields)
         fault = fault_of(re.sub(r"^\w*Error: ", "", cause), int(status[1]) if status else None) or fault_of(fields)
         yield stream.Retrying(cause, fault)
-        if is_subagents and fault != Fault("quota"):
+        if is_from_subagent and fault != Fault("quota"):
             yield stream.Recovered()  # Nothing would show that it got through.
         else:
             self._is_retrying = True
@@ -181,8 +185,8 @@ class OpencodeReader(Reader):
 def _plugin_report(report: Any) -> Iterator[stream.StreamEvent]:
     match report:
         case {"retry": error}:
-            failure, wait = _failure(error), number(report.get("wait"))
-            yield stream.Retrying(failure.message, failure.fault, wait and wait / 1000)
+            failure = _failure(error)
+            yield stream.Retrying(failure.message, failure.fault, seconds_in(report.get("wait")))
         case {"tokens": _}:
             yield from _spent(report)
             yield stream.Recovered()
@@ -191,8 +195,10 @@ def _plugin_report(report: Any) -> Iterator[stream.StreamEvent]:
 
 
 def _spent(step: dict[str, Any]) -> Iterator[stream.Spent]:
-    if isinstance(used := step.get("tokens"), dict):
-        given, cached = count(used, "input") + count(used.get("cache"), "write"), count(used.get("cache"), "read")
+    used = step.get("tokens")
+    if isinstance(used, dict):
+        given = count(used, "input") + count(used.get("cache"), "write")
+        cached = count(used.get("cache"), "read")
         # opencode prices a model that it does not know at 0.
         cost = number(step.get("cost")) or None
         yield stream.Spent(Usage(given + cached, count(used, "output", "reasoning"), cost, cached))
@@ -200,22 +206,33 @@ def _spent(step: dict[str, Any]) -> Iterator[stream.Spent]:
 
 def _failure(error: Any) -> stream.Failed:
     match error:
-        case {"data": {"message": message} as data}:
-            name, status, body = error.get("name"), data.get("statusCode"), data.get("responseBody", "")
-            header = str(field_of(data.get("responseHeaders"), "retry-after"))
+        case {"data": {"message": message} as data}:  # This is OpenCode 1's form.
+            name = error.get("name")
+            status = data.get("statusCode")
+            body = data.get("responseBody", "")
+            header = str(value_at(data, "responseHeaders", "retry-after"))
             retry_after = number(int(header[:15])) if header.isdecimal() else None
         case {"type": name, "message": message}:
-            status, retry_after = error.get("status"), (number(error.get("retryAfterMs")) or 0) / 1000
+            status = error.get("status")
             body = field_of(error.get("response"), "body", "")
+            retry_after = seconds_in(error.get("retryAfterMs"))
         case _:
             return stream.Failed(json.dumps(error))
-    kind = _KINDS.get(str(name))
+    relayed = fault_of(f"{message}\n{body}", http_status(status), retry_after)
+    return stream.Failed(str(message), _likelier_fault(_KINDS.get(str(name)), relayed, str(message)))
+
+
+def _likelier_fault(kind: FaultKind | None, relayed: Fault | None, message: str) -> Fault | None:
+    """Chooses between the kind under which opencode files an error and the fault that the API's own words show."""
+    if kind is None:
+        return relayed
+    if relayed is None:
+        return Fault(kind)
     # OpenCode 2 files a spent usage window, which resets, under quota.
-    fault = fault_of(f"{message}\n{body}", http_status(status), retry_after)
-    is_window = kind == "quota" and fault and (fault.retry_at or "usage limit" in str(message))
-    if kind and not (fault and (is_window or kind == fault.kind or fault.kind in ("quota", "auth"))):
-        fault = Fault(kind)
-    return stream.Failed(str(message), fault)
+    is_window = kind == "quota" and (relayed.retry_at or "usage limit" in message)
+    if is_window or relayed.kind in (kind, "quota", "auth"):
+        return relayed
+    return Fault(kind)
 
 
 def _tool(name: str, state: dict[str, Any]) -> Iterator[stream.StreamEvent]:

@@ -1,0 +1,261 @@
+"""Reads what gemini prints, and its recording of the model's responses, which alone says why an answer ended.
+
+The kind of a failure comes from gemini's own fixed wording, and from the error objects that it prints on stderr.
+"""
+
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sandrun.errors import Fault
+from sandrun.events import Usage
+from sandrun.limits import MIB
+from sandrun.providers import stream
+from sandrun.providers.base import CliFiles, Reader
+from sandrun.providers.cli_home import take_file
+from sandrun.providers.faults import Wordings, end_of_wait, fault_worded, is_spent_budget, reset_in
+from sandrun.providers.json_values import count, field_of, json_lines, listed, text_or_none, value_at
+
+RECORDING_VARIABLE = "SANDRUN_GEMINI_RESPONSES"
+"""The launch names the recording in this variable, by which the reader finds it."""
+_RECORDING_BYTES = 16 * MIB
+
+_WITHHELD = (
+    "enter_plan_mode",
+    "exit_plan_mode",
+    "write_file",
+    "replace",
+    "run_shell_command",
+    "web_fetch",
+    "activate_skill",
+)
+"""The tools that gemini does not offer under lower permissions."""
+_OUT_OF_BOUNDS = ("Path not in workspace", "Access denied")
+
+# These overrule the status: a bad key is a 400, and spent credit a 429.
+_API_WORDINGS: Wordings = {
+    "auth": "API key not valid|API key expired|API_KEY_INVALID",
+    "quota": r"credits are depleted|spend(ing)? cap|INSUFFICIENT_G1_CREDITS_BALANCE|limit: 0(?![\d.])",
+    "network": "TypeError: fetch failed",
+    "server": r"^\[API Error: (terminated|Incomplete JSON segment)",
+}
+_STREAM_WORDINGS: Wordings = {
+    "incomplete": "The model response was blocked|Model response was truncated|The model returned reasoning thoughts",
+    "server": "Model stream ended without a finish reason|The model returned an empty (text )?response",
+}
+_NO_LOGIN = "When using .* you must specify|Please set an Auth method|.*no longer supported for Gemini Code Assist"
+_RESET = r"(?:Suggested retry after|Please retry in|quota will reset after) ((?:\d+(?:\.\d+)?(?:h|ms|m|s))+)"
+_LONGEST_NOTICE_LINES = 20
+
+
+class GeminiReader(Reader):
+    def __init__(self) -> None:
+        self._tools: dict[str, str] = {}
+        self._speech: list[str] = []
+        self._tool_error = ""
+        self._errors = ErrorLog()
+        self._has_begun = False
+        self._has_failed = False
+        self._has_succeeded = False
+        self._lacks_login = False
+        self._api_error: str | None = None
+
+    def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+        match event:
+            case {"type": "message", "role": "assistant", "content": str(text)}:
+                self._speech.append(text)
+                yield stream.Fragment(text, is_speech=True, is_message=True)
+            case {"type": "init", "session_id": str(session)}:
+                self._has_begun = True
+                yield stream.SessionId(session)
+            case {"type": "tool_use", "tool_name": str(name)}:
+                self._tools[str(event.get("tool_id"))] = name
+                self._speech.clear()
+                yield stream.ToolCall(name, event.get("parameters"), event.get("tool_id"))
+            case {"type": "tool_result"}:
+                error = event.get("error")
+                if isinstance(error, dict):
+                    self._tool_error = str(error.get("message"))
+                yield from _denial(self._tools.pop(str(event.get("tool_id")), "a tool"), event.get("tool_id"), error)
+            case {"type": "error", "message": str(message)}:
+                # Giving up on a loop is only a warning to gemini, and its result then says success.
+                if event.get("severity") != "warning" or message.startswith("Loop detected"):
+                    self._has_failed = True
+                    yield stream.Failed(message, fault_worded(message, _STREAM_WORDINGS, re.match))
+            case {"type": "result"}:
+                used = event.get("stats")
+                given = count(used, "input_tokens")
+                # The total also holds the thinking tokens.
+                written = max(count(used, "output_tokens"), count(used, "total_tokens") - given)
+                yield stream.Spent(Usage(given, written, None, count(used, "cached")))
+                self._has_succeeded = event.get("status") == "success" and not self._has_failed
+                if event.get("status") != "success":
+                    error = event.get("error")
+                    self._api_error = str(field_of(error, "message", ""))
+                    yield stream.Failed(self._api_error, self._errors.fault(self._api_error) if error else None)
+                yield stream.Finished()
+
+    def tool_results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
+        if event.get("type") == "tool_result":
+            yield _tool_result(event)
+
+    def replay(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+        for each in super().replay(event):
+            yield stream.Message(each.text) if isinstance(each, stream.Fragment) else each
+
+    def replay_fragments(self, text: str) -> Iterator[stream.Message]:
+        yield stream.Message(text)
+
+    def stderr(self, line: str) -> Iterator[stream.StreamEvent]:
+        if len(line) > 1 and line in self._tool_error:
+            return  # It repeats a tool's error here, and that may say anything.
+        if line.startswith("MCP issues detected"):
+            yield stream.Caution("gemini reports a problem with an MCP server; `gemini mcp list` shows which")
+        if not self._has_begun and re.match(_NO_LOGIN, line):
+            self._lacks_login = True
+        if self._tools and line.startswith("Attempt 1 failed"):
+            yield stream.Recovered()  # A subagent's progress is not shown, but it has come to a new request.
+        yield from self._errors.read(line)
+
+    def afterwards(self, files: CliFiles) -> Iterator[stream.StreamEvent]:
+        recording = _take_recording(files)
+        if self._has_succeeded:
+            yield from _check_answer(recording, "".join(self._speech))
+        elif self._lacks_login and not self._has_begun:
+            yield stream.Diagnosis(Fault("auth"))
+        elif self._api_error and (fault := self._errors.fault(self._api_error)):
+            yield stream.Diagnosis(fault)  # Only now is all of stderr sure to have come.
+
+
+def _denial(tool: str, call_id: Any, error: Any) -> Iterator[stream.Denial]:
+    match error:
+        case {"type": "tool_not_registered"} if tool in _WITHHELD:
+            yield stream.Denial(tool, "the tool is switched off", id=call_id)
+        case {"type": kind, "message": str(message)}:
+            if kind in ("policy_violation", "path_not_in_workspace") or message.startswith(_OUT_OF_BOUNDS):
+                yield stream.Denial(tool, message, id=call_id)
+
+
+def _tool_result(event: dict[str, Any]) -> stream.ToolResult:
+    call_id = str(event.get("tool_id"))
+    is_command = call_id.startswith("run_shell_command")
+    text = event.get("output") or value_at(event, "error", "message")
+    # Only a command's empty output is real. The stream also has an empty text for a file that was read.
+    if text is None and is_command:
+        text = event.get("output")
+    has_failed = event.get("status") != "success"
+    if is_command and not has_failed:
+        # To gemini, a command that ran is a success, and only the model is told its exit code.
+        return stream.ToolResult(call_id, text_or_none(text), is_error=None)
+    return stream.ToolResult(call_id, text_or_none(text), has_failed)
+
+
+class ErrorLog:
+    """Follows stderr, where a notice of a retry and the report of a last error each take several lines."""
+
+    def __init__(self) -> None:
+        self._notice: list[str] = []
+        self._in_report = False
+        self._status: int | None = None
+        self._retry_at: float | None = None
+        self._reason = ""
+
+    def fault(self, message: str) -> Fault | None:
+        """The fault of the error with which gemini gave up."""
+        return api_fault(f"{message}\n{self._reason}", self._status, self._retry_at)
+
+    def read(self, line: str) -> Iterator[stream.Retrying]:
+        if line.startswith("Error when talking to Gemini API"):
+            self._begin_report(line)
+        elif attempt := re.match(r"Attempt \d+ failed(?: with (?:status )?(\d{3}))?", line):
+            self._in_report = False
+            self._notice = [line]
+            if "Retrying with backoff" in line:
+                self._notice = []
+                yield stream.Retrying(line, api_fault(line, int(attempt[1]) if attempt[1] else None))
+        elif self._in_report:
+            self._read_field(line)
+        elif 0 < len(self._notice) < _LONGEST_NOTICE_LINES:
+            self._notice.append(line)
+        if self._notice and (wait := re.search(r"Retrying after (\d{1,15})ms\.\.\.$", line)):
+            # Only a quota error that names its delay is worded so.
+            cause = "\n".join(self._notice)
+            self._notice = []
+            yield stream.Retrying(cause, api_fault(cause, 429), wait=int(wait[1]) / 1000)
+
+    def _begin_report(self, line: str) -> None:
+        self._in_report = True
+        self._notice = []
+        self._retry_at = None
+        self._reason = ""
+        self._status = None
+        if " ModelNotFoundError: " in line:
+            self._status = 404
+        elif "QuotaError: " in line:
+            self._status = 429
+
+    def _read_field(self, line: str) -> None:
+        if status := re.fullmatch(r"  status: (\d{3}),?", line):
+            self._status = int(status[1])
+        elif delay := re.fullmatch(r"  retryDelayMs: (\d+(?:\.\d+)?),?", line):
+            self._retry_at = time.time() + float(delay[1]) / 1000
+        elif line.startswith("  reason: "):
+            self._reason = line
+        self._in_report = line != "}"
+
+
+def api_fault(message: str, status: int | None, retry_at: float | None = None) -> Fault | None:
+    if is_spent_budget(message):
+        return Fault("quota")
+    if fault := fault_worded(message, _API_WORDINGS):
+        return fault
+    retry_at = retry_at or end_of_wait(message, _RESET) or reset_in(message)
+    fault = Fault.of_status(status)
+    if fault and fault.kind in ("rate_limit", "server"):
+        return Fault(fault.kind, retry_at)
+    return fault
+
+
+def _take_recording(files: CliFiles) -> bytes:
+    file = files.env.get(RECORDING_VARIABLE)
+    if not file:
+        return b""
+    return take_file(files.on_host(Path(file)), _RECORDING_BYTES)
+
+
+def _check_answer(recording: bytes, streamed: str) -> Iterator[stream.StreamEvent]:
+    """Holds the recording against `streamed`, the text that the stream showed after the last tool call."""
+    entries = json_lines(recording, b'"method":"generateContentStream"')
+    responses = [_text_and_reason(entry.get("response")) for entry in entries]
+    if not responses:
+        return
+    reason = responses[-1][1]
+    if reason is None:
+        yield stream.Failed("the model's last response broke off without a finish reason", Fault("server"))
+    elif reason != "STOP":
+        yield stream.Failed(f"the model's answer is not whole: it ended with {reason[:40]}", Fault("incomplete"))
+    else:
+        # After a broken response gemini asks again, and streams the new answer right behind the old piece.
+        answer = ""
+        for text, reason in reversed(responses):
+            if reason not in ("STOP", "MAX_TOKENS") or not text or not streamed.endswith(text + answer):
+                break
+            answer = text + answer
+        if answer and answer != streamed:
+            yield stream.Finished(answer)
+
+
+def _text_and_reason(chunks: Any) -> tuple[str, str | None]:
+    texts = []
+    reason = None
+    for chunk in listed(chunks):
+        match chunk:
+            case {"candidates": [dict(candidate), *_]}:
+                if candidate.get("finishReason"):
+                    reason = str(candidate["finishReason"])
+                for part in listed(field_of(candidate.get("content"), "parts")):
+                    if isinstance(field_of(part, "text"), str) and not part.get("thought"):
+                        texts.append(part["text"])
+    return "".join(texts), reason
