@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import os
 import resource
 import socket
 import subprocess
@@ -10,18 +11,23 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from sandrun.process import guardian
+from sandrun.process import protocol
 
+_GUARDIAN = os.path.join(os.path.dirname(__file__), "guardian.py")
 # A command has three pipes, two logs and its keeper's socket, and two more while it starts.
-_DESCRIPTORS_EACH, _OTHER_DESCRIPTORS = 8, 32
+_DESCRIPTORS_EACH = 8
+_OTHER_DESCRIPTORS = 32
 _USUAL_DESCRIPTORS = 10_240
 _SPARE_KEEPERS = 4
 
 
 class Keepers:
+    """A pool of keepers, each known by its socket. It grows as more commands run at once."""
+
     def __init__(self) -> None:
         self._idle: list[socket.socket] = []
-        self._engaged = self._expected = 0
+        self._engaged = 0
+        self._expected = 0
         self._held: list[int] = []
         # The keepers' ends of their sockets, oldest first, until the guardian says that it has them.
         # macOS may take a socket for garbage while only a message in flight refers to it.
@@ -33,7 +39,7 @@ class Keepers:
         self._requests, theirs = socket.socketpair()
         with theirs:
             self._guardian = subprocess.Popen(
-                [sys.executable, "-SP", guardian.__file__, str(theirs.fileno())],
+                [sys.executable, "-SP", _GUARDIAN, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -41,10 +47,10 @@ class Keepers:
                 start_new_session=True,
             )
         for descriptor in self._held:
-            socket.send_fds(self._requests, [guardian.HOLD], [descriptor])
+            socket.send_fds(self._requests, [protocol.HOLD], [descriptor])
 
     def _order(self, order: bytes, descriptor: int) -> None:
-        """A guardian that was killed is replaced. Its keepers go on without it."""
+        """Sends an order to the guardian. One that was killed is replaced, and its keepers go on without it."""
         try:
             socket.send_fds(self._requests, [order], [descriptor])
         except OSError:
@@ -56,6 +62,7 @@ class Keepers:
 
     @contextmanager
     def expecting_one(self) -> Iterator[None]:
+        """Has a keeper ready for a command that is about to come."""
         self._expected += 1
         try:
             if self._engaged + len(self._idle) < self._expected:
@@ -73,7 +80,7 @@ class Keepers:
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
         try:
-            self._order(guardian.KEEPER, theirs.fileno())
+            self._order(protocol.KEEPER, theirs.fileno())
         except ConnectionError:  # If no guardian stays alive, the keeper's first use says so.
             theirs.close()
             return ours
@@ -83,6 +90,7 @@ class Keepers:
         return ours
 
     def _read_receipts(self) -> None:
+        """Closes our copy of each socket that the guardian says it has received."""
         if not self._in_flight:
             return
         try:
@@ -102,19 +110,23 @@ class Keepers:
             self._loop = None
 
     def hold(self, descriptor: int) -> None:
-        self._order(guardian.HOLD, descriptor)
+        """Has the guardian and all later keepers keep a descriptor open."""
+        self._order(protocol.HOLD, descriptor)
         self._held = [descriptor]
         # Keepers outlive a guardian that is killed, and only those forked from now on have the descriptor.
         self._dismiss_idle()
 
     def engage(self, request: bytes, streams: list[int]) -> tuple[socket.socket, bytes]:
         """Sends a command to a keeper. Returns its socket, and what did not fit into that at once."""
-        message = guardian.START + len(request).to_bytes(guardian.LENGTH_BYTES) + request
+        message = protocol.START + len(request).to_bytes(protocol.LENGTH_BYTES) + request
         self._read_receipts()  # An idle keeper that was killed shows only once its end is closed here too.
         new_ones = 0
         while True:
-            new_ones += not self._idle
-            keeper = self._idle.pop() if self._idle else self._new_keeper()
+            if self._idle:
+                keeper = self._idle.pop()
+            else:
+                keeper = self._new_keeper()
+                new_ones += 1
             try:
                 sent = socket.send_fds(keeper, [message], streams)
                 self._engaged += 1
@@ -144,7 +156,7 @@ class Keepers:
         # Its end of the socket closes as it exits, which is told at once; `wait` with a timeout only polls.
         with self._requests, suppress(OSError):
             self._requests.shutdown(socket.SHUT_WR)
-            self._requests.settimeout(guardian.KILL_SECONDS)
+            self._requests.settimeout(protocol.KILL_SECONDS)
             while self._requests.recv(4096):
                 pass  # These are late receipts.
             self._guardian.wait()
@@ -159,7 +171,8 @@ def room_for(commands: int) -> int:
     # macOS refuses a high limit, whatever its hard one says.
     for wanted in (_USUAL_DESCRIPTORS, commands * _DESCRIPTORS_EACH + _OTHER_DESCRIPTORS):
         with suppress(OSError, ValueError, OverflowError):
-            if soft < (raised := min(wanted, hard)):
+            raised = min(wanted, hard)
+            if soft < raised:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (raised, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
                 soft = raised
     return max(1, min(commands, (soft - _OTHER_DESCRIPTORS) // _DESCRIPTORS_EACH))

@@ -1,4 +1,7 @@
-"""An event loop whose time stands still while the process is suspended, and with it every timeout on that loop."""
+"""The runner's event loop, and waiting on it for clean-up that a cancellation must not cut short.
+
+The loop's time stands still while the process is suspended, and with it every timeout on that loop.
+"""
 
 import asyncio
 import math
@@ -9,39 +12,58 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_SHORTEST_NAP_SECONDS, _LONGEST_NAP_SECONDS = 0.1, 0.5
+_SHORTEST_NAP_SECONDS = 0.1
+_LONGEST_NAP_SECONDS = 0.5
 _LATENESS_SECONDS = 0.15
+
+
+def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    with asyncio.Runner(loop_factory=_Loop) as runner:
+        return runner.run(main)
+
+
+async def outlast_cancellation(work: "asyncio.Future[T]") -> T:
+    """Waits until `work` is done. A cancellation that comes meanwhile is raised only then."""
+    cancellation = None
+    while not work.done():
+        try:
+            await asyncio.wait([work])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation:
+        cause = None if work.cancelled() else work.exception()
+        raise cancellation from cause
+    return work.result()
 
 
 class _NappingSelector(selectors.DefaultSelector):
     """Waits in naps. A suspension within one goes unseen, so they get shorter as a timer comes near."""
 
-    nap, work_before_nap = _SHORTEST_NAP_SECONDS, 0.0
+    nap = _SHORTEST_NAP_SECONDS
+    work_before_nap = 0.0
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        timeout = math.inf if timeout is None else timeout
+        if timeout is None:
+            timeout = math.inf
         self.nap = max(_SHORTEST_NAP_SECONDS, min(timeout / 4, _LONGEST_NAP_SECONDS))
         self.work_before_nap = time.process_time()
         return super().select(min(timeout, self.nap))
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    """Nothing announces SIGSTOP or a frozen container. A gap that neither a nap nor work explains is one."""
+    """Takes a gap that neither a nap nor work explains for a suspension, as nothing announces SIGSTOP or a freeze."""
 
     def __init__(self) -> None:
-        self._last_reading, self._suspended = time.monotonic(), 0.0
+        self._last_reading = time.monotonic()
+        self._suspended = 0.0
         self._naps = _NappingSelector()
         super().__init__(self._naps)
 
     def time(self) -> float:
         now = time.monotonic()
-        if (overslept := now - self._last_reading - self._naps.nap) > _LATENESS_SECONDS:
+        overslept = now - self._last_reading - self._naps.nap
+        if overslept > _LATENESS_SECONDS:
             work = time.process_time() - self._naps.work_before_nap
             self._suspended += max(0.0, overslept - work)
         self._last_reading = now
         return now - self._suspended
-
-
-def run_loop(main: Coroutine[Any, Any, T]) -> T:
-    with asyncio.Runner(loop_factory=_Loop) as runner:
-        return runner.run(main)

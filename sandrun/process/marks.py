@@ -15,16 +15,20 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from sandrun.process.guardian import GRACE_SECONDS, KILL_SECONDS, RLIMIT_LOCKS
+from sandrun.process.protocol import GRACE_SECONDS, KILL_SECONDS, RLIMIT_LOCKS
 
-_RUN_BITS, _COMMAND_BITS = 40, 21
+_RUN_BITS = 40
+_COMMAND_BITS = 21
 _POLL_SECONDS = 0.02
 _FINISHING_SECONDS = 15
 
 
 def marks_of_run(name: bytes) -> range:
-    run = int.from_bytes(hashlib.sha256(name).digest()[: _RUN_BITS // 8]) | 1 << _RUN_BITS
-    return range(run << _COMMAND_BITS + 1, run + 1 << _COMMAND_BITS + 1)
+    """All the marks that the commands of one run may get."""
+    digest = int.from_bytes(hashlib.sha256(name).digest()[: _RUN_BITS // 8])
+    run = (1 << _RUN_BITS) | digest
+    marks_per_run = 1 << (_COMMAND_BITS + 1)
+    return range(run * marks_per_run, (run + 1) * marks_per_run)
 
 
 def mark_of_command(run: range, number: int, must_finish: bool) -> int:
@@ -34,7 +38,7 @@ def mark_of_command(run: range, number: int, must_finish: bool) -> int:
 def _mark_on(pid: int) -> int:
     try:
         return resource.prlimit(pid, RLIMIT_LOCKS)[0]
-    except PermissionError:  # Another user's, as after sudo.
+    except PermissionError:  # It is another user's process, as after sudo.
         limit = Path(f"/proc/{pid}/limits").read_text().partition("Max file locks")[2].split()[:1]
         return int(limit[0]) if limit and limit[0].isdecimal() else -1
 
@@ -45,8 +49,11 @@ def _has_ended(pid: int) -> bool:
 
 
 def marked(marks: range) -> list[int]:
+    """The living processes that have one of these marks."""
+    if sys.platform != "linux":
+        return []
     found = []
-    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))) if sys.platform == "linux" else ():
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
         with suppress(OSError):
             if _mark_on(pid) in marks and not _has_ended(pid):
                 found.append(pid)
@@ -59,8 +66,9 @@ def _send(pids: Iterable[int], marks: range, *signals: int) -> None:
     for pid in pids:
         with suppress(OSError, psutil.Error):
             process = psutil.Process(pid)  # It refuses to signal a pid that has changed hands since.
-            for number in signals if _mark_on(pid) in marks else ():
-                process.send_signal(number)
+            if _mark_on(pid) in marks:
+                for number in signals:
+                    process.send_signal(number)
 
 
 async def _await_end(marks: range, seconds: float, meanwhile: Callable[[list[int]], None] | None = None) -> list[int]:
@@ -74,8 +82,12 @@ async def _await_end(marks: range, seconds: float, meanwhile: Callable[[list[int
 
 
 async def end_marked(marks: range) -> list[int]:
-    """TERM, a grace, then KILL; a command that must not be cut short is only waited for. Returns what is left."""
-    if not (found := marked(marks)):
+    """Sends SIGTERM to the marked processes, and SIGKILL after a grace. Returns those that are left.
+
+    A command that must not be cut short has an odd mark, and is only waited for.
+    """
+    found = marked(marks)
+    if not found:
         return []
     stoppable = marks[marks.start % 2 :: 2]
     _send(found, stoppable, signal.SIGTERM, signal.SIGCONT)

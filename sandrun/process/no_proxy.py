@@ -10,7 +10,7 @@ _ENTRY = re.compile(r"(?:(?P<scheme>\w+)://)?(?:\[(?P<address>.+)\]|(?P<name>[^:
 
 
 def is_exempt(url: httpx.URL, no_proxy: str) -> bool:
-    """httpx's own reading of NO_PROXY fails on an IPv6 range, and passes over IPv4 ranges and `*.domain`."""
+    """Whether a URL skips the proxy. httpx's own test fails on IPv6 ranges, and ignores IPv4 ranges and `*.domain`."""
     return any(_covers(entry, url) for entry in re.findall(r"[^,\s]+", no_proxy.lower()))
 
 
@@ -20,12 +20,13 @@ def _covers(entry: str, url: httpx.URL) -> bool:
         if parts["scheme"] not in (None, "all", url.scheme) or parts["port"] not in (None, str(port)):
             return False
         entry = parts["address"] or parts["name"].rstrip("/")
+    if entry == "*":
+        return True
     with suppress(ValueError):
         address = ip_address(url.host)
         with suppress(ValueError):
             return address in ip_network(entry, strict=False)
-        return entry == "*"
+        return False
     domain = entry.lstrip("*").strip(".")
-    return entry == "*" or any(
-        f".{host.rstrip('.')}".endswith(f".{domain}") for host in (url.host, url.raw_host.decode())
-    )
+    spellings = (url.host, url.raw_host.decode())
+    return any(f".{host.rstrip('.')}".endswith(f".{domain}") for host in spellings)

@@ -9,8 +9,11 @@ _LARGEST_PIPE_BYTES = 1024 * 1024
 
 
 class PipeReader:
+    """Hands on each chunk of a pipe as it comes."""
+
     def __init__(self, descriptor: int, on_chunk: Callable[[bytes], None]) -> None:
-        self._descriptor, self._on_chunk = descriptor, on_chunk
+        self._descriptor = descriptor
+        self._on_chunk = on_chunk
         self._has_ended = False
         os.set_blocking(descriptor, False)
         asyncio.get_running_loop().add_reader(descriptor, self._read)
@@ -28,9 +31,12 @@ class PipeReader:
         return len(chunk)
 
     def close(self) -> None:
-        """Take what the pipe holds, without waiting for whoever may still have its other end."""
+        """Takes what the pipe holds, without waiting for whoever may still have its other end."""
         left = _LARGEST_PIPE_BYTES
-        while left > 0 and not self._has_ended and (count := self._read()):
+        while left > 0 and not self._has_ended:
+            count = self._read()
+            if not count:
+                break
             left -= count
         if not self._has_ended:
             asyncio.get_running_loop().remove_reader(self._descriptor)
@@ -52,7 +58,8 @@ class PipeWriter:
 
     def _write(self, descriptor: int) -> None:
         try:
-            self._left = self._left[os.write(descriptor, self._left[:_CHUNK_BYTES]) :]
+            written = os.write(descriptor, self._left[:_CHUNK_BYTES])
+            self._left = self._left[written:]
         except BlockingIOError:
             return
         except BrokenPipeError:
@@ -87,6 +94,7 @@ class LineBuffer:
         return lines
 
     def take(self) -> bytes:
+        """Removes and returns the line that has not ended yet."""
         line = b"".join(self._parts)
         self._parts.clear()
         self.waiting = 0

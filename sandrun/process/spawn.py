@@ -5,7 +5,7 @@ import errno
 import marshal
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -21,15 +21,17 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.light_dataclasses import light_dataclass
-from sandrun.process import guardian
+from sandrun.process import protocol
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.keepers import Keepers
+from sandrun.process.loop import outlast_cancellation
 from sandrun.process.marks import end_marked, mark_of_command, marks_of_run
 from sandrun.process.pipes import LineBuffer, PipeReader, PipeWriter
-from sandrun.process.shield import outlast_cancellation
 from sandrun.text import to_bytes
 
 _TAIL_BYTES = 4096
+_REASON_CHARACTERS = 4000
+_MOST_SECONDS_TO_FINISH = 3600
 
 Ending = int | Clock
 """The exit code (negative for a signal), or the clock that ran out first."""
@@ -37,7 +39,7 @@ Ending = int | Clock
 
 @light_dataclass
 class Delegation:
-    """For a command that is only an engine's client. Its work is not below the keeper, and outlives the client."""
+    """Work that a command only hands to a container engine. It is not below the keeper, and outlives the command."""
 
     folder: Path
     """The keeper makes it, with the files `script` and `status`. The work puts a word or its exit code in `status`."""
@@ -49,17 +51,19 @@ class Delegation:
     removes_itself: bool
     """Whether nothing is left after a client that exits 0."""
     failure: Callable[[str, str], Exception]
-    """What to raise if the work gave no exit code, from its status and the end of stderr."""
+    """Makes the error for work that gave no exit code, from its status and the end of stderr."""
 
 
 @light_dataclass
 class Command:
+    """A program to run, and what must go on around it."""
+
     argv: Sequence[str]
     cwd: Path
     env: Mapping[str, str]
     stdin: bytes = b""
     seconds_to_finish: float = 0
-    """For a command that does harm if cut short: how long it may go on after the runner's death."""
+    """How long it may go on after the runner's death, if it would do harm to cut it short."""
     terminal: int | None = None
     """A pseudo-terminal of its own, in place of all three pipes. It is not yet its controlling terminal."""
     beside: Callable[[], AbstractAsyncContextManager[None]] | None = None
@@ -69,6 +73,7 @@ class Command:
     """The module, class and arguments of each `Companion` that its keeper is to make."""
 
     def beside_also(self, outer: Callable[[], AbstractAsyncContextManager[None]]) -> "Command":
+        """The same command, with one more thing to serve beside it."""
         inner = self.beside or nullcontext
 
         @asynccontextmanager
@@ -78,8 +83,8 @@ class Command:
 
         return replace(self, beside=both)
 
-    def accompanied_by(self, kind: type[guardian.Companion], *arguments: Any) -> "Command":
-        """The arguments must be plain values, as they are sent to the keeper."""
+    def accompanied_by(self, kind: type[protocol.Companion], *arguments: Any) -> "Command":
+        """The same command with one more companion, whose arguments must be plain values that can be sent."""
         return replace(self, companions=(*self.companions, (kind.__module__, kind.__name__, arguments)))
 
 
@@ -105,14 +110,15 @@ class Watcher:
 
 
 class Spawner:
-    """Runs commands. The guardian starts as it is made, and is gone once it is closed."""
+    """Runs commands. The guardian starts as a spawner is made, and is gone once that is closed."""
 
     def __init__(self) -> None:
         self.warn: Callable[[str], None] = lambda _: None
         self._keepers = Keepers()
         self._stoppable: set[socket.socket] = set()
-        self._ending_order = guardian.END
-        self._marks, self._numbers = marks_of_run(os.urandom(16)), count()
+        self._ending_order = protocol.END
+        self._marks = marks_of_run(os.urandom(16))
+        self._numbers = count()
 
     def hold(self, descriptor: int, marks: range) -> None:
         """Every later command gets one of `marks`, and `descriptor` stays open for as long as a keeper has its tree."""
@@ -127,7 +133,8 @@ class Spawner:
         self._keepers.close()
 
     def skip_grace(self) -> None:
-        self._ending_order = guardian.KILL
+        """From now on a command is killed at once. Those that are running are, unless they must finish."""
+        self._ending_order = protocol.KILL
         for keeper in self._stoppable:
             self._order_end(keeper)
 
@@ -136,97 +143,118 @@ class Spawner:
             keeper.send(self._ending_order)
 
     async def run(self, command: Command, watcher: Watcher, clocks: Clocks) -> Ending:
+        """Returns or raises only once the command's whole tree is gone, even if it is cancelled."""
         if command.beside:
             async with command.beside():
                 return await self.run(replace(command, beside=None), watcher, clocks)
         mark = mark_of_command(self._marks, next(self._numbers), must_finish=bool(command.seconds_to_finish))
         request = _request(command, mark)
-        watch = _Watch(command, watcher, clocks)
+        running = _Running(command, watcher, clocks)
         with ExitStack() as cleanup:
             try:
-                keeper = await self._start(request, watch, cleanup)
+                keeper = await self._start(request, running, cleanup)
             except OSError as error:
                 raise ProcessError(f"could not be started: {error.strerror}") from None
             if not command.seconds_to_finish:
                 self._stoppable.add(keeper)
                 cleanup.callback(self._stoppable.discard, keeper)
-            asyncio.get_running_loop().add_reader(keeper.fileno(), watch.hear, keeper)
-            clocks.start(watch.end)
+            asyncio.get_running_loop().add_reader(keeper.fileno(), running.read_news, keeper)
+            clocks.start(running.end)
             try:
-                await watch.over.wait()
+                await running.is_over.wait()
             finally:
                 clocks.stop()
-                if not isinstance(watch.ending, int):
+                if not isinstance(running.ending, int):
                     watcher.ending()
                     self._order_end(keeper)
-                try:
-                    await outlast_cancellation(watch.gone)
-                finally:
-                    if not watch.keeper_is_free:
-                        await outlast_cancellation(asyncio.create_task(self._end_the_rest(watch, mark)))
-                    if watch.is_unremoved and command.delegation:
-                        self.warn(f"a container may be left, as `{' '.join(command.delegation.remove)}` failed")
-        return watch.outcome()
+                await self._await_tree(running, mark)
+        return running.outcome()
 
-    async def _end_the_rest(self, watch: "_Watch", mark: int) -> None:
-        """A keeper that has named no survivors was killed, and perhaps the guardian with it."""
-        if (delegation := watch.command.delegation) and not watch.survivors:
-            from sandrun.process.delegated import ENGINE_SECONDS, remove_files
-
-            remove_files(str(delegation.folder))
-            removal = Command(delegation.remove, watch.command.cwd, watch.command.env)
-            watch.is_unremoved = True
-            with suppress(ProcessError):
-                watch.is_unremoved = await self.run(removal, Watcher(), Clocks(ENGINE_SECONDS)) != 0
-        if left := watch.survivors or await end_marked(range(mark, mark + 1)):
-            self.warn(f"these processes could not be ended: {', '.join(map(str, left))}")
-
-    async def _start(self, request: bytes, watch: "_Watch", cleanup: ExitStack) -> socket.socket:
+    async def _start(self, request: bytes, running: "_Running", cleanup: ExitStack) -> socket.socket:
+        """Hands the command to a keeper, and returns that keeper's socket."""
         with ExitStack() as handed_over:
-            terminal = watch.command.terminal
-            streams = _pipes(watch, handed_over, cleanup) if terminal is None else [terminal] * 3
+            terminal = running.command.terminal
+            streams = running.open_pipes(handed_over, cleanup) if terminal is None else [terminal] * 3
             keeper, unsent = self._keepers.engage(request, streams)
-        cleanup.callback(lambda: self._keepers.release(keeper, watch.keeper_is_free))
+        cleanup.callback(lambda: self._keepers.release(keeper, running.keeper_is_free))
         if unsent:
             await asyncio.get_running_loop().sock_sendall(keeper, unsent)
         return keeper
 
+    async def _await_tree(self, running: "_Running", mark: int) -> None:
+        try:
+            await outlast_cancellation(running.keeper_is_done)
+        finally:
+            if not running.keeper_is_free:
+                await outlast_cancellation(asyncio.create_task(self._end_the_rest(running, mark)))
+            delegation = running.command.delegation
+            if delegation and running.is_unremoved:
+                self.warn(f"a container may be left, as `{' '.join(delegation.remove)}` failed")
 
-def _pipes(watch: "_Watch", handed_over: ExitStack, cleanup: ExitStack) -> list[int]:
-    """The command's ends of stdin, stdout and stderr."""
-    stdin, feed = os.pipe()
-    handed_over.callback(os.close, stdin)
-    cleanup.callback(PipeWriter(feed, watch.command.stdin).close)
-    streams = [stdin]
-    for receive in (watch.watcher.stdout, watch.stderr if watch.command.delegation else watch.watcher.stderr):
-        ours, stream = os.pipe()
-        handed_over.callback(os.close, stream)
-        cleanup.callback(PipeReader(ours, partial(watch.deliver, receive)).close)
-        streams.append(stream)
-    return streams
+    async def _end_the_rest(self, running: "_Running", mark: int) -> None:
+        """Does a keeper's last work. One that has named no survivors was killed, and perhaps the guardian with it."""
+        command = running.command
+        if command.delegation and not running.survivors:
+            protocol.remove_files(str(command.delegation.folder))
+            removal = Command(command.delegation.remove, command.cwd, command.env)
+            running.is_unremoved = True
+            with suppress(ProcessError):
+                running.is_unremoved = await self.run(removal, Watcher(), Clocks(protocol.ENGINE_SECONDS)) != 0
+        left = running.survivors or await end_marked(range(mark, mark + 1))
+        if left:
+            self.warn(f"these processes could not be ended: {', '.join(map(str, left))}")
 
 
-class _Watch:
+class _Running:
     """Follows one command to its end. The first ending counts, but an error from the watcher beats it."""
 
     def __init__(self, command: Command, watcher: Watcher, clocks: Clocks) -> None:
-        self.command, self.watcher, self._clocks = command, watcher, clocks
-        self.over = asyncio.Event()
-        self.gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.command = command
+        self._watcher = watcher
+        self._clocks = clocks
+        self._news = LineBuffer()
+
+        self.is_over = asyncio.Event()
+        """It is set once the outcome is known, although the tree may still be there."""
         self.ending: Ending | None = None
+        self._error: Exception | None = None
+
+        self.keeper_is_done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.keeper_is_free = False
         self.survivors: list[int] = []
-        self._error: Exception | None = None
-        self._news = LineBuffer()
+
+        # These are only for a delegated command.
         self.is_unremoved = False
-        self._unfinished: str | None = None
-        self._tail = b""
+        self._unfinished_status: str | None = None
+        self._stderr_tail = b""
 
-    def stderr(self, chunk: bytes) -> None:
-        self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
-        self.watcher.stderr(chunk)
+    def open_pipes(self, handed_over: ExitStack, cleanup: ExitStack) -> list[int]:
+        """Returns the command's ends of stdin, stdout and stderr, which `handed_over` closes."""
+        stdin, feed = os.pipe()
+        handed_over.callback(os.close, stdin)
+        cleanup.callback(PipeWriter(feed, self.command.stdin).close)
+        streams = [stdin]
+        for receive in (self._watcher.stdout, self._stderr):
+            ours, theirs = os.pipe()
+            handed_over.callback(os.close, theirs)
+            cleanup.callback(PipeReader(ours, partial(self._deliver, receive)).close)
+            streams.append(theirs)
+        return streams
 
-    def hear(self, keeper: socket.socket) -> None:
+    def _stderr(self, chunk: bytes) -> None:
+        if self.command.delegation:
+            self._stderr_tail = (self._stderr_tail + chunk)[-_TAIL_BYTES:]
+        self._watcher.stderr(chunk)
+
+    def _deliver(self, receive: Callable[[bytes], None], chunk: bytes) -> None:
+        self._clocks.on_output()
+        try:
+            receive(chunk)
+        except Exception as error:
+            self.fail(error)
+
+    def read_news(self, keeper: socket.socket) -> None:
+        """Reads what the keeper has sent; protocol.py lists its lines."""
         chunk = b""
         with suppress(ConnectionError):
             chunk = keeper.recv(4096)
@@ -236,9 +264,9 @@ class _Watch:
                     self.end(int(code))
                 case ["errno", number]:
                     self.fail(ProcessError(_why_not_started(int(number), self.command)))
-                case ["unfinished", status] if not self.over.is_set():
-                    self._unfinished = status
-                    self.over.set()
+                case ["unfinished", status] if not self.is_over.is_set():
+                    self._unfinished_status = status
+                    self.is_over.set()
                 case ["unremoved"]:
                     self.is_unremoved = True
                 case ["survivors", *pids]:
@@ -247,67 +275,56 @@ class _Watch:
                     self.keeper_is_free = True
         if self.keeper_is_free or not chunk:
             asyncio.get_running_loop().remove_reader(keeper.fileno())
-            self.gone.set_result(None)
-            if not self.over.is_set():
+            self.keeper_is_done.set_result(None)
+            if not self.is_over.is_set():
                 cause = "sandrun's keeper process, which watched it, was killed or could not start"
                 self.fail(ProcessError(f"was lost: {cause}"))
 
-    def deliver(self, receive: Callable[[bytes], None], chunk: bytes) -> None:
-        self._clocks.note_output()
-        try:
-            receive(chunk)
-        except Exception as error:
-            self.fail(error)
-
     def end(self, ending: Ending) -> None:
-        if not self.over.is_set():
+        if not self.is_over.is_set():
             self.ending = ending
-            self.over.set()
+            self.is_over.set()
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error
-        self.over.set()
+        self.is_over.set()
 
     def outcome(self) -> Ending:
-        if (delegation := self.command.delegation) and isinstance(self._error, ProcessError):
+        delegation = self.command.delegation
+        if delegation and isinstance(self._error, ProcessError):
             raise delegation.failure("", f"{self.command.argv[0]} {self._error}")
         if self._error:
             raise self._error
-        if delegation and self._unfinished:
-            # Whole lines, so that no secret is cut in two.
-            tail = self._tail if len(self._tail) < _TAIL_BYTES else self._tail.partition(b"\n")[2]
-            raise delegation.failure(self._unfinished, tail.decode(errors="replace").strip())
+        if delegation and self._unfinished_status:
+            tail = self._stderr_tail
+            if len(tail) == _TAIL_BYTES:
+                tail = tail.partition(b"\n")[2]  # Only whole lines are shown, so that no secret is cut in two.
+            raise delegation.failure(self._unfinished_status, tail.decode(errors="replace").strip())
         assert self.ending is not None
         return self.ending
 
 
 def _request(command: Command, mark: int) -> bytes:
+    """The command as a keeper takes it."""
     # An inherited $PWD beats the real directory in some programs.
     variables = {**command.env, "PWD": str(command.cwd)}
     variables.pop("", None)
     refuse_nul(command.argv, variables)
-    env = dict(zip(_for_the_system(variables), _for_the_system(variables.values()), strict=True))
-    finish = min(command.seconds_to_finish, 3600)
-    work = command.delegation
-    delegation = (str(work.folder), work.script, work.terminate, work.remove, work.removes_itself) if work else ()
-    argv = _for_the_system(command.argv)
+    argv = [encoded(word) for word in command.argv]
+    env = {encoded(name): encoded(value) for name, value in variables.items()}
+    finish = min(command.seconds_to_finish, _MOST_SECONDS_TO_FINISH)
+    delegation = None
+    if work := command.delegation:
+        delegation = (str(work.folder), work.script, work.terminate, work.remove, work.removes_itself)
     return marshal.dumps((argv, bytes(command.cwd), env, finish, mark, delegation, command.companions))
 
 
 def refuse_nul(argv: Sequence[str], variables: Mapping[str, str]) -> None:
-    if "\0" in "".join([*argv, *variables.values()]):
-        named = [(f"argument {index}", item) for index, item in enumerate(argv)]
-        named += [(f"the variable {name}", value) for name, value in variables.items()]
-        what = next(what for what, text in named if "\0" in text)
-        raise ProcessError(f"could not be started: {what} holds a NUL character; pass such data through `stdin`")
-
-
-def _for_the_system(texts: Collection[str]) -> list[bytes]:
-    """All in one call where that works, as a command has many variables."""
-    try:
-        return os.fsencode("\0".join(texts)).split(b"\0")
-    except UnicodeEncodeError:
-        return list(map(encoded, texts))
+    """Raises ProcessError for an argument or a variable that the system cannot pass on."""
+    places = [f"argument {index}" for index, word in enumerate(argv) if "\0" in word]
+    places += [f"the variable {name}" for name, value in variables.items() if "\0" in value]
+    if places:
+        raise ProcessError(f"could not be started: {places[0]} holds a NUL character; pass such data through `stdin`")
 
 
 def encoded(text: str) -> bytes:
@@ -332,3 +349,57 @@ def _why_not_started(number: int, command: Command) -> str:
     else:
         reason = os.strerror(number)
     return f"could not be started: {reason}"
+
+
+class CapturedOutput(Watcher):
+    """All that a command has printed. It is meant for short commands, such as git's."""
+
+    def __init__(self) -> None:
+        self._out = bytearray()
+        self._errors = bytearray()
+        self.code: Ending = 0
+        """The exit code, or the clock that ran out first."""
+
+    def stdout(self, chunk: bytes) -> None:
+        self._out += chunk
+
+    def stderr(self, chunk: bytes) -> None:
+        self._errors += chunk
+
+    @property
+    def data(self) -> bytes:
+        return bytes(self._out)
+
+    @property
+    def text(self) -> str:
+        return os.fsdecode(self.data).rstrip("\n")
+
+    @property
+    def errors(self) -> str:
+        return "\n".join(self._errors.decode(errors="replace").strip().splitlines()[-20:])
+
+    @property
+    def fields(self) -> list[str]:
+        """The parts of stdout between NULs, as git prints them with `-z`."""
+        return os.fsdecode(self.data).split("\0")[:-1]
+
+    @property
+    def reason(self) -> str:
+        """The end of stderr, or else of stdout."""
+        lines = (self._errors or self._out).decode(errors="replace").strip().splitlines()
+        # Only whole lines are kept, so that no secret is cut in two.
+        length = 0
+        kept = []
+        while lines and length < _REASON_CHARACTERS:
+            kept.append(lines.pop())
+            length += len(kept[-1]) + 1
+        if lines:
+            kept.append("...")
+        return "\n".join(reversed(kept))
+
+
+async def capture(spawner: Spawner, command: Command, seconds: float) -> CapturedOutput:
+    """Runs a command to its end. Raises ProcessError if it cannot be started."""
+    output = CapturedOutput()
+    output.code = await spawner.run(command, output, Clocks(seconds))
+    return output

@@ -11,8 +11,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from sandrun.process.capture import capture
-from sandrun.process.spawn import Command, ProcessError, Spawner
+from sandrun.process.spawn import Command, ProcessError, Spawner, capture
 from sandrun.providers.base import Provider
 from sandrun.sandbox.programs import with_program
 from sandrun.sandbox.spec import Backend, Sandbox

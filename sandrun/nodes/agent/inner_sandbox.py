@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from sandrun.errors import SandboxError
-from sandrun.process.capture import capture
-from sandrun.process.spawn import Command, ProcessError, Spawner
+from sandrun.process.spawn import Command, ProcessError, Spawner, capture
 from sandrun.sandbox.spec import Backend, Sandbox
 
 if TYPE_CHECKING:

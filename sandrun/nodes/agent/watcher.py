@@ -94,7 +94,7 @@ class AgentWatcher(Watcher):
             raise AgentError(f"{self._spec.agent} printed an event line longer than the limit of {longest}")
         else:
             self._follow(self._stream.feed(chunk) + self._logged())
-        self._clocks.note_finished(self._transcript.is_finished)
+        self._clocks.set_finished(self._transcript.is_finished)
 
     def stderr(self, chunk: bytes) -> None:
         self.stderr_came_last = True
