@@ -37,7 +37,9 @@ def _rendered(whole: NodeExecution, items: list[Any]) -> Iterator[str]:
 
 def _why_no_key(whole: NodeExecution, key: Any) -> str | None:
     if isinstance(key, bool) or not isinstance(key, str | int | float):
-        return f"it must be a text or a number, and is {describe(key)}"
+        return f"it must be a text or a whole number, and is {describe(key)}"
+    if isinstance(key, float):  # 1.1 and 1.10 would be one item.
+        return f"it must be a text or a whole number, and is {key}; have the list give it in quotes"
     text = as_text(key)
     if not text.strip():
         return "it is empty"
