@@ -66,7 +66,7 @@ def _change(memory: "Memory", backlogs: list[str], reopen: list[str], skip: list
         if "all" in reopen:
             to_reopen += [place for place, row in rows.items() if _has_failed(memory, row)]
         to_skip = [_find(name, rows, backlogs) for name in skip]
-        for place in {*to_reopen, *to_skip}:
+        for place in dict.fromkeys([*to_reopen, *to_skip]):
             entry = memory.entry_of(rows[place]) if place in rows else Entry(is_listed=False)
             if entry.state == "open" and (holder := memory.holder_of(entry.state, entry.run)):
                 raise UsageError(f"run {holder} holds `{place[1]}`; wait for it to end, or `sandrun stop {holder}`")

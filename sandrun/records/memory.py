@@ -29,6 +29,7 @@ from sandrun.text import digest
 
 MEMORY_FORMAT = 1
 _BUSY_SECONDS = 30
+_IS_FINISHED = "state IN ('done', 'skipped')"
 _SCHEMA = f"""
     PRAGMA user_version = {MEMORY_FORMAT};
     CREATE TABLE items (
@@ -153,12 +154,22 @@ class Memory:
         """In the order in which they were first seen."""
         return self._select("ORDER BY rowid")
 
+    def rows_to_show(self, most_finished: int) -> tuple[list[Row], int]:
+        """The newest finished items and then all others, with the number that this leaves out."""
+        finished = self._select(f"WHERE {_IS_FINISHED} ORDER BY rowid DESC LIMIT {most_finished}")
+        rows = [*reversed(finished), *self._select(f"WHERE NOT {_IS_FINISHED} ORDER BY rowid")]
+        if len(finished) < most_finished:
+            return rows, 0
+        with self._connected() as connection:
+            (total,) = connection.execute("SELECT count(*) FROM items").fetchone()
+        return rows, total - len(rows)
+
     def read(self, backlog: str, key: str) -> Entry | None:
         found = self._select("WHERE backlog = ? AND key = ?", backlog, key)
         return self.entry_of(found[0]) if found else None
 
     def read_unfinished(self, backlog: str) -> dict[str, Entry]:
-        rows = self._select("WHERE backlog = ? AND state != 'done' AND state != 'skipped'", backlog)
+        rows = self._select(f"WHERE backlog = ? AND NOT {_IS_FINISHED}", backlog)
         return {row.key: self.entry_of(row) for row in rows}
 
     def states_of(self, backlog: str, keys: Iterable[str]) -> dict[str, tuple[ItemState, str | None]]:

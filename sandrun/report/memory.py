@@ -14,6 +14,9 @@ from sandrun.report.items import HEADINGS, describe_work, shortened
 from sandrun.report.tables import put_table
 from sandrun.report.terminal import put_text
 from sandrun.report.words import describe_cost, usage_json
+from sandrun.text import plural
+
+_MOST_FINISHED = 1000
 
 
 def path_of(row: Row) -> str:
@@ -61,25 +64,26 @@ def _kept_folders(memory: Memory, row: Row) -> list[str]:
 
 def put_memory(memory: Memory, file: str) -> None:
     """Finished items come first, so that those which need a person are on the screen at the end."""
-    rows = sorted(memory.rows(), key=lambda row: row.state not in ("done", "skipped"))
+    rows, left_out = memory.rows_to_show(_MOST_FINISHED)
     if not rows:
         put_text(f"No item of {file} is remembered for this repository yet.")
         return
     has_one_backlog = len({row.backlog for row in rows}) == 1
-    costs = {usage: describe_cost(memory.usage_in(usage)) for usage in {row.usage for row in rows}}
     table = [
         [
             row.key if has_one_backlog else path_of(row),
             row.name,
             _state_now(memory, row),
             describe_work(row.branch, row.commit),
-            costs[row.usage],
+            describe_cost(memory.usage_in(row.usage)),
             shortened(row.note if row.is_listed or row.state == "skipped" else f"(no longer listed) {row.note}"),
         ]
         for row in rows
     ]
     put_table(["KEY", *HEADINGS[1:]], table)
     put_text("\n" + ", ".join(f"{count:,} {state}" for state, count in Counter(row[2] for row in table).items()))
+    if left_out:
+        put_text(f"Not shown: {plural(left_out, 'older finished item')}. --json lists them all.")
     parked = [(cells[0], row) for cells, row in zip(table, rows, strict=True) if row.state == "parked"]
     if parked := [(name, row) for name, row in parked if row.is_listed]:
         put_text("\n" + "\n".join(_ways_on(memory, parked, f"sandrun items {shlex.quote(file)}")))

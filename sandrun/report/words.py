@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sandrun.durations import format_duration
-from sandrun.errors import CheckError, ErrorInfo
+from sandrun.errors import CheckError, ErrorInfo, RepeatLimitError
 from sandrun.events import CliIdentified, NodeFinished, Usage
 from sandrun.records.counts import count_items, count_nodes
 from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, RunState
@@ -92,8 +92,9 @@ def describe_cause(error: ErrorInfo) -> str:
     """The error with its likeliest cause first, for where there is room for one line."""
     headline = error.message.removesuffix(f"\n{error.detail}")
     detail = error.reported or error.detail or ""
-    if error.type == CheckError.__name__:  # A test runner gives its verdict last.
-        detail = detail.rpartition("\n")[2]
+    # A test runner gives its verdict last.
+    if error.detail and error.type in (CheckError.__name__, RepeatLimitError.__name__):
+        detail = error.detail.rpartition("\n")[2]
     cause = f"{headline} {detail}"[:_LONGEST_CAUSE]
     return f"{error.type}{f' ({error.kind})' if error.kind else ''}: {with_guesses_masked(cause)}"
 

@@ -47,6 +47,15 @@ def test_an_item_that_has_left_the_list_is_marked_or_if_never_taken_forgotten(ba
     assert {key: each["listed"] for key, each in backlog.entries.items()} == {"1": False, "2": False}
 
 
+def test_past_a_thousand_finished_items_only_the_json_has_the_oldest(backlog):
+    backlog.items(*(f"--skip=k{key}" for key in range(1000))).exits(0)
+    assert "Not shown" not in backlog.items().exits(0).out
+    backlog.items("--skip=new").exits(0)
+    out = backlog.items().exits(0).out
+    assert "\nk0 " not in out and "\nnew " in out and "Not shown: 1 older finished item." in out
+    assert len(backlog.entries) == 1001
+
+
 def test_items_refuses_a_file_without_once_per(repo):
     repo.write("flow.yaml", {"nodes": {"a": {"run": "true"}}})
     assert "has no `once_per`" in repo.sandrun("items", "flow.yaml").exits(2).err

@@ -204,10 +204,17 @@ class ManagedWorktree:
             await self._say_what_is_left_out(worktree)
             if worktree.target:
                 await note_fork(git, worktree)
-        elif self._scope.turn and self._scope.turn.was_reopened and worktrees.is_intact(worktree):
+        elif self._may_be_behind() and worktrees.is_intact(worktree):
             worktree = await self._catch_up(worktree, start)
         await self._enter(worktree, upstream)
         return worktree, hooks
+
+    def _may_be_behind(self) -> bool:
+        """An item that was reopened, or work that has failed to land. The fault may since be mended on the target."""
+        if self._scope.turn and self._scope.turn.was_reopened:
+            return True
+        has_tried_to_land = self._settings.merge and self._earlier and self._earlier.commits
+        return bool(has_tried_to_land) and self._attempt.history.last_status == "failed"
 
     async def _take_over(self, worktree: Worktree, owner: RunFolder, start: str) -> Worktree:
         attempt, git, scope = self._attempt, self._git, self._scope
