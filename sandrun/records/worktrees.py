@@ -4,7 +4,16 @@ import os
 from collections import defaultdict
 from pathlib import Path
 
-from sandrun.events import Checkout, CheckoutNoted, Event, Worktree, WorktreeCommitted, WorktreeFinished, WorktreeOpened
+from sandrun.events import (
+    Checkout,
+    CheckoutNoted,
+    Event,
+    Worktree,
+    WorktreeCommitted,
+    WorktreeFinished,
+    WorktreeOpened,
+    WorktreeTakenOver,
+)
 from sandrun.light_dataclasses import mutable_dataclass
 
 KEPT_SUFFIX = ".kept"
@@ -76,6 +85,8 @@ class WorktreeRecords:
         self.by_folder: dict[str, WorktreeRecord] = {}
         self.by_branch: dict[tuple[str, str], WorktreeRecord] = {}
         """The latest on each repository's branch."""
+        self.taken_over: set[str] = set()
+        """The folders that another run made, and whose branches may have that run's id in their names."""
         self.folders_by_key: dict[str | None, set[str]] = defaultdict(set)
 
     def apply(self, event: Event) -> None:
@@ -88,6 +99,8 @@ class WorktreeRecords:
                 self.by_folder[worktree.folder] = record
                 self.by_branch[worktree.repository, worktree.branch] = record
                 self.folders_by_key[event.key].add(worktree.folder)
+            case WorktreeTakenOver():
+                self.taken_over.add(event.folder)
             case WorktreeFinished():
                 self.by_folder[event.folder].finished = event
                 self.by_folder[event.folder].commits = event.commits

@@ -107,7 +107,7 @@ class ManagedWorktree:
         if remembered and (other_owner(attempt, remembered[0]) or remembered[0] in attempt.worktrees.by_folder):
             places.append(remembered)
         for folder in attempt.worktrees.folders_by_key.get(self._key, ()):
-            if Path(folder).parent != attempt.recorder.folder.worktrees:
+            if folder in attempt.worktrees.taken_over or Path(folder).parent != attempt.recorder.folder.worktrees:
                 places.append((folder, attempt.worktrees.by_folder[folder].worktree.branch))
         for folder, branch in places:
             is_its_branch = branch == named if named else branch.startswith("sandrun/")
