@@ -16,10 +16,10 @@ _MOST_SUGGESTED = 30
 _MOST_LISTED = 5
 
 
-def read_text_file(path: Path, limit: int) -> str:
-    """Reads a user's file as text. Raises ValueError with the reason, worded to follow the file's name."""
+def read_text_file(path: Path | int, limit: int) -> str:
+    """Reads a file or a descriptor as text. Raises ValueError with the reason, worded to follow the file's name."""
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", closefd=isinstance(path, Path)) as file:
             data = file.read(limit + 1)
     except OSError as error:
         raise ValueError(f"cannot be read: {error.strerror}") from None

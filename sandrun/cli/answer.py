@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -38,7 +37,7 @@ def answer(
     question = _choose_question(state, node and without_labels(node))
     if choice not in question.choices:
         raise UsageError(f"`{choice}` does not answer {question.name}; its choices are {', '.join(question.choices)}")
-    learn_secrets(Path(state.created.file))
+    learn_secrets(state)
     given = Answer(choice, SECRETS.mask_text(message))
     taken = state.attempts[-1].answers.get(question.id)
     earlier = Answer(taken.choice, taken.message) if taken else AnswerFiles(folder.path).add(question.id, given)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, WAITING, printing_result
-from sandrun.cli.flags import RunFlags
+from sandrun.cli.flags import PromptFlags, RunFlags
 from sandrun.cli.interrupts import interrupting
 from sandrun.cli.stoppable import Stoppable
 from sandrun.engine.attempt import AttemptRunner
@@ -27,7 +27,7 @@ from sandrun.report.live.progress import Verbosity
 from sandrun.report.live.watching import watching
 from sandrun.report.result import put_json, put_run_output, result_json, warn_of_masks
 from sandrun.report.summary import say_summary
-from sandrun.report.terminal import STDERR, can_draw, on_github_actions, say
+from sandrun.report.terminal import STDERR, can_draw, on_github_actions, put_text, say
 from sandrun.workflow.inputs import read_assignments
 from sandrun.workflow.options import Overrides
 
@@ -35,9 +35,16 @@ if TYPE_CHECKING:
     from sandrun.engine.resuming.plan import ResumePlan
 
 
-def start_run(file: Path, flags: RunFlags, resume: bool, planned_retries: int, spawner: Spawner) -> int:
+def start_run(
+    file: Path | None, task: PromptFlags, flags: RunFlags, resume: bool, planned_retries: int, spawner: Spawner
+) -> int:
     request = _make_request(flags)
-    loaded = load_checked(file, request.overrides)
+    if file:
+        loaded = load_checked(file, request.overrides)
+    else:
+        from sandrun.cli.one_liner import load_task
+
+        loaded, request = load_task(task, request)
     with ExitStack() as held:
         preparation = prepare_run(loaded, request, Path.cwd(), SECRETS, resume, held)
         preparation.note_if_cut_short(planned_retries)
@@ -123,6 +130,7 @@ def _report_result(runner: AttemptRunner, flags: RunFlags) -> int:
 
 
 def _print_plan(preparation: Preparation, flags: RunFlags) -> int:
+    from sandrun.cli.one_liner import as_workflow_file
     from sandrun.engine.planning.dry_run import plan_run
     from sandrun.report.plans import put_plan
 
@@ -131,8 +139,13 @@ def _print_plan(preparation: Preparation, flags: RunFlags) -> int:
     warnings = workflow_warnings(loaded, preparation.request.env, checks_timeout=flags.timeout is None)
     for problem in (*missing, *warnings):
         say(SECRETS.mask_text(f"warning: {problem}"), "yellow")
+    result = _dry_run_json(loaded.name, list(map(asdict, plan)))
+    if loaded.inline:
+        result["yaml"] = as_workflow_file(loaded.inline, preparation.inputs)
     if flags.json:
-        put_json(_dry_run_json(loaded.name, list(map(asdict, plan))))
+        put_json(result)
+    elif loaded.inline:
+        put_text(result["yaml"].rstrip("\n"))
     else:
         put_plan(loaded.workflow.description, plan)
     return SUCCEEDED

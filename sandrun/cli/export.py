@@ -28,7 +28,7 @@ def export(
     from sandrun.records.store import Store
 
     folder = Store().find(run)
-    learn_secrets(Path(folder.header().file))
+    learn_secrets(folder.read())
     exported = run_loop(export_run(folder, canonical_path(output), SECRETS))
     put_text(f"Exported run {folder.id} to {output}")
     put_text(f"Its record is masked. These parts are not masked: {', '.join(exported.not_masked) or 'none'}.")

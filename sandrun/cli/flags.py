@@ -10,6 +10,11 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from sandrun.durations import parse_duration, parse_time_limit
+from sandrun.errors import UsageError
+from sandrun.limits import ITEMS
+
+PROMPT_INPUT = "prompt"
+"""-p sets this input. So its text is never read as a template, is masked like any value, and tells runs apart."""
 
 
 def duration_option(name: str, help: str, parse: Callable[[str], float] = parse_duration) -> Any:
@@ -43,6 +48,9 @@ AgentOption = Annotated[
     Option("--agent", metavar="NAME", help="Move every agent node to this provider.", autocompletion=_agent_names),
 ]
 FileArgument = Annotated[Path, Argument(metavar="FILE", help="The workflow file.", readable=False)]
+FileOrPromptArgument = Annotated[
+    Path | None, Argument(metavar="FILE", help="The workflow file, unless -p is given.", readable=False)
+]
 AttemptOption = Annotated[int | None, Option("--attempt", min=1, metavar="N", help="An earlier attempt.")]
 ResumeFlag = Annotated[
     bool,
@@ -51,9 +59,26 @@ ResumeFlag = Annotated[
 
 
 @dataclass(eq=False, repr=False)  # Not a light one, as its signature is read.
-class RunFlags:
+class _FlagGroup:
+    def as_arguments(self) -> list[str]:
+        """The command line that gives these flags to a child."""
+        arguments = []
+        for field in fields(self):
+            flag, value = f"--{field.name.replace('_', '-')}", getattr(self, field.name)
+            if value is True:
+                arguments.append(flag)
+            elif isinstance(value, float):
+                arguments.append(f"{flag}={value:f}".replace("inf", "none"))
+            elif value is not None and value is not False:
+                arguments += [f"{flag}={each}" for each in (value if isinstance(value, list) else [value])]
+        return arguments
+
+
+@dataclass(eq=False, repr=False)
+class RunFlags(_FlagGroup):
     input: Annotated[
-        list[str] | None, Option("--input", "-i", metavar="NAME=VALUE", help="An input; NAME=@path reads a file.")
+        list[str] | None,
+        Option("--input", "-i", metavar="NAME=VALUE", help="An input; NAME=@path reads a file, @- stdin."),
     ] = None
     json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False
     events: Annotated[
@@ -93,30 +118,71 @@ class RunFlags:
     ] = None
     lifeline: Annotated[int | None, Option("--lifeline", hidden=True)] = None
 
-    def as_arguments(self) -> list[str]:
-        """The command line that gives these flags to a child."""
-        arguments = []
-        for field in fields(self):
-            flag, value = f"--{field.name.replace('_', '-')}", getattr(self, field.name)
-            if value is True:
-                arguments.append(flag)
-            elif isinstance(value, float):
-                arguments.append(f"{flag}={value:f}".replace("inf", "none"))
-            elif value is not None and value is not False:
-                arguments += [f"{flag}={each}" for each in (value if isinstance(value, list) else [value])]
-        return arguments
+
+@dataclass(eq=False, repr=False)
+class PromptFlags(_FlagGroup):
+    """Those that take the place of a file. Two are lists only so that a second use is refused, not lost."""
+
+    prompt: Annotated[
+        list[str] | None, Option("--prompt", "-p", metavar="TEXT", help="Give an agent this task, with no file.")
+    ] = None
+    check: Annotated[
+        list[str] | None, Option("--check", metavar="COMMAND", help="With -p: must pass on the agent's work.")
+    ] = None
+    rounds: Annotated[
+        int | None, Option("--rounds", min=1, max=ITEMS, metavar="N", help="With --check: the most rounds; 3.")
+    ] = None
+    worktree: Annotated[bool, Option("--worktree", help="With -p: work in a git worktree, and leave a branch.")] = False
+    merge: Annotated[bool, Option("--merge", help="With -p: work in a worktree, and merge it into this branch.")] = (
+        False
+    )
+
+    def require_to_suit(self, file: Path | None) -> None:
+        if not self.prompt:
+            if file is None:
+                raise UsageError('give a workflow FILE, or a task, as in `sandrun run -p "Fix the login bug"`')
+            if given := self.as_arguments():
+                flag = given[0].partition("=")[0]
+                raise UsageError(f"{flag} goes with -p; a file has the keys `check`, `repeat` and `worktree`")
+            return
+        if file is not None:
+            fix = "quote the whole prompt and the whole check; --worktree and --merge take no value"
+            raise UsageError(f"-p takes the place of FILE, so `{file}` is left over; {fix}")
+        _require_one_text("-p", self.prompt, "put the whole task in one")
+        if self.check:
+            _require_one_text("--check", self.check, "join the commands with &&")
+        elif self.rounds:
+            raise UsageError("--rounds goes with --check, which says when the work is done")
+
+
+def _require_one_text(flag: str, values: list[str], how_to_join: str) -> None:
+    if len(values) > 1:
+        raise UsageError(f"{flag} is given more than once; {how_to_join}")
+    if not values[0].strip():
+        raise UsageError(f"{flag} is empty")
+    try:
+        values[0].encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise UsageError(f"{flag} is not UTF-8 text") from None
 
 
 def with_run_flags(command: Callable[..., int]) -> Callable[..., int]:
-    """Typer has no groups of options: this spreads a command's `flags` parameter into those of RunFlags."""
-    shared = inspect.signature(RunFlags).parameters
-    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "flags"]
-    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*own, *shared.values())]
+    """Typer has no groups of options: this spreads each parameter that is a group of flags into its fields."""
+    groups: dict[str, type[_FlagGroup]] = {}
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if parameter.annotation in (RunFlags, PromptFlags):
+            groups[name] = parameter.annotation
+            parameters += inspect.signature(parameter.annotation).parameters.values()
+        else:
+            parameters.append(parameter)
+    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in parameters]
 
     @wraps(command)
     def gathered(**given: Any) -> int:
-        flags = RunFlags(**{name: given.pop(name) for name in shared})
-        return command(flags=flags, **given)
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        return command(**given)
 
     gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

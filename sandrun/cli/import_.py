@@ -23,15 +23,19 @@ def import_(
       sandrun import ../run.zip && sandrun resume last
     """
     from sandrun.cli.records import warn
+    from sandrun.engine.planning.preparation import inline_workflow_of
     from sandrun.maintenance.archive.importing import import_run
     from sandrun.process.loop import run_loop
     from sandrun.records.store import Store
+    from sandrun.workflow.document import as_yaml
 
     imported = run_loop(import_run(Store(), canonical_path(file), Path.cwd(), workflow and canonical_path(workflow)))
     created, status = imported.state.created, imported.state.status
     for note in imported.notes:
         say(f"note: {note}")
-    if not Path(created.file).exists():
+    if inline := inline_workflow_of(imported.state):
+        say(f"note: the run has no file, and brought the workflow that a resume will run:\n{as_yaml(inline).rstrip()}")
+    elif not Path(created.file).exists():
         warn(f"the workflow {created.file} is not here; put it there before you resume")
     done = f"Run {created.run_id} is here already" if imported.was_here else f"Imported run {created.run_id}"
     command = "show" if status == "succeeded" else "resume"

@@ -34,7 +34,7 @@ def report(run: RunArgument, output: OutputOption = None) -> None:
     file = output or folder.path / "report.html"
     if str(file) != "-":
         _refuse_unless_replaceable(file)
-    learn_secrets(Path(state.created.file))
+    learn_secrets(state)
     page = page_html(state, folder.path, SECRETS)
     if str(file) == "-":
         put([page])

@@ -9,12 +9,13 @@ from sandrun.cli.flags import RunArgument, RunFlags, with_run_flags
 @with_run_flags
 def resume(
     run: RunArgument,
-    flags: RunFlags,
     from_node: Annotated[
         str | None, Option("--from", metavar="NODE", help="Also run this node and its followers again.")
     ] = None,
     failed: Annotated[bool, Option("--failed", help="Also run again what failed and was handled.")] = False,
     same_inputs: Annotated[bool, Option("--same-inputs", hidden=True)] = False,
+    *,
+    flags: RunFlags,
 ) -> int:
     """Make another attempt at a run, reusing what succeeded.
 

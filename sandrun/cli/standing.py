@@ -86,15 +86,16 @@ def read_standing(folder: RunFolder, force: bool, error: ErrorInfo | None = None
 def _sure_refusal(state: RunState, failed_act: NodeActed | None) -> str | None:
     """Goes by the file as it is now. What else is wrong with that, the next attempt will say."""
     from sandrun.engine.planning.preflight import load_checked
+    from sandrun.engine.planning.preparation import inline_workflow_of
     from sandrun.engine.resuming.acts import is_reaction, must_act_once, second_act_refusal
     from sandrun.workflow.options import Overrides
 
-    file = Path(state.created.file)
-    if not file.is_file():  # A pipe can be read only once.
+    file, inline = Path(state.created.file), inline_workflow_of(state)
+    if not (inline or file.is_file()):  # A pipe can be read only once.
         return None
     with suppress(Refusal):
         inputs = state.attempts[-1].started.inputs if state.attempts else {}
-        loaded = load_checked(file, Overrides(), is_to_run=False).with_inputs(inputs)
+        loaded = load_checked(file, Overrides(), is_to_run=False, inline=inline).with_inputs(inputs)
         if state.counted_attempts >= (most := loaded.workflow.max_attempts):
             return f"run {state.created.run_id} has used its max_attempts of {most}; raise that, or pass --force"
         node = loaded.graph.nodes.get(failed_act.node) if failed_act else None

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from tempfile import SpooledTemporaryFile
+from tempfile import SpooledTemporaryFile, TemporaryFile
 from typing import IO, Any, NoReturn, Protocol
 
 from sandrun.errors import ErrorInfo
@@ -19,7 +19,7 @@ from sandrun.harness.pausing import Sleeper
 from sandrun.harness.policy import GiveUp, Pause, Policy, Retries, Standing
 from sandrun.harness.skimming import skim_result
 from sandrun.light_dataclasses import light_dataclass
-from sandrun.limits import MIB
+from sandrun.limits import MIB, VALUE_BYTES
 from sandrun.report.terminal import OutputLost
 
 _FAILED = 1
@@ -31,6 +31,14 @@ class Records(Protocol):
     def standing(self, run_id: str, error: ErrorInfo | None) -> Standing: ...
 
     def note_wait(self, run_id: str, began: float, seconds: float) -> None: ...
+
+
+@light_dataclass
+class Commands:
+    """The user's arguments, for the `run` that is the first attempt and for each `resume` after it."""
+
+    first: list[str]
+    later: list[str]
 
 
 @light_dataclass
@@ -69,7 +77,8 @@ class Harness:
         self._policy, self._retries, self._keeps_json = policy, retries, keeps_json
         self._sleeper, self._records = sleeper, records
         self.printed = SavedStdout()
-        self._flags: list[str] = []
+        self._commands = Commands([], [])
+        self._keeps_stdin = False
         self._child: subprocess.Popen[bytes] | ForkedChild | None = None
         # The child watches this socket, whose other end closes however we die. It also names its run there.
         self._lifeline, self._kept_open = (end.detach() for end in socket.socketpair())
@@ -104,14 +113,21 @@ class Harness:
                 fcntl.fcntl(self._lifeline, fcntl.F_SETSIG, signal.SIGCONT)
                 fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
-    def begin(self, file: str, flags: list[str], resume: bool, sandrun: Callable[[list[str]], NoReturn]) -> None:
+    def keep_stdin(self) -> None:
+        """Lets every attempt read all of it. The record will not do, as it lacks an input that holds a secret."""
+        with TemporaryFile() as copy, open(0, "rb", closefd=False) as stdin:
+            copy.write(stdin.read(VALUE_BYTES + 1))  # The attempt refuses what is past the limit.
+            copy.seek(0)
+            os.dup2(copy.fileno(), 0)
+        self._keeps_stdin = True
+
+    def begin(self, commands: Commands, sandrun: Callable[[list[str]], NoReturn]) -> None:
         """Starts the first attempt. It is forked to call `sandrun`, which saves it a second start-up."""
-        self._flags = flags
-        command = ["run", f"--planned-retries={self._retries.planned}", *(["--resume"] if resume else [])]
+        self._commands = commands
 
         def attempt() -> NoReturn:
             os.close(self._kept_open)
-            sandrun(self._arguments(command, file))
+            sandrun(["run", f"--planned-retries={self._retries.planned}", *self._own_flags(), *commands.first])
 
         self._child = ForkedChild(attempt)
         self._wake_if_we_die(self._child.pid)
@@ -133,7 +149,9 @@ class Harness:
                 self._records.note_wait(target, began, self._sleeper.sleep(outcome, self._name_next(standing)))
             if self._sleeper.received:
                 return last
-            arguments = self._arguments(["resume", "--same-inputs"], target)
+            if self._keeps_stdin:
+                os.lseek(0, 0, os.SEEK_SET)
+            arguments = ["resume", "--same-inputs", *self._own_flags(), *self._commands.later, "--", target]
             argv = [sys.executable, "-P", "-m", "sandrun", *arguments]
             # In a session of its own, or Ctrl-C would reach it twice and make it skip its clean-up.
             self._child = subprocess.Popen(argv, stdout=subprocess.PIPE, close_fds=False, start_new_session=True)
@@ -159,9 +177,9 @@ class Harness:
             return f"{retry} in an outage with no known end"
         return retry
 
-    def _arguments(self, command: list[str], target: str) -> list[str]:
+    def _own_flags(self) -> list[str]:
         last = ["--last-attempt"] if self._retries.is_last else []
-        return [*command, "--json", f"--lifeline={self._lifeline}", *self._flags, *last, "--", target]
+        return ["--json", f"--lifeline={self._lifeline}", *last]
 
     def _await_attempt(self) -> LastAttempt:
         assert self._child and self._child.stdout

@@ -161,7 +161,9 @@ Data = Annotated[Any, BeforeValidator(as_data)]
 Count = Annotated[int, Field(ge=1), from_inputs(), ALSO_TEMPLATE]
 Duration = Annotated[float, _duration(parse_duration), _AS_DURATION, from_inputs(), ALSO_TEMPLATE]
 TimeLimit = Annotated[float, _duration(parse_time_limit), _AS_DURATION, from_inputs(), ALSO_TEMPLATE]
-Name = Annotated[str, _matching(r"[A-Za-z_][\w-]{0,63}", "start with a letter; use up to 64 letters, digits, _ and -")]
+NAME_PATTERN = r"[A-Za-z_][\w-]{0,63}"
+NAME_RULE = "start with a letter; use up to 64 letters, digits, _ and -"
+Name = Annotated[str, _matching(NAME_PATTERN, NAME_RULE)]
 VariableName = Annotated[str, _matching(r"[^=\s\0]+", "a variable's name holds no space and no =")]
 HeaderName = Annotated[str, _matching(r"[\w!#$%&'*+.^`|~-]+", "a header's name holds no space and no colon")]
 _TextOrNull = Annotated[str, BeforeValidator(lambda value: "" if value is None else value), AlsoWritten(type="null")]

@@ -14,6 +14,9 @@ from sandrun.workflow.document import as_data
 from sandrun.workflow.options import Input
 from sandrun.workflow.templates import Renderer, is_template, strings_in
 
+STDIN = Path("-")
+"""Stands for stdin among the files of `read_assignments`, which are otherwise absolute."""
+
 _TYPES: dict[str, tuple[Any, str]] = {
     "integer": (int, "a whole number"),
     "number": (int | FiniteFloat, "a number"),
@@ -77,7 +80,11 @@ def read_assignments(assignments: list[str]) -> dict[str, str | Path]:
             raise InputError("-i takes NAME=VALUE, or NAME=@path to read a file")
         if name in given:
             raise InputError(f"the input `{name}` is given twice")
-        if value.startswith("@") and not value.startswith("@@"):
+        if value == "@-":
+            if STDIN in given.values():
+                raise InputError(f"stdin can fill only one input; give `{name}` as {name}=@path")
+            given[name] = STDIN
+        elif value.startswith("@") and not value.startswith("@@"):
             given[name] = Path(os.path.expanduser(value[1:])).absolute()
         else:
             given[name] = value.removeprefix("@")
@@ -113,14 +120,25 @@ def _text_of(given: str | Path, declared: Input) -> str:
             return given.encode(errors="surrogateescape").decode()
         except UnicodeError:
             raise ValueError("its value is not UTF-8 text") from None
-    try:
-        text = read_text_file(given, limits.VALUE_BYTES)
-    except ValueError as error:
-        file = "its file" if declared.secret else str(given)
-        raise ValueError(f"{file} {error} (for a value that starts with @, write @@)") from None
+    text = read_stdin() if given == STDIN else _read_file(given, declared)
     if declared.secret and not text.strip():
-        raise ValueError("its file is empty")
+        raise ValueError("stdin is empty" if given == STDIN else "its file is empty")
     return text.rstrip("\r\n") if declared.secret else text
+
+
+def read_stdin() -> str:
+    try:
+        return read_text_file(0, limits.VALUE_BYTES)
+    except ValueError as error:
+        raise ValueError(f"stdin {error}") from None
+
+
+def _read_file(path: Path, declared: Input) -> str:
+    try:
+        return read_text_file(path, limits.VALUE_BYTES)
+    except ValueError as error:
+        file = "its file" if declared.secret else str(path)
+        raise ValueError(f"{file} {error} (for a value that starts with @, write @@)") from None
 
 
 def _parse(text: str, declared: Input) -> Any:

@@ -34,6 +34,8 @@ from sandrun.workflow.uses import (
     used_file_problems,
 )
 
+INLINE_FILE = Path("<command-line>")
+"""Names a workflow that has no file. It lies in the working directory, and so gets that project's settings."""
 _UNKNOWN = object()
 
 

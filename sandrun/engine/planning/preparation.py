@@ -26,7 +26,7 @@ from sandrun.records.state import RunState
 from sandrun.records.store import Claim, RunFolder, Store
 from sandrun.text import digest, plural
 from sandrun.workflow.inputs import read_assignments, resolve_inputs
-from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.load import INLINE_FILE, LoadedWorkflow
 from sandrun.workflow.options import Overrides
 
 
@@ -215,7 +215,9 @@ def prepare_resume(
     if last and flags.agent in (None, last.agent):
         request = replace(request, overrides=replace(flags, agent=last.agent, model=flags.model or last.model))
     file = Path(created.file)
-    loaded = load_checked(file.relative_to(directory) if file.is_relative_to(directory) else file, request.overrides)
+    if file.is_relative_to(directory):
+        file = file.relative_to(directory)
+    loaded = load_checked(file, request.overrides, inline=inline_workflow_of(past.state))
     add_env_secrets(masker, loaded, request.env)
     earlier = _restorable(last.inputs if last else {}, masker.unmask)
     if same_inputs:
@@ -223,11 +225,31 @@ def prepare_resume(
     elif last is None and loaded.workflow.inputs:
         raise ResumeError(f"run {folder.id} died before it recorded its inputs; {_afresh(created.file)}")
     unstored = [name for name in (*last.secret_inputs, *last.inputs) if name not in earlier] if last else []
-    if again := [name for name in unstored if name in loaded.workflow.inputs and name not in given]:
+    if again := [name for name in dict.fromkeys(unstored) if name in loaded.workflow.inputs and name not in given]:
         raise InputError(*(f"the input `{name}` is secret and was not stored; pass -i {name}=VALUE" for name in again))
     inputs = resolve_inputs(loaded.workflow.inputs, given, earlier)
     add_input_secrets(masker, loaded, inputs)
+    if loaded.inline:  # Only now are all the secrets known that the record may have masked in it.
+        loaded = load_checked(file, request.overrides, inline=_unmasked_workflow(loaded.inline, masker))
     return _continuing(Preparation(request, directory, loaded, inputs, masker, store, past))
+
+
+def inline_workflow_of(state: RunState) -> dict[str, Any] | None:
+    """The workflow of a run that has no file, as its last attempt recorded it."""
+    if state.attempts and _is_inline(state.created.file):
+        return state.attempts[-1].started.inline_workflow
+    return None
+
+
+def _is_inline(file: str) -> bool:
+    return Path(file).name == INLINE_FILE.name
+
+
+def _unmasked_workflow(recorded: dict[str, Any], masker: Masker) -> dict[str, Any]:
+    try:
+        return dict(masker.unmask(recorded))
+    except MissingSecret as missing:
+        raise ResumeError(f"{missing.info.message}; repeat the run's command with --resume") from None
 
 
 def _restorable(recorded: dict[str, Any], unmask: Callable[[Any], Any]) -> dict[str, Any]:
@@ -266,6 +288,8 @@ def _continuing(preparation: Preparation) -> Preparation:
 
 
 def _afresh(file: str) -> str:
+    if _is_inline(file):
+        return "start afresh: repeat the run's command, without --resume"
     return f"start afresh with `sandrun run {shlex.quote(file)}`"
 
 
