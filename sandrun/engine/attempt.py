@@ -257,7 +257,7 @@ class AttemptRunner:
     def _open_events_file(self) -> None:
         if (path := self.request.events_file) is None:
             return
-        if path.exists() and path.samefile(self.plan.loaded.path):
+        if path.exists() and not self.plan.loaded.inline and path.samefile(self.plan.loaded.path):
             raise UsageError(f"--events: {path} is the workflow file, which would be overwritten")
         self.events_file = EventsFile(path, append=self.past is not None)
         self.held.callback(os.close, self.events_file.descriptor)
@@ -297,6 +297,7 @@ class AttemptRunner:
             model=flags.model,
             keep_going=self.request.options.keep_going,
             format=FORMAT,
+            inline_workflow=plan.loaded.inline,
             nodes={node.id: node.lineage[-2].id or None for node in plan.loaded.graph.nodes.values()},
         )
         self.recorder.emit(started)
