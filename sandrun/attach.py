@@ -1,4 +1,8 @@
-"""Finds the agent call that a name means, and reads what it was given."""
+"""`sandrun attach`: opens the session of a recorded agent call, so that a person can carry on the conversation.
+
+`find_execution` finds the call that a name means, and `read_call` reads what that call was given. `Attachment` then
+builds the CLI's interactive command, with the folder, the variables and the sandbox that the call had.
+"""
 
 import re
 import shutil
@@ -8,6 +12,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from sandrun.engine.layers.sandboxing import for_work_in, require_mountable
 from sandrun.engine.planning.preflight import load_checked
@@ -15,7 +20,7 @@ from sandrun.engine.planning.secrets import add_declared_secrets, add_env_secret
 from sandrun.engine.resuming.definitions import Definitions
 from sandrun.engine.scope import FileScope, Scope, declared_env
 from sandrun.errors import MissingProgramError, RecordAccessError, Refusal, TemplateError, UsageError
-from sandrun.events import Worktree
+from sandrun.events import AttemptStarted, Worktree
 from sandrun.git.calls import Git, without_repository
 from sandrun.git.hooks import find_hooks, hook_variables
 from sandrun.git.python_environments import python_variables, support_folder
@@ -40,20 +45,21 @@ from sandrun.sandbox.programs import with_program
 from sandrun.sandbox.recipe import RECIPE_FILE, Recipe
 from sandrun.sandbox.spec import Mount, Sandbox
 from sandrun.text import some, suggest
+from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.options import Overrides
 from sandrun.workflow.templates import Renderer, Templates
 
 
 @keyword_dataclass
 class RecordedCall:
-    """Its texts are masked, as in the record."""
+    """An agent call as the record has it, so its texts are still masked."""
 
     node: str
     path: str
     agent: str
     session_id: str
     folder: Path
-    """Of its logs."""
+    """The folder that holds the call's logs."""
     argv: list[str]
     cwd: str
     env: dict[str, str]
@@ -61,23 +67,38 @@ class RecordedCall:
 
 
 def find_execution(state: RunState, name: str) -> ExecutionRecord:
-    """From the latest attempt that got to it. A loop will do for the call inside it, if that is the only one."""
+    """Finds the named call in the latest attempt that got to it. A loop's name will do, if it made only one call."""
     has_run = False
     for attempt in reversed(state.attempts):
         inside = [each for each in attempt.executions.values() if _is_within(each.path, name)]
-        if calls := [each for each in inside if _is_call(each)]:
-            calls = [each for each in calls if each.path == name] or calls
-            if len(calls) > 1:
-                raise UsageError(f"`{name}` ran more than once; name one of {some([each.path for each in calls])}")
-            return calls[0]
-        has_run |= any(each.started for each in inside)
-    known = dict.fromkeys(each for attempt in state.attempts for each in (*attempt.started.nodes, *attempt.executions))
+        calls = [each for each in inside if _is_call(each)]
+        if calls:
+            return _only_call(calls, name)
+        if any(each.started for each in inside):
+            has_run = True
+    raise UsageError(_why_no_call(state, name, has_run))
+
+
+def _only_call(calls: list[ExecutionRecord], name: str) -> ExecutionRecord:
+    exact = [each for each in calls if each.path == name]
+    calls = exact or calls
+    if len(calls) > 1:
+        raise UsageError(f"`{name}` ran more than once; name one of {some([each.path for each in calls])}")
+    return calls[0]
+
+
+def _why_no_call(state: RunState, name: str, has_run: bool) -> str:
+    known: list[str] = []
+    with_session: list[str] = []
+    for attempt in state.attempts:
+        known += [*attempt.started.nodes, *attempt.executions]
+        with_session += [each.path for each in attempt.executions.values() if each.session_id and _is_call(each)]
     if name not in known:
-        raise UsageError(f"run {state.created.run_id} has no node `{name}`; {suggest(name, known)}")
-    executions = (each for attempt in state.attempts for each in attempt.executions.values())
-    paths = list(dict.fromkeys(each.path for each in executions if each.session_id and _is_call(each)))
-    others = f"these have a session: {some(paths)}" if paths else "no node of this run has a session"
-    raise UsageError(f"`{name}` {'is no agent' if has_run else 'has not run'}; {others}")
+        return f"run {state.created.run_id} has no node `{name}`; {suggest(name, dict.fromkeys(known))}"
+    fault = "is no agent" if has_run else "has not run"
+    if not with_session:
+        return f"`{name}` {fault}; no node of this run has a session"
+    return f"`{name}` {fault}; these have a session: {some(list(dict.fromkeys(with_session)))}"
 
 
 def _is_within(path: str, name: str) -> bool:
@@ -85,26 +106,32 @@ def _is_within(path: str, name: str) -> bool:
 
 
 def _is_call(execution: ExecutionRecord) -> bool:
-    """A loop has the agent and the session of its last round, but no logs."""
+    # A loop has the agent and the session of its last round too, but it has no folder of logs.
     return bool(_agent_of(execution) and execution.folder)
 
 
 def _agent_of(execution: ExecutionRecord) -> str | None:
-    return next((event.agent for event in (execution.finished, execution.started) if event and event.agent), None)
+    for event in (execution.finished, execution.started):
+        if event and event.agent:
+            return event.agent
+    return None
 
 
-def _is_from(execution: ExecutionRecord, first_attempt: int) -> bool:
+def _ran_since(execution: ExecutionRecord, first_attempt: int) -> bool:
     found = re.fullmatch(r"attempt-(\d+)/[^/]+", str(execution.folder))
     return found is not None and int(found[1]) >= first_attempt
 
 
 def read_call(run: RunFolder, execution: ExecutionRecord) -> RecordedCall:
-    agent, path, session_id = str(_agent_of(execution)), execution.path, execution.session_id
+    """Reads how the call was started. It raises a Refusal if there is no session that is safe to open."""
+    agent = str(_agent_of(execution))
+    path = execution.path
+    session_id = execution.session_id
     if agent not in CLIS:
         raise UsageError(f"`{path}` ran on `{agent}`, which has no session to open; only {', '.join(CLIS)} have")
-    # Its folder, variables and mounts are those of another machine, and only the archive vouches for them.
+    # An imported call has the folder, variables and mounts of another machine, and only the archive vouches for them.
     note = read_import_note(run.path)
-    if note and not _is_from(execution, note.next_attempt):
+    if note and not _ran_since(execution, note.next_attempt):
         raise UsageError(f"`{path}` ran before the run was imported, so attach to it where it ran")
     if not session_id:
         raise UsageError(f"`{path}` has no session: {agent} ended before it named one")
@@ -129,51 +156,67 @@ def read_call(run: RunFolder, execution: ExecutionRecord) -> RecordedCall:
     )
 
 
-def declared_variables(
+def _declared_variables(
     call: RecordedCall, run: RunFolder, state: RunState, env: Mapping[str, str], masker: Masker
 ) -> dict[str, str]:
-    """What the record lacks comes from the workflow file as it is now, or else from `env`. Raises UsageError."""
-    from_file = cache(lambda: _as_the_file_says(call, run, state, env, masker))
+    """Returns the variables that the workflow declared for the call, or raises UsageError.
 
-    def restored(name: str, recorded: str) -> str | None:
-        if is_cut := recorded == f"{origin_of(recorded)}/...":
-            from_file()  # The host may be a secret that only the file makes known.
+    The record has them all, except for secrets and the paths of URLs. Those come from the workflow file as it is now,
+    or else from `env`.
+    """
+
+    @cache
+    def from_file() -> Mapping[str, str]:
+        return _variables_in_workflow_file(call, run, state, env, masker)
+
+    def restore(name: str, recorded: str) -> str | None:
+        is_cut_url = recorded == f"{origin_of(recorded)}/..."
+        if is_cut_url:
+            from_file()  # The host may be a secret that the masker only learns from the file.
         with suppress(MissingSecret):
             recorded = str(masker.unmask(recorded))
-            if not is_cut:
+            if not is_cut_url:
                 return recorded
-        values = (each for each in (from_file().get(name), env.get(name)) if each is not None)
-        # An edit must not send the conversation to another host.
-        return next((each for each in values if not is_cut or origin_if_url(each) == recorded), None)
+        for value in (from_file().get(name), env.get(name)):
+            if value is None:
+                continue
+            # An edit must not send the conversation to another host.
+            if not is_cut_url or origin_if_url(value) == recorded:
+                return value
+        return None
 
-    variables = {name: restored(name, recorded) for name, recorded in call.env.items()}
-    if missing := [f"{name} ({call.env[name]})" for name, value in variables.items() if value is None]:
+    variables = {}
+    missing = []
+    for name, recorded in call.env.items():
+        value = restore(name, recorded)
+        if value is None:
+            missing.append(f"{name} ({recorded})")
+        else:
+            variables[name] = value
+    if missing:
         raise UsageError(
             f"`{call.path}` had variables that the record does not keep and the workflow file does not give: "
             f"{', '.join(missing)}; set them in the environment of `sandrun attach`"
         )
-    return {name: value for name, value in variables.items() if value is not None}
+    return variables
 
 
-def _as_the_file_says(
+def _variables_in_workflow_file(
     call: RecordedCall, run: RunFolder, state: RunState, env: Mapping[str, str], masker: Masker
 ) -> Mapping[str, str]:
-    """Those that read only the environment, the run and its recorded inputs."""
-    file, started = Path(state.created.file), state.attempts[-1].started
+    """Renders those of the call's variables that read only the environment, the run and its recorded inputs."""
+    file = Path(state.created.file)
+    if not file.is_file():
+        return {}
     try:
-        loaded = load_checked(file, Overrides(), is_to_run=False) if file.is_file() else None
+        loaded = load_checked(file, Overrides(), is_to_run=False)
     except Refusal:
         return {}
-    if loaded is None or call.node not in loaded.graph.nodes:
+    if call.node not in loaded.graph.nodes:
         return {}
     add_env_secrets(masker, loaded, env)
-    inputs = {name: each.default for name, each in loaded.workflow.inputs.items() if each.default is not None}
-    for name in started.secret_inputs:
-        inputs.pop(name, None)
-    for name, value in started.inputs.items():
-        inputs.pop(name, None)
-        with suppress(MissingSecret):
-            inputs[name] = masker.unmask(value)
+    started = state.attempts[-1].started
+    inputs = _known_inputs(loaded, started, masker)
     names = {"id": run.id, "attempt": started.attempt, "artifacts": str(run.artifacts)}
     scope = Scope(FileScope(loaded, inputs, Definitions(loaded)), Path(state.created.directory), env, names)
     scope = _with_rendered(scope, loaded.workflow.env)
@@ -187,8 +230,20 @@ def _as_the_file_says(
     return scope.env
 
 
+def _known_inputs(loaded: LoadedWorkflow, started: AttemptStarted, masker: Masker) -> dict[str, Any]:
+    """Returns an attempt's inputs. One that held an unknown secret is left out, and does not get its default."""
+    inputs = {name: each.default for name, each in loaded.workflow.inputs.items() if each.default is not None}
+    for name in started.secret_inputs:
+        inputs.pop(name, None)
+    for name, value in started.inputs.items():
+        inputs.pop(name, None)
+        with suppress(MissingSecret):
+            inputs[name] = masker.unmask(value)
+    return inputs
+
+
 def _with_rendered(scope: Scope, sources: Mapping[str, str]) -> Scope:
-    """A variable that cannot be rendered here does not keep its value from further out."""
+    """Adds variables to a scope. One that cannot be rendered is dropped, along with any outer value of that name."""
     variables = {name: value for name, value in scope.env.items() if name not in sources}
     for name, source in sources.items():
         with suppress(TemplateError):
@@ -196,12 +251,15 @@ def _with_rendered(scope: Scope, sources: Mapping[str, str]) -> Scope:
     return Scope(scope.file, scope.cwd, scope.outer_env, scope.run_names, variables)
 
 
-_OF_THE_TERMINAL = ("COLORTERM", "TERM_PROGRAM", "TERM_PROGRAM_VERSION")
+_TERMINAL_VARIABLES = ("COLORTERM", "TERM_PROGRAM", "TERM_PROGRAM_VERSION")
 
 
 @keyword_dataclass
 class Attachment:
-    """All comes from the record, so an edit of the workflow file changes nothing that the CLI may reach."""
+    """Builds the command that opens a call's session.
+
+    The folder and the sandbox come from the record, so an edit of the workflow cannot widen what the CLI may reach.
+    """
 
     call: RecordedCall
     run: RunFolder
@@ -212,35 +270,49 @@ class Attachment:
     cleanup: AsyncExitStack
 
     async def command(self, extra_args: Sequence[str], terminal: int) -> Command:
-        """Raises a Refusal, or a Failure if the sandbox cannot be made."""
-        context, provider = await self._context(), CLIS[self.call.agent]
+        """Returns the command. It raises a Refusal, or a Failure if the sandbox cannot be made."""
+        context = await self._context()
+        provider = await self._installed_provider(context)
+        inside = self._as_the_cli_sees(context, provider)
+        argv = interactive_argv(provider, self.call.argv, self.call.session_id, extra_args)
+        command = Command(self.masker.unmask(argv), inside.cwd, inside.env, terminal=terminal)
+        if inside.sandbox is None:
+            return taking_terminal(command)
+
+        terminal_env = {name: self.env[name] for name in _TERMINAL_VARIABLES if name in self.env}
+        command = replace(command, env={**terminal_env, **command.env})
+        sandbox, command = with_program(inside.sandbox, command)
+        trust_file = TRUST_FILES.get(provider.program)
+        if provider.cli_home and trust_file:
+            sandbox = self._with_copy_of(provider.cli_home(context.env).folder / trust_file, sandbox)
+        return sandbox.wrap(command)
+
+    async def _installed_provider(self, context: PrepareContext) -> Provider:
+        """Returns the provider that suits the installed release of the call's CLI."""
+        provider = CLIS[self.call.agent]
         has_image = context.sandbox and not context.sandbox.backend.system
         if not (has_image or shutil.which(provider.program, path=context.env.get("PATH"))):
             raise MissingProgramError(f"{provider.program} is not on PATH; {provider.install}")
-        seen = self._as_seen(context, provider)
+        inside = self._as_the_cli_sees(context, provider)
         try:
-            provider = await as_installed(provider, seen.cwd, seen.env, self.spawner, seen.sandbox)
+            return await as_installed(provider, inside.cwd, inside.env, self.spawner, inside.sandbox)
         except UnsupportedVersion as error:
             raise MissingProgramError(str(error)) from None
-        seen = self._as_seen(context, provider)
-        argv = interactive_argv(provider, self.call.argv, self.call.session_id, extra_args)
-        command = Command(self.masker.unmask(argv), seen.cwd, seen.env, terminal=terminal)
-        if seen.sandbox is None:
-            return taking_terminal(command)
-        of_terminal = {name: self.env[name] for name in _OF_THE_TERMINAL if name in self.env}
-        sandbox, command = with_program(seen.sandbox, replace(command, env={**of_terminal, **command.env}))
-        if provider.cli_home and (name := TRUST_FILES.get(provider.program)):
-            sandbox = self._with_copy_of(provider.cli_home(context.env).folder / name, sandbox)
-        return sandbox.wrap(command)
 
-    def _as_seen(self, context: PrepareContext, provider: Provider) -> PrepareContext:
+    def _as_the_cli_sees(self, context: PrepareContext, provider: Provider) -> PrepareContext:
+        if not context.sandbox:
+            return context
         models = (word.removeprefix("--model=") for word in self.call.argv if word.startswith("--model="))
-        return in_sandbox(context, provider, next(models, None)) if context.sandbox else context
+        return in_sandbox(context, provider, next(models, None))
 
     def _with_copy_of(self, settings: Path, sandbox: Sandbox) -> Sandbox:
-        """The CLI saves by renaming, so the copy needs a whole folder. Nothing of that reaches the user's own."""
+        """Gives the sandbox a copy of a settings file that the CLI may change, so that the user's own stays as it is.
+
+        The CLI saves by renaming, so the copy needs a whole folder.
+        """
         scratch = Path(self.cleanup.enter_context(TemporaryDirectory(prefix="sandrun-", ignore_cleanup_errors=True)))
-        for mount in sandbox.login.mounts if sandbox.login else ():
+        login_mounts = sandbox.login.mounts if sandbox.login else ()
+        for mount in login_mounts:
             if mount.source and mount.target == settings.parent:  # The copy of its login has such a folder already.
                 scratch = mount.source
                 scratch.mkdir(parents=True)
@@ -250,18 +322,25 @@ class Attachment:
         return replace(sandbox, mounts=(*others, Mount(settings.parent, scratch, writable=True)))
 
     async def _context(self) -> PrepareContext:
-        call, run = self.call, self.run
-        variables = declared_variables(call, run, self.state, self.env, self.masker)
+        """Makes again the context in which the call was prepared."""
+        call = self.call
+        run = self.run
+        variables = _declared_variables(call, run, self.state, self.env, self.masker)
         cwd = Path(self.masker.unmask(call.cwd))
         worktree = self._worktree_around(cwd)
         if not (call.is_sandboxed or cwd.is_dir()):  # In a sandbox, it may be a mount's target.
             raise UsageError(f"`{call.path}` ran in {cwd}, which is gone")
-        outer = without_repository(self.env) if worktree else self.env
-        of_worktree = await self._variables_of(worktree, {**outer, **variables}) if worktree else {}
-        sandbox = for_work_in(await self._sandbox(), cwd, run.artifacts) if call.is_sandboxed else None
+        outer = self.env
+        worktree_variables: Mapping[str, str] = {}
+        if worktree:
+            outer = without_repository(self.env)
+            worktree_variables = await self._variables_of(worktree, {**outer, **variables})
+        sandbox = None
+        if call.is_sandboxed:
+            sandbox = for_work_in(await self._sandbox(), cwd, run.artifacts)
         if sandbox:
-            of_worktree = sandbox.suitable(of_worktree)
-        declared = {**declared_env(variables, of_worktree), "SANDRUN_ARTIFACTS": str(run.artifacts)}
+            worktree_variables = sandbox.suitable(worktree_variables)
+        declared = {**declared_env(variables, worktree_variables), "SANDRUN_ARTIFACTS": str(run.artifacts)}
         return PrepareContext(
             render=Renderer(Templates([]), {}),
             cwd=cwd,
@@ -274,11 +353,16 @@ class Attachment:
         )
 
     async def _variables_of(self, worktree: Worktree, env: Mapping[str, str]) -> dict[str, str]:
+        """Returns the variables that make git's hooks and Python work in a worktree."""
         hooks = await find_hooks(Git(self.spawner), worktree.repository)
-        settings = "" if worktree.is_sandboxed else env.get("GIT_CONFIG_PARAMETERS", "")
-        env = self.env if worktree.is_sandboxed else env
-        for_python = python_variables(worktree, env) if support_folder(worktree.folder).is_dir() else {}
-        return hook_variables(hooks, worktree.folder, settings) | for_python
+        git_settings = env.get("GIT_CONFIG_PARAMETERS", "")
+        if worktree.is_sandboxed:
+            git_settings = ""
+            env = self.env
+        variables = hook_variables(hooks, worktree.folder, git_settings)
+        if support_folder(worktree.folder).is_dir():
+            variables |= python_variables(worktree, env)
+        return variables
 
     def _worktree_around(self, cwd: Path) -> Worktree | None:
         for folder, record in self.state.worktrees.by_folder.items():
@@ -290,7 +374,8 @@ class Attachment:
         return None
 
     async def _sandbox(self) -> Sandbox:
-        call, directory = self.call, Path(self.state.created.directory)
+        """Makes the call's sandbox again, from the recipe in its folder of logs."""
+        call = self.call
         backends = Backends(self.spawner, self.run.home, self.run.id)
         try:
             recipe = Recipe.from_json(self.masker.unmask((call.folder / RECIPE_FILE).read_text()), backends)
@@ -305,7 +390,7 @@ class Attachment:
         if not shutil.which(backend.program):
             raise MissingProgramError(f"the sandbox of `{call.path}` needs {backend.program}; {backend.install}")
         for mount in recipe.declared.mounts:
-            require_mountable(mount.source or mount.target, directory)
+            require_mountable(mount.source or mount.target, Path(self.state.created.directory))
         confinement = Confinement(self.spawner, self.run.home, recipe.own_files, recipe.settings_folders, backends)
         self.cleanup.push_async_callback(confinement.stop)
         if recipe.hooks:

@@ -1,18 +1,22 @@
-"""`export`: gathers a run's record, artifacts, sessions, commits and uncommitted files. It changes none of them."""
+"""`export`: gathers a run's record, artifacts, sessions, commits and uncommitted files, and changes none of them.
+
+The user's own logins and data stay behind, even where they lie among the run's files.
+"""
 
 import os
 import re
 import stat
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sandrun.archive.commits import lfs_objects_in, write_bundle
 from sandrun.archive.manifest import ListedSnapshot, Manifest, Tree
-from sandrun.archive.paths import is_inside, link_stays_inside, moves_with_record, walk
-from sandrun.archive.record import claim_idle_run, is_portable_session, lies_in
+from sandrun.archive.paths import is_inside, lies_in, link_stays_inside, moves_with_record, walk
+from sandrun.archive.record import claim_idle_run, is_portable_session
 from sandrun.archive.snapshots import Contents, Listing, list_present, list_recorded
 from sandrun.archive.zip_file import BUNDLE, LFS, begins_like_an_archive, write_archive
 from sandrun.disk import PRIVATE_FILE
@@ -20,7 +24,7 @@ from sandrun.engine.resuming.format_1.notes import last_notes
 from sandrun.engine.resuming.history import History
 from sandrun.engine.survivors import end_survivors
 from sandrun.errors import GitError, RepositoryError, SandboxError, UsageError
-from sandrun.events import Event, FileChange, NodeFinished, Snapshot, Worktree
+from sandrun.events import Event, FileChange, HeadMove, NodeFinished, Snapshot
 from sandrun.git.caches import is_cache
 from sandrun.git.calls import SUBMODULE_MODE, Git
 from sandrun.git.committing import uncommitted
@@ -38,20 +42,32 @@ from sandrun.records.store import RunFolder
 from sandrun.records.written_files import note_written, written_files
 from sandrun.sandbox.confinement import Confinement
 
-_PARTS = {"trees": "uncommitted files", BUNDLE: "commits", "artifacts": "artifacts", "sessions": "agents' sessions"}
+_UNMASKED_PARTS = {
+    "trees": "uncommitted files",
+    BUNDLE: "commits",
+    "artifacts": "artifacts",
+    "sessions": "agents' sessions",
+}
 _ENV_FILE = re.compile(r"(^|/)\.env(\.[^/]*)?$")
 _MADE_AS_NEEDED = re.compile(r"(^|/)(__pycache__|\.\w+_cache|\.coverage|\.hypothesis|\.DS_Store|[^/]*\.pyc)(/|$)")
 
 
 @dataclass
 class Exported:
+    """What the user is told about an export."""
+
     not_masked: list[str] = field(default_factory=list)
+    """The parts of the archive in which secrets are not masked."""
     left_out: list[str] = field(default_factory=list)
-    """Work that an archive cannot hold, such as a nested repository."""
+    """The work that an archive cannot hold, such as a nested repository."""
     private: list[str] = field(default_factory=list)
+    """The user's own files, which were left out on purpose."""
     ignored: list[str] = field(default_factory=list)
+    """The paths that the run wrote and git ignores."""
     with_secrets: list[str] = field(default_factory=list)
+    """The exported files that hold a secret."""
     outside_git: str | None = None
+    """The run's directory, if it is in no repository. Its files are then not exported."""
 
 
 async def export_run(folder: RunFolder, target: Path, masker: Masker) -> Exported:
@@ -63,14 +79,17 @@ async def export_run(folder: RunFolder, target: Path, masker: Masker) -> Exporte
         claim_idle_run(folder, held).await_earlier_processes()
         await end_survivors(folder, has_crashed=False)
         spawner = held.enter_context(closing(Spawner()))
-        held.push_async_callback((confinement := Confinement(spawner, folder.home)).stop)
+        confinement = Confinement(spawner, folder.home)
+        held.push_async_callback(confinement.stop)
         packer = _Packer(folder, target, spawner, confinement, masker)
+        scratch = Path(held.enter_context(tempfile.TemporaryDirectory()))
         try:
-            manifest = await packer.gather(Path(held.enter_context(tempfile.TemporaryDirectory()), BUNDLE))
+            manifest = await packer.gather(scratch / BUNDLE)
         except (GitError, SandboxError) as error:
             raise RepositoryError(f"{error.info.message}\n{error.info.detail or ''}".strip()) from None
-        # Beside the target, so that it appears whole or not at all.
-        draft = Path(held.enter_context(tempfile.TemporaryDirectory(dir=target.parent, prefix=".")), "draft")
+        # The draft lies beside the target, so that a rename makes the archive appear whole or not at all.
+        draft_folder = held.enter_context(tempfile.TemporaryDirectory(dir=target.parent, prefix="."))
+        draft = Path(draft_folder, "draft")
         draft.touch(PRIVATE_FILE)
         with draft.open("wb") as opened:
             write_archive(opened, manifest, packer.files)
@@ -80,159 +99,260 @@ async def export_run(folder: RunFolder, target: Path, masker: Masker) -> Exporte
 
 
 class _Packer:
+    """Chooses the files of an archive, and makes its manifest."""
+
     def __init__(
         self, folder: RunFolder, target: Path, spawner: Spawner, confinement: Confinement, masker: Masker
     ) -> None:
-        self._folder, self._target, self._spawner, self._confinement = folder, target, spawner, confinement
-        self._git, self._history = Git(spawner, notes=folder.git_notes), History()
-        self._edited: dict[str, list[str]] = {}
-        """By a node's folder, the files that its diff may show."""
+        self._folder = folder
+        self._target = target
+        self._spawner = spawner
+        self._confinement = confinement
+        self._git = Git(spawner, notes=folder.git_notes)
+
+        self._history = History()
+        self._changed_by_node: dict[str, list[str]] = {}
+        """The files that each node's diff may show, by the node's folder of logs."""
         self._first_changes: dict[str, dict[str, FileChange]] = defaultdict(dict)
-        """By tree and path."""
-        self._state = folder.read(self._remember)
-        self._sorter = FileSorter(masker.holds_secret, self._state.created.time, own_output=())
+        """The first change that a node made to each file, by tree and path."""
+        self._state = folder.read(self._apply)
         self._format_1_notes = last_notes(folder.path)
-        self._own_files = set(written_files(folder))
-        """Each as its tree and its path there."""
-        for tree, past in self._history.trees.items():
-            self._own_files.update((tree, path) for path in past.own_files)
-        for tree, note in self._format_1_notes.items():
-            self._own_files.update((tree, path) for path in note.own_files)
-        self._present: dict[str, tuple[Tree, Contents]] = {}
-        """The trees whose files come along, by folder."""
-        self._worktrees = [each.worktree for each in self._state.worktrees.by_folder.values()]
-        self._with_copies = list({each.copies: each for each in self._worktrees}.values())
+        self._import_note = read_import_note(folder.path)
+
         self._repository = repository_of(Path(self._state.created.directory))
         self._root = self._repository or self._state.created.directory
-        self._note = read_import_note(folder.path)
-        self.files: dict[str, Path] = {}
-        self.exported = Exported(outside_git=None if self._repository else self._root)
+        self._worktrees = [each.worktree for each in self._state.worktrees.by_folder.values()]
+        self._one_worktree_per_copy_list = list({each.copies: each for each in self._worktrees}.values())
+        self._own_files = self._find_own_files()
+        self._sorter = FileSorter(masker.holds_secret, self._state.created.time, own_output=())
+        self._gathered_trees: dict[str, tuple[Tree, Contents]] = {}
+        """The trees whose uncommitted files are exported, by folder."""
 
-    def _remember(self, event: Event) -> None:
+        self.files: dict[str, Path] = {}
+        """The files to write, by their names in the archive."""
+        self.exported = Exported()
+        if not self._repository:
+            self.exported.outside_git = self._root
+
+    def _apply(self, event: Event) -> None:
         self._history.apply(event)
         if isinstance(event, NodeFinished) and event.changes:
             for change in event.changes:
                 self._first_changes[change.repository].setdefault(change.path, change)
             if event.folder:
-                self._edited[event.folder] = [change.path for change in event.changes]
+                self._changed_by_node[event.folder] = [change.path for change in event.changes]
+
+    def _find_own_files(self) -> set[tuple[str, str]]:
+        """Returns the files that sandrun itself wrote into a tree, such as a report, each as its tree and its path."""
+        own_files = set(written_files(self._folder))
+        for tree, past in self._history.trees.items():
+            own_files.update((tree, path) for path in past.own_files)
+        for tree, note in self._format_1_notes.items():
+            own_files.update((tree, path) for path in note.own_files)
+        return own_files
 
     def _is_copy(self, path: str) -> bool:
-        return any(is_copy(worktree, path) for worktree in self._with_copies)
+        """Returns whether some worktree copies this path from the checkout, which makes it the user's own."""
+        return any(is_copy(worktree, path) for worktree in self._one_worktree_per_copy_list)
 
     async def gather(self, bundle: Path) -> Manifest:
-        folder, created, home = self._folder, self._state.created, str(self._folder.home)
+        """Fills `files` and `exported`, and returns the manifest. The commits are written to `bundle`."""
         self._require_one_repository()
-        origin = self._note.origin if self._note else Origin(created.file, created.directory, self._root, home)
+        created = self._state.created
+        home = str(self._folder.home)
+        origin = Origin(created.file, created.directory, self._root, home)
+        if self._import_note:
+            origin = self._import_note.origin
         manifest = Manifest(
-            run_id=folder.id, root=self._root, home=home, origin=origin, is_in_git=self._repository is not None
+            run_id=self._folder.id, root=self._root, home=home, origin=origin, is_in_git=self._repository is not None
         )
         if self._repository:
-            await self._gather_git(manifest, bundle)
-        for part, top, is_wanted in (
-            ("record", folder.path, moves_with_record),
-            ("sessions", folder.sessions, is_portable_session),
-        ):
-            regular = (path for path in walk(top) if is_inside(path) and stat.S_ISREG((top / path).lstat().st_mode))
-            self.files |= {f"{part}/{path}": top / path for path in regular if is_wanted(path)}
-        for node_folder, paths in self._edited.items():
-            if any(map(self._is_copy, paths)):
-                self.files.pop(f"record/{node_folder}/{DIFF_FILE}", None)
-        for path in walk(folder.artifacts):
-            self._add("artifacts", folder.artifacts, path)
+            await recover(self._git, self._root)
+            await self._gather_trees(manifest)
+            manifest.snapshots = await self._list_snapshots()
+            manifest.branches = await self._branch_tips(manifest)
+            await self._gather_commits(manifest, bundle)
+        self._gather_store_files()
         parts = {name.partition("/")[0] for name in self.files}
-        manifest.not_masked = self.exported.not_masked = [words for part, words in _PARTS.items() if part in parts]
+        manifest.not_masked = [words for part, words in _UNMASKED_PARTS.items() if part in parts]
+        self.exported.not_masked = manifest.not_masked
         return manifest
 
     def _require_one_repository(self) -> None:
-        folder, worktrees = self._folder, self._state.worktrees
+        folder = self._folder
+        worktrees = self._state.worktrees
         repositories = {*worktrees.checkouts, *(each.repository for each in self._worktrees)}
-        trees = {*self._history.trees, *self._first_changes} - worktrees.by_folder.keys() - {self._repository}
-        if not os.path.isdir(self._root) or (self._root in trees | repositories and not self._repository):
+        other_trees = {*self._history.trees, *self._first_changes} - worktrees.by_folder.keys() - {self._repository}
+        was_a_repository = self._root in other_trees or self._root in repositories
+        if not os.path.isdir(self._root) or (was_a_repository and not self._repository):
             raise RepositoryError(f"run {folder.id} ran in {self._root}, which is gone")
-        others = {tree for tree in trees if not lies_in(tree, self._root, folder.worktrees, folder.artifacts)}
-        if others := others | repositories - {self._root}:
-            raise RepositoryError(f"run {folder.id} worked in {min(others)}, and an export holds only {self._root}")
-        self.exported.left_out += sorted(trees)
+        outside = {tree for tree in other_trees if not lies_in(tree, self._root, folder.worktrees, folder.artifacts)}
+        outside |= repositories - {self._root}
+        if outside:
+            raise RepositoryError(f"run {folder.id} worked in {min(outside)}, and an export holds only {self._root}")
+        self.exported.left_out += sorted(other_trees)
+
+    def _gather_store_files(self) -> None:
+        """Adds the record, the sessions and the artifacts."""
+        folder = self._folder
+        self._add_regular_files("record", folder.path, moves_with_record)
+        self._add_regular_files("sessions", folder.sessions, is_portable_session)
+        for node_folder, paths in self._changed_by_node.items():
+            if any(self._is_copy(path) for path in paths):  # The node's diff would show the user's own file.
+                self.files.pop(f"record/{node_folder}/{DIFF_FILE}", None)
+        for path in walk(folder.artifacts):
+            self._add("artifacts", folder.artifacts, path)
+
+    def _add_regular_files(self, part: str, top: Path, is_wanted: Callable[[str], bool]) -> None:
+        for path in walk(top):
+            if is_inside(path) and stat.S_ISREG((top / path).lstat().st_mode) and is_wanted(path):
+                self.files[f"{part}/{path}"] = top / path
 
     def _add(self, part: str, top: Path, path: str) -> None:
-        file, mode = top / path, (top / path).lstat().st_mode
-        is_link = stat.S_ISLNK(mode) and link_stays_inside(path, os.readlink(file))
-        if is_inside(path) and (is_link or stat.S_ISREG(mode) or (stat.S_ISDIR(mode) and part == "artifacts")):
+        """Adds a file of the run's work, or reports it as left out if an import would refuse it."""
+        file = top / path
+        mode = file.lstat().st_mode
+        is_safe_link = stat.S_ISLNK(mode) and link_stays_inside(path, os.readlink(file))
+        is_artifact_folder = stat.S_ISDIR(mode) and part == "artifacts"
+        if is_inside(path) and (stat.S_ISREG(mode) or is_safe_link or is_artifact_folder):
             if file != self._target:
                 self.files[f"{part}/{path}"] = file
-        elif str(file) not in self.exported.left_out:
-            self.exported.left_out.append(str(file))
+        else:
+            _add_once(self.exported.left_out, [str(file)])
 
-    async def _gather_git(self, manifest: Manifest, bundle: Path) -> None:
-        git, root, history = self._git, self._root, self._history
-        await recover(git, root)
+    # Trees and their uncommitted files
+
+    async def _gather_trees(self, manifest: Manifest) -> None:
         if self._has_worked_in_checkout():
-            manifest.trees.append(await self._tree(None, 0))
+            manifest.trees.append(await self._gather_tree(self._git, self._root, "trees/0"))
         for worktree in self._worktrees:
             if is_intact(worktree):
-                manifest.trees.append(await self._tree(worktree, len(manifest.trees)))
+                git = git_for(self._spawner, self._folder, self._confinement, worktree)
+                part = f"trees/{len(manifest.trees)}"
+                manifest.trees.append(await self._gather_tree(git, worktree.folder, part))
             elif os.path.isdir(worktree.folder):
                 self.exported.left_out.append(worktree.folder)
-        manifest.snapshots = await self._list_snapshots()
-        moves = [record.event.move for record in history.trees[root].moves if record.event.move]
-        names = {name for each in self._worktrees for name in (each.branch, each.target)}
-        names |= {each.branch for each in manifest.trees} | {move.branch for move in moves}
-        manifest.branches = {name: tip for name, tip in (await git.branch_tips(root)).items() if name in names}
-        noted = self._noted_commits()
-        tips = [*sorted(manifest.commits), *(each.base for each in self._worktrees), *noted]
-        checkouts = (each.commit for each in self._state.worktrees.checkouts.values())
-        for candidate in filter(None, [*checkouts, *(move.old_commit for move in moves[:1]), *noted[:1], "HEAD"]):
-            if start := await git.commit_named(root, candidate):
-                manifest.anchors, revisions = await write_bundle(git, root, start, [start, *tips], bundle)
-                for name, file in (await lfs_objects_in(git, root, revisions)).items():
-                    self.files[f"{LFS}/{name}"] = file
-                break
-        if bundle.exists():
-            self.files[BUNDLE] = bundle
-
-    def _noted_commits(self) -> list[str]:
-        """Where the last attempt left the run's trees and branches. The checkout comes first."""
-        commits: list[str | None] = []
-        for tree in (self._root, *self._state.worktrees.by_folder):
-            past = self._history.trees[tree]
-            if past.snapshot:
-                commits.append(past.snapshot.commit)
-            commits += (past.tips or {}).values()
-            if note := self._format_1_notes.get(tree):
-                commits += [note.commit, *note.tips.values()]
-        return list(filter(None, commits))
 
     def _has_worked_in_checkout(self) -> bool:
-        """A run that was killed, or that an earlier release recorded, may have done so without a word of it."""
+        # A run that was killed, or that an earlier release recorded, may have worked there without saying so.
+        if self._state.status == "crashed" or not self._worktrees:
+            return True
         history = self._history
-        is_named = any(each.event.tree == self._root for each in (history.records | history.provisional).values())
-        has_changed_it = history.trees[self._root].moves or self._first_changes[self._root]
-        return bool(is_named or has_changed_it or not self._worktrees or self._state.status == "crashed")
+        if history.trees[self._root].moves or self._first_changes[self._root]:
+            return True
+        records = history.records | history.provisional
+        return any(record.event.tree == self._root for record in records.values())
+
+    async def _gather_tree(self, git: Git, top: str, part: str) -> Tree:
+        changes = await uncommitted(git, top, ignore_submodules="dirty")
+        layout = layout_of(top)
+        has_conflict = any("U" in status or status in ("AA", "DD") for status, _ in changes)
+        if has_conflict or layout.is_merging() or layout.is_rebasing():
+            raise RepositoryError(f"{top} is in the middle of a merge or a rebase; finish or abort it, then export")
+        recorded = await self._list(self._history.trees[top].snapshot)
+        now = await list_present(git, top, self._sorter, recorded)
+        tree = Tree(worktree=self._name_of(top), branch=now.branch, commit=now.commit)
+        self._gathered_trees[top] = (tree, now.files)
+
+        users_own = self._users_own_files(top, now.files)
+        for status, path in changes:
+            is_untracked = status == "??"
+            is_new = status[0] in "?A"
+            if (is_untracked and path in users_own) or (is_new and self._is_copy(path)):
+                tree.private.append(path)
+                continue
+            if is_untracked and (is_cache(path) or (top, path) in self._own_files):
+                continue
+            self._add_change(tree, part, Path(top), status, path)
+            if stands_for_secret(now.files.get(path)):
+                self.exported.with_secrets.append(f"{top}/{path}")
+
+        tree.ignored = await self._ignored_paths(git, top)
+        nested = [f"{top}/{path}" for path, content in now.files.items() if _is_repository(top, path, content)]
+        _add_once(self.exported.left_out, nested)
+        _add_once(self.exported.private, tree.private)
+        _add_once(self.exported.ignored, tree.ignored)
+        return tree
+
+    def _users_own_files(self, top: str, files: Contents) -> set[str]:
+        """Returns the files that may be the user's logins or data. An edit makes data the run's work, but no login."""
+        edited = self._first_changes[top].keys()
+        created = {path for path, change in self._first_changes[top].items() if change.before is None}
+        logins = {path for path, content in files.items() if stands_for_secret(content) or _ENV_FILE.search(path)}
+        data = {path for path, content in files.items() if is_unread(content)}
+        return (logins - created) | (data - edited)
+
+    def _add_change(self, tree: Tree, part: str, top: Path, status: str, path: str) -> None:
+        """Adds one line of `git status`. The first letter of `status` is that of the index."""
+        file = top / path
+        is_behind_a_link = file.parent.resolve() != file.parent
+        if "D" in status or is_behind_a_link or not os.path.lexists(file):
+            tree.deleted.append(path)
+            if status[0] == "D":
+                tree.unindexed.append(path)
+        else:
+            self._add(part, top, path)
+            if status[0] not in " ?" and f"{part}/{path}" in self.files:
+                tree.staged.append(path)
+
+    async def _ignored_paths(self, git: Git, top: str) -> list[str]:
+        """Returns what the run wrote and git ignores, including what an earlier export left behind."""
+        paths = []
+        if self._import_note:
+            next_attempt = len(self._state.attempts) + 1
+            paths += self._import_note.missing_before(next_attempt).get(top, [])
+        options = ("-z", "--others", "--ignored", "--exclude-standard", "--directory")
+        for listed in (await git.run(top, "ls-files", *options, access="read")).fields:
+            path = listed.rstrip("/")
+            if not is_inside(path) or _MADE_AS_NEEDED.search(path) or self._is_copy(path):
+                continue
+            if self._was_written_by_a_node(Path(top, path)):
+                paths.append(path)
+        return paths
+
+    def _was_written_by_a_node(self, file: Path) -> bool:
+        created = self._state.created
+        home = self._folder.home
+        if file in (self._target, Path(created.file)):
+            return False
+        is_in_store = file.is_relative_to(home) and not file.is_relative_to(self._folder.worktrees)
+        if is_in_store or home.is_relative_to(file):
+            return False
+        return file.lstat().st_ctime >= created.time
 
     def _name_of(self, tree: str) -> str | None:
-        return None if tree == self._root else os.path.relpath(tree, self._folder.worktrees)
+        """Returns a tree's name in the manifest."""
+        if tree == self._root:
+            return None
+        return os.path.relpath(tree, self._folder.worktrees)
+
+    # Snapshots
+
+    async def _list_snapshots(self) -> list[ListedSnapshot]:
+        """Lists the last snapshot of each tree in which the run may go on, and those before nodes that were killed."""
+        open_worktrees = [folder for folder, each in self._state.worktrees.by_folder.items() if not each.finished]
+        trees = [self._root, *open_worktrees]
+        snapshots = [self._history.trees[tree].snapshot for tree in trees]
+        snapshots += self._history.cut_off.values()
+        listed = []
+        for snapshot in dict.fromkeys(snapshots):
+            if snapshot and snapshot.repository in trees:
+                listing = await self._list(snapshot)
+                if listing:
+                    listed.append(self._for_manifest(snapshot, listing.files))
+        return listed
 
     async def _list(self, snapshot: Snapshot | None) -> Listing | None:
         if snapshot is None:
             return None
         return await list_recorded(self._git, self._root, self._folder.snapshots, snapshot)
 
-    async def _list_snapshots(self) -> list[ListedSnapshot]:
-        """The last of each tree in which the run may go on, and those before the nodes that a kill cut off."""
-        history, worktrees = self._history, self._state.worktrees.by_folder
-        trees = [self._root, *(folder for folder, each in worktrees.items() if not each.finished)]
-        snapshots = [*(history.trees[tree].snapshot for tree in trees), *history.cut_off.values()]
-        listed = []
-        for snapshot in dict.fromkeys(each for each in snapshots if each and each.repository in trees):
-            if listing := await self._list(snapshot):
-                listed.append(self._as_it_moves(snapshot, listing.files))
-        return listed
-
-    def _as_it_moves(self, snapshot: Snapshot, files: Contents) -> ListedSnapshot:
-        """Without the files that stay behind on purpose, as their absence is no change."""
-        top, unread = snapshot.repository, []
-        if top in self._present:
-            tree, present = self._present[top]
+    def _for_manifest(self, snapshot: Snapshot, files: Contents) -> ListedSnapshot:
+        """Leaves out the files that stay behind on purpose, so that a resume does not take that for a change."""
+        top = snapshot.repository
+        unread = []
+        if top in self._gathered_trees:
+            tree, present = self._gathered_trees[top]
             private = set(tree.private)
             files = {path: content for path, content in files.items() if path not in private}
             unread = [path for path, content in files.items() if is_unread(content) and content == present.get(path)]
@@ -242,65 +362,63 @@ class _Packer:
         name = self._name_of(top)
         return ListedSnapshot(worktree=name, id=snapshot.id, commit=snapshot.commit, files=files, unread=unread)
 
-    async def _tree(self, worktree: Worktree | None, index: int) -> Tree:
-        top = worktree.folder if worktree else self._root
-        git = git_for(self._spawner, self._folder, self._confinement, worktree) if worktree else self._git
-        changes = await uncommitted(git, top, ignore_submodules="dirty")
-        layout, has_conflict = layout_of(top), any("U" in state or state in ("AA", "DD") for state, _ in changes)
-        if has_conflict or layout.is_merging() or layout.is_rebasing():
-            raise RepositoryError(f"{top} is in the middle of a merge or a rebase; finish or abort it, then export")
-        now = await list_present(git, top, self._sorter, await self._list(self._history.trees[top].snapshot))
-        tree = Tree(worktree=self._name_of(top), branch=now.branch, commit=now.commit)
-        self._present[top] = tree, now.files
-        users_own = self._users_own(top, now.files)
-        for state, path in changes:
-            is_untracked = state == "??"
-            if (is_untracked and path in users_own) or (state[0] in "?A" and self._is_copy(path)):
-                tree.private.append(path)
-            elif not (is_untracked and (is_cache(path) or (top, path) in self._own_files)):
-                self._add_change(tree, f"trees/{index}", Path(top), state, path)
-                if stands_for_secret(now.files.get(path)):
-                    self.exported.with_secrets.append(f"{top}/{path}")
-        repositories = (f"{top}/{path}" for path, content in now.files.items() if _is_repository(top, path, content))
-        self.exported.left_out += [each for each in repositories if each not in self.exported.left_out]
-        self.exported.private = list(dict.fromkeys([*self.exported.private, *tree.private]))
-        tree.ignored = await self._ignored(git, top)
-        self.exported.ignored += [path for path in tree.ignored if path not in self.exported.ignored]
-        return tree
+    # Branches and commits
 
-    def _users_own(self, top: str, files: Contents) -> set[str]:
-        """Those that may be the user's logins or data. A node's edit makes data its work, but never a login."""
-        edited = self._first_changes[top].keys()
-        made = {path for path, change in self._first_changes[top].items() if change.before is None}
-        logins = {path for path, content in files.items() if stands_for_secret(content) or _ENV_FILE.search(path)}
-        data = {path for path, content in files.items() if is_unread(content)}
-        return (logins - made) | (data - edited)
+    async def _branch_tips(self, manifest: Manifest) -> dict[str, str]:
+        """Returns the tips of the branches that the run has worked on or merges into."""
+        names = {tree.branch for tree in manifest.trees}
+        names.update(move.branch for move in self._checkout_moves())
+        for worktree in self._worktrees:
+            names.update([worktree.branch, worktree.target])
+        tips = await self._git.branch_tips(self._root)
+        return {name: tip for name, tip in tips.items() if name in names}
 
-    def _add_change(self, tree: Tree, part: str, top: Path, state: str, path: str) -> None:
-        file = top / path
-        if "D" in state or file.parent.resolve() != file.parent or not os.path.lexists(file):
-            tree.deleted.append(path)
-            tree.unindexed += [path] * (state[0] == "D")
-        else:
-            self._add(part, top, path)
-            tree.staged += [path] * (state[0] not in " ?" and f"{part}/{path}" in self.files)
+    async def _gather_commits(self, manifest: Manifest, bundle: Path) -> None:
+        recorded = self._recorded_commits()
+        start = await self._first_commit(recorded)
+        if not start:
+            return
+        bases = [worktree.base for worktree in self._worktrees]
+        tips = [start, *sorted(manifest.commits), *bases, *recorded]
+        bundled = await write_bundle(self._git, self._root, start, tips, bundle)
+        manifest.anchors = bundled.anchors
+        lfs_objects = await lfs_objects_in(self._git, self._root, bundled.revisions)
+        for name, file in lfs_objects.items():
+            self.files[f"{LFS}/{name}"] = file
+        if bundle.exists():
+            self.files[BUNDLE] = bundle
 
-    async def _ignored(self, git: Git, top: str) -> list[str]:
-        options = ("-z", "--others", "--ignored", "--exclude-standard", "--directory")
-        paths = [path.rstrip("/") for path in (await git.run(top, "ls-files", *options, access="read")).fields]
-        earlier = self._note.missing_before(len(self._state.attempts) + 1).get(top, []) if self._note else []
-        created = self._state.created
-        return earlier + [
-            path
-            for path in filter(is_inside, paths)
-            if not (_MADE_AS_NEEDED.search(path) or self._is_copy(path))
-            if (file := Path(top, path)) not in (self._target, Path(created.file)) and self._is_of_run(file)
-        ]
+    async def _first_commit(self, recorded: list[str]) -> str | None:
+        """Returns the commit at which the run began, or the nearest one that the record names and git still has."""
+        candidates: list[str | None] = [checkout.commit for checkout in self._state.worktrees.checkouts.values()]
+        candidates += [move.old_commit for move in self._checkout_moves()[:1]]
+        candidates += [*recorded[:1], "HEAD"]
+        for candidate in filter(None, candidates):
+            commit = await self._git.commit_named(self._root, candidate)
+            if commit:
+                return commit
+        return None
 
-    def _is_of_run(self, file: Path) -> bool:
-        in_store = file.is_relative_to(self._folder.home) and not file.is_relative_to(self._folder.worktrees)
-        is_ours = in_store or self._folder.home.is_relative_to(file)
-        return not is_ours and file.lstat().st_ctime >= self._state.created.time
+    def _checkout_moves(self) -> list[HeadMove]:
+        return [record.event.move for record in self._history.trees[self._root].moves if record.event.move]
+
+    def _recorded_commits(self) -> list[str]:
+        """Returns the commits at which the last attempt left the run's trees and branches, the checkout's first."""
+        commits: list[str | None] = []
+        for tree in (self._root, *self._state.worktrees.by_folder):
+            past = self._history.trees[tree]
+            if past.snapshot:
+                commits.append(past.snapshot.commit)
+            if past.tips:
+                commits += past.tips.values()
+            note = self._format_1_notes.get(tree)
+            if note:
+                commits += [note.commit, *note.tips.values()]
+        return [commit for commit in commits if commit]
+
+
+def _add_once(paths: list[str], more: Iterable[str]) -> None:
+    paths[:] = dict.fromkeys([*paths, *more])
 
 
 def _is_repository(top: str, path: str, content: str | None) -> bool:

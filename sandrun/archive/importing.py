@@ -1,4 +1,8 @@
-"""`import`: unpacks into a scratch folder and checks all there. Only then does it touch the store and the checkout."""
+"""`import`: puts an exported run into this store and this checkout.
+
+The archive is unpacked into a scratch folder and checked there. Only then are the store and the checkout changed, and
+each change is undone if a later one fails. If the store has an older copy of the run, the archive replaces it.
+"""
 
 import os
 import shutil
@@ -11,8 +15,8 @@ from pathlib import Path
 from sandrun.archive.commits import check_lfs_objects, open_bundle, place_lfs_objects
 from sandrun.archive.manifest import ListedSnapshot, Tree
 from sandrun.archive.paths import refuse
-from sandrun.archive.record import Rewriter, claim_idle_run, course_of, relocate_sessions
-from sandrun.archive.snapshots import Listing, list_present, list_recorded, plain_sorter, rebuild
+from sandrun.archive.record import Rewriter, claim_idle_run, journal_digest, relocate_sessions
+from sandrun.archive.snapshots import Listing, list_present, list_recorded, plain_sorter, rebuild_snapshot
 from sandrun.archive.trees import ArrivingTree, Tips, plan_branches, require_short_list, unchanged_since
 from sandrun.archive.zip_file import BUNDLE, LFS, Archive, open_archive
 from sandrun.disk import PRIVATE_FOLDER, make_ignored_folder
@@ -42,7 +46,9 @@ from sandrun.text import some
 class Imported:
     state: RunState
     was_here: bool = False
+    """Whether the store had the run already, with the same attempts."""
     notes: list[str] = field(default_factory=list)
+    """Sentences for the user."""
 
 
 async def import_run(store: Store, file: Path, directory: Path, workflow: Path | None) -> Imported:
@@ -60,44 +66,49 @@ async def import_run(store: Store, file: Path, directory: Path, workflow: Path |
 
 class _Importer:
     def __init__(self, store: Store, archive: Archive, scratch: Path, directory: Path, held: AsyncExitStack) -> None:
-        self._store, self._archive, self._scratch, self._held = store, archive, scratch, held
-        self._manifest, self._folder = archive.manifest, store.folder(archive.manifest.run_id)
+        self._store = store
+        self._archive = archive
+        self._manifest = archive.manifest
+        self._scratch = scratch
+        self._held = held
+        self._folder = store.folder(archive.manifest.run_id)
         self._root = _root_for(archive, directory)
         self._moves = {self._manifest.home: str(store.home), self._manifest.root: self._root}
         self._spawner = held.enter_context(closing(Spawner()))
         self._git = Git(self._spawner, notes=scratch / "steps")
         self._confinement = Confinement(self._spawner, store.home)
         held.push_async_callback(self._confinement.stop)
-        self._older, self._leaving = History(), list[Worktree]()
-        """What the store's own copy of the run says, and its worktrees."""
+
+        # These describe the store's older copy of the run, if it has one.
+        self._older_history = History()
+        self._older_worktrees: list[Worktree] = []
         self._older_notes: dict[str, TreeNote] = {}
-        """What it says in place of snapshots, if it is of format 1."""
+        """A record of format 1 has these in place of snapshots."""
+
+        # The checks fill these in, and the later steps carry them out.
         self._branches: dict[str, Tips] = {}
         self._trees: list[tuple[ArrivingTree, Worktree | None]] = []
 
     async def run(self, file: Path, workflow: Path | None) -> Imported:
-        manifest, local = self._manifest, self._claim_local_copy()
-        both = await open_bundle(self._git, self._root, manifest, self._scratch / BUNDLE) if manifest.is_in_git else ""
-        rewriter = await self._rewriter(workflow, local)
-        imported = Imported(state := rewriter.rewrite())
-        if local and not self._is_newer_than(local, state):
+        manifest = self._manifest
+        older = self._claim_older_copy()
+        scratch_repository = None
+        if manifest.is_in_git:
+            scratch_repository = await open_bundle(self._git, self._root, manifest, self._scratch / BUNDLE)
+        rewriter = await self._make_rewriter(workflow, older)
+        state = rewriter.rewrite()
+        if older and not self._has_new_events(older, state):
             self._take_answers(state)
             return Imported(self._folder.read(), was_here=True)
         relocate_sessions(self._scratch / "sessions", self._moves, self._archive.grow)
-        if both:
+        if scratch_repository:
             check_lfs_objects(self._scratch / LFS)
-            await self._check_git(both, state)
-        missing = {str(self._top_of(tree)): self._missing(tree) for tree in manifest.trees if self._missing(tree)}
-        ImportNote(manifest.origin, len(state.attempts) + 1, missing).write(self._scratch / "record")
+            await self._check_git(scratch_repository, state)
+        ImportNote(manifest.origin, len(state.attempts) + 1, self._missing_paths()).write(self._scratch / "record")
+
+        imported = Imported(state)
         async with AsyncExitStack() as undo:
-            await self._place(imported, local is not None, undo)
-            rewriter.check_links()
-            rewriter.rename_snapshots(await self._rebuild_snapshots())
-            for worktree in filter(None, (worktree for _, worktree in self._trees)):
-                copy_missing(worktree)
-            if local:
-                undo.callback(self._folder.path.rename(self._scratch / "older").rename, self._folder.path)
-            self._store.adopt(self._scratch / "record", self._folder)
+            await self._place(imported, rewriter, older is not None, undo)
             undo.pop_all()
         note_written(self._folder, file)
         for tree in manifest.trees:
@@ -107,21 +118,24 @@ class _Importer:
             imported.notes.append(f"the sessions of {some(list(rewriter.lost_sessions))} stayed behind; {fix}")
         return imported
 
-    def _claim_local_copy(self) -> RunState | None:
+    def _claim_older_copy(self) -> RunState | None:
         if not self._folder.path.exists():
             return None
         claim_idle_run(self._folder, self._held)
-        local = self._folder.read(self._older.apply)
+        older = self._folder.read(self._older_history.apply)
         self._older_notes = last_notes(self._folder.path)
-        self._leaving = [each.worktree for each in local.worktrees.by_folder.values() if each.is_kept]
-        return local
+        self._older_worktrees = [each.worktree for each in older.worktrees.by_folder.values() if each.is_kept]
+        return older
 
-    async def _rewriter(self, workflow: Path | None, local: RunState | None) -> Rewriter:
+    async def _make_rewriter(self, workflow: Path | None, older: RunState | None) -> Rewriter:
         trees = {str(self._top_of(tree)) for tree in self._manifest.trees}
         if len(trees) < len(self._manifest.trees):
             refuse("its manifest has a tree twice")
-        here = await self._git.branch_tips(self._root) if self._manifest.is_in_git else {}
-        own = {each.worktree.branch for each in local.worktrees.by_folder.values()} if local else set()
+        foreign_branches: set[str] = set()
+        if self._manifest.is_in_git:
+            foreign_branches.update(await self._git.branch_tips(self._root))
+        if older:
+            foreign_branches -= {each.worktree.branch for each in older.worktrees.by_folder.values()}
         return Rewriter(
             record=self._scratch / "record",
             folder=self._folder,
@@ -131,79 +145,116 @@ class _Importer:
             workflow_file=str(workflow) if workflow else None,
             trees=trees,
             sessions="\n".join(self._archive.paths_in("sessions")),
-            foreign_branches=set(here) - own,
+            foreign_branches=foreign_branches,
         )
 
-    def _is_newer_than(self, local: RunState, arriving: RunState) -> bool:
-        run_id, journal = self._folder.id, self._scratch / "record/events.jsonl"
-        if local.created.directory != arriving.created.directory:
+    def _has_new_events(self, older: RunState, arriving: RunState) -> bool:
+        """Returns whether the archive goes further than the store's copy. It raises if the two have parted ways."""
+        run_id = self._folder.id
+        if older.created.directory != arriving.created.directory:
             fix = "import it there, or with another SANDRUN_HOME"
-            raise RecordAccessError(f"run {run_id} is in this store already, for {local.created.directory}; {fix}")
-        ours = course_of(self._folder.journal)
-        if course_of(journal, ours[0]) != ours:
+            raise RecordAccessError(f"run {run_id} is in this store already, for {older.created.directory}; {fix}")
+        journal = self._scratch / "record/events.jsonl"
+        ours = journal_digest(self._folder.journal)
+        if journal_digest(journal, ours.events) != ours:
             raise RecordAccessError(f"run {run_id} is here already, and has attempts that the archive lacks")
-        return course_of(journal) != ours
+        return journal_digest(journal) != ours
 
     def _take_answers(self, arriving: RunState) -> None:
-        """An answer that was given here first stays."""
+        """Adds the archive's answers to the store's copy. An answer that was given here first stays."""
         for question in arriving.choices_given:
-            if answer := AnswerFiles(self._scratch / "record").read(question):
+            answer = AnswerFiles(self._scratch / "record").read(question)
+            if answer:
                 AnswerFiles(self._folder.path).add(question, answer)
 
     def _top_of(self, tree: Tree | ListedSnapshot) -> Path:
-        return self._folder.worktrees / tree.worktree if tree.worktree else Path(self._root)
+        if tree.worktree:
+            return self._folder.worktrees / tree.worktree
+        return Path(self._root)
 
-    def _missing(self, tree: Tree) -> list[str]:
-        return [path for path in tree.ignored if tree.worktree or not Path(self._root, path).exists()]
+    def _missing_paths(self) -> dict[str, list[str]]:
+        """Returns, by tree, the ignored paths that the run wrote and that this machine lacks."""
+        missing = {}
+        for tree in self._manifest.trees:
+            paths = [path for path in tree.ignored if tree.worktree or not Path(self._root, path).exists()]
+            if paths:
+                missing[str(self._top_of(tree))] = paths
+        return missing
 
-    def _git_for(self, worktree: Worktree | None) -> Git:
-        git = git_for(self._spawner, self._folder, self._confinement, worktree) if worktree else self._git
+    def _git_for(self, worktree: Worktree) -> Git:
+        git = git_for(self._spawner, self._folder, self._confinement, worktree)
         return replace(git, notes=self._git.notes)
 
     async def _git_to_fill(self, worktree: Worktree) -> Git:
-        """In a new worktree, only a filter could run what a sandbox wrote. With none but LFS, git needs no sandbox."""
+        """Returns the git that fills a new worktree.
+
+        Only a filter could run what a sandbox wrote there. So with no filter but LFS, git needs no sandbox.
+        """
         settings = await self._git.config(self._root, "--name-only", "--get-regexp", r"^filter\.")
         if all(name.startswith("filter.lfs.") for name in settings.text.splitlines()):
             return self._git
         return self._git_for(worktree)
 
-    async def _check_git(self, both: str, state: RunState) -> None:
-        git, root, manifest = self._git, self._root, self._manifest
-        leaving = [each.folder for each in self._leaving]
-        self._branches = await plan_branches(git, root, both, manifest, self._older_tips(), leaving)
+    # Checks, which change nothing
+
+    async def _check_git(self, scratch: str, state: RunState) -> None:
+        """Plans the branches and the trees. `scratch` is a repository with the commits of both sides."""
+        git = self._git
+        manifest = self._manifest
+        leaving = [worktree.folder for worktree in self._older_worktrees]
+        self._branches = await plan_branches(git, self._root, scratch, manifest, self._older_tips(), leaving)
+        branch = await git.branch_of(self._root)
+        head = await git.commit_named(self._root, "HEAD")
+
         trees = list(manifest.trees)
-        branch, head = await git.branch_of(root), await git.commit_named(root, "HEAD")
-        if all(tree.worktree for tree in trees) and (tips := self._branches.get(branch or "")) and tips.wanted != head:
+        has_checkout = any(not tree.worktree for tree in trees)
+        tips = self._branches.get(branch or "")
+        if not has_checkout and tips and tips.wanted != head:
+            # The run only merged into the branch that is checked out here, so the checkout has to follow it.
             trees.append(Tree(worktree=None, branch=branch, commit=tips.wanted))
+
         for index, tree in enumerate(trees):
-            top, part, tips = self._top_of(tree), f"trees/{index}", self._branches.get(tree.branch or "")
-            record = state.worktrees.by_folder.get(str(top))
-            if bool(tree.worktree) != bool(record) or (tree.branch and tree.commit and not tips):
-                refuse("its manifest does not fit its record")
-            commit = tips.wanted if tips else tree.commit
-            arriving = ArrivingTree(tree, top, commit, self._scratch / part, self._archive.paths_in(part))
-            await arriving.check(git, both)
-            if not record:
-                await arriving.check_checkout(git, await self._as_left(root) if index < len(manifest.trees) else None)
-                if head and commit and not branch and not await git.contains(both, commit, head):
-                    await self._require_on_a_ref(root, head)
-            self._trees.append((arriving, record.worktree if record else None))
-        for commit in {each.commit for each in manifest.snapshots if each.commit} - {each.commit for each in trees}:
-            await require_short_list(git, both, commit)
-        for worktree in self._leaving:
+            record = state.worktrees.by_folder.get(str(self._top_of(tree)))
+            arriving = self._arriving_tree(tree, f"trees/{index}", is_worktree=record is not None)
+            await arriving.check(git, scratch)
+            if record:
+                self._trees.append((arriving, record.worktree))
+                continue
+            left = await self._left_by_older_copy(self._root) if has_checkout else None
+            await arriving.check_checkout(git, left)
+            if head and arriving.commit and not branch and not await git.contains(scratch, arriving.commit, head):
+                await self._require_on_a_ref(self._root, head)
+            self._trees.append((arriving, None))
+
+        snapshot_commits = {snapshot.commit for snapshot in manifest.snapshots if snapshot.commit}
+        for commit in snapshot_commits - {tree.commit for tree in trees}:
+            await require_short_list(git, scratch, commit)
+        for worktree in self._older_worktrees:
             await self._require_untouched(worktree)
 
-    async def _as_left(self, tree: str) -> Listing | None:
-        """By the last attempt of the store's older copy."""
-        if snapshot := self._older.trees[tree].snapshot:
+    def _arriving_tree(self, tree: Tree, part: str, is_worktree: bool) -> ArrivingTree:
+        tips = self._branches.get(tree.branch or "")
+        lacks_branch = tree.branch and tree.commit and not tips
+        if bool(tree.worktree) != is_worktree or lacks_branch:
+            refuse("its manifest does not fit its record")
+        commit = tips.wanted if tips else tree.commit
+        return ArrivingTree(tree, self._top_of(tree), commit, self._scratch / part, self._archive.paths_in(part))
+
+    async def _left_by_older_copy(self, tree: str) -> Listing | None:
+        """Returns a tree's state at the end of the older copy's last attempt."""
+        snapshot = self._older_history.trees[tree].snapshot
+        if snapshot:
             return await list_recorded(self._git, self._root, self._folder.snapshots, snapshot)
-        if note := self._older_notes.get(tree):
+        note = self._older_notes.get(tree)
+        if note:
             files = {path: content for path, content in note.files.items() if path not in note.own_files}
             return Listing(note.commit, note.branch, files)
         return None
 
     def _older_tips(self) -> dict[str, str]:
-        past, note = self._older.trees[self._root], self._older_notes.get(self._root)
+        """Returns the tips at which the older copy's last attempt left its branches."""
+        past = self._older_history.trees[self._root]
+        note = self._older_notes.get(self._root)
         if past.snapshot is None and past.tips is None:
             return note.tips if note else {}
         tips = dict(past.tips or {})
@@ -212,84 +263,109 @@ class _Importer:
         return tips
 
     async def _require_on_a_ref(self, top: str, head: str) -> None:
-        if not (await self._git.run(self._root, "for-each-ref", "--count=1", "--contains", head)).text:
+        """Refuses to leave a detached HEAD whose commits would then be lost."""
+        refs = await self._git.run(self._root, "for-each-ref", "--count=1", "--contains", head)
+        if not refs.text:
             raise RepositoryError(f"{top} is at {head[:10]}, which is on no branch; give it one, then import")
 
     async def _require_untouched(self, worktree: Worktree) -> None:
-        """For a worktree of the older copy, which is to go."""
+        """Refuses if a worktree of the older copy, which is about to be removed, has work that would be lost."""
         if not worktrees.is_intact(worktree):
             raise RepositoryError(f"{worktree.folder} is in the way; move it, then import")
-        noted = await self._as_left(worktree.folder)
-        now = await list_present(self._git_for(worktree), worktree.folder, plain_sorter(), noted)
-        if now.commit and not now.branch and not (noted and noted.commit == now.commit):
+        left = await self._left_by_older_copy(worktree.folder)
+        now = await list_present(self._git_for(worktree), worktree.folder, plain_sorter(), left)
+        is_at_same_commit = left is not None and left.commit == now.commit
+        if now.commit and not now.branch and not is_at_same_commit:
             await self._require_on_a_ref(worktree.folder, now.commit)
-        successors = [each for each, _ in self._trees if str(each.top) == worktree.folder]
-        edited = (path for path in now.files.keys() - unchanged_since(noted, now) if not is_copy(worktree, path))
-        if paths := sorted(path for path in edited if not any(each.brings(path, now) for each in successors)):
+        successors = [arriving for arriving, _ in self._trees if str(arriving.top) == worktree.folder]
+        lost = []
+        for path in sorted(now.files.keys() - unchanged_since(left, now)):
+            if not is_copy(worktree, path) and not any(each.brings_same(path, now) for each in successors):
+                lost.append(path)
+        if lost:
             fix = "move them away or undo them, then import"
-            raise RepositoryError(f"local changes in {worktree.folder} are in the way: {some(paths)}; {fix}")
+            raise RepositoryError(f"local changes in {worktree.folder} are in the way: {some(lost)}; {fix}")
 
-    async def _place(self, imported: Imported, has_older: bool, undo: AsyncExitStack) -> None:
-        folder, scratch = self._folder, self._scratch
+    # Changes, each of which adds to `undo` how it is taken back
+
+    async def _place(self, imported: Imported, rewriter: Rewriter, has_older: bool, undo: AsyncExitStack) -> None:
+        """Puts everything in place. The record comes last, so no other command sees half a run."""
+        folder = self._folder
         folder.home.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         if has_older:
             await self._retire_older(imported, undo)
-        for part, place in (("artifacts", folder.artifacts), ("sessions", folder.sessions)):
-            if part == "artifacts" or (scratch / part).exists():
-                make_ignored_folder(place.parent)
-                try:
-                    place.mkdir(PRIVATE_FOLDER)  # Of two imports at once, only one gets past this.
-                except FileExistsError:
-                    fix = "unless another import is under way, move it, then import"
-                    raise RecordAccessError(f"{place} is in the way; {fix}") from None
-                undo.callback(shutil.rmtree, place)
-                for each in scratch.glob(f"{part}/*"):
-                    shutil.move(each, place)
+        self._place_part("artifacts", folder.artifacts, undo)
+        if (self._scratch / "sessions").exists():
+            self._place_part("sessions", folder.sessions, undo)
         if self._manifest.is_in_git:
             await self._place_in_git(imported, undo)
+        rewriter.check_links()
+        rewriter.rename_snapshots(await self._rebuild_snapshots())
+        for _, worktree in self._trees:
+            if worktree:
+                copy_missing(worktree)
+        if has_older:
+            _rename(folder.path, self._scratch / "older", undo)
+        self._store.adopt(self._scratch / "record", folder)
+
+    def _place_part(self, part: str, place: Path, undo: AsyncExitStack) -> None:
+        make_ignored_folder(place.parent)
+        try:
+            place.mkdir(PRIVATE_FOLDER)  # Of two imports at once, only one gets past this.
+        except FileExistsError:
+            fix = "unless another import is under way, move it, then import"
+            raise RecordAccessError(f"{place} is in the way; {fix}") from None
+        undo.callback(shutil.rmtree, place)
+        for each in self._scratch.glob(f"{part}/*"):
+            shutil.move(each, place)
 
     async def _rebuild_snapshots(self) -> dict[tuple[str, str], str]:
-        """Returns the id that each has here, by its tree and its id in the record."""
+        """Returns the new id of each snapshot, by its tree and its id in the record."""
         objects = RunFolder(self._scratch / "record").snapshots
         snapshots = Snapshots(self._git, objects, self._scratch / "indexes", plain_sorter())
         arrived = {each.top: each.paths for each, _ in self._trees}
         ids = {}
         for listed in self._manifest.snapshots:
             top = self._top_of(listed)
-            ids[str(top), listed.id] = await rebuild(snapshots, self._root, listed, top, arrived.get(top, ()))
+            ids[str(top), listed.id] = await rebuild_snapshot(snapshots, self._root, listed, top, arrived.get(top, ()))
         return ids
 
     async def _retire_older(self, imported: Imported, undo: AsyncExitStack) -> None:
-        """What git does not hold is kept, as when a worktree is removed."""
+        """Removes the older copy's worktrees. Whatever git does not hold is kept, as it is when `clean` removes one."""
         folder = self._folder
         folder.make_private(folder.worktrees)
         kept = Path(tempfile.mkdtemp(KEPT_SUFFIX, f"before-import-{time.strftime('%F')}-", folder.worktrees))
         undo.callback(kept.rmdir)
-        for place in filter(Path.exists, (folder.artifacts, folder.sessions)):
-            undo.callback(place.rename(kept / place.parent.name).rename, place)
+        for place in (folder.artifacts, folder.sessions):
+            if place.exists():
+                _rename(place, kept / place.parent.name, undo)
         imported.notes.append(f"it replaces an older copy, whose artifacts are kept in {kept}")
-        for worktree in reversed(self._leaving):
+        for worktree in reversed(self._older_worktrees):
             await worktrees.remove(self._git_for(worktree), worktree, kept_folder(worktree))
 
     async def _place_in_git(self, imported: Imported, undo: AsyncExitStack) -> None:
-        git, root = self._git, self._root
-        if (bundle := self._scratch / BUNDLE).exists():
+        git = self._git
+        root = self._root
+        bundle = self._scratch / BUNDLE
+        if bundle.exists():
             await git.run(root, "bundle", "unbundle", str(bundle), must_finish=True)
             await place_lfs_objects(git, root, self._scratch / LFS, undo)
         current = await git.branch_of(root)
         for branch, tips in self._branches.items():
             if branch != current:
                 await self._move_branch(branch, tips, undo)
-        for arriving, worktree in sorted(self._trees, key=lambda each: each[1] is not None):
-            if worktree:
-                imported.notes += await self._make_worktree(arriving, worktree, undo)
-                continue
+        # The checkout goes first, as it may be on a branch that a worktree needs.
+        checkouts = [arriving for arriving, worktree in self._trees if worktree is None]
+        for arriving in checkouts:
             await arriving.switch(git, undo)
             await arriving.fill(git, undo)
             if arriving.tree.branch != current:
                 imported.notes.append(f"{root} is now on {arriving.tree.branch or 'a detached HEAD'}, as the run was")
                 if current in self._branches:
                     await self._move_branch(current, self._branches[current], undo)
+        for arriving, worktree in self._trees:
+            if worktree:
+                imported.notes += await self._make_worktree(arriving, worktree, undo)
 
     async def _move_branch(self, branch: str, tips: Tips, undo: AsyncExitStack) -> None:
         if tips.now != tips.wanted:
@@ -299,6 +375,7 @@ class _Importer:
             undo.push_async_callback(self._git.run, self._root, "update-ref", *back)
 
     async def _make_worktree(self, arriving: ArrivingTree, worktree: Worktree, undo: AsyncExitStack) -> list[str]:
+        """Makes and fills a worktree, and returns any warnings."""
         git = await self._git_to_fill(worktree)
         if os.path.lexists(worktree.folder):
             raise RepositoryError(f"{worktree.folder} is in the way; move it, then import")
@@ -311,6 +388,11 @@ class _Importer:
         await arriving.switch(git, AsyncExitStack())
         await arriving.fill(git, AsyncExitStack())
         return warnings
+
+
+def _rename(old: Path, new: Path, undo: AsyncExitStack) -> None:
+    old.rename(new)
+    undo.callback(new.rename, old)
 
 
 def _remove_if_empty(folder: Path) -> None:

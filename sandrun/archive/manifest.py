@@ -1,4 +1,4 @@
-"""`manifest.json`: which run an archive holds, where it lay, and how its git trees stood."""
+"""`manifest.json`, which says which run an archive holds, where that run lay, and what state its git trees were in."""
 
 import json
 from collections.abc import Callable
@@ -13,49 +13,51 @@ from sandrun.records.imports import Origin
 FORMAT = 2
 
 
-def _must(holds: Callable[[Any], bool]) -> AfterValidator:
+def _satisfying(is_valid: Callable[[Any], bool]) -> AfterValidator:
     def check(value: object) -> object:
-        if not holds(value):
+        if not is_valid(value):
             raise ValueError
         return value
 
     return AfterValidator(check)
 
 
-Inside = Annotated[str, _must(is_inside)]
-Absolute = Annotated[str, _must(lambda path: path.startswith("/"))]
-Branch = Annotated[str, _must(is_branch)]
-Commit = Annotated[str, _must(is_commit)]
-Content = Annotated[str, _must(is_content)]
+Inside = Annotated[str, _satisfying(is_inside)]
+Absolute = Annotated[str, _satisfying(lambda path: path.startswith("/"))]
+Branch = Annotated[str, _satisfying(is_branch)]
+Commit = Annotated[str, _satisfying(is_commit)]
+Content = Annotated[str, _satisfying(is_content)]
 
 
 class Tree(BaseModel):
-    """The checkout or a worktree. Its uncommitted files lie under `trees/N`, by its place in the list."""
+    """The checkout or a worktree. Its uncommitted files lie under `trees/N`, where N is its index in the manifest."""
 
     worktree: Inside | None
-    """Its folder among the run's worktrees. None is the checkout."""
+    """The name of its folder among the run's worktrees, or None for the checkout."""
     branch: Branch | None
     commit: Commit | None
     deleted: list[Inside] = []
     staged: list[Inside] = []
     unindexed: list[Inside] = []
-    """Those whose removal is staged."""
+    """The files whose removal is staged."""
     private: list[Inside] = []
-    """Left out on purpose, so that a resume does not take their absence for a change."""
+    """The files that were left out on purpose. They are listed so that a resume does not take that for a change."""
     ignored: list[Inside] = []
-    """What git ignores and the run has written, such as installed packages."""
+    """The paths that the run wrote and git ignores, such as installed packages. They stay behind too."""
 
 
 class ListedSnapshot(BaseModel):
+    """A snapshot of a tree, as the list of the files that differ from its commit."""
+
     worktree: Inside | None
-    """As in a `Tree`."""
+    """The name of its tree, as in `Tree`."""
     id: Commit
-    """The one that the record has for it."""
+    """The id that the record has for the snapshot."""
     commit: Commit | None
     files: dict[Inside, Content | None]
-    """Those that differ from the commit. None is one that is deleted."""
+    """The content of each file, or None for one that is deleted."""
     unread: list[Inside] = []
-    """Those that it knows only by their size and time, and that nothing had touched by the time of the export."""
+    """The files that the snapshot knows only by size and time, and that were still untouched at the export."""
 
 
 class Manifest(BaseModel):
@@ -64,10 +66,10 @@ class Manifest(BaseModel):
     root: Absolute
     """The top of the checkout, or the run's directory if that is in none."""
     home: Absolute
-    origin: Annotated[Origin, _must(lambda origin: all(path.startswith("/") for path in astuple(origin)))]
+    origin: Annotated[Origin, _satisfying(lambda origin: all(path.startswith("/") for path in astuple(origin)))]
     is_in_git: bool
     anchors: list[Commit] = []
-    """Any clone of the repository that can take the run has one of these."""
+    """Commits that identify the repository. Any clone that can take the run has at least one of them."""
     branches: dict[Branch, Commit] = {}
     trees: list[Tree] = []
     snapshots: list[ListedSnapshot] = []
@@ -75,7 +77,7 @@ class Manifest(BaseModel):
 
     @property
     def commits(self) -> set[str]:
-        """Those that an import needs."""
+        """The commits that an import needs."""
         of_trees = {tree.commit for tree in self.trees if tree.commit}
         of_snapshots = {snapshot.commit for snapshot in self.snapshots if snapshot.commit}
         return {*self.branches.values(), *of_trees, *of_snapshots}
@@ -85,13 +87,14 @@ class Manifest(BaseModel):
 
 
 def parse_manifest(data: bytes) -> Manifest:
-    """Raises RecordAccessError."""
+    """Returns the manifest, or raises RecordAccessError."""
     try:
         fields = json.loads(data)
         if fields["format"] > FORMAT:
             refuse("a later sandrun wrote it; upgrade to import it")
         return Manifest.model_validate(fields)
     except ValidationError as error:
-        refuse(f"its manifest has a wrong {ascii('.'.join(map(str, error.errors()[0]['loc'])))[:200]}")
+        key = ".".join(str(step) for step in error.errors()[0]["loc"])
+        refuse(f"its manifest has a wrong {ascii(key)[:200]}")
     except (ValueError, KeyError, TypeError, RecursionError):
         refuse("its manifest is damaged")

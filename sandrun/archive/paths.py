@@ -1,8 +1,9 @@
-"""Which names, paths and links an archive may hold. Nothing here looks at the disk."""
+"""Says which names, paths and links an archive may hold, and lists a folder by the same rules."""
 
 import os
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,33 +14,54 @@ PATH_BYTES = 4096
 # macOS passes over these characters in a name, and Windows takes `git~1` for `.git`.
 _INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 _GIT_FOLDER = re.compile(r"(\.git|git~1)[. ]*", re.IGNORECASE)
-_NO_BRANCH = re.compile(r"[\0- ~^:?*\[\\\x7f]|\.\.|@\{|^-|\.$|\.lock(/|$)|(^|/)\.|^(HEAD|@)$")
+_IN_NO_FILE_NAME = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
+_INVALID_IN_A_BRANCH = re.compile(r"[\0- ~^:?*\[\\\x7f]|\.\.|@\{|^-|\.$|\.lock(/|$)|(^|/)\.|^(HEAD|@)$")
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _CONTENT = re.compile(r"(100644|100755|120000|160000):([0-9a-f]{40}|[0-9a-f]{64})")
-_OF_A_RECORD = re.compile(r"events\.jsonl|waits|answers/\w+\.json|git/[^/]+\.fork|attempt-\d+/.+", re.DOTALL)
+_PORTABLE_RECORD_FILE = re.compile(r"events\.jsonl|waits|answers/\w+\.json|git/[^/]+\.fork|attempt-\d+/.+", re.DOTALL)
 
 
 def refuse(why: str) -> NoReturn:
     raise RecordAccessError(f"the archive is refused, as {why}")
 
 
+def refuse_if(fault: str | None) -> None:
+    if fault:
+        refuse(fault)
+
+
 def is_inside(path: str) -> bool:
-    """Whether it is relative, and neither climbs out of its folder nor reaches into `.git`."""
-    if len(path) > PATH_BYTES or re.search("[\0\ud800-\udc7f\udd00-\udfff]", path):  # No file has such a name.
+    """Returns whether a path is relative, and neither climbs out of its folder nor reaches into `.git`."""
+    if len(path) > PATH_BYTES or _IN_NO_FILE_NAME.search(path):
         return False
     parts = _INVISIBLE.sub("", path).split("/")
     return not any(part in ("", ".", "..") or _GIT_FOLDER.fullmatch(part) for part in parts)
 
 
 def link_stays_inside(path: str, target: str) -> bool:
-    """`..` may only come first, as after another link it could lead anywhere."""
+    """Judges a link by its text. `..` may only come first in a target, as after another link it could lead anywhere."""
+    if not target or target.startswith("/"):
+        return False
     parts = [part for part in target.split("/") if part not in ("", ".")]
-    climbs = next((index for index, part in enumerate(parts) if part != ".."), len(parts))
-    return target[:1] not in ("", "/") and climbs <= path.count("/") and all(map(is_inside, parts[climbs:]))
+    climbs = len(list(takewhile(lambda part: part == "..", parts)))
+    return climbs <= path.count("/") and all(is_inside(part) for part in parts[climbs:])
+
+
+def lies_in(path: str, *folders: str | Path) -> bool:
+    """Returns whether an absolute path is in one of the folders, both as it is spelled and once links are followed."""
+    return any(_lies_in_one(path, str(folder)) for folder in folders)
+
+
+def _lies_in_one(path: str, folder: str) -> bool:
+    if path == folder:
+        return True
+    if not (path.startswith(f"{folder}/") and is_inside(path.removeprefix(f"{folder}/"))):
+        return False
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 
 def is_branch(name: str) -> bool:
-    return is_inside(name) and not _NO_BRANCH.search(name)
+    return is_inside(name) and not _INVALID_IN_A_BRANCH.search(name)
 
 
 def is_commit(name: str) -> bool:
@@ -47,12 +69,16 @@ def is_commit(name: str) -> bool:
 
 
 def is_content(name: str) -> bool:
+    """Returns whether a text is a git file mode and an object id, joined by a colon."""
     return _CONTENT.fullmatch(name) is not None
 
 
 def moves_with_record(path: str) -> bool:
-    """Not its snapshots, nor locks and notes of processes and git steps, which mean nothing on another machine."""
-    return _OF_A_RECORD.fullmatch(path) is not None
+    """Returns whether a file of a run's folder is exported.
+
+    Snapshots, locks and the notes about processes and git steps are not, as they mean nothing on another machine.
+    """
+    return _PORTABLE_RECORD_FILE.fullmatch(path) is not None
 
 
 def folders_above(path: str) -> list[str]:
@@ -60,8 +86,12 @@ def folders_above(path: str) -> list[str]:
 
 
 def walk(top: Path, below: str = "") -> Iterator[str]:
-    """Files, links and empty folders, from `top`. A `.git` is named, and not entered."""
-    for entry in sorted(os.scandir(top / below), key=lambda each: each.name) if (top / below).is_dir() else ():
+    """Yields the files, links and empty folders in `below`, relative to `top`. It enters no link and no `.git`."""
+    if not (top / below).is_dir():
+        return
+    for entry in sorted(os.scandir(top / below), key=lambda each: each.name):
         path = os.path.join(below, entry.name)
-        is_entered = entry.is_dir(follow_symlinks=False) and is_inside(path) and os.listdir(entry)
-        yield from walk(top, path) if is_entered else [path]
+        if entry.is_dir(follow_symlinks=False) and is_inside(path) and os.listdir(entry):
+            yield from walk(top, path)
+        else:
+            yield path

@@ -1,8 +1,8 @@
 """Moves the snapshots that a resume compares with, as lists of files.
 
 Their git objects stay behind, as those hold earlier versions of the user's own files. A comparison needs only the
-tree, which an import makes anew from the list. Its id may then differ, since private files are not listed and an
-unread file is known by a time that no copy keeps.
+tree object, which an import makes anew from the list. Its id may then differ, since private files are not listed, and
+an unread file is known by a time that no copy keeps.
 """
 
 import os
@@ -20,23 +20,28 @@ from sandrun.git.stand_ins import FileSorter, is_stand_in, unread_stand_in
 from sandrun.git.status import StatusReader
 
 Contents = dict[str, str | None]
-"""By path, the files that differ from a commit. None is one that is deleted."""
+"""The content of each file that differs from a commit, by path. It is None for a file that is deleted."""
 
 
 @dataclass
 class Listing:
+    """The state of a tree: where its HEAD is, and its uncommitted files."""
+
     commit: str | None
     branch: str | None
     files: Contents
 
 
 def plain_sorter() -> FileSorter:
-    """For snapshots that are only compared and then thrown away."""
+    """Returns a sorter that knows no secrets, for snapshots that are only compared and then thrown away."""
     return FileSorter(lambda _: False, run_began=0, own_output=())
 
 
 async def list_recorded(git: Git, root: str, objects: Path, snapshot: Snapshot) -> Listing | None:
-    """None if git has dropped its commit. It is read in the checkout, as its own tree may be gone."""
+    """Lists a recorded snapshot, or returns None if git has dropped its commit.
+
+    The snapshot is read in the checkout, as its own worktree may be gone.
+    """
     with TemporaryDirectory() as scratch:
         snapshots = Snapshots(git, objects, Path(scratch, "indexes"), plain_sorter())
         try:
@@ -47,7 +52,10 @@ async def list_recorded(git: Git, root: str, objects: Path, snapshot: Snapshot) 
 
 
 async def list_present(git: Git, tree: str, sorter: FileSorter, earlier: Listing | None) -> Listing:
-    """A file that is as in `earlier` gets the content that it has there. One that differs only in the index is in."""
+    """Lists a tree as it is now, including the files that differ from its commit only in the index.
+
+    A file that has not changed since `earlier` gets the same content as there, so that the two can be compared.
+    """
     if earlier:
         stand_ins = {path: content for path, content in earlier.files.items() if content and is_stand_in(content)}
         sorter.remember(tree, stand_ins, earlier.files.keys() - stand_ins.keys())
@@ -59,8 +67,10 @@ async def list_present(git: Git, tree: str, sorter: FileSorter, earlier: Listing
     return Listing(now.commit, now.branch, status.committed | changed)
 
 
-async def rebuild(snapshots: Snapshots, root: str, listed: ListedSnapshot, top: Path, arrived: Collection[str]) -> str:
-    """Returns its id here. `arrived` are the uncommitted files that the import has put into `top`."""
+async def rebuild_snapshot(
+    snapshots: Snapshots, root: str, listed: ListedSnapshot, top: Path, arrived: Collection[str]
+) -> str:
+    """Makes a snapshot from its list and returns its new id. `arrived` are the files that were imported into `top`."""
     files = dict(listed.files)
     for path in set(listed.unread).intersection(arrived):
         files[path] = unread_stand_in(os.lstat(top / path), len(listed.id))

@@ -1,7 +1,10 @@
-"""The circuit breaker: a file for each provider and model that is failing, with an entry for each account.
+"""The circuit breaker, which stops calls to a provider that keeps failing.
 
-A provider that works has no file, so a call costs three failed `open`s. The breaker only saves calls: whatever goes
-wrong with its files, the call goes ahead.
+It opens after five failures in a row, or at once for a limit with a known reset. While it is open, one call a minute
+goes through as a probe, and the first success closes it.
+
+Each failing provider and model has a file, with an entry for each account. A provider that works has no file, so a
+call costs three failed `open`s. The breaker only saves calls: whatever goes wrong with its files, the call goes ahead.
 """
 
 import math
@@ -22,81 +25,75 @@ from sandrun.text import digest
 
 FAILURES_TO_OPEN = 5
 PROBE_SECONDS = 60
-_OUTAGES = ("rate_limit", "server", "network")
+_OUTAGE_KINDS = ("rate_limit", "server", "network")
 _FORGOTTEN_SECONDS = 3600
 _CLOCK_SKEW_SECONDS = 5
 _LOCK_SECONDS = 1
+_LARGEST_NUMBER = 1e11
+_CAUSE_CHARACTERS = 300
 
 
 @mutable_dataclass
 class Outage:
-    """One account's failures since its last success."""
+    """One account's failures since its last success. The times are seconds since the epoch."""
 
     title: str
-    """The provider and model, for people."""
+    """The provider and the model, as they are shown to people."""
     kind: FaultKind
     cause: str
     failures: int
     last_failure: float
     next_probe: float
     reset: float | None
+    """The time at which the provider said that its limit would lift."""
 
     @property
     def is_open(self) -> bool:
         return self.reset is not None or self.failures >= FAILURES_TO_OPEN
 
+    def is_valid(self) -> bool:
+        """Checks an entry that was read from a file. A value of the wrong type raises TypeError."""
+        numbers = (self.failures, self.last_failure, self.next_probe, self.reset or 0)
+        has_numbers = all(0 <= number < _LARGEST_NUMBER for number in numbers)
+        has_texts = isinstance(self.title + self.cause, str)
+        return has_numbers and has_texts and self.kind in _OUTAGE_KINDS
+
     def is_current(self, now: float) -> bool:
-        """Raises TypeError for a damaged entry."""
-        times = self.failures, self.last_failure, self.next_probe, self.reset or 0
-        is_sound = all(0 <= each < 1e11 for each in times) and isinstance(self.title + self.cause, str)
-        lasts = abs(now - self.last_failure) < _FORGOTTEN_SECONDS if self.reset is None else now < self.reset
-        return is_sound and self.kind in _OUTAGES and lasts
+        if self.reset is not None:
+            return now < self.reset
+        return abs(now - self.last_failure) < _FORGOTTEN_SECONDS
 
     def refuses(self, now: float) -> bool:
-        """A probe that is more than a minute off means that the clock was set back, so it is due."""
+        # A probe that is more than a minute away means that the clock was set back, so that probe is due.
         return self.is_open and 0 < self.next_probe - now <= PROBE_SECONDS + _CLOCK_SKEW_SECONDS
 
     def describe(self, now: float) -> str:
-        probe = f"in {_whole(self.next_probe - now)}" if self.refuses(now) else "with the next call"
-        if self.reset is None:
-            return f"{self.failures} calls in a row failed ({self.kind}); the next probe is {probe}"
-        at = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(self.reset))
-        return f"its limit resets at {at}, in {_whole(self.reset - now)}"
-
-
-def _whole(seconds: float) -> str:
-    return format_duration(math.ceil(seconds))
-
-
-def _read(file: Path) -> tuple[str, dict[str, Outage]]:
-    """The salt, and the outages by account."""
-    if state := read_json(file):
-        with suppress(TypeError, KeyError, AttributeError):
-            outages, now = {tag: Outage(**each) for tag, each in state["accounts"].items()}, time.time()
-            return str(state["salt"]), {tag: each for tag, each in outages.items() if each.is_current(now)}
-    return "", {}
-
-
-def open_breakers(home: Path) -> list[Outage]:
-    with suppress(OSError):
-        files = sorted((home / FOLDER / "breakers").glob("*.json"))
-        return [outage for file in files for outage in _read(file)[1].values() if outage.is_open]
-    return []
+        if self.reset is not None:
+            at = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(self.reset))
+            return f"its limit resets at {at}, in {_in_whole_seconds(self.reset - now)}"
+        probe = "with the next call"
+        if self.refuses(now):
+            probe = f"in {_in_whole_seconds(self.next_probe - now)}"
+        return f"{self.failures} calls in a row failed ({self.kind}); the next probe is {probe}"
 
 
 class Breaker:
+    """The breaker of one provider, model and account."""
+
     def __init__(self, home: Path, provider: str, model: str, account: Account, mask: Callable[[str], str]) -> None:
         self._file = home / FOLDER / "breakers" / f"{digest(provider, model)}.json"
-        self._title, self._account, self._mask = f"{provider} ({model})" if model else provider, account, mask
+        self._title = f"{provider} ({model})" if model else provider
+        self._account = account
+        self._mask = mask
 
     @property
     def key(self) -> tuple[Path, bytes]:
-        """The same for calls that share a breaker."""
+        """A value that is equal for the calls that share this breaker."""
         return self._file, self._account.identity
 
     def check(self) -> bool:
-        """Raises BreakerError, or says whether a call would be a probe."""
-        salt, outages = _read(self._file)
+        """Returns whether a call would be a probe, or raises BreakerError if it would be refused."""
+        salt, outages = _read_outages(self._file)
         if not any(each.is_open for each in outages.values()):
             return False
         outage = outages.get(self._account.tag(salt))
@@ -104,62 +101,113 @@ class Breaker:
         return outage is not None and outage.is_open
 
     def admit(self) -> bool:
-        """Like `check`, but takes this minute's probe. It is a time and no lock, so a killed prober holds nothing."""
-        if self.check():
-            with suppress(OSError), self._changing() as (outages, tag):
-                self._raise_if_refused(outage := outages.get(tag))
-                if outage and outage.is_open:
-                    outage.next_probe = time.time() + PROBE_SECONDS
-                    return True
+        """Does what `check` does, and takes this minute's probe if the call is one.
+
+        Taking the probe only moves the time of the next one. It holds no lock, so a prober may safely be killed.
+        """
+        if not self.check():
+            return False
+        with suppress(OSError), self._editing() as (outages, tag):
+            outage = outages.get(tag)
+            self._raise_if_refused(outage)
+            if outage and outage.is_open:
+                outage.next_probe = time.time() + PROBE_SECONDS
+                return True
         return False
 
     def return_probe(self) -> None:
-        """It was cut off with no verdict, perhaps by another breaker, which could happen to it every minute."""
-        with suppress(OSError), self._changing() as (outages, tag):
+        """Makes a probe that was cancelled due again. Another open breaker could otherwise cancel it every minute."""
+        with suppress(OSError), self._editing() as (outages, tag):
             if tag in outages:
                 outages[tag].next_probe = time.time()
 
-    def note_success(self) -> None:
-        salt, outages = _read(self._file)
+    def record_success(self) -> None:
+        salt, outages = _read_outages(self._file)
         if outages and self._account.tag(salt) in outages:
-            with suppress(OSError), self._changing() as (outages, tag):
+            with suppress(OSError), self._editing() as (outages, tag):
                 outages.pop(tag, None)
 
-    def note_failure(self, error: ErrorInfo) -> None:
+    def record_failure(self, error: ErrorInfo) -> None:
         if error.kind is None:
             return
-        if error.kind not in _OUTAGES:
-            self.note_success()  # The provider answers, and the breaker must not hide what it says.
+        if error.kind not in _OUTAGE_KINDS:
+            self.record_success()  # The provider answers, and the breaker must not hide what it says.
             return
-        cause = " ".join(self._mask(error.reported or error.detail or error.message).split())[:300]
-        with suppress(OSError), self._changing() as (outages, tag):
-            now, before = time.time(), outages.get(tag)
-            reset = error.retry_at if error.retry_at and error.retry_at > now else None
-            outage = Outage(self._mask(self._title), error.kind, cause, 1, now, now + PROBE_SECONDS, reset)
-            if before and before.reset and not reset:
-                outage = replace(before, last_failure=now)
-            elif before and before.is_open:
-                outage.next_probe = before.next_probe
-            outage.failures = before.failures + 1 if before else 1
-            outages[tag] = outage
+        cause = self._mask(error.reported or error.detail or error.message)
+        cause = " ".join(cause.split())[:_CAUSE_CHARACTERS]
+        with suppress(OSError), self._editing() as (outages, tag):
+            now = time.time()
+            latest = Outage(
+                title=self._mask(self._title),
+                kind=error.kind,
+                cause=cause,
+                failures=1,
+                last_failure=now,
+                next_probe=now + PROBE_SECONDS,
+                reset=None,
+            )
+            if error.retry_at and error.retry_at > now:
+                latest.reset = error.retry_at
+            outages[tag] = _combine(outages.get(tag), latest)
 
     def _raise_if_refused(self, outage: Outage | None) -> None:
-        if outage and outage.refuses(now := time.time()):
+        now = time.time()
+        if outage and outage.refuses(now):
             facts = Fault(outage.kind, outage.reset or outage.next_probe).facts()
             facts["hint"] = "`sandrun retry` and `sandrun wait` wait for the breaker; --no-breaker calls all the same"
             message = f"{BREAKER_REFUSAL}{self._title} is open, so it was not called (--no-breaker passes it)"
             raise BreakerError(f"{message}: {outage.describe(now)}", reported=outage.cause, **facts)
 
     @contextmanager
-    def _changing(self) -> Iterator[tuple[dict[str, Outage], str]]:
-        """Yields the outages to change, and this account's tag."""
-        salt = _read(self._file)[0] or os.urandom(16).hex()
-        self._account.tag(salt)  # It is slow and cached, so it is worked out before the others have to wait.
+    def _editing(self) -> Iterator[tuple[dict[str, Outage], str]]:
+        """Yields the file's outages and this account's tag under the lock, and saves the outages afterwards."""
+        salt, _ = _read_outages(self._file)
+        salt = salt or os.urandom(16).hex()
+        self._account.tag(salt)  # The tag is slow and cached, so it is worked out before other runs have to wait.
         with exclusively(self._file.parent, _LOCK_SECONDS):
-            stored_salt, outages = _read(self._file)
+            stored_salt, outages = _read_outages(self._file)
             salt = stored_salt or salt
             yield outages, self._account.tag(salt)
             if outages:
-                write_json(self._file, {"salt": salt, "accounts": {tag: asdict(each) for tag, each in outages.items()}})
+                accounts = {tag: asdict(outage) for tag, outage in outages.items()}
+                write_json(self._file, {"salt": salt, "accounts": accounts})
             else:
                 self._file.unlink(missing_ok=True)
+
+
+def open_breakers(home: Path) -> list[Outage]:
+    """Returns the outages that hold calls back, for `doctor`."""
+    found: list[Outage] = []
+    with suppress(OSError):
+        for file in sorted((home / FOLDER / "breakers").glob("*.json")):
+            _, outages = _read_outages(file)
+            found += [outage for outage in outages.values() if outage.is_open]
+    return found
+
+
+def _combine(earlier: Outage | None, latest: Outage) -> Outage:
+    """Adds the latest failure to an account's earlier ones."""
+    if earlier is None:
+        return latest
+    failures = earlier.failures + 1
+    if earlier.reset and not latest.reset:  # A probe that fails does not make the known reset untrue.
+        return replace(earlier, failures=failures, last_failure=latest.last_failure)
+    if earlier.is_open:
+        return replace(latest, failures=failures, next_probe=earlier.next_probe)
+    return replace(latest, failures=failures)
+
+
+def _read_outages(file: Path) -> tuple[str, dict[str, Outage]]:
+    """Returns the file's salt, and its current outages by account tag. A damaged file has neither."""
+    state = read_json(file)
+    if state:
+        with suppress(TypeError, KeyError, AttributeError):
+            now = time.time()
+            stored = {tag: Outage(**entry) for tag, entry in state["accounts"].items()}
+            current = {tag: each for tag, each in stored.items() if each.is_valid() and each.is_current(now)}
+            return str(state["salt"]), current
+    return "", {}
+
+
+def _in_whole_seconds(seconds: float) -> str:
+    return format_duration(math.ceil(seconds))

@@ -1,4 +1,7 @@
-"""Tells a node's own failure from one in which sandrun turned the node away. It also holds for recorded errors."""
+"""Tells a node's own failure from one in which sandrun turned the node away, as an open breaker does.
+
+Only an error's type and message are read, so the answer also holds for the errors in old records.
+"""
 
 from sandrun.errors import (
     AgentError,
@@ -8,11 +11,11 @@ from sandrun.errors import (
 )
 
 BREAKER_REFUSAL = "the breaker for "
-"""How the message begins. The error's type and kind are those that the call would have ended in."""
+"""A refusal's message begins with this. Its type and kind are those that the call would have ended in."""
 
 
 def is_turned_away(error: ErrorInfo | None) -> bool:
-    """Such a failure does not show whether the node can succeed, so it does not count toward `after`."""
+    """Returns whether sandrun did not let the node try. Such a failure does not count toward `on_error.after`."""
     if error is None:
         return False
     if error.type == AgentError.__name__:

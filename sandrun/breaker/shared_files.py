@@ -1,4 +1,7 @@
-"""Small files that runs share. Locks are on regular files open for writing, as NFS grants them on nothing else."""
+"""Reads, writes and locks the small files that runs share.
+
+Every lock is on a regular file that is open for writing, as NFS grants locks on nothing else.
+"""
 
 import json
 import os
@@ -11,7 +14,7 @@ from typing import Any
 from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, make_ignored_folder, try_lock, write_all
 
 FOLDER = "providers"
-"""Under `$SANDRUN_HOME`."""
+"""The folder under `$SANDRUN_HOME` that holds these files."""
 
 
 def open_private(file: Path, flags: int = 0) -> int:
@@ -19,7 +22,7 @@ def open_private(file: Path, flags: int = 0) -> int:
 
 
 def is_locked(file: Path) -> bool:
-    """Whether its holder lives."""
+    """Returns whether a living process holds the file's lock."""
     with suppress(FileNotFoundError), file.open("r+b", buffering=0) as opened:
         return not try_lock(opened.fileno())
     return False
@@ -27,7 +30,10 @@ def is_locked(file: Path) -> bool:
 
 @contextmanager
 def exclusively(folder: Path, patience: float) -> Iterator[None]:
-    """For a few file operations. Raises TimeoutError, an OSError, if a suspended run holds the lock."""
+    """Holds the folder's lock, for a few file operations only.
+
+    It raises TimeoutError, which is an OSError, if a suspended run has the lock for more than `patience` seconds.
+    """
     try:
         descriptor = open_private(folder / "mutex")
     except FileNotFoundError:
@@ -46,7 +52,7 @@ def exclusively(folder: Path, patience: float) -> Iterator[None]:
 
 
 def read_json(file: Path) -> Any:
-    """None if it is missing or damaged."""
+    """Returns None if the file is missing or damaged."""
     try:
         return json.loads(file.read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -54,7 +60,7 @@ def read_json(file: Path) -> Any:
 
 
 def write_json(file: Path, value: Any) -> None:
-    """Call it under the folder's lock. A reader needs none, as the file is replaced whole."""
+    """Replaces the file whole, so that readers need no lock. The writer must hold the folder's lock."""
     draft = file.with_name("draft")
     descriptor = open_private(draft, os.O_TRUNC)
     try:

@@ -1,6 +1,7 @@
-"""One provider's `limits` across runs: the calls under way, the line of those that wait, and the last minute's starts.
+"""Enforces one provider's `limits` across runs.
 
-A call and a waiter are each a locked file, so both end with their run, however it dies.
+The provider's folder has a file `call.*` for each call under way, a file `wait.RANK.*` for each call in the queue, and
+the start times of the last minute in `starts`. A call keeps its file locked, so its claim ends however its run dies.
 """
 
 import os
@@ -15,28 +16,35 @@ from sandrun.workflow.options import ProviderLimits
 
 WINDOW_SECONDS = 61
 """A minute, and a second for a CLI that is slow to start."""
-_ASLEEP_SECONDS = 5
+_SUSPENDED_SECONDS = 5
 _LOCK_SECONDS = 0.25
 
 
 class Ticket:
-    """One call's claim: first to a rank in the line, then to a place."""
+    """One call's claim: first to a rank in the queue, and then to a place among the calls under way."""
 
     def __init__(self, home: Path, provider: str, limits: ProviderLimits, run_id: str) -> None:
-        self._home, self._folder, self._limits = home, home / FOLDER / f"limits-{provider}", limits
+        self._home = home
+        self._folder = home / FOLDER / f"limits-{provider}"
+        self._limits = limits
         self._suffix = f"{os.urandom(6).hex()}.{run_id}"
         self._rank: int | None = None
         self._held: tuple[Path, int] | None = None
+        """The ticket's own file, and the descriptor that locks it."""
 
     def obstacle(self, takes_place: bool) -> str | None:
-        """What the call must wait for, in line. With none it has a place, if `takes_place`. May raise OSError."""
+        """Returns what the call must wait for, and keeps it in the queue meanwhile. It may raise OSError.
+
+        None means that the call may start. With `takes_place`, it is then counted as under way.
+        """
         try:
             with exclusively(self._folder, _LOCK_SECONDS):
                 names = sorted(os.listdir(self._folder))
-                line = [name for name in names if name.startswith("wait.")]
+                queue = [name for name in names if name.startswith("wait.")]
                 starts = self._recent_starts()
-                if obstacle := self._reached_limit(names, starts) or self._earlier_waiter(line):
-                    self._stand_in(line)
+                obstacle = self._reached_limit(names, starts) or self._earlier_waiter(queue)
+                if obstacle:
+                    self._stay_in_queue(queue)
                 elif takes_place:
                     self._hold(f"call.{self._suffix}")
                     write_json(self._folder / "starts", [*starts, time.time()])
@@ -45,64 +53,87 @@ class Ticket:
             return f"another run holds {self._folder / 'mutex'}"
 
     def release(self) -> None:
-        """Gives up its place, or steps out of the line. It keeps its rank."""
-        if self._held:
-            (file, descriptor), self._held = self._held, None
-            with suppress(OSError):
-                os.close(descriptor)  # First, as NFS keeps an open file under another name.
-            with suppress(OSError):
-                file.unlink()
+        """Gives up the call's place, or leaves the queue. The ticket keeps its rank."""
+        if self._held is None:
+            return
+        file, descriptor = self._held
+        self._held = None
+        with suppress(OSError):
+            os.close(descriptor)  # This comes first, as NFS would keep an open file under another name.
+        with suppress(OSError):
+            file.unlink()
 
     def _hold(self, name: str) -> None:
         self.release()
-        self._held = self._folder / name, open_private(self._folder / name)
-        try_lock(self._held[1])
-
-    def _stand_in(self, line: list[str]) -> float:
-        """Joins the line, or shows that it is awake. Returns the time by the file system's clock."""
-        if self._rank is None:
-            ranks = [int(rank) for name in line if (rank := name.split(".")[1]).isdecimal()]
-            self._rank = max(ranks, default=0) + 1
-        if not self._held or self._held[0].name not in line:
-            self._hold(f"wait.{self._rank:012}.{self._suffix}")
-            line.append(self._own_name)
-        os.utime(file := self._folder / self._own_name)
-        return file.stat().st_mtime
+        file = self._folder / name
+        descriptor = open_private(file)
+        self._held = (file, descriptor)
+        try_lock(descriptor)
 
     @property
     def _own_name(self) -> str:
-        return self._held[0].name if self._held else ""
+        if self._held is None:
+            return ""
+        file, _ = self._held
+        return file.name
 
-    def _earlier_waiter(self, line: list[str]) -> str | None:
-        now = self._stand_in(line) if line else 0
-        for file in (self._folder / name for name in line if name < self._own_name):
+    def _stay_in_queue(self, queue: list[str]) -> float:
+        """Joins the queue if need be, and touches its file to show that the run is not suspended.
+
+        It returns the present time by the file system's clock, which all machines that share the folder agree on.
+        """
+        if self._rank is None:
+            ranks = [name.split(".")[1] for name in queue]
+            self._rank = max((int(rank) for rank in ranks if rank.isdecimal()), default=0) + 1
+        if self._own_name not in queue:
+            self._hold(f"wait.{self._rank:012}.{self._suffix}")
+            queue.append(self._own_name)
+        file = self._folder / self._own_name
+        os.utime(file)
+        return file.stat().st_mtime
+
+    def _earlier_waiter(self, queue: list[str]) -> str | None:
+        if not queue:
+            return None
+        now = self._stay_in_queue(queue)
+        ahead = [self._folder / name for name in queue if name < self._own_name]
+        for file in ahead:
             with suppress(FileNotFoundError):
                 if not is_locked(file):
                     file.unlink()
-                elif abs(now - file.stat().st_mtime) < _ASLEEP_SECONDS:  # A suspended run holds nobody up.
+                elif abs(now - file.stat().st_mtime) < _SUSPENDED_SECONDS:  # A suspended run holds nobody up.
                     return "other calls have waited longer"
         return None
 
     def _reached_limit(self, names: list[str], starts: list[float]) -> str | None:
-        most, per_minute = self._limits.max_parallel, self._limits.per_minute
-        calls = sum(self._is_under_way(self._folder / name) for name in names if name.startswith("call."))
-        if most and calls >= most:
-            return f"max_parallel is {most}"
-        return f"per_minute is {per_minute}" if per_minute and len(starts) >= per_minute else None
+        limits = self._limits
+        calls = [self._folder / name for name in names if name.startswith("call.")]
+        under_way = [call for call in calls if self._is_under_way(call)]
+        if limits.max_parallel and len(under_way) >= limits.max_parallel:
+            return f"max_parallel is {limits.max_parallel}"
+        if limits.per_minute and len(starts) >= limits.per_minute:
+            return f"per_minute is {limits.per_minute}"
+        return None
 
     def _is_under_way(self, call: Path) -> bool:
+        """Returns whether the call's CLI may still be running, and removes the call's file if not."""
         if is_locked(call):
             return True
         # A killed run's CLI has a few seconds' grace, in which the guardian holds this lock.
-        run = RunFolder(self._home / "runs" / call.suffix[1:])
+        run_id = call.suffix.removeprefix(".")
+        run = RunFolder(self._home / "runs" / run_id)
         if is_locked(run.path / "processes.lock") and not run.is_live():
             return True
         call.unlink(missing_ok=True)
         return False
 
     def _recent_starts(self) -> list[float]:
-        stored, now = read_json(self._folder / "starts"), time.time()
-        starts = [each for each in stored if type(each) is float] if isinstance(stored, list) else []
-        if any(each > now for each in starts):  # The clock was set back.
-            write_json(self._folder / "starts", starts := [min(each, now) for each in starts])
-        return [each for each in starts if each > now - WINDOW_SECONDS]
+        stored = read_json(self._folder / "starts")
+        if not isinstance(stored, list):
+            return []
+        now = time.time()
+        starts = [start for start in stored if type(start) is float]
+        if any(start > now for start in starts):  # The clock was set back.
+            starts = [min(start, now) for start in starts]
+            write_json(self._folder / "starts", starts)
+        return [start for start in starts if start > now - WINDOW_SECONDS]

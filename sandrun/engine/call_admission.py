@@ -1,12 +1,16 @@
-"""What stands before one agent call: it waits for `limits`, asks the breaker, and tells it how the call went."""
+"""Joins an agent call to the circuit breaker and to `limits`.
+
+Before the call, the node waits for its turn and asks the breaker. Afterwards it tells the breaker how the call went.
+While it waits, it gives up its `max_parallel` slot, so that nodes with other providers can run.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import asynccontextmanager, contextmanager
+from typing import TYPE_CHECKING
 
 from sandrun.breaker.account import Account
 from sandrun.breaker.circuit import Breaker
-from sandrun.breaker.tickets import Ticket
 from sandrun.durations import format_duration
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.layers.expectations import Expectations
@@ -16,90 +20,122 @@ from sandrun.events import NodeActivity
 from sandrun.nodes.agent.spec import AgentNode
 from sandrun.providers.registry import BUILT_IN
 
+if TYPE_CHECKING:
+    from sandrun.breaker.tickets import Ticket
+
 _POLL_SECONDS = 0.05
 
 
-class Gate:
+class CallAdmission:
+    """Admits one call of one agent."""
+
     def __init__(self, execution: NodeExecution, spec: AgentNode, expected: Expectations, slot: Slot) -> None:
-        self._execution, self._attempt = execution, execution.attempt
-        self._spec, self._checks, self._slot = spec, expected, slot
-        self._name, folder = str(spec.agent), execution.attempt.recorder.folder
-        self._home = folder.path.parent.parent
-        limits = self._attempt.loaded.workflow.limits.get(self._name)
-        self._ticket = Ticket(self._home, self._name, limits, folder.id) if limits else None
+        self._execution = execution
+        self._attempt = execution.attempt
+        self._spec = spec
+        self._expected = expected
+        self._slot = slot
+        self._provider = str(spec.agent)
+        self._home = self._attempt.recorder.folder.home
+        self._ticket = self._make_ticket()
         self._breaker = self._find_breaker()
         self._waiting_since: float | None = None
-        self._said: set[str] = set()
+        self._reasons_given: set[str] = set()
 
     @asynccontextmanager
     async def admitting(self) -> AsyncIterator[bool]:
-        """Around one call. Yields whether it waited, in which time other nodes ran."""
+        """Surrounds the call. It yields whether the call had to wait, in which time other nodes may have run."""
         try:
             await self._wait_for_turn()
-            with self._calling() if self._attempt.options.tells_breaker else nullcontext():
-                yield self._waiting_since is not None
+            has_waited = self._waiting_since is not None
+            if self._attempt.options.tells_breaker:
+                with self._reporting_to_breaker():
+                    yield has_waited
+            else:
+                yield has_waited
         finally:
-            self._release()
+            self._release_ticket()
 
-    def _release(self) -> None:
+    def _make_ticket(self) -> "Ticket | None":
+        limits = self._attempt.loaded.workflow.limits.get(self._provider)
+        if not limits:
+            return None
+        from sandrun.breaker.tickets import Ticket  # Only a workflow with `limits` loads this.
+
+        return Ticket(self._home, self._provider, limits, self._attempt.recorder.folder.id)
+
+    def _release_ticket(self) -> None:
         if self._ticket:
             self._ticket.release()
 
     def _find_breaker(self) -> Breaker:
-        spec, scope, text = self._spec, self._checks.scope, self._checks.render.text
-        declared, env = scope.file.loaded.workflow.providers.get(self._name), scope.whole_env
-        cli = BUILT_IN.get(declared.format if declared else self._name)
-        account = Account(
-            cli.cli_home(env) if cli and cli.cli_home else None,
-            env,
-            scope.env,
-            [text(item, "command") for item in declared.command] if declared else [],
-            [text(item, "args") for item in spec.args],
-        )
-        model = text(spec.model, "model") if spec.model else ""
-        return Breaker(self._home, self._name, model, account, self._attempt.recorder.masker.mask_text)
+        scope = self._expected.scope
+        render = self._expected.render
+        env = scope.whole_env
+        declared = scope.file.loaded.workflow.providers.get(self._provider)
+        if declared:
+            cli = BUILT_IN.get(declared.format)
+            command = [render.text(word, "command") for word in declared.command]
+        else:
+            cli = BUILT_IN.get(self._provider)
+            command = []
+        cli_home = cli.cli_home(env) if cli and cli.cli_home else None
+        args = [render.text(word, "args") for word in self._spec.args]
+        account = Account(cli_home, env, scope.env, command, args)
+        model = render.text(self._spec.model, "model") if self._spec.model else ""
+        return Breaker(self._home, self._provider, model, account, self._attempt.recorder.masker.mask_text)
 
     async def _wait_for_turn(self) -> None:
         while True:
-            # To fail now would stop the run, and with it the probe, so the breaker would never close.
-            while probe := self._own_probe():
-                self._slot.give_up()
-                self._say_waiting(f"waiting for this run's probe of {self._name}, whose breaker is open")
-                await probe.wait()
-            self._check()
-            await (self._take_place(self._ticket) if self._ticket else self._slot.take())
+            await self._wait_for_probe()
+            self._raise_if_refused()
+            if self._ticket:
+                await self._wait_for_limits(self._ticket)
+            else:
+                await self._slot.take()
             if self._waiting_since is None:
                 return
-            self._breaker = self._find_breaker()  # The login may have changed meanwhile.
-            if not self._own_probe():
+            self._breaker = self._find_breaker()  # The login may have changed during the wait.
+            if not self._running_probe():
                 break
-            self._release()
-        if self._checks.scope.failure_scope.is_stopping:
-            await asyncio.Future()  # The cancellation is on its way.
-        self._check()
+            self._release_ticket()
+        if self._expected.scope.failure_scope.is_stopping:
+            await asyncio.Future()  # The node is about to be cancelled, so it must not start its call.
+        self._raise_if_refused()
         waited = asyncio.get_running_loop().time() - self._waiting_since
         self._say(f"its turn came after {format_duration(waited)}")
 
-    def _own_probe(self) -> asyncio.Event | None:
-        return self._attempt.probes.get(self._breaker.key) if self._attempt.probes else None
+    async def _wait_for_probe(self) -> None:
+        """Waits out a probe by another node of this run. To fail now would cancel the probe along with the run."""
+        while probe := self._running_probe():
+            self._slot.give_up()
+            self._say_waiting(f"waiting for this run's probe of {self._provider}, whose breaker is open")
+            await probe.wait()
 
-    def _check(self) -> None:
-        """Raises if the call could not start, however long it waited."""
-        if spent := self._attempt.ledger.error(self._attempt.loaded.workflow.budget):
-            raise spent
-        if self._attempt.options.heeds_breaker and not self._own_probe():
+    def _running_probe(self) -> asyncio.Event | None:
+        if not self._attempt.probes:  # The key takes some work, which a run with no probe is spared.
+            return None
+        return self._attempt.probes.get(self._breaker.key)
+
+    def _raise_if_refused(self) -> None:
+        """Raises if the budget or the breaker would refuse the call, however long it waited."""
+        over_budget = self._attempt.ledger.error(self._attempt.loaded.workflow.budget)
+        if over_budget:
+            raise over_budget
+        if self._attempt.options.heeds_breaker and not self._running_probe():
             self._breaker.check()
 
-    async def _take_place(self, ticket: Ticket) -> None:
-        """Only the first of a run's calls stands in the shared line, so runs take turns however many each has."""
-        waiters = self._attempt.waiters[self._name]
-        waiters.append(is_first := asyncio.Event())
+    async def _wait_for_limits(self, ticket: "Ticket") -> None:
+        """Only a run's first waiting call joins the shared queue, so runs take turns however many calls each has."""
+        waiters = self._attempt.waiters[self._provider]
+        is_first = asyncio.Event()
+        waiters.append(is_first)
         try:
             if len(waiters) > 1:
                 self._slot.give_up()
                 self._say_waiting_for_limits("other calls have waited longer")
                 await is_first.wait()
-            await self._stand_in_line(ticket)
+            await self._wait_in_shared_queue(ticket)
         except OSError as error:
             ticket.release()
             message = f"`limits` does not hold for this call, as {error.filename or self._home}: {error.strerror}"
@@ -110,12 +146,16 @@ class Gate:
             if waiters:
                 waiters[0].set()
 
-    async def _stand_in_line(self, ticket: Ticket) -> None:
-        """A place is never held while waiting for a slot, as that would hold up the other runs."""
+    async def _wait_in_shared_queue(self, ticket: "Ticket") -> None:
+        """Gets both a place under `limits` and a slot.
+
+        The place is never held while waiting for the slot, as that would hold up other runs.
+        """
         keeps_slot = False
         while True:
-            self._check()
-            if obstacle := ticket.obstacle(takes_place=not self._slot.must_wait):
+            self._raise_if_refused()
+            obstacle = ticket.obstacle(takes_place=not self._slot.must_wait)
+            if obstacle:
                 if not keeps_slot:
                     self._slot.give_up()
                 self._say_waiting_for_limits(obstacle)
@@ -123,41 +163,47 @@ class Gate:
             elif self._slot.must_wait:
                 ticket.release()
                 await self._slot.take()
-                keeps_slot = True  # It is back at the front. Else it might never have a slot and a place at once.
+                # The ticket returns to the front. If it gave up the slot again, it might never have both at once.
+                keeps_slot = True
             else:
-                return await self._slot.take()
-
-    def _say_waiting_for_limits(self, obstacle: str) -> None:
-        self._say_waiting(f"waiting for its turn under `limits.{self._name}`: {obstacle}")
-
-    def _say_waiting(self, message: str) -> None:
-        if self._waiting_since is None:
-            self._waiting_since = asyncio.get_running_loop().time()
-        if message not in self._said:
-            self._said.add(message)
-            self._say(message)
-
-    def _say(self, message: str) -> None:
-        self._attempt.recorder.emit(NodeActivity(**self._execution.identity, kind="waiting", message=message))
+                await self._slot.take()
+                return
 
     @contextmanager
-    def _calling(self) -> Iterator[None]:
-        breaker, attempt = self._breaker, self._attempt
-        if is_probe := attempt.options.heeds_breaker and breaker.admit():
-            attempt.probes[breaker.key] = asyncio.Event()
-            message = f"the breaker for {self._name} is open, and this call is its probe"
-            attempt.warn(message, self._execution.path, level="info")
+    def _reporting_to_breaker(self) -> Iterator[None]:
+        breaker = self._breaker
+        is_probe = self._attempt.options.heeds_breaker and breaker.admit()
+        if is_probe:
+            self._attempt.probes[breaker.key] = asyncio.Event()
+            message = f"the breaker for {self._provider} is open, and this call is its probe"
+            self._attempt.warn(message, self._execution.path, level="info")
         try:
             yield
         except Failure as failure:
-            breaker.note_failure(failure.info)
+            breaker.record_failure(failure.info)
             raise
         except asyncio.CancelledError:
             if is_probe:
                 breaker.return_probe()
             raise
         else:
-            breaker.note_success()
+            breaker.record_success()
         finally:
             if is_probe:
-                attempt.probes.pop(breaker.key).set()
+                self._attempt.probes.pop(breaker.key).set()
+
+    def _say_waiting_for_limits(self, obstacle: str) -> None:
+        self._say_waiting(f"waiting for its turn under `limits.{self._provider}`: {obstacle}")
+
+    def _say_waiting(self, reason: str) -> None:
+        if self._waiting_since is None:
+            self._waiting_since = asyncio.get_running_loop().time()
+        if reason not in self._reasons_given:
+            self._reasons_given.add(reason)
+            self._say(reason)
+
+    def _say(self, message: str) -> None:
+        self._attempt.recorder.emit(NodeActivity(**self._execution.identity, kind="waiting", message=message))
+
+
+Gate = CallAdmission  # SHIM

@@ -1,5 +1,6 @@
 """Replaces known secrets by masks, and masks by the secrets."""
 
+import hashlib
 import json
 import re
 from collections import Counter
@@ -286,3 +287,9 @@ def _may_hold_text(annotation: Any) -> bool:
     if isinstance(annotation, type) and is_dataclass(annotation):
         return bool(_text_fields(annotation))
     return annotation not in (int, float, bool, NoneType, ...)
+
+
+@lru_cache(maxsize=256)
+def slow_hash(secrets: bytes, salt: bytes) -> bytes:
+    """Returns a digest of secrets that may be stored. Testing a guess against it is as slow as for a password."""
+    return hashlib.scrypt(secrets, salt=salt, n=2**14, r=8, p=1)

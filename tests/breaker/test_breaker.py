@@ -28,7 +28,7 @@ def breaker_in(home, key="one", model=""):
 
 def fail(breaker, times=1, kind="server", retry_at=None):
     for _ in range(times):
-        breaker.note_failure(ErrorInfo("AgentError", "It is down.", kind=kind, retry_at=retry_at))
+        breaker.record_failure(ErrorInfo("AgentError", "It is down.", kind=kind, retry_at=retry_at))
     return breaker
 
 
@@ -40,7 +40,7 @@ def refusal(breaker):
 
 
 def test_five_failures_in_a_row_open_it_but_for_a_probe_a_minute(tmp_path, clock):
-    fail(mine := breaker_in(tmp_path), 4).note_success()
+    fail(mine := breaker_in(tmp_path), 4).record_success()
     assert fail(fail(mine, 4), 3, kind=None).admit() is False
     error = refusal(fail(mine, kind="network"))
     assert (error.kind, error.retry_at, error.retryable) == ("network", clock[0] + 60, True)
@@ -51,7 +51,7 @@ def test_five_failures_in_a_row_open_it_but_for_a_probe_a_minute(tmp_path, clock
     assert mine.admit() is True
     mine.return_probe()
     assert mine.admit() is True
-    mine.note_success()
+    mine.record_success()
     assert mine.admit() is False and not list(tmp_path.rglob("*.json"))
 
 
@@ -71,7 +71,7 @@ def test_it_holds_back_no_other_key_or_model_and_hides_no_other_kind(tmp_path):
     mine = fail(breaker_in(tmp_path), 5)
     for other in (breaker_in(tmp_path, key="two"), breaker_in(tmp_path, model="small")):
         assert other.admit() is False
-        other.note_success()
+        other.record_success()
     refusal(mine)
     assert fail(mine, kind="auth").admit() is False
 
@@ -107,10 +107,10 @@ def test_calls_go_ahead_on_a_full_disk_and_past_a_held_lock(tmp_path, clock, mon
 
 
 def test_a_provider_that_works_costs_no_hash_and_no_file(tmp_path, monkeypatch):
-    monkeypatch.delattr(account, "_slow_hash")
+    monkeypatch.delattr(account, "slow_hash")
     mine = breaker_in(tmp_path)
     assert mine.admit() is False
-    mine.note_success()
+    mine.record_success()
     assert not list(tmp_path.iterdir())
 
 

@@ -10,7 +10,7 @@ from sandrun.engine.resuming.relocation import Relocation
 from sandrun.errors import Refusal
 from sandrun.maintenance.archive.container import MANIFEST, open_archive
 from sandrun.maintenance.archive.given_files import check_given
-from sandrun.maintenance.archive.journal import Rewriter, course_of
+from sandrun.archive.record import Rewriter, journal_digest
 from sandrun.maintenance.archive.packs import past_a_limit
 from sandrun.records.files import read_given
 from sandrun.records.store import RunFolder
@@ -33,7 +33,7 @@ def archive(data):
             about, root = opened.manifest, f"{folder}/checkout"
             run, moves = RunFolder(Path(folder, "runs", about.run_id)), {about.home: folder, about.root: root}
             Rewriter(unpacked / "record", run, root, Relocation(moves), opened.grow, None, set(), "", set()).rewrite()
-            course_of(unpacked / "record/events.jsonl")
+            journal_digest(unpacked / "record/events.jsonl")
 
 
 def bundle(data):

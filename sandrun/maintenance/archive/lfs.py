@@ -1,10 +1,6 @@
 # SHIM
 # ruff: noqa
 # fmt: off
-from sandrun.archive.commits import _POINTER as _POINTER  # SHIM
 from sandrun.archive.commits import check_lfs_objects as check_lfs_objects  # SHIM
-from sandrun.archive.commits import _store_of as _store_of  # SHIM
 from sandrun.archive.commits import lfs_objects_in as lfs_objects_in  # SHIM
 from sandrun.archive.commits import place_lfs_objects as place_lfs_objects  # SHIM
-from sandrun.archive.commits import _place_in as _place_in  # SHIM
-from sandrun.archive.commits import _ONLY_POINTERS as _ONLY_POINTERS  # SHIM

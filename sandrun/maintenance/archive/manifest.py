@@ -5,7 +5,6 @@ from sandrun.archive.manifest import Manifest as Manifest  # SHIM
 from sandrun.archive.manifest import Commit as Commit  # SHIM
 from sandrun.archive.manifest import Tree as Tree  # SHIM
 from sandrun.archive.manifest import Inside as Inside  # SHIM
-from sandrun.archive.manifest import _must as _must  # SHIM
 from sandrun.archive.manifest import Branch as Branch  # SHIM
 from sandrun.archive.manifest import FORMAT as FORMAT  # SHIM
 from sandrun.archive.manifest import Absolute as Absolute  # SHIM
