@@ -32,8 +32,7 @@ from sandrun.nodes.contexts import PrepareContext
 from sandrun.nodes.urls import origin_if_url, origin_of
 from sandrun.process.spawn import Command, Spawner
 from sandrun.process.terminal import taking_terminal
-from sandrun.providers.base import Provider
-from sandrun.providers.interactive import TRUST_FILES, interactive_argv
+from sandrun.providers.base import Provider, interactive_argv
 from sandrun.providers.registry import CLIS
 from sandrun.records.files import read_given
 from sandrun.records.imports import read_import_note
@@ -282,9 +281,8 @@ class Attachment:
         terminal_env = {name: self.env[name] for name in _TERMINAL_VARIABLES if name in self.env}
         command = replace(command, env={**terminal_env, **command.env})
         sandbox, command = with_program(inside.sandbox, command)
-        trust_file = TRUST_FILES.get(provider.program)
-        if provider.cli_home and trust_file:
-            sandbox = self._with_copy_of(provider.cli_home(context.env).folder / trust_file, sandbox)
+        if provider.cli_home and provider.trust_file:
+            sandbox = self._with_copy_of(provider.cli_home(context.env).folder / provider.trust_file, sandbox)
         return sandbox.wrap(command)
 
     async def _installed_provider(self, context: PrepareContext) -> Provider:

@@ -13,9 +13,8 @@ from sandrun.errors import SandboxError
 from sandrun.git.calls import OLDEST_GIT
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.agent.cli_version import VERSION_SECONDS, UnsupportedVersion, at_version
-from sandrun.process.capture import capture
 from sandrun.process.loop import run_loop
-from sandrun.process.spawn import Command, ProcessError, Spawner, inherited
+from sandrun.process.spawn import Command, ProcessError, Spawner, capture, inherited
 from sandrun.providers.base import Provider
 from sandrun.providers.registry import CLIS
 from sandrun.records.store import home_folder

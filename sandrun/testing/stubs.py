@@ -15,8 +15,8 @@ from sandrun.nodes.ask import AskNode
 from sandrun.nodes.contexts import PrepareContext, RunContext
 from sandrun.nodes.leaf import Action, LeafNode, Waiting
 from sandrun.nodes.value import FailNode, ValueNode
-from sandrun.providers.completion import ends_with_signal, why_not_counted
-from sandrun.providers.verdict import describe_exit
+from sandrun.providers.answers import ends_with_signal, why_not_counted
+from sandrun.providers.transcript import describe_exit
 from sandrun.testing.models import ERROR_TYPES, Case, Stub
 from sandrun.testing.names import names_for
 from sandrun.testing.scratch import Places

@@ -6,12 +6,11 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+from sandrun.archive.commits import past_a_limit
+from sandrun.archive.record import Rewriter, check_given, journal_digest
+from sandrun.archive.zip_file import MANIFEST, open_archive
 from sandrun.engine.resuming.relocation import Relocation
 from sandrun.errors import Refusal
-from sandrun.maintenance.archive.container import MANIFEST, open_archive
-from sandrun.maintenance.archive.given_files import check_given
-from sandrun.archive.record import Rewriter, journal_digest
-from sandrun.maintenance.archive.packs import past_a_limit
 from sandrun.records.files import read_given
 from sandrun.records.store import RunFolder
 from sandrun.records.transcripts import Message, TranscriptReader
