@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
@@ -119,8 +120,14 @@ class Premises:
                 source, outer = origin.sources["cwd"], self._of_cwd(origin.scope)
                 origin.premises["cwd"] = self._beside_nodes(source, [source], origin.scope, **outer)
             if rest := origin.premises["cwd"]:
-                return {"passed_cwd": self._of_folder(scope.cwd), "cwd": rest}
-        return {"cwd": self._of_folder(scope.cwd)}
+                return {"passed_cwd": self._of_folder(self._folder_of(scope)), "cwd": rest}
+        return {"cwd": self._of_folder(self._folder_of(scope))}
+
+    def _folder_of(self, scope: Scope) -> Path:
+        """A worktree that was taken over counts as if it lay among the run's own, where an import puts it."""
+        if scope.worktree and scope.cwd.is_relative_to(scope.worktree.folder):
+            return self._recorder.folder.worktrees / scope.cwd.relative_to(Path(scope.worktree.folder).parent)
+        return scope.cwd
 
     def _beside_nodes(self, written: Any, sources: Iterable[str], scope: Scope, **saw: str) -> str | None:
         """If those templates, or `saw`, pass on a node's result: a digest of all else that shapes their value.
