@@ -38,12 +38,13 @@ class CheckoutBusy(GitError):
 
 async def fast_forward(git: Git, checkout: str, branch: str, tip: str, merged: str) -> None:
     layout = layout_of(checkout)
-    changed = await _changed_files(git, checkout, tip, merged)
-    deleted = (await git.run(checkout, "ls-files", "-z", "--deleted", access="read")).fields
-    # git guards every uncommitted change but this one.
-    if both := [path for path in deleted if changed.get(path)]:
-        raise GitError(f"it changes {some(both)}, which is deleted in {checkout}")
-    before = {path: _signature(Path(checkout, path)) for path in changed}
+    changes = [each for each in await git.differences(checkout, tip, merged) if not each.is_submodule]
+    before = {each.path: _signature(Path(checkout, each.path)) for each in changes}
+    # git guards every uncommitted change but a deletion. A file may also be missing from a sparse checkout.
+    if missing := {each.path for each in changes if each.old and each.new and before[each.path] is None}:
+        deleted = (await git.run(checkout, "ls-files", "-z", "--deleted", access="read")).fields
+        if both := sorted(missing.intersection(deleted)):
+            raise GitError(f"it changes {some(both)}, which is deleted in {checkout}")
     move = {"branch": branch, "tip": tip, "merged": merged, "before": before}
     with noted(git, checkout, head_locks(layout, branch), fast_forward=move) as note:
         try:

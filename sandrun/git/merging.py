@@ -91,7 +91,7 @@ async def _conflict(git: Git, worktree: Worktree, tip: str, head: str, report: b
     kinds = [each.strip() for each in messages.split("\0") if each.endswith("\n") and "Auto-merging" not in each]
     lines = [each.replace(tip, target).replace(head, branch) for each in kinds[:_CONFLICTS_NAMED]]
     if landed := await landed_meanwhile(git, worktree, head, tip):
-        lines.append(landed)
+        lines.insert(0, landed)  # Where there is room for one line of an error, its last is shown.
     command = shlex.join(["git", "-C", worktree.folder, "merge", "--no-ff", target])
     return Conflict(
         f"{branch} conflicts with {target} in {some(paths) or 'its layout'}; {target} is unchanged",

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.agents import SIGNAL, calls, fake_claude
+from tests.support.cut_steps import kill_everything
 from tests.support.project import wait_for
 from tests.support.repository import (
     agent_node,
@@ -83,6 +84,21 @@ class TestUncommittedWork:
     def test_after_an_earlier_attempts_node_has_added_to_the_file(self, repo, first):
         shell_agent(repo, "if [ $TASK = first ]; then echo its >> src/a.txt; else git reset -q --hard; fi")
         repo.run({"nodes": {"first": first, "gate": {"run": "switch go"}, "second": agent_node()}}).exits(1)
+        repo.flip("go")
+        self.bring_back(repo, repo.resume().exits(0))
+        assert self.is_whole(repo)
+
+    def test_in_a_sandbox(self, repo, bubblewrap):
+        shell_agent(repo, "rm -rf src")
+        sandbox = {**bubblewrap, "mounts": [{"path": str(repo.side), "writable": True}]}
+        self.bring_back(repo, repo.run(only_node(sandbox=sandbox, env={"SIDE": str(repo.side)})).exits(0))
+        assert self.is_whole(repo)
+
+    def test_after_a_kill_the_resume_finds_it(self, repo):
+        shell_agent(repo, "rm -rf src; switch go || { mark waiting; sleep 1000; }")
+        running = repo.start_run(only_node())
+        wait_for(lambda: repo.marks)
+        kill_everything(repo, running)
         repo.flip("go")
         self.bring_back(repo, repo.resume().exits(0))
         assert self.is_whole(repo)

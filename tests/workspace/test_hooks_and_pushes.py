@@ -3,6 +3,8 @@
 import pytest
 
 from tests.support.agents import calls
+from tests.support.cut_steps import kill_everything
+from tests.support.project import wait_for
 from tests.support.repository import (
     agent_node,
     commit_files,
@@ -51,6 +53,19 @@ def test_the_hook_sees_the_whole_change_once_and_not_the_targets(repo):
     users = f"(cd {repo.dir}; touch mine; {UNVERIFIED}); git merge -q --no-edit main"
     repo.run(in_worktree(f"touch a; {UNVERIFIED}; touch b; {UNVERIFIED}; {users}")).exits(0)
     assert repo.marks == ["a b"]
+
+
+def test_a_kill_while_the_hook_sees_the_whole_change(repo):
+    hook(repo, "pre-commit", "switch go || { mark waiting; sleep 1000; }; mark $(git diff --cached --name-only)")
+    shell_agent(repo, f"touch new; {UNVERIFIED}")
+    running = repo.start_run(
+        {"nodes": {"group": {"worktree": MERGE, "nodes": {"edit": agent_node(), "b": {"run": ":"}}}}}
+    )
+    wait_for(lambda: repo.marks)
+    kill_everything(repo, running)
+    repo.flip("go")
+    repo.resume().exits(0)
+    assert (repo.marks, len(calls(repo)), files_on(repo, "main")) == (["waiting", "new"], 1, ["new", "tracked.txt"])
 
 
 def test_a_resolution_that_skips_the_hook_is_judged_too(repo):

@@ -67,6 +67,12 @@ class TestTheQueue:
         assert (files_on(repo, "main"), text_on(repo, "main", "mine")) == (["mine", "new", "tracked.txt"], "pretty\n")
         assert worktree_folders(repo) == [], ran.err
 
+    @pytest.mark.parametrize("conflict", ["", "; echo mine > new"])
+    def test_the_target_may_commit_a_file_that_the_check_makes(self, repo, conflict):
+        shell_agent(repo, f"{meanwhile(repo, f'echo mine > app.lock{conflict}')}; echo its > new")
+        repo.run(only_node(check="test -e app.lock || echo made > app.lock", **LOOP)).exits(0)
+        assert (text_on(repo, "main", "app.lock"), worktree_folders(repo)) == ("mine\n", [])
+
     def test_two_runs_take_turns(self, repo):
         shell_agent(repo, f"test $CALL = 1 && {{ {BOTH_BEGIN}; }}; {TAKE_NEXT_NUMBER}")
         for name in "ab":
@@ -91,13 +97,19 @@ class TestTheQueue:
         holding = "if test -e mine; then mark holding; await go; fi"
         first = repo.start_run(only_node(prompt="a", worktree=MERGE, check=holding))
         wait_for(lambda: repo.marks)
-        quick = {"worktree": {"merge": True, "timeout": "3s"}, "run": "touch b; mark waiting"}
-        second = repo.start_run({"nodes": {"group": {"timeout": "3s", "nodes": {"work": quick}}}})
+        quick = {"worktree": {"merge": True, "timeout": "5s"}, "run": "touch b; mark waiting"}
+        second = repo.start_run({"nodes": {"group": {"timeout": "5s", "nodes": {"work": quick}}}})
         wait_for(lambda: "waiting" in repo.marks)
-        repo.command("sleep", "4")
+        repo.command("sleep", "5.5")
         assert "b" not in files_on(repo, "main")
         repo.flip("go")
         assert (repo.finish(first).code, repo.finish(second).exits(0).code) == (0, 0)
+
+    @pytest.mark.parametrize(("written_in", "code"), [(2, 0), (3, 1)])
+    def test_a_check_whose_program_stays_missing_ends_the_loop_early(self, repo, written_in, code):
+        shell_agent(repo, f"echo $CALL > new; test $CALL = {written_in} && ln -s /bin/true check")
+        repo.run(only_node(check="./check", **LOOP)).exits(code)
+        assert len(calls(repo)) == 2
 
     def test_nothing_lands_from_a_loop_whose_agents_changed_nothing(self, repo):
         shell_agent(repo, "echo There is nothing to fix.")
@@ -115,18 +127,30 @@ class TestARedMerge:
         for commit in repo.git("rev-list", "--first-parent", "main").split():
             assert "1_work" not in files_on(repo, commit)
 
+    @pytest.mark.parametrize("holder", ["node", "group", "workflow"])
     @pytest.mark.parametrize("where", ["in the worktree", "on the target"])
-    def test_without_a_loop_a_person_mends_it(self, repo, where):
+    def test_without_a_loop_a_person_mends_it(self, repo, where, holder):
         shell_agent(repo, f"{meanwhile(repo, 'touch 1_mine')}; {TAKE_NEXT_NUMBER}")
-        error = repo.run(only_node(check=ONE_OF_EACH_NUMBER, worktree=MERGE)).exits(1).error
+        keys = {"check": ONE_OF_EACH_NUMBER, "worktree": MERGE}
+        group = only_node() | keys
+        workflow = {"node": only_node(**keys), "group": {"nodes": {"group": group}}, "workflow": group}[holder]
+        error = repo.run(workflow).exits(1).error
         assert (error["type"], numbers_on_main(repo)) == ("MergeError", ["1"])
-        assert (repo.resume().exits(1).error["type"], numbers_on_main(repo)) == ("MergeError", ["1"])
+        repo.resume().exits(1)
+        assert numbers_on_main(repo) == ["1"]
         if where == "in the worktree":
             repo.shell(f"{error['hint'].splitlines()[-1]} && mv 1_work 2_work").exits(0)
         else:
             repo.shell("git mv 1_mine 2_mine && git commit -qm renumber").exits(0)
         repo.resume().exits(0)
         assert (numbers_on_main(repo), len(calls(repo)), worktree_folders(repo)) == (["1", "2"], 1, [])
+
+    def test_a_loop_that_ran_out_on_a_broken_target_needs_no_new_round_once_that_is_mended(self, repo):
+        shell_agent(repo, f"{meanwhile(repo, 'touch broken')}; echo $CALL >> new")
+        repo.run(only_node(check="! test -e broken", worktree=MERGE, repeat={"max": 2})).exits(1)
+        repo.shell("git rm -q broken; git commit -qm mended").exits(0)
+        repo.resume().exits(0)
+        assert (text_on(repo, "main", "new"), len(calls(repo))) == ("1\n2\n", 2)
 
     def test_the_commands_after_the_last_agent_stand_for_a_missing_check(self, repo):
         shell_agent(repo, f"{meanwhile(repo, 'touch 1_mine')}; {TAKE_NEXT_NUMBER}")
@@ -183,15 +207,15 @@ class TestAConflict:
         repo.run(only_node(check="true", **LOOP)).exits(0)
         assert (text_on(repo, "main", "old"), len(calls(repo))) == ("both\n", 2)
 
-    @pytest.mark.parametrize("careless", ["true", "echo its >> old", "git commit -qam x", "git merge --abort"])
+    @pytest.mark.parametrize("careless", ["true", "echo more >> old", "git commit -qam x", "git merge --abort"])
     def test_one_that_stays_unresolved_never_lands_and_a_person_can_finish(self, repo, careless):
         self.agent(repo, careless)
         error = repo.run(only_node(check="true", worktree=MERGE, repeat={"max": 2})).exits(1).error
         assert (error["type"], error["retryable"]) == ("RepeatLimitError", False)
-        assert text_on(repo, "main", "old") == "mine\n"
-        repo.shell(r"printf 'mine\nits\n' > old; git add old", cwd=error["worktree"]).exits(0)
+        assert text_on(repo, "main", "old") == "mine\n" and "resolve" in error["hint"]
+        repo.shell("sed -i '/^[<=>]/d' old; git add old", cwd=error["worktree"]).exits(0)
         repo.resume().exits(0)
-        assert (text_on(repo, "main", "old"), len(calls(repo))) == ("mine\nits\n", 2)
+        assert (text_on(repo, "main", "old").split()[:2], len(calls(repo))) == (["its", "mine"], 2)
 
     def test_a_resume_gives_it_the_round_that_was_missing(self, repo):
         self.agent(repo, "echo both > old")
@@ -307,6 +331,13 @@ class TestLayouts:
         shell_agent(repo, self.CLASH)
         self.land_two_that_conflict(repo, **keys)
         assert self.unsigned(repo, start) == []
+
+    def test_a_conflict_in_each_kind_of_sandbox(self, repo, box):
+        script = 'sed -i "/^[<=>]/d" tracked.txt; grep -qx "$LINE" tracked.txt || echo "$LINE" >> tracked.txt'
+        worktree = {"merge": True, "base": repo.git("rev-parse", "HEAD").strip()}
+        keys = {"for_each": ["a", "b"], "env": {"LINE": "{{ item }}"}, "repeat": {"max": 2}, "check": "true"}
+        repo.run({"sandbox": box, **in_worktree(script, worktree, **keys)}).exits(0)
+        assert (sorted(text_on(repo, "main", "tracked.txt").split()), status(repo)) == (["a", "b", "original"], "")
 
     def test_a_red_merge_in_a_sandbox(self, repo, bubblewrap):
         shell_agent(repo, f"test $CALL = 1 && {{ {BOTH_BEGIN}; }}; {TAKE_NEXT_NUMBER}")

@@ -169,6 +169,7 @@ class Delivery:
                     head = await self._tip()
         except merging.Conflict as conflict:
             if self._node.spec.repeat:  # The next round resolves it, while others take their turns.
+                await self._make_room_for(conflict.tree)
                 await merging.begin_merge(git, worktree, conflict)
                 self._attempt.forget_tree(worktree.folder)
                 # Or the next attempt would take the merge for an outside change.
@@ -187,6 +188,7 @@ class Delivery:
             return head
         await self._refuse_changes_to_own_files(tip, merged)
         if self._attempt.owed_checks.has_any(worktree.folder):
+            await self._make_room_for(merged)
             await merging.bring_worktree_to(git, worktree, head, merged)
             note_merge(git, worktree, tip)
             self._attempt.forget_tree(worktree.folder)
@@ -195,6 +197,14 @@ class Delivery:
         if checkout:
             self._attempt.forget_tree(checkout)
         return head if has_landed else None
+
+    async def _make_room_for(self, files: str) -> None:
+        """The target may have committed a file that a check has left here, and git would stop at that."""
+        if self.by_products:
+            in_the_way = self.by_products.intersection(await self._git.files_in(self._worktree.repository, files))
+            for path in in_the_way:
+                Path(self._worktree.folder, path).unlink(missing_ok=True)
+            self.by_products -= in_the_way
 
     async def _check_merge(self, scope: Scope, merged: str, message: str) -> str:
         """Returns the commit that has passed. It is a later one if a check has rewritten a file."""
@@ -225,7 +235,7 @@ class Delivery:
         go_there = shlex.join(["cd", folder])
         error = MergeError(
             f"{branch} fails its check with {target} merged in; {target} is unchanged",
-            detail="\n".join(filter(None, [failure.info.message, landed])),
+            detail="\n".join(filter(None, [landed, failure.info.message])),
             hint=f"the worktree has the merged files; mend them there, then resume:\n{go_there}",
             exit_code=failure.info.exit_code,
             log=failure.info.log,

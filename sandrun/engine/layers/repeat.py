@@ -21,6 +21,7 @@ _NOT_LANDED = (
     "Make the two work together: keep what both meant to do, and leave no conflict marker. A conflict without markers "
     "counts as resolved once you have written, `touch`ed or deleted its file. You need not commit."
 )
+_COMMAND_NOT_FOUND = 127
 
 RunOnce = Callable[[NodeExecution, Scope], Awaitable[None]]
 
@@ -54,7 +55,7 @@ class Loop:
         spent_before = history.spent_rounds.get(self._whole.key, 0)
         self._attempt.recorder.emit(LoopSized(**self._whole.identity, size=spent_before + self._repeat.max))
         last: Result | None = None
-        unchanged = 0
+        unchanged = without_program = 0
         for number in itertools.count(1):
             one_round = self._next_round(number, last)
             await self._run_round(one_round, number)
@@ -67,7 +68,8 @@ class Loop:
                 # A round that failed halfway may have made its changes then.
                 has_changed = last.changes or history.changes.get(one_round.key)
                 unchanged = 0 if has_changed else unchanged + 1
-                if self._ends_at_limit(last, number - spent_before, unchanged):
+                without_program = without_program + 1 if _lacks_a_program(last.error) else 0
+                if self._ends_at_limit(last, number - spent_before, unchanged, without_program):
                     return last
             await asyncio.sleep(0)
         raise AssertionError
@@ -119,7 +121,7 @@ class Loop:
             return self._attempt.renderer(self._node, one_round.scope).condition(self._repeat.until, "repeat.until")
         return one_round.result.facts.completed or not self._node.awaits_signal
 
-    def _ends_at_limit(self, last: Result, rounds: int, unchanged: int) -> bool:
+    def _ends_at_limit(self, last: Result, rounds: int, unchanged: int, without_program: int) -> bool:
         """Whether the loop is at its limit and may succeed there. At a limit where it may not, this raises."""
         repeat = self._repeat
         if rounds >= repeat.max:
@@ -129,6 +131,8 @@ class Loop:
                 return True
         elif repeat.patience and unchanged >= repeat.patience:
             reason = f"{plural(unchanged, 'round')} in a row left the git tree unchanged (`patience`)"
+        elif without_program > 1:  # The first time, it may be a script that the agent has yet to write.
+            reason = "in two rounds in a row, the check did not find a program that it runs"
         else:
             return False
         missed = None if repeat.until else last.facts.missed_signal
@@ -138,7 +142,7 @@ class Loop:
             reason,
             detail=error and error.message,
             reported=self._agents.last_words(),
-            hint=hint,
+            hint=hint or (error and error.hint),
             log=error and error.log,
         )
 
@@ -152,6 +156,10 @@ class Loop:
         is_in_its_worktree = self._node.spec.worktree and failure.info.worktree in (None, self._scope.worktree_folder)
         is_its_landing = failure.is_for_the_agent and is_in_its_worktree
         return failure.catchable and bool(is_its_landing or failure.info.type == CheckError.__name__)
+
+
+def _lacks_a_program(error: ErrorInfo | None) -> bool:
+    return error is not None and (error.type, error.exit_code) == (CheckError.__name__, _COMMAND_NOT_FOUND)
 
 
 def _feedback(error: ErrorInfo) -> str:
