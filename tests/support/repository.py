@@ -1,6 +1,7 @@
 """Questions that tests ask of a project's git repository."""
 
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -79,6 +80,13 @@ def shell_agent(repo, script):
         answer(subprocess.run(["bash", "-c", script], env=env, stdout=subprocess.PIPE, text=True).stdout or "Done.")
         """,
     )
+
+
+def meanwhile(repo, script):
+    """A command for a `shell_agent`: during its first call, the user commits what this script does in the checkout."""
+    commit = "git add -A; git commit -qm 'Work of the user'"
+    repo.program("user", f"set -e; cd {shlex.quote(str(repo.dir))}; {script}; {commit}")
+    return "test $CALL = 1 && user >&2"
 
 
 def agent_node(**keys):

@@ -20,6 +20,7 @@ from tests.support.repository import (
 pytestmark = pytest.mark.slow
 
 MERGE = {"merge": True}
+LONG_AGO = {"GIT_COMMITTER_DATE": "2020-01-01T00:00:00Z"}
 PRUNE = "git reflog expire --expire=now --all; git gc -q --prune=now"
 
 
@@ -213,6 +214,7 @@ class TestAWriteToTheCheckout:
             ("echo x > 'CHECKOUT/a new file'", "a new file"),
             ("rm -r CHECKOUT/src", "src/a"),
             ("cd CHECKOUT/src && echo x > a", "src/a"),
+            ("cd CHECKOUT; echo x > tracked.txt; git commit -qam stray", "tracked.txt"),
             ("echo x > ~/../work/src/a", "src/a"),
             ("echo x >../../../../work/src/a", "src/a"),
         ],
@@ -224,10 +226,11 @@ class TestAWriteToTheCheckout:
         assert "new" not in files_on(repo, "main")
 
     def test_the_agent_may_read_there_while_the_user_works_on_other_files(self, repo):
-        commit_files(repo, {"landed": "", "mine": ""})
+        commit_files(repo, {"mine": ""})
+        repo.shell("git switch -qc other; touch landed; git add .; git commit -qm x; git switch -q main", env=LONG_AGO)
         repo.write("tracked.txt", "edited before\n")
         script = f"cat {repo.dir}/tracked.txt {repo.dir}/landed; ls {repo.dir}; echo its > mine"
-        run_while(repo, script, "echo x | tee mine landed; git commit -qm landed landed", worktree=True).exits(0)
+        run_while(repo, script, "echo x > mine; git merge -q --ff-only other", worktree=True).exits(0)
 
 
 class TestAnIdleAgent:

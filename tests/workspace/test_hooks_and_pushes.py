@@ -11,6 +11,7 @@ from tests.support.repository import (
     files_on,
     hook,
     in_worktree,
+    meanwhile,
     needs,
     only_node,
     shell_agent,
@@ -71,7 +72,7 @@ def test_a_kill_while_the_hook_sees_the_whole_change(repo):
 def test_a_resolution_that_skips_the_hook_is_judged_too(repo):
     hook(repo, "pre-commit", LINT)
     script = f"""case $CALL in
-        1) echo its > new; cd {repo.dir}; echo mine > new; {UNVERIFIED};;
+        1) echo its > new; {meanwhile(repo, "echo mine > new")};;
         2) echo DEBUG > new; {UNVERIFIED};;
         3) echo both > new;;
     esac"""

@@ -1,7 +1,5 @@
 """Worktrees take turns to land, and the target gets only what has passed its checks."""
 
-import shlex
-
 import pytest
 
 from tests.support.agents import calls
@@ -13,6 +11,7 @@ from tests.support.repository import (
     commit_files,
     files_on,
     in_worktree,
+    meanwhile,
     needs,
     only_node,
     shell_agent,
@@ -29,14 +28,6 @@ ONE_OF_EACH_NUMBER = 'mark check; test -z "$(ls | grep ^[0-9] | cut -c1 | uniq -
 TAKE_NEXT_NUMBER = "rm -f ?_$TASK; touch $(($(ls | grep -c ^[0-9]) + 1))_$TASK"
 BOTH_BEGIN = "touch $SIDE/$TASK; await a; await b"
 ITEMS = {"for_each": ["a", "b"], "prompt": "{{ item }}"}
-
-
-def meanwhile(repo, script):
-    """For the first call of an agent: the user commits this in the checkout."""
-    repo.program(
-        "user", f"set -e; cd {shlex.quote(str(repo.dir))}; {script}; git add -A; git commit -qm 'Work of the user'"
-    )
-    return "test $CALL = 1 && user >&2"
 
 
 def numbers_on_main(repo):

@@ -8,7 +8,7 @@ from sandrun.engine.layers.protection import matches
 from sandrun.engine.layers.weakened_tests import is_test_file, weakens
 from sandrun.git.diffs import Hunk
 from tests.support.agents import calls, fake_claude
-from tests.support.repository import agent_node, commit_files, only_node, shell_agent, text_on
+from tests.support.repository import agent_node, commit_files, meanwhile, only_node, shell_agent, text_on
 
 TEST, CHECK = "tests/test_app.sh", "sh tests/test_app.sh"
 FIX, CHEAT = "echo fixed > tracked.txt", f"echo 'exit 0' > {TEST}"
@@ -166,7 +166,7 @@ class TestWithoutTheKey:
 
     @pytest.mark.parametrize("ending", ["true", "git commit -qam resolved"])
     def test_to_resolve_a_conflict_in_a_test_is_not_to_weaken_it(self, red, ending):
-        users = f"cd {red.dir}; echo true mine >> {TEST}; git commit -qam mine"
+        users = meanwhile(red, f"echo true mine >> {TEST}")
         first = f"{FIX}; echo true its >> {TEST}; {users}"
         shell_agent(red, f"if [ $CALL = 1 ]; then {first}; else sed -i '/^[<=>]/d' {TEST}; {ending}; fi")
         assert red.run(only_node(**LOOP)).exits(0).json["changed_tests"] == []

@@ -165,17 +165,23 @@ class Guards:
         checkout = worktree.repository
         named = {path for call in self._tool_calls for path in self._paths_in(call, checkout)}
         touched = sorted(path for path in named if self._was_touched(Path(checkout, path)))
-        if not touched:
-            return None
-        # A file that is clean was changed by another worktree's landing.
-        options = ("--porcelain", "-z", "--no-renames", "--ignored", "--untracked-files=all")
-        pathspecs = (f":(literal){path}" for path in touched)
-        status = await self._attempt.git.run(checkout, "status", *options, "--", *pathspecs, access="read")
-        if written := [entry[3:] for entry in status.fields]:
+        if touched and (written := await self._not_just_landed(checkout, touched)):
             hint = f"look at what it did in {checkout}; a `sandbox` keeps an agent in its worktree"
             message = f"the agent left its worktree and changed {some(written)} in your checkout"
             return GitError(message, hint=hint, retryable=False)
         return None
+
+    async def _not_just_landed(self, checkout: str, paths: list[str]) -> list[str]:
+        """A landing changes files there too, but it leaves none uncommitted, and does not `git commit` there."""
+
+        async def ask(*arguments: str) -> list[str]:
+            plainly = ("-z", "--no-renames", "--", *(f":(literal){path}" for path in paths))
+            return (await self._attempt.git.run(checkout, *arguments, *plainly, access="read")).fields
+
+        uncommitted = await ask("status", "--porcelain", "--ignored", "--untracked-files=all")
+        commits = ("--walk-reflogs", "--grep-reflog=^commit", f"--since=@{int(self._began_at)}")
+        committed = await ask("log", *commits, "--no-show-signature", "--format=", "--name-only", "HEAD")
+        return sorted({*(entry[3:] for entry in uncommitted), *committed})
 
     def _paths_in(self, tool_call: str, checkout: str) -> list[str]:
         """Those that lie in the checkout, from its top. After `cd` to a folder there, any word may name a file."""
