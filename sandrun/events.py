@@ -190,6 +190,9 @@ class AttemptStarted(Event, on_disk="attempt_started"):
     """Of its events. A run that an earlier release began has attempts of both formats."""
     inline_workflow: dict[str, Any] | None = None
     """The workflow itself, if it came from the command line and so has no file."""
+    max_attempts: int | None = None
+    act_once: Safe[tuple[str, ...]] = ()
+    """The ids of the nodes that a resume runs a second time only with --force."""
 
 
 @keyword_dataclass
@@ -342,6 +345,10 @@ class QuestionAsked(NodeEvent, on_disk="question_asked"):
     text: str
     choices: Safe[tuple[str, ...]]
     tree: Safe[str | None] = None
+    changes: str = ""
+    """In a line, the files that the work before it has changed."""
+    diff: Safe[str | None] = None
+    """The path of the file that has that change."""
 
 
 @keyword_dataclass

@@ -21,6 +21,7 @@ from sandrun.engine.planning.preflight import clis_needed, missing_programs, uns
 from sandrun.engine.planning.preparation import Preparation
 from sandrun.engine.ports import Ports
 from sandrun.engine.results import NO_OUTPUT, Result
+from sandrun.engine.resuming.acts import is_reaction, must_act_once
 from sandrun.engine.resuming.history import History
 from sandrun.engine.resuming.images import find_images
 from sandrun.engine.run_node import run_node
@@ -288,6 +289,7 @@ class AttemptRunner:
 
     def _announce(self) -> None:
         plan, flags = self.plan, self.request.overrides
+        nodes = plan.loaded.graph.nodes.values()
         started = AttemptStarted(
             attempt=plan.attempt,
             version=__version__,
@@ -298,7 +300,9 @@ class AttemptRunner:
             keep_going=self.request.options.keep_going,
             format=FORMAT,
             inline_workflow=plan.loaded.inline,
-            nodes={node.id: node.lineage[-2].id or None for node in plan.loaded.graph.nodes.values()},
+            nodes={node.id: node.lineage[-2].id or None for node in nodes},
+            max_attempts=plan.loaded.workflow.max_attempts,
+            act_once=tuple(node.id for node in nodes if must_act_once(node) and not is_reaction(node)),
         )
         self.recorder.emit(started)
         for note in plan.notes:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import replace
+from dataclasses import field, replace
 
 from sandrun.errors import CheckError
 from sandrun.events import (
@@ -13,6 +13,7 @@ from sandrun.events import (
     FileChange,
     HostBlocked,
     LoopSized,
+    NodeActed,
     NodeActivity,
     NodeEvent,
     NodeFinished,
@@ -40,6 +41,16 @@ MOST_UNCOUNTED_ATTEMPTS = 1000
 
 
 @mutable_dataclass
+class Start:
+    """One time that an execution ran its program. Each agent of a list has one, and so has each run of a check."""
+
+    started: NodeStarted
+    finished: NodeFinished | None = None
+    usage_so_far: Usage | None = None
+    """Its own, and that of the starts before it."""
+
+
+@mutable_dataclass
 class ExecutionRecord:
     """What the events say of one node, item or round in one attempt."""
 
@@ -59,6 +70,9 @@ class ExecutionRecord:
     session_id: str | None = None
     is_superseded: bool = False
     """It failed a check, and a later round has run in its place."""
+    starts: list[Start] = field(default_factory=list)
+    waits: list[NodeActivity] = field(default_factory=list)
+    """What it said while it waited for its turn."""
 
     @property
     def name(self) -> str:
@@ -221,6 +235,10 @@ class RunState:
         self.is_for_summary = False
         """Then it does not grow with the rounds and items that go by."""
         self._usage_of_items: dict[str, Usage] = {}
+        self.unfinished_acts: dict[str, NodeActed] = {}
+        """By key, those of the `act_once` nodes that have acted, and that a resume would run again."""
+        self._act_holders: dict[str, str | None] = {}
+        """By the same keys, the execution around each that has yet to end."""
 
     def apply(self, event: Event) -> None:
         if isinstance(event, AttemptStarted):
@@ -234,9 +252,13 @@ class RunState:
         attempt.items.apply(event)
         if isinstance(event, NodeFinished) and event.tree and event.section != "check" and not event.reused:
             self._note_changes(event)
+        if isinstance(event, NodeFinished) and self.unfinished_acts:
+            self._settle_acts(event)
         match event:
             case TestsWeakened(files=()):  # They have been put back.
                 self.weakened_tests.pop(event.key, None)
+            case NodeActed() if event.node in attempt.started.act_once:
+                self.unfinished_acts[event.key], self._act_holders[event.key] = event, event.key
             case TestsWeakened():
                 self.weakened_tests[event.key] = event
             case WorkRescued():
@@ -244,6 +266,8 @@ class RunState:
             case NodeStarted():
                 execution = attempt.execution(event)
                 execution.started, execution.began = event, execution.began or event.time
+                if event.folder:
+                    execution.starts.append(Start(event))
             case LoopSized():
                 execution = attempt.execution(event)
                 execution.size = event.size
@@ -254,6 +278,8 @@ class RunState:
             case NodeFinished():
                 execution = attempt.execution(event)
                 execution.finished, execution.session_id = event, event.session_id or execution.session_id
+                if execution.starts and execution.starts[-1].started.folder == event.folder:
+                    execution.starts[-1].finished = event
                 attempt.handled_failures += event.is_handled_failure
                 if event.role == "item":
                     attempt.count_item(event)
@@ -263,11 +289,16 @@ class RunState:
                 if self.is_for_summary:
                     attempt.forget_pass_before(event)
             case NodeActivity():
-                attempt.execution(event).last_seen = event.message
+                execution = attempt.execution(event)
+                execution.last_seen = event.message
+                if event.kind == "waiting" and not self.is_for_summary:
+                    execution.waits.append(event)
             case UsageReported():
                 attempt.usage[event.path] = event
                 execution = attempt.execution(event)
                 execution.session_id, attempt.usage_by_key[execution.key] = event.session_id, event.usage
+                if execution.starts:
+                    execution.starts[-1].usage_so_far = event.usage
             case CliIdentified():
                 if not self.is_for_summary and (started := attempt.execution(event).started):
                     self.clis[started.folder] = event
@@ -284,6 +315,14 @@ class RunState:
                 attempt.finished = event
             case _:
                 self.worktrees.apply(event)
+
+    def _settle_acts(self, ended: NodeFinished) -> None:
+        """An act is over once it, or something around it, has succeeded or had its failure handled."""
+        for key in [key for key, holder in self._act_holders.items() if holder == ended.key]:
+            if ended.status == "succeeded" or ended.handled:
+                del self.unfinished_acts[key], self._act_holders[key]
+            else:
+                self._act_holders[key] = ended.parent
 
     def _note_changes(self, ended: NodeFinished) -> None:
         is_all_work = ended.kind == "agent" or ended.move or ended.tree in self.worktrees.by_folder

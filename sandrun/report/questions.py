@@ -7,13 +7,31 @@ from typing import Any
 from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, RunState
 from sandrun.report.inert import without_controls
 from sandrun.report.words import labelled
+from sandrun.text import some
 
 _MOST_LINES, _MOST_CHARACTERS = 200, 20_000
 
 
+def why_force(state: RunState) -> str | None:
+    """Why a resume is refused without --force, as the workflow stood in the last attempt."""
+    if acts := [act.name for act in state.unfinished_acts.values()]:
+        return f"--force repeats {some(acts)}, which may have acted already; first check what it did"
+    most = state.attempts[-1].started.max_attempts
+    if most is not None and state.counted_attempts >= most:
+        return f"--force goes past the run's max_attempts of {most}"
+    return None
+
+
 def resume_command(state: RunState) -> str:
-    secrets = "".join(f" -i {name}=..." for name in state.attempts[-1].started.secret_inputs)
-    return f"sandrun resume {state.created.run_id}{secrets}"
+    command = f"sandrun resume {state.created.run_id}"
+    if why_force(state):
+        command += " --force"
+    return command + "".join(f" -i {name}=..." for name in state.attempts[-1].started.secret_inputs)
+
+
+def way_on(state: RunState) -> str:
+    """The command, and below it the reason for its --force."""
+    return "\n".join(filter(None, [resume_command(state), why_force(state)]))
 
 
 def questions_json(state: RunState, attempt: Attempt) -> list[dict[str, Any]]:
@@ -66,5 +84,5 @@ def format_waiting(state: RunState, attempt: Attempt, most: int | None = ROWS_IN
     if not (questions := questions_json(state, attempt)):
         return ""
     is_answered = all(question["choice"] for question in questions)
-    rows = [("message", None if is_answered else "add -m TEXT to an answer"), ("resume", resume_command(state))]
+    rows = [("message", None if is_answered else "add -m TEXT to an answer"), ("resume", way_on(state))]
     return f"{format_questions(questions, state.created.run_id, most)}\n{labelled(rows)}"

@@ -14,6 +14,7 @@ from sandrun.report.show_node import output_text, put_execution
 from sandrun.report.show_tree import MOST_LISTED, put_tree
 from sandrun.report.tables import local_time, run_json
 from sandrun.report.terminal import put_text
+from sandrun.report.waits import wait_rows
 from sandrun.report.words import (
     blocked_rows,
     change_rows,
@@ -45,6 +46,7 @@ def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: P
         ("directory", created.directory),
         ("started", local_time(attempt.started.time if attempt else created.time)),
         ("took", attempt and _took(state, attempt)),
+        *wait_rows(state),
         ("nodes", attempt and describe_tally(state, attempt)),
         ("attempts", f"{history}; this is {attempt.started.attempt}" if attempt and state.attempts[1:] else None),
         ("inputs", "\n".join(f"{name}={one_line(as_text(value))}" for name, value in inputs.items())),

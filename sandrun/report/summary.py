@@ -6,7 +6,7 @@ from sandrun.records.state import ROWS_IN_A_SUMMARY, RunState
 from sandrun.report.inert import one_line
 from sandrun.report.items import item_lines
 from sandrun.report.live.progress import STATUS_COLOURS, Verbosity
-from sandrun.report.questions import format_waiting, resume_command
+from sandrun.report.questions import format_waiting, way_on
 from sandrun.report.terminal import say
 from sandrun.report.words import (
     blocked_rows,
@@ -37,7 +37,7 @@ def say_summary(state: RunState, verbosity: Verbosity) -> None:
             say(labelled(details))
     gap = "" if verbosity == "quiet" else "\n"
     if error := attempt.finished.error:
-        say(gap + format_error(error, resume_command(state), attempt.name_of(error.node or "")))
+        say(gap + format_error(error, way_on(state), attempt.name_of(error.node or "")))
     elif questions := format_waiting(state, attempt):
         say(gap + questions)
 
