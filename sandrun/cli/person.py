@@ -9,8 +9,9 @@ from contextlib import suppress
 from sandrun.events import QuestionAsked
 from sandrun.records.answers import Answer
 from sandrun.report.inert import inert
-from sandrun.report.questions import quoted
+from sandrun.report.questions import diff_rows, quoted
 from sandrun.report.terminal import STDERR, coloured, is_watched
+from sandrun.report.words import labelled
 from sandrun.text import from_bytes
 
 _STDIN, _STDERR = 0, 2
@@ -34,7 +35,9 @@ class PersonAtTerminal:
         with STDERR.holding_back():
             heading = coloured(f"{question.name} asks:", "yellow", _STDERR)
             how = "Type a choice, with a message after it if you like. Ctrl-D answers later."
-            STDERR.write_now(f"\n{heading}\n{inert(quoted(question.text))}\n\n{coloured(how, 'dim', _STDERR)}\n")
+            changed = labelled(diff_rows(question.changes, question.diff))
+            asked = "\n\n".join(filter(None, [quoted(question.text), changed]))
+            STDERR.write_now(f"\n{heading}\n{inert(asked)}\n\n{coloured(how, 'dim', _STDERR)}\n")
             try:
                 return await self._read_answer(question.choices)
             except EOFError:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from sandrun.errors import GitError
 from sandrun.events import FileChange, Snapshot
 from sandrun.git.calls import SUBMODULE_MODE, Git, object_in
-from sandrun.git.stand_ins import is_unread, stands_for_secret
+from sandrun.git.stand_ins import is_named_for_secrets, is_unread, stands_for_secret
 from sandrun.masking import Masker
-from sandrun.text import from_bytes, plural, to_bytes
+from sandrun.text import from_bytes, to_bytes
 
-_MOST_FILES = 100
+_FILES_IN_A_CALL = 100
 _LARGEST_MASKED_BYTES = 64 * 1024
 _PLAIN = ("--no-color", "--no-ext-diff", "--no-textconv", "--no-renames")
 _SETTINGS = ("core.bigFileThreshold=1m", "diff.suppressBlankEmpty=false")
@@ -60,26 +60,59 @@ async def text_of(git: Git, tree: str, content: str) -> str | None:
 
 
 async def unified_diff(
-    git: Git, before: Snapshot, after: Snapshot, changes: Sequence[FileChange], masker: Masker
+    git: Git,
+    before: Snapshot,
+    after: Snapshot,
+    changes: Sequence[FileChange],
+    masker: Masker,
+    most_files: int = _FILES_IN_A_CALL,
 ) -> str:
-    """Of the first few `changes`, which are in git's order. The files must still be as in `after`."""
-    shown = changes[:_MOST_FILES]
-    patches = await _patches(git, before, after, [each for each in shown if not _why_not_read(each)])
+    """Names all `changes`, which are in git's order, and has the lines of the first `most_files`.
+
+    The files must still be as in `after`.
+    """
+    readable = [each for each in changes[:most_files] if not _why_not_read(each)]
+    patches: dict[str, str] = {}
+    for start in range(0, len(readable), _FILES_IN_A_CALL):
+        patches |= await _patches(git, before, after, readable[start : start + _FILES_IN_A_CALL])
+    counts: dict[str, str] | None = None
     parts = []
-    for change in shown:
+    for number, change in enumerate(changes):
         hunks = patches.get(change.path)
-        reason = _why_not_read(change) or _why_not_shown(hunks, masker)
-        if stands_for_secret(change.after) and (masked := await _with_masks(git, change, masker)):
-            parts += [masker.mask_text(_heading(change, None)), masked]
-        else:
-            parts.append(masker.mask_text(_heading(change, reason) + ("" if reason else str(hunks))))
-    if more := len(changes) - len(shown):
-        parts.append(f"# Not shown: {plural(more, 'more file')}.\n")
+        reason = _why_not_read(change)
+        if number >= most_files:
+            reason = reason or f"it is not among the first {most_files:,} files"
+        elif stands_for_secret(change.after) and (masked := await _with_masks(git, change, masker)):
+            parts += [masker.mask_text(_heading(change, [])), masked]
+            continue
+        reason = reason or _why_not_shown(hunks, masker)
+        if reason is None:
+            parts.append(masker.mask_text(_heading(change, []) + str(hunks)))
+            continue
+        notes = [f"Not shown: {reason}."]
+        if not _why_not_read(change):
+            if counts is None:
+                counts = await _line_counts(git, before, after)
+            notes += filter(None, [counts.get(change.path)])
+        parts.append(masker.mask_text(_heading(change, notes)))
     return "".join(parts)
+
+
+async def _line_counts(git: Git, before: Snapshot, after: Snapshot) -> dict[str, str]:
+    """By path, as a sentence. git has none for a binary file."""
+    arguments = ("diff-tree", "-r", "-z", "--numstat", *_PLAIN, before.id, after.id)
+    try:
+        answer = await git.run(after.repository, *arguments, access="read")
+    except GitError:
+        return {}
+    rows = (field.split("\t", 2) for field in answer.fields)
+    return {path: f"{added} added, {removed} removed." for added, removed, path in rows if added != "-"}
 
 
 async def _with_masks(git: Git, change: FileChange, masker: Masker) -> str | None:
     """For a file with a secret that the run knows. No snapshot holds its text, but people must see the edit."""
+    if is_named_for_secrets(change.path):  # Its other values are secrets too, which the run may not know.
+        return None
     tree, file = change.repository, Path(change.repository, change.path)
     try:
         is_plain = file.resolve() == file and file.is_file() and file.stat().st_size <= _LARGEST_MASKED_BYTES
@@ -140,13 +173,12 @@ def _why_not_shown(hunks: str | None, masker: Masker) -> str | None:
     return "it held a secret" if masker.holds_secret(to_bytes(old_text)) else None
 
 
-def _heading(change: FileChange, why_not_shown: str | None) -> str:
+def _heading(change: FileChange, notes: list[str]) -> str:
     old, new = (name if name.isprintable() else json.dumps(name) for name in (f"a/{change.path}", f"b/{change.path}"))
     lines = [f"diff --git {old} {new}"]
     if not (change.before and change.after):
         mode = "100755" if (change.before or change.after or "").startswith("100755") else "100644"
         lines.append(f"{'new' if change.after else 'deleted'} file mode {mode}")
-    if why_not_shown:
-        lines.append(f"# Not shown: {why_not_shown}.")
+    lines += [f"# {note}" for note in notes]
     lines += [f"--- {old if change.before else '/dev/null'}", f"+++ {new if change.after else '/dev/null'}"]
     return "".join(f"{line}\n" for line in lines)

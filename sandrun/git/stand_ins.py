@@ -60,6 +60,10 @@ def stands_for_secret(content: str | None) -> bool:
     return (content or "").startswith(_SECRET)
 
 
+def is_named_for_secrets(path: str) -> bool:
+    return _NAMED_FOR_SECRETS.search(path) is not None
+
+
 def is_unread(content: str | None) -> bool:
     return (content or "").startswith(_UNREAD)
 
@@ -141,7 +145,7 @@ class FileSorter:
             return STORED
         if stands_for_secret(earlier):  # This attempt may not know that secret.
             return secret
-        if is_untracked and _NAMED_FOR_SECRETS.search(path):
+        if is_untracked and is_named_for_secrets(path):
             return secret
         if earlier == unread or about.st_size > _LARGEST_BYTES or not stat.S_ISREG(about.st_mode):
             return unread

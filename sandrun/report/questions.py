@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, RunState
-from sandrun.report.inert import without_controls
+from sandrun.report.inert import one_line, without_controls
 from sandrun.report.words import labelled
 from sandrun.text import some
 
 _MOST_LINES, _MOST_CHARACTERS = 200, 20_000
+_MOST_QUESTIONS, _BRIEF_CHARACTERS = 30, 200
 
 
 def why_force(state: RunState) -> str | None:
@@ -46,6 +47,8 @@ def questions_json(state: RunState, attempt: Attempt) -> list[dict[str, Any]]:
             "name": question.name,
             "question": question.text,
             "choices": list(question.choices),
+            "changes": question.changes,
+            "diff": question.diff,
             "command": command(question.path, "CHOICE"),
             "commands": {choice: command(question.path, choice) for choice in question.choices},
             "choice": state.choices_given.get(question.id),
@@ -59,22 +62,32 @@ def quoted(text: str) -> str:
     return "\n".join(f"  | {line}".rstrip() for line in without_controls(text).splitlines())
 
 
+def diff_rows(changes: str, diff: str | None) -> list[tuple[str, object]]:
+    return [("changed", one_line(changes, 1000)), ("diff", diff)]
+
+
 def format_questions(questions: Sequence[dict[str, Any]], run_id: str, most: int | None = ROWS_IN_A_SUMMARY) -> str:
-    """From their JSON. `most` also cuts a very long question short."""
+    """From their JSON. `most` cuts a very long question short, and those after the first `most` to one line."""
 
     def blocks() -> Iterator[str]:
-        for question in questions[:most]:
+        listed = questions[:_MOST_QUESTIONS] if most else questions
+        for number, question in enumerate(listed):
             node, text = question["node"], question["question"]
-            start = "\n".join(text[:_MOST_CHARACTERS].split("\n")[:_MOST_LINES]) if most else text
+            start = text
+            if most and number < most:
+                start = "\n".join(text[:_MOST_CHARACTERS].split("\n")[:_MOST_LINES])
+            elif most:
+                start = text[:_BRIEF_CHARACTERS].partition("\n")[0]
             whole = shlex.join(["sandrun", "show", run_id, node])
             rows = [
                 ("cut", f"this is only its start; `{whole}` has all of it" if start != text else None),
+                *diff_rows(question["changes"], question["diff"]),
                 ("answered", question["choice"]),
                 ("answer", None if question["choice"] else "\n".join(question["commands"].values())),
             ]
             yield f"{question['name']} asks:\n{quoted(start)}\n\n{labelled(rows)}"
-        if most and len(questions) > most:
-            yield f"{len(questions) - most:,} more wait; see `sandrun show {run_id}`"
+        if len(questions) > len(listed):
+            yield f"{len(questions) - len(listed):,} more wait; see `sandrun show {run_id}`"
 
     return "\n\n".join(blocks())
 

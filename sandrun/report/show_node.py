@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
@@ -13,8 +13,10 @@ from sandrun.durations import format_duration
 from sandrun.events import NodeFinished, Stored
 from sandrun.records import files
 from sandrun.records.state import Attempt, ExecutionRecord, RunState
-from sandrun.records.transcripts import Tally, ToolCall, ToolResult, read_transcript
+from sandrun.records.transcripts import Entry, Tally, ToolCall, ToolResult, TranscriptReader, read_transcript
+from sandrun.report.file_diffs import read_file_diffs
 from sandrun.report.inert import one_line, with_guesses_masked
+from sandrun.report.starts import runs_of
 from sandrun.report.terminal import put_text
 from sandrun.report.words import (
     cli_rows,
@@ -69,8 +71,9 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
         *cli_rows(state.clis.get(execution.folder)),
         ("exit code", ended and ended.exit_code),
         ("output", ended and output_text(folder, ended.output_file or ended.output)),
-        ("tools", _tool_calls(folder, execution)),
-        ("changed", ended and _changed_files(ended)),
+        ("waited", "\n".join(dict.fromkeys(wait.message for wait in execution.waits))),
+        *_run_rows(folder, execution),
+        ("changed", _changed_files(ended, diff)),
         ("diff", diff if diff and diff.exists() else None),
         ("last seen", None if ended and ended.status == "succeeded" else execution.last_seen),
         *_log_tails(folder, execution),
@@ -84,13 +87,25 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
     put_text(labelled(rows))
 
 
-def _tool_calls(folder: Path, execution: ExecutionRecord) -> str | None:
+def _run_rows(folder: Path, execution: ExecutionRecord) -> Iterator[tuple[str, object]]:
+    runs = list(runs_of(execution))
+    if not runs:
+        yield "tools", _tool_calls(read_transcript(folder, execution))
+    for run in runs:
+        if run.agent:
+            yield "call", f"{run.title}: {run.status}; {describe_usage(run.usage)}\n{folder / run.folder}"
+            yield "tools", _tool_calls(TranscriptReader(folder / run.folder, run.agent, Path(run.folder)).read(True))
+        else:
+            yield "ran", f"{run.title}: {run.status}\n{folder / run.folder}"
+
+
+def _tool_calls(transcript: Iterable[Entry]) -> str | None:
     """Each with its outcome and the end of its result. Of very many, the last ones and the first that failed."""
     tally = Tally()
     waiting: dict[int, str] = {}
     last: deque[tuple[int, str, ToolResult]] = deque(maxlen=_MOST_ROWS)
     failed: list[tuple[int, str, ToolResult]] = []
-    for entry in read_transcript(folder, execution):
+    for entry in transcript:
         tally.count(entry)
         if isinstance(entry, ToolCall):
             waiting[entry.number] = f"{entry.name} {entry.text}"
@@ -109,13 +124,21 @@ def _tool_calls(folder: Path, execution: ExecutionRecord) -> str | None:
     return "\n".join(lines) if rows else None
 
 
-def _changed_files(ended: NodeFinished) -> str:
-    changes = ended.changes
-    lines = [
-        one_line(each.path, 1000) + (" (new)" if each.before is None else " (deleted)" if each.after is None else "")
-        for each in changes[:_MOST_ROWS]
-    ]
-    return "\n".join([*lines, f"and {len(changes) - len(lines):,} more"] if changes[_MOST_ROWS:] else lines)
+def _changed_files(ended: NodeFinished | None, diff: Path | None) -> str:
+    """A question changes nothing itself, but its diff has all that it is about."""
+    marks: dict[str, str] = {}
+    for change in ended.changes if ended else ():
+        marks[change.path] = " (new)" if change.before is None else " (deleted)" if change.after is None else ""
+    for each in read_file_diffs(diff) if diff else ():
+        marks.setdefault(
+            each.path, " (new)" if "added" in each.notes else " (deleted)" if "deleted" in each.notes else ""
+        )
+        if each.added or each.removed:
+            marks[each.path] += f"  +{each.added:,} -{each.removed:,}"
+    lines = [one_line(path, 1000) + mark for path, mark in marks.items()]
+    if len(lines) > _MOST_ROWS:
+        lines[_MOST_ROWS:] = [f"and {len(lines) - _MOST_ROWS:,} more"]
+    return "\n".join(lines)
 
 
 def _log_tails(folder: Path, execution: ExecutionRecord) -> Iterator[tuple[str, str]]:

@@ -3,6 +3,7 @@
 import html
 import re
 import stat
+import zlib
 from pathlib import Path
 
 import pytest
@@ -84,8 +85,7 @@ def test_a_report_is_no_change_from_outside_as_another_new_file_is(repo):
     repo.resume().exits(1)
     assert repo.take_marks() == ["check"]
     repo.write("other.html", "mine")
-    repo.resume().exits(1)
-    assert repo.take_marks() == ["check"]
+    assert "since the last attempt: other.html\n" in repo.resume().exits(2).err
 
 
 def test_it_is_private_and_replaces_only_a_report(project):
@@ -135,6 +135,23 @@ def test_it_masks_what_the_run_knew_what_is_known_now_and_what_a_diff_gives_away
     assert all(f"***[secret:{label}]" in text for label in ("THEN", "LATER", "NEW_TOKEN", "guessed"))
 
 
+def test_no_diff_holds_a_known_secret_or_the_other_values_of_an_env_file(repo):
+    repo.write(".env", "OTHER=unknown-to-the-run\n")
+    script = """
+        for name in (".env", "tracked.txt", "new.txt"):
+            open(name, "a").write("KEY=" + os.environ["API_TOKEN"] + "\\n")
+        os.system("cp .env .env.bak")
+        answer("Done.")
+    """
+    fake_claude_with_tools(repo, script)
+    workflow = "nodes: {edit: {agent: claude, prompt: Go}, ship: {ask: OK?}}"
+    repo.run(workflow, env={"API_TOKEN": "kn0wn-t0-the-run"}).exits(3)
+    text = words(page(repo))
+    assert text.count("+KEY=***[secret:API_TOKEN]") == 6 and ".env.bak added · Not shown: it holds a secret" in text
+    stored = [zlib.decompress(file.read_bytes()) for file in repo.run_folders[0].glob("snapshots/??/*")]
+    assert stored and not re.search("kn0wn-t0|unknown-to", f"{text} {stored} {repo.everything_recorded()}")
+
+
 def test_no_cut_leaves_a_part_of_a_secret(tmp_path):
     masker, file = Masker(), tmp_path / "stdout.log"
     masker.add("A", "QQQQ-ZZZZ-QQQQ-ZZZZ-" * 5)
@@ -182,7 +199,7 @@ def test_huge_outputs_keep_their_ends_and_say_where_the_whole_is(repo):
     script = """
         say("The beginning.")
         for number in range(1500):
-            use("Bash", "make", "a line\\n" * 300)
+            use("Bash", f"make {number}", "a line\\n" * 300)
         use("Bash", "make", "x" * 500_000, is_error=True)
         open("big.txt", "w").write("a line\\n" * 30_000)
         open("small.txt", "w").write("short\\n")

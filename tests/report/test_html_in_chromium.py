@@ -1,5 +1,6 @@
 """The report in a real browser."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -53,13 +54,13 @@ def test_a_success_in_which_markup_stays_text_and_no_secret_shows(browser, repo,
     repo.run(workflow, "-i", f"task={markup}", env={"API_TOKEN": "kn0wn-t0-the-run"}).exits(0)
     file = open_report(browser, repo, env={"OTHER_TOKEN": "known-0nly-n0w"})
 
-    assert "The run succeeded" in browser.visible_text and "in the answer" not in browser.visible_text
+    assert "The run succeeded" in browser.visible_text and "Transcript" not in browser.visible_text
     browser.click(row("edit[0"))
     assert f"in the answer: {markup}" in browser.visible_text and "in the result" not in browser.visible_text
     browser.click("//details[starts-with(@class, 'tool')]/summary")
     assert all(f"in the {place}: {markup}***[secret:API_TOKEN]" in browser.visible_text for place in ("result", "file"))
     browser.click(row("edit[0"))
-    assert "in the answer" not in browser.visible_text
+    assert "Transcript" not in browser.visible_text
 
     browser.evaluate("document.querySelectorAll('details').forEach((each) => each.open = true)")
     assert all(secret not in browser.visible_text + file.read_text() for secret in ("kn0wn-t0", "0nly-n0w"))
@@ -110,4 +111,69 @@ def test_a_thousand_items_can_be_filtered(browser, project):
     assert visible_items() == ["42"]
     browser.click("//div[contains(@class, 'outcome')]//a")
     assert "stdout\nsaw-777." in browser.visible_text
+    assert_fits_everywhere_and_asked_for_nothing(browser, file)
+
+
+LONG_NAMES = [
+    f"{name}: the page that does not load when the session has run out" for name in ("login", "search", "cart")
+]
+
+
+def run_items(project):
+    """Each has a failed tool call, and the test of all but the last fails."""
+    script = """
+        use("Bash", "make", "no rule", is_error=True)
+        open(prompt[4:8] + ".txt", "w").write("line of " + prompt)
+        answer("Answer to " + prompt)
+    """
+    fake_claude_with_tools(project, script)
+    test = {"run": 'test "$INDEX" = 2', "env": {"INDEX": "{{ index }}"}}
+    nodes = {"edit": {"agent": "claude", "prompt": "Fix {{ item }}"}, "test": test}
+    project.run(
+        {"keep_going": True, "nodes": {"task": {"for_each": LONG_NAMES, "worktree": {}, "nodes": nodes}}}
+    ).exits(1)
+
+
+def test_a_filter_shows_an_item_with_its_nodes(browser, repo):
+    run_items(repo)
+    open_report(browser, repo)
+    browser.click("//button[.='Open all']")
+
+    def visible_work():
+        text = browser.evaluate("document.querySelector('.tree').innerText")
+        starts = ("Prompt\nFix", "Answer to Fix", "+line of Fix")
+        return [[name for name in ("login", "search", "cart") if f"{start} {name}" in text] for start in starts]
+
+    browser.click("//button[.='Only failed']")
+    assert visible_work() == [["login", "search"]] * 3
+    browser.click("//button[.='Only failed']")
+    browser.type("//input", "task[2")
+    assert visible_work() == [["cart"]] * 3
+
+
+def test_back_returns_to_where_a_link_was_followed(browser, repo):
+    run_items(repo)
+    open_report(browser, repo)
+    browser.look(1200, "light", height=1000)
+    browser.click("//div[h4='Also failed']//a")
+    wait_for(lambda: browser.evaluate("scrollY") > 500)
+    assert browser.evaluate("document.querySelector(':target > .stack').checkVisibility()")
+    browser.evaluate("history.back()")
+    wait_for(lambda: browser.evaluate("scrollY") == 0)
+
+
+def test_on_a_phone_long_names_cut_off_no_failure_and_no_wait(browser, repo):
+    run_items(repo)
+    repo.resume().exits(1)
+    events = repo.events()
+    for event in events[: max(at for at, each in enumerate(events) if each["type"] == "attempt_started")]:
+        event["time"] -= 4 * 3600
+    (repo.run_folders[0] / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))
+    file = open_report(browser, repo)
+    browser.look(360, "light")
+    whole = """[...document.querySelectorAll('.item > summary > .brief, .attempt > summary > .brief, .wait')]
+        .filter((each) => each.scrollWidth <= each.clientWidth && each.getBoundingClientRect().right <= 360)
+        .map((each) => each.innerText).join('|')"""
+    text = browser.evaluate(whole)
+    assert text.count("1 tool call failed") == 3 and text.count("began") == 2 and "Waited 4h" in text
     assert_fits_everywhere_and_asked_for_nothing(browser, file)

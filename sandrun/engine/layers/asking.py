@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from sandrun.engine.execution import NodeExecution
+from sandrun.engine.layers.question_diff import with_diff
 from sandrun.engine.scope import Scope
 from sandrun.engine.slot import Slot
 from sandrun.errors import RecordAccessError, RecordError
@@ -27,7 +28,8 @@ class Asking:
 
     async def ask(self, text: str, choices: Sequence[str]) -> Answer:
         """Raises Waiting if there is no answer yet."""
-        question = self._put(text, choices)
+        question = await with_diff(self._execution, self._question(text, choices))
+        self._recorder.emit(question)
         if question.tree:
             self._attempt.own_trees.add(question.tree)  # So that the next attempt sees what was changed there.
         answer = self._left_for(question)
@@ -45,11 +47,14 @@ class Asking:
         attempt, tree = self._attempt, question.tree
         programs_ended = attempt.programs_ended
         if tree and not attempt.tree_use[tree].is_unreadable and not attempt.tree_use[tree].editors:
-            await attempt.snapshots.take(tree)  # A read-only agent may have written there since the last.
+            seen = attempt.snapshots.latest(tree)
+            if await attempt.snapshots.take(tree) != seen:  # A read-only agent may have written there since.
+                question = await with_diff(self._execution, question)
         while answer := await person.ask(masked(question, self._recorder.masker)):
             if not (tree and (paths := await self._changed_from_outside(tree, programs_ended))):
                 return answer
             self._say_why_again(f"the files have changed ({some(paths)})")
+            question = await with_diff(self._execution, question)
         return None
 
     async def _changed_from_outside(self, tree: str, programs_ended: int) -> list[str]:
@@ -67,7 +72,7 @@ class Asking:
                 use.edits_by_a_person[change.path] = first, change.after
         return [change.path for change in changes if change.path not in snapshots.sorter.own_files[tree]]
 
-    def _put(self, text: str, choices: Sequence[str]) -> QuestionAsked:
+    def _question(self, text: str, choices: Sequence[str]) -> QuestionAsked:
         """It keeps an earlier attempt's id, and so its answer, only if it is the same question about the same work."""
         execution, history = self._execution, self._attempt.history
         subject = self._attempt.premises.of_value([text, list(choices), execution.reuse.fingerprint()])
@@ -75,7 +80,7 @@ class Asking:
         is_same = earlier is not None and earlier.subject == subject
         if earlier and not is_same:
             self._say_why_again("the question, or the work before it, has changed")
-        question = QuestionAsked(
+        return QuestionAsked(
             **execution.identity,
             id=earlier.id if earlier and is_same else secrets.token_hex(8),
             subject=subject,
@@ -83,8 +88,6 @@ class Asking:
             choices=tuple(choices),
             tree=repository_of(self._scope.cwd),
         )
-        self._recorder.emit(question)
-        return question
 
     def _say_why_again(self, reason: str) -> None:
         self._attempt.warn(f"{reason}, so no earlier answer counts", self._execution.path, level="info")

@@ -9,6 +9,8 @@ from sandrun.events import Usage
 from sandrun.records.state import Attempt, RunState
 from sandrun.report.html.markup import Texts, folding, section, sign, tag
 from sandrun.report.html.work import Work
+from sandrun.report.tables import local_time
+from sandrun.report.waits import waits_of
 from sandrun.report.words import describe_cost, describe_tally
 from sandrun.text import plural
 
@@ -24,21 +26,20 @@ def timeline_html(texts: Texts, state: RunState, works: Sequence[Work]) -> str:
     for work in works:
         by_attempt[work.attempt].append(work)
     longest = max((attempt.seconds for attempt in state.attempts), default=0) or 1
-    parts, before = [], None
+    waits, parts = {wait.after: wait for wait in waits_of(state)}, []
     for attempt in state.attempts:
         status, error = state.status_of(attempt), attempt.finished and attempt.finished.error
-        notes = [f"{status} at {attempt.name_of(error.node)}: {error.type}" if error and error.node else status]
-        if before:
-            notes.append(f"began {format_duration(max(0, attempt.started.time - before.last_heard))} after the last")
+        ending = f"{status} at {attempt.name_of(error.node)}: {error.type}" if error and error.node else status
         summary = (
             f"{sign(status)}<b>Attempt {attempt.started.attempt}</b>"
-            f'<span class="brief">{texts.line(" · ".join(notes))}</span>'
+            f'<span class="brief">{texts.line(ending)} · began {local_time(attempt.started.time)}</span>'
             f'<span class="number">{format_duration(attempt.seconds)}</span>'
         )
         tally = tag("p", "dim", texts.line(describe_tally(state, attempt), 500)) if state.attempts[1:] else ""
         is_open = attempt in state.attempts[-_MOST_OPEN_ATTEMPTS:]
         parts.append(folding("attempt", summary, _chart(texts, by_attempt[attempt], longest), tally, is_open=is_open))
-        before = attempt
+        if attempt in waits:
+            parts.append(tag("p", "wait", f"Waited {texts.line(str(waits[attempt]), 500)}"))
     return section("Timeline", *parts)
 
 

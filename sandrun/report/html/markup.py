@@ -12,7 +12,7 @@ from sandrun.report.inert import one_line, without_controls
 
 _MASK_OPENING = re.compile(r"(\*\*\*\[secret:):+")
 _SHORT = 300
-_MARGIN = 8192
+MARGIN = 8192
 """Masked beyond each cut and then dropped, as a part of a secret would not be recognised."""
 
 
@@ -62,7 +62,7 @@ class Texts:
         return escape(self.masked(text).strip("\n"))
 
     def _line(self, text: str, length: int = 200) -> str:
-        return escape(one_line(self.masked(text[: 4 * length + _MARGIN]), length))
+        return escape(one_line(self.masked(text[: 4 * length + MARGIN]), length))
 
     def gap(self, what: str, whole: Path) -> str:
         return tag("span", "gap", f"{what} left out here. All of it is in {self._short_html(str(whole))}")
@@ -71,15 +71,15 @@ class Texts:
         """All of `text`, or if it has over `most` characters its two ends, and that the file `whole` has the rest."""
         if len(text) <= min(most, _SHORT):
             return self._short_html(text)
-        if len(text) > most + 2 * _MARGIN:
-            reach = most // 2 + _MARGIN
+        if len(text) > most + 2 * MARGIN:
+            reach = most // 2 + MARGIN
             return self._two_ends(text[:reach], text[-reach:], most, whole)
         text = self.masked(text).strip("\n")
         return escape(text) if len(text) <= most else self._joined(text[: most // 2], text[-(most // 2) :], whole)
 
     def file(self, file: Path, most: int) -> str:
         """Like `excerpt`, and it reads no more than it shows. A file that was never written is empty."""
-        reach = most // 2 + _MARGIN
+        reach = most // 2 + MARGIN
         try:
             with file.open("rb") as opened:
                 start = opened.read(2 * reach + 1)
@@ -92,7 +92,7 @@ class Texts:
         return self._two_ends(start[:reach].decode(errors="replace"), end.decode(errors="replace"), most, file)
 
     def _two_ends(self, start: str, end: str, most: int, whole: Path) -> str:
-        first, last = self.masked(start).encode()[:-_MARGIN], self.masked(end).encode()[_MARGIN:]
+        first, last = self.masked(start).encode()[:-MARGIN], self.masked(end).encode()[MARGIN:]
         start, end = first.decode(errors="ignore"), last.decode(errors="ignore")
         return self._joined(start[: most // 2], end[-(most // 2) :], whole)
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from sandrun.durations import format_duration
+from sandrun.errors import CheckError
 from sandrun.records.tree import ExecutionTree
 from sandrun.report.html.markup import Texts, folding, section, sign, tag
 from sandrun.report.html.work import Work, WorkHtml, status_class
@@ -25,6 +26,8 @@ class NodesHtml:
         for work in works:
             self._unplaced[work.record.key].append(work)
         self._failures_to_open = _MOST_OPEN_FAILURES
+        self._failed_tool_calls = 0
+        """Of all the nodes so far. It grows by those inside a node while that is put together."""
 
     def of(self, root: ExecutionTree) -> str:
         rows = [self._node(child) for child in root.children]
@@ -41,14 +44,18 @@ class NodesHtml:
         status = works[-1].status if is_fresh else status_class(tree.status, record)
         # A node that is skipped now still shows its earlier work, but not as its result.
         latest = works[-1] if is_fresh or (works and ended and ended.reused) else None
-        body = self._body(latest, works[:-1] if latest else works)
+        body, failed_before = self._body(latest, works[:-1] if latest else works), self._failed_tool_calls
+        self._failed_tool_calls += latest.failed_tool_calls if latest else 0
         if is_fresh:
             notes = self._notes(works[-1])
+        elif latest and latest.status == "cancelled":  # Only what was inside it had ended, and is reused.
+            notes = [self._bodies.landing(record), f"work reused from attempt {latest.attempt.started.attempt}"]
         elif ended:
             notes = [f"reused from attempt {latest.attempt.started.attempt}" if latest else describe_ending(ended)]
             notes += self._notes(latest) if latest else [ended.condition or ""]
         else:
             notes = ["not run" if status == "pending" else status]
+        notes += _check_notes(tree)
         if record and record.kind in ("for_each", "repeat"):
             count = len(tree.children) + tree.items_not_run
             notes.insert(0, plural(count, "item" if record.kind == "for_each" else "round"))
@@ -60,15 +67,17 @@ class NodesHtml:
         if tree.items_not_run:
             children.append(tag("div", "stack dim", f"{plural(tree.items_not_run, 'more item')} did not run"))
         took = "" if tree.seconds is None else format_duration(tree.seconds)
-        summary = self._summary(status, tree.title, notes, took, describe_cost(tree.usage), latest)
+        failed = self._failed_tool_calls - failed_before
+        summary = self._summary(status, tree.title, notes, took, describe_cost(tree.usage), failed)
+        classes = f"node item {status}" if tree.title.endswith("]") else f"node {status}"
         anchor = latest.anchor if latest else ""
-        return folding(f"node {status}", summary, *children, body, is_open=is_open, anchor=anchor)
+        return folding(classes, summary, *children, body, is_open=is_open, anchor=anchor)
 
     def _earlier_node(self, works: list[Work]) -> str:
         latest = works[-1]
         body = self._body(latest, works[:-1])
         notes = [f"attempt {latest.attempt.started.attempt}", *self._notes(latest)]
-        summary = self._summary(latest.status, latest.record.name, notes, "", "", latest)
+        summary = self._summary(latest.status, latest.record.name, notes, "", "", latest.failed_tool_calls)
         return folding(f"node {latest.status}", summary, body, anchor=latest.anchor)
 
     def _body(self, latest: Work | None, earlier: list[Work]) -> str:
@@ -76,26 +85,39 @@ class NodesHtml:
         for work in reversed(earlier):
             body = tag("div", "stack", self._bodies.of(work))
             title = f"Attempt {work.attempt.started.attempt}"
-            summary = self._summary(work.status, title, self._notes(work), "", "", work)
+            summary = self._summary(work.status, title, self._notes(work), "", "", work.failed_tool_calls)
             parts.append(folding("earlier", summary, body, anchor=work.anchor))
         return tag("div", "stack", *parts)
 
     def _notes(self, work: Work) -> list[str]:
         record, ended = work.record, work.record.finished
         notes = [] if work.status in ("succeeded", "failed") else [describe_ending(ended) if ended else work.status]
-        if ended and ended.error and ended.error.node in (record.path, None):
-            return [*notes, describe_cause(ended.error)]
         if ended and ended.error:
-            return [*notes, f"failure at {work.attempt.name_of(ended.error.node or '')}"]
-        notes.append((ended and ended.agent) or "")
+            place = ended.error.node or record.path
+            is_its_own = place.partition("#")[0] == record.path.partition("#")[0]
+            if is_its_own or (ended.handled == "repeat" and ended.error.type == CheckError.__name__):
+                return [*notes, describe_cause(ended.error)]
+            return [*notes, f"failure at {work.attempt.name_of(place)}"]
+        agents = [start.started.agent for start in record.starts if start.started.agent]
+        notes += [self._bodies.landing(record), ", then ".join(agents) or (ended and ended.agent) or ""]
+        if record.waits:
+            notes.append(record.waits[-1].message)
         notes += [plural(work.tool_calls, "tool call")] * bool(work.tool_calls)
         return notes + [f"{plural(len(work.changed_files), 'file')} changed"] * bool(work.changed_files)
 
-    def _summary(self, status: str, title: str, notes: list[str], took: str, cost: str, work: Work | None) -> str:
-        failed = work.failed_tool_calls if work else 0
-        alert = tag("span", "alert", f"{plural(failed, 'tool call')} failed · " * bool(failed))
-        brief = self._texts.line(" · ".join(filter(None, notes)))
+    def _summary(self, status: str, title: str, notes: list[str], took: str, cost: str, failed: int) -> str:
+        alert = tag("span", "alert", f"{plural(failed, 'tool call')} failed") if failed else ""
+        brief = " · ".join(filter(None, [alert, self._texts.line(" · ".join(filter(None, notes)))]))
         return (
-            f'{sign(status)}<b>{self._texts.line(title)}</b><span class="brief">{alert}{brief}</span>'
+            f'{sign(status)}<b>{self._texts.line(title)}</b><span class="brief">{brief}</span>'
             f'<span class="number wide">{cost}</span><span class="number">{took}</span>'
         )
+
+
+def _check_notes(tree: ExecutionTree) -> list[str]:
+    """A check that failed is told by the error of its node."""
+    for child in tree.children:
+        ended = child.record.finished if child.record else None
+        if child.record and ended and ended.section == "check" and ended.status == "succeeded":
+            return ["check passed, also on later files" if child.record.starts[1:] else "check passed"]
+    return []

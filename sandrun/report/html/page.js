@@ -3,20 +3,32 @@ const nodes = [...document.querySelectorAll(".node")];
 const [filter, onlyFailed, fold] = ["filter", "only-failed", "fold"].map((id) => document.getElementById(id));
 const isPressed = () => onlyFailed.getAttribute("aria-pressed") === "true";
 
-function applyFilter() {
-  const words = filter.value.trim().toLowerCase();
-  const isFiltered = words !== "" || isPressed();
-  const holdsMatch = new Set();
-  for (const node of [...nodes].reverse()) {
-    const hasStatus = !isPressed() || node.matches(".failed, .handled, .crashed");
-    const isShown = holdsMatch.has(node) || (hasStatus && node.textContent.toLowerCase().includes(words));
-    node.hidden = !isShown;
-    if (isShown) holdsMatch.add(node.parentElement);
-    if (isFiltered && holdsMatch.has(node)) node.open = true;
-  }
-  document.getElementById("no-match").hidden = holdsMatch.size > 0;
+// An item is searched with all that is inside it, and any other node by its own text alone.
+function textOf(node) {
+  const parts = node.matches(".item") ? [node] : [...node.children].filter((child) => !child.matches(".node"));
+  return parts.map((part) => part.textContent).join("\n").toLowerCase();
 }
 
+// A match is shown with the nodes around it and inside it. But a loop that matches does not bring all its items.
+function applyFilter() {
+  const words = filter.value.trim().toLowerCase();
+  const hasStatus = (node) => !isPressed() || node.matches(".failed, .handled, .crashed");
+  const matches = new Set(nodes.filter((node) => hasStatus(node) && textOf(node).includes(words)));
+  const [shown, inMatchingItem, aroundMatch] = [new Set(), new Set(), new Set()];
+  for (const node of nodes) {
+    const [parent, isItem] = [node.parentElement, node.matches(".item")];
+    if (inMatchingItem.has(parent) || (isItem && matches.has(node))) inMatchingItem.add(node);
+    if (matches.has(node) || inMatchingItem.has(node) || (shown.has(parent) && !isItem)) shown.add(node);
+  }
+  for (const node of [...nodes].reverse()) {
+    if (matches.has(node) || aroundMatch.has(node)) aroundMatch.add(node.parentElement);
+    node.hidden = !shown.has(node) && !aroundMatch.has(node);
+    if ((words !== "" || isPressed()) && aroundMatch.has(node)) node.open = true;
+  }
+  document.getElementById("no-match").hidden = matches.size > 0;
+}
+
+// The browser does the scrolling, so that Back returns to where the link was.
 function reveal(id) {
   const target = document.getElementById(id);
   if (target?.closest("[hidden]")) {
@@ -25,7 +37,7 @@ function reveal(id) {
     applyFilter();
   }
   for (let each = target; each; each = each.parentElement.closest("details")) each.open = true;
-  target?.scrollIntoView();
+  return target;
 }
 
 filter.addEventListener("input", applyFilter);
@@ -43,4 +55,4 @@ document.addEventListener("click", (event) => {
   if (link) reveal(link.getAttribute("href").slice(1));
 });
 for (const control of [filter, onlyFailed, fold]) control.hidden = false;
-reveal(location.hash.slice(1));
+reveal(location.hash.slice(1))?.scrollIntoView();

@@ -15,12 +15,13 @@ from sandrun.records.files import DIFF_FILE
 from sandrun.records.state import RunState
 from sandrun.records.tree import execution_tree
 from sandrun.report.html.charts import costs_html, timeline_html
-from sandrun.report.html.diffs import read_diff
+from sandrun.report.html.diffs import shown_texts
+from sandrun.report.html.items import ItemsHtml
 from sandrun.report.html.markup import Texts, section, tag
 from sandrun.report.html.nodes import NodesHtml
 from sandrun.report.html.outcome import OutcomeHtml
 from sandrun.report.html.work import Work, WorkHtml, all_work
-from sandrun.report.items import describe_passed_over, item_table, items_json, worst_of
+from sandrun.report.waits import waits_of
 from sandrun.report.words import blocked_rows, change_rows, describe_cost, kept_file_rows, worktree_rows
 from sandrun.text import as_text
 
@@ -28,7 +29,6 @@ OPENING = "<!doctype html>\n<!-- sandrun report -->\n"
 """By this an earlier report is told from another file."""
 
 _MOST_ROWS = 50
-_MOST_ITEMS = 200
 _MOST_LEARNT_SECRETS = 1000
 
 
@@ -36,9 +36,9 @@ def page_html(state: RunState, folder: Path, masker: Masker) -> str:
     """`masker` knows the present secrets, and learns those in the diffs."""
     texts, works = Texts(masker), all_work(state, folder)
     # Before all else, since what is in a file is mostly also in the tool call that wrote it.
-    diffs = (read_diff(work.log / DIFF_FILE, work.room // 2)[0] for work in works if work.log)
+    diffs = (text for work in works if work.log for text in shown_texts(work.log / DIFF_FILE, work.room // 2))
     masker.add_found(islice((found for diff in diffs for found in credentials_in_text(diff)), _MOST_LEARNT_SECRETS))
-    bodies, created = WorkHtml(texts, folder), state.created
+    bodies, created = WorkHtml(texts, state, folder), state.created
     tree = execution_tree(state, state.attempts[-1]) if state.attempts else None
     nodes = NodesHtml(texts, bodies, works).of(tree) if tree else ""
     style, script = (Path(__file__).with_name(name).read_text("utf-8") for name in ("page.css", "page.js"))
@@ -51,8 +51,8 @@ def page_html(state: RunState, folder: Path, masker: Masker) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{name}: {state.status} · {run_id}</title><style>{style}</style></head><body>
 <header><div class="title"><h1>{name}</h1><span class="pill {state.status}">{state.status}</span></div>
-<p class="dim">Run {run_id}, started {_moment(created.time)}</p>{_figures(state, works)}</header><main>
-{_items(texts, state)}
+<p class="dim">Run {run_id}, started {_moment(created.time)}{_ending(state)}</p>{_figures(state, works)}</header><main>
+{ItemsHtml(texts, state, works).section() if tree else ""}
 {OutcomeHtml(texts, bodies, state, works, folder).card()}
 {timeline_html(texts, state, works)}
 {costs_html(texts, state)}
@@ -71,12 +71,22 @@ def _moment(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
 
 
+def _ending(state: RunState) -> str:
+    if not state.attempts or state.is_live:
+        return ""
+    last = state.attempts[-1]
+    return f", {'ended' if last.finished else 'last heard of'} {_moment(last.last_heard)}"
+
+
 def _figures(state: RunState, works: Sequence[Work]) -> str:
     usage = state.usage
     calls, failed = sum(work.tool_calls for work in works), sum(work.failed_tool_calls for work in works)
     changed = len({path for work in works for path in work.changed_files})
+    waited = sum(wait.seconds for wait in waits_of(state))
     figures = {
-        "Took": format_duration(state.seconds),
+        "Took": format_duration(state.seconds + waited),
+        "Working": waited and format_duration(state.seconds),
+        "Waiting": waited and format_duration(waited),
         "Attempts": len(state.attempts),
         "Cost": describe_cost(usage),
         "Tokens": usage.tokens and f"{'at least ' * usage.at_least}{usage.tokens:,}",
@@ -86,20 +96,6 @@ def _figures(state: RunState, works: Sequence[Work]) -> str:
     return tag(
         "dl", "figures", *(f"<div><dt>{name}</dt><dd>{each}</dd></div>" for name, each in figures.items() if each)
     )
-
-
-def _items(texts: Texts, state: RunState) -> str:
-    if not state.attempts:
-        return ""
-    items = items_json(state, state.attempts[-1])
-    headings, rows = item_table(worst_of(items, _MOST_ITEMS))
-    head = tag("tr", "", *(f"<th>{each.capitalize()}</th>" for each in headings))
-    body = (tag("tr", "", *(f"<td>{texts.line(cell)}</td>" for cell in row)) for row in rows)
-    notes = list(describe_passed_over(state.attempts[-1].items.passed_over))
-    if more := len(items) - len(rows):
-        notes.insert(0, f"and {more:,} more; see `sandrun show {state.created.run_id} --all`")
-    table = tag("table", "items", tag("thead", "", head), *body)
-    return section("Items", table, *(tag("p", "dim", texts.line(each)) for each in notes))
 
 
 def _about(texts: Texts, state: RunState, folder: Path) -> str:

@@ -3,21 +3,28 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from sandrun.records.transcripts import Entry, Message, Note, ToolCall, ToolResult
 from sandrun.report.html.markup import Texts, folding, sign, tag
 from sandrun.text import plural
 
-_MOST_WAITING = 100
+_MOST_WAITING = _MOST_KEPT_FAILURES = 100
 _LONGEST_MESSAGE, _LONGEST_RESULT = 20_000, 6000
+_LEAST_FOR_A_FAILURE = 1000
 
 
 class _LongPlainText(Exception):
     pass
 
 
+class _Step(NamedTuple):
+    html: str
+    has_failed: bool = False
+
+
 class TranscriptHtml:
-    """Of a transcript longer than `most` characters, it keeps the start and the end."""
+    """Of a transcript longer than `most` characters, it keeps the start, the end and the failures between them."""
 
     def __init__(self, texts: Texts, log: Path, most: int) -> None:
         self._texts, self._log, self._most = texts, log, most
@@ -29,27 +36,40 @@ class TranscriptHtml:
         except _LongPlainText:
             return tag("pre", "", self._texts.file(self._log, self._most))
 
-    def _two_ends(self, steps: Iterable[str]) -> str:
-        start: list[str] = []
-        end: deque[str] = deque()
-        start_size = end_size = left_out = 0
+    def _two_ends(self, steps: Iterable[_Step]) -> str:
+        kept: list[str] = []
+        end: deque[_Step] = deque()
+        start_size = end_size = kept_failures = 0
+        left_out: list[bool] = []
         for step in steps:
             if start_size < self._most // 3:
-                start.append(step)
-                start_size += len(step)
+                kept.append(step.html)
+                start_size += len(step.html)
                 continue
             end.append(step)
-            end_size += len(step)
+            end_size += len(step.html)
             while start_size + end_size > self._most and len(end) > 1:
-                end_size -= len(end.popleft())
-                left_out += 1
-        gap = self._texts.gap(plural(left_out, "step"), self._log) if left_out else ""
-        return tag("div", "stack transcript", *start, gap, *end)
+                oldest = end.popleft()
+                end_size -= len(oldest.html)
+                if oldest.has_failed and kept_failures < _MOST_KEPT_FAILURES:
+                    kept += [self._gap(left_out), oldest.html]
+                    kept_failures, left_out = kept_failures + 1, []
+                else:
+                    left_out.append(oldest.has_failed)
+        return tag("div", "stack transcript", *kept, self._gap(left_out), *(step.html for step in end))
 
-    def _steps(self, entries: Iterable[Entry]) -> Iterator[str]:
+    def _gap(self, have_failed: list[bool]) -> str:
+        if not have_failed:
+            return ""
+        steps = plural(len(have_failed), "step")
+        if any(have_failed):
+            steps += f" ({sum(have_failed):,} failed)"
+        return self._texts.gap(steps, self._log)
+
+    def _steps(self, entries: Iterable[Entry]) -> Iterator[_Step]:
         """A call keeps its place until its result comes, unless very much comes in between."""
         calls: dict[int, ToolCall] = {}
-        queue: dict[int, str | None] = {}
+        queue: dict[int, _Step | None] = {}
         """By a call's number, or else by a negative one."""
         longest = min(self._most // 3, _LONGEST_MESSAGE)
         for count, entry in enumerate(entries):
@@ -57,15 +77,16 @@ class TranscriptHtml:
                 case ToolCall():
                     calls[entry.number], queue[entry.number] = entry, None
                 case ToolResult():
-                    queue[entry.number] = self._tool(calls.pop(entry.number), entry)
+                    queue[entry.number] = _Step(self._tool(calls.pop(entry.number), entry), entry.is_error)
                 case Message(continues=True):
                     # A CLI's plain text comes in pieces, which may part inside a secret.
                     raise _LongPlainText
                 case Message():
-                    queue[-count] = tag("div", "said", self._texts.excerpt(entry.text, longest, self._log))
+                    queue[-count] = _Step(tag("div", "said", self._texts.excerpt(entry.text, longest, self._log)))
                 case Note():
                     classes = "aside failed" if entry.is_error else "aside warning"
-                    queue[-count] = tag("div", classes, self._texts.excerpt(entry.text, longest, self._log))
+                    note = tag("div", classes, self._texts.excerpt(entry.text, longest, self._log))
+                    queue[-count] = _Step(note, entry.is_error)
             while queue and (queue[first := next(iter(queue))] is not None or len(queue) > _MOST_WAITING):
                 if step := queue.pop(first):
                     yield step
@@ -74,6 +95,8 @@ class TranscriptHtml:
         self.tool_calls += 1
         self.failed_tool_calls += result.is_error
         texts, longest = self._texts, min(self._most // 6, _LONGEST_RESULT)
+        if result.is_error:
+            longest = max(longest, _LEAST_FOR_A_FAILURE)
         status = "failed" if result.is_error else "succeeded" if result.outcome == "ok" else "pending"
         summary = f'{sign(status)}<b>{texts.line(call.name)}</b><code class="brief">{texts.line(call.text)}</code>'
         summary += tag("span", "number wide", "" if status == "succeeded" else texts.line(result.outcome))

@@ -11,12 +11,14 @@ from sandrun.events import CliIdentified, Stored
 from sandrun.records import files
 from sandrun.records.state import Attempt, ExecutionRecord, RunState
 from sandrun.records.transcripts import TranscriptReader
+from sandrun.records.worktrees import WorktreeRecord
 from sandrun.report.html.diffs import changes_html
-from sandrun.report.html.markup import Texts, folding, tag, titled
+from sandrun.report.html.markup import Texts, folding, sign, tag, titled
 from sandrun.report.html.transcript import TranscriptHtml
 from sandrun.report.show_node import given_rows
-from sandrun.report.words import cli_rows, describe_kind, describe_usage
-from sandrun.text import as_text
+from sandrun.report.starts import Run, runs_of
+from sandrun.report.words import cli_rows, describe_kind, describe_usage, worktree_rows
+from sandrun.text import as_text, plural
 
 _ROOM_FOR_FAILURES, _ROOM_FOR_THE_REST = 4_000_000, 8_000_000
 _LEAST_ROOM, _MOST_ROOM = 1600, 400_000
@@ -54,6 +56,7 @@ def all_work(state: RunState, folder: Path) -> list[Work]:
     by_room: dict[int, list[Work]] = defaultdict(list)
     for attempt in state.attempts:
         has_crashed = state.status_of(attempt) == "crashed"
+        by_key = {record.key: record for record in attempt.executions.values()}
         for record in attempt.executions.values():
             if attempt.seconds_in(record) is None:
                 continue
@@ -63,37 +66,103 @@ def all_work(state: RunState, folder: Path) -> list[Work]:
             work.cli = state.clis.get(record.folder)
             found.append(work)
             if own:
-                by_room[_ROOM_FOR_FAILURES if status in ("failed", "crashed") else _ROOM_FOR_THE_REST].append(work)
+                is_troubled = status in ("failed", "crashed", "waiting") or _is_in_failed_item(record, by_key)
+                by_room[_ROOM_FOR_FAILURES if is_troubled else _ROOM_FOR_THE_REST].append(work)
     for room, sharers in by_room.items():
         for work in sharers:
             work.room = max(_LEAST_ROOM, min(room // len(sharers), _MOST_ROOM))
     return found
 
 
+def _is_in_failed_item(record: ExecutionRecord, by_key: dict[str, ExecutionRecord]) -> bool:
+    """An agent that succeeded is still the likeliest cause of the failed test after it."""
+    around: ExecutionRecord | None = record
+    while around and around.finished:
+        if around.finished.role == "item":
+            return around.finished.status == "failed"
+        around = by_key.get(around.parent or "")
+    return False
+
+
 class WorkHtml:
-    def __init__(self, texts: Texts, folder: Path) -> None:
+    def __init__(self, texts: Texts, state: RunState, folder: Path) -> None:
         self._texts, self._folder, self._journal = texts, folder, folder / "events.jsonl"
+        self._state = state
 
     def of(self, work: Work) -> str:
         record, ended, log = work.record, work.record.finished, work.log
         given = files.read_given(log, ".") if log else {}
-        rows = dict(given_rows({name: value for name, value in given.items() if name not in files.GIVEN_TEXTS}))
-        parts, printed = [self._own_error(work), self._question(work)], ""
-        if log:
-            little, much = min(work.room // 8, _LONGEST_OUTPUT), min(work.room // 2, _LONGEST_OUTPUT)
-            is_agent = record.kind == "agent"
-            if not is_agent:
-                parts.append(self._text("Command", rows.pop("command", ""), little, log / files.GIVEN_FILE))
-            for name in filter(given.__contains__, files.GIVEN_TEXTS):
-                parts.append(self._text(name.capitalize(), as_text(given[name]), little, log / f"{name}.txt"))
-            printed = self._transcript(work, log, given) if is_agent else self._stream(log, "stdout", much)
-            parts += [printed, self._stream(log, "stderr", little if work.status == "succeeded" else much)]
-            changes = changes_html(self._texts, log / files.DIFF_FILE, ended, work.room // 2)
-            parts.append(titled("Changes", tag("div", "stack", changes)))
+        parts = [self._own_error(work), self._question(work), self._what_to_know(work)]
+        runs, printed = list(runs_of(record)), ""
+        if runs:
+            printed = "".join(self._one_of_several(work, run) for run in runs)
+            parts.append(printed)
+        elif log:
+            printed = self._printed(work, log, _agent(record), given)
+            parts += [self._given(work, log, given), printed, self._stderr(work, log)]
+        parts.append(titled("Changes, by all its agents" if runs and runs[0].agent else "Changes", self.changes(work)))
         if ended and not printed and (output := self.output(ended.output_file or ended.output, work.room // 2)):
             parts.append(folding("more", "Output", output, is_open=record.kind in ("value", "http")))
-        facts = self._texts.facts([*self._facts(work), *rows.items()], log or self._journal, work.room // 8)
+        told = {*files.GIVEN_TEXTS} if record.kind == "agent" else {*files.GIVEN_TEXTS, "argv", "command"}
+        rows = given_rows({name: value for name, value in given.items() if name not in told})
+        facts = self._texts.facts([*self._facts(work), *rows], log or self._journal, work.room // 8)
         return "".join(parts) + (facts and folding("more", "Details", facts))
+
+    def changes(self, work: Work) -> str:
+        if work.log is None:
+            return ""
+        return changes_html(self._texts, work.log / files.DIFF_FILE, work.record.finished, work.room // 2)
+
+    def _one_of_several(self, work: Work, run: Run) -> str:
+        log = self._folder / run.folder
+        given = files.read_given(log, ".")
+        usage = describe_usage(run.usage) if run.agent else run.status
+        summary = f'{sign(run.status)}<b>{self._texts.line(run.title)}</b><span class="brief">{usage}</span>'
+        parts = [self._given(work, log, given), self._printed(work, log, run.agent, given), self._stderr(work, log)]
+        return folding("earlier", summary, tag("div", "stack", *parts), is_open=True)
+
+    def _given(self, work: Work, log: Path, given: dict[str, Any]) -> str:
+        parts, most = [], min(work.room // 8, _LONGEST_OUTPUT)
+        if work.record.kind != "agent":
+            command = dict(given_rows(given)).get("command", "")
+            parts.append(self._text("Command", command, most, log / files.GIVEN_FILE))
+        for name in filter(given.__contains__, files.GIVEN_TEXTS):
+            parts.append(self._text(name.capitalize(), as_text(given[name]), most, log / f"{name}.txt"))
+        return "".join(parts)
+
+    def _printed(self, work: Work, log: Path, agent: str | None, given: dict[str, Any]) -> str:
+        if work.record.kind == "agent":
+            return self._transcript(work, log, agent, given)
+        return self._stream(log, "stdout", work.room // 2)
+
+    def _stderr(self, work: Work, log: Path) -> str:
+        return self._stream(log, "stderr", work.room // (8 if work.status == "succeeded" else 2))
+
+    def _what_to_know(self, work: Work) -> str:
+        """What it waited for, which tests it changed, and where its worktree's work has gone."""
+        record, ended = work.record, work.record.finished
+        weakened = self._state.weakened_tests.get(ended.key if ended else record.key)
+        rows = [
+            ("waited", "\n".join(dict.fromkeys(wait.message for wait in record.waits))),
+            ("changed tests", weakened and "\n".join(weakened.files)),
+            *worktree_rows(self._worktrees_of(record)),
+            ("commits", ended and "\n".join(ended.commits or ())),
+        ]
+        return self._texts.facts(rows, self._journal)
+
+    def landing(self, execution: ExecutionRecord | None) -> str:
+        """In a few words. Empty unless it has a worktree."""
+        for record in self._worktrees_of(execution):
+            if record.finished and record.commits:
+                where = f"landed on {record.worktree.target}" if record.is_merged else f"on {record.worktree.branch}"
+                return f"{plural(len(record.commits), 'commit')} {where}"
+        return ""
+
+    def _worktrees_of(self, execution: ExecutionRecord | None) -> list[WorktreeRecord]:
+        worktrees, ended = self._state.worktrees, execution.finished if execution else None
+        if ended is None or ended.kind != "worktree":
+            return []
+        return [worktrees.by_folder[folder] for folder in sorted(worktrees.folders_by_key.get(ended.key, ()))]
 
     def _own_error(self, work: Work) -> str:
         """A command's error quotes its output, which follows in any case."""
@@ -125,13 +194,14 @@ class WorkHtml:
         return titled(title, tag("pre", "", self._texts.excerpt(text, most, whole)))
 
     def _stream(self, log: Path, name: str, most: int) -> str:
-        return titled(name, tag("pre", "", self._texts.file(log / f"{name}.log", most)))
+        return titled(name, tag("pre", "", self._texts.file(log / f"{name}.log", min(most, _LONGEST_OUTPUT))))
 
-    def _transcript(self, work: Work, log: Path, given: dict[str, Any]) -> str:
+    def _transcript(self, work: Work, log: Path, agent: str | None, given: dict[str, Any]) -> str:
         transcript = TranscriptHtml(self._texts, log / "stdout.log", work.room // 2)
         # Nothing is shortened before it is masked, as a cut may go through a secret.
-        html = transcript.of(TranscriptReader(log, _agent(work.record), None).read(has_ended=True, given=given))
-        work.tool_calls, work.failed_tool_calls = transcript.tool_calls, transcript.failed_tool_calls
+        html = transcript.of(TranscriptReader(log, agent, None).read(has_ended=True, given=given))
+        work.tool_calls += transcript.tool_calls
+        work.failed_tool_calls += transcript.failed_tool_calls
         return titled("Transcript", html)
 
     def _question(self, work: Work) -> str:
@@ -154,8 +224,6 @@ class WorkHtml:
             ("usage", call and describe_usage(call.usage)),
             ("session", record.session_id),
             ("exit code", ended and ended.exit_code),
-            ("branch", ended and ended.branch),
-            ("commits", ended and "\n".join(ended.commits or ())),
             ("log", work.log),
         ]
 
