@@ -11,7 +11,7 @@ from sandrun.execution_id import without_labels
 from sandrun.records.answers import Answer, AnswerFiles
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder, Store
-from sandrun.report.questions import resume_command
+from sandrun.report.questions import way_on
 from sandrun.report.terminal import say
 from sandrun.text import some, suggest
 
@@ -48,7 +48,7 @@ def answer(
     if others := [each.path for each in _unanswered(state) if each is not question]:
         say(f"Still without an answer: {some(others)}")
     if not taken:
-        say(f"To go on: {resume_command(state)}")
+        say(f"To go on: {way_on(state)}")
 
 
 def _require_a_person(folder: RunFolder, state: RunState) -> None:
