@@ -321,7 +321,7 @@ class RunState:
         for key in [key for key, holder in self._act_holders.items() if holder == ended.key]:
             if ended.status == "succeeded" or ended.handled:
                 del self.unfinished_acts[key], self._act_holders[key]
-            else:
+            elif ended.status != "waiting":  # That one ends again in the next attempt.
                 self._act_holders[key] = ended.parent
 
     def _note_changes(self, ended: NodeFinished) -> None:

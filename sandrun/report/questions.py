@@ -15,7 +15,8 @@ _MOST_QUESTIONS, _BRIEF_CHARACTERS = 30, 200
 
 def why_force(state: RunState) -> str | None:
     """Why a resume is refused without --force, as the workflow stood in the last attempt."""
-    if acts := [act.name for act in state.unfinished_acts.values()]:
+    acts = [act.name for act in state.unfinished_acts.values()]
+    if acts and state.status != "waiting":  # A failed node does not run again while its error branch waits.
         return f"--force repeats {some(acts)}, which may have acted already; first check what it did"
     most = state.attempts[-1].started.max_attempts
     if most is not None and state.counted_attempts >= most:

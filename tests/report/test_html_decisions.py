@@ -144,6 +144,12 @@ def test_the_suggested_resume_is_accepted_and_forces_only_if_it_must(repo, workf
     repo.sandrun(*command.split()).exits(0)
 
 
+def test_no_force_is_suggested_while_the_error_branch_of_an_act_waits(project):
+    branch = {"branch": {"gate": {"ask": "Go on?"}}, "then": "recover"}
+    waiting = project.run({"nodes": {"a": {"run": "false", "idempotent": False, "on_error": branch}}}).exits(3)
+    assert "sandrun resume" in waiting.err and "--force" not in waiting.err + outcome(project)
+
+
 def test_a_night_of_waits_says_where_the_time_went(project):
     fake_claude_with_tools(project, 'fail("API Error: 500", 500) if call_number == 1 else answer("Done.")')
     project.run("nodes: {edit: {agent: claude, prompt: Go}, ship: {ask: OK?}}").exits(1)
