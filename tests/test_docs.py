@@ -15,7 +15,7 @@ from tests.support.moving import elsewhere, publish
 from tests.support.project import ROOT, WORKFLOWS
 
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md"))}
-NO_WORKFLOWS = ("# .github/", "apiVersion:", "# .sandrun/", "cases:")
+NO_WORKFLOWS = ("- name:", "# .github/", "apiVersion:", "# .sandrun/", "cases:")
 
 
 def page(name):

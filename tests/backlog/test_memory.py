@@ -87,7 +87,10 @@ def test_a_memory_that_cannot_be_written_has_nothing_paid_for(backlog, repo):
 
 def test_no_secret_reaches_it(backlog, repo):
     guessed = "ghp_" + "aB3dE5gH7jK9mN1pQ2sT4vW6yZ8cF0iL2oR4"
-    nodes = {"pr": {"run": "echo $MY_API_KEY", "idempotent": False}, "end": {"run": ["sh", "-c", "{{ item.do }}"]}}
+    posts = {
+        name: {"run": f"echo {text}", "idempotent": False} for name, text in (("a", "$MY_API_KEY"), ("b", guessed))
+    }
+    nodes = {**posts, "end": {"run": ["sh", "-c", "{{ item.do }}"]}}
     backlog.define({"nodes": nodes})
     scripts = [f"echo {SECRET} {guessed}", f"echo {'x' * 250} {SECRET} {guessed} >&2; exit 1"]
     backlog.set_list([{"number": key, "title": f"Leak {SECRET}", "do": do} for key, do in enumerate(scripts)])

@@ -239,6 +239,13 @@ def test_from_takes_again_only_an_item_that_it_names(backlog, repo):
     assert backlog.calls() == "0 1 14 14"
 
 
+def test_a_run_whose_record_of_a_parked_item_is_discarded_still_fails(backlog, repo):
+    backlog.list(n1=HOPELESS)
+    backlog.run().exits(1)
+    assert repo.resume("--from", "issues").exits(1).error["node"] == "issue[1]"
+    assert backlog.calls() == "1 1"
+
+
 def test_each_outer_item_has_keys_of_its_own(repo):
     inner = {"for_each": [1], "once_per": "item", "run": "mark fix"}
     for _ in range(2):

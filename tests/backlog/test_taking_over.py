@@ -131,6 +131,22 @@ def test_tests_that_an_earlier_runs_agent_gutted_do_not_land(backlog, repo, endi
     assert repo.git("show", "main:test_a.py") == A_TEST
 
 
+def test_nor_do_they_when_the_older_run_takes_the_worktree_back(backlog, repo):
+    repo.write("test_a.py", A_TEST)
+    repo.commit()
+    backlog.define(
+        {"nodes": {"fix": AGENT, "gate": {"run": "switch go"}}, "protect": True, "worktree": {"merge": True}}
+    )
+    backlog.list(n1="touch 1.txt; if switch gut; then echo > test_a.py; fi")
+    older = backlog.run().exits(1).json["run_id"]
+    repo.flip("gut")
+    backlog.run().exits(1)
+    backlog.unflip("gut")
+    repo.flip("go")
+    backlog.items("--reopen", "1").exits(0)
+    assert "are protected" in repo.sandrun("resume", older).exits(1).err
+
+
 def test_without_protect_they_are_named(backlog, repo):
     repo.write("test_a.py", A_TEST)
     repo.commit()

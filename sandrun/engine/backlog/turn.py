@@ -28,11 +28,12 @@ from sandrun.events import (
     WorktreeOpened,
 )
 from sandrun.execution_id import ExecutionId, Item, Round
+from sandrun.masking.free_text import without_credentials
 from sandrun.nodes.contexts import Facts
 from sandrun.records.files import read_value
 from sandrun.records.items import as_note, cause_of, last_words_of
 from sandrun.records.memory import Entry, FinishedStep, Memory
-from sandrun.text import digest, some
+from sandrun.text import as_text, digest, some
 from sandrun.workflow.graph import GraphNode
 
 FAILURES_THAT_PARK = 2
@@ -143,7 +144,8 @@ class Turn:
             self._attempt.recorder.fail(RecordError(str(error)))
 
     def announce(self) -> None:
-        entry, recorder = self.entry, self._attempt.recorder
+        entry = self.entry
+        recorder = self._attempt.recorder
         state: str = entry.state
         note = entry.note
         if holder := self.holder:
@@ -231,12 +233,8 @@ class Turn:
             progress.steps = {
                 key: each for key, each in progress.steps.items() if each.is_worktree or each.run == run_id
             }
-        if (
-            is_an_act
-            and ended.status == "succeeded"
-            and ended.role != "work"
-            and ended.kind not in ("worktree", "for_each")
-        ):
+        is_whole = ended.role != "work" and ended.kind not in ("worktree", "for_each")
+        if is_an_act and is_whole and ended.status == "succeeded":
             self._remember_step(ended.key)
         if is_an_act or ended.kind == "agent":
             self.save()
@@ -274,10 +272,12 @@ class Turn:
     def _as_saved(self, ended: NodeFinished) -> dict[str, Any]:
         facts = {name: getattr(ended, name) for name in ("exit_code", "completed", "agent", "branch", "commits")}
         saved: dict[str, Any] = {"status": ended.status, "facts": facts}
+        output = ended.output
         if ended.output_file:
-            saved["output"] = read_value(self._attempt.recorder.folder.path, ended.output_file)
-        elif ended.has_output:
-            saved["output"] = ended.output
+            output = read_value(self._attempt.recorder.folder.path, ended.output_file)
+        # A mask for a guessed credential could not be undone, so a later node would be given altered data.
+        if ended.has_output and without_credentials(as_text(output)) == as_text(output):
+            saved["output"] = output
         return saved
 
     def _settle(self, ended: NodeFinished) -> None:
@@ -285,7 +285,7 @@ class Turn:
         if ended.status == "succeeded":
             entry.state, entry.note = "done", as_note(last_words_of(ended))
         elif ended.status == "waiting":
-            entry.state, entry.note = "waiting", "it waits for an answer"
+            entry.state, entry.note = "waiting", f"it waits for an answer in run {entry.run}"
         elif ended.error and not ended.reused:
             self._note_failure(ended.error)
         elif not ended.reused:

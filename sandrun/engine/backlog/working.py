@@ -20,7 +20,7 @@ from sandrun.engine.item_faults import is_for_a_person_to_accept, is_items_fault
 from sandrun.engine.layers.fanout import TreeLocks, item_execution, items_of, set_result, width_of
 from sandrun.engine.layers.item_labels import item_labels
 from sandrun.engine.results import Result
-from sandrun.errors import Failure, NotIdempotentError, RecordAccessError, RecordError
+from sandrun.errors import FailError, Failure, NotIdempotentError, RecordAccessError, RecordError
 from sandrun.events import BacklogRead, LoopSized
 from sandrun.execution_id import ExecutionId, Item, spell_key
 from sandrun.light_dataclasses import light_dataclass
@@ -218,11 +218,15 @@ class Backlog:
                 if self._restore(item):
                     self._results[turn] = item.result
         elif turn.entry.state == "parked" and not self._attempt.is_rehearsal:
-            if turn.entry.progress.acts_under_way and not (record and record.event.error):
-                item.fail(NotIdempotentError(turn.entry.note))
-            else:
-                item.result.status, item.result.failure = "failed", item.reuse.repeat_failure()
-            self._results[turn] = item.result
+            # Without a record, as after a kill or `--from`, only the memory knows the cause.
+            failure = item.reuse.repeat_failure()
+            if failure is None and turn.entry.progress.acts_under_way:
+                failure = NotIdempotentError(turn.entry.note)
+            elif failure is None and item.node.spec.strategy is None:
+                failure = FailError(f"it is parked: {turn.entry.note}")
+            if failure:
+                item.fail(failure)
+                self._results[turn] = item.result
 
     async def _after_ending(self, turn: Turn, result: Result) -> Failure | None:
         failure = result.failure

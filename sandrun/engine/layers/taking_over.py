@@ -17,7 +17,7 @@ from sandrun.engine.resuming.history import History
 from sandrun.engine.scope import Scope
 from sandrun.engine.survivors import end_survivors
 from sandrun.errors import GitError, Refusal, RepeatLimitError
-from sandrun.events import FileChange, NodeFinished, Worktree, WorktreeTakenOver, unmasked
+from sandrun.events import FileChange, NodeFinished, WorkDiscarded, Worktree, WorktreeTakenOver, unmasked
 from sandrun.execution_id import ExecutionId, InWorktree, Round
 from sandrun.git.calls import Git
 from sandrun.git.layout import layout_of
@@ -115,6 +115,12 @@ async def inherit(
         call = call and unmasked(call, recorder.masker)
     except MissingSecret:
         call = None
+    if own_work := attempt.history.inside(ExecutionId(node.id, scope.steps).key or None):
+        # This run had the worktree before. What it did there has been worked over since, and must be judged anew.
+        reason = f"run {kept.owner.id} has worked there since"
+        discarded = WorkDiscarded(keys=own_work, message=f"nothing in {folder} is reused, as {reason}", reason=reason)
+        recorder.emit(discarded)
+        attempt.history.apply(discarded)
     event = WorktreeTakenOver(
         folder=folder,
         run_id=kept.owner.id,
