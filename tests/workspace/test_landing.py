@@ -35,8 +35,9 @@ def numbers_on_main(repo):
 
 
 class TestTheQueue:
-    def test_a_target_that_has_not_moved_costs_no_further_check(self, repo):
-        shell_agent(repo, "touch new")
+    @pytest.mark.parametrize("work", ["touch new", "head -c 17000000 /dev/zero > huge"])
+    def test_a_target_that_has_not_moved_costs_no_further_check(self, repo, work):
+        shell_agent(repo, work)
         repo.run(only_node(worktree=MERGE, check="mark check")).exits(0)
         assert (repo.marks, repo.git("rev-list", "--count", "--merges", "main")) == (["check"], "0\n")
 

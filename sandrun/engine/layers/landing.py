@@ -78,10 +78,24 @@ class Delivery:
         if self._hooks.has("pre-commit", worktree.folder):
             await self._commit_past_hook(scope, message)
         else:
-            await committing.commit_rest(git, worktree, message, self.by_products)
+            await self._commit_rest(message)
         for path in await submodules.hand_back_commits(git, worktree):
             self._warn(f"the submodule {path} has new commits; they are under refs/sandrun in your checkout's {path}")
         return await self._sign_and_record(await self._tip())
+
+    async def _commit_rest(self, message: str) -> None:
+        """A file that was known by a stand-in is known by its content once it is committed. That undoes no pass."""
+        snapshots, folder = self._attempt.snapshots, self._worktree.folder
+        checks = self._attempt.owed_checks.of(folder)
+        before = (snapshots.recent(folder) or await snapshots.take(folder)) if checks else None
+        await committing.commit_rest(self._git, self._worktree, message, self.by_products)
+        if before is None or not any(is_stand_in(each.after or "") for each in await snapshots.uncommitted(before)):
+            return
+        after = await snapshots.take(folder)
+        if all(is_stand_in(each.before or "") for each in await snapshots.changes(before, after)):
+            for check in checks:
+                if check.passed_on and check.passed_on.id == before.id:
+                    check.passed_on = after
 
     async def _commit_past_hook(self, scope: Scope, message: str) -> None:
         """If the pre-commit hook rewrites files, those are checked and committed once more."""
@@ -106,7 +120,7 @@ class Delivery:
         git, worktree, snapshots = self._git, self._worktree, self._attempt.snapshots
         before, rejection = await snapshots.take(worktree.folder), None
         try:
-            await committing.commit_rest(git, worktree, message, self.by_products)
+            await self._commit_rest(message)
             if judges_all:
                 await run_pre_commit_hook(git, worktree, await self._last_shared_commit())
         except GitError as error:
