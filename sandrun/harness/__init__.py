@@ -1,1 +1,1 @@
-"""What stands outside a run and decides when it is tried again: `sandrun retry` and `sandrun wait`."""
+"""`sandrun retry` and `sandrun wait`, which stay outside a run and decide when it is tried again."""

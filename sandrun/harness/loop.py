@@ -1,4 +1,8 @@
-"""The outer retry loop. It runs `sandrun` as a child, and shares no code with the engine."""
+"""The loop of `sandrun retry`. It runs each attempt as a child process, and shares no code with the engine.
+
+The harness and its child are joined by a socket, the lifeline. The child writes its run's id there, and stops if the
+socket closes, which it does however the harness dies.
+"""
 
 import fcntl
 import os
@@ -11,12 +15,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile, TemporaryFile
-from typing import IO, Any, NoReturn, Protocol
+from typing import IO, Any, Protocol
 
 from sandrun.errors import ErrorInfo
-from sandrun.harness.forking import ForkedChild
 from sandrun.harness.pausing import Sleeper
-from sandrun.harness.policy import GiveUp, Pause, Policy, Retries, Standing
+from sandrun.harness.policy import GiveUp, Pause, Policy, Retries, RunProgress
 from sandrun.harness.skimming import skim_result
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.limits import MIB, VALUE_BYTES
@@ -26,9 +29,9 @@ _FAILED = 1
 
 
 class Records(Protocol):
-    """What the loop needs of a run's record, which outlasts it."""
+    """The loop's access to a run's record. Counts and waits are kept there, so they outlast the harness."""
 
-    def standing(self, run_id: str, error: ErrorInfo | None) -> Standing: ...
+    def standing(self, run_id: str, error: ErrorInfo | None) -> RunProgress: ...
 
     def note_wait(self, run_id: str, began: float, seconds: float) -> None: ...
 
@@ -44,9 +47,9 @@ class Commands:
 @light_dataclass
 class LastAttempt:
     returncode: int
-    """Negative for a signal."""
+    """The child's exit code, or the negative number of the signal that ended it."""
     result: dict[str, Any] | None
-    """Without the outputs."""
+    """The child's JSON result without the outputs, or None if it did not print a whole one."""
 
 
 class SavedStdout:
@@ -74,118 +77,97 @@ class Harness:
     """Runs a workflow, and resumes it after each failure for as long as its policy says."""
 
     def __init__(self, policy: Policy, retries: Retries, sleeper: Sleeper, records: Records, keeps_json: bool) -> None:
-        self._policy, self._retries, self._keeps_json = policy, retries, keeps_json
-        self._sleeper, self._records = sleeper, records
+        self._policy = policy
+        self._retries = retries
+        self._sleeper = sleeper
+        self._records = records
+        self._keeps_json = keeps_json
         self.printed = SavedStdout()
+        """The last attempt's whole JSON result, if `keeps_json` is set."""
         self._commands = Commands([], [])
         self._keeps_stdin = False
-        self._child: subprocess.Popen[bytes] | ForkedChild | None = None
-        # The child watches this socket, whose other end closes however we die. It also names its run there.
-        self._lifeline, self._kept_open = (end.detach() for end in socket.socketpair())
-        os.set_inheritable(self._lifeline, True)
-
-    def follow_run_id(self, learn: Callable[[str], None]) -> None:
-        """Calls `learn`, on a thread of its own, as soon as an attempt has a record."""
-
-        def follow() -> None:
-            for line in open(self._kept_open, closefd=False):  # noqa: SIM115
-                learn(line.strip())
-
-        threading.Thread(target=follow, daemon=True).start()
-
-    def wake_child(self) -> None:
-        """If the attempt alone was suspended, it could not act on a signal."""
-        if sys.platform == "linux" and (child := self._child):
-            with suppress(ChildProcessError):
-                if os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
-                    child.send_signal(signal.SIGCONT)
-
-    def pass_on(self, number: int) -> None:
-        """Sends a signal to the attempt that is running."""
-        if child := self._child:
-            child.send_signal(number)
-
-    def _wake_if_we_die(self, pid: int) -> None:
-        """Has Linux send SIGCONT when the lifeline closes, which a stopped child could not notice."""
-        if sys.platform == "linux":
-            with suppress(OSError):
-                fcntl.fcntl(self._lifeline, fcntl.F_SETOWN, pid)
-                fcntl.fcntl(self._lifeline, fcntl.F_SETSIG, signal.SIGCONT)
-                fcntl.fcntl(self._lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        self._child: subprocess.Popen[bytes] | None = None
+        our_end, childs_end = socket.socketpair()
+        self._our_end = our_end.detach()
+        self._childs_end = childs_end.detach()
+        os.set_inheritable(self._childs_end, True)
 
     def keep_stdin(self) -> None:
-        """Lets every attempt read all of it. The record will not do, as it lacks an input that holds a secret."""
+        """Copies stdin to a file, so that every attempt can read it. The record lacks an input that holds a secret."""
         with TemporaryFile() as copy, open(0, "rb", closefd=False) as stdin:
             copy.write(stdin.read(VALUE_BYTES + 1))  # The attempt refuses what is past the limit.
             copy.seek(0)
             os.dup2(copy.fileno(), 0)
         self._keeps_stdin = True
 
-    def begin(self, commands: Commands, sandrun: Callable[[list[str]], NoReturn]) -> None:
-        """Starts the first attempt. It is forked to call `sandrun`, which saves it a second start-up."""
+    def begin(self, commands: Commands, _: object = None) -> None:
+        """Starts the first attempt."""
         self._commands = commands
-
-        def attempt() -> NoReturn:
-            os.close(self._kept_open)
-            sandrun(["run", f"--planned-retries={self._retries.planned}", *self._own_flags(), *commands.first])
-
-        self._child = ForkedChild(attempt)
-        self._wake_if_we_die(self._child.pid)
+        self._start_attempt(["run", f"--planned-retries={self._retries.planned}"], commands.first)
 
     def run(self) -> LastAttempt:
+        """Waits for the first attempt, and makes further ones until one does not fail or the policy gives up."""
         while True:
             last = self._await_attempt()
-            if self._sleeper.received or last.returncode != _FAILED or not (last.result and last.result["run_id"]):
+            if self._sleeper.received or last.returncode != _FAILED or not last.result:
                 return last
-            target = last.result["run_id"]
-            standing = self._records.standing(target, last.result["error"] and ErrorInfo(**last.result["error"]))
-            self._retries.count(standing)
-            outcome = self._decide(standing)
-            if isinstance(outcome, GiveUp):
-                self._sleeper.give_up(outcome.reason)
+            run_id = last.result["run_id"]
+            if not run_id or not self._wait_to_retry(run_id, last.result["error"]):
                 return last
-            if outcome:
-                began = time.time()
-                self._records.note_wait(target, began, self._sleeper.sleep(outcome, self._name_next(standing)))
-            if self._sleeper.received:
-                return last
-            if self._keeps_stdin:
-                os.lseek(0, 0, os.SEEK_SET)
-            arguments = ["resume", "--same-inputs", *self._own_flags(), *self._commands.later, "--", target]
-            argv = [sys.executable, "-P", "-m", "sandrun", *arguments]
-            # In a session of its own, or Ctrl-C would reach it twice and make it skip its clean-up.
-            self._child = subprocess.Popen(argv, stdout=subprocess.PIPE, close_fds=False, start_new_session=True)
-            self._wake_if_we_die(self._child.pid)
-            if self._sleeper.received:
-                self._child.send_signal(self._sleeper.received)
+            self._start_attempt(["resume", "--same-inputs"], [*self._commands.later, "--", run_id])
+            if self._sleeper.received:  # The signal came while there was no child to pass it to.
+                self.pass_on(self._sleeper.received)
 
-    def _decide(self, standing: Standing) -> Pause | GiveUp | None:
-        """None is to go on at once: a resume that is sure to be refused says so itself, and exits 2."""
-        is_hopeless = standing.error is not None and standing.error.retryable is False
+    def _wait_to_retry(self, run_id: str, error_json: dict[str, Any] | None) -> bool:
+        """Sleeps as long as the policy says, and returns whether to make another attempt."""
+        error = ErrorInfo(**error_json) if error_json else None
+        progress = self._records.standing(run_id, error)
+        self._retries.count(progress)
+        decision = self._decide(progress)
+        if isinstance(decision, GiveUp):
+            self._sleeper.give_up(decision.reason)
+            return False
+        if decision:
+            began = time.time()
+            seconds = self._sleeper.sleep(decision, self._describe_next(progress))
+            self._records.note_wait(run_id, began, seconds)
+        return not self._sleeper.received
+
+    def _decide(self, progress: RunProgress) -> Pause | GiveUp | None:
+        """Returns None to go on at once: a resume that is sure to be refused says so itself, and exits with 2."""
+        is_hopeless = progress.error is not None and progress.error.retryable is False
         if not is_hopeless:
             if self._retries.are_exceeded:
-                return GiveUp(standing.refusal or "no retries are left")
-            if standing.refusal:
+                return GiveUp(progress.refusal or "no retries are left")
+            if progress.refusal:
                 return None
-        return self._policy.decide(standing, self._retries.number, time.time())
+        return self._policy.decide(progress, self._retries.number, time.time())
 
-    def _name_next(self, standing: Standing) -> str:
-        if not standing.is_counted:
-            return f"attempt {standing.attempt + 1}, which uses no retry"
+    def _describe_next(self, progress: RunProgress) -> str:
+        if not progress.is_counted:
+            return f"attempt {progress.attempt + 1}, which uses no retry"
         retry = f"retry {self._retries.number} of {self._retries.most}"
-        if standing.is_outage:
+        if progress.is_outage:
             return f"{retry} in an outage with no known end"
         return retry
 
-    def _own_flags(self) -> list[str]:
-        last = ["--last-attempt"] if self._retries.is_last else []
-        return ["--json", f"--lifeline={self._lifeline}", *last]
+    def _start_attempt(self, command: list[str], users_arguments: list[str]) -> None:
+        argv = [sys.executable, "-P", "-m", "sandrun", *command, "--json", f"--lifeline={self._childs_end}"]
+        if self._retries.is_last:
+            argv.append("--last-attempt")
+        argv += users_arguments
+        if self._keeps_stdin:
+            os.lseek(0, 0, os.SEEK_SET)
+        # It gets a session of its own, or Ctrl-C would reach it twice and make it skip its clean-up.
+        self._child = subprocess.Popen(argv, stdout=subprocess.PIPE, close_fds=False, start_new_session=True)
+        self._wake_if_we_die(self._child.pid)
 
     def _await_attempt(self) -> LastAttempt:
         assert self._child and self._child.stdout
         with self._child.stdout as stdout:
             result = skim_result(self._read(stdout.fileno()))
-        returncode, self._child = self._child.wait(), None
+        returncode = self._child.wait()
+        self._child = None
         return LastAttempt(returncode, result)
 
     def _read(self, stdout: int) -> Iterator[bytes]:
@@ -194,3 +176,35 @@ class Harness:
             if self._keeps_json:
                 self.printed.add(chunk)
             yield chunk
+
+    def follow_run_id(self, learn: Callable[[str], None]) -> None:
+        """Calls `learn` with the run's id, on a thread of its own, as soon as an attempt has a record."""
+
+        def follow() -> None:
+            with open(self._our_end, closefd=False) as lines:
+                for line in lines:
+                    learn(line.strip())
+
+        threading.Thread(target=follow, daemon=True).start()
+
+    def pass_on(self, number: int) -> None:
+        """Sends a signal to the attempt that is running."""
+        child = self._child
+        if child:
+            child.send_signal(number)
+
+    def wake_child(self) -> None:
+        """Continues an attempt that was suspended without us, so that it can act on a signal."""
+        child = self._child
+        if sys.platform == "linux" and child:
+            with suppress(ChildProcessError):
+                if os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
+                    child.send_signal(signal.SIGCONT)
+
+    def _wake_if_we_die(self, pid: int) -> None:
+        """Has Linux send SIGCONT to the child when the lifeline closes, which it could not notice while suspended."""
+        if sys.platform == "linux":
+            with suppress(OSError):
+                fcntl.fcntl(self._childs_end, fcntl.F_SETOWN, pid)
+                fcntl.fcntl(self._childs_end, fcntl.F_SETSIG, signal.SIGCONT)
+                fcntl.fcntl(self._childs_end, fcntl.F_SETFL, os.O_ASYNC)

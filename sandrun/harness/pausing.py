@@ -1,4 +1,4 @@
-"""The pause between two attempts: a sleep that shows itself, and that a signal ends."""
+"""The pause between two attempts: a sleep that shows a countdown, and that a signal ends."""
 
 import math
 import os
@@ -11,13 +11,17 @@ from sandrun.report.terminal import STDERR, can_draw, say
 
 _HEARTBEAT_SECONDS = 300
 _CLEAR_LINE = "\r\x1b[K"
+_WRAP_OFF = "\x1b[?7l"
+_WRAP_ON = "\x1b[?7h"
 
 
 class Sleeper:
-    """Sleeps and says so on stderr. Setting `received` and writing to the descriptor `wakeup` ends a sleep."""
+    """Sleeps and says so on stderr. To end a sleep, set `received` and write to the descriptor `wakeup`."""
 
     def __init__(self, command: str, quiet: bool, plain: bool, heartbeat: float | None = None) -> None:
-        self._command, self._quiet, self._plain = command, quiet, plain
+        self._command = command
+        self._quiet = quiet
+        self._plain = plain
         self._heartbeat = heartbeat or _HEARTBEAT_SECONDS
         self.received: int | None = None
         """The first signal that told us to end."""
@@ -25,34 +29,44 @@ class Sleeper:
         os.set_blocking(self.wakeup, False)
 
     def sleep(self, pause: Pause, before: str) -> float:
-        """Returns the seconds of the pause that have passed.
+        """Sleeps until the pause is over or a signal comes, and returns the seconds that have passed.
 
-        It goes by the wall clock and looks at it every second, as a timer stands still while the machine sleeps.
+        It reads the wall clock every second, as a timer does not advance while the machine is suspended.
         """
-        began = last_said = time.time()
+        began = time.time()
+        last_said = began
+        has_drawn = False
         because = f", as {pause.reason}" if pause.reason else ""
         self.say(f"waiting {format_duration(pause.seconds)} before {before}{because}")
-        has_drawn = False
-        while not self.received and (left := began + pause.seconds - (now := time.time())) > 0:
+        while not self.received:
+            now = time.time()
+            left = began + pause.seconds - now
+            if left <= 0:
+                break
             line = f"{format_duration(math.ceil(left))} left before {before}"
             if not (self._quiet or self._plain) and can_draw():
-                # One line, not wrapped and not ended, so that drawing it again never touches another.
                 if not STDERR.is_stalled:
-                    STDERR.write(f"{_CLEAR_LINE}\x1b[?7l{line}\x1b[?7h")
+                    # The line is neither wrapped nor ended, so drawing it again never touches another.
+                    STDERR.write(f"{_CLEAR_LINE}{_WRAP_OFF}{line}{_WRAP_ON}")
                     has_drawn = True
             elif now - last_said >= self._heartbeat:
                 self.say(line)
                 last_said = now
-            if select.select([self._signals], [], [], left % 1 or 1)[0]:
-                os.read(self._signals, 4096)
+            until_next_second = left % 1 or 1
+            self._wait_for_signal(until_next_second)
         if has_drawn and can_draw():
             STDERR.write(_CLEAR_LINE)
         return min(pause.seconds, max(0, time.time() - began))
+
+    def _wait_for_signal(self, seconds: float) -> None:
+        ready, _, _ = select.select([self._signals], [], [], seconds)
+        if ready:
+            os.read(self._signals, 4096)
 
     def say(self, message: str) -> None:
         if not self._quiet:
             say(f"sandrun {self._command}: {message}", "yellow")
 
     def give_up(self, reason: str) -> None:
-        """It is an error, so it is said however quiet we are."""
+        """Says why no further attempt is made. That is an error, so `--quiet` does not hide it."""
         say(f"sandrun {self._command}: giving up, as {reason}", "red")

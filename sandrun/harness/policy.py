@@ -1,4 +1,4 @@
-"""Whether another attempt can help, and how long to wait for it. No I/O."""
+"""Decides whether another attempt can help, and how long to wait for it. Nothing here does any I/O."""
 
 import math
 import random
@@ -8,7 +8,7 @@ from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
 from sandrun.light_dataclasses import light_dataclass
 
-_SHORTEST_AT_A_LIMIT = 1.0
+_SHORTEST_PAUSE = 1.0
 """An attempt that uses no retry must use up some of `max_wait`, whatever the backoff."""
 _OUTAGE_KINDS = ("rate_limit", "server", "network")
 _RETRIES = 3
@@ -16,19 +16,20 @@ _RETRIES_IN_AN_OUTAGE = 5
 
 
 @light_dataclass
-class Standing:
-    """Where a run stands after an attempt that did not succeed."""
+class RunProgress:
+    """How far a run has got, after an attempt that did not succeed."""
 
     attempt: int
     error: ErrorInfo | None
     is_counted: bool = True
-    """False for an attempt that ended at a limit whose end was known."""
+    """Whether the attempt uses up a retry. One that ended at a limit with a known reset does not."""
     counted_attempts: int = 1
     stalled_attempts: int = 1
-    """The attempts since the last that finished new work, that one included."""
+    """The number of attempts since the last one that finished new work, including that one."""
     waited: float = 0
+    """The seconds that the run has spent in pauses so far."""
     refusal: str | None = None
-    """Why a resume is sure to be refused."""
+    """The reason, if a resume is sure to be refused."""
 
     @property
     def is_outage(self) -> bool:
@@ -49,13 +50,13 @@ class Retries:
         self._ordinary = 0
         self._in_outage = 0
 
-    def count(self, standing: Standing) -> None:
+    def count(self, progress: RunProgress) -> None:
         """Takes the retry, if any, that the next attempt needs."""
-        if standing.stalled_attempts == 1:
+        if progress.stalled_attempts == 1:
             self._in_outage = 0  # The run got on, so the last outage is over.
-        if standing.is_outage and self._counts_outages_apart:
+        if progress.is_outage and self._counts_outages_apart:
             self._in_outage += 1
-        elif standing.is_counted or standing.refusal:
+        elif progress.is_counted or progress.refusal:
             self._in_outage = 0
             self._ordinary += 1
 
@@ -66,7 +67,10 @@ class Retries:
 
     @property
     def most(self) -> int:
-        return _RETRIES_IN_AN_OUTAGE if self._in_outage else self.planned
+        """The highest `number` that is allowed."""
+        if self._in_outage:
+            return _RETRIES_IN_AN_OUTAGE
+        return self.planned
 
     @property
     def are_exceeded(self) -> bool:
@@ -91,50 +95,64 @@ class GiveUp:
 
 @light_dataclass
 class Policy:
+    """How long the pauses between attempts are. All values are in seconds."""
+
     backoff: float
     max_backoff: float
     max_wait: float = math.inf
     outage_backoff: float = 20
 
-    def decide(self, standing: Standing, retry: int, now: float) -> Pause | GiveUp:
-        """What comes before the `retry`th retry."""
-        error = standing.error
+    def decide(self, progress: RunProgress, retry: int, now: float) -> Pause | GiveUp:
+        """Returns the pause before retry number `retry`, or the reason for making none."""
+        error = progress.error
         if error and error.retryable is False:
             cause = f"{error.type} ({error.kind})" if error.kind else error.type
             return GiveUp(f"trying again cannot help with this {cause}")
-        if standing.refusal:
-            return GiveUp(standing.refusal)
-        pause = self._backoff(standing, retry)
+        if progress.refusal:
+            return GiveUp(progress.refusal)
+        pause = self._backoff(progress, retry)
         if error and error.retry_at and error.retry_at - now > pause.seconds:
             what = "the limit lifts" if error.kind == "rate_limit" else "it may be tried again"
             pause = Pause(error.retry_at - now, f"{what} at {clock_time(error.retry_at, now)}")
-        if pause.seconds <= self.max_wait - standing.waited:
+        if pause.seconds <= self.max_wait - progress.waited:
             return pause
-        because = f"{pause.reason}, and " if pause.reason else ""
-        so_far = f" on top of {format_duration(standing.waited)} so far" if standing.waited else ""
-        wait = f"a wait of {format_duration(pause.seconds)}{so_far}"
-        return GiveUp(f"{because}{wait} would pass the --max-wait of {format_duration(self.max_wait)}")
+        return GiveUp(self._why_too_long(pause, progress.waited))
 
-    def _backoff(self, standing: Standing, retry: int) -> Pause:
-        if not standing.is_counted:
-            # A run that gets on in each window has no cause to back off further.
-            return Pause(max(self._doubled(self.backoff, standing.stalled_attempts), _SHORTEST_AT_A_LIMIT))
-        share = random.uniform(0.5, 1)  # Many runs then spread out.
-        if not standing.is_outage:
+    def _why_too_long(self, pause: Pause, waited: float) -> str:
+        reason = f"a wait of {format_duration(pause.seconds)}"
+        if pause.reason:
+            reason = f"{pause.reason}, and {reason}"
+        if waited:
+            reason += f" on top of {format_duration(waited)} so far"
+        return f"{reason} would pass the --max-wait of {format_duration(self.max_wait)}"
+
+    def _backoff(self, progress: RunProgress, retry: int) -> Pause:
+        if not progress.is_counted:
+            # A run that makes progress between two limits has no cause to back off further.
+            return Pause(max(self._doubled(self.backoff, progress.stalled_attempts), _SHORTEST_PAUSE))
+        share = random.uniform(0.5, 1)  # The jitter spreads out runs that failed together.
+        if not progress.is_outage:
             return Pause(share * self._doubled(self.backoff, retry))
-        seconds = share * self._doubled(self.outage_backoff, min(retry, standing.stalled_attempts))
+        seconds = share * self._doubled(self.outage_backoff, min(retry, progress.stalled_attempts))
         # The outage may end at any time, so what is left of `max_wait` is worth one more attempt.
-        left = self.max_wait - standing.waited
-        if left >= _SHORTEST_AT_A_LIMIT:
+        left = self.max_wait - progress.waited
+        if left >= _SHORTEST_PAUSE:
             seconds = min(seconds, left)
         return Pause(seconds)
 
     def _doubled(self, first: float, number: int) -> float:
-        doubled: float = first * 2.0 ** min(max(number - 1, 0), 64)
-        return min(self.max_backoff, doubled)
+        """Returns pause number `number` of a series that starts at `first` and doubles up to `max_backoff`."""
+        doublings = min(max(number - 1, 0), 64)  # More could overflow.
+        return min(self.max_backoff, first * 2.0**doublings)
 
 
 def clock_time(moment: float, now: float) -> str:
-    """In the local zone, with the date unless it is today's."""
+    """Formats a time in the local zone, with the date unless that is today's."""
     then = time.localtime(moment)
-    return time.strftime("%H:%M:%S %Z" if then[:3] == time.localtime(now)[:3] else "%Y-%m-%d %H:%M:%S %Z", then)
+    is_today = then[:3] == time.localtime(now)[:3]
+    if is_today:
+        return time.strftime("%H:%M:%S %Z", then)
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", then)
+
+
+Standing = RunProgress  # SHIM

@@ -8,7 +8,7 @@ import pytest
 from sandrun.cli.standing import make_policy
 from sandrun.errors import ErrorInfo
 from sandrun.events import AttemptFinished, AttemptStarted, RunCreated
-from sandrun.harness.policy import GiveUp, Policy, Retries, Standing, clock_time
+from sandrun.harness.policy import GiveUp, Policy, Retries, RunProgress, clock_time
 from sandrun.records.state import MOST_UNCOUNTED_ATTEMPTS, RunState
 from sandrun.records.store import RunFolder
 from sandrun.records.waits import note_wait, seconds_waited
@@ -25,7 +25,7 @@ def limited(seconds):
 
 
 def at_a_limit(seconds, **more):
-    return Standing(1, limited(seconds), is_counted=False, **more)
+    return RunProgress(1, limited(seconds), is_counted=False, **more)
 
 
 def answers(server, *routes):
@@ -36,7 +36,7 @@ def answers(server, *routes):
 def test_waits_double_with_jitter_up_to_the_cap():
     policy = Policy(backoff=1, max_backoff=10)
     for number, ceiling in [(1, 1), (2, 2), (3, 4), (4, 8), (5, 10), (5000, 10)]:
-        waits = {policy.decide(Standing(1, None), number, NOW).seconds for _ in range(50)}
+        waits = {policy.decide(RunProgress(1, None), number, NOW).seconds for _ in range(50)}
         assert len(waits) > 1
         assert all(ceiling / 2 <= wait <= ceiling for wait in waits)
 
@@ -52,12 +52,12 @@ def test_max_wait_counts_the_earlier_waits_and_names_the_reset():
     policy = Policy(1, 300, max_wait=3600)
     assert policy.decide(at_a_limit(3000, waited=600), 1, NOW).seconds == 3000
     assert clock_time(NOW + 3000, NOW) in policy.decide(at_a_limit(3000, waited=601), 1, NOW).reason
-    assert isinstance(policy.decide(Standing(1, None, waited=3600), 1, NOW), GiveUp)
+    assert isinstance(policy.decide(RunProgress(1, None, waited=3600), 1, NOW), GiveUp)
 
 
 def outage(kind="server", stalled=1, waited=0, **facts):
     error = ErrorInfo("AgentError", "It is down.", kind=kind, retryable=True, **facts)
-    return Standing(1, error, stalled_attempts=stalled, waited=waited)
+    return RunProgress(1, error, stalled_attempts=stalled, waited=waited)
 
 
 def retries_made(failures, max_retries=None):
@@ -84,7 +84,7 @@ def test_by_default_an_outage_with_no_known_end_is_outlasted_for_five_to_ten_min
 
 
 def test_each_outage_has_its_own_retries_unless_a_number_is_given():
-    flaky = Standing(1, None, stalled_attempts=2)
+    flaky = RunProgress(1, None, stalled_attempts=2)
     one_outage = [outage(stalled=number) for number in range(1, 5)]
     night = [flaky, flaky, *one_outage, *one_outage, flaky, *one_outage, flaky]
     assert retries_made(night) == [False] * 10 + [True] * 5
