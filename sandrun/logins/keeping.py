@@ -19,28 +19,33 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, remove_tree, try_lock
+from sandrun.logins import COPIES_FOLDER as COPIES_FOLDER  # SHIM
 from sandrun.logins.tokens import due_tokens, parse, read_login, take_renewals
 from sandrun.process.guardian import Companion
 
-COPIES_FOLDER = "logins"
-"""In $SANDRUN_HOME, beside the runs, as no copy may be part of a record."""
 SHOWN = "cli"
 """The part of a copy's folder that its sandbox sees."""
 RENEWAL_SECONDS = 20.0
 """How long a CLI may take to start and renew. One that has not done so by then is not using that login."""
-POLL_SECONDS, POLL_SECONDS_IF_DUE = 0.5, 0.02
+POLL_SECONDS = 0.5
+POLL_SECONDS_IF_DUE = 0.02
 
-_NOTE = "agreed.json"
+_AGREED_FILE = "agreed.json"
 _LONGEST_LOGIN_BYTES = 1024 * 1024
 _STALE_LOCK_SECONDS = 60
 _UNUSED_FOLDER_SECONDS = 3600
 
 
 class DueLogin(Companion):
-    """A CLI renews a login that is due at its next request. Ended just then, it would lose the new tokens."""
+    """Tells the keeper when a CLI may be renewing its login.
+
+    A CLI renews a login that is due at its next request. If it were ended just then, it would lose the new tokens.
+    """
 
     def __init__(self, file: str, entries: list[str], renews_at_start: bool) -> None:
-        self._file, self._entries, self._renews_at_start = Path(file), entries, renews_at_start
+        self._file = Path(file)
+        self._entries = entries
+        self._renews_at_start = renews_at_start
         self._started = time.time()
 
     def is_at_risk(self) -> bool:
@@ -51,17 +56,23 @@ class DueLogin(Companion):
 
 
 class LoginCopy(Companion):
+    """Keeps a sandbox's copy of the login files in step with the user's own."""
+
     def __init__(self, folder: str, files: list[str], entries: list[str], lock: str | None) -> None:
-        self._folder, self._files, self._entries = Path(folder), list(map(Path, files)), entries
-        self._lock = _MirroredLock(Path(lock), self._folder / SHOWN / Path(lock).name) if lock else None
+        self._folder = Path(folder)
+        self._files = list(map(Path, files))
+        self._entries = entries
+        self._lock = None
+        if lock:
+            self._lock = _MirroredLock(Path(lock), self._folder / SHOWN / Path(lock).name)
         self._agreed: dict[Path, bytes] = {}
         """For each of the user's files, what it held when it was last copied."""
-        self._held = ExitStack()
+        self._descriptors = ExitStack()
 
     def start(self) -> None:
         for folder in (self._folder, self._folder / SHOWN):
             folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        in_use = self._held.enter_context(_opened(self._folder / "lock", os.O_RDWR | os.O_CREAT))
+        in_use = self._descriptors.enter_context(_opened(self._folder / "lock", os.O_RDWR | os.O_CREAT))
         fcntl.flock(in_use, fcntl.LOCK_EX)
         for file in self._files:
             self._copy_in(file, file.read_bytes())
@@ -76,8 +87,9 @@ class LoginCopy(Companion):
                     self._exchange()
             else:
                 self._exchange()
-        logins = (parse(content) or {} for content in self._agreed.values())
-        if any(due_tokens(login, self._entries) for login in logins) or (self._lock and self._lock.is_taken):
+        logins = [parse(content) or {} for content in self._agreed.values()]
+        is_due = any(due_tokens(login, self._entries) for login in logins)
+        if is_due or (self._lock and self._lock.is_taken):
             return POLL_SECONDS_IF_DUE
         return POLL_SECONDS
 
@@ -89,14 +101,14 @@ class LoginCopy(Companion):
             _close_copy(self._folder, self._agreed)
         if self._lock:
             self._lock.release()
-        self._held.close()
+        self._descriptors.close()
 
     def _wake_at_changes_in(self, folder: Path) -> None:
-        """Linux then sends SIGIO, which starts the next step. So a lock is mirrored before a rival can take it."""
+        """Asks Linux for a SIGIO, which starts the next step. So a lock is mirrored before a rival can take it."""
         if sys.platform == "linux":
             with suppress(OSError):
                 descriptor = os.open(folder, os.O_RDONLY)
-                self._held.callback(os.close, descriptor)
+                self._descriptors.callback(os.close, descriptor)
                 fcntl.fcntl(descriptor, fcntl.F_NOTIFY, fcntl.DN_CREATE | fcntl.DN_DELETE | fcntl.DN_MULTISHOT)
 
     def _exchange(self) -> None:
@@ -111,22 +123,26 @@ class LoginCopy(Companion):
         with _opened(self._folder / SHOWN / file.name, os.O_RDWR | os.O_CREAT) as copy:
             _overwrite(copy, content)
         self._agreed[file] = content
-        note = {str(each): os.fsdecode(agreed) for each, agreed in self._agreed.items()}
-        with _opened(self._folder / _NOTE, os.O_RDWR | os.O_CREAT) as descriptor:
-            _overwrite(descriptor, json.dumps(note).encode())
+        all_agreed = {str(each): os.fsdecode(agreed) for each, agreed in self._agreed.items()}
+        with _opened(self._folder / _AGREED_FILE, os.O_RDWR | os.O_CREAT) as descriptor:
+            _overwrite(descriptor, json.dumps(all_agreed).encode())
 
 
 def recover_copies(store: Path) -> None:
     """Saves the renewals in the copies whose keepers were killed, and removes those copies."""
     for folder in store.glob("[!.]*"):
         with suppress(OSError, ValueError):
-            if (folder / _NOTE).exists():
-                with _opened(folder / "lock", os.O_RDWR) as lock:
-                    if try_lock(lock):
-                        note = json.loads((folder / _NOTE).read_bytes())
-                        _close_copy(folder, {Path(file): os.fsencode(agreed) for file, agreed in note.items()})
+            if (folder / _AGREED_FILE).exists():
+                _close_if_abandoned(folder)
             elif time.time() - folder.stat().st_mtime > _UNUSED_FOLDER_SECONDS:
                 remove_tree(folder)
+
+
+def _close_if_abandoned(folder: Path) -> None:
+    with _opened(folder / "lock", os.O_RDWR) as lock:
+        if try_lock(lock):
+            all_agreed = json.loads((folder / _AGREED_FILE).read_bytes())
+            _close_copy(folder, {Path(file): os.fsencode(agreed) for file, agreed in all_agreed.items()})
 
 
 def _close_copy(folder: Path, agreed: dict[Path, bytes]) -> None:
@@ -136,7 +152,7 @@ def _close_copy(folder: Path, agreed: dict[Path, bytes]) -> None:
 
 
 def _carry_out(copy: Path, agreed: bytes, own_file: Path) -> None:
-    """Raises OSError only if there may be a renewal, and it cannot be saved."""
+    """Saves the renewals in `copy` to the user's file. Raises OSError only if there may be one, and it is not saved."""
     content = agreed
     with suppress(OSError), _opened(copy, os.O_RDONLY) as descriptor:
         content = os.read(descriptor, _LONGEST_LOGIN_BYTES)
@@ -152,7 +168,7 @@ def _carry_out(copy: Path, agreed: bytes, own_file: Path) -> None:
 
 @contextmanager
 def _opened(file: Path, flags: int) -> Iterator[int]:
-    """A sandbox may have put a link or a pipe in the file's place."""
+    """Opens only a regular file, as a sandbox may have put a link or a pipe in its place."""
     descriptor = os.open(file, flags | os.O_NOFOLLOW | os.O_NONBLOCK, PRIVATE_FILE)
     try:
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
@@ -163,8 +179,9 @@ def _opened(file: Path, flags: int) -> Iterator[int]:
 
 
 def _overwrite(descriptor: int, content: bytes) -> None:
-    """In place, as the file may be a mount point. Padded with spaces, it is whole JSON before it is cut too."""
-    os.pwrite(descriptor, content.ljust(min(os.fstat(descriptor).st_size, _LONGEST_LOGIN_BYTES)), 0)
+    """Writes in place, as the file may be a mount point. Padded with spaces, it is valid JSON even before it is cut."""
+    old_size = min(os.fstat(descriptor).st_size, _LONGEST_LOGIN_BYTES)
+    os.pwrite(descriptor, content.ljust(old_size), 0)
     os.ftruncate(descriptor, len(content))
 
 
@@ -172,9 +189,10 @@ class _MirroredLock:
     """A CLI's lock is a folder, whose time its holder keeps fresh. One that is taken on either side shows on both."""
 
     def __init__(self, outside: Path, inside: Path) -> None:
-        self._outside, self._inside = outside, inside
+        self._outside = outside
+        self._inside = inside
         self._mirror: Path | None = None
-        """The one of the two that stands for the other."""
+        """The lock, of the two, that this keeper has made because the other is taken."""
         self._mirror_time: int | None = None
 
     @property
@@ -182,45 +200,49 @@ class _MirroredLock:
         return self._mirror is not None
 
     def is_taken_inside(self) -> bool:
-        return self._holders_time(self._inside) is not None
+        return self._refreshed_at(self._inside) is not None
 
     @contextmanager
     def mirroring(self) -> Iterator[None]:
         """The files are exchanged within this, so that whoever gets the lock next finds what its last holder saved."""
-        outside, inside = self._holders_time(self._outside), self._holders_time(self._inside)
+        outside = self._refreshed_at(self._outside)
+        inside = self._refreshed_at(self._inside)
         if outside is not None:
-            self._show(self._inside, outside)
+            self._mirror_at(self._inside, outside)
         elif inside is not None:
-            self._show(self._outside, inside)
+            self._mirror_at(self._outside, inside)
         yield
         if outside is None and inside is None:
             self.release()
 
     def release(self) -> None:
-        if self._mirror and _time_of(self._mirror) == self._mirror_time:
+        if self._mirror and _change_time(self._mirror) == self._mirror_time:
             with suppress(OSError):
                 self._mirror.rmdir()
         self._mirror = None
 
-    def _holders_time(self, lock: Path) -> int | None:
-        """None unless a live CLI, or another keeper, holds it."""
-        changed = _time_of(lock)
+    def _refreshed_at(self, lock: Path) -> int | None:
+        """Returns when the lock's holder last refreshed it, or None if no live CLI or other keeper holds it."""
+        changed = _change_time(lock)
         if changed is None or (lock == self._mirror and changed == self._mirror_time):
             return None
-        return changed if time.time() - changed / 1e9 < _STALE_LOCK_SECONDS else None
+        if time.time() - changed / 1e9 >= _STALE_LOCK_SECONDS:
+            return None
+        return changed
 
-    def _show(self, lock: Path, changed: int) -> None:
+    def _mirror_at(self, lock: Path, changed: int) -> None:
         with suppress(OSError):
-            if lock != self._mirror or _time_of(lock) != self._mirror_time:
+            if lock != self._mirror or _change_time(lock) != self._mirror_time:
                 self.release()
-                if lock == self._inside and _time_of(lock) is not None:
+                if lock == self._inside and _change_time(lock) is not None:
                     lock.rmdir()  # Both took it at once. claude checks that it still has it before it spends a token.
                 lock.mkdir()
             os.utime(lock, ns=(changed, changed), follow_symlinks=False)
-            self._mirror, self._mirror_time = lock, _time_of(lock)
+            self._mirror = lock
+            self._mirror_time = _change_time(lock)
 
 
-def _time_of(lock: Path) -> int | None:
+def _change_time(lock: Path) -> int | None:
     with suppress(OSError):
         return lock.lstat().st_mtime_ns
     return None

@@ -22,9 +22,10 @@ _RENEWED_EARLY_SECONDS = 5 * 60
 
 
 def parse(content: bytes) -> Document | None:
-    """None for a file that is half written, or is not a JSON object."""
+    """Returns None for a file that is half written, or is not a JSON object."""
     with suppress(ValueError, RecursionError):
-        if isinstance(document := json.loads(content), dict):
+        document = json.loads(content)
+        if isinstance(document, dict):
             return document
     return None
 
@@ -37,12 +38,14 @@ def read_login(file: Path) -> Document:
 
 
 def tokens_in(login: Document) -> list[str]:
-    values = [grant.get(key) for _, grant in _grants(login) for key in _TOKEN_KEYS]
-    return [value for value in values if isinstance(value, str)]
+    tokens = []
+    for _, grant in _grants(login):
+        tokens += [token for token in _tokens(grant).values() if isinstance(token, str)]
+    return tokens
 
 
 def due_tokens(login: Document, entries: Collection[str]) -> dict[str, float]:
-    """The refresh tokens of those `entries` that their CLI may renew before its next request, each with its expiry."""
+    """Returns the refresh tokens of those `entries` that a CLI may renew at its next request, each with its expiry."""
     grants = [grant for path, grant in _grants(login) if len(path) == 1 and path[0] in entries]
     soon = time.time() + _RENEWED_EARLY_SECONDS
     return {_refresh_token(each): _expiry(each) for each in grants if _refresh_token(each) and _expiry(each) < soon}
@@ -56,14 +59,15 @@ def take_renewals(own: Document, before: Document, after: Document) -> bool:
     """
     has_changed = False
     for path, old in _grants(before):
-        new, current = _at(after, path), _at(own, path)
+        new = _at(after, path)
+        current = _at(own, path)
         if _tokens(new) == _tokens(old) or not _is_whole(new, like=old):
             continue
         # claude empties the tokens when it is refused, as it is if the sandbox has just spent them.
         was_emptied = any(current.get(key) == "" for key in _REFRESH_KEYS)
         if _tokens(current) == _tokens(old) or was_emptied:
             current.update(_tokens(new))
-            current.update({key: new[key] for key in new if "expir" in key.lower() and type(new[key]) in (int, float)})
+            current.update(_expiry_times(new))
             has_changed = True
     if has_changed and "last_refresh" in own and _is_token(after.get("last_refresh")):
         own["last_refresh"] = after["last_refresh"]
@@ -71,7 +75,7 @@ def take_renewals(own: Document, before: Document, after: Document) -> bool:
 
 
 def _grants(document: Document, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Document]]:
-    """gemini's is the whole file, and those of claude's MCP servers lie two levels down."""
+    """Yields each grant with its path. gemini's is the whole file; those of claude's MCP servers lie two deep."""
     if any(key in document for key in _REFRESH_KEYS):
         yield path, document
     elif len(path) < 2:
@@ -80,16 +84,21 @@ def _grants(document: Document, path: tuple[str, ...] = ()) -> Iterator[tuple[tu
                 yield from _grants(value, (*path, key))
 
 
-def _at(document: Any, path: tuple[str, ...]) -> Document:
+def _at(document: Document, path: tuple[str, ...]) -> Document:
     for key in path:
-        document = document.get(key)
-        if not isinstance(document, dict):
+        inner = document.get(key)
+        if not isinstance(inner, dict):
             return {}
-    return document  # type: ignore[no-any-return]
+        document = inner
+    return document
 
 
 def _tokens(grant: Document) -> Document:
     return {key: grant[key] for key in _TOKEN_KEYS if grant.get(key) is not None}
+
+
+def _expiry_times(grant: Document) -> Document:
+    return {key: value for key, value in grant.items() if "expir" in key.lower() and type(value) in (int, float)}
 
 
 def _is_whole(grant: Document, like: Document) -> bool:
@@ -102,11 +111,14 @@ def _is_token(value: Any) -> bool:
 
 
 def _refresh_token(grant: Document) -> str:
-    return next((str(grant[key]) for key in _REFRESH_KEYS if grant.get(key)), "")
+    for key in _REFRESH_KEYS:
+        if grant.get(key):
+            return str(grant[key])
+    return ""
 
 
 def _expiry(grant: Document) -> float:
-    """In seconds since the epoch. codex notes none, but its access token is a JSON web token."""
+    """Returns seconds since the epoch. codex saves no expiry, but its access token is a JSON web token that has one."""
     for key in ("expires", "expiresAt"):
         if isinstance(grant.get(key), int | float):
             return float(grant[key]) / 1000

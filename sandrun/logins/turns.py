@@ -14,21 +14,17 @@ from functools import partial
 from pathlib import Path
 
 from sandrun.disk import try_lock
+from sandrun.logins import in_turn as in_turn  # SHIM
 from sandrun.logins.keeping import POLL_SECONDS_IF_DUE, RENEWAL_SECONDS, DueLogin, recover_copies
-from sandrun.logins.tokens import due_tokens, read_login, tokens_in
+from sandrun.logins.tokens import due_tokens, read_login
 from sandrun.process.spawn import Command
-from sandrun.providers.cli_home import CliHome
 
 _no_turns_until: dict[str, float] = {}
-"""For each token that has had its turn. One that is still due is not in use, and must not delay call after call."""
+"""The tokens that have had their turn. One that is still due is not in use, and must not delay call after call."""
 
 
-def in_turn(command: Command, cli_home: CliHome, model: str | None, copies: Path) -> Command:
-    """`copies` is the folder in which sandboxes' copies of logins lie."""
-    entries = cli_home.subscriptions_for(model)
-    if not entries or not tokens_in(read_login(cli_home.logins[0])):
-        return command
-    file = cli_home.logins[0]
+def taking_turns(command: Command, file: Path, entries: list[str], copies: Path) -> Command:
+    """Makes the command wait for its turn if one of the `entries` in the login `file` is due."""
     is_due = bool(_due(file, entries))
     if is_due:
         command = command.beside_also(partial(_turn, file, entries, copies))
@@ -36,6 +32,7 @@ def in_turn(command: Command, cli_home: CliHome, model: str | None, copies: Path
 
 
 def _due(file: Path, entries: list[str]) -> dict[str, float]:
+    """Returns the tokens that are due and have not had their turn, each with its expiry."""
     due = due_tokens(read_login(file), entries)
     return {token: expiry for token, expiry in due.items() if _no_turns_until.get(token, 0) <= time.time()}
 
@@ -43,7 +40,8 @@ def _due(file: Path, entries: list[str]) -> dict[str, float]:
 def _stop_waiting_for(due: dict[str, float]) -> None:
     """Some CLIs renew a token only once it has expired, so that moment starts one more turn."""
     for token, expiry in due.items():
-        _no_turns_until[token] = expiry if expiry > time.time() else math.inf
+        has_expired = expiry <= time.time()
+        _no_turns_until[token] = math.inf if has_expired else expiry
 
 
 @asynccontextmanager
@@ -62,7 +60,7 @@ async def _turn(file: Path, entries: list[str], copies: Path) -> AsyncIterator[N
 
 
 async def _take_or_await_turn(folder: Path, turn: ExitStack) -> bool:
-    """Whether this call goes first. If not, the first has had its turn by the time that this returns."""
+    """Returns True if this call goes first. Otherwise it waits until the first has had its turn."""
     with suppress(OSError):  # NFS locks no folder.
         lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         turn.callback(os.close, lock)

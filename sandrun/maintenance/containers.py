@@ -31,7 +31,7 @@ def remove_images(store: Store, removed_runs: Collection[str], dry_run: bool) ->
 
     async def clean(holdings: Holdings, cleaned: CleanedEngines) -> None:
         images = await holdings.images()  # Before the notes, as an owner makes its note before its image.
-        notes = [note for note in holdings.notes.iterdir() if not note.name.startswith(".")]
+        notes = [note for note in holdings.folder.iterdir() if not note.name.startswith(".")]
         needed = [note for note in notes if holdings.is_live(note.name) or is_kept_run(note.name)]
         in_use = {image for note in needed for image in note.read_text().split()}
         for image in (each for each in images if each not in in_use):

@@ -1,4 +1,4 @@
-"""The back ends of one attempt, or of a command such as `clean`: it makes, starts and stops them."""
+"""Makes, starts and stops the back ends of one attempt, or of a command such as `clean`."""
 
 import asyncio
 import os
@@ -7,25 +7,23 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sandrun.errors import SandboxError
 from sandrun.process.spawn import Spawner
 from sandrun.sandbox.bubblewrap import Bubblewrap
+from sandrun.sandbox.containers.backend import Container
+from sandrun.sandbox.containers.builds import copied_by
+from sandrun.sandbox.containers.engines import ENGINES
+from sandrun.sandbox.containers.ownership import inventories_of
 from sandrun.sandbox.spec import Backend, ContainerSpec
-
-if TYPE_CHECKING:
-    from sandrun.sandbox.containers.backend import Container
 
 BUBBLEWRAP = Bubblewrap()
 
 
 def program_for(kind: str) -> tuple[str, str]:
-    """The program that a `type` of sandbox needs, and how to get it."""
+    """Returns the program that a `type` of sandbox needs, and how to get it."""
     if kind == "bubblewrap":
         return BUBBLEWRAP.program, BUBBLEWRAP.install
-    from sandrun.sandbox.containers.engines import ENGINES  # A run without containers loads none of their code.
-
     return ENGINES[kind].program, ENGINES[kind].install
 
 
@@ -38,32 +36,36 @@ class Backends:
         specs: Iterable[ContainerSpec] = (),
         tell: Callable[[str], None] = lambda _: None,
     ) -> None:
-        """`specs` are the containers that the run declares. `tell` hears of a build or a pull."""
-        self._spawner, self._home, self._run_id, self._tell = spawner, home, run_id, tell
+        """`specs` are the containers that the run declares. `tell` is called when a build or a pull begins."""
+        self._spawner = spawner
+        self._home = home
+        self._run_id = run_id
         self._specs = list(specs)
+        self._tell = tell
         self._containers: dict[ContainerSpec, Container] = {}
         self._started: set[Backend] = set()
         self._for_git: Backend | None = None
-        self._choosing = asyncio.Lock()
+        self._choosing_for_git = asyncio.Lock()
 
-    def container(self, spec: ContainerSpec) -> "Container":
-        from sandrun.sandbox.containers.backend import Container
-
+    def container(self, spec: ContainerSpec) -> Container:
         if spec not in self._containers:
-            self._containers[spec] = Container(spec, self._home, self._run_id or os.urandom(6).hex(), self._tell)
+            owner = self._run_id or os.urandom(6).hex()
+            self._containers[spec] = Container(spec, self._home, owner, self._tell)
         return self._containers[spec]
 
     def pinned(self, backend: Backend) -> ContainerSpec | None:
-        """What gives this very container again, once it has started."""
-        containers = (each for each in self._containers.values() if each is backend)
-        return next((each.spec._replace(image=each.image_id, build=None) for each in containers), None)
+        """Returns a spec that names a started container's image by its id, and so gives the same container again."""
+        for container in self._containers.values():
+            if container is backend:
+                return container.spec._replace(image=container.image_id, build=None)
+        return None
 
     def copied_into_images(self) -> list[Path]:
-        if not (files := [spec.build for spec in self._specs if spec.build]):
-            return []
-        from sandrun.sandbox.containers.builds import copied_by
-
-        return [path for file in files for path in copied_by(file)]
+        paths = []
+        for spec in self._specs:
+            if spec.build:
+                paths += copied_by(spec.build)
+        return paths
 
     async def start(self, backend: Backend) -> None:
         if backend not in self._started:
@@ -71,14 +73,15 @@ class Backends:
             self._started.add(backend)
 
     async def for_git(self) -> Backend:
-        """The host's own git in bubblewrap, which is the quickest; else in an engine that the run has anyway."""
-        async with self._choosing:
+        """Chooses where sandrun's own git calls run: in bubblewrap, the quickest, or else in an engine of the run's."""
+        async with self._choosing_for_git:
             if self._for_git is None:
-                self._for_git = await self._first_that_starts([BUBBLEWRAP, *map(self.container, self._specs_for_git())])
+                containers = map(self.container, self._specs_for_git())
+                self._for_git = await self._first_that_starts([BUBBLEWRAP, *containers])
         return self._for_git
 
     async def _first_that_starts(self, backends: list[Backend]) -> Backend:
-        """Or else the last, which then says why it cannot."""
+        """The last one is returned untried. If it cannot start either, its error is the one that the user sees."""
         for backend in backends[:-1]:
             with suppress(SandboxError):
                 await self.start(backend)
@@ -88,16 +91,15 @@ class Backends:
     def _specs_for_git(self) -> list[ContainerSpec]:
         if sys.platform != "linux":
             return self._specs[:1]  # The host's programs do not run in a container.
-        engines = [spec.engine for spec in self._specs]
         if self._run_id is None:
-            from sandrun.sandbox.containers.engines import ENGINES
-            from sandrun.sandbox.containers.ownership import holdings_of
-
-            # A store into which a run is being imported may have used none yet.
-            engines = [each.engine.program for each in holdings_of(self._home)] or list(ENGINES)
+            used = [inventory.engine.program for inventory in inventories_of(self._home)]
+            engines = used or list(ENGINES)  # A store into which a run is being imported may have used none yet.
+        else:
+            engines = [spec.engine for spec in self._specs]
         return [ContainerSpec(engine) for engine in dict.fromkeys(engines) if shutil.which(engine)]
 
     async def stop(self) -> None:
-        backends, self._started = {*self._started, *self._containers.values()}, set()
+        backends = {*self._started, *self._containers.values()}
+        self._started = set()
         for backend in backends:
             await backend.stop(self._spawner)

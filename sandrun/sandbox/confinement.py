@@ -1,11 +1,16 @@
-"""Builds the sandbox around a node's working folder, and around sandrun's own git calls on what a sandbox wrote."""
+"""Builds the sandbox around a node's working folder, and around sandrun's own git calls on what a sandbox wrote.
+
+A workflow declares only a back end, some mounts and the network. `Confinement` adds the rest: the folder itself, as
+much of its repository as git needs (`git_mounts.py`, `own_branch.py`), and the user's programs (`programs.py`). It then
+makes read-only whatever sandrun or git would later read and act on outside: the workflow, settings, git's config and
+its hooks.
+"""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sandrun.errors import SandboxError
 from sandrun.git.calls import Access, Git
@@ -16,17 +21,16 @@ from sandrun.process.spawn import Command, Spawner
 from sandrun.sandbox import git_mounts
 from sandrun.sandbox.backends import BUBBLEWRAP, Backends
 from sandrun.sandbox.bubblewrap import BEHIND_PROXY
+from sandrun.sandbox.git_mounts import GitSettings
 from sandrun.sandbox.installations import is_within, link_chain
-from sandrun.sandbox.missing_programs import missing_mount_hint
+from sandrun.sandbox.own_branch import OwnBranch
+from sandrun.sandbox.programs import Toolchains, missing_mount_hint
+from sandrun.sandbox.recipe import Recipe
 from sandrun.sandbox.settings_folders import SettingsFolders
-from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, home, tmpfs
-from sandrun.sandbox.toolchains import Toolchains
+from sandrun.sandbox.spec import Backend, ContainerSpec, Mount, Sandbox, bind_mounts, home, tmpfs
 from sandrun.text import canonical_path
 
-if TYPE_CHECKING:
-    from sandrun.sandbox.own_branch import OwnBranch
-
-_MOVE_NO_BRANCH = {"read-tree", "update-index", "checkout-index", "merge-tree"}
+_COMMANDS_THAT_MOVE_NO_BRANCH = {"read-tree", "update-index", "checkout-index", "merge-tree"}
 
 
 class Confinement:
@@ -40,21 +44,113 @@ class Confinement:
         settings_folders: Iterable[Path] = (),
         backends: Backends | None = None,
     ) -> None:
-        """`own_files` are those that the next attempt obeys, such as the workflow."""
-        self._spawner, self._records = spawner, records
+        """`own_files` are those that the next attempt reads and acts on, such as the workflow."""
+        self._spawner = spawner
+        self._records = records
         self.backends = backends or Backends(spawner, records)
         self.own_files = list(own_files)
-        self._settings_folders = SettingsFolders(read_only := list(settings_folders))
-        # Nothing can be mounted over a link, so one is safe only in a folder that is read-only inside.
-        self._own_links = [link for link in _links_to(self.own_files) if link.parent not in read_only]
-        self._toolchains = Toolchains(records)
-        self._settings: dict[Path, git_mounts.GitSettings] = {}
-        self._branches: dict[tuple[Path, Path], OwnBranch] = {}
         self.hooks: dict[Path, Path] = {}
         """For each worktree, the folder of its hooks if that lies outside it."""
+        self._settings_paths = list(settings_folders)
+        self._settings_folders = SettingsFolders(self._settings_paths)
+        # Nothing can be mounted over a link, so one is safe only in a folder that is read-only inside.
+        self._own_links = [link for link in _links_to(self.own_files) if link.parent not in self._settings_paths]
+        self._toolchains = Toolchains(records)
+        self._git_settings: dict[Path, GitSettings] = {}
+        self._branches: dict[tuple[Path, Path], OwnBranch] = {}
+
+    @staticmethod
+    def for_run(
+        spawner: Spawner,
+        records: Path,
+        *,
+        run_id: str,
+        images_home: Path,
+        containers: list[ContainerSpec],
+        own_files: Iterable[Path],
+        settings_folders: Iterable[Path],
+        all_have_network: bool,
+        tell: Callable[[str], None],
+        backends: Backends | None = None,
+    ) -> "Confinement":
+        """Makes the confinement of an attempt whose workflow declares a sandbox. The caller must `stop` it."""
+        backends = backends or Backends(spawner, images_home, run_id, containers, tell)
+        own_files = [*own_files, *(each.build for each in containers if each.build)]
+        if not all_have_network:  # A build has the network, and may run what it copies.
+            own_files += backends.copied_into_images()
+        return Confinement(spawner, records, own_files, settings_folders, backends)
+
+    def backend_for(self, container: ContainerSpec | None) -> Backend:
+        if container:
+            return self.backends.container(container)
+        return BUBBLEWRAP
+
+    def git(self) -> "ConfinedGit":
+        return ConfinedGit(self._spawner, confinement=self)
+
+    @staticmethod
+    def git_for_worktree(git: Git, branch: str, base: Sandbox) -> Git:
+        """Lets a confined `git` commit to `branch`. Its hooks get the mounts and the network of `base`."""
+        assert isinstance(git, ConfinedGit)
+        return replace(git, branch=branch, base=base)
+
+    @staticmethod
+    def bare_sandbox() -> Sandbox:
+        """Returns a sandbox with no mounts and no network."""
+        return Sandbox(BUBBLEWRAP)
+
+    missing_mount_hint = staticmethod(missing_mount_hint)
+
+    def recipe(self, declared: Sandbox, folder: Path, branch: str | None) -> Recipe:
+        """Describes what `for_node` builds from these arguments, so that `sandrun attach` can build it again."""
+        return Recipe(
+            declared=declared,
+            folder=folder,
+            branch=branch,
+            hooks=self.hooks.get(folder),
+            container=self.backends.pinned(declared.backend),
+            own_files=self.own_files,
+            settings_folders=self._settings_paths,
+        )
 
     async def for_node(self, base: Sandbox, folder: Path, branch: str | None) -> Sandbox:
-        """`folder` is writable. With a `branch`, it is a worktree of the run's, in which commits can be made."""
+        """Builds a node's sandbox, in which `folder` is writable.
+
+        With a `branch`, the folder is a worktree of the run's, and the node can commit there.
+        """
+        self._refuse_unsafe_folder(folder)
+        writable = [*bind_mounts(folder, writable=True), *base.mounts]
+        sandbox = replace(base, mounts=tuple(writable))
+        read_only = list(self.own_files)
+
+        tree = Path(repository_of(folder) or "/")
+        layout = None
+        if not home().is_relative_to(tree):
+            layout = git_mounts.trusted_layout(tree, self._records)
+        if layout:
+            settings = await self._git_settings_of(tree)
+            git_data = git_mounts.for_committing(tree, layout) if branch else git_mounts.for_reading(tree, layout)
+            if tree != folder:
+                sandbox = replace(sandbox, mounts=(*bind_mounts(tree), *sandbox.mounts))
+            sandbox = self._with_git(sandbox, tree, layout, git_data, settings)
+            sandbox = self._with_branch(sandbox, tree, layout, branch)
+            read_only += [*settings.config_and_hooks, layout.common]
+
+        self._toolchains.record_writable([*writable, *git_mounts.unguarded_git_data(writable, sandbox.mounts)])
+        worktree = tree if branch else None
+        for_settings = self._settings_folders.mounts(writable, worktree)
+        # The writable folders above a settings folder must not open up a read-only one.
+        sandbox = sandbox.plus(
+            mount for mount in for_settings if not (mount.writable and is_within(mount.target, read_only))
+        )
+        sandbox = sandbox.plus(git_mounts.protected([*read_only, self._records], folder))
+        sandbox = self._toolchains.added_to(sandbox)
+        if sandbox.shows(self._records):
+            sandbox = sandbox.plus([tmpfs(self._records)])
+        await self._start_backends(sandbox)
+        return sandbox
+
+    def _refuse_unsafe_folder(self, folder: Path) -> None:
         if home().is_relative_to(folder):
             fix = "start the run in the project's own folder"
             raise SandboxError(f"the sandbox cannot hide the home folder, as {folder} holds it; {fix}", retryable=False)
@@ -62,86 +158,81 @@ class Confinement:
             message = f"`sandbox.build` may copy all of {folder}, so a sandbox there could use the build's network"
             fix = "name the files in COPY, give the Containerfile a folder of its own, or build it and give `image`"
             raise SandboxError(message, hint=fix, retryable=False)
-        if link := next((each for each in self._own_links if each.is_relative_to(folder)), None):
-            message = f"a sandbox could point the link {link} elsewhere, and the next attempt would obey that"
-            raise SandboxError(message, hint=f"name its real place, {os.path.realpath(link)}", retryable=False)
-        sandbox = replace(base, mounts=(*bind_mounts(folder, writable=True), *base.mounts))
-        controls = self.own_files
-        tree = Path(repository_of(folder) or "/")
-        if not home().is_relative_to(tree) and (layout := git_mounts.trusted_layout(tree, self._records)):
-            settings = await self._settings_of(tree)
-            data = git_mounts.for_committing(tree, layout) if branch else git_mounts.for_reading(tree, layout)
-            around = bind_mounts(tree) if tree != folder else []
-            sandbox = replace(sandbox, mounts=(*around, *sandbox.mounts))
-            sandbox = self._with_branch(self._with_git(sandbox, tree, layout, data, settings), tree, layout, branch)
-            controls = [*controls, *settings.controls, layout.common]
-        writable = [*bind_mounts(folder, writable=True), *base.mounts]
-        self._toolchains.note_writable([*writable, *git_mounts.unguarded_git_data(writable, sandbox.mounts)])
-        for_settings = self._settings_folders.mounts(writable, tree if branch else None)
-        # The writable folders above a settings folder must not open up a read-only one.
-        for_settings = (each for each in for_settings if not (each.writable and is_within(each.target, controls)))
-        sandbox = sandbox.plus(for_settings)
-        sandbox = sandbox.plus(git_mounts.protected([*controls, self._records], folder))
-        sandbox = self._toolchains.added_to(sandbox)
-        if sandbox.shows(self._records):
-            sandbox = sandbox.plus([tmpfs(self._records)])
-        return await self._started(sandbox)
+        for link in self._own_links:
+            if link.is_relative_to(folder):
+                message = f"a sandbox could point the link {link} elsewhere, and the next attempt would obey that"
+                raise SandboxError(message, hint=f"name its real place, {os.path.realpath(link)}", retryable=False)
 
     async def for_git(
         self, base: Sandbox, tree: Path, access: Access, branch: str | None, *, moves_branch: bool = False
     ) -> Sandbox:
-        sandbox = replace(base, backend=await self.backends.for_git()).plus(
-            bind_mounts(tree, writable=access != "read")
-        )
-        if layout := git_mounts.trusted_layout(tree, self._records):
-            settings = await self._settings_of(tree)
+        """Builds the sandbox for one of sandrun's own git calls in `tree`."""
+        sandbox = replace(base, backend=await self.backends.for_git())
+        sandbox = sandbox.plus(bind_mounts(tree, writable=access != "read"))
+        layout = git_mounts.trusted_layout(tree, self._records)
+        if layout:
+            settings = await self._git_settings_of(tree)
             if access == "update":
-                data = [*bind_mounts(tree / ".git"), *git_mounts.for_updating(layout)]
+                git_data = [*bind_mounts(tree / ".git"), *git_mounts.for_updating(layout)]
             elif access == "commit" and branch:
-                data = git_mounts.for_committing(tree, layout)
+                git_data = git_mounts.for_committing(tree, layout)
             else:
-                data = git_mounts.for_reading(tree, layout)
-            sandbox = self._with_git(sandbox, tree, layout, data, settings)
+                git_data = git_mounts.for_reading(tree, layout)
+            sandbox = self._with_git(sandbox, tree, layout, git_data, settings)
             sandbox = self._with_branch(sandbox, tree, layout, branch if moves_branch else None)
-        self._toolchains.note_writable(base.mounts)
-        return await self._started(self._toolchains.added_to(sandbox))
+        self._toolchains.record_writable(base.mounts)
+        sandbox = self._toolchains.added_to(sandbox)
+        await self._start_backends(sandbox)
+        return sandbox
 
     def _with_git(
-        self, sandbox: Sandbox, tree: Path, layout: Layout, data: list[Mount], settings: git_mounts.GitSettings
+        self, sandbox: Sandbox, tree: Path, layout: Layout, git_data: list[Mount], settings: GitSettings
     ) -> Sandbox:
-        """With git's `data`, the user's settings, and what a worktree needs from outside itself."""
-        hooks = git_mounts.for_hooks(self.hooks[tree]) if tree in self.hooks else []
-        python = bind_mounts(support_folder(tree)) if tree.is_relative_to(self._records) else []
-        sandbox = sandbox.plus([*data, *bind_mounts(*settings.files), *hooks, *python], settings.env)
-        return git_mounts.with_borrowed_objects(sandbox, layout, self._records)
+        """Adds git's data, the user's git settings, and what a worktree needs from outside itself."""
+        mounts = [*git_data, *bind_mounts(*settings.global_files)]
+        if tree in self.hooks:
+            mounts += git_mounts.for_hooks(self.hooks[tree])
+        if tree.is_relative_to(self._records):
+            mounts += bind_mounts(support_folder(tree))
+        return git_mounts.with_borrowed_objects(sandbox.plus(mounts, settings.env), layout, self._records)
 
     def _with_branch(self, sandbox: Sandbox, tree: Path, layout: Layout, branch: str | None) -> Sandbox:
-        """It can move `branch`. Without one it only sees, in a run's worktree, what other sandboxes have committed."""
-        if not (branch or tree.parent.parent == self._records / "worktrees"):
+        """Lets the sandbox move `branch`. With none, it only sees what other sandboxes have committed in a worktree."""
+        is_worktree_of_a_run = tree.parent.parent == self._records / "worktrees"
+        if not (branch or is_worktree_of_a_run):
             return sandbox
-        if (key := (tree, layout.own)) not in self._branches:
-            from sandrun.sandbox.own_branch import OwnBranch  # Only a sandbox in a worktree needs it.
+        own_branch = self._own_branch(tree, layout)
+        if branch:
+            sandbox = sandbox.plus(own_branch.mounts(branch))
+        return replace(sandbox, around=partial(own_branch.kept_in_step, branch))
 
-            self._branches[key] = OwnBranch(
-                Git(self._spawner), _GitOnCopy(self._spawner, confinement=self), tree, layout
-            )
-        own = self._branches[key]
-        return replace(sandbox.plus(own.mounts(branch) if branch else ()), around=partial(own.kept_in_step, branch))
+    def _own_branch(self, tree: Path, layout: Layout) -> OwnBranch:
+        key = tree, layout.own
+        if key not in self._branches:
+            inside = _GitOnCopy(self._spawner, confinement=self)
+            self._branches[key] = OwnBranch(Git(self._spawner), inside, tree, layout)
+        return self._branches[key]
 
-    async def _settings_of(self, tree: Path) -> git_mounts.GitSettings:
-        if tree not in self._settings:
-            self._settings[tree] = await git_mounts.read_settings(Git(self._spawner), tree)
-        return self._settings[tree]
+    async def bring_back_commits(self, worktree: Path) -> None:
+        """Moves a worktree's branch to what a killed run's sandbox committed. Until then, its tip may be stale."""
+        layout = git_mounts.trusted_layout(worktree, self._records)
+        if layout:
+            async with self._own_branch(worktree, layout).kept_in_step(None):
+                pass
+
+    async def _git_settings_of(self, tree: Path) -> GitSettings:
+        if tree not in self._git_settings:
+            self._git_settings[tree] = await git_mounts.read_settings(Git(self._spawner), tree)
+        return self._git_settings[tree]
 
     def forget(self, tree: Path) -> None:
-        """Its files have changed, and its hooks with them."""
-        self._settings.pop(tree, None)
+        """Drops the cached git settings of a tree whose files, and so whose hooks, have changed."""
+        self._git_settings.pop(tree, None)
 
-    async def _started(self, sandbox: Sandbox) -> Sandbox:
+    async def _start_backends(self, sandbox: Sandbox) -> None:
         await self.backends.start(sandbox.backend)
         if sandbox.hosts is not None:
             await self.backends.start(BEHIND_PROXY)
-        return sandbox
 
     async def stop(self) -> None:
         self._settings_folders.release()
@@ -149,8 +240,12 @@ class Confinement:
 
 
 def _links_to(files: Iterable[Path]) -> list[Path]:
-    steps = {step for file in set(files) for name in link_chain(file) for step in (name, *name.parents)}
-    return sorted(map(canonical_path, filter(os.path.islink, steps)))
+    """Returns every link that lies on the way to one of the files."""
+    steps: set[Path] = set()
+    for file in set(files):
+        for name in link_chain(file):
+            steps.update([name, *name.parents])
+    return sorted(canonical_path(step) for step in steps if os.path.islink(step))
 
 
 @keyword_dataclass
@@ -158,18 +253,20 @@ class ConfinedGit(Git):
     """git runs hooks, filters and the config of nested repositories, so it gets no more rights than their author."""
 
     confinement: Confinement
-    base: Sandbox = field(default_factory=lambda: Sandbox(BUBBLEWRAP))
+    base: Sandbox = field(default_factory=Confinement.bare_sandbox)
     branch: str | None = None
 
     async def _confined(self, command: Command, access: Access) -> Command:
         if access == "bookkeeping":
             return command
-        moves = access == "commit" and _MOVE_NO_BRANCH.isdisjoint(command.argv)
-        sandbox = await self.confinement.for_git(self.base, command.cwd, access, self.branch, moves_branch=moves)
-        private = [self.store.objects] if self.store else []
+        moves_branch = access == "commit" and _COMMANDS_THAT_MOVE_NO_BRANCH.isdisjoint(command.argv)
+        sandbox = await self.confinement.for_git(self.base, command.cwd, access, self.branch, moves_branch=moves_branch)
+        private_folders = []
+        if self.store:
+            private_folders.append(self.store.objects)
         if self.index:
-            private.append(self.index.parent)
-        sandbox = sandbox.plus(bind_mounts(*dict.fromkeys(private), writable=self.index is not None))
+            private_folders.append(self.index.parent)
+        sandbox = sandbox.plus(bind_mounts(*dict.fromkeys(private_folders), writable=self.index is not None))
         return sandbox.wrap(replace(command, env={**sandbox.variables, **self.env, **self.private_variables}))
 
     async def _confinement_hint(self, command: Command, access: Access, said: str) -> str | None:
@@ -177,7 +274,9 @@ class ConfinedGit(Git):
             return None
         sandbox = await self.confinement.for_git(self.base, command.cwd, access, self.branch)
         hint = missing_mount_hint(sandbox, said, command.cwd, command.env.get("PATH", ""))
-        return hint and f"{hint}, at or around the `worktree`"
+        if hint is None:
+            return None
+        return f"{hint}, at or around the `worktree`"
 
 
 @keyword_dataclass

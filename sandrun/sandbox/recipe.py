@@ -2,57 +2,59 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from sandrun.light_dataclasses import keyword_dataclass
 from sandrun.sandbox.backends import BUBBLEWRAP, Backends
-from sandrun.sandbox.spec import ContainerSpec, Mount, Sandbox
-
-RECIPE_FILE = "sandbox.json"
+from sandrun.sandbox.spec import RECIPE_FILE as RECIPE_FILE  # SHIM
+from sandrun.sandbox.spec import Backend, ContainerSpec, Mount, Sandbox
 
 
 @keyword_dataclass
 class Recipe:
     declared: Sandbox
     folder: Path
-    """The one that is writable: the worktree, or else where the run started."""
+    """The writable folder: the worktree, or else where the run started."""
     branch: str | None
     hooks: Path | None
     own_files: list[Path]
     settings_folders: list[Path]
     container: ContainerSpec | None = None
-    """With its image's id for a name."""
+    """Its image is named by its id."""
 
     def as_json(self) -> str:
-        declared = self.declared
-        container = self.container
-        mounts = list(map(vars, declared.mounts))
-        settings = {
-            "type": container.engine if container else "bubblewrap",
-            "network": declared.network,
-            "hosts": declared.hosts,
-            "mounts": mounts,
+        declared = {
+            "type": self.container.engine if self.container else "bubblewrap",
+            "network": self.declared.network,
+            "hosts": self.declared.hosts,
+            "mounts": [vars(mount) for mount in self.declared.mounts],
         }
-        return json.dumps({**vars(self), "declared": settings}, default=str)
+        return json.dumps({**vars(self), "declared": declared}, default=str)
 
     @staticmethod
     def from_json(text: str, backends: Backends) -> "Recipe":
-        """Raises ValueError, LookupError or TypeError if it is damaged."""
+        """Raises ValueError, LookupError or TypeError if the text is damaged."""
         data = json.loads(text)
-        settings = data["declared"]
-        mounts = (Mount(Path(each["target"]), Path(each["source"]), each["writable"]) for each in settings["mounts"])
-        hosts = None if settings["hosts"] is None else tuple(settings["hosts"])
+        backend: Backend = BUBBLEWRAP
         container = None
-        if settings["type"] != "bubblewrap":
+        if data["declared"]["type"] != "bubblewrap":
             engine, image, _, args = data["container"]
             container = ContainerSpec(engine, str(image), None, tuple(args))
+            backend = backends.container(container)
         return Recipe(
-            container=container,
-            declared=Sandbox(
-                backends.container(container) if container else BUBBLEWRAP, tuple(mounts), settings["network"], hosts
-            ),
+            declared=_declared_sandbox(backend, data["declared"]),
             folder=Path(data["folder"]),
             branch=data["branch"],
             hooks=Path(data["hooks"]) if data["hooks"] else None,
             own_files=list(map(Path, data["own_files"])),
             settings_folders=list(map(Path, data["settings_folders"])),
+            container=container,
         )
+
+
+def _declared_sandbox(backend: Backend, declared: dict[str, Any]) -> Sandbox:
+    mounts = [Mount(Path(each["target"]), Path(each["source"]), each["writable"]) for each in declared["mounts"]]
+    hosts = None
+    if declared["hosts"] is not None:
+        hosts = tuple(declared["hosts"])
+    return Sandbox(backend, tuple(mounts), declared["network"], hosts)

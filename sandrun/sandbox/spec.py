@@ -9,25 +9,38 @@ from typing import NamedTuple, Protocol
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.process.spawn import Command, Spawner, inherited
 
-_HARMLESS = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TZ", "LANG", "LANGUAGE", "NO_COLOR")
-_FOR_AN_IMAGE = ("HOME", "USER", "LOGNAME", "TERM", "TZ", "NO_COLOR")
+RECIPE_FILE = "sandbox.json"
+"""The file in an agent call's folder that says what its sandbox was built from."""
+
+_HARMLESS_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TZ", "LANG", "LANGUAGE", "NO_COLOR")
+_VARIABLES_FOR_AN_IMAGE = ("HOME", "USER", "LOGNAME", "TERM", "TZ", "NO_COLOR")
+_HOST_PYTHON_VARIABLES = ("PATH", "VIRTUAL_ENV", "PYTHONPATH")
 
 
 @light_dataclass
 class Mount:
     target: Path
     source: Path | None
-    """None for an empty folder that is gone with the command."""
+    """With no source, the target is an empty folder that is gone with the command."""
     writable: bool = False
 
 
 def bind_mounts(*paths: Path, writable: bool = False) -> list[Mount]:
-    """Mounts that make those of `paths` that exist visible inside, each at its own place."""
+    """Makes those of `paths` that exist visible inside, each at its own place."""
     return [Mount(path, path, writable) for path in paths if path.exists()]
 
 
 def tmpfs(path: Path) -> Mount:
     return Mount(path, None, writable=True)
+
+
+def outermost_first(mounts: Iterable[Mount]) -> list[Mount]:
+    """Puts mounts in the order in which they are made. Those of equal depth keep their order."""
+    return sorted(mounts, key=lambda mount: len(mount.target.parts))
+
+
+def home() -> Path:
+    return Path.home().resolve()
 
 
 @light_dataclass
@@ -43,7 +56,7 @@ class ContainerSpec(NamedTuple):
     engine: str
     image: str | None = None
     build: Path | None = None
-    """The Containerfile."""
+    """The Containerfile to build the image from."""
     args: tuple[str, ...] = ()
 
 
@@ -52,16 +65,17 @@ class Backend(Protocol):
 
     program: str
     install: str
-    """What to do if the program is missing."""
+    """What the user should do if the program is missing."""
     system: tuple[Path, ...]
-    """The host's folders that every command sees, read-only. Empty if an image supplies the system."""
+    """The host's folders that every command sees, read-only. There are none if an image supplies the system."""
 
     async def start(self, spawner: Spawner) -> None:
         """Raises SandboxError, so that a sandbox which cannot work is never taken for a command that failed."""
 
     def wrap(self, sandbox: "Sandbox", command: Command) -> Command:
-        """The command on the host that runs this one inside. What it starts stays below it, or is `delegation`'s.
+        """Returns the command on the host that runs `command` inside.
 
+        All that it starts must stay below it, or be covered by its `delegation`.
         If the command has a `terminal`, that must become its controlling terminal inside.
         """
 
@@ -71,7 +85,7 @@ class Backend(Protocol):
 
 @light_dataclass
 class Sandbox:
-    """A command in it sees the system, an empty home, /tmp and /var/tmp, and these mounts.
+    """A command in a sandbox sees the system, an empty home, /tmp and /var/tmp, and the `mounts`.
 
     The deeper mount wins, and of two at one place the later.
     """
@@ -80,64 +94,81 @@ class Sandbox:
     mounts: tuple[Mount, ...] = ()
     network: bool = False
     hosts: tuple[str, ...] | None = None
-    """Without `network`, those that it may reach all the same, through a proxy."""
+    """The hosts that it may reach through a proxy, although it has no `network`."""
     env: Mapping[str, str] = field(default_factory=dict)
-    """What it needs of the host's variables, beyond the harmless ones."""
+    """The host's variables that it needs, beyond the harmless ones."""
     on_blocked: Callable[[str, str], None] | None = None
-    """Is told each host that the proxy refuses, and why."""
+    """Called with each host that the proxy refuses, and the reason."""
     untrusted: tuple[Path, ...] = ()
     """The host's folders that any sandbox may have written. Nothing in them decides what this one is shown."""
     around: Callable[[], AbstractAsyncContextManager[None]] | None = None
-    """What the runner does before each command starts, and once its tree is gone."""
+    """The runner enters this before each command starts, and leaves it once the command's processes are gone."""
     login: ShownLogin | None = None
     login_hint: str | None = None
-    """For an agent that has no login file to show, in case it is then refused."""
+    """The advice to give if an agent that has no login file to show is refused."""
     on_secret: Callable[[str], None] | None = None
-    """Is told each token of a login that the sandbox is shown."""
+    """Called with each token of a login that the sandbox is shown."""
 
     def plus(self, mounts: Iterable[Mount], env: Mapping[str, str] | None = None) -> "Sandbox":
         return replace(self, mounts=(*self.mounts, *mounts), env={**self.env, **(env or {})})
 
     @property
+    def has_image(self) -> bool:
+        """Whether its programs are those of an image, and not the host's."""
+        return not self.backend.system
+
+    @property
     def variables(self) -> dict[str, str]:
-        harmless = {name: text for name, text in inherited().items() if name in _HARMLESS or name.startswith("LC_")}
-        if not self.backend.system:  # An image has its own programs, and seldom the user's locale.
-            harmless = {name: text for name, text in harmless.items() if name in _FOR_AN_IMAGE} | {"LANG": "C.UTF-8"}
+        """The variables that a command in it starts with."""
+        host = inherited()
+        if self.has_image:
+            # An image has its own programs, and seldom the user's locale.
+            variables = {name: host[name] for name in host if name in _VARIABLES_FOR_AN_IMAGE}
+            variables["LANG"] = "C.UTF-8"
+        else:
+            variables = {name: host[name] for name in host if name in _HARMLESS_VARIABLES or name.startswith("LC_")}
         # Not /tmp, where a CI job's scratch home may lie: codex will not work from a home under $TMPDIR.
-        return {**harmless, "TMPDIR": "/var/tmp", **self.env}
+        variables["TMPDIR"] = "/var/tmp"
+        return {**variables, **self.env}
 
     def suitable(self, of_worktree: Mapping[str, str]) -> dict[str, str]:
-        """A worktree's variables. Those that lead to the host's Python would replace an image's own."""
-        left_out = () if self.backend.system else ("PATH", "VIRTUAL_ENV", "PYTHONPATH")
-        return {name: value for name, value in of_worktree.items() if name not in left_out}
+        """Filters a worktree's variables. Those that lead to the host's Python would replace an image's own."""
+        if not self.has_image:
+            return dict(of_worktree)
+        return {name: value for name, value in of_worktree.items() if name not in _HOST_PYTHON_VARIABLES}
 
     def shows(self, path: Path) -> bool:
-        """Whether the host's own `path` is visible inside."""
-        sources = (mount.target for mount in self.mounts if mount.source)
-        system = () if path.is_relative_to(home()) else self.backend.system
-        return any(path.is_relative_to(folder) for folder in (*system, *sources))
+        """Tells whether the host's own `path` is visible inside."""
+        visible = [mount.target for mount in self.mounts if mount.source]
+        if not path.is_relative_to(home()):
+            visible += self.backend.system
+        return any(path.is_relative_to(folder) for folder in visible)
 
     def on_host(self, path: Path) -> Path:
-        """Where what is at `path` inside lies outside."""
+        """Translates a path inside the sandbox to the host's path for the same file."""
         for mount in sorted(self.mounts, key=lambda mount: -len(mount.target.parts)):
             if mount.source and path.is_relative_to(mount.target):
                 return mount.source / path.relative_to(mount.target)
         return path
 
     def describe(self) -> str:
-        writable = (str(mount.target) for mount in self.mounts if mount.source and mount.writable)
-        network = f"only to {', '.join(self.hosts)}" if self.hosts else "on" if self.network else "off"
+        if self.hosts:
+            network = f"only to {', '.join(self.hosts)}"
+        elif self.network:
+            network = "on"
+        else:
+            network = "off"
+        writable = [str(mount.target) for mount in self.mounts if mount.source and mount.writable]
         return "\n".join([f"network {network}; writable:", *dict.fromkeys(writable)])
 
     def wrap(self, command: Command) -> Command:
-        """The command's `env` is all that it will see."""
-        wrapped = self.backend.wrap(self.plus(self.login.mounts) if self.login else self, command)
+        """Returns the command on the host that runs `command` inside, where it sees no variable but its own `env`."""
+        sandbox = self
+        if self.login:
+            sandbox = self.plus(self.login.mounts)
+        wrapped = self.backend.wrap(sandbox, command)
         if self.around:
             wrapped = wrapped.beside_also(self.around)
         if self.login:
             wrapped = self.login.keep_in_step(wrapped)
         return wrapped
-
-
-def home() -> Path:
-    return Path.home().resolve()

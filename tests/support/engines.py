@@ -5,12 +5,12 @@ from contextlib import suppress
 import psutil
 
 from sandrun.sandbox.containers.engines import ENGINES
-from sandrun.sandbox.containers.ownership import Holdings
+from sandrun.sandbox.containers.ownership import Inventory
 from tests.support.containers import ENGINE
 
 
 def containers_of(project, home=None):
-    label = Holdings(home or project.home, ENGINES["podman"]).label_option().removeprefix("--")
+    label = Inventory(home or project.home, ENGINES["podman"]).label_option().removeprefix("--")
     return project.command(ENGINE, "ps", "--all", f"--filter={label}", "--format={{.Names}}").exits(0).out.split()
 
 
@@ -20,7 +20,7 @@ def has_no_containers(project):
 
 
 def images_of(project, home=None):
-    repository = Holdings(home or project.home, ENGINES["podman"]).repository
+    repository = Inventory(home or project.home, ENGINES["podman"]).repository
     names = project.command(ENGINE, "images", "--format={{.Repository}}:{{.Tag}}").exits(0).out.split()
     return {name for name in names if name.startswith(repository)}
 

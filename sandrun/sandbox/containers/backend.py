@@ -1,4 +1,4 @@
-"""One image in one engine. Each command gets a container of its own, from a single call of the client."""
+"""The back end for one image in one engine. Each command gets a container of its own, from one call of the client."""
 
 import asyncio
 import os
@@ -13,11 +13,10 @@ from sandrun.process.capture import capture
 from sandrun.process.delegated import ENGINE_SECONDS, SCRIPT, STATUS
 from sandrun.process.spawn import Command, Delegation, ProcessError, Spawner, inherited
 from sandrun.sandbox.containers import entrypoint
-from sandrun.sandbox.containers.accounts import PRINT_ACCOUNTS, account_mounts, save_accounts
 from sandrun.sandbox.containers.builds import content_digest
 from sandrun.sandbox.containers.engines import ENGINES, Identity
-from sandrun.sandbox.containers.mounts import bind_option, mount_options
-from sandrun.sandbox.containers.ownership import Holdings, container_name
+from sandrun.sandbox.containers.mounts import PRINT_ACCOUNTS, account_mounts, bind_option, mount_options, save_accounts
+from sandrun.sandbox.containers.ownership import Inventory, container_name
 from sandrun.sandbox.spec import ContainerSpec, Mount, Sandbox, bind_mounts
 from sandrun.text import digest
 from sandrun.workflow.options import chooses_network
@@ -28,7 +27,7 @@ _PLAIN = ("--log-driver=none", "--no-healthcheck", "--sig-proxy=false")
 _UNSEEN_PATH = r"(?m)bind source path does not exist: (.+?)\.?$|statfs (.+): no such file or directory"
 _EMPTY_TAR = bytes(1024)
 _HOST_SYSTEM = tuple(map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/opt", "/nix")))
-# Not all of /etc, where the engine puts files of its own.
+# Not all of /etc is shown, as that is where the engine puts files of its own.
 _HOST_SETTINGS = tuple(Path("/etc", name) for name in ("alternatives", "gitconfig", "ld.so.cache", "ssl", "pki"))
 
 
@@ -36,23 +35,33 @@ class Container:
     """A spec with neither `image` nor `build` shows the host's system in an empty image, for sandrun's git calls."""
 
     def __init__(self, spec: ContainerSpec, home: Path, owner: str, tell: Callable[[str], None]) -> None:
-        self.spec, self._owner, self._tell = spec, owner, tell
+        self.spec = spec
+        self._owner = owner
+        self._tell = tell
         self._engine = ENGINES[spec.engine]
-        self._holdings = Holdings(home, self._engine)
-        self.program, self.install = self._engine.program, self._engine.install
-        self.system: tuple[Path, ...] = () if spec.image or spec.build else (*_HOST_SYSTEM, *_HOST_SETTINGS)
+        self._inventory = Inventory(home, self._engine)
+        self.program = self._engine.program
+        self.install = self._engine.install
+        self.system: tuple[Path, ...] = ()
+        if not (spec.image or spec.build):
+            self.system = (*_HOST_SYSTEM, *_HOST_SETTINGS)
         self.image_id: str | None = None
-        """Known once it has started. A name that moves to another image meanwhile changes nothing."""
+        """The id is found by `start`. A name that moves to another image after that changes nothing."""
         self._identity = Identity(os.getuid(), os.getgid(), (), ())
         self._variable_options: list[str] = []
         self._accounts: list[Mount] | None = None
-        """The last thing that a start finds."""
+        """These are found last, so they are None until `start` has succeeded."""
         self._failure: ErrorInfo | None = None
-        self._starting, self._held = asyncio.Lock(), ExitStack()
+        self._starting = asyncio.Lock()
+        self._registration = ExitStack()
 
     @property
     def image_name(self) -> str:
-        return self.spec.image or (f"built from {self.spec.build}" if self.spec.build else "for git")
+        if self.spec.image:
+            return self.spec.image
+        if self.spec.build:
+            return f"built from {self.spec.build}"
+        return "for git"
 
     async def start(self, spawner: Spawner) -> None:
         """A failure is kept, so that twenty nodes do not try one build twenty times."""
@@ -72,41 +81,50 @@ class Container:
                     raise
 
     async def _find_image(self, spawner: Spawner) -> str:
-        engine, build = self._engine, self.spec.build
-        name = self.spec.image or f"{self._holdings.repository}:{content_digest(build) if build else 'empty'}"
-        self._held.enter_context(self._holdings.note(self._owner, None if self.spec.image else name))
+        engine = self._engine
+        if self.spec.image:
+            name = self.spec.image
+            built_image = None
+        else:
+            tag = content_digest(self.spec.build) if self.spec.build else "empty"
+            name = built_image = f"{self._inventory.repository}:{tag}"
+        self._registration.enter_context(self._inventory.register(self._owner, built_image))
         if found := await engine.image_id(name):
             return found
         await engine.ask("info")  # An engine that does not work has no images either.
         if self.spec.image:
             await self._pull(name, spawner)
         else:
-            async with self._holdings.building(name):
+            async with self._inventory.building(name):
                 if not await engine.image_id(name):
                     await self._build(name, spawner)
         return await engine.ask("image", "inspect", "--format={{.Id}}", name)
 
     async def _find_accounts(self, spawner: Spawner) -> list[Mount]:
-        """If no container can start, the first node says why."""
-        uid, gid = self._identity.uid, self._identity.gid
+        """Finds the mounts that give the user a name. If no container can start, the first node will say why."""
+        uid = self._identity.uid
+        gid = self._identity.gid
         key = digest(str(self.image_id), *self.spec.args, f"{uid}:{gid}:{Path.home()}")[:24]
-        folder = self._holdings.notes / ".accounts" / key
+        folder = self._inventory.folder / ".accounts" / key
         if not folder.exists():
             with suppress(SandboxError, OSError):
                 probe = self.wrap(Sandbox(self), Command([entrypoint.SHELL, "-c", PRINT_ACCOUNTS], Path("/"), {}))
-                if (output := await capture(spawner, probe, ENGINE_SECONDS)).code == 0:
+                output = await capture(spawner, probe, ENGINE_SECONDS)
+                if output.code == 0:
                     save_accounts(folder, output.text, uid, gid)
         return account_mounts(folder)
 
     async def _pull(self, name: str, spawner: Spawner) -> None:
         fault = f"{self.program} has no image {name}"
-        if re.match(r"localhost/|(sha256:)?[0-9a-f]{64}$", name) or "--pull=never" in "=".join(self.spec.args):
+        is_local_name = re.match(r"localhost/|(sha256:)?[0-9a-f]{64}$", name)
+        if is_local_name or "--pull=never" in "=".join(self.spec.args):
             raise SandboxError(fault, hint="build or pull it, or give `build` in place of `image`", retryable=False)
         self._tell(f"pulling the image {name}")
         await self._engine.make_image(spawner, f"{fault}, and could not pull it", "pull", "--quiet", name)
 
     async def _build(self, name: str, spawner: Spawner) -> None:
-        if not (file := self.spec.build):
+        file = self.spec.build
+        if not file:
             await self._engine.ask("import", "-", name, stdin=_EMPTY_TAR)
             return
         self._tell(f"building the image of {file}")
@@ -114,21 +132,14 @@ class Container:
         await self._engine.make_image(spawner, f"the image of {file} could not be built", *arguments)
 
     def wrap(self, sandbox: Sandbox, command: Command) -> Command:
-        assert self.image_id
-        engine, name = self._engine, container_name(self._owner)
-        folder = self._holdings.folder_of(name)
-        argv = [engine.path, "run", *engine.run_options, *_PLAIN, *_CONFINING, *self._identity.run_options]
-        argv += ["--interactive", "--tty"] if command.terminal is not None else ["--interactive"] * bool(command.stdin)
-        if not chooses_network(self.spec.args):
-            argv += [f"--network={'host' if sandbox.network else 'none'}"]
-        argv += self._variable_options
-        argv += mount_options(self._identity, [*bind_mounts(*self.system), *(self._accounts or ()), *sandbox.mounts])
-        argv += [bind_option(folder / each, Path(entrypoint.FOLDER, each), True) for each in (SCRIPT, STATUS)]
-        # After `args`, so that they cannot undo these.
-        argv += [*self.spec.args, f"--name={name}", self._holdings.label_option(), "--pull=never", "--init=false"]
-        argv += ["--detach=false", f"--entrypoint={entrypoint.SHELL}", self.image_id, "-c", entrypoint.ENTRYPOINT]
-        # claude will not take full permissions as root without this, and here root is only the user.
-        env = {"IS_SANDBOX": "1", **command.env} if self._identity.is_mapped_to_root else command.env
+        engine = self._engine
+        name = container_name(self._owner)
+        folder = self._inventory.folder_of(name)
+        argv = self._run_argv(sandbox, command, name, folder)
+        env = command.env
+        if self._identity.is_mapped_to_root:
+            # claude will not take full permissions as root without this, and here root is only the user.
+            env = {"IS_SANDBOX": "1", **env}
         try:
             script = entrypoint.script_for(replace(command, env=env))
         except ProcessError as error:
@@ -143,12 +154,31 @@ class Container:
         )
         return replace(command, argv=argv, cwd=Path("/"), env=inherited(), delegation=delegation)
 
+    def _run_argv(self, sandbox: Sandbox, command: Command, name: str, folder: Path) -> list[str]:
+        assert self.image_id
+        argv = [self._engine.path, "run", *self._engine.run_options, *_PLAIN, *_CONFINING, *self._identity.run_options]
+        if command.terminal is not None:
+            argv += ["--interactive", "--tty"]
+        elif command.stdin:
+            argv.append("--interactive")
+        if not chooses_network(self.spec.args):
+            argv.append("--network=host" if sandbox.network else "--network=none")
+        argv += self._variable_options
+        argv += mount_options(self._identity, [*bind_mounts(*self.system), *(self._accounts or ()), *sandbox.mounts])
+        for file in (SCRIPT, STATUS):
+            argv.append(bind_option(folder / file, Path(entrypoint.FOLDER, file), writable=True))
+        argv += self.spec.args
+        # These come after the user's `args`, so that those cannot undo them.
+        argv += [f"--name={name}", self._inventory.label_option(), "--pull=never", "--init=false", "--detach=false"]
+        argv += [f"--entrypoint={entrypoint.SHELL}", self.image_id, "-c", entrypoint.ENTRYPOINT]
+        return argv
+
     def _failure_of(self, command: Command, status: str, said: str) -> SandboxError:
+        """Explains a container that gave no exit code. Its script wrote `status`, and the client printed `said`."""
         if status == "missing":
             message = f"{command.argv[0]} is not on PATH in the image {self.image_name}"
-            return SandboxError(
-                message, hint="install it there; the programs of the host are not used", retryable=False
-            )
+            hint = "install it there; the programs of the host are not used"
+            return SandboxError(message, hint=hint, retryable=False)
         if status == "folderless":
             return SandboxError(f"the working directory {command.cwd} cannot be entered in the container")
         if unseen := re.search(_UNSEEN_PATH, said):
@@ -157,9 +187,10 @@ class Container:
                 "share that folder with it, or keep the project, SANDRUN_HOME and the mounts in your home folder."
             )
             return SandboxError(f"{self.program} could not run the container", detail=said, hint=hint, retryable=False)
-        what = "lost the container" if status == "started" else "could not run the container"
-        return SandboxError(f"{self.program} {what}", detail=said or None)
+        if status == "started":
+            return SandboxError(f"{self.program} lost the container", detail=said or None)
+        return SandboxError(f"{self.program} could not run the container", detail=said or None)
 
     async def stop(self, spawner: Spawner) -> None:
         """Each container was removed by its keeper. A built image stays for the next run."""
-        self._held.close()
+        self._registration.close()

@@ -22,7 +22,7 @@ _PODMANS_TMPFS = ("U", "notmpcopyup")
 
 
 class Identity(NamedTuple):
-    """What makes the files written inside belong to the user."""
+    """The user that a container runs as, chosen so that the files written inside belong to sandrun's user."""
 
     uid: int
     gid: int
@@ -49,21 +49,28 @@ class Engine:
 
     @cached_property
     def path(self) -> str:
-        return os.path.abspath(found) if (found := shutil.which(self.program)) else self.program
+        found = shutil.which(self.program)
+        if found:
+            return os.path.abspath(found)
+        return self.program
 
     async def identity(self) -> Identity:
         raise NotImplementedError
 
     async def variable_options(self, image: str) -> list[str]:
-        """What keeps the engine from adding variables of the user's to those of the image."""
+        """Returns the options that keep the engine from adding variables of the user's to those of the image."""
         return []
 
     def removal(self, *containers: str) -> list[str]:
         return ["rm", "--force", "--volumes", *self.remove_options, *containers]
 
     async def call(self, *arguments: str, stdin: bytes = b"") -> CapturedOutput:
-        """Not under a keeper, which would end the process that rootless Podman leaves for all its later calls."""
-        output, pipe = CapturedOutput(), subprocess.PIPE
+        """Runs the client, and not under a keeper.
+
+        A keeper would end the process that rootless Podman leaves for all its later calls.
+        """
+        output = CapturedOutput()
+        pipe = subprocess.PIPE
         try:
             process = await asyncio.create_subprocess_exec(
                 self.path, *arguments, stdin=pipe, stdout=pipe, stderr=pipe, cwd="/", start_new_session=True
@@ -83,22 +90,25 @@ class Engine:
         return output
 
     async def ask(self, *arguments: str, stdin: bytes = b"") -> str:
-        """Raises SandboxError if the call fails."""
-        if (output := await self.call(*arguments, stdin=stdin)).code != 0:
+        """Returns what the client prints. Raises SandboxError if the call fails."""
+        output = await self.call(*arguments, stdin=stdin)
+        if output.code != 0:
             hint = f"`{self.program} info` must work for the user who runs sandrun"
             raise SandboxError(f"`{self.program} {arguments[0]}` failed", detail=output.reason or None, hint=hint)
         return output.text
 
     async def make_image(self, spawner: Spawner, fault: str, *arguments: str) -> None:
-        """A build or a pull. It takes long, so it ends with the runner."""
+        """Runs a build or a pull. That takes long, so it runs under a keeper, and ends with the runner."""
         try:
             output = await capture(spawner, Command([self.path, *arguments], Path("/"), inherited()), _IMAGE_SECONDS)
         except ProcessError as error:
             raise SandboxError(f"{fault}: {self.program} {error}") from None
         if output.code != 0:
-            late = "" if isinstance(output.code, int) else f" within {format_duration(_IMAGE_SECONDS)}"
+            if not isinstance(output.code, int):
+                fault += f" within {format_duration(_IMAGE_SECONDS)}"
             steps = "\n".join(output.text.splitlines()[-20:])  # Podman prints what a step says on stdout.
-            raise SandboxError(fault + late, detail="\n".join(filter(None, [steps, output.errors])) or None)
+            detail = "\n".join(filter(None, [steps, output.errors]))
+            raise SandboxError(fault, detail=detail or None)
 
     async def image_id(self, name: str) -> str | None:
         output = await self.call("image", "inspect", "--format={{.Id}}", name)
@@ -114,7 +124,9 @@ class Podman(Engine):
     removes_itself = True
 
     async def identity(self) -> Identity:
-        mapping = ("--userns=keep-id",) if os.getuid() else ()
+        mapping: tuple[str, ...] = ()
+        if os.getuid() != 0:
+            mapping = ("--userns=keep-id",)
         return Identity(os.getuid(), os.getgid(), mapping, _PODMANS_TMPFS)
 
 
@@ -127,19 +139,28 @@ class Docker(Engine):
     removes_itself = False
 
     async def identity(self) -> Identity:
-        uid, gid = os.getuid(), os.getgid()
         info = await self.ask("info", "--format={{.SecurityOptions}} {{.DockerRootDir}}")
-        options, _, data = info.partition("] ")
+        security_options, _, data_folder = info.partition("] ")
         is_podman = "Podman" in await self.ask("version", "--format={{json .Server.Components}}")
-        # Podman's service does not say that it is rootless, but its images lie in a folder of the user's.
-        if "name=rootless" in options or (is_podman and os.path.isdir(data) and os.stat(data).st_uid == uid):
-            return Identity(0, 0, (), _PODMANS_TMPFS * is_podman)
-        return Identity(uid, gid, (), _PODMANS_TMPFS if is_podman else (f"uid={uid}", f"gid={gid}"))
+        is_rootless = "name=rootless" in security_options
+        tmpfs_options: tuple[str, ...] = ()
+        if is_podman:
+            tmpfs_options = _PODMANS_TMPFS
+            # Podman's service does not say that it is rootless, but its images lie in a folder of the user's.
+            is_rootless = is_rootless or (os.path.isdir(data_folder) and os.stat(data_folder).st_uid == os.getuid())
+        if is_rootless:
+            return Identity(0, 0, (), tmpfs_options)
+        if not is_podman:
+            tmpfs_options = (f"uid={os.getuid()}", f"gid={os.getgid()}")
+        return Identity(os.getuid(), os.getgid(), (), tmpfs_options)
 
     async def variable_options(self, image: str) -> list[str]:
         """The client adds the proxies of the user's Docker settings, with their passwords, unless these are given."""
         listed = json.loads(await self.ask("image", "inspect", "--format={{json .Config.Env}}", image)) or []
-        of_image = {name: value for name, _, value in (each.partition("=") for each in listed)}
+        of_image = {}
+        for entry in listed:
+            name, _, value = entry.partition("=")
+            of_image[name] = value
         return [f"--env={name}={of_image.get(name, '')}" for name in PROXY_VARIABLES]
 
 

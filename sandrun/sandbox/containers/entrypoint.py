@@ -13,7 +13,8 @@ FOLDER = "/run/sandrun"
 _PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 PROXY_VARIABLES = (*_PROXIES, *map(str.upper, _PROXIES))
 """Docker is given these empty, so that it fills in nothing. The script unsets them."""
-_SCRIPT, _STATUS = f"{FOLDER}/{SCRIPT}", f"{FOLDER}/{STATUS}"
+_SCRIPT = f"{FOLDER}/{SCRIPT}"
+_STATUS = f"{FOLDER}/{STATUS}"
 
 # `kill -1` reaches every process in sight, so it runs only in a namespace of its own. The script holds secrets, and is
 # emptied once read. The command stays in the foreground, as a shell makes a background job ignore Ctrl-C.
@@ -37,15 +38,23 @@ TERMINATE = "kill -TERM 1; kill -TERM -1; kill -CONT -1"
 
 
 def script_for(command: Command) -> bytes:
-    """The engine never sees the variables, so they are in no command line and cannot steer its client."""
+    """Writes the script that runs `command`.
+
+    It sets the variables itself. The engine never sees them, so they are in no command line and cannot steer it.
+    """
     refuse_nul(command.argv, command.env)
-    if odd := [name for name in command.env if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)]:
-        raise SandboxError(f"a container cannot be given a variable named `{odd[0]}`", retryable=False)
+    for name in command.env:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise SandboxError(f"a container cannot be given a variable named `{name}`", retryable=False)
     lines = [f"cd {shlex.quote(str(command.cwd))} || {{ echo folderless > {_STATUS}; exit; }}", "unset OLDPWD"]
     lines += [f'[ "${name}" ] || unset {name}' for name in PROXY_VARIABLES]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in command.env.items() if name != "PWD"]
-    if "/" not in (program := command.argv[0]):
+    program = command.argv[0]
+    if "/" not in program:
         lines += [f"command -v -- {shlex.quote(program)} >/dev/null || {{ echo missing > {_STATUS}; exit; }}"]
-    preamble = ["sandrun_has_input=1"] if command.stdin else []
+    lines.append(f"exec {shlex.join(command.argv)}")
     # As one function, it runs whole or not at all, even if the file is emptied while it is read.
-    return encoded("\n".join([*preamble, "sandrun_command() {", *lines, f"exec {shlex.join(command.argv)}", "}\n"]))
+    lines = ["sandrun_command() {", *lines, "}\n"]
+    if command.stdin:
+        lines.insert(0, "sandrun_has_input=1")
+    return encoded("\n".join(lines))

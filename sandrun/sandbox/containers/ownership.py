@@ -1,7 +1,7 @@
 """Which containers and images are whose, so that only sandrun's own are ever removed, and only once nothing uses them.
 
 A container is labelled with its store, and named after its owner: a run, or a passing command. A built image is named
-after its store. Each owner has a note in `$SANDRUN_HOME/containers/ENGINE`, which lists its built images and is locked
+after its store. Each owner has a file in `$SANDRUN_HOME/containers/ENGINE`, which lists its built images and is locked
 while the owner lives.
 """
 
@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 
-from sandrun.disk import PRIVATE_FOLDER
+from sandrun.disk import PRIVATE_FOLDER, try_lock
 from sandrun.errors import SandboxError
 from sandrun.process.delegated import remove_files
 from sandrun.sandbox.containers.engines import ENGINES, Engine
@@ -21,11 +21,13 @@ from sandrun.text import digest
 _STORE_LABEL = "sandrun.store"
 
 
-class Holdings:
-    """What one store has in one engine."""
+class Inventory:
+    """The containers and images that one store has in one engine."""
 
     def __init__(self, home: Path, engine: Engine) -> None:
-        self.engine, self.notes = engine, home / "containers" / engine.program
+        self.engine = engine
+        self.folder = home / "containers" / engine.program
+        """It holds a file for each owner. Its other entries have names that start with a dot."""
         # Two machines or CI jobs may share an engine, and have their stores at one path.
         self._store = digest(os.uname().nodename, str(home))[:12]
         self.repository = f"localhost/sandrun-{self._store}"
@@ -34,25 +36,29 @@ class Holdings:
         return f"--label={_STORE_LABEL}={self._store}"
 
     def folder_of(self, container: str) -> Path:
-        """For its script. An engine in a virtual machine sees the store, as it must for a worktree, but not $TMPDIR."""
-        return self.notes / f".{container}"
+        """Returns the folder for a container's script.
+
+        An engine in a virtual machine sees the store, as it must for a worktree, but not $TMPDIR.
+        """
+        return self.folder / f".{container}"
 
     @contextmanager
-    def note(self, owner: str, image: str | None) -> Iterator[None]:
+    def register(self, owner: str, image: str | None) -> Iterator[None]:
+        """Marks `owner` as live for the length of the block, and as a user of the built `image` for good."""
         with ExitStack() as held:
             try:
-                for folder in (self.notes.parent.parent, self.notes.parent, self.notes):
+                for folder in (self.folder.parent.parent, self.folder.parent, self.folder):
                     folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-                file = held.enter_context((self.notes / owner).open("a"))
+                file = held.enter_context((self.folder / owner).open("a"))
                 fcntl.flock(file, fcntl.LOCK_SH)
                 print(image or "", file=file, flush=True)
             except OSError as error:
-                raise SandboxError(f"{self.notes} cannot be written: {error.strerror}") from None
+                raise SandboxError(f"{self.folder} cannot be written: {error.strerror}") from None
             yield
 
     def is_live(self, owner: str) -> bool:
         try:
-            with (self.notes / owner).open() as file:
+            with (self.folder / owner).open() as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             return not isinstance(error, FileNotFoundError)
@@ -61,17 +67,13 @@ class Holdings:
     @asynccontextmanager
     async def building(self, tag: str) -> AsyncIterator[None]:
         """Runs that want the same image take turns, so that one builds it."""
-        with (self.notes / f".{tag.rpartition(':')[2]}").open("a") as lock:
-            while True:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    await asyncio.sleep(0.1)
+        with (self.folder / f".{tag.rpartition(':')[2]}").open("a") as lock:
+            while not try_lock(lock.fileno()):
+                await asyncio.sleep(0.1)
             yield
 
     async def containers(self) -> list[str]:
-        """Their names, which `owner_of` reads."""
+        """Returns the names of the store's containers, which `owner_of` reads."""
         ours = f"--filter=label={_STORE_LABEL}={self._store}"
         return (await self.engine.ask("ps", "--all", ours, "--format={{.Names}}")).split()
 
@@ -93,13 +95,20 @@ def owner_of(container: str) -> str:
     return container.removeprefix("sandrun-").rpartition("-")[0]
 
 
-def holdings_of(home: Path) -> list[Holdings]:
-    """Only for the engines that this store has used."""
-    return [each for engine in ENGINES.values() if (each := Holdings(home, engine)).notes.is_dir()]
+def inventories_of(home: Path) -> list[Inventory]:
+    """Returns an inventory for each engine that this store has used."""
+    inventories = [Inventory(home, engine) for engine in ENGINES.values()]
+    return [inventory for inventory in inventories if inventory.folder.is_dir()]
 
 
 async def remove_containers_of(run_id: str, home: Path) -> None:
-    for holdings in holdings_of(home):
-        containers = await holdings.containers() if (holdings.notes / run_id).exists() else []
-        if names := [name for name in containers if owner_of(name) == run_id]:
-            await holdings.remove(names)
+    for inventory in inventories_of(home):
+        if not (inventory.folder / run_id).exists():
+            continue
+        names = [name for name in await inventory.containers() if owner_of(name) == run_id]
+        if names:
+            await inventory.remove(names)
+
+
+Holdings = Inventory  # SHIM
+holdings_of = inventories_of  # SHIM

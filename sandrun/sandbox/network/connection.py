@@ -1,87 +1,112 @@
-"""Serves one connection from a sandbox: checks where it wants to go, then connects it."""
+"""Serves one connection from a sandbox: checks where it wants to go, then connects it.
+
+A client names its target in up to three places: the request to the proxy, the TLS greeting and the Host header. One
+server may answer for many names, so all of them must agree, and be on the list. Nothing is decrypted.
+"""
 
 import asyncio
 import re
 import socket
+import ssl
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 import h11
 
-from sandrun.sandbox.network.plain_http import Incoming, forward, refusal
+from sandrun.sandbox.network.forwarding import (
+    CHUNK_BYTES,
+    Headers,
+    Incoming,
+    Stream,
+    Upstream,
+    forward,
+    relay,
+    upstream_for,
+)
 from sandrun.sandbox.network.rules import LOCALHOST, AllowList, Blocked, local_kind
-from sandrun.sandbox.network.streams import CHUNK_BYTES, Stream, relay
-from sandrun.sandbox.network.tls import HANDSHAKE, read_hello
-from sandrun.sandbox.network.upstream import Upstream, upstream_for
 from sandrun.workflow.hosts import Host, parse_host
 
 _URL = re.compile(rb"http://(?P<authority>[^/?#]*)(?P<path>.*)", re.IGNORECASE)
 _SSH_PORT = 22
 _SECONDS_FOR_AN_ADDRESS = 10
-_BROKEN = (OSError, EOFError, ValueError, h11.ProtocolError, asyncio.LimitOverrunError)
+_TLS_HANDSHAKE = b"\x16"
+_LONGEST_GREETING_BYTES = 64 * 1024
+_CONNECTION_FAULTS = (OSError, EOFError, ValueError, h11.ProtocolError, asyncio.LimitOverrunError)
 
 
 class Connection:
     def __init__(self, client: Stream, allowed: AllowList, on_blocked: Callable[[str, str], None]) -> None:
-        self._client, self._allowed, self._on_blocked = client, allowed, on_blocked
+        self._client = client
+        self._allowed = allowed
+        self._on_blocked = on_blocked
         self._cleanup = ExitStack()
 
     async def serve(self, service: Host | None) -> None:
         """`service` is the loopback service that the client has connected to, if not to the proxy."""
         with self._cleanup:
             try:
-                await (self._pass_to(service) if service else self._proxy())
-            except* _BROKEN:
+                if service:
+                    await self._pass_to(service)
+                else:
+                    await self._proxy()
+            except* _CONNECTION_FAULTS:
                 pass  # Either end may hang up or talk nonsense. The other sees the connection close.
 
     async def _pass_to(self, service: Host) -> None:
-        await relay(self._client, await self._connect(service, self._allowed.addresses_of(service)))
+        server = await self._connect(service, self._allowed.addresses_of(service))
+        await relay(self._client, server)
 
     async def _proxy(self) -> None:
         incoming = Incoming(self._client)
         request = await incoming.head()
         try:
             if request.method == b"CONNECT":
-                await self._tunnel(self._target(request.target, 443), incoming.unread)
+                await self._tunnel(self._listed_target(request.target, 443), incoming.unread)
             elif url := _URL.fullmatch(request.target):
-                await self._fetch(self._target(url["authority"], 80), url["path"], request, incoming)
+                await self._fetch(self._listed_target(url["authority"], 80), url["path"], request, incoming)
             else:
-                await self._client.send(refusal("400 Bad Request", "this proxy takes CONNECT and http:// URLs"))
+                await self._refuse("400 Bad Request", "this proxy takes CONNECT and http:// URLs")
         except Blocked as blocked:
             self._on_blocked(blocked.host, blocked.reason)
-            await self._client.send(refusal("403 Blocked by sandbox.network", str(blocked)))
+            await self._refuse("403 Blocked by sandbox.network", str(blocked))
 
-    def _target(self, authority: bytes, default_port: int) -> Host:
-        """Checked before any look-up, which would carry the name out."""
-        target, spelled = _parse(authority, default_port)
+    def _listed_target(self, authority: bytes, default_port: int) -> Host:
+        """The list is checked before any look-up, which would carry the name out."""
+        target, as_spelled = _parse(authority, default_port)
         if not self._allowed.allows(target):
-            raise Blocked(spelled, "it is not listed")
+            raise Blocked(as_spelled, "it is not listed")
         return target
 
     async def _fetch(self, target: Host, path: bytes, request: h11.Request, incoming: Incoming) -> None:
-        headers = _headers_for(target, request)
+        headers = _checked_headers(target, request)
         server, upstream = await self._open("http", target)
-        path = path if path.startswith(b"/") else b"/" + path
+        if not path.startswith(b"/"):
+            path = b"/" + path
+        for_upstream = []
         if upstream:
             path = f"http://{target}".encode() + path
+            for_upstream = upstream.headers
         head = h11.Request(method=request.method, target=path, headers=headers)
-        await forward(incoming, head, server, upstream.headers if upstream else [])
+        await forward(incoming, head, server, for_upstream)
 
-    async def _tunnel(self, target: Host, start: bytes) -> None:
-        """A server may answer for many names, so the one that is asked for inside must be the target's."""
+    async def _tunnel(self, target: Host, first_bytes: bytes) -> None:
+        """A server may answer for many names, so the one that is asked for inside the tunnel must be the target's."""
         server, _ = await self._open("https", target)
         await self._client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
-        if not (target.is_address or target.name == "localhost" or target.port == _SSH_PORT):
-            if not (start := start or await self._client.reader.read(CHUNK_BYTES)):
+        must_check_name = not (target.is_address or target.name == "localhost" or target.port == _SSH_PORT)
+        if must_check_name:
+            if not first_bytes:
+                first_bytes = await self._client.reader.read(CHUNK_BYTES)
+            if not first_bytes:
                 return
-            if not start.startswith(HANDSHAKE):
-                await self._fetch_in_tunnel(target, Incoming(self._client, start), server)
+            if not first_bytes.startswith(_TLS_HANDSHAKE):
+                await self._fetch_in_tunnel(target, Incoming(self._client, first_bytes), server)
                 return
-            start, name = await read_hello(self._client.reader, start)
+            first_bytes, name = await _read_tls_greeting(self._client.reader, first_bytes)
             if name is None:
                 raise Blocked(target, "its TLS greeting names no host")
             _require_name_of(target, name.encode(), "TLS name")
-        await server.send(start)
+        await server.send(first_bytes)
         await relay(self._client, server)
 
     async def _fetch_in_tunnel(self, target: Host, incoming: Incoming, server: Stream) -> None:
@@ -92,67 +117,104 @@ class Connection:
             raise Blocked(target, "it was spoken to in neither TLS nor HTTP/1") from None
         if not request.target.startswith(b"/") or request.method == b"CONNECT":
             raise Blocked(target, "it was asked to act as a proxy")
-        head = h11.Request(method=request.method, target=request.target, headers=_headers_for(target, request))
+        head = h11.Request(method=request.method, target=request.target, headers=_checked_headers(target, request))
         await forward(incoming, head, server, [])
 
     async def _open(self, scheme: str, target: Host) -> tuple[Stream, Upstream | None]:
         """Connects to the very addresses that were checked, so a second look-up cannot give another."""
         try:
             addresses = self._allowed.usable(target, await _resolve(target))
-            upstream = None if any(map(local_kind, addresses)) else upstream_for(scheme, target)
+            upstream = None
+            if not any(map(local_kind, addresses)):
+                upstream = upstream_for(scheme, target)
             if upstream is None:
                 return await self._connect(target, addresses), None
-            server = self._owned(await upstream.connect())
+            server = await upstream.connect()
+            self._cleanup.callback(server.close)
             if scheme == "https":
                 await upstream.open_tunnel(server, target)
             return server, upstream
         except OSError as error:
-            await self._client.send(refusal("502 Bad Gateway", f"sandrun's proxy cannot reach {target}: {error}"))
+            await self._refuse("502 Bad Gateway", f"sandrun's proxy cannot reach {target}: {error}")
             raise
 
     async def _connect(self, target: Host, addresses: list[str]) -> Stream:
+        """Tries the addresses in turn. Only the last may take as long as it likes."""
         failure = OSError("the name does not resolve")
         for address in addresses:
+            seconds = None if address == addresses[-1] else _SECONDS_FOR_AN_ADDRESS
             try:
-                async with asyncio.timeout(None if address == addresses[-1] else _SECONDS_FOR_AN_ADDRESS):
-                    return self._owned(Stream(*await asyncio.open_connection(address, target.port)))
+                async with asyncio.timeout(seconds):
+                    server = Stream(*await asyncio.open_connection(address, target.port))
+                    self._cleanup.callback(server.close)
+                    return server
             except OSError as error:
                 failure = error
         raise failure
 
-    def _owned(self, server: Stream) -> Stream:
-        self._cleanup.callback(server.close)
-        return server
+    async def _refuse(self, status: str, message: str) -> None:
+        body = f"{message}\n".encode()
+        headers = f"Content-Type: text/plain\r\nContent-Length: {len(body)}\r\nConnection: close\r\n"
+        await self._client.send(f"HTTP/1.1 {status}\r\n{headers}\r\n".encode() + body)
 
 
 def _parse(authority: bytes, default_port: int | None) -> tuple[Host, str]:
-    """The host, and how to record it: as it was spelled, or a secret in it would not be found and masked."""
+    """Returns the host, and its text for the record. That is as it was spelled, or a secret in it would go unmasked."""
     try:
-        host = parse_host(text := authority.decode("ascii"), default_port)
+        text = authority.decode("ascii")
+        host = parse_host(text, default_port)
     except ValueError:
         raise Blocked("(a malformed name)", "it is not a host") from None
-    return host, text if text.endswith(f":{host.port}") else f"{text}:{host.port}"
+    if not text.endswith(f":{host.port}"):
+        text += f":{host.port}"
+    return host, text
 
 
 def _require_name_of(target: Host, authority: bytes, what: str) -> None:
-    named, spelled = _parse(authority, target.port)
+    named, as_spelled = _parse(authority, target.port)
     if named.name != target.name:
-        raise Blocked(spelled, f"it was the {what} on a connection to another host")
+        raise Blocked(as_spelled, f"it was the {what} on a connection to another host")
 
 
-def _headers_for(target: Host, request: h11.Request) -> list[tuple[bytes, bytes]]:
+def _checked_headers(target: Host, request: h11.Request) -> Headers:
+    """Returns the request's headers, with a Host header that is sure to name `target`."""
     headers = request.headers.raw_items()
-    if (named := dict(request.headers).get(b"host")) is None:
+    named = dict(request.headers).get(b"host")
+    if named is None:
         return [(b"Host", str(target).encode()), *headers]
     _require_name_of(target, named, "Host header")
     return headers
 
 
+async def _read_tls_greeting(reader: asyncio.StreamReader, first_bytes: bytes) -> tuple[bytes, str | None]:
+    """Returns all that was read, and the server's name in it, if any. Raises ValueError if it is no TLS greeting."""
+    names: list[str | None] = []
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.sni_callback = lambda _socket, name, _context: names.append(name)
+    incoming = ssl.MemoryBIO()
+    # OpenSSL does the parsing. With no certificate, its handshake fails just after the callback.
+    parser = context.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)
+    data = chunk = first_bytes
+    while chunk and len(data) <= _LONGEST_GREETING_BYTES:
+        incoming.write(chunk)
+        try:
+            parser.do_handshake()
+            break
+        except ssl.SSLWantReadError:
+            chunk = await reader.read(_LONGEST_GREETING_BYTES)
+            data += chunk
+        except ssl.SSLError:
+            break
+    if not names:
+        raise ValueError("not a TLS greeting")
+    return data, names[0]
+
+
 async def _resolve(target: Host) -> list[str]:
-    """Empty if it is not known here. The user's own proxy may know it."""
+    """Returns the target's addresses, or none if it is not known here. The user's own proxy may still know it."""
     if target.name == "localhost":  # /etc/hosts may give it only one of them.
         return list(LOCALHOST)
     with suppress(socket.gaierror):
         found = await asyncio.get_running_loop().getaddrinfo(target.name, target.port, type=socket.SOCK_STREAM)
-        return list(dict.fromkeys(str(each[4][0]) for each in found))
+        return list(dict.fromkeys(str(address[0]) for *_, address in found))
     return []

@@ -5,7 +5,7 @@ forwarder stands between the keeper and the command. Usage: launcher.py SOCKET A
 """
 
 import _signal  # type: ignore[import-not-found]
-import _socket  # Without their wrappers, which take longer to import than all the rest takes to run.
+import _socket  # The wrappers `signal` and `socket` take longer to import than all the rest takes to run.
 import os
 import sys
 
@@ -18,24 +18,25 @@ def _listen(address: str, port: int) -> _socket.socket:
 
 
 def main(handover: str, services: str, *argv: str) -> None:
-    # Python changes both its variables and its signals as it starts.
+    # Python changes both its variables and its signals as it starts. The command must get the originals.
     with open("/proc/self/environ", "rb") as file:
         env = dict(each.split(b"=", 1) for each in file.read().split(b"\0") if b"=" in each)
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
         _signal.signal(number, _signal.SIG_DFL)
-    listeners, direct = [], b"localhost,127.0.0.1,::1"
+    listeners = []
+    no_proxy = b"localhost,127.0.0.1,::1"
     for service in filter(None, services.split(",")):
         address, _, port = service.rpartition(":")
         try:
             listeners.append(_listen(address, int(port)))
         except PermissionError:  # A port below 1024 is reached through the proxy.
-            direct = b""
+            no_proxy = b""
         except OSError:
             if address != "::1":  # The system may have no IPv6.
                 raise
     proxy = _listen("127.0.0.1", 0)
     url = b"http://127.0.0.1:%d" % proxy.getsockname()[1]
-    for name, value in {b"http_proxy": url, b"https_proxy": url, b"all_proxy": url, b"no_proxy": direct}.items():
+    for name, value in {b"http_proxy": url, b"https_proxy": url, b"all_proxy": url, b"no_proxy": no_proxy}.items():
         env[name] = env[name.upper()] = value
     env[b"NODE_USE_ENV_PROXY"] = b"1"
     runner = _socket.socket(_socket.AF_UNIX)
