@@ -123,6 +123,8 @@ class _RunCleaner:
             await recover(git, worktree.repository)
         if not record.is_kept and worktree.is_named and (record.finished or self._loss != "none"):
             return None  # The branch is what the run was for.
+        if record.is_kept and worktree.is_sandboxed:
+            await self._confinement.bring_back_commits(Path(worktree.folder))
         tip = await git.tip_of(worktree.repository, worktree.branch)
         is_merged = tip is None or await self._is_merged(git, worktree, tip)
         if reason := await self._what_would_be_lost(git, record, is_merged):
