@@ -1,18 +1,19 @@
-"""A `run` node: a bash script or an argv."""
+"""The nodes that run a bash script or an argv: `run`, and `check`, whose command must pass."""
 
 import math
 import os
 import re
 import shlex
 import signal
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Discriminator, Field, Tag, model_validator
 
-from sandrun.errors import CommandError
+from sandrun.errors import CommandError, DetailSource
 from sandrun.events import Stored
 from sandrun.masking.credentials import Secrecy
 from sandrun.nodes.contexts import PrepareContext, RunContext, last_line, timeout_error
@@ -20,15 +21,15 @@ from sandrun.nodes.leaf import Action, LeafNode
 from sandrun.process.spawn import Command, ProcessError, Watcher
 from sandrun.providers.transcript import describe_exit
 from sandrun.records.recorder import Log
-from sandrun.text import to_bytes
+from sandrun.text import suggest, to_bytes
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.fields import Text, TimeLimit
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
-from sandrun.workflow.models import Workflow
+from sandrun.workflow.models import BaseNode, Check, Workflow
 from sandrun.workflow.options import Defaults, Overrides
 from sandrun.workflow.settings import first_set
-from sandrun.workflow.templates import Renderer
+from sandrun.workflow.templates import Renderer, is_template
 
 _TAIL_BYTES = 8192
 _SIGNAL_BASE = 128
@@ -41,7 +42,8 @@ _SHELLS = ("sh", "bash", "zsh", "dash")
 # Go templates, as in `docker ps --format '{{.ID}}'` or `{{index .Labels "a"}}`, are not ours.
 _OUR_NAMES = r"(?<![\w.$\"'])(?:(?:inputs|nodes|env|run|iteration|worktree)[.\[]|item\b|index\s*(?=\}\}|[|+*-]))"
 _TEMPLATE_IN_SCRIPT = re.compile(rf"\{{[{{%][^{{}}\n]{{0,200}}?{_OUR_NAMES}[^{{}}\n]{{0,200}}[}}%]\}}")
-
+_LONGEST_QUOTED = 80
+_FROM_A_VARIABLE = re.compile(r'eval "\$([A-Za-z_]\w*)"', re.ASCII)
 
 CommandLine = Annotated[
     Annotated[Text, Tag("<script>")] | Annotated[list[str], Field(min_length=1), Tag("<argv>")],
@@ -51,9 +53,11 @@ CommandLine = Annotated[
 
 class RunNode(LeafNode):
     kind, kind_keys = "run", ("run",)
-    default_timeout, starts_program, output_form = 3600.0, True, "text"
+    default_timeout = 3600.0
+    starts_program = True
+    output_form = "text"
     tail_lines: ClassVar[int] = 20
-    """Of each stream, in its error."""
+    """How many of the last lines of each stream its error shows."""
 
     run: CommandLine
     """A bash script, which is never a template; or an argv, whose items are."""
@@ -83,6 +87,7 @@ class RunNode(LeafNode):
 
     @property
     def template_in_script(self) -> str | None:
+        """The first thing in its script that looks like one of our templates, which a script never is."""
         found = _TEMPLATE_IN_SCRIPT.search(self.run) if isinstance(self.run, str) else None
         return found[0] if found else None
 
@@ -98,7 +103,9 @@ class RunNode(LeafNode):
             yield ("run",), "the shell will read this value as code; pass it through `env`"
 
     def needed_program(self, workflow: Workflow) -> tuple[str, str] | None:
-        return None if self._argv else ("bash", "install it, or use the list form of `run`")
+        if self._argv:
+            return None
+        return "bash", "install it, or use the list form of `run`"
 
     def prepare(self, context: PrepareContext) -> Action:
         if isinstance(self.run, str):
@@ -107,57 +114,126 @@ class RunNode(LeafNode):
             argv = [context.render.text(item, "run") for item in self.run]
         stdin = None if self.stdin is None else context.render.text(self.stdin, "stdin")
         command = Command(argv, context.cwd, context.env, to_bytes(stdin or ""))
-        if sandbox := context.sandbox:
-            command = sandbox.wrap(replace(command, env={**sandbox.variables, **context.declared}))
+        if context.sandbox:
+            command = context.sandbox.wrap(replace(command, env={**context.sandbox.variables, **context.declared}))
         return Action({"argv": argv, "stdin": stdin}, partial(_perform, self, self.describe(context.render), command))
 
     def describe(self, render: Renderer) -> str:
-        """What its errors call it."""
+        """What the node's errors call its command."""
         return "the script" if isinstance(self.run, str) else render.text(self.run[0], "run")
 
     def as_typed(self, render: Renderer) -> str:
-        """As one would give it to a shell."""
+        """The command as one would type it in a shell."""
         if isinstance(self.run, str):
             return self.run.strip()
         return shlex.join(render.text(item, "run") for item in self.run)
 
 
+class CheckCommand(RunNode):
+    """The command under the key `check`. In the graph it is the child `ID.check`."""
+
+    tail_lines = 40  # The next round's agent works from these.
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        return ["run", "timeout", "env"]
+
+    @classmethod
+    def explain_unknown(cls, key: str, kinds: Mapping[str, Any]) -> str:
+        if key in RunNode.keys():  # noqa: SIM118
+            return f"a `check` takes only `run`, `timeout` and `env`; put `{key}` on its node"
+        return f"unknown key `{key}`; {suggest(key, cls.keys())}"
+
+    def problems(self) -> Problems:
+        if template := self.template_in_script:
+            env = f'`env: {{VALUE: "{template}"}}`'
+            fix = f'add {env} to its node and write "$VALUE", or `eval "$VALUE"` if the value is the whole command'
+            yield ("run",), f"a `check` string is never a template, as the shell would read the value as code; {fix}"
+        # Left to fail when it runs, this would cost every round of a loop.
+        if isinstance(self.run, list) and re.match(r"[\w-]+\s", self.run[0]) and not is_template(self.run[0]):
+            fix = "write the command as a string, and join several with `&&`"
+            yield ("run",), f"a list is the words of one command, and `{self.run[0]}` is more than a word; {fix}"
+
+    def as_typed(self, render: Renderer) -> str:
+        """`eval "$TEST"` is how an input supplies the command. Agents and people are then shown that command."""
+        command = super().as_typed(render)
+        if found := _FROM_A_VARIABLE.fullmatch(command):
+            return render.text(f"{{{{ env['{found[1]}'] | default('') }}}}", "check").strip() or command
+        return command
+
+    def describe(self, render: Renderer) -> str:
+        command = self.as_typed(render)
+        if "\n" in command or len(command) > _LONGEST_QUOTED:
+            return "the check"
+        return f"the check `{command}`"
+
+
+class CheckNode(BaseNode):
+    """It runs as a group with no nodes, and its output is its check's."""
+
+    kind, kind_keys = "check", ("check",)
+    output_form = "text"
+    command: ClassVar[type[BaseNode]] = CheckCommand
+
+    check: Check
+    """A command that must pass, now and on the files that the run delivers."""
+
+    @model_validator(mode="after")
+    def _times_its_command(self) -> Self:
+        """Its `timeout` is meant for the command, and must hold when that runs again too."""
+        if self.check.timeout is None:
+            self.check.timeout, self.timeout = self.timeout, None
+        return self
+
+
 class _Logger(Watcher):
+    """Writes a command's output to its logs, and remembers which was written last."""
+
     def __init__(self, stdout: Log, stderr: Log) -> None:
-        self.logs = [stdout, stderr]
+        self._stdout = stdout
+        self._stderr = stderr
         self.latest = stdout
 
     def stdout(self, chunk: bytes) -> None:
-        self.latest = self.logs[0]
-        self.latest.write(chunk)
+        self.latest = self._stdout
+        self._stdout.write(chunk)
 
     def stderr(self, chunk: bytes) -> None:
-        self.latest = self.logs[1]
-        self.latest.write(chunk)
+        self.latest = self._stderr
+        self._stderr.write(chunk)
 
 
 async def _perform(spec: RunNode, who: str, command: Command, context: RunContext) -> Stored:
-    context.note_acting()
-    with context.logs(live=True) as (stdout, stderr):
+    record = context.record
+    context.effects.begin()
+    with record.logs(live=True) as (stdout, stderr):
         logger = _Logger(stdout, stderr)
         try:
-            ending = await context.spawner.run(command, logger, context.clocks(spec.timeout, spec.idle_timeout))
+            ending = await context.spawner.run(command, logger, record.clocks(spec.timeout, spec.idle_timeout))
         except ProcessError as error:
             raise CommandError(f"{command.argv[0]} {error}") from None
     if not isinstance(ending, int):
         seconds = spec.idle_timeout if ending == "idle" else spec.timeout
         raise timeout_error(ending, who, seconds, last_line(logger.latest, stdout, stderr))
-    context.facts.exit_code = ending
+    record.facts.exit_code = ending
     if ending == 0:
         return stdout.trimmed
-    out, errors = (log.last_lines(spec.tail_lines, _TAIL_BYTES) for log in (stdout, stderr))
-    raise CommandError(
-        f"{who} {describe_exit(ending)}",
-        exit_code=ending,
-        detail=f"stdout:\n{out}\nstderr:\n{errors}" if out and errors else out or errors or None,
-        detail_source="stderr" if errors else "stdout" if out else None,
-        hint=_explain_exit(ending),
+    source, detail = _detail(
+        stdout.last_lines(spec.tail_lines, _TAIL_BYTES), stderr.last_lines(spec.tail_lines, _TAIL_BYTES)
     )
+    message = f"{who} {describe_exit(ending)}"
+    raise CommandError(message, exit_code=ending, detail=detail, detail_source=source, hint=_explain_exit(ending))
+
+
+def _detail(stdout: str, stderr: str) -> tuple[DetailSource | None, str | None]:
+    """What an error shows of a command's output, and where that is from."""
+    if stdout and stderr:
+        return "stderr", f"stdout:\n{stdout}\nstderr:\n{stderr}"
+    if stderr:
+        return "stderr", stderr
+    if stdout:
+        return "stdout", stdout
+    return None, None
 
 
 def _explain_exit(exit_code: int) -> str | None:

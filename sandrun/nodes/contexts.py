@@ -1,4 +1,4 @@
-"""What a leaf node is given to do its work, and what is noted about that work."""
+"""What a leaf node is given: first to prepare its work, and then to do it and to record it."""
 
 import codecs
 import math
@@ -6,28 +6,32 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sandrun import limits
 from sandrun.durations import format_duration
 from sandrun.errors import Failure, IdleTimeoutError, NodeTimeoutError, OutputError
 from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice, Stored, Usage
-from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
+from sandrun.light_dataclasses import keyword_dataclass, light_dataclass, mutable_dataclass
 from sandrun.masking.credentials import Flow, Secrecy
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Spawner
 from sandrun.records.answers import Answer
 from sandrun.records.recorder import Log, Recorder
-from sandrun.sandbox.spec import Sandbox
 from sandrun.text import from_bytes
 from sandrun.workflow.options import DeclaredProvider
 from sandrun.workflow.templates import Renderer
+
+if TYPE_CHECKING:
+    from sandrun.sandbox.spec import Sandbox
 
 LAST_SEEN_CHARACTERS = 300
 
 
 @light_dataclass
 class EarlierSession:
+    """A conversation that an agent carries on, with what it has used so far."""
+
     id: str
     total: Usage
 
@@ -37,7 +41,7 @@ class Briefing:
     """What the engine adds to an agent's call."""
 
     text: str = ""
-    """It follows the prompt."""
+    """This follows the prompt."""
     commands: Sequence[str] = ()
     """The agent may run these, as if by `allow`."""
     scripts: Mapping[Path, str] = field(default_factory=dict)
@@ -55,16 +59,26 @@ class PrepareContext:
     folder: Path
     providers: Mapping[str, DeclaredProvider] = field(default_factory=dict)
     session: EarlierSession | None = None
-    """The conversation that an agent carries on."""
-    sandbox: Sandbox | None = None
+    sandbox: "Sandbox | None" = None
     declared: Mapping[str, str] = field(default_factory=dict)
     """The part of `env` that a sandbox lets in."""
     sessions: Path = Path()
+    """The folder in the run's record in which sandboxed CLIs keep their sessions."""
     usd_left: float | None = None
     free_models: Sequence[str] = ()
     is_taking_over: bool = False
-    """From an agent that had begun the work."""
+    """The agent takes over from another that had begun the work."""
     briefing: Briefing = field(default_factory=Briefing)
+
+    @property
+    def sandrun_home(self) -> Path:
+        return self.sessions.parent.parent
+
+    def on_host(self, path: Path) -> Path:
+        """Where a path that the node's program sees lies outside its sandbox."""
+        if self.sandbox:
+            return self.sandbox.on_host(path)
+        return path
 
 
 @mutable_dataclass
@@ -84,75 +98,46 @@ class Facts:
     commits: tuple[str, ...] | None = None
 
 
-@mutable_dataclass
-class RunContext:
-    """What a node needs while it runs: the spawner, its logs and the record."""
+@keyword_dataclass
+class NodeRecord:
+    """One execution's part of the run's record: its events, its logs and its facts."""
 
+    recorder: Recorder
     identity: dict[str, Any]
     """The fields that each of its events starts with."""
-    fingerprint: Callable[[], str]
-    idempotent: bool
     folder: str
-    recorder: Recorder
-    spawner: Spawner
     facts: Facts
-    shows_output: bool
-    needs_record: bool
-    """False for clean-up, which runs even on a full disk."""
-    budget_error: Callable[[], Failure | None]
-    ask: Callable[[str, Sequence[str]], Awaitable[Answer]]
-    """Puts a question and its choices to a person. Raises Waiting if there is no answer yet."""
+    shows_output: bool = False
+    shows_results: bool = False
+    """The results of an agent's tool calls are shown too."""
     learn_secrets: Callable[[str, Any], None] | None = None
     """Takes each field, such as `output`, of a node that prints a secret, before any of it is shown or stored."""
-    used_before: Usage = field(default_factory=Usage)
-    """By the agents that came before this one in the node's list."""
-    shows_results: bool = False
-    """Those of an agent's tool calls."""
-    tool_calls: list[str] | None = None
-    """If there is a list, it gets the main argument of each tool call of an agent."""
-    used: Usage | None = field(default=None, init=False)
-    has_acted: bool = field(default=False, init=False)
-
-    def require_record(self) -> None:
-        if self.recorder.failure and self.needs_record:
-            raise self.recorder.failure
 
     def warn(self, message: str) -> None:
         self.recorder.emit(Notice(message=message, path=self.identity["path"]))
 
     def warn_once(self, message: str) -> None:
-        """For what would be the same in every call of the attempt."""
+        """Warns of something that would be the same in every call of the attempt."""
         if message not in self.recorder.warned:
             self.recorder.warned.add(message)
             self.warn(message)
 
-    def note_acting(self) -> None:
-        if not self.has_acted:
-            self.has_acted = True
-            self.recorder.emit(NodeActed(**self.identity, fingerprint=self.fingerprint()))
-            if not self.idempotent:
-                self.recorder.sync()
-                self.require_record()
-
     def clocks(self, total: float | None, idle: float | None, completion: float | None = None) -> Clocks:
-        def tell(seconds: float, has_finished: bool) -> None:
+        """Clocks for a command, which report each restart so that a live view can count down."""
+
+        def report_restart(seconds: float, has_finished: bool) -> None:
             self.recorder.emit(NodeHeard(**self.identity, limit=seconds, has_finished=has_finished))
 
-        return Clocks(limit(total), limit(idle), limit(completion), tell)
+        return Clocks(limit(total), limit(idle), limit(completion), report_restart)
 
     def printer(self) -> Callable[[bytes], None]:
-        """Shows one stream, masked already, to those who watch the run."""
+        """Returns a function that shows one stream, masked already, to those who watch the run."""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
         def show(data: bytes) -> None:
             self.recorder.emit(NodePrinted(**self.identity, text=decoder.decode(data)))
 
         return show
-
-    def log(self, stream: str, *, live: bool) -> Log:
-        """`live` says whether the stream is for people to watch."""
-        tap = self.printer() if live and self.shows_output else None
-        return Log(self.recorder, f"{self.folder}/{stream}.log", tap, holds_back=self.learn_secrets is not None)
 
     @contextmanager
     def logs(
@@ -162,8 +147,13 @@ class RunContext:
         answer: Callable[[], str | None] = lambda: None,
         messages: Callable[[bytes], list[str]] = lambda _: [],
     ) -> Iterator[tuple[Log, Log]]:
-        """`answer` gives the output, where that is not all of stdout, and `messages` an agent's, from its stdout."""
-        stdout, stderr = self.log("stdout", live=live), self.log("stderr", live=live)
+        """Opens the logs of stdout and stderr. `live` says whether they are for people to watch.
+
+        The other two are asked only of a node that prints a secret. `answer` gives its output, where that is not all of
+        stdout, and `messages` finds an agent's messages in its stdout.
+        """
+        stdout = self._open_log("stdout", live)
+        stderr = self._open_log("stderr", live)
         try:
             yield stdout, stderr
         finally:
@@ -176,18 +166,119 @@ class RunContext:
                     self._guess_secrets(from_bytes(stderr.held))
             stdout.close()
             stderr.close()
-            self.facts.stdout, self.facts.stderr = stdout.whole, stderr.whole
+            self.facts.stdout = stdout.whole
+            self.facts.stderr = stderr.whole
         if stdout.is_cut or stderr.is_cut:
             most = limits.in_mib(limits.LINE_BYTES)
             raise OutputError(f"a node whose output reaches a secret variable may print at most {most}")
 
+    def _open_log(self, stream: str, live: bool) -> Log:
+        tap = self.printer() if live and self.shows_output else None
+        return Log(self.recorder, f"{self.folder}/{stream}.log", tap, holds_back=self.learn_secrets is not None)
+
     def _guess_secrets(self, stderr: str) -> None:
-        """It ended before it printed its secret, which a trace such as that of `set -x` may show all the same."""
+        """The node ended before it printed its secret, which a trace such as that of `set -x` may show all the same."""
         guess = Flow("stderr", Secrecy.SECRET_IF_RANDOM)
         self.recorder.masker.add_found(guess.secrets_in(self.identity["key"], stderr))
 
 
+class Effects:
+    """Records that a node has begun to affect the world, so that a resume knows whether it may run again."""
+
+    def __init__(
+        self, record: NodeRecord, fingerprint: Callable[[], str], *, idempotent: bool, needs_record: bool
+    ) -> None:
+        """`needs_record` is false for clean-up, which runs even on a full disk."""
+        self._record = record
+        self._fingerprint = fingerprint
+        self._idempotent = idempotent
+        self._needs_record = needs_record
+        self.have_begun = False
+
+    def begin(self) -> None:
+        """A node that is not safe to repeat goes on only once this is on the disk."""
+        if self.have_begun:
+            return
+        self.have_begun = True
+        recorder = self._record.recorder
+        recorder.emit(NodeActed(**self._record.identity, fingerprint=self._fingerprint()))
+        if not self._idempotent:
+            recorder.sync()
+            self.require_record()
+
+    def require_record(self) -> None:
+        """Raises the recorder's failure, if it can no longer write."""
+        failure = self._record.recorder.failure
+        if failure and self._needs_record:
+            raise failure
+
+
+class Spending:
+    """What a node's agents have used, and whether the run can afford more."""
+
+    def __init__(self, budget_error: Callable[[], Failure | None], used_before: Usage) -> None:
+        self.budget_error = budget_error
+        self.used_before = used_before
+        """What the agents used that came before this one in the node's list."""
+        self.used = used_before
+        """That, and what this agent has reported so far."""
+
+
+@mutable_dataclass
+class RunContext:
+    """What a node needs while it runs."""
+
+    identity: dict[str, Any]
+    fingerprint: Callable[[], str]
+    idempotent: bool
+    folder: str
+    recorder: Recorder
+    spawner: Spawner
+    facts: Facts
+    shows_output: bool
+    needs_record: bool
+    budget_error: Callable[[], Failure | None]
+    ask: Callable[[str, Sequence[str]], Awaitable[Answer]]
+    """Puts a question and its choices to a person. Raises Waiting if there is no answer yet."""
+    learn_secrets: Callable[[str, Any], None] | None = None
+    used_before: Usage = field(default_factory=Usage)
+    shows_results: bool = False
+    tool_calls: list[str] | None = None
+    """If there is a list, it gets the main argument of each tool call of an agent."""
+
+    def __post_init__(self) -> None:
+        self.record = NodeRecord(
+            recorder=self.recorder,
+            identity=self.identity,
+            folder=self.folder,
+            facts=self.facts,
+            shows_output=self.shows_output,
+            shows_results=self.shows_results,
+            learn_secrets=self.learn_secrets,
+        )
+        self.effects = Effects(
+            self.record, self.fingerprint, idempotent=self.idempotent, needs_record=self.needs_record
+        )
+        self.spending = Spending(self.budget_error, self.used_before)
+        self.logs = self.record.logs
+        self.note_acting = self.effects.begin
+        self.require_record = self.effects.require_record
+
+    @property
+    def has_acted(self) -> bool:
+        return self.effects.have_begun
+
+    @property
+    def used(self) -> Usage:
+        return self.spending.used
+
+    @used.setter
+    def used(self, usage: Usage) -> None:
+        self.spending.used = usage
+
+
 def limit(seconds: float | None) -> float:
+    """A time limit as a number, where None means that there is none."""
     return math.inf if seconds is None else seconds
 
 
@@ -199,4 +290,9 @@ def timeout_error(clock: Clock, who: str, seconds: float | None, last_seen: str)
 
 
 def last_line(*logs: Log) -> str:
-    return next(filter(None, (log.last_lines(1, LAST_SEEN_CHARACTERS) for log in logs)), "")
+    """The last line of the first of these logs that has one."""
+    for log in logs:
+        line = log.last_lines(1, LAST_SEEN_CHARACTERS)
+        if line:
+            return line
+    return ""

@@ -18,7 +18,7 @@ class Action:
     """A node's work, ready to start."""
 
     given: dict[str, Any]
-    """For the record and for --dry-run."""
+    """What the record and --dry-run show of the work."""
     perform: Callable[[RunContext], Awaitable[Any]]
     """Returns the output, or raises a Failure, or Waiting."""
 
@@ -35,11 +35,11 @@ class LeafNode(BaseNode):
     """A kind must have `prepare`. It overrides the other methods, and the traits of BaseNode, where it differs."""
 
     def prepare(self, context: PrepareContext) -> Action:
-        """Starts nothing, as --dry-run calls it too."""
+        """Renders the node's templates into an action. It starts nothing, as --dry-run calls it too."""
         raise NotImplementedError
 
     async def prepare_to_run(self, context: PrepareContext, spawner: Spawner) -> Action:
-        """For a kind that must ask this machine something first."""
+        """A run calls this in place of `prepare`, so that a kind can ask this machine something first."""
         return self.prepare(context)
 
     def problems(self) -> Problems:
@@ -55,5 +55,5 @@ class LeafNode(BaseNode):
         return None
 
     def filtered_templates(self) -> list[tuple[str, Secrecy]]:
-        """If its output is a secret, the templates that it may have picked that out of, and how likely each is."""
+        """The templates out of which the node may have picked a secret output, each with how likely that is."""
         return []

@@ -1,4 +1,4 @@
-"""Putting values into a URL as data, and showing a URL without what may be secret in it."""
+"""Puts values into a URL as data, and shows a URL without what may be secret in it."""
 
 import re
 from urllib.parse import quote
@@ -10,17 +10,20 @@ _ENDS_IN_AUTHORITY = re.compile(r"[^/?#]*//[^/?#]*")
 
 
 def escape_in_url(value: str, rendered: list[str]) -> str:
-    """A value that starts the URL is its base. Any other is one piece of data, wherever it stands."""
+    """Escapes a value that follows the `rendered` parts of a URL. Only one that starts the URL is taken as it is."""
     before = "".join(rendered).lstrip()
     if not before:
         return value
     if value in (".", "..") and "?" not in before:
         raise ValueError(f"the value {value!r} would change the URL's path")
-    return quote(to_bytes(value), safe=":[]" if _ENDS_IN_AUTHORITY.fullmatch(before) and "@" not in before else "")
+    is_host = _ENDS_IN_AUTHORITY.fullmatch(before) and "@" not in before
+    if is_host:
+        return quote(to_bytes(value), safe=":[]")  # It may have a port, or be an IPv6 address.
+    return quote(to_bytes(value), safe="")
 
 
 def origin_of(url: str) -> str | None:
-    """Scheme and host. The rest may be a credential, as in a webhook's address."""
+    """A URL's scheme and host. The rest may be a credential, as in a webhook's address."""
     found = _ORIGIN.match(url.strip())
     return found[1] + found[2] if found else None
 
@@ -28,4 +31,6 @@ def origin_of(url: str) -> str | None:
 def origin_if_url(value: str) -> str:
     """`value`, or only its origin if it is a URL."""
     origin = origin_of(value)
-    return value if origin in (None, value) or "\n" in value.strip() else f"{origin}/..."
+    if origin in (None, value) or "\n" in value.strip():
+        return value
+    return f"{origin}/..."

@@ -10,7 +10,7 @@ import httpx
 
 from sandrun.errors import AgentError
 from sandrun.harness.policy import Pause, Policy, Standing
-from sandrun.nodes.http.faults import advice_on_status
+from sandrun.nodes.http.response import advice_on_status
 from sandrun.providers import model_apis, stream
 from sandrun.providers.base import CliFiles
 from sandrun.providers.codex.faults import fault_in

@@ -143,7 +143,7 @@ def stream_of(cli):
         run_context = RunContext(
             identity, str, True, ".", recorder, _Replay(data), Facts(), True, True, budget_error=lambda: None, ask=None
         )
-        run_context.shows_results = len(data) % 4 > 1
+        run_context.record.shows_results = len(data) % 4 > 1
         try:
             json.dumps(loop.run_until_complete(prepare_call(spec, context, CLIS[cli]).perform(run_context)))
         except Failure as failure:

@@ -1,4 +1,4 @@
-"""Which version of an agent CLI is installed, for the record, and for those that must be launched by it."""
+"""Finds which version of an agent CLI is installed. The record shows it, and some CLIs are launched by it."""
 
 import asyncio
 import json
@@ -10,25 +10,30 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sandrun.process.spawn import Command, ProcessError, Spawner, capture
 from sandrun.providers.base import Provider
-from sandrun.sandbox.programs import with_program
-from sandrun.sandbox.spec import Backend, Sandbox
+
+if TYPE_CHECKING:
+    from sandrun.sandbox.spec import Backend, Sandbox
 
 VERSION_SECONDS = 30
 _VERSION = re.compile(r"^(?:\w+ )?v?(\d+\.\d+\.\d+)\S*$", re.MULTILINE)
 _MANIFEST_BYTES = 1024 * 1024
-_known: dict[tuple[Path, int], str | None] = {}
-"""By a program's file and its time, as a CLI may update itself in the middle of a run."""
-_in_images: dict[tuple[Backend, str, str | None], str | None] = {}
+
+_on_this_system: dict[tuple[Path, int], str | None] = {}
+"""The version of each program's file at its time of change, as a CLI may update itself in the middle of a run."""
+_in_images: "dict[tuple[Backend, str, str | None], str | None]" = {}
+"""The version in each container, of each program, on each PATH."""
 
 
 class UnsupportedVersion(Exception):
-    """One whose permissions sandrun cannot enforce."""
+    """sandrun cannot enforce the permissions of the version that is installed."""
 
 
 def at_version(provider: Provider, version: str) -> Provider:
+    """The provider for one version of its CLI. Raises UnsupportedVersion."""
     try:
         if provider.for_version:
             provider = provider.for_version(tuple(map(int, version.split("."))))
@@ -39,37 +44,54 @@ def at_version(provider: Provider, version: str) -> Provider:
 
 
 async def as_installed(
-    provider: Provider, cwd: Path, env: Mapping[str, str], spawner: Spawner | None, sandbox: Sandbox | None = None
+    provider: Provider, cwd: Path, env: Mapping[str, str], spawner: Spawner | None, sandbox: "Sandbox | None" = None
 ) -> Provider:
-    """Starts the CLI at most once, and only with a spawner and if its launch depends on the answer.
+    """The provider for the installed version of its CLI.
 
+    The CLI is started at most once, and only if there is a spawner and its launch depends on the answer.
     Where no version is found, the provider's own launch holds, which one that would ignore its permissions rejects.
     """
     if not provider.for_version:
         spawner = None
     if sandbox and not sandbox.backend.system:
-        if spawner is None:
-            return provider
-        async with _one_at_a_time(asyncio.get_running_loop()):
-            if (place := (sandbox.backend, provider.program, env.get("PATH"))) not in _in_images:
-                _in_images[place] = await _printed_version(
-                    Command([provider.program, "--version"], cwd, env), spawner, sandbox
-                )
-        return at_version(provider, version) if (version := _in_images[place]) else provider
+        version = await _version_in_image(provider, cwd, env, spawner, sandbox)
+    else:
+        version = await _version_on_this_system(provider, cwd, env, spawner, sandbox)
+    if version is None:
+        return provider
+    return at_version(provider, version)
+
+
+async def _version_in_image(
+    provider: Provider, cwd: Path, env: Mapping[str, str], spawner: Spawner | None, sandbox: "Sandbox"
+) -> str | None:
+    if spawner is None:
+        return None
+    key = (sandbox.backend, provider.program, env.get("PATH"))
+    async with _one_at_a_time(asyncio.get_running_loop()):
+        if key not in _in_images:
+            command = Command([provider.program, "--version"], cwd, env)
+            _in_images[key] = await _printed_version(command, spawner, sandbox)
+    return _in_images[key]
+
+
+async def _version_on_this_system(
+    provider: Provider, cwd: Path, env: Mapping[str, str], spawner: Spawner | None, sandbox: "Sandbox | None"
+) -> str | None:
     found = provider.package and shutil.which(provider.program, path=env.get("PATH", os.defpath))
     if not found:
-        return provider
+        return None
     file = Path(found).resolve()
     key = (file, file.stat().st_mtime_ns)
     async with _one_at_a_time(asyncio.get_running_loop()):
-        if key not in _known:
-            if version := _packaged_version(file, provider.program):
-                _known[key] = version
-            elif spawner:
-                _known[key] = await _printed_version(Command([found, "--version"], cwd, env), spawner, sandbox)
-            elif not provider.for_version:
-                _known[key] = None
-    return at_version(provider, version) if (version := _known.get(key)) else provider
+        if key not in _on_this_system:
+            version = _packaged_version(file, provider.program)
+            if version is None and provider.for_version:
+                if spawner is None:
+                    return None  # A later caller that has a spawner may yet find out.
+                version = await _printed_version(Command([found, "--version"], cwd, env), spawner, sandbox)
+            _on_this_system[key] = version
+    return _on_this_system[key]
 
 
 @cache
@@ -78,23 +100,28 @@ def _one_at_a_time(loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
 
 
 def _packaged_version(file: Path, program: str) -> str | None:
-    """From the npm package that has this very file as its program."""
+    """The version of the npm package that has this very file as its program."""
     for folder in file.parents[:3]:
+        manifest = folder / "package.json"
         with suppress(OSError, ValueError, LookupError, TypeError):
-            if (manifest := folder / "package.json").is_file() and manifest.stat().st_size < _MANIFEST_BYTES:
+            if manifest.is_file() and manifest.stat().st_size < _MANIFEST_BYTES:
                 package = json.loads(manifest.read_bytes())
-                if folder / package["bin"][program] == file and (version := _VERSION.match(package["version"])):
+                version = _VERSION.match(package["version"])
+                if version and folder / package["bin"][program] == file:
                     return version[1]
     return None
 
 
-async def _printed_version(command: Command, spawner: Spawner, sandbox: Sandbox | None) -> str | None:
+async def _printed_version(command: Command, spawner: Spawner, sandbox: "Sandbox | None") -> str | None:
     if sandbox:  # The program may be one that an earlier node wrote there.
+        from sandrun.sandbox.programs import with_program
+
         sandbox, command = with_program(sandbox, command)
         command = sandbox.wrap(command)
     with suppress(ProcessError):
         output = await capture(spawner, command, VERSION_SECONDS)
         # An old pi prints its version on stderr.
-        if output.code == 0 and (version := _VERSION.search(output.text or output.reason)):
+        version = _VERSION.search(output.text or output.reason)
+        if version and output.code == 0:
             return version[1]
     return None

@@ -1,33 +1,71 @@
-"""Puts an agent's call into its sandbox, with its login and a place for its sessions."""
+"""Puts an agent's call into its sandbox, with its settings, its login, its API's hosts and a place for its sessions.
+
+The rest of the agent node loads this module only for a call that has a sandbox.
+"""
 
 import asyncio
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
 
 from sandrun.disk import PRIVATE_FOLDER, make_ignored_folder
-from sandrun.errors import AgentError
+from sandrun.errors import AgentError, SandboxError
+from sandrun.git.layout import repository_of
 from sandrun.logins.keeping import COPIES_FOLDER, POLL_SECONDS, POLL_SECONDS_IF_DUE, SHOWN, LoginCopy, recover_copies
 from sandrun.logins.tokens import due_tokens, read_login, tokens_in
 from sandrun.logins.turns import in_turn
+from sandrun.nodes.agent.call import action_of
+from sandrun.nodes.agent.cli_version import as_installed
+from sandrun.nodes.agent.keys import AgentKeys
+from sandrun.nodes.agent.plan import plan_call, render_model, render_prompt
 from sandrun.nodes.contexts import PrepareContext, RunContext
 from sandrun.nodes.leaf import Action
-from sandrun.process.spawn import Command
+from sandrun.process.spawn import Command, ProcessError, Spawner, capture
 from sandrun.providers.base import Provider
-from sandrun.providers.cli_home import CliHome
-from sandrun.sandbox.spec import Mount, Sandbox, ShownLogin, bind_mounts, tmpfs
-from sandrun.workflow.hosts import CERTIFICATE_VARIABLES
+from sandrun.providers.cli_home import CliHome, UserSettings
+from sandrun.providers.registry import CLIS
+from sandrun.sandbox.programs import with_program
+from sandrun.sandbox.spec import Backend, Mount, Sandbox, ShownLogin, bind_mounts, home, tmpfs
+from sandrun.workflow.hosts import CERTIFICATE_VARIABLES, parse_host
 
 _REACHING_THE_API = ("*_PROXY", "*_proxy", *CERTIFICATE_VARIABLES)
 _SHORTEST_TOKEN = 8
 # OpenCode knows no model of a provider that it has no login for.
 _WITHOUT_A_LOGIN = r"Not logged in|No authentication information|Model (not found|unavailable)"
+_PROBE_SECONDS = 60
+
+_inner_sandbox_faults: WeakKeyDictionary[Backend, str | None] = WeakKeyDictionary()
+
+
+async def prepare_to_run(spec: AgentKeys, context: PrepareContext, provider: Provider, spawner: Spawner) -> Action:
+    """Prepares a call for the version of the CLI that the sandbox has. Raises UnsupportedVersion."""
+    assert context.sandbox
+    seen = _with_settings(context, provider) if provider.for_version else context
+    provider = await as_installed(provider, seen.cwd, seen.env, spawner, seen.sandbox)
+    refusal = await inner_sandbox_error(spec, context.sandbox, context.declared, spawner)
+    if refusal:
+        raise refusal
+    return prepare_call(spec, context, provider)
+
+
+def prepare_call(spec: AgentKeys, context: PrepareContext, provider: Provider) -> Action:
+    prompt = render_prompt(spec, context, provider)
+    seen = in_sandbox(context, provider, render_model(spec, context))
+    assert seen.sandbox
+    plan = plan_call(spec, seen, provider, prompt)
+    sandbox, command = with_program(seen.sandbox, plan.command)
+    action = action_of(replace(plan, command=sandbox.wrap(command)))
+    if seen.sandbox.login_hint:
+        return _with_login_hint(action, seen.sandbox.login_hint)
+    return action
 
 
 def in_sandbox(context: PrepareContext, provider: Provider, model: str | None = None) -> PrepareContext:
@@ -37,15 +75,18 @@ def in_sandbox(context: PrepareContext, provider: Provider, model: str | None = 
     folder = context.folder / "cli"
     folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
     sandbox = context.sandbox.plus(bind_mounts(folder, writable=True))
-    seen = with_login(replace(context, sandbox=sandbox, folder=folder), provider, model)
+    seen = _with_settings(replace(context, sandbox=sandbox, folder=folder), provider, model)
     if provider.cli_home is None:
         return seen
     assert seen.sandbox
     return replace(seen, sandbox=_with_login_files(seen.sandbox, provider.cli_home(context.env), model, context))
 
 
-def with_login(context: PrepareContext, provider: Provider, model: str | None = None) -> PrepareContext:
-    """Enough to ask for a version. A link left in the call's folder would redirect the files that are written there."""
+def _with_settings(context: PrepareContext, provider: Provider, model: str | None = None) -> PrepareContext:
+    """The context with the CLI's settings but no login and no folder to write to, which is enough to ask a version.
+
+    A link left in the call's folder would redirect the files that are written there.
+    """
     sandbox = context.sandbox
     assert sandbox
     if provider.cli_home:
@@ -53,38 +94,13 @@ def with_login(context: PrepareContext, provider: Provider, model: str | None = 
         store.mkdir(PRIVATE_FOLDER, exist_ok=True)
         cli_home = provider.cli_home(context.env)
         if sandbox.hosts is not None:
-            from sandrun.nodes.agent.api_access import with_api_hosts
-
             sandbox = with_api_hosts(sandbox, provider.program, cli_home, context.env, model)
         sandbox = _with_cli_home(sandbox, cli_home, context.env, store)
     return replace(context, sandbox=sandbox, env={**sandbox.variables, **context.declared})
 
 
-def on_the_host(command: Command, context: PrepareContext, provider: Provider, model: str | None) -> Command:
-    """A call without a sandbox shares the login with those that have one, so it takes its turn too."""
-    if provider.cli_home is None:
-        return command
-    return in_turn(command, provider.cli_home(context.env), model, _copies(context))
-
-
-def with_login_hint(action: Action, sandbox: Sandbox | None) -> Action:
-    """To log in again, as a refused call is usually told to, would not help where the sandbox cannot see the login."""
-    if not (sandbox and sandbox.login_hint):
-        return action
-
-    async def perform(context: RunContext) -> Any:
-        try:
-            return await action.perform(context)
-        except AgentError as error:
-            if error.info.kind == "auth" or re.search(_WITHOUT_A_LOGIN, error.info.detail or ""):
-                error.info = replace(error.info, hint="\n".join(filter(None, [sandbox.login_hint, error.info.hint])))
-            raise
-
-    return replace(action, perform=perform)
-
-
 def _with_cli_home(sandbox: Sandbox, cli_home: CliHome, env: Mapping[str, str], store: Path) -> Sandbox:
-    """The user's own sessions stay hidden: the CLI keeps this run's in `store`."""
+    """Shows the CLI its settings and variables. The user's own sessions stay hidden, and this run's go in `store`."""
     patterns = (*cli_home.variables, *_REACHING_THE_API)
     variables = {name: value for name, value in env.items() if any(fnmatchcase(name, each) for each in patterns)}
     certificates = [Path(variables[name]) for name in CERTIFICATE_VARIABLES if variables.get(name, "").startswith("/")]
@@ -92,18 +108,45 @@ def _with_cli_home(sandbox: Sandbox, cli_home: CliHome, env: Mapping[str, str], 
     return sandbox.plus([*mounts, *bind_mounts(*cli_home.settings, *certificates)], variables)
 
 
-def _copies(context: PrepareContext) -> Path:
-    return context.sessions.parent.parent / COPIES_FOLDER
+def with_api_hosts(
+    sandbox: Sandbox, program: str, cli_home: CliHome, env: Mapping[str, str], model: str | None
+) -> Sandbox:
+    """Adds the hosts of a CLI's own API to those that its sandbox may reach."""
+    urls = CLIS[program].api_urls(UserSettings(env, cli_home, model, partial(_read_if_trusted, sandbox)))
+    return replace(sandbox, hosts=tuple(dict.fromkeys([*(sandbox.hosts or ()), *_hosts_in(urls)])))
+
+
+def _hosts_in(urls: list[str]) -> Iterator[str]:
+    for url in urls:
+        with suppress(ValueError):  # The CLI will say what is wrong with it.
+            parts = urlsplit(url)
+            yield str(parse_host(parts.netloc.rpartition("@")[2], 80 if parts.scheme == "http" else 443))
+
+
+def _read_if_trusted(sandbox: Sandbox, file: Path) -> str:
+    """A file's text, unless it lies where the sandbox can write, or in the repository that its work is merged into."""
+    sources = [(mount.source.resolve(), mount.writable) for mount in sandbox.mounts if mount.source]
+    with suppress(OSError, ValueError, RuntimeError):
+        # A link on the way could be pointed elsewhere, so each step counts.
+        for place in {step.resolve() for step in (file, *file.parents)}:
+            if any(is_writable and place.is_relative_to(source) for source, is_writable in sources):
+                return ""
+            tree = Path(repository_of(place if place.is_dir() else place.parent) or "/")
+            if not home().is_relative_to(tree) and any(source.is_relative_to(tree / ".git") for source, _ in sources):
+                return ""
+        return file.read_text() if file.is_file() else ""
+    return ""
 
 
 def _with_login_files(sandbox: Sandbox, cli_home: CliHome, model: str | None, context: PrepareContext) -> Sandbox:
+    """Shows the CLI a copy of its login, which is kept in step with the user's own."""
     files = [file for file in cli_home.logins if file.is_file() and os.access(file, os.R_OK)]
     if not files:
         hint = (
             f"if it is logged in outside, the sandbox cannot see that login, as in a keyring; {cli_home.login_advice}"
         )
         return replace(sandbox, login_hint=hint)
-    copies = _copies(context)
+    copies = context.sandrun_home / COPIES_FOLDER
     make_ignored_folder(copies)
     recover_copies(copies)
     folder = copies / os.urandom(8).hex()
@@ -124,13 +167,14 @@ def _with_login_files(sandbox: Sandbox, cli_home: CliHome, model: str | None, co
 
 @asynccontextmanager
 async def _masking_tokens(files: list[Path], entries: list[str], mask: Callable[[str], None]) -> AsyncIterator[None]:
-    """The agent can read its login, and what its tools print is recorded."""
+    """Masks the login's tokens as they are renewed. The agent can read them, and what its tools print is recorded."""
 
     def mask_all() -> float:
         logins = list(map(read_login, files))
-        for token in (token for login in logins for token in tokens_in(login)):
-            if len(token) >= _SHORTEST_TOKEN:
-                mask(token)
+        for login in logins:
+            for token in tokens_in(login):
+                if len(token) >= _SHORTEST_TOKEN:
+                    mask(token)
         return POLL_SECONDS_IF_DUE if due_tokens(logins[0], entries) else POLL_SECONDS
 
     async def follow_renewals(pause: float) -> None:
@@ -143,3 +187,48 @@ async def _masking_tokens(files: list[Path], entries: list[str], mask: Callable[
         yield
     finally:
         following.cancel()
+
+
+def _with_login_hint(action: Action, hint: str) -> Action:
+    """To log in again, as a refused call is usually told to, would not help where the sandbox cannot see the login."""
+
+    async def perform(context: RunContext) -> Any:
+        try:
+            return await action.perform(context)
+        except AgentError as error:
+            if error.info.kind == "auth" or re.search(_WITHOUT_A_LOGIN, error.info.detail or ""):
+                error.info = replace(error.info, hint="\n".join(filter(None, [hint, error.info.hint])))
+            raise
+
+    return replace(action, perform=perform)
+
+
+async def inner_sandbox_error(
+    spec: AgentKeys, sandbox: Sandbox, declared: Mapping[str, str], spawner: Spawner
+) -> SandboxError | None:
+    """Refuses a call whose CLI keeps to its `permissions` through a sandbox of its own that the container forbids.
+
+    The CLI would be paid for a call in which it can neither run a command nor edit. Nothing else can keep its limits,
+    as its commands must not have the network that it needs itself. Each container of a run is asked once.
+    """
+    if sandbox.backend.system or spec.agent not in CLIS:
+        return None
+    probe = CLIS[str(spec.agent)].inner_sandbox_probe(spec.permissions, spec.args)
+    if probe is None:
+        return None
+    if sandbox.backend not in _inner_sandbox_faults:
+        with suppress(ProcessError, SandboxError):  # The call itself says what else is wrong.
+            command = Command(probe, Path("/"), {**sandbox.variables, **declared})
+            output = await capture(spawner, sandbox.wrap(command), _PROBE_SECONDS)
+            complaint = re.search(r"bwrap: .*", output.reason)
+            _inner_sandbox_faults[sandbox.backend] = complaint[0] if complaint and output.code != 0 else None
+    fault = _inner_sandbox_faults.get(sandbox.backend)
+    if not fault:
+        return None
+    return SandboxError(
+        f"{spec.agent}'s own sandbox cannot start in this container, "
+        f"so it cannot work with `permissions: {spec.permissions}`",
+        detail=fault,
+        hint="set `permissions: full`, so that the container is its sandbox, or use Podman or bubblewrap",
+        retryable=False,
+    )

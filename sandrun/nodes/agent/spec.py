@@ -1,114 +1,36 @@
-"""An agent node: its keys, their defaults, and the providers that it tries."""
+"""The agent as a kind of node: how it is prepared, and what is checked about it before a run.
 
-from collections.abc import Callable, Mapping
-from functools import reduce
-from typing import Any, Self
+The checks ask whether each node's provider can do what it is told, and whether the session it names can go on.
+"""
 
-from pydantic import Field, PrivateAttr, model_validator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 
-from sandrun.errors import AgentError
+from sandrun.errors import AgentError, UsageError
 from sandrun.nodes.agent.call import prepare_call
 from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
-from sandrun.nodes.agent.in_sandbox import with_login
-from sandrun.nodes.agent.inner_sandbox import inner_sandbox_error
+from sandrun.nodes.agent.keys import AgentKeys, SessionSource
+from sandrun.nodes.agent.plan import is_free
 from sandrun.nodes.contexts import PrepareContext
-from sandrun.nodes.leaf import Action, LeafNode
+from sandrun.nodes.leaf import Action
 from sandrun.process.spawn import Spawner
 from sandrun.providers.base import Provider
-from sandrun.providers.registry import BUILT_IN, CLIS, declared_provider
+from sandrun.providers.registry import BUILT_IN, CLIS, FORMATS, declared_provider
+from sandrun.text import suggest
 from sandrun.workflow.checks import Problems
-from sandrun.workflow.fields import Text, Texts, YamlModel
-from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.graph import Graph, GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import Workflow
-from sandrun.workflow.options import AgentSettings, DeclaredProvider, Defaults, Overrides
-from sandrun.workflow.settings import first_set
+from sandrun.workflow.options import DeclaredProvider, Overrides
+from sandrun.workflow.reads import why_unreadable
 from sandrun.workflow.templates import is_template
 
-_CLOCKS = {"idle_timeout": 600.0, "completion_timeout": 60.0, "stall_timeout": 60.0}
 
-
-class SessionSource(YamlModel):
-    continue_: Text | None = Field(None, alias="continue")
-    """The node whose conversation goes on."""
-    fork: Text | None = None
-    """The node whose conversation is copied."""
-
-    @property
-    def source(self) -> str:
-        return self.continue_ or self.fork or ""
-
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if (self.continue_ is None) == (self.fork is None):
-            raise ValueError("give either `continue` or `fork`")
-        return self
-
-
-class AgentNode(LeafNode, AgentSettings):
+class AgentNode(AgentKeys):
     kind, kind_keys = "agent", ("prompt", "prompt_file")
-    default_timeout, starts_program, calls_agent = 3600.0, True, True
-
-    prompt: Text | None = None
-    """Calls an agent with this template."""
-    prompt_file: Text | None = None
-    """Calls an agent with the template in this file, relative to the workflow."""
-    args: list[str] = Field(default=[])
-    """Added to the CLI's command line, after those of `defaults`. With `[]`, it gets none of those."""
-    session: SessionSource | None = None
-    """Carries on another node's conversation."""
-    completion_signal: Texts = Field(default_factory=lambda: ["<promise>COMPLETE</promise>"])
-    """The text with which the agent says that all is done."""
-    _nearest_args: list[str] = PrivateAttr()
-
-    @property
-    def may_edit(self) -> bool:
-        return self.permissions != "read-only"
-
-    @property
-    def nearest_args(self) -> list[str]:
-        """Its `args` without those that they were added to. Records of format 1 were digested with these."""
-        return self._nearest_args
-
-    @property
-    def asks_for_signal(self) -> bool:
-        is_in_prompt = any(signal.strip() in (self.prompt or "") for signal in self.completion_signal)
-        return is_in_prompt or "completion_signal" in self.model_fields_set
-
-    @model_validator(mode="after")
-    def _has_one_prompt(self) -> Self:
-        if self.prompt is not None and self.prompt_file is not None:
-            raise ValueError("give `prompt` or `prompt_file`, not both")
-        return self
-
-    @property
-    def provider(self) -> str | None:
-        return self.agent
-
-    def templates(self) -> dict[str, Any]:
-        key = "prompt_file" if self.prompt_file else "prompt"
-        return {"model": self.model, "args": self.args, "allow": self.allow, key: self.prompt}
-
-    def apply_defaults(self, defaults: Defaults, flags: Overrides) -> list[Self]:
-        # A node that asks to be read-only is not widened by commands meant for those that edit.
-        if self.allow is None and (self.permissions != "read-only" or defaults.permissions == "read-only"):
-            self.allow = defaults.allow
-        self.permissions = self.permissions or defaults.permissions or "edit"
-        self.on_denied = self.on_denied or defaults.on_denied or ("warn" if self.permissions == "read-only" else "fail")
-        self.max_tool_repeats = self.max_tool_repeats or defaults.max_tool_repeats
-        for clock, built_in in _CLOCKS.items():
-            setattr(self, clock, first_set(*(getattr(source, clock) for source in (flags, self, defaults)), built_in))
-        first, *others = _choices(self, defaults, flags)
-        self._nearest_args = next(filter(None, reversed(first["args"])), [])
-        for choice in (first, *others):
-            choice["args"] = reduce(_add_args, choice["args"], list[str]())
-        for name, value in first.items():
-            setattr(self, name, value)
-        return [self.model_copy(update=each) for each in others]
-
-    def read_files(self, read: Callable[[str, str], str | None]) -> None:
-        if self.prompt_file:
-            self.prompt = read("prompt_file", self.prompt_file)
+    default_timeout = 3600.0
+    starts_program = True
+    calls_agent = True
 
     def warnings(self, node: GraphNode, loaded: LoadedWorkflow) -> Problems:
         for name in node.providers:
@@ -124,18 +46,24 @@ class AgentNode(LeafNode, AgentSettings):
         return provider.program, provider.install
 
     def prepare(self, context: PrepareContext) -> Action:
-        return prepare_call(self, context, self._provider_in(context))
+        provider = self._provider_in(context)
+        if context.sandbox:
+            from sandrun.nodes.agent import in_sandbox
+
+            return in_sandbox.prepare_call(self, context, provider)
+        return prepare_call(self, context, provider)
 
     async def prepare_to_run(self, context: PrepareContext, spawner: Spawner) -> Action:
-        """For the version of its CLI that this node would start."""
+        """Prepares the call for the version of the CLI that this node would start."""
         provider = self._provider_in(context)
-        seen = with_login(context, provider) if provider.for_version and context.sandbox else context
         try:
-            provider = await as_installed(provider, seen.cwd, seen.env, spawner, seen.sandbox)
+            if context.sandbox:
+                from sandrun.nodes.agent import in_sandbox
+
+                return await in_sandbox.prepare_to_run(self, context, provider, spawner)
+            provider = await as_installed(provider, context.cwd, context.env, spawner)
         except UnsupportedVersion as error:
             raise AgentError(str(error), retryable=False) from None
-        if context.sandbox and (refusal := await inner_sandbox_error(self, context.sandbox, context.declared, spawner)):
-            raise refusal
         return prepare_call(self, context, provider)
 
     def _provider_in(self, context: PrepareContext) -> Provider:
@@ -152,63 +80,140 @@ def session_of(node: GraphNode) -> SessionSource | None:
 
 
 def provider_named(name: str, declared: Mapping[str, DeclaredProvider], render: Callable[[str], str] = str) -> Provider:
+    """A workflow's own provider of that name, or else the built-in one."""
     if name in declared:
         return declared_provider([render(item) for item in declared[name].command], declared[name].format)
     return BUILT_IN[name]
 
 
-def _choices(spec: AgentNode, defaults: Defaults, flags: Overrides) -> list[dict[str, Any]]:
-    """A `model` or `args` goes only to the provider that it was written for: beside a list, that is the first.
+def provider_problems(loaded: LoadedWorkflow, flags: Overrides) -> Problems:
+    """Finds names that are no provider's, and nodes that ask of their provider what it cannot do."""
+    workflow = loaded.workflow
+    known = [*BUILT_IN, *workflow.providers]
 
-    A choice's `args` are all the lists that apply to it, the nearest last.
-    """
-    written = _listed(spec) or _listed(defaults) or [{"agent": None}]
-    usual = next(iter(_listed(defaults)), {})
-    choices = []
-    for number, choice in enumerate(written):
-        own = {} if number else {"model": spec.model, "args": spec.args}
-        is_usual = choice["agent"] == usual.get("agent") if usual else number == 0
-        model = own.get("model") or choice.get("model") or (is_usual and (usual.get("model") or defaults.model)) or None
-        args = [choice.get("args") or [], own.get("args") or []]
-        is_turned_off = choice.get("args") == [] or ("args" in spec.model_fields_set and not spec.args)
-        if is_usual and not is_turned_off:
-            args.insert(0, defaults.args or [])
-        effort = choice.get("effort") or spec.effort or _usual_effort(choice["agent"], is_usual, defaults)
-        choices.append({"agent": choice["agent"], "model": model, "args": args, "effort": effort})
-    if flags.agent:
-        bare: dict[str, Any] = {"model": None, "args": []}
-        bare["effort"] = spec.effort or _usual_effort(flags.agent, False, defaults)
-        kept = next((each for each in choices if each["agent"] in (None, flags.agent)), bare)
-        choices = [kept | {"agent": flags.agent}]
-    if flags.model:
-        for choice in choices:
-            choice["model"] = flags.model if choice["agent"] == choices[0]["agent"] else choice["model"]
-    return choices
+    def unknown(name: str) -> str:
+        return f"there is no provider `{name}`; {suggest(name, known)}"
 
-
-def _add_args(inherited: list[str], own: list[str]) -> list[str]:
-    """An option that both have with the same values is given once, as some CLIs refuse it twice."""
-    repeated = _options_in(own)
-    return [word for option in _options_in(inherited) if option not in repeated for word in option] + own
+    if flags.agent is not None and flags.agent not in known:
+        raise UsageError(f"--agent: {unknown(flags.agent)}")
+    for name, declared in workflow.providers.items():
+        if declared.format not in FORMATS:
+            yield ("providers", name, "format"), f"unknown format; {suggest(declared.format, FORMATS)}"
+    for name in workflow.limits:
+        if name not in known and not any(name in each.workflow.providers for each in loaded.graph.graphs):
+            yield ("limits", name), unknown(name)
+    default_agents = [each.agent for each in workflow.defaults.choices or []] or [workflow.defaults.agent or ""]
+    for name in default_agents:
+        if name and name not in known and not is_template(name):
+            yield ("defaults", "agent"), unknown(name)
+    for node in loaded.graph.named.values():
+        for spec in agents_of(node):
+            if spec.agent is None:
+                fix = f"add `agent:` here or under `defaults`, or pass --agent ({', '.join(known)})"
+                yield node.location, f"`{node.name}` names no agent; {fix}"
+            elif spec.agent in known:
+                for key, message in _unsupported(spec, node.graph):
+                    yield (*node.location, key), message
+            elif spec.agent not in default_agents and not is_template(spec.agent):
+                yield (*node.location, "agent"), unknown(spec.agent)
 
 
-def _options_in(args: list[str]) -> list[list[str]]:
-    """Each word that starts with a dash, with the words after it that do not."""
-    options: list[list[str]] = []
-    for word in args:
-        if word.startswith("-") or not options:
-            options.append([])
-        options[-1].append(word)
-    return options
+def _unsupported(spec: AgentNode, graph: Graph) -> Iterator[tuple[str, str]]:
+    """Each key of a node that its provider cannot follow, with a message."""
+    provider = provider_named(str(spec.agent), graph.workflow.providers)
+    if spec.session and spec.session.mode not in provider.sessions:
+        fix = "use `continue`" if provider.sessions else "put the earlier output in the prompt"
+        yield "session", f"{spec.agent} cannot {spec.session.mode} a session; {fix}"
+    # A declared provider is handed these, whatever its name, and `echo` stands in for any agent.
+    if spec.agent in CLIS and spec.agent not in graph.workflow.providers:
+        for message in _allow_problems(spec, provider):
+            yield "allow", message
+        if spec.effort and not provider.efforts:
+            yield "effort", f"{spec.agent} has no setting for `effort`; remove it"
+        elif spec.effort and spec.effort not in provider.efforts:
+            yield "effort", f"{spec.agent} has no effort `{spec.effort}`; {suggest(spec.effort, provider.efforts)}"
+    for message in _budget_problems(spec, provider, graph):
+        yield "agent", message
 
 
-def _usual_effort(agent: str | None, is_usual: bool, defaults: Defaults) -> str | None:
-    """It reaches a provider other than the default one only if that has such a level."""
-    if defaults.effort and not (is_usual and defaults.first_agent) and agent and agent in CLIS:
-        has_any = CLIS[agent].efforts
-        return defaults.effort if defaults.effort in has_any or (has_any and not defaults.first_agent) else None
-    return defaults.effort
+def _allow_problems(spec: AgentNode, provider: Provider) -> Iterator[str]:
+    if not spec.allow or spec.permissions == "full":
+        return
+    if not provider.takes_allow:
+        fix = "run them in a `run` node, or use `permissions: full` in a sandbox"
+        yield f"{spec.agent} has no setting that allows single commands; {fix}"
+        return
+    for entry in spec.allow:
+        problem = provider.allow_problem(entry)
+        if problem and not is_template(entry):
+            yield problem
 
 
-def _listed(settings: AgentSettings) -> list[dict[str, Any]]:
-    return [{"agent": settings.agent}] if settings.agent else [vars(each) for each in settings.choices or []]
+def _budget_problems(spec: AgentNode, provider: Provider, graph: Graph) -> Iterator[str]:
+    budget = graph.top.workflow.budget
+    if not (budget and provider.calls_a_model):
+        return
+    has_tokens = provider.format and provider.format.reports_tokens
+    has_cost = provider.format and provider.format.reports_cost
+    costs_nothing = is_free(str(spec.agent), spec.model, graph.workflow.free_models)
+    if budget.usd is not None and not (has_cost or costs_nothing):
+        fix = "use `budget.tokens`" if has_tokens else "remove the budget or use another provider"
+        fix += ", or list a model that costs nothing under `free_models`"
+        yield f"{spec.agent} reports no cost, so `budget.usd` could not hold it; {fix}"
+    elif budget.tokens is not None and not has_tokens:
+        yield f"{spec.agent} reports no tokens, so `budget.tokens` could not hold it; remove the budget"
+
+
+def session_problems(graph: Graph) -> Problems:
+    """Finds the nodes whose `session` cannot be carried on."""
+    sessions = {}
+    continuers = defaultdict(list)
+    for node in graph.named.values():
+        session = session_of(node)
+        if session:
+            sessions[node] = session
+            continuers[session.continue_].append(node)
+    for node, session in sessions.items():
+        message = _why_no_session(node, session, graph, continuers[session.source])
+        if message:
+            yield (*node.location, "session"), message
+
+
+def continues_last_round(node: GraphNode, source: GraphNode) -> bool:
+    """Whether a session comes from the round before: from the node itself, or from a later one in its loop."""
+    return bool(node.loop and node.loop.encloses(source) and not node.follows(source))
+
+
+def _why_no_session(node: GraphNode, session: SessionSource, graph: Graph, continuers: list[GraphNode]) -> str | None:
+    """`continuers` are all the nodes that continue the same session."""
+    source = graph.named.get(session.source)
+    if source is None:
+        return f"there is no node `{session.source}`; {suggest(session.source, graph.named)}"
+    if not source.spec.calls_agent:
+        return f"`{source.name}` is no agent node, so it has no session"
+    if any(map(is_template, (*source.providers, *node.providers))):
+        return None  # It is checked again once the inputs are known.
+    for name in source.providers:
+        if name not in node.providers:
+            runs = "may run" if source.backups else "runs"
+            return f"`{source.name}` {runs} on {name}, so {node.spec.provider} cannot carry its session on"
+    if node.spec.provider != "echo" and bool(source.sandbox) != bool(node.sandbox):
+        return f"a sandbox keeps its sessions apart from your own, so put both this node and `{source.name}` in one"
+    if not continues_last_round(node, source):
+        reason = why_unreadable(source, node, "work")
+        if reason:
+            return reason
+    if source.spec.for_each is not None and source not in node.lineage:
+        return f"`{source.name}` has a session for each item; put both nodes in one group with the `for_each`"
+    if session.fork:
+        return None
+    if any(each.spec.for_each is not None and each not in source.lineage for each in node.lineage):
+        return "the items would all write to one session; use `fork`"
+    for other in continuers:
+        if _may_overlap(node, other):
+            return f"`{other.name}` could continue the same session at the same time; order the two, or use `fork`"
+    return None
+
+
+def _may_overlap(node: GraphNode, other: GraphNode) -> bool:
+    return not (other in node.lineage or node in other.lineage or node.follows(other) or other.follows(node))

@@ -1,110 +1,186 @@
-"""Cuts an agent's stdout into lines, logs them, and has the provider's reader turn them into stream events."""
+"""The log of an agent's stream: written line by line as the call runs, and read again for `nodes.ID.messages`.
+
+The messages are read from the log only when a template asks, so a running call keeps none of them.
+"""
 
 import json
 import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import cast
 
 from sandrun import limits
+from sandrun.errors import RecordError, TemplateError
+from sandrun.events import Stored
 from sandrun.process.pipes import LineBuffer
+from sandrun.providers import stream
 from sandrun.providers.base import Reader
 from sandrun.providers.json_values import parse_line
-from sandrun.providers.stream import Fragment, StreamEvent
-from sandrun.records.recorder import Log
+from sandrun.providers.replay import STREAMED, LogReplay, stream_format_of
+from sandrun.records.files import read_given
+from sandrun.records.recorder import Log, Recorder
+from sandrun.text import from_bytes
+
+STUB_FILE = "messages.json"
+"""A stub has no stream, and leaves its messages here."""
+
+_FRAGMENTS_START = b'{"type":"%s","text":"' % STREAMED.encode()
+_FRAGMENTS_END = b'"}\n'
 
 
 class StreamLog:
-    """A run of streamed fragments is logged as one line, so that a secret split over them is still masked."""
+    """Cuts stdout into lines, logs them, and has the provider's reader turn them into stream events.
+
+    A run of streamed fragments is logged as one line, so that a secret split over them is still masked.
+    """
 
     def __init__(self, reader: Reader, log: Log) -> None:
-        self._read, self._log = reader.read, log
+        self._reader = reader
+        self._log = log
         self._lines = LineBuffer()
         self._is_in_fragments = False
 
-    def feed(self, chunk: bytes) -> list[StreamEvent]:
-        """A line here costs about as much as parsing it, as all else is done once for a run of lines."""
-        events: list[StreamEvent] = []
-        fragments: list[Fragment] = []
-        logged: list[bytes] = []
+    def feed(self, chunk: bytes) -> list[stream.StreamEvent]:
+        events: list[stream.StreamEvent] = []
+        logged = bytearray()
         for line in self._lines.feed(chunk):
-            parsed = parse_line(line)
-            found = [*self._read(parsed)] if type(parsed) is dict else []
-            if found and type(first := found[0]) is Fragment:
-                fragments.append(first)
-                del found[0]
-                if not found:
-                    continue
-                events += self._join(fragments, logged)
+            found = self.events_in(line)
+            if found and isinstance(found[0], stream.Fragment):
+                logged += self._add_fragment(found[0].text)
             else:
-                if fragments:
-                    events += self._join(fragments, logged)
-                if self._is_in_fragments:
-                    logged.append(self._end_fragments())
-                logged.append(line + b"\n")
+                logged += self._end_fragments() + line + b"\n"
             events += found
-        events += self._join(fragments, logged)
-        self._log.write(b"".join(logged))
-        return events
+        self._log.write(bytes(logged))
+        return _with_fragments_joined(events)
 
-    def _join(self, fragments: list[Fragment], logged: list[bytes]) -> list[Fragment]:
-        joined = [
-            Fragment("".join([each.text for each in run]), *sort)
-            for sort, run in groupby(fragments, attrgetter("is_speech", "is_message"))
-        ]
-        fragments.clear()
-        if text := "".join(each.text for each in joined):
-            logged.append(b"" if self._is_in_fragments else b'{"type":"sandrun.streamed","text":"')
-            logged.append(json.dumps(text).encode()[1:-1])
-            self._is_in_fragments = True
-        return joined
+    def events_in(self, line: bytes) -> list[stream.StreamEvent]:
+        parsed = parse_line(line)
+        if isinstance(parsed, dict):
+            return self._reader.read(parsed)
+        return []
 
-    def _end_fragments(self) -> bytes:
-        was_open, self._is_in_fragments = self._is_in_fragments, False
-        return b'"}\n' if was_open else b""
-
-    def finish(self) -> list[StreamEvent]:
-        """A last line need not end in a newline."""
+    def finish(self) -> list[stream.StreamEvent]:
+        """Reads the last line, which need not end in a newline."""
         events = self.feed(b"\n") if self._lines.waiting else []
         self._log.write(self._end_fragments())
         return events
 
     def passes_limit(self, chunk: bytes) -> bool:
+        """Whether this chunk makes a line too long to read."""
         room = limits.LINE_BYTES - self._lines.waiting
         return len(chunk) > room and b"\n" not in chunk[: room + 1]
 
     def give_up(self, chunk: bytes) -> None:
-        """Log the rest as it is."""
+        """Logs the unfinished line and the chunk as they are."""
         for data in (self._end_fragments(), self._lines.take(), chunk):
             self._log.write(data)
 
-    def read_file(self, content: bytes) -> list[StreamEvent]:
-        """The events of a JSON file that is not part of the stream."""
-        parsed = parse_line(content)
-        return [*self._read(parsed)] if isinstance(parsed, dict) else []
+    def _add_fragment(self, text: str) -> bytes:
+        """What to log for one more fragment."""
+        if not text:
+            return b""
+        escaped = json.dumps(text).encode()[1:-1]
+        if self._is_in_fragments:
+            return escaped
+        self._is_in_fragments = True
+        return _FRAGMENTS_START + escaped
+
+    def _end_fragments(self) -> bytes:
+        """What to log to close the line of fragments, if one is open."""
+        if not self._is_in_fragments:
+            return b""
+        self._is_in_fragments = False
+        return _FRAGMENTS_END
+
+
+def _with_fragments_joined(events: list[stream.StreamEvent]) -> list[stream.StreamEvent]:
+    """Makes one fragment of neighbours that are alike, as a fast model streams hundreds in one read."""
+    joined: list[stream.StreamEvent] = []
+    for kind, group in groupby(events, type):
+        if kind is not stream.Fragment:
+            joined += group
+            continue
+        fragments = cast(Iterator[stream.Fragment], group)
+        for traits, alike in groupby(fragments, attrgetter("is_speech", "is_message")):
+            joined.append(stream.Fragment("".join(each.text for each in alike), *traits))
+    return joined
 
 
 class SessionLog:
     """Follows a file of JSON lines that a CLI adds to, from where it ended before the call."""
 
     def __init__(self, reader: Reader, file: Path) -> None:
-        self._read, self._file = reader.session_log, file
+        self._reader = reader
+        self._file = file
         self._position = 0
         with suppress(OSError):
             self._position = file.lstat().st_size
 
-    def news(self) -> list[StreamEvent]:
-        events: list[StreamEvent] = []
-        # A sandboxed agent could have put a link or a pipe in its place.
-        with suppress(OSError), open(self._file, "rb", opener=_plain_file) as log:
+    def read_new(self) -> list[stream.StreamEvent]:
+        events: list[stream.StreamEvent] = []
+        with suppress(OSError), open(self._file, "rb", opener=_open_plain_file) as log:
             log.seek(self._position)
             while (line := log.readline(limits.LINE_BYTES)).endswith(b"\n"):
                 self._position += len(line)
-                if type(parsed := parse_line(line)) is dict:
-                    events += self._read(parsed)
+                parsed = parse_line(line)
+                if isinstance(parsed, dict):
+                    events += self._reader.session_log(parsed)
         return events
 
 
-def _plain_file(path: str, flags: int) -> int:
+def _open_plain_file(path: str, flags: int) -> int:
+    """A sandboxed agent could have put a link or a pipe in the file's place."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def read_messages(recorder: Recorder, stdout: Stored, agent: str | None) -> list[str]:
+    """The messages of a recorded call, with their secrets unmasked."""
+    file = recorder.folder.path / stdout.file
+    unmask = recorder.masker.unmask
+    try:
+        if file.with_name(STUB_FILE).exists():
+            return list(unmask(json.loads(file.with_name(STUB_FILE).read_bytes())))
+        given = read_given(recorder.folder.path, str(PurePath(stdout.file).parent), texts=())
+        name = stream_format_of(file, given.get("format", agent))
+        if name == "text":
+            return plain_messages(recorder.load(stdout))
+        with file.open("rb") as log:
+            lines = iter(partial(log.readline, limits.LINE_BYTES + 1), b"")
+            # A mask stands for the secret as it was spelled in the line of JSON.
+            return _messages(name, lines, lambda text: json.loads(unmask(json.dumps(text)), strict=False))
+    except OSError as error:
+        raise RecordError(f"{file} cannot be read: {error.strerror}") from None
+
+
+def messages_in(format_name: str, stdout: bytes) -> list[str]:
+    """The messages in a call's stdout, before that is masked."""
+    if format_name == "text":
+        return plain_messages(from_bytes(stdout))
+    return _messages(format_name, stdout.split(b"\n"), str, limit=len(stdout))
+
+
+def plain_messages(text: str) -> list[str]:
+    """Plain text is one message, unless it is blank."""
+    return [text.rstrip("\r\n")] if text.strip() else []
+
+
+def _messages(
+    format_name: str, lines: Iterable[bytes], restore: Callable[[str], str], limit: int = limits.VALUE_BYTES
+) -> list[str]:
+    replay = LogReplay(format_name)
+    size = 0
+    messages: list[list[str]] = []
+    for line in lines:
+        for event in replay.line(line):
+            if isinstance(event, stream.Message):
+                size += len(event.text)
+                if size > limit:
+                    raise TemplateError(f"the agent's messages pass the limit of {limits.in_mib(limit)} for a value")
+                if not (event.continues and messages):
+                    messages.append([])
+                messages[-1].append(restore(event.text))
+    return list(map("".join, messages))

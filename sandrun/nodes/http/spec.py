@@ -65,15 +65,11 @@ class HttpNode(LeafNode):
     def prepare(self, context: PrepareContext) -> Action:
         from sandrun.nodes.http.exchange import HARMLESS_HEADERS, send  # It brings in httpx.
 
-        request, render = self.http, context.render
+        request = self.http
+        render = context.render
         url = render.text(request.url, "http.url", escape_in_url).strip()
         headers = {name: render.text(text, f"http.headers.{name}").strip() for name, text in request.headers.items()}
-        query = [
-            (name, as_text(item))
-            for name, value in render.value(request.query, "http.query").items()
-            for item in (value if isinstance(value, list) else [value])
-            if item is not None
-        ]
+        query = _query_pairs(render.value(request.query, "http.query"))
         body = None if request.body is None else render.text(request.body, "http.body")
         if request.has_json:
             body = json.dumps(render.value(request.json_, "http.json"), ensure_ascii=False)
@@ -85,3 +81,12 @@ class HttpNode(LeafNode):
             "body": body,
         }
         return Action(given, partial(send, request.method, limit(self.timeout), url, query, headers, body))
+
+
+def _query_pairs(query: dict[str, Any]) -> list[tuple[str, str]]:
+    """A list repeats its name, and null leaves it out."""
+    pairs = []
+    for name, value in query.items():
+        items = value if isinstance(value, list) else [value]
+        pairs += [(name, as_text(item)) for item in items if item is not None]
+    return pairs
