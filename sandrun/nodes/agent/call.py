@@ -45,8 +45,7 @@ def _sharing_login(plan: CallPlan, context: PrepareContext) -> Command:
     home = plan.provider.cli_home(context.env)
     if not (home.subscriptions and os.path.isfile(home.logins[0])):
         return plan.command
-    from sandrun.logins.keeping import COPIES_FOLDER
-    from sandrun.logins.turns import in_turn
+    from sandrun.logins import COPIES_FOLDER, in_turn
 
     return in_turn(plan.command, home, plan.call.model, context.sandrun_home / COPIES_FOLDER)
 

@@ -19,9 +19,9 @@ from weakref import WeakKeyDictionary
 from sandrun.disk import PRIVATE_FOLDER, make_ignored_folder
 from sandrun.errors import AgentError, SandboxError
 from sandrun.git.layout import repository_of
-from sandrun.logins.keeping import COPIES_FOLDER, POLL_SECONDS, POLL_SECONDS_IF_DUE, SHOWN, LoginCopy, recover_copies
+from sandrun.logins import COPIES_FOLDER, in_turn
+from sandrun.logins.keeping import POLL_SECONDS, POLL_SECONDS_IF_DUE, SHOWN, LoginCopy, recover_copies
 from sandrun.logins.tokens import due_tokens, read_login, tokens_in
-from sandrun.logins.turns import in_turn
 from sandrun.nodes.agent.call import action_of
 from sandrun.nodes.agent.cli_version import as_installed
 from sandrun.nodes.agent.keys import AgentKeys
