@@ -59,7 +59,6 @@ def run_command_line() -> NoReturn:
         if arguments == ["--version"]:  # Typer would import Pydantic to parse it.
             put_text(_VERSION)
             leave(SUCCEEDED)
-        app.registered_commands.clear()  # An attempt that `retry` has forked would build that command too.
         for name in set(_COMMANDS) & set(arguments[:1]) or _COMMANDS:
             module = name + "_" * iskeyword(name)
             app.command(name)(getattr(import_module(f"sandrun.cli.{module}"), module))

@@ -120,13 +120,25 @@ def _report_result(runner: AttemptRunner, flags: RunFlags) -> int:
     output = finished and (finished.output_file or finished.output)
     with printing_result(code):
         if flags.json:
-            put_json(result := result_json(state, state.attempts[-1], folder), folder)
+            result = result_json(state, state.attempts[-1], folder)
+            if flags.lifeline is not None:  # The harness reads only this line, as outputs may be of any size.
+                put_json(_without_outputs(result))
+            put_json(result, folder)
             # Of this result, the harness may print only the output.
             warn_of_masks(result if flags.lifeline is None else output, folder)
         else:
             put_run_output(state, folder)
             warn_of_masks(output, folder)
     return code
+
+
+def _without_outputs(entry: dict[str, Any]) -> dict[str, Any]:
+    """Returns a result, or a node in it, with None for its own output and for those of all inside it."""
+    small = entry | {"output": None}
+    for key in ("nodes", "runs"):
+        if key in entry:
+            small[key] = {name: _without_outputs(inner) for name, inner in entry[key].items()}
+    return small
 
 
 def _print_plan(preparation: Preparation, flags: RunFlags) -> int:

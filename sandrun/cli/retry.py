@@ -1,13 +1,11 @@
 import codecs
 import re
-import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 from typer import Option
 
-from sandrun.cli.app import run_command_line
 from sandrun.cli.exits import SUCCEEDED, printing_result
 from sandrun.cli.flags import PROMPT_INPUT, FileOrPromptArgument, PromptFlags, ResumeFlag, RunFlags, with_run_flags
 from sandrun.cli.harness_signals import catching_signals, suspend_child_too
@@ -58,7 +56,7 @@ def retry(
     for_runner = replace(flags, json=False, plain=flags.plain or not can_draw())
     if any(each.partition("=")[2] == "@-" for each in flags.input or ()):
         harness.keep_stdin()
-    harness.begin(_commands(file, task, for_runner, resume), _become_sandrun)
+    harness.begin(_commands(file, task, for_runner, resume))
     suspend_child_too(harness.pass_on)
     stoppable = Stoppable(lambda: sleeper.received, harness.wake_child)
     harness.follow_run_id(lambda run_id: stoppable.attend(Store().folder(run_id)))
@@ -89,11 +87,6 @@ def _commands(file: Path | None, task: PromptFlags, flags: RunFlags, resume: boo
     else:
         commands.first.extend(["--", str(file)])
     return commands
-
-
-def _become_sandrun(arguments: list[str]) -> NoReturn:
-    sys.argv[1:] = arguments
-    run_command_line()
 
 
 def _put_output(run_id: str) -> None:

@@ -2,9 +2,13 @@
 
 The harness and its child are joined by a socket, the lifeline. The child writes its run's id there, and stops if the
 socket closes, which it does however the harness dies.
+
+A child that has made an attempt prints two lines of JSON: its result without the outputs, which the harness reads,
+and then the whole result, which may be of any size and is only copied. A child that is refused prints only one.
 """
 
 import fcntl
+import json
 import os
 import signal
 import socket
@@ -20,7 +24,6 @@ from typing import IO, Any, Protocol
 from sandrun.errors import ErrorInfo
 from sandrun.harness.pausing import Sleeper
 from sandrun.harness.policy import GiveUp, Pause, Policy, Retries, RunProgress
-from sandrun.harness.skimming import skim_result
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.limits import MIB, VALUE_BYTES
 from sandrun.report.terminal import OutputLost
@@ -100,7 +103,7 @@ class Harness:
             os.dup2(copy.fileno(), 0)
         self._keeps_stdin = True
 
-    def begin(self, commands: Commands, _: object = None) -> None:
+    def begin(self, commands: Commands) -> None:
         """Starts the first attempt."""
         self._commands = commands
         self._start_attempt(["run", f"--planned-retries={self._retries.planned}"], commands.first)
@@ -165,17 +168,28 @@ class Harness:
     def _await_attempt(self) -> LastAttempt:
         assert self._child and self._child.stdout
         with self._child.stdout as stdout:
-            result = skim_result(self._read(stdout.fileno()))
+            result = self._read_result(stdout)
         returncode = self._child.wait()
         self._child = None
         return LastAttempt(returncode, result)
 
-    def _read(self, stdout: int) -> Iterator[bytes]:
+    def _read_result(self, stdout: IO[bytes]) -> dict[str, Any] | None:
+        """Returns the result without its outputs, or None if the child ended before it had printed all."""
         self.printed = SavedStdout()
-        while chunk := os.read(stdout, 64 * 1024):
+        first_line = stdout.readline()
+        is_whole = False
+        while chunk := stdout.read(MIB):
+            is_whole = chunk.endswith(b"\n")
             if self._keeps_json:
                 self.printed.add(chunk)
-            yield chunk
+        try:
+            result: dict[str, Any] = json.loads(first_line)
+        except ValueError:
+            return None
+        if result["run_id"] is None:  # It was refused, so there is no second line.
+            self.printed.add(first_line)
+            return result
+        return result if is_whole else None
 
     def follow_run_id(self, learn: Callable[[str], None]) -> None:
         """Calls `learn` with the run's id, on a thread of its own, as soon as an attempt has a record."""

@@ -1,12 +1,11 @@
-import json
 import os
 import re
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
 
-from sandrun.harness.skimming import skim_result
 from tests.support.agents import calls, fake_claude, one_agent
 from tests.support.project import is_alive, wait_for
 from tests.support.server import reply
@@ -147,21 +146,6 @@ def test_clean_leaves_a_run_alone_between_two_attempts(repo):
     assert repo.run_folders
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 7, 10_000])
-def test_skimming_leaves_out_the_outputs_wherever_the_stream_is_cut(size):
-    def result(output):
-        node = {"output": output, "error": {"message": 'a "output": \\'}, "runs": {"a#1": {"output": output}}}
-        return {"run_id": "output", "output": output, "nodes": {"output": node, "runs": node}, "worktrees": [{}]}
-
-    def skim(data):
-        return skim_result(data[at : at + size] for at in range(0, len(data), size))
-
-    for output in ("", '\\"},\\', 1.5, [], {"output": ["]", {"é": '"'}], "b": None}):
-        printed = json.dumps(result(output)).encode()
-        assert skim(printed + b"\n") == result(None)
-        assert skim(printed[:-1]) is None
-
-
 @pytest.mark.parametrize("output", ["é\n\n", "", None, {"é": ["##[x]", 1.0]}, "{{ ['é'] * 50000 }}"])
 def test_it_prints_what_run_prints(project, output):
     printed = retry(project, {"nodes": {"a": {"value": output}}}).exits(0).out
@@ -179,3 +163,15 @@ def test_it_holds_no_large_output_in_memory(project, flags):
     while chunk := harness.stdout.read(2**20):
         printed += len(chunk)
     assert harness.wait() == 0 and size < printed < size + 2000
+
+
+@pytest.mark.slow
+def test_it_holds_no_outputs_of_items_in_memory(project):
+    item = {"for_each": list(range(10)), "run": "head -c 10000000 /dev/zero | tr '\\0' x"}
+    project.write("flow.yaml", {"nodes": {"a": item}, "output": "done"})
+    harness = project.start("sandrun", "retry", "flow.yaml", "--json")
+    harness.stdout.read(1)
+    status = Path(f"/proc/{harness.pid}/status")
+    peak = int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) * 1024 if status.exists() else None
+    assert (peak or psutil.Process(harness.pid).memory_info().rss) < 100 * 2**20
+    assert len(harness.stdout.read()) > 100_000_000 and harness.wait() == 0
