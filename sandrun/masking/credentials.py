@@ -1,4 +1,8 @@
-"""Guesses which values are credentials, from their names and from their places inside a URL, JSON or `a=b;c=d`."""
+"""Guesses which values are credentials.
+
+A value is judged by its name (`secrecy_of`), by how it looks (`looks_random`), and by its place inside a URL, a JSON
+text or a list such as `a=b;c=d`. A `Flow` applies the same rules to a value that is on its way to a secret variable.
+"""
 
 import os
 import re
@@ -15,12 +19,13 @@ from sandrun.light_dataclasses import value_dataclass
 from sandrun.text import as_text, parse_json
 
 Found = Iterator[tuple[str, str]]
-"""Credentials, each after a label that says where it stood."""
+"""Pairs of a label, which says where a credential was found, and the credential."""
 
 _SHORTEST = 6
 _LONGEST_WORD = 10
 _DEEPEST = 40
 _LONGEST_PAIRS = 32 * 1024
+_LONGEST_SEARCHED = 64 * 1024
 
 _PASSWORD_ENDINGS = ("PASSWORD", "PASSWD", "PASSPHRASE")
 _ROTATABLE_ENDINGS = (*_PASSWORD_ENDINGS, "TOKEN", "APIKEY")
@@ -45,13 +50,14 @@ _PROPERTIES = _set_of(
 )
 _STAGES = _set_of("PROD PRODUCTION STAGING DEV TEST CI OLD NEW RO RW")
 
-# Compiled when first used: most starts need few of them.
+# These patterns are compiled when they are first used, as most runs need few of them.
 _URL = r"(?<![\w+.-])([\w+.-]+)://(?:([^/\s:@]*)(?::([^/\s]*))?@)?([^/?#\s\"'<>]*)([^?#\s\"'<>]*)([^\s\"'<>]*)"
 _WEBHOOK = r"(?i)^hooks?\.|webhook|/hooks/|^api\.telegram\.org/bot"
 _SCHEME = r"(?i)(?:^|authorization: *)(bearer|basic|token) +([\w.~+/=-]+)(?:$|[\"'\r\n])"
 _PAIR = r"""(?:^|[;&,\s])-*([A-Za-z_][\w.-]*) ?= ?("[^"]*"|'[^']*'|\{[^}]*\}|%s)"""
-_UP_TO_SEMICOLON, _UP_TO_NEXT_PAIR = r"[^;]*", r"(?:(?![&,][\w.-]+=)\S)*"
-_ISSUED = r"(?:gh[pousr]_|github_pat_|glpat-|xox[abps]-|sk-|[sr]k_live_|npm_|hf_|AIza)[\w-]{20,}\s*"
+_UP_TO_SEMICOLON = r"[^;]*"
+_UP_TO_NEXT_PAIR = r"(?:(?![&,][\w.-]+=)\S)*"
+_KNOWN_TOKEN_FORMAT = r"(?:gh[pousr]_|github_pat_|glpat-|xox[abps]-|sk-|[sr]k_live_|npm_|hf_|AIza)[\w-]{20,}\s*"
 
 
 class Secrecy(IntEnum):
@@ -60,12 +66,13 @@ class Secrecy(IntEnum):
     NOTHING = 0
     SECRET_IF_RANDOM = 1
     SECRET = 2
-    """Unless it is a short word."""
+    """The value is a secret, unless it is a short word or a path."""
     DECLARED = 3
+    """The workflow says that the value is a secret."""
 
 
 def is_rotatable(name: str) -> bool:
-    """Whether `name` explicitly says password, token or API key, so that a new value means the same work."""
+    """Returns whether a name says password, token or API key outright, so that a new value means the same work."""
     words = _words(name)
     while words and words[-1] in _STAGES:
         words.pop()
@@ -75,25 +82,25 @@ def is_rotatable(name: str) -> bool:
 
 
 def is_plain_key(name: str, value: str) -> bool:
-    """Whether `name` says no more than KEY, and `value` is no secret under it."""
+    """Returns whether a name says no more than KEY, as `ISSUE_KEY` does, and its value is no secret."""
     is_key = bool({"KEY", "KEYS"} & set(_words(name)))
     return is_key and secrecy_of(name) is not Secrecy.SECRET and not is_secret_under(secrecy_of(name), value)
 
 
 def credentials_in(label: str, name: str, value: Any, depth: int = 0) -> Found:
-    """`value` if it is a credential under `name`, and the credentials inside it."""
+    """Yields `value` if it is a credential under `name`, and any credentials inside it. Labels begin with `label`."""
     if depth > _DEEPEST:
         return
     if isinstance(value, dict):
         for key, item in value.items():
-            # In {"password": {"value": ...}} and {"name": "API_KEY", "value": ...}, the name stands elsewhere.
+            # In {"password": {"value": ...}} and {"name": "API_KEY", "value": ...}, the key is not the value's name.
             inner = str(value.get("name", name)) if key == "value" else key
             yield from credentials_in(f"{label}.{key}", _as_field(inner), item, depth + 1)
     elif isinstance(value, list):
         for index, item in enumerate(value):
             yield from credentials_in(f"{label}.{index}", name, item, depth + 1)
     elif isinstance(value, str) and len(value) >= _SHORTEST:
-        if is_secret_under(secrecy_of(name), value) or _is_known_by_sight(value):
+        if is_secret_under(secrecy_of(name), value) or _has_known_format(value):
             yield label, value
         yield from _inside_text(label, name, value.strip(), depth + 1)
     elif type(value) is int and is_secret_under(secrecy_of(name), str(value)):
@@ -109,7 +116,9 @@ def _inside_text(label: str, name: str, text: str, depth: int) -> Found:
         yield from _in_urls(label, name, text)
     if " " in text:
         for scheme, token in re.findall(_SCHEME, text):
-            secrecy = Secrecy.SECRET if scheme == "Bearer" and not token.isalpha() else Secrecy.SECRET_IF_RANDOM
+            secrecy = Secrecy.SECRET_IF_RANDOM
+            if scheme == "Bearer" and not token.isalpha():
+                secrecy = Secrecy.SECRET
             if is_secret_under(max(secrecy, secrecy_of(name)), token):
                 yield f"{label}.token", token
                 yield from _in_basic_login(label, token)
@@ -130,37 +139,60 @@ def _in_urls(label: str, name: str, text: str) -> Found:
     for url in re.finditer(_URL, text):
         scheme, user, password, host, path, query = url.groups("")
         # Beside a password, the user is mostly a name. Alone in a web address, it is mostly a token.
-        user_secrecy = Secrecy.SECRET if "http" in scheme and not password else Secrecy.SECRET_IF_RANDOM
+        user_secrecy = Secrecy.SECRET_IF_RANDOM
+        if "http" in scheme and not password:
+            user_secrecy = Secrecy.SECRET
         parts = [("user", user_secrecy, user), ("password", Secrecy.SECRET, password)]
         for field, value in re.findall(r"[?&#;]([\w.-]+)=([^&#;]+)", query):
-            is_signature = field.lower().endswith(("sig", "signature")) or field == "code"
-            parts.append((field, Secrecy.SECRET_IF_RANDOM if is_signature else secrecy_of(_as_field(field)), value))
-        is_named_a_hook = any(word.endswith(("WEBHOOK", "WEBHOOKS")) or word == "HOOK" for word in _words(name))
+            parts.append((field, _secrecy_in_a_query(field), value))
+
+        # Whoever knows a webhook's address can use it, so the whole address is a credential.
         last_step = path.rstrip("/").rpartition("/")[2]
-        if (is_named_a_hook and last_step) or (re.search(_WEBHOOK, host + path) and looks_random(path)):
-            yield label if url[0] == text else f"{label}.webhook", url[0]
+        looks_like_webhook = re.search(_WEBHOOK, host + path) and looks_random(path)
+        if (_names_a_webhook(name) and last_step) or looks_like_webhook:
+            webhook_label = label if url[0] == text else f"{label}.webhook"
+            yield webhook_label, url[0]
             parts.append(("path", Secrecy.SECRET_IF_RANDOM, last_step))
+
         for part, secrecy, value in parts:
             if is_secret_under(secrecy, value):
                 yield f"{label}.{part}", value
-                if is_secret_under(secrecy, decoded := unquote(value)) and decoded != value:
+                decoded = unquote(value)
+                if decoded != value and is_secret_under(secrecy, decoded):
                     yield f"{label}.decoded.{part}", decoded
 
 
+def _secrecy_in_a_query(field: str) -> Secrecy:
+    if field.lower().endswith(("sig", "signature")) or field == "code":
+        return Secrecy.SECRET_IF_RANDOM
+    return secrecy_of(_as_field(field))
+
+
+def _names_a_webhook(name: str) -> bool:
+    return any(word.endswith(("WEBHOOK", "WEBHOOKS")) or word == "HOOK" for word in _words(name))
+
+
 def _in_pairs(label: str, text: str, depth: int) -> Found:
-    """Connection strings, option lists such as `-Ddb.password=x`, and lists of headers."""
-    for field, value in re.findall(_PAIR % (_UP_TO_SEMICOLON if ";" in text else _UP_TO_NEXT_PAIR), text):
-        bare = value[1:-1] if value[:1] + value[-1:] in ('""', "''", "{}") else value.strip()
+    """Searches connection strings, option lists such as `-Ddb.password=x`, and lists of headers."""
+    bare_value = _UP_TO_SEMICOLON if ";" in text else _UP_TO_NEXT_PAIR
+    for field, value in re.findall(_PAIR % bare_value, text):
         name = _as_field(field)
-        yield from credentials_in(f"{label}.{name}", name, bare, depth + 10)
+        yield from credentials_in(f"{label}.{name}", name, _unquoted(value), depth + 10)
+
+
+def _unquoted(value: str) -> str:
+    if value[:1] + value[-1:] in ('""', "''", "{}"):
+        return value[1:-1]
+    return value.strip()
 
 
 def _as_field(name: str) -> str:
-    """Only as a variable is PWD a folder."""
+    """PWD is a folder only as a variable. As a field, such as in a connection string, it is a password."""
     return "password" if name == "PWD" else name
 
 
 def _words(name: str) -> list[str]:
+    """Splits a name such as `apiKey` or `API_KEY` into its words, in capitals."""
     return [word.upper() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
@@ -175,7 +207,9 @@ def secrecy_of(name: str) -> Secrecy:
             continue
         is_key = word in ("KEY", "KEYS")
         if word.endswith(_SECRET_ENDINGS) or word in _SECRET_WORDS or (is_key and before in _BEFORE_A_SECRET_KEY):
-            return Secrecy.SECRET_IF_RANDOM if words[-1] in _PROPERTIES else Secrecy.SECRET
+            if words[-1] in _PROPERTIES:  # A name such as TOKEN_TYPE is about a secret, but seldom holds one.
+                return Secrecy.SECRET_IF_RANDOM
+            return Secrecy.SECRET
         is_vague = word in _VAGUE_WORDS or word.endswith("KEY")
         if is_vague and not (is_key and before in _BEFORE_A_PLAIN_KEY):
             secrecy = Secrecy.SECRET_IF_RANDOM
@@ -183,6 +217,7 @@ def secrecy_of(name: str) -> Secrecy:
 
 
 def is_secret_under(secrecy: Secrecy, value: str) -> bool:
+    """Returns whether a value is a secret, given what its name says."""
     value = value.strip()
     if secrecy is Secrecy.DECLARED:
         return bool(value)
@@ -201,7 +236,7 @@ def _is_path(value: str) -> bool:
 
 
 def _is_short_word(value: str) -> bool:
-    """Or a short number. To mask either would garble ordinary text, and show the secret by what is missing."""
+    """Short numbers count too. To mask either would garble ordinary text, and show the secret by what is missing."""
     if re.fullmatch(r"[\d.]{1,7}", value):
         return True
     is_one_case = value.isupper() or value[1:].islower()
@@ -212,14 +247,14 @@ def _is_unpronounceable(letters: str) -> bool:
     return re.search(r"(?i)[b-df-hj-np-tv-xz]{6}", letters) is not None
 
 
-def _is_known_by_sight(value: str) -> bool:
+def _has_known_format(value: str) -> bool:
     if value.startswith("-----BEGIN"):
         return "PRIVATE KEY" in value[:50]
-    return len(value) > 22 and re.fullmatch(_ISSUED, value) is not None and looks_random(value)
+    return len(value) > 22 and re.fullmatch(_KNOWN_TOKEN_FORMAT, value) is not None and looks_random(value)
 
 
 def looks_random(value: str) -> bool:
-    """Whether a machine made it: words and numbers that people join seldom switch between letters, digits and cases."""
+    """Guesses whether a machine made a value. What people write seldom switches between letters, digits and cases."""
     pieces = re.findall(r"[A-Za-z\d]+", value[:4096])
     switches = [len(re.findall(r"\d+|\D+", piece)) - 1 for piece in pieces]
     if len(pieces) > 1 and sum(switches) >= max(4, len(pieces) + 1):
@@ -236,58 +271,70 @@ def looks_random(value: str) -> bool:
 
 
 _MAPPING_METHODS = ("get", "items", "values")
-_LONGEST_SEARCHED = 64 * 1024
 
 
 @value_dataclass
 class Flow:
-    """The part of a value that `keys` lead to reaches `variable`."""
+    """Says that a template passes a value, or the part of it that `keys` lead to, on to `variable`."""
 
     variable: str
     secrecy: Secrecy
-    """How sure it is that this part is secret. With `NOTHING`, only the credentials inside it are."""
+    """How sure it is that the part is secret. With `NOTHING`, only the credentials inside it are."""
     keys: tuple[str, ...] = ()
 
     def secrets_in(self, owner: str, value: Any) -> Found:
-        """Their labels end in the variable's name, or in the place of a credential."""
-        label = f"{owner}.{self.variable}"
+        """Yields the secrets in a value. Each label ends in the variable's name, or in the place of a credential."""
         for part in _parts(value, self.keys):
-            if self.secrecy >= Secrecy.SECRET and part is not None and not isinstance(part, bool):
-                if is_secret_under(self.secrecy, text := as_text(part).strip()):
-                    yield label, text
-                leaves = _leaves(part) if isinstance(part, dict | list) else ()
-                yield from ((label, leaf) for leaf in leaves if is_secret_under(Secrecy.SECRET, leaf))
-            # The template may take only a piece, and another node may print that piece first.
-            if self.secrecy >= Secrecy.SECRET_IF_RANDOM and len(text := as_text(part)) <= _LONGEST_SEARCHED:
-                words = dict.fromkeys(re.findall(r"[\w.~+/-]{8,}=*", text))
-                yield from ((label, word) for word in words if is_secret_under(Secrecy.SECRET_IF_RANDOM, word))
-        # Such as the refresh token beside the token.
+            for secret in self._secrets_in_part(part):
+                yield f"{owner}.{self.variable}", secret
+        # The rest of the value may hold credentials too, such as a refresh token beside the token.
         yield from credentials_in(owner, "", value)
+
+    def _secrets_in_part(self, part: Any) -> Iterator[str]:
+        if self.secrecy < Secrecy.SECRET_IF_RANDOM:
+            return
+        text = as_text(part)
+        if self.secrecy >= Secrecy.SECRET and part is not None and not isinstance(part, bool):
+            if is_secret_under(self.secrecy, text.strip()):
+                yield text.strip()
+            if isinstance(part, dict | list):
+                yield from (leaf for leaf in _leaves(part) if is_secret_under(Secrecy.SECRET, leaf))
+        # The template may take only a piece of the text, and another node may print that piece first.
+        if len(text) <= _LONGEST_SEARCHED:
+            words = dict.fromkeys(re.findall(r"[\w.~+/-]{8,}=*", text))
+            yield from (word for word in words if is_secret_under(Secrecy.SECRET_IF_RANDOM, word))
 
 
 def _parts(value: Any, keys: tuple[str, ...]) -> Iterator[Any]:
-    """What `keys` may lead to. A key that is no field is a method, as in `.split()`, and takes the whole."""
+    """Yields all that `keys` may lead to. A key that is no field is a method, such as `split`, and takes the whole."""
     if keys and isinstance(value, str):
         with suppress(ValueError):
-            value = parsed if isinstance(parsed := parse_json(value), dict | list) else value
+            parsed = parse_json(value)
+            if isinstance(parsed, dict | list):
+                value = parsed
     if not keys or not isinstance(value, dict | list):
         yield value
-    elif isinstance(value, dict):
-        if keys[0] in value:
-            yield from _parts(value[keys[0]], keys[1:])
-        elif keys[0] in _MAPPING_METHODS:
+        return
+    key = keys[0]
+    if isinstance(value, dict):
+        if key in value:
+            yield from _parts(value[key], keys[1:])
+        elif key in _MAPPING_METHODS:
             yield value
-    elif keys[0].isdecimal():
-        for item in value[int(keys[0]) :][:1]:
-            yield from _parts(item, keys[1:])
+    elif key.isdecimal():
+        if int(key) < len(value):
+            yield from _parts(value[int(key)], keys[1:])
     else:
+        inner_keys = keys[1:] if key == "*" else keys
         for item in value:
-            yield from _parts(item, keys[1:] if keys[0] == "*" else keys)
+            yield from _parts(item, inner_keys)
 
 
 def _leaves(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
             yield from _leaves(item)
     elif isinstance(value, str):
         yield value

@@ -1,11 +1,11 @@
-"""How 0.2 and the release before it masked. Their records hold those masks, and digests that were made with them."""
+"""Masks as 0.2 and the release before it did. Their records hold those masks, and digests that were made with them."""
 
 import re
 from collections.abc import Iterable
 from typing import Any
 
 from sandrun.masking.credentials import is_plain_key
-from sandrun.masking.spellings import as_text_spellings
+from sandrun.masking.spellings import as_number_mask, as_text_spellings
 
 _SHORTEST = 8
 _SECRET_NAME = r"(^|_)(KEYS?|PASS|PAT|CREDENTIALS?)(_|$)|(APIKEY|TOKEN|SECRETS?|PASSWORD|PASSWD)(_|\d*$)"
@@ -15,16 +15,17 @@ _OPENING = "***[secret:"
 
 
 class Format1Masks:
-    """Only for making those digests again. Nothing is printed or stored with these masks."""
+    """The old masks, which serve only to make the old digests again. Nothing is printed or stored with them."""
 
     def __init__(self) -> None:
         self._secrets: dict[tuple[str, str], bool] = {}
-        """By name and secret, whether it is only a plain key, such as an issue's."""
+        """Says for each name and value whether it is only a plain key, such as an issue's."""
         self._masking: _Masking | None = None
 
     def add(self, name: str, secret: str, is_plain: bool = False) -> None:
         if self._secrets.get((name, secret)) != is_plain:
-            self._secrets[name, secret], self._masking = is_plain, None
+            self._secrets[name, secret] = is_plain
+            self._masking = None
 
     def add_guess(self, owner: str, name: str, value: str) -> tuple[str, str] | None:
         """Returns the name and the secret, if those releases took the variable or a part of it for one."""
@@ -33,7 +34,9 @@ class Format1Masks:
         if re.search(_SECRET_NAME, name.upper()) and not re.search(_NAMES_A_PLACE, name.upper()):
             self.add(owner + name, value, is_plain_key(name, value))
             return owner + name, value
-        url = re.match(_URL_PASSWORD, value) if "@" in value else None
+        if "@" not in value:
+            return None
+        url = re.match(_URL_PASSWORD, value)
         if url and len(url[1]) >= _SHORTEST:
             self.add(f"{owner}{name}.password", url[1])
             return f"{owner}{name}.password", url[1]
@@ -44,7 +47,7 @@ class Format1Masks:
         return self._masking.of(value)
 
     def mask_inputs(self, inputs: dict[str, Any]) -> Any:
-        """A plain key stays as it is. With its mask, the run of one issue would be taken for that of another."""
+        """Masks all but plain keys. With those masked, the run of one issue would be taken for that of another."""
         if not inputs:
             return inputs
         return _Masking(each for each, is_plain in self._secrets.items() if not is_plain).of(inputs)
@@ -67,13 +70,15 @@ class _Masking:
             return [self.of(item) for item in value]
         if isinstance(value, str):
             return self._of_text(_as_valid_text(value))
-        if type(value) in (int, float) and (mask := self._masks.get(str(value))):
-            return f"{mask[:-1].partition('/')[0]}/number]"
+        if type(value) in (int, float) and str(value) in self._masks:
+            return as_number_mask(self._masks[str(value)])
         return value
 
     def _of_text(self, text: str) -> str:
         found = [re.escape(spelling) for spelling in self._longest_first if spelling in text]
-        return re.sub("|".join(found), lambda match: self._masks[match[0]], text) if found else text
+        if not found:
+            return text
+        return re.sub("|".join(found), lambda match: self._masks[match[0]], text)
 
 
 def _as_valid_text(text: str) -> str:

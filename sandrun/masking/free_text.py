@@ -1,4 +1,7 @@
-"""Guesses the credentials in a diff or in printed text, for what is meant to be passed on to others.
+"""Guesses the credentials in a diff or in printed text that is meant to be passed on to others.
+
+No variable names these secrets. So each rule has a pattern that finds likely values, and a function that judges a match
+by the text around it. Private keys have a search of their own, at the end of this file.
 
 Every pattern is bounded or never backtracks, so the time is linear in the text.
 """
@@ -14,7 +17,7 @@ from sandrun.masking.credentials import Found, credentials_in, looks_random
 Span = tuple[int, int]
 
 GUESSED = "guessed"
-"""Their label."""
+"""The label in the masks of these credentials."""
 
 _SHORTEST_TO_LEARN = 8
 _LONGEST_LEAD = 120
@@ -24,7 +27,7 @@ _AS_WORDS = bytes(ord("x") if byte in _WORD_BYTES else 0 for byte in range(256))
 _ESCAPE = re.compile(r"""\\{1,8}+([nrt"'/])""")
 _UNESCAPED = {"n": "\n", "r": " ", "t": " "}
 
-# A value needs a digit, which spares most prose and code a closer look.
+# A value needs a digit, which rules out most prose and code at once.
 _HAS_DIGIT = r"""(?=[^\s\d"'`]{0,255}+\d)"""
 _BARE = rf"""{_HAS_DIGIT}(?P<value>[^\s"'`,;()<>{{}}]{{8,4096}}+)(?!\()"""
 _NO_VALUE = "|".join(
@@ -63,8 +66,8 @@ _LEADS = [
 Rule = Callable[[re.Match[str]], Found]
 
 
-def _under(name: str, value: str) -> Found:
-    """Code is full of `token = otherName`, so the name alone is not enough."""
+def _if_random_under(name: str, value: str) -> Found:
+    """Code is full of `token = otherName`, so a value must look random as well as have a secret's name."""
     for label, secret in credentials_in(GUESSED, name, value):
         if looks_random(secret):
             yield label, secret
@@ -77,18 +80,18 @@ def _by_what_leads_to_it(match: re.Match[str]) -> Found:
     for pattern in _LEADS:
         lead = pattern.search(match.string, max(0, start - _LONGEST_LEAD), start)
         if lead:
-            yield from _under(lead[1], match["value"])
+            yield from _if_random_under(lead[1], match["value"])
 
 
 def _by_its_name(match: re.Match[str]) -> Found:
-    return _under(match["name"], match["value"])
+    return _if_random_under(match["name"], match["value"])
 
 
 def _as_a_password(match: re.Match[str]) -> Found:
-    return _under("password", match["value"])
+    return _if_random_under("password", match["value"])
 
 
-def _by_sight(match: re.Match[str]) -> Found:
+def _by_its_format(match: re.Match[str]) -> Found:
     return credentials_in(GUESSED, "", match[0])
 
 
@@ -103,13 +106,13 @@ def _if_it_is_a_login(match: re.Match[str]) -> Found:
 
 
 def _rules_for(text: str) -> Iterator[tuple[re.Pattern[str], Rule]]:
-    """Most text can be seen to have no match far quicker than a pattern can tell."""
+    """Yields the rules that may apply. A search for a plain substring rules most of them out faster than a pattern."""
 
     def has(*parts: str) -> bool:
         return any(part in text for part in parts)
 
     if has("://"):
-        yield _URL, _by_sight
+        yield _URL, _by_its_format
     if has(":", "="):
         yield _ASSIGNED, _by_what_leads_to_it
     if has('"', "'", "`"):
@@ -119,11 +122,11 @@ def _rules_for(text: str) -> Iterator[tuple[re.Pattern[str], Rule]]:
     if has(" -u", " --user"):
         yield _LOGIN_OPTION, _as_a_password
     if has("earer ", "oken "):
-        yield _BEARER, _by_sight
+        yield _BEARER, _by_its_format
     if has("asic "):
         yield _BASIC, _if_it_is_a_login
     if b"x" * 23 in text.encode(errors="replace").translate(_AS_WORDS):
-        yield _LONG_WORD, _by_sight
+        yield _LONG_WORD, _by_its_format
 
 
 def _unescaped(text: str) -> str:
@@ -131,16 +134,19 @@ def _unescaped(text: str) -> str:
 
     def padded(escape: re.Match[str]) -> str:
         character = _UNESCAPED.get(escape[1], escape[1])
-        return character.rjust(len(escape[0]), "/" if character == "/" else " ")
+        padding = "/" if character == "/" else " "
+        return character.rjust(len(escape[0]), padding)
 
-    return _ESCAPE.sub(padded, text) if "\\" in text else text
+    if "\\" not in text:
+        return text
+    return _ESCAPE.sub(padded, text)
 
 
 def _spans(text: str) -> Iterator[Span]:
-    """Where the credentials are, in no order. They may overlap."""
+    """Yields the start and the end of each credential, in no order. They may overlap."""
     text = _unescaped(text)
     if "PRIVATE KEY" in text:
-        yield from key_lines(text)
+        yield from _private_key_lines(text)
     for pattern, rule in _rules_for(text):
         for match in pattern.finditer(text):
             for secret in {secret for _, secret in rule(match) if "***[" not in secret}:
@@ -151,14 +157,14 @@ def _spans(text: str) -> Iterator[Span]:
 
 
 def credentials_in_text(text: str) -> Found:
-    """Those that are long enough to be masked wherever else they appear."""
+    """Yields the credentials that are long enough to be masked wherever else they appear too."""
     for start, end in dict.fromkeys(_spans(text)):
         if end - start >= _SHORTEST_TO_LEARN:
             yield GUESSED, text[start:end]
 
 
 def without_credentials(text: str) -> str:
-    """Each is masked where it is recognised. Nothing is remembered, so any number of them costs the same."""
+    """Masks each credential where it is recognised. Nothing is remembered, so any number of them costs the same."""
     parts = []
     done = 0
     for start, end in sorted(_spans(text)):
@@ -179,7 +185,13 @@ _BASE64 = re.compile(r"[A-Za-z\d/][A-Za-z\d+/=]{3,}+")
 _LINE_END = re.compile(r"""[ \t\r"'`,;+\\]{0,40}+(?:\n|$)""")
 
 
-def key_lines(text: str) -> Iterator[Span]:
+def _private_key_lines(text: str) -> Iterator[Span]:
+    """Finds the lines of private keys in PEM, OpenSSH and PGP form.
+
+    Tools put numbers, file names or a diff's signs before each line, and source code puts quotes around it. So only two
+    things are relied on: a key's lines are runs of base64, and they follow its BEGIN line or come before its END line.
+    One of the two is enough, as `head` and `tail` print no more.
+    """
     boundaries = [None, *_BOUNDARY.finditer(text), None]
     for before, after in pairwise(boundaries):
         start = before.end() if before else 0
@@ -195,11 +207,12 @@ def _is_of_a_private_key(boundary: re.Match[str] | None, word: str) -> bool:
 
 
 def _base64_lines(text: str, start: int, end: int) -> Iterator[Span]:
-    """Code that only mentions a key's boundary stays readable: a short word counts only next to a key's line."""
+    """Yields a key's lines. A short word counts only next to one, so code that just mentions a key stays readable."""
     lines = [word for word in _BASE64.finditer(text, start, end) if _is_full_line(word) or _ends_a_line(word, end)]
     for before, line, after in zip([None, *lines], lines, [*lines[1:], None], strict=False):
         word = line[0]
-        is_near = line.start() - (before.end() if before else start) <= _LONGEST_PREFIX
+        gap_start = before.end() if before else start
+        is_near = line.start() - gap_start <= _LONGEST_PREFIX
         is_last_line = is_near and _is_full_line(before)
         # An excerpt may begin in the middle of a line.
         is_cut_line = _is_full_line(after) and _has_both_cases(word) and not word.istitle()
@@ -218,5 +231,5 @@ def _is_full_line(word: re.Match[str] | None) -> bool:
 
 
 def _has_both_cases(word: str) -> bool:
-    """A hash in hex has only one."""
+    """Tells base64 from a hash in hex, which has only one case."""
     return word not in (word.lower(), word.upper())

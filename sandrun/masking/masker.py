@@ -1,4 +1,8 @@
-"""Replaces known secrets by masks, and masks by the secrets."""
+"""Replaces known secrets by masks, and masks by the secrets again.
+
+A mask such as `***[secret:API_KEY/json]` has a label, which names the secret, and a form, which names its spelling.
+A `Masker` works on bytes, text and JSON values, and `change_text` applies it to the fields of an event.
+"""
 
 import hashlib
 import json
@@ -13,7 +17,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 from sandrun.errors import ErrorInfo, TemplateError
 from sandrun.masking.credentials import credentials_in
 from sandrun.masking.format_1 import Format1Masks
-from sandrun.masking.spellings import FRAGMENT, Needles, as_base64_spellings, as_text_spellings
+from sandrun.masking.spellings import FRAGMENT, Needles, as_base64_spellings, as_number_mask, as_text_spellings
 from sandrun.text import from_bytes, to_bytes
 
 # Text that only looks like a mask gets a second colon, so that it can never be traded for the secret.
@@ -22,7 +26,7 @@ _MASK = re.compile(re.escape(_OPENING) + rb"(?::|([\w.-]+)(/[\w./-]*)?\])")
 _NUMBER_MASK = re.compile(re.escape(_OPENING.decode()) + r"[\w.-]+/number\]")
 _LONGEST_MASK = 1024
 _LONGEST_RESPELLED = 64 * 1024
-"""A longer secret is a whole output, which is masked as it stands."""
+"""A longer secret is a node's whole output, so only its plainest spellings are masked."""
 
 
 class MissingSecret(TemplateError):
@@ -30,30 +34,34 @@ class MissingSecret(TemplateError):
 
 
 class Masker:
+    """The secrets that one process knows."""
+
     def __init__(self) -> None:
         self._secrets: dict[str, str] = {}
-        """By label: all that can be restored, also what is not masked any more."""
+        """Every secret that can be restored, by label. That includes those that are no longer masked."""
         self._labels: dict[tuple[str, str], str] = {}
+        """The label of each name and secret."""
         self._namesakes: Counter[str] = Counter()
+        """How many further secrets have had each name."""
         self._wanted: dict[tuple[str, str | None], None] = {}
         """The labels to mask, in order, each with the variable or input that it was guessed from."""
         self._not_secrets: set[str] = set()
         self._masks_written: set[bytes] = set()
         self.format_1 = Format1Masks()
-        self._start_masks()
+        self._reset_masks()
 
-    def _start_masks(self) -> None:
+    def _reset_masks(self) -> None:
         self._masks = {_OPENING: _OPENING + b":"}
         self._needles = Needles()
         self._needles.add(_OPENING)
 
     def add(self, name: str, secret: str) -> None:
-        """Add a secret that is declared as an input or a variable."""
+        """Adds a secret that the workflow declares, as an input or a variable."""
         self.format_1.add(name, secret)
         self.add_found([(name, secret)])
 
     def add_found(self, found: Iterable[tuple[str, str]], guessed_from: str | None = None) -> None:
-        """Add secrets by label. `overrule` takes back those that are `guessed_from` a name."""
+        """Adds secrets with their labels. If they are `guessed_from` a variable or input, `overrule` can undo that."""
         for name, secret in found:
             label = self._remember(name, secret)
             if (label, guessed_from) not in self._wanted:
@@ -62,28 +70,31 @@ class Masker:
                     self._start_masking(label, secret)
 
     def add_variables(self, variables: Mapping[str, str], listed: Collection[str], owner: str = "") -> None:
-        """Add the variables that are listed as secrets, and the credentials in any of them."""
+        """Adds the variables that are `listed` as secrets, and the credentials in all the variables."""
         for name, value in variables.items():
             if name in listed:
                 self.add(owner + name, value)
             self.add_found(credentials_in(owner + name, name, value), name)
-            if name not in listed and (guess := self.format_1.add_guess(owner, name, value)):
-                self._remember(*guess)
+            if name not in listed:
+                old_guess = self.format_1.add_guess(owner, name, value)
+                if old_guess:  # An old record may hold its mask, which must still be restored.
+                    self._remember(*old_guess)
 
     def overrule(self, not_secrets: Collection[str]) -> None:
-        """Mask no guess about these variables and inputs, be it made already. Their old masks are still restored."""
+        """Stops masking what was or will be guessed from these variables and inputs. Their masks are still restored."""
         if self._not_secrets.issuperset(not_secrets):
             return
         self._not_secrets.update(not_secrets)
-        self._start_masks()
+        self._reset_masks()
         for label, guessed_from in self._wanted:
             if guessed_from not in self._not_secrets:
                 self._start_masking(label, self._secrets[label])
 
     def _remember(self, name: str, secret: str) -> str:
-        """The label. A second secret of one name gets a number, before the last part, which says what it is."""
+        """Stores a secret and returns its label. A second secret of one name gets a number before the last part."""
         if (name, secret) not in self._labels:
-            label = first = _as_label(name)
+            first = _as_label(name)
+            label = first
             owner, dot, last = first.rpartition(".")
             while self._secrets.setdefault(label, secret) != secret:
                 self._namesakes[first] += 1
@@ -106,50 +117,58 @@ class Masker:
         return any(spelling != _OPENING for _, spelling in self._needles.find(data))
 
     def mask_bytes(self, data: bytes) -> bytes:
-        return self._mask_until(data, len(data))[0] if self._needles.any_in(data) else data
+        if not self._needles.any_in(data):
+            return data
+        masked, _ = self._mask_until(data, len(data))
+        return masked
 
     def mask_chunk(self, data: bytes) -> tuple[bytes, bytes]:
-        """The masked start of `data`, and its end, which the next chunk may turn into a secret."""
+        """Returns the masked start of `data`, and its unmasked end, which the next chunk may turn into a secret."""
         return self._mask_until(data, self._needles.unfinished_from(data))
 
     def _mask_until(self, data: bytes, cut: int) -> tuple[bytes, bytes]:
-        parts, done = [], 0
+        parts = []
+        done = 0
         for at, spelling in self._needles.find(data):
             if at >= cut:
                 break
-            parts += [data[done:at], mask := self._masks[spelling]]
+            mask = self._masks[spelling]
+            parts += [data[done:at], mask]
             self._masks_written.add(mask)
             done = at + len(spelling)
         return b"".join([*parts, data[done:cut]]), data[max(done, cut) :]
 
     def mask_text(self, text: str) -> str:
-        """`text` itself, if there is nothing to change."""
+        """Returns the very same object if there is nothing to mask, which lets `change_text` skip a copy."""
         if len(text) < self._needles.shortest and text.isascii():
             return text
         masked = from_bytes(self.mask_bytes(to_bytes(text)))
         return text if masked == text else masked
 
     def mask(self, value: Any) -> Any:
-        """A JSON value with its secrets masked."""
+        """Returns a JSON value with its secrets masked."""
         return _map_scalars(value, self._mask_scalar)
 
     def _mask_scalar(self, value: Any) -> Any:
         if isinstance(value, str):
             return self.mask_text(value)
-        if type(value) in (int, float) and (mask := self._masks.get(str(value).encode())):
-            return f"{mask.decode()[:-1].partition('/')[0]}/number]"
+        if type(value) in (int, float):
+            mask = self._masks.get(str(value).encode())
+            if mask:
+                return as_number_mask(mask.decode())
         return value
 
     def unmask_bytes(self, data: bytes) -> bytes:
         return self.rewrite_masks(data, lambda _, spelling: spelling)
 
     def rewrite_masks(self, masked: bytes, stand_in: Callable[[str, bytes], bytes]) -> bytes:
-        """Replace each mask by `stand_in(label, the secret as it was spelled there)`."""
+        """Replaces each mask by what `stand_in` returns for its label and its spelling. It raises MissingSecret."""
 
         def rewrite(match: re.Match[bytes]) -> bytes:
             if match[1] is None:
                 return _OPENING
-            label, form = match[1].decode(), (match[2] or b"").decode()
+            label = match[1].decode()
+            form = (match[2] or b"").decode()
             spelling = _spellings(self._secrets.get(label, "")).get(form)
             if spelling is None:
                 raise MissingSecret(f"a stored value holds the secret {label}, which this attempt was not given")
@@ -167,13 +186,16 @@ class Masker:
         if not isinstance(value, str):
             return value
         text = from_bytes(self.unmask_bytes(to_bytes(value)))
-        return json.loads(text) if _NUMBER_MASK.fullmatch(value) else text
+        if _NUMBER_MASK.fullmatch(value):
+            return json.loads(text)
+        return text
 
     def clip(self, text: str, length: int) -> str:
-        """The start of `text`, never cut inside a secret: half a secret would pass unmasked."""
+        """Shortens text that is not masked yet. It never cuts inside a secret, as half of one would pass unmasked."""
         if len(text) <= length:
             return text
-        data, cut = to_bytes(text), len(to_bytes(text[:length]))
+        data = to_bytes(text)
+        cut = len(to_bytes(text[:length]))
         for at, spelling in self._needles.find(data):
             if at + len(spelling) > cut:
                 cut = min(cut, at)
@@ -193,12 +215,13 @@ class MaskedStream:
         return data
 
     def end(self) -> bytes:
-        rest, self._held = self._held, b""
+        rest = self._held
+        self._held = b""
         return self._masker.mask_bytes(rest)
 
 
 def masks_in(masked: Iterable[bytes]) -> set[str]:
-    """The masks in a stream, and the start of text that only looked like one."""
+    """Returns the masks in a stream. Text that only looked like a mask is there as its escaped opening."""
     masks: set[str] = set()
     end = b""
     for chunk in masked:
@@ -210,7 +233,7 @@ def masks_in(masked: Iterable[bytes]) -> set[str]:
 
 
 def labels_in(masked: Iterable[bytes]) -> set[str]:
-    """An empty one stands for text that only looked like a mask."""
+    """Returns the labels of the masks in a stream. An empty label means text that only looked like a mask."""
     return {mask[len(_OPENING) : -1].partition("/")[0] for mask in masks_in(masked)}
 
 
@@ -235,6 +258,8 @@ def _map_scalars(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
+# Every field of an event that can hold text is masked, unless it is marked `Safe`.
+
 T = TypeVar("T")
 
 _SAFE = "safe"
@@ -246,30 +271,36 @@ _SAFE_IN_AN_ERROR = ("type", "node", "source", "log", "worktree")
 
 
 def change_text(record: T, change: Callable[[Any], Any]) -> T:
-    """`record` with `change` applied to the text in its fields, at any depth; `record` itself if none differs."""
+    """Applies `change` to the text in a dataclass's fields, at any depth. It returns `record` if nothing changes."""
     changes = {}
     for name, is_json in _text_fields(type(record)):  # type: ignore[arg-type]
-        if (value := getattr(record, name)) is not None:
-            changed = change(value) if is_json else _change_typed(value, change)
-            if changed is not value:
-                changes[name] = changed
-    return replace(record, **changes) if changes else record  # type: ignore[type-var]
+        value = getattr(record, name)
+        if value is None:
+            continue
+        changed = change(value) if is_json else _change_typed(value, change)
+        if changed is not value:
+            changes[name] = changed
+    if not changes:
+        return record
+    return replace(record, **changes)  # type: ignore[type-var]
 
 
 def _change_typed(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Numbers stay here: a mask in place of one would not fit the field's type."""
+    """Changes the text in a field of a declared type. Its numbers stay, as a mask would not fit that type."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
         return {_change_typed(key, change): _change_typed(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_change_typed(item, change) for item in value) if value else value
-    return change_text(value, change) if is_dataclass(value) else value
+    if isinstance(value, list | tuple) and value:
+        return type(value)(_change_typed(item, change) for item in value)
+    if is_dataclass(value):
+        return change_text(value, change)
+    return value
 
 
 @cache
 def _text_fields(kind: type) -> list[tuple[str, bool]]:
-    """Each field that may hold text, and whether it takes any JSON value."""
+    """Returns the name of each field that may hold text, and whether that field takes any JSON value."""
     safe = _SAFE_IN_AN_ERROR if kind is ErrorInfo else ()
     return [
         (each.name, Any in (each.type, *get_args(each.type)))
@@ -279,7 +310,8 @@ def _text_fields(kind: type) -> list[tuple[str, bool]]:
 
 
 def _may_hold_text(annotation: Any) -> bool:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Literal or (origin is Annotated and _SAFE in arguments):
         return False
     if arguments:
