@@ -169,8 +169,16 @@ def _why_not_shown(hunks: str | None, masker: Masker) -> str | None:
     if hunks.startswith("Binary files ") or "\0" in hunks:
         return "it is binary, encrypted or too large"
     # The marks at the start of each line would hide a secret of several lines from the masker.
-    old_text = "\n".join(line[1:] for line in hunks.split("\n") if not line.startswith("+"))
-    return "it held a secret" if masker.holds_secret(to_bytes(old_text)) else None
+    if masker.holds_secret(_text_without(hunks, "+")):
+        return "it held a secret"
+    # A file that a node has committed has no stand-in.
+    if masker.holds_secret(_text_without(masker.mask_text(hunks), "-")):
+        return "it holds a secret"
+    return None
+
+
+def _text_without(hunks: str, mark: str) -> bytes:
+    return to_bytes("\n".join(line[1:] for line in hunks.split("\n") if not line.startswith(mark)))
 
 
 def _heading(change: FileChange, notes: list[str]) -> str:

@@ -29,10 +29,10 @@ def runs_of(execution: ExecutionRecord) -> Iterator[Run]:
             title = f"Again, as {started.rerun_reason or 'its check ran again'}" if number else "The first time"
         if start.finished:
             status = start.finished.status
-        elif start is execution.starts[-1] and not execution.finished:
-            status = "pending"
-        else:
+        elif started.agent and (execution.finished or start is not execution.starts[-1]):
             status = "failed"  # Only a failure hands over to the next agent.
+        else:
+            status = "pending"
         yield Run(str(started.folder), started.agent, title, status, _used_since(used, so_far))
         used = so_far
 

@@ -152,6 +152,14 @@ def test_no_diff_holds_a_known_secret_or_the_other_values_of_an_env_file(repo):
     assert stored and not re.search("kn0wn-t0|unknown-to", f"{text} {stored} {repo.everything_recorded()}")
 
 
+def test_no_diff_holds_a_secret_of_several_lines_that_a_node_has_committed(repo):
+    commit = 'echo "$PHRASE" > new.txt; echo "$API_TOKEN" > tracked.txt; git add .; git commit -qm x'
+    workflow = {"secrets": ["PHRASE"], "nodes": {"edit": {"run": commit}, "ship": {"ask": "OK?"}}}
+    repo.run(workflow, env={"PHRASE": "apple\nberry\ncherry", "API_TOKEN": "kn0wn-t0-the-run"}).exits(3)
+    text = words(page(repo))
+    assert "new.txt" in text and "+***[secret:API_TOKEN]" in text and "berry" not in text + repo.everything_recorded()
+
+
 def test_no_cut_leaves_a_part_of_a_secret(tmp_path):
     masker, file = Masker(), tmp_path / "stdout.log"
     masker.add("A", "QQQQ-ZZZZ-QQQQ-ZZZZ-" * 5)

@@ -125,6 +125,24 @@ def test_a_failed_tool_call_is_never_among_the_steps_left_out(project):
     assert re.search(r"task\[0[^]]*\] 2 tool calls failed", text)
 
 
+@pytest.mark.slow
+def test_of_200_items_the_five_that_failed_have_their_whole_transcripts(project):
+    script = """
+        for number in range(16):
+            use("Read", f"{number}.py", "a line of the code\\n" * 100)
+            if number == 8 and int(prompt) % 40 == 0:
+                use("Bash", "pytest", f"ImportError: cause {prompt.strip()}.", is_error=True)
+        answer("All is well.")
+    """
+    fake_claude_with_tools(project, script)
+    test = {"run": "test $((N % 40)) != 0", "env": {"N": "{{ item }}"}}
+    nodes = {"edit": {"agent": "claude", "prompt": "{{ item }}"}, "test": test}
+    project.run({"keep_going": True, "nodes": {"task": {"for_each": list(range(200)), "nodes": nodes}}}).exits(1)
+    text = words(page(project))
+    assert re.findall(r"cause (\d+)\.", text) == ["0", "40", "80", "120", "160"]
+    assert text.count("steps left out") == 195 and "Items: 5 for a person, 195 succeeded" in text
+
+
 @pytest.mark.parametrize(
     ("workflow", "reason"),
     [
@@ -182,7 +200,17 @@ def test_each_agent_of_a_list_has_its_transcript_and_its_cost(repo, ending):
     )
     both = r"(?s)claude.*\$0.2500.*step-1.*spare, which took over.*\$0.5000.*step-2.*by-1.txt.*by-2.txt"
     assert re.search(both, words(page(repo)).partition("Nodes")[2]) and re.search(both, shown(repo, "edit"))
+    assert "edit 2 200 0 $0.7500" in words(page(repo))
     assert re.search("(?s)step-1.*step-2", repo.sandrun("logs", "last").out)
+
+
+def test_a_wait_for_a_turn_is_told_on_its_node(project):
+    fake_claude_with_tools(project, 'time.sleep(0.1); answer("Done.")')
+    project.run(
+        "{limits: {claude: {max_parallel: 1}}, nodes: {each: {for_each: [a, b], agent: claude, prompt: Go}}}"
+    ).exits(0)
+    for told in (words(page(project)), shown(project, "each[1]")):
+        assert re.search(r"waited +waiting for its turn under `limits.claude`.*\s+its turn came after", told)
 
 
 def test_handled_failures_are_still_named_after_a_resume(project):

@@ -106,7 +106,10 @@ def _bars(texts: Texts, works: list[Work], around: set[str | None], scale: float
 
 def costs_html(texts: Texts, state: RunState) -> str:
     """Over all attempts, the dearest first."""
-    calls = Counter(call.node for attempt in state.attempts for call in attempt.usage.values())
+    calls: Counter[str] = Counter()
+    for attempt in state.attempts:
+        for path, call in attempt.usage.items():
+            calls[call.node] += len(attempt.executions[path].starts) or 1
     used = [(node, usage) for node, usage in state.usage_by_node().items() if describe_cost(usage)]
     if not used:
         return ""

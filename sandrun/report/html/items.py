@@ -57,9 +57,12 @@ class ItemsHtml:
             )
         if any(item["state"] == "parked" for item in items):
             notes.append(f"To finish, reopen or skip a parked item: {self._command('items', self._state.created.file)}")
-        parts = [self._landed(items), tag("div", "items", *rows[:_MOST_OPEN_ROWS])]
-        if folded := rows[_MOST_OPEN_ROWS:]:
-            parts.append(folding("more", plural(len(folded), "more item"), tag("div", "items", *folded)))
+        is_trouble_elsewhere = self._state.status != "succeeded" and all(map(_has_succeeded, items))
+        open_rows = [] if is_trouble_elsewhere else rows[:_MOST_OPEN_ROWS]
+        parts = [self._landed(items), tag("div", "items", *open_rows)]
+        if folded := rows[len(open_rows) :]:
+            title = plural(len(folded), "more item" if open_rows else "item")
+            parts.append(folding("more", title, tag("div", "items", *folded)))
         parts += [tag("p", "dim", note) for note in notes]
         heading = f"Items: {self._tally(items)}" if items else "Items"
         return f"<section><h2>{heading}</h2>{tag('div', 'card stack', *parts)}</section>"
@@ -77,8 +80,9 @@ class ItemsHtml:
             names += f" and {more:,} more"
         return tag("p", "succeeded", sign("succeeded"), "<b>Landed:</b> ", self._texts.line(names, 1000))
 
-    def _rank(self, item: dict[str, Any]) -> tuple[int, bool]:
-        return list(_SIGNS).index(item["state"]), item["path"] not in self._changed_tests
+    def _rank(self, item: dict[str, Any]) -> tuple[int, bool, bool]:
+        path = item["path"]
+        return list(_SIGNS).index(item["state"]), self._anchors[path] is None, path not in self._changed_tests
 
     def _tally(self, items: list[dict[str, Any]]) -> str:
         counts = Counter("for a person" if each["state"] in _FOR_A_PERSON else _state_of(each) for each in items)
@@ -93,7 +97,7 @@ class ItemsHtml:
         if anchor := self._anchors[item["path"]]:
             name = f'<a href="#{anchor}">{name}</a>'
         elif item["state"] in _FOR_A_PERSON:
-            name += ' <span class="dim">(from an earlier run)</span>'
+            name += ' <span class="dim">(earlier run)</span>'
         note = texts.line(item["note"], 300)
         if tests := self._changed_tests.get(item["path"]):
             note = tag("span", "alert", texts.line(f"Changed tests: {some(sorted(set(tests)))}."), " ") + note
@@ -107,7 +111,11 @@ class ItemsHtml:
         return tag("div", f"row {status}", *(tag("div", classes, cell) for classes, cell in cells.items()))
 
 
+def _has_succeeded(item: dict[str, Any]) -> bool:
+    return _SIGNS[item["state"]] == "succeeded"
+
+
 def _state_of(item: dict[str, Any]) -> str:
-    if item["commit"] and _SIGNS[item["state"]] == "succeeded":
+    if item["commit"] and _has_succeeded(item):
         return "landed"
     return str(item["state"])

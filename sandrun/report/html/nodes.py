@@ -71,7 +71,9 @@ class NodesHtml:
         summary = self._summary(status, tree.title, notes, took, describe_cost(tree.usage), failed)
         classes = f"node item {status}" if tree.title.endswith("]") else f"node {status}"
         anchor = latest.anchor if latest else ""
-        return folding(classes, summary, *children, body, is_open=is_open, anchor=anchor)
+        # An agent's own work comes before its check, while a group's few facts come after its nodes.
+        inside = [body, *children] if latest and latest.log else [*children, body]
+        return folding(classes, summary, *inside, is_open=is_open, anchor=anchor)
 
     def _earlier_node(self, works: list[Work]) -> str:
         latest = works[-1]

@@ -80,7 +80,9 @@ def _ending(state: RunState) -> str:
 
 def _figures(state: RunState, works: Sequence[Work]) -> str:
     usage = state.usage
-    calls, failed = sum(work.tool_calls for work in works), sum(work.failed_tool_calls for work in works)
+    # An attempt that ran only a node's check again shows the same transcript.
+    once = {work.log: work for work in works}.values()
+    calls, failed = sum(work.tool_calls for work in once), sum(work.failed_tool_calls for work in once)
     changed = len({path for work in works for path in work.changed_files})
     waited = sum(wait.seconds for wait in waits_of(state))
     figures = {
