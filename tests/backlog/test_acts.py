@@ -6,6 +6,8 @@ from tests.support.backlog import AGENT, HOPELESS, LANDING
 from tests.support.cut_steps import kill_everything
 from tests.support.project import wait_for
 
+pytestmark = pytest.mark.slow
+
 FIX = {**LANDING, "worktree": {"branch": "fix/{{ item.number }}"}}
 
 
@@ -48,7 +50,6 @@ def test_an_act_that_failed_parks_its_item_and_no_resume_is_refused(backlog, rep
     assert backlog.calls() == "pr"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "code", "calls"), [([], 0, ""), (["--resume"], 1, ""), (["--resume", "--force"], 0, "pr")]
 )

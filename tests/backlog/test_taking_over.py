@@ -11,6 +11,8 @@ from tests.support.project import wait_for
 from tests.support.repository import branches, files_on, in_worktree, worktree_folders
 from tests.support.shell_agent import user
 
+pytestmark = pytest.mark.slow
+
 NAMED = in_worktree("echo more >> made; switch go", {"branch": "fix"})
 A_TEST = "def test_it():\n    assert 1 + 1 == 2\n"
 
@@ -112,7 +114,6 @@ def test_the_worktree_gets_what_has_landed_meanwhile_also_in_a_file_that_it_chan
     assert (backlog.calls(), repo.git("show", "main:tracked.txt")) == ("1 1", "green\n1\n2\n3\n4\nnew\nnew\n")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["exit 1", "git commit -qam Mine; exit 1", "mark gutted; sleep 1000", "touch bad"])
 def test_tests_that_an_earlier_runs_agent_gutted_do_not_land(backlog, repo, ending):
     repo.write("test_a.py", A_TEST)
@@ -226,7 +227,6 @@ def test_a_resume_after_a_takeover_pays_for_nothing_twice(backlog, repo):
     assert (backlog.calls(), files_on(repo, "main")) == ("1", ["1.txt", "tracked.txt"])
 
 
-@pytest.mark.slow
 def test_a_sandboxed_worktree_is_taken_over(repo, bubblewrap):
     flow = {**in_worktree("echo more >> made; test -e new", {"branch": "fix"}), "sandbox": True}
     flow["nodes"]["work"]["run"] += "; echo edit >> tracked.txt"
@@ -234,6 +234,16 @@ def test_a_sandboxed_worktree_is_taken_over(repo, bubblewrap):
     user(repo, "touch new; git add new; git commit -qm New")
     repo.run(flow).exits(0)
     assert repo.git("show", "fix:made") == "more\nmore\n"
+
+
+def test_a_sandboxed_item_is_reopened_by_an_edit(backlog, repo, bubblewrap):
+    backlog.define({"run": "touch made; test -e hint", "sandbox": True, "worktree": {"merge": True}})
+    backlog.list(1)
+    for code in (1, 1, 0):
+        backlog.run().exits(code)
+    user(repo, f"touch {kept(backlog)}/hint new; git add new; git commit -qm New")
+    backlog.run().exits(0)
+    assert files_on(repo, "main") == ["hint", "made", "new", "tracked.txt"]
 
 
 class TestCleanRun:
