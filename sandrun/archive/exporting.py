@@ -166,6 +166,8 @@ class _Packer:
         manifest = Manifest(
             run_id=self._folder.id, root=self._root, home=home, origin=origin, is_in_git=self._repository is not None
         )
+        folders = self._state.worktrees.by_folder
+        manifest.taken_over = [each for each in folders if not Path(each).is_relative_to(self._folder.worktrees)]
         if self._repository:
             await recover(self._git, self._root)
             await self._gather_trees(manifest)
@@ -315,7 +317,8 @@ class _Packer:
         home = self._folder.home
         if file in (self._target, Path(created.file)):
             return False
-        is_in_store = file.is_relative_to(home) and not file.is_relative_to(self._folder.worktrees)
+        own_folders = [self._folder.worktrees, *map(Path, self._state.worktrees.taken_over)]
+        is_in_store = file.is_relative_to(home) and not any(map(file.is_relative_to, own_folders))
         if is_in_store or home.is_relative_to(file):
             return False
         return file.lstat().st_ctime >= created.time
@@ -324,6 +327,8 @@ class _Packer:
         """Returns a tree's name in the manifest."""
         if tree == self._root:
             return None
+        if tree in self._state.worktrees.by_folder:
+            return os.path.basename(tree)
         return os.path.relpath(tree, self._folder.worktrees)
 
     # Snapshots

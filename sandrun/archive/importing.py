@@ -74,6 +74,8 @@ class _Importer:
         self._folder = store.folder(archive.manifest.run_id)
         self._root = _root_for(archive, directory)
         self._moves = {self._manifest.home: str(store.home), self._manifest.root: self._root}
+        for folder in self._manifest.taken_over:
+            self._moves[folder] = str(self._folder.worktrees / Path(folder).name)
         self._spawner = held.enter_context(closing(Spawner()))
         self._git = Git(self._spawner, notes=scratch / "steps")
         self._confinement = Confinement(self._spawner, store.home)
@@ -124,7 +126,9 @@ class _Importer:
         claim_idle_run(self._folder, self._held)
         older = self._folder.read(self._older_history.apply)
         self._older_notes = last_notes(self._folder.path)
-        self._older_worktrees = [each.worktree for each in older.worktrees.by_folder.values() if each.is_kept]
+        self._older_worktrees = [
+            each.worktree for each in older.worktrees.by_folder.values() if each.is_kept and not each.new_owner
+        ]
         return older
 
     async def _make_rewriter(self, workflow: Path | None, older: RunState | None) -> Rewriter:

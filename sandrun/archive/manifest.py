@@ -71,6 +71,8 @@ class Manifest(BaseModel):
     anchors: list[Commit] = []
     """Commits that identify the repository. Any clone that can take the run has at least one of them."""
     branches: dict[Branch, Commit] = {}
+    taken_over: list[Absolute] = []
+    """The worktrees that lie in the folders of other runs. An import puts them among the run's own."""
     trees: list[Tree] = []
     snapshots: list[ListedSnapshot] = []
     not_masked: list[str] = []
