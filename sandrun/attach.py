@@ -41,8 +41,8 @@ from sandrun.records.store import RunFolder
 from sandrun.sandbox.backends import Backends
 from sandrun.sandbox.confinement import Confinement
 from sandrun.sandbox.programs import with_program
-from sandrun.sandbox.recipe import RECIPE_FILE, Recipe
-from sandrun.sandbox.spec import Mount, Sandbox
+from sandrun.sandbox.recipe import Recipe
+from sandrun.sandbox.spec import RECIPE_FILE, Mount, Sandbox
 from sandrun.text import some, suggest
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.options import Overrides

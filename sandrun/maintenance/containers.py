@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from sandrun.errors import SandboxError
 from sandrun.process.loop import run_loop
 from sandrun.records.store import Store
-from sandrun.sandbox.containers.ownership import Holdings, holdings_of, owner_of
+from sandrun.sandbox.containers.ownership import Inventory, inventories_of, owner_of
 
 
 @dataclass
@@ -17,7 +17,7 @@ class CleanedEngines:
 
 
 def remove_containers(store: Store, dry_run: bool) -> CleanedEngines:
-    async def clean(holdings: Holdings, cleaned: CleanedEngines) -> None:
+    async def clean(holdings: Inventory, cleaned: CleanedEngines) -> None:
         containers = [name for name in await holdings.containers() if not holdings.is_live(owner_of(name))]
         if containers and not dry_run:
             await holdings.remove(containers)
@@ -29,7 +29,7 @@ def remove_containers(store: Store, dry_run: bool) -> CleanedEngines:
 def remove_images(store: Store, removed_runs: Collection[str], dry_run: bool) -> CleanedEngines:
     """An image stays while a run that used it does: a new build has a new id, and a resume would run all again."""
 
-    async def clean(holdings: Holdings, cleaned: CleanedEngines) -> None:
+    async def clean(holdings: Inventory, cleaned: CleanedEngines) -> None:
         images = await holdings.images()  # Before the notes, as an owner makes its note before its image.
         notes = [note for note in holdings.folder.iterdir() if not note.name.startswith(".")]
         needed = [note for note in notes if holdings.is_live(note.name) or is_kept_run(note.name)]
@@ -49,14 +49,14 @@ def remove_images(store: Store, removed_runs: Collection[str], dry_run: bool) ->
     return _in_each_engine(store, clean)
 
 
-def _in_each_engine(store: Store, clean: Callable[[Holdings, CleanedEngines], Awaitable[None]]) -> CleanedEngines:
-    async def clean_one(holdings: Holdings) -> None:
+def _in_each_engine(store: Store, clean: Callable[[Inventory, CleanedEngines], Awaitable[None]]) -> CleanedEngines:
+    async def clean_one(holdings: Inventory) -> None:
         try:
             await clean(holdings, cleaned)
         except SandboxError as error:
             cleaned.faults.append(" ".join(error.info.message.split()))
 
     cleaned = CleanedEngines()
-    for holdings in holdings_of(store.home):
+    for holdings in inventories_of(store.home):
         run_loop(clean_one(holdings))
     return cleaned

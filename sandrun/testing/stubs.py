@@ -9,8 +9,8 @@ from typing import Any
 from sandrun.errors import AgentError, CommandError, Failure, Fault, HttpError
 from sandrun.events import Usage, UsageReported
 from sandrun.execution_id import ExecutionId
-from sandrun.nodes.agent.messages import STUB_FILE, plain_messages
 from sandrun.nodes.agent.spec import AgentNode
+from sandrun.nodes.agent.stream_log import STUB_FILE, plain_messages
 from sandrun.nodes.ask import AskNode
 from sandrun.nodes.contexts import PrepareContext, RunContext
 from sandrun.nodes.leaf import Action, LeafNode, Waiting
