@@ -88,11 +88,14 @@ class RunNode(LeafNode):
     @property
     def template_in_script(self) -> str | None:
         """The first thing in its script that looks like one of our templates, which a script never is."""
-        found = _TEMPLATE_IN_SCRIPT.search(self.run) if isinstance(self.run, str) else None
+        if isinstance(self.run, list):
+            return None
+        found = _TEMPLATE_IN_SCRIPT.search(self.run)
         return found[0] if found else None
 
     def problems(self) -> Problems:
-        if template := self.template_in_script:
+        template = self.template_in_script
+        if template:
             env = f'`env: {{VALUE: "{template}"}}`'
             fix = f'add {env} and write "$VALUE" in the script, or use `stdin` or the list form'
             yield ("run",), f"a `run` string is never a template, as the shell would read the value as code; {fix}"
@@ -145,7 +148,8 @@ class CheckCommand(RunNode):
         return f"unknown key `{key}`; {suggest(key, cls.keys())}"
 
     def problems(self) -> Problems:
-        if template := self.template_in_script:
+        template = self.template_in_script
+        if template:
             env = f'`env: {{VALUE: "{template}"}}`'
             fix = f'add {env} to its node and write "$VALUE", or `eval "$VALUE"` if the value is the whole command'
             yield ("run",), f"a `check` string is never a template, as the shell would read the value as code; {fix}"
@@ -157,7 +161,8 @@ class CheckCommand(RunNode):
     def as_typed(self, render: Renderer) -> str:
         """`eval "$TEST"` is how an input supplies the command. Agents and people are then shown that command."""
         command = super().as_typed(render)
-        if found := _FROM_A_VARIABLE.fullmatch(command):
+        found = _FROM_A_VARIABLE.fullmatch(command)
+        if found:
             return render.text(f"{{{{ env['{found[1]}'] | default('') }}}}", "check").strip() or command
         return command
 

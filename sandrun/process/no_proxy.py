@@ -15,7 +15,8 @@ def is_exempt(url: httpx.URL, no_proxy: str) -> bool:
 
 
 def _covers(entry: str, url: httpx.URL) -> bool:
-    if parts := _ENTRY.fullmatch(entry):
+    parts = _ENTRY.fullmatch(entry)
+    if parts:
         port = url.port or (443 if url.scheme == "https" else 80)
         if parts["scheme"] not in (None, "all", url.scheme) or parts["port"] not in (None, str(port)):
             return False

@@ -314,7 +314,8 @@ def _request(command: Command, mark: int) -> bytes:
     env = {encoded(name): encoded(value) for name, value in variables.items()}
     finish = min(command.seconds_to_finish, _MOST_SECONDS_TO_FINISH)
     delegation = None
-    if work := command.delegation:
+    work = command.delegation
+    if work:
         delegation = (str(work.folder), work.script, work.terminate, work.remove, work.removes_itself)
     return marshal.dumps((argv, bytes(command.cwd), env, finish, mark, delegation, command.companions))
 

@@ -159,6 +159,8 @@ def _discard_replies() -> None:
     deadline = time.monotonic() + _REPLY_SECONDS
     heard = b""
     while (left := deadline - time.monotonic()) > 0:
-        if not select.select([_KEYBOARD], [], [], _QUIET_SECONDS if _STATUS in heard else left)[0]:
+        patience = _QUIET_SECONDS if _STATUS in heard else left
+        ready, _, _ = select.select([_KEYBOARD], [], [], patience)
+        if not ready:
             return
         heard += os.read(_KEYBOARD, _CHUNK_BYTES)

@@ -107,7 +107,9 @@ def _without_markup(before: str, marks: str) -> str | None:
     above, newline, line = before.rpartition("\n")
     if "." in marks or "!" in marks:
         has_words = re.sub(_EMPHASIS, "", line).strip("# \t")
-        return None if has_words else above + newline
+        if has_words:
+            return None
+        return above + newline
     if re.search(_EMPHASIS, line):
         return above + newline + line.rstrip("*_")
     return None
@@ -126,7 +128,8 @@ def _announces_signal(before: str) -> bool:
 def is_tool_call(answer: str, prompt: str) -> bool:
     """Whether the answer ends in a tool call written as text. One that the prompt speaks of is a real answer."""
     answer = answer.strip()
-    if wrapped := re.fullmatch(_WRAPPED, answer):
+    wrapped = re.fullmatch(_WRAPPED, answer)
+    if wrapped:
         inner = (wrapped["fenced"] or wrapped["tagged"] or "").strip()
         if _ends_in_markup(inner, prompt) or _is_json_call(inner, prompt):
             return True

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -198,6 +198,8 @@ def _saved_login(env: Mapping[str, str]) -> Any:
 
 
 class ClaudeReader(Reader):
+    """Reads claude's stream, in which the messages of subagents are mixed with the agent's own."""
+
     def __init__(self) -> None:
         self._last_counted: dict[str, Any] = {}
         """For the agent and each subagent, the id of the last message whose usage was counted."""
@@ -215,35 +217,40 @@ class ClaudeReader(Reader):
         """How many texts the present message has, counting those of the messages that it continues."""
         self._was_filtered = False
 
-    def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
+    def stdout(self, event: dict[str, Any]) -> Iterable[stream.StreamEvent]:
         subagent = event.get("parent_tool_use_id")
-        match event:
-            case {"type": "stream_event", "event": {"type": "content_block_delta", "delta": dict(delta)}}:
-                text = delta.get("text") or delta.get("partial_json") or delta.get("thinking", "")
-                yield stream.Fragment(str(text), is_speech="text" in delta and not subagent)
-            case {"type": "stream_event", "event": dict(inner)} if not subagent:
-                yield from self._message_start_or_end(inner)
-            case {"type": "assistant", "message": dict(message)}:
+        match event.get("type"):
+            case "stream_event" if isinstance(event.get("event"), dict):
+                return self._streamed(event["event"], subagent)
+            case "assistant" if isinstance(event.get("message"), dict):
                 if not event.get("error"):
-                    yield from self._assistant(message, subagent)
-                elif not subagent:
+                    return self._assistant(event["message"], subagent)
+                if not subagent:
                     self._fault = self._fault_in(event, event.get("api_error_status"))
-            case {"type": "user", "message": {"content": list(blocks)}}:
-                yield from self._disabled_tools(blocks)
-            case {"type": "rate_limit_event", "rate_limit_info": dict(limit)}:
-                is_spent = limit.get("status") == "rejected" and not limit.get("isUsingOverage")
-                self._resets_at = number(limit.get("resetsAt")) if is_spent else None
-                self._has_spent_window = self._resets_at is not None and limit.get("rateLimitType") != "overage"
-            case {"type": "system"}:
-                yield from self._system(event)
-            case {"type": "result"}:
-                yield from self._result(event)
+            case "user":
+                return self._disabled_tools(listed(value_at(event, "message", "content")))
+            case "rate_limit_event" if isinstance(event.get("rate_limit_info"), dict):
+                self._remember_limit(event["rate_limit_info"])
+            case "system":
+                return self._system(event)
+            case "result":
+                return self._result(event)
+        return ()
 
-    def tool_results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
-        if event.get("type") == "user":
-            for block in listed(value_at(event, "message", "content")):
-                if field_of(block, "type") == "tool_result":
-                    yield _tool_result(block)
+    def tool_results(self, event: dict[str, Any]) -> Iterable[stream.ToolResult]:
+        if event.get("type") != "user":
+            return ()
+        blocks = listed(value_at(event, "message", "content"))
+        return [_tool_result(block) for block in blocks if field_of(block, "type") == "tool_result"]
+
+    def _streamed(self, event: dict[str, Any], subagent: Any) -> Iterable[stream.StreamEvent]:
+        delta = event.get("delta")
+        if event.get("type") == "content_block_delta" and isinstance(delta, dict):
+            text = delta.get("text") or delta.get("partial_json") or delta.get("thinking", "")
+            return [stream.Fragment(str(text), "text" in delta and not subagent)]
+        if subagent:
+            return ()
+        return self._message_start_or_end(event)
 
     def _message_start_or_end(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
@@ -272,12 +279,11 @@ class ClaudeReader(Reader):
         if not subagent:
             yield self._own_message(message)
         for block in listed(message.get("content")):
-            match block:
-                case {"type": "tool_use", "name": str(name)}:
-                    if not subagent:
-                        self._text_parts = 0
-                        self._was_filtered = False
-                    yield stream.ToolCall(name, block.get("input"), block.get("id"), subagent and str(subagent))
+            if field_of(block, "type") == "tool_use" and isinstance(block.get("name"), str):
+                if not subagent:
+                    self._text_parts = 0
+                    self._was_filtered = False
+                yield stream.ToolCall(block["name"], block.get("input"), block.get("id"), subagent and str(subagent))
 
     def _own_message(self, message: dict[str, Any]) -> stream.Message:
         message_id = message.get("id")
@@ -307,17 +313,18 @@ class ClaudeReader(Reader):
             case {"subtype": "permission_denied"}:
                 yield from self._denial(event.get("tool_use_id"), event.get("tool_name"), event.get("message", ""))
             case {"subtype": "background_tasks_changed", "tasks": list(tasks)}:
-                names = (task.get("description") if type(task) is dict else task for task in tasks)
-                yield stream.Pending(tuple(str(name or "unnamed") for name in names))
+                yield stream.Pending(tuple(map(_task_name, tasks)))
 
     def _disabled_tools(self, blocks: list[Any]) -> Iterator[stream.Denial]:
         for block in blocks:
             match block:
                 case {"is_error": True, "content": str(text)} if text.startswith("<tool_use_error>"):
-                    if disabled := _DISABLED_TOOL.search(text):
+                    disabled = _DISABLED_TOOL.search(text)
+                    if disabled:
                         yield from self._denial(block.get("tool_use_id"), disabled[1], disabled[0])
 
     def _denial(self, call_id: Any, tool: Any, reason: Any, arguments: Any = None) -> Iterator[stream.Denial]:
+        """Gives a denial only once, although claude may report it in several events."""
         if str(call_id) not in self._denied_calls:
             self._denied_calls.add(str(call_id))
             is_way_out = tool in _WAYS_OUT or (tool == "Agent" and "isolation:" in str(reason))
@@ -340,7 +347,8 @@ class ClaudeReader(Reader):
             yield stream.OverBudget(self._stop_reason == stop_reason == "end_turn" and self._text_parts > 0)
         answer = None
         if event.get("is_error") or str(event.get("subtype")).startswith("error"):
-            cause = text or "\n".join(map(str, listed(event.get("errors")))) or event.get("subtype") or ""
+            errors = "\n".join(map(str, listed(event.get("errors"))))
+            cause = text or errors or event.get("subtype") or ""
             fault = self._fault or self._fault_in(event, event.get("api_error_status"))
             yield stream.Failed("" if cause == "success" else str(cause), fault)
         elif event.get("num_turns") == 0:
@@ -352,6 +360,12 @@ class ClaudeReader(Reader):
             if self._text_parts <= 1:  # Of several parts, `result` holds only the last.
                 answer = text
         yield stream.Finished(answer)
+
+    def _remember_limit(self, limit: dict[str, Any]) -> None:
+        """Keeps the reset of a subscription's spent window, for the error that may follow."""
+        is_spent = limit.get("status") == "rejected" and not limit.get("isUsingOverage")
+        self._resets_at = number(limit.get("resetsAt")) if is_spent else None
+        self._has_spent_window = self._resets_at is not None and limit.get("rateLimitType") != "overage"
 
     def _retry(self, event: dict[str, Any]) -> stream.Retrying:
         status = http_status(event.get("error_status"))
@@ -370,6 +384,7 @@ class ClaudeReader(Reader):
         return stream.Retrying(cause, fault, wait)
 
     def _fault_in(self, event: dict[str, Any], status: Any) -> Fault | None:
+        """The fault that an error, a retry or a result shows. `status` is its HTTP status, if it has one."""
         match event:
             case {"message": {"stop_reason": "refusal"}}:
                 return Fault("incomplete")
@@ -410,10 +425,19 @@ def _tool_result(block: dict[str, Any]) -> stream.ToolResult:
     return stream.ToolResult(block.get("tool_use_id"), text, is_error)
 
 
+def _task_name(task: Any) -> str:
+    if isinstance(task, dict):
+        task = task.get("description")
+    return str(task or "unnamed")
+
+
 def _longest_backoff(retry: dict[str, Any]) -> float:
     """claude's own wait doubles from half a second up to 32, plus a quarter at random. A longer one is the API's."""
     attempt = count(retry, "attempt")
-    return 1.25 * (0.5 * 2.0 ** (attempt - 1) if 0 < attempt < 7 else 32)
+    seconds = 32.0
+    if 0 < attempt < 7:
+        seconds = 0.5 * 2 ** (attempt - 1)
+    return 1.25 * seconds
 
 
 def _usage(usage: Any, usd: float | None = None) -> Usage:

@@ -21,7 +21,7 @@ from sandrun.providers.base import (
 )
 from sandrun.providers.cli_home import CliHome, UserSettings, first_enabled, folder_from, https, within
 from sandrun.providers.faults import is_spent_budget, reset_in
-from sandrun.providers.json_values import count, field_of, http_status, listed
+from sandrun.providers.json_values import count, field_of, http_status, listed, text_or_none, value_at
 
 _PERMISSIONS = {"read-only": "--deny-tool=write", "edit": "--allow-tool=write", "full": "--allow-all"}
 _SESSION_FLAGS = ("--resume", "-r", "--continue", "--session-id", "--connect")
@@ -29,7 +29,7 @@ _WITH_SUBCOMMANDS = (
     *("git", "gh", "glab", "npm", "npx", "yarn", "pnpm", "cargo", "go", "pip", "poetry"),
     *("dotnet", "mvn", "gradle", "bundle", "composer", "mix", "swift", "flutter"),
 )
-"""Its rules know any other command by the program's name alone."""
+"""copilot's rules know any other command by the program's name alone."""
 _PLAN_HOSTS = (
     "api.githubcopilot.com",
     "api.individual.githubcopilot.com",
@@ -88,7 +88,9 @@ def launch(call: Call) -> Launch:
         # The stream names the session only at its end, too late to follow the session's log.
         session = str(uuid.uuid4())
         argv.append(f"--session-id={session}")
-    log = home(call.env).sessions / session / "events.jsonl" if session else None
+    log = None
+    if session:
+        log = home(call.env).sessions / session / "events.jsonl"
     env = {}
     if call.permissions != "full" and "COPILOT_ALLOW_ALL" in call.env:
         env["COPILOT_ALLOW_ALL"] = "false"  # Inherited, this variable would turn every mode into `full`.
@@ -130,10 +132,13 @@ def credential(call: Call) -> stream.Credential | None:
 
 
 class CopilotReader(Reader):
+    """Reads copilot's stream, and its session's log, which alone tells the usage and why an answer ended."""
+
     def __init__(self) -> None:
         self._tools: dict[str, tuple[str, str]] = {}
         """The name and the command of each running call."""
         self._background: dict[str, str] = {}
+        """The command of each shell that runs in the background."""
         self._failed_servers: set[str] = set()
         self._failure: stream.Retrying | None = None
         self._retry_is_reported = False
@@ -141,9 +146,12 @@ class CopilotReader(Reader):
         self._deltas: list[str] = []
         """The pieces of a message that has not come whole. One that is cut at the output limit never does."""
         self._cut_parts = 0
+        """How often the present message has been cut at the output limit and then continued."""
         self._answer_call: str | None = None
+        """The id of the API call that gave the last whole message."""
         self._answer_cuts = 0
         self._finish_reasons: dict[str, str] = {}
+        """Why each API call ended, by its id."""
 
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         match event:
@@ -165,9 +173,10 @@ class CopilotReader(Reader):
     def tool_results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
         match event:
             case {"type": "tool.execution_complete", "data": dict(data)}:
-                text = field_of(data.get("result"), "content", field_of(data.get("error"), "message"))
-                # Each command gets a new shell, whose number would make equal results differ.
-                text = _SHELL_NUMBER.sub("<", text) if type(text) is str else None
+                text = text_or_none(field_of(data.get("result"), "content", value_at(data, "error", "message")))
+                if text:
+                    # Each command gets a new shell, whose number would make equal results differ.
+                    text = _SHELL_NUMBER.sub("<", text)
                 code = field_of(data.get("shellExecution"), "exitCode")
                 is_error = data.get("success") is False
                 yield stream.ToolResult(data.get("toolCallId"), text, is_error, code)
@@ -185,7 +194,9 @@ class CopilotReader(Reader):
             case {"type": "session.start", "data": {"copilotVersion": version}}:
                 yield from stream.version_in(version)  # It updates itself, so this may not be its package's.
             case {"type": "session.usage_record", "data": {"usage": dict(usage)}}:
-                reason = "content_filter" if usage.get("contentFilterTriggered") else usage.get("finishReason")
+                reason = usage.get("finishReason")
+                if usage.get("contentFilterTriggered"):
+                    reason = "content_filter"
                 self._finish_reasons[str(usage.get("apiCallId"))] = str(reason)
                 yield stream.Spent(_usage(usage))
             case {"type": "session.compaction_complete", "data": dict(data)}:
@@ -288,8 +299,11 @@ class CopilotReader(Reader):
         message = str(data.get("message"))
         if before == Fault("quota") or data.get("errorCode") in _NO_CREDIT or is_spent_budget(message):
             return Fault("quota")
-        if kind := _KINDS.get(str(data.get("errorType"))):
-            return Fault(kind, reset_in(message) if kind == "rate_limit" else None)
+        kind = _KINDS.get(str(data.get("errorType")))
+        if kind == "rate_limit":
+            return Fault(kind, reset_in(message))
+        if kind:
+            return Fault(kind)
         if data.get("statusCode") is None and not before and _BROKEN_STREAM.search(message):
             return Fault("server")
         return Fault.of_status(http_status(data.get("statusCode"))) or before

@@ -42,9 +42,11 @@ def end_of_wait(text: str, pattern: str) -> float | None:
 
 def reset_in(text: str) -> float | None:
     """When a limit resets, in Unix seconds, as any API or gateway may word it."""
-    if moment := re.search(_RESET_TIME, text):
+    moment = re.search(_RESET_TIME, text)
+    if moment:
         return float(moment[1])
-    if date := re.search(_RESET_DATE, text):
+    date = re.search(_RESET_DATE, text)
+    if date:
         with suppress(ValueError):
             return datetime.fromisoformat(f"{date[1]}Z").timestamp()
     return end_of_wait(text, _RESET_DELAY)

@@ -1,5 +1,4 @@
-"""What `attach` still imports from here. `Provider.trust_file` replaces it."""
-
+# SHIM
+# ruff: noqa
+# fmt: off
 from sandrun.providers.base import interactive_argv as interactive_argv  # SHIM
-
-TRUST_FILES = {"codex": "config.toml"}

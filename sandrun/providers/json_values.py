@@ -89,7 +89,11 @@ def text_in(content: Any) -> str:
     """The text of a message's content, which is a string or a list of typed blocks."""
     if isinstance(content, str):
         return content
-    return "".join(text_at(block, "text") for block in listed(content) if field_of(block, "type") == "text")
+    text = ""
+    for block in listed(content):
+        if field_of(block, "type") == "text" and isinstance(block.get("text"), str):
+            text += block["text"]
+    return text
 
 
 def result_text(content: Any) -> str:

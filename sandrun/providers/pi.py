@@ -113,6 +113,8 @@ def _credential(call: Call, provider: str) -> stream.Credential:
 
 
 class PiReader(Reader):
+    """Reads pi's stream, which names the model's provider and the usage with each message."""
+
     def __init__(self) -> None:
         self._is_compacting = False
         self._provider: Any = None
@@ -202,7 +204,8 @@ def _usage(used: Any) -> Usage | None:
 
 
 def _assistant(message: dict[str, Any]) -> Iterator[stream.StreamEvent]:
-    if usage := _usage(message.get("usage")):
+    usage = _usage(message.get("usage"))
+    if usage:
         yield stream.Spent(usage)
     match message.get("stopReason"):
         case "error" | "aborted" as reason:

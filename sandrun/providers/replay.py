@@ -110,5 +110,7 @@ def shortened(text: str, whole: str) -> str:
     lines = text.count("\n", start, end) - 1
     if lines < _END_LINES and end - start < _END_CHARACTERS:
         return text
-    gap = plural(lines, "line") if lines >= _END_LINES else plural(end - start, "character")
+    gap = plural(lines, "line")
+    if lines < _END_LINES:
+        gap = plural(end - start, "character")
     return f"{head}\n[... {gap} left out; all of it is {whole} ...]\n{tail}"

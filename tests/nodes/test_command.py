@@ -1,3 +1,5 @@
+"""`run` nodes: their scripts, arguments, output and errors."""
+
 import sys
 
 import pytest

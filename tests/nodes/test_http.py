@@ -1,3 +1,5 @@
+"""`http` nodes, against a server on loopback."""
+
 import gzip
 import json
 import time

@@ -1,4 +1,4 @@
-"""Their readers and command lines, without a process."""
+"""The readers and command lines of claude and copilot, without a process."""
 
 import json
 from pathlib import Path

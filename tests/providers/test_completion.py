@@ -1,3 +1,5 @@
+"""When a completion signal counts, and when it is only quoted or announced."""
+
 import pytest
 
 from sandrun.providers.answers import ends_with_signal

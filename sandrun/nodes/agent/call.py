@@ -51,6 +51,8 @@ def _sharing_login(plan: CallPlan, context: PrepareContext) -> Command:
 
 
 def action_of(plan: CallPlan) -> Action:
+    """The work of running a planned call."""
+
     async def perform(context: RunContext) -> Any:
         try:
             return await _RunningCall(plan, context).run()
@@ -63,6 +65,8 @@ def action_of(plan: CallPlan) -> Action:
 
 
 class _RunningCall:
+    """One call, from the files that it needs to its verdict."""
+
     def __init__(self, plan: CallPlan, context: RunContext) -> None:
         self._plan = plan
         self._spec = plan.spec

@@ -120,7 +120,8 @@ def _hosts_in(urls: list[str]) -> Iterator[str]:
     for url in urls:
         with suppress(ValueError):  # The CLI will say what is wrong with it.
             parts = urlsplit(url)
-            yield str(parse_host(parts.netloc.rpartition("@")[2], 80 if parts.scheme == "http" else 443))
+            default_port = 80 if parts.scheme == "http" else 443
+            yield str(parse_host(parts.netloc.rpartition("@")[2], default_port))
 
 
 def _read_if_trusted(sandbox: Sandbox, file: Path) -> str:
@@ -131,10 +132,13 @@ def _read_if_trusted(sandbox: Sandbox, file: Path) -> str:
         for place in {step.resolve() for step in (file, *file.parents)}:
             if any(is_writable and place.is_relative_to(source) for source, is_writable in sources):
                 return ""
-            tree = Path(repository_of(place if place.is_dir() else place.parent) or "/")
-            if not home().is_relative_to(tree) and any(source.is_relative_to(tree / ".git") for source, _ in sources):
+            folder = place if place.is_dir() else place.parent
+            tree = Path(repository_of(folder) or "/")
+            is_its_repository = any(source.is_relative_to(tree / ".git") for source, _ in sources)
+            if is_its_repository and not home().is_relative_to(tree):
                 return ""
-        return file.read_text() if file.is_file() else ""
+        if file.is_file():
+            return file.read_text()
     return ""
 
 
@@ -221,7 +225,9 @@ async def inner_sandbox_error(
             command = Command(probe, Path("/"), {**sandbox.variables, **declared})
             output = await capture(spawner, sandbox.wrap(command), _PROBE_SECONDS)
             complaint = re.search(r"bwrap: .*", output.reason)
-            _inner_sandbox_faults[sandbox.backend] = complaint[0] if complaint and output.code != 0 else None
+            _inner_sandbox_faults[sandbox.backend] = None
+            if complaint and output.code != 0:
+                _inner_sandbox_faults[sandbox.backend] = complaint[0]
     fault = _inner_sandbox_faults.get(sandbox.backend)
     if not fault:
         return None

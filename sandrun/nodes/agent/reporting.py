@@ -128,7 +128,9 @@ class ActivityReporter:
     def _show_result(self, result: stream.ToolResult) -> None:
         self.end_speech()
         record = self._record
-        text = _HELD_BACK if self._is_secret else self._masker.mask((result.text or "").strip("\r\n"))
+        text = _HELD_BACK
+        if not self._is_secret:
+            text = self._masker.mask((result.text or "").strip("\r\n"))
         text = shortened(text, f"in {record.recorder.folder.path / record.folder}/stdout.log")
         record.recorder.emit(
             ToolAnswered(**record.identity, outcome=result.outcome, is_error=result.has_failed, text=text)
@@ -207,7 +209,11 @@ class Billing:
 
     def _report_identity(self) -> None:
         credential = self._credential
-        kind, source = (credential.kind, credential.source) if credential else (None, None)
+        kind = None
+        source = None
+        if credential:
+            kind = credential.kind
+            source = credential.source
         if (self.version, kind, source) == self._reported_identity:
             return
         self._reported_identity = (self.version, kind, source)

@@ -46,15 +46,20 @@ class StreamLog:
 
     def feed(self, chunk: bytes) -> list[stream.StreamEvent]:
         events: list[stream.StreamEvent] = []
-        logged = bytearray()
+        logged: list[bytes] = []
+        texts: list[str] = []  # These are the fragments that are not yet in `logged`.
         for line in self._lines.feed(chunk):
             found = self.events_in(line)
-            if found and isinstance(found[0], stream.Fragment):
-                logged += self._add_fragment(found[0].text)
-            else:
-                logged += self._end_fragments() + line + b"\n"
             events += found
-        self._log.write(bytes(logged))
+            if found and isinstance(found[0], stream.Fragment):
+                texts.append(found[0].text)
+                continue
+            if texts or self._is_in_fragments:
+                logged += [self._add_fragments(texts), self._end_fragments()]
+                texts = []
+            logged.append(line + b"\n")
+        logged.append(self._add_fragments(texts))
+        self._log.write(b"".join(logged))
         return _with_fragments_joined(events)
 
     def events_in(self, line: bytes) -> list[stream.StreamEvent]:
@@ -79,8 +84,9 @@ class StreamLog:
         for data in (self._end_fragments(), self._lines.take(), chunk):
             self._log.write(data)
 
-    def _add_fragment(self, text: str) -> bytes:
-        """What to log for one more fragment."""
+    def _add_fragments(self, texts: list[str]) -> bytes:
+        """What to log for more fragments. Their line stays open, as the next read may bring more."""
+        text = "".join(texts)
         if not text:
             return b""
         escaped = json.dumps(text).encode()[1:-1]

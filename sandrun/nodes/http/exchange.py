@@ -187,9 +187,10 @@ class _ProxyTransport(httpx.AsyncBaseTransport):
         return await self._transports[proxy].handle_async_request(request)
 
     def _connect_through(self, proxy: str | None) -> httpx.AsyncHTTPTransport:
-        address = f"http://{proxy}" if proxy and "://" not in proxy else proxy
+        if proxy and "://" not in proxy:
+            proxy = f"http://{proxy}"
         try:
-            return httpx.AsyncHTTPTransport(verify=self._certificates, proxy=address)
+            return httpx.AsyncHTTPTransport(verify=self._certificates, proxy=proxy)
         except (ImportError, ValueError, httpx.InvalidURL) as error:
             kind = type(error).__name__
         # This is not chained to the error, whose words may hold the proxy's password.

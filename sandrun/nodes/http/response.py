@@ -116,9 +116,10 @@ def output_of(response: httpx.Response, data: bytes, who: str) -> Any:
     try:
         # Bytes that are not UTF-8 pass unchanged, as a command's do.
         is_bytes = not is_json and charset in ("utf-8", "utf8", "binary", "us-ascii")
-        text = (from_bytes(data) if is_bytes else data.decode(charset)).removeprefix("\ufeff")
+        text = from_bytes(data) if is_bytes else data.decode(charset)
     except (LookupError, ValueError):
         raise HttpError(f"{answered} with a body that cannot be read as {charset}, its charset") from None
+    text = text.removeprefix("\ufeff")
     if not text.strip() or not is_json:
         return text
     try:
@@ -147,7 +148,9 @@ def advice_on_status(status: int, headers: httpx.Headers) -> dict[str, Any]:
         if wait is None and is_spent:
             wait = _until_reset(headers, now)
     if fault is None:
-        retryable = None if status < 400 else status >= 500
+        retryable = None
+        if status >= 400:
+            retryable = status >= 500
         return {"retryable": retryable, "retry_after": wait}
     if fault.kind in _HINTS:
         return {**fault.facts(), "retry_after": wait, "hint": _HINTS[fault.kind]}

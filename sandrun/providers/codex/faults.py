@@ -45,7 +45,8 @@ def fault_in(message: str) -> Fault | None:
         return Fault("quota")
     if message.startswith("{"):
         return Fault("request")  # The body of a 400, which it passes on as it is.
-    if status := re.match(_STATUS, message):
+    status = re.match(_STATUS, message)
+    if status:
         # A proxy may refuse WebSockets with any status, and codex then succeeds over HTTPS.
         if "url: ws" in message and "Incorrect API key" not in message:
             return None
@@ -58,8 +59,13 @@ def fault_in(message: str) -> Fault | None:
 
 def end_of_reset_minute(message: str, zone: tzinfo | None) -> float | None:
     """codex drops the seconds, so only by the end of the minute that it names is the limit sure to have reset."""
-    if named := re.search(_RESET_TIME, message):
-        day = f"{named[1]} {named[2]}" if named[1] else f"{datetime.now(zone):%b %d %Y}"
+    named = re.search(_RESET_TIME, message)
+    if named:
+        date, year, clock = named.groups()
+        day = f"{datetime.now(zone):%b %d %Y}"
+        if date:
+            day = f"{date} {year}"
         with suppress(ValueError, OverflowError):
-            return datetime.strptime(f"{day} {named[3]}", "%b %d %Y %I:%M %p").replace(tzinfo=zone).timestamp() + 60
+            minute = datetime.strptime(f"{day} {clock}", "%b %d %Y %I:%M %p")
+            return minute.replace(tzinfo=zone).timestamp() + 60
     return None

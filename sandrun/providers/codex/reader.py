@@ -29,6 +29,8 @@ _REJECTED_PATCH = re.compile(r" ERROR codex_core::\S+ error=(patch rejected.*)")
 
 
 class CodexReader(Reader):
+    """Reads one turn of codex. Its answer is the last message that is no commentary and that no tool call follows."""
+
     def __init__(self) -> None:
         self._thread = ""
         self._running_tools: set[str] = set()
@@ -64,7 +66,9 @@ class CodexReader(Reader):
                 yield stream.Failed(message, fault_in(message))
             case {"type": "turn.failed"}:
                 error = event.get("error")
-                self._failure = str(error.get("message", "") if isinstance(error, dict) else error or "")
+                if isinstance(error, dict):
+                    error = str(error.get("message", ""))
+                self._failure = str(error or "")
                 yield stream.Failed(self._failure, fault_in(self._failure))
                 yield stream.Finished()
             case {"type": "turn.completed"}:
@@ -129,7 +133,8 @@ class CodexReader(Reader):
         elif sleep := re.match(_SLEEP, line):
             with suppress(ValueError):
                 self._wake_times = {sleep[2]: datetime.fromisoformat(sleep[1]).timestamp() + float(sleep[3])}
-            if notice := self._notice_with_sleep():
+            notice = self._notice_with_sleep()
+            if notice:
                 yield notice
 
     def _retry(self, message: str) -> stream.Retrying:

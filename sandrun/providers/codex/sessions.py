@@ -71,7 +71,9 @@ class SessionFiles:
 
     def cli_version(self) -> Any:
         file = self._files_around(_began(self._thread)).get(self._thread)
-        return self._session_meta(file).get("cli_version") if file else None
+        if file is None:
+            return None
+        return self._session_meta(file).get("cli_version")
 
     def _session_meta(self, file: Path) -> dict[str, Any]:
         match next(json_lines(read_part(self._root, file, _FIRST_LINE_BYTES), b'"session_meta"'), None):
@@ -119,6 +121,7 @@ class SessionFiles:
         return (entry for entry in json_lines(content, *words) if str(entry.get("timestamp")) >= began)
 
     def _named_reset(self, message: str) -> float | None:
+        """The reset that a message names, read in the time zone of the call, which may not be ours."""
         zone = self._files.env.get("TZ")
         if zone == os.environ.get("TZ"):
             return end_of_reset_minute(message, None)
@@ -130,14 +133,17 @@ class SessionFiles:
 def _began(thread: str) -> float:
     """When a thread began. Its id is a version 7 UUID, which starts with its time."""
     start = re.match(r"([0-9a-f]{8})-([0-9a-f]{4})-7", thread)
-    return int(start[1] + start[2], 16) / 1000 if start else 0
+    if start is None:
+        return 0
+    return int(start[1] + start[2], 16) / 1000
 
 
 def _reset(limits: Any, named: float | None) -> float | None:
     """The last reset of the windows that are spent, or else the exact time of the one that the message names."""
     resets = []
     for window in (field_of(limits, "primary"), field_of(limits, "secondary")):
-        if at := number(field_of(window, "resets_at")):
+        at = number(field_of(window, "resets_at"))
+        if at:
             is_spent = (number(window.get("used_percent")) or 0) >= 100
             if is_spent or (named and named - 60 <= at < named):
                 resets.append(at)

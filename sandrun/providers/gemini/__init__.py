@@ -61,7 +61,8 @@ def _policy(denied_tools: list[str], allowed: Sequence[str], denied: Sequence[st
     rules = [_command_rule(command, "deny", 999) for command in denied]
     rules += [_command_rule(command, "allow", 998) for command in allowed]
     if denied_tools:
-        rules.append(f'toolName = {json.dumps(denied_tools)}\ndecision = "deny"\npriority = {997 if allowed else 999}')
+        priority = 997 if allowed else 999  # An allowed command must beat the denial of the whole shell.
+        rules.append(f'toolName = {json.dumps(denied_tools)}\ndecision = "deny"\npriority = {priority}')
     return "".join(f"[[rule]]\n{rule}\n" for rule in rules)
 
 
@@ -84,7 +85,7 @@ def _recording_file(call: Call, settings_folder: Path) -> Path | None:
 
 
 def _uses_a_key(call: Call, settings_folder: Path) -> bool:
-    """Under a Google login, gemini would not fetch the administrator's controls while it records."""
+    """Whether gemini surely has a key. Under a Google login, recording stops it from fetching an admin's controls."""
     files = [settings_folder / "settings.json", call.cwd / ".gemini/settings.json"]
     files += [Path(folder, name) for folder in _SYSTEM_FOLDERS for name in ("settings.json", "system-defaults.json")]
     files += [Path(path) for name, path in call.env.items() if name.startswith("GEMINI_CLI_SYSTEM_")]
@@ -135,7 +136,8 @@ def credential(call: Call) -> Credential | None:
         return Credential("cloud", chosen)
     if first_enabled(call.env, "GOOGLE_GENAI_USE_GCA"):
         return Credential("login")
-    if cloud := first_enabled(call.env, "GOOGLE_GENAI_USE_VERTEXAI"):
+    cloud = first_enabled(call.env, "GOOGLE_GENAI_USE_VERTEXAI")
+    if cloud:
         return Credential("cloud", cloud)
     return Credential("api_key", key) if key else None
 
@@ -146,7 +148,10 @@ def _chosen_login(folder: Path) -> str:
 
 def _status_of_exit(exit_code: int) -> int | None:
     """After an API error gemini exits with the HTTP status, of which the low byte arrives."""
-    return exit_code + 256 if exit_code + 256 >= 400 else None
+    status = exit_code + 256
+    if status < 400:
+        return None
+    return status
 
 
 PROVIDER = Provider(

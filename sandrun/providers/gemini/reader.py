@@ -51,6 +51,8 @@ _LONGEST_NOTICE_LINES = 20
 
 
 class GeminiReader(Reader):
+    """Reads gemini's stream, in which a message comes only as fragments."""
+
     def __init__(self) -> None:
         self._tools: dict[str, str] = {}
         self._speech: list[str] = []
@@ -85,16 +87,13 @@ class GeminiReader(Reader):
                     self._has_failed = True
                     yield stream.Failed(message, fault_worded(message, _STREAM_WORDINGS, re.match))
             case {"type": "result"}:
-                used = event.get("stats")
-                given = count(used, "input_tokens")
-                # The total also holds the thinking tokens.
-                written = max(count(used, "output_tokens"), count(used, "total_tokens") - given)
-                yield stream.Spent(Usage(given, written, None, count(used, "cached")))
+                yield stream.Spent(_usage(event.get("stats")))
                 self._has_succeeded = event.get("status") == "success" and not self._has_failed
                 if event.get("status") != "success":
                     error = event.get("error")
                     self._api_error = str(field_of(error, "message", ""))
-                    yield stream.Failed(self._api_error, self._errors.fault(self._api_error) if error else None)
+                    fault = self._errors.fault(self._api_error) if error else None
+                    yield stream.Failed(self._api_error, fault)
                 yield stream.Finished()
 
     def tool_results(self, event: dict[str, Any]) -> Iterator[stream.ToolResult]:
@@ -103,7 +102,10 @@ class GeminiReader(Reader):
 
     def replay(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
         for each in super().replay(event):
-            yield stream.Message(each.text) if isinstance(each, stream.Fragment) else each
+            if isinstance(each, stream.Fragment):
+                yield stream.Message(each.text)
+            else:
+                yield each
 
     def replay_fragments(self, text: str) -> Iterator[stream.Message]:
         yield stream.Message(text)
@@ -125,8 +127,17 @@ class GeminiReader(Reader):
             yield from _check_answer(recording, "".join(self._speech))
         elif self._lacks_login and not self._has_begun:
             yield stream.Diagnosis(Fault("auth"))
-        elif self._api_error and (fault := self._errors.fault(self._api_error)):
-            yield stream.Diagnosis(fault)  # Only now is all of stderr sure to have come.
+        elif self._api_error:
+            fault = self._errors.fault(self._api_error)  # Only now is all of stderr sure to have come.
+            if fault:
+                yield stream.Diagnosis(fault)
+
+
+def _usage(stats: Any) -> Usage:
+    given = count(stats, "input_tokens")
+    # The total also holds the thinking tokens.
+    written = max(count(stats, "output_tokens"), count(stats, "total_tokens") - given)
+    return Usage(given, written, None, count(stats, "cached"))
 
 
 def _denial(tool: str, call_id: Any, error: Any) -> Iterator[stream.Denial]:
@@ -174,12 +185,14 @@ class ErrorLog:
             self._notice = [line]
             if "Retrying with backoff" in line:
                 self._notice = []
-                yield stream.Retrying(line, api_fault(line, int(attempt[1]) if attempt[1] else None))
+                status = int(attempt[1]) if attempt[1] else None
+                yield stream.Retrying(line, api_fault(line, status))
         elif self._in_report:
             self._read_field(line)
         elif 0 < len(self._notice) < _LONGEST_NOTICE_LINES:
             self._notice.append(line)
-        if self._notice and (wait := re.search(r"Retrying after (\d{1,15})ms\.\.\.$", line)):
+        wait = re.search(r"Retrying after (\d{1,15})ms\.\.\.$", line)
+        if wait and self._notice:
             # Only a quota error that names its delay is worded so.
             cause = "\n".join(self._notice)
             self._notice = []
@@ -209,7 +222,8 @@ class ErrorLog:
 def api_fault(message: str, status: int | None, retry_at: float | None = None) -> Fault | None:
     if is_spent_budget(message):
         return Fault("quota")
-    if fault := fault_worded(message, _API_WORDINGS):
+    fault = fault_worded(message, _API_WORDINGS)
+    if fault:
         return fault
     retry_at = retry_at or end_of_wait(message, _RESET) or reset_in(message)
     fault = Fault.of_status(status)

@@ -30,7 +30,8 @@ _CONFIG = "OPENCODE_CONFIG_CONTENT"
 
 def allow_problem(entry: str) -> str | None:
     # These are wildcards, a stand-in for a slash, and the start of {env:...} and {file:...}. None can be escaped.
-    if odd := re.search(r"[*?\\{]", entry):
+    odd = re.search(r"[*?\\{]", entry)
+    if odd:
         return f"opencode would not take the `{odd[0]}` in `{entry}` literally; leave it out of `allow`"
     return plain_words_problem(entry)
 

@@ -60,6 +60,8 @@ _KINDS: dict[str, FaultKind] = {
 
 
 class OpencodeReader(Reader):
+    """Reads a stream of steps, each of which is one request to the model. The step that stops the turn ends it."""
+
     def __init__(self) -> None:
         self._in_step = False
         self._step_began = self._failed_at = 0.0
@@ -68,8 +70,9 @@ class OpencodeReader(Reader):
         self._has_broken = False
         self._has_plugin = False
         self._texts: list[str] = []
-        self._endings: tuple[str | None, str | None] = (None, None)
-        """The text of each of the last two steps, if that step ended the turn."""
+        # Each of the last two steps has an answer only if it stopped the turn.
+        self._answer_of_last_step: str | None = None
+        self._answer_of_earlier_step: str | None = None
         self._answer_before_compaction: str | None = None
 
     def stdout(self, event: dict[str, Any]) -> Iterator[stream.StreamEvent]:
@@ -81,7 +84,7 @@ class OpencodeReader(Reader):
                 yield from self._start_step()
             case {"type": "text", "part": {"synthetic": True, "metadata": {"compaction_continue": True}}}:
                 # The last step was the summary. If the one before had answered, what follows replies to this prompt.
-                self._answer_before_compaction = self._answer_before_compaction or self._endings[0]
+                self._answer_before_compaction = self._answer_before_compaction or self._answer_of_earlier_step
                 yield stream.Working()
             case {"type": "text", "part": {"text": str(text)} as part} if not part.get("synthetic"):
                 # Held back until the step ends: a truncated stream gives its text too.
@@ -121,8 +124,11 @@ class OpencodeReader(Reader):
             yield self._broken("the model's stream broke off")
         if self._is_retrying and self._step_began >= self._failed_at:
             self._is_retrying = False
-            # Streams that break again and again are one stall, though each of them begins well.
-            yield stream.Fragment("") if self._has_broken else stream.Recovered()
+            if self._has_broken:
+                # Streams that break again and again are one stall, though each of them begins well.
+                yield stream.Fragment("")
+            else:
+                yield stream.Recovered()
         self._in_step = True
         self._texts = []
         yield stream.Working()
@@ -144,8 +150,10 @@ class OpencodeReader(Reader):
             yield self._broken("the model's stream ended without a finish reason")
             return
         self._has_broken = self._is_retrying = False
-        self._endings = (self._endings[1], "\n".join(self._texts) if reason == "stop" else None)
+        self._answer_of_earlier_step = self._answer_of_last_step
+        self._answer_of_last_step = None
         if reason == "stop":
+            self._answer_of_last_step = "\n".join(self._texts)
             if self._answer_before_compaction:
                 self._texts = [self._answer_before_compaction]
             yield from self._message()
@@ -173,8 +181,10 @@ class OpencodeReader(Reader):
     def _stream_error(self, cause: str, is_from_subagent: bool) -> Iterator[stream.StreamEvent]:
         # An error that came within the stream is logged field by field.
         cause, _, fields = cause.partition('" error.error.')
-        status = re.search(r"\bcode=(\d{3})\b", fields)
-        fault = fault_of(re.sub(r"^\w*Error: ", "", cause), int(status[1]) if status else None) or fault_of(fields)
+        code = re.search(r"\bcode=(\d{3})\b", fields)
+        status = int(code[1]) if code else None
+        message = re.sub(r"^\w*Error: ", "", cause)
+        fault = fault_of(message, status) or fault_of(fields)
         yield stream.Retrying(cause, fault)
         if is_from_subagent and fault != Fault("quota"):
             yield stream.Recovered()  # Nothing would show that it got through.

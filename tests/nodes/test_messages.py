@@ -2,7 +2,7 @@
 
 import json
 
-from tests.providers.test_reading import FALSE_CLAIM, TOOLS
+from tests.providers.test_replayed_logs import FALSE_CLAIM, TOOLS
 from tests.support.agents import calls, fake_claude, one_agent
 
 SECRET = 'pa"ss\\wörd-0123456789'

@@ -8,7 +8,7 @@ import pytest
 from sandrun import limits
 from sandrun.providers.replay import shortened
 from sandrun.records.transcripts import Message, Note, ToolCall, ToolResult, TranscriptReader
-from tests.providers.test_transcripts import HELLO, replay
+from tests.providers.test_recorded_streams import HELLO, replay
 from tests.support.agents import fake_claude, one_agent, text_agent
 from tests.support.project import FIXTURES, wait_for
 
