@@ -61,7 +61,7 @@ def test_a_failed_command_stands_out_beside_the_claim_that_it_passed(repo):
     assert repo.sandrun("logs", "last", "--raw").out == f"==> ask stdout <==\n{log.read_text()}"
     shown = " ".join(repo.sandrun("show", "last", "ask").exits(0).out.split())
     assert "2 tool calls, 1 FAILED 1. Bash pytest -q FAILED, exit code 127: bash: pytest: command not found 2." in shown
-    assert f"changed made.txt (new) diff {log.with_name('changes.diff')}" in shown
+    assert f"changed made.txt (new) +1 -0 diff {log.with_name('changes.diff')}" in shown
 
 
 def test_show_lists_an_early_failure_among_very_many_calls(project):
