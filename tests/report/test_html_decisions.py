@@ -205,10 +205,12 @@ def test_each_agent_of_a_list_has_its_transcript_and_its_cost(repo, ending):
 
 
 def test_a_wait_for_a_turn_is_told_on_its_node(project):
-    fake_claude_with_tools(project, 'time.sleep(0.1); answer("Done.")')
-    project.run(
-        "{limits: {claude: {max_parallel: 1}}, nodes: {each: {for_each: [a, b], agent: claude, prompt: Go}}}"
-    ).exits(0)
+    fake_claude_with_tools(project, 'os.system("await go"); answer("Done.")')
+    each = {"for_each": ["a", "b"], "max_parallel": 2, "agent": "claude", "prompt": "Go"}
+    runner = project.start_run({"limits": {"claude": {"max_parallel": 1}}, "nodes": {"each": each}})
+    wait_for(lambda: "waiting for its turn" in project.everything_recorded())
+    project.flip("go")
+    project.finish(runner).exits(0)
     for told in (words(page(project)), shown(project, "each[1]")):
         assert re.search(r"waited +waiting for its turn under `limits.claude`.*\s+its turn came after", told)
 
