@@ -11,8 +11,7 @@ from sandrun.execution_id import ExecutionId
 from sandrun.records.files import GIVEN_TEXTS, read_given
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
-from sandrun.testing.models import Case, ExpectedError, ExpectedNode, Matcher
-from sandrun.testing.names import name_of_call, names_for
+from sandrun.testing.models import Case, ExpectedError, ExpectedNode, Matcher, name_of_call, names_for
 from sandrun.text import as_text
 from sandrun.workflow.document import as_data
 from sandrun.workflow.graph import Graph
@@ -25,11 +24,13 @@ class Difference(NamedTuple):
 
 
 class Observed:
-    """A run that has ended, with its secrets restored."""
+    """Answers questions about a run that has ended. Its values come with their secrets restored."""
 
     def __init__(self, graph: Graph, state: RunState, calls: list[NodeStarted], recorder: Recorder) -> None:
         self._graph = graph
-        self._attempt, self._calls, self._recorder = state.attempts[-1], calls, recorder
+        self._attempt = state.attempts[-1]
+        self._calls = calls
+        self._recorder = recorder
         self._nodes = {node.id: node for node in state.nodes(self._attempt)}
         assert self._attempt.finished
         self.ending = self._attempt.finished
@@ -39,23 +40,30 @@ class Observed:
 
     def internal_errors(self) -> list[str]:
         error = self.ending.error
-        return [error.message] if error and error.type in (InternalError.__name__, RecordError.__name__) else []
+        if error and error.type in (InternalError.__name__, RecordError.__name__):
+            return [error.message]
+        return []
 
     def node(self, name: str) -> tuple[str, NodeFinished | None]:
-        """The status and the end of a node, or of one of its rounds or items. Of several, the last."""
-        if state := self._nodes.get(name):
-            return state.status, state.main.finished if state.main else None
+        """Returns the status and the end of a node, a round or an item. If a name covers several, the last counts."""
+        state = self._nodes.get(name)
+        if state:
+            finished = state.main.finished if state.main else None
+            return state.status, finished
         executions = self._attempt.executions
         covered = [each for path, each in executions.items() if name in names_for(path)]
-        finished = executions.get(name, covered[-1]).finished if covered else None
-        return finished.status if finished else "pending", finished
+        if covered:
+            finished = executions.get(name, covered[-1]).finished
+            if finished:
+                return finished.status, finished
+        return "pending", None
 
     def calls(self, name: str) -> list[NodeStarted]:
         name = name_of_call(name, self._graph.nodes)
         return [call for call in self._calls if name in names_for(call.path)]
 
     def names_of_failure(self, path: str) -> list[str]:
-        """Those that cover the execution that failed. A failed check is also a failure of its node."""
+        """Returns the names that cover a failed execution. A failed check is also a failure of its node."""
         node = self._graph.nodes.get(ExecutionId.parse(path).node)
         if node and node.section == "check" and node.parent:
             return names_for(path) + names_for(node.parent.id + path.removeprefix(node.id))
@@ -66,9 +74,12 @@ class Observed:
         return [self.value(_as_prompt(given)) for given in givens if given]
 
     def value(self, recorded: Any) -> Any:
+        """Returns the real value of a recorded one, which may be masked or stored in a file."""
         try:
             loaded = self._recorder.load(recorded)
-            return self._recorder.masker.unmask(recorded) if loaded is recorded else loaded
+            if loaded is recorded:
+                return self._recorder.masker.unmask(recorded)
+            return loaded
         except Failure as failure:
             return f"({failure})"
 
@@ -78,23 +89,28 @@ def _has_run(finished: NodeFinished | None) -> bool:
 
 
 def _as_prompt(given: dict[str, Any]) -> str:
-    """For a command, its words and its input; for a request, its method, host and body."""
-    if text := given.get("prompt") or given.get("ask"):
+    """Returns what `prompts` matches. For a command that is its words and input; for a request, its URL and body."""
+    text = given.get("prompt") or given.get("ask")
+    if text:
         return str(text)
     parts = [" ".join(given.get("argv", [])), given.get("request"), *map(given.get, GIVEN_TEXTS)]
     return "\n".join(filter(None, parts))
 
 
 def differences(case: Case, run: Observed) -> Iterator[Difference]:
-    expect, ending = case.expect, run.ending
+    """Yields each way in which a run differs from what its case expects."""
+    expect = case.expect
+    ending = run.ending
     status = expect.status or ("failed" if expect.error else "succeeded")
     if ending.status != status:
         yield Difference("status", status, _with_cause(ending.status, ending.error))
     elif expect.error:
         yield from _error_differences("error", expect.error, ending.error, run)
     if expect.output:
-        has_output = ending.status == "succeeded"
-        yield from _unmatched("output", expect.output, [run.value(ending.output_file or ending.output)] * has_output)
+        outputs = []
+        if ending.status == "succeeded":
+            outputs.append(run.value(ending.output_file or ending.output))
+        yield from _unmatched("output", expect.output, outputs)
     for name, expected in expect.nodes.items():
         yield from _node_differences(name, expected, run)
     for name, matcher in expect.prompts.items():
@@ -102,24 +118,33 @@ def differences(case: Case, run: Observed) -> Iterator[Difference]:
 
 
 def _with_cause(status: str, error: ErrorInfo | None) -> str:
-    return f"{status}{f' at {error.node}' if error.node else ''}: {error.type}: {error.message}" if error else status
+    if not error:
+        return status
+    place = f" at {error.node}" if error.node else ""
+    return f"{status}{place}: {error.type}: {error.message}"
 
 
 def _node_differences(name: str, expected: ExpectedNode, run: Observed) -> Iterator[Difference]:
-    (status, end), what = run.node(name), f"nodes.{name}"
+    what = f"nodes.{name}"
+    status, end = run.node(name)
+    error = end.error if end else None
     if expected.status not in (None, status):
-        yield Difference(f"{what}.status", str(expected.status), _with_cause(status, end.error if end else None))
-    facts = {"handled": end and end.handled, "agent": end and end.agent, "calls": len(run.calls(name))}
+        yield Difference(f"{what}.status", str(expected.status), _with_cause(status, error))
+    facts: dict[str, object] = {"handled": None, "agent": None, "calls": len(run.calls(name))}
+    if end:
+        facts.update(handled=end.handled, agent=end.agent)
     for key, got in facts.items():
-        if (wanted := getattr(expected, key)) not in (None, got):
-            yield Difference(
-                f"{what}.{key}", str(wanted), f"none (its status is {status})" if got is None else str(got)
-            )
+        wanted = getattr(expected, key)
+        if wanted not in (None, got):
+            shown = f"none (its status is {status})" if got is None else str(got)
+            yield Difference(f"{what}.{key}", str(wanted), shown)
     if expected.output:
-        outputs = [run.value(end.output_file or end.output)] if end and end.has_output else []
+        outputs = []
+        if end and end.has_output:
+            outputs.append(run.value(end.output_file or end.output))
         yield from _unmatched(f"{what}.output", expected.output, outputs)
     if expected.error:
-        yield from _error_differences(f"{what}.error", expected.error, end.error if end else None, run)
+        yield from _error_differences(f"{what}.error", expected.error, error, run)
 
 
 def _error_differences(
@@ -129,7 +154,9 @@ def _error_differences(
         yield Difference(what, expected.kind or expected.type or "an error", "no error")
         return
     for key in ("type", "kind", "node"):
-        wanted, value = getattr(expected, key), getattr(got, key)
+        wanted = getattr(expected, key)
+        value = getattr(got, key)
+        # A node has several names. For a type or a kind, the list holds just that.
         if wanted not in (None, *run.names_of_failure(value or "")):
             yield Difference(f"{what}.{key}", wanted, f"{value or 'none'} ({got.message})")
     if expected.message:
@@ -137,8 +164,9 @@ def _error_differences(
 
 
 def _unmatched(what: str, matcher: Matcher, values: Sequence[Any]) -> Iterator[Difference]:
-    """Of several values, one must have what is wanted, and none what is not. With no value, nothing holds."""
-    texts, wanted = list(map(as_text, values)), []
+    """Some value must have each wanted part, and none may have an unwanted one. With no values, nothing matches."""
+    texts = [as_text(value) for value in values]
+    wanted = []
     if "equals" in matcher.model_fields_set and not any(_equals(matcher.equals, value) for value in values):
         wanted.append(_shown(as_data(matcher.equals)))
     for part in matcher.contains:
@@ -154,7 +182,7 @@ def _unmatched(what: str, matcher: Matcher, values: Sequence[Any]) -> Iterator[D
 
 
 def _equals(written: Any, value: Any) -> bool:
-    """An unquoted 42 is the text that a command prints, or the number. `true` is never 1."""
+    """An unquoted 42 equals both the number and the text that a command prints. `true` never equals 1."""
     if isinstance(written, dict) and isinstance(value, dict):
         return written.keys() == value.keys() and all(_equals(item, value[key]) for key, item in written.items())
     if isinstance(written, list) and isinstance(value, list):
@@ -166,5 +194,6 @@ def _equals(written: Any, value: Any) -> bool:
 
 
 def _shown(value: Any) -> str:
-    """Not escaped, or a secret in it would not be found and masked."""
-    return f'"{value}"' if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return f'"{value}"'  # It is not escaped, or a secret in it might not be found and masked.
+    return json.dumps(value, ensure_ascii=False)

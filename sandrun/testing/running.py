@@ -2,15 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from signal import Signals
 from typing import Any
 
 from sandrun.engine.attempt import AttemptRunner
 from sandrun.engine.context import AttemptContext, AttemptOptions
 from sandrun.engine.planning.preparation import AttemptRequest, Preparation, prepare_run
-from sandrun.errors import Refusal
+from sandrun.engine.scope import Scope
+from sandrun.engine.used_files import enter_file
+from sandrun.errors import Refusal, TemplateError
 from sandrun.events import Event, NodeStarted
 from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import Git
@@ -24,21 +26,24 @@ from sandrun.testing.scratch import Scratch, ScratchScope
 from sandrun.testing.stubs import Stubs
 from sandrun.testing.suite import Suite, inputs_of
 from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.inputs import inputs_from
 from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.models import UsesNode
 from sandrun.workflow.options import Overrides
 
 
 @light_dataclass
 class CaseResult:
-    """Its text is masked."""
+    """How one case went. All its text is masked."""
 
     name: str
     line: int
     seconds: float
     problems: list[str]
-    """What kept it from running as written."""
+    """What kept the case from running as it is written."""
     differences: list[Difference]
     reached: set[str]
+    """The ids of the nodes that ran."""
 
     @property
     def passed(self) -> bool:
@@ -46,14 +51,16 @@ class CaseResult:
 
 
 class _CaseRunner(AttemptRunner):
+    """An attempt in which stubs take the place of calls."""
+
     def __init__(
         self, preparation: Preparation, spawner: Spawner, stubs: Stubs, held: ExitStack, scratch: Scratch
     ) -> None:
-        super().__init__(preparation, spawner, self._note_call, held, scratch.users_store)
+        super().__init__(preparation, spawner, self._collect_call, held, scratch.users_store)
         self.stubs = stubs
         self.calls: list[NodeStarted] = []
 
-    def _note_call(self, event: Event) -> None:
+    def _collect_call(self, event: Event) -> None:
         if isinstance(event, NodeStarted) and event.folder:
             self.calls.append(event)
 
@@ -66,7 +73,7 @@ class _CaseRunner(AttemptRunner):
         return context
 
     async def run_to_end(self) -> None:
-        """If it is cancelled, its processes are ended first."""
+        """Runs the attempt. If this is cancelled, the attempt's processes are ended first."""
         async with self.cleanup:
             work = asyncio.create_task(self.run())
             try:
@@ -80,8 +87,11 @@ class _CaseRunner(AttemptRunner):
 
 
 async def run_case(suite: Suite, name: str, scratch: Scratch, spawner: Spawner) -> CaseResult:
-    case, began, masker = suite.cases[name], time.monotonic(), Masker()
-    loaded, (line, _) = suite.workflow_for(case), suite.document.position(("cases", name))
+    began = time.monotonic()
+    case = suite.cases[name]
+    line, _ = suite.document.position(("cases", name))
+    loaded = suite.workflow_for(case)
+    masker = Masker()
     options = AttemptOptions(
         keep_going=case.keep_going, last_attempt=case.last_attempt, heeds_breaker=False, tells_breaker=False
     )
@@ -93,18 +103,43 @@ async def run_case(suite: Suite, name: str, scratch: Scratch, spawner: Spawner) 
         except (Refusal, ValueError) as error:
             return CaseResult(name, line, time.monotonic() - began, [masker.mask_text(str(error))], [], set())
         preparation.scope = ScratchScope(**vars(preparation.scope), places=places, programs=scratch.programs)
+        await places.add_branches(Git(spawner), _branches_needed(preparation.scope))
         _adapt(preparation.loaded, case, held)
         runner = _CaseRunner(preparation, spawner, Stubs(case, places), held, scratch)
         await runner.run_to_end()
     observed = Observed(preparation.loaded.graph, runner.state, runner.calls, runner.recorder)
     problems = masker.mask([*dict.fromkeys(runner.stubs.problems), *observed.internal_errors()])
-    found = [] if problems else [Difference(*map(masker.mask_text, each)) for each in differences(case, observed)]
+    found = []
+    if not problems:
+        found = [Difference(*masker.mask(each)) for each in differences(case, observed)]
     scratch.discard(places)
     return CaseResult(name, line, time.monotonic() - began, problems, found, observed.reached())
 
 
+def _branches_needed(scope: Scope) -> Iterator[str]:
+    """Yields each worktree's `merge` and `base` that is known before the run, also in the files that this one uses."""
+    graph = scope.file.loaded.graph
+    render = scope.renderer()
+    for node in graph.root.walk():
+        if node.graph is not graph:
+            continue
+        settings = node.spec.worktree
+        sources = (settings.merge, settings.base) if settings else ()
+        for source in sources:
+            if isinstance(source, str):
+                with suppress(TemplateError):
+                    yield render.text(source, "worktree").strip()
+        if isinstance(node.spec, UsesNode):
+            inputs: dict[str, Any] = {}
+            for name, declared in node.body.graph.workflow.inputs.items():
+                with suppress(TemplateError):
+                    inputs |= inputs_from(node.spec.with_, {name: declared}, render)
+            with suppress(TemplateError):
+                yield from _branches_needed(enter_file(node, scope, inputs, Masker()))
+
+
 def _adapt(loaded: LoadedWorkflow, case: Case, held: ExitStack) -> None:
-    """Changes the workflow, which all cases share, for as long as this one runs."""
+    """Drops the sandboxes and limits that stubs do not need. All cases share the workflow, so `held` restores it."""
 
     def override(section: object, key: str, value: Any) -> None:
         held.callback(setattr, section, key, getattr(section, key))

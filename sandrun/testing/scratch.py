@@ -1,17 +1,22 @@
-"""The folder in which cases run, and what keeps them inside it."""
+"""The scratch folder in which cases run, and what keeps them inside it.
+
+Each case gets a new git repository and an empty store. It sees none of the user's git settings, and a `cwd` outside the
+repository is replaced by a folder inside it.
+"""
 
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from sandrun.engine.scope import Scope
-from sandrun.errors import TemplateError
+from sandrun.errors import GitError, TemplateError
+from sandrun.git.branches import why_no_branch_name
 from sandrun.git.calls import Git
 from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.process.spawn import Spawner
@@ -30,7 +35,7 @@ _GIT_VARIABLES = (
 
 
 class SharedSpawner(Spawner):
-    """One for all cases. No record of theirs is resumed, and a stub needs no keeper."""
+    """The spawner of all cases. It locks no record, as none is resumed, and readies no keeper, as a stub needs none."""
 
     def hold(self, descriptor: int, marks: range) -> None:
         pass
@@ -45,24 +50,26 @@ class Places:
 
     repository: Path
     store: Path
-    """It holds the worktrees and the artifacts."""
+    """The store holds the worktrees and the artifacts."""
 
-    def hold(self, path: Path) -> bool:
+    def contain(self, path: Path) -> bool:
         return path.is_relative_to(self.repository) or path.is_relative_to(self.store)
 
     def instead_of(self, folder: Path) -> Path:
-        """A folder in the scratch repository stands for one outside it."""
-        return folder if self.hold(folder) else self.repository / _ELSEWHERE / folder.relative_to(folder.anchor)
+        """Returns the folder itself if a case may write there, and otherwise a substitute in the repository."""
+        if self.contain(folder):
+            return folder
+        return self.repository / _ELSEWHERE / folder.relative_to(folder.anchor)
 
-    def stands_for_another(self, folder: Path) -> bool:
+    def is_substitute(self, folder: Path) -> bool:
         return folder.is_relative_to(self.repository / _ELSEWHERE)
 
     def write(self, cwd: Path, files: Mapping[str, str | None]) -> None:
-        """Raises ValueError."""
+        """Writes files, and deletes those whose text is None. It raises ValueError."""
         for name, text in files.items():
             try:
                 path = (cwd / name).resolve()
-                if not self.hold(path) or ".git" in map(str.lower, path.relative_to(self.store.parent).parts):
+                if not self.contain(path) or self._is_in_git_folder(path):
                     raise ValueError(f"the file `{name}` would lie outside the scratch repository, or in its .git")
                 if text is None:
                     path.unlink(missing_ok=True)
@@ -72,20 +79,33 @@ class Places:
             except OSError as error:
                 raise ValueError(f"the file `{name}` cannot be written: {error.strerror}") from None
 
+    def _is_in_git_folder(self, path: Path) -> bool:
+        return any(part.lower() == ".git" for part in path.relative_to(self.store.parent).parts)
+
+    async def add_branches(self, git: Git, names: Iterable[str]) -> None:
+        """Makes the branches that the user's repository would have. A name that git refuses is left to fail the run."""
+        repository = str(self.repository)
+        for name in dict.fromkeys(names):
+            if not why_no_branch_name(name) and not await git.commit_named(repository, name):
+                with suppress(GitError):
+                    await git.run(repository, "branch", "--quiet", "--", name)
+
 
 @keyword_dataclass
 class ScratchScope(Scope):
+    """The scope of a case's nodes."""
+
     places: Places
     programs: Path
 
     @property
     def whole_env(self) -> dict[str, str]:
-        """The engine passes over a backup agent that is not on this PATH. Commands do not get it."""
+        """Has every CLI on its PATH, as the engine skips a backup agent that is not there. Commands do not get this."""
         env = super().whole_env
         return {**env, "PATH": f"{env.get('PATH', os.defpath)}{os.pathsep}{self.programs}"}
 
     def with_cwd(self, source: str, render: Renderer) -> Scope:
-        """No worktree is ever made of the user's repository. The folder is made, as a stubbed node might have."""
+        """Keeps `cwd` out of the user's repository. The folder is made, as a stubbed node might have made it."""
         cwd = self.places.instead_of(super().with_cwd(source, render).cwd)
         try:
             cwd.mkdir(parents=True, exist_ok=True)
@@ -95,28 +115,37 @@ class ScratchScope(Scope):
 
 
 class Scratch:
+    """The scratch folder of one `sandrun test`, and the environments that keep the user's settings out of it."""
+
     def __init__(self, root: Path, env: Mapping[str, str]) -> None:
-        self._root, self._numbers, self._removals = root, count(1), ThreadPoolExecutor(4)
-        self._store, self._empty, self.programs = root / "store", root / "empty", root / "programs"
-        (root / "gitconfig").write_text(_GIT_CONFIG)
+        self._root = root
+        self._store = root / "store"
+        self._empty = root / "empty"
+        self._numbers = count(1)
+        self._removals = ThreadPoolExecutor(4)
+        self.users_store = home_folder()
+        """The user's store keeps the images of `real` nodes, so that they are built once and `clean` finds them."""
+
+        self.programs = root / "programs"
+        """A folder in which every agent's CLI seems to be installed."""
         self.programs.mkdir()
         for name in CLIS:
             (self.programs / name).symlink_to(sys.executable)
+
+        (root / "gitconfig").write_text(_GIT_CONFIG)
         self.node_env = {name: value for name, value in env.items() if not name.startswith(_GIT_VARIABLES)}
+        """The nodes' environment, in which a `real` agent still finds its login."""
         self.node_env |= {"GIT_CONFIG_GLOBAL": str(root / "gitconfig"), "GIT_CONFIG_NOSYSTEM": "1"}
         self.node_env["SANDRUN_HOME"] = str(self._store)
+
         self.own_env = {**self.node_env, "XDG_CONFIG_HOME": str(root / "config")}
-        """For this process, which is to read none of the user's own settings. A `real` agent still finds its login."""
-        self.users_store = home_folder()
-        """It keeps the images that `real` nodes need, so that they are built once and `clean` finds them."""
+        """This process's environment, in which it finds none of the user's settings but Podman's."""
+        users_config = Path(env.get("XDG_CONFIG_HOME") or Path.home() / ".config")
         (root / "config").mkdir()
-        # Podman needs its own settings.
-        (root / "config/containers").symlink_to(
-            Path(env.get("XDG_CONFIG_HOME") or Path.home() / ".config", "containers")
-        )
+        (root / "config/containers").symlink_to(users_config / "containers")
 
     async def new_repository(self, git: Git, files: Mapping[str, str | None]) -> Places:
-        """With `files` in its last commit. A copy of an empty one takes far less time than `git init`."""
+        """Makes a repository with `files` in its last commit. To copy an empty one is far quicker than `git init`."""
         if not self._empty.exists():
             await git.run(self._root, "init", "--quiet", "--template=", "--initial-branch=main", str(self._empty))
             await git.run(self._empty, "commit", "--quiet", "--allow-empty", "--message=Start")
@@ -129,7 +158,7 @@ class Scratch:
         return places
 
     def discard(self, places: Places) -> None:
-        """Deleting waits on the disk, so it goes on beside the next case, and before the files are written out."""
+        """Deletes a case's folders on another thread. That is quickest before their files have reached the disk."""
         store = places.store.rename(places.repository.with_suffix(".store"))
         for folder in (places.repository, store):
             self._removals.submit(shutil.rmtree, folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""What a node does in place of its work: it gets its next stub, and ends as its own kind would have."""
+"""What a node does in place of its work: it takes its next stub, and ends as a real node of its kind would have."""
 
 import asyncio
 import json
@@ -17,8 +17,7 @@ from sandrun.nodes.leaf import Action, LeafNode, Waiting
 from sandrun.nodes.value import FailNode, ValueNode
 from sandrun.providers.answers import ends_with_signal, why_not_counted
 from sandrun.providers.transcript import describe_exit
-from sandrun.testing.models import ERROR_TYPES, Case, Stub
-from sandrun.testing.names import names_for
+from sandrun.testing.models import ERROR_TYPES, Case, Stub, StubError, names_for
 from sandrun.testing.scratch import Places
 from sandrun.text import as_text, plural, some, suggest, to_bytes
 from sandrun.workflow.checks import Problems
@@ -27,14 +26,14 @@ from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.models import BaseNode
 
 _SECONDS_UNTIL_CANCELLED = 10
-_FOR_ALL = {"output", "error", "files", "unfinished"}
+_KEYS_OF_ANY_STUB = {"output", "error", "files", "unfinished"}
 _KEYS_BY_KIND = {
     "agent": {"stdout", "stderr", "exit_code", "usage", "messages"},
     "run": {"stdout", "stderr", "exit_code"},
     "http": {"stdout"},
     "ask": {"choice", "message"},
 }
-_USUAL_ERRORS = {"agent": AgentError, "http": HttpError}
+_USUAL_ERRORS: dict[str, type[Failure]] = {"agent": AgentError, "http": HttpError}
 
 
 class CaseError(Failure):
@@ -44,59 +43,73 @@ class CaseError(Failure):
 
 
 def needs_stub(spec: BaseNode) -> bool:
-    """The harmless kinds are the ones listed, so that a new kind never runs unasked."""
+    """Returns whether a node makes a call. The harmless kinds are the ones listed, so a new kind never runs unasked."""
     return isinstance(spec, LeafNode) and not isinstance(spec, ValueNode | FailNode)
 
 
 def why_no_stub(node: GraphNode) -> str:
     inside = [each.id for each in node.walk() if needs_stub(each.spec) and node.encloses(each)]
-    fix = f"name the nodes inside it: {some(inside)}" if inside else "name an agent, command, request or question"
+    fix = "name an agent, command, request or question"
+    if inside:
+        fix = f"name the nodes inside it: {some(inside)}"
     return f"`{node.id}` is a {node.spec.kind} node, which makes no call; {fix}"
 
 
 def stub_problems(stubs: Stub | list[Stub], node: GraphNode) -> Problems:
-    kind = node.spec.kind
+    """Yields what is wrong with a node's stubs, at locations that are relative to them."""
     if not needs_stub(node.spec):
         yield (), why_no_stub(node)
-        return
-    for index, stub in enumerate(stubs if isinstance(stubs, list) else [stubs]):
-        place = (index,) if isinstance(stubs, list) else ()
-        for key in sorted(stub.model_fields_set - _FOR_ALL - _KEYS_BY_KIND.get(kind, set())):
-            yield (*place, key), f"`{key}` is not for the stub of a node of the kind {kind}"
-        if kind == "run" and stub.has_output and stub.stdout is not None:
-            yield (*place, "output"), "a command's output is its stdout; give one of the two"
-        is_answered, (choice, _) = not (stub.error or stub.unfinished), _answer(stub)
-        if isinstance(node.spec, AskNode) and is_answered and choice not in node.spec.offered:
+    elif isinstance(stubs, list):
+        for index, stub in enumerate(stubs):
+            for location, message in _problems_of(stub, node.spec):
+                yield (index, *location), message
+    else:
+        yield from _problems_of(stubs, node.spec)
+
+
+def _problems_of(stub: Stub, spec: BaseNode) -> Problems:
+    allowed = _KEYS_OF_ANY_STUB | _KEYS_BY_KIND.get(spec.kind, set())
+    for key in sorted(stub.model_fields_set - allowed):
+        yield (key,), f"`{key}` is not for the stub of a node of the kind {spec.kind}"
+    if spec.kind == "run" and stub.has_output and stub.stdout is not None:
+        yield ("output",), "a command's output is its stdout; give one of the two"
+    if isinstance(spec, AskNode) and not (stub.error or stub.unfinished):
+        choice, _ = _answer(stub)
+        if choice not in spec.offered:
             fault = f"`{choice}` is not on offer" if choice else "give a `choice`"
-            yield place, f"{fault}; {suggest(choice, node.spec.offered)}"
+            yield (), f"{fault}; {suggest(choice, spec.offered)}"
 
 
 def _answer(stub: Stub) -> tuple[str, str]:
-    """From `choice` and `message`, or from an `output` that has them or is the choice."""
+    """Returns the choice and the message of an answer. `output` may hold both, or be the choice."""
     output = stub.output if isinstance(stub.output, dict) else {"choice": stub.output}
-    return stub.choice or _as_printed(output.get("choice")), stub.message or _as_printed(output.get("message"))
+    choice = stub.choice or as_printed(output.get("choice"))
+    message = stub.message or as_printed(output.get("message"))
+    return choice, message
 
 
 class Stubs:
-    """Those of one run of one case."""
+    """Hands out a case's stubs during one run of it."""
 
     def __init__(self, case: Case, places: Places) -> None:
-        self._case, self._places = case, places
+        self._case = case
+        self._places = places
         self._taken = Counter[str]()
         self.problems: list[str] = []
 
     def action_for(self, call: ExecutionId, spec: LeafNode, context: PrepareContext) -> Action | None:
-        """None lets the node do its own work."""
+        """Returns the action that replaces a node's work, or None to let the node do its own."""
         named = (name for name in names_for(call.path) if name in self._case.stubs or name in self._case.real)
         name = next(named, call.node)
         if not needs_stub(spec):
             return None
         if name in self._case.real:
-            if self._places.stands_for_another(context.cwd):
+            if self._places.is_substitute(context.cwd):
                 raise self._stop(f"`{call.path}` cannot be `real`, as its `cwd` lies outside the repository")
             return None
-        given = spec.prepare(context).given  # So a template that would fail in a real run fails here.
-        given = {**given, "format": "text"} if spec.calls_agent else given
+        given = spec.prepare(context).given  # A template that would fail in a real run fails here too.
+        if spec.calls_agent:
+            given = {**given, "format": "text"}
         return Action(given, partial(self._perform, call, name, spec, context, given.get("prompt", "")))
 
     def _stop(self, problem: str) -> CaseError:
@@ -104,15 +117,15 @@ class Stubs:
         return CaseError(problem)
 
     def _take(self, call: ExecutionId, name: str) -> Stub:
-        if (stubs := self._case.stubs.get(name)) is None:
+        stubs = self._case.stubs.get(name)
+        if stubs is None:
             raise self._stop(f"`{call.path}` was reached and has no stub; add it to `stubs` or `real`")
         if not isinstance(stubs, list):
             return stubs
         self._taken[name] += 1
         if self._taken[name] > len(stubs):
-            raise self._stop(
-                f"`{call.path}` was reached and has no stub left: `{name}` has {plural(len(stubs), 'stub')}"
-            )
+            number = plural(len(stubs), "stub")
+            raise self._stop(f"`{call.path}` was reached and has no stub left: `{name}` has {number}")
         return stubs[self._taken[name] - 1]
 
     async def _perform(
@@ -140,7 +153,10 @@ def _is_unreachable(stub: Stub) -> bool:
 
 
 def _act_out(stub: Stub, spec: LeafNode, prompt: str, context: RunContext) -> Any:
-    text = _as_printed(stub.output) if stub.has_output else stub.stdout or ""
+    """Writes the logs and sets the facts that a real call would have. Then it returns the output, or raises."""
+    text = stub.stdout or ""
+    if stub.has_output:
+        text = as_printed(stub.output)
     messages = [*stub.messages, *plain_messages(text)]
     with context.logs(live=False, answer=lambda: text, messages=lambda _: messages) as (stdout, stderr):
         stdout.write(to_bytes(text if stub.stdout is None else stub.stdout))
@@ -151,8 +167,7 @@ def _act_out(stub: Stub, spec: LeafNode, prompt: str, context: RunContext) -> An
         recorder.write_masked(f"{context.folder}/{STUB_FILE}", [json.dumps(recorder.masker.mask(messages))])
         _spend(stub, context)
     if spec.starts_program:
-        has_exited = stub.error is None or stub.error.type in (None, AgentError.__name__, CommandError.__name__)
-        context.facts.exit_code = stub.exit_code or (int(stub.error is not None) if has_exited else None)
+        context.facts.exit_code = _exit_code(stub)
     if stub.error or stub.exit_code:
         raise _failure(stub, spec, context.facts.exit_code)
     if isinstance(spec, AgentNode):
@@ -166,8 +181,21 @@ def _act_out(stub: Stub, spec: LeafNode, prompt: str, context: RunContext) -> An
     return as_data(stub.output) if stub.has_output else text
 
 
-def _as_printed(output: Any) -> str:
-    return as_text(as_data(output)) if isinstance(output, dict | list) else str(output or "")
+def _exit_code(stub: Stub) -> int | None:
+    if stub.exit_code:
+        return stub.exit_code
+    if stub.error is None:
+        return 0
+    if stub.error.type in (None, AgentError.__name__, CommandError.__name__):
+        return 1
+    return None  # With any other error, such as a timeout, the program did not exit by itself.
+
+
+def as_printed(written: Any) -> str:
+    """Returns a value of a test file as text: a scalar as it is spelled, and a list or a mapping as JSON."""
+    if isinstance(written, dict | list):
+        return as_text(as_data(written))
+    return str(written or "")
 
 
 def _spend(stub: Stub, context: RunContext) -> None:
@@ -179,13 +207,17 @@ def _spend(stub: Stub, context: RunContext) -> None:
 
 
 def _failure(stub: Stub, spec: LeafNode, exit_code: int | None) -> Failure:
-    error = stub.error
-    kind = error and error.kind
-    failure = ERROR_TYPES[error.type] if error and error.type else _USUAL_ERRORS.get(spec.kind, CommandError)
-    how = f"failed ({kind})" if kind else describe_exit(exit_code) if exit_code else "failed"
-    return failure(
-        (error and error.message) or f"{spec.provider or 'the stub'} {how}",
-        exit_code=exit_code,
-        detail=(stub.stderr or stub.stdout or "").strip() or None,
-        **(Fault(kind).facts() if kind else {}),
-    )
+    error = stub.error or StubError()
+    error_class = _USUAL_ERRORS.get(spec.kind, CommandError)
+    if error.type:
+        error_class = ERROR_TYPES[error.type]
+    how = "failed"
+    facts = {}
+    if error.kind:
+        how = f"failed ({error.kind})"
+        facts = Fault(error.kind).facts()
+    elif exit_code:
+        how = describe_exit(exit_code)
+    message = error.message or f"{spec.provider or 'the stub'} {how}"
+    detail = (stub.stderr or stub.stdout or "").strip()
+    return error_class(message, exit_code=exit_code, detail=detail or None, **facts)

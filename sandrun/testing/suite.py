@@ -1,4 +1,4 @@
-"""From paths to test files, each read and checked against its workflow before any of its cases runs."""
+"""Finds test files, and checks each against its workflow before any of its cases runs."""
 
 import json
 import os
@@ -11,10 +11,9 @@ from sandrun import limits
 from sandrun.engine.planning.preflight import load_checked
 from sandrun.errors import InputError, UsageError, WorkflowError
 from sandrun.execution_id import ExecutionId
-from sandrun.testing.models import Case, CaseFile
-from sandrun.testing.names import name_of_call, name_problem
-from sandrun.testing.stubs import needs_stub, stub_problems, why_no_stub
-from sandrun.text import as_text, read_text_file
+from sandrun.testing.models import Case, CaseFile, name_of_call, name_problem
+from sandrun.testing.stubs import as_printed, needs_stub, stub_problems, why_no_stub
+from sandrun.text import read_text_file
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.document import Document, Location, as_data
 from sandrun.workflow.graph import GraphNode
@@ -27,36 +26,47 @@ TEST_ENDINGS = (".test.yaml", ".test.yml")
 
 
 def find_test_files(paths: Sequence[Path]) -> list[Path]:
-    """A path is a test file, a workflow with one beside it, or a folder to search."""
+    """Each path is a test file, a workflow with a test file beside it, or a folder to search."""
     found: dict[Path, Path] = {}
     for path in paths:
-        if not path.exists():
-            raise UsageError(f"there is no file or folder {path}")
-        beside = (
-            [path] if path.name.endswith(TEST_ENDINGS) else [path.parent / (path.stem + end) for end in TEST_ENDINGS]
-        )
-        if not (files := sorted(_search(path)) if path.is_dir() else list(filter(Path.exists, beside))):
-            what = f"NAME.test.yaml under {path}" if path.is_dir() else str(beside[0])
-            raise UsageError(f"there is no {what}; `sandrun test --from-run RUN` prints one to start from")
-        found |= {file.resolve(): file for file in files}
+        for file in _test_files_of(path):
+            found[file.resolve()] = file
     return list(found.values())
 
 
+def _test_files_of(path: Path) -> list[Path]:
+    if not path.exists():
+        raise UsageError(f"there is no file or folder {path}")
+    if path.is_dir():
+        files = sorted(_search(path))
+        wanted = f"NAME.test.yaml under {path}"
+    elif path.name.endswith(TEST_ENDINGS):
+        return [path]
+    else:
+        beside = [path.parent / (path.stem + ending) for ending in TEST_ENDINGS]
+        files = [file for file in beside if file.exists()]
+        wanted = str(beside[0])
+    if not files:
+        raise UsageError(f"there is no {wanted}; `sandrun test --from-run RUN` prints one to start from")
+    return files
+
+
 def _search(folder: Path) -> Iterator[Path]:
-    """Other programs' files are passed over: those in another checkout or a package, and those with no workflow."""
     for parent, folders, names in os.walk(folder):
-        marks = (".git", "pyvenv.cfg")
-        folders[:] = [
-            name
-            for name in folders
-            if name not in (".git", "node_modules") and not any(Path(parent, name, mark).exists() for mark in marks)
-        ]
-        files = (Path(parent, name) for name in names if name.endswith(TEST_ENDINGS))
-        yield from (file for file in files if _workflow_of(file).exists() or _has_cases(file))
+        folders[:] = [name for name in folders if not _is_another_projects(Path(parent, name))]
+        for name in names:
+            file = Path(parent, name)
+            # `docker-compose.test.yaml` is not ours, but a file whose workflow was renamed must not pass in silence.
+            if name.endswith(TEST_ENDINGS) and (_workflow_of(file).exists() or _has_cases(file)):
+                yield file
+
+
+def _is_another_projects(folder: Path) -> bool:
+    """Returns whether a folder holds git's data, installed packages or another checkout."""
+    return folder.name in (".git", "node_modules") or (folder / ".git").exists() or (folder / "pyvenv.cfg").exists()
 
 
 def _has_cases(file: Path) -> bool:
-    """Its workflow was renamed, which must not pass in silence. `docker-compose.test.yaml` is not ours."""
     try:
         return bool(re.search(r"""(?m)^\{?\s*["']?cases["']?\s*:""", read_text_file(file, limits.FILE_BYTES)))
     except ValueError:
@@ -70,17 +80,19 @@ def _workflow_of(file: Path) -> Path:
 
 
 class Suite:
-    """One test file. Raises WorkflowError with every problem found."""
+    """One test file that has been checked. Making it raises WorkflowError, with every problem that was found."""
 
     def __init__(self, file: Path) -> None:
         try:
-            self.document = document = Document(read_text_file(file, limits.FILE_BYTES), str(file))
+            document = Document(read_text_file(file, limits.FILE_BYTES), str(file))
         except ValueError as error:
             raise WorkflowError(f"{file} {error}") from None
+        self.document = document
         if not isinstance(document.root, dict):
             raise WorkflowError(document.problem((), "a test file is a mapping with a `cases` key"))
         self.cases = validate_shape(CaseFile, ValidationContext(document)).cases
-        if not (workflow := _workflow_of(file)).exists():
+        workflow = _workflow_of(file)
+        if not workflow.exists():
             document.report((), f"its workflow, {workflow}, does not exist")
             raise document.refusal()
         self._load = cache(partial(_load, workflow))
@@ -109,7 +121,7 @@ class Suite:
 
 
 def _load(file: Path, agent: str | None) -> LoadedWorkflow:
-    """A workflow that leaves its agent to --agent needs none here."""
+    """Loads a workflow. If it leaves its agent to `--agent` and the case names none, `echo` takes that place."""
     try:
         return load_checked(file, Overrides(agent=agent))
     except WorkflowError:
@@ -120,43 +132,57 @@ def _load(file: Path, agent: str | None) -> LoadedWorkflow:
 
 
 def inputs_of(case: Case, loaded: LoadedWorkflow) -> dict[str, str]:
-    """As -i would give them. Only a `json` input is read as YAML data."""
-
-    def spelled(name: str, value: object) -> str:
-        if (declared := loaded.workflow.inputs.get(name)) and declared.type == "json":
-            return json.dumps(as_data(value))
-        return as_text(as_data(value)) if isinstance(value, dict | list) else str(value or "")
-
-    return {name: spelled(name, value) for name, value in case.inputs.items()}
+    """Returns a case's inputs as text, as `-i` would give them. Only a `json` input is read as YAML data."""
+    inputs = {}
+    for name, value in case.inputs.items():
+        declared = loaded.workflow.inputs.get(name)
+        if declared and declared.type == "json":
+            inputs[name] = json.dumps(as_data(value))
+        else:
+            inputs[name] = as_printed(value)
+    return inputs
 
 
 def _name_the_calls(case: Case, nodes: dict[str, GraphNode]) -> None:
+    """Renames the case's stubs and `real` nodes to the paths that their calls will have."""
     case.stubs = {name_of_call(name, nodes): stubs for name, stubs in case.stubs.items()}
     case.real = [name_of_call(name, nodes) for name in case.real]
 
 
-def _node_problems(case: Case, nodes: dict[str, GraphNode]) -> Problems:
+def _names_in(case: Case) -> Iterator[tuple[Location, str]]:
+    """Yields each name of a node in a case, after its location."""
     expect = case.expect
-    named: list[tuple[Location, str]] = [(("real", index), name) for index, name in enumerate(case.real)]
-    named += [(("stubs", name), name) for name in case.stubs]
-    named += [(("expect", "nodes", name), name) for name in expect.nodes]
-    named += [(("expect", "prompts", name), name) for name in expect.prompts]
+    for index, name in enumerate(case.real):
+        yield ("real", index), name
+    for name in case.stubs:
+        yield ("stubs", name), name
+    for name in expect.nodes:
+        yield ("expect", "nodes", name), name
+    for name in expect.prompts:
+        yield ("expect", "prompts", name), name
     if expect.error and expect.error.node:
-        named.append((("expect", "error", "node"), expect.error.node))
+        yield ("expect", "error", "node"), expect.error.node
+
+
+def _node_problems(case: Case, nodes: dict[str, GraphNode]) -> Problems:
     stubbed = {name_of_call(name, nodes) for name in case.stubs if not name_problem(name, nodes)}
-    for location, name in named:
-        if problem := name_problem(name, nodes):
+    for location, name in _names_in(case):
+        problem = name_problem(name, nodes)
+        if problem:
             yield location, problem
             continue
         call = name_of_call(name, nodes)
         node = nodes[ExecutionId.parse(call).node]
-        if location[0] == "stubs" and call != name and call in case.stubs:
-            yield location, f"`{call}` is the same call, and has a stub too; remove one"
-        elif location[0] == "stubs":
-            yield from (((*location, *key), message) for key, message in stub_problems(case.stubs[name], node))
-        elif location[0] == "real" and call in stubbed:
-            yield location, f"`{name}` has a stub too; remove one"
-        elif (location[0] == "real" or location[1] == "prompts") and not needs_stub(node.spec):
-            yield location, why_no_stub(node)
-        elif location[1] == "nodes" and expect.nodes[name].calls is not None and not needs_stub(node.spec):
-            yield (*location, "calls"), why_no_stub(node)
+        makes_call = needs_stub(node.spec)
+        match location:
+            case ("stubs", _) if call != name and call in case.stubs:
+                yield location, f"`{call}` is the same call, and has a stub too; remove one"
+            case ("stubs", _):
+                for inner, message in stub_problems(case.stubs[name], node):
+                    yield (*location, *inner), message
+            case ("real", _) if call in stubbed:
+                yield location, f"`{name}` has a stub too; remove one"
+            case ("real", _) | ("expect", "prompts", _) if not makes_call:
+                yield location, why_no_stub(node)
+            case ("expect", "nodes", _) if case.expect.nodes[name].calls is not None and not makes_call:
+                yield (*location, "calls"), why_no_stub(node)

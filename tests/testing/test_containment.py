@@ -137,3 +137,31 @@ def test_a_signal_ends_a_real_node_and_removes_the_scratch_folder(project):
     process.terminate()
     project.finish(process).exits(-signal.SIGTERM)
     assert not is_alive(int(pid)) and list(scratch.iterdir()) == []
+
+
+def test_the_scratch_repository_has_the_branches_that_worktrees_name(repo):
+    used = """
+        inputs: {into: {}, text: {}}
+        worktree: {merge: "{{ inputs.into }}"}
+        nodes: {edit: {run: edit}}
+    """
+    repo.write("used.yaml", used)
+    workflow = """
+        inputs: {target: {default: unused}}
+        nodes:
+          named: {worktree: {merge: nightly}, run: edit}
+          given: {worktree: {merge: "{{ inputs.target }}"}, run: edit}
+          based: {worktree: {base: origin/develop}, run: edit}
+          inner: {uses: used.yaml, with: {into: "{{ inputs.target }}-next", text: "{{ nodes.based.output }}"}}
+    """
+    cases = """
+        all land:
+          inputs: {target: release/2}
+          stubs: {named: {files: {a: a}}, given: {files: {b: b}}, based: text, inner/edit: {files: {c: c}}}
+        a wrong name still fails:
+          inputs: {target: a..b}
+          stubs: {named: {files: {a: a}}}
+          expect: {error: {node: given, message: {contains: is no name for a branch}}}
+    """
+    all_pass(repo, workflow, cases)
+    assert repo.git("branch", "--format=%(refname:short)").split() == ["main"]
