@@ -1,14 +1,18 @@
-"""`clean`'s part in git: removes a run's worktrees and generated branches where nothing would be lost."""
+"""`clean`: removes what runs have left in git and in the container engines.
+
+In git, that is a run's worktrees and the branches that sandrun made for them, wherever nothing would be lost. In an
+engine, it is the containers of killed runs, and the images that no run uses any more.
+"""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from sandrun.engine.survivors import end_survivors
-from sandrun.errors import Failure, RecordAccessError
+from sandrun.errors import Failure, RecordAccessError, SandboxError
 from sandrun.events import Worktree
 from sandrun.git import worktrees
 from sandrun.git.calls import Git, file_errors
@@ -16,7 +20,7 @@ from sandrun.git.recovery import recover
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
-from sandrun.records.store import Claim, RunFolder
+from sandrun.records.store import Claim, RunFolder, Store
 from sandrun.records.worktrees import (
     KEPT_SUFFIX,
     OWNER_SUFFIX,
@@ -26,10 +30,13 @@ from sandrun.records.worktrees import (
     owner_file,
 )
 from sandrun.sandbox.confinement import ConfinedGit, Confinement
+from sandrun.sandbox.containers.ownership import Inventory, inventories_of, owner_of
 
 Loss = Literal["none", "folders", "work"]
-"""What may go beside merged work: nothing; a folder whose work is all on a named branch; or any unfinished work."""
+"""What else may be removed beside merged work: nothing, a folder whose work is on a named branch, or any work."""
+
 _BESIDE_A_WORKTREE = (".python", ".filling", OWNER_SUFFIX)
+_HALF_DONE = (".removed", ".copying")
 
 
 @light_dataclass
@@ -47,76 +54,98 @@ class Cleaned:
     removed: list[str] = field(default_factory=list)
     kept: list[Kept] = field(default_factory=list)
     kept_files: dict[Path, str] = field(default_factory=dict)
-    """Folders of files that were on no branch, each with the run that it goes with."""
+    """The folders that hold files which were on no branch, each with the id of its run."""
 
 
 def clean_worktrees(folders: Iterable[RunFolder], dry_run: bool, loss: Loss = "none") -> Cleaned:
-    """A live run's worktrees are passed over."""
-
-    async def clean_all() -> None:
-        with closing(Spawner()) as spawner:
-            for folder in with_worktrees:
-                with suppress(FileNotFoundError), Claim(folder) as claim:
-                    if claim.acquire():
-                        claim.await_earlier_processes()
-                        if not dry_run:
-                            await end_survivors(folder, has_crashed=False)
-                        await _RunCleaner(spawner, folder, cleaned, dry_run, loss).clean()
-
+    """Cleans the worktrees and branches of those runs that are not live."""
     cleaned = Cleaned()
-    if with_worktrees := [folder for folder in folders if folder.worktrees.exists()]:
-        run_loop(clean_all())
+    with_worktrees = [folder for folder in folders if folder.worktrees.exists()]
+    if with_worktrees:
+        run_loop(_clean_runs(with_worktrees, cleaned, dry_run, loss))
     return cleaned
 
 
+async def _clean_runs(folders: list[RunFolder], cleaned: Cleaned, dry_run: bool, loss: Loss) -> None:
+    with closing(Spawner()) as spawner:
+        for folder in folders:
+            with suppress(FileNotFoundError), Claim(folder) as claim:
+                if not claim.acquire():
+                    continue
+                claim.await_earlier_processes()
+                if not dry_run:
+                    await end_survivors(folder, has_crashed=False)
+                await _RunCleaner(spawner, folder, cleaned, dry_run, loss).clean()
+
+
 def git_for(spawner: Spawner, folder: RunFolder, confinement: Confinement, worktree: Worktree) -> Git:
+    """Returns the git to use in a recorded worktree. What a sandbox wrote is only ever given to a git in a sandbox."""
     if not worktree.is_sandboxed:
         return Git(spawner, notes=folder.git_notes)
     return ConfinedGit(spawner, notes=folder.git_notes, confinement=confinement, branch=worktree.branch)
 
 
 class _RunCleaner:
+    """Cleans the worktrees and branches of one run."""
+
     def __init__(self, spawner: Spawner, folder: RunFolder, cleaned: Cleaned, dry_run: bool, loss: Loss) -> None:
+        self._spawner = spawner
+        self._folder = folder
+        self._cleaned = cleaned
+        self._dry_run = dry_run
         self._loss = loss
-        self._spawner, self._folder, self._cleaned, self._dry_run = spawner, folder, cleaned, dry_run
         self._records = WorktreeRecords(folder.id)
         self._confinement = Confinement(spawner, folder.home)
 
     async def clean(self) -> None:
         kept_before = len(self._cleaned.kept)
-        with suppress(RecordAccessError):  # Its folders are then listed as unknown.
+        with suppress(RecordAccessError):  # The run's folders are then listed as unknown.
             self._records = self._folder.read().worktrees
-        # Inner ones first, while the branches that they were merged into are still there.
+        # Inner worktrees come first, while the branches that they were merged into are still there.
         for record in reversed(self._records.by_folder.values()):
             try:
                 with file_errors():
-                    reason = await self._clean_one(record)
+                    reason = await self._clean_worktree(record)
             except Failure as failure:
                 reason = " ".join(failure.info.message.split())
             if reason:
-                self._keep(record.worktree.folder if record.is_kept else None, record.worktree.branch, reason)
+                folder = record.worktree.folder if record.is_kept else None
+                self._keep(folder, record.worktree.branch, reason)
         await self._confinement.stop()
         for path in sorted(self._folder.worktrees.iterdir()):
-            if str(path) in self._records.by_folder:
-                continue
-            if path.suffix == KEPT_SUFFIX:
-                self._cleaned.kept_files[path] = self._folder.id
-            elif path.suffix not in (".removed", ".copying", *_BESIDE_A_WORKTREE):
-                self._keep(str(path), None, "no repository or record knows it; remove it by hand")
-            elif not self._dry_run and not (path.suffix in _BESIDE_A_WORKTREE and path.with_suffix("").exists()):
-                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+            if str(path) not in self._records.by_folder:
+                self._clean_leftover(path)
         if len(self._cleaned.kept) == kept_before and not self._dry_run:
             with suppress(OSError):
                 self._folder.worktrees.rmdir()
 
+    def _clean_leftover(self, path: Path) -> None:
+        """Handles a file or folder that lies among the run's worktrees and is not one."""
+        if path.suffix == KEPT_SUFFIX:
+            self._cleaned.kept_files[path] = self._folder.id
+            return
+        if path.suffix not in (*_HALF_DONE, *_BESIDE_A_WORKTREE):
+            self._keep(str(path), None, "no repository or record knows it; remove it by hand")
+            return
+        is_in_use = path.suffix in _BESIDE_A_WORKTREE and path.with_suffix("").exists()
+        if self._dry_run or is_in_use:
+            return
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
+
     def _keep(self, folder: str | None, branch: str | None, reason: str) -> None:
         self._cleaned.kept.append(Kept(self._folder.id, folder, branch, reason))
 
-    async def _clean_one(self, record: WorktreeRecord) -> str | None:
-        """Returns why it stays."""
-        worktree, git = record.worktree, git_for(self._spawner, self._folder, self._confinement, record.worktree)
+    async def _clean_worktree(self, record: WorktreeRecord) -> str | None:
+        """Removes a worktree and perhaps its branch, or returns the reason for keeping them."""
+        worktree = record.worktree
+        git = git_for(self._spawner, self._folder, self._confinement, worktree)
         if not Path(worktree.repository, ".git").exists():
-            return f"its repository {worktree.repository} is gone" if record.is_kept else None
+            if record.is_kept:
+                return f"its repository {worktree.repository} is gone"
+            return None
         if record.new_owner:
             return f"run {record.new_owner} has taken it over"
         if not self._dry_run:
@@ -127,13 +156,16 @@ class _RunCleaner:
             await self._confinement.bring_back_commits(Path(worktree.folder))
         tip = await git.tip_of(worktree.repository, worktree.branch)
         is_merged = tip is None or await self._is_merged(git, worktree, tip)
-        if reason := await self._what_would_be_lost(git, record, is_merged):
+        reason = await self._what_would_be_lost(git, record, is_merged)
+        if reason:
             return reason
         if record.is_kept:
             self._cleaned.removed.append(worktree.folder)
-        # One that a workflow named stays, unless it was made for this worktree and nothing came of it.
-        is_unused = worktree.has_new_branch and tip == worktree.base and not record.finished
-        drops_branch = is_unused if worktree.is_named else is_merged or not record.finished
+        if worktree.is_named:
+            # A branch that the workflow named stays, unless it was made for this worktree and nothing came of it.
+            drops_branch = worktree.has_new_branch and tip == worktree.base and not record.finished
+        else:
+            drops_branch = is_merged or not record.finished
         if not self._dry_run:
             await worktrees.remove(git, worktree, kept_folder(worktree))
             owner_file(worktree.folder).unlink(missing_ok=True)
@@ -146,13 +178,84 @@ class _RunCleaner:
         # A branch without its folder may be finished work, also that of a run which took the folder over.
         if self._loss == "work" and record.is_kept:
             return None
-        if record.is_kept and (reason := await worktrees.why_keep(git, worktree)):
-            return reason
+        if record.is_kept:
+            reason = await worktrees.why_keep(git, worktree)
+            if reason:
+                return reason
         if is_merged or (worktree.is_named and self._loss != "none"):
             return None
         return f"it has commits that {self._records.merged_into(worktree) or 'the checkout'} lacks"
 
     async def _is_merged(self, git: Git, worktree: Worktree, tip: str) -> bool:
         target = self._records.merged_into(worktree)
-        holder = await git.commit_named(worktree.repository, f"refs/heads/{target}" if target else "HEAD")
-        return tip == worktree.base or bool(holder and await git.contains(worktree.repository, holder, tip))
+        revision = f"refs/heads/{target}" if target else "HEAD"
+        target_tip = await git.commit_named(worktree.repository, revision)
+        return tip == worktree.base or bool(target_tip and await git.contains(worktree.repository, target_tip, tip))
+
+
+@dataclass
+class CleanedEngines:
+    """What `clean` removed from the container engines, and what went wrong there."""
+
+    containers: list[str] = field(default_factory=list)
+    images: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+
+
+def remove_containers(store: Store, dry_run: bool) -> CleanedEngines:
+    """Removes the containers whose run is no longer live."""
+
+    async def clean(inventory: Inventory, cleaned: CleanedEngines) -> None:
+        containers = [name for name in await inventory.containers() if not inventory.is_live(owner_of(name))]
+        if containers and not dry_run:
+            await inventory.remove(containers)
+        cleaned.containers += containers
+
+    return _in_each_engine(store, clean)
+
+
+def remove_images(store: Store, removed_runs: Collection[str], dry_run: bool) -> CleanedEngines:
+    """Removes the images that no run in the store has used.
+
+    An image stays as long as such a run does, as a new build would have a new id, and a resume would run all again.
+    """
+
+    def is_kept_run(owner: str) -> bool:
+        return owner not in removed_runs and store.folder(owner).path.exists()
+
+    async def clean(inventory: Inventory, cleaned: CleanedEngines) -> None:
+        # Each owner lists its images in a file. It writes that before it builds, so the images must be read first.
+        images = await inventory.images()
+        lists = [file for file in inventory.folder.iterdir() if not file.name.startswith(".")]
+        needed = [file for file in lists if inventory.is_live(file.name) or is_kept_run(file.name)]
+        in_use = {image for file in needed for image in file.read_text().split()}
+        unused = [image for image in images if image not in in_use]
+        if dry_run:
+            cleaned.images += unused
+            return
+        for image in unused:
+            # It is removed by name and without force, so the user's own name for it, or container of it, keeps it.
+            output = await inventory.engine.call("rmi", image)
+            if output.code == 0:
+                cleaned.images.append(image)
+            else:
+                cleaned.faults.append(f"{image} stays: {output.reason}")
+        for file in set(lists).difference(needed):
+            file.unlink(missing_ok=True)
+
+    return _in_each_engine(store, clean)
+
+
+def _in_each_engine(store: Store, clean: Callable[[Inventory, CleanedEngines], Awaitable[None]]) -> CleanedEngines:
+    """Calls `clean` for each engine that the store has used. One that fails does not stop the others."""
+    cleaned = CleanedEngines()
+
+    async def clean_one(inventory: Inventory) -> None:
+        try:
+            await clean(inventory, cleaned)
+        except SandboxError as error:
+            cleaned.faults.append(" ".join(error.info.message.split()))
+
+    for inventory in inventories_of(store.home):
+        run_loop(clean_one(inventory))
+    return cleaned

@@ -1,4 +1,4 @@
-"""`doctor`: what this machine has of what workflows need. It asks programs for their versions and calls no model."""
+"""`doctor`: checks that this machine has what workflows need. It asks programs for versions, and calls no model."""
 
 import asyncio
 import os
@@ -37,61 +37,66 @@ class Finding:
 
 
 def check_machine() -> list[Finding]:
-    async def check_all() -> list[Finding]:
-        with closing(Spawner()) as spawner:
-            clis = (_check_cli(provider, spawner) for provider in CLIS.values())
-            sandboxes = (
-                _check_sandbox(BUBBLEWRAP, spawner),
-                *(_check_engine(each, spawner) for each in ENGINES.values()),
-            )
-            return list(await asyncio.gather(*clis, _check_bash(spawner), _check_git(spawner), *sandboxes))
-
-    return [*run_loop(check_all()), _check_records()]
+    return [*run_loop(_check_programs()), _check_records()]
 
 
-async def _look_for(program: str, install: str, spawner: Spawner) -> Finding:
+async def _check_programs() -> list[Finding]:
+    with closing(Spawner()) as spawner:
+        checks = [_check_cli(provider, spawner) for provider in CLIS.values()]
+        checks += [_check_bash(spawner), _check_git(spawner), _check_sandbox(BUBBLEWRAP, spawner)]
+        checks += [_check_engine(engine, spawner) for engine in ENGINES.values()]
+        return await asyncio.gather(*checks)
+
+
+async def _ask_version(program: str, install: str, spawner: Spawner) -> Finding:
     if not shutil.which(program):
         return Finding(program, "missing", advice=install)
     try:
         output = await capture(spawner, Command([program, "--version"], Path.cwd(), inherited()), VERSION_SECONDS)
     except ProcessError as error:
         return Finding(program, "broken", advice=f"it {error}")
-    # pi prints its version on stderr.
-    if output.code == 0 and (version := re.search(r"\d+\.\d+(\.\d+)?", output.text or output.reason)):
+    version = re.search(r"\d+\.\d+(\.\d+)?", output.text or output.reason)  # pi prints its version on stderr.
+    if output.code == 0 and version:
         return Finding(program, "ok", version[0])
-    fault = f"gave no version: {output.reason}" if isinstance(output.code, int) else f"hung for {VERSION_SECONDS}s"
-    return Finding(program, "broken", advice=f"`{program} --version` {fault}")
+    if not isinstance(output.code, int):
+        return Finding(program, "broken", advice=f"`{program} --version` hung for {VERSION_SECONDS}s")
+    return Finding(program, "broken", advice=f"`{program} --version` gave no version: {output.reason}")
 
 
 async def _check_cli(provider: Provider, spawner: Spawner) -> Finding:
-    finding = await _look_for(provider.program, provider.install, spawner)
+    finding = await _ask_version(provider.program, provider.install, spawner)
     if finding.verdict != "ok":
         return finding
     try:
         installed = at_version(provider, finding.version)
     except UnsupportedVersion as error:
         return Finding(finding.name, "broken", finding.version, str(error))
-    if finding.version == installed.tested:
-        successor = "" if installed.package == provider.package else f"the current package is {provider.package}"
-        return Finding(finding.name, "ok", finding.version, successor)
-    advice = f"tested with {provider.tested}; if it misbehaves: {provider.install}@{provider.tested}"
-    return Finding(finding.name, "untested", finding.version, advice)
+    if finding.version != installed.tested:
+        advice = f"tested with {provider.tested}; if it misbehaves: {provider.install}@{provider.tested}"
+        return replace(finding, verdict="untested", advice=advice)
+    if installed.package != provider.package:
+        return replace(finding, advice=f"the current package is {provider.package}")
+    return finding
 
 
 async def _check_bash(spawner: Spawner) -> Finding:
-    finding = await _look_for("bash", "`run` scripts need it; install your system's bash", spawner)
+    finding = await _ask_version("bash", "`run` scripts need it; install your system's bash", spawner)
     return replace(finding, is_essential=finding.verdict != "ok")
 
 
 async def _check_git(spawner: Spawner) -> Finding:
-    finding = await _look_for("git", "`worktree` and `expect.changes` need it; install your system's git", spawner)
-    if finding.verdict == "ok" and tuple(map(int, finding.version.split("."))) < OLDEST_GIT:
-        return Finding("git", "untested", finding.version, f"`merge: true` needs {'.'.join(map(str, OLDEST_GIT))}")
+    finding = await _ask_version("git", "`worktree` and `expect.changes` need it; install your system's git", spawner)
+    if finding.verdict != "ok":
+        return finding
+    version = tuple(int(number) for number in finding.version.split("."))
+    if version < OLDEST_GIT:
+        oldest = ".".join(str(number) for number in OLDEST_GIT)
+        return replace(finding, verdict="untested", advice=f"`merge: true` needs {oldest}")
     return finding
 
 
 async def _check_sandbox(backend: Backend, spawner: Spawner) -> Finding:
-    finding = await _look_for(backend.program, f"for `sandbox`, {backend.install}", spawner)
+    finding = await _ask_version(backend.program, f"for `sandbox`, {backend.install}", spawner)
     if finding.verdict == "ok":
         try:
             await backend.start(spawner)
@@ -102,17 +107,19 @@ async def _check_sandbox(backend: Backend, spawner: Spawner) -> Finding:
 
 
 async def _check_engine(engine: Engine, spawner: Spawner) -> Finding:
-    """Its version tells only of the client, so the engine is asked too."""
+    """Asks a container engine for `info` too, as `--version` says only that its client works."""
     advice = f"only for `sandbox: {{type: {engine.program}}}`; {engine.install}"
     fault = None
     try:
-        # First, as even `--version` under a keeper could start the process that Podman leaves for its later calls.
+        # This comes first. Under a keeper, even `--version` could start the process that Podman leaves for later calls.
         if shutil.which(engine.program):
             await engine.ask("info")
     except SandboxError as error:
         fault = " ".join(error.info.message.split())
-    finding = await _look_for(engine.program, advice, spawner)
-    return replace(finding, verdict="broken", advice=fault) if fault else finding
+    finding = await _ask_version(engine.program, advice, spawner)
+    if fault:
+        return replace(finding, verdict="broken", advice=fault)
+    return finding
 
 
 def _check_records() -> Finding:
