@@ -8,8 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from sandrun.errors import SandboxError
-from sandrun.process.capture import capture
-from sandrun.process.spawn import Command, ProcessError, Spawner
+from sandrun.process.spawn import Command, ProcessError, Spawner, capture
 from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, home, outermost_first, tmpfs
 
 _SYSTEM = tuple(map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix", "/sys")))

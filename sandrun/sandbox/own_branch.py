@@ -21,8 +21,8 @@ from sandrun.disk import try_lock
 from sandrun.errors import GitError
 from sandrun.git.calls import Git, file_errors
 from sandrun.git.layout import Layout
-from sandrun.process.shield import outlast_cancellation
-from sandrun.providers.untrusted_files import read_part
+from sandrun.process.loop import outlast_cancellation
+from sandrun.providers.cli_home import read_part
 from sandrun.sandbox.git_mounts import RUNNERS_FOLDER
 from sandrun.sandbox.spec import Mount
 

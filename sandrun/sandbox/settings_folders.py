@@ -11,7 +11,7 @@ from sandrun.errors import SandboxError
 from sandrun.git.layout import repository_of
 from sandrun.sandbox.git_mounts import protected
 from sandrun.sandbox.spec import Mount
-from sandrun.workflow.settings_files import NO_PROJECT_MARK, settings_paths
+from sandrun.workflow.settings import NO_PROJECT_MARK, settings_paths
 
 
 class SettingsFolders:

@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any
 
 import yaml
@@ -18,6 +18,7 @@ Position = tuple[int, int]
 Location = tuple[str | int, ...]
 
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_CONSTANTS = {"true": True, "false": False, "null": None, "~": None}
 _PROSE_KEYS = {"prompt", "ask", "fail", "message"}
 _TEXT_KEYS = {*_PROSE_KEYS, "run", "value", "output", "stdin", "body", "fallback", "default"}
 _COMMENT = re.compile(r"[ \t]+(#[^\n]*)")
@@ -32,6 +33,8 @@ class Unquoted(str):
 
 
 class YamlMapping(dict[str, Any]):
+    """A mapping that knows the line and column of each key."""
+
     def __init__(self) -> None:
         self.positions: dict[str | int, Position] = {}
         self.cut_off: dict[str, str] = {}
@@ -39,20 +42,22 @@ class YamlMapping(dict[str, Any]):
 
 
 class YamlList(list[Any]):
+    """A list that knows the line and column of each entry."""
+
     def __init__(self) -> None:
         self.positions: dict[str | int, Position] = {}
 
 
 def as_data(value: Any) -> Any:
-    """JSON data from a YAML value. Only JSON's spellings count, so `no`, `007` and `1:30` stay text."""
+    """Turns a YAML value into JSON data. Only JSON's spellings count, so `no`, `007` and `1:30` stay text."""
     if isinstance(value, dict):
         return {key: as_data(item) for key, item in value.items()}
     if isinstance(value, list):
         return [as_data(item) for item in value]
     if not isinstance(value, Unquoted):
         return value
-    if value.lower() in ("true", "false", "null", "~"):
-        return {"true": True, "false": False}.get(value.lower())
+    if value.lower() in _CONSTANTS:
+        return _CONSTANTS[value.lower()]
     try:
         return parse_json(value)
     except ValueError:
@@ -73,26 +78,32 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def as_yaml(data: Any) -> str:
-    """JSON data as a person would write it in a workflow file."""
+    """Writes JSON data as a person would in a workflow file."""
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
 
 
 class Document:
+    """One parsed YAML file, and the problems that have been found in it so far."""
+
     def __init__(self, text: str, file: str) -> None:
         self.file = file
         self.problems: list[Problem] = []
         self.borrowed: dict[Location, Document] = {}
-        """The parts that stand in a settings file."""
+        """For each key that was taken from a settings file, that file. A problem with the key is reported there."""
         builder = _Builder(re.sub(r"\r\n?", "\n", text), self)
         self.root = builder.build()
-        self.values, self.characters = builder.values, max(builder.characters, len(text))
+        # Its size with all aliases expanded.
+        self.values = builder.values
+        self.characters = max(builder.characters, len(text))
 
     def position(self, location: Location) -> Position:
-        """Where `location` is, or else the nearest thing around it."""
-        found, value = (1, 1), self.root
+        """Returns the line and column of `location`, or else of the nearest thing around it."""
+        found = (1, 1)
+        value = self.root
         for step in location:
             if step in getattr(value, "positions", ()):
-                found, value = value.positions[step], value[step]
+                found = value.positions[step]
+                value = value[step]
         return found
 
     def has(self, location: Location) -> bool:
@@ -115,6 +126,8 @@ class Document:
 
 @light_dataclass
 class _Anchored:
+    """A value that has an anchor, with the size that each alias of it adds."""
+
     value: Any
     values: int
     characters: int
@@ -122,32 +135,36 @@ class _Anchored:
 
 
 class _Builder:
-    """Works from the parser's events, so that an alias bomb is measured without being expanded."""
+    """Builds the containers from the parser's events, so that an alias bomb is measured and not expanded."""
 
     def __init__(self, text: str, document: Document) -> None:
-        self.text, self.document = text, document
+        self.text = text
+        self.document = document
         self.events: Iterator[Any] = iter(yaml.parse(text, Loader=_Parser))
         self.anchors: dict[str, _Anchored] = {}
-        self.values = self.characters = self.deepest = 0
+        self.values = 0
+        self.characters = 0
+        self.deepest = 0
 
     def build(self) -> Any:
-        root, seen = None, False
+        root = None
         try:
             for event in self.events:
                 if isinstance(event, yaml.NodeEvent):
                     value = self.value(event, 1, "")
-                    if seen and value is not None:
+                    if root is not None and value is not None:
                         raise self.stop(_position(event), "a second YAML document starts here; keep one to a file")
                     if value is not None:
-                        root, seen = value, True
+                        root = value
         except yaml.MarkedYAMLError as error:
             raise self.stop(*self.explain(error)) from None
         except yaml.reader.ReaderError as error:
             found = yaml.reader.Reader.NON_PRINTABLE.search(self.text)
             at = found.start() if found else 0
-            position = self.text.count("\n", 0, at) + 1, at - self.text.rfind("\n", 0, at)
+            line = self.text.count("\n", 0, at) + 1
+            column = at - self.text.rfind("\n", 0, at)
             message = f"YAML does not allow the character U+{error.character:04X}; remove it, or escape it in quotes"
-            raise self.stop(position, message) from None
+            raise self.stop((line, column), message) from None
         return root
 
     def stop(self, position: Position, message: str) -> WorkflowError:
@@ -156,12 +173,15 @@ class _Builder:
 
     def value(self, event: Any, depth: int, key: str) -> Any:
         if isinstance(event, yaml.AliasEvent):
-            if (anchored := self.anchors.get(event.anchor or "")) is None:
+            anchored = self.anchors.get(event.anchor or "")
+            if anchored is None:
                 message = f"*{event.anchor} names no anchor that is complete by here; quote text that starts with *"
                 raise self.stop(_position(event), message)
             self.grow(event, anchored.values, anchored.characters, depth + anchored.depth)
             return anchored.value
-        values, characters, deepest = self.values, self.characters, self.deepest
+        values_before = self.values
+        characters_before = self.characters
+        deepest_before = self.deepest
         self.deepest = 0
         self.grow(event, 1, len(getattr(event, "value", "")), depth)
         if event.tag and event.tag not in _STANDARD_TAGS:
@@ -175,9 +195,10 @@ class _Builder:
         else:
             value = self.mapping(depth, event.flow_style)
         if event.anchor:
-            sizes = self.values - values, self.characters - characters, self.deepest - depth
-            self.anchors[event.anchor] = _Anchored(value, *sizes)
-        self.deepest = max(deepest, self.deepest)
+            self.anchors[event.anchor] = _Anchored(
+                value, self.values - values_before, self.characters - characters_before, self.deepest - depth
+            )
+        self.deepest = max(deepest_before, self.deepest)
         return value
 
     def grow(self, event: Any, values: int, characters: int, depth: int) -> None:
@@ -199,9 +220,13 @@ class _Builder:
             self.document.report_at(_position(event), message)
         return Unquoted(event.value) if event.value else None
 
+    def events_until(self, end: type) -> Iterator[Any]:
+        return takewhile(lambda event: not isinstance(event, end), self.events)
+
     def sequence(self, depth: int, key: str) -> YamlList:
-        items, starts = YamlList(), []
-        while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
+        items = YamlList()
+        starts = []
+        for event in self.events_until(yaml.SequenceEndEvent):
             items.positions[len(items)] = _position(event)
             items.append(self.value(event, depth + 1, ""))
             starts.append(event)
@@ -210,7 +235,10 @@ class _Builder:
         return items
 
     def report_cut_arguments(self, words: list[Any], key: str) -> None:
-        """As in `[gh, --json, a,b]` or `[--tools=a,b]`. A command with no space after any comma is only terse."""
+        """Reports a comma that splits what was meant as one argument, as in `[gh, --json, a,b]` or `[--tools=a,b]`.
+
+        A command with no space after any comma is only terse.
+        """
         pairs = [pair for pair in pairwise(words) if all(map(_is_unquoted, pair))]
         gaps = [self.text[first.end_mark.index : second.start_mark.index] for first, second in pairwise(words)]
         is_terse = all(gap == "," for gap in gaps)
@@ -224,10 +252,12 @@ class _Builder:
                 return
 
     def mapping(self, depth: int, is_in_braces: bool) -> YamlMapping:
-        mapping, merged = YamlMapping(), []
+        mapping = YamlMapping()
+        merged = []
         key_of_open_text = None  # In braces, the next comma ends an unquoted value, also if it was meant as text.
-        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
-            key, position = self.value(event, depth + 1, ""), _position(event)
+        for event in self.events_until(yaml.MappingEndEvent):
+            key = self.value(event, depth + 1, "")
+            position = _position(event)
             if not isinstance(key, str):
                 raise self.stop(position, _NEEDS_QUOTES if isinstance(key, dict) else "a key must be text")
             value = self.value(next(self.events), depth + 1, key)
@@ -237,14 +267,20 @@ class _Builder:
             if key_of_open_text and " " in key:
                 mapping.cut_off[key] = _cut_by_comma(key_of_open_text)
             if key == "<<" and isinstance(key, Unquoted):
-                merged += [(source, position) for source in (value if isinstance(value, list) else [value])]
+                sources = value if isinstance(value, list) else [value]
+                merged += [(source, position) for source in sources]
             elif key in mapping:
                 message = f"`{key}` is given twice, first on line {mapping.positions[key][0]}; remove or rename one"
                 self.document.report_at(position, message)
             else:
-                mapping[str(key)], mapping.positions[str(key)] = value, position
-            key_of_open_text = key if is_in_braces and isinstance(mapping.get(key), Unquoted) else None
-        return self.merge(mapping, merged) if merged else mapping
+                mapping[str(key)] = value
+                mapping.positions[str(key)] = position
+            key_of_open_text = None
+            if is_in_braces and isinstance(mapping.get(key), Unquoted):
+                key_of_open_text = key
+        if merged:
+            return self.merge(mapping, merged)
+        return mapping
 
     def merge(self, own: YamlMapping, sources: list[tuple[Any, Position]]) -> YamlMapping:
         """Merged keys come first, as in PyYAML: the order of a mapping of nodes is their order of running."""
@@ -254,7 +290,8 @@ class _Builder:
                 raise self.stop(position, "`<<` takes a mapping, or a list of mappings")
             for key in source:
                 if key not in whole:
-                    whole[key], whole.positions[key] = source[key], source.positions[key]
+                    whole[key] = source[key]
+                    whole.positions[key] = source.positions[key]
         whole.update(own)
         whole.positions.update(own.positions)
         return whole
@@ -262,7 +299,8 @@ class _Builder:
     def explain(self, error: yaml.MarkedYAMLError) -> tuple[Position, str]:
         marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
         lines = [*self.text.split("\n"), ""]
-        line, problem = lines[marks[0].line], error.problem or ""
+        line = lines[marks[0].line]
+        problem = error.problem or ""
         if "end of stream" in problem or "quoted scalar" in (error.context or ""):
             fix = "close the quote; inside double quotes, write a backslash as \\\\"
             marks.reverse()
@@ -295,7 +333,9 @@ def _cut_by_comma(key: str) -> str:
 
 
 def _may_be_meant_as_text(key: str, value: str, comment: str) -> bool:
-    if re.match(r"\s*#[^\s#]" if key in _TEXT_KEYS else r"\s*#\d", comment):
+    """Tells whether a `#` after an unquoted value may be part of that value, as in `prompt: fix #12`."""
+    not_like_a_comment = r"\s*#[^\s#]" if key in _TEXT_KEYS else r"\s*#\d"
+    if re.match(not_like_a_comment, comment):
         return True
     is_mid_sentence = key in _PROSE_KEYS and comment.startswith(" #") and not value.endswith((".", "!", "?"))
     return is_mid_sentence or (key == "run" and _ends_inside_quotes(value))

@@ -35,7 +35,7 @@ def editor_schema(kinds: Sequence[type[BaseNode]]) -> dict[str, Any]:
 
 @cache
 def _docstrings(model: type) -> dict[str, str]:
-    """Read only here: Pydantic's own option would have every run parse the source."""
+    """Returns the docstring of each key. Pydantic's own option for this would have every run parse the source."""
     (definition,) = ast.parse(inspect.getsource(model)).body
     found = {}
     for statement, following in pairwise(getattr(definition, "body", [])):
@@ -64,15 +64,17 @@ class _Generator(GenerateJsonSchema):
         model: type[YamlModel] = schema["cls"]
         result = super().model_schema(schema)
         result.pop("description", None)
-        owners = [each for each in reversed(model.__mro__) if issubclass(each, YamlModel)]
-        descriptions = {name: text for owner in owners for name, text in _docstrings(owner).items()}
+        descriptions: dict[str, str] = {}
+        for owner in reversed(model.__mro__):
+            if issubclass(owner, YamlModel):
+                descriptions |= _docstrings(owner)
         for name, field in model.model_fields.items():
             described = result["properties"][field.alias or name]
             described["description"] = descriptions[name]
             if described.get("default") is None:
                 described.pop("default", None)
-            if "$ref" in described:  # Draft 7 passes over whatever stands beside a reference.
+            if "$ref" in described:  # Draft 7 passes over whatever is beside a reference.
                 described["anyOf"] = [{"$ref": described.pop("$ref")}]
-        if issubclass(model, BaseNode) and model.kind_keys[1:]:
+        if issubclass(model, BaseNode) and len(model.kind_keys) > 1:
             result["oneOf"] = [{"required": [key]} for key in model.kind_keys]
         return {**result, "patternProperties": {"^x-": {}}, "additionalProperties": False}

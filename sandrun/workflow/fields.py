@@ -1,8 +1,13 @@
-"""The kinds of value in a workflow file, and the base of its sections."""
+"""How YAML becomes models: their base class, the kinds of value that their keys take, and the words for each fault.
+
+`validate_shape` is the way in. It gives every validator a `ValidationContext`, through which one can report a problem
+and read on, so that the user sees all of them at once.
+"""
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar
+from dataclasses import field
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -18,16 +23,30 @@ from pydantic import (
     WrapValidator,
     model_validator,
 )
-from pydantic_core import core_schema
+from pydantic_core import ErrorDetails, core_schema
 
 from sandrun.durations import parse_duration, parse_time_limit
-from sandrun.text import suggest
-from sandrun.workflow.document import Unquoted, YamlMapping, as_data
-from sandrun.workflow.templates import is_template
+from sandrun.errors import TemplateError
+from sandrun.light_dataclasses import light_dataclass
+from sandrun.text import as_text, suggest
+from sandrun.workflow.document import Document, Unquoted, YamlMapping, as_data
+from sandrun.workflow.templates import Renderer, Templates, is_template
 
 _RETRY_KEY = re.compile(r"(^|[_-]|max|num|auto)(retry|retries|tries|backoff)|^attempts$", re.IGNORECASE)
 SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": False}
 NO_RETRIES = "sandrun never retries a node; run the workflow under the outer harness, `sandrun retry FILE`"
+_WANTED_BY_ERROR_TYPE = {
+    "string_type": "text; quote a value that starts with [ or {, or that holds `: `",
+    "dict_type": "a mapping",
+    "model_type": "a mapping",
+    "list_type": "a list, such as [a, b]",
+    "int_parsing": "a whole number",
+    "int_type": "a whole number",
+    "float_parsing": "a number",
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+    "too_short": "at least one entry",
+}
 
 
 class YamlModel(BaseModel):
@@ -35,6 +54,7 @@ class YamlModel(BaseModel):
 
     model_config = ConfigDict(defer_build=True)
     kept_null: ClassVar[tuple[str, ...]] = ("value", "fallback", "default", "output", "json")
+    """The keys that may be written without a value."""
 
     @classmethod
     def keys(cls) -> list[str]:
@@ -49,7 +69,8 @@ class YamlModel(BaseModel):
     def _report_wrong_keys(cls, given: Any, info: ValidationInfo) -> Any:
         if not isinstance(given, YamlMapping) or info.context is None:
             return given
-        keys, document = cls.keys(), info.context.document
+        keys = cls.keys()
+        document = info.context.document
         for key, value in given.items():
             if key in keys:
                 if value is None and key not in cls.kept_null:
@@ -61,6 +82,80 @@ class YamlModel(BaseModel):
             elif not key.startswith("x-"):
                 document.report_at(given.positions[key], cls.explain_unknown(key, info.context.kinds))
         return given
+
+
+Model = TypeVar("Model", bound=YamlModel)
+
+
+class InputKeys:
+    """Fills in the keys that shape a run, such as `agent` and `repeat.max`, from templates that read inputs."""
+
+    def __init__(self, declared: list[str], known: Mapping[str, Any]) -> None:
+        self._declared = declared
+        self._known = known
+        self._templates = Templates(declared)
+        self.read: set[str] = set()
+        """The inputs that such keys have read so far."""
+
+    def fill(self, source: str) -> str | None:
+        """Renders a key's template, or returns None if it reads an input that is not known yet. Raises ValueError."""
+        names = set()
+        for root, *keys in self._templates.reads(source):
+            if root != "inputs" or not keys:
+                raise ValueError("it is settled before any node runs, so it can read only `inputs.NAME`")
+            name = keys[0]
+            if name not in self._declared:
+                raise ValueError(f"there is no input `{name}`; {suggest(name, self._declared)}")
+            names.add(name)
+        self.read |= names
+        if not names <= self._known.keys():
+            return None
+        try:
+            value = Renderer(self._templates, {"inputs": self._known}).value(source, source)
+        except TemplateError as error:
+            raise ValueError(error.info.message) from None
+        return as_text(value).strip()
+
+
+@light_dataclass
+class ValidationContext:
+    document: Document
+    kinds: Mapping[str, Any] = field(default_factory=dict)
+    """The classes of node, each under the keys that make a node of that kind."""
+    input_keys: InputKeys | None = None
+    """A file that cannot have inputs, such as settings, has none."""
+
+
+def validate_shape(model: type[Model], context: ValidationContext) -> Model:
+    """Builds the model from the document, or raises WorkflowError. Lesser problems gather in the document."""
+    document = context.document
+    try:
+        return model.model_validate(document.root, context=context)
+    except ValidationError as invalid:
+        for error in invalid.errors(include_url=False):
+            # A key without a value has been reported as that.
+            if error["input"] is not None or error["type"] == "no_kind" or not document.problems:
+                document.report(error["loc"], _explain(error))
+        raise document.refusal() from None
+
+
+def _explain(error: ErrorDetails) -> str:
+    keys = [step for step in error["loc"] if isinstance(step, str) and not step.startswith(("<", "["))]
+    key = keys[-1] if keys else "workflow"
+    match error["type"]:
+        case "missing":
+            return f"`{key}` is missing; add it"
+        case "literal_error" if key == "on_error":
+            if "retr" in str(error["input"]):
+                return f"`on_error`: {NO_RETRIES}"
+            return "`on_error` takes stop, continue, {fallback: VALUE} or {branch: NODES, then: recover or stop}"
+        case kind if kind in _WANTED_BY_ERROR_TYPE:
+            return f"`{key}` takes {_WANTED_BY_ERROR_TYPE[kind]}"
+    return f"`{key}`: {_in_our_words(error)}"
+
+
+def _in_our_words(error: ErrorDetails) -> str:
+    return error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
 
 
 class OnDemand:
@@ -117,8 +212,9 @@ def one_or_more(value: Any) -> Any:
 
 
 def _condition(value: Any) -> Any:
-    words = {"yes": "true", "no": "false"}
-    return words.get(value.lower(), value) if isinstance(value, Unquoted) else value
+    if not isinstance(value, Unquoted):
+        return value
+    return {"yes": "true", "no": "false"}.get(value.lower(), value)
 
 
 def _not_blank(text: str) -> str:
@@ -128,27 +224,29 @@ def _not_blank(text: str) -> str:
 
 
 def expand_shorthand(key: str) -> BeforeValidator:
-    """Let a scalar stand for a mapping that has it under `key`."""
+    """Lets a scalar stand for a mapping that has it under `key`."""
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
 
 
-def from_inputs(stand_in: str | None = "1") -> WrapValidator:
-    """Lets a key read inputs. Until they are known it takes `stand_in`, or with None keeps its template."""
+def from_inputs(placeholder: str | None = "1") -> WrapValidator:
+    """Lets a key read inputs. Until they are known it takes `placeholder`, or with None keeps its template."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
         if not (isinstance(value, str) and is_template(value)):
             return handler(value)
-        if not (input_keys := getattr(info.context, "input_keys", None)):
+        input_keys = getattr(info.context, "input_keys", None)
+        if input_keys is None:
             raise ValueError("only a workflow has inputs to read; write the value itself")
-        if (filled := input_keys.fill(value)) is None:
-            return handler(stand_in or value)
+        filled = input_keys.fill(value)
+        if filled is None:
+            return handler(placeholder or value)
         try:
             if is_template(filled):
                 raise ValueError(f"{value} gives a template, not a value")
             return handler(filled)
         except ValidationError as invalid:
-            reason = invalid.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            raise ValueError(f"{value} gives {filled[:200]!r}; {reason.partition(', unable')[0]}") from None
+            reason = _in_our_words(invalid.errors()[0]).partition(", unable")[0]
+            raise ValueError(f"{value} gives {filled[:200]!r}; {reason}") from None
 
     return WrapValidator(validate)
 

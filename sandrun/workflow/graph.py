@@ -1,12 +1,18 @@
-"""Where each node stands in the file, what it waits for, and what is sure to have ended before it."""
+"""The nodes of a workflow as a graph.
 
+It tells what is around and inside each node, what the node waits for, and what is sure to have ended before it.
+"""
+
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import field
-from functools import cached_property
+from functools import cache, cached_property
 from graphlib import CycleError, TopologicalSorter
 from itertools import takewhile
+from pathlib import Path
 
 from sandrun import limits
+from sandrun.errors import WorkflowError
 from sandrun.events import Section
 from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.text import suggest
@@ -17,7 +23,8 @@ from sandrun.workflow.template_fields import TemplateField, node_fields, workflo
 from sandrun.workflow.templates import Templates, is_template, strings_in
 
 SECTIONS: tuple[Section, ...] = ("nodes", "check", "finally", "branch")
-"""In the order in which they run."""
+"""The blocks of nodes that a node can have, in the order in which they run."""
+_LONGEST_CYCLE_SHOWN = 20
 
 
 @mutable_dataclass
@@ -29,9 +36,9 @@ class GraphNode:
     """
 
     graph: "Graph"
-    """Of its file."""
+    """The graph of its own file."""
     id: str
-    """Unique in the run: `review/check` is `check` in the file that `review` uses."""
+    """It is unique in the run: `review/check` is `check` in the file that `review` uses."""
     spec: BaseNode
     parent: "GraphNode | None"
     section: Section
@@ -41,9 +48,9 @@ class GraphNode:
     needs: list["GraphNode"] = field(default_factory=list)
     blocks: dict[Section, list["GraphNode"]] = field(default_factory=dict)
     earlier: int = 0
-    """A bit for each sibling that it needs, directly or not."""
+    """The siblings that it needs, directly or not, as a set of bits: bit N is the sibling whose `number` is N."""
     says_idempotent: bool | None = None
-    """What it or its nearest group declares."""
+    """The `idempotent` that it or its nearest group declares."""
     backups: Sequence[BaseNode] = ()
     """For `agent: [a, b]`, the node as each provider after the first would get it."""
 
@@ -54,12 +61,15 @@ class GraphNode:
 
     @property
     def used(self) -> "Graph | None":
-        """The file that it runs."""
-        return next((each.graph for each in self.block("nodes")[:1] if each.graph is not self.graph), None)
+        """The graph of the file that it runs, if it is a `uses` node."""
+        children = self.block("nodes")
+        if children and children[0].graph is not self.graph:
+            return children[0].graph
+        return None
 
     @property
     def body(self) -> "GraphNode":
-        """What holds its `nodes` and `finally`."""
+        """The node that holds its `nodes` and `finally`: itself, or the root of the file that it uses."""
         return self.used.root if self.used else self
 
     @property
@@ -69,34 +79,36 @@ class GraphNode:
 
     @property
     def judges(self) -> list["GraphNode"]:
-        """The checks that will judge its work: its own, those around it, and those later in its group."""
-        holders = [each for each in reversed(self.lineage) if each.encloses(self)]
+        """The checks that will judge its work: its own, those later in its group, and those around it."""
+        later_siblings = []
         if self.parent:
             siblings = self.parent.checked_children
-            holders[1:1] = [each for each in siblings if each.section == self.section and each.follows(self)]
+            later_siblings = [each for each in siblings if each.section == self.section and each.follows(self)]
+        holders = [self, *later_siblings, *self.enclosing[1:]]
         return [each.check for each in holders if each.check]
 
     @property
     def protected_by(self) -> "GraphNode | None":
         """The node whose `protect` applies to it: itself, or the nearest around it."""
-        around = (each for each in reversed(self.lineage) if each.encloses(self))
-        return next((each for each in around if each.spec.protect is not None), None)
+        return next((each for each in self.enclosing if each.spec.protect is not None), None)
 
     @property
     def protectors(self) -> list["GraphNode"]:
         """All the nodes whose `protect` holds for it: those around it, as far out as one that says `false`."""
-        around = (each for each in reversed(self.lineage) if each.encloses(self) and each.spec.protect is not None)
-        return list(takewhile(lambda each: each.spec.protect, around))
+        declaring = [each for each in self.enclosing if each.spec.protect is not None]
+        return list(takewhile(lambda each: each.spec.protect, declaring))
 
     @cached_property
     def checked_children(self) -> list["GraphNode"]:
-        """Those whose check runs in its own tree, and once."""
-        children = (child for block in self.blocks.values() for child in block)
-        return [each for each in children if each.check and not each.spec.worktree and each.spec.for_each is None]
+        """The children that have a check which runs once, and in this node's own tree."""
+        found = []
+        for block in self.blocks.values():
+            found += [each for each in block if each.check and not each.spec.worktree and each.spec.for_each is None]
+        return found
 
     @cached_property
     def template_fields(self) -> tuple[TemplateField, ...]:
-        """Its templates. Not to be asked for before its `prompt_file` is read."""
+        """Its templates. The result is cached, so do not ask before its `prompt_file` is read."""
         return tuple(node_fields(self.spec, self.backups))
 
     @property
@@ -106,18 +118,40 @@ class GraphNode:
 
     @property
     def lineage(self) -> list["GraphNode"]:
-        """From the root down to itself."""
-        return [*self.parent.lineage, self] if self.parent else [self]
+        """The nodes from the root down to this one."""
+        if self.parent is None:
+            return [self]
+        return [*self.parent.lineage, self]
 
     @property
     def lineage_in_file(self) -> list["GraphNode"]:
         return [each for each in self.lineage if each.graph is self.graph]
 
+    @property
+    def enclosing(self) -> list["GraphNode"]:
+        """This node and those whose body it is in, the innermost first. An error branch is not part of a body."""
+        found = [self]
+        inner = self
+        while inner.parent:
+            if inner.section != "branch":
+                found.append(inner.parent)
+            inner = inner.parent
+        return found
+
+    @property
+    def enclosing_in_file(self) -> list["GraphNode"]:
+        return [each for each in self.enclosing if each.graph is self.graph]
+
+    @property
+    def has_agent(self) -> bool:
+        """Whether it, or any node inside it, calls an agent."""
+        return any(each.spec.calls_agent for each in self.walk())
+
     def block(self, section: Section) -> list["GraphNode"]:
         return self.blocks.get(section, [])
 
     def walk(self) -> Iterator["GraphNode"]:
-        """Itself and all inside it."""
+        """Yields this node and all those inside it."""
         yield self
         for block in self.blocks.values():
             for child in block:
@@ -125,26 +159,25 @@ class GraphNode:
 
     def encloses(self, other: "GraphNode") -> bool:
         """Whether `other` is this node or in its body, as opposed to its error branch or outside it."""
-        lineage = other.lineage
-        if self not in lineage:
-            return False
-        return other is self or lineage[lineage.index(self) + 1].section != "branch"
+        return self in other.enclosing
 
     @property
     def loop(self) -> "GraphNode | None":
         """The nearest `repeat` of its file whose rounds run this node."""
-        return next((each for each in reversed(self.lineage_in_file) if each.spec.repeat and each.encloses(self)), None)
+        return next((each for each in self.enclosing_in_file if each.spec.repeat), None)
 
     @cached_property
     def awaits_signal(self) -> bool:
-        """For a loop with no `until`: whether it takes the completion signal to end it, and not just its check."""
+        """Whether it takes the completion signal, and not just its check, to end this loop if it has no `until`."""
         return not self.check or any(each.spec.asks_for_signal for each in self.walk() if self.encloses(each))
 
     @property
     def loop_goal(self) -> str:
         """What ends its `repeat`, in words."""
         assert self.spec.repeat
-        goals = ["its check passes"] if self.check else []
+        goals = []
+        if self.check:
+            goals.append("its check passes")
         if self.spec.repeat.until:
             goals.append(self.spec.repeat.until)
         elif self.awaits_signal:
@@ -159,15 +192,17 @@ class GraphNode:
     @property
     def sandbox(self) -> SandboxSettings | None:
         """The sandbox that applies to it: its own, or the nearest around it."""
-        declared = (each.spec.sandbox for each in reversed(self.lineage) if each.encloses(self))
-        return next((each for each in declared if each is not None), None) or None
+        for each in self.enclosing:
+            if each.spec.sandbox is not None:
+                return each.spec.sandbox or None  # `false` steps out of a sandbox.
+        return None
 
     def follows(self, other: "GraphNode") -> bool:
         """Whether `other`, which is neither around nor inside this node, ends before this node starts."""
         for mine, theirs in zip(self.lineage, other.lineage, strict=False):
             if mine is not theirs:
                 if mine.section == theirs.section:
-                    return bool(mine.earlier >> theirs.number & 1)
+                    return bool(mine.earlier & (1 << theirs.number))
                 return SECTIONS.index(theirs.section) < SECTIONS.index(mine.section)
         return False
 
@@ -176,12 +211,20 @@ class Graph:
     """One file's nodes. A file that is used twice has two graphs."""
 
     def __init__(self, workflow: Workflow, document: Document, caller: GraphNode | None = None) -> None:
-        self.workflow, self.document = workflow, document
-        self.top: Graph = caller.graph.top if caller else self
-        """That of the run's own file."""
-        self.prefix = f"{caller.id}/" if caller else ""
-        self.has_stand_ins = False
-        self.root = GraphNode(self, caller.id if caller else "", workflow.as_group(), caller, "nodes", (), 0)
+        """`caller` is the `uses` node that runs this file. The run's own file has none."""
+        self.workflow = workflow
+        self.document = document
+        self.top: Graph = self
+        """The graph of the run's own file."""
+        self.prefix = ""
+        self.has_placeholders = False
+        """Whether some keys, such as `repeat.max`, read inputs that are not known yet."""
+        root_id = ""
+        if caller:
+            self.top = caller.graph.top
+            self.prefix = f"{caller.id}/"
+            root_id = caller.id
+        self.root = GraphNode(self, root_id, workflow.as_group(), caller, "nodes", (), 0)
         self.root.template_fields = tuple(workflow_fields(workflow))
         self.named: dict[str, GraphNode] = {}
         """This file's nodes, by the ids that it gives them."""
@@ -193,12 +236,12 @@ class Graph:
 
     @cached_property
     def nodes(self) -> dict[str, GraphNode]:
-        """By id, with those of the files that it uses, and no root. Not to be asked for before those are loaded."""
+        """The nodes by id, with those of used files and without roots. Do not ask before those files are loaded."""
         return {node.id: node for node in self.root.walk() if node is not node.graph.root}
 
     @cached_property
     def graphs(self) -> list["Graph"]:
-        """Itself and those of the files that it uses, directly or not."""
+        """This graph and those of the files that it uses, directly or not."""
         return [self, *(node.used for node in self.nodes.values() if node.used)]
 
     @cached_property
@@ -207,27 +250,34 @@ class Graph:
         return frozenset(name for each in self.top.graphs for name in each.workflow.secrets)
 
     def place(self, location: Location) -> str:
+        """Returns `FILE:LINE` for a message."""
         problem = self.document.problem(location, "")
         return f"{problem.file}:{problem.line}"
 
     def open_template(self, location: Location) -> str | None:
-        """A template in that key, while the file waits for inputs: the key may then hold only a stand-in."""
-        written = self.document.root if self.has_stand_ins else None
+        """Returns a template in that key while the file waits for inputs. The model may then hold a placeholder."""
+        if not self.has_placeholders:
+            return None
+        written = self.document.root
         for step in location:
             written = written.get(step) if isinstance(written, dict) else None
         return next((text for _, text in strings_in(written) if is_template(text)), None)
 
     def _add_blocks(self, parent: GraphNode) -> None:
         for section, specs in parent.spec.blocks().items():
-            location = (*parent.location, *(("on_error", section) if section == "branch" else (section,)))
-            if specs and sum(each is not each.graph.root for each in parent.lineage) > limits.GROUP_DEPTH:
+            location: Location = (*parent.location, section)
+            if section == "branch":
+                location = (*parent.location, "on_error", section)
+            depth = sum(each is not each.graph.root for each in parent.lineage)
+            if specs and depth > limits.GROUP_DEPTH:
                 self.document.report(location, f"groups nest deeper than the limit of {limits.GROUP_DEPTH} levels")
                 raise self.document.refusal()
             siblings = parent.blocks[section] = []
             for number, (node_id, spec) in enumerate(specs.items()):
                 node = GraphNode(self, self.prefix + node_id, spec, parent, section, (*location, node_id), number)
                 siblings.append(node)
-                if (first := self.named.setdefault(node_id, node)) is not node:
+                first = self.named.setdefault(node_id, node)
+                if first is not node:
                     line, _ = self.document.position(first.location)
                     self.document.report(node.location, f"the id `{node_id}` is also on line {line}; rename one")
                 self._add_blocks(node)
@@ -235,7 +285,7 @@ class Graph:
             self._add_check(parent, parent.spec.check)
 
     def _add_check(self, parent: GraphNode, spec: BaseNode) -> None:
-        name = f"{'workflow' if parent is self.root else parent.name}.check"
+        name = "workflow.check" if parent is self.root else f"{parent.name}.check"
         node = GraphNode(self, self.prefix + name, spec, parent, "check", (*parent.location, "check"), 0)
         if self.named.setdefault(name, node) is not node:
             self.document.report(node.location, f"the node `workflow` has a check named `{name}` too; rename that node")
@@ -243,10 +293,11 @@ class Graph:
         parent.blocks = {section: blocks[section] for section in SECTIONS if section in blocks}
 
     def _link(self, siblings: list[GraphNode]) -> None:
+        """Sets `needs` and `earlier` for the nodes of one block."""
         by_id = {node.name: node for node in siblings}
         for node in siblings:
-            if node.spec.needs is None:
-                node.needs = [siblings[node.number - 1]] if node.number else []
+            if node.spec.needs is None and node.number > 0:
+                node.needs = [siblings[node.number - 1]]
             for index, needed in enumerate(node.spec.needs or []):
                 if needed not in by_id:
                     self.document.report((*node.location, "needs", index), self._explain_need(needed, by_id))
@@ -255,11 +306,11 @@ class Graph:
         try:
             for node in in_order(siblings):
                 for need in node.needs:
-                    node.earlier |= need.earlier | 1 << need.number
+                    node.earlier |= need.earlier | (1 << need.number)
         except CycleError as error:
             cycle: list[GraphNode] = error.args[1]
             culprit = next(node for node in cycle if node.spec.needs)
-            chain = " needs ".join(node.name for node in reversed(cycle[-20:]))
+            chain = " needs ".join(node.name for node in reversed(cycle[-_LONGEST_CYCLE_SHOWN:]))
             fix = "a node without `needs` follows the one above it, and `needs: []` frees it"
             self.document.report((*culprit.location, "needs"), f"these nodes wait for each other: {chain}; {fix}")
 
@@ -270,5 +321,32 @@ class Graph:
 
 
 def in_order(siblings: list[GraphNode]) -> list[GraphNode]:
-    """An order in which `siblings` can run."""
+    """Returns `siblings` in an order in which they can run."""
     return list(TopologicalSorter({node: node.needs for node in siblings}).static_order())
+
+
+def sandbox_holder(node: GraphNode) -> GraphNode:
+    """Returns the node that declares the sandbox in which this one runs. It must run in one."""
+    sandbox = node.sandbox
+    return next(each for each in reversed(node.lineage) if each.spec.sandbox is sandbox)
+
+
+def containerfile_of(holder: GraphNode) -> Path | None:
+    """Returns the file that `sandbox.build` names. That key gives it or its folder, relative to the key's own file."""
+    sandbox = holder.spec.sandbox
+    if not sandbox or not sandbox.build:
+        return None
+    document = holder.graph.document
+    declared_in = Path(document.borrowed.get((*holder.location, "sandbox"), document).file)
+    return _containerfile_at(Path(os.path.abspath(declared_in.parent / os.path.expanduser(sandbox.build))))
+
+
+@cache
+def _containerfile_at(path: Path) -> Path:
+    """The file is chosen once, so that one which a node makes does not take its place."""
+    if not os.path.isdir(path):
+        return path
+    found = [file for file in (path / "Containerfile", path / "Dockerfile") if os.path.exists(file)]
+    if len(found) > 1:  # A sandbox may have added one, for the next attempt to build.
+        raise WorkflowError(f"`sandbox.build`: {path} has both a Containerfile and a Dockerfile; name the file")
+    return found[0] if found else path / "Containerfile"

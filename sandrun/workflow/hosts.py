@@ -27,7 +27,7 @@ class Host(NamedTuple):
     name: str
     """A name in lower case, an address in its shortest form, or `*.domain`."""
     port: int | None
-    """None for both of the web's."""
+    """With no port, it stands for both of WEB_PORTS."""
 
     @property
     def is_address(self) -> bool:
@@ -47,8 +47,9 @@ class Host(NamedTuple):
 
 
 def parse_host(text: str, default_port: int | None = None) -> Host:
-    """`name`, `address` or `[address]`, with or without `:port`. Raises ValueError."""
-    if not (parts := re.fullmatch(_AUTHORITY, text)) or not text.isascii():
+    """Parses `name`, `address` or `[address]`, with or without `:port`. Raises ValueError."""
+    parts = re.fullmatch(_AUTHORITY, text)
+    if not parts or not text.isascii():
         raise ValueError(f"`{text}` is not a host; write it like api.example.com, example.com:8443 or '[::1]:8080'")
     port = int(parts["port"]) if parts["port"] else default_port
     if port is not None and not 0 < port < 65536:
@@ -63,7 +64,7 @@ def parse_host(text: str, default_port: int | None = None) -> Host:
 
 
 def parse_entry(text: str) -> Host:
-    """Raises ValueError, with what to write instead."""
+    """Parses one entry of the list. Raises ValueError, with what to write instead."""
     if "{{" in text or "{%" in text:
         raise ValueError(f"`{text}`: a host cannot be a template")
     if "://" in text:
@@ -75,10 +76,11 @@ def parse_entry(text: str) -> Host:
         raise ValueError("a lone `*` would allow every host; for that, write `network: true`")
     if not text.isascii():
         raise ValueError(f"`{text}`: write an international name in its ASCII form, which starts with xn--")
-    if "*" in (rest := text.removeprefix("*.")):
+    rest = text.removeprefix("*.")
+    if "*" in rest:
         raise ValueError(f"`{text}`: `*` stands only for the whole start of a name, as in '*.example.org'")
     host = parse_host(rest)
-    if rest != text:
+    if text.startswith("*."):
         if host.is_address or "." not in host.name:
             raise ValueError(f"`{text}`: `*.` needs a domain of at least two parts, as in '*.example.org'")
         return Host(f"*.{host.name}", host.port)
@@ -102,16 +104,19 @@ Network = Annotated[bool | list[str], PlainValidator(_network), WithJsonSchema(_
 
 
 def opens_more(inner: bool | list[str], outer: bool | list[str]) -> bool:
-    """Even an empty list opens more than `false`, as it lets an agent reach its model."""
+    """Compares two values of `network`. Even an empty list opens more than `false`: an agent can reach its model."""
     if inner is False or outer is True:
         return False
     if inner is True or outer is False:
         return True
     allowed = list(map(parse_entry, outer))
-    wanted = (Host(host.name, port) for host in map(parse_entry, inner) for port in host.ports)
-    return not all(any(entry.covers(host) for entry in allowed) for host in wanted)
+    for host in map(parse_entry, inner):
+        for port in host.ports:
+            if not any(entry.covers(Host(host.name, port)) for entry in allowed):
+                return True
+    return False
 
 
 def chooses_api_host(variable: str) -> bool:
-    """Whether it names an agent's API, or the settings that do, and so adds a host to a list."""
+    """Tells whether a variable names an agent's API, or the settings that do, and so adds a host to a list."""
     return bool(re.fullmatch(_API_VARIABLES, variable))

@@ -8,54 +8,66 @@ from pathlib import Path
 from sandrun import limits
 from sandrun.disk import has_git_data
 from sandrun.text import canonical_path
-from sandrun.workflow.literal_text import comment_starts
-from sandrun.workflow.templates import Templates
+from sandrun.workflow.templates import Templates, comment_starts
 
 _OPENING = re.compile(r"\{[{%#]")
-_INCLUDE = re.compile(r"""\{%([-+]?)\s*include\s*(?:"([^"\n]+)"|'([^'\n]+)')\s*[-+]?%\}""")
+_INCLUDE = re.compile(r"""\{%(?P<trim>[-+]?)\s*include\s*(?P<quoted>"[^"\n]+"|'[^'\n]+')\s*[-+]?%\}""")
 _RAW = re.compile(r"\{%[-+]?\s*raw\s*-?%\}")
 _END_OF_RAW = re.compile(r"\{%[-+]?\s*endraw\s*[-+]?%\}")
-_STRING_OR_END = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|([%}]\})""", re.DOTALL)
+_STRING_OR_END = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|(?P<end>[%}]\})""", re.DOTALL)
 
 
 class Includes:
-    """For one prompt file."""
+    """Expands the includes of one prompt file."""
 
     def __init__(self, prompt: Path, read: Callable[[Path], str], templates: Templates) -> None:
-        self._prompt, self._read, self._templates = prompt, read, templates
+        self._prompt = prompt
+        self._read = read
+        self._templates = templates
+        self._projects: list[Path] = []
+        """The folders from which a file may be included."""
         self.texts: dict[Path, str] = {}
         """The included files, each with its own includes in place."""
         self.characters = 0
-        """Of the files as they are written. An include takes work even if it adds no text."""
+        """The size of the files as they are written. An include takes work even if it adds no text."""
 
     def expand(self, workflows: list[Path]) -> str:
-        """`workflows` are the files that led to the prompt. Raises ValueError."""
-        if "include" not in (text := self._read(self._prompt)):
+        """Returns the whole prompt, or raises ValueError. `workflows` are the files that led to the prompt."""
+        text = self._read(self._prompt)
+        if "include" not in text:
             return text
         self._projects = [_project_of(each.parent.resolve()) for each in (*workflows, self._prompt)]
         return self._expand(self._prompt, [self._prompt.resolve()])
 
     def _expand(self, file: Path, chain: list[Path]) -> str:
-        text, pieces, done, size = self._read(file), [""], 0, 0
+        """`chain` has the real paths of the files that are being expanded, from the prompt down to this one."""
+        text = self._read(file)
         self.characters += len(text)
         if self.characters > limits.YAML_CHARACTERS:
             raise ValueError(f"{file}, past the limit of {limits.in_mib(limits.YAML_CHARACTERS)} of included files")
-        if (tags := list(_include_tags(text))) or chain[1:]:
+        tags = list(_include_tags(text))
+        if tags or len(chain) > 1:
             self._check_syntax(file, text)
+        pieces = []
+        position = 0
+        size = len(text)
         for tag in tags:
             try:
-                included = self._included(file.parent / (tag[2] or tag[3]), chain)
+                included = self._included(file.parent / tag["quoted"][1:-1], chain)
             except ValueError as error:
                 line = text.count("\n", 0, tag.start()) + 1
                 raise ValueError(f"{file}:{line} includes {error}") from None
-            before = text[done : tag.start()]
-            pieces += [before.rstrip() if tag[1] == "-" else before, included]
-            done = tag.end()
-            while tag[0].endswith("-%}") and text[done : done + 1].isspace():
-                done += 1
-            if (size := size + len(included)) + len(text) > limits.FILE_BYTES:
+            before = text[position : tag.start()]
+            if tag["trim"] == "-":
+                before = before.rstrip()
+            pieces += [before, included]
+            position = tag.end()
+            while tag[0].endswith("-%}") and text[position : position + 1].isspace():
+                position += 1
+            size += len(included)
+            if size > limits.FILE_BYTES:
                 raise ValueError(f"{file}: with its includes it passes the limit of {limits.in_mib(limits.FILE_BYTES)}")
-        return "".join([*pieces, text[done:]])
+        return "".join([*pieces, text[position:]])
 
     def _included(self, file: Path, chain: list[Path]) -> str:
         if "\0" in str(file):
@@ -67,7 +79,8 @@ class Includes:
             raise ValueError(f"{file} again, which makes a cycle")
         if len(chain) > limits.FILE_DEPTH:
             raise ValueError(f"{file}, deeper than the limit of {limits.FILE_DEPTH} files")
-        if (path := canonical_path(file)) not in self.texts:
+        path = canonical_path(file)
+        if path not in self.texts:
             try:
                 self._read(file)
             except ValueError as error:
@@ -76,39 +89,55 @@ class Includes:
         return self.texts[path]
 
     def _check_syntax(self, file: Path, text: str) -> None:
-        """Each file by itself, so that the line in a message is its own."""
+        """Each file is checked by itself, so that the line in a message is its own."""
+        without_includes = _INCLUDE.sub(lambda tag: " " + "\n" * tag[0].count("\n"), text)
         try:
-            self._templates.reads(_INCLUDE.sub(lambda tag: " " + "\n" * tag[0].count("\n"), text))
+            self._templates.reads(without_includes)
         except ValueError as error:
             raise ValueError(f"{file}: invalid template: {error}") from None
 
 
 def _self_contained(text: str) -> str:
-    """As in Jinja, what it sets stays its own, and a brace at its end opens no tag."""
-    text = text[:-1] + "{{ '{' }}" if text.endswith("{") else text
-    return "{% with %}" + text + "{% endwith %}" if re.search(r"\{%[-+]?\s*(set|macro)", text) else text
+    """As in Jinja, what an included text sets stays its own, and a brace at its end opens no tag."""
+    if text.endswith("{"):
+        text = text.removesuffix("{") + "{{ '{' }}"
+    if re.search(r"\{%[-+]?\s*(set|macro)", text):
+        text = "{% with %}" + text + "{% endwith %}"
+    return text
 
 
 def _project_of(folder: Path) -> Path:
-    """Its repository, or outside any, itself."""
-    return next((each for each in (folder, *folder.parents) if has_git_data(each)), folder)
+    """Returns the top of the folder's repository, or the folder itself if it is in none."""
+    for each in (folder, *folder.parents):
+        if has_git_data(each):
+            return each
+    return folder
 
 
 def _include_tags(text: str) -> Iterator[re.Match[str]]:
-    """Those outside comments, raw blocks and other tags."""
-    comments, at = comment_starts(text), 0
-    while opening := _OPENING.search(text, at):
-        start, at = opening.span()
-        end: re.Match[str] | None
+    """Yields the include tags that lie outside comments, raw blocks and other tags."""
+    comments = comment_starts(text)
+    position = 0
+    while opening := _OPENING.search(text, position):
+        start, position = opening.span()
         if opening[0] == "{#":
-            at = text.index("#}", at) if start in comments else at
+            if start in comments:
+                position = text.index("#}", position)
             continue
-        if end := _INCLUDE.match(text, start):
+        end = _INCLUDE.match(text, start)
+        if end:
             yield end
         elif _RAW.match(text, start):
-            end = _END_OF_RAW.search(text, at)
+            end = _END_OF_RAW.search(text, position)
         else:
-            end = next((each for each in _STRING_OR_END.finditer(text, at) if each[1]), None)
+            end = _end_of_tag(text, position)
         if end is None:
             return
-        at = end.end()
+        position = end.end()
+
+
+def _end_of_tag(text: str, position: int) -> re.Match[str] | None:
+    for found in _STRING_OR_END.finditer(text, position):
+        if found["end"]:
+            return found
+    return None

@@ -17,6 +17,7 @@ from sandrun.workflow.templates import Renderer, is_template, strings_in
 STDIN = Path("-")
 """Stands for stdin among the files of `read_assignments`, which are otherwise absolute."""
 
+_LONGEST_VALUE_SHOWN = 200
 _TYPES: dict[str, tuple[Any, str]] = {
     "integer": (int, "a whole number"),
     "number": (int | FiniteFloat, "a number"),
@@ -24,8 +25,8 @@ _TYPES: dict[str, tuple[Any, str]] = {
 }
 
 
-def settle_declaration(declared: Input) -> None:
-    """Give the default and the choices the input's type. Raises ValueError."""
+def convert_declaration(declared: Input) -> None:
+    """Gives the default and the choices the input's type. Raises ValueError."""
     if declared.choices:
         declared.choices = [_typed(choice, declared) for choice in declared.choices]
     if not declared.required:
@@ -39,24 +40,30 @@ def _typed(written: Any, declared: Input) -> Any:
         return as_data(written)
     if not isinstance(written, str):
         raise ValueError("a list or mapping needs `type: json`")
-    return None if written in ("null", "~") and as_data(written) is None else _parse(written, declared)
+    if written in ("null", "~") and as_data(written) is None:  # In quotes, it is text.
+        return None
+    return _parse(written, declared)
 
 
-def settle_argument(written: Any, declared: Input) -> Any:
-    """A value of `with`, typed and checked as far as it holds no template. Raises ValueError."""
+def convert_argument(written: Any, declared: Input) -> Any:
+    """Gives a value of `with` its input's type, and checks it unless it holds a template. Raises ValueError."""
     if isinstance(written, str) and is_template(written):
         return written
     value = _typed(written, declared)
-    return value if any(is_template(text) for _, text in strings_in(value)) else _as_input(value, declared)
+    if any(is_template(text) for _, text in strings_in(value)):
+        return value
+    return _as_input(value, declared)
 
 
 def inputs_from(arguments: Mapping[str, Any], declared: Mapping[str, Input], render: Renderer) -> dict[str, Any]:
-    """The inputs of a used file, from its node's `with`. Raises TemplateError."""
+    """Renders the inputs of a used file from its node's `with`. Raises TemplateError."""
     inputs = {}
     for name, each in declared.items():
+        if name not in arguments:
+            inputs[name] = each.default
+            continue
         try:
-            is_given = name in arguments
-            inputs[name] = _as_input(render.value(arguments[name], f"with.{name}"), each) if is_given else each.default
+            inputs[name] = _as_input(render.value(arguments[name], f"with.{name}"), each)
         except ValueError as error:
             raise TemplateError(f"in `with.{name}`: {error}") from None
     return inputs
@@ -65,13 +72,15 @@ def inputs_from(arguments: Mapping[str, Any], declared: Mapping[str, Input], ren
 def _as_input(value: Any, declared: Input) -> Any:
     if value is None and declared.default is None and not declared.required:
         return None
-    if value is None and declared.type != "json":
-        raise ValueError("it has no value")
-    return _check_choice(value if declared.type == "json" else _parse(as_text(value), declared), declared)
+    if declared.type != "json":
+        if value is None:
+            raise ValueError("it has no value")
+        value = _parse(as_text(value), declared)
+    return _check_choice(value, declared)
 
 
 def read_assignments(assignments: list[str]) -> dict[str, str | Path]:
-    """`NAME=VALUE` flags by name. A value that is to be read from a file is its absolute path."""
+    """Parses `NAME=VALUE` flags. A value that is to be read from a file becomes that file's absolute path."""
     given: dict[str, str | Path] = {}
     for assignment in assignments:
         name, equals, value = assignment.partition("=")
@@ -94,6 +103,7 @@ def read_assignments(assignments: list[str]) -> dict[str, str | Path]:
 def resolve_inputs(
     declared: Mapping[str, Input], given: Mapping[str, str | Path], earlier: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """Takes each input from a flag, or else from an `earlier` attempt, or else its default. Raises InputError."""
     problems = [f"there is no input `{name}`; {suggest(name, declared)}" for name in given if name not in declared]
     values = {}
     for name, each in declared.items():
@@ -103,8 +113,7 @@ def resolve_inputs(
             elif name in earlier:
                 values[name] = earlier[name]
             elif each.required:
-                about = f" ({each.description.strip()})" if each.description else ""
-                problems.append(f"the input `{name}`{about} is missing; pass -i {name}=VALUE")
+                problems.append(f"the input `{name}`{described(each)} is missing; pass -i {name}=VALUE")
             else:
                 values[name] = each.default
         except ValueError as error:
@@ -114,6 +123,13 @@ def resolve_inputs(
     return values
 
 
+def described(declared: Input) -> str:
+    """Returns the input's description, to follow its name in a message."""
+    if not declared.description:
+        return ""
+    return f" ({declared.description.strip()})"
+
+
 def _text_of(given: str | Path, declared: Input) -> str:
     if isinstance(given, str):
         try:
@@ -121,9 +137,11 @@ def _text_of(given: str | Path, declared: Input) -> str:
         except UnicodeError:
             raise ValueError("its value is not UTF-8 text") from None
     text = read_stdin() if given == STDIN else _read_file(given, declared)
-    if declared.secret and not text.strip():
+    if not declared.secret:
+        return text
+    if not text.strip():
         raise ValueError("stdin is empty" if given == STDIN else "its file is empty")
-    return text.rstrip("\r\n") if declared.secret else text
+    return text.rstrip("\r\n")
 
 
 def read_stdin() -> str:
@@ -164,4 +182,6 @@ def _check_choice(value: Any, declared: Input) -> Any:
 
 
 def _shown(value: Any, declared: Input) -> str:
-    return "its value" if declared.secret or len(as_text(value)) > 200 else repr(value)
+    if declared.secret or len(as_text(value)) > _LONGEST_VALUE_SHOWN:
+        return "its value"
+    return repr(value)

@@ -1,4 +1,8 @@
-"""Jinja as sandrun speaks it: sandboxed, strict about missing values, and JSON-minded."""
+"""sandrun's dialect of Jinja.
+
+It runs in Jinja's sandbox, a missing value is an error, and values are spelled as in JSON. Templates are often code, so
+text that was not meant for Jinja is kept as it is, and braces that may be another language's are refused.
+"""
 
 import json
 import re
@@ -14,10 +18,10 @@ from markupsafe import Markup
 
 from sandrun import limits
 from sandrun.text import as_text, parse_json
-from sandrun.workflow.literal_text import hide, reveal
-from sandrun.workflow.values import Escape, Namespace, plain, require_digits, weighs_more
+from sandrun.workflow.values import Escape, Namespace, is_longer_than, plain, require_digits
 
-_ESCAPE, _RESULT = "<escape>", "sandrun_result"
+_ESCAPE = "<escape>"
+_RESULT = "sandrun_result"
 _MAPPING_METHODS = ("items", "keys", "values", "get")
 _HYPHENATED = re.compile(r"\.([A-Za-z_]\w*(?:-+\w*)+)")
 _MAY_BE_FOREIGN = re.compile(r"\$\{\{|\{\{[-\s]*[\d'\"]")
@@ -25,13 +29,18 @@ _NUMBER_OR_ROW = re.compile(
     r"""-?[\d.]+|\s*(?:(?:-?[\d.]+|"[^"]*"|'[^']*')\s*,\s*)++(?:-?[\d.]+|"[^"]*"|'[^']*')?\s*"""
 )
 _OWN_NAMES = ("nodes", "item", "index", "iteration", "run", "worktree", "loop")
-"""Those that GitHub Actions does not have as well."""
+"""The names that a template can read and GitHub Actions does not have."""
+_AT_RISK = re.compile(r"(?<!\{)\{#|[\r\x1c]")
+# Jinja takes these control characters for white space, as it does a carriage return, but leaves them as they are.
+_HIDDEN = {"{#": "{\x1c#", "\r": "\x1c\x1d", "\x1c": "\x1c\x1c"}
+_REVEALED = {hidden: text for text, hidden in _HIDDEN.items()}
+_IS_HIDDEN = re.compile("|".join(map(re.escape, _REVEALED)))
 
 
 class _MissingButCallable(StrictUndefined):
-    """`x.items` where `x` has no such key: missing as a value, yet `x.items()` still works."""
+    """This is `x.items` where `x` has no such key. It is missing as a value, yet `x.items()` still works."""
 
-    # What the sandbox asks of a callable before it calls it.
+    # Jinja's sandbox reads these of a callable before it calls it.
     unsafe_callable = alters_data = jinja_pass_arg = False
 
     def __call__(self, *arguments: Any) -> Any:
@@ -44,8 +53,10 @@ class _Environment(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         """The usual ways to a huge value are refused before any work, and also where memory cannot be limited."""
         if isinstance(left, int) and isinstance(right, int):
-            size = abs(left).bit_length()
-            require_digits((size - 1) * min(right, 2**32) if operator == "**" else size + right.bit_length() - 2)
+            if operator == "**":
+                require_digits((left.bit_length() - 1) * min(right, 2**32))
+            else:
+                require_digits(left.bit_length() + right.bit_length() - 2)
         elif operator == "*":
             for times, repeated in ((left, right), (right, left)):
                 if isinstance(times, int) and isinstance(repeated, Sized):
@@ -67,8 +78,11 @@ class _Environment(ImmutableSandboxedEnvironment):
         if isinstance(obj, Namespace):
             hint = obj.explain_missing(str(argument))
         else:
-            hint = f"there is no key `{argument}`; the keys are: {', '.join(map(str, list(obj)[:20])) or 'none'}"
-        return (_MissingButCallable if argument in _MAPPING_METHODS else StrictUndefined)(hint, obj, argument)
+            keys = ", ".join(map(str, list(obj)[:20]))
+            hint = f"there is no key `{argument}`; the keys are: {keys or 'none'}"
+        if argument in _MAPPING_METHODS:
+            return _MissingButCallable(hint, obj, argument)
+        return StrictUndefined(hint, obj, argument)
 
     def _explained(self, found: Any, obj: Any, name: Any) -> Any:
         if isinstance(found, Undefined) and isinstance(obj, str) and not str(name).startswith("_"):
@@ -94,17 +108,21 @@ def _too_long() -> ValueError:
 
 def _text(value: Any) -> str:
     # `{{ x if y }}` with a false y is the one missing value that Jinja lets pass, as empty text.
-    return "" if type(value) is Undefined else as_text(plain(value))
+    if type(value) is Undefined:
+        return ""
+    return as_text(plain(value))
 
 
 @pass_context
 def _interpolate(context: Context, value: Any) -> str:
     escape = context.get(_ESCAPE, None)
-    return escape(_text(value)) if escape and not isinstance(value, Markup) else _text(value)
+    if escape and not isinstance(value, Markup):
+        return str(escape(_text(value)))
+    return _text(value)
 
 
 def _converter(convert: Callable[[Any], Any], wanted: str) -> Callable[..., Any]:
-    """Jinja's own `int` and `float` turn any text into 0."""
+    """Makes a strict `int` or `float` filter. Jinja's own turn any text into 0."""
 
     def converted(value: Any, default: Any = None) -> Any:
         try:
@@ -159,20 +177,19 @@ _ENVIRONMENT = _make_environment()
 
 
 class Compiled:
-    def __init__(self, source: str, hyphenated: frozenset[str]) -> None:
+    """One template, parsed and checked. Its code is generated only when it is first rendered."""
+
+    def __init__(self, source: str, comment_starts: set[int], hyphenated: frozenset[str]) -> None:
         """Raises ValueError for a template that is not well formed."""
         try:
-            hidden = hide(source)
+            hidden = _hide(source, comment_starts)
             self._tree = _ENVIRONMENT.parse(_subscript_hyphenated(hidden, hyphenated))
             _refuse_foreign_braces(hidden, self._tree)
             parts = list(self._tree.find_all(nodes.Node))
             for part in parts:
                 _restore(part)
             self._tree.set_lineno(1).set_environment(_ENVIRONMENT)
-            if any(isinstance(part, nodes.Stmt) and not isinstance(part, nodes.Output | nodes.If) for part in parts):
-                names = meta.find_undeclared_variables(self._tree)
-            else:  # Only another statement can bind a name, and Jinja generates all the code to find out.
-                names = {part.name for part in parts if isinstance(part, nodes.Name)} - {"self", *_ENVIRONMENT.globals}
+            names = _outer_names(self._tree, parts)
             self.reads = frozenset(chain for chain in _chains(self._tree) if chain[0] in names)
         except TemplateSyntaxError as error:
             where = f" on its line {error.lineno}" if "\n" in source.strip() else ""
@@ -180,11 +197,7 @@ class Compiled:
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
         for part in parts:
-            known = _ENVIRONMENT.filters if isinstance(part, nodes.Filter) else _ENVIRONMENT.tests
-            if isinstance(part, nodes.Filter | nodes.Test) and part.name not in known:
-                raise ValueError(f"there is no filter or test named `{part.name}`")
-            if isinstance(part, nodes.Include | nodes.Extends | nodes.Import | nodes.FromImport):
-                raise ValueError('only a prompt file can take in another, and only as `{% include "PATH" %}`')
+            _refuse_unsupported(part)
 
     @cached_property
     def _as_text(self) -> Template:
@@ -203,8 +216,10 @@ class Compiled:
     def text(self, names: Mapping[str, Any], escape: Escape | None = None) -> str:
         pieces: list[str] = []
         length = 0
-        in_place = (lambda text: escape(text, pieces)) if escape else None
-        for piece in self._as_text.generate({**names, _ESCAPE: in_place}):
+        context = {**names, _ESCAPE: None}
+        if escape:
+            context[_ESCAPE] = lambda text: escape(text, pieces)
+        for piece in self._as_text.generate(context):
             pieces.append(piece)
             length += len(piece)
             _require_length(length)
@@ -214,19 +229,53 @@ class Compiled:
         if self._as_value is None:
             return self.text(names)
         result = getattr(self._as_value.make_module(dict(names)), _RESULT)
-        result = "" if type(result) is Undefined else plain(result)
-        if weighs_more(result, limits.LINE_BYTES):
+        if type(result) is Undefined:
+            return ""
+        result = plain(result)
+        if is_longer_than(result, limits.LINE_BYTES):
             raise _too_long()
         return result
+
+
+def _hide(source: str, comment_starts: set[int]) -> str:
+    """Disguises the text that Jinja would drop or change, such as `${#files[@]}` or a CRLF. `_reveal` undoes that."""
+
+    def disguised(found: re.Match[str]) -> str:
+        if found.start() in comment_starts:
+            return found[0]
+        return _HIDDEN[found[0]]
+
+    return _AT_RISK.sub(disguised, source)
+
+
+def _reveal(text: str) -> str:
+    return _IS_HIDDEN.sub(lambda found: _REVEALED[found[0]], text)
+
+
+def _outer_names(tree: nodes.Template, parts: list[nodes.Node]) -> set[str]:
+    """Returns the names that a template reads and does not bind itself."""
+    if any(isinstance(part, nodes.Stmt) and not isinstance(part, nodes.Output | nodes.If) for part in parts):
+        return meta.find_undeclared_variables(tree)
+    # Only another kind of statement can bind a name, and Jinja generates all the code to find out.
+    return {part.name for part in parts if isinstance(part, nodes.Name)} - {"self", *_ENVIRONMENT.globals}
+
+
+def _refuse_unsupported(part: nodes.Node) -> None:
+    if isinstance(part, nodes.Filter | nodes.Test):
+        known = _ENVIRONMENT.filters if isinstance(part, nodes.Filter) else _ENVIRONMENT.tests
+        if part.name not in known:
+            raise ValueError(f"there is no filter or test named `{part.name}`")
+    if isinstance(part, nodes.Include | nodes.Extends | nodes.Import | nodes.FromImport):
+        raise ValueError('only a prompt file can take in another, and only as `{% include "PATH" %}`')
 
 
 def _restore(part: nodes.Node) -> None:
     """Brings back the text that was hidden from the parser, and has `~` spell values as `{{ }}` does."""
     match part:
         case nodes.TemplateData():
-            part.data = reveal(part.data)
+            part.data = _reveal(part.data)
         case nodes.Const(value=str()):
-            part.value = reveal(part.value)
+            part.value = _reveal(part.value)
         case nodes.Concat():
             part.nodes = [nodes.Filter(each, "string", [], [], None, None) for each in part.nodes]
 
@@ -236,37 +285,44 @@ def _refuse_foreign_braces(source: str, tree: nodes.Template) -> None:
     if not _MAY_BE_FOREIGN.search(source):
         return
     own = {*_OWN_NAMES, *(name.name for name in tree.find_all(nodes.Name) if name.ctx != "load")}
-    before = ""
+    text_before = ""
     tokens = _ENVIRONMENT.lex(source)
-    for line, kind, opening in tokens:
+    for line, kind, text in tokens:
         if kind == "variable_begin":
-            words = [text for _, _, text in takewhile(lambda token: token[1] != "variable_end", tokens)]
-            inside = opening[2:] + "".join(words)
+            words = [word for _, _, word in takewhile(lambda token: token[1] != "variable_end", tokens)]
+            inside = text.removeprefix("{{") + "".join(words)
+            braced = "{{" + inside + "}}"
             reads_own = any(word in own and previous != "." for previous, word in pairwise(["", *words]))
-            if before.endswith("$") and opening == "{{" and not reads_own and "|" not in words:
-                fix = f"for a dollar sign and the value, write `{{{{ '$' }}}}{{{{{inside}}}}}`"
-                raise TemplateSyntaxError(f"`${{{{{inside}}}}}` may be meant for GitHub Actions ({fix})", line)
-            if _NUMBER_OR_ROW.fullmatch(inside) and source.strip() != f"{{{{{inside}}}}}":
-                raise TemplateSyntaxError(f"`{{{{{inside}}}}}` would lose its braces", line)
-        before = opening if kind == "data" else ""
+            if text_before.endswith("$") and text == "{{" and not reads_own and "|" not in words:
+                fix = "for a dollar sign and the value, write `{{ '$' }}" + braced + "`"
+                raise TemplateSyntaxError(f"`${braced}` may be meant for GitHub Actions ({fix})", line)
+            if _NUMBER_OR_ROW.fullmatch(inside) and source.strip() != braced:
+                raise TemplateSyntaxError(f"`{braced}` would lose its braces", line)
+        text_before = text if kind == "data" else ""
 
 
 def _subscript_hyphenated(source: str, hyphenated: frozenset[str]) -> str:
-    """Rewrite `nodes.run-tests` as `nodes["run-tests"]`, which Jinja would read as a subtraction."""
+    """Rewrites `nodes.run-tests`, which Jinja would read as a subtraction, as `nodes["run-tests"]`."""
+
+    def as_subscript(match: re.Match[str]) -> str:
+        if match[1] in hyphenated:
+            return f'["{match[1]}"]'
+        return match[0]
+
     if not any(match[1] in hyphenated for match in _HYPHENATED.finditer(source)):
         return source
     rewritten = []
-    is_code = ("name", "operator", "integer", "float")
-    for code, tokens in groupby(_ENVIRONMENT.lex(source), key=lambda token: token[1] in is_code):
+    kinds_of_code = ("name", "operator", "integer", "float")
+    for is_code, tokens in groupby(_ENVIRONMENT.lex(source), key=lambda token: token[1] in kinds_of_code):
         text = "".join(token[2] for token in tokens)
-        if code:
-            text = _HYPHENATED.sub(lambda match: f'["{match[1]}"]' if match[1] in hyphenated else match[0], text)
+        if is_code:
+            text = _HYPHENATED.sub(as_subscript, text)
         rewritten.append(text)
     return "".join(rewritten)
 
 
 def _chains(node: nodes.Node) -> Iterator[tuple[str, ...]]:
-    """Each name read, with the fixed keys that follow it: `nodes.plan.output` is three."""
+    """Yields each name that is read, with the fixed keys that follow it."""
     keys: list[str] = []
     while True:
         if isinstance(node, nodes.Getattr):

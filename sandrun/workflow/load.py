@@ -1,4 +1,8 @@
-"""From a path to a workflow with its files read, its settings filled in and its problems noted."""
+"""Loads a workflow: reads its files, fills in its settings, and reports all of its problems at once.
+
+A file that it `uses` is loaded in the same way, once for each use. Some keys, such as `agent` and `repeat.max`, can
+read inputs. Until those are known the keys hold placeholders, and `with_inputs` then loads the file again.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import field, replace
@@ -8,29 +12,25 @@ from typing import Any
 
 from sandrun import limits
 from sandrun.errors import Problem, WorkflowError
-from sandrun.light_dataclasses import light_dataclass
+from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
 from sandrun.text import canonical_path, parse_json, read_text_file
-from sandrun.workflow.checks import node_problems
-from sandrun.workflow.document import Document, as_data, as_yaml
+from sandrun.workflow.checks import ReadChecker, node_problems
+from sandrun.workflow.document import Document, Location, as_data, as_yaml
+from sandrun.workflow.fields import InputKeys, ValidationContext, validate_shape
 from sandrun.workflow.graph import Graph, GraphNode
 from sandrun.workflow.includes import Includes
-from sandrun.workflow.input_keys import InputKeys
-from sandrun.workflow.inputs import settle_declaration
+from sandrun.workflow.inputs import convert_declaration
 from sandrun.workflow.models import BaseNode, UsesNode, Workflow
 from sandrun.workflow.options import Overrides, Settings
-from sandrun.workflow.reads import ReadChecker
-from sandrun.workflow.settings import apply_settings
-from sandrun.workflow.settings_files import FoundSettings, Layer, add_settings, find_settings
-from sandrun.workflow.shapes import ValidationContext, validate_shape
-from sandrun.workflow.size import Size
+from sandrun.workflow.settings import FoundSettings, Layer, add_settings, apply_settings, find_settings
 from sandrun.workflow.templates import Templates, is_template
 from sandrun.workflow.uses import (
     check_use,
+    convert_arguments,
     drop_run_settings,
     inherit_from_run,
     inputs_passed_to,
     known_inputs,
-    settle_arguments,
     used_file_problems,
 )
 
@@ -51,33 +51,39 @@ class LoadedWorkflow:
     files: list[Path]
     """The workflow, its settings, prompts and schemas, and the same of the files that it uses."""
     settings_folders: list[Path]
-    """Where settings for it are, or would be, found."""
+    """The folders in which settings for it are, or would be, found."""
     loading: "_Loading"
     shaping_inputs: dict[str, Any] = field(default_factory=dict)
     """The inputs that keys such as `agent` and `repeat.max` read, with the values that were filled in."""
     used: dict[str, "LoadedWorkflow"] = field(default_factory=dict)
-    """By the id that this file gives the `uses` node."""
+    """The files that it uses, by the id that this file gives the `uses` node."""
     warnings: list[Problem] = field(default_factory=list)
     _variants: dict[str, "LoadedWorkflow"] = field(default_factory=dict)
 
     @property
     def open_inputs(self) -> list[str]:
-        """The `shaping_inputs` that have no value yet, so that stand-ins fill their keys; or a used file's."""
-        where = f" of {self.document.file}" if self.loading.caller else ""
-        own = [name + where for name, value in self.shaping_inputs.items() if value is _UNKNOWN]
-        return own or list(dict.fromkeys(name for each in self.used.values() for name in each.open_inputs))
+        """The `shaping_inputs` that have no value yet. If all of its own have one, these are the used files'."""
+        names = [name for name, value in self.shaping_inputs.items() if value is _UNKNOWN]
+        if not names:
+            for used in self.used.values():
+                names += used.open_inputs
+            return list(dict.fromkeys(names))
+        if self.loading.caller:
+            return [f"{name} of {self.document.file}" for name in names]
+        return names
 
     def with_inputs(self, inputs: Mapping[str, Any]) -> "LoadedWorkflow":
-        """Raises WorkflowError if a value does not suit the key that reads it."""
+        """Returns the workflow as these inputs shape it. Raises WorkflowError if a value does not suit its key."""
         wanted = {name: inputs.get(name, _UNKNOWN) for name in self.shaping_inputs}
         if wanted == self.shaping_inputs:
             return self
-        if (key := repr(wanted)) not in self._variants:
-            self._variants[key] = _load(self.loading, inputs, Size())
+        key = repr(wanted)
+        if key not in self._variants:
+            self._variants[key] = _load(self.loading, inputs, _Size())
         return self._variants[key]
 
     def walk(self) -> Iterator["LoadedWorkflow"]:
-        """Itself and each use of a file, directly or not."""
+        """Yields this workflow, and each use of a file, directly or not."""
         yield self
         for each in self.used.values():
             yield from each.walk()
@@ -111,6 +117,63 @@ class _Loading:
     """The node that uses the file."""
 
 
+@mutable_dataclass
+class _Size:
+    """Counts a workflow against the limits, and raises WorkflowError past one.
+
+    A file counts once for each use, so nesting cannot multiply the cost.
+    """
+
+    files: int = 0
+    nodes: int = 0
+    values: int = 0
+    characters: int = 0
+
+    def add_file(self, document: Document) -> None:
+        self.files += 1
+        self.nodes += _count_nodes(document.root)
+        self.add_values(document, document)
+
+    def add_values(self, counted: Document, document: Document) -> None:
+        """`counted` is the workflow file `document`, or settings that are read anew for it."""
+        self.values += counted.values
+        self.characters += counted.characters
+        if self.nodes > limits.NODES:
+            limit = f"{limits.NODES:,} nodes"
+        elif self.files - 1 > limits.USES:
+            limit = f"{limits.USES:,} `uses`"
+        elif self.values > limits.YAML_VALUES or self.characters > limits.YAML_CHARACTERS:
+            limit = f"{limits.YAML_VALUES:,} values or {limits.in_mib(limits.YAML_CHARACTERS)} of text"
+        else:
+            return
+        if counted is not document:
+            what = f"with {counted.file} counted for each use of a file, the workflow"
+        elif self.files > 1:
+            what = "with each use of a file counted, the workflow"
+        else:
+            what = "the file"
+        raise WorkflowError(document.problem(("nodes",), f"{what} passes the limit of {limit}"))
+
+    def add_text(self, characters: int, document: Document, location: Location) -> None:
+        """Counts a prompt or a schema that is put together or parsed anew for each use."""
+        self.characters += characters
+        if self.characters > limits.YAML_CHARACTERS:
+            limit = f"the limit of {limits.in_mib(limits.YAML_CHARACTERS)} of text"
+            message = f"with each use and each include counted, the workflow passes {limit}"
+            raise WorkflowError(document.problem(location, message))
+
+
+def _count_nodes(holder: Any) -> int:
+    if not isinstance(holder, dict):
+        return 0
+    count = _count_nodes(holder.get("on_error"))
+    for key in ("nodes", "finally", "branch"):
+        block = holder.get(key)
+        if isinstance(block, dict):
+            count += len(block) + sum(map(_count_nodes, block.values()))
+    return count
+
+
 def load_workflow(
     file: Path,
     flags: Overrides,
@@ -123,9 +186,65 @@ def load_workflow(
     `inline` takes the place of the file's content. `file` then only names it, and says where its settings are.
     """
     loading = _Loading(file, flags, kinds, check, cache(read_text_file), cache(find_settings), inline)
-    loaded = _load(loading, {}, Size())
+    loaded = _load(loading, {}, _Size())
     defaults = {name: each.default for name, each in loaded.workflow.inputs.items() if each.default is not None}
     return loaded.with_inputs(defaults)
+
+
+def _load(loading: _Loading, inputs: Mapping[str, Any], size: _Size, *, of_caller: bool = False) -> LoadedWorkflow:
+    """`inputs` are those known by now: the file's own, or with `of_caller` those of the file that uses it."""
+    caller = loading.caller
+    path = canonical_path(loading.file)
+    if loading.inline:
+        document = Document(as_yaml(loading.inline), loading.file.name)
+        files = []
+    else:
+        document = _read_document(loading.file, loading)
+        files = [path]
+    size.add_file(document)
+
+    workflow, input_keys = _validate_shape(document, loading.kinds, {} if of_caller else inputs)
+    if caller and of_caller:
+        # Only now is it known which inputs the file declares, and so what the caller's `with` gives it.
+        inputs = known_inputs(caller, workflow.inputs, inputs)
+        if input_keys.read & inputs.keys():
+            workflow, input_keys = _validate_shape(document, loading.kinds, inputs)
+
+    found = loading.find_settings(path)
+    warnings = _add_settings_files(workflow, document, found, loading, size)
+    graph = Graph(workflow, document, caller)
+    graph.has_placeholders = not input_keys.read <= inputs.keys()
+    apply_settings(graph, loading.flags)
+    if caller:
+        inherit_from_run(graph, loading.flags)
+        for location, message in used_file_problems(graph, loading.flags):
+            document.report(location, message)
+
+    files += found.files
+    loaded = LoadedWorkflow(path, document, workflow, graph, graph.templates, files, list(found.folders), loading)
+    loaded.warnings.extend(warnings)
+    shaping = set(input_keys.read)
+    for node in graph.named.values():
+        _read_prompt_files(node, loaded, size)
+        _read_output_schema(node, loaded, size)
+        if isinstance(node.spec, UsesNode):
+            used = _load_used(node, node.spec, loaded, inputs, size)
+            if used:
+                shaping |= inputs_passed_to(node, used.shaping_inputs) & workflow.inputs.keys()
+    loaded.shaping_inputs.update({name: inputs.get(name, _UNKNOWN) for name in sorted(shaping)})
+    _check(loaded)
+    return loaded
+
+
+def _check(loaded: LoadedWorkflow) -> None:
+    document = loaded.document
+    for node in loaded.graph.named.values():
+        for location, message in node_problems(node):
+            document.report((*node.location, *location), message)
+    ReadChecker(loaded.graph).check()
+    loaded.loading.check(loaded)
+    if document.problems:
+        raise document.refusal()
 
 
 def _read_document(file: Path, loading: _Loading) -> Document:
@@ -135,86 +254,60 @@ def _read_document(file: Path, loading: _Loading) -> Document:
         raise WorkflowError(f"{file} {error}") from None
 
 
+def _add_settings_files(
+    workflow: Workflow, document: Document, found: FoundSettings, loading: _Loading, size: _Size
+) -> list[Problem]:
+    """Returns warnings about the settings that do not hold for a used file."""
+    layers = [_read_settings(each, loading, only_sandbox=each == found.of_outer_project) for each in found.files]
+    warnings = []
+    if loading.caller:
+        for _, settings_document in layers:
+            size.add_values(settings_document, document)
+        warnings = drop_run_settings(layers, loading.caller)
+    if layers:
+        add_settings([(workflow, document), *layers])
+    return warnings
+
+
 def _read_settings(file: Path, loading: _Loading, *, only_sandbox: bool) -> Layer:
-    document = _read_document(
-        file.relative_to(here) if file.is_relative_to(here := Path().resolve()) else file, loading
-    )
-    document.root = {} if document.root is None else document.root
+    here = Path().resolve()
+    if file.is_relative_to(here):
+        file = file.relative_to(here)  # Messages show this name.
+    document = _read_document(file, loading)
+    if document.root is None:
+        document.root = {}
     if not isinstance(document.root, dict):
         raise WorkflowError(document.problem((), f"settings are a mapping with the keys {', '.join(Settings.keys())}"))
     settings = validate_shape(Settings, ValidationContext(document))
     if document.problems:
         raise document.refusal()
-    return Settings.model_construct(sandbox=settings.sandbox) if only_sandbox else settings, document
-
-
-def _load(loading: _Loading, inputs: Mapping[str, Any], size: Size, *, of_caller: bool = False) -> LoadedWorkflow:
-    """`inputs` are those known by now: the file's own, or with `of_caller` those of the file that uses it."""
-    file, flags, caller = loading.file, loading.flags, loading.caller
-    if loading.inline:
-        document, own_files = Document(as_yaml(loading.inline), file.name), []
-    else:
-        document, own_files = _read_document(file, loading), [canonical_path(file)]
-    size.add(document)
-    workflow, input_keys = _validate_shape(document, loading.kinds, {} if of_caller else inputs)
-    if caller and of_caller:
-        inputs = known_inputs(caller, workflow.inputs, inputs)
-        if input_keys.read & inputs.keys():
-            workflow, input_keys = _validate_shape(document, loading.kinds, inputs)
-    found = loading.find_settings(path := canonical_path(file))
-    layers = [_read_settings(each, loading, only_sandbox=each == found.of_outer_project) for each in found.files]
-    for _, settings_document in layers if caller else ():
-        size.add_values(settings_document, document)
-    warnings = drop_run_settings(layers, caller) if caller else []
-    if layers:
-        add_settings([(workflow, document), *layers])
-    graph = Graph(workflow, document, caller)
-    apply_settings(workflow, graph, flags)
-    files = [*own_files, *found.files]
-    loaded = LoadedWorkflow(path, document, workflow, graph, graph.templates, files, [*found.folders], loading)
-    loaded.warnings.extend(warnings)
-    shaping = input_keys.read
-    graph.has_stand_ins = not shaping <= inputs.keys()
-    if caller:
-        inherit_from_run(graph, flags)
-        for location, message in used_file_problems(graph, flags):
-            document.report(location, message)
-    for node in graph.named.values():
-        _read_files(node, file.parent, loaded, size)
-        if isinstance(node.spec, UsesNode) and (used := _load_used(node, node.spec, loaded, inputs, size)):
-            shaping |= inputs_passed_to(node, used.shaping_inputs) & workflow.inputs.keys()
-    loaded.shaping_inputs.update({name: inputs.get(name, _UNKNOWN) for name in sorted(shaping)})
-    for node in graph.named.values():
-        for location, message in node_problems(node):
-            document.report((*node.location, *location), message)
-    ReadChecker(workflow, graph, graph.templates, document).check()
-    loading.check(loaded)
-    if document.problems:
-        raise document.refusal()
-    return loaded
+    if only_sandbox:
+        settings = Settings.model_construct(sandbox=settings.sandbox)
+    return settings, document
 
 
 def _load_used(
-    node: GraphNode, spec: UsesNode, outer: LoadedWorkflow, inputs: Mapping[str, Any], size: Size
+    node: GraphNode, spec: UsesNode, outer: LoadedWorkflow, inputs: Mapping[str, Any], size: _Size
 ) -> LoadedWorkflow | None:
-    document, folder = outer.document, outer.loading.file.parent
+    """Loads the file that `node` uses, and puts its root into the node. Returns None if it cannot be read."""
+    document = outer.document
+    file = outer.loading.file.parent / spec.uses
     try:
-        check_use(node, spec.uses, file := folder / spec.uses)
-        _read_beside(folder, spec.uses, outer)
+        check_use(node, spec.uses, file)
+        _read_beside(spec.uses, outer)
     except ValueError as error:
         document.report((*node.location, "uses"), str(error))
         return None
     try:
-        used = outer.used[node.name] = _load(
-            replace(outer.loading, file=file, inline=None, caller=node), inputs, size, of_caller=True
-        )
+        used = _load(replace(outer.loading, file=file, inline=None, caller=node), inputs, size, of_caller=True)
     except WorkflowError as error:
         document.report((*node.location, "uses"), f"`{node.name}` uses {spec.uses} here")
         raise WorkflowError(str(error), str(document.refusal())) from None
+    outer.used[node.name] = used
     node.blocks = {"nodes": [used.graph.root], **node.blocks}
     outer.files[:] = dict.fromkeys([*outer.files, outer.path.parent / spec.uses, *used.files])
     outer.settings_folders[:] = dict.fromkeys([*outer.settings_folders, *used.settings_folders])
-    for location, message in settle_arguments(node, spec, used.graph):
+    for location, message in convert_arguments(node, spec, used.graph):
         document.report((*node.location, *location), message)
     return used
 
@@ -229,56 +322,63 @@ def _validate_shape(
     workflow = validate_shape(Workflow, ValidationContext(document, kinds, input_keys))
     for name, each in workflow.inputs.items():
         try:
-            settle_declaration(each)
+            convert_declaration(each)
         except ValueError as error:
             document.report(("inputs", name), f"the default or a choice of `{name}`: {error}")
     return workflow, input_keys
 
 
-def _read_files(node: GraphNode, folder: Path, loaded: LoadedWorkflow, size: Size) -> None:
-    spec, document = node.spec, loaded.document
-
+def _read_prompt_files(node: GraphNode, loaded: LoadedWorkflow, size: _Size) -> None:
     def read_text(file: Path) -> str:
         return loaded.loading.read(file, limits.FILE_BYTES).replace("\r\n", "\n").replace("\r", "\n")
 
     def read(key: str, name: str) -> str | None:
         try:
-            _read_beside(folder, name, loaded)
-            includes = Includes(folder / name, read_text, loaded.templates)
+            _read_beside(name, loaded)
+            includes = Includes(loaded.loading.file.parent / name, read_text, loaded.templates)
             text = includes.expand([Path(node.graph.top.document.file), loaded.path])
         except ValueError as error:
-            document.report((*node.location, key), str(error))
+            loaded.document.report((*node.location, key), str(error))
             return None
         loaded.files.extend([loaded.path.parent / name, *includes.texts])
         if includes.texts or loaded.loading.caller:
-            size.add_text(max(len(text), includes.characters), document, (*node.location, key))
+            size.add_text(max(len(text), includes.characters), loaded.document, (*node.location, key))
         return text
 
-    spec.read_files(read)
-    if spec.output_schema is not None:
-        from sandrun.workflow.schemas import check_schema
-
-        try:
-            if isinstance(name := spec.output_schema, str):
-                text = _read_beside(folder, name, loaded)
-                loaded.files.append(loaded.path.parent / name)
-                if loaded.loading.caller:
-                    size.add_text(len(text), document, (*node.location, "output_schema"))
-                spec.output_schema = _parse_schema_file(name, text)
-            check_schema(spec.output_schema)
-        except ValueError as error:
-            document.report((*node.location, "output_schema"), f"`output_schema`: {error}")
+    node.spec.read_files(read)
 
 
-def _read_beside(folder: Path, name: str, loaded: LoadedWorkflow) -> str:
+def _read_output_schema(node: GraphNode, loaded: LoadedWorkflow, size: _Size) -> None:
+    spec = node.spec
+    if spec.output_schema is None:
+        return
+    from sandrun.workflow.schemas import check_schema  # jsonschema is slow to load.
+
+    location = (*node.location, "output_schema")
+    try:
+        if isinstance(spec.output_schema, str):
+            name = spec.output_schema
+            text = _read_beside(name, loaded)
+            loaded.files.append(loaded.path.parent / name)
+            if loaded.loading.caller:
+                size.add_text(len(text), loaded.document, location)
+            spec.output_schema = _parse_schema_file(name, text)
+        check_schema(spec.output_schema)
+    except ValueError as error:
+        loaded.document.report(location, f"`output_schema`: {error}")
+
+
+def _read_beside(name: str, loaded: LoadedWorkflow) -> str:
+    """Reads a file that the workflow names. Raises ValueError."""
     if is_template(name):
         raise ValueError(f"{name}: a file's name is not a template; choose between nodes with `when`")
+    file = loaded.loading.file.parent / name
     try:
-        text = loaded.loading.read(folder / name, limits.FILE_BYTES)
+        text = loaded.loading.read(file, limits.FILE_BYTES)
     except ValueError as error:
-        raise ValueError(f"{folder / name} {error} (the path is relative to the workflow file)") from None
+        raise ValueError(f"{file} {error} (the path is relative to the workflow file)") from None
     if not text.strip():
-        raise ValueError(f"{folder / name} is empty")
+        raise ValueError(f"{file} is empty")
     return text
 
 

@@ -4,7 +4,6 @@ The leaf kinds are in `sandrun/nodes`. Each key's docstring is what an editor sh
 """
 
 from collections.abc import Callable, Mapping
-from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
@@ -52,7 +51,7 @@ from sandrun.workflow.options import (
 ANY_KIND = {"anyOf": ["<kinds>"]}
 """Stands for a node in the editor schema, until the kinds are filled in."""
 A_CHECK = {"anyOf": ["<check>"]}
-"""The same for a `check`."""
+"""Stands for a `check` in the same way."""
 
 
 class _OfItsKind:
@@ -66,18 +65,29 @@ class _OfItsKind:
 
     def _validate(self, given: Any, info: ValidationInfo) -> Any:
         assert info.context
-        kinds, keys = info.context.kinds, list(given) if isinstance(given, dict) else []
-        # A misspelt kind is read as that kind, so that it gets its "did you mean".
-        own_keys = [key for key in keys if key not in BaseNode.keys()]  # noqa: SIM118
-        named = (key for key in own_keys if key in kinds)
-        meant = filter(None, (nearest(key, kinds) for key in own_keys))
-        # Any node may have a `check`, so that makes its kind only if nothing else does.
-        if key := next(chain(named, meant, {"check"}.intersection(keys)), None):
+        kinds = info.context.kinds
+        if isinstance(given, dict) and (key := _key_of_kind(list(given), kinds)):
             return kinds[key].model_validate(given, context=info.context)
         message = "a node is a mapping with one of the keys {keys}"
         if isinstance(given, str) and ":\u00a0" in given:
             message += "; replace the no-break space after its colon with an ordinary one"
         raise PydanticCustomError("no_kind", message, {"keys": ", ".join(kinds)})
+
+
+def _key_of_kind(keys: list[str], kinds: Mapping[str, Any]) -> str | None:
+    """Returns the one of a node's keys that says which kind it is."""
+    own_keys = [key for key in keys if key not in BaseNode.keys()]  # noqa: SIM118
+    for key in own_keys:
+        if key in kinds:
+            return key
+    # A misspelt kind is read as that kind, so that it gets its "did you mean".
+    for key in own_keys:
+        if meant := nearest(key, kinds):
+            return meant
+    # Any node may have a `check`, so that makes its kind only if nothing else does.
+    if "check" in keys:
+        return "check"
+    return None
 
 
 class _AsCommand:
@@ -118,6 +128,8 @@ Failures = Annotated[
 
 
 class Rescue(YamlModel):
+    """`on_error` as a mapping."""
+
     continue_: bool = Field(False, alias="continue")
     """The run goes on, and the node has no output."""
     fallback: Data = None
@@ -139,7 +151,8 @@ class Rescue(YamlModel):
 
     @model_validator(mode="after")
     def _is_one_strategy(self) -> Self:
-        if self.continue_ + ("fallback" in self.model_fields_set) + (self.branch is not None) != 1:
+        strategies = [self.continue_, "fallback" in self.model_fields_set, self.branch is not None]
+        if strategies.count(True) != 1:
             raise ValueError("give one of `continue: true`, `fallback` and `branch`")
         if self.branch and not self.then:
             raise ValueError("a branch needs `then: recover` (go on with its output) or `then: stop` (fail after it)")
@@ -162,7 +175,7 @@ class BaseNode(YamlModel):
     kind_keys: ClassVar[tuple[str, ...]]
     """The keys that make a node this kind."""
     default_timeout: ClassVar[float | None] = None
-    """None if it takes no time of its own. It then needs no slot of `max_parallel`."""
+    """A kind that takes no time of its own has none, and needs no slot of `max_parallel`."""
     starts_program: ClassVar[bool] = False
     calls_agent: ClassVar[bool] = False
     output_form: ClassVar[Literal["prose", "text", "data"]] = "prose"
@@ -246,11 +259,11 @@ class BaseNode(YamlModel):
         return self.kind
 
     def templates(self) -> dict[str, Any]:
-        """By key, the values of its own kind that may hold templates."""
+        """Returns the values of its own kind that may hold templates, by key."""
         return {}
 
     def output_templates(self) -> list[Any]:
-        """The YAML that its output is rendered from, if it is."""
+        """Returns the YAML that its output is rendered from, if there is any."""
         return []
 
     def apply_defaults(self, defaults: Defaults, flags: Overrides) -> list[Self]:
@@ -258,7 +271,7 @@ class BaseNode(YamlModel):
         return []
 
     def read_files(self, read: Callable[[str, str], str | None]) -> None:
-        """`read` takes a key and the file that it names. It gives the text, or reports the problem."""
+        """Reads the files that it names. `read` takes a key and a file, and gives the text or reports the problem."""
 
     @property
     def rescue(self) -> Rescue | None:
@@ -269,19 +282,26 @@ class BaseNode(YamlModel):
         """What lets the run go on after this node fails."""
         if self.rescue is None:
             return "continue" if self.on_error == "continue" else None
+        if self.rescue.continue_:
+            return "continue"
         if self.rescue.branch is None:
-            return "continue" if self.rescue.continue_ else "fallback"
-        return "branch" if self.rescue.then == "recover" else None
+            return "fallback"
+        if self.rescue.then == "recover":
+            return "branch"
+        return None
 
     def blocks(self) -> dict[Section, dict[str, "BaseNode"]]:
-        """The nodes directly inside this one."""
-        return {"branch": self.rescue.branch} if self.rescue and self.rescue.branch else {}
+        """Returns the nodes directly inside this one."""
+        if self.rescue and self.rescue.branch:
+            return {"branch": self.rescue.branch}
+        return {}
 
     @classmethod
     def explain_unknown(cls, key: str, kinds: Mapping[str, Any]) -> str:
         if key in kinds:
             return f"a node has one kind, so `{key}` needs a node of its own"
-        if owners := [kind.kind for kind in dict.fromkeys(kinds.values()) if key in kind.keys()]:  # noqa: SIM118
+        owners = [kind.kind for kind in dict.fromkeys(kinds.values()) if key in kind.keys()]  # noqa: SIM118
+        if owners:
             return f"`{key}` is a key of {' and '.join(owners)} nodes, not of {cls.kind} nodes"
         return super().explain_unknown(key, kinds)
 
@@ -302,7 +322,8 @@ class Block(YamlModel):
 
 
 class GroupNode(BaseNode, Block):
-    kind, kind_keys = "group", ("nodes",)
+    kind = "group"
+    kind_keys = ("nodes",)
 
     def output_templates(self) -> list[Any]:
         return [self.output] if self.has_output else []
@@ -312,7 +333,8 @@ class GroupNode(BaseNode, Block):
 
 
 class UsesNode(BaseNode):
-    kind, kind_keys = "uses", ("uses",)
+    kind = "uses"
+    kind_keys = ("uses",)
 
     uses: Text
     """Runs this workflow file as a group. The path is relative to the file that names it."""
@@ -355,6 +377,6 @@ class Workflow(Settings, Block):
     """Globs of files that no agent may change or delete. `true` is the usual tests; `false` lets them change."""
 
     def as_group(self) -> GroupNode:
-        """The workflow as the group around all of its nodes."""
+        """Returns the workflow as the group around all of its nodes."""
         shared = self.model_fields_set & GroupNode.model_fields.keys()
         return GroupNode.model_construct(**{name: getattr(self, name) for name in shared})

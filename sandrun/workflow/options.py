@@ -59,6 +59,8 @@ class Input(YamlModel):
 
 
 class AgentChoice(YamlModel):
+    """One entry of `agent: [a, b]`."""
+
     agent: _Provider
     """The provider."""
     model: Text | None = None
@@ -82,6 +84,8 @@ def _count_or_none(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 
 class AgentSettings(YamlModel):
+    """The keys that an agent node shares with `defaults`."""
+
     agent: Annotated[_Provider | None, _UNLESS_LIST] = None
     """The one key `agent` fills this if it is a name, and `choices` if it is a list."""
     choices: Annotated[AgentChoices | None, _IF_LIST, ALSO_TEXT] = Field(default=None, alias="agent")
@@ -138,6 +142,8 @@ class DeclaredProvider(YamlModel):
 
 
 class _OneOrBoth(YamlModel):
+    """A mapping of two keys, of which at least one must be given."""
+
     @model_validator(mode="after")
     def _has_a_key(self) -> Self:
         if all(value in (None, []) for value in vars(self).values()):
@@ -196,8 +202,9 @@ def _switch_or_globs(value: Any, _: ValidatorFunctionWrapHandler) -> bool | list
     globs = one_or_more(value)
     if not (isinstance(globs, list) and globs and all(isinstance(each, str) and each.strip() for each in globs)):
         raise ValueError("expected true, false or a list of globs, such as [tests, '*.lock']")
-    if odd := next((each for each in globs if "{{" in each or each.startswith(("/", "!"))), None):
-        raise ValueError(f"`{odd}` is no glob from the node's folder; write one such as `tests/**`")
+    for glob in globs:
+        if "{{" in glob or glob.startswith(("/", "!")):
+            raise ValueError(f"`{glob}` is no glob from the node's folder; write one such as `tests/**`")
     return list(map(str, globs))
 
 
@@ -247,8 +254,9 @@ class SandboxSettings(YamlModel):
     @model_validator(mode="after")
     def _suits_its_type(self) -> Self:
         if self.type == "bubblewrap":
-            if key := next((key for key in ("image", "build", "args") if getattr(self, key) is not None), None):
-                raise ValueError(f"`{key}` is for a container; add `type: podman` or `type: docker`")
+            for key in ("image", "build", "args"):
+                if getattr(self, key) is not None:
+                    raise ValueError(f"`{key}` is for a container; add `type: podman` or `type: docker`")
         elif (self.image is None) == (self.build is None):
             raise ValueError(f"give either `image` or `build`, as in {{type: {self.type}, image: NAME}}")
         elif isinstance(self.network, list):
@@ -280,7 +288,9 @@ def _sandbox_switch(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     switch = SWITCHES.get(value.lower())
-    return {"type": value} if switch is None else {} if switch else False
+    if switch is None:
+        return {"type": value}
+    return {} if switch else False
 
 
 WorktreeKey = Annotated[

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
 from jsonschema.exceptions import best_match
@@ -36,8 +36,10 @@ def check_schema(schema: Any) -> None:
 
 def _check_references(resource: Resource[Any], resolver: Any) -> None:
     resolver = resolver.in_subresource(resource)
+    keywords = resource.contents if isinstance(resource.contents, dict) else {}
     for keyword in ("$ref", "$dynamicRef"):
-        if isinstance(resource.contents, dict) and isinstance(reference := resource.contents.get(keyword), str):
+        reference = keywords.get(keyword)
+        if isinstance(reference, str):
             try:
                 resolver.lookup(reference)
             except Unresolvable:
@@ -52,12 +54,13 @@ def _validator_class(schema: dict[str, Any]) -> Any:
 
 
 def request_for(schema: dict[str, Any]) -> str:
-    """What an agent is told at the end of its prompt."""
+    """Returns what an agent is told at the end of its prompt."""
     spelled = json.dumps(schema, ensure_ascii=False)
     return f"End your answer with one JSON value, in a ```json block, that fits this JSON Schema:\n{spelled}"
 
 
 def checked(value: Any, schema: dict[str, Any]) -> Any:
+    """Returns `value` if it fits the schema, or raises OutputError."""
     # An empty registry has no way to fetch.
     validator = _validator_class(schema)(schema, registry=Registry())
     try:
@@ -70,8 +73,9 @@ def checked(value: Any, schema: dict[str, Any]) -> Any:
 
 
 def parse_output(text: str, schema: dict[str, Any], *, in_prose: bool) -> Any:
-    """The data in `text`. In prose only the last candidate counts: an earlier one is a draft or an example."""
-    if (request := request_for(schema)) in text:  # An echo of the prompt, where the schema would pass for the answer.
+    """Returns the data in `text`. In prose only the last JSON counts: an earlier one is a draft or an example."""
+    request = request_for(schema)
+    if request in text:  # This is an echo of the prompt, in which the schema would pass for the answer.
         text = text.replace(request, "").rstrip()
     check = _checked_answer if in_prose else checked
     try:
@@ -97,7 +101,7 @@ def _checked_answer(value: Any, schema: dict[str, Any]) -> Any:
 
 
 def _is_echo(value: Any, schema: dict[str, Any]) -> bool:
-    """Whether it is the schema, a part of it, or the schema with values filled in under `properties`."""
+    """Tells whether `value` is the schema, a part of it, or the schema with values filled in under `properties`."""
     if not isinstance(value, dict) or not value:
         return False
     if value == schema:
@@ -109,37 +113,66 @@ def _is_echo(value: Any, schema: dict[str, Any]) -> bool:
     return value.items() <= schema.items() or (isinstance(given, dict) and bool(given.keys() & wanted.keys()))
 
 
+class _Span(NamedTuple):
+    start: int
+    end: int
+    is_a_block: bool
+    """Whether it has its lines to itself."""
+
+
 def _last_candidate(text: str, schema: dict[str, Any]) -> str | None:
-    wanted = {"object": "{", "array": "["}.get(str(schema.get("type")), "")
-    last = None
-    for start, end in _bracketed(text):
-        stands_alone = text[start - 1 : start] in ("", "\n") and text[end : end + 1] in ("", "\r", "\n")
-        # Brackets inside a later sentence, such as "see [1]", do not displace a block of its own.
-        if stands_alone or (text.startswith(wanted, start) and not (last and last[2] and not _leads(text, start))):
-            last = start, end, stands_alone
+    """Returns the last fenced block of JSON, or the last bracketed span if that comes later."""
+    span = _last_span(text, schema)
     fences = list(_FENCE.finditer(text))
     for opening, closing in reversed(list(zip(fences[::2], fences[1::2], strict=False))):
-        if last and last[0] > closing.start():
+        if span and span.start > closing.start():
             break
+        block = text[opening.end() : closing.start()]
         with suppress(ValueError, RecursionError):
-            json.loads(block := text[opening.end() : closing.start()])
+            json.loads(block)
             return block
-    return text[last[0] : last[1]] if last else None
+    if span is None:
+        return None
+    return text[span.start : span.end]
 
 
-def _leads(text: str, start: int) -> bool:
-    """Whether the value at `start` is introduced, as in "Corrected: {...}", or indented on a line of its own."""
+def _last_span(text: str, schema: dict[str, Any]) -> _Span | None:
+    wanted_bracket = {"object": "{", "array": "["}.get(str(schema.get("type")), "")
+    last = None
+    for span in _bracketed_spans(text):
+        if not span.is_a_block:
+            if not text.startswith(wanted_bracket, span.start):
+                continue
+            # Brackets inside a later sentence, such as "see [1]", do not displace a block of its own.
+            if last and last.is_a_block and not _is_introduced(text, span.start):
+                continue
+        last = span
+    return last
+
+
+def _is_introduced(text: str, start: int) -> bool:
+    """Tells whether the value at `start` follows a colon, as in "Corrected: {...}", or is indented on its own line."""
     return text[max(0, start - 40) : start].rstrip(" \t*`").endswith((":", "\n"))
 
 
-def _bracketed(text: str) -> Iterator[tuple[int, int]]:
-    """Each outermost span that opens like JSON. One that never closes runs to the end, so no part of it passes."""
+def _bracketed_spans(text: str) -> Iterator[_Span]:
+    """Yields each outermost span that opens like JSON."""
     end = 0
     while opening := _OPENS_JSON.search(text, end):
-        depth, end = 0, len(text)
-        for token in _JSON_TOKEN.finditer(text, opening.start()):
-            depth += (token[0] in "[{") - (token[0] in "]}")
-            if depth == 0:
-                end = token.end()
-                break
-        yield opening.start(), end
+        start = opening.start()
+        end = _end_of_span(text, start)
+        is_a_block = text[start - 1 : start] in ("", "\n") and text[end : end + 1] in ("", "\r", "\n")
+        yield _Span(start, end, is_a_block)
+
+
+def _end_of_span(text: str, start: int) -> int:
+    """A span that never closes runs to the end of the text, so that no part of it passes for the answer."""
+    depth = 0
+    for token in _JSON_TOKEN.finditer(text, start):
+        if token[0] in ("[", "{"):
+            depth += 1
+        elif token[0] in ("]", "}"):
+            depth -= 1
+        if depth == 0:
+            return token.end()
+    return len(text)

@@ -1,4 +1,4 @@
-"""Every template in a workflow, and the stage of a node's life at which it is rendered."""
+"""Lists every template in a workflow, with the stage of a node's life at which it is rendered."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ Stage = Literal["before", "setup", "work", "output", "until", "commit", "rescue"
 @light_dataclass
 class TemplateField:
     location: Location
-    """From the node, or from the top of the file."""
+    """It leads from the node, or for the workflow's own keys from the top of the file."""
     source: str
     stage: Stage
 
@@ -25,8 +25,12 @@ def node_fields(spec: BaseNode, backups: Sequence[BaseNode]) -> Iterator[Templat
     if spec.when:
         yield TemplateField(("when",), as_template(spec.when), "before")
     yield from _fields("before", for_each=items_template(spec))
-    yield from _fields("setup", label=spec.item_label, once_per=spec.once_per and as_template(spec.once_per))
-    yield from _fields("work", cwd=spec.cwd, env=spec.env, expect={"files": spec.expect and spec.expect.files})
+    yield from _fields("setup", label=spec.item_label)
+    if spec.once_per:
+        yield from _fields("setup", once_per=as_template(spec.once_per))
+    yield from _fields("work", cwd=spec.cwd, env=spec.env)
+    if spec.expect:
+        yield from _fields("work", expect={"files": spec.expect.files})
     yield from _isolation_fields(spec)
     if spec.repeat and spec.repeat.until:
         yield TemplateField(("repeat", "until"), as_template(spec.repeat.until), "until")
@@ -37,7 +41,8 @@ def node_fields(spec: BaseNode, backups: Sequence[BaseNode]) -> Iterator[Templat
         yield from _fields("output", output=spec.output)
     for number, backup in enumerate(backups, 1):
         own = {key: value for key, value in backup.templates().items() if value != spec.templates()[key]}
-        yield from (replace(each, location=("agent", number, *each.location)) for each in _fields("work", **own))
+        for field in _fields("work", **own):
+            yield replace(field, location=("agent", number, *field.location))
 
 
 def workflow_fields(workflow: Workflow) -> Iterator[TemplateField]:
@@ -48,12 +53,13 @@ def workflow_fields(workflow: Workflow) -> Iterator[TemplateField]:
 
 
 def _isolation_fields(holder: BaseNode | Workflow) -> Iterator[TemplateField]:
-    if worktree := holder.worktree:
+    worktree = holder.worktree
+    if worktree:
         yield from _fields("setup", worktree={"branch": worktree.branch, "base": worktree.base, "copy": worktree.copy_})
         yield from _fields("setup", worktree={"merge": worktree.merge})
         yield from _fields("commit", worktree={"message": worktree.message})
-    if sandbox := holder.sandbox:
-        mounts = [{"path": mount.path, "target": mount.target} for mount in sandbox.mounts]
+    if holder.sandbox:
+        mounts = [{"path": mount.path, "target": mount.target} for mount in holder.sandbox.mounts]
         yield from _fields("setup", sandbox={"mounts": mounts})
 
 
@@ -62,4 +68,6 @@ def items_template(spec: BaseNode) -> Any:
 
 
 def _fields(stage: Stage, **values: Any) -> Iterator[TemplateField]:
-    return (TemplateField(location, source, stage) for location, source in strings_in(values) if is_template(source))
+    for location, source in strings_in(values):
+        if is_template(source):
+            yield TemplateField(location, source, stage)

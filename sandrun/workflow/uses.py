@@ -1,7 +1,11 @@
-"""What must hold between a `uses` node and the file that it runs."""
+"""What must hold between a `uses` node and the file that it runs.
+
+The node's `with` must fit the file's inputs. The file cannot set what holds for a whole run, such as the budget, and
+cannot widen the sandbox that it is run in.
+"""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,19 +14,18 @@ from sandrun import limits
 from sandrun.errors import Problem, TemplateError
 from sandrun.text import suggest
 from sandrun.workflow.checks import Problems
-from sandrun.workflow.containers import containerfile_of, sandbox_holder
 from sandrun.workflow.fields import YamlModel
-from sandrun.workflow.graph import Graph, GraphNode
+from sandrun.workflow.graph import Graph, GraphNode, containerfile_of, sandbox_holder
 from sandrun.workflow.hosts import CERTIFICATE_VARIABLES, chooses_api_host, opens_more
-from sandrun.workflow.inputs import inputs_from, settle_argument
+from sandrun.workflow.inputs import convert_argument, described, inputs_from
 from sandrun.workflow.models import UsesNode
 from sandrun.workflow.options import Input, Overrides, SandboxSettings
-from sandrun.workflow.settings_files import Layer
+from sandrun.workflow.settings import Layer
 from sandrun.workflow.templates import Read, Renderer, is_template, strings_in
 
 
 def check_use(node: GraphNode, name: str, file: Path) -> None:
-    """Raises ValueError."""
+    """Raises ValueError if `node` may not use the `file` that it calls `name`."""
     if "://" in name:
         raise ValueError(f"{name}: `uses` takes the path of a local file")
     around = [each.document.file for each in dict.fromkeys(each.graph for each in node.lineage)]
@@ -33,40 +36,49 @@ def check_use(node: GraphNode, name: str, file: Path) -> None:
 
 
 def known_inputs(node: GraphNode, declared: Mapping[str, Input], outer: Mapping[str, Any]) -> dict[str, Any]:
-    """The inputs of the file that `node` uses, as far as `outer`, the inputs of its own file, settle them."""
-    written, render = node.spec.templates()["with"], Renderer(node.graph.templates, {"inputs": outer})
+    """Returns those inputs of the file that `node` uses which follow from `outer`, the inputs of its own file."""
+    written = node.spec.templates()["with"]
+    render = Renderer(node.graph.templates, {"inputs": outer})
     known: dict[str, Any] = {}
     for name, each in declared.items():
         with suppress(ValueError, TemplateError):
             if name in written and reads_only(node, name, outer):
-                known |= inputs_from({name: settle_argument(written[name], each)}, {name: each}, render)
+                known |= inputs_from({name: convert_argument(written[name], each)}, {name: each}, render)
             elif name not in written and not each.required:
                 known[name] = each.default
     return known
 
 
 def reads_only(node: GraphNode, name: str, inputs: Collection[str]) -> bool:
-    """Whether that value of its `with` reads nothing but these inputs."""
-    return all(read[0] == "inputs" and read[1:] and read[1] in inputs for read in _reads(node, [name]))
+    """Tells whether the value `name` of the node's `with` reads nothing but these inputs."""
+    return all(_is_an_input(read) and read[1] in inputs for read in _reads(node, [name]))
 
 
 def inputs_passed_to(node: GraphNode, names: Collection[str]) -> set[str]:
-    """The inputs of its own file that those values of its `with` read."""
+    """Returns the inputs of the node's own file that those values of its `with` read."""
     with suppress(ValueError):  # A template that is not well formed is reported as that.
-        return {read[1] for read in _reads(node, names) if read[0] == "inputs" and read[1:]}
+        return {read[1] for read in _reads(node, names) if _is_an_input(read)}
     return set()
 
 
 def _reads(node: GraphNode, names: Collection[str]) -> set[Read]:
     values = [value for name, value in node.spec.templates()["with"].items() if name in names]
-    return {read for _, source in strings_in(values) for read in node.graph.templates.reads(source)}
+    reads: set[Read] = set()
+    for _, source in strings_in(values):
+        reads |= node.graph.templates.reads(source)
+    return reads
+
+
+def _is_an_input(read: Read) -> bool:
+    return read[0] == "inputs" and len(read) > 1
 
 
 def inherit_from_run(graph: Graph, flags: Overrides) -> None:
-    """For a used file. The provider that --agent names may be one that the run's own file declares."""
+    """Gives a used file the run's free models, and the provider that --agent names if the run's file declares it."""
     graph.workflow.free_models = [*graph.workflow.free_models, *graph.top.workflow.free_models]
-    if flags.agent and (declared := graph.top.workflow.providers.get(flags.agent)):
-        graph.workflow.providers = {flags.agent: declared, **graph.workflow.providers}
+    declared = graph.top.workflow.providers
+    if flags.agent and flags.agent in declared:
+        graph.workflow.providers = {flags.agent: declared[flags.agent], **graph.workflow.providers}
 
 
 def drop_run_settings(layers: list[Layer], caller: GraphNode) -> list[Problem]:
@@ -77,92 +89,99 @@ def drop_run_settings(layers: list[Layer], caller: GraphNode) -> list[Problem]:
         if settings.sandbox and not is_chosen:
             message = f"this does not hold for a used file, so `{caller.id}` runs with no sandbox; give it a `sandbox`"
             warnings.append(document.problem(("sandbox",), message))
-        settings.sandbox, settings.budget, settings.limits = None, None, {}
+        settings.sandbox = None
+        settings.budget = None
+        settings.limits = {}
     return warnings
 
 
-def settle_arguments(node: GraphNode, spec: UsesNode, used: Graph) -> Problems:
+def convert_arguments(node: GraphNode, spec: UsesNode, used: Graph) -> Problems:
     """Gives each value of `with` that is no template its input's type."""
-    declared, written, spec.with_ = used.workflow.inputs, spec.with_, {}
+    declared = used.workflow.inputs
+    written = spec.with_
+    spec.with_ = {}
     for name, value in written.items():
         if name not in declared:
             yield ("with", name), f"{used.place(('inputs',))} has no input `{name}`; {suggest(name, declared)}"
             continue
         try:
-            spec.with_[name] = settle_argument(value, declared[name])
+            spec.with_[name] = convert_argument(value, declared[name])
         except ValueError as error:
             yield ("with", name), f"the input `{name}` of {used.place(('inputs', name))}: {error}"
     for name, each in declared.items():
         if each.required and name not in written:
-            about = f" ({each.description.strip()})" if each.description else ""
             where = ("with",) if written else ("uses",)
-            yield where, f"{used.place(('inputs', name))} needs the input `{name}`{about}; give it under `with`"
+            place = used.place(("inputs", name))
+            yield where, f"{place} needs the input `{name}`{described(each)}; give it under `with`"
     if spec.worktree and used.workflow.worktree:
-        yield (
-            ("worktree",),
-            f"{used.place(('worktree',))} gives `{node.name}` a worktree already; remove one of the two",
-        )
+        place = used.place(("worktree",))
+        yield ("worktree",), f"{place} gives `{node.name}` a worktree already; remove one of the two"
 
 
 def used_file_problems(graph: Graph, flags: Overrides) -> Problems:
-    """Each with its location in the used file."""
+    """Yields what a used file asks for and cannot have, each with its location in that file."""
     for key in _unkept_keys(graph, flags):
         if graph.open_template((key,)) or graph.top.open_template((key,)):
-            continue  # Checked when the file is loaded again with its inputs.
+            continue  # It is checked when the file is loaded again with its inputs.
         wanted = "the same" if key == "keep_going" else "the same or a stricter one"
         fix = f"set {wanted} in {graph.top.place((key,))}, or remove it here"
         yield (key,), f"`{key}` holds for a whole run, so a used file cannot have its own; {fix}"
-    assert graph.root.parent
-    if not (outer := graph.root.parent.sandbox):
-        return
-    holder = sandbox_holder(graph.root.parent)
-    place = holder.graph.place((*holder.location, "sandbox"))
-    for node in (graph.root, *graph.named.values()):
-        if node.spec.sandbox is not None and (
-            how := _how_wider(node.spec.sandbox or None, outer) or _how_replaced(node, holder)
-        ):
-            fix = f"allow that there, or give `{graph.root.id}` a `sandbox` of its own"
-            yield (*node.location, "sandbox"), f"this {how} the sandbox of {place}; {fix}"
-        for name in node.spec.env if any(each.spec.calls_agent for each in node.walk()) else ():
-            adds_host = isinstance(outer.network, list) and chooses_api_host(name)
-            if added := "host" if adds_host else "mount" if name in CERTIFICATE_VARIABLES else None:
-                fix = f"set it in the `env` of `{graph.root.id}` instead"
-                yield (*node.location, "env", name), f"this could add a {added} to the sandbox of {place}; {fix}"
+    yield from _sandbox_problems(graph)
 
 
-def _unkept_keys(graph: Graph, flags: Overrides) -> Iterator[str]:
-    """The run-wide keys whose promise the run's own file does not keep."""
-    own, run = graph.workflow, graph.top.workflow
+def _unkept_keys(graph: Graph, flags: Overrides) -> list[str]:
+    """Returns the run-wide keys of a used file whose promise the run's own file does not keep."""
+    own = graph.workflow
+    run = graph.top.workflow
     is_kept = {
-        "budget": _is_within(run.budget, own.budget),
-        "limits": all(_is_within(run.limits.get(name), each) for name, each in own.limits.items()),
+        "budget": _is_as_strict(run.budget, own.budget),
+        "limits": all(_is_as_strict(run.limits.get(name), each) for name, each in own.limits.items()),
         "max_parallel": flags.max_parallel is not None or run.max_parallel <= own.max_parallel,
         "max_attempts": run.max_attempts <= own.max_attempts,
         "keep_going": run.keep_going == own.keep_going,
     }
-    return (key for key, kept in is_kept.items() if not kept and key in graph.document.root)
+    return [key for key, kept in is_kept.items() if not kept and key in graph.document.root]
 
 
-def _is_within(actual: YamlModel | None, wanted: YamlModel | None) -> bool:
-    caps = [(getattr(actual, name, None), most) for name, most in vars(wanted).items()] if wanted else []
-    return all(most is None or (cap is not None and cap <= most) for cap, most in caps)
+def _is_as_strict(actual: YamlModel | None, wanted: YamlModel | None) -> bool:
+    if wanted is None:
+        return True
+    for name, wanted_cap in vars(wanted).items():
+        actual_cap = getattr(actual, name, None)
+        if wanted_cap is not None and (actual_cap is None or actual_cap > wanted_cap):
+            return False
+    return True
 
 
-def _how_replaced(inner: GraphNode, outer: GraphNode) -> str | None:
-    """Nothing tells whether another back end, image or option shows less."""
+def _sandbox_problems(graph: Graph) -> Problems:
+    """A used file may narrow the sandbox that it is run in, but neither widen nor replace it."""
+    caller = graph.root.parent
+    assert caller
+    outer = caller.sandbox
+    if outer is None:
+        return
+    holder = sandbox_holder(caller)
+    place = holder.graph.place((*holder.location, "sandbox"))
+    for node in (graph.root, *graph.named.values()):
+        if node.spec.sandbox is not None:
+            how = _how_wider(node.spec.sandbox or None, outer) or _how_replaced(node, holder)
+            if how:
+                fix = f"allow that there, or give `{graph.root.id}` a `sandbox` of its own"
+                yield (*node.location, "sandbox"), f"this {how} the sandbox of {place}; {fix}"
+        for name in node.spec.env:
+            added = _added_by_variable(name, outer)
+            if added and node.has_agent:
+                fix = f"set it in the `env` of `{graph.root.id}` instead"
+                yield (*node.location, "env", name), f"this could add a {added} to the sandbox of {place}; {fix}"
 
-    def keys_of(holder: GraphNode) -> dict[str, object]:
-        sandbox = holder.spec.sandbox
-        assert sandbox
-        return {
-            "type": sandbox.type,
-            "image": sandbox.image,
-            "build": containerfile_of(holder),
-            "args": sandbox.args or [],
-        }
 
-    wanted = keys_of(outer)
-    return next((f"would change the `{key}` of" for key, value in keys_of(inner).items() if value != wanted[key]), None)
+def _added_by_variable(name: str, sandbox: SandboxSettings) -> str | None:
+    """Names what an agent's sandbox gains if this variable is set."""
+    if isinstance(sandbox.network, list) and chooses_api_host(name):
+        return "host"
+    if name in CERTIFICATE_VARIABLES:
+        return "mount"
+    return None
 
 
 def _how_wider(inner: SandboxSettings | None, outer: SandboxSettings) -> str | None:
@@ -171,8 +190,24 @@ def _how_wider(inner: SandboxSettings | None, outer: SandboxSettings) -> str | N
     if opens_more(inner.network, outer.network):
         return "would open the network of"
     for mount in inner.mounts:
-        # A template may mean another path in this file.
         same = [each for each in outer.mounts if (each.path, each.target) == (mount.path, mount.target)]
-        if is_template(f"{mount.path} {mount.target}") or not any(each.writable or not mount.writable for each in same):
+        is_allowed = any(each.writable or not mount.writable for each in same)
+        # A template may mean another path in this file.
+        if is_template(f"{mount.path} {mount.target}") or not is_allowed:
             return f"would add the mount {mount.path} to"
     return None
+
+
+def _how_replaced(inner: GraphNode, outer: GraphNode) -> str | None:
+    """Any change counts, as nothing tells whether another back end, image or option shows less."""
+    wanted = _backend_keys(outer)
+    for key, value in _backend_keys(inner).items():
+        if value != wanted[key]:
+            return f"would change the `{key}` of"
+    return None
+
+
+def _backend_keys(holder: GraphNode) -> dict[str, object]:
+    sandbox = holder.spec.sandbox
+    assert sandbox
+    return {"type": sandbox.type, "image": sandbox.image, "build": containerfile_of(holder), "args": sandbox.args or []}

@@ -19,6 +19,8 @@ class Lazy:
 
 
 class Namespace(Mapping[str, Any]):
+    """A mapping for templates to read, such as `nodes`, that can say why it lacks a name."""
+
     def __init__(self, entries: Mapping[str, Any], explain_missing: Callable[[str], str]) -> None:
         self._entries = entries
         self.explain_missing = explain_missing
@@ -38,12 +40,13 @@ class Namespace(Mapping[str, Any]):
 
 
 def require_digits(bits: float) -> None:
+    """Raises ValueError if a number of that many bits has too many digits."""
     if bits * math.log10(2) > limits.NUMBER_DIGITS:
         raise ValueError(f"a number passes the limit of {limits.NUMBER_DIGITS:,} digits")
 
 
 def plain(value: Any) -> Any:
-    """`value` as JSON data, with lazy lists run out. A missing value inside it raises as it is iterated."""
+    """Returns `value` as JSON data, with lazy lists run out. A missing value inside it raises as it is iterated."""
     if value is None:
         return value
     if isinstance(value, int):
@@ -62,8 +65,8 @@ def plain(value: Any) -> Any:
     raise ValueError("the result is a method, not data; call it with ()")
 
 
-def weighs_more(data: Any, characters: int) -> bool:
-    """Whether JSON data is longer than that as text. One text that a list holds many times takes little memory."""
+def is_longer_than(data: Any, characters: int) -> bool:
+    """Estimates whether JSON data is that long as text. A list that repeats one text is long, yet small in memory."""
     pending = [data]
     while pending and characters >= 0:
         value = pending.pop()
@@ -72,14 +75,14 @@ def weighs_more(data: Any, characters: int) -> bool:
         elif isinstance(value, list):
             pending += value
         if isinstance(value, int):
-            characters -= value.bit_length() * 3 // 10
+            characters -= value.bit_length() * 3 // 10  # Ten bits make three digits.
         elif isinstance(value, str | list | dict):
             characters -= len(value)
     return characters < 0
 
 
 def describe(value: Any) -> str:
-    """What sort of value this is, for a message."""
+    """Says what sort of value this is, for a message."""
     if isinstance(value, str):
         return f"the text {value!r}" if len(value) <= 80 else "a text"
     if value is None:

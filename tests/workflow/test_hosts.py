@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sandrun.nodes.agent.api_access import with_api_hosts
+from sandrun.nodes.agent.in_sandbox import with_api_hosts
 from sandrun.providers.registry import CLIS
 from sandrun.sandbox.bubblewrap import Bubblewrap
 from sandrun.sandbox.network.rules import AllowList, Blocked, local_kind

@@ -9,9 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from sandrun.errors import ErrorInfo, SandboxError
-from sandrun.process.capture import capture
-from sandrun.process.delegated import ENGINE_SECONDS, SCRIPT, STATUS
-from sandrun.process.spawn import Command, Delegation, ProcessError, Spawner, inherited
+from sandrun.process.protocol import ENGINE_SECONDS, SCRIPT, STATUS
+from sandrun.process.spawn import Command, Delegation, ProcessError, Spawner, capture, inherited
 from sandrun.sandbox.containers import entrypoint
 from sandrun.sandbox.containers.builds import content_digest
 from sandrun.sandbox.containers.engines import ENGINES, Identity

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from sandrun.durations import format_duration
 from sandrun.errors import SandboxError
-from sandrun.process.capture import CapturedOutput, capture
-from sandrun.process.delegated import ENGINE_SECONDS
-from sandrun.process.spawn import Command, ProcessError, Spawner, inherited
+from sandrun.process.protocol import ENGINE_SECONDS
+from sandrun.process.spawn import CapturedOutput, Command, ProcessError, Spawner, capture, inherited
 from sandrun.sandbox.containers.entrypoint import PROXY_VARIABLES
 
 _IMAGE_SECONDS = 3600

@@ -4,8 +4,7 @@ import re
 import shlex
 
 from sandrun.errors import SandboxError
-from sandrun.process.delegated import SCRIPT, STATUS
-from sandrun.process.guardian import GRACE_SECONDS
+from sandrun.process.protocol import GRACE_SECONDS, SCRIPT, STATUS
 from sandrun.process.spawn import Command, encoded, refuse_nul
 
 SHELL = "/bin/sh"

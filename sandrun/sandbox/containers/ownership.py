@@ -14,7 +14,7 @@ from pathlib import Path
 
 from sandrun.disk import PRIVATE_FOLDER, try_lock
 from sandrun.errors import SandboxError
-from sandrun.process.delegated import remove_files
+from sandrun.process.protocol import remove_files
 from sandrun.sandbox.containers.engines import ENGINES, Engine
 from sandrun.text import digest
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sandrun.errors import SandboxError
-from sandrun.process.shield import outlast_cancellation
+from sandrun.process.loop import outlast_cancellation
 from sandrun.process.spawn import Command
 from sandrun.sandbox.network.connection import Connection
 from sandrun.sandbox.network.forwarding import Stream
