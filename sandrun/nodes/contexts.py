@@ -213,7 +213,7 @@ class Effects:
             raise failure
 
 
-class Spending:
+class NodeSpending:
     """What a node's agents have used, and whether the run can afford more."""
 
     def __init__(self, budget_error: Callable[[], Failure | None], used_before: Usage) -> None:
@@ -259,7 +259,7 @@ class RunContext:
         self.effects = Effects(
             self.record, self.fingerprint, idempotent=self.idempotent, needs_record=self.needs_record
         )
-        self.spending = Spending(self.budget_error, self.used_before)
+        self.spending = NodeSpending(self.budget_error, self.used_before)
         self.logs = self.record.logs
         self.note_acting = self.effects.begin
         self.require_record = self.effects.require_record
