@@ -201,7 +201,7 @@ class Mentions:
 
 
 @light_dataclass
-class Attachment:
+class AttachRequest:
     """A person's wish to talk on in the session of a headless call.
 
     Of the call's own flags, a provider keeps those that choose the model and its surroundings. It drops those that
@@ -275,7 +275,7 @@ class Provider:
     sessions: tuple[str, ...] = ("continue", "fork")
     session_files: Callable[[Mapping[str, str], str], tuple[Path, str]] | None = None
     """Gives the folder and the glob that find a session's file, for a CLI that forks from a file."""
-    attach: Callable[[Attachment], list[str]] | None = None
+    attach: Callable[[AttachRequest], list[str]] | None = None
     """Gives the command line that opens a session for a person."""
     trust_file: str | None = None
     """The file in the CLI's folder in which it must save that a folder is trusted before it lets a person in."""
@@ -297,4 +297,4 @@ class Provider:
 def interactive_argv(provider: Provider, headless: Sequence[str], session_id: str, extra: Sequence[str]) -> list[str]:
     """The command line with which a person goes on in a session. `provider` is that of the installed version."""
     assert provider.attach
-    return [*provider.attach(Attachment(session_id, headless, extra)), *extra]
+    return [*provider.attach(AttachRequest(session_id, headless, extra)), *extra]

@@ -14,7 +14,7 @@ from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
     LONGEST_MENTION,
-    Attachment,
+    AttachRequest,
     Call,
     Exists,
     Launch,
@@ -125,9 +125,9 @@ def _dollar_limit(call: Call) -> list[str]:
     return [f"--max-budget-usd={max(call.usd_left, 0) + 1e-6:.6f}"]
 
 
-def attach(attachment: Attachment) -> list[str]:
-    flags = attachment.kept_flags("--model", "--effort", "--agent", "--settings", repeatable=["--mcp-config"])
-    return ["claude", *flag_words(flags), f"--resume={attachment.session_id}"]
+def attach(request: AttachRequest) -> list[str]:
+    flags = request.kept_flags("--model", "--effort", "--agent", "--settings", repeatable=["--mcp-config"])
+    return ["claude", *flag_words(flags), f"--resume={request.session_id}"]
 
 
 def _may_attach(text: str, exists: Exists) -> bool:

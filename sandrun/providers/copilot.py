@@ -9,7 +9,7 @@ from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
-    Attachment,
+    AttachRequest,
     Call,
     CliFiles,
     Launch,
@@ -97,9 +97,9 @@ def launch(call: Call) -> Launch:
     return Launch([*argv, *call.args], env=env, usage_file=usage_file, session_log=log)
 
 
-def attach(attachment: Attachment) -> list[str]:
-    flags = attachment.kept_flags("--model", "--reasoning-effort", "--agent", repeatable=["--add-dir"])
-    return ["copilot", *flag_words(flags), f"--resume={attachment.session_id}"]
+def attach(request: AttachRequest) -> list[str]:
+    flags = request.kept_flags("--model", "--reasoning-effort", "--agent", repeatable=["--add-dir"])
+    return ["copilot", *flag_words(flags), f"--resume={request.session_id}"]
 
 
 def home(env: Mapping[str, str]) -> CliHome:

@@ -9,7 +9,7 @@ from typing import Any
 from sandrun.errors import AgentError, Fault
 from sandrun.events import Usage
 from sandrun.providers import stream
-from sandrun.providers.base import Attachment, Call, CliFiles, Launch, Provider, Reader, StreamFormat
+from sandrun.providers.base import AttachRequest, Call, CliFiles, Launch, Provider, Reader, StreamFormat
 from sandrun.providers.cli_home import CliHome, UserSettings, first_enabled, folder_from, read_json, within
 from sandrun.providers.json_values import (
     count,
@@ -63,11 +63,11 @@ def for_version(version: tuple[int, ...]) -> Provider:
     return provider
 
 
-def attach(attachment: Attachment) -> list[str]:
+def attach(request: AttachRequest) -> list[str]:
     argv = ["pi"]
-    for flag, value in attachment.kept_flags("--model", "--provider", "--thinking", "--session-dir"):
+    for flag, value in request.kept_flags("--model", "--provider", "--thinking", "--session-dir"):
         argv += [flag, value]  # pi takes no `--flag=value`.
-    return [*argv, "--session", attachment.session_id]
+    return [*argv, "--session", request.session_id]
 
 
 def home(env: Mapping[str, str]) -> CliHome:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sandrun.providers.base import Attachment, Call, Launch, Provider, StreamFormat, flag_words
+from sandrun.providers.base import AttachRequest, Call, Launch, Provider, StreamFormat, flag_words
 from sandrun.providers.cli_home import CliHome, UserSettings, first_enabled, https, read_json, read_settings, within
 from sandrun.providers.codex.reader import CodexReader
 from sandrun.providers.codex.sessions import codex_folder
@@ -46,9 +46,9 @@ def inner_sandbox_probe(permissions: Permissions | None, args: Sequence[str]) ->
     return ["codex", "sandbox", "--", "/bin/sh", "-c", ":"]
 
 
-def attach(attachment: Attachment) -> list[str]:
+def attach(request: AttachRequest) -> list[str]:
     """The sandbox's mode is kept, as codex refuses `--add-dir` without it."""
-    flags = attachment.kept_flags(
+    flags = request.kept_flags(
         "--model",
         "--profile",
         "--sandbox",
@@ -59,9 +59,9 @@ def attach(attachment: Attachment) -> list[str]:
     flags = [(flag, value) for flag, value in flags if not value.startswith("approval_policy=")]
     # A shared background server would not have the node's variables, and would outlive the CLI.
     argv = ["codex", "resume", "--no-daemon", *flag_words(flags)]
-    if "--oss" in attachment.headless_argv:
+    if "--oss" in request.headless_argv:
         argv.append("--oss")
-    return [*argv, attachment.session_id]
+    return [*argv, request.session_id]
 
 
 def home(env: Mapping[str, str]) -> CliHome:

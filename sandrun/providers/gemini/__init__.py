@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from sandrun.providers.base import Attachment, Call, Launch, Mentions, Provider, StreamFormat, flag_words
+from sandrun.providers.base import AttachRequest, Call, Launch, Mentions, Provider, StreamFormat, flag_words
 from sandrun.providers.cli_home import (
     CliHome,
     UserSettings,
@@ -95,9 +95,9 @@ def _uses_a_key(call: Call, settings_folder: Path) -> bool:
     return any(login in settings for login in _KEY_LOGINS) or any(map(call.env.get, _KEY_VARIABLES))
 
 
-def attach(attachment: Attachment) -> list[str]:
-    flags = attachment.kept_flags("--model", short={"-m": "--model"})
-    return ["gemini", *flag_words(flags), f"--resume={attachment.session_id}"]
+def attach(request: AttachRequest) -> list[str]:
+    flags = request.kept_flags("--model", short={"-m": "--model"})
+    return ["gemini", *flag_words(flags), f"--resume={request.session_id}"]
 
 
 def home(env: Mapping[str, str]) -> CliHome:

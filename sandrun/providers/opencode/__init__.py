@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from sandrun.errors import AgentError
-from sandrun.providers.base import Attachment, Call, Launch, Provider, StreamFormat, flag_words, plain_words_problem
+from sandrun.providers.base import AttachRequest, Call, Launch, Provider, StreamFormat, flag_words, plain_words_problem
 from sandrun.providers.cli_home import (
     CliHome,
     UserSettings,
@@ -140,14 +140,14 @@ def _shell_rules(call: Call) -> dict[str, str]:
     return rules
 
 
-def attach_1(attachment: Attachment) -> list[str]:
-    flags = attachment.kept_flags("--model", "--agent", short={"-m": "--model"})
-    return ["opencode", *flag_words(flags), f"--session={attachment.session_id}"]
+def attach_1(request: AttachRequest) -> list[str]:
+    flags = request.kept_flags("--model", "--agent", short={"-m": "--model"})
+    return ["opencode", *flag_words(flags), f"--session={request.session_id}"]
 
 
-def attach_2(attachment: Attachment) -> list[str]:
+def attach_2(request: AttachRequest) -> list[str]:
     """OpenCode 2 has no flag for a model, and takes the session's."""
-    return ["opencode", "--standalone", f"--session={attachment.session_id}"]
+    return ["opencode", "--standalone", f"--session={request.session_id}"]
 
 
 def home_1(env: Mapping[str, str]) -> CliHome:
