@@ -7,7 +7,7 @@ from typer import Option
 from sandrun.cli.exits import SECRETS
 from sandrun.cli.flags import FileArgument, JsonFlag
 from sandrun.errors import UsageError
-from sandrun.execution_id import ExecutionId, Item, spell_key, without_labels
+from sandrun.execution_id import ExecutionId, Item, ends_in_item, spell_key, without_labels
 from sandrun.text import plural, some, suggest
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ def _find(name: str, rows: "dict[Place, Row]", new_in: list[str] | None = None) 
 
     path = without_labels(name)
     found = [place for place, row in rows.items() if row.key in (name, spell_key(name))]
-    if path.endswith("]") and not found:
+    if ends_in_item(path) and not found:
         found = [place for place, row in rows.items() if path_of(row) == path]
     if len(found) > 1:
         raise UsageError(f"several backlogs have `{name}`; name one of {some([path_of(rows[each]) for each in found])}")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from sandrun.execution_id import ends_in_item
 from sandrun.records.state import Attempt, RunState, outcome
 
 
@@ -31,7 +32,7 @@ def count_items(state: RunState, attempt: Attempt) -> dict[str, Counter[str]]:
     """By node. Each item is counted once, also one that never started."""
     items = {node: Counter(attempt.item_outcomes.get(node)) for node in attempt.item_totals}
     for each in attempt.executions.values():
-        if not each.finished and each.node in items and each.path.endswith("]") and each.kind != "for_each":
+        if not each.finished and each.node in items and ends_in_item(each.path) and each.kind != "for_each":
             items[each.node][state.node_status(each, attempt)] += 1
     for node, counts in items.items():
         counts += Counter({"not run": attempt.item_totals[node] - counts.total()})

@@ -17,7 +17,7 @@ from sandrun.events import (
     WorktreeFinished,
     WorktreeOpened,
 )
-from sandrun.execution_id import ExecutionId
+from sandrun.execution_id import ExecutionId, fan_out_of
 from sandrun.light_dataclasses import mutable_dataclass
 
 ITEMS_IN_A_SUMMARY = 20
@@ -158,5 +158,5 @@ class ItemRows:
 
 
 def _is_outermost_item(event: NodeStarted | NodeFinished) -> bool:
-    is_item = event.key.endswith("]") and event.key.startswith(f"{event.parent}[")
-    return is_item and event.key.count("[") == 1
+    fan_out = fan_out_of(event.key)
+    return fan_out is not None and fan_out == event.parent and not ExecutionId.parse(fan_out).items

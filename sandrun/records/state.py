@@ -29,7 +29,7 @@ from sandrun.events import (
     UsageReported,
     WorkRescued,
 )
-from sandrun.execution_id import with_labels, without_worktrees
+from sandrun.execution_id import fan_out_of, with_labels, without_worktrees
 from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
 from sandrun.records.items import ItemRows
 from sandrun.records.worktrees import WorktreeRecords
@@ -170,7 +170,7 @@ class Attempt:
     def count_item(self, ended: NodeFinished) -> None:
         self.item_outcomes[ended.node][outcome(ended.status, ended)] += 1
         # A fan-out tells no size in a group that is reused whole, nor in the first records.
-        fan_out = self.executions.get(ended.path[: ended.path.rfind("[")])
+        fan_out = self.executions.get(fan_out_of(ended.path) or "")
         self.item_totals[ended.node] += fan_out is None or fan_out.size is None
 
     def supersede_failed_check(self, execution: ExecutionRecord, ended: NodeFinished) -> None:

@@ -64,7 +64,7 @@ def _place_in_list(item: ExecutionTree) -> int:
     """A backlog's items, whose paths do not tell, stay in the order in which they were taken."""
     if item.record and ExecutionId.parse(item.record.key).items[-1].key:
         return 0
-    return int(item.path[item.path.rfind("[") + 1 : -1])
+    return int(ExecutionId.parse(item.path).items[-1].name)
 
 
 def execution_tree(state: RunState, attempt: Attempt) -> ExecutionTree:

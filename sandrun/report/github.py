@@ -10,6 +10,7 @@ from typing import Any
 from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
 from sandrun.events import Usage
+from sandrun.execution_id import ends_in_item, fan_out_of
 from sandrun.report.inert import inert, one_line, with_guesses_masked
 from sandrun.report.items import describe_passed_over, item_table, worst_of
 from sandrun.report.questions import format_questions
@@ -140,8 +141,9 @@ def _items(result: dict[str, Any]) -> Iterator[str]:
 def _failed_items(node: dict[str, Any]) -> list[dict[str, Any]]:
     runs = node.get("runs", {}) if "items" in node else {}
     # Beside its items, they hold its rounds and, in another's items, the fan-out itself.
-    around = {path[: path.rfind("[")] for path in runs if path.endswith("]")}
-    return [run for path, run in runs.items() if run["status"] == "failed" and path[-1] == "]" and path not in around]
+    fan_outs = set(map(fan_out_of, runs))
+    items = [run for path, run in runs.items() if ends_in_item(path) and path not in fan_outs]
+    return [run for run in items if run["status"] == "failed"]
 
 
 def _status(node: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from sandrun.events import RESULT_FORMAT
-from sandrun.execution_id import ExecutionId
+from sandrun.execution_id import ExecutionId, node_of
 from sandrun.records.memory import Memory, Row
 from sandrun.report.items import HEADINGS, describe_work, shortened
 from sandrun.report.tables import put_table
@@ -40,7 +40,7 @@ def memory_json(memory: Memory) -> dict[str, Any]:
     def item_json(row: Row) -> dict[str, Any]:
         entry = memory.entry_of(row)
         return {
-            "node": row.backlog.partition("[")[0],
+            "node": node_of(row.backlog),
             "key": row.key,
             "path": path_of(row),
             "name": row.name,

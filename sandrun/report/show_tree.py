@@ -6,7 +6,7 @@ from itertools import groupby
 
 from sandrun.durations import format_duration
 from sandrun.events import Usage
-from sandrun.execution_id import ExecutionId
+from sandrun.execution_id import ExecutionId, ends_in_item, steps_of
 from sandrun.records.state import outcome
 from sandrun.records.tree import ExecutionTree
 from sandrun.report.tables import put_table
@@ -44,7 +44,7 @@ def _rows_inside(tree: ExecutionTree, lead: str | None, in_full: bool) -> Iterat
 
 def _is_told_by_its_row(tree: ExecutionTree, parent: ExecutionTree) -> bool:
     """The table above says what became of a backlog's item. Its rounds and checks would bury that."""
-    if tree.node != parent.node or tree.record is None or not tree.path.endswith("]"):
+    if tree.node != parent.node or tree.record is None or not ends_in_item(tree.path):
         return False
     return ExecutionId.parse(tree.record.key).items[-1].key is not None
 
@@ -77,13 +77,13 @@ def _title(tree: ExecutionTree, parent: ExecutionTree) -> str:
     """A row with nothing below it has its whole path, so that it can be copied into a command."""
     if tree.node != parent.node:
         return tree.path
-    if tree.path.endswith("]"):
-        return parent.path + tree.title[tree.title.index("[") :]
+    if ends_in_item(tree.path):
+        return parent.path + steps_of(tree.title)
     return tree.title if tree.children else tree.path
 
 
 def _sum_row(passes: list[ExecutionTree]) -> list[str]:
-    noun = "item" if passes[0].path.endswith("]") else "round"
+    noun = "item" if ends_in_item(passes[0].path) else "round"
     spent = _spent(sum(each.seconds or 0 for each in passes), sum((each.usage for each in passes), Usage()))
     return [f"... {plural(len(passes), noun)}", describe_counts(Counter(map(_outcome, passes))), *spent, ""]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from sandrun.durations import format_duration
 from sandrun.errors import CheckError
+from sandrun.execution_id import ends_in_item
 from sandrun.records.tree import ExecutionTree
 from sandrun.report.html.markup import Texts, folding, section, sign, tag
 from sandrun.report.html.work import Work, WorkHtml, status_class
@@ -69,7 +70,7 @@ class NodesHtml:
         took = "" if tree.seconds is None else format_duration(tree.seconds)
         failed = self._failed_tool_calls - failed_before
         summary = self._summary(status, tree.title, notes, took, describe_cost(tree.usage), failed)
-        classes = f"node item {status}" if tree.title.endswith("]") else f"node {status}"
+        classes = f"node item {status}" if ends_in_item(tree.title) else f"node {status}"
         anchor = latest.anchor if latest else ""
         # An agent's own work comes before its check, while a group's few facts come after its nodes.
         inside = [body, *children] if latest and latest.log else [*children, body]
