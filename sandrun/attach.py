@@ -48,6 +48,8 @@ from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.options import Overrides
 from sandrun.workflow.templates import Renderer, Templates
 
+_TERMINAL_VARIABLES = ("COLORTERM", "TERM_PROGRAM", "TERM_PROGRAM_VERSION")
+
 
 @keyword_dataclass
 class RecordedCall:
@@ -248,9 +250,6 @@ def _with_rendered(scope: Scope, sources: Mapping[str, str]) -> Scope:
         with suppress(TemplateError):
             variables[name] = scope.renderer().text(source, name)
     return Scope(scope.file, scope.cwd, scope.outer_env, scope.run_names, variables)
-
-
-_TERMINAL_VARIABLES = ("COLORTERM", "TERM_PROGRAM", "TERM_PROGRAM_VERSION")
 
 
 @keyword_dataclass

@@ -61,6 +61,7 @@ def _lies_in_one(path: str, folder: str) -> bool:
 
 
 def is_branch(name: str) -> bool:
+    """Follows git's own rule. That is wider than the one for `worktree.branch`, as a run may begin on any branch."""
     return is_inside(name) and not _INVALID_IN_A_BRANCH.search(name)
 
 
