@@ -16,11 +16,11 @@ from sandrun.testing.stubs import as_printed, needs_stub, stub_problems, why_no_
 from sandrun.text import read_text_file
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.document import Document, Location, as_data
+from sandrun.workflow.fields import ValidationContext, validate_shape
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.inputs import resolve_inputs
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.options import Overrides
-from sandrun.workflow.shapes import ValidationContext, validate_shape
 
 TEST_ENDINGS = (".test.yaml", ".test.yml")
 
