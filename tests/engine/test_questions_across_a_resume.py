@@ -125,6 +125,4 @@ def test_a_write_that_no_node_looked_at_stays_the_groups_across_a_wait(repo):
         3
     )
     approve(repo)
-    repo.resume().exits(3)
-    approve(repo)
     assert repo.resume().exits(1).error["detail"] == "tracked.txt"

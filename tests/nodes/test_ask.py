@@ -86,7 +86,7 @@ def test_items_wait_together_in_their_worktrees_and_are_answered_in_any_order(re
     # A change voids only the answer that is about that tree.
     repo.write("unrelated", "")
     repo.write(next(each["path"] for each in ran.json["worktrees"] if each["node"] == "each[0]") + "/extra", "")
-    assert asked(repo.resume()) == ["gate[0]"]
+    assert asked(repo.resume("--accept-changes")) == ["gate[0]"]
     assert {"a", "b"} & set(repo.git("ls-files").split()) == {"b"}
     answer(repo, "approve").exits(0)
     repo.resume().exits(0)

@@ -131,6 +131,8 @@ class FactFinder:
     def _ending(self, key: str, record: Record | None) -> Ending:
         if key in self.rehearsal.kept_failures:
             return "handled"
+        if key in self.rehearsal.reused and record and record.event.status == "failed":
+            return "handled"
         if record is None or not self._history.stands(record):
             return "unfinished"
         if record.event.status == "succeeded":

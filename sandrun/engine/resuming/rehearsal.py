@@ -62,7 +62,7 @@ class Rehearsal:
             self._skipped.add(event.key)
         elif event.reused:
             self.reused.add(event.key)
-        elif event.error and event.error.node == event.path:
+        elif event.error and event.error.node == event.path and event.key not in self.kept_failures:
             if event.error.type == NotIdempotentError.__name__:
                 self.second_reactions.add(event.key)
             has_reason = event.error.type == WouldRun.__name__ and event.error.message
