@@ -218,7 +218,9 @@ class _Builder:
         if comment and _may_be_meant_as_text(key, event.value, comment[0]):
             message = f"YAML would drop `{comment[1]}` as a comment; quote the value, or give a comment its own line"
             self.document.report_at(_position(event), message)
-        return Unquoted(event.value) if event.value else None
+        if not event.value:
+            return None
+        return Unquoted(event.value)
 
     def events_until(self, end: type) -> Iterator[Any]:
         return takewhile(lambda event: not isinstance(event, end), self.events)

@@ -208,7 +208,9 @@ def _matching(pattern: str, rule: str) -> AfterValidator:
 
 
 def one_or_more(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    if isinstance(value, str):
+        return [value]
+    return value
 
 
 def _condition(value: Any) -> Any:

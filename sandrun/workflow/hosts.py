@@ -42,8 +42,12 @@ class Host(NamedTuple):
         return (is_below or other.name == self.name) and set(other.ports) <= set(self.ports)
 
     def __str__(self) -> str:
-        name = f"[{self.name}]" if ":" in self.name else self.name
-        return f"{name}:{self.port}" if self.port else name
+        text = self.name
+        if ":" in text:
+            text = f"[{text}]"
+        if self.port:
+            text += f":{self.port}"
+        return text
 
 
 def parse_host(text: str, default_port: int | None = None) -> Host:

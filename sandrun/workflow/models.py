@@ -275,13 +275,17 @@ class BaseNode(YamlModel):
 
     @property
     def rescue(self) -> Rescue | None:
-        return self.on_error if isinstance(self.on_error, Rescue) else None
+        if isinstance(self.on_error, Rescue):
+            return self.on_error
+        return None
 
     @property
     def strategy(self) -> Strategy | None:
         """What lets the run go on after this node fails."""
+        if self.on_error == "continue":
+            return "continue"
         if self.rescue is None:
-            return "continue" if self.on_error == "continue" else None
+            return None
         if self.rescue.continue_:
             return "continue"
         if self.rescue.branch is None:

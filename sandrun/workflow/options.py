@@ -118,7 +118,9 @@ class Defaults(AgentSettings):
 
     @property
     def first_agent(self) -> str | None:
-        return self.choices[0].agent if self.choices else self.agent
+        if self.choices:
+            return self.choices[0].agent
+        return self.agent
 
 
 @light_dataclass
@@ -277,20 +279,26 @@ def chooses_network(args: Iterable[str]) -> bool:
 
 
 def _worktree_switch(value: Any) -> Any:
+    """Reads `true` as a worktree with all its defaults, and `false` as none."""
     if not isinstance(value, str):
         return value
     if value.lower() not in SWITCHES:
         raise ValueError("expected true, false or a mapping, such as {branch: NAME, merge: true}")
-    return {} if SWITCHES[value.lower()] else None
+    if SWITCHES[value.lower()]:
+        return {}
+    return None
 
 
 def _sandbox_switch(value: Any) -> Any:
+    """Reads `true` as a sandbox with all its defaults, and any word but `false` as its `type`."""
     if not isinstance(value, str):
         return value
     switch = SWITCHES.get(value.lower())
     if switch is None:
         return {"type": value}
-    return {} if switch else False
+    if switch:
+        return {}
+    return False
 
 
 WorktreeKey = Annotated[

@@ -82,8 +82,7 @@ def parse_output(text: str, schema: dict[str, Any], *, in_prose: bool) -> Any:
         return check(parse_json(text), schema)
     except ValueError as error:
         reason = str(error)
-    candidate = _last_candidate(text, schema) if in_prose else None
-    if candidate is not None:
+    if in_prose and (candidate := _last_candidate(text, schema)) is not None:
         try:
             return check(parse_json(candidate), schema)
         except ValueError as error:

@@ -64,7 +64,10 @@ def _isolation_fields(holder: BaseNode | Workflow) -> Iterator[TemplateField]:
 
 
 def items_template(spec: BaseNode) -> Any:
-    return as_template(spec.for_each) if isinstance(spec.for_each, str) else spec.for_each
+    """Returns `for_each` ready to render: a list as it is, and an expression in braces."""
+    if isinstance(spec.for_each, str):
+        return as_template(spec.for_each)
+    return spec.for_each
 
 
 def _fields(stage: Stage, **values: Any) -> Iterator[TemplateField]:

@@ -27,7 +27,9 @@ class Namespace(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         entry = self._entries[name]
-        return entry.fetch() if isinstance(entry, Lazy) else entry
+        if isinstance(entry, Lazy):
+            return entry.fetch()
+        return entry
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -84,7 +86,9 @@ def is_longer_than(data: Any, characters: int) -> bool:
 def describe(value: Any) -> str:
     """Says what sort of value this is, for a message."""
     if isinstance(value, str):
-        return f"the text {value!r}" if len(value) <= 80 else "a text"
+        if len(value) > 80:
+            return "a text"
+        return f"the text {value!r}"
     if value is None:
         return "null"
     sorts = {bool: "a boolean", list: "a list", dict: "a mapping"}

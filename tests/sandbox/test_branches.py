@@ -43,7 +43,7 @@ def test_it_reads_other_branches_and_moves_only_its_own(repo, bubblewrap, branch
 
 @pytest.mark.parametrize("repo", ["files"], indirect=True)
 @pytest.mark.parametrize("sandbox", ENGINE_NAMES)
-def test_so_does_a_container(repo, request, sandbox):
+def test_a_container_moves_only_its_own_branch(repo, request, sandbox):
     check_only_its_own_moves(repo, request.getfixturevalue(sandbox), "work/fix", is_packed=False)
 
 

@@ -50,7 +50,7 @@ def test_a_failed_build_names_its_cause(project, built):
 
 
 @pytest.mark.parametrize("worktree", [False, True])
-def test_a_resumed_node_rests_on_its_images_id(repo, built, worktree):
+def test_a_resumed_node_depends_on_its_images_id(repo, built, worktree):
     repo.write(".git/info/exclude", "box\n")
     inner = {"run": 'cut -d" " -f1 /note >> "$SANDRUN_ARTIFACTS/seen"', "sandbox": built, "idempotent": True}
     nodes = {"host": {"run": "mark host"}, "group": {"worktree": worktree, "nodes": {"inner": inner}}}
