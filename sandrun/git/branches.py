@@ -1,4 +1,8 @@
-"""Names for branches. A value in one is data: it cannot make the name an option, a path or a revision."""
+"""The rules for branch names.
+
+A name that a workflow builds must be plain, so that a value in it cannot turn it into an option, a path or a revision.
+A branch that exists already only has to follow git's own, looser rules.
+"""
 
 import re
 import unicodedata
@@ -9,27 +13,13 @@ from sandrun.text import digest
 _PART = r"\w(?:[\w+-]|\.(?=[\w+-]))*(?<!\.lock)"
 _PLAIN_NAME = re.compile(rf"{_PART}(?:/{_PART})*")
 _TAKEN_BY_GIT = re.compile(r"(refs|heads|remotes|tags)/.*|[A-Z_]*HEAD|[0-9a-f]{40}|[0-9a-f]{64}")
+_FORBIDDEN_BY_GIT = r"[\0- ~^:?*\[\\\x7f]|\.\.|@\{|^-|\.$|\.lock(/|$)|(^|/)\.|^(HEAD|@)$"
 _LONGEST_VALUE_BYTES = 100
 _LONGEST_SLUG = 40
 
 
-def as_name_part(value: str, _: list[str]) -> str:
-    """A value that is a branch's name already stays as it is. Any other, such as a title, becomes words and hyphens."""
-    if _PLAIN_NAME.fullmatch(value) and len(value.encode()) <= 2 * _LONGEST_VALUE_BYTES:
-        return value
-    words = "-".join(re.findall(r"\w+", value))
-    kept = words.encode()[:_LONGEST_VALUE_BYTES].decode(errors="ignore")
-    # Two long titles may differ only at their ends.
-    return words if words and kept == words else f"{kept.rstrip('-')}-{digest(value)[:6]}".lstrip("-")
-
-
-def as_slug(text: str) -> str:
-    """A few lower-case ASCII words, which every file system and shell takes as they are. May be empty."""
-    letters = "".join(each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each))
-    return "-".join(re.findall("[a-z0-9]+", letters.lower()))[:_LONGEST_SLUG].rstrip("-")
-
-
 def why_no_branch_name(name: str) -> str | None:
+    """Returns why a workflow may not give a branch this name, or None if it may."""
     if _TAKEN_BY_GIT.fullmatch(name):
         return f"git would read `{name}` as something other than a branch; put a prefix such as `work/` before it"
     if not _PLAIN_NAME.fullmatch(name):
@@ -38,6 +28,36 @@ def why_no_branch_name(name: str) -> str | None:
 
 
 def checked_branch(name: str) -> str:
-    if fault := why_no_branch_name(name):
+    """Returns the value of `worktree.branch`, or raises GitError if it is no plain name."""
+    fault = why_no_branch_name(name)
+    if fault:
         raise GitError(f"`worktree.branch`: {fault}", retryable=False)
     return name
+
+
+def is_forbidden_by_git(name: str) -> bool:
+    """Returns whether the name has a character or a sequence that git allows in no branch."""
+    return re.search(_FORBIDDEN_BY_GIT, name) is not None
+
+
+def as_name_part(value: str, _: list[str]) -> str:
+    """Makes a template's value fit into a branch name.
+
+    A value that is a plain name already stays as it is. Any other, such as a title, becomes words and hyphens.
+    """
+    if _PLAIN_NAME.fullmatch(value) and len(value.encode()) <= 2 * _LONGEST_VALUE_BYTES:
+        return value
+    words = "-".join(re.findall(r"\w+", value))
+    shortened = words.encode()[:_LONGEST_VALUE_BYTES].decode(errors="ignore")
+    if words and shortened == words:
+        return words
+    # The digest tells apart two long titles that differ only at their ends.
+    return f"{shortened.rstrip('-')}-{digest(value)[:6]}".lstrip("-")
+
+
+def as_slug(text: str) -> str:
+    """Returns a few lower-case ASCII words, which every file system and shell takes as they are. It may be empty."""
+    decomposed = unicodedata.normalize("NFKD", text)
+    without_accents = "".join(each for each in decomposed if not unicodedata.combining(each))
+    words = re.findall("[a-z0-9]+", without_accents.lower())
+    return "-".join(words)[:_LONGEST_SLUG].rstrip("-")

@@ -1,4 +1,8 @@
-"""Commits what the nodes left in a worktree, unless that holds a conflict or a copy."""
+"""Makes a worktree's branch hold the nodes' work: commits what they left, lists the commits, and signs them.
+
+It refuses a branch that would deliver something wrong: an unresolved conflict, a file of `worktree.copy`, or a push
+that lacks some of the work.
+"""
 
 import os
 import re
@@ -8,62 +12,82 @@ from pathlib import Path
 
 from sandrun.errors import GitError, MergeError
 from sandrun.events import Worktree
-from sandrun.git.caches import is_cache
 from sandrun.git.calls import REJECTED_BY_A_HOOK, Git, nul_separated
 from sandrun.git.copies import is_copy
 from sandrun.git.layout import layout_of
-from sandrun.git.step_notes import noted_in_worktree
+from sandrun.git.status import CONFLICT_MARKER, is_cache, is_conflict, uncommitted
+from sandrun.git.steps import worktree_step
 from sandrun.text import some, to_bytes
 
-_MARKER = "^(<<<<<<<|>>>>>>>) "
+_REFLOG_AFTER_CONFLICT = ("commit (merge)", "commit (cherry-pick)", "rebase (continue)", "pull --rebase (continue)")
+_IDENTITY_LINE = re.compile(rb"^(author|committer) (.*?) ?<(.*)> (\d+ [+-]\d+)$", re.MULTILINE)
 
 
-def has_conflict_markers(file: Path) -> bool:
-    try:
-        return not file.is_symlink() and re.search(_MARKER.encode(), file.read_bytes(), re.MULTILINE) is not None
-    except OSError:
+async def return_to_branch(git: Git, worktree: Worktree) -> None:
+    """Puts the worktree back on its branch.
+
+    An agent likes to make a branch of its own. If that only adds commits, the worktree's branch takes them.
+    """
+    folder = worktree.folder
+    branch = worktree.branch
+    current = await git.branch_of(folder)
+    if current == branch:
+        return
+    tip = await git.tip_of(folder, branch)
+    head = await git.commit_named(folder, "HEAD")
+    is_rebasing = layout_of(folder).is_rebasing()
+    if is_rebasing or not head or (tip and not await git.contains(folder, head, tip)):
+        where = "in the middle of a rebase" if is_rebasing else f"on {current or 'a detached HEAD'}"
+        raise GitError(f"the worktree was left {where}; bring its work to the branch {branch} there, then resume")
+    with worktree_step(git, worktree):
+        await git.run(folder, "update-ref", f"refs/heads/{branch}", head, access="commit")
+        await git.run(folder, "symbolic-ref", "HEAD", f"refs/heads/{branch}", access="commit")
+
+
+def is_work(worktree: Worktree, state: str, path: str, by_products: Collection[str]) -> bool:
+    """Returns whether a change from `uncommitted` belongs on the branch."""
+    if is_copy(worktree, path):
         return False
+    is_new = state[0] in "?A"
+    return not (is_new and (is_cache(path) or path in by_products))
 
 
 async def commit_rest(git: Git, worktree: Worktree, message: str, by_products: Collection[str]) -> None:
-    """Commits what the nodes left, but for copies, caches and `by_products`."""
-    with noted_in_worktree(git, worktree):
-        await _commit_rest(git, worktree, message, by_products)
+    """Commits what the nodes left uncommitted, but for copies, caches and `by_products`."""
+    folder = worktree.folder
+    with worktree_step(git, worktree):
+        changes = await uncommitted(git, folder)
+        _refuse_unresolved_conflicts(folder, changes)
+        is_merging = layout_of(folder).is_merging()
+        has_changes = await _stage(git, worktree, changes, by_products)
+        marked = await _staged_files_with_markers(git, worktree)
+        if marked:
+            raise _unresolved(f"the worktree has conflict markers in {some(marked)}", "resolve them there, then resume")
+        if has_changes or is_merging:
+            await _commit(git, folder, message)
     await _refuse_committed_copies(git, worktree)
 
 
-async def _commit_rest(git: Git, worktree: Worktree, message: str, by_products: Collection[str]) -> None:
-    folder = worktree.folder
-    changes = await uncommitted(git, folder)
+def _refuse_unresolved_conflicts(folder: str, changes: list[tuple[str, str]]) -> None:
+    """An agent that may only edit cannot `git add`, so a conflict counts as resolved once its file is edited.
+
+    A file as git left it is one side's, which nobody has chosen.
+    """
     conflicts = [path for state, path in changes if is_conflict(state)]
-    if unresolved := [path for path in conflicts if not _is_edited_since_merge(folder, path)]:
+    unresolved = [path for path in conflicts if not _is_edited_since_merge(folder, path)]
+    if unresolved:
         raise _unresolved(
             f"the worktree has unresolved conflicts in {some(unresolved)}",
             "resolve them, `git add` the files, then resume",
         )
-    is_merging = layout_of(folder).is_merging()
-    has_changes = await _stage(git, worktree, changes, by_products)
-    if marked := await _files_with_markers(git, worktree):
-        raise _unresolved(f"the worktree has conflict markers in {some(marked)}", "resolve them there, then resume")
-    if has_changes or is_merging:
-        try:
-            await git.run(folder, "commit", "--quiet", "--file=-", access="commit", stdin=to_bytes(message))
-        except GitError as error:
-            error.is_for_the_agent = error.info.exit_code == REJECTED_BY_A_HOOK
-            if error.is_for_the_agent:
-                error.note(hint="the repository's hooks reject it; correct the files in the worktree, then resume")
-            raise
-
-
-def is_conflict(state: str) -> bool:
-    """`state` is git's two letters for a path."""
-    return "U" in state or state in ("AA", "DD")
 
 
 def _is_edited_since_merge(folder: str, path: str) -> bool:
-    """An agent that may only edit cannot `git add`. A file as git left it is one side's, which nobody has chosen."""
-    merge, file = layout_of(folder).own / "MERGE_HEAD", Path(folder, path)
-    return merge.exists() and (not os.path.lexists(file) or file.lstat().st_mtime_ns > merge.stat().st_mtime_ns)
+    merge_head = layout_of(folder).own / "MERGE_HEAD"
+    if not merge_head.exists():
+        return False
+    file = Path(folder, path)
+    return not os.path.lexists(file) or file.lstat().st_mtime_ns > merge_head.stat().st_mtime_ns
 
 
 def _unresolved(message: str, hint: str) -> MergeError:
@@ -72,126 +96,133 @@ def _unresolved(message: str, hint: str) -> MergeError:
     return error
 
 
-async def return_to_branch(git: Git, worktree: Worktree) -> None:
-    """An agent likes to make a branch of its own. If that only adds commits, the worktree's branch takes them."""
-    folder, branch = worktree.folder, worktree.branch
-    if (now_on := await git.branch_of(folder)) == branch:
-        return
-    tip, head = await git.tip_of(folder, branch), await git.commit_named(folder, "HEAD")
-    is_rebasing = layout_of(folder).is_rebasing()
-    if is_rebasing or not head or (tip and not await git.contains(folder, head, tip)):
-        where = "in the middle of a rebase" if is_rebasing else f"on {now_on or 'a detached HEAD'}"
-        raise GitError(f"the worktree was left {where}; bring its work to the branch {branch} there, then resume")
-    with noted_in_worktree(git, worktree):
-        await git.run(folder, "update-ref", f"refs/heads/{branch}", head, access="commit")
-        await git.run(folder, "symbolic-ref", "HEAD", f"refs/heads/{branch}", access="commit")
-
-
-async def uncommitted(
-    git: Git, tree: str, untracked: str = "all", ignore_submodules: str = "none"
-) -> list[tuple[str, str]]:
-    """Each changed path, after git's two letters for its state."""
-    options = (f"--untracked-files={untracked}", f"--ignore-submodules={ignore_submodules}")
-    entries = (await git.run(tree, "status", "--porcelain", "-z", "--no-renames", *options, access="read")).fields
-    return [(entry[:2], entry[3:].rstrip("/")) for entry in entries]
-
-
-def is_work(worktree: Worktree, state: str, path: str, by_products: Collection[str]) -> bool:
-    """Whether an uncommitted change belongs on the branch. `state` is git's two letters for it."""
-    is_new = state[0] in "?A"
-    return not (is_copy(worktree, path) or (is_new and (is_cache(path) or path in by_products)))
-
-
 async def _stage(git: Git, worktree: Worktree, changes: list[tuple[str, str]], by_products: Collection[str]) -> bool:
-    """Returns whether there is anything to commit."""
+    """Makes the index hold the work and nothing else. Returns whether there is anything to commit."""
+    folder = worktree.folder
+    has_work = False
+    to_remove = []
+    to_add = []
+    resolved = []
+    for state, path in changes:
+        in_index = state[0]
+        on_disk = state[1]
+        if not is_work(worktree, state, path, by_products):
+            if in_index == "A":  # A node has staged it.
+                to_remove.append(path)
+            continue
+        has_work = True
+        if is_conflict(state):
+            resolved.append(path)
+        elif on_disk == "D":
+            to_remove.append(path)
+        elif on_disk != " ":
+            to_add.append(path)
 
-    async def update_index(options: str, paths: list[str]) -> None:
-        if paths:
-            stdin = nul_separated(paths)
-            await git.run(
-                worktree.folder, "update-index", *options.split(), "-z", "--stdin", access="commit", stdin=stdin
-            )
-
-    work = [(state, path) for state, path in changes if is_work(worktree, state, path, by_products)]
-    staged_in_vain = [path for state, path in set(changes) - set(work) if state[0] == "A"]
-    # Deletions first: a file may have become a folder.
-    deleted = [path for state, path in work if state[1] == "D" and not is_conflict(state)]
-    await update_index("--force-remove", staged_in_vain + deleted)
-    await update_index("--add", [path for state, path in work if state[1] not in "D " and not is_conflict(state)])
-    await update_index("--add --remove", [path for state, path in work if is_conflict(state)])
-    if not work:
+    # Removals come first, as a file may have become a folder.
+    await _update_index(git, folder, to_remove, "--force-remove")
+    await _update_index(git, folder, to_add, "--add")
+    await _update_index(git, folder, resolved, "--add", "--remove")
+    if not has_work:
         return False
-    differs = ("diff-index", "--quiet", "--cached", "--ignore-submodules=none", "HEAD", "--")
-    return (await git.run(worktree.folder, *differs, access="read", may_exit=(0, 1))).code == 1
+    options = ("--quiet", "--cached", "--ignore-submodules=none")
+    comparison = await git.run(folder, "diff-index", *options, "HEAD", "--", access="read", may_exit=(0, 1))
+    return comparison.code == 1
 
 
-async def _files_with_markers(git: Git, worktree: Worktree) -> list[str]:
-    """Those in the index. A manual or a test may show markers, so they count only once git has had a conflict."""
+async def _update_index(git: Git, folder: str, paths: list[str], *options: str) -> None:
+    if paths:
+        await git.run(folder, "update-index", *options, "-z", "--stdin", access="commit", stdin=nul_separated(paths))
+
+
+async def _staged_files_with_markers(git: Git, worktree: Worktree) -> list[str]:
+    """A manual or a test may show conflict markers, so they count only once git has had a conflict."""
 
     async def read(*arguments: str) -> list[str]:
-        return (await git.run(worktree.folder, *arguments, access="read", may_exit=(0, 1))).fields
+        answer = await git.run(worktree.folder, *arguments, access="read", may_exit=(0, 1))
+        return answer.fields
 
-    async def changed_since(commit: str) -> list[str]:
-        return await read("diff-index", "--cached", "-z", "--name-only", f"-G{_MARKER}", commit, "--")
+    async def markers_changed_since(commit: str) -> set[str]:
+        return set(await read("diff-index", "--cached", "-z", "--name-only", f"-G{CONFLICT_MARKER}", commit, "--"))
 
-    if not (changed := set(await changed_since(worktree.base))):
+    changed = await markers_changed_since(worktree.base)
+    if not changed:
         return []
-    if worktree.target and (tip := await git.tip_of(worktree.repository, worktree.target)):
-        changed &= set(await changed_since(tip))
-    marked = changed.intersection(await read("grep", "--cached", "-z", "-l", "-I", "-E", _MARKER))
+    target_tip = await _tip_of_target(git, worktree)
+    if target_tip:
+        changed &= await markers_changed_since(target_tip)
+    marked = changed.intersection(await read("grep", "--cached", "-z", "-l", "-I", "-E", CONFLICT_MARKER))
     # The index remembers which files were in conflict, but only until the next checkout or step of a rebase.
-    resolved = {entry.partition("\t")[2] for entry in await read("ls-files", "-z", "--resolve-undo")}
-    if marked - resolved and await _has_merged_or_rebased(git, worktree):
+    were_in_conflict = {entry.partition("\t")[2] for entry in await read("ls-files", "-z", "--resolve-undo")}
+    if marked - were_in_conflict and await _has_merged_or_rebased(git, worktree):
         return sorted(marked)
-    return sorted(marked & resolved)
+    return sorted(marked & were_in_conflict)
+
+
+async def _tip_of_target(git: Git, worktree: Worktree) -> str | None:
+    if not worktree.target:
+        return None
+    return await git.tip_of(worktree.repository, worktree.target)
 
 
 async def _has_merged_or_rebased(git: Git, worktree: Worktree) -> bool:
     if layout_of(worktree.folder).is_merging():
         return True
-    steps = await git.run(worktree.folder, "log", "--walk-reflogs", "--format=%gs", "HEAD", "--", access="read")
-    after_conflict = ("commit (merge)", "commit (cherry-pick)", "rebase (continue)", "pull --rebase (continue)")
-    return any(step.startswith(after_conflict) for step in steps.text.splitlines())
+    reflog = await git.run(worktree.folder, "log", "--walk-reflogs", "--format=%gs", "HEAD", "--", access="read")
+    return any(line.startswith(_REFLOG_AFTER_CONFLICT) for line in reflog.text.splitlines())
+
+
+async def _commit(git: Git, folder: str, message: str) -> None:
+    try:
+        await git.run(folder, "commit", "--quiet", "--file=-", access="commit", stdin=to_bytes(message))
+    except GitError as error:
+        error.is_for_the_agent = error.info.exit_code == REJECTED_BY_A_HOOK
+        if error.is_for_the_agent:
+            error.note(hint="the repository's hooks reject it; correct the files in the worktree, then resume")
+        raise
 
 
 async def _refuse_committed_copies(git: Git, worktree: Worktree) -> None:
     if not worktree.copies:
         return
-    added = ("log", "-z", "--format=", "--name-only", "--no-renames", "--diff-filter=A")
-    names = (await git.run(worktree.folder, *added, f"{worktree.base}..HEAD", "--", access="read")).fields
-    if copies := [path for path in names if is_copy(worktree, path)]:
+    options = ("-z", "--format=", "--name-only", "--no-renames", "--diff-filter=A")
+    added = await git.run(worktree.folder, "log", *options, f"{worktree.base}..HEAD", "--", access="read")
+    copies = [path for path in added.fields if is_copy(worktree, path)]
+    if copies:
         fix = f"take it out of the commits on {worktree.branch}, then resume; to prevent this, put it in .gitignore"
         raise GitError(f"a node committed {some(copies)}, which `worktree.copy` brought in; {fix}", retryable=False)
 
 
 async def own_commits(git: Git, worktree: Worktree, head: str, known: Sequence[str]) -> tuple[str, ...]:
-    """Oldest first. The `known` ones stay its own once they have landed, or the worktree is made anew."""
+    """Returns the commits that were made in the worktree, the oldest first.
+
+    The `known` ones stay its own even once they have landed, or the worktree has been made anew.
+    """
     if head == worktree.base:
         return tuple(known)
     repository = worktree.repository
-
-    async def since(*commits: str) -> list[str]:
-        arguments = ("--reverse", "--topo-order", "--no-merges", "--ignore-missing", head, "--not", *commits)
-        return (await git.run(repository, "rev-list", *arguments)).text.split()
-
-    # After a merge or a rebase, the target's commits lie between the base and the tip.
-    targets = [f"refs/heads/{worktree.target}"] if worktree.target else []
-    new = await since(worktree.base, *targets)
-    others = [each for each in known if each not in new]
-    # One that a rebase or an amend has replaced is on the branch no longer.
-    kept = [
-        each
-        for each in others
-        if await git.commit_named(repository, each) and await git.contains(repository, head, each)
-    ]
-    return (*kept, *new)
+    excluded = [worktree.base]
+    if worktree.target:
+        # After a merge or a rebase, the target's commits lie between the base and the tip.
+        excluded.append(f"refs/heads/{worktree.target}")
+    options = ("--reverse", "--topo-order", "--no-merges", "--ignore-missing")
+    listing = await git.run(repository, "rev-list", *options, head, "--not", *excluded)
+    new = listing.text.split()
+    earlier = []
+    for commit in known:
+        if commit in new:
+            continue
+        # One that a rebase or an amend has replaced is on the branch no longer.
+        if await git.commit_named(repository, commit) and await git.contains(repository, head, commit):
+            earlier.append(commit)
+    return (*earlier, *new)
 
 
 async def refuse_early_push(git: Git, worktree: Worktree, head: str) -> None:
-    """A node that pushes inside the worktree does so before its work is committed."""
-    repository, branch = worktree.repository, worktree.branch
-    listing = await git.run(repository, "for-each-ref", "--format=%(objectname) %(refname)", f"refs/remotes/*/{branch}")
-    for commit, ref in map(str.split, listing.text.splitlines()):
+    """Raises GitError if a node inside the worktree pushed the branch, and more work was committed afterwards."""
+    repository = worktree.repository
+    branch = worktree.branch
+    remote_tips = await git.remote_tips(repository, branch)
+    for ref, commit in remote_tips.items():
         if await _was_pushed_since_it_was_made(git, worktree, ref) and not await git.contains(repository, commit, head):
             remote = ref.removeprefix("refs/remotes/").removesuffix(f"/{branch}")
             command = shlex.join(["git", "-C", repository, "push", remote, branch])
@@ -203,12 +234,75 @@ async def refuse_early_push(git: Git, worktree: Worktree, head: str) -> None:
 
 
 async def _was_pushed_since_it_was_made(git: Git, worktree: Worktree, ref: str) -> bool:
-    """git's reflog tells of a push. It counts in whole seconds, so its file's time is better where it has a file."""
+    """Returns whether git's reflog tells of a push to `ref` since the worktree was made."""
     options = ("--walk-reflogs", "--max-count=1", "--no-show-signature", "--date=unix", "--format=%gd %gs")
     latest = await git.run(worktree.repository, "log", *options, ref, "--")
-    pushed = re.search(r"@\{(\d+)\} update by push", latest.text)
-    if pushed is None:
+    push = re.search(r"@\{(\d+)\} update by push", latest.text)
+    if push is None:
         return False
     made_at = Path(worktree.folder, ".git").stat().st_mtime
     reflog = layout_of(worktree.repository).common / "logs" / ref
-    return int(pushed[1]) >= int(made_at) and not (reflog.exists() and reflog.stat().st_mtime <= made_at)
+    if int(push[1]) < int(made_at):
+        return False
+    # A reflog counts in whole seconds, so its file's time is better where it has a file.
+    return not reflog.exists() or reflog.stat().st_mtime > made_at
+
+
+async def signs_commits(git: Git, repository: str) -> bool:
+    answer = await git.config(repository, "--bool", "commit.gpgSign")
+    return answer.text == "true"
+
+
+async def sign_new_commits(git: Git, worktree: Worktree, head: str) -> str:
+    """Signs commits outside the sandbox in which they were made, so that no node or hook in there needs the key.
+
+    Returns the branch's new tip. Commits that its target or a remote has are not the worktree's to change.
+    """
+    repository = worktree.repository
+    if head == worktree.base or not await signs_commits(git, repository):
+        return head
+    excluded = [worktree.base, "--remotes"]
+    target_tip = await _tip_of_target(git, worktree)
+    if target_tip:
+        excluded.append(target_tip)
+    listing = await git.run(repository, "rev-list", "--reverse", "--topo-order", "--parents", head, "--not", *excluded)
+
+    replacements: dict[str, str] = {}
+    for line in listing.text.splitlines():
+        commit, *parents = line.split()
+        stored = await git.run(repository, "cat-file", "commit", commit)
+        header, _, message = stored.data.partition(b"\n\n")
+        is_signed = b"\ngpgsig" in header
+        if not is_signed or any(parent in replacements for parent in parents):
+            new_parents = [replacements.get(parent, parent) for parent in parents]
+            replacements[commit] = await _signed_copy(git, repository, header, message, new_parents)
+    if head not in replacements:
+        return head
+    await git.run(repository, "update-ref", f"refs/heads/{worktree.branch}", replacements[head], head)
+    return replacements[head]
+
+
+async def _signed_copy(git: Git, repository: str, header: bytes, message: bytes, parents: list[str]) -> str:
+    """Makes a signed commit with the files, people, dates and message of another one. Returns its id."""
+    people = {}
+    for role, name, email, date in _IDENTITY_LINE.findall(header):
+        for part, value in (("NAME", name), ("EMAIL", email), ("DATE", b"@" + date)):
+            people[f"GIT_{role.decode().upper()}_{part}"] = value.decode(errors="surrogateescape")
+    options = ["-S"]
+    for parent in parents:
+        options += ["-p", parent]
+    files_id = header.split()[1].decode()  # A header starts with `tree ID`.
+    try:
+        # This runs no hook and no filter.
+        commit = await git.with_variables(people).run(repository, "commit-tree", *options, files_id, stdin=message)
+    except GitError as error:
+        error.note(hint="`commit.gpgSign` is set; make the key usable without a prompt, then resume")
+        raise
+    return commit.text
+
+
+
+
+from sandrun.git.status import has_conflict_markers as has_conflict_markers  # noqa  # SHIM
+from sandrun.git.status import is_conflict as is_conflict  # noqa  # SHIM
+from sandrun.git.status import uncommitted as uncommitted  # noqa  # SHIM

@@ -1,4 +1,7 @@
-"""Where a repository and its git data lie, found without starting git."""
+"""Finds a repository and its git data without starting git.
+
+Throughout this package, a "tree" is a working tree: the user's checkout, or a worktree.
+"""
 
 import os
 from pathlib import Path
@@ -6,7 +9,8 @@ from pathlib import Path
 from sandrun.disk import has_git_data
 from sandrun.light_dataclasses import light_dataclass
 
-_MARKS_OF_OPERATIONS = {
+# git leaves these files while a command is stopped halfway. `git am` has a `rebase-apply` too, so it comes first.
+_COMMAND_BY_MARKER_FILE = {
     "rebase-apply/applying": "am",
     "rebase-merge": "rebase",
     "rebase-apply": "rebase",
@@ -17,21 +21,24 @@ _MARKS_OF_OPERATIONS = {
 
 
 def repository_of(folder: Path) -> str | None:
+    """Returns the top of the tree that holds the folder, or None if it is in no repository."""
     path = str(folder)
     while not has_git_data(path):
-        if path == (path := os.path.dirname(path)):
+        parent = os.path.dirname(path)
+        if parent == path:
             return None
+        path = parent
     return path
 
 
 @light_dataclass
 class Layout:
-    """Where a tree's git data lies."""
+    """The two folders that hold a tree's git data. For the main checkout they are the same."""
 
     own: Path
-    """Its HEAD and index."""
+    """This folder holds the tree's HEAD and index."""
     common: Path
-    """The objects, branches and config that all trees of the repository share."""
+    """This folder holds the objects, branches and config that all trees of the repository share."""
 
     def is_merging(self) -> bool:
         return (self.own / "MERGE_HEAD").exists()
@@ -40,20 +47,25 @@ class Layout:
         return any(self.own.glob("rebase-*"))
 
     def operation_in_progress(self) -> str | None:
-        """The git command that has stopped halfway, and that `--abort` would take back."""
-        return next((name for mark, name in _MARKS_OF_OPERATIONS.items() if os.path.exists(f"{self.own}/{mark}")), None)
+        """Returns the git command that has stopped halfway, and that `--abort` would take back."""
+        for marker, command in _COMMAND_BY_MARKER_FILE.items():
+            if os.path.exists(f"{self.own}/{marker}"):
+                return command
+        return None
 
 
 def layout_of(tree: str | Path) -> Layout:
-    """Raises OSError if the tree's `.git` leads nowhere."""
+    """Finds the tree's git data. Raises OSError if its `.git` leads nowhere."""
     own = Path(tree, ".git")
     if not own.is_dir():
         own = follow_pointer(own)
     own = own.resolve(strict=True)
     pointer = own / "commondir"
-    return Layout(own, follow_pointer(pointer).resolve() if pointer.exists() else own)
+    if pointer.exists():
+        return Layout(own, common=follow_pointer(pointer).resolve())
+    return Layout(own, common=own)
 
 
 def follow_pointer(file: Path) -> Path:
-    """The path that one of git's files `.git`, `gitdir` and `commondir` holds."""
+    """Returns the path that one of git's files `.git`, `gitdir` and `commondir` holds."""
     return file.parent / os.fsdecode(file.read_bytes()).removeprefix("gitdir:").strip()

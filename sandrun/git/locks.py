@@ -1,9 +1,14 @@
-"""One at a time for what git cannot do side by side in a repository: adding and removing worktrees, and landing."""
+"""Locks for what git cannot do side by side in one repository: adding and removing worktrees, and landing.
+
+A lock is a file among the repository's git data. It therefore holds across runs, and is released when its holder dies.
+"""
 
 import asyncio
+import fcntl
 import math
 import os
 import shutil
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
@@ -16,19 +21,40 @@ from sandrun.git.layout import layout_of
 from sandrun.text import digest
 
 _POLL_SECONDS = 0.01
+# The nodes of this run queue here, so that only the first of them polls the file.
 _QUEUES: dict[Path, asyncio.Lock] = defaultdict(asyncio.Lock)
 
 
 def exclusively(repository: str, seconds: float) -> AbstractAsyncContextManager[None]:
-    """Holds across runs, and dies with its holder."""
+    """Holds the lock for changing the repository's worktrees and branches. It waits for at most `seconds`."""
     return _locked(repository, "mutex", seconds)
 
 
 def turn_to_land(repository: str, target: str) -> AbstractAsyncContextManager[None]:
-    """The wait has no limit, as each holder's checks and git steps have theirs."""
+    """Holds the lock for landing on `target`. The wait has no limit, as each holder's checks and steps have theirs."""
     if target.startswith("sandrun/"):  # Only this run lands on a branch that it has named.
         return _QUEUES[Path(repository, target)]
     return _locked(repository, f"landing-{digest(target)}", math.inf)
+
+
+async def wait_for_lock(descriptor: int, seconds: float = math.inf, mode: int = fcntl.LOCK_EX) -> bool:
+    """Takes a file's lock once it is free, without blocking other tasks. Returns False if `seconds` pass first."""
+    deadline = time.monotonic() + seconds
+    while not try_lock(descriptor, mode):
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(_POLL_SECONDS)
+    return True
+
+
+def own_folder(common: Path) -> Path:
+    """Makes and returns sandrun's folder among git's data. Whoever may write to the repository may write to it."""
+    folder = common / "sandrun"
+    with suppress(FileExistsError):
+        folder.mkdir()
+        with suppress(PermissionError):  # Some file systems have no modes.
+            shutil.copymode(common, folder)
+    return folder
 
 
 @asynccontextmanager
@@ -40,20 +66,11 @@ async def _locked(repository: str, name: str, seconds: float) -> AsyncIterator[N
     async with _QUEUES[common / name]:
         descriptor = _open_lock_file(common, name)
         try:
-            await _lock(descriptor, repository, seconds)
+            if not await wait_for_lock(descriptor, seconds):
+                raise GitError(f"another run has kept {repository} busy for {format_duration(seconds)}", retryable=True)
             yield
         finally:
             os.close(descriptor)
-
-
-def own_folder(common: Path) -> Path:
-    """sandrun's folder among git's data. Whoever may write to the repository may write to it."""
-    folder = common / "sandrun"
-    with suppress(FileExistsError):
-        folder.mkdir()
-        with suppress(PermissionError):  # Some file systems have no modes.
-            shutil.copymode(common, folder)
-    return folder
 
 
 def _open_lock_file(common: Path, name: str) -> int:
@@ -61,15 +78,6 @@ def _open_lock_file(common: Path, name: str) -> int:
         descriptor = os.open(own_folder(common) / name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     except OSError as error:
         raise GitError(f"{error.filename} cannot be written: {error.strerror}") from None
-    with suppress(PermissionError):  # It is another user's, who has done this.
+    with suppress(PermissionError):  # The file is another user's, who has set its mode already.
         os.fchmod(descriptor, common.stat().st_mode & 0o666)
     return descriptor
-
-
-async def _lock(descriptor: int, repository: str, seconds: float) -> None:
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + seconds
-    while not try_lock(descriptor):
-        if loop.time() > deadline:
-            raise GitError(f"another run has kept {repository} busy for {format_duration(seconds)}", retryable=True)
-        await asyncio.sleep(_POLL_SECONDS)

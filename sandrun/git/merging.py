@@ -1,9 +1,17 @@
-"""Merges a worktree's branch: the result is prepared aside, so a checkout only ever sees a fast-forward."""
+"""Merges a worktree's branch into its target. The result is prepared aside, so a checkout only sees a fast-forward.
+
+A landing calls `leave_dropped_commits`, `merge_aside`, `bring_worktree_to` and `advance_target`, in that order. After a
+conflict, `begin_merge` puts it into the worktree's files for an agent or the user to resolve.
+
+The "fork point" is the last commit that the branch shares with its target. It is saved in the run's record, as git can
+no longer tell it once the user has dropped or amended it, and such a commit must not come back with the merge.
+"""
 
 import asyncio
 import os
 import shlex
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,30 +20,32 @@ from sandrun.errors import GitError, MergeError
 from sandrun.events import Worktree
 from sandrun.git import submodules
 from sandrun.git.calls import Git
+from sandrun.git.committing import signs_commits
 from sandrun.git.fast_forward import CheckoutBusy, fast_forward
 from sandrun.git.layout import layout_of
 from sandrun.git.locks import exclusively
-from sandrun.git.rewritten_target import note_merge
-from sandrun.git.signing import signs_commits
-from sandrun.git.step_notes import branch_locks, noted, noted_in_worktree
+from sandrun.git.steps import branch_locks, recorded_step, worktree_step
 from sandrun.git.worktrees import checkout_of
 from sandrun.process.shield import outlast_cancellation
 from sandrun.text import some, to_bytes
 
-_TRIES, _PAUSE_SECONDS = 30, 0.1
-_COMMITS_NAMED, _CONFLICTS_NAMED = 20, 50
+_TRIES_WHILE_BUSY = 30
+_PAUSE_SECONDS = 0.1
+_MOST_COMMITS_NAMED = 20
+_MOST_CONFLICTS_NAMED = 50
 
 
 class Conflict(MergeError):
-    """To workflows and scripts it is a MergeError."""
+    """The branch conflicts with its target. Workflows and scripts see it as a MergeError."""
 
     is_for_the_agent = True
 
     def __init__(self, message: str, tip: str, tree: str, **facts: Any) -> None:
-        """`tip` is the target's, and `tree` has the merged files with their markers."""
+        """`tip` is the target's commit, and `tree` is the id of the merged files with their conflict markers."""
         super().__init__(message, retryable=False, **facts)
         self.info = replace(self.info, type=MergeError.__name__)
-        self.tip, self.tree = tip, tree
+        self.tip = tip
+        self.tree = tree
 
 
 async def tip_of_target(git: Git, worktree: Worktree) -> str:
@@ -45,16 +55,81 @@ async def tip_of_target(git: Git, worktree: Worktree) -> str:
     return tip
 
 
-async def merge_aside(git: Git, worktree: Worktree, tip: str, head: str, signs: bool | None = None) -> str:
-    """Returns a commit that holds both, with `tip` among its first parents. No tree or branch is touched.
+async def save_fork_point(git: Git, worktree: Worktree) -> None:
+    """Finds and saves the fork point of a new branch."""
+    fork = await git.tip_of(worktree.repository, worktree.target or "")
+    if fork and fork != worktree.base:
+        fork = await git.merge_base(worktree.repository, fork, worktree.base)
+    file = _fork_file(git, worktree)
+    file.parent.mkdir(exist_ok=True)
+    file.write_text(fork or "")
 
-    A caller for whom others wait has asked beforehand whether git `signs` commits.
+
+def move_fork_point(git: Git, worktree: Worktree, tip: str) -> None:
+    """Saves the target's `tip` as the fork point, once the branch has taken it in."""
+    _fork_file(git, worktree).write_text(tip)
+
+
+def saved_fork_point(git: Git, worktree: Worktree) -> str | None:
+    """Returns None if none was saved, and an empty text if the branch and its target share no commit."""
+    file = _fork_file(git, worktree)
+    if not file.exists():
+        return None
+    return file.read_text()
+
+
+def _fork_file(git: Git, worktree: Worktree) -> Path:
+    assert git.notes
+    return git.notes / f"{Path(worktree.folder).name}.fork"
+
+
+async def leave_dropped_commits(git: Git, worktree: Worktree, head: str, tip: str) -> str:
+    """Rebases the branch's own commits onto the target, if that has lost the fork point. Returns the branch's tip."""
+    repository = worktree.repository
+    fork = saved_fork_point(git, worktree)
+    if fork is None and not worktree.is_named:
+        fork = worktree.base
+    if not fork or tip == fork:
+        return head
+    # git exits with 1 if the target lacks the commit, and with 128 if the repository does too.
+    answer = await git.run(repository, "merge-base", "--is-ancestor", fork, tip, may_exit=(0, 1, 128))
+    target_has_dropped_it = answer.code == 1
+    if not (target_has_dropped_it and await git.contains(repository, head, fork)):
+        return head
+    with worktree_step(git, worktree, rebase=True):
+        await _rebase(git, worktree, fork, tip)
+    move_fork_point(git, worktree, tip)
+    return str(await git.tip_of(repository, worktree.branch))
+
+
+async def _rebase(git: Git, worktree: Worktree, fork: str, tip: str) -> None:
+    folder = worktree.folder
+    target = str(worktree.target)
+    options = ("--quiet", "--no-autostash", "--no-autosquash", "--no-update-refs")
+    try:
+        await git.run(folder, "rebase", *options, "--onto", tip, fork, access="commit", must_finish=True)
+    except GitError as error:
+        with suppress(GitError):  # The rebase may not have begun.
+            await git.run(folder, "rebase", "--abort", access="commit", must_finish=True)
+        command = shlex.join(["git", "-C", folder, "rebase", "--onto", target, fork])
+        raise MergeError(
+            f"{worktree.branch} rests on commits that {target} has dropped, and does not apply without them",
+            detail="\n".join(line for line in str(error.info.detail).splitlines() if not line.startswith("hint:")),
+            hint=f"rebase in the worktree, resolve and continue, then resume:\n{command}",
+            retryable=False,
+        ) from None
+
+
+async def merge_aside(git: Git, worktree: Worktree, tip: str, head: str, signs: bool | None = None) -> str:
+    """Returns a commit that holds the target's `tip` and the branch's `head`, with `tip` among its first parents.
+
+    No tree or branch is touched. A caller for whom others wait has asked beforehand whether git `signs` commits.
     """
-    folder, branch, target = worktree.folder, worktree.branch, str(worktree.target)
-    own_line = await _first_parents_since(git, worktree.repository, tip, head)
-    if not own_line:
+    folder = worktree.folder
+    parents = await _parents_of_new_commits(git, worktree.repository, tip, head)
+    if not parents:
         return tip
-    if _goes_straight_on(own_line, tip):
+    if _can_fast_forward(parents, tip):
         return head
     options = ("--write-tree", "--name-only", "-z")
     answer = await git.run(folder, "merge-tree", *options, tip, head, access="commit", may_exit=(0, 1))
@@ -64,34 +139,39 @@ async def merge_aside(git: Git, worktree: Worktree, tip: str, head: str, signs: 
         raise await _conflict(git, worktree, tip, head, answer.data)
     if signs is None:
         signs = await signs_commits(git, worktree.repository)
-    arguments = ["-p", tip, "-p", head, "-S" if signs else "--no-gpg-sign", answer.fields[0]]
-    message = to_bytes(f"Merge branch '{branch}' into {target}\n")
-    # Outside any sandbox, where the key is: this runs no hook and no filter.
-    return (await git.run(worktree.repository, "commit-tree", *arguments, stdin=message)).text
+    signing = "-S" if signs else "--no-gpg-sign"
+    arguments = ("-p", tip, "-p", head, signing, answer.fields[0])
+    message = to_bytes(f"Merge branch '{worktree.branch}' into {worktree.target}\n")
+    # This runs outside any sandbox, where the key is. It runs no hook and no filter.
+    commit = await git.run(worktree.repository, "commit-tree", *arguments, stdin=message)
+    return commit.text
 
 
-async def _first_parents_since(git: Git, repository: str, tip: str, head: str) -> list[list[str]]:
-    """The parents of each commit from `head` back, along first parents, that `tip` lacks."""
+async def _parents_of_new_commits(git: Git, repository: str, tip: str, head: str) -> list[list[str]]:
+    """Goes back from `head` along first parents, and returns the parents of each commit that `tip` lacks."""
     listing = await git.run(repository, "rev-list", "--first-parent", "--parents", head, "--not", tip)
     return [line.split()[1:] for line in listing.text.splitlines()]
 
 
-def _goes_straight_on(own_line: list[list[str]], tip: str) -> bool:
+def _can_fast_forward(parents: list[list[str]], tip: str) -> bool:
     """An earlier merge on the branch, which may have failed its check, must stay off the target's first parents."""
-    starts_at_tip = own_line[-1][:1] == [tip]
-    return starts_at_tip and all(len(parents) == 1 for parents in own_line[1:])
+    starts_at_tip = parents[-1][:1] == [tip]
+    has_earlier_merge = any(len(each) != 1 for each in parents[1:])
+    return starts_at_tip and not has_earlier_merge
 
 
 async def _conflict(git: Git, worktree: Worktree, tip: str, head: str, report: bytes) -> Conflict:
-    """`report` is merge-tree's: the tree and the paths, and after an empty field what it has to say of them."""
-    branch, target = worktree.branch, str(worktree.target)
-    listing, _, messages = os.fsdecode(report).partition("\0\0")
+    """Reads the output of `git merge-tree`: the tree's id and the paths, an empty field, and then git's messages."""
+    branch = worktree.branch
+    target = str(worktree.target)
+    listing, _, rest = os.fsdecode(report).partition("\0\0")
     tree, *paths = listing.split("\0")
-    # A message ends its line, which the name of its kind does not.
-    kinds = [each.strip() for each in messages.split("\0") if each.endswith("\n") and "Auto-merging" not in each]
-    lines = [each.replace(tip, target).replace(head, branch) for each in kinds[:_CONFLICTS_NAMED]]
-    if landed := await landed_meanwhile(git, worktree, head, tip):
-        lines.insert(0, landed)  # Where there is room for one line of an error, its last is shown.
+    # Of the fields that follow, only the messages end with a newline.
+    messages = [each.strip() for each in rest.split("\0") if each.endswith("\n") and "Auto-merging" not in each]
+    lines = [each.replace(tip, target).replace(head, branch) for each in messages[:_MOST_CONFLICTS_NAMED]]
+    landed = await landed_meanwhile(git, worktree, head, tip)
+    if landed:
+        lines.insert(0, landed)  # Where there is room for only one line of an error, its last is shown.
     command = shlex.join(["git", "-C", worktree.folder, "merge", "--no-ff", target])
     return Conflict(
         f"{branch} conflicts with {target} in {some(paths) or 'its layout'}; {target} is unchanged",
@@ -103,67 +183,57 @@ async def _conflict(git: Git, worktree: Worktree, tip: str, head: str, report: b
 
 
 async def landed_meanwhile(git: Git, worktree: Worktree, head: str, tip: str) -> str | None:
-    options = ("--no-merges", "--no-show-signature", f"--max-count={_COMMITS_NAMED}", "--format=  %h %s")
+    """Returns a text that lists the target's commits that the branch lacks, if there are any."""
+    options = ("--no-merges", "--no-show-signature", f"--max-count={_MOST_COMMITS_NAMED}", "--format=  %h %s")
     listing = await git.run(worktree.repository, "log", *options, f"{head}..{tip}", "--", may_exit=(0, 128))
-    return f"{worktree.target} has meanwhile got:\n{listing.text}" if listing.text else None
-
-
-async def bring_worktree_to(git: Git, worktree: Worktree, head: str, merged: str) -> None:
-    """So that its checks see the merged files."""
-    if merged != head:
-        await submodules.move_for_merge(git, worktree, head, merged)
-        await outlast_cancellation(
-            asyncio.ensure_future(fast_forward(git, worktree.folder, worktree.branch, head, merged))
-        )
-    await submodules.fill_submodules(git, Path(worktree.folder), Path(worktree.repository))
+    if not listing.text:
+        return None
+    return f"{worktree.target} has meanwhile got:\n{listing.text}"
 
 
 async def begin_merge(git: Git, worktree: Worktree, conflict: Conflict) -> None:
     """Leaves the conflict in the worktree's files, with its markers. No setting of the user's may resolve it unseen."""
     folder = worktree.folder
-    plainly = ("--quiet", "--no-commit", "--no-ff", "--no-squash", "--no-autostash", "--no-overwrite-ignore")
+    options = ("--quiet", "--no-commit", "--no-ff", "--no-squash", "--no-autostash", "--no-overwrite-ignore")
     settings = ("rerere.enabled=false", "pull.twohead=ort", f"branch.{worktree.branch}.mergeOptions=")
+    plain_git = replace(git, settings=settings)
     await submodules.move_for_merge(git, worktree, f"refs/heads/{worktree.branch}", conflict.tree)
-    with noted_in_worktree(git, worktree):
-        merge = replace(git, settings=settings).run
-        await merge(folder, "merge", *plainly, conflict.tip, access="commit", may_exit=(0, 1), must_finish=True)
-    note_merge(git, worktree, conflict.tip)
+    with worktree_step(git, worktree):
+        await plain_git.run(folder, "merge", *options, conflict.tip, access="commit", may_exit=(0, 1), must_finish=True)
+    move_fork_point(git, worktree, conflict.tip)
     await submodules.fill_submodules(git, Path(folder), Path(worktree.repository), conflict.tree)
     hint = f"resolve the conflict in the worktree and `git add` the files, then resume:\n{shlex.join(['cd', folder])}"
     conflict.info = replace(conflict.info, hint=hint)
 
 
-async def advance_target(
-    git: Git, worktree: Worktree, tip: str, merged: str, warn: Callable[[str], None]
-) -> tuple[bool, str | None]:
-    """Returns whether it did, which it does not if the target has left `tip`; and the checkout whose files changed."""
-    repository, target = worktree.repository, str(worktree.target)
-    async with exclusively(repository, git.seconds):
-        # The lock keeps other runs out, but not the user, who may commit or switch at any moment.
-        for tries_left in reversed(range(_TRIES)):
-            if await git.tip_of(repository, target) != tip:
-                return False, None
-            try:
-                advancing = asyncio.ensure_future(_advance(git, worktree, tip, merged, warn))
-                return True, await outlast_cancellation(advancing)
-            except GitError as error:
-                is_busy = isinstance(error, CheckoutBusy) or ".lock'" in str(error)
-                if not (tries_left and (is_busy or await git.tip_of(repository, target) != tip)):
-                    raise _blocked(worktree, error) from None
-            await asyncio.sleep(_PAUSE_SECONDS)
-    raise AssertionError
+async def bring_worktree_to(git: Git, worktree: Worktree, head: str, merged: str) -> None:
+    """Moves the worktree from `head` to the commit `merged`, so that its checks see the merged files."""
+    if merged != head:
+        await submodules.move_for_merge(git, worktree, head, merged)
+        moving = asyncio.ensure_future(fast_forward(git, worktree.folder, worktree.branch, head, merged))
+        await outlast_cancellation(moving)
+    await submodules.fill_submodules(git, Path(worktree.folder), Path(worktree.repository))
 
 
-async def refuse_changes_to(obeyed: Collection[Path], git: Git, worktree: Worktree, tip: str, merged: str) -> None:
-    """Even where a sandbox cannot write such a file, it can make a commit that holds it, or a link above it."""
+async def refuse_changes_to(protected: Collection[Path], git: Git, worktree: Worktree, tip: str, merged: str) -> None:
+    """Raises MergeError if the merge would change one of the files that define the run.
+
+    Even where a sandbox cannot write such a file, it can make a commit that holds it, or a link above it.
+    """
     repository = worktree.repository
-    files = {Path(name(file)) for file in obeyed for name in (os.path.normpath, os.path.realpath)}
+    files = set()
+    for file in protected:
+        files.add(Path(os.path.normpath(file)))
+        files.add(Path(os.path.realpath(file)))
     # A file system may ignore case.
-    guarded = {str(each).casefold() for file in files for each in (file, *file.parents)}
-    inside = tuple(f"{file}/".casefold() for file in files)  # A Containerfile may copy a whole folder.
-    paths = (each.path for each in await git.differences(repository, tip, merged))
-    places = {path: str(Path(repository, path)).casefold() for path in paths}
-    if changed := [path for path, place in places.items() if place in guarded or place.startswith(inside)]:
+    files_and_parents = {str(each).casefold() for file in files for each in (file, *file.parents)}
+    folders = tuple(f"{file}/".casefold() for file in files)  # A Containerfile may copy a whole folder.
+    changed = []
+    for difference in await git.differences(repository, tip, merged):
+        place = str(Path(repository, difference.path)).casefold()
+        if place in files_and_parents or place.startswith(folders):
+            changed.append(difference.path)
+    if changed:
         command = shlex.join(["git", "-C", repository, "merge", worktree.branch])
         raise MergeError(
             f"{worktree.branch} changes {some(changed)}, and a run with a sandbox merges no change to its own files",
@@ -172,11 +242,41 @@ async def refuse_changes_to(obeyed: Collection[Path], git: Git, worktree: Worktr
         )
 
 
+async def advance_target(
+    git: Git, worktree: Worktree, tip: str, merged: str, warn: Callable[[str], None]
+) -> tuple[bool, str | None]:
+    """Moves the target from `tip` to `merged`, unless it has left `tip` meanwhile.
+
+    Returns whether it did, and the checkout whose files changed with it.
+    """
+    repository = worktree.repository
+    target = str(worktree.target)
+    tries_left = _TRIES_WHILE_BUSY
+    async with exclusively(repository, git.seconds):
+        # The lock keeps other runs out, but not the user, who may commit or switch at any moment.
+        while await git.tip_of(repository, target) == tip:
+            tries_left -= 1
+            try:
+                advancing = asyncio.ensure_future(_advance(git, worktree, tip, merged, warn))
+                return True, await outlast_cancellation(advancing)
+            except GitError as error:
+                if not tries_left:
+                    raise _blocked(worktree, error) from None
+                is_busy = isinstance(error, CheckoutBusy) or ".lock'" in str(error)
+                if not is_busy and await git.tip_of(repository, target) == tip:
+                    raise _blocked(worktree, error) from None
+            await asyncio.sleep(_PAUSE_SECONDS)
+    return False, None
+
+
 async def _advance(git: Git, worktree: Worktree, tip: str, merged: str, warn: Callable[[str], None]) -> str | None:
-    repository, target = worktree.repository, str(worktree.target)
-    if (checkout := await checkout_of(git, repository, target)) is None:
-        # Unlike update-ref, this refuses a branch that is being rebased; unlike `branch --force`, one that has moved.
-        with noted(git, repository, branch_locks(layout_of(repository), target)):
+    """Moves the target, and the files of the tree that has it checked out. Returns that tree, if there is one."""
+    repository = worktree.repository
+    target = str(worktree.target)
+    checkout = await checkout_of(git, repository, target)
+    if checkout is None:
+        # A fetch refuses a branch that is being rebased, unlike update-ref, and one that has moved, unlike `branch -f`.
+        with recorded_step(git, repository, branch_locks(layout_of(repository), target)):
             await git.fetch_locally(repository, ".", f"{merged}:refs/heads/{target}")
         return None
     await fast_forward(git, checkout, target, tip, merged)
@@ -195,3 +295,8 @@ def _blocked(worktree: Worktree, cause: GitError) -> MergeError:
         retryable=cause.info.retryable,
         hint=cause.info.hint or "finish, commit or move aside what is in the way, then resume",
     )
+
+
+note_fork = save_fork_point  # SHIM
+note_merge = move_fork_point  # SHIM
+noted_fork = saved_fork_point  # SHIM

@@ -1,4 +1,4 @@
-"""Run by each Python in a worktree, as `sitecustomize`: editable installs of the checkout then import the worktree.
+"""Each Python in a worktree runs this as `sitecustomize`, so that editable installs import the worktree's code.
 
 sandrun copies this beside the worktree and adds a call of `start`. It must run on any Python 3.
 """
@@ -22,10 +22,12 @@ def _refuse(install: str) -> None:
 
 
 def _unseen_installs() -> "list[str]":
-    """The folders in .pth files that Python passed over as missing, as the checkout's are in a sandbox."""
+    """Returns the folders in .pth files that Python passed over as missing. In a sandbox, the checkout's are."""
     lines = []
     for folder in sys.path:
-        for name in sorted(os.listdir(folder)) if folder.endswith("-packages") and os.path.isdir(folder) else ():
+        if not (folder.endswith("-packages") and os.path.isdir(folder)):
+            continue
+        for name in sorted(os.listdir(folder)):
             if name.endswith(".pth") and os.access(os.path.join(folder, name), os.R_OK):
                 with open(os.path.join(folder, name), "rb") as file:
                     lines += os.fsdecode(file.read()).splitlines()
@@ -33,6 +35,8 @@ def _unseen_installs() -> "list[str]":
 
 
 def _redirect(checkout: str, worktree: str) -> None:
+    """Replaces the checkout's source folders by the worktree's, in `sys.path` and in the import hooks of installs."""
+
     def is_source(path: str) -> bool:
         # The interpreter and its packages, or sandrun's own folders, may lie in the checkout too.
         prefixes = [each for each in (sys.prefix, sys.base_prefix) if not _is_within(checkout, each)]
@@ -47,12 +51,14 @@ def _redirect(checkout: str, worktree: str) -> None:
             _refuse(path)
         return there
 
-    # What PYTHONPATH adds to a missing folder is the user's own choice, such as packages in an ignored one.
+    # A folder on PYTHONPATH that the worktree lacks stays, as it is the user's own choice, such as an ignored one.
     chosen = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    sys.path[:] = [path if path in chosen and not os.path.exists(moved(path)) else moved(path) for path in sys.path]
+    for position, path in enumerate(sys.path):
+        if path not in chosen or os.path.exists(moved(path)):
+            sys.path[position] = moved(path)
     sys.path += [moved(path) for path in _unseen_installs() if is_source(path)]
     for name, module in list(sys.modules.items()):
-        if name.startswith("__editable__") and hasattr(module, "MAPPING"):
+        if name.startswith("__editable__") and hasattr(module, "MAPPING"):  # This is setuptools' finder.
             module.MAPPING.update({package: moved(path) for package, path in module.MAPPING.items()})
             for paths in getattr(module, "NAMESPACES", {}).values():
                 paths[:] = map(moved, paths)
@@ -60,7 +66,7 @@ def _redirect(checkout: str, worktree: str) -> None:
             files = module.RedirectingFinder._redirections
             files.update({package: moved(path) for package, path in files.items()})
         elif name.startswith("_") and name.endswith(("_editable", "_editable_loader")):
-            # meson-python and scikit-build-core, whose builds hold the checkout's path.
+            # The builds of meson-python and scikit-build-core hold the checkout's path.
             with open(str(module.__file__), "rb") as file:
                 if os.fsencode(checkout + os.sep) in file.read():
                     _refuse(name)
@@ -70,7 +76,7 @@ def start(checkout: str, worktree: str) -> None:
     here = os.getcwd()
     if _is_within(here, os.path.dirname(worktree)) or not _is_within(here, checkout):
         _redirect(checkout, worktree)
-    # This hides the interpreter's own `sitecustomize`, which must still run.
+    # This file hides the interpreter's own `sitecustomize`, which must still run.
     sys.path[:] = [path for path in sys.path if path != os.path.dirname(__file__)]
     ours = sys.modules.pop("sitecustomize")
     try:

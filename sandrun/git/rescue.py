@@ -1,4 +1,7 @@
-"""Keeps a user's uncommitted work that an agent made disappear, under a ref that outlasts the run's record."""
+"""Finds and keeps a user's uncommitted work that an agent made disappear, from their files or from the stash.
+
+Lost files are kept under a ref, which outlasts the run's record. A dropped stash entry is put back.
+"""
 
 import re
 import shlex
@@ -7,105 +10,191 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from sandrun.events import FileChange, Snapshot
-from sandrun.git.calls import SUBMODULE_MODE, Git, nul_separated, object_in
-from sandrun.git.diffs import hunks_between, text_of
+from sandrun.git.calls import SUBMODULE_MODE, Git, hunks_between, index_entry, nul_separated, object_in, text_of
 from sandrun.git.layout import layout_of
 from sandrun.git.snapshots import Snapshots
 
-_MOST_NAMED = 20
-"""Of the files in a command that is printed."""
-
-_IDENTITY = {f"GIT_{role}_{part}": "sandrun" for role in ("AUTHOR", "COMMITTER") for part in ("NAME", "EMAIL")}
+_MOST_FILES_IN_COMMAND = 20
+_IDENTITY = {
+    "GIT_AUTHOR_NAME": "sandrun",
+    "GIT_AUTHOR_EMAIL": "sandrun",
+    "GIT_COMMITTER_NAME": "sandrun",
+    "GIT_COMMITTER_EMAIL": "sandrun",
+}
 _LFS_POINTER = re.compile(r"version \S+\noid sha256:([0-9a-f]{64})\n")
 
 
 async def make_safe(snapshots: Snapshots, snapshot: Snapshot) -> None:
-    """What was once staged or stashed is only in the repository's objects, where `git gc` may drop it."""
-    tree, git = snapshot.repository, snapshots.reader(snapshot.repository)
-    committed = ("--not", f"{snapshot.commit}^{{tree}}") if snapshot.commit else ()
-    options = ("--objects", "--no-object-names", "--missing=allow-any")
-    uncommitted = (await git.run(tree, "rev-list", *options, snapshot.id, *committed, access="read")).text.split()
-    if borrowed := [each for each in uncommitted if not snapshots.has_object(each)]:
-        await _copy(borrowed, git, snapshots.own_objects(), tree)
+    """Copies the snapshot's uncommitted objects into the run's record.
 
-
-def can_keep(users: FileChange) -> bool:
-    """A stand-in, for a secret or a large file, has no content."""
-    return users.after is not None and not users.after.startswith(SUBMODULE_MODE)
-
-
-async def added_lines(git: Git, change: FileChange) -> set[str] | None:
-    """None if its contents are no text."""
-    tree = change.repository
-    if change.before is None:
-        lines = await lines_of(git, tree, change.after)
-        return None if any("\0" in line for line in lines) else lines
-    hunks = await hunks_between(git, tree, change.before, str(change.after))
-    if hunks is None:
-        return None
-    return {line.strip() for hunk in hunks for line in hunk.added} - {""}
-
-
-async def lines_of(git: Git, tree: str, content: str | None) -> set[str]:
-    text = await text_of(git, tree, content) if content else None
-    return set(map(str.strip, (text or "").split("\n"))) - {""}
+    What was once staged or stashed is otherwise only in the repository's objects, where `git gc` may drop it.
+    """
+    tree = snapshot.repository
+    git = snapshots.reader(tree)
+    arguments = ["--objects", "--no-object-names", "--missing=allow-any", snapshot.id]
+    if snapshot.commit:
+        arguments += ["--not", f"{snapshot.commit}^{{tree}}"]
+    uncommitted = await git.run(tree, "rev-list", *arguments, access="read")
+    borrowed = [each for each in uncommitted.text.split() if not snapshots.has_object(each)]
+    if borrowed:
+        await _copy_objects(borrowed, git, snapshots.own_objects(), tree)
 
 
 async def has_disappeared(git: Git, users: FileChange, change: FileChange) -> bool:
-    """Whether `change` has taken a line that the user had added to the committed file, or their whole file."""
-    if users.after in (None, change.after) or change.before == users.before:
+    """Returns whether `change` has taken a line that the user had added to the committed file, or their whole file.
+
+    `users` is the user's uncommitted change to a file, and `change` is what a node has done to the same file.
+    """
+    user_had_deleted_it = users.after is None
+    is_as_user_left_it = change.after == users.after
+    was_gone_already = change.before == users.before
+    if user_had_deleted_it or is_as_user_left_it or was_gone_already:
         return False
-    if change.after in (None, users.before):
+    is_deleted_or_reverted = change.after in (None, users.before)
+    if is_deleted_or_reverted:
         return True
     if not can_keep(users):  # What it held is not known, and it may well be there still.
         return False
     added = await added_lines(git, users)
     if added is None:
         return change.before == users.after and object_in(change.after) != object_in(users.after)
-    before, after = [await lines_of(git, users.repository, each) for each in (change.before, change.after)]
-    return bool(added & before - after)
+    before = await _lines_of(git, users.repository, change.before)
+    after = await _lines_of(git, users.repository, change.after)
+    removed = before - after
+    return bool(added & removed)
+
+
+def can_keep(users: FileChange) -> bool:
+    """Returns whether the snapshot has the file's content. For a secret or a large file it has only a stand-in."""
+    return users.after is not None and not users.after.startswith(SUBMODULE_MODE)
+
+
+async def added_lines(git: Git, change: FileChange) -> set[str] | None:
+    """Returns the lines that the change adds, stripped and without blank ones; or None if the file is no text."""
+    tree = change.repository
+    if change.before is None:
+        lines = await _lines_of(git, tree, change.after)
+        if any("\0" in line for line in lines):
+            return None
+        return lines
+    hunks = await hunks_between(git, tree, change.before, str(change.after))
+    if hunks is None:
+        return None
+    return _stripped(line for hunk in hunks for line in hunk.added)
+
+
+async def _lines_of(git: Git, tree: str, content: str | None) -> set[str]:
+    if not content:
+        return set()
+    text = await text_of(git, tree, content) or ""
+    return _stripped(text.split("\n"))
+
+
+def _stripped(lines: Iterable[str]) -> set[str]:
+    return {line.strip() for line in lines} - {""}
 
 
 async def keep(git: Git, snapshots: Snapshots, tree: str, lost: Sequence[FileChange], ref: str) -> str:
-    """Adds the files to those that `ref` holds. Returns the command that brings them back."""
+    """Adds the lost files to those that `ref` holds. Returns the command that brings them back."""
     files = {each.path: str(each.after) for each in lost}
-    await _copy([str(object_in(each)) for each in files.values()], snapshots.reader(tree), git, tree)
+    objects = [str(object_in(content)) for content in files.values()]
+    await _copy_objects(objects, snapshots.reader(tree), git, tree)
     await _keep_lfs_contents(git, snapshots.lfs_storage(tree), tree, files.values())
-    earlier = await git.commit_named(tree, ref)
-    with TemporaryDirectory() as folder:
-        private = replace(git, index=Path(folder, "index"), settings=("core.splitIndex=false",))
-        await private.run(tree, "read-tree", earlier or "--empty")
-        entries = nul_separated(f"{content.replace(':', ' ')}\t{path}" for path, content in files.items())
-        await private.run(tree, "update-index", "--replace", "-z", "--index-info", stdin=entries)
-        files_id = (await private.run(tree, "write-tree")).text
-    parents = ("-p", earlier) if earlier else ()
-    message = ("-m", "Uncommitted work that an agent overwrote")
-    commit = await git.with_variables(_IDENTITY).run(tree, "commit-tree", "--no-gpg-sign", *parents, *message, files_id)
-    await git.run(tree, "update-ref", ref, commit.text, must_finish=True)
-    paths = list(files) if len(files) <= _MOST_NAMED else ["."]
+    await _commit_to_ref(git, tree, files, ref)
+    paths = list(files)
+    if len(paths) > _MOST_FILES_IN_COMMAND:
+        paths = ["."]
     # Without `--overlay`, git would delete all the files that `ref` lacks.
     restore = ["git", "-C", tree, "--literal-pathspecs", "restore", "--overlay", f"--source={ref}"]
     return shlex.join([*restore, "--", *paths])
 
 
+async def _commit_to_ref(git: Git, tree: str, files: dict[str, str], ref: str) -> None:
+    earlier = await git.commit_named(tree, ref)
+    with TemporaryDirectory() as folder:
+        private = replace(git, index=Path(folder, "index"), settings=("core.splitIndex=false",))
+        await private.run(tree, "read-tree", earlier or "--empty")
+        entries = nul_separated(index_entry(path, content) for path, content in files.items())
+        await private.run(tree, "update-index", "--replace", "-z", "--index-info", stdin=entries)
+        files_id = (await private.run(tree, "write-tree")).text
+    options = ["--no-gpg-sign"]
+    if earlier:
+        options += ["-p", earlier]
+    options += ["-m", "Uncommitted work that an agent overwrote"]
+    commit = await git.with_variables(_IDENTITY).run(tree, "commit-tree", *options, files_id)
+    await git.run(tree, "update-ref", ref, commit.text, must_finish=True)
+
+
 async def _keep_lfs_contents(git: Git, storage: Path, tree: str, contents: Iterable[str]) -> None:
-    """What git holds of such a file only points at its content."""
+    """Copies LFS files into the user's own LFS store, as what git holds of such a file only points at its content."""
     if not (storage / "objects").is_dir():
         return
     common = layout_of(tree).common
-    users_storage = common / ((await git.config(tree, "lfs.storage")).text or "lfs")
+    configured = await git.config(tree, "lfs.storage")
+    users_storage = common / (configured.text or "lfs")
     for content in contents:
-        if pointer := _LFS_POINTER.match(await text_of(git, tree, content) or ""):
-            path = Path("objects", pointer[1][:2], pointer[1][2:4], pointer[1])
-            # A sandbox may have left a link there.
-            if (storage / path).is_file() and (storage / path).resolve() == storage / path:
-                (users_storage / path).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(storage / path, users_storage / path)
+        pointer = _LFS_POINTER.match(await text_of(git, tree, content) or "")
+        if pointer is None:
+            continue
+        checksum = pointer[1]
+        path = Path("objects", checksum[:2], checksum[2:4], checksum)
+        source = storage / path
+        target = users_storage / path
+        if source.is_file() and source.resolve() == source:  # A sandbox may have left a link there.
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
 
 
-async def _copy(objects: list[str], source: Git, target: Git, tree: str) -> None:
+async def _copy_objects(objects: list[str], source: Git, target: Git, tree: str) -> None:
     listing = "".join(f"{each}\n" for each in objects).encode()
     pack = await source.run(tree, "pack-objects", "--quiet", "--stdout", "--window=0", access="read", stdin=listing)
     await target.run(tree, "unpack-objects", "-q", stdin=pack.data)
+
+
+class StashEntry(NamedTuple):
+    """One entry of the stash, which all the trees of a repository share."""
+
+    commit: str
+    subject: str
+
+    def was_made_on(self, start_of_branch: str) -> bool:
+        return self.subject.startswith((f"WIP on {start_of_branch}", f"On {start_of_branch}"))
+
+
+async def stash_entries(git: Git, repository: str) -> list[StashEntry]:
+    """Returns the entries, the newest first."""
+    common = layout_of(repository).common
+    may_have_stash = (common / "logs/refs/stash").exists() or (common / "reftable").exists()
+    if not may_have_stash:
+        return []
+    options = ("--walk-reflogs", "--ignore-missing", "--no-show-signature", "-z", "--format=%H %gs")
+    listing = await git.run(repository, "log", *options, "refs/stash", "--")
+    entries = []
+    for line in listing.fields:
+        commit, _, subject = line.partition(" ")
+        entries.append(StashEntry(commit, subject))
+    return entries
+
+
+async def stashed_changes(git: Git, repository: str, entry: StashEntry) -> list[FileChange]:
+    tracked = await git.differences(repository, f"{entry.commit}^", entry.commit)
+    changes = [FileChange(repository, each.path, each.old, each.old, each.new) for each in tracked]
+    # If the entry has untracked files, they are in a third parent.
+    untracked = await git.commit_named(repository, f"{entry.commit}^3")
+    if untracked:
+        files = await git.files_in(repository, untracked)
+        changes += [FileChange(repository, path, None, None, content) for path, content in files.items()]
+    return changes
+
+
+async def put_back_in_stash(git: Git, repository: str, entry: StashEntry) -> None:
+    await git.run(repository, "stash", "store", "--quiet", f"--message={entry.subject}", entry.commit, must_finish=True)
+
+
+Entry = StashEntry  # SHIM
+entries = stash_entries  # SHIM
+changes_in = stashed_changes  # SHIM
+put_back = put_back_in_stash  # SHIM

@@ -1,4 +1,8 @@
-"""The folders that a sandbox has been able to write, in this run or any other. No link in them is trusted."""
+"""Keeps a list of the folders that a sandbox has been able to write, in this run or any other.
+
+A sandbox could have left a link to one of the user's files in such a folder, so no link there is trusted. The list
+lies in the folder that holds the records of all runs.
+"""
 
 import os
 from collections.abc import Iterable
@@ -9,19 +13,32 @@ LIST_FILE = "sandbox-writable"
 
 def written_folders(records: Path) -> set[Path]:
     try:
-        return {Path(os.fsdecode(line)) for line in (records / LIST_FILE).read_bytes().split(b"\n") if line}
+        lines = (records / LIST_FILE).read_bytes().split(b"\n")
     except FileNotFoundError:
         return set()
+    return {Path(os.fsdecode(line)) for line in lines if line}
 
 
-def note_written(records: Path, folders: Iterable[Path]) -> None:
-    # A line cannot hold a name with a line break, so the folder above that name stands for it.
-    lines = {next(each for each in (folder, *folder.parents) if "\n" not in str(each)) for folder in folders}
-    if new := lines - written_folders(records):
+def add_written_folders(records: Path, folders: Iterable[Path]) -> None:
+    new = {_without_line_break(folder) for folder in folders} - written_folders(records)
+    if new:
         with (records / LIST_FILE).open("ab") as file:
             file.write(b"".join(os.fsencode(f"{folder}\n") for folder in new))
 
 
+def _without_line_break(folder: Path) -> Path:
+    """A line cannot hold a name with a line break, so the folder above that name is listed in its place."""
+    while "\n" in str(folder):
+        folder = folder.parent
+    return folder
+
+
 def may_be_planted(link: Path, worktree: Path) -> bool:
-    """Whether a sandbox could have made `link`. The records are the folder that holds `worktree`."""
-    return any(link.is_relative_to(folder) for records in worktree.parents for folder in written_folders(records))
+    """Returns whether a sandbox could have made `link`. The list is found in a folder above `worktree`."""
+    for records in worktree.parents:
+        if any(link.is_relative_to(folder) for folder in written_folders(records)):
+            return True
+    return False
+
+
+note_written = add_written_folders  # SHIM

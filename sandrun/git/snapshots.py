@@ -1,4 +1,4 @@
-"""Snapshots: a tree's files as git would commit them, under one id. Two snapshots say what has changed.
+"""Takes snapshots. A snapshot is a tree's files as git would commit them, under one id; two say what has changed.
 
 `git status` names the files that differ from the commit. If they are as they were last time, so is the snapshot, and
 that one call is the whole cost. Otherwise they go into a private index, through the repository's own filters, and
@@ -18,9 +18,9 @@ from pathlib import Path
 
 from sandrun.disk import PRIVATE_FOLDER
 from sandrun.events import FileChange, Snapshot
-from sandrun.git.calls import Git, PrivateStore, nul_separated
+from sandrun.git.calls import Git, PrivateStore, index_entry, nul_separated
 from sandrun.git.layout import layout_of
-from sandrun.git.stand_ins import STORED, FileSorter, Sorting, is_stand_in
+from sandrun.git.stand_ins import STORED, FileSorter, SortedFile, is_stand_in
 from sandrun.git.status import Status, StatusReader
 from sandrun.text import digest
 
@@ -30,81 +30,65 @@ _INDEX_SETTINGS = ("core.splitIndex=false", "core.sparseCheckout=false", "core.s
 
 
 class Snapshots:
-    """Those of one run. They are taken one at a time in each tree."""
+    """Takes and compares the snapshots of one run. In each tree, they are taken one at a time."""
 
     def __init__(self, git: Git, objects: Path, scratch: Path, sorter: FileSorter) -> None:
-        """`objects` lasts as long as the run's record. `scratch` is needed only until `close`."""
-        self._git, self._objects, self._scratch, self.sorter = git, objects, scratch, sorter
-        self.close()  # A kill leaves it behind.
+        """The folder `objects` lasts as long as the run's record. `scratch` is needed only until `close`."""
+        self.sorter = sorter
+        self.on_taken: Callable[[Snapshot], None] = lambda _: None
+        self._git = git
+        self._objects = objects
+        self._scratch = scratch
+        # All of these are by tree.
         self._indexes: dict[str, _PrivateIndex] = {}
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._latest: dict[str, Snapshot] = {}
         self._began_at: dict[str, float] = {}
         self._ended_at: dict[str, float] = {}
-        self.on_taken: Callable[[Snapshot], None] = lambda _: None
+        self.close()  # An attempt that was killed has left its scratch folder behind.
+
+    def close(self) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     async def take(self, tree: str) -> Snapshot:
-        """Nodes that end together share one: any snapshot that is begun after this call serves it."""
+        """Returns a snapshot that was begun after this call. Nodes that end together thus share one."""
         asked_at = time.monotonic()
         async with self._locks[tree]:
             if tree not in self._latest or self._began_at[tree] <= asked_at:
                 began_at = time.monotonic()
                 self.forget(tree)  # If this fails or is cancelled, the last one must not pass for the present.
                 self._latest[tree] = await self._take(tree)
-                self._began_at[tree], self._ended_at[tree] = began_at, time.monotonic()
+                self._began_at[tree] = began_at
+                self._ended_at[tree] = time.monotonic()
                 self.on_taken(self._latest[tree])
             return self._latest[tree]
-
-    def all_latest(self) -> list[Snapshot]:
-        return list(self._latest.values())
-
-    def latest(self, tree: str) -> Snapshot | None:
-        """The tree as the run last saw it, unless the run has changed it since."""
-        return self._latest.get(tree)
-
-    def recent(self, tree: str) -> Snapshot | None:
-        """The snapshot just after one node is the one before the next, which saves every second one."""
-        if tree in self._latest and time.monotonic() - self._ended_at[tree] < _RECENT_SECONDS:
-            return self._latest[tree]
-        return None
-
-    def expire(self, tree: str) -> None:
-        """A program runs there with no snapshot after it, so the next node needs one of its own."""
-        self._ended_at[tree] = -math.inf
-
-    def forget(self, tree: str) -> None:
-        """For a tree that sandrun itself has changed."""
-        self._latest.pop(tree, None)
-
-    def remove(self, tree: str) -> None:
-        """For a worktree whose folder is gone, so that a long run does not pile up their indexes."""
-        self.forget(tree)
-        if index := self._indexes.pop(tree, None):
-            shutil.rmtree(index.folder, ignore_errors=True)
-
-    def close(self) -> None:
-        shutil.rmtree(self._scratch, ignore_errors=True)
 
     async def _take(self, tree: str) -> Snapshot:
         if tree not in self._indexes:
             self._indexes[tree] = _PrivateIndex(self._git, tree, self._scratch / digest(tree))
         index = self._indexes[tree]
         status = await index.status_reader.read()
-        files = await self.sorter.sort(tree, status, self._nested_repository)
+        files = await self.sorter.sort(tree, status, self._take_nested)
         if not index.holds(status, files):
             await index.update(status, files)
             self._adopt_objects(index.folder)
         index.status = status
         return Snapshot(tree, index.tree_id, status.commit, status.branch)
 
-    async def _nested_repository(self, folder: str) -> tuple[str, str | None]:
-        """The id of its files, and its commit if that holds just those."""
-        inner = await self._take(folder)
-        return inner.id, None if self._indexes[folder].files else inner.commit
+    async def _take_nested(self, folder: str) -> tuple[str, str | None]:
+        """Returns the id of a nested repository's files, and its commit if it has no uncommitted changes."""
+        snapshot = await self._take(folder)
+        if self._indexes[folder].files:
+            return snapshot.id, None
+        return snapshot.id, snapshot.commit
 
     def _adopt_objects(self, folder: Path) -> None:
-        """Keeps what git has just written. A file may have been given a secret since it was sorted, so look again."""
+        """Moves the objects that git has just written into the run's record.
+
+        A file may have been given a secret since it was sorted, so each object is checked again.
+        """
         for parent, _, names in os.walk(folder):
+            # git names the folder of a loose object after the first two digits of its id.
             if len(os.path.relpath(parent, folder)) != 2:
                 continue
             for name in names:
@@ -115,7 +99,7 @@ class Snapshots:
                     os.renames(written, self._objects / written.relative_to(folder))
 
     def drop_secrets(self) -> None:
-        """For files that were stored before the run learnt of the secret in them."""
+        """Deletes the files that were stored before the run learnt of a secret in them."""
         for stored in self._objects.glob("??/*"):
             if self._holds_secret(stored):
                 stored.unlink()
@@ -124,55 +108,95 @@ class Snapshots:
         content = zlib.decompressobj().decompress(loose_object.read_bytes())
         return content.startswith(b"blob") and self.sorter.holds_secret(content)
 
+    def latest(self, tree: str) -> Snapshot | None:
+        """Returns the tree as the run last saw it, unless sandrun itself has changed it since."""
+        return self._latest.get(tree)
+
+    def all_latest(self) -> list[Snapshot]:
+        return list(self._latest.values())
+
+    def recent(self, tree: str) -> Snapshot | None:
+        """Returns the latest snapshot if it has only just been taken.
+
+        The snapshot after one node then serves as the one before the next, which saves every second snapshot.
+        """
+        if tree in self._latest and time.monotonic() - self._ended_at[tree] < _RECENT_SECONDS:
+            return self._latest[tree]
+        return None
+
+    def expire(self, tree: str) -> None:
+        """Makes the next node take a snapshot of its own, as a program runs in the tree with no snapshot after it."""
+        self._ended_at[tree] = -math.inf
+
+    def forget(self, tree: str) -> None:
+        """Drops the latest snapshot of a tree that sandrun itself has changed."""
+        self._latest.pop(tree, None)
+
+    def remove(self, tree: str) -> None:
+        """Deletes the private index of a worktree that is gone, so that a long run does not pile them up."""
+        self.forget(tree)
+        index = self._indexes.pop(tree, None)
+        if index:
+            shutil.rmtree(index.folder, ignore_errors=True)
+
+    def has_uncommitted_files(self, tree: str) -> bool:
+        """Returns whether the tree differed from its commit at its latest snapshot."""
+        return tree in self._indexes and bool(self._indexes[tree].files)
+
+    def conflicts(self, tree: str) -> tuple[str, ...]:
+        """Returns the files that were unmerged at the tree's latest snapshot."""
+        status = self._last_status(tree)
+        if status is None:
+            return ()
+        return status.conflicts
+
+    def _last_status(self, tree: str) -> Status | None:
+        if tree not in self._indexes:
+            return None
+        return self._indexes[tree].status
+
     def reader(self, tree: str) -> Git:
-        """A git that also sees the run's objects."""
+        """Returns a git that sees the run's objects as well as the repository's."""
         self._objects.mkdir(PRIVATE_FOLDER, exist_ok=True)
         return replace(self._git, store=PrivateStore(self._objects, _objects_of(tree)))
 
     def own_objects(self) -> Git:
-        """A git that sees the run's objects alone."""
+        """Returns a git that sees the run's objects alone."""
         return replace(self._git, store=PrivateStore(self._objects, None))
 
     def has_object(self, object_id: str) -> bool:
         return (self._objects / object_id[:2] / object_id[2:]).exists()
 
     def lfs_storage(self, tree: str) -> Path:
-        """Where LFS has put the contents of the tree's uncommitted files, until `close`."""
+        """Returns the folder where LFS keeps the contents of the tree's uncommitted files, until `close`."""
         return self._scratch / digest(tree) / "lfs"
 
-    def has_uncommitted_files(self, tree: str) -> bool:
-        """As of its latest snapshot, like `conflicts`."""
-        return tree in self._indexes and bool(self._indexes[tree].files)
-
-    def conflicts(self, tree: str) -> tuple[str, ...]:
-        status = self._indexes[tree].status if tree in self._indexes else None
-        return status.conflicts if status else ()
-
     async def of_commit(self, repository: str, commit: str, branch: str | None = None) -> Snapshot:
-        files = await self._git.run(repository, "rev-parse", "--verify", f"{commit}^{{tree}}")
-        return Snapshot(repository, files.text, commit, branch)
+        """Returns the snapshot that a clean checkout of the commit would give."""
+        answer = await self._git.run(repository, "rev-parse", "--verify", f"{commit}^{{tree}}")
+        return Snapshot(repository, answer.text, commit, branch)
 
     async def assemble(self, tree: str, commit: str | None, contents: Mapping[str, str | None]) -> str:
-        """The id of the files of `commit` with `contents` on top. It reads no file, and needs none of their objects."""
+        """Returns the id of the files of `commit` with `contents` on top. It needs neither files nor their objects."""
         index = _PrivateIndex(self._git, tree, self._scratch / "assembled")
         tree_id = await index.assemble(commit, contents)
         self._adopt_objects(index.folder)
         return tree_id
 
     async def changes(self, before: Snapshot, after: Snapshot) -> tuple[FileChange, ...]:
-        """Raises GitError if the repository has dropped a commit that one of the two rests on."""
+        """Compares two snapshots. Raises GitError if the repository has dropped a commit that one of them rests on."""
         if before.id == after.id:
             return ()
         tree = after.repository
-        index = self._indexes.get(tree)
-        committed = index.status.committed if index and index.status else {}
+        status = self._last_status(tree)
+        committed = status.committed if status else {}
         differences = await self.reader(tree).differences(tree, before.id, after.id, access="read")
         return tuple(
             FileChange(tree, each.path, committed.get(each.path, each.old), each.old, each.new) for each in differences
         )
 
     async def uncommitted(self, snapshot: Snapshot) -> tuple[FileChange, ...]:
-        """What it holds that its commit does not."""
+        """Compares a snapshot with its commit."""
         tree = snapshot.repository
         git = self.reader(tree)
         base = snapshot.commit or await git.empty_tree(tree)
@@ -180,11 +204,11 @@ class Snapshots:
         return tuple(FileChange(tree, each.path, each.old, each.old, each.new) for each in differences)
 
     async def contents(self, snapshot: Snapshot) -> dict[str, str]:
-        """Of all its files, by path."""
+        """Returns the content of each file in a snapshot, by path."""
         return await self.reader(snapshot.repository).files_in(snapshot.repository, snapshot.id, access="read")
 
     async def keep_stand_ins(self, earlier: Snapshot) -> None:
-        """A file must get the stand-in that an earlier attempt gave it, or it would look changed."""
+        """Makes each file get the stand-in that an earlier attempt gave it. Otherwise it would seem changed."""
         changes = await self.uncommitted(earlier)
         stand_ins = {each.path: each.after for each in changes if each.after and is_stand_in(each.after)}
         stored = {each.path for each in changes} - stand_ins.keys()
@@ -192,25 +216,30 @@ class Snapshots:
 
 
 class _PrivateIndex:
-    """Holds one tree's commit, and on top of that the files that differ from it."""
+    """A git index of the run's own. It holds one tree's commit, and on top of that the files that differ from it."""
 
     def __init__(self, git: Git, tree: str, folder: Path) -> None:
-        self._git, self._tree, self.folder = git, tree, folder
+        self.folder = folder
         self.status_reader = StatusReader(git, tree, folder)
         self.status: Status | None = None
-        self.files: Mapping[str, Sorting] = {}
+        self.files: Mapping[str, SortedFile] = {}
         self.tree_id = ""
+        self._git = git
+        self._tree = tree
         self._is_filled = False
 
-    def holds(self, status: Status, files: Mapping[str, Sorting]) -> bool:
+    def holds(self, status: Status, files: Mapping[str, SortedFile]) -> bool:
         return self.status is not None and self.status.commit == status.commit and self.files == files
 
-    async def update(self, status: Status, files: Mapping[str, Sorting]) -> None:
-        """New objects are left in `folder`."""
+    async def update(self, status: Status, files: Mapping[str, SortedFile]) -> None:
+        """Brings the index and `tree_id` up to date. The new objects are left in `folder`."""
         earlier = self.status if self._is_filled else None
-        self.status, self._is_filled = None, False  # If a step fails, the next update starts afresh.
+        # If a step fails, the next update starts afresh.
+        self.status = None
+        self._is_filled = False
         if status.commit and not files:
-            self.tree_id = (await self._git.run(self._tree, "rev-parse", f"{status.commit}^{{tree}}")).text
+            answer = await self._git.run(self._tree, "rev-parse", f"{status.commit}^{{tree}}")
+            self.tree_id = answer.text
         else:
             self.folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
             (self.folder / "index.lock").unlink(missing_ok=True)  # A step that was cancelled leaves it.
@@ -221,7 +250,8 @@ class _PrivateIndex:
                 await self._apply({path: each.content for path, each in files.items()})
             self.tree_id = await self._run("write-tree", "--missing-ok")
             self._is_filled = True
-        self.status, self.files = status, files
+        self.status = status
+        self.files = files
 
     async def assemble(self, commit: str | None, contents: Mapping[str, str | None]) -> str:
         self.folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
@@ -229,23 +259,32 @@ class _PrivateIndex:
         await self._apply(contents)
         return await self._run("write-tree", "--missing-ok")
 
-    async def _apply_since(self, earlier: Status, files: Mapping[str, Sorting]) -> None:
+    async def _apply_since(self, earlier: Status, files: Mapping[str, SortedFile]) -> None:
+        """Applies only what has changed since the last update, which was on the same commit."""
         restored = {path: earlier.committed[path] for path in self.files.keys() - files.keys()}
         changed = {path: each.content for path, each in files.items() if self.files.get(path) != each}
         await self._apply(restored | changed)
 
     async def _apply(self, contents: Mapping[str, str | None]) -> None:
+        removed = []
+        known = []
+        to_store = []
+        for path, content in contents.items():
+            if content is None:
+                removed.append(path)
+            elif content == STORED:
+                to_store.append(path)
+            elif content:
+                known.append(index_entry(path, content))
         # Removals come first, as a file may have become a folder.
-        if removed := [path for path, content in contents.items() if content is None]:
-            await self._update("--force-remove", "-z", "--stdin", entries=removed)
-        known = {path: content for path, content in contents.items() if content and content != STORED}
+        if removed:
+            await self._update_index("--force-remove", "-z", "--stdin", entries=removed)
         if known:
-            entries = (f"{content.replace(':', ' ')}\t{path}" for path, content in known.items())
-            await self._update("-z", "--index-info", entries=entries)
-        if stored := [path for path, content in contents.items() if content == STORED]:
-            await self._update("--add", "--remove", "-z", "--stdin", entries=stored)
+            await self._update_index("-z", "--index-info", entries=known)
+        if to_store:
+            await self._update_index("--add", "--remove", "-z", "--stdin", entries=to_store)
 
-    async def _update(self, *options: str, entries: Iterable[str]) -> None:
+    async def _update_index(self, *options: str, entries: Iterable[str]) -> None:
         await self._run("update-index", "--replace", *options, stdin=nul_separated(entries))
 
     async def _run(self, *arguments: str, stdin: bytes = b"") -> str:
@@ -253,7 +292,8 @@ class _PrivateIndex:
         settings = (*_INDEX_SETTINGS, f"lfs.storage={self.folder}/lfs")
         store = PrivateStore(self.folder, _objects_of(self._tree))
         git = replace(self._git, store=store, index=self.folder / "index", settings=settings)
-        return (await git.run(self._tree, *arguments, access="read", stdin=stdin)).text
+        answer = await git.run(self._tree, *arguments, access="read", stdin=stdin)
+        return answer.text
 
 
 def _objects_of(tree: str) -> Path:

@@ -1,8 +1,10 @@
-"""Sorts the files that differ from a tree's commit: a snapshot stores each, stands in for it, or leaves it out.
+"""Sorts the files that differ from a tree's commit: a snapshot stores each, holds a stand-in for it, or leaves it out.
 
-A stand-in is for a file that must not be stored, as it holds a secret, or that would take too long. It is made of
-the file's time, so it changes whenever anything touches the file. To git it is a submodule's entry, the one kind of
-entry that needs no object behind it.
+A stand-in takes the place of a file that must not be stored, as it holds a secret, or that would take too long to read.
+It is made of the file's time, so it changes whenever anything touches the file. To git it is a submodule's entry, the
+one kind of entry that needs no object behind it.
+
+A snapshot leaves out a worktree's copies, and the files that sandrun's own output goes to.
 """
 
 import asyncio
@@ -13,7 +15,8 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cached_property
+from glob import glob
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,35 +24,45 @@ from sandrun.disk import has_git_data
 from sandrun.errors import GitError
 from sandrun.events import FileChange
 from sandrun.git.calls import SUBMODULE_MODE
-from sandrun.git.own_output import files_behind
 from sandrun.git.status import Status
 from sandrun.limits import MIB
 from sandrun.text import from_bytes
 
 STORED = "stored"
 
+# A stand-in starts with its kind.
 _UNREAD = f"{SUBMODULE_MODE}:00000001"
 _SECRET = f"{SUBMODULE_MODE}:00000002"
 _NESTED = f"{SUBMODULE_MODE}:00000003"
 
 _LARGEST_BYTES = 16 * MIB
 _UNTOUCHED_BYTES = 2 * MIB
-"""Of the untracked files that nothing has touched since the run began, so that a data set costs no time."""
+"""This limits the untracked files that nothing has touched since the run began, so that a data set costs no time."""
 _UNTRACKED_BYTES = 128 * MIB
-"""Of the other untracked files, so that what a node downloads or builds does not fill the record."""
+"""This limits the other untracked files, so that what a node downloads or builds does not fill the record."""
 _LEAST_BYTES = 8 * 1024
 """A small file counts as this much, for the time that it takes to open and store it."""
-_SETTLING_SECONDS = 0.02
+# A file system's clock moves in ticks: short ones where it keeps fractions of a second, and long ones elsewhere.
+_FINE_TICK_SECONDS = 0.02
+_COARSE_TICK_SECONDS = 2
 _NAMED_FOR_SECRETS = re.compile(r"(^|/)(\.env(\.(?!example|sample|template)[^/]*)?|\.envrc|\.netrc|[^/]*\.(p12|pfx))$")
 
-NestedRepository = Callable[[str], Awaitable[tuple[str, str | None]]]
+TakeNested = Callable[[str], Awaitable[tuple[str, str | None]]]
+"""It takes a snapshot of a nested repository, and returns the id, and the commit if nothing is uncommitted."""
+Inode = tuple[int, int]
 
 
-class Sorting(NamedTuple):
-    content: str | None
-    """STORED, a stand-in, a submodule's commit, or None for a file that is deleted."""
-    signature: tuple[int, ...] = ()
-    """It differs once the file has been written to."""
+def secret_stand_in(mtime_ns: int, id_length: int) -> str:
+    """It does not tell the secret's length. Its time is the one that a copy keeps, so that a run can be moved."""
+    return _padded(f"{_SECRET}{0:016x}{mtime_ns % 2**64:016x}", id_length)
+
+
+def unread_stand_in(info: os.stat_result, id_length: int) -> str:
+    return _padded(f"{_UNREAD}{info.st_size:016x}{info.st_ctime_ns % 2**64:016x}", id_length)
+
+
+def _padded(stand_in: str, id_length: int) -> str:
+    return stand_in.ljust(len(f"{SUBMODULE_MODE}:") + id_length, "0")
 
 
 def is_stand_in(content: str) -> bool:
@@ -57,48 +70,49 @@ def is_stand_in(content: str) -> bool:
 
 
 def stands_for_secret(content: str | None) -> bool:
-    return (content or "").startswith(_SECRET)
+    return content is not None and content.startswith(_SECRET)
+
+
+def is_unread(content: str | None) -> bool:
+    return content is not None and content.startswith(_UNREAD)
 
 
 def is_named_for_secrets(path: str) -> bool:
     return _NAMED_FOR_SECRETS.search(path) is not None
 
 
-def is_unread(content: str | None) -> bool:
-    return (content or "").startswith(_UNREAD)
-
-
-def secret_stand_in(mtime_ns: int, id_length: int) -> str:
-    """A secret's length stays unknown. Its time is the one that a copy keeps, so that a run can be moved."""
-    return _padded(f"{_SECRET}{0:016x}{mtime_ns % 2**64:016x}", id_length)
-
-
-def unread_stand_in(about: os.stat_result, id_length: int) -> str:
-    return _padded(f"{_UNREAD}{about.st_size:016x}{about.st_ctime_ns % 2**64:016x}", id_length)
-
-
 def may_be_only_touched(change: FileChange) -> bool:
-    """Whether its earlier content was never read, and it has the same size now."""
-    with suppress(OSError):
-        size = os.lstat(f"{change.repository}/{change.path}").st_size
-        return (change.before or "").startswith(f"{_UNREAD}{size:016x}")
-    return False
+    """Returns whether the file's earlier content was never read, and it has the same size now."""
+    info = _lstat(f"{change.repository}/{change.path}")
+    if info is None or change.before is None:
+        return False
+    return change.before.startswith(f"{_UNREAD}{info.st_size:016x}")
+
+
+class SortedFile(NamedTuple):
+    """What a snapshot holds for one file."""
+
+    content: str | None
+    """This is STORED, a stand-in, a submodule's commit, or None for a file that is deleted."""
+    signature: tuple[int, ...] = ()
+    """This changes when the file is written to."""
 
 
 class FileSorter:
-    """For all the trees of one attempt."""
+    """Sorts the files of all the trees of one attempt."""
 
     def __init__(
         self, holds_secret: Callable[[bytes], bool], run_began: float, own_output: Iterable[int | Path]
     ) -> None:
-        """A file that `own_output` leads to, as in `2> run.log`, is sandrun's own output."""
-        self.holds_secret, self._run_began = holds_secret, run_began
-        self._own_inodes = cache(lambda: files_behind(own_output))
+        """`own_output` has the descriptors and files that sandrun writes to, as with `2> run.log`."""
+        self.holds_secret = holds_secret
         self.own_files: dict[str, set[str]] = defaultdict(set)
-        """By tree, the files that sandrun has written."""
+        """This has the files that sandrun has written, by tree."""
         self.copies: dict[str, tuple[str, ...]] = {}
-        """By worktree, the files and folders of `worktree.copy`."""
-        self._sorted: dict[str, dict[str, Sorting]] = defaultdict(dict)
+        """This has the files and folders of `worktree.copy`, by worktree."""
+        self._run_began = run_began
+        self._own_output = own_output
+        self._last_sorted: dict[str, dict[str, SortedFile]] = defaultdict(dict)
         self._earlier_stand_ins: dict[str, Mapping[str, str]] = defaultdict(dict)
         self._earlier_stored: dict[str, Collection[str]] = defaultdict(set)
         self._room_for_untouched = _UNTOUCHED_BYTES
@@ -106,62 +120,71 @@ class FileSorter:
 
     def remember(self, tree: str, stand_ins: Mapping[str, str], stored: Collection[str]) -> None:
         """Takes over how an earlier attempt sorted the tree's files."""
-        self._earlier_stand_ins[tree], self._earlier_stored[tree] = stand_ins, stored
+        self._earlier_stand_ins[tree] = stand_ins
+        self._earlier_stored[tree] = stored
 
-    def is_own_output(self, about: os.stat_result) -> bool:
-        return (about.st_ino, about.st_dev) in self._own_inodes()
+    def is_own_output(self, info: os.stat_result) -> bool:
+        return _inode(info) in self._own_inodes
 
-    async def sort(self, tree: str, status: Status, nested_repository: NestedRepository) -> dict[str, Sorting]:
-        """Those that are left out are not in the result."""
-        earlier, own_files = self._sorted[tree], self.own_files[tree]
+    @cached_property
+    def _own_inodes(self) -> set[Inode]:
+        return _files_behind(self._own_output)
+
+    async def sort(self, tree: str, status: Status, take_nested: TakeNested) -> dict[str, SortedFile]:
+        """Returns what the snapshot holds for each changed file. Those that it leaves out are not in the result."""
+        last_sorted = self._last_sorted[tree]
+        own_files = self.own_files[tree]
         copies = tuple(f"{copy}/" for copy in self.copies.get(tree, ()))
         self._room_for_untracked = _UNTRACKED_BYTES
-        files: dict[str, Sorting] = {}
+        files: dict[str, SortedFile] = {}
         for path in status.committed:
-            if path in own_files or (copies and f"{path}/".startswith(copies)):
+            if path in own_files or f"{path}/".startswith(copies):
                 continue
-            about = None if path in status.deleted else _lstat(f"{tree}/{path}")
-            if about is None:
-                files[path] = Sorting(None)
-            elif path in earlier and earlier[path].signature == _signature(about):
-                files[path] = earlier[path]
-            elif self.is_own_output(about):
+            info = None if path in status.deleted else _lstat(f"{tree}/{path}")
+            if info is None:
+                files[path] = SortedFile(None)
+            elif path in last_sorted and last_sorted[path].signature == _signature(info):
+                files[path] = last_sorted[path]
+            elif self.is_own_output(info):
                 own_files.add(path)
-            elif stat.S_ISDIR(about.st_mode):
-                files[path] = Sorting(await _of_folder(f"{tree}/{path}", status, nested_repository))
+            elif stat.S_ISDIR(info.st_mode):
+                files[path] = SortedFile(await _content_of_folder(f"{tree}/{path}", status, take_nested))
             else:
-                signature = _signature(about) if _has_settled(about) else (time.monotonic_ns(),)
-                files[path] = Sorting(await self._of_file(tree, path, about, status), signature)
-        self._sorted[tree] = files
+                signature = _signature(info)
+                if _was_just_written(info):
+                    signature = (time.monotonic_ns(),)  # This matches nothing, so the file is read again next time.
+                files[path] = SortedFile(await self._content_of_file(tree, path, info, status), signature)
+        self._last_sorted[tree] = files
         return files
 
-    async def _of_file(self, tree: str, path: str, about: os.stat_result, status: Status) -> str:
-        secret = secret_stand_in(about.st_mtime_ns, status.id_length)
-        unread = unread_stand_in(about, status.id_length)
+    async def _content_of_file(self, tree: str, path: str, info: os.stat_result, status: Status) -> str:
+        secret = secret_stand_in(info.st_mtime_ns, status.id_length)
+        unread = unread_stand_in(info, status.id_length)
         earlier = self._earlier_stand_ins[tree].get(path)
         is_untracked = status.committed[path] is None
-        is_untouched = is_untracked and about.st_ctime < self._run_began
-        if stat.S_ISLNK(about.st_mode):
+        is_untouched = is_untracked and info.st_ctime < self._run_began
+        if stat.S_ISLNK(info.st_mode):
             return STORED
         if stands_for_secret(earlier):  # This attempt may not know that secret.
             return secret
         if is_untracked and is_named_for_secrets(path):
             return secret
-        if earlier == unread or about.st_size > _LARGEST_BYTES or not stat.S_ISREG(about.st_mode):
+        if earlier == unread or info.st_size > _LARGEST_BYTES or not stat.S_ISREG(info.st_mode):
             return unread
-        if is_untracked and path not in self._earlier_stored[tree] and not self._make_room(about, is_untouched):
+        if is_untracked and path not in self._earlier_stored[tree] and not self._take_room(info, is_untouched):
             return unread
         await asyncio.sleep(0)  # There may be many new files, and the other nodes' clocks are running.
         try:
             content = Path(tree, path).read_bytes()
         except OSError:
             return unread
-        if self.holds_secret(content) or (is_untouched and _looks_secret(content)):
+        if self.holds_secret(content) or (is_untouched and _seems_to_hold_secret(content)):
             return secret
         return STORED
 
-    def _make_room(self, about: os.stat_result, is_untouched: bool) -> bool:
-        size = max(about.st_size, _LEAST_BYTES)
+    def _take_room(self, info: os.stat_result, is_untouched: bool) -> bool:
+        """Counts an untracked file against its limit. Returns False if it does not fit."""
+        size = max(info.st_size, _LEAST_BYTES)
         if is_untouched and size <= self._room_for_untouched:
             self._room_for_untouched -= size
             return True
@@ -171,12 +194,12 @@ class FileSorter:
         return False
 
 
-async def _of_folder(folder: str, status: Status, nested_repository: NestedRepository) -> str | None:
+async def _content_of_folder(folder: str, status: Status, take_nested: TakeNested) -> str | None:
     """git lists a folder only if it is a repository, or has taken the place of a file."""
     if not has_git_data(folder):
         return None
     try:
-        files_id, commit = await nested_repository(folder)
+        files_id, commit = await take_nested(folder)
     except GitError:
         return _padded(_NESTED, status.id_length)
     if commit and len(commit) == status.id_length:
@@ -184,15 +207,11 @@ async def _of_folder(folder: str, status: Status, nested_repository: NestedRepos
     return _padded(_NESTED + files_id[:32], status.id_length)
 
 
-def _looks_secret(content: bytes) -> bool:
-    """For a file of the user's own, whose secrets the run has not been told of."""
+def _seems_to_hold_secret(content: bytes) -> bool:
+    """Judges a file of the user's own, whose secrets the run has not been told of."""
     from sandrun.masking.free_text import credentials_in_text
 
     return b"\0" not in content and any(credentials_in_text(from_bytes(content)))
-
-
-def _padded(stand_in: str, id_length: int) -> str:
-    return stand_in.ljust(len(SUBMODULE_MODE) + 1 + id_length, "0")
 
 
 def _lstat(file: str) -> os.stat_result | None:
@@ -202,11 +221,56 @@ def _lstat(file: str) -> os.stat_result | None:
         return None
 
 
-def _signature(about: os.stat_result) -> tuple[int, ...]:
-    return about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns
+def _signature(info: os.stat_result) -> tuple[int, ...]:
+    return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
 
 
-def _has_settled(about: os.stat_result) -> bool:
-    """A file that has only just been written can change again within its timestamp."""
-    has_fine_times = about.st_ctime % 1 != 0
-    return about.st_ctime < time.time() - (_SETTLING_SECONDS if has_fine_times else 2)
+def _was_just_written(info: os.stat_result) -> bool:
+    """Returns whether the file could still change without getting a new time."""
+    has_fine_times = info.st_ctime % 1 != 0
+    tick = _FINE_TICK_SECONDS if has_fine_times else _COARSE_TICK_SECONDS
+    return info.st_ctime >= time.time() - tick
+
+
+def _inode(info: os.stat_result) -> Inode:
+    return info.st_ino, info.st_dev
+
+
+def _files_behind(outputs: Iterable[int | Path]) -> set[Inode]:
+    """Finds the files that the outputs go to. Where there is a /proc, it follows pipes to programs such as `tee`."""
+    files: set[Inode] = set()
+    pipes: list[Inode] = []
+
+    def add(output: int | str | Path) -> None:
+        with suppress(OSError):
+            info = os.stat(output)
+            if stat.S_ISREG(info.st_mode):
+                files.add(_inode(info))
+            elif stat.S_ISFIFO(info.st_mode) and _inode(info) not in pipes:
+                pipes.append(_inode(info))
+
+    for output in outputs:
+        add(output)
+    if not pipes:
+        return files
+    readers = _descriptor_folders_by_standard_input()
+    for pipe in pipes:  # The list grows as one pipe leads to the next.
+        if pipe not in readers:
+            continue
+        for link in glob(f"{readers[pipe]}/*"):
+            with suppress(OSError):
+                is_open_for_writing = os.lstat(link).st_mode & stat.S_IWUSR
+                if is_open_for_writing:
+                    add(link)
+    return files
+
+
+def _descriptor_folders_by_standard_input() -> dict[Inode, str]:
+    """Returns the folder /proc/PID/fd of each process that this user may inspect."""
+    folders = {}
+    with suppress(OSError):
+        for pid in filter(str.isdecimal, os.listdir("/proc")):
+            with suppress(OSError):
+                standard_input = os.stat(f"/proc/{pid}/fd/0")
+                folders[_inode(standard_input)] = f"/proc/{pid}/fd"
+    return folders

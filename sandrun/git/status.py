@@ -1,6 +1,10 @@
-"""Asks git which files differ from the commit, without writing to the repository."""
+"""Asks git which of a tree's files differ from its commit, and tells caches and conflicts from ordinary changes.
+
+Nothing here writes to the repository.
+"""
 
 import os
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -11,76 +15,134 @@ from typing import NamedTuple
 
 from sandrun.disk import PRIVATE_FOLDER
 from sandrun.errors import GitError
-from sandrun.git.caches import is_cache
 from sandrun.git.calls import Git, content_name
 from sandrun.git.layout import layout_of
 
+CONFLICT_MARKER = "^(<<<<<<<|>>>>>>>) "
+
+_CACHE = re.compile(
+    r"(?:^|/)(?:node_modules|__pycache__|[^/]*\.(?:py[co]|egg-info|tsbuildinfo)|\.(?:pytest|mypy|ruff)_cache"
+    r"|\.[^/]*\.swp|\.coverage(?:\.[^/]*\.\d+\.[^/]*)?"
+    r"|\.(?:tox|nox|eggs|hypothesis|gradle|next|nuxt|turbo|svelte-kit|parcel-cache|sass-cache|eslintcache|DS_Store))"
+    r"(?:/|\Z)"
+)
 _OPTIONS = ("--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=all")
-_SLOW_SECONDS = 0.06
+# An entry starts with its kind: changed, unmerged or untracked. Its path comes last, and may have spaces of its own.
+_COLUMNS_BEFORE_PATH = {"1": 8, "u": 10, "?": 1}
+_QUICK_SECONDS = 0.03
+
+
+def is_cache(path: str) -> bool:
+    """Returns whether an untracked path is one that tools make again by themselves, and so is nobody's work."""
+    return _CACHE.search(path) is not None
+
+
+async def uncommitted(
+    git: Git, tree: str, untracked: str = "all", ignore_submodules: str = "none"
+) -> list[tuple[str, str]]:
+    """Returns the state and the path of each change.
+
+    A state is two letters, as in `git status --short`: the first is for the index, and the second for the file.
+    """
+    options = (f"--untracked-files={untracked}", f"--ignore-submodules={ignore_submodules}")
+    answer = await git.run(tree, "status", "--porcelain", "-z", "--no-renames", *options, access="read")
+    return [(entry[:2], entry[3:].rstrip("/")) for entry in answer.fields]
+
+
+def is_conflict(state: str) -> bool:
+    """Returns whether a state from `uncommitted` is that of an unmerged file."""
+    return "U" in state or state in ("AA", "DD")
+
+
+def has_conflict_markers(file: Path) -> bool:
+    try:
+        if file.is_symlink():
+            return False
+        content = file.read_bytes()
+    except OSError:
+        return False
+    return re.search(CONFLICT_MARKER.encode(), content, re.MULTILINE) is not None
 
 
 class Status(NamedTuple):
+    """What a snapshot needs to know from `git status`."""
+
     commit: str | None
     branch: str | None
     committed: dict[str, str | None]
-    """For each path that differs, its content in the commit."""
+    """This has each path that differs from the commit, with its content in the commit. Caches are left out."""
     deleted: frozenset[str]
     conflicts: tuple[str, ...]
     id_length: int
-    """Of the repository's object names."""
+    """The repository's object ids have this many digits."""
 
 
 class StatusReader:
-    """For one tree.
+    """Reads one tree's status again and again, as quickly as it can.
 
-    git reads each file whose time is not the one in the index, as after `cp -r` of a checkout, and would then note
+    git reads each file whose time is not the one in the index, as after `cp -r` of a checkout, and would then write
     the new times there. That takes the user's index.lock, so a slow tree gets a copy of its index for that.
     """
 
     def __init__(self, git: Git, repository: str, scratch: Path) -> None:
-        """The copy goes under `scratch`."""
-        self._git, self._repository, self._scratch = git, repository, scratch
-        self._parse = cache(_parse_entry)
-        self._last: tuple[bytes, Status] | None = None
-        self._copy: tuple[tuple[int, ...] | None, Git] | None = None
-        """The signature of the index that was copied, and the git that uses the copy."""
-        self._last_seconds, self._usual_seconds = 0.0, _SLOW_SECONDS / 2
+        """The copy of the index goes into the folder `scratch`."""
+        self._git = git
+        self._repository = repository
+        self._scratch = scratch
+        self._parse_entry = cache(_parse_entry)
+        self._last_output = b""
+        self._last_status: Status | None = None
+        self._last_seconds = 0.0
+        self._usual_seconds = _QUICK_SECONDS
+        self._git_with_copy: Git | None = None
+        self._copied_signature: tuple[int, ...] | None = None
 
     async def read(self) -> Status:
-        git = self._copy[1] if self._copy and self._copy[0] == self._index_signature() else self._git
-        is_refreshed = self._last_seconds > 2 * self._usual_seconds
-        if is_refreshed:
+        git = self._git
+        if self._git_with_copy and self._copied_signature == self._index_signature():
+            git = self._git_with_copy
+        was_slow = self._last_seconds > 2 * self._usual_seconds
+        if was_slow:
             with suppress(OSError, GitError):
-                git = await self._refresh()
+                git = await self._refresh_copy()
+
         began = time.monotonic()
         answer = await git.run(self._repository, "status", *_OPTIONS, access="read")
         self._last_seconds = time.monotonic() - began
-        if is_refreshed:
-            self._usual_seconds = max(self._last_seconds, _SLOW_SECONDS / 2)
-        if self._last is None or self._last[0] != answer.data:
-            self._last = answer.data, await self._status_in(answer.fields)
-        return self._last[1]
+        if was_slow:
+            self._usual_seconds = max(self._last_seconds, _QUICK_SECONDS)
 
-    async def _status_in(self, lines: list[str]) -> Status:
-        commit = lines[0].removeprefix("# branch.oid ")
-        branch = lines[1].removeprefix("# branch.head ")
+        if self._last_status is None or self._last_output != answer.data:
+            self._last_status = await self._parse(answer.fields)
+            self._last_output = answer.data
+        return self._last_status
+
+    async def _parse(self, lines: list[str]) -> Status:
         committed: dict[str, str | None] = {}
         deleted: set[str] = set()
-        for path, content, is_deleted in filter(None, map(self._parse, lines)):
+        for line in lines:
+            entry = self._parse_entry(line)
+            if entry is None:
+                continue
+            path, content, is_deleted = entry
             # A file that is taken out of the index but stays on disk is listed a second time, as untracked.
             committed.setdefault(path, content)
             if is_deleted:
                 deleted.add(path)
             else:
                 deleted.discard(path)
-        is_born = commit != "(initial)"
+
+        commit = lines[0].removeprefix("# branch.oid ")
+        branch = lines[1].removeprefix("# branch.head ")
+        has_commit = commit != "(initial)"
+        any_id = commit if has_commit else await self._git.empty_tree(self._repository)
         return Status(
-            commit=commit if is_born else None,
+            commit=commit if has_commit else None,
             branch=None if branch == "(detached)" else branch,
             committed={path: content for path, content in committed.items() if content or not is_cache(path)},
             deleted=frozenset(deleted),
-            conflicts=tuple(line.split(" ", 10)[-1] for line in lines if line.startswith("u ")),
-            id_length=len(commit if is_born else await self._git.empty_tree(self._repository)),
+            conflicts=tuple(_columns(line)[-1] for line in lines if line.startswith("u ")),
+            id_length=len(any_id),
         )
 
     @property
@@ -88,28 +150,37 @@ class StatusReader:
         return layout_of(self._repository).own / "index"
 
     def _index_signature(self) -> tuple[int, ...] | None:
-        with suppress(OSError):
-            about = os.stat(self._index)
-            return about.st_ino, about.st_size, about.st_ctime_ns
-        return None
+        """Returns a value that changes whenever the user's index is written."""
+        try:
+            info = os.stat(self._index)
+        except OSError:
+            return None
+        return info.st_ino, info.st_size, info.st_ctime_ns
 
-    async def _refresh(self) -> Git:
-        self._copy, signature = None, self._index_signature()
+    async def _refresh_copy(self) -> Git:
+        """Copies the index and has git update the files' times in the copy. Returns a git that uses the copy."""
+        self._git_with_copy = None
+        signature = self._index_signature()
         self._scratch.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-        # With its time, by which git tells the entries that it cannot trust.
+        # The copy keeps the index's time, by which git tells the entries that it cannot trust.
         draft = self._scratch.with_suffix(".copy")
         shutil.copy2(self._index, draft)
         copy = draft.rename(self._scratch / "refreshed")  # A sandbox may have left a link under that name.
         git = replace(self._git, index=copy)
-        refresh = ("-q", "--no-split-index", "--unmerged", "--ignore-submodules", "--refresh")
-        await git.run(self._repository, "update-index", *refresh, access="read", may_exit=(0, 1))
-        self._copy = signature, git
+        options = ("-q", "--no-split-index", "--unmerged", "--ignore-submodules", "--refresh")
+        await git.run(self._repository, "update-index", *options, access="read", may_exit=(0, 1))
+        self._git_with_copy = git
+        self._copied_signature = signature
         return git
 
 
+def _columns(entry: str) -> list[str]:
+    return entry.split(" ", _COLUMNS_BEFORE_PATH.get(entry[0], -1))
+
+
 def _parse_entry(entry: str) -> tuple[str, str | None, bool] | None:
-    """A path, its committed content, and whether it is deleted."""
-    match entry.split(" ", {"1": 8, "u": 10, "?": 1}.get(entry[0], -1)):
+    """Returns the entry's path, its committed content, and whether it is deleted; or None for a header line."""
+    match _columns(entry):
         case ["1", _, _, mode, _, mode_on_disk, blob, _, path]:
             return path, content_name(mode, blob), mode_on_disk == "000000"
         case ["u", _, _, _, mode, _, mode_on_disk, _, blob, _, path]:
@@ -117,3 +188,5 @@ def _parse_entry(entry: str) -> tuple[str, str | None, bool] | None:
         case ["?", path]:
             return path.rstrip("/"), None, False
     return None
+
+
