@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from sandrun.errors import RecordAccessError
+from sandrun.git.branches import is_forbidden_by_git
 
 PATH_BYTES = 4096
 
@@ -15,7 +16,6 @@ PATH_BYTES = 4096
 _INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 _GIT_FOLDER = re.compile(r"(\.git|git~1)[. ]*", re.IGNORECASE)
 _IN_NO_FILE_NAME = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
-_INVALID_IN_A_BRANCH = re.compile(r"[\0- ~^:?*\[\\\x7f]|\.\.|@\{|^-|\.$|\.lock(/|$)|(^|/)\.|^(HEAD|@)$")
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _CONTENT = re.compile(r"(100644|100755|120000|160000):([0-9a-f]{40}|[0-9a-f]{64})")
 _PORTABLE_RECORD_FILE = re.compile(r"events\.jsonl|waits|answers/\w+\.json|git/[^/]+\.fork|attempt-\d+/.+", re.DOTALL)
@@ -62,7 +62,7 @@ def _lies_in_one(path: str, folder: str) -> bool:
 
 def is_branch(name: str) -> bool:
     """Follows git's own rule. That is wider than the one for `worktree.branch`, as a run may begin on any branch."""
-    return is_inside(name) and not _INVALID_IN_A_BRANCH.search(name)
+    return is_inside(name) and not is_forbidden_by_git(name)
 
 
 def is_commit(name: str) -> bool:

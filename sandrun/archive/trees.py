@@ -19,7 +19,7 @@ from sandrun.archive.manifest import Manifest, Tree
 from sandrun.archive.paths import folders_above, is_inside, refuse, walk
 from sandrun.archive.snapshots import Listing, list_present, plain_sorter
 from sandrun.errors import RepositoryError
-from sandrun.git.calls import SUBMODULE_MODE, Git, nul_separated
+from sandrun.git.calls import SUBMODULE_MODE, Git, nul_separated, tree_entries
 from sandrun.git.layout import layout_of
 from sandrun.git.worktrees import checkout_of
 from sandrun.text import some
@@ -238,12 +238,10 @@ async def _files_of(git: Git, repository: str, commit: str | None) -> tuple[dict
     """Returns the content of each path in a commit, and the size of all its files."""
     if not commit:
         return {}, 0
+    listing = await git.run(repository, "ls-tree", "-r", "-l", "-z", commit)
     contents = {}
     total = 0
-    for entry in (await git.run(repository, "ls-tree", "-r", "-l", "-z", commit)).fields:
-        about, _, path = entry.partition("\t")
-        mode, _, blob, size = about.split()
-        contents[path] = f"{mode}:{blob}"
-        if size.isdecimal():  # A submodule has none.
-            total += int(size)
+    for entry in tree_entries(listing):
+        contents[entry.path] = entry.content
+        total += entry.size
     return contents, total

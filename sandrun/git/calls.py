@@ -17,8 +17,7 @@ from sandrun.durations import format_duration
 from sandrun.errors import GitError
 from sandrun.git.layout import layout_of
 from sandrun.light_dataclasses import light_dataclass
-from sandrun.process.capture import CapturedOutput, capture
-from sandrun.process.spawn import Command, ProcessError, Spawner, inherited
+from sandrun.process.spawn import CapturedOutput, Command, ProcessError, Spawner, capture, inherited
 from sandrun.text import from_bytes
 
 GIT_SECONDS = 600.0

@@ -1,4 +1,4 @@
-"""The difference between two snapshots as text: for people to read, and as hunks for a resume to compare."""
+"""Writes the difference between two snapshots as a unified diff for people to read, with no secret in it."""
 
 import difflib
 import json
@@ -7,56 +7,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 from sandrun.errors import GitError
 from sandrun.events import FileChange, Snapshot
-from sandrun.git.calls import SUBMODULE_MODE, Git, object_in
+from sandrun.git.calls import PLAIN_DIFF, SUBMODULE_MODE, Git
+from sandrun.git.calls import Hunk as Hunk  # SHIM
+from sandrun.git.calls import hunks_between as hunks_between  # SHIM
+from sandrun.git.calls import text_of as text_of  # SHIM
 from sandrun.git.stand_ins import is_named_for_secrets, is_unread, stands_for_secret
 from sandrun.masking import Masker
 from sandrun.text import from_bytes, to_bytes
 
 _FILES_IN_A_CALL = 100
 _LARGEST_MASKED_BYTES = 64 * 1024
-_PLAIN = ("--no-color", "--no-ext-diff", "--no-textconv", "--no-renames")
 _SETTINGS = ("core.bigFileThreshold=1m", "diff.suppressBlankEmpty=false")
-_HUNK_HEADER = re.compile(r"@@ -(\d+)(?:,(\d+))? ")
-
-
-class Hunk(NamedTuple):
-    """Lines that took the place of others."""
-
-    start: int
-    """How many lines of the old text come before it."""
-    removed: list[str]
-    added: list[str]
-
-
-async def hunks_between(git: Git, tree: str, old: str, new: str) -> list[Hunk] | None:
-    """For two contents of one file. None if they cannot be compared line by line."""
-    try:
-        answer = await git.run(
-            tree, "diff", *_PLAIN, "--unified=0", *map(str, map(object_in, (old, new))), access="read"
-        )
-    except GitError:  # One of them is a stand-in, or the repository has dropped it.
-        return None
-    hunks: list[Hunk] = []
-    for line in from_bytes(answer.data).split("\n"):
-        if header := _HUNK_HEADER.match(line):
-            is_insertion = header[2] == "0"
-            hunks.append(Hunk(int(header[1]) if is_insertion else int(header[1]) - 1, [], []))
-        elif hunks and line.startswith("-"):
-            hunks[-1].removed.append(line[1:])
-        elif hunks and line.startswith("+"):
-            hunks[-1].added.append(line[1:])
-    return hunks or None
-
-
-async def text_of(git: Git, tree: str, content: str) -> str | None:
-    try:
-        return from_bytes((await git.run(tree, "cat-file", "blob", str(object_in(content)), access="read")).data)
-    except GitError:
-        return None
 
 
 async def unified_diff(
@@ -67,56 +31,93 @@ async def unified_diff(
     masker: Masker,
     most_files: int = _FILES_IN_A_CALL,
 ) -> str:
-    """Names all `changes`, which are in git's order, and has the lines of the first `most_files`.
+    """Returns a diff that names all `changes`, and has the lines of the first `most_files`.
 
-    The files must still be as in `after`.
+    The changes must be in git's order, and the files must still be as in `after`.
     """
     readable = [each for each in changes[:most_files] if not _why_not_read(each)]
     patches: dict[str, str] = {}
     for start in range(0, len(readable), _FILES_IN_A_CALL):
         patches |= await _patches(git, before, after, readable[start : start + _FILES_IN_A_CALL])
-    counts: dict[str, str] | None = None
+
+    line_counts: dict[str, str] | None = None
     parts = []
     for number, change in enumerate(changes):
-        hunks = patches.get(change.path)
-        reason = _why_not_read(change)
-        if number >= most_files:
-            reason = reason or f"it is not among the first {most_files:,} files"
-        elif stands_for_secret(change.after) and (masked := await _with_masks(git, change, masker)):
-            parts += [masker.mask_text(_heading(change, [])), masked]
-            continue
-        reason = reason or _why_not_shown(hunks, masker)
+        is_among_first = number < most_files
+        if is_among_first and stands_for_secret(change.after):
+            masked = await _masked_patch(git, change, masker)
+            if masked:
+                parts += [masker.mask_text(_heading(change)), masked]
+                continue
+
+        patch = patches.get(change.path)
+        why_not_read = _why_not_read(change)
+        if why_not_read:
+            reason: str | None = why_not_read
+        elif not is_among_first:
+            reason = f"it is not among the first {most_files:,} files"
+        else:
+            reason = _why_not_shown(patch, masker)
         if reason is None:
-            parts.append(masker.mask_text(_heading(change, []) + str(hunks)))
+            parts.append(masker.mask_text(_heading(change) + str(patch)))
             continue
-        notes = [f"Not shown: {reason}."]
-        if not _why_not_read(change):
-            if counts is None:
-                counts = await _line_counts(git, before, after)
-            notes += filter(None, [counts.get(change.path)])
-        parts.append(masker.mask_text(_heading(change, notes)))
+
+        comments = [f"Not shown: {reason}."]
+        if not why_not_read:
+            if line_counts is None:
+                line_counts = await _line_counts(git, before, after)
+            if change.path in line_counts:
+                comments.append(line_counts[change.path])
+        parts.append(masker.mask_text(_heading(change, comments)))
     return "".join(parts)
 
 
+async def _patches(git: Git, before: Snapshot, after: Snapshot, changes: list[FileChange]) -> dict[str, str]:
+    """Returns, by path, git's hunks or its line that says that the file is binary."""
+    paths = [f":(literal){each.path}" for each in changes]
+    arguments = ("diff-tree", "-r", "--unified=3", *PLAIN_DIFF, before.id, after.id, "--", *paths)
+    try:
+        answer = await replace(git, settings=_SETTINGS).run(after.repository, *arguments, access="read")
+    except GitError:
+        return {}
+    _, *titles_and_sections = re.split(r"(?m)^(diff --git .*)\n", from_bytes(answer.data))
+    by_title: dict[str, str] = {}
+    for title, section in zip(titles_and_sections[::2], titles_and_sections[1::2], strict=True):
+        by_title.setdefault(title, "")  # A file that became a link has two sections under one title.
+        start = re.search(r"(?m)^(@@ |Binary files )", section)
+        if start:
+            by_title[title] += section[start.start() :]
+    if len(by_title) != len(changes):  # A file became a folder, whose files git has added.
+        return {}
+    return {change.path: patch for change, patch in zip(changes, by_title.values(), strict=True)}
+
+
 async def _line_counts(git: Git, before: Snapshot, after: Snapshot) -> dict[str, str]:
-    """By path, as a sentence. git has none for a binary file."""
-    arguments = ("diff-tree", "-r", "-z", "--numstat", *_PLAIN, before.id, after.id)
+    """Returns, by path, a sentence that says how many lines were added and removed."""
+    arguments = ("diff-tree", "-r", "-z", "--numstat", *PLAIN_DIFF, before.id, after.id)
     try:
         answer = await git.run(after.repository, *arguments, access="read")
     except GitError:
         return {}
-    rows = (field.split("\t", 2) for field in answer.fields)
-    return {path: f"{added} added, {removed} removed." for added, removed, path in rows if added != "-"}
+    sentences = {}
+    for row in answer.fields:
+        added, removed, path = row.split("\t", 2)
+        if added != "-":  # git has no counts for a binary file.
+            sentences[path] = f"{added} added, {removed} removed."
+    return sentences
 
 
-async def _with_masks(git: Git, change: FileChange, masker: Masker) -> str | None:
-    """For a file with a secret that the run knows. No snapshot holds its text, but people must see the edit."""
+async def _masked_patch(git: Git, change: FileChange, masker: Masker) -> str | None:
+    """Compares a file that holds a known secret, with that masked. No snapshot has it, but people must see the edit."""
     if is_named_for_secrets(change.path):  # Its other values are secrets too, which the run may not know.
         return None
-    tree, file = change.repository, Path(change.repository, change.path)
+    tree = change.repository
+    file = Path(tree, change.path)
     try:
-        is_plain = file.resolve() == file and file.is_file() and file.stat().st_size <= _LARGEST_MASKED_BYTES
-        new = file.read_bytes() if is_plain else b""
+        is_small_and_plain = file.resolve() == file and file.is_file() and file.stat().st_size <= _LARGEST_MASKED_BYTES
+        if not is_small_and_plain:
+            return None
+        new = file.read_bytes()
     except OSError:
         return None
     old = await text_of(git, tree, change.before) if change.before else ""
@@ -126,30 +127,10 @@ async def _with_masks(git: Git, change: FileChange, masker: Masker) -> str | Non
     attribute = await git.run(tree, "check-attr", "-z", "filter", "--", change.path, access="read")
     if attribute.fields[2] not in ("unspecified", "unset"):
         return None
-    old_lines, new_lines = (masker.mask_text(text).splitlines() for text in (old, from_bytes(new)))
-    without_names = islice(difflib.unified_diff(old_lines, new_lines, lineterm=""), 2, None)
-    return "".join(f"{line}\n" for line in without_names)
-
-
-async def _patches(git: Git, before: Snapshot, after: Snapshot, changes: list[FileChange]) -> dict[str, str]:
-    """By path, git's hunks, or its word that the file is binary."""
-    if not changes:
-        return {}
-    paths = [f":(literal){each.path}" for each in changes]
-    arguments = ("diff-tree", "-r", "--unified=3", *_PLAIN, before.id, after.id, "--", *paths)
-    try:
-        answer = await replace(git, settings=_SETTINGS).run(after.repository, *arguments, access="read")
-    except GitError:
-        return {}
-    _, *sections = re.split(r"(?m)^(diff --git .*)\n", from_bytes(answer.data))
-    # A file that became a link has two sections under one title.
-    by_title: dict[str, str] = {}
-    for title, section in zip(sections[::2], sections[1::2], strict=True):
-        start = re.search(r"(?m)^(@@ |Binary files )", section)
-        by_title[title] = by_title.get(title, "") + (section[start.start() :] if start else "")
-    if len(by_title) != len(changes):  # A file became a folder, whose files git has added.
-        return {}
-    return {change.path: hunks for change, hunks in zip(changes, by_title.values(), strict=True)}
+    old_lines = masker.mask_text(old).splitlines()
+    new_lines = masker.mask_text(from_bytes(new)).splitlines()
+    without_file_names = islice(difflib.unified_diff(old_lines, new_lines, lineterm=""), 2, None)
+    return "".join(f"{line}\n" for line in without_file_names)
 
 
 def _why_not_read(change: FileChange) -> str | None:
@@ -163,30 +144,41 @@ def _why_not_read(change: FileChange) -> str | None:
     return None
 
 
-def _why_not_shown(hunks: str | None, masker: Masker) -> str | None:
-    if hunks is None:
+def _why_not_shown(patch: str | None, masker: Masker) -> str | None:
+    if patch is None:
         return "its text is not known"
-    if hunks.startswith("Binary files ") or "\0" in hunks:
+    if patch.startswith("Binary files ") or "\0" in patch:
         return "it is binary, encrypted or too large"
     # The marks at the start of each line would hide a secret of several lines from the masker.
-    if masker.holds_secret(_text_without(hunks, "+")):
+    old_text = "\n".join(line[1:] for line in patch.split("\n") if not line.startswith("+"))
+    if masker.holds_secret(to_bytes(old_text)):
         return "it held a secret"
-    # A file that a node has committed has no stand-in.
-    if masker.holds_secret(_text_without(masker.mask_text(hunks), "-")):
-        return "it holds a secret"
     return None
 
 
-def _text_without(hunks: str, mark: str) -> bytes:
-    return to_bytes("\n".join(line[1:] for line in hunks.split("\n") if not line.startswith(mark)))
-
-
-def _heading(change: FileChange, notes: list[str]) -> str:
-    old, new = (name if name.isprintable() else json.dumps(name) for name in (f"a/{change.path}", f"b/{change.path}"))
-    lines = [f"diff --git {old} {new}"]
-    if not (change.before and change.after):
-        mode = "100755" if (change.before or change.after or "").startswith("100755") else "100644"
-        lines.append(f"{'new' if change.after else 'deleted'} file mode {mode}")
-    lines += [f"# {note}" for note in notes]
-    lines += [f"--- {old if change.before else '/dev/null'}", f"+++ {new if change.after else '/dev/null'}"]
+def _heading(change: FileChange, comments: Sequence[str] = ()) -> str:
+    old_name = _printable(f"a/{change.path}")
+    new_name = _printable(f"b/{change.path}")
+    lines = [f"diff --git {old_name} {new_name}"]
+    if not change.before:
+        lines.append(f"new file mode {_plain_mode(change.after)}")
+        old_name = "/dev/null"
+    if not change.after:
+        lines.append(f"deleted file mode {_plain_mode(change.before)}")
+        new_name = "/dev/null"
+    lines += [f"# {comment}" for comment in comments]
+    lines += [f"--- {old_name}", f"+++ {new_name}"]
     return "".join(f"{line}\n" for line in lines)
+
+
+def _printable(name: str) -> str:
+    if name.isprintable():
+        return name
+    return json.dumps(name)
+
+
+def _plain_mode(content: str | None) -> str:
+    """Returns the mode of an executable or an ordinary file, even for a link or a stand-in."""
+    if content and content.startswith("100755"):
+        return "100755"
+    return "100644"

@@ -16,7 +16,7 @@ from sandrun.git.layout import layout_of
 from sandrun.git.locks import own_folder
 from sandrun.git.steps import worktree_step
 from sandrun.light_dataclasses import light_dataclass
-from sandrun.process.shield import outlast_cancellation
+from sandrun.process.loop import outlast_cancellation
 from sandrun.text import digest
 
 _FIRST_WITH_HOOK_COMMAND = (2, 36)

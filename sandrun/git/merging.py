@@ -26,7 +26,7 @@ from sandrun.git.layout import layout_of
 from sandrun.git.locks import exclusively
 from sandrun.git.steps import branch_locks, recorded_step, worktree_step
 from sandrun.git.worktrees import checkout_of
-from sandrun.process.shield import outlast_cancellation
+from sandrun.process.loop import outlast_cancellation
 from sandrun.text import some, to_bytes
 
 _TRIES_WHILE_BUSY = 30

@@ -35,10 +35,8 @@ def _without_line_break(folder: Path) -> Path:
 
 def may_be_planted(link: Path, worktree: Path) -> bool:
     """Returns whether a sandbox could have made `link`. The list is found in a folder above `worktree`."""
-    for records in worktree.parents:
-        if any(link.is_relative_to(folder) for folder in written_folders(records)):
-            return True
-    return False
+    folders = (folder for records in worktree.parents for folder in written_folders(records))
+    return any(link.is_relative_to(folder) for folder in folders)
 
 
 note_written = add_written_folders  # SHIM

@@ -26,6 +26,7 @@ _CACHE = re.compile(
     r"|\.(?:tox|nox|eggs|hypothesis|gradle|next|nuxt|turbo|svelte-kit|parcel-cache|sass-cache|eslintcache|DS_Store))"
     r"(?:/|\Z)"
 )
+_MADE_AS_NEEDED = re.compile(r"(^|/)(__pycache__|\.\w+_cache|\.coverage|\.hypothesis|\.DS_Store|[^/]*\.pyc)(/|$)")
 _OPTIONS = ("--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=all")
 # An entry starts with its kind: changed, unmerged or untracked. Its path comes last, and may have spaces of its own.
 _COLUMNS_BEFORE_PATH = {"1": 8, "u": 10, "?": 1}
@@ -35,6 +36,11 @@ _QUICK_SECONDS = 0.03
 def is_cache(path: str) -> bool:
     """Returns whether an untracked path is one that tools make again by themselves, and so is nobody's work."""
     return _CACHE.search(path) is not None
+
+
+def is_made_as_needed(path: str) -> bool:
+    """Returns whether a path is a cache that nobody would miss. `node_modules` is not: somebody has to install it."""
+    return _MADE_AS_NEEDED.search(path) is not None
 
 
 async def uncommitted(
@@ -188,5 +194,3 @@ def _parse_entry(entry: str) -> tuple[str, str | None, bool] | None:
         case ["?", path]:
             return path.rstrip("/"), None, False
     return None
-
-
