@@ -5,6 +5,7 @@ import os
 import select
 import shutil
 import stat
+import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 PRIVATE_FOLDER = 0o700
 PRIVATE_FILE = 0o600
 
+_LOCK_POLL_SECONDS = 0.001
 _open_private = partial(os.open, mode=PRIVATE_FILE)
 
 
@@ -31,6 +33,16 @@ def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    return True
+
+
+def wait_for_lock(descriptor: int, seconds: float) -> bool:
+    """Takes the lock once it is free. Returns False if `seconds` pass first. `await_lock` does so without blocking."""
+    deadline = time.monotonic() + seconds
+    while not try_lock(descriptor):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_LOCK_POLL_SECONDS)
     return True
 
 

@@ -5,13 +5,12 @@ Every lock is on a regular file that is open for writing, as NFS grants locks on
 
 import json
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, make_ignored_folder, try_lock, write_all
+from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, make_ignored_folder, try_lock, wait_for_lock, write_all
 
 FOLDER = "providers"
 """The folder under `$SANDRUN_HOME` that holds these files."""
@@ -41,11 +40,8 @@ def exclusively(folder: Path, patience: float) -> Iterator[None]:
         folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
         descriptor = open_private(folder / "mutex")
     try:
-        deadline = time.monotonic() + patience
-        while not try_lock(descriptor):
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            time.sleep(0.001)
+        if not wait_for_lock(descriptor, patience):
+            raise TimeoutError
         yield
     finally:
         os.close(descriptor)

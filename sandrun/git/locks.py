@@ -4,23 +4,20 @@ A lock is a file among the repository's git data. It therefore holds across runs
 """
 
 import asyncio
-import fcntl
 import math
 import os
 import shutil
-import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 
-from sandrun.disk import try_lock
 from sandrun.durations import format_duration
 from sandrun.errors import GitError
 from sandrun.git.layout import layout_of
+from sandrun.process.loop import await_lock
 from sandrun.text import digest
 
-_POLL_SECONDS = 0.01
 # The nodes of this run queue here, so that only the first of them polls the file.
 _QUEUES: dict[Path, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -35,16 +32,6 @@ def turn_to_land(repository: str, target: str) -> AbstractAsyncContextManager[No
     if target.startswith("sandrun/"):  # Only this run lands on a branch that it has named.
         return _QUEUES[Path(repository, target)]
     return _locked(repository, f"landing-{digest(target)}", math.inf)
-
-
-async def wait_for_lock(descriptor: int, seconds: float = math.inf, mode: int = fcntl.LOCK_EX) -> bool:
-    """Takes a file's lock once it is free, without blocking other tasks. Returns False if `seconds` pass first."""
-    deadline = time.monotonic() + seconds
-    while not try_lock(descriptor, mode):
-        if time.monotonic() > deadline:
-            return False
-        await asyncio.sleep(_POLL_SECONDS)
-    return True
 
 
 def own_folder(common: Path) -> Path:
@@ -66,7 +53,7 @@ async def _locked(repository: str, name: str, seconds: float) -> AsyncIterator[N
     async with _QUEUES[common / name]:
         descriptor = _open_lock_file(common, name)
         try:
-            if not await wait_for_lock(descriptor, seconds):
+            if not await await_lock(descriptor, seconds):
                 raise GitError(f"another run has kept {repository} busy for {format_duration(seconds)}", retryable=True)
             yield
         finally:

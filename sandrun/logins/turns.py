@@ -17,6 +17,7 @@ from sandrun.disk import try_lock
 from sandrun.logins import in_turn as in_turn  # SHIM
 from sandrun.logins.keeping import POLL_SECONDS_IF_DUE, RENEWAL_SECONDS, DueLogin, recover_copies
 from sandrun.logins.tokens import due_tokens, read_login
+from sandrun.process.loop import await_lock
 from sandrun.process.spawn import Command
 
 _no_turns_until: dict[str, float] = {}
@@ -66,9 +67,7 @@ async def _take_or_await_turn(folder: Path, turn: ExitStack) -> bool:
         turn.callback(os.close, lock)
         if try_lock(lock):
             return True
-        deadline = time.monotonic() + RENEWAL_SECONDS
-        while not try_lock(lock, fcntl.LOCK_SH) and time.monotonic() < deadline:
-            await asyncio.sleep(POLL_SECONDS_IF_DUE)
+        await await_lock(lock, RENEWAL_SECONDS, fcntl.LOCK_SH)
     return False
 
 

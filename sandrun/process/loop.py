@@ -1,20 +1,24 @@
-"""The runner's event loop, and waiting on it for clean-up that a cancellation must not cut short.
+"""The runner's event loop, and waiting on it for a file's lock, or for clean-up that a cancellation must not cut short.
 
 The loop's time stands still while the process is suspended, and with it every timeout on that loop.
 """
 
 import asyncio
+import fcntl
 import math
 import selectors
 import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from sandrun.disk import try_lock
+
 T = TypeVar("T")
 
 _SHORTEST_NAP_SECONDS = 0.1
 _LONGEST_NAP_SECONDS = 0.5
 _LATENESS_SECONDS = 0.15
+_LOCK_POLL_SECONDS = 0.01
 
 
 def run_loop(main: Coroutine[Any, Any, T]) -> T:
@@ -34,6 +38,17 @@ async def outlast_cancellation(work: "asyncio.Future[T]") -> T:
         cause = None if work.cancelled() else work.exception()
         raise cancellation from cause
     return work.result()
+
+
+async def await_lock(descriptor: int, seconds: float = math.inf, mode: int = fcntl.LOCK_EX) -> bool:
+    """Takes a file's lock once it is free. Returns False if `seconds` of the loop's time pass first."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + seconds
+    while not try_lock(descriptor, mode):
+        if loop.time() > deadline:
+            return False
+        await asyncio.sleep(_LOCK_POLL_SECONDS)
+    return True
 
 
 class _NappingSelector(selectors.DefaultSelector):

@@ -5,15 +5,15 @@ after its store. Each owner has a file in `$SANDRUN_HOME/containers/ENGINE`, whi
 while the owner lives.
 """
 
-import asyncio
 import fcntl
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 
-from sandrun.disk import PRIVATE_FOLDER, try_lock
+from sandrun.disk import PRIVATE_FOLDER
 from sandrun.errors import SandboxError
+from sandrun.process.loop import await_lock
 from sandrun.process.protocol import remove_files
 from sandrun.sandbox.containers.engines import ENGINES, Engine
 from sandrun.text import digest
@@ -68,8 +68,7 @@ class Inventory:
     async def building(self, tag: str) -> AsyncIterator[None]:
         """Runs that want the same image take turns, so that one builds it."""
         with (self.folder / f".{tag.rpartition(':')[2]}").open("a") as lock:
-            while not try_lock(lock.fileno()):
-                await asyncio.sleep(0.1)
+            await await_lock(lock.fileno())
             yield
 
     async def containers(self) -> list[str]:
