@@ -32,8 +32,8 @@ def in_code(*names):
     return set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", prose))))
 
 
-def recipe(language, start):
-    (found,) = [block for block in blocks(page("ci"), language) if block.startswith(start)]
+def recipe(language, start, name="ci"):
+    (found,) = [block for block in blocks(page(name), language) if block.startswith(start)]
     return found
 
 
@@ -50,7 +50,7 @@ def test_every_example_and_shipped_workflow_is_valid_and_fits_the_schema(project
         if not block.startswith(NO_WORKFLOWS)
     ]
     assert len(examples) > 10
-    project.write("check.yaml", blocks(page("sharing"), "yaml")[0])
+    project.write("check.yaml", recipe("yaml", "# check.yaml", "workflow-files"))
     project.write("container/Containerfile", (WORKFLOWS / "container/Containerfile").read_text())
     project.sandrun("validate", *examples).exits(0)
     validator = Draft7Validator(project.sandrun("schema").json)
@@ -59,19 +59,18 @@ def test_every_example_and_shipped_workflow_is_valid_and_fits_the_schema(project
 
 
 def test_the_settings_example_reaches_a_workflow(project):
-    project.write(".sandrun/settings.yaml", blocks(page("settings"), "yaml")[0])
+    project.write(".sandrun/settings.yaml", recipe("yaml", "# .sandrun/", "workflow-files"))
     (node,) = project.run("nodes: {a: {prompt: x}}", "--dry-run").exits(0).json["plan"]
     assert node["kind"] == "claude" and "model sonnet, from .sandrun/settings.yaml:2" in node["given"]["settings"]
 
 
 def test_the_reference_has_every_key(project):
     homes = {
-        "providers": ("AgentNode", "Defaults", "DeclaredProvider"),
-        "failures": ("Rescue",),
-        "loops": ("Repeat", "Expect", "SessionSource", "Budget"),
+        "providers": ("AgentNode", "Defaults", "DeclaredProvider", "SessionSource", "Budget"),
+        "failures": ("Rescue", "ProviderLimits"),
+        "checks": ("Repeat", "Expect"),
         "worktrees": ("WorktreeSettings",),
         "isolation": ("SandboxSettings", "MountSettings"),
-        "containers": ("SandboxSettings",),
     }
     schema = project.sandrun("schema").json
     for name, section in {"Workflow": schema, **schema["$defs"]}.items():
@@ -101,7 +100,7 @@ def test_every_link_leads_somewhere():
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
             target = (path.parent / file).resolve() if file else path
             assert target.exists(), (path, file)
-            headings = re.findall(r"(?m)^#+ (.*)", PAGES.get(target, ""))
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
             assert anchor in ("", *anchors), (path, file, anchor)
 

@@ -20,7 +20,7 @@ finally:
 """
 SLOW_TO_END = HANGS.replace("mark last", "mark last; await go; mark done")
 FAILS = "nodes: {work: {run: mark try; false}}"
-(LOOP,) = re.findall(r"(?m)^until .*wait last.*", (ROOT / "docs/waiting.md").read_text())
+(LOOP,) = re.findall(r"(?m)^until .*wait last.*", (ROOT / "docs/ci.md").read_text())
 
 
 def start(project, workflow, *command):
@@ -100,7 +100,7 @@ def test_it_ends_retry_between_attempts(project):
 
 @pytest.mark.parametrize("moment", ["running", "handing over", "waiting"])
 def test_it_ends_the_documented_shell_loop(project, moment):
-    project.write("backlog.yaml", HANGS if moment == "running" else FAILS)
+    project.write("fix.yaml", "inputs: {issue: {}}\n" + (HANGS if moment == "running" else FAILS))
     held = "{ mark gap; await go; } && " * (moment == "handing over")
     loop = project.start("bash", "-c", LOOP.replace("sandrun wait last", f"{held}sandrun wait last --backoff 1h"))
     wait_for(lambda: len(project.marks) > bool(held))

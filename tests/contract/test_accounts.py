@@ -1,4 +1,4 @@
-"""The recipes of docs/accounts.md, each with a real CLI."""
+"""The account recipes of docs/providers.md, each with a real CLI."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import pytest
 from tests.support.project import ROOT
 from tests.support.real_clis import DUMMY_KEY, UNSHARE, URL, RealCli
 
-PAGE = (ROOT / "docs/accounts.md").read_text()
+PAGE = (ROOT / "docs/providers.md").read_text()
 ANSWERS = [{"text": "Looks fine."}]
 LOGIN = "sk-ant-oat01-dummy-login-0123456789"
 OTHER_KEY = "another-key-9876543210"
