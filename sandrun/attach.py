@@ -18,7 +18,7 @@ from sandrun.engine.layers.sandboxing import for_work_in, require_mountable
 from sandrun.engine.planning.preflight import load_checked
 from sandrun.engine.planning.secrets import add_declared_secrets, add_env_secrets
 from sandrun.engine.resuming.definitions import Definitions
-from sandrun.engine.scope import FileScope, Scope, declared_env
+from sandrun.engine.scope import Environment, FileScope, Scope, declared_env
 from sandrun.errors import MissingProgramError, RecordAccessError, Refusal, TemplateError, UsageError
 from sandrun.events import AttemptStarted, Worktree
 from sandrun.git.calls import Git, without_repository
@@ -219,16 +219,18 @@ def _variables_in_workflow_file(
     started = state.attempts[-1].started
     inputs = _known_inputs(loaded, started, masker)
     names = {"id": run.id, "attempt": started.attempt, "artifacts": str(run.artifacts)}
-    scope = Scope(FileScope(loaded, inputs, Definitions(loaded)), Path(state.created.directory), env, names)
+    scope = Scope(
+        FileScope(loaded, inputs, Definitions(loaded)), Path(state.created.directory), Environment(env), names
+    )
     scope = _with_rendered(scope, loaded.workflow.env)
     add_declared_secrets(masker, scope)
     for node in loaded.graph.nodes[call.node].lineage[1:]:
         scope = _with_rendered(scope, node.spec.env)
         if node.used:
             used = scope.file.loaded.used[node.name]
-            scope = Scope(FileScope(used, {}, scope.file.definitions), scope.cwd, env, names, scope.env)
+            scope = Scope(FileScope(used, {}, scope.file.definitions), scope.cwd, scope.env, names)
             scope = _with_rendered(scope, used.workflow.env)
-    return scope.env
+    return scope.env.declared
 
 
 def _known_inputs(loaded: LoadedWorkflow, started: AttemptStarted, masker: Masker) -> dict[str, Any]:
@@ -245,11 +247,11 @@ def _known_inputs(loaded: LoadedWorkflow, started: AttemptStarted, masker: Maske
 
 def _with_rendered(scope: Scope, sources: Mapping[str, str]) -> Scope:
     """Adds variables to a scope. One that cannot be rendered is dropped, along with any outer value of that name."""
-    variables = {name: value for name, value in scope.env.items() if name not in sources}
+    variables = {name: value for name, value in scope.env.declared.items() if name not in sources}
     for name, source in sources.items():
         with suppress(TemplateError):
             variables[name] = scope.renderer().text(source, name)
-    return Scope(scope.file, scope.cwd, scope.outer_env, scope.run_names, variables)
+    return Scope(scope.file, scope.cwd, Environment(scope.env.outer, variables), scope.run_names)
 
 
 @keyword_dataclass

@@ -145,7 +145,7 @@ class _Packer:
     def _find_own_files(self) -> set[tuple[str, str]]:
         """Returns the files that sandrun itself wrote into a tree, such as a report, each as its tree and its path."""
         own_files = set(written_files(self._folder))
-        for tree, past in self._history.trees.items():
+        for tree, past in self._history.effects.trees.items():
             own_files.update((tree, path) for path in past.own_files)
         for tree, note in self._format_1_notes.items():
             own_files.update((tree, path) for path in note.own_files)
@@ -184,7 +184,9 @@ class _Packer:
         folder = self._folder
         worktrees = self._state.worktrees
         repositories = {*worktrees.checkouts, *(each.repository for each in self._worktrees)}
-        other_trees = {*self._history.trees, *self._first_changes} - worktrees.by_folder.keys() - {self._repository}
+        other_trees = (
+            {*self._history.effects.trees, *self._first_changes} - worktrees.by_folder.keys() - {self._repository}
+        )
         was_a_repository = self._root in other_trees or self._root in repositories
         if not os.path.isdir(self._root) or (was_a_repository and not self._repository):
             raise RepositoryError(f"run {folder.id} ran in {self._root}, which is gone")
@@ -240,7 +242,7 @@ class _Packer:
         if self._state.status == "crashed" or not self._worktrees:
             return True
         history = self._history
-        if history.trees[self._root].moves or self._first_changes[self._root]:
+        if history.effects.trees[self._root].moves or self._first_changes[self._root]:
             return True
         records = history.records | history.provisional
         return any(record.event.tree == self._root for record in records.values())
@@ -251,7 +253,7 @@ class _Packer:
         has_conflict = any("U" in status or status in ("AA", "DD") for status, _ in changes)
         if has_conflict or layout.is_merging() or layout.is_rebasing():
             raise RepositoryError(f"{top} is in the middle of a merge or a rebase; finish or abort it, then export")
-        recorded = await self._list(self._history.trees[top].snapshot)
+        recorded = await self._list(self._history.effects.trees[top].snapshot)
         now = await list_present(git, top, self._sorter, recorded)
         tree = Tree(worktree=self._name_of(top), branch=now.branch, commit=now.commit)
         self._gathered_trees[top] = (tree, now.files)
@@ -337,8 +339,8 @@ class _Packer:
         """Lists the last snapshot of each tree in which the run may go on, and those before nodes that were killed."""
         open_worktrees = [folder for folder, each in self._state.worktrees.by_folder.items() if not each.finished]
         trees = [self._root, *open_worktrees]
-        snapshots = [self._history.trees[tree].snapshot for tree in trees]
-        snapshots += self._history.cut_off.values()
+        snapshots = [self._history.effects.trees[tree].snapshot for tree in trees]
+        snapshots += self._history.effects.cut_off.values()
         listed = []
         for snapshot in dict.fromkeys(snapshots):
             if snapshot and snapshot.repository in trees:
@@ -405,13 +407,13 @@ class _Packer:
         return None
 
     def _checkout_moves(self) -> list[HeadMove]:
-        return [record.event.move for record in self._history.trees[self._root].moves if record.event.move]
+        return [record.event.move for record in self._history.effects.trees[self._root].moves if record.event.move]
 
     def _recorded_commits(self) -> list[str]:
         """Returns the commits at which the last attempt left the run's trees and branches, the checkout's first."""
         commits: list[str | None] = []
         for tree in (self._root, *self._state.worktrees.by_folder):
-            past = self._history.trees[tree]
+            past = self._history.effects.trees[tree]
             if past.snapshot:
                 commits.append(past.snapshot.commit)
             if past.tips:

@@ -246,7 +246,7 @@ class _Importer:
 
     async def _left_by_older_copy(self, tree: str) -> Listing | None:
         """Returns a tree's state at the end of the older copy's last attempt."""
-        snapshot = self._older_history.trees[tree].snapshot
+        snapshot = self._older_history.effects.trees[tree].snapshot
         if snapshot:
             return await list_recorded(self._git, self._root, self._folder.snapshots, snapshot)
         note = self._older_notes.get(tree)
@@ -257,7 +257,7 @@ class _Importer:
 
     def _older_tips(self) -> dict[str, str]:
         """Returns the tips at which the older copy's last attempt left its branches."""
-        past = self._older_history.trees[self._root]
+        past = self._older_history.effects.trees[self._root]
         note = self._older_notes.get(self._root)
         if past.snapshot is None and past.tips is None:
             return note.tips if note else {}

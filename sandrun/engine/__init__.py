@@ -1,1 +1,1 @@
-"""One attempt at a workflow: order, strategies, loops and reuse. It emits events and never retries."""
+"""Runs the nodes of a workflow and emits events. It never retries. `run_node.py` is the place to start reading."""

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 from sandrun.breaker.account import Account
 from sandrun.breaker.circuit import Breaker
 from sandrun.durations import format_duration
+from sandrun.engine.concurrency import Slot
 from sandrun.engine.execution import NodeExecution
-from sandrun.engine.layers.expectations import Expectations
-from sandrun.engine.slot import Slot
+from sandrun.engine.expectations import Expectations
 from sandrun.errors import Failure
 from sandrun.events import NodeActivity
 from sandrun.nodes.agent.spec import AgentNode
@@ -81,7 +81,7 @@ class CallAdmission:
             command = []
         cli_home = cli.cli_home(env) if cli and cli.cli_home else None
         args = [render.text(word, "args") for word in self._spec.args]
-        account = Account(cli_home, env, scope.env, command, args)
+        account = Account(cli_home, env, scope.env.declared, command, args)
         model = render.text(self._spec.model, "model") if self._spec.model else ""
         return Breaker(self._home, self._provider, model, account, self._attempt.recorder.masker.mask_text)
 
@@ -113,9 +113,9 @@ class CallAdmission:
             await probe.wait()
 
     def _running_probe(self) -> asyncio.Event | None:
-        if not self._attempt.probes:  # The key takes some work, which a run with no probe is spared.
+        if not self._attempt.waiting_calls.probes:  # The key takes some work, which a run with no probe is spared.
             return None
-        return self._attempt.probes.get(self._breaker.key)
+        return self._attempt.waiting_calls.probes.get(self._breaker.key)
 
     def _raise_if_refused(self) -> None:
         """Raises if the budget or the breaker would refuse the call, however long it waited."""
@@ -127,7 +127,7 @@ class CallAdmission:
 
     async def _wait_for_limits(self, ticket: "Ticket") -> None:
         """Only a run's first waiting call joins the shared queue, so runs take turns however many calls each has."""
-        waiters = self._attempt.waiters[self._provider]
+        waiters = self._attempt.waiting_calls.waiters[self._provider]
         is_first = asyncio.Event()
         waiters.append(is_first)
         try:
@@ -174,7 +174,7 @@ class CallAdmission:
         breaker = self._breaker
         is_probe = self._attempt.options.heeds_breaker and breaker.admit()
         if is_probe:
-            self._attempt.probes[breaker.key] = asyncio.Event()
+            self._attempt.waiting_calls.probes[breaker.key] = asyncio.Event()
             message = f"the breaker for {self._provider} is open, and this call is its probe"
             self._attempt.warn(message, self._execution.path, level="info")
         try:
@@ -190,7 +190,7 @@ class CallAdmission:
             breaker.record_success()
         finally:
             if is_probe:
-                self._attempt.probes.pop(breaker.key).set()
+                self._attempt.waiting_calls.probes.pop(breaker.key).set()
 
     def _say_waiting_for_limits(self, obstacle: str) -> None:
         self._say_waiting(f"waiting for its turn under `limits.{self._provider}`: {obstacle}")

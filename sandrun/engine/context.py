@@ -9,15 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from sandrun.engine.budget import Ledger
-from sandrun.engine.ports import Ports
 from sandrun.engine.results import Result, node_view
-from sandrun.engine.resuming.branches import BranchGuard
-from sandrun.engine.resuming.digests import Digests, path_roles
-from sandrun.engine.resuming.finality import Finality
-from sandrun.engine.resuming.history import History
-from sandrun.engine.resuming.premises import Premises
 from sandrun.engine.scope import FileScope, Scope
-from sandrun.engine.tree_use import OwedChecks, TreeUse
+from sandrun.engine.trees import RequiredChecks, Trees
 from sandrun.errors import ErrorInfo, Failure
 from sandrun.events import Notice
 from sandrun.execution_id import ExecutionId
@@ -32,13 +26,17 @@ from sandrun.records.answers import Person
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import status_if_not_run
 from sandrun.records.worktrees import WorktreeRecords
-from sandrun.sandbox.confinement import Confinement
+from sandrun.resume.digests import Digests, ValueDigests, path_roles
+from sandrun.resume.finality import Finality
+from sandrun.resume.history import History
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Lazy, Namespace
 
 if TYPE_CHECKING:
+    from sandrun.engine.worktrees.manager import WorktreeManager
     from sandrun.records.memory import Memory
+    from sandrun.sandbox.confinement import Confinement
 
 
 @light_dataclass
@@ -52,118 +50,154 @@ class AttemptOptions:
     shows_results: bool = False
     accepts_changes: bool = False
     heeds_breaker: bool = True
+    """An open breaker refuses the attempt's calls."""
     tells_breaker: bool = True
-    """Whether the breaker learns how its calls went."""
+    """The breaker learns how the attempt's calls went."""
     retries_failed: bool = False
+    from_execution: ExecutionId | None = None
+    """The execution that `--from` names."""
     person: Person | None = None
-    """Whoever can answer an `ask` there and then."""
+    """The person at the terminal, who can answer an `ask` there and then."""
+
+
+class Ending:
+    """Why the attempt is ending early, if it is, and the clean-up that it must wait for."""
+
+    def __init__(self) -> None:
+        self.first_failure: Failure | None = None
+        self.interruption: ErrorInfo | None = None
+        self.skips_cleanup = False
+        self._cleanups: set[asyncio.Task[None]] = set()
+
+    def fail(self, failure: Failure) -> None:
+        if self.first_failure is None:
+            self.first_failure = failure
+
+    def start_cleanup(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Runs `work` in a task of its own, which only `skip_cleanup` cancels."""
+        task = asyncio.create_task(work)
+        self._cleanups.add(task)
+        task.add_done_callback(self._cleanups.discard)
+        return task
+
+    def skip_cleanup(self) -> None:
+        """Cancels the clean-up that is running and forbids more, as a second signal asks."""
+        self.skips_cleanup = True
+        for task in self._cleanups:
+            task.cancel()
+
+
+class WaitingCalls:
+    """What the attempt's agent calls wait for before they start. `call_admission.py` owns it."""
+
+    def __init__(self) -> None:
+        self.waiters: dict[str, deque[asyncio.Event]] = defaultdict(deque)
+        """The calls that wait for each provider's `limits`. An event is set when its call is the first."""
+        self.probes: dict[tuple[Path, bytes], asyncio.Event] = {}
+        """The probe that is under way for each open breaker. Its event is set when it ends."""
 
 
 @mutable_dataclass
 class AttemptContext:
+    """The services and the state of one attempt. What differs from node to node is in `Scope`."""
+
     root_scope: Scope
     number: int
     options: AttemptOptions
+    is_rehearsal: bool
+    """A rehearsal starts nothing. The planner of a resume uses one to find out what would be reused."""
+
     recorder: Recorder
-    spawner: Spawner
-    git: Git
-    snapshots: Snapshots
-    confinement: Confinement | None
-    """None if the workflow has no sandbox anywhere."""
-    worktrees: WorktreeRecords
     history: History
     ledger: Ledger
+    worktrees: WorktreeRecords
+
+    spawner: Spawner
     slots: asyncio.Semaphore
-    ports: Ports
+    git: Git
+    snapshots: Snapshots
+    trees: Trees
+
+    # Each of these is None, and its code is not loaded, unless the workflow has a `sandbox`, `worktree` or `once_per`.
+    confinement: "Confinement | None"
+    worktree_manager: "WorktreeManager | None"
+    memory: "Memory | None"
+
     run_node: Callable[["AttemptContext", GraphNode, Scope], Awaitable[Result]]
-    """It is held here to spare an import cycle: a group runs nodes, and a node may be a group."""
+    """The engine's one point of recursion. A node may be a group, and a group runs nodes."""
     stub_for: Callable[[ExecutionId, LeafNode, PrepareContext], Action | None] = lambda *_: None
-    """Under `sandrun test`, what a leaf does in place of its work."""
-    memory: "Memory | None" = None
-    """None if the workflow has no `once_per`."""
-    from_execution: ExecutionId | None = None
-    """What `--from` names, parsed from its path."""
-    is_rehearsal: bool = False
-    """Only finding out what would be reused."""
-    first_failure: Failure | None = None
-    interruption: ErrorInfo | None = None
-    skips_cleanup: bool = False
-    cleanups: set[asyncio.Task[None]] = field(default_factory=set)
-    tree_use: dict[str, TreeUse] = field(default_factory=lambda: defaultdict(TreeUse))
-    owed_checks: OwedChecks = field(default_factory=OwedChecks)
-    programs_begun: int = 0
-    programs_ended: int = 0
-    own_trees: set[str] = field(init=False)
-    """Those that its commands and agents have run in, or will."""
-    changed_trees: set[str] = field(default_factory=set)
-    """Those that were changed from outside since the last attempt."""
-    own_branches: set[str | None] = field(init=False)
-    """Those that its nodes have committed or switched to."""
-    branches: BranchGuard = field(default_factory=BranchGuard)
-    repository_checks: set[tuple[str, str]] = field(default_factory=set)
-    branch_users: dict[tuple[str, str, GraphNode], str] = field(default_factory=dict)
-    """For each branch and node, the path of the item that took it."""
-    takeover_locks: dict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
-    """By the run whose worktree is being taken over."""
-    waiters: dict[str, deque[asyncio.Event]] = field(default_factory=lambda: defaultdict(deque))
-    """By provider, the calls that wait for `limits`. Each is told when it is the first."""
-    probes: dict[tuple[Path, bytes], asyncio.Event] = field(default_factory=dict)
-    """By breaker, the probes under way. Each is set when it ends."""
+    """Under `sandrun test`, this returns what a leaf does in place of its work."""
+
+    ending: Ending = field(default_factory=Ending)
+    required_checks: RequiredChecks = field(default_factory=RequiredChecks)
+    waiting_calls: WaitingCalls = field(default_factory=WaitingCalls)
+    _done_once: set[tuple[str, ...]] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        moves = (each.event.move for tree in self.history.trees.values() for each in tree.moves)
-        self.own_trees, self.own_branches = set(self.history.trees), {move.branch for move in moves if move}
-        root, folder = self.root_scope, self.recorder.folder
-        self.directory, self.loaded, self.definitions = root.cwd, root.file.loaded, root.file.definitions
-        roles = path_roles(repository_of(root.cwd) or str(root.cwd), str(folder.path.parent.parent), root.outer_env)
+        self.directory = self.root_scope.cwd
+        self.loaded = self.root_scope.file.loaded
+        self.definitions = self.root_scope.file.definitions
         self.finality = Finality(self.history, self.loaded.graph.nodes, self.worktrees)
-        for tree, past in self.history.trees.items():
-            self.tree_use[tree].by_products |= past.by_products
-            self.tree_use[tree].left_by_nodes |= past.left_by_nodes
-            self.tree_use[tree].inherited_changes = past.inherited_changes
-            self.tree_use[tree].first_snapshot = past.first_snapshot
-        self.premises = Premises(Digests(self.recorder.masker, folder.id, roles), self.recorder, self.number)
 
-    def note_failure(self, failure: Failure) -> None:
-        self.first_failure = self.first_failure or failure
-
-    def start_cleanup(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """A second signal cancels it."""
-        task = asyncio.create_task(work)
-        self.cleanups.add(task)
-        task.add_done_callback(self.cleanups.discard)
-        return task
-
-    def forget_tree(self, folder: str) -> None:
-        self.snapshots.forget(folder)
-        if self.confinement:
-            self.confinement.forget(Path(folder))
-
-    def renderer(self, node: GraphNode, scope: Scope) -> Renderer:
-        return scope.renderer(self.views(scope.file.definitions.nodes_read(node), scope.results, scope.file))
+        folder = self.recorder.folder
+        checkout = repository_of(self.directory) or str(self.directory)
+        roles = path_roles(checkout, str(folder.path.parent.parent), self.root_scope.env.outer)
+        self.digests = Digests(ValueDigests(self.recorder.masker, folder.id, roles), self.recorder, self.number)
 
     def warn(
         self, message: str, path: str | None = None, level: Literal["info", "warning", "error"] = "warning"
     ) -> None:
         self.recorder.emit(Notice(message=message, level=level, path=path))
 
+    def is_first_time(self, *topic: str) -> bool:
+        """Returns True only once for each topic, so that a fan-out gives a warning once and not for every item."""
+        if topic in self._done_once:
+            return False
+        self._done_once.add(topic)
+        return True
+
+    def forget_tree(self, folder: str) -> None:
+        """Drops what is cached about a git tree whose files sandrun itself has just changed."""
+        self.snapshots.forget(folder)
+        if self.confinement:
+            self.confinement.forget(Path(folder))
+
+    def renderer(self, node: GraphNode, scope: Scope) -> Renderer:
+        node_ids = scope.file.definitions.nodes_read(node)
+        return scope.renderer(self.views(node_ids, scope.results, scope.file))
+
     def own_variables(self, node: GraphNode, scope: Scope) -> dict[str, str]:
-        """The node's `env`, rendered. The secrets in it are masked from here on."""
+        """Renders the node's `env`. The secrets in it are masked from here on."""
         variables = self.renderer(node, scope).variables(node.spec.env)
         owner = f"{ExecutionId(node.id, scope.steps).key}."
         self.recorder.masker.add_variables(variables, self.loaded.graph.secrets, owner)
         return variables
 
+    def own_scope(self, node: GraphNode, scope: Scope) -> Scope:
+        """Returns `scope` with the node's `env` and `cwd`."""
+        if node.spec.env:
+            scope = scope.with_env(self.own_variables(node, scope), node.spec.env)
+        if node.spec.cwd:
+            scope = scope.with_cwd(node.spec.cwd, self.renderer(node, scope))
+        return scope
+
     def views(self, node_ids: frozenset[str], results: Mapping[str, Result], file: FileScope) -> Namespace:
-        """Those nodes' results, as the templates of `file` see them."""
+        """Returns the results of those nodes, as the templates of `file` see them."""
         graph = file.loaded.graph
-
-        def view(node_id: str) -> Namespace:
-            if (result := results.get(node_id)) is None:
-                around = (results.get(each.id) for each in reversed(graph.nodes[node_id].lineage_in_file[1:]))
-                result = Result(status_if_not_run(next((each.status for each in around if each), None)))
-            return node_view(node_id, result, self.recorder)
-
-        names = (node_id.removeprefix(graph.prefix) for node_id in sorted(node_ids) if node_id.startswith(graph.prefix))
-        entries = {name: Lazy(partial(view, graph.prefix + name)) for name in names if name in graph.named}
+        entries = {}
+        for node_id in sorted(node_ids):
+            name = node_id.removeprefix(graph.prefix)
+            if node_id.startswith(graph.prefix) and name in graph.named:
+                entries[name] = Lazy(partial(self._view, graph.nodes[node_id], results))
         return Namespace(entries, lambda node_id: f"there is no node `{node_id}` here")
+
+    def _view(self, node: GraphNode, results: Mapping[str, Result]) -> Namespace:
+        return node_view(node.id, results.get(node.id) or _result_if_not_run(node, results), self.recorder)
+
+
+def _result_if_not_run(node: GraphNode, results: Mapping[str, Result]) -> Result:
+    """A node that never started takes its status from the nearest node around it that did."""
+    for outer in reversed(node.lineage_in_file[1:]):
+        if outer.id in results:
+            return Result(status_if_not_run(results[outer.id].status))
+    return Result(status_if_not_run(None))

@@ -34,7 +34,7 @@ class Result:
     items: list["Result"] | None = None
     index: int | None = None
     item: Any = None
-    version: str = ""
+    stamp: str = ""
     """New whenever the work really runs, which makes its followers run again. Records call it `stamp`."""
     reused: bool = False
     blocks_resume: bool = False

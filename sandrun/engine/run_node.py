@@ -1,159 +1,181 @@
-"""One node from the outside in: `when`, `for_each`, `on_error`, `sandbox`, `worktree`, `repeat`, its own work, `check`.
+"""Runs one node, from its outermost key to its innermost.
 
-The node, each item, the work in a worktree and each round are each a NodeExecution, which a resume can reuse.
+The order is: `when`, `for_each`, `on_error`, `sandbox`, `worktree`, `repeat`, the node's own work, and `check`. Each
+function here applies one of those and calls the next. The node, each item, the work in a worktree and each round are
+each a NodeExecution, which a resume can reuse.
+
+The code for a key that many workflows lack is imported where that key is applied.
 """
 
-import asyncio
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from sandrun.engine.agent_calls import AgentCalls
+from sandrun.engine.checks import recheck_before, require_as_check, require_recorded_checks, run_check
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
-from sandrun.engine.failure_scopes import FailureScope, side_by_side
-from sandrun.engine.layers.agent_calls import AgentCalls
-from sandrun.engine.layers.checks import owe_as_check, run_check, settle_before
-from sandrun.engine.layers.expectations import own_scope
-from sandrun.engine.layers.fanout import FanOut
-from sandrun.engine.layers.group import run_group
-from sandrun.engine.layers.leaf import run_leaf
-from sandrun.engine.layers.protection import judge_test_changes
-from sandrun.engine.layers.recorded_checks import owe_recorded_checks
-from sandrun.engine.layers.repeat import Loop
-from sandrun.engine.layers.sandboxing import with_sandbox
-from sandrun.engine.layers.strategies import apply_strategy, handle_failure
+from sandrun.engine.group import run_group
+from sandrun.engine.leaf import run_leaf
+from sandrun.engine.on_error import apply_strategy, handle_failure
 from sandrun.engine.results import Result
+from sandrun.engine.sandboxing import with_sandbox
 from sandrun.engine.scope import Scope
 from sandrun.errors import Failure
 from sandrun.nodes.leaf import LeafNode
 from sandrun.workflow.graph import GraphNode
 
+if TYPE_CHECKING:
+    from sandrun.engine.worktrees.worktree import ManagedWorktree
+
 
 async def run_node(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Result:
-    spec = node.spec
-    scope = replace(scope, always_run=scope.always_run or spec.always_run)
-    item_kind = "worktree" if spec.worktree else "repeat" if spec.repeat else spec.kind
-    execution = NodeExecution(attempt, node, scope, "node", item_kind if spec.for_each is None else "for_each")
+    """Runs or reuses the node. A failure is in the result, and is not raised."""
+    if node.spec.always_run:
+        scope = replace(scope, always_run=True)
+    kind = _item_kind(node) if node.spec.for_each is None else "for_each"
+    execution = NodeExecution(attempt, node, scope, "node", kind)
     with execution.recording():
         if not _is_wanted(execution):
             execution.result.status = "skipped"
         elif not _restore(execution):
-            await _run_wanted(execution, item_kind)
+            await _run_items(execution)
     return execution.result
 
 
-async def _run_wanted(execution: NodeExecution, item_kind: str) -> None:
-    spec = execution.node.spec
-    if spec.once_per:
-        from sandrun.engine.backlog.working import Backlog
-
-        await Backlog(execution, item_kind, _restore, _run_guarded).run()
-    elif spec.for_each is not None:
-        await _run_items(FanOut(execution, item_kind))
-    else:
-        await _run_guarded(execution)
-
-
-def _restore(execution: NodeExecution) -> bool:
-    if execution.restore():
-        owe_recorded_checks(execution)
-        return True
-    return execution.scope.turn is not None and execution.scope.turn.restore_step(execution)
+def _item_kind(node: GraphNode) -> str:
+    """An execution's kind names the outermost key that it applies. This is the kind inside any `for_each`."""
+    if node.spec.worktree:
+        return "worktree"
+    if node.spec.repeat:
+        return "repeat"
+    return node.spec.kind
 
 
 def _is_wanted(execution: NodeExecution) -> bool:
     when = execution.node.spec.when
+    if when is None:
+        return True
     try:
-        return when is None or execution.attempt.renderer(execution.node, execution.scope).condition(when, "when")
+        return execution.attempt.renderer(execution.node, execution.scope).condition(when, "when")
     except Failure as failure:
         failure.catchable = False
         raise
 
 
-async def _run_items(fan_out: FanOut) -> None:
-    async def take_items(failure_scope: FailureScope) -> None:
-        for item in fan_out.remaining(failure_scope):
-            async with fan_out.tree_locks.take(item):
-                if not siblings.stopped:
-                    with item.recording():
-                        if not _restore(item):
-                            await _run_guarded(item)
-            if siblings.stopped:
-                return
-            await asyncio.sleep(0)
-
-    async with side_by_side(fan_out.whole.scope.failure_scope, fan_out.whole.attempt.options.keep_going) as siblings:
-        for _ in range(fan_out.width):
-            siblings.start(take_items)
-    fan_out.collect()
+def _restore(execution: NodeExecution) -> bool:
+    """Takes the result from an earlier attempt or, inside a backlog's item, from an earlier run."""
+    if execution.restore():
+        require_recorded_checks(execution)
+        return True
+    turn = execution.scope.loops.turn
+    return turn is not None and turn.restore_step(execution)
 
 
-async def _run_guarded(execution: NodeExecution) -> None:
-    spec, scope = execution.node.spec, execution.scope
-    if spec.rescue and (earlier := execution.restore_failure()):
-        await handle_failure(execution, spec.rescue, earlier)
-        return
+async def _run_items(execution: NodeExecution) -> None:
+    node = execution.node
+    if node.spec.once_per:
+        from sandrun.engine.backlog.working import Backlog
+
+        await Backlog(execution, _item_kind(node), _restore, _run_with_on_error).run()
+    elif node.spec.for_each is not None:
+        from sandrun.engine.fan_out import FanOut
+
+        await FanOut(execution, _item_kind(node)).run(_run_item)
+    else:
+        await _run_with_on_error(execution)
+
+
+async def _run_item(item: NodeExecution) -> None:
+    with item.recording():
+        if not _restore(item):
+            await _run_with_on_error(item)
+
+
+async def _run_with_on_error(execution: NodeExecution) -> None:
+    spec = execution.node.spec
+    if spec.rescue:
+        earlier_failure = execution.restore_failure()
+        if earlier_failure:
+            await handle_failure(execution, spec.rescue, earlier_failure)
+            return
+    scope = execution.scope
     if spec.strategy:
         scope = replace(scope, failure_scope=scope.failure_scope.catching(lambda failure: failure.catchable))
     try:
-        scope = with_sandbox(execution.attempt, execution.node, scope)
-        if spec.worktree:
-            from sandrun.engine.layers.worktree import in_worktree  # Most of git/ loads with it.
-
-            async with in_worktree(execution, scope) as work:
-                with work.recording():
-                    if not _restore(work):
-                        await _run_work(work, work.scope)
-        else:
-            await _run_work(execution, scope)
+        await _run_isolated(execution, scope)
     except Failure as failure:
         await apply_strategy(execution, execution.fail(failure))
 
 
-async def _run_work(execution: NodeExecution, scope: Scope) -> None:
+async def _run_isolated(execution: NodeExecution, scope: Scope) -> None:
+    """Applies `sandbox` and `worktree`."""
+    attempt = execution.attempt
+    scope = with_sandbox(attempt, execution.node, scope)
+    if not execution.node.spec.worktree:
+        await _run_rounds(execution, scope, worktree=None)
+        return
+    assert attempt.worktree_manager
+    async with attempt.worktree_manager.around_node(execution, scope) as (work, worktree):
+        with work.recording():
+            if not _restore(work):
+                await _run_rounds(work, work.scope, worktree)
+
+
+async def _run_rounds(execution: NodeExecution, scope: Scope, worktree: "ManagedWorktree | None") -> None:
+    """Applies `repeat`, and collects the agents' calls for a node that judges them. `worktree` is the node's own."""
     node = execution.node
     if not (node.spec.repeat or node.check or node.spec.protect):
         await _run_once(execution, scope)
         return
     agents = AgentCalls(execution.attempt, node, scope)
-    with agents.collecting() as scope:
+    with agents.collecting() as inside:
         if node.spec.repeat:
-            await Loop(execution, scope, _run_once, agents).run()
+            from sandrun.engine.repeat import Loop
+
+            await Loop(execution, inside, agents, worktree, _run_once).run()
         else:
-            await _run_once(execution, scope)
+            await _run_once(execution, inside)
     if node.check:
         agents.fail_if_nothing_changed()
 
 
 async def _run_once(execution: NodeExecution, scope: Scope) -> None:
+    spec = execution.node.spec
     try:
-        if isinstance(spec := execution.node.spec, LeafNode):
+        if isinstance(spec, LeafNode):
             await _run_checked_leaf(execution, spec, scope)
         else:
             await run_group(execution, scope)
     finally:
-        execution.note_check()
+        execution.adopt_check_result()
 
 
 async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> None:
-    attempt, node = execution.attempt, execution.node
-    if not (execution.restore_work() or _restore_inherited_call(execution, scope)):
-        await settle_before(execution, scope)
+    attempt = execution.attempt
+    node = execution.node
+    if not (execution.restore_work() or execution.restore_inherited_call(scope)):
+        await recheck_before(execution, scope)
         await run_leaf(execution, spec, scope)
+
     is_editing_agent = spec.calls_agent and spec.may_edit
-    if node.check or (spec.repeat and spec.worktree) or (is_editing_agent and (node.protected_by or node.judges)):
-        execution.note_work_done()
+    is_judged_agent = is_editing_agent and (node.protected_by or node.judges)
+    lands_in_its_round = spec.repeat and spec.worktree
+    if node.check or is_judged_agent or lands_in_its_round:
+        execution.record_work()
+
     with execution.pending():
         if is_editing_agent and not attempt.is_rehearsal:
-            await judge_test_changes(execution, scope)
+            await _protect_tests(execution, scope)
         if node.check:
-            inside = execution.inner(own_scope(attempt, node, scope))
-            await run_check(attempt, node.check, replace(inside, upstream_version=execution.result.version))
+            inside = execution.inner(attempt.own_scope(node, scope))
+            await run_check(attempt, node.check, replace(inside, upstream_stamp=execution.result.stamp))
     if node.id in attempt.definitions.implied_checks:
-        owe_as_check(attempt, node, scope, execution.result)
+        require_as_check(attempt, node, scope, execution.result)
 
 
-def _restore_inherited_call(execution: NodeExecution, scope: Scope) -> bool:
-    if not (scope.turn and execution.node.spec.worktree):
-        return False
-    from sandrun.engine.layers.taking_over import reuse_inherited_call
+async def _protect_tests(execution: NodeExecution, scope: Scope) -> None:
+    has_edited = execution.result.changes or execution.attempt.history.effects.changes.get(execution.key)
+    if has_edited or execution.node.protected_by:
+        from sandrun.engine.protection import judge_test_changes
 
-    return reuse_inherited_call(execution, scope)
+        await judge_test_changes(execution, scope)

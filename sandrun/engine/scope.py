@@ -1,19 +1,22 @@
-"""What a node inherits from the groups and loops around it."""
+"""What a node inherits from the file, the groups and the loops around it.
+
+A scope is never changed. Each layer hands a copy with its own additions to the nodes inside it.
+"""
 
 import os
 from collections import ChainMap
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from sandrun.engine.failure_scopes import FailureScope, Stopwatch
+from sandrun.engine.concurrency import FailureScope, Stopwatch
 from sandrun.engine.results import Result
-from sandrun.engine.resuming.definitions import Definitions
 from sandrun.errors import TemplateError
 from sandrun.events import Section, Worktree
 from sandrun.execution_id import Step
 from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
+from sandrun.resume.definitions import Definitions
 from sandrun.sandbox.spec import Sandbox
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
@@ -21,28 +24,9 @@ from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Namespace
 
 if TYPE_CHECKING:
+    from sandrun.engine.agent_calls import AgentCalls
     from sandrun.engine.backlog.turn import Turn
-    from sandrun.engine.layers.agent_calls import AgentCalls
-    from sandrun.engine.tree_use import OwedCheck
-
-
-def declared_env(declared: Mapping[str, str], of_worktree: Mapping[str, str]) -> dict[str, str]:
-    """A declared PYTHONPATH must not turn Python back to the checkout, so the worktree's entry stays first."""
-    env = {**of_worktree, **declared}
-    if "PYTHONPATH" in declared and (ours := of_worktree.get("PYTHONPATH")):
-        env["PYTHONPATH"] = os.pathsep.join([ours.split(os.pathsep)[0], declared["PYTHONPATH"]])
-    return env
-
-
-@light_dataclass
-class Parent:
-    """The recorded execution around a node. It collects the results of those directly inside it."""
-
-    key: str | None
-    children: list[tuple[Section, Result]] = field(default_factory=list)
-
-    def results(self, *sections: Section) -> list[Result]:
-        return [result for section, result in self.children if section in sections]
+    from sandrun.engine.trees import RequiredCheck
 
 
 @light_dataclass
@@ -53,111 +37,174 @@ class FileScope:
     inputs: Mapping[str, Any]
     definitions: Definitions
     caller: "Scope | None" = None
-    """For a used file, the scope in which its `with` was rendered."""
-    input_premises: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For a used file, this is the scope in which its `with` was rendered."""
+    input_digests: dict[str, dict[str, str]] = field(default_factory=dict)
+    """A cache that `resume/digests.py` fills."""
 
 
 @light_dataclass
 class Origin:
-    """An `env` section or a `cwd` as it is written, and the scope in which it was rendered."""
+    """An `env` section or a `cwd` as it is written, and the scope in which it was rendered.
+
+    A resume uses it to tell a value that a node has passed on from one that the workflow's author has changed.
+    """
 
     sources: Mapping[str, str]
     scope: "Scope"
-    premises: dict[str, str | None] = field(default_factory=dict)
+    digests: dict[str, str | None] = field(default_factory=dict)
+    """A cache that `resume/digests.py` fills."""
+
+
+@light_dataclass
+class Environment:
+    """The environment variables of a node, by where they come from."""
+
+    outer: Mapping[str, str]
+    """The variables that sandrun was started with."""
+    declared: Mapping[str, str] = field(default_factory=dict)
+    """The variables of the `env` sections around the node."""
+    origins: Mapping[str, Origin] = field(default_factory=dict)
+    """The origins of the declared variables that may carry a node's value."""
+    of_worktree: Mapping[str, str] = field(default_factory=dict)
+    """Variables that point programs at the worktree. A declared one beats them, and a resume does not compare them."""
+
+    def get(self, name: str) -> str | None:
+        return self.declared.get(name, self.outer.get(name))
+
+
+def declared_env(declared: Mapping[str, str], of_worktree: Mapping[str, str]) -> dict[str, str]:
+    """Merges the two. A declared PYTHONPATH must not turn Python back to the checkout, so the worktree stays first."""
+    env = {**of_worktree, **declared}
+    worktrees_path = of_worktree.get("PYTHONPATH")
+    if worktrees_path and "PYTHONPATH" in declared:
+        first_entry = worktrees_path.split(os.pathsep)[0]
+        env["PYTHONPATH"] = os.pathsep.join([first_entry, declared["PYTHONPATH"]])
+    return env
+
+
+@light_dataclass
+class Loops:
+    """What the fan-outs and the `repeat` loops around a node give it."""
+
+    names: Mapping[str, Any] = field(default_factory=dict)
+    """What templates read as `item`, `index` and `iteration`."""
+    last_round: Mapping[str, Result] | None = None
+    """The results of the nearest loop's previous round."""
+    checks_of_rounds: tuple[list["RequiredCheck"], ...] = ()
+    """For each round around the node, the checks that have passed in it. A later round's checks take their place."""
+    turn: "Turn | None" = None
+    """The nearest backlog item that the node works on."""
+
+
+@light_dataclass
+class Parent:
+    """The recorded execution around a node. It collects the results of the executions directly inside it."""
+
+    key: str | None
+    children: list[tuple[Section, Result]] = field(default_factory=list)
+
+    def results(self, *sections: Section) -> list[Result]:
+        return [result for section, result in self.children if section in sections]
 
 
 @mutable_dataclass
 class Group:
-    """A group around a node, with the scope of its nodes. A check that runs again after its end needs its set-up."""
+    """A group around a node, with the scope of the group's nodes."""
 
     node: GraphNode
     scope: "Scope"
     has_ended: bool = False
+    """A check that runs again after the group's end needs the group's set-up once more."""
+    waiting_groups: list[tuple[GraphNode, "Scope"]] = field(default_factory=list)
+    """The groups inside it that wait for an answer, innermost first. If it fails, it runs their `finally` too."""
 
 
 @light_dataclass
 class Scope:
+    # Where the node works, and what its templates read.
     file: FileScope
     cwd: Path
-    outer_env: Mapping[str, str]
-    """The environment that sandrun was started with."""
+    env: Environment
     run_names: Mapping[str, Any]
     """What templates read as `run`."""
-    env: Mapping[str, str] = field(default_factory=dict)
-    """What the workflow has declared so far."""
-    env_origins: Mapping[str, Origin] = field(default_factory=dict)
-    """For those of `env` that may carry a node's value."""
     cwd_origin: Origin | None = None
+    worktree: Worktree | None = None
+    sandbox: Sandbox | None = None
+    """The sandbox as it is declared. Each command adds its working folder and what else it needs."""
     results: ChainMap[str, Result] = field(default_factory=ChainMap)
-    failure_scope: FailureScope = field(default_factory=FailureScope)
+    feedback: str | None = None
+    """What the agents here are told about an earlier try, such as why the last round failed."""
+
+    # Where the node is in the run.
     parent: Parent = field(default_factory=lambda: Parent(None))
     section: Section = "nodes"
-    worktree: Worktree | None = None
-    worktree_env: Mapping[str, str] = field(default_factory=dict)
-    """Variables that point programs at the worktree. A declared one beats them, and a resume does not compare them."""
-    sandbox: Sandbox | None = None
-    """As declared. Each command adds its working folder and what else it needs."""
-    upstream_version: str = ""
-    """Stands for all the work that came before: it changes when any of that runs again."""
-    loop_names: Mapping[str, Any] = field(default_factory=dict)
-    last_round: Mapping[str, Result] | None = None
     steps: tuple[Step, ...] = ()
-    turn: "Turn | None" = None
-    """That of the nearest backlog's item around it."""
-    stopwatches: tuple[Stopwatch, ...] = ()
-    waiting_groups: list[tuple[GraphNode, "Scope"]] = field(default_factory=list)
-    """Those inside the nearest group, innermost first. If that fails, it runs their `finally` too."""
+    """The items, rounds and worktrees around the node. With its id, they identify an execution."""
+    loops: Loops = field(default_factory=Loops)
     groups: tuple[Group, ...] = ()
-    checks_of_rounds: tuple[list["OwedCheck"], ...] = ()
-    """For each round around it, the checks that have passed there. A later round takes their place."""
-    feedback: str | None = None
-    """Why the last round failed, for the agents of this one."""
     agents: tuple["AgentCalls", ...] = ()
-    """Those of each node around it that judges its agents' work."""
-    deliver: Callable[["Scope"], Awaitable[None]] | None = None
-    """Commits and lands the worktree. A loop beside the `worktree` does that in its last round."""
-    is_checking_again: bool = False
+    """The collected calls of each node around this one that judges its agents' work."""
+    upstream_stamp: str = ""
+    """A digest of the stamps of all the work that came before. It changes when any of that runs again."""
+
+    # What stops the node, and what makes it run.
+    failure_scope: FailureScope = field(default_factory=FailureScope)
+    stopwatches: tuple[Stopwatch, ...] = ()
     always_run: bool = False
     is_cleanup: bool = False
-    """In `finally`."""
+    """The node is in a `finally`."""
     is_reaction: bool = False
-    """In `finally` or a `then: stop` branch, which answer each new ending anew."""
+    """The node is in a `finally` or a `then: stop` branch, which answer each new ending anew."""
 
     @property
     def worktree_folder(self) -> str | None:
-        return self.worktree.folder if self.worktree else None
+        if self.worktree is None:
+            return None
+        return self.worktree.folder
 
     @property
     def whole_env(self) -> dict[str, str]:
-        return {**self.outer_env, **self.env}
+        return {**self.env.outer, **self.env.declared}
 
     @property
-    def declared_env(self) -> dict[str, str]:
-        return declared_env(self.env, self.sandbox.suitable(self.worktree_env) if self.sandbox else self.worktree_env)
-
-    def variable(self, name: str) -> str | None:
-        return self.env.get(name, self.outer_env.get(name))
+    def added_variables(self) -> dict[str, str]:
+        """The variables that the workflow and the worktree add to those that sandrun was started with."""
+        of_worktree = self.env.of_worktree
+        if self.sandbox:
+            of_worktree = self.sandbox.suitable(of_worktree)
+        return declared_env(self.env.declared, of_worktree)
 
     def renderer(self, nodes: Namespace | None = None, kind: type[Renderer] = Renderer) -> Renderer:
-        """For the templates in this scope. `nodes` are the results that they read."""
-        variables = ChainMap(dict(self.env), cast(dict[str, str], self.outer_env))
+        """Makes a renderer for the templates in this scope. `nodes` are the results that they read."""
+        variables = ChainMap(dict(self.env.declared), cast(dict[str, str], self.env.outer))
         env = Namespace(variables, lambda name: f"the environment variable {name} is not set")
-        names = {"inputs": self.file.inputs, "env": env, "run": self.run_names, **self.loop_names}
-        if worktree := self.worktree:
+        names = {"inputs": self.file.inputs, "env": env, "run": self.run_names, **self.loops.names}
+        worktree = self.worktree
+        if worktree:
             names["worktree"] = {"path": worktree.folder, "branch": worktree.branch, "base": worktree.base}
-        return kind(self.file.loaded.templates, names if nodes is None else {**names, "nodes": nodes})
+        if nodes is not None:
+            names["nodes"] = nodes
+        return kind(self.file.loaded.templates, names)
 
     def with_env(self, variables: Mapping[str, str], sources: Mapping[str, str] | None = None) -> "Scope":
-        origins = {**self.env_origins, **dict.fromkeys(sources, Origin(sources, self))} if sources else None
-        return replace(self, env={**self.env, **variables}, env_origins=origins or self.env_origins)
+        """Adds declared variables. `sources` are the templates that they were rendered from."""
+        origins = self.env.origins
+        if sources:
+            origins = {**origins, **dict.fromkeys(sources, Origin(sources, self))}
+        return replace(self, env=replace(self.env, declared={**self.env.declared, **variables}, origins=origins))
 
     def with_cwd(self, source: str, render: Renderer) -> "Scope":
-        if not (folder := render.text(source, "cwd")):
+        folder = render.text(source, "cwd")
+        if not folder:
             raise TemplateError("`cwd` is empty once its template is rendered")
-        cwd = self.cwd / (os.path.expanduser(folder) if source.startswith("~") else folder)
-        return replace(self, cwd=cwd if "\0" in folder else cwd.resolve(), cwd_origin=Origin({"cwd": source}, self))
+        if source.startswith("~"):  # Only the author's own tilde is expanded, and not one in a value.
+            folder = os.path.expanduser(folder)
+        cwd = self.cwd / folder
+        if "\0" not in folder:  # Such a path cannot be resolved. The node fails when it starts there.
+            cwd = cwd.resolve()
+        return replace(self, cwd=cwd, cwd_origin=Origin({"cwd": source}, self))
 
-    def one_pass(self, step: Step, **loop_names: Any) -> "Scope":
-        """The scope of one item or round."""
-        names = {**self.loop_names, **loop_names}
-        return replace(self, results=self.results.new_child(), loop_names=names, steps=(*self.steps, step))
+    def one_pass(self, step: Step, **names: Any) -> "Scope":
+        """Returns the scope of one item or round, whose templates also read `names`."""
+        loops = replace(self.loops, names={**self.loops.names, **names})
+        return replace(self, results=self.results.new_child(), loops=loops, steps=(*self.steps, step))

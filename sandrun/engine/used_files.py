@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from sandrun.engine.planning.secrets import add_declared_secrets, add_input_secrets
 from sandrun.engine.scope import FileScope, Scope
+from sandrun.engine.secrets import add_declared_secrets, add_input_secrets
 from sandrun.errors import Failure, TemplateError, WorkflowError
 from sandrun.execution_id import ExecutionId
 from sandrun.masking import Masker
@@ -25,7 +25,7 @@ def enter_file(
     except WorkflowError as error:
         raise TemplateError(f"in `with`: {error}") from None
     file = FileScope(loaded, inputs, outer.file.definitions, caller=outer)
-    scope = replace(outer, file=file, loop_names={}, last_round=None)
+    scope = replace(outer, file=file, loops=replace(outer.loops, names={}, last_round=None))
     with failing_at(loaded.graph.root, "env"):
         scope = scope.with_env(scope.renderer(kind=kind).variables(loaded.workflow.env), loaded.workflow.env)
     add_declared_secrets(masker, scope, owner)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sandrun.engine.layers.item_labels import as_label
+from sandrun.engine.fan_out import as_label
 from sandrun.execution_id import with_labels, without_labels
 from sandrun.git.branches import as_slug, why_no_branch_name
 from sandrun.masking import Masker

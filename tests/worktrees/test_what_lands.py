@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandrun.engine.layers.branch_sharing import are_fellow_items
+from sandrun.engine.worktrees.claims import are_fellow_items
 from tests.support.agents import SIGNAL, calls, fake_claude, one_agent
 from tests.support.repository import files_on, in_worktree, status, worktree_folders
 

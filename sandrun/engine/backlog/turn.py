@@ -10,9 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from sandrun.engine.execution import NodeExecution
-from sandrun.engine.item_faults import is_items_fault
+from sandrun.engine.on_error import is_items_fault
 from sandrun.engine.results import NO_OUTPUT, Result
-from sandrun.engine.resuming.acts import is_act, is_reaction, must_act_once
 from sandrun.errors import ErrorInfo, RecordAccessError, RecordError
 from sandrun.events import (
     Event,
@@ -33,6 +32,7 @@ from sandrun.nodes.contexts import Facts
 from sandrun.records.files import read_value
 from sandrun.records.items import as_note, cause_of, last_words_of
 from sandrun.records.memory import Entry, FinishedStep, Memory
+from sandrun.resume.acts import is_act, is_reaction, must_act_once
 from sandrun.text import as_text, digest, some
 from sandrun.workflow.graph import GraphNode
 
@@ -117,10 +117,10 @@ class Turn:
     def _allow_acts_again(self) -> None:
         """A resume would refuse to repeat an act that failed, or one that answered the failure which is now over."""
         history = self._attempt.history
-        for key in history.acts.keys() & {self.id.key, *history.inside(self.id.key)}:
+        for key in history.acts.keys() & {self.id.key, *history.executions.inside(self.id.key)}:
             node, record = self._members.nodes.get(history.acts[key].node), history.records.get(key)
             is_in_a_branch = node and any(each.section == "branch" for each in node.lineage)
-            if is_in_a_branch or not (record and record.is_settled):
+            if is_in_a_branch or not (record and record.is_resolved):
                 del history.acts[key]
 
     @contextmanager

@@ -5,28 +5,36 @@ it stops the node and leaves the items open.
 """
 
 import asyncio
+import hashlib
+import os
 import shlex
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from sandrun.engine.backlog.by_hand import digest_of_files, has_landed, lost_steps
-from sandrun.engine.backlog.keys import keys_of
+from sandrun.disk import has_git_data
 from sandrun.engine.backlog.turn import Members, Turn, park_after_an_act
+from sandrun.engine.concurrency import FailureScope, side_by_side
 from sandrun.engine.execution import NodeExecution
-from sandrun.engine.failure_scopes import FailureScope, side_by_side
-from sandrun.engine.item_faults import is_for_a_person_to_accept, is_items_fault
-from sandrun.engine.layers.fanout import TreeLocks, item_execution, items_of, set_result, width_of
-from sandrun.engine.layers.item_labels import item_labels
+from sandrun.engine.fan_out import TreeLocks, item_execution, item_labels, items_of, set_result, width_of
+from sandrun.engine.on_error import is_for_a_person_to_accept, is_items_fault
 from sandrun.engine.results import Result
-from sandrun.errors import FailError, Failure, NotIdempotentError, RecordAccessError, RecordError
+from sandrun.errors import FailError, Failure, NotIdempotentError, RecordAccessError, RecordError, TemplateError
 from sandrun.events import BacklogRead, LoopSized
 from sandrun.execution_id import ExecutionId, Item, spell_key
+from sandrun.git.caches import is_cache
+from sandrun.git.calls import Git
+from sandrun.git.committing import uncommitted
 from sandrun.light_dataclasses import light_dataclass
+from sandrun.masking.credentials import credentials_in
 from sandrun.nodes.leaf import Waiting
-from sandrun.records.memory import Entry
-from sandrun.text import plural
+from sandrun.records.memory import Entry, FinishedStep
+from sandrun.text import as_text, digest, plural
+from sandrun.workflow.templates import as_template
+from sandrun.workflow.values import describe
 
 FAILURES_IN_A_ROW = 5
 _POLL_SECONDS = 0.02
@@ -156,7 +164,7 @@ class Backlog:
         options, history = self._attempt.options, self._attempt.history
         if turn.entry.progress.acts_under_way:
             return options.force
-        record = history.records.get(turn.id.key) or history.last_settled.get(turn.id.key)
+        record = history.records.get(turn.id.key) or history.last_resolved.get(turn.id.key)
         if record is None or record.event.error is None:
             return False
         if options.accepts_changes and is_for_a_person_to_accept(record.event.error):
@@ -165,7 +173,7 @@ class Backlog:
 
     def _is_asked_for(self, turn: Turn) -> bool:
         """By `--from`. Only one that names the item takes it again, and not one that names a node for all items."""
-        asked = self._attempt.from_execution
+        asked = self._attempt.options.from_execution
         if asked is None or asked.node not in self._members.nodes:
             return False
         return asked.is_within(ExecutionId.parse(turn.id.path).steps)
@@ -197,7 +205,7 @@ class Backlog:
                 return None
         except RecordAccessError as error:
             return RecordError(str(error))
-        item.scope = replace(item.scope, turn=turn)
+        item.scope = replace(item.scope, loops=replace(item.scope.loops, turn=turn))
         self._results[turn] = item.result
         self._running.add(turn)
         try:
@@ -213,7 +221,7 @@ class Backlog:
     def _repeat_ending(self, turn: Turn, item: NodeExecution) -> None:
         """For an item that an earlier attempt of this run has finished or parked."""
         record = self._attempt.history.records.get(item.key)
-        if record and record.is_settled:
+        if record and record.is_resolved:
             with item.recording():
                 if self._restore(item):
                     self._results[turn] = item.result
@@ -272,3 +280,94 @@ def _with_hint(failure: Failure, hint: str, retryable: bool) -> Failure:
     whole = Failure.recorded(replace(failure.info, hint=hints, retryable=retryable))
     whole.catchable = failure.catchable
     return whole
+
+
+LONGEST_KEY = 300
+
+
+def keys_of(whole: NodeExecution, items: list[Any]) -> list[str]:
+    """As they are spelled in paths. Raises TemplateError if one is missing or doubled."""
+    indexes: dict[str, int] = {}
+    for index, key in enumerate(_rendered(whole, items)):
+        if key in indexes:
+            raise TemplateError(f"`once_per` gives the items at {indexes[key]} and {index} the same key, `{key}`")
+        indexes[key] = index
+    return list(indexes)
+
+
+def _rendered(whole: NodeExecution, items: list[Any]) -> Iterator[str]:
+    source = as_template(str(whole.node.spec.once_per))
+    for index, item in enumerate(items):
+        scope = whole.scope.one_pass(Item(""), item=item, index=index)
+        what = f"once_per, for the item at {index}"
+        key = whole.attempt.renderer(whole.node, scope).value(source, what)
+        if fault := _why_no_key(whole, key):
+            raise TemplateError(f"`once_per` gives the item at {index} no key: {fault}")
+        yield spell_key(as_text(key))
+
+
+def _why_no_key(whole: NodeExecution, key: Any) -> str | None:
+    if isinstance(key, bool) or not isinstance(key, str | int | float):
+        return f"it must be a text or a whole number, and is {describe(key)}"
+    if isinstance(key, float):  # 1.1 and 1.10 would be one item.
+        return f"it must be a text or a whole number, and is {key}; have the list give it in quotes"
+    text = as_text(key)
+    if not text.strip():
+        return "it is empty"
+    if len(text) > LONGEST_KEY:
+        return f"it is longer than {LONGEST_KEY} characters"
+    if whole.attempt.recorder.masker.mask_text(text) != text or any(credentials_in("", "", text)):
+        return "it holds a secret, and keys are shown and stored"
+    return None
+
+
+async def has_landed(git: Git, step: FinishedStep) -> bool:
+    """A person may have merged its branch, or its run was killed just after it did so."""
+    if step.landing is None:
+        return False
+    repository, target = step.landing
+    with suppress(Failure):  # Such as for a commit that the repository has dropped.
+        tip = await git.tip_of(repository, target)
+        return tip is not None and all([await git.contains(repository, tip, each) for each in step.commits])
+    return False
+
+
+async def lost_steps(git: Git, steps: Mapping[str, FinishedStep]) -> list[str]:
+    """The keys of those whose branch is gone, as on a new CI runner. An act after one may have pushed it in time."""
+    lost = []
+    for key, step in reversed(list(steps.items())):
+        if not step.is_worktree:
+            break
+        with suppress(Failure):
+            if step.branch and not await git.tip_of(*step.branch):
+                lost.append(key)
+    return lost
+
+
+async def digest_of_files(git: Git, folders: Iterable[str]) -> str | None:
+    """Of the work in those worktrees; None if one is gone. Unlike a snapshot's id, it is the same in every run."""
+    parts: list[object] = []
+    try:
+        for folder in sorted(folders):
+            if not has_git_data(folder):
+                return None
+            changes = await uncommitted(git, folder)
+            paths = sorted(path for state, path in changes if state != "??" or not is_cache(path))
+            parts.append(await git.commit_named(folder, "HEAD"))
+            parts.append(await asyncio.to_thread(_contents, folder, paths))
+    except (Failure, OSError):
+        return None
+    return digest(parts) if parts else None
+
+
+def _contents(folder: str, paths: list[str]) -> dict[str, str]:
+    """A file that was deleted has none."""
+    contents = dict.fromkeys(paths, "")
+    for path in paths:
+        file = Path(folder, path)
+        if file.is_symlink():
+            contents[path] = os.readlink(file)
+        elif file.is_file():
+            with file.open("rb") as opened:
+                contents[path] = hashlib.file_digest(opened, "sha256").hexdigest()
+    return contents

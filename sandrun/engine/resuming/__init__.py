@@ -1,1 +1,1 @@
-"""What an attempt takes over from earlier ones."""
+# SHIM

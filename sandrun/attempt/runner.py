@@ -1,0 +1,389 @@
+"""One attempt, from its last checks to its last event.
+
+The code for sandboxes, worktrees, backlogs and the planning of a resume is loaded here, and only if it is needed.
+"""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from signal import Signals
+from typing import TYPE_CHECKING
+
+from sandrun import __version__
+from sandrun.attempt.preflight import clis_needed, missing_programs, unsupported_clis, workflow_warnings
+from sandrun.attempt.preparation import Preparation
+from sandrun.disk import PRIVATE_FOLDER, has_git_data
+from sandrun.engine.budget import Ledger
+from sandrun.engine.containers import container_declared_by
+from sandrun.engine.context import AttemptContext
+from sandrun.engine.group import run_workflow
+from sandrun.engine.results import NO_OUTPUT, Result
+from sandrun.engine.run_node import run_node
+from sandrun.engine.trees import Trees
+from sandrun.errors import ErrorInfo, Failure, MissingProgramError, RecordAccessError, UsageError
+from sandrun.events import (
+    FORMAT,
+    AttemptFinished,
+    AttemptStarted,
+    BranchesLeft,
+    CheckoutNoted,
+    Event,
+    Listener,
+    Notice,
+    PassingEvent,
+    RunStatus,
+    Snapshot,
+    SnapshotTaken,
+    Stored,
+)
+from sandrun.execution_id import ExecutionId, without_labels
+from sandrun.git.calls import Git
+from sandrun.git.snapshots import Snapshots
+from sandrun.git.stand_ins import FileSorter
+from sandrun.process.keepers import room_for
+from sandrun.process.spawn import Spawner
+from sandrun.records.events_file import EventsFile
+from sandrun.records.recorder import Recorder
+from sandrun.records.state import RunState
+from sandrun.records.store import Claim
+from sandrun.records.written_files import written_files
+from sandrun.resume.acts import is_reaction, must_act_once
+from sandrun.resume.history import History
+from sandrun.resume.survivors import end_survivors, guard_processes
+
+if TYPE_CHECKING:
+    from sandrun.engine.worktrees.manager import WorktreeManager
+    from sandrun.records.memory import Memory
+    from sandrun.resume.planner.plan import ResumePlan
+    from sandrun.sandbox.confinement import Confinement
+
+
+class AttemptRunner:
+    """`check` may refuse the attempt, and records nothing. `run` then records it, however it ends."""
+
+    def __init__(
+        self,
+        preparation: Preparation,
+        spawner: Spawner,
+        listener: Listener,
+        held: ExitStack,
+        images_home: Path | None = None,
+    ) -> None:
+        """`images_home` is the store that keeps its built images, if not the run's own."""
+        self.plan, self.request, self.past = preparation, preparation.request, preparation.past
+        self.spawner, self.listener, self.held = spawner, listener, held
+        self.recorder = Recorder(preparation.folder, preparation.attempt, preparation.masker)
+        self.history = self.past.history if self.past else History()
+        self.ledger = self.past.ledger if self.past else Ledger()
+        self.state = self.past.state if self.past else RunState(preparation.header)
+        self.state.is_for_summary = not self.request.wants_whole_result
+        self.slots = room_for(preparation.loaded.workflow.max_parallel)
+        self.events_file: EventsFile | None = None
+        self.rehearsal: AttemptContext | None = None
+        self.opening_events: list[Event] = []
+        self._secrets_at_start = preparation.masker.secrets_known
+        self.signal: Signals | None = None
+        self.on_record: Callable[[], None] = lambda: None
+        """Called once the run's folder exists."""
+        self.cleanup = AsyncExitStack()
+        """Stops the sandboxes' back ends. The caller enters it around `check` and `run`."""
+        self._images_home = images_home or preparation.store.home
+        self.memory = self._open_memory()
+        spawner.warn = self._warn
+
+    def _open_memory(self) -> "Memory | None":
+        plan = self.plan
+        if not any(node.spec.once_per for node in plan.loaded.graph.root.walk()):
+            return None
+        from sandrun.records.memory import Memory
+
+        memory = self.held.enter_context(closing(Memory(plan.store, plan.loaded.path, plan.directory)))
+        memory.verify()
+        return memory
+
+    @cached_property
+    def confinement(self) -> "Confinement | None":
+        plan = self.plan
+        holders = [node for node in plan.loaded.graph.root.walk() if node.spec.sandbox]
+        if not holders:
+            return None
+        from sandrun.sandbox.confinement import Confinement
+
+        confinement = Confinement.for_run(
+            self.spawner,
+            plan.store.home,
+            run_id=plan.folder.id,
+            images_home=self._images_home,
+            containers=list(filter(None, map(container_declared_by, holders))),
+            own_files=plan.loaded.files,
+            settings_folders=plan.loaded.settings_folders,
+            all_have_network=all(node.spec.sandbox and node.spec.sandbox.network is True for node in holders),
+            tell=self._tell,
+        )
+        self.cleanup.push_async_callback(confinement.stop)
+        return confinement
+
+    @cached_property
+    def worktree_manager(self) -> "WorktreeManager | None":
+        if not any(node.spec.worktree for node in self.plan.loaded.graph.root.walk()):
+            return None
+        from sandrun.engine.worktrees.manager import WorktreeManager
+
+        return self.cleanup.enter_context(closing(WorktreeManager(self.plan.store.home / "ports")))
+
+    async def plan_resume(self, is_shown: bool = False) -> "ResumePlan":
+        from sandrun.resume.planner.plan import plan_resume
+
+        plan = self.plan
+        rehearsal = self.rehearsal = self._make_context(Recorder(plan.folder, plan.attempt, plan.masker))
+        rehearsal.is_rehearsal = True
+        rehearsal.options = replace(rehearsal.options, keep_going=True)
+        return await plan_resume(rehearsal, self.request.from_node, plan.afresh, is_shown)
+
+    async def check(self) -> None:
+        """Raises a Refusal."""
+        plan, loaded = self.plan, self.plan.loaded
+        if self.past:
+            guard_processes(self.past.claim, self.spawner)
+            await end_survivors(plan.folder, has_crashed=self.state.status == "crashed")
+            resume = await self.plan_resume()
+            if resume.refusal:
+                raise resume.refusal
+            for event in resume.events:
+                self.history.apply(event)
+            self.opening_events += resume.events
+        done, env = {key for key, record in self.history.records.items() if record.is_resolved}, plan.scope.whole_env
+        missing = missing_programs(loaded, env, done)
+        if missing := missing or await unsupported_clis(loaded, plan.directory, env, done, self.spawner):
+            raise MissingProgramError(*missing)
+        await self._check_images(done)
+        if self.worktree_manager:
+            git = Git(self.spawner, env=plan.scope.env.declared)
+            checkout = await self.worktree_manager.check_start(git, plan.scope, self.state.worktrees)
+            if checkout:
+                self.opening_events.append(CheckoutNoted(checkout=checkout))
+        self._open_events_file()
+
+    async def _check_images(self, done: set[str]) -> None:
+        needed = clis_needed(self.plan.loaded, done)
+        if not (needed and self.confinement):
+            return
+        from sandrun.attempt.images import missing_in_images
+
+        missing = await missing_in_images(needed, self.confinement.backends, self.spawner)
+        if missing:
+            raise MissingProgramError(*missing)
+
+    async def run(self) -> None:
+        claim = self._open_record()
+        self.on_record()
+        if not self.past:
+            guard_processes(claim, self.spawner)
+        context = self._context = self._make_context(self.recorder)
+        self._announce()
+        notes = SnapshotLog(context)
+        began = time.monotonic()
+        work = self._work = asyncio.create_task(run_workflow(context))
+        self.recorder.on_failure = self._stop_unrecorded
+        await asyncio.wait([work])
+        if spent := not context.ending.first_failure and self.ledger.overspend(context.loaded.workflow.budget):
+            self._warn(spent)
+        result = Result() if work.cancelled() else work.result()
+        handled = self.state.attempts[-1].handled_failures
+        may_be_resumed = result.status != "succeeded" or context.ending.first_failure or handled
+        if may_be_resumed and not self.recorder.failure:
+            await asyncio.wait([context.ending.start_cleanup(notes.record_ending())])
+        if self.recorder.masker.secrets_known > self._secrets_at_start:
+            with suppress(OSError):
+                context.snapshots.drop_secrets()
+        self._finish(result, seconds := round(time.monotonic() - began, 3))
+        if self.recorder.failure and self.state.status == "succeeded":
+            self._finish(result, seconds)
+
+    def interrupt(self, number: Signals) -> None:
+        """Cancels the nodes. Their processes get their grace, and `finally` runs."""
+        self.signal = number
+        self._context.ending.interruption = ErrorInfo("Interrupted", f"the run was interrupted by {number.name}")
+        self._warn(f"{number.name}: ending the run; a second signal skips the grace and `finally`")
+        self._work.cancel()
+
+    def hurry(self) -> None:
+        self.spawner.skip_grace()
+        self._context.ending.skip_cleanup()
+
+    def _stop_unrecorded(self, failure: Failure) -> None:
+        self._context.ending.fail(failure)
+        self._work.cancel()
+
+    def _finish(self, result: Result, seconds: float) -> None:
+        failure, signal = self._context.ending.first_failure or self.recorder.failure, self.signal
+        output = None if failure or signal or result.output is NO_OUTPUT else result.output
+        status: RunStatus = "failed" if failure else "waiting" if result.status == "waiting" else "succeeded"
+        self.recorder.emit(
+            AttemptFinished(
+                status="interrupted" if signal else status,
+                seconds=seconds,
+                output=None if isinstance(output, Stored) else output,
+                output_file=output if isinstance(output, Stored) else None,
+                error=failure.info if failure else self._context.ending.interruption,
+                signal=signal.name if signal else None,
+            )
+        )
+
+    def _make_context(self, recorder: Recorder) -> AttemptContext:
+        plan = self.plan
+        options = self.request.options
+        if plan.loaded.workflow.keep_going:
+            options = replace(options, keep_going=True)
+        if self.request.from_node:
+            options = replace(options, from_execution=ExecutionId.parse(without_labels(self.request.from_node)))
+        git = self.confinement.git() if self.confinement else Git(self.spawner)
+        trees = Trees(self.history.effects)
+        if self.rehearsal:
+            snapshots = self.rehearsal.snapshots
+            trees.branches = self.rehearsal.trees.branches
+            trees.changed_outside = self.rehearsal.trees.changed_outside
+        else:
+            snapshots = self._make_snapshots(git)
+        return AttemptContext(
+            root_scope=plan.scope,
+            number=plan.attempt,
+            options=options,
+            is_rehearsal=False,
+            recorder=recorder,
+            history=self.history,
+            ledger=self.ledger,
+            worktrees=self.state.worktrees,
+            spawner=self.spawner,
+            slots=asyncio.Semaphore(self.slots),
+            git=git,
+            snapshots=snapshots,
+            trees=trees,
+            confinement=self.confinement,
+            worktree_manager=self.worktree_manager,
+            memory=self.memory,
+            run_node=run_node,
+        )
+
+    def _make_snapshots(self, git: Git) -> Snapshots:
+        plan = self.plan
+        sorter = FileSorter(plan.masker.holds_secret, self.state.created.time, self._own_output())
+        for tree, past in self.history.effects.trees.items():
+            sorter.own_files[tree] |= past.own_files
+        for tree, path in written_files(plan.folder) if self.past else ():
+            sorter.own_files[tree].add(path)
+        snapshots = Snapshots(git, plan.folder.snapshots, plan.folder.path / "indexes", sorter)
+        self.cleanup.callback(snapshots.close)
+        return snapshots
+
+    def _own_output(self) -> list[int | Path]:
+        """Where sandrun's own output goes."""
+        return [1, 2, *([self.request.events_file] if self.request.events_file else [])]
+
+    def _tell(self, message: str) -> None:
+        """Also during `check`, when there is no record yet."""
+        notice = Notice(message=message, level="info")
+        self.recorder.emit(notice) if self.recorder.listeners else self.listener(notice)
+
+    def _warn(self, message: str) -> None:
+        self.recorder.emit(Notice(message=message))
+
+    def _open_events_file(self) -> None:
+        if (path := self.request.events_file) is None:
+            return
+        if path.exists() and not self.plan.loaded.inline and path.samefile(self.plan.loaded.path):
+            raise UsageError(f"--events: {path} is the workflow file, which would be overwritten")
+        self.events_file = EventsFile(path, append=self.past is not None)
+        self.held.callback(os.close, self.events_file.descriptor)
+
+    def _open_record(self) -> Claim:
+        try:
+            if self.past:
+                claim, self.recorder.journal = self.past.claim, self.past.claim.go_live()
+            else:
+                claim, self.recorder.journal = self.plan.store.create(self.state.created)
+                self.held.enter_context(claim)
+            self.plan.folder.artifacts.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        except OSError as error:
+            file = error.filename or self.plan.folder.path
+            raise RecordAccessError(f"{file} cannot be written: {error.strerror}") from None
+        self.recorder.listeners += [self.state.apply, self.ledger.apply, self._copy_event, self.listener]
+        self._copy_event(self.state.created)
+        self.listener(self.state.created)
+        return claim
+
+    def _copy_event(self, event: Event) -> None:
+        if self.events_file and not isinstance(event, PassingEvent):
+            try:
+                self.events_file.append(event)
+            except OSError as error:
+                self.events_file = None
+                self.listener(Notice(message=f"--events gets no more events: {error.strerror}"))
+
+    def _announce(self) -> None:
+        plan, flags = self.plan, self.request.overrides
+        nodes = plan.loaded.graph.nodes.values()
+        started = AttemptStarted(
+            attempt=plan.attempt,
+            version=__version__,
+            inputs=plan.public_inputs,
+            secret_inputs=plan.secret_inputs,
+            agent=flags.agent,
+            model=flags.model,
+            keep_going=self.request.options.keep_going,
+            format=FORMAT,
+            inline_workflow=plan.loaded.inline,
+            nodes={node.id: node.lineage[-2].id or None for node in nodes},
+            max_attempts=plan.loaded.workflow.max_attempts,
+            act_once=tuple(node.id for node in nodes if must_act_once(node) and not is_reaction(node)),
+        )
+        self.recorder.emit(started)
+        for note in plan.notes:
+            self.recorder.emit(Notice(message=note, level="info"))
+        for problem in workflow_warnings(plan.loaded, self.request.env, checks_timeout=flags.timeout is None):
+            self._warn(str(problem))
+        if self.slots < (wanted := plan.loaded.workflow.max_parallel):
+            self._warn(f"the limit on open files (`ulimit -Hn`) allows {self.slots} processes at once, not {wanted}")
+        for event in self.opening_events:
+            self.recorder.emit(replace(event, time=time.time()))
+
+
+class SnapshotLog:
+    """From when it is made, each snapshot that differs from its tree's last one is recorded."""
+
+    def __init__(self, attempt: AttemptContext) -> None:
+        self._attempt = attempt
+        self._last: dict[str, tuple[Snapshot, set[str]]] = {}
+        attempt.snapshots.on_taken = self._note
+        for snapshot in attempt.snapshots.all_latest():  # Those that the plan of a resume rests on.
+            self._note(snapshot)
+
+    def _note(self, snapshot: Snapshot) -> None:
+        own_files = set(self._attempt.snapshots.sorter.own_files[snapshot.repository])
+        last, noted_files = self._last.get(snapshot.repository, (None, set()))
+        if (last, noted_files) != (snapshot, own_files):
+            self._last[snapshot.repository] = snapshot, own_files
+            new_files = tuple(sorted(own_files - noted_files))
+            self._attempt.recorder.emit(SnapshotTaken(snapshot=snapshot, own_files=new_files))
+
+    async def record_ending(self) -> None:
+        """A tree stays as its last node left it, so that what a person did since counts as an outside change."""
+        attempt = self._attempt
+        worktrees = [each.worktree for each in attempt.worktrees.by_folder.values()]
+        branches = attempt.trees.own_branches | {name for each in worktrees for name in (each.branch, each.target)}
+        for tree in sorted(attempt.trees.own | {each.repository for each in worktrees}):
+            if attempt.trees.use[tree].is_unreadable or not has_git_data(tree):
+                continue
+            with suppress(Failure, OSError):
+                if tree in attempt.trees.own and not attempt.snapshots.latest(tree):
+                    await attempt.snapshots.take(tree)
+                if branches and tree not in attempt.worktrees.by_folder:
+                    tips = {
+                        name: tip for name, tip in (await attempt.git.branch_tips(tree)).items() if name in branches
+                    }
+                    attempt.recorder.emit(BranchesLeft(repository=tree, tips=tips))

@@ -1,0 +1,81 @@
+"""The longest that a workflow's clocks allow it to take."""
+
+import math
+
+from sandrun.light_dataclasses import light_dataclass
+from sandrun.nodes.contexts import limit
+from sandrun.workflow.graph import SECTIONS, GraphNode, in_order
+from sandrun.workflow.load import LoadedWorkflow
+
+
+@light_dataclass
+class _Bound:
+    span: float = 0
+    """With a slot for everything."""
+    work: float = 0
+    """With one slot."""
+    width: int = 0
+    """The most slots that it can want at once."""
+
+    def then(self, other: "_Bound") -> "_Bound":
+        return _Bound(self.span + other.span, self.work + other.work, max(self.width, other.width))
+
+    def seconds(self, slots: int) -> float:
+        if self.width <= slots or math.isinf(self.work):
+            return self.span
+        # Graham's bound: at any moment either the longest chain advances or every slot is busy.
+        return self.span + (self.work - self.span) / slots
+
+
+@light_dataclass
+class WorstCase:
+    seconds: float
+    """Of the nodes, which is what the workflow's `timeout` is set around."""
+    cleanup_seconds: float
+    open_lists: list[str]
+    """Fan-outs whose length is not known until they run. Each is counted with one item."""
+
+
+def worst_case(loaded: LoadedWorkflow) -> WorstCase:
+    slots, graph = loaded.graph.top.workflow.max_parallel, loaded.graph
+    nodes, check, cleanup = (_block(graph.root.block(each), slots).seconds(slots) for each in SECTIONS[:3])
+    # Each check may have to run once more before the run ends.
+    checks = (node.spec.timeout for node in graph.nodes.values() if node.section == "check")
+    nodes += check + sum(map(limit, checks))
+    open_lists = [node.id for node in graph.nodes.values() if isinstance(node.spec.for_each, str)]
+    return WorstCase(nodes, cleanup, open_lists)
+
+
+def _block(nodes: list[GraphNode], slots: int) -> _Bound:
+    ends: dict[GraphNode, float] = {}
+    chains: dict[GraphNode, int] = {}  # By its last node, the width of each chain that runs in order.
+    work = 0.0
+    for node in in_order(nodes):
+        bound = _bound_of(node, slots)
+        ends[node] = max((ends[need] for need in node.needs), default=0) + bound.span
+        extended = next((need for need in node.needs if need in chains), None)
+        chains[node] = max(bound.width, chains.pop(extended) if extended else 0)
+        work += bound.work
+    return _Bound(max(ends.values(), default=0), work, sum(chains.values()))
+
+
+def _bound_of(node: GraphNode, slots: int) -> _Bound:
+    spec = node.spec
+    seconds = limit(spec.timeout)
+    if node.block("nodes"):
+        body = _block(node.block("nodes"), slots).then(_block(node.block("check"), slots))
+        if seconds < body.seconds(slots):
+            body = _Bound(seconds, min(body.work, seconds * min(body.width, slots)), min(body.width, slots))
+        bound = body.then(_block(node.block("finally"), slots))
+    else:
+        bound = _Bound(seconds, seconds, 1) if spec.default_timeout else _Bound()
+        bound = bound.then(_block(node.block("check"), slots))
+    if spec.repeat:
+        bound = _Bound(bound.span * spec.repeat.max, bound.work * spec.repeat.max, bound.width)
+    bound = bound.then(_block(node.block("branch"), slots))
+    if not isinstance(spec.for_each, list):
+        return bound
+    if not (count := len(spec.for_each)):
+        return _Bound()
+    at_once = min(count, spec.max_parallel or slots)
+    return _Bound(bound.span * math.ceil(count / at_once), bound.work * count, bound.width * at_once)

@@ -1,0 +1,146 @@
+"""What an editing agent is told beside its prompt, and what it may run because of that.
+
+A check that is only plain words is allowed as it stands. No CLI's rules can describe the others, with their pipes,
+variables and folders, without allowing far more. Each of those becomes a script, and the agent may run just that.
+"""
+
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from sandrun.engine.scope import Scope
+from sandrun.errors import TemplateError
+from sandrun.light_dataclasses import light_dataclass
+from sandrun.nodes.agent.spec import AgentNode, provider_named
+from sandrun.nodes.command import RunNode
+from sandrun.nodes.contexts import Briefing
+from sandrun.providers.answers import BLOCKED
+from sandrun.text import as_code_block, digest
+from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.models import BaseNode
+from sandrun.workflow.templates import Renderer
+
+_IF_BLOCKED = (
+    "Get there by doing the task, not by weakening a check or its tests. "
+    f"If that cannot be done honestly, say why, and end with {BLOCKED} in that case only."
+)
+_NO_STASH = "Do not use `git stash`: this worktree shares its stash with other people's work."
+
+
+@light_dataclass
+class _Check:
+    command: str
+    cwd: Path
+    variables: dict[str, str]
+    """Those that the agent lacks, or has with another value."""
+
+    def as_script(self) -> str:
+        exports = [f"export {shlex.quote(f'{name}={value}')}" for name, value in self.variables.items()]
+        start = ["#!/usr/bin/env bash", "set -eo pipefail", f"cd {shlex.quote(str(self.cwd))}"]
+        return "\n".join([*start, *exports, self.command, ""])
+
+
+@light_dataclass
+class Briefer:
+    """Briefs one agent node, in a run or in a dry run."""
+
+    node: GraphNode
+    scope: Scope
+    """With the node's own `env` and `cwd`."""
+    own_scope: Callable[[GraphNode, Scope], Scope]
+    renderer: Callable[[GraphNode, Scope], Renderer]
+
+    def briefing(self, spec: BaseNode, folder: Path) -> Briefing:
+        """`spec` is the node as the agent whose turn it is gets it. Scripts are to lie under `folder`."""
+        if not (isinstance(spec, AgentNode) and spec.may_edit):
+            return Briefing()
+        paragraphs: list[str] = []
+        commands: list[str] = []
+        scripts: dict[Path, str] = {}
+        for check in self._checks():
+            paragraph = f"When you are done, this check must pass:\n{as_code_block(check.command)}"
+            parts = [part.strip() for part in check.command.split("&&")]
+            script = folder / f"check-{digest(check.as_script())[:10]}" / "run"
+            if check.cwd == self.scope.cwd and not check.variables and self._can_allow(parts, spec):
+                paragraph += "\nYou may run it yourself."
+                commands += parts
+            elif self._can_allow([str(script)], spec):
+                paragraph += f"\nTo run it yourself, in its own folder and environment, use this command: {script}"
+                commands.append(str(script))
+                scripts[script] = check.as_script()
+            paragraphs.append(paragraph)
+        if paragraphs:
+            paragraphs.append(_IF_BLOCKED)
+        paragraphs += self._rules(spec)
+        if self.scope.feedback:
+            paragraphs.append(self.scope.feedback)
+        return Briefing("\n\n".join(paragraphs), list(dict.fromkeys(commands)), scripts)
+
+    def _can_allow(self, commands: list[str], spec: AgentNode) -> bool:
+        """A declared provider is handed the commands, and may be able to."""
+        if spec.permissions == "full":
+            return True
+        declared = self.scope.file.loaded.workflow.providers
+        provider = provider_named(str(spec.agent), declared)
+        if not (provider.takes_allow or spec.agent in declared) or any(map(provider.allow_problem, commands)):
+            return False
+        # The CLIs do not agree on whether a leading `NAME=value` is a part of the command.
+        return not any("=" in command.split()[0] for command in commands)
+
+    def _rules(self, spec: AgentNode) -> Iterator[str]:
+        for holder in self.node.protectors:
+            globs = holder.spec.protect
+            files = f"files that match {', '.join(globs)}" if isinstance(globs, list) else "tests and test settings"
+            yield f"Do not change or delete the existing {files}. You may add new ones."
+        if self.scope.worktree and _may_run_git(spec):
+            yield _NO_STASH
+
+    def _checks(self) -> list[_Check]:
+        """Each once. One that reads a value which is not known yet is left out."""
+        checks: list[_Check] = []
+        for judge in self.node.judges:
+            with suppress(TemplateError):
+                check = self._resolve(judge)
+                if check not in checks:
+                    checks.append(check)
+        return checks
+
+    def _resolve(self, judge: GraphNode) -> _Check:
+        assert isinstance(judge.spec, RunNode) and judge.parent
+        scope = self.own_scope(judge, self._scope_inside(judge.parent))
+        variables = {name: value for name, value in scope.env.declared.items() if self.scope.env.get(name) != value}
+        return _Check(judge.spec.as_typed(self.renderer(judge, scope)), self._in_own_tree(scope), variables)
+
+    def _scope_inside(self, holder: GraphNode) -> Scope:
+        """`holder` is the agent's node, a node around it, or a later one of its group."""
+        if holder is self.node:
+            return self.scope
+        for group in self.scope.groups:
+            if group.node is holder:
+                return group.scope
+            if holder.used and group.node.parent is holder and group.scope.file.caller:
+                return group.scope.file.caller
+        return self.own_scope(holder, self._scope_around(holder))
+
+    def _scope_around(self, node: GraphNode) -> Scope:
+        """An error branch runs beside the node that failed, not inside it."""
+        assert node.parent
+        if node.section == "branch":
+            return self._scope_around(node.parent)
+        return self._scope_inside(node.parent)
+
+    def _in_own_tree(self, scope: Scope) -> Path:
+        """The folder of `scope`. A check outside the agent's worktree is to be tried on the files inside it."""
+        worktree = self.scope.worktree
+        if worktree is None or worktree.folder == scope.worktree_folder:
+            return scope.cwd
+        outer_tree = scope.worktree_folder or worktree.repository
+        if scope.cwd.is_relative_to(outer_tree):
+            return worktree.folder / scope.cwd.relative_to(outer_tree)
+        return scope.cwd
+
+
+def _may_run_git(spec: AgentNode) -> bool:
+    """No CLI lets an agent that may only edit write to the repository."""
+    return spec.permissions == "full" or any(command.split()[0] == "git" for command in spec.allow or ())

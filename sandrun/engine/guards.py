@@ -1,0 +1,222 @@
+"""What an agent does to a repository by accident. It is found by comparing the repository before and after the call.
+
+- Uncommitted work of the user's that disappears is kept under a ref.
+- A merge or a rebase that is left unfinished fails the node.
+- So does a stash entry of the user's that vanishes into a worktree. It is put back.
+- So does a write from a worktree into the checkout.
+- An agent that called no tool and changed nothing gets a warning.
+"""
+
+import os
+import re
+import shlex
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from sandrun.engine.execution import NodeExecution
+from sandrun.engine.scope import Scope
+from sandrun.errors import GitError
+from sandrun.events import FileChange, Snapshot, WorkRescued, Worktree
+from sandrun.git import rescue, stash
+from sandrun.git.layout import layout_of
+from sandrun.text import as_text, some
+
+_LAST_WORDS_CHARACTERS = 300
+_WORD = re.compile(r"""[^\s'"`;|&<>()=]+""")
+_QUOTED = re.compile(r"""["']([^"'\n]+)(?=["'])""")
+_HOME = re.compile(r"(?<![\w/])(?:~|\$HOME|\$\{HOME\})/")
+_CHANGE_OF_FOLDER = re.compile(r"""\bcd\s+("[^"]+"|'[^']+'|[^\s;&|)]+)""")
+_TAKES_FROM_STASH = re.compile(r"\bstash\s+(pop|drop|clear|branch)")
+_CLOCK_TICK_SECONDS = 0.02
+"""A file's time may lag the clock by this much."""
+
+
+class Guards:
+    """Around the call of one editing agent in a git tree."""
+
+    def __init__(self, execution: NodeExecution, scope: Scope, before: Snapshot) -> None:
+        self._execution, self._attempt, self._scope, self._before = execution, execution.attempt, scope, before
+        self._tree = before.repository
+        self._worktree = scope.worktree if scope.worktree_folder == self._tree else None
+        self._began_at = time.time()
+        self._operation_before: str | None = None
+        self._stash_before: list[stash.Entry] = []
+        self._tool_calls: list[str] = []
+
+    @property
+    def tool_calls(self) -> list[str] | None:
+        """Where the main argument of each is to go. Only those of an agent in a worktree are needed."""
+        return self._tool_calls if self._worktree else None
+
+    async def begin(self) -> None:
+        snapshots, use = self._attempt.snapshots, self._attempt.trees.use[self._tree]
+        self._operation_before = layout_of(self._tree).operation_in_progress()
+        if self._worktree:
+            self._stash_before = await stash.entries(self._attempt.git, self._worktree.repository)
+        elif not use.has_had_an_agent:
+            use.has_had_an_agent = True
+            if snapshots.has_uncommitted_files(self._tree):
+                await rescue.make_safe(snapshots, self._before)
+            if use.first_snapshot and use.first_snapshot != self._before:
+                await rescue.make_safe(snapshots, use.first_snapshot)
+
+    async def mend(self) -> GitError | None:
+        """Saves what can be saved, however the call ended. Returns what is to fail the node."""
+        if self._worktree is None:
+            await self._rescue_uncommitted_work()
+            return self._unfinished_operation()
+        taken_stash = await self._taken_stash(self._worktree)
+        return taken_stash or await self._write_to_checkout(self._worktree) or self._unfinished_operation()
+
+    async def _rescue_uncommitted_work(self) -> None:
+        attempt, changes = self._attempt, self._execution.result.changes
+        moved = {each.after for each in changes if each.before is None}
+        overwritten = [each for each in changes if each.before and each.before not in moved]
+        git = attempt.snapshots.reader(self._tree)
+        at_stake = await self._users_work_in(overwritten)
+        lost = [users for users, change in at_stake if await rescue.has_disappeared(git, users, change)]
+        if kept := [each for each in lost if rescue.can_keep(each)]:
+            ref = f"refs/sandrun/uncommitted/{attempt.recorder.folder.id}"
+            self._report_loss(kept, await rescue.keep(attempt.git, attempt.snapshots, self._tree, kept, ref))
+        if beyond_rescue := [each for each in lost if not rescue.can_keep(each)]:
+            self._report_loss(beyond_rescue, None)
+
+    async def _users_work_in(self, changes: list[FileChange]) -> list[tuple[FileChange, FileChange]]:
+        """The user's uncommitted change to each file that had one, and the agent's."""
+        if not changes:
+            return []
+        use, uncommitted = self._attempt.trees.use[self._tree], await self._uncommitted_in(self._before)
+        changes = [each for each in changes if each.path in uncommitted]
+        use.users_files |= {each.path: uncommitted[each.path] for each in changes if not use.was_left_by_a_node(each)}
+        # In a file that a node has changed before, only what was uncommitted when the run began is the user's.
+        if use.first_snapshot and any(each.path not in use.users_files for each in changes):
+            use.users_files = await self._uncommitted_in(use.first_snapshot) | use.users_files
+        return [(use.users_files[each.path], each) for each in changes if each.path in use.users_files]
+
+    async def _uncommitted_in(self, snapshot: Snapshot) -> dict[str, FileChange]:
+        try:
+            return {each.path: each for each in await self._attempt.snapshots.uncommitted(snapshot)}
+        except GitError:  # The repository has dropped the commit that it rests on.
+            return {}
+
+    def _report_loss(self, lost: list[FileChange], command: str | None) -> None:
+        paths = [each.path for each in lost]
+        self._attempt.recorder.emit(WorkRescued(**self._execution.identity, files=tuple(paths), command=command))
+        way_back = f"to bring it back: {command}" if command else "it held a secret or was too large to be kept"
+        self._attempt.warn(f"your uncommitted work in {some(paths)} has disappeared; {way_back}", self._execution.path)
+
+    def _unfinished_operation(self) -> GitError | None:
+        """One that was under way before may stay so, as only its commit is missing, unless conflicts remain."""
+        operation = layout_of(self._tree).operation_in_progress()
+        if self._worktree and operation == self._operation_before == "merge" and self._scope.feedback:
+            return None  # The landing judges the round that is to resolve its conflict.
+        conflicts = self._attempt.snapshots.conflicts(self._tree)
+        marked = []
+        if conflicts:
+            from sandrun.git.committing import has_conflict_markers
+
+            marked = [path for path in conflicts if has_conflict_markers(Path(self._tree, path))]
+        is_its_own = operation != self._operation_before or self._has_left_one_before()
+        if not (marked or (operation and is_its_own)):
+            return None
+        what = f"`git {operation}`" if operation else "a conflict"
+        where = f" with conflicts in {some(marked)}" if marked else ""
+        undo = f", or undo it with `{shlex.join(['git', '-C', self._tree, operation, '--abort'])}`" if operation else ""
+        hint = f"finish it in {self._tree}{undo}, then resume"
+        return GitError(f"the agent left {what} unfinished{where}", hint=hint, retryable=False)
+
+    def _has_left_one_before(self) -> bool:
+        """Whether it has failed so in the last attempt. A resume must not let the same state pass."""
+        record = self._attempt.history.records.get(self._execution.key)
+        return bool(record and record.event.error and record.event.error.type == GitError.__name__)
+
+    async def _taken_stash(self, worktree: Worktree) -> GitError | None:
+        """All trees of a repository share one stash. The user may have popped an entry too, which is their business."""
+        if not self._stash_before:
+            return None
+        git, repository = self._attempt.git, worktree.repository
+        remaining = {each.commit for each in await stash.entries(git, repository)}
+        has_used_stash = any(map(_TAKES_FROM_STASH.search, self._tool_calls))
+        taken = []
+        for entry in reversed(self._stash_before):
+            is_the_users = not entry.was_made_on(f"{worktree.branch}:") and not entry.was_made_on("sandrun/")
+            if is_the_users and entry.commit not in remaining and (has_used_stash or await self._has_got(entry)):
+                await stash.put_back(git, repository, entry)
+                taken.append(entry.subject)
+        if not taken:
+            return None
+        hint = f"its changes may be in the worktree too; take them out of {self._tree}, then resume"
+        message = f"the agent took your stash entry, which is put back: {some(taken)}"
+        return GitError(message, hint=hint, retryable=False)
+
+    async def _has_got(self, entry: stash.Entry) -> bool:
+        """Whether the call has brought the entry's changes to some file into the worktree."""
+        git = self._attempt.snapshots.reader(self._tree)
+        changes = {each.path: each for each in self._execution.result.changes}
+        for stashed in await stash.changes_in(git, self._tree, entry):
+            change = changes.get(stashed.path)
+            if change is None:
+                continue
+            added = await rescue.added_lines(git, stashed)
+            if change.after == stashed.after or (added and added <= (await rescue.added_lines(git, change) or set())):
+                return True
+        return False
+
+    async def _write_to_checkout(self, worktree: Worktree) -> GitError | None:
+        checkout = worktree.repository
+        named = {path for call in self._tool_calls for path in self._paths_in(call, checkout)}
+        touched = sorted(path for path in named if self._was_touched(Path(checkout, path)))
+        if touched and (written := await self._not_just_landed(checkout, touched)):
+            hint = f"look at what it did in {checkout}; a `sandbox` keeps an agent in its worktree"
+            message = f"the agent left its worktree and changed {some(written)} in your checkout"
+            return GitError(message, hint=hint, retryable=False)
+        return None
+
+    async def _not_just_landed(self, checkout: str, paths: list[str]) -> list[str]:
+        """A landing changes files there too, but it leaves none uncommitted, and does not `git commit` there."""
+
+        async def ask(*arguments: str) -> list[str]:
+            plainly = ("-z", "--no-renames", "--", *(f":(literal){path}" for path in paths))
+            return (await self._attempt.git.run(checkout, *arguments, *plainly, access="read")).fields
+
+        uncommitted = await ask("status", "--porcelain", "--ignored", "--untracked-files=all")
+        commits = ("--walk-reflogs", "--grep-reflog=^commit", f"--since=@{int(self._began_at)}")
+        committed = await ask("log", *commits, "--no-show-signature", "--format=", "--name-only", "HEAD")
+        return sorted({*(entry[3:] for entry in uncommitted), *committed})
+
+    def _paths_in(self, tool_call: str, checkout: str) -> list[str]:
+        """Those that lie in the checkout, from its top. After `cd` to a folder there, any word may name a file."""
+        if "/" not in tool_call:
+            return []
+        home = self._scope.env.get("HOME") or "/"
+        text = _HOME.sub(lambda _: f"{home}/", tool_call.replace("\0", ""))
+        # An argument that is one path may hold spaces.
+        words = {text.partition("\n")[0], *_WORD.findall(text), *_QUOTED.findall(text)}
+        files = self._in_checkout(self._scope.cwd, [word for word in words if "/" in word], checkout)
+        for folder in _CHANGE_OF_FOLDER.findall(text):
+            for start in self._in_checkout(self._scope.cwd, [folder.strip("'\"")], checkout):
+                files += self._in_checkout(start, words, checkout)
+        return [str(file.relative_to(checkout)) for file in files]
+
+    def _in_checkout(self, start: Path, words: Iterable[str], checkout: str) -> list[Path]:
+        files = (Path(os.path.realpath(start / word)) for word in words)
+        records = self._attempt.recorder.folder.home
+        return [file for file in files if file.is_relative_to(checkout) and not file.is_relative_to(records)]
+
+    def _was_touched(self, file: Path) -> bool:
+        """A file that was deleted has touched its folder."""
+        with suppress(OSError):
+            changed_at = (file if os.path.lexists(file) else file.parent).lstat().st_ctime
+            return not file.is_dir() and changed_at >= self._began_at - _CLOCK_TICK_SECONDS
+        return False
+
+    def warn_if_idle(self, answer: object) -> None:
+        execution, result = self._execution, self._execution.result
+        is_expected = any(each.spec.expect and each.spec.expect.changes is not None for each in execution.node.lineage)
+        if execution.has_acted or result.changes or result.move or result.facts.completed or is_expected:
+            return
+        if result.facts.agent != "echo" and not self._attempt.history.effects.changes.get(execution.key):
+            words = self._attempt.recorder.masker.clip(" ".join(as_text(answer).split()), _LAST_WORDS_CHARACTERS)
+            self._attempt.warn(f"it called no tool and changed nothing; it said: {words}", execution.path)

@@ -1,0 +1,217 @@
+"""Finds a run's secrets before anything is printed or stored."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from typing import Any, Literal
+
+from sandrun.engine.scope import Scope
+from sandrun.errors import TemplateError
+from sandrun.masking import Masker, labels_in
+from sandrun.masking.credentials import Flow, Secrecy, credentials_in, secrecy_of
+from sandrun.nodes.leaf import LeafNode
+from sandrun.text import as_text, to_bytes
+from sandrun.workflow.graph import Graph, GraphNode
+from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.template_fields import items_template
+from sandrun.workflow.templates import Read, is_template, strings_in
+
+
+def add_env_secrets(masker: Masker, loaded: LoadedWorkflow, env: Mapping[str, str]) -> None:
+    masker.overrule([name for each in loaded.graph.graphs for name in each.workflow.not_secrets])
+    masker.add_variables(env, loaded.graph.secrets)
+    _add_given_flows(masker, loaded, "env", env)
+
+
+def add_input_secrets(masker: Masker, loaded: LoadedWorkflow, inputs: Mapping[str, Any], owner: str = "") -> None:
+    """`owner` sets the labels of a used file apart."""
+    for name, value in inputs.items():
+        if loaded.workflow.inputs[name].secret and value is not None:
+            masker.add(f"{owner}inputs.{name}", as_text(value))
+            for location, text in strings_in(value):
+                if location and len(text) >= 8 and text != location[-1]:
+                    masker.add(".".join(map(str, (f"{owner}inputs", name, *location))), text)
+        masker.add_found(credentials_in(f"{owner}inputs.{name}", name, value), name)
+    if not owner:
+        _add_given_flows(masker, loaded, "inputs", inputs)
+
+
+def _add_given_flows(masker: Masker, loaded: LoadedWorkflow, root: str, values: Mapping[str, Any]) -> None:
+    for start, name, flow in secret_flows(loaded).given:
+        if start == root and name in values:
+            owner = f"inputs.{name}" if root == "inputs" else name
+            masker.add_found(flow.secrets_in(owner, values[name]), None if flow.secrecy is Secrecy.DECLARED else name)
+
+
+def holds_own_secret(masker: Masker, name: str, value: Any) -> bool:
+    """Whether an input holds a secret that no later attempt can know unless it is given the input again."""
+    labels = labels_in([to_bytes(as_text(masker.mask(value)))])
+    return any(f"{label}.".startswith(f"inputs.{name}.") for label in labels)
+
+
+def add_declared_secrets(masker: Masker, scope: Scope, owner: str = "") -> None:
+    """Those in the file's own `env` sections, as far as they are known before any node runs."""
+    loaded, render = scope.file.loaded, scope.renderer()
+    listed = loaded.graph.secrets
+    masker.add_variables(scope.env.declared, listed, f"{owner}env.")
+    for node in loaded.graph.named.values():
+        for name, source in node.spec.env.items():
+            if all(read[0] in ("inputs", "env") for read in loaded.templates.reads(source)):
+                with suppress(TemplateError):
+                    masker.add_variables({name: render.text(source, name)}, listed, f"{node.id}.")
+    for writer, value, flow in [] if owner else secret_flows(loaded).written:
+        masker.add_found(flow.secrets_in(f"{writer}.written", value))
+
+
+_Key = Literal["env", "for_each", "other"]
+"""Where a template stands. The first two do not see their node's own `env`, and `for_each` not its own item."""
+
+_MOST_KEYS = 12
+_KEEPS_THE_VALUE = r"\|\s*(?:trim|fromjson|string)\b|\.strip\(\)|[()\s]"
+_PLAIN_READ = r"""\{\{(\w+(?:\.[\w-]+|\[\d+\]|\['[^']*'\]|\["[^"]*"\])*)\}\}"""
+
+
+class SecretFlows:
+    def __init__(self, graph: Graph) -> None:
+        self._followed_inputs: set[tuple[Graph, str, Flow]] = set()
+        self._of_nodes: dict[str, dict[tuple[str, Flow], None]] = defaultdict(dict)
+        self.given: list[tuple[str, str, Flow]] = []
+        """Those that start in `inputs` or `env`, with the name there."""
+        self.written: list[tuple[str, Any, Flow]] = []
+        """Those that start in a value written in the file, after its owner."""
+        not_secrets = {name for each in graph.graphs for name in each.workflow.not_secrets}
+        for used in graph.graphs[1:]:
+            for name, declared in used.workflow.inputs.items():
+                guess = Secrecy.NOTHING if name in not_secrets else secrecy_of(name)
+                if secrecy := Secrecy.DECLARED if declared.secret else guess:
+                    self._follow_input(used, name, Flow(name, secrecy))
+        for node in graph.root.walk():
+            for name, source in node.spec.env.items():
+                guess = Secrecy.NOTHING if name in not_secrets else secrecy_of(name)
+                if (secrecy := Secrecy.DECLARED if name in graph.secrets else guess) and is_template(source):
+                    self._follow_template(source, node, Flow(name, secrecy), "env")
+
+    def of(self, node_id: str) -> list[tuple[str, Flow]]:
+        """The flows that start at a node, each after its field: `output`, `stdout`, `stderr`, `messages` or `items`."""
+        return list(self._of_nodes.get(node_id, ()))
+
+    def _follow_data(self, data: Any, node: GraphNode, flow: Flow, under: _Key = "other") -> None:
+        """`data` is YAML whose texts may be templates."""
+        if isinstance(data, str) and is_template(data):
+            self._follow_template(data, node, flow, under)
+        elif not any(is_template(text) for _, text in strings_in(data)):
+            self.written.append((node.id or "env", data, flow))
+        else:
+            items = data if isinstance(data, dict) else {str(index): item for index, item in enumerate(data)}
+            key = flow.keys[0] if flow.keys else None
+            inner = replace(flow, keys=flow.keys[1:] if key in items or key == "*" else ())
+            for item in [items[key]] if key in items else items.values():
+                self._follow_data(item, node, inner)
+
+    def _follow_template(self, source: str, node: GraphNode, flow: Flow, under: _Key = "other") -> None:
+        if read := _plain_read(source):
+            self._follow_read((*read, *flow.keys)[:_MOST_KEYS], node, flow, under)
+            return
+        for read in sorted(node.graph.templates.reads(source)):
+            # It may only choose the secret, or be the user or host beside it, so it must look more like one.
+            is_result = read[0] in ("nodes", "iteration")
+            if is_result and not re.search(r"\bif\b", source):
+                secrecy = flow.secrecy
+            else:
+                secrecy = min(flow.secrecy, Secrecy.SECRET if is_result else Secrecy.SECRET_IF_RANDOM)
+            self._follow_read(read, node, replace(flow, secrecy=secrecy), under)
+
+    def _follow_read(self, read: Read, node: GraphNode, flow: Flow, under: _Key) -> None:
+        match read:
+            case ("nodes", node_id, *keys) | ("iteration", "previous", node_id, *keys):
+                if source := node.graph.named.get(node_id):
+                    self._follow_result(source, keys, flow)
+            case ("item", *keys):
+                around = node.lineage_in_file[:-1] if under == "for_each" else node.lineage_in_file
+                for fan_out in [each for each in around if each.spec.for_each is not None][-1:]:
+                    self._follow_node(fan_out, "items", replace(flow, keys=("*", *keys)))
+            case ("inputs", name, *keys):
+                self._follow_input(node.graph, name, replace(flow, keys=tuple(keys)))
+            case ("env", name, *keys):
+                self._follow_variable(name, node, replace(flow, keys=tuple(keys)), under)
+
+    def _follow_input(self, graph: Graph, name: str, flow: Flow) -> None:
+        if (caller := graph.root.parent) is None:
+            self.given.append(("inputs", name, flow))
+        elif name in graph.workflow.inputs and (graph, name, flow) not in self._followed_inputs:
+            self._followed_inputs.add((graph, name, flow))
+            if name in (arguments := caller.spec.templates()["with"]):
+                self._follow_data(arguments[name], caller, flow)
+            else:
+                self.written.append((caller.id, graph.workflow.inputs[name].default, flow))
+
+    def _follow_variable(self, name: str, node: GraphNode, flow: Flow, under: _Key) -> None:
+        for holder in reversed(node.lineage if under == "other" else node.lineage[:-1]):
+            if name in holder.spec.env:
+                self._follow_data(holder.spec.env[name], holder, flow, "env")
+                return
+        self.given.append(("env", name, flow))
+
+    def _follow_result(self, source: GraphNode, keys: list[str], flow: Flow) -> None:
+        field, *rest = keys or ["output"]
+        if field == "results":
+            field, *rest = _without_index(rest) or ["output"]
+        elif source.spec.for_each is not None:
+            rest = _without_index(rest)
+        if field == "item":
+            field, rest = "items", ["*", *rest]
+        if field in ("output", "stdout", "stderr", "messages", "items"):
+            self._follow_node(source, field, replace(flow, keys=tuple(rest)))
+
+    def _follow_node(self, source: GraphNode, field: str, flow: Flow) -> None:
+        spec = source.spec
+        is_hunch = flow.secrecy < Secrecy.SECRET
+        if (field, flow) in self._of_nodes[source.id] or (is_hunch and spec.calls_agent):
+            return
+        self._of_nodes[source.id][field, flow] = None
+        if field == "items":
+            self._follow_data(items_template(spec), source, flow, "for_each")
+            return
+        if field == "output" and spec.rescue:
+            self._follow_data(spec.rescue.fallback, source, flow)
+            self._follow_last(source.block("branch"), flow)
+        if rendered := source.body.spec.output_templates():
+            self._follow_data(rendered[0], source.body, flow)
+        else:
+            self._follow_last(source.body.block("nodes"), flow)
+        # A command such as `jq` may pick the secret out of an earlier result.
+        for template, secrecy in spec.filtered_templates() if isinstance(spec, LeafNode) and flow.secrecy else ():
+            for read in sorted(source.graph.templates.reads(template)):
+                if read[0] in ("nodes", "iteration"):
+                    self._follow_read(read, source, Flow(flow.variable, secrecy), "other")
+
+    def _follow_last(self, block: list[GraphNode], flow: Flow) -> None:
+        """A block's output is that of its last node that is not skipped."""
+        for node in reversed(block):
+            self._follow_result(node, ["output", *flow.keys], flow)
+            if node.spec.when is None:
+                return
+
+
+_flows_of = cache(SecretFlows)
+
+
+def secret_flows(loaded: LoadedWorkflow) -> SecretFlows:
+    """Those of the whole run, as a flow may pass from one file into another."""
+    return _flows_of(loaded.graph.top)
+
+
+def _plain_read(source: str) -> Read | None:
+    """The read of a template that only hands one value on, as `{{ (nodes.a.output | fromjson).token }}` does."""
+    if not (found := re.fullmatch(_PLAIN_READ, re.sub(_KEEPS_THE_VALUE, "", source))):
+        return None
+    keys = tuple("".join(parts) for parts in re.findall(r"""'([^']*)'|"([^"]*)"|([\w-]+)""", found[1]))
+    # Without their spaces, the words of `a.b if c` would read as one key.
+    return keys if all(key in re.findall(r"[\w-]+", source) for key in keys) else None
+
+
+def _without_index(keys: list[str]) -> list[str]:
+    return keys[1:] if keys and (keys[0].isdecimal() or keys[0] == "*") else keys

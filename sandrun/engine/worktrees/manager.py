@@ -1,0 +1,62 @@
+"""The one way into this package. An attempt has a `WorktreeManager` only if its workflow has a `worktree`."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from sandrun.engine.context import AttemptContext
+from sandrun.engine.execution import NodeExecution
+from sandrun.engine.scope import Scope
+from sandrun.engine.worktrees.checkout import check_start
+from sandrun.engine.worktrees.claims import WorktreeState
+from sandrun.engine.worktrees.worktree import ManagedWorktree
+from sandrun.execution_id import InWorktree
+from sandrun.workflow.graph import GraphNode
+
+
+class WorktreeManager:
+    def __init__(self, ports_file: Path) -> None:
+        self._shared = WorktreeState(ports_file)
+
+    def close(self) -> None:
+        self._shared.ports.close()
+
+    check_start = staticmethod(check_start)
+
+    def around_file(self, attempt: AttemptContext, root: GraphNode, scope: Scope) -> AbstractAsyncContextManager[Scope]:
+        """Puts a whole workflow file in a worktree. The body gets the scope inside it."""
+        return ManagedWorktree(attempt, root, scope, self._shared).inside()
+
+    @asynccontextmanager
+    async def around_node(
+        self, execution: NodeExecution, scope: Scope
+    ) -> AsyncIterator[tuple[NodeExecution, ManagedWorktree]]:
+        """Puts a node or an item in a worktree, and yields the work to run there.
+
+        The work has a record of its own, so that a failed commit or merge does not cost it again.
+        """
+        attempt = execution.attempt
+        node = execution.node
+        result = execution.result
+        execution.start()
+        worktree = ManagedWorktree(attempt, node, scope, self._shared)
+        try:
+            async with worktree.inside() as inner:
+                work_scope = replace(execution.inner(inner), steps=(*scope.steps, InWorktree()))
+                kind = "repeat" if node.spec.repeat else node.spec.kind
+                work = NodeExecution(attempt, node, work_scope, "work", kind)
+                try:
+                    yield work, worktree
+                finally:
+                    result.facts = replace(work.result.facts, branch=worktree.branch)
+                    execution.folder = work.folder
+                    execution.has_acted = work.has_acted
+                work.result.raise_unless_ended_well()
+        finally:
+            scope.results[node.id] = result  # Until here, its id stood for the work, which the commit message may read.
+            if worktree.is_finished:  # Its work has landed, even if a cancellation came while it tidied up.
+                result.status = "succeeded"
+                result.output = work.result.output
+                result.changes = work.result.changes
+                result.facts.commits = worktree.commits

@@ -1,0 +1,223 @@
+"""What each node is and what it reads, as far as the workflow file tells."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
+from typing import Any
+
+from pydantic import BaseModel
+
+from sandrun.masking import is_rotatable
+from sandrun.resume.acts import is_act
+from sandrun.workflow.document import as_data
+from sandrun.workflow.fields import YamlModel
+from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.template_fields import TemplateField
+from sandrun.workflow.templates import Read
+
+# These steer whether and for how long a node runs. A result that it has already given holds without them.
+_STEERING = {
+    *("needs", "when", "for_each", "max_parallel", "on_error", "repeat", "always_run", "idempotent", "description"),
+    *("timeout", "idle_timeout", "completion_timeout", "stall_timeout", "worktree", "sandbox", "choices"),
+    "max_tool_repeats",
+}
+# These say who does the work and how, and not what the work is.
+WORKER_KEYS = {"agent", "choices", "model", "effort", "args", "permissions", "allow", "on_denied"}
+# Blocks have digests of their own, and a label is only shown.
+_LEFT_OUT = {"nodes", "finally_", "branch", "check", "protect", "item_label", "once_per"}
+# A key at its default is left out of a digest, so that a new key does not make old records look edited. These were
+# in the first records' digests, and so must stay. Never add to them.
+_SPELLED_OUT = {
+    *("on_error", "env", "always_run", "args", "completion_signal", "after", "on_max", "files", "format"),
+    *("method", "headers", "query", "copy_", "merge", "writable", "type", "network", "mounts"),
+}
+_VARIABLE_IN_A_SCRIPT = r"(?:\$\{?[#!]?|\bprintenv +|\bprocess\.env\.|\b(?:environ(?:\.get)?|getenv)[\[(]\\?[\"'])(\w+)"
+
+
+class Definitions:
+    """Of all files of a run. `whole` asks for all of a node, and not only what shapes the work of one execution."""
+
+    def __init__(self, loaded: LoadedWorkflow) -> None:
+        self._loaded = loaded
+        self.template_reads = cache(self._template_reads)
+        self.outside_reads = cache(self._outside_reads)
+        self.nodes_read = cache(self._nodes_read)
+        self.has_always_run = cache(self._has_always_run)
+        self.has_check = cache(self._has_check)
+
+    def as_data(self, node: GraphNode, whole: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
+        spec = node.spec
+        if node is node.graph.root:
+            # Any edit to a used file has it gone through again, and each of its nodes then decides for itself.
+            return [as_data(node.graph.document.root), [inner_digest(each) for each in inside(node, whole)]]
+        inner = [(each.id, each.section, inner_digest(each)) for each in inside(node, whole)]
+        left_out = _LEFT_OUT | self._keys_of_the_worker(node)
+        return [spec_as_data(spec, left_out if whole else left_out | _STEERING), self._worker(node), inner]
+
+    def _keys_of_the_worker(self, node: GraphNode) -> set[str]:
+        return WORKER_KEYS if node.spec.calls_agent else set()
+
+    def _worker(self, node: GraphNode) -> Any:
+        """Any agent's work counts, but `echo` only stands in for one."""
+        return "echo" if node.spec.provider == "echo" else None
+
+    def _providers_that_count(self, node: GraphNode) -> list[str]:
+        return []
+
+    def _fields(self, node: GraphNode, whole: bool) -> list[TemplateField]:
+        left_out = {"label", "once_per", *self._keys_of_the_worker(node)}
+        fields = (field for field in node.template_fields if field.location[0] not in left_out)
+        return [field for field in fields if whole or field.stage in ("work", "output")]
+
+    def _reads(self, node: GraphNode, fields: Iterable[TemplateField], providers: Iterable[str] = ()) -> set[Read]:
+        sources = [field.source for field in fields]
+        for name in providers:
+            if declared := node.graph.workflow.providers.get(name):
+                sources += declared.command
+        return {read for source in sources for read in node.graph.templates.reads(source)}
+
+    def _template_reads(self, node: GraphNode, whole: bool) -> set[Read]:
+        """Of its templates, and of those inside it."""
+        inner = (self.template_reads(each, True) for each in inside(node, whole))
+        return self._reads(node, self._fields(node, whole), node.providers).union(*inner)
+
+    def _outside_reads(self, node: GraphNode, whole: bool) -> list[Read]:
+        """What its result rests on beyond itself: values, other nodes' fields, and the variables that scripts name."""
+        fields = self._fields(node, whole)
+        reads = self._reads(
+            node, (field for field in fields if not _sets_a_login(field)), self._providers_that_count(node)
+        )
+        if script := node.spec.script:
+            names = re.findall(_VARIABLE_IN_A_SCRIPT, script) if "$" in script or "env" in script else []
+            reads.update(("env", name) for name in names if name not in node.spec.env)
+        inner = (read for each in inside(node, whole) for read in self.outside_reads(each, True))
+        reads.update(read for read in inner if read[0] != "env" or read[-1] not in node.spec.env)
+        if node is node.graph.root:  # Its nodes, items and inputs are its own.
+            reads = {read for read in reads if read[0] in ("env", "run")}
+        own = {each.name for each in node.walk() if each.graph is node.graph}
+        return sorted(
+            {read[: 3 if read[0] == "nodes" else 2] for read in reads if read[0] != "nodes" or read[1] not in own}
+        )
+
+    def _nodes_read(self, node: GraphNode) -> frozenset[str]:
+        return frozenset(self._ids_in(node, self._reads(node, node.template_fields, node.providers)))
+
+    def _has_always_run(self, node: GraphNode) -> bool:
+        return any(each.spec.always_run for each in node.walk())
+
+    def _has_check(self, node: GraphNode) -> bool:
+        return any(each.check or each.id in self.implied_checks for each in node.walk())
+
+    @cached_property
+    def implied_checks(self) -> set[str]:
+        """In a merging worktree with no check, the commands after its last editing agent may stand for one."""
+        found: set[str] = set()
+        for holder in self._loaded.graph.root.walk():
+            if holder.spec.worktree and holder.spec.worktree.merge and not any(each.check for each in holder.walk()):
+                found.update(each.id for each in _commands_after_the_agents(holder))
+        return found
+
+    @cached_property
+    def list_sources(self) -> set[str]:
+        """The nodes that the list of a `for_each` is made from, directly or not."""
+        found: list[str] = []
+        for node in self._loaded.graph.nodes.values():
+            lists = (field for field in node.template_fields if field.location[0] == "for_each")
+            found += self._ids_in(node, self._reads(node, lists))
+        return self._with_sources(found)
+
+    @cached_property
+    def loop_judges(self) -> set[str]:
+        """The nodes that an `until` reads."""
+        return {
+            node_id
+            for node in self._loaded.graph.nodes.values()
+            for node_id in self._ids_in(
+                node, self._reads(node, (f for f in node.template_fields if f.stage == "until"))
+            )
+        }
+
+    @cached_property
+    def loop_witnesses(self) -> set[str]:
+        """Those, and the nodes whose answers they hand on, as a used file's output or a `value` node does."""
+        return self._with_sources(list(self.loop_judges))
+
+    @cached_property
+    def condition_sources(self) -> set[str]:
+        """The nodes that a `when` or an `until` depends on, directly or through nodes that hand an answer on."""
+        nodes = self._loaded.graph.nodes
+        found: list[str] = []
+        for node in nodes.values():
+            conditions = (field for field in node.template_fields if field.location[-1] in ("when", "until"))
+            reads = self._reads(node, conditions)
+            earlier = {("nodes", read[2]) for read in reads if read[:2] == ("iteration", "previous") and read[2:]}
+            found += self._ids_in(node, reads | earlier)
+        return self._with_sources(found)
+
+    def _with_sources(self, found: list[str]) -> set[str]:
+        seen = set()
+        for node_id in found:
+            if node_id not in seen and (node := self._loaded.graph.nodes[node_id]):
+                seen.add(node_id)
+                found += [] if node.spec.calls_agent or node.spec.kind == "ask" else self.nodes_read(node)
+                found += self.nodes_read(node.body) if node.used else []
+                last = [] if node.body.spec.output_templates() else node.body.block("nodes")
+                found += [each.id for each in (*last[-1:], *node.block("branch")[-1:])]
+        return seen
+
+    def _ids_in(self, reader: GraphNode, reads: set[Read]) -> list[str]:
+        """The nodes that those reads lead to; in a used file, also through its inputs."""
+        ids = [reader.graph.prefix + read[1] for read in reads if read[0] == "nodes"]
+        names = {read[1] for read in reads if read[0] == "inputs" and read[1:]}
+        if names and (caller := reader.graph.root.parent):
+            passed = (f for f in caller.template_fields if f.location[0] == "with" and f.location[1] in names)
+            ids += self._ids_in(caller, self._reads(caller, passed))
+        return ids
+
+
+def _commands_after_the_agents(holder: GraphNode) -> list[GraphNode]:
+    within = [each for each in holder.walk() if each is not holder and holder.encloses(each)]
+    agents = [each for each in within if each.spec.calls_agent and each.spec.may_edit]
+
+    def is_in_its_main_line(node: GraphNode) -> bool:
+        between = node.lineage[len(holder.lineage) :]
+        return all(each.section == "nodes" and not each.spec.worktree for each in between)
+
+    return [
+        node
+        for node in within
+        if node.spec.script is not None and is_in_its_main_line(node) and not is_act(node)
+        if any(map(node.follows, agents))
+        and not any(agent.follows(node) for agent in agents if is_in_its_main_line(agent))
+    ]
+
+
+def inside(node: GraphNode, whole: bool) -> list[GraphNode]:
+    return [
+        each for section, block in node.blocks.items() if whole or section not in ("check", "branch") for each in block
+    ]
+
+
+def _sets_a_login(field: TemplateField) -> bool:
+    return field.location[0] == "env" and is_rotatable(str(field.location[1]))
+
+
+def spec_as_data(value: Any, left_out: set[str]) -> Any:
+    if isinstance(value, list):
+        return [spec_as_data(item, set()) for item in value]
+    if not isinstance(value, BaseModel):
+        return value
+    nulls = {name for name in value.model_fields_set if name.rstrip("_") in YamlModel.kept_null}
+    defaults = _defaults(type(value))
+    return {
+        name: spec_as_data(item, left_out)
+        for name, item in sorted(vars(value).items())
+        if name not in left_out and (name in nulls or item not in (None, defaults.get(name)))
+    }
+
+
+@cache
+def _defaults(model: type[BaseModel]) -> dict[str, Any]:
+    fields = ((name, field) for name, field in model.model_fields.items() if name not in _SPELLED_OUT)
+    return {name: field.get_default(call_default_factory=True) for name, field in fields if not field.is_required()}

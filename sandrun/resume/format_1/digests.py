@@ -1,0 +1,198 @@
+"""The digests of format 1. They must come out as they did then, or recorded work would be done again.
+
+Up to 0.2 an execution has one `fingerprint`, and in 0.3 it has `saw`. In both, its agent and model count. So that
+`--model` and `--agent` repeat nothing, they are made from the workflow as each earlier attempt's flags shaped it.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from sandrun.engine.context import AttemptContext
+from sandrun.engine.scope import FileScope, Scope
+from sandrun.errors import WorkflowError
+from sandrun.events import AttemptStarted
+from sandrun.execution_id import ExecutionId, Item
+from sandrun.nodes.agent.spec import AgentNode
+from sandrun.resume.definitions import Definitions, spec_as_data
+from sandrun.text import digest, to_bytes
+from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.load import LoadedWorkflow, load_workflow
+from sandrun.workflow.options import Overrides
+from sandrun.workflow.templates import Read
+
+
+def dependencies_like(
+    then: Mapping[str, str], attempt: AttemptContext, node: GraphNode, scope: Scope, whole: bool
+) -> dict[str, str] | None:
+    """What 0.3 would record as `saw` now, if `then` is one of its own and the node is defined as it was."""
+    for saw in _dependencies(attempt, node, scope, whole):
+        if saw["definition"] == then["definition"]:
+            return saw
+    return None
+
+
+def has_fingerprint(fingerprint: str, attempt: AttemptContext, node: GraphNode, scope: Scope, whole: bool) -> bool:
+    """Whether 0.2 would give the execution this one now."""
+    ways = _as_earlier_defined(attempt, node, scope, attempt.history.attempts)
+    return any(
+        fingerprint == _fingerprint(attempt, definitions, earlier, scope, whole) for definitions, earlier in ways
+    )
+
+
+def recovery_stamp(attempt: AttemptContext, node: GraphNode, scope: Scope, key: str, message: str) -> str | None:
+    """What the nodes of its `then: recover` branch rest on, if an attempt of format 1 has begun that branch."""
+    began_in = attempt.history.recovered_in_format_1.get(key)
+    if began_in is None:
+        return None
+    for definitions, earlier in _as_earlier_defined(attempt, node, scope, [began_in]):
+        if began_in.version.startswith(("0.1.", "0.2.")):
+            cause = attempt.recorder.masker.format_1.mask(message)
+            return digest(_fingerprint(attempt, definitions, earlier, scope, whole=False), cause)
+        saw = _dependencies_as_defined(attempt, definitions, earlier, scope, whole=False)
+        return digest(digest(sorted(saw.items())), attempt.digests.of_value(message))
+    return None
+
+
+def is_same_act(fingerprint: str, attempt: AttemptContext, node: GraphNode, scope: Scope) -> bool:
+    in_0_3 = (digest(sorted(saw.items())) for saw in _dependencies(attempt, node, scope, whole=False))
+    return fingerprint in in_0_3 or has_fingerprint(fingerprint, attempt, node, scope, whole=False)
+
+
+def recorded_item_name(attempt: AttemptContext, node: GraphNode, scope: Scope, item: Any) -> str | None:
+    """The name under which 0.2 has recorded this item, if it has."""
+    if not attempt.history.has_format_1:
+        return None
+    name = hashlib.sha256(to_bytes(json.dumps(attempt.recorder.masker.format_1.mask(item)))).hexdigest()[:16]
+    first = ExecutionId(node.id, (*scope.steps, Item(f"{name}.1")))
+    return name if attempt.history.executions.knows(first.key) else None
+
+
+class _Definitions(Definitions):
+    """Who did the work was a part of its definition, and a node's `args` took the place of the defaults'."""
+
+    def as_data(self, node: GraphNode, whole: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
+        data = super().as_data(node, whole, inner_digest)
+        if isinstance(node.spec, AgentNode):
+            data[0]["args"] = node.spec.nearest_args
+        return data
+
+    def _keys_of_the_worker(self, node: GraphNode) -> set[str]:
+        return set()
+
+    def _worker(self, node: GraphNode) -> Any:
+        return spec_as_data(node.graph.workflow.providers.get(node.spec.provider or ""), set())
+
+    def _providers_that_count(self, node: GraphNode) -> list[str]:
+        return node.providers
+
+
+class _DefinitionsBeforeChecks(_Definitions):
+    """A `check` that was added since has changed the default of `on_denied` for the agents that it judges."""
+
+    def as_data(self, node: GraphNode, whole: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
+        data = super().as_data(node, whole, inner_digest)
+        if node.spec.calls_agent and node.spec.may_edit and node.judges:
+            data[0]["on_denied"] = "fail"
+        return data
+
+
+def _dependencies(attempt: AttemptContext, node: GraphNode, scope: Scope, whole: bool) -> Iterator[dict[str, str]]:
+    for definitions, earlier in _as_earlier_defined(attempt, node, scope, attempt.history.attempts):
+        yield _dependencies_as_defined(attempt, definitions, earlier, scope, whole)
+
+
+def _dependencies_as_defined(
+    attempt: AttemptContext, definitions: Definitions, node: GraphNode, scope: Scope, whole: bool
+) -> dict[str, str]:
+    return attempt.digests.of_dependencies(
+        node, replace(scope, file=replace(scope.file, definitions=definitions)), whole
+    )
+
+
+def _fingerprint(attempt: AttemptContext, definitions: Definitions, node: GraphNode, scope: Scope, whole: bool) -> str:
+    reads = sorted({read[:2] for read in definitions.template_reads(node, whole)})
+    values = [_value_of(read, attempt, scope) for read in reads if read[0] in ("inputs", "env", "run", "index")]
+    given = attempt.recorder.masker.format_1.mask([values, dict(scope.env.declared), _folder_of(attempt, scope)])
+    return digest(scope.upstream_stamp, _definition(definitions, node, whole), given)
+
+
+def _as_earlier_defined(
+    attempt: AttemptContext, node: GraphNode, scope: Scope, among: Iterable[AttemptStarted]
+) -> Iterator[tuple[Definitions, GraphNode]]:
+    """Each way in which one of those attempts may have seen the node, if it is of format 1."""
+    for agent, model in dict.fromkeys((each.agent, each.model) for each in among if each.format == 1):
+        flags = replace(attempt.loaded.loading.flags, agent=agent, model=model)
+        try:
+            loaded = _file_with_flags(scope.file, flags)
+        except WorkflowError:  # The workflow has changed so that those flags no longer suit it.
+            continue
+        earlier = _counterparts(scope.file.loaded, loaded).get(node, node)
+        if _echoing(earlier) == _echoing(node):
+            for definitions in _definitions(attempt.loaded):
+                yield definitions, earlier
+
+
+def _echoing(node: GraphNode) -> list[str]:
+    """Any agent's work counts for another's, but `echo` only stands in for one."""
+    return [each.id for each in node.walk() if each.spec.provider == "echo"]
+
+
+def _file_with_flags(file: FileScope, flags: Overrides) -> LoadedWorkflow:
+    user = file.loaded.graph.root.parent
+    if flags == file.loaded.loading.flags:
+        return file.loaded
+    if file.caller and user:
+        return _file_with_flags(file.caller.file, flags).used[user.name].with_inputs(file.inputs)
+    return _load_again(file.loaded, flags).with_inputs(file.inputs)
+
+
+@cache
+def _load_again(loaded: LoadedWorkflow, flags: Overrides) -> LoadedWorkflow:
+    return load_workflow(loaded.loading.file, flags, loaded.loading.kinds, check=lambda _: None)
+
+
+@cache
+def _counterparts(loaded: LoadedWorkflow, other: LoadedWorkflow) -> dict[GraphNode, GraphNode]:
+    return dict(zip(loaded.graph.root.walk(), other.graph.root.walk(), strict=False))
+
+
+@cache
+def _definitions(loaded: LoadedWorkflow) -> tuple[Definitions, ...]:
+    return _Definitions(loaded), _DefinitionsBeforeChecks(loaded)
+
+
+@cache
+def _definition(definitions: Definitions, node: GraphNode, whole: bool) -> str:
+    return digest(*definitions.as_data(node, whole, lambda inner: _definition(definitions, inner, True)))
+
+
+def _folder_of(attempt: AttemptContext, scope: Scope) -> str:
+    """The way from the run's directory to a worktree is the one on the machine where the run began."""
+    from sandrun.records.imports import read_import_note
+
+    run = attempt.recorder.folder
+    if scope.cwd.is_relative_to(run.worktrees) and (note := read_import_note(run.path)):
+        return os.path.relpath(note.origin.home / scope.cwd.relative_to(run.home), note.origin.directory)
+    return os.path.relpath(scope.cwd, attempt.directory)
+
+
+def _value_of(read: Read, attempt: AttemptContext, scope: Scope) -> Any:
+    match read:
+        case ("inputs", name) if name in scope.file.inputs:
+            return scope.file.inputs[name]
+        case ("inputs", *_):
+            return dict(scope.file.inputs)
+        case ("env", name) if name != "get":
+            return scope.env.get(name)
+        case ("env", *_):
+            return sorted(scope.whole_env.items())
+        case ("run", "attempt") | ("run",):
+            return attempt.number
+        case ("index", *_):
+            return scope.loops.names.get("index")
+    return None

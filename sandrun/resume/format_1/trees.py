@@ -1,0 +1,181 @@
+"""Gives the history of a record of format 1 the snapshots that it lacks, so that a resume can treat it as any other."""
+
+import hashlib
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from sandrun.engine.context import AttemptContext
+from sandrun.errors import GitError
+from sandrun.events import AttemptStarted, NodeFinished, NodeStarted, Snapshot, WorktreeFinished
+from sandrun.git.caches import is_cache
+from sandrun.git.calls import SUBMODULE_MODE, file_errors
+from sandrun.git.layout import repository_of
+from sandrun.git.stand_ins import secret_stand_in
+from sandrun.git.worktrees import is_intact
+from sandrun.records.journal import JournalReader
+from sandrun.resume.format_1.notes import TreeNote, read_notes
+
+Contents = dict[str, str | None]
+
+_WITH_SECRET = "secret:"
+
+
+async def complete_history(attempt: AttemptContext) -> None:
+    past, trees = _Past(attempt), attempt.history.effects.trees
+    for note in past.left.values():
+        trees[note.repository].tips = note.tips
+    for started in past.running.values():
+        node = attempt.loaded.graph.nodes.get(started.node)
+        if started.kind == "agent" and node and node.spec.may_edit and (tree := _tree_around(attempt, started.key)):
+            trees[tree].agents_at_work.add(started.key)
+    attempt.trees.own.update(trees, past.edited)
+    for tree in sorted(attempt.trees.own):
+        if trees[tree].snapshot is None and _is_in_use(attempt, tree):
+            with file_errors():
+                await _add_snapshots(attempt, tree, past)
+
+
+def tree_of(attempt: AttemptContext, event: NodeFinished) -> str | None:
+    """Up to 0.2, a command or an agent did not name the tree that it ran in."""
+    if event.saw is not None or event.kind not in ("agent", "run"):
+        return None
+    return event.changes[0].repository if event.changes else _tree_around(attempt, event.key)
+
+
+class _Past:
+    """What the journal says of the trees, beyond what a history holds."""
+
+    def __init__(self, attempt: AttemptContext) -> None:
+        self.edited: dict[str, Contents] = defaultdict(dict)
+        """By tree, how the nodes left the files that they changed."""
+        self.running: dict[str, NodeStarted] = {}
+        """By key, what a kill cut off in the last attempt, if that is of format 1."""
+        self.left: dict[str, TreeNote] = {}
+        """By tree, how that attempt left it."""
+        self.cut_off: dict[str, TreeNote] = {}
+        """By key, the tree before each execution that has not counted its changes."""
+        self._read_events(attempt)
+        self._read_notes(attempt)
+
+    def _read_events(self, attempt: AttemptContext) -> None:
+        for event in JournalReader(attempt.recorder.folder.journal):
+            match event:
+                case AttemptStarted():
+                    self.running.clear()
+                case NodeStarted() if attempt.history.attempts[-1].format == 1:
+                    self.running[event.key] = event
+                case NodeFinished(reused=False):
+                    self.running.pop(event.key, None)
+                    for change in event.changes:
+                        if change.committed or not is_cache(change.path):
+                            self.edited[change.repository][change.path] = change.after
+                case WorktreeFinished(merged=True):
+                    self._forget_merged(event.folder)
+
+    def _forget_merged(self, worktree: str) -> None:
+        """No node has noted what the merge made of those files."""
+        merged = self.edited.pop(worktree, {})
+        for files in self.edited.values():
+            for path in merged:
+                files.pop(path, None)
+
+    def _read_notes(self, attempt: AttemptContext) -> None:
+        history = attempt.history
+        for note in read_notes(attempt.recorder.folder.path):
+            attempt.snapshots.sorter.own_files[note.repository].update(note.own_files)
+            if note.before_key is None:
+                if note.attempt == len(history.attempts):
+                    self.left[note.repository] = note
+            elif note.before_key not in history.records and note.before_key not in history.effects.cut_off:
+                self.cut_off[note.before_key] = note
+
+
+def _tree_around(attempt: AttemptContext, key: str) -> str | None:
+    for outer in (*attempt.history.executions.around(key), None):
+        if folders := attempt.worktrees.folders_by_key.get(outer):
+            return min(folders)
+    return repository_of(attempt.directory)
+
+
+def _is_in_use(attempt: AttemptContext, tree: str) -> bool:
+    if worktree := attempt.worktrees.by_folder.get(tree):
+        return not worktree.finished and is_intact(worktree.worktree)
+    return repository_of(Path(tree)) == tree
+
+
+async def _add_snapshots(attempt: AttemptContext, tree: str, past: _Past) -> None:
+    snapshots, history, note = attempt.snapshots, attempt.history, past.left.get(tree)
+    if worktree := attempt.worktrees.by_folder.get(tree):
+        snapshots.sorter.copies[tree] = worktree.worktree.copies
+    # This attempt may not know those secrets, and must still not store the files.
+    known = note.files if note else past.edited[tree]
+    secret = [path for path, content in known.items() if content and content.startswith(_WITH_SECRET)]
+    snapshots.sorter.remember(tree, dict.fromkeys(secret, secret_stand_in(0, 0)), stored=())
+    now = await snapshots.take(tree)
+    present = await snapshots.contents(now)
+    if note:
+        last = await _as_noted(attempt, note, now, present)
+    else:
+        # Nothing is known of the other files, so they count as unchanged.
+        files = {each.path: each.after for each in await snapshots.uncommitted(now)}
+        files |= _translated(known, now, present)
+        last = replace(now, id=await snapshots.assemble(tree, now.commit, files))
+    history.effects.trees[tree].snapshot, history.effects.trees[tree].is_from_format_1 = last, True
+    for key, before in past.cut_off.items():
+        if before.repository == tree:
+            history.effects.cut_off[key] = await _as_noted(attempt, before, now, present)
+
+
+async def _as_noted(attempt: AttemptContext, note: TreeNote, now: Snapshot, present: Mapping[str, str]) -> Snapshot:
+    """If git has dropped the note's commit, no files can be found under the id, as with any snapshot then."""
+    files_id = "0" * len(now.id)
+    with suppress(GitError):
+        files_id = await attempt.snapshots.assemble(note.repository, note.commit, _translated(note.files, now, present))
+    return Snapshot(note.repository, files_id, note.commit, note.branch)
+
+
+def _translated(noted: Contents, now: Snapshot, present: Mapping[str, str]) -> Contents:
+    """A file that is still as it was noted has its present content. Any other gets one that differs from that."""
+    files: Contents = {}
+    for path, content in noted.items():
+        if content is None or content == present.get(path):
+            files[path] = content
+        elif _is_as_noted(Path(now.repository, path), content):
+            files[path] = present.get(path)
+        elif _is_of_git(content, len(now.id)):
+            files[path] = content
+        else:
+            files[path] = secret_stand_in(0, len(now.id))
+    return files
+
+
+def _is_of_git(content: str, id_length: int) -> bool:
+    mode, _, name = content.partition(":")
+    return mode in ("100644", "100755", "120000", SUBMODULE_MODE) and len(name) == id_length and name.isalnum()
+
+
+def _is_as_noted(file: Path, noted: str) -> bool:
+    """A file was known by its time, or by the hash of its bytes with no filter of git's."""
+    mode, _, name = noted.partition(":")
+    try:
+        about = file.lstat()
+        if stat.S_ISDIR(about.st_mode):
+            # Of a repository with edits there is only a digest, which cannot be made again.
+            return mode == SUBMODULE_MODE and len(name) not in (40, 64)
+        if noted.startswith(_WITH_SECRET):
+            return name == str(about.st_mtime_ns)
+        if "-" in name:
+            return name == f"{about.st_size}-{about.st_mtime_ns}"
+        if not stat.S_ISREG(about.st_mode) or bool(about.st_mode & stat.S_IXUSR) != (mode == "100755"):
+            return False
+        with file.open("rb") as opened:
+            header = b"blob %d\0" % os.fstat(opened.fileno()).st_size
+            algorithm = "sha256" if len(name) == 64 else "sha1"
+            return name == hashlib.file_digest(opened, lambda: hashlib.new(algorithm, header)).hexdigest()
+    except OSError:
+        return False

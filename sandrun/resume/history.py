@@ -1,0 +1,369 @@
+"""What a run's earlier attempts left that the next one can use."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from sandrun.breaker.refusals import is_turned_away
+from sandrun.errors import ErrorInfo, RepeatLimitError
+from sandrun.events import (
+    AttemptFinished,
+    AttemptStarted,
+    BranchesLeft,
+    BranchStarted,
+    Event,
+    FileChange,
+    NodeActed,
+    NodeFinished,
+    NodeStarted,
+    QuestionAsked,
+    RunStatus,
+    Snapshot,
+    SnapshotTaken,
+    TreeEntered,
+    WorkDiscarded,
+    WorkOutdated,
+    WorktreeTakenOver,
+)
+from sandrun.execution_id import ExecutionId, ends_in_worktree
+from sandrun.light_dataclasses import light_dataclass
+
+
+@light_dataclass
+class Record:
+    """A finished execution and those inside it."""
+
+    event: NodeFinished
+    children: list["Record"]
+    order: int
+    """When it really ran, as opposed to when it was last reused."""
+
+    @property
+    def is_resolved(self) -> bool:
+        """Whether the run went on from it."""
+        return self.event.status == "succeeded" or self.event.handled is not None
+
+    @property
+    def id(self) -> ExecutionId:
+        return ExecutionId.parse(self.event.key)
+
+    def walk(self) -> Iterator["Record"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+def edits_of(kind: str, changes: Iterable[FileChange]) -> list[FileChange]:
+    """A file that a command made and git does not track, such as a report, is no edit."""
+    return [change for change in changes if kind == "agent" or change.committed]
+
+
+def add_by_products(by_products: dict[str, str | None], changes_of_a_check: Iterable[FileChange]) -> None:
+    """A file that a check only rewrites, as a formatter does, stays the work of whoever made it."""
+    for change in changes_of_a_check:
+        if not change.committed and (change.before is None or change.path in by_products):
+            by_products[change.path] = change.after
+
+
+class TreeHistory:
+    """What the record says of one git tree."""
+
+    def __init__(self) -> None:
+        self.snapshot: Snapshot | None = None
+        """The latest."""
+        self.is_from_format_1 = False
+        """Whether that one is only made from what an earlier release noted."""
+        self.first_snapshot: Snapshot | None = None
+        self.own_files: set[str] = set()
+        self.by_products: dict[str, str | None] = {}
+        self.left_by_nodes: dict[str, str | None] = {}
+        self.inherited_changes: tuple[FileChange, ...] = ()
+        self.tips: dict[str, str] | None = None
+        """Those of the run's branches as the last attempt left them. None after a kill."""
+        self.moves: list[Record] = []
+        """The executions that committed or changed branch, oldest first."""
+        self.agents_at_work: set[str] = set()
+        """The keys of the editing agents that a kill cut off there."""
+
+
+class Effects:
+    """What the run's executions did to its git trees."""
+
+    def __init__(self) -> None:
+        self.trees: dict[str, TreeHistory] = defaultdict(TreeHistory)
+        self.changes: dict[str, list[FileChange]] = defaultdict(list)
+        """The files that each execution changed, over all attempts."""
+        self.cut_off: dict[str, Snapshot] = {}
+        """The snapshot from before each execution that a kill kept from counting its changes."""
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case AttemptStarted():
+                for tree in self.trees.values():
+                    tree.agents_at_work.clear()
+                    tree.tips = None
+            case SnapshotTaken():
+                tree = self.trees[event.snapshot.repository]
+                tree.snapshot = event.snapshot
+                tree.first_snapshot = tree.first_snapshot or event.snapshot
+                tree.own_files.update(event.own_files)
+            case BranchesLeft():
+                self.trees[event.repository].tips = event.tips
+            case WorktreeTakenOver():
+                tree = self.trees[event.folder]
+                tree.inherited_changes = event.changes
+                tree.by_products |= event.by_products
+            case TreeEntered():
+                self.cut_off[event.key] = event.snapshot
+                if event.is_agent:
+                    self.trees[event.snapshot.repository].agents_at_work.add(event.key)
+
+    def add(self, record: Record) -> None:
+        """Adds the effects of an execution that really ran."""
+        event = record.event
+        self.changes[event.key] += event.changes
+        if event.snapshot:
+            self.cut_off.pop(event.key, None)
+        if not event.tree:
+            return
+        tree = self.trees[event.tree]
+        tree.agents_at_work.discard(event.key)
+        tree.left_by_nodes |= {change.path: change.after for change in event.changes}
+        if event.kind == "agent" and event.changes:
+            tree.inherited_changes = ()
+        if event.move:
+            tree.moves.append(record)
+        if event.section == "check" and event.snapshot:
+            add_by_products(tree.by_products, event.changes)
+
+
+class ExecutionTree:
+    """Which execution ran inside which. Each is known by its key, and None is the run itself."""
+
+    def __init__(self) -> None:
+        self.keys_by_path: dict[str, str] = {}
+        """The key that each path had in the latest attempt that used it."""
+        self._parents: dict[str, str | None] = {}
+        self._children: dict[str | None, set[str]] = defaultdict(set)
+        self._loop_of_round: dict[str, str | None] = {}
+        self._latest_round_of_loop: dict[str | None, str] = {}
+
+    def add(self, event: NodeStarted | NodeFinished) -> None:
+        self._children[self._parents.get(event.key)].discard(event.key)
+        self._parents[event.key] = event.parent
+        self._children[event.parent].add(event.key)
+        if not ends_in_worktree(event.key):
+            self.keys_by_path[event.path] = event.key
+        if isinstance(event, NodeFinished) and event.role == "round":
+            self._loop_of_round[event.key] = event.parent
+            self._latest_round_of_loop[event.parent] = event.key
+
+    def knows(self, key: str) -> bool:
+        return key in self._parents
+
+    def around(self, key: str) -> Iterator[str]:
+        """Yields the keys of the executions around this one, innermost first."""
+        parent = self._parents.get(key)
+        while parent:
+            yield parent
+            parent = self._parents.get(parent)
+
+    def inside(self, key: str | None) -> list[str]:
+        """Returns the keys of all the executions inside this one, at any depth."""
+        keys = []
+        for child in self._children[key]:
+            keys += [child, *self.inside(child)]
+        return keys
+
+    def is_overtaken(self, key: str) -> bool:
+        """Tells whether the execution is in a round that its loop has since gone on from."""
+        for each in (key, *self.around(key)):
+            loop = self._loop_of_round.get(each)
+            if loop and self._latest_round_of_loop[loop] != each:
+                return True
+        return False
+
+
+class Questions:
+    """What the run has asked a person, and what waits for an answer."""
+
+    def __init__(self) -> None:
+        self.asked: dict[str, QuestionAsked] = {}
+        self.open: dict[str, QuestionAsked] = {}
+        """The questions whose node has not ended, and whose answer, given or not, still counts."""
+        self.last_asked: set[str] = set()
+        """The keys of the latest attempt's questions, and of the attempts just before it that ended by waiting."""
+        self.shown_nodes: set[str] = set()
+        """The nodes that are reused despite `always_run`, as a question about them waits. The planner sets this."""
+        self.waiting_cleanups: dict[str | None, int] = {}
+        """For each group whose `finally` waits for an answer, the attempt in which its nodes ended."""
+        self._waiting_cleanups_before: dict[str | None, int] = {}
+
+    def begin_attempt(self, follows_a_wait: bool) -> None:
+        if not follows_a_wait:
+            self.last_asked.clear()
+        self._waiting_cleanups_before = self.waiting_cleanups
+        self.waiting_cleanups = {}
+
+    def add(self, question: QuestionAsked) -> None:
+        self.asked[question.key] = question
+        self.open[question.key] = question
+        self.last_asked.add(question.key)
+
+    def add_waiting_cleanup(self, group: str | None, attempt: int) -> None:
+        self.waiting_cleanups[group] = self._waiting_cleanups_before.get(group, attempt)
+
+    def close(self, key: str) -> None:
+        self.open.pop(key, None)
+
+
+class History:
+    """The results of earlier attempts, by the key of their execution. `apply` builds it from the run's events."""
+
+    def __init__(self) -> None:
+        self.executions = ExecutionTree()
+        self.effects = Effects()
+        self.questions = Questions()
+
+        self.attempts: list[AttemptStarted] = []
+        self.last_error: ErrorInfo | None = None
+        self.last_status: RunStatus | None = None
+        """How the last attempt ended. It is None after a kill."""
+
+        self.records: dict[str, Record] = {}
+        self.last_resolved: dict[str, Record] = {}
+        """Unlike `records`, this outlasts a rerun that fails, so that one which then passes can keep its stamp."""
+        self.provisional: dict[str, Record] = {}
+        """The work of the leaves whose check or landing has not passed yet."""
+        self.rerun_reasons: dict[str, str | None] = {}
+        self.outdated: set[str] = set()
+        """The keys that are to run again without making their followers do so."""
+
+        self.acts: dict[str, NodeActed] = {}
+        self.failures: Counter[str] = Counter()
+        self.spent_rounds: dict[str, int] = {}
+        """For each loop that reached its limit, the round at which it did."""
+        self.recoveries: dict[str, BranchStarted] = {}
+        """For each execution whose last run led to a `then: recover` branch, the failure that did."""
+        self.recovered_in_format_1: dict[str, AttemptStarted] = {}
+        """The last attempt of that format in which each execution took its `then: recover` branch."""
+
+        self._waiting_for_parent: dict[str | None, list[Record]] = defaultdict(list)
+        self._order = itertools.count()
+
+    @property
+    def has_format_1(self) -> bool:
+        return any(attempt.format == 1 for attempt in self.attempts)
+
+    def is_reusable(self, record: Record) -> bool:
+        """Tells whether the next attempt would reuse it if nothing had changed. Clean-up counts only with its group."""
+        key = record.event.key
+        current = self.provisional.get(key) or self.records.get(key)
+        if current is None or current.order != record.order:
+            return False
+        around = [self.records[each] for each in self.executions.around(key) if each in self.records]
+        if any(outer.is_resolved for outer in around):
+            return True
+        return current.is_resolved and all(each.event.section != "finally" for each in (current, *around))
+
+    def apply(self, event: Event) -> None:
+        self.effects.apply(event)
+        match event:
+            case AttemptStarted():
+                self._begin_attempt(event)
+            case NodeStarted():
+                self._start(event)
+            case WorktreeTakenOver() if event.reused_work:
+                self.spent_rounds.setdefault(event.reused_work, 1)
+            case NodeActed():
+                self.acts[event.key] = event
+            case QuestionAsked():
+                self.questions.add(event)
+            case BranchStarted(then="recover"):
+                self.recoveries[event.key] = event
+                if self.attempts[-1].format == 1:
+                    self.recovered_in_format_1[event.key] = self.attempts[-1]
+            case BranchStarted(then="stop"):
+                self._discard(self.executions.inside(event.key), "an error branch undid it")
+                self.provisional.pop(event.key, None)
+            case NodeFinished(is_provisional=True):
+                self._finish_work(event)
+            case NodeFinished():
+                self._finish(event)
+            case WorkDiscarded():
+                self._discard(event.keys, event.reason, keeps_stamps=isinstance(event, WorkOutdated))
+            case AttemptFinished():
+                self.last_error = event.error
+                self.last_status = event.status
+
+    def _begin_attempt(self, event: AttemptStarted) -> None:
+        self.attempts.append(event)
+        self._waiting_for_parent.clear()
+        self.questions.begin_attempt(follows_a_wait=self.last_status == "waiting")
+        self.last_error = None
+        self.last_status = None
+
+    def _start(self, event: NodeStarted) -> None:
+        self.records.pop(event.key, None)
+        self.recoveries.pop(event.key, None)
+        if event.folder:  # Its own work runs again, and not only its check.
+            self.provisional.pop(event.key, None)
+        self.executions.add(event)
+
+    def _finish_work(self, event: NodeFinished) -> None:
+        if not event.reused:
+            record = Record(event, [], next(self._order))
+            self.provisional[event.key] = record
+            self.effects.add(record)
+
+    def _finish(self, event: NodeFinished) -> None:
+        key = event.key
+        work = self.provisional.get(key)
+        if work:
+            order = work.order
+        elif event.reused and key in self.records:
+            order = self.records[key].order
+        else:
+            order = next(self._order)
+        record = Record(event, self._waiting_for_parent.pop(key, []), order)
+        self.records[key] = record
+        self.executions.add(event)
+        self._waiting_for_parent[event.parent].append(record)
+        if event.section == "finally" and event.status == "waiting":
+            self.questions.add_waiting_cleanup(event.parent, self.attempts[-1].attempt)
+        if record.is_resolved:
+            self.last_resolved[key] = record
+            self.rerun_reasons.pop(key, None)
+            self.outdated.discard(key)
+        if event.status == "succeeded":
+            self.provisional.pop(key, None)
+        if not (event.reused or work):
+            self.effects.add(record)
+        if not event.reused and event.status in ("succeeded", "failed"):
+            self._count_ending(record)
+
+    def _count_ending(self, record: Record) -> None:
+        event = record.event
+        self.questions.close(event.key)
+        if event.status == "succeeded":
+            self.failures[event.key] = 0
+        elif not is_turned_away(event.error):
+            self.failures[event.key] += 1
+        if event.error and event.error.type == RepeatLimitError.__name__ and event.error.node == event.path:
+            rounds = [child for child in record.children if child.event.role == "round"]
+            # An undo has discarded its rounds, and it starts from the first again.
+            if rounds and rounds[0].event.key in self.records:
+                self.spent_rounds[event.key] = len(rounds)
+
+    def _discard(self, keys: Iterable[str], reason: str | None, keeps_stamps: bool = False) -> None:
+        for key in keys:
+            self.questions.close(key)
+            if self.provisional.pop(key, None) or key in self.last_resolved:
+                self.rerun_reasons[key] = reason
+            if keeps_stamps:
+                self.outdated.add(key)
+            for each in (key, *self.executions.around(key)):
+                self.records.pop(each, None)
+                if not keeps_stamps:
+                    self.last_resolved.pop(each, None)
+                    self.spent_rounds.pop(each, None)

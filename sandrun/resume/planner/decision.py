@@ -1,0 +1,271 @@
+"""Decides what a resume does with each recorded execution: reuse it, check again, run it again, or refuse.
+
+What succeeded is reused. It runs again only for one of these reasons, which its verdict states:
+
+1. `--from` names it or something before it.
+2. What it was given has changed, or work that it needs is done anew.
+3. Its work is lost.
+4. It is a check that has not seen the present files, or it says that it may always run.
+
+Finished work is final, so rules 2 and 3 do not reach it. In a tree that was changed from outside, a plain command
+may have been a test, a build or a deployment. sandrun does not guess which: unless the workflow says, it refuses.
+
+Nothing here touches git, the disk or the clock. `facts.py` gathers the facts, and `plan.py` applies the verdicts.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import field
+from typing import Literal
+
+from sandrun.execution_id import ExecutionId, InWorktree, Item, Round, Step
+from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
+from sandrun.resume.finality import Outlasts
+from sandrun.workflow.graph import GraphNode
+
+Action = Literal["reuse", "check again", "run again", "refuse"]
+Ending = Literal["succeeded", "handled", "unfinished"]
+Files = Literal["unchanged", "changed", "changed since format 1"]
+Folder = Literal["there", "remade", "removed"]
+"""What a command left beside git, such as installed packages, went with a folder that is not there. One that was
+removed, as its worktree had finished, is remade only if something must run in it."""
+NOT_SET_UP_AGAIN = "its tree is new, but it does not say `idempotent: true`"
+
+
+@keyword_dataclass
+class Work:
+    """What is known of one execution of an earlier attempt."""
+
+    id: ExecutionId
+    path: str
+    node: GraphNode
+    is_leaf: bool = True
+    is_check: bool = False
+    ending: Ending = "succeeded"
+    outlasts: Outlasts = Outlasts.NOTHING
+    new_input: str | None = None
+    """What it would now be given that differs."""
+    is_reached: bool = True
+    """False if something before it must run first."""
+    loss: str | None = None
+    """What of its work is gone."""
+    second_try: str | None = None
+    """Why its handled failure is tried again."""
+    stale: str | None = None
+    """Why its pass, or the answer to its question, no longer counts."""
+    tree: str | None = None
+    files: Files = "unchanged"
+    folder: Folder = "there"
+    always_runs: bool = False
+    may_have_judged: bool = False
+    """It is a command, or an agent that steers the run, and no editing agent comes after it."""
+    has_acted: bool = False
+    must_act_once: bool = False
+    publishes: bool = False
+    """By its words it posts, pushes or publishes, and it does not say whether it is idempotent."""
+
+
+@keyword_dataclass
+class Request:
+    """What the command line asks of a resume."""
+
+    start: str | None = None
+    """What follows `--from`."""
+    from_node: GraphNode | None = None
+    from_executions: Sequence[ExecutionId] = ()
+    """The items or rounds of that node that `--from` names. If there are none, it names them all."""
+    accepts_changes: bool = False
+    forces: bool = False
+
+
+@light_dataclass
+class Verdict:
+    action: Action
+    reason: str
+    record: Literal["keep", "outdate", "discard"] = "keep"
+    """What becomes of its record. With `outdate`, what follows it is still reused; with `discard`, it is not."""
+    lifted_by: str | None = None
+    """The flag that lifts a refusal."""
+
+
+@light_dataclass
+class Facts:
+    works: Sequence[Work]
+    nodes: Mapping[str, GraphNode] = field(default_factory=dict)
+
+
+def decide(facts: Facts, request: Request) -> dict[Work, Verdict]:
+    asked_for = _asked_for(facts, request)
+    lost = Predecessors(facts.nodes, (work.id for work in facts.works if _is_lost(work)))
+    tried_again = Predecessors(facts.nodes, (work.id for work in facts.works if work.second_try))
+    verdicts = {}
+    for work in facts.works:
+        follows_a_loss = lost.precede(work.id)
+        if work in asked_for:
+            verdict = Verdict("run again", "--from asks for it", "discard")
+        else:
+            verdict = _verdict(work, request, follows_a_loss or tried_again.precede(work.id))
+        if verdict.action == "run again":
+            is_for_a_loss = work not in asked_for and (follows_a_loss or _is_lost(work))
+            verdict = _refusal_to_repeat(work, request, is_for_a_loss) or verdict
+        verdicts[work] = verdict
+    trees_in_use = {work.tree for work, verdict in verdicts.items() if verdict.action != "reuse"}
+    for work, verdict in verdicts.items():
+        is_remade = work.folder == "remade" or (work.folder == "removed" and work.tree in trees_in_use)
+        if is_remade and verdict.action == "reuse":
+            verdicts[work] = _verdict_in_a_new_tree(work)
+    return verdicts
+
+
+def _asked_for(facts: Facts, request: Request) -> set[Work]:
+    start = request.from_node
+    if start is None:
+        return set()
+    named = [work for work in facts.works if start in work.node.lineage and _is_within(work, request.from_executions)]
+    earlier = Predecessors(facts.nodes, request.from_executions or (work.id for work in named))
+    followers = [work for work in facts.works if earlier.precede(work.id)]
+    if not request.from_executions:  # The node itself may never have run.
+        followers += [work for work in facts.works if work.node.follows(start)]
+    return {*named, *followers}
+
+
+def _is_within(work: Work, executions: Iterable[ExecutionId]) -> bool:
+    return not executions or any(work.id.is_within(each.steps) for each in executions)
+
+
+def _is_lost(work: Work) -> bool:
+    return bool(work.loss) and Outlasts.LOST_WORK not in work.outlasts
+
+
+def _verdict(work: Work, request: Request, follows_new_work: bool) -> Verdict:
+    is_check = work.is_check
+    if work.stale and is_check:
+        return Verdict("check again", work.stale)
+    if work.stale:
+        return Verdict("run again", work.stale, "outdate")
+    if work.second_try:
+        return Verdict("check again" if is_check else "run again", work.second_try, "outdate")
+    if work.ending == "unfinished":
+        return Verdict("check again" if is_check else "run again", "it has not succeeded yet")
+    if work.files == "changed since format 1" and work.is_leaf and not request.accepts_changes:
+        return Verdict("refuse", "was recorded by an earlier release, which noted less", lifted_by="--accept-changes")
+    if _is_lost(work):
+        return Verdict("run again", str(work.loss), "discard")
+    if work.always_runs:
+        return Verdict("run again", "it has `always_run`")
+    if work.new_input:
+        return Verdict("run again", work.new_input)
+    if (follows_new_work or not work.is_reached) and Outlasts.NEW_NEEDS not in work.outlasts:
+        return Verdict("check again" if is_check else "run again", "something before it runs again")
+    if is_check and work.ending == "handled":
+        return Verdict("reuse", "its failure was handled")
+    if is_check:
+        return Verdict("reuse", "its result holds for the present files")
+    return _verdict_on_its_tree(work, request)
+
+
+def _verdict_on_its_tree(work: Work, request: Request) -> Verdict:
+    """For work that nothing else makes run again."""
+    if work.files != "changed" or Outlasts.OUTSIDE_CHANGES in work.outlasts:
+        if work.outlasts:
+            return Verdict("reuse", "finished work is final")
+        return Verdict("reuse", "it succeeded" if work.ending == "succeeded" else "its failure was handled")
+    if work.may_have_judged and work.node.says_idempotent:
+        return Verdict("run again", "the files have changed, and it says `idempotent: true`", "outdate")
+    if work.may_have_judged and work.ending == "succeeded" and work.node.spec.idempotent:
+        if request.accepts_changes:
+            return Verdict("reuse", "--accept-changes says so")
+        return Verdict("refuse", "has not seen these files", lifted_by="--accept-changes")
+    return Verdict("reuse", "the change to the files does not undo it")
+
+
+def _verdict_in_a_new_tree(work: Work) -> Verdict:
+    if work.node.says_idempotent:
+        return Verdict("run again", "its tree is new, and it says `idempotent: true`", "outdate")
+    return Verdict("reuse", NOT_SET_UP_AGAIN)
+
+
+def _refusal_to_repeat(work: Work, request: Request, is_for_a_loss: bool) -> Verdict | None:
+    if work.has_acted and work.must_act_once and not request.forces:
+        return Verdict("refuse", "may have acted already and is not idempotent", lifted_by="--force")
+    is_unasked = is_for_a_loss and not (request.accepts_changes or work.always_runs)
+    if work.publishes and work.ending == "succeeded" and is_unasked:
+        return Verdict("refuse", "has acted already, and would again, as work is gone", lifted_by="--accept-changes")
+    return None
+
+
+@light_dataclass
+class BranchChoice:
+    """The last change of branch that a node made in a tree."""
+
+    node: str
+    old_branch: str | None
+    branch: str | None
+    is_reused: bool
+
+
+def is_on_wrong_branch(now: str | None, left: str | None, choice: BranchChoice | None) -> bool:
+    """`left` is the branch that the last attempt left the tree on. None is a detached HEAD, as a CI job may have."""
+    if now == left:
+        return False
+    if choice is None:
+        return now is not None
+    return now != choice.branch and (choice.is_reused or now != choice.old_branch)
+
+
+Steps = tuple[Step, ...]
+
+
+class Predecessors:
+    """Some executions, kept so that it is quick to tell whether another comes after any of them."""
+
+    def __init__(self, nodes: Mapping[str, GraphNode], executions: Iterable[ExecutionId]) -> None:
+        self._nodes = nodes
+        self._by_node: dict[GraphNode, list[Steps]] = defaultdict(list)
+        for each in executions:
+            self._by_node[nodes[each.node]].append(_items_and_rounds(each))
+        self._by_item: dict[tuple[GraphNode, int], dict[Step | None, set[Steps]]] = {}
+
+    def precede(self, execution: ExecutionId) -> bool:
+        node, steps = self._nodes[execution.node], _items_and_rounds(execution)
+        for earlier in self._by_node:
+            shared = steps[: _loops_around_both(node, earlier)]
+            for other in self._in_the_same_item(earlier, shared):
+                if _comes_after(node, shared, earlier, other):
+                    return True
+        return False
+
+    def _in_the_same_item(self, node: GraphNode, shared: Steps) -> set[Steps]:
+        if (node, len(shared)) not in self._by_item:
+            by_item = self._by_item[node, len(shared)] = defaultdict(set)
+            for steps in self._by_node[node]:
+                by_item[_first_item(steps[: len(shared)])].add(steps[: len(shared)])
+        return self._by_item[node, len(shared)][_first_item(shared)]
+
+
+def _comes_after(node: GraphNode, steps: Steps, other_node: GraphNode, other_steps: Steps) -> bool:
+    for mine, theirs in zip(steps, other_steps, strict=False):
+        if mine != theirs:
+            return isinstance(mine, Round) and isinstance(theirs, Round) and mine.number > theirs.number
+    return node.follows(other_node)
+
+
+def _items_and_rounds(execution: ExecutionId) -> Steps:
+    return tuple(step for step in execution.steps if not isinstance(step, InWorktree))
+
+
+def _first_item(steps: Steps) -> Step | None:
+    return next((step for step in steps if isinstance(step, Item)), None)
+
+
+def _loops_around_both(one: GraphNode, other: GraphNode) -> int:
+    """An error branch runs for each item, but after the rounds."""
+    count = 0
+    for mine, theirs in zip(one.lineage, other.lineage, strict=False):
+        if mine is not theirs:
+            break
+        if mine.spec.for_each is not None:
+            count += 1
+        if mine.spec.repeat and mine.encloses(one) and mine.encloses(other):
+            count += 1
+    return count

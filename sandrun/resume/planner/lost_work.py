@@ -1,0 +1,264 @@
+"""Finds the work that an outside change took away: all of its edits, its commit, its branch, or its `expect.files`.
+
+Work that is partly there, tidied, reformatted, renamed or mended by hand is not lost, and nor is work in doubt.
+"""
+
+import glob
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
+
+from sandrun.engine.context import AttemptContext
+from sandrun.errors import GitError
+from sandrun.events import FileChange, HeadMove, Snapshot, combined
+from sandrun.git.caches import is_cache
+from sandrun.git.diffs import Hunk, hunks_between, text_of
+from sandrun.git.worktrees import is_intact
+from sandrun.resume.history import Record, edits_of
+from sandrun.resume.planner.decision import Predecessors
+from sandrun.resume.planner.outside_changes import OutsideChange
+
+_MOST_COMPARED_FILES = 50
+"""Beyond these, the work is in doubt."""
+
+
+def is_edit_there(edit: Sequence[Hunk], since: Sequence[Hunk]) -> bool:
+    """Both are differences from the file as it was before the edit: to the edited file, and to the present one.
+
+    The edit is gone only if the present file has none of its text, and is as it was in the places that it changed.
+    """
+    added = _without_layout(line for hunk in since for line in hunk.added)
+    removed = _without_layout(line for hunk in since for line in hunk.removed)
+    own_lines = filter(None, (_without_layout([line]) for hunk in edit for line in hunk.added))
+    if any(added.count(line) > removed.count(line) for line in own_lines):
+        return True
+    return any(_is_in_its_place(hunk, other) for hunk in edit for other in since)
+
+
+def _is_in_its_place(hunk: Hunk, other: Hunk) -> bool:
+    other_end = other.start + len(other.removed)
+    if hunk.removed:
+        return hunk.start < other_end and other.start < hunk.start + len(hunk.removed)
+    return other.start <= hunk.start <= other_end and len(other.added) > len(other.removed)
+
+
+def has_moved_to(edit: Sequence[Hunk], text: str) -> bool:
+    """Whether another file has most of the lines that the edit added."""
+    lines = list(filter(None, (_without_layout([line]) for hunk in edit for line in hunk.added)))
+    whole = _without_layout([text])
+    return bool(lines) and 2 * sum(line in whole for line in lines) > len(lines)
+
+
+def _without_layout(lines: Iterable[str]) -> str:
+    """What a formatter leaves as it is."""
+    return re.sub(r"\W+", "", "".join(lines))
+
+
+class LostWork:
+    """In one tree. Each method gives the keys of the executions that it finds."""
+
+    def __init__(self, attempt: AttemptContext, tree: str, change: OutsideChange, records: Sequence[Record]) -> None:
+        """`records` are those of the commands and agents there that would be reused, oldest first."""
+        self._attempt, self._tree, self._change, self._records = attempt, tree, change, records
+        self._contents: dict[Snapshot, Mapping[str, str]] = {}
+        self._new_texts: dict[str, str] | None = None
+        self._untracked_paths: set[str] | None = None
+
+    async def edits(self) -> list[str]:
+        """Consecutive edits are judged together: those of one item's agents, or its commands, on one commit."""
+        groups: dict[object, dict[Record, list[FileChange]]] = defaultdict(dict)
+        for record in self._records if self._change.has_new_files else ():
+            if edits := self._edits_of(record):
+                groups[record.event.kind, record.id.items, _base_commit(record)][record] = edits
+        lost: list[Record] = []
+        for group in groups.values():
+            edits = combined(change for changes in group.values() for change in changes)
+            is_touched = any(self._change.touches(edit.path) for edit in edits)
+            if is_touched and not await self._is_any_there(edits, self._change.now):
+                lost += group
+        return self._unless_built_upon(lost, [record for group in groups.values() for record in group])
+
+    def _edits_of(self, record: Record) -> list[FileChange]:
+        event = record.event
+        if event.section == "check" or (event.move and event.move.branch != event.move.old_branch and event.changes):
+            return []
+        changes = [
+            each
+            for each in self._attempt.history.effects.changes[event.key]
+            if each.committed or not is_cache(each.path)
+        ]
+        # A worktree commits its commands' new files too, and those went with its folder.
+        return edits_of(event.kind, changes) if self._change.is_on_disk and not event.move else changes
+
+    def _unless_built_upon(self, lost: list[Record], editors: list[Record]) -> list[str]:
+        """A command is not run again if that would cost an agent after it whose edits are still there."""
+        nodes, keys = self._attempt.loaded.graph.nodes, {record.event.key for record in lost}
+        agents = [each.id for each in editors if each.event.kind == "agent" and each.event.key not in keys]
+        for record in lost if self._change.is_on_disk else ():
+            if record.event.kind == "run" and any(map(Predecessors(nodes, [record.id]).precede, agents)):
+                keys.discard(record.event.key)
+        return list(keys)
+
+    async def commits(self) -> list[str]:
+        git, history, now = self._attempt.git, self._attempt.history.effects.trees[self._tree], self._change.now
+        if now is None or now.commit is None:
+            return []
+        left: dict[str | None, str | None] = {}
+        left.update((history.tips or {}).items())
+        if then := self._change.then:
+            left[then.branch] = then.commit
+        lost: list[Record] = []
+        for branch, left_at in left.items():
+            tip = await git.tip_of(now.repository, branch) if branch else now.commit
+            if tip == left_at:
+                continue
+            # Each commit builds on those before it, so the search ends at the newest that is there.
+            for record in reversed(history.moves):
+                move = record.event.move
+                if move and move.branch == branch and is_commit(record) and await self._holds(left_at, move.commit):
+                    if await self._holds(tip, move.commit) or await self._has_its_edits(tip, move):
+                        break
+                    lost.append(record)
+        return [record.event.key for record in lost if self._attempt.history.is_reusable(record)]
+
+    async def branches(self) -> list[str]:
+        """The nodes that switched to a branch which someone has deleted since."""
+        now, tips, lost = self._change.now, self._attempt.history.effects.trees[self._tree].tips, []
+        for record in self._records if now and now.commit and self._change.is_on_disk else ():
+            move = record.event.move
+            if not (move and move.branch and move.branch != move.old_branch):
+                continue
+            # After a kill, the run may itself have deleted any branch but its last.
+            was_there = move.branch in (tips or ()) or (self._change.then and self._change.then.branch == move.branch)
+            if was_there and not await self._attempt.git.tip_of(self._tree, move.branch):
+                lost.append(record.event.key)
+        return lost
+
+    async def _holds(self, tip: str | None, commit: str | None) -> bool:
+        assert self._change.now
+        git, repository = self._attempt.git, self._change.now.repository
+        try:
+            return bool(tip and commit) and await git.contains(repository, str(tip), str(commit))
+        except GitError:  # A commit that git has dropped is on no branch. If it is the tip, it held the others.
+            return await git.commit_named(repository, str(tip)) is None
+
+    async def _has_its_edits(self, tip: str | None, move: HeadMove) -> bool:
+        """As after a rebase, an amend or a squash."""
+        assert self._change.now
+        git, repository = self._attempt.git, self._change.now.repository
+        if tip is None or not await git.commit_named(repository, str(move.commit)):
+            return False
+        differences = await git.differences(
+            repository, move.old_commit or await git.empty_tree(repository), str(move.commit)
+        )
+        edits = [FileChange(repository, each.path, each.old, each.old, each.new) for each in differences]
+        return await self._is_any_there(edits, await self._attempt.snapshots.of_commit(repository, tip))
+
+    async def _is_any_there(self, edits: list[FileChange], now: Snapshot | None) -> bool:
+        if now is None:
+            return False
+        contents = await self._contents_of(now)
+        if now is self._change.now and any(edit.committed for edit in edits):
+            # A reset or a stash leaves new files behind, so those keep nothing alive unless someone has added them.
+            untracked = await self._untracked(now)
+            edits = [edit for edit in edits if edit.committed or edit.path not in untracked]
+        if any(contents.get(edit.path) == edit.after for edit in edits):
+            return True
+        new_files = await self._new_files(now)
+        rewritten = [edit for edit in edits if contents.get(edit.path) not in (edit.before, edit.committed, None)]
+        if len(rewritten) > _MOST_COMPARED_FILES:
+            return True
+        # The others are as they were, or deleted, so those can only have moved.
+        in_doubt = rewritten + [edit for edit in edits if new_files and edit not in rewritten]
+        for edit in in_doubt[:_MOST_COMPARED_FILES]:
+            if await self._is_there(edit, now, contents.get(edit.path), new_files):
+                return True
+        return False
+
+    async def _is_there(
+        self, edit: FileChange, now: Snapshot, content: str | None, new_files: Mapping[str, str]
+    ) -> bool:
+        git, tree = self._attempt.snapshots.reader(now.repository), now.repository
+        if edit.after in new_files:
+            return True
+        if edit.after is None:  # Its file is back.
+            return False
+        hunks = await self._hunks(tree, edit.before, edit.after)
+        if hunks and any(has_moved_to(hunks, text) for text in new_files.values()):
+            return True
+        if content in (None, edit.before, edit.committed):
+            return False
+        since = await hunks_between(git, tree, edit.before, content) if edit.before and content else None
+        return not (hunks and since) or is_edit_there(hunks, since)
+
+    async def _hunks(self, tree: str, old: str | None, new: str) -> list[Hunk] | None:
+        git = self._attempt.snapshots.reader(tree)
+        if old:
+            return await hunks_between(git, tree, old, new)
+        text = await text_of(git, tree, new)
+        return None if text is None else [Hunk(0, [], text.splitlines())]
+
+    async def _new_files(self, now: Snapshot) -> dict[str, str]:
+        """By content, the text of the files that have appeared, which may be the work under another name."""
+        then = self._change.then
+        if then is None or self._change.files is None or now is not self._change.now:
+            return {}
+        if self._new_texts is None:
+            git = self._attempt.snapshots.reader(now.repository)
+            changes = await self._attempt.snapshots.changes(then, now)
+            added = [
+                each.after for each in changes if each.after and not (each.before or each.path in self._deleted_paths)
+            ]
+            self._new_texts = dict.fromkeys(added, "")
+            for content in added[:_MOST_COMPARED_FILES]:
+                self._new_texts[content] = await text_of(git, now.repository, content) or ""
+        return self._new_texts
+
+    @cached_property
+    def _deleted_paths(self) -> set[str]:
+        """By the run, so that the return of one is no new file."""
+        changes = (each for record in self._records for each in self._attempt.history.effects.changes[record.event.key])
+        return {each.path for each in changes if each.after is None}
+
+    async def _contents_of(self, snapshot: Snapshot) -> Mapping[str, str]:
+        if snapshot not in self._contents:
+            self._contents[snapshot] = await self._attempt.snapshots.contents(snapshot)
+        return self._contents[snapshot]
+
+    async def _untracked(self, now: Snapshot) -> Collection[str]:
+        if self._untracked_paths is None:
+            uncommitted = await self._attempt.snapshots.uncommitted(now)
+            self._untracked_paths = {each.path for each in uncommitted if each.before is None}
+        return self._untracked_paths
+
+
+def is_commit(record: Record) -> bool:
+    """As opposed to a switch to a branch that has other files."""
+    move = record.event.move
+    if move is None or move.commit == move.old_commit:
+        return False
+    return move.branch == move.old_branch or not record.event.changes
+
+
+def _base_commit(record: Record) -> str | None:
+    event = record.event
+    if event.move:
+        return event.move.old_commit if is_commit(record) else event.move.commit
+    return event.snapshot.commit if event.snapshot else None
+
+
+def with_lost_files(attempt: AttemptContext) -> list[str]:
+    """The keys of those whose `expect.files` are gone, and of all inside them."""
+    history, worktrees = attempt.history, attempt.worktrees.by_folder
+    records = [each for each in (*history.records.values(), *history.provisional.values()) if each.event.expected_files]
+    if not records:
+        return []
+    removed = (folder for folder, each in worktrees.items() if each.finished or not is_intact(each.worktree))
+    with_their_worktree = tuple(f"{glob.escape(folder)}/" for folder in removed)
+    keys: list[str] = []
+    for record in records:
+        patterns = [each for each in record.event.expected_files if not each.startswith(with_their_worktree)]
+        if not all(next(glob.iglob(each, recursive=True), "") for each in patterns):
+            keys += [record.event.key, *history.executions.inside(record.event.key)]
+    return keys

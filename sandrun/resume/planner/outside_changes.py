@@ -1,0 +1,105 @@
+"""What was done to each of a run's trees since the last attempt: its last snapshot, against one of now."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from sandrun.engine.context import AttemptContext
+from sandrun.errors import GitError
+from sandrun.events import Snapshot
+from sandrun.git.calls import file_errors
+from sandrun.git.layout import repository_of
+from sandrun.git.worktrees import is_intact
+from sandrun.light_dataclasses import light_dataclass
+from sandrun.records.worktrees import WorktreeRecord
+from sandrun.text import some
+
+
+@light_dataclass
+class OutsideChange:
+    place: str
+    """A folder, or the branch that holds the work of a worktree whose folder is gone."""
+    then: Snapshot | None
+    now: Snapshot | None
+    """None if there is no repository any more."""
+    files: frozenset[str] | None
+    """None if they cannot be told, as git has dropped the commit that the last snapshot rests on."""
+    is_on_disk: bool = True
+
+    @property
+    def has_new_files(self) -> bool:
+        return self.files != frozenset()
+
+    @property
+    def has_new_commit(self) -> bool:
+        return bool(self.then and self.now and self.then.commit != self.now.commit)
+
+    def touches(self, path: str) -> bool:
+        return self.files is None or path in self.files
+
+    def __str__(self) -> str:
+        return f"{self.place} was changed since the last attempt: {some(sorted(self.files or ['its files']))}"
+
+
+class OutsideChanges:
+    def __init__(self, attempt: AttemptContext) -> None:
+        self._attempt, self._snapshots = attempt, attempt.snapshots
+        self._known: dict[str, OutsideChange] = {}
+        self._workflow_files = {str(file.resolve()) for file in attempt.loaded.files}
+
+    async def of(self, tree: str) -> OutsideChange:
+        if tree not in self._known:
+            with file_errors():
+                self._known[tree] = await self._find(tree)
+        return self._known[tree]
+
+    async def differs_from(self, snapshot: Snapshot | None, change: OutsideChange) -> bool:
+        """Whether the tree's present files are not those of `snapshot`."""
+        return snapshot is None or change.now is None or await self._files_between(snapshot, change.now) != frozenset()
+
+    async def _find(self, tree: str) -> OutsideChange:
+        attempt, then = self._attempt, self._attempt.history.effects.trees[tree].snapshot
+        worktree = attempt.worktrees.by_folder.get(tree)
+        if worktree and (worktree.finished or not is_intact(worktree.worktree)):
+            return await self._on_its_branch(worktree, then)
+        if repository_of(Path(tree)) != tree:
+            return OutsideChange(tree, then, None, None if then else frozenset())
+        if worktree:
+            self._snapshots.sorter.copies[tree] = worktree.worktree.copies
+        if then:
+            with suppress(GitError):
+                await self._snapshots.keep_stand_ins(then)
+        now = await self._snapshots.take(tree)
+        if then is None:
+            return OutsideChange(tree, None, now, frozenset())
+        return OutsideChange(tree, then, now, await self._files_between(then, now))
+
+    async def _on_its_branch(self, record: WorktreeRecord, then: Snapshot | None) -> OutsideChange:
+        git, repository = self._attempt.git, record.worktree.repository
+        branch = self._attempt.worktrees.branch_with_work(record)
+        place = f"the branch {branch}"
+        if repository_of(Path(repository)) != repository:
+            return OutsideChange(place, then, None, None, is_on_disk=False)
+        if record.finished:
+            left = (self._attempt.history.effects.trees[repository].tips or {}).get(branch)
+            is_known = left and await git.commit_named(repository, left)
+            then = await self._snapshots.of_commit(repository, left) if left and is_known else None
+        tip = await git.tip_of(repository, branch) or await git.commit_named(repository, record.worktree.base)
+        now = await self._snapshots.of_commit(repository, tip, branch) if tip else None
+        if then and now:
+            return OutsideChange(place, then, now, await self._files_between(then, now), is_on_disk=False)
+        return OutsideChange(place, then, now, frozenset() if record.finished else None, is_on_disk=False)
+
+    async def _files_between(self, then: Snapshot, now: Snapshot) -> frozenset[str] | None:
+        try:
+            changes = await self._snapshots.changes(then, now)
+        except GitError:
+            return None
+        use = self._attempt.trees.use[then.repository]
+        return self._without_own(now.repository, [each.path for each in changes if not use.is_by_product(each)])
+
+    def _without_own(self, tree: str, paths: list[str]) -> frozenset[str]:
+        """An edit to the workflow is no change of the tree: the nodes' definitions are compared for that."""
+        own_files = self._snapshots.sorter.own_files[tree]
+        others = (path for path in paths if os.path.join(tree, path) not in self._workflow_files)
+        return frozenset(others) - own_files

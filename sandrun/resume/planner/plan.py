@@ -1,0 +1,254 @@
+"""Before another attempt: gathers the facts, decides once, and then refuses or applies the verdicts."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from sandrun.engine.containers import container_around
+from sandrun.engine.context import AttemptContext
+from sandrun.engine.trees import how_to_switch, wrong_branch
+from sandrun.errors import GitError, ResumeError, SandboxError, UsageError
+from sandrun.events import Event, Notice, WorkDiscarded, WorkOutdated
+from sandrun.execution_id import ExecutionId, without_labels
+from sandrun.git.calls import file_errors
+from sandrun.git.recovery import recover
+from sandrun.light_dataclasses import light_dataclass
+from sandrun.nodes.agent.checks import continues_last_round
+from sandrun.nodes.agent.spec import session_of
+from sandrun.nodes.leaf import LeafNode
+from sandrun.records.imports import read_import_note
+from sandrun.resume.acts import second_act_refusal
+from sandrun.resume.history import edits_of
+from sandrun.resume.planner.decision import (
+    NOT_SET_UP_AGAIN,
+    BranchChoice,
+    Facts,
+    Request,
+    Verdict,
+    Work,
+    decide,
+    is_on_wrong_branch,
+)
+from sandrun.resume.planner.facts import FactFinder, shown_nodes
+from sandrun.text import some, suggest
+from sandrun.workflow.graph import Graph, GraphNode
+
+Verdicts = Mapping[Work, Verdict]
+
+
+@light_dataclass
+class ResumePlan:
+    verdicts: Verdicts
+    refusal: ResumeError | None
+    events: list[Event]
+    """The attempt begins with these, and they make its history follow the verdicts."""
+
+    def as_rows(self, graph: Graph) -> list[dict[str, str]]:
+        """For each execution that does work of its own, what becomes of it and why, in the workflow's order."""
+        by_node: dict[str, list[dict[str, str]]] = defaultdict(list)
+        for work, verdict in self.verdicts.items():
+            if work.is_leaf:
+                by_node[work.node.id].append({"node": work.path, "action": verdict.action, "reason": verdict.reason})
+        entered = {work.node for work in self.verdicts}
+        reused = {work.node for work, verdict in self.verdicts.items() if verdict.action == "reuse"}
+        rows = []
+        for node in graph.nodes.values():
+            rows += by_node[node.id]
+            nearest = next((each for each in reversed(node.lineage) if each in entered), None)
+            if isinstance(node.spec, LeafNode) and nearest is not node and nearest not in reused:
+                is_sure = not any(each.spec.when or each.section == "branch" for each in node.lineage)
+                rows.append(
+                    {"node": node.id, "action": "run" if is_sure else "may run", "reason": "it has not run yet"}
+                )
+        return rows
+
+
+async def plan_resume(attempt: AttemptContext, start: str | None, afresh: str, is_shown: bool) -> ResumePlan:
+    """`attempt` is a rehearsal. `start` is what `--from` names. A plan that `is_shown` has every reason."""
+    await _find_images(attempt)
+    request = _request(attempt, start)
+    attempt.history.questions.shown_nodes = shown_nodes(attempt)
+    has_import_note = read_import_note(attempt.recorder.folder.path) is not None
+    try:
+        # Half a merge would look like a change from outside.
+        for repository in () if is_shown else attempt.worktrees.checkouts:
+            with file_errors():
+                await recover(replace(attempt.git, notes=attempt.recorder.folder.git_notes), repository)
+        finder = FactFinder(attempt)
+        facts = await finder.gather(needs_rehearsal=is_shown or has_import_note)
+        verdicts = decide(facts, request)
+        attempt.trees.changed_outside.update(finder.changed)
+        refusal = await _choose_branches(attempt, finder, verdicts, facts, request)
+    except (GitError, SandboxError) as error:
+        raise ResumeError(f"it cannot be checked that the run's work is still there: {error}") from None
+    refusal = refusal or _refusal(attempt, finder, facts, request, verdicts, afresh)
+    if has_import_note and not refusal:
+        refuse_lost_sessions(attempt, {work.id.key for work, each in verdicts.items() if each.action == "reuse"})
+    return ResumePlan(verdicts, refusal, [*_notes(finder, verdicts), *_changes_to_the_record(verdicts)])
+
+
+def _request(attempt: AttemptContext, start: str | None) -> Request:
+    request = Request(start=start, accepts_changes=attempt.options.accepts_changes, forces=attempt.options.force)
+    if start is None:
+        return request
+    nodes, path = attempt.loaded.graph.nodes, without_labels(start)
+    node_id = ExecutionId.parse(path).node
+    if node_id not in nodes:
+        raise UsageError(f"--from: there is no node `{node_id}`; {suggest(node_id, nodes)}")
+    if path == node_id:
+        return replace(request, from_node=nodes[node_id])
+    recorded = attempt.history.executions.keys_by_path
+    keys = [key for each, key in recorded.items() if each == path or each.startswith((f"{path}#", f"{path}["))]
+    if not keys:
+        own = [each for each in recorded if ExecutionId.parse(each).node == node_id]
+        raise UsageError(f"--from: the run has no `{path}`; {suggest(path, own or [node_id])}")
+    return replace(request, from_node=nodes[node_id], from_executions=list(map(ExecutionId.parse, keys)))
+
+
+async def _choose_branches(
+    attempt: AttemptContext, finder: FactFinder, verdicts: Verdicts, facts: Facts, request: Request
+) -> ResumeError | None:
+    """Once a node has changed a checkout, the run stays on that branch, or on the one that a node switched to."""
+    history = attempt.history
+    reused = {work.id.key for work, verdict in verdicts.items() if verdict.action in ("reuse", "refuse")}
+    changed_trees = {
+        record.event.tree
+        for record in (history.last_resolved | history.records | history.provisional).values()
+        if record.event.section != "check" and edits_of(record.event.kind, history.effects.changes[record.event.key])
+    }
+    for tree, past in sorted(history.effects.trees.items()):
+        if tree in attempt.worktrees.by_folder or not (tree in changed_trees or past.moves or past.agents_at_work):
+            continue
+        change = await finder.outside_changes.of(tree)
+        if change.now is None:
+            continue
+        now, choice = change.now.branch, _last_choice(attempt, tree, reused)
+        holds = choice is not None and choice.is_reused
+        wanted = choice.branch if choice and holds else now
+        left_on = change.then.branch if change.then else wanted
+        attempt.trees.branches.at_start[tree], attempt.trees.branches.chosen[tree] = now, wanted
+        if change.now.commit is None or not is_on_wrong_branch(now, left_on, choice):
+            continue
+        if holds or not attempt.options.accepts_changes:
+            back = wanted if holds else choice.old_branch if choice else left_on
+            here = replace(request, accepts_changes=True)
+            if choice and holds:
+                here = _starting_at(facts.nodes[choice.node], here)
+            way_on = f"{how_to_switch(tree, back)}, or go on here with `{_command(attempt, facts, here)}`"
+            return ResumeError(f"{wrong_branch(tree, now, back)}; {way_on}")
+    return None
+
+
+def _last_choice(attempt: AttemptContext, tree: str, reused: set[str]) -> BranchChoice | None:
+    """A switch in `finally` only tidies up."""
+    nodes = attempt.loaded.graph.nodes
+    for record in reversed(attempt.history.effects.trees[tree].moves):
+        event, move = record.event, record.event.move
+        if move and move.branch != move.old_branch:
+            is_reused = event.key in reused and attempt.history.is_reusable(record)
+            lineage = nodes[event.node].lineage if event.node in nodes else []
+            if is_reused or all(each.section != "finally" for each in lineage):
+                return BranchChoice(event.node, move.old_branch, move.branch, is_reused)
+    return None
+
+
+def _refusal(
+    attempt: AttemptContext,
+    finder: FactFinder,
+    facts: Facts,
+    request: Request,
+    verdicts: Verdicts,
+    afresh: str,
+) -> ResumeError | None:
+    in_doubt = {work: verdict for work, verdict in verdicts.items() if verdict.lifted_by == "--accept-changes"}
+    if not in_doubt:
+        acts = [work.path for work, verdict in verdicts.items() if verdict.lifted_by == "--force"]
+        return second_act_refusal(acts, afresh) if acts else None
+    paths_by_reason: dict[str, list[str]] = defaultdict(list)
+    for work, verdict in in_doubt.items():
+        paths_by_reason[verdict.reason].append(work.path)
+    nodes_in_doubt = {work.node for work in in_doubt}
+    first = next(node for node in facts.nodes.values() if node in nodes_in_doubt)
+    again = _command(attempt, facts, _starting_at(first, request))
+    accepted = _command(attempt, facts, replace(request, accepts_changes=True))
+    return ResumeError(
+        "neither reusing this run's work nor repeating it is clearly right:",
+        *(f"- {change}" for change in finder.changed.values()),
+        *(f"- {some(paths)} {reason}" for reason, paths in paths_by_reason.items()),
+        f"To run again from there:  {again}",
+        f"To go on all the same:    {accepted}",
+        "To settle it for good, make a test a `check`, and give any other command `idempotent: true` or `false`.",
+    )
+
+
+def _starting_at(node: GraphNode, request: Request) -> Request:
+    return replace(request, start=node.id, from_node=node, from_executions=())
+
+
+def _command(attempt: AttemptContext, facts: Facts, request: Request) -> str:
+    """With every flag that it takes for that request not to be refused in its turn."""
+    needed = {verdict.lifted_by for verdict in decide(facts, request).values()}
+    words = ["sandrun", "resume", attempt.recorder.folder.id]
+    if request.start:
+        words += ["--from", request.start]
+    if attempt.options.retries_failed:
+        words.append("--failed")
+    if request.accepts_changes or "--accept-changes" in needed:
+        words.append("--accept-changes")
+    if request.forces or "--force" in needed:
+        words.append("--force")
+    return shlex.join(words)
+
+
+def _notes(finder: FactFinder, verdicts: Verdicts) -> Iterator[Notice]:
+    for change in finder.changed.values():
+        yield Notice(message=str(change), level="info")
+    not_set_up = [work for work, verdict in verdicts.items() if verdict.reason == NOT_SET_UP_AGAIN]
+    if not_set_up:
+        why = finder.remade[str(not_set_up[0].tree)]
+        paths = some([work.path for work in not_set_up])
+        fix = "if one leaves files that git ignores, give it `idempotent: true`"
+        yield Notice(message=f"{why}, and these commands do not run again: {paths}; {fix}", level="info")
+
+
+def _changes_to_the_record(verdicts: Verdicts) -> Iterable[WorkDiscarded]:
+    by_reason: dict[tuple[str, str], list[Work]] = defaultdict(list)
+    for work, verdict in verdicts.items():
+        if verdict.record != "keep":
+            by_reason[verdict.record, verdict.reason].append(work)
+    for (record, reason), works in by_reason.items():
+        leaves = [work for work in works if work.is_leaf] or works
+        message = f"{some(list(dict.fromkeys(work.path for work in leaves)))}: to run again, as {reason}"
+        event = WorkOutdated if record == "outdate" else WorkDiscarded
+        yield event(keys=[work.id.key for work in works], message=message, reason=reason)
+
+
+def refuse_lost_sessions(attempt: AttemptContext, reused: Collection[str]) -> None:
+    """`reused` are the keys that a rehearsal reused. A node that only may run is left to fail when it does."""
+    nodes, records = attempt.loaded.graph.nodes, attempt.history.records
+    ended = {each.event.node for each in records.values() if each.is_resolved}
+    kept = (each.event for key, each in records.items() if key in reused and each.event.status == "succeeded")
+    without = {each.node for each in kept if each.kind == "agent" and each.agent != "echo" and not each.session_id}
+    for node in nodes.values():
+        session = session_of(node)
+        if session and (source := node.id.removesuffix(node.name) + session.source) in without:
+            is_in_doubt = any(each.id in ended or each.spec.when or each.section == "branch" for each in node.lineage)
+            if not (is_in_doubt or continues_last_round(node, nodes[source])):
+                fix = f"To begin a new one:  sandrun resume {attempt.recorder.folder.id} --from {source}"
+                raise ResumeError(f"{node.id} carries on the session of {source}, which the import did not bring", fix)
+
+
+async def _find_images(attempt: AttemptContext) -> None:
+    """Those that earlier results rest on. If one cannot be had, that is no reason to throw the results away."""
+    if attempt.confinement is None:
+        return
+    backends, nodes = attempt.confinement.backends, attempt.loaded.graph.nodes
+    records = (*attempt.history.records.values(), *attempt.history.last_resolved.values())
+    names = {name.removeprefix("image.") for each in records for name in each.event.saw or () if name[:6] == "image."}
+    for spec in dict.fromkeys(container_around(nodes[name]) for name in sorted(names) if name in nodes):
+        try:
+            if spec:
+                await backends.start(backends.container(spec))
+        except SandboxError as error:
+            raise ResumeError(f"it cannot be checked that the run's image is the same: {error}") from None

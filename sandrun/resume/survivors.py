@@ -1,0 +1,84 @@
+"""Makes sure that no process of a run's earlier attempts is left, before anything else touches its files."""
+
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from sandrun.errors import RecordAccessError, ResumeError, SandboxError
+from sandrun.process.marks import end_marked, marked, marks_of_run
+from sandrun.process.spawn import Spawner
+from sandrun.records.store import Claim, RunFolder
+
+if TYPE_CHECKING:
+    import psutil
+
+_ARTIFACTS = "SANDRUN_ARTIFACTS"
+
+
+def guard_processes(claim: Claim, spawner: Spawner) -> None:
+    """Waits for the last attempt's guardian. From then on, the spawner's commands count as this run's."""
+    marks = _marks(claim.folder)
+    try:
+        spawner.hold(claim.await_earlier_processes(), marks)
+    except RecordAccessError:
+        _refuse_beside(marked(marks), claim.folder)
+        raise
+
+
+async def end_survivors(folder: RunFolder, has_crashed: bool) -> None:
+    """Ends what outlived the guardian and its keepers. Refuses if it cannot, or cannot prove a process the run's."""
+    if has_crashed:
+        await _remove_containers(folder)
+    found = marked(marks := _marks(folder))
+    # Started from inside a survivor, such as a shell that a node left, we would end ourselves.
+    if found and os.getpid() not in found:
+        found = await end_marked(marks)
+    _refuse_beside(found or (_with_variables_of(folder) if has_crashed else []), folder)
+
+
+async def _remove_containers(folder: RunFolder) -> None:
+    from sandrun.sandbox.containers.ownership import remove_containers_of
+
+    try:
+        await remove_containers_of(folder.id, folder.home)
+    except SandboxError as error:
+        raise ResumeError(f"containers of run {folder.id} may still be running: {error}") from None
+
+
+def is_inside_run(folder: RunFolder) -> bool:
+    """Whether a node started this process. Those above it count too, as a run inside a node has marks of its own."""
+    import psutil
+
+    of_run, ours = marked(_marks(folder)), psutil.Process()
+    for process in (ours, *ours.parents()):
+        with suppress(psutil.Error, OSError):
+            # Anyone may set the variable, so it decides only where there are no marks.
+            if process.pid in of_run or (not psutil.LINUX and _has_variables_of(process, folder)):
+                return True
+    return False
+
+
+def _has_variables_of(process: "psutil.Process", folder: RunFolder) -> bool:
+    return process.environ().get(_ARTIFACTS) == str(folder.artifacts)
+
+
+def _marks(folder: RunFolder) -> range:
+    return marks_of_run(bytes(folder.path))
+
+
+def _with_variables_of(folder: RunFolder) -> list[int]:
+    """For processes without a mark, as on macOS. Anyone may set a variable, so this is no proof."""
+    import psutil
+
+    found = []
+    for process in psutil.process_iter() if not _has_variables_of(psutil.Process(), folder) else ():
+        with suppress(psutil.Error, OSError):
+            if _has_variables_of(process, folder):
+                found.append(process.pid)
+    return found
+
+
+def _refuse_beside(pids: list[int], folder: RunFolder) -> None:
+    if pids:
+        listed = " ".join(map(str, pids))
+        raise ResumeError(f"processes of run {folder.id} are still running: {listed}; end them, then try again")
