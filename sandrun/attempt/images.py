@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sandrun.engine.containers import container_around
 from sandrun.errors import Problem, SandboxError
-from sandrun.nodes.agent.inner_sandbox import inner_sandbox_error
+from sandrun.nodes.agent.in_sandbox import inner_sandbox_error
 from sandrun.nodes.agent.spec import AgentNode
 from sandrun.process.spawn import Command, Spawner, capture
 from sandrun.sandbox.backends import Backends

@@ -13,8 +13,8 @@ from sandrun.durations import format_duration
 from sandrun.engine.containers import container_around, container_declared_by
 from sandrun.errors import Problem, TemplateError, WorkflowError
 from sandrun.git.branches import why_no_branch_name
-from sandrun.nodes.agent.checks import provider_problems, session_problems
 from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
+from sandrun.nodes.agent.spec import provider_problems, session_problems
 from sandrun.nodes.contexts import limit
 from sandrun.nodes.leaf import LeafNode
 from sandrun.nodes.registry import KINDS_BY_KEY

@@ -10,8 +10,7 @@ from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
 from sandrun.errors import AgentError, Failure
 from sandrun.events import Notice, Usage
-from sandrun.nodes.agent.checks import continues_last_round
-from sandrun.nodes.agent.spec import AgentNode, agents_of, session_of
+from sandrun.nodes.agent.spec import AgentNode, agents_of, continues_last_round, session_of
 from sandrun.nodes.contexts import EarlierSession, Facts
 from sandrun.providers.registry import CLIS
 

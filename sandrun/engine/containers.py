@@ -1,8 +1,7 @@
 """Which container a node runs in, as far as the workflow tells. This loads none of the sandbox's code."""
 
 from sandrun.sandbox.spec import ContainerSpec
-from sandrun.workflow.containers import containerfile_of, sandbox_holder
-from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.graph import GraphNode, containerfile_of, sandbox_holder
 
 
 def container_declared_by(holder: GraphNode) -> ContainerSpec | None:

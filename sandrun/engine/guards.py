@@ -19,8 +19,9 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
 from sandrun.errors import GitError
 from sandrun.events import FileChange, Snapshot, WorkRescued, Worktree
-from sandrun.git import rescue, stash
+from sandrun.git import rescue
 from sandrun.git.layout import layout_of
+from sandrun.git.status import has_conflict_markers
 from sandrun.text import as_text, some
 
 _LAST_WORDS_CHARACTERS = 300
@@ -42,7 +43,7 @@ class Guards:
         self._worktree = scope.worktree if scope.worktree_folder == self._tree else None
         self._began_at = time.time()
         self._operation_before: str | None = None
-        self._stash_before: list[stash.Entry] = []
+        self._stash_before: list[rescue.StashEntry] = []
         self._tool_calls: list[str] = []
 
     @property
@@ -54,7 +55,7 @@ class Guards:
         snapshots, use = self._attempt.snapshots, self._attempt.trees.use[self._tree]
         self._operation_before = layout_of(self._tree).operation_in_progress()
         if self._worktree:
-            self._stash_before = await stash.entries(self._attempt.git, self._worktree.repository)
+            self._stash_before = await rescue.stash_entries(self._attempt.git, self._worktree.repository)
         elif not use.has_had_an_agent:
             use.has_had_an_agent = True
             if snapshots.has_uncommitted_files(self._tree):
@@ -113,11 +114,7 @@ class Guards:
         if self._worktree and operation == self._operation_before == "merge" and self._scope.feedback:
             return None  # The landing judges the round that is to resolve its conflict.
         conflicts = self._attempt.snapshots.conflicts(self._tree)
-        marked = []
-        if conflicts:
-            from sandrun.git.committing import has_conflict_markers
-
-            marked = [path for path in conflicts if has_conflict_markers(Path(self._tree, path))]
+        marked = [path for path in conflicts if has_conflict_markers(Path(self._tree, path))]
         is_its_own = operation != self._operation_before or self._has_left_one_before()
         if not (marked or (operation and is_its_own)):
             return None
@@ -137,13 +134,13 @@ class Guards:
         if not self._stash_before:
             return None
         git, repository = self._attempt.git, worktree.repository
-        remaining = {each.commit for each in await stash.entries(git, repository)}
+        remaining = {each.commit for each in await rescue.stash_entries(git, repository)}
         has_used_stash = any(map(_TAKES_FROM_STASH.search, self._tool_calls))
         taken = []
         for entry in reversed(self._stash_before):
             is_the_users = not entry.was_made_on(f"{worktree.branch}:") and not entry.was_made_on("sandrun/")
             if is_the_users and entry.commit not in remaining and (has_used_stash or await self._has_got(entry)):
-                await stash.put_back(git, repository, entry)
+                await rescue.put_back_in_stash(git, repository, entry)
                 taken.append(entry.subject)
         if not taken:
             return None
@@ -151,11 +148,11 @@ class Guards:
         message = f"the agent took your stash entry, which is put back: {some(taken)}"
         return GitError(message, hint=hint, retryable=False)
 
-    async def _has_got(self, entry: stash.Entry) -> bool:
+    async def _has_got(self, entry: rescue.StashEntry) -> bool:
         """Whether the call has brought the entry's changes to some file into the worktree."""
         git = self._attempt.snapshots.reader(self._tree)
         changes = {each.path: each for each in self._execution.result.changes}
-        for stashed in await stash.changes_in(git, self._tree, entry):
+        for stashed in await rescue.stashed_changes(git, self._tree, entry):
             change = changes.get(stashed.path)
             if change is None:
                 continue

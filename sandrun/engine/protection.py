@@ -13,8 +13,7 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
 from sandrun.errors import CheckError, ExpectationError
 from sandrun.events import FileChange, TestsWeakened, combined
-from sandrun.git.calls import object_in
-from sandrun.git.diffs import Hunk, hunks_between
+from sandrun.git.calls import Hunk, hunks_between, object_in
 from sandrun.git.layout import repository_of
 from sandrun.text import some
 

@@ -7,7 +7,7 @@ from typing import Any
 from sandrun.errors import ErrorInfo, Failure
 from sandrun.events import FileChange, HeadMove, NodeStatus, Snapshot, Strategy
 from sandrun.light_dataclasses import mutable_dataclass
-from sandrun.nodes.agent.messages import read_messages
+from sandrun.nodes.agent.stream_log import read_messages
 from sandrun.nodes.contexts import Facts
 from sandrun.nodes.leaf import Waiting
 from sandrun.records.recorder import Recorder

@@ -25,9 +25,8 @@ from sandrun.engine.results import Result
 from sandrun.errors import FailError, Failure, NotIdempotentError, RecordAccessError, RecordError, TemplateError
 from sandrun.events import BacklogRead, LoopSized
 from sandrun.execution_id import ExecutionId, Item, spell_key
-from sandrun.git.caches import is_cache
 from sandrun.git.calls import Git
-from sandrun.git.committing import uncommitted
+from sandrun.git.status import is_cache, uncommitted
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.masking.credentials import credentials_in
 from sandrun.nodes.leaf import Waiting

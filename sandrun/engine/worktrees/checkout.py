@@ -8,12 +8,12 @@ from sandrun.engine.scope import Scope
 from sandrun.errors import GitError, RepositoryError
 from sandrun.events import Checkout, Worktree
 from sandrun.git.calls import OLDEST_GIT, Git
-from sandrun.git.committing import uncommitted
 from sandrun.git.copies import is_copy
 from sandrun.git.hooks import Hooks, hook_variables
 from sandrun.git.layout import repository_of
 from sandrun.git.locks import exclusively
 from sandrun.git.python_environments import python_variables
+from sandrun.git.status import uncommitted
 from sandrun.records.worktrees import WorktreeRecords
 from sandrun.text import some
 from sandrun.workflow.templates import is_template

@@ -18,15 +18,15 @@ from sandrun.errors import CheckError, Failure, GitError, MergeError
 from sandrun.events import FileChange, Worktree, WorktreeCommitted
 from sandrun.git import committing, merging, submodules
 from sandrun.git.calls import Git
+from sandrun.git.committing import sign_new_commits, signs_commits
 from sandrun.git.hooks import Hooks, run_pre_commit_hook
 from sandrun.git.locks import turn_to_land
-from sandrun.git.rewritten_target import leave_dropped_commits, note_merge
-from sandrun.git.signing import sign_new_commits, signs_commits
+from sandrun.git.merging import leave_dropped_commits, move_fork_point
 from sandrun.git.stand_ins import is_stand_in
-from sandrun.git.step_notes import noted_in_worktree
+from sandrun.git.steps import worktree_step
 from sandrun.text import some
 from sandrun.workflow.graph import GraphNode
-from sandrun.workflow.settings_files import settings_paths
+from sandrun.workflow.settings import settings_paths
 
 _MOST_MERGES = 30
 """A person who commits during each check could otherwise keep it going for ever."""
@@ -145,7 +145,7 @@ class Delivery:
     async def _sign_and_record(self, head: str) -> str:
         git, worktree = self._git, self._worktree
         if worktree.is_sandboxed:
-            with noted_in_worktree(git, worktree):
+            with worktree_step(git, worktree):
                 head = await sign_new_commits(git, worktree, head)
         commits = await self._own_commits(head)
         if commits != self.commits:
@@ -204,7 +204,7 @@ class Delivery:
         if self._attempt.required_checks.has_any(worktree.folder):
             await self._make_room_for(merged)
             await merging.bring_worktree_to(git, worktree, head, merged)
-            note_merge(git, worktree, tip)
+            move_fork_point(git, worktree, tip)
             self._attempt.forget_tree(worktree.folder)
             merged = head = await self._check_merge(scope, merged, message)
         has_landed, checkout = await merging.advance_target(git, worktree, tip, merged, self._warn)

@@ -19,8 +19,8 @@ from sandrun.events import FileChange, NodeFinished, WorkDiscarded, Worktree, Wo
 from sandrun.execution_id import ExecutionId, InWorktree, Round
 from sandrun.git.calls import Git
 from sandrun.git.layout import layout_of
+from sandrun.git.merging import move_fork_point, saved_fork_point
 from sandrun.git.recovery import recover
-from sandrun.git.rewritten_target import note_merge, noted_fork
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.masking import MissingSecret
 from sandrun.records.files import read_value
@@ -74,9 +74,9 @@ async def taking_over(
             worktree, owners_git = kept.record.worktree, replace(git, notes=owner.git_notes)
             if not owner.is_live():
                 await recover(owners_git, worktree.repository)
-            if (fork := noted_fork(owners_git, worktree)) is not None:
+            if (fork := saved_fork_point(owners_git, worktree)) is not None:
                 attempt.recorder.folder.git_notes.mkdir(exist_ok=True)
-                note_merge(git, worktree, fork)
+                move_fork_point(git, worktree, fork)
             yield kept
             hand_over(folder, attempt.recorder.folder.id)
 
@@ -139,7 +139,7 @@ async def _last_shared_commit(git: Git, worktree: Worktree) -> str:
     """What has come from the target is no part of the work, whether or not its merge is committed."""
     if layout_of(worktree.folder).is_merging() and (merged := await git.commit_named(worktree.folder, "MERGE_HEAD")):
         return merged
-    fork = noted_fork(git, worktree)
+    fork = saved_fork_point(git, worktree)
     if not (fork and await git.commit_named(worktree.repository, fork)):
         return worktree.base
     return fork if await git.contains(worktree.repository, fork, worktree.base) else worktree.base

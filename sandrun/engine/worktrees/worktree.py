@@ -33,9 +33,9 @@ from sandrun.git.catching_up import catch_up
 from sandrun.git.copies import find_copies
 from sandrun.git.hooks import Hooks, find_hooks
 from sandrun.git.locks import exclusively
+from sandrun.git.merging import save_fork_point
 from sandrun.git.recovery import recover
-from sandrun.git.rewritten_target import note_fork
-from sandrun.git.step_notes import remove_stale_locks
+from sandrun.git.steps import remove_stale_locks
 from sandrun.process.loop import outlast_cancellation
 from sandrun.records.store import RunFolder
 from sandrun.records.worktrees import hand_over, kept_folder, owner_file, owner_of
@@ -186,7 +186,7 @@ class ManagedWorktree:
         if not (tip and self._earlier):
             await self._say_what_is_left_out(worktree)
             if worktree.target:
-                await note_fork(git, worktree)
+                await save_fork_point(git, worktree)
         elif self._may_be_behind() and worktrees.is_intact(worktree):
             worktree = await self._catch_up(worktree, start)
         await self._enter(worktree, upstream)

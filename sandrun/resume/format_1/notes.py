@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from sandrun.errors import RecordAccessError, RecordError
 from sandrun.events import Stored
-from sandrun.git.caches import is_cache
+from sandrun.git.status import is_cache
 from sandrun.records.files import read_value
 
 _Dirty = dict[str, tuple[str | None, str | None]]

@@ -12,10 +12,10 @@ from pathlib import Path
 from sandrun.engine.context import AttemptContext
 from sandrun.errors import GitError
 from sandrun.events import AttemptStarted, NodeFinished, NodeStarted, Snapshot, WorktreeFinished
-from sandrun.git.caches import is_cache
 from sandrun.git.calls import SUBMODULE_MODE, file_errors
 from sandrun.git.layout import repository_of
 from sandrun.git.stand_ins import secret_stand_in
+from sandrun.git.status import is_cache
 from sandrun.git.worktrees import is_intact
 from sandrun.records.journal import JournalReader
 from sandrun.resume.format_1.notes import TreeNote, read_notes

@@ -12,8 +12,8 @@ from functools import cached_property
 from sandrun.engine.context import AttemptContext
 from sandrun.errors import GitError
 from sandrun.events import FileChange, HeadMove, Snapshot, combined
-from sandrun.git.caches import is_cache
-from sandrun.git.diffs import Hunk, hunks_between, text_of
+from sandrun.git.calls import Hunk, hunks_between, text_of
+from sandrun.git.status import is_cache
 from sandrun.git.worktrees import is_intact
 from sandrun.resume.history import Record, edits_of
 from sandrun.resume.planner.decision import Predecessors

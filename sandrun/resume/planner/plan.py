@@ -14,8 +14,7 @@ from sandrun.execution_id import ExecutionId, without_labels
 from sandrun.git.calls import file_errors
 from sandrun.git.recovery import recover
 from sandrun.light_dataclasses import light_dataclass
-from sandrun.nodes.agent.checks import continues_last_round
-from sandrun.nodes.agent.spec import session_of
+from sandrun.nodes.agent.spec import continues_last_round, session_of
 from sandrun.nodes.leaf import LeafNode
 from sandrun.records.imports import read_import_note
 from sandrun.resume.acts import second_act_refusal
