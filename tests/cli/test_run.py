@@ -34,8 +34,13 @@ def test_the_json_result_has_its_documented_shape(project):
         "error": None,
         "usage": usage,
         "tally": "1 succeeded",
+        "items": [],
+        "passed_over": {},
         "nodes": {"ask": node},
         "worktrees": [],
+        "changed_files": [],
+        "changed_tests": [],
+        "lost_work": [],
         "questions": [],
         "blocked": [],
     }
