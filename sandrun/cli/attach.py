@@ -1,15 +1,29 @@
+"""While a person talks to an agent's CLI: its terminal, our signals, and the end of its processes."""
+
+import asyncio
 import os
 import shlex
+import signal
+from contextlib import AsyncExitStack, closing, suppress
 from typing import Annotated
 
 from typer import Argument
 
+from sandrun.attach import Attachment, RecordedCall, find_execution, read_call
+from sandrun.cli.exits import SECRETS
 from sandrun.cli.flags import RunArgument
-from sandrun.errors import UsageError
+from sandrun.cli.signals import ending_signals
+from sandrun.errors import Failure, UsageError
 from sandrun.execution_id import without_labels
+from sandrun.process.clocks import Clocks
+from sandrun.process.loop import run_loop
+from sandrun.process.spawn import Command, ProcessError, Spawner, Watcher
+from sandrun.process.terminal import PseudoTerminal
 from sandrun.records.state import RunState
 from sandrun.records.stop_requests import is_attended
 from sandrun.records.store import Claim, Store
+from sandrun.report.terminal import say
+from sandrun.resume.survivors import end_survivors, guard_processes
 
 
 def attach(
@@ -24,8 +38,6 @@ def attach(
       sandrun attach last edit
       sandrun attach 0f3a9c 'task[3]' -- --permission-mode plan
     """
-    from sandrun.cli.attached import talk
-    from sandrun.engine.attaching.recorded_call import find_execution, read_call
 
     folder, node = Store().find(run, only_nearby=True), without_labels(node)
     # The claim keeps a resume and `clean` away from the session and its folder.
@@ -50,3 +62,45 @@ def _why_not_now(state: RunState, node: str) -> str:
     if any(node in (each.node, each.path) and not each.finished for each in executions):
         return f"`{node}` is still running; watch it with `sandrun logs {run_id} {shlex.quote(node)} -f`, or {fix}"
     return f"run {run_id} is still running, and may yet use the session or the folder of `{node}`; {fix}"
+
+
+def talk(call: RecordedCall, claim: Claim, state: RunState, extra_args: list[str]) -> int:
+    """Returns the CLI's exit code, or the negative of the signal that told us to end."""
+
+    async def open_session(spawner: Spawner) -> int:
+        run, terminal = claim.folder, PseudoTerminal()
+        # As the run's own, its processes are ended before a resume, and can answer none of the run's questions.
+        guard_processes(claim, spawner)
+        await end_survivors(run, has_crashed=state.status == "crashed")
+        async with AsyncExitStack() as cleanup:
+            attachment = Attachment(
+                call=call, run=run, state=state, env=dict(os.environ), masker=SECRETS, spawner=spawner, cleanup=cleanup
+            )
+            command = await attachment.command(extra_args, terminal.descriptor)
+            where = f"{call.cwd}{', in its sandbox' * call.is_sandboxed}"
+            say(f"Opening {call.agent} on the session of {call.path}, in {where}.", "dim")
+            return await _run_on(terminal, command, spawner)
+
+    with closing(Spawner()) as spawner:
+        try:
+            return run_loop(open_session(spawner))
+        except Failure as failure:
+            raise UsageError("\n".join(filter(None, [str(failure), failure.info.detail, failure.info.hint]))) from None
+        except ProcessError as error:
+            raise UsageError(f"{call.agent} {error}") from None
+
+
+async def _run_on(terminal: PseudoTerminal, command: Command, spawner: Spawner) -> int:
+    loop, received = asyncio.get_running_loop(), list[int]()
+    running = asyncio.create_task(spawner.run(command, Watcher(), Clocks()))
+
+    def end(number: int) -> None:
+        received.append(number)
+        running.cancel()
+
+    for number in ending_signals():
+        loop.add_signal_handler(number, end, number)
+    loop.add_signal_handler(signal.SIGWINCH, terminal.copy_size)
+    with terminal.relaying(), suppress(asyncio.CancelledError):
+        code = int(await running)
+    return -received[0] if received else 128 - code if code < 0 else code

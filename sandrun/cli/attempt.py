@@ -1,38 +1,44 @@
-"""A run from the top: load, check, run, report."""
+"""One attempt from the top: load the workflow, check it, run it and report.
 
+This is also where the features that a plain run does not need are loaded: the live view, the JSON result, GitHub's
+annotations, a person at the terminal and the plans of a dry run.
+"""
+
+import asyncio
 import gc
 import os
+import select
 import signal
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sandrun.attempt.preflight import load_checked, missing_programs, workflow_warnings
+from sandrun.attempt.preparation import AttemptRequest, Preparation, claim_run, prepare_resume, prepare_run
+from sandrun.attempt.runner import AttemptRunner
 from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, WAITING, printing_result
 from sandrun.cli.flags import PromptFlags, RunFlags
-from sandrun.cli.interrupts import interrupting
-from sandrun.cli.stoppable import Stoppable
-from sandrun.engine.attempt import AttemptRunner
+from sandrun.cli.signals import Stoppable, ending_signals
 from sandrun.engine.context import AttemptOptions
-from sandrun.engine.planning.preflight import load_checked, missing_programs, workflow_warnings
-from sandrun.engine.planning.preparation import AttemptRequest, Preparation, claim_run, prepare_resume, prepare_run
 from sandrun.errors import ResumeError, UsageError
 from sandrun.events import RESULT_FORMAT
+from sandrun.outlets import OUTLETS
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
 from sandrun.records.answers import Person
 from sandrun.records.store import Store
-from sandrun.report.github import report_result
-from sandrun.report.live.progress import Verbosity
-from sandrun.report.live.watching import watching
-from sandrun.report.result import put_json, put_run_output, result_json, warn_of_masks
+from sandrun.report.output import put_json, put_run_output, warn_of_masks
+from sandrun.report.progress import Display, Heartbeat, Verbosity, watching
 from sandrun.report.summary import say_summary
 from sandrun.report.terminal import STDERR, can_draw, on_github_actions, put_text, say
+from sandrun.workflow.graph import Graph
 from sandrun.workflow.inputs import read_assignments
 from sandrun.workflow.options import Overrides
 
 if TYPE_CHECKING:
-    from sandrun.engine.resuming.plan import ResumePlan
+    from sandrun.resume.planner.plan import ResumePlan
 
 
 def start_run(
@@ -54,11 +60,13 @@ def start_run(
 def resume_run(
     name: str, flags: RunFlags, from_node: str | None, failed: bool, same_inputs: bool, spawner: Spawner
 ) -> int:
-    request, store = _make_request(flags, from_node, failed), Store()
+    request = _make_request(flags, from_node, failed)
+    store = Store()
     with ExitStack() as held:
         past = claim_run(store, name, request, held)
+        directory = past.state.created.directory
         try:
-            os.chdir(directory := past.state.created.directory)
+            os.chdir(directory)
         except OSError as error:
             raise ResumeError(f"run {past.claim.folder.id} ran in {directory}: {error.strerror}") from None
         return _carry_out(prepare_resume(store, past, request, Path.cwd(), SECRETS, same_inputs), flags, spawner, held)
@@ -72,8 +80,8 @@ def _carry_out(preparation: Preparation, flags: RunFlags, spawner: Spawner, held
     # All that is loaded by now stays to the end, so the collector need never look at it.
     gc.freeze()
     gc.set_threshold(5_000)
-    verbosity: Verbosity = "quiet" if flags.quiet else "verbose" if flags.verbose else "normal"
-    with watching(preparation.loaded.graph, verbosity, _draws(flags), flags.heartbeat) as listener:
+    verbosity = _verbosity(flags)
+    with watching(_display(preparation.loaded.graph, flags), verbosity) as listener:
         runner = AttemptRunner(preparation, spawner, listener, held)
         _make_stoppable(runner, flags)
         run_loop(_check_and_run(runner, flags.lifeline))
@@ -81,12 +89,34 @@ def _carry_out(preparation: Preparation, flags: RunFlags, spawner: Spawner, held
     return _report_result(runner, flags)
 
 
-def _make_stoppable(runner: AttemptRunner, flags: RunFlags) -> None:
-    stoppable, folder, lifeline = Stoppable(lambda: runner.signal), runner.plan.folder, flags.lifeline
+def _verbosity(flags: RunFlags) -> Verbosity:
+    if flags.quiet:
+        return "quiet"
+    if flags.verbose:
+        return "verbose"
+    return "normal"
 
-    def attend() -> None:
+
+def _display(graph: Graph, flags: RunFlags) -> Display | None:
+    """Returns what shows that the run is alive between its progress lines."""
+    if flags.quiet:
+        return None
+    if _draws(flags):
+        from sandrun.report.live_view import LiveView
+
+        return LiveView(graph)
+    return Heartbeat(graph, flags.heartbeat)
+
+
+def _make_stoppable(runner: AttemptRunner, flags: RunFlags) -> None:
+    """Has the runner take the requests of `sandrun stop` as soon as its run has a record."""
+    stoppable = Stoppable(lambda: runner.signal)
+    folder = runner.plan.folder
+    lifeline = flags.lifeline
+
+    def listen() -> None:
         runner.on_record = lambda: None
-        stoppable.attend(folder, lifeline)
+        stoppable.listen(folder, lifeline)
         if lifeline is not None:
             with suppress(OSError):  # The harness has died, which `interrupting` sees to.
                 os.write(lifeline, f"{folder.id}\n".encode())
@@ -99,9 +129,9 @@ def _make_stoppable(runner: AttemptRunner, flags: RunFlags) -> None:
 
     if _draws(flags):
         signal.signal(signal.SIGCONT, forget_frame)
-    runner.on_record = attend
+    runner.on_record = listen
     if runner.past:  # The checks before a resume may take a while.
-        attend()
+        listen()
 
 
 async def _check_and_run(runner: AttemptRunner, lifeline: int | None) -> None:
@@ -112,24 +142,42 @@ async def _check_and_run(runner: AttemptRunner, lifeline: int | None) -> None:
 
 
 def _report_result(runner: AttemptRunner, flags: RunFlags) -> int:
-    state, folder = runner.state, runner.plan.folder.path
+    """Prints the run's output or its JSON result, and returns the exit code."""
+    state = runner.state
+    folder = runner.plan.folder.path
     if on_github_actions() and flags.lifeline is None:  # The harness reports only its last attempt.
-        report_result(result_json(state, state.attempts[-1], folder))
-    code = -runner.signal if runner.signal else {"succeeded": SUCCEEDED, "waiting": WAITING}.get(state.status, FAILED)
+        from sandrun.report.github import report_result
+
+        report_result(_result_json(runner))
+    code = _exit_code(runner)
     finished = state.attempts[-1].finished
     output = finished and (finished.output_file or finished.output)
     with printing_result(code):
-        if flags.json:
-            result = result_json(state, state.attempts[-1], folder)
-            if flags.lifeline is not None:  # The harness reads only this line, as outputs may be of any size.
-                put_json(_without_outputs(result))
-            put_json(result, folder)
-            # Of this result, the harness may print only the output.
-            warn_of_masks(result if flags.lifeline is None else output, folder)
-        else:
+        if not flags.json:
             put_run_output(state, folder)
             warn_of_masks(output, folder)
+        elif flags.lifeline is None:
+            result = _result_json(runner)
+            put_json(result, folder)
+            warn_of_masks(result, folder)
+        else:
+            result = _result_json(runner)
+            put_json(_without_outputs(result))  # The harness reads only this line, as outputs may be of any size.
+            put_json(result, folder)
+            warn_of_masks(output, folder)  # Of this result, the harness may print only the output.
     return code
+
+
+def _exit_code(runner: AttemptRunner) -> int:
+    if runner.signal:
+        return -runner.signal
+    return {"succeeded": SUCCEEDED, "waiting": WAITING}.get(runner.state.status, FAILED)
+
+
+def _result_json(runner: AttemptRunner) -> dict[str, Any]:
+    from sandrun.report.result import result_json
+
+    return result_json(runner.state, runner.state.attempts[-1], runner.plan.folder.path)
 
 
 def _without_outputs(entry: dict[str, Any]) -> dict[str, Any]:
@@ -142,11 +190,12 @@ def _without_outputs(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _print_plan(preparation: Preparation, flags: RunFlags) -> int:
+    from sandrun.attempt.dry_run import plan_run
     from sandrun.cli.one_liner import as_workflow_file
-    from sandrun.engine.planning.dry_run import plan_run
     from sandrun.report.plans import put_plan
 
-    loaded, plan = preparation.loaded, plan_run(preparation)
+    loaded = preparation.loaded
+    plan = plan_run(preparation)
     missing = missing_programs(loaded, preparation.scope.whole_env)
     warnings = workflow_warnings(loaded, preparation.request.env, checks_timeout=flags.timeout is None)
     for problem in (*missing, *warnings):
@@ -165,14 +214,15 @@ def _print_plan(preparation: Preparation, flags: RunFlags) -> int:
 
 def _print_resume_plan(runner: AttemptRunner, flags: RunFlags) -> int:
     """Exits as the resume would if that is refused."""
-    from sandrun.engine.planning.dry_run import plan_run
+    from sandrun.attempt.dry_run import plan_run
     from sandrun.report.plans import put_resume_plan
 
     async def plan_resume() -> "ResumePlan":
         async with runner.cleanup:
             return await runner.plan_resume(is_shown=True)
 
-    resume, loaded = run_loop(plan_resume()), runner.plan.loaded
+    resume = run_loop(plan_resume())
+    loaded = runner.plan.loaded
     executions = SECRETS.mask(resume.as_rows(loaded.graph))
     if not flags.json:
         put_resume_plan(executions)
@@ -215,15 +265,52 @@ def _make_request(flags: RunFlags, from_node: str | None = None, retries_failed:
 
 
 def _person(flags: RunFlags) -> Person | None:
-    """`retry` is for runs that are left alone, so it never asks."""
+    """Returns who can answer a question on the spot. `retry` is for runs that are left alone, so it never asks."""
     if flags.lifeline is not None or on_github_actions() or not os.isatty(0):
         return None
-    from sandrun.cli.person import PersonAtTerminal
+    from sandrun.cli.answer import PersonAtTerminal
 
     return PersonAtTerminal()
 
 
 def _draws(flags: RunFlags) -> bool:
-    """Events that are sent to the terminal too would be drawn over."""
+    """Tells whether to draw the live view. Events that are sent to the terminal too would be drawn over."""
     shares_terminal = flags.events is not None and flags.events.is_char_device()
     return can_draw() and not (flags.plain or flags.quiet or shares_terminal)
+
+
+@contextmanager
+def interrupting(runner: AttemptRunner, lifeline: int | None) -> Iterator[None]:
+    """Inside it, a first signal interrupts the attempt, and a second hurries its end.
+
+    `lifeline` is a socket from the harness. It closes if the harness dies, which counts as SIGTERM.
+    """
+
+    def receive(number: signal.Signals) -> None:
+        if runner.signal is None:
+            OUTLETS.note_interruption()
+            runner.interrupt(number)
+        elif number != signal.SIGHUP:  # A closing terminal and its shell each send one.
+            runner.hurry()
+
+    def lose_harness(lifeline: int) -> None:
+        loop.remove_reader(lifeline)
+        if runner.signal is None:
+            receive(signal.SIGTERM)
+
+    if lifeline is not None and select.select([lifeline], [], [], 0)[0]:
+        signal.raise_signal(signal.SIGTERM)  # It died while we got ready. Nothing is recorded, so nothing needs ending.
+    loop = asyncio.get_running_loop()
+    caught = ending_signals()
+    for number in caught:
+        loop.add_signal_handler(number, receive, number)
+    if lifeline is not None:
+        loop.add_reader(lifeline, lose_harness, lifeline)
+    try:
+        yield
+    finally:
+        if lifeline is not None:
+            loop.remove_reader(lifeline)
+        for number in caught:
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)

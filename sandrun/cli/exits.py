@@ -1,4 +1,4 @@
-"""How the program ends."""
+"""How the program ends: its exit codes, and what it does about an error on the way out."""
 
 import os
 import signal
@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NoReturn
 
 from sandrun.masking import Masker
-from sandrun.report.terminal import OutputLost
+from sandrun.report.terminal import OutputLost, on_github_actions
 
 SUCCEEDED, FAILED, REFUSED, WAITING = 0, 1, 2, 3
 
@@ -15,9 +15,19 @@ SECRETS = Masker()
 """All that this process knows to be secret, so that an error from anywhere can be masked."""
 
 
+def annotate_on_github(kind: str, message: str) -> None:
+    """Shows an error, which is masked already, on the page of a GitHub Actions job. Elsewhere it does nothing."""
+    if on_github_actions():
+        from sandrun.report.github import annotate
+
+        annotate(kind, message)
+
+
 def printing_result(code: int) -> AbstractContextManager[None]:
     """A result that cannot be printed spoils a success. It changes no other ending, such as a hangup's."""
-    return nullcontext() if code == SUCCEEDED else suppress(OutputLost)
+    if code == SUCCEEDED:
+        return nullcontext()
+    return suppress(OutputLost)
 
 
 def leave(code: int) -> NoReturn:

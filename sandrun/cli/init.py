@@ -1,14 +1,15 @@
 import re
 import shlex
 import shutil
+from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from sandrun.errors import UsageError
-from sandrun.report.inert import one_line
-from sandrun.report.terminal import put_text
+from sandrun.providers.registry import CLIS
+from sandrun.report.terminal import one_line, put_text
 from sandrun.text import suggest, to_bytes
 
 _EXAMPLES = Path(__file__).parent.with_name("examples")
@@ -112,7 +113,6 @@ def _holds(path: Path, data: bytes) -> bool:
 
 
 def _next_steps(name: str, file: str) -> str:
-    from sandrun.providers.registry import CLIS
 
     if name != "hello":
         commands = f"  sandrun graph {file}\n  sandrun test {file}"
@@ -121,3 +121,14 @@ def _next_steps(name: str, file: str) -> str:
     real = f"With a real agent:\n  sandrun run {file} --agent {agent}"
     missing = "No agent CLI is installed yet; to see how to get one:\n  sandrun doctor"
     return f"Run it, with no account:\n  sandrun run {file}\n{real if agent else missing}"
+
+
+def guide() -> None:
+    """Print one page with all that it takes to write a workflow.
+
+    \b
+    Examples:
+      sandrun guide | less
+      sandrun guide > SANDRUN.md    for a coding agent to read
+    """
+    put_text(files("sandrun").joinpath("guide.md").read_text(encoding="utf-8").rstrip("\n"))

@@ -1,17 +1,23 @@
+"""`items`: lists what is remembered of a backlog, and reopens or skips its items."""
+
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
+from sandrun.attempt.preflight import load_checked
 from sandrun.cli.exits import SECRETS
 from sandrun.cli.flags import FileArgument, JsonFlag
 from sandrun.errors import UsageError
 from sandrun.execution_id import ExecutionId, Item, ends_in_item, spell_key, without_labels
+from sandrun.records.memory import Entry, Memory, Row
+from sandrun.records.store import Store
+from sandrun.report.memory import memory_json, path_of, put_memory
+from sandrun.report.output import put_json
+from sandrun.report.terminal import say
 from sandrun.text import plural, some, suggest
-
-if TYPE_CHECKING:
-    from sandrun.records.memory import Memory, Row
+from sandrun.workflow.options import Overrides
 
 Place = tuple[str, str]
 """An item's backlog and key."""
@@ -34,13 +40,6 @@ def items(
       sandrun items backlog.yaml
       sandrun items backlog.yaml --reopen 14 --skip 15
     """
-    from sandrun.engine.planning.preflight import load_checked
-    from sandrun.records.memory import Memory
-    from sandrun.records.store import Store
-    from sandrun.report.memory import memory_json, put_memory
-    from sandrun.report.result import put_json
-    from sandrun.report.terminal import say
-    from sandrun.workflow.options import Overrides
 
     loaded = load_checked(file, Overrides(), is_to_run=False)
     backlogs = [node.id for node in loaded.graph.root.walk() if node.spec.once_per]
@@ -56,9 +55,8 @@ def items(
             put_memory(memory, str(file))
 
 
-def _change(memory: "Memory", backlogs: list[str], reopen: list[str], skip: list[str]) -> str:
+def _change(memory: Memory, backlogs: list[str], reopen: list[str], skip: list[str]) -> str:
     """All of it or nothing. Returns what it did."""
-    from sandrun.records.memory import Entry
 
     with memory.transaction():
         rows = {(row.backlog, row.key): row for row in memory.rows()}
@@ -82,15 +80,14 @@ def _change(memory: "Memory", backlogs: list[str], reopen: list[str], skip: list
     return "\n".join(f"{verb} {plural(len(keys), 'item')}: {some(keys)}".removesuffix(": ") for verb, keys in done)
 
 
-def _has_failed(memory: "Memory", row: "Row") -> bool:
+def _has_failed(memory: Memory, row: Row) -> bool:
     if row.state == "open" and not memory.holder_of(row.state, row.run):
         return memory.entry_of(row).progress.failures > 0
     return row.state == "parked"
 
 
-def _find(name: str, rows: "dict[Place, Row]", new_in: list[str] | None = None) -> Place:
+def _find(name: str, rows: dict[Place, Row], new_in: list[str] | None = None) -> Place:
     """`name` is a key, as it is or as it is shown, or an item's path. A new key is for the one backlog of `new_in`."""
-    from sandrun.report.memory import path_of
 
     path = without_labels(name)
     found = [place for place, row in rows.items() if row.key in (name, spell_key(name))]

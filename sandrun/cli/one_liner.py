@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sandrun.attempt.preflight import load_checked
+from sandrun.attempt.preparation import AttemptRequest
 from sandrun.cli.exits import SECRETS
 from sandrun.cli.flags import PROMPT_INPUT, PromptFlags
-from sandrun.engine.planning.preflight import load_checked
-from sandrun.engine.planning.preparation import AttemptRequest
 from sandrun.errors import InputError, UsageError
 from sandrun.providers.registry import CLIS
 from sandrun.workflow.document import as_yaml

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Option
 
-from sandrun.cli.declared_secrets import learn_secrets
 from sandrun.cli.exits import SECRETS
 from sandrun.cli.flags import RunArgument
-from sandrun.cli.records import open_attempt
+from sandrun.cli.recorded_workflow import learn_secrets
+from sandrun.cli.show import open_attempt
 from sandrun.errors import UsageError
-from sandrun.records.written_files import note_written
+from sandrun.records.side_files import note_written
 from sandrun.report.html.page import OPENING, page_html
 from sandrun.report.terminal import put, put_text
 

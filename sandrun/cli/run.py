@@ -1,9 +1,12 @@
+"""`run` and `resume`: the commands that make one attempt. `attempt` carries them out."""
+
 from contextlib import closing
 from typing import Annotated
 
 from typer import Option
 
-from sandrun.cli.flags import FileOrPromptArgument, PromptFlags, ResumeFlag, RunFlags, with_run_flags
+from sandrun.cli.flags import FileOrPromptArgument, PromptFlags, ResumeFlag, RunArgument, RunFlags, with_run_flags
+from sandrun.process.spawn import Spawner
 
 
 @with_run_flags
@@ -24,7 +27,6 @@ def run(
       sandrun run fix.yaml --agent codex --dry-run
       until sandrun run fix.yaml --resume; do [ $? = 1 ] && sandrun wait last || exit 1; done
     """
-    from sandrun.process.spawn import Spawner
 
     task.require_to_suit(file)
     # The guardian starts before the engine is imported, so that the two get ready side by side.
@@ -32,3 +34,30 @@ def run(
         from sandrun.cli.attempt import start_run
 
         return start_run(file, task, flags, resume, planned_retries, spawner)
+
+
+@with_run_flags
+def resume(
+    run: RunArgument,
+    from_node: Annotated[
+        str | None, Option("--from", metavar="NODE", help="Also run this node and its followers again.")
+    ] = None,
+    failed: Annotated[bool, Option("--failed", help="Also run again what failed and was handled.")] = False,
+    same_inputs: Annotated[bool, Option("--same-inputs", hidden=True)] = False,
+    *,
+    flags: RunFlags,
+) -> int:
+    """Make another attempt at a run, reusing what succeeded.
+
+    \b
+    Examples:
+      sandrun resume last
+      sandrun resume 0f3a9c --from plan
+      sandrun resume last --failed
+    """
+
+    # The guardian starts before the engine is imported, so that the two get ready side by side.
+    with closing(Spawner()) as spawner:
+        from sandrun.cli.attempt import resume_run
+
+        return resume_run(run, flags, from_node, failed, same_inputs, spawner)

@@ -1,14 +1,19 @@
+"""`runs` and `stats`: the commands that read the records of many runs. They load no engine."""
+
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Annotated
 
 from typer import Option
 
-from sandrun.cli.flags import JsonFlag
-from sandrun.cli.records import read_runs, warn
-from sandrun.records.store import Store
-from sandrun.report.result import put_json
-from sandrun.report.tables import put_runs, run_json
-from sandrun.report.terminal import say
+from sandrun.cli.flags import FileArgument, JsonFlag
+from sandrun.errors import RecordAccessError, UsageError
+from sandrun.records.state import RunState
+from sandrun.records.store import RunFolder, Store, file_mark
+from sandrun.report.output import put_json
+from sandrun.report.runs import node_stats, put_runs, put_stats, run_json, stats_json
+from sandrun.report.terminal import say, warn
+from sandrun.text import canonical_path
 
 _IN_A_TABLE = 20
 
@@ -34,3 +39,31 @@ def runs(
             say("There are older runs; --all lists them.", "dim")
     else:
         say("No runs are recorded yet.")
+
+
+def stats(file: FileArgument, json: JsonFlag = False) -> None:
+    """Print each node's failure rate, times and cost over past runs.
+
+    \b
+    Example:
+      sandrun stats fix.yaml
+    """
+    path = str(canonical_path(file))
+    nodes = node_stats(read_runs(Store().newest_first(file_mark(path), warn)))
+    if not nodes and not file.exists():
+        raise UsageError(f"there is no file {file}, and no run of it is recorded")
+    if json:
+        put_json({"file": path, "nodes": stats_json(nodes)})
+    elif nodes:
+        put_stats(nodes)
+    else:
+        say(f"No runs of {file} are recorded yet.")
+
+
+def read_runs(folders: Iterable[RunFolder]) -> Iterator[RunState]:
+    """One damaged record does not hide the others."""
+    for folder in folders:
+        try:
+            yield folder.read()
+        except RecordAccessError as error:
+            warn(str(error))

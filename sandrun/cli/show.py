@@ -1,14 +1,22 @@
+"""`show` and `logs`: the commands that read the record of one run. They load no engine."""
+
 from typing import Annotated
 
 import typer
+from typer import Option
 
 from sandrun.cli.flags import AttemptOption, JsonFlag, RunArgument
-from sandrun.cli.records import open_attempt
-from sandrun.execution_id import without_labels
-from sandrun.report.result import put_json
+from sandrun.errors import UsageError
+from sandrun.execution_id import ExecutionId, without_labels
+from sandrun.records.state import Attempt, RunState
+from sandrun.records.store import RunFolder, Store
+from sandrun.records.transcripts import Form, read_logs
+from sandrun.report.logs import put_logs
+from sandrun.report.output import put_json
 from sandrun.report.show import put_run, show_json
 from sandrun.report.show_node import put_execution
-from sandrun.report.terminal import put_text
+from sandrun.report.terminal import put_text, warn
+from sandrun.text import plural, suggest
 
 NodeArgument = Annotated[
     str | None, typer.Argument(metavar="[NODE]", help="A node's id, or one round or item of it: `edit#2`, `review[0]`.")
@@ -45,3 +53,49 @@ def show(
             put_execution(state, chosen, execution, folder.path)
     else:
         put_text(f"Node {node} did not run in attempt {chosen.started.attempt}.")
+
+
+def logs(
+    run: RunArgument,
+    node: NodeArgument = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    full: Annotated[bool, Option("--full", help="Do not shorten long tool calls and results.")] = False,
+    raw: Annotated[bool, Option("--raw", help="Print an agent's stream in place of its transcript.")] = False,
+    attempt: AttemptOption = None,
+) -> None:
+    """Print each agent's transcript, and what other nodes wrote.
+
+    A transcript has the prompt, the messages, and the tool calls with their results. A group stands for all inside it.
+
+    \b
+    Example:
+      sandrun logs last test --follow
+    """
+    node = node and without_labels(node)
+    folder, _, chosen = open_attempt(run, attempt, node)
+    parents, named = chosen.started.nodes if chosen else {}, ExecutionId.parse(node or "")
+
+    def wanted(node_id: str | None, path: str) -> bool:
+        if node is None:
+            return True
+        while node_id is not None and node_id != named.node:
+            node_id = parents[node_id]
+        return node_id is not None and ExecutionId.parse(path).is_within(named.steps)
+
+    form: Form = "raw" if raw else "full" if full else "short"
+    put_logs(read_logs(folder, chosen.started.attempt if chosen else 1, wanted, follow, form))
+
+
+def open_attempt(name: str, number: int | None, node: str | None) -> tuple[RunFolder, RunState, Attempt | None]:
+    """That attempt of that run, or its latest; None if it died before the first. Checks that `node` is in it."""
+    folder = Store().find(name)
+    state = folder.read()
+    if state.is_torn:
+        warn(f"the last line of {folder.journal} was cut short and is passed over; all before it is intact")
+    if number is not None and number > len(state.attempts):
+        raise UsageError(f"run {folder.id} has only {plural(len(state.attempts), 'attempt')}")
+    attempt = state.attempts[(number or 0) - 1] if state.attempts else None
+    known = [*attempt.started.nodes, *attempt.executions] if attempt else []
+    if node is not None and node not in known:
+        raise UsageError(f"run {folder.id} has no node `{node}`; {suggest(node, dict.fromkeys(known))}")
+    return folder, state, attempt

@@ -1,3 +1,5 @@
+"""`stop`: asks the processes of a live run to end, and waits for them. `signals.Stoppable` takes the request."""
+
 import os
 import time
 from contextlib import suppress
@@ -7,10 +9,9 @@ from typer import Option
 
 from sandrun.cli.exits import FAILED, SUCCEEDED
 from sandrun.cli.flags import RunArgument
-from sandrun.records.catalogue import directory_mark
 from sandrun.records.state import RunState
-from sandrun.records.stop_requests import OBEYED, STOP, STOP_NOW, StopRequests, is_attended
-from sandrun.records.store import RunFolder, Store
+from sandrun.records.stop_requests import ACKNOWLEDGED, STOP, STOP_NOW, StopRequests, is_attended
+from sandrun.records.store import RunFolder, Store, directory_mark
 from sandrun.report.terminal import say
 from sandrun.text import some
 
@@ -34,31 +35,36 @@ def stop(
     """
     store = Store()
     folder = store.find(run, only_nearby=True)
-    has_obeyed = _ask_until_ended(folder, STOP_NOW if now else STOP)
+    was_acknowledged = _ask_until_ended(folder, STOP_NOW if now else STOP)
     state = folder.read()
-    if state.status == "running" and not has_obeyed:
+    if state.status == "running" and not was_acknowledged:
         fix = "an earlier sandrun may have started it; send that SIGTERM"
         say(f"error: run {folder.id} is running, but takes no request to stop; {fix}", "red")
         return FAILED
-    say(_ending(state, has_obeyed))
-    here = store.newest_first(directory_mark(os.getcwd())) if run == "last" and not has_obeyed else ()
-    if others := [each.id for each in here if is_attended(each)]:
-        say(f"Still running in this directory: {some(others)}", "yellow")
+    say(_ending(state, was_acknowledged))
+    if run == "last" and not was_acknowledged:
+        here = store.newest_first(directory_mark(os.getcwd()))
+        others = [each.id for each in here if is_attended(each)]
+        if others:
+            say(f"Still running in this directory: {some(others)}", "yellow")
     return SUCCEEDED
 
 
 def _ask_until_ended(folder: RunFolder, request: bytes) -> bool:
-    """Returns whether a process obeyed. It asks again and again, for one that joins late or is suspended anew."""
-    requests, has_said_so = None, False
+    """Returns whether a process took the request. It keeps asking, for one that joins late or is suspended anew."""
+    requests = None
+    has_said_so = False
     began = last_seen = time.monotonic()
     while True:
         if is_attended(folder):
-            requests, last_seen = requests or StopRequests(folder), time.monotonic()
+            last_seen = time.monotonic()
+            requests = requests or StopRequests(folder)
             requests.add(request)
             if last_seen - began > _QUIET_SECONDS and not has_said_so:
                 has_said_so = True
-                say(f"waiting for run {folder.id} to end" + "; --now skips the grace and `finally`" * (request == STOP))
-        elif requests and OBEYED in requests.read():
+                hint = "; --now skips the grace and `finally`" if request == STOP else ""
+                say(f"waiting for run {folder.id} to end{hint}")
+        elif requests and ACKNOWLEDGED in requests.read():
             return True
         elif time.monotonic() - last_seen > _HANDOVER_SECONDS or not (folder.is_live() or _may_go_on(folder)):
             return False
@@ -66,7 +72,7 @@ def _ask_until_ended(folder: RunFolder, request: bytes) -> bool:
 
 
 def _may_go_on(folder: RunFolder) -> bool:
-    """Whether it failed or was waited for so lately that the next command of a shell loop may be starting."""
+    """Tells whether the run failed or was waited for so lately that a shell loop's next command may be starting."""
     for file in (folder.journal, folder.path / "waits"):
         with suppress(FileNotFoundError):
             if time.time() - file.stat().st_mtime < _HANDOVER_SECONDS:
@@ -74,12 +80,13 @@ def _may_go_on(folder: RunFolder) -> bool:
     return False
 
 
-def _ending(state: RunState, has_obeyed: bool) -> str:
-    run_id, status = state.created.run_id, state.status
+def _ending(state: RunState, was_acknowledged: bool) -> str:
+    run_id = state.created.run_id
+    status = state.status
     how = f"attempt {len(state.attempts) or 1} {_ENDINGS.get(status, status)}"
-    if not has_obeyed:
+    if not was_acknowledged:
         return f"Run {run_id} is not running: {how}."
     if status == "succeeded":
         return f"Run {run_id} succeeded before it could be stopped."
-    when = " between attempts" * (status == "failed")
+    when = " between attempts" if status == "failed" else ""
     return f"Run {run_id} is stopped{when}: {how}. To go on: sandrun resume {run_id}"

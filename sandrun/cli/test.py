@@ -1,12 +1,27 @@
+"""`sandrun test` from the top: find the files, run their cases in one scratch folder, report."""
+
+import asyncio
+import os
+from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 from typer import Argument, Option
 
 from sandrun import limits
-from sandrun.cli.exits import SUCCEEDED
-from sandrun.errors import UsageError
-from sandrun.report.terminal import put, say
+from sandrun.cli.exits import FAILED, REFUSED, SECRETS, SUCCEEDED, annotate_on_github
+from sandrun.cli.signals import ending_signals
+from sandrun.errors import UsageError, WorkflowError
+from sandrun.process.loop import run_loop
+from sandrun.process.spawn import Spawner
+from sandrun.records.store import Store
+from sandrun.report.cases import FileResult, explain_failure, junit_xml, put_case, put_totals, put_unreached
+from sandrun.report.terminal import put, put_text, say
+from sandrun.testing.recorded import case_from
+from sandrun.testing.running import run_case
+from sandrun.testing.scratch import Scratch, SharedSpawner
+from sandrun.testing.suite import Suite, find_test_files
 from sandrun.text import to_bytes
 
 
@@ -29,15 +44,83 @@ def test(
       sandrun test --from-run last
     """
     if from_run is None:
-        from sandrun.cli.cases import run_test_files
-
         return run_test_files(paths or [Path()], junit)
     if paths or junit:
         raise UsageError("--from-run prints a case and runs none, so it takes no PATH and no --junit")
-    from sandrun.records.store import Store
-    from sandrun.testing.recorded import case_from
 
     put([text := case_from(Store().find(from_run))])
     if len(to_bytes(text)) > limits.FILE_BYTES:
         say(f"warning: the case passes the limit of {limits.in_mib(limits.FILE_BYTES)} for a file; shorten its stubs")
     return SUCCEEDED
+
+
+def run_test_files(paths: list[Path], junit: Path | None) -> int:
+    files = find_test_files(paths)
+    if junit:
+        _start_junit(junit)
+    results: list[FileResult] = []
+    with TemporaryDirectory(prefix="sandrun-test-", ignore_cleanup_errors=True) as folder:
+        scratch = Scratch(Path(folder).resolve(), os.environ)
+        os.environ.clear()
+        os.environ.update(scratch.own_env)
+        with closing(scratch), closing(SharedSpawner()) as spawner:
+            if signal := run_loop(_run_until_signal(files, scratch, spawner, results)):
+                return -signal
+    if junit:
+        junit.write_bytes(junit_xml(results))
+    put_totals(results)
+    if any(result.refusal for result in results):
+        return REFUSED
+    return SUCCEEDED if all(case.passed for result in results for case in result.cases) else FAILED
+
+
+def _start_junit(file: Path) -> None:
+    """Emptied now, so that an earlier run's results are never taken for this one's."""
+    if file.suffix in (".yaml", ".yml"):
+        raise UsageError(f"--junit: {file} would be overwritten with XML; name a file such as results.xml")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(b"")
+
+
+async def _run_until_signal(files: list[Path], scratch: Scratch, spawner: Spawner, results: list[FileResult]) -> int:
+    """Returns the signal that ended it, or 0."""
+    received: list[int] = []
+
+    async def run_all() -> None:
+        for file in files:
+            results.append(await _run_file(file, scratch, spawner))
+
+    def receive(number: int) -> None:
+        if not received:
+            received.append(number)
+            work.cancel()
+
+    work = asyncio.create_task(run_all())
+    for number in ending_signals():
+        asyncio.get_running_loop().add_signal_handler(number, receive, number)
+    await asyncio.wait([work])
+    if not received:
+        work.result()
+    return received[0] if received else 0
+
+
+async def _run_file(file: Path, scratch: Scratch, spawner: Spawner) -> FileResult:
+    result = FileResult(str(file))
+    try:
+        suite = Suite(file)
+    except WorkflowError as error:
+        result.refusal = SECRETS.mask_text(str(error))
+        say(result.refusal, "red")
+        annotate_on_github(WorkflowError.__name__, result.refusal)
+        return result
+    put_text(result.file)
+    for name in suite.cases:
+        result.cases.append(case := await run_case(suite, name, scratch, spawner))
+        put_case(result.file, case)
+        if not case.passed:
+            annotate_on_github(WorkflowError.__name__, f"{file}:{case.line}:1: {name}\n{explain_failure(case)}")
+    reached = set().union(*(case.reached for case in result.cases))
+    nodes = suite.workflow_for(next(iter(suite.cases.values()))).graph.nodes
+    result.unreached = [name for name in nodes if name not in reached]
+    put_unreached(result)
+    return result

@@ -2,18 +2,21 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from sandrun.disk import write_all
+from sandrun.disk import PRIVATE_FILE, write_all
 from sandrun.errors import RecordAccessError
-from sandrun.events import FORMAT, Event
-from sandrun.records.format_1 import without_passing_changes
+from sandrun.events import FORMAT, Event, NodeFinished
+from sandrun.outlets import OUTLETS
+from sandrun.text import json_for_ci
 
 EVENT_NAMES = Event.names_on_disk
 _KINDS = {name: kind for kind, name in EVENT_NAMES.items()}
@@ -85,3 +88,38 @@ class JournalReader:
             return without_passing_changes(_adapter(fields["type"]).validate_python(fields))
         except (ValueError, KeyError, TypeError):
             raise RecordAccessError(f"{self._path}:{self._lines}: this line of the record is damaged") from None
+
+
+_STATED = re.compile(rb'"format": ?1(?=[,}])')
+
+
+def without_passing_changes(event: Event) -> Event:
+    """A node also listed the files that changed while it ran, and changed back."""
+    if isinstance(event, NodeFinished) and any(each.before == each.after for each in event.changes):
+        return replace(event, changes=tuple(each for each in event.changes if each.before != each.after))
+    return event
+
+
+def mark_as_newer(journal: Path) -> None:
+    """Before an attempt adds to it. Earlier releases look only at the first line, and would call the rest damaged.
+
+    It changes one byte in place, so a kill cannot tear the line, and every reader keeps its position.
+    """
+    with journal.open("r+b") as file:
+        if stated := _STATED.search(file.readline()):
+            file.seek(stated.end() - 1)
+            file.write(b"%d" % FORMAT)
+
+
+class EventsFile:
+    """A copy of the events for another program, written as they happen."""
+
+    def __init__(self, path: Path, *, append: bool) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append or path.is_relative_to("/dev") else os.O_TRUNC)
+        try:
+            self.descriptor = os.open(path, flags, PRIVATE_FILE)
+        except OSError as error:
+            raise RecordAccessError(f"--events: {path} cannot be written: {error.strerror}") from None
+
+    def append(self, event: Event) -> None:
+        OUTLETS.write(self.descriptor, json_for_ci(encode(event).decode()).encode())

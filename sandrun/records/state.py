@@ -29,7 +29,7 @@ from sandrun.events import (
     UsageReported,
     WorkRescued,
 )
-from sandrun.execution_id import fan_out_of, with_labels, without_worktrees
+from sandrun.execution_id import ends_in_item, fan_out_of, with_labels, without_worktrees
 from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
 from sandrun.records.items import ItemRows
 from sandrun.records.worktrees import WorktreeRecords
@@ -356,6 +356,12 @@ class RunState:
     def counts_last_attempt(self) -> bool:
         return not self.attempts or _counted(self.attempts) > _counted(self.attempts[:-1])
 
+    def max_attempts_refusal(self, max_attempts: int) -> str | None:
+        """Returns the reason to refuse another attempt, or None if the run has one left."""
+        if self.counted_attempts < max_attempts:
+            return None
+        return f"run {self.created.run_id} has used its max_attempts of {max_attempts}"
+
     def status_of(self, attempt: Attempt) -> RunStatus:
         if attempt.finished:
             return attempt.finished.status
@@ -415,3 +421,36 @@ def outcome(status: str, ended: NodeFinished | None) -> str:
 def status_if_not_run(around: str | None) -> NodeStatus:
     """`around` is the status of the nearest node around it. If that has ended well, this one will never run."""
     return "skipped" if around in ("skipped", "succeeded") else "pending"
+
+
+def nodes_inside_items(attempt: Attempt) -> set[str]:
+    """These have no one status: they may end one way in one item, and another in the next."""
+    inside: set[str] = set()
+    for node, around in attempt.started.nodes.items():
+        if around in attempt.item_totals or around in inside:
+            inside.add(node)
+    return inside
+
+
+def count_nodes(state: RunState, attempt: Attempt) -> Counter[str]:
+    """Each node once, but for those inside items. A check is a part of its node, unless it alone has failed."""
+    inside = nodes_inside_items(attempt)
+    nodes = {node.id: node for node in state.nodes(attempt) if node.id not in inside}
+    counts: Counter[str] = Counter()
+    for node in nodes.values():
+        owner = nodes.get(attempt.started.nodes.get(node.id) or "")
+        has_failed_alone = node.status == "failed" and not (owner and owner.status == "failed")
+        if has_failed_alone or not node.id.endswith(".check"):
+            counts[outcome(node.status, node.main.finished if node.main else None)] += 1
+    return counts
+
+
+def count_items(state: RunState, attempt: Attempt) -> dict[str, Counter[str]]:
+    """By node. Each item is counted once, also one that never started."""
+    items = {node: Counter(attempt.item_outcomes.get(node)) for node in attempt.item_totals}
+    for each in attempt.executions.values():
+        if not each.finished and each.node in items and ends_in_item(each.path) and each.kind != "for_each":
+            items[each.node][state.node_status(each, attempt)] += 1
+    for node, counts in items.items():
+        counts += Counter({"not run": attempt.item_totals[node] - counts.total()})
+    return items

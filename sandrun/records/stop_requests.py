@@ -15,8 +15,10 @@ from pathlib import Path
 from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, try_lock
 from sandrun.records.store import RunFolder
 
-STOP, STOP_NOW, OBEYED = b"s", b"n", b"o"
-"""The file is a row of these."""
+# The file is a row of these bytes.
+STOP = b"s"
+STOP_NOW = b"n"
+ACKNOWLEDGED = b"o"
 
 
 def _file(folder: RunFolder) -> Path:
@@ -24,7 +26,7 @@ def _file(folder: RunFolder) -> Path:
 
 
 class StopRequests:
-    """The file from this moment on. It stays open until the process ends."""
+    """The requests that are added from this moment on. The file stays open until the process ends."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._file = _file(folder)
@@ -33,7 +35,7 @@ class StopRequests:
         self._start = os.fstat(self._descriptor).st_size
 
     def hold(self) -> None:
-        """`sandrun stop` waits for this process."""
+        """Takes the lock by which `sandrun stop` knows to wait for this process."""
         fcntl.flock(self._descriptor, fcntl.LOCK_SH)
 
     def wake_at_each(self) -> None:
@@ -52,7 +54,7 @@ class StopRequests:
 
 
 def is_attended(folder: RunFolder) -> bool:
-    """Whether a runner works on the run, or `retry` or `wait` is about to have one do so."""
+    """Tells whether a runner works on the run, or `retry` or `wait` is about to have one do so."""
     with suppress(FileNotFoundError), _file(folder).open("r+b") as file:
         return not try_lock(file.fileno())
     return False

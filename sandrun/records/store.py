@@ -10,23 +10,22 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, make_ignored_folder, remove_tree, try_lock
+from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, append_lines, make_ignored_folder, remove_tree, try_lock
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event, RunCreated
 from sandrun.git.layout import repository_of
 from sandrun.light_dataclasses import value_dataclass
 from sandrun.records.answers import AnswerFiles
-from sandrun.records.catalogue import Catalogue, directory_mark
-from sandrun.records.format_1 import mark_as_newer
-from sandrun.records.journal import JournalReader, JournalWriter
+from sandrun.records.journal import JournalReader, JournalWriter, mark_as_newer
 from sandrun.records.state import RunState
 from sandrun.records.worktrees import KEPT_SUFFIX
+from sandrun.text import digest
 
 _UNFINISHED = ".unfinished-"
 _PROCESS_WAIT_SECONDS = 15
@@ -297,3 +296,51 @@ class Store:
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < time.time() - 3600:
                     self.remove(RunFolder(path))
+
+
+# A line is the start time, three marks and the run's name. Sorted as text, lines are in the order of time.
+_NAME_STARTS = len("0000000000.000000 ") + 3 * len("f0123456789abcdef ")
+
+
+def file_mark(file: str) -> str:
+    return f"f{digest(file)[:16]}"
+
+
+def directory_mark(directory: str) -> str:
+    return f"d{digest(directory)[:16]}"
+
+
+def job_mark(created: RunCreated) -> str:
+    """The same for runs of one file, in one directory, with the same inputs."""
+    return f"j{digest(created.file, created.directory, created.inputs_digest)[:16]}"
+
+
+def _line(name: str, created: RunCreated) -> str:
+    marks = file_mark(created.file), directory_mark(created.directory), job_mark(created)
+    return f"{created.time:017.6f} {' '.join(marks)} {name}"
+
+
+class Catalogue:
+    def __init__(self, file: Path) -> None:
+        self._file = file
+
+    def add(self, runs: Mapping[str, RunCreated]) -> list[str]:
+        lines = [_line(name, created) for name, created in runs.items()]
+        append_lines(self._file, lines)
+        return lines
+
+    def newest_first(
+        self, names: Collection[str], mark: str, header_of: Callable[[str], RunCreated | None]
+    ) -> list[str]:
+        """Those of the runs `names` that have `mark`."""
+        known = {}
+        with suppress(OSError):
+            known = {line[_NAME_STARTS:]: line for line in os.fsdecode(self._file.read_bytes()).split("\n")}
+        lines = list(filter(None, map(known.get, names)))
+        if len(lines) < len(names):
+            lines += self.add({name: created for name in names if name not in known and (created := header_of(name))})
+        return [line[_NAME_STARTS:] for line in sorted((line for line in lines if mark in line), reverse=True)]
+
+    def forget_all(self) -> None:
+        with suppress(OSError):
+            self._file.unlink()

@@ -1,18 +1,22 @@
 """What an agent was asked, said and did, read from its log folder. All that comes out is still masked."""
 
 import codecs
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Literal
 
 from sandrun import limits
-from sandrun.events import NodeFinished, NodeStarted
+from sandrun.events import AttemptStarted, NodeFinished, NodeStarted
 from sandrun.light_dataclasses import light_dataclass
+from sandrun.limits import MIB
 from sandrun.providers import stream
-from sandrun.providers.retelling import Retelling, gist, shortened, stream_format_of
-from sandrun.records.files import read_given
+from sandrun.providers.replay import LogReplay, main_argument, shortened, stream_format_of
+from sandrun.records.files import LOG_STREAMS, read_given
+from sandrun.records.journal import JournalReader
 from sandrun.records.state import ExecutionRecord
+from sandrun.records.store import RunFolder
 from sandrun.text import plural
 
 _MOST_OPEN_CALLS = 1000
@@ -95,7 +99,7 @@ class TranscriptReader:
         """Long calls and results are shortened, with a note that calls the folder `named`. None keeps them whole."""
         self._folder, self._agent, self._named = folder, agent, named
         self._has_begun = False
-        self._retelling: Retelling | None = None
+        self._retelling: LogReplay | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = self._line = self._calls = 0
         self._open_calls: dict[str, int] = {}
@@ -111,7 +115,7 @@ class TranscriptReader:
             if "prompt" in given:
                 yield Prompt(given["prompt"])
             if has_log and (name := stream_format_of(file, given.get("format", self._agent))) != "text":
-                self._retelling = Retelling(name)
+                self._retelling = LogReplay(name)
         if has_log:
             yield from self._events(file, self._retelling, has_ended) if self._retelling else self._text(file)
 
@@ -122,7 +126,7 @@ class TranscriptReader:
                 yield Message(self._decoder.decode(chunk), continues=self._offset > 0, is_whole=False)
                 self._offset += len(chunk)
 
-    def _events(self, file: Path, retelling: Retelling, has_ended: bool) -> Iterator[Entry]:
+    def _events(self, file: Path, retelling: LogReplay, has_ended: bool) -> Iterator[Entry]:
         with file.open("rb") as log:
             log.seek(self._offset)
             while line := log.readline(limits.LINE_BYTES + 1):
@@ -153,7 +157,7 @@ class TranscriptReader:
                 elif len(self._open_calls) >= _MOST_OPEN_CALLS:
                     yield self._without_result(next(iter(self._open_calls)))
                 self._open_calls[key] = self._calls = self._calls + 1
-                yield ToolCall(self._calls, event.name, self._short(gist(event.arguments)))
+                yield ToolCall(self._calls, event.name, self._short(main_argument(event.arguments)))
             case stream.ToolResult() if number := self._open_calls.pop(str(event.id), None):
                 yield ToolResult(number, self._short(event.text or ""), event.has_failed, event.outcome)
             case stream.Fragment():
@@ -174,3 +178,83 @@ class TranscriptReader:
     def _short(self, text: str) -> str:
         text = text.strip("\r\n")
         return shortened(text, f"on line {self._line} of {self._named}/stdout.log") if self._named else text
+
+
+Form = Literal["short", "full", "raw"]
+"""Of an agent's stdout: a transcript, one with nothing shortened, or the stream."""
+
+_POLL_SECONDS = 0.1
+
+
+@light_dataclass
+class LogPiece:
+    name: str
+    stream: str
+    content: str | Entry | Tally
+
+
+class _Tail:
+    def __init__(self, folder: Path, name: str, stream: str) -> None:
+        self._file = folder / f"{stream}.log"
+        self._name, self._stream = name, stream
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._offset = 0
+
+    def read(self, has_ended: bool) -> Iterator[LogPiece]:
+        if self._file.exists():
+            with self._file.open("rb") as file:
+                file.seek(self._offset)
+                while chunk := file.read(MIB):
+                    self._offset += len(chunk)
+                    yield LogPiece(self._name, self._stream, self._decoder.decode(chunk))
+
+
+class _TranscriptTail:
+    def __init__(self, folder: Path, event: NodeStarted | NodeFinished, in_full: bool) -> None:
+        self._reader = TranscriptReader(folder, event.agent, None if in_full else folder)
+        self._source = event.name, f"transcript ({event.agent})" if event.agent else "transcript"
+        self._tally = Tally()
+
+    def read(self, has_ended: bool) -> Iterator[LogPiece]:
+        for entry in self._reader.read(has_ended):
+            self._tally.count(entry)
+            yield LogPiece(*self._source, entry)
+        if has_ended and self._tally.calls:
+            yield LogPiece(*self._source, self._tally)
+
+
+def _tails(folder: Path, event: NodeStarted | NodeFinished, form: Form) -> list[_Tail | _TranscriptTail]:
+    own = folder / str(event.folder)
+    if form != "raw" and is_agents_call(folder, event):
+        return [_TranscriptTail(own, event, form == "full"), _Tail(own, event.name, "stderr")]
+    return [_Tail(own, event.name, stream) for stream in LOG_STREAMS]
+
+
+def read_logs(
+    folder: RunFolder, attempt: int, wanted: Callable[[str, str], bool], follow: bool, form: Form
+) -> Iterator[LogPiece]:
+    """The logs of the executions whose id and path are `wanted`. A reused one has those of the attempt that ran it."""
+    journal = JournalReader(folder.journal)
+    tails: dict[str, list[_Tail | _TranscriptTail]] = {}
+    seen: set[str] = set()
+    # The folder by path. Each agent of a list has its own, and only one of them gets an ending.
+    running: dict[str, str] = {}
+    reading = 0
+    while True:
+        is_live = folder.is_live()
+        for event in journal:
+            if isinstance(event, AttemptStarted):
+                reading = event.attempt
+            elif isinstance(event, NodeStarted | NodeFinished) and reading == attempt and event.folder:
+                if wanted(event.node, event.path) and event.folder not in seen:
+                    seen.add(event.folder)
+                    tails[event.folder], running[event.path] = _tails(folder.path, event, form), event.folder
+                if isinstance(event, NodeFinished):
+                    running.pop(event.path, None)
+        growing = set(running.values()) if is_live and reading == attempt else set()
+        for node_folder in list(tails):
+            for tail in tails[node_folder] if node_folder in growing else tails.pop(node_folder):
+                yield from tail.read(has_ended=node_folder not in growing)
+        if not (follow and is_live):
+            return
+        time.sleep(_POLL_SECONDS)

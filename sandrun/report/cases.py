@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from textwrap import indent
 from xml.etree import ElementTree
 
-from sandrun.report.inert import inert, one_line, without_controls
-from sandrun.report.terminal import coloured, put_styled, put_text
+from sandrun.report.terminal import coloured, inert, one_line, put_styled, put_text, without_controls
 from sandrun.testing.running import CaseResult
 from sandrun.text import plural
 

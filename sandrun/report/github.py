@@ -11,10 +11,9 @@ from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
 from sandrun.events import Usage
 from sandrun.execution_id import ends_in_item, fan_out_of
-from sandrun.report.inert import inert, one_line, with_guesses_masked
-from sandrun.report.items import describe_passed_over, item_table, worst_of
 from sandrun.report.questions import format_questions
-from sandrun.report.terminal import STDERR, say
+from sandrun.report.tables import describe_passed_over, item_table, worst_of
+from sandrun.report.terminal import STDERR, inert, one_line, say, with_guesses_masked
 from sandrun.report.words import describe_blocked, describe_counts, describe_items, describe_usage, format_error
 from sandrun.text import plural, to_bytes
 

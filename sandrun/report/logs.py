@@ -3,10 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from sandrun.records.follow import LogPiece
-from sandrun.records.transcripts import Entry, Message, Note, Prompt, Tally, ToolCall, ToolResult
-from sandrun.report.inert import defusing, with_guesses_masked, without_controls
-from sandrun.report.terminal import coloured, put_styled
+from sandrun.records.transcripts import Entry, LogPiece, Message, Note, Prompt, Tally, ToolCall, ToolResult
+from sandrun.report.terminal import coloured, defusing, put_styled, with_guesses_masked, without_controls
 
 _STDOUT = 1
 _HANG = " " * 11

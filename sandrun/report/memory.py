@@ -10,8 +10,7 @@ from typing import Any
 from sandrun.events import RESULT_FORMAT
 from sandrun.execution_id import ExecutionId, node_of
 from sandrun.records.memory import Memory, Row
-from sandrun.report.items import HEADINGS, describe_work, shortened
-from sandrun.report.tables import put_table
+from sandrun.report.tables import HEADINGS, describe_work, put_table, shortened
 from sandrun.report.terminal import put_text
 from sandrun.report.words import describe_cost, usage_json
 from sandrun.text import plural

@@ -1,14 +1,19 @@
 """What `--dry-run` and `validate` print."""
 
 import math
+import re
+from collections.abc import Iterator, Mapping
 
+from sandrun.attempt.dry_run import PlannedNode
+from sandrun.attempt.worst_case import WorstCase
 from sandrun.durations import format_duration
-from sandrun.engine.planning.dry_run import PlannedNode
-from sandrun.engine.planning.worst_case import WorstCase
-from sandrun.report.inert import one_line
-from sandrun.report.show_node import given_rows
-from sandrun.report.terminal import put_text
-from sandrun.report.words import labelled
+from sandrun.events import Section
+from sandrun.report.terminal import one_line, put_text
+from sandrun.report.words import given_rows, labelled
+from sandrun.text import plural
+from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.models import BaseNode
 
 
 def put_plan(description: str | None, plan: list[PlannedNode]) -> None:
@@ -35,3 +40,114 @@ def describe_worst_case(worst: WorstCase) -> str:
         return "its clocks set no limit, as a node has `timeout: none`"
     lists = f", counting one item for {', '.join(worst.open_lists)}" if worst.open_lists else ""
     return f"its clocks allow {format_duration(total)} at worst{lists}"
+
+
+Blocks = Mapping[Section, list[GraphNode]]
+
+_HEADINGS: dict[Section, str] = {"finally": "finally", "branch": "on error"}
+
+
+def _traits(node: GraphNode) -> list[str]:
+    """What it is, then its keys from the outside in."""
+    spec = node.spec
+    items, repeat = spec.for_each, spec.repeat
+    rounds = repeat and (f"{most} rounds" if (most := node.open_round_limit) else plural(repeat.max, "round"))
+    traits = [
+        _check(node) if spec.kind == "check" else " or ".join(node.providers) or spec.label,
+        spec.when and f"when {spec.when}",
+        items is not None and f"for each of {plural(len(items), 'item') if isinstance(items, list) else items}",
+        spec.once_per and f"once per {spec.once_per}",
+        spec.on_error != "stop" and f"on error {spec.strategy or 'branch, then stop'}",
+        *_isolation(spec),
+        *(_isolation(node.body.spec) if node.used else []),
+        repeat and f"up to {rounds} until {node.loop_goal}",
+        node.used and _check(node.body),
+        spec.kind != "check" and _check(node),
+        _protection(spec),
+    ]
+    return [one_line(trait, 100) for trait in traits if trait]
+
+
+def _check(node: GraphNode) -> str:
+    if node.check is None:
+        return ""
+    first, *others = str(node.check.spec.script).strip().split("\n")
+    return f"check `{one_line(first, 80)}{' ...' if others else ''}`"
+
+
+def _protection(spec: BaseNode) -> str:
+    if isinstance(spec.protect, list):
+        return one_line(f"protects {', '.join(spec.protect)}", 100)
+    return "protects the tests" if spec.protect else ""
+
+
+def _isolation(spec: BaseNode) -> list[str]:
+    worktree = ["merged worktree" if spec.worktree.merge else "worktree"] if spec.worktree else []
+    return worktree + ([] if spec.sandbox is None else ["sandbox" if spec.sandbox else "no sandbox"])
+
+
+def as_tree(loaded: LoadedWorkflow) -> Iterator[str]:
+    root = loaded.graph.root
+    traits = "; ".join(filter(None, [*_isolation(root.spec), _check(root), _protection(root.spec)]))
+    yield "  ".join(filter(None, [one_line(loaded.name), traits]))
+    yield from _tree(loaded.graph.root.blocks, "")
+
+
+def _tree(blocks: Blocks, indent: str) -> Iterator[str]:
+    entries: list[tuple[str, Blocks]] = [(_tree_label(node), _blocks(node)) for node in blocks.get("nodes", [])]
+    entries += [(f"{heading}:", {"nodes": blocks[name]}) for name, heading in _HEADINGS.items() if blocks.get(name)]
+    for number, (label, inner) in enumerate(entries, 1):
+        is_last = number == len(entries)
+        yield f"{indent}{'└─' if is_last else '├─'} {label}"
+        yield from _tree(inner, indent + ("   " if is_last else "│  "))
+
+
+def _blocks(node: GraphNode) -> Blocks:
+    return {**node.blocks, **node.body.blocks}
+
+
+def _tree_label(node: GraphNode) -> str:
+    kind, *traits = _traits(node)
+    if node.spec.needs is not None and (node.needs or node.number):
+        traits.insert(0, f"after {', '.join(need.name for need in node.needs)}" if node.needs else "starts at once")
+    return f"{node.name}  {'; '.join([kind, *traits])}"
+
+
+def as_mermaid(loaded: LoadedWorkflow) -> Iterator[str]:
+    # An id such as `end` would be a keyword.
+    names = {node: f"n{number}" for number, node in enumerate(loaded.graph.nodes.values())}
+
+    def block(nodes: list[GraphNode], indent: str) -> Iterator[str]:
+        for node in nodes:
+            name, label = names[node], "<br>".join(map(_mermaid_text, [node.name, "; ".join(_traits(node))]))
+            if node.block("nodes"):
+                yield f'{indent}subgraph {name}["{label.replace("<br>", ": ")}"]'
+                yield from body(node.body, name, f"{indent}  ")
+                yield f"{indent}end"
+            else:
+                yield f'{indent}{name}["{label}"]'
+            yield from (f"{indent}{names[need]} --> {name}" for need in node.needs)
+            yield from block(branch := node.block("branch"), indent)
+            yield from (f"{indent}{name} -. on error .-> {names[each]}" for each in branch if not each.needs)
+
+    def body(group: GraphNode, owner: str, indent: str) -> Iterator[str]:
+        blocks = group.blocks
+        yield from block(blocks["nodes"], indent)
+        needed = {need for node in blocks["nodes"] for need in node.needs}
+        ends = [node for node in blocks["nodes"] if node not in needed]
+        if group.check and group.parent is None:  # Any other check is in the label of its node.
+            yield f'{indent}{names[group.check]}["{_mermaid_text(_check(group))}"]'
+            yield from (f"{indent}{names[last]} --> {names[group.check]}" for last in ends)
+            ends = [group.check]
+        if blocks["finally"]:
+            yield f'{indent}subgraph {owner}_finally["finally"]'
+            yield from block(blocks["finally"], f"{indent}  ")
+            yield f"{indent}end"
+            yield from (f"{indent}{names[last]} -.-> {owner}_finally" for last in ends)
+
+    yield "flowchart TD"
+    yield from body(loaded.graph.root, "run", "  ")
+
+
+def _mermaid_text(text: str) -> str:
+    return re.sub(r"[^\w .,;-]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"#{ord(match[0])};", text)

@@ -5,35 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, RunState
-from sandrun.report.inert import one_line, without_controls
-from sandrun.report.words import labelled
-from sandrun.text import some
+from sandrun.report.terminal import one_line, without_controls
+from sandrun.report.words import labelled, way_on
 
 _MOST_LINES, _MOST_CHARACTERS = 200, 20_000
 _MOST_QUESTIONS, _BRIEF_CHARACTERS = 30, 200
-
-
-def why_force(state: RunState) -> str | None:
-    """Why a resume is refused without --force, as the workflow stood in the last attempt."""
-    acts = [act.name for act in state.unfinished_acts.values()]
-    if acts and state.status != "waiting":  # A failed node does not run again while its error branch waits.
-        return f"--force repeats {some(acts)}, which may have acted already; first check what it did"
-    most = state.attempts[-1].started.max_attempts
-    if most is not None and state.counted_attempts >= most:
-        return f"--force goes past the run's max_attempts of {most}"
-    return None
-
-
-def resume_command(state: RunState) -> str:
-    command = f"sandrun resume {state.created.run_id}"
-    if why_force(state):
-        command += " --force"
-    return command + "".join(f" -i {name}=..." for name in state.attempts[-1].started.secret_inputs)
-
-
-def way_on(state: RunState) -> str:
-    """The command, and below it the reason for its --force."""
-    return "\n".join(filter(None, [resume_command(state), why_force(state)]))
 
 
 def questions_json(state: RunState, attempt: Attempt) -> list[dict[str, Any]]:

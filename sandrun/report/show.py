@@ -1,81 +1,123 @@
 """`show`: what happened in a run."""
 
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandrun.durations import format_duration
-from sandrun.records.state import Attempt, RunState
-from sandrun.records.tree import execution_tree
-from sandrun.report.inert import one_line
-from sandrun.report.items import item_lines
+from sandrun.events import Usage
+from sandrun.execution_id import ExecutionId, ends_in_item, steps_of
+from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, RunState, outcome
+from sandrun.records.tree import ExecutionTree, execution_tree
 from sandrun.report.questions import format_waiting
 from sandrun.report.result import result_json
+from sandrun.report.runs import run_json
 from sandrun.report.show_node import output_text, put_execution
-from sandrun.report.show_tree import MOST_LISTED, put_tree
-from sandrun.report.tables import local_time, run_json
-from sandrun.report.terminal import put_text
-from sandrun.report.waits import wait_rows
+from sandrun.report.tables import format_items, put_table
+from sandrun.report.terminal import one_line, put_text
 from sandrun.report.words import (
+    Rows,
     blocked_rows,
     change_rows,
+    describe_cost,
+    describe_counts,
+    describe_ending,
     describe_tally,
     describe_usage,
     first_few,
     kept_file_rows,
     labelled,
+    local_time,
     readable_message,
     worktree_rows,
 )
-from sandrun.text import as_text
+from sandrun.text import as_text, plural, some
 
 
 def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: Path, in_full: bool) -> None:
-    created, finished = state.created, attempt and attempt.finished
-    put_text(f"Run {created.run_id} of {created.workflow}: {state.status_of(attempt) if attempt else state.status}")
-    if attempt and (items := item_lines(state, attempt, None if in_full else MOST_LISTED)):
-        put_text("".join(f"\n  {line}" for line in items) + "\n")
-    history = ", ".join(f"{each.started.attempt} {state.status_of(each)}" for each in state.attempts)
-    inputs = attempt.started.inputs if attempt else {}
-    worktrees = sorted(state.worktrees.by_folder.values(), key=lambda each: not each.is_kept)
-    work = change_rows(state) + kept_file_rows(worktrees) + worktree_rows(worktrees)
-    blocked = blocked_rows(attempt)
-    all_of_it = f"sandrun show {created.run_id} --all"
-    output = output_text(folder, finished.output_file or finished.output) if finished else None
-    rows = [
-        ("file", created.file),
-        ("directory", created.directory),
-        ("started", local_time(attempt.started.time if attempt else created.time)),
-        ("took", attempt and _took(state, attempt)),
-        *wait_rows(state),
-        ("nodes", attempt and describe_tally(state, attempt)),
-        ("attempts", f"{history}; this is {attempt.started.attempt}" if attempt and state.attempts[1:] else None),
-        ("inputs", "\n".join(f"{name}={one_line(as_text(value))}" for name, value in inputs.items())),
-        ("usage", describe_usage(state.usage) if state.usage.tokens else None),
-        ("record", folder),
-        ("artifacts", artifacts if any(artifacts.glob("*")) else None),
-        *first_few(work, len(work) if in_full else MOST_LISTED, len(work), all_of_it),
-        *first_few(blocked, len(blocked) if in_full else MOST_LISTED, len(blocked), all_of_it),
-        ("output", output if in_full or not output else _two_ends(output, all_of_it)),
-    ]
-    put_text(labelled(rows) + "\n")
+    """`attempt` is None for a run that died before its first."""
+    status = state.status_of(attempt) if attempt else state.status
+    put_text(f"Run {state.created.run_id} of {state.created.workflow}: {status}")
+    most = None if in_full else MOST_LISTED
+    if attempt:
+        items = format_items(state, attempt, most)
+        if items:
+            put_text(items)
+    put_text(labelled(_overview_rows(state, attempt, folder, artifacts, most)) + "\n")
     if attempt is None:
         return
-    is_folded = put_tree(execution_tree(state, attempt), in_full)
+    has_folded_rows = put_tree(execution_tree(state, attempt), in_full)
+    has_left_out_warnings = _put_notices(attempt, in_full)
+    if has_folded_rows or has_left_out_warnings:
+        put_text("--all lists every item, round and warning.")
+    if attempt is state.attempts[-1] and attempt.open_questions:
+        put_text("\n" + format_waiting(state, attempt, most=None))
+    _put_failure(state, attempt, folder)
+
+
+def _overview_rows(state: RunState, attempt: Attempt | None, folder: Path, artifacts: Path, most: int | None) -> Rows:
+    created = state.created
+    show_all = f"sandrun show {created.run_id} --all"
+    rows: Rows = [("file", created.file), ("directory", created.directory)]
+    if attempt:
+        rows += _attempt_rows(state, attempt)
+    else:
+        rows.append(("started", local_time(created.time)))
+    if state.usage.tokens:
+        rows.append(("usage", describe_usage(state.usage)))
+    rows.append(("record", folder))
+    if any(artifacts.glob("*")):
+        rows.append(("artifacts", artifacts))
+    worktrees = sorted(state.worktrees.by_folder.values(), key=lambda each: not each.is_kept)
+    rows += first_few(change_rows(state) + kept_file_rows(worktrees) + worktree_rows(worktrees), most, show_all)
+    rows += first_few(blocked_rows(attempt), most, show_all)
+    if attempt and attempt.finished:
+        output = output_text(folder, attempt.finished.output_file or attempt.finished.output)
+        if output and most:
+            output = _two_ends(output, show_all)
+        rows.append(("output", output))
+    return rows
+
+
+def _attempt_rows(state: RunState, attempt: Attempt) -> Rows:
+    rows: Rows = [
+        ("started", local_time(attempt.started.time)),
+        ("took", _took(state, attempt)),
+        *wait_rows(state),
+        ("nodes", describe_tally(state, attempt)),
+    ]
+    if len(state.attempts) > 1:
+        history = ", ".join(f"{each.started.attempt} {state.status_of(each)}" for each in state.attempts)
+        rows.append(("attempts", f"{history}; this is {attempt.started.attempt}"))
+    inputs = [f"{name}={one_line(as_text(value))}" for name, value in attempt.started.inputs.items()]
+    rows.append(("inputs", "\n".join(inputs)))
+    return rows
+
+
+def _put_notices(attempt: Attempt, in_full: bool) -> bool:
+    """Prints all errors and the first warnings. Returns whether it left any out."""
+    has_left_out = False
     notices = [notice for notice in attempt.notices if notice.level != "info"]
     for number, notice in enumerate(notices):
-        if in_full or number < MOST_LISTED or notice.level == "error":
-            put_text(f"{notice.level}: {f'{notice.name}: ' if notice.path else ''}{notice.message}")
+        if not in_full and number >= MOST_LISTED and notice.level != "error":
+            has_left_out = True
+        elif notice.path:
+            put_text(f"{notice.level}: {notice.name}: {notice.message}")
         else:
-            is_folded = True
-    if is_folded:
-        put_text("--all lists every item, round and warning.")
-    if attempt is state.attempts[-1] and (questions := format_waiting(state, attempt, most=None)):
-        put_text(f"\n{questions}")
-    error = finished and finished.error
+            put_text(f"{notice.level}: {notice.message}")
+    return has_left_out
+
+
+def _put_failure(state: RunState, attempt: Attempt, folder: Path) -> None:
+    """Prints the details of the node that failed, or of those that a crash cut off."""
+    error = attempt.finished and attempt.finished.error
     if error and error.node not in attempt.executions:
         put_text(f"\n{error.type}: {readable_message(error)}")
+    has_crashed = state.status_of(attempt) == "crashed"
     for execution in attempt.executions.values():
-        was_cut_off = execution.finished is None and execution.folder and state.status_of(attempt) == "crashed"
+        was_cut_off = has_crashed and execution.finished is None and execution.folder
         if was_cut_off or (error and error.node == execution.path):
             put_text("")
             put_execution(state, attempt, execution, folder)
@@ -100,3 +142,124 @@ def show_json(state: RunState, attempt: Attempt | None, folder: Path) -> dict[st
     """The fields of `runs`, and the JSON result in full."""
     result = result_json(state, attempt, folder, in_full=True)
     return {**run_json(state), **result, "inputs": attempt.started.inputs if attempt else {}, "record": str(folder)}
+
+
+MOST_LISTED = 20
+_LISTED_AT_EACH_END = 2
+
+
+def put_tree(root: ExecutionTree, in_full: bool) -> bool:
+    """Returns whether rows were folded."""
+    rows = list(_rows_inside(root, None, in_full))
+    put_table(
+        ["NODE", "STATUS", "TOOK", "TOKENS", "COST", "ERROR"], [row for _, row in rows], [lead for lead, _ in rows]
+    )
+    return not in_full and len(rows) < sum(1 for _ in _rows_inside(root, None, in_full=True))
+
+
+def _rows_inside(tree: ExecutionTree, lead: str | None, in_full: bool) -> Iterator[tuple[str, list[str]]]:
+    """Each row after the lines that lead to it. Those at the top have none."""
+    entries = [*(tree.children if in_full else _folded(tree)), *([tree.items_not_run] if tree.items_not_run else [])]
+    for entry in entries:
+        own, below = ("", "") if lead is None else ("└ ", "  ") if entry is entries[-1] else ("├ ", "│ ")
+        own, below = (lead or "") + own, (lead or "") + below
+        if isinstance(entry, int):
+            yield own, [plural(entry, "item"), "not run", "", "", "", ""]
+        elif isinstance(entry, list):
+            yield own, _sum_row(entry)
+        else:
+            yield own, _row(entry, tree)
+            if in_full or not _is_told_by_its_row(entry, tree):
+                yield from _rows_inside(entry, below, in_full)
+
+
+def _is_told_by_its_row(tree: ExecutionTree, parent: ExecutionTree) -> bool:
+    """The table above says what became of a backlog's item. Its rounds and checks would bury that."""
+    if tree.node != parent.node or tree.record is None or not ends_in_item(tree.path):
+        return False
+    return ExecutionId.parse(tree.record.key).items[-1].key is not None
+
+
+def _folded(tree: ExecutionTree) -> Iterator[ExecutionTree | list[ExecutionTree]]:
+    """Of many items or rounds, the first, the last and those that went worst keep their rows."""
+    passes = [child for child in tree.children if child.node == tree.node]
+    hidden: set[ExecutionTree] = set()
+    if len(passes) > MOST_LISTED:
+        troubled = [each for each in passes if each.status not in ("succeeded", "skipped")]
+        worst = sorted(troubled, key=lambda each: _outcome(each) != "failed")[:MOST_LISTED]
+        hidden = set(passes[_LISTED_AT_EACH_END:-_LISTED_AT_EACH_END]) - set(worst)
+    for is_hidden, group in groupby(tree.children, hidden.__contains__):
+        neighbours = list(group)
+        yield from [neighbours] if is_hidden and neighbours[1:] else neighbours
+
+
+def _outcome(tree: ExecutionTree) -> str:
+    return outcome(tree.status, tree.record.finished if tree.record else None)
+
+
+def _row(tree: ExecutionTree, parent: ExecutionTree) -> list[str]:
+    ended = tree.record.finished if tree.record else None
+    status = describe_ending(ended) if ended else tree.status
+    error = ended.error.type if ended and ended.error else ""
+    return [_title(tree, parent), status, *_spent(tree.seconds, tree.usage), error]
+
+
+def _title(tree: ExecutionTree, parent: ExecutionTree) -> str:
+    """A row with nothing below it has its whole path, so that it can be copied into a command."""
+    if tree.node != parent.node:
+        return tree.path
+    if ends_in_item(tree.path):
+        return parent.path + steps_of(tree.title)
+    return tree.title if tree.children else tree.path
+
+
+def _sum_row(passes: list[ExecutionTree]) -> list[str]:
+    noun = "item" if ends_in_item(passes[0].path) else "round"
+    spent = _spent(sum(each.seconds or 0 for each in passes), sum((each.usage for each in passes), Usage()))
+    return [f"... {plural(len(passes), noun)}", describe_counts(Counter(map(_outcome, passes))), *spent, ""]
+
+
+def _spent(seconds: float | None, usage: Usage) -> list[str]:
+    took = "" if seconds is None else format_duration(seconds)
+    return [took, f"{usage.tokens:,}" if usage.tokens else "", describe_cost(usage)]
+
+
+_LEAST_SECONDS = 5
+"""A shorter pause is only the time that it takes to start an attempt."""
+
+
+class Wait(NamedTuple):
+    after: Attempt
+    seconds: float
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{format_duration(self.seconds)} from {local_time(self.after.last_heard)}, {self.cause}"
+
+
+def waits_of(state: RunState) -> list[Wait]:
+    pauses = ((attempt, later.started.time - attempt.last_heard) for attempt, later in pairwise(state.attempts))
+    return [Wait(attempt, seconds, _cause(attempt)) for attempt, seconds in pauses if seconds >= _LEAST_SECONDS]
+
+
+def wait_rows(state: RunState) -> list[tuple[str, object]]:
+    """The longest come first."""
+    waits = sorted(waits_of(state), key=lambda wait: wait.seconds, reverse=True)
+    rows: list[tuple[str, object]] = [("waited", str(wait)) for wait in waits]
+    return first_few(rows, ROWS_IN_A_SUMMARY, f"sandrun report {state.created.run_id}")
+
+
+def _cause(attempt: Attempt) -> str:
+    ended = attempt.finished
+    if ended is None:
+        return "after the runner died"
+    if ended.status == "waiting":
+        return f"for an answer to {some([question.name for question in attempt.open_questions])}"
+    if ended.error is None or ended.status != "failed":
+        return f"after attempt {attempt.started.attempt} ended as {ended.status}"
+    cause = f"after {ended.error.type}"
+    if ended.error.kind:
+        cause += f" ({ended.error.kind})"
+    if ended.error.node:
+        cause += f" at {attempt.name_of(ended.error.node)}"
+    return cause

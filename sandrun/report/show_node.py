@@ -1,29 +1,27 @@
 """`show RUN NODE`: what one node was given, did and gave back."""
 
 import json
-import shlex
+import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandrun.durations import format_duration
-from sandrun.events import NodeFinished, Stored
+from sandrun.events import NodeFinished, Stored, Usage
 from sandrun.records import files
 from sandrun.records.state import Attempt, ExecutionRecord, RunState
 from sandrun.records.transcripts import Entry, Tally, ToolCall, ToolResult, TranscriptReader, read_transcript
-from sandrun.report.file_diffs import read_file_diffs
-from sandrun.report.inert import one_line, with_guesses_masked
-from sandrun.report.starts import runs_of
-from sandrun.report.terminal import put_text
+from sandrun.report.terminal import one_line, put_text, with_guesses_masked
 from sandrun.report.words import (
     cli_rows,
     describe_cause,
     describe_ending,
     describe_kind,
     describe_usage,
+    given_rows,
     labelled,
     readable_message,
 )
@@ -31,16 +29,6 @@ from sandrun.text import as_text
 
 _TAIL_LINES, _TAIL_BYTES = 20, 4096
 _MOST_ROWS, _RESULT_LINES = 40, 3
-
-
-def given_rows(given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    for name, value in given.items():
-        if name == "argv":
-            yield "command", shlex.join(value)
-        elif name in ("env", "headers"):
-            yield name, "\n".join(f"{key}{'=' if name == 'env' else ': '}{item}" for key, item in value.items())
-        else:
-            yield name, as_text(value)
 
 
 def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord, folder: Path) -> None:
@@ -159,3 +147,81 @@ def output_text(folder: Path, output: Any) -> str | None:
     if isinstance(output, Stored):
         return files.two_ends(folder, output)
     return output if output is None or isinstance(output, str) else json.dumps(output, indent=2, ensure_ascii=False)
+
+
+class Run(NamedTuple):
+    folder: str
+    agent: str | None
+    title: str
+    status: str
+    usage: Usage
+    """Its own, without that of the agents before it."""
+
+
+def runs_of(execution: ExecutionRecord) -> Iterator[Run]:
+    """Nothing if it ran only once."""
+    if len(execution.starts) < 2:
+        return
+    used = Usage()
+    for number, start in enumerate(execution.starts):
+        started, so_far = start.started, start.usage_so_far or used
+        if started.agent:
+            title = f"{started.agent}, which took over" if number else started.agent
+        else:
+            title = f"Again, as {started.rerun_reason or 'its check ran again'}" if number else "The first time"
+        if start.finished:
+            status = start.finished.status
+        elif started.agent and (execution.finished or start is not execution.starts[-1]):
+            status = "failed"  # Only a failure hands over to the next agent.
+        else:
+            status = "pending"
+        yield Run(str(started.folder), started.agent, title, status, _used_since(used, so_far))
+        used = so_far
+
+
+def _used_since(before: Usage, now: Usage) -> Usage:
+    usd = round(now.known_usd - before.known_usd, 9)
+    return Usage(
+        input_tokens=now.input_tokens - before.input_tokens,
+        output_tokens=now.output_tokens - before.output_tokens,
+        usd=usd if usd or now.usd is not None else None,
+        at_least=now.at_least,
+        notional_usd=now.notional_usd - before.notional_usd,
+        unreported_calls=now.unreported_calls - before.unreported_calls,
+    )
+
+
+_COUNTS = re.compile(r"(?m)^# (\d+) added, (\d+) removed\.\n")
+
+
+class FileDiff(NamedTuple):
+    path: str
+    notes: list[str]
+    """That it is added or deleted, and why its lines are not there."""
+    added: int
+    removed: int
+    hunks: bytes
+
+
+def read_file_diffs(file: Path) -> list[FileDiff]:
+    try:
+        data = file.read_bytes()
+    except FileNotFoundError:
+        return []
+    return [_parse(section) for section in (b"\n" + data).split(b"\ndiff --git ")[1:]]
+
+
+def _parse(section: bytes) -> FileDiff:
+    start, mark, rest = section.partition(b"\n@@")
+    hunks, heading = mark + rest, start.decode(errors="replace")
+    added, removed = hunks.count(b"\n+"), hunks.count(b"\n-")
+    if counts := _COUNTS.search(heading):
+        added, removed = int(counts[1]), int(counts[2])
+    names, *lines = _COUNTS.sub("", heading).split("\n")
+    notes = [line.removeprefix("# ") for line in lines if line.startswith("# ")]
+    if "--- /dev/null" in lines:
+        notes.insert(0, "added")
+    if "+++ /dev/null" in lines:
+        notes.insert(0, "deleted")
+    path = names[: len(names) // 2].strip('"').removeprefix("a/")
+    return FileDiff(path, notes, added, removed, hunks.strip(b"\n"))

@@ -2,13 +2,11 @@
 
 from sandrun.durations import format_duration
 from sandrun.records.items import ITEMS_IN_A_SUMMARY
-from sandrun.records.state import ROWS_IN_A_SUMMARY, RunState
-from sandrun.report.inert import one_line
-from sandrun.report.items import item_lines
-from sandrun.report.live.progress import STATUS_COLOURS, Verbosity
-from sandrun.report.questions import format_waiting, way_on
-from sandrun.report.terminal import say
+from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, RunState
+from sandrun.report.progress import STATUS_COLOURS, Verbosity
+from sandrun.report.terminal import one_line, say
 from sandrun.report.words import (
+    Rows,
     blocked_rows,
     change_rows,
     describe_cause,
@@ -18,63 +16,79 @@ from sandrun.report.words import (
     format_error,
     kept_file_rows,
     labelled,
+    way_on,
     worktree_rows,
 )
 from sandrun.text import plural
 
 
 def say_summary(state: RunState, verbosity: Verbosity) -> None:
+    """Says how the run went, unless it is to be quiet, and then its error or the questions that it waits at."""
     attempt = state.attempts[-1]
     assert attempt.finished
+    gap = ""
     if verbosity != "quiet":
-        tally = describe_tally(state, attempt)
-        took = format_duration(attempt.finished.seconds)
-        say(f"Run {state.created.run_id} {state.status} after {took}: {tally}", STATUS_COLOURS.get(state.status))
-        if items := item_lines(state, attempt, ITEMS_IN_A_SUMMARY):
-            say("".join(f"\n  {line}" for line in items) + "\n")
-        changes = change_rows(state)
-        if details := _handled_failures(state) + _blocked(state) + changes + _worktrees(state) + _usage(state):
-            say(labelled(details))
-    gap = "" if verbosity == "quiet" else "\n"
-    if error := attempt.finished.error:
+        _say_overview(state, attempt)
+        gap = "\n"
+    error = attempt.finished.error
+    if error:
         say(gap + format_error(error, way_on(state), attempt.name_of(error.node or "")))
-    elif questions := format_waiting(state, attempt):
-        say(gap + questions)
+    elif attempt.open_questions:
+        from sandrun.report.questions import format_waiting
+
+        say(gap + format_waiting(state, attempt))
 
 
-def _handled_failures(state: RunState) -> list[tuple[str, object]]:
-    ended = (execution.finished for execution in state.attempts[-1].executions.values())
-    rows: list[tuple[str, object]] = [
-        ("handled", f"{each.name}, by {each.handled}: {one_line(describe_cause(each.error), 120)}")
-        for each in ended
-        if each and each.error and each.is_handled_failure
+def _say_overview(state: RunState, attempt: Attempt) -> None:
+    tally = describe_tally(state, attempt)
+    took = format_duration(attempt.seconds)
+    say(f"Run {state.created.run_id} {state.status} after {took}: {tally}", STATUS_COLOURS.get(state.status))
+    if attempt.items.by_key or any(attempt.items.passed_over.values()):
+        from sandrun.report.tables import format_items
+
+        say(format_items(state, attempt, ITEMS_IN_A_SUMMARY))
+    show = f"sandrun show {state.created.run_id}"
+    rows = [
+        *first_few(_handled_failure_rows(attempt), ROWS_IN_A_SUMMARY, show, total=attempt.handled_failures),
+        *first_few(blocked_rows(attempt), ROWS_IN_A_SUMMARY, show),
+        *change_rows(state),
+        *first_few(_worktree_rows(state), ROWS_IN_A_SUMMARY, show),
+        *_usage_rows(state),
     ]
-    return _first_few(rows, state.attempts[-1].handled_failures, state)
+    if rows:
+        say(labelled(rows))
 
 
-def _blocked(state: RunState) -> list[tuple[str, object]]:
-    rows = blocked_rows(state.attempts[-1])
-    return _first_few(rows, len(rows), state)
+def _handled_failure_rows(attempt: Attempt) -> Rows:
+    rows: Rows = []
+    for execution in attempt.executions.values():
+        ended = execution.finished
+        if ended and ended.error and ended.is_handled_failure:
+            rows.append(("handled", f"{ended.name}, by {ended.handled}: {one_line(describe_cause(ended.error), 120)}"))
+    return rows
 
 
-def _worktrees(state: RunState) -> list[tuple[str, object]]:
+def _worktree_rows(state: RunState) -> Rows:
+    """All that was merged shares one row. Any other worktree has its own, as someone may want to go there."""
     records = state.worktrees.by_folder.values()
-    rows = worktree_rows(each for each in records if each.is_kept or (each.finished and not each.is_merged))
-    rows = kept_file_rows(records) + rows
+    rows: Rows = []
     merged = [each for each in records if each.is_merged]
-    if commits := sum(len(each.finished.commits) for each in merged if each.finished):
+    commits = sum(len(each.finished.commits) for each in merged if each.finished)
+    if commits:
         targets = ", ".join(dict.fromkeys(str(each.worktree.target) for each in merged))
-        rows.insert(0, ("merged", f"{plural(commits, 'commit')} into {targets}"))
-    return _first_few(rows, len(rows), state)
+        rows.append(("merged", f"{plural(commits, 'commit')} into {targets}"))
+    rows += kept_file_rows(records)
+    rows += worktree_rows(each for each in records if each.is_kept or (each.finished and not each.is_merged))
+    return rows
 
 
-def _first_few(rows: list[tuple[str, object]], total: int, state: RunState) -> list[tuple[str, object]]:
-    return first_few(rows, ROWS_IN_A_SUMMARY, total, f"sandrun show {state.created.run_id}")
-
-
-def _usage(state: RunState) -> list[tuple[str, object]]:
-    used = [(node, usage) for node, usage in state.usage_by_node().items() if usage.tokens]
-    has_more = len(used) > 1 or (used and state.usage.unreported_calls > used[0][1].unreported_calls)
-    total = [("in all", state.usage)] if has_more else []
-    listed = total if len(used) > ROWS_IN_A_SUMMARY else used + total
-    return [("usage", f"{name}: {describe_usage(usage)}") for name, usage in listed]
+def _usage_rows(state: RunState) -> Rows:
+    """Each node that used tokens has a row, unless they are many. The total has one if it says more."""
+    used = {node: usage for node, usage in state.usage_by_node().items() if usage.tokens}
+    total = state.usage
+    rows: Rows = []
+    if len(used) <= ROWS_IN_A_SUMMARY:
+        rows += [("usage", f"{node}: {describe_usage(usage)}") for node, usage in used.items()]
+    if len(used) > 1 or any(total.unreported_calls > usage.unreported_calls for usage in used.values()):
+        rows.append(("usage", f"in all: {describe_usage(total)}"))
+    return rows

@@ -1,19 +1,17 @@
 """`runs` and `stats`, and the table that they and `show` print with."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime
-from itertools import starmap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from sandrun.durations import format_duration
-from sandrun.records.state import RunState
-from sandrun.records.stats import NodeStats
-from sandrun.report.inert import defusing, one_line
-from sandrun.report.terminal import Colour, coloured, put_styled, uses_colour
+from sandrun.events import Usage
+from sandrun.records.items import ItemRow
+from sandrun.records.state import Attempt, RunState
+from sandrun.report.terminal import Colour, coloured, defusing, one_line, put_styled, uses_colour
 from sandrun.report.words import describe_cost, usage_json
+from sandrun.text import plural
 
 _LONGEST_CELL = 400
-_COLOURS: dict[str, Colour] = {
+_CELL_COLOURS: dict[str, Colour] = {
     "succeeded": "green",
     "failed": "red",
     "crashed": "red",
@@ -53,52 +51,95 @@ def _padded(column: list[str], is_coloured: bool) -> list[str]:
 
         widths = list(map(cell_len, column))
     if is_coloured:
-        column = [coloured(cell, _COLOURS.get(cell), 1) for cell in column]
+        column = [coloured(cell, _CELL_COLOURS.get(cell), 1) for cell in column]
     widest = max(widths)
     return [cell + " " * (widest - width) for cell, width in zip(column, widths, strict=True)]
 
 
-def local_time(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")
+HEADINGS = ("ITEM", "NAME", "STATE", "WORK", "COST", "CAUSE OR LAST WORDS")
+_WORST_FIRST = ("parked", "failed", "waiting", "failed but handled", "cancelled", "running", "open", "held")
+_LONGEST_NOTE = 120
+_SHORT_COMMIT = 10
 
 
-def run_json(state: RunState) -> dict[str, Any]:
-    created = state.created
-    finished = state.attempts[-1].finished if state.attempts else None
+def items_json(state: RunState, attempt: Attempt | None) -> list[dict[str, Any]]:
+    """In the order of their lists."""
+    return [_item_json(state, attempt, row) for row in attempt.items.by_key.values()] if attempt else []
+
+
+def _item_json(state: RunState, attempt: Attempt, row: ItemRow) -> dict[str, Any]:
+    item_state, execution = row.state, attempt.executions.get(row.path)
+    if item_state in ("running", "open") and execution and execution.started and not execution.finished:
+        if state.status_of(attempt) == "running":
+            item_state = "running"
+        elif not row.is_of_backlog:
+            item_state = "cancelled"
     return {
-        "run_id": created.run_id,
-        "workflow": created.workflow,
-        "file": created.file,
-        "directory": created.directory,
-        "started": datetime.fromtimestamp(created.time, UTC).isoformat(timespec="seconds"),
-        "status": state.status,
-        "attempts": len(state.attempts),
-        "seconds": finished and finished.seconds,
-        "total_seconds": state.seconds,
-        "failed_node": finished and finished.error and finished.error.node,
-        "usage": usage_json(state.usage),
+        "node": row.node,
+        "path": row.path,
+        "name": row.label,
+        "state": item_state,
+        "branch": row.branch,
+        "commit": row.commit,
+        "usage": usage_json(attempt.items.usage_of(row)),
+        "note": row.note,
     }
 
 
-def put_runs(states: Iterable[RunState]) -> None:
-    def row(state: RunState) -> list[str]:
-        run, started = run_json(state), local_time(state.created.time)
-        took = format_duration(state.seconds) if state.attempts and state.status != "running" else ""
-        tries, cost = str(run["attempts"]), describe_cost(state.usage)
-        failed_at = state.attempts[-1].name_of(run["failed_node"]) if run["failed_node"] else ""
-        return [run["run_id"], run["workflow"], run["status"], started, took, tries, cost, failed_at]
+def worst_of(items: list[dict[str, Any]], most: int | None) -> list[dict[str, Any]]:
+    """Those that need a person most, still in their order."""
 
-    put_table(["RUN", "WORKFLOW", "STATUS", "STARTED", "TOOK", "TRIES", "COST", "FAILED AT"], map(row, states))
+    def rank(index: int) -> int:
+        state = items[index]["state"]
+        return _WORST_FIRST.index(state) if state in _WORST_FIRST else len(_WORST_FIRST)
 
-
-def put_stats(stats: Mapping[str, NodeStats]) -> None:
-    def row(node: str, each: NodeStats) -> list[str]:
-        times = map(format_duration, (each.p50, each.p95, each.p99))
-        costs = describe_cost(each.usage, each.count), describe_cost(each.usage)
-        return [node, str(each.count), f"{each.failure_rate:.0%}", *times, *costs]
-
-    put_table(["NODE", "COUNT", "FAILED", "P50", "P95", "P99", "MEAN COST", "TOTAL COST"], starmap(row, stats.items()))
+    return [items[index] for index in sorted(sorted(range(len(items)), key=rank)[:most])]
 
 
-def stats_json(stats: Mapping[str, NodeStats]) -> dict[str, Any]:
-    return {node: vars(each) | {"usage": usage_json(each.usage)} for node, each in stats.items()}
+def item_table(items: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """The headings and the rows, without the columns that are empty."""
+    rows = [
+        [
+            each["path"],
+            each["name"],
+            each["state"],
+            describe_work(each["branch"], each["commit"]),
+            describe_cost(Usage(**each["usage"])),
+            shortened(each["note"]),
+        ]
+        for each in items
+    ]
+    filled = [index for index in range(len(HEADINGS)) if any(row[index] for row in rows)]
+    return [HEADINGS[index] for index in filled], [[row[index] for index in filled] for row in rows]
+
+
+def format_items(state: RunState, attempt: Attempt, most: int | None) -> str:
+    """Returns the table of items and what it leaves out, between blank lines. It is empty if there are no items."""
+    shown = worst_of(items_json(state, attempt), most)
+    lines = []
+    if shown:
+        lines += table_lines(*item_table(shown))
+    more = len(attempt.items.by_key) - len(shown) + attempt.items.forgotten.total()
+    if more:
+        lines.append(f"... and {plural(more, 'more item')}; see `sandrun show {state.created.run_id} --all`")
+    lines += describe_passed_over(attempt.items.passed_over)
+    if not lines:
+        return ""
+    return "".join(f"\n  {line}" for line in lines) + "\n"
+
+
+def describe_passed_over(passed_over: Mapping[str, Mapping[str, int]]) -> Iterator[str]:
+    for node, counts in passed_over.items():
+        if counts:
+            yield f"{node}: {', '.join(f'{count:,} {state}' for state, count in counts.items())} before this run"
+
+
+def describe_work(branch: str | None, commit: str | None) -> str:
+    return commit[:_SHORT_COMMIT] if commit else branch or ""
+
+
+def shortened(note: str) -> str:
+    """The end of a cause is a test runner's or an agent's own summary, so that stays."""
+    if len(note) <= _LONGEST_NOTE:
+        return note
+    return f"{note[: _LONGEST_NOTE // 2 - 2]} ... {note[3 - _LONGEST_NOTE // 2 :]}"

@@ -1,14 +1,18 @@
-"""The two output streams."""
+"""The two output streams, and how text from outside is kept from acting on them.
+
+Data goes to stdout with `put` and `put_text`, and lines for people go to stderr with `say`. What an agent or a command
+wrote may hold control sequences for a terminal, or commands for a CI runner. Text is "inert" once both are disarmed.
+"""
 
 import os
+import re
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Literal
 
 from sandrun.outlets import OUTLETS
-from sandrun.report.inert import defusing, inert, without_controls
 from sandrun.text import to_bytes
 
 Colour = Literal["red", "green", "yellow", "dim"]
@@ -108,6 +112,10 @@ def say(text: str, colour: Colour | None = None) -> None:
     STDERR.write(coloured(inert(text), colour, _STDERR) + "\n")
 
 
+def warn(message: str) -> None:
+    say(f"warning: {message}", "yellow")
+
+
 @contextmanager
 def never_waiting() -> Iterator[None]:
     """Inside it, a reader of stderr that stalls holds nothing up. What it has not taken is written at the end."""
@@ -146,3 +154,57 @@ def put_styled(chunks: Iterable[str]) -> None:
         pass  # The reader has all that it wanted, as with `| head -1`.
     except OSError as error:
         raise OutputLost(f"stdout cannot be written: {error.strerror}") from None
+
+
+_CONTROL = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[\]P_^X][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)"
+    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+)
+# GitHub Actions, Azure Pipelines and TeamCity act on these. A .NET runner may look through invisible characters.
+_UNSEEN = r"[\x00-\x08\x0e-\x1f\x7f-\x9f\u00ad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
+# Each match ends before a command's last character, so that a space there breaks it even in a stream.
+_CI_COMMAND = re.compile(
+    rf"(?<![^\r\n])(?:[^\S\r\n]|{_UNSEEN})*+:{_UNSEEN}*+(?=:)|#{_UNSEEN}*+#{_UNSEEN}*+(?:vso|teamcity)?{_UNSEEN}*+(?=\[)"
+)
+
+
+def without_controls(text: str) -> str:
+    # A byte that is not UTF-8 would reach the terminal as it is, and may be a control there.
+    return _CONTROL.sub("", re.sub(r"\r+\n?", "\n", to_bytes(text).decode(errors="replace")))
+
+
+def with_guesses_masked(text: str) -> str:
+    """For what an error or a transcript quotes. Nobody chose to print it, so it may hold a key that a tool has read."""
+    from sandrun.masking.free_text import without_credentials  # A run that succeeds seldom needs it.
+
+    return without_credentials(without_controls(text))
+
+
+def _defused(text: str) -> str:
+    return _CI_COMMAND.sub(r"\g<0> ", text) if ":" in text or "#" in text else text
+
+
+def inert(text: str) -> str:
+    return _defused(without_controls(text))
+
+
+def defusing(chunks: Iterable[str], on_change: Callable[[], object] = lambda: None) -> Iterator[str]:
+    """Breaks the CI commands in a stream, also those that are split between two chunks."""
+    line = ""
+    for chunk in chunks:
+        text = _defused(line + chunk)
+        yield text[len(line) :]
+        if len(text) > len(line) + len(chunk):
+            on_change()
+        line = re.sub(_UNSEEN, "", after_last_break(text)).lstrip()
+        line = line if len(line) <= 16 else f"x{line[-16:]}"
+
+
+def after_last_break(text: str) -> str:
+    return text[max(text.rfind("\n"), text.rfind("\r")) + 1 :]
+
+
+def one_line(text: str, length: int = 160) -> str:
+    """For text that is masked already."""
+    line = " ".join(without_controls(text[: 4 * length]).split())
+    return line if len(line) <= length else f"{line[: length - 3]}..."

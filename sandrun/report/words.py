@@ -1,19 +1,20 @@
 """The wording that the live lines, the summary and `show` share."""
 
+import shlex
 import textwrap
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
 from typing import Any
 
 from sandrun.durations import format_duration
 from sandrun.errors import CheckError, ErrorInfo, RepeatLimitError
 from sandrun.events import CliIdentified, NodeFinished, Usage
-from sandrun.records.counts import count_items, count_nodes
-from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, RunState
+from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, RunState, count_items, count_nodes
 from sandrun.records.worktrees import WorktreeRecord
-from sandrun.report.inert import one_line, with_guesses_masked
-from sandrun.text import plural, some
+from sandrun.report.terminal import one_line, with_guesses_masked
+from sandrun.text import as_text, plural, some
 
 _MOST_REPORTED_LINES, _MOST_REPORTED_CHARACTERS = 5, 500
 _LONGEST_LINE, _STREAM_CHARACTERS = 1000, 1800
@@ -28,6 +29,9 @@ _ROUNDING_USD = 1e-8
 _TITLES = {"AgentError": "Agent invocation failed"}
 
 _LONGEST_LIST = 400
+
+Rows = list[tuple[str, object]]
+"""Labels and their values, as `labelled` prints them."""
 
 
 def describe_cost(usage: Usage, shared_by: int = 1) -> str:
@@ -52,7 +56,7 @@ def notional_mark(notional_usd: float, usd: float) -> str:
     return " (notional)" if usd - notional_usd < _ROUNDING_USD else " (partly notional)"
 
 
-def cli_rows(cli: CliIdentified | None) -> list[tuple[str, object]]:
+def cli_rows(cli: CliIdentified | None) -> Rows:
     if cli is None:
         return []
     credential = _CREDENTIALS[cli.credential] if cli.credential else "unknown"
@@ -141,14 +145,14 @@ def _where_work_is(record: WorktreeRecord) -> str:
     return f"{commits} merged into {worktree.target}" if finished.merged else f"{commits} on {worktree.branch}"
 
 
-def worktree_rows(records: Iterable[WorktreeRecord]) -> list[tuple[str, object]]:
+def worktree_rows(records: Iterable[WorktreeRecord]) -> Rows:
     return [
         ("kept" if each.is_kept else "worktree", f"{each.opened.name or 'the run'}: {_where_work_is(each)}")
         for each in records
     ]
 
 
-def kept_file_rows(records: Iterable[WorktreeRecord]) -> list[tuple[str, object]]:
+def kept_file_rows(records: Iterable[WorktreeRecord]) -> Rows:
     return [
         ("kept", f"{each.opened.name or 'the run'}: files that are not on the branch, in {folder}")
         for each in records
@@ -156,16 +160,16 @@ def kept_file_rows(records: Iterable[WorktreeRecord]) -> list[tuple[str, object]
     ]
 
 
-def change_rows(state: RunState) -> list[tuple[str, object]]:
+def change_rows(state: RunState) -> Rows:
     """Which files the run has changed, and what of that a person should look at."""
-    rows: list[tuple[str, object]] = []
+    rows: Rows = []
     if paths := state.changed_paths:
         rows.append(("changed", one_line(some(paths), _LONGEST_LIST)))
-    tests: list[tuple[str, object]] = [
+    tests: Rows = [
         ("tests", f"{each.name} cut, rewrote or deleted {one_line(some(list(each.files)), _LONGEST_LIST)}")
         for each in state.weakened_tests.values()
     ]
-    rows += first_few(tests, ROWS_IN_A_SUMMARY, len(tests), f"sandrun show {state.created.run_id} --json")
+    rows += first_few(tests, ROWS_IN_A_SUMMARY, f"sandrun show {state.created.run_id} --json")
     for each in state.rescues:
         files = one_line(some(list(each.files)), _LONGEST_LIST)
         way_back = f"to bring it back:\n{each.command}" if each.command else "no snapshot could hold it"
@@ -173,7 +177,7 @@ def change_rows(state: RunState) -> list[tuple[str, object]]:
     return rows
 
 
-def blocked_rows(attempt: Attempt | None) -> list[tuple[str, object]]:
+def blocked_rows(attempt: Attempt | None) -> Rows:
     blocked = attempt.blocked.values() if attempt else ()
     return [("blocked", describe_blocked(each.host, each.by, each.reason)) for each in blocked]
 
@@ -182,11 +186,17 @@ def describe_blocked(host: str, by: str, reason: str) -> str:
     return one_line(f"{host}, for {by}: {reason}", 500)
 
 
-def first_few(rows: list[tuple[str, object]], most: int, total: int, command: str) -> list[tuple[str, object]]:
-    """`command` lists all `total` of them."""
+def first_few(rows: Rows, most: int | None, command: str, total: int | None = None) -> Rows:
+    """Returns the first `most` rows, and one more that counts the rest and names the `command` that lists them.
+
+    `total` is for when there were more than `rows` still holds.
+    """
+    if total is None:
+        total = len(rows)
     listed = rows[:most]
-    if more := total - len(listed):
-        listed.append((listed[-1][0], f"and {more:,} more; see `{command}`"))
+    if total > len(listed):
+        label = listed[-1][0]
+        listed.append((label, f"and {total - len(listed):,} more; see `{command}`"))
     return listed
 
 
@@ -212,3 +222,40 @@ def format_error(error: ErrorInfo, resume_command: str | None = None, name: str 
         ("resume", resume_command),
     ]
     return f"{_TITLES.get(error.type, error.type)}: {readable_message(error)}\n\n{labelled(rows)}".rstrip()
+
+
+def local_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def why_force(state: RunState) -> str | None:
+    """Why a resume is refused without --force, as the workflow stood in the last attempt."""
+    acts = [act.name for act in state.unfinished_acts.values()]
+    if acts and state.status != "waiting":  # A failed node does not run again while its error branch waits.
+        return f"--force repeats {some(acts)}, which may have acted already; first check what it did"
+    most = state.attempts[-1].started.max_attempts
+    if most is not None and state.counted_attempts >= most:
+        return f"--force goes past the run's max_attempts of {most}"
+    return None
+
+
+def resume_command(state: RunState) -> str:
+    command = f"sandrun resume {state.created.run_id}"
+    if why_force(state):
+        command += " --force"
+    return command + "".join(f" -i {name}=..." for name in state.attempts[-1].started.secret_inputs)
+
+
+def way_on(state: RunState) -> str:
+    """The command, and below it the reason for its --force."""
+    return "\n".join(filter(None, [resume_command(state), why_force(state)]))
+
+
+def given_rows(given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, value in given.items():
+        if name == "argv":
+            yield "command", shlex.join(value)
+        elif name in ("env", "headers"):
+            yield name, "\n".join(f"{key}{'=' if name == 'env' else ': '}{item}" for key, item in value.items())
+        else:
+            yield name, as_text(value)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandrun.cli.person import parse_answer
+from sandrun.cli.answer import parse_answer
 from tests.support.project import wait_for
 from tests.support.terminal import Terminal
 

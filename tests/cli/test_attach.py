@@ -10,7 +10,7 @@ import pytest
 
 from sandrun.process.terminal import Modes
 from sandrun.providers import opencode
-from sandrun.providers.interactive import interactive_argv
+from sandrun.providers.base import interactive_argv
 from sandrun.providers.registry import CLIS
 from tests.support.agents import one_agent
 from tests.support.project import is_alive, wait_for

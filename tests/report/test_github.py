@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 from sandrun.errors import ErrorInfo
 from sandrun.report.github import report_result
-from sandrun.report.inert import defusing
+from sandrun.report.terminal import defusing
 from tests.support.agents import fake_claude, one_agent
 
 HOSTILE = (

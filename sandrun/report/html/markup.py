@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sandrun.masking import Masker
 from sandrun.masking.free_text import without_credentials
-from sandrun.report.inert import one_line, without_controls
+from sandrun.report.terminal import one_line, without_controls
 
 _MASK_OPENING = re.compile(r"(\*\*\*\[secret:):+")
 _SHORT = 300

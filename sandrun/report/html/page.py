@@ -1,29 +1,38 @@
 """Puts the page together."""
 
 import hashlib
+import heapq
 import time
 from base64 import b64encode
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
 from sandrun import __version__
 from sandrun.durations import format_duration
+from sandrun.events import Usage
 from sandrun.masking import Masker
 from sandrun.masking.free_text import credentials_in_text
 from sandrun.records.files import DIFF_FILE
-from sandrun.records.state import RunState
+from sandrun.records.state import Attempt, RunState
 from sandrun.records.tree import execution_tree
-from sandrun.report.html.charts import costs_html, timeline_html
-from sandrun.report.html.diffs import shown_texts
-from sandrun.report.html.items import ItemsHtml
-from sandrun.report.html.markup import Texts, section, tag
+from sandrun.report.html.excerpts import shown_texts
+from sandrun.report.html.markup import Texts, folding, section, sign, tag
 from sandrun.report.html.nodes import NodesHtml
-from sandrun.report.html.outcome import OutcomeHtml
+from sandrun.report.html.outcome import ItemsHtml, OutcomeHtml
 from sandrun.report.html.work import Work, WorkHtml, all_work
-from sandrun.report.waits import waits_of
-from sandrun.report.words import blocked_rows, change_rows, describe_cost, kept_file_rows, worktree_rows
-from sandrun.text import as_text
+from sandrun.report.show import waits_of
+from sandrun.report.words import (
+    blocked_rows,
+    change_rows,
+    describe_cost,
+    describe_tally,
+    kept_file_rows,
+    local_time,
+    worktree_rows,
+)
+from sandrun.text import as_text, plural
 
 OPENING = "<!doctype html>\n<!-- sandrun report -->\n"
 """By this an earlier report is told from another file."""
@@ -117,3 +126,126 @@ def _about(texts: Texts, state: RunState, folder: Path) -> str:
             rows.append(("", f"and {more:,} more; see `sandrun show {state.created.run_id}`"))
     rows += [("file", state.created.file), ("directory", state.created.directory), ("record", folder)]
     return section("About the run", texts.facts(rows, folder / "events.jsonl"))
+
+
+_MOST_CHART_ROWS, _MOST_OPEN_ATTEMPTS = 30, 3
+_BAR_HEIGHT, _TALLEST_ROW = 12, 64
+_THINNEST = 0.3
+"""In percent."""
+
+
+def timeline_html(texts: Texts, state: RunState, works: Sequence[Work]) -> str:
+    """All attempts have one scale, and the waits between them are only told."""
+    by_attempt: dict[Attempt, list[Work]] = defaultdict(list)
+    for work in works:
+        by_attempt[work.attempt].append(work)
+    longest = max((attempt.seconds for attempt in state.attempts), default=0) or 1
+    waits, parts = {wait.after: wait for wait in waits_of(state)}, []
+    for attempt in state.attempts:
+        status, error = state.status_of(attempt), attempt.finished and attempt.finished.error
+        ending = f"{status} at {attempt.name_of(error.node)}: {error.type}" if error and error.node else status
+        summary = (
+            f"{sign(status)}<b>Attempt {attempt.started.attempt}</b>"
+            f'<span class="brief">{texts.line(ending)} · began {local_time(attempt.started.time)}</span>'
+            f'<span class="number">{format_duration(attempt.seconds)}</span>'
+        )
+        tally = tag("p", "dim", texts.line(describe_tally(state, attempt), 500)) if state.attempts[1:] else ""
+        is_open = attempt in state.attempts[-_MOST_OPEN_ATTEMPTS:]
+        parts.append(folding("attempt", summary, _chart(texts, by_attempt[attempt], longest), tally, is_open=is_open))
+        if attempt in waits:
+            parts.append(tag("p", "wait", f"Waited {texts.line(str(waits[attempt]), 500)}"))
+    return section("Timeline", *parts)
+
+
+def _span(work: Work) -> tuple[float, float]:
+    """In seconds from the attempt's start."""
+    attempt, record = work.attempt, work.record
+    seconds = attempt.seconds_in(record) or 0
+    end = (record.finished.time if record.finished else attempt.last_heard) - attempt.started.time
+    return max(0, end - seconds), end
+
+
+def _chart(texts: Texts, works: list[Work], scale: float) -> str:
+    """A row for each node of the file; of very many, for those that failed and the slowest."""
+    around = {work.record.parent for work in works}
+    by_node: dict[str, list[Work]] = defaultdict(list)
+    for work in works:
+        by_node[work.record.node].append(work)
+    rows, seconds = {}, {}
+    for node, own in by_node.items():
+        loops, keys = {work.record.parent for work in own}, {work.record.key for work in own}
+        rows[node] = [work for work in own if work.record.key not in loops]
+        # A loop's own time, as its items may have run side by side.
+        seconds[node] = sum(work.attempt.seconds_in(work.record) or 0 for work in own if work.record.parent not in keys)
+    ranks = {node: (any(work.status == "failed" for work in own), seconds[node]) for node, own in rows.items()}
+    chosen = set(heapq.nlargest(_MOST_CHART_ROWS, rows, key=ranks.__getitem__))
+    cells = []
+    for node in filter(chosen.__contains__, rows):
+        count = tag("span", "dim", f" &times;{len(rows[node]):,}" * (len(rows[node]) > 1))
+        cells.append(f'<div title="{texts.line(node)}">{texts.line(node)}{count}</div>')
+        cells += [_bars(texts, rows[node], around, scale), tag("div", "number", format_duration(seconds[node]))]
+    more = len(rows) - len(chosen)
+    return tag("div", "chart", *cells) + tag("p", "dim", f"and {plural(more, 'quicker node')}" * bool(more))
+
+
+def _in_lanes(works: list[Work]) -> Iterator[tuple[int, Work]]:
+    """Those that ran at the same time get different lanes."""
+    busy: list[tuple[float, int]] = []
+    for work in sorted(works, key=_span):
+        start, end = _span(work)
+        # Times are rounded to milliseconds.
+        lane = heapq.heappop(busy)[1] if busy and busy[0][0] <= start + 0.001 else len(busy)
+        heapq.heappush(busy, (end, lane))
+        yield lane, work
+
+
+def _bars(texts: Texts, works: list[Work], around: set[str | None], scale: float) -> str:
+    placed = list(_in_lanes(works))
+    lanes = 1 + max(lane for lane, _ in placed)
+    height = min(_TALLEST_ROW, _BAR_HEIGHT + 6 * (lanes - 1))
+    step, bars = height / lanes, []
+    for lane, work in sorted(placed, key=lambda each: each[1].status != "succeeded"):  # Failures are drawn on top.
+        start, end = _span(work)
+        left = min(100 * start / scale, 100 - _THINNEST)
+        width = max(min(100 * end / scale, 100) - left, _THINNEST)
+        tall = step - (lanes > 1 and step > 3)
+        classes = work.status + " around" * (work.record.key in around)
+        title = f"{texts.line(work.record.name)}: {work.status}, {format_duration(end - start)}"
+        bars.append(
+            f'<a href="#{work.anchor}" tabindex="-1"><rect class="{classes}" x="{left:.2f}%" y="{lane * step:.1f}"'
+            f' width="{width:.2f}%" height="{max(tall, 1):.1f}" rx="2"><title>{title}</title></rect></a>'
+        )
+    return f'<svg height="{height}">{"".join(bars)}</svg>'
+
+
+def costs_html(texts: Texts, state: RunState) -> str:
+    """Over all attempts, the dearest first."""
+    calls: Counter[str] = Counter()
+    for attempt in state.attempts:
+        for path, call in attempt.usage.items():
+            calls[call.node] += len(attempt.executions[path].starts) or 1
+    used = [(node, usage) for node, usage in state.usage_by_node().items() if describe_cost(usage)]
+    if not used:
+        return ""
+    used.sort(key=lambda each: (each[1].known_usd, each[1].tokens), reverse=True)
+    dearest = used[0][1].known_usd
+
+    def row(name: str, count: int, usage: Usage, has_bar: bool = False) -> str:
+        share = 100 * usage.known_usd / dearest if has_bar and dearest else 0
+        bar = f'<svg height="8"><rect width="{share:.1f}%" height="8" rx="2"></rect></svg>' if share else ""
+        tokens = "".join(f'<td class="number wide">{each:,}</td>' for each in (usage.input_tokens, usage.output_tokens))
+        return (
+            f'<tr><td>{texts.line(name)}</td><td class="share">{bar}</td><td class="number">{count:,}</td>'
+            f'{tokens}<td class="number">{describe_cost(usage)}</td></tr>'
+        )
+
+    rows = [row(node, calls[node], usage, has_bar=True) for node, usage in used[:_MOST_CHART_ROWS]]
+    if rest := used[_MOST_CHART_ROWS:]:
+        in_all = sum((usage for _, usage in rest), Usage())
+        rows.append(row(plural(len(rest), "more node"), sum(calls[node] for node, _ in rest), in_all))
+    heading = (
+        '<tr><th>Node</th><th class="share"></th><th class="number">Calls</th><th class="number wide">Tokens in</th>'
+        '<th class="number wide">Tokens out</th><th class="number">Cost</th></tr>'
+    )
+    total = row("In all", calls.total(), state.usage) if used[1:] else ""
+    return section("Cost by node", tag("table", "", tag("thead", "", heading), *rows, tag("tfoot", "", total)))

@@ -12,12 +12,10 @@ from sandrun.records import files
 from sandrun.records.state import Attempt, ExecutionRecord, RunState
 from sandrun.records.transcripts import TranscriptReader
 from sandrun.records.worktrees import WorktreeRecord
-from sandrun.report.html.diffs import changes_html
+from sandrun.report.html.excerpts import TranscriptHtml, changes_html
 from sandrun.report.html.markup import Texts, folding, sign, tag, titled
-from sandrun.report.html.transcript import TranscriptHtml
-from sandrun.report.show_node import given_rows
-from sandrun.report.starts import Run, runs_of
-from sandrun.report.words import cli_rows, describe_kind, describe_usage, worktree_rows
+from sandrun.report.show_node import Run, runs_of
+from sandrun.report.words import cli_rows, describe_kind, describe_usage, given_rows, worktree_rows
 from sandrun.text import as_text, plural
 
 _ROOM_FOR_FAILURES, _ROOM_FOR_THE_REST = 4_000_000, 8_000_000

@@ -1,1 +1,1 @@
-"""What is shown while a run goes."""
+# SHIM

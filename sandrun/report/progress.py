@@ -1,13 +1,29 @@
-"""Plain lines on stderr as a run goes."""
+"""Follows a run on stderr: a line for each event, and a display that shows what is still going on.
 
-from typing import Literal
+The display is the live view on a terminal, and elsewhere a heartbeat.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Literal
 
 from sandrun import events
 from sandrun.durations import format_duration
-from sandrun.events import ToolAnswered
-from sandrun.report.inert import one_line, with_guesses_masked
-from sandrun.report.terminal import Colour, say
+from sandrun.events import AttemptFinished, AttemptStarted, Event, Listener, ToolAnswered
+from sandrun.report.board import Board, Row, whole_seconds
+from sandrun.report.terminal import (
+    STDERR,
+    Colour,
+    never_waiting,
+    one_line,
+    say,
+    with_guesses_masked,
+)
 from sandrun.report.words import describe_cause, describe_ending
+from sandrun.workflow.graph import Graph
 
 Verbosity = Literal["quiet", "normal", "verbose"]
 
@@ -99,3 +115,99 @@ class Progress:
 
 def _tag(path: str | None) -> str:
     return f"[{path}] " if path else ""
+
+
+if TYPE_CHECKING:
+    pass
+
+HEARTBEAT_SECONDS = 30.0
+_MOST_IN_HEARTBEAT = 5
+
+
+class Display:
+    """Shows what is going on in an attempt. A timer refreshes it for as long as the attempt lasts."""
+
+    draws_nodes = False
+    """Whether it shows the start and end of each node, which then need no lines of their own."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.board = Board(graph)
+        self.began = time.time()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def on_event(self, event: Event) -> None:
+        raise NotImplementedError
+
+    def refresh(self) -> None:
+        raise NotImplementedError
+
+    def refresh_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if seconds < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self.refresh)
+
+
+class Heartbeat(Display):
+    """Says now and then what is still running, so that a log does not look hung."""
+
+    def __init__(self, graph: Graph, seconds: float | None) -> None:
+        super().__init__(graph)
+        self._seconds = seconds or HEARTBEAT_SECONDS
+
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, AttemptStarted):
+            self.refresh_in(self._seconds)
+        elif isinstance(event, AttemptFinished):
+            self.refresh_in(math.inf)
+
+    def refresh(self) -> None:
+        now = time.time()
+        heading = f"Still running after {whole_seconds(now - self.began)}"
+        spent = str(self.board.root.spending)
+        if spent:
+            heading += f", {spent}"
+        lines = []
+        for row in dict.fromkeys(self.board.running.values()):
+            description = _describe_running(row, now)
+            if row.started and description:
+                lines.append(f"[{row.started.name}] {description}")
+        if len(lines) > _MOST_IN_HEARTBEAT:
+            lines[_MOST_IN_HEARTBEAT:] = [f"and {len(lines) - _MOST_IN_HEARTBEAT:,} more"]
+        if not STDERR.is_holding_back:
+            say("\n  ".join([heading, *lines]), "dim")
+        self.refresh_in(self._seconds)
+
+
+def _describe_running(row: Row, now: float) -> str:
+    """A group gets no description, as the nodes inside it have their own."""
+    if row.started is None:
+        return ""
+    if row.size:
+        noun = "rounds" if row.started.kind == "repeat" else "items"
+        return f"{row.passes:,} of {row.size:,} {noun} done"
+    if row.children:
+        return ""
+    parts = [f"running for {whole_seconds(now - row.started.time)}", row.silence(now), one_line(row.activity, 120)]
+    return ", ".join(filter(None, parts))
+
+
+@contextmanager
+def watching(display: Display | None, verbosity: Verbosity) -> Iterator[Listener]:
+    """Yields the listener that shows a run's events."""
+    progress = Progress(verbosity, is_drawn=display is not None and display.draws_nodes)
+    if display is None:
+        with never_waiting():
+            yield progress
+        return
+
+    def listen(event: Event) -> None:
+        display.board.apply(event)
+        progress(event)
+        display.on_event(event)
+
+    with never_waiting():
+        try:
+            yield listen
+        finally:
+            STDERR.write("", footer=())

@@ -1,11 +1,27 @@
+"""What `clean` did with the worktrees, containers and images."""
+
+import platform
 import time
+from collections.abc import Collection
 from typing import Annotated
 
 from typer import Argument, Option
 
+from sandrun import __version__
+from sandrun.breaker.circuit import Outage, open_breakers
+from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED
 from sandrun.cli.flags import duration_option
 from sandrun.errors import UsageError
-from sandrun.report.terminal import put_text
+from sandrun.logins import COPIES_FOLDER
+from sandrun.logins.keeping import recover_copies
+from sandrun.maintenance.clean import Cleaned, CleanedEngines, clean_worktrees, remove_containers, remove_images
+from sandrun.maintenance.doctor import Finding, check_machine
+from sandrun.masking import Masker
+from sandrun.records.stop_requests import is_attended
+from sandrun.records.store import Store, home_folder
+from sandrun.records.worktrees import owner_of
+from sandrun.report.terminal import one_line, put_text
+from sandrun.report.words import labelled
 from sandrun.text import plural, some
 
 
@@ -39,11 +55,6 @@ def clean(
 
 
 def _give_up(run: str, force: bool, dry_run: bool) -> None:
-    from sandrun.maintenance.clean import clean_worktrees
-    from sandrun.records.stop_requests import is_attended
-    from sandrun.records.store import Store
-    from sandrun.records.worktrees import owner_of
-    from sandrun.report.clean import put_cleaned, put_kept_files
 
     folder = Store().find(run, only_nearby=True)
     if folder.is_live() or is_attended(folder):
@@ -59,12 +70,6 @@ def _give_up(run: str, force: bool, dry_run: bool) -> None:
 
 
 def _clean_all(older_than: float | None, keep: int | None, dry_run: bool) -> None:
-    from sandrun.logins.keeping import COPIES_FOLDER, recover_copies
-    from sandrun.maintenance.clean import clean_worktrees
-    from sandrun.maintenance.containers import remove_containers, remove_images
-    from sandrun.records.stop_requests import is_attended
-    from sandrun.records.store import Store
-    from sandrun.report.clean import put_cleaned, put_engines, put_kept_files
 
     store = Store()
     chosen = [
@@ -103,3 +108,55 @@ def _clean_all(older_than: float | None, keep: int | None, dry_run: bool) -> Non
     live = f"; kept {running} still running" if (running := len(chosen) - len(in_use) - len(gone)) else ""
     held = f"; kept {len(in_use)} with a worktree" if in_use else ""
     put_text(f"{verb} {plural(len(gone), 'run')}{listed}{live}{held}.")
+
+
+def put_kept_files(cleaned: Cleaned, removed_runs: Collection[str], verb: str) -> None:
+    for folder, run_id in cleaned.kept_files.items():
+        fate = f"{verb} with run {run_id}" if run_id in removed_runs else f"Kept until run {run_id} is removed"
+        put_text(f"{fate}, files that are on no branch: {folder}")
+
+
+def put_engines(cleaned: CleanedEngines, verb: str) -> None:
+    for kind, names in (("container", cleaned.containers), ("image", cleaned.images)):
+        if names:
+            put_text(f"{verb} {plural(len(names), kind)}: {', '.join(names)}")
+    for fault in cleaned.faults:
+        put_text(f"Not cleaned: {one_line(fault, 500)}")
+
+
+def put_cleaned(cleaned: Cleaned, verb: str) -> None:
+    put_text(f"{verb} {plural(len(cleaned.removed), 'worktree')}{':' if cleaned.removed else '.'}")
+    for folder in cleaned.removed:
+        put_text(f"  {folder}")
+    for kept in cleaned.kept:
+        put_text(f"Kept from run {kept.run_id}, as {kept.reason}:")
+        put_text(labelled([("worktree", kept.folder), ("branch", kept.branch)]))
+
+
+def doctor() -> int:
+    """Check the agent CLIs, git and the sandbox, and list open breakers. No model is called.
+
+    It exits 1 only if bash or the folder for records is unusable. It does not check that a CLI is logged in.
+
+    \b
+    Example:
+      sandrun doctor
+    """
+
+    findings = check_machine()
+    put_findings(findings, SECRETS)
+    put_breakers(open_breakers(home_folder()), SECRETS)
+    return FAILED if any(finding.is_essential for finding in findings) else SUCCEEDED
+
+
+def put_findings(findings: list[Finding], masker: Masker) -> None:
+    put_text(f"sandrun {__version__} on Python {platform.python_version()}, {platform.system()}\n")
+    for each in findings:
+        advice = one_line(masker.mask_text(each.advice), 500)
+        put_text(f"{each.name:<10}{each.verdict:<10}{each.version:<10}{advice}".rstrip())
+
+
+def put_breakers(outages: list[Outage], masker: Masker) -> None:
+    for each in outages:
+        what = f"{each.title}: {each.describe(time.time())}; --no-breaker passes it. It last said: {each.cause}"
+        put_text(f"{'breaker':<10}{'open':<20}{one_line(masker.mask_text(what), 500)}")

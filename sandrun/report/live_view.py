@@ -1,17 +1,30 @@
-"""Draws the board as lines that fit a terminal."""
+"""The live view: draws the board at the foot of a terminal, and redraws it as the run goes."""
 
 import heapq
+import math
+import os
+import time
 from collections import Counter
+from contextlib import suppress
+from typing import Literal
 
 from rich.console import Console
 from rich.text import Text
 
 from sandrun.durations import format_duration
+from sandrun.events import AttemptFinished, Event
 from sandrun.execution_id import short_name
-from sandrun.report.inert import one_line
-from sandrun.report.live.board import Board, Row, whole_seconds
+from sandrun.report.board import Row, whole_seconds
+from sandrun.report.progress import Display
+from sandrun.report.terminal import (
+    STDERR,
+    can_draw,
+    one_line,
+    uses_colour,
+)
 from sandrun.report.words import describe_cause, describe_items
 from sandrun.text import plural
+from sandrun.workflow.graph import Graph
 
 _MARKS = {
     "pending": ("○", "dim"),
@@ -28,21 +41,60 @@ _BAR_CELLS = 12
 _WIDE_COLUMNS = 100
 
 
-class Picture:
-    def __init__(self, board: Board, coloured: bool) -> None:
-        self._board = board
-        self._console = Console(color_system="standard" if coloured else None, force_terminal=True, width=10_000)
+_FRAME_SECONDS = 0.125
+_MOST_LINES = 40
 
-    def draw(self, columns: int, lines: int, now: float, elapsed: float | None) -> list[str]:
-        """With no `elapsed`, the run is over and the summary follows."""
-        rows = list(self._board.root.walk())
-        listed = _most_telling(rows, max(0, lines - 1))
+
+class LiveView(Display):
+    draws_nodes = True
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        colours: Literal["standard"] | None = "standard" if uses_colour(2) else None
+        self._console = Console(color_system=colours, force_terminal=True, width=10_000)
+        self._is_due = False
+        self._frame_cost = 0.0
+
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, AttemptFinished):
+            self.refresh_in(math.inf)
+            STDERR.write("".join(f"{line}\n" for line in self._frame(is_last=True)), footer=())
+        elif not self._is_due:
+            self._is_due = True
+            # A large tree is drawn less often, so that drawing stays a small part of the work.
+            self.refresh_in(max(_FRAME_SECONDS, 20 * self._frame_cost))
+
+    def refresh(self) -> None:
+        self._is_due = False
+        if can_draw() and not STDERR.is_stalled:
+            frame = self._frame(is_last=False)
+            if frame != STDERR.footer:
+                STDERR.write("", footer=frame)
+        self.refresh_in(1)
+
+    def _frame(self, is_last: bool) -> list[str]:
+        began = time.process_time()
+        columns, lines = _terminal_size()
+        room = lines // 2 if is_last else lines - 2  # The last frame leaves room for the summary.
+        now = time.time()
+        rows = list(self.board.root.walk())
+        listed = _most_urgent(rows, max(0, min(room, _MOST_LINES) - 1))
         texts = _table(listed, columns, now)
+
+        footer = []
+        if not is_last:
+            footer += [whole_seconds(now - self.began), str(self.board.root.spending)]
         hidden = Counter(row.status for row in rows) - Counter(row.status for row in listed)
-        more = ", ".join(f"{count:,} {status}" for status, count in hidden.items())
-        parts = [] if elapsed is None else [whole_seconds(elapsed), str(self._board.root.spending)]
-        if footer := " · ".join(filter(None, [*parts, more and f"not shown: {more}"])):
-            texts.append(Text(footer, "dim"))
+        if hidden:
+            footer.append("not shown: " + ", ".join(f"{count:,} {status}" for status, count in hidden.items()))
+        if footer:
+            texts.append(Text(" · ".join(filter(None, footer)), "dim"))
+
+        frame = self._render(texts, columns)
+        self._frame_cost = time.process_time() - began
+        return frame
+
+    def _render(self, texts: list[Text], columns: int) -> list[str]:
         for text in texts:
             text.rstrip()
             text.truncate(max(1, columns - 1), overflow="ellipsis")
@@ -51,11 +103,18 @@ class Picture:
         return captured.get().split("\n")[: len(texts)]
 
 
+def _terminal_size() -> tuple[int, int]:
+    columns = lines = 0
+    with suppress(OSError):
+        columns, lines = os.get_terminal_size(2)
+    return columns or 80, lines or 24
+
+
 def _state(row: Row) -> str:
     return "handled" if row.ended and row.ended.handled else row.status
 
 
-def _most_telling(rows: list[Row], room: int) -> list[Row]:
+def _most_urgent(rows: list[Row], room: int) -> list[Row]:
     """What is running or has failed, then its neighbours. A row's parent is never less urgent, and comes before it."""
     if len(rows) <= room:
         return rows

@@ -1,0 +1,97 @@
+"""How often each node of a workflow fails, how long it takes and what it costs, over its recorded runs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from itertools import starmap
+from typing import Any
+
+from sandrun.durations import format_duration
+from sandrun.events import NodeFinished, Usage
+from sandrun.light_dataclasses import light_dataclass
+from sandrun.records.state import RunState
+from sandrun.report.tables import put_table
+from sandrun.report.words import describe_cost, local_time, usage_json
+
+
+@light_dataclass
+class NodeStats:
+    count: int
+    failures: int
+    failure_rate: float
+    p50: float
+    p95: float
+    p99: float
+    usage: Usage
+    """Of all its calls and those of the nodes inside it, also the ones that were cancelled."""
+
+
+def node_stats(runs: Iterable[RunState]) -> dict[str, NodeStats]:
+    """Counts what a `timeout` is set around: each execution that really ran and came to its own end."""
+    samples: dict[str, list[NodeFinished]] = {}
+    usage: dict[str, Usage] = defaultdict(Usage)
+    for run in runs:
+        for attempt in run.attempts:
+            for call in attempt.usage.values():
+                payer: str | None = call.node
+                while payer:
+                    usage[payer] += call.usage
+                    payer = attempt.started.nodes.get(payer)
+            for node, executions in attempt.by_node().items():
+                ended = (execution.finished for execution in executions if execution.finished)
+                samples.setdefault(node, []).extend(filter(_is_sample, ended))
+    return {node: _summarise(ended, usage[node]) for node, ended in samples.items() if ended}
+
+
+def _is_sample(ended: NodeFinished) -> bool:
+    return ended.status in ("succeeded", "failed") and not ended.reused and ended.kind not in ("for_each", "repeat")
+
+
+def _summarise(ended: list[NodeFinished], usage: Usage) -> NodeStats:
+    seconds = sorted(each.seconds for each in ended)
+    failures = sum(each.status == "failed" for each in ended)
+    p50, p95, p99 = (seconds[math.ceil(len(seconds) * percent / 100) - 1] for percent in (50, 95, 99))
+    return NodeStats(len(ended), failures, failures / len(ended), p50, p95, p99, usage)
+
+
+def run_json(state: RunState) -> dict[str, Any]:
+    created = state.created
+    finished = state.attempts[-1].finished if state.attempts else None
+    return {
+        "run_id": created.run_id,
+        "workflow": created.workflow,
+        "file": created.file,
+        "directory": created.directory,
+        "started": datetime.fromtimestamp(created.time, UTC).isoformat(timespec="seconds"),
+        "status": state.status,
+        "attempts": len(state.attempts),
+        "seconds": finished and finished.seconds,
+        "total_seconds": state.seconds,
+        "failed_node": finished and finished.error and finished.error.node,
+        "usage": usage_json(state.usage),
+    }
+
+
+def put_runs(states: Iterable[RunState]) -> None:
+    def row(state: RunState) -> list[str]:
+        run, started = run_json(state), local_time(state.created.time)
+        took = format_duration(state.seconds) if state.attempts and state.status != "running" else ""
+        tries, cost = str(run["attempts"]), describe_cost(state.usage)
+        failed_at = state.attempts[-1].name_of(run["failed_node"]) if run["failed_node"] else ""
+        return [run["run_id"], run["workflow"], run["status"], started, took, tries, cost, failed_at]
+
+    put_table(["RUN", "WORKFLOW", "STATUS", "STARTED", "TOOK", "TRIES", "COST", "FAILED AT"], map(row, states))
+
+
+def put_stats(stats: Mapping[str, NodeStats]) -> None:
+    def row(node: str, each: NodeStats) -> list[str]:
+        times = map(format_duration, (each.p50, each.p95, each.p99))
+        costs = describe_cost(each.usage, each.count), describe_cost(each.usage)
+        return [node, str(each.count), f"{each.failure_rate:.0%}", *times, *costs]
+
+    put_table(["NODE", "COUNT", "FAILED", "P50", "P95", "P99", "MEAN COST", "TOTAL COST"], starmap(row, stats.items()))
+
+
+def stats_json(stats: Mapping[str, NodeStats]) -> dict[str, Any]:
+    return {node: vars(each) | {"usage": usage_json(each.usage)} for node, each in stats.items()}
