@@ -21,6 +21,7 @@ from sandrun.engine.resuming.definitions import Definitions
 from sandrun.engine.scope import Environment, FileScope, Scope, declared_env
 from sandrun.errors import MissingProgramError, RecordAccessError, Refusal, TemplateError, UsageError
 from sandrun.events import AttemptStarted, Worktree
+from sandrun.execution_id import is_covered_by
 from sandrun.git.calls import Git, without_repository
 from sandrun.git.hooks import find_hooks, hook_variables
 from sandrun.git.python_environments import python_variables, support_folder
@@ -71,7 +72,7 @@ def find_execution(state: RunState, name: str) -> ExecutionRecord:
     """Finds the named call in the latest attempt that got to it. A loop's name will do, if it made only one call."""
     has_run = False
     for attempt in reversed(state.attempts):
-        inside = [each for each in attempt.executions.values() if _is_within(each.path, name)]
+        inside = [each for each in attempt.executions.values() if is_covered_by(each.path, name)]
         calls = [each for each in inside if _is_call(each)]
         if calls:
             return _only_call(calls, name)
@@ -100,10 +101,6 @@ def _why_no_call(state: RunState, name: str, has_run: bool) -> str:
     if not with_session:
         return f"`{name}` {fault}; no node of this run has a session"
     return f"`{name}` {fault}; these have a session: {some(list(dict.fromkeys(with_session)))}"
-
-
-def _is_within(path: str, name: str) -> bool:
-    return path == name or path.startswith((f"{name}#", f"{name}["))
 
 
 def _is_call(execution: ExecutionRecord) -> bool:

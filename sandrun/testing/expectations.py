@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from sandrun.errors import ErrorInfo, Failure, InternalError, RecordError
 from sandrun.events import NodeFinished, NodeStarted
-from sandrun.execution_id import ExecutionId
+from sandrun.execution_id import ExecutionId, names_covering
 from sandrun.records.files import GIVEN_TEXTS, read_given
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import RunState
-from sandrun.testing.models import Case, ExpectedError, ExpectedNode, Matcher, name_of_call, names_for
+from sandrun.testing.models import Case, ExpectedError, ExpectedNode, Matcher, name_of_call
 from sandrun.text import as_text
 from sandrun.workflow.document import as_data
 from sandrun.workflow.graph import Graph
@@ -51,7 +51,7 @@ class Observed:
             finished = state.main.finished if state.main else None
             return state.status, finished
         executions = self._attempt.executions
-        covered = [each for path, each in executions.items() if name in names_for(path)]
+        covered = [each for path, each in executions.items() if name in names_covering(path)]
         if covered:
             finished = executions.get(name, covered[-1]).finished
             if finished:
@@ -60,14 +60,14 @@ class Observed:
 
     def calls(self, name: str) -> list[NodeStarted]:
         name = name_of_call(name, self._graph.nodes)
-        return [call for call in self._calls if name in names_for(call.path)]
+        return [call for call in self._calls if name in names_covering(call.path)]
 
     def names_of_failure(self, path: str) -> list[str]:
         """Returns the names that cover a failed execution. A failed check is also a failure of its node."""
         node = self._graph.nodes.get(ExecutionId.parse(path).node)
         if node and node.section == "check" and node.parent:
-            return names_for(path) + names_for(node.parent.id + path.removeprefix(node.id))
-        return names_for(path)
+            return names_covering(path) + names_covering(node.parent.id + path.removeprefix(node.id))
+        return names_covering(path)
 
     def prompts(self, name: str) -> list[str]:
         givens = (read_given(self._recorder.folder.path, call.folder) for call in self.calls(name))

@@ -199,12 +199,6 @@ _KEY = _Suffix("[KEY]", r"\[[^\[\]]+\]")  # Under `once_per`, an item goes by it
 _ROUND = _Suffix("#1", r"#[1-9]\d*")
 
 
-def names_for(path: str) -> list[str]:
-    """Returns the names that cover an execution, the narrowest first."""
-    wider = [path[: suffix.start()] for suffix in re.finditer(r"\[[^\]]*\]|#", path)]
-    return [path, *reversed(wider)]
-
-
 def name_of_call(name: str, nodes: Mapping[str, GraphNode]) -> str:
     """A node that has only a `check` makes no other call, so `test#2` also names `test.check#2`."""
     node = nodes[ExecutionId.parse(name).node]

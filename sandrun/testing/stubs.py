@@ -8,7 +8,7 @@ from typing import Any
 
 from sandrun.errors import AgentError, CommandError, Failure, Fault, HttpError
 from sandrun.events import Usage, UsageReported
-from sandrun.execution_id import ExecutionId
+from sandrun.execution_id import ExecutionId, names_covering
 from sandrun.nodes.agent.spec import AgentNode
 from sandrun.nodes.agent.stream_log import STUB_FILE, plain_messages
 from sandrun.nodes.ask import AskNode
@@ -17,7 +17,7 @@ from sandrun.nodes.leaf import Action, LeafNode, Waiting
 from sandrun.nodes.value import FailNode, ValueNode
 from sandrun.providers.answers import ends_with_signal, why_not_counted
 from sandrun.providers.transcript import describe_exit
-from sandrun.testing.models import ERROR_TYPES, Case, Stub, StubError, names_for
+from sandrun.testing.models import ERROR_TYPES, Case, Stub, StubError
 from sandrun.testing.scratch import Places
 from sandrun.text import as_text, plural, some, suggest, to_bytes
 from sandrun.workflow.checks import Problems
@@ -99,7 +99,7 @@ class Stubs:
 
     def action_for(self, call: ExecutionId, spec: LeafNode, context: PrepareContext) -> Action | None:
         """Returns the action that replaces a node's work, or None to let the node do its own."""
-        named = (name for name in names_for(call.path) if name in self._case.stubs or name in self._case.real)
+        named = (name for name in names_covering(call.path) if name in self._case.stubs or name in self._case.real)
         name = next(named, call.node)
         if not needs_stub(spec):
             return None

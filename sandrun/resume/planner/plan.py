@@ -10,7 +10,7 @@ from sandrun.engine.context import AttemptContext
 from sandrun.engine.trees import how_to_switch, wrong_branch
 from sandrun.errors import GitError, ResumeError, SandboxError, UsageError
 from sandrun.events import Event, Notice, WorkDiscarded, WorkOutdated
-from sandrun.execution_id import ExecutionId, without_labels
+from sandrun.execution_id import ExecutionId, is_covered_by, without_labels
 from sandrun.git.calls import file_errors
 from sandrun.git.recovery import recover
 from sandrun.light_dataclasses import light_dataclass
@@ -98,7 +98,7 @@ def _request(attempt: AttemptContext, start: str | None) -> Request:
     if path == node_id:
         return replace(request, from_node=nodes[node_id])
     recorded = attempt.history.executions.keys_by_path
-    keys = [key for each, key in recorded.items() if each == path or each.startswith((f"{path}#", f"{path}["))]
+    keys = [key for each, key in recorded.items() if is_covered_by(each, path)]
     if not keys:
         own = [each for each in recorded if ExecutionId.parse(each).node == node_id]
         raise UsageError(f"--from: the run has no `{path}`; {suggest(path, own or [node_id])}")
