@@ -65,8 +65,9 @@ def test_the_tutorial_fixes_its_bug_on_a_branch_through_a_usage_limit(project):
 
 @pytest.mark.slow
 def test_the_readmes_workflow_prints_its_error_and_its_retry_loop_pays_only_for_what_failed(repo):
-    repo.program("pytest", "test -e prices.py && echo passed")
+    repo.program("pytest", "test -e prices.py && mark passed")
     assert list(follow(repo, "README.md").values()) == [1]
     (loop,) = [block for block in blocks((ROOT / "README.md").read_text(), "sh") if block.startswith("sandrun retry")]
-    assert repo.shell(loop).exits(0).out == "passed\n"
+    assert "takes off a percentage" in repo.shell(loop).exits(0).out
+    assert repo.marks == ["passed"]
     assert [call["prompt"].split()[0] for call in calls(repo)] == ["Find", "Fix", "Fix"]
