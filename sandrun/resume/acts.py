@@ -1,4 +1,4 @@
-"""Acts: nodes whose effect lies outside the machine, and which a resume must not repeat unasked."""
+"""An act is a node whose effect lies outside the machine, so a resume must not repeat it unasked."""
 
 import re
 
@@ -29,13 +29,18 @@ _POSTING = (
 
 
 def is_act(node: GraphNode) -> bool:
-    """It is not idempotent, or is a command that plainly posts, pushes or publishes and does not say otherwise."""
+    """Tells whether the node is not idempotent. A command that does not say is judged by its script."""
     script = node.spec.script
-    return plainly_acts(script) if script and node.says_idempotent is None else not node.spec.idempotent
+    if script and node.says_idempotent is None:
+        return plainly_acts(script)
+    return not node.spec.idempotent
 
 
 def plainly_acts(script: str) -> bool:
-    commands = re.split(r"[\n;|]|&&", re.sub(r"(?m)(?:^|\s)#.*", "", script.replace("\\\n", " ")))
+    """Tells whether the script has a command that is known to post, push or publish."""
+    joined_lines = script.replace("\\\n", " ")
+    without_comments = re.sub(r"(?m)(?:^|\s)#.*", "", joined_lines)
+    commands = re.split(r"[\n;|]|&&", without_comments)
     return any(
         re.search(rf"(?<![\w.-])(?:{_PUBLISHING}|{_POSTING})", command[:2000])
         for command in commands
@@ -55,7 +60,10 @@ def must_act_once(node: GraphNode) -> bool:
 
 
 def is_reaction(node: GraphNode) -> bool:
-    """These answer each ending anew, so only a second answer to the same ending is a repeat."""
+    """Tells whether the node is in `finally` or a `then: stop` branch.
+
+    Such a node runs after each ending, so only a second run for the same ending is a repeat.
+    """
     return any(each.section == "finally" or _is_in_stop_branch(each) for each in node.lineage)
 
 

@@ -1,4 +1,8 @@
-"""What each node is and what it reads, as far as the workflow file tells."""
+"""This module tells from the workflow file alone what each node is and what it reads.
+
+A node's definition is the data whose digest shows that it was edited. It leaves out the keys that do not shape the
+work, so that a longer timeout or another model does not repeat a paid call.
+"""
 
 import re
 from collections.abc import Callable, Iterable
@@ -36,7 +40,10 @@ _VARIABLE_IN_A_SCRIPT = r"(?:\$\{?[#!]?|\bprintenv +|\bprocess\.env\.|\b(?:envir
 
 
 class Definitions:
-    """Of all files of a run. `whole` asks for all of a node, and not only what shapes the work of one execution."""
+    """This answers questions about the nodes of all of a run's files, and caches the answers.
+
+    Where a method takes `whole`, true asks for all of a node, and false only for what shapes one execution's work.
+    """
 
     def __init__(self, loaded: LoadedWorkflow) -> None:
         self._loaded = loaded
@@ -59,7 +66,7 @@ class Definitions:
         return WORKER_KEYS if node.spec.calls_agent else set()
 
     def _worker(self, node: GraphNode) -> Any:
-        """Any agent's work counts, but `echo` only stands in for one."""
+        """Tells `echo` from real agents. One real agent's work is as good as another's, but `echo` does none."""
         return "echo" if node.spec.provider == "echo" else None
 
     def _providers_that_count(self, node: GraphNode) -> list[str]:
@@ -78,27 +85,34 @@ class Definitions:
         return {read for source in sources for read in node.graph.templates.reads(source)}
 
     def _template_reads(self, node: GraphNode, whole: bool) -> set[Read]:
-        """Of its templates, and of those inside it."""
+        """Returns what the node's templates read, and those of the nodes inside it."""
         inner = (self.template_reads(each, True) for each in inside(node, whole))
         return self._reads(node, self._fields(node, whole), node.providers).union(*inner)
 
     def _outside_reads(self, node: GraphNode, whole: bool) -> list[Read]:
-        """What its result rests on beyond itself: values, other nodes' fields, and the variables that scripts name."""
+        """Returns what the node reads from outside itself: values, nodes' fields and its scripts' variables."""
         fields = self._fields(node, whole)
         reads = self._reads(
             node, (field for field in fields if not _sets_a_login(field)), self._providers_that_count(node)
         )
-        if script := node.spec.script:
-            names = re.findall(_VARIABLE_IN_A_SCRIPT, script) if "$" in script or "env" in script else []
+        script = node.spec.script
+        if script and ("$" in script or "env" in script):
+            names = re.findall(_VARIABLE_IN_A_SCRIPT, script)
             reads.update(("env", name) for name in names if name not in node.spec.env)
-        inner = (read for each in inside(node, whole) for read in self.outside_reads(each, True))
-        reads.update(read for read in inner if read[0] != "env" or read[-1] not in node.spec.env)
+        for inner in inside(node, whole):
+            for read in self.outside_reads(inner, True):
+                if read[0] != "env" or read[-1] not in node.spec.env:
+                    reads.add(read)
         if node is node.graph.root:  # Its nodes, items and inputs are its own.
             reads = {read for read in reads if read[0] in ("env", "run")}
         own = {each.name for each in node.walk() if each.graph is node.graph}
-        return sorted(
-            {read[: 3 if read[0] == "nodes" else 2] for read in reads if read[0] != "nodes" or read[1] not in own}
-        )
+        outside = set()
+        for read in reads:
+            if read[0] != "nodes":
+                outside.add(read[:2])
+            elif read[1] not in own:
+                outside.add(read[:3])
+        return sorted(outside)
 
     def _nodes_read(self, node: GraphNode) -> frozenset[str]:
         return frozenset(self._ids_in(node, self._reads(node, node.template_fields, node.providers)))
@@ -111,7 +125,7 @@ class Definitions:
 
     @cached_property
     def implied_checks(self) -> set[str]:
-        """In a merging worktree with no check, the commands after its last editing agent may stand for one."""
+        """Returns the commands that count as checks: those after the last editor in an unchecked, merging worktree."""
         found: set[str] = set()
         for holder in self._loaded.graph.root.walk():
             if holder.spec.worktree and holder.spec.worktree.merge and not any(each.check for each in holder.walk()):
@@ -120,7 +134,7 @@ class Definitions:
 
     @cached_property
     def list_sources(self) -> set[str]:
-        """The nodes that the list of a `for_each` is made from, directly or not."""
+        """Returns the nodes that the list of a `for_each` is made from, directly or not."""
         found: list[str] = []
         for node in self._loaded.graph.nodes.values():
             lists = (field for field in node.template_fields if field.location[0] == "for_each")
@@ -129,23 +143,21 @@ class Definitions:
 
     @cached_property
     def loop_judges(self) -> set[str]:
-        """The nodes that an `until` reads."""
-        return {
-            node_id
-            for node in self._loaded.graph.nodes.values()
-            for node_id in self._ids_in(
-                node, self._reads(node, (f for f in node.template_fields if f.stage == "until"))
-            )
-        }
+        """Returns the nodes that an `until` reads."""
+        found: set[str] = set()
+        for node in self._loaded.graph.nodes.values():
+            conditions = (field for field in node.template_fields if field.stage == "until")
+            found.update(self._ids_in(node, self._reads(node, conditions)))
+        return found
 
     @cached_property
     def loop_witnesses(self) -> set[str]:
-        """Those, and the nodes whose answers they hand on, as a used file's output or a `value` node does."""
+        """Returns the nodes that an `until` reads, directly or through a used file's output or a `value` node."""
         return self._with_sources(list(self.loop_judges))
 
     @cached_property
     def condition_sources(self) -> set[str]:
-        """The nodes that a `when` or an `until` depends on, directly or through nodes that hand an answer on."""
+        """Returns the nodes that a `when` or an `until` reads, directly or through nodes that pass a value on."""
         nodes = self._loaded.graph.nodes
         found: list[str] = []
         for node in nodes.values():
@@ -156,21 +168,28 @@ class Definitions:
         return self._with_sources(found)
 
     def _with_sources(self, found: list[str]) -> set[str]:
+        """Returns these nodes and all whose values they pass on. The list grows as it is walked."""
         seen = set()
         for node_id in found:
-            if node_id not in seen and (node := self._loaded.graph.nodes[node_id]):
-                seen.add(node_id)
-                found += [] if node.spec.calls_agent or node.spec.kind == "ask" else self.nodes_read(node)
-                found += self.nodes_read(node.body) if node.used else []
-                last = [] if node.body.spec.output_templates() else node.body.block("nodes")
-                found += [each.id for each in (*last[-1:], *node.block("branch")[-1:])]
+            if node_id in seen:
+                continue
+            seen.add(node_id)
+            node = self._loaded.graph.nodes[node_id]
+            if not (node.spec.calls_agent or node.spec.kind == "ask"):
+                found += self.nodes_read(node)
+            if node.used:
+                found += self.nodes_read(node.body)
+            if not node.body.spec.output_templates():
+                found += [last.id for last in node.body.block("nodes")[-1:]]
+            found += [last.id for last in node.block("branch")[-1:]]
         return seen
 
     def _ids_in(self, reader: GraphNode, reads: set[Read]) -> list[str]:
-        """The nodes that those reads lead to; in a used file, also through its inputs."""
+        """Returns the nodes that the reads lead to. In a used file, they may lead there through its inputs."""
         ids = [reader.graph.prefix + read[1] for read in reads if read[0] == "nodes"]
         names = {read[1] for read in reads if read[0] == "inputs" and read[1:]}
-        if names and (caller := reader.graph.root.parent):
+        caller = reader.graph.root.parent
+        if names and caller:
             passed = (f for f in caller.template_fields if f.location[0] == "with" and f.location[1] in names)
             ids += self._ids_in(caller, self._reads(caller, passed))
         return ids
@@ -194,9 +213,12 @@ def _commands_after_the_agents(holder: GraphNode) -> list[GraphNode]:
 
 
 def inside(node: GraphNode, whole: bool) -> list[GraphNode]:
-    return [
-        each for section, block in node.blocks.items() if whole or section not in ("check", "branch") for each in block
-    ]
+    """Returns the node's children. Its check and its error branch are included only if `whole` is true."""
+    nodes: list[GraphNode] = []
+    for section, block in node.blocks.items():
+        if whole or section not in ("check", "branch"):
+            nodes += block
+    return nodes
 
 
 def _sets_a_login(field: TemplateField) -> bool:

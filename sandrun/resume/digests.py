@@ -1,4 +1,9 @@
-"""Digests of values, by which two attempts tell whether they have the same one."""
+"""Digests let two attempts tell whether an execution is given the same things.
+
+Each result is recorded with its dependencies, which map a name such as `definition`, `inputs.topic` or
+`nodes.plan.output` to a digest. `why_rerun` compares them with the present ones and puts the first difference into
+words. The digests are stored, so a change to how one is computed makes recorded work run again.
+"""
 
 import hashlib
 import json
@@ -26,19 +31,22 @@ _RUNNER_PATHS = (
     *("RUNNER_TEMP", "RUNNER_WORKSPACE", "RUNNER_TOOL_CACHE", "CI_PROJECT_DIR", "CI_BUILDS_DIR", "WORKSPACE_TMP"),
     *("BUILDKITE_BUILD_CHECKOUT_PATH", "CIRCLE_WORKING_DIRECTORY", "AGENT_TEMPDIRECTORY", "BUILD_SOURCESDIRECTORY"),
 )
-# The shell or sandrun sets these for each command, or they name a passing place.
-_PASSING = {"_", "PWD", "OLDPWD", "SHLVL", "TMPDIR", "SSH_AUTH_SOCK", "SANDRUN_ARTIFACTS", *_RUNNER_PATHS}
+# The shell or sandrun sets these for each command, or they name a temporary place.
+_TRANSIENT_VARIABLES = {"_", "PWD", "OLDPWD", "SHLVL", "TMPDIR", "SSH_AUTH_SOCK", "SANDRUN_ARTIFACTS", *_RUNNER_PATHS}
 
 
 @cache
 def counts_by_value(variable: str) -> bool:
-    """False for a password, token or API key, so that rotating one repeats nothing, and for a passing path."""
-    return not (variable in _PASSING or is_rotatable(variable))
+    """Tells whether a new value of the variable makes a node run again. A credential or a temporary path does not."""
+    return not (variable in _TRANSIENT_VARIABLES or is_rotatable(variable))
 
 
 def path_roles(checkout: str, store: str, env: Mapping[str, str]) -> dict[str, str]:
-    runner = {env[name]: name for name in _RUNNER_PATHS if env.get(name, "").startswith("/")}
-    return {path.rstrip("/"): role for path, role in {**runner, store: "store", checkout: "checkout"}.items()}
+    """Maps each folder that may move between attempts to a name that stays the same."""
+    roles = {env[name]: name for name in _RUNNER_PATHS if env.get(name, "").startswith("/")}
+    roles[store] = "store"
+    roles[checkout] = "checkout"
+    return {path.rstrip("/"): role for path, role in roles.items()}
 
 
 def path_pattern(paths: Iterable[bytes]) -> re.Pattern[bytes]:
@@ -51,26 +59,29 @@ def path_pattern(paths: Iterable[bytes]) -> re.Pattern[bytes]:
 
 
 class ValueDigests:
-    """A value counts by its real content, secret or not, but for two things.
+    """This digests a value by its real content, with two exceptions.
 
-    A known path counts by its role. A secret goes in through scrypt, so that a stored digest is no cheap test of a
-    guess at it; or not at all, if it is named as a password, token or API key.
+    A known path is replaced by its role. A secret goes through scrypt, so that a stored digest is no cheap test of a
+    guess at it. A secret that is named as a password, token or API key is left out, so that it can be rotated.
     """
 
     def __init__(self, masker: Masker, salt: str, roles: Mapping[str, str]) -> None:
-        self._masker, self._salt = masker, to_bytes(salt)
+        self._masker = masker
+        self._salt = to_bytes(salt)
         self._roles = {json.dumps(path)[1:-1].encode(): f"<{role}>".encode() for path, role in roles.items() if path}
 
     def of(self, value: Any) -> str:
         return self.of_masked([json.dumps(self._masker.mask(value))])
 
     def of_masked(self, json_chunks: Iterable[str]) -> str:
-        """Raises MissingSecret."""
+        """Digests JSON text whose secrets are masked. It raises MissingSecret if one of them is now unknown."""
         secrets: dict[bytes, int] = {}
 
         def stand_in(label: str, secret: bytes) -> bytes:
-            is_login = is_rotatable(label.rpartition(".")[2])
-            return b"<login>" if is_login else b"<secret %d>" % secrets.setdefault(secret, len(secrets))
+            if is_rotatable(label.rpartition(".")[2]):
+                return b"<login>"
+            number = secrets.setdefault(secret, len(secrets))
+            return b"<secret %d>" % number
 
         summed = hashlib.sha256()
         for chunk in json_chunks:
@@ -86,7 +97,7 @@ class ValueDigests:
 
 
 _LENGTH = 16
-_CHANGED = {
+_REASONS = {
     "definition": "its definition has changed",
     "needs": "something before it ran again",
     "cwd": "its folder has changed",
@@ -96,7 +107,7 @@ _CHANGED = {
     "environment": "it reads the whole environment, which has changed",
     "output": "a secret in its output has changed",
 }
-_CALLED = {
+_DESCRIPTIONS = {
     "inputs": "the input {}",
     "passed": "the input {}",
     "env": "the variable {}",
@@ -106,35 +117,50 @@ _CALLED = {
 
 
 def is_from_a_node(dependency: str) -> bool:
-    """Whether it is another node's value: one that is read directly, or passed on in an input, `env` or `cwd`."""
+    """Tells whether the dependency is another node's value, read directly or through an input, `env` or `cwd`."""
     return dependency.partition(".")[0] in ("nodes", "passed", "passed_env", "passed_cwd", "item")
 
 
 def why_rerun(then: Mapping[str, str], now: Mapping[str, str], *, heeds_nodes: bool = True) -> str | None:
-    """Compares what an execution was given with what it would be now. `heeds_nodes` includes other nodes' values."""
+    """Returns why an execution must run again, or None if its dependencies are as they were.
+
+    Without `heeds_nodes`, a change in another node's value is ignored.
+    """
     differing = [name for name in {**now, **then} if then.get(name) != now.get(name)]
+    # `needs` comes last, as any other reason tells the user more.
     for name in sorted(differing, key=lambda name: name == "needs"):
         if heeds_nodes or not is_from_a_node(name):
-            sort, _, rest = name.partition(".")
-            what = _CALLED[sort].format(rest) if sort in _CALLED else f"`{name}`"
-            return _CHANGED.get(name, f"{what} has changed")
+            return _describe_change(name)
     return None
 
 
+def _describe_change(dependency: str) -> str:
+    if dependency in _REASONS:
+        return _REASONS[dependency]
+    kind, _, name = dependency.partition(".")
+    if kind in _DESCRIPTIONS:
+        return f"{_DESCRIPTIONS[kind].format(name)} has changed"
+    return f"`{dependency}` has changed"
+
+
 def _is_known_by_a_key(scope: Scope) -> bool:
-    """Whether the nearest item is a backlog's. Any other is known by its value, which then cannot change."""
+    """Tells whether the nearest item is a backlog's. Any other is identified by its value, which so cannot change."""
     items = [step for step in scope.steps if isinstance(step, Item)]
     return bool(items) and items[-1].key is not None
 
 
 class Digests:
+    """This computes the dependencies of one attempt's executions."""
+
     def __init__(self, values: ValueDigests, recorder: Recorder, attempt: int) -> None:
-        self._values, self._recorder, self._attempt = values, recorder, attempt
+        self._values = values
+        self._recorder = recorder
+        self._attempt = attempt
         self._of_definition = cache(self._digest_definition)
         self._of_folder = cache(lambda folder: self.of_value(str(folder)))
 
     def of_dependencies(self, node: GraphNode, scope: Scope, whole: bool) -> dict[str, str]:
-        """The names say what has changed when two attempts differ."""
+        """Returns a digest of each thing that the execution depends on, under a name that can explain a rerun."""
         definition = self._of_definition(scope.file.definitions, node, whole)
         found = {"definition": definition, "needs": scope.upstream_stamp, **self._of_cwd(scope)}
         for name in scope.env.declared:
@@ -144,7 +170,7 @@ class Digests:
         return found
 
     def of_value(self, value: Any) -> str:
-        """The same whether the value is in memory or in a file."""
+        """Returns a digest that is the same whether the value is in memory or in a file."""
         return self.of_masked(self._recorder.as_masked_json(value))
 
     def of_masked(self, json_chunks: Iterable[str]) -> str:
@@ -164,29 +190,40 @@ class Digests:
         return file.input_digests[name]
 
     def _digest_input(self, file: FileScope, name: str) -> dict[str, str]:
-        value, caller, node = self.of_value(file.inputs[name]), file.caller, file.loaded.graph.root.parent
-        if caller and node:
-            sources = [field.source for field in node.template_fields if field.location[:2] == ("with", name)]
-            if sources and (rest := self._beside_nodes(node.spec.templates()["with"][name], sources, caller)):
-                return {f"passed.{name}": value, f"inputs.{name}": rest}
+        value = self.of_value(file.inputs[name])
+        calling_node = file.loaded.graph.root.parent
+        if file.caller and calling_node:
+            sources = [field.source for field in calling_node.template_fields if field.location[:2] == ("with", name)]
+            if sources:
+                written = calling_node.spec.templates()["with"][name]
+                rest = self._without_node_values(written, sources, file.caller)
+                if rest:
+                    return {f"passed.{name}": value, f"inputs.{name}": rest}
         return {f"inputs.{name}": value}
 
     def _of_variable(self, name: str, scope: Scope) -> dict[str, str]:
-        if (value := scope.env.get(name)) is None or not counts_by_value(name):
+        value = scope.env.get(name)
+        if value is None or not counts_by_value(name):
             return {}
-        if origin := scope.env.origins.get(name):
+        origin = scope.env.origins.get(name)
+        if origin:
             if name not in origin.digests:
-                origin.digests[name] = self._beside_nodes(origin.sources[name], [origin.sources[name]], origin.scope)
-            if rest := origin.digests[name]:
+                source = origin.sources[name]
+                origin.digests[name] = self._without_node_values(source, [source], origin.scope)
+            rest = origin.digests[name]
+            if rest:
                 return {f"passed_env.{name}": self.of_value(value), f"env.{name}": rest}
         return {f"env.{name}": self.of_value(value)}
 
     def _of_cwd(self, scope: Scope) -> dict[str, str]:
-        if origin := scope.cwd_origin:
+        origin = scope.cwd_origin
+        if origin:
             if not origin.digests:
-                source, outer = origin.sources["cwd"], self._of_cwd(origin.scope)
-                origin.digests["cwd"] = self._beside_nodes(source, [source], origin.scope, **outer)
-            if rest := origin.digests["cwd"]:
+                source = origin.sources["cwd"]
+                outer = self._of_cwd(origin.scope)
+                origin.digests["cwd"] = self._without_node_values(source, [source], origin.scope, **outer)
+            rest = origin.digests["cwd"]
+            if rest:
                 return {"passed_cwd": self._of_folder(self._folder_of(scope)), "cwd": rest}
         return {"cwd": self._of_folder(self._folder_of(scope))}
 
@@ -196,33 +233,31 @@ class Digests:
             return self._recorder.folder.worktrees / scope.cwd.relative_to(Path(scope.worktree.folder).parent)
         return scope.cwd
 
-    def _beside_nodes(self, written: Any, sources: Iterable[str], scope: Scope, **found: str) -> str | None:
-        """If those templates, or `found`, pass on a node's result: a digest of all else that shapes their value.
+    def _without_node_values(self, written: Any, sources: Iterable[str], scope: Scope, **found: str) -> str | None:
+        """Digests all that shapes a templated value except nodes' results. Returns None if it passes on no result.
 
-        What `with`, `env` or `cwd` passes on must count as it would if read directly: a new result repeats no act.
+        A result that `with`, `env` or `cwd` passes on must count as it would if it were read directly, so that a new
+        result repeats no act. `found` holds further dependencies of the value.
         """
         reads = {read[:2] for source in sources for read in scope.file.loaded.templates.reads(source)}
-        found |= {key: each for read in reads for key, each in self._of_read(read, scope).items()}
+        for read in reads:
+            found |= self._of_read(read, scope)
         rest = sorted((key, each) for key, each in found.items() if not is_from_a_node(key))
-        passes_on = len(rest) < len(found) or any(read[0] in ("nodes", "iteration") for read in reads)
-        return self.of_value([written, rest]) if passes_on else None
+        passes_on_a_result = len(rest) < len(found) or any(read[0] in ("nodes", "iteration") for read in reads)
+        if not passes_on_a_result:
+            return None
+        return self.of_value([written, rest])
 
     def _of_read(self, read: Read, scope: Scope) -> dict[str, str]:
         match read:
             case ("inputs", *keys):
-                names = keys if keys and keys[0] in scope.file.inputs else scope.file.inputs
-                dependencies = (self._of_input(scope.file, name) for name in names if not is_rotatable(name))
-                return {key: each for of_one in dependencies for key, each in of_one.items()}
+                if keys and keys[0] in scope.file.inputs:
+                    return self._of_inputs(scope.file, keys)
+                return self._of_inputs(scope.file, scope.file.inputs)
             case ("env", name) if name not in ("get", "items", "keys", "values"):
                 return self._of_variable(name, scope)
             case ("env", *_):
-                found = {
-                    key: each for name in scope.env.origins for key, each in self._of_variable(name, scope).items()
-                }
-                others = (each for each in scope.whole_env.items() if each[0] not in scope.env.origins)
-                return found | {
-                    "environment": self.of_value(sorted(each for each in others if counts_by_value(each[0])))
-                }
+                return self._of_environment(scope)
             case ("run", "attempt") | ("run",):
                 return {"attempt": str(self._attempt)}
             case ("item", *keys) if _is_known_by_a_key(scope):
@@ -235,6 +270,26 @@ class Digests:
             case ("nodes", node_id, field) if result := scope.results.get(scope.file.loaded.graph.prefix + node_id):
                 return {".".join(read): self._of_field(result, field)}
         return {}
+
+    def _of_inputs(self, file: FileScope, names: Iterable[str]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for name in names:
+            if not is_rotatable(name):
+                found |= self._of_input(file, name)
+        return found
+
+    def _of_environment(self, scope: Scope) -> dict[str, str]:
+        """Returns the dependencies of a template that reads all of `env`."""
+        found: dict[str, str] = {}
+        for name in scope.env.origins:
+            found |= self._of_variable(name, scope)
+        others = [
+            (name, value)
+            for name, value in scope.whole_env.items()
+            if name not in scope.env.origins and counts_by_value(name)
+        ]
+        found["environment"] = self.of_value(sorted(others))
+        return found
 
     def _of_field(self, result: Result, field: str) -> str:
         if field in ("status", "success"):

@@ -10,35 +10,39 @@ from sandrun.workflow.graph import GraphNode
 
 
 class Outlasts(Flag):
-    """What a result is not done again for."""
+    """These flags name the changes that do not make a result run again."""
 
     NOTHING = 0
     NEW_INPUTS = auto()
-    """Another prompt, command or schema, or another value that it reads."""
+    """Its prompt, command or schema has changed, or a value that it reads."""
     NEW_NEEDS = auto()
-    """Work before it that is done anew."""
+    """Work before it is done again."""
     LOST_WORK = auto()
-    """The loss of its edits, its commit or its files."""
+    """Its edits, its commit or its files are gone."""
     OUTSIDE_CHANGES = auto()
-    """Any other change to its tree."""
+    """Its tree has changed in any other way."""
 
 
 _CHANGES_TO_THE_WORKFLOW = Outlasts.NEW_INPUTS | Outlasts.NEW_NEEDS
 
 
 class Finality:
+    """This works out which changes each finished item, round or worktree outlasts."""
+
     def __init__(self, history: History, nodes: Mapping[str, GraphNode], worktrees: WorktreeRecords) -> None:
-        self._history, self._nodes = history, nodes
+        self._history = history
+        self._nodes = nodes
         self._finished_worktrees = {each.opened.key for each in worktrees.by_folder.values() if each.finished}
         self.warned_nodes: set[str] = set()
-        """Those of which the attempt has said that a change did not reach their finished work."""
+        """The user has been told that a change did not reach the finished work of these nodes."""
         self._known: dict[Record, Outlasts] = {}
 
     def of(self, key: str) -> Outlasts:
         """An execution is as final as those around it."""
         outlasts = Outlasts.NOTHING
         for each in (key, *self._history.executions.around(key)):
-            if record := self._history.last_resolved.get(each):
+            record = self._history.last_resolved.get(each)
+            if record:
                 outlasts |= self.of_record(record)
         return outlasts
 

@@ -1,4 +1,9 @@
-"""What a run's earlier attempts left that the next one can use."""
+"""The history of a run is what its earlier attempts left for the next one to use.
+
+An execution is one run of a node, for one item and round, and its key is the same in every attempt. `History` reads the
+run's events and keeps a `Record` of how each execution ended. A record is only a candidate for reuse: the planner may
+discard it, and `reuse.py` compares its digests with the present ones.
+"""
 
 import itertools
 from collections import Counter, defaultdict
@@ -31,16 +36,16 @@ from sandrun.light_dataclasses import light_dataclass
 
 @light_dataclass
 class Record:
-    """A finished execution and those inside it."""
+    """A record holds the ending of one execution, and the records of those inside it."""
 
     event: NodeFinished
     children: list["Record"]
     order: int
-    """When it really ran, as opposed to when it was last reused."""
+    """This number orders the records by when they really ran. Reuse does not change it."""
 
     @property
     def is_resolved(self) -> bool:
-        """Whether the run went on from it."""
+        """Tells whether the execution succeeded or had its failure handled, so that the run went on."""
         return self.event.status == "succeeded" or self.event.handled is not None
 
     @property
@@ -54,47 +59,50 @@ class Record:
 
 
 def edits_of(kind: str, changes: Iterable[FileChange]) -> list[FileChange]:
-    """A file that a command made and git does not track, such as a report, is no edit."""
+    """Returns the changes that are edits. A command's untracked file, such as a report, is not one."""
     return [change for change in changes if kind == "agent" or change.committed]
 
 
 def add_by_products(by_products: dict[str, str | None], changes_of_a_check: Iterable[FileChange]) -> None:
-    """A file that a check only rewrites, as a formatter does, stays the work of whoever made it."""
+    """Adds the untracked files that a check created.
+
+    A file that a check only rewrites, as a formatter does, stays the work of whoever made it.
+    """
     for change in changes_of_a_check:
         if not change.committed and (change.before is None or change.path in by_products):
             by_products[change.path] = change.after
 
 
 class TreeHistory:
-    """What the record says of one git tree."""
+    """This holds what the run's events say about one git tree."""
 
     def __init__(self) -> None:
         self.snapshot: Snapshot | None = None
-        """The latest."""
+        """This is the latest snapshot of the tree."""
         self.is_from_format_1 = False
-        """Whether that one is only made from what an earlier release noted."""
+        """This is true if `snapshot` was rebuilt from the fewer facts that format 1 recorded."""
         self.first_snapshot: Snapshot | None = None
         self.own_files: set[str] = set()
         self.by_products: dict[str, str | None] = {}
         self.left_by_nodes: dict[str, str | None] = {}
         self.inherited_changes: tuple[FileChange, ...] = ()
         self.tips: dict[str, str] | None = None
-        """Those of the run's branches as the last attempt left them. None after a kill."""
+        """These are the tips of the run's branches as the last attempt left them, or None after a kill."""
         self.moves: list[Record] = []
-        """The executions that committed or changed branch, oldest first."""
+        """These executions committed or changed branch. The oldest comes first."""
         self.agents_at_work: set[str] = set()
-        """The keys of the editing agents that a kill cut off there."""
+        """These are the keys of the editing agents that a kill cut off in this tree."""
 
 
 class Effects:
-    """What the run's executions did to its git trees."""
+    """This collects what the run's executions did to its git trees."""
 
     def __init__(self) -> None:
         self.trees: dict[str, TreeHistory] = defaultdict(TreeHistory)
         self.changes: dict[str, list[FileChange]] = defaultdict(list)
-        """The files that each execution changed, over all attempts."""
+        """This maps each execution's key to the files that it changed, over all attempts."""
         self.cut_off: dict[str, Snapshot] = {}
-        """The snapshot from before each execution that a kill kept from counting its changes."""
+        """If a kill kept an execution from recording its changes, this has the snapshot from before it."""
 
     def apply(self, event: Event) -> None:
         match event:
@@ -138,11 +146,11 @@ class Effects:
 
 
 class ExecutionTree:
-    """Which execution ran inside which. Each is known by its key, and None is the run itself."""
+    """This knows which execution ran inside which. Each is named by its key, and None is the run itself."""
 
     def __init__(self) -> None:
         self.keys_by_path: dict[str, str] = {}
-        """The key that each path had in the latest attempt that used it."""
+        """This gives the key that each path had in the latest attempt that used it."""
         self._parents: dict[str, str | None] = {}
         self._children: dict[str | None, set[str]] = defaultdict(set)
         self._loop_of_round: dict[str, str | None] = {}
@@ -185,18 +193,18 @@ class ExecutionTree:
 
 
 class Questions:
-    """What the run has asked a person, and what waits for an answer."""
+    """This tracks what the run has asked a person, and what waits for an answer."""
 
     def __init__(self) -> None:
         self.asked: dict[str, QuestionAsked] = {}
         self.open: dict[str, QuestionAsked] = {}
-        """The questions whose node has not ended, and whose answer, given or not, still counts."""
+        """The nodes of these questions have not ended, so an answer to one still counts."""
         self.last_asked: set[str] = set()
-        """The keys of the latest attempt's questions, and of the attempts just before it that ended by waiting."""
+        """These keys were asked in the latest attempt, or in the waiting attempts just before it."""
         self.shown_nodes: set[str] = set()
-        """The nodes that are reused despite `always_run`, as a question about them waits. The planner sets this."""
+        """These nodes are reused despite `always_run`, as a question about them waits. The planner sets it."""
         self.waiting_cleanups: dict[str | None, int] = {}
-        """For each group whose `finally` waits for an answer, the attempt in which its nodes ended."""
+        """For each group whose `finally` waits for an answer, this has the attempt in which its nodes ended."""
         self._waiting_cleanups_before: dict[str | None, int] = {}
 
     def begin_attempt(self, follows_a_wait: bool) -> None:
@@ -218,7 +226,7 @@ class Questions:
 
 
 class History:
-    """The results of earlier attempts, by the key of their execution. `apply` builds it from the run's events."""
+    """This holds the results of earlier attempts, by execution key. `apply` builds it from the run's events."""
 
     def __init__(self) -> None:
         self.executions = ExecutionTree()
@@ -228,25 +236,25 @@ class History:
         self.attempts: list[AttemptStarted] = []
         self.last_error: ErrorInfo | None = None
         self.last_status: RunStatus | None = None
-        """How the last attempt ended. It is None after a kill."""
+        """This says how the last attempt ended. It is None after a kill."""
 
         self.records: dict[str, Record] = {}
         self.last_resolved: dict[str, Record] = {}
         """Unlike `records`, this outlasts a rerun that fails, so that one which then passes can keep its stamp."""
         self.provisional: dict[str, Record] = {}
-        """The work of the leaves whose check or landing has not passed yet."""
+        """This holds the work of the leaves whose check or landing has not passed yet."""
         self.rerun_reasons: dict[str, str | None] = {}
         self.outdated: set[str] = set()
-        """The keys that are to run again without making their followers do so."""
+        """These executions are to run again without making the nodes after them do so."""
 
         self.acts: dict[str, NodeActed] = {}
         self.failures: Counter[str] = Counter()
         self.spent_rounds: dict[str, int] = {}
-        """For each loop that reached its limit, the round at which it did."""
+        """For each loop that reached its limit, this has the round at which it did."""
         self.recoveries: dict[str, BranchStarted] = {}
-        """For each execution whose last run led to a `then: recover` branch, the failure that did."""
+        """For each execution whose last run took a `then: recover` branch, this has the failure that led there."""
         self.recovered_in_format_1: dict[str, AttemptStarted] = {}
-        """The last attempt of that format in which each execution took its `then: recover` branch."""
+        """This has the last format 1 attempt in which each execution took its `then: recover` branch."""
 
         self._waiting_for_parent: dict[str | None, list[Record]] = defaultdict(list)
         self._order = itertools.count()
@@ -256,7 +264,10 @@ class History:
         return any(attempt.format == 1 for attempt in self.attempts)
 
     def is_reusable(self, record: Record) -> bool:
-        """Tells whether the next attempt would reuse it if nothing had changed. Clean-up counts only with its group."""
+        """Tells whether the next attempt would reuse the record if nothing had changed.
+
+        A node in `finally` is reused only together with its group.
+        """
         key = record.event.key
         current = self.provisional.get(key) or self.records.get(key)
         if current is None or current.order != record.order:
@@ -356,6 +367,7 @@ class History:
                 self.spent_rounds[event.key] = len(rounds)
 
     def _discard(self, keys: Iterable[str], reason: str | None, keeps_stamps: bool = False) -> None:
+        """Forgets these results and those around them. If the stamps are kept, later nodes can still be reused."""
         for key in keys:
             self.questions.close(key)
             if self.provisional.pop(key, None) or key in self.last_resolved:

@@ -1,4 +1,9 @@
-"""Takes one execution's result from an earlier attempt's record, or gives a new result its version."""
+"""This module restores an execution's result from an earlier attempt, or gives a new result its stamp.
+
+A result is reused if its recorded dependencies equal the present ones, or if it is final (see `finality.py`). One
+dependency, `needs`, is made from the stamps of the nodes before it. A node that runs again thus makes later nodes run
+again by getting a new stamp, and spares them by keeping its old one.
+"""
 
 import json
 from collections.abc import Mapping
@@ -28,26 +33,32 @@ _CONTAINERS = ("for_each", "repeat", "group", "uses", "worktree", "check")
 
 
 class Reuse:
+    """This decides for one execution whether its recorded result still holds."""
+
     def __init__(self, attempt: AttemptContext, node: GraphNode, scope: Scope, own_id: ExecutionId, kind: str) -> None:
-        self._attempt, self._node, self._scope, self._id, self._kind = attempt, node, scope, own_id, kind
+        self._attempt = attempt
+        self._node = node
+        self._scope = scope
+        self._id = own_id
+        self._kind = kind
         self._dependencies: dict[bool, dict[str, str]] = {}
         self.rerun_reason = attempt.history.rerun_reasons.get(own_id.key)
 
     def dependencies(self, result: Result) -> dict[str, str]:
-        """What to record with a result."""
+        """Returns the digests to record with a result."""
         images = images_seen(self._attempt, self._node)
         return (
-            self._dependencies_now(self._rests_on_whole(result.status, result.handled))
+            self._dependencies_now(self._depends_on_whole_node(result.status, result.handled))
             | self._secrets_in(result.output)
             | images
         )
 
     def fingerprint(self) -> str:
-        """Of what shapes its work."""
+        """Returns one digest of all that shapes the execution's work."""
         return digest(sorted(self._dependencies_now(whole=False).items()))
 
     def recovery_stamp(self, message: str) -> str:
-        """What the nodes of its `then: recover` branch rest on: its work, and the message of its failure."""
+        """Returns the stamp that the `then: recover` branch depends on. It covers the work and its error message."""
         earlier = format_1.recovery_stamp(self._attempt, self._node, self._scope, self._id.key, message)
         return earlier or digest(self.fingerprint(), self._attempt.digests.of_value(message))
 
@@ -61,28 +72,38 @@ class Reuse:
             self._dependencies[whole] = self._attempt.digests.of_dependencies(self._node, self._scope, whole)
         return self._dependencies[whole]
 
-    def _rests_on_whole(self, status: str, handled: str | None) -> bool:
-        """Whether an ending depends on the keys that only steer a node, such as its clocks and `worktree`."""
+    def _depends_on_whole_node(self, status: str, handled: str | None) -> bool:
+        """Tells whether an ending also depends on the keys that only steer a node, such as its timeouts."""
         return (status != "succeeded" and handled != "repeat") or self._kind == "worktree"
 
     def _secrets_in(self, output: Any) -> dict[str, str]:
-        """A mask is restored from the present environment, which would alter the output if the secret has changed."""
+        """Digests an output that holds secrets.
+
+        A mask is restored from the present environment, which would alter the output if the secret has changed.
+        """
+        digests = self._attempt.digests
         if isinstance(output, Stored):
-            masks = [json.dumps(output.masks)] if output.masks else None
-            return {"output": self._attempt.digests.of_masked(masks)} if masks else {}
-        has_mask = output is not NO_OUTPUT and self._attempt.recorder.masker.mask(output) != output
-        return {"output": self._attempt.digests.of_value(output)} if has_mask else {}
+            if output.masks:
+                return {"output": digests.of_masked([json.dumps(output.masks)])}
+        elif output is not NO_OUTPUT and self._attempt.recorder.masker.mask(output) != output:
+            return {"output": digests.of_value(output)}
+        return {}
 
     def restore(self, role: Role, result: Result) -> bool:
-        """Fill `result` and the results inside it from the record, and say so in this attempt's events.
+        """Fills `result` from the record and emits its events again. Returns False if the execution must run.
 
-        A rehearsal supposes that what runs again only to see new files or values will end as it did before.
+        A rehearsal assumes that what runs again only to see new files or values will end as it did before.
         """
-        attempt, node, scope = self._attempt, self._node, self._scope
-        is_supposed = attempt.is_rehearsal and self._kind not in _CONTAINERS
+        attempt = self._attempt
+        node = self._node
+        scope = self._scope
+        assumes_same_ending = attempt.is_rehearsal and self._kind not in _CONTAINERS
         record = attempt.history.records.get(self._id.key)
-        if is_supposed and (last := attempt.history.last_resolved.get(self._id.key)):
-            record = record if attempt.options.retries_failed and last.event.handled else last
+        last = attempt.history.last_resolved.get(self._id.key)
+        if assumes_same_ending and last:
+            is_retried = attempt.options.retries_failed and last.event.handled
+            if not is_retried:
+                record = last
         if record is None or not record.is_resolved:
             return False
         is_final = bool(attempt.finality.of(self._id.key))
@@ -93,37 +114,39 @@ class Reuse:
         must_run = scope.always_run or (not is_final and scope.file.definitions.has_always_run(node))
         if must_run and not (attempt.is_rehearsal or node.id in attempt.history.questions.shown_nodes):
             return False
-        if not (events := self._take_over(record, result)):
+        events = self._restore_record(record, result)
+        if not events:
             return False
         events[-1] = replace(events[-1], parent=scope.parent.key, section=scope.section, index=result.index)
         self._emit_as_reused(events, record.event.path)
         return True
 
     def restore_work(self, result: Result) -> NodeFinished | None:
-        """Like `restore`, for a leaf's own work without its check or landing. Returns the recorded ending."""
+        """Restores a leaf's own work, without its check or landing. Returns the recorded ending."""
         record = self._attempt.history.provisional[self._id.key]
-        if self._scope.always_run or not self._take_over(record, result):
+        if self._scope.always_run or not self._restore_record(record, result):
             return None
         return record.event
 
     def restore_failure(self, result: Result) -> NodeFinished | None:
-        """Like `restore`, for a failure whose error branch waits. Returns the recorded ending, which the caller renews.
+        """Restores a failure whose error branch waits. Returns the recorded ending, which the caller emits again.
 
         To run the work again would pay or act twice, and change the failure that the question is about.
         """
-        history, key = self._attempt.history, self._id.key
-        record, recovery = history.records.get(key), history.recoveries.get(key)
+        record = self._attempt.history.records.get(self._id.key)
+        recovery = self._attempt.history.recoveries.get(self._id.key)
         if not (record and recovery and record.event.status == "waiting"):
             return None
         work = [each for each in record.children if each.event.section != "branch"]
         failed = replace(record.event, status="failed", error=recovery.error)
-        if not (events := self._take_over(Record(failed, work, record.order), result)):
+        events = self._restore_record(Record(failed, work, record.order), result)
+        if not events:
             return None
         self._emit_as_reused(events[:-1], failed.path)
         return failed
 
     def repeat_failure(self) -> Failure | None:
-        """For an item that is not tried again: says in this attempt's events how it failed in an earlier one."""
+        """Emits the recorded failure of an item that is not tried again, and returns it."""
         record = self._attempt.history.records.get(self._id.key)
         if record is None or record.event.status != "failed" or record.event.error is None:
             return None
@@ -135,9 +158,10 @@ class Reuse:
         self._emit_as_reused(events, record.event.path)
         return failed.failure
 
-    def _take_over(self, record: Record, result: Result) -> list[NodeFinished]:
-        """Returns the record's events, its own last; or none, if it no longer holds."""
-        attempt, node = self._attempt, self._node
+    def _restore_record(self, record: Record, result: Result) -> list[NodeFinished]:
+        """Fills `result` and returns the record's events, its own last. Returns none if it no longer holds."""
+        attempt = self._attempt
+        node = self._node
         events: list[NodeFinished] = []
         inner: dict[str, Result] = {}
         try:
@@ -154,7 +178,7 @@ class Reuse:
         return events
 
     def _is_final(self, earlier: NodeFinished, change: str) -> bool:
-        """Whether finished work is reused despite that change. The first time for each node, a note says so."""
+        """Tells whether finished work is reused despite the change. The user is told once for each node."""
         attempt = self._attempt
         outlasts = attempt.finality.of(self._id.key)
         if Outlasts.NEW_INPUTS not in outlasts or self._has_another_branch(earlier):
@@ -171,8 +195,12 @@ class Reuse:
         return True
 
     def _has_another_branch(self, earlier: NodeFinished) -> bool:
-        """That makes it a new worktree, unless the name only follows its item's place in the list, or the attempt."""
-        settings, scope = self._node.spec.worktree, self._scope
+        """Tells whether `worktree.branch` now names another branch, which makes it a new worktree.
+
+        A name that follows the item's index or the attempt does not count.
+        """
+        settings = self._node.spec.worktree
+        scope = self._scope
         if not (earlier.kind == "worktree" and settings and settings.branch):
             return False
         if any(read[0] in ("index", "run") for read in scope.file.loaded.templates.reads(settings.branch)):
@@ -192,14 +220,18 @@ class Reuse:
             self._attempt.recorder.emit(replace(event, path=path, labels=labels, reused=reused, time=time()))
 
     def _why_rerun(self, earlier: NodeFinished, heeds_nodes: bool) -> str | None:
-        whole = self._rests_on_whole(earlier.status, earlier.handled)
+        whole = self._depends_on_whole_node(earlier.status, earlier.handled)
         if earlier.kind != self._kind:
             return "its definition has changed"
         if earlier.saw is None:
             is_same = format_1.has_fingerprint(earlier.fingerprint, self._attempt, self._node, self._scope, whole)
-            return None if is_same else "its definition, a value that it reads or something before it has changed"
+            if is_same:
+                return None
+            return "its definition, a value that it reads or something before it has changed"
         then = {name: value for name, value in earlier.saw.items() if heeds_nodes or name != "output"}
-        output = self._secrets_in(earlier.output_file or earlier.output) if "output" in then else {}
+        output: dict[str, str] = {}
+        if "output" in then:
+            output = self._secrets_in(earlier.output_file or earlier.output)
         images = images_like(then, self._attempt, self._node)
         now = self._dependencies_now(whole)
         if then["definition"] != now["definition"]:
@@ -207,20 +239,26 @@ class Reuse:
         return why_rerun(then, now | output | images, heeds_nodes=heeds_nodes)
 
     def stamp(self, result: Result, inner: list[Result]) -> str:
-        """What its followers rest on: they run again when it changes. `inner` leaves out its `finally`."""
-        attempt, scope = self._attempt, self._scope
+        """Returns the result's stamp. Later nodes run again when it changes. `inner` leaves out `finally`."""
+        attempt = self._attempt
+        scope = self._scope
         inner_stamps = sorted(each.stamp for each in inner)
         earlier = attempt.history.last_resolved.get(self._id.key)
-        if earlier and (self._only_lists(earlier, result) or self._ends_as_before(earlier, result, inner_stamps)):
+        if earlier and (
+            self._only_makes_a_list(earlier, result) or self._ends_as_before(earlier, result, inner_stamps)
+        ):
             return earlier.event.stamp
         ran_itself = self._kind not in _CONTAINERS and result.status != "skipped"
         if (ran_itself or (result.failure and self._kind != "for_each")) and not scope.always_run:
             return digest(attempt.number, self._id.key)
-        seen = attempt.digests.of_value(_seen(result.output, result.facts.stdout))
+        seen = attempt.digests.of_value(_readable_output(result.output, result.facts.stdout))
         return digest(scope.upstream_stamp, result.status, [] if scope.always_run else inner_stamps, seen)
 
-    def _only_lists(self, earlier: Record, result: Result) -> bool:
-        """A new list disturbs no item that is still in it, so its maker's new output reaches only those who read it."""
+    def _only_makes_a_list(self, earlier: Record, result: Result) -> bool:
+        """Tells whether the node only supplies a `for_each` list.
+
+        Such a node keeps its stamp, so that the items which are still in the new list are reused.
+        """
         event = earlier.event
         if self._node.id not in self._scope.file.definitions.list_sources or event.status != result.status:
             return False
@@ -228,37 +266,40 @@ class Reuse:
         return has_same_needs and not (result.move or edits_of(self._kind, result.changes))
 
     def _ends_as_before(self, earlier: Record, result: Result, inner_stamps: list[str]) -> bool:
-        """Then only the nodes that read a new value of its own run again, and not all that follow it."""
-        event, digests = earlier.event, self._attempt.digests
-        if (event.status, event.handled) != (result.status, result.handled) or self._why_rerun(event, False):
+        """Tells whether a rerun may keep its stamp. If so, only nodes that read a changed value of it run again."""
+        event = earlier.event
+        digests = self._attempt.digests
+        if (event.status, event.handled) != (result.status, result.handled) or self._why_rerun(
+            event, heeds_nodes=False
+        ):
             return False
         if event.saw is None or self._scope.always_run:
             output = (event.output_file or event.output) if event.has_output else NO_OUTPUT
-            then = _seen(output, event.stdout)
+            then = _readable_output(output, event.stdout)
             try:
-                then = then if isinstance(then, Stored) else self._attempt.recorder.masker.unmask(then)
+                if not isinstance(then, Stored):
+                    then = self._attempt.recorder.masker.unmask(then)
             except MissingSecret:
                 return False
-            if digests.of_value(then) != digests.of_value(_seen(result.output, result.facts.stdout)):
+            if digests.of_value(then) != digests.of_value(_readable_output(result.output, result.facts.stdout)):
                 return False
         if self._scope.always_run:
             return True
         if self._kind in _CONTAINERS or inner_stamps:
             before = (each.event.stamp for each in earlier.children if each.event.section in ("nodes", "branch"))
             return inner_stamps == sorted(before)
-        return self._id.key in self._attempt.history.outdated or not (
-            result.move or edits_of(self._kind, result.changes)
-        )
+        has_edited = result.move or edits_of(self._kind, result.changes)
+        return self._id.key in self._attempt.history.outdated or not has_edited
 
 
 def results_in(attempt: AttemptContext, record: Record) -> dict[str, Result]:
-    """Those that a template inside a recorded item or round can read, by node."""
+    """Returns, by node id, the results that a template inside a recorded item or round can read."""
     visible: dict[str, Result] = {}
     _rebuild(attempt, record, [], visible)
     return visible
 
 
-def _seen(output: Any, stdout: Stored | None) -> Any:
+def _readable_output(output: Any, stdout: Stored | None) -> Any:
     """A command that failed has no output, but its followers may read what it printed."""
     return stdout if output is NO_OUTPUT else output
 
@@ -307,7 +348,7 @@ def _rebuild(attempt: AttemptContext, record: Record, events: list[NodeFinished]
 
 
 def images_seen(attempt: AttemptContext, node: GraphNode) -> dict[str, str]:
-    """Of the node and those inside it, as far as their containers have been started."""
+    """Returns the image ids of the node and those inside it, as far as their containers have been started."""
     if attempt.confinement is None:
         return {}
     backends = attempt.confinement.backends
@@ -317,5 +358,5 @@ def images_seen(attempt: AttemptContext, node: GraphNode) -> dict[str, str]:
 
 
 def images_like(then: Mapping[str, str], attempt: AttemptContext, node: GraphNode) -> dict[str, str]:
-    """What to compare with a record. One that names no image for a node does not rest on one."""
+    """Returns the present ids of the images that a record names. It does not depend on any other image."""
     return {name: found for name, found in images_seen(attempt, node).items() if name in then}
