@@ -64,7 +64,8 @@ def test_500_nodes_fit_and_the_running_ones_stay_in_sight(project, columns):
     assert len(screen.splitlines()) <= 25 and screen.count("● step-300 ") == 1
     project.flip("go")
     screen = terminal.ends(0)
-    assert "✓ step-499" in screen and "●" not in screen and len(screen.splitlines()) <= 24
+    last_frame, _, summary = screen.partition("\nRun ")
+    assert "✓ step-499" in last_frame and "●" not in screen and len(last_frame.splitlines()) <= 22 and summary
 
 
 def test_an_error_is_whole_and_its_paths_are_neither_wrapped_nor_boxed(project):

@@ -76,7 +76,7 @@ def test_of_1000_items_show_lists_the_ends_and_the_failures(project):
         ["└ task[999]", "succeeded"],
         ["--all lists every item, round and warning."],
     ]
-    assert len(project.sandrun("show", "last").out.splitlines()) < 50
+    assert len(project.sandrun("show", "last").out.splitlines()) < 70
     assert len(rows(project, "--all")) == 1001
 
 

@@ -1,5 +1,7 @@
 """A node's new value repeats no act on a resume, by whichever way it gets there."""
 
+import re
+
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -12,7 +14,8 @@ def post_then_change_the_value(repo, tell, joint=" "):
     """`joint` is what `tell` puts between the input and the node's value."""
     repo.program("curl", 'mark "post $2"')
     repo.commit()
-    nodes = {"check": {"run": "cat tracked.txt"}, "tell": tell, "last": {"run": "switch passes"}}
+    look = {"run": "cat tracked.txt", "idempotent": True}
+    nodes = {"check": look, "tell": tell, "last": {"run": "switch passes"}}
     repo.run({"inputs": {"text": {}}, "nodes": nodes}, "-i", "text=saw").exits(1)
     assert repo.take_marks() == [f"post saw{joint}original", f"read saw{joint}original"]
     repo.write("tracked.txt", "mended")
@@ -48,7 +51,7 @@ def test_a_new_value_from_a_node_repeats_no_act_through_two_used_files(repo):
 def test_a_new_value_from_a_node_repeats_no_act_through_a_variable(repo, tell):
     repo.write("inner.yaml", {"inputs": {"text": {}}, "env": {"TEXT": "{{ inputs.text }}"}, "nodes": TELL})
     post_then_change_the_value(repo, tell)
-    assert "post has acted already" in repo.resume().exits(2).err
+    assert re.search("post.* not seen these files", repo.resume().exits(2).err)
     assert_only_a_new_input_posts_again(repo)
 
 
