@@ -8,7 +8,7 @@ from sandrun.light_dataclasses import value_dataclass
 
 DetailSource = Literal["stderr", "result", "stdout"]
 FaultKind = Literal["auth", "quota", "request", "rate_limit", "server", "network", "incomplete"]
-"""Whose failure it is, where it is a provider's or a server's."""
+"""The cause of a failure that lies with a provider or a server."""
 
 _ADVICE: dict[FaultKind, tuple[bool | None, str]] = {
     "auth": (False, "the key or login is rejected; correct it or log in again, then resume"),
@@ -19,6 +19,8 @@ _ADVICE: dict[FaultKind, tuple[bool | None, str]] = {
     "network": (True, "there is no connection; check the network, the proxy and the address, then resume"),
     "incomplete": (None, "the answer was cut off or withheld; ask for less at once, or reword the prompt"),
 }
+"""For each kind of fault, whether another try may help (None is unknown), and the hint for the user."""
+_KINDS_BY_STATUS: dict[int, FaultKind] = {401: "auth", 402: "quota", 403: "auth", 408: "server", 429: "rate_limit"}
 _LONGEST_RESET_SECONDS = 366 * 86400
 
 
@@ -32,26 +34,30 @@ class Fault:
 
     @staticmethod
     def of_status(status: int | None) -> "Fault | None":
-        """From an HTTP status alone."""
-        kinds: dict[int, FaultKind] = {401: "auth", 402: "quota", 403: "auth", 408: "server", 429: "rate_limit"}
-        if status in kinds:
-            return Fault(kinds[status])
+        """Returns the fault that an HTTP status alone implies."""
+        if status in _KINDS_BY_STATUS:
+            return Fault(_KINDS_BY_STATUS[status])
         if status and 500 <= status < 600:
             return Fault("server")
-        return Fault("request") if status in (400, 404, 405, 410, 413, 414, 415, 422) else None
+        if status in (400, 404, 405, 410, 413, 414, 415, 422):
+            return Fault("request")
+        return None
 
     def facts(self) -> dict[str, Any]:
-        """As fields of an error."""
+        """Returns the fault as fields of an `ErrorInfo`. A reset that is absurdly far off is left out."""
         retryable, hint = _ADVICE[self.kind]
-        facts = {"kind": self.kind, "retryable": retryable, "hint": hint}
-        if self.retry_at is None or not (after := self.retry_at - time.time()) < _LONGEST_RESET_SECONDS:
-            return facts
-        return {**facts, "retry_at": round(self.retry_at, 3), "retry_after": max(0.0, round(after, 3))}
+        facts: dict[str, Any] = {"kind": self.kind, "retryable": retryable, "hint": hint}
+        if self.retry_at is not None:
+            seconds_left = self.retry_at - time.time()
+            if seconds_left < _LONGEST_RESET_SECONDS:
+                facts["retry_at"] = round(self.retry_at, 3)
+                facts["retry_after"] = max(0.0, round(seconds_left, 3))
+        return facts
 
 
 @value_dataclass
 class Problem:
-    """One thing wrong with what the user gave, and where it stands."""
+    """One thing wrong with what the user gave, and its place in a file."""
 
     message: str
     file: str | None = None
@@ -64,6 +70,8 @@ class Problem:
 
 
 class Refusal(Exception):
+    """sandrun will not do what it was asked, and has run no node."""
+
     def __init__(self, *problems: Problem | str) -> None:
         super().__init__("\n".join(map(str, problems)))
 
@@ -122,6 +130,8 @@ class ErrorInfo:
 
 
 class Failure(Exception):
+    """A node has failed. The keywords that it takes are the fields of `ErrorInfo`."""
+
     retryable: ClassVar[bool | None] = None
     catchable: bool = True
     """Whether an `on_error` strategy may handle it."""
@@ -138,12 +148,13 @@ class Failure(Exception):
 
     @staticmethod
     def recorded(info: ErrorInfo) -> "Failure":
+        """Returns a failure that an earlier attempt has recorded, to be raised again."""
         failure = Failure(info.message)
         failure.info = info
         return failure
 
     def note(self, **facts: Any) -> None:
-        """Add the facts that are not known yet."""
+        """Fills in those fields of the error that are still empty."""
         self.info = replace(self.info, **{key: value for key, value in facts.items() if not getattr(self.info, key)})
 
 
@@ -162,6 +173,8 @@ class BreakerError(AgentError):
 
 
 class PermissionDeniedError(Failure):
+    """An agent's CLI denied it a tool."""
+
     retryable = False
 
 
@@ -194,6 +207,8 @@ class RejectedError(Failure):
 
 
 class TemplateError(Failure):
+    """A template or an expression could not be evaluated."""
+
     retryable = False
 
 
@@ -224,14 +239,20 @@ class SandboxError(Failure):
 
 
 class IdleTimeoutError(Failure):
+    """A process was silent for longer than its `idle_timeout`."""
+
     retryable = True
 
 
 class NodeTimeoutError(Failure):
+    """A node took longer than its `timeout`."""
+
     retryable = True
 
 
 class RunTimeoutError(Failure):
+    """The attempt took longer than the workflow's `timeout`."""
+
     retryable = True
     catchable = False
 
@@ -240,6 +261,8 @@ RAISE_THE_BUDGET = "it spans all attempts of this run; raise `budget`, then resu
 
 
 class BudgetError(Failure):
+    """The run has spent its `budget`."""
+
     retryable = False
     catchable = False
 

@@ -15,9 +15,9 @@ from sandrun.masking import Masker, Safe
 from sandrun.masking.fields import change_text
 
 FORMAT = 2
-"""Of the record."""
+"""The version of the record's format."""
 RESULT_FORMAT = 1
-"""Of what `--json` prints."""
+"""The version of what `--json` prints."""
 
 RunStatus = Literal["running", "succeeded", "failed", "interrupted", "crashed", "waiting"]
 NodeStatus = Literal["succeeded", "failed", "skipped", "cancelled", "pending", "waiting"]
@@ -34,6 +34,8 @@ Section = Literal["nodes", "check", "finally", "branch"]
 
 @value_dataclass
 class Usage:
+    """The tokens and the cost of one agent call, or of several added up."""
+
     input_tokens: int = 0
     output_tokens: int = 0
     usd: float | None = None
@@ -42,7 +44,7 @@ class Usage:
     at_least: bool = False
     """More was used that the CLI did not report."""
     usd_at_least: float = field(default=0, compare=False)
-    """Of a sum that has no price, the cost of the calls that have one."""
+    """In a sum that has no price, this is the cost of the calls that have one."""
     notional_usd: float = 0
     """The part of the cost that nobody is billed, as a subscription covers it or the CLI guessed the price."""
     unreported_calls: int = 0
@@ -62,17 +64,17 @@ class Usage:
 
     def __add__(self, other: "Usage") -> "Usage":
         """Unknown cost is never zero: a sum with an unpriced call in it has no price."""
-        unknown = self.unpriced or other.unpriced or (self.usd is None and other.usd is None)
-        known = round(self.known_usd + other.known_usd, 9)
+        has_no_price = self.unpriced or other.unpriced or (self.usd is None and other.usd is None)
+        known_usd = round(self.known_usd + other.known_usd, 9)
         return Usage(
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            None if unknown else known,
-            self.cached_tokens + other.cached_tokens,
-            self.at_least or other.at_least,
-            known if unknown else 0,
-            round(self.notional_usd + other.notional_usd, 9),
-            self.unreported_calls + other.unreported_calls,
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            usd=None if has_no_price else known_usd,
+            cached_tokens=self.cached_tokens + other.cached_tokens,
+            at_least=self.at_least or other.at_least,
+            usd_at_least=known_usd if has_no_price else 0,
+            notional_usd=round(self.notional_usd + other.notional_usd, 9),
+            unreported_calls=self.unreported_calls + other.unreported_calls,
         )
 
 
@@ -84,16 +86,16 @@ class Stored:
     size: int
     form: Literal["text", "json"] = "text"
     masks: Safe[tuple[str, ...]] = ()
-    """Those in the file that an attempt must be able to restore before it reuses the value."""
+    """The masks in the file that an attempt must be able to restore before it reuses the value."""
 
 
 @value_dataclass
 class Snapshot:
-    """A git tree's files at one moment, as git would commit them. No branch is a detached HEAD."""
+    """A git tree's files at one moment, as git would commit them. A detached HEAD has no branch."""
 
     repository: Safe[str]
     id: Safe[str]
-    """That of git's tree object, so it is the same for the same files, committed or not."""
+    """The id of git's tree object, which is the same for the same files, committed or not."""
     commit: Safe[str | None]
     branch: Safe[str | None]
 
@@ -110,7 +112,7 @@ class FileChange:
 
 
 def combined(changes: Iterable[FileChange]) -> list[FileChange]:
-    """One for each file of a tree, from before the first to after the last."""
+    """Returns one change for each file of a tree, from before its first change to after its last."""
     by_path: dict[str, FileChange] = {}
     for change in changes:
         by_path[change.path] = replace(by_path.get(change.path, change), after=change.after)
@@ -119,7 +121,7 @@ def combined(changes: Iterable[FileChange]) -> list[FileChange]:
 
 @light_dataclass
 class HeadMove:
-    """A node has committed, or changed branch. No branch is a detached HEAD."""
+    """A node has committed, or changed branch. A detached HEAD has no branch."""
 
     old_branch: Safe[str | None]
     branch: Safe[str | None]
@@ -129,7 +131,7 @@ class HeadMove:
 
 @light_dataclass
 class Checkout:
-    """Where a repository stood when the run first looked. No branch is a detached HEAD."""
+    """A repository's branch and commit when the run first used it. A detached HEAD has no branch."""
 
     repository: Safe[str]
     branch: Safe[str | None]
@@ -147,7 +149,7 @@ class Worktree:
     """The branch that it would be merged into."""
     copies: Safe[tuple[str, ...]] = ()
     is_named: bool = False
-    """By the workflow's author, so sandrun never deletes the branch."""
+    """Whether the workflow's author named the branch, in which case sandrun never deletes it."""
     is_sandboxed: bool = False
     has_new_branch: bool = False
     """Whether sandrun made the branch, which then holds nothing but what was done in the worktree."""
@@ -167,6 +169,8 @@ class Event:
 
 @keyword_dataclass
 class RunCreated(Event, on_disk="run_created"):
+    """The first line of every journal."""
+
     format: int = FORMAT
     run_id: Safe[str]
     workflow: Safe[str]
@@ -187,7 +191,7 @@ class AttemptStarted(Event, on_disk="attempt_started"):
     """Every node of the file, with the id of the node around it."""
     keep_going: bool = False
     format: int = 1
-    """Of its events. A run that an earlier release began has attempts of both formats."""
+    """The format of this attempt's events. A run that an earlier release began has attempts of both formats."""
     inline_workflow: dict[str, Any] | None = None
     """The workflow itself, if it came from the command line and so has no file."""
     max_attempts: int | None = None
@@ -197,6 +201,8 @@ class AttemptStarted(Event, on_disk="attempt_started"):
 
 @keyword_dataclass
 class NodeEvent(Event, on_disk=None):
+    """An event about one execution: a node, or one item or round of it."""
+
     node: Safe[str]
     path: Safe[str]
     """The id and its place in loops: `edit#2` is round 2, `review[0]` the first item."""
@@ -235,7 +241,7 @@ class NodeActivity(NodeEvent, on_disk="node_activity"):
 
 @keyword_dataclass
 class LoopSized(NodeEvent, on_disk="loop_sized"):
-    """How many items it has, or how many rounds it may take."""
+    """A `for_each` knows how many items it has, or a `repeat` how many rounds it may take."""
 
     size: int
 
@@ -248,7 +254,7 @@ class BacklogRead(NodeEvent, on_disk="backlog_read"):
 
 @keyword_dataclass
 class ItemNoted(NodeEvent, on_disk="item_noted"):
-    """How an item of a backlog stands now. One that is `held` is left to another run."""
+    """An item of a backlog has a new state. One that is `held` is left to another run."""
 
     state: Safe[str]
     note: str = ""
@@ -258,7 +264,7 @@ class ItemNoted(NodeEvent, on_disk="item_noted"):
 
 @keyword_dataclass
 class PassingEvent(NodeEvent, on_disk=None):
-    """For those who watch the run. It is not recorded."""
+    """An event that is only for those who watch the run. It is not recorded."""
 
 
 @keyword_dataclass
@@ -279,7 +285,7 @@ class ToolAnswered(PassingEvent, on_disk=None):
 
 @keyword_dataclass
 class NodeHeard(PassingEvent, on_disk=None):
-    """Its process has started or shown life, and from now may be silent, or stay once finished, for `limit`."""
+    """A node's process has started or shown life. It may now be silent, or linger if finished, for `limit` seconds."""
 
     limit: float
     has_finished: bool
@@ -308,7 +314,7 @@ class CliIdentified(NodeEvent, on_disk="cli_identified"):
 
 @keyword_dataclass
 class TreeEntered(NodeEvent, on_disk="tree_entered"):
-    """What a node's changes are counted from, for the case that a kill keeps it from counting them itself."""
+    """A node starts from this snapshot. If a kill keeps it from listing its changes, a resume lists them by this."""
 
     snapshot: Snapshot
     is_agent: bool
@@ -327,11 +333,13 @@ class WorkRescued(NodeEvent, on_disk="work_rescued"):
 
     files: tuple[str, ...]
     command: str | None
-    """It brings the work back. None if no snapshot could hold any of it."""
+    """The command that brings the work back, or None if no snapshot could hold any of it."""
 
 
 @keyword_dataclass
 class BranchStarted(NodeEvent, on_disk="branch_started"):
+    """A node has failed, and its error branch begins."""
+
     then: Literal["recover", "stop"]
     error: ErrorInfo
 
@@ -339,14 +347,14 @@ class BranchStarted(NodeEvent, on_disk="branch_started"):
 @keyword_dataclass
 class QuestionAsked(NodeEvent, on_disk="question_asked"):
     id: Safe[str]
-    """Random, so that no answer can be left before the question. An answer holds for this id alone."""
+    """It is random, so that no answer can be left before the question. An answer holds for this id alone."""
     subject: Safe[str]
     """A digest of the question and of the work before it."""
     text: str
     choices: Safe[tuple[str, ...]]
     tree: Safe[str | None] = None
     changes: str = ""
-    """In a line, the files that the work before it has changed."""
+    """One line on the files that the work before the question has changed."""
     diff: Safe[str | None] = None
     """The path of the file that has that change."""
 
@@ -392,17 +400,17 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
     """The git tree that a command or an agent ran in."""
     move: HeadMove | None = None
     snapshot: Snapshot | None = None
-    """The files that it left. For a check, those that its pass holds for."""
+    """The files that the node left. For a check, these are the files that it passed on."""
     is_provisional: bool = False
     """Only the node's own work has ended. Its check or its landing is yet to come, and then its real ending."""
     expected_files: Safe[tuple[str, ...]] = ()
-    """`expect.files`, as absolute globs."""
+    """The patterns of `expect.files`, as absolute globs."""
     saw: Safe[dict[str, str] | None] = None
-    """A digest of each thing that the result rests on, by name."""
+    """A digest of each input that the result depends on, by name."""
     fingerprint: Safe[str] = ""
-    """The first records have this in its place."""
+    """The first records have this one digest in place of `saw`."""
     stamp: Safe[str] = ""
-    """Changes whenever the node's followers must run again."""
+    """The result's version, which changes whenever the nodes that depend on it must run again."""
 
     @property
     def strategy(self) -> Strategy | None:
@@ -411,7 +419,7 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
 
     @property
     def is_handled_failure(self) -> bool:
-        """A fan-out only repeats its items' failures."""
+        """A `for_each` does not count, as it only repeats the failures of its items."""
         return self.strategy is not None and self.kind != "for_each"
 
 
@@ -422,7 +430,10 @@ class CheckoutNoted(Event, on_disk="checkout_noted"):
 
 @keyword_dataclass
 class WorktreeOpened(Event, on_disk="worktree_opened"):
-    """Written before git is asked, so that no worktree is ever unrecorded. The workflow's own has no path or key."""
+    """This is written before git is asked, so that no worktree goes unrecorded.
+
+    The worktree of the whole workflow has no path or key.
+    """
 
     path: Safe[str | None]
     key: Safe[str | None]
@@ -441,7 +452,7 @@ class WorktreeTakenOver(Event, on_disk="worktree_taken_over"):
     folder: Safe[str]
     run_id: Safe[str]
     changes: tuple[FileChange, ...]
-    """Those of its agents. They count as the next agent's own, so that nothing lands unjudged."""
+    """What the other run's agents changed. It counts as the next agent's work, so that nothing lands unchecked."""
     by_products: dict[str, str | None]
     reused_work: Safe[str | None] = None
     """The key of the work whose first call is the other run's last. That round counts against no `max`."""
@@ -449,7 +460,7 @@ class WorktreeTakenOver(Event, on_disk="worktree_taken_over"):
 
 @keyword_dataclass
 class WorktreeCommitted(Event, on_disk="worktree_committed"):
-    """The commits that are its own, noted before they land: afterwards git cannot tell them from the target's."""
+    """A worktree's own commits. They are recorded before they land, as git cannot tell them apart afterwards."""
 
     folder: Safe[str]
     commits: Safe[tuple[str, ...]]
@@ -457,7 +468,7 @@ class WorktreeCommitted(Event, on_disk="worktree_committed"):
 
 @keyword_dataclass
 class WorktreeFinished(Event, on_disk="worktree_finished"):
-    """All its work is committed."""
+    """All the work in a worktree is committed."""
 
     path: Safe[str | None]
     folder: Safe[str]
@@ -477,7 +488,7 @@ class WorkDiscarded(Event, on_disk="work_discarded"):
 
 @keyword_dataclass
 class WorkOutdated(WorkDiscarded, on_disk="work_outdated"):
-    """Results to be had anew. If one ends as it did before, the work after it still holds."""
+    """Results that must be produced again. If one comes out as before, the work after it is still valid."""
 
 
 @keyword_dataclass
@@ -486,7 +497,7 @@ class SnapshotTaken(Event, on_disk="snapshot_taken"):
 
     snapshot: Snapshot
     own_files: Safe[tuple[str, ...]] = ()
-    """Those that sandrun's output goes to, which no snapshot holds. An attempt names each once."""
+    """The files that sandrun's output goes to, which no snapshot holds. An attempt names each once."""
 
 
 @keyword_dataclass
@@ -538,6 +549,6 @@ def masked(event: AnyEvent, masker: Masker) -> AnyEvent:
 
 
 def unmasked(event: AnyEvent, masker: Masker) -> AnyEvent:
-    """A recorded event as it was emitted. Raises MissingSecret."""
+    """Returns a recorded event as it was emitted. Raises MissingSecret."""
     masker.unmask([value.masks for value in vars(event).values() if isinstance(value, Stored)])
     return change_text(event, masker.unmask)

@@ -8,7 +8,8 @@ from typer import Option
 from sandrun.cli.flags import AttemptOption, JsonFlag, RunArgument
 from sandrun.errors import UsageError
 from sandrun.execution_id import ExecutionId, without_labels
-from sandrun.records.state import Attempt, RunState
+from sandrun.records.attempts import Attempt
+from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder, Store
 from sandrun.records.transcripts import Form, read_logs
 from sandrun.report.logs import put_logs

@@ -9,6 +9,7 @@ from typer import Option
 
 from sandrun.cli.exits import FAILED, SUCCEEDED
 from sandrun.cli.flags import RunArgument
+from sandrun.records.side_files import waits_file
 from sandrun.records.state import RunState
 from sandrun.records.stop_requests import ACKNOWLEDGED, STOP, STOP_NOW, StopRequests, is_attended
 from sandrun.records.store import RunFolder, Store, directory_mark
@@ -73,7 +74,7 @@ def _ask_until_ended(folder: RunFolder, request: bytes) -> bool:
 
 def _may_go_on(folder: RunFolder) -> bool:
     """Tells whether the run failed or was waited for so lately that a shell loop's next command may be starting."""
-    for file in (folder.journal, folder.path / "waits"):
+    for file in (folder.journal, waits_file(folder)):
         with suppress(FileNotFoundError):
             if time.time() - file.stat().st_mtime < _HANDOVER_SECONDS:
                 return folder.read().status in ("failed", "running") or file != folder.journal

@@ -20,10 +20,10 @@ class Answer(NamedTuple):
 
 class Person(Protocol):
     def turn(self) -> AbstractAsyncContextManager[object]:
-        """To be held while asking, so that they get one question at a time."""
+        """Returns the lock to hold while asking, so that the person gets one question at a time."""
 
     async def ask(self, question: QuestionAsked) -> Answer | None:
-        """The question is masked already. None if they do not answer now."""
+        """Returns None if the person does not answer now. The question is masked already."""
 
 
 class AnswerFiles:
@@ -43,7 +43,7 @@ class AnswerFiles:
             raise RecordAccessError(f"{file} is damaged; remove it and answer again") from None
 
     def add(self, question_id: str, answer: Answer) -> Answer | None:
-        """Unless there is one already, which is returned. Of several at once, exactly one is added."""
+        """Stores the answer, unless there is one already, which it then returns. Of several at once, one wins."""
         with self._draft(answer) as draft:
             try:
                 os.link(draft, self._file(question_id))
@@ -60,6 +60,7 @@ class AnswerFiles:
 
     @contextmanager
     def _draft(self, answer: Answer) -> Iterator[str]:
+        """Yields a temporary file with the whole answer, so that no reader ever sees a part of one."""
         self._folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
         descriptor, name = tempfile.mkstemp(prefix=".", dir=self._folder)
         try:

@@ -5,5 +5,3 @@ from sandrun.records.store import Catalogue as Catalogue  # SHIM
 from sandrun.records.store import job_mark as job_mark  # SHIM
 from sandrun.records.store import directory_mark as directory_mark  # SHIM
 from sandrun.records.store import file_mark as file_mark  # SHIM
-from sandrun.records.store import _line as _line  # SHIM
-from sandrun.records.store import _NAME_STARTS as _NAME_STARTS  # SHIM

@@ -18,28 +18,27 @@ LOG_STREAMS = ("stdout", "stderr")
 DIFF_FILE = "changes.diff"
 GIVEN_FILE = "given.json"
 GIVEN_TEXTS = ("prompt", "stdin", "body")
-"""What a node was given under these names gets a text file of its own."""
+"""What a node was given under one of these names gets a text file of its own."""
 
 
 def read_given(folder: Path, node_folder: str | None, texts: Iterable[str] = GIVEN_TEXTS) -> dict[str, Any]:
-    """What a node was given, as far as its runner lived to write it down."""
-
-    def read(name: str) -> str:  # Without pathlib, which would take most of the time.
-        with open(f"{folder}/{node_folder}/{name}", "rb", buffering=0) as file:
-            return file.read().decode(errors="replace")
-
+    """Returns what a node was given, as far as its runner lived to write it down."""
     given: dict[str, Any] = {}
-    if node_folder:
-        with suppress(FileNotFoundError, ValueError):
-            given |= json.loads(read(GIVEN_FILE))
-        for name in texts:
-            with suppress(FileNotFoundError):
-                given[name] = read(f"{name}.txt")
+    if not node_folder:
+        return given
+    own_folder = folder / node_folder
+    with suppress(FileNotFoundError, ValueError):
+        given |= json.loads((own_folder / GIVEN_FILE).read_bytes().decode(errors="replace"))
+    for name in texts:
+        with suppress(FileNotFoundError):
+            given[name] = (own_folder / f"{name}.txt").read_bytes().decode(errors="replace")
     return given
 
 
 def read_bytes(folder: Path, stored: Stored, start: int = 0, end: int | None = None) -> bytes:
-    length = (stored.size if end is None else min(end, stored.size)) - start
+    if end is None or end > stored.size:
+        end = stored.size
+    length = end - start
     try:
         with (folder / stored.file).open("rb") as file:
             file.seek(start)
@@ -60,7 +59,7 @@ def text_chunks(folder: Path, stored: Stored) -> Iterator[str]:
 
 
 def json_chunks(folder: Path, value: Any) -> Iterator[str]:
-    """A value as JSON, without holding a stored one in memory."""
+    """Yields a value as JSON, without holding a stored one in memory."""
     if not isinstance(value, Stored):
         yield json.dumps(value)
     elif value.form == "json":
@@ -77,15 +76,17 @@ def read_value(folder: Path, stored: Stored) -> Any:
 
 
 def last_lines(folder: Path, stored: Stored, count: int, most_bytes: int) -> str:
-    """The last `count` lines that are not blank. A first line that had to be cut starts with `...`."""
+    """Returns the last `count` lines that are not blank. A first line that had to be cut starts with `...`."""
     start = max(0, stored.size - most_bytes)
     text = read_bytes(folder, stored, start).decode(errors="replace")
-    lines = [line.removesuffix("\r") for line in (f"...{text}" if start else text).split("\n") if line.strip()]
+    if start:
+        text = f"...{text}"
+    lines = [line.removesuffix("\r") for line in text.split("\n") if line.strip()]
     return "\n".join(lines[-count:])
 
 
 def two_ends(folder: Path, stored: Stored) -> str:
-    """The text, or if it is very long its start and end, with the file's path between them."""
+    """Returns the text, or if it is very long its start and end, with the file's path between them."""
     if stored.size <= 3 * _END_BYTES:
         return read_bytes(folder, stored).decode(errors="replace").strip()
     head = read_bytes(folder, stored, 0, _END_BYTES).decode(errors="replace")

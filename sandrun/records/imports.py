@@ -4,4 +4,3 @@
 from sandrun.records.side_files import Origin as Origin  # SHIM
 from sandrun.records.side_files import read_import_note as read_import_note  # SHIM
 from sandrun.records.side_files import ImportNote as ImportNote  # SHIM
-from sandrun.records.side_files import _FILE as _FILE  # SHIM

@@ -27,20 +27,23 @@ _MASK = r"\*\*\*\[secret:[^\]]*\]?"
 
 
 def cause_of(error: ErrorInfo) -> str:
-    """One line: the headline, and the end of the detail, where a test runner or an agent sums up."""
+    """Returns one line with the error's headline and the end of its detail, where a test runner or an agent sums up."""
     headline = error.message.partition("\n")[0]
     lines = (error.detail or error.reported or "").strip().splitlines()
-    return as_note(f"{error.type}: {headline} {lines[-1] if lines else ''}")
+    last_line = lines[-1] if lines else ""
+    return as_note(f"{error.type}: {headline} {last_line}")
 
 
 def as_note(text: str) -> str:
-    """One short, printable line. What looks like a credential goes before the line is cut."""
+    """Makes text one short, printable line. What looks like a credential is removed before the line is cut."""
     from sandrun.masking.free_text import without_credentials
 
     line = " ".join(re.sub(_MASK, "***", without_credentials(text[:_LONGEST_READ])).split())
     if not line.isprintable():
         line = "".join(each for each in line if each.isprintable())
-    return line if len(line) <= _LONGEST_NOTE else f"{line[: _LONGEST_NOTE - 3]}..."
+    if len(line) > _LONGEST_NOTE:
+        return f"{line[: _LONGEST_NOTE - 3]}..."
+    return line
 
 
 def last_words_of(ended: NodeFinished) -> str:
@@ -52,14 +55,14 @@ class ItemRow:
     node: str
     path: str
     key: str
-    """That of its execution."""
+    """The key of the item's execution."""
     label: str
     state: str = "running"
-    """For an item of a backlog, what is remembered of it. For any other, how it ended."""
+    """For an item of a backlog this is what is remembered of it, and for any other how it ended."""
     is_of_backlog: bool = False
     branch: str | None = None
     commit: str | None = None
-    """The last of its own, once they have landed."""
+    """The item's last commit, once its commits have landed."""
     error: ErrorInfo | None = None
     words: str = ""
 
@@ -69,7 +72,7 @@ class ItemRow:
 
 
 class ItemRows:
-    """Those of one attempt. An item inside another has a row only if it is a backlog's."""
+    """The rows of one attempt. An item inside another has a row only if it is a backlog's."""
 
     def __init__(self, parents: Mapping[str, str | None], usage: dict[str, Usage], is_for_summary: bool) -> None:
         """`usage` is what each item has used in the whole run, by key. This attempt's calls are added to it."""
@@ -78,7 +81,9 @@ class ItemRows:
         """By node, the items that ended well and for which a summary has no room."""
         self.passed_over: dict[str, Counter[str]] = defaultdict(Counter)
         """By node and state, the items that earlier runs have finished."""
-        self._parents, self._usage, self._is_for_summary = parents, usage, is_for_summary
+        self._parents = parents
+        self._usage = usage
+        self._is_for_summary = is_for_summary
         self._running_calls: dict[str, Usage] = {}
         self._worktree_keys: dict[str, str] = {}
         self._ended: Counter[tuple[str, str]] = Counter()
@@ -89,8 +94,12 @@ class ItemRows:
                 self.passed_over[event.node].update(event.passed_over)
             case ItemNoted():
                 row = self._row(event)
-                row.is_of_backlog, row.state, row.error, row.words = True, event.state, None, event.note
-                row.branch, row.commit = event.branch, event.commit
+                row.is_of_backlog = True
+                row.state = event.state
+                row.error = None
+                row.words = event.note
+                row.branch = event.branch
+                row.commit = event.commit
             case NodeStarted() if _is_outermost_item(event):
                 self._row(event)
             case NodeFinished():
@@ -103,23 +112,31 @@ class ItemRows:
                     row.branch = event.worktree.branch
             case WorktreeFinished(merged=True, commits=(*_, commit)):
                 for row in self._rows_around(self._worktree_keys.pop(event.folder, "")):
-                    row.branch, row.commit = None, commit
+                    row.branch = None
+                    row.commit = commit
 
     def usage_of(self, row: ItemRow) -> Usage:
         running = (usage for key, usage in self._running_calls.items() if row in self._rows_around(key))
         return sum(running, self._usage.get(row.key, Usage()))
 
     def around_path(self, path: str) -> list[ItemRow]:
+        """Returns the rows of the items that the execution at `path` is inside."""
         inner = ExecutionId.parse(path)
-        rows = ((ExecutionId.parse(row.path), row) for row in self.by_key.values())
-        return [row for item, row in rows if inner.is_within(item.steps) and item.node in self._lineage(inner.node)]
+        nodes_around = set(self._lineage(inner.node))
+        rows = []
+        for row in self.by_key.values():
+            if row.node in nodes_around and inner.is_within(ExecutionId.parse(row.path).steps):
+                rows.append(row)
+        return rows
 
     def _lineage(self, node: str | None) -> Iterator[str]:
+        """Yields the node and then each node around it."""
         while node:
             yield node
             node = self._parents.get(node)
 
     def count_cut_off_calls(self) -> None:
+        """Adds what the calls that never ended have used, for the sake of the next attempt's totals."""
         for key in list(self._running_calls):
             self._count_call(key)
 
@@ -137,7 +154,9 @@ class ItemRows:
         if row.is_of_backlog:
             return
         row.state = "failed but handled" if ended.handled else ended.status
-        row.error, row.words, row.branch = ended.error, last_words_of(ended), row.branch or ended.branch
+        row.error = ended.error
+        row.words = last_words_of(ended)
+        row.branch = row.branch or ended.branch
         self._ended[row.node, row.state] += 1
         if self._is_for_summary and self._ended[row.node, row.state] > ITEMS_IN_A_SUMMARY:
             self.forgotten[row.node] += 1
@@ -153,7 +172,8 @@ class ItemRows:
         inner = ExecutionId.parse(key)
         for node in self._lineage(inner.node):
             for depth in range(1, len(inner.steps) + 1):
-                if row := self.by_key.get(ExecutionId(node, inner.steps[:depth]).key):
+                row = self.by_key.get(ExecutionId(node, inner.steps[:depth]).key)
+                if row:
                     yield row
 
 

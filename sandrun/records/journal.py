@@ -1,4 +1,8 @@
-"""`events.jsonl`: one event a line, only ever appended to, but for the number of its format."""
+"""A run's events as JSON lines: the journal, `events.jsonl`, and the copy that `--events` asks for.
+
+The journal is only ever appended to, but for the number of its format in the first line. A kill may tear its last
+line; readers pass over such a line, and the next writer cuts it off.
+"""
 
 import json
 import os
@@ -35,7 +39,8 @@ def _adapter(name: str) -> TypeAdapter[Event]:
 class JournalWriter:
     def __init__(self, descriptor: int, whole_bytes: int) -> None:
         """What follows the first `whole_bytes` is a torn line, which would spoil the next."""
-        self._descriptor, self._size = descriptor, whole_bytes
+        self._descriptor = descriptor
+        self._size = whole_bytes
         os.ftruncate(descriptor, whole_bytes)
 
     def append(self, event: Event) -> None:
@@ -53,7 +58,7 @@ class JournalWriter:
 
 
 class JournalReader:
-    """Each pass gives the events that are new since the last."""
+    """Reads a journal that may still be growing. Each iteration yields the events that are new since the last."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -71,13 +76,14 @@ class JournalReader:
                         return
                     self._lines += 1
                     self.whole_bytes += len(line)
-                    if event := self._decode(line):
+                    event = self._decode(line)
+                    if event:
                         yield event
         except OSError as error:
             raise RecordAccessError(f"{self._path} cannot be read: {error.strerror}") from None
 
     def _decode(self, line: bytes) -> Event | None:
-        """None for a type that a later release added, or that only format 1 has."""
+        """Returns None for a type of event that a later release added, or that only format 1 has."""
         try:
             fields: dict[str, Any] = json.loads(line)
             if self._lines == 1 and fields["format"] > FORMAT:
@@ -85,28 +91,30 @@ class JournalReader:
                 raise RecordAccessError(f"{self._path} {message}")
             if self._lines > 1 and isinstance(fields["type"], str) and fields["type"] not in _KINDS:
                 return None
-            return without_passing_changes(_adapter(fields["type"]).validate_python(fields))
+            return _without_reverted_changes(_adapter(fields["type"]).validate_python(fields))
         except (ValueError, KeyError, TypeError):
             raise RecordAccessError(f"{self._path}:{self._lines}: this line of the record is damaged") from None
 
 
-_STATED = re.compile(rb'"format": ?1(?=[,}])')
+_FORMAT_1 = re.compile(rb'"format": ?1(?=[,}])')
 
 
-def without_passing_changes(event: Event) -> Event:
-    """A node also listed the files that changed while it ran, and changed back."""
+def _without_reverted_changes(event: Event) -> Event:
+    """In format 1, a node also listed the files that changed while it ran, and changed back."""
     if isinstance(event, NodeFinished) and any(each.before == each.after for each in event.changes):
         return replace(event, changes=tuple(each for each in event.changes if each.before != each.after))
     return event
 
 
 def mark_as_newer(journal: Path) -> None:
-    """Before an attempt adds to it. Earlier releases look only at the first line, and would call the rest damaged.
+    """Raises the format that a journal of format 1 states, before an attempt adds to it.
 
-    It changes one byte in place, so a kill cannot tear the line, and every reader keeps its position.
+    Earlier releases look only at the first line, and would call the rest damaged. Only one byte is changed, in place,
+    so a kill cannot tear the line, and every reader keeps its position.
     """
     with journal.open("r+b") as file:
-        if stated := _STATED.search(file.readline()):
+        stated = _FORMAT_1.search(file.readline())
+        if stated:
             file.seek(stated.end() - 1)
             file.write(b"%d" % FORMAT)
 
@@ -115,7 +123,9 @@ class EventsFile:
     """A copy of the events for another program, written as they happen."""
 
     def __init__(self, path: Path, *, append: bool) -> None:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append or path.is_relative_to("/dev") else os.O_TRUNC)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        if not append and not path.is_relative_to("/dev"):
+            flags |= os.O_TRUNC
         try:
             self.descriptor = os.open(path, flags, PRIVATE_FILE)
         except OSError as error:

@@ -14,7 +14,7 @@ import shlex
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, field, fields
+from dataclasses import asdict, field
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
@@ -75,18 +75,18 @@ class Progress:
     failures: int = 0
     is_reopened: bool = False
     worktrees: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """By key, the folder and the branch of each that is kept."""
+    """The folder and the branch of each worktree that is kept, by key."""
     files: str | None = None
     """A digest of the files in those folders when the item last failed."""
     steps: dict[str, FinishedStep] = field(default_factory=dict)
-    """By key."""
+    """The steps that are finished, by key."""
     acts_under_way: list[str] = field(default_factory=list)
     """The paths of the nodes that are not idempotent, and that have begun but not ended well."""
 
 
 @mutable_dataclass
 class Entry:
-    """All its text is masked."""
+    """What is remembered of one item. All its text is masked."""
 
     name: str = ""
     state: ItemState = "open"
@@ -98,16 +98,18 @@ class Entry:
     note: str = ""
     """The cause of its last failure, or its last words."""
     usage: Usage = field(default_factory=Usage)
-    """Over all runs."""
+    """What the item has used over all runs."""
     progress: Progress = field(default_factory=Progress)
 
     def reopen(self) -> None:
-        self.state, self.progress.failures, self.progress.is_reopened = "open", 0, True
+        self.state = "open"
+        self.progress.failures = 0
+        self.progress.is_reopened = True
         self.progress.acts_under_way = []
 
 
 class Row(NamedTuple):
-    """An entry as it is stored. A listing of many is quicker for leaving the last two undecoded."""
+    """An entry as it is stored. `usage` and `progress` are still JSON, which a long listing need not decode."""
 
     backlog: str
     """The node's id, with the items that it is inside."""
@@ -124,7 +126,7 @@ class Row(NamedTuple):
 
 
 class Memory:
-    """Every method raises RecordAccessError. No file is made until something is written."""
+    """One file of remembered items. Every method raises RecordAccessError, and only a write makes the file."""
 
     def __init__(self, store: Store, workflow: Path, directory: Path) -> None:
         self._store = store
@@ -137,7 +139,7 @@ class Memory:
             self._connection = None
 
     def verify(self) -> None:
-        """A lookup in a damaged file might only find nothing, and finished work would be paid for again."""
+        """Refuses a damaged file. A lookup in one might find nothing, and finished work would be paid for again."""
         if not os.path.lexists(self.file):
             return
         with self._connected() as connection:
@@ -151,11 +153,11 @@ class Memory:
                 raise self._damaged()
 
     def rows(self) -> list[Row]:
-        """In the order in which they were first seen."""
+        """Returns all items, in the order in which they were first seen."""
         return self._select("ORDER BY rowid")
 
     def rows_to_show(self, most_finished: int) -> tuple[list[Row], int]:
-        """The newest finished items and then all others, with the number that this leaves out."""
+        """Returns the newest finished items and then all others, with the number that this leaves out."""
         finished = self._select(f"WHERE {_IS_FINISHED} ORDER BY rowid DESC LIMIT {most_finished}")
         rows = [*reversed(finished), *self._select(f"WHERE NOT {_IS_FINISHED} ORDER BY rowid")]
         if len(finished) < most_finished:
@@ -173,7 +175,7 @@ class Memory:
         return {row.key: self.entry_of(row) for row in rows}
 
     def states_of(self, backlog: str, keys: Iterable[str]) -> dict[str, tuple[ItemState, str | None]]:
-        """The state and the run of those that are remembered."""
+        """Returns the state and the run of each of these items that is remembered."""
         if not os.path.lexists(self.file):
             return {}
         query = "SELECT key, state, run FROM items WHERE backlog = ? AND key IN (SELECT value FROM json_each(?))"
@@ -200,13 +202,13 @@ class Memory:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Around reads and the writes that rest on them. No other process writes meanwhile, so it must not wait."""
+        """Wraps reads and the writes that depend on them. It blocks other processes, so nothing in it may wait."""
         with self._connected() as connection, connection:
             connection.execute("BEGIN IMMEDIATE")
             yield
 
     def holder_of(self, state: ItemState, run: str | None) -> str | None:
-        """The run that an item is left to, if any."""
+        """Returns the run that an item is left to, if there is one."""
         if run is None or state not in ("open", "waiting"):
             return None
         folder = self._store.folder(run)
@@ -277,7 +279,7 @@ class Memory:
 
 
 def _identity(workflow: Path, directory: Path) -> tuple[str, str]:
-    """The repository and the file. All trees of a repository share a memory, and so do all spellings of a path."""
+    """Returns the repository and the file. All its trees share a memory, and so do all spellings of a path."""
     workflow = workflow.resolve()
     tree = repository_of(directory)
     if tree is None:
@@ -288,8 +290,8 @@ def _identity(workflow: Path, directory: Path) -> tuple[str, str]:
 
 
 def _as_row(backlog: str, key: str, entry: Entry) -> Row:
-    used = {each.name: getattr(entry.usage, each.name) for each in fields(Usage)}
-    usage = json.dumps({name: value for name, value in used.items() if value or value is entry.usage.usd})
+    # Zeros are the defaults, and are left out. A price of zero is not the same as none.
+    usage = json.dumps({name: value for name, value in asdict(entry.usage).items() if value or name == "usd"})
     # Nothing is left to go on with in a finished item, and most entries are such.
     progress = "{}" if entry.state == "done" else json.dumps(asdict(entry.progress))
     return Row(

@@ -25,15 +25,19 @@ INLINE_BYTES = 64 * 1024
 
 
 class Recorder:
-    """A failed write does not raise, or clean-up could not run on a full disk: it sets `failure`."""
+    """Writes an attempt's events, logs and large values, and passes the events on to its listeners.
+
+    A failed write does not raise, or clean-up could not run on a full disk. It sets `failure` instead.
+    """
 
     def __init__(self, folder: RunFolder, attempt: int, masker: Masker) -> None:
         """It records nothing until it is given a `journal`."""
-        self.folder, self.masker = folder, masker
+        self.folder = folder
+        self.masker = masker
         self.journal: JournalWriter | None = None
         self.listeners: list[Listener] = []
         self.labels: dict[str | None, tuple[str, ...]] = {}
-        """By path, those of the running executions, so that a notice needs to give only its path."""
+        """The labels of the running executions by path, so that a notice needs to give only its path."""
         self.warned: set[str] = set()
         """The warnings that are given only once, and have been."""
         self.failure: RecordError | None = None
@@ -56,16 +60,20 @@ class Recorder:
             self.on_failure(failure)
 
     def emit(self, event: Event) -> None:
-        if isinstance(event, Notice) and (labels := self.labels.get(event.path)):
-            event = replace(event, labels=labels)
+        if isinstance(event, Notice) and self.labels.get(event.path):
+            event = replace(event, labels=self.labels[event.path])
         event = masked(event, self.masker)
-        # After a lost event, later ones would tell a wrong story; only the ending is still worth a try.
-        is_wanted = isinstance(event, AttemptFinished) if self.failure else not isinstance(event, PassingEvent)
-        if self.journal and is_wanted:
+        if self.journal and self._belongs_in_journal(event):
             with self.writing():
                 self.journal.append(event)
         for listener in self.listeners:
             listener(event)
+
+    def _belongs_in_journal(self, event: Event) -> bool:
+        if self.failure:
+            # After a lost event, later ones would tell a wrong story; only the ending is still worth a try.
+            return isinstance(event, AttemptFinished)
+        return not isinstance(event, PassingEvent)
 
     def sync(self) -> None:
         if self.journal:
@@ -73,13 +81,13 @@ class Recorder:
                 self.journal.sync()
 
     def new_folder(self, name: str) -> str:
-        """A folder for one execution, relative to the run's."""
-        start = name.encode()[:200].decode(errors="ignore")[:100]
-        relative = f"{self._attempt}/{next(self._serials):03}-{start.replace('/', '.')}"
+        """Makes a folder for one execution, and returns its path relative to the run's."""
+        short_name = name.encode()[:200].decode(errors="ignore")[:100]  # A file's name may have only 255 bytes.
+        relative = f"{self._attempt}/{next(self._serials):03}-{short_name.replace('/', '.')}"
         with self.writing():
             try:
                 os.mkdir(f"{self.folder.path}/{relative}", PRIVATE_FOLDER)
-            except (FileNotFoundError, FileExistsError):
+            except (FileNotFoundError, FileExistsError):  # The attempt's folder is made with its first execution.
                 for folder in (self._attempt, relative):
                     (self.folder.path / folder).mkdir(PRIVATE_FOLDER, exist_ok=True)
         return relative
@@ -88,7 +96,7 @@ class Recorder:
         return os.open(os.path.join(self.folder.path, file), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE_FILE)
 
     def write_masked(self, file: str | Path, chunks: Iterable[str]) -> int:
-        """Write text that holds no secret. Returns its size."""
+        """Writes text that is masked already, and returns its size."""
         with self.writing(), open(self.create(file), "wb", _BUFFER_BYTES) as target:
             return sum(target.write(to_bytes(chunk)) for chunk in chunks)
         return 0
@@ -101,7 +109,7 @@ class Recorder:
         self.write_masked(f"{folder}/{files.GIVEN_FILE}", [json.dumps(safe, ensure_ascii=False), "\n"])
 
     def keep(self, value: Any, name: str) -> Any:
-        """`value` if it is small, and else the file that now holds it."""
+        """Returns `value` if it is small, and else the file that now holds it."""
         if isinstance(value, Stored):
             return self.load(value) if value.size <= INLINE_BYTES else value
         if not self.journal or len(as_text(value)) <= INLINE_BYTES:
@@ -112,7 +120,7 @@ class Recorder:
         return self._keep_in_file(name, [json.dumps(safe)], "json")
 
     def keep_list(self, values: list[Any], name: str) -> Any:
-        """Like `keep`, for a list of values that may be in files themselves."""
+        """Works like `keep`, for a list of values that may be in files themselves."""
         if not self.journal or not any(isinstance(value, Stored) for value in values):
             return self.keep([self.load(value) for value in values], name)
 
@@ -125,15 +133,18 @@ class Recorder:
         return self._keep_in_file(name, chunks(), "json")
 
     def as_masked_json(self, value: Any) -> Iterator[str]:
-        return files.json_chunks(self.folder.path, value if isinstance(value, Stored) else self.masker.mask(value))
+        if not isinstance(value, Stored):
+            value = self.masker.mask(value)
+        return files.json_chunks(self.folder.path, value)
 
     def _keep_in_file(self, name: str, chunks: Iterable[str], form: Literal["text", "json"]) -> Stored:
-        file = f"{self.new_folder(name)}/output.{'txt' if form == 'text' else form}"
+        suffix = "txt" if form == "text" else "json"
+        file = f"{self.new_folder(name)}/output.{suffix}"
         stored = Stored(file, self.write_masked(file, chunks), form)
         return replace(stored, masks=tuple(sorted(masks_in(files.byte_chunks(self.folder.path, stored)))))
 
     def load(self, value: Any) -> Any:
-        """The real value, secrets included."""
+        """Returns the real value, secrets included."""
         if not isinstance(value, Stored):
             return value
         if value.size > limits.VALUE_BYTES:
@@ -155,7 +166,9 @@ class Log:
         self._holds_back = holds_back
         self._masks: set[str] = set()
         self.is_cut = False
-        self._recorder, self._file, self._tap = recorder, file, tap
+        self._recorder = recorder
+        self._file = file
+        self._tap = tap
         self._descriptor: int | None = None
         self._masked = MaskedStream(recorder.masker)
         self._size = self._size_without_newlines = 0
@@ -180,8 +193,9 @@ class Log:
             return
         with self._recorder.writing():
             write_all(self._descriptor, data)
-            if content := len(data.rstrip(b"\r\n")):
-                self._size_without_newlines = self._size + content
+            content = data.rstrip(b"\r\n")
+            if content:
+                self._size_without_newlines = self._size + len(content)
             self._size += len(data)
             self.is_blank = self.is_blank and data.isspace()
         self._masks |= masks_in([data])
@@ -189,7 +203,10 @@ class Log:
             self._tap(data)
 
     def close(self) -> None:
-        self._store(self._recorder.masker.mask_bytes(self.held) if self._held else self._masked.end())
+        if self._held:
+            self._store(self._recorder.masker.mask_bytes(self.held))
+        else:
+            self._store(self._masked.end())
         self._held = None
         if self._descriptor is not None:
             with self._recorder.writing():
@@ -203,10 +220,13 @@ class Log:
 
     @property
     def trimmed(self) -> Stored:
+        """The log without the newlines at its end, as it becomes a node's output."""
         return Stored(self._file, self._size_without_newlines, masks=tuple(sorted(self._masks)))
 
     def last_lines(self, count: int, most_bytes: int) -> str:
-        text = "" if self.is_blank else files.last_lines(self._recorder.folder.path, self.trimmed, count, most_bytes)
+        if self.is_blank:
+            return ""
+        text = files.last_lines(self._recorder.folder.path, self.trimmed, count, most_bytes)
         return str(self._recorder.masker.unmask(text))
 
     def two_ends(self) -> str:

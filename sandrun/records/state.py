@@ -1,217 +1,46 @@
-"""What a run's events add up to: the source of the summary, the JSON result and `show`."""
+"""What a run's events add up to, over all its attempts: the source of the summary, the JSON result and `show`."""
 
-import re
 from collections import Counter, defaultdict
-from dataclasses import field, replace
+from dataclasses import replace
 
-from sandrun.errors import CheckError
 from sandrun.events import (
-    AttemptFinished,
     AttemptStarted,
     CliIdentified,
     Event,
     FileChange,
-    HostBlocked,
-    LoopSized,
     NodeActed,
-    NodeActivity,
-    NodeEvent,
     NodeFinished,
-    NodeStarted,
     NodeStatus,
-    Notice,
-    QuestionAnswered,
-    QuestionAsked,
     RunCreated,
     RunStatus,
     TestsWeakened,
     Usage,
-    UsageReported,
     WorkRescued,
 )
-from sandrun.execution_id import ends_in_item, fan_out_of, with_labels, without_worktrees
-from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
+from sandrun.execution_id import ends_in_item
+from sandrun.light_dataclasses import light_dataclass
+from sandrun.records.attempts import Attempt, outcome
+from sandrun.records.attempts import ExecutionRecord as ExecutionRecord
 from sandrun.records.items import ItemRows
 from sandrun.records.worktrees import WorktreeRecords
 
-ROWS_IN_A_SUMMARY = 8
-MOST_BLOCKED_HOSTS = 200
 MOST_UNCOUNTED_ATTEMPTS = 1000
 """So that even a loop that never waits comes to an end."""
 
 
-@mutable_dataclass
-class Start:
-    """One time that an execution ran its program. Each agent of a list has one, and so has each run of a check."""
-
-    started: NodeStarted
-    finished: NodeFinished | None = None
-    usage_so_far: Usage | None = None
-    """Its own, and that of the starts before it."""
-
-
-@mutable_dataclass
-class ExecutionRecord:
-    """What the events say of one node, item or round in one attempt."""
-
-    node: str
-    path: str
-    key: str = ""
-    """Without `@`, as a node and the work in its worktree share a record."""
-    labels: tuple[str, ...] = ()
-    parent: str | None = None
-    """The key of the execution around it."""
-    began: float | None = None
-    size: int | None = None
-    """How many items it has, or how many rounds it may take."""
-    started: NodeStarted | None = None
-    finished: NodeFinished | None = None
-    last_seen: str | None = None
-    session_id: str | None = None
-    is_superseded: bool = False
-    """It failed a check, and a later round has run in its place."""
-    starts: list[Start] = field(default_factory=list)
-    waits: list[NodeActivity] = field(default_factory=list)
-    """What it said while it waited for its turn."""
-
-    @property
-    def name(self) -> str:
-        return with_labels(self.path, self.labels)
-
-    @property
-    def kind(self) -> str | None:
-        """In a worktree, that of its work."""
-        event = self.started or self.finished
-        return event.kind if event else None
-
-    @property
-    def folder(self) -> str | None:
-        event = self.finished or self.started
-        return event.folder if event else None
-
-
 @light_dataclass
 class NodeState:
-    """How one node of the file stands in one attempt."""
+    """The status of one node of the file in one attempt."""
 
     id: str
     status: str
     main: ExecutionRecord | None
-    """The node as a whole; for one inside a loop, the execution that failed, or else its last."""
+    """The execution of the node as a whole. For a node in a loop, it is the one that failed, or else the last."""
     in_loops: list[ExecutionRecord]
 
 
-class Attempt:
-    def __init__(self, started: AttemptStarted, items: ItemRows) -> None:
-        self.started, self.items = started, items
-        self.finished: AttemptFinished | None = None
-        self.executions: dict[str, ExecutionRecord] = {}
-        self.notices: list[Notice] = []
-        self.blocked: dict[str, HostBlocked] = {}
-        """By host, the first time that each was blocked."""
-        self.usage: dict[str, UsageReported] = {}
-        self.usage_by_key: dict[str, Usage] = {}
-        self.questions: dict[str, QuestionAsked] = {}
-        """By path."""
-        self.answers: dict[str, QuestionAnswered] = {}
-        """By the id of their question."""
-        self.handled_failures = 0
-        self.item_totals: Counter[str] = Counter()
-        self.item_outcomes: dict[str, Counter[str]] = defaultdict(Counter)
-        self.node_outcomes: dict[str, Counter[str]] = defaultdict(Counter)
-        """All three by node, however often it ran."""
-        self.last_heard = started.time
-        self.forgotten_usage: dict[str, Usage] = defaultdict(Usage)
-        """By node."""
-        self._last_passes: dict[str, NodeFinished] = {}
-        self._failed_checks: dict[str, ExecutionRecord] = {}
-        """By path without rounds, the executions that a later round may supersede."""
-        self._failed_passes: Counter[tuple[str, bool]] = Counter()
-
-    @property
-    def ended_at_a_limit(self) -> bool:
-        """It failed only for being too early: it knew when to come back, and that time had not come."""
-        ended = self.finished
-        if not (ended and ended.status == "failed" and ended.error):
-            return False
-        return ended.error.retryable is not False and (ended.error.retry_at or 0) > ended.time
-
-    @property
-    def has_waited(self) -> bool:
-        return self.finished is not None and self.finished.status == "waiting"
-
-    @property
-    def open_questions(self) -> list[QuestionAsked]:
-        return [question for question in self.questions.values() if question.id not in self.answers]
-
-    @property
-    def seconds(self) -> float:
-        """One that was cut off counts up to its last event."""
-        return self.finished.seconds if self.finished else round(self.last_heard - self.started.time, 3)
-
-    def seconds_in(self, execution: ExecutionRecord) -> float | None:
-        """None if this attempt did not run it."""
-        if ended := execution.finished:
-            return None if ended.reused or ended.status == "skipped" else ended.seconds
-        return None if execution.began is None else round(max(0, self.last_heard - execution.began), 3)
-
-    def name_of(self, path: str) -> str:
-        return self.executions[path].name if path in self.executions else path
-
-    def execution(self, event: NodeEvent) -> ExecutionRecord:
-        if (record := self.executions.get(event.path)) is None:
-            record = ExecutionRecord(event.node, event.path, without_worktrees(event.key), event.labels)
-            self.executions[event.path] = record
-        if isinstance(event, NodeStarted | NodeFinished) and event.parent:
-            parent = without_worktrees(event.parent)
-            record.parent = record.parent if parent == record.key else parent
-        return record
-
-    def count_item(self, ended: NodeFinished) -> None:
-        self.item_outcomes[ended.node][outcome(ended.status, ended)] += 1
-        # A fan-out tells no size in a group that is reused whole, nor in the first records.
-        fan_out = self.executions.get(fan_out_of(ended.path) or "")
-        self.item_totals[ended.node] += fan_out is None or fan_out.size is None
-
-    def supersede_failed_check(self, execution: ExecutionRecord, ended: NodeFinished) -> None:
-        """A failed check ends only its round. Once the next round has ended the same work, it no longer counts."""
-        if "#" not in ended.path:
-            return
-        work = re.sub(r"#\d+(?![^\[]*\])", "#", ended.path)  # A `#` between brackets belongs to an item's key.
-        earlier = self._failed_checks.pop(work, None)
-        if earlier and earlier is not execution:
-            earlier.is_superseded = True
-            if ended.role == "item":
-                self.item_outcomes[ended.node] -= Counter(failed=1)
-                self.item_totals[ended.node] -= 1
-            elif ended.role == "node":
-                self.node_outcomes[ended.node] -= Counter(failed=1)
-        if ended.error and ended.error.type == CheckError.__name__ and not ended.handled:
-            self._failed_checks[work] = execution
-
-    def forget_pass_before(self, latest: NodeFinished) -> None:
-        """Of a node in a loop, a summary needs only the last execution and the first few failures."""
-        earlier, self._last_passes[latest.node] = self._last_passes.get(latest.node), latest
-        if earlier is None or earlier.path in (earlier.node, latest.path):
-            return
-        if earlier.status == "failed":
-            self._failed_passes[sort := (earlier.node, bool(earlier.handled))] += 1
-            if self._failed_passes[sort] <= ROWS_IN_A_SUMMARY:
-                return
-        self.executions.pop(earlier.path, None)
-        if call := self.usage.pop(earlier.path, None):
-            self.usage_by_key.pop(without_worktrees(call.key), None)
-            self.forgotten_usage[call.node] += call.usage
-
-    def by_node(self) -> dict[str, list[ExecutionRecord]]:
-        """Every node of the file, in its order, with its executions."""
-        nodes: dict[str, list[ExecutionRecord]] = {node: [] for node in self.started.nodes}
-        for execution in self.executions.values():
-            nodes.setdefault(execution.node, []).append(execution)
-        return nodes
-
-
 def _counted(attempts: list[Attempt]) -> int:
+    """Counts the attempts but for those that only met a usage limit or stopped at a question."""
     at_a_limit = min(sum(attempt.ended_at_a_limit for attempt in attempts), MOST_UNCOUNTED_ATTEMPTS)
     return len(attempts) - at_a_limit - sum(attempt.has_waited for attempt in attempts)
 
@@ -222,9 +51,9 @@ class RunState:
         self.attempts: list[Attempt] = []
         self.worktrees = WorktreeRecords(created.run_id)
         self.clis: dict[str | None, CliIdentified] = {}
-        """By the log folder of each call, which a reused node keeps."""
+        """The CLI of each call, by the call's log folder, which a reused node keeps."""
         self.weakened_tests: dict[str, TestsWeakened] = {}
-        """By key, over all attempts."""
+        """The tests that agents have weakened in any attempt, by the agent's key."""
         self.rescues: list[WorkRescued] = []
         self.changed_files: dict[tuple[str, str], FileChange] = {}
         """By tree and path, what the agents have changed, and the commands among the tracked files."""
@@ -233,90 +62,47 @@ class RunState:
         self.is_live = False
         self.is_torn = False
         self.is_for_summary = False
-        """Then it does not grow with the rounds and items that go by."""
+        """A runner sets this, so that its state does not grow with the rounds and items that go by."""
         self._usage_of_items: dict[str, Usage] = {}
         self.unfinished_acts: dict[str, NodeActed] = {}
-        """By key, those of the `act_once` nodes that have acted, and that a resume would run again."""
+        """By key, the `act_once` nodes that have acted and that a resume would run again."""
         self._act_holders: dict[str, str | None] = {}
         """By the same keys, the execution around each that has yet to end."""
 
     def apply(self, event: Event) -> None:
         if isinstance(event, AttemptStarted):
-            if self.attempts:
-                self.attempts[-1].items.count_cut_off_calls()
-            self.attempts.append(Attempt(event, ItemRows(event.nodes, self._usage_of_items, self.is_for_summary)))
+            self._start_attempt(event)
         if not self.attempts:
             return
         attempt = self.attempts[-1]
-        attempt.last_heard = max(attempt.last_heard, event.time)
-        attempt.items.apply(event)
-        if isinstance(event, NodeFinished) and event.tree and event.section != "check" and not event.reused:
-            self._note_changes(event)
-        if isinstance(event, NodeFinished) and self.unfinished_acts:
-            self._settle_acts(event)
+        attempt.apply(event)
         match event:
+            case NodeFinished():
+                self._add_changes(event)
+                self._end_acts(event)
+            case NodeActed() if event.node in attempt.started.act_once:
+                self.unfinished_acts[event.key] = event
+                self._act_holders[event.key] = event.key
             case TestsWeakened(files=()):  # They have been put back.
                 self.weakened_tests.pop(event.key, None)
-            case NodeActed() if event.node in attempt.started.act_once:
-                self.unfinished_acts[event.key], self._act_holders[event.key] = event, event.key
             case TestsWeakened():
                 self.weakened_tests[event.key] = event
             case WorkRescued():
                 self.rescues.append(event)
-            case NodeStarted():
-                execution = attempt.execution(event)
-                execution.started, execution.began = event, execution.began or event.time
-                if event.folder:
-                    execution.starts.append(Start(event))
-            case LoopSized():
-                execution = attempt.execution(event)
-                execution.size = event.size
-                if execution.kind == "for_each":
-                    attempt.item_totals[event.node] += event.size
-            case NodeFinished(role="work"):
-                pass  # Its node has yet to commit.
-            case NodeFinished():
-                execution = attempt.execution(event)
-                execution.finished, execution.session_id = event, event.session_id or execution.session_id
-                if execution.starts and execution.starts[-1].started.folder == event.folder:
-                    execution.starts[-1].finished = event
-                attempt.handled_failures += event.is_handled_failure
-                if event.role == "item":
-                    attempt.count_item(event)
-                elif event.role == "node":
-                    attempt.node_outcomes[event.node][outcome(event.status, event)] += 1
-                attempt.supersede_failed_check(execution, event)
-                if self.is_for_summary:
-                    attempt.forget_pass_before(event)
-            case NodeActivity():
-                execution = attempt.execution(event)
-                execution.last_seen = event.message
-                if event.kind == "waiting" and not self.is_for_summary:
-                    execution.waits.append(event)
-            case UsageReported():
-                attempt.usage[event.path] = event
-                execution = attempt.execution(event)
-                execution.session_id, attempt.usage_by_key[execution.key] = event.session_id, event.usage
-                if execution.starts:
-                    execution.starts[-1].usage_so_far = event.usage
-            case CliIdentified():
-                if not self.is_for_summary and (started := attempt.execution(event).started):
+            case CliIdentified() if not self.is_for_summary:
+                started = attempt.execution(event).started
+                if started:
                     self.clis[started.folder] = event
-            case QuestionAsked():
-                attempt.questions[event.path] = event
-            case QuestionAnswered():
-                attempt.answers[event.id] = event
-            case Notice():
-                attempt.notices.append(event)
-            case HostBlocked():
-                if len(attempt.blocked) < MOST_BLOCKED_HOSTS:
-                    attempt.blocked.setdefault(event.host, event)
-            case AttemptFinished():
-                attempt.finished = event
             case _:
                 self.worktrees.apply(event)
 
-    def _settle_acts(self, ended: NodeFinished) -> None:
+    def _start_attempt(self, started: AttemptStarted) -> None:
+        if self.attempts:
+            self.attempts[-1].items.count_cut_off_calls()
+        items = ItemRows(started.nodes, self._usage_of_items, self.is_for_summary)
+        self.attempts.append(Attempt(started, items, self.is_for_summary))
+
+    def _end_acts(self, ended: NodeFinished) -> None:
         """An act is over once it, or something around it, has succeeded or had its failure handled."""
         for key in [key for key, holder in self._act_holders.items() if holder == ended.key]:
             if ended.status == "succeeded" or ended.handled:
@@ -324,7 +110,10 @@ class RunState:
             elif ended.status != "waiting":  # That one ends again in the next attempt.
                 self._act_holders[key] = ended.parent
 
-    def _note_changes(self, ended: NodeFinished) -> None:
+    def _add_changes(self, ended: NodeFinished) -> None:
+        if not ended.tree or ended.section == "check" or ended.reused:
+            return
+        # What a command leaves untracked in the user's checkout is a by-product, such as a cache.
         is_all_work = ended.kind == "agent" or ended.move or ended.tree in self.worktrees.by_folder
         for change in ended.changes:
             place = change.repository, change.path
@@ -333,7 +122,7 @@ class RunState:
 
     @property
     def changed_paths(self) -> list[str]:
-        """In whichever tree. A file that was changed and changed back is not among them."""
+        """The changed files of all trees. A file that was changed and changed back is not among them."""
         return sorted({each.path for each in self.changed_files.values() if each.before != each.after})
 
     @property
@@ -344,12 +133,12 @@ class RunState:
 
     @property
     def seconds(self) -> float:
-        """Of all attempts, without the waits between them."""
+        """The time of all attempts, without the waits between them."""
         return round(sum(attempt.seconds for attempt in self.attempts), 3)
 
     @property
     def counted_attempts(self) -> int:
-        """Those that count toward `max_attempts`."""
+        """The number of attempts that count toward `max_attempts`."""
         return _counted(self.attempts)
 
     @property
@@ -373,20 +162,17 @@ class RunState:
         return "running" if self.status_of(attempt) == "running" else "cancelled"
 
     def nodes(self, attempt: Attempt) -> list[NodeState]:
-        """Every node of the file, in its order."""
+        """Returns the state of every node of the file, in its order."""
         states: dict[str, NodeState] = {}
         for node, executions in attempt.by_node().items():
-            own = next((each for each in executions if each.path == node), None)
-            current = (each for each in executions if not each.is_superseded)
-            stopped = (each for each in current if each.finished and each.finished.status == "failed")
-            failed = next((each for each in stopped if each.finished and not each.finished.handled), None)
-            main = own or failed or (executions[-1] if executions else None)
+            main = _main_execution(node, executions)
             if main:
                 status = self.node_status(main, attempt)
             else:
                 around = states.get(attempt.started.nodes[node] or "")
                 status = status_if_not_run(around.status if around else None)
-            states[node] = NodeState(node, status, main, [each for each in executions if each is not own])
+            in_loops = [each for each in executions if each.path != node]
+            states[node] = NodeState(node, status, main, in_loops)
         return list(states.values())
 
     def usage_of(self, path: str, attempt: Attempt | None = None) -> Usage:
@@ -409,13 +195,15 @@ class RunState:
         return sum(self.usage_by_node().values(), Usage())
 
 
-def outcome(status: str, ended: NodeFinished | None) -> str:
-    """What an execution is counted as."""
-    if ended and ended.strategy:
-        return "failed but handled"
-    if ended and ended.reused and status != "failed":
-        return "reused"
-    return "not run" if status == "pending" else status
+def _main_execution(node: str, executions: list[ExecutionRecord]) -> ExecutionRecord | None:
+    for each in executions:
+        if each.path == node:
+            return each
+    for each in executions:
+        ended = each.finished
+        if ended and ended.status == "failed" and not ended.handled and not each.is_superseded:
+            return each
+    return executions[-1] if executions else None
 
 
 def status_if_not_run(around: str | None) -> NodeStatus:
@@ -424,7 +212,7 @@ def status_if_not_run(around: str | None) -> NodeStatus:
 
 
 def nodes_inside_items(attempt: Attempt) -> set[str]:
-    """These have no one status: they may end one way in one item, and another in the next."""
+    """Returns the nodes that have no one status, as they may end one way in one item and another in the next."""
     inside: set[str] = set()
     for node, around in attempt.started.nodes.items():
         if around in attempt.item_totals or around in inside:
@@ -433,7 +221,7 @@ def nodes_inside_items(attempt: Attempt) -> set[str]:
 
 
 def count_nodes(state: RunState, attempt: Attempt) -> Counter[str]:
-    """Each node once, but for those inside items. A check is a part of its node, unless it alone has failed."""
+    """Counts each node once, but for those inside items. A check is part of its node, unless it alone failed."""
     inside = nodes_inside_items(attempt)
     nodes = {node.id: node for node in state.nodes(attempt) if node.id not in inside}
     counts: Counter[str] = Counter()
@@ -446,7 +234,7 @@ def count_nodes(state: RunState, attempt: Attempt) -> Counter[str]:
 
 
 def count_items(state: RunState, attempt: Attempt) -> dict[str, Counter[str]]:
-    """By node. Each item is counted once, also one that never started."""
+    """Counts the items of each node by outcome, also those that never started."""
     items = {node: Counter(attempt.item_outcomes.get(node)) for node in attempt.item_totals}
     for each in attempt.executions.values():
         if not each.finished and each.node in items and ends_in_item(each.path) and each.kind != "for_each":

@@ -16,7 +16,15 @@ from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, append_lines, make_ignored_folder, remove_tree, try_lock
+from sandrun.disk import (
+    PRIVATE_FILE,
+    PRIVATE_FOLDER,
+    append_lines,
+    make_ignored_folder,
+    remove_tree,
+    try_lock,
+    wait_for_lock,
+)
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event, RunCreated
 from sandrun.git.layout import repository_of
@@ -42,6 +50,8 @@ def home_folder() -> Path:
 
 @value_dataclass
 class RunFolder:
+    """The places where one run keeps its files, and ways to read them without a lock."""
+
     path: Path
 
     @property
@@ -58,7 +68,7 @@ class RunFolder:
 
     @cached_property
     def artifacts(self) -> Path:
-        """Beside the record, not in it: nodes write there, and what they write is not masked."""
+        """This folder lies beside the record, not in it: nodes write there, and what they write is not masked."""
         return self.home / "artifacts" / self.id
 
     @property
@@ -71,7 +81,7 @@ class RunFolder:
 
     @property
     def snapshots(self) -> Path:
-        """The git objects of its snapshots that the repository did not have."""
+        """This folder has those git objects of the run's snapshots that the repository did not have."""
         return self.path / "snapshots"
 
     @property
@@ -96,24 +106,27 @@ class RunFolder:
         return False
 
     def is_waiting(self) -> bool:
-        """For an answer, or for the resume that takes it up."""
+        """Tells whether the run waits for an answer, or for the resume that takes one up."""
         with suppress(RecordAccessError):
             return self.read().status == "waiting"
         return False
 
     def read(self, also: Callable[[Event], None] | None = None) -> RunState:
-        state, reader = RunState(self.header()), JournalReader(self.journal)
-        # Asked on both sides of the reading: a runner may start or end meanwhile.
-        was_live = self.is_live()
+        """Adds up the journal. `also` gets each event as well, which spares a caller a second reading."""
+        state = RunState(self.header())
+        reader = JournalReader(self.journal)
+        was_live = self.is_live()  # It is asked again below, as a runner may start or end meanwhile.
         for event in reader:
             state.apply(event)
             if also:
                 also(event)
         state.is_live = was_live or self.is_live()
         state.is_torn = reader.is_torn and not state.is_live
-        for question in state.attempts[-1].open_questions if state.attempts else ():
-            if answer := AnswerFiles(self.path).read(question.id):
-                state.choices_given[question.id] = answer.choice
+        if state.attempts:
+            for question in state.attempts[-1].open_questions:
+                answer = AnswerFiles(self.path).read(question.id)
+                if answer:
+                    state.choices_given[question.id] = answer.choice
         return state
 
 
@@ -130,7 +143,7 @@ class Claim(ExitStack):
         return descriptor
 
     def acquire(self) -> bool:
-        """False if another has it. Raises FileNotFoundError if the run is gone."""
+        """Returns False if another process has the claim. Raises FileNotFoundError if the run is gone."""
         try:
             return self._take() and not self.folder.is_live()
         except FileNotFoundError:
@@ -142,27 +155,29 @@ class Claim(ExitStack):
         return try_lock(self._open(self.folder.path / "claim.lock", os.O_RDWR | os.O_CREAT))
 
     def await_earlier_processes(self) -> int:
-        """Returns the descriptor for the guardian to hold. A killed runner's agents get a grace before they end."""
+        """Waits until all that a killed runner started has ended. Returns the lock for the new guardian to hold."""
         descriptor = self._open(self.folder.path / "processes.lock", os.O_RDWR | os.O_CREAT)
-        deadline = time.monotonic() + _PROCESS_WAIT_SECONDS
-        while not try_lock(descriptor):
-            if time.monotonic() > deadline:
-                raise RecordAccessError(f"processes of run {self.folder.id} are still being ended; try again shortly")
-            time.sleep(0.02)
+        if not wait_for_lock(descriptor, _PROCESS_WAIT_SECONDS):
+            raise RecordAccessError(f"processes of run {self.folder.id} are still being ended; try again shortly")
         return descriptor
 
     def go_live(self) -> JournalWriter:
+        """Locks the journal, which tells everyone that the run is live, and returns its writer."""
         descriptor = self._open(self.folder.journal, os.O_RDWR | os.O_APPEND | os.O_CREAT)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         mark_as_newer(self.folder.journal)
-        whole_bytes = os.fstat(descriptor).st_size
-        while whole_bytes:
-            start = max(0, whole_bytes - 65536)
-            newline = os.pread(descriptor, whole_bytes - start, start).rfind(b"\n")
-            whole_bytes = start + newline + 1
-            if newline >= 0:
-                break
-        return JournalWriter(descriptor, whole_bytes)
+        return JournalWriter(descriptor, _end_of_last_whole_line(descriptor))
+
+
+def _end_of_last_whole_line(descriptor: int) -> int:
+    end = os.fstat(descriptor).st_size
+    while end:
+        start = max(0, end - 65536)
+        newline = os.pread(descriptor, end - start, start).rfind(b"\n")
+        if newline >= 0:
+            return start + newline + 1
+        end = start
+    return 0
 
 
 class Store:
@@ -199,7 +214,7 @@ class Store:
         return claim, journal
 
     def scratch_folder(self) -> TemporaryDirectory[str]:
-        """On the store's disk. It makes no store where there is none."""
+        """Returns a temporary folder on the store's disk. It makes no store where there is none."""
         parent = next(each for each in (self._runs, *self._runs.parents) if each.is_dir())
         return TemporaryDirectory(prefix=_UNFINISHED, dir=parent)
 
@@ -219,7 +234,7 @@ class Store:
             raise RecordAccessError(f"{self._runs} cannot be read: {error.strerror}") from None
 
     def newest_first(self, mark: str = "", on_damage: Callable[[str], None] = lambda _: None) -> Iterator[RunFolder]:
-        """All runs, or those with one of the catalogue's marks."""
+        """Lists all runs, or those with one of the catalogue's marks."""
 
         def header_of(name: str) -> RunCreated | None:
             try:
@@ -231,7 +246,7 @@ class Store:
         return map(self.folder, self._catalogue.newest_first(self._names(), mark, header_of))
 
     def by_last_activity(self) -> list[tuple[float, RunFolder]]:
-        """Most recent first, with the time of the last event. Damaged records are included."""
+        """Lists all runs, even damaged ones, with the time of their last event and the most recent first."""
         found = []
         for folder in map(self.folder, self._names()):
             with suppress(OSError):
@@ -239,26 +254,31 @@ class Store:
         return sorted(found, key=lambda run: run[0], reverse=True)
 
     def _newest_nearby(self) -> RunFolder | None:
-        """Of this directory; else the run whose worktree this is; else of this repository."""
+        """Looks for a run of this directory, then for the run whose worktree this is, then in this repository."""
         here = Path.cwd()
-        if newest := next(self.newest_first(directory_mark(str(here))), None):
+        newest = next(self.newest_first(directory_mark(str(here))), None)
+        if newest:
             return newest
-        if here.parent.is_relative_to(self.home / "worktrees"):
-            return self.find(here.relative_to(self.home / "worktrees").parts[0])
+        worktrees = self.home / "worktrees"
+        if here.parent.is_relative_to(worktrees):
+            return self.find(here.relative_to(worktrees).parts[0])
         repository = repository_of(here)
-        for folder in self.newest_first() if repository else ():
+        if not repository:
+            return None
+        for folder in self.newest_first():
             with suppress(RecordAccessError):
                 if repository_of(Path(folder.header().directory)) == repository:
                     return folder
         return None
 
     def find(self, name: str, only_nearby: bool = False) -> RunFolder:
-        """A run by its id or a unique prefix. `last` is the newest nearby, or else the newest of all."""
+        """Finds a run by its id or a unique prefix. `last` is the newest nearby, or else the newest of all."""
         if name == "last":
             newest = self._newest_nearby()
             if newest is None and only_nearby:
                 raise RecordAccessError(f"no run was started in this directory or repository; {_SEE_RUNS}")
-            matches = list(filter(None, [newest or next(self.newest_first(), None)]))
+            newest = newest or next(self.newest_first(), None)
+            matches = [newest] if newest else []
         else:
             matches = [self.folder(each) for each in self._names() if name and each.startswith(name)]
         if not matches:
@@ -268,7 +288,7 @@ class Store:
         return matches[0]
 
     def remove(self, folder: RunFolder) -> bool:
-        """False if the run is live, or gone already."""
+        """Removes a run. Returns False if it is live, or gone already."""
         with Claim(folder) as claim:
             try:
                 if not claim.acquire():
@@ -291,7 +311,7 @@ class Store:
     def remove_leftovers(self) -> None:
         """Remove what a killed runner or `clean` left half made, and the catalogue's lines of removed runs."""
         self._catalogue.forget_all()
-        self.newest_first()  # Which writes it anew.
+        self.newest_first()  # This writes the catalogue anew.
         for path in self._runs.glob(f"{_UNFINISHED}*"):
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < time.time() - 3600:
@@ -311,35 +331,48 @@ def directory_mark(directory: str) -> str:
 
 
 def job_mark(created: RunCreated) -> str:
-    """The same for runs of one file, in one directory, with the same inputs."""
+    """This mark is the same for runs of one file, in one directory, with the same inputs."""
     return f"j{digest(created.file, created.directory, created.inputs_digest)[:16]}"
 
 
-def _line(name: str, created: RunCreated) -> str:
+def _catalogue_line(name: str, created: RunCreated) -> str:
     marks = file_mark(created.file), directory_mark(created.directory), job_mark(created)
     return f"{created.time:017.6f} {' '.join(marks)} {name}"
 
 
 class Catalogue:
+    """A file with a line for each run, so that the newest can be found without opening them all.
+
+    It is only a cache of the journals' first lines. The folders that exist decide, and one that it lacks is read and
+    added. A line has marks, which are short digests, by which the runs of a file, a directory or a job are picked out.
+    """
+
     def __init__(self, file: Path) -> None:
         self._file = file
 
     def add(self, runs: Mapping[str, RunCreated]) -> list[str]:
-        lines = [_line(name, created) for name, created in runs.items()]
+        lines = [_catalogue_line(name, created) for name, created in runs.items()]
         append_lines(self._file, lines)
         return lines
 
     def newest_first(
         self, names: Collection[str], mark: str, header_of: Callable[[str], RunCreated | None]
     ) -> list[str]:
-        """Those of the runs `names` that have `mark`."""
+        """Returns those of the runs `names` that have `mark`."""
         known = {}
         with suppress(OSError):
             known = {line[_NAME_STARTS:]: line for line in os.fsdecode(self._file.read_bytes()).split("\n")}
-        lines = list(filter(None, map(known.get, names)))
-        if len(lines) < len(names):
-            lines += self.add({name: created for name in names if name not in known and (created := header_of(name))})
-        return [line[_NAME_STARTS:] for line in sorted((line for line in lines if mark in line), reverse=True)]
+        lines = []
+        missing = {}
+        for name in names:
+            if name in known:
+                lines.append(known[name])
+            elif created := header_of(name):
+                missing[name] = created
+        if missing:
+            lines += self.add(missing)
+        marked = [line for line in lines if mark in line]
+        return [line[_NAME_STARTS:] for line in sorted(marked, reverse=True)]
 
     def forget_all(self) -> None:
         with suppress(OSError):

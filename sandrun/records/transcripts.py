@@ -1,4 +1,8 @@
-"""What an agent was asked, said and did, read from its log folder. All that comes out is still masked."""
+"""Reads what nodes printed, and what agents were asked, said and did. All that comes out is still masked.
+
+An agent's log is its CLI's raw stream, which `TranscriptReader` turns into entries that are the same for every CLI.
+`read_logs` follows the logs of a whole attempt, for as long as it is live if need be.
+"""
 
 import codecs
 import time
@@ -13,9 +17,9 @@ from sandrun.light_dataclasses import light_dataclass
 from sandrun.limits import MIB
 from sandrun.providers import stream
 from sandrun.providers.replay import LogReplay, main_argument, shortened, stream_format_of
+from sandrun.records.attempts import ExecutionRecord
 from sandrun.records.files import LOG_STREAMS, read_given
 from sandrun.records.journal import JournalReader
-from sandrun.records.state import ExecutionRecord
 from sandrun.records.store import RunFolder
 from sandrun.text import plural
 
@@ -33,16 +37,16 @@ class Message:
     continues: bool = False
     """It is the next piece of the plain text before it."""
     is_whole: bool = True
-    """False for plain text, of which more may follow."""
+    """This is False for plain text, of which more may follow."""
 
 
 @light_dataclass
 class ToolCall:
     number: int
-    """From 1."""
+    """Calls are numbered from 1."""
     name: str
     text: str
-    """Its command or file, or else all its arguments."""
+    """The call's command or file, or else all its arguments."""
 
 
 @light_dataclass
@@ -53,7 +57,7 @@ class ToolResult:
     text: str
     is_error: bool
     outcome: str
-    """In a few words: `ok`, `FAILED`, `FAILED, exit code 127`, or that the stream does not tell."""
+    """A few words: `ok`, `FAILED`, `FAILED, exit code 127`, or that the stream does not tell."""
 
 
 @light_dataclass
@@ -73,15 +77,17 @@ class Tally:
     failed: int = 0
 
     def count(self, entry: Entry) -> None:
-        self.calls += isinstance(entry, ToolCall)
-        self.failed += isinstance(entry, ToolResult) and entry.is_error
+        if isinstance(entry, ToolCall):
+            self.calls += 1
+        elif isinstance(entry, ToolResult) and entry.is_error:
+            self.failed += 1
 
     def __str__(self) -> str:
         return plural(self.calls, "tool call") + (f", {self.failed:,} FAILED" if self.failed else "")
 
 
 def read_transcript(folder: Path, execution: ExecutionRecord) -> Iterator[Entry]:
-    """Of one execution in the run's `folder`. It is empty for all but an agent's call."""
+    """Yields the transcript of one execution in the run's `folder`. Only an agent's call has one."""
     event = execution.finished or execution.started
     if event and event.folder and is_agents_call(folder, event):
         yield from TranscriptReader(folder / event.folder, event.agent, PurePath(event.folder)).read(has_ended=True)
@@ -95,18 +101,20 @@ def is_agents_call(folder: Path, event: NodeStarted | NodeFinished) -> bool:
 class TranscriptReader:
     """Reads one call's log folder, which may still be growing. It holds one line of the stream at a time."""
 
-    def __init__(self, folder: Path, agent: str | None, named: PurePath | None) -> None:
-        """Long calls and results are shortened, with a note that calls the folder `named`. None keeps them whole."""
-        self._folder, self._agent, self._named = folder, agent, named
+    def __init__(self, folder: Path, agent: str | None, shown_folder: PurePath | None) -> None:
+        """Long calls and results are shortened, with a pointer into `shown_folder`. None keeps them whole."""
+        self._folder = folder
+        self._agent = agent
+        self._shown_folder = shown_folder
         self._has_begun = False
-        self._retelling: LogReplay | None = None
+        self._replay: LogReplay | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = self._line = self._calls = 0
         self._open_calls: dict[str, int] = {}
         self._last_error = ""
 
     def read(self, has_ended: bool, given: dict[str, Any] | None = None) -> Iterator[Entry]:
-        """What is new since the last read. A caller that has read what the call was `given` may pass it on."""
+        """Yields what is new since the last read. A caller that has what the call was `given` may pass it on."""
         file = self._folder / "stdout.log"
         has_log = file.exists()  # It is made once the prompt is written.
         if not self._has_begun and (has_log or has_ended):
@@ -114,10 +122,14 @@ class TranscriptReader:
             given = given or read_given(self._folder, ".", texts=["prompt"])
             if "prompt" in given:
                 yield Prompt(given["prompt"])
-            if has_log and (name := stream_format_of(file, given.get("format", self._agent))) != "text":
-                self._retelling = LogReplay(name)
-        if has_log:
-            yield from self._events(file, self._retelling, has_ended) if self._retelling else self._text(file)
+            if has_log:
+                stream_format = stream_format_of(file, given.get("format", self._agent))
+                if stream_format != "text":
+                    self._replay = LogReplay(stream_format)
+        if has_log and self._replay:
+            yield from self._events(file, self._replay, has_ended)
+        elif has_log:
+            yield from self._text(file)
 
     def _text(self, file: Path) -> Iterator[Message]:
         with file.open("rb") as log:
@@ -126,7 +138,7 @@ class TranscriptReader:
                 yield Message(self._decoder.decode(chunk), continues=self._offset > 0, is_whole=False)
                 self._offset += len(chunk)
 
-    def _events(self, file: Path, retelling: LogReplay, has_ended: bool) -> Iterator[Entry]:
+    def _events(self, file: Path, replay: LogReplay, has_ended: bool) -> Iterator[Entry]:
         with file.open("rb") as log:
             log.seek(self._offset)
             while line := log.readline(limits.LINE_BYTES + 1):
@@ -135,14 +147,15 @@ class TranscriptReader:
                     line = log.readline(limits.MIB)
                 if not (line.endswith(b"\n") or has_ended):
                     return
-                self._offset, self._line = log.tell(), self._line + 1
+                self._offset = log.tell()
+                self._line += 1
                 if is_too_long:
                     yield Note(f"line {self._line} of the stream is longer than {limits.in_mib(limits.LINE_BYTES)}")
                     continue
-                for event in retelling.line(line):
+                for event in replay.line(line):
                     yield from self._entries(event)
         if has_ended:
-            for event in retelling.end():
+            for event in replay.end():
                 yield from self._entries(event)
             while self._open_calls:
                 yield self._without_result(next(iter(self._open_calls)))
@@ -152,13 +165,16 @@ class TranscriptReader:
             case stream.Message():
                 yield Message(event.text)
             case stream.ToolCall():
-                if (key := str(event.id)) in self._open_calls:
+                key = str(event.id)
+                if key in self._open_calls:
                     yield self._without_result(key)
                 elif len(self._open_calls) >= _MOST_OPEN_CALLS:
                     yield self._without_result(next(iter(self._open_calls)))
-                self._open_calls[key] = self._calls = self._calls + 1
+                self._calls += 1
+                self._open_calls[key] = self._calls
                 yield ToolCall(self._calls, event.name, self._short(main_argument(event.arguments)))
-            case stream.ToolResult() if number := self._open_calls.pop(str(event.id), None):
+            case stream.ToolResult() if str(event.id) in self._open_calls:
+                number = self._open_calls.pop(str(event.id))
                 yield ToolResult(number, self._short(event.text or ""), event.has_failed, event.outcome)
             case stream.Fragment():
                 yield Note(f"cut off while it was being streamed: {self._short(event.text)}")
@@ -177,11 +193,13 @@ class TranscriptReader:
 
     def _short(self, text: str) -> str:
         text = text.strip("\r\n")
-        return shortened(text, f"on line {self._line} of {self._named}/stdout.log") if self._named else text
+        if self._shown_folder is None:
+            return text
+        return shortened(text, f"on line {self._line} of {self._shown_folder}/stdout.log")
 
 
 Form = Literal["short", "full", "raw"]
-"""Of an agent's stdout: a transcript, one with nothing shortened, or the stream."""
+"""How to show an agent's stdout: as a transcript, as one with nothing shortened, or as the raw stream."""
 
 _POLL_SECONDS = 0.1
 
@@ -193,10 +211,11 @@ class LogPiece:
     content: str | Entry | Tally
 
 
-class _Tail:
+class _LogTail:
     def __init__(self, folder: Path, name: str, stream: str) -> None:
         self._file = folder / f"{stream}.log"
-        self._name, self._stream = name, stream
+        self._name = name
+        self._stream = stream
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
@@ -212,49 +231,57 @@ class _Tail:
 class _TranscriptTail:
     def __init__(self, folder: Path, event: NodeStarted | NodeFinished, in_full: bool) -> None:
         self._reader = TranscriptReader(folder, event.agent, None if in_full else folder)
-        self._source = event.name, f"transcript ({event.agent})" if event.agent else "transcript"
+        self._name = event.name
+        self._stream = f"transcript ({event.agent})" if event.agent else "transcript"
         self._tally = Tally()
 
     def read(self, has_ended: bool) -> Iterator[LogPiece]:
         for entry in self._reader.read(has_ended):
             self._tally.count(entry)
-            yield LogPiece(*self._source, entry)
+            yield LogPiece(self._name, self._stream, entry)
         if has_ended and self._tally.calls:
-            yield LogPiece(*self._source, self._tally)
+            yield LogPiece(self._name, self._stream, self._tally)
 
 
-def _tails(folder: Path, event: NodeStarted | NodeFinished, form: Form) -> list[_Tail | _TranscriptTail]:
+def _tails(folder: Path, event: NodeStarted | NodeFinished, form: Form) -> list[_LogTail | _TranscriptTail]:
     own = folder / str(event.folder)
     if form != "raw" and is_agents_call(folder, event):
-        return [_TranscriptTail(own, event, form == "full"), _Tail(own, event.name, "stderr")]
-    return [_Tail(own, event.name, stream) for stream in LOG_STREAMS]
+        return [_TranscriptTail(own, event, form == "full"), _LogTail(own, event.name, "stderr")]
+    return [_LogTail(own, event.name, stream) for stream in LOG_STREAMS]
 
 
 def read_logs(
     folder: RunFolder, attempt: int, wanted: Callable[[str, str], bool], follow: bool, form: Form
 ) -> Iterator[LogPiece]:
-    """The logs of the executions whose id and path are `wanted`. A reused one has those of the attempt that ran it."""
+    """Yields the logs of the executions whose id and path are `wanted`.
+
+    A reused execution has the logs of the attempt that ran it.
+    """
     journal = JournalReader(folder.journal)
-    tails: dict[str, list[_Tail | _TranscriptTail]] = {}
+    tails: dict[str, list[_LogTail | _TranscriptTail]] = {}
     seen: set[str] = set()
     # The folder by path. Each agent of a list has its own, and only one of them gets an ending.
     running: dict[str, str] = {}
-    reading = 0
+    attempt_being_read = 0
     while True:
         is_live = folder.is_live()
         for event in journal:
             if isinstance(event, AttemptStarted):
-                reading = event.attempt
-            elif isinstance(event, NodeStarted | NodeFinished) and reading == attempt and event.folder:
+                attempt_being_read = event.attempt
+            elif isinstance(event, NodeStarted | NodeFinished) and attempt_being_read == attempt and event.folder:
                 if wanted(event.node, event.path) and event.folder not in seen:
                     seen.add(event.folder)
-                    tails[event.folder], running[event.path] = _tails(folder.path, event, form), event.folder
+                    tails[event.folder] = _tails(folder.path, event, form)
+                    running[event.path] = event.folder
                 if isinstance(event, NodeFinished):
                     running.pop(event.path, None)
-        growing = set(running.values()) if is_live and reading == attempt else set()
+        growing = set(running.values()) if is_live and attempt_being_read == attempt else set()
         for node_folder in list(tails):
-            for tail in tails[node_folder] if node_folder in growing else tails.pop(node_folder):
-                yield from tail.read(has_ended=node_folder not in growing)
+            has_ended = node_folder not in growing
+            for tail in tails[node_folder]:
+                yield from tail.read(has_ended)
+            if has_ended:
+                del tails[node_folder]
         if not (follow and is_live):
             return
         time.sleep(_POLL_SECONDS)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import field
 
 from sandrun.events import Usage
-from sandrun.execution_id import ExecutionId, short_name, with_labels
+from sandrun.execution_id import ExecutionId, short_name, steps_of, with_labels
 from sandrun.light_dataclasses import mutable_dataclass
-from sandrun.records.state import Attempt, ExecutionRecord, RunState, status_if_not_run
+from sandrun.records.attempts import Attempt, ExecutionRecord
+from sandrun.records.state import RunState, status_if_not_run
 
 
 @mutable_dataclass
@@ -16,31 +17,31 @@ class ExecutionTree:
 
     node: str
     path: str
-    """What addresses it: `test[0]#2`."""
+    """The address of the execution, such as `test[0]#2`."""
     name: str
-    """In full: `test[0: login]#2`."""
+    """The path with its labels, such as `test[0: login]#2`."""
     title: str
-    """Enough under its parent: `test`, `task[0: login]` or `round 2`."""
+    """What is enough to name it under its parent: `test`, `task[0: login]` or `round 2`."""
     status: str
     record: ExecutionRecord | None = None
-    """None if it has not run in this attempt."""
+    """This is None if it has not run in this attempt."""
     seconds: float | None = None
-    """Over all attempts. None if it never ran."""
+    """The time over all attempts, or None if it never ran."""
     usage: Usage = field(default_factory=Usage)
-    """Over all attempts, with all that is or was inside it."""
+    """The usage over all attempts, with that of all that is or was inside it."""
     children: list["ExecutionTree"] = field(default_factory=list)
     items_not_run: int = 0
-    """These have no place in `children`."""
+    """The number of items that never started, which have no place in `children`."""
 
     def walk(self, depth: int = 0) -> Iterator[tuple[int, "ExecutionTree"]]:
-        """All inside it, each before its children, with its depth."""
+        """Yields all that is inside it, each before its children, with its depth."""
         for child in self.children:
             yield depth, child
             yield from child.walk(depth + 1)
 
 
 class Totals:
-    """What each execution took over all attempts. By key, as an item's path changes if its list is reordered."""
+    """What each execution took over all attempts. It goes by key, as an item's path changes with its list."""
 
     def __init__(self, state: RunState) -> None:
         self.seconds: dict[str, float] = {}
@@ -48,7 +49,8 @@ class Totals:
         for attempt in state.attempts:
             parents = {each.key: each.parent for each in attempt.executions.values()}
             for each in attempt.executions.values():
-                if (seconds := attempt.seconds_in(each)) is not None:
+                seconds = attempt.seconds_in(each)
+                if seconds is not None:
                     self.seconds[each.key] = round(self.seconds.get(each.key, 0) + seconds, 3)
                 call = attempt.usage.get(each.path)
                 key: str | None = each.key
@@ -68,39 +70,54 @@ def _place_in_list(item: ExecutionTree) -> int:
 
 
 def execution_tree(state: RunState, attempt: Attempt) -> ExecutionTree:
-    """Its root is the run. Nodes that were not reached come after those that were."""
-    totals, status = Totals(state), state.status_of(attempt)
+    """Returns the tree whose root is the run. Nodes that were not reached come after those that were."""
     name = state.created.workflow
-    root = ExecutionTree("", "", name, name, status, None, state.seconds, state.usage)
-    inside: dict[str | None, list[ExecutionRecord]] = defaultdict(list)
-    keys = {each.key for each in attempt.executions.values()}
-    for each in attempt.executions.values():
-        inside[each.parent if each.parent in keys else None].append(each)
-    members: dict[str, list[str]] = defaultdict(list)
-    for node, around in attempt.started.nodes.items():
-        members[around or ""].append(node)
+    root = ExecutionTree("", "", name, name, state.status_of(attempt), None, state.seconds, state.usage)
+    _TreeBuilder(state, attempt).add_children(root)
+    return root
 
-    def not_run(node: str, parent: ExecutionTree) -> ExecutionTree:
-        around = parent.record
-        path, key = node + parent.path[len(parent.node) :], node + (around.key[len(around.node) :] if around else "")
-        status = status_if_not_run(parent.status if around else None)
-        name = with_labels(path, around.labels if around else ())
-        return ExecutionTree(node, path, name, short_name(node), status, None, *totals.of(key))
 
-    def grow(tree: ExecutionTree) -> None:
+class _TreeBuilder:
+    def __init__(self, state: RunState, attempt: Attempt) -> None:
+        self._state = state
+        self._attempt = attempt
+        self._totals = Totals(state)
+        self._executions_in: dict[str | None, list[ExecutionRecord]] = defaultdict(list)
+        keys = {each.key for each in attempt.executions.values()}
+        for each in attempt.executions.values():
+            parent = each.parent if each.parent in keys else None
+            self._executions_in[parent].append(each)
+        self._nodes_in: dict[str, list[str]] = defaultdict(list)
+        for node, around in attempt.started.nodes.items():
+            self._nodes_in[around or ""].append(node)
+
+    def add_children(self, tree: ExecutionTree) -> None:
         record = tree.record
-        for each in inside[record.key if record else None]:
-            title = short_name(each.path, each.labels, is_pass=each.node == tree.node)
-            status = state.node_status(each, attempt)
-            child = ExecutionTree(each.node, each.path, each.name, title, status, each, *totals.of(each.key))
+        for execution in self._executions_in[record.key if record else None]:
+            child = self._tree_of(execution, tree)
             tree.children.append(child)
-            grow(child)
+            self.add_children(child)
         if record and record.kind == "for_each":
             tree.children.sort(key=_place_in_list)
             tree.items_not_run = max(0, (record.size or 0) - len(tree.children))
         elif not record or (record.kind in ("group", "uses") and tree.status not in ("succeeded", "skipped")):
             reached = {child.node for child in tree.children}
-            tree.children += [not_run(node, tree) for node in members[tree.node] if node not in reached]
+            tree.children += [self._not_run(node, tree) for node in self._nodes_in[tree.node] if node not in reached]
 
-    grow(root)
-    return root
+    def _tree_of(self, execution: ExecutionRecord, parent: ExecutionTree) -> ExecutionTree:
+        title = short_name(execution.path, execution.labels, is_pass=execution.node == parent.node)
+        status = self._state.node_status(execution, self._attempt)
+        seconds, usage = self._totals.of(execution.key)
+        return ExecutionTree(execution.node, execution.path, execution.name, title, status, execution, seconds, usage)
+
+    def _not_run(self, node: str, parent: ExecutionTree) -> ExecutionTree:
+        """The node is inside the same items and rounds as its parent. An earlier attempt may have run it."""
+        path = name = key = node
+        status = status_if_not_run(None)
+        if parent.record:
+            path += steps_of(parent.path)
+            key += steps_of(parent.record.key)
+            name = with_labels(path, parent.record.labels)
+            status = status_if_not_run(parent.status)
+        seconds, usage = self._totals.of(key)
+        return ExecutionTree(node, path, name, short_name(node), status, None, seconds, usage)

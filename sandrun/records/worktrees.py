@@ -21,17 +21,17 @@ OWNER_SUFFIX = ".owner"
 
 
 def kept_folder(worktree: Worktree) -> Path:
-    """Where its files that are not on the branch go when it is removed."""
+    """Returns where a worktree's files that are not on its branch go when it is removed."""
     return Path(worktree.folder + KEPT_SUFFIX)
 
 
 def owner_file(folder: str) -> Path:
-    """It names the run that has taken the worktree over."""
+    """Returns the link that names the run which has taken a worktree over."""
     return Path(folder + OWNER_SUFFIX)
 
 
 def owner_of(folder: str) -> str:
-    """The id of the run that works in a worktree. It stays in the folder of the run that made it."""
+    """Returns the id of the run that works in a worktree, which stays in the folder of the run that made it."""
     try:
         return os.readlink(owner_file(folder))
     except OSError:
@@ -52,7 +52,7 @@ class WorktreeRecord:
     opened: WorktreeOpened
     finished: WorktreeFinished | None = None
     commits: tuple[str, ...] = ()
-    """Its own so far, also from before it was made anew."""
+    """The worktree's own commits so far, also from before it was made anew."""
 
     @property
     def worktree(self) -> Worktree:
@@ -84,7 +84,7 @@ class WorktreeRecords:
         self.checkouts: dict[str, Checkout] = {}
         self.by_folder: dict[str, WorktreeRecord] = {}
         self.by_branch: dict[tuple[str, str], WorktreeRecord] = {}
-        """The latest on each repository's branch."""
+        """The latest worktree on each branch, by repository and branch."""
         self.taken_over: set[str] = set()
         """The folders that another run made, and whose branches may have that run's id in their names."""
         self.folders_by_key: dict[str | None, set[str]] = defaultdict(set)
@@ -108,10 +108,11 @@ class WorktreeRecords:
                 self.by_folder[event.folder].commits = event.commits
 
     def merged_into(self, worktree: Worktree) -> str | None:
-        """The branch that is to get its work. One of the run's own that is merged hands it on."""
+        """Returns the branch that is to get a worktree's work. A target that the run has merged has handed it on."""
         outer = self.by_branch.get((worktree.repository, worktree.target or ""))
-        hands_on = outer and outer.is_merged and outer.worktree.branch != worktree.branch
-        return self.merged_into(outer.worktree) if outer and hands_on else worktree.target
+        if outer and outer.is_merged and outer.worktree.branch != worktree.branch:
+            return self.merged_into(outer.worktree)
+        return worktree.target
 
     def branch_with_work(self, record: WorktreeRecord) -> str:
         return (record.is_merged and self.merged_into(record.worktree)) or record.worktree.branch

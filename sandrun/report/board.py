@@ -19,7 +19,7 @@ from sandrun.events import (
     UsageReported,
 )
 from sandrun.light_dataclasses import mutable_dataclass
-from sandrun.records.state import outcome
+from sandrun.records.attempts import outcome
 from sandrun.report.terminal import after_last_break, one_line
 from sandrun.report.words import notional_mark
 from sandrun.workflow.graph import Graph, GraphNode

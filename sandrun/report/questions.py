@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, RunState
+from sandrun.records.attempts import ROWS_IN_A_SUMMARY, Attempt
+from sandrun.records.state import RunState
 from sandrun.report.terminal import one_line, without_controls
 from sandrun.report.words import labelled, way_on
 

@@ -8,7 +8,8 @@ from sandrun import limits
 from sandrun.errors import ErrorInfo
 from sandrun.events import RESULT_FORMAT, Usage
 from sandrun.records import files
-from sandrun.records.state import Attempt, ExecutionRecord, RunState, count_items, nodes_inside_items
+from sandrun.records.attempts import Attempt, ExecutionRecord
+from sandrun.records.state import RunState, count_items, nodes_inside_items
 from sandrun.records.tree import Totals
 from sandrun.records.worktrees import WorktreeRecord
 from sandrun.report.questions import questions_json

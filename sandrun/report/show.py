@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from sandrun.durations import format_duration
 from sandrun.events import Usage
 from sandrun.execution_id import ExecutionId, ends_in_item, steps_of
-from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, RunState, outcome
+from sandrun.records.attempts import ROWS_IN_A_SUMMARY, Attempt, outcome
+from sandrun.records.state import RunState
 from sandrun.records.tree import ExecutionTree, execution_tree
 from sandrun.report.questions import format_waiting
 from sandrun.report.result import result_json

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from sandrun.durations import format_duration
 from sandrun.events import NodeFinished, Stored, Usage
 from sandrun.records import files
-from sandrun.records.state import Attempt, ExecutionRecord, RunState
+from sandrun.records.attempts import Attempt, ExecutionRecord
+from sandrun.records.state import RunState
 from sandrun.records.transcripts import Entry, Tally, ToolCall, ToolResult, TranscriptReader, read_transcript
 from sandrun.report.terminal import one_line, put_text, with_guesses_masked
 from sandrun.report.words import (

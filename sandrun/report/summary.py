@@ -1,8 +1,9 @@
 """What is said on stderr once a run has ended. Nothing in it is wrapped or boxed, so paths can be copied."""
 
 from sandrun.durations import format_duration
+from sandrun.records.attempts import ROWS_IN_A_SUMMARY, Attempt
 from sandrun.records.items import ITEMS_IN_A_SUMMARY
-from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, RunState
+from sandrun.records.state import RunState
 from sandrun.report.progress import STATUS_COLOURS, Verbosity
 from sandrun.report.terminal import one_line, say
 from sandrun.report.words import (

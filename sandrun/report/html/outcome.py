@@ -9,7 +9,8 @@ from typing import Any
 from sandrun.errors import ErrorInfo
 from sandrun.events import Usage
 from sandrun.execution_id import without_worktrees
-from sandrun.records.state import ROWS_IN_A_SUMMARY, Attempt, ExecutionRecord, RunState
+from sandrun.records.attempts import ROWS_IN_A_SUMMARY, Attempt, ExecutionRecord
+from sandrun.records.state import RunState
 from sandrun.report.html.markup import Texts, folding, sign, tag, titled
 from sandrun.report.html.work import Work, WorkHtml
 from sandrun.report.questions import questions_json

@@ -14,8 +14,9 @@ from sandrun.durations import format_duration
 from sandrun.events import Usage
 from sandrun.masking import Masker
 from sandrun.masking.free_text import credentials_in_text
+from sandrun.records.attempts import Attempt
 from sandrun.records.files import DIFF_FILE
-from sandrun.records.state import Attempt, RunState
+from sandrun.records.state import RunState
 from sandrun.records.tree import execution_tree
 from sandrun.report.html.excerpts import shown_texts
 from sandrun.report.html.markup import Texts, folding, section, sign, tag

@@ -9,7 +9,8 @@ from typing import Any
 from sandrun.errors import ErrorInfo
 from sandrun.events import CliIdentified, Stored
 from sandrun.records import files
-from sandrun.records.state import Attempt, ExecutionRecord, RunState
+from sandrun.records.attempts import Attempt, ExecutionRecord
+from sandrun.records.state import RunState
 from sandrun.records.transcripts import TranscriptReader
 from sandrun.records.worktrees import WorktreeRecord
 from sandrun.report.html.excerpts import TranscriptHtml, changes_html

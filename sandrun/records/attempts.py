@@ -1,0 +1,267 @@
+"""What the events of one attempt add up to. Each node, item and round in it has an `ExecutionRecord`."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import field
+
+from sandrun.errors import CheckError
+from sandrun.events import (
+    AttemptFinished,
+    AttemptStarted,
+    Event,
+    HostBlocked,
+    LoopSized,
+    NodeActivity,
+    NodeEvent,
+    NodeFinished,
+    NodeStarted,
+    Notice,
+    QuestionAnswered,
+    QuestionAsked,
+    Usage,
+    UsageReported,
+)
+from sandrun.execution_id import fan_out_of, with_labels, without_worktrees
+from sandrun.light_dataclasses import mutable_dataclass
+from sandrun.records.items import ItemRows
+
+ROWS_IN_A_SUMMARY = 8
+MOST_BLOCKED_HOSTS = 200
+
+
+@mutable_dataclass
+class Start:
+    """One time that an execution ran its program. Each agent of a list has one, and so has each run of a check."""
+
+    started: NodeStarted
+    finished: NodeFinished | None = None
+    usage_so_far: Usage | None = None
+    """The usage of this start and of those before it."""
+
+
+@mutable_dataclass
+class ExecutionRecord:
+    """What the events say of one node, item or round in one attempt."""
+
+    node: str
+    path: str
+    key: str = ""
+    """The key without its worktrees, as a node and the work in its worktree share a record."""
+    labels: tuple[str, ...] = ()
+    parent: str | None = None
+    """The key of the execution around it."""
+    began: float | None = None
+    size: int | None = None
+    """How many items it has, or how many rounds it may take."""
+    started: NodeStarted | None = None
+    finished: NodeFinished | None = None
+    last_seen: str | None = None
+    session_id: str | None = None
+    is_superseded: bool = False
+    """It failed a check, and a later round has run in its place."""
+    starts: list[Start] = field(default_factory=list)
+    waits: list[NodeActivity] = field(default_factory=list)
+    """What it said while it waited for its turn."""
+
+    @property
+    def name(self) -> str:
+        return with_labels(self.path, self.labels)
+
+    @property
+    def kind(self) -> str | None:
+        """The kind of node. For a node in a worktree, it is the kind of its work."""
+        event = self.started or self.finished
+        return event.kind if event else None
+
+    @property
+    def folder(self) -> str | None:
+        event = self.finished or self.started
+        return event.folder if event else None
+
+
+class Attempt:
+    """The executions, questions, notices and counts of one attempt. `RunState` feeds it the events."""
+
+    def __init__(self, started: AttemptStarted, items: ItemRows, is_for_summary: bool) -> None:
+        self._is_for_summary = is_for_summary
+        self.started = started
+        self.items = items
+        self.finished: AttemptFinished | None = None
+        self.executions: dict[str, ExecutionRecord] = {}
+        self.notices: list[Notice] = []
+        self.blocked: dict[str, HostBlocked] = {}
+        """The first time that each host was blocked, by host."""
+        self.usage: dict[str, UsageReported] = {}
+        self.usage_by_key: dict[str, Usage] = {}
+        self.questions: dict[str, QuestionAsked] = {}
+        """The questions by the path of their node."""
+        self.answers: dict[str, QuestionAnswered] = {}
+        """The answers by the id of their question."""
+        self.handled_failures = 0
+        self.item_totals: Counter[str] = Counter()
+        self.item_outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+        self.node_outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+        """This and the two counts above are by node, however often it ran."""
+        self.last_heard = started.time
+        self.forgotten_usage: dict[str, Usage] = defaultdict(Usage)
+        """By node, the usage of the executions that a summary has no need to keep."""
+        self._last_endings: dict[str, NodeFinished] = {}
+        self._failed_checks: dict[str, ExecutionRecord] = {}
+        """By path without rounds, the executions that a later round may supersede."""
+        self._failures_seen: Counter[tuple[str, bool]] = Counter()
+
+    @property
+    def ended_at_a_limit(self) -> bool:
+        """Whether it failed only for being too early: it knew when to come back, and that time had not come."""
+        ended = self.finished
+        if not (ended and ended.status == "failed" and ended.error):
+            return False
+        return ended.error.retryable is not False and (ended.error.retry_at or 0) > ended.time
+
+    @property
+    def has_waited(self) -> bool:
+        return self.finished is not None and self.finished.status == "waiting"
+
+    @property
+    def open_questions(self) -> list[QuestionAsked]:
+        return [question for question in self.questions.values() if question.id not in self.answers]
+
+    @property
+    def seconds(self) -> float:
+        """An attempt that was cut off counts up to its last event."""
+        if self.finished:
+            return self.finished.seconds
+        return round(self.last_heard - self.started.time, 3)
+
+    def seconds_in(self, execution: ExecutionRecord) -> float | None:
+        """None if this attempt did not run it."""
+        if ended := execution.finished:
+            return None if ended.reused or ended.status == "skipped" else ended.seconds
+        return None if execution.began is None else round(max(0, self.last_heard - execution.began), 3)
+
+    def name_of(self, path: str) -> str:
+        return self.executions[path].name if path in self.executions else path
+
+    def execution(self, event: NodeEvent) -> ExecutionRecord:
+        """Returns the record of the event's execution, which its first event makes."""
+        record = self.executions.get(event.path)
+        if record is None:
+            record = ExecutionRecord(event.node, event.path, without_worktrees(event.key), event.labels)
+            self.executions[event.path] = record
+        if isinstance(event, NodeStarted | NodeFinished) and event.parent:
+            parent = without_worktrees(event.parent)
+            if parent != record.key:
+                record.parent = parent
+        return record
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case NodeStarted():
+                execution = self.execution(event)
+                execution.started = event
+                execution.began = execution.began or event.time
+                if event.folder:
+                    execution.starts.append(Start(event))
+            case NodeFinished() if event.role != "work":  # After its work, a node in a worktree has yet to commit.
+                self._finish(event)
+            case LoopSized():
+                execution = self.execution(event)
+                execution.size = event.size
+                if execution.kind == "for_each":
+                    self.item_totals[event.node] += event.size
+            case NodeActivity():
+                execution = self.execution(event)
+                execution.last_seen = event.message
+                if event.kind == "waiting" and not self._is_for_summary:
+                    execution.waits.append(event)
+            case UsageReported():
+                execution = self.execution(event)
+                execution.session_id = event.session_id
+                self.usage[event.path] = event
+                self.usage_by_key[execution.key] = event.usage
+                if execution.starts:
+                    execution.starts[-1].usage_so_far = event.usage
+            case QuestionAsked():
+                self.questions[event.path] = event
+            case QuestionAnswered():
+                self.answers[event.id] = event
+            case Notice():
+                self.notices.append(event)
+            case HostBlocked() if len(self.blocked) < MOST_BLOCKED_HOSTS:
+                self.blocked.setdefault(event.host, event)
+            case AttemptFinished():
+                self.finished = event
+        self.last_heard = max(self.last_heard, event.time)
+        self.items.apply(event)
+
+    def _finish(self, ended: NodeFinished) -> None:
+        execution = self.execution(ended)
+        execution.finished = ended
+        execution.session_id = ended.session_id or execution.session_id
+        if execution.starts and execution.starts[-1].started.folder == ended.folder:
+            execution.starts[-1].finished = ended
+        if ended.is_handled_failure:
+            self.handled_failures += 1
+        if ended.role == "item":
+            self._count_item(ended)
+        elif ended.role == "node":
+            self.node_outcomes[ended.node][outcome(ended.status, ended)] += 1
+        self._supersede_failed_check(execution, ended)
+        if self._is_for_summary:
+            self._forget_previous_execution(ended)
+
+    def _count_item(self, ended: NodeFinished) -> None:
+        self.item_outcomes[ended.node][outcome(ended.status, ended)] += 1
+        # A fan-out tells no size in a group that is reused whole, nor in the first records.
+        fan_out = self.executions.get(fan_out_of(ended.path) or "")
+        if fan_out is None or fan_out.size is None:
+            self.item_totals[ended.node] += 1
+
+    def _supersede_failed_check(self, execution: ExecutionRecord, ended: NodeFinished) -> None:
+        """A failed check ends only its round. Once the next round has ended the same work, it no longer counts."""
+        if "#" not in ended.path:
+            return
+        work = re.sub(r"#\d+(?![^\[]*\])", "#", ended.path)  # A `#` between brackets belongs to an item's key.
+        earlier = self._failed_checks.pop(work, None)
+        if earlier and earlier is not execution:
+            earlier.is_superseded = True
+            if ended.role == "item":
+                self.item_outcomes[ended.node] -= Counter(failed=1)
+                self.item_totals[ended.node] -= 1
+            elif ended.role == "node":
+                self.node_outcomes[ended.node] -= Counter(failed=1)
+        if ended.error and ended.error.type == CheckError.__name__ and not ended.handled:
+            self._failed_checks[work] = execution
+
+    def _forget_previous_execution(self, latest: NodeFinished) -> None:
+        """Of a node in a loop, a summary needs only the last execution and the first few failures."""
+        earlier = self._last_endings.get(latest.node)
+        self._last_endings[latest.node] = latest
+        if earlier is None or earlier.path in (earlier.node, latest.path):
+            return
+        if earlier.status == "failed":
+            kind_of_failure = (earlier.node, bool(earlier.handled))
+            self._failures_seen[kind_of_failure] += 1
+            if self._failures_seen[kind_of_failure] <= ROWS_IN_A_SUMMARY:
+                return
+        self.executions.pop(earlier.path, None)
+        call = self.usage.pop(earlier.path, None)
+        if call:
+            self.usage_by_key.pop(without_worktrees(call.key), None)
+            self.forgotten_usage[call.node] += call.usage
+
+    def by_node(self) -> dict[str, list[ExecutionRecord]]:
+        """Returns every node of the file, in its order, with its executions."""
+        nodes: dict[str, list[ExecutionRecord]] = {node: [] for node in self.started.nodes}
+        for execution in self.executions.values():
+            nodes.setdefault(execution.node, []).append(execution)
+        return nodes
+
+
+def outcome(status: str, ended: NodeFinished | None) -> str:
+    """Returns the word under which an execution is counted."""
+    if ended and ended.strategy:
+        return "failed but handled"
+    if ended and ended.reused and status != "failed":
+        return "reused"
+    return "not run" if status == "pending" else status
