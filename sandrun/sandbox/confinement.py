@@ -71,10 +71,9 @@ class Confinement:
         settings_folders: Iterable[Path],
         all_have_network: bool,
         tell: Callable[[str], None],
-        backends: Backends | None = None,
     ) -> "Confinement":
         """Makes the confinement of an attempt whose workflow declares a sandbox. The caller must `stop` it."""
-        backends = backends or Backends(spawner, images_home, run_id, containers, tell)
+        backends = Backends(spawner, images_home, run_id, containers, tell)
         own_files = [*own_files, *(each.build for each in containers if each.build)]
         if not all_have_network:  # A build has the network, and may run what it copies.
             own_files += backends.copied_into_images()
