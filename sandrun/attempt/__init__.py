@@ -1,1 +1,1 @@
-"""One attempt at a run: it is prepared, checked, handed to the engine, and recorded however it ends."""
+"""This package prepares an attempt at a run, checks it, hands it to the engine, and records it however it ends."""

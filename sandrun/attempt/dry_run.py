@@ -1,4 +1,4 @@
-"""What a run would do, as far as that is known before it starts."""
+"""A dry run describes what a run would do, as far as that is known before it starts."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -41,7 +41,7 @@ class PlannedNode:
 
 
 class _PartialRenderer(Renderer):
-    """Leaves a `{{ }}` as it is written where its value is not known yet."""
+    """This renderer leaves a `{{ }}` as it is written where its value is not known yet."""
 
     def text(self, source: str, what: str, escape: Escape | None = None) -> str:
         try:
@@ -99,7 +99,9 @@ def _settings_of(section: YamlModel) -> str:
 
 
 def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[PlannedNode]:
-    spec, loaded, folder = node.spec, outer.file.loaded, preparation.folder
+    spec = node.spec
+    loaded = outer.file.loaded
+    folder = preparation.folder
     depth = sum(each is not each.graph.root for each in node.lineage) - 1
     worktree = spec.worktree or (loaded.workflow.worktree if node.parent is node.graph.root else None)
     own_env = outer.renderer(kind=_PartialRenderer).variables(spec.env)
@@ -125,8 +127,10 @@ def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[P
             scope = scope.with_cwd(spec.cwd, render)
             given["cwd"] = str(scope.cwd)
         if isinstance(spec, LeafNode):
-            session = EarlierSession(f"SESSION-OF-{named.source}", Usage()) if (named := session_of(node)) else None
-            logs, providers = folder.path / node.id.replace("/", "."), loaded.workflow.providers
+            named = session_of(node)
+            session = EarlierSession(f"SESSION-OF-{named.source}", Usage()) if named else None
+            logs = folder.path / node.id.replace("/", ".")
+            providers = loaded.workflow.providers
             context = PrepareContext(render, scope.cwd, scope.whole_env, folder.artifacts, logs, providers, session)
             briefing = Briefer(node, scope, _own_scope, _renderer).briefing(spec, folder.path)
             given |= spec.prepare(replace(context, sessions=folder.sessions, briefing=briefing)).given
@@ -148,12 +152,19 @@ def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[P
 
 
 def origins(node: GraphNode, loaded: LoadedWorkflow, flags: Overrides) -> Iterator[str]:
-    spec, workflow, graph, top = node.spec, loaded.workflow, loaded.graph, loaded.graph.top
-    for key in Defaults.keys() if spec.default_timeout else ():
-        if (value := getattr(spec, key, None)) in (None, []):
+    """Yields a line for each of the node's settings that comes from a flag, from defaults or from another file."""
+    spec = node.spec
+    workflow = loaded.workflow
+    graph = loaded.graph
+    top = graph.top
+    keys = Defaults.keys() if spec.default_timeout else ()
+    for key in keys:
+        value = getattr(spec, key, None)
+        if value in (None, []):
             continue
         usual = workflow.defaults.first_agent if key == "agent" else getattr(workflow.defaults, key)
-        if value == usual and (written := graph.open_template(("defaults", key))):
+        written = graph.open_template(("defaults", key))
+        if value == usual and written:
             shown = written
         elif key.endswith("timeout"):
             shown = "none" if value == float("inf") else format_duration(value)
@@ -166,8 +177,10 @@ def origins(node: GraphNode, loaded: LoadedWorkflow, flags: Overrides) -> Iterat
         elif key == "args" and usual and value != usual and value[: len(usual)] == usual:
             yield f"args {as_text(usual)}, from {graph.place(('defaults', key))}"
     locations: list[Location] = [(key, name) for key in ("providers", "limits") for name in node.providers]
-    locations += [("budget",)] * spec.calls_agent
-    locations += [("sandbox",)] * (spec.starts_program and node.sandbox is top.workflow.sandbox)
+    if spec.calls_agent:
+        locations.append(("budget",))
+    if spec.starts_program and node.sandbox is top.workflow.sandbox:
+        locations.append(("sandbox",))
     for location in locations:
         holder = graph if location[0] == "providers" else top
         if location in holder.document.borrowed:

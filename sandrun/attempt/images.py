@@ -1,4 +1,4 @@
-"""What is asked of a workflow's container images before any node runs."""
+"""This module checks, before any node runs, that a workflow's container images have working agent CLIs."""
 
 import shlex
 from collections.abc import Collection, Mapping
@@ -18,10 +18,14 @@ _PROBE_SECONDS = 60
 
 
 async def missing_in_images(needs: Mapping[GraphNode, str], backends: Backends, spawner: Spawner) -> list[Problem]:
-    """`needs` gives each node's program. An engine that fails is left to fail the node, with a SandboxError."""
+    """Returns a problem for each program that an image lacks. `needs` gives each node's program.
+
+    If the container engine fails, that is left to fail the node, with a SandboxError.
+    """
     by_container: dict[ContainerSpec, dict[str, GraphNode]] = {}
     for node, program in needs.items():
-        if spec := container_around(node):
+        spec = container_around(node)
+        if spec:
             by_container.setdefault(spec, {}).setdefault(program, node)
     problems = []
     for spec, nodes in by_container.items():
@@ -39,7 +43,8 @@ async def _unable_to_work(nodes: Collection[GraphNode], backends: Backends, spaw
         spec = container_around(node)
         if not (spec and isinstance(node.spec, AgentNode) and backends.container(spec).image_id):
             continue
-        if error := await inner_sandbox_error(node.spec, Sandbox(backends.container(spec)), {}, spawner):
+        error = await inner_sandbox_error(node.spec, Sandbox(backends.container(spec)), {}, spawner)
+        if error:
             message = f"{' '.join(error.info.message.split())}; {error.info.hint}"
             return [node.graph.document.problem(node.location, message)]
     return []

@@ -1,4 +1,4 @@
-"""What is checked before any node runs and needs the providers or this machine."""
+"""These checks are made before any node runs. Unlike the loader's, they need the providers or this machine."""
 
 import math
 import os
@@ -55,22 +55,27 @@ def _branch_problems(loaded: LoadedWorkflow) -> Problems:
     for node in (loaded.graph.root, *loaded.graph.named.values()):
         for key in ("branch", "merge"):
             name = getattr(node.spec.worktree, key, None)
-            if name and isinstance(name, str) and not is_template(name) and (reason := why_no_branch_name(name)):
+            if not (name and isinstance(name, str)) or is_template(name):
+                continue
+            reason = why_no_branch_name(name)
+            if reason:
                 yield (*node.location, "worktree", key), reason
 
 
 def _build_problems(loaded: LoadedWorkflow) -> Problems:
     for node in (loaded.graph.root, *loaded.graph.named.values()):
-        if (spec := container_declared_by(node)) and spec.build and not os.path.isfile(spec.build):
+        spec = container_declared_by(node)
+        if spec and spec.build and not os.path.isfile(spec.build):
             yield (*node.location, "sandbox", "build"), f"there is no file {spec.build}"
 
 
 def missing_programs(loaded: LoadedWorkflow, env: Mapping[str, str], done: Collection[str] = ()) -> list[Problem]:
-    """The programs that the run is sure to need and that are not installed."""
+    """Returns a problem for each of the programs that the run is sure to need and that are not installed."""
     missing: dict[str, Problem] = {}
     found: set[str] = set()
     for node, spec in _leaves(loaded.graph.nodes.values()):
-        if (needed := spec.needed_program(node.graph.workflow)) is None or container_around(node):
+        needed = spec.needed_program(node.graph.workflow)
+        if needed is None or container_around(node):
             continue
         program, fix = needed
         if program in found or program in missing or node.id in done or not _is_sure_to_need(node, program):
@@ -84,23 +89,31 @@ def missing_programs(loaded: LoadedWorkflow, env: Mapping[str, str], done: Colle
 
 
 def clis_needed(loaded: LoadedWorkflow, done: Collection[str]) -> dict[GraphNode, str]:
-    """By node, the agent CLI that it is sure to look for on the PATH of its image."""
+    """Returns the agent CLI that each node is sure to look for on the PATH of its image."""
     needs = {}
     for node, spec in _leaves(loaded.graph.nodes.values()):
-        if spec.calls_agent and container_around(node) and (needed := spec.needed_program(node.graph.workflow)):
-            may_be_mounted = (
-                os.sep in needed[0] or "PATH" in loaded.workflow.env or (node.sandbox and node.sandbox.mounts)
-            )
-            if node.id not in done and not may_be_mounted and _is_sure_to_need(node, needed[0]):
-                needs[node] = needed[0]
+        if not (spec.calls_agent and container_around(node)):
+            continue
+        needed = spec.needed_program(node.graph.workflow)
+        if not needed:
+            continue
+        program, _ = needed
+        may_be_mounted = os.sep in program or "PATH" in loaded.workflow.env or (node.sandbox and node.sandbox.mounts)
+        if node.id not in done and not may_be_mounted and _is_sure_to_need(node, program):
+            needs[node] = program
     return needs
 
 
 def _missing_for_isolation(loaded: LoadedWorkflow) -> list[Problem]:
-    """Needed even by a node that may be skipped: with any sandbox, sandrun's own git calls run in one."""
+    """Returns a problem for each missing program that sandboxes or worktrees need.
+
+    Even a node that may be skipped counts, since with any sandbox, sandrun's own git calls run in one.
+    """
     wanted: dict[str, tuple[Document, Location, str]] = {}
     for node in loaded.graph.root.walk():
-        document, location, holder = node.graph.document, node.location, node.spec
+        document = node.graph.document
+        location = node.location
+        holder = node.spec
         if holder.sandbox:
             from sandrun.sandbox.backends import program_for  # Only a workflow with a sandbox loads this.
 
@@ -126,7 +139,8 @@ def check_arguments(loaded: LoadedWorkflow, inputs: Mapping[str, Any]) -> None:
             continue
         for key, declared in used.workflow.inputs.items():
             try:
-                known |= inputs_from(arguments, {key: declared}, render) if reads_only(node, key, inputs) else {}
+                if reads_only(node, key, inputs):
+                    known |= inputs_from(arguments, {key: declared}, render)
             except TemplateError as error:
                 message = f"{error.info.message}, for {used.graph.place(('inputs', key))}"
                 raise WorkflowError(loaded.document.problem((*node.location, "with", key), message)) from None
@@ -150,7 +164,7 @@ def _is_sure_to_need(node: GraphNode, program: str) -> bool:
 
 
 def _unset_variables(loaded: LoadedWorkflow, env: Mapping[str, str]) -> Problems:
-    """Variables that a template reads with no default, so that the run would fail when it gets there."""
+    """Yields the unset variables that a template reads with no default, as the run would fail there."""
     for node in loaded.graph.root.walk():
         for field in node.template_fields:
             names = [read[1] for read in sorted(loaded.templates.reads(field.source)) if read[0] == "env" and read[1:]]
@@ -161,13 +175,14 @@ def _unset_variables(loaded: LoadedWorkflow, env: Mapping[str, str]) -> Problems
 
 
 def workflow_warnings(loaded: LoadedWorkflow, env: Mapping[str, str], checks_timeout: bool = True) -> list[Problem]:
-    """What `validate`, `run` and `--dry-run` all warn of."""
+    """Returns what `validate`, `run` and `--dry-run` all warn of."""
     found = (_file_warnings(each, env, checks_timeout or each is not loaded) for each in loaded.walk())
     return list(dict.fromkeys(warning for warnings in found for warning in warnings))
 
 
 def _file_warnings(loaded: LoadedWorkflow, env: Mapping[str, str], checks_timeout: bool) -> list[Problem]:
-    found, caller = list(_unset_variables(loaded, env)), loaded.graph.root.parent
+    found = list(_unset_variables(loaded, env))
+    caller = loaded.graph.root.parent
     is_cut_off = caller and caller.sandbox and not caller.sandbox.network
     for node, spec in _leaves(loaded.graph.named.values()):
         found += [((*node.location, *key), message) for key, message in spec.warnings(node, loaded)]
@@ -191,7 +206,7 @@ def _file_warnings(loaded: LoadedWorkflow, env: Mapping[str, str], checks_timeou
 async def unsupported_clis(
     loaded: LoadedWorkflow, cwd: Path, env: Mapping[str, str], done: Collection[str], spawner: Spawner
 ) -> list[Problem]:
-    """The agent CLIs of a version that sandrun will not run."""
+    """Returns a problem for each agent CLI of a version that sandrun will not run."""
     problems: dict[str, Problem] = {}
     for node in loaded.graph.nodes.values():
         name = node.spec.provider or ""

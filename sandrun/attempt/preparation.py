@@ -1,4 +1,4 @@
-"""From a command line to an attempt that may start: its workflow, its inputs, and the run that it belongs to."""
+"""This module prepares an attempt: it loads the workflow, resolves the inputs, and finds or names the run."""
 
 import secrets
 import shlex
@@ -32,7 +32,7 @@ from sandrun.workflow.options import Overrides
 
 @light_dataclass
 class AttemptRequest:
-    """What the command line asks for. The engine takes its environment from here, and not from the process."""
+    """This is what the command line asks for. The engine takes its environment from here, and not from the process."""
 
     inputs: Mapping[str, str | Path]
     env: Mapping[str, str]
@@ -41,12 +41,12 @@ class AttemptRequest:
     events_file: Path | None = None
     from_node: str | None = None
     wants_whole_result: bool = True
-    """With every round and item, as opposed to a summary."""
+    """The result is to list every round and item, and not only a summary."""
 
 
 @mutable_dataclass
 class Past:
-    """A run that is to be continued, claimed so that no other runner can."""
+    """This is a run that is to be continued. It is claimed, so that no other runner can continue it."""
 
     claim: Claim
     state: RunState
@@ -56,7 +56,7 @@ class Past:
 
 @mutable_dataclass
 class Preparation:
-    """An attempt that is loaded and has its inputs. Nothing is recorded yet."""
+    """This is an attempt that is loaded and has its inputs. Nothing is recorded yet."""
 
     request: AttemptRequest
     directory: Path
@@ -69,9 +69,14 @@ class Preparation:
 
     def __post_init__(self) -> None:
         self.loaded = self.loaded.with_inputs(self.inputs)
-        self.folder = self.past.claim.folder if self.past else self.store.folder(secrets.token_hex(5))
-        self.attempt = len(self.past.state.attempts) + 1 if self.past else 1
-        self.attempts_left = self.loaded.workflow.max_attempts - (self.past.state.counted_attempts if self.past else 0)
+        self.attempts_left = self.loaded.workflow.max_attempts
+        if self.past:
+            self.folder = self.past.claim.folder
+            self.attempt = len(self.past.state.attempts) + 1
+            self.attempts_left -= self.past.state.counted_attempts
+        else:
+            self.folder = self.store.folder(secrets.token_hex(5))
+            self.attempt = 1
         if self.attempts_left <= 1:
             self.request = replace(self.request, options=replace(self.request.options, last_attempt=True))
         file = FileScope(self.loaded, self.inputs, Definitions(self.loaded))
@@ -86,19 +91,20 @@ class Preparation:
 
     def note_if_cut_short(self, planned_retries: int) -> None:
         if planned_retries >= self.attempts_left and not self.request.options.force:
-            most, left = self.loaded.workflow.max_attempts, plural(self.attempts_left, "attempt")
+            most = self.loaded.workflow.max_attempts
+            left = plural(self.attempts_left, "attempt")
             cut = f"max_attempts of {most} leaves this run {left}, not the {planned_retries + 1} of --max-retries"
             self.notes.append(f"{cut} {planned_retries}; raise it in the file to use them all")
 
     @property
     def public_inputs(self) -> dict[str, Any]:
-        """A default that holds a secret is left out, as the next attempt takes it from the file."""
+        """Returns the inputs to record. A default with a secret is left out, as the workflow file has it."""
         public = _public(self.loaded, self.inputs)
         return {name: value for name, value in public.items() if not (self._is_secret(name) and self._is_default(name))}
 
     @property
     def secret_inputs(self) -> list[str]:
-        """Those that a later attempt must be given again."""
+        """Returns the names of the inputs that a later attempt must be given again."""
         return [name for name in self.inputs if self._is_secret(name) and not self._is_default(name)]
 
     def _is_secret(self, name: str) -> bool:
@@ -125,7 +131,7 @@ class Preparation:
 def prepare_run(
     loaded: LoadedWorkflow, request: AttemptRequest, directory: Path, masker: Masker, resume: bool, held: ExitStack
 ) -> Preparation:
-    """A new run; or with `resume`, the latest of this file, directory and inputs if it did not succeed."""
+    """Prepares a new run. With `resume`, it continues the latest of this file, directory and inputs if it can."""
     fresh = _fresh(loaded, request, directory, masker)
     if not resume:
         return fresh
@@ -133,19 +139,20 @@ def prepare_run(
     past = _claim(latest, fresh.afresh, held) if latest else None
     if past is None:
         fresh.notes.append("there is no earlier run of this file, directory and inputs, so this is a new run")
-    elif past.state.status == "succeeded":
-        past.claim.close()
-        fresh.notes.append(f"the latest run, {past.claim.folder.id}, succeeded, so this is a new run")
-    elif reason := _why_its_backlog_is_over(past.state, fresh):
+        return fresh
+    reason = "succeeded" if past.state.status == "succeeded" else _why_its_backlog_is_over(past.state, fresh)
+    if reason:
         past.claim.close()
         fresh.notes.append(f"the latest run, {past.claim.folder.id}, {reason}, so this is a new run")
-    else:
-        return _continuing(Preparation(request, directory, loaded, fresh.inputs, masker, fresh.store, past))
-    return fresh
+        return fresh
+    return _continuing(Preparation(request, directory, loaded, fresh.inputs, masker, fresh.store, past))
 
 
 def _why_its_backlog_is_over(state: RunState, fresh: Preparation) -> str | None:
-    """A resume would end the same way night after night, while the memory keeps a new run from repeating anything."""
+    """Returns why a backlog's run is not worth resuming, or None.
+
+    A resume would end the same way night after night, while the memory keeps a new run from repeating anything.
+    """
     attempt = state.attempts[-1] if state.attempts else None
     error = attempt.finished.error if attempt and attempt.finished else None
     if not (attempt and error and error.node):
@@ -159,10 +166,11 @@ def _why_its_backlog_is_over(state: RunState, fresh: Preparation) -> str | None:
 
 
 def find_run(file: Path, assignments: list[str], env: Mapping[str, str], directory: Path, masker: Masker) -> RunFolder:
-    """The run that `run --resume` would look at."""
+    """Returns the run that `run --resume` would consider."""
     request = AttemptRequest(read_assignments(assignments), env, Overrides(), AttemptOptions())
     loaded = load_checked(file, request.overrides, is_to_run=False)
-    if latest := _latest_like(_fresh(loaded, request, directory, masker)):
+    latest = _latest_like(_fresh(loaded, request, directory, masker))
+    if latest:
         return latest
     raise RecordAccessError(f"there is no run of {file} in this directory with these inputs; `sandrun runs` lists them")
 
@@ -175,20 +183,33 @@ def _fresh(loaded: LoadedWorkflow, request: AttemptRequest, directory: Path, mas
 
 
 def _latest_like(fresh: Preparation) -> RunFolder | None:
-    header, public = fresh.header, _public(fresh.loaded, fresh.inputs)
+    """Returns the latest run with the same file, directory and inputs."""
+    header = fresh.header
+    public = _public(fresh.loaded, fresh.inputs)
     as_first_recorded = digest(sorted(fresh.masker.format_1.mask_inputs(public).items()))
     marks = dict.fromkeys(map(job_mark, (header, replace(header, inputs_digest=as_first_recorded))))
-    return next((run for mark in marks for run in fresh.store.newest_first(mark)), None) or _imported_like(fresh)
+    for mark in marks:
+        for run in fresh.store.newest_first(mark):
+            return run
+    return _imported_like(fresh)
 
 
 def _imported_like(fresh: Preparation) -> RunFolder | None:
-    """Its digest was made of the paths where it began: those in its inputs, and its file's as the salt."""
+    """Returns the latest imported run with the same file, directory and inputs.
+
+    Its digest was made with the paths of the machine where it began, both in the inputs and as the salt.
+    """
     from sandrun.records.imports import read_import_note
     from sandrun.resume.relocation import Relocation
 
-    root, public = repository_of(fresh.directory) or str(fresh.directory), _public(fresh.loaded, fresh.inputs)
+    root = repository_of(fresh.directory) or str(fresh.directory)
+    public = _public(fresh.loaded, fresh.inputs)
     for run in fresh.store.newest_first(file_mark(str(fresh.loaded.path))):
-        if (note := read_import_note(run.path)) and (header := run.header()).directory == str(fresh.directory):
+        note = read_import_note(run.path)
+        if not note:
+            continue
+        header = run.header()
+        if header.directory == str(fresh.directory):
             back = Relocation({str(fresh.store.home): note.origin.home, root: note.origin.root})
             if header.inputs_digest == _inputs_digest(note.origin.file, back.of_value(public), fresh.masker):
                 return run
@@ -197,7 +218,8 @@ def _imported_like(fresh: Preparation) -> RunFolder | None:
 
 def claim_run(store: Store, name: str, request: AttemptRequest, held: ExitStack) -> Past:
     folder = store.find(name, only_nearby=True)
-    past = _claim(folder, afresh := _afresh(folder.header().file), held)
+    afresh = _afresh(folder.header().file)
+    past = _claim(folder, afresh, held)
     has_failures = past.state.attempts and past.state.attempts[-1].handled_failures
     if past.state.status == "succeeded" and not (has_failures and request.options.retries_failed):
         fix = "--failed runs its handled failures again" if has_failures else afresh
@@ -208,8 +230,10 @@ def claim_run(store: Store, name: str, request: AttemptRequest, held: ExitStack)
 def prepare_resume(
     store: Store, past: Past, request: AttemptRequest, directory: Path, masker: Masker, same_inputs: bool
 ) -> Preparation:
-    """Another attempt at a claimed run. With `same_inputs`, only secrets are taken from the command line."""
-    folder, created, given = past.claim.folder, past.state.created, request.inputs
+    """Prepares another attempt at a claimed run. With `same_inputs`, only secrets are taken from the command line."""
+    folder = past.claim.folder
+    created = past.state.created
+    given = request.inputs
     last = past.state.attempts[-1].started if past.state.attempts else None
     flags = request.overrides
     if last and flags.agent in (None, last.agent):
@@ -225,7 +249,8 @@ def prepare_resume(
     elif last is None and loaded.workflow.inputs:
         raise ResumeError(f"run {folder.id} died before it recorded its inputs; {_afresh(created.file)}")
     unstored = [name for name in (*last.secret_inputs, *last.inputs) if name not in earlier] if last else []
-    if again := [name for name in dict.fromkeys(unstored) if name in loaded.workflow.inputs and name not in given]:
+    again = [name for name in dict.fromkeys(unstored) if name in loaded.workflow.inputs and name not in given]
+    if again:
         raise InputError(*(f"the input `{name}` is secret and was not stored; pass -i {name}=VALUE" for name in again))
     inputs = resolve_inputs(loaded.workflow.inputs, given, earlier)
     add_input_secrets(masker, loaded, inputs)
@@ -235,7 +260,7 @@ def prepare_resume(
 
 
 def inline_workflow_of(state: RunState) -> dict[str, Any] | None:
-    """The workflow of a run that has no file, as its last attempt recorded it."""
+    """Returns the workflow of a run that has no file, as its last attempt recorded it."""
     if state.attempts and _is_inline(state.created.file):
         return state.attempts[-1].started.inline_workflow
     return None
@@ -264,7 +289,8 @@ def _claim(folder: RunFolder, afresh: str, held: ExitStack) -> Past:
     claim = held.enter_context(Claim(folder))
     if not claim.acquire():
         raise ResumeError(f"run {folder.id} is still running or is attached to; wait for that to end, or {afresh}")
-    history, ledger = History(), Ledger()
+    history = History()
+    ledger = Ledger()
 
     def remember(event: Event) -> None:
         history.apply(event)
@@ -275,11 +301,13 @@ def _claim(folder: RunFolder, afresh: str, held: ExitStack) -> Past:
 
 def _continuing(preparation: Preparation) -> Preparation:
     assert preparation.past
-    run_id, most = preparation.folder.id, preparation.loaded.workflow.max_attempts
+    run_id = preparation.folder.id
+    most = preparation.loaded.workflow.max_attempts
     if preparation.attempts_left < 1 and not preparation.request.options.force:
         fix = f"pass --force for one more, or {preparation.afresh}"
         raise ResumeError(f"run {run_id} has used its max_attempts of {most}; {fix}")
-    attempts, request = preparation.past.state.attempts, preparation.request
+    attempts = preparation.past.state.attempts
+    request = preparation.request
     if attempts and attempts[-1].started.keep_going:
         preparation.request = replace(request, options=replace(request.options, keep_going=True))
     if preparation.past.state.is_torn:

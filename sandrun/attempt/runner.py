@@ -1,4 +1,4 @@
-"""One attempt, from its last checks to its last event.
+"""This module takes one attempt from its last checks to its last event.
 
 The code for sandboxes, worktrees, backlogs and the planning of a resume is loaded here, and only if it is needed.
 """
@@ -75,12 +75,21 @@ class AttemptRunner:
         images_home: Path | None = None,
     ) -> None:
         """`images_home` is the store that keeps its built images, if not the run's own."""
-        self.plan, self.request, self.past = preparation, preparation.request, preparation.past
-        self.spawner, self.listener, self.held = spawner, listener, held
+        self.plan = preparation
+        self.request = preparation.request
+        self.past = preparation.past
+        self.spawner = spawner
+        self.listener = listener
+        self.held = held
         self.recorder = Recorder(preparation.folder, preparation.attempt, preparation.masker)
-        self.history = self.past.history if self.past else History()
-        self.ledger = self.past.ledger if self.past else Ledger()
-        self.state = self.past.state if self.past else RunState(preparation.header)
+        if self.past:
+            self.history = self.past.history
+            self.ledger = self.past.ledger
+            self.state = self.past.state
+        else:
+            self.history = History()
+            self.ledger = Ledger()
+            self.state = RunState(preparation.header)
         self.state.is_for_summary = not self.request.wants_whole_result
         self.slots = room_for(preparation.loaded.workflow.max_parallel)
         self.events_file: EventsFile | None = None
@@ -89,9 +98,9 @@ class AttemptRunner:
         self._secrets_at_start = preparation.masker.secrets_known
         self.signal: Signals | None = None
         self.on_record: Callable[[], None] = lambda: None
-        """Called once the run's folder exists."""
+        """This is called once the run's folder exists."""
         self.cleanup = AsyncExitStack()
-        """Stops the sandboxes' back ends. The caller enters it around `check` and `run`."""
+        """This stops the sandboxes' back ends. The caller enters it around `check` and `run`."""
         self._images_home = images_home or preparation.store.home
         self.memory = self._open_memory()
         spawner.warn = self._warn
@@ -146,8 +155,9 @@ class AttemptRunner:
         return await plan_resume(rehearsal, self.request.from_node, plan.afresh, is_shown)
 
     async def check(self) -> None:
-        """Raises a Refusal."""
-        plan, loaded = self.plan, self.plan.loaded
+        """Raises a Refusal if the attempt must not start. For a resume, it also applies the plan to the history."""
+        plan = self.plan
+        loaded = plan.loaded
         if self.past:
             guard_processes(self.past.claim, self.spawner)
             await end_survivors(plan.folder, has_crashed=self.state.status == "crashed")
@@ -157,9 +167,12 @@ class AttemptRunner:
             for event in resume.events:
                 self.history.apply(event)
             self.opening_events += resume.events
-        done, env = {key for key, record in self.history.records.items() if record.is_resolved}, plan.scope.whole_env
+        done = {key for key, record in self.history.records.items() if record.is_resolved}
+        env = plan.scope.whole_env
         missing = missing_programs(loaded, env, done)
-        if missing := missing or await unsupported_clis(loaded, plan.directory, env, done, self.spawner):
+        if not missing:
+            missing = await unsupported_clis(loaded, plan.directory, env, done, self.spawner)
+        if missing:
             raise MissingProgramError(*missing)
         await self._check_images(done)
         if self.worktree_manager:
@@ -186,22 +199,26 @@ class AttemptRunner:
             guard_processes(claim, self.spawner)
         context = self._context = self._make_context(self.recorder)
         self._announce()
-        notes = SnapshotLog(context)
+        snapshot_log = SnapshotLog(context)
         began = time.monotonic()
         work = self._work = asyncio.create_task(run_workflow(context))
         self.recorder.on_failure = self._stop_unrecorded
         await asyncio.wait([work])
-        if spent := not context.ending.first_failure and self.ledger.overspend(context.loaded.workflow.budget):
-            self._warn(spent)
+        if not context.ending.first_failure:
+            overspend = self.ledger.overspend(context.loaded.workflow.budget)
+            if overspend:
+                self._warn(overspend)
         result = Result() if work.cancelled() else work.result()
         handled = self.state.attempts[-1].handled_failures
         may_be_resumed = result.status != "succeeded" or context.ending.first_failure or handled
         if may_be_resumed and not self.recorder.failure:
-            await asyncio.wait([context.ending.start_cleanup(notes.record_ending())])
+            await asyncio.wait([context.ending.start_cleanup(snapshot_log.record_ending())])
         if self.recorder.masker.secrets_known > self._secrets_at_start:
             with suppress(OSError):
                 context.snapshots.drop_secrets()
-        self._finish(result, seconds := round(time.monotonic() - began, 3))
+        seconds = round(time.monotonic() - began, 3)
+        self._finish(result, seconds)
+        # If the ending itself could not be recorded, the run must not count as a success.
         if self.recorder.failure and self.state.status == "succeeded":
             self._finish(result, seconds)
 
@@ -221,12 +238,21 @@ class AttemptRunner:
         self._work.cancel()
 
     def _finish(self, result: Result, seconds: float) -> None:
-        failure, signal = self._context.ending.first_failure or self.recorder.failure, self.signal
+        failure = self._context.ending.first_failure or self.recorder.failure
+        signal = self.signal
         output = None if failure or signal or result.output is NO_OUTPUT else result.output
-        status: RunStatus = "failed" if failure else "waiting" if result.status == "waiting" else "succeeded"
+        status: RunStatus
+        if signal:
+            status = "interrupted"
+        elif failure:
+            status = "failed"
+        elif result.status == "waiting":
+            status = "waiting"
+        else:
+            status = "succeeded"
         self.recorder.emit(
             AttemptFinished(
-                status="interrupted" if signal else status,
+                status=status,
                 seconds=seconds,
                 output=None if isinstance(output, Stored) else output,
                 output_file=output if isinstance(output, Stored) else None,
@@ -275,26 +301,34 @@ class AttemptRunner:
         sorter = FileSorter(plan.masker.holds_secret, self.state.created.time, self._own_output())
         for tree, past in self.history.effects.trees.items():
             sorter.own_files[tree] |= past.own_files
-        for tree, path in written_files(plan.folder) if self.past else ():
-            sorter.own_files[tree].add(path)
+        if self.past:
+            for tree, path in written_files(plan.folder):
+                sorter.own_files[tree].add(path)
         snapshots = Snapshots(git, plan.folder.snapshots, plan.folder.path / "indexes", sorter)
         self.cleanup.callback(snapshots.close)
         return snapshots
 
     def _own_output(self) -> list[int | Path]:
-        """Where sandrun's own output goes."""
-        return [1, 2, *([self.request.events_file] if self.request.events_file else [])]
+        """Returns the descriptors and files that sandrun's own output goes to."""
+        outputs: list[int | Path] = [1, 2]
+        if self.request.events_file:
+            outputs.append(self.request.events_file)
+        return outputs
 
     def _tell(self, message: str) -> None:
-        """Also during `check`, when there is no record yet."""
+        """Shows a message to the user. It also works during `check`, when there is no record yet."""
         notice = Notice(message=message, level="info")
-        self.recorder.emit(notice) if self.recorder.listeners else self.listener(notice)
+        if self.recorder.listeners:
+            self.recorder.emit(notice)
+        else:
+            self.listener(notice)
 
     def _warn(self, message: str) -> None:
         self.recorder.emit(Notice(message=message))
 
     def _open_events_file(self) -> None:
-        if (path := self.request.events_file) is None:
+        path = self.request.events_file
+        if path is None:
             return
         if path.exists() and not self.plan.loaded.inline and path.samefile(self.plan.loaded.path):
             raise UsageError(f"--events: {path} is the workflow file, which would be overwritten")
@@ -304,7 +338,8 @@ class AttemptRunner:
     def _open_record(self) -> Claim:
         try:
             if self.past:
-                claim, self.recorder.journal = self.past.claim, self.past.claim.go_live()
+                claim = self.past.claim
+                self.recorder.journal = claim.go_live()
             else:
                 claim, self.recorder.journal = self.plan.store.create(self.state.created)
                 self.held.enter_context(claim)
@@ -326,7 +361,8 @@ class AttemptRunner:
                 self.listener(Notice(message=f"--events gets no more events: {error.strerror}"))
 
     def _announce(self) -> None:
-        plan, flags = self.plan, self.request.overrides
+        plan = self.plan
+        flags = self.request.overrides
         nodes = plan.loaded.graph.nodes.values()
         started = AttemptStarted(
             attempt=plan.attempt,
@@ -347,32 +383,36 @@ class AttemptRunner:
             self.recorder.emit(Notice(message=note, level="info"))
         for problem in workflow_warnings(plan.loaded, self.request.env, checks_timeout=flags.timeout is None):
             self._warn(str(problem))
-        if self.slots < (wanted := plan.loaded.workflow.max_parallel):
+        wanted = plan.loaded.workflow.max_parallel
+        if self.slots < wanted:
             self._warn(f"the limit on open files (`ulimit -Hn`) allows {self.slots} processes at once, not {wanted}")
         for event in self.opening_events:
             self.recorder.emit(replace(event, time=time.time()))
 
 
 class SnapshotLog:
-    """From when it is made, each snapshot that differs from its tree's last one is recorded."""
+    """This records each new snapshot that differs from its tree's last one."""
 
     def __init__(self, attempt: AttemptContext) -> None:
         self._attempt = attempt
         self._last: dict[str, tuple[Snapshot, set[str]]] = {}
-        attempt.snapshots.on_taken = self._note
-        for snapshot in attempt.snapshots.all_latest():  # Those that the plan of a resume rests on.
-            self._note(snapshot)
+        attempt.snapshots.on_taken = self._record
+        for snapshot in attempt.snapshots.all_latest():  # The planner of a resume took these.
+            self._record(snapshot)
 
-    def _note(self, snapshot: Snapshot) -> None:
+    def _record(self, snapshot: Snapshot) -> None:
         own_files = set(self._attempt.snapshots.sorter.own_files[snapshot.repository])
-        last, noted_files = self._last.get(snapshot.repository, (None, set()))
-        if (last, noted_files) != (snapshot, own_files):
+        last, recorded_files = self._last.get(snapshot.repository, (None, set()))
+        if (last, recorded_files) != (snapshot, own_files):
             self._last[snapshot.repository] = snapshot, own_files
-            new_files = tuple(sorted(own_files - noted_files))
+            new_files = tuple(sorted(own_files - recorded_files))
             self._attempt.recorder.emit(SnapshotTaken(snapshot=snapshot, own_files=new_files))
 
     async def record_ending(self) -> None:
-        """A tree stays as its last node left it, so that what a person did since counts as an outside change."""
+        """Records how the attempt leaves its trees and branches.
+
+        A tree keeps the snapshot from its last node, so that what a person did since counts as an outside change.
+        """
         attempt = self._attempt
         worktrees = [each.worktree for each in attempt.worktrees.by_folder.values()]
         branches = attempt.trees.own_branches | {name for each in worktrees for name in (each.branch, each.target)}
@@ -383,7 +423,6 @@ class SnapshotLog:
                 if tree in attempt.trees.own and not attempt.snapshots.latest(tree):
                     await attempt.snapshots.take(tree)
                 if branches and tree not in attempt.worktrees.by_folder:
-                    tips = {
-                        name: tip for name, tip in (await attempt.git.branch_tips(tree)).items() if name in branches
-                    }
+                    all_tips = await attempt.git.branch_tips(tree)
+                    tips = {name: tip for name, tip in all_tips.items() if name in branches}
                     attempt.recorder.emit(BranchesLeft(repository=tree, tips=tips))

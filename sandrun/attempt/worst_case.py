@@ -1,21 +1,21 @@
-"""The longest that a workflow's clocks allow it to take."""
+"""This module works out the longest time that a workflow's timeouts allow it to take."""
 
 import math
 
 from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.contexts import limit
-from sandrun.workflow.graph import SECTIONS, GraphNode, in_order
+from sandrun.workflow.graph import GraphNode, in_order
 from sandrun.workflow.load import LoadedWorkflow
 
 
 @light_dataclass
 class _Bound:
     span: float = 0
-    """With a slot for everything."""
+    """This is the time that it takes with unlimited slots."""
     work: float = 0
-    """With one slot."""
+    """This is the time that it takes with one slot."""
     width: int = 0
-    """The most slots that it can want at once."""
+    """This is the most slots that it can use at once."""
 
     def then(self, other: "_Bound") -> "_Bound":
         return _Bound(self.span + other.span, self.work + other.work, max(self.width, other.width))
@@ -30,15 +30,18 @@ class _Bound:
 @light_dataclass
 class WorstCase:
     seconds: float
-    """Of the nodes, which is what the workflow's `timeout` is set around."""
+    """This is the time for the nodes and checks, which the workflow's `timeout` covers."""
     cleanup_seconds: float
     open_lists: list[str]
-    """Fan-outs whose length is not known until they run. Each is counted with one item."""
+    """The length of these fan-outs is not known until they run, so each is counted with one item."""
 
 
 def worst_case(loaded: LoadedWorkflow) -> WorstCase:
-    slots, graph = loaded.graph.top.workflow.max_parallel, loaded.graph
-    nodes, check, cleanup = (_block(graph.root.block(each), slots).seconds(slots) for each in SECTIONS[:3])
+    graph = loaded.graph
+    slots = graph.top.workflow.max_parallel
+    nodes = _block(graph.root.block("nodes"), slots).seconds(slots)
+    check = _block(graph.root.block("check"), slots).seconds(slots)
+    cleanup = _block(graph.root.block("finally"), slots).seconds(slots)
     # Each check may have to run once more before the run ends.
     checks = (node.spec.timeout for node in graph.nodes.values() if node.section == "check")
     nodes += check + sum(map(limit, checks))
@@ -48,7 +51,7 @@ def worst_case(loaded: LoadedWorkflow) -> WorstCase:
 
 def _block(nodes: list[GraphNode], slots: int) -> _Bound:
     ends: dict[GraphNode, float] = {}
-    chains: dict[GraphNode, int] = {}  # By its last node, the width of each chain that runs in order.
+    chains: dict[GraphNode, int] = {}  # This maps the last node of each chain to the chain's width.
     work = 0.0
     for node in in_order(nodes):
         bound = _bound_of(node, slots)
@@ -75,7 +78,8 @@ def _bound_of(node: GraphNode, slots: int) -> _Bound:
     bound = bound.then(_block(node.block("branch"), slots))
     if not isinstance(spec.for_each, list):
         return bound
-    if not (count := len(spec.for_each)):
+    count = len(spec.for_each)
+    if count == 0:
         return _Bound()
     at_once = min(count, spec.max_parallel or slots)
     return _Bound(bound.span * math.ceil(count / at_once), bound.work * count, bound.width * at_once)

@@ -1,10 +1,14 @@
-"""Puts the present places of the checkout and the store for earlier ones, wherever a digest would see their role."""
+"""This module replaces the old paths of a run's checkout and store with their new ones.
+
+It finds paths with the pattern that the digests use, so that a moved value keeps its digest.
+"""
 
 import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
@@ -14,7 +18,7 @@ from sandrun.resume.digests import path_pattern
 from sandrun.text import from_bytes, to_bytes
 
 Grow = Callable[[int], None]
-"""Is told by how many bytes each path grows, before it does, and may raise."""
+"""This callback is told by how many bytes each path is about to grow, and may raise to stop that."""
 
 
 def _freely(_: int) -> None:
@@ -46,7 +50,9 @@ class Relocation:
             return from_bytes(moved) if count else value
         if isinstance(value, dict):
             return {self.of_value(key, grow): self.of_value(item, grow) for key, item in value.items()}
-        return [self.of_value(item, grow) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self.of_value(item, grow) for item in value]
+        return value
 
     def rewrite(self, file: Path, grow: Grow) -> int:
         """Returns by how many bytes the file grew."""
@@ -58,15 +64,22 @@ class Relocation:
             return target.tell() - source.tell()
 
     def of_chunks(self, chunks: Iterable[bytes], grow: Grow = _freely) -> Iterator[bytes]:
-        """A path may span two chunks, so the end of each is held back, with what the pattern looks behind at."""
-        longest, text, done = max(map(len, self._moves)), b"", 0
-        for chunk in (each for part in (filter(None, chunks), [b""]) for each in part):
+        """Moves the paths in a stream. A path may span two chunks, so the end of each is held back."""
+        longest = max(map(len, self._moves))
+        text = b""
+        done = 0
+        # The one empty chunk marks the end, where nothing is held back.
+        for chunk in chain(filter(None, chunks), [b""]):
             text += chunk
-            settled = len(text) - longest if chunk else len(text)
-            for path in self._pattern.finditer(text, done) if any(old in text for old in self._moves) else ():
-                if path.start() >= settled:
-                    break
-                yield text[done : path.start()] + self._moved(grow, path)
-                done = path.end()
-            yield text[done : (done := max(done, settled))]
-            text, done = text[max(0, done - 2) :], min(done, 2)
+            safe_end = len(text) - longest if chunk else len(text)
+            if any(old in text for old in self._moves):
+                for path in self._pattern.finditer(text, done):
+                    if path.start() >= safe_end:
+                        break
+                    yield text[done : path.start()] + self._moved(grow, path)
+                    done = path.end()
+            end = max(done, safe_end)
+            yield text[done:end]
+            # Two bytes that were already yielded are kept, for the pattern to look behind at.
+            done = min(end, 2)
+            text = text[end - done :]

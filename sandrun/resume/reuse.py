@@ -305,7 +305,10 @@ def _readable_output(output: Any, stdout: Stored | None) -> Any:
 
 
 def _rebuild(attempt: AttemptContext, record: Record, events: list[NodeFinished], visible: dict[str, Result]) -> Result:
-    """Adds the events innermost first, and to `visible` the results that later nodes may read by id."""
+    """Makes a result from a record.
+
+    It adds the record's events to `events`, innermost first, and the results that later nodes may read to `visible`.
+    """
     rounds = [child for child in record.children if child.event.role == "round"]
     children = []
     for child in record.children:
@@ -319,6 +322,7 @@ def _rebuild(attempt: AttemptContext, record: Record, events: list[NodeFinished]
             raise
         event = record.event
     events.append(event)
+    checks = (each for each, child in zip(children, record.children, strict=True) if child.event.section == "check")
     result = Result(
         status=event.status,
         handled=event.handled,
@@ -328,10 +332,7 @@ def _rebuild(attempt: AttemptContext, record: Record, events: list[NodeFinished]
         tree=event.tree,
         move=event.move,
         snapshot=event.snapshot,
-        check=next(
-            (each for each, child in zip(children, record.children, strict=True) if child.event.section == "check"),
-            None,
-        ),
+        check=next(checks, None),
         expected_files=event.expected_files,
         items=sorted(children, key=lambda item: item.index or 0) if event.kind == "for_each" else None,
         index=event.index,

@@ -1,4 +1,4 @@
-"""Makes sure that no process of a run's earlier attempts is left, before anything else touches its files."""
+"""This module makes sure that no process of a run's earlier attempts is left, before anything touches its files."""
 
 import os
 from contextlib import suppress
@@ -29,11 +29,14 @@ async def end_survivors(folder: RunFolder, has_crashed: bool) -> None:
     """Ends what outlived the guardian and its keepers. Refuses if it cannot, or cannot prove a process the run's."""
     if has_crashed:
         await _remove_containers(folder)
-    found = marked(marks := _marks(folder))
+    marks = _marks(folder)
+    found = marked(marks)
     # Started from inside a survivor, such as a shell that a node left, we would end ourselves.
     if found and os.getpid() not in found:
         found = await end_marked(marks)
-    _refuse_beside(found or (_with_variables_of(folder) if has_crashed else []), folder)
+    if has_crashed and not found:
+        found = _with_variables_of(folder)
+    _refuse_beside(found, folder)
 
 
 async def _remove_containers(folder: RunFolder) -> None:
@@ -46,10 +49,14 @@ async def _remove_containers(folder: RunFolder) -> None:
 
 
 def is_inside_run(folder: RunFolder) -> bool:
-    """Whether a node started this process. Those above it count too, as a run inside a node has marks of its own."""
+    """Tells whether one of the run's nodes started this process.
+
+    Its ancestors are looked at too, as a run inside a node has marks of its own.
+    """
     import psutil
 
-    of_run, ours = marked(_marks(folder)), psutil.Process()
+    of_run = marked(_marks(folder))
+    ours = psutil.Process()
     for process in (ours, *ours.parents()):
         with suppress(psutil.Error, OSError):
             # Anyone may set the variable, so it decides only where there are no marks.
@@ -67,11 +74,13 @@ def _marks(folder: RunFolder) -> range:
 
 
 def _with_variables_of(folder: RunFolder) -> list[int]:
-    """For processes without a mark, as on macOS. Anyone may set a variable, so this is no proof."""
+    """Finds the run's processes that have no mark, as on macOS. Anyone may set a variable, so it is no proof."""
     import psutil
 
+    if _has_variables_of(psutil.Process(), folder):
+        return []
     found = []
-    for process in psutil.process_iter() if not _has_variables_of(psutil.Process(), folder) else ():
+    for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
             if _has_variables_of(process, folder):
                 found.append(process.pid)
@@ -79,6 +88,7 @@ def _with_variables_of(folder: RunFolder) -> list[int]:
 
 
 def _refuse_beside(pids: list[int], folder: RunFolder) -> None:
+    """Refuses to go on while any of these processes is running."""
     if pids:
         listed = " ".join(map(str, pids))
         raise ResumeError(f"processes of run {folder.id} are still running: {listed}; end them, then try again")

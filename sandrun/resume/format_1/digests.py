@@ -1,4 +1,4 @@
-"""The digests of format 1. They must come out as they did then, or recorded work would be done again.
+"""These are the digests of format 1. They must come out as they did then, or recorded work would be done again.
 
 Up to 0.2 an execution has one `fingerprint`, and in 0.3 it has `saw`. In both, its agent and model count. So that
 `--model` and `--agent` repeat nothing, they are made from the workflow as each earlier attempt's flags shaped it.
@@ -29,7 +29,7 @@ from sandrun.workflow.templates import Read
 def dependencies_like(
     then: Mapping[str, str], attempt: AttemptContext, node: GraphNode, scope: Scope, whole: bool
 ) -> dict[str, str] | None:
-    """What 0.3 would record as `saw` now, if `then` is one of its own and the node is defined as it was."""
+    """Returns what 0.3 would record as `saw` now, if it recorded `then` and the node is defined as it was."""
     for saw in _dependencies(attempt, node, scope, whole):
         if saw["definition"] == then["definition"]:
             return saw
@@ -37,7 +37,7 @@ def dependencies_like(
 
 
 def has_fingerprint(fingerprint: str, attempt: AttemptContext, node: GraphNode, scope: Scope, whole: bool) -> bool:
-    """Whether 0.2 would give the execution this one now."""
+    """Tells whether 0.2 would give the execution this fingerprint now."""
     ways = _as_earlier_defined(attempt, node, scope, attempt.history.attempts)
     return any(
         fingerprint == _fingerprint(attempt, definitions, earlier, scope, whole) for definitions, earlier in ways
@@ -45,7 +45,7 @@ def has_fingerprint(fingerprint: str, attempt: AttemptContext, node: GraphNode, 
 
 
 def recovery_stamp(attempt: AttemptContext, node: GraphNode, scope: Scope, key: str, message: str) -> str | None:
-    """What the nodes of its `then: recover` branch rest on, if an attempt of format 1 has begun that branch."""
+    """Returns the stamp that a `then: recover` branch depends on, if an attempt of format 1 began the branch."""
     began_in = attempt.history.recovered_in_format_1.get(key)
     if began_in is None:
         return None
@@ -64,7 +64,7 @@ def is_same_act(fingerprint: str, attempt: AttemptContext, node: GraphNode, scop
 
 
 def recorded_item_name(attempt: AttemptContext, node: GraphNode, scope: Scope, item: Any) -> str | None:
-    """The name under which 0.2 has recorded this item, if it has."""
+    """Returns the name under which 0.2 has recorded this item, if it has."""
     if not attempt.history.has_format_1:
         return None
     name = hashlib.sha256(to_bytes(json.dumps(attempt.recorder.masker.format_1.mask(item)))).hexdigest()[:16]
@@ -73,7 +73,7 @@ def recorded_item_name(attempt: AttemptContext, node: GraphNode, scope: Scope, i
 
 
 class _Definitions(Definitions):
-    """Who did the work was a part of its definition, and a node's `args` took the place of the defaults'."""
+    """In format 1, the agent and model were part of a definition, and a node's `args` replaced the defaults'."""
 
     def as_data(self, node: GraphNode, whole: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
         data = super().as_data(node, whole, inner_digest)
@@ -124,7 +124,7 @@ def _fingerprint(attempt: AttemptContext, definitions: Definitions, node: GraphN
 def _as_earlier_defined(
     attempt: AttemptContext, node: GraphNode, scope: Scope, among: Iterable[AttemptStarted]
 ) -> Iterator[tuple[Definitions, GraphNode]]:
-    """Each way in which one of those attempts may have seen the node, if it is of format 1."""
+    """Yields each way in which one of those attempts may have seen the node, if it is of format 1."""
     for agent, model in dict.fromkeys((each.agent, each.model) for each in among if each.format == 1):
         flags = replace(attempt.loaded.loading.flags, agent=agent, model=model)
         try:

@@ -1,4 +1,4 @@
-"""Reads what a record of format 1 says of its git trees, which is less than a snapshot.
+"""This module reads what a record of format 1 says of its git trees, which is less than a snapshot.
 
 0.3 noted a tree's commit and its dirty files at the end of an attempt, and before a node with `expect.changes`. Up to
 0.2, and after a kill, all that is known is how the nodes left the files that they changed.
@@ -18,7 +18,7 @@ from sandrun.git.status import is_cache
 from sandrun.records.files import read_value
 
 _Dirty = dict[str, tuple[str | None, str | None]]
-"""By path, the content in the commit and on disk."""
+"""This gives each path's content in the commit and on disk."""
 
 
 @dataclass
@@ -31,7 +31,7 @@ class _TreeState:
 
 @dataclass
 class _Line:
-    """A `tree_left` or a `tree_noted` event."""
+    """This is a `tree_left` or a `tree_noted` event."""
 
     tree: _TreeState
     key: str | None = None
@@ -40,7 +40,7 @@ class _Line:
     no_longer_dirty: tuple[str, ...] | None = None
     """Unless this is None, the dirty files are only those that differ from the tree's last note."""
     dirty_file: Stored | None = None
-    """In place of a long list of them."""
+    """This file holds the list of dirty files if it is long."""
 
 
 @dataclass
@@ -49,16 +49,16 @@ class TreeNote:
     commit: str | None
     branch: str | None
     files: dict[str, str | None]
-    """The content of those that differ from the commit."""
+    """This has the content of the files that differ from the commit."""
     tips: dict[str, str]
     own_files: tuple[str, ...]
     before_key: str | None
-    """The execution that was about to begin. None is the end of an attempt."""
+    """This execution was about to begin. None stands for the end of an attempt."""
     attempt: int
 
 
 def read_notes(record: Path) -> Iterator[TreeNote]:
-    """In the journal's order. Raises RecordAccessError."""
+    """Yields the notes in the journal's order. It may raise RecordAccessError."""
     try:
         yield from _read_notes(record)
     except RecordError as error:
@@ -91,5 +91,5 @@ def _read_notes(record: Path) -> Iterator[TreeNote]:
 
 
 def last_notes(record: Path) -> dict[str, TreeNote]:
-    """By tree, the latest note from the end of an attempt."""
+    """Returns each tree's latest note from the end of an attempt."""
     return {note.repository: note for note in read_notes(record) if note.before_key is None}

@@ -1,4 +1,4 @@
-"""Gives the history of a record of format 1 the snapshots that it lacks, so that a resume can treat it as any other."""
+"""This module adds the snapshots that a record of format 1 lacks, so that a resume can treat it as any other."""
 
 import hashlib
 import os
@@ -48,17 +48,17 @@ def tree_of(attempt: AttemptContext, event: NodeFinished) -> str | None:
 
 
 class _Past:
-    """What the journal says of the trees, beyond what a history holds."""
+    """This holds what the journal says of the trees, beyond what a history holds."""
 
     def __init__(self, attempt: AttemptContext) -> None:
         self.edited: dict[str, Contents] = defaultdict(dict)
-        """By tree, how the nodes left the files that they changed."""
+        """For each tree, this says how the nodes left the files that they changed."""
         self.running: dict[str, NodeStarted] = {}
-        """By key, what a kill cut off in the last attempt, if that is of format 1."""
+        """A kill cut these executions off in the last attempt, if that is of format 1."""
         self.left: dict[str, TreeNote] = {}
-        """By tree, how that attempt left it."""
+        """This says how that attempt left each tree."""
         self.cut_off: dict[str, TreeNote] = {}
-        """By key, the tree before each execution that has not counted its changes."""
+        """This has the tree from before each execution that has not recorded its changes."""
         self._read_events(attempt)
         self._read_notes(attempt)
 

@@ -1,1 +1,1 @@
-"""Before a resume: gathers the facts, decides what becomes of each recorded execution, and applies that once."""
+"""Before a resume, the planner gathers the facts, decides what becomes of each execution, and applies that once."""

@@ -1,4 +1,4 @@
-"""Decides what a resume does with each recorded execution: reuse it, check again, run it again, or refuse.
+"""This module decides whether a resume reuses each recorded execution, checks again, runs it again, or refuses.
 
 What succeeded is reused. It runs again only for one of these reasons, which its verdict states:
 
@@ -27,14 +27,16 @@ Action = Literal["reuse", "check again", "run again", "refuse"]
 Ending = Literal["succeeded", "handled", "unfinished"]
 Files = Literal["unchanged", "changed", "changed since format 1"]
 Folder = Literal["there", "remade", "removed"]
-"""What a command left beside git, such as installed packages, went with a folder that is not there. One that was
-removed, as its worktree had finished, is remade only if something must run in it."""
+"""This says whether a tree still has the files that git ignores, such as installed packages.
+
+A remade folder has lost them. A finished worktree's folder was removed, and is remade only if something must run in it.
+"""
 NOT_SET_UP_AGAIN = "its tree is new, but it does not say `idempotent: true`"
 
 
 @keyword_dataclass
 class Work:
-    """What is known of one execution of an earlier attempt."""
+    """This holds what is known of one execution of an earlier attempt."""
 
     id: ExecutionId
     path: str
@@ -44,36 +46,36 @@ class Work:
     ending: Ending = "succeeded"
     outlasts: Outlasts = Outlasts.NOTHING
     new_input: str | None = None
-    """What it would now be given that differs."""
+    """This says which of its dependencies has changed, if one has."""
     is_reached: bool = True
-    """False if something before it must run first."""
+    """This is false if something before it must run first."""
     loss: str | None = None
-    """What of its work is gone."""
+    """This says what part of its work is gone, if any is."""
     second_try: str | None = None
-    """Why its handled failure is tried again."""
+    """This says why its handled failure is tried again, if it is."""
     stale: str | None = None
-    """Why its pass, or the answer to its question, no longer counts."""
+    """This says why a passed check, or the answer to a question, no longer counts."""
     tree: str | None = None
     files: Files = "unchanged"
     folder: Folder = "there"
     always_runs: bool = False
     may_have_judged: bool = False
-    """It is a command, or an agent that steers the run, and no editing agent comes after it."""
+    """It may have been a test: it is a command, or an agent that steers the run, with no editing agent after it."""
     has_acted: bool = False
     must_act_once: bool = False
     publishes: bool = False
-    """By its words it posts, pushes or publishes, and it does not say whether it is idempotent."""
+    """Its script posts, pushes or publishes, and the node does not say whether it is idempotent."""
 
 
 @keyword_dataclass
 class Request:
-    """What the command line asks of a resume."""
+    """This holds what the command line asks of a resume."""
 
     start: str | None = None
-    """What follows `--from`."""
+    """This is the argument of `--from`."""
     from_node: GraphNode | None = None
     from_executions: Sequence[ExecutionId] = ()
-    """The items or rounds of that node that `--from` names. If there are none, it names them all."""
+    """These are the node's items or rounds that `--from` names. If there are none, it names them all."""
     accepts_changes: bool = False
     forces: bool = False
 
@@ -83,9 +85,9 @@ class Verdict:
     action: Action
     reason: str
     record: Literal["keep", "outdate", "discard"] = "keep"
-    """What becomes of its record. With `outdate`, what follows it is still reused; with `discard`, it is not."""
+    """With `outdate`, the nodes after it can still be reused. With `discard`, they run again too."""
     lifted_by: str | None = None
-    """The flag that lifts a refusal."""
+    """This flag lets the user go on despite a refusal."""
 
 
 @light_dataclass
@@ -95,6 +97,7 @@ class Facts:
 
 
 def decide(facts: Facts, request: Request) -> dict[Work, Verdict]:
+    """Returns a verdict for each execution."""
     asked_for = _asked_for(facts, request)
     lost = Predecessors(facts.nodes, (work.id for work in facts.works if _is_lost(work)))
     tried_again = Predecessors(facts.nodes, (work.id for work in facts.works if work.second_try))
@@ -109,6 +112,7 @@ def decide(facts: Facts, request: Request) -> dict[Work, Verdict]:
             is_for_a_loss = work not in asked_for and (follows_a_loss or _is_lost(work))
             verdict = _refusal_to_repeat(work, request, is_for_a_loss) or verdict
         verdicts[work] = verdict
+    # Only now is it known which removed worktrees must be made again, and so may need their set-up repeated.
     trees_in_use = {work.tree for work, verdict in verdicts.items() if verdict.action != "reuse"}
     for work, verdict in verdicts.items():
         is_remade = work.folder == "remade" or (work.folder == "removed" and work.tree in trees_in_use)
@@ -118,6 +122,7 @@ def decide(facts: Facts, request: Request) -> dict[Work, Verdict]:
 
 
 def _asked_for(facts: Facts, request: Request) -> set[Work]:
+    """Returns the executions that `--from` names, and all that come after them."""
     start = request.from_node
     if start is None:
         return set()
@@ -138,15 +143,17 @@ def _is_lost(work: Work) -> bool:
 
 
 def _verdict(work: Work, request: Request, follows_new_work: bool) -> Verdict:
+    """Returns the verdict of the first rule that applies."""
     is_check = work.is_check
+    repeat: Action = "check again" if is_check else "run again"
     if work.stale and is_check:
         return Verdict("check again", work.stale)
     if work.stale:
         return Verdict("run again", work.stale, "outdate")
     if work.second_try:
-        return Verdict("check again" if is_check else "run again", work.second_try, "outdate")
+        return Verdict(repeat, work.second_try, "outdate")
     if work.ending == "unfinished":
-        return Verdict("check again" if is_check else "run again", "it has not succeeded yet")
+        return Verdict(repeat, "it has not succeeded yet")
     if work.files == "changed since format 1" and work.is_leaf and not request.accepts_changes:
         return Verdict("refuse", "was recorded by an earlier release, which noted less", lifted_by="--accept-changes")
     if _is_lost(work):
@@ -156,7 +163,7 @@ def _verdict(work: Work, request: Request, follows_new_work: bool) -> Verdict:
     if work.new_input:
         return Verdict("run again", work.new_input)
     if (follows_new_work or not work.is_reached) and Outlasts.NEW_NEEDS not in work.outlasts:
-        return Verdict("check again" if is_check else "run again", "something before it runs again")
+        return Verdict(repeat, "something before it runs again")
     if is_check and work.ending == "handled":
         return Verdict("reuse", "its failure was handled")
     if is_check:
@@ -165,11 +172,13 @@ def _verdict(work: Work, request: Request, follows_new_work: bool) -> Verdict:
 
 
 def _verdict_on_its_tree(work: Work, request: Request) -> Verdict:
-    """For work that nothing else makes run again."""
+    """Decides whether a change to its tree affects work that nothing else makes run again."""
     if work.files != "changed" or Outlasts.OUTSIDE_CHANGES in work.outlasts:
         if work.outlasts:
             return Verdict("reuse", "finished work is final")
-        return Verdict("reuse", "it succeeded" if work.ending == "succeeded" else "its failure was handled")
+        if work.ending == "succeeded":
+            return Verdict("reuse", "it succeeded")
+        return Verdict("reuse", "its failure was handled")
     if work.may_have_judged and work.node.says_idempotent:
         return Verdict("run again", "the files have changed, and it says `idempotent: true`", "outdate")
     if work.may_have_judged and work.ending == "succeeded" and work.node.spec.idempotent:
@@ -186,6 +195,7 @@ def _verdict_in_a_new_tree(work: Work) -> Verdict:
 
 
 def _refusal_to_repeat(work: Work, request: Request, is_for_a_loss: bool) -> Verdict | None:
+    """Returns a refusal if running the work again would repeat an act without the user's consent."""
     if work.has_acted and work.must_act_once and not request.forces:
         return Verdict("refuse", "may have acted already and is not idempotent", lifted_by="--force")
     is_unasked = is_for_a_loss and not (request.accepts_changes or work.always_runs)
@@ -196,7 +206,7 @@ def _refusal_to_repeat(work: Work, request: Request, is_for_a_loss: bool) -> Ver
 
 @light_dataclass
 class BranchChoice:
-    """The last change of branch that a node made in a tree."""
+    """This is the last change of branch that a node made in a tree."""
 
     node: str
     old_branch: str | None
@@ -205,7 +215,10 @@ class BranchChoice:
 
 
 def is_on_wrong_branch(now: str | None, left: str | None, choice: BranchChoice | None) -> bool:
-    """`left` is the branch that the last attempt left the tree on. None is a detached HEAD, as a CI job may have."""
+    """Tells whether someone has moved the tree off the run's branch.
+
+    `left` is the branch that the last attempt left the tree on. None is a detached HEAD, as a CI job may have.
+    """
     if now == left:
         return False
     if choice is None:
@@ -217,7 +230,7 @@ Steps = tuple[Step, ...]
 
 
 class Predecessors:
-    """Some executions, kept so that it is quick to tell whether another comes after any of them."""
+    """This indexes some executions, so that it is quick to tell whether another comes after any of them."""
 
     def __init__(self, nodes: Mapping[str, GraphNode], executions: Iterable[ExecutionId]) -> None:
         self._nodes = nodes
@@ -227,7 +240,8 @@ class Predecessors:
         self._by_item: dict[tuple[GraphNode, int], dict[Step | None, set[Steps]]] = {}
 
     def precede(self, execution: ExecutionId) -> bool:
-        node, steps = self._nodes[execution.node], _items_and_rounds(execution)
+        node = self._nodes[execution.node]
+        steps = _items_and_rounds(execution)
         for earlier in self._by_node:
             shared = steps[: _loops_around_both(node, earlier)]
             for other in self._in_the_same_item(earlier, shared):
@@ -236,11 +250,14 @@ class Predecessors:
         return False
 
     def _in_the_same_item(self, node: GraphNode, shared: Steps) -> set[Steps]:
-        if (node, len(shared)) not in self._by_item:
-            by_item = self._by_item[node, len(shared)] = defaultdict(set)
+        depth = len(shared)
+        if (node, depth) not in self._by_item:
+            by_item: dict[Step | None, set[Steps]] = defaultdict(set)
             for steps in self._by_node[node]:
-                by_item[_first_item(steps[: len(shared)])].add(steps[: len(shared)])
-        return self._by_item[node, len(shared)][_first_item(shared)]
+                outer_steps = steps[:depth]
+                by_item[_first_item(outer_steps)].add(outer_steps)
+            self._by_item[node, depth] = by_item
+        return self._by_item[node, depth][_first_item(shared)]
 
 
 def _comes_after(node: GraphNode, steps: Steps, other_node: GraphNode, other_steps: Steps) -> bool:
@@ -259,7 +276,7 @@ def _first_item(steps: Steps) -> Step | None:
 
 
 def _loops_around_both(one: GraphNode, other: GraphNode) -> int:
-    """An error branch runs for each item, but after the rounds."""
+    """Counts the loops that both nodes are in. An error branch is inside a `for_each` but outside a `repeat`."""
     count = 0
     for mine, theirs in zip(one.lineage, other.lineage, strict=False):
         if mine is not theirs:

@@ -1,4 +1,4 @@
-"""Gathers what a resume must know to decide: from the record, the workflow as it is now, and the trees."""
+"""This module gathers the facts that `decision.py` needs, from the record, the present workflow and the git trees."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,14 +24,17 @@ from sandrun.workflow.graph import GraphNode
 
 
 class FactFinder:
+    """This describes each recorded execution as a `Work`. The attempt that it is given is a rehearsal."""
+
     def __init__(self, attempt: AttemptContext) -> None:
-        """`attempt` is a rehearsal."""
-        self._attempt, self._history, self._nodes = attempt, attempt.history, attempt.loaded.graph.nodes
+        self._attempt = attempt
+        self._history = attempt.history
+        self._nodes = attempt.loaded.graph.nodes
         self.outside_changes = OutsideChanges(attempt)
         self.changed: dict[str, OutsideChange] = {}
-        """By tree, for those in which the run is not finished."""
+        """These trees were changed from outside while the run's work in them is unfinished."""
         self.remade: dict[str, str] = {}
-        """By tree, why what its commands left beside git is gone."""
+        """For each tree that has lost the files that git ignores, this says why."""
         self.rehearsal = Rehearsal(attempt)
         history = self._history
         known = history.last_resolved | history.records | history.provisional
@@ -41,14 +44,15 @@ class FactFinder:
         self._agent_follows = cache(self._is_followed_by_agent)
 
     async def gather(self, needs_rehearsal: bool) -> Facts:
-        attempt, history = self._attempt, self._history
+        attempt = self._attempt
+        history = self._history
         if history.has_format_1:
             await format_1.complete_history(attempt)
         await self._survey_trees()
         self._losses |= dict.fromkeys(with_lost_files(attempt), "files that `expect.files` names are gone")
         self._stale |= await void_answers(attempt, self.outside_changes)
         tries = second_tries(attempt)
-        # Otherwise nothing here could be refused, and the attempt itself finds what must run again.
+        # The rehearsal is skipped if nothing could be refused, as the attempt itself finds what must run again.
         acts = (self._nodes[act.node] for act in history.acts.values() if act.node in self._nodes)
         if needs_rehearsal or self.changed or self._losses or any(map(must_act_once, acts)):
             await self.rehearsal.run()
@@ -62,16 +66,16 @@ class FactFinder:
         return Facts(works, self._nodes)
 
     async def _survey_trees(self) -> None:
-        attempt, history = self._attempt, self._history
+        attempt = self._attempt
+        history = self._history
         by_tree: dict[str, list[Record]] = defaultdict(list)
         for record in sorted(self._records.values(), key=lambda record: record.order):
-            if (
-                record.event.kind in ("agent", "run")
-                and history.is_reusable(record)
-                and (tree := self._tree_of(record))
-            ):
-                by_tree[tree].append(record)
-        if note := read_import_note(attempt.recorder.folder.path):
+            if record.event.kind in ("agent", "run") and history.is_reusable(record):
+                tree = self._tree_of(record)
+                if tree:
+                    by_tree[tree].append(record)
+        note = read_import_note(attempt.recorder.folder.path)
+        if note:
             for tree, paths in note.missing_before(attempt.number).items():
                 self.remade[tree] = f"the import did not bring {some(paths)}"
         for tree in sorted(attempt.trees.own | by_tree.keys()):
@@ -82,6 +86,7 @@ class FactFinder:
                 await self._survey(tree, by_tree[tree])
 
     async def _survey(self, tree: str, records: list[Record]) -> None:
+        """Finds the tree's outside changes, the work that they took away, and the checks that they made stale."""
         change = await self.outside_changes.of(tree)
         # After a kill, the changes count as those of the editing agent that was at work there.
         if change.has_new_files and change.is_on_disk and not self._history.effects.trees[tree].agents_at_work:
@@ -105,9 +110,13 @@ class FactFinder:
         return record.event.tree or format_1.tree_of(self._attempt, record.event)
 
     def _work(self, event: NodeEvent, second_try: str | None) -> Work:
-        key, node, history = event.key, self._nodes[event.node], self._history
-        record, rehearsal = self._records.get(key), self.rehearsal
-        outlasts, tree = self._attempt.finality.of(key), self._tree_of(record) if record else None
+        key = event.key
+        node = self._nodes[event.node]
+        history = self._history
+        rehearsal = self.rehearsal
+        record = self._records.get(key)
+        outlasts = self._attempt.finality.of(key)
+        tree = self._tree_of(record) if record else None
         return Work(
             id=ExecutionId.parse(key),
             path=event.path,
@@ -147,10 +156,9 @@ class FactFinder:
         return "handled"
 
     def _always_runs(self, node: GraphNode, outlasts: Outlasts) -> bool:
-        has_key = any(each.spec.always_run for each in node.lineage)
-        return (
-            has_key and not outlasts and node.id not in self._history.questions.shown_nodes and node.section != "check"
-        )
+        if outlasts or node.section == "check" or node.id in self._history.questions.shown_nodes:
+            return False
+        return any(each.spec.always_run for each in node.lineage)
 
     def _files(self, tree: str | None) -> Files:
         if tree is None or tree not in self.changed:
@@ -158,23 +166,26 @@ class FactFinder:
         return "changed since format 1" if self._history.effects.trees[tree].is_from_format_1 else "changed"
 
     def _folder(self, record: Record, tree: str) -> Folder:
-        """Only a command that may have been set-up minds that its folder is gone."""
-        event, node = record.event, self._nodes[record.event.node]
+        """Tells what became of the execution's folder. That matters only to a command that may have been set-up."""
+        event = record.event
+        node = self._nodes[record.event.node]
         if tree not in self.remade or event.kind != "run" or event.section == "check" or is_act(node):
             return "there"
-        if self._history.executions.is_overtaken(event.key) or (
-            not node.says_idempotent and (event.move or event.changes)
-        ):
+        if self._history.executions.is_overtaken(event.key):
+            return "there"
+        if not node.says_idempotent and (event.move or event.changes):
             return "there"
         worktree = self._attempt.worktrees.by_folder.get(tree)
         return "removed" if worktree and worktree.finished else "remade"
 
     def _may_have_judged(self, record: Record) -> bool:
-        event, node, history = record.event, self._nodes[record.event.node], self._history
+        """Tells whether the execution may have been a test or a review of the files as the run leaves them."""
+        event = record.event
+        node = self._nodes[event.node]
+        history = self._history
         if event.kind == "agent":
-            is_judge = node.id in self._attempt.definitions.condition_sources and not (
-                event.move or history.effects.changes[event.key]
-            )
+            steers_the_run = node.id in self._attempt.definitions.condition_sources
+            is_judge = steers_the_run and not (event.move or history.effects.changes[event.key])
         else:
             only_switched = event.move and event.move.branch != event.move.old_branch and not is_commit(record)
             is_judge = event.kind == "run" and not only_switched
@@ -189,26 +200,27 @@ class FactFinder:
             return False
         # A loop that ran out gets new rounds, unless its check now passes.
         loop = node.loop
-        goes_on = (
-            loop
-            and not loop.check
-            and any(map(history.spent_rounds.__contains__, history.executions.around(event.key)))
-        )
-        return not (loop and goes_on and any(map(_is_editing_agent, loop.walk())))
+        if loop and not loop.check:
+            ran_out = any(key in history.spent_rounds for key in history.executions.around(event.key))
+            if ran_out and any(map(_is_editing_agent, loop.walk())):
+                return False
+        return True
 
     def _only_has_to_land(self, record: Record) -> bool:
-        """Whether its worktree's work was done and not committed or merged. To mend that, one must change files."""
+        """Tells whether its worktree failed only to commit or merge. The user must change files to mend that."""
         worktree = self._attempt.worktrees.by_folder.get(record.event.tree or "")
-        holder = self._history.records.get(worktree.opened.key or "") if worktree else None
+        if not worktree:
+            return False
+        holder = self._history.records.get(worktree.opened.key or "")
         error = holder.event.error if holder else self._history.last_error
-        return bool(worktree and error and error.type in (MergeError.__name__, GitError.__name__))
+        return bool(error and error.type in (MergeError.__name__, GitError.__name__))
 
     def _is_followed_by_agent(self, node: GraphNode) -> bool:
         return any(agent.follows(node) for agent in self._editing_agents)
 
     @cached_property
     def _editing_agents(self) -> list[GraphNode]:
-        """Those that have run or are yet to, the last first. One in an error branch may never."""
+        """Returns the editing agents that have run or will, the last first. One in an error branch may never run."""
         events = [record.event for record in self._records.values()]
         has_run = {event.node for event in events if event.status != "skipped"}
         skipped = {event.node for event in events} - has_run
@@ -225,9 +237,10 @@ def _is_editing_agent(node: GraphNode) -> bool:
 
 
 async def void_answers(attempt: AttemptContext, outside_changes: OutsideChanges) -> dict[str, str]:
-    """By key, the questions that are to be put again, each with the reason."""
-    history, void = attempt.history, {}
-    for question in _standing_questions(attempt):
+    """Returns the keys of the questions that must be asked again, each with the reason."""
+    history = attempt.history
+    void = {}
+    for question in _current_questions(attempt):
         changes = [await outside_changes.of(tree) for tree in _trees_of(attempt, question)]
         if any(change.has_new_files or change.has_new_commit for change in changes):
             void[question.key] = "the files have changed, so no earlier answer counts"
@@ -236,8 +249,8 @@ async def void_answers(attempt: AttemptContext, outside_changes: OutsideChanges)
     return void
 
 
-def _standing_questions(attempt: AttemptContext) -> Iterator[QuestionAsked]:
-    """Those that wait, and those whose answer would be reused. One that a later round has overtaken is spent."""
+def _current_questions(attempt: AttemptContext) -> Iterator[QuestionAsked]:
+    """Yields the questions that wait, and those whose answer would be reused and is not of an earlier round."""
     history = attempt.history
     for key, question in history.questions.asked.items():
         record = history.last_resolved.get(key)
@@ -247,8 +260,13 @@ def _standing_questions(attempt: AttemptContext) -> Iterator[QuestionAsked]:
 
 
 def _trees_of(attempt: AttemptContext, question: QuestionAsked) -> Iterator[str]:
-    """In a worktree, that one and those made from it. Elsewhere, all of the run's but for other items' worktrees."""
-    worktrees, asker = attempt.worktrees.by_folder, ExecutionId.parse(question.key)
+    """Yields the trees that a question is about.
+
+    In a worktree, they are that worktree and those made from it. Elsewhere, they are all of the run's trees. Other
+    items' worktrees are left out.
+    """
+    worktrees = attempt.worktrees.by_folder
+    asker = ExecutionId.parse(question.key)
     own = worktrees.get(question.tree or "")
     if own and own.is_merged:
         return  # What it allowed is done.
@@ -264,33 +282,40 @@ def _trees_of(attempt: AttemptContext, question: QuestionAsked) -> Iterator[str]
 
 
 def shown_nodes(attempt: AttemptContext) -> set[str]:
-    """The questions that the run has waited for, and the nodes that led up to them.
+    """Returns the questions that the run has waited for, and the nodes that led up to them.
 
     Running one again would change what is being answered, or lose an answer while the run waits for another.
     """
-    history, nodes = attempt.history, attempt.loaded.graph.nodes
+    history = attempt.history
+    nodes = attempt.loaded.graph.nodes
     if history.last_status != "waiting":  # Any other ending has run `finally`, which may have undone their work.
         return set()
     asked = {history.questions.asked[key].node for key in history.questions.last_asked} & nodes.keys()
     shown = set(asked)
     for asker in (nodes[name] for name in asked):
         shown.update(name for name, node in nodes.items() if asker.follows(node))
-        if loop := next((each for each in asker.lineage if each.spec.repeat), None):
+        loop = next((each for each in asker.lineage if each.spec.repeat), None)
+        if loop:
             shown.update(node.id for node in loop.walk())  # All of its earlier rounds come before the question.
     return shown
 
 
 def second_tries(attempt: AttemptContext) -> dict[str, str]:
-    """By key, the reason. Where a node's check failed, that alone is tried again."""
+    """Returns the keys of the handled failures to try again, each with the reason.
+
+    Where only a node's check failed, the check alone is tried again.
+    """
     history = attempt.history
-    reasons = _read_by_the_culprit(attempt)
+    reasons = _read_by_the_failed_node(attempt)
     if attempt.options.retries_failed:
         reasons |= dict.fromkeys(_asked_for(attempt), "it had failed")
     tries = {}
     for record, reason in reasons.items():
         failed_check = next((each for each in record.children if each.event.section == "check"), None)
-        key = failed_check.event.key if failed_check and record.event.key in history.provisional else record.event.key
-        tries[key] = reason
+        if failed_check and record.event.key in history.provisional:
+            tries[failed_check.event.key] = reason
+        else:
+            tries[record.event.key] = reason
     return tries
 
 
@@ -304,8 +329,9 @@ def _handled_failures(attempt: AttemptContext) -> list[Record]:
 
 
 def _asked_for(attempt: AttemptContext) -> list[Record]:
-    """By `--failed`. A failure that only told a loop to go on, such as a test in an early round, is dealt with."""
-    history, definitions = attempt.history, attempt.definitions
+    """Returns the failures that `--failed` retries. One that only told a loop to go on is not among them."""
+    history = attempt.history
+    definitions = attempt.definitions
     return [
         record
         for record in _handled_failures(attempt)
@@ -315,31 +341,37 @@ def _asked_for(attempt: AttemptContext) -> list[Record]:
     ]
 
 
-def _read_by_the_culprit(attempt: AttemptContext) -> dict[Record, str]:
-    """Those that the node which failed the run reads: without them, no attempt could go better."""
-    history, nodes, error = attempt.history, attempt.loaded.graph.nodes, attempt.history.last_error
+def _read_by_the_failed_node(attempt: AttemptContext) -> dict[Record, str]:
+    """Returns the handled failures read by the node that failed the run. Without a retry, it would fail again."""
+    history = attempt.history
+    nodes = attempt.loaded.graph.nodes
+    error = history.last_error
     if error is None:
         return {}
-    culprit = history.records.get(history.executions.keys_by_path.get(error.node or "", ""))
-    if culprit is None and error.type != "TemplateError":
+    failed = history.records.get(history.executions.keys_by_path.get(error.node or "", ""))
+    if failed is None and error.type != "TemplateError":
         return {}
-    if culprit and culprit.event.node not in nodes:
+    if failed and failed.event.node not in nodes:
         return {}
-    read = _read_by(attempt, nodes[culprit.event.node] if culprit else attempt.loaded.graph.root)
-    reason = f"{culprit.event.path if culprit else 'the output'} reads its failure"
+    if failed:
+        read = _read_by(attempt, nodes[failed.event.node])
+        reason = f"{failed.event.path} reads its failure"
+    else:
+        read = _read_by(attempt, attempt.loaded.graph.root)
+        reason = "the output reads its failure"
     again = {}
     for record in _handled_failures(attempt):
         event = record.event
         if event.node in read and all(each.spec.idempotent for each in nodes[event.node].walk()):
             around = (history.records.get(outer) for outer in history.executions.around(event.key))
             in_finished_round = any(outer and outer.event.role == "round" and outer.is_resolved for outer in around)
-            if not (in_finished_round or (culprit and culprit.id.parting(record.id))):
+            if not (in_finished_round or (failed and failed.id.parting(record.id))):
                 again[record] = reason
     return again
 
 
 def _read_by(attempt: AttemptContext, reader: GraphNode) -> set[str]:
-    """The nodes that it reads, directly or through `value` nodes."""
+    """Returns the nodes that `reader` reads, directly or through `value` nodes."""
     read: set[str] = set()
     readers = [reader]
     while readers:
@@ -348,6 +380,7 @@ def _read_by(attempt: AttemptContext, reader: GraphNode) -> set[str]:
             readers.append(reader.body)  # The file's `output` is the node's.
         for node_id in attempt.definitions.nodes_read(reader) - read:
             read.add(node_id)
-            if (node := attempt.loaded.graph.nodes[node_id]).spec.output_form == "data":
+            node = attempt.loaded.graph.nodes[node_id]
+            if node.spec.output_form == "data":
                 readers.append(node)
     return read

@@ -1,4 +1,4 @@
-"""Finds the work that an outside change took away: all of its edits, its commit, its branch, or its `expect.files`.
+"""This module finds work that is lost: all of its edits are gone, or its commit, its branch or its `expect.files`.
 
 Work that is partly there, tidied, reformatted, renamed or mended by hand is not lost, and nor is work in doubt.
 """
@@ -20,17 +20,19 @@ from sandrun.resume.planner.decision import Predecessors
 from sandrun.resume.planner.outside_changes import OutsideChange
 
 _MOST_COMPARED_FILES = 50
-"""Beyond these, the work is in doubt."""
+"""If more files than this were rewritten, the work is in doubt, and so is kept."""
 
 
 def is_edit_there(edit: Sequence[Hunk], since: Sequence[Hunk]) -> bool:
-    """Both are differences from the file as it was before the edit: to the edited file, and to the present one.
+    """Tells whether anything of an edit is left in a file.
 
-    The edit is gone only if the present file has none of its text, and is as it was in the places that it changed.
+    Both arguments are differences from the file as it was before the edit: `edit` leads to the edited file, and `since`
+    to the present one. The edit is gone only if the present file has none of its text, and is as it was in the places
+    that the edit changed.
     """
     added = _without_layout(line for hunk in since for line in hunk.added)
     removed = _without_layout(line for hunk in since for line in hunk.removed)
-    own_lines = filter(None, (_without_layout([line]) for hunk in edit for line in hunk.added))
+    own_lines = _added_lines(edit)
     if any(added.count(line) > removed.count(line) for line in own_lines):
         return True
     return any(_is_in_its_place(hunk, other) for hunk in edit for other in since)
@@ -44,32 +46,43 @@ def _is_in_its_place(hunk: Hunk, other: Hunk) -> bool:
 
 
 def has_moved_to(edit: Sequence[Hunk], text: str) -> bool:
-    """Whether another file has most of the lines that the edit added."""
-    lines = list(filter(None, (_without_layout([line]) for hunk in edit for line in hunk.added)))
+    """Tells whether another file has most of the lines that the edit added."""
+    lines = _added_lines(edit)
     whole = _without_layout([text])
     return bool(lines) and 2 * sum(line in whole for line in lines) > len(lines)
 
 
+def _added_lines(edit: Sequence[Hunk]) -> list[str]:
+    lines = (_without_layout([line]) for hunk in edit for line in hunk.added)
+    return [line for line in lines if line]
+
+
 def _without_layout(lines: Iterable[str]) -> str:
-    """What a formatter leaves as it is."""
+    """Returns only the letters and digits, which a formatter leaves as they are."""
     return re.sub(r"\W+", "", "".join(lines))
 
 
 class LostWork:
-    """In one tree. Each method gives the keys of the executions that it finds."""
+    """This finds the lost work in one tree. Each public method returns the keys of the executions that it finds."""
 
     def __init__(self, attempt: AttemptContext, tree: str, change: OutsideChange, records: Sequence[Record]) -> None:
         """`records` are those of the commands and agents there that would be reused, oldest first."""
-        self._attempt, self._tree, self._change, self._records = attempt, tree, change, records
+        self._attempt = attempt
+        self._tree = tree
+        self._change = change
+        self._records = records
         self._contents: dict[Snapshot, Mapping[str, str]] = {}
         self._new_texts: dict[str, str] | None = None
         self._untracked_paths: set[str] | None = None
 
     async def edits(self) -> list[str]:
-        """Consecutive edits are judged together: those of one item's agents, or its commands, on one commit."""
+        """Finds lost edits. Those that one item's agents, or its commands, made on one commit are judged together."""
+        if not self._change.has_new_files:
+            return []
         groups: dict[object, dict[Record, list[FileChange]]] = defaultdict(dict)
-        for record in self._records if self._change.has_new_files else ():
-            if edits := self._edits_of(record):
+        for record in self._records:
+            edits = self._edits_of(record)
+            if edits:
                 groups[record.event.kind, record.id.items, _base_commit(record)][record] = edits
         lost: list[Record] = []
         for group in groups.values():
@@ -88,25 +101,34 @@ class LostWork:
             for each in self._attempt.history.effects.changes[event.key]
             if each.committed or not is_cache(each.path)
         ]
+        if self._change.is_on_disk and not event.move:
+            return edits_of(event.kind, changes)
         # A worktree commits its commands' new files too, and those went with its folder.
-        return edits_of(event.kind, changes) if self._change.is_on_disk and not event.move else changes
+        return changes
 
     def _unless_built_upon(self, lost: list[Record], editors: list[Record]) -> list[str]:
         """A command is not run again if that would cost an agent after it whose edits are still there."""
-        nodes, keys = self._attempt.loaded.graph.nodes, {record.event.key for record in lost}
+        keys = {record.event.key for record in lost}
+        if not self._change.is_on_disk:
+            return list(keys)
+        nodes = self._attempt.loaded.graph.nodes
         agents = [each.id for each in editors if each.event.kind == "agent" and each.event.key not in keys]
-        for record in lost if self._change.is_on_disk else ():
+        for record in lost:
             if record.event.kind == "run" and any(map(Predecessors(nodes, [record.id]).precede, agents)):
                 keys.discard(record.event.key)
         return list(keys)
 
     async def commits(self) -> list[str]:
-        git, history, now = self._attempt.git, self._attempt.history.effects.trees[self._tree], self._change.now
+        """Finds the executions whose commit has left its branch, and whose edits went with it."""
+        git = self._attempt.git
+        history = self._attempt.history.effects.trees[self._tree]
+        now = self._change.now
         if now is None or now.commit is None:
             return []
         left: dict[str | None, str | None] = {}
         left.update((history.tips or {}).items())
-        if then := self._change.then:
+        then = self._change.then
+        if then:
             left[then.branch] = then.commit
         lost: list[Record] = []
         for branch, left_at in left.items():
@@ -123,9 +145,13 @@ class LostWork:
         return [record.event.key for record in lost if self._attempt.history.is_reusable(record)]
 
     async def branches(self) -> list[str]:
-        """The nodes that switched to a branch which someone has deleted since."""
-        now, tips, lost = self._change.now, self._attempt.history.effects.trees[self._tree].tips, []
-        for record in self._records if now and now.commit and self._change.is_on_disk else ():
+        """Finds the executions that switched to a branch which someone has deleted since."""
+        now = self._change.now
+        if not (now and now.commit and self._change.is_on_disk):
+            return []
+        tips = self._attempt.history.effects.trees[self._tree].tips
+        lost = []
+        for record in self._records:
             move = record.event.move
             if not (move and move.branch and move.branch != move.old_branch):
                 continue
@@ -137,16 +163,18 @@ class LostWork:
 
     async def _holds(self, tip: str | None, commit: str | None) -> bool:
         assert self._change.now
-        git, repository = self._attempt.git, self._change.now.repository
+        git = self._attempt.git
+        repository = self._change.now.repository
         try:
             return bool(tip and commit) and await git.contains(repository, str(tip), str(commit))
         except GitError:  # A commit that git has dropped is on no branch. If it is the tip, it held the others.
             return await git.commit_named(repository, str(tip)) is None
 
     async def _has_its_edits(self, tip: str | None, move: HeadMove) -> bool:
-        """As after a rebase, an amend or a squash."""
+        """Tells whether the tip has the edits of a commit that is gone, as after a rebase, an amend or a squash."""
         assert self._change.now
-        git, repository = self._attempt.git, self._change.now.repository
+        git = self._attempt.git
+        repository = self._change.now.repository
         if tip is None or not await git.commit_named(repository, str(move.commit)):
             return False
         differences = await git.differences(
@@ -179,7 +207,8 @@ class LostWork:
     async def _is_there(
         self, edit: FileChange, now: Snapshot, content: str | None, new_files: Mapping[str, str]
     ) -> bool:
-        git, tree = self._attempt.snapshots.reader(now.repository), now.repository
+        tree = now.repository
+        git = self._attempt.snapshots.reader(tree)
         if edit.after in new_files:
             return True
         if edit.after is None:  # Its file is back.
@@ -200,7 +229,7 @@ class LostWork:
         return None if text is None else [Hunk(0, [], text.splitlines())]
 
     async def _new_files(self, now: Snapshot) -> dict[str, str]:
-        """By content, the text of the files that have appeared, which may be the work under another name."""
+        """Returns, by content id, the text of each new file, which may be the work under another name."""
         then = self._change.then
         if then is None or self._change.files is None or now is not self._change.now:
             return {}
@@ -217,7 +246,7 @@ class LostWork:
 
     @cached_property
     def _deleted_paths(self) -> set[str]:
-        """By the run, so that the return of one is no new file."""
+        """Returns the paths that the run deleted. One that comes back is no new file."""
         changes = (each for record in self._records for each in self._attempt.history.effects.changes[record.event.key])
         return {each.path for each in changes if each.after is None}
 
@@ -234,7 +263,7 @@ class LostWork:
 
 
 def is_commit(record: Record) -> bool:
-    """As opposed to a switch to a branch that has other files."""
+    """Tells whether the execution committed, as opposed to switching to a branch that has other files."""
     move = record.event.move
     if move is None or move.commit == move.old_commit:
         return False
@@ -249,8 +278,9 @@ def _base_commit(record: Record) -> str | None:
 
 
 def with_lost_files(attempt: AttemptContext) -> list[str]:
-    """The keys of those whose `expect.files` are gone, and of all inside them."""
-    history, worktrees = attempt.history, attempt.worktrees.by_folder
+    """Returns the keys of the executions whose `expect.files` are gone, and of all inside them."""
+    history = attempt.history
+    worktrees = attempt.worktrees.by_folder
     records = [each for each in (*history.records.values(), *history.provisional.values()) if each.event.expected_files]
     if not records:
         return []

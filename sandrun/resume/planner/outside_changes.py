@@ -1,4 +1,4 @@
-"""What was done to each of a run's trees since the last attempt: its last snapshot, against one of now."""
+"""This module finds what was done to a tree since the last attempt, by comparing its last snapshot with a new one."""
 
 import os
 from contextlib import suppress
@@ -18,12 +18,12 @@ from sandrun.text import some
 @light_dataclass
 class OutsideChange:
     place: str
-    """A folder, or the branch that holds the work of a worktree whose folder is gone."""
+    """This names the folder, or the branch that holds the work of a worktree whose folder is gone."""
     then: Snapshot | None
     now: Snapshot | None
-    """None if there is no repository any more."""
+    """This is None if there is no repository any more."""
     files: frozenset[str] | None
-    """None if they cannot be told, as git has dropped the commit that the last snapshot rests on."""
+    """These files differ. It is None if they are unknown, as git has dropped the last snapshot's commit."""
     is_on_disk: bool = True
 
     @property
@@ -43,7 +43,8 @@ class OutsideChange:
 
 class OutsideChanges:
     def __init__(self, attempt: AttemptContext) -> None:
-        self._attempt, self._snapshots = attempt, attempt.snapshots
+        self._attempt = attempt
+        self._snapshots = attempt.snapshots
         self._known: dict[str, OutsideChange] = {}
         self._workflow_files = {str(file.resolve()) for file in attempt.loaded.files}
 
@@ -54,11 +55,12 @@ class OutsideChanges:
         return self._known[tree]
 
     async def differs_from(self, snapshot: Snapshot | None, change: OutsideChange) -> bool:
-        """Whether the tree's present files are not those of `snapshot`."""
+        """Tells whether the tree's present files are not those of `snapshot`."""
         return snapshot is None or change.now is None or await self._files_between(snapshot, change.now) != frozenset()
 
     async def _find(self, tree: str) -> OutsideChange:
-        attempt, then = self._attempt, self._attempt.history.effects.trees[tree].snapshot
+        attempt = self._attempt
+        then = attempt.history.effects.trees[tree].snapshot
         worktree = attempt.worktrees.by_folder.get(tree)
         if worktree and (worktree.finished or not is_intact(worktree.worktree)):
             return await self._on_its_branch(worktree, then)
@@ -75,15 +77,18 @@ class OutsideChanges:
         return OutsideChange(tree, then, now, await self._files_between(then, now))
 
     async def _on_its_branch(self, record: WorktreeRecord, then: Snapshot | None) -> OutsideChange:
-        git, repository = self._attempt.git, record.worktree.repository
+        """Finds the changes to a worktree whose folder is gone, from the branch that holds its work."""
+        git = self._attempt.git
+        repository = record.worktree.repository
         branch = self._attempt.worktrees.branch_with_work(record)
         place = f"the branch {branch}"
         if repository_of(Path(repository)) != repository:
             return OutsideChange(place, then, None, None, is_on_disk=False)
         if record.finished:
             left = (self._attempt.history.effects.trees[repository].tips or {}).get(branch)
-            is_known = left and await git.commit_named(repository, left)
-            then = await self._snapshots.of_commit(repository, left) if left and is_known else None
+            then = None
+            if left and await git.commit_named(repository, left):
+                then = await self._snapshots.of_commit(repository, left)
         tip = await git.tip_of(repository, branch) or await git.commit_named(repository, record.worktree.base)
         now = await self._snapshots.of_commit(repository, tip, branch) if tip else None
         if then and now:
@@ -99,7 +104,7 @@ class OutsideChanges:
         return self._without_own(now.repository, [each.path for each in changes if not use.is_by_product(each)])
 
     def _without_own(self, tree: str, paths: list[str]) -> frozenset[str]:
-        """An edit to the workflow is no change of the tree: the nodes' definitions are compared for that."""
+        """Leaves out sandrun's own files, and the workflow's, whose edits show in the nodes' definitions."""
         own_files = self._snapshots.sorter.own_files[tree]
         others = (path for path in paths if os.path.join(tree, path) not in self._workflow_files)
         return frozenset(others) - own_files

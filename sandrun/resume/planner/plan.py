@@ -1,4 +1,4 @@
-"""Before another attempt: gathers the facts, decides once, and then refuses or applies the verdicts."""
+"""This module turns the verdicts on a run's executions into a refusal, or into the next attempt's first events."""
 
 import shlex
 from collections import defaultdict
@@ -44,7 +44,7 @@ class ResumePlan:
     """The attempt begins with these, and they make its history follow the verdicts."""
 
     def as_rows(self, graph: Graph) -> list[dict[str, str]]:
-        """For each execution that does work of its own, what becomes of it and why, in the workflow's order."""
+        """Returns, in the workflow's order, what becomes of each execution that does work of its own, and why."""
         by_node: dict[str, list[dict[str, str]]] = defaultdict(list)
         for work, verdict in self.verdicts.items():
             if work.is_leaf:
@@ -57,23 +57,23 @@ class ResumePlan:
             nearest = next((each for each in reversed(node.lineage) if each in entered), None)
             if isinstance(node.spec, LeafNode) and nearest is not node and nearest not in reused:
                 is_sure = not any(each.spec.when or each.section == "branch" for each in node.lineage)
-                rows.append(
-                    {"node": node.id, "action": "run" if is_sure else "may run", "reason": "it has not run yet"}
-                )
+                action = "run" if is_sure else "may run"
+                rows.append({"node": node.id, "action": action, "reason": "it has not run yet"})
         return rows
 
 
 async def plan_resume(attempt: AttemptContext, start: str | None, afresh: str, is_shown: bool) -> ResumePlan:
-    """`attempt` is a rehearsal. `start` is what `--from` names. A plan that `is_shown` has every reason."""
+    """Plans the next attempt. `attempt` is a rehearsal, and `start` is the argument of `--from`.
+
+    A plan that `is_shown` is only printed, so it repairs nothing and works out every reason.
+    """
     await _find_images(attempt)
     request = _request(attempt, start)
     attempt.history.questions.shown_nodes = shown_nodes(attempt)
     has_import_note = read_import_note(attempt.recorder.folder.path) is not None
     try:
-        # Half a merge would look like a change from outside.
-        for repository in () if is_shown else attempt.worktrees.checkouts:
-            with file_errors():
-                await recover(replace(attempt.git, notes=attempt.recorder.folder.git_notes), repository)
+        if not is_shown:
+            await _recover_checkouts(attempt)
         finder = FactFinder(attempt)
         facts = await finder.gather(needs_rehearsal=is_shown or has_import_note)
         verdicts = decide(facts, request)
@@ -84,14 +84,22 @@ async def plan_resume(attempt: AttemptContext, start: str | None, afresh: str, i
     refusal = refusal or _refusal(attempt, finder, facts, request, verdicts, afresh)
     if has_import_note and not refusal:
         refuse_lost_sessions(attempt, {work.id.key for work, each in verdicts.items() if each.action == "reuse"})
-    return ResumePlan(verdicts, refusal, [*_notes(finder, verdicts), *_changes_to_the_record(verdicts)])
+    return ResumePlan(verdicts, refusal, [*_notices(finder, verdicts), *_changes_to_the_record(verdicts)])
+
+
+async def _recover_checkouts(attempt: AttemptContext) -> None:
+    """Repairs what a kill left half done, as half a merge would look like a change from outside."""
+    for repository in attempt.worktrees.checkouts:
+        with file_errors():
+            await recover(replace(attempt.git, notes=attempt.recorder.folder.git_notes), repository)
 
 
 def _request(attempt: AttemptContext, start: str | None) -> Request:
     request = Request(start=start, accepts_changes=attempt.options.accepts_changes, forces=attempt.options.force)
     if start is None:
         return request
-    nodes, path = attempt.loaded.graph.nodes, without_labels(start)
+    nodes = attempt.loaded.graph.nodes
+    path = without_labels(start)
     node_id = ExecutionId.parse(path).node
     if node_id not in nodes:
         raise UsageError(f"--from: there is no node `{node_id}`; {suggest(node_id, nodes)}")
@@ -108,7 +116,10 @@ def _request(attempt: AttemptContext, start: str | None) -> Request:
 async def _choose_branches(
     attempt: AttemptContext, finder: FactFinder, verdicts: Verdicts, facts: Facts, request: Request
 ) -> ResumeError | None:
-    """Once a node has changed a checkout, the run stays on that branch, or on the one that a node switched to."""
+    """Sets the branch that each checkout must stay on, and returns a refusal if one is on another.
+
+    Once a node has changed a checkout, the run stays on that branch, or on the one that a node switched to.
+    """
     history = attempt.history
     reused = {work.id.key for work, verdict in verdicts.items() if verdict.action in ("reuse", "refuse")}
     changed_trees = {
@@ -122,28 +133,36 @@ async def _choose_branches(
         change = await finder.outside_changes.of(tree)
         if change.now is None:
             continue
-        now, choice = change.now.branch, _last_choice(attempt, tree, reused)
-        holds = choice is not None and choice.is_reused
-        wanted = choice.branch if choice and holds else now
+        now = change.now.branch
+        choice = _last_choice(attempt, tree, reused)
+        reused_choice = choice if choice and choice.is_reused else None
+        wanted = reused_choice.branch if reused_choice else now
         left_on = change.then.branch if change.then else wanted
-        attempt.trees.branches.at_start[tree], attempt.trees.branches.chosen[tree] = now, wanted
+        attempt.trees.branches.at_start[tree] = now
+        attempt.trees.branches.chosen[tree] = wanted
         if change.now.commit is None or not is_on_wrong_branch(now, left_on, choice):
             continue
-        if holds or not attempt.options.accepts_changes:
-            back = wanted if holds else choice.old_branch if choice else left_on
-            here = replace(request, accepts_changes=True)
-            if choice and holds:
-                here = _starting_at(facts.nodes[choice.node], here)
-            way_on = f"{how_to_switch(tree, back)}, or go on here with `{_command(attempt, facts, here)}`"
-            return ResumeError(f"{wrong_branch(tree, now, back)}; {way_on}")
+        here = replace(request, accepts_changes=True)
+        if reused_choice:
+            back = wanted
+            here = _starting_at(facts.nodes[reused_choice.node], here)
+        elif attempt.options.accepts_changes:
+            continue
+        elif choice:
+            back = choice.old_branch
+        else:
+            back = left_on
+        way_on = f"{how_to_switch(tree, back)}, or go on here with `{_command(attempt, facts, here)}`"
+        return ResumeError(f"{wrong_branch(tree, now, back)}; {way_on}")
     return None
 
 
 def _last_choice(attempt: AttemptContext, tree: str, reused: set[str]) -> BranchChoice | None:
-    """A switch in `finally` only tidies up."""
+    """Returns the last change of branch in the tree. One in `finally` only tidies up, and counts only if reused."""
     nodes = attempt.loaded.graph.nodes
     for record in reversed(attempt.history.effects.trees[tree].moves):
-        event, move = record.event, record.event.move
+        event = record.event
+        move = event.move
         if move and move.branch != move.old_branch:
             is_reused = event.key in reused and attempt.history.is_reusable(record)
             lineage = nodes[event.node].lineage if event.node in nodes else []
@@ -186,7 +205,7 @@ def _starting_at(node: GraphNode, request: Request) -> Request:
 
 
 def _command(attempt: AttemptContext, facts: Facts, request: Request) -> str:
-    """With every flag that it takes for that request not to be refused in its turn."""
+    """Returns the command line for the request, with every flag that it needs so as not to be refused too."""
     needed = {verdict.lifted_by for verdict in decide(facts, request).values()}
     words = ["sandrun", "resume", attempt.recorder.folder.id]
     if request.start:
@@ -200,7 +219,7 @@ def _command(attempt: AttemptContext, facts: Facts, request: Request) -> str:
     return shlex.join(words)
 
 
-def _notes(finder: FactFinder, verdicts: Verdicts) -> Iterator[Notice]:
+def _notices(finder: FactFinder, verdicts: Verdicts) -> Iterator[Notice]:
     for change in finder.changed.values():
         yield Notice(message=str(change), level="info")
     not_set_up = [work for work, verdict in verdicts.items() if verdict.reason == NOT_SET_UP_AGAIN]
@@ -224,14 +243,21 @@ def _changes_to_the_record(verdicts: Verdicts) -> Iterable[WorkDiscarded]:
 
 
 def refuse_lost_sessions(attempt: AttemptContext, reused: Collection[str]) -> None:
-    """`reused` are the keys that a rehearsal reused. A node that only may run is left to fail when it does."""
-    nodes, records = attempt.loaded.graph.nodes, attempt.history.records
+    """Refuses if a node is sure to continue an agent's session that an import did not bring.
+
+    `reused` holds the keys that the plan reuses. A node that only may run is left to fail when it does.
+    """
+    nodes = attempt.loaded.graph.nodes
+    records = attempt.history.records
     ended = {each.event.node for each in records.values() if each.is_resolved}
     kept = (each.event for key, each in records.items() if key in reused and each.event.status == "succeeded")
     without = {each.node for each in kept if each.kind == "agent" and each.agent != "echo" and not each.session_id}
     for node in nodes.values():
         session = session_of(node)
-        if session and (source := node.id.removesuffix(node.name) + session.source) in without:
+        if not session:
+            continue
+        source = node.id.removesuffix(node.name) + session.source
+        if source in without:
             is_in_doubt = any(each.id in ended or each.spec.when or each.section == "branch" for each in node.lineage)
             if not (is_in_doubt or continues_last_round(node, nodes[source])):
                 fix = f"To begin a new one:  sandrun resume {attempt.recorder.folder.id} --from {source}"
@@ -239,12 +265,17 @@ def refuse_lost_sessions(attempt: AttemptContext, reused: Collection[str]) -> No
 
 
 async def _find_images(attempt: AttemptContext) -> None:
-    """Those that earlier results rest on. If one cannot be had, that is no reason to throw the results away."""
+    """Finds the images that earlier results depend on. If one is unavailable, it refuses and keeps the results."""
     if attempt.confinement is None:
         return
-    backends, nodes = attempt.confinement.backends, attempt.loaded.graph.nodes
+    backends = attempt.confinement.backends
+    nodes = attempt.loaded.graph.nodes
     records = (*attempt.history.records.values(), *attempt.history.last_resolved.values())
-    names = {name.removeprefix("image.") for each in records for name in each.event.saw or () if name[:6] == "image."}
+    names = set()
+    for record in records:
+        for dependency in record.event.saw or ():
+            if dependency.startswith("image."):
+                names.add(dependency.removeprefix("image."))
     for spec in dict.fromkeys(container_around(nodes[name]) for name in sorted(names) if name in nodes):
         try:
             if spec:

@@ -1,7 +1,7 @@
-"""Walks the workflow without starting anything, to learn which executions would be given what they were given before.
+"""A rehearsal walks the workflow without starting anything, to learn which executions can be reused.
 
 Only a walk can tell, as a prompt or a list is a template over earlier results. Each chain of nodes ends at the first
-that cannot be reused. What runs again only to see new files, as a check does, is supposed to end as it did before.
+that cannot be reused. What runs again only to see new files, as a check does, is assumed to end as it did before.
 """
 
 from sandrun.engine.context import AttemptContext
@@ -18,15 +18,15 @@ class Rehearsal:
         self._entered: set[str] = set()
         self._skipped: set[str] = set()
         self._listed: set[str] = set()
-        """The fan-outs whose list is known."""
+        """The lists of these fan-outs are known."""
         self._fan_outs: set[str] = set()
         self.reused: set[str] = set()
         self.new_inputs: dict[str, str] = {}
-        """By key, what differs for those that would run again."""
+        """For each execution that would run again, this says what has changed."""
         self.kept_failures: set[str] = set()
-        """Those that are not tried again, as their error branch waits for an answer."""
+        """These failures are not tried again, as their error branch waits for an answer."""
         self.second_reactions: set[str] = set()
-        """Those in `finally` or a `then: stop` branch that would act a second time on the same ending."""
+        """These executions in `finally` or a `then: stop` branch would act twice on the same ending."""
 
     async def run(self) -> None:
         self._attempt.recorder.listeners.append(self._apply)
@@ -37,7 +37,7 @@ class Rehearsal:
         return not self._has_run or key in self._entered
 
     def leaves_out(self, key: str) -> bool:
-        """Whether the workflow now goes past it: it is skipped, or its item is no longer in the list."""
+        """Tells whether the execution is now skipped, or its item is no longer in the list."""
         for each in (key, *self._attempt.history.executions.around(key)):
             if each in self._entered:
                 return each in self._skipped or (each != key and each in self._listed)
