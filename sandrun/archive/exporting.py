@@ -20,18 +20,14 @@ from sandrun.archive.record import claim_idle_run, is_portable_session
 from sandrun.archive.snapshots import Contents, Listing, list_present, list_recorded
 from sandrun.archive.zip_file import BUNDLE, LFS, begins_like_an_archive, write_archive
 from sandrun.disk import PRIVATE_FILE
-from sandrun.engine.resuming.format_1.notes import last_notes
-from sandrun.engine.resuming.history import History
-from sandrun.engine.survivors import end_survivors
 from sandrun.errors import GitError, RepositoryError, SandboxError, UsageError
 from sandrun.events import Event, FileChange, HeadMove, NodeFinished, Snapshot
-from sandrun.git.caches import is_cache
 from sandrun.git.calls import SUBMODULE_MODE, Git
-from sandrun.git.committing import uncommitted
 from sandrun.git.copies import is_copy
 from sandrun.git.layout import layout_of, repository_of
 from sandrun.git.recovery import recover
 from sandrun.git.stand_ins import FileSorter, is_unread, stands_for_secret
+from sandrun.git.status import is_cache, is_made_as_needed, uncommitted
 from sandrun.git.worktrees import is_intact
 from sandrun.maintenance.clean import git_for
 from sandrun.masking import Masker
@@ -40,6 +36,9 @@ from sandrun.records.files import DIFF_FILE
 from sandrun.records.imports import Origin, read_import_note
 from sandrun.records.store import RunFolder
 from sandrun.records.written_files import note_written, written_files
+from sandrun.resume.format_1.notes import last_notes
+from sandrun.resume.history import History
+from sandrun.resume.survivors import end_survivors
 from sandrun.sandbox.confinement import Confinement
 
 _UNMASKED_PARTS = {
@@ -49,7 +48,6 @@ _UNMASKED_PARTS = {
     "sessions": "agents' sessions",
 }
 _ENV_FILE = re.compile(r"(^|/)\.env(\.[^/]*)?$")
-_MADE_AS_NEEDED = re.compile(r"(^|/)(__pycache__|\.\w+_cache|\.coverage|\.hypothesis|\.DS_Store|[^/]*\.pyc)(/|$)")
 
 
 @dataclass
@@ -308,7 +306,7 @@ class _Packer:
         options = ("-z", "--others", "--ignored", "--exclude-standard", "--directory")
         for listed in (await git.run(top, "ls-files", *options, access="read")).fields:
             path = listed.rstrip("/")
-            if not is_inside(path) or _MADE_AS_NEEDED.search(path) or self._is_copy(path):
+            if not is_inside(path) or is_made_as_needed(path) or self._is_copy(path):
                 continue
             if self._was_written_by_a_node(Path(top, path)):
                 paths.append(path)

@@ -15,9 +15,7 @@ from sandrun.events import Worktree
 from sandrun.git.calls import REJECTED_BY_A_HOOK, Git, nul_separated
 from sandrun.git.copies import is_copy
 from sandrun.git.layout import layout_of
-from sandrun.git.status import CONFLICT_MARKER, is_cache, is_conflict
-from sandrun.git.status import has_conflict_markers as has_conflict_markers  # SHIM
-from sandrun.git.status import uncommitted as uncommitted  # SHIM
+from sandrun.git.status import CONFLICT_MARKER, is_cache, is_conflict, uncommitted
 from sandrun.git.steps import worktree_step
 from sandrun.text import some, to_bytes
 

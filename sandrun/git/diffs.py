@@ -10,10 +10,7 @@ from pathlib import Path
 
 from sandrun.errors import GitError
 from sandrun.events import FileChange, Snapshot
-from sandrun.git.calls import PLAIN_DIFF, SUBMODULE_MODE, Git
-from sandrun.git.calls import Hunk as Hunk  # SHIM
-from sandrun.git.calls import hunks_between as hunks_between  # SHIM
-from sandrun.git.calls import text_of as text_of  # SHIM
+from sandrun.git.calls import PLAIN_DIFF, SUBMODULE_MODE, Git, text_of
 from sandrun.git.stand_ins import is_named_for_secrets, is_unread, stands_for_secret
 from sandrun.masking import Masker
 from sandrun.text import from_bytes, to_bytes

@@ -295,8 +295,3 @@ def _blocked(worktree: Worktree, cause: GitError) -> MergeError:
         retryable=cause.info.retryable,
         hint=cause.info.hint or "finish, commit or move aside what is in the way, then resume",
     )
-
-
-note_fork = save_fork_point  # SHIM
-note_merge = move_fork_point  # SHIM
-noted_fork = saved_fork_point  # SHIM

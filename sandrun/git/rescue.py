@@ -192,9 +192,3 @@ async def stashed_changes(git: Git, repository: str, entry: StashEntry) -> list[
 
 async def put_back_in_stash(git: Git, repository: str, entry: StashEntry) -> None:
     await git.run(repository, "stash", "store", "--quiet", f"--message={entry.subject}", entry.commit, must_finish=True)
-
-
-Entry = StashEntry  # SHIM
-entries = stash_entries  # SHIM
-changes_in = stashed_changes  # SHIM
-put_back = put_back_in_stash  # SHIM

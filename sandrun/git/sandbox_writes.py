@@ -37,6 +37,3 @@ def may_be_planted(link: Path, worktree: Path) -> bool:
     """Returns whether a sandbox could have made `link`. The list is found in a folder above `worktree`."""
     folders = (folder for records in worktree.parents for folder in written_folders(records))
     return any(link.is_relative_to(folder) for folder in folders)
-
-
-note_written = add_written_folders  # SHIM

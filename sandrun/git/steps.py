@@ -153,6 +153,3 @@ def _has_git_running_since(moment: float, tree: str) -> bool:
         if is_git_in_tree and process.pid not in ours and process.info["create_time"] <= moment + 1:
             return True
     return False
-
-
-noted_in_worktree = worktree_step  # SHIM

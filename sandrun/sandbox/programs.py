@@ -18,7 +18,7 @@ from pathlib import Path
 
 from sandrun.errors import SandboxError
 from sandrun.git.layout import repository_of
-from sandrun.git.sandbox_writes import LIST_FILE, note_written, written_folders
+from sandrun.git.sandbox_writes import LIST_FILE, add_written_folders, written_folders
 from sandrun.process.spawn import Command, inherited
 from sandrun.sandbox.installations import (
     ProgramMounts,
@@ -61,7 +61,9 @@ class Toolchains:
         """Marks the writable folders as untrusted for good. Call it before a sandbox with these mounts starts."""
         folders = [mount.source.resolve() for mount in mounts if mount.source and mount.writable]
         try:
-            note_written(self._records, [each for each in folders if not is_within(each, [self._records.resolve()])])
+            add_written_folders(
+                self._records, [each for each in folders if not is_within(each, [self._records.resolve()])]
+            )
         except OSError as error:
             raise SandboxError(f"{self._records / LIST_FILE} cannot be written: {error.strerror}") from None
 

@@ -4,7 +4,7 @@ import pytest
 
 from sandrun.attempt.preflight import load_checked
 from sandrun.execution_id import ExecutionId, InWorktree, Item, Round
-from sandrun.git.diffs import Hunk
+from sandrun.git.calls import Hunk
 from sandrun.nodes.command import RunNode
 from sandrun.resume import definitions, digests
 from sandrun.resume.acts import plainly_acts

@@ -1,7 +1,10 @@
-"""One run's turn at one item. It follows the item's events, and keeps the memory in step with them.
+"""Follows the events of one item while a run has it, and keeps the memory in step with them.
 
 Whatever a later run must not do again is written down as it happens, and a landing even before it happens. So a kill
 at any moment costs at most the call that was under way.
+
+Two kinds of "step" are remembered: a worktree that has committed, and an "act", which is a node that has an effect
+outside the run, such as a push or a post.
 """
 
 from collections.abc import Iterator
@@ -37,46 +40,59 @@ from sandrun.text import as_text, digest, some
 from sandrun.workflow.graph import GraphNode
 
 FAILURES_THAT_PARK = 2
+_REMEMBERED_FACTS = ("exit_code", "completed", "agent", "branch", "commits")
 
 
-class Members:
-    """The nodes that the items of one backlog are made of."""
+class ItemNodes:
+    """The nodes that each item of one backlog is made of, and the ids of some kinds among them."""
 
-    def __init__(self, node: GraphNode) -> None:
-        self.nodes = {each.id: each for each in node.walk() if each is not each.graph.root}
-        self.merging = {each.id for each in node.walk() if each.spec.worktree and each.spec.worktree.merge}
-        self.acts = {each.id for each in node.walk() if is_act(each)}
-        self.single_acts = {each.id for each in node.walk() if must_act_once(each) and not is_reaction(each)}
-        self.lasting: set[str] = set()
-        """Those whose success holds for later runs too. A worktree inside another is only as safe as that one."""
-        for each in node.walk():
-            inside = each.lineage[len(node.lineage) :]
-            is_in_a_worktree = any(around.spec.worktree for around in each.lineage[len(node.lineage) - 1 : -1])
-            is_lasting = each.id in self.acts or (each.spec.worktree and not is_in_a_worktree)
-            if is_lasting and all(around.section == "nodes" for around in inside):
-                self.lasting.add(each.id)
+    def __init__(self, backlog: GraphNode) -> None:
+        nodes = list(backlog.walk())
+        self.by_id = {node.id: node for node in nodes if node is not node.graph.root}
+        self.merging = {node.id for node in nodes if node.spec.worktree and node.spec.worktree.merge}
+        self.acts = {node.id for node in nodes if is_act(node)}
+        self.acting_once = {node.id for node in nodes if must_act_once(node) and not is_reaction(node)}
+        self.steps = {node.id for node in nodes if self._is_step(node, backlog)}
+        """The success of these nodes holds for later runs too."""
+
+    def _is_step(self, node: GraphNode, backlog: GraphNode) -> bool:
+        depth = len(backlog.lineage)
+        is_in_branch_or_finally = any(each.section != "nodes" for each in node.lineage[depth:])
+        if is_in_branch_or_finally:
+            return False
+        if node.id in self.acts:
+            return True
+        # A worktree inside another is only as safe as that one.
+        is_in_a_worktree = any(outer.spec.worktree for outer in node.lineage[depth - 1 : -1])
+        return bool(node.spec.worktree) and not is_in_a_worktree
 
 
 class Turn:
-    def __init__(self, whole: NodeExecution, members: Members, memory: Memory, step: Item, value: Any) -> None:
-        self._attempt, self._members, self._memory = whole.attempt, members, memory
-        self._backlog = whole.id.in_any_round.key
-        self.step, self.value, self.key = step, value, str(step.key)
+    """One run's turn at one item. `entry` is what the memory holds of the item."""
+
+    def __init__(self, whole: NodeExecution, nodes: ItemNodes, memory: Memory, step: Item, value: Any) -> None:
+        self.step = step
+        self.value = value
+        self.key = str(step.key)
         self.id = ExecutionId(whole.node.id, (*whole.scope.steps, step))
         self.entry = Entry()
         self.was_edited_by_hand = False
         self.was_reopened = False
         self.has_new_value = False
         self.running_acts: set[str] = set()
+        self._attempt = whole.attempt
+        self._run_id = whole.attempt.recorder.folder.id
+        self._nodes = nodes
+        self._memory = memory
+        self._backlog = whole.id.in_any_round.key
         self._usage_before = Usage()
-        self._calls: dict[str, Usage] = {}
-        self._endings: dict[str, NodeFinished] = {}
-        """The latest of each node."""
-        self._worktrees: dict[str, WorktreeOpened] = {}
+        self._usage_by_call: dict[str, Usage] = {}
+        self._last_ending_by_node: dict[str, NodeFinished] = {}
+        self._worktrees_by_folder: dict[str, WorktreeOpened] = {}
 
     @cached_property
     def value_digest(self) -> str:
-        return digest(_sorted(self._attempt.recorder.masker.mask(self.value)))
+        return digest(_with_sorted_fields(self._attempt.recorder.masker.mask(self.value)))
 
     @property
     def is_last_try(self) -> bool:
@@ -84,54 +100,67 @@ class Turn:
 
     @property
     def holder(self) -> str | None:
-        """The other run that the item is left to."""
-        if self.entry.run == self._attempt.recorder.folder.id:
+        """Returns the other run that the item is left to, if there is one."""
+        if self.entry.run == self._run_id:
             return None
         return self._memory.holder_of(self.entry.state, self.entry.run)
 
+    @property
+    def is_open(self) -> bool:
+        """Returns whether this run may take the item."""
+        return self.entry.state in ("open", "waiting") and not self.holder
+
     def take(self) -> bool:
-        """Holds the item for this run, unless another has taken or finished it since the list was read."""
-        if not self._attempt.is_rehearsal:
-            with self._memory.transaction():
-                self.entry = self._memory.read(self._backlog, self.key) or Entry(self.step.label)
-                if self.entry.state not in ("open", "waiting") or self.holder:
-                    return False
-                self._begin()
-                self._memory.write(self._backlog, {self.key: self.entry})
-        else:
+        """Holds the item for this run. Returns False if another has taken or finished it since the list was read."""
+        if self._attempt.is_rehearsal:
             self._begin()
+            return True
+        with self._memory.transaction():
+            self.entry = self._memory.read(self._backlog, self.key) or Entry(self.step.label)
+            if not self.is_open:
+                return False
+            self._begin()
+            self._memory.write(self._backlog, {self.key: self.entry})
         return True
 
     def _begin(self) -> None:
-        entry, progress = self.entry, self.entry.progress
+        entry = self.entry
+        progress = entry.progress
         self.has_new_value = progress.value not in (None, self.value_digest)
-        self.was_reopened, self._usage_before = progress.is_reopened, entry.usage
-        progress.is_reopened, progress.files = False, None
+        self.was_reopened = progress.is_reopened
+        self._usage_before = entry.usage
         if self.has_new_value:
             progress.failures = 0
             progress.steps = {key: step for key, step in progress.steps.items() if not step.is_worktree}
         if self.was_reopened or self.has_new_value:
             self._allow_acts_again()
-        entry.state, entry.run, progress.value = "open", self._attempt.recorder.folder.id, self.value_digest
+        entry.state = "open"
+        entry.run = self._run_id
+        progress.value = self.value_digest
+        progress.is_reopened = False
+        progress.files = None
 
     def _allow_acts_again(self) -> None:
         """A resume would refuse to repeat an act that failed, or one that answered the failure which is now over."""
         history = self._attempt.history
-        for key in history.acts.keys() & {self.id.key, *history.executions.inside(self.id.key)}:
-            node, record = self._members.nodes.get(history.acts[key].node), history.records.get(key)
-            is_in_a_branch = node and any(each.section == "branch" for each in node.lineage)
-            if is_in_a_branch or not (record and record.is_resolved):
+        own_keys = {self.id.key, *history.executions.inside(self.id.key)}
+        for key in history.acts.keys() & own_keys:
+            node = self._nodes.by_id.get(history.acts[key].node)
+            record = history.records.get(key)
+            is_in_error_branch = node and any(each.section == "branch" for each in node.lineage)
+            is_resolved = record and record.is_resolved
+            if is_in_error_branch or not is_resolved:
                 del history.acts[key]
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        """Around the item's execution."""
+        """Follows the run's events while the item runs, and then announces how it has ended."""
         listeners = self._attempt.recorder.listeners
-        listeners.append(self._apply)
+        listeners.append(self._on_event)
         try:
             yield
         finally:
-            listeners.remove(self._apply)
+            listeners.remove(self._on_event)
             self.running_acts.clear()
             self.announce()
 
@@ -144,73 +173,86 @@ class Turn:
             self._attempt.recorder.fail(RecordError(str(error)))
 
     def announce(self) -> None:
+        """Writes the item's state into the run's record."""
         entry = self.entry
-        recorder = self._attempt.recorder
         state: str = entry.state
         note = entry.note
-        if holder := self.holder:
-            state, note = "held", f"left to run {holder}"
-        identity: dict[str, Any] = {"node": self.id.node, "path": self.id.path, "key": self.id.key}
-        recorder.emit(
-            ItemNoted(
-                **identity, labels=self.id.labels, state=state, note=note, branch=entry.branch, commit=entry.commit
-            )
+        holder = self.holder
+        if holder:
+            state = "held"
+            note = f"left to run {holder}"
+        event = ItemNoted(
+            node=self.id.node,
+            path=self.id.path,
+            key=self.id.key,
+            labels=self.id.labels,
+            state=state,
+            note=note,
+            branch=entry.branch,
+            commit=entry.commit,
         )
+        self._attempt.recorder.emit(event)
 
     def kept_worktree(self, key: str | None) -> tuple[str, str] | None:
-        """The folder and the branch in which that execution was left unfinished, by whichever run."""
+        """Returns the folder and the branch in which that execution was left unfinished, by whichever run."""
         return self.entry.progress.worktrees.get(key or "")
 
     def restore_step(self, execution: NodeExecution) -> bool:
-        """Takes the result of a worktree or an act from the earlier run that finished it."""
-        attempt, step = self._attempt, self.entry.progress.steps.get(execution.key)
-        if step is None or step.landing or step.run == attempt.recorder.folder.id:
+        """Gives a worktree or an act the result from the earlier run that finished it. Returns whether one did."""
+        step = self.entry.progress.steps.get(execution.key)
+        if step is None or step.landing or step.run == self._run_id:
             return False
-        for node_id, saved in attempt.recorder.masker.unmask(step.results).items():
+        for node_id, saved in self._attempt.recorder.masker.unmask(step.results).items():
             result = execution.result if node_id == execution.node.id else Result()
-            result.status, result.output, result.reused = saved["status"], saved.get("output", NO_OUTPUT), True
+            result.status = saved["status"]
+            result.output = saved.get("output", NO_OUTPUT)
             result.facts = Facts(**saved["facts"])
+            result.reused = True
             execution.scope.results[node_id] = result
-        attempt.warn(f"run {step.run} has done this, so it is not done again", execution.path, level="info")
+        self._attempt.warn(f"run {step.run} has done this, so it is not done again", execution.path, level="info")
         return True
 
-    def _apply(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         match event:
-            case NodeEvent() if self._is_its_own(event.key):
-                self._apply_node_event(event)
-            case WorktreeOpened(key=str(key), worktree=worktree) if self._is_its_own(key):
-                self._worktrees[worktree.folder] = event
-                self.entry.progress.worktrees[key] = worktree.folder, worktree.branch
-                self.entry.branch, self.entry.commit = worktree.branch, None
+            case NodeEvent() if self._is_in_item(event.key):
+                self._on_node_event(event)
+            case WorktreeOpened(key=str(key), worktree=worktree) if self._is_in_item(key):
+                self._worktrees_by_folder[worktree.folder] = event
+                self.entry.progress.worktrees[key] = (worktree.folder, worktree.branch)
+                self.entry.branch = worktree.branch
+                self.entry.commit = None
                 self.save()
-            case WorktreeCommitted() | WorktreeFinished() if event.folder in self._worktrees:
-                self._note_worktree(self._worktrees[event.folder], event)
+            case WorktreeCommitted() if event.folder in self._worktrees_by_folder:
+                self._on_worktree_committed(self._worktrees_by_folder[event.folder], event.commits)
+                self.save()
+            case WorktreeFinished() if event.folder in self._worktrees_by_folder:
+                self._on_worktree_finished(self._worktrees_by_folder[event.folder], event.commits)
                 self.save()
 
-    def _is_its_own(self, key: str) -> bool:
-        if f"[{self.step.name}]" not in key:
+    def _is_in_item(self, key: str) -> bool:
+        if f"[{self.step.name}]" not in key:  # Each running item sees all events, so most are turned away unparsed.
             return False
         inner = ExecutionId.parse(key)
-        return inner.node in self._members.nodes and inner.is_within(self.id.steps)
+        return inner.node in self._nodes.by_id and inner.is_within(self.id.steps)
 
-    def _apply_node_event(self, event: NodeEvent) -> None:
+    def _on_node_event(self, event: NodeEvent) -> None:
         match event:
             case UsageReported():
-                self._calls[event.key] = event.usage
-                self.entry.usage = sum(self._calls.values(), self._usage_before)
-            case NodeStarted() if event.folder and event.node in self._members.acts:
+                self._usage_by_call[event.key] = event.usage
+                self.entry.usage = sum(self._usage_by_call.values(), self._usage_before)
+            case NodeStarted() if event.folder and event.node in self._nodes.acts:
                 self.running_acts.add(event.key)
-            case NodeActed() if event.node in self._members.single_acts:
+            case NodeActed() if event.node in self._nodes.acting_once:
                 self.entry.progress.acts_under_way.append(event.path)
                 self.save()
             case NodeFinished():
-                self._endings[event.node] = event
+                self._last_ending_by_node[event.node] = event
                 self.running_acts.discard(event.key)
                 self._correct_step(event)
                 if event.key == self.id.key and not event.is_provisional:
-                    self._settle(event)
+                    self._on_item_finished(event)
                 elif not event.reused:
-                    self._note_ending(event)
+                    self._on_node_finished(event)
 
     def _correct_step(self, ended: NodeFinished) -> None:
         """A used file's own worktree finishes before the node that uses it has its output, or has passed its check."""
@@ -219,58 +261,73 @@ class Turn:
         if step is None or step.landing or ended.kind != "uses" or ended.reused:
             return
         if ended.status == "succeeded":
-            step.results[ended.node] = self._as_saved(ended)
+            step.results[ended.node] = self._saved_result(ended)
         elif ended.status == "failed":
             del steps[ended.key]
 
-    def _note_ending(self, ended: NodeFinished) -> None:
-        progress, is_an_act = self.entry.progress, ended.node in self._members.acts
+    def _on_node_finished(self, ended: NodeFinished) -> None:
+        progress = self.entry.progress
         if ended.status == "succeeded" or ended.handled:
             progress.acts_under_way = [path for path in progress.acts_under_way if path != ended.path]
         if ended.kind == "agent" and (ended.changes or ended.move):
-            # What an earlier run has pushed or posted lacks this work.
-            run_id = self._attempt.recorder.folder.id
+            # What an earlier run has pushed or posted lacks this work, so those acts must be done again.
             progress.steps = {
-                key: each for key, each in progress.steps.items() if each.is_worktree or each.run == run_id
+                key: step for key, step in progress.steps.items() if step.is_worktree or step.run == self._run_id
             }
-        is_whole = ended.role != "work" and ended.kind not in ("worktree", "for_each")
-        if is_an_act and is_whole and ended.status == "succeeded":
+        is_an_act = ended.node in self._nodes.acts
+        is_whole_node = ended.role != "work" and ended.kind not in ("worktree", "for_each")
+        if is_an_act and is_whole_node and ended.status == "succeeded":
             self._remember_step(ended.key)
         if is_an_act or ended.kind == "agent":
             self.save()
 
-    def _note_worktree(self, opened: WorktreeOpened, event: WorktreeCommitted | WorktreeFinished) -> None:
-        key, worktree = str(opened.key), opened.worktree
-        node_id = ExecutionId.parse(key).node
-        merges = node_id in self._members.merging
-        if isinstance(event, WorktreeFinished):
-            self.entry.progress.worktrees.pop(key, None)
-            if merges:
-                self.entry.branch, self.entry.commit = None, next(reversed(event.commits), None)
-        elif not (merges and event.commits):
-            return
-        if step := self._remember_step(key):
-            own = step.results.setdefault(node_id, {"facts": {}})
-            own["status"], step.is_worktree, step.commits = "succeeded", True, list(event.commits)
-            own["facts"] |= {"branch": worktree.branch, "commits": step.commits}
-            if isinstance(event, WorktreeCommitted):
-                step.landing = worktree.repository, str(worktree.target)
-            elif not merges:
-                step.branch = worktree.repository, worktree.branch
+    def _on_worktree_committed(self, opened: WorktreeOpened, commits: tuple[str, ...]) -> None:
+        """Remembers a landing before it happens, so that a later run can ask git whether it did."""
+        if self._merges(opened) and commits:
+            step = self._remember_worktree(opened, commits)
+            if step:
+                step.landing = (opened.worktree.repository, str(opened.worktree.target))
 
-    def _remember_step(self, key: str) -> FinishedStep | None:
-        """One in a loop is not remembered, as the next run's rounds are not this one's."""
-        step_id = ExecutionId.parse(key)
-        is_in_a_round = any(isinstance(each, Round) for each in step_id.steps[len(self.id.steps) :])
-        if is_in_a_round or step_id.node not in self._members.lasting:
-            return None
-        inside = (each.id for each in self._members.nodes[step_id.node].walk())
-        results = {node: self._as_saved(self._endings[node]) for node in inside if node in self._endings}
-        step = self.entry.progress.steps[key] = FinishedStep(self._attempt.recorder.folder.id, results)
+    def _on_worktree_finished(self, opened: WorktreeOpened, commits: tuple[str, ...]) -> None:
+        self.entry.progress.worktrees.pop(str(opened.key), None)
+        step = self._remember_worktree(opened, commits)
+        if self._merges(opened):
+            self.entry.branch = None
+            self.entry.commit = commits[-1] if commits else None
+        elif step:
+            step.branch = (opened.worktree.repository, opened.worktree.branch)
+
+    def _merges(self, opened: WorktreeOpened) -> bool:
+        return ExecutionId.parse(str(opened.key)).node in self._nodes.merging
+
+    def _remember_worktree(self, opened: WorktreeOpened, commits: tuple[str, ...]) -> FinishedStep | None:
+        key = str(opened.key)
+        step = self._remember_step(key)
+        if step:
+            step.is_worktree = True
+            step.commits = list(commits)
+            result = step.results.setdefault(ExecutionId.parse(key).node, {"facts": {}})
+            result["status"] = "succeeded"
+            result["facts"] |= {"branch": opened.worktree.branch, "commits": step.commits}
         return step
 
-    def _as_saved(self, ended: NodeFinished) -> dict[str, Any]:
-        facts = {name: getattr(ended, name) for name in ("exit_code", "completed", "agent", "branch", "commits")}
+    def _remember_step(self, key: str) -> FinishedStep | None:
+        """Returns None for a node that is no step, and for one in a loop: the next run's rounds are not this one's."""
+        step_id = ExecutionId.parse(key)
+        is_in_a_round = any(isinstance(each, Round) for each in step_id.steps[len(self.id.steps) :])
+        if is_in_a_round or step_id.node not in self._nodes.steps:
+            return None
+        results = {}
+        for node in self._nodes.by_id[step_id.node].walk():
+            if node.id in self._last_ending_by_node:
+                results[node.id] = self._saved_result(self._last_ending_by_node[node.id])
+        step = FinishedStep(self._run_id, results)
+        self.entry.progress.steps[key] = step
+        return step
+
+    def _saved_result(self, ended: NodeFinished) -> dict[str, Any]:
+        """Returns what a later run's templates may read of the node."""
+        facts = {name: getattr(ended, name) for name in _REMEMBERED_FACTS}
         saved: dict[str, Any] = {"status": ended.status, "facts": facts}
         output = ended.output
         if ended.output_file:
@@ -280,39 +337,42 @@ class Turn:
             saved["output"] = output
         return saved
 
-    def _settle(self, ended: NodeFinished) -> None:
+    def _on_item_finished(self, ended: NodeFinished) -> None:
         entry = self.entry
         if ended.status == "succeeded":
-            entry.state, entry.note = "done", as_note(last_words_of(ended))
+            entry.state = "done"
+            entry.note = as_note(last_words_of(ended))
         elif ended.status == "waiting":
-            entry.state, entry.note = "waiting", f"it waits for an answer in run {entry.run}"
+            entry.state = "waiting"
+            entry.note = f"it waits for an answer in run {entry.run}"
         elif ended.error and not ended.reused:
-            self._note_failure(ended.error)
+            self._on_item_failed(ended.error)
         elif not ended.reused:
             entry.note = "it was cut off"
         if entry.state == "open" and entry.progress.acts_under_way:
             park_after_an_act(entry)
         self.save()
 
-    def _note_failure(self, error: ErrorInfo) -> None:
-        entry, progress = self.entry, self.entry.progress
+    def _on_item_failed(self, error: ErrorInfo) -> None:
+        entry = self.entry
         entry.note = cause_of(error)
         if is_items_fault(error):
-            progress.failures += 1
-            if error.retryable is False or progress.failures >= FAILURES_THAT_PARK:
+            entry.progress.failures += 1
+            if error.retryable is False or entry.progress.failures >= FAILURES_THAT_PARK:
                 entry.state = "parked"
 
 
 def park_after_an_act(entry: Entry) -> None:
-    """Only a person can tell whether the act took place."""
+    """Parks an item whose act began but did not end well. Only a person can tell whether the act took place."""
     doubt = f"{some(entry.progress.acts_under_way)} may have acted and is not idempotent"
-    entry.state, entry.note = "parked", as_note(f"{doubt}; {entry.note}".removesuffix("; "))
+    entry.state = "parked"
+    entry.note = as_note(f"{doubt}; {entry.note}".removesuffix("; "))
 
 
-def _sorted(value: Any) -> Any:
-    """A program may print an object's fields in any order."""
+def _with_sorted_fields(value: Any) -> Any:
+    """A program may print an object's fields in any order, and that must not count as a new value."""
     if isinstance(value, dict):
-        return {str(name): _sorted(value[name]) for name in sorted(value, key=str)}
+        return {str(name): _with_sorted_fields(value[name]) for name in sorted(value, key=str)}
     if isinstance(value, list):
-        return [_sorted(each) for each in value]
+        return [_with_sorted_fields(each) for each in value]
     return value

@@ -1,11 +1,11 @@
-"""A run goes on in the worktree that another run has kept, so that no work is lost or paid for twice.
+"""Lets a run go on in the worktree that another run has kept, so that no work is lost or paid for twice.
 
 The folder stays where it is, as the paths in it would not survive a move, and a link beside it names its new owner.
 The earlier agents' edits become those of the next agent there, so `protect` and the landing judge them like any other.
 """
 
 import asyncio
-import os
+import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -42,26 +42,18 @@ _MERGE_IS_THERE = (
 
 @light_dataclass
 class KeptWorktree:
-    """What the record of its owner says."""
+    """Another run's worktree, with what that run's record says."""
 
     owner: RunFolder
     record: WorktreeRecord
     history: History
 
 
-def other_owner(attempt: AttemptContext, folder: str) -> RunFolder | None:
-    """The other run in this store whose kept worktree the folder is."""
-    ours = attempt.recorder.folder
-    owner = RunFolder(ours.path.with_name(owner_of(folder)))
-    is_in_the_store = os.path.dirname(os.path.dirname(folder)) == str(ours.worktrees.parent)
-    return owner if is_in_the_store and owner != ours and os.path.isdir(folder) and owner.journal.exists() else None
-
-
 @asynccontextmanager
 async def taking_over(
     attempt: AttemptContext, shared: WorktreeState, git: Git, folder: str, owner: RunFolder, holds_the_item: bool
 ) -> AsyncIterator[KeptWorktree]:
-    """The folder is this run's once the body, which records it, has ended. Meanwhile `clean` cannot remove it.
+    """Makes the folder this run's once the block, which records it, has ended. Meanwhile `clean` cannot remove it.
 
     A run that `holds_the_item` of a backlog need not wait for the owner to end, as that has let go of the item.
     """
@@ -71,10 +63,12 @@ async def taking_over(
                 kept = await _claim(claim, folder, holds_the_item)
             except Refusal as refusal:
                 raise GitError(f"the worktree {folder} cannot be taken over: {refusal}") from None
-            worktree, owners_git = kept.record.worktree, replace(git, notes=owner.git_notes)
+            worktree = kept.record.worktree
+            owners_git = replace(git, notes=owner.git_notes)
             if not owner.is_live():
                 await recover(owners_git, worktree.repository)
-            if (fork := saved_fork_point(owners_git, worktree)) is not None:
+            fork = saved_fork_point(owners_git, worktree)
+            if fork is not None:
                 attempt.recorder.folder.git_notes.mkdir(exist_ok=True)
                 move_fork_point(git, worktree, fork)
             yield kept
@@ -82,13 +76,10 @@ async def taking_over(
 
 
 async def _claim(claim: Claim, folder: str, holds_the_item: bool) -> KeptWorktree:
-    owner, history = claim.folder, History()
-    deadline = asyncio.get_running_loop().time() + _CLAIM_SECONDS
-    while not (is_claimed := claim.acquire()) and not owner.is_live():
-        if asyncio.get_running_loop().time() > deadline:
-            raise Refusal(f"somebody is attached to its run, {owner.id}")
-        claim.close()
-        await asyncio.sleep(_POLL_SECONDS)
+    """Reads the owner's record, and ends what it has left running. Raises Refusal if the worktree is not free."""
+    owner = claim.folder
+    is_claimed = await _acquire_unless_live(claim)
+    history = History()
     state = owner.read(history.apply)
     if not holds_the_item and (not is_claimed or is_attended(owner) or state.status == "waiting"):
         raise Refusal(f"its run, {owner.id}, has not ended; wait for that, or name another branch")
@@ -101,88 +92,146 @@ async def _claim(claim: Claim, folder: str, holds_the_item: bool) -> KeptWorktre
     return KeptWorktree(owner, record, history)
 
 
+async def _acquire_unless_live(claim: Claim) -> bool:
+    """Returns False if a runner has the claim. Anybody else, such as `clean`, is waited for."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + _CLAIM_SECONDS
+    while not claim.acquire():
+        if claim.folder.is_live():
+            return False
+        if loop.time() > deadline:
+            raise Refusal(f"somebody is attached to its run, {claim.folder.id}")
+        claim.close()
+        await asyncio.sleep(_POLL_SECONDS)
+    return True
+
+
 async def inherit(
     attempt: AttemptContext, git: Git, node: GraphNode, scope: Scope, kept: KeptWorktree, worktree: Worktree
 ) -> None:
     """Records what the other run has left in the worktree, as it is now."""
-    folder, past = worktree.folder, kept.history.effects.trees[worktree.folder]
-    snapshots, recorder = attempt.snapshots, attempt.recorder
-    shared = await snapshots.of_commit(folder, await _last_shared_commit(git, worktree))
-    changes = await snapshots.changes(shared, await snapshots.take(folder))
-    work = [each for each in changes if each.before or each.path not in past.by_products]
-    call = _call_to_check(node, scope, kept) if work else None
-    try:
-        call = call and unmasked(call, recorder.masker)
-    except MissingSecret:
-        call = None
-    if own_work := attempt.history.executions.inside(ExecutionId(node.id, scope.steps).key or None):
-        # This run had the worktree before. What it did there has been worked over since, and must be judged anew.
-        reason = f"run {kept.owner.id} has worked there since"
-        discarded = WorkDiscarded(keys=own_work, message=f"nothing in {folder} is reused, as {reason}", reason=reason)
-        recorder.emit(discarded)
-        attempt.history.apply(discarded)
+    folder = worktree.folder
+    snapshots = attempt.snapshots
+    by_products = kept.history.effects.trees[folder].by_products
+    start = await snapshots.of_commit(folder, await _last_shared_commit(git, worktree))
+    changes = await snapshots.changes(start, await snapshots.take(folder))
+    work = [each for each in changes if each.before or each.path not in by_products]
+
+    call = None
+    if work:
+        call = _call_to_reuse(attempt, node, scope, kept)
+    reused_work = None
+    if call:
+        reused_work = ExecutionId(node.id, (*scope.steps, InWorktree())).key
+
+    _discard_own_work(attempt, node, scope, kept)
     event = WorktreeTakenOver(
         folder=folder,
         run_id=kept.owner.id,
-        changes=tuple(_by_agents(work, kept)),
-        by_products=past.by_products,
-        reused_work=ExecutionId(node.id, (*scope.steps, InWorktree())).key if call else None,
+        changes=tuple(_made_by_agents(work, kept)),
+        by_products=by_products,
+        reused_work=reused_work,
     )
-    recorder.emit(event)
+    attempt.recorder.emit(event)
     attempt.history.apply(event)
     use = attempt.trees.use[folder]
-    use.inherited_changes, use.inherited_call = event.changes, call
-    use.by_products |= past.by_products
+    use.inherited_changes = event.changes
+    use.inherited_call = call
+    use.by_products |= by_products
+
+
+def _discard_own_work(attempt: AttemptContext, node: GraphNode, scope: Scope, kept: KeptWorktree) -> None:
+    """If this run had the worktree before, what it did there has been worked over since, and must be judged anew."""
+    keys = attempt.history.executions.inside(ExecutionId(node.id, scope.steps).key or None)
+    if not keys:
+        return
+    reason = f"run {kept.owner.id} has worked there since"
+    message = f"nothing in {kept.record.worktree.folder} is reused, as {reason}"
+    event = WorkDiscarded(keys=keys, message=message, reason=reason)
+    attempt.recorder.emit(event)
+    attempt.history.apply(event)
 
 
 async def _last_shared_commit(git: Git, worktree: Worktree) -> str:
-    """What has come from the target is no part of the work, whether or not its merge is committed."""
-    if layout_of(worktree.folder).is_merging() and (merged := await git.commit_named(worktree.folder, "MERGE_HEAD")):
-        return merged
+    """Returns where the work starts. What came from the target is no part of it, even if its merge is uncommitted."""
+    if layout_of(worktree.folder).is_merging():
+        being_merged = await git.commit_named(worktree.folder, "MERGE_HEAD")
+        if being_merged:
+            return being_merged
+    repository = worktree.repository
     fork = saved_fork_point(git, worktree)
-    if not (fork and await git.commit_named(worktree.repository, fork)):
-        return worktree.base
-    return fork if await git.contains(worktree.repository, fork, worktree.base) else worktree.base
+    if fork and await git.commit_named(repository, fork) and await git.contains(repository, fork, worktree.base):
+        return fork
+    return worktree.base
 
 
-def _by_agents(work: list[FileChange], kept: KeptWorktree) -> list[FileChange]:
-    """A file that only a person has edited is not the agents' to answer for. After a kill, that cannot be told."""
-    folder, history = kept.record.worktree.folder, kept.history
-    if any(snapshot.repository == folder for snapshot in history.effects.cut_off.values()):
-        return work
-    recorded = (each for changes in history.effects.changes.values() for each in changes if each.repository == folder)
-    paths = {each.path for each in (*recorded, *history.effects.trees[folder].inherited_changes)}
+def _made_by_agents(work: list[FileChange], kept: KeptWorktree) -> list[FileChange]:
+    """Leaves out the files that only a person has edited, as the agents need not answer for those."""
+    folder = kept.record.worktree.folder
+    effects = kept.history.effects
+    if any(snapshot.repository == folder for snapshot in effects.cut_off.values()):
+        return work  # After a kill, nobody can tell who made an edit.
+    paths = {each.path for each in effects.trees[folder].inherited_changes}
+    for changes in effects.changes.values():
+        paths.update(each.path for each in changes if each.repository == folder)
     return [each for each in work if each.path in paths]
 
 
-def _call_to_check(node: GraphNode, scope: Scope, kept: KeptWorktree) -> NodeFinished | None:
-    """The agent's last call, if it answered and its work may be good by now. Then no call is paid for before a check.
+def _call_to_reuse(attempt: AttemptContext, node: GraphNode, scope: Scope, kept: KeptWorktree) -> NodeFinished | None:
+    """Returns the agent's last call, if it answered and its work may be good by now.
 
-    After a failure of the item's own that nobody has touched, only a loop tries that, as it has rounds to follow.
+    The work is then checked before another call is paid for.
     """
-    turn, history = scope.loops.turn, kept.history
+    turn = scope.loops.turn
     if turn is None or turn.has_new_value or not node.spec.calls_agent:
         return None
-    holder = history.records.get(ExecutionId(node.id, scope.steps).key)
-    error = holder.event.error if holder else None
-    if error and is_items_fault(error) and not turn.was_edited_by_hand:
-        is_accepted = is_for_a_person_to_accept(error) and node.protected_by and not node.protected_by.spec.protect
-        if not (is_accepted or error.type == RepeatLimitError.__name__):
-            return None
-    steps = (*scope.steps, InWorktree())
-    key, number = ExecutionId(node.id, steps).key, 1
-    while history.executions.knows(next_round := ExecutionId(node.id, (*steps, Round(number))).key):
-        key, number = next_round, number + 1
-    record = history.provisional.get(key) or history.records.get(key)
-    if record is None or record.event.status != "succeeded":
+    if not _may_pass_now(node, scope, turn.was_edited_by_hand, kept.history):
         return None
-    call = record.event
+    call = _last_call(node, scope, kept.history)
+    if call is None or call.status != "succeeded":
+        return None
     if call.output_file:
-        return replace(call, output=read_value(kept.owner.path, call.output_file), output_file=None)
-    return call
+        call = replace(call, output=read_value(kept.owner.path, call.output_file), output_file=None)
+    try:
+        return unmasked(call, attempt.recorder.masker)
+    except MissingSecret:
+        return None
 
 
-def word_for_the_agent(attempt: AttemptContext, folder: str) -> str | None:
+def _may_pass_now(node: GraphNode, scope: Scope, was_edited_by_hand: bool, history: History) -> bool:
+    """Work that failed by the item's own fault, and that nobody has touched, would only fail again.
+
+    A loop tries it even so, as it has rounds to follow. Changed tests may pass too, once `protect` is switched off.
+    """
+    record = history.records.get(ExecutionId(node.id, scope.steps).key)
+    if record is None or was_edited_by_hand:
+        return True
+    error = record.event.error
+    if error is None or not is_items_fault(error) or error.type == RepeatLimitError.__name__:
+        return True
+    protector = node.protected_by
+    return is_for_a_person_to_accept(error) and protector is not None and not protector.spec.protect
+
+
+def _last_call(node: GraphNode, scope: Scope, history: History) -> NodeFinished | None:
+    """Returns how the work in the worktree ended; in a loop, its last round."""
+    steps = (*scope.steps, InWorktree())
+    key = ExecutionId(node.id, steps).key
+    for number in itertools.count(1):
+        round_key = ExecutionId(node.id, (*steps, Round(number))).key
+        if not history.executions.knows(round_key):
+            break
+        key = round_key
+    record = history.provisional.get(key) or history.records.get(key)
+    if record is None:
+        return None
+    return record.event
+
+
+def feedback_on_inherited_work(attempt: AttemptContext, folder: str) -> str | None:
+    """Returns what the agent is told about the work that it finds in the worktree."""
     if not attempt.trees.use[folder].inherited_changes:
         return None
-    return f"{_WORK_IS_THERE} {_MERGE_IS_THERE}" if layout_of(folder).is_merging() else _WORK_IS_THERE
+    if layout_of(folder).is_merging():
+        return f"{_WORK_IS_THERE} {_MERGE_IS_THERE}"
+    return _WORK_IS_THERE
