@@ -147,10 +147,17 @@ def _why_not_shown(patch: str | None, masker: Masker) -> str | None:
     if patch.startswith("Binary files ") or "\0" in patch:
         return "it is binary, encrypted or too large"
     # The marks at the start of each line would hide a secret of several lines from the masker.
-    old_text = "\n".join(line[1:] for line in patch.split("\n") if not line.startswith("+"))
-    if masker.holds_secret(to_bytes(old_text)):
+    if masker.holds_secret(_text_without(patch, "+")):
         return "it held a secret"
+    # A file that a node has committed has no stand-in.
+    if masker.holds_secret(_text_without(masker.mask_text(patch), "-")):
+        return "it holds a secret"
     return None
+
+
+def _text_without(patch: str, mark: str) -> bytes:
+    """Returns one side of a patch as plain text, by leaving out the lines that start with the other side's mark."""
+    return to_bytes("\n".join(line[1:] for line in patch.split("\n") if not line.startswith(mark)))
 
 
 def _heading(change: FileChange, comments: Sequence[str] = ()) -> str:
