@@ -1,4 +1,4 @@
-"""The person at the terminal, who answers an `ask` there and then."""
+"""The two ways in which a person answers an `ask`: later with `sandrun answer`, or at once on the terminal."""
 
 import asyncio
 import os
@@ -76,9 +76,11 @@ def _unanswered(state: RunState) -> list[QuestionAsked]:
 
 
 def _choose_question(state: RunState, name: str | None) -> QuestionAsked:
-    """One that has no answer, if there is any; else one that has, so that a repeated command is harmless."""
-    run_id, attempt = state.created.run_id, state.attempts[-1]
-    if not (asked := list(attempt.questions.values())):
+    """Prefers a question that has no answer. Else it takes one that has, so that a repeated command is harmless."""
+    run_id = state.created.run_id
+    attempt = state.attempts[-1]
+    asked = list(attempt.questions.values())
+    if not asked:
         raise AnswerError(f"run {run_id} waits for no answer; its status is {state.status}")
     if name is not None:
         # An id that several items share stays ambiguous, or a repeated command would answer the next of them.
@@ -129,8 +131,9 @@ class PersonAtTerminal:
 
     async def _read_answer(self, choices: tuple[str, ...]) -> Answer:
         prompt = f"{' / '.join(choices)}> "
-        while not (answer := parse_answer(await _read_line(prompt), choices)):
-            pass
+        answer = None
+        while answer is None:
+            answer = parse_answer(await _read_line(prompt), choices)
         # The first choice lets the work go on. A bare `revise` would pay for a round that learns nothing.
         if answer.message or answer.choice in (choices[0], "reject"):
             return answer
@@ -138,7 +141,7 @@ class PersonAtTerminal:
 
 
 def parse_answer(line: str, choices: tuple[str, ...]) -> Answer | None:
-    """A whole choice in any case, then the message. No choice is the default, and none is guessed."""
+    """Reads a whole choice in any case, and then the message. No choice is the default, and none is guessed."""
     line = line.strip()
     for choice in sorted(choices, key=len, reverse=True):
         start, rest = line[: len(choice)], line[len(choice) :]
@@ -150,9 +153,11 @@ def parse_answer(line: str, choices: tuple[str, ...]) -> Answer | None:
 async def _read_line(prompt: str) -> str:
     """Raises EOFError at Ctrl-D, and when the terminal is gone."""
     STDERR.write_now(prompt)
-    loop, line = asyncio.get_running_loop(), b""
+    loop = asyncio.get_running_loop()
+    line = b""
     while not line.endswith(b"\n"):
-        loop.add_reader(_STDIN, (readable := asyncio.Event()).set)
+        readable = asyncio.Event()
+        loop.add_reader(_STDIN, readable.set)
         try:
             await readable.wait()
             # Ctrl-C or Ctrl-Z may have discarded the line meanwhile, and a read would then hold up the whole run.

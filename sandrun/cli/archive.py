@@ -1,3 +1,5 @@
+"""`export` and `import`: the commands that carry a run to another checkout."""
+
 from pathlib import Path
 from typing import Annotated
 

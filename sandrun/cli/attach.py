@@ -1,4 +1,4 @@
-"""While a person talks to an agent's CLI: its terminal, our signals, and the end of its processes."""
+"""`attach`: lets a person talk to an agent's CLI, and sees to its terminal, our signals and its processes."""
 
 import asyncio
 import os
@@ -39,7 +39,8 @@ def attach(
       sandrun attach 0f3a9c 'task[3]' -- --permission-mode plan
     """
 
-    folder, node = Store().find(run, only_nearby=True), without_labels(node)
+    folder = Store().find(run, only_nearby=True)
+    node = without_labels(node)
     # The claim keeps a resume and `clean` away from the session and its folder.
     with Claim(folder) as claim:
         if folder.is_live() or is_attended(folder):
@@ -55,7 +56,8 @@ def attach(
 
 
 def _why_not_now(state: RunState, node: str) -> str:
-    run_id, fix = state.created.run_id, f"end it first with `sandrun stop {state.created.run_id}`"
+    run_id = state.created.run_id
+    fix = f"end it first with `sandrun stop {run_id}`"
     if not state.is_live:
         return f"run {run_id} is about to make another attempt; {fix}"
     executions = state.attempts[-1].executions.values() if state.attempts else ()
@@ -68,7 +70,8 @@ def talk(call: RecordedCall, claim: Claim, state: RunState, extra_args: list[str
     """Returns the CLI's exit code, or the negative of the signal that told us to end."""
 
     async def open_session(spawner: Spawner) -> int:
-        run, terminal = claim.folder, PseudoTerminal()
+        run = claim.folder
+        terminal = PseudoTerminal()
         # As the run's own, its processes are ended before a resume, and can answer none of the run's questions.
         guard_processes(claim, spawner)
         await end_survivors(run, has_crashed=state.status == "crashed")
@@ -77,7 +80,7 @@ def talk(call: RecordedCall, claim: Claim, state: RunState, extra_args: list[str
                 call=call, run=run, state=state, env=dict(os.environ), masker=SECRETS, spawner=spawner, cleanup=cleanup
             )
             command = await attachment.command(extra_args, terminal.descriptor)
-            where = f"{call.cwd}{', in its sandbox' * call.is_sandboxed}"
+            where = f"{call.cwd}, in its sandbox" if call.is_sandboxed else call.cwd
             say(f"Opening {call.agent} on the session of {call.path}, in {where}.", "dim")
             return await _run_on(terminal, command, spawner)
 
@@ -91,7 +94,8 @@ def talk(call: RecordedCall, claim: Claim, state: RunState, extra_args: list[str
 
 
 async def _run_on(terminal: PseudoTerminal, command: Command, spawner: Spawner) -> int:
-    loop, received = asyncio.get_running_loop(), list[int]()
+    loop = asyncio.get_running_loop()
+    received: list[int] = []
     running = asyncio.create_task(spawner.run(command, Watcher(), Clocks()))
 
     def end(number: int) -> None:
@@ -103,4 +107,8 @@ async def _run_on(terminal: PseudoTerminal, command: Command, spawner: Spawner) 
     loop.add_signal_handler(signal.SIGWINCH, terminal.copy_size)
     with terminal.relaying(), suppress(asyncio.CancelledError):
         code = int(await running)
-    return -received[0] if received else 128 - code if code < 0 else code
+    if received:
+        return -received[0]
+    if code < 0:  # A signal has ended the CLI, which a shell reports as 128 and its number.
+        return 128 - code
+    return code

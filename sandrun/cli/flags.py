@@ -1,4 +1,4 @@
-"""The flags that `run`, `resume` and `retry` share."""
+"""The arguments and flags that several commands share."""
 
 import inspect
 from collections.abc import Callable

@@ -1,3 +1,5 @@
+"""`init` and `guide`: the commands that help to write a first workflow."""
+
 import re
 import shlex
 import shutil
@@ -43,7 +45,10 @@ def init(
     if name not in _names():
         raise UsageError(f"there is no template `{name}`; {suggest(name, _names())}")
     default_name = f"{name}.yaml" if template else "workflow.yaml"
-    file = file / default_name if file and file.is_dir() else file or Path(default_name)
+    if file is None:
+        file = Path(default_name)
+    elif file.is_dir():
+        file /= default_name
     written = _write_new(_files_of(name, file), file)
     put_text(f"Wrote {', '.join(map(str, written))}.")
     put_text(_next_steps(name, shlex.quote(str(file))))
@@ -54,7 +59,7 @@ def _text_of(name: str) -> str:
 
 
 def _named_by(file: Path) -> list[Path]:
-    """The workflows, prompts, schemas and folders that a file names, and those that they name in turn."""
+    """Finds the workflows, prompts, schemas and folders that a file names, and those that they name in turn."""
     found, others = [file], [path for path in _EXAMPLES.rglob("*") if path.is_file()]
     for each in found:
         text = each.read_text("utf-8")
@@ -68,7 +73,7 @@ def _named_by(file: Path) -> list[Path]:
 
 
 def _files_of(name: str, file: Path) -> dict[Path, bytes]:
-    """The workflow and the files that it needs, each workflow with its cases."""
+    """Returns the content of the workflow and of the files that it needs, each workflow with its cases."""
     example = _EXAMPLES / f"{name}.yaml"
     places = {example: file} | {path: file.parent / path.relative_to(_EXAMPLES) for path in _named_by(example)}
     for path, place in list(places.items()):
@@ -88,7 +93,7 @@ def _files_of(name: str, file: Path) -> dict[Path, bytes]:
 
 
 def _write_new(files: dict[Path, bytes], workflow: Path) -> list[Path]:
-    """All or nothing. A prompt that is there already with the same content is no obstacle."""
+    """Writes all or nothing. A prompt that is there already with the same content is no obstacle."""
     new = {path: data for path, data in files.items() if path == workflow or not _holds(path, data)}
     if taken := [str(path) for path in new if path.exists() or path.is_symlink()]:
         raise UsageError(

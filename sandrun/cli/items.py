@@ -56,7 +56,7 @@ def items(
 
 
 def _change(memory: Memory, backlogs: list[str], reopen: list[str], skip: list[str]) -> str:
-    """All of it or nothing. Returns what it did."""
+    """Reopens and skips the items, all or none. Returns what it did."""
 
     with memory.transaction():
         rows = {(row.backlog, row.key): row for row in memory.rows()}
@@ -76,7 +76,11 @@ def _change(memory: Memory, backlogs: list[str], reopen: list[str], skip: list[s
             memory.write(place[0], {place[1]: entry})
     reopened = [place[1] for place in dict.fromkeys(to_reopen) if place not in to_skip]
     skipped = [place[1] if place in rows else f"{place[1]} (not seen yet)" for place in dict.fromkeys(to_skip)]
-    done = [("Reopened", reopened)] * bool(reopen) + [("Skipped", skipped)] * bool(skip)
+    done = []
+    if reopen:
+        done.append(("Reopened", reopened))
+    if skip:
+        done.append(("Skipped", skipped))
     return "\n".join(f"{verb} {plural(len(keys), 'item')}: {some(keys)}".removesuffix(": ") for verb, keys in done)
 
 

@@ -1,4 +1,4 @@
-"""What `clean` did with the worktrees, containers and images."""
+"""`clean` and `doctor`: the commands that look after the machine, and what they print."""
 
 import platform
 import time
@@ -99,15 +99,22 @@ def _clean_all(older_than: float | None, keep: int | None, dry_run: bool) -> Non
         put_cleaned(cleaned, verb)
     in_use = {each.run_id for each in cleaned.kept if each.folder}
     doomed = [folder for folder in idle if folder.id not in in_use]
-    gone = [folder for folder in doomed if (not folder.is_live() if dry_run else store.remove(folder))]
-    if not dry_run:
+    if dry_run:
+        gone = [folder for folder in doomed if not folder.is_live()]
+    else:
+        gone = [folder for folder in doomed if store.remove(folder)]
         store.remove_leftovers()
     put_kept_files(cleaned, {folder.id for folder in gone}, verb)
     put_engines(remove_images(store, {folder.id for folder in gone}, dry_run), verb)
-    listed = f": {', '.join(folder.id for folder in gone)}" if gone and dry_run else ""
-    live = f"; kept {running} still running" if (running := len(chosen) - len(in_use) - len(gone)) else ""
-    held = f"; kept {len(in_use)} with a worktree" if in_use else ""
-    put_text(f"{verb} {plural(len(gone), 'run')}{listed}{live}{held}.")
+    line = f"{verb} {plural(len(gone), 'run')}"
+    if gone and dry_run:
+        line += f": {', '.join(folder.id for folder in gone)}"
+    running = len(chosen) - len(in_use) - len(gone)
+    if running:
+        line += f"; kept {running} still running"
+    if in_use:
+        line += f"; kept {len(in_use)} with a worktree"
+    put_text(f"{line}.")
 
 
 def put_kept_files(cleaned: Cleaned, removed_runs: Collection[str], verb: str) -> None:
@@ -150,6 +157,7 @@ def doctor() -> int:
 
 
 def put_findings(findings: list[Finding], masker: Masker) -> None:
+    """This is no table, so that a command in it can be copied."""
     put_text(f"sandrun {__version__} on Python {platform.python_version()}, {platform.system()}\n")
     for each in findings:
         advice = one_line(masker.mask_text(each.advice), 500)

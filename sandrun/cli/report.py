@@ -1,3 +1,5 @@
+"""`report`: writes the HTML page of a run to a file. `report.html.page` makes the page."""
+
 import os
 from pathlib import Path
 from tempfile import NamedTemporaryFile

@@ -74,7 +74,8 @@ def logs(
     """
     node = node and without_labels(node)
     folder, _, chosen = open_attempt(run, attempt, node)
-    parents, named = chosen.started.nodes if chosen else {}, ExecutionId.parse(node or "")
+    parents = chosen.started.nodes if chosen else {}
+    named = ExecutionId.parse(node or "")
 
     def wanted(node_id: str | None, path: str) -> bool:
         if node is None:
@@ -83,12 +84,19 @@ def logs(
             node_id = parents[node_id]
         return node_id is not None and ExecutionId.parse(path).is_within(named.steps)
 
-    form: Form = "raw" if raw else "full" if full else "short"
+    form: Form = "short"
+    if raw:
+        form = "raw"
+    elif full:
+        form = "full"
     put_logs(read_logs(folder, chosen.started.attempt if chosen else 1, wanted, follow, form))
 
 
 def open_attempt(name: str, number: int | None, node: str | None) -> tuple[RunFolder, RunState, Attempt | None]:
-    """That attempt of that run, or its latest; None if it died before the first. Checks that `node` is in it."""
+    """Opens that attempt of a run, or its latest, and checks that `node` is in it.
+
+    The attempt is None if the run died before its first.
+    """
     folder = Store().find(name)
     state = folder.read()
     if state.is_torn:

@@ -1,4 +1,4 @@
-"""`sandrun test` from the top: find the files, run their cases in one scratch folder, report."""
+"""`test`: finds the test files, runs their cases in one scratch folder, and reports."""
 
 import asyncio
 import os
@@ -48,7 +48,8 @@ def test(
     if paths or junit:
         raise UsageError("--from-run prints a case and runs none, so it takes no PATH and no --junit")
 
-    put([text := case_from(Store().find(from_run))])
+    text = case_from(Store().find(from_run))
+    put([text])
     if len(to_bytes(text)) > limits.FILE_BYTES:
         say(f"warning: the case passes the limit of {limits.in_mib(limits.FILE_BYTES)} for a file; shorten its stubs")
     return SUCCEEDED
@@ -115,7 +116,8 @@ async def _run_file(file: Path, scratch: Scratch, spawner: Spawner) -> FileResul
         return result
     put_text(result.file)
     for name in suite.cases:
-        result.cases.append(case := await run_case(suite, name, scratch, spawner))
+        case = await run_case(suite, name, scratch, spawner)
+        result.cases.append(case)
         put_case(result.file, case)
         if not case.passed:
             annotate_on_github(WorkflowError.__name__, f"{file}:{case.line}:1: {name}\n{explain_failure(case)}")

@@ -18,6 +18,7 @@ from sandrun.events import (
     Usage,
     UsageReported,
 )
+from sandrun.execution_id import steps_of
 from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.records.attempts import outcome
 from sandrun.report.terminal import after_last_break, one_line
@@ -30,6 +31,8 @@ _KEPT_CHARACTERS = 400
 
 @mutable_dataclass
 class Spending:
+    """A running total from which, unlike from a `Usage`, a call's earlier figures can be taken back."""
+
     tokens: int = 0
     usd: float = 0
     notional_usd: float = 0
@@ -44,10 +47,13 @@ class Spending:
     def __str__(self) -> str:
         if not self.tokens:
             return ""
-        size, unit = next(each for each in ((1e6, "M"), (1e3, "k"), (1, "")) if self.tokens >= each[0] * 0.9995)
-        digits = 2 if self.usd >= 0.01 else 4
-        cost = f"{', at least' * bool(self.unpriced_calls)} ${self.usd:.{digits}f}" if self.usd > 1e-9 else ""
-        return f"{self.tokens / size:.3g}{unit} tok{cost}{notional_mark(self.notional_usd, self.usd)}"
+        text = f"{_abbreviated(self.tokens)} tok"
+        if self.usd > 1e-9:
+            if self.unpriced_calls:
+                text += ", at least"
+            digits = 2 if self.usd >= 0.01 else 4
+            text += f" ${self.usd:.{digits}f}"
+        return text + notional_mark(self.notional_usd, self.usd)
 
 
 @mutable_dataclass
@@ -63,9 +69,9 @@ class Row:
     heard: NodeHeard | None = None
     size: int | None = None
     outcomes: Counter[str] = field(default_factory=Counter)
-    """Of its items or rounds."""
+    """How its items or rounds have ended."""
     retries: int = 0
-    """The CLI's own, since it last made progress."""
+    """How often the CLI has retried by itself since it last made progress."""
     latest: str = ""
     """The last tool call or cause of a retry, or the end of its text."""
     is_mid_text: bool = False
@@ -74,7 +80,9 @@ class Row:
 
     @property
     def status(self) -> str:
-        return self.ended.status if self.ended else "running" if self.started else "pending"
+        if self.ended:
+            return self.ended.status
+        return "running" if self.started else "pending"
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -83,11 +91,12 @@ class Row:
 
     @property
     def passes(self) -> int:
-        """Its items or rounds that have come to their own end."""
+        """The number of its items or rounds that have come to their own end."""
         return self.outcomes.total() - self.outcomes["cancelled"] - self.outcomes["waiting"]
 
     @property
     def is_pass(self) -> bool:
+        """Whether it is one item or round of its parent."""
         return self.parent is not None and self.parent.node == self.node
 
     @property
@@ -97,17 +106,27 @@ class Row:
         return f"CLI retry {self.retries}: {line}" if self.retries else line
 
     def silence(self, now: float) -> str:
-        """How long it has been quiet, against its limit."""
-        if self.heard is None or (seconds := now - self.heard.time) < _QUIET_SECONDS:
+        """Says how long it has been quiet, against its limit."""
+        if self.heard is None or now - self.heard.time < _QUIET_SECONDS:
             return ""
-        limit = "" if math.isinf(self.heard.limit) else f" of {format_duration(self.heard.limit)}"
-        return f"{'done, yet to exit' if self.heard.has_finished else 'idle'} {whole_seconds(seconds)}{limit}"
+        state = "done, yet to exit" if self.heard.has_finished else "idle"
+        text = f"{state} {whole_seconds(now - self.heard.time)}"
+        if not math.isinf(self.heard.limit):
+            text += f" of {format_duration(self.heard.limit)}"
+        return text
 
     def walk(self) -> Iterator["Row"]:
         for child in self.children.values():
             yield child
             if child.children:
                 yield from child.walk()
+
+
+def _abbreviated(count: int) -> str:
+    for size, unit in ((1e6, "M"), (1e3, "k")):
+        if count >= size * 0.9995:  # From here on it rounds up to 1 of this unit.
+            return f"{count / size:.3g}{unit}"
+    return str(count)
 
 
 def whole_seconds(seconds: float) -> str:
@@ -119,13 +138,13 @@ def _rows_in(group: GraphNode) -> list[GraphNode]:
 
 
 class Board:
-    """It forgets what is inside a row that has gone well, so its size follows what is running."""
+    """The tree of rows. It forgets what is inside a row that has gone well, so its size follows what is running."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.root = Row("", "", None)
         self.running: dict[str, Row] = {}
-        """By key."""
+        """The rows that have started and not ended, by key."""
         self._expect(self.root, _rows_in(graph.root), "")
 
     def apply(self, event: Event) -> None:
@@ -141,7 +160,7 @@ class Board:
             parent.children[node.id + suffix] = Row(node.id, node.id + suffix, parent)
 
     def _row_of(self, event: NodeStarted | NodeFinished) -> Row | None:
-        """None inside a group that is reused whole."""
+        """Returns None for a node inside a group that is reused whole."""
         parent = self.root if event.parent is None else self.running.get(event.parent)
         if parent is None and event.key in self.running:
             return self.running[event.key]
@@ -154,11 +173,14 @@ class Board:
         return parent.children[event.path]
 
     def _start(self, event: NodeStarted) -> None:
-        if row := self._row_of(event):
-            self.running[event.key], row.started, row.ended = row, event, None
-            if event.kind in ("group", "uses"):
-                node = self._graph.nodes[event.node].body
-                self._expect(row, _rows_in(node), event.path[len(event.node) :])
+        row = self._row_of(event)
+        if row is None:
+            return
+        self.running[event.key] = row
+        row.started = event
+        row.ended = None
+        if event.kind in ("group", "uses"):
+            self._expect(row, _rows_in(self._graph.nodes[event.node].body), steps_of(event.path))
 
     def _finish(self, event: NodeFinished) -> None:
         row = self._row_of(event)
@@ -171,7 +193,8 @@ class Board:
             row.latest = "committing" if event.status == "succeeded" and not event.is_provisional else ""
             return
         row.ended = event
-        if went_well := event.status in ("succeeded", "skipped"):
+        went_well = event.status in ("succeeded", "skipped")
+        if went_well:
             row.children.clear()
         if row.is_pass:
             row.parent.outcomes[outcome(event.status, event)] += 1
@@ -183,10 +206,14 @@ class Board:
             case NodeHeard():
                 row.heard = event
             case NodePrinted() if event.text:
-                row.latest = ((row.latest if row.is_mid_text else "") + event.text)[-_KEPT_CHARACTERS:]
-                row.is_mid_text, row.retries = True, 0
+                if not row.is_mid_text:
+                    row.latest = ""
+                row.latest = (row.latest + event.text)[-_KEPT_CHARACTERS:]
+                row.is_mid_text = True
+                row.retries = 0
             case NodeActivity() if event.kind != "message" or not row.is_mid_text:
-                row.latest, row.is_mid_text = event.message, False
+                row.latest = event.message
+                row.is_mid_text = False
                 row.retries = row.retries + 1 if event.kind == "retry" else 0
             case LoopSized():
                 row.size = event.size

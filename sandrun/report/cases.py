@@ -50,12 +50,11 @@ def put_unreached(result: FileResult) -> None:
 
 def put_totals(results: list[FileResult]) -> None:
     cases = [case for result in results for case in result.cases]
-    passed, refused = sum(case.passed for case in cases), sum(bool(result.refusal) for result in results)
-    parts = [
-        f"{passed:,} passed",
-        f"{len(cases) - passed:,} failed",
-        *[f"{plural(refused, 'file')} refused"] * bool(refused),
-    ]
+    passed = sum(case.passed for case in cases)
+    refused = sum(bool(result.refusal) for result in results)
+    parts = [f"{passed:,} passed", f"{len(cases) - passed:,} failed"]
+    if refused:
+        parts.append(f"{plural(refused, 'file')} refused")
     put_text(f"{plural(len(cases), 'case')}: {', '.join(parts)}")
 
 

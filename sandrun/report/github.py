@@ -44,15 +44,18 @@ def _name_of(path: str | None, result: dict[str, Any]) -> str | None:
 
 
 def _cause_first(error: ErrorInfo) -> str:
-    """A list of annotations shows only their first lines."""
+    """Puts the cause before the detail, as a list of annotations shows only their first lines."""
     headline, _, rest = error.message.partition("\n")
     if error.kind:
         headline = f"[{error.kind}] {headline}"
-    reported, hint = error.reported and f"reported: {error.reported}", error.hint and f"hint: {error.hint}"
-    if not (reported or hint):
+    if not (error.reported or error.hint):
         return "\n".join(filter(None, [headline, rest]))
-    cause = (_two_ends(line, 600) for line in (headline.removesuffix(":"), reported, hint) if line)
-    return "\n".join([*cause, "", rest])
+    cause = [headline.removesuffix(":")]
+    if error.reported:
+        cause.append(f"reported: {error.reported}")
+    if error.hint:
+        cause.append(f"hint: {error.hint}")
+    return "\n".join([*(_two_ends(line, 600) for line in cause if line), "", rest])
 
 
 def annotate(kind: str, message: str, error: ErrorInfo | None = None, name: str | None = None) -> None:
@@ -93,7 +96,7 @@ def _two_ends(text: str, most: int = _MOST_CHARACTERS) -> str:
 
 
 def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:
-    """All that is not sandrun's own stands in code, where GitHub reads no Markdown, HTML, link or mention."""
+    """All text that is not sandrun's own is set as code, where GitHub reads no Markdown, HTML, link or mention."""
     status = result["status"]
     yield f"### {_MARKS.get(status, '⚠️')} {_code(result['workflow'] or 'sandrun')} {status}\n"
     if result["run_id"]:
@@ -108,20 +111,26 @@ def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:
     if status == "waiting":
         yield _code_block(format_questions(result["questions"], result["run_id"]))
         yield f"Once it has an answer, {_code('sandrun resume ' + result['run_id'])} goes on.\n"
-    if blocked := result["blocked"]:
-        yield f"The sandbox blocked {plural(len(blocked), 'host')}:\n"
-        yield _code_block(_two_ends("\n".join(describe_blocked(**each) for each in blocked)))
-    if nodes := result["nodes"]:
-        listed = set(sorted(nodes, key=lambda name: nodes[name]["status"] != "failed")[:_MOST_ROWS])
-        room = _MOST_ROWS - len(listed)
-        yield "| Node | Status | Took | Usage |\n|---|---|---|---|"
-        for name in filter(listed.__contains__, nodes):
-            yield _row(name, nodes[name])
-            items = _failed_items(nodes[name])
-            yield from (_row(item["name"], item) for item in items[:room])
-            room = max(0, room - len(items))
-        if len(nodes) > len(listed):
-            yield f"\n{len(nodes) - len(listed):,} more nodes are in the record."
+    if result["blocked"]:
+        yield f"The sandbox blocked {plural(len(result['blocked']), 'host')}:\n"
+        yield _code_block(_two_ends("\n".join(describe_blocked(**each) for each in result["blocked"])))
+    if result["nodes"]:
+        yield from _node_table(result["nodes"])
+
+
+def _node_table(nodes: dict[str, Any]) -> Iterator[str]:
+    """Nodes that failed are the first to get a row. What room is left goes to the items that failed."""
+    listed = set(sorted(nodes, key=lambda name: nodes[name]["status"] != "failed")[:_MOST_ROWS])
+    room = _MOST_ROWS - len(listed)
+    yield "| Node | Status | Took | Usage |\n|---|---|---|---|"
+    for name, node in nodes.items():
+        if name in listed:
+            yield _row(name, node)
+            for item in _failed_items(node)[:room]:
+                yield _row(item["name"], item)
+                room -= 1
+    if len(nodes) > len(listed):
+        yield f"\n{len(nodes) - len(listed):,} more nodes are in the record."
 
 
 def _items(result: dict[str, Any]) -> Iterator[str]:

@@ -115,7 +115,7 @@ def _state(row: Row) -> str:
 
 
 def _most_urgent(rows: list[Row], room: int) -> list[Row]:
-    """What is running or has failed, then its neighbours. A row's parent is never less urgent, and comes before it."""
+    """Chooses what is running or has failed, then its neighbours. A row's parent is never less urgent than it."""
     if len(rows) <= room:
         return rows
     urgency: dict[Row | None, int] = {}
@@ -144,14 +144,26 @@ def _table(rows: list[Row], columns: int, now: float) -> list[Text]:
 
 
 def _name(row: Row, last_child: dict[Row | None, Row]) -> Text:
-    guides, each = "", row
-    while each.parent and each.parent.parent:
-        is_last = last_child.get(each.parent) is each
-        guides = (("└ " if is_last else "├ ") if each is row else ("  " if is_last else "│ ")) + guides
-        each = each.parent
     label = short_name(row.path, row.labels, row.is_pass)
     mark, style = _MARKS[_state(row)]
-    return Text.assemble((guides, "dim"), (mark, style), " ", (label, style if style == "dim" else ""))
+    label_style = "dim" if style == "dim" else ""
+    return Text.assemble((_guides(row, last_child), "dim"), (mark, style), " ", (label, label_style))
+
+
+def _guides(row: Row, last_child: dict[Row | None, Row]) -> str:
+    """Returns the tree's lines to the left of a row."""
+    guides = ""
+    each = row
+    while each.parent and each.parent.parent:
+        is_last = last_child.get(each.parent) is each
+        if each is row:
+            guides = "└ " if is_last else "├ "
+        elif is_last:
+            guides = f"  {guides}"
+        else:
+            guides = f"│ {guides}"
+        each = each.parent
+    return guides
 
 
 def _time(row: Row, now: float) -> str:
@@ -162,7 +174,8 @@ def _time(row: Row, now: float) -> str:
 
 def _details(row: Row, now: float) -> list[Text]:
     agent = Text((row.started and row.started.agent) or "", "blue")
-    if (ended := row.ended) is None:
+    ended = row.ended
+    if ended is None:
         activity = Text(row.activity, "yellow" if row.retries else "")
         return [_progress(row), agent, Text(row.silence(now), "yellow"), activity]
     if ended.reused or ended.status in ("skipped", "cancelled"):
@@ -183,6 +196,9 @@ def _progress(row: Row) -> Text:
         return Text(describe_items(row.outcomes + Counter({"not run": row.size - row.outcomes.total()})))
     else:
         failed = row.outcomes["failed"] + row.outcomes["failed but handled"]
-        count = f" {row.passes:,}/{row.size:,}" + (f", {failed:,} failed" if failed else "")
-        count += f", {row.outcomes['waiting']:,} waiting" if row.outcomes["waiting"] else ""
+        count = f" {row.passes:,}/{row.size:,}"
+        if failed:
+            count += f", {failed:,} failed"
+        if row.outcomes["waiting"]:
+            count += f", {row.outcomes['waiting']:,} waiting"
     return Text.assemble(("━" * filled, _MARKS[_state(row)][1]), ("─" * (_BAR_CELLS - filled), "dim"), count)

@@ -17,17 +17,24 @@ def put_logs(pieces: Iterable[LogPiece]) -> None:
 
 
 def _with_headings(pieces: Iterable[LogPiece]) -> Iterator[str]:
-    source, is_mid_line = None, False
+    source = None
+    is_mid_line = False
     for piece in pieces:
         if (piece.name, piece.stream) != source:
             source = piece.name, piece.stream
-            yield "\n" * is_mid_line + f"==> {piece.name} {piece.stream} <==\n"
+            if is_mid_line:
+                yield "\n"
+            yield f"==> {piece.name} {piece.stream} <==\n"
             is_mid_line = False
-        content = piece.content
-        if text := without_controls(content) if isinstance(content, str) else _format_entry(content, is_mid_line):
+        if isinstance(piece.content, str):
+            text = without_controls(piece.content)
+        else:
+            text = _format_entry(piece.content, is_mid_line)
+        if text:
             yield text
             is_mid_line = not text.endswith("\n")
-    yield "\n" * is_mid_line
+    if is_mid_line:
+        yield "\n"
 
 
 def _format_entry(entry: Entry | Tally, is_mid_line: bool) -> str:
@@ -53,7 +60,11 @@ def _format_entry(entry: Entry | Tally, is_mid_line: bool) -> str:
         text += "\n"
     first, newline, rest = text.partition("\n")
     first = f"{label:<{len(_HANG) - 1}} {first}"
-    return "\n" * is_mid_line + (coloured(first, "red", _STDOUT) if is_error else first) + newline + rest
+    if is_error:
+        first = coloured(first, "red", _STDOUT)
+    if is_mid_line:
+        first = f"\n{first}"
+    return first + newline + rest
 
 
 def _hanging(text: str) -> str:

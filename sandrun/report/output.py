@@ -1,4 +1,4 @@
-"""X."""
+"""Prints a run's output, or any value as JSON, on stdout. A value that is stored in a file is streamed from there."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -15,17 +15,22 @@ from sandrun.text import as_text, json_for_ci, some
 
 
 def put_run_output(state: RunState, folder: Path) -> None:
-    """Text as it is, with a newline at its end, and any other value as JSON."""
+    """Prints text as it is, with a newline at its end, and any other value as JSON."""
     finished = state.attempts[-1].finished
     assert finished
-    output, stored = finished.output, finished.output_file
+    output = finished.output
+    stored = finished.output_file
     if stored and stored.form == "json":
         _put_json_text(files.text_chunks(folder, stored))
     elif stored:
-        ends_line = files.read_bytes(folder, stored, stored.size - 1) == b"\n"
-        put(chain(files.text_chunks(folder, stored), [] if ends_line else ["\n"]))
+        chunks = files.text_chunks(folder, stored)
+        if files.read_bytes(folder, stored, stored.size - 1) != b"\n":
+            chunks = chain(chunks, ["\n"])
+        put(chunks)
     elif isinstance(output, str):
-        put([output, "\n"] if output and not output.endswith("\n") else [output])
+        if output and not output.endswith("\n"):
+            output += "\n"
+        put([output])
     elif output is not None:
         _put_json_text([as_text(output)])
 
@@ -35,7 +40,8 @@ def warn_of_masks(printed: Any, folder: Path) -> None:
     in_files: list[Stored] = []
     labels = labels_in([json.dumps(printed, default=in_files.append).encode()])
     labels = labels.union(*(labels_in(files.byte_chunks(folder, stored)) for stored in set(in_files)))
-    if names := sorted(filter(None, labels)):
+    names = sorted(filter(None, labels))
+    if names:
         fix = "if one is no secret, list its variable or input under `not_secrets`"
         say(f"warning: the output on stdout has a mask in place of {some(names)}; {fix}", "yellow")
     if "" in labels:
@@ -43,7 +49,7 @@ def warn_of_masks(printed: Any, folder: Path) -> None:
 
 
 def put_json(value: Any, folder: Path = Path()) -> None:
-    """One line. Values that are in files of `folder` are streamed from there."""
+    """Prints one line of JSON. Values that are in files of `folder` are streamed from there."""
     _put_json_text(_json_chunks(value, folder))
 
 
@@ -58,7 +64,9 @@ def _json_chunks(value: Any, folder: Path) -> Iterator[str]:
     try:
         yield json.dumps(value)
     except TypeError:  # There is a stored value somewhere inside.
-        for index, (key, item) in enumerate(value.items()):
-            yield f"{', ' if index else '{'}{json.dumps(key)}: "
+        separator = "{"
+        for key, item in value.items():
+            yield f"{separator}{json.dumps(key)}: "
+            separator = ", "
             yield from _json_chunks(item, folder)
         yield "}"

@@ -1,4 +1,4 @@
-"""What `--dry-run` and `validate` print."""
+"""What is shown of a workflow before it runs: the plan of `--dry-run`, its worst case, and the shape for `graph`."""
 
 import math
 import re
@@ -48,23 +48,34 @@ _HEADINGS: dict[Section, str] = {"finally": "finally", "branch": "on error"}
 
 
 def _traits(node: GraphNode) -> list[str]:
-    """What it is, then its keys from the outside in."""
+    """Returns what the node is, and then its keys from the outside in."""
     spec = node.spec
-    items, repeat = spec.for_each, spec.repeat
-    rounds = repeat and (f"{most} rounds" if (most := node.open_round_limit) else plural(repeat.max, "round"))
-    traits = [
-        _check(node) if spec.kind == "check" else " or ".join(node.providers) or spec.label,
-        spec.when and f"when {spec.when}",
-        items is not None and f"for each of {plural(len(items), 'item') if isinstance(items, list) else items}",
-        spec.once_per and f"once per {spec.once_per}",
-        spec.on_error != "stop" and f"on error {spec.strategy or 'branch, then stop'}",
-        *_isolation(spec),
-        *(_isolation(node.body.spec) if node.used else []),
-        repeat and f"up to {rounds} until {node.loop_goal}",
-        node.used and _check(node.body),
-        spec.kind != "check" and _check(node),
-        _protection(spec),
-    ]
+    kind = " or ".join(node.providers) or spec.label
+    if spec.kind == "check":
+        kind = _check(node)
+    traits = [kind]
+    if spec.when:
+        traits.append(f"when {spec.when}")
+    if isinstance(spec.for_each, list):
+        traits.append(f"for each of {plural(len(spec.for_each), 'item')}")
+    elif spec.for_each is not None:
+        traits.append(f"for each of {spec.for_each}")
+    if spec.once_per:
+        traits.append(f"once per {spec.once_per}")
+    if spec.on_error != "stop":
+        traits.append(f"on error {spec.strategy or 'branch, then stop'}")
+    traits += _isolation(spec)
+    if node.used:
+        traits += _isolation(node.body.spec)
+    if spec.repeat and node.open_round_limit:
+        traits.append(f"up to {node.open_round_limit} rounds until {node.loop_goal}")
+    elif spec.repeat:
+        traits.append(f"up to {plural(spec.repeat.max, 'round')} until {node.loop_goal}")
+    if node.used:
+        traits.append(_check(node.body))
+    if spec.kind != "check":
+        traits.append(_check(node))
+    traits.append(_protection(spec))
     return [one_line(trait, 100) for trait in traits if trait]
 
 
@@ -82,8 +93,12 @@ def _protection(spec: BaseNode) -> str:
 
 
 def _isolation(spec: BaseNode) -> list[str]:
-    worktree = ["merged worktree" if spec.worktree.merge else "worktree"] if spec.worktree else []
-    return worktree + ([] if spec.sandbox is None else ["sandbox" if spec.sandbox else "no sandbox"])
+    traits = []
+    if spec.worktree:
+        traits.append("merged worktree" if spec.worktree.merge else "worktree")
+    if spec.sandbox is not None:
+        traits.append("sandbox" if spec.sandbox else "no sandbox")
+    return traits
 
 
 def as_tree(loaded: LoadedWorkflow) -> Iterator[str]:

@@ -34,7 +34,8 @@ STATUS_COLOURS: dict[str, Colour] = {"succeeded": "green", "failed": "red", "wai
 class Progress:
     def __init__(self, verbosity: Verbosity, is_drawn: bool) -> None:
         """What the live view draws needs no line."""
-        self._verbosity, self._is_drawn = verbosity, is_drawn
+        self._verbosity = verbosity
+        self._is_drawn = is_drawn
         self._run = ""
         self._unfinished_lines: dict[str, str] = {}
 
@@ -48,10 +49,14 @@ class Progress:
                 say(f"{_tag(event.name)}warning: {event.message}", "yellow")
             case events.RunCreated():
                 self._run = f"run {event.run_id} of {one_line(event.workflow)}"
+            case events.AttemptStarted(attempt=1):
+                say(f"Starting {self._run}")
             case events.AttemptStarted():
-                say(f"Starting {self._run}" if event.attempt == 1 else f"Resuming {self._run}, attempt {event.attempt}")
-            case events.Notice() | events.WorkDiscarded():
-                say(f"{_tag(event.name) if isinstance(event, events.Notice) else ''}note: {event.message}")
+                say(f"Resuming {self._run}, attempt {event.attempt}")
+            case events.Notice():
+                say(f"{_tag(event.name)}note: {event.message}")
+            case events.WorkDiscarded():
+                say(f"note: {event.message}")
             case events.HostBlocked() if self._verbosity == "verbose":
                 say(f"[{event.by}] blocked: {one_line(event.host)}", "yellow")
             case events.NodePrinted() if self._verbosity == "verbose":
@@ -63,7 +68,7 @@ class Progress:
                 if lines := with_guesses_masked(event.text).splitlines():
                     say("\n".join(f"[{event.name}]   {line}" for line in lines), None if event.is_error else "dim")
             case events.NodeStarted(rerun_reason=str(reason)) if event.kind not in ("value", "fail"):
-                say(f"[{event.name}] runs again{f' on {event.agent}' if event.agent else ''}, as {reason}", "dim")
+                say(f"[{event.name}] runs again{_on_agent(event)}, as {reason}", "dim")
             case events.NodeFinished() if self._is_drawn:
                 self._end_output(event.name)
             case _ if self._is_drawn:
@@ -71,7 +76,7 @@ class Progress:
             case events.WorktreeOpened(worktree=worktree):
                 say(f"{_tag(event.name)}worktree {worktree.folder} on {worktree.branch}", "dim")
             case events.NodeStarted() if event.kind not in ("value", "fail", "worktree", "ask", "check"):
-                say(f"[{event.name}] started{f' on {event.agent}' if event.agent else ''}", "dim")
+                say(f"[{event.name}] started{_on_agent(event)}", "dim")
             case events.NodeActivity(kind="retry"):
                 say(f"[{event.name}] the CLI is retrying: {one_line(event.message)}", "dim")
             case events.NodeActivity(kind="waiting"):
@@ -111,6 +116,10 @@ class Progress:
         elif event.error and is_own_error:
             line += f": {event.error.type}"
         say(line, "yellow" if event.handled else STATUS_COLOURS.get(event.status, "dim"))
+
+
+def _on_agent(event: events.NodeStarted) -> str:
+    return f" on {event.agent}" if event.agent else ""
 
 
 def _tag(path: str | None) -> str:

@@ -1,13 +1,13 @@
 """The questions that a run waits at, and the commands that answer them."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from sandrun.records.attempts import ROWS_IN_A_SUMMARY, Attempt
 from sandrun.records.state import RunState
 from sandrun.report.terminal import one_line, without_controls
-from sandrun.report.words import labelled, way_on
+from sandrun.report.words import Rows, labelled, way_on
 
 _MOST_LINES, _MOST_CHARACTERS = 200, 20_000
 _MOST_QUESTIONS, _BRIEF_CHARACTERS = 30, 200
@@ -45,29 +45,32 @@ def diff_rows(changes: str, diff: str | None) -> list[tuple[str, object]]:
 
 
 def format_questions(questions: Sequence[dict[str, Any]], run_id: str, most: int | None = ROWS_IN_A_SUMMARY) -> str:
-    """From their JSON. `most` cuts a very long question short, and those after the first `most` to one line."""
+    """Takes the questions' JSON. `most` cuts a very long one short, and all after the first `most` to a line."""
+    listed = questions[:_MOST_QUESTIONS] if most else questions
+    blocks = []
+    for number, question in enumerate(listed):
+        text = question["question"]
+        if most and number < most:
+            text = "\n".join(text[:_MOST_CHARACTERS].split("\n")[:_MOST_LINES])
+        elif most:
+            text = text[:_BRIEF_CHARACTERS].partition("\n")[0]
+        blocks.append(_format_question(question, text, run_id))
+    if len(questions) > len(listed):
+        blocks.append(f"{len(questions) - len(listed):,} more wait; see `sandrun show {run_id}`")
+    return "\n\n".join(blocks)
 
-    def blocks() -> Iterator[str]:
-        listed = questions[:_MOST_QUESTIONS] if most else questions
-        for number, question in enumerate(listed):
-            node, text = question["node"], question["question"]
-            start = text
-            if most and number < most:
-                start = "\n".join(text[:_MOST_CHARACTERS].split("\n")[:_MOST_LINES])
-            elif most:
-                start = text[:_BRIEF_CHARACTERS].partition("\n")[0]
-            whole = shlex.join(["sandrun", "show", run_id, node])
-            rows = [
-                ("cut", f"this is only its start; `{whole}` has all of it" if start != text else None),
-                *diff_rows(question["changes"], question["diff"]),
-                ("answered", question["choice"]),
-                ("answer", None if question["choice"] else "\n".join(question["commands"].values())),
-            ]
-            yield f"{question['name']} asks:\n{quoted(start)}\n\n{labelled(rows)}"
-        if len(questions) > len(listed):
-            yield f"{len(questions) - len(listed):,} more wait; see `sandrun show {run_id}`"
 
-    return "\n\n".join(blocks())
+def _format_question(question: dict[str, Any], shown_text: str, run_id: str) -> str:
+    rows: Rows = []
+    if shown_text != question["question"]:
+        command = shlex.join(["sandrun", "show", run_id, question["node"]])
+        rows.append(("cut", f"this is only its start; `{command}` has all of it"))
+    rows += diff_rows(question["changes"], question["diff"])
+    if question["choice"]:
+        rows.append(("answered", question["choice"]))
+    else:
+        rows.append(("answer", "\n".join(question["commands"].values())))
+    return f"{question['name']} asks:\n{quoted(shown_text)}\n\n{labelled(rows)}"
 
 
 def format_waiting(state: RunState, attempt: Attempt, most: int | None = ROWS_IN_A_SUMMARY) -> str:

@@ -1,4 +1,4 @@
-"""A run's result on stdout: its output, or one JSON object."""
+"""The JSON result of a run, which `--json` prints and from which the harness and the GitHub summary work."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -18,11 +18,32 @@ from sandrun.report.words import describe_tally, usage_json
 
 
 def refusal_json(error: ErrorInfo, status: str = "refused") -> dict[str, Any]:
-    """The result where there is no run to tell of."""
-    empty = dict.fromkeys(("format", "run_id", "workflow", "status", "attempt", "output", "tally"))
-    known = {"format": RESULT_FORMAT, "status": status, "error": asdict(error), "usage": usage_json(Usage())}
-    lists = ("items", "worktrees", "changed_files", "changed_tests", "lost_work", "questions", "blocked")
-    return empty | known | {"passed_over": {}, "nodes": {}} | {name: [] for name in lists}
+    """Returns the result where there is no run to tell of."""
+    return _empty_result() | {"status": status, "error": asdict(error)}
+
+
+def _empty_result() -> dict[str, Any]:
+    """Every result has all these keys, so that a script need not test for them."""
+    return {
+        "format": RESULT_FORMAT,
+        "run_id": None,
+        "workflow": None,
+        "status": None,
+        "attempt": None,
+        "output": None,
+        "error": None,
+        "usage": usage_json(Usage()),
+        "tally": None,
+        "items": [],
+        "passed_over": {},
+        "nodes": {},
+        "worktrees": [],
+        "changed_files": [],
+        "changed_tests": [],
+        "lost_work": [],
+        "questions": [],
+        "blocked": [],
+    }
 
 
 def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full: bool = False) -> dict[str, Any]:
@@ -57,8 +78,10 @@ def _nodes_json(state: RunState, attempt: Attempt, folder: Path, in_full: bool) 
         details = _details_json(state, execution, folder, totals) if totals else {}
         return _node_json(status, execution, usage, folder) | details
 
-    nodes, usage = {}, state.usage_by_node()
-    items, inside_items = count_items(state, attempt), nodes_inside_items(attempt)
+    nodes = {}
+    usage = state.usage_by_node()
+    items = count_items(state, attempt)
+    inside_items = nodes_inside_items(attempt)
     for node in state.nodes(attempt):
         nodes[node.id] = entry(node.status, node.main, usage[node.id])
         if node.id in items:

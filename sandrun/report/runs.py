@@ -1,4 +1,4 @@
-"""How often each node of a workflow fails, how long it takes and what it costs, over its recorded runs."""
+"""`runs` and `stats`: a row for each run, and each node's failure rate, times and cost over a workflow's runs."""
 
 import math
 from collections import defaultdict
@@ -24,7 +24,7 @@ class NodeStats:
     p95: float
     p99: float
     usage: Usage
-    """Of all its calls and those of the nodes inside it, also the ones that were cancelled."""
+    """What all its calls used, and those of the nodes inside it, also the ones that were cancelled."""
 
 
 def node_stats(runs: Iterable[RunState]) -> dict[str, NodeStats]:
@@ -74,14 +74,21 @@ def run_json(state: RunState) -> dict[str, Any]:
 
 
 def put_runs(states: Iterable[RunState]) -> None:
-    def row(state: RunState) -> list[str]:
-        run, started = run_json(state), local_time(state.created.time)
-        took = format_duration(state.seconds) if state.attempts and state.status != "running" else ""
-        tries, cost = str(run["attempts"]), describe_cost(state.usage)
-        failed_at = state.attempts[-1].name_of(run["failed_node"]) if run["failed_node"] else ""
-        return [run["run_id"], run["workflow"], run["status"], started, took, tries, cost, failed_at]
+    put_table(["RUN", "WORKFLOW", "STATUS", "STARTED", "TOOK", "TRIES", "COST", "FAILED AT"], map(_run_row, states))
 
-    put_table(["RUN", "WORKFLOW", "STATUS", "STARTED", "TOOK", "TRIES", "COST", "FAILED AT"], map(row, states))
+
+def _run_row(state: RunState) -> list[str]:
+    took = failed_at = ""
+    if state.attempts:
+        last = state.attempts[-1]
+        if state.status != "running":
+            took = format_duration(state.seconds)
+        if last.finished and last.finished.error:
+            failed_at = last.name_of(last.finished.error.node or "")
+    created = state.created
+    started = local_time(created.time)
+    tries = str(len(state.attempts))
+    return [created.run_id, created.workflow, state.status, started, took, tries, describe_cost(state.usage), failed_at]
 
 
 def put_stats(stats: Mapping[str, NodeStats]) -> None:

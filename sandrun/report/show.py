@@ -1,4 +1,8 @@
-"""`show`: what happened in a run."""
+"""`show RUN`: what happened in a run.
+
+The screen has the run's items, a few facts, a table with a row for each node, item and round, and then the details of
+what went wrong. In the table, a long stretch of items or rounds is folded into one row.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -134,13 +138,13 @@ def _two_ends(output: str, command: str) -> str:
 
 
 def _took(state: RunState, attempt: Attempt) -> str | None:
-    if state.attempts[1:]:
+    if len(state.attempts) > 1:
         return f"{format_duration(state.seconds)} in all, {format_duration(attempt.seconds)} in this attempt"
     return format_duration(attempt.seconds) if attempt.finished else None
 
 
 def show_json(state: RunState, attempt: Attempt | None, folder: Path) -> dict[str, Any]:
-    """The fields of `runs`, and the JSON result in full."""
+    """Returns the fields of `runs`, and the JSON result in full."""
     result = result_json(state, attempt, folder, in_full=True)
     return {**run_json(state), **result, "inputs": attempt.started.inputs if attempt else {}, "record": str(folder)}
 
@@ -159,23 +163,29 @@ def put_tree(root: ExecutionTree, in_full: bool) -> bool:
 
 
 def _rows_inside(tree: ExecutionTree, lead: str | None, in_full: bool) -> Iterator[tuple[str, list[str]]]:
-    """Each row after the lines that lead to it. Those at the top have none."""
-    entries = [*(tree.children if in_full else _folded(tree)), *([tree.items_not_run] if tree.items_not_run else [])]
+    """Yields each row with the tree's lines that lead to it. The rows at the top, whose `lead` is None, have none."""
+    entries: list[ExecutionTree | list[ExecutionTree] | int] = list(tree.children if in_full else _folded(tree))
+    if tree.items_not_run:
+        entries.append(tree.items_not_run)
     for entry in entries:
-        own, below = ("", "") if lead is None else ("└ ", "  ") if entry is entries[-1] else ("├ ", "│ ")
-        own, below = (lead or "") + own, (lead or "") + below
+        if lead is None:
+            own, below = "", ""
+        elif entry is entries[-1]:
+            own, below = f"{lead}└ ", f"{lead}  "
+        else:
+            own, below = f"{lead}├ ", f"{lead}│ "
         if isinstance(entry, int):
             yield own, [plural(entry, "item"), "not run", "", "", "", ""]
         elif isinstance(entry, list):
             yield own, _sum_row(entry)
         else:
             yield own, _row(entry, tree)
-            if in_full or not _is_told_by_its_row(entry, tree):
+            if in_full or not _is_backlog_item(entry, tree):
                 yield from _rows_inside(entry, below, in_full)
 
 
-def _is_told_by_its_row(tree: ExecutionTree, parent: ExecutionTree) -> bool:
-    """The table above says what became of a backlog's item. Its rounds and checks would bury that."""
+def _is_backlog_item(tree: ExecutionTree, parent: ExecutionTree) -> bool:
+    """The table of items says what became of such an item. Its rounds and checks would bury that."""
     if tree.node != parent.node or tree.record is None or not ends_in_item(tree.path):
         return False
     return ExecutionId.parse(tree.record.key).items[-1].key is not None
@@ -191,7 +201,10 @@ def _folded(tree: ExecutionTree) -> Iterator[ExecutionTree | list[ExecutionTree]
         hidden = set(passes[_LISTED_AT_EACH_END:-_LISTED_AT_EACH_END]) - set(worst)
     for is_hidden, group in groupby(tree.children, hidden.__contains__):
         neighbours = list(group)
-        yield from [neighbours] if is_hidden and neighbours[1:] else neighbours
+        if is_hidden and len(neighbours) > 1:
+            yield neighbours
+        else:
+            yield from neighbours
 
 
 def _outcome(tree: ExecutionTree) -> str:
@@ -225,11 +238,13 @@ def _spent(seconds: float | None, usage: Usage) -> list[str]:
     return [took, f"{usage.tokens:,}" if usage.tokens else "", describe_cost(usage)]
 
 
-_LEAST_SECONDS = 5
+_SHORTEST_WAIT_SECONDS = 5
 """A shorter pause is only the time that it takes to start an attempt."""
 
 
 class Wait(NamedTuple):
+    """A pause between two attempts, in which nothing was at work."""
+
     after: Attempt
     seconds: float
     cause: str
@@ -240,7 +255,11 @@ class Wait(NamedTuple):
 
 def waits_of(state: RunState) -> list[Wait]:
     pauses = ((attempt, later.started.time - attempt.last_heard) for attempt, later in pairwise(state.attempts))
-    return [Wait(attempt, seconds, _cause(attempt)) for attempt, seconds in pauses if seconds >= _LEAST_SECONDS]
+    return [
+        Wait(attempt, seconds, _cause_of_wait(attempt))
+        for attempt, seconds in pauses
+        if seconds >= _SHORTEST_WAIT_SECONDS
+    ]
 
 
 def wait_rows(state: RunState) -> list[tuple[str, object]]:
@@ -250,7 +269,7 @@ def wait_rows(state: RunState) -> list[tuple[str, object]]:
     return first_few(rows, ROWS_IN_A_SUMMARY, f"sandrun report {state.created.run_id}")
 
 
-def _cause(attempt: Attempt) -> str:
+def _cause_of_wait(attempt: Attempt) -> str:
     ended = attempt.finished
     if ended is None:
         return "after the runner died"

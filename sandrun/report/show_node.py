@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sandrun.durations import format_duration
+from sandrun.errors import ErrorInfo
 from sandrun.events import NodeFinished, Stored, Usage
 from sandrun.records import files
 from sandrun.records.attempts import Attempt, ExecutionRecord
@@ -17,6 +18,7 @@ from sandrun.records.state import RunState
 from sandrun.records.transcripts import Entry, Tally, ToolCall, ToolResult, TranscriptReader, read_transcript
 from sandrun.report.terminal import one_line, put_text, with_guesses_masked
 from sandrun.report.words import (
+    Rows,
     cli_rows,
     describe_cause,
     describe_ending,
@@ -34,27 +36,19 @@ _MOST_ROWS, _RESULT_LINES = 40, 3
 
 def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord, folder: Path) -> None:
     ended = execution.finished
-    error = ended and ended.error
-    ending = f"{describe_ending(ended)} after {format_duration(ended.seconds)}" if ended else None
-    put_text(f"Node {execution.name}: {ending or state.node_status(execution, attempt)}")
-    usage = state.usage_of(execution.path, attempt)
-    own_error = error if error and error.node == execution.path else None
-    is_agent = execution.started and execution.started.agent
+    if ended:
+        put_text(f"Node {execution.name}: {describe_ending(ended)} after {format_duration(ended.seconds)}")
+    else:
+        put_text(f"Node {execution.name}: {state.node_status(execution, attempt)}")
     diff = folder / execution.folder / files.DIFF_FILE if execution.folder else None
-    rows = [
-        (
-            "error",
-            error and (f"{error.type}: {readable_message(error)}" if own_error else one_line(describe_cause(error))),
-        ),
-        ("kind", own_error and describe_kind(own_error)),
-        ("reported", own_error and with_guesses_masked(own_error.reported or "")),
-        ("hint", own_error and own_error.hint),
-        ("failed at", error and f"{attempt.name_of(error.node or '')} ({error.source})"),
-        ("worktree", error and error.worktree),
-        ("branch", ended and ended.branch),
-        ("commits", ended and "\n".join(ended.commits or ())),
-        ("condition", ended and ended.condition),
-        ("item", as_text(ended.item) if ended and ended.index is not None else None),
+    rows: Rows = []
+    if ended and ended.error:
+        rows += _error_rows(ended.error, attempt, execution)
+    if ended:
+        rows += [("branch", ended.branch), ("commits", "\n".join(ended.commits or ())), ("condition", ended.condition)]
+    if ended and ended.index is not None:
+        rows.append(("item", as_text(ended.item)))
+    rows += [
         *given_rows(files.read_given(folder, execution.folder)),
         ("agent", ended and ended.agent),
         *cli_rows(state.clis.get(execution.folder)),
@@ -63,17 +57,34 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
         ("waited", "\n".join(dict.fromkeys(wait.message for wait in execution.waits))),
         *_run_rows(folder, execution),
         ("changed", _changed_files(ended, diff)),
-        ("diff", diff if diff and diff.exists() else None),
-        ("last seen", None if ended and ended.status == "succeeded" else execution.last_seen),
-        *_log_tails(folder, execution),
-        (
-            "usage",
-            describe_usage(usage) if usage.tokens or usage.unreported_calls else is_agent and "no tokens reported",
-        ),
-        ("session", execution.session_id),
-        ("log", execution.folder and folder / execution.folder),
     ]
+    if diff and diff.exists():
+        rows.append(("diff", diff))
+    if not ended or ended.status != "succeeded":
+        rows.append(("last seen", execution.last_seen))
+    rows += _log_tails(folder, execution)
+    usage = state.usage_of(execution.path, attempt)
+    if usage.tokens or usage.unreported_calls:
+        rows.append(("usage", describe_usage(usage)))
+    elif execution.started and execution.started.agent:
+        rows.append(("usage", "no tokens reported"))
+    rows += [("session", execution.session_id), ("log", execution.folder and folder / execution.folder)]
     put_text(labelled(rows))
+
+
+def _error_rows(error: ErrorInfo, attempt: Attempt, execution: ExecutionRecord) -> Rows:
+    """An error that came from a node inside this one gets a single line, as that node tells it in full."""
+    rows: Rows = [("error", one_line(describe_cause(error)))]
+    if error.node == execution.path:
+        rows = [
+            ("error", f"{error.type}: {readable_message(error)}"),
+            ("kind", describe_kind(error)),
+            ("reported", with_guesses_masked(error.reported or "")),
+            ("hint", error.hint),
+        ]
+    rows.append(("failed at", f"{attempt.name_of(error.node or '')} ({error.source})"))
+    rows.append(("worktree", error.worktree))
+    return rows
 
 
 def _run_rows(folder: Path, execution: ExecutionRecord) -> Iterator[tuple[str, object]]:
@@ -89,7 +100,7 @@ def _run_rows(folder: Path, execution: ExecutionRecord) -> Iterator[tuple[str, o
 
 
 def _tool_calls(transcript: Iterable[Entry]) -> str | None:
-    """Each with its outcome and the end of its result. Of very many, the last ones and the first that failed."""
+    """Lists each call with its outcome and the end of its result; of very many, the last and the first failures."""
     tally = Tally()
     waiting: dict[int, str] = {}
     last: deque[tuple[int, str, ToolResult]] = deque(maxlen=_MOST_ROWS)
@@ -103,31 +114,39 @@ def _tool_calls(transcript: Iterable[Entry]) -> str | None:
             if entry.is_error and len(failed) < _MOST_ROWS:
                 failed.append(last[-1])
     rows = sorted({*failed, *last}, key=itemgetter(0))
-    lines = [str(tally) + f"; {len(rows)} are listed here, and all in `sandrun logs`" * (len(rows) < tally.calls)]
+    if not rows:
+        return None
+    lines = [str(tally)]
+    if len(rows) < tally.calls:
+        lines[0] += f"; {len(rows)} are listed here, and all in `sandrun logs`"
     for number, call, result in rows:
         end = one_line(" ".join(with_guesses_masked(result.text).split("\n")[-_RESULT_LINES:]))
-        lines += [
-            f"{number:>2}. {one_line(with_guesses_masked(call))}",
-            f"    {result.outcome}{f': {end}' if end else ''}",
-        ]
-    return "\n".join(lines) if rows else None
+        lines.append(f"{number:>2}. {one_line(with_guesses_masked(call))}")
+        lines.append(f"    {result.outcome}: {end}" if end else f"    {result.outcome}")
+    return "\n".join(lines)
 
 
 def _changed_files(ended: NodeFinished | None, diff: Path | None) -> str:
     """A question changes nothing itself, but its diff has all that it is about."""
     marks: dict[str, str] = {}
     for change in ended.changes if ended else ():
-        marks[change.path] = " (new)" if change.before is None else " (deleted)" if change.after is None else ""
+        marks[change.path] = _change_mark(is_new=change.before is None, is_deleted=change.after is None)
     for each in read_file_diffs(diff) if diff else ():
-        marks.setdefault(
-            each.path, " (new)" if "added" in each.notes else " (deleted)" if "deleted" in each.notes else ""
-        )
+        marks.setdefault(each.path, _change_mark(is_new="added" in each.notes, is_deleted="deleted" in each.notes))
         if each.added or each.removed:
             marks[each.path] += f"  +{each.added:,} -{each.removed:,}"
     lines = [one_line(path, 1000) + mark for path, mark in marks.items()]
     if len(lines) > _MOST_ROWS:
         lines[_MOST_ROWS:] = [f"and {len(lines) - _MOST_ROWS:,} more"]
     return "\n".join(lines)
+
+
+def _change_mark(is_new: bool, is_deleted: bool) -> str:
+    if is_new:
+        return " (new)"
+    if is_deleted:
+        return " (deleted)"
+    return ""
 
 
 def _log_tails(folder: Path, execution: ExecutionRecord) -> Iterator[tuple[str, str]]:
@@ -147,29 +166,36 @@ def _log_tails(folder: Path, execution: ExecutionRecord) -> Iterator[tuple[str, 
 def output_text(folder: Path, output: Any) -> str | None:
     if isinstance(output, Stored):
         return files.two_ends(folder, output)
-    return output if output is None or isinstance(output, str) else json.dumps(output, indent=2, ensure_ascii=False)
+    if output is None or isinstance(output, str):
+        return output
+    return json.dumps(output, indent=2, ensure_ascii=False)
 
 
 class Run(NamedTuple):
+    """One of the several times that an execution ran its program: an agent of a list, or a run of a check."""
+
     folder: str
     agent: str | None
     title: str
     status: str
     usage: Usage
-    """Its own, without that of the agents before it."""
+    """Its own usage, without that of the agents before it."""
 
 
 def runs_of(execution: ExecutionRecord) -> Iterator[Run]:
-    """Nothing if it ran only once."""
+    """Yields nothing for an execution that ran only once."""
     if len(execution.starts) < 2:
         return
     used = Usage()
     for number, start in enumerate(execution.starts):
-        started, so_far = start.started, start.usage_so_far or used
-        if started.agent:
-            title = f"{started.agent}, which took over" if number else started.agent
+        started = start.started
+        so_far = start.usage_so_far or used
+        if number == 0:
+            title = started.agent or "The first time"
+        elif started.agent:
+            title = f"{started.agent}, which took over"
         else:
-            title = f"Again, as {started.rerun_reason or 'its check ran again'}" if number else "The first time"
+            title = f"Again, as {started.rerun_reason or 'its check ran again'}"
         if start.finished:
             status = start.finished.status
         elif started.agent and (execution.finished or start is not execution.starts[-1]):
@@ -196,9 +222,11 @@ _COUNTS = re.compile(r"(?m)^# (\d+) added, (\d+) removed\.\n")
 
 
 class FileDiff(NamedTuple):
+    """One file's part of a `changes.diff`, with the number of lines that it has gained and lost."""
+
     path: str
     notes: list[str]
-    """That it is added or deleted, and why its lines are not there."""
+    """These say that the file is added or deleted, and why its lines are not there."""
     added: int
     removed: int
     hunks: bytes
@@ -209,14 +237,16 @@ def read_file_diffs(file: Path) -> list[FileDiff]:
         data = file.read_bytes()
     except FileNotFoundError:
         return []
-    return [_parse(section) for section in (b"\n" + data).split(b"\ndiff --git ")[1:]]
+    return [_parse_file_diff(section) for section in (b"\n" + data).split(b"\ndiff --git ")[1:]]
 
 
-def _parse(section: bytes) -> FileDiff:
+def _parse_file_diff(section: bytes) -> FileDiff:
     start, mark, rest = section.partition(b"\n@@")
-    hunks, heading = mark + rest, start.decode(errors="replace")
+    hunks = mark + rest
+    heading = start.decode(errors="replace")
     added, removed = hunks.count(b"\n+"), hunks.count(b"\n-")
-    if counts := _COUNTS.search(heading):
+    counts = _COUNTS.search(heading)  # A file whose lines are left out has its counts in the heading.
+    if counts:
         added, removed = int(counts[1]), int(counts[2])
     names, *lines = _COUNTS.sub("", heading).split("\n")
     notes = [line.removeprefix("# ") for line in lines if line.startswith("# ")]

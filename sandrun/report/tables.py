@@ -1,4 +1,4 @@
-"""`runs` and `stats`, and the table that they and `show` print with."""
+"""Tables of text, and the table of a run's items, which leads its summary, `show` and the reports."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -38,7 +38,7 @@ def table_lines(
 
 
 def _plain(column: Sequence[str]) -> list[str]:
-    """One look at a whole column is far quicker than one at each cell."""
+    """Makes each cell one printable line. Most columns need nothing, which one test of the whole column tells."""
     if "".join(column).isprintable() and max(map(len, column)) <= _LONGEST_CELL:
         return list(column)
     return [one_line(cell, _LONGEST_CELL) for cell in column]
@@ -64,12 +64,13 @@ _SHORT_COMMIT = 10
 
 
 def items_json(state: RunState, attempt: Attempt | None) -> list[dict[str, Any]]:
-    """In the order of their lists."""
+    """Lists the items in the order of their lists."""
     return [_item_json(state, attempt, row) for row in attempt.items.by_key.values()] if attempt else []
 
 
 def _item_json(state: RunState, attempt: Attempt, row: ItemRow) -> dict[str, Any]:
-    item_state, execution = row.state, attempt.executions.get(row.path)
+    item_state = row.state
+    execution = attempt.executions.get(row.path)
     if item_state in ("running", "open") and execution and execution.started and not execution.finished:
         if state.status_of(attempt) == "running":
             item_state = "running"
@@ -88,17 +89,18 @@ def _item_json(state: RunState, attempt: Attempt, row: ItemRow) -> dict[str, Any
 
 
 def worst_of(items: list[dict[str, Any]], most: int | None) -> list[dict[str, Any]]:
-    """Those that need a person most, still in their order."""
+    """Returns the `most` items that need a person most, still in their order."""
 
     def rank(index: int) -> int:
         state = items[index]["state"]
         return _WORST_FIRST.index(state) if state in _WORST_FIRST else len(_WORST_FIRST)
 
-    return [items[index] for index in sorted(sorted(range(len(items)), key=rank)[:most])]
+    worst = sorted(range(len(items)), key=rank)[:most]
+    return [items[index] for index in sorted(worst)]
 
 
 def item_table(items: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
-    """The headings and the rows, without the columns that are empty."""
+    """Returns the headings and the rows, without the columns that are empty."""
     rows = [
         [
             each["path"],

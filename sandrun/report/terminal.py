@@ -31,7 +31,9 @@ def uses_colour(descriptor: int) -> bool:
 
 
 def coloured(text: str, colour: Colour | None, descriptor: int) -> str:
-    return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m" if colour and uses_colour(descriptor) else text
+    if colour and uses_colour(descriptor):
+        return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m"
+    return text
 
 
 def on_github_actions() -> bool:
@@ -44,12 +46,12 @@ def _ci_obeys_output() -> bool:
 
 
 def can_draw() -> bool:
-    """Whether stderr is a terminal that a person is watching and that is ours to redraw."""
+    """Tells whether stderr is a terminal that a person is watching and that is ours to redraw."""
     return os.environ.get("TERM") != "dumb" and is_watched(_STDERR)
 
 
 def is_watched(descriptor: int) -> bool:
-    """Whether it is a terminal, in whose foreground we are, and not that of a CI job."""
+    """Tells whether this is a terminal in whose foreground we are, and not that of a CI job."""
     if not os.isatty(descriptor) or os.environ.get("CI", "") not in ("", "0", "false"):
         return False
     try:
@@ -82,7 +84,8 @@ class _Stderr:
         try:
             yield
         finally:
-            held, self._held = "".join(self._held), None
+            held = "".join(self._held)
+            self._held = None
             self.write(held)
 
     def write(self, above: str, footer: Sequence[str] | None = None) -> None:
@@ -94,10 +97,14 @@ class _Stderr:
             self.lost_lines += above.count("\n")
 
     def write_now(self, above: str, footer: Sequence[str] | None = None) -> None:
-        erase = f"\r\x1b[{len(self.footer)}A\x1b[J" if self.footer else ""
-        self.footer = self.footer if footer is None else footer
-        # With wrapping off, a character that is wider than was thought cannot add a line.
-        drawn = "\x1b[?7l" + "".join(f"{line}\n" for line in self.footer) + "\x1b[?7h" if self.footer else ""
+        erase = drawn = ""
+        if self.footer:
+            erase = f"\r\x1b[{len(self.footer)}A\x1b[J"
+        if footer is not None:
+            self.footer = footer
+        if self.footer:
+            # With wrapping off, a character that is wider than was thought cannot add a line.
+            drawn = "\x1b[?7l" + "".join(f"{line}\n" for line in self.footer) + "\x1b[?7h"
         try:
             OUTLETS.write(_STDERR, to_bytes(erase + above + drawn))
         except OSError:  # If nobody is reading, the run goes on all the same.
@@ -108,7 +115,7 @@ STDERR = _Stderr()
 
 
 def say(text: str, colour: Colour | None = None) -> None:
-    """Lines for people on stderr."""
+    """Prints lines for people on stderr."""
     STDERR.write(coloured(inert(text), colour, _STDERR) + "\n")
 
 
@@ -128,7 +135,7 @@ def never_waiting() -> Iterator[None]:
 
 
 def put(chunks: Iterable[str]) -> None:
-    """Data on stdout. It is exact, but where a terminal or a CI runner may be reading and would act on it."""
+    """Prints data on stdout. It is exact, but where a terminal or a CI runner may be reading and would act on it."""
     if os.isatty(_STDOUT):
         chunks = map(without_controls, chunks)
     if _ci_obeys_output() and not stat.S_ISREG(os.fstat(_STDOUT).st_mode):
@@ -142,11 +149,12 @@ def _say_output_is_changed() -> None:
 
 
 def put_text(text: str) -> None:
-    """Lines for people on stdout."""
+    """Prints lines for people on stdout."""
     put_styled([inert(text), "\n"])
 
 
 def put_styled(chunks: Iterable[str]) -> None:
+    """Prints on stdout as it is, colours included. The caller has made the text inert."""
     try:
         for chunk in chunks:
             OUTLETS.write(_STDOUT, to_bytes(chunk))
@@ -174,14 +182,17 @@ def without_controls(text: str) -> str:
 
 
 def with_guesses_masked(text: str) -> str:
-    """For what an error or a transcript quotes. Nobody chose to print it, so it may hold a key that a tool has read."""
+    """Masks what looks like a credential. What an error or a transcript quotes may hold a key that a tool read."""
     from sandrun.masking.free_text import without_credentials  # A run that succeeds seldom needs it.
 
     return without_credentials(without_controls(text))
 
 
 def _defused(text: str) -> str:
-    return _CI_COMMAND.sub(r"\g<0> ", text) if ":" in text or "#" in text else text
+    """Breaks each CI command with a space."""
+    if ":" not in text and "#" not in text:
+        return text
+    return _CI_COMMAND.sub(r"\g<0> ", text)
 
 
 def inert(text: str) -> str:
@@ -197,7 +208,8 @@ def defusing(chunks: Iterable[str], on_change: Callable[[], object] = lambda: No
         if len(text) > len(line) + len(chunk):
             on_change()
         line = re.sub(_UNSEEN, "", after_last_break(text)).lstrip()
-        line = line if len(line) <= 16 else f"x{line[-16:]}"
+        if len(line) > 16:  # No command's opening is longer. The `x` says that this is not the start of the line.
+            line = f"x{line[-16:]}"
 
 
 def after_last_break(text: str) -> str:
@@ -205,6 +217,8 @@ def after_last_break(text: str) -> str:
 
 
 def one_line(text: str, length: int = 160) -> str:
-    """For text that is masked already."""
+    """Makes text one line of at most `length`. It must be masked already, as the cut may go through a secret."""
     line = " ".join(without_controls(text[: 4 * length]).split())
-    return line if len(line) <= length else f"{line[: length - 3]}..."
+    if len(line) > length:
+        return f"{line[: length - 3]}..."
+    return line

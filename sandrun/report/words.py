@@ -1,4 +1,4 @@
-"""The wording that the live lines, the summary and `show` share."""
+"""The phrases and the labelled rows that the progress lines, the summary, `show` and the reports share."""
 
 import shlex
 import textwrap
@@ -36,17 +36,20 @@ Rows = list[tuple[str, object]]
 
 
 def describe_cost(usage: Usage, shared_by: int = 1) -> str:
-    """`$0.0420`, `at least $0.0420` or `unknown`; nothing if nothing was used."""
+    """Returns `$0.0420`, `at least $0.0420` or `unknown`, or nothing if nothing was used."""
     if usage.usd is None and not usage.known_usd:
         return "unknown" if usage.tokens or usage.at_least else ""
     cost = f"${usage.known_usd / shared_by:.4f}{notional_mark(usage.notional_usd, usage.known_usd)}"
-    return f"at least {cost}" if usage.usd is None or usage.at_least else cost
+    if usage.usd is None or usage.at_least:
+        return f"at least {cost}"
+    return cost
 
 
 def usage_json(usage: Usage) -> dict[str, Any]:
     counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "usd": usage.usd}
     for name in ("usd_at_least", "notional_usd", "unreported_calls", "at_least"):
-        if value := getattr(usage, name):
+        value = getattr(usage, name)
+        if value:
             counts[name] = value
     return counts
 
@@ -70,15 +73,19 @@ def describe_counts(counts: Mapping[str, int]) -> str:
 
 
 def describe_tally(state: RunState, attempt: Attempt) -> str:
-    """`1 succeeded, 1 failed; 6 items of task: 4 succeeded, 1 failed, 1 cancelled`."""
-    nodes, items = count_nodes(state, attempt), count_items(state, attempt)
+    """Returns a line such as `1 succeeded, 1 failed; 6 items of task: 4 succeeded, 1 failed, 1 cancelled`."""
+    nodes = count_nodes(state, attempt)
+    items = count_items(state, attempt)
     if len(items) > _MOST_TALLIED_NODES:
         items = {plural(len(items), "node"): sum(items.values(), Counter())}
     return "; ".join([describe_counts(nodes), *(describe_items(counts, node) for node, counts in items.items())])
 
 
 def describe_items(counts: Counter[str], owner: str = "") -> str:
-    return f"{plural(counts.total(), 'item')}{owner and f' of {owner}'}: {describe_counts(counts)}".removesuffix(": ")
+    text = plural(counts.total(), "item")
+    if owner:
+        text += f" of {owner}"
+    return f"{text}: {describe_counts(counts)}".removesuffix(": ")
 
 
 def describe_usage(usage: Usage) -> str:
@@ -94,25 +101,31 @@ def describe_ending(ended: NodeFinished) -> str:
 
 
 def describe_cause(error: ErrorInfo) -> str:
-    """The error with its likeliest cause first, for where there is room for one line."""
+    """Returns the error with its likeliest cause first, for where there is room for one line."""
     headline = error.message.removesuffix(f"\n{error.detail}")
     detail = error.reported or error.detail or ""
     # A test runner gives its verdict last.
     if error.detail and error.type in (CheckError.__name__, RepeatLimitError.__name__):
         detail = error.detail.rpartition("\n")[2]
     cause = f"{headline} {detail}"[:_LONGEST_CAUSE]
-    return f"{error.type}{f' ({error.kind})' if error.kind else ''}: {with_guesses_masked(cause)}"
+    title = error.type
+    if error.kind:
+        title += f" ({error.kind})"
+    return f"{title}: {with_guesses_masked(cause)}"
 
 
 def describe_kind(error: ErrorInfo) -> str | None:
     if error.retry_at is None:
         return error.kind
     until = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(error.retry_at))
-    return f"{error.kind}, until {until}" + (f" (in {format_duration(error.retry_after)})" if error.retry_after else "")
+    text = f"{error.kind}, until {until}"
+    if error.retry_after:
+        text += f" (in {format_duration(error.retry_after)})"
+    return text
 
 
 def readable_message(error: ErrorInfo) -> str:
-    """With its very long lines shortened. The record and the JSON keep them whole."""
+    """Returns the message with its very long lines shortened. The record and the JSON keep them whole."""
     headline, *lines = with_guesses_masked(error.message).split("\n")
     most = _LONGEST_LINE
     if error.type == "AgentError" and error.detail_source == "stdout" and len(error.message) > _STREAM_CHARACTERS:
@@ -129,13 +142,14 @@ def _shortened(line: str, most: int) -> str:
 
 
 def _first_lines(text: str) -> str:
-    """So that the rows below the detail stay on one screen."""
+    """Cuts a long text short, so that the rows below it stay on one screen."""
     start = "\n".join(text[:_MOST_REPORTED_CHARACTERS].split("\n")[:_MOST_REPORTED_LINES])
     return text if start == text else f"{start} ..."
 
 
 def _where_work_is(record: WorktreeRecord) -> str:
-    worktree, finished = record.worktree, record.finished
+    worktree = record.worktree
+    finished = record.finished
     if record.new_owner:
         return f"run {record.new_owner} has taken over {worktree.folder}"
     if record.is_kept:
@@ -143,7 +157,9 @@ def _where_work_is(record: WorktreeRecord) -> str:
     if finished is None:
         return f"its folder is gone (branch {worktree.branch})"
     commits = plural(len(finished.commits), "commit")
-    return f"{commits} merged into {worktree.target}" if finished.merged else f"{commits} on {worktree.branch}"
+    if finished.merged:
+        return f"{commits} merged into {worktree.target}"
+    return f"{commits} on {worktree.branch}"
 
 
 def worktree_rows(records: Iterable[WorktreeRecord]) -> Rows:
@@ -155,16 +171,17 @@ def worktree_rows(records: Iterable[WorktreeRecord]) -> Rows:
 
 def kept_file_rows(records: Iterable[WorktreeRecord]) -> Rows:
     return [
-        ("kept", f"{each.opened.name or 'the run'}: files that are not on the branch, in {folder}")
+        ("kept", f"{each.opened.name or 'the run'}: files that are not on the branch, in {each.kept_files}")
         for each in records
-        if (folder := each.kept_files)
+        if each.kept_files
     ]
 
 
 def change_rows(state: RunState) -> Rows:
-    """Which files the run has changed, and what of that a person should look at."""
+    """Lists the files that the run has changed, and then what of that a person should look at."""
     rows: Rows = []
-    if paths := state.changed_paths:
+    paths = state.changed_paths
+    if paths:
         rows.append(("changed", one_line(some(paths), _LONGEST_LIST)))
     tests: Rows = [
         ("tests", f"{each.name} cut, rewrote or deleted {one_line(some(list(each.files)), _LONGEST_LIST)}")
@@ -202,7 +219,7 @@ def first_few(rows: Rows, most: int | None, command: str, total: int | None = No
 
 
 def labelled(rows: Iterable[tuple[str, object]], indent: str = "  ") -> str:
-    """Labels in one column and their values in the next. Rows without a value are left out."""
+    """Puts labels in one column and their values in the next. Rows without a value are left out."""
     filled = [(label, str(value).rstrip("\n")) for label, value in rows if value not in (None, "")]
     width = max([len("reported"), *(len(label) for label, _ in filled)]) + 2
     hang = indent + " " * width
@@ -230,7 +247,7 @@ def local_time(seconds: float) -> str:
 
 
 def why_force(state: RunState) -> str | None:
-    """Why a resume is refused without --force, as the workflow stood in the last attempt."""
+    """Returns why a resume is refused without --force, going by the workflow of the last attempt."""
     acts = [act.name for act in state.unfinished_acts.values()]
     if acts and state.status != "waiting":  # A failed node does not run again while its error branch waits.
         return f"--force repeats {some(acts)}, which may have acted already; first check what it did"
@@ -248,7 +265,7 @@ def resume_command(state: RunState) -> str:
 
 
 def way_on(state: RunState) -> str:
-    """The command, and below it the reason for its --force."""
+    """Returns the command that resumes the run, and below it the reason for its --force."""
     return "\n".join(filter(None, [resume_command(state), why_force(state)]))
 
 
@@ -256,7 +273,9 @@ def given_rows(given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for name, value in given.items():
         if name == "argv":
             yield "command", shlex.join(value)
-        elif name in ("env", "headers"):
-            yield name, "\n".join(f"{key}{'=' if name == 'env' else ': '}{item}" for key, item in value.items())
+        elif name == "env":
+            yield name, "\n".join(f"{key}={item}" for key, item in value.items())
+        elif name == "headers":
+            yield name, "\n".join(f"{key}: {item}" for key, item in value.items())
         else:
             yield name, as_text(value)

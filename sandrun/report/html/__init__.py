@@ -1,1 +1,1 @@
-"""`report`: a run as one HTML file that needs nothing else."""
+"""A run as one HTML file that needs nothing else. Code outside this package uses only `page`."""

@@ -1,4 +1,7 @@
-"""What an agent said and did, with each tool call beside its result."""
+"""Fits the two long things that a node leaves, its transcript and its diff, into its share of the page.
+
+What does not fit is replaced by a gap that names the file which has all of it.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -30,7 +33,9 @@ class TranscriptHtml:
     """Of a transcript longer than `most` characters, it keeps the start, the end and the failures between them."""
 
     def __init__(self, texts: Texts, log: Path, most: int) -> None:
-        self._texts, self._log, self._most = texts, log, most
+        self._texts = texts
+        self._log = log
+        self._most = most
         self.tool_calls = self.failed_tool_calls = 0
 
     def of(self, entries: Iterable[Entry]) -> str:
@@ -90,8 +95,12 @@ class TranscriptHtml:
                     classes = "aside failed" if entry.is_error else "aside warning"
                     note = tag("div", classes, self._texts.excerpt(entry.text, longest, self._log))
                     queue[-count] = _Step(note, entry.is_error)
-            while queue and (queue[first := next(iter(queue))] is not None or len(queue) > _MOST_WAITING):
-                if step := queue.pop(first):
+            while queue:
+                first = next(iter(queue))
+                if queue[first] is None and len(queue) <= _MOST_WAITING:
+                    break
+                step = queue.pop(first)
+                if step:
                     yield step
 
     def _tool(self, call: ToolCall, result: ToolResult) -> str:
@@ -100,7 +109,12 @@ class TranscriptHtml:
         texts, longest = self._texts, min(self._most // 6, _LONGEST_RESULT)
         if result.is_error:
             longest = max(longest, _LEAST_FOR_A_FAILURE)
-        status = "failed" if result.is_error else "succeeded" if result.outcome == "ok" else "pending"
+        if result.is_error:
+            status = "failed"
+        elif result.outcome == "ok":
+            status = "succeeded"
+        else:
+            status = "pending"
         summary = f'{sign(status)}<b>{texts.line(call.name)}</b><code class="brief">{texts.line(call.text)}</code>'
         summary += tag("span", "number wide", "" if status == "succeeded" else texts.line(result.outcome))
         is_whole_in_summary = len(call.text) <= 30 and "\n" not in call.text
@@ -132,7 +146,11 @@ def changes_html(texts: Texts, file: Path, ended: NodeFinished | None, most: int
     others = [each for each in (ended.changes if ended else ()) if each.path not in in_diff]
     named = others[:_LEAST_FILES]
     for change in named:
-        how = "added" if change.before is None else "deleted" if change.after is None else "changed"
+        how = "changed"
+        if change.before is None:
+            how = "added"
+        elif change.after is None:
+            how = "deleted"
         parts.append(tag("div", "", tag("code", "", texts.line(change.path)), " ", tag("span", "dim", how)))
     if more := len(others) - len(named):
         parts.append(tag("div", "dim", f"and {plural(more, 'more file')}"))

@@ -18,8 +18,12 @@ MARGIN = 8192
 
 def tag(name: str, classes: str, *inside: str) -> str:
     """`inside` is HTML already. With nothing inside, there is no element."""
-    body, opening = "".join(inside), f'{name} class="{classes}"' if classes else name
-    return f"<{opening}>{body}</{name}>" if body else ""
+    body = "".join(inside)
+    if not body:
+        return ""
+    if not classes:
+        return f"<{name}>{body}</{name}>"
+    return f'<{name} class="{classes}">{body}</{name}>'
 
 
 def folding(classes: str, summary: str, *inside: str, is_open: bool = False, anchor: str = "") -> str:
@@ -45,7 +49,8 @@ class Texts:
     def __init__(self, masker: Masker) -> None:
         self._masker = masker
         # Labels, paths and settings come again with each item.
-        self.line, self._short_html = lru_cache(1024)(self._line), lru_cache(1024)(self._html)
+        self.line = lru_cache(1024)(self._line)
+        self._short_html = lru_cache(1024)(self._html)
 
     def masked(self, text: str) -> str:
         # Twice, as a colour code inside a secret hides it from the first look.

@@ -40,12 +40,14 @@ class NodesHtml:
 
     def _node(self, tree: ExecutionTree) -> str:
         record = tree.record
-        works, ended = self._unplaced.pop(record.key, []) if record else [], record and record.finished
+        works = self._unplaced.pop(record.key, []) if record else []
+        ended = record and record.finished
         is_fresh = bool(works) and works[-1].record is record
         status = works[-1].status if is_fresh else status_class(tree.status, record)
         # A node that is skipped now still shows its earlier work, but not as its result.
         latest = works[-1] if is_fresh or (works and ended and ended.reused) else None
-        body, failed_before = self._body(latest, works[:-1] if latest else works), self._failed_tool_calls
+        body = self._body(latest, works[:-1] if latest else works)
+        failed_before = self._failed_tool_calls
         self._failed_tool_calls += latest.failed_tool_calls if latest else 0
         if is_fresh:
             notes = self._notes(works[-1])
@@ -105,8 +107,11 @@ class NodesHtml:
         notes += [self._bodies.landing(record), ", then ".join(agents) or (ended and ended.agent) or ""]
         if record.waits:
             notes.append(record.waits[-1].message)
-        notes += [plural(work.tool_calls, "tool call")] * bool(work.tool_calls)
-        return notes + [f"{plural(len(work.changed_files), 'file')} changed"] * bool(work.changed_files)
+        if work.tool_calls:
+            notes.append(plural(work.tool_calls, "tool call"))
+        if work.changed_files:
+            notes.append(f"{plural(len(work.changed_files), 'file')} changed")
+        return notes
 
     def _summary(self, status: str, title: str, notes: list[str], took: str, cost: str, failed: int) -> str:
         alert = tag("span", "alert", f"{plural(failed, 'tool call')} failed") if failed else ""

@@ -1,4 +1,4 @@
-"""The top of the page: how the run ended, and why."""
+"""The top of the page: which items need a person and which have landed, and then how the run ended, and why."""
 
 import shlex
 from collections import Counter, defaultdict
@@ -24,7 +24,10 @@ _MOST_LISTED = 200
 
 class OutcomeHtml:
     def __init__(self, texts: Texts, bodies: WorkHtml, state: RunState, works: Sequence[Work], folder: Path) -> None:
-        self._texts, self._bodies, self._state, self._journal = texts, bodies, state, folder / "events.jsonl"
+        self._texts = texts
+        self._bodies = bodies
+        self._state = state
+        self._journal = folder / "events.jsonl"
         self._latest = {work.record.path: work for work in works if work.attempt is state.attempts[-1]}
         self._anchors = {work.record.key: work.anchor for work in works}
         """A reused node leads to the attempt that ran it."""
@@ -94,7 +97,7 @@ class OutcomeHtml:
             yield '<p class="dim">To give a message with an answer, add <code>-m TEXT</code>.</p>'
 
     def _other_trouble(self, attempt: Attempt, told: ErrorInfo | None) -> Iterator[str]:
-        """Of the nodes themselves, and not of the groups and loops around them."""
+        """Lists the other nodes that went wrong themselves, but not the groups and loops around them."""
         around = {work.record.parent for work in self._latest.values()}
         failed: list[tuple[ExecutionRecord, str]] = []
         handled: list[tuple[ExecutionRecord, str]] = []
@@ -146,13 +149,15 @@ _SIGNS = {
     "succeeded": "succeeded",
     "skipped": "skipped",
 }
-"""By state, in the order of the table."""
+"""The sign for each state of an item, in the order of the table."""
 _FOR_A_PERSON = ("parked", "failed", "waiting")
 
 
 class ItemsHtml:
     def __init__(self, texts: Texts, state: RunState, works: Sequence[Work]) -> None:
-        self._texts, self._state, self._attempt = texts, state, state.attempts[-1]
+        self._texts = texts
+        self._state = state
+        self._attempt = state.attempts[-1]
         anchors = {work.record.key: work.anchor for work in works}
         self._anchors = {
             row.path: anchors.get(without_worktrees(key)) for key, row in self._attempt.items.by_key.items()

@@ -1,4 +1,7 @@
-"""Puts the page together."""
+"""Puts the page together, and draws its header, its timeline and its costs.
+
+Bars are SVG, as the page's security policy allows no `style` attribute.
+"""
 
 import hashlib
 import heapq
@@ -44,11 +47,13 @@ _MOST_LEARNT_SECRETS = 1000
 
 def page_html(state: RunState, folder: Path, masker: Masker) -> str:
     """`masker` knows the present secrets, and learns those in the diffs."""
-    texts, works = Texts(masker), all_work(state, folder)
+    texts = Texts(masker)
+    works = all_work(state, folder)
     # Before all else, since what is in a file is mostly also in the tool call that wrote it.
     diffs = (text for work in works if work.log for text in shown_texts(work.log / DIFF_FILE, work.room // 2))
     masker.add_found(islice((found for diff in diffs for found in credentials_in_text(diff)), _MOST_LEARNT_SECRETS))
-    bodies, created = WorkHtml(texts, state, folder), state.created
+    bodies = WorkHtml(texts, state, folder)
+    created = state.created
     tree = execution_tree(state, state.attempts[-1]) if state.attempts else None
     nodes = NodesHtml(texts, bodies, works).of(tree) if tree else ""
     style, script = (Path(__file__).with_name(name).read_text("utf-8") for name in ("page.css", "page.js"))
@@ -141,9 +146,11 @@ def timeline_html(texts: Texts, state: RunState, works: Sequence[Work]) -> str:
     for work in works:
         by_attempt[work.attempt].append(work)
     longest = max((attempt.seconds for attempt in state.attempts), default=0) or 1
-    waits, parts = {wait.after: wait for wait in waits_of(state)}, []
+    waits = {wait.after: wait for wait in waits_of(state)}
+    parts = []
     for attempt in state.attempts:
-        status, error = state.status_of(attempt), attempt.finished and attempt.finished.error
+        status = state.status_of(attempt)
+        error = attempt.finished and attempt.finished.error
         ending = f"{status} at {attempt.name_of(error.node)}: {error.type}" if error and error.node else status
         summary = (
             f"{sign(status)}<b>Attempt {attempt.started.attempt}</b>"
@@ -159,7 +166,7 @@ def timeline_html(texts: Texts, state: RunState, works: Sequence[Work]) -> str:
 
 
 def _span(work: Work) -> tuple[float, float]:
-    """In seconds from the attempt's start."""
+    """Returns when the work began and ended, in seconds from the attempt's start."""
     attempt, record = work.attempt, work.record
     seconds = attempt.seconds_in(record) or 0
     end = (record.finished.time if record.finished else attempt.last_heard) - attempt.started.time
@@ -167,7 +174,7 @@ def _span(work: Work) -> tuple[float, float]:
 
 
 def _chart(texts: Texts, works: list[Work], scale: float) -> str:
-    """A row for each node of the file; of very many, for those that failed and the slowest."""
+    """Draws a row for each node of the file; of very many, for those that failed and the slowest."""
     around = {work.record.parent for work in works}
     by_node: dict[str, list[Work]] = defaultdict(list)
     for work in works:
@@ -190,7 +197,7 @@ def _chart(texts: Texts, works: list[Work], scale: float) -> str:
 
 
 def _in_lanes(works: list[Work]) -> Iterator[tuple[int, Work]]:
-    """Those that ran at the same time get different lanes."""
+    """Yields each piece of work with its lane. Those that ran at the same time get different lanes."""
     busy: list[tuple[float, int]] = []
     for work in sorted(works, key=_span):
         start, end = _span(work)
@@ -220,7 +227,7 @@ def _bars(texts: Texts, works: list[Work], around: set[str | None], scale: float
 
 
 def costs_html(texts: Texts, state: RunState) -> str:
-    """Over all attempts, the dearest first."""
+    """Lists the cost of each node over all attempts, the dearest first."""
     calls: Counter[str] = Counter()
     for attempt in state.attempts:
         for path, call in attempt.usage.items():

@@ -50,7 +50,7 @@ def status_class(status: str, record: ExecutionRecord | None) -> str:
 
 
 def all_work(state: RunState, folder: Path) -> list[Work]:
-    """Oldest first. They share the page's room, and those that went wrong have a part of it to themselves."""
+    """Lists the work of all attempts, oldest first, and shares the page's room out. Failures have their own part."""
     found: list[Work] = []
     by_room: dict[int, list[Work]] = defaultdict(list)
     for attempt in state.attempts:
@@ -85,7 +85,9 @@ def _is_in_failed_item(record: ExecutionRecord, by_key: dict[str, ExecutionRecor
 
 class WorkHtml:
     def __init__(self, texts: Texts, state: RunState, folder: Path) -> None:
-        self._texts, self._folder, self._journal = texts, folder, folder / "events.jsonl"
+        self._texts = texts
+        self._folder = folder
+        self._journal = folder / "events.jsonl"
         self._state = state
 
     def of(self, work: Work) -> str:
