@@ -80,7 +80,8 @@ class Definitions:
     def _reads(self, node: GraphNode, fields: Iterable[TemplateField], providers: Iterable[str] = ()) -> set[Read]:
         sources = [field.source for field in fields]
         for name in providers:
-            if declared := node.graph.workflow.providers.get(name):
+            declared = node.graph.workflow.providers.get(name)
+            if declared:
                 sources += declared.command
         return {read for source in sources for read in node.graph.templates.reads(source)}
 

@@ -144,7 +144,7 @@ def _describe_change(dependency: str) -> str:
 
 
 def _is_known_by_a_key(scope: Scope) -> bool:
-    """Tells whether the nearest item is a backlog's. Any other is identified by its value, which so cannot change."""
+    """Tells whether the nearest item is a backlog's. Any other is identified by its value, so it cannot change."""
     items = [step for step in scope.steps if isinstance(step, Item)]
     return bool(items) and items[-1].key is not None
 
@@ -267,8 +267,10 @@ class Digests:
                 return {"item": self.of_value(item)}
             case ("index", *_):
                 return {"index": str(scope.loops.names.get("index"))}
-            case ("nodes", node_id, field) if result := scope.results.get(scope.file.loaded.graph.prefix + node_id):
-                return {".".join(read): self._of_field(result, field)}
+            case ("nodes", node_id, field):
+                result = scope.results.get(scope.file.loaded.graph.prefix + node_id)
+                if result:
+                    return {".".join(read): self._of_field(result, field)}
         return {}
 
     def _of_inputs(self, file: FileScope, names: Iterable[str]) -> dict[str, str]:

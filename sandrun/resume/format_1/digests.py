@@ -176,8 +176,10 @@ def _folder_of(attempt: AttemptContext, scope: Scope) -> str:
     from sandrun.records.imports import read_import_note
 
     run = attempt.recorder.folder
-    if scope.cwd.is_relative_to(run.worktrees) and (note := read_import_note(run.path)):
-        return os.path.relpath(note.origin.home / scope.cwd.relative_to(run.home), note.origin.directory)
+    if scope.cwd.is_relative_to(run.worktrees):
+        note = read_import_note(run.path)
+        if note:
+            return os.path.relpath(note.origin.home / scope.cwd.relative_to(run.home), note.origin.directory)
     return os.path.relpath(scope.cwd, attempt.directory)
 
 

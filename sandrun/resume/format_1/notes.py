@@ -68,7 +68,8 @@ def read_notes(record: Path) -> Iterator[TreeNote]:
 
 
 def _read_notes(record: Path) -> Iterator[TreeNote]:
-    lines, lists = TypeAdapter(_Line), TypeAdapter(_Dirty)
+    lines = TypeAdapter(_Line)
+    lists = TypeAdapter(_Dirty)
     dirty_by_tree: dict[str, _Dirty] = defaultdict(dict)
     attempt = 0
     with (record / "events.jsonl").open("rb") as journal:
@@ -78,10 +79,14 @@ def _read_notes(record: Path) -> Iterator[TreeNote]:
             if event["type"] not in ("tree_left", "tree_noted"):
                 continue
             line = lines.validate_python(event)
-            tree, dirty = line.tree, dirty_by_tree[line.tree.repository]
+            tree = line.tree
+            dirty = dirty_by_tree[tree.repository]
             if line.no_longer_dirty is None:
                 dirty.clear()
-            dirty |= lists.validate_python(read_value(record, line.dirty_file)) if line.dirty_file else tree.dirty
+            if line.dirty_file:
+                dirty |= lists.validate_python(read_value(record, line.dirty_file))
+            else:
+                dirty |= tree.dirty
             for path in line.no_longer_dirty or ():
                 dirty.pop(path, None)
             files = {path: on_disk for path, (committed, on_disk) in dirty.items() if committed or not is_cache(path)}

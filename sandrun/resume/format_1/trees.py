@@ -26,13 +26,16 @@ _WITH_SECRET = "secret:"
 
 
 async def complete_history(attempt: AttemptContext) -> None:
-    past, trees = _Past(attempt), attempt.history.effects.trees
+    past = _Past(attempt)
+    trees = attempt.history.effects.trees
     for note in past.left.values():
         trees[note.repository].tips = note.tips
     for started in past.running.values():
         node = attempt.loaded.graph.nodes.get(started.node)
-        if started.kind == "agent" and node and node.spec.may_edit and (tree := _tree_around(attempt, started.key)):
-            trees[tree].agents_at_work.add(started.key)
+        if started.kind == "agent" and node and node.spec.may_edit:
+            tree = _tree_around(attempt, started.key)
+            if tree:
+                trees[tree].agents_at_work.add(started.key)
     attempt.trees.own.update(trees, past.edited)
     for tree in sorted(attempt.trees.own):
         if trees[tree].snapshot is None and _is_in_use(attempt, tree):
@@ -41,7 +44,7 @@ async def complete_history(attempt: AttemptContext) -> None:
 
 
 def tree_of(attempt: AttemptContext, event: NodeFinished) -> str | None:
-    """Up to 0.2, a command or an agent did not name the tree that it ran in."""
+    """Returns the tree that a command or an agent ran in, which its event did not name up to 0.2."""
     if event.saw is not None or event.kind not in ("agent", "run"):
         return None
     return event.changes[0].repository if event.changes else _tree_around(attempt, event.key)
@@ -97,20 +100,25 @@ class _Past:
 
 def _tree_around(attempt: AttemptContext, key: str) -> str | None:
     for outer in (*attempt.history.executions.around(key), None):
-        if folders := attempt.worktrees.folders_by_key.get(outer):
+        folders = attempt.worktrees.folders_by_key.get(outer)
+        if folders:
             return min(folders)
     return repository_of(attempt.directory)
 
 
 def _is_in_use(attempt: AttemptContext, tree: str) -> bool:
-    if worktree := attempt.worktrees.by_folder.get(tree):
+    worktree = attempt.worktrees.by_folder.get(tree)
+    if worktree:
         return not worktree.finished and is_intact(worktree.worktree)
     return repository_of(Path(tree)) == tree
 
 
 async def _add_snapshots(attempt: AttemptContext, tree: str, past: _Past) -> None:
-    snapshots, history, note = attempt.snapshots, attempt.history, past.left.get(tree)
-    if worktree := attempt.worktrees.by_folder.get(tree):
+    snapshots = attempt.snapshots
+    history = attempt.history
+    note = past.left.get(tree)
+    worktree = attempt.worktrees.by_folder.get(tree)
+    if worktree:
         snapshots.sorter.copies[tree] = worktree.worktree.copies
     # This attempt may not know those secrets, and must still not store the files.
     known = note.files if note else past.edited[tree]
@@ -125,14 +133,15 @@ async def _add_snapshots(attempt: AttemptContext, tree: str, past: _Past) -> Non
         files = {each.path: each.after for each in await snapshots.uncommitted(now)}
         files |= _translated(known, now, present)
         last = replace(now, id=await snapshots.assemble(tree, now.commit, files))
-    history.effects.trees[tree].snapshot, history.effects.trees[tree].is_from_format_1 = last, True
+    history.effects.trees[tree].snapshot = last
+    history.effects.trees[tree].is_from_format_1 = True
     for key, before in past.cut_off.items():
         if before.repository == tree:
             history.effects.cut_off[key] = await _as_noted(attempt, before, now, present)
 
 
 async def _as_noted(attempt: AttemptContext, note: TreeNote, now: Snapshot, present: Mapping[str, str]) -> Snapshot:
-    """If git has dropped the note's commit, no files can be found under the id, as with any snapshot then."""
+    """Makes a snapshot from a note. If git has dropped the note's commit, the snapshot's id leads to no files."""
     files_id = "0" * len(now.id)
     with suppress(GitError):
         files_id = await attempt.snapshots.assemble(note.repository, note.commit, _translated(note.files, now, present))
@@ -160,7 +169,7 @@ def _is_of_git(content: str, id_length: int) -> bool:
 
 
 def _is_as_noted(file: Path, noted: str) -> bool:
-    """A file was known by its time, or by the hash of its bytes with no filter of git's."""
+    """Tells whether the file is unchanged. Format 1 knew it by its time, or by a hash of its unfiltered bytes."""
     mode, _, name = noted.partition(":")
     try:
         about = file.lstat()
