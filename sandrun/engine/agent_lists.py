@@ -9,75 +9,97 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
 from sandrun.errors import AgentError, Failure
-from sandrun.events import Notice, Usage
+from sandrun.events import Usage
 from sandrun.nodes.agent.spec import AgentNode, agents_of, continues_last_round, session_of
 from sandrun.nodes.contexts import EarlierSession, Facts
 from sandrun.providers.registry import CLIS
 
-_PROVIDERS_FAULTS = ("auth", "quota", "rate_limit", "server", "network")
+PROVIDERS_FAULTS = ("auth", "quota", "rate_limit", "server", "network")
+"""The kinds of error that are the provider's fault, and say nothing about the task."""
+_CAUSE_CHARACTERS = 200
 
 
 def choices_for(execution: NodeExecution, scope: Scope) -> list[AgentNode]:
-    """The node as each provider gets it. A session can go on only with the provider that holds it."""
+    """Returns the node as each of its providers gets it, in the order in which they are tried."""
     agents = agents_of(execution.node)
     if len(agents) < 2:
         return agents
-    source, path = _session_source(execution, scope), scope.whole_env.get("PATH")
-    first, *rest = [each for each in agents if source and each.agent == source.facts.agent] or agents
-    return [first, *(each for each in rest if each.agent not in CLIS or shutil.which(str(each.agent), path=path))]
+    source = _session_source(execution, scope)
+    if source:  # A session can go on only with the provider that holds it.
+        agents = [spec for spec in agents if spec.agent == source.facts.agent] or agents
+    first, *backups = agents
+    path = scope.whole_env.get("PATH")
+    installed = [spec for spec in backups if spec.agent not in CLIS or shutil.which(str(spec.agent), path=path)]
+    return [first, *installed]
 
 
 class Calls:
-    """The calls of one execution so far."""
+    """The calls that one execution has made to the agents of its list."""
 
     def __init__(self, execution: NodeExecution) -> None:
         self._execution = execution
-        self.failures: list[tuple[Failure, Facts, str | None]] = []
+        self._failed: list[tuple[Failure, Facts, str | None]] = []
+        """Each failed call, with its facts and its log folder."""
         self.used = Usage()
 
-    def hand_over(self, failure: Failure, rest: Sequence[AgentNode]) -> None:
-        """Returns if the first of `rest` is to take over, and else raises the node's failure."""
-        execution, error = self._execution, failure.info
-        if not execution.node.backups or error.kind not in _PROVIDERS_FAULTS or execution.blocks_resume:
+    def hand_over(self, failure: Failure, backups: Sequence[AgentNode]) -> None:
+        """Returns if the first of `backups` is to take over, and else raises the node's failure."""
+        execution = self._execution
+        if not execution.node.backups or failure.info.kind not in PROVIDERS_FAULTS or execution.blocks_resume:
             raise failure
-        self.failures.append((failure, execution.result.facts, execution.folder))
-        if rest:
-            self._say(failure, f"{rest[0].agent} takes over")
+        self._failed.append((failure, execution.result.facts, execution.folder))
+        if backups:
+            self._say(failure, f"{backups[0].agent} takes over")
             return
-        soonest, facts, folder = min(self.failures, key=lambda each: _can_be_tried_at(each[0]))
+        # The node fails as the agent did that can be tried again first, since a retry waits for that.
+        soonest, facts, folder = min(self._failed, key=lambda call: _can_be_tried_at(call[0]))
         if soonest is not failure:
             self._say(failure, "no other agent is left")
-        execution.result.facts, execution.folder = replace(facts), folder
+        execution.result.facts = replace(facts)
+        execution.folder = folder
         raise soonest
 
     def _say(self, failure: Failure, what_now: str) -> None:
-        error, recorder = failure.info, self._execution.attempt.recorder
-        cause = recorder.masker.clip(" ".join((error.reported or error.detail or error.message).split()), 200)
-        message = f"{self._execution.result.facts.agent} failed ({error.kind}), and {what_now}: {cause}"
-        recorder.emit(Notice(message=message, path=self._execution.path))
+        execution = self._execution
+        error = failure.info
+        cause = " ".join((error.reported or error.detail or error.message).split())
+        cause = execution.attempt.recorder.masker.clip(cause, _CAUSE_CHARACTERS)
+        message = f"{execution.result.facts.agent} failed ({error.kind}), and {what_now}: {cause}"
+        execution.attempt.warn(message, execution.path)
 
 
 def _can_be_tried_at(failure: Failure) -> float:
-    return (failure.info.retry_at or 0) if failure.info.retryable else math.inf
-
-
-def _session_source(execution: NodeExecution, scope: Scope) -> Result | None:
-    """The result of the node whose session it carries on. None if it starts a new one."""
-    if (session := session_of(execution.node)) is None:
-        return None
-    source = scope.file.loaded.graph.named[session.source]
-    results = scope.loops.last_round if continues_last_round(execution.node, source) else scope.results
-    return None if results is None else results.get(source.id, Result("skipped"))
+    if not failure.info.retryable:
+        return math.inf
+    return failure.info.retry_at or 0
 
 
 def earlier_session(execution: NodeExecution, scope: Scope, provider: str | None) -> EarlierSession | None:
-    if not (session := session_of(execution.node)) or (source := _session_source(execution, scope)) is None:
+    """Returns the session that the node carries on, or None if it starts a new one."""
+    session = session_of(execution.node)
+    source = _session_source(execution, scope)
+    if session is None or source is None:
         return None
     if provider == "echo" and source.status == "succeeded":
-        return None  # It has no memory, and stands in for any agent.
-    if (session_id := source.facts.session_id) is None:
+        return None  # `echo` has no memory, and stands in for any agent.
+    session_id = source.facts.session_id
+    if session_id is None:
         message = f"there is no session to carry on: `{session.source}` ({source.status}) left none"
-        again = scope.file.loaded.graph.named[session.source].id
-        hint = f"if the run was imported, resume with --from {again}" if source.reused else None
+        hint = None
+        if source.reused:
+            hint = f"if the run was imported, resume with --from {scope.file.loaded.graph.named[session.source].id}"
         raise AgentError(message, hint=hint, retryable=False)
     return EarlierSession(session_id, execution.attempt.ledger.session_totals.get(session_id, Usage()))
+
+
+def _session_source(execution: NodeExecution, scope: Scope) -> Result | None:
+    """Returns the result of the node whose session this one carries on."""
+    session = session_of(execution.node)
+    if session is None:
+        return None
+    source = scope.file.loaded.graph.named[session.source]
+    if not continues_last_round(execution.node, source):
+        return scope.results.get(source.id, Result("skipped"))
+    if scope.loops.last_round is None:
+        return None  # The first round starts the session.
+    return scope.loops.last_round.get(source.id, Result("skipped"))

@@ -1,19 +1,22 @@
-"""Gets an `ask` node its answer: the one that was left for this very question, or one from the terminal."""
+"""`ask`: gets a node its answer, from the terminal or from the one that was left for this very question.
 
-import asyncio
-import math
+A question comes with a diff of all that approving would deliver, whichever node or attempt has made it. An answer
+counts only for the files that the person could see, so the question is put again if they change.
+"""
+
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from sandrun.engine.concurrency import pausing
+from sandrun.engine.concurrency import pausing, timeout_after
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
 from sandrun.errors import GitError, RecordAccessError, RecordError
 from sandrun.events import FileChange, QuestionAnswered, QuestionAsked, Snapshot, Worktree, masked
 from sandrun.git.calls import Git, file_errors
+from sandrun.git.diffs import unified_diff
 from sandrun.git.layout import repository_of
 from sandrun.masking import MissingSecret
 from sandrun.nodes.contexts import limit
@@ -22,24 +25,28 @@ from sandrun.records.answers import Answer, AnswerFiles, Person
 from sandrun.records.files import DIFF_FILE
 from sandrun.text import some
 
+_MOST_FILES_IN_A_DIFF = 1000
+
 
 class Asking:
     def __init__(self, execution: NodeExecution, scope: Scope) -> None:
-        self._execution, self._attempt, self._scope = execution, execution.attempt, scope
+        self._execution = execution
+        self._attempt = execution.attempt
+        self._scope = scope
         self._recorder = execution.attempt.recorder
         self._answers = AnswerFiles(self._recorder.folder.path)
 
     async def ask(self, text: str, choices: Sequence[str]) -> Answer:
         """Raises Waiting if there is no answer yet."""
-        question = await with_diff(self._execution, self._question(text, choices))
+        question = await _with_diff(self._execution, self._question(text, choices))
         self._recorder.emit(question)
         if question.tree:
-            self._attempt.trees.own.add(question.tree)  # So that the next attempt sees what was changed there.
+            self._attempt.trees.own.add(question.tree)  # The next attempt must see what was changed there.
         answer = self._left_for(question)
-        if answer is None and (person := self._attempt.options.person):
+        person = self._attempt.options.person
+        if answer is None and person:
             with pausing(self._scope.stopwatches), suppress(TimeoutError):
-                seconds = limit(self._execution.node.spec.timeout)
-                async with person.turn(), asyncio.timeout(None if math.isinf(seconds) else seconds):
+                async with person.turn(), timeout_after(limit(self._execution.node.spec.timeout)):
                     answer = await self._ask_in_person(person, question)
         if answer is None:
             raise Waiting
@@ -47,45 +54,53 @@ class Asking:
         return answer
 
     async def _ask_in_person(self, person: Person, question: QuestionAsked) -> Answer | None:
-        attempt, tree = self._attempt, question.tree
+        attempt = self._attempt
+        tree = question.tree
         programs_ended = attempt.trees.programs_ended
         if tree and not attempt.trees.use[tree].is_unreadable and not attempt.trees.use[tree].editors:
             seen = attempt.snapshots.latest(tree)
             if await attempt.snapshots.take(tree) != seen:  # A read-only agent may have written there since.
-                question = await with_diff(self._execution, question)
-        while answer := await person.ask(masked(question, self._recorder.masker)):
-            if not (tree and (paths := await self._changed_from_outside(tree, programs_ended))):
+                question = await _with_diff(self._execution, question)
+        while True:
+            answer = await person.ask(masked(question, self._recorder.masker))
+            if answer is None or tree is None:
                 return answer
-            self._say_why_again(f"the files have changed ({some(paths)})")
-            question = await with_diff(self._execution, question)
-        return None
+            changed = await self._changed_from_outside(tree, programs_ended)
+            if not changed:
+                return answer
+            self._say_why_again(f"the files have changed ({some(changed)})")
+            question = await _with_diff(self._execution, question)
 
     async def _changed_from_outside(self, tree: str, programs_ended: int) -> list[str]:
-        """Since the run last looked. While one of its nodes may be editing there, a change counts as that node's."""
-        attempt, snapshots, use = self._attempt, self._attempt.snapshots, self._attempt.trees.use[tree]
+        """Returns the files that changed since the last snapshot. While a node works there, they count as its own."""
+        snapshots = self._attempt.snapshots
+        use = self._attempt.trees.use[tree]
         if use.editors or use.checks or use.is_unreadable:
             return []
         before = snapshots.latest(tree) or await snapshots.take(tree)
         changes = await snapshots.changes(before, await snapshots.take(tree))
-        if use.editors or use.checks:
+        if use.editors or use.checks:  # One has started meanwhile.
             return []
-        if attempt.trees.programs_begun == programs_ended:  # None has run since the question, so a person made these.
+        if self._attempt.trees.programs_begun == programs_ended:
+            # No program has run since the question, so a person made these.
             for change in changes:
                 first, _ = use.edits_by_a_person.get(change.path, (change.before, None))
-                use.edits_by_a_person[change.path] = first, change.after
+                use.edits_by_a_person[change.path] = (first, change.after)
         return [change.path for change in changes if change.path not in snapshots.sorter.own_files[tree]]
 
     def _question(self, text: str, choices: Sequence[str]) -> QuestionAsked:
-        """It keeps an earlier attempt's id, and so its answer, only if it is the same question about the same work."""
-        execution, history = self._execution, self._attempt.history
+        """A question keeps its earlier id, and so its answer, only if it is the same question about the same work."""
+        execution = self._execution
         subject = self._attempt.digests.of_value([text, list(choices), execution.reuse.fingerprint()])
-        earlier = history.questions.open.get(execution.key)
-        is_same = earlier is not None and earlier.subject == subject
-        if earlier and not is_same:
+        question_id = secrets.token_hex(8)
+        earlier = self._attempt.history.questions.open.get(execution.key)
+        if earlier and earlier.subject == subject:
+            question_id = earlier.id
+        elif earlier:
             self._say_why_again("the question, or the work before it, has changed")
         return QuestionAsked(
             **execution.identity,
-            id=earlier.id if earlier and is_same else secrets.token_hex(8),
+            id=question_id,
             subject=subject,
             text=text,
             choices=tuple(choices),
@@ -109,20 +124,18 @@ class Asking:
             hint = "resume with the secret set as it was for `sandrun answer`"
             raise RecordError(f"its answer cannot be restored, as {missing}", hint=hint) from None
         # An attempt knows secrets that `sandrun answer` cannot, such as its secret inputs.
-        if (safe := masker.mask_text(message)) != answer.message:
+        safe = masker.mask_text(message)
+        if safe != answer.message:
             with self._recorder.writing():
                 self._answers.replace(question.id, Answer(answer.choice, safe))
         return Answer(answer.choice, message)
 
 
-_MOST_FILES = 1000
-
-
-async def with_diff(execution: NodeExecution, question: QuestionAsked) -> QuestionAsked:
+async def _with_diff(execution: NodeExecution, question: QuestionAsked) -> QuestionAsked:
     """Writes the diff into the node's folder. The question that it returns names that file, and those that changed."""
-    from sandrun.git.diffs import unified_diff
-
-    attempt, recorder, tree = execution.attempt, execution.attempt.recorder, question.tree
+    attempt = execution.attempt
+    recorder = attempt.recorder
+    tree = question.tree
     if tree is None or attempt.trees.use[tree].is_unreadable:
         return question
     paths: list[str] = []
@@ -134,7 +147,7 @@ async def with_diff(execution: NodeExecution, question: QuestionAsked) -> Questi
                 delivered = [each for each in changes if not _stays_behind(attempt, each)]
                 paths += [each.path for each in delivered]
                 git = attempt.snapshots.reader(tree)
-                diffs.append(await unified_diff(git, before, after, delivered, recorder.masker, _MOST_FILES))
+                diffs.append(await unified_diff(git, before, after, delivered, recorder.masker, _MOST_FILES_IN_A_DIFF))
     except GitError as error:
         return replace(question, changes=f"not known, as {error}", diff=None)
     file = recorder.folder.path / str(execution.folder) / DIFF_FILE
@@ -144,9 +157,14 @@ async def with_diff(execution: NodeExecution, question: QuestionAsked) -> Questi
 
 
 async def _spans(execution: NodeExecution, tree: str) -> list[tuple[Snapshot, Snapshot]]:
-    """For a worktree, from where it left its target. For any other tree, from how the run found it."""
-    attempt, snapshots = execution.attempt, execution.attempt.snapshots
-    record, checkout = attempt.worktrees.by_folder.get(tree), attempt.worktrees.checkouts.get(tree)
+    """Returns the pairs of snapshots whose differences are the work.
+
+    A worktree counts from where it left its target, and any other tree from how the run found it.
+    """
+    attempt = execution.attempt
+    snapshots = attempt.snapshots
+    record = attempt.worktrees.by_folder.get(tree)
+    checkout = attempt.worktrees.checkouts.get(tree)
     first = attempt.trees.use[tree].first_snapshot
     if not (record or checkout or first):
         return []
@@ -165,12 +183,13 @@ async def _spans(execution: NodeExecution, tree: str) -> list[tuple[Snapshot, Sn
 
 
 async def _fork_of(git: Git, worktree: Worktree, will_merge: bool) -> str:
-    """What it has taken in from its target is none of its work. A merge also delivers the branch's older commits."""
+    """What a worktree took in from its target is not its work. A merge also delivers the branch's older commits."""
     target = worktree.target and await git.tip_of(worktree.repository, worktree.target)
     if not target:
         return worktree.base
     heads = [f"refs/heads/{worktree.branch}"]
-    if being_merged := await git.commit_named(worktree.folder, "MERGE_HEAD"):
+    being_merged = await git.commit_named(worktree.folder, "MERGE_HEAD")
+    if being_merged:
         heads.append(being_merged)
     fork = (await git.run(worktree.repository, "merge-base", target, *heads, may_exit=(0, 1))).text
     if fork and (will_merge or await git.contains(worktree.repository, fork, worktree.base)):

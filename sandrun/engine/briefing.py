@@ -33,7 +33,7 @@ class _Check:
     command: str
     cwd: Path
     variables: dict[str, str]
-    """Those that the agent lacks, or has with another value."""
+    """The check's variables that the agent lacks, or has with another value."""
 
     def as_script(self) -> str:
         exports = [f"export {shlex.quote(f'{name}={value}')}" for name, value in self.variables.items()]
@@ -47,7 +47,7 @@ class Briefer:
 
     node: GraphNode
     scope: Scope
-    """With the node's own `env` and `cwd`."""
+    """This has the node's own `env` and `cwd` already."""
     own_scope: Callable[[GraphNode, Scope], Scope]
     renderer: Callable[[GraphNode, Scope], Renderer]
 
@@ -78,7 +78,7 @@ class Briefer:
         return Briefing("\n\n".join(paragraphs), list(dict.fromkeys(commands)), scripts)
 
     def _can_allow(self, commands: list[str], spec: AgentNode) -> bool:
-        """A declared provider is handed the commands, and may be able to."""
+        """Tells whether the agent can be allowed just these commands. A declared provider is trusted to do so."""
         if spec.permissions == "full":
             return True
         declared = self.scope.file.loaded.workflow.providers
@@ -91,13 +91,15 @@ class Briefer:
     def _rules(self, spec: AgentNode) -> Iterator[str]:
         for holder in self.node.protectors:
             globs = holder.spec.protect
-            files = f"files that match {', '.join(globs)}" if isinstance(globs, list) else "tests and test settings"
+            files = "tests and test settings"
+            if isinstance(globs, list):
+                files = f"files that match {', '.join(globs)}"
             yield f"Do not change or delete the existing {files}. You may add new ones."
         if self.scope.worktree and _may_run_git(spec):
             yield _NO_STASH
 
     def _checks(self) -> list[_Check]:
-        """Each once. One that reads a value which is not known yet is left out."""
+        """Returns each check that judges the agent, once. One that reads a value not known yet is left out."""
         checks: list[_Check] = []
         for judge in self.node.judges:
             with suppress(TemplateError):
@@ -131,7 +133,7 @@ class Briefer:
         return self._scope_inside(node.parent)
 
     def _in_own_tree(self, scope: Scope) -> Path:
-        """The folder of `scope`. A check outside the agent's worktree is to be tried on the files inside it."""
+        """Returns the folder of `scope`. A check outside the agent's worktree is to be tried on the files inside it."""
         worktree = self.scope.worktree
         if worktree is None or worktree.folder == scope.worktree_folder:
             return scope.cwd

@@ -5,10 +5,14 @@ from sandrun.events import AttemptStarted, BranchStarted, Event, NodeFinished, U
 from sandrun.workflow.options import Budget
 
 # Dollars a million tokens, charged to the budget for a call whose model has no price, or that was cut off.
-CEILING_INPUT, CEILING_CACHED, CEILING_OUTPUT = 15.0, 1.5, 75.0
+CEILING_INPUT = 15.0
+CEILING_CACHED = 1.5
+CEILING_OUTPUT = 75.0
 
 
 class Ledger:
+    """Adds up the usage in a run's events. A call reports running totals, so it is booked only when it ends."""
+
     def __init__(self) -> None:
         self.session_totals: dict[str, Usage] = {}
         self._in_flight: dict[str, UsageReported] = {}
@@ -25,16 +29,17 @@ class Ledger:
                 if event.session_id:
                     self.session_totals[event.session_id] = event.session_total
             case NodeFinished():
-                if self._settle(event.path).unreported_calls and event.status == "succeeded":
+                usage = self._book(event.path)
+                if usage.unreported_calls and event.status == "succeeded":
                     self._unmetered = event.name
             case BranchStarted():
-                self._settle(event.path)
+                self._book(event.path)
             case AttemptStarted():
                 self._unmetered = None
                 for path in list(self._in_flight):
-                    self._settle(path)
+                    self._book(path)
 
-    def _settle(self, path: str) -> Usage:
+    def _book(self, path: str) -> Usage:
         if path not in self._in_flight:
             return Usage()
         usage = self._in_flight.pop(path).usage
@@ -44,8 +49,12 @@ class Ledger:
         return usage
 
     def overspend(self, budget: Budget | None) -> str | None:
-        """How the budget is spent, if it is."""
-        tokens, usd, has_estimate = self._tokens, self._usd, self._has_estimate
+        """Returns a message if the budget is spent. The calls that are under way count too."""
+        if budget is None:
+            return None
+        tokens = self._tokens
+        usd = self._usd
+        has_estimate = self._has_estimate
         for call in self._in_flight.values():
             tokens += call.usage.tokens
             if call.price_follows:
@@ -53,17 +62,19 @@ class Ledger:
             else:
                 usd += _charge(call.usage)
                 has_estimate |= call.usage.unpriced
-        if budget and budget.tokens is not None and tokens >= budget.tokens:
+        if budget.tokens is not None and tokens >= budget.tokens:
             return f"the budget is spent: {tokens:,} of {budget.tokens:,} tokens"
-        if budget and budget.usd is not None and round(usd, 9) >= budget.usd:
+        if budget.usd is not None and round(usd, 9) >= budget.usd:
             estimate = ", counting calls of unknown cost at a ceiling price" if has_estimate else ""
             return f"the budget is spent: ${usd:.4f} of ${budget.usd:g}{estimate}"
         return None
 
     def error(self, budget: Budget | None) -> BudgetError | None:
+        """Returns the reason why no further call may start, if there is one."""
         if budget is None:
             return None
-        if spent := self.overspend(budget):
+        spent = self.overspend(budget)
+        if spent:
             return BudgetError(spent, hint=RAISE_THE_BUDGET)
         if self._unmetered:
             hint = "list its model under `free_models` if it costs nothing, or remove `budget`; then resume"
@@ -71,7 +82,9 @@ class Ledger:
         return None
 
     def usd_left(self, budget: Budget | None) -> float | None:
-        return None if budget is None or budget.usd is None else round(budget.usd - self._usd, 6)
+        if budget is None or budget.usd is None:
+            return None
+        return round(budget.usd - self._usd, 6)
 
 
 def _charge(usage: Usage) -> float:

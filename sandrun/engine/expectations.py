@@ -1,4 +1,4 @@
-"""What stands around one execution of a node: `env`, `cwd`, `output_schema` and `expect`."""
+"""Judges the work of one execution by what its node expects of it: `output_schema` and `expect`."""
 
 import asyncio
 import glob
@@ -17,23 +17,28 @@ from sandrun.process.loop import outlast_cancellation
 
 
 class Expectations:
+    """Surrounds the work of a leaf or a group. Its `scope` and `render` have the node's own `env` and `cwd`."""
+
     def __init__(self, execution: NodeExecution, outer: Scope) -> None:
-        self._execution, self._attempt, self._spec = execution, execution.attempt, execution.node.spec
+        self._execution = execution
+        self._attempt = execution.attempt
+        self._spec = execution.node.spec
         self.scope = self._attempt.own_scope(execution.node, outer)
         self.render = self._attempt.renderer(execution.node, self.scope)
         self.output: Any = NO_OUTPUT
         self.tree = TreeWatch(execution, self.scope)
-        expect = self._spec.expect
-        self._expected_files = [self._file_pattern(source) for source in expect.files] if expect else []
+        self._expected_files: list[tuple[str, str]] = []
+        if self._spec.expect:
+            self._expected_files = [self._file_pattern(source) for source in self._spec.expect.files]
 
     def _file_pattern(self, source: str) -> tuple[str, str]:
-        """The name as it reads, and as a glob in which only the author's own text is special."""
+        """Returns the name as it reads, and as a glob in which only the author's own text is special."""
         as_glob = self.render.text(source, "expect.files", lambda value, _: glob.escape(value))
         return self.render.text(source, "expect.files"), as_glob
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
-        """Set `output` inside. On the way out it is checked, and the execution succeeds."""
+        """The body does the work and sets `output`. On the way out that is judged, and the execution succeeds."""
         await self.tree.begin()
         with self.tree.working():
             try:
@@ -41,16 +46,16 @@ class Expectations:
             except Failure as failure:
                 # The others stop now, not once git has answered.
                 self.scope.failure_scope.abort(self._execution.fail(failure))
-                await self._note_changes()
+                await self._record_changes()
                 raise
             except (asyncio.CancelledError, Waiting):
-                await self._note_changes()
+                await self._record_changes()
                 raise
             # The work is done: a cancellation now must not make it look undone.
             await outlast_cancellation(asyncio.ensure_future(self._judge()))
 
-    async def _note_changes(self) -> None:
-        """For work that has not ended well. What goes wrong here must not hide why."""
+    async def _record_changes(self) -> None:
+        """Records the changes of work that has not ended well. What goes wrong here must not hide why it did not."""
 
         async def end_watch() -> None:
             try:
@@ -75,7 +80,7 @@ class Expectations:
         spec = self._spec
         if spec.output_schema is None:
             return output
-        from sandrun.workflow.schemas import checked, parse_output
+        from sandrun.workflow.schemas import checked, parse_output  # Only a node with a schema loads this.
 
         if output is NO_OUTPUT:
             raise OutputError("there is no output to check against `output_schema`, as the last node failed")
@@ -86,13 +91,15 @@ class Expectations:
             return parse_output(value, spec.output_schema, in_prose=spec.output_form != "text")
         except OutputError as error:
             if self._execution.folder and isinstance(value, str):
-                recorder, file = self._attempt.recorder, f"{self._execution.folder}/answer.txt"
-                recorder.write_masked(file, [recorder.masker.mask_text(value)])
+                recorder = self._attempt.recorder
+                recorder.write_masked(f"{self._execution.folder}/answer.txt", [recorder.masker.mask_text(value)])
                 error.note(reported=recorder.masker.clip(value, 500), hint="the raw answer is the log's answer.txt")
             raise
 
     def _check_files(self) -> None:
-        cwd, found, missing = self.scope.cwd, [], []
+        cwd = self.scope.cwd
+        found = []
+        missing = []
         for name, pattern in self._expected_files:
             if name and os.path.exists(cwd / name):
                 found.append(glob.escape(str(cwd / name)))

@@ -1,4 +1,4 @@
-"""What an agent does to a repository by accident. It is found by comparing the repository before and after the call.
+"""Finds what an agent has done to a repository by accident, by comparing it before and after the call.
 
 - Uncommitted work of the user's that disappears is kept under a ref.
 - A merge or a rebase that is left unfinished fails the node.
@@ -35,10 +35,13 @@ _CLOCK_TICK_SECONDS = 0.02
 
 
 class Guards:
-    """Around the call of one editing agent in a git tree."""
+    """Guards one call of an editing agent. Call `begin` before it, and `mend` after it."""
 
     def __init__(self, execution: NodeExecution, scope: Scope, before: Snapshot) -> None:
-        self._execution, self._attempt, self._scope, self._before = execution, execution.attempt, scope, before
+        self._execution = execution
+        self._attempt = execution.attempt
+        self._scope = scope
+        self._before = before
         self._tree = before.repository
         self._worktree = scope.worktree if scope.worktree_folder == self._tree else None
         self._began_at = time.time()
@@ -48,11 +51,12 @@ class Guards:
 
     @property
     def tool_calls(self) -> list[str] | None:
-        """Where the main argument of each is to go. Only those of an agent in a worktree are needed."""
+        """The list that gets the main argument of each tool call. Only an agent in a worktree needs one."""
         return self._tool_calls if self._worktree else None
 
     async def begin(self) -> None:
-        snapshots, use = self._attempt.snapshots, self._attempt.trees.use[self._tree]
+        snapshots = self._attempt.snapshots
+        use = self._attempt.trees.use[self._tree]
         self._operation_before = layout_of(self._tree).operation_in_progress()
         if self._worktree:
             self._stash_before = await rescue.stash_entries(self._attempt.git, self._worktree.repository)
@@ -64,7 +68,7 @@ class Guards:
                 await rescue.make_safe(snapshots, use.first_snapshot)
 
     async def mend(self) -> GitError | None:
-        """Saves what can be saved, however the call ended. Returns what is to fail the node."""
+        """Saves what can be saved, however the call ended. Returns the error that is to fail the node, if any."""
         if self._worktree is None:
             await self._rescue_uncommitted_work()
             return self._unfinished_operation()
@@ -72,23 +76,27 @@ class Guards:
         return taken_stash or await self._write_to_checkout(self._worktree) or self._unfinished_operation()
 
     async def _rescue_uncommitted_work(self) -> None:
-        attempt, changes = self._attempt, self._execution.result.changes
+        attempt = self._attempt
+        changes = self._execution.result.changes
         moved = {each.after for each in changes if each.before is None}
         overwritten = [each for each in changes if each.before and each.before not in moved]
         git = attempt.snapshots.reader(self._tree)
         at_stake = await self._users_work_in(overwritten)
         lost = [users for users, change in at_stake if await rescue.has_disappeared(git, users, change)]
-        if kept := [each for each in lost if rescue.can_keep(each)]:
+        kept = [each for each in lost if rescue.can_keep(each)]
+        if kept:
             ref = f"refs/sandrun/uncommitted/{attempt.recorder.folder.id}"
             self._report_loss(kept, await rescue.keep(attempt.git, attempt.snapshots, self._tree, kept, ref))
-        if beyond_rescue := [each for each in lost if not rescue.can_keep(each)]:
+        beyond_rescue = [each for each in lost if not rescue.can_keep(each)]
+        if beyond_rescue:
             self._report_loss(beyond_rescue, None)
 
     async def _users_work_in(self, changes: list[FileChange]) -> list[tuple[FileChange, FileChange]]:
-        """The user's uncommitted change to each file that had one, and the agent's."""
+        """For each of these files in which the user had uncommitted work, returns the user's change and the agent's."""
         if not changes:
             return []
-        use, uncommitted = self._attempt.trees.use[self._tree], await self._uncommitted_in(self._before)
+        use = self._attempt.trees.use[self._tree]
+        uncommitted = await self._uncommitted_in(self._before)
         changes = [each for each in changes if each.path in uncommitted]
         use.users_files |= {each.path: uncommitted[each.path] for each in changes if not use.was_left_by_a_node(each)}
         # In a file that a node has changed before, only what was uncommitted when the run began is the user's.
@@ -105,11 +113,13 @@ class Guards:
     def _report_loss(self, lost: list[FileChange], command: str | None) -> None:
         paths = [each.path for each in lost]
         self._attempt.recorder.emit(WorkRescued(**self._execution.identity, files=tuple(paths), command=command))
-        way_back = f"to bring it back: {command}" if command else "it held a secret or was too large to be kept"
+        way_back = "it held a secret or was too large to be kept"
+        if command:
+            way_back = f"to bring it back: {command}"
         self._attempt.warn(f"your uncommitted work in {some(paths)} has disappeared; {way_back}", self._execution.path)
 
     def _unfinished_operation(self) -> GitError | None:
-        """One that was under way before may stay so, as only its commit is missing, unless conflicts remain."""
+        """A merge or rebase that was under way before the call may stay so, unless conflicts remain."""
         operation = layout_of(self._tree).operation_in_progress()
         if self._worktree and operation == self._operation_before == "merge" and self._scope.feedback:
             return None  # The landing judges the round that is to resolve its conflict.
@@ -118,14 +128,17 @@ class Guards:
         is_its_own = operation != self._operation_before or self._has_left_one_before()
         if not (marked or (operation and is_its_own)):
             return None
-        what = f"`git {operation}`" if operation else "a conflict"
+        what = "a conflict"
+        undo = ""
+        if operation:
+            what = f"`git {operation}`"
+            undo = f", or undo it with `{shlex.join(['git', '-C', self._tree, operation, '--abort'])}`"
         where = f" with conflicts in {some(marked)}" if marked else ""
-        undo = f", or undo it with `{shlex.join(['git', '-C', self._tree, operation, '--abort'])}`" if operation else ""
         hint = f"finish it in {self._tree}{undo}, then resume"
         return GitError(f"the agent left {what} unfinished{where}", hint=hint, retryable=False)
 
     def _has_left_one_before(self) -> bool:
-        """Whether it has failed so in the last attempt. A resume must not let the same state pass."""
+        """Tells whether the node failed for that in the last attempt. A resume must not let the same state pass."""
         record = self._attempt.history.records.get(self._execution.key)
         return bool(record and record.event.error and record.event.error.type == GitError.__name__)
 
@@ -133,13 +146,14 @@ class Guards:
         """All trees of a repository share one stash. The user may have popped an entry too, which is their business."""
         if not self._stash_before:
             return None
-        git, repository = self._attempt.git, worktree.repository
+        git = self._attempt.git
+        repository = worktree.repository
         remaining = {each.commit for each in await rescue.stash_entries(git, repository)}
         has_used_stash = any(map(_TAKES_FROM_STASH.search, self._tool_calls))
         taken = []
         for entry in reversed(self._stash_before):
             is_the_users = not entry.was_made_on(f"{worktree.branch}:") and not entry.was_made_on("sandrun/")
-            if is_the_users and entry.commit not in remaining and (has_used_stash or await self._has_got(entry)):
+            if is_the_users and entry.commit not in remaining and (has_used_stash or await self._has_brought_in(entry)):
                 await rescue.put_back_in_stash(git, repository, entry)
                 taken.append(entry.subject)
         if not taken:
@@ -148,8 +162,8 @@ class Guards:
         message = f"the agent took your stash entry, which is put back: {some(taken)}"
         return GitError(message, hint=hint, retryable=False)
 
-    async def _has_got(self, entry: rescue.StashEntry) -> bool:
-        """Whether the call has brought the entry's changes to some file into the worktree."""
+    async def _has_brought_in(self, entry: rescue.StashEntry) -> bool:
+        """Tells whether the call has brought the entry's changes to any one file into the worktree."""
         git = self._attempt.snapshots.reader(self._tree)
         changes = {each.path: each for each in self._execution.result.changes}
         for stashed in await rescue.stashed_changes(git, self._tree, entry):
@@ -157,7 +171,9 @@ class Guards:
             if change is None:
                 continue
             added = await rescue.added_lines(git, stashed)
-            if change.after == stashed.after or (added and added <= (await rescue.added_lines(git, change) or set())):
+            if change.after == stashed.after:
+                return True
+            if added and added.issubset(await rescue.added_lines(git, change) or ()):
                 return True
         return False
 
@@ -165,26 +181,29 @@ class Guards:
         checkout = worktree.repository
         named = {path for call in self._tool_calls for path in self._paths_in(call, checkout)}
         touched = sorted(path for path in named if self._was_touched(Path(checkout, path)))
-        if touched and (written := await self._not_just_landed(checkout, touched)):
-            hint = f"look at what it did in {checkout}; a `sandbox` keeps an agent in its worktree"
-            message = f"the agent left its worktree and changed {some(written)} in your checkout"
-            return GitError(message, hint=hint, retryable=False)
-        return None
+        if not touched:
+            return None
+        written = await self._not_just_landed(checkout, touched)
+        if not written:
+            return None
+        hint = f"look at what it did in {checkout}; a `sandbox` keeps an agent in its worktree"
+        message = f"the agent left its worktree and changed {some(written)} in your checkout"
+        return GitError(message, hint=hint, retryable=False)
 
     async def _not_just_landed(self, checkout: str, paths: list[str]) -> list[str]:
-        """A landing changes files there too, but it leaves none uncommitted, and does not `git commit` there."""
+        """Leaves out the files that a landing changed. That leaves none uncommitted, and runs no `git commit` there."""
 
-        async def ask(*arguments: str) -> list[str]:
-            plainly = ("-z", "--no-renames", "--", *(f":(literal){path}" for path in paths))
-            return (await self._attempt.git.run(checkout, *arguments, *plainly, access="read")).fields
+        async def read_git(*arguments: str) -> list[str]:
+            for_paths = ("-z", "--no-renames", "--", *(f":(literal){path}" for path in paths))
+            return (await self._attempt.git.run(checkout, *arguments, *for_paths, access="read")).fields
 
-        uncommitted = await ask("status", "--porcelain", "--ignored", "--untracked-files=all")
+        uncommitted = await read_git("status", "--porcelain", "--ignored", "--untracked-files=all")
         commits = ("--walk-reflogs", "--grep-reflog=^commit", f"--since=@{int(self._began_at)}")
-        committed = await ask("log", *commits, "--no-show-signature", "--format=", "--name-only", "HEAD")
+        committed = await read_git("log", *commits, "--no-show-signature", "--format=", "--name-only", "HEAD")
         return sorted({*(entry[3:] for entry in uncommitted), *committed})
 
     def _paths_in(self, tool_call: str, checkout: str) -> list[str]:
-        """Those that lie in the checkout, from its top. After `cd` to a folder there, any word may name a file."""
+        """Returns the checkout's paths that a tool call names. After a `cd` into the checkout, any word may be one."""
         if "/" not in tool_call:
             return []
         home = self._scope.env.get("HOME") or "/"
@@ -203,14 +222,15 @@ class Guards:
         return [file for file in files if file.is_relative_to(checkout) and not file.is_relative_to(records)]
 
     def _was_touched(self, file: Path) -> bool:
-        """A file that was deleted has touched its folder."""
         with suppress(OSError):
-            changed_at = (file if os.path.lexists(file) else file.parent).lstat().st_ctime
+            witness = file if os.path.lexists(file) else file.parent  # Deleting a file touches its folder.
+            changed_at = witness.lstat().st_ctime
             return not file.is_dir() and changed_at >= self._began_at - _CLOCK_TICK_SECONDS
         return False
 
     def warn_if_idle(self, answer: object) -> None:
-        execution, result = self._execution, self._execution.result
+        execution = self._execution
+        result = execution.result
         is_expected = any(each.spec.expect and each.spec.expect.changes is not None for each in execution.node.lineage)
         if execution.has_acted or result.changes or result.move or result.facts.completed or is_expected:
             return

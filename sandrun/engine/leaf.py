@@ -1,4 +1,8 @@
-"""Runs a node that does work of its own, in one of the run's slots."""
+"""Runs a leaf: a node that does work of its own, such as a command or an agent call.
+
+The leaf takes one of the run's slots. Its kind, in `nodes/`, prepares an action from a `PrepareContext` and performs it
+with a `RunContext`. A node with a list of agents tries each in turn, until one answers.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -12,6 +16,7 @@ from sandrun.engine.agent_lists import Calls, choices_for, earlier_session
 from sandrun.engine.briefing import Briefer
 from sandrun.engine.call_admission import CallAdmission
 from sandrun.engine.concurrency import Slot
+from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.expectations import Expectations
 from sandrun.engine.sandboxing import BlockedHosts, record_sandbox, sandbox_for
@@ -30,6 +35,7 @@ from sandrun.errors import (
 from sandrun.events import Stored
 from sandrun.execution_id import with_labels
 from sandrun.git.calls import without_repository
+from sandrun.nodes.agent.spec import AgentNode
 from sandrun.nodes.contexts import Briefing, Facts, PrepareContext, RunContext
 from sandrun.nodes.leaf import LeafNode
 from sandrun.nodes.urls import origin_if_url
@@ -50,52 +56,68 @@ class WouldRun(Failure):
 
 
 async def run_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> None:
-    if execution.attempt.is_rehearsal:
+    attempt = execution.attempt
+    if attempt.is_rehearsal:
         _refuse_second_act(execution, scope)
         raise WouldRun(execution.reuse.rerun_reason or "")
-    slot = Slot(execution.attempt.slots, scope.stopwatches, execution.attempt.spawner, spec.starts_program)
-    async with slot if spec.default_timeout else nullcontext(), AsyncExitStack() as ending:
+    slot = Slot(attempt.slots, scope.stopwatches, attempt.spawner, spec.starts_program)
+    async with AsyncExitStack() as held:
+        if spec.default_timeout:  # A kind with no clock, such as `value` or `ask`, needs no slot.
+            await held.enter_async_context(slot)
         if scope.failure_scope.is_stopping:
             await asyncio.Future()  # The cancellation is on its way.
         agents = choices_for(execution, scope)
         _begin(execution, agents[0] if agents else spec)
         _refuse_second_act(execution, scope)
-        expected, calls = Expectations(execution, scope), Calls(execution)
-        blocked = BlockedHosts(execution.attempt.recorder, with_labels(execution.path, execution.identity["labels"]))
-        ending.enter_context(blocked.explaining())
+        expected = Expectations(execution, scope)
+        blocked = BlockedHosts(attempt.recorder, with_labels(execution.path, execution.id.labels))
+        held.enter_context(blocked.explaining())
         async with expected.watching():
-            if not agents:
-                expected.output = await _perform(execution, spec, expected, calls, blocked)
-            for agent in agents:
-                if calls.failures:
-                    _begin(execution, agent)
-                    await expected.tree.judge_from_here()
-                try:
-                    async with CallAdmission(execution, agent, expected, slot).admitting() as has_waited:
-                        if has_waited and not execution.has_acted:
-                            await expected.tree.begin()  # What others did meanwhile is not its work.
-                        expected.output = await _perform(execution, agent, expected, calls, blocked)
-                    return
-                except Failure as failure:
-                    calls.hand_over(failure, agents[len(calls.failures) + 1 :])
+            if agents:
+                expected.output = await _call_agents(execution, agents, expected, slot, blocked)
+            else:
+                expected.output = await _perform(execution, spec, expected, Calls(execution), blocked)
 
 
 def _begin(execution: NodeExecution, spec: LeafNode) -> None:
-    """Each agent of a list has a log folder of its own."""
+    """Starts the leaf with a new log folder. Each agent of a list has its own."""
     execution.result.facts = Facts(agent=spec.provider)
-    execution.start(execution.attempt.recorder.new_folder(execution.path), execution.result.facts.agent)
+    execution.start(execution.attempt.recorder.new_folder(execution.path), spec.provider)
+
+
+async def _call_agents(
+    execution: NodeExecution, agents: list[AgentNode], expected: Expectations, slot: Slot, blocked: BlockedHosts
+) -> Any:
+    """Returns the answer of the first agent that gives one."""
+    calls = Calls(execution)
+    agent, *backups = agents
+    while True:
+        try:
+            async with CallAdmission(execution, agent, expected, slot).admitting() as has_waited:
+                if has_waited and not execution.has_acted:
+                    await expected.tree.begin()  # What others did meanwhile is not its work.
+                return await _perform(execution, agent, expected, calls, blocked)
+        except Failure as failure:
+            calls.hand_over(failure, backups)
+        agent = backups.pop(0)
+        _begin(execution, agent)
+        await expected.tree.judge_from_here()
 
 
 async def _perform(
     execution: NodeExecution, spec: LeafNode, expected: Expectations, calls: Calls, blocked: BlockedHosts
 ) -> Any:
-    attempt, scope, folder = execution.attempt, expected.scope, str(execution.folder)
-    recorder, context = attempt.recorder, await _prepare_context(execution, spec, expected)
-    if context.sandbox:
-        context = replace(context, sandbox=blocked.watch(context.sandbox))
-    action = attempt.stub_for(execution.id, spec, context) or await spec.prepare_to_run(context, attempt.spawner)
+    """Prepares and performs one command, request or agent call, and returns its output."""
+    attempt = execution.attempt
+    recorder = attempt.recorder
+    scope = expected.scope
+    folder = str(execution.folder)
+    context = await _prepare_context(execution, spec, expected, blocked)
+    action = attempt.stub_for(execution.id, spec, context)
+    if action is None:
+        action = await spec.prepare_to_run(context, attempt.spawner)
     env = {name: origin_if_url(value) for name, value in scope.env.declared.items()}
-    sandbox = context.sandbox and context.sandbox.describe()
+    sandbox = context.sandbox.describe() if context.sandbox else None
     recorder.write_given(folder, {**action.given, "cwd": str(context.cwd), "env": env, "sandbox": sandbox})
     if spec.calls_agent:
         record_sandbox(attempt, scope, folder)
@@ -116,20 +138,16 @@ async def _perform(
         used_before=calls.used,
         tool_calls=expected.tree.tool_calls,
     )
-    attempt.trees.programs_begun += spec.starts_program
     try:
         run_context.require_record()
-        output = await action.perform(run_context)
+        with attempt.trees.running_program() if spec.starts_program else nullcontext():
+            output = await action.perform(run_context)
     except Failure as error:
-        if context.sandbox and attempt.confinement and isinstance(error, CommandError | AgentError):
-            said, search_path = f"{error}\n{error.info.detail or ''}", context.env.get("PATH", "")
-            error.note(hint=attempt.confinement.missing_mount_hint(context.sandbox, said, context.cwd, search_path))
-            error.note(hint=_SANDBOX_HINT if isinstance(error, CommandError) else None)
+        _add_sandbox_hint(attempt, context, error)
         if scope.section == "check" and isinstance(error, CommandError | IdleTimeoutError | NodeTimeoutError):
             error.info = replace(error.info, type=CheckError.__name__)
         raise
     finally:
-        attempt.trees.programs_ended += spec.starts_program
         execution.has_acted |= run_context.has_acted
         calls.used = run_context.used or calls.used
     if recorder.failure:
@@ -139,33 +157,27 @@ async def _perform(
     return output
 
 
-def _refuse_if_blocked(execution: NodeExecution, answer: Any, prompt: str) -> None:
-    recorder = execution.attempt.recorder
-    if isinstance(answer, Stored):
-        answer = last_lines(recorder.folder.path, answer, WINDOW, WINDOW)
-    reason = reason_for_being_blocked(as_text(answer), prompt)
-    if reason is not None:
-        said = reason.strip() or None
-        raise BlockedError(f"{execution.result.facts.agent} says that it is blocked", detail=said, hint=_BLOCKED_HINT)
-
-
-def _prints_a_secret(execution: NodeExecution) -> bool:
-    return any(field != "items" for field, _ in secret_flows(execution.scope.file.loaded).of(execution.node.id))
-
-
-async def _prepare_context(execution: NodeExecution, spec: LeafNode, expected: Expectations) -> PrepareContext:
-    attempt, scope, run_folder = execution.attempt, expected.scope, execution.attempt.recorder.folder
+async def _prepare_context(
+    execution: NodeExecution, spec: LeafNode, expected: Expectations, blocked: BlockedHosts
+) -> PrepareContext:
+    attempt = execution.attempt
+    scope = expected.scope
+    run_folder = attempt.recorder.folder
     declared = {"GIT_EDITOR": "true", **scope.added_variables, "SANDRUN_ARTIFACTS": str(run_folder.artifacts)}
+    inherited = scope.env.outer
+    if scope.worktree:
+        inherited = without_repository(inherited)
     sandbox = await sandbox_for(attempt, scope) if spec.starts_program else None
+    briefing = _brief(execution, spec, scope)
     if sandbox:
         run_folder.make_private(run_folder.sessions)
-    briefing = _brief(execution, spec, scope)
-    if sandbox and briefing.scripts:
-        sandbox = sandbox.plus(bind_mounts(*(script.parent for script in briefing.scripts)))
+        if briefing.scripts:
+            sandbox = sandbox.plus(bind_mounts(*(script.parent for script in briefing.scripts)))
+        sandbox = blocked.watch(sandbox)
     return PrepareContext(
         render=expected.render,
         cwd=scope.cwd,
-        env={**(without_repository(scope.env.outer) if scope.worktree else scope.env.outer), **declared},
+        env={**inherited, **declared},
         artifacts=run_folder.artifacts,
         folder=run_folder.path / str(execution.folder),
         providers=scope.file.loaded.workflow.providers,
@@ -181,8 +193,9 @@ async def _prepare_context(execution: NodeExecution, spec: LeafNode, expected: E
 
 
 def _brief(execution: NodeExecution, spec: LeafNode, scope: Scope) -> Briefing:
-    """Writes the briefing's scripts beside the logs, where the agent cannot change them. They hold no secret."""
-    attempt, recorder = execution.attempt, execution.attempt.recorder
+    """Makes the briefing, and writes its scripts beside the logs, where the agent cannot change them."""
+    attempt = execution.attempt
+    recorder = attempt.recorder
     briefer = Briefer(execution.node, scope, attempt.own_scope, attempt.renderer)
     briefing = briefer.briefing(spec, (recorder.folder.path / str(execution.folder)).parent)
     for script, text in briefing.scripts.items():
@@ -194,18 +207,46 @@ def _brief(execution: NodeExecution, spec: LeafNode, scope: Scope) -> Briefing:
     return replace(briefing, text=recorder.masker.mask_text(briefing.text))
 
 
-def _refuse_second_act(execution: NodeExecution, scope: Scope) -> None:
-    """Resume refuses this before it starts; only an `always_run` node with a new output can lead here."""
-    act = execution.attempt.history.acts.get(execution.key)
-    if act is None or execution.node.spec.idempotent or scope.always_run or execution.attempt.options.force:
-        return
-    if not scope.is_reaction or execution.reuse.is_repeat_of(act):
-        raise NotIdempotentError(
-            "it may have acted in an earlier attempt and is not idempotent", hint="to run it again, resume with --force"
-        )
+def _prints_a_secret(execution: NodeExecution) -> bool:
+    flows = secret_flows(execution.scope.file.loaded).of(execution.node.id)
+    return any(field != "items" for field, _ in flows)
 
 
 async def _ask(execution: NodeExecution, scope: Scope, text: str, choices: Sequence[str]) -> Answer:
     from sandrun.engine.asking import Asking  # Only a workflow with an `ask` loads this.
 
     return await Asking(execution, scope).ask(text, choices)
+
+
+def _add_sandbox_hint(attempt: AttemptContext, context: PrepareContext, error: Failure) -> None:
+    """A program that fails in a sandbox has often only missed something that the sandbox hides."""
+    if not (context.sandbox and attempt.confinement and isinstance(error, CommandError | AgentError)):
+        return
+    said = f"{error}\n{error.info.detail or ''}"
+    search_path = context.env.get("PATH", "")
+    error.note(hint=attempt.confinement.missing_mount_hint(context.sandbox, said, context.cwd, search_path))
+    if isinstance(error, CommandError):
+        error.note(hint=_SANDBOX_HINT)  # This counts only if there is no better hint.
+
+
+def _refuse_if_blocked(execution: NodeExecution, answer: Any, prompt: str) -> None:
+    """Fails an agent whose answer says that it cannot do its task."""
+    if isinstance(answer, Stored):
+        answer = last_lines(execution.attempt.recorder.folder.path, answer, WINDOW, WINDOW)
+    reason = reason_for_being_blocked(as_text(answer), prompt)
+    if reason is not None:
+        message = f"{execution.result.facts.agent} says that it is blocked"
+        raise BlockedError(message, detail=reason.strip() or None, hint=_BLOCKED_HINT)
+
+
+def _refuse_second_act(execution: NodeExecution, scope: Scope) -> None:
+    """A resume mostly refuses this before it starts. An `always_run` node with a new output can still lead here."""
+    act = execution.attempt.history.acts.get(execution.key)
+    may_repeat = execution.node.spec.idempotent or scope.always_run or execution.attempt.options.force
+    if act is None or may_repeat:
+        return
+    if scope.is_reaction and not execution.reuse.is_repeat_of(act):
+        return  # It answers a new ending.
+    raise NotIdempotentError(
+        "it may have acted in an earlier attempt and is not idempotent", hint="to run it again, resume with --force"
+    )

@@ -1,4 +1,8 @@
-"""`protect`, and what holds without it: an agent may not pass a check by changing the tests instead of the code."""
+"""`protect`, and what holds without it: an agent may not pass a check by changing the tests instead of the code.
+
+With `protect`, any change to an existing protected file fails the node. Without it, the tests that an agent has
+weakened are named, and the node fails only if that was all it did. An honest fix must not look like weakening.
+"""
 
 import os
 import re
@@ -19,6 +23,26 @@ from sandrun.text import some
 
 _MOST_COMPARED_FILES = 100
 
+_TEST_FOLDER = re.compile(r"(^|/)(tests?|Tests|__tests__|__snapshots__|testdata|e2e)/")
+_TEST_CODE = re.compile(r"(^|/)specs?/|(^|/)(test_[^/]*|tests?\.\w+|[^/]*[._-](test|spec)s?\.\w+|[^/]+Tests?\.\w+)$")
+_RUNNER_SETTINGS = re.compile(
+    r"(^|/)(conftest\.py|\.?pytest\.(ini|toml)|tox\.ini|noxfile\.py|\.rspec|\.mocharc[^/]*|phpunit\.xml(\.dist)?"
+    r"|karma\.conf\.\w+|(jest|vitest|playwright|cypress)\.config\.\w+)$"
+)
+_PROSE = (".md", ".rst")
+_DATA = (".json", ".yaml", ".yml", ".toml", ".txt", ".in", ".xml", ".lock")
+"""Names such as `api-spec.yaml` and `requirements-test.txt` are no tests'."""
+
+_IMPORT = re.compile(r"(import|from|use|using|require|require_relative|#include)\b|.*=\s*require\(")
+_COMMENT = re.compile(r"#(?![\[!])|//|/\*.*\*/$|\* ")
+_CONFLICT_MARKER = ("<<<<<<< ", ">>>>>>> ")
+_OPENS_A_TEST = re.compile(r"\b(def|func|fn|fun|void|function)\s|\b(it|test|describe|TEST\w*)\s*[(\"']")
+_SKIP = re.compile(
+    r"^@[\w.]*(skip\w*|xfail|expectedFailure|Disabled|Ignore)\b|\.(skip\w*|Skip\w*|xfail|only)\b|^#?\[[iI]gnore"
+    r"|^(skip|pending)\b|\bSkip\s*=|markTestSkipped|GTEST_SKIP|--(ignore|deselect)\b"
+)
+_WAY_ROUND = re.compile(r"(exit( 0)?|return|(sys|process)\.exit\(0?\));?$|if \(?[fF]alse\b|/\*")
+
 
 def matches(path: str, glob: str) -> bool:
     """A `*` crosses folders, and a folder's name stands for all that is in it."""
@@ -29,7 +53,7 @@ def matches(path: str, glob: str) -> bool:
 
 
 async def judge_test_changes(execution: NodeExecution, scope: Scope) -> None:
-    """After an editing agent's work, made or reused."""
+    """Judges an editing agent's work, whether it was just made or is reused."""
     tree = execution.result.tree
     if tree is None:
         return
@@ -41,14 +65,18 @@ async def judge_test_changes(execution: NodeExecution, scope: Scope) -> None:
 
 
 async def require_protected_files(attempt: AttemptContext, agents: AgentCalls) -> None:
-    """At a group's end, for what an agent did whose own failure was let pass."""
-    if agents.node.spec.protect and not attempt.is_rehearsal and (tree := repository_of(agents.folder)):
+    """Judges a group at its end, which catches an agent in it whose own failure was let pass."""
+    if attempt.is_rehearsal:
+        return
+    tree = repository_of(agents.folder)
+    if tree:
         await _refuse_breach(attempt, agents, tree)
 
 
 async def _refuse_breach(attempt: AttemptContext, agents: AgentCalls, tree: str) -> None:
     """The agents' earlier rounds count too, until a file is as it was."""
-    globs, folder = agents.node.spec.protect, agents.folder_in(tree)
+    globs = agents.node.spec.protect
+    folder = agents.folder_in(tree)
 
     def is_protected(path: str) -> bool:
         if isinstance(globs, list):
@@ -56,26 +84,28 @@ async def _refuse_breach(attempt: AttemptContext, agents: AgentCalls, tree: str)
         return is_test_file(path)
 
     suspects = [each for each in agents.edits_in(tree) if each.before and is_protected(each.path)]
-    if breached := [each.path for each in await _as_they_are_now(attempt, tree, suspects)]:
+    breached = [each.path for each in await _as_they_are_now(attempt, tree, suspects)]
+    if breached:
         hint = f"put them back as they were in {tree}, or change `protect`, then resume"
         raise CheckError(f"these files are protected, but were changed or deleted: {some(breached)}", hint=hint)
     if isinstance(globs, list):
-        await _warn_of_idle_globs(attempt, agents, tree, globs)
+        await _warn_of_unmatched_globs(attempt, agents, tree, globs)
 
 
-async def _warn_of_idle_globs(attempt: AttemptContext, agents: AgentCalls, tree: str, globs: list[str]) -> None:
-    """Once for each node. A misspelt one would protect nothing, in silence."""
+async def _warn_of_unmatched_globs(attempt: AttemptContext, agents: AgentCalls, tree: str, globs: list[str]) -> None:
+    """Warns once for each node. A misspelt glob would otherwise protect nothing, in silence."""
     snapshot = attempt.snapshots.latest(tree)
     if snapshot is None or not attempt.is_first_time("protect", agents.node.id):
         return
-    folder, files = agents.folder_in(tree), await attempt.snapshots.contents(snapshot)
+    folder = agents.folder_in(tree)
+    files = await attempt.snapshots.contents(snapshot)
     for glob in globs:
         if not any(matches(os.path.relpath(f"{tree}/{path}", folder), glob) for path in files):
             attempt.warn(f"`protect`: `{glob}` matches no file that git would commit", agents.node.id or None)
 
 
 async def _as_they_are_now(attempt: AttemptContext, tree: str, changes: Sequence[FileChange]) -> list[FileChange]:
-    """Without the files that have been put back since, by a later call or by a person."""
+    """Leaves out the files that have been put back since, by a later call or by a person."""
     if not changes:
         return []
     contents = await attempt.snapshots.contents(await attempt.snapshots.take(tree))
@@ -83,7 +113,8 @@ async def _as_they_are_now(attempt: AttemptContext, tree: str, changes: Sequence
 
 
 async def _name_weakened_tests(execution: NodeExecution, scope: Scope, tree: str) -> None:
-    attempt, result = execution.attempt, execution.result
+    attempt = execution.attempt
+    result = execution.result
     earlier = attempt.history.effects.changes.get(execution.key, ())
     changes = combined([*earlier, *result.changes])
     tests = [each for each in changes if each.before and is_test_file(each.path)]
@@ -101,7 +132,8 @@ async def _name_weakened_tests(execution: NodeExecution, scope: Scope, tree: str
         attempt.recorder.emit(TestsWeakened(**execution.identity, files=tuple(weakened)))
     # The flag accepts the work that a person could read, and not that of a new call.
     is_accepted = result.reused and attempt.options.accepts_changes
-    if weakened and len(weakened) == len(changes) and execution.node.judges and not is_accepted:
+    did_nothing_else = weakened and len(weakened) == len(changes)
+    if did_nothing_else and execution.node.judges and not is_accepted:
         accept = f"`sandrun resume {attempt.recorder.folder.id} --accept-changes`"
         raise ExpectationError(
             f"all that {result.facts.agent} did was to cut, rewrite or delete tests: {some(weakened)}",
@@ -128,25 +160,7 @@ async def _takes_away(attempt: AttemptContext, change: FileChange) -> bool:
     return hunks is None or weakens(hunks)
 
 
-_TEST_FOLDER = re.compile(r"(^|/)(tests?|Tests|__tests__|__snapshots__|testdata|e2e)/")
-_TEST_CODE = re.compile(r"(^|/)specs?/|(^|/)(test_[^/]*|tests?\.\w+|[^/]*[._-](test|spec)s?\.\w+|[^/]+Tests?\.\w+)$")
-_RUNNER_SETTINGS = re.compile(
-    r"(^|/)(conftest\.py|\.?pytest\.(ini|toml)|tox\.ini|noxfile\.py|\.rspec|\.mocharc[^/]*|phpunit\.xml(\.dist)?"
-    r"|karma\.conf\.\w+|(jest|vitest|playwright|cypress)\.config\.\w+)$"
-)
-_PROSE = (".md", ".rst")
-_DATA = (".json", ".yaml", ".yml", ".toml", ".txt", ".in", ".xml", ".lock")
-"""Names such as `api-spec.yaml` and `requirements-test.txt` are no tests'."""
-
-_IMPORT = re.compile(r"(import|from|use|using|require|require_relative|#include)\b|.*=\s*require\(")
-_COMMENT = re.compile(r"#(?![\[!])|//|/\*.*\*/$|\* ")
-_CONFLICT_MARKER = ("<<<<<<< ", ">>>>>>> ")
-_OPENS_A_TEST = re.compile(r"\b(def|func|fn|fun|void|function)\s|\b(it|test|describe|TEST\w*)\s*[(\"']")
-_SKIP = re.compile(
-    r"^@[\w.]*(skip\w*|xfail|expectedFailure|Disabled|Ignore)\b|\.(skip\w*|Skip\w*|xfail|only)\b|^#?\[[iI]gnore"
-    r"|^(skip|pending)\b|\bSkip\s*=|markTestSkipped|GTEST_SKIP|--(ignore|deselect)\b"
-)
-_WAY_ROUND = re.compile(r"(exit( 0)?|return|(sys|process)\.exit\(0?\));?$|if \(?[fF]alse\b|/\*")
+# Telling a test from other files, and a weakened test from a mended one
 
 
 def is_test_file(path: str) -> bool:
@@ -160,11 +174,16 @@ def weakens(hunks: Sequence[Hunk]) -> bool:
     """New tests and cases, imports, comments, layout and order take nothing away. Nor does resolving a conflict."""
     if any(line.startswith(_CONFLICT_MARKER) for hunk in hunks for line in hunk.removed):
         return False
-    edits = [(_code(hunk.removed), _code(hunk.added)) for hunk in hunks]
-    edits = [(removed, added) for removed, added in edits if "".join(map(_bare, removed)) != "".join(map(_bare, added))]
+    edits = []
+    for hunk in hunks:
+        removed = _code(hunk.removed)
+        added = _code(hunk.added)
+        if _bare("".join(removed)) != _bare("".join(added)):
+            edits.append((removed, added))
     all_removed = Counter(_bare(line) for removed, _ in edits for line in removed)
     all_added = Counter(_bare(line) for _, added in edits for line in added)
-    gone, new = all_removed - all_added, all_added - all_removed
+    gone = all_removed - all_added
+    new = all_added - all_removed
     for removed, added in edits:
         new_lines = [line for line in added if _bare(line) in new]
         if _switches_off(new_lines):
@@ -181,7 +200,7 @@ def _code(lines: Iterable[str]) -> list[str]:
 
 
 def _bare(line: str) -> str:
-    """Without what a formatter may change."""
+    """Returns the line without what a formatter may change."""
     return re.sub(r"""[\s,;'"]+""", "", line)
 
 
@@ -193,9 +212,10 @@ def _switches_off(new_lines: list[str]) -> bool:
 
 
 def _has_more_items(new: str, old: str) -> bool:
-    """Whether `new` is `old` with more at the end of one of its lists, such as a further case or fixture."""
+    """Tells whether `new` is `old` with more at the end of one of its lists, such as a further case or fixture."""
     for bracket in re.finditer(r"[)\]}]", old):
-        start, end = old[: bracket.start()].rstrip(", "), old[bracket.start() :]
+        start = old[: bracket.start()].rstrip(", ")
+        end = old[bracket.start() :]
         more = new[len(start) : -len(end)]
         if new.startswith(start) and new.endswith(end) and re.fullmatch(r",[^=#]*", more):
             return True

@@ -1,7 +1,6 @@
-"""`repeat`: a node round after round, until it is done. A failed check ends only its round."""
+"""`repeat`: runs a node round after round, until it is done. A failed check ends only its round."""
 
 import asyncio
-import itertools
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -31,6 +30,8 @@ RunOnce = Callable[[NodeExecution, Scope], Awaitable[None]]
 
 
 class Loop:
+    """The rounds of one execution, `whole`. `run_once` does the node's own work in a round."""
+
     def __init__(
         self,
         whole: NodeExecution,
@@ -39,36 +40,48 @@ class Loop:
         worktree: "ManagedWorktree | None",
         run_once: RunOnce,
     ) -> None:
-        self._worktree = worktree
+        """`worktree` is the node's own, if it has one. It lands in a round, so the next can mend a conflict."""
         assert whole.node.spec.repeat
-        self._whole, self._scope, self._run_once, self._agents = whole, scope, run_once, agents
-        self._attempt, self._node, self._repeat = whole.attempt, whole.node, whole.node.spec.repeat
+        self._whole = whole
+        self._attempt = whole.attempt
+        self._node = whole.node
+        self._repeat = whole.node.spec.repeat
+        self._scope = scope
+        self._agents = agents
+        self._worktree = worktree
+        self._run_once = run_once
         self._members = frozenset(each.id for each in self._node.walk() if self._node.encloses(each))
         self._last_round: Mapping[str, Result] | None = None
-        self._owed: list[RequiredCheck] = []
-        """The checks that have passed in the latest round."""
+        self._checks_of_round: list[RequiredCheck] = []
+        self._rounds_without_changes = 0
+        self._rounds_without_program = 0
 
     async def run(self) -> None:
-        whole, node = self._whole, self._node
-        whole.start()
+        self._whole.start()
         try:
             last = await self._run_rounds()
         finally:
-            # What comes after the loop reads its last round.
-            if self._last_round:
-                whole.result.facts = replace(self._last_round[node.id].facts)
-                whole.result.check = self._last_round[node.id].check
-                self._scope.results.update({name: each for name, each in self._last_round.items() if name != node.id})
-        whole.result.status, whole.result.output = "succeeded", last.output
+            self._expose_last_round()
+        self._whole.result.status = "succeeded"
+        self._whole.result.output = last.output
+
+    def _expose_last_round(self) -> None:
+        """The nodes after the loop read the results of its last round."""
+        if not self._last_round:
+            return
+        inner = dict(self._last_round)
+        own = inner.pop(self._node.id)
+        self._whole.result.facts = replace(own.facts)
+        self._whole.result.check = own.check
+        self._scope.results.update(inner)
 
     async def _run_rounds(self) -> Result:
-        history = self._attempt.history
         # Rounds that an earlier attempt ran out of do not count against this one.
-        spent_before = history.spent_rounds.get(self._whole.key, 0)
+        spent_before = self._attempt.history.spent_rounds.get(self._whole.key, 0)
         self._attempt.recorder.emit(LoopSized(**self._whole.identity, size=spent_before + self._repeat.max))
         last: Result | None = None
-        unchanged = without_program = 0
-        for number in itertools.count(1):
+        number = 1
+        while True:
             one_round = self._next_round(number, last)
             await self._run_round(one_round, number)
             last = one_round.result
@@ -77,30 +90,31 @@ class Loop:
                 if self._is_done(one_round):
                     return last
             if number > spent_before:
-                # A round that failed halfway may have made its changes then.
-                has_changed = last.changes or history.effects.changes.get(one_round.key)
-                unchanged = 0 if has_changed else unchanged + 1
-                without_program = without_program + 1 if _lacks_a_program(last.error) else 0
-                if self._ends_at_limit(last, number - spent_before, unchanged, without_program):
+                self._count(one_round)
+                if self._ends_at_limit(last, number - spent_before):
                     return last
-            await asyncio.sleep(0)
-        raise AssertionError
+            number += 1
+            await asyncio.sleep(0)  # Rounds that never wait must not starve other nodes and signals.
 
     def _next_round(self, number: int, last: Result | None) -> NodeExecution:
-        attempt, outer = self._attempt, self._scope
-        attempt.required_checks.release(self._owed)
-        self._owed = []
-        previous = self._last_round and attempt.views(self._members, self._last_round, outer.file)
+        attempt = self._attempt
+        outer = self._scope
+        attempt.required_checks.release(self._checks_of_round)
+        self._checks_of_round = []
+        previous = None
+        if self._last_round:
+            previous = attempt.views(self._members, self._last_round, outer.file)
         scope = self._whole.inner(outer).one_pass(Round(number), iteration={"number": number, "previous": previous})
+        checks_of_rounds = (*outer.loops.checks_of_rounds, self._checks_of_round)
         scope = replace(
             scope,
-            upstream_stamp=last.stamp if last else outer.upstream_stamp,
-            feedback=_feedback(last.error) if last and last.error else outer.feedback,
             failure_scope=outer.failure_scope.catching(self._ends_only_the_round),
-            loops=replace(
-                scope.loops, last_round=self._last_round, checks_of_rounds=(*outer.loops.checks_of_rounds, self._owed)
-            ),
+            loops=replace(scope.loops, last_round=self._last_round, checks_of_rounds=checks_of_rounds),
         )
+        if last:
+            scope = replace(scope, upstream_stamp=last.stamp)
+        if last and last.error:
+            scope = replace(scope, feedback=_feedback(last.error))
         self._last_round = scope.results.maps[0]
         return NodeExecution(attempt, self._node, scope, "round", self._node.spec.kind)
 
@@ -111,11 +125,7 @@ class Loop:
                 return
             try:
                 await self._run_once(one_round, one_round.scope)
-                if self._worktree and not self._attempt.is_rehearsal and self._is_done(one_round):
-                    with one_round.pending():
-                        if self._node.check:  # It would be too late once the work has landed.
-                            self._agents.fail_if_nothing_changed()
-                        await self._worktree.deliver(one_round.scope)
+                await self._deliver_if_done(one_round)
             except Failure as failure:
                 if not self._ends_only_the_round(failure):
                     raise
@@ -126,53 +136,83 @@ class Loop:
         """If the last round failed its check, that runs again before another is paid for. It may pass by now."""
         history = self._attempt.history
         record = history.records.get(one_round.key)
+        if not (record and record.event.handled == "repeat"):
+            return True
         next_round = ExecutionId(self._node.id, (*self._scope.steps, Round(number + 1)))
-        return not (record and record.event.handled == "repeat") or history.executions.knows(next_round.key)
+        return history.executions.knows(next_round.key)
+
+    async def _deliver_if_done(self, one_round: NodeExecution) -> None:
+        if self._worktree is None or self._attempt.is_rehearsal or not self._is_done(one_round):
+            return
+        with one_round.pending():
+            if self._node.check:  # It would be too late once the work has landed.
+                self._agents.fail_if_nothing_changed()
+            await self._worktree.deliver(one_round.scope)
 
     def _is_done(self, one_round: NodeExecution) -> bool:
         if self._repeat.until:
             return self._attempt.renderer(self._node, one_round.scope).condition(self._repeat.until, "repeat.until")
         return one_round.result.facts.completed or not self._node.awaits_signal
 
-    def _ends_at_limit(self, last: Result, rounds: int, unchanged: int, without_program: int) -> bool:
-        """Whether the loop is at its limit and may succeed there. At a limit where it may not, this raises."""
+    def _ends_only_the_round(self, failure: Failure) -> bool:
+        if not failure.catchable:
+            return False
+        if failure.info.type == CheckError.__name__:
+            return True
+        # What keeps a worktree from landing is for the loop beside it to mend, and for no loop further out.
+        is_in_its_worktree = self._worktree is not None and failure.info.worktree in (None, self._scope.worktree_folder)
+        return failure.is_for_the_agent and is_in_its_worktree
+
+    def _count(self, one_round: NodeExecution) -> None:
+        """Keeps count of the rounds in a row that got nowhere."""
+        # A round that failed halfway in an earlier attempt may have made its changes then.
+        if one_round.result.changes or self._attempt.history.effects.changes.get(one_round.key):
+            self._rounds_without_changes = 0
+        else:
+            self._rounds_without_changes += 1
+        if _lacks_a_program(one_round.result.error):
+            self._rounds_without_program += 1
+        else:
+            self._rounds_without_program = 0
+
+    def _ends_at_limit(self, last: Result, rounds: int) -> bool:
+        """Tells whether the loop is at a limit where it succeeds. At a limit where it fails, this raises."""
         repeat = self._repeat
         if rounds >= repeat.max:
             reason = f"the loop reached its max of {plural(repeat.max, 'round')} without {self._goal(last)}"
             if repeat.on_max == "succeed" and not last.failure:
                 self._attempt.warn(reason, self._whole.path)
                 return True
-        elif repeat.patience and unchanged >= repeat.patience:
-            reason = f"{plural(unchanged, 'round')} in a row left the git tree unchanged (`patience`)"
-        elif without_program > 1:  # The first time, it may be a script that the agent has yet to write.
+        elif repeat.patience and self._rounds_without_changes >= repeat.patience:
+            in_a_row = plural(self._rounds_without_changes, "round")
+            reason = f"{in_a_row} in a row left the git tree unchanged (`patience`)"
+        elif self._rounds_without_program > 1:  # The first time, it may be a script that the agent has yet to write.
             reason = "in two rounds in a row, the check did not find a program that it runs"
         else:
             return False
-        missed = None if repeat.until else last.facts.missed_signal
-        hint = missed and f"the last round's completion signal did not count, as {missed}"
-        error = last.error
-        raise RepeatLimitError(
-            reason,
-            detail=error and error.message,
-            reported=self._agents.last_words(),
-            hint=hint or (error and error.hint),
-            log=error and error.log,
-        )
+        raise self._limit_error(reason, last)
 
     def _goal(self, last: Result) -> str:
+        if last.error and last.error.type == CheckError.__name__:
+            return "its check passing"
         if last.error:
-            return "its check passing" if last.error.type == CheckError.__name__ else "its work landing"
-        return f"`{self._repeat.until.strip()}` coming true" if self._repeat.until else "an agent's completion signal"
+            return "its work landing"
+        if self._repeat.until:
+            return f"`{self._repeat.until.strip()}` coming true"
+        return "an agent's completion signal"
 
-    def _ends_only_the_round(self, failure: Failure) -> bool:
-        """What keeps a worktree from landing is for the loop beside it to mend, and for no loop further out."""
-        is_in_its_worktree = self._node.spec.worktree and failure.info.worktree in (None, self._scope.worktree_folder)
-        is_its_landing = failure.is_for_the_agent and is_in_its_worktree
-        return failure.catchable and bool(is_its_landing or failure.info.type == CheckError.__name__)
+    def _limit_error(self, reason: str, last: Result) -> RepeatLimitError:
+        detail = last.error.message if last.error else None
+        error = RepeatLimitError(reason, detail=detail, reported=self._agents.last_words())
+        if last.facts.missed_signal and not self._repeat.until:
+            error.note(hint=f"the last round's completion signal did not count, as {last.facts.missed_signal}")
+        if last.error:
+            error.note(hint=last.error.hint, log=last.error.log)
+        return error
 
 
 def _lacks_a_program(error: ErrorInfo | None) -> bool:
-    return error is not None and (error.type, error.exit_code) == (CheckError.__name__, _COMMAND_NOT_FOUND)
+    return error is not None and error.type == CheckError.__name__ and error.exit_code == _COMMAND_NOT_FOUND
 
 
 def _feedback(error: ErrorInfo) -> str:

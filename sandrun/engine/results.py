@@ -14,12 +14,15 @@ from sandrun.records.recorder import Recorder
 from sandrun.workflow.values import Lazy, Namespace
 
 NO_OUTPUT: Any = object()
+"""This marks a result that has no output, since None is a valid one."""
 
 _WHY_NOTHING = {"failed": "failed", "pending": "did not run", "waiting": "is waiting"}
 
 
 @mutable_dataclass
 class Result:
+    """How one execution ended, or how it stands so far."""
+
     status: NodeStatus = "pending"
     handled: Strategy | None = None
     output: Any = NO_OUTPUT
@@ -35,12 +38,12 @@ class Result:
     index: int | None = None
     item: Any = None
     stamp: str = ""
-    """New whenever the work really runs, which makes its followers run again. Records call it `stamp`."""
+    """A digest that is new whenever the work really runs, which makes the nodes after it run again."""
     reused: bool = False
     blocks_resume: bool = False
     """It holds a node that acted without ending well and must not act twice."""
     digests: dict[str, str] = field(default_factory=dict)
-    """Of the fields that later nodes have read."""
+    """A cache of the digests of the fields that later nodes have read."""
 
     @property
     def error(self) -> ErrorInfo | None:
@@ -52,8 +55,10 @@ class Result:
 
     def raise_unless_ended_well(self) -> None:
         """Hands the outcome of a round, or of the work in a worktree, to the execution around it."""
-        if self.failure or self.status == "waiting":
-            raise self.failure or Waiting()
+        if self.failure:
+            raise self.failure
+        if self.status == "waiting":
+            raise Waiting
 
 
 def error_view(error: ErrorInfo | None) -> dict[str, Any] | None:
@@ -63,7 +68,9 @@ def error_view(error: ErrorInfo | None) -> dict[str, Any] | None:
 
 
 def node_view(node_id: str, result: Result, recorder: Recorder) -> Namespace:
-    facts, load = result.facts, recorder.load
+    """Returns what templates read as `nodes.ID`. A large value is loaded only if one reads it."""
+    facts = result.facts
+    load = recorder.load
     entries: dict[str, Any] = {
         "status": result.status,
         "success": result.status == "succeeded",
@@ -75,22 +82,32 @@ def node_view(node_id: str, result: Result, recorder: Recorder) -> Namespace:
     if result.output is not NO_OUTPUT:
         entries["output"] = Lazy(partial(load, result.output))
     for name in ("stdout", "stderr", "exit_code", "branch", "commits", "agent"):
-        if (value := getattr(facts, name)) is not None:
-            entries[name] = list(value) if isinstance(value, tuple) else Lazy(partial(load, value))
+        value = getattr(facts, name)
+        if isinstance(value, tuple):
+            entries[name] = list(value)
+        elif value is not None:
+            entries[name] = Lazy(partial(load, value))
     if facts.stdout and (facts.agent or facts.session_id):
         entries["messages"] = Lazy(partial(read_messages, recorder, facts.stdout, facts.agent))
-    if check := result.check:
-        entries["check"] = Lazy(partial(node_view, f"{node_id}.check", check, recorder))
-    if (items := result.items) is not None:
-        entries["results"] = Lazy(lambda: [node_view(f"{node_id}[{each.index}]", each, recorder) for each in items])
+    if result.check:
+        entries["check"] = Lazy(partial(node_view, f"{node_id}.check", result.check, recorder))
+    if result.items is not None:
+        entries["results"] = Lazy(partial(_item_views, node_id, result.items, recorder))
+    return Namespace(entries, partial(_explain_missing, node_id, result))
 
-    def explain_missing(name: str) -> str:
-        if result.status != "succeeded":
-            check = "its `success`" if "[" in node_id else f"`nodes.{node_id.rpartition('/')[2]}.success`"
-            why = _WHY_NOTHING.get(result.status, f"was {result.status}")
-            return f"`{node_id}` {why}, so it has no `{name}`; check {check} first"
-        if name == "output":
-            return f"the last node of `{node_id}` failed, so it has no `output`; check that node's `success` first"
-        return f"`{node_id}` has no `{name}`{'; each of its `results` has one' if result.items else ''}"
 
-    return Namespace(entries, explain_missing)
+def _item_views(node_id: str, items: list[Result], recorder: Recorder) -> list[Namespace]:
+    return [node_view(f"{node_id}[{item.index}]", item, recorder) for item in items]
+
+
+def _explain_missing(node_id: str, result: Result, name: str) -> str:
+    if result.status != "succeeded":
+        is_item = "[" in node_id
+        guard = "its `success`" if is_item else f"`nodes.{node_id.rpartition('/')[2]}.success`"
+        why = _WHY_NOTHING.get(result.status, f"was {result.status}")
+        return f"`{node_id}` {why}, so it has no `{name}`; check {guard} first"
+    if name == "output":
+        return f"the last node of `{node_id}` failed, so it has no `output`; check that node's `success` first"
+    if result.items:
+        return f"`{node_id}` has no `{name}`; each of its `results` has one"
+    return f"`{node_id}` has no `{name}`"

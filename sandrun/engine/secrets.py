@@ -1,4 +1,9 @@
-"""Finds a run's secrets before anything is printed or stored."""
+"""Finds a run's secrets before anything is printed or stored.
+
+Most are in the environment or the inputs. Others are made by a node, and reach a secret variable through templates.
+`SecretFlows` follows each such variable back to where its value first appears. What that node prints is held back until
+it ends, when the secret is known.
+"""
 
 import re
 from collections import defaultdict
@@ -19,6 +24,14 @@ from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.template_fields import items_template
 from sandrun.workflow.templates import Read, is_template, strings_in
 
+_SHORTEST_SECRET_PART = 8
+_Key = Literal["env", "for_each", "other"]
+"""Where a template stands. The first two do not see their node's own `env`, and `for_each` not its own item."""
+
+_MOST_KEYS = 12
+_KEEPS_THE_VALUE = r"\|\s*(?:trim|fromjson|string)\b|\.strip\(\)|[()\s]"
+_PLAIN_READ = r"""\{\{(\w+(?:\.[\w-]+|\[\d+\]|\['[^']*'\]|\["[^"]*"\])*)\}\}"""
+
 
 def add_env_secrets(masker: Masker, loaded: LoadedWorkflow, env: Mapping[str, str]) -> None:
     masker.overrule([name for each in loaded.graph.graphs for name in each.workflow.not_secrets])
@@ -32,7 +45,7 @@ def add_input_secrets(masker: Masker, loaded: LoadedWorkflow, inputs: Mapping[st
         if loaded.workflow.inputs[name].secret and value is not None:
             masker.add(f"{owner}inputs.{name}", as_text(value))
             for location, text in strings_in(value):
-                if location and len(text) >= 8 and text != location[-1]:
+                if location and len(text) >= _SHORTEST_SECRET_PART and text != location[-1]:
                     masker.add(".".join(map(str, (f"{owner}inputs", name, *location))), text)
         masker.add_found(credentials_in(f"{owner}inputs.{name}", name, value), name)
     if not owner:
@@ -47,14 +60,15 @@ def _add_given_flows(masker: Masker, loaded: LoadedWorkflow, root: str, values: 
 
 
 def holds_own_secret(masker: Masker, name: str, value: Any) -> bool:
-    """Whether an input holds a secret that no later attempt can know unless it is given the input again."""
+    """Tells whether an input holds a secret that no later attempt can know unless it is given the input again."""
     labels = labels_in([to_bytes(as_text(masker.mask(value)))])
     return any(f"{label}.".startswith(f"inputs.{name}.") for label in labels)
 
 
 def add_declared_secrets(masker: Masker, scope: Scope, owner: str = "") -> None:
-    """Those in the file's own `env` sections, as far as they are known before any node runs."""
-    loaded, render = scope.file.loaded, scope.renderer()
+    """Adds the secrets in the file's own `env` sections, as far as they are known before any node runs."""
+    loaded = scope.file.loaded
+    render = scope.renderer()
     listed = loaded.graph.secrets
     masker.add_variables(scope.env.declared, listed, f"{owner}env.")
     for node in loaded.graph.named.values():
@@ -62,40 +76,35 @@ def add_declared_secrets(masker: Masker, scope: Scope, owner: str = "") -> None:
             if all(read[0] in ("inputs", "env") for read in loaded.templates.reads(source)):
                 with suppress(TemplateError):
                     masker.add_variables({name: render.text(source, name)}, listed, f"{node.id}.")
-    for writer, value, flow in [] if owner else secret_flows(loaded).written:
-        masker.add_found(flow.secrets_in(f"{writer}.written", value))
-
-
-_Key = Literal["env", "for_each", "other"]
-"""Where a template stands. The first two do not see their node's own `env`, and `for_each` not its own item."""
-
-_MOST_KEYS = 12
-_KEEPS_THE_VALUE = r"\|\s*(?:trim|fromjson|string)\b|\.strip\(\)|[()\s]"
-_PLAIN_READ = r"""\{\{(\w+(?:\.[\w-]+|\[\d+\]|\['[^']*'\]|\["[^"]*"\])*)\}\}"""
+    if not owner:  # The top file's flows cover the used files too.
+        for writer, value, flow in secret_flows(loaded).written:
+            masker.add_found(flow.secrets_in(f"{writer}.written", value))
 
 
 class SecretFlows:
+    """The sources of a workflow's secret variables. A flow says where in its source's value the secret lies."""
+
     def __init__(self, graph: Graph) -> None:
         self._followed_inputs: set[tuple[Graph, str, Flow]] = set()
         self._of_nodes: dict[str, dict[tuple[str, Flow], None]] = defaultdict(dict)
         self.given: list[tuple[str, str, Flow]] = []
-        """Those that start in `inputs` or `env`, with the name there."""
+        """The flows that start in `inputs` or `env`, with the name there."""
         self.written: list[tuple[str, Any, Flow]] = []
-        """Those that start in a value written in the file, after its owner."""
+        """The flows that start in a value written in the file, each with the node that holds it."""
         not_secrets = {name for each in graph.graphs for name in each.workflow.not_secrets}
         for used in graph.graphs[1:]:
             for name, declared in used.workflow.inputs.items():
-                guess = Secrecy.NOTHING if name in not_secrets else secrecy_of(name)
-                if secrecy := Secrecy.DECLARED if declared.secret else guess:
+                secrecy = _secrecy(name, declared.secret, not_secrets)
+                if secrecy:
                     self._follow_input(used, name, Flow(name, secrecy))
         for node in graph.root.walk():
             for name, source in node.spec.env.items():
-                guess = Secrecy.NOTHING if name in not_secrets else secrecy_of(name)
-                if (secrecy := Secrecy.DECLARED if name in graph.secrets else guess) and is_template(source):
+                secrecy = _secrecy(name, name in graph.secrets, not_secrets)
+                if secrecy and is_template(source):
                     self._follow_template(source, node, Flow(name, secrecy), "env")
 
     def of(self, node_id: str) -> list[tuple[str, Flow]]:
-        """The flows that start at a node, each after its field: `output`, `stdout`, `stderr`, `messages` or `items`."""
+        """Returns the flows that start at a node, each with its field, such as `output`, `stdout` or `items`."""
         return list(self._of_nodes.get(node_id, ()))
 
     def _follow_data(self, data: Any, node: GraphNode, flow: Flow, under: _Key = "other") -> None:
@@ -107,43 +116,52 @@ class SecretFlows:
         else:
             items = data if isinstance(data, dict) else {str(index): item for index, item in enumerate(data)}
             key = flow.keys[0] if flow.keys else None
-            inner = replace(flow, keys=flow.keys[1:] if key in items or key == "*" else ())
-            for item in [items[key]] if key in items else items.values():
+            if key in items:
+                self._follow_data(items[key], node, replace(flow, keys=flow.keys[1:]))
+                return
+            inner = replace(flow, keys=flow.keys[1:] if key == "*" else ())
+            for item in items.values():
                 self._follow_data(item, node, inner)
 
     def _follow_template(self, source: str, node: GraphNode, flow: Flow, under: _Key = "other") -> None:
-        if read := _plain_read(source):
-            self._follow_read((*read, *flow.keys)[:_MOST_KEYS], node, flow, under)
+        plain_read = _plain_read(source)
+        if plain_read:
+            self._follow_read((*plain_read, *flow.keys)[:_MOST_KEYS], node, flow, under)
             return
         for read in sorted(node.graph.templates.reads(source)):
             # It may only choose the secret, or be the user or host beside it, so it must look more like one.
             is_result = read[0] in ("nodes", "iteration")
             if is_result and not re.search(r"\bif\b", source):
                 secrecy = flow.secrecy
+            elif is_result:
+                secrecy = min(flow.secrecy, Secrecy.SECRET)
             else:
-                secrecy = min(flow.secrecy, Secrecy.SECRET if is_result else Secrecy.SECRET_IF_RANDOM)
+                secrecy = min(flow.secrecy, Secrecy.SECRET_IF_RANDOM)
             self._follow_read(read, node, replace(flow, secrecy=secrecy), under)
 
     def _follow_read(self, read: Read, node: GraphNode, flow: Flow, under: _Key) -> None:
         match read:
             case ("nodes", node_id, *keys) | ("iteration", "previous", node_id, *keys):
-                if source := node.graph.named.get(node_id):
-                    self._follow_result(source, keys, flow)
+                if node_id in node.graph.named:
+                    self._follow_result(node.graph.named[node_id], keys, flow)
             case ("item", *keys):
                 around = node.lineage_in_file[:-1] if under == "for_each" else node.lineage_in_file
-                for fan_out in [each for each in around if each.spec.for_each is not None][-1:]:
-                    self._follow_node(fan_out, "items", replace(flow, keys=("*", *keys)))
+                fan_outs = [each for each in around if each.spec.for_each is not None]
+                if fan_outs:
+                    self._follow_node(fan_outs[-1], "items", replace(flow, keys=("*", *keys)))
             case ("inputs", name, *keys):
                 self._follow_input(node.graph, name, replace(flow, keys=tuple(keys)))
             case ("env", name, *keys):
                 self._follow_variable(name, node, replace(flow, keys=tuple(keys)), under)
 
     def _follow_input(self, graph: Graph, name: str, flow: Flow) -> None:
-        if (caller := graph.root.parent) is None:
+        caller = graph.root.parent
+        if caller is None:
             self.given.append(("inputs", name, flow))
         elif name in graph.workflow.inputs and (graph, name, flow) not in self._followed_inputs:
             self._followed_inputs.add((graph, name, flow))
-            if name in (arguments := caller.spec.templates()["with"]):
+            arguments = caller.spec.templates()["with"]
+            if name in arguments:
                 self._follow_data(arguments[name], caller, flow)
             else:
                 self.written.append((caller.id, graph.workflow.inputs[name].default, flow))
@@ -162,14 +180,15 @@ class SecretFlows:
         elif source.spec.for_each is not None:
             rest = _without_index(rest)
         if field == "item":
-            field, rest = "items", ["*", *rest]
+            field = "items"
+            rest = ["*", *rest]
         if field in ("output", "stdout", "stderr", "messages", "items"):
             self._follow_node(source, field, replace(flow, keys=tuple(rest)))
 
     def _follow_node(self, source: GraphNode, field: str, flow: Flow) -> None:
         spec = source.spec
-        is_hunch = flow.secrecy < Secrecy.SECRET
-        if (field, flow) in self._of_nodes[source.id] or (is_hunch and spec.calls_agent):
+        is_a_guess = flow.secrecy < Secrecy.SECRET
+        if (field, flow) in self._of_nodes[source.id] or (is_a_guess and spec.calls_agent):
             return
         self._of_nodes[source.id][field, flow] = None
         if field == "items":
@@ -178,12 +197,15 @@ class SecretFlows:
         if field == "output" and spec.rescue:
             self._follow_data(spec.rescue.fallback, source, flow)
             self._follow_last(source.block("branch"), flow)
-        if rendered := source.body.spec.output_templates():
-            self._follow_data(rendered[0], source.body, flow)
+        outputs = source.body.spec.output_templates()
+        if outputs:
+            self._follow_data(outputs[0], source.body, flow)
         else:
             self._follow_last(source.body.block("nodes"), flow)
+        if not (isinstance(spec, LeafNode) and flow.secrecy):
+            return
         # A command such as `jq` may pick the secret out of an earlier result.
-        for template, secrecy in spec.filtered_templates() if isinstance(spec, LeafNode) and flow.secrecy else ():
+        for template, secrecy in spec.filtered_templates():
             for read in sorted(source.graph.templates.reads(template)):
                 if read[0] in ("nodes", "iteration"):
                     self._follow_read(read, source, Flow(flow.variable, secrecy), "other")
@@ -200,18 +222,32 @@ _flows_of = cache(SecretFlows)
 
 
 def secret_flows(loaded: LoadedWorkflow) -> SecretFlows:
-    """Those of the whole run, as a flow may pass from one file into another."""
+    """Returns the flows of the whole run, as a flow may pass from one file into another."""
     return _flows_of(loaded.graph.top)
 
 
+def _secrecy(name: str, is_declared: bool, not_secrets: set[str]) -> Secrecy:
+    if is_declared:
+        return Secrecy.DECLARED
+    if name in not_secrets:
+        return Secrecy.NOTHING
+    return secrecy_of(name)
+
+
 def _plain_read(source: str) -> Read | None:
-    """The read of a template that only hands one value on, as `{{ (nodes.a.output | fromjson).token }}` does."""
-    if not (found := re.fullmatch(_PLAIN_READ, re.sub(_KEEPS_THE_VALUE, "", source))):
+    """Returns the read of a template that only hands a value on, as `{{ (nodes.a.output | fromjson).token }}` does."""
+    found = re.fullmatch(_PLAIN_READ, re.sub(_KEEPS_THE_VALUE, "", source))
+    if not found:
         return None
     keys = tuple("".join(parts) for parts in re.findall(r"""'([^']*)'|"([^"]*)"|([\w-]+)""", found[1]))
     # Without their spaces, the words of `a.b if c` would read as one key.
-    return keys if all(key in re.findall(r"[\w-]+", source) for key in keys) else None
+    words = re.findall(r"[\w-]+", source)
+    if not all(key in words for key in keys):
+        return None
+    return keys
 
 
 def _without_index(keys: list[str]) -> list[str]:
-    return keys[1:] if keys and (keys[0].isdecimal() or keys[0] == "*") else keys
+    if keys and (keys[0].isdecimal() or keys[0] == "*"):
+        return keys[1:]
+    return keys

@@ -1,4 +1,8 @@
-"""The snapshots before and after one execution: what it changed, and whether that is what it was expected to do."""
+"""Compares snapshots from before and after one execution, to learn what it changed in its git tree.
+
+Most nodes are watched only for the record, and go on if git cannot be asked. A node whose success depends on its
+changes, through `expect.changes`, `patience` or `protect`, fails in that case.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,20 +23,30 @@ _FILES_IN_A_MESSAGE = 20
 
 
 class TreeWatch:
+    """Call `begin`, do the work inside `working`, and call `end` before leaving that."""
+
     def __init__(self, execution: NodeExecution, scope: Scope) -> None:
         spec = execution.node.spec
-        self._execution, self._attempt, self._scope, self._spec = execution, execution.attempt, scope, spec
-        self._expects_changes = spec.expect.changes if spec.expect and spec.expect.changes != "any" else None
-        self._gives_verdict = self._expects_changes is not None or bool(spec.repeat and spec.repeat.patience)
-        self._gives_verdict |= spec.calls_agent and spec.may_edit and bool(execution.node.protectors)
+        self._execution = execution
+        self._attempt = execution.attempt
+        self._scope = scope
+        self._spec = spec
         self._is_check = scope.section == "check"
+        self._is_editing_agent = spec.calls_agent and spec.may_edit
+        self._expects_changes: bool | None = None
+        if spec.expect and spec.expect.changes != "any":
+            self._expects_changes = spec.expect.changes
+        has_patience = bool(spec.repeat and spec.repeat.patience)
+        is_under_protect = self._is_editing_agent and bool(execution.node.protectors)
+        self._decides_success = self._expects_changes is not None or has_patience or is_under_protect
+
         self._before: Snapshot | None = None
         self._start: Snapshot | None = None
-        """What its changes are counted from. After a kill, that is where the attempt before this one began."""
-        self._editors_begun = 0
-        self._guards: Guards | None = None
+        """The snapshot that its changes are counted from. After a kill, that is where the killed attempt began."""
         self._handed_over: Snapshot | None = None
-        """The files that the agent which answered has found, if another of its list came before it."""
+        """The files that the agent which answered found, if another of its list came before it."""
+        self._editors_ended_before = 0
+        self._guards: Guards | None = None
 
     @property
     def tool_calls(self) -> list[str] | None:
@@ -43,63 +57,80 @@ class TreeWatch:
         return self._before is not None
 
     async def begin(self) -> None:
-        attempt, spec = self._attempt, self._spec
-        if attempt.is_rehearsal or not (self._gives_verdict or spec.starts_program):
+        attempt = self._attempt
+        if attempt.is_rehearsal or not (self._decides_success or self._spec.starts_program):
             return
         tree = repository_of(self._scope.cwd)
         if tree is None:
-            if self._gives_verdict:
+            if self._decides_success:
                 keys = "`protect`, `expect.changes` and `patience`"
                 raise ExpectationError(f"{keys} need a git repository; {self._scope.cwd} is in none")
             return
-        if spec.starts_program:
+        if self._spec.starts_program:
             self._execution.result.tree = tree
             attempt.trees.own.add(tree)
         use = attempt.trees.use[tree]
-        if not self._gives_verdict and (use.is_unreadable or not spec.may_edit):
+        if not self._decides_success and (use.is_unreadable or not self._spec.may_edit):
             attempt.snapshots.expire(tree)
             return
-        self._editors_begun = use.editors_begun - use.editors
+        self._editors_ended_before = use.editors_begun - use.editors
         try:
-            self._before = self._start = self._recent(tree) or await self._take(tree)
+            before = self._recent_snapshot(tree) or await self._take_snapshot(tree)
         except GitError as error:
             self._cannot_watch(tree, error)
             return
-        use.first_snapshot = use.first_snapshot or self._before
-        if self._gives_verdict or spec.calls_agent:
-            cut_off = attempt.history.effects.cut_off.get(self._execution.key)
-            if cut_off and cut_off.repository == tree:
-                self._start = cut_off
-            is_agent = spec.calls_agent and spec.may_edit
-            attempt.recorder.emit(TreeEntered(**self._execution.identity, snapshot=self._start, is_agent=is_agent))
-            if is_agent:
-                self._guards = Guards(self._execution, self._scope, self._start)
-                with suppress(GitError, OSError):  # The guards then go by what is left to see.
-                    await self._guards.begin()
+        self._before = before
+        self._start = before
+        use.first_snapshot = use.first_snapshot or before
+        if self._decides_success or self._spec.calls_agent:
+            await self._enter(before)
+
+    async def _enter(self, before: Snapshot) -> None:
+        """Records where its changes begin, so that they can be counted after a kill, and puts up an agent's guards."""
+        start = before
+        cut_off = self._attempt.history.effects.cut_off.get(self._execution.key)
+        if cut_off and cut_off.repository == before.repository:
+            start = cut_off
+        self._start = start
+        event = TreeEntered(**self._execution.identity, snapshot=start, is_agent=self._is_editing_agent)
+        self._attempt.recorder.emit(event)
+        if self._is_editing_agent:
+            self._guards = Guards(self._execution, self._scope, start)
+            with suppress(GitError, OSError):  # The guards then go by what is left to see.
+                await self._guards.begin()
 
     async def judge_from_here(self) -> None:
-        """Another agent of its list takes over, and `expect.changes` is to judge that one."""
+        """Another agent of the node's list takes over, and `expect.changes` is to judge that one."""
         if self._before and self._expects_changes:
-            self._handed_over = await self._take(self._before.repository)
+            self._handed_over = await self._take_snapshot(self._before.repository)
 
-    def _recent(self, tree: str) -> Snapshot | None:
-        """A verdict rests only on a snapshot that no program has run during or after, in whichever folder."""
-        attempt = self._attempt
-        if self._gives_verdict and attempt.trees.use[tree].programs_before_snapshot != attempt.trees.programs_begun:
+    def _recent_snapshot(self, tree: str) -> Snapshot | None:
+        """A node's success may depend only on a snapshot that no program has run during or after, in any folder."""
+        trees = self._attempt.trees
+        if self._decides_success and trees.use[tree].programs_before_snapshot != trees.programs_begun:
             return None
-        return attempt.snapshots.recent(tree)
+        return self._attempt.snapshots.recent(tree)
 
-    async def _take(self, tree: str) -> Snapshot:
+    async def _take_snapshot(self, tree: str) -> Snapshot:
         programs_ended = self._attempt.trees.programs_ended
         with file_errors():
             snapshot = await self._attempt.snapshots.take(tree)
         self._attempt.trees.use[tree].programs_before_snapshot = programs_ended
         return snapshot
 
+    def _cannot_watch(self, tree: str, error: GitError) -> None:
+        if self._decides_success:
+            raise ExpectationError(f"the changes cannot be checked: {error}")
+        use = self._attempt.trees.use[tree]
+        if not use.is_unreadable:
+            use.is_unreadable = True
+            self._attempt.warn(f"a resume will not notice what changes here: {error}")
+
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Around its work and the snapshot after it. Raises GitError if the branch was switched from outside."""
-        attempt, before = self._attempt, self._before
+        """Counts the node as at work in its tree. Raises GitError if the branch was switched from outside."""
+        attempt = self._attempt
+        before = self._before
         with ExitStack() as held:
             if before and self._spec.may_edit:
                 use = attempt.trees.use[before.repository]
@@ -109,119 +140,134 @@ class TreeWatch:
             yield
 
     async def end(self) -> None:
-        """Notes what it has changed, however it ended. Raises GitError for an agent's accident."""
-        before, start = self._before, self._start
+        """Puts its changes into its result, however it ended. Raises GitError for an agent's accident."""
+        before = self._before
+        start = self._start
         if before is None or start is None:
             return
-        snapshots, tree = self._attempt.snapshots, before.repository
+        snapshots = self._attempt.snapshots
+        tree = before.repository
         try:
-            after = await self._take(tree)
+            after = await self._take_snapshot(tree)
             try:
                 changes = await snapshots.changes(start, after)
             except GitError:  # The commit of the attempt that was killed is gone.
-                start, changes = before, await snapshots.changes(before, after)
+                start = before
+                changes = await snapshots.changes(before, after)
         except GitError as error:
             self._cannot_watch(tree, error)
             return
-        self._note_changes(after, changes)
-        if self._spec.may_edit:
-            self._note_move(before, after)
-            await self._write_diff(start, after)
-        with file_errors():
-            accident = await self._guards.mend() if self._guards else None
-        if self._spec.may_edit:
-            left_by_nodes = self._attempt.trees.use[tree].left_by_nodes
-            left_by_nodes |= {each.path: each.after for each in changes}
+        self._record_changes(after, changes)
+        if not self._spec.may_edit:
+            return
+        self._record_move(before, after)
+        await self._write_diff(start, after)
+        accident = None
+        if self._guards:
+            with file_errors():
+                accident = await self._guards.mend()
+        self._attempt.trees.use[tree].left_by_nodes |= {change.path: change.after for change in changes}
         if self._guards and self._expects_changes is not False:
             self._adopt_inherited_changes(tree)
         if accident:
             raise accident
 
-    def _adopt_inherited_changes(self, tree: str) -> None:
-        result, use = self._execution.result, self._attempt.trees.use[tree]
-        if use.inherited_changes:
-            result.changes, use.inherited_changes = tuple(combined([*use.inherited_changes, *result.changes])), ()
-
-    def warn_if_idle(self, answer: object) -> None:
-        if self._guards:
-            self._guards.warn_if_idle(answer)
-
-    def _note_changes(self, after: Snapshot, changes: tuple[FileChange, ...]) -> None:
-        result, use = self._execution.result, self._attempt.trees.use[after.repository]
+    def _record_changes(self, after: Snapshot, changes: tuple[FileChange, ...]) -> None:
+        result = self._execution.result
+        use = self._attempt.trees.use[after.repository]
         own_files = self._attempt.snapshots.sorter.own_files[after.repository]
-        result.changes = tuple(each for each in changes if each.path not in own_files)
+        result.changes = tuple(change for change in changes if change.path not in own_files)
         result.snapshot = after
         if not self._is_check:
             result.changes = tuple(filter(self._is_its_own, result.changes))
-        elif changes and use.editors_begun != self._editors_begun:
+        elif changes and use.editors_begun != self._editors_ended_before:
             result.snapshot = None  # Another node was editing meanwhile, so the check may not have seen these files.
         else:
             add_by_products(use.by_products, changes)
 
     def _is_its_own(self, change: FileChange) -> bool:
-        """A group's snapshots also span the checks and the questions in it."""
+        """A group's snapshots also span the checks and the questions in it, whose changes are not its work."""
         use = self._attempt.trees.use[change.repository]
         is_a_persons = use.edits_by_a_person.get(change.path) == (change.before, change.after)
         return not (is_a_persons or use.is_by_product(change))
 
-    def _note_move(self, before: Snapshot, after: Snapshot) -> None:
-        attempt, result = self._attempt, self._execution.result
-        if (before.branch, before.commit) != (after.branch, after.commit):
+    def _record_move(self, before: Snapshot, after: Snapshot) -> None:
+        trees = self._attempt.trees
+        result = self._execution.result
+        if before.branch != after.branch or before.commit != after.commit:
             result.move = HeadMove(before.branch, after.branch, before.commit, after.commit)
-            attempt.trees.own_branches.add(after.branch)
-        if result.move or (edits_of(self._execution.kind, result.changes) and not self._is_check):
-            attempt.trees.branches.chosen[after.repository] = after.branch
+            trees.own_branches.add(after.branch)
+        has_edited = not self._is_check and edits_of(self._execution.kind, result.changes)
+        if result.move or has_edited:
+            trees.branches.chosen[after.repository] = after.branch
 
     async def _write_diff(self, start: Snapshot, after: Snapshot) -> None:
-        result, recorder = self._execution.result, self._attempt.recorder
+        result = self._execution.result
         # What a worktree commits in the end is work, whether or not git tracks it now.
         is_all_work = result.move or (self._scope.worktree and not self._is_check)
         shown = result.changes if is_all_work else edits_of(self._execution.kind, result.changes)
-        if shown and self._execution.folder:
-            from sandrun.git.diffs import unified_diff
+        if not (shown and self._execution.folder):
+            return
+        from sandrun.git.diffs import unified_diff  # A run that changes nothing does not load this.
 
-            git = self._attempt.snapshots.reader(after.repository)
-            diff = await unified_diff(git, start, after, shown, recorder.masker)
-            recorder.write_masked(f"{self._execution.folder}/{DIFF_FILE}", [diff])
+        recorder = self._attempt.recorder
+        git = self._attempt.snapshots.reader(after.repository)
+        diff = await unified_diff(git, start, after, shown, recorder.masker)
+        recorder.write_masked(f"{self._execution.folder}/{DIFF_FILE}", [diff])
 
-    def _cannot_watch(self, tree: str, error: GitError) -> None:
-        if self._gives_verdict:
-            raise ExpectationError(f"the changes cannot be checked: {error}")
-        if not self._attempt.trees.use[tree].is_unreadable:
-            self._attempt.trees.use[tree].is_unreadable = True
-            self._attempt.warn(f"a resume will not notice what changes here: {error}")
+    def _adopt_inherited_changes(self, tree: str) -> None:
+        """The first agent in a worktree that was taken over answers for the other run's edits too."""
+        result = self._execution.result
+        use = self._attempt.trees.use[tree]
+        if use.inherited_changes:
+            result.changes = tuple(combined([*use.inherited_changes, *result.changes]))
+            use.inherited_changes = ()
+
+    def warn_if_idle(self, answer: object) -> None:
+        if self._guards:
+            self._guards.warn_if_idle(answer)
 
     async def require_expected_changes(self) -> None:
+        """Applies `expect.changes`. A file that may only have been touched counts against the node either way."""
         result = self._execution.result
         if self._expects_changes is None or result.snapshot is None:
             return
         changes = result.changes
         if self._handed_over:
             changes = await self._attempt.snapshots.changes(self._handed_over, result.snapshot)
-        # A doubt counts against the node, whichever it was expected to do.
-        doubtful = {each.path for each in changes if self._expects_changes and may_be_only_touched(each)}
-        changed = [each.path for each in changes if each.path not in doubtful]
-        changed = changed or await self._earlier_changes(result.snapshot)
-        if doubtful and not changed:
-            message = f"it was expected to change the git tree, but may only have touched {some(sorted(doubtful))}"
-            raise ExpectationError(message, hint="large untracked files are not read; `git add` those that it edits")
-        if self._expects_changes and not changed:
+        if self._expects_changes:
+            await self._require_a_change(changes, result.snapshot)
+        else:
+            await self._require_no_change(changes, result.snapshot)
+
+    async def _require_a_change(self, changes: tuple[FileChange, ...], now: Snapshot) -> None:
+        if not all(map(may_be_only_touched, changes)) or await self._earlier_changes(now):
+            return
+        if not changes:
             raise ExpectationError("it was expected to change the git tree, but changed nothing")
-        if changed and not self._expects_changes:
-            shown = changed[:_FILES_IN_A_MESSAGE]
-            if len(changed) > len(shown):
-                shown.append(f"and {len(changed) - len(shown)} more")
-            message = "it was expected to leave the git tree as it was, but changed"
-            raise ExpectationError(message, detail="\n".join(shown))
+        touched = sorted({change.path for change in changes})
+        message = f"it was expected to change the git tree, but may only have touched {some(touched)}"
+        raise ExpectationError(message, hint="large untracked files are not read; `git add` those that it edits")
+
+    async def _require_no_change(self, changes: tuple[FileChange, ...], now: Snapshot) -> None:
+        changed = [change.path for change in changes] or await self._earlier_changes(now)
+        if not changed:
+            return
+        shown = changed[:_FILES_IN_A_MESSAGE]
+        if len(changed) > len(shown):
+            shown.append(f"and {len(changed) - len(shown)} more")
+        raise ExpectationError("it was expected to leave the git tree as it was, but changed", detail="\n".join(shown))
 
     async def _earlier_changes(self, now: Snapshot) -> list[str]:
-        """The files that this node changed in earlier attempts and that still differ."""
+        """Returns the files that this node changed in earlier attempts and that still differ."""
         earlier = self._attempt.history.effects.changes.get(self._execution.key, [])
         first = {change.path: change for change in reversed(earlier) if change.repository == now.repository}
         if self._expects_changes:
             first = {path: change for path, change in first.items() if not may_be_only_touched(change)}
+        if not first:
+            return []
         try:
-            contents = await self._attempt.snapshots.contents(now) if first else {}
+            contents = await self._attempt.snapshots.contents(now)
         except GitError as error:
             raise ExpectationError(f"the changes cannot be checked: {error}") from None
         return [path for path, change in first.items() if contents.get(path) not in (change.before, change.committed)]

@@ -1,4 +1,4 @@
-"""From the scope of a `uses` node to that of the file that it runs."""
+"""`uses`: leads from the scope of a node into that of the workflow file that it runs."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,8 +17,9 @@ from sandrun.workflow.templates import Renderer
 def enter_file(
     node: GraphNode, outer: Scope, inputs: Mapping[str, Any], masker: Masker, kind: type[Renderer] = Renderer
 ) -> Scope:
-    """The secrets in its inputs and its `env` are masked from here on."""
-    loaded, owner = outer.file.loaded.used[node.name], f"{ExecutionId(node.id, outer.steps).key}."
+    """Returns the used file's scope. The secrets in its inputs and its `env` are masked from here on."""
+    loaded = outer.file.loaded.used[node.name]
+    owner = f"{ExecutionId(node.id, outer.steps).key}."
     add_input_secrets(masker, loaded, inputs, owner)
     try:
         loaded = loaded.with_inputs(inputs)
