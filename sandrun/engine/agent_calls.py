@@ -93,7 +93,7 @@ class AgentCalls:
         return recorder.masker.clip(as_text(output).strip(), _LAST_WORDS_CHARACTERS)
 
     def fail_if_nothing_changed(self) -> None:
-        """Fails a node whose check has passed only because it would have passed without the agents."""
+        """Fails a node whose check has passed although its agents have changed no file."""
         earlier = self._attempt.history.effects.changes
         calls = [call for call in self._calls.values() if self._attempt.loaded.graph.nodes[call.node].spec.may_edit]
         if any(call.changes or call.move or earlier.get(call.key) for call in calls):

@@ -36,7 +36,7 @@ from sandrun.events import Stored
 from sandrun.execution_id import with_labels
 from sandrun.git.calls import without_repository
 from sandrun.nodes.agent.spec import AgentNode
-from sandrun.nodes.contexts import Briefing, Facts, PrepareContext, RunContext
+from sandrun.nodes.contexts import Briefing, Effects, Facts, NodeRecord, NodeSpending, PrepareContext, RunContext
 from sandrun.nodes.leaf import LeafNode
 from sandrun.nodes.urls import origin_if_url
 from sandrun.providers.answers import WINDOW, reason_for_being_blocked
@@ -121,25 +121,30 @@ async def _perform(
     recorder.write_given(folder, {**action.given, "cwd": str(context.cwd), "env": env, "sandbox": sandbox})
     if spec.calls_agent:
         record_sandbox(attempt, scope, folder)
-    run_context = RunContext(
-        identity=execution.identity,
-        fingerprint=execution.reuse.fingerprint,
-        idempotent=bool(spec.idempotent),
-        folder=folder,
+    node_record = NodeRecord(
         recorder=recorder,
-        spawner=attempt.spawner,
+        identity=execution.identity,
+        folder=folder,
         facts=execution.result.facts,
         shows_output=attempt.options.shows_output,
         shows_results=attempt.options.shows_results,
-        needs_record=not scope.is_cleanup,
-        budget_error=lambda: attempt.ledger.error(attempt.loaded.workflow.budget),
-        ask=partial(_ask, execution, scope),
         learn_secrets=execution.learn_secrets if _prints_a_secret(execution) else None,
-        used_before=calls.used,
+    )
+    run_context = RunContext(
+        record=node_record,
+        effects=Effects(
+            node_record,
+            execution.reuse.fingerprint,
+            idempotent=bool(spec.idempotent),
+            needs_record=not scope.is_cleanup,
+        ),
+        spending=NodeSpending(lambda: attempt.ledger.error(attempt.loaded.workflow.budget), calls.used),
+        spawner=attempt.spawner,
+        ask=partial(_ask, execution, scope),
         tool_calls=expected.tree.tool_calls,
     )
     try:
-        run_context.require_record()
+        run_context.effects.require_record()
         with attempt.trees.running_program() if spec.starts_program else nullcontext():
             output = await action.perform(run_context)
     except Failure as error:
@@ -148,8 +153,8 @@ async def _perform(
             error.info = replace(error.info, type=CheckError.__name__)
         raise
     finally:
-        execution.has_acted |= run_context.has_acted
-        calls.used = run_context.used or calls.used
+        execution.has_acted |= run_context.effects.have_begun
+        calls.used = run_context.spending.used
     if recorder.failure:
         raise recorder.failure  # Its logs are not whole, so it must not pass for a success.
     if spec.calls_agent:

@@ -224,57 +224,18 @@ class NodeSpending:
         """That, and what this agent has reported so far."""
 
 
-@mutable_dataclass
+@keyword_dataclass
 class RunContext:
     """What a node needs while it runs."""
 
-    identity: dict[str, Any]
-    fingerprint: Callable[[], str]
-    idempotent: bool
-    folder: str
-    recorder: Recorder
+    record: NodeRecord
+    effects: Effects
+    spending: NodeSpending
     spawner: Spawner
-    facts: Facts
-    shows_output: bool
-    needs_record: bool
-    budget_error: Callable[[], Failure | None]
     ask: Callable[[str, Sequence[str]], Awaitable[Answer]]
     """Puts a question and its choices to a person. Raises Waiting if there is no answer yet."""
-    learn_secrets: Callable[[str, Any], None] | None = None
-    used_before: Usage = field(default_factory=Usage)
-    shows_results: bool = False
     tool_calls: list[str] | None = None
     """If there is a list, it gets the main argument of each tool call of an agent."""
-
-    def __post_init__(self) -> None:
-        self.record = NodeRecord(
-            recorder=self.recorder,
-            identity=self.identity,
-            folder=self.folder,
-            facts=self.facts,
-            shows_output=self.shows_output,
-            shows_results=self.shows_results,
-            learn_secrets=self.learn_secrets,
-        )
-        self.effects = Effects(
-            self.record, self.fingerprint, idempotent=self.idempotent, needs_record=self.needs_record
-        )
-        self.spending = NodeSpending(self.budget_error, self.used_before)
-        self.logs = self.record.logs
-        self.note_acting = self.effects.begin
-        self.require_record = self.effects.require_record
-
-    @property
-    def has_acted(self) -> bool:
-        return self.effects.have_begun
-
-    @property
-    def used(self) -> Usage:
-        return self.spending.used
-
-    @used.setter
-    def used(self, usage: Usage) -> None:
-        self.spending.used = usage
 
 
 def limit(seconds: float | None) -> float:

@@ -134,7 +134,7 @@ class Stubs:
         stub = self._take(call, name)
         await asyncio.sleep(0)  # The nodes beside it start, as they would while it ran.
         if stub.files or spec.kind == "run" or (spec.kind == "http" and not _is_unreachable(stub)):
-            context.note_acting()
+            context.effects.begin()
         try:
             files = {prepared.render.text(file, "files"): text for file, text in stub.files.items()}
             self._places.write(prepared.cwd, files)
@@ -158,21 +158,21 @@ def _act_out(stub: Stub, spec: LeafNode, prompt: str, context: RunContext) -> An
     if stub.has_output:
         text = as_printed(stub.output)
     messages = [*stub.messages, *plain_messages(text)]
-    with context.logs(live=False, answer=lambda: text, messages=lambda _: messages) as (stdout, stderr):
+    with context.record.logs(live=False, answer=lambda: text, messages=lambda _: messages) as (stdout, stderr):
         stdout.write(to_bytes(text if stub.stdout is None else stub.stdout))
         stderr.write(to_bytes(stub.stderr or ""))
     if spec.calls_agent:
-        context.facts.session_id = f"stub-{context.folder.rpartition('/')[2]}"
-        recorder = context.recorder
-        recorder.write_masked(f"{context.folder}/{STUB_FILE}", [json.dumps(recorder.masker.mask(messages))])
+        context.record.facts.session_id = f"stub-{context.record.folder.rpartition('/')[2]}"
+        recorder = context.record.recorder
+        recorder.write_masked(f"{context.record.folder}/{STUB_FILE}", [json.dumps(recorder.masker.mask(messages))])
         _spend(stub, context)
     if spec.starts_program:
-        context.facts.exit_code = _exit_code(stub)
+        context.record.facts.exit_code = _exit_code(stub)
     if stub.error or stub.exit_code:
-        raise _failure(stub, spec, context.facts.exit_code)
+        raise _failure(stub, spec, context.record.facts.exit_code)
     if isinstance(spec, AgentNode):
-        context.facts.completed = ends_with_signal(text, spec.completion_signal, prompt)
-        context.facts.missed_signal = why_not_counted(text, spec.completion_signal, prompt)
+        context.record.facts.completed = ends_with_signal(text, spec.completion_signal, prompt)
+        context.record.facts.missed_signal = why_not_counted(text, spec.completion_signal, prompt)
         return text
     if isinstance(spec, AskNode):
         return spec.outcome(*_answer(stub))
@@ -200,9 +200,13 @@ def as_printed(written: Any) -> str:
 
 def _spend(stub: Stub, context: RunContext) -> None:
     if stub.usage:
-        context.used = context.used_before + Usage(output_tokens=stub.usage.tokens, usd=stub.usage.usd)
-        context.recorder.emit(
-            UsageReported(**context.identity, usage=context.used, session_id=None, session_total=Usage())
+        context.spending.used = context.spending.used_before + Usage(
+            output_tokens=stub.usage.tokens, usd=stub.usage.usd
+        )
+        context.record.recorder.emit(
+            UsageReported(
+                **context.record.identity, usage=context.spending.used, session_id=None, session_total=Usage()
+            )
         )
 
 

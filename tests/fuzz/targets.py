@@ -13,12 +13,12 @@ from sandrun.engine.planning.preflight import load_checked, missing_programs, wo
 from sandrun.engine.planning.worst_case import worst_case
 from sandrun.engine.resuming.definitions import Definitions
 from sandrun.errors import Failure, Refusal, TemplateError
-from sandrun.events import PassingEvent
+from sandrun.events import PassingEvent, Usage
 from sandrun.masking import Masker
 from sandrun.nodes.agent.call import prepare_call
 from sandrun.nodes.agent.messages import messages_in
 from sandrun.nodes.agent.spec import AgentNode
-from sandrun.nodes.contexts import Facts, PrepareContext, RunContext
+from sandrun.nodes.contexts import Effects, Facts, NodeRecord, NodeSpending, PrepareContext, RunContext
 from sandrun.providers.registry import CLIS
 from sandrun.records.journal import encode
 from sandrun.records.recorder import Recorder
@@ -140,10 +140,22 @@ def stream_of(cli):
         recorder.listeners.append(_report)
         context = PrepareContext(Renderer(Templates([]), {}), folder, {}, folder, folder)
         identity = dict.fromkeys(("node", "path", "key"), "ask")
-        run_context = RunContext(
-            identity, str, True, ".", recorder, _Replay(data), Facts(), True, True, budget_error=lambda: None, ask=None
+        record = NodeRecord(
+            recorder=recorder,
+            identity=identity,
+            folder=".",
+            facts=Facts(),
+            shows_output=True,
+            shows_results=len(data) % 4 > 1,
         )
-        run_context.record.shows_results = len(data) % 4 > 1
+        effects = Effects(record, str, idempotent=True, needs_record=True)
+        run_context = RunContext(
+            record=record,
+            effects=effects,
+            spending=NodeSpending(lambda: None, Usage()),
+            spawner=_Replay(data),
+            ask=None,
+        )
         try:
             json.dumps(loop.run_until_complete(prepare_call(spec, context, CLIS[cli]).perform(run_context)))
         except Failure as failure:
