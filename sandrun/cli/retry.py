@@ -281,7 +281,7 @@ def read_progress(folder: RunFolder, force: bool, error: ErrorInfo | None = None
 
 
 class StoredRecords:
-    """The records, as the retry loop sees them."""
+    """Reads and writes a run's record for the retry loop."""
 
     def __init__(self, force: bool) -> None:
         self._force = force

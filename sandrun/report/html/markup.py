@@ -53,7 +53,7 @@ class Texts:
         self._short_html = lru_cache(1024)(self._html)
 
     def masked(self, text: str) -> str:
-        # Twice, as a colour code inside a secret hides it from the first look.
+        # Twice, as a colour code inside a secret hides it from the first pass.
         once = self._mask(text)
         plain = once if once.replace("\n", "").isprintable() else without_controls(once)
         return without_credentials(plain if plain == once else self._mask(plain))
@@ -73,7 +73,7 @@ class Texts:
         return tag("span", "gap", f"{what} left out here. All of it is in {self._short_html(str(whole))}")
 
     def excerpt(self, text: str, most: int, whole: Path) -> str:
-        """All of `text`, or if it has over `most` characters its two ends, and that the file `whole` has the rest."""
+        """Shows `text`. If it has over `most` characters, it shows the two ends and names `whole` for the rest."""
         if len(text) <= min(most, _SHORT):
             return self._short_html(text)
         if len(text) > most + 2 * MARGIN:
@@ -83,7 +83,7 @@ class Texts:
         return escape(text) if len(text) <= most else self._joined(text[: most // 2], text[-(most // 2) :], whole)
 
     def file(self, file: Path, most: int) -> str:
-        """Like `excerpt`, and it reads no more than it shows. A file that was never written is empty."""
+        """Shows a file as `excerpt` would, and reads no more than it shows. A file that was never written is empty."""
         reach = most // 2 + MARGIN
         try:
             with file.open("rb") as opened:
@@ -97,12 +97,14 @@ class Texts:
         return self._two_ends(start[:reach].decode(errors="replace"), end.decode(errors="replace"), most, file)
 
     def _two_ends(self, start: str, end: str, most: int, whole: Path) -> str:
-        first, last = self.masked(start).encode()[:-MARGIN], self.masked(end).encode()[MARGIN:]
-        start, end = first.decode(errors="ignore"), last.decode(errors="ignore")
+        start = self.masked(start).encode()[:-MARGIN].decode(errors="ignore")
+        end = self.masked(end).encode()[MARGIN:].decode(errors="ignore")
         return self._joined(start[: most // 2], end[-(most // 2) :], whole)
 
     def _joined(self, start: str, end: str, whole: Path) -> str:
-        start, end = start.rpartition("\n")[0] or start, end.rstrip("\n").partition("\n")[2] or end
+        # The lines that were cut in two go, unless nothing else is there.
+        start = start.rpartition("\n")[0] or start
+        end = end.rstrip("\n").partition("\n")[2] or end
         return escape(start) + self.gap("The middle is", whole) + escape(end)
 
     def facts(self, rows: Iterable[tuple[str, object]], whole: Path, most: int = 4000) -> str:

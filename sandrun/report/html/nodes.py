@@ -22,13 +22,14 @@ _TOOLS = (
 
 class NodesHtml:
     def __init__(self, texts: Texts, bodies: WorkHtml, works: Sequence[Work]) -> None:
-        self._texts, self._bodies = texts, bodies
+        self._texts = texts
+        self._bodies = bodies
         self._unplaced: dict[str, list[Work]] = defaultdict(list)
         for work in works:
             self._unplaced[work.record.key].append(work)
         self._failures_to_open = _MOST_OPEN_FAILURES
         self._failed_tool_calls = 0
-        """Of all the nodes so far. It grows by those inside a node while that is put together."""
+        """The count over all nodes so far. It grows by those inside a node while that is put together."""
 
     def of(self, root: ExecutionTree) -> str:
         rows = [self._node(child) for child in root.children]
@@ -40,43 +41,58 @@ class NodesHtml:
 
     def _node(self, tree: ExecutionTree) -> str:
         record = tree.record
-        works = self._unplaced.pop(record.key, []) if record else []
         ended = record and record.finished
-        is_fresh = bool(works) and works[-1].record is record
-        status = works[-1].status if is_fresh else status_class(tree.status, record)
+        works = self._unplaced.pop(record.key, []) if record else []
+        status = status_class(tree.status, record)
         # A node that is skipped now still shows its earlier work, but not as its result.
-        latest = works[-1] if is_fresh or (works and ended and ended.reused) else None
-        body = self._body(latest, works[:-1] if latest else works)
+        latest = None
+        if works and works[-1].record is record:
+            latest = works.pop()
+            status = latest.status
+        elif works and ended and ended.reused:
+            latest = works.pop()
+
+        body = self._body(latest, works)
         failed_before = self._failed_tool_calls
-        self._failed_tool_calls += latest.failed_tool_calls if latest else 0
-        if is_fresh:
-            notes = self._notes(works[-1])
-        elif latest and latest.status == "cancelled":  # Only what was inside it had ended, and is reused.
-            notes = [self._bodies.landing(record), f"work reused from attempt {latest.attempt.started.attempt}"]
-        elif ended:
-            notes = [f"reused from attempt {latest.attempt.started.attempt}" if latest else describe_ending(ended)]
-            notes += self._notes(latest) if latest else [ended.condition or ""]
-        else:
-            notes = ["not run" if status == "pending" else status]
-        notes += _check_notes(tree)
-        if record and record.kind in ("for_each", "repeat"):
-            count = len(tree.children) + tree.items_not_run
-            notes.insert(0, plural(count, "item" if record.kind == "for_each" else "round"))
-        is_open = 0 < len(tree.children) <= _MOST_OPEN_CHILDREN and not (ended and ended.role in ("item", "round"))
-        if status in ("failed", "crashed", "waiting", "running") and self._failures_to_open:
-            is_open = len(tree.children) <= 10 * _MOST_OPEN_CHILDREN
-            self._failures_to_open -= not tree.children
+        if latest:
+            self._failed_tool_calls += latest.failed_tool_calls
+        notes = [*_loop_notes(tree), *self._result_notes(tree, latest, status), *_check_notes(tree)]
+        is_open = self._starts_open(tree, status)
         children = [self._node(child) for child in tree.children]
         if tree.items_not_run:
             children.append(tag("div", "stack dim", f"{plural(tree.items_not_run, 'more item')} did not run"))
+
         took = "" if tree.seconds is None else format_duration(tree.seconds)
         failed = self._failed_tool_calls - failed_before
         summary = self._summary(status, tree.title, notes, took, describe_cost(tree.usage), failed)
         classes = f"node item {status}" if ends_in_item(tree.title) else f"node {status}"
-        anchor = latest.anchor if latest else ""
         # An agent's own work comes before its check, while a group's few facts come after its nodes.
         inside = [body, *children] if latest and latest.log else [*children, body]
-        return folding(classes, summary, *inside, is_open=is_open, anchor=anchor)
+        return folding(classes, summary, *inside, is_open=is_open, anchor=latest.anchor if latest else "")
+
+    def _result_notes(self, tree: ExecutionTree, latest: Work | None, status: str) -> list[str]:
+        """Says in a few words how the node ended, and which attempt its result is from."""
+        record = tree.record
+        if latest and latest.record is record:
+            return self._notes(latest)
+        if latest and latest.status == "cancelled":  # Only what was inside it had ended, and is reused.
+            return [self._bodies.landing(record), f"work reused from attempt {latest.attempt.started.attempt}"]
+        if latest:
+            return [f"reused from attempt {latest.attempt.started.attempt}", *self._notes(latest)]
+        if record and record.finished:
+            return [describe_ending(record.finished), record.finished.condition or ""]
+        return ["not run" if status == "pending" else status]
+
+    def _starts_open(self, tree: ExecutionTree, status: str) -> bool:
+        """Small groups start open, and so does the way to each of the first few failures."""
+        if status in ("failed", "crashed", "waiting", "running") and self._failures_to_open:
+            if not tree.children:
+                self._failures_to_open -= 1
+            return len(tree.children) <= 10 * _MOST_OPEN_CHILDREN
+        ended = tree.record and tree.record.finished
+        if ended and ended.role in ("item", "round"):
+            return False
+        return 0 < len(tree.children) <= _MOST_OPEN_CHILDREN
 
     def _earlier_node(self, works: list[Work]) -> str:
         latest = works[-1]
@@ -120,6 +136,15 @@ class NodesHtml:
             f'{sign(status)}<b>{self._texts.line(title)}</b><span class="brief">{brief}</span>'
             f'<span class="number wide">{cost}</span><span class="number">{took}</span>'
         )
+
+
+def _loop_notes(tree: ExecutionTree) -> list[str]:
+    count = len(tree.children) + tree.items_not_run
+    if tree.record and tree.record.kind == "for_each":
+        return [plural(count, "item")]
+    if tree.record and tree.record.kind == "repeat":
+        return [plural(count, "round")]
+    return []
 
 
 def _check_notes(tree: ExecutionTree) -> list[str]:

@@ -94,25 +94,30 @@ def _ending(state: RunState) -> str:
 
 
 def _figures(state: RunState, works: Sequence[Work]) -> str:
+    """Draws the numbers in the header. One that would be zero is left out."""
+    waited = sum(wait.seconds for wait in waits_of(state))
+    figures: dict[str, object] = {"Took": format_duration(state.seconds + waited)}
+    if waited:
+        figures["Working"] = format_duration(state.seconds)
+        figures["Waiting"] = format_duration(waited)
+    figures["Attempts"] = len(state.attempts)
     usage = state.usage
+    figures["Cost"] = describe_cost(usage)
+    if usage.tokens:
+        figures["Tokens"] = f"at least {usage.tokens:,}" if usage.at_least else f"{usage.tokens:,}"
     # An attempt that ran only a node's check again shows the same transcript.
     once = {work.log: work for work in works}.values()
-    calls, failed = sum(work.tool_calls for work in once), sum(work.failed_tool_calls for work in once)
-    changed = len({path for work in works for path in work.changed_files})
-    waited = sum(wait.seconds for wait in waits_of(state))
-    figures = {
-        "Took": format_duration(state.seconds + waited),
-        "Working": waited and format_duration(state.seconds),
-        "Waiting": waited and format_duration(waited),
-        "Attempts": len(state.attempts),
-        "Cost": describe_cost(usage),
-        "Tokens": usage.tokens and f"{'at least ' * usage.at_least}{usage.tokens:,}",
-        "Tool calls": calls and f"{calls:,}" + tag("span", "alert", f" ({failed:,} failed)" * bool(failed)),
-        "Files changed": changed and f"{changed:,}",
-    }
-    return tag(
-        "dl", "figures", *(f"<div><dt>{name}</dt><dd>{each}</dd></div>" for name, each in figures.items() if each)
-    )
+    calls = sum(work.tool_calls for work in once)
+    failed = sum(work.failed_tool_calls for work in once)
+    if failed:
+        figures["Tool calls"] = f"{calls:,}" + tag("span", "alert", f" ({failed:,} failed)")
+    elif calls:
+        figures["Tool calls"] = f"{calls:,}"
+    changed = {path for work in works for path in work.changed_files}
+    if changed:
+        figures["Files changed"] = f"{len(changed):,}"
+    cells = [f"<div><dt>{name}</dt><dd>{figure}</dd></div>" for name, figure in figures.items() if figure]
+    return tag("dl", "figures", *cells)
 
 
 def _about(texts: Texts, state: RunState, folder: Path) -> str:
@@ -181,7 +186,8 @@ def _chart(texts: Texts, works: list[Work], scale: float) -> str:
         by_node[work.record.node].append(work)
     rows, seconds = {}, {}
     for node, own in by_node.items():
-        loops, keys = {work.record.parent for work in own}, {work.record.key for work in own}
+        loops = {work.record.parent for work in own}
+        keys = {work.record.key for work in own}
         rows[node] = [work for work in own if work.record.key not in loops]
         # A loop's own time, as its items may have run side by side.
         seconds[node] = sum(work.attempt.seconds_in(work.record) or 0 for work in own if work.record.parent not in keys)
@@ -189,11 +195,16 @@ def _chart(texts: Texts, works: list[Work], scale: float) -> str:
     chosen = set(heapq.nlargest(_MOST_CHART_ROWS, rows, key=ranks.__getitem__))
     cells = []
     for node in filter(chosen.__contains__, rows):
-        count = tag("span", "dim", f" &times;{len(rows[node]):,}" * (len(rows[node]) > 1))
+        count = ""
+        if len(rows[node]) > 1:
+            count = tag("span", "dim", f" &times;{len(rows[node]):,}")
         cells.append(f'<div title="{texts.line(node)}">{texts.line(node)}{count}</div>')
         cells += [_bars(texts, rows[node], around, scale), tag("div", "number", format_duration(seconds[node]))]
     more = len(rows) - len(chosen)
-    return tag("div", "chart", *cells) + tag("p", "dim", f"and {plural(more, 'quicker node')}" * bool(more))
+    chart = tag("div", "chart", *cells)
+    if more:
+        chart += tag("p", "dim", f"and {plural(more, 'quicker node')}")
+    return chart
 
 
 def _in_lanes(works: list[Work]) -> Iterator[tuple[int, Work]]:
@@ -211,13 +222,18 @@ def _bars(texts: Texts, works: list[Work], around: set[str | None], scale: float
     placed = list(_in_lanes(works))
     lanes = 1 + max(lane for lane, _ in placed)
     height = min(_TALLEST_ROW, _BAR_HEIGHT + 6 * (lanes - 1))
-    step, bars = height / lanes, []
+    step = height / lanes
+    tall = step
+    if lanes > 1 and step > 3:  # There is room for a gap between the lanes.
+        tall -= 1
+    bars = []
     for lane, work in sorted(placed, key=lambda each: each[1].status != "succeeded"):  # Failures are drawn on top.
         start, end = _span(work)
         left = min(100 * start / scale, 100 - _THINNEST)
         width = max(min(100 * end / scale, 100) - left, _THINNEST)
-        tall = step - (lanes > 1 and step > 3)
-        classes = work.status + " around" * (work.record.key in around)
+        classes = work.status
+        if work.record.key in around:
+            classes += " around"
         title = f"{texts.line(work.record.name)}: {work.status}, {format_duration(end - start)}"
         bars.append(
             f'<a href="#{work.anchor}" tabindex="-1"><rect class="{classes}" x="{left:.2f}%" y="{lane * step:.1f}"'

@@ -36,6 +36,7 @@ class Work:
     log: Path | None
     cli: CliIdentified | None = None
     room: int = _LEAST_ROOM
+    """How many characters of the page it may take."""
     tool_calls: int = 0
     failed_tool_calls: int = 0
     """Both are known once its transcript is read."""
@@ -91,10 +92,13 @@ class WorkHtml:
         self._state = state
 
     def of(self, work: Work) -> str:
-        record, ended, log = work.record, work.record.finished, work.log
+        record = work.record
+        ended = record.finished
+        log = work.log
         given = files.read_given(log, ".") if log else {}
         parts = [self._own_error(work), self._question(work), self._what_to_know(work)]
-        runs, printed = list(runs_of(record)), ""
+        runs = list(runs_of(record))
+        printed = ""
         if runs:
             printed = "".join(self._one_of_several(work, run) for run in runs)
             parts.append(printed)
@@ -123,7 +127,8 @@ class WorkHtml:
         return folding("earlier", summary, tag("div", "stack", *parts), is_open=True)
 
     def _given(self, work: Work, log: Path, given: dict[str, Any]) -> str:
-        parts, most = [], min(work.room // 8, _LONGEST_OUTPUT)
+        parts = []
+        most = min(work.room // 8, _LONGEST_OUTPUT)
         if work.record.kind != "agent":
             command = dict(given_rows(given)).get("command", "")
             parts.append(self._text("Command", command, most, log / files.GIVEN_FILE))
@@ -140,7 +145,7 @@ class WorkHtml:
         return self._stream(log, "stderr", work.room // (8 if work.status == "succeeded" else 2))
 
     def _what_to_know(self, work: Work) -> str:
-        """What it waited for, which tests it changed, and where its worktree's work has gone."""
+        """Lists what the node waited for, which tests it changed, and where its worktree's work has gone."""
         record, ended = work.record, work.record.finished
         weakened = self._state.weakened_tests.get(ended.key if ended else record.key)
         rows = [
@@ -152,7 +157,7 @@ class WorkHtml:
         return self._texts.facts(rows, self._journal)
 
     def landing(self, execution: ExecutionRecord | None) -> str:
-        """In a few words. Empty unless it has a worktree."""
+        """Says in a few words where a worktree's commits are. It is empty for a node without one."""
         for record in self._worktrees_of(execution):
             if record.finished and record.commits:
                 where = f"landed on {record.worktree.target}" if record.is_merged else f"on {record.worktree.branch}"
@@ -174,12 +179,16 @@ class WorkHtml:
         return self.error(error, work.room // 8, with_detail=not is_quoting)
 
     def error(self, error: ErrorInfo, most: int, with_detail: bool = True) -> str:
-        texts, most = self._texts, min(most, 8000)
+        texts = self._texts
+        most = min(most, 8000)
+        detail = ""
+        if with_detail and error.detail:
+            detail = error.detail
         headline = error.message.removesuffix(f":\n{error.detail}")
         rows = [("reported", error.reported), ("kind", describe_kind(error)), ("hint", error.hint)]
         return (
             f"<p><b>{texts.line(error.type)}</b> {texts.excerpt(headline, most, self._journal)}</p>"
-            + tag("pre", "", texts.excerpt((error.detail or "") * with_detail, most, self._journal))
+            + tag("pre", "", texts.excerpt(detail, most, self._journal))
             + texts.facts(rows, self._journal, most)
         )
 
@@ -206,7 +215,8 @@ class WorkHtml:
         return titled("Transcript", html)
 
     def _question(self, work: Work) -> str:
-        if not (question := work.attempt.questions.get(work.record.path)):
+        question = work.attempt.questions.get(work.record.path)
+        if question is None:
             return ""
         answer = work.attempt.answers.get(question.id)
         rows = [("choices", ", ".join(question.choices)), ("answer", answer and answer.choice)]
