@@ -301,11 +301,9 @@ def _claim(folder: RunFolder, afresh: str, held: ExitStack) -> Past:
 
 def _continuing(preparation: Preparation) -> Preparation:
     assert preparation.past
-    run_id = preparation.folder.id
-    most = preparation.loaded.workflow.max_attempts
-    if preparation.attempts_left < 1 and not preparation.request.options.force:
-        fix = f"pass --force for one more, or {preparation.afresh}"
-        raise ResumeError(f"run {run_id} has used its max_attempts of {most}; {fix}")
+    refusal = preparation.past.state.max_attempts_refusal(preparation.loaded.workflow.max_attempts)
+    if refusal and not preparation.request.options.force:
+        raise ResumeError(f"{refusal}; pass --force for one more, or {preparation.afresh}")
     attempts = preparation.past.state.attempts
     request = preparation.request
     if attempts and attempts[-1].started.keep_going:
