@@ -8,24 +8,22 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from sandrun.engine.layers.sandboxing import for_work_in, require_mountable
-from sandrun.engine.planning.preflight import load_checked
-from sandrun.engine.planning.secrets import add_declared_secrets, add_env_secrets
-from sandrun.engine.resuming.definitions import Definitions
+from sandrun.attempt.preflight import load_checked
+from sandrun.engine.sandboxing import for_work_in, require_mountable
 from sandrun.engine.scope import Environment, FileScope, Scope, declared_env
+from sandrun.engine.secrets import add_declared_secrets, add_env_secrets
 from sandrun.errors import MissingProgramError, RecordAccessError, Refusal, TemplateError, UsageError
 from sandrun.events import AttemptStarted, Worktree
 from sandrun.execution_id import is_covered_by
 from sandrun.git.calls import Git, without_repository
 from sandrun.git.hooks import find_hooks, hook_variables
 from sandrun.git.python_environments import python_variables, support_folder
-from sandrun.light_dataclasses import keyword_dataclass
 from sandrun.masking import Masker, MissingSecret
 from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
 from sandrun.nodes.agent.in_sandbox import in_sandbox
@@ -35,10 +33,12 @@ from sandrun.process.spawn import Command, Spawner
 from sandrun.process.terminal import taking_terminal
 from sandrun.providers.base import Provider, interactive_argv
 from sandrun.providers.registry import CLIS
+from sandrun.records.attempts import ExecutionRecord
 from sandrun.records.files import read_given
-from sandrun.records.imports import read_import_note
-from sandrun.records.state import ExecutionRecord, RunState
+from sandrun.records.side_files import read_import_note
+from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder
+from sandrun.resume.definitions import Definitions
 from sandrun.sandbox.backends import Backends
 from sandrun.sandbox.confinement import Confinement
 from sandrun.sandbox.programs import with_program
@@ -52,7 +52,7 @@ from sandrun.workflow.templates import Renderer, Templates
 _TERMINAL_VARIABLES = ("COLORTERM", "TERM_PROGRAM", "TERM_PROGRAM_VERSION")
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class RecordedCall:
     """An agent call as the record has it, so its texts are still masked."""
 
@@ -251,7 +251,7 @@ def _with_rendered(scope: Scope, sources: Mapping[str, str]) -> Scope:
     return Scope(scope.file, scope.cwd, Environment(scope.env.outer, variables), scope.run_names)
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class Attachment:
     """Builds the command that opens a call's session.
 

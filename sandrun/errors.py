@@ -1,10 +1,8 @@
 """The error family. A `Refusal` comes before any node runs (exit 2); a `Failure` ends a node (exit 1)."""
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
-
-from sandrun.light_dataclasses import value_dataclass
 
 DetailSource = Literal["stderr", "result", "stdout"]
 FaultKind = Literal["auth", "quota", "request", "rate_limit", "server", "network", "incomplete"]
@@ -24,7 +22,7 @@ _KINDS_BY_STATUS: dict[int, FaultKind] = {401: "auth", 402: "quota", 403: "auth"
 _LONGEST_RESET_SECONDS = 366 * 86400
 
 
-@value_dataclass
+@dataclass(frozen=True)
 class Fault:
     """What is known of a provider's or a server's failure. It only advises."""
 
@@ -55,7 +53,7 @@ class Fault:
         return facts
 
 
-@value_dataclass
+@dataclass(frozen=True)
 class Problem:
     """One thing wrong with what the user gave, and its place in a file."""
 
@@ -108,7 +106,7 @@ class RecordAccessError(Refusal):
     """A run's record cannot be found, read or created."""
 
 
-@value_dataclass
+@dataclass(frozen=True)
 class ErrorInfo:
     """A failure as data: in events, in the JSON result and in templates."""
 

@@ -5,14 +5,13 @@ All text in an event is masked, at any depth, unless its field is marked `Safe[.
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
 from sandrun.errors import ErrorInfo
 from sandrun.execution_id import with_labels
-from sandrun.light_dataclasses import keyword_dataclass, light_dataclass, value_dataclass
 from sandrun.masking import Masker, Safe
-from sandrun.masking.fields import change_text
+from sandrun.masking.masker import change_text
 
 FORMAT = 2
 """The version of the record's format."""
@@ -32,7 +31,7 @@ ItemState = Literal["open", "waiting", "done", "parked", "skipped"]
 Section = Literal["nodes", "check", "finally", "branch"]
 
 
-@value_dataclass
+@dataclass(frozen=True)
 class Usage:
     """The tokens and the cost of one agent call, or of several added up."""
 
@@ -78,7 +77,7 @@ class Usage:
         )
 
 
-@value_dataclass
+@dataclass(frozen=True)
 class Stored:
     """A value kept, masked, as the first `size` bytes of a file in the run folder."""
 
@@ -89,7 +88,7 @@ class Stored:
     """The masks in the file that an attempt must be able to restore before it reuses the value."""
 
 
-@value_dataclass
+@dataclass(frozen=True)
 class Snapshot:
     """A git tree's files at one moment, as git would commit them. A detached HEAD has no branch."""
 
@@ -100,7 +99,7 @@ class Snapshot:
     branch: Safe[str | None]
 
 
-@light_dataclass
+@dataclass(eq=False)
 class FileChange:
     """A file's content before and after a node, and in the commit. Each is `MODE:OBJECT`, or None for no file."""
 
@@ -119,7 +118,7 @@ def combined(changes: Iterable[FileChange]) -> list[FileChange]:
     return [change for change in by_path.values() if change.before != change.after]
 
 
-@light_dataclass
+@dataclass(eq=False)
 class HeadMove:
     """A node has committed, or changed branch. A detached HEAD has no branch."""
 
@@ -129,7 +128,7 @@ class HeadMove:
     commit: Safe[str | None]
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Checkout:
     """A repository's branch and commit when the run first used it. A detached HEAD has no branch."""
 
@@ -138,7 +137,7 @@ class Checkout:
     commit: Safe[str]
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Worktree:
     repository: Safe[str]
     folder: Safe[str]
@@ -155,7 +154,7 @@ class Worktree:
     """Whether sandrun made the branch, which then holds nothing but what was done in the worktree."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class Event:
     names_on_disk: ClassVar[dict[type["Event"], str]] = {}
 
@@ -167,7 +166,7 @@ class Event:
             Event.names_on_disk[cls] = on_disk
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class RunCreated(Event, on_disk="run_created"):
     """The first line of every journal."""
 
@@ -179,7 +178,7 @@ class RunCreated(Event, on_disk="run_created"):
     inputs_digest: Safe[str]
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class AttemptStarted(Event, on_disk="attempt_started"):
     attempt: int
     version: Safe[str]
@@ -199,7 +198,7 @@ class AttemptStarted(Event, on_disk="attempt_started"):
     """The ids of the nodes that a resume runs a second time only with --force."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class NodeEvent(Event, on_disk=None):
     """An event about one execution: a node, or one item or round of it."""
 
@@ -216,7 +215,7 @@ class NodeEvent(Event, on_disk=None):
         return with_labels(self.path, self.labels)
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class NodeStarted(NodeEvent, on_disk="node_started"):
     kind: Safe[str]
     parent: Safe[str | None]
@@ -226,33 +225,33 @@ class NodeStarted(NodeEvent, on_disk="node_started"):
     """Why an earlier attempt's result is not reused."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class NodeActed(NodeEvent, on_disk="node_acted"):
     """From here on the node may have had an effect."""
 
     fingerprint: Safe[str]
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class NodeActivity(NodeEvent, on_disk="node_activity"):
     kind: Literal["message", "tool", "retry", "denial", "waiting"]
     message: str
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class LoopSized(NodeEvent, on_disk="loop_sized"):
     """A `for_each` knows how many items it has, or a `repeat` how many rounds it may take."""
 
     size: int
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class BacklogRead(NodeEvent, on_disk="backlog_read"):
     passed_over: Safe[dict[str, int]]
     """How many items of its list are `done` or `skipped` already."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class ItemNoted(NodeEvent, on_disk="item_noted"):
     """An item of a backlog has a new state. One that is `held` is left to another run."""
 
@@ -262,19 +261,19 @@ class ItemNoted(NodeEvent, on_disk="item_noted"):
     commit: Safe[str | None] = None
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class PassingEvent(NodeEvent, on_disk=None):
     """An event that is only for those who watch the run. It is not recorded."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class NodePrinted(PassingEvent, on_disk=None):
     """What a command printed or an agent said, masked already."""
 
     text: Safe[str]
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class ToolAnswered(PassingEvent, on_disk=None):
     """The result of an agent's tool call, masked already."""
 
@@ -283,7 +282,7 @@ class ToolAnswered(PassingEvent, on_disk=None):
     text: Safe[str]
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class NodeHeard(PassingEvent, on_disk=None):
     """A node's process has started or shown life. It may now be silent, or linger if finished, for `limit` seconds."""
 
@@ -291,7 +290,7 @@ class NodeHeard(PassingEvent, on_disk=None):
     has_finished: bool
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class UsageReported(NodeEvent, on_disk="usage_reported"):
     """All that one agent call has used so far, and the last running total that its CLI gave for the session."""
 
@@ -302,7 +301,7 @@ class UsageReported(NodeEvent, on_disk="usage_reported"):
     """This CLI gives the cost only as it ends, so tokens without one do not show that the model has no price."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class CliIdentified(NodeEvent, on_disk="cli_identified"):
     """What is known so far of the CLI that makes an agent call, and of who pays for that."""
 
@@ -312,7 +311,7 @@ class CliIdentified(NodeEvent, on_disk="cli_identified"):
     """The name of the variable or file that holds the credential."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class TreeEntered(NodeEvent, on_disk="tree_entered"):
     """A node starts from this snapshot. If a kill keeps it from listing its changes, a resume lists them by this."""
 
@@ -320,14 +319,14 @@ class TreeEntered(NodeEvent, on_disk="tree_entered"):
     is_agent: bool
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class TestsWeakened(NodeEvent, on_disk="tests_weakened"):
     """An agent has cut, rewritten or deleted tests that were there before it."""
 
     files: tuple[str, ...]
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class WorkRescued(NodeEvent, on_disk="work_rescued"):
     """Uncommitted work of the user's has disappeared during an agent's call."""
 
@@ -336,7 +335,7 @@ class WorkRescued(NodeEvent, on_disk="work_rescued"):
     """The command that brings the work back, or None if no snapshot could hold any of it."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class BranchStarted(NodeEvent, on_disk="branch_started"):
     """A node has failed, and its error branch begins."""
 
@@ -344,7 +343,7 @@ class BranchStarted(NodeEvent, on_disk="branch_started"):
     error: ErrorInfo
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class QuestionAsked(NodeEvent, on_disk="question_asked"):
     id: Safe[str]
     """It is random, so that no answer can be left before the question. An answer holds for this id alone."""
@@ -359,7 +358,7 @@ class QuestionAsked(NodeEvent, on_disk="question_asked"):
     """The path of the file that has that change."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class QuestionAnswered(NodeEvent, on_disk="question_answered"):
     """An attempt has taken up the answer."""
 
@@ -368,7 +367,7 @@ class QuestionAnswered(NodeEvent, on_disk="question_answered"):
     message: str
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class NodeFinished(NodeEvent, on_disk="node_finished"):
     kind: Safe[str]
     parent: Safe[str | None]
@@ -423,12 +422,12 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
         return self.strategy is not None and self.kind != "for_each"
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class CheckoutNoted(Event, on_disk="checkout_noted"):
     checkout: Checkout
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class WorktreeOpened(Event, on_disk="worktree_opened"):
     """This is written before git is asked, so that no worktree goes unrecorded.
 
@@ -445,7 +444,7 @@ class WorktreeOpened(Event, on_disk="worktree_opened"):
         return self.path and with_labels(self.path, self.labels)
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class WorktreeTakenOver(Event, on_disk="worktree_taken_over"):
     """What another run has left in a worktree that this one goes on in."""
 
@@ -458,7 +457,7 @@ class WorktreeTakenOver(Event, on_disk="worktree_taken_over"):
     """The key of the work whose first call is the other run's last. That round counts against no `max`."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class WorktreeCommitted(Event, on_disk="worktree_committed"):
     """A worktree's own commits. They are recorded before they land, as git cannot tell them apart afterwards."""
 
@@ -466,7 +465,7 @@ class WorktreeCommitted(Event, on_disk="worktree_committed"):
     commits: Safe[tuple[str, ...]]
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class WorktreeFinished(Event, on_disk="worktree_finished"):
     """All the work in a worktree is committed."""
 
@@ -476,7 +475,7 @@ class WorktreeFinished(Event, on_disk="worktree_finished"):
     merged: bool
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class WorkDiscarded(Event, on_disk="work_discarded"):
     """Recorded results that no attempt may reuse."""
 
@@ -486,12 +485,12 @@ class WorkDiscarded(Event, on_disk="work_discarded"):
     """The same in a few words, for each node's own line."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class WorkOutdated(WorkDiscarded, on_disk="work_outdated"):
     """Results that must be produced again. If one comes out as before, the work after it is still valid."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class SnapshotTaken(Event, on_disk="snapshot_taken"):
     """A tree differs from its last snapshot. By the newest, the next attempt tells what was changed from outside."""
 
@@ -500,7 +499,7 @@ class SnapshotTaken(Event, on_disk="snapshot_taken"):
     """The files that sandrun's output goes to, which no snapshot holds. An attempt names each once."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class BranchesLeft(Event, on_disk="branches_left"):
     """The commit of each branch that the run has worked on and that still exists, at the end of an attempt."""
 
@@ -508,7 +507,7 @@ class BranchesLeft(Event, on_disk="branches_left"):
     tips: Safe[dict[str, str]]
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class Notice(Event, on_disk="notice"):
     message: str
     level: Literal["info", "warning", "error"] = "warning"
@@ -520,7 +519,7 @@ class Notice(Event, on_disk="notice"):
         return self.path and with_labels(self.path, self.labels)
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class HostBlocked(Event, on_disk="host_blocked"):
     """A sandbox's proxy has refused a connection."""
 
@@ -530,7 +529,7 @@ class HostBlocked(Event, on_disk="host_blocked"):
     """The name of the execution, or which worktree's git it was."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class AttemptFinished(Event, on_disk="attempt_finished"):
     status: RunStatus
     seconds: float

@@ -11,12 +11,11 @@ Only this module knows that spelling. Code that holds a path or a key as text us
 
 import re
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
 from typing import NamedTuple
 
-from sandrun.light_dataclasses import value_dataclass
 from sandrun.text import to_bytes
 
 _STEP = re.compile(r"\[(?P<item>[^\]]*)\]|#(?P<round>\d+)|@")
@@ -25,7 +24,7 @@ _BY_KEY = "="
 _MISREAD_IN_A_KEY = r"[\[\]]|%(?=[0-9A-F]{2})|(?<=:) |\A | \Z"
 
 
-@value_dataclass
+@dataclass(frozen=True)
 class Item:
     """One item of a `for_each`."""
 
@@ -60,7 +59,7 @@ class InWorktree(NamedTuple):
 Step = Item | Round | InWorktree
 
 
-@value_dataclass
+@dataclass(frozen=True)
 class ExecutionId:
     node: str
     steps: tuple[Step, ...] = ()

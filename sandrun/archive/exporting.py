@@ -33,9 +33,8 @@ from sandrun.maintenance.clean import git_for
 from sandrun.masking import Masker
 from sandrun.process.spawn import Spawner
 from sandrun.records.files import DIFF_FILE
-from sandrun.records.imports import Origin, read_import_note
+from sandrun.records.side_files import Origin, note_written, read_import_note, written_files
 from sandrun.records.store import RunFolder
-from sandrun.records.written_files import note_written, written_files
 from sandrun.resume.format_1.notes import last_notes
 from sandrun.resume.history import History
 from sandrun.resume.survivors import end_survivors

@@ -20,9 +20,6 @@ from sandrun.archive.snapshots import Listing, list_present, list_recorded, plai
 from sandrun.archive.trees import ArrivingTree, Tips, plan_branches, require_short_list, unchanged_since
 from sandrun.archive.zip_file import BUNDLE, LFS, Archive, open_archive
 from sandrun.disk import PRIVATE_FOLDER, make_ignored_folder
-from sandrun.engine.resuming.format_1.notes import TreeNote, last_notes
-from sandrun.engine.resuming.history import History
-from sandrun.engine.resuming.relocation import Relocation
 from sandrun.errors import GitError, RecordAccessError, RepositoryError, SandboxError
 from sandrun.events import Worktree
 from sandrun.git import worktrees
@@ -33,11 +30,13 @@ from sandrun.git.snapshots import Snapshots
 from sandrun.maintenance.clean import git_for
 from sandrun.process.spawn import Spawner
 from sandrun.records.answers import AnswerFiles
-from sandrun.records.imports import ImportNote
+from sandrun.records.side_files import ImportNote, note_as_no_change, note_written
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder, Store
 from sandrun.records.worktrees import KEPT_SUFFIX, kept_folder
-from sandrun.records.written_files import note_as_no_change, note_written
+from sandrun.resume.format_1.notes import TreeNote, last_notes
+from sandrun.resume.history import History
+from sandrun.resume.relocation import Relocation
 from sandrun.sandbox.confinement import Confinement
 from sandrun.text import some
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from sandrun.archive.paths import is_branch, is_commit, is_content, is_inside, refuse
-from sandrun.records.imports import Origin
+from sandrun.records.side_files import Origin
 
 FORMAT = 2
 

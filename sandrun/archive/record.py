@@ -20,8 +20,6 @@ from pydantic import BaseModel
 
 from sandrun import limits
 from sandrun.archive.paths import folders_above, is_branch, is_commit, is_inside, lies_in, refuse
-from sandrun.engine.resuming.format_1.notes import TreeNote, read_notes
-from sandrun.engine.resuming.relocation import Grow, Relocation
 from sandrun.errors import ErrorInfo, RecordAccessError
 from sandrun.events import (
     BranchesLeft,
@@ -44,6 +42,8 @@ from sandrun.records.journal import JournalReader
 from sandrun.records.state import RunState
 from sandrun.records.stop_requests import is_attended
 from sandrun.records.store import Claim, RunFolder
+from sandrun.resume.format_1.notes import TreeNote, read_notes
+from sandrun.resume.relocation import Grow, Relocation
 from sandrun.text import parse_json
 
 _WITH_A_SNAPSHOT = ("snapshot_taken", "tree_entered", "node_finished")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sandrun.attempt.preparation import Preparation
@@ -13,7 +13,6 @@ from sandrun.engine.scope import Group, Scope
 from sandrun.engine.used_files import enter_file
 from sandrun.errors import TemplateError, WorkflowError
 from sandrun.events import Usage
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.agent.spec import session_of
 from sandrun.nodes.contexts import EarlierSession, PrepareContext
 from sandrun.nodes.leaf import LeafNode
@@ -30,7 +29,7 @@ from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Escape
 
 
-@light_dataclass
+@dataclass(eq=False)
 class PlannedNode:
     id: str
     kind: str

@@ -4,7 +4,7 @@ import secrets
 import shlex
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,9 @@ from sandrun.engine.secrets import add_declared_secrets, add_env_secrets, add_in
 from sandrun.errors import InputError, RecordAccessError, ResumeError, TemplateError, WorkflowError
 from sandrun.events import Event, RunCreated
 from sandrun.git.layout import repository_of
-from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
 from sandrun.masking import Masker, MissingSecret
-from sandrun.records.catalogue import file_mark, job_mark
 from sandrun.records.state import RunState
-from sandrun.records.store import Claim, RunFolder, Store
+from sandrun.records.store import Claim, RunFolder, Store, file_mark, job_mark
 from sandrun.resume.definitions import Definitions
 from sandrun.resume.digests import ValueDigests
 from sandrun.resume.history import History
@@ -30,7 +28,7 @@ from sandrun.workflow.load import INLINE_FILE, LoadedWorkflow
 from sandrun.workflow.options import Overrides
 
 
-@light_dataclass
+@dataclass(eq=False)
 class AttemptRequest:
     """This is what the command line asks for. The engine takes its environment from here, and not from the process."""
 
@@ -44,7 +42,7 @@ class AttemptRequest:
     """The result is to list every round and item, and not only a summary."""
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class Past:
     """This is a run that is to be continued. It is claimed, so that no other runner can continue it."""
 
@@ -54,7 +52,7 @@ class Past:
     ledger: Ledger
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class Preparation:
     """This is an attempt that is loaded and has its inputs. Nothing is recorded yet."""
 
@@ -199,7 +197,7 @@ def _imported_like(fresh: Preparation) -> RunFolder | None:
 
     Its digest was made with the paths of the machine where it began, both in the inputs and as the salt.
     """
-    from sandrun.records.imports import read_import_note
+    from sandrun.records.side_files import read_import_note
     from sandrun.resume.relocation import Relocation
 
     root = repository_of(fresh.directory) or str(fresh.directory)

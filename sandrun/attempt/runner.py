@@ -47,11 +47,11 @@ from sandrun.git.snapshots import Snapshots
 from sandrun.git.stand_ins import FileSorter
 from sandrun.process.keepers import room_for
 from sandrun.process.spawn import Spawner
-from sandrun.records.events_file import EventsFile
+from sandrun.records.journal import EventsFile
 from sandrun.records.recorder import Recorder
+from sandrun.records.side_files import written_files
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim
-from sandrun.records.written_files import written_files
 from sandrun.resume.acts import is_reaction, must_act_once
 from sandrun.resume.history import History
 from sandrun.resume.survivors import end_survivors, guard_processes

@@ -1,14 +1,14 @@
 """This module works out the longest time that a workflow's timeouts allow it to take."""
 
 import math
+from dataclasses import dataclass
 
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.contexts import limit
 from sandrun.workflow.graph import GraphNode, in_order
 from sandrun.workflow.load import LoadedWorkflow
 
 
-@light_dataclass
+@dataclass(eq=False)
 class _Bound:
     span: float = 0
     """This is the time that it takes with unlimited slots."""
@@ -27,7 +27,7 @@ class _Bound:
         return self.span + (self.work - self.span) / slots
 
 
-@light_dataclass
+@dataclass(eq=False)
 class WorstCase:
     seconds: float
     """This is the time for the nodes and checks, which the workflow's `timeout` covers."""

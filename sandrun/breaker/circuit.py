@@ -12,7 +12,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from sandrun.breaker.account import Account
@@ -20,7 +20,6 @@ from sandrun.breaker.refusals import BREAKER_REFUSAL
 from sandrun.breaker.shared_files import FOLDER, exclusively, read_json, write_json
 from sandrun.durations import format_duration
 from sandrun.errors import BreakerError, ErrorInfo, Fault, FaultKind
-from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.text import digest
 
 FAILURES_TO_OPEN = 5
@@ -33,7 +32,7 @@ _LARGEST_NUMBER = 1e11
 _CAUSE_CHARACTERS = 300
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class Outage:
     """One account's failures since its last success. The times are seconds since the epoch."""
 

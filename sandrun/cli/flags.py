@@ -58,7 +58,7 @@ ResumeFlag = Annotated[
 ]
 
 
-@dataclass(eq=False, repr=False)  # Not a light one, as its signature is read.
+@dataclass(eq=False, repr=False)
 class _FlagGroup:
     def as_arguments(self) -> list[str]:
         """The command line that gives these flags to a child."""

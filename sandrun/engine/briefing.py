@@ -7,11 +7,11 @@ variables and folders, without allowing far more. Each of those becomes a script
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from sandrun.engine.scope import Scope
 from sandrun.errors import TemplateError
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.agent.spec import AgentNode, provider_named
 from sandrun.nodes.command import RunNode
 from sandrun.nodes.contexts import Briefing
@@ -28,7 +28,7 @@ _IF_BLOCKED = (
 _NO_STASH = "Do not use `git stash`: this worktree shares its stash with other people's work."
 
 
-@light_dataclass
+@dataclass(eq=False)
 class _Check:
     command: str
     cwd: Path
@@ -41,7 +41,7 @@ class _Check:
         return "\n".join([*start, *exports, self.command, ""])
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Briefer:
     """Briefs one agent node, in a run or in a dry run."""
 

@@ -204,6 +204,3 @@ class CallAdmission:
 
     def _say(self, message: str) -> None:
         self._attempt.recorder.emit(NodeActivity(**self._execution.identity, kind="waiting", message=message))
-
-
-Gate = CallAdmission  # SHIM

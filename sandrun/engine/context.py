@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -18,7 +18,6 @@ from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import Git
 from sandrun.git.layout import repository_of
 from sandrun.git.snapshots import Snapshots
-from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
 from sandrun.nodes.contexts import PrepareContext
 from sandrun.nodes.leaf import Action, LeafNode
 from sandrun.process.spawn import Spawner
@@ -39,7 +38,7 @@ if TYPE_CHECKING:
     from sandrun.sandbox.confinement import Confinement
 
 
-@light_dataclass
+@dataclass(eq=False)
 class AttemptOptions:
     """The flags that steer an attempt without changing the workflow."""
 
@@ -97,7 +96,7 @@ class WaitingCalls:
         """The probe that is under way for each open breaker. Its event is set when it ends."""
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class AttemptContext:
     """The services and the state of one attempt. What differs from node to node is in `Scope`."""
 

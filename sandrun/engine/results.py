@@ -1,12 +1,11 @@
 """How a node ended, and how templates see that."""
 
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from sandrun.errors import ErrorInfo, Failure
 from sandrun.events import FileChange, HeadMove, NodeStatus, Snapshot, Strategy
-from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.nodes.agent.stream_log import read_messages
 from sandrun.nodes.contexts import Facts
 from sandrun.nodes.leaf import Waiting
@@ -19,7 +18,7 @@ NO_OUTPUT: Any = object()
 _WHY_NOTHING = {"failed": "failed", "pending": "did not run", "waiting": "is waiting"}
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class Result:
     """How one execution ended, or how it stands so far."""
 

@@ -6,7 +6,7 @@ A scope is never changed. Each layer hands a copy with its own additions to the 
 import os
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,7 +15,6 @@ from sandrun.engine.results import Result
 from sandrun.errors import TemplateError
 from sandrun.events import Section, Worktree
 from sandrun.execution_id import Step
-from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
 from sandrun.resume.definitions import Definitions
 from sandrun.sandbox.spec import Sandbox
 from sandrun.workflow.graph import GraphNode
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
     from sandrun.engine.trees import RequiredCheck
 
 
-@light_dataclass
+@dataclass(eq=False)
 class FileScope:
     """A workflow file with the inputs that it was given. Ids and `inputs` in a template mean those of its file."""
 
@@ -42,7 +41,7 @@ class FileScope:
     """A cache that `resume/digests.py` fills."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Origin:
     """An `env` section or a `cwd` as it is written, and the scope in which it was rendered.
 
@@ -55,7 +54,7 @@ class Origin:
     """A cache that `resume/digests.py` fills."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Environment:
     """The environment variables of a node, by where they come from."""
 
@@ -82,7 +81,7 @@ def declared_env(declared: Mapping[str, str], of_worktree: Mapping[str, str]) ->
     return env
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Loops:
     """What the fan-outs and the `repeat` loops around a node give it."""
 
@@ -96,7 +95,7 @@ class Loops:
     """The nearest backlog item that the node works on."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Parent:
     """The recorded execution around a node. It collects the results of the executions directly inside it."""
 
@@ -107,7 +106,7 @@ class Parent:
         return [result for section, result in self.children if section in sections]
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class Group:
     """A group around a node, with the scope of the group's nodes."""
 
@@ -119,7 +118,7 @@ class Group:
     """The groups inside it that wait for an answer, innermost first. If it fails, it runs their `finally` too."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Scope:
     # Where the node works, and what its templates read.
     file: FileScope

@@ -8,17 +8,16 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from sandrun.engine.scope import Scope
 from sandrun.errors import GitError
 from sandrun.events import FileChange, NodeFinished, Snapshot
-from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.resume.history import Effects
 from sandrun.workflow.graph import GraphNode
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class TreeUse:
     """Keeps track of who may have changed a tree's files, which git cannot say. Contents are git's object ids."""
 
@@ -155,7 +154,7 @@ def how_to_switch(tree: str, branch: str | None) -> str:
     return f"switch back with `{shlex.join(['git', '-C', tree, 'switch', branch])}`"
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class RequiredCheck:
     """A check that must still pass when the work is delivered."""
 

@@ -9,14 +9,13 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 from sandrun.durations import format_duration
 from sandrun.errors import GitError
 from sandrun.git.layout import layout_of
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.process.spawn import CapturedOutput, Command, ProcessError, Spawner, capture, inherited
 from sandrun.text import from_bytes
 
@@ -84,7 +83,7 @@ def double_quoted(path: Path) -> str:
     return f'"{escaped}"'
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Difference:
     """One path that differs between two commits, with its content in each."""
 
@@ -122,7 +121,7 @@ def tree_entries(listing: CapturedOutput) -> Iterator[TreeEntry]:
         yield TreeEntry(path, mode, object_id, size)
 
 
-@light_dataclass
+@dataclass(eq=False)
 class PrivateStore:
     """A folder of objects that git writes to in place of the repository's own, which it may still read."""
 
@@ -139,7 +138,7 @@ class PrivateStore:
         return variables
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Git:
     """Runs git with sandrun's own settings, and answers the questions that many steps ask."""
 

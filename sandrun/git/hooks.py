@@ -7,6 +7,7 @@ within the tree are then copied, and git is pointed at those outside it.
 import asyncio
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from sandrun.errors import GitError
@@ -15,14 +16,13 @@ from sandrun.git.calls import Git, double_quoted
 from sandrun.git.layout import layout_of
 from sandrun.git.locks import own_folder
 from sandrun.git.steps import worktree_step
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.process.loop import outlast_cancellation
 from sandrun.text import digest
 
 _FIRST_WITH_HOOK_COMMAND = (2, 36)
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Hooks:
     """Where the checkout's hooks are."""
 

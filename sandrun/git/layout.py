@@ -4,10 +4,10 @@ Throughout this package, a "tree" is a working tree: the user's checkout, or a w
 """
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from sandrun.disk import has_git_data
-from sandrun.light_dataclasses import light_dataclass
 
 # git leaves these files while a command is stopped halfway. `git am` has a `rebase-apply` too, so it comes first.
 _COMMAND_BY_MARKER_FILE = {
@@ -31,7 +31,7 @@ def repository_of(folder: Path) -> str | None:
     return path
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Layout:
     """The two folders that hold a tree's git data. For the main checkout they are the same."""
 

@@ -18,13 +18,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile, TemporaryFile
 from typing import IO, Any, Protocol
 
 from sandrun.errors import ErrorInfo
 from sandrun.harness.pausing import Sleeper
 from sandrun.harness.policy import GiveUp, Pause, Policy, Retries, RunProgress
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.limits import MIB, VALUE_BYTES
 from sandrun.report.terminal import OutputLost
 
@@ -39,7 +39,7 @@ class Records(Protocol):
     def note_wait(self, run_id: str, began: float, seconds: float) -> None: ...
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Commands:
     """The user's arguments, for the `run` that is the first attempt and for each `resume` after it."""
 
@@ -47,7 +47,7 @@ class Commands:
     later: list[str]
 
 
-@light_dataclass
+@dataclass(eq=False)
 class LastAttempt:
     returncode: int
     """The child's exit code, or the negative number of the signal that ended it."""

@@ -3,10 +3,10 @@
 import math
 import random
 import time
+from dataclasses import dataclass
 
 from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
-from sandrun.light_dataclasses import light_dataclass
 
 _SHORTEST_PAUSE = 1.0
 """An attempt that uses no retry must use up some of `max_wait`, whatever the backoff."""
@@ -15,7 +15,7 @@ _RETRIES = 3
 _RETRIES_IN_AN_OUTAGE = 5
 
 
-@light_dataclass
+@dataclass(eq=False)
 class RunProgress:
     """How far a run has got, after an attempt that did not succeed."""
 
@@ -82,18 +82,18 @@ class Retries:
         return self._ordinary == self.planned or self._in_outage == _RETRIES_IN_AN_OUTAGE
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Pause:
     seconds: float
     reason: str | None = None
 
 
-@light_dataclass
+@dataclass(eq=False)
 class GiveUp:
     reason: str
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Policy:
     """How long the pauses between attempts are. All values are in seconds."""
 
@@ -153,6 +153,3 @@ def clock_time(moment: float, now: float) -> str:
     if is_today:
         return time.strftime("%H:%M:%S %Z", then)
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", then)
-
-
-Standing = RunProgress  # SHIM

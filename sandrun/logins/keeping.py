@@ -19,9 +19,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, remove_tree, try_lock
-from sandrun.logins import COPIES_FOLDER as COPIES_FOLDER  # SHIM
 from sandrun.logins.tokens import due_tokens, parse, read_login, take_renewals
-from sandrun.process.guardian import Companion
+from sandrun.process.protocol import Companion
 
 SHOWN = "cli"
 """The part of a copy's folder that its sandbox sees."""

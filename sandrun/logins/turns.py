@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 
 from sandrun.disk import try_lock
-from sandrun.logins import in_turn as in_turn  # SHIM
 from sandrun.logins.keeping import POLL_SECONDS_IF_DUE, RENEWAL_SECONDS, DueLogin, recover_copies
 from sandrun.logins.tokens import due_tokens, read_login
 from sandrun.process.loop import await_lock

@@ -11,13 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from sandrun.engine.survivors import end_survivors
 from sandrun.errors import Failure, RecordAccessError, SandboxError
 from sandrun.events import Worktree
 from sandrun.git import worktrees
 from sandrun.git.calls import Git, file_errors
 from sandrun.git.recovery import recover
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
 from sandrun.records.store import Claim, RunFolder, Store
@@ -29,6 +27,7 @@ from sandrun.records.worktrees import (
     kept_folder,
     owner_file,
 )
+from sandrun.resume.survivors import end_survivors
 from sandrun.sandbox.confinement import ConfinedGit, Confinement
 from sandrun.sandbox.containers.ownership import Inventory, inventories_of, owner_of
 
@@ -39,7 +38,7 @@ _BESIDE_A_WORKTREE = (".python", ".filling", OWNER_SUFFIX)
 _HALF_DONE = (".removed", ".copying")
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Kept:
     """A worktree or a branch that `clean` leaves, and why."""
 

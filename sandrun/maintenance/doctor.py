@@ -5,13 +5,12 @@ import os
 import re
 import shutil
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from sandrun.errors import SandboxError
 from sandrun.git.calls import OLDEST_GIT
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.agent.cli_version import VERSION_SECONDS, UnsupportedVersion, at_version
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Command, ProcessError, Spawner, capture, inherited
@@ -25,7 +24,7 @@ from sandrun.sandbox.spec import Backend
 Verdict = Literal["ok", "untested", "missing", "broken"]
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Finding:
     """One line of the report. Without a thing that `is_essential`, no workflow can run."""
 

@@ -9,13 +9,13 @@ import re
 from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 from urllib.parse import unquote
 
-from sandrun.light_dataclasses import value_dataclass
 from sandrun.text import as_text, parse_json
 
 Found = Iterator[tuple[str, str]]
@@ -273,7 +273,7 @@ def looks_random(value: str) -> bool:
 _MAPPING_METHODS = ("get", "items", "values")
 
 
-@value_dataclass
+@dataclass(frozen=True)
 class Flow:
     """Says that a template passes a value, or the part of it that `keys` lead to, on to `variable`."""
 

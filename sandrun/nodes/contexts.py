@@ -4,7 +4,7 @@ import codecs
 import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,6 @@ from sandrun import limits
 from sandrun.durations import format_duration
 from sandrun.errors import Failure, IdleTimeoutError, NodeTimeoutError, OutputError
 from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice, Stored, Usage
-from sandrun.light_dataclasses import keyword_dataclass, light_dataclass, mutable_dataclass
 from sandrun.masking.credentials import Flow, Secrecy
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Spawner
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 LAST_SEEN_CHARACTERS = 300
 
 
-@light_dataclass
+@dataclass(eq=False)
 class EarlierSession:
     """A conversation that an agent carries on, with what it has used so far."""
 
@@ -36,7 +35,7 @@ class EarlierSession:
     total: Usage
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Briefing:
     """What the engine adds to an agent's call."""
 
@@ -48,7 +47,7 @@ class Briefing:
     """Those of the commands that the engine writes, with their text. Each has a folder of its own."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class PrepareContext:
     """What a node needs to render its templates and build its command or request, with nothing started yet."""
 
@@ -81,7 +80,7 @@ class PrepareContext:
         return path
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class Facts:
     """What is known about an execution, whether or not it succeeds."""
 
@@ -98,7 +97,7 @@ class Facts:
     commits: tuple[str, ...] | None = None
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class NodeRecord:
     """One execution's part of the run's record: its events, its logs and its facts."""
 
@@ -224,7 +223,7 @@ class NodeSpending:
         """That, and what this agent has reported so far."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class RunContext:
     """What a node needs while it runs."""
 

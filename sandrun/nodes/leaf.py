@@ -1,9 +1,9 @@
 """The base of every kind of node that does work of its own."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.masking.credentials import Secrecy
 from sandrun.nodes.contexts import PrepareContext, RunContext
 from sandrun.process.spawn import Spawner
@@ -13,7 +13,7 @@ from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import BaseNode, Workflow
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Action:
     """A node's work, ready to start."""
 

@@ -12,10 +12,6 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sandrun.process import protocol
-from sandrun.process.protocol import ENGINE_SECONDS as ENGINE_SECONDS  # SHIM
-from sandrun.process.protocol import SCRIPT as SCRIPT  # SHIM
-from sandrun.process.protocol import STATUS as STATUS  # SHIM
-from sandrun.process.protocol import remove_files as remove_files  # SHIM
 from sandrun.process.tree import Tree, send
 
 _STATUS_BYTES = 32

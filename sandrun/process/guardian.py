@@ -22,9 +22,7 @@ if __name__ == "__main__":
     __import__("sandrun")
     del sys.path[0]
 
-from sandrun.process.protocol import GRACE_SECONDS as GRACE_SECONDS  # SHIM
 from sandrun.process.protocol import KEEPER, LENGTH_BYTES, START
-from sandrun.process.protocol import Companion as Companion  # SHIM
 from sandrun.process.tree import (
     ENDING_SIGNALS,
     LISTS_CHILDREN,

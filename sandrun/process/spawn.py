@@ -14,13 +14,12 @@ from contextlib import (
     nullcontext,
     suppress,
 )
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.process import protocol
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.keepers import Keepers
@@ -37,7 +36,7 @@ Ending = int | Clock
 """The exit code (negative for a signal), or the clock that ran out first."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Delegation:
     """Work that a command only hands to a container engine. It is not below the keeper, and outlives the command."""
 
@@ -54,7 +53,7 @@ class Delegation:
     """Makes the error for work that gave no exit code, from its status and the end of stderr."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Command:
     """A program to run, and what must go on around it."""
 

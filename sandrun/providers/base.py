@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
 from sandrun.errors import AgentError
-from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.providers.cli_home import CliHome, UserSettings
 from sandrun.providers.stream import CliVersion, Credential, Fragment, StreamEvent
 from sandrun.workflow.permissions import Permissions
@@ -35,7 +34,7 @@ def plain_words_problem(entry: str) -> str | None:
     return f"`allow` takes a command's first words, such as `npm test`, with no pattern or shell syntax: {entry!r}"
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Resume:
     """The earlier session that a call goes on from."""
 
@@ -45,7 +44,7 @@ class Resume:
     """The session's file, for a provider that has `session_files`."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Call:
     """What a node asks of a CLI, with its templates rendered."""
 
@@ -82,7 +81,7 @@ class Call:
         return [" ".join(entry.split()) for entry in self.allow]
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Launch:
     """How to start a CLI for one call: its command line, further variables, and files to write first."""
 
@@ -95,7 +94,7 @@ class Launch:
     """A file of JSON lines that the CLI adds to as it works, for `Reader.session_log`."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class CliFiles:
     """Where and when one call ran, by which the files that its CLI wrote are found."""
 
@@ -152,7 +151,7 @@ class Reader:
         return (Fragment(text),)
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class StreamFormat:
     """A CLI's JSON stream."""
 
@@ -169,7 +168,7 @@ class StreamFormat:
     """Gives the HTTP status that an exit code stands for."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Mentions:
     """Keeps an `@name` in a template's value from attaching a file, and leaves every other `@` as it is.
 
@@ -200,7 +199,7 @@ class Mentions:
         return "".join(pieces)
 
 
-@light_dataclass
+@dataclass(eq=False)
 class AttachRequest:
     """A person's wish to talk on in the session of a headless call.
 
@@ -243,7 +242,7 @@ def flag_words(flags: Iterable[tuple[str, str]]) -> list[str]:
     return words
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class Provider:
     """All that sandrun knows of one agent CLI."""
 

@@ -9,16 +9,16 @@ import re
 import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.limits import MIB
 
 _COMMENT_OR_LAST_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/|,(?=\s*[}\]])', re.DOTALL)
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class CliHome:
     """What a CLI needs of the user's home and environment. A sandbox hides the rest."""
 
@@ -65,7 +65,7 @@ def first_enabled(variables: Any, *names: str) -> str | None:
     return None
 
 
-@light_dataclass
+@dataclass(eq=False)
 class UserSettings:
     """The variables and files by which a CLI chooses its API.
 

@@ -2,23 +2,23 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from sandrun.errors import Fault
 from sandrun.events import CredentialKind, Usage
-from sandrun.light_dataclasses import light_dataclass
 
 
 class StreamEvent:
     """What a provider's reader makes of a line."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class SessionId(StreamEvent):
     id: str
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Fragment(StreamEvent):
     """A piece of streamed text. A secret may be split over several, so the log gets them joined."""
 
@@ -29,7 +29,7 @@ class Fragment(StreamEvent):
     """The whole message never follows, so the pieces are all there is."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Message(StreamEvent):
     """A whole message of the agent's own."""
 
@@ -38,7 +38,7 @@ class Message(StreamEvent):
     """It is the rest of the message before, which was cut off."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class ToolCall(StreamEvent):
     name: str
     arguments: Any = None
@@ -47,7 +47,7 @@ class ToolCall(StreamEvent):
     """The subagent that makes the call, where the stream tells them apart."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class ToolResult(StreamEvent):
     id: Any
     """The id of its tool call."""
@@ -81,12 +81,12 @@ class ToolResult(StreamEvent):
         return "ok"
 
 
-@light_dataclass
+@dataclass(eq=False)
 class MayHaveActed(StreamEvent):
     """A tool may be running that the stream will show only afterwards."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Denial(StreamEvent):
     """The CLI has refused a tool call."""
 
@@ -100,7 +100,7 @@ class Denial(StreamEvent):
     """They are given for a call that the stream has not shown as running."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Retrying(StreamEvent):
     """A request has failed, and the CLI will send it again."""
 
@@ -110,27 +110,27 @@ class Retrying(StreamEvent):
     """How long the CLI says that it will sleep first."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Failed(StreamEvent):
     message: str
     fault: Fault | None = None
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Diagnosis(StreamEvent):
     """The kind of the present failure, where that comes apart from its message. It holds until progress is made."""
 
     fault: Fault
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Caution(StreamEvent):
     """Something that the user should know and that does not fail the call, such as an MCP server that is down."""
 
     message: str
 
 
-@light_dataclass
+@dataclass(eq=False)
 class OverBudget(StreamEvent):
     """The CLI has stopped itself at the dollar limit that it was given."""
 
@@ -138,31 +138,31 @@ class OverBudget(StreamEvent):
     """It was the last message that passed the limit."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Recovered(StreamEvent):
     """Earlier errors and retries no longer count."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Working(StreamEvent):
     """A new turn has begun, so an earlier final event was not the last."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Pending(StreamEvent):
     """The background work that is running and that the CLI will wait for, each task in a few words."""
 
     tasks: tuple[str, ...]
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Finished(StreamEvent):
     """The CLI's final event. Without an `answer`, the last message is the answer."""
 
     answer: str | None = None
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Spent(StreamEvent):
     """More tokens or dollars have been used. `Usage(at_least=True)` says that not all of it can be known."""
 
@@ -171,19 +171,19 @@ class Spent(StreamEvent):
     """The CLI's own total leaves it out."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class SessionTotal(StreamEvent):
     """A running total, which includes the session's earlier calls."""
 
     usage: Usage
 
 
-@light_dataclass
+@dataclass(eq=False)
 class NotionalPrice(StreamEvent):
     """The CLI does not know the model, and has priced it like another."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Credential(StreamEvent):
     """What the CLI authenticates with, and so who pays. The secret itself is never here."""
 
@@ -193,7 +193,7 @@ class Credential(StreamEvent):
     overrides_login: bool = False
 
 
-@light_dataclass
+@dataclass(eq=False)
 class CliVersion(StreamEvent):
     version: str
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from sandrun.errors import CheckError
 from sandrun.events import (
@@ -22,14 +22,13 @@ from sandrun.events import (
     UsageReported,
 )
 from sandrun.execution_id import fan_out_of, with_labels, without_worktrees
-from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.records.items import ItemRows
 
 ROWS_IN_A_SUMMARY = 8
 MOST_BLOCKED_HOSTS = 200
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class Start:
     """One time that an execution ran its program. Each agent of a list has one, and so has each run of a check."""
 
@@ -39,7 +38,7 @@ class Start:
     """The usage of this start and of those before it."""
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class ExecutionRecord:
     """What the events say of one node, item or round in one attempt."""
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from sandrun.errors import ErrorInfo
 from sandrun.events import (
@@ -18,7 +19,6 @@ from sandrun.events import (
     WorktreeOpened,
 )
 from sandrun.execution_id import ExecutionId, fan_out_of
-from sandrun.light_dataclasses import mutable_dataclass
 
 ITEMS_IN_A_SUMMARY = 20
 _LONGEST_NOTE = 300
@@ -50,7 +50,7 @@ def last_words_of(ended: NodeFinished) -> str:
     return ended.output[:_LONGEST_READ] if isinstance(ended.output, str) else ""
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class ItemRow:
     node: str
     path: str

@@ -14,7 +14,7 @@ import shlex
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
@@ -23,7 +23,6 @@ from sandrun.disk import PRIVATE_FOLDER, make_ignored_folder
 from sandrun.errors import RecordAccessError
 from sandrun.events import ItemState, Usage
 from sandrun.git.layout import layout_of, repository_of
-from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.records.store import Store
 from sandrun.text import digest
 
@@ -51,7 +50,7 @@ _SCHEMA = f"""
 """
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class FinishedStep:
     """A node of an item that no later run may do again: a worktree that has committed, or an act."""
 
@@ -66,7 +65,7 @@ class FinishedStep:
     """The repository and branch that have its commits, if it merges nowhere."""
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class Progress:
     """What the next run needs in order to go on with an item. Each key is that of an execution in the item."""
 
@@ -84,7 +83,7 @@ class Progress:
     """The paths of the nodes that are not idempotent, and that have begun but not ended well."""
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class Entry:
     """What is remembered of one item. All its text is masked."""
 

@@ -1,7 +1,7 @@
 """What a run's events add up to, over all its attempts: the source of the summary, the JSON result and `show`."""
 
 from collections import Counter, defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from sandrun.events import (
     AttemptStarted,
@@ -18,9 +18,7 @@ from sandrun.events import (
     WorkRescued,
 )
 from sandrun.execution_id import ends_in_item
-from sandrun.light_dataclasses import light_dataclass
-from sandrun.records.attempts import Attempt, outcome
-from sandrun.records.attempts import ExecutionRecord as ExecutionRecord
+from sandrun.records.attempts import Attempt, ExecutionRecord, outcome
 from sandrun.records.items import ItemRows
 from sandrun.records.worktrees import WorktreeRecords
 
@@ -28,7 +26,7 @@ MOST_UNCOUNTED_ATTEMPTS = 1000
 """So that even a loop that never waits comes to an end."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class NodeState:
     """The status of one node of the file in one attempt."""
 

@@ -12,6 +12,7 @@ import shutil
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -28,7 +29,6 @@ from sandrun.disk import (
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event, RunCreated
 from sandrun.git.layout import repository_of
-from sandrun.light_dataclasses import value_dataclass
 from sandrun.records.answers import AnswerFiles
 from sandrun.records.journal import JournalReader, JournalWriter, mark_as_newer
 from sandrun.records.state import RunState
@@ -48,7 +48,7 @@ def home_folder() -> Path:
     return user_state_path("sandrun").resolve()
 
 
-@value_dataclass
+@dataclass(frozen=True)
 class RunFolder:
     """The places where one run keeps its files, and ways to read them without a lock."""
 

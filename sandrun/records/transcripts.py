@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 from sandrun import limits
 from sandrun.events import AttemptStarted, NodeFinished, NodeStarted
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.limits import MIB
 from sandrun.providers import stream
 from sandrun.providers.replay import LogReplay, main_argument, shortened, stream_format_of
@@ -26,12 +25,12 @@ from sandrun.text import plural
 _MOST_OPEN_CALLS = 1000
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Prompt:
     text: str
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Message:
     text: str
     continues: bool = False
@@ -40,7 +39,7 @@ class Message:
     """This is False for plain text, of which more may follow."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class ToolCall:
     number: int
     """Calls are numbered from 1."""
@@ -49,7 +48,7 @@ class ToolCall:
     """The call's command or file, or else all its arguments."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class ToolResult:
     """Every call gets one, though not always as the next entry."""
 
@@ -60,7 +59,7 @@ class ToolResult:
     """A few words: `ok`, `FAILED`, `FAILED, exit code 127`, or that the stream does not tell."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Note:
     """A retry, a denial, an error, or something else that is not the agent's own word."""
 
@@ -204,7 +203,7 @@ Form = Literal["short", "full", "raw"]
 _POLL_SECONDS = 0.1
 
 
-@light_dataclass
+@dataclass(eq=False)
 class LogPiece:
     name: str
     stream: str

@@ -2,16 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from sandrun.events import Usage
 from sandrun.execution_id import ExecutionId, short_name, steps_of, with_labels
-from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.records.attempts import Attempt, ExecutionRecord
 from sandrun.records.state import RunState, status_if_not_run
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class ExecutionTree:
     """A node, an item or a round, with those inside it. Its names are masked, but are still someone else's text."""
 

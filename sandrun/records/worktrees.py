@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 from sandrun.events import (
@@ -14,7 +15,6 @@ from sandrun.events import (
     WorktreeOpened,
     WorktreeTakenOver,
 )
-from sandrun.light_dataclasses import mutable_dataclass
 
 KEPT_SUFFIX = ".kept"
 OWNER_SUFFIX = ".owner"
@@ -46,7 +46,7 @@ def hand_over(folder: str, run_id: str) -> None:
     draft.replace(owner_file(folder))
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class WorktreeRecord:
     run_id: str
     opened: WorktreeOpened

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from sandrun.durations import format_duration
 from sandrun.events import (
@@ -19,7 +19,6 @@ from sandrun.events import (
     UsageReported,
 )
 from sandrun.execution_id import steps_of
-from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.records.attempts import outcome
 from sandrun.report.terminal import after_last_break, one_line
 from sandrun.report.words import notional_mark
@@ -29,7 +28,7 @@ _QUIET_SECONDS = 3
 _KEPT_CHARACTERS = 400
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class Spending:
     """A running total from which, unlike from a `Usage`, a call's earlier figures can be taken back."""
 
@@ -56,7 +55,7 @@ class Spending:
         return text + notional_mark(self.notional_usd, self.usd)
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class Row:
     """A node, an item or a round."""
 

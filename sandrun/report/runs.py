@@ -3,19 +3,19 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import starmap
 from typing import Any
 
 from sandrun.durations import format_duration
 from sandrun.events import NodeFinished, Usage
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.records.state import RunState
 from sandrun.report.tables import put_table
 from sandrun.report.words import describe_cost, local_time, usage_json
 
 
-@light_dataclass
+@dataclass(eq=False)
 class NodeStats:
     count: int
     failures: int

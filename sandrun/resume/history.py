@@ -8,6 +8,7 @@ discard it, and `reuse.py` compares its digests with the present ones.
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from sandrun.breaker.refusals import is_turned_away
 from sandrun.errors import ErrorInfo, RepeatLimitError
@@ -31,10 +32,9 @@ from sandrun.events import (
     WorktreeTakenOver,
 )
 from sandrun.execution_id import ExecutionId, ends_in_worktree
-from sandrun.light_dataclasses import light_dataclass
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Record:
     """A record holds the ending of one execution, and the records of those inside it."""
 

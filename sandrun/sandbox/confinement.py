@@ -8,7 +8,7 @@ its hooks.
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +16,6 @@ from sandrun.errors import SandboxError
 from sandrun.git.calls import Access, Git
 from sandrun.git.layout import Layout, repository_of
 from sandrun.git.python_environments import support_folder
-from sandrun.light_dataclasses import keyword_dataclass
 from sandrun.process.spawn import Command, Spawner
 from sandrun.sandbox import git_mounts
 from sandrun.sandbox.backends import BUBBLEWRAP, Backends
@@ -247,7 +246,7 @@ def _links_to(files: Iterable[Path]) -> list[Path]:
     return sorted(canonical_path(step) for step in steps if os.path.islink(step))
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class ConfinedGit(Git):
     """git runs hooks, filters and the config of nested repositories, so it gets no more rights than their author."""
 
@@ -278,7 +277,7 @@ class ConfinedGit(Git):
         return f"{hint}, at or around the `worktree`"
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class _GitOnCopy(Git):
     """Reads and writes a worktree's copy of the reftable, which a sandbox may have filled with anything."""
 

@@ -8,12 +8,12 @@ into its own folder, so no pointer is followed until it is known to be the repos
 import os
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from sandrun.git.calls import Git
 from sandrun.git.layout import Layout, follow_pointer, layout_of, repository_of
 from sandrun.git.sandbox_writes import written_folders
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.process.spawn import inherited
 from sandrun.sandbox.installations import is_within
 from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, home, tmpfs
@@ -32,7 +32,7 @@ _GLOBAL_FILES = {"core.excludesfile": "ignore", "core.attributesfile": "attribut
 _FIXED_CONFIG = {"gc.auto": "0", "maintenance.auto": "false", "commit.gpgsign": "false"}
 
 
-@light_dataclass
+@dataclass(eq=False)
 class GitSettings:
     """What the sandbox needs to know of one tree's git config."""
 

@@ -1,16 +1,15 @@
 """What an agent's sandbox was built from. It is kept with the call, so that no later edit of a file can widen it."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sandrun.light_dataclasses import keyword_dataclass
 from sandrun.sandbox.backends import BUBBLEWRAP, Backends
-from sandrun.sandbox.spec import RECIPE_FILE as RECIPE_FILE  # SHIM
 from sandrun.sandbox.spec import Backend, ContainerSpec, Mount, Sandbox
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class Recipe:
     declared: Sandbox
     folder: Path

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.process.spawn import Command, Spawner, inherited
 
 RECIPE_FILE = "sandbox.json"
@@ -17,7 +16,7 @@ _VARIABLES_FOR_AN_IMAGE = ("HOME", "USER", "LOGNAME", "TERM", "TZ", "NO_COLOR")
 _HOST_PYTHON_VARIABLES = ("PATH", "VIRTUAL_ENV", "PYTHONPATH")
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Mount:
     target: Path
     source: Path | None
@@ -43,7 +42,7 @@ def home() -> Path:
     return Path.home().resolve()
 
 
-@light_dataclass
+@dataclass(eq=False)
 class ShownLogin:
     """An agent's copy of the user's login, which exists only while its command runs."""
 
@@ -83,7 +82,7 @@ class Backend(Protocol):
         """Removes whatever `start` and the commands have left."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Sandbox:
     """A command in a sandbox sees the system, an empty home, /tmp and /var/tmp, and the `mounts`.
 

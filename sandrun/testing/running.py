@@ -4,19 +4,19 @@ import asyncio
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from signal import Signals
 from typing import Any
 
-from sandrun.engine.attempt import AttemptRunner
+from sandrun.attempt.preparation import AttemptRequest, Preparation, prepare_run
+from sandrun.attempt.runner import AttemptRunner
 from sandrun.engine.context import AttemptContext, AttemptOptions
-from sandrun.engine.planning.preparation import AttemptRequest, Preparation, prepare_run
 from sandrun.engine.scope import Scope
 from sandrun.engine.used_files import enter_file
 from sandrun.errors import Refusal, TemplateError
 from sandrun.events import Event, NodeStarted
 from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import Git
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.masking import Masker
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
@@ -32,7 +32,7 @@ from sandrun.workflow.models import UsesNode
 from sandrun.workflow.options import Overrides
 
 
-@light_dataclass
+@dataclass(eq=False)
 class CaseResult:
     """How one case went. All its text is masked."""
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
@@ -18,7 +18,6 @@ from sandrun.engine.scope import Scope
 from sandrun.errors import GitError, TemplateError
 from sandrun.git.branches import why_no_branch_name
 from sandrun.git.calls import Git
-from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.process.spawn import Spawner
 from sandrun.providers.registry import CLIS
 from sandrun.records.store import home_folder
@@ -44,7 +43,7 @@ class SharedSpawner(Spawner):
         return nullcontext()
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Places:
     """Where one case may write."""
 
@@ -91,7 +90,7 @@ class Places:
                     await git.run(repository, "branch", "--quiet", "--", name)
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class ScratchScope(Scope):
     """The scope of a case's nodes."""
 

@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from sandrun import limits
-from sandrun.engine.planning.preflight import load_checked
+from sandrun.attempt.preflight import load_checked
 from sandrun.errors import InputError, UsageError, WorkflowError
 from sandrun.execution_id import ExecutionId
 from sandrun.testing.models import Case, CaseFile, name_of_call, name_problem

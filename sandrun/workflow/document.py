@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from typing import Any
 
@@ -11,7 +12,6 @@ import yaml
 
 from sandrun import limits
 from sandrun.errors import Problem, WorkflowError
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.text import parse_json
 
 Position = tuple[int, int]
@@ -124,7 +124,7 @@ class Document:
         return WorkflowError(*sorted(unique, key=lambda problem: (problem.line or 0, problem.column or 0)))
 
 
-@light_dataclass
+@dataclass(eq=False)
 class _Anchored:
     """A value that has an anchor, with the size that each alias of it adds."""
 

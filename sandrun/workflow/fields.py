@@ -6,7 +6,7 @@ and read on, so that the user sees all of them at once.
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
@@ -27,7 +27,6 @@ from pydantic_core import ErrorDetails, core_schema
 
 from sandrun.durations import parse_duration, parse_time_limit
 from sandrun.errors import TemplateError
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.text import as_text, suggest
 from sandrun.workflow.document import Document, Unquoted, YamlMapping, as_data
 from sandrun.workflow.templates import Renderer, Templates, is_template
@@ -117,7 +116,7 @@ class InputKeys:
         return as_text(value).strip()
 
 
-@light_dataclass
+@dataclass(eq=False)
 class ValidationContext:
     document: Document
     kinds: Mapping[str, Any] = field(default_factory=dict)

@@ -5,7 +5,7 @@ It tells what is around and inside each node, what the node waits for, and what 
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from graphlib import CycleError, TopologicalSorter
 from itertools import takewhile
@@ -14,7 +14,6 @@ from pathlib import Path
 from sandrun import limits
 from sandrun.errors import WorkflowError
 from sandrun.events import Section
-from sandrun.light_dataclasses import mutable_dataclass
 from sandrun.text import suggest
 from sandrun.workflow.document import Document, Location
 from sandrun.workflow.models import BaseNode, Workflow
@@ -27,7 +26,7 @@ SECTIONS: tuple[Section, ...] = ("nodes", "check", "finally", "branch")
 _LONGEST_CYCLE_SHOWN = 20
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class GraphNode:
     """A node in its place in the run. A file's root is a group.
 

@@ -5,14 +5,13 @@ read inputs. Until those are known the keys hold placeholders, and `with_inputs`
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from sandrun import limits
 from sandrun.errors import Problem, WorkflowError
-from sandrun.light_dataclasses import light_dataclass, mutable_dataclass
 from sandrun.text import canonical_path, parse_json, read_text_file
 from sandrun.workflow.checks import ReadChecker, node_problems
 from sandrun.workflow.document import Document, Location, as_data, as_yaml
@@ -39,7 +38,7 @@ INLINE_FILE = Path("<command-line>")
 _UNKNOWN = object()
 
 
-@light_dataclass
+@dataclass(eq=False)
 class LoadedWorkflow:
     """One workflow file, with ids, inputs, defaults and templates of its own."""
 
@@ -101,7 +100,7 @@ class LoadedWorkflow:
         return node.graph.place(node.location)
 
 
-@light_dataclass
+@dataclass(eq=False)
 class _Loading:
     """What stays the same when a file is loaded again for other inputs."""
 
@@ -117,7 +116,7 @@ class _Loading:
     """The node that uses the file."""
 
 
-@mutable_dataclass
+@dataclass(eq=False)
 class _Size:
     """Counts a workflow against the limits, and raises WorkflowError past one.
 

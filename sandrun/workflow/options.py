@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -16,7 +17,6 @@ from pydantic import (
 )
 
 from sandrun import limits
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.workflow.fields import (
     ALSO_TEMPLATE,
     ALSO_TEXT,
@@ -123,7 +123,7 @@ class Defaults(AgentSettings):
         return self.agent
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Overrides:
     """What the command line changes about a workflow."""
 

@@ -1,10 +1,9 @@
 """Lists every template in a workflow, with the stage of a node's life at which it is rendered."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.workflow.document import Location
 from sandrun.workflow.models import BaseNode, Block, Workflow
 from sandrun.workflow.templates import as_template, is_template, strings_in
@@ -13,7 +12,7 @@ Stage = Literal["before", "setup", "work", "output", "until", "commit", "rescue"
 """`before` is outside the node's loops, and `setup` outside its rounds; the last four come after its work."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class TemplateField:
     location: Location
     """It leads from the node, or for the workflow's own keys from the top of the file."""

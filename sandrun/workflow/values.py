@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from sandrun import limits
-from sandrun.light_dataclasses import light_dataclass
 
 Escape = Callable[[str, list[str]], str]
 """Makes one interpolated value safe for where it goes. It also gets the pieces rendered so far."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Lazy:
     """A value that is fetched only if a template reads it."""
 

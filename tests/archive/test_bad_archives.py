@@ -10,7 +10,7 @@ from operator import getitem
 import pytest
 
 from sandrun.archive.paths import link_stays_inside
-from sandrun.engine.resuming.relocation import Relocation
+from sandrun.resume.relocation import Relocation
 from tests.records.test_released_formats import RECORDS, restore_repository
 from tests.support.moving import elsewhere, export, publish, snapshot
 from tests.support.project import Project

@@ -9,12 +9,12 @@ from pathlib import Path
 from sandrun.archive.commits import past_a_limit
 from sandrun.archive.record import Rewriter, check_given, journal_digest
 from sandrun.archive.zip_file import MANIFEST, open_archive
-from sandrun.engine.resuming.relocation import Relocation
 from sandrun.errors import Refusal
 from sandrun.records.files import read_given
 from sandrun.records.store import RunFolder
 from sandrun.records.transcripts import Message, TranscriptReader
 from sandrun.report.show_node import given_rows
+from sandrun.resume.relocation import Relocation
 from sandrun.text import to_bytes
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 
 from sandrun.errors import AgentError
-from sandrun.harness.policy import Pause, Policy, Standing
+from sandrun.harness.policy import Pause, Policy, RunProgress
 from sandrun.nodes.http.response import advice_on_status
 from sandrun.providers import model_apis, stream
 from sandrun.providers.base import CliFiles
@@ -35,7 +35,7 @@ def resets(data):
         error = AgentError("It failed.", **facts).info
         json.dumps(vars(error), allow_nan=False)
         describe_kind(error)
-        decision = Policy(1, 60).decide(Standing(1, error), 1, time.time())
+        decision = Policy(1, 60).decide(RunProgress(1, error), 1, time.time())
         assert not isinstance(decision, Pause) or 0 < decision.seconds < math.inf
 
 

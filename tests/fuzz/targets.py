@@ -9,25 +9,24 @@ from functools import cache
 from itertools import zip_longest
 from pathlib import Path
 
-from sandrun.engine.planning.preflight import load_checked, missing_programs, workflow_warnings
-from sandrun.engine.planning.worst_case import worst_case
-from sandrun.engine.resuming.definitions import Definitions
+from sandrun.attempt.preflight import load_checked, missing_programs, workflow_warnings
+from sandrun.attempt.worst_case import worst_case
 from sandrun.errors import Failure, Refusal, TemplateError
 from sandrun.events import PassingEvent, Usage
 from sandrun.masking import Masker
 from sandrun.nodes.agent.call import prepare_call
-from sandrun.nodes.agent.messages import messages_in
 from sandrun.nodes.agent.spec import AgentNode
+from sandrun.nodes.agent.stream_log import messages_in
 from sandrun.nodes.contexts import Effects, Facts, NodeRecord, NodeSpending, PrepareContext, RunContext
 from sandrun.providers.registry import CLIS
 from sandrun.records.journal import encode
 from sandrun.records.recorder import Recorder
 from sandrun.records.store import RunFolder
 from sandrun.records.transcripts import TranscriptReader
-from sandrun.report.graph import as_mermaid, as_tree
-from sandrun.report.live.board import Spending
-from sandrun.report.plans import describe_worst_case
+from sandrun.report.board import Spending
+from sandrun.report.plans import as_mermaid, as_tree, describe_worst_case
 from sandrun.report.words import describe_usage
+from sandrun.resume.definitions import Definitions
 from sandrun.testing.suite import Suite
 from sandrun.text import to_bytes
 from sandrun.workflow.options import Overrides

@@ -5,13 +5,13 @@ import signal
 
 import pytest
 
-from sandrun.cli.standing import make_policy
+from sandrun.cli.retry import make_policy
 from sandrun.errors import ErrorInfo
 from sandrun.events import AttemptFinished, AttemptStarted, RunCreated
 from sandrun.harness.policy import GiveUp, Policy, Retries, RunProgress, clock_time
+from sandrun.records.side_files import note_wait, seconds_waited
 from sandrun.records.state import MOST_UNCOUNTED_ATTEMPTS, RunState
 from sandrun.records.store import RunFolder
-from sandrun.records.waits import note_wait, seconds_waited
 from tests.support.project import wait_for
 from tests.support.server import reply
 from tests.support.terminal import Terminal

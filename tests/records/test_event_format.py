@@ -1,12 +1,12 @@
 """What events are called on disk, and which of their fields are masked."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import pytest
 
 from sandrun import events
 from sandrun.errors import ErrorInfo
-from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.masking import Masker, Safe
 from sandrun.records.journal import EVENT_NAMES, JournalReader, encode
 
@@ -40,12 +40,12 @@ def test_an_event_must_state_its_name_on_disk():
 
 
 def test_a_new_field_is_masked_at_any_depth_unless_it_is_marked_safe():
-    @light_dataclass
+    @dataclass(eq=False)
     class Inner:
         text: str
         digest: Safe[str]
 
-    @keyword_dataclass
+    @dataclass(eq=False, kw_only=True)
     class Later(events.Event, on_disk=None):
         inner: tuple[Inner, ...]
         counts: dict[str, int]

@@ -3,7 +3,7 @@
 import pytest
 
 from sandrun import limits
-from sandrun.engine.planning.preflight import load_checked
+from sandrun.attempt.preflight import load_checked
 from sandrun.errors import WorkflowError
 from sandrun.workflow.options import Overrides
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from sandrun import limits
-from sandrun.engine.planning.preflight import load_checked, workflow_warnings
+from sandrun.attempt.preflight import load_checked, workflow_warnings
 from sandrun.errors import WorkflowError
 from sandrun.workflow.options import Overrides
 from sandrun.workflow.templates import Renderer

@@ -5,18 +5,18 @@ import hashlib
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from sandrun.disk import has_git_data
 from sandrun.errors import Failure
 from sandrun.git.calls import Git
 from sandrun.git.status import is_cache, uncommitted
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.records.memory import Entry, FinishedStep
 from sandrun.text import digest
 
 
-@light_dataclass
+@dataclass(eq=False)
 class OutsideChanges:
     """What git says of one item's work."""
 

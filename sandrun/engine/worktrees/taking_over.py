@@ -8,7 +8,7 @@ import asyncio
 import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.on_error import is_for_a_person_to_accept, is_items_fault
@@ -21,7 +21,6 @@ from sandrun.git.calls import Git
 from sandrun.git.layout import layout_of
 from sandrun.git.merging import move_fork_point, saved_fork_point
 from sandrun.git.recovery import recover
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.masking import MissingSecret
 from sandrun.records.files import read_value
 from sandrun.records.stop_requests import is_attended
@@ -40,7 +39,7 @@ _MERGE_IS_THERE = (
 )
 
 
-@light_dataclass
+@dataclass(eq=False)
 class KeptWorktree:
     """Another run's worktree, with what that run's record says."""
 

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ from typing import Any
 from sandrun.errors import TemplateError
 from sandrun.events import Usage
 from sandrun.git.layout import layout_of, repository_of
-from sandrun.light_dataclasses import keyword_dataclass
 from sandrun.nodes.agent.keys import AgentKeys
 from sandrun.nodes.contexts import PrepareContext
 from sandrun.process.spawn import Command
@@ -26,7 +25,7 @@ _TAKING_OVER = (
 )
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class CallPlan:
     """All that is known of a call before it starts."""
 

@@ -17,12 +17,11 @@ from sandrun.process.spawn import Spawner
 from sandrun.providers.base import Provider
 from sandrun.providers.registry import BUILT_IN, CLIS, FORMATS, declared_provider
 from sandrun.text import suggest
-from sandrun.workflow.checks import Problems
+from sandrun.workflow.checks import Problems, why_unreadable
 from sandrun.workflow.graph import Graph, GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import Workflow
 from sandrun.workflow.options import DeclaredProvider, Overrides
-from sandrun.workflow.reads import why_unreadable
 from sandrun.workflow.templates import is_template
 
 

@@ -173,7 +173,7 @@ def _definition(definitions: Definitions, node: GraphNode, whole: bool) -> str:
 
 def _folder_of(attempt: AttemptContext, scope: Scope) -> str:
     """The way from the run's directory to a worktree is the one on the machine where the run began."""
-    from sandrun.records.imports import read_import_note
+    from sandrun.records.side_files import read_import_note
 
     run = attempt.recorder.folder
     if scope.cwd.is_relative_to(run.worktrees):

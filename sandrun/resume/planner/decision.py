@@ -15,11 +15,10 @@ Nothing here touches git, the disk or the clock. `facts.py` gathers the facts, a
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Literal
 
 from sandrun.execution_id import ExecutionId, InWorktree, Item, Round, Step
-from sandrun.light_dataclasses import keyword_dataclass, light_dataclass
 from sandrun.resume.finality import Outlasts
 from sandrun.workflow.graph import GraphNode
 
@@ -34,7 +33,7 @@ A remade folder has lost them. A finished worktree's folder was removed, and is 
 NOT_SET_UP_AGAIN = "its tree is new, but it does not say `idempotent: true`"
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class Work:
     """This holds what is known of one execution of an earlier attempt."""
 
@@ -67,7 +66,7 @@ class Work:
     """Its script posts, pushes or publishes, and the node does not say whether it is idempotent."""
 
 
-@keyword_dataclass
+@dataclass(eq=False, kw_only=True)
 class Request:
     """This holds what the command line asks of a resume."""
 
@@ -80,7 +79,7 @@ class Request:
     forces: bool = False
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Verdict:
     action: Action
     reason: str
@@ -90,7 +89,7 @@ class Verdict:
     """This flag lets the user go on despite a refusal."""
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Facts:
     works: Sequence[Work]
     nodes: Mapping[str, GraphNode] = field(default_factory=dict)
@@ -204,7 +203,7 @@ def _refusal_to_repeat(work: Work, request: Request, is_for_a_loss: bool) -> Ver
     return None
 
 
-@light_dataclass
+@dataclass(eq=False)
 class BranchChoice:
     """This is the last change of branch that a node made in a tree."""
 

@@ -10,7 +10,7 @@ from sandrun.events import NodeEvent, QuestionAsked
 from sandrun.execution_id import ExecutionId, Item
 from sandrun.git.worktrees import is_intact
 from sandrun.nodes.leaf import LeafNode
-from sandrun.records.imports import read_import_note
+from sandrun.records.side_files import read_import_note
 from sandrun.resume.acts import is_act, is_reaction, must_act_once
 from sandrun.resume.finality import Outlasts
 from sandrun.resume.format_1 import trees as format_1

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from sandrun.engine.context import AttemptContext
@@ -10,12 +11,11 @@ from sandrun.events import Snapshot
 from sandrun.git.calls import file_errors
 from sandrun.git.layout import repository_of
 from sandrun.git.worktrees import is_intact
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.records.worktrees import WorktreeRecord
 from sandrun.text import some
 
 
-@light_dataclass
+@dataclass(eq=False)
 class OutsideChange:
     place: str
     """This names the folder, or the branch that holds the work of a worktree whose folder is gone."""

@@ -3,7 +3,7 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from sandrun.engine.containers import container_around
 from sandrun.engine.context import AttemptContext
@@ -13,10 +13,9 @@ from sandrun.events import Event, Notice, WorkDiscarded, WorkOutdated
 from sandrun.execution_id import ExecutionId, is_covered_by, without_labels
 from sandrun.git.calls import file_errors
 from sandrun.git.recovery import recover
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.nodes.agent.spec import continues_last_round, session_of
 from sandrun.nodes.leaf import LeafNode
-from sandrun.records.imports import read_import_note
+from sandrun.records.side_files import read_import_note
 from sandrun.resume.acts import second_act_refusal
 from sandrun.resume.history import edits_of
 from sandrun.resume.planner.decision import (
@@ -36,7 +35,7 @@ from sandrun.workflow.graph import Graph, GraphNode
 Verdicts = Mapping[Work, Verdict]
 
 
-@light_dataclass
+@dataclass(eq=False)
 class ResumePlan:
     verdicts: Verdicts
     refusal: ResumeError | None

@@ -107,7 +107,3 @@ async def remove_containers_of(run_id: str, home: Path) -> None:
         names = [name for name in await inventory.containers() if owner_of(name) == run_id]
         if names:
             await inventory.remove(names)
-
-
-Holdings = Inventory  # SHIM
-holdings_of = inventories_of  # SHIM

@@ -9,12 +9,12 @@ import re
 from base64 import b64encode
 from collections.abc import Coroutine
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.request import getproxies
 
 import h11
 
-from sandrun.light_dataclasses import light_dataclass
 from sandrun.workflow.hosts import Host
 
 CHUNK_BYTES = 64 * 1024
@@ -147,7 +147,7 @@ def _status_of(head: bytes) -> int:
     return int(head[9:12])  # It follows "HTTP/1.1 ".
 
 
-@light_dataclass
+@dataclass(eq=False)
 class Upstream:
     """The user's own proxy. Only sandrun's own variables name it, never a workflow's."""
 

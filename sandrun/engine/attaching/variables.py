@@ -1,3 +1,0 @@
-# SHIM
-# ruff: noqa
-# fmt: off

@@ -1,4 +1,0 @@
-# SHIM
-# ruff: noqa
-# fmt: off
-from sandrun.attempt.runner import AttemptRunner as AttemptRunner  # SHIM
