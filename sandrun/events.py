@@ -139,6 +139,8 @@ class Checkout:
 
 @dataclass(eq=False)
 class Worktree:
+    """A git worktree that a run has made or entered."""
+
     repository: Safe[str]
     folder: Safe[str]
     branch: Safe[str]
@@ -156,6 +158,8 @@ class Worktree:
 
 @dataclass(eq=False, kw_only=True)
 class Event:
+    """Something that has happened in a run."""
+
     names_on_disk: ClassVar[dict[type["Event"], str]] = {}
 
     time: float = field(default_factory=time.time)
@@ -180,6 +184,8 @@ class RunCreated(Event, on_disk="run_created"):
 
 @dataclass(eq=False, kw_only=True)
 class AttemptStarted(Event, on_disk="attempt_started"):
+    """An attempt has begun."""
+
     attempt: int
     version: Safe[str]
     inputs: dict[str, Any]
@@ -217,6 +223,8 @@ class NodeEvent(Event, on_disk=None):
 
 @dataclass(eq=False, kw_only=True)
 class NodeStarted(NodeEvent, on_disk="node_started"):
+    """An execution has begun its work."""
+
     kind: Safe[str]
     parent: Safe[str | None]
     folder: Safe[str | None] = None
@@ -234,6 +242,8 @@ class NodeActed(NodeEvent, on_disk="node_acted"):
 
 @dataclass(eq=False, kw_only=True)
 class NodeActivity(NodeEvent, on_disk="node_activity"):
+    """An agent has said or done something."""
+
     kind: Literal["message", "tool", "retry", "denial", "waiting"]
     message: str
 
@@ -247,6 +257,8 @@ class LoopSized(NodeEvent, on_disk="loop_sized"):
 
 @dataclass(eq=False, kw_only=True)
 class BacklogRead(NodeEvent, on_disk="backlog_read"):
+    """A backlog's list has been compared with its memory."""
+
     passed_over: Safe[dict[str, int]]
     """How many items of its list are `done` or `skipped` already."""
 
@@ -345,6 +357,8 @@ class BranchStarted(NodeEvent, on_disk="branch_started"):
 
 @dataclass(eq=False, kw_only=True)
 class QuestionAsked(NodeEvent, on_disk="question_asked"):
+    """An `ask` node has put its question."""
+
     id: Safe[str]
     """It is random, so that no answer can be left before the question. An answer holds for this id alone."""
     subject: Safe[str]
@@ -369,6 +383,8 @@ class QuestionAnswered(NodeEvent, on_disk="question_answered"):
 
 @dataclass(eq=False, kw_only=True)
 class NodeFinished(NodeEvent, on_disk="node_finished"):
+    """An execution has ended, was skipped or was reused."""
+
     kind: Safe[str]
     parent: Safe[str | None]
     role: Role
@@ -424,6 +440,8 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
 
 @dataclass(eq=False, kw_only=True)
 class CheckoutNoted(Event, on_disk="checkout_noted"):
+    """The run has found the commit that its worktrees start from."""
+
     checkout: Checkout
 
 
@@ -509,6 +527,8 @@ class BranchesLeft(Event, on_disk="branches_left"):
 
 @dataclass(eq=False, kw_only=True)
 class Notice(Event, on_disk="notice"):
+    """A note, a warning or an error for people to read."""
+
     message: str
     level: Literal["info", "warning", "error"] = "warning"
     path: Safe[str | None] = None
@@ -531,6 +551,8 @@ class HostBlocked(Event, on_disk="host_blocked"):
 
 @dataclass(eq=False, kw_only=True)
 class AttemptFinished(Event, on_disk="attempt_finished"):
+    """The last event of an attempt that was not killed."""
+
     status: RunStatus
     seconds: float
     output: Any = None

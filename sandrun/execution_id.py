@@ -61,6 +61,8 @@ Step = Item | Round | InWorktree
 
 @dataclass(frozen=True)
 class ExecutionId:
+    """A node, with the items and rounds that one execution of it lies in."""
+
     node: str
     steps: tuple[Step, ...] = ()
     """The items, rounds and worktrees that it is inside, the outermost first."""

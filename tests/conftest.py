@@ -50,3 +50,8 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"a skip is a failure under SANDRUN_TEST_NO_SKIPS: {report.longrepr[2]}"
     return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    if terminalreporter.stats.get("skipped"):
+        terminalreporter.line("Some tests were skipped for a program that is missing here; `pytest -rs` names each.")

@@ -29,6 +29,8 @@ class _Bound:
 
 @dataclass(eq=False)
 class WorstCase:
+    """The longest time that the clocks allow a workflow to take."""
+
     seconds: float
     """This is the time for the nodes and checks, which the workflow's `timeout` covers."""
     cleanup_seconds: float

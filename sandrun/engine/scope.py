@@ -120,6 +120,8 @@ class Group:
 
 @dataclass(eq=False)
 class Scope:
+    """All that a node inherits at one place in the run."""
+
     # Where the node works, and what its templates read.
     file: FileScope
     cwd: Path

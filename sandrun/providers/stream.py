@@ -15,6 +15,8 @@ class StreamEvent:
 
 @dataclass(eq=False)
 class SessionId(StreamEvent):
+    """The CLI has named its session."""
+
     id: str
 
 
@@ -40,6 +42,8 @@ class Message(StreamEvent):
 
 @dataclass(eq=False)
 class ToolCall(StreamEvent):
+    """The agent has called a tool."""
+
     name: str
     arguments: Any = None
     id: Any = None
@@ -49,6 +53,8 @@ class ToolCall(StreamEvent):
 
 @dataclass(eq=False)
 class ToolResult(StreamEvent):
+    """A tool has answered."""
+
     id: Any
     """The id of its tool call."""
     text: str | None
@@ -112,6 +118,8 @@ class Retrying(StreamEvent):
 
 @dataclass(eq=False)
 class Failed(StreamEvent):
+    """The CLI has reported a failure."""
+
     message: str
     fault: Fault | None = None
 
@@ -195,6 +203,8 @@ class Credential(StreamEvent):
 
 @dataclass(eq=False)
 class CliVersion(StreamEvent):
+    """The CLI has given its version."""
+
     version: str
 
 

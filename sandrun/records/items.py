@@ -52,6 +52,8 @@ def last_words_of(ended: NodeFinished) -> str:
 
 @dataclass(eq=False)
 class ItemRow:
+    """One row in the table of items."""
+
     node: str
     path: str
     key: str

@@ -48,6 +48,8 @@ def hand_over(folder: str, run_id: str) -> None:
 
 @dataclass(eq=False)
 class WorktreeRecord:
+    """What a run's events say of one worktree."""
+
     run_id: str
     opened: WorktreeOpened
     finished: WorktreeFinished | None = None

@@ -18,6 +18,8 @@ _HOST_PYTHON_VARIABLES = ("PATH", "VIRTUAL_ENV", "PYTHONPATH")
 
 @dataclass(eq=False)
 class Mount:
+    """A path that a sandbox is shown."""
+
     target: Path
     source: Path | None
     """With no source, the target is an empty folder that is gone with the command."""

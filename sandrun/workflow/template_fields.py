@@ -14,6 +14,8 @@ Stage = Literal["before", "setup", "work", "output", "until", "commit", "rescue"
 
 @dataclass(eq=False)
 class TemplateField:
+    """One template in a workflow, and where it stands."""
+
     location: Location
     """It leads from the node, or for the workflow's own keys from the top of the file."""
     source: str
