@@ -76,6 +76,7 @@ class AttemptRunner:
     ) -> None:
         """`images_home` is the store that keeps its built images, if not the run's own."""
         self.plan = preparation
+        """This is what was prepared for the attempt. It is not the `ResumePlan`, which `plan_resume` returns."""
         self.request = preparation.request
         self.past = preparation.past
         self.spawner = spawner

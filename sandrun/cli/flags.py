@@ -116,6 +116,7 @@ class RunFlags(_FlagGroup):
         float | None,
         duration_option("--heartbeat", "How often plain lines say what is running; 30s.", parse_time_limit),
     ] = None
+    # This is the descriptor of a socket to the harness, so it is set only in a child of `sandrun retry`.
     lifeline: Annotated[int | None, Option("--lifeline", hidden=True)] = None
 
 
@@ -138,6 +139,7 @@ class PromptFlags(_FlagGroup):
     )
 
     def require_to_suit(self, file: Path | None) -> None:
+        """Raises a UsageError unless there is either a file and none of these flags, or one task and no file."""
         if not self.prompt:
             if file is None:
                 raise UsageError('give a workflow FILE, or a task, as in `sandrun run -p "Fix the login bug"`')

@@ -1,4 +1,9 @@
-"""`run` and `resume`: the commands that make one attempt. `attempt` carries them out."""
+"""`run` and `resume`: the commands that make one attempt. `cli/attempt.py` carries them out.
+
+The hidden flags are for the harness of `sandrun retry`, which starts these commands as children. `--planned-retries`
+lets the first attempt say that `max_attempts` leaves fewer retries than that. With `--same-inputs`, a later attempt
+takes only secrets from its command line.
+"""
 
 from contextlib import closing
 from typing import Annotated

@@ -118,6 +118,7 @@ def _tree(blocks: Blocks, indent: str) -> Iterator[str]:
 
 
 def _blocks(node: GraphNode) -> Blocks:
+    """A `uses` node has its own error branch, but its `nodes` and `finally` are those of the file that it uses."""
     return {**node.blocks, **node.body.blocks}
 
 
@@ -165,4 +166,5 @@ def as_mermaid(loaded: LoadedWorkflow) -> Iterator[str]:
 
 
 def _mermaid_text(text: str) -> str:
+    """Writes as a numeric entity each character that Mermaid might take for syntax or Markdown in a label."""
     return re.sub(r"[^\w .,;-]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"#{ord(match[0])};", text)

@@ -32,8 +32,10 @@ STATUS_COLOURS: dict[str, Colour] = {"succeeded": "green", "failed": "red", "wai
 
 
 class Progress:
+    """Prints a line on stderr for each event that the verbosity asks for."""
+
     def __init__(self, verbosity: Verbosity, is_drawn: bool) -> None:
-        """What the live view draws needs no line."""
+        """`is_drawn` says that the live view shows each node's start and end, so they need no lines here."""
         self._verbosity = verbosity
         self._is_drawn = is_drawn
         self._run = ""

@@ -32,6 +32,7 @@ def is_too_broad(folder: Path) -> bool:
 
 
 def hidden(file: Path) -> Mount:
+    """Returns a mount that covers the file with /dev/null, so that its folder can be shown without its content."""
     return Mount(file, Path(os.devnull))
 
 
@@ -103,6 +104,7 @@ class ProgramMounts:
 
     @property
     def is_current(self) -> bool:
+        """Tells whether no watched path has changed since it was read, so that these mounts can be used again."""
         return all(_change_time(path) == time for path, time in self._change_times.items())
 
     def resolve(self, path: Path) -> Path | None:
