@@ -75,8 +75,7 @@ class AttemptRunner:
         images_home: Path | None = None,
     ) -> None:
         """`images_home` is the store that keeps its built images, if not the run's own."""
-        self.plan = preparation
-        """This is what was prepared for the attempt. It is not the `ResumePlan`, which `plan_resume` returns."""
+        self.preparation = preparation
         self.request = preparation.request
         self.past = preparation.past
         self.spawner = spawner
@@ -107,31 +106,33 @@ class AttemptRunner:
         spawner.warn = self._warn
 
     def _open_memory(self) -> "Memory | None":
-        plan = self.plan
-        if not any(node.spec.once_per for node in plan.loaded.graph.root.walk()):
+        preparation = self.preparation
+        if not any(node.spec.once_per for node in preparation.loaded.graph.root.walk()):
             return None
         from sandrun.records.memory import Memory
 
-        memory = self.held.enter_context(closing(Memory(plan.store, plan.loaded.path, plan.directory)))
+        memory = self.held.enter_context(
+            closing(Memory(preparation.store, preparation.loaded.path, preparation.directory))
+        )
         memory.verify()
         return memory
 
     @cached_property
     def confinement(self) -> "Confinement | None":
-        plan = self.plan
-        holders = [node for node in plan.loaded.graph.root.walk() if node.spec.sandbox]
+        preparation = self.preparation
+        holders = [node for node in preparation.loaded.graph.root.walk() if node.spec.sandbox]
         if not holders:
             return None
         from sandrun.sandbox.confinement import Confinement
 
         confinement = Confinement.for_run(
             self.spawner,
-            plan.store.home,
-            run_id=plan.folder.id,
+            preparation.store.home,
+            run_id=preparation.folder.id,
             images_home=self._images_home,
             containers=list(filter(None, map(container_declared_by, holders))),
-            own_files=plan.loaded.files,
-            settings_folders=plan.loaded.settings_folders,
+            own_files=preparation.loaded.files,
+            settings_folders=preparation.loaded.settings_folders,
             all_have_network=all(node.spec.sandbox and node.spec.sandbox.network is True for node in holders),
             tell=self._tell,
         )
@@ -140,28 +141,30 @@ class AttemptRunner:
 
     @cached_property
     def worktree_manager(self) -> "WorktreeManager | None":
-        if not any(node.spec.worktree for node in self.plan.loaded.graph.root.walk()):
+        if not any(node.spec.worktree for node in self.preparation.loaded.graph.root.walk()):
             return None
         from sandrun.engine.worktrees.manager import WorktreeManager
 
-        return self.cleanup.enter_context(closing(WorktreeManager(self.plan.store.home / "ports")))
+        return self.cleanup.enter_context(closing(WorktreeManager(self.preparation.store.home / "ports")))
 
     async def plan_resume(self, is_shown: bool = False) -> "ResumePlan":
         from sandrun.resume.planner.plan import plan_resume
 
-        plan = self.plan
-        rehearsal = self.rehearsal = self._make_context(Recorder(plan.folder, plan.attempt, plan.masker))
+        preparation = self.preparation
+        rehearsal = self.rehearsal = self._make_context(
+            Recorder(preparation.folder, preparation.attempt, preparation.masker)
+        )
         rehearsal.is_rehearsal = True
         rehearsal.options = replace(rehearsal.options, keep_going=True)
-        return await plan_resume(rehearsal, self.request.from_node, plan.afresh, is_shown)
+        return await plan_resume(rehearsal, self.request.from_node, preparation.afresh, is_shown)
 
     async def check(self) -> None:
         """Raises a Refusal if the attempt must not start. For a resume, it also applies the plan to the history."""
-        plan = self.plan
-        loaded = plan.loaded
+        preparation = self.preparation
+        loaded = preparation.loaded
         if self.past:
             guard_processes(self.past.claim, self.spawner)
-            await end_survivors(plan.folder, has_crashed=self.state.status == "crashed")
+            await end_survivors(preparation.folder, has_crashed=self.state.status == "crashed")
             resume = await self.plan_resume()
             if resume.refusal:
                 raise resume.refusal
@@ -169,22 +172,22 @@ class AttemptRunner:
                 self.history.apply(event)
             self.opening_events += resume.events
         done = {key for key, record in self.history.records.items() if record.is_resolved}
-        env = plan.scope.whole_env
+        env = preparation.scope.whole_env
         missing = missing_programs(loaded, env, done)
         if not missing:
-            missing = await unsupported_clis(loaded, plan.directory, env, done, self.spawner)
+            missing = await unsupported_clis(loaded, preparation.directory, env, done, self.spawner)
         if missing:
             raise MissingProgramError(*missing)
         await self._check_images(done)
         if self.worktree_manager:
-            git = Git(self.spawner, env=plan.scope.env.declared)
-            checkout = await self.worktree_manager.check_start(git, plan.scope, self.state.worktrees)
+            git = Git(self.spawner, env=preparation.scope.env.declared)
+            checkout = await self.worktree_manager.check_start(git, preparation.scope, self.state.worktrees)
             if checkout:
                 self.opening_events.append(CheckoutNoted(checkout=checkout))
         self._open_events_file()
 
     async def _check_images(self, done: set[str]) -> None:
-        needed = clis_needed(self.plan.loaded, done)
+        needed = clis_needed(self.preparation.loaded, done)
         if not (needed and self.confinement):
             return
         from sandrun.attempt.images import missing_in_images
@@ -263,9 +266,9 @@ class AttemptRunner:
         )
 
     def _make_context(self, recorder: Recorder) -> AttemptContext:
-        plan = self.plan
+        preparation = self.preparation
         options = self.request.options
-        if plan.loaded.workflow.keep_going:
+        if preparation.loaded.workflow.keep_going:
             options = replace(options, keep_going=True)
         if self.request.from_node:
             options = replace(options, from_execution=ExecutionId.parse(without_labels(self.request.from_node)))
@@ -278,8 +281,8 @@ class AttemptRunner:
         else:
             snapshots = self._make_snapshots(git)
         return AttemptContext(
-            root_scope=plan.scope,
-            number=plan.attempt,
+            root_scope=preparation.scope,
+            number=preparation.attempt,
             options=options,
             is_rehearsal=False,
             recorder=recorder,
@@ -298,14 +301,14 @@ class AttemptRunner:
         )
 
     def _make_snapshots(self, git: Git) -> Snapshots:
-        plan = self.plan
-        sorter = FileSorter(plan.masker.holds_secret, self.state.created.time, self._own_output())
+        preparation = self.preparation
+        sorter = FileSorter(preparation.masker.holds_secret, self.state.created.time, self._own_output())
         for tree, past in self.history.effects.trees.items():
             sorter.own_files[tree] |= past.own_files
         if self.past:
-            for tree, path in written_files(plan.folder):
+            for tree, path in written_files(preparation.folder):
                 sorter.own_files[tree].add(path)
-        snapshots = Snapshots(git, plan.folder.snapshots, plan.folder.path / "indexes", sorter)
+        snapshots = Snapshots(git, preparation.folder.snapshots, preparation.folder.path / "indexes", sorter)
         self.cleanup.callback(snapshots.close)
         return snapshots
 
@@ -331,7 +334,7 @@ class AttemptRunner:
         path = self.request.events_file
         if path is None:
             return
-        if path.exists() and not self.plan.loaded.inline and path.samefile(self.plan.loaded.path):
+        if path.exists() and not self.preparation.loaded.inline and path.samefile(self.preparation.loaded.path):
             raise UsageError(f"--events: {path} is the workflow file, which would be overwritten")
         self.events_file = EventsFile(path, append=self.past is not None)
         self.held.callback(os.close, self.events_file.descriptor)
@@ -342,11 +345,11 @@ class AttemptRunner:
                 claim = self.past.claim
                 self.recorder.journal = claim.go_live()
             else:
-                claim, self.recorder.journal = self.plan.store.create(self.state.created)
+                claim, self.recorder.journal = self.preparation.store.create(self.state.created)
                 self.held.enter_context(claim)
-            self.plan.folder.artifacts.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+            self.preparation.folder.artifacts.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         except OSError as error:
-            file = error.filename or self.plan.folder.path
+            file = error.filename or self.preparation.folder.path
             raise RecordAccessError(f"{file} cannot be written: {error.strerror}") from None
         self.recorder.listeners += [self.state.apply, self.ledger.apply, self._copy_event, self.listener]
         self._copy_event(self.state.created)
@@ -362,29 +365,29 @@ class AttemptRunner:
                 self.listener(Notice(message=f"--events gets no more events: {error.strerror}"))
 
     def _announce(self) -> None:
-        plan = self.plan
+        preparation = self.preparation
         flags = self.request.overrides
-        nodes = plan.loaded.graph.nodes.values()
+        nodes = preparation.loaded.graph.nodes.values()
         started = AttemptStarted(
-            attempt=plan.attempt,
+            attempt=preparation.attempt,
             version=__version__,
-            inputs=plan.public_inputs,
-            secret_inputs=plan.secret_inputs,
+            inputs=preparation.public_inputs,
+            secret_inputs=preparation.secret_inputs,
             agent=flags.agent,
             model=flags.model,
             keep_going=self.request.options.keep_going,
             format=FORMAT,
-            inline_workflow=plan.loaded.inline,
+            inline_workflow=preparation.loaded.inline,
             nodes={node.id: node.lineage[-2].id or None for node in nodes},
-            max_attempts=plan.loaded.workflow.max_attempts,
+            max_attempts=preparation.loaded.workflow.max_attempts,
             act_once=tuple(node.id for node in nodes if must_act_once(node) and not is_reaction(node)),
         )
         self.recorder.emit(started)
-        for note in plan.notes:
+        for note in preparation.notes:
             self.recorder.emit(Notice(message=note, level="info"))
-        for problem in workflow_warnings(plan.loaded, self.request.env, checks_timeout=flags.timeout is None):
+        for problem in workflow_warnings(preparation.loaded, self.request.env, checks_timeout=flags.timeout is None):
             self._warn(str(problem))
-        wanted = plan.loaded.workflow.max_parallel
+        wanted = preparation.loaded.workflow.max_parallel
         if self.slots < wanted:
             self._warn(f"the limit on open files (`ulimit -Hn`) allows {self.slots} processes at once, not {wanted}")
         for event in self.opening_events:

@@ -111,7 +111,7 @@ def _display(graph: Graph, flags: RunFlags) -> Display | None:
 def _make_stoppable(runner: AttemptRunner, flags: RunFlags) -> None:
     """Has the runner take the requests of `sandrun stop` as soon as its run has a record."""
     stoppable = Stoppable(lambda: runner.signal)
-    folder = runner.plan.folder
+    folder = runner.preparation.folder
     lifeline = flags.lifeline
 
     def listen() -> None:
@@ -144,7 +144,7 @@ async def _check_and_run(runner: AttemptRunner, lifeline: int | None) -> None:
 def _report_result(runner: AttemptRunner, flags: RunFlags) -> int:
     """Prints the run's output or its JSON result, and returns the exit code."""
     state = runner.state
-    folder = runner.plan.folder.path
+    folder = runner.preparation.folder.path
     if on_github_actions() and flags.lifeline is None:  # The harness reports only its last attempt.
         from sandrun.report.github import report_result
 
@@ -177,7 +177,7 @@ def _exit_code(runner: AttemptRunner) -> int:
 def _result_json(runner: AttemptRunner) -> dict[str, Any]:
     from sandrun.report.result import result_json
 
-    return result_json(runner.state, runner.state.attempts[-1], runner.plan.folder.path)
+    return result_json(runner.state, runner.state.attempts[-1], runner.preparation.folder.path)
 
 
 def _without_outputs(entry: dict[str, Any]) -> dict[str, Any]:
@@ -222,14 +222,14 @@ def _print_resume_plan(runner: AttemptRunner, flags: RunFlags) -> int:
             return await runner.plan_resume(is_shown=True)
 
     resume = run_loop(plan_resume())
-    loaded = runner.plan.loaded
+    loaded = runner.preparation.loaded
     executions = SECRETS.mask(resume.as_rows(loaded.graph))
     if not flags.json:
         put_resume_plan(executions)
     if resume.refusal:
         raise resume.refusal
     if flags.json:
-        plan = list(map(asdict, plan_run(runner.plan)))
+        plan = list(map(asdict, plan_run(runner.preparation)))
         put_json(_dry_run_json(loaded.name, plan) | {"executions": executions})
     return SUCCEEDED
 

@@ -56,6 +56,7 @@ class WouldRun(Failure):
 
 
 async def run_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> None:
+    """Runs a leaf that was not reused. A rehearsal must run nothing, so it gets an exception instead."""
     attempt = execution.attempt
     if attempt.is_rehearsal:
         _refuse_second_act(execution, scope)

@@ -120,7 +120,10 @@ class Spawner:
         self._numbers = count()
 
     def hold(self, descriptor: int, marks: range) -> None:
-        """Every later command gets one of `marks`, and `descriptor` stays open for as long as a keeper has its tree."""
+        """Ties later commands to a run, so that its next attempt can wait for them, or find those that are left.
+
+        Each gets one of `marks`, and `descriptor` stays open for as long as a keeper has its tree.
+        """
         self._keepers.hold(descriptor)
         self._marks = marks
 

@@ -24,12 +24,13 @@ def path_of(row: Row) -> str:
 
 @cache
 def _shown_backlog(backlog: str) -> str:
-    """An item around it that has no key is known by a digest of its value."""
+    """Returns a backlog's id as it is shown. An enclosing item appears as its key, or else as its value's digest."""
     parsed = ExecutionId.parse(backlog)
     return parsed.node + "".join(f"[{item.key or item.name}]" for item in parsed.items)
 
 
 def _state_now(memory: Memory, row: Row) -> str:
+    """Returns the stored state, but "held" for an open item that is left to a run which is still live."""
     if row.state == "open" and memory.holder_of(row.state, row.run):
         return "held"
     return row.state
@@ -89,6 +90,7 @@ def put_memory(memory: Memory, file: str) -> None:
 
 
 def _ways_on(memory: Memory, parked: list[tuple[str, Row]], command: str) -> Iterator[str]:
+    """Yields the lines that tell the user how to finish, reopen or skip a parked item."""
     folders = [f"  {name}: {folder}" for name, row in parked for folder in _kept_folders(memory, row)]
     if folders:
         yield "To finish a parked item by hand, edit the files in its worktree. The next run goes on from there."

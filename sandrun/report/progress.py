@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from sandrun import events
 from sandrun.durations import format_duration
@@ -127,9 +127,6 @@ def _on_agent(event: events.NodeStarted) -> str:
 def _tag(path: str | None) -> str:
     return f"[{path}] " if path else ""
 
-
-if TYPE_CHECKING:
-    pass
 
 HEARTBEAT_SECONDS = 30.0
 _MOST_IN_HEARTBEAT = 5

@@ -132,6 +132,7 @@ def format_items(state: RunState, attempt: Attempt, most: int | None) -> str:
 
 
 def describe_passed_over(passed_over: Mapping[str, Mapping[str, int]]) -> Iterator[str]:
+    """Yields a line for each backlog that counts the items which earlier runs had already done or skipped."""
     for node, counts in passed_over.items():
         if counts:
             yield f"{node}: {', '.join(f'{count:,} {state}' for state, count in counts.items())} before this run"

@@ -22,7 +22,7 @@ Grow = Callable[[int], None]
 
 
 def _freely(_: int) -> None:
-    pass
+    """This is the default `Grow`, which sets no limit."""
 
 
 class Relocation:
@@ -34,9 +34,11 @@ class Relocation:
         self.moves_anything = any(old != new for old, new in self._moves.items())
 
     def spelled(self, spell: Callable[[str], str]) -> "Relocation":
+        """Returns the same moves for text in which paths are escaped, such as a glob. `spell` escapes one path."""
         return Relocation({spell(old): spell(new) for old, new in self._as_given.items()})
 
     def in_json_text(self) -> "Relocation":
+        """Returns the same moves for JSON that is rewritten without being parsed, where paths are still escaped."""
         return self.spelled(lambda path: json.dumps(path)[1:-1])
 
     def _moved(self, grow: Grow, path: re.Match[bytes]) -> bytes:

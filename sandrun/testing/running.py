@@ -69,7 +69,7 @@ class _CaseRunner(AttemptRunner):
         context.stub_for = self.stubs.action_for
         # Nothing will be resumed, so only checks, `expect.changes` and `patience` need to ask git what changed.
         if not context.definitions.has_check(context.loaded.graph.root):
-            context.trees.use[str(self.plan.directory)].is_unreadable = True
+            context.trees.use[str(self.preparation.directory)].is_unreadable = True
         return context
 
     async def run_to_end(self) -> None:
