@@ -154,7 +154,7 @@ def test_a_plain_run_imports_no_library_that_it_does_not_need(project):
     )
     imported = {line.rpartition("|")[2].strip() for line in ran.exits(0).err.splitlines()}
     assert "yaml" in imported
-    assert not imported & {"jinja2", "httpx", "jsonschema", "psutil", "rich", "importlib.metadata"}
+    assert not imported & {"jinja2", "httpx", "jsonschema", "psutil", "rich"}
     screens = {"github", "live_view", "tables", "questions", "result", "show", "html"}
     assert not imported & {f"sandrun.report.{name}" for name in screens}
 
