@@ -1,8 +1,11 @@
 """A sandbox in a worktree moves its own branch, and no other."""
 
+import shutil
+
 import pytest
 
 from tests.support.containers import ENGINE_NAMES
+from tests.support.moving import elsewhere, publish
 from tests.support.project import wait_for
 from tests.support.repository import files_on, hook, in_worktree, with_reftable, worktree_folders
 
@@ -116,6 +119,27 @@ def test_clean_keeps_the_commits_of_a_killed_run(repo, bubblewrap):
     repo.finish(running)
     repo.sandrun("clean", "--keep", "0").exits(0)
     assert (subjects(repo, "fix"), len(worktree_folders(repo))) == (["a"], 1)
+
+
+def test_a_new_run_takes_over_the_commits_of_a_killed_one(repo, bubblewrap):
+    running, _ = waiting_after_a_commit(repo)
+    running.kill()
+    repo.finish(running)
+    repo.sandrun("run", "flow.yaml").exits(0)
+    assert subjects(repo, "fix") == ["a"]
+
+
+def test_an_export_has_the_commits_of_a_killed_run(repo, bubblewrap):
+    publish(repo)
+    running, _ = waiting_after_a_commit(repo)
+    running.kill()
+    repo.finish(running)
+    repo.sandrun("export", "last", "-o", repo.side / "run.zip").exits(0)
+    other = elsewhere(repo)
+    shutil.copy(repo.dir / "flow.yaml", other.dir)
+    other.sandrun("import", repo.side / "run.zip").exits(0)
+    other.resume().exits(0)
+    assert subjects(other, "fix") == ["a"]
 
 
 def test_a_commit_from_outside_meanwhile_fails_the_node_and_loses_nothing(repo, bubblewrap):
