@@ -217,13 +217,18 @@ async def own_commits(git: Git, worktree: Worktree, head: str, known: Sequence[s
     return (*earlier, *new)
 
 
-async def refuse_early_push(git: Git, worktree: Worktree, head: str) -> None:
-    """Raises GitError if a node inside the worktree pushed the branch, and more work was committed afterwards."""
+async def refuse_early_push(git: Git, worktree: Worktree, head: str, ran_a_push: bool) -> None:
+    """Raises GitError if a node inside the worktree pushed the branch, and more work was committed afterwards.
+
+    A push that had nothing to send leaves no trace in git, so `ran_a_push` tells of one from the workflow.
+    """
     repository = worktree.repository
     branch = worktree.branch
     remote_tips = await git.remote_tips(repository, branch)
-    for ref, commit in remote_tips.items():
-        if await _was_pushed_since_it_was_made(git, worktree, ref) and not await git.contains(repository, commit, head):
+    behind = [ref for ref, commit in remote_tips.items() if not await git.contains(repository, commit, head)]
+    reached_no_remote = ran_a_push and len(behind) == len(remote_tips)
+    for ref in behind:
+        if reached_no_remote or await _was_pushed_since_it_was_made(git, worktree, ref):
             remote = ref.removeprefix("refs/remotes/").removesuffix(f"/{branch}")
             command = shlex.join(["git", "-C", repository, "push", remote, branch])
             raise GitError(

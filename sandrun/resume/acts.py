@@ -38,11 +38,20 @@ def is_act(node: GraphNode) -> bool:
 
 def plainly_acts(script: str) -> bool:
     """Tells whether the script has a command that is known to post, push or publish."""
+    return _has_command(script, f"{_PUBLISHING}|{_POSTING}")
+
+
+def pushes_its_branch(script: str) -> bool:
+    """Tells whether the script has a plain `git push`, in its own repository and not of tags or a deletion."""
+    return _has_command(script, r"git\s+push(?![\w-])(?!.*(?:--tags|--delete))")
+
+
+def _has_command(script: str, pattern: str) -> bool:
     joined_lines = script.replace("\\\n", " ")
     without_comments = re.sub(r"(?m)(?:^|\s)#.*", "", joined_lines)
     commands = re.split(r"[\n;|]|&&", without_comments)
     return any(
-        re.search(rf"(?<![\w.-])(?:{_PUBLISHING}|{_POSTING})", command[:2000])
+        re.search(rf"(?<![\w.-])(?:{pattern})", command[:2000])
         for command in commands
         if "--dry-run" not in command and not re.match(r"\s*(?:echo|printf|grep)\s[^`(]*$", command)
     )

@@ -152,6 +152,16 @@ class TestPushes:
         repo.resume().exits(0)
         assert (self.pushed(repo), len(calls(repo))) == ("work\n", 1)
 
+    @pytest.mark.parametrize(("when", "code"), [("true", 1), ("false", 0)])
+    def test_one_with_nothing_to_send_fails_too_unless_it_is_skipped(self, repo, when, code):
+        repo.shell("git branch fix; git push -q origin fix").exits(0)
+        steps = {"edit": {"run": "echo work > new"}, "push": {"run": "git push -q origin HEAD", "when": when}}
+        ran = repo.run({"worktree": {"branch": "fix"}, "nodes": steps}).exits(code)
+        if code:
+            repo.shell(ran.error["hint"].splitlines()[-1]).exits(0)
+            repo.resume().exits(0)
+            assert self.pushed(repo) == "work\n"
+
     def test_a_node_may_push_what_it_has_committed(self, repo):
         repo.run(in_worktree(f"echo work > new; {UNVERIFIED}; git push -q origin HEAD", {"branch": "fix"})).exits(0)
         assert self.pushed(repo) == "work\n"

@@ -22,6 +22,7 @@ from sandrun.git.hooks import Hooks, run_pre_commit_hook
 from sandrun.git.locks import turn_to_land
 from sandrun.git.stand_ins import is_stand_in
 from sandrun.git.steps import worktree_step
+from sandrun.resume.acts import pushes_its_branch
 from sandrun.text import some
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.settings import settings_paths
@@ -67,10 +68,18 @@ class Delivery:
         head = await self._commit(scope, message())
         if not self.commits and (self._settings.merge or self._worktree.is_named):
             self._agents.fail_if_idle(f"{self._worktree.branch} has no new commit")
-        await committing.refuse_early_push(self._git, self._worktree, head)
+        await committing.refuse_early_push(self._git, self._worktree, head, self._ran_a_push(scope))
         if self._settings.merge:
             head = await self._land(scope, head, message())
         self.head = head
+
+    def _ran_a_push(self, scope: Scope) -> bool:
+        for node in self._node.walk():
+            if node.spec.script and pushes_its_branch(node.spec.script):
+                result = scope.results.get(node.id)
+                if node is self._node or (result and result.status == "succeeded"):
+                    return True
+        return False
 
     async def _recheck(self, scope: Scope) -> None:
         await recheck(self._attempt, self._attempt.required_checks.of(self._folder), scope)
