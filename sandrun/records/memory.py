@@ -246,7 +246,7 @@ class Memory:
                 if not os.path.lexists(self.file):
                     self._create()
                 address = f"{self.file.as_uri()}?mode=rw"
-                self._connection = sqlite3.connect(address, _BUSY_SECONDS, isolation_level=None, uri=True)
+                self._connection = sqlite3.connect(address, timeout=_BUSY_SECONDS, isolation_level=None, uri=True)
             yield self._connection
         except OSError as error:
             raise self._unusable(error.strerror) from None
