@@ -91,7 +91,7 @@ async def export_run(folder: RunFolder, target: Path, masker: Masker) -> Exporte
         with draft.open("wb") as opened:
             write_archive(opened, manifest, packer.files)
         draft.replace(target)
-        note_written(folder, target)
+        note_written(folder.path, target)
         return packer.exported
 
 
@@ -141,7 +141,7 @@ class _Packer:
 
     def _find_own_files(self) -> set[tuple[str, str]]:
         """Returns the files that sandrun itself wrote into a tree, such as a report, each as its tree and its path."""
-        own_files = set(written_files(self._folder))
+        own_files = set(written_files(self._folder.path))
         for tree, past in self._history.effects.trees.items():
             own_files.update((tree, path) for path in past.own_files)
         for tree, note in self._format_1_notes.items():

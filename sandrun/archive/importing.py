@@ -29,11 +29,9 @@ from sandrun.git.layout import repository_of
 from sandrun.git.snapshots import Snapshots
 from sandrun.maintenance.clean import git_for
 from sandrun.process.spawn import Spawner
-from sandrun.records.answers import AnswerFiles
-from sandrun.records.side_files import ImportNote, note_as_no_change, note_written
-from sandrun.records.state import RunState
+from sandrun.records.side_files import AnswerFiles, ImportNote, note_as_no_change, note_written
+from sandrun.records.state import KEPT_SUFFIX, RunState, kept_folder
 from sandrun.records.store import RunFolder, Store
-from sandrun.records.worktrees import KEPT_SUFFIX, kept_folder
 from sandrun.resume.format_1.notes import TreeNote, last_notes
 from sandrun.resume.history import History
 from sandrun.resume.relocation import Relocation
@@ -111,9 +109,9 @@ class _Importer:
         async with AsyncExitStack() as undo:
             await self._place(imported, rewriter, older is not None, undo)
             undo.pop_all()
-        note_written(self._folder, file)
+        note_written(self._folder.path, file)
         for tree in manifest.trees:
-            note_as_no_change(self._folder, str(self._top_of(tree)), tree.private)
+            note_as_no_change(self._folder.path, str(self._top_of(tree)), tree.private)
         if rewriter.lost_sessions:
             fix = "if a later node carries one on, resume with --from the node that began it"
             imported.notes.append(f"the sessions of {some(list(rewriter.lost_sessions))} stayed behind; {fix}")

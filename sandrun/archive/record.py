@@ -39,8 +39,8 @@ from sandrun.events import (
 )
 from sandrun.records.files import GIVEN_FILE
 from sandrun.records.journal import JournalReader
+from sandrun.records.side_files import is_attended
 from sandrun.records.state import RunState
-from sandrun.records.stop_requests import is_attended
 from sandrun.records.store import Claim, RunFolder
 from sandrun.resume.format_1.notes import TreeNote, read_notes
 from sandrun.resume.relocation import Grow, Relocation
@@ -56,7 +56,7 @@ def claim_idle_run(folder: RunFolder, held: AsyncExitStack) -> Claim:
 
     A run that `retry` or `wait` is about to resume is not idle: that attempt would be refused, which ends the loop.
     """
-    if not is_attended(folder):
+    if not is_attended(folder.path):
         claim = held.enter_context(Claim(folder))
         if claim.acquire():
             return claim

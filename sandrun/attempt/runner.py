@@ -306,7 +306,7 @@ class AttemptRunner:
         for tree, past in self.history.effects.trees.items():
             sorter.own_files[tree] |= past.own_files
         if self.past:
-            for tree, path in written_files(preparation.folder):
+            for tree, path in written_files(preparation.folder.path):
                 sorter.own_files[tree].add(path)
         snapshots = Snapshots(git, preparation.folder.snapshots, preparation.folder.path / "indexes", sorter)
         self.cleanup.callback(snapshots.close)

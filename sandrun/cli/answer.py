@@ -15,7 +15,7 @@ from sandrun.cli.recorded_workflow import learn_secrets
 from sandrun.errors import AnswerError, UsageError
 from sandrun.events import QuestionAsked
 from sandrun.execution_id import without_labels
-from sandrun.records.answers import Answer, AnswerFiles
+from sandrun.records.side_files import Answer, AnswerFiles
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder, Store
 from sandrun.report.questions import diff_rows, quoted

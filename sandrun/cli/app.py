@@ -163,8 +163,8 @@ def _end_with(code: int, kind: str, message: str) -> NoReturn:
 
 
 def _put_error_json(code: int, kind: str, message: str) -> None:
-    from sandrun.report.output import put_json
     from sandrun.report.result import refusal_json
+    from sandrun.report.summary import put_json
 
     if code == REFUSED:
         result = refusal_json(ErrorInfo(kind, message, retryable=False))

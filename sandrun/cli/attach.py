@@ -10,17 +10,16 @@ from typing import Annotated
 from typer import Argument
 
 from sandrun.attach import Attachment, RecordedCall, find_execution, read_call
-from sandrun.cli.exits import SECRETS
+from sandrun.cli.exits import SECRETS, ending_signals
 from sandrun.cli.flags import RunArgument
-from sandrun.cli.signals import ending_signals
 from sandrun.errors import Failure, UsageError
 from sandrun.execution_id import without_labels
 from sandrun.process.clocks import Clocks
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Command, ProcessError, Spawner, Watcher
 from sandrun.process.terminal import PseudoTerminal
+from sandrun.records.side_files import is_attended
 from sandrun.records.state import RunState
-from sandrun.records.stop_requests import is_attended
 from sandrun.records.store import Claim, Store
 from sandrun.report.terminal import say
 from sandrun.resume.survivors import end_survivors, guard_processes
@@ -43,7 +42,7 @@ def attach(
     node = without_labels(node)
     # The claim keeps a resume and `clean` away from the session and its folder.
     with Claim(folder) as claim:
-        if folder.is_live() or is_attended(folder):
+        if folder.is_live() or is_attended(folder.path):
             raise UsageError(_why_not_now(folder.read(), node))
         if not claim.acquire():
             raise UsageError(f"run {folder.id} is in use, by another `sandrun attach` or by `clean`")

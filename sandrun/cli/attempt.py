@@ -18,21 +18,20 @@ from typing import TYPE_CHECKING, Any
 from sandrun.attempt.preflight import load_checked, missing_programs, workflow_warnings
 from sandrun.attempt.preparation import AttemptRequest, Preparation, claim_run, prepare_resume, prepare_run
 from sandrun.attempt.runner import AttemptRunner
-from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, WAITING, printing_result
+from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, WAITING, ending_signals, printing_result
 from sandrun.cli.flags import PromptFlags, RunFlags
-from sandrun.cli.signals import Stoppable, ending_signals
+from sandrun.cli.stop import Stoppable
 from sandrun.engine.context import AttemptOptions
 from sandrun.errors import ResumeError, UsageError
 from sandrun.events import RESULT_FORMAT
 from sandrun.outlets import OUTLETS
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
-from sandrun.records.answers import Person
+from sandrun.records.side_files import Person
 from sandrun.records.store import Store
-from sandrun.report.output import put_json, put_run_output, warn_of_masks
-from sandrun.report.progress import Display, Heartbeat, Verbosity, watching
-from sandrun.report.summary import say_summary
-from sandrun.report.terminal import STDERR, can_draw, on_github_actions, put_text, say
+from sandrun.report.progress import Display, Heartbeat, watching
+from sandrun.report.summary import put_json, put_run_output, say_summary, warn_of_masks
+from sandrun.report.terminal import STDERR, Verbosity, can_draw, on_github_actions, put_text, say
 from sandrun.workflow.graph import Graph
 from sandrun.workflow.inputs import read_assignments
 from sandrun.workflow.options import Overrides

@@ -1,4 +1,4 @@
-"""How the program ends: its exit codes, and what it does about an error on the way out."""
+"""How the program ends: its exit codes, the signals that end it, and what it does about an error on the way out."""
 
 import os
 import signal
@@ -13,6 +13,14 @@ SUCCEEDED, FAILED, REFUSED, WAITING = 0, 1, 2, 3
 
 SECRETS = Masker()
 """All that this process knows to be secret, so that an error from anywhere can be masked."""
+
+
+def ending_signals() -> list[signal.Signals]:
+    """Returns the signals that end a run. The runner and the harness above it must agree on them."""
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a closed terminal is meant to change nothing.
+        signals.append(signal.SIGHUP)
+    return signals
 
 
 def annotate_on_github(kind: str, message: str) -> None:

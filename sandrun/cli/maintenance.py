@@ -17,9 +17,9 @@ from sandrun.logins.keeping import recover_copies
 from sandrun.maintenance.clean import Cleaned, CleanedEngines, clean_worktrees, remove_containers, remove_images
 from sandrun.maintenance.doctor import Finding, check_machine
 from sandrun.masking import Masker
-from sandrun.records.stop_requests import is_attended
+from sandrun.records.side_files import is_attended
+from sandrun.records.state import owner_of
 from sandrun.records.store import Store, home_folder
-from sandrun.records.worktrees import owner_of
 from sandrun.report.terminal import one_line, put_text
 from sandrun.report.words import labelled
 from sandrun.text import plural, some
@@ -57,7 +57,7 @@ def clean(
 def _give_up(run: str, force: bool, dry_run: bool) -> None:
 
     folder = Store().find(run, only_nearby=True)
-    if folder.is_live() or is_attended(folder):
+    if folder.is_live() or is_attended(folder.path):
         raise UsageError(f"run {folder.id} is still running; end it first, with `sandrun stop {folder.id}`")
     if folder.is_waiting() and not force:
         raise UsageError(f"run {folder.id} waits for an answer; pass --force to give up its worktrees all the same")
@@ -87,7 +87,7 @@ def _clean_all(older_than: float | None, keep: int | None, dry_run: bool) -> Non
     if not dry_run:
         recover_copies(store.home / COPIES_FOLDER)
     # Between two attempts a run is not live, but `retry` or `wait` is about to go on with it.
-    idle = [folder for folder in chosen if not is_attended(folder)]
+    idle = [folder for folder in chosen if not is_attended(folder.path)]
     cleaned = clean_worktrees(idle, dry_run)
     if not removes_runs:
         put_cleaned(cleaned, verb)

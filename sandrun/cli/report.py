@@ -40,14 +40,14 @@ def report(run: RunArgument, output: OutputOption = None) -> None:
     page = page_html(state, folder.path, SECRETS)
     if str(file) == "-":
         put([page])
-        note_written(folder, Path("/dev/stdout"))  # Which may lead to a file in the tree.
+        note_written(folder.path, Path("/dev/stdout"))  # Which may lead to a file in the tree.
         return
     try:
         _write_whole(file.resolve(), page)
     except OSError as error:
         raise UsageError(f"{file} cannot be written: {error.strerror}; name another file with -o") from None
     if output:
-        note_written(folder, output)
+        note_written(folder.path, output)
     put_text(str(file))
 
 

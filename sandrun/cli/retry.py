@@ -17,7 +17,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, WAITING, printing_result
+from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, WAITING, ending_signals, printing_result
 from sandrun.cli.flags import (
     PROMPT_INPUT,
     FileOrPromptArgument,
@@ -27,21 +27,20 @@ from sandrun.cli.flags import (
     duration_option,
     with_run_flags,
 )
-from sandrun.cli.signals import Stoppable, ending_signals
+from sandrun.cli.stop import Stoppable
 from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo, UsageError
 from sandrun.events import AttemptStarted, Event, NodeActed, NodeFinished
-from sandrun.harness.loop import Commands, Harness
-from sandrun.harness.pausing import Sleeper
+from sandrun.harness.loop import Commands, Harness, Sleeper
 from sandrun.harness.policy import GiveUp, Policy, Retries, RunProgress
 from sandrun.outlets import OUTLETS
 from sandrun.records.side_files import note_wait, seconds_waited
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder, Store, directory_mark
 from sandrun.report.github import report_result
-from sandrun.report.output import put_json, put_run_output
 from sandrun.report.questions import format_waiting
 from sandrun.report.result import refusal_json
+from sandrun.report.summary import put_json, put_run_output
 from sandrun.report.terminal import can_draw, never_waiting, on_github_actions, put, say
 
 _BACKOFF = 1
@@ -172,7 +171,7 @@ def wait(
         if not isinstance(decision, GiveUp):
             began = time.time()
             seconds = sleeper.sleep(decision, f"attempt {progress.attempt + 1} of run {folder.id}")
-            note_wait(folder, began, seconds)
+            note_wait(folder.path, began, seconds)
             if not sleeper.received:
                 # Had someone else finished the run meanwhile, `run --resume` would start it all again.
                 decision = _needs_no_attempt(folder.read()) or decision
@@ -275,7 +274,7 @@ def read_progress(folder: RunFolder, force: bool, error: ErrorInfo | None = None
         is_counted=state.counts_last_attempt,
         counted_attempts=state.counted_attempts,
         stalled_attempts=counter.stalled_attempts,
-        waited=seconds_waited(folder),
+        waited=seconds_waited(folder.path),
         refusal=refusal,
     )
 
@@ -290,7 +289,7 @@ class StoredRecords:
         return read_progress(Store().folder(run_id), self._force, error)[1]
 
     def note_wait(self, run_id: str, began: float, seconds: float) -> None:
-        note_wait(Store().folder(run_id), began, seconds)
+        note_wait(Store().folder(run_id).path, began, seconds)
 
 
 @contextmanager

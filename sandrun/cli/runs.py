@@ -1,18 +1,28 @@
-"""`runs` and `stats`: the commands that read the records of many runs. They load no engine."""
+"""`runs` and `stats`: a row for each run, and each node's failure rate, times and cost over a workflow's runs.
 
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
-from typing import Annotated
+They read the records of many runs, and load no engine.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, islice, starmap
+from typing import Annotated, Any
 
 from typer import Option
 
 from sandrun.cli.flags import FileArgument, JsonFlag
+from sandrun.durations import format_duration
 from sandrun.errors import RecordAccessError, UsageError
+from sandrun.events import NodeFinished, Usage
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder, Store, file_mark
-from sandrun.report.output import put_json
-from sandrun.report.runs import node_stats, put_runs, put_stats, run_json, stats_json
+from sandrun.report.result import run_json
+from sandrun.report.summary import put_json
+from sandrun.report.tables import put_table
 from sandrun.report.terminal import say, warn
+from sandrun.report.words import describe_cost, local_time, usage_json
 from sandrun.text import canonical_path
 
 _IN_A_TABLE = 20
@@ -67,3 +77,74 @@ def read_runs(folders: Iterable[RunFolder]) -> Iterator[RunState]:
             yield folder.read()
         except RecordAccessError as error:
             warn(str(error))
+
+
+@dataclass(eq=False)
+class NodeStats:
+    count: int
+    failures: int
+    failure_rate: float
+    p50: float
+    p95: float
+    p99: float
+    usage: Usage
+    """What all its calls used, and those of the nodes inside it, also the ones that were cancelled."""
+
+
+def node_stats(runs: Iterable[RunState]) -> dict[str, NodeStats]:
+    """Counts what a `timeout` is set around: each execution that really ran and came to its own end."""
+    samples: dict[str, list[NodeFinished]] = {}
+    usage: dict[str, Usage] = defaultdict(Usage)
+    for run in runs:
+        for attempt in run.attempts:
+            for call in attempt.usage.values():
+                payer: str | None = call.node
+                while payer:
+                    usage[payer] += call.usage
+                    payer = attempt.started.nodes.get(payer)
+            for node, executions in attempt.by_node().items():
+                ended = (execution.finished for execution in executions if execution.finished)
+                samples.setdefault(node, []).extend(filter(_is_sample, ended))
+    return {node: _summarise(ended, usage[node]) for node, ended in samples.items() if ended}
+
+
+def _is_sample(ended: NodeFinished) -> bool:
+    return ended.status in ("succeeded", "failed") and not ended.reused and ended.kind not in ("for_each", "repeat")
+
+
+def _summarise(ended: list[NodeFinished], usage: Usage) -> NodeStats:
+    seconds = sorted(each.seconds for each in ended)
+    failures = sum(each.status == "failed" for each in ended)
+    p50, p95, p99 = (seconds[math.ceil(len(seconds) * percent / 100) - 1] for percent in (50, 95, 99))
+    return NodeStats(len(ended), failures, failures / len(ended), p50, p95, p99, usage)
+
+
+def put_runs(states: Iterable[RunState]) -> None:
+    put_table(["RUN", "WORKFLOW", "STATUS", "STARTED", "TOOK", "TRIES", "COST", "FAILED AT"], map(_run_row, states))
+
+
+def _run_row(state: RunState) -> list[str]:
+    took = failed_at = ""
+    if state.attempts:
+        last = state.attempts[-1]
+        if state.status != "running":
+            took = format_duration(state.seconds)
+        if last.finished and last.finished.error:
+            failed_at = last.name_of(last.finished.error.node or "")
+    created = state.created
+    started = local_time(created.time)
+    tries = str(len(state.attempts))
+    return [created.run_id, created.workflow, state.status, started, took, tries, describe_cost(state.usage), failed_at]
+
+
+def put_stats(stats: Mapping[str, NodeStats]) -> None:
+    def row(node: str, each: NodeStats) -> list[str]:
+        times = map(format_duration, (each.p50, each.p95, each.p99))
+        costs = describe_cost(each.usage, each.count), describe_cost(each.usage)
+        return [node, str(each.count), f"{each.failure_rate:.0%}", *times, *costs]
+
+    put_table(["NODE", "COUNT", "FAILED", "P50", "P95", "P99", "MEAN COST", "TOTAL COST"], starmap(row, stats.items()))
+
+
+def stats_json(stats: Mapping[str, NodeStats]) -> dict[str, Any]:
+    return {node: vars(each) | {"usage": usage_json(each.usage)} for node, each in stats.items()}

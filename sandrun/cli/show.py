@@ -12,10 +12,9 @@ from sandrun.records.attempts import Attempt
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder, Store
 from sandrun.records.transcripts import Form, read_logs
-from sandrun.report.logs import put_logs
-from sandrun.report.output import put_json
 from sandrun.report.show import put_run, show_json
-from sandrun.report.show_node import put_execution
+from sandrun.report.show_node import put_execution, put_logs
+from sandrun.report.summary import put_json
 from sandrun.report.terminal import put_text, warn
 from sandrun.text import plural, suggest
 

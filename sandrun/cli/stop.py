@@ -1,7 +1,15 @@
-"""`stop`: asks the processes of a live run to end, and waits for them. `signals.Stoppable` takes the request."""
+"""Both ends of `sandrun stop`.
+
+The command adds a request to the run's folder, and waits. In each process of the run, a `Stoppable` turns the request
+into a signal to that process itself.
+"""
 
 import os
+import select
+import signal
+import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated
 
@@ -9,9 +17,8 @@ from typer import Option
 
 from sandrun.cli.exits import FAILED, SUCCEEDED
 from sandrun.cli.flags import RunArgument
-from sandrun.records.side_files import waits_file
+from sandrun.records.side_files import ACKNOWLEDGED, STOP, STOP_NOW, StopRequests, is_attended, waits_file
 from sandrun.records.state import RunState
-from sandrun.records.stop_requests import ACKNOWLEDGED, STOP, STOP_NOW, StopRequests, is_attended
 from sandrun.records.store import RunFolder, Store, directory_mark
 from sandrun.report.terminal import say
 from sandrun.text import some
@@ -19,7 +26,7 @@ from sandrun.text import some
 _HANDOVER_SECONDS = 3
 """How long a shell loop may take from the end of `run` to the start of `wait`, or back."""
 _QUIET_SECONDS = 1
-_POLL_SECONDS = 0.05
+_ASKING_SECONDS = 0.05
 _ENDINGS = {"interrupted": "was interrupted", "waiting": "waits for an answer"}
 
 
@@ -45,7 +52,7 @@ def stop(
     say(_ending(state, was_acknowledged))
     if run == "last" and not was_acknowledged:
         here = store.newest_first(directory_mark(os.getcwd()))
-        others = [each.id for each in here if is_attended(each)]
+        others = [each.id for each in here if is_attended(each.path)]
         if others:
             say(f"Still running in this directory: {some(others)}", "yellow")
     return SUCCEEDED
@@ -57,9 +64,9 @@ def _ask_until_ended(folder: RunFolder, request: bytes) -> bool:
     has_said_so = False
     began = last_seen = time.monotonic()
     while True:
-        if is_attended(folder):
+        if is_attended(folder.path):
             last_seen = time.monotonic()
-            requests = requests or StopRequests(folder)
+            requests = requests or StopRequests(folder.path)
             requests.add(request)
             if last_seen - began > _QUIET_SECONDS and not has_said_so:
                 has_said_so = True
@@ -69,12 +76,12 @@ def _ask_until_ended(folder: RunFolder, request: bytes) -> bool:
             return True
         elif time.monotonic() - last_seen > _HANDOVER_SECONDS or not (folder.is_live() or _may_go_on(folder)):
             return False
-        time.sleep(_POLL_SECONDS)
+        time.sleep(_ASKING_SECONDS)
 
 
 def _may_go_on(folder: RunFolder) -> bool:
     """Tells whether the run failed or was waited for so lately that a shell loop's next command may be starting."""
-    for file in (folder.journal, waits_file(folder)):
+    for file in (folder.journal, waits_file(folder.path)):
         with suppress(FileNotFoundError):
             if time.time() - file.stat().st_mtime < _HANDOVER_SECONDS:
                 return folder.read().status in ("failed", "running") or file != folder.journal
@@ -91,3 +98,68 @@ def _ending(state: RunState, was_acknowledged: bool) -> str:
         return f"Run {run_id} succeeded before it could be stopped."
     when = " between attempts" if status == "failed" else ""
     return f"Run {run_id} is stopped{when}: {how}. To go on: sandrun resume {run_id}"
+
+
+_LISTENING_SECONDS = 0.25
+
+
+class Stoppable:
+    """The other end of `sandrun stop`: a thread that sends this process SIGTERM when it is asked to.
+
+    A run that cannot write to its folder goes on without this, and says what is wrong in its own way.
+    """
+
+    def __init__(self, is_ending: Callable[[], object], on_request: Callable[[], None] = lambda: None) -> None:
+        self._is_ending = is_ending
+        self._on_request = on_request
+        self._requests: StopRequests | None = None
+
+    @property
+    def is_asked(self) -> bool:
+        return bool(self._requests and self._requests.read())
+
+    def listen(self, folder: RunFolder, lifeline: int | None = None) -> None:
+        """Takes requests until the process ends. A runner under a harness passes its `lifeline`."""
+        if self._requests:
+            return
+        with suppress(OSError):
+            self._requests = requests = StopRequests(folder.path)
+            requests.hold()
+            if lifeline is None:
+                requests.wake_at_each()
+                threading.Thread(target=self._take_requests, args=[requests], daemon=True).start()
+            else:
+                threading.Thread(
+                    target=self._take_requests_once_orphaned, args=[requests, lifeline], daemon=True
+                ).start()
+
+    def _take_requests_once_orphaned(self, requests: StopRequests, lifeline: int) -> None:
+        """The harness takes the requests and passes its signals on, for as long as it lives.
+
+        Its death already ends the runner as a first signal does, so only `--now` is left to act on.
+        """
+        select.select([lifeline], [], [])
+        requests.wake_at_each()
+        self._take_requests(requests, has_signalled=True)
+
+    def _take_requests(self, requests: StopRequests, has_signalled: bool = False) -> None:
+        has_hurried = False
+        while True:
+            with suppress(OSError, MemoryError):  # A runaway template may have used up the allowance for a moment.
+                time.sleep(_LISTENING_SECONDS)
+                entries = requests.read()
+                if not entries or entries.endswith(ACKNOWLEDGED):
+                    continue
+                with suppress(OSError):
+                    requests.add(ACKNOWLEDGED)
+                if not (has_signalled or self._is_ending()):
+                    has_signalled = True
+                    _terminate_self()
+                elif STOP_NOW in entries and self._is_ending() and not has_hurried:
+                    has_hurried = True  # A second signal skips the grace and `finally`.
+                    _terminate_self()
+                self._on_request()
+
+
+def _terminate_self() -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

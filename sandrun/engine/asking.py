@@ -21,8 +21,8 @@ from sandrun.git.layout import repository_of
 from sandrun.masking import MissingSecret
 from sandrun.nodes.contexts import limit
 from sandrun.nodes.leaf import Waiting
-from sandrun.records.answers import Answer, AnswerFiles, Person
 from sandrun.records.files import DIFF_FILE
+from sandrun.records.side_files import Answer, AnswerFiles, Person
 from sandrun.text import some
 
 _MOST_FILES_IN_A_DIFF = 1000

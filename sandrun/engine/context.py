@@ -21,10 +21,9 @@ from sandrun.git.snapshots import Snapshots
 from sandrun.nodes.contexts import PrepareContext
 from sandrun.nodes.leaf import Action, LeafNode
 from sandrun.process.spawn import Spawner
-from sandrun.records.answers import Person
 from sandrun.records.recorder import Recorder
-from sandrun.records.state import status_if_not_run
-from sandrun.records.worktrees import WorktreeRecords
+from sandrun.records.side_files import Person
+from sandrun.records.state import WorktreeRecords, status_if_not_run
 from sandrun.resume.digests import Digests, ValueDigests, path_roles
 from sandrun.resume.finality import Finality
 from sandrun.resume.history import History

@@ -40,8 +40,8 @@ from sandrun.nodes.contexts import Briefing, Effects, Facts, NodeRecord, NodeSpe
 from sandrun.nodes.leaf import LeafNode
 from sandrun.nodes.urls import origin_if_url
 from sandrun.providers.answers import WINDOW, reason_for_being_blocked
-from sandrun.records.answers import Answer
 from sandrun.records.files import last_lines
+from sandrun.records.side_files import Answer
 from sandrun.sandbox.spec import bind_mounts
 from sandrun.text import as_text
 

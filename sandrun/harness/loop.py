@@ -1,7 +1,7 @@
-"""The loop of `sandrun retry`. It runs each attempt as a child process, and shares no code with the engine.
+"""The loop of `sandrun retry`, and its sleep between two attempts.
 
-The harness and its child are joined by a socket, the lifeline. The child writes its run's id there, and stops if the
-socket closes, which it does however the harness dies.
+It runs each attempt as a child process, and shares no code with the engine. The two are joined by a socket, the
+lifeline. The child writes its run's id there, and stops if the socket closes, which it does however the harness dies.
 
 A child that has made an attempt prints two lines of JSON: its result without the outputs, which the harness reads,
 and then the whole result, which may be of any size and is only copied. A child that is refused prints only one.
@@ -9,7 +9,9 @@ and then the whole result, which may be of any size and is only copied. A child 
 
 import fcntl
 import json
+import math
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -22,11 +24,74 @@ from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile, TemporaryFile
 from typing import IO, Any, Protocol
 
+from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
-from sandrun.harness.pausing import Sleeper
 from sandrun.harness.policy import GiveUp, Pause, Policy, Retries, RunProgress
 from sandrun.limits import MIB, VALUE_BYTES
-from sandrun.report.terminal import OutputLost
+from sandrun.report.terminal import STDERR, OutputLost, can_draw, say
+
+_HEARTBEAT_SECONDS = 300
+_CLEAR_LINE = "\r\x1b[K"
+_WRAP_OFF = "\x1b[?7l"
+_WRAP_ON = "\x1b[?7h"
+
+
+class Sleeper:
+    """Sleeps and says so on stderr. To end a sleep, set `received` and write to the descriptor `wakeup`."""
+
+    def __init__(self, command: str, quiet: bool, plain: bool, heartbeat: float | None = None) -> None:
+        self._command = command
+        self._quiet = quiet
+        self._plain = plain
+        self._heartbeat = heartbeat or _HEARTBEAT_SECONDS
+        self.received: int | None = None
+        """The first signal that told us to end."""
+        self._signals, self.wakeup = os.pipe()
+        os.set_blocking(self.wakeup, False)
+
+    def sleep(self, pause: Pause, before: str) -> float:
+        """Sleeps until the pause is over or a signal comes, and returns the seconds that have passed.
+
+        It reads the wall clock every second, as a timer does not advance while the machine is suspended.
+        """
+        began = time.time()
+        last_said = began
+        has_drawn = False
+        because = f", as {pause.reason}" if pause.reason else ""
+        self.say(f"waiting {format_duration(pause.seconds)} before {before}{because}")
+        while not self.received:
+            now = time.time()
+            left = began + pause.seconds - now
+            if left <= 0:
+                break
+            line = f"{format_duration(math.ceil(left))} left before {before}"
+            if not (self._quiet or self._plain) and can_draw():
+                if not STDERR.is_stalled:
+                    # The line is neither wrapped nor ended, so drawing it again never touches another.
+                    STDERR.write(f"{_CLEAR_LINE}{_WRAP_OFF}{line}{_WRAP_ON}")
+                    has_drawn = True
+            elif now - last_said >= self._heartbeat:
+                self.say(line)
+                last_said = now
+            until_next_second = left % 1 or 1
+            self._wait_for_signal(until_next_second)
+        if has_drawn and can_draw():
+            STDERR.write(_CLEAR_LINE)
+        return min(pause.seconds, max(0, time.time() - began))
+
+    def _wait_for_signal(self, seconds: float) -> None:
+        ready, _, _ = select.select([self._signals], [], [], seconds)
+        if ready:
+            os.read(self._signals, 4096)
+
+    def say(self, message: str) -> None:
+        if not self._quiet:
+            say(f"sandrun {self._command}: {message}", "yellow")
+
+    def give_up(self, reason: str) -> None:
+        """Says why no further attempt is made. That is an error, so `--quiet` does not hide it."""
+        say(f"sandrun {self._command}: giving up, as {reason}", "red")
+
 
 _FAILED = 1
 

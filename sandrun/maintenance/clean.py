@@ -18,8 +18,7 @@ from sandrun.git.calls import Git, file_errors
 from sandrun.git.recovery import recover
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
-from sandrun.records.store import Claim, RunFolder, Store
-from sandrun.records.worktrees import (
+from sandrun.records.state import (
     KEPT_SUFFIX,
     OWNER_SUFFIX,
     WorktreeRecord,
@@ -27,6 +26,7 @@ from sandrun.records.worktrees import (
     kept_folder,
     owner_file,
 )
+from sandrun.records.store import Claim, RunFolder, Store
 from sandrun.resume.survivors import end_survivors
 from sandrun.sandbox.confinement import ConfinedGit, Confinement
 from sandrun.sandbox.containers.ownership import Inventory, inventories_of, owner_of

@@ -15,8 +15,8 @@ from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice, Stored, Us
 from sandrun.masking.credentials import Flow, Secrecy
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Spawner
-from sandrun.records.answers import Answer
 from sandrun.records.recorder import Log, Recorder
+from sandrun.records.side_files import Answer
 from sandrun.text import from_bytes
 from sandrun.workflow.options import DeclaredProvider
 from sandrun.workflow.templates import Renderer

@@ -29,10 +29,9 @@ from sandrun.disk import (
 from sandrun.errors import RecordAccessError
 from sandrun.events import Event, RunCreated
 from sandrun.git.layout import repository_of
-from sandrun.records.answers import AnswerFiles
 from sandrun.records.journal import JournalReader, JournalWriter, mark_as_newer
-from sandrun.records.state import RunState
-from sandrun.records.worktrees import KEPT_SUFFIX
+from sandrun.records.side_files import AnswerFiles
+from sandrun.records.state import KEPT_SUFFIX, RunState
 from sandrun.text import digest
 
 _UNFINISHED = ".unfinished-"

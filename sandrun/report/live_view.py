@@ -14,8 +14,7 @@ from rich.text import Text
 from sandrun.durations import format_duration
 from sandrun.events import AttemptFinished, Event
 from sandrun.execution_id import short_name
-from sandrun.report.board import Row, whole_seconds
-from sandrun.report.progress import Display
+from sandrun.report.progress import Display, Row, whole_seconds
 from sandrun.report.terminal import (
     STDERR,
     can_draw,

@@ -1,6 +1,7 @@
 """The JSON result of a run, which `--json` prints and from which the harness and the GitHub summary work."""
 
 from dataclasses import asdict
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,8 @@ from sandrun.errors import ErrorInfo
 from sandrun.events import RESULT_FORMAT, Usage
 from sandrun.records import files
 from sandrun.records.attempts import Attempt, ExecutionRecord
-from sandrun.records.state import RunState, count_items, nodes_inside_items
+from sandrun.records.state import RunState, WorktreeRecord, count_items, nodes_inside_items
 from sandrun.records.tree import Totals
-from sandrun.records.worktrees import WorktreeRecord
 from sandrun.report.questions import questions_json
 from sandrun.report.tables import items_json
 from sandrun.report.words import describe_tally, usage_json
@@ -43,6 +43,24 @@ def _empty_result() -> dict[str, Any]:
         "lost_work": [],
         "questions": [],
         "blocked": [],
+    }
+
+
+def run_json(state: RunState) -> dict[str, Any]:
+    created = state.created
+    finished = state.attempts[-1].finished if state.attempts else None
+    return {
+        "run_id": created.run_id,
+        "workflow": created.workflow,
+        "file": created.file,
+        "directory": created.directory,
+        "started": datetime.fromtimestamp(created.time, UTC).isoformat(timespec="seconds"),
+        "status": state.status,
+        "attempts": len(state.attempts),
+        "seconds": finished and finished.seconds,
+        "total_seconds": state.seconds,
+        "failed_node": finished and finished.error and finished.error.node,
+        "usage": usage_json(state.usage),
     }
 
 

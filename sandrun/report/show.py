@@ -17,8 +17,7 @@ from sandrun.records.attempts import ROWS_IN_A_SUMMARY, Attempt, outcome
 from sandrun.records.state import RunState
 from sandrun.records.tree import ExecutionTree, execution_tree
 from sandrun.report.questions import format_waiting
-from sandrun.report.result import result_json
-from sandrun.report.runs import run_json
+from sandrun.report.result import result_json, run_json
 from sandrun.report.show_node import output_text, put_execution
 from sandrun.report.tables import format_items, put_table
 from sandrun.report.terminal import one_line, put_text

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sandrun.events import Usage
-from sandrun.records.attempts import Attempt
-from sandrun.records.items import ItemRow
+from sandrun.records.attempts import Attempt, ItemRow
 from sandrun.records.state import RunState
 from sandrun.report.terminal import Colour, coloured, defusing, one_line, put_styled, uses_colour
 from sandrun.report.words import describe_cost, usage_json

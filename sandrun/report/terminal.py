@@ -16,6 +16,9 @@ from sandrun.outlets import OUTLETS
 from sandrun.text import to_bytes
 
 Colour = Literal["red", "green", "yellow", "dim"]
+Verbosity = Literal["quiet", "normal", "verbose"]
+
+STATUS_COLOURS: dict[str, Colour] = {"succeeded": "green", "failed": "red", "waiting": "yellow"}
 
 _STDOUT, _STDERR = 1, 2
 _MOST_HELD_WRITES = 10_000

@@ -12,8 +12,7 @@ from sandrun.durations import format_duration
 from sandrun.errors import CheckError, ErrorInfo, RepeatLimitError
 from sandrun.events import CliIdentified, NodeFinished, Usage
 from sandrun.records.attempts import ROWS_IN_A_SUMMARY, Attempt
-from sandrun.records.state import RunState, count_items, count_nodes
-from sandrun.records.worktrees import WorktreeRecord
+from sandrun.records.state import RunState, WorktreeRecord, count_items, count_nodes
 from sandrun.report.terminal import one_line, with_guesses_masked
 from sandrun.text import as_text, plural, some
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from enum import Flag, auto
 
-from sandrun.records.worktrees import WorktreeRecords
+from sandrun.records.state import WorktreeRecords
 from sandrun.resume.acts import is_act
 from sandrun.resume.history import History, Record, edits_of
 from sandrun.workflow.graph import GraphNode

@@ -23,8 +23,8 @@ from sandrun.records.journal import encode
 from sandrun.records.recorder import Recorder
 from sandrun.records.store import RunFolder
 from sandrun.records.transcripts import TranscriptReader
-from sandrun.report.board import Spending
 from sandrun.report.plans import as_mermaid, as_tree, describe_worst_case
+from sandrun.report.progress import Spending
 from sandrun.report.words import describe_usage
 from sandrun.resume.definitions import Definitions
 from sandrun.testing.suite import Suite

@@ -151,8 +151,8 @@ def test_waits_add_up_but_not_where_they_overlap_or_are_torn(tmp_path):
     folder = RunFolder(tmp_path)
     (tmp_path / "waits").write_text("\n17")
     for began, seconds in [(100, 10), (105, 10), (106, 1), (200, 5)]:
-        note_wait(folder, began, seconds)
-    assert seconds_waited(folder) == 20
+        note_wait(folder.path, began, seconds)
+    assert seconds_waited(folder.path) == 20
 
 
 @pytest.mark.parametrize("loop", ["sandrun retry flow.yaml --backoff 0 --max-retries 1", LOOP.format("--backoff 0")])
@@ -221,7 +221,7 @@ def test_the_countdown_stays_on_one_line_and_ctrl_c_ends_the_loop(project, serve
     assert terminal.text.count("s left") == 1
     terminal.type(b"\x03")
     assert "s left" not in terminal.ends(-signal.SIGINT) and len(server.requests) == 1
-    assert 0 < seconds_waited(RunFolder(project.run_folders[0])) < 50
+    assert 0 < seconds_waited(project.run_folders[0]) < 50
 
 
 @pytest.mark.slow
@@ -229,7 +229,7 @@ def test_a_log_gets_plain_lines_and_a_machine_that_slept_past_the_reset_goes_on(
     """The wall clock jumps while the timers stand still, as they do when a lid is closed."""
     script = """
         import itertools, time
-        from sandrun.harness.pausing import Sleeper
+        from sandrun.harness.loop import Sleeper
         from sandrun.harness.policy import Pause
         time.time = itertools.chain([0, 0, 600], itertools.repeat(90_000)).__next__
         print(Sleeper("wait", quiet=False, plain=False).sleep(Pause(3600), "more"))

@@ -32,8 +32,8 @@ from sandrun.events import (
 from sandrun.execution_id import ExecutionId, Item, Round
 from sandrun.masking.free_text import without_credentials
 from sandrun.nodes.contexts import Facts
+from sandrun.records.attempts import as_note, cause_of, last_words_of
 from sandrun.records.files import read_value
-from sandrun.records.items import as_note, cause_of, last_words_of
 from sandrun.records.memory import Entry, FinishedStep, Memory
 from sandrun.resume.acts import is_act, is_reaction, must_act_once
 from sandrun.text import as_text, digest, some

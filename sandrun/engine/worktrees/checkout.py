@@ -14,7 +14,7 @@ from sandrun.git.layout import repository_of
 from sandrun.git.locks import exclusively
 from sandrun.git.python_environments import python_variables
 from sandrun.git.status import uncommitted
-from sandrun.records.worktrees import WorktreeRecords
+from sandrun.records.state import WorktreeRecords
 from sandrun.text import some
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.templates import is_template

@@ -22,8 +22,8 @@ from sandrun.events import Worktree
 from sandrun.execution_id import ExecutionId, InWorktree, Item, with_labels
 from sandrun.git.branches import as_name_part, as_slug, checked_branch
 from sandrun.git.worktrees import is_intact
+from sandrun.records.state import owner_of
 from sandrun.records.store import RunFolder
-from sandrun.records.worktrees import owner_of
 from sandrun.text import digest
 from sandrun.workflow.graph import GraphNode
 

@@ -23,9 +23,9 @@ from sandrun.git.merging import move_fork_point, saved_fork_point
 from sandrun.git.recovery import recover
 from sandrun.masking import MissingSecret
 from sandrun.records.files import read_value
-from sandrun.records.stop_requests import is_attended
+from sandrun.records.side_files import is_attended
+from sandrun.records.state import WorktreeRecord, hand_over, owner_of
 from sandrun.records.store import Claim, RunFolder
-from sandrun.records.worktrees import WorktreeRecord, hand_over, owner_of
 from sandrun.resume.history import History
 from sandrun.resume.survivors import end_survivors
 from sandrun.workflow.graph import GraphNode
@@ -80,7 +80,7 @@ async def _claim(claim: Claim, folder: str, holds_the_item: bool) -> KeptWorktre
     is_claimed = await _acquire_unless_live(claim)
     history = History()
     state = owner.read(history.apply)
-    if not holds_the_item and (not is_claimed or is_attended(owner) or state.status == "waiting"):
+    if not holds_the_item and (not is_claimed or is_attended(owner.path) or state.status == "waiting"):
         raise Refusal(f"its run, {owner.id}, has not ended; wait for that, or name another branch")
     record = state.worktrees.by_folder.get(folder)
     if record is None or owner_of(folder) != owner.id or not record.is_kept:

@@ -42,8 +42,8 @@ from sandrun.git.merging import save_fork_point
 from sandrun.git.recovery import recover
 from sandrun.git.steps import remove_stale_locks
 from sandrun.process.loop import outlast_cancellation
+from sandrun.records.state import hand_over, kept_folder, owner_file, owner_of
 from sandrun.records.store import RunFolder
-from sandrun.records.worktrees import hand_over, kept_folder, owner_file, owner_of
 from sandrun.text import some
 from sandrun.workflow.graph import GraphNode
 

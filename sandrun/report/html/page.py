@@ -21,8 +21,7 @@ from sandrun.records.attempts import Attempt
 from sandrun.records.files import DIFF_FILE
 from sandrun.records.state import RunState
 from sandrun.records.tree import execution_tree
-from sandrun.report.html.excerpts import shown_texts
-from sandrun.report.html.markup import Texts, folding, section, sign, tag
+from sandrun.report.html.markup import Texts, folding, section, shown_texts, sign, tag
 from sandrun.report.html.nodes import NodesHtml
 from sandrun.report.html.outcome import ItemsHtml, OutcomeHtml
 from sandrun.report.html.work import Work, WorkHtml, all_work

@@ -10,11 +10,9 @@ from sandrun.errors import ErrorInfo
 from sandrun.events import CliIdentified, Stored
 from sandrun.records import files
 from sandrun.records.attempts import Attempt, ExecutionRecord
-from sandrun.records.state import RunState
+from sandrun.records.state import RunState, WorktreeRecord
 from sandrun.records.transcripts import TranscriptReader
-from sandrun.records.worktrees import WorktreeRecord
-from sandrun.report.html.excerpts import TranscriptHtml, changes_html
-from sandrun.report.html.markup import Texts, folding, sign, tag, titled
+from sandrun.report.html.markup import Texts, TranscriptHtml, changes_html, folding, sign, tag, titled
 from sandrun.report.show_node import Run, runs_of
 from sandrun.report.words import cli_rows, describe_kind, describe_usage, given_rows, worktree_rows
 from sandrun.text import as_text, plural

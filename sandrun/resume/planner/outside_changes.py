@@ -11,7 +11,7 @@ from sandrun.events import Snapshot
 from sandrun.git.calls import file_errors
 from sandrun.git.layout import repository_of
 from sandrun.git.worktrees import is_intact
-from sandrun.records.worktrees import WorktreeRecord
+from sandrun.records.state import WorktreeRecord
 from sandrun.text import some
 
 
