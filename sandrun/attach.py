@@ -15,7 +15,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from sandrun.attempt.preflight import load_checked
-from sandrun.engine.sandboxing import for_work_in, require_mountable
 from sandrun.engine.scope import Environment, FileScope, Scope, declared_env
 from sandrun.engine.secrets import add_declared_secrets, add_env_secrets
 from sandrun.errors import MissingProgramError, RecordAccessError, Refusal, TemplateError, UsageError
@@ -25,10 +24,10 @@ from sandrun.git.calls import Git, without_repository
 from sandrun.git.hooks import find_hooks, hook_variables
 from sandrun.git.python_environments import python_variables, support_folder
 from sandrun.masking import Masker, MissingSecret
+from sandrun.masking.credentials import origin_if_url, origin_of
 from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
 from sandrun.nodes.agent.in_sandbox import in_sandbox
 from sandrun.nodes.contexts import PrepareContext
-from sandrun.nodes.urls import origin_if_url, origin_of
 from sandrun.process.spawn import Command, Spawner
 from sandrun.process.terminal import taking_terminal
 from sandrun.providers.base import Provider, interactive_argv
@@ -42,8 +41,8 @@ from sandrun.resume.definitions import Definitions
 from sandrun.sandbox.backends import Backends
 from sandrun.sandbox.confinement import Confinement
 from sandrun.sandbox.programs import with_program
-from sandrun.sandbox.recipe import Recipe
-from sandrun.sandbox.spec import RECIPE_FILE, Mount, Sandbox
+from sandrun.sandbox.recipe import Recipe, require_mountable
+from sandrun.sandbox.spec import Mount, Sandbox
 from sandrun.text import some, suggest
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.options import Overrides
@@ -333,7 +332,7 @@ class Attachment:
             worktree_variables = await self._variables_of(worktree, {**outer, **variables})
         sandbox = None
         if call.is_sandboxed:
-            sandbox = for_work_in(await self._sandbox(), cwd, run.artifacts)
+            sandbox = (await self._sandbox()).for_work_in(cwd, run.artifacts)
         if sandbox:
             worktree_variables = sandbox.suitable(worktree_variables)
         declared = {**declared_env(variables, worktree_variables), "SANDRUN_ARTIFACTS": str(run.artifacts)}
@@ -374,7 +373,7 @@ class Attachment:
         call = self.call
         backends = Backends(self.spawner, self.run.home, self.run.id)
         try:
-            recipe = Recipe.from_json(self.masker.unmask((call.folder / RECIPE_FILE).read_text()), backends)
+            recipe = Recipe.from_json(self.masker.unmask((call.folder / Recipe.FILE).read_text()), backends)
         except (FileNotFoundError, ValueError, LookupError, TypeError):
             fault = f"`{call.path}` ran in a sandbox that the record does not describe"
             raise RecordAccessError(f"{fault}, and its session is never opened outside one") from None

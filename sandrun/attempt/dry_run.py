@@ -13,10 +13,10 @@ from sandrun.engine.scope import Group, Scope
 from sandrun.engine.used_files import enter_file
 from sandrun.errors import TemplateError, WorkflowError
 from sandrun.events import Usage
+from sandrun.masking.credentials import origin_if_url
 from sandrun.nodes.agent.spec import session_of
 from sandrun.nodes.contexts import EarlierSession, PrepareContext
 from sandrun.nodes.leaf import LeafNode
-from sandrun.nodes.urls import origin_if_url
 from sandrun.text import as_text
 from sandrun.workflow.document import Location
 from sandrun.workflow.fields import YamlModel

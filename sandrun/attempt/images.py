@@ -5,14 +5,13 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from sandrun.engine.containers import container_around
 from sandrun.errors import Problem, SandboxError
 from sandrun.nodes.agent.in_sandbox import inner_sandbox_error
 from sandrun.nodes.agent.spec import AgentNode
 from sandrun.process.spawn import Command, Spawner, capture
 from sandrun.sandbox.backends import Backends
-from sandrun.sandbox.spec import ContainerSpec, Sandbox
-from sandrun.workflow.graph import GraphNode
+from sandrun.sandbox.spec import Sandbox
+from sandrun.workflow.graph import ContainerSpec, GraphNode, container_around
 
 _PROBE_SECONDS = 60
 

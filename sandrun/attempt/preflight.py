@@ -10,7 +10,6 @@ from typing import Any
 
 from sandrun.attempt.worst_case import worst_case
 from sandrun.durations import format_duration
-from sandrun.engine.containers import container_around, container_declared_by
 from sandrun.errors import Problem, TemplateError, WorkflowError
 from sandrun.git.branches import why_no_branch_name
 from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
@@ -22,7 +21,7 @@ from sandrun.process.spawn import Spawner
 from sandrun.providers.registry import CLIS
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.document import Document, Location
-from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.graph import GraphNode, container_around, container_declared_by
 from sandrun.workflow.inputs import inputs_from
 from sandrun.workflow.load import LoadedWorkflow, load_workflow
 from sandrun.workflow.options import Overrides

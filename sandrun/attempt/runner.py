@@ -19,7 +19,6 @@ from sandrun.attempt.preflight import clis_needed, missing_programs, unsupported
 from sandrun.attempt.preparation import Preparation
 from sandrun.disk import PRIVATE_FOLDER, has_git_data
 from sandrun.engine.budget import Ledger
-from sandrun.engine.containers import container_declared_by
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.group import run_workflow
 from sandrun.engine.results import NO_OUTPUT, Result
@@ -55,6 +54,7 @@ from sandrun.records.store import Claim
 from sandrun.resume.acts import is_reaction, must_act_once
 from sandrun.resume.history import History
 from sandrun.resume.survivors import end_survivors, guard_processes
+from sandrun.workflow.graph import container_declared_by
 
 if TYPE_CHECKING:
     from sandrun.engine.worktrees.manager import WorktreeManager

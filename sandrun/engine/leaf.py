@@ -35,14 +35,13 @@ from sandrun.errors import (
 from sandrun.events import Stored
 from sandrun.execution_id import with_labels
 from sandrun.git.calls import without_repository
+from sandrun.masking.credentials import origin_if_url
 from sandrun.nodes.agent.spec import AgentNode
 from sandrun.nodes.contexts import Briefing, Effects, Facts, NodeRecord, NodeSpending, PrepareContext, RunContext
 from sandrun.nodes.leaf import LeafNode
-from sandrun.nodes.urls import origin_if_url
 from sandrun.providers.answers import WINDOW, reason_for_being_blocked
 from sandrun.records.files import last_lines
 from sandrun.records.side_files import Answer
-from sandrun.sandbox.spec import bind_mounts
 from sandrun.text import as_text
 
 _SANDBOX_HINT = "it ran in a sandbox, which shows only `sandbox.mounts` and `env`, and commits only in a `worktree`"
@@ -178,7 +177,7 @@ async def _prepare_context(
     if sandbox:
         run_folder.make_private(run_folder.sessions)
         if briefing.scripts:
-            sandbox = sandbox.plus(bind_mounts(*(script.parent for script in briefing.scripts)))
+            sandbox = sandbox.showing(*(script.parent for script in briefing.scripts))
         sandbox = blocked.watch(sandbox)
     return PrepareContext(
         render=expected.render,

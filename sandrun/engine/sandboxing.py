@@ -3,24 +3,23 @@
 The sandbox's own code is reached only through `attempt.confinement`, so a run without a sandbox loads none of it.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from sandrun.engine.containers import container_declared_by
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.scope import Scope
-from sandrun.errors import Failure, SandboxError
+from sandrun.errors import Failure
 from sandrun.events import HostBlocked
 from sandrun.git.calls import GIT_SECONDS, Git
 from sandrun.records.recorder import Recorder
-from sandrun.sandbox.spec import RECIPE_FILE, Mount, Sandbox, bind_mounts
 from sandrun.text import some
-from sandrun.workflow.graph import GraphNode
-from sandrun.workflow.options import MountSettings
-from sandrun.workflow.templates import Renderer
+from sandrun.workflow.graph import GraphNode, container_declared_by
+
+if TYPE_CHECKING:
+    from sandrun.sandbox.spec import Sandbox
 
 _MOST_RECORDED_HOSTS = 20
 
@@ -33,51 +32,19 @@ def with_sandbox(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Scop
     if not settings:  # `sandbox: false`
         return replace(scope, sandbox=None)
     assert attempt.confinement
-    backend = attempt.confinement.backend_for(container_declared_by(node))
-    mounts: tuple[Mount, ...] = ()
-    if not attempt.is_rehearsal:
-        mounts = _mounts(settings.mounts, attempt.renderer(node, scope), attempt.directory)
-    hosts = tuple(settings.network) if isinstance(settings.network, list) else None
-    return replace(scope, sandbox=Sandbox(backend, mounts, network=settings.network is True, hosts=hosts))
+    render = None if attempt.is_rehearsal else attempt.renderer(node, scope)
+    sandbox = attempt.confinement.declared_sandbox(settings, container_declared_by(node), render, attempt.directory)
+    return replace(scope, sandbox=sandbox)
 
 
-def _mounts(declared: list[MountSettings], render: Renderer, directory: Path) -> tuple[Mount, ...]:
-    mounts = []
-    for settings in declared:
-        path = _mount_path(settings.path, render, directory)
-        if settings.optional and not path.exists():
-            continue
-        require_mountable(path, directory)
-        target = _mount_path(settings.target, render, directory) if settings.target else path
-        mounts.append(Mount(target, path, settings.writable))
-    return tuple(mounts)
-
-
-def _mount_path(source: str, render: Renderer, directory: Path) -> Path:
-    text = render.text(source, "sandbox.mounts")
-    if not text or "\0" in text:
-        raise SandboxError(f"`sandbox.mounts`: `{source}` gives no path", retryable=False)
-    if source.startswith("~"):  # Only the author's own tilde is expanded, and not one in a value.
-        text = os.path.expanduser(text)
-    return Path(os.path.normpath(directory / text))
-
-
-def require_mountable(path: Path, directory: Path) -> None:
-    if not path.exists():
-        raise SandboxError(f"`sandbox.mounts`: {path} does not exist")
-    if path.is_relative_to(directory) and not path.resolve().is_relative_to(directory):
-        message = f"{path} leads out of the project by a link, which a sandbox may have made; name its real place"
-        raise SandboxError(f"`sandbox.mounts`: {message}", retryable=False)
-
-
-async def sandbox_for(attempt: AttemptContext, scope: Scope) -> Sandbox | None:
+async def sandbox_for(attempt: AttemptContext, scope: Scope) -> "Sandbox | None":
     """Builds the sandbox for a node's program, if it has one."""
     if scope.sandbox is None or attempt.confinement is None:
         return None
     folder, branch = _writable_folder_and_branch(attempt, scope)
     sandbox = await attempt.confinement.for_node(scope.sandbox, folder, branch)
     sandbox = replace(sandbox, on_secret=lambda token: attempt.recorder.masker.add_found([("login.token", token)]))
-    return for_work_in(sandbox, scope.cwd, attempt.recorder.folder.artifacts)
+    return sandbox.for_work_in(scope.cwd, attempt.recorder.folder.artifacts)
 
 
 def _writable_folder_and_branch(attempt: AttemptContext, scope: Scope) -> tuple[Path, str | None]:
@@ -87,16 +54,6 @@ def _writable_folder_and_branch(attempt: AttemptContext, scope: Scope) -> tuple[
     return attempt.directory, None
 
 
-def for_work_in(sandbox: Sandbox, cwd: Path, artifacts: Path) -> Sandbox:
-    """Adds the run's artifacts to the sandbox, and makes sure that a program can start in `cwd`."""
-    sandbox = sandbox.plus(bind_mounts(artifacts, writable=True))
-    if not sandbox.shows(cwd):
-        raise SandboxError(f"`cwd` is {cwd}, outside the sandbox; add it to `sandbox.mounts`", retryable=False)
-    if not sandbox.on_host(cwd).is_dir():
-        raise SandboxError(f"the working directory {cwd} does not exist")
-    return sandbox
-
-
 def record_sandbox(attempt: AttemptContext, scope: Scope, call_folder: str) -> None:
     """Keeps what `sandrun attach` needs to build an agent's sandbox again."""
     if scope.sandbox is None or attempt.confinement is None:
@@ -104,7 +61,7 @@ def record_sandbox(attempt: AttemptContext, scope: Scope, call_folder: str) -> N
     folder, branch = _writable_folder_and_branch(attempt, scope)
     recipe = attempt.confinement.recipe(scope.sandbox, folder, branch)
     recorder = attempt.recorder
-    recorder.write_masked(f"{call_folder}/{RECIPE_FILE}", [recorder.masker.mask_text(recipe.as_json()), "\n"])
+    recorder.write_masked(f"{call_folder}/{recipe.FILE}", [recorder.masker.mask_text(recipe.as_json()), "\n"])
 
 
 class BlockedHosts:
@@ -116,7 +73,7 @@ class BlockedHosts:
         self._client = client
         self._hosts: list[str] = []
 
-    def watch(self, sandbox: Sandbox) -> Sandbox:
+    def watch(self, sandbox: "Sandbox") -> "Sandbox":
         return replace(sandbox, on_blocked=self._record)
 
     def _record(self, host: str, reason: str) -> None:

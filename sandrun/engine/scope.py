@@ -16,7 +16,6 @@ from sandrun.errors import TemplateError
 from sandrun.events import Section, Worktree
 from sandrun.execution_id import Step
 from sandrun.resume.definitions import Definitions
-from sandrun.sandbox.spec import Sandbox
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.templates import Renderer
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from sandrun.engine.agent_calls import AgentCalls
     from sandrun.engine.backlog.turn import Turn
     from sandrun.engine.trees import RequiredCheck
+    from sandrun.sandbox.spec import Sandbox
 
 
 @dataclass(eq=False)
@@ -130,7 +130,7 @@ class Scope:
     """What templates read as `run`."""
     cwd_origin: Origin | None = None
     worktree: Worktree | None = None
-    sandbox: Sandbox | None = None
+    sandbox: "Sandbox | None" = None
     """The sandbox as it is declared. Each command adds its working folder and what else it needs."""
     results: ChainMap[str, Result] = field(default_factory=ChainMap)
     feedback: str | None = None

@@ -11,8 +11,8 @@ from sandrun.errors import GitError
 from sandrun.text import digest
 
 _PART = r"\w(?:[\w+-]|\.(?=[\w+-]))*(?<!\.lock)"
-_PLAIN_NAME = re.compile(rf"{_PART}(?:/{_PART})*")
-_TAKEN_BY_GIT = re.compile(r"(refs|heads|remotes|tags)/.*|[A-Z_]*HEAD|[0-9a-f]{40}|[0-9a-f]{64}")
+_PLAIN_NAME = rf"{_PART}(?:/{_PART})*"
+_TAKEN_BY_GIT = r"(refs|heads|remotes|tags)/.*|[A-Z_]*HEAD|[0-9a-f]{40}|[0-9a-f]{64}"
 _FORBIDDEN_BY_GIT = r"[\0- ~^:?*\[\\\x7f]|\.\.|@\{|^-|\.$|\.lock(/|$)|(^|/)\.|^(HEAD|@)$"
 _LONGEST_VALUE_BYTES = 100
 _LONGEST_SLUG = 40
@@ -20,9 +20,9 @@ _LONGEST_SLUG = 40
 
 def why_no_branch_name(name: str) -> str | None:
     """Returns why a workflow may not give a branch this name, or None if it may."""
-    if _TAKEN_BY_GIT.fullmatch(name):
+    if re.fullmatch(_TAKEN_BY_GIT, name):
         return f"git would read `{name}` as something other than a branch; put a prefix such as `work/` before it"
-    if not _PLAIN_NAME.fullmatch(name):
+    if not re.fullmatch(_PLAIN_NAME, name):
         return f"`{name}` is no name for a branch; use letters, digits, `-`, `_` and `.`, with `/` between parts"
     return None
 
@@ -45,7 +45,7 @@ def as_name_part(value: str, _: list[str]) -> str:
 
     A value that is a plain name already stays as it is. Any other, such as a title, becomes words and hyphens.
     """
-    if _PLAIN_NAME.fullmatch(value) and len(value.encode()) <= 2 * _LONGEST_VALUE_BYTES:
+    if re.fullmatch(_PLAIN_NAME, value) and len(value.encode()) <= 2 * _LONGEST_VALUE_BYTES:
         return value
     words = "-".join(re.findall(r"\w+", value))
     shortened = words.encode()[:_LONGEST_VALUE_BYTES].decode(errors="ignore")

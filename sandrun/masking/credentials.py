@@ -21,6 +21,7 @@ from sandrun.text import as_text, parse_json
 Found = Iterator[tuple[str, str]]
 """Pairs of a label, which says where a credential was found, and the credential."""
 
+_ORIGIN = r"([A-Za-z][\w+.-]*://)(?:[^/?#]*@)?([^/?#\s]*)"
 _SHORTEST = 6
 _LONGEST_WORD = 10
 _DEEPEST = 40
@@ -338,3 +339,17 @@ def _leaves(value: Any) -> Iterator[str]:
             yield from _leaves(item)
     elif isinstance(value, str):
         yield value
+
+
+def origin_of(url: str) -> str | None:
+    """A URL's scheme and host. The rest may be a credential, as in a webhook's address."""
+    found = re.match(_ORIGIN, url.strip())
+    return found[1] + found[2] if found else None
+
+
+def origin_if_url(value: str) -> str:
+    """`value`, or only its origin if it is a URL."""
+    origin = origin_of(value)
+    if origin in (None, value) or "\n" in value.strip():
+        return value
+    return f"{origin}/..."

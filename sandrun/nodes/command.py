@@ -41,9 +41,9 @@ _CLOSED_PIPE = (
 _SHELLS = ("sh", "bash", "zsh", "dash")
 # Go templates, as in `docker ps --format '{{.ID}}'` or `{{index .Labels "a"}}`, are not ours.
 _OUR_NAMES = r"(?<![\w.$\"'])(?:(?:inputs|nodes|env|run|iteration|worktree)[.\[]|item\b|index\s*(?=\}\}|[|+*-]))"
-_TEMPLATE_IN_SCRIPT = re.compile(rf"\{{[{{%][^{{}}\n]{{0,200}}?{_OUR_NAMES}[^{{}}\n]{{0,200}}[}}%]\}}")
+_TEMPLATE_IN_SCRIPT = rf"\{{[{{%][^{{}}\n]{{0,200}}?{_OUR_NAMES}[^{{}}\n]{{0,200}}[}}%]\}}"
 _LONGEST_QUOTED = 80
-_FROM_A_VARIABLE = re.compile(r'eval "\$([A-Za-z_]\w*)"', re.ASCII)
+_FROM_A_VARIABLE = r'(?a)eval "\$([A-Za-z_]\w*)"'
 
 CommandLine = Annotated[
     Annotated[Text, Tag("<script>")] | Annotated[list[str], Field(min_length=1), Tag("<argv>")],
@@ -90,7 +90,7 @@ class RunNode(LeafNode):
         """The first thing in its script that looks like one of our templates, which a script never is."""
         if isinstance(self.run, list):
             return None
-        found = _TEMPLATE_IN_SCRIPT.search(self.run)
+        found = re.search(_TEMPLATE_IN_SCRIPT, self.run)
         return found[0] if found else None
 
     def problems(self) -> Problems:
@@ -161,7 +161,7 @@ class CheckCommand(RunNode):
     def as_typed(self, render: Renderer) -> str:
         """`eval "$TEST"` is how an input supplies the command. Agents and people are then shown that command."""
         command = super().as_typed(render)
-        found = _FROM_A_VARIABLE.fullmatch(command)
+        found = re.fullmatch(_FROM_A_VARIABLE, command)
         if found:
             return render.text(f"{{{{ env['{found[1]}'] | default('') }}}}", "check").strip() or command
         return command

@@ -3,7 +3,7 @@
 from sandrun.nodes.agent.spec import AgentNode
 from sandrun.nodes.ask import AskNode
 from sandrun.nodes.command import CheckNode, RunNode
-from sandrun.nodes.http.spec import HttpNode
+from sandrun.nodes.http import HttpNode
 from sandrun.nodes.value import FailNode, ValueNode
 from sandrun.workflow.models import BaseNode, GroupNode, UsesNode
 

@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -34,13 +35,14 @@ from sandrun.providers.cli_home import (
     read_settings,
     within,
 )
-from sandrun.providers.faults import is_spent_budget, reset_in
-from sandrun.providers.json_values import (
+from sandrun.providers.parsing import (
     count,
     field_of,
     http_status,
+    is_spent_budget,
     listed,
     number,
+    reset_in,
     result_text,
     seconds_in,
     table_at,
@@ -51,7 +53,7 @@ from sandrun.providers.json_values import (
 )
 
 _MODES = {"read-only": "dontAsk", "edit": "acceptEdits", "full": "bypassPermissions"}
-_DISABLED_TOOL = re.compile(r"No such tool available: (\w+)\. \w+ is disabled[^<]*")
+_DISABLED_TOOL = r"No such tool available: (\w+)\. \w+ is disabled[^<]*"
 _CLOUD_VARIABLES = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
 _MENTION_START = r"(?<![^\s\ufeff\u3002\u3001\uff1f\uff01])@(?=@*[^\s@]|@*\Z)"
 
@@ -147,8 +149,12 @@ def _may_attach(text: str, exists: Exists) -> bool:
 
 
 def home(env: Mapping[str, str]) -> CliHome:
-    folder = folder_from(env, "CLAUDE_CONFIG_DIR", ".claude")
-    account = folder_from(env, "CLAUDE_CONFIG_DIR", "") / ".claude.json"
+    return _home_at(folder_from(env, "CLAUDE_CONFIG_DIR", ".claude"), folder_from(env, "CLAUDE_CONFIG_DIR", ""))
+
+
+@cache
+def _home_at(folder: Path, folder_of_account: Path) -> CliHome:
+    account = folder_of_account / ".claude.json"
     return CliHome(
         folder=folder,
         sessions=folder / "projects",
@@ -319,7 +325,7 @@ class ClaudeReader(Reader):
         for block in blocks:
             match block:
                 case {"is_error": True, "content": str(text)} if text.startswith("<tool_use_error>"):
-                    disabled = _DISABLED_TOOL.search(text)
+                    disabled = re.search(_DISABLED_TOOL, text)
                     if disabled:
                         yield from self._denial(block.get("tool_use_id"), disabled[1], disabled[0])
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from sandrun.limits import MIB
 
-_COMMENT_OR_LAST_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/|,(?=\s*[}\]])', re.DOTALL)
+_COMMENT_OR_LAST_COMMA = r'(?s)("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/|,(?=\s*[}\]])'
 
 
 @dataclass(eq=False, kw_only=True)
@@ -88,7 +88,7 @@ class UserSettings:
 def json_with_comments(text: str) -> Any:
     """The value in a settings file, or None if it is not valid."""
     with suppress(ValueError):
-        return json.loads(_COMMENT_OR_LAST_COMMA.sub(lambda found: found[1] or "", text))
+        return json.loads(re.sub(_COMMENT_OR_LAST_COMMA, lambda found: found[1] or "", text))
     return None
 
 
@@ -98,6 +98,8 @@ def https(*hosts: str) -> list[str]:
 
 def read_settings(file: Path) -> bytes:
     """Reads one of the user's own files. People link those from elsewhere, so links are followed."""
+    if not os.path.isfile(file):
+        return b""
     target = Path(os.path.realpath(file))
     return read_part(target.parent, Path(target.name), MIB)
 

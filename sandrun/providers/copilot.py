@@ -20,8 +20,16 @@ from sandrun.providers.base import (
     plain_words_problem,
 )
 from sandrun.providers.cli_home import CliHome, UserSettings, first_enabled, folder_from, https, within
-from sandrun.providers.faults import is_spent_budget, reset_in
-from sandrun.providers.json_values import count, field_of, http_status, listed, text_or_none, value_at
+from sandrun.providers.parsing import (
+    count,
+    field_of,
+    http_status,
+    is_spent_budget,
+    listed,
+    reset_in,
+    text_or_none,
+    value_at,
+)
 
 _PERMISSIONS = {"read-only": "--deny-tool=write", "edit": "--allow-tool=write", "full": "--allow-all"}
 _SESSION_FLAGS = ("--resume", "-r", "--continue", "--session-id", "--connect")

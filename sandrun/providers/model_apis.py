@@ -8,8 +8,15 @@ from typing import Any
 
 from sandrun.errors import Fault
 from sandrun.providers.cli_home import https
-from sandrun.providers.faults import Wordings, fault_worded, is_spent_budget, renewal_fault, reset_in
-from sandrun.providers.json_values import table_at, text_at
+from sandrun.providers.parsing import (
+    Wordings,
+    fault_worded,
+    is_spent_budget,
+    renewal_fault,
+    reset_in,
+    table_at,
+    text_at,
+)
 
 MODEL_KEYS = (
     *(f"{maker}_API_KEY" for maker in ("AI_GATEWAY", "ANTHROPIC", "AZURE_OPENAI", "CEREBRAS", "DEEPSEEK", "FIREWORKS")),

@@ -11,7 +11,8 @@ from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import AttachRequest, Call, CliFiles, Launch, Provider, Reader, StreamFormat
 from sandrun.providers.cli_home import CliHome, UserSettings, first_enabled, folder_from, read_json, within
-from sandrun.providers.json_values import (
+from sandrun.providers.model_apis import CLOUD_PROVIDERS, MODEL_KEYS, fault_of, provider_urls
+from sandrun.providers.parsing import (
     count,
     field_of,
     number,
@@ -22,7 +23,6 @@ from sandrun.providers.json_values import (
     text_in,
     value_at,
 )
-from sandrun.providers.model_apis import CLOUD_PROVIDERS, MODEL_KEYS, fault_of, provider_urls
 
 _TOOLS = {"read-only": "read,grep,find,ls", "edit": "read,grep,find,ls,edit,write"}
 _WITHHELD = ("bash", "edit", "write")

@@ -6,7 +6,7 @@ from typing import Any
 
 from sandrun.limits import MIB
 from sandrun.providers import stream
-from sandrun.providers.json_values import field_of, parse_line
+from sandrun.providers.parsing import field_of, parse_line
 from sandrun.providers.registry import CLIS
 from sandrun.text import as_text, plural
 

@@ -2,26 +2,19 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandrun.errors import Fault
 from sandrun.events import CredentialKind, Usage
 
 
-class StreamEvent:
-    """What a provider's reader makes of a line."""
-
-
-@dataclass(eq=False)
-class SessionId(StreamEvent):
+class SessionId(NamedTuple):
     """The CLI has named its session."""
 
     id: str
 
 
-@dataclass(eq=False)
-class Fragment(StreamEvent):
+class Fragment(NamedTuple):
     """A piece of streamed text. A secret may be split over several, so the log gets them joined."""
 
     text: str
@@ -31,8 +24,7 @@ class Fragment(StreamEvent):
     """The whole message never follows, so the pieces are all there is."""
 
 
-@dataclass(eq=False)
-class Message(StreamEvent):
+class Message(NamedTuple):
     """A whole message of the agent's own."""
 
     text: str
@@ -40,8 +32,7 @@ class Message(StreamEvent):
     """It is the rest of the message before, which was cut off."""
 
 
-@dataclass(eq=False)
-class ToolCall(StreamEvent):
+class ToolCall(NamedTuple):
     """The agent has called a tool."""
 
     name: str
@@ -51,8 +42,7 @@ class ToolCall(StreamEvent):
     """The subagent that makes the call, where the stream tells them apart."""
 
 
-@dataclass(eq=False)
-class ToolResult(StreamEvent):
+class ToolResult(NamedTuple):
     """A tool has answered."""
 
     id: Any
@@ -87,13 +77,11 @@ class ToolResult(StreamEvent):
         return "ok"
 
 
-@dataclass(eq=False)
-class MayHaveActed(StreamEvent):
+class MayHaveActed:
     """A tool may be running that the stream will show only afterwards."""
 
 
-@dataclass(eq=False)
-class Denial(StreamEvent):
+class Denial(NamedTuple):
     """The CLI has refused a tool call."""
 
     tool: str
@@ -106,8 +94,7 @@ class Denial(StreamEvent):
     """They are given for a call that the stream has not shown as running."""
 
 
-@dataclass(eq=False)
-class Retrying(StreamEvent):
+class Retrying(NamedTuple):
     """A request has failed, and the CLI will send it again."""
 
     cause: str
@@ -116,62 +103,53 @@ class Retrying(StreamEvent):
     """How long the CLI says that it will sleep first."""
 
 
-@dataclass(eq=False)
-class Failed(StreamEvent):
+class Failed(NamedTuple):
     """The CLI has reported a failure."""
 
     message: str
     fault: Fault | None = None
 
 
-@dataclass(eq=False)
-class Diagnosis(StreamEvent):
+class Diagnosis(NamedTuple):
     """The kind of the present failure, where that comes apart from its message. It holds until progress is made."""
 
     fault: Fault
 
 
-@dataclass(eq=False)
-class Caution(StreamEvent):
+class Caution(NamedTuple):
     """Something that the user should know and that does not fail the call, such as an MCP server that is down."""
 
     message: str
 
 
-@dataclass(eq=False)
-class OverBudget(StreamEvent):
+class OverBudget(NamedTuple):
     """The CLI has stopped itself at the dollar limit that it was given."""
 
     answer_is_whole: bool = False
     """It was the last message that passed the limit."""
 
 
-@dataclass(eq=False)
-class Recovered(StreamEvent):
+class Recovered:
     """Earlier errors and retries no longer count."""
 
 
-@dataclass(eq=False)
-class Working(StreamEvent):
+class Working:
     """A new turn has begun, so an earlier final event was not the last."""
 
 
-@dataclass(eq=False)
-class Pending(StreamEvent):
+class Pending(NamedTuple):
     """The background work that is running and that the CLI will wait for, each task in a few words."""
 
     tasks: tuple[str, ...]
 
 
-@dataclass(eq=False)
-class Finished(StreamEvent):
+class Finished(NamedTuple):
     """The CLI's final event. Without an `answer`, the last message is the answer."""
 
     answer: str | None = None
 
 
-@dataclass(eq=False)
-class Spent(StreamEvent):
+class Spent(NamedTuple):
     """More tokens or dollars have been used. `Usage(at_least=True)` says that not all of it can be known."""
 
     usage: Usage
@@ -179,20 +157,17 @@ class Spent(StreamEvent):
     """The CLI's own total leaves it out."""
 
 
-@dataclass(eq=False)
-class SessionTotal(StreamEvent):
+class SessionTotal(NamedTuple):
     """A running total, which includes the session's earlier calls."""
 
     usage: Usage
 
 
-@dataclass(eq=False)
-class NotionalPrice(StreamEvent):
+class NotionalPrice:
     """The CLI does not know the model, and has priced it like another."""
 
 
-@dataclass(eq=False)
-class Credential(StreamEvent):
+class Credential(NamedTuple):
     """What the CLI authenticates with, and so who pays. The secret itself is never here."""
 
     kind: CredentialKind
@@ -201,11 +176,36 @@ class Credential(StreamEvent):
     overrides_login: bool = False
 
 
-@dataclass(eq=False)
-class CliVersion(StreamEvent):
+class CliVersion(NamedTuple):
     """The CLI has given its version."""
 
     version: str
+
+
+StreamEvent = (
+    SessionId
+    | Fragment
+    | Message
+    | ToolCall
+    | ToolResult
+    | MayHaveActed
+    | Denial
+    | Retrying
+    | Failed
+    | Diagnosis
+    | Caution
+    | OverBudget
+    | Recovered
+    | Working
+    | Pending
+    | Finished
+    | Spent
+    | SessionTotal
+    | NotionalPrice
+    | Credential
+    | CliVersion
+)
+"""What a provider's reader makes of a line."""
 
 
 def version_in(value: Any) -> Iterator[CliVersion]:

@@ -11,7 +11,6 @@ from dataclasses import replace
 from time import time
 from typing import Any
 
-from sandrun.engine.containers import container_around
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.scope import Scope
@@ -27,7 +26,7 @@ from sandrun.resume.finality import Outlasts
 from sandrun.resume.format_1 import digests as format_1
 from sandrun.resume.history import Record, edits_of
 from sandrun.text import digest
-from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.graph import GraphNode, container_around
 
 _CONTAINERS = ("for_each", "repeat", "group", "uses", "worktree", "check")
 

@@ -1,5 +1,4 @@
 """Sandboxes: what a command may see, and the back ends that enforce it.
 
-`spec.py` has the plain types, which any run may import. `confinement.py` is the way into all the rest, and only a run
-that declares a sandbox loads it.
+`spec.py` has the plain types. `confinement.py` is the way in, and only a run that declares a sandbox loads it.
 """

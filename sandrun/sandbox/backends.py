@@ -15,7 +15,8 @@ from sandrun.sandbox.containers.backend import Container
 from sandrun.sandbox.containers.builds import copied_by
 from sandrun.sandbox.containers.engines import ENGINES
 from sandrun.sandbox.containers.ownership import inventories_of
-from sandrun.sandbox.spec import Backend, ContainerSpec
+from sandrun.sandbox.spec import Backend
+from sandrun.workflow.graph import ContainerSpec
 
 BUBBLEWRAP = Bubblewrap()
 

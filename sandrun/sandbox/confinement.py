@@ -24,10 +24,13 @@ from sandrun.sandbox.git_mounts import GitSettings
 from sandrun.sandbox.installations import is_within, link_chain
 from sandrun.sandbox.own_branch import OwnBranch
 from sandrun.sandbox.programs import Toolchains, missing_mount_hint
-from sandrun.sandbox.recipe import Recipe
+from sandrun.sandbox.recipe import Recipe, declared_mounts
 from sandrun.sandbox.settings_folders import SettingsFolders
-from sandrun.sandbox.spec import Backend, ContainerSpec, Mount, Sandbox, bind_mounts, home, tmpfs
+from sandrun.sandbox.spec import Backend, Mount, Sandbox, bind_mounts, home, tmpfs
 from sandrun.text import canonical_path
+from sandrun.workflow.graph import ContainerSpec
+from sandrun.workflow.options import SandboxSettings
+from sandrun.workflow.templates import Renderer
 
 _COMMANDS_THAT_MOVE_NO_BRANCH = {"read-tree", "update-index", "checkout-index", "merge-tree"}
 
@@ -78,10 +81,18 @@ class Confinement:
             own_files += backends.copied_into_images()
         return Confinement(spawner, records, own_files, settings_folders, backends)
 
-    def backend_for(self, container: ContainerSpec | None) -> Backend:
+    def declared_sandbox(
+        self, settings: SandboxSettings, container: ContainerSpec | None, render: Renderer | None, directory: Path
+    ) -> Sandbox:
+        """Returns the sandbox as a workflow declares it. With no `render`, as in a rehearsal, it has no mounts."""
+        backend: Backend = BUBBLEWRAP
         if container:
-            return self.backends.container(container)
-        return BUBBLEWRAP
+            backend = self.backends.container(container)
+        mounts: tuple[Mount, ...] = ()
+        if render:
+            mounts = declared_mounts(settings.mounts, render, directory)
+        hosts = tuple(settings.network) if isinstance(settings.network, list) else None
+        return Sandbox(backend, mounts, network=settings.network is True, hosts=hosts)
 
     def git(self) -> "ConfinedGit":
         return ConfinedGit(self._spawner, confinement=self)

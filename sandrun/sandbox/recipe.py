@@ -1,16 +1,27 @@
-"""What an agent's sandbox was built from. It is kept with the call, so that no later edit of a file can widen it."""
+"""What a sandbox is built from: the mounts that a workflow declares, and the `Recipe` of an agent's sandbox.
+
+The recipe is kept with the call, so that no later edit of a file can widen the sandbox of `sandrun attach`.
+"""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+from sandrun.errors import SandboxError
 from sandrun.sandbox.backends import BUBBLEWRAP, Backends
-from sandrun.sandbox.spec import Backend, ContainerSpec, Mount, Sandbox
+from sandrun.sandbox.spec import Backend, Mount, Sandbox
+from sandrun.workflow.graph import ContainerSpec
+from sandrun.workflow.options import MountSettings
+from sandrun.workflow.templates import Renderer
 
 
 @dataclass(eq=False, kw_only=True)
 class Recipe:
+    FILE: ClassVar = "sandbox.json"
+    """Its name in an agent call's folder."""
+
     declared: Sandbox
     folder: Path
     """The writable folder: the worktree, or else where the run started."""
@@ -57,3 +68,33 @@ def _declared_sandbox(backend: Backend, declared: dict[str, Any]) -> Sandbox:
     if declared["hosts"] is not None:
         hosts = tuple(declared["hosts"])
     return Sandbox(backend, tuple(mounts), declared["network"], hosts)
+
+
+def declared_mounts(declared: list[MountSettings], render: Renderer, directory: Path) -> tuple[Mount, ...]:
+    """Renders `sandbox.mounts`, whose relative paths start at `directory`."""
+    mounts = []
+    for settings in declared:
+        path = _mount_path(settings.path, render, directory)
+        if settings.optional and not path.exists():
+            continue
+        require_mountable(path, directory)
+        target = _mount_path(settings.target, render, directory) if settings.target else path
+        mounts.append(Mount(target, path, settings.writable))
+    return tuple(mounts)
+
+
+def _mount_path(source: str, render: Renderer, directory: Path) -> Path:
+    text = render.text(source, "sandbox.mounts")
+    if not text or "\0" in text:
+        raise SandboxError(f"`sandbox.mounts`: `{source}` gives no path", retryable=False)
+    if source.startswith("~"):  # Only the author's own tilde is expanded, and not one in a value.
+        text = os.path.expanduser(text)
+    return Path(os.path.normpath(directory / text))
+
+
+def require_mountable(path: Path, directory: Path) -> None:
+    if not path.exists():
+        raise SandboxError(f"`sandbox.mounts`: {path} does not exist")
+    if path.is_relative_to(directory) and not path.resolve().is_relative_to(directory):
+        message = f"{path} leads out of the project by a link, which a sandbox may have made; name its real place"
+        raise SandboxError(f"`sandbox.mounts`: {message}", retryable=False)

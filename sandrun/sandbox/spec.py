@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+from sandrun.errors import SandboxError
 from sandrun.process.spawn import Command, Spawner, inherited
-
-RECIPE_FILE = "sandbox.json"
-"""The file in an agent call's folder that says what its sandbox was built from."""
 
 _HARMLESS_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TZ", "LANG", "LANGUAGE", "NO_COLOR")
 _VARIABLES_FOR_AN_IMAGE = ("HOME", "USER", "LOGNAME", "TERM", "TZ", "NO_COLOR")
@@ -51,14 +49,6 @@ class ShownLogin:
     mounts: list[Mount]
     keep_in_step: Callable[[Command], Command]
     """Adds to the wrapped command the work of making the copy and of saving its renewals."""
-
-
-class ContainerSpec(NamedTuple):
-    engine: str
-    image: str | None = None
-    build: Path | None = None
-    """The Containerfile to build the image from."""
-    args: tuple[str, ...] = ()
 
 
 class Backend(Protocol):
@@ -112,6 +102,19 @@ class Sandbox:
 
     def plus(self, mounts: Iterable[Mount], env: Mapping[str, str] | None = None) -> "Sandbox":
         return replace(self, mounts=(*self.mounts, *mounts), env={**self.env, **(env or {})})
+
+    def showing(self, *paths: Path) -> "Sandbox":
+        """Adds these paths of the host, read-only."""
+        return self.plus(bind_mounts(*paths))
+
+    def for_work_in(self, cwd: Path, artifacts: Path) -> "Sandbox":
+        """Adds the run's artifacts, and makes sure that a program can start in `cwd`."""
+        sandbox = self.plus(bind_mounts(artifacts, writable=True))
+        if not sandbox.shows(cwd):
+            raise SandboxError(f"`cwd` is {cwd}, outside the sandbox; add it to `sandbox.mounts`", retryable=False)
+        if not sandbox.on_host(cwd).is_dir():
+            raise SandboxError(f"the working directory {cwd} does not exist")
+        return sandbox
 
     @property
     def has_image(self) -> bool:

@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from graphlib import CycleError, TopologicalSorter
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from sandrun import limits
 from sandrun.errors import WorkflowError
@@ -349,3 +350,26 @@ def _containerfile_at(path: Path) -> Path:
     if len(found) > 1:  # A sandbox may have added one, for the next attempt to build.
         raise WorkflowError(f"`sandbox.build`: {path} has both a Containerfile and a Dockerfile; name the file")
     return found[0] if found else path / "Containerfile"
+
+
+class ContainerSpec(NamedTuple):
+    """The container that a `sandbox` declares."""
+
+    engine: str
+    image: str | None = None
+    build: Path | None = None
+    """The Containerfile to build the image from."""
+    args: tuple[str, ...] = ()
+
+
+def container_declared_by(holder: GraphNode) -> ContainerSpec | None:
+    settings = holder.spec.sandbox
+    if not settings or settings.type == "bubblewrap":
+        return None
+    return ContainerSpec(settings.type, settings.image, containerfile_of(holder), tuple(settings.args or ()))
+
+
+def container_around(node: GraphNode) -> ContainerSpec | None:
+    if not node.sandbox:
+        return None
+    return container_declared_by(sandbox_holder(node))

@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -104,7 +105,7 @@ class _RunningCall:
         recorder = self._record.recorder
         for file, content in self._plan.launch.files.items():
             # One folder at a time, as `parents=True` would not make the outer ones private.
-            missing = [folder for folder in file.parents if not folder.exists()]
+            missing = list(takewhile(lambda folder: not folder.exists(), file.parents))
             with recorder.writing():
                 for folder in reversed(missing):
                     folder.mkdir(PRIVATE_FOLDER)

@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from sandrun.sandbox.spec import Backend, Sandbox
 
 VERSION_SECONDS = 30
-_VERSION = re.compile(r"^(?:\w+ )?v?(\d+\.\d+\.\d+)\S*$", re.MULTILINE)
+_VERSION = r"(?m)^(?:\w+ )?v?(\d+\.\d+\.\d+)\S*$"
 _MANIFEST_BYTES = 1024 * 1024
 
-_on_this_system: dict[tuple[Path, int], str | None] = {}
-"""The version of each program's file at its time of change, as a CLI may update itself in the middle of a run."""
+_on_this_system: dict[tuple[str, int, int], str | None] = {}
+"""The version of each program by its inode and time of change, as a CLI may update itself in the middle of a run."""
 _in_images: "dict[tuple[Backend, str, str | None], str | None]" = {}
 """The version in each container, of each program, on each PATH."""
 
@@ -81,11 +81,11 @@ async def _version_on_this_system(
     found = provider.package and shutil.which(provider.program, path=env.get("PATH", os.defpath))
     if not found:
         return None
-    file = Path(found).resolve()
-    key = (file, file.stat().st_mtime_ns)
+    status = os.stat(found)
+    key = (found, status.st_ino, status.st_mtime_ns)
     async with _one_at_a_time(asyncio.get_running_loop()):
         if key not in _on_this_system:
-            version = _packaged_version(file, provider.program)
+            version = _packaged_version(Path(found).resolve(), provider.program)
             if version is None and provider.for_version:
                 if spawner is None:
                     return None  # A later caller that has a spawner may yet find out.
@@ -106,7 +106,7 @@ def _packaged_version(file: Path, program: str) -> str | None:
         with suppress(OSError, ValueError, LookupError, TypeError):
             if manifest.is_file() and manifest.stat().st_size < _MANIFEST_BYTES:
                 package = json.loads(manifest.read_bytes())
-                version = _VERSION.match(package["version"])
+                version = re.match(_VERSION, package["version"])
                 if version and folder / package["bin"][program] == file:
                     return version[1]
     return None
@@ -121,7 +121,7 @@ async def _printed_version(command: Command, spawner: Spawner, sandbox: "Sandbox
     with suppress(ProcessError):
         output = await capture(spawner, command, VERSION_SECONDS)
         # An old pi prints its version on stderr.
-        version = _VERSION.search(output.text or output.reason)
+        version = re.search(_VERSION, output.text or output.reason)
         if version and output.code == 0:
             return version[1]
     return None

@@ -19,7 +19,7 @@ from sandrun.events import Stored
 from sandrun.process.pipes import LineBuffer
 from sandrun.providers import stream
 from sandrun.providers.base import Reader
-from sandrun.providers.json_values import parse_line
+from sandrun.providers.parsing import parse_line
 from sandrun.providers.replay import STREAMED, LogReplay, stream_format_of
 from sandrun.records.files import read_given
 from sandrun.records.recorder import Log, Recorder

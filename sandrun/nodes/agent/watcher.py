@@ -1,12 +1,18 @@
-"""Reads an agent's output as it comes: logs it, follows its stream, and stops a call that should not go on."""
+"""Reads an agent's output as it comes: logs it, follows its stream, and stops a call that should not go on.
+
+That is one which passes the budget, is denied a tool, goes in circles, or whose CLI keeps retrying.
+"""
 
 import asyncio
 import codecs
 import math
 import re
+import time
+from collections import defaultdict
 from contextlib import suppress
 
 from sandrun import limits
+from sandrun.durations import format_duration
 from sandrun.errors import AgentError, Failure, Fault, PermissionDeniedError
 from sandrun.nodes.agent.plan import CallPlan
 from sandrun.nodes.agent.reporting import BILLED_EVENTS, ActivityReporter, Billing
@@ -17,15 +23,18 @@ from sandrun.process.pipes import LineBuffer
 from sandrun.process.spawn import Watcher
 from sandrun.providers import stream
 from sandrun.providers.base import Reader
-from sandrun.providers.progress import DEFAULT_REPEATS, StallClock, ToolHistory, awaits_first_token
 from sandrun.providers.replay import main_argument
 from sandrun.providers.transcript import Transcript
 from sandrun.records.recorder import Log
 
 _SECONDS_TO_FINISH = 2
 _LONGEST_NOTICE_BYTES = 64 * 1024
-_SHELL_TOOL = re.compile("bash|shell|run_shell_command|command_execution", re.IGNORECASE)
+_SHELL_TOOLS = ("bash", "shell", "run_shell_command", "command_execution")
 _NEXT_PERMISSIONS = {"read-only": "set `permissions: edit` or `full`", "edit": "set `permissions: full`"}
+
+_DEFAULT_REPEATS = 20
+_LONGEST_CIRCLE = 10
+_REFRESH_SECONDS = 1.5
 
 
 class AgentWatcher(Watcher):
@@ -44,7 +53,7 @@ class AgentWatcher(Watcher):
         self._billing = Billing(plan, transcript, context)
         self._reporter = ActivityReporter(context)
         self._tools = _ToolGuard(plan, context.record, self._reporter)
-        self._stall = StallClock(str(plan.spec.agent), limit(plan.spec.stall_timeout))
+        self._stall = _StallClock(str(plan.spec.agent), limit(plan.spec.stall_timeout))
 
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stderr_lines = LineBuffer()
@@ -244,7 +253,7 @@ class AgentWatcher(Watcher):
         stream_format = self._plan.provider.format
         if not (stream_format and stream_format.shows_recovery):
             return False
-        return not (self._is_streaming or self._transcript.is_finished or awaits_first_token(retry))
+        return not (self._is_streaming or self._transcript.is_finished or _awaits_first_token(retry))
 
 
 class _ToolGuard:
@@ -254,7 +263,7 @@ class _ToolGuard:
         self._plan = plan
         self._record = record
         self._reporter = reporter
-        self._history = ToolHistory()
+        self._history = _ToolHistory()
 
     def begin(self, call: stream.ToolCall) -> None:
         self._history.begin(call)
@@ -263,7 +272,7 @@ class _ToolGuard:
         spec = self._plan.spec
         call = self._history.running(result.id)
         times = self._history.end(result)
-        most = spec.max_tool_repeats or DEFAULT_REPEATS
+        most = spec.max_tool_repeats or _DEFAULT_REPEATS
         if call and most != "none" and times > most:
             tool = self._reporter.describe(call.name, call.arguments)
             raise AgentError(
@@ -296,6 +305,104 @@ class _ToolGuard:
             return "it would work outside the node's folder"
         permissions = self._plan.call.permissions
         widen = _NEXT_PERMISSIONS.get(permissions, "change the CLI's own settings")
-        if self._plan.provider.takes_allow and permissions != "full" and _SHELL_TOOL.fullmatch(denial.tool):
+        if self._plan.provider.takes_allow and permissions != "full" and denial.tool.lower() in _SHELL_TOOLS:
             return f"to allow it, list the command under `allow`, or {widen}"
         return f"to allow it, {widen}, or allow just this through `args`"
+
+
+class _ToolHistory:
+    """The running and the latest tool calls of one agent call.
+
+    A step is a tool call together with its result. One that is not among the latest few is progress, and starts all
+    counts anew. The order of the steps does not matter, since calls that run at once end in any order.
+    """
+
+    def __init__(self) -> None:
+        self._running: dict[str, stream.ToolCall] = {}
+        self._counts: dict[str | None, dict[int, int]] = defaultdict(dict)
+        """For the agent and each subagent, how often each of its latest steps has come since its last progress."""
+
+    def begin(self, call: stream.ToolCall) -> None:
+        self._running[str(call.id)] = call
+
+    def running(self, call_id: object) -> stream.ToolCall | None:
+        return self._running.get(str(call_id))
+
+    def end(self, result: stream.ToolResult) -> int:
+        """Returns how often this step has now come with no progress in between."""
+        call = self._running.pop(str(result.id), None)
+        if call is None:
+            return 0
+        counts = self._counts[call.subagent]
+        if result.text is None:
+            counts.clear()  # The stream leaves the result out, so it may be a new one.
+            return 0
+        step = hash((call.name, repr(call.arguments), result.text, result.has_failed))
+        if step not in counts:
+            latest = list(counts)[1 - _LONGEST_CIRCLE :]
+            counts = self._counts[call.subagent] = dict.fromkeys(latest, 0)
+        counts[step] = counts.pop(step, 0) + 1
+        return counts[step]
+
+
+def _awaits_first_token(notice: stream.Retrying) -> bool:
+    """Whether silence after this notice is a slow server's, which may send nothing before its first token."""
+    if re.search("(?i)timed out", notice.cause):
+        return True
+    # A CLI that does not name its wait may be asleep instead.
+    return notice.wait is not None and "Loading model" in notice.cause
+
+
+class _StallClock:
+    """Runs from a CLI's first notice of a retry, until it makes progress."""
+
+    def __init__(self, agent: str, limit: float) -> None:
+        self._agent = agent
+        self._limit = limit
+        self._since: float | None = None
+        self._rejections = 0
+
+    def reset(self) -> None:
+        self._since = None
+        self._rejections = 0
+
+    def seconds_left(self, now: float) -> float:
+        if self._since is None:
+            return self._limit
+        return self._limit - (now - self._since)
+
+    def count_retry(self, notice: stream.Retrying, fault: Fault | None, now: float) -> AgentError | None:
+        """Returns an error if the CLI should not go on."""
+        if self._since is None:
+            self._since = now
+        if fault and fault.kind == "auth":
+            self._rejections += 1
+        reason = self._why_stop(notice.wait or 0, fault, self.seconds_left(now))
+        if reason is None:
+            return None
+        return self._error(reason, notice, fault)
+
+    def _why_stop(self, wait: float, fault: Fault | None, seconds_left: float) -> str | None:
+        limit = f"its stall_timeout of {format_duration(self._limit)}"
+        # One quick retry of a rejected login is let through, as the CLI may have refreshed its token.
+        if fault and fault.kind == "auth" and (self._rejections >= 2 or wait > _REFRESH_SECONDS):
+            return "the API rejected its credentials"
+        if fault and fault.kind in ("quota", "request"):
+            return "it was retrying what cannot succeed"
+        if not self._limit:
+            return "it began to retry, and stall_timeout is 0"
+        if seconds_left <= 0:
+            return f"it kept retrying past {limit}"
+        if fault and fault.retry_at and fault.retry_at - time.time() > seconds_left:
+            return f"the provider's limit resets only after {limit}"
+        if wait > seconds_left:
+            return f"its next retry, in {format_duration(wait)}, would pass {limit}"
+        return None
+
+    def overdue(self, notice: stream.Retrying, fault: Fault | None) -> AgentError:
+        """The error for a CLI that has been silent since its notice."""
+        return self._error(f"it kept retrying past its stall_timeout of {format_duration(self._limit)}", notice, fault)
+
+    def _error(self, what: str, notice: stream.Retrying, fault: Fault | None) -> AgentError:
+        facts = fault.facts() if fault else {}
+        return AgentError(f"{self._agent} was stopped, as {what}", detail=notice.cause, detail_source="result", **facts)

@@ -16,9 +16,9 @@ import httpx
 from sandrun import __version__
 from sandrun.durations import format_duration
 from sandrun.errors import Fault, HttpError, NodeTimeoutError
+from sandrun.masking.credentials import origin_of
 from sandrun.nodes.contexts import RunContext
 from sandrun.nodes.http.response import advice_on_error, output_of, read_body, status_error
-from sandrun.nodes.urls import origin_of
 from sandrun.process.no_proxy import is_exempt
 from sandrun.text import to_bytes
 

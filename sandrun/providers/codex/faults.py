@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime, tzinfo
 
 from sandrun.errors import Fault, FaultKind
-from sandrun.providers.faults import Wordings, fault_worded, is_spent_budget, renewal_fault, reset_in
+from sandrun.providers.parsing import Wordings, fault_worded, is_spent_budget, renewal_fault, reset_in
 
 KIND_OF_CODE: Mapping[str, FaultKind] = {
     "unauthorized": "auth",

@@ -12,7 +12,7 @@ from sandrun.providers import stream
 from sandrun.providers.base import CliFiles, Reader
 from sandrun.providers.codex.faults import fault_in
 from sandrun.providers.codex.sessions import SessionFiles, codex_folder, usage_in
-from sandrun.providers.json_values import listed, result_text, value_at
+from sandrun.providers.parsing import listed, result_text, value_at
 from sandrun.text import as_text
 
 _NOT_TOOLS = ("agent_message", "reasoning", "error", "todo_list")

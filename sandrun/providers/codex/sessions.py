@@ -17,7 +17,7 @@ from sandrun.providers import stream
 from sandrun.providers.base import CliFiles
 from sandrun.providers.cli_home import folder_from, names_in, read_part
 from sandrun.providers.codex.faults import KIND_OF_CODE, end_of_reset_minute, fault_in
-from sandrun.providers.json_values import count, field_of, json_lines, number
+from sandrun.providers.parsing import count, field_of, json_lines, number
 
 _FIRST_LINE_BYTES = MIB // 4
 _END_BYTES = 4 * MIB

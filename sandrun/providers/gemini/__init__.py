@@ -18,7 +18,7 @@ from sandrun.providers.cli_home import (
     within,
 )
 from sandrun.providers.gemini.reader import RECORDING_VARIABLE, GeminiReader
-from sandrun.providers.json_values import text_at
+from sandrun.providers.parsing import text_at
 from sandrun.providers.stream import Credential
 
 # By entering and leaving plan mode, the model could grant itself every tool.

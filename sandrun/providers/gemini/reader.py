@@ -15,8 +15,19 @@ from sandrun.limits import MIB
 from sandrun.providers import stream
 from sandrun.providers.base import CliFiles, Reader
 from sandrun.providers.cli_home import take_file
-from sandrun.providers.faults import Wordings, end_of_wait, fault_worded, is_spent_budget, reset_in
-from sandrun.providers.json_values import count, field_of, json_lines, listed, text_or_none, value_at
+from sandrun.providers.parsing import (
+    Wordings,
+    count,
+    end_of_wait,
+    fault_worded,
+    field_of,
+    is_spent_budget,
+    json_lines,
+    listed,
+    reset_in,
+    text_or_none,
+    value_at,
+)
 
 RECORDING_VARIABLE = "SANDRUN_GEMINI_RESPONSES"
 """The launch names the recording in this variable, by which the reader finds it."""

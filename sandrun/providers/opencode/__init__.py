@@ -19,9 +19,9 @@ from sandrun.providers.cli_home import (
     read_json,
     within,
 )
-from sandrun.providers.json_values import table_at, text_at, value_at
 from sandrun.providers.model_apis import CLOUD_PROVIDERS, MODEL_KEYS, provider_urls
 from sandrun.providers.opencode.reader import PLUGIN, OpencodeReader
+from sandrun.providers.parsing import table_at, text_at, value_at
 from sandrun.providers.stream import Credential
 
 _RUN = ("opencode", "run", "--format", "json", "--title", "sandrun", "--print-logs")

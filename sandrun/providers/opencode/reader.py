@@ -11,8 +11,8 @@ from sandrun.errors import Fault, FaultKind
 from sandrun.events import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import Reader
-from sandrun.providers.json_values import count, field_of, http_status, number, seconds_in, text_or_none, value_at
 from sandrun.providers.model_apis import fault_of
+from sandrun.providers.parsing import count, field_of, http_status, number, seconds_in, text_or_none, value_at
 
 PLUGIN = """\
 const report = (facts) => process.stderr.write(`sandrun-plugin ${JSON.stringify(facts)}\\n`);

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from sandrun.engine.containers import container_around
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.trees import how_to_switch, wrong_branch
 from sandrun.errors import GitError, ResumeError, SandboxError, UsageError
@@ -30,7 +29,7 @@ from sandrun.resume.planner.decision import (
 )
 from sandrun.resume.planner.facts import FactFinder, shown_nodes
 from sandrun.text import some, suggest
-from sandrun.workflow.graph import Graph, GraphNode
+from sandrun.workflow.graph import Graph, GraphNode, container_around
 
 Verdicts = Mapping[Work, Verdict]
 

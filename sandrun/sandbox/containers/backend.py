@@ -16,8 +16,9 @@ from sandrun.sandbox.containers.builds import content_digest
 from sandrun.sandbox.containers.engines import ENGINES, Identity
 from sandrun.sandbox.containers.mounts import PRINT_ACCOUNTS, account_mounts, bind_option, mount_options, save_accounts
 from sandrun.sandbox.containers.ownership import Inventory, container_name
-from sandrun.sandbox.spec import ContainerSpec, Mount, Sandbox, bind_mounts
+from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts
 from sandrun.text import digest
+from sandrun.workflow.graph import ContainerSpec
 from sandrun.workflow.options import chooses_network
 
 _CONFINING = ("--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges", "--security-opt=label=disable")

@@ -1,12 +1,37 @@
-"""Parses a CLI's JSON and takes values from it. Any field may be missing or of another type."""
+"""Takes facts from what a CLI prints.
+
+Values come from its JSON, where any field may be missing or of another type. What has failed, and how long to wait,
+comes from the words of its messages where nothing else says so.
+"""
 
 import json
-from collections.abc import Iterator
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from pydantic_core import from_json
 
+from sandrun.durations import parse_duration
+from sandrun.errors import Fault, FaultKind
+
 _LARGEST_PLAUSIBLE = 1e15
+
+Wordings = Mapping[FaultKind, str]
+"""A pattern for each kind. The first that fits counts."""
+
+_SPENT_BUDGET = (
+    r"(?i)budget has been exceeded|budget_exceeded|crossed budget|exceeded ?budget|key limit exceeded"
+    r"|(hit|reached|exceeded) (your|its|the) [\w' ]{0,40}(spend(ing)? (limit|cap)|specified (\w+ )?API usage limits)"
+)
+_FAILED_RENEWAL = r"(?i)(?:failed to refresh token|token refresh (?:request )?failed)\W+(?:.{0,200}?status=)?(\d{3})\b"
+_RESET_TIME = r'"resets_at\\*": ?(\d{10})\b'
+_RESET_DATE = r"Limit resets at: (\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) UTC"
+_RESET_DELAY = (
+    r"(?i)(?:try again|retry) (?:in|after) ~?((?:\d{1,9}(?:\.\d+)? ?(?:ms|min|[hms]))+)(?:ec|econd|ute|our)?s?\b"
+)
 
 
 def parse_line(line: bytes) -> Any:
@@ -101,3 +126,46 @@ def result_text(content: Any) -> str:
     if type(content) is not list:
         return text_in(content)
     return "\n".join(str(field_of(block, "text", f"[{field_of(block, 'type')}]")) for block in content)
+
+
+def fault_worded(text: str, wordings: Wordings, fits: Callable[[str, str], object] = re.search) -> Fault | None:
+    """The fault of the first pattern that fits the text."""
+    for kind, pattern in wordings.items():
+        if fits(pattern, text):
+            return Fault(kind)
+    return None
+
+
+def end_of_wait(text: str, pattern: str) -> float | None:
+    """When the wait ends that the pattern's first group finds, such as `1m30s`, in Unix seconds."""
+    wait = re.search(pattern, text)
+    if wait is None:
+        return None
+    return time.time() + parse_duration(wait[1].lower().replace("min", "m"))
+
+
+def reset_in(text: str) -> float | None:
+    """When a limit resets, in Unix seconds, as any API or gateway may word it."""
+    moment = re.search(_RESET_TIME, text)
+    if moment:
+        return float(moment[1])
+    date = re.search(_RESET_DATE, text)
+    if date:
+        with suppress(ValueError):
+            return datetime.fromisoformat(f"{date[1]}Z").timestamp()
+    return end_of_wait(text, _RESET_DELAY)
+
+
+def is_spent_budget(text: str) -> bool:
+    """Whether a gateway's budget or an account's spend limit is reached. That may come with 400, 403, 422 or 429."""
+    return bool(re.search(_SPENT_BUDGET, text))
+
+
+def renewal_fault(text: str) -> Fault | None:
+    """The fault of a login that was not renewed. Only a refusal means that the user must log in again."""
+    status = re.search(_FAILED_RENEWAL, text)
+    if status is None:
+        return None
+    if status[1] in ("400", "401", "403"):
+        return Fault("auth")
+    return Fault("server")
