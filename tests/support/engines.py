@@ -21,8 +21,9 @@ def has_no_containers(project):
 
 def images_of(project, home=None):
     repository = Inventory(home or project.home, ENGINES["podman"]).repository
-    names = project.command(ENGINE, "images", "--format={{.Repository}}:{{.Tag}}").exits(0).out.split()
-    return {name for name in names if name.startswith(repository)}
+    ours = ("--all", f"--filter=reference={repository}")
+    names = project.command(ENGINE, "images", *ours, "--format={{.Repository}}:{{.Tag}}").exits(0).out.split()
+    return {name for name in names if name.startswith(repository)}  # Podman lists each name of an image that matches.
 
 
 def kill_with_keepers(running):

@@ -82,7 +82,9 @@ class Inventory:
             remove_files(str(self.folder_of(name)))
 
     async def images(self) -> list[str]:
-        names = (await self.engine.ask("images", "--format={{.Repository}}:{{.Tag}}")).split()
+        # Without both options Podman reads every unnamed image, and fails if another program removes one meanwhile.
+        ours = ("--all", f"--filter=reference={self.repository}")
+        names = (await self.engine.ask("images", *ours, "--format={{.Repository}}:{{.Tag}}")).split()
         return sorted({name for name in names if name.startswith(f"{self.repository}:") and "<" not in name})
 
 
