@@ -11,7 +11,7 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -46,6 +46,8 @@ class Guards:
         self._worktree = scope.worktree if scope.worktree_folder == self._tree else None
         self._began_at = time.time()
         self._operation_before: str | None = None
+        self._uncommitted_paths: Collection[str] | None = None
+        """The files that were uncommitted before the call, if that is known without asking git."""
         self._stash_before: list[rescue.StashEntry] = []
         self._tool_calls: list[str] = []
 
@@ -58,11 +60,13 @@ class Guards:
         snapshots = self._attempt.snapshots
         use = self._attempt.trees.use[self._tree]
         self._operation_before = layout_of(self._tree).operation_in_progress()
+        if snapshots.latest(self._tree) == self._before:
+            self._uncommitted_paths = snapshots.uncommitted_paths(self._tree)
         if self._worktree:
             self._stash_before = await rescue.stash_entries(self._attempt.git, self._worktree.repository)
         elif not use.has_had_an_agent:
             use.has_had_an_agent = True
-            if snapshots.has_uncommitted_files(self._tree):
+            if snapshots.uncommitted_paths(self._tree):
                 await rescue.make_safe(snapshots, self._before)
             if use.first_snapshot and use.first_snapshot != self._before:
                 await rescue.make_safe(snapshots, use.first_snapshot)
@@ -93,16 +97,20 @@ class Guards:
 
     async def _users_work_in(self, changes: list[FileChange]) -> list[tuple[FileChange, FileChange]]:
         """For each of these files in which the user had uncommitted work, returns the user's change and the agent's."""
+        use = self._attempt.trees.use[self._tree]
+        if self._uncommitted_paths is not None:
+            changes = [each for each in changes if each.path in self._uncommitted_paths]
+        # In a file that a node has changed before, only what was uncommitted when the run began is the user's.
+        if use.first_snapshot and not use.knows_first_files and any(map(use.was_left_by_a_node, changes)):
+            use.users_files = await self._uncommitted_in(use.first_snapshot) | use.users_files
+            use.knows_first_files = True
+        changes = [each for each in changes if each.path in use.users_files or not use.was_left_by_a_node(each)]
         if not changes:
             return []
-        use = self._attempt.trees.use[self._tree]
         uncommitted = await self._uncommitted_in(self._before)
         changes = [each for each in changes if each.path in uncommitted]
         use.users_files |= {each.path: uncommitted[each.path] for each in changes if not use.was_left_by_a_node(each)}
-        # In a file that a node has changed before, only what was uncommitted when the run began is the user's.
-        if use.first_snapshot and any(each.path not in use.users_files for each in changes):
-            use.users_files = await self._uncommitted_in(use.first_snapshot) | use.users_files
-        return [(use.users_files[each.path], each) for each in changes if each.path in use.users_files]
+        return [(use.users_files[each.path], each) for each in changes]
 
     async def _uncommitted_in(self, snapshot: Snapshot) -> dict[str, FileChange]:
         try:

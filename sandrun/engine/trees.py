@@ -35,6 +35,8 @@ class TreeUse:
     """The files as they were before any node of the run changed them."""
     users_files: dict[str, FileChange] = field(default_factory=dict)
     """The user's uncommitted changes, as they were before any node changed those files."""
+    knows_first_files: bool = False
+    """Whether `users_files` has what was uncommitted in the first snapshot."""
     left_by_nodes: dict[str, str | None] = field(default_factory=dict)
     """The content that the run's own nodes last gave each file."""
     by_products: dict[str, str | None] = field(default_factory=dict)

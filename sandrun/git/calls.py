@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from sandrun.durations import format_duration
 from sandrun.errors import GitError
@@ -126,21 +126,24 @@ class PrivateStore:
     """A folder of objects that git writes to in place of the repository's own, which it may still read."""
 
     objects: Path
-    borrowed: Path | None
-    """git also reads the objects in this folder."""
+    borrowed: tuple[Path, ...] = ()
+    """git also reads the objects in these folders."""
 
     @property
     def variables(self) -> dict[str, str]:
         variables = {"GIT_OBJECT_DIRECTORY": str(self.objects)}
-        if self.borrowed is not None:
-            # In quotes, a colon in the path does not end it.
-            variables["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = double_quoted(self.borrowed)
+        if self.borrowed:
+            # In quotes, a colon in a path does not end it.
+            variables["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = ":".join(map(double_quoted, self.borrowed))
         return variables
 
 
 @dataclass(eq=False)
 class Git:
     """Runs git with sandrun's own settings, and answers the questions that many steps ask."""
+
+    is_confined: ClassVar[bool] = False
+    """Whether the calls that open a tree's files run in a sandbox."""
 
     spawner: Spawner
     seconds: float = GIT_SECONDS
@@ -190,6 +193,8 @@ class Git:
             argv += ["-c", f"alias.sandrun={alias[1]}", "sandrun"]
         argv += arguments
         env = without_repository({**inherited(), **self.env}) | self.private_variables
+        if step == "git diff-tree":
+            env["GIT_INDEX_FILE"] = ""  # It needs no index, yet reading a large one would take nine tenths of its time.
         seconds_to_finish = self.seconds if must_finish else 0.0
         command = Command(argv, Path(folder), env, stdin, seconds_to_finish)
         try:

@@ -12,7 +12,7 @@ import shutil
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +27,8 @@ from sandrun.text import digest
 _RECENT_SECONDS = 1
 # The private index is a plain one, whatever the user's is, and a doubtful line ending is no reason to fail.
 _INDEX_SETTINGS = ("core.splitIndex=false", "core.sparseCheckout=false", "core.safecrlf=false")
+# Compressing would take most of a snapshot's time.
+_OBJECT_SETTINGS = ("core.looseCompression=0",)
 
 
 class Snapshots:
@@ -65,10 +67,11 @@ class Snapshots:
 
     async def _take(self, tree: str) -> Snapshot:
         if tree not in self._indexes:
-            self._indexes[tree] = _PrivateIndex(self._git, tree, self._scratch / digest(tree))
+            self._indexes[tree] = _PrivateIndex(self._git, tree, self._scratch / digest(tree), self._objects)
         index = self._indexes[tree]
-        status = await index.status_reader.read()
-        files = await self.sorter.sort(tree, status, self._take_nested)
+        # git says which files differ from the commit, but not which of those have changed again.
+        status, touched = await asyncio.gather(index.status_reader.read(), self.sorter.find_touched(tree))
+        files = await self.sorter.sort(tree, status, touched, self._take_nested)
         if not index.holds(status, files):
             await index.update(status, files)
             self._adopt_objects(index.folder)
@@ -89,14 +92,15 @@ class Snapshots:
         """
         for parent, _, names in os.walk(folder):
             # git names the folder of a loose object after the first two digits of its id.
-            if len(os.path.relpath(parent, folder)) != 2:
+            digits = parent.removeprefix(f"{folder}/")
+            if len(digits) != 2:
                 continue
             for name in names:
                 written = Path(parent, name)
                 if written.is_symlink() or self._holds_secret(written):
                     written.unlink()
                 else:
-                    os.renames(written, self._objects / written.relative_to(folder))
+                    os.renames(written, self._objects / digits / name)
 
     def drop_secrets(self) -> None:
         """Deletes the files that were stored before the run learnt of a secret in them."""
@@ -139,9 +143,11 @@ class Snapshots:
         if index:
             shutil.rmtree(index.folder, ignore_errors=True)
 
-    def has_uncommitted_files(self, tree: str) -> bool:
-        """Returns whether the tree differed from its commit at its latest snapshot."""
-        return tree in self._indexes and bool(self._indexes[tree].files)
+    def uncommitted_paths(self, tree: str) -> Collection[str]:
+        """Returns the files that differed from the tree's commit at its latest snapshot."""
+        if tree not in self._indexes:
+            return ()
+        return self._indexes[tree].files.keys()
 
     def conflicts(self, tree: str) -> tuple[str, ...]:
         """Returns the files that were unmerged at the tree's latest snapshot."""
@@ -158,11 +164,11 @@ class Snapshots:
     def reader(self, tree: str) -> Git:
         """Returns a git that sees the run's objects as well as the repository's."""
         self._objects.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        return replace(self._git, store=PrivateStore(self._objects, _objects_of(tree)))
+        return replace(self._git, store=PrivateStore(self._objects, (_objects_of(tree),)))
 
     def own_objects(self) -> Git:
         """Returns a git that sees the run's objects alone."""
-        return replace(self._git, store=PrivateStore(self._objects, None))
+        return replace(self._git, store=PrivateStore(self._objects))
 
     def has_object(self, object_id: str) -> bool:
         return (self._objects / object_id[:2] / object_id[2:]).exists()
@@ -178,7 +184,7 @@ class Snapshots:
 
     async def assemble(self, tree: str, commit: str | None, contents: Mapping[str, str | None]) -> str:
         """Returns the id of the files of `commit` with `contents` on top. It needs neither files nor their objects."""
-        index = _PrivateIndex(self._git, tree, self._scratch / "assembled")
+        index = _PrivateIndex(self._git, tree, self._scratch / "assembled", self._objects)
         tree_id = await index.assemble(commit, contents)
         self._adopt_objects(index.folder)
         return tree_id
@@ -218,8 +224,10 @@ class Snapshots:
 class _PrivateIndex:
     """A git index of the run's own. It holds one tree's commit, and on top of that the files that differ from it."""
 
-    def __init__(self, git: Git, tree: str, folder: Path) -> None:
+    def __init__(self, git: Git, tree: str, folder: Path, adopted: Path) -> None:
+        """git writes new objects into `folder`. Those that it wrote earlier have been moved to `adopted`."""
         self.folder = folder
+        self._adopted = adopted
         self.status_reader = StatusReader(git, tree, folder)
         self.status: Status | None = None
         self.files: Mapping[str, SortedFile] = {}
@@ -289,8 +297,12 @@ class _PrivateIndex:
 
     async def _run(self, *arguments: str, stdin: bytes = b"") -> str:
         # LFS would otherwise copy each file into the user's own store.
-        settings = (*_INDEX_SETTINGS, f"lfs.storage={self.folder}/lfs")
-        store = PrivateStore(self.folder, _objects_of(self._tree))
+        settings = (*_INDEX_SETTINGS, *_OBJECT_SETTINGS, f"lfs.storage={self.folder}/lfs")
+        borrowed = [_objects_of(self._tree)]
+        # git writes each folder's tree object again unless it finds it. A sandbox must not see other trees' files.
+        if self._adopted.exists() and not self._git.is_confined:
+            borrowed.append(self._adopted)
+        store = PrivateStore(self.folder, tuple(borrowed))
         git = replace(self._git, store=store, index=self.folder / "index", settings=settings)
         answer = await git.run(self._tree, *arguments, access="read", stdin=stdin)
         return answer.text

@@ -98,6 +98,9 @@ class SortedFile(NamedTuple):
     """This changes when the file is written to."""
 
 
+_DELETED = SortedFile(None)
+
+
 class FileSorter:
     """Sorts the files of all the trees of one attempt."""
 
@@ -130,7 +133,14 @@ class FileSorter:
     def _own_inodes(self) -> set[Inode]:
         return _files_behind(self._own_output)
 
-    async def sort(self, tree: str, status: Status, take_nested: TakeNested) -> dict[str, SortedFile]:
+    async def find_touched(self, tree: str) -> set[str]:
+        """Returns those of the last sorted files that may have changed since. It is async to run beside git."""
+        last_sorted = self._last_sorted[tree]
+        return {path for path, file in last_sorted.items() if file.signature != _signature(_lstat(f"{tree}/{path}"))}
+
+    async def sort(
+        self, tree: str, status: Status, touched: Collection[str], take_nested: TakeNested
+    ) -> dict[str, SortedFile]:
         """Returns what the snapshot holds for each changed file. Those that it leaves out are not in the result."""
         last_sorted = self._last_sorted[tree]
         own_files = self.own_files[tree]
@@ -138,24 +148,30 @@ class FileSorter:
         self._room_for_untracked = _UNTRACKED_BYTES
         files: dict[str, SortedFile] = {}
         for path in status.committed:
-            if path in own_files or f"{path}/".startswith(copies):
+            if path in own_files or (copies and f"{path}/".startswith(copies)):
                 continue
-            info = None if path in status.deleted else _lstat(f"{tree}/{path}")
-            if info is None:
-                files[path] = SortedFile(None)
-            elif path in last_sorted and last_sorted[path].signature == _signature(info):
+            if path in status.deleted:
+                files[path] = _DELETED
+            elif path in last_sorted and path not in touched:
                 files[path] = last_sorted[path]
-            elif self.is_own_output(info):
-                own_files.add(path)
-            elif stat.S_ISDIR(info.st_mode):
-                files[path] = SortedFile(await _content_of_folder(f"{tree}/{path}", status, take_nested))
-            else:
-                signature = _signature(info)
-                if _was_just_written(info):
-                    signature = (time.monotonic_ns(),)  # This matches nothing, so the file is read again next time.
-                files[path] = SortedFile(await self._content_of_file(tree, path, info, status), signature)
+            elif file := await self._sort_file(tree, path, status, take_nested):
+                files[path] = file
         self._last_sorted[tree] = files
         return files
+
+    async def _sort_file(self, tree: str, path: str, status: Status, take_nested: TakeNested) -> SortedFile | None:
+        info = _lstat(f"{tree}/{path}")
+        if info is None:
+            return _DELETED
+        if self.is_own_output(info):
+            self.own_files[tree].add(path)
+            return None
+        if stat.S_ISDIR(info.st_mode):
+            return SortedFile(await _content_of_folder(f"{tree}/{path}", status, take_nested))
+        signature = _signature(info)
+        if _was_just_written(info):
+            signature = (time.monotonic_ns(),)  # This matches nothing, so the file is read again next time.
+        return SortedFile(await self._content_of_file(tree, path, info, status), signature)
 
     async def _content_of_file(self, tree: str, path: str, info: os.stat_result, status: Status) -> str:
         secret = secret_stand_in(info.st_mtime_ns, status.id_length)
@@ -221,7 +237,9 @@ def _lstat(file: str) -> os.stat_result | None:
         return None
 
 
-def _signature(info: os.stat_result) -> tuple[int, ...]:
+def _signature(info: os.stat_result | None) -> tuple[int, ...]:
+    if info is None:
+        return ()
     return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
 
 

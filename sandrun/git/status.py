@@ -112,9 +112,9 @@ class StatusReader:
             with suppress(OSError, GitError):
                 git = await self._refresh_copy()
 
-        began = time.monotonic()
+        began = _seconds_waited()
         answer = await git.run(self._repository, "status", *_OPTIONS, access="read")
-        self._last_seconds = time.monotonic() - began
+        self._last_seconds = _seconds_waited() - began
         if was_slow:
             self._usual_seconds = max(self._last_seconds, _QUICK_SECONDS)
 
@@ -130,7 +130,9 @@ class StatusReader:
             entry = self._parse_entry(line)
             if entry is None:
                 continue
-            path, content, is_deleted = entry
+            path, content, is_deleted, is_a_cache = entry
+            if is_a_cache and content is None and path not in committed:
+                continue
             # A file that is taken out of the index but stays on disk is listed a second time, as untracked.
             committed.setdefault(path, content)
             if is_deleted:
@@ -145,7 +147,7 @@ class StatusReader:
         return Status(
             commit=commit if has_commit else None,
             branch=None if branch == "(detached)" else branch,
-            committed={path: content for path, content in committed.items() if content or not is_cache(path)},
+            committed=committed,
             deleted=frozenset(deleted),
             conflicts=tuple(_columns(line)[-1] for line in lines if line.startswith("u ")),
             id_length=len(any_id),
@@ -180,17 +182,26 @@ class StatusReader:
         return git
 
 
+def _seconds_waited() -> float:
+    """Reads a clock that stands still while sandrun itself is busy, so that git is not blamed for that time."""
+    return time.monotonic() - time.process_time()
+
+
 def _columns(entry: str) -> list[str]:
     return entry.split(" ", _COLUMNS_BEFORE_PATH.get(entry[0], -1))
 
 
-def _parse_entry(entry: str) -> tuple[str, str | None, bool] | None:
-    """Returns the entry's path, its committed content, and whether it is deleted; or None for a header line."""
+def _parse_entry(entry: str) -> tuple[str, str | None, bool, bool] | None:
+    """Returns the path, its committed content, whether it is deleted and whether it is a cache; None for a header."""
     match _columns(entry):
         case ["1", _, _, mode, _, mode_on_disk, blob, _, path]:
-            return path, content_name(mode, blob), mode_on_disk == "000000"
+            content = content_name(mode, blob)
         case ["u", _, _, _, mode, _, mode_on_disk, _, blob, _, path]:
-            return path, content_name(mode, blob), mode_on_disk == "000000"
+            content = content_name(mode, blob)
         case ["?", path]:
-            return path.rstrip("/"), None, False
-    return None
+            path = path.rstrip("/")
+            content = None
+            mode_on_disk = ""
+        case _:
+            return None
+    return path, content, mode_on_disk == "000000", is_cache(path)

@@ -261,6 +261,8 @@ def _links_to(files: Iterable[Path]) -> list[Path]:
 class ConfinedGit(Git):
     """git runs hooks, filters and the config of nested repositories, so it gets no more rights than their author."""
 
+    is_confined = True
+
     confinement: Confinement
     base: Sandbox = field(default_factory=Confinement.bare_sandbox)
     branch: str | None = None

@@ -286,7 +286,7 @@ class Delivery:
         snapshots = self._attempt.snapshots
         now = snapshots.latest(self._folder) or await snapshots.take(self._folder)
         uncommitted: tuple[FileChange, ...] = ()
-        if snapshots.has_uncommitted_files(self._folder):
+        if snapshots.uncommitted_paths(self._folder):
             uncommitted = await snapshots.uncommitted(now)
         self.by_products |= self._by_products_among(uncommitted)
         return now.commit == commit and not any(each.before for each in uncommitted)
