@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from sandrun.attempt.preflight import load_checked
+from sandrun.engine.definitions import Definitions
 from sandrun.engine.scope import Environment, FileScope, Scope, declared_env
 from sandrun.engine.secrets import add_declared_secrets, add_env_secrets
 from sandrun.errors import MissingProgramError, RecordAccessError, Refusal, TemplateError, UsageError
@@ -37,7 +38,6 @@ from sandrun.records.files import read_given
 from sandrun.records.side_files import read_import_note
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder
-from sandrun.resume.definitions import Definitions
 from sandrun.sandbox.backends import Backends
 from sandrun.sandbox.confinement import Confinement
 from sandrun.sandbox.programs import with_program

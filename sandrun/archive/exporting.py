@@ -20,6 +20,8 @@ from sandrun.archive.record import claim_idle_run, is_portable_session
 from sandrun.archive.snapshots import Contents, Listing, list_present, list_recorded
 from sandrun.archive.zip_file import BUNDLE, LFS, begins_like_an_archive, write_archive
 from sandrun.disk import PRIVATE_FILE
+from sandrun.engine.history import History
+from sandrun.engine.survivors import end_survivors
 from sandrun.errors import GitError, RepositoryError, SandboxError, UsageError
 from sandrun.events import Event, FileChange, HeadMove, NodeFinished, Snapshot
 from sandrun.git.calls import SUBMODULE_MODE, Git
@@ -35,9 +37,7 @@ from sandrun.process.spawn import Spawner
 from sandrun.records.files import DIFF_FILE
 from sandrun.records.side_files import Origin, note_written, read_import_note, written_files
 from sandrun.records.store import RunFolder
-from sandrun.resume.format_1.notes import last_notes
-from sandrun.resume.history import History
-from sandrun.resume.survivors import end_survivors
+from sandrun.resume.format_1_trees import last_notes
 from sandrun.sandbox.confinement import Confinement
 
 _UNMASKED_PARTS = {

@@ -20,6 +20,7 @@ from sandrun.archive.snapshots import Listing, list_present, list_recorded, plai
 from sandrun.archive.trees import ArrivingTree, Tips, plan_branches, require_short_list, unchanged_since
 from sandrun.archive.zip_file import BUNDLE, LFS, Archive, open_archive
 from sandrun.disk import PRIVATE_FOLDER, make_ignored_folder
+from sandrun.engine.history import History
 from sandrun.errors import GitError, RecordAccessError, RepositoryError, SandboxError
 from sandrun.events import Worktree
 from sandrun.git import worktrees
@@ -32,8 +33,7 @@ from sandrun.process.spawn import Spawner
 from sandrun.records.side_files import AnswerFiles, ImportNote, note_as_no_change, note_written
 from sandrun.records.state import KEPT_SUFFIX, RunState, kept_folder
 from sandrun.records.store import RunFolder, Store
-from sandrun.resume.format_1.notes import TreeNote, last_notes
-from sandrun.resume.history import History
+from sandrun.resume.format_1_trees import TreeNote, last_notes
 from sandrun.resume.relocation import Relocation
 from sandrun.sandbox.confinement import Confinement
 from sandrun.text import some

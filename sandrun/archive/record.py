@@ -42,7 +42,7 @@ from sandrun.records.journal import JournalReader
 from sandrun.records.side_files import is_attended
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim, RunFolder
-from sandrun.resume.format_1.notes import TreeNote, read_notes
+from sandrun.resume.format_1_trees import TreeNote, read_notes
 from sandrun.resume.relocation import Grow, Relocation
 from sandrun.text import parse_json
 

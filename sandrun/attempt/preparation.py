@@ -11,6 +11,9 @@ from typing import Any
 from sandrun.attempt.preflight import check_arguments, load_checked
 from sandrun.engine.budget import Ledger
 from sandrun.engine.context import AttemptOptions
+from sandrun.engine.definitions import Definitions
+from sandrun.engine.digests import ValueDigests
+from sandrun.engine.history import History
 from sandrun.engine.scope import Environment, FileScope, Scope
 from sandrun.engine.secrets import add_declared_secrets, add_env_secrets, add_input_secrets, holds_own_secret
 from sandrun.errors import InputError, RecordAccessError, ResumeError, TemplateError, WorkflowError
@@ -19,9 +22,6 @@ from sandrun.git.layout import repository_of
 from sandrun.masking import Masker, MissingSecret
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim, RunFolder, Store, file_mark, job_mark
-from sandrun.resume.definitions import Definitions
-from sandrun.resume.digests import ValueDigests
-from sandrun.resume.history import History
 from sandrun.text import digest, plural
 from sandrun.workflow.inputs import read_assignments, resolve_inputs
 from sandrun.workflow.load import INLINE_FILE, LoadedWorkflow

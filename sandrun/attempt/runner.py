@@ -20,9 +20,11 @@ from sandrun.attempt.preparation import Preparation
 from sandrun.disk import PRIVATE_FOLDER, has_git_data
 from sandrun.engine.budget import Ledger
 from sandrun.engine.context import AttemptContext
-from sandrun.engine.group import run_workflow
+from sandrun.engine.definitions import is_reaction, must_act_once
+from sandrun.engine.history import History
 from sandrun.engine.results import NO_OUTPUT, Result
-from sandrun.engine.run_node import run_node
+from sandrun.engine.run_node import run_node, run_workflow
+from sandrun.engine.survivors import end_survivors, guard_processes
 from sandrun.engine.trees import Trees
 from sandrun.errors import ErrorInfo, Failure, MissingProgramError, RecordAccessError, UsageError
 from sandrun.events import (
@@ -51,15 +53,12 @@ from sandrun.records.recorder import Recorder
 from sandrun.records.side_files import written_files
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim
-from sandrun.resume.acts import is_reaction, must_act_once
-from sandrun.resume.history import History
-from sandrun.resume.survivors import end_survivors, guard_processes
 from sandrun.workflow.graph import container_declared_by
 
 if TYPE_CHECKING:
     from sandrun.engine.worktrees.manager import WorktreeManager
     from sandrun.records.memory import Memory
-    from sandrun.resume.planner.plan import ResumePlan
+    from sandrun.resume.plan import ResumePlan
     from sandrun.sandbox.confinement import Confinement
 
 
@@ -148,7 +147,7 @@ class AttemptRunner:
         return self.cleanup.enter_context(closing(WorktreeManager(self.preparation.store.home / "ports")))
 
     async def plan_resume(self, is_shown: bool = False) -> "ResumePlan":
-        from sandrun.resume.planner.plan import plan_resume
+        from sandrun.resume.plan import plan_resume
 
         preparation = self.preparation
         rehearsal = self.rehearsal = self._make_context(

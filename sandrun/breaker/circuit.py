@@ -15,13 +15,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from sandrun.breaker import FOLDER, exclusively, read_json, write_json
 from sandrun.breaker.account import Account
-from sandrun.breaker.refusals import BREAKER_REFUSAL
-from sandrun.breaker.shared_files import FOLDER, exclusively, read_json, write_json
 from sandrun.durations import format_duration
-from sandrun.errors import BreakerError, ErrorInfo, Fault, FaultKind
+from sandrun.errors import AgentError, BreakerError, BudgetError, ErrorInfo, Fault, FaultKind, NotIdempotentError
 from sandrun.text import digest
 
+BREAKER_REFUSAL = "the breaker for "
+"""A refusal's message begins with this. Its type and kind are those that the call would have ended in."""
 FAILURES_TO_OPEN = 5
 PROBE_SECONDS = 60
 _OUTAGE_KINDS = ("rate_limit", "server", "network")
@@ -182,6 +183,18 @@ def open_breakers(home: Path) -> list[Outage]:
             _, outages = _read_outages(file)
             found += [outage for outage in outages.values() if outage.is_open]
     return found
+
+
+def is_turned_away(error: ErrorInfo | None) -> bool:
+    """Returns whether sandrun did not let the node try. Such a failure does not count toward `on_error.after`.
+
+    Only the error's type and message are read, so the answer also holds for the errors in old records.
+    """
+    if error is None:
+        return False
+    if error.type == AgentError.__name__:
+        return error.message.startswith(BREAKER_REFUSAL)
+    return error.type in (BudgetError.__name__, NotIdempotentError.__name__)
 
 
 def _combine(earlier: Outage | None, latest: Outage) -> Outage:

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from sandrun.breaker.shared_files import FOLDER, exclusively, is_locked, open_private, read_json, write_json
+from sandrun.breaker import FOLDER, exclusively, is_locked, open_private, read_json, write_json
 from sandrun.disk import try_lock
 from sandrun.records.store import RunFolder
 from sandrun.workflow.options import ProviderLimits

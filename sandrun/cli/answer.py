@@ -12,6 +12,7 @@ from typer import Argument, Option
 from sandrun.cli.exits import SECRETS
 from sandrun.cli.flags import RunArgument
 from sandrun.cli.recorded_workflow import learn_secrets
+from sandrun.engine.survivors import is_inside_run
 from sandrun.errors import AnswerError, UsageError
 from sandrun.events import QuestionAsked
 from sandrun.execution_id import without_labels
@@ -21,7 +22,6 @@ from sandrun.records.store import RunFolder, Store
 from sandrun.report.questions import diff_rows, quoted
 from sandrun.report.terminal import STDERR, coloured, inert, is_watched, say
 from sandrun.report.words import labelled, way_on
-from sandrun.resume.survivors import is_inside_run
 from sandrun.text import from_bytes, some, suggest
 
 

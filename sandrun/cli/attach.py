@@ -12,6 +12,7 @@ from typer import Argument
 from sandrun.attach import Attachment, RecordedCall, find_execution, read_call
 from sandrun.cli.exits import SECRETS, ending_signals
 from sandrun.cli.flags import RunArgument
+from sandrun.engine.survivors import end_survivors, guard_processes
 from sandrun.errors import Failure, UsageError
 from sandrun.execution_id import without_labels
 from sandrun.process.clocks import Clocks
@@ -22,7 +23,6 @@ from sandrun.records.side_files import is_attended
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim, Store
 from sandrun.report.terminal import say
-from sandrun.resume.survivors import end_survivors, guard_processes
 
 
 def attach(

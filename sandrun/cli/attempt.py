@@ -37,7 +37,7 @@ from sandrun.workflow.inputs import read_assignments
 from sandrun.workflow.options import Overrides
 
 if TYPE_CHECKING:
-    from sandrun.resume.planner.plan import ResumePlan
+    from sandrun.resume.plan import ResumePlan
 
 
 def start_run(

@@ -7,11 +7,11 @@ from pathlib import Path
 from sandrun.attempt.preflight import load_checked
 from sandrun.attempt.preparation import inline_workflow_of
 from sandrun.cli.exits import SECRETS
+from sandrun.engine.definitions import is_reaction, must_act_once, second_act_refusal
 from sandrun.engine.secrets import add_env_secrets
 from sandrun.errors import Refusal
 from sandrun.events import NodeActed
 from sandrun.records.state import RunState
-from sandrun.resume.acts import is_reaction, must_act_once, second_act_refusal
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.options import Overrides
 

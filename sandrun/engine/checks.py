@@ -12,7 +12,10 @@ from dataclasses import replace
 
 from sandrun.engine.concurrency import FailureScope
 from sandrun.engine.context import AttemptContext
+from sandrun.engine.definitions import is_act
+from sandrun.engine.digests import why_rerun
 from sandrun.engine.execution import NodeExecution
+from sandrun.engine.history import Record
 from sandrun.engine.leaf import run_leaf
 from sandrun.engine.results import Result
 from sandrun.engine.sandboxing import with_sandbox
@@ -27,9 +30,6 @@ from sandrun.git.layout import repository_of
 from sandrun.masking import MissingSecret
 from sandrun.nodes.command import RunNode
 from sandrun.process.loop import outlast_cancellation
-from sandrun.resume.acts import is_act
-from sandrun.resume.digests import why_rerun
-from sandrun.resume.history import Record
 from sandrun.resume.reuse import results_in
 from sandrun.workflow.graph import GraphNode, in_order
 from sandrun.workflow.inputs import inputs_from

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from sandrun.engine.budget import Ledger
+from sandrun.engine.digests import Digests, ValueDigests, path_roles
+from sandrun.engine.history import History
 from sandrun.engine.results import Result, node_view
 from sandrun.engine.scope import FileScope, Scope
 from sandrun.engine.trees import RequiredChecks, Trees
@@ -24,9 +26,7 @@ from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
 from sandrun.records.side_files import Person
 from sandrun.records.state import WorktreeRecords, status_if_not_run
-from sandrun.resume.digests import Digests, ValueDigests, path_roles
 from sandrun.resume.finality import Finality
-from sandrun.resume.history import History
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Lazy, Namespace

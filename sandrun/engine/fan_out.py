@@ -23,7 +23,7 @@ from sandrun.git.layout import repository_of
 from sandrun.masking import Masker
 from sandrun.masking.credentials import credentials_in
 from sandrun.nodes.leaf import Waiting
-from sandrun.resume.format_1.digests import recorded_item_name
+from sandrun.resume.format_1_digests import recorded_item_name
 from sandrun.text import as_text
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.template_fields import items_template

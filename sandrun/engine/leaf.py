@@ -12,9 +12,8 @@ from functools import partial
 from typing import Any
 
 from sandrun.disk import PRIVATE_FOLDER
-from sandrun.engine.agent_lists import Calls, choices_for, earlier_session
 from sandrun.engine.briefing import Briefer
-from sandrun.engine.call_admission import CallAdmission
+from sandrun.engine.call_admission import CallAdmission, Calls, choices_for, earlier_session
 from sandrun.engine.concurrency import Slot
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution

@@ -4,13 +4,15 @@ A strategy carries on, gives a fallback value, or runs an error branch. It does 
 item would meet too, so this is also where an item's own fault is told from the run's.
 """
 
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from sandrun.breaker.refusals import BREAKER_REFUSAL, is_turned_away
-from sandrun.engine.agent_lists import PROVIDERS_FAULTS
+from sandrun.breaker.circuit import BREAKER_REFUSAL, is_turned_away
+from sandrun.engine.call_admission import PROVIDERS_FAULTS
 from sandrun.engine.concurrency import FailureScope
+from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
-from sandrun.engine.group import last_output, run_block
+from sandrun.engine.scope import Scope
 from sandrun.errors import (
     AgentError,
     BudgetError,
@@ -26,6 +28,7 @@ from sandrun.errors import (
 from sandrun.events import BranchStarted
 from sandrun.nodes.leaf import Waiting
 from sandrun.text import digest
+from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.models import Rescue
 
 _OBSTRUCTION = " cannot be merged"
@@ -33,7 +36,11 @@ _OBSTRUCTION = " cannot be merged"
 _THE_RUNS_FAILURES = {each.__name__ for each in (BudgetError, RunTimeoutError, RecordError, InternalError)}
 
 
-async def apply_strategy(execution: NodeExecution, failure: Failure) -> None:
+RunBlock = Callable[[AttemptContext, list[GraphNode], Scope], Awaitable[None]]
+"""The function that runs the nodes of an error branch."""
+
+
+async def apply_strategy(execution: NodeExecution, failure: Failure, run_block: RunBlock) -> None:
     """Marks the result as handled, or raises the same failure. What goes wrong here never hides that."""
     spec = execution.node.spec
     rescue = spec.rescue
@@ -48,7 +55,7 @@ async def apply_strategy(execution: NodeExecution, failure: Failure) -> None:
         execution.result.handled = "continue"
         return
     _raise_if_too_early(execution, rescue, failure)
-    await handle_failure(execution, rescue, failure)
+    await handle_failure(execution, rescue, failure, run_block)
 
 
 def _would_fail_every_item(execution: NodeExecution, failure: Failure) -> bool:
@@ -86,7 +93,7 @@ def _will_be_tried_again(execution: NodeExecution, failure: Failure) -> bool:
     return not (is_last or execution.blocks_resume or failure.info.retryable is False)
 
 
-async def handle_failure(execution: NodeExecution, rescue: Rescue, failure: Failure) -> None:
+async def handle_failure(execution: NodeExecution, rescue: Rescue, failure: Failure, run_block: RunBlock) -> None:
     """Does the rest of `apply_strategy`, once it is decided that `rescue` applies."""
     try:
         if rescue.continue_:
@@ -94,7 +101,7 @@ async def handle_failure(execution: NodeExecution, rescue: Rescue, failure: Fail
         elif rescue.then is None:
             _use_fallback(execution, rescue)
         else:
-            await _run_branch(execution, rescue, failure)
+            await _run_branch(execution, rescue, failure, run_block)
     except Waiting:
         if rescue.then != "stop":  # With `stop`, the run has failed already.
             raise
@@ -113,7 +120,7 @@ def _use_fallback(execution: NodeExecution, rescue: Rescue) -> None:
     execution.result.handled = "fallback"
 
 
-async def _run_branch(execution: NodeExecution, rescue: Rescue, failure: Failure) -> None:
+async def _run_branch(execution: NodeExecution, rescue: Rescue, failure: Failure, run_block: RunBlock) -> None:
     assert rescue.then
     attempt = execution.attempt
     attempt.recorder.emit(BranchStarted(**execution.identity, then=rescue.then, error=failure.info))
@@ -136,7 +143,7 @@ async def _run_branch(execution: NodeExecution, rescue: Rescue, failure: Failure
     await run_block(attempt, branch, scope)
     if not stops:
         result = execution.result
-        result.output = last_output(branch, scope)
+        result.output = scope.last_output(branch)
         result.handled = "branch"
         result.facts.completed = any(each.facts.completed for each in execution.as_parent.results("branch"))
 

@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from sandrun.engine.agent_calls import AgentCalls
 from sandrun.engine.checks import require_recorded_checks
 from sandrun.engine.execution import NodeExecution
+from sandrun.engine.judging import AgentCalls
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
 from sandrun.engine.trees import RequiredCheck

@@ -7,22 +7,34 @@ each a NodeExecution, which a resume can reuse.
 The code for a key that many workflows lack is imported where that key is applied.
 """
 
+import asyncio
+from collections import ChainMap, defaultdict
+from contextlib import AsyncExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from sandrun.engine.agent_calls import AgentCalls
-from sandrun.engine.checks import recheck_before, require_as_check, require_recorded_checks, run_check
+from sandrun.durations import format_duration
+from sandrun.engine.checks import recheck, recheck_before, require_as_check, require_recorded_checks, run_check
+from sandrun.engine.concurrency import FailureScope, Stopwatch, side_by_side
 from sandrun.engine.context import AttemptContext
-from sandrun.engine.execution import NodeExecution
-from sandrun.engine.group import run_group
+from sandrun.engine.execution import NodeExecution, as_failure
+from sandrun.engine.expectations import Expectations
+from sandrun.engine.judging import AgentCalls
 from sandrun.engine.leaf import run_leaf
 from sandrun.engine.on_error import apply_strategy, handle_failure
-from sandrun.engine.results import Result
+from sandrun.engine.results import NO_OUTPUT, Result, error_view
 from sandrun.engine.sandboxing import with_sandbox
-from sandrun.engine.scope import Scope
-from sandrun.errors import Failure
-from sandrun.nodes.leaf import LeafNode
+from sandrun.engine.scope import Group, Parent, Scope
+from sandrun.engine.used_files import enter_file, failing_at
+from sandrun.errors import ErrorInfo, Failure, NodeTimeoutError, RunTimeoutError
+from sandrun.nodes.contexts import limit
+from sandrun.nodes.leaf import LeafNode, Waiting
+from sandrun.process.loop import outlast_cancellation
+from sandrun.text import digest
 from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.inputs import inputs_from
+from sandrun.workflow.models import UsesNode
 
 if TYPE_CHECKING:
     from sandrun.engine.worktrees.worktree import ManagedWorktree
@@ -96,7 +108,7 @@ async def _run_with_on_error(execution: NodeExecution) -> None:
     if spec.rescue:
         earlier_failure = execution.restore_failure()
         if earlier_failure:
-            await handle_failure(execution, spec.rescue, earlier_failure)
+            await handle_failure(execution, spec.rescue, earlier_failure, run_block)
             return
     scope = execution.scope
     if spec.strategy:
@@ -104,7 +116,7 @@ async def _run_with_on_error(execution: NodeExecution) -> None:
     try:
         await _run_isolated(execution, scope)
     except Failure as failure:
-        await apply_strategy(execution, execution.fail(failure))
+        await apply_strategy(execution, execution.fail(failure), run_block)
 
 
 async def _run_isolated(execution: NodeExecution, scope: Scope) -> None:
@@ -176,6 +188,255 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
 async def _protect_tests(execution: NodeExecution, scope: Scope) -> None:
     has_edited = execution.result.changes or execution.attempt.history.effects.changes.get(execution.key)
     if has_edited or execution.node.protected_by:
-        from sandrun.engine.protection import judge_test_changes
+        from sandrun.engine.judging import judge_test_changes
 
         await judge_test_changes(execution, scope)
+
+
+_NODES_IN_A_MESSAGE = 10
+
+
+async def run_workflow(attempt: AttemptContext) -> Result:
+    """Runs the workflow that the run was started with. A failure goes to `attempt.ending`, and is not raised."""
+    scope = replace(
+        attempt.root_scope,
+        results=ChainMap(),
+        parent=Parent(None),
+        run_names={**attempt.root_scope.run_names, "error": None},
+        failure_scope=FailureScope(attempt.ending.fail),
+    )
+    try:
+        output = await _run_file(attempt, scope)
+        await _recheck_after_finally(attempt, scope)
+        if output is not NO_OUTPUT:
+            output = attempt.recorder.keep(output, "output")
+        return Result("succeeded", output=output)
+    except Waiting:
+        return Result("waiting")
+    except Exception as error:
+        attempt.ending.fail(as_failure(error))
+        return Result("failed")
+
+
+async def _recheck_after_finally(attempt: AttemptContext, scope: Scope) -> None:
+    """`finally` may have changed files too. If it has switched branch, the work stays behind as it was checked."""
+    if not scope.file.loaded.graph.root.block("finally"):
+        return
+    checks = []
+    for check in attempt.required_checks.of(None):
+        now = attempt.snapshots.latest(check.tree or "")
+        has_switched_branch = now and check.passed_on and now.branch != check.passed_on.branch
+        if not has_switched_branch:
+            checks.append(check)
+    await recheck(attempt, checks, scope)
+
+
+async def run_group(execution: NodeExecution, scope: Scope) -> None:
+    """Runs a node that holds other nodes, or that uses a file of them."""
+    attempt = execution.attempt
+    node = execution.node
+    execution.start()
+    expected = Expectations(execution, scope)
+    async with expected.watching():
+        inside = execution.inner(expected.scope)
+        if isinstance(node.spec, UsesNode):
+            inputs = inputs_from(node.spec.with_, node.body.graph.workflow.inputs, expected.render)
+            expected.output = await _run_file(attempt, enter_file(node, inside, inputs, attempt.recorder.masker))
+            await _run_own_check(attempt, node, inside)
+        else:
+            expected.output = await _run_blocks(attempt, node, inside)
+        facts = execution.result.facts
+        inner = [result.facts for result in execution.as_parent.results("nodes")]
+        facts.completed = any(each.completed for each in inner)
+        facts.missed_signal = next((each.missed_signal for each in inner if each.missed_signal), None)
+
+
+async def _run_file(attempt: AttemptContext, scope: Scope) -> Any:
+    """Runs the root group of the scope's file, and returns its output. `scope` has the file's `env` already."""
+    root = scope.file.loaded.graph.root
+    with failing_at(root, "sandbox"):
+        scope = with_sandbox(attempt, root, scope)
+    if not root.spec.worktree:
+        return await _run_root(attempt, root, scope)
+    assert attempt.worktree_manager
+    with failing_at(root, "worktree"):
+        async with attempt.worktree_manager.around_file(attempt, root, scope) as inside:
+            return await _run_root(attempt, root, inside)
+
+
+async def _run_root(attempt: AttemptContext, root: GraphNode, scope: Scope) -> Any:
+    if not (root.check or root.spec.protect):
+        return await _run_blocks(attempt, root, scope)
+    agents = AgentCalls(attempt, root, scope)
+    with agents.collecting() as inside:
+        output = await _run_blocks(attempt, root, inside)
+    if root.check:
+        agents.fail_if_nothing_changed()
+    return output
+
+
+async def _run_blocks(attempt: AttemptContext, node: GraphNode, outer: Scope) -> Any:
+    """Runs the group's nodes, its check and its `finally`, and returns its output."""
+    group = Group(node, outer)
+    scope = replace(outer, groups=(*outer.groups, group))
+    try:
+        with failing_at(node, "timeout"):
+            await _run_in_time(attempt, node, scope)
+        output = _output_of(attempt, node, scope)
+    except Waiting:
+        # The group has not ended, so its `finally` is not due unless a group around it fails.
+        if outer.groups:
+            outer.groups[-1].waiting_groups += [*group.waiting_groups, (node, scope)]
+        raise
+    except Exception as error:
+        failure = as_failure(error)
+        scope.failure_scope.abort(failure)
+        await _clean_up_all(attempt, group, scope, failure.info)
+        raise failure from None
+    except asyncio.CancelledError:
+        await _clean_up_all(attempt, group, scope, _cause_of_cancellation(attempt))
+        raise
+    else:
+        await _clean_up(attempt, node, scope, None)
+        return output
+    finally:
+        group.has_ended = True
+
+
+def _cause_of_cancellation(attempt: AttemptContext) -> ErrorInfo:
+    if attempt.ending.first_failure:
+        return attempt.ending.first_failure.info
+    return attempt.ending.interruption or ErrorInfo("Cancelled", "the group was cancelled")
+
+
+async def _run_in_time(attempt: AttemptContext, group: GraphNode, scope: Scope) -> None:
+    stopwatch = Stopwatch(limit(group.spec.timeout))
+    scope = replace(scope, stopwatches=(*scope.stopwatches, stopwatch))
+    try:
+        async with stopwatch.timeout:
+            await run_block(attempt, group.block("nodes"), scope)
+            if group.spec.protect and scope.agents and scope.agents[-1].node is group:
+                from sandrun.engine.judging import require_protected_files
+
+                await require_protected_files(attempt, scope.agents[-1])
+            await _run_own_check(attempt, group, scope)
+            if group.parent is None:
+                await recheck(attempt, attempt.required_checks.of(scope.worktree_folder), scope)
+    except TimeoutError:
+        raise _timeout_error(group, scope) from None
+
+
+def _timeout_error(group: GraphNode, scope: Scope) -> Failure:
+    started = [node.id for node in group.block("nodes") if node.id in scope.results]
+    cut_off = [node_id for node_id in started if scope.results[node_id].status == "cancelled"]
+    message = f"did not finish within its timeout of {format_duration(limit(group.spec.timeout))}"
+    if cut_off:
+        message += f"; still running: {', '.join(cut_off[:_NODES_IN_A_MESSAGE])}"
+    if group.parent:
+        return NodeTimeoutError(f"the group {message}")
+    return RunTimeoutError(f"the run {message}")
+
+
+async def run_block(attempt: AttemptContext, nodes: list[GraphNode], scope: Scope) -> None:
+    """Runs sibling nodes by their needs. Raises the first unhandled failure, or else Waiting if a node waits."""
+    unmet_needs = {node: len(node.needs) for node in nodes}
+    followers = defaultdict(list)
+    for node in nodes:
+        for need in node.needs:
+            followers[need].append(node)
+    is_cleanup = scope.section == "finally"
+    waiting: list[GraphNode] = []
+
+    async def run_one(node: GraphNode, failure_scope: FailureScope) -> None:
+        stamps = sorted(scope.results[need.id].stamp for need in node.needs)
+        own = replace(scope, failure_scope=failure_scope, upstream_stamp=digest(scope.upstream_stamp, stamps))
+        result = await run_node(attempt, node, own)
+        if result.status == "waiting":
+            waiting.append(node)
+            return
+        for follower in followers[node]:
+            # A step of clean-up runs after a failed step too, unless it names that in `needs`.
+            runs_regardless = is_cleanup and follower.spec.needs is None
+            if runs_regardless or not result.unhandled:
+                unmet_needs[follower] -= 1
+                if unmet_needs[follower] == 0 and not siblings.stopped:
+                    siblings.start(partial(run_one, follower))
+
+    async with side_by_side(scope.failure_scope, attempt.options.keep_going or is_cleanup) as siblings:
+        for node in nodes:
+            if not node.needs:
+                siblings.start(partial(run_one, node))
+    if waiting:
+        raise Waiting
+
+
+async def _run_own_check(attempt: AttemptContext, group: GraphNode, scope: Scope) -> None:
+    if group.check:
+        upstream_stamp = digest(scope.upstream_stamp, _stamps_of_nodes(scope))
+        await run_check(attempt, group.check, replace(scope, upstream_stamp=upstream_stamp))
+
+
+def _stamps_of_nodes(scope: Scope) -> list[str]:
+    return sorted(result.stamp for result in scope.parent.results("nodes"))
+
+
+def _output_of(attempt: AttemptContext, group: GraphNode, scope: Scope) -> Any:
+    templates = group.spec.output_templates()
+    if not templates:
+        return scope.last_output(group.block("nodes") or group.block("check"))
+    with failing_at(group, "output"):
+        return attempt.renderer(group, scope).value(templates[0], "output")
+
+
+async def _clean_up_all(attempt: AttemptContext, group: Group, scope: Scope, error: ErrorInfo) -> None:
+    """A group that ends badly also ends the groups that wait inside it. Their `finally` comes before its own."""
+    async with AsyncExitStack() as cleanups:  # Each runs, even if a cancellation comes during another.
+        cleanups.push_async_callback(_clean_up, attempt, group.node, scope, error)
+        for inner, inner_scope in reversed(group.waiting_groups):
+            # The timeouts between the two groups are over.
+            inner_scope = replace(inner_scope, stopwatches=scope.stopwatches)
+            cleanups.push_async_callback(_clean_up, attempt, inner, inner_scope, error)
+
+
+async def _clean_up(attempt: AttemptContext, group: GraphNode, scope: Scope, error: ErrorInfo | None) -> None:
+    """Runs `finally`, whatever cancellation comes. Its failure is raised only if there is no earlier `error`."""
+    if not group.block("finally") or attempt.ending.skips_cleanup:
+        return
+    cleanup_scope = replace(
+        scope,
+        section="finally",
+        failure_scope=FailureScope(),
+        upstream_stamp=_stamp_of_ending(attempt, group, scope, error),
+        run_names={**scope.run_names, "error": error_view(error)},
+        is_cleanup=True,
+        is_reaction=True,
+    )
+    outcome: Failure | Waiting | None = None
+
+    async def run_finally() -> None:
+        nonlocal outcome
+        try:
+            await run_block(attempt, group.block("finally"), cleanup_scope)
+        except Waiting as waiting:
+            outcome = waiting
+        except Failure as failure:
+            outcome = failure
+            if error:
+                attempt.warn(f"clean-up failed too: {failure.info.message}", failure.info.node, level="error")
+
+    await outlast_cancellation(attempt.ending.start_cleanup(run_finally()))
+    if outcome and error is None:
+        raise outcome
+
+
+def _stamp_of_ending(attempt: AttemptContext, group: GraphNode, scope: Scope, error: ErrorInfo | None) -> str:
+    """Returns what `finally` depends on. It runs again after each failure, and after set-up that always runs."""
+    has_set_up = any(scope.file.definitions.has_always_run(node) for node in group.block("nodes"))
+    if error is None and not has_set_up:
+        return digest(scope.upstream_stamp, _stamps_of_nodes(scope), False)
+    ended_in = attempt.number
+    questions = attempt.history.questions
+    if error is None and questions.shown_nodes:
+        # A question in `finally` must find the ending that it was asked about, or no answer would ever count.
+        ended_in = questions.waiting_cleanups.get(scope.parent.key, attempt.number)
+    return digest(scope.upstream_stamp, _stamps_of_nodes(scope), ended_in)

@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from sandrun.engine.concurrency import FailureScope, Stopwatch
+from sandrun.engine.definitions import Definitions
 from sandrun.engine.results import Result
 from sandrun.errors import TemplateError
 from sandrun.events import Section, Worktree
 from sandrun.execution_id import Step
-from sandrun.resume.definitions import Definitions
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Namespace
 
 if TYPE_CHECKING:
-    from sandrun.engine.agent_calls import AgentCalls
     from sandrun.engine.backlog.turn import Turn
+    from sandrun.engine.judging import AgentCalls
     from sandrun.engine.trees import RequiredCheck
     from sandrun.sandbox.spec import Sandbox
 
@@ -38,7 +38,7 @@ class FileScope:
     caller: "Scope | None" = None
     """For a used file, this is the scope in which its `with` was rendered."""
     input_digests: dict[str, dict[str, str]] = field(default_factory=dict)
-    """A cache that `resume/digests.py` fills."""
+    """A cache that `digests.py` fills."""
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class Origin:
     sources: Mapping[str, str]
     scope: "Scope"
     digests: dict[str, str | None] = field(default_factory=dict)
-    """A cache that `resume/digests.py` fills."""
+    """A cache that `digests.py` fills."""
 
 
 @dataclass(eq=False)
@@ -186,6 +186,14 @@ class Scope:
         if nodes is not None:
             names["nodes"] = nodes
         return kind(self.file.loaded.templates, names)
+
+    def last_output(self, nodes: list[GraphNode]) -> Any:
+        """Returns the output of the last of these nodes, in the file's order, that was not skipped."""
+        for node in reversed(nodes):
+            result = self.results.get(node.id)
+            if result and result.status != "skipped":
+                return result.output
+        return None
 
     def with_env(self, variables: Mapping[str, str], sources: Mapping[str, str] | None = None) -> "Scope":
         """Adds declared variables. `sources` are the templates that they were rendered from."""

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.guards import Guards
+from sandrun.engine.history import add_by_products, edits_of
 from sandrun.engine.scope import Scope
 from sandrun.errors import ExpectationError, GitError
 from sandrun.events import FileChange, HeadMove, Snapshot, TreeEntered, combined
@@ -16,7 +17,6 @@ from sandrun.git.calls import file_errors
 from sandrun.git.layout import repository_of
 from sandrun.git.stand_ins import may_be_only_touched
 from sandrun.records.files import DIFF_FILE
-from sandrun.resume.history import add_by_products, edits_of
 from sandrun.text import some
 
 _FILES_IN_A_MESSAGE = 20

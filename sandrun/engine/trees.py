@@ -10,10 +10,10 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from sandrun.engine.history import Effects
 from sandrun.engine.scope import Scope
 from sandrun.errors import GitError
 from sandrun.events import FileChange, NodeFinished, Snapshot
-from sandrun.resume.history import Effects
 from sandrun.workflow.graph import GraphNode
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from sandrun.engine.survivors import end_survivors
 from sandrun.errors import Failure, RecordAccessError, SandboxError
 from sandrun.events import Worktree
 from sandrun.git import worktrees
@@ -27,7 +28,6 @@ from sandrun.records.state import (
     owner_file,
 )
 from sandrun.records.store import Claim, RunFolder, Store
-from sandrun.resume.survivors import end_survivors
 from sandrun.sandbox.confinement import ConfinedGit, Confinement
 from sandrun.sandbox.containers.ownership import Inventory, inventories_of, owner_of
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from enum import Flag, auto
 
+from sandrun.engine.definitions import is_act
+from sandrun.engine.history import History, Record, edits_of
 from sandrun.records.state import WorktreeRecords
-from sandrun.resume.acts import is_act
-from sandrun.resume.history import History, Record, edits_of
 from sandrun.workflow.graph import GraphNode
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
+from sandrun.engine.digests import path_pattern
 from sandrun.limits import MIB
-from sandrun.resume.digests import path_pattern
 from sandrun.text import from_bytes, to_bytes
 
 Grow = Callable[[int], None]

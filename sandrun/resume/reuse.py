@@ -12,6 +12,9 @@ from time import time
 from typing import Any
 
 from sandrun.engine.context import AttemptContext
+from sandrun.engine.definitions import is_act
+from sandrun.engine.digests import why_rerun
+from sandrun.engine.history import Record, edits_of
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.scope import Scope
 from sandrun.errors import Failure, TemplateError
@@ -20,11 +23,8 @@ from sandrun.execution_id import ExecutionId
 from sandrun.git.branches import as_name_part
 from sandrun.masking import MissingSecret
 from sandrun.nodes.contexts import Facts
-from sandrun.resume.acts import is_act
-from sandrun.resume.digests import why_rerun
+from sandrun.resume import format_1_digests as format_1
 from sandrun.resume.finality import Outlasts
-from sandrun.resume.format_1 import digests as format_1
-from sandrun.resume.history import Record, edits_of
 from sandrun.text import digest
 from sandrun.workflow.graph import GraphNode, container_around
 

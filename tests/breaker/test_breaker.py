@@ -5,10 +5,9 @@ import time
 
 import pytest
 
-from sandrun.breaker import account, circuit
+from sandrun.breaker import account, circuit, exclusively
 from sandrun.breaker.account import Account
 from sandrun.breaker.circuit import Breaker, open_breakers
-from sandrun.breaker.shared_files import exclusively
 from sandrun.errors import BreakerError, ErrorInfo
 from sandrun.providers.registry import CLIS
 from tests.support.agents import calls, fake_claude, one_agent

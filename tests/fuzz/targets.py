@@ -11,6 +11,7 @@ from pathlib import Path
 
 from sandrun.attempt.preflight import load_checked, missing_programs, workflow_warnings
 from sandrun.attempt.worst_case import worst_case
+from sandrun.engine.definitions import Definitions
 from sandrun.errors import Failure, Refusal, TemplateError
 from sandrun.events import PassingEvent, Usage
 from sandrun.masking import Masker
@@ -26,7 +27,6 @@ from sandrun.records.transcripts import TranscriptReader
 from sandrun.report.plans import as_mermaid, as_tree, describe_worst_case
 from sandrun.report.progress import Spending
 from sandrun.report.words import describe_usage
-from sandrun.resume.definitions import Definitions
 from sandrun.testing.suite import Suite
 from sandrun.text import to_bytes
 from sandrun.workflow.options import Overrides

@@ -3,14 +3,14 @@
 import pytest
 
 from sandrun.attempt.preflight import load_checked
+from sandrun.engine import definitions, digests
+from sandrun.engine.definitions import plainly_acts
 from sandrun.execution_id import ExecutionId, InWorktree, Item, Round
 from sandrun.git.calls import Hunk
 from sandrun.nodes.command import RunNode
-from sandrun.resume import definitions, digests
-from sandrun.resume.acts import plainly_acts
+from sandrun.resume import decision, lost_work
+from sandrun.resume.decision import BranchChoice, Facts, Predecessors, Request, Work
 from sandrun.resume.finality import Outlasts
-from sandrun.resume.planner import decision, lost_work
-from sandrun.resume.planner.decision import BranchChoice, Facts, Predecessors, Request, Work
 from sandrun.workflow.options import Overrides
 
 

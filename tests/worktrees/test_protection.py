@@ -4,7 +4,7 @@ import difflib
 
 import pytest
 
-from sandrun.engine.protection import is_test_file, matches, weakens
+from sandrun.engine.judging import is_test_file, matches, weakens
 from sandrun.git.calls import Hunk
 from tests.support.agents import calls, fake_claude
 from tests.support.repository import agent_node, commit_files, meanwhile, only_node, shell_agent, text_on

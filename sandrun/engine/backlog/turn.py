@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+from sandrun.engine.definitions import is_act, is_reaction, must_act_once
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.on_error import is_items_fault
 from sandrun.engine.results import NO_OUTPUT, Result
@@ -35,7 +36,6 @@ from sandrun.nodes.contexts import Facts
 from sandrun.records.attempts import as_note, cause_of, last_words_of
 from sandrun.records.files import read_value
 from sandrun.records.memory import Entry, FinishedStep, Memory
-from sandrun.resume.acts import is_act, is_reaction, must_act_once
 from sandrun.text import as_text, digest, some
 from sandrun.workflow.graph import GraphNode
 

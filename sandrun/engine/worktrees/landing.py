@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from sandrun.engine.agent_calls import AgentCalls
 from sandrun.engine.checks import recheck
 from sandrun.engine.concurrency import pausing
 from sandrun.engine.context import AttemptContext
+from sandrun.engine.definitions import pushes_its_branch
+from sandrun.engine.judging import AgentCalls
 from sandrun.engine.scope import Scope
 from sandrun.errors import CheckError, Failure, GitError, MergeError
 from sandrun.events import FileChange, Worktree, WorktreeCommitted
@@ -22,7 +23,6 @@ from sandrun.git.hooks import Hooks, run_pre_commit_hook
 from sandrun.git.locks import turn_to_land
 from sandrun.git.stand_ins import is_stand_in
 from sandrun.git.steps import worktree_step
-from sandrun.resume.acts import pushes_its_branch
 from sandrun.text import some
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.settings import settings_paths

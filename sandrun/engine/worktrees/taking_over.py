@@ -11,8 +11,10 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from sandrun.engine.context import AttemptContext
+from sandrun.engine.history import History
 from sandrun.engine.on_error import is_for_a_person_to_accept, is_items_fault
 from sandrun.engine.scope import Scope
+from sandrun.engine.survivors import end_survivors
 from sandrun.engine.worktrees.claims import WorktreeState
 from sandrun.errors import GitError, Refusal, RepeatLimitError
 from sandrun.events import FileChange, NodeFinished, WorkDiscarded, Worktree, WorktreeTakenOver, unmasked
@@ -26,8 +28,6 @@ from sandrun.records.files import read_value
 from sandrun.records.side_files import is_attended
 from sandrun.records.state import WorktreeRecord, hand_over, owner_of
 from sandrun.records.store import Claim, RunFolder
-from sandrun.resume.history import History
-from sandrun.resume.survivors import end_survivors
 from sandrun.workflow.graph import GraphNode
 
 _CLAIM_SECONDS = 30

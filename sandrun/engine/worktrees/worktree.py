@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from sandrun.engine.agent_calls import AgentCalls
 from sandrun.engine.context import AttemptContext
+from sandrun.engine.judging import AgentCalls
 from sandrun.engine.sandboxing import BlockedHosts, git_for
 from sandrun.engine.scope import Scope
 from sandrun.engine.worktrees.checkout import (

@@ -14,13 +14,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from sandrun.engine.definitions import Definitions
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
 from sandrun.engine.scope import FileScope, Scope
 from sandrun.errors import RecordError
 from sandrun.execution_id import Item
 from sandrun.masking import Masker, MissingSecret, is_rotatable, slow_hash
 from sandrun.records.recorder import Recorder
-from sandrun.resume.definitions import Definitions
 from sandrun.text import digest, to_bytes
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.templates import Read

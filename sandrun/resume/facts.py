@@ -5,20 +5,19 @@ from collections.abc import Iterator
 from functools import cache, cached_property
 
 from sandrun.engine.context import AttemptContext
+from sandrun.engine.definitions import is_act, is_reaction, must_act_once
+from sandrun.engine.history import Record
 from sandrun.errors import GitError, MergeError
 from sandrun.events import NodeEvent, QuestionAsked
 from sandrun.execution_id import ExecutionId, Item
 from sandrun.git.worktrees import is_intact
 from sandrun.nodes.leaf import LeafNode
 from sandrun.records.side_files import read_import_note
-from sandrun.resume.acts import is_act, is_reaction, must_act_once
+from sandrun.resume import format_1_trees as format_1
+from sandrun.resume.decision import Ending, Facts, Files, Folder, Work
 from sandrun.resume.finality import Outlasts
-from sandrun.resume.format_1 import trees as format_1
-from sandrun.resume.history import Record
-from sandrun.resume.planner.decision import Ending, Facts, Files, Folder, Work
-from sandrun.resume.planner.lost_work import LostWork, is_commit, with_lost_files
-from sandrun.resume.planner.outside_changes import OutsideChange, OutsideChanges
-from sandrun.resume.planner.rehearsal import Rehearsal
+from sandrun.resume.lost_work import LostWork, OutsideChange, OutsideChanges, is_commit, with_lost_files
+from sandrun.resume.rehearsal import Rehearsal
 from sandrun.text import some
 from sandrun.workflow.graph import GraphNode
 

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from sandrun.breaker.refusals import is_turned_away
+from sandrun.breaker.circuit import is_turned_away
 from sandrun.errors import ErrorInfo, RepeatLimitError
 from sandrun.events import (
     AttemptFinished,

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from sandrun.engine.context import AttemptContext
+from sandrun.engine.definitions import second_act_refusal
+from sandrun.engine.history import edits_of
 from sandrun.engine.trees import how_to_switch, wrong_branch
 from sandrun.errors import GitError, ResumeError, SandboxError, UsageError
 from sandrun.events import Event, Notice, WorkDiscarded, WorkOutdated
@@ -15,9 +17,7 @@ from sandrun.git.recovery import recover
 from sandrun.nodes.agent.spec import continues_last_round, session_of
 from sandrun.nodes.leaf import LeafNode
 from sandrun.records.side_files import read_import_note
-from sandrun.resume.acts import second_act_refusal
-from sandrun.resume.history import edits_of
-from sandrun.resume.planner.decision import (
+from sandrun.resume.decision import (
     NOT_SET_UP_AGAIN,
     BranchChoice,
     Facts,
@@ -27,7 +27,7 @@ from sandrun.resume.planner.decision import (
     decide,
     is_on_wrong_branch,
 )
-from sandrun.resume.planner.facts import FactFinder, shown_nodes
+from sandrun.resume.facts import FactFinder, shown_nodes
 from sandrun.text import some, suggest
 from sandrun.workflow.graph import Graph, GraphNode, container_around
 

@@ -5,8 +5,8 @@ that cannot be reused. What runs again only to see new files, as a check does, i
 """
 
 from sandrun.engine.context import AttemptContext
-from sandrun.engine.group import run_workflow
 from sandrun.engine.leaf import WouldRun
+from sandrun.engine.run_node import run_workflow
 from sandrun.errors import NotIdempotentError
 from sandrun.events import BranchStarted, Event, LoopSized, NodeFinished, NodeStarted
 

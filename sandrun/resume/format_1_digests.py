@@ -13,12 +13,12 @@ from functools import cache
 from typing import Any
 
 from sandrun.engine.context import AttemptContext
+from sandrun.engine.definitions import Definitions, spec_as_data
 from sandrun.engine.scope import FileScope, Scope
 from sandrun.errors import WorkflowError
 from sandrun.events import AttemptStarted
 from sandrun.execution_id import ExecutionId, Item
 from sandrun.nodes.agent.spec import AgentNode
-from sandrun.resume.definitions import Definitions, spec_as_data
 from sandrun.text import digest, to_bytes
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow, load_workflow
