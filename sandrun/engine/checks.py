@@ -35,8 +35,8 @@ from sandrun.workflow.graph import GraphNode, in_order
 from sandrun.workflow.inputs import inputs_from
 from sandrun.workflow.models import UsesNode
 
-_SWEEPS = 2
-"""A check may rewrite files, as a formatter does, and the checks before it must then see those."""
+_MOST_SWEEPS = 3
+"""Files may change during a check, by a formatter or by a person, and the checks must then see those."""
 
 
 async def run_check(attempt: AttemptContext, check: GraphNode, scope: Scope) -> None:
@@ -138,24 +138,23 @@ async def recheck(attempt: AttemptContext, checks: list[RequiredCheck], scope: S
     # Of the checks that run the same command in the same way, only the latest is needed.
     distinct = list({check.signature: check for check in checks}.values())
     async with attempt.required_checks.locks[scope.worktree_folder]:
-        for _ in range(_SWEEPS):
-            ran = await _sweep(attempt, distinct, scope)
-            if ran in ([], distinct[:1]):  # No check has run after another one was found to hold.
+        for _ in range(_MOST_SWEEPS):
+            if await _sweep(attempt, distinct, scope):
                 return
 
 
-async def _sweep(attempt: AttemptContext, checks: list[RequiredCheck], scope: Scope) -> list[RequiredCheck]:
-    """Goes through the checks once, and returns those that had to run."""
+async def _sweep(attempt: AttemptContext, checks: list[RequiredCheck], scope: Scope) -> bool:
+    """Runs each check whose pass does not hold. Returns whether all held, so that none had to run."""
     snapshots: dict[str | None, Snapshot | None] = {}
-    ran = []
+    all_held = True
     for check in checks:
         if check.tree not in snapshots:
             snapshots[check.tree] = await _snapshot_of(attempt, check.tree)
         if not await _pass_holds(attempt, check, snapshots[check.tree]):
             await _check_again(attempt, check, scope)
-            snapshots[check.tree] = check.passed_on
-            ran.append(check)
-    return ran
+            snapshots.clear()
+            all_held = False
+    return all_held
 
 
 async def _snapshot_of(attempt: AttemptContext, tree: str | None) -> Snapshot | None:

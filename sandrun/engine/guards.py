@@ -11,7 +11,7 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -71,17 +71,16 @@ class Guards:
             if use.first_snapshot and use.first_snapshot != self._before:
                 await rescue.make_safe(snapshots, use.first_snapshot)
 
-    async def mend(self) -> GitError | None:
+    async def mend(self, changes: Sequence[FileChange]) -> GitError | None:
         """Saves what can be saved, however the call ended. Returns the error that is to fail the node, if any."""
         if self._worktree is None:
-            await self._rescue_uncommitted_work()
+            await self._rescue_uncommitted_work(changes)
             return self._unfinished_operation()
         taken_stash = await self._taken_stash(self._worktree)
         return taken_stash or await self._write_to_checkout(self._worktree) or self._unfinished_operation()
 
-    async def _rescue_uncommitted_work(self) -> None:
+    async def _rescue_uncommitted_work(self, changes: Sequence[FileChange]) -> None:
         attempt = self._attempt
-        changes = self._execution.result.changes
         moved = {each.after for each in changes if each.before is None}
         overwritten = [each for each in changes if each.before and each.before not in moved]
         git = attempt.snapshots.reader(self._tree)
@@ -104,13 +103,23 @@ class Guards:
         if use.first_snapshot and not use.knows_first_files and any(map(use.was_left_by_a_node, changes)):
             use.users_files = await self._uncommitted_in(use.first_snapshot) | use.users_files
             use.knows_first_files = True
-        changes = [each for each in changes if each.path in use.users_files or not use.was_left_by_a_node(each)]
+        changes = [each for each in changes if use.may_be_users(each.path) or not use.was_left_by_a_node(each)]
         if not changes:
             return []
         uncommitted = await self._uncommitted_in(self._before)
-        changes = [each for each in changes if each.path in uncommitted]
-        use.users_files |= {each.path: uncommitted[each.path] for each in changes if not use.was_left_by_a_node(each)}
-        return [(use.users_files[each.path], each) for each in changes]
+        at_stake = []
+        for change in changes:
+            present = uncommitted.get(change.path)
+            if present is None:
+                continue
+            is_wiped_out = change.after in (None, present.before)
+            if not use.was_left_by_a_node(change):
+                use.users_files[change.path] = present
+            if is_wiped_out and change.path in use.changed_by_commands:
+                at_stake.append((present, change))
+            elif change.path in use.users_files:
+                at_stake.append((use.users_files[change.path], change))
+        return at_stake
 
     async def _uncommitted_in(self, snapshot: Snapshot) -> dict[str, FileChange]:
         try:
@@ -124,7 +133,7 @@ class Guards:
         way_back = "it held a secret or was too large to be kept"
         if command:
             way_back = f"to bring it back: {command}"
-        self._attempt.warn(f"your uncommitted work in {some(paths)} has disappeared; {way_back}", self._execution.path)
+        self._attempt.warn(f"uncommitted work in {some(paths)} has disappeared; {way_back}", self._execution.path)
 
     def _unfinished_operation(self) -> GitError | None:
         """A merge or rebase that was under way before the call may stay so, unless conflicts remain."""

@@ -157,7 +157,7 @@ class TreeWatch:
         except GitError as error:
             self._cannot_watch(tree, error)
             return
-        self._record_changes(after, changes)
+        self._record_changes(start, after, changes)
         if not self._spec.may_edit:
             return
         self._record_move(before, after)
@@ -165,14 +165,14 @@ class TreeWatch:
         accident = None
         if self._guards:
             with file_errors():
-                accident = await self._guards.mend()
-        self._attempt.trees.use[tree].left_by_nodes |= {change.path: change.after for change in changes}
+                accident = await self._guards.mend(changes)
+        self._attempt.trees.use[tree].add_changes(changes, self._execution.kind)
         if self._guards and self._expects_changes is not False:
             self._adopt_inherited_changes(tree)
         if accident:
             raise accident
 
-    def _record_changes(self, after: Snapshot, changes: tuple[FileChange, ...]) -> None:
+    def _record_changes(self, start: Snapshot, after: Snapshot, changes: tuple[FileChange, ...]) -> None:
         result = self._execution.result
         use = self._attempt.trees.use[after.repository]
         own_files = self._attempt.snapshots.sorter.own_files[after.repository]
@@ -184,6 +184,20 @@ class TreeWatch:
             result.snapshot = None  # Another node was editing meanwhile, so the check may not have seen these files.
         else:
             add_by_products(use.by_products, changes)
+            if not self._are_its_usual_rewrites(result.changes):
+                result.snapshot = start
+
+    def _are_its_usual_rewrites(self, changes: tuple[FileChange, ...]) -> bool:
+        """A file that changes during a check may be a person's edit, which the check has not seen.
+
+        So the pass holds for the files that it leaves only if the same ones have changed during it before.
+        """
+        use = self._attempt.trees.use[str(self._execution.result.tree)]
+        rewritten = {change.path for change in changes if not use.is_by_product(change)}
+        usual = use.rewritten_by_checks[self._execution.node.id]
+        is_usual = rewritten <= usual
+        usual |= rewritten
+        return is_usual
 
     def _is_its_own(self, change: FileChange) -> bool:
         """A group's snapshots also span the checks and the questions in it, whose changes are not its work."""

@@ -39,6 +39,10 @@ class TreeUse:
     """Whether `users_files` has what was uncommitted in the first snapshot."""
     left_by_nodes: dict[str, str | None] = field(default_factory=dict)
     """The content that the run's own nodes last gave each file."""
+    changed_by_commands: set[str] = field(default_factory=set)
+    """The files that have changed only while commands ran. The user may have saved them meanwhile."""
+    rewritten_by_checks: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """The files that have changed while a check ran, by the id of the check."""
     by_products: dict[str, str | None] = field(default_factory=dict)
     """The untracked files that checks made, with the content that a check last left."""
     edits_by_a_person: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
@@ -65,6 +69,17 @@ class TreeUse:
             yield
         finally:
             self.editors -= 1
+
+    def add_changes(self, changes: Iterable[FileChange], node_kind: str) -> None:
+        for change in changes:
+            if node_kind == "agent":
+                self.changed_by_commands.discard(change.path)
+            elif change.path not in self.left_by_nodes:
+                self.changed_by_commands.add(change.path)
+            self.left_by_nodes[change.path] = change.after
+
+    def may_be_users(self, path: str) -> bool:
+        return path in self.users_files or path in self.changed_by_commands
 
     def was_left_by_a_node(self, change: FileChange) -> bool:
         """Tells whether, before this change, the file was as a node of the run had left it."""

@@ -68,6 +68,7 @@ class Snapshots:
     async def _take(self, tree: str) -> Snapshot:
         if tree not in self._indexes:
             self._indexes[tree] = _PrivateIndex(self._git, tree, self._scratch / digest(tree), self._objects)
+            self.sorter.find_ignored_secrets(tree)
         index = self._indexes[tree]
         # git says which files differ from the commit, but not which of those have changed again.
         status, touched = await asyncio.gather(index.status_reader.read(), self.sorter.find_touched(tree))

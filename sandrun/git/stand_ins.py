@@ -17,6 +17,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from glob import glob
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from sandrun.events import FileChange
 from sandrun.git.calls import SUBMODULE_MODE
 from sandrun.git.status import Status
 from sandrun.limits import MIB
+from sandrun.masking import Masker
 from sandrun.text import from_bytes
 
 STORED = "stored"
@@ -42,6 +44,9 @@ _UNTRACKED_BYTES = 128 * MIB
 """This limits the other untracked files, so that what a node downloads or builds does not fill the record."""
 _LEAST_BYTES = 8 * 1024
 """A small file counts as this much, for the time that it takes to open and store it."""
+_LARGEST_SECRETS_FILE_BYTES = 64 * 1024
+_MOST_FOUND_SECRETS = 200
+"""Each changed file is searched for these, so a data set full of tokens must not add them all."""
 # A file system's clock moves in ticks: short ones where it keeps fractions of a second, and long ones elsewhere.
 _FINE_TICK_SECONDS = 0.02
 _COARSE_TICK_SECONDS = 2
@@ -108,7 +113,9 @@ class FileSorter:
         self, holds_secret: Callable[[bytes], bool], run_began: float, own_output: Iterable[int | Path]
     ) -> None:
         """`own_output` has the descriptors and files that sandrun writes to, as with `2> run.log`."""
-        self.holds_secret = holds_secret
+        self._holds_known_secret = holds_secret
+        self._found_secrets = Masker()
+        """This has the credentials in the user's own files, which a node may copy to another."""
         self.own_files: dict[str, set[str]] = defaultdict(set)
         """This has the files that sandrun has written, by tree."""
         self.copies: dict[str, tuple[str, ...]] = {}
@@ -126,12 +133,39 @@ class FileSorter:
         self._earlier_stand_ins[tree] = stand_ins
         self._earlier_stored[tree] = stored
 
+    def holds_secret(self, content: bytes) -> bool:
+        if self._found_secrets.secrets_known and self._found_secrets.holds_secret(content):
+            return True
+        return self._holds_known_secret(content)
+
+    def _find_secrets(self, content: bytes) -> bool:
+        """Judges a file of the user's own, whose secrets the run has not been told of. Returns whether it has any."""
+        from sandrun.masking.free_text import credentials_in_text
+
+        if b"\0" in content:
+            return False
+        found = list(islice(credentials_in_text(from_bytes(content)), _MOST_FOUND_SECRETS))
+        if self._found_secrets.secrets_known < _MOST_FOUND_SECRETS:
+            self._found_secrets.add_found(found)
+        return bool(found)
+
+    def _find_secrets_in(self, file: Path) -> None:
+        with suppress(OSError):
+            if file.is_file() and file.stat().st_size <= _LARGEST_SECRETS_FILE_BYTES:
+                self._find_secrets(file.read_bytes())
+
     def is_own_output(self, info: os.stat_result) -> bool:
         return _inode(info) in self._own_inodes
 
     @cached_property
     def _own_inodes(self) -> set[Inode]:
         return _files_behind(self._own_output)
+
+    def find_ignored_secrets(self, tree: str) -> None:
+        """Reads the files such as `.env` at the top of a tree. git usually ignores those, but not a copy of one."""
+        for file in Path(tree).glob(".*"):
+            if is_named_for_secrets(file.name):
+                self._find_secrets_in(file)
 
     async def find_touched(self, tree: str) -> set[str]:
         """Returns those of the last sorted files that may have changed since. It is async to run beside git."""
@@ -181,9 +215,9 @@ class FileSorter:
         is_untouched = is_untracked and info.st_ctime < self._run_began
         if stat.S_ISLNK(info.st_mode):
             return STORED
-        if stands_for_secret(earlier):  # This attempt may not know that secret.
-            return secret
-        if is_untracked and is_named_for_secrets(path):
+        # This attempt may not know the secret that an earlier one found.
+        if stands_for_secret(earlier) or (is_untracked and is_named_for_secrets(path)):
+            self._find_secrets_in(Path(tree, path))
             return secret
         if earlier == unread or info.st_size > _LARGEST_BYTES or not stat.S_ISREG(info.st_mode):
             return unread
@@ -194,7 +228,7 @@ class FileSorter:
             content = Path(tree, path).read_bytes()
         except OSError:
             return unread
-        if self.holds_secret(content) or (is_untouched and _seems_to_hold_secret(content)):
+        if (is_untouched and self._find_secrets(content)) or self.holds_secret(content):
             return secret
         return STORED
 
@@ -221,13 +255,6 @@ async def _content_of_folder(folder: str, status: Status, take_nested: TakeNeste
     if commit and len(commit) == status.id_length:
         return f"{SUBMODULE_MODE}:{commit}"
     return _padded(_NESTED + files_id[:32], status.id_length)
-
-
-def _seems_to_hold_secret(content: bytes) -> bool:
-    """Judges a file of the user's own, whose secrets the run has not been told of."""
-    from sandrun.masking.free_text import credentials_in_text
-
-    return b"\0" not in content and any(credentials_in_text(from_bytes(content)))
 
 
 def _lstat(file: str) -> os.stat_result | None:

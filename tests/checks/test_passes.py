@@ -1,7 +1,10 @@
 """A pass holds for the snapshot that the check leaves, and the check runs again where that counts."""
 
+from pathlib import Path
+
 import pytest
 
+from tests.support.project import wait_for
 from tests.support.repository import files_on
 from tests.support.shell_agent import agent, fail_after, user, workflow
 
@@ -97,6 +100,23 @@ def test_a_check_beside_an_editing_agent_has_not_seen_its_edit(repo):
     test = {"check": f"{GOOD} || exit; touch $SIDE/checked; await edited"}
     edit = agent("await checked; echo broken > new.txt; touch $SIDE/edited", needs=[])
     assert repo.run(workflow({"test": test, "edit": edit})).exits(1).error["node"] == "test.check"
+
+
+@pytest.mark.parametrize("worktree", [False, {"merge": True}])
+def test_a_file_that_is_saved_during_a_check_is_checked_before_it_is_delivered(repo, worktree):
+    check = f"{GOOD} || exit; pwd > $SIDE/folder; mark checked; await saved"
+    running = repo.start_run(workflow({"edit": {**EDIT, "check": check, "worktree": worktree}}))
+    wait_for(lambda: "checked" in repo.marks)
+    Path((repo.side / "folder").read_text().strip(), "tracked.txt").write_text("broken")
+    repo.flip("saved")
+    assert repo.finish(running).exits(1).error["type"] == "CheckError"
+    assert "broken" not in repo.git("show", "main:tracked.txt")
+
+
+@pytest.mark.parametrize("rewrite", ["echo tidy > tracked.txt", "date +%N > tracked.txt"])
+def test_a_check_that_rewrites_a_file_runs_once_more(repo, rewrite):
+    repo.run({"nodes": {"test": {"check": f"mark check; {rewrite}"}}}).exits(0)
+    assert repo.marks == ["check", "check"]
 
 
 class TestSetUp:

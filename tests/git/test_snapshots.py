@@ -162,6 +162,9 @@ class TestSecrets:
             ({}, "{ seq 100000; echo $DB_PASSWORD; } > long.txt"),
             ({".env": "OTHER=private-word\n"}, "echo more >> .env"),
             ({"settings.py": 'API_KEY = "private-7Hq2xZp9Lk4"\n'}, "true"),
+            ({"settings.py": 'API_KEY = "private-7Hq2xZp9Lk4"\n'}, "echo more >> settings.py"),
+            ({"sub/.env": "API_KEY=private-7Hq2xZp9Lk4\n"}, "mv sub/.env sub/old"),
+            ({".gitignore": ".env", ".env": "API_KEY=private-7Hq2xZp9Lk4\n"}, "cp .env copy; cat .env >> tracked.txt"),
         ],
     )
     def test_are_not_stored(self, repo, there, script):
@@ -170,6 +173,7 @@ class TestSecrets:
             repo.write(name, text)
         repo.run({"nodes": {"a": {"run": f"echo harmless > plain.txt; {script}"}}}).exits(0)
         assert "harmless" in stored(repo) and SECRET not in stored(repo) and "private" not in stored(repo)
+        assert "private-7" not in repo.everything_recorded()
 
     def test_nor_is_one_that_the_run_learns_of_later(self, repo):
         nodes = {

@@ -89,6 +89,22 @@ class TestUncommittedWork:
         self.bring_back(repo, repo.resume().exits(0))
         assert self.is_whole(repo)
 
+    @pytest.mark.parametrize("kind", ["run", "check"])
+    def test_what_is_saved_while_a_command_runs(self, repo, kind):
+        repo.shell("git stash -qu").exits(0)
+        shell_agent(repo, "git reset -q --hard; git clean -qfd")
+        running = repo.start_run({"nodes": {"test": {kind: "mark begun; await go"}, "edit": agent_node()}})
+        wait_for(lambda: repo.marks)
+        repo.shell("git stash pop").exits(0)
+        repo.flip("go")
+        self.bring_back(repo, repo.finish(running).exits(0))
+        assert self.is_whole(repo)
+
+    def test_an_agent_may_fill_in_what_a_command_made(self, repo):
+        shell_agent(repo, "echo its > made")
+        ran = repo.run({"nodes": {"scaffold": {"run": "echo todo > made"}, "edit": agent_node()}})
+        assert "warning" not in ran.exits(0).err
+
     def test_in_a_sandbox(self, repo, bubblewrap):
         shell_agent(repo, "rm -rf src")
         sandbox = {**bubblewrap, "mounts": [{"path": str(repo.side), "writable": True}]}
