@@ -353,7 +353,9 @@ class UsesNode(BaseNode):
         return {"with": self.with_}
 
 
-_InputKey = Annotated[Input, BeforeValidator(lambda value: {} if value is None else value), AlsoWritten(type="null")]
+_InputKey = Annotated[
+    Input, OnDemand(Input), BeforeValidator(lambda value: {} if value is None else value), AlsoWritten(type="null")
+]
 
 
 class Workflow(Settings, Block):

@@ -73,7 +73,9 @@ class AgentChoice(YamlModel):
 
 _IF_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else None)
 _UNLESS_LIST = BeforeValidator(lambda value: None if isinstance(value, list) else value)
-AgentChoices = Annotated[list[Annotated[AgentChoice, expand_shorthand("agent"), ALSO_TEXT]], Field(min_length=1)]
+AgentChoices = Annotated[
+    list[Annotated[AgentChoice, OnDemand(AgentChoice), expand_shorthand("agent"), ALSO_TEXT]], Field(min_length=1)
+]
 
 
 def _count_or_none(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -302,7 +304,9 @@ def _sandbox_switch(value: Any) -> Any:
 
 
 WorktreeKey = Annotated[
-    WorktreeSettings | None, BeforeValidator(_worktree_switch), AlsoWritten(enum=[True, False, *SWITCHES])
+    Annotated[WorktreeSettings, OnDemand(WorktreeSettings)] | None,
+    BeforeValidator(_worktree_switch),
+    AlsoWritten(enum=[True, False, *SWITCHES]),
 ]
 SandboxKey = Annotated[
     Annotated[Literal[False] | None, Tag("<off>")]
@@ -316,9 +320,9 @@ SandboxKey = Annotated[
 class Settings(YamlModel):
     """The keys that a workflow shares with the settings of a project or a user."""
 
-    defaults: Defaults = Field(default_factory=Defaults)
+    defaults: Annotated[Defaults, OnDemand(Defaults)] = Field(default_factory=Defaults.model_construct)
     """Settings for the nodes that take them."""
-    budget: Budget | None = None
+    budget: Annotated[Budget, OnDemand(Budget)] | None = None
     """Once it is spent, no agent call starts or goes on."""
     free_models: Texts = Field(default=[])
     """Names or globs of models that cost nothing, such as local ones."""
@@ -328,7 +332,7 @@ class Settings(YamlModel):
     """Further variables to mask."""
     not_secrets: Texts = Field(default=[])
     """Variables and inputs that only look like credentials."""
-    providers: dict[Name, DeclaredProvider] = Field(default={})
+    providers: dict[Name, Annotated[DeclaredProvider, OnDemand(DeclaredProvider)]] = Field(default={})
     """Your own agent CLIs, by name."""
-    limits: dict[Name, ProviderLimits] = Field(default={})
+    limits: dict[Name, Annotated[ProviderLimits, OnDemand(ProviderLimits)]] = Field(default={})
     """By provider. They hold across all runs that share $SANDRUN_HOME and set them."""
