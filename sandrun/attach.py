@@ -17,7 +17,7 @@ from typing import Any
 from sandrun.attempt.preflight import load_checked
 from sandrun.engine.definitions import Definitions
 from sandrun.engine.scope import Environment, FileScope, Scope, declared_env
-from sandrun.engine.secrets import add_declared_secrets, add_env_secrets
+from sandrun.engine.secrets import add_env_secrets
 from sandrun.errors import MissingProgramError, RecordAccessError, Refusal, TemplateError, UsageError
 from sandrun.events import AttemptStarted, Worktree
 from sandrun.execution_id import is_covered_by
@@ -219,7 +219,7 @@ def _variables_in_workflow_file(
         FileScope(loaded, inputs, Definitions(loaded)), Path(state.created.directory), Environment(env), names
     )
     scope = _with_rendered(scope, loaded.workflow.env)
-    add_declared_secrets(masker, scope)
+    scope.mask_declared_secrets(masker)
     for node in loaded.graph.nodes[call.node].lineage[1:]:
         scope = _with_rendered(scope, node.spec.env)
         if node.used:

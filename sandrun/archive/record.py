@@ -176,7 +176,7 @@ class Rewriter:
 
     def _move_pattern(self, pattern: str, grow_line: Grow) -> str:
         """Moves a glob of expected files. One outside the run's folders will match nothing, so its node runs again."""
-        moved: str = self.relocation.spelled(glob.escape).of_value(pattern, grow_line)
+        moved: str = self.relocation.escaped(glob.escape).of_value(pattern, grow_line)
         tops = (self.root, self.folder.artifacts, self.folder.worktrees)
         is_in_a_top = any(moved.startswith(glob.escape(str(top)) + "/") for top in tops)
         if is_in_a_top and ".." not in moved.split("/"):

@@ -10,7 +10,6 @@ from sandrun.attempt.preparation import Preparation
 from sandrun.durations import format_duration
 from sandrun.engine.briefing import Briefer
 from sandrun.engine.scope import Group, Scope
-from sandrun.engine.used_files import enter_file
 from sandrun.errors import TemplateError, WorkflowError
 from sandrun.events import Usage
 from sandrun.masking.credentials import origin_if_url
@@ -20,11 +19,11 @@ from sandrun.nodes.leaf import LeafNode
 from sandrun.text import as_text
 from sandrun.workflow.document import Location
 from sandrun.workflow.fields import YamlModel
-from sandrun.workflow.graph import SECTIONS, GraphNode, in_order
+from sandrun.workflow.graph import SECTIONS, Graph, GraphNode, in_order
 from sandrun.workflow.inputs import inputs_from
 from sandrun.workflow.load import LoadedWorkflow
-from sandrun.workflow.models import UsesNode
-from sandrun.workflow.options import Defaults, Input, Overrides
+from sandrun.workflow.models import BaseNode, UsesNode
+from sandrun.workflow.options import Defaults, Overrides
 from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Escape
 
@@ -62,18 +61,139 @@ class _PartialRenderer(Renderer):
 
 
 def plan_run(preparation: Preparation) -> list[PlannedNode]:
-    return list(_plan_inside(preparation, preparation.loaded.graph.root, preparation.scope, preparation.scope))
+    root = preparation.loaded.graph.root
+    return list(_plan_inside(preparation, root, preparation.scope, preparation.scope))
+
+
+def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[PlannedNode]:
+    """Yields the node, and then the nodes inside it."""
+    spec = node.spec
+    variables = _renderer(node, outer).variables(spec.env)
+    scope = outer.with_env(variables)
+    render = _renderer(node, scope)
+    given = _common_keys(node, outer.file.loaded, variables)
+    try:
+        if spec.cwd:
+            scope = scope.with_cwd(spec.cwd, render)
+            given["cwd"] = str(scope.cwd)
+        if isinstance(spec, LeafNode):
+            given |= _given_to_leaf(preparation, node, spec, scope, render)
+    except TemplateError as error:
+        given["error"] = error.info.message
+    if isinstance(spec, UsesNode):
+        arguments = render.value(spec.with_, "with")
+        given["uses"] = spec.uses
+        given["with"] = "\n".join(f"{name}={as_text(value)}" for name, value in arguments.items()) or None
+        scope = _scope_of_used_file(preparation, node, spec, scope)
+    known = {name: value for name, value in given.items() if value not in (None, {})}
+    yield PlannedNode(
+        id=node.id,
+        kind=_kind_of(node),
+        depth=_depth_of(node),
+        section=node.section,
+        needs=[need.id for need in node.needs],
+        given=preparation.masker.mask(known),
+    )
+    yield from _plan_inside(preparation, node, outer, scope)
 
 
 def _plan_inside(preparation: Preparation, node: GraphNode, outer: Scope, own: Scope) -> Iterator[PlannedNode]:
+    """Yields the nodes inside `node`. `outer` is the scope around it, and `own` is that of its own nodes."""
     body = own.file.loaded.graph.root if node.used else node
     own = replace(own, groups=(*own.groups, Group(body, own)))
     for section in SECTIONS:
-        holder = node if section == "branch" else body
-        for inner in in_order(holder.block(section)):
-            yield from _plan(preparation, inner, outer if section == "branch" else own)
-        if section == "finally" and node.used and node.check:
+        if section == "branch":  # An error branch runs beside the node, not inside it.
+            for inner in in_order(node.block(section)):
+                yield from _plan(preparation, inner, outer)
+            continue
+        for inner in in_order(body.block(section)):
+            yield from _plan(preparation, inner, own)
+        if section == "finally" and node.used and node.check:  # The node's own check follows all of the used file.
             yield from _plan(preparation, node.check, own.file.caller or own)
+
+
+def _kind_of(node: GraphNode) -> str:
+    if node.section == "check":
+        return "check"
+    return " or ".join(node.providers) or node.spec.kind
+
+
+def _depth_of(node: GraphNode) -> int:
+    """Counts the nodes around this one. The root of a file is no node that the user has written."""
+    return len([each for each in node.lineage[:-1] if each is not each.graph.root])
+
+
+def _common_keys(node: GraphNode, loaded: LoadedWorkflow, variables: Mapping[str, str]) -> dict[str, Any]:
+    """Describes the keys that any kind of node may have, in the order in which they are shown."""
+    spec = node.spec
+    return {
+        "about": spec.description or node.body.spec.description,
+        "when": spec.when,
+        "for_each": _text_if_set(spec.for_each),
+        "once_per": spec.once_per,
+        "label": spec.item_label,
+        "repeat": _describe_repeat(node),
+        "protect": _text_if_set(spec.protect),
+        "on_error": _describe_on_error(spec),
+        "worktree": _describe_worktree(node, loaded),
+        "sandbox": _settings_of(node.sandbox) if node.sandbox else None,
+        "cwd": spec.cwd,
+        "env": {name: origin_if_url(value) for name, value in variables.items()},
+    }
+
+
+def _text_if_set(value: Any) -> str | None:
+    if value is None:
+        return None
+    return as_text(value)
+
+
+def _describe_repeat(node: GraphNode) -> str | None:
+    if node.spec.repeat is None:
+        return None
+    return f"at most {node.open_round_limit or node.spec.repeat.max}, until {node.loop_goal}"
+
+
+def _describe_on_error(spec: BaseNode) -> str | None:
+    if spec.rescue and not spec.strategy:
+        return "branch, then stop"
+    return spec.strategy
+
+
+def _describe_worktree(node: GraphNode, loaded: LoadedWorkflow) -> str | None:
+    if node.spec.worktree:
+        return _settings_of(node.spec.worktree)
+    if loaded.workflow.worktree and node.parent is node.graph.root:
+        return f"the workflow's: {_settings_of(loaded.workflow.worktree)}"
+    return None
+
+
+def _settings_of(section: YamlModel) -> str:
+    """Returns the keys that differ from their defaults, or `true` if none does."""
+    return as_text(section.model_dump(by_alias=True, exclude_defaults=True) or True)
+
+
+def _given_to_leaf(
+    preparation: Preparation, node: GraphNode, spec: LeafNode, scope: Scope, render: Renderer
+) -> dict[str, Any]:
+    """Prepares the leaf as a run would, and returns what it is given, such as its prompt and its command line."""
+    folder = preparation.folder
+    loaded = scope.file.loaded
+    session = session_of(node)
+    context = PrepareContext(
+        render=render,
+        cwd=scope.cwd,
+        env=scope.whole_env,
+        artifacts=folder.artifacts,
+        folder=folder.path / node.id.replace("/", "."),
+        providers=loaded.workflow.providers,
+        session=EarlierSession(f"SESSION-OF-{session.source}", Usage()) if session else None,
+        sessions=folder.sessions,
+        briefing=Briefer(node, scope, _own_scope, _renderer).briefing(spec, folder.path),
+    )
+    given = spec.prepare(context).given
+    origins = [*_origins_of_keys(node, loaded, preparation.request.overrides), *_origins_of_sections(node, loaded)]
+    return {**given, "settings": "\n".join(origins) or None}
 
 
 def _renderer(node: GraphNode, scope: Scope) -> Renderer:
@@ -82,105 +202,63 @@ def _renderer(node: GraphNode, scope: Scope) -> Renderer:
 
 def _own_scope(node: GraphNode, scope: Scope) -> Scope:
     scope = scope.with_env(_renderer(node, scope).variables(node.spec.env))
-    return scope.with_cwd(node.spec.cwd, _renderer(node, scope)) if node.spec.cwd else scope
+    if node.spec.cwd:
+        scope = scope.with_cwd(node.spec.cwd, _renderer(node, scope))
+    return scope
 
 
-def _known_inputs(spec: UsesNode, declared: Mapping[str, Input], render: Renderer) -> dict[str, Any]:
+def _scope_of_used_file(preparation: Preparation, node: GraphNode, spec: UsesNode, scope: Scope) -> Scope:
+    """The file gets only those of its inputs that are known before the run."""
     inputs: dict[str, Any] = {}
-    for name, each in declared.items():
+    for name, declared in node.body.graph.workflow.inputs.items():
         with suppress(TemplateError):
-            inputs |= inputs_from(spec.with_, {name: each}, render)
-    return inputs
-
-
-def _settings_of(section: YamlModel) -> str:
-    return as_text(section.model_dump(by_alias=True, exclude_defaults=True) or True)
-
-
-def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[PlannedNode]:
-    spec = node.spec
-    loaded = outer.file.loaded
-    folder = preparation.folder
-    depth = sum(each is not each.graph.root for each in node.lineage) - 1
-    worktree = spec.worktree or (loaded.workflow.worktree if node.parent is node.graph.root else None)
-    own_env = outer.renderer(kind=_PartialRenderer).variables(spec.env)
-    scope = outer.with_env(own_env)
-    render = scope.renderer(kind=_PartialRenderer)
-    rounds = spec.repeat and (node.open_round_limit or spec.repeat.max)
-    given: dict[str, Any] = {
-        "about": spec.description or node.body.spec.description,
-        "when": spec.when,
-        "for_each": None if spec.for_each is None else as_text(spec.for_each),
-        "once_per": spec.once_per,
-        "label": spec.item_label,
-        "repeat": spec.repeat and f"at most {rounds}, until {node.loop_goal}",
-        "protect": None if spec.protect is None else as_text(spec.protect),
-        "on_error": spec.strategy or ("branch, then stop" if spec.rescue else None),
-        "worktree": worktree and ("" if spec.worktree else "the workflow's: ") + _settings_of(worktree),
-        "sandbox": node.sandbox and _settings_of(node.sandbox),
-        "cwd": spec.cwd,
-        "env": {name: origin_if_url(value) for name, value in own_env.items()},
-    }
+            inputs |= inputs_from(spec.with_, {name: declared}, scope.renderer())
     try:
-        if spec.cwd:
-            scope = scope.with_cwd(spec.cwd, render)
-            given["cwd"] = str(scope.cwd)
-        if isinstance(spec, LeafNode):
-            named = session_of(node)
-            session = EarlierSession(f"SESSION-OF-{named.source}", Usage()) if named else None
-            logs = folder.path / node.id.replace("/", ".")
-            providers = loaded.workflow.providers
-            context = PrepareContext(render, scope.cwd, scope.whole_env, folder.artifacts, logs, providers, session)
-            briefing = Briefer(node, scope, _own_scope, _renderer).briefing(spec, folder.path)
-            given |= spec.prepare(replace(context, sessions=folder.sessions, briefing=briefing)).given
-            given["settings"] = "\n".join(origins(node, loaded, preparation.request.overrides)) or None
+        return scope.enter_file(node, inputs, preparation.masker, _PartialRenderer)
     except TemplateError as error:
-        given["error"] = error.info.message
-    if isinstance(spec, UsesNode):
-        inputs = _known_inputs(spec, node.body.graph.workflow.inputs, scope.renderer())
-        shown = render.value(spec.with_, "with")
-        given |= {"uses": spec.uses, "with": "\n".join(f"{name}={as_text(shown[name])}" for name in shown) or None}
-        try:
-            scope = enter_file(node, scope, inputs, preparation.masker, _PartialRenderer)
-        except TemplateError as error:
-            raise WorkflowError(loaded.document.problem((*node.location, "with"), error.info.message)) from None
-    known = preparation.masker.mask({name: value for name, value in given.items() if value not in (None, {})})
-    kind = "check" if node.section == "check" else " or ".join(node.providers) or spec.kind
-    yield PlannedNode(node.id, kind, depth, node.section, [need.id for need in node.needs], known)
-    yield from _plan_inside(preparation, node, outer, scope)
+        raise WorkflowError(scope.file.loaded.document.problem((*node.location, "with"), error.info.message)) from None
 
 
-def origins(node: GraphNode, loaded: LoadedWorkflow, flags: Overrides) -> Iterator[str]:
-    """Yields a line for each of the node's settings that comes from a flag, from defaults or from another file."""
-    spec = node.spec
-    workflow = loaded.workflow
+def _origins_of_keys(node: GraphNode, loaded: LoadedWorkflow, flags: Overrides) -> Iterator[str]:
+    """Yields a line for each of the node's settings that comes from a flag or from `defaults`."""
+    if not node.spec.default_timeout:
+        return  # A kind with no clock takes no defaults.
+    defaults = loaded.workflow.defaults
     graph = loaded.graph
-    top = graph.top
-    keys = Defaults.keys() if spec.default_timeout else ()
-    for key in keys:
-        value = getattr(spec, key, None)
+    for key in Defaults.keys():  # noqa: SIM118
+        value = getattr(node.spec, key, None)
         if value in (None, []):
             continue
-        usual = workflow.defaults.first_agent if key == "agent" else getattr(workflow.defaults, key)
-        written = graph.open_template(("defaults", key))
-        if value == usual and written:
-            shown = written
-        elif key.endswith("timeout"):
-            shown = "none" if value == float("inf") else format_duration(value)
-        else:
-            shown = as_text(value)
+        default = defaults.first_agent if key == "agent" else getattr(defaults, key)
+        shown = _describe_setting(key, value)
+        if value == default:
+            shown = graph.open_template(("defaults", key)) or shown
         if key != "timeout" and getattr(flags, key, None) is not None:
             yield f"{key} {shown}, from --{key.replace('_', '-')}"
-        elif value == usual and not graph.document.has((*node.location, key)):
+        elif value == default and not graph.document.has((*node.location, key)):
             yield f"{key} {shown}, from {graph.place(('defaults', key))}"
-        elif key == "args" and usual and value != usual and value[: len(usual)] == usual:
-            yield f"args {as_text(usual)}, from {graph.place(('defaults', key))}"
-    locations: list[Location] = [(key, name) for key in ("providers", "limits") for name in node.providers]
-    if spec.calls_agent:
-        locations.append(("budget",))
-    if spec.starts_program and node.sandbox is top.workflow.sandbox:
-        locations.append(("sandbox",))
-    for location in locations:
-        holder = graph if location[0] == "providers" else top
+        elif key == "args" and default and value != default and value[: len(default)] == default:
+            yield f"args {as_text(default)}, from {graph.place(('defaults', key))}"
+
+
+def _describe_setting(key: str, value: Any) -> str:
+    if not key.endswith("timeout"):
+        return as_text(value)
+    if value == float("inf"):
+        return "none"
+    return format_duration(value)
+
+
+def _origins_of_sections(node: GraphNode, loaded: LoadedWorkflow) -> Iterator[str]:
+    """Yields a line for each section that applies to the node and comes from another file."""
+    graph = loaded.graph
+    top = graph.top
+    sections: list[tuple[Graph, Location]] = [(graph, ("providers", name)) for name in node.providers]
+    sections += [(top, ("limits", name)) for name in node.providers]
+    if node.spec.calls_agent:
+        sections.append((top, ("budget",)))
+    if node.spec.starts_program and node.sandbox is top.workflow.sandbox:
+        sections.append((top, ("sandbox",)))
+    for holder, location in sections:
         if location in holder.document.borrowed:
             yield f"{'.'.join(map(str, location))}, from {holder.place(location)}"

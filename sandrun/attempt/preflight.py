@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sandrun.attempt.worst_case import worst_case
 from sandrun.durations import format_duration
 from sandrun.errors import Problem, TemplateError, WorkflowError
 from sandrun.git.branches import why_no_branch_name
@@ -37,7 +36,7 @@ def load_checked(
 
 
 def _check(loaded: LoadedWorkflow, flags: Overrides, is_to_run: bool) -> None:
-    leaves = _leaves(loaded.graph.named.values())
+    leaves = leaves_among(loaded.graph.named.values())
     problems = [((*node.location, *key), message) for node, spec in leaves for key, message in spec.problems()]
     problems += session_problems(loaded.graph)
     if is_to_run:
@@ -46,7 +45,7 @@ def _check(loaded: LoadedWorkflow, flags: Overrides, is_to_run: bool) -> None:
         loaded.document.report(location, message)
 
 
-def _leaves(nodes: Iterable[GraphNode]) -> list[tuple[GraphNode, LeafNode]]:
+def leaves_among(nodes: Iterable[GraphNode]) -> list[tuple[GraphNode, LeafNode]]:
     return [(node, node.spec) for node in nodes if isinstance(node.spec, LeafNode)]
 
 
@@ -72,12 +71,12 @@ def missing_programs(loaded: LoadedWorkflow, env: Mapping[str, str], done: Colle
     """Returns a problem for each of the programs that the run is sure to need and that are not installed."""
     missing: dict[str, Problem] = {}
     found: set[str] = set()
-    for node, spec in _leaves(loaded.graph.nodes.values()):
+    for node, spec in leaves_among(loaded.graph.nodes.values()):
         needed = spec.needed_program(node.graph.workflow)
         if needed is None or container_around(node):
             continue
         program, fix = needed
-        if program in found or program in missing or node.id in done or not _is_sure_to_need(node, program):
+        if program in found or program in missing or node.id in done or not is_sure_to_need(node, program):
             continue
         if shutil.which(program, path=env.get("PATH", os.defpath)):
             found.add(program)
@@ -85,22 +84,6 @@ def missing_programs(loaded: LoadedWorkflow, env: Mapping[str, str], done: Colle
             why = "is not an executable file" if os.sep in program else "is not on PATH"
             missing[program] = node.graph.document.problem(node.location, f"{program} {why}; {fix}")
     return [*missing.values(), *_missing_for_isolation(loaded)]
-
-
-def clis_needed(loaded: LoadedWorkflow, done: Collection[str]) -> dict[GraphNode, str]:
-    """Returns the agent CLI that each node is sure to look for on the PATH of its image."""
-    needs = {}
-    for node, spec in _leaves(loaded.graph.nodes.values()):
-        if not (spec.calls_agent and container_around(node)):
-            continue
-        needed = spec.needed_program(node.graph.workflow)
-        if not needed:
-            continue
-        program, _ = needed
-        may_be_mounted = os.sep in program or "PATH" in loaded.workflow.env or (node.sandbox and node.sandbox.mounts)
-        if node.id not in done and not may_be_mounted and _is_sure_to_need(node, program):
-            needs[node] = program
-    return needs
 
 
 def _missing_for_isolation(loaded: LoadedWorkflow) -> list[Problem]:
@@ -155,7 +138,7 @@ def _is_sure_to_run(node: GraphNode) -> bool:
     return not any(map(leaves_doubt, node.lineage[1:]))
 
 
-def _is_sure_to_need(node: GraphNode, program: str) -> bool:
+def is_sure_to_need(node: GraphNode, program: str) -> bool:
     def moves_program(each: GraphNode) -> bool:
         return "PATH" in each.spec.env or (each.spec.cwd is not None and os.sep in program)
 
@@ -183,7 +166,7 @@ def _file_warnings(loaded: LoadedWorkflow, env: Mapping[str, str], checks_timeou
     found = list(_unset_variables(loaded, env))
     caller = loaded.graph.root.parent
     is_cut_off = caller and caller.sandbox and not caller.sandbox.network
-    for node, spec in _leaves(loaded.graph.named.values()):
+    for node, spec in leaves_among(loaded.graph.named.values()):
         found += [((*node.location, *key), message) for key, message in spec.warnings(node, loaded)]
         if is_cut_off and spec.kind == "http":
             found.append(
@@ -196,10 +179,18 @@ def _file_warnings(loaded: LoadedWorkflow, env: Mapping[str, str], checks_timeou
         if name in CLIS and "PATH" not in loaded.workflow.env and not shutil.which(name, path=env.get("PATH")):
             found.append((node.location, f"{name} is not on PATH, so it cannot take over; {CLIS[name].install}"))
     timeout = limit(loaded.graph.root.spec.timeout)
-    if checks_timeout and not loaded.open_inputs and timeout < math.inf and worst_case(loaded).seconds > timeout:
+    if checks_timeout and not loaded.open_inputs and _may_outlast(loaded, timeout):
         message = f"the nodes' own clocks allow more than the workflow's timeout of {format_duration(timeout)}"
         found.append((("timeout",), f"{message}, which would cut a slow run short"))
     return [*loaded.warnings, *(loaded.document.problem(*each) for each in found)]
+
+
+def _may_outlast(loaded: LoadedWorkflow, timeout: float) -> bool:
+    if math.isinf(timeout):
+        return False
+    from sandrun.attempt.worst_case import worst_case  # Only a workflow with a `timeout` loads this.
+
+    return worst_case(loaded).seconds > timeout
 
 
 async def unsupported_clis(
@@ -212,7 +203,7 @@ async def unsupported_clis(
         provider = None if name in node.graph.workflow.providers or name in problems else CLIS.get(name)
         if container_around(node):
             continue  # The node asks the image.
-        if provider and provider.for_version and node.id not in done and _is_sure_to_need(node, name):
+        if provider and provider.for_version and node.id not in done and is_sure_to_need(node, name):
             try:
                 # A sandboxed node's CLI is never started outside its sandbox.
                 await as_installed(provider, cwd, env, None if node.sandbox else spawner)

@@ -1,6 +1,6 @@
-"""This module takes one attempt from its last checks to its last event.
+"""Takes one attempt from its last checks to its last event.
 
-The code for sandboxes, worktrees, backlogs and the planning of a resume is loaded here, and only if it is needed.
+The code for sandboxes, worktrees, checks and a backlog's memory is loaded here, and only if the workflow uses it.
 """
 
 import asyncio
@@ -15,16 +15,16 @@ from signal import Signals
 from typing import TYPE_CHECKING
 
 from sandrun import __version__
-from sandrun.attempt.preflight import clis_needed, missing_programs, unsupported_clis, workflow_warnings
+from sandrun.attempt.preflight import missing_programs, unsupported_clis, workflow_warnings
 from sandrun.attempt.preparation import Preparation
 from sandrun.disk import PRIVATE_FOLDER, has_git_data
 from sandrun.engine.budget import Ledger
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.definitions import is_reaction, must_act_once
+from sandrun.engine.execution import Reuse
 from sandrun.engine.history import History
 from sandrun.engine.results import NO_OUTPUT, Result
-from sandrun.engine.run_node import run_node, run_workflow
-from sandrun.engine.survivors import end_survivors, guard_processes
+from sandrun.engine.run_node import run_workflow
 from sandrun.engine.trees import Trees
 from sandrun.errors import ErrorInfo, Failure, MissingProgramError, RecordAccessError, UsageError
 from sandrun.events import (
@@ -47,19 +47,20 @@ from sandrun.git.calls import Git
 from sandrun.git.snapshots import Snapshots
 from sandrun.git.stand_ins import FileSorter
 from sandrun.process.keepers import room_for
+from sandrun.process.marks import marks_of_run
 from sandrun.process.spawn import Spawner
 from sandrun.records.journal import EventsFile
 from sandrun.records.recorder import Recorder
 from sandrun.records.side_files import written_files
 from sandrun.records.state import RunState
 from sandrun.records.store import Claim
-from sandrun.workflow.graph import container_declared_by
 
 if TYPE_CHECKING:
+    from sandrun.attempt.sandboxes import AttemptSandboxes
+    from sandrun.engine.checks import Checks
     from sandrun.engine.worktrees.manager import WorktreeManager
     from sandrun.records.memory import Memory
     from sandrun.resume.plan import ResumePlan
-    from sandrun.sandbox.confinement import Confinement
 
 
 class AttemptRunner:
@@ -117,26 +118,14 @@ class AttemptRunner:
         return memory
 
     @cached_property
-    def confinement(self) -> "Confinement | None":
-        preparation = self.preparation
-        holders = [node for node in preparation.loaded.graph.root.walk() if node.spec.sandbox]
-        if not holders:
+    def sandboxes(self) -> "AttemptSandboxes | None":
+        if not any(node.spec.sandbox for node in self.preparation.loaded.graph.root.walk()):
             return None
-        from sandrun.sandbox.confinement import Confinement
+        from sandrun.attempt.sandboxes import AttemptSandboxes
 
-        confinement = Confinement.for_run(
-            self.spawner,
-            preparation.store.home,
-            run_id=preparation.folder.id,
-            images_home=self._images_home,
-            containers=list(filter(None, map(container_declared_by, holders))),
-            own_files=preparation.loaded.files,
-            settings_folders=preparation.loaded.settings_folders,
-            all_have_network=all(node.spec.sandbox and node.spec.sandbox.network is True for node in holders),
-            tell=self._tell,
-        )
-        self.cleanup.push_async_callback(confinement.stop)
-        return confinement
+        sandboxes = AttemptSandboxes(self.preparation, self.spawner, self._images_home, self._tell)
+        self.cleanup.push_async_callback(sandboxes.confinement.stop)
+        return sandboxes
 
     @cached_property
     def worktree_manager(self) -> "WorktreeManager | None":
@@ -147,37 +136,27 @@ class AttemptRunner:
         return self.cleanup.enter_context(closing(WorktreeManager(self.preparation.store.home / "ports")))
 
     async def plan_resume(self, is_shown: bool = False) -> "ResumePlan":
-        from sandrun.resume.plan import plan_resume
-
+        assert self.past
         preparation = self.preparation
-        rehearsal = self.rehearsal = self._make_context(
-            Recorder(preparation.folder, preparation.attempt, preparation.masker)
-        )
+        # With no journal, this recorder keeps nothing.
+        rehearsal = self._make_context(Recorder(preparation.folder, preparation.attempt, preparation.masker))
         rehearsal.is_rehearsal = True
         rehearsal.options = replace(rehearsal.options, keep_going=True)
-        return await plan_resume(rehearsal, self.request.from_node, preparation.afresh, is_shown)
+        self.rehearsal = rehearsal
+        return await self.past.plan(rehearsal, preparation, is_shown)
 
     async def check(self) -> None:
         """Raises a Refusal if the attempt must not start. For a resume, it also applies the plan to the history."""
         preparation = self.preparation
-        loaded = preparation.loaded
         if self.past:
-            guard_processes(self.past.claim, self.spawner)
-            await end_survivors(preparation.folder, has_crashed=self.state.status == "crashed")
+            await self.past.end_processes(self.spawner)
             resume = await self.plan_resume()
             if resume.refusal:
                 raise resume.refusal
             for event in resume.events:
                 self.history.apply(event)
             self.opening_events += resume.events
-        done = {key for key, record in self.history.records.items() if record.is_resolved}
-        env = preparation.scope.whole_env
-        missing = missing_programs(loaded, env, done)
-        if not missing:
-            missing = await unsupported_clis(loaded, preparation.directory, env, done, self.spawner)
-        if missing:
-            raise MissingProgramError(*missing)
-        await self._check_images(done)
+        await self._check_programs()
         if self.worktree_manager:
             git = Git(self.spawner, env=preparation.scope.env.declared)
             checkout = await self.worktree_manager.check_start(git, preparation.scope, self.state.worktrees)
@@ -185,21 +164,24 @@ class AttemptRunner:
                 self.opening_events.append(CheckoutNoted(checkout=checkout))
         self._open_events_file()
 
-    async def _check_images(self, done: set[str]) -> None:
-        needed = clis_needed(self.preparation.loaded, done)
-        if not (needed and self.confinement):
-            return
-        from sandrun.attempt.images import missing_in_images
-
-        missing = await missing_in_images(needed, self.confinement.backends, self.spawner)
-        if missing:
-            raise MissingProgramError(*missing)
+    async def _check_programs(self) -> None:
+        """Refuses if a node that has yet to run lacks its program, here or in its image."""
+        preparation = self.preparation
+        done = {key for key, record in self.history.records.items() if record.is_resolved}
+        env = preparation.scope.whole_env
+        problems = missing_programs(preparation.loaded, env, done)
+        if not problems:
+            problems = await unsupported_clis(preparation.loaded, preparation.directory, env, done, self.spawner)
+        if not problems and self.sandboxes:
+            problems = await self.sandboxes.check_images(done)
+        if problems:
+            raise MissingProgramError(*problems)
 
     async def run(self) -> None:
         claim = self._open_record()
         self.on_record()
         if not self.past:
-            guard_processes(claim, self.spawner)
+            self.spawner.hold(claim.await_earlier_processes(), marks_of_run(bytes(claim.folder.path)))
         context = self._context = self._make_context(self.recorder)
         self._announce()
         snapshot_log = SnapshotLog(context)
@@ -271,7 +253,7 @@ class AttemptRunner:
             options = replace(options, keep_going=True)
         if self.request.from_node:
             options = replace(options, from_execution=ExecutionId.parse(without_labels(self.request.from_node)))
-        git = self.confinement.git() if self.confinement else Git(self.spawner)
+        git = self.sandboxes.confinement.git() if self.sandboxes else Git(self.spawner)
         trees = Trees(self.history.effects)
         if self.rehearsal:
             snapshots = self.rehearsal.snapshots
@@ -279,7 +261,7 @@ class AttemptRunner:
             trees.changed_outside = self.rehearsal.trees.changed_outside
         else:
             snapshots = self._make_snapshots(git)
-        return AttemptContext(
+        context = AttemptContext(
             root_scope=preparation.scope,
             number=preparation.attempt,
             options=options,
@@ -293,11 +275,13 @@ class AttemptRunner:
             git=git,
             snapshots=snapshots,
             trees=trees,
-            confinement=self.confinement,
+            sandboxes=self.sandboxes,
             worktree_manager=self.worktree_manager,
             memory=self.memory,
-            run_node=run_node,
         )
+        context.checks = _checks_for(context)
+        context.reuse = self.past.reuse_for(context) if self.past else Reuse()
+        return context
 
     def _make_snapshots(self, git: Git) -> Snapshots:
         preparation = self.preparation
@@ -391,6 +375,14 @@ class AttemptRunner:
             self._warn(f"the limit on open files (`ulimit -Hn`) allows {self.slots} processes at once, not {wanted}")
         for event in self.opening_events:
             self.recorder.emit(replace(event, time=time.time()))
+
+
+def _checks_for(attempt: AttemptContext) -> "Checks | None":
+    if not attempt.definitions.has_check(attempt.loaded.graph.root):
+        return None
+    from sandrun.engine.checks import Checks
+
+    return Checks(attempt)
 
 
 class SnapshotLog:

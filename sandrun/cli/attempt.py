@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sandrun.attempt.preflight import load_checked, missing_programs, workflow_warnings
-from sandrun.attempt.preparation import AttemptRequest, Preparation, claim_run, prepare_resume, prepare_run
+from sandrun.attempt.preparation import AttemptRequest, Preparation, prepare_run
 from sandrun.attempt.runner import AttemptRunner
 from sandrun.cli.exits import FAILED, SECRETS, SUCCEEDED, WAITING, ending_signals, printing_result
 from sandrun.cli.flags import PromptFlags, RunFlags
@@ -51,7 +51,12 @@ def start_run(
 
         loaded, request = load_task(task, request)
     with ExitStack() as held:
-        preparation = prepare_run(loaded, request, Path.cwd(), SECRETS, resume, held)
+        if resume:
+            from sandrun.attempt.continuing import prepare_latest
+
+            preparation = prepare_latest(loaded, request, Path.cwd(), SECRETS, held)
+        else:
+            preparation = prepare_run(loaded, request, Path.cwd(), SECRETS)
         preparation.note_if_cut_short(planned_retries)
         return _carry_out(preparation, flags, spawner, held)
 
@@ -59,6 +64,8 @@ def start_run(
 def resume_run(
     name: str, flags: RunFlags, from_node: str | None, failed: bool, same_inputs: bool, spawner: Spawner
 ) -> int:
+    from sandrun.attempt.continuing import claim_run, prepare_resume
+
     request = _make_request(flags, from_node, failed)
     store = Store()
     with ExitStack() as held:

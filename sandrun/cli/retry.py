@@ -192,7 +192,7 @@ def _wait_for_answer(state: RunState) -> int:
 
 def _find_run_to_wait_for(name: str, assignments: list[str]) -> RunFolder:
     if name != "last" and (not name.isalnum() or Path(name).is_file()):
-        from sandrun.attempt.preparation import find_run
+        from sandrun.attempt.continuing import find_run
 
         return find_run(Path(name), assignments, os.environ, Path.cwd(), SECRETS)
     if assignments:

@@ -91,7 +91,7 @@ class Asking:
     def _question(self, text: str, choices: Sequence[str]) -> QuestionAsked:
         """A question keeps its earlier id, and so its answer, only if it is the same question about the same work."""
         execution = self._execution
-        subject = self._attempt.digests.of_value([text, list(choices), execution.reuse.fingerprint()])
+        subject = self._attempt.digests.of_value([text, list(choices), execution.fingerprint()])
         question_id = secrets.token_hex(8)
         earlier = self._attempt.history.questions.open.get(execution.key)
         if earlier and earlier.subject == subject:

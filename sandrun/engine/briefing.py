@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from sandrun.engine.scope import Scope
 from sandrun.errors import TemplateError
@@ -28,8 +29,7 @@ _IF_BLOCKED = (
 _NO_STASH = "Do not use `git stash`: this worktree shares its stash with other people's work."
 
 
-@dataclass(eq=False)
-class _Check:
+class _Check(NamedTuple):
     command: str
     cwd: Path
     variables: dict[str, str]

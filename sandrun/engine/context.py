@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -26,12 +26,14 @@ from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
 from sandrun.records.side_files import Person
 from sandrun.records.state import WorktreeRecords, status_if_not_run
-from sandrun.resume.finality import Finality
-from sandrun.workflow.graph import GraphNode
+from sandrun.workflow.graph import GraphNode, container_declared_by
 from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Lazy, Namespace
 
 if TYPE_CHECKING:
+    from sandrun.engine.checks import Checks
+    from sandrun.engine.execution import Reuse
+    from sandrun.engine.sandboxing import Sandboxes
     from sandrun.engine.worktrees.manager import WorktreeManager
     from sandrun.records.memory import Memory
     from sandrun.sandbox.confinement import Confinement
@@ -116,13 +118,15 @@ class AttemptContext:
     snapshots: Snapshots
     trees: Trees
 
-    # Each of these is None, and its code is not loaded, unless the workflow has a `sandbox`, `worktree` or `once_per`.
-    confinement: "Confinement | None"
+    # Each of these is None, and its code is not loaded, unless the workflow uses the feature.
+    sandboxes: "Sandboxes | None"
     worktree_manager: "WorktreeManager | None"
     memory: "Memory | None"
 
-    run_node: Callable[["AttemptContext", GraphNode, Scope], Awaitable[Result]]
-    """The engine's one point of recursion. A node may be a group, and a group runs nodes."""
+    # These two work on the context, so they are set once it exists.
+    checks: "Checks | None" = field(init=False)
+    reuse: "Reuse" = field(init=False)
+
     stub_for: Callable[[ExecutionId, LeafNode, PrepareContext], Action | None] = lambda *_: None
     """Under `sandrun test`, this returns what a leaf does in place of its work."""
 
@@ -135,12 +139,17 @@ class AttemptContext:
         self.directory = self.root_scope.cwd
         self.loaded = self.root_scope.file.loaded
         self.definitions = self.root_scope.file.definitions
-        self.finality = Finality(self.history, self.loaded.graph.nodes, self.worktrees)
 
         folder = self.recorder.folder
         checkout = repository_of(self.directory) or str(self.directory)
         roles = path_roles(checkout, str(folder.path.parent.parent), self.root_scope.env.outer)
         self.digests = Digests(ValueDigests(self.recorder.masker, folder.id, roles), self.recorder, self.number)
+
+    @property
+    def confinement(self) -> "Confinement | None":
+        if self.sandboxes is None:
+            return None
+        return self.sandboxes.confinement
 
     def warn(
         self, message: str, path: str | None = None, level: Literal["info", "warning", "error"] = "warning"
@@ -178,6 +187,18 @@ class AttemptContext:
         if node.spec.cwd:
             scope = scope.with_cwd(node.spec.cwd, self.renderer(node, scope))
         return scope
+
+    def with_sandbox(self, node: GraphNode, scope: Scope) -> Scope:
+        """Returns `scope` under the node's `sandbox`, which replaces one from further out."""
+        settings = node.spec.sandbox
+        if settings is None:
+            return scope
+        if not settings:  # `sandbox: false`
+            return replace(scope, sandbox=None)
+        assert self.confinement
+        render = None if self.is_rehearsal else self.renderer(node, scope)
+        sandbox = self.confinement.declared_sandbox(settings, container_declared_by(node), render, self.directory)
+        return replace(scope, sandbox=sandbox)
 
     def views(self, node_ids: frozenset[str], results: Mapping[str, Result], file: FileScope) -> Namespace:
         """Returns the results of those nodes, as the templates of `file` see them."""

@@ -18,6 +18,7 @@ from sandrun.engine.definitions import Definitions
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
 from sandrun.engine.scope import FileScope, Scope
 from sandrun.errors import RecordError
+from sandrun.events import Stored
 from sandrun.execution_id import Item
 from sandrun.masking import Masker, MissingSecret, is_rotatable, slow_hash
 from sandrun.records.recorder import Recorder
@@ -172,6 +173,18 @@ class Digests:
     def of_value(self, value: Any) -> str:
         """Returns a digest that is the same whether the value is in memory or in a file."""
         return self.of_masked(self._recorder.as_masked_json(value))
+
+    def of_secrets_in(self, output: Any) -> dict[str, str]:
+        """Digests an output that holds secrets.
+
+        A mask is restored from the present environment, which would alter the output if the secret has changed.
+        """
+        if isinstance(output, Stored):
+            if output.masks:
+                return {"output": self.of_masked([json.dumps(output.masks)])}
+        elif output is not NO_OUTPUT and self._recorder.masker.mask(output) != output:
+            return {"output": self.of_value(output)}
+        return {}
 
     def of_masked(self, json_chunks: Iterable[str]) -> str:
         """A value that cannot be read equals none of another attempt."""

@@ -1,13 +1,15 @@
 """One recorded execution: a node, an item, a round, or the work in a worktree.
 
-It is restored from an earlier attempt if it can be, and else carried out. However it ends, that is recorded.
+It is restored from an earlier attempt if it can be, and else carried out. However it ends, that is recorded, with the
+digests of what it depends on. One of those, `needs`, is made from the stamps of the nodes before it. A node that runs
+again thus makes later nodes run again by getting a new stamp, and spares them by keeping its old one.
 """
 
 import asyncio
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +17,15 @@ from sandrun.engine.context import AttemptContext
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.scope import Parent, Scope
 from sandrun.engine.secrets import secret_flows
-from sandrun.errors import Failure, InternalError, TemplateError
-from sandrun.events import NodeFinished, NodeStarted, Role, Stored
+from sandrun.errors import Failure, InternalError
+from sandrun.events import NodeActed, NodeFinished, NodeStarted, Role, Stored
 from sandrun.execution_id import ExecutionId
 from sandrun.nodes.leaf import Waiting
-from sandrun.resume.reuse import Reuse
+from sandrun.text import digest
 from sandrun.workflow.graph import GraphNode
+
+CONTAINER_KINDS = ("for_each", "repeat", "group", "uses", "worktree", "check")
+"""An execution of one of these kinds does no work of its own, and only holds others."""
 
 
 class NodeExecution:
@@ -37,13 +42,14 @@ class NodeExecution:
         self.identity: dict[str, Any] = {"node": node.id, "path": self.path, "key": self.key, "labels": self.id.labels}
         """The fields that each of its events starts with."""
 
-        self.reuse = Reuse(attempt, node, scope, self.id, kind)
         self.result = Result()
         self.as_parent = Parent(self.key)
         self.folder: str | None = None
         """The folder of its logs, within the run's record. Only a leaf has one."""
         self.has_acted = False
-        self._is_restored = False
+        self.is_restored = False
+        self.rerun_reason = attempt.history.rerun_reasons.get(self.key)
+        self._dependencies: dict[bool, dict[str, str]] = {}
         self._has_recorded_work = False
         self._started: float | None = None
         self._ended: float | None = None
@@ -59,38 +65,7 @@ class NodeExecution:
             return True
         return any(result.blocks_resume for result in self.as_parent.results("nodes"))
 
-    # Taking a result over
-
-    def restore(self) -> bool:
-        """Takes its result from an earlier attempt, if that still holds."""
-        if self.key in self.attempt.history.last_resolved:
-            self._learn_own_variables()
-            self._is_restored = self.reuse.restore(self.role, self.result)
-        return self._is_restored
-
-    def restore_work(self) -> bool:
-        """Takes a leaf's own work from an earlier attempt in which its check or landing did not pass."""
-        if self.key not in self.attempt.history.provisional:
-            return False
-        self._learn_own_variables()
-        ending = self.reuse.restore_work(self.result)
-        if ending is None:
-            return False
-        self.start()
-        self._continue_from(ending)
-        return True
-
-    def restore_failure(self) -> Failure | None:
-        """Takes the failure of an earlier attempt, if its error branch was left waiting and it still holds."""
-        if self.key not in self.attempt.history.recoveries:
-            return None
-        self._learn_own_variables()
-        ending = self.reuse.restore_failure(self.result)
-        if ending is None:
-            return None
-        self._continue_from(ending)
-        self.attempt.warn("it is not run again, as its error branch was waiting", self.path, level="info")
-        return self.result.failure
+    # Carrying it out
 
     def restore_inherited_call(self, scope: Scope) -> bool:
         """In a worktree that was taken over from another run, puts that run's last call in the place of the first."""
@@ -110,17 +85,6 @@ class NodeExecution:
         use.inherited_changes = ()
         self.attempt.warn("the work that is there is tried before another call is made", self.path, level="info")
         return True
-
-    def _continue_from(self, ending: NodeFinished) -> None:
-        self.folder = ending.folder
-        self.has_acted = self.key in self.attempt.history.acts
-
-    def _learn_own_variables(self) -> None:
-        """The record may be masked with a secret that only the node's own `env` makes known."""
-        with suppress(TemplateError):
-            self.attempt.own_variables(self.node, self.scope)
-
-    # Carrying it out
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -150,7 +114,7 @@ class NodeExecution:
         """Says that it has started. A leaf does so once for each agent of its list, with a new log folder."""
         self._started = self._started or time.monotonic()
         self.folder = folder
-        reason = self.reuse.rerun_reason if folder else None  # The leaves inside a group each give their own.
+        reason = self.rerun_reason if folder else None  # The leaves inside a group each give their own.
         self.attempt.recorder.emit(NodeStarted(**self._position(), folder=folder, agent=agent, rerun_reason=reason))
 
     def learn_secrets(self, field: str, value: Any) -> None:
@@ -185,7 +149,7 @@ class NodeExecution:
     def record_work(self) -> None:
         """Records a leaf's own work before its check or landing, so that those cannot cost it a second time."""
         if not self.result.reused:
-            self.result.stamp = self.reuse.stamp(self.result, [])
+            self.result.stamp = self._stamp([])
         self._has_recorded_work = True
         self._emit_ending("work", is_provisional=True)
 
@@ -205,16 +169,59 @@ class NodeExecution:
         if self.kind == "check" and self.result.check:
             self.result.facts = replace(self.result.check.facts)
 
+    # What the next attempt compares
+
+    def dependencies(self, whole: bool) -> dict[str, str]:
+        """Returns a digest of each thing that it depends on. `whole` adds the keys that only steer a node."""
+        if whole not in self._dependencies:
+            self._dependencies[whole] = self.attempt.digests.of_dependencies(self.node, self.scope, whole)
+        return self._dependencies[whole]
+
+    def fingerprint(self) -> str:
+        """Returns one digest of all that shapes its work."""
+        return digest(sorted(self.dependencies(whole=False).items()))
+
+    def depends_on_whole_node(self, status: str, handled: str | None) -> bool:
+        """Tells whether such an ending also depends on the keys that only steer a node, such as its timeouts."""
+        return (status != "succeeded" and handled != "repeat") or self.kind == "worktree"
+
+    def images(self) -> dict[str, str]:
+        """Returns the container images that it depends on."""
+        if self.attempt.sandboxes is None:
+            return {}
+        return self.attempt.sandboxes.images_of(self.node)
+
+    def _recorded_dependencies(self) -> dict[str, str]:
+        whole = self.depends_on_whole_node(self.result.status, self.result.handled)
+        return self.dependencies(whole) | self.attempt.digests.of_secrets_in(self.result.output) | self.images()
+
+    def _stamp(self, inner: list[Result]) -> str:
+        """Returns its result's stamp. `inner` are the results inside it, without those of `finally`."""
+        attempt = self.attempt
+        result = self.result
+        inner_stamps = sorted(each.stamp for each in inner)
+        kept = attempt.reuse.kept_stamp(self, inner_stamps)
+        if kept is not None:
+            return kept
+        ran_itself = self.kind not in CONTAINER_KINDS and result.status != "skipped"
+        has_own_failure = result.failure and self.kind != "for_each"
+        if self.scope.always_run:
+            inner_stamps = []  # Only what it gave counts, or each resume would repeat all that follows it.
+        elif ran_itself or has_own_failure:
+            return digest(attempt.number, self.key)
+        seen = attempt.digests.of_value(readable_output(result.output, result.facts.stdout))
+        return digest(self.scope.upstream_stamp, result.status, inner_stamps, seen)
+
     # Recording its end
 
     def _finish(self) -> None:
         result = self.result
-        if result.status == "pending" or self._is_restored:
+        if result.status == "pending" or self.is_restored:
             return
         has_succeeded = result.status == "succeeded"
         result.reused = has_succeeded and self._has_only_reused()
         if not (has_succeeded and self._has_recorded_work):
-            result.stamp = self.reuse.stamp(result, self.as_parent.results("nodes", "branch"))
+            result.stamp = self._stamp(self.as_parent.results("nodes", "branch"))
         result.blocks_resume = not has_succeeded and not result.handled and self.blocks_resume
         self._emit_ending(self.role)
 
@@ -263,10 +270,54 @@ class NodeExecution:
                 snapshot=result.snapshot,
                 is_provisional=is_provisional,
                 expected_files=result.expected_files,
-                saw=self.reuse.dependencies(result),
+                saw=self._recorded_dependencies(),
                 stamp=result.stamp,
             )
         )
+
+
+class Reuse:
+    """What an attempt takes over from earlier ones.
+
+    A first attempt has this class, which finds nothing. A later one has its subclass from `resume/reuse.py`.
+    """
+
+    def restore(self, execution: NodeExecution) -> bool:
+        """Gives the execution its recorded result, if that still holds."""
+        return False
+
+    def restore_work(self, execution: NodeExecution) -> bool:
+        """Gives a leaf its own work from an attempt in which its check or landing did not pass."""
+        return False
+
+    def restore_failure(self, execution: NodeExecution) -> Failure | None:
+        """Gives the execution its recorded failure, if its error branch was left waiting and it still holds."""
+        return None
+
+    def repeat_failure(self, execution: NodeExecution) -> Failure | None:
+        """Emits the recorded failure of an item that is not tried again, and returns it."""
+        return None
+
+    def kept_stamp(self, execution: NodeExecution, inner_stamps: list[str]) -> str | None:
+        """Returns the old stamp of an execution that ran again, if the nodes after it need not do so too."""
+        return None
+
+    def is_same_act(self, execution: NodeExecution, act: NodeActed) -> bool:
+        """Tells whether the execution would do just what it did in that earlier act."""
+        return False
+
+    def old_recovery_stamp(self, execution: NodeExecution, message: str) -> str | None:
+        """Returns the stamp of its `then: recover` branch, if a record of an older format has begun that."""
+        return None
+
+    def old_item_name(self, fan_out: NodeExecution, item: Any) -> str | None:
+        """Returns the name under which a record of an older format has this item, if it has."""
+        return None
+
+
+def readable_output(output: Any, stdout: Stored | None) -> Any:
+    """A command that failed has no output, but its followers may read what it printed."""
+    return stdout if output is NO_OUTPUT else output
 
 
 def as_failure(error: Exception) -> Failure:

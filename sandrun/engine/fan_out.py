@@ -23,7 +23,6 @@ from sandrun.git.layout import repository_of
 from sandrun.masking import Masker
 from sandrun.masking.credentials import credentials_in
 from sandrun.nodes.leaf import Waiting
-from sandrun.resume.format_1_digests import recorded_item_name
 from sandrun.text import as_text
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.template_fields import items_template
@@ -103,7 +102,7 @@ def _steps(whole: NodeExecution, items: list[Any], labels: Iterable[str]) -> Ite
     attempt = whole.attempt
     seen = Counter[str]()
     for index, (item, label) in enumerate(zip(items, labels, strict=True)):
-        name = recorded_item_name(attempt, whole.node, whole.scope, item) or attempt.digests.of_value(item)
+        name = attempt.reuse.old_item_name(whole, item) or attempt.digests.of_value(item)
         seen[name] += 1
         yield Item(f"{name}.{seen[name]}", index, label)
 

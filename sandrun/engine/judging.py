@@ -100,6 +100,14 @@ class AgentCalls:
         output = recorder.load(call.output_file) if call.output_file else call.output or ""
         return recorder.masker.clip(as_text(output).strip(), _LAST_WORDS_CHARACTERS)
 
+    async def require_protected_files(self) -> None:
+        """Judges a group at its end, which catches an agent in it whose own failure was let pass."""
+        if self._attempt.is_rehearsal:
+            return
+        tree = repository_of(self.folder)
+        if tree:
+            await _refuse_breach(self._attempt, self, tree)
+
     def fail_if_nothing_changed(self) -> None:
         """Fails a node whose check has passed although its agents have changed no file."""
         earlier = self._attempt.history.effects.changes
@@ -181,15 +189,6 @@ async def judge_test_changes(execution: NodeExecution, scope: Scope) -> None:
     for agents in scope.agents:
         if agents.protects_from(execution.node):
             await _refuse_breach(execution.attempt, agents, tree)
-
-
-async def require_protected_files(attempt: AttemptContext, agents: AgentCalls) -> None:
-    """Judges a group at its end, which catches an agent in it whose own failure was let pass."""
-    if attempt.is_rehearsal:
-        return
-    tree = repository_of(agents.folder)
-    if tree:
-        await _refuse_breach(attempt, agents, tree)
 
 
 async def _refuse_breach(attempt: AttemptContext, agents: AgentCalls, tree: str) -> None:

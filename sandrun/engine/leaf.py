@@ -15,14 +15,11 @@ from sandrun.disk import PRIVATE_FOLDER
 from sandrun.engine.briefing import Briefer
 from sandrun.engine.call_admission import CallAdmission, Calls, choices_for, earlier_session
 from sandrun.engine.concurrency import Slot
-from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.expectations import Expectations
-from sandrun.engine.sandboxing import BlockedHosts, record_sandbox, sandbox_for
 from sandrun.engine.scope import Scope
 from sandrun.engine.secrets import secret_flows
 from sandrun.errors import (
-    AgentError,
     BlockedError,
     CheckError,
     CommandError,
@@ -32,18 +29,16 @@ from sandrun.errors import (
     NotIdempotentError,
 )
 from sandrun.events import Stored
-from sandrun.execution_id import with_labels
 from sandrun.git.calls import without_repository
 from sandrun.masking.credentials import origin_if_url
 from sandrun.nodes.agent.spec import AgentNode
 from sandrun.nodes.contexts import Briefing, Effects, Facts, NodeRecord, NodeSpending, PrepareContext, RunContext
-from sandrun.nodes.leaf import LeafNode
+from sandrun.nodes.leaf import Action, LeafNode
 from sandrun.providers.answers import WINDOW, reason_for_being_blocked
 from sandrun.records.files import last_lines
 from sandrun.records.side_files import Answer
 from sandrun.text import as_text
 
-_SANDBOX_HINT = "it ran in a sandbox, which shows only `sandbox.mounts` and `env`, and commits only in a `worktree`"
 _BLOCKED_HINT = "give it what it lacks, or change the task, then resume"
 
 
@@ -58,7 +53,7 @@ async def run_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> No
     attempt = execution.attempt
     if attempt.is_rehearsal:
         _refuse_second_act(execution, scope)
-        raise WouldRun(execution.reuse.rerun_reason or "")
+        raise WouldRun(execution.rerun_reason or "")
     slot = Slot(attempt.slots, scope.stopwatches, attempt.spawner, spec.starts_program)
     async with AsyncExitStack() as held:
         if spec.default_timeout:  # A kind with no clock, such as `value` or `ask`, needs no slot.
@@ -68,14 +63,7 @@ async def run_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> No
         agents = choices_for(execution, scope)
         _begin(execution, agents[0] if agents else spec)
         _refuse_second_act(execution, scope)
-        expected = Expectations(execution, scope)
-        blocked = BlockedHosts(attempt.recorder, with_labels(execution.path, execution.id.labels))
-        held.enter_context(blocked.explaining())
-        async with expected.watching():
-            if agents:
-                expected.output = await _call_agents(execution, agents, expected, slot, blocked)
-            else:
-                expected.output = await _perform(execution, spec, expected, Calls(execution), blocked)
+        await _Work(execution, scope).run(spec, agents, slot)
 
 
 def _begin(execution: NodeExecution, spec: LeafNode) -> None:
@@ -84,116 +72,136 @@ def _begin(execution: NodeExecution, spec: LeafNode) -> None:
     execution.start(execution.attempt.recorder.new_folder(execution.path), spec.provider)
 
 
-async def _call_agents(
-    execution: NodeExecution, agents: list[AgentNode], expected: Expectations, slot: Slot, blocked: BlockedHosts
-) -> Any:
-    """Returns the answer of the first agent that gives one."""
-    calls = Calls(execution)
-    agent, *backups = agents
-    while True:
+class _Work:
+    """The work of a leaf that has started: one command or request, or the calls to the agents of its list."""
+
+    def __init__(self, execution: NodeExecution, scope: Scope) -> None:
+        self._execution = execution
+        self._attempt = execution.attempt
+        self._expected = Expectations(execution, scope)
+        self._scope = self._expected.scope
+        self._calls = Calls(execution)
+        sandboxes = self._attempt.sandboxes
+        self._sandbox = sandboxes.for_leaf(execution, self._scope) if sandboxes else None
+
+    async def run(self, spec: LeafNode, agents: list[AgentNode], slot: Slot) -> None:
+        expected = self._expected
+        with self._sandbox.blocked_hosts.explaining() if self._sandbox else nullcontext():
+            async with expected.watching():
+                if agents:
+                    expected.output = await self._call_agents(agents, slot)
+                else:
+                    expected.output = await self._perform(spec)
+
+    async def _call_agents(self, agents: list[AgentNode], slot: Slot) -> Any:
+        """Returns the answer of the first agent that gives one."""
+        execution = self._execution
+        expected = self._expected
+        agent, *backups = agents
+        while True:
+            try:
+                async with CallAdmission(execution, agent, expected, slot).admitting() as has_waited:
+                    if has_waited and not execution.has_acted:
+                        await expected.tree.begin()  # What others did meanwhile is not its work.
+                    return await self._perform(agent)
+            except Failure as failure:
+                self._calls.hand_over(failure, backups)
+            agent = backups.pop(0)
+            _begin(execution, agent)
+            await expected.tree.judge_from_here()
+
+    async def _perform(self, spec: LeafNode) -> Any:
+        """Prepares and performs one command, request or agent call, and returns its output."""
+        execution = self._execution
+        attempt = self._attempt
+        context = await self._prepare_context(spec)
+        action = attempt.stub_for(execution.id, spec, context)
+        if action is None:
+            action = await spec.prepare_to_run(context, attempt.spawner)
+        self._record_given(spec, action, context)
+        run_context = self._run_context(spec)
         try:
-            async with CallAdmission(execution, agent, expected, slot).admitting() as has_waited:
-                if has_waited and not execution.has_acted:
-                    await expected.tree.begin()  # What others did meanwhile is not its work.
-                return await _perform(execution, agent, expected, calls, blocked)
-        except Failure as failure:
-            calls.hand_over(failure, backups)
-        agent = backups.pop(0)
-        _begin(execution, agent)
-        await expected.tree.judge_from_here()
+            run_context.effects.require_record()
+            with attempt.trees.running_program() if spec.starts_program else nullcontext():
+                output = await action.perform(run_context)
+        except Failure as error:
+            if self._sandbox:
+                self._sandbox.add_hint(error, context)
+            if self._scope.section == "check" and isinstance(error, CommandError | IdleTimeoutError | NodeTimeoutError):
+                error.info = replace(error.info, type=CheckError.__name__)
+            raise
+        finally:
+            execution.has_acted |= run_context.effects.have_begun
+            self._calls.used = run_context.spending.used
+        if attempt.recorder.failure:
+            raise attempt.recorder.failure  # Its logs are not whole, so it must not pass for a success.
+        if spec.calls_agent:
+            _refuse_if_blocked(execution, output, action.given.get("prompt", ""))
+        return output
 
+    async def _prepare_context(self, spec: LeafNode) -> PrepareContext:
+        execution = self._execution
+        attempt = self._attempt
+        scope = self._scope
+        run_folder = attempt.recorder.folder
+        declared = {"GIT_EDITOR": "true", **scope.added_variables, "SANDRUN_ARTIFACTS": str(run_folder.artifacts)}
+        inherited = scope.env.outer
+        if scope.worktree:
+            inherited = without_repository(inherited)
+        briefing = _brief(execution, spec, scope)
+        sandbox = None
+        if self._sandbox and spec.starts_program:
+            sandbox = await self._sandbox.build(briefing)
+        return PrepareContext(
+            render=self._expected.render,
+            cwd=scope.cwd,
+            env={**inherited, **declared},
+            artifacts=run_folder.artifacts,
+            folder=run_folder.path / str(execution.folder),
+            providers=scope.file.loaded.workflow.providers,
+            session=earlier_session(execution, scope, spec.provider),
+            sandbox=sandbox,
+            declared=declared,
+            sessions=run_folder.sessions,
+            usd_left=attempt.ledger.usd_left(attempt.loaded.workflow.budget),
+            free_models=scope.file.loaded.workflow.free_models,
+            is_taking_over=execution.has_acted,
+            briefing=briefing,
+        )
 
-async def _perform(
-    execution: NodeExecution, spec: LeafNode, expected: Expectations, calls: Calls, blocked: BlockedHosts
-) -> Any:
-    """Prepares and performs one command, request or agent call, and returns its output."""
-    attempt = execution.attempt
-    recorder = attempt.recorder
-    scope = expected.scope
-    folder = str(execution.folder)
-    context = await _prepare_context(execution, spec, expected, blocked)
-    action = attempt.stub_for(execution.id, spec, context)
-    if action is None:
-        action = await spec.prepare_to_run(context, attempt.spawner)
-    env = {name: origin_if_url(value) for name, value in scope.env.declared.items()}
-    sandbox = context.sandbox.describe() if context.sandbox else None
-    recorder.write_given(folder, {**action.given, "cwd": str(context.cwd), "env": env, "sandbox": sandbox})
-    if spec.calls_agent:
-        record_sandbox(attempt, scope, folder)
-    node_record = NodeRecord(
-        recorder=recorder,
-        identity=execution.identity,
-        folder=folder,
-        facts=execution.result.facts,
-        shows_output=attempt.options.shows_output,
-        shows_results=attempt.options.shows_results,
-        learn_secrets=execution.learn_secrets if _prints_a_secret(execution) else None,
-    )
-    run_context = RunContext(
-        record=node_record,
-        effects=Effects(
-            node_record,
-            execution.reuse.fingerprint,
-            idempotent=bool(spec.idempotent),
-            needs_record=not scope.is_cleanup,
-        ),
-        spending=NodeSpending(lambda: attempt.ledger.error(attempt.loaded.workflow.budget), calls.used),
-        spawner=attempt.spawner,
-        ask=partial(_ask, execution, scope),
-        tool_calls=expected.tree.tool_calls,
-    )
-    try:
-        run_context.effects.require_record()
-        with attempt.trees.running_program() if spec.starts_program else nullcontext():
-            output = await action.perform(run_context)
-    except Failure as error:
-        _add_sandbox_hint(attempt, context, error)
-        if scope.section == "check" and isinstance(error, CommandError | IdleTimeoutError | NodeTimeoutError):
-            error.info = replace(error.info, type=CheckError.__name__)
-        raise
-    finally:
-        execution.has_acted |= run_context.effects.have_begun
-        calls.used = run_context.spending.used
-    if recorder.failure:
-        raise recorder.failure  # Its logs are not whole, so it must not pass for a success.
-    if spec.calls_agent:
-        _refuse_if_blocked(execution, output, action.given.get("prompt", ""))
-    return output
+    def _record_given(self, spec: LeafNode, action: Action, context: PrepareContext) -> None:
+        """Writes all that the leaf is given into its log folder."""
+        folder = str(self._execution.folder)
+        env = {name: origin_if_url(value) for name, value in self._scope.env.declared.items()}
+        sandbox = context.sandbox.describe() if context.sandbox else None
+        given = {**action.given, "cwd": str(context.cwd), "env": env, "sandbox": sandbox}
+        self._attempt.recorder.write_given(folder, given)
+        if self._sandbox and spec.calls_agent:
+            self._sandbox.record(folder)
 
-
-async def _prepare_context(
-    execution: NodeExecution, spec: LeafNode, expected: Expectations, blocked: BlockedHosts
-) -> PrepareContext:
-    attempt = execution.attempt
-    scope = expected.scope
-    run_folder = attempt.recorder.folder
-    declared = {"GIT_EDITOR": "true", **scope.added_variables, "SANDRUN_ARTIFACTS": str(run_folder.artifacts)}
-    inherited = scope.env.outer
-    if scope.worktree:
-        inherited = without_repository(inherited)
-    sandbox = await sandbox_for(attempt, scope) if spec.starts_program else None
-    briefing = _brief(execution, spec, scope)
-    if sandbox:
-        run_folder.make_private(run_folder.sessions)
-        if briefing.scripts:
-            sandbox = sandbox.showing(*(script.parent for script in briefing.scripts))
-        sandbox = blocked.watch(sandbox)
-    return PrepareContext(
-        render=expected.render,
-        cwd=scope.cwd,
-        env={**inherited, **declared},
-        artifacts=run_folder.artifacts,
-        folder=run_folder.path / str(execution.folder),
-        providers=scope.file.loaded.workflow.providers,
-        session=earlier_session(execution, scope, spec.provider),
-        sandbox=sandbox,
-        declared=declared,
-        sessions=run_folder.sessions,
-        usd_left=attempt.ledger.usd_left(attempt.loaded.workflow.budget),
-        free_models=scope.file.loaded.workflow.free_models,
-        is_taking_over=execution.has_acted,
-        briefing=briefing,
-    )
+    def _run_context(self, spec: LeafNode) -> RunContext:
+        execution = self._execution
+        attempt = self._attempt
+        record = NodeRecord(
+            recorder=attempt.recorder,
+            identity=execution.identity,
+            folder=str(execution.folder),
+            facts=execution.result.facts,
+            shows_output=attempt.options.shows_output,
+            shows_results=attempt.options.shows_results,
+            learn_secrets=execution.learn_secrets if _prints_a_secret(execution) else None,
+        )
+        effects = Effects(
+            record, execution.fingerprint, idempotent=bool(spec.idempotent), needs_record=not self._scope.is_cleanup
+        )
+        return RunContext(
+            record=record,
+            effects=effects,
+            spending=NodeSpending(lambda: attempt.ledger.error(attempt.loaded.workflow.budget), self._calls.used),
+            spawner=attempt.spawner,
+            ask=partial(_ask, execution, self._scope),
+            tool_calls=self._expected.tree.tool_calls,
+        )
 
 
 def _brief(execution: NodeExecution, spec: LeafNode, scope: Scope) -> Briefing:
@@ -222,17 +230,6 @@ async def _ask(execution: NodeExecution, scope: Scope, text: str, choices: Seque
     return await Asking(execution, scope).ask(text, choices)
 
 
-def _add_sandbox_hint(attempt: AttemptContext, context: PrepareContext, error: Failure) -> None:
-    """A program that fails in a sandbox has often only missed something that the sandbox hides."""
-    if not (context.sandbox and attempt.confinement and isinstance(error, CommandError | AgentError)):
-        return
-    said = f"{error}\n{error.info.detail or ''}"
-    search_path = context.env.get("PATH", "")
-    error.note(hint=attempt.confinement.missing_mount_hint(context.sandbox, said, context.cwd, search_path))
-    if isinstance(error, CommandError):
-        error.note(hint=_SANDBOX_HINT)  # This counts only if there is no better hint.
-
-
 def _refuse_if_blocked(execution: NodeExecution, answer: Any, prompt: str) -> None:
     """Fails an agent whose answer says that it cannot do its task."""
     if isinstance(answer, Stored):
@@ -249,7 +246,7 @@ def _refuse_second_act(execution: NodeExecution, scope: Scope) -> None:
     may_repeat = execution.node.spec.idempotent or scope.always_run or execution.attempt.options.force
     if act is None or may_repeat:
         return
-    if scope.is_reaction and not execution.reuse.is_repeat_of(act):
+    if scope.is_reaction and not execution.attempt.reuse.is_same_act(execution, act):
         return  # It answers a new ending.
     raise NotIdempotentError(
         "it may have acted in an earlier attempt and is not idempotent", hint="to run it again, resume with --force"

@@ -36,15 +36,32 @@ _OBSTRUCTION = " cannot be merged"
 _THE_RUNS_FAILURES = {each.__name__ for each in (BudgetError, RunTimeoutError, RecordError, InternalError)}
 
 
+Work = Callable[[NodeExecution, Scope], Awaitable[None]]
 RunBlock = Callable[[AttemptContext, list[GraphNode], Scope], Awaitable[None]]
 """The function that runs the nodes of an error branch."""
 
 
-async def apply_strategy(execution: NodeExecution, failure: Failure, run_block: RunBlock) -> None:
-    """Marks the result as handled, or raises the same failure. What goes wrong here never hides that."""
+async def run_with_strategy(execution: NodeExecution, work: Work, run_block: RunBlock) -> None:
+    """Does the work of a node that has `on_error`, and applies that to a failure."""
     spec = execution.node.spec
-    rescue = spec.rescue
-    if not failure.catchable or spec.on_error == "stop":
+    if spec.rescue:
+        earlier_failure = execution.attempt.reuse.restore_failure(execution)
+        if earlier_failure:
+            await _handle_failure(execution, spec.rescue, earlier_failure, run_block)
+            return
+    scope = execution.scope
+    if spec.strategy:
+        scope = replace(scope, failure_scope=scope.failure_scope.catching(lambda failure: failure.catchable))
+    try:
+        await work(execution, scope)
+    except Failure as failure:
+        await _apply_strategy(execution, execution.fail(failure), run_block)
+
+
+async def _apply_strategy(execution: NodeExecution, failure: Failure, run_block: RunBlock) -> None:
+    """Marks the result as handled, or raises the same failure. What goes wrong here never hides that."""
+    rescue = execution.node.spec.rescue
+    if not failure.catchable:
         raise failure
     if rescue and not rescue.applies_to(failure.info):
         raise failure
@@ -55,7 +72,7 @@ async def apply_strategy(execution: NodeExecution, failure: Failure, run_block: 
         execution.result.handled = "continue"
         return
     _raise_if_too_early(execution, rescue, failure)
-    await handle_failure(execution, rescue, failure, run_block)
+    await _handle_failure(execution, rescue, failure, run_block)
 
 
 def _would_fail_every_item(execution: NodeExecution, failure: Failure) -> bool:
@@ -93,8 +110,8 @@ def _will_be_tried_again(execution: NodeExecution, failure: Failure) -> bool:
     return not (is_last or execution.blocks_resume or failure.info.retryable is False)
 
 
-async def handle_failure(execution: NodeExecution, rescue: Rescue, failure: Failure, run_block: RunBlock) -> None:
-    """Does the rest of `apply_strategy`, once it is decided that `rescue` applies."""
+async def _handle_failure(execution: NodeExecution, rescue: Rescue, failure: Failure, run_block: RunBlock) -> None:
+    """Does the rest of `_apply_strategy`, once it is decided that `rescue` applies."""
     try:
         if rescue.continue_:
             execution.result.handled = "continue"
@@ -128,10 +145,12 @@ async def _run_branch(execution: NodeExecution, rescue: Rescue, failure: Failure
     if stops:
         execution.scope.failure_scope.abort(failure)
         # An alert or an undo answers every failure anew.
-        stamp = digest(execution.reuse.fingerprint(), attempt.number)
+        stamp = digest(execution.fingerprint(), attempt.number)
     else:
         # The finished steps of a backup plan hold while the failure is the same.
-        stamp = execution.reuse.recovery_stamp(failure.info.message)
+        message = failure.info.message
+        old_stamp = attempt.reuse.old_recovery_stamp(execution, message)
+        stamp = old_stamp or digest(execution.fingerprint(), attempt.digests.of_value(message))
     scope = replace(
         execution.inner(execution.scope),
         section="branch",

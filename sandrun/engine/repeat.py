@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from sandrun.engine.checks import require_recorded_checks
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.judging import AgentCalls
 from sandrun.engine.results import Result
@@ -120,8 +119,7 @@ class Loop:
 
     async def _run_round(self, one_round: NodeExecution, number: int) -> None:
         with one_round.recording():
-            if self._may_reuse_whole(one_round, number) and one_round.restore():
-                require_recorded_checks(one_round)
+            if self._may_reuse_whole(one_round, number) and self._attempt.reuse.restore(one_round):
                 return
             try:
                 await self._run_once(one_round, one_round.scope)

@@ -1,32 +1,29 @@
-"""Runs one node, from its outermost key to its innermost.
+"""Walks the workflow. A node may be a group, and a group runs nodes, so the two halves of this file call each other.
 
-The order is: `when`, `for_each`, `on_error`, `sandbox`, `worktree`, `repeat`, the node's own work, and `check`. Each
-function here applies one of those and calls the next. The node, each item, the work in a worktree and each round are
-each a NodeExecution, which a resume can reuse.
+A node's keys apply from the outermost to the innermost: `when`, `for_each`, `on_error`, `sandbox`, `worktree`,
+`repeat`, the node's own work, and `check`. Each function of the first half applies one of those and calls the next.
+The code for a key that many workflows lack is imported where that key is applied, and is handed the next function.
 
-The code for a key that many workflows lack is imported where that key is applied.
+A group's nodes and then its check run under its timeout, and each node starts the moment that its needs have ended.
+Then its output is rendered, and its `finally` runs however the rest went. The root of a workflow file is a group too.
 """
 
 import asyncio
 from collections import ChainMap, defaultdict
-from contextlib import AsyncExitStack
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sandrun.durations import format_duration
-from sandrun.engine.checks import recheck, recheck_before, require_as_check, require_recorded_checks, run_check
 from sandrun.engine.concurrency import FailureScope, Stopwatch, side_by_side
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution, as_failure
 from sandrun.engine.expectations import Expectations
-from sandrun.engine.judging import AgentCalls
 from sandrun.engine.leaf import run_leaf
-from sandrun.engine.on_error import apply_strategy, handle_failure
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
-from sandrun.engine.sandboxing import with_sandbox
-from sandrun.engine.scope import Group, Parent, Scope
-from sandrun.engine.used_files import enter_file, failing_at
+from sandrun.engine.scope import Group, Parent, Scope, failing_at
 from sandrun.errors import ErrorInfo, Failure, NodeTimeoutError, RunTimeoutError
 from sandrun.nodes.contexts import limit
 from sandrun.nodes.leaf import LeafNode, Waiting
@@ -38,6 +35,9 @@ from sandrun.workflow.models import UsesNode
 
 if TYPE_CHECKING:
     from sandrun.engine.worktrees.worktree import ManagedWorktree
+
+
+_NODES_IN_A_MESSAGE = 10
 
 
 async def run_node(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Result:
@@ -76,8 +76,7 @@ def _is_wanted(execution: NodeExecution) -> bool:
 
 def _restore(execution: NodeExecution) -> bool:
     """Takes the result from an earlier attempt or, inside a backlog's item, from an earlier run."""
-    if execution.restore():
-        require_recorded_checks(execution)
+    if execution.attempt.reuse.restore(execution):
         return True
     turn = execution.scope.loops.turn
     return turn is not None and turn.restore_step(execution)
@@ -104,25 +103,22 @@ async def _run_item(item: NodeExecution) -> None:
 
 
 async def _run_with_on_error(execution: NodeExecution) -> None:
-    spec = execution.node.spec
-    if spec.rescue:
-        earlier_failure = execution.restore_failure()
-        if earlier_failure:
-            await handle_failure(execution, spec.rescue, earlier_failure, run_block)
-            return
-    scope = execution.scope
-    if spec.strategy:
-        scope = replace(scope, failure_scope=scope.failure_scope.catching(lambda failure: failure.catchable))
+    if execution.node.spec.on_error != "stop":
+        from sandrun.engine.on_error import run_with_strategy
+
+        await run_with_strategy(execution, _run_isolated, _run_block)
+        return
     try:
-        await _run_isolated(execution, scope)
+        await _run_isolated(execution, execution.scope)
     except Failure as failure:
-        await apply_strategy(execution, execution.fail(failure), run_block)
+        execution.fail(failure)
+        raise
 
 
 async def _run_isolated(execution: NodeExecution, scope: Scope) -> None:
     """Applies `sandbox` and `worktree`."""
     attempt = execution.attempt
-    scope = with_sandbox(attempt, execution.node, scope)
+    scope = attempt.with_sandbox(execution.node, scope)
     if not execution.node.spec.worktree:
         await _run_rounds(execution, scope, worktree=None)
         return
@@ -139,14 +135,23 @@ async def _run_rounds(execution: NodeExecution, scope: Scope, worktree: "Managed
     if not (node.spec.repeat or node.check or node.spec.protect):
         await _run_once(execution, scope)
         return
-    agents = AgentCalls(execution.attempt, node, scope)
-    with agents.collecting() as inside:
+    with _judging_agents(execution.attempt, node, scope) as inside:
         if node.spec.repeat:
             from sandrun.engine.repeat import Loop
 
-            await Loop(execution, inside, agents, worktree, _run_once).run()
+            await Loop(execution, inside, inside.agents[-1], worktree, _run_once).run()
         else:
             await _run_once(execution, inside)
+
+
+@contextmanager
+def _judging_agents(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Iterator[Scope]:
+    """Collects the calls of the agents in the node. If its check passes though they changed nothing, it fails."""
+    from sandrun.engine.judging import AgentCalls
+
+    agents = AgentCalls(attempt, node, scope)
+    with agents.collecting() as inside:
+        yield inside
     if node.check:
         agents.fail_if_nothing_changed()
 
@@ -157,7 +162,7 @@ async def _run_once(execution: NodeExecution, scope: Scope) -> None:
         if isinstance(spec, LeafNode):
             await _run_checked_leaf(execution, spec, scope)
         else:
-            await run_group(execution, scope)
+            await _run_group(execution, scope)
     finally:
         execution.adopt_check_result()
 
@@ -165,8 +170,10 @@ async def _run_once(execution: NodeExecution, scope: Scope) -> None:
 async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> None:
     attempt = execution.attempt
     node = execution.node
-    if not (execution.restore_work() or execution.restore_inherited_call(scope)):
-        await recheck_before(execution, scope)
+    checks = attempt.checks
+    if not (attempt.reuse.restore_work(execution) or execution.restore_inherited_call(scope)):
+        if checks:
+            await checks.recheck_before(execution, scope)
         await run_leaf(execution, spec, scope)
 
     is_editing_agent = spec.calls_agent and spec.may_edit
@@ -178,11 +185,11 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
     with execution.pending():
         if is_editing_agent and not attempt.is_rehearsal:
             await _protect_tests(execution, scope)
-        if node.check:
+        if checks and node.check:
             inside = execution.inner(attempt.own_scope(node, scope))
-            await run_check(attempt, node.check, replace(inside, upstream_stamp=execution.result.stamp))
-    if node.id in attempt.definitions.implied_checks:
-        require_as_check(attempt, node, scope, execution.result)
+            await checks.run(node.check, replace(inside, upstream_stamp=execution.result.stamp))
+    if checks and node.id in attempt.definitions.implied_checks:
+        checks.require_command(node, scope, execution.result)
 
 
 async def _protect_tests(execution: NodeExecution, scope: Scope) -> None:
@@ -193,7 +200,7 @@ async def _protect_tests(execution: NodeExecution, scope: Scope) -> None:
         await judge_test_changes(execution, scope)
 
 
-_NODES_IN_A_MESSAGE = 10
+# Groups
 
 
 async def run_workflow(attempt: AttemptContext) -> Result:
@@ -220,7 +227,7 @@ async def run_workflow(attempt: AttemptContext) -> Result:
 
 async def _recheck_after_finally(attempt: AttemptContext, scope: Scope) -> None:
     """`finally` may have changed files too. If it has switched branch, the work stays behind as it was checked."""
-    if not scope.file.loaded.graph.root.block("finally"):
+    if not (attempt.checks and scope.file.loaded.graph.root.block("finally")):
         return
     checks = []
     for check in attempt.required_checks.of(None):
@@ -228,10 +235,10 @@ async def _recheck_after_finally(attempt: AttemptContext, scope: Scope) -> None:
         has_switched_branch = now and check.passed_on and now.branch != check.passed_on.branch
         if not has_switched_branch:
             checks.append(check)
-    await recheck(attempt, checks, scope)
+    await attempt.checks.recheck(checks, scope)
 
 
-async def run_group(execution: NodeExecution, scope: Scope) -> None:
+async def _run_group(execution: NodeExecution, scope: Scope) -> None:
     """Runs a node that holds other nodes, or that uses a file of them."""
     attempt = execution.attempt
     node = execution.node
@@ -241,7 +248,7 @@ async def run_group(execution: NodeExecution, scope: Scope) -> None:
         inside = execution.inner(expected.scope)
         if isinstance(node.spec, UsesNode):
             inputs = inputs_from(node.spec.with_, node.body.graph.workflow.inputs, expected.render)
-            expected.output = await _run_file(attempt, enter_file(node, inside, inputs, attempt.recorder.masker))
+            expected.output = await _run_file(attempt, inside.enter_file(node, inputs, attempt.recorder.masker))
             await _run_own_check(attempt, node, inside)
         else:
             expected.output = await _run_blocks(attempt, node, inside)
@@ -255,7 +262,7 @@ async def _run_file(attempt: AttemptContext, scope: Scope) -> Any:
     """Runs the root group of the scope's file, and returns its output. `scope` has the file's `env` already."""
     root = scope.file.loaded.graph.root
     with failing_at(root, "sandbox"):
-        scope = with_sandbox(attempt, root, scope)
+        scope = attempt.with_sandbox(root, scope)
     if not root.spec.worktree:
         return await _run_root(attempt, root, scope)
     assert attempt.worktree_manager
@@ -267,12 +274,8 @@ async def _run_file(attempt: AttemptContext, scope: Scope) -> Any:
 async def _run_root(attempt: AttemptContext, root: GraphNode, scope: Scope) -> Any:
     if not (root.check or root.spec.protect):
         return await _run_blocks(attempt, root, scope)
-    agents = AgentCalls(attempt, root, scope)
-    with agents.collecting() as inside:
-        output = await _run_blocks(attempt, root, inside)
-    if root.check:
-        agents.fail_if_nothing_changed()
-    return output
+    with _judging_agents(attempt, root, scope) as inside:
+        return await _run_blocks(attempt, root, inside)
 
 
 async def _run_blocks(attempt: AttemptContext, node: GraphNode, outer: Scope) -> Any:
@@ -314,14 +317,12 @@ async def _run_in_time(attempt: AttemptContext, group: GraphNode, scope: Scope) 
     scope = replace(scope, stopwatches=(*scope.stopwatches, stopwatch))
     try:
         async with stopwatch.timeout:
-            await run_block(attempt, group.block("nodes"), scope)
+            await _run_block(attempt, group.block("nodes"), scope)
             if group.spec.protect and scope.agents and scope.agents[-1].node is group:
-                from sandrun.engine.judging import require_protected_files
-
-                await require_protected_files(attempt, scope.agents[-1])
+                await scope.agents[-1].require_protected_files()
             await _run_own_check(attempt, group, scope)
-            if group.parent is None:
-                await recheck(attempt, attempt.required_checks.of(scope.worktree_folder), scope)
+            if attempt.checks and group.parent is None:
+                await attempt.checks.recheck(attempt.required_checks.of(scope.worktree_folder), scope)
     except TimeoutError:
         raise _timeout_error(group, scope) from None
 
@@ -337,7 +338,7 @@ def _timeout_error(group: GraphNode, scope: Scope) -> Failure:
     return RunTimeoutError(f"the run {message}")
 
 
-async def run_block(attempt: AttemptContext, nodes: list[GraphNode], scope: Scope) -> None:
+async def _run_block(attempt: AttemptContext, nodes: list[GraphNode], scope: Scope) -> None:
     """Runs sibling nodes by their needs. Raises the first unhandled failure, or else Waiting if a node waits."""
     unmet_needs = {node: len(node.needs) for node in nodes}
     followers = defaultdict(list)
@@ -371,9 +372,9 @@ async def run_block(attempt: AttemptContext, nodes: list[GraphNode], scope: Scop
 
 
 async def _run_own_check(attempt: AttemptContext, group: GraphNode, scope: Scope) -> None:
-    if group.check:
+    if attempt.checks and group.check:
         upstream_stamp = digest(scope.upstream_stamp, _stamps_of_nodes(scope))
-        await run_check(attempt, group.check, replace(scope, upstream_stamp=upstream_stamp))
+        await attempt.checks.run(group.check, replace(scope, upstream_stamp=upstream_stamp))
 
 
 def _stamps_of_nodes(scope: Scope) -> list[str]:
@@ -416,7 +417,7 @@ async def _clean_up(attempt: AttemptContext, group: GraphNode, scope: Scope, err
     async def run_finally() -> None:
         nonlocal outcome
         try:
-            await run_block(attempt, group.block("finally"), cleanup_scope)
+            await _run_block(attempt, group.block("finally"), cleanup_scope)
         except Waiting as waiting:
             outcome = waiting
         except Failure as failure:

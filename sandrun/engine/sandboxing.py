@@ -1,6 +1,6 @@
 """`sandbox`: from what a workflow declares to the sandbox that one command or agent runs in.
 
-The sandbox's own code is reached only through `attempt.confinement`, so a run without a sandbox loads none of it.
+The engine reaches this through `attempt.sandboxes`, so a run with no sandbox and no worktree loads none of it.
 """
 
 from collections.abc import Iterator
@@ -10,58 +10,92 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sandrun.engine.context import AttemptContext
+from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
-from sandrun.errors import Failure
+from sandrun.errors import AgentError, CommandError, Failure
 from sandrun.events import HostBlocked
+from sandrun.execution_id import with_labels
 from sandrun.git.calls import GIT_SECONDS, Git
+from sandrun.nodes.contexts import Briefing, PrepareContext
 from sandrun.records.recorder import Recorder
 from sandrun.text import some
-from sandrun.workflow.graph import GraphNode, container_declared_by
+from sandrun.workflow.graph import GraphNode, container_around
 
 if TYPE_CHECKING:
+    from sandrun.sandbox.confinement import Confinement
     from sandrun.sandbox.spec import Sandbox
 
 _MOST_RECORDED_HOSTS = 20
+_SANDBOX_HINT = "it ran in a sandbox, which shows only `sandbox.mounts` and `env`, and commits only in a `worktree`"
 
 
-def with_sandbox(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Scope:
-    """Returns `scope` under the node's `sandbox`, which replaces one from further out."""
-    settings = node.spec.sandbox
-    if settings is None:
-        return scope
-    if not settings:  # `sandbox: false`
-        return replace(scope, sandbox=None)
-    assert attempt.confinement
-    render = None if attempt.is_rehearsal else attempt.renderer(node, scope)
-    sandbox = attempt.confinement.declared_sandbox(settings, container_declared_by(node), render, attempt.directory)
-    return replace(scope, sandbox=sandbox)
+class Sandboxes:
+    """The sandboxes of one attempt."""
+
+    def __init__(self, confinement: "Confinement") -> None:
+        self.confinement = confinement
+
+    def for_leaf(self, execution: NodeExecution, scope: Scope) -> "LeafSandbox | None":
+        if scope.sandbox is None:
+            return None
+        return LeafSandbox(execution, scope, scope.sandbox, self.confinement)
+
+    def images_of(self, node: GraphNode) -> dict[str, str]:
+        """Returns the image ids of the node and those inside it, as far as their containers have been started."""
+        images = {}
+        for each in node.walk():
+            spec = each.spec.starts_program and container_around(each)
+            image_id = spec and self.confinement.backends.container(spec).image_id
+            if image_id:
+                images[f"image.{each.id}"] = image_id.removeprefix("sha256:")
+        return images
 
 
-async def sandbox_for(attempt: AttemptContext, scope: Scope) -> "Sandbox | None":
-    """Builds the sandbox for a node's program, if it has one."""
-    if scope.sandbox is None or attempt.confinement is None:
-        return None
-    folder, branch = _writable_folder_and_branch(attempt, scope)
-    sandbox = await attempt.confinement.for_node(scope.sandbox, folder, branch)
-    sandbox = replace(sandbox, on_secret=lambda token: attempt.recorder.masker.add_found([("login.token", token)]))
-    return sandbox.for_work_in(scope.cwd, attempt.recorder.folder.artifacts)
+class LeafSandbox:
+    """The sandbox of one command or agent. `scope` has the node's own `cwd`."""
 
+    def __init__(self, execution: NodeExecution, scope: Scope, declared: "Sandbox", confinement: "Confinement") -> None:
+        self._recorder = execution.attempt.recorder
+        self._cwd = scope.cwd
+        self._declared = declared
+        self._confinement = confinement
+        self.blocked_hosts = BlockedHosts(self._recorder, with_labels(execution.path, execution.id.labels))
+        # The writable folder does not follow `cwd`, which a value or an earlier sandbox's link could point anywhere.
+        self._writable = execution.attempt.directory
+        self._branch = None
+        if scope.worktree:
+            self._writable = Path(scope.worktree.folder)
+            self._branch = scope.worktree.branch
 
-def _writable_folder_and_branch(attempt: AttemptContext, scope: Scope) -> tuple[Path, str | None]:
-    """The folder does not follow `cwd`, which a value or an earlier sandbox's link could point anywhere."""
-    if scope.worktree:
-        return Path(scope.worktree.folder), scope.worktree.branch
-    return attempt.directory, None
+    async def build(self, briefing: Briefing) -> "Sandbox":
+        """Builds the sandbox for one program. It shows the scripts that the briefing names."""
+        run_folder = self._recorder.folder
+        sandbox = await self._confinement.for_node(self._declared, self._writable, self._branch)
+        sandbox = replace(sandbox, on_secret=self._mask_login)
+        sandbox = sandbox.for_work_in(self._cwd, run_folder.artifacts)
+        run_folder.make_private(run_folder.sessions)
+        if briefing.scripts:
+            sandbox = sandbox.showing(*(script.parent for script in briefing.scripts))
+        return self.blocked_hosts.watch(sandbox)
 
+    def _mask_login(self, token: str) -> None:
+        self._recorder.masker.add_found([("login.token", token)])
 
-def record_sandbox(attempt: AttemptContext, scope: Scope, call_folder: str) -> None:
-    """Keeps what `sandrun attach` needs to build an agent's sandbox again."""
-    if scope.sandbox is None or attempt.confinement is None:
-        return
-    folder, branch = _writable_folder_and_branch(attempt, scope)
-    recipe = attempt.confinement.recipe(scope.sandbox, folder, branch)
-    recorder = attempt.recorder
-    recorder.write_masked(f"{call_folder}/{recipe.FILE}", [recorder.masker.mask_text(recipe.as_json()), "\n"])
+    def record(self, call_folder: str) -> None:
+        """Keeps what `sandrun attach` needs to build an agent's sandbox again."""
+        recipe = self._confinement.recipe(self._declared, self._writable, self._branch)
+        masked = self._recorder.masker.mask_text(recipe.as_json())
+        self._recorder.write_masked(f"{call_folder}/{recipe.FILE}", [masked, "\n"])
+
+    def add_hint(self, error: Failure, context: PrepareContext) -> None:
+        """A program that fails in a sandbox has often only missed something that the sandbox hides."""
+        if not (context.sandbox and isinstance(error, CommandError | AgentError)):
+            return
+        said = f"{error}\n{error.info.detail or ''}"
+        search_path = context.env.get("PATH", "")
+        error.note(hint=self._confinement.missing_mount_hint(context.sandbox, said, context.cwd, search_path))
+        if isinstance(error, CommandError):
+            error.note(hint=_SANDBOX_HINT)  # This counts only if there is no better hint.
 
 
 class BlockedHosts:

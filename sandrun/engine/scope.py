@@ -5,7 +5,8 @@ A scope is never changed. Each layer hands a copy with its own additions to the 
 
 import os
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -13,9 +14,11 @@ from typing import TYPE_CHECKING, Any, cast
 from sandrun.engine.concurrency import FailureScope, Stopwatch
 from sandrun.engine.definitions import Definitions
 from sandrun.engine.results import Result
-from sandrun.errors import TemplateError
+from sandrun.engine.secrets import add_declared_secrets, add_input_secrets
+from sandrun.errors import Failure, TemplateError, WorkflowError
 from sandrun.events import Section, Worktree
-from sandrun.execution_id import Step
+from sandrun.execution_id import ExecutionId, Step
+from sandrun.masking import Masker
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.templates import Renderer
@@ -217,3 +220,36 @@ class Scope:
         """Returns the scope of one item or round, whose templates also read `names`."""
         loops = replace(self.loops, names={**self.loops.names, **names})
         return replace(self, results=self.results.new_child(), loops=loops, steps=(*self.steps, step))
+
+    def enter_file(
+        self, node: GraphNode, inputs: Mapping[str, Any], masker: Masker, kind: type[Renderer] = Renderer
+    ) -> "Scope":
+        """Returns the scope of the file that `node` uses. The secrets in its inputs and `env` are masked from now."""
+        loaded = self.file.loaded.used[node.name]
+        owner = f"{ExecutionId(node.id, self.steps).key}."
+        add_input_secrets(masker, loaded, inputs, owner)
+        try:
+            loaded = loaded.with_inputs(inputs)
+        except WorkflowError as error:
+            raise TemplateError(f"in `with`: {error}") from None
+        file = FileScope(loaded, inputs, self.file.definitions, caller=self)
+        scope = replace(self, file=file, loops=replace(self.loops, names={}, last_round=None))
+        with failing_at(loaded.graph.root, "env"):
+            scope = scope.with_env(scope.renderer(kind=kind).variables(loaded.workflow.env), loaded.workflow.env)
+        scope.mask_declared_secrets(masker, owner)
+        return scope
+
+    def mask_declared_secrets(self, masker: Masker, owner: str = "") -> None:
+        """Adds the secrets in the `env` sections of the scope's file to the masker."""
+        add_declared_secrets(masker, self.file.loaded, self.env.declared, self.renderer(), owner)
+
+
+@contextmanager
+def failing_at(group: GraphNode, key: str) -> Iterator[None]:
+    """A top-level key of a used file fails its `uses` node, but the line to look at is the key's own."""
+    try:
+        yield
+    except Failure as failure:
+        if group.parent and group is group.graph.root:
+            failure.note(source=group.graph.place((key,)))
+        raise

@@ -13,7 +13,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, Literal
 
-from sandrun.engine.scope import Scope
 from sandrun.errors import TemplateError
 from sandrun.masking import Masker, labels_in
 from sandrun.masking.credentials import Flow, Secrecy, credentials_in, secrecy_of
@@ -22,7 +21,7 @@ from sandrun.text import as_text, to_bytes
 from sandrun.workflow.graph import Graph, GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.template_fields import items_template
-from sandrun.workflow.templates import Read, is_template, strings_in
+from sandrun.workflow.templates import Read, Renderer, is_template, strings_in
 
 _SHORTEST_SECRET_PART = 8
 _Key = Literal["env", "for_each", "other"]
@@ -65,12 +64,12 @@ def holds_own_secret(masker: Masker, name: str, value: Any) -> bool:
     return any(f"{label}.".startswith(f"inputs.{name}.") for label in labels)
 
 
-def add_declared_secrets(masker: Masker, scope: Scope, owner: str = "") -> None:
+def add_declared_secrets(
+    masker: Masker, loaded: LoadedWorkflow, declared: Mapping[str, str], render: Renderer, owner: str
+) -> None:
     """Adds the secrets in the file's own `env` sections, as far as they are known before any node runs."""
-    loaded = scope.file.loaded
-    render = scope.renderer()
     listed = loaded.graph.secrets
-    masker.add_variables(scope.env.declared, listed, f"{owner}env.")
+    masker.add_variables(declared, listed, f"{owner}env.")
     for node in loaded.graph.named.values():
         for name, source in node.spec.env.items():
             if all(read[0] in ("inputs", "env") for read in loaded.templates.reads(source)):

@@ -23,6 +23,7 @@ Found = Iterator[tuple[str, str]]
 
 _ORIGIN = r"([A-Za-z][\w+.-]*://)(?:[^/?#]*@)?([^/?#\s]*)"
 _SHORTEST = 6
+_OLD_SHORTEST = 8
 _LONGEST_WORD = 10
 _DEEPEST = 40
 _LONGEST_PAIRS = 32 * 1024
@@ -60,6 +61,10 @@ _UP_TO_SEMICOLON = r"[^;]*"
 _UP_TO_NEXT_PAIR = r"(?:(?![&,][\w.-]+=)\S)*"
 _KNOWN_TOKEN_FORMAT = r"(?:gh[pousr]_|github_pat_|glpat-|xox[abps]-|sk-|[sr]k_live_|npm_|hf_|AIza)[\w-]{20,}\s*"
 
+_OLD_SECRET_NAME = r"(^|_)(KEYS?|PASS|PAT|CREDENTIALS?)(_|$)|(APIKEY|TOKEN|SECRETS?|PASSWORD|PASSWD)(_|\d*$)"
+_OLD_PLACE_NAME = r"_(FILE|PATH|DIR|URL)$|^GIT_CONFIG_KEY_"
+_OLD_URL_PASSWORD = r"\w+://[^/\s:@]*:([^/\s@]+)@"
+
 
 class Secrecy(IntEnum):
     """What a name says of its value."""
@@ -86,6 +91,20 @@ def is_plain_key(name: str, value: str) -> bool:
     """Returns whether a name says no more than KEY, as `ISSUE_KEY` does, and its value is no secret."""
     is_key = bool({"KEY", "KEYS"} & set(_words(name)))
     return is_key and secrecy_of(name) is not Secrecy.SECRET and not is_secret_under(secrecy_of(name), value)
+
+
+def format_1_guess(name: str, value: str) -> tuple[str, str] | None:
+    """Returns a label and a secret, if 0.2 and the release before it took the variable or a part of it for one."""
+    if len(value) < _OLD_SHORTEST:
+        return None
+    if re.search(_OLD_SECRET_NAME, name.upper()) and not re.search(_OLD_PLACE_NAME, name.upper()):
+        return name, value
+    if "@" not in value:
+        return None
+    url = re.match(_OLD_URL_PASSWORD, value)
+    if url and len(url[1]) >= _OLD_SHORTEST:
+        return f"{name}.password", url[1]
+    return None
 
 
 def credentials_in(label: str, name: str, value: Any, depth: int = 0) -> Found:

@@ -15,8 +15,7 @@ from types import NoneType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from sandrun.errors import ErrorInfo, TemplateError
-from sandrun.masking.credentials import credentials_in
-from sandrun.masking.format_1 import Format1Masks
+from sandrun.masking.credentials import credentials_in, format_1_guess, is_plain_key
 from sandrun.masking.spellings import FRAGMENT, Needles, as_base64_spellings, as_number_mask, as_text_spellings
 from sandrun.text import from_bytes, to_bytes
 
@@ -47,7 +46,8 @@ class Masker:
         """The labels to mask, in order, each with the variable or input that it was guessed from."""
         self._not_secrets: set[str] = set()
         self._masks_written: set[bytes] = set()
-        self.format_1 = Format1Masks()
+        self.format_1_secrets: dict[tuple[str, str], bool] = {}
+        """The names and values that 0.2 took for secrets, each with whether it is only a plain key."""
         self._reset_masks()
 
     def _reset_masks(self) -> None:
@@ -57,7 +57,7 @@ class Masker:
 
     def add(self, name: str, secret: str) -> None:
         """Adds a secret that the workflow declares, as an input or a variable."""
-        self.format_1.add(name, secret)
+        self.format_1_secrets[name, secret] = False
         self.add_found([(name, secret)])
 
     def add_found(self, found: Iterable[tuple[str, str]], guessed_from: str | None = None) -> None:
@@ -76,9 +76,15 @@ class Masker:
                 self.add(owner + name, value)
             self.add_found(credentials_in(owner + name, name, value), name)
             if name not in listed:
-                old_guess = self.format_1.add_guess(owner, name, value)
-                if old_guess:  # An old record may hold its mask, which must still be restored.
-                    self._remember(*old_guess)
+                self._add_format_1_guess(owner, name, value)
+
+    def _add_format_1_guess(self, owner: str, name: str, value: str) -> None:
+        """An old record may hold the mask of what is no longer taken for a secret. That must still be restored."""
+        guess = format_1_guess(name, value)
+        if guess:
+            label, secret = guess
+            self.format_1_secrets[owner + label, secret] = label == name and is_plain_key(name, value)
+            self._remember(owner + label, secret)
 
     def overrule(self, not_secrets: Collection[str]) -> None:
         """Stops masking what was or will be guessed from these variables and inputs. Their masks are still restored."""

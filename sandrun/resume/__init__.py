@@ -1,5 +1,5 @@
-"""This package decides what an attempt reuses from earlier ones.
+"""Decides what a run's next attempt reuses from the earlier ones. A first attempt loads none of this.
 
-The modules here serve the engine in every attempt: they give each result its digests, and reuse one whose digests are
-unchanged. `planner` runs only before a resume, and decides which results are to be discarded first.
+`plan.py` runs before any node, and refuses the resume or discards the results that must not be reused. `reuse.py`
+then answers the engine for each execution. The `format_1` modules serve only records of release 0.3 and before.
 """

@@ -14,8 +14,7 @@ from sandrun.git.worktrees import is_intact
 from sandrun.nodes.leaf import LeafNode
 from sandrun.records.side_files import read_import_note
 from sandrun.resume import format_1_trees as format_1
-from sandrun.resume.decision import Ending, Facts, Files, Folder, Work
-from sandrun.resume.finality import Outlasts
+from sandrun.resume.decision import Ending, Facts, Files, Finality, Folder, Outlasts, Work
 from sandrun.resume.lost_work import LostWork, OutsideChange, OutsideChanges, is_commit, with_lost_files
 from sandrun.resume.rehearsal import Rehearsal
 from sandrun.text import some
@@ -38,6 +37,7 @@ class FactFinder:
         history = self._history
         known = history.last_resolved | history.records | history.provisional
         self._records = {key: record for key, record in known.items() if record.event.node in self._nodes}
+        self._finality = Finality(history, self._nodes, attempt.worktrees)
         self._losses: dict[str, str] = {}
         self._stale: dict[str, str] = {}
         self._agent_follows = cache(self._is_followed_by_agent)
@@ -114,7 +114,7 @@ class FactFinder:
         history = self._history
         rehearsal = self.rehearsal
         record = self._records.get(key)
-        outlasts = self._attempt.finality.of(key)
+        outlasts = self._finality.of(key)
         tree = self._tree_of(record) if record else None
         return Work(
             id=ExecutionId.parse(key),

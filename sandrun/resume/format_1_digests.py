@@ -7,9 +7,10 @@ Up to 0.2 an execution has one `fingerprint`, and in 0.3 it has `saw`. In both, 
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from sandrun.engine.context import AttemptContext
@@ -18,12 +19,17 @@ from sandrun.engine.scope import FileScope, Scope
 from sandrun.errors import WorkflowError
 from sandrun.events import AttemptStarted
 from sandrun.execution_id import ExecutionId, Item
+from sandrun.masking import Masker
+from sandrun.masking.spellings import as_number_mask, as_text_spellings
 from sandrun.nodes.agent.spec import AgentNode
+from sandrun.records.side_files import read_import_note
 from sandrun.text import digest, to_bytes
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow, load_workflow
 from sandrun.workflow.options import Overrides
 from sandrun.workflow.templates import Read
+
+_OPENING = "***[secret:"
 
 
 def dependencies_like(
@@ -51,7 +57,7 @@ def recovery_stamp(attempt: AttemptContext, node: GraphNode, scope: Scope, key: 
         return None
     for definitions, earlier in _as_earlier_defined(attempt, node, scope, [began_in]):
         if began_in.version.startswith(("0.1.", "0.2.")):
-            cause = attempt.recorder.masker.format_1.mask(message)
+            cause = Format1Masks(attempt.recorder.masker).mask(message)
             return digest(_fingerprint(attempt, definitions, earlier, scope, whole=False), cause)
         saw = _dependencies_as_defined(attempt, definitions, earlier, scope, whole=False)
         return digest(digest(sorted(saw.items())), attempt.digests.of_value(message))
@@ -67,7 +73,7 @@ def recorded_item_name(attempt: AttemptContext, node: GraphNode, scope: Scope, i
     """Returns the name under which 0.2 has recorded this item, if it has."""
     if not attempt.history.has_format_1:
         return None
-    name = hashlib.sha256(to_bytes(json.dumps(attempt.recorder.masker.format_1.mask(item)))).hexdigest()[:16]
+    name = hashlib.sha256(to_bytes(json.dumps(Format1Masks(attempt.recorder.masker).mask(item)))).hexdigest()[:16]
     first = ExecutionId(node.id, (*scope.steps, Item(f"{name}.1")))
     return name if attempt.history.executions.knows(first.key) else None
 
@@ -117,7 +123,7 @@ def _dependencies_as_defined(
 def _fingerprint(attempt: AttemptContext, definitions: Definitions, node: GraphNode, scope: Scope, whole: bool) -> str:
     reads = sorted({read[:2] for read in definitions.template_reads(node, whole)})
     values = [_value_of(read, attempt, scope) for read in reads if read[0] in ("inputs", "env", "run", "index")]
-    given = attempt.recorder.masker.format_1.mask([values, dict(scope.env.declared), _folder_of(attempt, scope)])
+    given = Format1Masks(attempt.recorder.masker).mask([values, dict(scope.env.declared), _folder_of(attempt, scope)])
     return digest(scope.upstream_stamp, _definition(definitions, node, whole), given)
 
 
@@ -173,8 +179,6 @@ def _definition(definitions: Definitions, node: GraphNode, whole: bool) -> str:
 
 def _folder_of(attempt: AttemptContext, scope: Scope) -> str:
     """The way from the run's directory to a worktree is the one on the machine where the run began."""
-    from sandrun.records.side_files import read_import_note
-
     run = attempt.recorder.folder
     if scope.cwd.is_relative_to(run.worktrees):
         note = read_import_note(run.path)
@@ -198,3 +202,54 @@ def _value_of(read: Read, attempt: AttemptContext, scope: Scope) -> Any:
         case ("index", *_):
             return scope.loops.names.get("index")
     return None
+
+
+class Format1Masks:
+    """Masks as 0.2 and the release before it did, only to make their digests again. Nothing is stored with them."""
+
+    def __init__(self, masker: Masker) -> None:
+        self._secrets = masker.format_1_secrets
+
+    def mask(self, value: Any) -> Any:
+        return _masking_of(tuple(self._secrets)).of(value)
+
+    def mask_inputs(self, inputs: dict[str, Any]) -> Any:
+        """Masks all but plain keys. With those masked, the run of one issue would be taken for that of another."""
+        return _masking_of(tuple(each for each, is_plain in self._secrets.items() if not is_plain)).of(inputs)
+
+
+@lru_cache(maxsize=1)
+def _masking_of(secrets: tuple[tuple[str, str], ...]) -> "_Masking":
+    return _Masking(secrets)
+
+
+class _Masking:
+    def __init__(self, secrets: Iterable[tuple[str, str]]) -> None:
+        self._masks = {_OPENING: f"{_OPENING}:"}
+        for name, secret in secrets:
+            label = re.sub(r"[^\w.-]", "-", name, flags=re.ASCII)
+            for form, spelling in as_text_spellings(secret):
+                if spelling.strip():
+                    self._masks.setdefault(_as_valid_text(spelling), f"{_OPENING}{label}{form}]")
+        self._longest_first = sorted(self._masks, key=len, reverse=True)
+
+    def of(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.of(key): self.of(item) for key, item in value.items()}
+        if isinstance(value, (list, tuple)):
+            return [self.of(item) for item in value]
+        if isinstance(value, str):
+            return self._of_text(_as_valid_text(value))
+        if type(value) in (int, float) and str(value) in self._masks:
+            return as_number_mask(self._masks[str(value)])
+        return value
+
+    def _of_text(self, text: str) -> str:
+        found = [re.escape(spelling) for spelling in self._longest_first if spelling in text]
+        if not found:
+            return text
+        return re.sub("|".join(found), lambda match: self._masks[match[0]], text)
+
+
+def _as_valid_text(text: str) -> str:
+    return text.encode(errors="replace").decode()

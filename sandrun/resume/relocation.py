@@ -33,13 +33,13 @@ class Relocation:
         self._as_given = moves
         self.moves_anything = any(old != new for old, new in self._moves.items())
 
-    def spelled(self, spell: Callable[[str], str]) -> "Relocation":
-        """Returns the same moves for text in which paths are escaped, such as a glob. `spell` escapes one path."""
-        return Relocation({spell(old): spell(new) for old, new in self._as_given.items()})
+    def escaped(self, escape: Callable[[str], str]) -> "Relocation":
+        """Returns the same moves for text in which paths are escaped, such as a glob."""
+        return Relocation({escape(old): escape(new) for old, new in self._as_given.items()})
 
     def in_json_text(self) -> "Relocation":
         """Returns the same moves for JSON that is rewritten without being parsed, where paths are still escaped."""
-        return self.spelled(lambda path: json.dumps(path)[1:-1])
+        return self.escaped(lambda path: json.dumps(path)[1:-1])
 
     def _moved(self, grow: Grow, path: re.Match[bytes]) -> bytes:
         new = self._moves[path[0]]

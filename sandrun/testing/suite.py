@@ -22,7 +22,6 @@ from sandrun.attempt.preparation import AttemptRequest, Preparation, prepare_run
 from sandrun.attempt.runner import AttemptRunner
 from sandrun.engine.context import AttemptContext, AttemptOptions
 from sandrun.engine.scope import Scope
-from sandrun.engine.used_files import enter_file
 from sandrun.errors import InputError, Refusal, TemplateError, UsageError, WorkflowError
 from sandrun.events import Event, NodeStarted
 from sandrun.execution_id import ExecutionId
@@ -277,7 +276,7 @@ async def run_case(suite: Suite, name: str, scratch: Scratch, spawner: Spawner) 
     with ExitStack() as held:
         try:
             places = await scratch.new_repository(Git(spawner), case.files)
-            preparation = prepare_run(loaded, request, places.repository, masker, False, held)
+            preparation = prepare_run(loaded, request, places.repository, masker)
         except (Refusal, ValueError) as error:
             return CaseResult(name, line, time.monotonic() - began, [masker.mask_text(str(error))], [], set())
         preparation.scope = ScratchScope(**vars(preparation.scope), places=places, programs=scratch.programs)
@@ -313,7 +312,7 @@ def _branches_needed(scope: Scope) -> Iterator[str]:
                 with suppress(TemplateError):
                     inputs |= inputs_from(node.spec.with_, {name: declared}, render)
             with suppress(TemplateError):
-                yield from _branches_needed(enter_file(node, scope, inputs, Masker()))
+                yield from _branches_needed(scope.enter_file(node, inputs, Masker()))
 
 
 def _adapt(loaded: LoadedWorkflow, case: Case, held: ExitStack) -> None:

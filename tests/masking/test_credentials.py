@@ -7,6 +7,7 @@ from base64 import b64encode, encodebytes
 import pytest
 
 from sandrun.masking import MaskedStream, Masker, MissingSecret, is_rotatable, labels_in
+from sandrun.resume.format_1_digests import Format1Masks
 
 RANDOM = "dummyA7k2Qz91xw"
 PHRASE = "correct-horse"
@@ -124,11 +125,11 @@ def test_the_first_releases_masks_can_be_made_and_restored():
     variables = {"PGPASSWORD": "postgres", "JIRA_KEY": "PROJ-1234", "MYSQL_PWD": "value-01", "DB": "db://u:password@h"}
     masker = masker_of(**variables)
     old = ["***[secret:PGPASSWORD]", "PROJ-1234", "value-01", "db://u:***[secret:DB.password]@h"]
-    assert list(masker.format_1.mask_inputs(variables).values()) == old
-    assert masker.format_1.mask(list(variables.values())) == [old[0], "***[secret:JIRA_KEY]", *old[2:]]
+    assert list(Format1Masks(masker).mask_inputs(variables).values()) == old
+    assert Format1Masks(masker).mask(list(variables.values())) == [old[0], "***[secret:JIRA_KEY]", *old[2:]]
     assert masker.unmask([*old, "***[secret:JIRA_KEY]"]) == [*variables.values(), "PROJ-1234"]
     masker.add_variables({"API_KEY": "value-02"}, [], "a[0].")
-    assert masker.format_1.mask("value-02") == "***[secret:a-0-.API_KEY]"
+    assert Format1Masks(masker).mask("value-02") == "***[secret:a-0-.API_KEY]"
 
 
 @pytest.mark.parametrize("before", ["", "a:", "ab:", "abc:"])

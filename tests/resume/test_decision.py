@@ -9,8 +9,7 @@ from sandrun.execution_id import ExecutionId, InWorktree, Item, Round
 from sandrun.git.calls import Hunk
 from sandrun.nodes.command import RunNode
 from sandrun.resume import decision, lost_work
-from sandrun.resume.decision import BranchChoice, Facts, Predecessors, Request, Work
-from sandrun.resume.finality import Outlasts
+from sandrun.resume.decision import BranchChoice, Facts, Outlasts, Predecessors, Request, Work
 from sandrun.workflow.options import Overrides
 
 

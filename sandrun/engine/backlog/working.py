@@ -251,7 +251,7 @@ class Backlog:
                 if self._restore(item):
                     self._results[turn] = item.result
         elif turn.entry.state == "parked" and not self._attempt.is_rehearsal:
-            failure = item.reuse.repeat_failure() or _remembered_failure(turn, item)
+            failure = self._attempt.reuse.repeat_failure(item) or _remembered_failure(turn, item)
             if failure:
                 item.fail(failure)
                 self._results[turn] = item.result

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from sandrun.engine.checks import recheck
 from sandrun.engine.concurrency import pausing
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.definitions import pushes_its_branch
@@ -82,7 +81,8 @@ class Delivery:
         return False
 
     async def _recheck(self, scope: Scope) -> None:
-        await recheck(self._attempt, self._attempt.required_checks.of(self._folder), scope)
+        if self._attempt.checks:
+            await self._attempt.checks.recheck(self._attempt.required_checks.of(self._folder), scope)
 
     async def _commit(self, scope: Scope, message: str) -> str:
         """Commits what is left in the worktree. Returns the branch's tip."""

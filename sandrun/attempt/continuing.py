@@ -1,0 +1,223 @@
+"""Finds a run to continue, claims it, and prepares its next attempt.
+
+This is the one place that loads `resume/`. The runner reaches that through the `Past` of its preparation.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sandrun.attempt.preflight import load_checked
+from sandrun.attempt.preparation import (
+    AttemptRequest,
+    Preparation,
+    digest_of_inputs,
+    how_to_start_afresh,
+    inline_workflow_of,
+    prepare_run,
+    without_secret_inputs,
+)
+from sandrun.engine.budget import Ledger
+from sandrun.engine.context import AttemptContext, AttemptOptions
+from sandrun.engine.execution import Reuse
+from sandrun.engine.history import History
+from sandrun.engine.secrets import add_env_secrets, add_input_secrets
+from sandrun.engine.survivors import end_survivors, guard_processes
+from sandrun.errors import InputError, RecordAccessError, ResumeError
+from sandrun.events import Event
+from sandrun.git.layout import repository_of
+from sandrun.masking import Masker, MissingSecret
+from sandrun.process.spawn import Spawner
+from sandrun.records.side_files import read_import_note
+from sandrun.records.state import RunState
+from sandrun.records.store import Claim, RunFolder, Store, file_mark, job_mark
+from sandrun.resume.format_1_digests import Format1Masks
+from sandrun.resume.plan import ResumePlan, plan_resume
+from sandrun.resume.relocation import Relocation
+from sandrun.resume.reuse import RecordedReuse
+from sandrun.text import digest
+from sandrun.workflow.inputs import read_assignments, resolve_inputs
+from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.options import Overrides
+
+
+class Past:
+    """A run that is to be continued. It is claimed, so that no other runner can continue it."""
+
+    def __init__(self, claim: Claim) -> None:
+        self.claim = claim
+        self.history = History()
+        self.ledger = Ledger()
+        self.state = claim.folder.read(self._remember)
+
+    def _remember(self, event: Event) -> None:
+        self.history.apply(event)
+        self.ledger.apply(event)
+
+    async def end_processes(self, spawner: Spawner) -> None:
+        """Makes sure that no process of its earlier attempts is left."""
+        guard_processes(self.claim, spawner)
+        await end_survivors(self.claim.folder, has_crashed=self.state.status == "crashed")
+
+    async def plan(self, rehearsal: AttemptContext, preparation: Preparation, is_shown: bool) -> ResumePlan:
+        return await plan_resume(rehearsal, preparation.request.from_node, preparation.afresh, is_shown)
+
+    def reuse_for(self, attempt: AttemptContext) -> Reuse:
+        return RecordedReuse(attempt)
+
+
+def prepare_latest(
+    loaded: LoadedWorkflow, request: AttemptRequest, directory: Path, masker: Masker, held: ExitStack
+) -> Preparation:
+    """Continues the latest run of this file, directory and inputs if it can, and else prepares a new one."""
+    fresh = prepare_run(loaded, request, directory, masker)
+    latest = _latest_like(fresh)
+    past = _claim(latest, fresh.afresh, held) if latest else None
+    if past is None:
+        fresh.notes.append("there is no earlier run of this file, directory and inputs, so this is a new run")
+        return fresh
+    reason = "succeeded" if past.state.status == "succeeded" else _why_its_backlog_is_over(past.state, fresh)
+    if reason:
+        past.claim.close()
+        fresh.notes.append(f"the latest run, {past.claim.folder.id}, {reason}, so this is a new run")
+        return fresh
+    return _continuing(Preparation(request, directory, loaded, fresh.inputs, masker, fresh.store, past))
+
+
+def _why_its_backlog_is_over(state: RunState, fresh: Preparation) -> str | None:
+    """Returns why a backlog's run is not worth resuming, or None.
+
+    A resume would end the same way night after night, while the memory keeps a new run from repeating anything.
+    """
+    attempt = state.attempts[-1] if state.attempts else None
+    error = attempt.finished.error if attempt and attempt.finished else None
+    if not (attempt and error and error.node):
+        return None
+    items = [row for row in attempt.items.around_path(error.node) if row.is_of_backlog]
+    if error.retryable is False and any(row.state == "parked" for row in items):
+        return "ended at a parked item"
+    if items and state.counted_attempts >= fresh.loaded.workflow.max_attempts and not fresh.request.options.force:
+        return "has used its max_attempts"
+    return None
+
+
+def find_run(file: Path, assignments: list[str], env: Mapping[str, str], directory: Path, masker: Masker) -> RunFolder:
+    """Returns the run that `run --resume` would consider."""
+    request = AttemptRequest(read_assignments(assignments), env, Overrides(), AttemptOptions())
+    loaded = load_checked(file, request.overrides, is_to_run=False)
+    latest = _latest_like(prepare_run(loaded, request, directory, masker))
+    if latest:
+        return latest
+    raise RecordAccessError(f"there is no run of {file} in this directory with these inputs; `sandrun runs` lists them")
+
+
+def _latest_like(fresh: Preparation) -> RunFolder | None:
+    """Returns the latest run with the same file, directory and inputs."""
+    header = fresh.header
+    public = without_secret_inputs(fresh.loaded, fresh.inputs)
+    as_first_recorded = digest(sorted(Format1Masks(fresh.masker).mask_inputs(public).items()))
+    marks = dict.fromkeys(map(job_mark, (header, replace(header, inputs_digest=as_first_recorded))))
+    for mark in marks:
+        for run in fresh.store.newest_first(mark):
+            return run
+    return _imported_like(fresh)
+
+
+def _imported_like(fresh: Preparation) -> RunFolder | None:
+    """Returns the latest imported run with the same file, directory and inputs.
+
+    Its digest was made with the paths of the machine where it began, both in the inputs and as the salt.
+    """
+    root = repository_of(fresh.directory) or str(fresh.directory)
+    public = without_secret_inputs(fresh.loaded, fresh.inputs)
+    for run in fresh.store.newest_first(file_mark(str(fresh.loaded.path))):
+        note = read_import_note(run.path)
+        if not note:
+            continue
+        header = run.header()
+        if header.directory == str(fresh.directory):
+            back = Relocation({str(fresh.store.home): note.origin.home, root: note.origin.root})
+            if header.inputs_digest == digest_of_inputs(note.origin.file, back.of_value(public), fresh.masker):
+                return run
+    return None
+
+
+def claim_run(store: Store, name: str, request: AttemptRequest, held: ExitStack) -> Past:
+    folder = store.find(name, only_nearby=True)
+    afresh = how_to_start_afresh(folder.header().file)
+    past = _claim(folder, afresh, held)
+    has_failures = past.state.attempts and past.state.attempts[-1].handled_failures
+    if past.state.status == "succeeded" and not (has_failures and request.options.retries_failed):
+        fix = "--failed runs its handled failures again" if has_failures else afresh
+        raise ResumeError(f"run {folder.id} has succeeded, so there is nothing to resume; {fix}")
+    return past
+
+
+def prepare_resume(
+    store: Store, past: Past, request: AttemptRequest, directory: Path, masker: Masker, same_inputs: bool
+) -> Preparation:
+    """Prepares another attempt at a claimed run. With `same_inputs`, only secrets are taken from the command line."""
+    folder = past.claim.folder
+    created = past.state.created
+    given = request.inputs
+    last = past.state.attempts[-1].started if past.state.attempts else None
+    flags = request.overrides
+    if last and flags.agent in (None, last.agent):
+        request = replace(request, overrides=replace(flags, agent=last.agent, model=flags.model or last.model))
+    file = Path(created.file)
+    if file.is_relative_to(directory):
+        file = file.relative_to(directory)
+    loaded = load_checked(file, request.overrides, inline=inline_workflow_of(past.state))
+    add_env_secrets(masker, loaded, request.env)
+    earlier = _restorable(last.inputs if last else {}, masker.unmask)
+    if same_inputs:
+        given = {name: value for name, value in given.items() if name not in earlier}
+    elif last is None and loaded.workflow.inputs:
+        raise ResumeError(f"run {folder.id} died before it recorded its inputs; {how_to_start_afresh(created.file)}")
+    unstored = [name for name in (*last.secret_inputs, *last.inputs) if name not in earlier] if last else []
+    again = [name for name in dict.fromkeys(unstored) if name in loaded.workflow.inputs and name not in given]
+    if again:
+        raise InputError(*(f"the input `{name}` is secret and was not stored; pass -i {name}=VALUE" for name in again))
+    inputs = resolve_inputs(loaded.workflow.inputs, given, earlier)
+    add_input_secrets(masker, loaded, inputs)
+    if loaded.inline:  # Only now are all the secrets known that the record may have masked in it.
+        loaded = load_checked(file, request.overrides, inline=_unmasked_workflow(loaded.inline, masker))
+    return _continuing(Preparation(request, directory, loaded, inputs, masker, store, past))
+
+
+def _unmasked_workflow(recorded: dict[str, Any], masker: Masker) -> dict[str, Any]:
+    try:
+        return dict(masker.unmask(recorded))
+    except MissingSecret as missing:
+        raise ResumeError(f"{missing.info.message}; repeat the run's command with --resume") from None
+
+
+def _restorable(recorded: dict[str, Any], unmask: Callable[[Any], Any]) -> dict[str, Any]:
+    inputs = {}
+    for name, value in recorded.items():
+        with suppress(MissingSecret):
+            inputs[name] = unmask(value)
+    return inputs
+
+
+def _claim(folder: RunFolder, afresh: str, held: ExitStack) -> Past:
+    claim = held.enter_context(Claim(folder))
+    if not claim.acquire():
+        raise ResumeError(f"run {folder.id} is still running or is attached to; wait for that to end, or {afresh}")
+    return Past(claim)
+
+
+def _continuing(preparation: Preparation) -> Preparation:
+    assert preparation.past
+    refusal = preparation.past.state.max_attempts_refusal(preparation.loaded.workflow.max_attempts)
+    if refusal and not preparation.request.options.force:
+        raise ResumeError(f"{refusal}; pass --force for one more, or {preparation.afresh}")
+    attempts = preparation.past.state.attempts
+    request = preparation.request
+    if attempts and attempts[-1].started.keep_going:
+        preparation.request = replace(request, options=replace(request.options, keep_going=True))
+    if preparation.past.state.is_torn:
+        preparation.notes.append("the record's last line was cut short and is dropped; all before it is intact")
+    return preparation
