@@ -20,7 +20,6 @@ from sandrun.engine.scope import Scope
 from sandrun.errors import GitError
 from sandrun.events import FileChange, Snapshot, WorkRescued, Worktree
 from sandrun.git import rescue
-from sandrun.git.layout import layout_of
 from sandrun.git.status import has_conflict_markers
 from sandrun.text import as_text, some
 
@@ -59,7 +58,7 @@ class Guards:
     async def begin(self) -> None:
         snapshots = self._attempt.snapshots
         use = self._attempt.trees.use[self._tree]
-        self._operation_before = layout_of(self._tree).operation_in_progress()
+        self._operation_before = snapshots.layout(self._tree).operation_in_progress()
         if snapshots.latest(self._tree) == self._before:
             self._uncommitted_paths = snapshots.uncommitted_paths(self._tree)
         if self._worktree:
@@ -80,6 +79,8 @@ class Guards:
         return taken_stash or await self._write_to_checkout(self._worktree) or self._unfinished_operation()
 
     async def _rescue_uncommitted_work(self, changes: Sequence[FileChange]) -> None:
+        if not changes:
+            return
         attempt = self._attempt
         moved = {each.after for each in changes if each.before is None}
         overwritten = [each for each in changes if each.before and each.before not in moved]
@@ -137,7 +138,7 @@ class Guards:
 
     def _unfinished_operation(self) -> GitError | None:
         """A merge or rebase that was under way before the call may stay so, unless conflicts remain."""
-        operation = layout_of(self._tree).operation_in_progress()
+        operation = self._attempt.snapshots.layout(self._tree).operation_in_progress()
         if self._worktree and operation == self._operation_before == "merge" and self._scope.feedback:
             return None  # The landing judges the round that is to resolve its conflict.
         conflicts = self._attempt.snapshots.conflicts(self._tree)

@@ -40,6 +40,10 @@ class Layout:
     common: Path
     """This folder holds the objects, branches and config that all trees of the repository share."""
 
+    @property
+    def objects(self) -> Path:
+        return self.common / "objects"
+
     def is_merging(self) -> bool:
         return (self.own / "MERGE_HEAD").exists()
 
@@ -49,7 +53,7 @@ class Layout:
     def operation_in_progress(self) -> str | None:
         """Returns the git command that has stopped halfway, and that `--abort` would take back."""
         for marker, command in _COMMAND_BY_MARKER_FILE.items():
-            if os.path.exists(f"{self.own}/{marker}"):
+            if os.access(f"{self.own}/{marker}", os.F_OK):
                 return command
         return None
 

@@ -14,12 +14,13 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from sandrun.disk import PRIVATE_FOLDER
 from sandrun.events import FileChange, Snapshot
 from sandrun.git.calls import Git, PrivateStore, index_entry, nul_separated
-from sandrun.git.layout import layout_of
+from sandrun.git.layout import Layout, layout_of
 from sandrun.git.stand_ins import STORED, FileSorter, SortedFile, is_stand_in
 from sandrun.git.status import Status, StatusReader
 from sandrun.text import digest
@@ -70,8 +71,12 @@ class Snapshots:
             self._indexes[tree] = _PrivateIndex(self._git, tree, self._scratch / digest(tree), self._objects)
             self.sorter.find_ignored_secrets(tree)
         index = self._indexes[tree]
-        # git says which files differ from the commit, but not which of those have changed again.
-        status, touched = await asyncio.gather(index.status_reader.read(), self.sorter.find_touched(tree))
+        touched: Collection[str] = ()
+        if self.sorter.has_sorted_any(tree):
+            # git says which files differ from the commit, but not which of those have changed again.
+            status, touched = await asyncio.gather(index.status_reader.read(), self.sorter.find_touched(tree))
+        else:
+            status = await index.status_reader.read()
         files = await self.sorter.sort(tree, status, touched, self._take_nested)
         if not index.holds(status, files):
             await index.update(status, files)
@@ -162,10 +167,16 @@ class Snapshots:
             return None
         return self._indexes[tree].status
 
+    def layout(self, tree: str) -> Layout:
+        """Returns where the tree's git data is. That is looked up only once for a tree that has snapshots."""
+        if tree in self._indexes:
+            return self._indexes[tree].layout
+        return layout_of(tree)
+
     def reader(self, tree: str) -> Git:
         """Returns a git that sees the run's objects as well as the repository's."""
         self._objects.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        return replace(self._git, store=PrivateStore(self._objects, (_objects_of(tree),)))
+        return replace(self._git, store=PrivateStore(self._objects, (self.layout(tree).objects,)))
 
     def own_objects(self) -> Git:
         """Returns a git that sees the run's objects alone."""
@@ -237,6 +248,10 @@ class _PrivateIndex:
         self._tree = tree
         self._is_filled = False
 
+    @cached_property
+    def layout(self) -> Layout:
+        return layout_of(self._tree)
+
     def holds(self, status: Status, files: Mapping[str, SortedFile]) -> bool:
         return self.status is not None and self.status.commit == status.commit and self.files == files
 
@@ -299,7 +314,7 @@ class _PrivateIndex:
     async def _run(self, *arguments: str, stdin: bytes = b"") -> str:
         # LFS would otherwise copy each file into the user's own store.
         settings = (*_INDEX_SETTINGS, *_OBJECT_SETTINGS, f"lfs.storage={self.folder}/lfs")
-        borrowed = [_objects_of(self._tree)]
+        borrowed = [self.layout.objects]
         # git writes each folder's tree object again unless it finds it. A sandbox must not see other trees' files.
         if self._adopted.exists() and not self._git.is_confined:
             borrowed.append(self._adopted)
@@ -307,7 +322,3 @@ class _PrivateIndex:
         git = replace(self._git, store=store, index=self.folder / "index", settings=settings)
         answer = await git.run(self._tree, *arguments, access="read", stdin=stdin)
         return answer.text
-
-
-def _objects_of(tree: str) -> Path:
-    return layout_of(tree).common / "objects"

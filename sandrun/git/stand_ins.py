@@ -167,6 +167,9 @@ class FileSorter:
             if is_named_for_secrets(file.name):
                 self._find_secrets_in(file)
 
+    def has_sorted_any(self, tree: str) -> bool:
+        return bool(self._last_sorted[tree])
+
     async def find_touched(self, tree: str) -> set[str]:
         """Returns those of the last sorted files that may have changed since. It is async to run beside git."""
         last_sorted = self._last_sorted[tree]

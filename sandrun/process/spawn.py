@@ -15,7 +15,7 @@ from contextlib import (
     suppress,
 )
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -313,13 +313,20 @@ def _request(command: Command, mark: int) -> bytes:
     variables.pop("", None)
     refuse_nul(command.argv, variables)
     argv = [encoded(word) for word in command.argv]
-    env = {encoded(name): encoded(value) for name, value in variables.items()}
+    env = dict(map(_encoded_variable, variables.items()))
     finish = min(command.seconds_to_finish, _MOST_SECONDS_TO_FINISH)
     delegation = None
     work = command.delegation
     if work:
         delegation = (str(work.folder), work.script, work.terminate, work.remove, work.removes_itself)
     return marshal.dumps((argv, bytes(command.cwd), env, finish, mark, delegation, command.companions))
+
+
+@lru_cache(maxsize=512)
+def _encoded_variable(variable: tuple[str, str]) -> tuple[bytes, bytes]:
+    """One command after another has nearly the same variables."""
+    name, value = variable
+    return encoded(name), encoded(value)
 
 
 def refuse_nul(argv: Sequence[str], variables: Mapping[str, str]) -> None:
