@@ -49,12 +49,20 @@ def answer(
     learn_secrets(state)
     given = Answer(choice, SECRETS.mask_text(message))
     taken = state.attempts[-1].answers.get(question.id)
-    earlier = Answer(taken.choice, taken.message) if taken else AnswerFiles(folder.path).add(question.id, given)
-    if earlier and earlier != given:
-        how = " and another message" if earlier.choice == choice else ""
-        raise AnswerError(f"{question.name} was already answered with `{earlier.choice}`{how}, which stands")
-    say(f"{question.name} {'was already' if earlier else 'is'} answered with `{choice}`.")
-    if others := [each.path for each in _unanswered(state) if each is not question]:
+    if taken:
+        earlier: Answer | None = Answer(taken.choice, taken.message)
+    else:
+        earlier = AnswerFiles(folder.path).add(question.id, given)
+    if earlier is None:
+        say(f"{question.name} is answered with `{choice}`.")
+    elif earlier == given:
+        say(f"{question.name} was already answered with `{choice}`.")
+    elif earlier.choice == choice:
+        raise AnswerError(f"{question.name} was already answered with `{choice}` and another message, which stands")
+    else:
+        raise AnswerError(f"{question.name} was already answered with `{earlier.choice}`, which stands")
+    others = [each.path for each in _unanswered(state) if each is not question]
+    if others:
         say(f"Still without an answer: {some(others)}")
     if not taken:
         say(f"To go on: {way_on(state)}")
@@ -97,7 +105,8 @@ def _choose_question(state: RunState, name: str | None) -> QuestionAsked:
     return named[0]
 
 
-_STDIN, _STDERR = 0, 2
+_STDIN = 0
+_STDERR = 2
 
 
 class PersonAtTerminal:
@@ -144,7 +153,8 @@ def parse_answer(line: str, choices: tuple[str, ...]) -> Answer | None:
     """Reads a whole choice in any case, and then the message. No choice is the default, and none is guessed."""
     line = line.strip()
     for choice in sorted(choices, key=len, reverse=True):
-        start, rest = line[: len(choice)], line[len(choice) :]
+        start = line[: len(choice)]
+        rest = line[len(choice) :]
         if start.casefold() == choice.casefold() and rest[:1] in ("", " ", "\t", ":", ","):
             return Answer(choice, rest[1:].strip())
     return None

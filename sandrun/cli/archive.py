@@ -66,13 +66,17 @@ def import_(
     """
 
     imported = run_loop(import_run(Store(), canonical_path(file), Path.cwd(), workflow and canonical_path(workflow)))
-    created, status = imported.state.created, imported.state.status
+    created = imported.state.created
+    status = imported.state.status
     for note in imported.notes:
         say(f"note: {note}")
-    if inline := inline_workflow_of(imported.state):
+    inline = inline_workflow_of(imported.state)
+    if inline:
         say(f"note: the run has no file, and brought the workflow that a resume will run:\n{as_yaml(inline).rstrip()}")
     elif not Path(created.file).exists():
         warn(f"the workflow {created.file} is not here; put it there before you resume")
-    done = f"Run {created.run_id} is here already" if imported.was_here else f"Imported run {created.run_id}"
+    done = f"Imported run {created.run_id}"
+    if imported.was_here:
+        done = f"Run {created.run_id} is here already"
     command = "show" if status == "succeeded" else "resume"
     put_text(f"{done} ({status}). Next: sandrun {command} {created.run_id}")

@@ -79,7 +79,9 @@ def talk(call: RecordedCall, claim: Claim, state: RunState, extra_args: list[str
                 call=call, run=run, state=state, env=dict(os.environ), masker=SECRETS, spawner=spawner, cleanup=cleanup
             )
             command = await attachment.command(extra_args, terminal.descriptor)
-            where = f"{call.cwd}, in its sandbox" if call.is_sandboxed else call.cwd
+            where = str(call.cwd)
+            if call.is_sandboxed:
+                where += ", in its sandbox"
             say(f"Opening {call.agent} on the session of {call.path}, in {where}.", "dim")
             return await _run_on(terminal, command, spawner)
 

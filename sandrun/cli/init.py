@@ -60,30 +60,36 @@ def _text_of(name: str) -> str:
 
 def _named_by(file: Path) -> list[Path]:
     """Finds the workflows, prompts, schemas and folders that a file names, and those that they name in turn."""
-    found, others = [file], [path for path in _EXAMPLES.rglob("*") if path.is_file()]
-    for each in found:
+    examples = [path for path in _EXAMPLES.rglob("*") if path.is_file()]
+    found = [file]
+    for each in found:  # The list grows while it is read.
         text = each.read_text("utf-8")
-        words = {(each.parent / word).resolve() for word in re.findall(r"[\w./-]+", text)}
-        found += [
-            path
-            for path in others
-            if path not in found and (path.resolve() in words or f"workflows/{path.parent.name}" in text)
-        ]
+        named = {(each.parent / word).resolve() for word in re.findall(r"[\w./-]+", text)}
+        for path in examples:
+            is_in_named_folder = f"workflows/{path.parent.name}" in text
+            if path not in found and (path.resolve() in named or is_in_named_folder):
+                found.append(path)
     return sorted(found[1:])
 
 
 def _files_of(name: str, file: Path) -> dict[Path, bytes]:
     """Returns the content of the workflow and of the files that it needs, each workflow with its cases."""
     example = _EXAMPLES / f"{name}.yaml"
-    places = {example: file} | {path: file.parent / path.relative_to(_EXAMPLES) for path in _named_by(example)}
+    places = {example: file}
+    for path in _named_by(example):
+        places[path] = file.parent / path.relative_to(_EXAMPLES)
     for path, place in list(places.items()):
-        if path.suffix == ".yaml" and (cases := path.with_suffix(".test.yaml")).exists():
+        cases = path.with_suffix(".test.yaml")
+        if path.suffix == ".yaml" and cases.exists():
             places[cases] = place.with_name(f"{place.stem}.test.yaml")
     if len(set(places.values())) < len(places):
         raise UsageError(f"`{name}` uses a file that is named like {file}; choose another name")
 
     def new_place(mention: re.Match[str]) -> str:
-        return one_line(shlex.quote(str(file if mention[1] == f"{name}.yaml" else file.parent / mention[1])), 4096)
+        place = file.parent / mention[1]
+        if mention[1] == example.name:
+            place = file
+        return one_line(shlex.quote(str(place)), 4096)
 
     # A workflow's first lines say how to run it from the folder of examples.
     return {
@@ -95,7 +101,8 @@ def _files_of(name: str, file: Path) -> dict[Path, bytes]:
 def _write_new(files: dict[Path, bytes], workflow: Path) -> list[Path]:
     """Writes all or nothing. A prompt that is there already with the same content is no obstacle."""
     new = {path: data for path, data in files.items() if path == workflow or not _holds(path, data)}
-    if taken := [str(path) for path in new if path.exists() or path.is_symlink()]:
+    taken = [str(path) for path in new if path.exists() or path.is_symlink()]
+    if taken:
         raise UsageError(
             f"{', '.join(taken)} would be overwritten, so nothing was written; name another file or folder"
         )
@@ -118,14 +125,14 @@ def _holds(path: Path, data: bytes) -> bool:
 
 
 def _next_steps(name: str, file: str) -> str:
-
     if name != "hello":
         commands = f"  sandrun graph {file}\n  sandrun test {file}"
         return f"Its first lines say how to run it. To see its shape, and to test it with no account:\n{commands}"
     agent = next(filter(shutil.which, CLIS), None)
-    real = f"With a real agent:\n  sandrun run {file} --agent {agent}"
-    missing = "No agent CLI is installed yet; to see how to get one:\n  sandrun doctor"
-    return f"Run it, with no account:\n  sandrun run {file}\n{real if agent else missing}"
+    first = f"Run it, with no account:\n  sandrun run {file}"
+    if agent:
+        return f"{first}\nWith a real agent:\n  sandrun run {file} --agent {agent}"
+    return f"{first}\nNo agent CLI is installed yet; to see how to get one:\n  sandrun doctor"
 
 
 def guide() -> None:

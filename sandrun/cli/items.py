@@ -72,23 +72,35 @@ def _change(memory: Memory, backlogs: list[str], reopen: list[str], skip: list[s
             to_reopen += [place for place, row in rows.items() if _has_failed(memory, row)]
         to_skip = [_find(name, rows, backlogs) for name in skip]
         for place in dict.fromkeys([*to_reopen, *to_skip]):
-            entry = memory.entry_of(rows[place]) if place in rows else Entry(is_listed=False)
-            if entry.state == "open" and (holder := memory.holder_of(entry.state, entry.run)):
-                raise UsageError(f"run {holder} holds `{place[1]}`; wait for it to end, or `sandrun stop {holder}`")
+            backlog, key = place
+            entry = Entry(is_listed=False)
+            if place in rows:
+                entry = memory.entry_of(rows[place])
+            holder = memory.holder_of(entry.state, entry.run)
+            if holder and entry.state == "open":
+                raise UsageError(f"run {holder} holds `{key}`; wait for it to end, or `sandrun stop {holder}`")
             if place in to_skip:
                 entry.state = "skipped"
             else:
                 entry.reopen()
                 entry.run = None
-            memory.write(place[0], {place[1]: entry})
-    reopened = [place[1] for place in dict.fromkeys(to_reopen) if place not in to_skip]
-    skipped = [place[1] if place in rows else f"{place[1]} (not seen yet)" for place in dict.fromkeys(to_skip)]
-    done = []
+            memory.write(backlog, {key: entry})
+    lines = []
     if reopen:
-        done.append(("Reopened", reopened))
+        lines.append(_describe_change("Reopened", [place for place in to_reopen if place not in to_skip], rows))
     if skip:
-        done.append(("Skipped", skipped))
-    return "\n".join(f"{verb} {plural(len(keys), 'item')}: {some(keys)}".removesuffix(": ") for verb, keys in done)
+        lines.append(_describe_change("Skipped", to_skip, rows))
+    return "\n".join(lines)
+
+
+def _describe_change(verb: str, places: list[Place], rows: dict[Place, Row]) -> str:
+    keys = []
+    for backlog, key in dict.fromkeys(places):
+        if (backlog, key) in rows:
+            keys.append(key)
+        else:
+            keys.append(f"{key} (not seen yet)")
+    return f"{verb} {plural(len(keys), 'item')}: {some(keys)}".removesuffix(": ")
 
 
 def _has_failed(memory: Memory, row: Row) -> bool:
@@ -174,27 +186,29 @@ def put_memory(memory: Memory, file: str) -> None:
         put_text(f"No item of {file} is remembered for this repository yet.")
         return
     has_one_backlog = len({row.backlog for row in rows}) == 1
-    table = [
-        [
-            row.key if has_one_backlog else path_of(row),
-            row.name,
-            _state_now(memory, row),
-            describe_work(row.branch, row.commit),
-            describe_cost(memory.usage_in(row.usage)),
-            shortened(row.note if row.is_listed or row.state == "skipped" else f"(no longer listed) {row.note}"),
-        ]
-        for row in rows
-    ]
+    table = []
+    states: Counter[str] = Counter()
+    parked = []
+    for row in rows:
+        key = row.key if has_one_backlog else path_of(row)
+        state = _state_now(memory, row)
+        states[state] += 1
+        note = row.note
+        if not row.is_listed and state != "skipped":
+            note = f"(no longer listed) {note}"
+        cost = describe_cost(memory.usage_in(row.usage))
+        table.append([key, row.name, state, describe_work(row.branch, row.commit), cost, shortened(note)])
+        if state == "parked" and row.is_listed:
+            parked.append((key, row))
     put_table(["KEY", *HEADINGS[1:]], table)
-    put_text("\n" + ", ".join(f"{count:,} {state}" for state, count in Counter(row[2] for row in table).items()))
+    put_text("\n" + ", ".join(f"{count:,} {state}" for state, count in states.items()))
     if left_out:
         put_text(f"Not shown: {plural(left_out, 'older finished item')}. --json lists them all.")
-    parked = [(cells[0], row) for cells, row in zip(table, rows, strict=True) if row.state == "parked"]
-    if parked := [(name, row) for name, row in parked if row.is_listed]:
-        put_text("\n" + "\n".join(_ways_on(memory, parked, f"sandrun items {shlex.quote(file)}")))
+    if parked:
+        put_text("\n" + "\n".join(_advice_on_parked(memory, parked, f"sandrun items {shlex.quote(file)}")))
 
 
-def _ways_on(memory: Memory, parked: list[tuple[str, Row]], command: str) -> Iterator[str]:
+def _advice_on_parked(memory: Memory, parked: list[tuple[str, Row]], command: str) -> Iterator[str]:
     """Yields the lines that tell the user how to finish, reopen or skip a parked item."""
     folders = [f"  {name}: {folder}" for name, row in parked for folder in _kept_folders(memory, row)]
     if folders:

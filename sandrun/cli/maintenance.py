@@ -54,15 +54,18 @@ def clean(
         raise UsageError("name a run, or choose runs with --older-than and --keep, but not both")
 
 
-def _give_up(run: str, force: bool, dry_run: bool) -> None:
+def _verb(dry_run: bool) -> str:
+    return "Would remove" if dry_run else "Removed"
 
+
+def _give_up(run: str, force: bool, dry_run: bool) -> None:
     folder = Store().find(run, only_nearby=True)
     if folder.is_live() or is_attended(folder.path):
         raise UsageError(f"run {folder.id} is still running; end it first, with `sandrun stop {folder.id}`")
     if folder.is_waiting() and not force:
         raise UsageError(f"run {folder.id} waits for an answer; pass --force to give up its worktrees all the same")
     cleaned = clean_worktrees([folder], dry_run, "work" if force else "folders")
-    verb = "Would remove" if dry_run else "Removed"
+    verb = _verb(dry_run)
     put_cleaned(cleaned, verb)
     put_kept_files(cleaned, (), verb)
     if not force and any(each.folder and owner_of(each.folder) == folder.id for each in cleaned.kept):
@@ -70,7 +73,6 @@ def _give_up(run: str, force: bool, dry_run: bool) -> None:
 
 
 def _clean_all(older_than: float | None, keep: int | None, dry_run: bool) -> None:
-
     store = Store()
     chosen = [
         folder
@@ -82,7 +84,7 @@ def _clean_all(older_than: float | None, keep: int | None, dry_run: bool) -> Non
     if waiting:
         put_text(f"Kept whole, as they wait for an answer: {some(sorted(folder.id for folder in waiting))}")
     chosen = [folder for folder in chosen if folder not in waiting]
-    verb = "Would remove" if dry_run else "Removed"
+    verb = _verb(dry_run)
     put_engines(remove_containers(store, dry_run), verb)  # First, as one may still be writing to a worktree.
     if not dry_run:
         recover_copies(store.home / COPIES_FOLDER)
@@ -119,7 +121,9 @@ def _clean_all(older_than: float | None, keep: int | None, dry_run: bool) -> Non
 
 def put_kept_files(cleaned: Cleaned, removed_runs: Collection[str], verb: str) -> None:
     for folder, run_id in cleaned.kept_files.items():
-        fate = f"{verb} with run {run_id}" if run_id in removed_runs else f"Kept until run {run_id} is removed"
+        fate = f"Kept until run {run_id} is removed"
+        if run_id in removed_runs:
+            fate = f"{verb} with run {run_id}"
         put_text(f"{fate}, files that are on no branch: {folder}")
 
 
@@ -132,7 +136,8 @@ def put_engines(cleaned: CleanedEngines, verb: str) -> None:
 
 
 def put_cleaned(cleaned: Cleaned, verb: str) -> None:
-    put_text(f"{verb} {plural(len(cleaned.removed), 'worktree')}{':' if cleaned.removed else '.'}")
+    stop = ":" if cleaned.removed else "."
+    put_text(f"{verb} {plural(len(cleaned.removed), 'worktree')}{stop}")
     for folder in cleaned.removed:
         put_text(f"  {folder}")
     for kept in cleaned.kept:
@@ -153,7 +158,9 @@ def doctor() -> int:
     findings = check_machine()
     put_findings(findings, SECRETS)
     put_breakers(open_breakers(home_folder()), SECRETS)
-    return FAILED if any(finding.is_essential for finding in findings) else SUCCEEDED
+    if any(finding.is_essential for finding in findings):
+        return FAILED
+    return SUCCEEDED
 
 
 def put_findings(findings: list[Finding], masker: Masker) -> None:

@@ -23,13 +23,14 @@ _ROUNDS = 3
 
 
 def load_task(flags: PromptFlags, request: AttemptRequest) -> tuple[LoadedWorkflow, AttemptRequest]:
-    """The workflow, and the request with the prompt among its inputs."""
+    """Returns the workflow, and the request with the prompt among its inputs."""
     assert flags.prompt
     workflow = _build_workflow(flags, request.inputs, request.overrides)
     loaded = load_checked(INLINE_FILE, request.overrides, inline=workflow)
-    inputs: dict[str, str | Path] = {PROMPT_INPUT: flags.prompt[0]}
+    inputs: dict[str, str | Path] = {PROMPT_INPUT: flags.prompt[0], **request.inputs}
     for name, value in request.inputs.items():
-        inputs[name] = _piped_text(name) if value == STDIN else value
+        if value == STDIN:
+            inputs[name] = _piped_text(name)
     return loaded, replace(request, inputs=inputs)
 
 

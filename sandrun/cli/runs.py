@@ -40,7 +40,10 @@ def runs(
       sandrun runs -n 5
     """
     folders = Store().newest_first(on_damage=warn)
-    states = islice(read_runs(folders), limit or (None if json or every else _IN_A_TABLE))
+    most = limit
+    if not (limit or json or every):
+        most = _IN_A_TABLE
+    states = islice(read_runs(folders), most)
     if json:
         put_json([run_json(state) for state in states])
     elif first := next(states, None):
@@ -124,13 +127,13 @@ def put_runs(states: Iterable[RunState]) -> None:
 
 
 def _run_row(state: RunState) -> list[str]:
-    took = failed_at = ""
-    if state.attempts:
-        last = state.attempts[-1]
-        if state.status != "running":
-            took = format_duration(state.seconds)
-        if last.finished and last.finished.error:
-            failed_at = last.name_of(last.finished.error.node or "")
+    took = ""
+    failed_at = ""
+    last = state.last_attempt
+    if last and state.status != "running":
+        took = format_duration(state.seconds)
+    if last and last.error:
+        failed_at = last.name_of(last.error.node or "")
     created = state.created
     started = local_time(created.time)
     tries = str(len(state.attempts))

@@ -1,6 +1,7 @@
 """`show` and `logs`: the commands that read the record of one run. They load no engine."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -43,16 +44,24 @@ def show(
     if json:
         result = show_json(state, chosen, folder.path)
         if node is not None and chosen:
-            node_id = chosen.executions[node].node if node in chosen.executions else node
-            result["nodes"] = {node: result["nodes"][node_id].get("runs", {}).get(node) or result["nodes"][node_id]}
+            result["nodes"] = {node: _entry_of(node, chosen, result["nodes"])}
         put_json(result, folder.path)
     elif node is None or chosen is None:
         put_run(state, chosen, folder.path, folder.artifacts, every)
-    elif executions := [each for each in chosen.executions.values() if node in (each.node, each.path)]:
+    else:
+        executions = [each for each in chosen.executions.values() if node in (each.node, each.path)]
         for execution in executions:
             put_execution(state, chosen, execution, folder.path)
-    else:
-        put_text(f"Node {node} did not run in attempt {chosen.started.attempt}.")
+        if not executions:
+            put_text(f"Node {node} did not run in attempt {chosen.number}.")
+
+
+def _entry_of(name: str, attempt: Attempt, nodes: dict[str, Any]) -> Any:
+    """Picks a node out of the JSON result, or one of its rounds or items."""
+    if name not in attempt.executions:
+        return nodes[name]
+    entry = nodes[attempt.executions[name].node]
+    return entry.get("runs", {}).get(name, entry)
 
 
 def logs(
@@ -73,7 +82,12 @@ def logs(
     """
     node = node and without_labels(node)
     folder, _, chosen = open_attempt(run, attempt, node)
-    parents = chosen.started.nodes if chosen else {}
+    # A run that has no attempt yet can still be followed.
+    number = 1
+    parents: Mapping[str, str | None] = {}
+    if chosen:
+        number = chosen.number
+        parents = chosen.started.nodes
     named = ExecutionId.parse(node or "")
 
     def wanted(node_id: str | None, path: str) -> bool:
@@ -88,7 +102,7 @@ def logs(
         form = "raw"
     elif full:
         form = "full"
-    put_logs(read_logs(folder, chosen.started.attempt if chosen else 1, wanted, follow, form))
+    put_logs(read_logs(folder, number, wanted, follow, form))
 
 
 def open_attempt(name: str, number: int | None, node: str | None) -> tuple[RunFolder, RunState, Attempt | None]:
@@ -102,8 +116,12 @@ def open_attempt(name: str, number: int | None, node: str | None) -> tuple[RunFo
         warn(f"the last line of {folder.journal} was cut short and is passed over; all before it is intact")
     if number is not None and number > len(state.attempts):
         raise UsageError(f"run {folder.id} has only {plural(len(state.attempts), 'attempt')}")
-    attempt = state.attempts[(number or 0) - 1] if state.attempts else None
-    known = [*attempt.started.nodes, *attempt.executions] if attempt else []
+    attempt = state.last_attempt
+    if number:
+        attempt = state.attempts[number - 1]
+    known = []
+    if attempt:
+        known = [*attempt.started.nodes, *attempt.executions]
     if node is not None and node not in known:
         raise UsageError(f"run {folder.id} has no node `{node}`; {suggest(node, dict.fromkeys(known))}")
     return folder, state, attempt

@@ -70,8 +70,10 @@ def _ask_until_ended(folder: RunFolder, request: bytes) -> bool:
             requests.add(request)
             if last_seen - began > _QUIET_SECONDS and not has_said_so:
                 has_said_so = True
-                hint = "; --now skips the grace and `finally`" if request == STOP else ""
-                say(f"waiting for run {folder.id} to end{hint}")
+                line = f"waiting for run {folder.id} to end"
+                if request == STOP:
+                    line += "; --now skips the grace and `finally`"
+                say(line)
         elif requests and ACKNOWLEDGED in requests.read():
             return True
         elif time.monotonic() - last_seen > _HANDOVER_SECONDS or not (folder.is_live() or _may_go_on(folder)):
@@ -96,8 +98,10 @@ def _ending(state: RunState, was_acknowledged: bool) -> str:
         return f"Run {run_id} is not running: {how}."
     if status == "succeeded":
         return f"Run {run_id} succeeded before it could be stopped."
-    when = " between attempts" if status == "failed" else ""
-    return f"Run {run_id} is stopped{when}: {how}. To go on: sandrun resume {run_id}"
+    stopped = "stopped"
+    if status == "failed":
+        stopped += " between attempts"
+    return f"Run {run_id} is {stopped}: {how}. To go on: sandrun resume {run_id}"
 
 
 _LISTENING_SECONDS = 0.25

@@ -78,14 +78,17 @@ def run_test_files(paths: list[Path], junit: Path | None) -> int:
         os.environ.clear()
         os.environ.update(scratch.own_env)
         with closing(scratch), closing(SharedSpawner()) as spawner:
-            if signal := run_loop(_run_until_signal(files, scratch, spawner, results)):
+            signal = run_loop(_run_until_signal(files, scratch, spawner, results))
+            if signal:
                 return -signal
     if junit:
         junit.write_bytes(junit_xml(results))
     put_totals(results)
     if any(result.refusal for result in results):
         return REFUSED
-    return SUCCEEDED if all(case.passed for result in results for case in result.cases) else FAILED
+    if all(case.passed for result in results for case in result.cases):
+        return SUCCEEDED
+    return FAILED
 
 
 def _start_junit(file: Path) -> None:
@@ -113,9 +116,10 @@ async def _run_until_signal(files: list[Path], scratch: Scratch, spawner: Spawne
     for number in ending_signals():
         asyncio.get_running_loop().add_signal_handler(number, receive, number)
     await asyncio.wait([work])
-    if not received:
-        work.result()
-    return received[0] if received else 0
+    if received:
+        return received[0]
+    work.result()
+    return 0
 
 
 async def _run_file(file: Path, scratch: Scratch, spawner: Spawner) -> FileResult:
@@ -148,18 +152,19 @@ def explain_failure(case: CaseResult) -> str:
             text = f"{text[:half]}\n[... {len(text) - 2 * half:,} characters ...]\n{text[-half:]}"
         return f"  {label:<10}{indent(text, ' ' * 12).lstrip()}"
 
-    found = (
-        f"{what}\n{labelled('expected', wanted)}\n{labelled('got', got)}" for what, wanted, got in case.differences
-    )
-    return "\n".join([*case.problems, *found])
+    lines = list(case.problems)
+    for what, expected, got in case.differences:
+        lines += [what, labelled("expected", expected), labelled("got", got)]
+    return "\n".join(lines)
 
 
 def put_case(file: str, case: CaseResult) -> None:
-    verdict = coloured("ok    ", "green", _STDOUT) if case.passed else coloured("FAILED", "red", _STDOUT)
-    place = "" if case.passed else f" ({file}:{case.line})"
-    put_styled([f"  {verdict} ", inert(one_line(case.name) + place), "\n"])
-    if not case.passed:
-        put_text(indent(explain_failure(case), " " * 9))
+    name = one_line(case.name)
+    if case.passed:
+        put_styled(["  ", coloured("ok    ", "green", _STDOUT), " ", inert(name), "\n"])
+        return
+    put_styled(["  ", coloured("FAILED", "red", _STDOUT), " ", inert(f"{name} ({file}:{case.line})"), "\n"])
+    put_text(indent(explain_failure(case), " " * 9))
 
 
 def put_unreached(result: FileResult) -> None:
@@ -192,7 +197,8 @@ def junit_xml(results: list[FileResult]) -> bytes:
     for element in (root, *root):
         for total, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
             element.set(total, str(len(element.findall(f".//{tag}"))))
-        element.set("time", f"{sum(float(each.get('time', 0)) for each in element.iter('testcase')):.3f}")
+        seconds = sum(float(each.get("time", 0)) for each in element.iter("testcase"))
+        element.set("time", f"{seconds:.3f}")
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
 

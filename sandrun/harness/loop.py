@@ -57,8 +57,10 @@ class Sleeper:
         began = time.time()
         last_said = began
         has_drawn = False
-        because = f", as {pause.reason}" if pause.reason else ""
-        self.say(f"waiting {format_duration(pause.seconds)} before {before}{because}")
+        line = f"waiting {format_duration(pause.seconds)} before {before}"
+        if pause.reason:
+            line += f", as {pause.reason}"
+        self.say(line)
         while not self.received:
             now = time.time()
             left = began + pause.seconds - now
@@ -254,7 +256,9 @@ class Harness:
         if result["run_id"] is None:  # It was refused, so there is no second line.
             self.printed.add(first_line)
             return result
-        return result if is_whole else None
+        if not is_whole:
+            return None
+        return result
 
     def follow_run_id(self, learn: Callable[[str], None]) -> None:
         """Calls `learn` with the run's id, on a thread of its own, as soon as an attempt has a record."""

@@ -106,7 +106,9 @@ class Policy:
         """Returns the pause before retry number `retry`, or the reason for making none."""
         error = progress.error
         if error and error.retryable is False:
-            cause = f"{error.type} ({error.kind})" if error.kind else error.type
+            cause = error.type
+            if error.kind:
+                cause += f" ({error.kind})"
             return GiveUp(f"trying again cannot help with this {cause}")
         if progress.refusal:
             return GiveUp(progress.refusal)

@@ -41,7 +41,7 @@ def cause_of(error: ErrorInfo) -> str:
     """Returns one line with the error's headline and the end of its detail, where a test runner or an agent sums up."""
     headline = error.message.partition("\n")[0]
     lines = (error.detail or error.reported or "").strip().splitlines()
-    last_line = lines[-1] if lines else ""
+    last_line = "".join(lines[-1:])
     return as_note(f"{error.type}: {headline} {last_line}")
 
 
@@ -58,7 +58,9 @@ def as_note(text: str) -> str:
 
 
 def last_words_of(ended: NodeFinished) -> str:
-    return ended.output[:_LONGEST_READ] if isinstance(ended.output, str) else ""
+    if isinstance(ended.output, str):
+        return ended.output[:_LONGEST_READ]
+    return ""
 
 
 @dataclass(eq=False)
@@ -81,7 +83,9 @@ class ItemRow:
 
     @property
     def note(self) -> str:
-        return cause_of(self.error) if self.error else as_note(self.words)
+        if self.error:
+            return cause_of(self.error)
+        return as_note(self.words)
 
 
 class ItemRows:
@@ -248,6 +252,10 @@ class ExecutionRecord:
         event = self.finished or self.started
         return event.folder if event else None
 
+    @property
+    def error(self) -> ErrorInfo | None:
+        return self.finished.error if self.finished else None
+
 
 class Attempt:
     """The executions, questions, notices and counts of one attempt. `RunState` feeds it the events."""
@@ -281,6 +289,14 @@ class Attempt:
         self._failures_seen: Counter[tuple[str, bool]] = Counter()
 
     @property
+    def number(self) -> int:
+        return self.started.attempt
+
+    @property
+    def error(self) -> ErrorInfo | None:
+        return self.finished.error if self.finished else None
+
+    @property
     def ended_at_a_limit(self) -> bool:
         """Whether it failed only for being too early: it knew when to come back, and that time had not come."""
         ended = self.finished
@@ -304,13 +320,20 @@ class Attempt:
         return round(self.last_heard - self.started.time, 3)
 
     def seconds_in(self, execution: ExecutionRecord) -> float | None:
-        """None if this attempt did not run it."""
-        if ended := execution.finished:
-            return None if ended.reused or ended.status == "skipped" else ended.seconds
-        return None if execution.began is None else round(max(0, self.last_heard - execution.began), 3)
+        """Returns how long the execution ran in this attempt, or None if this attempt did not run it."""
+        ended = execution.finished
+        if ended and (ended.reused or ended.status == "skipped"):
+            return None
+        if ended:
+            return ended.seconds
+        if execution.began is None:
+            return None
+        return round(max(0, self.last_heard - execution.began), 3)
 
     def name_of(self, path: str) -> str:
-        return self.executions[path].name if path in self.executions else path
+        if path in self.executions:
+            return self.executions[path].name
+        return path
 
     def execution(self, event: NodeEvent) -> ExecutionRecord:
         """Returns the record of the event's execution, which its first event makes."""
@@ -434,4 +457,6 @@ def outcome(status: str, ended: NodeFinished | None) -> str:
         return "failed but handled"
     if ended and ended.reused and status != "failed":
         return "reused"
-    return "not run" if status == "pending" else status
+    if status == "pending":
+        return "not run"
+    return status

@@ -72,7 +72,9 @@ def json_chunks(folder: Path, value: Any) -> Iterator[str]:
 
 def read_value(folder: Path, stored: Stored) -> Any:
     text = from_bytes(read_bytes(folder, stored))
-    return json.loads(text) if stored.form == "json" else text
+    if stored.form == "json":
+        return json.loads(text)
+    return text
 
 
 def last_lines(folder: Path, stored: Stored, count: int, most_bytes: int) -> str:

@@ -96,9 +96,6 @@ class JournalReader:
             raise RecordAccessError(f"{self._path}:{self._lines}: this line of the record is damaged") from None
 
 
-_FORMAT_1 = re.compile(rb'"format": ?1(?=[,}])')
-
-
 def _without_reverted_changes(event: Event) -> Event:
     """In format 1, a node also listed the files that changed while it ran, and changed back."""
     if isinstance(event, NodeFinished) and any(each.before == each.after for each in event.changes):
@@ -113,7 +110,7 @@ def mark_as_newer(journal: Path) -> None:
     so a kill cannot tear the line, and every reader keeps its position.
     """
     with journal.open("r+b") as file:
-        stated = _FORMAT_1.search(file.readline())
+        stated = re.search(rb'"format": ?1(?=[,}])', file.readline())
         if stated:
             file.seek(stated.end() - 1)
             file.write(b"%d" % FORMAT)

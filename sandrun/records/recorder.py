@@ -111,7 +111,9 @@ class Recorder:
     def keep(self, value: Any, name: str) -> Any:
         """Returns `value` if it is small, and else the file that now holds it."""
         if isinstance(value, Stored):
-            return self.load(value) if value.size <= INLINE_BYTES else value
+            if value.size > INLINE_BYTES:
+                return value
+            return self.load(value)
         if not self.journal or len(as_text(value)) <= INLINE_BYTES:
             return value
         safe = self.masker.mask(value)
@@ -162,7 +164,9 @@ class Log:
         self, recorder: Recorder, file: str, tap: Callable[[bytes], None] | None = None, holds_back: bool = False
     ) -> None:
         """With `holds_back`, all stays in memory until it is closed, as its secrets are not known before."""
-        self._held: bytearray | None = bytearray() if holds_back else None
+        self._held: bytearray | None = None
+        if holds_back:
+            self._held = bytearray()
         self._holds_back = holds_back
         self._masks: set[str] = set()
         self.is_cut = False
@@ -171,7 +175,8 @@ class Log:
         self._tap = tap
         self._descriptor: int | None = None
         self._masked = MaskedStream(recorder.masker)
-        self._size = self._size_without_newlines = 0
+        self._size = 0
+        self._size_without_newlines = 0
         self.is_blank = True
         with recorder.writing():
             self._descriptor = recorder.create(file)
@@ -216,7 +221,9 @@ class Log:
     @property
     def whole(self) -> Stored:
         """An ordinary log is seldom read, so a secret that is missing from it is no reason to run its node again."""
-        return Stored(self._file, self._size, masks=tuple(sorted(self._masks)) if self._holds_back else ())
+        if not self._holds_back:
+            return Stored(self._file, self._size)
+        return Stored(self._file, self._size, masks=tuple(sorted(self._masks)))
 
     @property
     def trimmed(self) -> Stored:
@@ -230,5 +237,7 @@ class Log:
         return str(self._recorder.masker.unmask(text))
 
     def two_ends(self) -> str:
-        text = "" if self.is_blank else files.two_ends(self._recorder.folder.path, self.trimmed)
+        if self.is_blank:
+            return ""
+        text = files.two_ends(self._recorder.folder.path, self.trimmed)
         return str(self._recorder.masker.unmask(text))

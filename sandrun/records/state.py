@@ -88,7 +88,9 @@ class WorktreeRecord:
     def new_owner(self) -> str | None:
         """The run that has taken it over since."""
         owner = owner_of(self.worktree.folder)
-        return owner if self.is_kept and owner != self.run_id else None
+        if self.is_kept and owner != self.run_id:
+            return owner
+        return None
 
     @property
     def kept_files(self) -> Path | None:
@@ -97,6 +99,8 @@ class WorktreeRecord:
 
 
 class WorktreeRecords:
+    """The worktrees of a run, and the checkouts that they were made from."""
+
     def __init__(self, run_id: str) -> None:
         self._run_id = run_id
         self.checkouts: dict[str, Checkout] = {}
@@ -112,8 +116,9 @@ class WorktreeRecords:
             case CheckoutNoted():
                 self.checkouts[event.checkout.repository] = event.checkout
             case WorktreeOpened(worktree=worktree):
-                earlier = self.by_folder.get(worktree.folder)
-                record = WorktreeRecord(self._run_id, event, commits=earlier.commits if earlier else ())
+                record = WorktreeRecord(self._run_id, event)
+                if worktree.folder in self.by_folder:
+                    record.commits = self.by_folder[worktree.folder].commits
                 self.by_folder[worktree.folder] = record
                 self.by_branch[worktree.repository, worktree.branch] = record
                 self.folders_by_key[event.key].add(worktree.folder)
@@ -133,7 +138,9 @@ class WorktreeRecords:
         return worktree.target
 
     def branch_with_work(self, record: WorktreeRecord) -> str:
-        return (record.is_merged and self.merged_into(record.worktree)) or record.worktree.branch
+        if record.is_merged:
+            return self.merged_into(record.worktree) or record.worktree.branch
+        return record.worktree.branch
 
 
 MOST_UNCOUNTED_ATTEMPTS = 1000
@@ -158,6 +165,8 @@ def _counted(attempts: list[Attempt]) -> int:
 
 
 class RunState:
+    """The state of a run. Give `apply` each of its events in order."""
+
     def __init__(self, created: RunCreated) -> None:
         self.created = created
         self.attempts: list[Attempt] = []
@@ -218,7 +227,8 @@ class RunState:
         """An act is over once it, or something around it, has succeeded or had its failure handled."""
         for key in [key for key, holder in self._act_holders.items() if holder == ended.key]:
             if ended.status == "succeeded" or ended.handled:
-                del self.unfinished_acts[key], self._act_holders[key]
+                del self.unfinished_acts[key]
+                del self._act_holders[key]
             elif ended.status != "waiting":  # That one ends again in the next attempt.
                 self._act_holders[key] = ended.parent
 
@@ -241,7 +251,14 @@ class RunState:
     def status(self) -> RunStatus:
         if self.attempts:
             return self.status_of(self.attempts[-1])
-        return "running" if self.is_live else "crashed"
+        if self.is_live:
+            return "running"
+        return "crashed"
+
+    @property
+    def last_attempt(self) -> Attempt | None:
+        """This is None for a run that died before its first attempt."""
+        return self.attempts[-1] if self.attempts else None
 
     @property
     def seconds(self) -> float:
@@ -266,12 +283,16 @@ class RunState:
     def status_of(self, attempt: Attempt) -> RunStatus:
         if attempt.finished:
             return attempt.finished.status
-        return "running" if self.is_live and attempt is self.attempts[-1] else "crashed"
+        if self.is_live and attempt is self.attempts[-1]:
+            return "running"
+        return "crashed"
 
     def node_status(self, execution: ExecutionRecord, attempt: Attempt) -> str:
         if execution.finished:
             return execution.finished.status
-        return "running" if self.status_of(attempt) == "running" else "cancelled"
+        if self.status_of(attempt) == "running":
+            return "running"
+        return "cancelled"
 
     def nodes(self, attempt: Attempt) -> list[NodeState]:
         """Returns the state of every node of the file, in its order."""
@@ -320,7 +341,9 @@ def _main_execution(node: str, executions: list[ExecutionRecord]) -> ExecutionRe
 
 def status_if_not_run(around: str | None) -> NodeStatus:
     """`around` is the status of the nearest node around it. If that has ended well, this one will never run."""
-    return "skipped" if around in ("skipped", "succeeded") else "pending"
+    if around in ("skipped", "succeeded"):
+        return "skipped"
+    return "pending"
 
 
 def nodes_inside_items(attempt: Attempt) -> set[str]:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -40,7 +41,8 @@ _SEE_RUNS = "`sandrun runs` lists the runs"
 
 
 def home_folder() -> Path:
-    if chosen := os.environ.get("SANDRUN_HOME"):
+    chosen = os.environ.get("SANDRUN_HOME")
+    if chosen:
         return Path(os.path.expanduser(chosen)).resolve()
     from platformdirs import user_state_path
 
@@ -83,9 +85,9 @@ class RunFolder:
         """This folder has those git objects of the run's snapshots that the repository did not have."""
         return self.path / "snapshots"
 
-    @property
+    @cached_property
     def sessions(self) -> Path:
-        """Where sandboxed agent CLIs keep their conversations."""
+        """Sandboxed agent CLIs keep their conversations in this folder."""
         return self.home / "sessions" / self.id
 
     def make_private(self, side_folder: Path) -> None:
@@ -274,16 +276,18 @@ class Store:
         """Finds a run by its id or a unique prefix. `last` is the newest nearby, or else the newest of all."""
         if name == "last":
             newest = self._newest_nearby()
-            if newest is None and only_nearby:
+            if newest:
+                return newest
+            if only_nearby:
                 raise RecordAccessError(f"no run was started in this directory or repository; {_SEE_RUNS}")
-            newest = newest or next(self.newest_first(), None)
-            matches = [newest] if newest else []
+            matches = list(islice(self.newest_first(), 1))
         else:
             matches = [self.folder(each) for each in self._names() if name and each.startswith(name)]
         if not matches:
             raise RecordAccessError(f"there is no run `{name}` under {self.home}; {_SEE_RUNS}")
         if len(matches) > 1:
-            raise RecordAccessError(f"`{name}` fits several runs: {', '.join(sorted(run.id for run in matches)[:10])}")
+            ids = sorted(run.id for run in matches)
+            raise RecordAccessError(f"`{name}` fits several runs: {', '.join(ids[:10])}")
         return matches[0]
 
     def remove(self, folder: RunFolder) -> bool:

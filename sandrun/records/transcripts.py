@@ -82,7 +82,10 @@ class Tally:
             self.failed += 1
 
     def __str__(self) -> str:
-        return plural(self.calls, "tool call") + (f", {self.failed:,} FAILED" if self.failed else "")
+        text = plural(self.calls, "tool call")
+        if self.failed:
+            text += f", {self.failed:,} FAILED"
+        return text
 
 
 def read_transcript(folder: Path, execution: ExecutionRecord) -> Iterator[Entry]:
@@ -108,7 +111,9 @@ class TranscriptReader:
         self._has_begun = False
         self._replay: LogReplay | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._offset = self._line = self._calls = 0
+        self._offset = 0
+        self._line = 0
+        self._calls = 0
         self._open_calls: dict[str, int] = {}
         self._last_error = ""
 
@@ -231,7 +236,9 @@ class _TranscriptTail:
     def __init__(self, folder: Path, event: NodeStarted | NodeFinished, in_full: bool) -> None:
         self._reader = TranscriptReader(folder, event.agent, None if in_full else folder)
         self._name = event.name
-        self._stream = f"transcript ({event.agent})" if event.agent else "transcript"
+        self._stream = "transcript"
+        if event.agent:
+            self._stream += f" ({event.agent})"
         self._tally = Tally()
 
     def read(self, has_ended: bool) -> Iterator[LogPiece]:
@@ -274,7 +281,9 @@ def read_logs(
                     running[event.path] = event.folder
                 if isinstance(event, NodeFinished):
                     running.pop(event.path, None)
-        growing = set(running.values()) if is_live and attempt_being_read == attempt else set()
+        growing: set[str] = set()
+        if is_live and attempt_being_read == attempt:
+            growing.update(running.values())
         for node_folder in list(tails):
             has_ended = node_folder not in growing
             for tail in tails[node_folder]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sandrun.events import Usage
+from sandrun.events import NodeFinished, Usage
 from sandrun.execution_id import ExecutionId, short_name, steps_of, with_labels
 from sandrun.records.attempts import Attempt, ExecutionRecord
 from sandrun.records.state import RunState, status_if_not_run
@@ -31,6 +31,10 @@ class ExecutionTree:
     children: list["ExecutionTree"] = field(default_factory=list)
     items_not_run: int = 0
     """The number of items that never started, which have no place in `children`."""
+
+    @property
+    def finished(self) -> NodeFinished | None:
+        return self.record.finished if self.record else None
 
     def walk(self, depth: int = 0) -> Iterator[tuple[int, "ExecutionTree"]]:
         """Yields all that is inside it, each before its children, with its depth."""
@@ -84,8 +88,10 @@ class _TreeBuilder:
         self._executions_in: dict[str | None, list[ExecutionRecord]] = defaultdict(list)
         keys = {each.key for each in attempt.executions.values()}
         for each in attempt.executions.values():
-            parent = each.parent if each.parent in keys else None
-            self._executions_in[parent].append(each)
+            if each.parent in keys:
+                self._executions_in[each.parent].append(each)
+            else:
+                self._executions_in[None].append(each)
         self._nodes_in: dict[str, list[str]] = defaultdict(list)
         for node, around in attempt.started.nodes.items():
             self._nodes_in[around or ""].append(node)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from sandrun.text import plural, to_bytes
 
 _MOST_ANNOTATIONS = 10
 """GitHub shows no more of one step."""
-_MOST_ROWS, _MOST_CHARACTERS = 100, 20_000
+_MOST_ROWS = 100
+_MOST_CHARACTERS = 20_000
 _ANNOTATION_CHARACTERS = 4000
 """GitHub cuts a message at 4,096. This is for the whole command, with its escapes."""
 _AT_A_PLACE = re.compile(r"^([^\n]+?):(\d+):(\d+): ", re.MULTILINE)
@@ -27,20 +28,29 @@ _MARKS = {"succeeded": "✅", "failed": "❌", "waiting": "⏸️"}
 
 
 def report_result(result: dict[str, Any]) -> None:
-    error = result["error"] and ErrorInfo(**result["error"])
+    error = None
+    if result["error"]:
+        error = ErrorInfo(**result["error"])
     if error and result["status"] != "interrupted":
-        annotate(error.type, with_guesses_masked(_cause_first(error)), error, _name_of(error.node, result))
-    if file := os.environ.get("GITHUB_STEP_SUMMARY"):
-        try:
-            with open(file, "ab") as summary:
-                summary.write(to_bytes("\n".join(_summary(result, error)) + "\n\n"))
-        except OSError as problem:
-            say(f"warning: the step summary cannot be written: {problem.strerror}", "yellow")
+        message = with_guesses_masked(_cause_first(error))
+        annotate(error.type, message, error, _name_of(error.node, result))
+    file = os.environ.get("GITHUB_STEP_SUMMARY")
+    if not file:
+        return
+    text = "\n".join(_summary(result, error))
+    try:
+        with open(file, "ab") as summary:
+            summary.write(to_bytes(f"{text}\n\n"))
+    except OSError as problem:
+        say(f"warning: the step summary cannot be written: {problem.strerror}", "yellow")
 
 
 def _name_of(path: str | None, result: dict[str, Any]) -> str | None:
-    runs = (node.get("runs", {}) for node in result["nodes"].values())
-    return next((each[path]["name"] for each in runs if path in each), path)
+    """Returns an execution's path with its labels. Only an item or a round has any."""
+    for node in result["nodes"].values():
+        if path in node.get("runs", {}):
+            return str(node["runs"][path]["name"])
+    return path
 
 
 def _cause_first(error: ErrorInfo) -> str:
@@ -59,12 +69,13 @@ def _cause_first(error: ErrorInfo) -> str:
 
 
 def annotate(kind: str, message: str, error: ErrorInfo | None = None, name: str | None = None) -> None:
-    """At the failing node's line, or at each line that a refusal names."""
+    """Puts an annotation at the failing node's line, or at each line that a refusal names."""
     if error and error.source:
         file, _, line = error.source.rpartition(":")
         _command(message, file=_in_workspace(file), line=line, title=f"{name or error.node}: {kind}")
-    elif kind in ("WorkflowError", "MissingProgramError") and len(parts := _AT_A_PLACE.split(message)) > 1:
-        for at in range(1, min(len(parts), 4 * _MOST_ANNOTATIONS), 4):
+    elif kind in ("WorkflowError", "MissingProgramError") and _AT_A_PLACE.search(message):
+        _, *parts = _AT_A_PLACE.split(message)  # Each problem has four parts.
+        for at in range(0, len(parts), 4)[:_MOST_ANNOTATIONS]:
             file, line, column, problem = parts[at : at + 4]
             _command(problem, file=_in_workspace(file), line=line, col=column, title=kind)
     else:
@@ -72,17 +83,20 @@ def annotate(kind: str, message: str, error: ErrorInfo | None = None, name: str 
 
 
 def _in_workspace(file: str) -> str:
-    return os.path.relpath(Path(file).resolve(), Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve())
+    workspace = Path(os.environ.get("GITHUB_WORKSPACE", "."))
+    return os.path.relpath(Path(file).resolve(), workspace.resolve())
+
+
+def _escaped(text: str, special: str) -> str:
+    return re.sub(f"[{special}]", lambda match: f"%{ord(match[0]):02X}", inert(text))
 
 
 def _command(message: str, **properties: str) -> None:
-    def escaped(text: str, special: str) -> str:
-        return re.sub(f"[{special}]", lambda match: f"%{ord(match[0]):02X}", inert(text))
-
-    named = ",".join(f"{name}={escaped(value, '%:,' + chr(10))}" for name, value in properties.items())
-    message, most = message.strip(), _ANNOTATION_CHARACTERS
+    named = ",".join(f"{name}=" + _escaped(value, "%:,\n") for name, value in properties.items())
+    message = message.strip()
+    most = _ANNOTATION_CHARACTERS
     while True:
-        line = f"::error {named}::" + escaped(_two_ends(message, most), "%\n")
+        line = f"::error {named}::" + _escaped(_two_ends(message, most), "%\n")
         # GitHub counts in UTF-16, where some characters take two.
         if len(line.encode("utf-16-le")) <= 2 * _ANNOTATION_CHARACTERS or most < 100:
             break
@@ -92,7 +106,9 @@ def _command(message: str, **properties: str) -> None:
 
 
 def _two_ends(text: str, most: int = _MOST_CHARACTERS) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"
 
 
 def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:
@@ -101,8 +117,10 @@ def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:
     yield f"### {_MARKS.get(status, '⚠️')} {_code(result['workflow'] or 'sandrun')} {status}\n"
     if result["run_id"]:
         usage = Usage(**result["usage"])
-        used = f"; {describe_usage(usage)}" if usage.tokens else ""
-        yield f"Run {_code(result['run_id'])}, attempt {result['attempt']}{used}\n"
+        line = f"Run {_code(result['run_id'])}, attempt {result['attempt']}"
+        if usage.tokens:
+            line += f"; {describe_usage(usage)}"
+        yield f"{line}\n"
     if result.get("tally"):
         yield f"{_code(result['tally'], _MOST_CHARACTERS)}\n"
     yield from _items(result)
@@ -137,17 +155,21 @@ def _items(result: dict[str, Any]) -> Iterator[str]:
     shown = worst_of(result["items"], _MOST_ROWS)
     if shown:
         headings, rows = item_table(shown)
-        yield f"| {' | '.join(each.capitalize() for each in headings)} |\n{'|---' * len(headings)}|"
+        yield _table_row(heading.capitalize() for heading in headings)
+        yield "|---" * len(headings) + "|"
         for row in rows:
-            yield f"| {' | '.join(cell and _code(cell).replace('|', '¦') for cell in row)} |"
+            yield _table_row(map(_code_cell, row))
         yield ""
     if len(shown) < len(result["items"]):
         yield "More items are in the record.\n"
-    yield from (f"{_code(line)}\n" for line in describe_passed_over(result["passed_over"]))
+    for line in describe_passed_over(result["passed_over"]):
+        yield f"{_code(line)}\n"
 
 
 def _failed_items(node: dict[str, Any]) -> list[dict[str, Any]]:
-    runs = node.get("runs", {}) if "items" in node else {}
+    if "items" not in node:
+        return []
+    runs = node.get("runs", {})
     # Beside its items, they hold its rounds and, in another's items, the fan-out itself.
     fan_outs = set(map(fan_out_of, runs))
     items = [run for path, run in runs.items() if ends_in_item(path) and path not in fan_outs]
@@ -160,22 +182,45 @@ def _status(node: dict[str, Any]) -> str:
         return f"{node['status']}; {describe_items(Counter(node['items']))}"
     if "outcomes" in node:
         return describe_counts(node["outcomes"])
-    notes = [node["status"], node["handled"] and f"handled by {node['handled']}", node["reused"] and "reused"]
-    return ", ".join(filter(None, notes))
+    status: str = node["status"]
+    if node["handled"]:
+        status += f", handled by {node['handled']}"
+    if node["reused"]:
+        status += ", reused"
+    return status
 
 
 def _row(name: str, node: dict[str, Any]) -> str:
+    took = ""
+    if node["seconds"] and "outcomes" not in node:
+        took = format_duration(node["seconds"])
+    used = ""
     usage = Usage(**node["usage"])
-    took = format_duration(node["seconds"]) if node["seconds"] and "outcomes" not in node else ""
-    cells = _code(name).replace("|", "¦"), _status(node), took, describe_usage(usage) if usage.tokens else ""
+    if usage.tokens:
+        used = describe_usage(usage)
+    return _table_row([_code_cell(name), _status(node), took, used])
+
+
+def _table_row(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
+
+
+def _code_cell(text: str) -> str:
+    """A bar would end the cell even inside code, so a broken bar takes its place."""
+    if not text:
+        return ""
+    return _code(text).replace("|", "¦")
 
 
 def _code_block(text: str) -> str:
     text = inert(text)
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    fence = "```"
+    longest_inside = max(re.findall("`+", text), default="")
+    if len(longest_inside) >= len(fence):
+        fence = f"{longest_inside}`"
     return f"{fence}text\n{text}\n{fence}\n"
 
 
 def _code(text: str, length: int = 160) -> str:
-    return f"`{one_line(text, length).replace('`', chr(39))}`"
+    line = one_line(text, length).replace("`", "'")
+    return f"`{line}`"

@@ -1,26 +1,23 @@
-"""The live view: draws the board at the foot of a terminal, and redraws it as the run goes."""
+"""The live view: draws the board at the foot of a terminal, and redraws it as the run goes.
+
+A frame is put together from pieces of text with their styles. Only `_render` needs Rich, which is slow to load, so the
+first node does not wait for that.
+"""
 
 import heapq
 import math
 import os
 import time
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Literal
-
-from rich.console import Console
-from rich.text import Text
+from typing import NamedTuple
 
 from sandrun.durations import format_duration
 from sandrun.events import AttemptFinished, Event
 from sandrun.execution_id import short_name
 from sandrun.report.progress import Display, Row, whole_seconds
-from sandrun.report.terminal import (
-    STDERR,
-    can_draw,
-    one_line,
-    uses_colour,
-)
+from sandrun.report.terminal import STDERR, can_draw, one_line, uses_colour
 from sandrun.report.words import describe_cause, describe_items
 from sandrun.text import plural
 from sandrun.workflow.graph import Graph
@@ -38,10 +35,17 @@ _MARKS = {
 _URGENCY = {"running": 0, "failed": 1, "cancelled": 2}
 _BAR_CELLS = 12
 _WIDE_COLUMNS = 100
-
-
 _FRAME_SECONDS = 0.125
 _MOST_LINES = 40
+
+_Styled = list[tuple[str, str]]
+"""Pieces of text, each with the name of its style."""
+
+
+class _Line(NamedTuple):
+    name: _Styled
+    """This column is cut or padded to the same width in all lines."""
+    rest: _Styled
 
 
 class LiveView(Display):
@@ -49,8 +53,6 @@ class LiveView(Display):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        colours: Literal["standard"] | None = "standard" if uses_colour(2) else None
-        self._console = Console(color_system=colours, force_terminal=True, width=10_000)
         self._is_due = False
         self._frame_cost = 0.0
 
@@ -74,32 +76,46 @@ class LiveView(Display):
     def _frame(self, is_last: bool) -> list[str]:
         began = time.process_time()
         columns, lines = _terminal_size()
-        room = lines // 2 if is_last else lines - 2  # The last frame leaves room for the summary.
+        room = lines - 2
+        if is_last:  # The last frame leaves room for the summary.
+            room = lines // 2
         now = time.time()
         rows = list(self.board.root.walk())
         listed = _most_urgent(rows, max(0, min(room, _MOST_LINES) - 1))
-        texts = _table(listed, columns, now)
 
         footer = []
         if not is_last:
             footer += [whole_seconds(now - self.began), str(self.board.root.spending)]
         hidden = Counter(row.status for row in rows) - Counter(row.status for row in listed)
         if hidden:
-            footer.append("not shown: " + ", ".join(f"{count:,} {status}" for status, count in hidden.items()))
-        if footer:
-            texts.append(Text(" · ".join(filter(None, footer)), "dim"))
+            counts = ", ".join(f"{count:,} {status}" for status, count in hidden.items())
+            footer.append(f"not shown: {counts}")
 
-        frame = self._render(texts, columns)
+        frame = _render(_table(listed, columns, now), " · ".join(filter(None, footer)), columns)
         self._frame_cost = time.process_time() - began
         return frame
 
-    def _render(self, texts: list[Text], columns: int) -> list[str]:
-        for text in texts:
-            text.rstrip()
-            text.truncate(max(1, columns - 1), overflow="ellipsis")
-        with self._console.capture() as captured:
-            self._console.print(Text("\n").join(texts), soft_wrap=True)
-        return captured.get().split("\n")[: len(texts)]
+
+def _render(lines: list[_Line], footer: str, columns: int) -> list[str]:
+    """Returns the lines as a terminal takes them, each cut to its width."""
+    from rich.console import Console
+    from rich.text import Text
+
+    texts = [Text.assemble(*line.name) for line in lines]
+    widest_name = max((text.cell_len for text in texts), default=0)
+    name_width = min(widest_name, max(16, columns * 2 // 5))
+    for text, line in zip(texts, lines, strict=True):
+        text.truncate(name_width, overflow="ellipsis", pad=True)
+        text.append(Text.assemble(*line.rest))
+    if footer:
+        texts.append(Text(footer, "dim"))
+    for text in texts:
+        text.rstrip()
+        text.truncate(max(1, columns - 1), overflow="ellipsis")
+    console = Console(color_system="standard" if uses_colour(2) else None, force_terminal=True, width=10_000)
+    with console.capture() as captured:
+        console.print(Text("\n").join(texts), soft_wrap=True)
+    return captured.get().split("\n")[: len(texts)]
 
 
 def _terminal_size() -> tuple[int, int]:
@@ -110,7 +126,14 @@ def _terminal_size() -> tuple[int, int]:
 
 
 def _state(row: Row) -> str:
-    return "handled" if row.ended and row.ended.handled else row.status
+    if row.ended and row.ended.handled:
+        return "handled"
+    return row.status
+
+
+def _colour(row: Row) -> str:
+    _, colour = _MARKS[_state(row)]
+    return colour
 
 
 def _most_urgent(rows: list[Row], room: int) -> list[Row]:
@@ -128,25 +151,27 @@ def _most_urgent(rows: list[Row], room: int) -> list[Row]:
     return [rows[at] for at in sorted(heapq.nsmallest(room, range(len(rows)), key=rank))]
 
 
-def _table(rows: list[Row], columns: int, now: float) -> list[Text]:
+def _table(rows: list[Row], columns: int, now: float) -> list[_Line]:
     last_child = {row.parent: row for row in rows}
-    names = [_name(row, last_child) for row in rows]
     times = [_time(row, now) for row in rows]
-    spent = [str(row.spending) if columns >= _WIDE_COLUMNS else "" for row in rows]
-    name_width = min(max((name.cell_len for name in names), default=0), max(16, columns * 2 // 5))
-    time_width, spent_width = (max(map(len, column), default=0) for column in (["00.0s", *times], spent))
-    for row, name, took, spending in zip(rows, names, times, spent, strict=True):
-        name.truncate(name_width, overflow="ellipsis", pad=True)
-        name.append(f"  {took:>{time_width}}  " + (f"{spending:<{spent_width}}  " if spent_width else ""), "dim")
-        name.append(Text(" · ", "").join(part for part in _details(row, now) if part))
-    return names
+    time_width = max(map(len, ["00.0s", *times]))
+    spent_width = 0
+    if columns >= _WIDE_COLUMNS:
+        spent_width = max((len(str(row.spending)) for row in rows), default=0)
+    lines = []
+    for row, took in zip(rows, times, strict=True):
+        figures = f"  {took.rjust(time_width)}  "
+        if spent_width:
+            figures += f"{str(row.spending).ljust(spent_width)}  "
+        lines.append(_Line(_name(row, last_child), [(figures, "dim"), *_details(row, now)]))
+    return lines
 
 
-def _name(row: Row, last_child: dict[Row | None, Row]) -> Text:
+def _name(row: Row, last_child: dict[Row | None, Row]) -> _Styled:
     label = short_name(row.path, row.labels, row.is_pass)
     mark, style = _MARKS[_state(row)]
     label_style = "dim" if style == "dim" else ""
-    return Text.assemble((_guides(row, last_child), "dim"), (mark, style), " ", (label, label_style))
+    return [(_guides(row, last_child), "dim"), (mark, style), (" ", ""), (label, label_style)]
 
 
 def _guides(row: Row, last_child: dict[Row | None, Row]) -> str:
@@ -166,33 +191,60 @@ def _guides(row: Row, last_child: dict[Row | None, Row]) -> str:
 
 
 def _time(row: Row, now: float) -> str:
+    if row.ended and (row.ended.reused or row.status == "skipped"):
+        return ""
     if row.ended:
-        return "" if row.ended.reused or row.status == "skipped" else format_duration(row.ended.seconds)
-    return whole_seconds(now - row.started.time) if row.started else ""
+        return format_duration(row.ended.seconds)
+    if row.started:
+        return whole_seconds(now - row.started.time)
+    return ""
 
 
-def _details(row: Row, now: float) -> list[Text]:
-    agent = Text((row.started and row.started.agent) or "", "blue")
+def _details(row: Row, now: float) -> _Styled:
+    """Returns the row's progress and its remarks, with a dot between each two."""
+    details = _progress(row)
+    for text, style in _remarks(row, now):
+        if text and details:
+            details.append((" · ", ""))
+        if text:
+            details.append((text, style))
+    return details
+
+
+def _remarks(row: Row, now: float) -> Iterator[tuple[str, str]]:
     ended = row.ended
+    if ended and ended.reused:
+        yield "reused", "dim"
+        return
+    if ended and ended.status in ("skipped", "cancelled"):
+        yield ended.status, "dim"
+        return
+    if row.started and row.started.agent:
+        yield row.started.agent, "blue"
     if ended is None:
-        activity = Text(row.activity, "yellow" if row.retries else "")
-        return [_progress(row), agent, Text(row.silence(now), "yellow"), activity]
-    if ended.reused or ended.status in ("skipped", "cancelled"):
-        return [_progress(row), Text("reused" if ended.reused else ended.status, "dim")]
-    cause = one_line(describe_cause(ended.error), 300) if ended.error and ended.error.node == row.path else ""
-    return [_progress(row), agent, Text(ended.strategy or "", "yellow"), Text(cause, _MARKS[_state(row)][1])]
+        yield row.silence(now), "yellow"
+        yield row.activity, "yellow" if row.retries else ""
+        return
+    if ended.strategy:
+        yield ended.strategy, "yellow"
+    if ended.error and ended.error.node == row.path:
+        yield one_line(describe_cause(ended.error), 300), _colour(row)
 
 
-def _progress(row: Row) -> Text:
+def _progress(row: Row) -> _Styled:
+    """Returns how far a loop has got: a bar, or once that says too little, words."""
     if not row.size or not row.started:
-        return Text()
-    filled = min(_BAR_CELLS, _BAR_CELLS * row.passes // row.size)
+        return []
     if row.started.kind == "repeat":
         if row.status == "succeeded":
-            return Text(plural(row.passes, "round"))
-        count = f" round {row.passes + (row.status != 'failed')} of {row.size}"
+            return [(plural(row.passes, "round"), "")]
+        current = row.passes
+        if row.status != "failed":
+            current += 1
+        count = f" round {current} of {row.size}"
     elif row.ended and row.status != "succeeded":
-        return Text(describe_items(row.outcomes + Counter({"not run": row.size - row.outcomes.total()})))
+        not_run = Counter({"not run": row.size - row.outcomes.total()})
+        return [(describe_items(row.outcomes + not_run), "")]
     else:
         failed = row.outcomes["failed"] + row.outcomes["failed but handled"]
         count = f" {row.passes:,}/{row.size:,}"
@@ -200,4 +252,5 @@ def _progress(row: Row) -> Text:
             count += f", {failed:,} failed"
         if row.outcomes["waiting"]:
             count += f", {row.outcomes['waiting']:,} waiting"
-    return Text.assemble(("━" * filled, _MARKS[_state(row)][1]), ("─" * (_BAR_CELLS - filled), "dim"), count)
+    filled = min(_BAR_CELLS, _BAR_CELLS * row.passes // row.size)
+    return [("━" * filled, _colour(row)), ("─" * (_BAR_CELLS - filled), "dim"), (count, "")]

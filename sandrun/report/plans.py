@@ -21,9 +21,14 @@ def put_plan(description: str | None, plan: list[PlannedNode]) -> None:
         put_text(f"{description.strip()}\n")
     for number, node in enumerate(plan, 1):
         indent = "    " * node.depth
-        section = {"finally": ", in finally", "branch": ", in the error branch"}.get(node.section, "")
-        order = f", after {', '.join(node.needs)}" if node.needs else ""
-        put_text(f"{indent}{number}. {node.id} ({node.kind}{section}{order})")
+        about: str = node.kind
+        if node.section == "finally":
+            about += ", in finally"
+        elif node.section == "branch":
+            about += ", in the error branch"
+        if node.needs:
+            about += f", after {', '.join(node.needs)}"
+        put_text(f"{indent}{number}. {node.id} ({about})")
         if node.given:
             put_text(labelled(given_rows(node.given), f"{indent}   "))
 
@@ -38,8 +43,10 @@ def describe_worst_case(worst: WorstCase) -> str:
     total = worst.seconds + worst.cleanup_seconds
     if math.isinf(total):
         return "its clocks set no limit, as a node has `timeout: none`"
-    lists = f", counting one item for {', '.join(worst.open_lists)}" if worst.open_lists else ""
-    return f"its clocks allow {format_duration(total)} at worst{lists}"
+    text = f"its clocks allow {format_duration(total)} at worst"
+    if worst.open_lists:
+        text += f", counting one item for {', '.join(worst.open_lists)}"
+    return text
 
 
 Blocks = Mapping[Section, list[GraphNode]]
@@ -83,22 +90,29 @@ def _check(node: GraphNode) -> str:
     if node.check is None:
         return ""
     first, *others = str(node.check.spec.script).strip().split("\n")
-    return f"check `{one_line(first, 80)}{' ...' if others else ''}`"
+    script = one_line(first, 80)
+    if others:
+        script += " ..."
+    return f"check `{script}`"
 
 
 def _protection(spec: BaseNode) -> str:
     if isinstance(spec.protect, list):
         return one_line(f"protects {', '.join(spec.protect)}", 100)
-    return "protects the tests" if spec.protect else ""
+    if spec.protect:
+        return "protects the tests"
+    return ""
 
 
-def _isolation(spec: BaseNode) -> list[str]:
-    traits = []
-    if spec.worktree:
-        traits.append("merged worktree" if spec.worktree.merge else "worktree")
-    if spec.sandbox is not None:
-        traits.append("sandbox" if spec.sandbox else "no sandbox")
-    return traits
+def _isolation(spec: BaseNode) -> Iterator[str]:
+    if spec.worktree and spec.worktree.merge:
+        yield "merged worktree"
+    elif spec.worktree:
+        yield "worktree"
+    if spec.sandbox:
+        yield "sandbox"
+    elif spec.sandbox is not None:
+        yield "no sandbox"
 
 
 def as_tree(loaded: LoadedWorkflow) -> Iterator[str]:
@@ -109,12 +123,17 @@ def as_tree(loaded: LoadedWorkflow) -> Iterator[str]:
 
 
 def _tree(blocks: Blocks, indent: str) -> Iterator[str]:
-    entries: list[tuple[str, Blocks]] = [(_tree_label(node), _blocks(node)) for node in blocks.get("nodes", [])]
-    entries += [(f"{heading}:", {"nodes": blocks[name]}) for name, heading in _HEADINGS.items() if blocks.get(name)]
+    entries = [(_tree_label(node), _blocks(node)) for node in blocks.get("nodes", [])]
+    for section, heading in _HEADINGS.items():
+        if blocks.get(section):
+            entries.append((f"{heading}:", {"nodes": blocks[section]}))
     for number, (label, inner) in enumerate(entries, 1):
-        is_last = number == len(entries)
-        yield f"{indent}{'└─' if is_last else '├─'} {label}"
-        yield from _tree(inner, indent + ("   " if is_last else "│  "))
+        if number < len(entries):
+            yield f"{indent}├─ {label}"
+            yield from _tree(inner, f"{indent}│  ")
+        else:
+            yield f"{indent}└─ {label}"
+            yield from _tree(inner, f"{indent}   ")
 
 
 def _blocks(node: GraphNode) -> Blocks:
@@ -124,8 +143,11 @@ def _blocks(node: GraphNode) -> Blocks:
 
 def _tree_label(node: GraphNode) -> str:
     kind, *traits = _traits(node)
-    if node.spec.needs is not None and (node.needs or node.number):
-        traits.insert(0, f"after {', '.join(need.name for need in node.needs)}" if node.needs else "starts at once")
+    names_its_needs = node.spec.needs is not None
+    if names_its_needs and node.needs:
+        traits.insert(0, "after " + ", ".join(need.name for need in node.needs))
+    elif names_its_needs and node.number:
+        traits.insert(0, "starts at once")
     return f"{node.name}  {'; '.join([kind, *traits])}"
 
 
@@ -135,16 +157,22 @@ def as_mermaid(loaded: LoadedWorkflow) -> Iterator[str]:
 
     def block(nodes: list[GraphNode], indent: str) -> Iterator[str]:
         for node in nodes:
-            name, label = names[node], "<br>".join(map(_mermaid_text, [node.name, "; ".join(_traits(node))]))
+            name = names[node]
+            title = _mermaid_text(node.name)
+            traits = _mermaid_text("; ".join(_traits(node)))
             if node.block("nodes"):
-                yield f'{indent}subgraph {name}["{label.replace("<br>", ": ")}"]'
+                yield f'{indent}subgraph {name}["{title}: {traits}"]'
                 yield from body(node.body, name, f"{indent}  ")
                 yield f"{indent}end"
             else:
-                yield f'{indent}{name}["{label}"]'
-            yield from (f"{indent}{names[need]} --> {name}" for need in node.needs)
-            yield from block(branch := node.block("branch"), indent)
-            yield from (f"{indent}{name} -. on error .-> {names[each]}" for each in branch if not each.needs)
+                yield f'{indent}{name}["{title}<br>{traits}"]'
+            for need in node.needs:
+                yield f"{indent}{names[need]} --> {name}"
+            branch = node.block("branch")
+            yield from block(branch, indent)
+            for each in branch:
+                if not each.needs:
+                    yield f"{indent}{name} -. on error .-> {names[each]}"
 
     def body(group: GraphNode, owner: str, indent: str) -> Iterator[str]:
         blocks = group.blocks
@@ -153,13 +181,15 @@ def as_mermaid(loaded: LoadedWorkflow) -> Iterator[str]:
         ends = [node for node in blocks["nodes"] if node not in needed]
         if group.check and group.parent is None:  # Any other check is in the label of its node.
             yield f'{indent}{names[group.check]}["{_mermaid_text(_check(group))}"]'
-            yield from (f"{indent}{names[last]} --> {names[group.check]}" for last in ends)
+            for last in ends:
+                yield f"{indent}{names[last]} --> {names[group.check]}"
             ends = [group.check]
         if blocks["finally"]:
             yield f'{indent}subgraph {owner}_finally["finally"]'
             yield from block(blocks["finally"], f"{indent}  ")
             yield f"{indent}end"
-            yield from (f"{indent}{names[last]} -.-> {owner}_finally" for last in ends)
+            for last in ends:
+                yield f"{indent}{names[last]} -.-> {owner}_finally"
 
     yield "flowchart TD"
     yield from body(loaded.graph.root, "run", "  ")

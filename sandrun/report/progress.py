@@ -102,7 +102,9 @@ class Row:
     def status(self) -> str:
         if self.ended:
             return self.ended.status
-        return "running" if self.started else "pending"
+        if self.started:
+            return "running"
+        return "pending"
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -122,8 +124,12 @@ class Row:
     @property
     def activity(self) -> str:
         text = self.latest.rstrip()
-        line = one_line(after_last_break(text) if self.is_mid_text else text, 300)
-        return f"CLI retry {self.retries}: {line}" if self.retries else line
+        if self.is_mid_text:
+            text = after_last_break(text)
+        line = one_line(text, 300)
+        if self.retries:
+            return f"CLI retry {self.retries}: {line}"
+        return line
 
     def silence(self, now: float) -> str:
         """Says how long it has been quiet, against its limit."""
@@ -150,7 +156,9 @@ def _abbreviated(count: int) -> str:
 
 
 def whole_seconds(seconds: float) -> str:
-    return format_duration(int(seconds)) if seconds >= 1 else "0s"
+    if seconds < 1:
+        return "0s"
+    return format_duration(int(seconds))
 
 
 def _rows_in(group: GraphNode) -> list[GraphNode]:
@@ -172,8 +180,8 @@ class Board:
             self._start(event)
         elif isinstance(event, NodeFinished):
             self._finish(event)
-        elif isinstance(event, NodeEvent) and (row := self.running.get(event.key)):
-            self._update(row, event)
+        elif isinstance(event, NodeEvent) and event.key in self.running:
+            self._update(self.running[event.key], event)
 
     def _expect(self, parent: Row, nodes: list[GraphNode], suffix: str) -> None:
         for node in nodes:
@@ -209,8 +217,11 @@ class Board:
         if row is None or row.parent is None:
             return
         if event.role == "work":
-            row.heard, row.retries = None, 0
-            row.latest = "committing" if event.status == "succeeded" and not event.is_provisional else ""
+            row.heard = None
+            row.retries = 0
+            row.latest = ""
+            if event.status == "succeeded" and not event.is_provisional:
+                row.latest = "committing"
             return
         row.ended = event
         went_well = event.status in ("succeeded", "skipped")
@@ -234,7 +245,10 @@ class Board:
             case NodeActivity() if event.kind != "message" or not row.is_mid_text:
                 row.latest = event.message
                 row.is_mid_text = False
-                row.retries = row.retries + 1 if event.kind == "retry" else 0
+                if event.kind == "retry":
+                    row.retries += 1
+                else:
+                    row.retries = 0
             case LoopSized():
                 row.size = event.size
             case UsageReported():
@@ -261,6 +275,8 @@ class Progress:
 
     def __call__(self, event: events.Event) -> None:
         match event:
+            case events.NodeHeard() | events.UsageReported():  # These are the most frequent, and get no line.
+                pass
             case events.Notice(level="error"):
                 say(f"{_tag(event.name)}error: {event.message}", "red")
             case _ if self._verbosity == "quiet":
@@ -284,9 +300,7 @@ class Progress:
             case events.NodeActivity(kind="tool" | "denial") if self._verbosity == "verbose":
                 say(f"[{event.name}] {event.kind}: {one_line(event.message)}", "dim")
             case ToolAnswered():
-                say(f"[{event.name}] result: {event.outcome}", "red" if event.is_error else "dim")
-                if lines := with_guesses_masked(event.text).splitlines():
-                    say("\n".join(f"[{event.name}]   {line}" for line in lines), None if event.is_error else "dim")
+                _show_tool_result(event)
             case events.NodeStarted(rerun_reason=str(reason)) if event.kind not in ("value", "fail"):
                 say(f"[{event.name}] runs again{_on_agent(event)}, as {reason}", "dim")
             case events.NodeFinished() if self._is_drawn:
@@ -335,15 +349,34 @@ class Progress:
             line += f": {one_line(describe_cause(event.error))}"
         elif event.error and is_own_error:
             line += f": {event.error.type}"
-        say(line, "yellow" if event.handled else STATUS_COLOURS.get(event.status, "dim"))
+        if event.handled:
+            say(line, "yellow")
+        else:
+            say(line, STATUS_COLOURS.get(event.status, "dim"))
+
+
+def _show_tool_result(event: ToolAnswered) -> None:
+    heading = f"[{event.name}] result: {event.outcome}"
+    lines = with_guesses_masked(event.text).splitlines()
+    text = "\n".join(f"[{event.name}]   {line}" for line in lines)
+    if event.is_error:
+        say(heading, "red")
+    else:
+        say(heading, "dim")
+    if text:
+        say(text, None if event.is_error else "dim")
 
 
 def _on_agent(event: events.NodeStarted) -> str:
-    return f" on {event.agent}" if event.agent else ""
+    if event.agent:
+        return f" on {event.agent}"
+    return ""
 
 
 def _tag(path: str | None) -> str:
-    return f"[{path}] " if path else ""
+    if path:
+        return f"[{path}] "
+    return ""
 
 
 HEARTBEAT_SECONDS = 30.0
@@ -409,9 +442,10 @@ def _describe_running(row: Row, now: float) -> str:
     """A group gets no description, as the nodes inside it have their own."""
     if row.started is None:
         return ""
+    if row.size and row.started.kind == "repeat":
+        return f"{row.passes:,} of {row.size:,} rounds done"
     if row.size:
-        noun = "rounds" if row.started.kind == "repeat" else "items"
-        return f"{row.passes:,} of {row.size:,} {noun} done"
+        return f"{row.passes:,} of {row.size:,} items done"
     if row.children:
         return ""
     parts = [f"running for {whole_seconds(now - row.started.time)}", row.silence(now), one_line(row.activity, 120)]

@@ -9,12 +9,14 @@ from sandrun.records.state import RunState
 from sandrun.report.terminal import one_line, without_controls
 from sandrun.report.words import Rows, labelled, way_on
 
-_MOST_LINES, _MOST_CHARACTERS = 200, 20_000
-_MOST_QUESTIONS, _BRIEF_CHARACTERS = 30, 200
+_MOST_LINES = 200
+_MOST_CHARACTERS = 20_000
+_MOST_QUESTIONS = 30
+_BRIEF_CHARACTERS = 200
 
 
 def questions_json(state: RunState, attempt: Attempt) -> list[dict[str, Any]]:
-    """`choice` is that of an answer which the next attempt will take up."""
+    """Lists the open questions. One has a `choice` once it has an answer that the next attempt will take up."""
 
     def command(path: str, choice: str) -> str:
         return shlex.join(["sandrun", "answer", state.created.run_id, choice, "--node", path])
@@ -46,7 +48,9 @@ def diff_rows(changes: str, diff: str | None) -> list[tuple[str, object]]:
 
 def format_questions(questions: Sequence[dict[str, Any]], run_id: str, most: int | None = ROWS_IN_A_SUMMARY) -> str:
     """Takes the questions' JSON. `most` cuts a very long one short, and all after the first `most` to a line."""
-    listed = questions[:_MOST_QUESTIONS] if most else questions
+    listed = questions
+    if most:
+        listed = questions[:_MOST_QUESTIONS]
     blocks = []
     for number, question in enumerate(listed):
         text = question["question"]
@@ -74,9 +78,12 @@ def _format_question(question: dict[str, Any], shown_text: str, run_id: str) -> 
 
 
 def format_waiting(state: RunState, attempt: Attempt, most: int | None = ROWS_IN_A_SUMMARY) -> str:
-    """The questions of an attempt, and how to go on. Empty if there are none."""
-    if not (questions := questions_json(state, attempt)):
+    """Returns the questions of an attempt and how to go on, or nothing if it has no questions."""
+    questions = questions_json(state, attempt)
+    if not questions:
         return ""
-    is_answered = all(question["choice"] for question in questions)
-    rows = [("message", None if is_answered else "add -m TEXT to an answer"), ("resume", way_on(state))]
+    rows: Rows = []
+    if not all(question["choice"] for question in questions):
+        rows.append(("message", "add -m TEXT to an answer"))
+    rows.append(("resume", way_on(state)))
     return f"{format_questions(questions, state.created.run_id, most)}\n{labelled(rows)}"

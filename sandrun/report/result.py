@@ -48,7 +48,8 @@ def _empty_result() -> dict[str, Any]:
 
 def run_json(state: RunState) -> dict[str, Any]:
     created = state.created
-    finished = state.attempts[-1].finished if state.attempts else None
+    last = state.last_attempt
+    finished = last and last.finished
     return {
         "run_id": created.run_id,
         "workflow": created.workflow,
@@ -66,35 +67,49 @@ def run_json(state: RunState) -> dict[str, Any]:
 
 def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full: bool = False) -> dict[str, Any]:
     """`in_full` adds what each node was given and where its logs are, for `show`."""
-    finished, blocked = attempt and attempt.finished, attempt.blocked.values() if attempt else ()
-    return {
-        "format": RESULT_FORMAT,
-        "run_id": state.created.run_id,
-        "workflow": state.created.workflow,
-        "status": state.status_of(attempt) if attempt else state.status,
-        "attempt": attempt and attempt.started.attempt,
-        "output": finished and (finished.output_file or finished.output),
-        "error": asdict(finished.error) if finished and finished.error else None,
-        "usage": usage_json(state.usage),
-        "tally": attempt and describe_tally(state, attempt),
-        "items": items_json(state, attempt),
-        "passed_over": attempt.items.passed_over if attempt else {},
-        "nodes": _nodes_json(state, attempt, folder, in_full) if attempt else {},
-        "worktrees": list(map(_worktree_json, state.worktrees.by_folder.values())),
-        "changed_files": state.changed_paths,
-        "changed_tests": [{"node": each.path, "files": each.files} for each in state.weakened_tests.values()],
-        "lost_work": [{"node": each.path, "files": each.files, "command": each.command} for each in state.rescues],
-        "questions": questions_json(state, attempt) if attempt else [],
-        "blocked": [{"host": each.host, "reason": each.reason, "by": each.by} for each in blocked],
-    }
+    result = _empty_result()
+    result.update(
+        run_id=state.created.run_id,
+        workflow=state.created.workflow,
+        status=state.status,
+        usage=usage_json(state.usage),
+        worktrees=[_worktree_json(each) for each in state.worktrees.by_folder.values()],
+        changed_files=state.changed_paths,
+        changed_tests=[{"node": each.path, "files": each.files} for each in state.weakened_tests.values()],
+        lost_work=[{"node": each.path, "files": each.files, "command": each.command} for each in state.rescues],
+    )
+    if attempt is None:
+        return result
+    result.update(
+        status=state.status_of(attempt),
+        attempt=attempt.number,
+        tally=describe_tally(state, attempt),
+        items=items_json(state, attempt),
+        passed_over=attempt.items.passed_over,
+        nodes=_nodes_json(state, attempt, folder, in_full),
+        questions=questions_json(state, attempt),
+        blocked=[{"host": each.host, "reason": each.reason, "by": each.by} for each in attempt.blocked.values()],
+    )
+    if attempt.finished:
+        result["output"] = attempt.finished.output_file or attempt.finished.output
+    if attempt.error:
+        result["error"] = asdict(attempt.error)
+    return result
 
 
 def _nodes_json(state: RunState, attempt: Attempt, folder: Path, in_full: bool) -> dict[str, Any]:
     totals = Totals(state) if in_full else None
 
     def entry(status: str, execution: ExecutionRecord | None, usage: Usage) -> dict[str, Any]:
-        details = _details_json(state, execution, folder, totals) if totals else {}
-        return _node_json(status, execution, usage, folder) | details
+        fields = _node_json(status, execution, usage, folder)
+        if totals:
+            fields |= _details_json(state, execution, folder, totals)
+        return fields
+
+    def entry_in_loop(execution: ExecutionRecord) -> dict[str, Any]:
+        status = state.node_status(execution, attempt)
+        usage = state.usage_of(execution.path, attempt)
+        return entry(status, execution, usage) | {"name": execution.name}
 
     nodes = {}
     usage = state.usage_by_node()
@@ -107,24 +122,31 @@ def _nodes_json(state: RunState, attempt: Attempt, folder: Path, in_full: bool) 
         elif node.id in inside_items and node.id in attempt.node_outcomes:
             nodes[node.id]["outcomes"] = attempt.node_outcomes[node.id]
         if node.in_loops:
-            nodes[node.id]["runs"] = {
-                each.path: entry(state.node_status(each, attempt), each, state.usage_of(each.path, attempt))
-                | {"name": each.name}
-                for each in node.in_loops
-            }
+            nodes[node.id]["runs"] = {each.path: entry_in_loop(each) for each in node.in_loops}
     return nodes
 
 
 def _details_json(state: RunState, execution: ExecutionRecord | None, folder: Path, totals: Totals) -> dict[str, Any]:
-    cli = execution and state.clis.get(execution.folder)
-    return {
-        "cli_version": cli and cli.version,
-        "credential": cli and cli.credential,
-        "total_seconds": execution and totals.seconds.get(execution.key),
-        "given": files.read_given(folder, execution.folder if execution else None),
-        "condition": execution and execution.finished and execution.finished.condition,
-        "log": execution and execution.folder and str(folder / execution.folder),
+    details: dict[str, Any] = {
+        "cli_version": None,
+        "credential": None,
+        "total_seconds": None,
+        "given": {},
+        "condition": None,
+        "log": None,
     }
+    if execution is None:
+        return details
+    details["total_seconds"] = totals.seconds.get(execution.key)
+    cli = state.clis.get(execution.folder)
+    if cli:
+        details.update(cli_version=cli.version, credential=cli.credential)
+    if execution.finished:
+        details["condition"] = execution.finished.condition
+    if execution.folder:
+        details["given"] = files.read_given(folder, execution.folder)
+        details["log"] = str(folder / execution.folder)
+    return details
 
 
 def _worktree_json(record: WorktreeRecord) -> dict[str, Any]:
@@ -139,19 +161,26 @@ def _worktree_json(record: WorktreeRecord) -> dict[str, Any]:
 
 
 def _node_json(status: str, execution: ExecutionRecord | None, usage: Usage, folder: Path) -> dict[str, Any]:
-    ended = execution and execution.finished
-    stored = ended and ended.output_file
-    entry = {
+    entry: dict[str, Any] = {
         "status": status,
-        "handled": ended and ended.handled,
-        "reused": bool(ended and ended.reused),
-        "output": stored or (ended and ended.output),
-        "error": asdict(ended.error) if ended and ended.error else None,
-        "seconds": ended and ended.seconds,
-        "agent": ended and ended.agent,
+        "handled": None,
+        "reused": False,
+        "output": None,
+        "error": None,
+        "seconds": None,
+        "agent": None,
         "session_id": execution and execution.session_id,
         "usage": usage_json(usage),
     }
+    if execution is None or execution.finished is None:
+        return entry
+    ended = execution.finished
+    entry.update(handled=ended.handled, reused=bool(ended.reused), seconds=ended.seconds, agent=ended.agent)
+    if ended.error:
+        entry["error"] = asdict(ended.error)
+    stored = ended.output_file
     if stored and stored.size > limits.VALUE_BYTES:
-        entry |= {"output": None, "output_file": str(folder / stored.file)}
+        entry["output_file"] = str(folder / stored.file)
+    else:
+        entry["output"] = stored or ended.output
     return entry

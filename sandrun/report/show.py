@@ -28,6 +28,8 @@ from sandrun.report.words import (
     describe_cost,
     describe_counts,
     describe_ending,
+    describe_notice,
+    describe_seconds,
     describe_tally,
     describe_usage,
     first_few,
@@ -39,16 +41,23 @@ from sandrun.report.words import (
 )
 from sandrun.text import as_text, plural, some
 
+MOST_LISTED = 20
+_LISTED_AT_EACH_END = 2
+_SHORTEST_WAIT_SECONDS = 5
+"""A shorter pause is only the time that it takes to start an attempt."""
+
 
 def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: Path, in_full: bool) -> None:
     """`attempt` is None for a run that died before its first."""
-    status = state.status_of(attempt) if attempt else state.status
-    put_text(f"Run {state.created.run_id} of {state.created.workflow}: {status}")
     most = None if in_full else MOST_LISTED
+    status = state.status
+    items = ""
     if attempt:
+        status = state.status_of(attempt)
         items = format_items(state, attempt, most)
-        if items:
-            put_text(items)
+    put_text(f"Run {state.created.run_id} of {state.created.workflow}: {status}")
+    if items:
+        put_text(items)
     put_text(labelled(_overview_rows(state, attempt, folder, artifacts, most)) + "\n")
     if attempt is None:
         return
@@ -93,8 +102,8 @@ def _attempt_rows(state: RunState, attempt: Attempt) -> Rows:
         ("nodes", describe_tally(state, attempt)),
     ]
     if len(state.attempts) > 1:
-        history = ", ".join(f"{each.started.attempt} {state.status_of(each)}" for each in state.attempts)
-        rows.append(("attempts", f"{history}; this is {attempt.started.attempt}"))
+        history = ", ".join(f"{each.number} {state.status_of(each)}" for each in state.attempts)
+        rows.append(("attempts", f"{history}; this is {attempt.number}"))
     inputs = [f"{name}={one_line(as_text(value))}" for name, value in attempt.started.inputs.items()]
     rows.append(("inputs", "\n".join(inputs)))
     return rows
@@ -107,16 +116,14 @@ def _put_notices(attempt: Attempt, in_full: bool) -> bool:
     for number, notice in enumerate(notices):
         if not in_full and number >= MOST_LISTED and notice.level != "error":
             has_left_out = True
-        elif notice.path:
-            put_text(f"{notice.level}: {notice.name}: {notice.message}")
         else:
-            put_text(f"{notice.level}: {notice.message}")
+            put_text(f"{notice.level}: {describe_notice(notice)}")
     return has_left_out
 
 
 def _put_failure(state: RunState, attempt: Attempt, folder: Path) -> None:
     """Prints the details of the node that failed, or of those that a crash cut off."""
-    error = attempt.finished and attempt.finished.error
+    error = attempt.error
     if error and error.node not in attempt.executions:
         put_text(f"\n{error.type}: {readable_message(error)}")
     has_crashed = state.status_of(attempt) == "crashed"
@@ -139,30 +146,35 @@ def _two_ends(output: str, command: str) -> str:
 def _took(state: RunState, attempt: Attempt) -> str | None:
     if len(state.attempts) > 1:
         return f"{format_duration(state.seconds)} in all, {format_duration(attempt.seconds)} in this attempt"
-    return format_duration(attempt.seconds) if attempt.finished else None
+    if attempt.finished:
+        return format_duration(attempt.seconds)
+    return None
 
 
 def show_json(state: RunState, attempt: Attempt | None, folder: Path) -> dict[str, Any]:
     """Returns the fields of `runs`, and the JSON result in full."""
-    result = result_json(state, attempt, folder, in_full=True)
-    return {**run_json(state), **result, "inputs": attempt.started.inputs if attempt else {}, "record": str(folder)}
-
-
-MOST_LISTED = 20
-_LISTED_AT_EACH_END = 2
+    result = run_json(state) | result_json(state, attempt, folder, in_full=True)
+    result.update(inputs={}, record=str(folder))
+    if attempt:
+        result["inputs"] = attempt.started.inputs
+    return result
 
 
 def put_tree(root: ExecutionTree, in_full: bool) -> bool:
-    """Returns whether rows were folded."""
+    """Prints the table of executions, and returns whether it has folded any rows."""
     rows = list(_rows_inside(root, None, in_full))
-    put_table(
-        ["NODE", "STATUS", "TOOK", "TOKENS", "COST", "ERROR"], [row for _, row in rows], [lead for lead, _ in rows]
-    )
-    return not in_full and len(rows) < sum(1 for _ in _rows_inside(root, None, in_full=True))
+    leads = [lead for lead, _ in rows]
+    cells = [row for _, row in rows]
+    put_table(["NODE", "STATUS", "TOOK", "TOKENS", "COST", "ERROR"], cells, leads)
+    if in_full:
+        return False
+    all_rows = list(_rows_inside(root, None, in_full=True))
+    return len(rows) < len(all_rows)
 
 
 def _rows_inside(tree: ExecutionTree, lead: str | None, in_full: bool) -> Iterator[tuple[str, list[str]]]:
     """Yields each row with the tree's lines that lead to it. The rows at the top, whose `lead` is None, have none."""
+    # An entry is an execution, a stretch of them that is folded, or the number of items that did not run.
     entries: list[ExecutionTree | list[ExecutionTree] | int] = list(tree.children if in_full else _folded(tree))
     if tree.items_not_run:
         entries.append(tree.items_not_run)
@@ -207,13 +219,17 @@ def _folded(tree: ExecutionTree) -> Iterator[ExecutionTree | list[ExecutionTree]
 
 
 def _outcome(tree: ExecutionTree) -> str:
-    return outcome(tree.status, tree.record.finished if tree.record else None)
+    return outcome(tree.status, tree.finished)
 
 
 def _row(tree: ExecutionTree, parent: ExecutionTree) -> list[str]:
-    ended = tree.record.finished if tree.record else None
-    status = describe_ending(ended) if ended else tree.status
-    error = ended.error.type if ended and ended.error else ""
+    ended = tree.finished
+    status = tree.status
+    error = ""
+    if ended:
+        status = describe_ending(ended)
+        if ended.error:
+            error = ended.error.type
     return [_title(tree, parent), status, *_spent(tree.seconds, tree.usage), error]
 
 
@@ -223,22 +239,24 @@ def _title(tree: ExecutionTree, parent: ExecutionTree) -> str:
         return tree.path
     if ends_in_item(tree.path):
         return parent.path + steps_of(tree.title)
-    return tree.title if tree.children else tree.path
+    if tree.children:
+        return tree.title
+    return tree.path
 
 
 def _sum_row(passes: list[ExecutionTree]) -> list[str]:
     noun = "item" if ends_in_item(passes[0].path) else "round"
-    spent = _spent(sum(each.seconds or 0 for each in passes), sum((each.usage for each in passes), Usage()))
-    return [f"... {plural(len(passes), noun)}", describe_counts(Counter(map(_outcome, passes))), *spent, ""]
+    outcomes = Counter(_outcome(each) for each in passes)
+    seconds = sum(each.seconds or 0 for each in passes)
+    usage = sum((each.usage for each in passes), Usage())
+    return [f"... {plural(len(passes), noun)}", describe_counts(outcomes), *_spent(seconds, usage), ""]
 
 
 def _spent(seconds: float | None, usage: Usage) -> list[str]:
-    took = "" if seconds is None else format_duration(seconds)
-    return [took, f"{usage.tokens:,}" if usage.tokens else "", describe_cost(usage)]
-
-
-_SHORTEST_WAIT_SECONDS = 5
-"""A shorter pause is only the time that it takes to start an attempt."""
+    tokens = ""
+    if usage.tokens:
+        tokens = f"{usage.tokens:,}"
+    return [describe_seconds(seconds), tokens, describe_cost(usage)]
 
 
 class Wait(NamedTuple):
@@ -253,18 +271,18 @@ class Wait(NamedTuple):
 
 
 def waits_of(state: RunState) -> list[Wait]:
-    pauses = ((attempt, later.started.time - attempt.last_heard) for attempt, later in pairwise(state.attempts))
-    return [
-        Wait(attempt, seconds, _cause_of_wait(attempt))
-        for attempt, seconds in pauses
-        if seconds >= _SHORTEST_WAIT_SECONDS
-    ]
+    waits = []
+    for attempt, later in pairwise(state.attempts):
+        seconds = later.started.time - attempt.last_heard
+        if seconds >= _SHORTEST_WAIT_SECONDS:
+            waits.append(Wait(attempt, seconds, _cause_of_wait(attempt)))
+    return waits
 
 
-def wait_rows(state: RunState) -> list[tuple[str, object]]:
+def wait_rows(state: RunState) -> Rows:
     """The longest come first."""
     waits = sorted(waits_of(state), key=lambda wait: wait.seconds, reverse=True)
-    rows: list[tuple[str, object]] = [("waited", str(wait)) for wait in waits]
+    rows: Rows = [("waited", str(wait)) for wait in waits]
     return first_few(rows, ROWS_IN_A_SUMMARY, f"sandrun report {state.created.run_id}")
 
 
@@ -275,7 +293,7 @@ def _cause_of_wait(attempt: Attempt) -> str:
     if ended.status == "waiting":
         return f"for an answer to {some([question.name for question in attempt.open_questions])}"
     if ended.error is None or ended.status != "failed":
-        return f"after attempt {attempt.started.attempt} ended as {ended.status}"
+        return f"after attempt {attempt.number} ended as {ended.status}"
     cause = f"after {ended.error.type}"
     if ended.error.kind:
         cause += f" ({ended.error.kind})"

@@ -49,8 +49,11 @@ from sandrun.report.words import (
 )
 from sandrun.text import as_text
 
-_TAIL_LINES, _TAIL_BYTES = 20, 4096
-_MOST_ROWS, _RESULT_LINES = 40, 3
+_TAIL_LINES = 20
+_TAIL_BYTES = 4096
+_LONGEST_TAIL_LINE = 240
+_MOST_ROWS = 40
+_RESULT_LINES = 3
 
 
 def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord, folder: Path) -> None:
@@ -59,10 +62,12 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
         put_text(f"Node {execution.name}: {describe_ending(ended)} after {format_duration(ended.seconds)}")
     else:
         put_text(f"Node {execution.name}: {state.node_status(execution, attempt)}")
-    diff = folder / execution.folder / files.DIFF_FILE if execution.folder else None
+    diff = None
+    if execution.folder:
+        diff = folder / execution.folder / files.DIFF_FILE
     rows: Rows = []
-    if ended and ended.error:
-        rows += _error_rows(ended.error, attempt, execution)
+    if execution.error:
+        rows += _error_rows(execution.error, attempt, execution)
     if ended:
         rows += [("branch", ended.branch), ("commits", "\n".join(ended.commits or ())), ("condition", ended.condition)]
     if ended and ended.index is not None:
@@ -113,7 +118,8 @@ def _run_rows(folder: Path, execution: ExecutionRecord) -> Iterator[tuple[str, o
     for run in runs:
         if run.agent:
             yield "call", f"{run.title}: {run.status}; {describe_usage(run.usage)}\n{folder / run.folder}"
-            yield "tools", _tool_calls(TranscriptReader(folder / run.folder, run.agent, Path(run.folder)).read(True))
+            reader = TranscriptReader(folder / run.folder, run.agent, Path(run.folder))
+            yield "tools", _tool_calls(reader.read(has_ended=True))
         else:
             yield "ran", f"{run.title}: {run.status}\n{folder / run.folder}"
 
@@ -139,21 +145,31 @@ def _tool_calls(transcript: Iterable[Entry]) -> str | None:
     if len(rows) < tally.calls:
         lines[0] += f"; {len(rows)} are listed here, and all in `sandrun logs`"
     for number, call, result in rows:
-        end = one_line(" ".join(with_guesses_masked(result.text).split("\n")[-_RESULT_LINES:]))
         lines.append(f"{number:>2}. {one_line(with_guesses_masked(call))}")
-        lines.append(f"    {result.outcome}: {end}" if end else f"    {result.outcome}")
+        lines.append(f"    {_describe_result(result)}")
     return "\n".join(lines)
+
+
+def _describe_result(result: ToolResult) -> str:
+    lines = with_guesses_masked(result.text).split("\n")
+    end = one_line(" ".join(lines[-_RESULT_LINES:]))
+    if end:
+        return f"{result.outcome}: {end}"
+    return result.outcome
 
 
 def _changed_files(ended: NodeFinished | None, diff: Path | None) -> str:
     """A question changes nothing itself, but its diff has all that it is about."""
     marks: dict[str, str] = {}
-    for change in ended.changes if ended else ():
-        marks[change.path] = _change_mark(is_new=change.before is None, is_deleted=change.after is None)
-    for each in read_file_diffs(diff) if diff else ():
-        marks.setdefault(each.path, _change_mark(is_new="added" in each.notes, is_deleted="deleted" in each.notes))
-        if each.added or each.removed:
-            marks[each.path] += f"  +{each.added:,} -{each.removed:,}"
+    if ended:
+        for change in ended.changes:
+            marks[change.path] = _change_mark(is_new=change.before is None, is_deleted=change.after is None)
+    if diff:
+        for each in read_file_diffs(diff):
+            if each.path not in marks:
+                marks[each.path] = _change_mark(is_new="added" in each.notes, is_deleted="deleted" in each.notes)
+            if each.added or each.removed:
+                marks[each.path] += f"  +{each.added:,} -{each.removed:,}"
     lines = [one_line(path, 1000) + mark for path, mark in marks.items()]
     if len(lines) > _MOST_ROWS:
         lines[_MOST_ROWS:] = [f"and {len(lines) - _MOST_ROWS:,} more"]
@@ -169,17 +185,29 @@ def _change_mark(is_new: bool, is_deleted: bool) -> str:
 
 
 def _log_tails(folder: Path, execution: ExecutionRecord) -> Iterator[tuple[str, str]]:
+    """Yields the end of each log, unless the output or the error has told it already."""
+    if not execution.folder:
+        return
     ended = execution.finished
-    in_error = (ended and ended.error and ended.error.detail) or ""
-    for stream in files.LOG_STREAMS if execution.folder else ():
+    in_error = ""
+    if execution.error:
+        in_error = execution.error.detail or ""
+    for stream in files.LOG_STREAMS:
         if stream == "stdout" and ended and ended.status == "succeeded":
             continue
         with suppress(FileNotFoundError):
             file = f"{execution.folder}/{stream}.log"
-            tail = files.last_lines(folder, Stored(file, (folder / file).stat().st_size), _TAIL_LINES, _TAIL_BYTES)
+            log = Stored(file, (folder / file).stat().st_size)
+            tail = files.last_lines(folder, log, _TAIL_LINES, _TAIL_BYTES)
             if tail not in in_error:
                 lines = with_guesses_masked(tail).split("\n")
-                yield stream, "\n".join(one_line(line, 240) if len(line) > 240 else line for line in lines)
+                yield stream, "\n".join(map(_cut_if_long, lines))
+
+
+def _cut_if_long(line: str) -> str:
+    if len(line) > _LONGEST_TAIL_LINE:
+        return one_line(line, _LONGEST_TAIL_LINE)
+    return line
 
 
 def output_text(folder: Path, output: Any) -> str | None:
@@ -256,17 +284,19 @@ def read_file_diffs(file: Path) -> list[FileDiff]:
         data = file.read_bytes()
     except FileNotFoundError:
         return []
-    return [_parse_file_diff(section) for section in (b"\n" + data).split(b"\ndiff --git ")[1:]]
+    _, *sections = (b"\n" + data).split(b"\ndiff --git ")
+    return [_parse_file_diff(section) for section in sections]
 
 
 def _parse_file_diff(section: bytes) -> FileDiff:
     start, mark, rest = section.partition(b"\n@@")
     hunks = mark + rest
     heading = start.decode(errors="replace")
-    added, removed = hunks.count(b"\n+"), hunks.count(b"\n-")
+    added = hunks.count(b"\n+")
+    removed = hunks.count(b"\n-")
     counts = _COUNTS.search(heading)  # A file whose lines are left out has its counts in the heading.
     if counts:
-        added, removed = int(counts[1]), int(counts[2])
+        added, removed = map(int, counts.groups())
     names, *lines = _COUNTS.sub("", heading).split("\n")
     notes = [line.removeprefix("# ") for line in lines if line.startswith("# ")]
     if "--- /dev/null" in lines:
@@ -309,33 +339,41 @@ def _with_headings(pieces: Iterable[LogPiece]) -> Iterator[str]:
 
 
 def _format_entry(entry: Entry | Tally, is_mid_line: bool) -> str:
-    is_error = False
-    match entry:
-        case Message(continues=True):
-            text = _hanging(entry.text)
-            return text if is_mid_line or text[:1] in "\n" else _HANG + text
-        case Prompt():
-            label, text = "prompt", entry.text
-        case Message():
-            label, text = "agent", entry.text
-        case ToolCall():
-            label, text = f"tool {entry.number}", f"{entry.name} {entry.text}".rstrip()
-        case ToolResult():
-            label, text, is_error = f"result {entry.number}", f"{entry.outcome}\n{entry.text}", entry.is_error
-        case Note():
-            label, text, is_error = "error" if entry.is_error else "note", entry.text, entry.is_error
-        case Tally():
-            label, text, is_error = "in all", str(entry), entry.failed > 0
+    if isinstance(entry, Message) and entry.continues:
+        text = _hanging(entry.text)
+        if is_mid_line or not text or text.startswith("\n"):
+            return text
+        return _HANG + text
+    label, text, is_error = _parts_of(entry)
     text = _hanging(text)
-    if not text.endswith("\n") and (not isinstance(entry, Message) or entry.is_whole):
+    may_go_on = isinstance(entry, Message) and not entry.is_whole
+    if not (may_go_on or text.endswith("\n")):
         text += "\n"
     first, newline, rest = text.partition("\n")
-    first = f"{label:<{len(_HANG) - 1}} {first}"
+    first = f"{label.ljust(len(_HANG) - 1)} {first}"
     if is_error:
         first = coloured(first, "red", _STDOUT)
     if is_mid_line:
         first = f"\n{first}"
     return first + newline + rest
+
+
+def _parts_of(entry: Entry | Tally) -> tuple[str, str, bool]:
+    """Returns an entry's label, its text, and whether it tells of a failure."""
+    match entry:
+        case Prompt():
+            return "prompt", entry.text, False
+        case Message():
+            return "agent", entry.text, False
+        case ToolCall():
+            return f"tool {entry.number}", f"{entry.name} {entry.text}".rstrip(), False
+        case ToolResult():
+            return f"result {entry.number}", f"{entry.outcome}\n{entry.text}", entry.is_error
+        case Note():
+            label = "error" if entry.is_error else "note"
+            return label, entry.text, entry.is_error
+        case Tally():
+            return "in all", str(entry), entry.failed > 0
 
 
 def _hanging(text: str) -> str:

@@ -131,7 +131,8 @@ def warn_of_masks(printed: Any, folder: Path) -> None:
     """Say which secrets are missing from a value on stdout, so that no script takes a mask for the data."""
     in_files: list[Stored] = []
     labels = labels_in([json.dumps(printed, default=in_files.append).encode()])
-    labels = labels.union(*(labels_in(files.byte_chunks(folder, stored)) for stored in set(in_files)))
+    for stored in set(in_files):
+        labels |= labels_in(files.byte_chunks(folder, stored))
     names = sorted(filter(None, labels))
     if names:
         fix = "if one is no secret, list its variable or input under `not_secrets`"

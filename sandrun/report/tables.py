@@ -1,6 +1,7 @@
 """Tables of text, and the table of a run's items, which leads its summary, `show` and the reports."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 from sandrun.events import Usage
@@ -22,7 +23,8 @@ _CELL_COLOURS: dict[str, Colour] = {
 
 
 def put_table(headings: Sequence[str], rows: Iterable[Sequence[str]], leads: Sequence[str] = ()) -> None:
-    put_styled(defusing(["".join(f"{line}\n" for line in table_lines(headings, rows, leads, is_coloured=True))]))
+    lines = table_lines(headings, rows, leads, is_coloured=True)
+    put_styled(defusing(["\n".join(lines) + "\n"]))
 
 
 def table_lines(
@@ -62,9 +64,9 @@ _LONGEST_NOTE = 120
 _SHORT_COMMIT = 10
 
 
-def items_json(state: RunState, attempt: Attempt | None) -> list[dict[str, Any]]:
+def items_json(state: RunState, attempt: Attempt) -> list[dict[str, Any]]:
     """Lists the items in the order of their lists."""
-    return [_item_json(state, attempt, row) for row in attempt.items.by_key.values()] if attempt else []
+    return [_item_json(state, attempt, row) for row in attempt.items.by_key.values()]
 
 
 def _item_json(state: RunState, attempt: Attempt, row: ItemRow) -> dict[str, Any]:
@@ -92,7 +94,9 @@ def worst_of(items: list[dict[str, Any]], most: int | None) -> list[dict[str, An
 
     def rank(index: int) -> int:
         state = items[index]["state"]
-        return _WORST_FIRST.index(state) if state in _WORST_FIRST else len(_WORST_FIRST)
+        if state in _WORST_FIRST:
+            return _WORST_FIRST.index(state)
+        return len(_WORST_FIRST)
 
     worst = sorted(range(len(items)), key=rank)[:most]
     return [items[index] for index in sorted(worst)]
@@ -111,8 +115,8 @@ def item_table(items: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]
         ]
         for each in items
     ]
-    filled = [index for index in range(len(HEADINGS)) if any(row[index] for row in rows)]
-    return [HEADINGS[index] for index in filled], [[row[index] for index in filled] for row in rows]
+    is_filled = [any(column) for column in zip(*rows, strict=True)]
+    return list(compress(HEADINGS, is_filled)), [list(compress(row, is_filled)) for row in rows]
 
 
 def format_items(state: RunState, attempt: Attempt, most: int | None) -> str:
@@ -134,15 +138,21 @@ def describe_passed_over(passed_over: Mapping[str, Mapping[str, int]]) -> Iterat
     """Yields a line for each backlog that counts the items which earlier runs had already done or skipped."""
     for node, counts in passed_over.items():
         if counts:
-            yield f"{node}: {', '.join(f'{count:,} {state}' for state, count in counts.items())} before this run"
+            tally = ", ".join(f"{count:,} {state}" for state, count in counts.items())
+            yield f"{node}: {tally} before this run"
 
 
 def describe_work(branch: str | None, commit: str | None) -> str:
-    return commit[:_SHORT_COMMIT] if commit else branch or ""
+    if commit:
+        return commit[:_SHORT_COMMIT]
+    return branch or ""
 
 
 def shortened(note: str) -> str:
     """The end of a cause is a test runner's or an agent's own summary, so that stays."""
     if len(note) <= _LONGEST_NOTE:
         return note
-    return f"{note[: _LONGEST_NOTE // 2 - 2]} ... {note[3 - _LONGEST_NOTE // 2 :]}"
+    half = _LONGEST_NOTE // 2
+    start = note[: half - 2]
+    end = note[-(half - 3) :]
+    return f"{start} ... {end}"

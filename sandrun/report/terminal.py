@@ -20,7 +20,8 @@ Verbosity = Literal["quiet", "normal", "verbose"]
 
 STATUS_COLOURS: dict[str, Colour] = {"succeeded": "green", "failed": "red", "waiting": "yellow"}
 
-_STDOUT, _STDERR = 1, 2
+_STDOUT = 1
+_STDERR = 2
 _MOST_HELD_WRITES = 10_000
 _COLOURS = {"red": 31, "green": 32, "yellow": 33, "dim": 2}
 
@@ -100,7 +101,8 @@ class _Stderr:
             self.lost_lines += above.count("\n")
 
     def write_now(self, above: str, footer: Sequence[str] | None = None) -> None:
-        erase = drawn = ""
+        erase = ""
+        drawn = ""
         if self.footer:
             erase = f"\r\x1b[{len(self.footer)}A\x1b[J"
         if footer is not None:
@@ -167,21 +169,25 @@ def put_styled(chunks: Iterable[str]) -> None:
         raise OutputLost(f"stdout cannot be written: {error.strerror}") from None
 
 
-_CONTROL = re.compile(
+_CONTROL = (
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[\]P_^X][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)"
     r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 )
 # GitHub Actions, Azure Pipelines and TeamCity act on these. A .NET runner may look through invisible characters.
 _UNSEEN = r"[\x00-\x08\x0e-\x1f\x7f-\x9f\u00ad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
 # Each match ends before a command's last character, so that a space there breaks it even in a stream.
-_CI_COMMAND = re.compile(
-    rf"(?<![^\r\n])(?:[^\S\r\n]|{_UNSEEN})*+:{_UNSEEN}*+(?=:)|#{_UNSEEN}*+#{_UNSEEN}*+(?:vso|teamcity)?{_UNSEEN}*+(?=\[)"
-)
+_COLON_COMMAND = rf"(?<![^\r\n])(?:[^\S\r\n]|{_UNSEEN})*+:{_UNSEEN}*+(?=:)"
+_HASH_COMMAND = rf"#{_UNSEEN}*+#{_UNSEEN}*+(?:vso|teamcity)?{_UNSEEN}*+(?=\[)"
+_CI_COMMAND = f"{_COLON_COMMAND}|{_HASH_COMMAND}"
 
 
 def without_controls(text: str) -> str:
+    if text.replace("\n", "").isprintable():
+        return text
     # A byte that is not UTF-8 would reach the terminal as it is, and may be a control there.
-    return _CONTROL.sub("", re.sub(r"\r+\n?", "\n", to_bytes(text).decode(errors="replace")))
+    text = to_bytes(text).decode(errors="replace")
+    text = re.sub(r"\r+\n?", "\n", text)
+    return re.sub(_CONTROL, "", text)
 
 
 def with_guesses_masked(text: str) -> str:
@@ -192,10 +198,10 @@ def with_guesses_masked(text: str) -> str:
 
 
 def _defused(text: str) -> str:
-    """Breaks each CI command with a space."""
-    if ":" not in text and "#" not in text:
+    """Breaks each CI command with a space. Every such command opens with two colons or two hashes."""
+    if text.count(":") < 2 and text.count("#") < 2:
         return text
-    return _CI_COMMAND.sub(r"\g<0> ", text)
+    return re.sub(_CI_COMMAND, r"\g<0> ", text)
 
 
 def inert(text: str) -> str:
@@ -216,7 +222,8 @@ def defusing(chunks: Iterable[str], on_change: Callable[[], object] = lambda: No
 
 
 def after_last_break(text: str) -> str:
-    return text[max(text.rfind("\n"), text.rfind("\r")) + 1 :]
+    last_break = max(text.rfind("\n"), text.rfind("\r"))
+    return text[last_break + 1 :]
 
 
 def one_line(text: str, length: int = 160) -> str:

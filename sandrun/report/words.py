@@ -10,19 +10,28 @@ from typing import Any
 
 from sandrun.durations import format_duration
 from sandrun.errors import CheckError, ErrorInfo, RepeatLimitError
-from sandrun.events import CliIdentified, NodeFinished, Usage
+from sandrun.events import CliIdentified, NodeFinished, Notice, Usage
 from sandrun.records.attempts import ROWS_IN_A_SUMMARY, Attempt
 from sandrun.records.state import RunState, WorktreeRecord, count_items, count_nodes
 from sandrun.report.terminal import one_line, with_guesses_masked
 from sandrun.text import as_text, plural, some
 
-_MOST_REPORTED_LINES, _MOST_REPORTED_CHARACTERS = 5, 500
-_LONGEST_LINE, _STREAM_CHARACTERS = 1000, 1800
+_MOST_REPORTED_LINES = 5
+_MOST_REPORTED_CHARACTERS = 500
+_LONGEST_LINE = 1000
+_STREAM_CHARACTERS = 1800
 _LONGEST_CAUSE = 4000
 _MOST_TALLIED_NODES = 3
 _OUTCOMES = (
-    *("reused", "succeeded", "failed but handled", "failed"),
-    *("cancelled", "running", "waiting", "skipped", "not run"),
+    "reused",
+    "succeeded",
+    "failed but handled",
+    "failed",
+    "cancelled",
+    "running",
+    "waiting",
+    "skipped",
+    "not run",
 )
 _CREDENTIALS = {"login": "subscription login", "api_key": "API key", "cloud": "cloud account"}
 _ROUNDING_USD = 1e-8
@@ -36,12 +45,25 @@ Rows = list[tuple[str, object]]
 
 def describe_cost(usage: Usage, shared_by: int = 1) -> str:
     """Returns `$0.0420`, `at least $0.0420` or `unknown`, or nothing if nothing was used."""
-    if usage.usd is None and not usage.known_usd:
-        return "unknown" if usage.tokens or usage.at_least else ""
+    if not _has_cost(usage):
+        if usage.tokens or usage.at_least:
+            return "unknown"
+        return ""
     cost = f"${usage.known_usd / shared_by:.4f}{notional_mark(usage.notional_usd, usage.known_usd)}"
     if usage.usd is None or usage.at_least:
         return f"at least {cost}"
     return cost
+
+
+def _has_cost(usage: Usage) -> bool:
+    return usage.usd is not None or usage.known_usd != 0
+
+
+def describe_seconds(seconds: float | None) -> str:
+    """Returns a duration, or nothing for what never ran."""
+    if seconds is None:
+        return ""
+    return format_duration(seconds)
 
 
 def usage_json(usage: Usage) -> dict[str, Any]:
@@ -56,15 +78,20 @@ def usage_json(usage: Usage) -> dict[str, Any]:
 def notional_mark(notional_usd: float, usd: float) -> str:
     if notional_usd < _ROUNDING_USD:
         return ""
-    return " (notional)" if usd - notional_usd < _ROUNDING_USD else " (partly notional)"
+    if usd - notional_usd < _ROUNDING_USD:
+        return " (notional)"
+    return " (partly notional)"
 
 
 def cli_rows(cli: CliIdentified | None) -> Rows:
     if cli is None:
         return []
-    credential = _CREDENTIALS[cli.credential] if cli.credential else "unknown"
-    source = f" ({cli.credential_source})" if cli.credential_source else ""
-    return [("version", cli.version or "unknown"), ("credential", credential + source)]
+    credential = "unknown"
+    if cli.credential:
+        credential = _CREDENTIALS[cli.credential]
+    if cli.credential_source:
+        credential += f" ({cli.credential_source})"
+    return [("version", cli.version or "unknown"), ("credential", credential)]
 
 
 def describe_counts(counts: Mapping[str, int]) -> str:
@@ -73,11 +100,14 @@ def describe_counts(counts: Mapping[str, int]) -> str:
 
 def describe_tally(state: RunState, attempt: Attempt) -> str:
     """Returns a line such as `1 succeeded, 1 failed; 6 items of task: 4 succeeded, 1 failed, 1 cancelled`."""
-    nodes = count_nodes(state, attempt)
+    parts = [describe_counts(count_nodes(state, attempt))]
     items = count_items(state, attempt)
     if len(items) > _MOST_TALLIED_NODES:
-        items = {plural(len(items), "node"): sum(items.values(), Counter())}
-    return "; ".join([describe_counts(nodes), *(describe_items(counts, node) for node, counts in items.items())])
+        in_all = sum(items.values(), Counter[str]())
+        parts.append(describe_items(in_all, plural(len(items), "node")))
+    else:
+        parts += [describe_items(counts, node) for node, counts in items.items()]
+    return "; ".join(parts)
 
 
 def describe_items(counts: Counter[str], owner: str = "") -> str:
@@ -88,15 +118,30 @@ def describe_items(counts: Counter[str], owner: str = "") -> str:
 
 
 def describe_usage(usage: Usage) -> str:
-    cost = describe_cost(usage) if usage.usd is not None or usage.known_usd else "cost unknown"
+    cost = "cost unknown"
+    if _has_cost(usage):
+        cost = describe_cost(usage)
     if not usage.tokens:
         return f"no tokens reported, {cost}"
-    return f"{'at least ' * usage.at_least}{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out, {cost}"
+    tokens = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
+    if usage.at_least:
+        return f"at least {tokens}, {cost}"
+    return f"{tokens}, {cost}"
 
 
 def describe_ending(ended: NodeFinished) -> str:
-    handled = f", handled by {ended.strategy}" if ended.strategy else ""
-    return f"{ended.status}{handled}{' (reused)' if ended.reused else ''}"
+    text: str = ended.status
+    if ended.strategy:
+        text += f", handled by {ended.strategy}"
+    if ended.reused:
+        text += " (reused)"
+    return text
+
+
+def describe_notice(notice: Notice) -> str:
+    if notice.path:
+        return f"{notice.name}: {notice.message}"
+    return notice.message
 
 
 def describe_cause(error: ErrorInfo) -> str:
@@ -142,8 +187,11 @@ def _shortened(line: str, most: int) -> str:
 
 def _first_lines(text: str) -> str:
     """Cuts a long text short, so that the rows below it stay on one screen."""
-    start = "\n".join(text[:_MOST_REPORTED_CHARACTERS].split("\n")[:_MOST_REPORTED_LINES])
-    return text if start == text else f"{start} ..."
+    lines = text[:_MOST_REPORTED_CHARACTERS].split("\n")
+    start = "\n".join(lines[:_MOST_REPORTED_LINES])
+    if start == text:
+        return text
+    return f"{start} ..."
 
 
 def _where_work_is(record: WorktreeRecord) -> str:
@@ -161,16 +209,21 @@ def _where_work_is(record: WorktreeRecord) -> str:
     return f"{commits} on {worktree.branch}"
 
 
+def _owner_name(record: WorktreeRecord) -> str:
+    return record.opened.name or "the run"
+
+
 def worktree_rows(records: Iterable[WorktreeRecord]) -> Rows:
-    return [
-        ("kept" if each.is_kept else "worktree", f"{each.opened.name or 'the run'}: {_where_work_is(each)}")
-        for each in records
-    ]
+    rows: Rows = []
+    for record in records:
+        label = "kept" if record.is_kept else "worktree"
+        rows.append((label, f"{_owner_name(record)}: {_where_work_is(record)}"))
+    return rows
 
 
 def kept_file_rows(records: Iterable[WorktreeRecord]) -> Rows:
     return [
-        ("kept", f"{each.opened.name or 'the run'}: files that are not on the branch, in {each.kept_files}")
+        ("kept", f"{_owner_name(each)}: files that are not on the branch, in {each.kept_files}")
         for each in records
         if each.kept_files
     ]
@@ -181,22 +234,28 @@ def change_rows(state: RunState) -> Rows:
     rows: Rows = []
     paths = state.changed_paths
     if paths:
-        rows.append(("changed", one_line(some(paths), _LONGEST_LIST)))
-    tests: Rows = [
-        ("tests", f"{each.name} cut, rewrote or deleted {one_line(some(list(each.files)), _LONGEST_LIST)}")
-        for each in state.weakened_tests.values()
-    ]
+        rows.append(("changed", _some_files(paths)))
+    tests: Rows = []
+    for weakened in state.weakened_tests.values():
+        tests.append(("tests", f"{weakened.name} cut, rewrote or deleted {_some_files(weakened.files)}"))
     rows += first_few(tests, ROWS_IN_A_SUMMARY, f"sandrun show {state.created.run_id} --json")
-    for each in state.rescues:
-        files = one_line(some(list(each.files)), _LONGEST_LIST)
-        way_back = f"to bring it back:\n{each.command}" if each.command else "no snapshot could hold it"
-        rows.append(("lost", f"your uncommitted work in {files} disappeared during {each.name}; {way_back}"))
+    for rescue in state.rescues:
+        loss = f"your uncommitted work in {_some_files(rescue.files)} disappeared during {rescue.name}"
+        if rescue.command:
+            rows.append(("lost", f"{loss}; to bring it back:\n{rescue.command}"))
+        else:
+            rows.append(("lost", f"{loss}; no snapshot could hold it"))
     return rows
 
 
+def _some_files(paths: Iterable[str]) -> str:
+    return one_line(some(list(paths)), _LONGEST_LIST)
+
+
 def blocked_rows(attempt: Attempt | None) -> Rows:
-    blocked = attempt.blocked.values() if attempt else ()
-    return [("blocked", describe_blocked(each.host, each.by, each.reason)) for each in blocked]
+    if attempt is None:
+        return []
+    return [("blocked", describe_blocked(each.host, each.by, each.reason)) for each in attempt.blocked.values()]
 
 
 def describe_blocked(host: str, by: str, reason: str) -> str:
@@ -219,12 +278,15 @@ def first_few(rows: Rows, most: int | None, command: str, total: int | None = No
 
 def labelled(rows: Iterable[tuple[str, object]], indent: str = "  ") -> str:
     """Puts labels in one column and their values in the next. Rows without a value are left out."""
-    filled = [(label, str(value).rstrip("\n")) for label, value in rows if value not in (None, "")]
-    width = max([len("reported"), *(len(label) for label, _ in filled)]) + 2
+    filled = [(label, value) for label, value in rows if value not in (None, "")]
+    longest = max((len(label) for label, _ in filled), default=0)
+    width = max(longest, len("reported")) + 2
     hang = indent + " " * width
-    return "\n".join(
-        f"{indent}{label:<{width}}{textwrap.indent(value, hang).removeprefix(hang)}" for label, value in filled
-    )
+    lines = []
+    for label, value in filled:
+        text = textwrap.indent(str(value).rstrip("\n"), hang)
+        lines.append(indent + label.ljust(width) + text.removeprefix(hang))
+    return "\n".join(lines)
 
 
 def format_error(error: ErrorInfo, resume_command: str | None = None, name: str | None = None) -> str:
@@ -238,7 +300,8 @@ def format_error(error: ErrorInfo, resume_command: str | None = None, name: str 
         ("worktree", error.worktree),
         ("resume", resume_command),
     ]
-    return f"{_TITLES.get(error.type, error.type)}: {readable_message(error)}\n\n{labelled(rows)}".rstrip()
+    title = _TITLES.get(error.type, error.type)
+    return f"{title}: {readable_message(error)}\n\n{labelled(rows)}".rstrip()
 
 
 def local_time(seconds: float) -> str:
@@ -260,7 +323,9 @@ def resume_command(state: RunState) -> str:
     command = f"sandrun resume {state.created.run_id}"
     if why_force(state):
         command += " --force"
-    return command + "".join(f" -i {name}=..." for name in state.attempts[-1].started.secret_inputs)
+    for name in state.attempts[-1].started.secret_inputs:
+        command += f" -i {name}=..."
+    return command
 
 
 def way_on(state: RunState) -> str:

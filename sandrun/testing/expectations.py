@@ -120,8 +120,9 @@ def differences(case: Case, run: Observed) -> Iterator[Difference]:
 def _with_cause(status: str, error: ErrorInfo | None) -> str:
     if not error:
         return status
-    place = f" at {error.node}" if error.node else ""
-    return f"{status}{place}: {error.type}: {error.message}"
+    if error.node:
+        status += f" at {error.node}"
+    return f"{status}: {error.type}: {error.message}"
 
 
 def _node_differences(name: str, expected: ExpectedNode, run: Observed) -> Iterator[Difference]:
@@ -135,9 +136,11 @@ def _node_differences(name: str, expected: ExpectedNode, run: Observed) -> Itera
         facts.update(handled=end.handled, agent=end.agent)
     for key, got in facts.items():
         wanted = getattr(expected, key)
-        if wanted not in (None, got):
-            shown = f"none (its status is {status})" if got is None else str(got)
-            yield Difference(f"{what}.{key}", str(wanted), shown)
+        if wanted in (None, got):
+            continue
+        if got is None:
+            got = f"none (its status is {status})"
+        yield Difference(f"{what}.{key}", str(wanted), str(got))
     if expected.output:
         outputs = []
         if end and end.has_output:

@@ -12,7 +12,7 @@ from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from sandrun.events import NodeFinished
+from sandrun.events import FileChange, NodeFinished
 from sandrun.masking import Masker
 from sandrun.masking.free_text import without_credentials
 from sandrun.records.transcripts import Entry, Message, Note, ToolCall, ToolResult
@@ -37,16 +37,24 @@ def tag(name: str, classes: str, *inside: str) -> str:
 
 
 def folding(classes: str, summary: str, *inside: str, is_open: bool = False, anchor: str = "") -> str:
-    attributes = f'class="{classes}"' + (anchor and f' id="{anchor}"') + " open" * is_open
+    attributes = f'class="{classes}"'
+    if anchor:
+        attributes += f' id="{anchor}"'
+    if is_open:
+        attributes += " open"
     return f"<details {attributes}><summary>{summary}</summary>{''.join(inside)}</details>"
 
 
 def titled(title: str, *inside: str) -> str:
-    return f"<div><h4>{title}</h4>{''.join(inside)}</div>" if any(inside) else ""
+    if not any(inside):
+        return ""
+    return f"<div><h4>{title}</h4>{''.join(inside)}</div>"
 
 
 def section(title: str, *inside: str, classes: str = "card") -> str:
-    return f"<section><h2>{title}</h2>{tag('div', classes, *inside)}</section>" if any(inside) else ""
+    if not any(inside):
+        return ""
+    return f"<section><h2>{title}</h2>{tag('div', classes, *inside)}</section>"
 
 
 def sign(status: str) -> str:
@@ -63,15 +71,16 @@ class Texts:
         self._short_html = lru_cache(1024)(self._html)
 
     def masked(self, text: str) -> str:
-        # Twice, as a colour code inside a secret hides it from the first pass.
-        once = self._mask(text)
-        plain = once if once.replace("\n", "").isprintable() else without_controls(once)
-        return without_credentials(plain if plain == once else self._mask(plain))
+        text = self._mask(text)
+        plain = without_controls(text)
+        if plain != text:  # A colour code inside a secret has hidden it from the first pass.
+            plain = self._mask(plain)
+        return without_credentials(plain)
 
     def _mask(self, text: str) -> str:
         """Nothing is ever restored from the page, so the masks that the record has already need no second colon."""
         text = self._masker.mask_text(text)
-        return _MASK_OPENING.sub(r"\1", text) if "::" in text else text
+        return _MASK_OPENING.sub(r"\1", text)
 
     def _html(self, text: str) -> str:
         return escape(self.masked(text).strip("\n"))
@@ -90,7 +99,10 @@ class Texts:
             reach = most // 2 + MARGIN
             return self._two_ends(text[:reach], text[-reach:], most, whole)
         text = self.masked(text).strip("\n")
-        return escape(text) if len(text) <= most else self._joined(text[: most // 2], text[-(most // 2) :], whole)
+        if len(text) <= most:
+            return escape(text)
+        half = most // 2
+        return self._joined(text[:half], text[-half:], whole)
 
     def file(self, file: Path, most: int) -> str:
         """Shows a file as `excerpt` would, and reads no more than it shows. A file that was never written is empty."""
@@ -118,14 +130,18 @@ class Texts:
         return escape(start) + self.gap("The middle is", whole) + escape(end)
 
     def facts(self, rows: Iterable[tuple[str, object]], whole: Path, most: int = 4000) -> str:
-        """Labels and their values. Rows without a value are left out."""
-        filled = ((label, str(value)) for label, value in rows if value not in (None, ""))
-        cells = (f"<dt>{self.line(label)}</dt><dd>{self.excerpt(text, most, whole)}</dd>" for label, text in filled)
+        """Shows labels and their values. Rows without a value are left out."""
+        cells = []
+        for label, value in rows:
+            if value not in (None, ""):
+                cells.append(f"<dt>{self.line(label)}</dt><dd>{self.excerpt(str(value), most, whole)}</dd>")
         return tag("dl", "facts", *cells)
 
 
-_MOST_WAITING = _MOST_KEPT_FAILURES = 100
-_LONGEST_MESSAGE, _LONGEST_RESULT = 20_000, 6000
+_MOST_WAITING = 100
+_MOST_KEPT_FAILURES = 100
+_LONGEST_MESSAGE = 20_000
+_LONGEST_RESULT = 6000
 _LEAST_FOR_A_FAILURE = 1000
 
 
@@ -145,7 +161,8 @@ class TranscriptHtml:
         self._texts = texts
         self._log = log
         self._most = most
-        self.tool_calls = self.failed_tool_calls = 0
+        self.tool_calls = 0
+        self.failed_tool_calls = 0
 
     def of(self, entries: Iterable[Entry]) -> str:
         try:
@@ -156,7 +173,9 @@ class TranscriptHtml:
     def _two_ends(self, steps: Iterable[_Step]) -> str:
         kept: list[str] = []
         end: deque[_Step] = deque()
-        start_size = end_size = kept_failures = 0
+        start_size = 0
+        end_size = 0
+        kept_failures = 0
         left_out: list[bool] = []
         for step in steps:
             if start_size < self._most // 3:
@@ -170,7 +189,8 @@ class TranscriptHtml:
                 end_size -= len(oldest.html)
                 if oldest.has_failed and kept_failures < _MOST_KEPT_FAILURES:
                     kept += [self._gap(left_out), oldest.html]
-                    kept_failures, left_out = kept_failures + 1, []
+                    kept_failures += 1
+                    left_out = []
                 else:
                     left_out.append(oldest.has_failed)
         return tag("div", "stack transcript", *kept, self._gap(left_out), *(step.html for step in end))
@@ -187,19 +207,21 @@ class TranscriptHtml:
         """A call keeps its place until its result comes, unless very much comes in between."""
         calls: dict[int, ToolCall] = {}
         queue: dict[int, _Step | None] = {}
-        """By a call's number, or else by a negative one."""
+        # In the queue a tool call goes by its number, and any other step by a negative one.
         longest = min(self._most // 3, _LONGEST_MESSAGE)
         for count, entry in enumerate(entries):
             match entry:
                 case ToolCall():
-                    calls[entry.number], queue[entry.number] = entry, None
+                    calls[entry.number] = entry
+                    queue[entry.number] = None
                 case ToolResult():
                     queue[entry.number] = _Step(self._tool(calls.pop(entry.number), entry), entry.is_error)
                 case Message(continues=True):
                     # A CLI's plain text comes in pieces, which may part inside a secret.
                     raise _LongPlainText
                 case Message():
-                    queue[-count] = _Step(tag("div", "said", self._texts.excerpt(entry.text, longest, self._log)))
+                    text = self._texts.excerpt(entry.text, longest, self._log)
+                    queue[-count] = _Step(tag("div", "said", text))
                 case Note():
                     classes = "aside failed" if entry.is_error else "aside warning"
                     note = tag("div", classes, self._texts.excerpt(entry.text, longest, self._log))
@@ -213,57 +235,67 @@ class TranscriptHtml:
                     yield step
 
     def _tool(self, call: ToolCall, result: ToolResult) -> str:
+        texts = self._texts
+        longest = min(self._most // 6, _LONGEST_RESULT)
         self.tool_calls += 1
-        self.failed_tool_calls += result.is_error
-        texts, longest = self._texts, min(self._most // 6, _LONGEST_RESULT)
         if result.is_error:
+            self.failed_tool_calls += 1
             longest = max(longest, _LEAST_FOR_A_FAILURE)
-        if result.is_error:
             status = "failed"
         elif result.outcome == "ok":
             status = "succeeded"
         else:
             status = "pending"
         summary = f'{sign(status)}<b>{texts.line(call.name)}</b><code class="brief">{texts.line(call.text)}</code>'
-        summary += tag("span", "number wide", "" if status == "succeeded" else texts.line(result.outcome))
-        is_whole_in_summary = len(call.text) <= 30 and "\n" not in call.text
-        asked = "" if is_whole_in_summary else tag("pre", "dim", texts.excerpt(call.text, longest, self._log))
-        answered = tag("pre", "", texts.excerpt(result.text, longest, self._log) or tag("i", "dim", "no output"))
-        return folding(f"tool {status}", summary, asked, answered, is_open=result.is_error)
+        if status != "succeeded":
+            summary += tag("span", "number wide", texts.line(result.outcome))
+        asked = ""
+        if len(call.text) > 30 or "\n" in call.text:  # The summary may not show all of it.
+            asked = tag("pre", "dim", texts.excerpt(call.text, longest, self._log))
+        answer = texts.excerpt(result.text, longest, self._log) or tag("i", "dim", "no output")
+        return folding(f"tool {status}", summary, asked, tag("pre", "", answer), is_open=result.is_error)
 
 
 _LEAST_FILES = 20
 _MOST_OPEN_LINES = 60
-_LINE_COST, _FILE_COST = 16, 200
-"""The characters of markup around a line, and around a file."""
+# These count the characters of markup around a line, and around a file.
+_LINE_COST = 16
+_FILE_COST = 200
 
 
 def shown_texts(file: Path, most: int) -> Iterator[str]:
-    """All of the diff that `changes_html` may show. Nothing in it is masked yet."""
+    """Yields all of the diff that `changes_html` may show. Nothing in it is masked yet."""
     diffs = read_file_diffs(file)[: _most_files(most)]
     return map(_start_of, diffs, _shares(diffs, most))
 
 
 def changes_html(texts: Texts, file: Path, ended: NodeFinished | None, most: int) -> str:
-    """The diff in `file`, and then by name the changed files that it lacks, as all do in an old record."""
+    """Shows the diff in `file`, and then names the changed files that it lacks, as all do in an old record."""
     diffs = read_file_diffs(file)
     shown = diffs[: _most_files(most)]
-    parts = [_file_html(texts, diff, share, file) for diff, share in zip(shown, _shares(shown, most), strict=True)]
-    if more := len(diffs) - len(shown):
-        parts.append(texts.gap(plural(more, "more file"), file))
-    in_diff = {diff.path for diff in diffs}
-    others = [each for each in (ended.changes if ended else ()) if each.path not in in_diff]
-    named = others[:_LEAST_FILES]
-    for change in named:
+    parts = []
+    for diff, share in zip(shown, _shares(shown, most), strict=True):
+        parts.append(_file_html(texts, diff, share, file))
+    if len(diffs) > len(shown):
+        parts.append(texts.gap(plural(len(diffs) - len(shown), "more file"), file))
+    if ended:
+        in_diff = {diff.path for diff in diffs}
+        parts += _names_html(texts, [each for each in ended.changes if each.path not in in_diff])
+    return tag("div", "stack files", *parts)
+
+
+def _names_html(texts: Texts, changes: list[FileChange]) -> Iterator[str]:
+    for change in changes[:_LEAST_FILES]:
         how = "changed"
         if change.before is None:
             how = "added"
         elif change.after is None:
             how = "deleted"
-        parts.append(tag("div", "", tag("code", "", texts.line(change.path)), " ", tag("span", "dim", how)))
-    if more := len(others) - len(named):
-        parts.append(tag("div", "dim", f"and {plural(more, 'more file')}"))
-    return tag("div", "stack files", *parts)
+        path = tag("code", "", texts.line(change.path))
+        yield tag("div", "", path, " ", tag("span", "dim", how))
+    more = len(changes) - _LEAST_FILES
+    if more > 0:
+        yield tag("div", "dim", f"and {plural(more, 'more file')}")
 
 
 def _most_files(most: int) -> int:
@@ -310,7 +342,17 @@ def _lines_html(texts: Texts, diff: FileDiff, most: int, whole: Path) -> Iterato
         if left < 0:
             is_whole = False
             break
-        name = {"+": "ins", "-": "del"}.get(line[:1], "span")
-        yield tag(name, "hunk" if line.startswith("@@") else "", escape(line) or " ")
+        yield _diff_line_html(line)
     if not is_whole:
         yield texts.gap("The rest of this file is", whole)
+
+
+def _diff_line_html(line: str) -> str:
+    html = escape(line) or " "
+    if line.startswith("+"):
+        return tag("ins", "", html)
+    if line.startswith("-"):
+        return tag("del", "", html)
+    if line.startswith("@@"):
+        return tag("span", "hunk", html)
+    return tag("span", "", html)

@@ -11,14 +11,15 @@ from sandrun.events import Usage
 from sandrun.execution_id import without_worktrees
 from sandrun.records.attempts import ROWS_IN_A_SUMMARY, Attempt, ExecutionRecord
 from sandrun.records.state import RunState
-from sandrun.report.html.markup import Texts, folding, sign, tag, titled
+from sandrun.report.html.markup import Texts, folding, section, sign, tag, titled
 from sandrun.report.html.work import Work, WorkHtml
 from sandrun.report.questions import questions_json
 from sandrun.report.tables import describe_passed_over, describe_work, items_json
 from sandrun.report.words import change_rows, describe_cause, describe_cost, describe_tally, resume_command, why_force
 from sandrun.text import plural, some
 
-_LONGEST_TEXT, _LONGEST_LOG = 20_000, 1500
+_LONGEST_TEXT = 20_000
+_LONGEST_LOG = 1500
 _MOST_LISTED = 200
 
 
@@ -34,21 +35,28 @@ class OutcomeHtml:
         self._by_key = {work.record.key: work for work in self._latest.values()}
 
     def card(self) -> str:
-        state = self._state
-        parts = self._parts(state.attempts[-1]) if state.attempts else ["<h2>No attempt has begun</h2>"]
-        return tag("div", f"card stack outcome {state.status}", *parts)
+        classes = f"card stack outcome {self._state.status}"
+        attempt = self._state.last_attempt
+        if attempt is None:
+            return tag("div", classes, "<h2>No attempt has begun</h2>")
+        return tag("div", classes, *self._parts(attempt))
 
     def _parts(self, attempt: Attempt) -> Iterator[str]:
-        state, ended = self._state, attempt.finished
-        error = ended.error if ended else None
+        state = self._state
+        ended = attempt.finished
+        error = attempt.error
         if error:
             yield from self._failure(error)
         elif state.status == "succeeded":
             yield "<h2>The run succeeded</h2>"
+        elif state.status == "interrupted" and ended and ended.signal:
+            yield f"<h2>Interrupted by {self._texts.line(ended.signal)}</h2>"
         elif state.status == "interrupted":
-            yield f"<h2>Interrupted{self._texts.line(f' by {ended.signal}') if ended and ended.signal else ''}</h2>"
-        elif not ended:
-            yield "<h2>Still running</h2>" if state.is_live else "<h2>The runner died before the run had ended</h2>"
+            yield "<h2>Interrupted</h2>"
+        elif state.status == "running":
+            yield "<h2>Still running</h2>"
+        elif state.status == "crashed":
+            yield "<h2>The runner died before the run had ended</h2>"
         yield from self._questions(attempt)
         if ended:
             yield titled("Output", self._bodies.output(ended.output_file or ended.output, _LONGEST_TEXT))
@@ -68,8 +76,10 @@ class OutcomeHtml:
         return f'<a href="#{self._anchors[record.key]}">{self._texts.line(record.name)}</a>'
 
     def _failure(self, error: ErrorInfo) -> Iterator[str]:
-        place = f" at {self._link(error.node)}" if error.node else ""
-        yield f"<h2>{self._state.status.capitalize()}{place}</h2>"
+        heading = self._state.status.capitalize()
+        if error.node:
+            heading += f" at {self._link(error.node)}"
+        yield f"<h2>{heading}</h2>"
         yield self._bodies.error(error, _LONGEST_TEXT)
         work = self._latest.get(error.node or "")
         # A test runner tells the cause on stdout, while the error quotes a warning on stderr.
@@ -85,13 +95,17 @@ class OutcomeHtml:
     def _questions(self, attempt: Attempt) -> Iterator[str]:
         questions = questions_json(self._state, attempt)
         for number, question in enumerate(questions):
-            path, choice = question["node"], question["choice"]
-            heading = f"<h2>{self._link(path)} {'is answered' if choice else 'waits for an answer'}</h2>"
+            path = question["node"]
+            if question["choice"]:
+                heading = f"<h2>{self._link(path)} is answered</h2>"
+                answer = ("answered", question["choice"])
+            else:
+                heading = f"<h2>{self._link(path)} waits for an answer</h2>"
+                answer = ("answer", "\n".join(question["commands"].values()))
             text = tag("pre", "", self._texts.excerpt(question["question"], _LONGEST_TEXT, self._journal))
             changes = titled("What has changed", self._bodies.changes(self._latest[path]))
             if changes and number >= ROWS_IN_A_SUMMARY:
                 changes = folding("more", self._texts.line(question["changes"]), changes)
-            answer = ("answered", choice) if choice else ("answer", "\n".join(question["commands"].values()))
             yield heading + text + changes + self._texts.facts([answer], self._journal)
         if not all(question["choice"] for question in questions):
             yield '<p class="dim">To give a message with an answer, add <code>-m TEXT</code>.</p>'
@@ -103,7 +117,8 @@ class OutcomeHtml:
         handled: list[tuple[ExecutionRecord, str]] = []
         unfinished: list[tuple[ExecutionRecord, str]] = []
         for path, record in attempt.executions.items():
-            ended, work = record.finished, self._latest.get(path)
+            ended = record.finished
+            work = self._latest.get(path)
             if ended and ended.error and ended.is_handled_failure:
                 handled.append((record, describe_cause(ended.error)))
             elif work and ended and ended.error and ended.error.node == path and work.status == "failed":
@@ -131,11 +146,14 @@ class OutcomeHtml:
         ]
         if len(rows) > len(lines):
             lines.append(tag("p", "dim", 'The button "Only failed" below finds the rest.'))
-        first, rest = lines[:ROWS_IN_A_SUMMARY], lines[ROWS_IN_A_SUMMARY:]
-        return titled(title, *first, folding("more", f"{len(rows) - len(first):,} more", *rest) if rest else "")
+        rest = lines[ROWS_IN_A_SUMMARY:]
+        if rest:
+            lines[ROWS_IN_A_SUMMARY:] = [folding("more", f"{len(rows) - ROWS_IN_A_SUMMARY:,} more", *rest)]
+        return titled(title, *lines)
 
 
-_MOST_OPEN_ROWS, _MOST_ROWS = 12, 200
+_MOST_OPEN_ROWS = 12
+_MOST_ROWS = 200
 _SIGNS = {
     "parked": "failed",
     "failed": "failed",
@@ -169,26 +187,31 @@ class ItemsHtml:
 
     def section(self) -> str:
         items = sorted(items_json(self._state, self._attempt), key=self._rank)
-        notes = list(describe_passed_over(self._attempt.items.passed_over))
-        if not items and not notes:
-            return ""
+        notes = [tag("p", "dim", note) for note in self._notes(items)]
+        if not items:
+            return section("Items", *notes, classes="card stack")
+        heading = f"Items: {self._tally(items)}"
+        return section(heading, self._landed(items), self._table(items), *notes, classes="card stack")
+
+    def _table(self, items: list[dict[str, Any]]) -> str:
+        """If the trouble lies elsewhere, all rows are folded, so that the outcome below them is in sight."""
         rows = [self._row(item) for item in items[:_MOST_ROWS]]
-        notes = [self._texts.line(note) for note in notes]
-        if len(items) > len(rows):
-            notes.append(
-                f"{self._command('show', self._state.created.run_id, '--all')} lists all {len(items):,} items."
-            )
+        if self._state.status != "succeeded" and all(map(_has_succeeded, items)):
+            return folding("more", plural(len(rows), "item"), tag("div", "items", *rows))
+        table = tag("div", "items", *rows[:_MOST_OPEN_ROWS])
+        folded = rows[_MOST_OPEN_ROWS:]
+        if folded:
+            table += folding("more", plural(len(folded), "more item"), tag("div", "items", *folded))
+        return table
+
+    def _notes(self, items: list[dict[str, Any]]) -> Iterator[str]:
+        created = self._state.created
+        for line in describe_passed_over(self._attempt.items.passed_over):
+            yield self._texts.line(line)
+        if len(items) > _MOST_ROWS:
+            yield f"{self._command('show', created.run_id, '--all')} lists all {len(items):,} items."
         if any(item["state"] == "parked" for item in items):
-            notes.append(f"To finish, reopen or skip a parked item: {self._command('items', self._state.created.file)}")
-        is_trouble_elsewhere = self._state.status != "succeeded" and all(map(_has_succeeded, items))
-        open_rows = [] if is_trouble_elsewhere else rows[:_MOST_OPEN_ROWS]
-        parts = [self._landed(items), tag("div", "items", *open_rows)]
-        if folded := rows[len(open_rows) :]:
-            title = plural(len(folded), "more item" if open_rows else "item")
-            parts.append(folding("more", title, tag("div", "items", *folded)))
-        parts += [tag("p", "dim", note) for note in notes]
-        heading = f"Items: {self._tally(items)}" if items else "Items"
-        return f"<section><h2>{heading}</h2>{tag('div', 'card stack', *parts)}</section>"
+            yield f"To finish, reopen or skip a parked item: {self._command('items', created.file)}"
 
     def _command(self, *words: str) -> str:
         return tag("code", "", self._texts.line(shlex.join(["sandrun", *words]), 1000))
@@ -199,7 +222,8 @@ class ItemsHtml:
         if len(landed) in (0, len(items)):
             return ""
         names = ", ".join(landed[:_MOST_OPEN_ROWS])
-        if more := len(landed[_MOST_OPEN_ROWS:]):
+        more = len(landed) - _MOST_OPEN_ROWS
+        if more > 0:
             names += f" and {more:,} more"
         return tag("p", "succeeded", sign("succeeded"), "<b>Landed:</b> ", self._texts.line(names, 1000))
 
@@ -215,15 +239,19 @@ class ItemsHtml:
         return tally
 
     def _row(self, item: dict[str, Any]) -> str:
-        texts, status = self._texts, _SIGNS[item["state"]]
+        texts = self._texts
+        status = _SIGNS[item["state"]]
         name = f"<b>{texts.line(item['path'])}</b> {texts.line(item['name'])}"
-        if anchor := self._anchors[item["path"]]:
+        anchor = self._anchors[item["path"]]
+        if anchor:
             name = f'<a href="#{anchor}">{name}</a>'
         elif item["state"] in _FOR_A_PERSON:
             name += ' <span class="dim">(earlier run)</span>'
         note = texts.line(item["note"], 300)
-        if tests := self._changed_tests.get(item["path"]):
-            note = tag("span", "alert", texts.line(f"Changed tests: {some(sorted(set(tests)))}."), " ") + note
+        tests = sorted(set(self._changed_tests.get(item["path"], ())))
+        if tests:
+            alert = texts.line(f"Changed tests: {some(tests)}.")
+            note = tag("span", "alert", alert, " ") + note
         cells = {
             "name": name,
             "state": sign(status) + _state_of(item),
@@ -231,7 +259,8 @@ class ItemsHtml:
             "work": texts.line(describe_work(item["branch"], item["commit"])),
             "number": describe_cost(Usage(**item["usage"])),
         }
-        return tag("div", f"row {status}", *(tag("div", classes, cell) for classes, cell in cells.items()))
+        html = "".join(tag("div", classes, cell) for classes, cell in cells.items())
+        return tag("div", f"row {status}", html)
 
 
 def _has_succeeded(item: dict[str, Any]) -> bool:

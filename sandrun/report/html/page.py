@@ -16,6 +16,7 @@ from sandrun import __version__
 from sandrun.durations import format_duration
 from sandrun.events import Usage
 from sandrun.masking import Masker
+from sandrun.masking.credentials import Found
 from sandrun.masking.free_text import credentials_in_text
 from sandrun.records.attempts import Attempt
 from sandrun.records.files import DIFF_FILE
@@ -27,9 +28,11 @@ from sandrun.report.html.outcome import ItemsHtml, OutcomeHtml
 from sandrun.report.html.work import Work, WorkHtml, all_work
 from sandrun.report.show import waits_of
 from sandrun.report.words import (
+    Rows,
     blocked_rows,
     change_rows,
     describe_cost,
+    describe_notice,
     describe_tally,
     kept_file_rows,
     local_time,
@@ -45,40 +48,52 @@ _MOST_LEARNT_SECRETS = 1000
 
 
 def page_html(state: RunState, folder: Path, masker: Masker) -> str:
-    """`masker` knows the present secrets, and learns those in the diffs."""
-    texts = Texts(masker)
+    """Returns the whole page. `masker` knows the present secrets, and learns those in the diffs."""
     works = all_work(state, folder)
-    # Before all else, since what is in a file is mostly also in the tool call that wrote it.
-    diffs = (text for work in works if work.log for text in shown_texts(work.log / DIFF_FILE, work.room // 2))
-    masker.add_found(islice((found for diff in diffs for found in credentials_in_text(diff)), _MOST_LEARNT_SECRETS))
+    # This comes first, since what is in a file is mostly also in the tool call that wrote it.
+    masker.add_found(islice(_credentials_in_diffs(works), _MOST_LEARNT_SECRETS))
+    texts = Texts(masker)
     bodies = WorkHtml(texts, state, folder)
-    created = state.created
-    tree = execution_tree(state, state.attempts[-1]) if state.attempts else None
-    nodes = NodesHtml(texts, bodies, works).of(tree) if tree else ""
-    style, script = (Path(__file__).with_name(name).read_text("utf-8") for name in ("page.css", "page.js"))
+    style = Path(__file__).with_name("page.css").read_text("utf-8")
+    script = Path(__file__).with_name("page.js").read_text("utf-8")
     policy = (
         f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; base-uri 'none'; form-action 'none'"
     )
-    name, run_id = texts.line(created.workflow), texts.line(created.run_id)
+    nodes = items = script_element = ""
+    if state.last_attempt:
+        nodes = NodesHtml(texts, bodies, works).of(execution_tree(state, state.last_attempt))
+        items = ItemsHtml(texts, state, works).section()
+        script_element = tag("script", "", script)
+    created = state.created
+    name = texts.line(created.workflow)
+    run_id = texts.line(created.run_id)
     return f"""{OPENING}<html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{name}: {state.status} · {run_id}</title><style>{style}</style></head><body>
 <header><div class="title"><h1>{name}</h1><span class="pill {state.status}">{state.status}</span></div>
 <p class="dim">Run {run_id}, started {_moment(created.time)}{_ending(state)}</p>{_figures(state, works)}</header><main>
-{ItemsHtml(texts, state, works).section() if tree else ""}
+{items}
 {OutcomeHtml(texts, bodies, state, works, folder).card()}
 {timeline_html(texts, state, works)}
 {costs_html(texts, state)}
 {nodes}
 {_about(texts, state, folder)}
 </main><footer>Written by sandrun {__version__} at {_moment(time.time())}.</footer>
-{tag("script", "", script) if tree else ""}</body></html>
+{script_element}</body></html>
 """
 
 
+def _credentials_in_diffs(works: Sequence[Work]) -> Found:
+    for work in works:
+        if work.log:
+            for text in shown_texts(work.log / DIFF_FILE, work.room // 2):
+                yield from credentials_in_text(text)
+
+
 def _hash(text: str) -> str:
-    return f"'sha256-{b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+    digest = hashlib.sha256(text.encode()).digest()
+    return f"'sha256-{b64encode(digest).decode()}'"
 
 
 def _moment(seconds: float) -> str:
@@ -86,10 +101,12 @@ def _moment(seconds: float) -> str:
 
 
 def _ending(state: RunState) -> str:
-    if not state.attempts or state.is_live:
+    last = state.last_attempt
+    if last is None or state.is_live:
         return ""
-    last = state.attempts[-1]
-    return f", {'ended' if last.finished else 'last heard of'} {_moment(last.last_heard)}"
+    if last.finished:
+        return f", ended {_moment(last.last_heard)}"
+    return f", last heard of {_moment(last.last_heard)}"
 
 
 def _figures(state: RunState, works: Sequence[Work]) -> str:
@@ -102,8 +119,10 @@ def _figures(state: RunState, works: Sequence[Work]) -> str:
     figures["Attempts"] = len(state.attempts)
     usage = state.usage
     figures["Cost"] = describe_cost(usage)
-    if usage.tokens:
-        figures["Tokens"] = f"at least {usage.tokens:,}" if usage.at_least else f"{usage.tokens:,}"
+    if usage.tokens and usage.at_least:
+        figures["Tokens"] = f"at least {usage.tokens:,}"
+    elif usage.tokens:
+        figures["Tokens"] = f"{usage.tokens:,}"
     # An attempt that ran only a node's check again shows the same transcript.
     once = {work.log: work for work in works}.values()
     calls = sum(work.tool_calls for work in once)
@@ -120,28 +139,33 @@ def _figures(state: RunState, works: Sequence[Work]) -> str:
 
 
 def _about(texts: Texts, state: RunState, folder: Path) -> str:
+    attempt = state.last_attempt
     worktrees = state.worktrees.by_folder.values()
-    latest = state.attempts[-1:]
-    inputs = [(f"input {name}", as_text(value)) for each in latest for name, value in each.started.inputs.items()]
-    notices: list[tuple[str, object]] = [
-        (notice.level, f"{notice.name}: {notice.message}" if notice.path else notice.message)
-        for attempt in latest
-        for notice in attempt.notices
-    ]
-    blocked = [row for attempt in latest for row in blocked_rows(attempt)]
-    rows: list[tuple[str, object]] = []
-    for kind in (change_rows(state), notices, blocked, inputs, kept_file_rows(worktrees), worktree_rows(worktrees)):
-        rows += kind[:_MOST_ROWS]
-        if more := len(kind[_MOST_ROWS:]):
+    groups = [change_rows(state)]
+    if attempt:
+        inputs: Rows = [(f"input {name}", as_text(value)) for name, value in attempt.started.inputs.items()]
+        groups += [_notice_rows(attempt), blocked_rows(attempt), inputs]
+    groups += [kept_file_rows(worktrees), worktree_rows(worktrees)]
+    rows: Rows = []
+    for group in groups:
+        rows += group[:_MOST_ROWS]
+        more = len(group) - _MOST_ROWS
+        if more > 0:
             rows.append(("", f"and {more:,} more; see `sandrun show {state.created.run_id}`"))
     rows += [("file", state.created.file), ("directory", state.created.directory), ("record", folder)]
     return section("About the run", texts.facts(rows, folder / "events.jsonl"))
 
 
-_MOST_CHART_ROWS, _MOST_OPEN_ATTEMPTS = 30, 3
-_BAR_HEIGHT, _TALLEST_ROW = 12, 64
+def _notice_rows(attempt: Attempt) -> Rows:
+    return [(notice.level, describe_notice(notice)) for notice in attempt.notices]
+
+
+_MOST_CHART_ROWS = 30
+_MOST_OPEN_ATTEMPTS = 3
+_BAR_HEIGHT = 12
+_TALLEST_ROW = 64
 _THINNEST = 0.3
-"""In percent."""
+"""No bar is thinner than this percentage of the chart."""
 
 
 def timeline_html(texts: Texts, state: RunState, works: Sequence[Work]) -> str:
@@ -153,28 +177,35 @@ def timeline_html(texts: Texts, state: RunState, works: Sequence[Work]) -> str:
     waits = {wait.after: wait for wait in waits_of(state)}
     parts = []
     for attempt in state.attempts:
-        status = state.status_of(attempt)
-        error = attempt.finished and attempt.finished.error
-        ending = f"{status} at {attempt.name_of(error.node)}: {error.type}" if error and error.node else status
-        summary = (
-            f"{sign(status)}<b>Attempt {attempt.started.attempt}</b>"
-            f'<span class="brief">{texts.line(ending)} · began {local_time(attempt.started.time)}</span>'
-            f'<span class="number">{format_duration(attempt.seconds)}</span>'
-        )
-        tally = tag("p", "dim", texts.line(describe_tally(state, attempt), 500)) if state.attempts[1:] else ""
+        body = _chart(texts, by_attempt[attempt], longest)
+        if len(state.attempts) > 1:
+            body += tag("p", "dim", texts.line(describe_tally(state, attempt), 500))
         is_open = attempt in state.attempts[-_MOST_OPEN_ATTEMPTS:]
-        parts.append(folding("attempt", summary, _chart(texts, by_attempt[attempt], longest), tally, is_open=is_open))
+        parts.append(folding("attempt", _attempt_summary(texts, state, attempt), body, is_open=is_open))
         if attempt in waits:
             parts.append(tag("p", "wait", f"Waited {texts.line(str(waits[attempt]), 500)}"))
     return section("Timeline", *parts)
 
 
+def _attempt_summary(texts: Texts, state: RunState, attempt: Attempt) -> str:
+    status = state.status_of(attempt)
+    ending: str = status
+    if attempt.error and attempt.error.node:
+        ending += f" at {attempt.name_of(attempt.error.node)}: {attempt.error.type}"
+    return (
+        f"{sign(status)}<b>Attempt {attempt.number}</b>"
+        f'<span class="brief">{texts.line(ending)} · began {local_time(attempt.started.time)}</span>'
+        f'<span class="number">{format_duration(attempt.seconds)}</span>'
+    )
+
+
 def _span(work: Work) -> tuple[float, float]:
     """Returns when the work began and ended, in seconds from the attempt's start."""
-    attempt, record = work.attempt, work.record
-    seconds = attempt.seconds_in(record) or 0
-    end = (record.finished.time if record.finished else attempt.last_heard) - attempt.started.time
-    return max(0, end - seconds), end
+    ended_at = work.attempt.last_heard
+    if work.record.finished:
+        ended_at = work.record.finished.time
+    end = ended_at - work.attempt.started.time
+    return max(0, end - work.seconds), end
 
 
 def _chart(texts: Texts, works: list[Work], scale: float) -> str:
@@ -183,17 +214,22 @@ def _chart(texts: Texts, works: list[Work], scale: float) -> str:
     by_node: dict[str, list[Work]] = defaultdict(list)
     for work in works:
         by_node[work.record.node].append(work)
-    rows, seconds = {}, {}
+    rows = {}
+    seconds = {}
+    ranks = {}
     for node, own in by_node.items():
         loops = {work.record.parent for work in own}
         keys = {work.record.key for work in own}
         rows[node] = [work for work in own if work.record.key not in loops]
         # A loop's own time, as its items may have run side by side.
-        seconds[node] = sum(work.attempt.seconds_in(work.record) or 0 for work in own if work.record.parent not in keys)
-    ranks = {node: (any(work.status == "failed" for work in own), seconds[node]) for node, own in rows.items()}
+        seconds[node] = sum(work.seconds for work in own if work.record.parent not in keys)
+        has_failed = any(work.status == "failed" for work in rows[node])
+        ranks[node] = (has_failed, seconds[node])
     chosen = set(heapq.nlargest(_MOST_CHART_ROWS, rows, key=ranks.__getitem__))
     cells = []
-    for node in filter(chosen.__contains__, rows):
+    for node in rows:
+        if node not in chosen:
+            continue
         count = ""
         if len(rows[node]) > 1:
             count = tag("span", "dim", f" &times;{len(rows[node]):,}")
@@ -211,8 +247,9 @@ def _in_lanes(works: list[Work]) -> Iterator[tuple[int, Work]]:
     busy: list[tuple[float, int]] = []
     for work in sorted(works, key=_span):
         start, end = _span(work)
-        # Times are rounded to milliseconds.
-        lane = heapq.heappop(busy)[1] if busy and busy[0][0] <= start + 0.001 else len(busy)
+        lane = len(busy)
+        if busy and busy[0][0] <= start + 0.001:  # A lane is free again. Times are rounded to milliseconds.
+            _, lane = heapq.heappop(busy)
         heapq.heappush(busy, (end, lane))
         yield lane, work
 
@@ -254,8 +291,10 @@ def costs_html(texts: Texts, state: RunState) -> str:
     dearest = used[0][1].known_usd
 
     def row(name: str, count: int, usage: Usage, has_bar: bool = False) -> str:
-        share = 100 * usage.known_usd / dearest if has_bar and dearest else 0
-        bar = f'<svg height="8"><rect width="{share:.1f}%" height="8" rx="2"></rect></svg>' if share else ""
+        bar = ""
+        if has_bar and usage.known_usd:
+            share = 100 * usage.known_usd / dearest
+            bar = f'<svg height="8"><rect width="{share:.1f}%" height="8" rx="2"></rect></svg>'
         tokens = "".join(f'<td class="number wide">{each:,}</td>' for each in (usage.input_tokens, usage.output_tokens))
         return (
             f'<tr><td>{texts.line(name)}</td><td class="share">{bar}</td><td class="number">{count:,}</td>'
@@ -263,12 +302,14 @@ def costs_html(texts: Texts, state: RunState) -> str:
         )
 
     rows = [row(node, calls[node], usage, has_bar=True) for node, usage in used[:_MOST_CHART_ROWS]]
-    if rest := used[_MOST_CHART_ROWS:]:
+    rest = used[_MOST_CHART_ROWS:]
+    if rest:
         in_all = sum((usage for _, usage in rest), Usage())
         rows.append(row(plural(len(rest), "more node"), sum(calls[node] for node, _ in rest), in_all))
     heading = (
         '<tr><th>Node</th><th class="share"></th><th class="number">Calls</th><th class="number wide">Tokens in</th>'
         '<th class="number wide">Tokens out</th><th class="number">Cost</th></tr>'
     )
-    total = row("In all", calls.total(), state.usage) if used[1:] else ""
-    return section("Cost by node", tag("table", "", tag("thead", "", heading), *rows, tag("tfoot", "", total)))
+    if len(used) > 1:
+        rows.append(tag("tfoot", "", row("In all", calls.total(), state.usage)))
+    return section("Cost by node", tag("table", "", tag("thead", "", heading), *rows))

@@ -1,7 +1,5 @@
 """What each node, item and round did in one attempt: what it was given, printed and changed."""
 
-import json
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +11,16 @@ from sandrun.records.attempts import Attempt, ExecutionRecord
 from sandrun.records.state import RunState, WorktreeRecord
 from sandrun.records.transcripts import TranscriptReader
 from sandrun.report.html.markup import Texts, TranscriptHtml, changes_html, folding, sign, tag, titled
-from sandrun.report.show_node import Run, runs_of
+from sandrun.report.show_node import Run, output_text, runs_of
 from sandrun.report.words import cli_rows, describe_kind, describe_usage, given_rows, worktree_rows
 from sandrun.text import as_text, plural
 
-_ROOM_FOR_FAILURES, _ROOM_FOR_THE_REST = 4_000_000, 8_000_000
-_LEAST_ROOM, _MOST_ROOM = 1600, 400_000
+# These are all in characters.
+_ROOM_FOR_FAILURES = 4_000_000
+_ROOM_FOR_THE_REST = 8_000_000
+_LEAST_ROOM = 1600
+_MOST_ROOM = 400_000
 _LONGEST_OUTPUT = 60_000
-"""All in characters."""
 
 
 @dataclass(eq=False)
@@ -31,8 +31,9 @@ class Work:
     record: ExecutionRecord
     status: str
     anchor: str
-    log: Path | None
-    cli: CliIdentified | None = None
+    seconds: float
+    cli: CliIdentified | None
+    log: Path | None = None
     room: int = _LEAST_ROOM
     """How many characters of the page it may take."""
     tool_calls: int = 0
@@ -41,35 +42,51 @@ class Work:
 
     @property
     def changed_files(self) -> set[str]:
-        return {change.path for change in (self.record.finished.changes)} if self.record.finished else set()
+        if self.record.finished is None:
+            return set()
+        return {change.path for change in self.record.finished.changes}
 
 
 def status_class(status: str, record: ExecutionRecord | None) -> str:
-    return "handled" if record and record.finished and record.finished.handled else status
+    if record and record.finished and record.finished.handled:
+        return "handled"
+    return status
 
 
 def all_work(state: RunState, folder: Path) -> list[Work]:
     """Lists the work of all attempts, oldest first, and shares the page's room out. Failures have their own part."""
     found: list[Work] = []
-    by_room: dict[int, list[Work]] = defaultdict(list)
+    troubled: list[Work] = []
+    others: list[Work] = []
     for attempt in state.attempts:
         has_crashed = state.status_of(attempt) == "crashed"
         by_key = {record.key: record for record in attempt.executions.values()}
         for record in attempt.executions.values():
-            if attempt.seconds_in(record) is None:
+            seconds = attempt.seconds_in(record)
+            if seconds is None:
                 continue
-            status = "crashed" if has_crashed and not record.finished else state.node_status(record, attempt)
-            own = record.folder or (record.started and record.started.folder)
-            work = Work(attempt, record, status_class(status, record), f"w{len(found)}", folder / own if own else None)
-            work.cli = state.clis.get(record.folder)
+            status = state.node_status(record, attempt)
+            if has_crashed and not record.finished:
+                status = "crashed"
+            anchor = f"w{len(found)}"
+            work = Work(attempt, record, status_class(status, record), anchor, seconds, state.clis.get(record.folder))
             found.append(work)
-            if own:
-                is_troubled = status in ("failed", "crashed", "waiting") or _is_in_failed_item(record, by_key)
-                by_room[_ROOM_FOR_FAILURES if is_troubled else _ROOM_FOR_THE_REST].append(work)
-    for room, sharers in by_room.items():
-        for work in sharers:
-            work.room = max(_LEAST_ROOM, min(room // len(sharers), _MOST_ROOM))
+            log_folder = record.folder or (record.started and record.started.folder)
+            if not log_folder:
+                continue
+            work.log = folder / log_folder
+            if status in ("failed", "crashed", "waiting") or _is_in_failed_item(record, by_key):
+                troubled.append(work)
+            else:
+                others.append(work)
+    _share_room(_ROOM_FOR_FAILURES, troubled)
+    _share_room(_ROOM_FOR_THE_REST, others)
     return found
+
+
+def _share_room(room: int, works: list[Work]) -> None:
+    for work in works:
+        work.room = max(_LEAST_ROOM, min(room // len(works), _MOST_ROOM))
 
 
 def _is_in_failed_item(record: ExecutionRecord, by_key: dict[str, ExecutionRecord]) -> bool:
@@ -91,9 +108,10 @@ class WorkHtml:
 
     def of(self, work: Work) -> str:
         record = work.record
-        ended = record.finished
         log = work.log
-        given = files.read_given(log, ".") if log else {}
+        given = {}
+        if log:
+            given = files.read_given(log, ".")
         parts = [self._own_error(work), self._question(work), self._what_to_know(work)]
         runs = list(runs_of(record))
         printed = ""
@@ -103,13 +121,34 @@ class WorkHtml:
         elif log:
             printed = self._printed(work, log, _agent(record), given)
             parts += [self._given(work, log, given), printed, self._stderr(work, log)]
-        parts.append(titled("Changes, by all its agents" if runs and runs[0].agent else "Changes", self.changes(work)))
-        if ended and not printed and (output := self.output(ended.output_file or ended.output, work.room // 2)):
-            parts.append(folding("more", "Output", output, is_open=record.kind in ("value", "http")))
-        told = {*files.GIVEN_TEXTS} if record.kind == "agent" else {*files.GIVEN_TEXTS, "argv", "command"}
-        rows = given_rows({name: value for name, value in given.items() if name not in told})
-        facts = self._texts.facts([*self._facts(work), *rows], log or self._journal, work.room // 8)
-        return "".join(parts) + (facts and folding("more", "Details", facts))
+        title = "Changes"
+        if runs and runs[0].agent:
+            title += ", by all its agents"
+        parts.append(titled(title, self.changes(work)))
+        if not printed:
+            parts.append(self._folded_output(work))
+        parts.append(self._details(work, given))
+        return "".join(parts)
+
+    def _folded_output(self, work: Work) -> str:
+        ended = work.record.finished
+        if ended is None:
+            return ""
+        output = self.output(ended.output_file or ended.output, work.room // 2)
+        if not output:
+            return ""
+        return folding("more", "Output", output, is_open=work.record.kind in ("value", "http"))
+
+    def _details(self, work: Work, given: dict[str, Any]) -> str:
+        shown_above = set(files.GIVEN_TEXTS)
+        if work.record.kind != "agent":
+            shown_above |= {"argv", "command"}
+        rest = {name: value for name, value in given.items() if name not in shown_above}
+        rows = [*self._facts(work), *given_rows(rest)]
+        facts = self._texts.facts(rows, work.log or self._journal, work.room // 8)
+        if not facts:
+            return ""
+        return folding("more", "Details", facts)
 
     def changes(self, work: Work) -> str:
         if work.log is None:
@@ -130,8 +169,9 @@ class WorkHtml:
         if work.record.kind != "agent":
             command = dict(given_rows(given)).get("command", "")
             parts.append(self._text("Command", command, most, log / files.GIVEN_FILE))
-        for name in filter(given.__contains__, files.GIVEN_TEXTS):
-            parts.append(self._text(name.capitalize(), as_text(given[name]), most, log / f"{name}.txt"))
+        for name in files.GIVEN_TEXTS:
+            if name in given:
+                parts.append(self._text(name.capitalize(), as_text(given[name]), most, log / f"{name}.txt"))
         return "".join(parts)
 
     def _printed(self, work: Work, log: Path, agent: str | None, given: dict[str, Any]) -> str:
@@ -140,11 +180,14 @@ class WorkHtml:
         return self._stream(log, "stdout", work.room // 2)
 
     def _stderr(self, work: Work, log: Path) -> str:
-        return self._stream(log, "stderr", work.room // (8 if work.status == "succeeded" else 2))
+        if work.status == "succeeded":
+            return self._stream(log, "stderr", work.room // 8)
+        return self._stream(log, "stderr", work.room // 2)
 
     def _what_to_know(self, work: Work) -> str:
         """Lists what the node waited for, which tests it changed, and where its worktree's work has gone."""
-        record, ended = work.record, work.record.finished
+        record = work.record
+        ended = record.finished
         weakened = self._state.weakened_tests.get(ended.key if ended else record.key)
         rows = [
             ("waited", "\n".join(dict.fromkeys(wait.message for wait in record.waits))),
@@ -158,19 +201,22 @@ class WorkHtml:
         """Says in a few words where a worktree's commits are. It is empty for a node without one."""
         for record in self._worktrees_of(execution):
             if record.finished and record.commits:
-                where = f"landed on {record.worktree.target}" if record.is_merged else f"on {record.worktree.branch}"
-                return f"{plural(len(record.commits), 'commit')} {where}"
+                commits = plural(len(record.commits), "commit")
+                if record.is_merged:
+                    return f"{commits} landed on {record.worktree.target}"
+                return f"{commits} on {record.worktree.branch}"
         return ""
 
     def _worktrees_of(self, execution: ExecutionRecord | None) -> list[WorktreeRecord]:
-        worktrees, ended = self._state.worktrees, execution.finished if execution else None
-        if ended is None or ended.kind != "worktree":
+        if not (execution and execution.finished and execution.finished.kind == "worktree"):
             return []
-        return [worktrees.by_folder[folder] for folder in sorted(worktrees.folders_by_key.get(ended.key, ()))]
+        worktrees = self._state.worktrees
+        folders = worktrees.folders_by_key.get(execution.finished.key, ())
+        return [worktrees.by_folder[folder] for folder in sorted(folders)]
 
     def _own_error(self, work: Work) -> str:
         """A command's error quotes its output, which follows in any case."""
-        error = work.record.finished.error if work.record.finished else None
+        error = work.record.error
         if not error or error.node not in (work.record.path, None):
             return ""
         is_quoting = error.detail_source in files.LOG_STREAMS and work.record.kind == "run"
@@ -193,10 +239,8 @@ class WorkHtml:
     def output(self, value: Any, most: int) -> str:
         if isinstance(value, Stored):
             return tag("pre", "", self._texts.file(self._folder / value.file, most))
-        if value is None:
-            return ""
-        text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
-        return tag("pre", "", self._texts.excerpt(text, most, self._journal))
+        text = output_text(self._folder, value)
+        return tag("pre", "", self._texts.excerpt(text or "", most, self._journal))
 
     def _text(self, title: str, text: str, most: int, whole: Path) -> str:
         return titled(title, tag("pre", "", self._texts.excerpt(text, most, whole)))
@@ -217,17 +261,23 @@ class WorkHtml:
         if question is None:
             return ""
         answer = work.attempt.answers.get(question.id)
-        rows = [("choices", ", ".join(question.choices)), ("answer", answer and answer.choice)]
-        rows.append(("message", answer and answer.message))
+        rows = [("choices", ", ".join(question.choices))]
+        if answer:
+            rows += [("answer", answer.choice), ("message", answer.message)]
         return self._text("Question", question.text, work.room, self._journal) + self._texts.facts(rows, self._journal)
 
     def _facts(self, work: Work) -> list[tuple[str, object]]:
-        record, ended, call = work.record, work.record.finished, work.attempt.usage.get(work.record.path)
+        record = work.record
+        ended = record.finished
+        call = work.attempt.usage.get(record.path)
+        item = None
+        if ended and ended.role == "item":
+            item = as_text(ended.item)
         return [
-            ("attempt", work.log and work.attempt.started.attempt),
+            ("attempt", work.log and work.attempt.number),
             ("ran again", record.started and record.started.rerun_reason),
             ("handled by", ended and ended.strategy),
-            ("item", as_text(ended.item) if ended and ended.role == "item" else None),
+            ("item", item),
             ("agent", _agent(record)),
             *cli_rows(work.cli),
             ("usage", call and describe_usage(call.usage)),
@@ -238,4 +288,7 @@ class WorkHtml:
 
 
 def _agent(record: ExecutionRecord) -> str | None:
-    return (record.finished and record.finished.agent) or (record.started and record.started.agent) or None
+    for event in (record.finished, record.started):
+        if event and event.agent:
+            return event.agent
+    return None
