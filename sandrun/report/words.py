@@ -240,7 +240,7 @@ def change_rows(state: RunState) -> Rows:
         tests.append(("tests", f"{weakened.name} cut, rewrote or deleted {_some_files(weakened.files)}"))
     rows += first_few(tests, ROWS_IN_A_SUMMARY, f"sandrun show {state.created.run_id} --json")
     for rescue in state.rescues:
-        loss = f"your uncommitted work in {_some_files(rescue.files)} disappeared during {rescue.name}"
+        loss = f"uncommitted work in {_some_files(rescue.files)} disappeared during {rescue.name}"
         if rescue.command:
             rows.append(("lost", f"{loss}; to bring it back:\n{rescue.command}"))
         else:
