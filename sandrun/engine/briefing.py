@@ -4,6 +4,7 @@ A check that is only plain words is allowed as it stands. No CLI's rules can des
 variables and folders, without allowing far more. Each of those becomes a script, and the agent may run just that.
 """
 
+from sandrun.providers.base import script_command
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -65,9 +66,10 @@ class Briefer:
             if check.cwd == self.scope.cwd and not check.variables and self._can_allow(parts, spec):
                 paragraph += "\nYou may run it yourself."
                 commands += parts
-            elif self._can_allow([str(script)], spec):
-                paragraph += f"\nTo run it yourself, in its own folder and environment, use this command: {script}"
-                commands.append(str(script))
+            elif self._can_allow([str(script).replace(" ", "_")], spec):  # Quotes make it one word.
+                command = script_command(script)
+                paragraph += f"\nTo run it yourself, in its own folder and environment, use this command: {command}"
+                commands.append(command)
                 scripts[script] = check.as_script()
             paragraphs.append(paragraph)
         if paragraphs:

@@ -1,6 +1,7 @@
 """What a provider is: how to launch its CLI, and how to read what that prints."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -32,6 +33,13 @@ def plain_words_problem(entry: str) -> str | None:
     if re.fullmatch(_PLAIN_WORDS, entry):
         return None
     return f"`allow` takes a command's first words, such as `npm test`, with no pattern or shell syntax: {entry!r}"
+
+
+def script_command(script: Path) -> str:
+    """The command that runs a script of sandrun's. An agent is told and allowed the very same spelling."""
+    if re.fullmatch(r"[\w./@+:=-]+", str(script)):
+        return str(script)
+    return shlex.quote(str(script))
 
 
 @dataclass(eq=False)
@@ -74,11 +82,17 @@ class Call:
         """The entries of `allow`, checked and fit to go into a rule."""
         if self.permissions == "full":
             return []
+        own_commands = list(map(script_command, self.scripts))
+        allowed = []
         for entry in self.allow:
+            if entry in own_commands:
+                allowed.append(entry)
+                continue
             problem = problem_with(entry)
             if problem:
                 raise AgentError(problem, retryable=False)
-        return [" ".join(entry.split()) for entry in self.allow]
+            allowed.append(" ".join(entry.split()))
+        return allowed
 
 
 @dataclass(eq=False)

@@ -123,7 +123,10 @@ PROBED = [
 
 
 @pytest.mark.parametrize("cli", ["claude", "codex", "opencode", "opencode-2", "gemini", "copilot"], indirect=True)
-def test_an_agent_can_run_each_check_as_it_is_told_and_nothing_else(cli, repo):
+@pytest.mark.parametrize("store", ["records", "my records"])
+def test_an_agent_can_run_each_check_as_it_is_told_and_nothing_else(cli, repo, store):
+    repo.home = repo.root / store
+    repo.env["SANDRUN_HOME"] = str(repo.home)
     prices_project(repo)
     repo.program("probe", 'echo "<$* in ${PWD##*/}${CI:+ $CI}>"')
     nodes = {"edit": {"prompt": "Go."}, **CHECKS}
