@@ -18,6 +18,9 @@ _REFRESH_KEYS = ("refresh", "refreshToken", "refresh_token")
 _TOKEN_KEYS = (*_REFRESH_KEYS, "access", "accessToken", "access_token", "id_token")
 # A bearer token of RFC 6750, with the colon that times and some services add. It cannot be a command or name a host.
 _TOKEN = re.compile(r"[\w.~+/:-]+=*", re.ASCII)
+_SECRET_KEYS = (*_TOKEN_KEYS, "key", "OPENAI_API_KEY")
+_SHORTEST_SECRET = 8
+_OPENAI_CLAIMS = "https://api.openai.com/auth"
 _RENEWED_EARLY_SECONDS = 5 * 60
 
 
@@ -44,6 +47,17 @@ def tokens_in(login: Document) -> list[str]:
     return tokens
 
 
+def secrets_in(login: Document) -> list[str]:
+    """Returns the tokens and API keys to mask, also those that cannot be renewed."""
+    secrets = []
+    for key, value in login.items():
+        if isinstance(value, dict):
+            secrets += secrets_in(value)
+        elif key in _SECRET_KEYS and isinstance(value, str) and len(value) >= _SHORTEST_SECRET:
+            secrets.append(value)
+    return secrets
+
+
 def due_tokens(login: Document, entries: Collection[str]) -> dict[str, float]:
     """Returns the refresh tokens of those `entries` that a CLI may renew at its next request, each with its expiry."""
     grants = [grant for path, grant in _grants(login) if len(path) == 1 and path[0] in entries]
@@ -55,13 +69,13 @@ def take_renewals(own: Document, before: Document, after: Document) -> bool:
     """Puts into the user's `own` login the tokens that a sandbox renewed. Returns whether there were any.
 
     A sandbox wrote `after`, and a login file can also name commands, servers and remote settings. So nothing is taken
-    but tokens and their times, for a grant that the user still has.
+    but tokens and their times, for a grant that the user still has, and none that name another account.
     """
     has_changed = False
     for path, old in _grants(before):
         new = _at(after, path)
         current = _at(own, path)
-        if _tokens(new) == _tokens(old) or not _is_whole(new, like=old):
+        if _tokens(new) == _tokens(old) or not _is_whole(new, like=old) or not _is_same_account(new, like=old):
             continue
         # claude empties the tokens when it is refused, as it is if the sandbox has just spent them.
         was_emptied = any(current.get(key) == "" for key in _REFRESH_KEYS)
@@ -106,6 +120,24 @@ def _is_whole(grant: Document, like: Document) -> bool:
     return tokens.keys() >= _tokens(like).keys() and all(map(_is_token, tokens.values()))
 
 
+def _is_same_account(grant: Document, like: Document) -> bool:
+    """Compares the tokens that say whose they are. Their signatures are not checked, and others say nothing."""
+    return all(_owner(token).items() <= _owner(grant[key]).items() for key, token in _tokens(like).items())
+
+
+def _owner(token: Any) -> Document:
+    claims = _claims(token)
+    owner = {"user": claims.get("sub"), "workspace": _at(claims, (_OPENAI_CLAIMS,)).get("chatgpt_account_id")}
+    return {part: name for part, name in owner.items() if name}
+
+
+def _claims(token: Any) -> Document:
+    """Returns what a JSON web token says, or nothing for any other token."""
+    with suppress(ValueError, LookupError, AttributeError):
+        return parse(base64.urlsafe_b64decode(token.split(".")[1] + "==")) or {}
+    return {}
+
+
 def _is_token(value: Any) -> bool:
     return isinstance(value, str) and bool(_TOKEN.fullmatch(value))
 
@@ -122,7 +154,6 @@ def _expiry(grant: Document) -> float:
     for key in ("expires", "expiresAt"):
         if isinstance(grant.get(key), int | float):
             return float(grant[key]) / 1000
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
-        claims = json.loads(base64.urlsafe_b64decode(grant["access_token"].split(".")[1] + "=="))
-        return float(claims["exp"])
+    with suppress(ValueError, LookupError, TypeError):
+        return float(_claims(grant["access_token"])["exp"])
     return float("inf")

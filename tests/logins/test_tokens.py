@@ -79,3 +79,17 @@ def test_a_login_is_due_in_its_last_minutes(seconds_left, is_due):
 def test_only_the_login_that_a_model_may_use_makes_a_call_wait(model, due):
     login = {"anthropic": grant(1), "openai-codex": grant(2), "github-copilot": grant(3)}
     assert due_tokens(login, CLIS["pi"].cli_home({}).subscriptions_for(model)).keys() == due
+
+
+def codex_login(serial, user="me", workspace="mine"):
+    claims = {"sub": user, "https://api.openai.com/auth": {"chatgpt_account_id": workspace}, "exp": serial}
+    token = f"h.{base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip('=')}.s"
+    return {"tokens": {"id_token": token, "access_token": token, "refresh_token": f"r{serial}"}}
+
+
+def test_tokens_that_name_another_account_or_no_longer_any_are_not_taken():
+    own = codex_login(1)
+    nameless = {"tokens": dict.fromkeys(own["tokens"], "opaque")}
+    assert merged(own, own, codex_login(2)) == codex_login(2)
+    for after in (codex_login(2, user="other"), codex_login(2, workspace="other"), nameless):
+        assert merged(own, own, after) == own
