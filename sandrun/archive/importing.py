@@ -16,7 +16,7 @@ from sandrun.archive.commits import check_lfs_objects, open_bundle, place_lfs_ob
 from sandrun.archive.manifest import ListedSnapshot, Tree
 from sandrun.archive.paths import refuse
 from sandrun.archive.record import Rewriter, claim_idle_run, journal_digest, relocate_sessions
-from sandrun.archive.snapshots import Listing, list_present, list_recorded, plain_sorter, rebuild_snapshot
+from sandrun.archive.snapshots import Listing, list_present, list_recorded, rebuild_snapshot
 from sandrun.archive.trees import ArrivingTree, Tips, plan_branches, require_short_list, unchanged_since
 from sandrun.archive.zip_file import BUNDLE, LFS, Archive, open_archive
 from sandrun.disk import PRIVATE_FOLDER, make_ignored_folder
@@ -28,6 +28,7 @@ from sandrun.git.calls import Git
 from sandrun.git.copies import copy_missing, is_copy
 from sandrun.git.layout import repository_of
 from sandrun.git.snapshots import Snapshots
+from sandrun.git.stand_ins import plain_sorter
 from sandrun.maintenance.clean import git_for
 from sandrun.process.spawn import Spawner
 from sandrun.records.side_files import AnswerFiles, ImportNote, note_as_no_change, note_written

@@ -16,7 +16,7 @@ from sandrun.errors import GitError
 from sandrun.events import Snapshot
 from sandrun.git.calls import Git
 from sandrun.git.snapshots import Snapshots
-from sandrun.git.stand_ins import FileSorter, is_stand_in, unread_stand_in
+from sandrun.git.stand_ins import FileSorter, is_stand_in, plain_sorter, unread_stand_in
 from sandrun.git.status import StatusReader
 
 Contents = dict[str, str | None]
@@ -30,11 +30,6 @@ class Listing:
     commit: str | None
     branch: str | None
     files: Contents
-
-
-def plain_sorter() -> FileSorter:
-    """Returns a sorter that knows no secrets, for snapshots that are only compared and then thrown away."""
-    return FileSorter(lambda _: False, run_began=0, own_output=())
 
 
 async def list_recorded(git: Git, root: str, objects: Path, snapshot: Snapshot) -> Listing | None:

@@ -291,7 +291,7 @@ class AttemptRunner:
         if self.past:
             for tree, path in written_files(preparation.folder.path):
                 sorter.own_files[tree].add(path)
-        snapshots = Snapshots(git, preparation.folder.snapshots, preparation.folder.path / "indexes", sorter)
+        snapshots = Snapshots(git, preparation.folder.snapshots, preparation.folder.indexes, sorter)
         self.cleanup.callback(snapshots.close)
         return snapshots
 

@@ -14,7 +14,15 @@ from sandrun.cli.flags import duration_option
 from sandrun.errors import UsageError
 from sandrun.logins import COPIES_FOLDER
 from sandrun.logins.keeping import recover_copies
-from sandrun.maintenance.clean import Cleaned, CleanedEngines, clean_worktrees, remove_containers, remove_images
+from sandrun.maintenance.clean import (
+    Cleaned,
+    CleanedEngines,
+    Rescued,
+    clean_worktrees,
+    remove_containers,
+    remove_images,
+    rescue_uncommitted_work,
+)
 from sandrun.maintenance.doctor import Finding, check_machine
 from sandrun.masking import Masker
 from sandrun.records.side_files import is_attended
@@ -104,6 +112,10 @@ def _clean_all(older_than: float | None, keep: int | None, dry_run: bool) -> Non
     if dry_run:
         gone = [folder for folder in doomed if not folder.is_live()]
     else:
+        rescued = rescue_uncommitted_work(doomed)
+        put_rescued(rescued)
+        doomed = [folder for folder in doomed if folder.id not in rescued.faults]
+        chosen = [folder for folder in chosen if folder.id not in rescued.faults]
         gone = [folder for folder in doomed if store.remove(folder)]
         store.remove_leftovers()
     put_kept_files(cleaned, {folder.id for folder in gone}, verb)
@@ -117,6 +129,13 @@ def _clean_all(older_than: float | None, keep: int | None, dry_run: bool) -> Non
     if in_use:
         line += f"; kept {len(in_use)} with a worktree"
     put_text(f"{line}.")
+
+
+def put_rescued(rescued: Rescued) -> None:
+    for paths, command in rescued.commands:
+        put_text(f"Your uncommitted work in {some(paths)} is gone since a run was killed. To bring it back: {command}")
+    for run_id, fault in rescued.faults.items():
+        put_text(f"Kept run {run_id}, which may hold your uncommitted work: {one_line(fault, 500)}")
 
 
 def put_kept_files(cleaned: Cleaned, removed_runs: Collection[str], verb: str) -> None:

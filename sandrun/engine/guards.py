@@ -89,7 +89,7 @@ class Guards:
         lost = [users for users, change in at_stake if await rescue.has_disappeared(git, users, change)]
         kept = [each for each in lost if rescue.can_keep(each)]
         if kept:
-            ref = f"refs/sandrun/uncommitted/{attempt.recorder.folder.id}"
+            ref = rescue.ref_of_run(attempt.recorder.folder.id)
             self._report_loss(kept, await rescue.keep(attempt.git, attempt.snapshots, self._tree, kept, ref))
         beyond_rescue = [each for each in lost if not rescue.can_keep(each)]
         if beyond_rescue:

@@ -3,6 +3,7 @@
 Lost files are kept under a ref, which outlasts the run's record. A dropped stash entry is put back.
 """
 
+import os
 import re
 import shlex
 import shutil
@@ -95,6 +96,39 @@ async def _lines_of(git: Git, tree: str, content: str | None) -> set[str]:
 
 def _stripped(lines: Iterable[str]) -> set[str]:
     return {line.strip() for line in lines} - {""}
+
+
+def ref_of_run(run_id: str) -> str:
+    return f"refs/sandrun/uncommitted/{run_id}"
+
+
+async def lost_by_now(snapshots: Snapshots, tree: str, users: Iterable[FileChange]) -> list[FileChange]:
+    """Returns those of the user's changes that a snapshot has stored and that the tree's files no longer hold.
+
+    It takes no snapshot and runs no filter, as a sandbox may have written the tree.
+    """
+    git = snapshots.reader(tree)
+    lost = []
+    for each in users:
+        if not (can_keep(each) and snapshots.has_object(str(object_in(each.after)))):
+            continue
+        now = await _stored_as_it_is(git, Path(tree, each.path), like=each)
+        if await has_disappeared(git, each, replace(each, before=each.after, after=now)):
+            lost.append(each)
+    return lost
+
+
+async def _stored_as_it_is(git: Git, file: Path, like: FileChange) -> str | None:
+    """Stores a file among the run's objects, and returns it as a content with the mode of `like`."""
+    if os.path.islink(file):
+        data = os.fsencode(os.readlink(file))
+    elif os.path.isfile(file):
+        data = file.read_bytes()
+    else:
+        return None
+    stored = await git.run(like.repository, "hash-object", "-w", "--no-filters", "--stdin", stdin=data)
+    mode = str(like.after).partition(":")[0]
+    return f"{mode}:{stored.text}"
 
 
 async def keep(git: Git, snapshots: Snapshots, tree: str, lost: Sequence[FileChange], ref: str) -> str:

@@ -48,7 +48,12 @@ class Snapshots:
         self._latest: dict[str, Snapshot] = {}
         self._began_at: dict[str, float] = {}
         self._ended_at: dict[str, float] = {}
-        self.close()  # An attempt that was killed has left its scratch folder behind.
+        # An attempt that was killed has left its scratch folder. Its LFS files may be the only copy of the user's work.
+        for stale in scratch.glob("*/*"):
+            if stale.is_file():
+                stale.unlink()
+            elif stale.name != "lfs":
+                shutil.rmtree(stale, ignore_errors=True)
 
     def close(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)

@@ -322,3 +322,8 @@ def _descriptor_folders_by_standard_input() -> dict[Inode, str]:
                 standard_input = os.stat(f"/proc/{pid}/fd/0")
                 folders[_inode(standard_input)] = f"/proc/{pid}/fd"
     return folders
+
+
+def plain_sorter() -> FileSorter:
+    """Returns a sorter that knows no secrets, for snapshots that are only compared and then thrown away."""
+    return FileSorter(lambda _: False, run_began=0, own_output=())

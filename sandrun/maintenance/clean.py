@@ -1,22 +1,27 @@
 """`clean`: removes what runs have left in git and in the container engines.
 
 In git, that is a run's worktrees and the branches that sandrun made for them, wherever nothing would be lost. In an
-engine, it is the containers of killed runs, and the images that no run uses any more.
+engine, it is the containers of killed runs, and the images that no run uses any more. Before a killed run is
+removed, uncommitted work of the user's that only its record holds is put under a ref.
 """
 
 import shutil
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from sandrun.engine.history import History, TreeHistory
 from sandrun.engine.survivors import end_survivors
-from sandrun.errors import Failure, RecordAccessError, SandboxError
-from sandrun.events import Worktree
-from sandrun.git import worktrees
+from sandrun.errors import Failure, GitError, RecordAccessError, SandboxError
+from sandrun.events import FileChange, Snapshot, Worktree
+from sandrun.git import rescue, worktrees
 from sandrun.git.calls import Git, file_errors
 from sandrun.git.recovery import recover
+from sandrun.git.snapshots import Snapshots
+from sandrun.git.stand_ins import plain_sorter
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
 from sandrun.records.state import (
@@ -75,6 +80,74 @@ async def _clean_runs(folders: list[RunFolder], cleaned: Cleaned, dry_run: bool,
                 if not dry_run:
                     await end_survivors(folder, has_crashed=False)
                 await _RunCleaner(spawner, folder, cleaned, dry_run, loss).clean()
+
+
+@dataclass
+class Rescued:
+    """The user's uncommitted work that `clean` found to be only in the records of killed runs."""
+
+    commands: list[tuple[list[str], str]] = field(default_factory=list)
+    """The files that are now under a ref, with the command that brings them back."""
+    faults: dict[str, str] = field(default_factory=dict)
+    """Why work could not be put there, by the id of its run. Such a run must stay."""
+
+
+def rescue_uncommitted_work(folders: Iterable[RunFolder]) -> Rescued:
+    """Call this before runs are removed. A runner that was killed could not look at what its agent had destroyed."""
+    rescued = Rescued()
+    with_stored_files = [folder for folder in folders if any(folder.snapshots.glob("??"))]
+    if with_stored_files:
+        run_loop(_rescue_from_runs(with_stored_files, rescued))
+    return rescued
+
+
+async def _rescue_from_runs(folders: list[RunFolder], rescued: Rescued) -> None:
+    with closing(Spawner()) as spawner:
+        for folder in folders:
+            with suppress(FileNotFoundError, RecordAccessError), Claim(folder) as claim:
+                if not claim.acquire():
+                    continue
+                claim.await_earlier_processes()
+                try:
+                    with file_errors():
+                        rescued.commands += await _rescue_from(folder, Git(spawner))
+                except Failure as failure:
+                    rescued.faults[folder.id] = failure.info.message
+
+
+async def _rescue_from(folder: RunFolder, git: Git) -> list[tuple[list[str], str]]:
+    history = History()
+    own_worktrees = folder.read(history.apply).worktrees.by_folder
+    snapshots = Snapshots(git, folder.snapshots, folder.indexes, plain_sorter())
+    lost_by_tree: dict[str, dict[str, FileChange]] = defaultdict(dict)
+    for before in history.effects.cut_off.values():
+        tree = before.repository
+        if tree not in own_worktrees and Path(tree, ".git").exists():
+            await end_survivors(folder, has_crashed=False)
+            users = await _users_work(snapshots, before, history.effects.trees[tree])
+            lost_by_tree[tree] |= {each.path: each for each in await rescue.lost_by_now(snapshots, tree, users)}
+    ref = rescue.ref_of_run(folder.id)
+    commands = []
+    for tree, lost in lost_by_tree.items():
+        if lost:
+            commands.append((list(lost), await rescue.keep(git, snapshots, tree, list(lost.values()), ref)))
+    return commands
+
+
+async def _users_work(snapshots: Snapshots, before: Snapshot, past: TreeHistory) -> list[FileChange]:
+    """Of a file that a node had changed before, only what was uncommitted when the run began is the user's."""
+    at_first = {}
+    if past.first_snapshot:
+        with suppress(GitError):  # The repository has dropped the commit that it rests on.
+            at_first = {each.path: each for each in await snapshots.uncommitted(past.first_snapshot)}
+    users = []
+    with suppress(GitError):
+        for each in await snapshots.uncommitted(before):
+            if past.left_by_nodes.get(each.path) != each.after:
+                users.append(each)
+            elif each.path in at_first:
+                users.append(at_first[each.path])
+    return users
 
 
 def git_for(spawner: Spawner, folder: RunFolder, confinement: Confinement, worktree: Worktree) -> Git:

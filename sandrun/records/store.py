@@ -85,6 +85,11 @@ class RunFolder:
         """This folder has those git objects of the run's snapshots that the repository did not have."""
         return self.path / "snapshots"
 
+    @property
+    def indexes(self) -> Path:
+        """The scratch folder of an attempt's snapshots."""
+        return self.path / "indexes"
+
     @cached_property
     def sessions(self) -> Path:
         """Sandboxed agent CLIs keep their conversations in this folder."""

@@ -120,6 +120,48 @@ class TestUncommittedWork:
         self.bring_back(repo, repo.resume().exits(0))
         assert self.is_whole(repo)
 
+    def killed_after(self, repo, accident):
+        shell_agent(repo, f"{accident}; switch go || {{ mark waiting; sleep 1000; }}")
+        running = repo.start_run(only_node())
+        wait_for(lambda: repo.marks)
+        kill_everything(repo, running)
+
+    def clean_and_bring_back(self, repo):
+        said = repo.sandrun("clean", "--keep", "0").exits(0).out
+        assert not repo.run_folders
+        repo.shell(f"{PRUNE}; cd /; {said.partition('To bring it back: ')[2].splitlines()[0]}").exits(0)
+
+    @pytest.mark.parametrize("accident", ["rm -rf src", "git reset -q --hard; git clean -qfd", "echo its > src/a.txt"])
+    def test_after_a_kill_with_no_resume_clean_finds_it(self, repo, accident):
+        self.killed_after(repo, accident)
+        self.clean_and_bring_back(repo)
+        assert self.is_whole(repo)
+
+    def test_after_a_kill_that_lost_none_of_it_clean_keeps_nothing(self, repo):
+        self.killed_after(repo, "echo its >> src/a.txt")
+        assert "uncommitted" not in repo.sandrun("clean", "--keep", "0").exits(0).out
+        assert (repo.git("for-each-ref", "refs/sandrun"), repo.run_folders) == ("", [])
+
+    def test_after_a_kill_a_run_stays_until_the_work_can_be_kept(self, repo):
+        self.killed_after(repo, "rm -rf src")
+        obstacle = repo.write(".git/refs/sandrun", "")
+        assert "may hold your uncommitted work" in repo.sandrun("clean", "--keep", "0").exits(0).out
+        obstacle.unlink()
+        self.clean_and_bring_back(repo)
+        assert self.is_whole(repo)
+
+    @needs("git-lfs")
+    @pytest.mark.parametrize("command", ["resume", "clean"])
+    def test_an_lfs_file_after_a_kill(self, repo, command):
+        repo.shell("git lfs install --local; git lfs track '*.bin'; echo mine > data.bin").exits(0)
+        self.killed_after(repo, "rm -f data.bin")
+        repo.flip("go")
+        if command == "resume":
+            self.bring_back(repo, repo.resume().exits(0))
+        else:
+            self.clean_and_bring_back(repo)
+        assert (repo.dir / "data.bin").read_text() == "mine\n"
+
     def test_a_binary_file(self, repo):
         (repo.dir / "tracked.txt").write_bytes(b"\0mine")
         shell_agent(repo, r"printf '\0its' > tracked.txt")
