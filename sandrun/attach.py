@@ -42,6 +42,7 @@ from sandrun.sandbox.backends import Backends
 from sandrun.sandbox.confinement import Confinement
 from sandrun.sandbox.programs import with_program
 from sandrun.sandbox.recipe import Recipe, require_mountable
+from sandrun.sandbox.sessions import add_logins, update_masked_copies
 from sandrun.sandbox.spec import Mount, Sandbox
 from sandrun.text import some, suggest
 from sandrun.workflow.load import LoadedWorkflow
@@ -278,9 +279,15 @@ class Attachment:
         terminal_env = {name: self.env[name] for name in _TERMINAL_VARIABLES if name in self.env}
         command = replace(command, env={**terminal_env, **command.env})
         sandbox, command = with_program(inside.sandbox, command)
+        self.cleanup.callback(self._mask_new_turns)
         if provider.cli_home and provider.trust_file:
             sandbox = self._with_copy_of(provider.cli_home(context.env).folder / provider.trust_file, sandbox)
         return sandbox.wrap(command)
+
+    def _mask_new_turns(self) -> None:
+        """An export carries only those turns of a session that have been masked."""
+        add_logins(self.masker, self.env)
+        update_masked_copies(self.run.sessions, self.call.agent, self.call.session_id, self.masker)
 
     async def _installed_provider(self, context: PrepareContext) -> Provider:
         """Returns the provider that suits the installed release of the call's CLI."""

@@ -66,6 +66,20 @@ async def write_bundle(git: Git, repository: str, start: str, tips: Collection[s
     return Bundled(anchors=[*shared, start, *roots.text.split()], revisions=revisions)
 
 
+async def added_text_in(git: Git, repository: str, revisions: list[str]) -> list[tuple[str, bytes]]:
+    """Returns each of these commits with its message and the lines that it adds."""
+    plain = ("--no-ext-diff", "--no-textconv", "--no-color", "--no-show-signature")
+    options = (*plain, "--patch", "--unified=0", "--format=%x00%x00%h%n%B", "--stdin")
+    log = await git.run(repository, "log", *options, stdin=_lines(revisions))
+    commits = []
+    for entry in log.data.split(b"\0\0")[1:]:
+        commit, _, rest = entry.partition(b"\n")
+        message, _, patch = rest.partition(b"\ndiff --git ")
+        added = [line[1:] for line in patch.split(b"\n") if line.startswith(b"+")]
+        commits.append((commit.decode(errors="replace"), b"\n".join([message, *added])))
+    return commits
+
+
 async def open_bundle(git: Git, repository: str, manifest: Manifest, bundle: Path) -> str:
     """Checks a bundle, and returns a scratch repository that has both its commits and those of `repository`."""
     anchors = await _commits_present(git, repository, manifest.anchors)

@@ -1,6 +1,7 @@
 """`export`: gathers a run's record, artifacts, sessions, commits and uncommitted files, and changes none of them.
 
-The user's own logins and data stay behind, even where they lie among the run's files.
+The user's own logins and data stay behind, even where they lie among the run's files. The record and the sessions
+go masked. The run's work goes as it is, so work that holds a known secret is refused.
 """
 
 import os
@@ -8,21 +9,23 @@ import re
 import stat
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
-from sandrun.archive.commits import lfs_objects_in, write_bundle
+from sandrun import limits
+from sandrun.archive.commits import added_text_in, lfs_objects_in, write_bundle
 from sandrun.archive.manifest import ListedSnapshot, Manifest, Tree
 from sandrun.archive.paths import is_inside, lies_in, link_stays_inside, moves_with_record, walk
-from sandrun.archive.record import claim_idle_run, is_portable_session
+from sandrun.archive.record import claim_idle_run
 from sandrun.archive.snapshots import Contents, Listing, list_present, list_recorded
 from sandrun.archive.zip_file import BUNDLE, LFS, begins_like_an_archive, write_archive
 from sandrun.disk import PRIVATE_FILE
 from sandrun.engine.history import History
 from sandrun.engine.survivors import end_survivors
-from sandrun.errors import GitError, RepositoryError, SandboxError, UsageError
+from sandrun.errors import GitError, RecordAccessError, RepositoryError, SandboxError, UsageError
 from sandrun.events import Event, FileChange, HeadMove, NodeFinished, Snapshot
 from sandrun.git.calls import SUBMODULE_MODE, Git
 from sandrun.git.copies import is_copy
@@ -39,13 +42,15 @@ from sandrun.records.side_files import Origin, note_written, read_import_note, w
 from sandrun.records.store import RunFolder
 from sandrun.resume.format_1_trees import last_notes
 from sandrun.sandbox.confinement import Confinement
+from sandrun.sandbox.sessions import append_masked, is_movable, masked_copy_of
+from sandrun.text import some
 
 _UNMASKED_PARTS = {
     "trees": "uncommitted files",
     BUNDLE: "commits",
     "artifacts": "artifacts",
-    "sessions": "agents' sessions",
 }
+_OVERLAP_BYTES = 64 * 1024
 _ENV_FILE = re.compile(r"(^|/)\.env(\.[^/]*)?$")
 
 
@@ -61,8 +66,6 @@ class Exported:
     """The user's own files, which were left out on purpose."""
     ignored: list[str] = field(default_factory=list)
     """The paths that the run wrote and git ignores."""
-    with_secrets: list[str] = field(default_factory=list)
-    """The exported files that hold a secret."""
     outside_git: str | None = None
     """The run's directory, if it is in no repository. Its files are then not exported."""
 
@@ -81,7 +84,7 @@ async def export_run(folder: RunFolder, target: Path, masker: Masker) -> Exporte
         packer = _Packer(folder, target, spawner, confinement, masker)
         scratch = Path(held.enter_context(tempfile.TemporaryDirectory()))
         try:
-            manifest = await packer.gather(scratch / BUNDLE)
+            manifest = await packer.gather(scratch)
         except (GitError, SandboxError) as error:
             raise RepositoryError(f"{error.info.message}\n{error.info.detail or ''}".strip()) from None
         # The draft lies beside the target, so that a rename makes the archive appear whole or not at all.
@@ -105,6 +108,7 @@ class _Packer:
         self._target = target
         self._spawner = spawner
         self._confinement = confinement
+        self._masker = masker
         self._git = Git(spawner, notes=folder.git_notes)
 
         self._history = History()
@@ -112,6 +116,8 @@ class _Packer:
         """The files that each node's diff may show, by the node's folder of logs."""
         self._first_changes: dict[str, dict[str, FileChange]] = defaultdict(dict)
         """The first change that a node made to each file, by tree and path."""
+        self._session_ids: set[str] = set()
+        """The sessions of the calls that have ended. What a killed call has written is not masked, and not needed."""
         self._state = folder.read(self._apply)
         self._format_1_notes = last_notes(folder.path)
         self._import_note = read_import_note(folder.path)
@@ -133,6 +139,8 @@ class _Packer:
 
     def _apply(self, event: Event) -> None:
         self._history.apply(event)
+        if isinstance(event, NodeFinished) and event.session_id:
+            self._session_ids.add(event.session_id)
         if isinstance(event, NodeFinished) and event.changes:
             for change in event.changes:
                 self._first_changes[change.repository].setdefault(change.path, change)
@@ -152,8 +160,8 @@ class _Packer:
         """Returns whether some worktree copies this path from the checkout, which makes it the user's own."""
         return any(is_copy(worktree, path) for worktree in self._one_worktree_per_copy_list)
 
-    async def gather(self, bundle: Path) -> Manifest:
-        """Fills `files` and `exported`, and returns the manifest. The commits are written to `bundle`."""
+    async def gather(self, scratch: Path) -> Manifest:
+        """Fills `files` and `exported`, and returns the manifest. The files that it has to make go in `scratch`."""
         self._require_one_repository()
         created = self._state.created
         home = str(self._folder.home)
@@ -170,8 +178,10 @@ class _Packer:
             await self._gather_trees(manifest)
             manifest.snapshots = await self._list_snapshots()
             manifest.branches = await self._branch_tips(manifest)
-            await self._gather_commits(manifest, bundle)
+            await self._gather_commits(manifest, scratch / BUNDLE)
         self._gather_store_files()
+        self._gather_sessions(scratch / "sessions")
+        self._refuse_secrets_in_work()
         parts = {name.partition("/")[0] for name in self.files}
         manifest.not_masked = [words for part, words in _UNMASKED_PARTS.items() if part in parts]
         self.exported.not_masked = manifest.not_masked
@@ -194,20 +204,34 @@ class _Packer:
         self.exported.left_out += sorted(other_trees)
 
     def _gather_store_files(self) -> None:
-        """Adds the record, the sessions and the artifacts."""
+        """Adds the record and the artifacts."""
         folder = self._folder
-        self._add_regular_files("record", folder.path, moves_with_record)
-        self._add_regular_files("sessions", folder.sessions, is_portable_session)
+        for path in _regular_files_in(folder.path):
+            if moves_with_record(path):
+                self.files[f"record/{path}"] = folder.path / path
         for node_folder, paths in self._changed_by_node.items():
             if any(self._is_copy(path) for path in paths):  # The node's diff would show the user's own file.
                 self.files.pop(f"record/{node_folder}/{DIFF_FILE}", None)
         for path in walk(folder.artifacts):
             self._add("artifacts", folder.artifacts, path)
 
-    def _add_regular_files(self, part: str, top: Path, is_wanted: Callable[[str], bool]) -> None:
-        for path in walk(top):
-            if is_inside(path) and stat.S_ISREG((top / path).lstat().st_mode) and is_wanted(path):
-                self.files[f"{part}/{path}"] = top / path
+    def _gather_sessions(self, scratch: Path) -> None:
+        """Adds the sessions' masked copies. One that was imported, or is of an earlier release, is masked only now."""
+        sessions = self._folder.sessions
+        for path in _regular_files_in(sessions):
+            if is_movable(path) and any(each in path for each in self._session_ids):
+                copy = masked_copy_of(sessions, path)
+                if not copy.exists():
+                    copy = scratch / path
+                    append_masked(sessions, path, copy, self._masker)
+                self.files[f"sessions/{path}"] = copy
+
+    def _refuse_secrets_in_work(self) -> None:
+        """A mask in the run's work would alter it, and to leave a file behind would lose a part of it."""
+        work = [file for name, file in self.files.items() if name.startswith(("trees/", "artifacts/"))]
+        with_secrets = [str(file) for file in work if _holds_secret(file, self._masker)]
+        if with_secrets:
+            _refuse_secret(some(with_secrets), "take it out, or have git ignore such a file")
 
     def _add(self, part: str, top: Path, path: str) -> None:
         """Adds a file of the run's work, or reports it as left out if an import would refuse it."""
@@ -265,8 +289,6 @@ class _Packer:
             if is_untracked and (is_cache(path) or (top, path) in self._own_files):
                 continue
             self._add_change(tree, part, Path(top), status, path)
-            if stands_for_secret(now.files.get(path)):
-                self.exported.with_secrets.append(f"{top}/{path}")
 
         tree.ignored = await self._ignored_paths(git, top)
         nested = [f"{top}/{path}" for path, content in now.files.items() if _is_repository(top, path, content)]
@@ -385,6 +407,9 @@ class _Packer:
         bases = [worktree.base for worktree in self._worktrees]
         tips = [start, *sorted(manifest.commits), *bases, *recorded]
         bundled = await write_bundle(self._git, self._root, start, tips, bundle)
+        for commit, added in await added_text_in(self._git, self._root, [*bundled.revisions, f"^{start}"]):
+            if self._masker.holds_secret(added):
+                _refuse_secret(f"the commit {commit}", "take it out of the branch's history")
         manifest.anchors = bundled.anchors
         lfs_objects = await lfs_objects_in(self._git, self._root, bundled.revisions)
         for name, file in lfs_objects.items():
@@ -419,6 +444,27 @@ class _Packer:
             if note:
                 commits += [note.commit, *note.tips.values()]
         return [commit for commit in commits if commit]
+
+
+def _regular_files_in(top: Path) -> list[str]:
+    return [path for path in walk(top) if is_inside(path) and stat.S_ISREG((top / path).lstat().st_mode)]
+
+
+def _holds_secret(file: Path, masker: Masker) -> bool:
+    if not stat.S_ISREG(file.lstat().st_mode):
+        return False
+    with file.open("rb") as opened:
+        earlier = b""
+        while chunk := opened.read(limits.MIB):
+            if masker.holds_secret(earlier + chunk):
+                return True
+            earlier = chunk[-_OVERLAP_BYTES:]
+    return False
+
+
+def _refuse_secret(place: str, fix: str) -> NoReturn:
+    otherwise = "if it is no secret, list its variable under `not_secrets`"
+    raise RecordAccessError(f"the run cannot be exported, as there is a secret in {place}; {fix}; {otherwise}")
 
 
 def _add_once(paths: list[str], more: Iterable[str]) -> None:

@@ -47,7 +47,6 @@ from sandrun.resume.relocation import Grow, Relocation
 from sandrun.text import parse_json
 
 _WITH_A_SNAPSHOT = ("snapshot_taken", "tree_entered", "node_finished")
-_PORTABLE_SESSION = re.compile(r"(claude|codex)/.*\.jsonl", re.DOTALL)
 _LONGEST_COMMIT_ID = 64
 
 
@@ -388,14 +387,6 @@ def check_given(file: Path) -> None:
         pass  # A runner that was killed leaves it torn, and readers pass over that.
     except ValueError:
         refuse(f"a {file.name} of its record is damaged")
-
-
-# The sessions that move are those of a sandbox, for the CLIs that can find one again in another folder.
-
-
-def is_portable_session(path: str) -> bool:
-    """Takes a path in the run's folder of sessions. Other CLIs keep logins there, or tie a session to its folder."""
-    return _PORTABLE_SESSION.fullmatch(path) is not None
 
 
 def relocate_sessions(sessions: Path, moves: Mapping[str, str], grow: Grow) -> None:

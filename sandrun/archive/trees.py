@@ -17,10 +17,11 @@ from typing import NamedTuple
 from sandrun import limits
 from sandrun.archive.manifest import Manifest, Tree
 from sandrun.archive.paths import folders_above, is_inside, refuse, walk
-from sandrun.archive.snapshots import Listing, list_present, plain_sorter
+from sandrun.archive.snapshots import Listing, list_present
 from sandrun.errors import RepositoryError
 from sandrun.git.calls import SUBMODULE_MODE, Git, nul_separated, tree_entries
 from sandrun.git.layout import layout_of
+from sandrun.git.stand_ins import plain_sorter
 from sandrun.git.worktrees import checkout_of
 from sandrun.text import some
 

@@ -1,5 +1,6 @@
 """`export` and `import`: the commands that carry a run to another checkout."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,7 @@ from sandrun.cli.recorded_workflow import learn_secrets
 from sandrun.process.loop import run_loop
 from sandrun.records.store import Store
 from sandrun.report.terminal import put_text, say, warn
+from sandrun.sandbox.sessions import add_logins
 from sandrun.text import canonical_path, some
 from sandrun.workflow.document import as_yaml
 
@@ -24,7 +26,7 @@ def export(
 ) -> None:
     """Pack a run, with its work, to go on with it elsewhere.
 
-    The file holds the record, artifacts, commits and uncommitted files. Only the record is masked.
+    The file holds the masked record, artifacts, commits and uncommitted files. Work that holds a secret is refused.
 
     \b
     Example:
@@ -33,9 +35,12 @@ def export(
 
     folder = Store().find(run)
     learn_secrets(folder.read())
+    add_logins(SECRETS, os.environ)
     exported = run_loop(export_run(folder, canonical_path(output), SECRETS))
     put_text(f"Exported run {folder.id} to {output}")
-    put_text(f"Its record is masked. These parts are not masked: {', '.join(exported.not_masked) or 'none'}.")
+    put_text(
+        f"Its record and sessions are masked. These parts are not masked: {', '.join(exported.not_masked) or 'none'}."
+    )
     if exported.private:
         say(f"note: left out, as they may hold logins or your own data: {some(exported.private)}")
     if exported.ignored:
@@ -45,8 +50,6 @@ def export(
     if exported.left_out:
         warn("left out, as an export holds no other repository, special file or link that leaves its folder:")
         say("\n".join(f"  {path}" for path in exported.left_out))
-    if exported.with_secrets:
-        warn(f"these files in the export hold a secret: {some(exported.with_secrets)}")
 
 
 def import_(

@@ -113,7 +113,7 @@ def read_json(file: Path) -> Any:
 
 def read_part(root: Path, file: Path, size: int, from_end: bool = False) -> bytes:
     """At most `size` bytes of a regular file, or none. No link below `root` is followed."""
-    with suppress(OSError), _opened(root, file) as descriptor:
+    with suppress(OSError), opened_below(root, file) as descriptor:
         status = os.fstat(descriptor)
         if stat.S_ISREG(status.st_mode):
             length = min(size, status.st_size)
@@ -131,13 +131,13 @@ def take_file(file: Path, size: int) -> bytes:
 
 
 def names_in(root: Path, folder: Path) -> list[str]:
-    with suppress(OSError), _opened(root, folder) as descriptor:
+    with suppress(OSError), opened_below(root, folder) as descriptor:
         return os.listdir(descriptor)
     return []
 
 
 @contextmanager
-def _opened(root: Path, inside: Path) -> Iterator[int]:
+def opened_below(root: Path, inside: Path) -> Iterator[int]:
     """Opens a path below `root` step by step, so that no link is followed."""
     descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     try:

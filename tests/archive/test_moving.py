@@ -429,3 +429,20 @@ def test_a_run_between_two_attempts_of_retry_is_neither_exported_nor_replaced(pr
         assert "about to make another attempt" in project.sandrun(*command).exits(2).err
     project.sandrun("stop", "last").exits(0)
     export(project)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "named"),
+    [
+        ("echo $MY_TOKEN > made.cfg", "made.cfg"),
+        ("echo $MY_TOKEN >> tracked.txt", "tracked.txt"),
+        ('echo $MY_TOKEN > "$SANDRUN_ARTIFACTS/notes"', "notes"),
+        ("echo $MY_TOKEN > a; git add a; git commit -qm a; git rm -q a; git commit -qm b", "the commit"),
+    ],
+)
+def test_work_that_holds_a_known_secret_is_not_exported(repo, script, named):
+    env = {"MY_TOKEN": "Hidden2abcdefgh"}
+    repo.run({"nodes": {"work": {"run": script}}}, env=env).exits(0)
+    said = repo.sandrun("export", "last", "-o", repo.side / "run.zip", env=env).exits(2).err
+    assert "there is a secret in" in said and named in said and not (repo.side / "run.zip").exists()

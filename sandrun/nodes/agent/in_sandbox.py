@@ -21,7 +21,7 @@ from sandrun.errors import AgentError, SandboxError
 from sandrun.git.layout import repository_of
 from sandrun.logins import COPIES_FOLDER, in_turn
 from sandrun.logins.keeping import POLL_SECONDS, POLL_SECONDS_IF_DUE, SHOWN, LoginCopy, recover_copies
-from sandrun.logins.tokens import due_tokens, read_login, tokens_in
+from sandrun.logins.tokens import due_tokens, read_login, secrets_in
 from sandrun.nodes.agent.call import action_of
 from sandrun.nodes.agent.cli_version import as_installed
 from sandrun.nodes.agent.keys import AgentKeys
@@ -33,11 +33,11 @@ from sandrun.providers.base import Provider
 from sandrun.providers.cli_home import CliHome, UserSettings
 from sandrun.providers.registry import CLIS
 from sandrun.sandbox.programs import with_program
+from sandrun.sandbox.sessions import update_masked_copies
 from sandrun.sandbox.spec import Backend, Mount, Sandbox, ShownLogin, bind_mounts, home, tmpfs
 from sandrun.workflow.hosts import CERTIFICATE_VARIABLES, parse_host
 
 _REACHING_THE_API = ("*_PROXY", "*_proxy", *CERTIFICATE_VARIABLES)
-_SHORTEST_TOKEN = 8
 # OpenCode knows no model of a provider that it has no login for.
 _WITHOUT_A_LOGIN = r"Not logged in|No authentication information|Model (not found|unavailable)"
 _PROBE_SECONDS = 60
@@ -63,6 +63,8 @@ def prepare_call(spec: AgentKeys, context: PrepareContext, provider: Provider) -
     plan = plan_call(spec, seen, provider, prompt)
     sandbox, command = with_program(seen.sandbox, plan.command)
     action = action_of(replace(plan, command=sandbox.wrap(command)))
+    if provider.cli_home:
+        action = _with_masked_session(action, context.sessions, provider.program)
     if seen.sandbox.login_hint:
         return _with_login_hint(action, seen.sandbox.login_hint)
     return action
@@ -176,9 +178,8 @@ async def _masking_tokens(files: list[Path], entries: list[str], mask: Callable[
     def mask_all() -> float:
         logins = list(map(read_login, files))
         for login in logins:
-            for token in tokens_in(login):
-                if len(token) >= _SHORTEST_TOKEN:
-                    mask(token)
+            for secret in secrets_in(login):
+                mask(secret)
         return POLL_SECONDS_IF_DUE if due_tokens(logins[0], entries) else POLL_SECONDS
 
     async def follow_renewals(pause: float) -> None:
@@ -191,6 +192,20 @@ async def _masking_tokens(files: list[Path], entries: list[str], mask: Callable[
         yield
     finally:
         following.cancel()
+        mask_all()
+
+
+def _with_masked_session(action: Action, sessions: Path, cli: str) -> Action:
+    async def perform(context: RunContext) -> Any:
+        record = context.record
+        try:
+            return await action.perform(context)
+        finally:
+            if record.facts.session_id:
+                with record.recorder.writing():
+                    update_masked_copies(sessions, cli, record.facts.session_id, record.recorder.masker)
+
+    return replace(action, perform=perform)
 
 
 def _with_login_hint(action: Action, hint: str) -> Action:
