@@ -191,11 +191,18 @@ def _refusal(
     return ResumeError(
         "neither reusing this run's work nor repeating it is clearly right:",
         *(f"- {change}" for change in finder.changed.values()),
-        *(f"- {some(paths)} {reason}" for reason, paths in paths_by_reason.items()),
+        *(f"- {_sentence(paths, reason)}" for reason, paths in paths_by_reason.items()),
         f"To run again from there:  {again}",
         f"To go on all the same:    {accepted}",
         "To settle it for good, make a test a `check`, and give any other command `idempotent: true` or `false`.",
     )
+
+
+def _sentence(paths: list[str], reason: str) -> str:
+    """A reason is worded for one execution."""
+    if len(paths) > 1 and reason.startswith("has "):
+        reason = reason.replace("has", "have", 1)
+    return f"{some(paths)} {reason}"
 
 
 def _starting_at(node: GraphNode, request: Request) -> Request:

@@ -328,3 +328,9 @@ class TestItemsTakeTurns:
         user(repo, "git init -q ../a; git init -q ../b")
         meet = agent("touch $SIDE/{{ item }}; await a; await b", for_each=["a", "b"], **keys)
         assert "take turns" not in repo.run(workflow({"each": meet})).exits(0).err
+
+
+def test_a_refusal_names_several_nodes_in_the_plural(repo):
+    repo.run({"nodes": {"a": {"run": "true"}, "b": {"run": "true"}, "c": {"run": "false"}}}).exits(1)
+    repo.write("tracked.txt", "changed\n")
+    assert "a, b have not seen these files" in repo.resume().exits(2).err

@@ -135,10 +135,15 @@ async def left_out_changes(attempt: AttemptContext, git: Git, worktree: Worktree
 
 
 def _belongs_to_the_run(attempt: AttemptContext, path: Path) -> bool:
-    """Returns whether the path is only the workflow and its prompts, or where the output goes, as in `2> run.log`."""
+    """Returns whether the path is only the workflow with its prompts and cases, or takes output, as in `2> log`."""
     if path.is_dir():
         return not path.is_symlink() and all(_belongs_to_the_run(attempt, each) for each in path.iterdir())
     with suppress(OSError):
         is_output = attempt.snapshots.sorter.is_own_output(path.stat())
-        return is_output or any(path.samefile(file) for file in attempt.loaded.files)
+        return is_output or any(path.samefile(file) or _holds_cases_of(file, path) for file in attempt.loaded.files)
     return False
+
+
+def _holds_cases_of(workflow: Path, path: Path) -> bool:
+    names = (f"{workflow.stem}.test.yaml", f"{workflow.stem}.test.yml")
+    return path.name in names and path.parent.samefile(workflow.parent)
