@@ -52,7 +52,7 @@ nodes:
       review:
         permissions: read-only
         prompt: |
-          Review this change. Approve it only if it does the whole task. Pass over other tasks that were merged into it.
+          Review this change. Approve it only if it does the whole task.
 
           <task>{{ item.title }}: {{ item.details }}</task>
           <diff>{{ nodes.diff.output }}</diff>

@@ -14,10 +14,11 @@ from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
 from sandrun.errors import GitError, RecordAccessError, RecordError
-from sandrun.events import FileChange, QuestionAnswered, QuestionAsked, Snapshot, Worktree, masked
-from sandrun.git.calls import Git, file_errors
+from sandrun.events import FileChange, QuestionAnswered, QuestionAsked, Snapshot, masked
+from sandrun.git.calls import file_errors
 from sandrun.git.diffs import unified_diff
 from sandrun.git.layout import repository_of
+from sandrun.git.merging import start_of_work
 from sandrun.masking import MissingSecret
 from sandrun.nodes.contexts import limit
 from sandrun.nodes.leaf import Waiting
@@ -172,7 +173,7 @@ async def _spans(execution: NodeExecution, tree: str) -> list[tuple[Snapshot, Sn
     if record:
         settings = [node.spec.worktree for node in execution.node.lineage if node.spec.worktree]
         will_merge = bool(settings and settings[-1].merge)
-        fork = await _fork_of(attempt.git, record.worktree, will_merge)
+        fork = await start_of_work(attempt.git, record.worktree, whole_branch=will_merge)
         return [(await snapshots.of_commit(tree, fork), now)]
     first = first or now
     if checkout and first.commit and first.commit != checkout.commit:
@@ -180,21 +181,6 @@ async def _spans(execution: NodeExecution, tree: str) -> list[tuple[Snapshot, Sn
         landed = await snapshots.of_commit(tree, checkout.commit), await snapshots.of_commit(tree, first.commit)
         return [landed, (first, now)]
     return [(first, now)]
-
-
-async def _fork_of(git: Git, worktree: Worktree, will_merge: bool) -> str:
-    """What a worktree took in from its target is not its work. A merge also delivers the branch's older commits."""
-    target = worktree.target and await git.tip_of(worktree.repository, worktree.target)
-    if not target:
-        return worktree.base
-    heads = [f"refs/heads/{worktree.branch}"]
-    being_merged = await git.commit_named(worktree.folder, "MERGE_HEAD")
-    if being_merged:
-        heads.append(being_merged)
-    fork = (await git.run(worktree.repository, "merge-base", target, *heads, may_exit=(0, 1))).text
-    if fork and (will_merge or await git.contains(worktree.repository, fork, worktree.base)):
-        return fork
-    return worktree.base
 
 
 def _stays_behind(attempt: AttemptContext, change: FileChange) -> bool:

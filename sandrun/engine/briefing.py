@@ -4,7 +4,6 @@ A check that is only plain words is allowed as it stands. No CLI's rules can des
 variables and folders, without allowing far more. Each of those becomes a script, and the agent may run just that.
 """
 
-from sandrun.providers.base import script_command
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,6 +17,7 @@ from sandrun.nodes.agent.spec import AgentNode, provider_named
 from sandrun.nodes.command import RunNode
 from sandrun.nodes.contexts import Briefing
 from sandrun.providers.answers import BLOCKED
+from sandrun.providers.base import script_command
 from sandrun.text import as_code_block, digest
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.models import BaseNode

@@ -133,6 +133,8 @@ class Scope:
     """What templates read as `run`."""
     cwd_origin: Origin | None = None
     worktree: Worktree | None = None
+    worktree_names: dict[str, str] = field(default_factory=dict)
+    """What templates read as `worktree`. A landing moves its `base` on when it merges the target in."""
     sandbox: "Sandbox | None" = None
     """The sandbox as it is declared. Each command adds its working folder and what else it needs."""
     results: ChainMap[str, Result] = field(default_factory=ChainMap)
@@ -183,9 +185,8 @@ class Scope:
         variables = ChainMap(dict(self.env.declared), cast(dict[str, str], self.env.outer))
         env = Namespace(variables, lambda name: f"the environment variable {name} is not set")
         names = {"inputs": self.file.inputs, "env": env, "run": self.run_names, **self.loops.names}
-        worktree = self.worktree
-        if worktree:
-            names["worktree"] = {"path": worktree.folder, "branch": worktree.branch, "base": worktree.base}
+        if self.worktree:
+            names["worktree"] = self.worktree_names
         if nodes is not None:
             names["nodes"] = nodes
         return kind(self.file.loaded.templates, names)

@@ -185,7 +185,10 @@ async def _refuse_committed_copies(git: Git, worktree: Worktree) -> None:
     if not worktree.copies:
         return
     options = ("-z", "--format=", "--name-only", "--no-renames", "--diff-filter=A")
-    added = await git.run(worktree.folder, "log", *options, f"{worktree.base}..HEAD", "--", access="read")
+    own = ["HEAD", "--not", worktree.base]
+    if worktree.target:
+        own.append(f"refs/heads/{worktree.target}")
+    added = await git.run(worktree.folder, "log", "--ignore-missing", *options, *own, "--", access="read")
     copies = [path for path in added.fields if is_copy(worktree, path)]
     if copies:
         fix = f"take it out of the commits on {worktree.branch}, then resume; to prevent this, put it in .gitignore"

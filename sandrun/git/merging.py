@@ -83,6 +83,27 @@ def _fork_file(git: Git, worktree: Worktree) -> Path:
     return git.notes / f"{Path(worktree.folder).name}.fork"
 
 
+async def start_of_work(git: Git, worktree: Worktree, whole_branch: bool) -> str:
+    """Returns the commit from which a worktree's changes count. What it took in from its target is none of them.
+
+    That holds for a merge that is not committed yet too. With `whole_branch`, the commits that the branch had before
+    the worktree was made count as well, as they do for a merge.
+    """
+    if not worktree.target:
+        return worktree.base
+    repository = worktree.repository
+    heads = [f"refs/heads/{worktree.branch}"]
+    if layout_of(worktree.folder).is_merging():
+        heads.append(await git.commit_named(worktree.folder, "MERGE_HEAD") or heads[0])
+    target = f"refs/heads/{worktree.target}"
+    shared = (await git.run(repository, "merge-base", target, *heads, may_exit=(0, 1, 128))).text
+    if not shared or shared == worktree.base:
+        return worktree.base
+    if not whole_branch and await git.contains(repository, worktree.base, shared):
+        return worktree.base
+    return shared
+
+
 async def leave_dropped_commits(git: Git, worktree: Worktree, head: str, tip: str) -> str:
     """Rebases the branch's own commits onto the target, if that has lost the fork point. Returns the branch's tip."""
     repository = worktree.repository

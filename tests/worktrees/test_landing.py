@@ -391,3 +391,33 @@ class TestSubmodules:
         repo.shell(error["hint"].split("`")[1]).exits(0)
         repo.resume().exits(0)
         assert (repo.marks, (repo.dir / "one/version").read_text(), status(repo)) == (["1", "2"], "2\n", "")
+
+
+OWN_FILES = {"run": 'git add -AN; mark $(git diff --name-only "$BASE")', "env": {"BASE": "{{ worktree.base }}"}}
+
+
+class TestWhatTheTargetBringsIsNotTheWorktreesOwn:
+    def test_in_the_check_of_a_merge(self, repo):
+        shell_agent(repo, f"{meanwhile(repo, 'touch mine')}; touch new")
+        repo.run(only_node(worktree=MERGE, check=OWN_FILES)).exits(0)
+        assert repo.marks == ["new", "new"]
+
+    def test_in_the_round_after_a_conflict(self, repo):
+        commit_files(repo, {"test_a.py": "old\n"})
+        shell_agent(repo, f"{meanwhile(repo, 'echo mine | tee new test_a.py')}; echo its > new")
+        repo.run(only_node(check=OWN_FILES, protect=True, **LOOP)).exits(0)
+        assert (set(repo.marks), len(calls(repo))) == ({"new"}, 2)
+
+    def test_after_the_user_has_merged_it_in_and_resumed(self, repo):
+        shell_agent(repo, f"{meanwhile(repo, 'echo mine | tee new mine')}; echo its > new")
+        repo.run(only_node(worktree=MERGE, check=OWN_FILES, prompt="work {{ worktree.base }}")).exits(1)
+        repo.shell(f"git -C {worktree_folders(repo)[0]} merge -q -X ours --no-edit main").exits(0)
+        repo.resume().exits(0)
+        assert (repo.marks, len(calls(repo))) == (["new", "new"], 1)
+
+    def test_a_copy_that_the_user_has_committed_is_not_blamed_on_a_node(self, repo):
+        repo.write("local.cfg", "mine\n")
+        merge = "git merge -q --no-edit main"
+        shell_agent(repo, f"{meanwhile(repo, ':')}; rm local.cfg; {merge}; touch new")
+        repo.run(only_node(worktree={"merge": True, "copy": ["local.cfg"]})).exits(0)
+        assert "new" in files_on(repo, "main")

@@ -156,7 +156,8 @@ class Delivery:
         try:
             await self._commit_rest(message)
             if over_whole_branch:
-                await run_pre_commit_hook(self._git, self._worktree, await self._last_shared_commit())
+                start = await merging.start_of_work(self._git, self._worktree, whole_branch=bool(self._settings.merge))
+                await run_pre_commit_hook(self._git, self._worktree, start)
         except GitError as error:
             rejection = error
         changes = await snapshots.changes(before, await snapshots.take(self._folder))
@@ -190,15 +191,6 @@ class Delivery:
     async def _own_commits(self, head: str) -> tuple[str, ...]:
         return await committing.own_commits(self._git, self._worktree, head, self.commits)
 
-    async def _last_shared_commit(self) -> str:
-        """Returns what the whole change is counted from: the base, or the target as it was last merged in."""
-        worktree = self._worktree
-        if not self._settings.merge:
-            return worktree.base
-        branches = (f"refs/heads/{worktree.branch}", f"refs/heads/{worktree.target}")
-        shared = await self._git.run(worktree.repository, "merge-base", *branches, may_exit=(0, 1, 128))
-        return shared.text or worktree.base
-
     async def _tip(self) -> str:
         tip = await self._git.tip_of(self._worktree.repository, self._worktree.branch)
         if tip is None:
@@ -220,14 +212,15 @@ class Delivery:
                     head = await self._tip()
         except merging.Conflict as conflict:
             if self._node.spec.repeat:
-                await self._leave_for_next_round(conflict)
+                await self._leave_for_next_round(scope, conflict)
             raise
         raise MergeError(f"{worktree.branch} cannot be merged, as {worktree.target} keeps moving")
 
-    async def _leave_for_next_round(self, conflict: merging.Conflict) -> None:
+    async def _leave_for_next_round(self, scope: Scope, conflict: merging.Conflict) -> None:
         """Puts the conflict into the worktree's files. The next round resolves it, while others take their turns."""
         await self._remove_by_products_in(conflict.tree)
         await merging.begin_merge(self._git, self._worktree, conflict)
+        scope.worktree_names["base"] = conflict.tip
         self._attempt.forget_tree(self._folder)
         # Without this snapshot, the next attempt would take the merge for an outside change.
         await self._attempt.snapshots.take(self._folder)
@@ -238,7 +231,8 @@ class Delivery:
         worktree = self._worktree
         tip = await merging.tip_of_target(git, worktree)
         rebased = await merging.leave_dropped_commits(git, worktree, head, tip)
-        if rebased != head:
+        has_rebased = rebased != head
+        if has_rebased:
             head = await self._sign_and_record(rebased)
         merged = await merging.merge_aside(git, worktree, tip, head, self._signs_merges)
         if merged == tip:  # The target has all the work already.
@@ -248,6 +242,8 @@ class Delivery:
             await self._remove_by_products_in(merged)
             await merging.bring_worktree_to(git, worktree, head, merged)
             merging.move_fork_point(git, worktree, tip)
+            if merged != head or has_rebased:
+                scope.worktree_names["base"] = tip
             self._attempt.forget_tree(self._folder)
             merged = await self._check_merge(scope, merged, message)
             head = merged

@@ -38,7 +38,7 @@ from sandrun.git.catching_up import catch_up
 from sandrun.git.copies import find_copies
 from sandrun.git.hooks import Hooks, find_hooks
 from sandrun.git.locks import exclusively
-from sandrun.git.merging import save_fork_point
+from sandrun.git.merging import save_fork_point, start_of_work
 from sandrun.git.recovery import recover
 from sandrun.git.steps import remove_stale_locks
 from sandrun.process.loop import outlast_cancellation
@@ -110,6 +110,7 @@ class ManagedWorktree:
                         env=replace(self._scope.env, of_worktree=variables),
                         feedback=feedback_on_inherited_work(self._attempt, self._folder) or self._scope.feedback,
                     )
+                    scope.worktree_names["base"] = await self._base_for_templates(worktree)
                     scope.cwd.mkdir(parents=True, exist_ok=True)
                 with agents.collecting():
                     yield scope
@@ -120,7 +121,21 @@ class ManagedWorktree:
             raise
 
     def _scope_in(self, worktree: Worktree) -> Scope:
-        return replace(self._scope, cwd=Path(worktree.folder, self._subfolder), worktree=worktree)
+        names = {"path": worktree.folder, "branch": worktree.branch, "base": worktree.base}
+        cwd = Path(worktree.folder, self._subfolder)
+        return replace(self._scope, cwd=cwd, worktree=worktree, worktree_names=names)
+
+    async def _base_for_templates(self, worktree: Worktree) -> str:
+        """A worktree of an earlier attempt or run may have taken in its target, whose changes are not its own."""
+        was_taken_over = self._folder in self._attempt.worktrees.taken_over
+        if not (self._earlier or was_taken_over):
+            return worktree.base
+        start = await start_of_work(self._git, worktree, whole_branch=False)
+        commits = self._attempt.worktrees.by_folder[self._folder].commits
+        has_landed = commits and await self._git.contains(self._repository, start, commits[-1])
+        if has_landed:
+            return worktree.base
+        return start
 
     async def _open(self) -> tuple[Worktree, Hooks]:
         """Makes the worktree, enters it again, or takes it over from another run."""
