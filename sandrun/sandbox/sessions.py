@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import IO
 
 from sandrun import limits
 from sandrun.logins.tokens import read_login, secrets_in
@@ -62,7 +61,7 @@ def append_masked(folder: Path, path: str, copy: Path, masker: Masker) -> None:
     with copy.open("a+b") as target:
         target.seek(0)
         sizes = [len(line) for line in target if line.endswith(b"\n")]
-        target.truncate(sum(sizes))  # A kill may have left half a line.
+        target.truncate(sum(sizes))  # A line that was unfinished is copied anew.
         for line in islice(_lines_of(folder, path), len(sizes), None):
             target.write(_masked(line, masker))
 
@@ -72,12 +71,8 @@ def _lines_of(folder: Path, path: str) -> Iterator[bytes]:
     with suppress(OSError), opened_below(folder, Path(path)) as descriptor:
         if stat.S_ISREG(os.fstat(descriptor).st_mode):
             with open(descriptor, "rb", closefd=False) as file:
-                yield from _whole_lines(file)
-
-
-def _whole_lines(file: IO[bytes]) -> Iterator[bytes]:
-    while (line := file.readline(limits.LINE_BYTES)).endswith(b"\n"):
-        yield line
+                while 0 < len(line := file.readline(limits.LINE_BYTES)) < limits.LINE_BYTES:
+                    yield line
 
 
 def _masked(line: bytes, masker: Masker) -> bytes:

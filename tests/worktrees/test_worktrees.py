@@ -283,7 +283,7 @@ def test_a_secret_reaches_no_commit_message_and_no_branch(repo):
 
 
 def test_the_files_that_init_wrote_are_not_named_as_left_out(repo):
-    repo.sandrun("init", "flows/fix.yaml", "--template", "fix-until-green").exits(0)
+    repo.sandrun("init", "flows/fix.yaml").exits(0)
     assert (repo.dir / "flows/fix.test.yaml").exists()
     repo.write("flows/fix.yaml", in_worktree("touch new"))
     assert "leaves out" not in repo.sandrun("run", "flows/fix.yaml").exits(0).err
