@@ -28,7 +28,7 @@ from sandrun.masking import Masker, MissingSecret
 from sandrun.masking.credentials import origin_if_url, origin_of
 from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
 from sandrun.nodes.agent.in_sandbox import in_sandbox
-from sandrun.nodes.contexts import PrepareContext
+from sandrun.nodes.leaf import PrepareContext
 from sandrun.process.spawn import Command, Spawner
 from sandrun.process.terminal import taking_terminal
 from sandrun.providers.base import Provider, interactive_argv

@@ -17,8 +17,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from sandrun import limits
-from sandrun.archive.manifest import Manifest
-from sandrun.archive.paths import refuse, refuse_if
+from sandrun.archive.manifest import Manifest, refuse, refuse_if
 from sandrun.errors import GitError, RecordAccessError, RepositoryError
 from sandrun.git.calls import Git
 from sandrun.git.layout import layout_of

@@ -17,8 +17,16 @@ from typing import NoReturn
 
 from sandrun import limits
 from sandrun.archive.commits import added_text_in, lfs_objects_in, write_bundle
-from sandrun.archive.manifest import ListedSnapshot, Manifest, Tree
-from sandrun.archive.paths import is_inside, lies_in, link_stays_inside, moves_with_record, walk
+from sandrun.archive.manifest import (
+    ListedSnapshot,
+    Manifest,
+    Tree,
+    is_inside,
+    lies_in,
+    link_stays_inside,
+    moves_with_record,
+    walk,
+)
 from sandrun.archive.record import claim_idle_run
 from sandrun.archive.snapshots import Contents, Listing, list_present, list_recorded
 from sandrun.archive.zip_file import BUNDLE, LFS, begins_like_an_archive, write_archive

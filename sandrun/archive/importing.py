@@ -13,8 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sandrun.archive.commits import check_lfs_objects, open_bundle, place_lfs_objects
-from sandrun.archive.manifest import ListedSnapshot, Tree
-from sandrun.archive.paths import refuse
+from sandrun.archive.manifest import ListedSnapshot, Tree, refuse
 from sandrun.archive.record import Rewriter, claim_idle_run, journal_digest, relocate_sessions
 from sandrun.archive.snapshots import Listing, list_present, list_recorded, rebuild_snapshot
 from sandrun.archive.trees import ArrivingTree, Tips, plan_branches, require_short_list, unchanged_since

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from sandrun import limits
-from sandrun.archive.paths import folders_above, is_branch, is_commit, is_inside, lies_in, refuse
+from sandrun.archive.manifest import folders_above, is_branch, is_commit, is_inside, lies_in, refuse
 from sandrun.errors import ErrorInfo, RecordAccessError
 from sandrun.events import (
     BranchesLeft,

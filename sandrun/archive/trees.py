@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sandrun import limits
-from sandrun.archive.manifest import Manifest, Tree
-from sandrun.archive.paths import folders_above, is_inside, refuse, walk
+from sandrun.archive.manifest import Manifest, Tree, folders_above, is_inside, refuse, walk
 from sandrun.archive.snapshots import Listing, list_present
 from sandrun.errors import RepositoryError
 from sandrun.git.calls import SUBMODULE_MODE, Git, nul_separated, tree_entries

@@ -20,13 +20,14 @@ from urllib.parse import quote, unquote_to_bytes
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from sandrun import limits
-from sandrun.archive.manifest import Manifest, parse_manifest
-from sandrun.archive.paths import (
+from sandrun.archive.manifest import (
     PATH_BYTES,
+    Manifest,
     folders_above,
     is_inside,
     link_stays_inside,
     moves_with_record,
+    parse_manifest,
     refuse,
     refuse_if,
 )

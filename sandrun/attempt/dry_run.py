@@ -14,8 +14,7 @@ from sandrun.errors import TemplateError, WorkflowError
 from sandrun.events import Usage
 from sandrun.masking.credentials import origin_if_url
 from sandrun.nodes.agent.spec import session_of
-from sandrun.nodes.contexts import EarlierSession, PrepareContext
-from sandrun.nodes.leaf import LeafNode
+from sandrun.nodes.leaf import EarlierSession, LeafNode, PrepareContext
 from sandrun.text import as_text
 from sandrun.workflow.document import Location
 from sandrun.workflow.fields import YamlModel

@@ -13,8 +13,7 @@ from sandrun.errors import Problem, TemplateError, WorkflowError
 from sandrun.git.branches import why_no_branch_name
 from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
 from sandrun.nodes.agent.spec import provider_problems, session_problems
-from sandrun.nodes.contexts import limit
-from sandrun.nodes.leaf import LeafNode
+from sandrun.nodes.leaf import LeafNode, limit
 from sandrun.nodes.registry import KINDS_BY_KEY
 from sandrun.process.spawn import Spawner
 from sandrun.providers.registry import CLIS

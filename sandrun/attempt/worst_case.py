@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from sandrun.nodes.contexts import limit
+from sandrun.nodes.leaf import limit
 from sandrun.workflow.graph import GraphNode, in_order
 from sandrun.workflow.load import LoadedWorkflow
 

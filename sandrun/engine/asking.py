@@ -20,8 +20,7 @@ from sandrun.git.diffs import unified_diff
 from sandrun.git.layout import repository_of
 from sandrun.git.merging import start_of_work
 from sandrun.masking import MissingSecret
-from sandrun.nodes.contexts import limit
-from sandrun.nodes.leaf import Waiting
+from sandrun.nodes.leaf import Waiting, limit
 from sandrun.records.files import DIFF_FILE
 from sandrun.records.side_files import Answer, AnswerFiles, Person
 from sandrun.text import some

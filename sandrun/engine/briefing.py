@@ -15,7 +15,7 @@ from sandrun.engine.scope import Scope
 from sandrun.errors import TemplateError
 from sandrun.nodes.agent.spec import AgentNode, provider_named
 from sandrun.nodes.command import RunNode
-from sandrun.nodes.contexts import Briefing
+from sandrun.nodes.leaf import Briefing
 from sandrun.providers.answers import BLOCKED
 from sandrun.providers.base import script_command
 from sandrun.text import as_code_block, digest

@@ -24,7 +24,7 @@ from sandrun.engine.scope import Scope
 from sandrun.errors import AgentError, Failure
 from sandrun.events import NodeActivity, Usage
 from sandrun.nodes.agent.spec import AgentNode, agents_of, continues_last_round, session_of
-from sandrun.nodes.contexts import EarlierSession, Facts
+from sandrun.nodes.leaf import EarlierSession, Facts
 from sandrun.providers.registry import BUILT_IN, CLIS
 
 if TYPE_CHECKING:

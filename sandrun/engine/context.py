@@ -20,8 +20,7 @@ from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import Git
 from sandrun.git.layout import repository_of
 from sandrun.git.snapshots import Snapshots
-from sandrun.nodes.contexts import PrepareContext
-from sandrun.nodes.leaf import Action, LeafNode
+from sandrun.nodes.leaf import Action, LeafNode, PrepareContext
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
 from sandrun.records.side_files import Person

@@ -32,8 +32,17 @@ from sandrun.events import Stored
 from sandrun.git.calls import without_repository
 from sandrun.masking.credentials import origin_if_url
 from sandrun.nodes.agent.spec import AgentNode
-from sandrun.nodes.contexts import Briefing, Effects, Facts, NodeRecord, NodeSpending, PrepareContext, RunContext
-from sandrun.nodes.leaf import Action, LeafNode
+from sandrun.nodes.leaf import (
+    Action,
+    Briefing,
+    Effects,
+    Facts,
+    LeafNode,
+    NodeRecord,
+    NodeSpending,
+    PrepareContext,
+    RunContext,
+)
 from sandrun.providers.answers import WINDOW, reason_for_being_blocked
 from sandrun.records.files import last_lines
 from sandrun.records.side_files import Answer

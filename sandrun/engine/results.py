@@ -7,8 +7,7 @@ from typing import Any
 from sandrun.errors import ErrorInfo, Failure
 from sandrun.events import FileChange, HeadMove, NodeStatus, Snapshot, Strategy
 from sandrun.nodes.agent.stream_log import read_messages
-from sandrun.nodes.contexts import Facts
-from sandrun.nodes.leaf import Waiting
+from sandrun.nodes.leaf import Facts, Waiting
 from sandrun.records.recorder import Recorder
 from sandrun.workflow.values import Lazy, Namespace
 

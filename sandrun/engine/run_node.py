@@ -25,8 +25,7 @@ from sandrun.engine.leaf import run_leaf
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
 from sandrun.engine.scope import Group, Parent, Scope, failing_at
 from sandrun.errors import ErrorInfo, Failure, NodeTimeoutError, RunTimeoutError
-from sandrun.nodes.contexts import limit
-from sandrun.nodes.leaf import LeafNode, Waiting
+from sandrun.nodes.leaf import LeafNode, Waiting, limit
 from sandrun.process.loop import outlast_cancellation
 from sandrun.text import digest
 from sandrun.workflow.graph import GraphNode

@@ -16,7 +16,7 @@ from sandrun.errors import AgentError, CommandError, Failure
 from sandrun.events import HostBlocked
 from sandrun.execution_id import with_labels
 from sandrun.git.calls import GIT_SECONDS, Git
-from sandrun.nodes.contexts import Briefing, PrepareContext
+from sandrun.nodes.leaf import Briefing, PrepareContext
 from sandrun.records.recorder import Recorder
 from sandrun.text import some
 from sandrun.workflow.graph import GraphNode, container_around

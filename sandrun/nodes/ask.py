@@ -7,8 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from sandrun.errors import OutputError, RejectedError, TemplateError
-from sandrun.nodes.contexts import PrepareContext, RunContext
-from sandrun.nodes.leaf import Action, LeafNode
+from sandrun.nodes.leaf import Action, LeafNode, PrepareContext, RunContext
 from sandrun.workflow.fields import Text, Texts
 
 _USUAL_CHOICES = ("approve", "reject")

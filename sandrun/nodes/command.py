@@ -16,8 +16,7 @@ from pydantic import Discriminator, Field, Tag, model_validator
 from sandrun.errors import CommandError, DetailSource
 from sandrun.events import Stored
 from sandrun.masking.credentials import Secrecy
-from sandrun.nodes.contexts import PrepareContext, RunContext, last_line, timeout_error
-from sandrun.nodes.leaf import Action, LeafNode
+from sandrun.nodes.leaf import Action, LeafNode, PrepareContext, RunContext, last_line, timeout_error
 from sandrun.process.spawn import Command, ProcessError, Watcher
 from sandrun.providers.transcript import describe_exit
 from sandrun.records.recorder import Log

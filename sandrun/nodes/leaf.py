@@ -1,16 +1,268 @@
-"""The base of every kind of node that does work of its own."""
+"""The contract between the engine and every kind of node that does work of its own.
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any
+A `LeafNode` turns a `PrepareContext` into an `Action`, which is performed and recorded with a `RunContext`.
+"""
 
-from sandrun.masking.credentials import Secrecy
-from sandrun.nodes.contexts import PrepareContext, RunContext
+import codecs
+import math
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sandrun import limits
+from sandrun.durations import format_duration
+from sandrun.errors import Failure, IdleTimeoutError, NodeTimeoutError, OutputError
+from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice, Stored, Usage
+from sandrun.masking.credentials import Flow, Secrecy
+from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Spawner
+from sandrun.records.recorder import Log, Recorder
+from sandrun.records.side_files import Answer
+from sandrun.text import from_bytes
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.models import BaseNode, Workflow
+from sandrun.workflow.options import DeclaredProvider
+from sandrun.workflow.templates import Renderer
+
+if TYPE_CHECKING:
+    from sandrun.sandbox.spec import Sandbox
+
+LAST_SEEN_CHARACTERS = 300
+
+
+@dataclass(eq=False)
+class EarlierSession:
+    """A conversation that an agent carries on, with what it has used so far."""
+
+    id: str
+    total: Usage
+
+
+@dataclass(eq=False)
+class Briefing:
+    """What the engine adds to an agent's call."""
+
+    text: str = ""
+    """This follows the prompt."""
+    commands: Sequence[str] = ()
+    """The agent may run these, as if by `allow`."""
+    scripts: Mapping[Path, str] = field(default_factory=dict)
+    """Those of the commands that the engine writes, with their text. Each has a folder of its own."""
+
+
+@dataclass(eq=False)
+class PrepareContext:
+    """What a node needs to render its templates and build its command or request, with nothing started yet."""
+
+    render: Renderer
+    cwd: Path
+    env: Mapping[str, str]
+    artifacts: Path
+    folder: Path
+    providers: Mapping[str, DeclaredProvider] = field(default_factory=dict)
+    session: EarlierSession | None = None
+    sandbox: "Sandbox | None" = None
+    declared: Mapping[str, str] = field(default_factory=dict)
+    """The part of `env` that a sandbox lets in."""
+    sessions: Path = Path()
+    """The folder in the run's record in which sandboxed CLIs keep their sessions."""
+    usd_left: float | None = None
+    free_models: Sequence[str] = ()
+    is_taking_over: bool = False
+    """The agent takes over from another that had begun the work."""
+    briefing: Briefing = field(default_factory=Briefing)
+
+    @property
+    def sandrun_home(self) -> Path:
+        return self.sessions.parent.parent
+
+    def on_host(self, path: Path) -> Path:
+        """Where a path that the node's program sees lies outside its sandbox."""
+        if self.sandbox:
+            return self.sandbox.on_host(path)
+        return path
+
+
+@dataclass(eq=False)
+class Facts:
+    """What is known about an execution, whether or not it succeeds."""
+
+    stdout: Stored | None = None
+    stderr: Stored | None = None
+    exit_code: int | None = None
+    completed: bool = False
+    missed_signal: str | None = None
+    """Why a completion signal that was seen did not count."""
+    session_id: str | None = None
+    agent: str | None = None
+    """The provider that answered, or whose error it is."""
+    branch: str | None = None
+    commits: tuple[str, ...] | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class NodeRecord:
+    """One execution's part of the run's record: its events, its logs and its facts."""
+
+    recorder: Recorder
+    identity: dict[str, Any]
+    """The fields that each of its events starts with."""
+    folder: str
+    facts: Facts
+    shows_output: bool = False
+    shows_results: bool = False
+    """The results of an agent's tool calls are shown too."""
+    learn_secrets: Callable[[str, Any], None] | None = None
+    """Takes each field, such as `output`, of a node that prints a secret, before any of it is shown or stored."""
+
+    def warn(self, message: str) -> None:
+        self.recorder.emit(Notice(message=message, path=self.identity["path"]))
+
+    def warn_once(self, message: str) -> None:
+        """Warns of something that would be the same in every call of the attempt."""
+        if message not in self.recorder.warned:
+            self.recorder.warned.add(message)
+            self.warn(message)
+
+    def clocks(self, total: float | None, idle: float | None, completion: float | None = None) -> Clocks:
+        """Clocks for a command, which report each restart so that a live view can count down."""
+
+        def report_restart(seconds: float, has_finished: bool) -> None:
+            self.recorder.emit(NodeHeard(**self.identity, limit=seconds, has_finished=has_finished))
+
+        return Clocks(limit(total), limit(idle), limit(completion), report_restart)
+
+    def printer(self) -> Callable[[bytes], None]:
+        """Returns a function that shows one stream, masked already, to those who watch the run."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+        def show(data: bytes) -> None:
+            self.recorder.emit(NodePrinted(**self.identity, text=decoder.decode(data)))
+
+        return show
+
+    @contextmanager
+    def logs(
+        self,
+        *,
+        live: bool,
+        answer: Callable[[], str | None] = lambda: None,
+        messages: Callable[[bytes], list[str]] = lambda _: [],
+    ) -> Iterator[tuple[Log, Log]]:
+        """Opens the logs of stdout and stderr. `live` says whether they are for people to watch.
+
+        The other two are asked only of a node that prints a secret. `answer` gives its output, where that is not all of
+        stdout, and `messages` finds an agent's messages in its stdout.
+        """
+        stdout = self._open_log("stdout", live)
+        stderr = self._open_log("stderr", live)
+        try:
+            yield stdout, stderr
+        finally:
+            if self.learn_secrets:
+                self.learn_secrets("output", answer() or from_bytes(stdout.held))
+                self.learn_secrets("messages", messages(stdout.held))
+                self.learn_secrets("stdout", from_bytes(stdout.held))
+                self.learn_secrets("stderr", from_bytes(stderr.held))
+                if not stdout.held.strip():
+                    self._guess_secrets(from_bytes(stderr.held))
+            stdout.close()
+            stderr.close()
+            self.facts.stdout = stdout.whole
+            self.facts.stderr = stderr.whole
+        if stdout.is_cut or stderr.is_cut:
+            most = limits.in_mib(limits.LINE_BYTES)
+            raise OutputError(f"a node whose output reaches a secret variable may print at most {most}")
+
+    def _open_log(self, stream: str, live: bool) -> Log:
+        tap = self.printer() if live and self.shows_output else None
+        return Log(self.recorder, f"{self.folder}/{stream}.log", tap, holds_back=self.learn_secrets is not None)
+
+    def _guess_secrets(self, stderr: str) -> None:
+        """The node ended before it printed its secret, which a trace such as that of `set -x` may show all the same."""
+        guess = Flow("stderr", Secrecy.SECRET_IF_RANDOM)
+        self.recorder.masker.add_found(guess.secrets_in(self.identity["key"], stderr))
+
+
+class Effects:
+    """Records that a node has begun to affect the world, so that a resume knows whether it may run again."""
+
+    def __init__(
+        self, record: NodeRecord, fingerprint: Callable[[], str], *, idempotent: bool, needs_record: bool
+    ) -> None:
+        """`needs_record` is false for clean-up, which runs even on a full disk."""
+        self._record = record
+        self._fingerprint = fingerprint
+        self._idempotent = idempotent
+        self._needs_record = needs_record
+        self.have_begun = False
+
+    def begin(self) -> None:
+        """A node that is not safe to repeat goes on only once this is on the disk."""
+        if self.have_begun:
+            return
+        self.have_begun = True
+        recorder = self._record.recorder
+        recorder.emit(NodeActed(**self._record.identity, fingerprint=self._fingerprint()))
+        if not self._idempotent:
+            recorder.sync()
+            self.require_record()
+
+    def require_record(self) -> None:
+        """Raises the recorder's failure, if it can no longer write."""
+        failure = self._record.recorder.failure
+        if failure and self._needs_record:
+            raise failure
+
+
+class NodeSpending:
+    """What a node's agents have used, and whether the run can afford more."""
+
+    def __init__(self, budget_error: Callable[[], Failure | None], used_before: Usage) -> None:
+        self.budget_error = budget_error
+        self.used_before = used_before
+        """What the agents used that came before this one in the node's list."""
+        self.used = used_before
+        """That, and what this agent has reported so far."""
+
+
+@dataclass(eq=False, kw_only=True)
+class RunContext:
+    """What a node needs while it runs."""
+
+    record: NodeRecord
+    effects: Effects
+    spending: NodeSpending
+    spawner: Spawner
+    ask: Callable[[str, Sequence[str]], Awaitable[Answer]]
+    """Puts a question and its choices to a person. Raises Waiting if there is no answer yet."""
+    tool_calls: list[str] | None = None
+    """If there is a list, it gets the main argument of each tool call of an agent."""
+
+
+def limit(seconds: float | None) -> float:
+    """A time limit as a number, where None means that there is none."""
+    return math.inf if seconds is None else seconds
+
+
+def timeout_error(clock: Clock, who: str, seconds: float | None, last_seen: str) -> Failure:
+    seen = f"the last thing seen was: {last_seen}" if last_seen else "it had printed nothing"
+    if clock == "idle":
+        return IdleTimeoutError(f"{who} was silent for its idle_timeout of {format_duration(limit(seconds))}; {seen}")
+    return NodeTimeoutError(f"{who} did not finish within its timeout of {format_duration(limit(seconds))}; {seen}")
+
+
+def last_line(*logs: Log) -> str:
+    """The last line of the first of these logs that has one."""
+    for log in logs:
+        line = log.last_lines(1, LAST_SEEN_CHARACTERS)
+        if line:
+            return line
+    return ""
 
 
 @dataclass(eq=False)

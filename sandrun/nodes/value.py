@@ -3,8 +3,7 @@
 from typing import Any
 
 from sandrun.errors import FailError
-from sandrun.nodes.contexts import PrepareContext, RunContext
-from sandrun.nodes.leaf import Action, LeafNode
+from sandrun.nodes.leaf import Action, LeafNode, PrepareContext, RunContext
 from sandrun.workflow.fields import Data, Text
 
 

@@ -18,7 +18,7 @@ from sandrun.errors import Failure
 from sandrun.events import NodeFinished, unmasked
 from sandrun.execution_id import Item, Round
 from sandrun.masking import MissingSecret
-from sandrun.nodes.contexts import Facts
+from sandrun.nodes.leaf import Facts
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.inputs import inputs_from
 from sandrun.workflow.models import UsesNode

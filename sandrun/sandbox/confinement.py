@@ -6,12 +6,15 @@ makes read-only whatever sandrun or git would later read and act on outside: the
 its hooks.
 """
 
+import fcntl
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from sandrun.disk import has_git_data
 from sandrun.errors import SandboxError
 from sandrun.git.calls import Access, Git
 from sandrun.git.layout import Layout, repository_of
@@ -20,16 +23,16 @@ from sandrun.process.spawn import Command, Spawner
 from sandrun.sandbox import git_mounts
 from sandrun.sandbox.backends import BUBBLEWRAP, Backends
 from sandrun.sandbox.bubblewrap import BEHIND_PROXY
-from sandrun.sandbox.git_mounts import GitSettings
+from sandrun.sandbox.git_mounts import GitSettings, protected
 from sandrun.sandbox.installations import is_within, link_chain
 from sandrun.sandbox.own_branch import OwnBranch
 from sandrun.sandbox.programs import Toolchains, missing_mount_hint
 from sandrun.sandbox.recipe import Recipe, declared_mounts
-from sandrun.sandbox.settings_folders import SettingsFolders
 from sandrun.sandbox.spec import Backend, Mount, Sandbox, bind_mounts, home, tmpfs
 from sandrun.text import canonical_path
 from sandrun.workflow.graph import ContainerSpec
 from sandrun.workflow.options import SandboxSettings
+from sandrun.workflow.settings import NO_PROJECT_MARK, settings_paths
 from sandrun.workflow.templates import Renderer
 
 _COMMANDS_THAT_MOVE_NO_BRANCH = {"read-tree", "update-index", "checkout-index", "merge-tree"}
@@ -54,7 +57,7 @@ class Confinement:
         self.hooks: dict[Path, Path] = {}
         """For each worktree, the folder of its hooks if that lies outside it."""
         self._settings_paths = list(settings_folders)
-        self._settings_folders = SettingsFolders(self._settings_paths)
+        self._settings_folders = _SettingsFolders(self._settings_paths)
         # Nothing can be mounted over a link, so one is safe only in a folder that is read-only inside.
         self._own_links = [link for link in _links_to(self.own_files) if link.parent not in self._settings_paths]
         self._toolchains = Toolchains(records)
@@ -300,3 +303,67 @@ class _GitOnCopy(Git):
         # The copy is the same for every branch, and its caller is what keeps it in step.
         sandbox = await self.confinement.for_git(Sandbox(BUBBLEWRAP), command.cwd, "commit", "HEAD", moves_branch=True)
         return replace(sandbox, around=None).wrap(replace(command, env=sandbox.variables))
+
+
+class _SettingsFolders:
+    """Mounts each folder that may hold settings read-only.
+
+    A missing folder is made empty, to be mounted over. Its lock keeps another run from removing it meanwhile.
+    """
+
+    def __init__(self, folders: Iterable[Path]) -> None:
+        self._folders = list(dict.fromkeys(folders))
+        self._projects = {file.parent.parent for file in settings_paths(self._folders) if file.exists()}
+        self._locks: dict[Path, int] = {}
+
+    def mounts(self, declared: Iterable[Mount], worktree: Path | None) -> Iterator[Mount]:
+        """Covers the settings in each writable mount. A worktree's copies count too, as a merge would bring them."""
+        folders = list(self._folders)
+        if worktree:
+            folders += self._copies_in(worktree)
+        for mount in declared:
+            if mount.source and mount.writable:
+                yield from self._mounts_below(mount.target, mount.source.resolve(), folders)
+
+    def _copies_in(self, worktree: Path) -> Iterator[Path]:
+        for folder in self._folders:
+            if repository := repository_of(folder):
+                yield worktree / folder.relative_to(repository)
+
+    def _mounts_below(self, target: Path, source: Path, folders: list[Path]) -> Iterator[Mount]:
+        paths = []
+        for folder in folders:
+            if source in folder.parents and folder.parent.is_dir():
+                self._make_and_lock(folder)
+                paths += [folder, *folder.iterdir()]
+        for mount in protected(paths, source):
+            yield Mount(target / mount.target.relative_to(source), mount.source, mount.writable)
+
+    def _make_and_lock(self, folder: Path) -> None:
+        if folder.is_symlink() or folder.is_file():
+            raise SandboxError(f"a sandbox could replace {folder}; make it a real folder", retryable=False)
+        while not self._is_locked(folder):  # Another run may remove it just before the lock is taken.
+            if folder in self._locks:
+                os.close(self._locks.pop(folder))
+            folder.mkdir(exist_ok=True)
+            with suppress(FileNotFoundError):
+                self._locks[folder] = os.open(folder, os.O_RDONLY)
+                fcntl.flock(self._locks[folder], fcntl.LOCK_SH)
+                # A `.git` that the sandbox makes here must not end the search for the settings above.
+                has_settings_above = not self._projects.isdisjoint(folder.parent.parents)
+                if has_settings_above and not has_git_data(folder.parent):
+                    (folder / NO_PROJECT_MARK).mkdir(exist_ok=True)
+
+    def _is_locked(self, folder: Path) -> bool:
+        return folder in self._locks and folder.exists() and os.fstat(self._locks[folder]).st_nlink > 0
+
+    def release(self) -> None:
+        """Removes the folders that are empty, and that no other run has locked."""
+        for folder, lock in self._locks.items():
+            with suppress(OSError):  # It holds settings, or another run needs it.
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if (folder / NO_PROJECT_MARK).exists() and not has_git_data(folder.parent):
+                    (folder / NO_PROJECT_MARK).rmdir()
+                folder.rmdir()
+            os.close(lock)
+        self._locks.clear()

@@ -12,8 +12,7 @@ from sandrun.execution_id import ExecutionId, names_covering
 from sandrun.nodes.agent.spec import AgentNode
 from sandrun.nodes.agent.stream_log import STUB_FILE, plain_messages
 from sandrun.nodes.ask import AskNode
-from sandrun.nodes.contexts import PrepareContext, RunContext
-from sandrun.nodes.leaf import Action, LeafNode, Waiting
+from sandrun.nodes.leaf import Action, LeafNode, PrepareContext, RunContext, Waiting
 from sandrun.nodes.value import FailNode, ValueNode
 from sandrun.providers.answers import ends_with_signal, why_not_counted
 from sandrun.providers.transcript import describe_exit

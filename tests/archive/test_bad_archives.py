@@ -9,7 +9,7 @@ from operator import getitem
 
 import pytest
 
-from sandrun.archive.paths import link_stays_inside
+from sandrun.archive.manifest import link_stays_inside
 from sandrun.resume.relocation import Relocation
 from tests.records.test_released_formats import RECORDS, restore_repository
 from tests.support.moving import elsewhere, export, publish, snapshot

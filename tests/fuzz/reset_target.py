@@ -10,12 +10,11 @@ import httpx
 
 from sandrun.errors import AgentError
 from sandrun.harness.policy import Pause, Policy, RunProgress
-from sandrun.nodes.http.response import advice_on_status
+from sandrun.nodes.http.exchange import advice_on_status
 from sandrun.providers import model_apis, stream
 from sandrun.providers.base import CliFiles
-from sandrun.providers.codex.faults import fault_in
-from sandrun.providers.codex.sessions import SessionFiles
-from sandrun.providers.gemini.reader import ErrorLog, api_fault
+from sandrun.providers.codex.reader import SessionFiles, fault_in
+from sandrun.providers.gemini import ErrorLog, api_fault
 from sandrun.report.words import describe_kind
 
 _THREAD = "00000000-0000-7000-8000-000000000000"

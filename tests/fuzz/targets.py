@@ -18,7 +18,7 @@ from sandrun.masking import Masker
 from sandrun.nodes.agent.call import prepare_call
 from sandrun.nodes.agent.spec import AgentNode
 from sandrun.nodes.agent.stream_log import messages_in
-from sandrun.nodes.contexts import Effects, Facts, NodeRecord, NodeSpending, PrepareContext, RunContext
+from sandrun.nodes.leaf import Effects, Facts, NodeRecord, NodeSpending, PrepareContext, RunContext
 from sandrun.providers.registry import CLIS
 from sandrun.records.journal import encode
 from sandrun.records.recorder import Recorder

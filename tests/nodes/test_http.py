@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, urlsplit
 import httpx
 import pytest
 
-from sandrun.nodes.http.response import advice_on_status
+from sandrun.nodes.http.exchange import advice_on_status
 from sandrun.process.no_proxy import is_exempt
 from tests.support.server import Server, never_answer, reply
 

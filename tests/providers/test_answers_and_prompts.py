@@ -8,7 +8,7 @@ import pytest
 from sandrun.errors import OutputError
 from sandrun.providers import claude, model_apis
 from sandrun.providers.answers import is_tool_call
-from sandrun.providers.codex import faults as codex_faults
+from sandrun.providers.codex import reader as codex_reader
 from sandrun.workflow.schemas import parse_output
 from tests.support.agents import calls, fake_claude, one_agent
 
@@ -150,9 +150,9 @@ def test_a_failure_to_connect_names_the_address_and_no_password(project):
 @pytest.mark.parametrize(
     ("fault_of", "message", "kind"),
     [
-        (codex_faults.fault_in, "Failed to refresh token: 503 Service Unavailable", "server"),
-        (codex_faults.fault_in, '{"detail": "The model is not supported with a ChatGPT account."}', "request"),
-        (codex_faults.fault_in, '{"error": {"message": "ExceededBudget: User=a over budget."}}', "quota"),
+        (codex_reader.fault_in, "Failed to refresh token: 503 Service Unavailable", "server"),
+        (codex_reader.fault_in, '{"detail": "The model is not supported with a ChatGPT account."}', "request"),
+        (codex_reader.fault_in, '{"error": {"message": "ExceededBudget: User=a over budget."}}', "quota"),
         (model_apis.fault_of, "Token refresh failed: 503", "server"),
         (model_apis.fault_of, "Token refresh failed: 401", "auth"),
         (model_apis.fault_of, "OAuth refresh failed for a: OpenAI Codex token refresh failed (401): {}", "auth"),

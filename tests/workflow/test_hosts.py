@@ -8,7 +8,7 @@ import pytest
 from sandrun.nodes.agent.in_sandbox import with_api_hosts
 from sandrun.providers.registry import CLIS
 from sandrun.sandbox.bubblewrap import Bubblewrap
-from sandrun.sandbox.network.rules import AllowList, Blocked, local_kind
+from sandrun.sandbox.network.connection import AllowList, Blocked, local_kind
 from sandrun.sandbox.spec import Sandbox, bind_mounts
 from sandrun.workflow.hosts import Host, opens_more, parse_entry, parse_host
 

@@ -32,7 +32,7 @@ from sandrun.events import (
 )
 from sandrun.execution_id import ExecutionId, Item, Round
 from sandrun.masking.free_text import without_credentials
-from sandrun.nodes.contexts import Facts
+from sandrun.nodes.leaf import Facts
 from sandrun.records.attempts import as_note, cause_of, last_words_of
 from sandrun.records.files import read_value
 from sandrun.records.memory import Entry, FinishedStep, Memory

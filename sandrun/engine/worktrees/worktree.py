@@ -34,11 +34,10 @@ from sandrun.execution_id import ExecutionId
 from sandrun.git import worktrees
 from sandrun.git.branches import why_no_branch_name
 from sandrun.git.calls import file_errors
-from sandrun.git.catching_up import catch_up
 from sandrun.git.copies import find_copies
 from sandrun.git.hooks import Hooks, find_hooks
 from sandrun.git.locks import exclusively
-from sandrun.git.merging import save_fork_point, start_of_work
+from sandrun.git.merging import catch_up, save_fork_point, start_of_work
 from sandrun.git.recovery import recover
 from sandrun.git.steps import remove_stale_locks
 from sandrun.process.loop import outlast_cancellation

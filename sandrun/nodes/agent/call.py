@@ -17,8 +17,7 @@ from sandrun.nodes.agent.keys import AgentKeys
 from sandrun.nodes.agent.plan import CallPlan, plan_call, render_prompt
 from sandrun.nodes.agent.stream_log import messages_in
 from sandrun.nodes.agent.watcher import AgentWatcher
-from sandrun.nodes.contexts import PrepareContext, RunContext, limit, timeout_error
-from sandrun.nodes.leaf import Action
+from sandrun.nodes.leaf import Action, PrepareContext, RunContext, limit, timeout_error
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Command, Ending, ProcessError
 from sandrun.providers.answers import is_tool_call

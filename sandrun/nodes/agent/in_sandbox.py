@@ -26,8 +26,7 @@ from sandrun.nodes.agent.call import action_of
 from sandrun.nodes.agent.cli_version import as_installed
 from sandrun.nodes.agent.keys import AgentKeys
 from sandrun.nodes.agent.plan import plan_call, render_model, render_prompt
-from sandrun.nodes.contexts import PrepareContext, RunContext
-from sandrun.nodes.leaf import Action
+from sandrun.nodes.leaf import Action, PrepareContext, RunContext
 from sandrun.process.spawn import Command, ProcessError, Spawner, capture
 from sandrun.providers.base import Provider
 from sandrun.providers.cli_home import CliHome, UserSettings

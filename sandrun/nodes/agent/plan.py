@@ -13,7 +13,7 @@ from sandrun.errors import TemplateError
 from sandrun.events import Usage
 from sandrun.git.layout import layout_of, repository_of
 from sandrun.nodes.agent.keys import AgentKeys
-from sandrun.nodes.contexts import PrepareContext
+from sandrun.nodes.leaf import PrepareContext
 from sandrun.process.spawn import Command
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Resume
 from sandrun.text import to_bytes

@@ -8,7 +8,7 @@ from typing import Any, Literal, cast
 from sandrun.events import CliIdentified, NodeActivity, ToolAnswered, Usage, UsageReported
 from sandrun.masking import MaskedStream
 from sandrun.nodes.agent.plan import CallPlan
-from sandrun.nodes.contexts import LAST_SEEN_CHARACTERS, RunContext
+from sandrun.nodes.leaf import LAST_SEEN_CHARACTERS, RunContext
 from sandrun.providers import stream
 from sandrun.providers.replay import main_argument, shortened
 from sandrun.providers.transcript import Transcript

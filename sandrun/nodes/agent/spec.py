@@ -11,8 +11,7 @@ from sandrun.nodes.agent.call import prepare_call
 from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
 from sandrun.nodes.agent.keys import AgentKeys, SessionSource
 from sandrun.nodes.agent.plan import is_free
-from sandrun.nodes.contexts import PrepareContext
-from sandrun.nodes.leaf import Action
+from sandrun.nodes.leaf import Action, PrepareContext
 from sandrun.process.spawn import Spawner
 from sandrun.providers.base import Provider
 from sandrun.providers.registry import BUILT_IN, CLIS, FORMATS, declared_provider

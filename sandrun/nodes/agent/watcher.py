@@ -17,7 +17,7 @@ from sandrun.errors import AgentError, Failure, Fault, PermissionDeniedError
 from sandrun.nodes.agent.plan import CallPlan
 from sandrun.nodes.agent.reporting import BILLED_EVENTS, ActivityReporter, Billing
 from sandrun.nodes.agent.stream_log import SessionLog, StreamLog
-from sandrun.nodes.contexts import LAST_SEEN_CHARACTERS, NodeRecord, RunContext, last_line, limit
+from sandrun.nodes.leaf import LAST_SEEN_CHARACTERS, NodeRecord, RunContext, last_line, limit
 from sandrun.process.clocks import Clocks
 from sandrun.process.pipes import LineBuffer
 from sandrun.process.spawn import Watcher

@@ -9,8 +9,7 @@ from urllib.parse import quote
 from pydantic import BeforeValidator, Field, model_validator
 
 from sandrun.masking.credentials import origin_of
-from sandrun.nodes.contexts import PrepareContext, limit
-from sandrun.nodes.leaf import Action, LeafNode
+from sandrun.nodes.leaf import Action, LeafNode, PrepareContext, limit
 from sandrun.text import as_text, to_bytes
 from sandrun.workflow.fields import ALSO_TEXT, AlsoWritten, Data, HeaderName, Text, YamlModel, expand_shorthand
 

@@ -9,8 +9,7 @@ from typing import Any
 
 from sandrun.providers.base import AttachRequest, Call, Launch, Provider, StreamFormat, flag_words
 from sandrun.providers.cli_home import CliHome, UserSettings, first_enabled, https, read_json, read_settings, within
-from sandrun.providers.codex.reader import CodexReader
-from sandrun.providers.codex.sessions import codex_folder
+from sandrun.providers.codex.reader import CodexReader, codex_folder
 from sandrun.providers.parsing import table_at, text_at
 from sandrun.providers.stream import Credential
 from sandrun.workflow.permissions import Permissions

@@ -1,18 +1,38 @@
-"""Reads what codex prints: the events on stdout, and the log on stderr, which alone tells of waits and MCP servers."""
+"""Reads what codex says of a call: its stream, and afterwards its session file, which has what the stream lacks.
 
+The kind of a failure comes from the code in that file, or else from codex's own fixed wording.
+"""
+
+import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime, tzinfo
+from pathlib import Path
 from typing import Any
+from zoneinfo import ZoneInfo
 
-from sandrun.errors import Fault
+from sandrun.errors import Fault, FaultKind
+from sandrun.events import Usage
+from sandrun.limits import MIB
 from sandrun.providers import stream
 from sandrun.providers.base import CliFiles, Reader
-from sandrun.providers.codex.faults import fault_in
-from sandrun.providers.codex.sessions import SessionFiles, codex_folder, usage_in
-from sandrun.providers.parsing import listed, result_text, value_at
+from sandrun.providers.cli_home import folder_from, names_in, read_part
+from sandrun.providers.parsing import (
+    Wordings,
+    count,
+    fault_worded,
+    field_of,
+    is_spent_budget,
+    json_lines,
+    listed,
+    number,
+    renewal_fault,
+    reset_in,
+    result_text,
+    value_at,
+)
 from sandrun.text import as_text
 
 _NOT_TOOLS = ("agent_message", "reasoning", "error", "todo_list")
@@ -26,6 +46,42 @@ _SANDBOX_CURE = (
     "In a container that is itself the sandbox, set `permissions: full`."
 )
 _REJECTED_PATCH = re.compile(r" ERROR codex_core::\S+ error=(patch rejected.*)")
+
+_FIRST_LINE_BYTES = MIB // 4
+_END_BYTES = 4 * MIB
+_SUBAGENTS_BYTES = 64 * MIB
+_DAY = 86400
+
+KIND_OF_CODE: Mapping[str, FaultKind] = {
+    "unauthorized": "auth",
+    "api_key_spend_limit_exceeded": "quota",
+    "project_spend_limit_exceeded": "quota",
+    "organization_spend_limit_exceeded": "quota",
+    "bad_request": "request",
+    "context_window_exceeded": "request",
+    "invalid_prompt": "request",
+    "model_not_found": "request",
+    "rate_limit_exceeded": "rate_limit",
+    "internal_server_error": "server",
+    "server_overloaded": "server",
+    "bio_policy": "incomplete",
+    "cyber_policy": "incomplete",
+}
+"""`usage_limit_exceeded` is left out, as it stands both for spent credit and for a spent window."""
+
+_CUT = "stream disconnected before completion: "
+# Each is matched at the start, as the server's own text may follow.
+_WORDINGS: Wordings = {
+    "auth": "Missing environment variable|Your access token could not be refreshed",
+    "quota": "Quota exceeded|Your workspace is out of credits|You hit your spend cap|To use Codex with your ChatGPT",
+    "rate_limit": f"You.ve hit your usage limit|rate limit exceeded|{_CUT}Rate limit reached",
+    "request": "Codex ran out of room in the model|The model `[^`]*` does not exist",
+    "incomplete": f"({_CUT})?Incomplete response returned",
+    "network": f"Connection failed|{_CUT}(Connection refused|failed to lookup address|error sending request)",
+    "server": f"We.re currently experiencing high demand|Selected model is at capacity|{_CUT}",
+}
+_STATUS = r"(?:unexpected status|exceeded retry limit, last status:) (\d{3})"
+_RESET_TIME = r"[Tt]ry again at (?:(\w{3} \d+)(?:st|nd|rd|th), (\d{4}) )?(\d+:\d\d [AP]M)"
 
 
 class CodexReader(Reader):
@@ -181,3 +237,163 @@ def _output_of(item: dict[str, Any]) -> str | None:
     if isinstance(content, dict):
         return as_text(content)
     return result_text(content)
+
+
+def codex_folder(env: Mapping[str, str]) -> Path:
+    return folder_from(env, "CODEX_HOME", ".codex")
+
+
+def usage_in(counts: Any) -> Usage:
+    cached = count(counts, "cached_input_tokens")
+    return Usage(count(counts, "input_tokens"), count(counts, "output_tokens"), None, cached)
+
+
+class SessionFiles:
+    """The files of one call's thread and of its subagents."""
+
+    def __init__(self, folder: Path, files: CliFiles, thread: str) -> None:
+        self._root = files.on_host(folder)
+        self._files = files
+        self._thread = thread
+
+    def failed_turn(self, message: str) -> Iterator[stream.StreamEvent]:
+        """The usage and the fault of a turn that has failed with this message."""
+        file = self._files_around(_began(self._thread)).get(self._thread)
+        content = read_part(self._root, file, _END_BYTES, from_end=True) if file else b""
+        total = Usage()
+        limits = None
+        code = ""
+        for entry in self._of_this_call(content, b'"token_count"', b'"task_complete"'):
+            match entry.get("payload"):
+                case {"type": "token_count", "info": info, "rate_limits": limits}:
+                    used = usage_in(field_of(info, "total_token_usage"))
+                    if used.tokens:
+                        total = used
+                case {"type": "task_complete", "error": {"codex_error_info": str(code)}}:
+                    pass
+        if total.tokens:
+            yield stream.SessionTotal(total)
+        elif not content:
+            yield stream.Spent(Usage(at_least=True))
+        fault = fault_in(message)
+        if code in KIND_OF_CODE and not (fault and fault.kind in (KIND_OF_CODE[code], "quota")):
+            fault = Fault(KIND_OF_CODE[code])
+        if fault and fault.kind == "rate_limit" and fault.retry_at is None:
+            fault = Fault("rate_limit", _reset(limits, self._named_reset(message)))
+        if fault:
+            yield stream.Diagnosis(fault)
+
+    def cli_version(self) -> Any:
+        file = self._files_around(_began(self._thread)).get(self._thread)
+        if file is None:
+            return None
+        return self._session_meta(file).get("cli_version")
+
+    def _session_meta(self, file: Path) -> dict[str, Any]:
+        match next(json_lines(read_part(self._root, file, _FIRST_LINE_BYTES), b'"session_meta"'), None):
+            case {"payload": dict(meta)}:
+                return meta
+        return {}
+
+    def subagents_usage(self, known: Collection[str]) -> Usage:
+        """What all subagents used. The stream names only the `known` ones, not those that they started in turn."""
+        used = Usage()
+        missing = set(known)
+        bytes_left = _SUBAGENTS_BYTES
+        for thread, file in self._files_around(self._files.since, time.time(), *map(_began, known)).items():
+            if thread not in known and not self._is_new_subagent(thread, file):
+                continue
+            content = read_part(self._root, file, bytes_left)
+            bytes_left -= len(content)
+            for entry in self._of_this_call(content, b'"token_usage_record"'):
+                match entry:
+                    # A subagent's file may begin with a copy of its parent's history.
+                    case {"type": "token_usage_record", "payload": {"thread_id": owner, "usage": counts}} if (
+                        owner == thread
+                    ):
+                        used += usage_in(counts)
+                        missing.discard(thread)
+        return used + Usage(at_least=bool(missing) or not known or not bytes_left)
+
+    def _is_new_subagent(self, thread: str, file: Path) -> bool:
+        if thread == self._thread or _began(thread) < self._files.since:
+            return False
+        return self._session_meta(file).get("session_id") == self._thread
+
+    def _files_around(self, *moments: float) -> dict[str, Path]:
+        """The file of each thread that began near these moments. Its folder is its day, in an unknown time zone."""
+        days = {time.strftime("%Y/%m/%d", time.gmtime(at + shift)) for at in moments for shift in (-_DAY, 0, _DAY)}
+        return {
+            name.removesuffix(".jsonl")[-36:]: Path(day, name)
+            for day in days
+            for name in names_in(self._root, Path(day))
+            if name.endswith(".jsonl")
+        }
+
+    def _of_this_call(self, content: bytes, *words: bytes) -> Iterator[dict[str, Any]]:
+        began = f"{datetime.fromtimestamp(self._files.since, UTC):%Y-%m-%dT%H:%M:%S.%f}"
+        return (entry for entry in json_lines(content, *words) if str(entry.get("timestamp")) >= began)
+
+    def _named_reset(self, message: str) -> float | None:
+        """The reset that a message names, read in the time zone of the call, which may not be ours."""
+        zone = self._files.env.get("TZ")
+        if zone == os.environ.get("TZ"):
+            return _end_of_reset_minute(message, None)
+        with suppress(KeyError, ValueError, OSError):
+            return _end_of_reset_minute(message, ZoneInfo((zone or "localtime").lstrip(":")))
+        return None
+
+
+def _began(thread: str) -> float:
+    """When a thread began. Its id is a version 7 UUID, which starts with its time."""
+    start = re.match(r"([0-9a-f]{8})-([0-9a-f]{4})-7", thread)
+    if start is None:
+        return 0
+    return int(start[1] + start[2], 16) / 1000
+
+
+def _reset(limits: Any, named: float | None) -> float | None:
+    """The last reset of the windows that are spent, or else the exact time of the one that the message names."""
+    resets = []
+    for window in (field_of(limits, "primary"), field_of(limits, "secondary")):
+        at = number(field_of(window, "resets_at"))
+        if at:
+            is_spent = (number(window.get("used_percent")) or 0) >= 100
+            if is_spent or (named and named - 60 <= at < named):
+                resets.append(at)
+    latest = max(resets, default=None)
+    # The message may name a later limit, of which the windows say nothing.
+    if latest is None or (named and latest < named - 120):
+        return named
+    return latest
+
+
+def fault_in(message: str) -> Fault | None:
+    if is_spent_budget(message):
+        return Fault("quota")
+    if message.startswith("{"):
+        return Fault("request")  # The body of a 400, which it passes on as it is.
+    status = re.match(_STATUS, message)
+    if status:
+        # A proxy may refuse WebSockets with any status, and codex then succeeds over HTTPS.
+        if "url: ws" in message and "Incorrect API key" not in message:
+            return None
+        return Fault.of_status(int(status[1]))
+    fault = fault_worded(message, _WORDINGS, re.match) or renewal_fault(message)
+    if fault == Fault("rate_limit"):
+        return Fault("rate_limit", reset_in(message))
+    return fault
+
+
+def _end_of_reset_minute(message: str, zone: tzinfo | None) -> float | None:
+    """codex drops the seconds, so only by the end of the minute that it names is the limit sure to have reset."""
+    named = re.search(_RESET_TIME, message)
+    if named:
+        date, year, clock = named.groups()
+        day = f"{datetime.now(zone):%b %d %Y}"
+        if date:
+            day = f"{date} {year}"
+        with suppress(ValueError, OverflowError):
+            minute = datetime.strptime(f"{day} {clock}", "%b %d %Y %I:%M %p")
+            return minute.replace(tzinfo=zone).timestamp() + 60
+    return None

@@ -1,22 +1,32 @@
-"""The back end for one image in one engine. Each command gets a container of its own, from one call of the client."""
+"""The back end for one image in one engine. Each command gets a container of its own, from one call of the client.
+
+`ssh`, `whoami` and Node.js fail for a user who has no name. Podman adds the user to the image's /etc/passwd and
+/etc/group, and Docker does not. So one container for each image shows what those files hold, and any that lacks the
+user is covered by a copy with one more line.
+"""
 
 import asyncio
+import csv
+import grp
+import io
 import os
+import pwd
 import re
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from sandrun.disk import PRIVATE_FOLDER
 from sandrun.errors import ErrorInfo, SandboxError
 from sandrun.process.protocol import ENGINE_SECONDS, SCRIPT, STATUS
 from sandrun.process.spawn import Command, Delegation, ProcessError, Spawner, capture, inherited
 from sandrun.sandbox.containers import entrypoint
 from sandrun.sandbox.containers.builds import content_digest
 from sandrun.sandbox.containers.engines import ENGINES, Identity
-from sandrun.sandbox.containers.mounts import PRINT_ACCOUNTS, account_mounts, bind_option, mount_options, save_accounts
 from sandrun.sandbox.containers.ownership import Inventory, container_name
-from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts
+from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, home, outermost_first, tmpfs
 from sandrun.text import digest
 from sandrun.workflow.graph import ContainerSpec
 from sandrun.workflow.options import chooses_network
@@ -29,6 +39,13 @@ _EMPTY_TAR = bytes(1024)
 _HOST_SYSTEM = tuple(map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/opt", "/nix")))
 # Not all of /etc is shown, as that is where the engine puts files of its own.
 _HOST_SETTINGS = tuple(Path("/etc", name) for name in ("alternatives", "gitconfig", "ld.so.cache", "ssl", "pki"))
+
+_ACCOUNT_FILES = ("passwd", "group")
+PRINT_ACCOUNTS = f"""
+for file in {" ".join(_ACCOUNT_FILES)}; do
+    [ ! -r /etc/$file ] || while IFS= read -r line || [ "$line" ]; do printf '%s\\n' "$file $line"; done < /etc/$file
+done
+"""
 
 
 class Container:
@@ -111,8 +128,8 @@ class Container:
                 probe = self.wrap(Sandbox(self), Command([entrypoint.SHELL, "-c", PRINT_ACCOUNTS], Path("/"), {}))
                 output = await capture(spawner, probe, ENGINE_SECONDS)
                 if output.code == 0:
-                    save_accounts(folder, output.text, uid, gid)
-        return account_mounts(folder)
+                    _save_accounts(folder, output.text, uid, gid)
+        return _account_mounts(folder)
 
     async def _pull(self, name: str, spawner: Spawner) -> None:
         fault = f"{self.program} has no image {name}"
@@ -164,9 +181,9 @@ class Container:
         if not chooses_network(self.spec.args):
             argv.append("--network=host" if sandbox.network else "--network=none")
         argv += self._variable_options
-        argv += mount_options(self._identity, [*bind_mounts(*self.system), *(self._accounts or ()), *sandbox.mounts])
+        argv += _mount_options(self._identity, [*bind_mounts(*self.system), *(self._accounts or ()), *sandbox.mounts])
         for file in (SCRIPT, STATUS):
-            argv.append(bind_option(folder / file, Path(entrypoint.FOLDER, file), writable=True))
+            argv.append(_bind_option(folder / file, Path(entrypoint.FOLDER, file), writable=True))
         argv += self.spec.args
         # These come after the user's `args`, so that those cannot undo them.
         argv += [f"--name={name}", self._inventory.label_option(), "--pull=never", "--init=false", "--detach=false"]
@@ -194,3 +211,87 @@ class Container:
     async def stop(self, spawner: Spawner) -> None:
         """Each container was removed by its keeper. A built image stays for the next run."""
         self._registration.close()
+
+
+def _mount_options(identity: Identity, mounts: Iterable[Mount]) -> Iterator[str]:
+    empty_folders = map(tmpfs, (Path("/tmp"), Path("/var/tmp"), Path.home(), home()))
+    by_target = {mount.target: mount for mount in (*empty_folders, *mounts)}
+    for mount in list(by_target.values()):
+        around = _nearest_around(mount, by_target)
+        if around is None:
+            continue
+        if around.source and around.writable:
+            _make_mount_point(mount, around.source.resolve(), mount.target.relative_to(around.target))
+        elif not around.source and around.target.is_relative_to(home()):
+            # The engine would make the folders between as root, and a program could not write to ~/.cache.
+            by_target |= {each: tmpfs(each) for each in mount.target.parents if around.target in each.parents}
+    for mount in outermost_first(by_target.values()):
+        if mount.source:
+            yield _bind_option(mount.source, mount.target, mount.writable)
+        elif ":" in str(mount.target):
+            raise SandboxError(f"a container cannot hide {mount.target}, as its path has a colon", retryable=False)
+        else:
+            options = ",".join(["rw", "exec", "mode=1777", *identity.tmpfs_options])
+            yield f"--tmpfs={mount.target}:{options}"
+
+
+def _nearest_around(mount: Mount, by_target: dict[Path, Mount]) -> Mount | None:
+    for folder in mount.target.parents:
+        if folder in by_target:
+            return by_target[folder]
+    return None
+
+
+def _bind_option(source: Path, target: Path, writable: bool) -> str:
+    """The engines read the option as a line of CSV, so a path with a comma or a quote must be quoted."""
+    fields = ["type=bind", f"source={source}", f"target={target}"]
+    if not writable:
+        fields.append("readonly")
+    line = io.StringIO()
+    csv.writer(line).writerow(fields)
+    return "--mount=" + line.getvalue().removesuffix("\r\n")
+
+
+def _make_mount_point(mount: Mount, folder: Path, relative: Path) -> None:
+    """A mount point that the engine made in a folder of the user's would not belong to the user."""
+    point = (folder / relative).resolve()
+    if not point.is_relative_to(folder) or point.exists():
+        return
+    try:
+        point.parent.mkdir(parents=True, exist_ok=True)
+        if mount.source and not mount.source.is_dir():
+            point.touch()
+        else:
+            point.mkdir(exist_ok=True)
+    except OSError as error:
+        raise SandboxError(f"nothing can be mounted at {point}: {error.strerror}") from None
+
+
+def _save_accounts(folder: Path, printed: str, uid: int, gid: int) -> None:
+    """Makes `folder`, with a copy of each account file that lacks the user. PRINT_ACCOUNTS gave `printed`."""
+    user = group = "user"
+    with suppress(KeyError):
+        user = group = pwd.getpwuid(uid).pw_name
+        group = grp.getgrgid(gid).gr_name
+    entries = {"passwd": f"{user}:x:{uid}:{gid}::{Path.home()}:/bin/sh", "group": f"{group}:x:{gid}:"}
+    folder.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        made = Path(scratch, "accounts")
+        made.mkdir()
+        for name, entry in entries.items():
+            lines = [line.removeprefix(f"{name} ") for line in printed.splitlines() if line.startswith(f"{name} ")]
+            if _id_in(entry) not in map(_id_in, lines):
+                (made / name).write_bytes(os.fsencode("\n".join([entry, *lines, ""])))
+        with suppress(OSError):  # Another run was quicker.
+            made.rename(folder)
+
+
+def _account_mounts(folder: Path) -> list[Mount]:
+    return [Mount(Path("/etc", name), folder / name) for name in _ACCOUNT_FILES if (folder / name).exists()]
+
+
+def _id_in(line: str) -> str | None:
+    fields = line.split(":")
+    if len(fields) < 3:
+        return None
+    return fields[2]

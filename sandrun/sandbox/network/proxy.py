@@ -12,9 +12,8 @@ from pathlib import Path
 from sandrun.errors import SandboxError
 from sandrun.process.loop import outlast_cancellation
 from sandrun.process.spawn import Command
-from sandrun.sandbox.network.connection import Connection
+from sandrun.sandbox.network.connection import AllowList, Connection
 from sandrun.sandbox.network.forwarding import Stream
-from sandrun.sandbox.network.rules import AllowList
 from sandrun.sandbox.spec import Sandbox
 from sandrun.workflow.hosts import Host
 
