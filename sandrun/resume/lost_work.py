@@ -179,11 +179,13 @@ class LostWork:
         self._records = records
         self._contents: dict[Snapshot, Mapping[str, str]] = {}
         self._new_texts: dict[str, str] | None = None
+        self._added_text: str | None = None
         self._untracked_paths: set[str] | None = None
 
     async def edits(self) -> list[str]:
         """Finds lost edits. Those that one item's agents, or its commands, made on one commit are judged together."""
-        if not self._change.has_new_files:
+        rewritten = self._rewritten_in_passing()
+        if not (self._change.has_new_files or rewritten):
             return []
         groups: dict[object, dict[Record, list[FileChange]]] = defaultdict(dict)
         for record in self._records:
@@ -193,10 +195,20 @@ class LostWork:
         lost: list[Record] = []
         for group in groups.values():
             edits = combined(change for changes in group.values() for change in changes)
-            is_touched = any(self._change.touches(edit.path) for edit in edits)
+            is_touched = any(self._change.touches(edit.path) or edit.path in rewritten for edit in edits)
             if is_touched and not await self._is_any_there(edits, self._change.now):
                 lost += group
         return self._unless_built_upon(lost, [record for group in groups.values() for record in group])
+
+    def _rewritten_in_passing(self) -> set[str]:
+        """Returns the files that were rewritten during a check or an unfinished command, as by a person's stash."""
+        paths: set[str] = set()
+        for record in self._attempt.history.records.values():
+            event = record.event
+            is_no_work = event.section == "check" or (event.kind == "run" and not record.is_resolved)
+            if is_no_work and event.tree == self._tree and not event.move:
+                paths.update(each.path for each in event.changes if each.before and each.after)
+        return paths
 
     def _edits_of(self, record: Record) -> list[FileChange]:
         event = record.event
@@ -304,7 +316,7 @@ class LostWork:
         if len(rewritten) > _MOST_COMPARED_FILES:
             return True
         # The others are as they were, or deleted, so those can only have moved.
-        in_doubt = rewritten + [edit for edit in edits if new_files and edit not in rewritten]
+        in_doubt = rewritten + [edit for edit in edits if edit not in rewritten]
         for edit in in_doubt[:_MOST_COMPARED_FILES]:
             if await self._is_there(edit, now, contents.get(edit.path), new_files):
                 return True
@@ -321,6 +333,9 @@ class LostWork:
             return False
         hunks = await self._hunks(tree, edit.before, edit.after)
         if hunks and any(has_moved_to(hunks, text) for text in new_files.values()):
+            return True
+        # One line may well be added to an existing file by chance.
+        if hunks and len(_added_lines(hunks)) > 1 and has_moved_to(hunks, await self._added_to_other_files(now)):
             return True
         if content in (None, edit.before, edit.committed):
             return False
@@ -349,6 +364,22 @@ class LostWork:
             for content in added[:_MOST_COMPARED_FILES]:
                 self._new_texts[content] = await text_of(git, now.repository, content) or ""
         return self._new_texts
+
+    async def _added_to_other_files(self, now: Snapshot) -> str:
+        """Returns the lines that were added from outside to the existing files that the run has not changed."""
+        then = self._change.then
+        if then is None or self._change.files is None or now is not self._change.now:
+            return ""
+        if self._added_text is None:
+            git = self._attempt.snapshots.reader(now.repository)
+            left_by_nodes = self._attempt.history.effects.trees[self._tree].left_by_nodes
+            changes = await self._attempt.snapshots.changes(then, now)
+            lines: list[str] = []
+            for each in changes[:_MOST_COMPARED_FILES]:
+                if each.before and each.after and each.path not in left_by_nodes:
+                    lines += _added_lines(await hunks_between(git, now.repository, each.before, each.after) or [])
+            self._added_text = "".join(lines)
+        return self._added_text
 
     @cached_property
     def _deleted_paths(self) -> set[str]:

@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from tests.support.project import wait_for
 from tests.support.repository import status
 from tests.support.shell_agent import agent, fail_after, user, workflow
 
@@ -60,6 +61,9 @@ def test_checks_see_the_present_files_and_only_lost_edits_are_paid_for_again(rep
         ("echo new > new.txt", "git reset --hard; touch mine", False),
         ("echo new > new.txt", "git clean -f", True),
         ("rm other.txt", "git checkout .", True),
+        ("seq 10 12 >> tracked.txt", "git checkout .; seq 10 12 >> other.txt", False),
+        ("seq 10 12 >> tracked.txt", "git checkout .; seq 20 22 >> other.txt", True),
+        ("echo fix >> tracked.txt", "git checkout .; echo prefix >> other.txt", True),
     ],
 )
 def test_work_is_lost_only_if_all_of_it_is(repo, edit, script, is_redone):
@@ -69,6 +73,19 @@ def test_work_is_lost_only_if_all_of_it_is(repo, edit, script, is_redone):
     user(repo, script)
     repo.resume().exits(0)
     assert repo.marks == ["edit"] * is_redone
+
+
+@pytest.mark.parametrize("kind", ["run", "check"])
+@pytest.mark.parametrize(("script", "is_redone"), [("git stash -q", True), ("echo mine >> tracked.txt", False)])
+def test_so_is_work_that_is_taken_away_while_a_later_node_runs_and_fails(repo, kind, script, is_redone):
+    later = {kind: "touch $SIDE/begun; await done; switch go"}
+    running = repo.start_run(workflow({"edit": EDIT, "later": later}))
+    wait_for((repo.side / "begun").exists)
+    user(repo, f"{script}; touch $SIDE/done")
+    repo.finish(running).exits(1)
+    repo.flip("go")
+    repo.resume().exits(0)
+    assert (repo.marks.count("edit"), (repo.dir / "tracked.txt").read_text().count("fix")) == (1 + is_redone, 1)
 
 
 class TestConsecutiveEdits:
