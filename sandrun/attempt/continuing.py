@@ -3,7 +3,7 @@
 This is the one place that loads `resume/`. The runner reaches that through the `Past` of its preparation.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,14 +19,14 @@ from sandrun.attempt.preparation import (
     prepare_run,
     without_secret_inputs,
 )
-from sandrun.engine.budget import Ledger
+from sandrun.engine.call_admission import Ledger
 from sandrun.engine.context import AttemptContext, AttemptOptions
 from sandrun.engine.execution import Reuse
 from sandrun.engine.history import History
 from sandrun.engine.secrets import add_env_secrets, add_input_secrets
 from sandrun.engine.survivors import end_survivors, guard_processes
 from sandrun.errors import InputError, RecordAccessError, ResumeError
-from sandrun.events import Event
+from sandrun.events import AttemptStarted, Event
 from sandrun.git.layout import repository_of
 from sandrun.masking import Masker, MissingSecret
 from sandrun.process.spawn import Spawner
@@ -74,11 +74,11 @@ def prepare_latest(
     """Continues the latest run of this file, directory and inputs if it can, and else prepares a new one."""
     fresh = prepare_run(loaded, request, directory, masker)
     latest = _latest_like(fresh)
-    past = _claim(latest, fresh.afresh, held) if latest else None
-    if past is None:
+    if latest is None:
         fresh.notes.append("there is no earlier run of this file, directory and inputs, so this is a new run")
         return fresh
-    reason = "succeeded" if past.state.status == "succeeded" else _why_its_backlog_is_over(past.state, fresh)
+    past = _claim(latest, fresh.afresh, held)
+    reason = _why_it_is_over(past.state, fresh)
     if reason:
         past.claim.close()
         fresh.notes.append(f"the latest run, {past.claim.folder.id}, {reason}, so this is a new run")
@@ -86,14 +86,18 @@ def prepare_latest(
     return _continuing(Preparation(request, directory, loaded, fresh.inputs, masker, fresh.store, past))
 
 
-def _why_its_backlog_is_over(state: RunState, fresh: Preparation) -> str | None:
-    """Returns why a backlog's run is not worth resuming, or None.
+def _why_it_is_over(state: RunState, fresh: Preparation) -> str | None:
+    """Returns why a run is not worth resuming, or None.
 
-    A resume would end the same way night after night, while the memory keeps a new run from repeating anything.
+    A backlog's run may end the same way night after night, while the memory keeps a new run from repeating anything.
     """
-    attempt = state.attempts[-1] if state.attempts else None
-    error = attempt.finished.error if attempt and attempt.finished else None
-    if not (attempt and error and error.node):
+    if state.status == "succeeded":
+        return "succeeded"
+    if not state.attempts:
+        return None
+    attempt = state.attempts[-1]
+    error = attempt.finished and attempt.finished.error
+    if not (error and error.node):
         return None
     items = [row for row in attempt.items.around_path(error.node) if row.is_of_backlog]
     if error.retryable is False and any(row.state == "parked" for row in items):
@@ -117,10 +121,10 @@ def _latest_like(fresh: Preparation) -> RunFolder | None:
     """Returns the latest run with the same file, directory and inputs."""
     header = fresh.header
     public = without_secret_inputs(fresh.loaded, fresh.inputs)
-    as_first_recorded = digest(sorted(Format1Masks(fresh.masker).mask_inputs(public).items()))
-    marks = dict.fromkeys(map(job_mark, (header, replace(header, inputs_digest=as_first_recorded))))
-    for mark in marks:
-        for run in fresh.store.newest_first(mark):
+    masked = Format1Masks(fresh.masker).mask_inputs(public)
+    format_1_header = replace(header, inputs_digest=digest(sorted(masked.items())))
+    for each in (header, format_1_header):
+        for run in fresh.store.newest_first(job_mark(each)):
             return run
     return _imported_like(fresh)
 
@@ -145,6 +149,7 @@ def _imported_like(fresh: Preparation) -> RunFolder | None:
 
 
 def claim_run(store: Store, name: str, request: AttemptRequest, held: ExitStack) -> Past:
+    """Claims the run that `sandrun resume` names, unless nothing is left to do in it."""
     folder = store.find(name, only_nearby=True)
     afresh = how_to_start_afresh(folder.header().file)
     past = _claim(folder, afresh, held)
@@ -159,28 +164,22 @@ def prepare_resume(
     store: Store, past: Past, request: AttemptRequest, directory: Path, masker: Masker, same_inputs: bool
 ) -> Preparation:
     """Prepares another attempt at a claimed run. With `same_inputs`, only secrets are taken from the command line."""
-    folder = past.claim.folder
-    created = past.state.created
-    given = request.inputs
-    last = past.state.attempts[-1].started if past.state.attempts else None
-    flags = request.overrides
-    if last and flags.agent in (None, last.agent):
-        request = replace(request, overrides=replace(flags, agent=last.agent, model=flags.model or last.model))
-    file = Path(created.file)
+    state = past.state
+    last = state.attempts[-1].started if state.attempts else None
+    if last:
+        request = replace(request, overrides=_with_agent_of(last, request.overrides))
+    file = Path(state.created.file)
     if file.is_relative_to(directory):
         file = file.relative_to(directory)
-    loaded = load_checked(file, request.overrides, inline=inline_workflow_of(past.state))
+    loaded = load_checked(file, request.overrides, inline=inline_workflow_of(state))
     add_env_secrets(masker, loaded, request.env)
-    earlier = _restorable(last.inputs if last else {}, masker.unmask)
-    if same_inputs:
-        given = {name: value for name, value in given.items() if name not in earlier}
-    elif last is None and loaded.workflow.inputs:
-        raise ResumeError(f"run {folder.id} died before it recorded its inputs; {how_to_start_afresh(created.file)}")
-    unstored = [name for name in (*last.secret_inputs, *last.inputs) if name not in earlier] if last else []
-    again = [name for name in dict.fromkeys(unstored) if name in loaded.workflow.inputs and name not in given]
-    if again:
-        raise InputError(*(f"the input `{name}` is secret and was not stored; pass -i {name}=VALUE" for name in again))
-    inputs = resolve_inputs(loaded.workflow.inputs, given, earlier)
+    if last:
+        inputs = _inputs_after(last, loaded, request.inputs, masker, same_inputs)
+    elif loaded.workflow.inputs and not same_inputs:
+        afresh = how_to_start_afresh(state.created.file)
+        raise ResumeError(f"run {past.claim.folder.id} died before it recorded its inputs; {afresh}")
+    else:
+        inputs = resolve_inputs(loaded.workflow.inputs, request.inputs, {})
     add_input_secrets(masker, loaded, inputs)
     if loaded.inline:  # Only now are all the secrets known that the record may have masked in it.
         loaded = load_checked(file, request.overrides, inline=_unmasked_workflow(loaded.inline, masker))
@@ -194,12 +193,30 @@ def _unmasked_workflow(recorded: dict[str, Any], masker: Masker) -> dict[str, An
         raise ResumeError(f"{missing.info.message}; repeat the run's command with --resume") from None
 
 
-def _restorable(recorded: dict[str, Any], unmask: Callable[[Any], Any]) -> dict[str, Any]:
-    inputs = {}
-    for name, value in recorded.items():
+def _with_agent_of(last: AttemptStarted, flags: Overrides) -> Overrides:
+    """Keeps the last attempt's `--agent` and `--model`. Another agent does not inherit the model."""
+    if flags.agent not in (None, last.agent):
+        return flags
+    return replace(flags, agent=last.agent, model=flags.model or last.model)
+
+
+def _inputs_after(
+    last: AttemptStarted, loaded: LoadedWorkflow, given: Mapping[str, str | Path], masker: Masker, same_inputs: bool
+) -> dict[str, Any]:
+    """Returns the last attempt's inputs, with those that are `given` now. A secret one must be given again."""
+    recorded = {}
+    for name, value in last.inputs.items():
         with suppress(MissingSecret):
-            inputs[name] = unmask(value)
-    return inputs
+            recorded[name] = masker.unmask(value)
+    if same_inputs:
+        given = {name: value for name, value in given.items() if name not in recorded}
+    problems = []
+    for name in dict.fromkeys([*last.secret_inputs, *last.inputs]):
+        if name in loaded.workflow.inputs and name not in recorded and name not in given:
+            problems.append(f"the input `{name}` is secret and was not stored; pass -i {name}=VALUE")
+    if problems:
+        raise InputError(*problems)
+    return resolve_inputs(loaded.workflow.inputs, given, recorded)
 
 
 def _claim(folder: RunFolder, afresh: str, held: ExitStack) -> Past:
@@ -210,14 +227,15 @@ def _claim(folder: RunFolder, afresh: str, held: ExitStack) -> Past:
 
 
 def _continuing(preparation: Preparation) -> Preparation:
+    """Refuses an attempt past `max_attempts`, and carries over what the last attempt was asked to do."""
     assert preparation.past
-    refusal = preparation.past.state.max_attempts_refusal(preparation.loaded.workflow.max_attempts)
+    state = preparation.past.state
+    refusal = state.max_attempts_refusal(preparation.loaded.workflow.max_attempts)
     if refusal and not preparation.request.options.force:
         raise ResumeError(f"{refusal}; pass --force for one more, or {preparation.afresh}")
-    attempts = preparation.past.state.attempts
     request = preparation.request
-    if attempts and attempts[-1].started.keep_going:
+    if state.attempts and state.attempts[-1].started.keep_going:
         preparation.request = replace(request, options=replace(request.options, keep_going=True))
-    if preparation.past.state.is_torn:
+    if state.is_torn:
         preparation.notes.append("the record's last line was cut short and is dropped; all before it is intact")
     return preparation

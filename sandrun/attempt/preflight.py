@@ -26,6 +26,8 @@ from sandrun.workflow.options import Overrides
 from sandrun.workflow.templates import Renderer, is_template
 from sandrun.workflow.uses import reads_only
 
+_ALLOWS_FOR_UNSET = r"default|defined|\bin env\b|\| *d\("
+
 
 def load_checked(
     file: Path, flags: Overrides, *, is_to_run: bool = True, inline: dict[str, Any] | None = None
@@ -35,8 +37,9 @@ def load_checked(
 
 
 def _check(loaded: LoadedWorkflow, flags: Overrides, is_to_run: bool) -> None:
-    leaves = leaves_among(loaded.graph.named.values())
-    problems = [((*node.location, *key), message) for node, spec in leaves for key, message in spec.problems()]
+    problems: list[tuple[Location, str]] = []
+    for node, spec in leaves_among(loaded.graph.named.values()):
+        problems += [((*node.location, *key), message) for key, message in spec.problems()]
     problems += session_problems(loaded.graph)
     if is_to_run:
         problems += [*provider_problems(loaded, flags), *_branch_problems(loaded), *_build_problems(loaded)]
@@ -129,67 +132,79 @@ def check_arguments(loaded: LoadedWorkflow, inputs: Mapping[str, Any]) -> None:
 
 
 def _is_sure_to_run(node: GraphNode) -> bool:
-    def leaves_doubt(each: GraphNode) -> bool:
-        spec = each.spec
-        may_have_no_items = spec.for_each is not None and not (isinstance(spec.for_each, list) and spec.for_each)
-        return spec.when is not None or each.section == "branch" or may_have_no_items
-
-    return not any(map(leaves_doubt, node.lineage[1:]))
+    for each in node.lineage[1:]:
+        items = each.spec.for_each
+        has_items = items is None or (isinstance(items, list) and len(items) > 0)
+        if each.spec.when is not None or each.section == "branch" or not has_items:
+            return False
+    return True
 
 
 def is_sure_to_need(node: GraphNode, program: str) -> bool:
-    def moves_program(each: GraphNode) -> bool:
-        return "PATH" in each.spec.env or (each.spec.cwd is not None and os.sep in program)
-
-    return not is_template(program) and _is_sure_to_run(node) and not any(map(moves_program, node.lineage[1:]))
+    """Tells whether the node will run, and will look for the program where the run's own environment finds it."""
+    for each in node.lineage[1:]:
+        if "PATH" in each.spec.env or (each.spec.cwd is not None and os.sep in program):
+            return False
+    return not is_template(program) and _is_sure_to_run(node)
 
 
 def _unset_variables(loaded: LoadedWorkflow, env: Mapping[str, str]) -> Problems:
     """Yields the unset variables that a template reads with no default, as the run would fail there."""
     for node in loaded.graph.root.walk():
         for field in node.template_fields:
-            names = [read[1] for read in sorted(loaded.templates.reads(field.source)) if read[0] == "env" and read[1:]]
-            for name in names:
-                is_set = name == "get" or name in env or any(name in each.spec.env for each in node.lineage)
-                if not is_set and not re.search(r"default|defined|\bin env\b|\| *d\(", field.source):
+            for read in sorted(loaded.templates.reads(field.source)):
+                if read[0] != "env" or len(read) < 2 or read[1] == "get":
+                    continue
+                name = read[1]
+                is_set = name in env or any(name in each.spec.env for each in node.lineage)
+                if not is_set and not re.search(_ALLOWS_FOR_UNSET, field.source):
                     yield (*node.location, *field.location), f"the environment variable {name} is not set"
 
 
 def workflow_warnings(loaded: LoadedWorkflow, env: Mapping[str, str], checks_timeout: bool = True) -> list[Problem]:
     """Returns what `validate`, `run` and `--dry-run` all warn of."""
-    found = (_file_warnings(each, env, checks_timeout or each is not loaded) for each in loaded.walk())
-    return list(dict.fromkeys(warning for warnings in found for warning in warnings))
+    warnings: list[Problem] = []
+    for file in loaded.walk():
+        found = [*_unset_variables(file, env), *_leaf_warnings(file), *_missing_backups(file, env)]
+        if checks_timeout or file is not loaded:  # `--timeout` replaces only the top file's.
+            found += _timeout_warnings(file)
+        warnings += file.warnings
+        warnings += [file.document.problem(location, message) for location, message in found]
+    return list(dict.fromkeys(warnings))
 
 
-def _file_warnings(loaded: LoadedWorkflow, env: Mapping[str, str], checks_timeout: bool) -> list[Problem]:
-    found = list(_unset_variables(loaded, env))
+def _leaf_warnings(loaded: LoadedWorkflow) -> Problems:
     caller = loaded.graph.root.parent
-    is_cut_off = caller and caller.sandbox and not caller.sandbox.network
+    has_no_network = caller and caller.sandbox and not caller.sandbox.network
     for node, spec in leaves_among(loaded.graph.named.values()):
-        found += [((*node.location, *key), message) for key, message in spec.warnings(node, loaded)]
-        if is_cut_off and spec.kind == "http":
-            found.append(
-                (node.location, "sandrun sends this request itself, so the sandbox around it does not stop it")
-            )
-    backups = {
-        name: node for node in loaded.graph.named.values() for name in node.providers[1:] if not container_around(node)
-    }
+        for key, message in spec.warnings(node, loaded):
+            yield (*node.location, *key), message
+        if has_no_network and spec.kind == "http":
+            yield node.location, "sandrun sends this request itself, so the sandbox around it does not stop it"
+
+
+def _missing_backups(loaded: LoadedWorkflow, env: Mapping[str, str]) -> Problems:
+    """Yields each CLI that comes later in an `agent` list and is not installed."""
+    if "PATH" in loaded.workflow.env:
+        return
+    backups: dict[str, GraphNode] = {}
+    for node in loaded.graph.named.values():
+        if not container_around(node):
+            backups |= dict.fromkeys(node.providers[1:], node)
     for name, node in backups.items():
-        if name in CLIS and "PATH" not in loaded.workflow.env and not shutil.which(name, path=env.get("PATH")):
-            found.append((node.location, f"{name} is not on PATH, so it cannot take over; {CLIS[name].install}"))
+        if name in CLIS and not shutil.which(name, path=env.get("PATH")):
+            yield node.location, f"{name} is not on PATH, so it cannot take over; {CLIS[name].install}"
+
+
+def _timeout_warnings(loaded: LoadedWorkflow) -> Problems:
     timeout = limit(loaded.graph.root.spec.timeout)
-    if checks_timeout and not loaded.open_inputs and _may_outlast(loaded, timeout):
-        message = f"the nodes' own clocks allow more than the workflow's timeout of {format_duration(timeout)}"
-        found.append((("timeout",), f"{message}, which would cut a slow run short"))
-    return [*loaded.warnings, *(loaded.document.problem(*each) for each in found)]
-
-
-def _may_outlast(loaded: LoadedWorkflow, timeout: float) -> bool:
-    if math.isinf(timeout):
-        return False
+    if math.isinf(timeout) or loaded.open_inputs:
+        return
     from sandrun.attempt.worst_case import worst_case  # Only a workflow with a `timeout` loads this.
 
-    return worst_case(loaded).seconds > timeout
+    if worst_case(loaded).seconds > timeout:
+        message = f"the nodes' own clocks allow more than the workflow's timeout of {format_duration(timeout)}"
+        yield ("timeout",), f"{message}, which would cut a slow run short"
 
 
 async def unsupported_clis(
@@ -199,9 +214,11 @@ async def unsupported_clis(
     problems: dict[str, Problem] = {}
     for node in loaded.graph.nodes.values():
         name = node.spec.provider or ""
-        provider = None if name in node.graph.workflow.providers or name in problems else CLIS.get(name)
+        if name in node.graph.workflow.providers or name in problems:
+            continue
         if container_around(node):
             continue  # The node asks the image.
+        provider = CLIS.get(name)
         if provider and provider.for_version and node.id not in done and is_sure_to_need(node, name):
             try:
                 # A sandboxed node's CLI is never started outside its sandbox.

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class AttemptRequest:
-    """This is what the command line asks for. The engine takes its environment from here, and not from the process."""
+    """What the command line asks for. The engine takes its environment from here, and not from the process."""
 
     inputs: Mapping[str, str | Path]
     env: Mapping[str, str]
@@ -43,7 +43,7 @@ class AttemptRequest:
 
 @dataclass(eq=False)
 class Preparation:
-    """This is an attempt that is loaded and has its inputs. Nothing is recorded yet."""
+    """An attempt that is loaded and has its inputs. Nothing is recorded yet."""
 
     request: AttemptRequest
     directory: Path
@@ -66,17 +66,21 @@ class Preparation:
             self.attempt = 1
         if self.attempts_left <= 1:
             self.request = replace(self.request, options=replace(self.request.options, last_attempt=True))
+        self.scope = self._root_scope()
+        self.scope.mask_declared_secrets(self.masker)
+        check_arguments(self.loaded, self.inputs)
+
+    def _root_scope(self) -> Scope:
         file = FileScope(self.loaded, self.inputs, Definitions(self.loaded))
         names = {"id": self.folder.id, "attempt": self.attempt, "artifacts": str(self.folder.artifacts)}
         bare = Scope(file, self.directory, Environment(self.request.env), names)
         try:
-            self.scope = bare.with_env(bare.renderer().variables(self.loaded.workflow.env))
+            return bare.with_env(bare.renderer().variables(self.loaded.workflow.env))
         except TemplateError as error:
             raise WorkflowError(self.loaded.document.problem(("env",), error.info.message)) from None
-        self.scope.mask_declared_secrets(self.masker)
-        check_arguments(self.loaded, self.inputs)
 
     def note_if_cut_short(self, planned_retries: int) -> None:
+        """Tells the user if `max_attempts` allows fewer attempts than `sandrun retry` was asked for."""
         if planned_retries >= self.attempts_left and not self.request.options.force:
             most = self.loaded.workflow.max_attempts
             left = plural(self.attempts_left, "attempt")
@@ -102,14 +106,13 @@ class Preparation:
 
     @property
     def header(self) -> RunCreated:
+        public = without_secret_inputs(self.loaded, self.inputs)
         return RunCreated(
             run_id=self.folder.id,
             workflow=self.loaded.name,
             file=str(self.loaded.path),
             directory=str(self.directory),
-            inputs_digest=digest_of_inputs(
-                str(self.loaded.path), without_secret_inputs(self.loaded, self.inputs), self.masker
-            ),
+            inputs_digest=digest_of_inputs(str(self.loaded.path), public, self.masker),
         )
 
     @property
@@ -147,4 +150,5 @@ def without_secret_inputs(loaded: LoadedWorkflow, inputs: dict[str, Any]) -> dic
 
 
 def digest_of_inputs(file: str, public: dict[str, Any], masker: Masker) -> str:
+    """Returns the digest by which `run --resume` finds the runs with these inputs."""
     return ValueDigests(masker, file, {}).of([sorted(public.items())])[:24]

@@ -18,7 +18,7 @@ from sandrun import __version__
 from sandrun.attempt.preflight import missing_programs, unsupported_clis, workflow_warnings
 from sandrun.attempt.preparation import Preparation
 from sandrun.disk import PRIVATE_FOLDER, has_git_data
-from sandrun.engine.budget import Ledger
+from sandrun.engine.call_admission import Ledger
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.definitions import is_reaction, must_act_once
 from sandrun.engine.execution import Reuse
@@ -386,7 +386,7 @@ def _checks_for(attempt: AttemptContext) -> "Checks | None":
 
 
 class SnapshotLog:
-    """This records each new snapshot that differs from its tree's last one."""
+    """Records each new snapshot that differs from its tree's last one."""
 
     def __init__(self, attempt: AttemptContext) -> None:
         self._attempt = attempt

@@ -1,4 +1,4 @@
-"""This module works out the longest time that a workflow's timeouts allow it to take."""
+"""Works out the longest time that a workflow's timeouts allow it to take."""
 
 import math
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from sandrun.workflow.load import LoadedWorkflow
 @dataclass(eq=False)
 class _Bound:
     span: float = 0
-    """This is the time that it takes with unlimited slots."""
+    """The time that it takes with unlimited slots."""
     work: float = 0
-    """This is the time that it takes with one slot."""
+    """The time that it takes with one slot."""
     width: int = 0
-    """This is the most slots that it can use at once."""
+    """The most slots that it can use at once."""
 
     def then(self, other: "_Bound") -> "_Bound":
         return _Bound(self.span + other.span, self.work + other.work, max(self.width, other.width))
@@ -32,7 +32,7 @@ class WorstCase:
     """The longest time that the clocks allow a workflow to take."""
 
     seconds: float
-    """This is the time for the nodes and checks, which the workflow's `timeout` covers."""
+    """The time for the nodes and checks, which the workflow's `timeout` covers."""
     cleanup_seconds: float
     open_lists: list[str]
     """The length of these fan-outs is not known until they run, so each is counted with one item."""

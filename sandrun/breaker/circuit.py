@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from sandrun.breaker import FOLDER, exclusively, read_json, write_json
@@ -81,7 +82,7 @@ class Breaker:
     """The breaker of one provider, model and account."""
 
     def __init__(self, home: Path, provider: str, model: str, account: Account, mask: Callable[[str], str]) -> None:
-        self._file = home / FOLDER / "breakers" / f"{digest(provider, model)}.json"
+        self._file = _file_of(home, provider, model)
         self._title = f"{provider} ({model})" if model else provider
         self._account = account
         self._mask = mask
@@ -195,6 +196,11 @@ def is_turned_away(error: ErrorInfo | None) -> bool:
     if error.type == AgentError.__name__:
         return error.message.startswith(BREAKER_REFUSAL)
     return error.type in (BudgetError.__name__, NotIdempotentError.__name__)
+
+
+@cache
+def _file_of(home: Path, provider: str, model: str) -> Path:
+    return home / FOLDER / "breakers" / f"{digest(provider, model)}.json"
 
 
 def _combine(earlier: Outage | None, latest: Outage) -> Outage:

@@ -1,8 +1,9 @@
-"""Decides which agent of a node is called, with which session, and when.
+"""Decides which agent of a node is called, with which session, and whether and when the call may start.
 
 A node with `agent: [a, b]` tries each in turn, and the next takes over when a failure is the provider's fault. Before
-each call, the node waits for its turn under `limits` and asks the circuit breaker. Afterwards it tells the breaker how
-the call went. While it waits, it gives up its `max_parallel` slot, so that nodes with other providers can run.
+each call, the node asks the `Ledger` whether budget is left, waits for its turn under `limits`, and asks the circuit
+breaker. Afterwards it tells the breaker how the call went. While it waits, it gives up its `max_parallel` slot, so that
+nodes with other providers can run.
 """
 
 import asyncio
@@ -21,11 +22,12 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.expectations import Expectations
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
-from sandrun.errors import AgentError, Failure
-from sandrun.events import NodeActivity, Usage
+from sandrun.errors import RAISE_THE_BUDGET, AgentError, BudgetError, Failure
+from sandrun.events import AttemptStarted, BranchStarted, Event, NodeActivity, NodeFinished, Usage, UsageReported
 from sandrun.nodes.agent.spec import AgentNode, agents_of, continues_last_round, session_of
 from sandrun.nodes.leaf import EarlierSession, Facts
 from sandrun.providers.registry import BUILT_IN, CLIS
+from sandrun.workflow.options import Budget
 
 if TYPE_CHECKING:
     from sandrun.breaker.tickets import Ticket
@@ -34,6 +36,11 @@ PROVIDERS_FAULTS = ("auth", "quota", "rate_limit", "server", "network")
 """The kinds of error that are the provider's fault, and say nothing about the task."""
 _CAUSE_CHARACTERS = 200
 _POLL_SECONDS = 0.05
+
+# Dollars a million tokens, charged to the budget for a call whose model has no price, or that was cut off.
+CEILING_INPUT = 15.0
+CEILING_CACHED = 1.5
+CEILING_OUTPUT = 75.0
 
 
 def choices_for(execution: NodeExecution, scope: Scope) -> list[AgentNode]:
@@ -300,3 +307,87 @@ class CallAdmission:
 
     def _say(self, message: str) -> None:
         self._attempt.recorder.emit(NodeActivity(**self._execution.identity, kind="waiting", message=message))
+
+
+class Ledger:
+    """What a run has spent in all its attempts. A call reports running totals, so it is booked only when it ends."""
+
+    def __init__(self) -> None:
+        self.session_totals: dict[str, Usage] = {}
+        self._in_flight: dict[str, UsageReported] = {}
+        self._tokens = 0
+        self._usd = 0.0
+        self._has_estimate = False
+        self._unmetered: str | None = None
+        """A node of this attempt whose call succeeded and reported no usage."""
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case UsageReported():
+                self._in_flight[event.path] = event
+                if event.session_id:
+                    self.session_totals[event.session_id] = event.session_total
+            case NodeFinished():
+                usage = self._book(event.path)
+                if usage.unreported_calls and event.status == "succeeded":
+                    self._unmetered = event.name
+            case BranchStarted():
+                self._book(event.path)
+            case AttemptStarted():
+                self._unmetered = None
+                for path in list(self._in_flight):
+                    self._book(path)
+
+    def _book(self, path: str) -> Usage:
+        if path not in self._in_flight:
+            return Usage()
+        usage = self._in_flight.pop(path).usage
+        self._tokens += usage.tokens
+        self._usd += _charge(usage)
+        self._has_estimate |= usage.unpriced
+        return usage
+
+    def overspend(self, budget: Budget | None) -> str | None:
+        """Returns a message if the budget is spent. The calls that are under way count too."""
+        if budget is None:
+            return None
+        tokens = self._tokens
+        usd = self._usd
+        has_estimate = self._has_estimate
+        for call in self._in_flight.values():
+            tokens += call.usage.tokens
+            if call.price_follows:
+                usd += call.usage.known_usd
+            else:
+                usd += _charge(call.usage)
+                has_estimate |= call.usage.unpriced
+        if budget.tokens is not None and tokens >= budget.tokens:
+            return f"the budget is spent: {tokens:,} of {budget.tokens:,} tokens"
+        if budget.usd is not None and round(usd, 9) >= budget.usd:
+            estimate = ", counting calls of unknown cost at a ceiling price" if has_estimate else ""
+            return f"the budget is spent: ${usd:.4f} of ${budget.usd:g}{estimate}"
+        return None
+
+    def error(self, budget: Budget | None) -> BudgetError | None:
+        """Returns the reason why no further call may start, if there is one."""
+        if budget is None:
+            return None
+        spent = self.overspend(budget)
+        if spent:
+            return BudgetError(spent, hint=RAISE_THE_BUDGET)
+        if self._unmetered:
+            hint = "list its model under `free_models` if it costs nothing, or remove `budget`; then resume"
+            return BudgetError(f"the budget cannot be held, as `{self._unmetered}` reported no usage", hint=hint)
+        return None
+
+    def usd_left(self, budget: Budget | None) -> float | None:
+        if budget is None or budget.usd is None:
+            return None
+        return round(budget.usd - self._usd, 6)
+
+
+def _charge(usage: Usage) -> float:
+    if not usage.unpriced:
+        return usage.known_usd
+    fresh = usage.input_tokens - usage.cached_tokens
+    return (fresh * CEILING_INPUT + usage.cached_tokens * CEILING_CACHED + usage.output_tokens * CEILING_OUTPUT) / 1e6

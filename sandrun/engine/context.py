@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from sandrun.engine.budget import Ledger
 from sandrun.engine.digests import Digests, ValueDigests, path_roles
 from sandrun.engine.history import History
 from sandrun.engine.results import Result, node_view
@@ -30,6 +29,7 @@ from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Lazy, Namespace
 
 if TYPE_CHECKING:
+    from sandrun.engine.call_admission import Ledger
     from sandrun.engine.checks import Checks
     from sandrun.engine.execution import Reuse
     from sandrun.engine.sandboxing import Sandboxes
@@ -108,7 +108,7 @@ class AttemptContext:
 
     recorder: Recorder
     history: History
-    ledger: Ledger
+    ledger: "Ledger"
     worktrees: WorktreeRecords
 
     spawner: Spawner

@@ -43,7 +43,7 @@ _VARIABLE_IN_A_SCRIPT = r"(?:\$\{?[#!]?|\bprintenv +|\bprocess\.env\.|\b(?:envir
 
 
 class Definitions:
-    """This answers questions about the nodes of all of a run's files, and caches the answers.
+    """Answers questions about the nodes of all of a run's files, and caches the answers.
 
     Where a method takes `whole`, true asks for all of a node, and false only for what shapes one execution's work.
     """

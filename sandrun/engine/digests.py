@@ -60,7 +60,7 @@ def path_pattern(paths: Iterable[bytes]) -> re.Pattern[bytes]:
 
 
 class ValueDigests:
-    """This digests a value by its real content, with two exceptions.
+    """Digests a value by its real content, with two exceptions.
 
     A known path is replaced by its role. A secret goes through scrypt, so that a stored digest is no cheap test of a
     guess at it. A secret that is named as a password, token or API key is left out, so that it can be rotated.
@@ -151,7 +151,7 @@ def _is_known_by_a_key(scope: Scope) -> bool:
 
 
 class Digests:
-    """This computes the dependencies of one attempt's executions."""
+    """Computes the dependencies of one attempt's executions."""
 
     def __init__(self, values: ValueDigests, recorder: Recorder, attempt: int) -> None:
         self._values = values

@@ -95,7 +95,7 @@ class TreeHistory:
 
 
 class Effects:
-    """This collects what the run's executions did to its git trees."""
+    """Collects what the run's executions did to its git trees."""
 
     def __init__(self) -> None:
         self.trees: dict[str, TreeHistory] = defaultdict(TreeHistory)
@@ -146,7 +146,7 @@ class Effects:
 
 
 class ExecutionTree:
-    """This knows which execution ran inside which. Each is named by its key, and None is the run itself."""
+    """Knows which execution ran inside which. Each is named by its key, and None is the run itself."""
 
     def __init__(self) -> None:
         self.keys_by_path: dict[str, str] = {}
@@ -193,7 +193,7 @@ class ExecutionTree:
 
 
 class Questions:
-    """This tracks what the run has asked a person, and what waits for an answer."""
+    """Tracks what the run has asked a person, and what waits for an answer."""
 
     def __init__(self) -> None:
         self.asked: dict[str, QuestionAsked] = {}

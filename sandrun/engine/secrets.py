@@ -9,7 +9,6 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from typing import Any, Literal
 
@@ -116,9 +115,9 @@ class SecretFlows:
             items = data if isinstance(data, dict) else {str(index): item for index, item in enumerate(data)}
             key = flow.keys[0] if flow.keys else None
             if key in items:
-                self._follow_data(items[key], node, replace(flow, keys=flow.keys[1:]))
+                self._follow_data(items[key], node, flow._replace(keys=flow.keys[1:]))
                 return
-            inner = replace(flow, keys=flow.keys[1:] if key == "*" else ())
+            inner = flow._replace(keys=flow.keys[1:] if key == "*" else ())
             for item in items.values():
                 self._follow_data(item, node, inner)
 
@@ -136,7 +135,7 @@ class SecretFlows:
                 secrecy = min(flow.secrecy, Secrecy.SECRET)
             else:
                 secrecy = min(flow.secrecy, Secrecy.SECRET_IF_RANDOM)
-            self._follow_read(read, node, replace(flow, secrecy=secrecy), under)
+            self._follow_read(read, node, flow._replace(secrecy=secrecy), under)
 
     def _follow_read(self, read: Read, node: GraphNode, flow: Flow, under: _Key) -> None:
         match read:
@@ -147,11 +146,11 @@ class SecretFlows:
                 around = node.lineage_in_file[:-1] if under == "for_each" else node.lineage_in_file
                 fan_outs = [each for each in around if each.spec.for_each is not None]
                 if fan_outs:
-                    self._follow_node(fan_outs[-1], "items", replace(flow, keys=("*", *keys)))
+                    self._follow_node(fan_outs[-1], "items", flow._replace(keys=("*", *keys)))
             case ("inputs", name, *keys):
-                self._follow_input(node.graph, name, replace(flow, keys=tuple(keys)))
+                self._follow_input(node.graph, name, flow._replace(keys=tuple(keys)))
             case ("env", name, *keys):
-                self._follow_variable(name, node, replace(flow, keys=tuple(keys)), under)
+                self._follow_variable(name, node, flow._replace(keys=tuple(keys)), under)
 
     def _follow_input(self, graph: Graph, name: str, flow: Flow) -> None:
         caller = graph.root.parent
@@ -182,7 +181,7 @@ class SecretFlows:
             field = "items"
             rest = ["*", *rest]
         if field in ("output", "stdout", "stderr", "messages", "items"):
-            self._follow_node(source, field, replace(flow, keys=tuple(rest)))
+            self._follow_node(source, field, flow._replace(keys=tuple(rest)))
 
     def _follow_node(self, source: GraphNode, field: str, flow: Flow) -> None:
         spec = source.spec

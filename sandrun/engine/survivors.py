@@ -1,4 +1,4 @@
-"""This module makes sure that no process of a run's earlier attempts is left, before anything touches its files."""
+"""Makes sure that no process of a run's earlier attempts is left, before anything touches its files."""
 
 import os
 from contextlib import suppress

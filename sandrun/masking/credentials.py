@@ -9,11 +9,10 @@ import re
 from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from sandrun.text import as_text, parse_json
@@ -293,8 +292,7 @@ def looks_random(value: str) -> bool:
 _MAPPING_METHODS = ("get", "items", "values")
 
 
-@dataclass(frozen=True)
-class Flow:
+class Flow(NamedTuple):
     """Says that a template passes a value, or the part of it that `keys` lead to, on to `variable`."""
 
     variable: str

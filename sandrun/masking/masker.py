@@ -21,8 +21,8 @@ from sandrun.text import from_bytes, to_bytes
 
 # Text that only looks like a mask gets a second colon, so that it can never be traded for the secret.
 _OPENING = b"***[secret:"
-_MASK = re.compile(re.escape(_OPENING) + rb"(?::|([\w.-]+)(/[\w./-]*)?\])")
-_NUMBER_MASK = re.compile(re.escape(_OPENING.decode()) + r"[\w.-]+/number\]")
+_MASK = re.escape(_OPENING) + rb"(?::|([\w.-]+)(/[\w./-]*)?\])"
+_NUMBER_MASK = re.escape(_OPENING.decode()) + r"[\w.-]+/number\]"
 _LONGEST_MASK = 1024
 _LONGEST_RESPELLED = 64 * 1024
 """A longer secret is a node's whole output, so only its plainest spellings are masked."""
@@ -169,6 +169,8 @@ class Masker:
 
     def rewrite_masks(self, masked: bytes, stand_in: Callable[[str, bytes], bytes]) -> bytes:
         """Replaces each mask by what `stand_in` returns for its label and its spelling. It raises MissingSecret."""
+        if _OPENING not in masked:
+            return masked
 
         def rewrite(match: re.Match[bytes]) -> bytes:
             if match[1] is None:
@@ -183,7 +185,7 @@ class Masker:
                 raise MissingSecret(f"a stored value holds the secret {label} in base64, which cannot be restored")
             return stand_in(label, spelling)
 
-        return _MASK.sub(rewrite, masked)
+        return re.sub(_MASK, rewrite, masked)
 
     def unmask(self, value: Any) -> Any:
         return _map_scalars(value, self._unmask_scalar)
@@ -192,7 +194,7 @@ class Masker:
         if not isinstance(value, str):
             return value
         text = from_bytes(self.unmask_bytes(to_bytes(value)))
-        if _NUMBER_MASK.fullmatch(value):
+        if value.endswith("/number]") and re.fullmatch(_NUMBER_MASK, value):
             return json.loads(text)
         return text
 
@@ -233,7 +235,7 @@ def masks_in(masked: Iterable[bytes]) -> set[str]:
     for chunk in masked:
         data = end + chunk
         if _OPENING in data:
-            masks.update(match[0].decode() for match in _MASK.finditer(data))
+            masks.update(match[0].decode() for match in re.finditer(_MASK, data))
         end = data[-_LONGEST_MASK:]
     return masks
 

@@ -1,4 +1,4 @@
-"""This module decides whether a resume reuses each recorded execution, checks again, runs it again, or refuses.
+"""Decides whether a resume reuses each recorded execution, checks again, runs it again, or refuses.
 
 What succeeded is reused. It runs again only for one of these reasons, which its verdict states:
 
@@ -302,7 +302,7 @@ Steps = tuple[Step, ...]
 
 
 class Predecessors:
-    """This indexes some executions, so that it is quick to tell whether another comes after any of them."""
+    """Indexes some executions, so that it is quick to tell whether another comes after any of them."""
 
     def __init__(self, nodes: Mapping[str, GraphNode], executions: Iterable[ExecutionId]) -> None:
         self._nodes = nodes

@@ -169,7 +169,7 @@ def _without_layout(lines: Iterable[str]) -> str:
 
 
 class LostWork:
-    """This finds the lost work in one tree. Each public method returns the keys of the executions that it finds."""
+    """Finds the lost work in one tree. Each public method returns the keys of the executions that it finds."""
 
     def __init__(self, attempt: AttemptContext, tree: str, change: OutsideChange, records: Sequence[Record]) -> None:
         """`records` are those of the commands and agents there that would be reused, oldest first."""

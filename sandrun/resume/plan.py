@@ -1,4 +1,4 @@
-"""This module turns the verdicts on a run's executions into a refusal, or into the next attempt's first events."""
+"""Turns the verdicts on a run's executions into a refusal, or into the next attempt's first events."""
 
 import shlex
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""This module replaces the old paths of a run's checkout and store with their new ones.
+"""Replaces the old paths of a run's checkout and store with their new ones.
 
 It finds paths with the pattern that the digests use, so that a moved value keeps its digest.
 """

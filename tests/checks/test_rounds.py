@@ -49,6 +49,12 @@ def test_only_an_editing_agent_under_a_check_is_told_of_it(repo, nodes, is_told)
     assert ("the-check" in last_prompt(repo)) == is_told
 
 
+def test_an_agent_is_told_once_of_two_checks_that_are_the_same(repo):
+    nodes = {"edit": agent("touch new", check="true # the-check"), "test": {"check": "true # the-check"}}
+    repo.run(workflow(nodes)).exits(0)
+    assert last_prompt(repo).count("the-check") == 1
+
+
 def test_a_check_on_an_inner_node_ends_the_round_but_no_loop(repo):
     nodes = {"edit": COUNT, "test": {"check": wants(2)}, "after": {"run": "mark after"}}
     repeat = {"max": 4, "until": "iteration.number == 3"}
