@@ -26,13 +26,18 @@ def read_given(folder: Path, node_folder: str | None, texts: Iterable[str] = GIV
     given: dict[str, Any] = {}
     if not node_folder:
         return given
-    own_folder = folder / node_folder
+    own_folder = f"{folder}/{node_folder}"
     with suppress(FileNotFoundError, ValueError):
-        given |= json.loads((own_folder / GIVEN_FILE).read_bytes().decode(errors="replace"))
+        given |= json.loads(_text_in(f"{own_folder}/{GIVEN_FILE}"))
     for name in texts:
         with suppress(FileNotFoundError):
-            given[name] = (own_folder / f"{name}.txt").read_bytes().decode(errors="replace")
+            given[name] = _text_in(f"{own_folder}/{name}.txt")
     return given
+
+
+def _text_in(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return file.read().decode(errors="replace")
 
 
 def read_bytes(folder: Path, stored: Stored, start: int = 0, end: int | None = None) -> bytes:

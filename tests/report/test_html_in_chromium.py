@@ -177,3 +177,16 @@ def test_on_a_phone_long_names_cut_off_no_failure_and_no_wait(browser, repo):
     text = browser.evaluate(whole)
     assert text.count("1 tool call failed") == 3 and text.count("began") == 2 and "Waited 4h" in text
     assert_fits_everywhere_and_asked_for_nothing(browser, file)
+
+
+def test_a_phones_first_screen_has_the_causes_of_four_parked_items(browser, repo):
+    fake_claude_with_tools(repo, "open(prompt.split()[0], 'a').write('x'); answer('Done.')")
+    repo.program("pytest", "if ls bad-*; then echo '1 failed, 41 passed in 0.52s'; exit 1; fi")
+    fix = {"agent": "claude", "prompt": "{{ item }}", "check": "pytest -q", "repeat": {"max": 2}}
+    fix |= {"for_each": ["good", "bad-1", "bad-2", "bad-3", "bad-4"], "once_per": "item", "worktree": {"merge": True}}
+    repo.run({"nodes": {"fix": fix}}).exits(1)
+    open_report(browser, repo)
+    browser.look(360, "light", height=667)
+    causes = "[...document.querySelectorAll('.failed > .note')].map((each) => each.getBoundingClientRect().bottom)"
+    bottoms = browser.evaluate(causes)
+    assert len(bottoms) == 4 and max(bottoms) <= 667

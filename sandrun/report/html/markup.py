@@ -80,6 +80,8 @@ class Texts:
     def _mask(self, text: str) -> str:
         """Nothing is ever restored from the page, so the masks that the record has already need no second colon."""
         text = self._masker.mask_text(text)
+        if "::" not in text:
+            return text
         return _MASK_OPENING.sub(r"\1", text)
 
     def _html(self, text: str) -> str:
