@@ -285,7 +285,7 @@ class StoredRecords:
     def __init__(self, force: bool) -> None:
         self._force = force
 
-    def standing(self, run_id: str, error: ErrorInfo | None) -> RunProgress:
+    def progress_of(self, run_id: str, error: ErrorInfo | None) -> RunProgress:
         return read_progress(Store().folder(run_id), self._force, error)[1]
 
     def note_wait(self, run_id: str, began: float, seconds: float) -> None:

@@ -101,7 +101,7 @@ _FAILED = 1
 class Records(Protocol):
     """The loop's access to a run's record. Counts and waits are kept there, so they outlast the harness."""
 
-    def standing(self, run_id: str, error: ErrorInfo | None) -> RunProgress: ...
+    def progress_of(self, run_id: str, error: ErrorInfo | None) -> RunProgress: ...
 
     def note_wait(self, run_id: str, began: float, seconds: float) -> None: ...
 
@@ -191,7 +191,7 @@ class Harness:
     def _wait_to_retry(self, run_id: str, error_json: dict[str, Any] | None) -> bool:
         """Sleeps as long as the policy says, and returns whether to make another attempt."""
         error = ErrorInfo(**error_json) if error_json else None
-        progress = self._records.standing(run_id, error)
+        progress = self._records.progress_of(run_id, error)
         self._retries.count(progress)
         decision = self._decide(progress)
         if isinstance(decision, GiveUp):

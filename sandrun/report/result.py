@@ -66,7 +66,7 @@ def run_json(state: RunState) -> dict[str, Any]:
 
 
 def result_json(state: RunState, attempt: Attempt | None, folder: Path, in_full: bool = False) -> dict[str, Any]:
-    """`in_full` adds what each node was given and where its logs are, for `show`."""
+    """Returns the result of an attempt. `in_full` adds what each node was given and where its logs are, for `show`."""
     result = _empty_result()
     result.update(
         run_id=state.created.run_id,

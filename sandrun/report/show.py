@@ -48,7 +48,7 @@ _SHORTEST_WAIT_SECONDS = 5
 
 
 def put_run(state: RunState, attempt: Attempt | None, folder: Path, artifacts: Path, in_full: bool) -> None:
-    """`attempt` is None for a run that died before its first."""
+    """Prints the whole screen. `attempt` is None for a run that died before its first."""
     most = None if in_full else MOST_LISTED
     status = state.status
     items = ""

@@ -44,7 +44,7 @@ def on_github_actions() -> bool:
     return os.environ.get("GITHUB_ACTIONS") == "true"
 
 
-def _ci_obeys_output() -> bool:
+def _ci_acts_on_output() -> bool:
     """GitHub Actions, Azure Pipelines and TeamCity act on commands that they find in what a step prints."""
     return on_github_actions() or bool(os.environ.get("TF_BUILD") or os.environ.get("TEAMCITY_VERSION"))
 
@@ -143,7 +143,7 @@ def put(chunks: Iterable[str]) -> None:
     """Prints data on stdout. It is exact, but where a terminal or a CI runner may be reading and would act on it."""
     if os.isatty(_STDOUT):
         chunks = map(without_controls, chunks)
-    if _ci_obeys_output() and not stat.S_ISREG(os.fstat(_STDOUT).st_mode):
+    if _ci_acts_on_output() and not stat.S_ISREG(os.fstat(_STDOUT).st_mode):
         chunks = defusing(chunks, _say_output_is_changed)
     put_styled(chunks)
 

@@ -290,7 +290,7 @@ def labelled(rows: Iterable[tuple[str, object]], indent: str = "  ") -> str:
 
 
 def format_error(error: ErrorInfo, resume_command: str | None = None, name: str | None = None) -> str:
-    """`name` is that of the failed execution, with its labels."""
+    """Returns an error in full, with its facts below it. `name` is that of the failed execution, with its labels."""
     rows = [
         ("reported", error.reported and _first_lines(with_guesses_masked(error.reported))),
         ("kind", describe_kind(error)),

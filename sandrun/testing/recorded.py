@@ -178,7 +178,9 @@ class _Recorded:
         expect: dict[str, Any] = {"status": ending.status}
         output = self._value(ending.output_file or ending.output)
         if ending.status == "succeeded" and output is not None and not self._is_unrepeatable(json.dumps(output)):
-            expect["output"] = {"equals": output} if isinstance(output, dict) else output
+            if isinstance(output, dict):  # A bare mapping would be read as a matcher.
+                output = {"equals": output}
+            expect["output"] = output
 
         states = list(self._state.nodes(self._attempt))
         unhandled = [end for end in self._ends.values() if end.status == "failed" and not end.handled]
@@ -217,7 +219,9 @@ def _ends_only_its_round(end: NodeFinished) -> bool:
 
 
 def _type_and_kind(error: ErrorInfo) -> dict[str, Any]:
-    return {"type": error.type if error.type in ERROR_TYPES else None, "kind": error.kind}
+    if error.type not in ERROR_TYPES:
+        return {"type": None, "kind": error.kind}
+    return {"type": error.type, "kind": error.kind}
 
 
 def _without_empty(keys: dict[str, Any]) -> dict[str, Any]:

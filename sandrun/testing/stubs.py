@@ -158,7 +158,8 @@ def _act_out(stub: Stub, spec: LeafNode, prompt: str, context: RunContext) -> An
         text = as_printed(stub.output)
     messages = [*stub.messages, *plain_messages(text)]
     with context.record.logs(live=False, answer=lambda: text, messages=lambda _: messages) as (stdout, stderr):
-        stdout.write(to_bytes(text if stub.stdout is None else stub.stdout))
+        printed = text if stub.stdout is None else stub.stdout
+        stdout.write(to_bytes(printed))
         stderr.write(to_bytes(stub.stderr or ""))
     if spec.calls_agent:
         context.record.facts.session_id = f"stub-{context.record.folder.rpartition('/')[2]}"
@@ -177,7 +178,9 @@ def _act_out(stub: Stub, spec: LeafNode, prompt: str, context: RunContext) -> An
         return spec.outcome(*_answer(stub))
     if spec.kind == "run":
         return stdout.trimmed
-    return as_data(stub.output) if stub.has_output else text
+    if stub.has_output:
+        return as_data(stub.output)
+    return text
 
 
 def _exit_code(stub: Stub) -> int | None:

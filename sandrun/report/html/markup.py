@@ -27,7 +27,7 @@ MARGIN = 8192
 
 
 def tag(name: str, classes: str, *inside: str) -> str:
-    """`inside` is HTML already. With nothing inside, there is no element."""
+    """Returns an element around `inside`, which is HTML already. With nothing inside, there is no element."""
     body = "".join(inside)
     if not body:
         return ""
@@ -315,7 +315,7 @@ def _shares(diffs: list[FileDiff], room: int) -> list[int]:
 
 
 def _start_of(diff: FileDiff, most: int) -> str:
-    """It reaches well beyond what is shown, as a part of a secret would not be recognised."""
+    """Returns the start of a diff, to well beyond what is shown, as a part of a secret would not be recognised."""
     return diff.hunks[: 4 * most + MARGIN].decode(errors="replace")
 
 
