@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 DetailSource = Literal["stderr", "result", "stdout"]
 FaultKind = Literal["auth", "quota", "request", "rate_limit", "server", "network", "incomplete"]
@@ -22,8 +22,7 @@ _KINDS_BY_STATUS: dict[int, FaultKind] = {401: "auth", 402: "quota", 403: "auth"
 _LONGEST_RESET_SECONDS = 366 * 86400
 
 
-@dataclass(frozen=True)
-class Fault:
+class Fault(NamedTuple):
     """What is known of a provider's or a server's failure. It only advises."""
 
     kind: FaultKind
@@ -53,8 +52,7 @@ class Fault:
         return facts
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """One thing wrong with what the user gave, and its place in a file."""
 
     message: str

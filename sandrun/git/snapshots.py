@@ -28,8 +28,6 @@ from sandrun.text import digest
 _RECENT_SECONDS = 1
 # The private index is a plain one, whatever the user's is, and a doubtful line ending is no reason to fail.
 _INDEX_SETTINGS = ("core.splitIndex=false", "core.sparseCheckout=false", "core.safecrlf=false")
-# Compressing would take most of a snapshot's time.
-_OBJECT_SETTINGS = ("core.looseCompression=0",)
 
 
 class Snapshots:
@@ -314,11 +312,12 @@ class _PrivateIndex:
             await self._update_index("--add", "--remove", "-z", "--stdin", entries=to_store)
 
     async def _update_index(self, *options: str, entries: Iterable[str]) -> None:
-        await self._run("update-index", "--replace", *options, stdin=nul_separated(entries))
+        uncompressed = ("core.looseCompression=0",)  # Compressing the files would take most of a snapshot's time.
+        await self._run("update-index", "--replace", *options, stdin=nul_separated(entries), settings=uncompressed)
 
-    async def _run(self, *arguments: str, stdin: bytes = b"") -> str:
+    async def _run(self, *arguments: str, stdin: bytes = b"", settings: tuple[str, ...] = ()) -> str:
         # LFS would otherwise copy each file into the user's own store.
-        settings = (*_INDEX_SETTINGS, *_OBJECT_SETTINGS, f"lfs.storage={self.folder}/lfs")
+        settings = (*_INDEX_SETTINGS, *settings, f"lfs.storage={self.folder}/lfs")
         borrowed = [self.layout.objects]
         # git writes each folder's tree object again unless it finds it. A sandbox must not see other trees' files.
         if self._adopted.exists() and not self._git.is_confined:
