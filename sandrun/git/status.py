@@ -20,13 +20,16 @@ from sandrun.git.layout import layout_of
 
 CONFLICT_MARKER = "^(<<<<<<<|>>>>>>>) "
 
-_CACHE = re.compile(
-    r"(?:^|/)(?:node_modules|__pycache__|[^/]*\.(?:py[co]|egg-info|tsbuildinfo)|\.(?:pytest|mypy|ruff)_cache"
-    r"|\.[^/]*\.swp|\.coverage(?:\.[^/]*\.\d+\.[^/]*)?"
-    r"|\.(?:tox|nox|eggs|hypothesis|gradle|next|nuxt|turbo|svelte-kit|parcel-cache|sass-cache|eslintcache|DS_Store))"
-    r"(?:/|\Z)"
+# These are the names of caches. Tools make the first kind again as they run; the others take an install or a build.
+_MADE_AS_NEEDED = (
+    r"__pycache__|[^/]*\.py[co]|\.(?:pytest|mypy|ruff)_cache|\.coverage(?:\.[^/]*\.\d+\.[^/]*)?"
+    r"|\.hypothesis|\.DS_Store|\.[^/]*\.swp"
 )
-_MADE_AS_NEEDED = re.compile(r"(^|/)(__pycache__|\.\w+_cache|\.coverage|\.hypothesis|\.DS_Store|[^/]*\.pyc)(/|$)")
+_INSTALLED_OR_BUILT = (
+    r"node_modules|[^/]*\.(?:egg-info|tsbuildinfo)"
+    r"|\.(?:tox|nox|eggs|gradle|next|nuxt|turbo|svelte-kit|parcel-cache|sass-cache|eslintcache)"
+)
+_CACHE = rf"(?:^|/)(?:{_MADE_AS_NEEDED}|{_INSTALLED_OR_BUILT})(?:/|\Z)"
 _OPTIONS = ("--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=all")
 # An entry starts with its kind: changed, unmerged or untracked. Its path comes last, and may have spaces of its own.
 _COLUMNS_BEFORE_PATH = {"1": 8, "u": 10, "?": 1}
@@ -35,12 +38,12 @@ _QUICK_SECONDS = 0.03
 
 def is_cache(path: str) -> bool:
     """Returns whether an untracked path is one that tools make again by themselves, and so is nobody's work."""
-    return _CACHE.search(path) is not None
+    return re.search(_CACHE, path) is not None
 
 
 def is_made_as_needed(path: str) -> bool:
     """Returns whether a path is a cache that nobody would miss. `node_modules` is not: somebody has to install it."""
-    return _MADE_AS_NEEDED.search(path) is not None
+    return re.search(rf"(?:^|/)(?:{_MADE_AS_NEEDED})(?:/|\Z)", path) is not None
 
 
 async def uncommitted(
