@@ -52,7 +52,7 @@ from sandrun.workflow.templates import Renderer, Templates
 _TERMINAL_VARIABLES = ("COLORTERM", "TERM_PROGRAM", "TERM_PROGRAM_VERSION")
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class RecordedCall:
     """An agent call as the record has it, so its texts are still masked."""
 
@@ -251,7 +251,7 @@ def _with_rendered(scope: Scope, sources: Mapping[str, str]) -> Scope:
     return Scope(scope.file, scope.cwd, Environment(scope.env.outer, variables), scope.run_names)
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Attachment:
     """Builds the command that opens a call's session.
 

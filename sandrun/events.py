@@ -99,7 +99,7 @@ class Snapshot:
     branch: Safe[str | None]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class FileChange:
     """A file's content before and after a node, and in the commit. Each is `MODE:OBJECT`, or None for no file."""
 
@@ -118,7 +118,7 @@ def combined(changes: Iterable[FileChange]) -> list[FileChange]:
     return [change for change in by_path.values() if change.before != change.after]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class HeadMove:
     """A node has committed, or changed branch. A detached HEAD has no branch."""
 
@@ -128,7 +128,7 @@ class HeadMove:
     commit: Safe[str | None]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Checkout:
     """A repository's branch and commit when the run first used it. A detached HEAD has no branch."""
 
@@ -137,7 +137,7 @@ class Checkout:
     commit: Safe[str]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Worktree:
     """A git worktree that a run has made or entered."""
 
@@ -156,7 +156,7 @@ class Worktree:
     """Whether sandrun made the branch, which then holds nothing but what was done in the worktree."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Event:
     """Something that has happened in a run."""
 
@@ -170,7 +170,7 @@ class Event:
             Event.names_on_disk[cls] = on_disk
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class RunCreated(Event, on_disk="run_created"):
     """The first line of every journal."""
 
@@ -182,7 +182,7 @@ class RunCreated(Event, on_disk="run_created"):
     inputs_digest: Safe[str]
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class AttemptStarted(Event, on_disk="attempt_started"):
     """An attempt has begun."""
 
@@ -204,7 +204,7 @@ class AttemptStarted(Event, on_disk="attempt_started"):
     """The ids of the nodes that a resume runs a second time only with --force."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class NodeEvent(Event, on_disk=None):
     """An event about one execution: a node, or one item or round of it."""
 
@@ -221,7 +221,7 @@ class NodeEvent(Event, on_disk=None):
         return with_labels(self.path, self.labels)
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class NodeStarted(NodeEvent, on_disk="node_started"):
     """An execution has begun its work."""
 
@@ -233,14 +233,14 @@ class NodeStarted(NodeEvent, on_disk="node_started"):
     """Why an earlier attempt's result is not reused."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class NodeActed(NodeEvent, on_disk="node_acted"):
     """From here on the node may have had an effect."""
 
     fingerprint: Safe[str]
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class NodeActivity(NodeEvent, on_disk="node_activity"):
     """An agent has said or done something."""
 
@@ -248,14 +248,14 @@ class NodeActivity(NodeEvent, on_disk="node_activity"):
     message: str
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class LoopSized(NodeEvent, on_disk="loop_sized"):
     """A `for_each` knows how many items it has, or a `repeat` how many rounds it may take."""
 
     size: int
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class BacklogRead(NodeEvent, on_disk="backlog_read"):
     """A backlog's list has been compared with its memory."""
 
@@ -263,7 +263,7 @@ class BacklogRead(NodeEvent, on_disk="backlog_read"):
     """How many items of its list are `done` or `skipped` already."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class ItemNoted(NodeEvent, on_disk="item_noted"):
     """An item of a backlog has a new state. One that is `held` is left to another run."""
 
@@ -273,19 +273,19 @@ class ItemNoted(NodeEvent, on_disk="item_noted"):
     commit: Safe[str | None] = None
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class PassingEvent(NodeEvent, on_disk=None):
     """An event that is only for those who watch the run. It is not recorded."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class NodePrinted(PassingEvent, on_disk=None):
     """What a command printed or an agent said, masked already."""
 
     text: Safe[str]
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class ToolAnswered(PassingEvent, on_disk=None):
     """The result of an agent's tool call, masked already."""
 
@@ -294,7 +294,7 @@ class ToolAnswered(PassingEvent, on_disk=None):
     text: Safe[str]
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class NodeHeard(PassingEvent, on_disk=None):
     """A node's process has started or shown life. It may now be silent, or linger if finished, for `limit` seconds."""
 
@@ -302,7 +302,7 @@ class NodeHeard(PassingEvent, on_disk=None):
     has_finished: bool
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class UsageReported(NodeEvent, on_disk="usage_reported"):
     """All that one agent call has used so far, and the last running total that its CLI gave for the session."""
 
@@ -313,7 +313,7 @@ class UsageReported(NodeEvent, on_disk="usage_reported"):
     """This CLI gives the cost only as it ends, so tokens without one do not show that the model has no price."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class CliIdentified(NodeEvent, on_disk="cli_identified"):
     """What is known so far of the CLI that makes an agent call, and of who pays for that."""
 
@@ -323,7 +323,7 @@ class CliIdentified(NodeEvent, on_disk="cli_identified"):
     """The name of the variable or file that holds the credential."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class TreeEntered(NodeEvent, on_disk="tree_entered"):
     """A node starts from this snapshot. If a kill keeps it from listing its changes, a resume lists them by this."""
 
@@ -331,14 +331,14 @@ class TreeEntered(NodeEvent, on_disk="tree_entered"):
     is_agent: bool
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class TestsWeakened(NodeEvent, on_disk="tests_weakened"):
     """An agent has cut, rewritten or deleted tests that were there before it."""
 
     files: tuple[str, ...]
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class WorkRescued(NodeEvent, on_disk="work_rescued"):
     """Uncommitted work of the user's has disappeared during an agent's call."""
 
@@ -347,7 +347,7 @@ class WorkRescued(NodeEvent, on_disk="work_rescued"):
     """The command that brings the work back, or None if no snapshot could hold any of it."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class BranchStarted(NodeEvent, on_disk="branch_started"):
     """A node has failed, and its error branch begins."""
 
@@ -355,7 +355,7 @@ class BranchStarted(NodeEvent, on_disk="branch_started"):
     error: ErrorInfo
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class QuestionAsked(NodeEvent, on_disk="question_asked"):
     """An `ask` node has put its question."""
 
@@ -372,7 +372,7 @@ class QuestionAsked(NodeEvent, on_disk="question_asked"):
     """The path of the file that has that change."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class QuestionAnswered(NodeEvent, on_disk="question_answered"):
     """An attempt has taken up the answer."""
 
@@ -381,7 +381,7 @@ class QuestionAnswered(NodeEvent, on_disk="question_answered"):
     message: str
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class NodeFinished(NodeEvent, on_disk="node_finished"):
     """An execution has ended, was skipped or was reused."""
 
@@ -438,14 +438,14 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
         return self.strategy is not None and self.kind != "for_each"
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class CheckoutNoted(Event, on_disk="checkout_noted"):
     """The run has found the commit that its worktrees start from."""
 
     checkout: Checkout
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class WorktreeOpened(Event, on_disk="worktree_opened"):
     """This is written before git is asked, so that no worktree goes unrecorded.
 
@@ -462,7 +462,7 @@ class WorktreeOpened(Event, on_disk="worktree_opened"):
         return self.path and with_labels(self.path, self.labels)
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class WorktreeTakenOver(Event, on_disk="worktree_taken_over"):
     """What another run has left in a worktree that this one goes on in."""
 
@@ -475,7 +475,7 @@ class WorktreeTakenOver(Event, on_disk="worktree_taken_over"):
     """The key of the work whose first call is the other run's last. That round counts against no `max`."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class WorktreeCommitted(Event, on_disk="worktree_committed"):
     """A worktree's own commits. They are recorded before they land, as git cannot tell them apart afterwards."""
 
@@ -483,7 +483,7 @@ class WorktreeCommitted(Event, on_disk="worktree_committed"):
     commits: Safe[tuple[str, ...]]
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class WorktreeFinished(Event, on_disk="worktree_finished"):
     """All the work in a worktree is committed."""
 
@@ -493,7 +493,7 @@ class WorktreeFinished(Event, on_disk="worktree_finished"):
     merged: bool
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class WorkDiscarded(Event, on_disk="work_discarded"):
     """Recorded results that no attempt may reuse."""
 
@@ -503,12 +503,12 @@ class WorkDiscarded(Event, on_disk="work_discarded"):
     """The same in a few words, for each node's own line."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class WorkOutdated(WorkDiscarded, on_disk="work_outdated"):
     """Results that must be produced again. If one comes out as before, the work after it is still valid."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class SnapshotTaken(Event, on_disk="snapshot_taken"):
     """A tree differs from its last snapshot. By the newest, the next attempt tells what was changed from outside."""
 
@@ -517,7 +517,7 @@ class SnapshotTaken(Event, on_disk="snapshot_taken"):
     """The files that sandrun's output goes to, which no snapshot holds. An attempt names each once."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class BranchesLeft(Event, on_disk="branches_left"):
     """The commit of each branch that the run has worked on and that still exists, at the end of an attempt."""
 
@@ -525,7 +525,7 @@ class BranchesLeft(Event, on_disk="branches_left"):
     tips: Safe[dict[str, str]]
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Notice(Event, on_disk="notice"):
     """A note, a warning or an error for people to read."""
 
@@ -539,7 +539,7 @@ class Notice(Event, on_disk="notice"):
         return self.path and with_labels(self.path, self.labels)
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class HostBlocked(Event, on_disk="host_blocked"):
     """A sandbox's proxy has refused a connection."""
 
@@ -549,7 +549,7 @@ class HostBlocked(Event, on_disk="host_blocked"):
     """The name of the execution, or which worktree's git it was."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class AttemptFinished(Event, on_disk="attempt_finished"):
     """The last event of an attempt that was not killed."""
 

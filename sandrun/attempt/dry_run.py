@@ -27,7 +27,7 @@ from sandrun.workflow.templates import Renderer
 from sandrun.workflow.values import Escape
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class PlannedNode:
     id: str
     kind: str

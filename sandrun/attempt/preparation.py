@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from sandrun.attempt.continuing import Past
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class AttemptRequest:
     """What the command line asks for. The engine takes its environment from here, and not from the process."""
 
@@ -41,7 +41,7 @@ class AttemptRequest:
     """The result is to list every round and item, and not only a summary."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Preparation:
     """An attempt that is loaded and has its inputs. Nothing is recorded yet."""
 

@@ -8,7 +8,7 @@ from sandrun.workflow.graph import GraphNode, in_order
 from sandrun.workflow.load import LoadedWorkflow
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _Bound:
     span: float = 0
     """The time that it takes with unlimited slots."""
@@ -27,7 +27,7 @@ class _Bound:
         return self.span + (self.work - self.span) / slots
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class WorstCase:
     """The longest time that the clocks allow a workflow to take."""
 

@@ -34,7 +34,7 @@ _LARGEST_NUMBER = 1e11
 _CAUSE_CHARACTERS = 300
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Outage:
     """One account's failures since its last success. The times are seconds since the epoch."""
 

@@ -82,7 +82,7 @@ def read_runs(folders: Iterable[RunFolder]) -> Iterator[RunState]:
             warn(str(error))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class NodeStats:
     count: int
     failures: int

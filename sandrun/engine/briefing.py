@@ -42,7 +42,7 @@ class _Check(NamedTuple):
         return "\n".join([*start, *exports, self.command, ""])
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Briefer:
     """Briefs one agent node, in a run or in a dry run."""
 

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from sandrun.sandbox.confinement import Confinement
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class AttemptOptions:
     """The flags that steer an attempt without changing the workflow."""
 
@@ -96,7 +96,7 @@ class WaitingCalls:
         """The probe that is under way for each open breaker. Its event is set when it ends."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class AttemptContext:
     """The services and the state of one attempt. What differs from node to node is in `Scope`."""
 

@@ -34,7 +34,7 @@ from sandrun.events import (
 from sandrun.execution_id import ExecutionId, ends_in_worktree
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Record:
     """A record holds the ending of one execution, and the records of those inside it."""
 

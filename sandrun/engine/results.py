@@ -17,7 +17,7 @@ NO_OUTPUT: Any = object()
 _WHY_NOTHING = {"failed": "failed", "pending": "did not run", "waiting": "is waiting"}
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Result:
     """How one execution ended, or how it stands so far."""
 

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from sandrun.sandbox.spec import Sandbox
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class FileScope:
     """A workflow file with the inputs that it was given. Ids and `inputs` in a template mean those of its file."""
 
@@ -44,7 +44,7 @@ class FileScope:
     """A cache that `digests.py` fills."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Origin:
     """An `env` section or a `cwd` as it is written, and the scope in which it was rendered.
 
@@ -57,7 +57,7 @@ class Origin:
     """A cache that `digests.py` fills."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Environment:
     """The environment variables of a node, by where they come from."""
 
@@ -84,7 +84,7 @@ def declared_env(declared: Mapping[str, str], of_worktree: Mapping[str, str]) ->
     return env
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Loops:
     """What the fan-outs and the `repeat` loops around a node give it."""
 
@@ -98,7 +98,7 @@ class Loops:
     """The nearest backlog item that the node works on."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Parent:
     """The recorded execution around a node. It collects the results of the executions directly inside it."""
 
@@ -109,7 +109,7 @@ class Parent:
         return [result for section, result in self.children if section in sections]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Group:
     """A group around a node, with the scope of the group's nodes."""
 
@@ -121,7 +121,7 @@ class Group:
     """The groups inside it that wait for an answer, innermost first. If it fails, it runs their `finally` too."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Scope:
     """All that a node inherits at one place in the run."""
 

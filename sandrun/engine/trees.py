@@ -17,7 +17,7 @@ from sandrun.events import FileChange, NodeFinished, Snapshot
 from sandrun.workflow.graph import GraphNode
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class TreeUse:
     """Keeps track of who may have changed a tree's files, which git cannot say. Contents are git's object ids."""
 
@@ -171,7 +171,7 @@ def how_to_switch(tree: str, branch: str | None) -> str:
     return f"switch back with `{shlex.join(['git', '-C', tree, 'switch', branch])}`"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class RequiredCheck:
     """A check that must still pass when the work is delivered."""
 

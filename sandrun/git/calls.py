@@ -83,7 +83,7 @@ def double_quoted(path: Path) -> str:
     return f'"{escaped}"'
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Difference:
     """One path that differs between two commits, with its content in each."""
 
@@ -121,7 +121,7 @@ def tree_entries(listing: CapturedOutput) -> Iterator[TreeEntry]:
         yield TreeEntry(path, mode, object_id, size)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class PrivateStore:
     """A folder of objects that git writes to in place of the repository's own, which it may still read."""
 
@@ -138,7 +138,7 @@ class PrivateStore:
         return variables
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Git:
     """Runs git with sandrun's own settings, and answers the questions that many steps ask."""
 

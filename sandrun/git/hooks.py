@@ -22,7 +22,7 @@ from sandrun.text import digest
 _FIRST_WITH_HOOK_COMMAND = (2, 36)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Hooks:
     """Where the checkout's hooks are."""
 

@@ -31,7 +31,7 @@ def repository_of(folder: Path) -> str | None:
     return path
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Layout:
     """The two folders that hold a tree's git data. For the main checkout they are the same."""
 

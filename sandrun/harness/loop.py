@@ -106,7 +106,7 @@ class Records(Protocol):
     def note_wait(self, run_id: str, began: float, seconds: float) -> None: ...
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Commands:
     """The user's arguments, for the `run` that is the first attempt and for each `resume` after it."""
 
@@ -114,7 +114,7 @@ class Commands:
     later: list[str]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LastAttempt:
     returncode: int
     """The child's exit code, or the negative number of the signal that ended it."""

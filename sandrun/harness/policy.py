@@ -15,7 +15,7 @@ _RETRIES = 3
 _RETRIES_IN_AN_OUTAGE = 5
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class RunProgress:
     """How far a run has got, after an attempt that did not succeed."""
 
@@ -82,18 +82,18 @@ class Retries:
         return self._ordinary == self.planned or self._in_outage == _RETRIES_IN_AN_OUTAGE
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Pause:
     seconds: float
     reason: str | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class GiveUp:
     reason: str
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Policy:
     """How long the pauses between attempts are. All values are in seconds."""
 

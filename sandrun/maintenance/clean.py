@@ -43,7 +43,7 @@ _BESIDE_A_WORKTREE = (".python", ".filling", OWNER_SUFFIX)
 _HALF_DONE = (".removed", ".copying")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Kept:
     """A worktree or a branch that `clean` leaves, and why."""
 

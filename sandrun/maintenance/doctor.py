@@ -24,7 +24,7 @@ from sandrun.sandbox.spec import Backend
 Verdict = Literal["ok", "untested", "missing", "broken"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Finding:
     """One line of the report. Without a thing that `is_essential`, no workflow can run."""
 

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 LAST_SEEN_CHARACTERS = 300
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class EarlierSession:
     """A conversation that an agent carries on, with what it has used so far."""
 
@@ -42,7 +42,7 @@ class EarlierSession:
     total: Usage
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Briefing:
     """What the engine adds to an agent's call."""
 
@@ -54,7 +54,7 @@ class Briefing:
     """Those of the commands that the engine writes, with their text. Each has a folder of its own."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class PrepareContext:
     """What a node needs to render its templates and build its command or request, with nothing started yet."""
 
@@ -87,7 +87,7 @@ class PrepareContext:
         return path
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Facts:
     """What is known about an execution, whether or not it succeeds."""
 
@@ -104,7 +104,7 @@ class Facts:
     commits: tuple[str, ...] | None = None
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class NodeRecord:
     """One execution's part of the run's record: its events, its logs and its facts."""
 
@@ -230,7 +230,7 @@ class NodeSpending:
         """That, and what this agent has reported so far."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class RunContext:
     """What a node needs while it runs."""
 
@@ -265,7 +265,7 @@ def last_line(*logs: Log) -> str:
     return ""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Action:
     """A node's work, ready to start."""
 

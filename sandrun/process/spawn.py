@@ -36,7 +36,7 @@ Ending = int | Clock
 """The exit code (negative for a signal), or the clock that ran out first."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Delegation:
     """Work that a command only hands to a container engine. It is not below the keeper, and outlives the command."""
 
@@ -53,7 +53,7 @@ class Delegation:
     """Makes the error for work that gave no exit code, from its status and the end of stderr."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Command:
     """A program to run, and what must go on around it."""
 

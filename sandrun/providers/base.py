@@ -42,7 +42,7 @@ def script_command(script: Path) -> str:
     return shlex.quote(str(script))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Resume:
     """The earlier session that a call goes on from."""
 
@@ -52,7 +52,7 @@ class Resume:
     """The session's file, for a provider that has `session_files`."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Call:
     """What a node asks of a CLI, with its templates rendered."""
 
@@ -95,7 +95,7 @@ class Call:
         return allowed
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Launch:
     """How to start a CLI for one call: its command line, further variables, and files to write first."""
 
@@ -108,7 +108,7 @@ class Launch:
     """A file of JSON lines that the CLI adds to as it works, for `Reader.session_log`."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class CliFiles:
     """Where and when one call ran, by which the files that its CLI wrote are found."""
 
@@ -165,7 +165,7 @@ class Reader:
         return (Fragment(text),)
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class StreamFormat:
     """A CLI's JSON stream."""
 
@@ -182,7 +182,7 @@ class StreamFormat:
     """Gives the HTTP status that an exit code stands for."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Mentions:
     """Keeps an `@name` in a template's value from attaching a file, and leaves every other `@` as it is.
 
@@ -213,7 +213,7 @@ class Mentions:
         return "".join(pieces)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class AttachRequest:
     """A person's wish to talk on in the session of a headless call.
 
@@ -256,7 +256,7 @@ def flag_words(flags: Iterable[tuple[str, str]]) -> list[str]:
     return words
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Provider:
     """All that sandrun knows of one agent CLI."""
 

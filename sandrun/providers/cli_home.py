@@ -18,7 +18,7 @@ from sandrun.limits import MIB
 _COMMENT_OR_LAST_COMMA = r'(?s)("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/|,(?=\s*[}\]])'
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class CliHome:
     """What a CLI needs of the user's home and environment. A sandbox hides the rest."""
 
@@ -65,7 +65,7 @@ def first_enabled(variables: Any, *names: str) -> str | None:
     return None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class UserSettings:
     """The variables and files by which a CLI chooses its API.
 

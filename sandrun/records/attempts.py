@@ -63,7 +63,7 @@ def last_words_of(ended: NodeFinished) -> str:
     return ""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ItemRow:
     """One row in the table of items."""
 
@@ -203,7 +203,7 @@ ROWS_IN_A_SUMMARY = 8
 MOST_BLOCKED_HOSTS = 200
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Start:
     """One time that an execution ran its program. Each agent of a list has one, and so has each run of a check."""
 
@@ -213,7 +213,7 @@ class Start:
     """The usage of this start and of those before it."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ExecutionRecord:
     """What the events say of one node, item or round in one attempt."""
 

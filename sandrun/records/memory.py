@@ -50,7 +50,7 @@ _SCHEMA = f"""
 """
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class FinishedStep:
     """A node of an item that no later run may do again: a worktree that has committed, or an act."""
 
@@ -65,7 +65,7 @@ class FinishedStep:
     """The repository and branch that have its commits, if it merges nowhere."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Progress:
     """What the next run needs in order to go on with an item. Each key is that of an execution in the item."""
 
@@ -83,7 +83,7 @@ class Progress:
     """The paths of the nodes that are not idempotent, and that have begun but not ended well."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Entry:
     """What is remembered of one item. All its text is masked."""
 

@@ -62,7 +62,7 @@ def hand_over(folder: str, run_id: str) -> None:
     draft.replace(owner_file(folder))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class WorktreeRecord:
     """What a run's events say of one worktree."""
 
@@ -147,7 +147,7 @@ MOST_UNCOUNTED_ATTEMPTS = 1000
 """So that even a loop that never waits comes to an end."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class NodeState:
     """The status of one node of the file in one attempt."""
 

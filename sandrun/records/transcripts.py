@@ -25,12 +25,12 @@ from sandrun.text import plural
 _MOST_OPEN_CALLS = 1000
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Prompt:
     text: str
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Message:
     text: str
     continues: bool = False
@@ -39,7 +39,7 @@ class Message:
     """This is False for plain text, of which more may follow."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ToolCall:
     number: int
     """Calls are numbered from 1."""
@@ -48,7 +48,7 @@ class ToolCall:
     """The call's command or file, or else all its arguments."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ToolResult:
     """Every call gets one, though not always as the next entry."""
 
@@ -59,7 +59,7 @@ class ToolResult:
     """A few words: `ok`, `FAILED`, `FAILED, exit code 127`, or that the stream does not tell."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Note:
     """A retry, a denial, an error, or something else that is not the agent's own word."""
 
@@ -208,7 +208,7 @@ Form = Literal["short", "full", "raw"]
 _POLL_SECONDS = 0.1
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LogPiece:
     name: str
     stream: str

@@ -10,7 +10,7 @@ from sandrun.records.attempts import Attempt, ExecutionRecord
 from sandrun.records.state import RunState, status_if_not_run
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ExecutionTree:
     """A node, an item or a round, with those inside it. Its names are masked, but are still someone else's text."""
 

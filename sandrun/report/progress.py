@@ -49,7 +49,7 @@ _QUIET_SECONDS = 3
 _KEPT_CHARACTERS = 400
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Spending:
     """A running total from which, unlike from a `Usage`, a call's earlier figures can be taken back."""
 
@@ -76,7 +76,7 @@ class Spending:
         return text + notional_mark(self.notional_usd, self.usd)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Row:
     """A node, an item or a round."""
 

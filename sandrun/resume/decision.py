@@ -106,7 +106,7 @@ class Finality:
         return node is not None and record.event.key in self._history.acts and is_act(node)
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Work:
     """This holds what is known of one execution of an earlier attempt."""
 
@@ -139,7 +139,7 @@ class Work:
     """Its script posts, pushes or publishes, and the node does not say whether it is idempotent."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Request:
     """This holds what the command line asks of a resume."""
 
@@ -152,7 +152,7 @@ class Request:
     forces: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Verdict:
     action: Action
     reason: str
@@ -162,7 +162,7 @@ class Verdict:
     """This flag lets the user go on despite a refusal."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Facts:
     works: Sequence[Work]
     nodes: Mapping[str, GraphNode] = field(default_factory=dict)
@@ -276,7 +276,7 @@ def _refusal_to_repeat(work: Work, request: Request, is_for_a_loss: bool) -> Ver
     return None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class BranchChoice:
     """This is the last change of branch that a node made in a tree."""
 

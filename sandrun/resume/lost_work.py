@@ -31,7 +31,7 @@ _MOST_COMPARED_FILES = 50
 """If more files than this were rewritten, the work is in doubt, and so is kept."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class OutsideChange:
     place: str
     """This names the folder, or the branch that holds the work of a worktree whose folder is gone."""

@@ -34,7 +34,7 @@ from sandrun.workflow.graph import Graph, GraphNode, container_around
 Verdicts = Mapping[Work, Verdict]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ResumePlan:
     verdicts: Verdicts
     refusal: ResumeError | None

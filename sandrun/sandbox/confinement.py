@@ -260,7 +260,7 @@ def _links_to(files: Iterable[Path]) -> list[Path]:
     return sorted(canonical_path(step) for step in steps if os.path.islink(step))
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class ConfinedGit(Git):
     """git runs hooks, filters and the config of nested repositories, so it gets no more rights than their author."""
 
@@ -293,7 +293,7 @@ class ConfinedGit(Git):
         return f"{hint}, at or around the `worktree`"
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class _GitOnCopy(Git):
     """Reads and writes a worktree's copy of the reftable, which a sandbox may have filled with anything."""
 

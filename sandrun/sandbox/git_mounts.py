@@ -32,7 +32,7 @@ _GLOBAL_FILES = {"core.excludesfile": "ignore", "core.attributesfile": "attribut
 _FIXED_CONFIG = {"gc.auto": "0", "maintenance.auto": "false", "commit.gpgsign": "false"}
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class GitSettings:
     """What the sandbox needs to know of one tree's git config."""
 

@@ -17,7 +17,7 @@ from sandrun.workflow.options import MountSettings
 from sandrun.workflow.templates import Renderer
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Recipe:
     FILE: ClassVar = "sandbox.json"
     """Its name in an agent call's folder."""

@@ -14,7 +14,7 @@ _VARIABLES_FOR_AN_IMAGE = ("HOME", "USER", "LOGNAME", "TERM", "TZ", "NO_COLOR")
 _HOST_PYTHON_VARIABLES = ("PATH", "VIRTUAL_ENV", "PYTHONPATH")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Mount:
     """A path that a sandbox is shown."""
 
@@ -42,7 +42,7 @@ def home() -> Path:
     return Path.home().resolve()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ShownLogin:
     """An agent's copy of the user's login, which exists only while its command runs."""
 
@@ -74,7 +74,7 @@ class Backend(Protocol):
         """Removes whatever `start` and the commands have left."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Sandbox:
     """A command in a sandbox sees the system, an empty home, /tmp and /var/tmp, and the `mounts`.
 

@@ -43,7 +43,7 @@ class SharedSpawner(Spawner):
         return nullcontext()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Places:
     """Where one case may write."""
 
@@ -90,7 +90,7 @@ class Places:
                     await git.run(repository, "branch", "--quiet", "--", name)
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class ScratchScope(Scope):
     """The scope of a case's nodes."""
 

@@ -209,7 +209,7 @@ def _node_problems(case: Case, nodes: dict[str, GraphNode]) -> Problems:
                 yield (*location, "calls"), why_no_stub(node)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class CaseResult:
     """How one case went. All its text is masked."""
 

@@ -124,7 +124,7 @@ class Document:
         return WorkflowError(*sorted(unique, key=lambda problem: (problem.line or 0, problem.column or 0)))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _Anchored:
     """A value that has an anchor, with the size that each alias of it adds."""
 

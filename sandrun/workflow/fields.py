@@ -116,7 +116,7 @@ class InputKeys:
         return as_text(value).strip()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ValidationContext:
     document: Document
     kinds: Mapping[str, Any] = field(default_factory=dict)

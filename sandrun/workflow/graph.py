@@ -27,7 +27,7 @@ SECTIONS: tuple[Section, ...] = ("nodes", "check", "finally", "branch")
 _LONGEST_CYCLE_SHOWN = 20
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class GraphNode:
     """A node in its place in the run. A file's root is a group.
 

@@ -38,7 +38,7 @@ INLINE_FILE = Path("<command-line>")
 _UNKNOWN = object()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LoadedWorkflow:
     """One workflow file, with ids, inputs, defaults and templates of its own."""
 
@@ -100,7 +100,7 @@ class LoadedWorkflow:
         return node.graph.place(node.location)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _Loading:
     """What stays the same when a file is loaded again for other inputs."""
 
@@ -116,7 +116,7 @@ class _Loading:
     """The node that uses the file."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _Size:
     """Counts a workflow against the limits, and raises WorkflowError past one.
 

@@ -125,7 +125,7 @@ class Defaults(AgentSettings):
         return self.agent
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Overrides:
     """What the command line changes about a workflow."""
 

@@ -12,7 +12,7 @@ Stage = Literal["before", "setup", "work", "output", "until", "commit", "rescue"
 """`before` is outside the node's loops, and `setup` outside its rounds; the last four come after its work."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class TemplateField:
     """One template in a workflow, and where it stands."""
 

@@ -11,7 +11,7 @@ Escape = Callable[[str, list[str]], str]
 """Makes one interpolated value safe for where it goes. It also gets the pieces rendered so far."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Lazy:
     """A value that is fetched only if a template reads it."""
 

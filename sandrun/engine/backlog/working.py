@@ -39,7 +39,7 @@ LONGEST_KEY = 300
 _POLL_SECONDS = 0.02
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class OutsideChanges:
     """What git says of one item's work."""
 

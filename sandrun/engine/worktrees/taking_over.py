@@ -39,7 +39,7 @@ _MERGE_IS_THERE = (
 )
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class KeptWorktree:
     """Another run's worktree, with what that run's record says."""
 

@@ -25,7 +25,7 @@ _TAKING_OVER = (
 )
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class CallPlan:
     """All that is known of a call before it starts."""
 

@@ -23,7 +23,7 @@ _MOST_ROOM = 400_000
 _LONGEST_OUTPUT = 60_000
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Work:
     """An execution that really ran, and was not reused or skipped."""
 

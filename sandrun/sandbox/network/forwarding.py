@@ -147,7 +147,7 @@ def _status_of(head: bytes) -> int:
     return int(head[9:12])  # It follows "HTTP/1.1 ".
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Upstream:
     """The user's own proxy. Only sandrun's own variables name it, never a workflow's."""
 
