@@ -75,7 +75,7 @@ def take_renewals(own: Document, before: Document, after: Document) -> bool:
     for path, old in _grants(before):
         new = _at(after, path)
         current = _at(own, path)
-        if _tokens(new) == _tokens(old) or not _is_whole(new, like=old) or not _is_same_account(new, like=old):
+        if _tokens(new) == _tokens(old) or not _is_whole(new, like=old) or _names_another_account(new, than=old):
             continue
         # claude empties the tokens when it is refused, as it is if the sandbox has just spent them.
         was_emptied = any(current.get(key) == "" for key in _REFRESH_KEYS)
@@ -120,9 +120,14 @@ def _is_whole(grant: Document, like: Document) -> bool:
     return tokens.keys() >= _tokens(like).keys() and all(map(_is_token, tokens.values()))
 
 
-def _is_same_account(grant: Document, like: Document) -> bool:
-    """Compares the tokens that say whose they are. Their signatures are not checked, and others say nothing."""
-    return all(_owner(token).items() <= _owner(grant[key]).items() for key, token in _tokens(like).items())
+def _names_another_account(grant: Document, than: Document) -> bool:
+    """A token that names nobody passes: if a service changed its format, to drop a renewal would log the user out."""
+    for key, token in _tokens(than).items():
+        old = _owner(token)
+        new = _owner(grant[key])
+        if any(old[part] != new[part] for part in old.keys() & new.keys()):
+            return True
+    return False
 
 
 def _owner(token: Any) -> Document:

@@ -87,9 +87,10 @@ def codex_login(serial, user="me", workspace="mine"):
     return {"tokens": {"id_token": token, "access_token": token, "refresh_token": f"r{serial}"}}
 
 
-def test_tokens_that_name_another_account_or_no_longer_any_are_not_taken():
+def test_tokens_that_name_another_account_are_not_taken():
     own = codex_login(1)
     nameless = {"tokens": dict.fromkeys(own["tokens"], "opaque")}
-    assert merged(own, own, codex_login(2)) == codex_login(2)
-    for after in (codex_login(2, user="other"), codex_login(2, workspace="other"), nameless):
+    for after in (codex_login(2), nameless):
+        assert merged(own, own, after) == after
+    for after in (codex_login(2, user="other"), codex_login(2, workspace="other")):
         assert merged(own, own, after) == own
