@@ -253,6 +253,8 @@ class LoopSized(NodeEvent, on_disk="loop_sized"):
     """A `for_each` knows how many items it has, or a `repeat` how many rounds it may take."""
 
     size: int
+    uncounted: int = 0
+    """The first rounds, which count against no `max`."""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -471,8 +473,6 @@ class WorktreeTakenOver(Event, on_disk="worktree_taken_over"):
     changes: tuple[FileChange, ...]
     """What the other run's agents changed. It counts as the next agent's work, so that nothing lands unchecked."""
     by_products: dict[str, str | None]
-    reused_work: Safe[str | None] = None
-    """The key of the work whose first call is the other run's last. That round counts against no `max`."""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

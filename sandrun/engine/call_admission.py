@@ -106,6 +106,8 @@ def earlier_session(execution: NodeExecution, scope: Scope, provider: str | None
         return None
     if provider == "echo" and source.status == "succeeded":
         return None  # `echo` has no memory, and stands in for any agent.
+    if scope.loops.turn and source.facts.agent and not source.facts.stdout:
+        return None  # Its call was made by an earlier run of the backlog, which has the session.
     session_id = source.facts.session_id
     if session_id is None:
         message = f"there is no session to carry on: `{session.source}` ({source.status}) left none"

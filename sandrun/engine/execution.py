@@ -67,24 +67,13 @@ class NodeExecution:
 
     # Carrying it out
 
-    def restore_inherited_call(self, scope: Scope) -> bool:
-        """In a worktree that was taken over from another run, puts that run's last call in the place of the first."""
-        if not (scope.loops.turn and scope.worktree and self.node.spec.worktree):
-            return False
-        use = self.attempt.trees.use[scope.worktree.folder]
-        call = use.inherited_call
-        if call is None:
-            return False
-        use.inherited_call = None
-        self.start()
-        self.succeed(call.output)
-        self.result.facts.agent = call.agent
-        self.result.facts.completed = call.completed
-        self.result.tree = scope.worktree.folder
-        self.result.changes = use.inherited_changes
-        use.inherited_changes = ()
-        self.attempt.warn("the work that is there is tried before another call is made", self.path, level="info")
-        return True
+    def start_over(self) -> None:
+        """Forgets what it has done so far. Others hold its result, so that is emptied in place."""
+        result = self.result
+        vars(result).update(vars(Result()), index=result.index, item=result.item)
+        self.as_parent.children.clear()
+        self._has_recorded_work = False
+        self._ended = None
 
     @contextmanager
     def recording(self) -> Iterator[None]:

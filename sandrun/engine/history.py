@@ -19,6 +19,7 @@ from sandrun.events import (
     BranchStarted,
     Event,
     FileChange,
+    LoopSized,
     NodeActed,
     NodeFinished,
     NodeStarted,
@@ -284,8 +285,8 @@ class History:
                 self._begin_attempt(event)
             case NodeStarted():
                 self._start(event)
-            case WorktreeTakenOver() if event.reused_work:
-                self.spent_rounds.setdefault(event.reused_work, 1)
+            case LoopSized() if event.uncounted:
+                self.spent_rounds.setdefault(event.key, event.uncounted)
             case NodeActed():
                 self.acts[event.key] = event
             case QuestionAsked():
@@ -317,6 +318,7 @@ class History:
     def _start(self, event: NodeStarted) -> None:
         self.records.pop(event.key, None)
         self.recoveries.pop(event.key, None)
+        self._waiting_for_parent.pop(event.key, None)  # It may be starting over.
         if event.folder:  # Its own work runs again, and not only its check.
             self.provisional.pop(event.key, None)
         self.executions.add(event)

@@ -19,7 +19,7 @@ from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
 from sandrun.errors import CheckError, ExpectationError
-from sandrun.events import Event, FileChange, NodeFinished, TestsWeakened, WorkDiscarded, combined
+from sandrun.events import Event, FileChange, NodeFinished, NodeStarted, TestsWeakened, WorkDiscarded, combined
 from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import Hunk, hunks_between, object_in
 from sandrun.git.layout import repository_of
@@ -51,6 +51,8 @@ class AgentCalls:
             self._attempt.recorder.listeners.remove(self._apply)
 
     def _apply(self, event: Event) -> None:
+        if isinstance(event, NodeStarted):
+            self._calls.pop(event.key, None)  # It may be starting over.
         if not isinstance(event, NodeFinished) or event.kind != "agent" or event.node not in self._agents:
             return
         if event.key in self._calls or not ExecutionId.parse(event.key).is_within(self._scope.steps):

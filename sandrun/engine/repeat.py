@@ -77,7 +77,7 @@ class Loop:
     async def _run_rounds(self) -> Result:
         # Rounds that an earlier attempt ran out of do not count against this one.
         spent_before = self._attempt.history.spent_rounds.get(self._whole.key, 0)
-        self._attempt.recorder.emit(LoopSized(**self._whole.identity, size=spent_before + self._repeat.max))
+        self._announce_size(spent_before)
         last: Result | None = None
         number = 1
         while True:
@@ -88,12 +88,23 @@ class Loop:
                 last.raise_unless_ended_well()
                 if self._is_done(one_round):
                     return last
+            if number == 1 and self._has_only_tried_kept_work():
+                spent_before = 1
+                self._announce_size(spent_before)
             if number > spent_before:
                 self._count(one_round)
                 if self._ends_at_limit(last, number - spent_before):
                     return last
             number += 1
             await asyncio.sleep(0)  # Rounds that never wait must not starve other nodes and signals.
+
+    def _announce_size(self, uncounted: int) -> None:
+        size = uncounted + self._repeat.max
+        self._attempt.recorder.emit(LoopSized(**self._whole.identity, size=size, uncounted=uncounted))
+
+    def _has_only_tried_kept_work(self) -> bool:
+        turn = self._scope.loops.turn
+        return turn is not None and turn.kept_work.is_on_trial(self._whole)
 
     def _next_round(self, number: int, last: Result | None) -> NodeExecution:
         attempt = self._attempt
@@ -113,7 +124,7 @@ class Loop:
         if last:
             scope = replace(scope, upstream_stamp=last.stamp)
         if last and last.error:
-            scope = replace(scope, feedback=_feedback(last.error))
+            scope = replace(scope, feedback=feedback_on(last.error))
         self._last_round = scope.results.maps[0]
         return NodeExecution(attempt, self._node, scope, "round", self._node.spec.kind)
 
@@ -213,7 +224,7 @@ def _lacks_a_program(error: ErrorInfo | None) -> bool:
     return error is not None and error.type == CheckError.__name__ and error.exit_code == _COMMAND_NOT_FOUND
 
 
-def _feedback(error: ErrorInfo) -> str:
+def feedback_on(error: ErrorInfo) -> str:
     if error.type == MergeError.__name__:
         return f"{_NOT_LANDED}\n{as_code_block(error.message)}"
     return f"The last round's work is still in the files, but it failed:\n{as_code_block(error.message)}"

@@ -105,13 +105,22 @@ async def _run_with_on_error(execution: NodeExecution) -> None:
     if execution.node.spec.on_error != "stop":
         from sandrun.engine.on_error import run_with_strategy
 
-        await run_with_strategy(execution, _run_isolated, _run_block)
+        await run_with_strategy(execution, _run_with_kept_work, _run_block)
         return
     try:
-        await _run_isolated(execution, execution.scope)
+        await _run_with_kept_work(execution, execution.scope)
     except Failure as failure:
         execution.fail(failure)
         raise
+
+
+async def _run_with_kept_work(execution: NodeExecution, scope: Scope) -> None:
+    """In a backlog's item, the work that an earlier run has left is tried before any is paid for."""
+    turn = scope.loops.turn
+    if turn:
+        await turn.kept_work.try_first(execution, scope, partial(_run_isolated, execution))
+    else:
+        await _run_isolated(execution, scope)
 
 
 async def _run_isolated(execution: NodeExecution, scope: Scope) -> None:
@@ -170,7 +179,7 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
     attempt = execution.attempt
     node = execution.node
     checks = attempt.checks
-    if not (attempt.reuse.restore_work(execution) or execution.restore_inherited_call(scope)):
+    if not await _restore_work(execution, scope):
         if checks:
             await checks.recheck_before(execution, scope)
         await run_leaf(execution, spec, scope)
@@ -189,6 +198,16 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
             await checks.run(node.check, replace(inside, upstream_stamp=execution.result.stamp))
     if checks and node.id in attempt.definitions.implied_checks:
         checks.require_command(node, scope, execution.result)
+
+
+async def _restore_work(execution: NodeExecution, scope: Scope) -> bool:
+    """Takes a leaf's own work from an earlier attempt or, inside a backlog's item, from an earlier run."""
+    turn = scope.loops.turn
+    if turn:
+        await turn.kept_work.recall_edits(execution, scope)
+    if execution.attempt.reuse.restore_work(execution):
+        return True
+    return turn is not None and turn.kept_work.restore(execution, scope)
 
 
 async def _protect_tests(execution: NodeExecution, scope: Scope) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from sandrun.engine.history import Effects
 from sandrun.engine.scope import Scope
 from sandrun.errors import GitError
-from sandrun.events import FileChange, NodeFinished, Snapshot
+from sandrun.events import FileChange, Snapshot
 from sandrun.workflow.graph import GraphNode
 
 
@@ -50,8 +50,6 @@ class TreeUse:
 
     inherited_changes: tuple[FileChange, ...] = ()
     """What another run's agents left in a worktree that was taken over, until an agent here makes it its own."""
-    inherited_call: NodeFinished | None = None
-    """The last call of those agents, if it is to take the place of the first call here."""
 
     @contextmanager
     def checking(self) -> Iterator[None]:

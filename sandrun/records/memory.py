@@ -66,6 +66,23 @@ class FinishedStep:
 
 
 @dataclass(eq=False, repr=False)
+class FinishedLeaf:
+    """An agent or a command that has succeeded in an item which has not."""
+
+    run: str
+    result: dict[str, Any]
+    """What templates read of it."""
+    worktree: str | None = None
+    dependencies: str = ""
+    """A digest of its definition and of the values that it read."""
+    is_editing: bool = False
+    """It is an editing agent in a worktree. Its work is in the files, whatever has changed around it."""
+    changes: list[dict[str, Any]] = field(default_factory=list)
+    move: dict[str, Any] | None = None
+    """What a command did to the files and to HEAD. One that did either stands for no check."""
+
+
+@dataclass(eq=False, repr=False)
 class Progress:
     """What the next run needs in order to go on with an item. Each key is that of an execution in the item."""
 
@@ -76,11 +93,21 @@ class Progress:
     worktrees: dict[str, tuple[str, str]] = field(default_factory=dict)
     """The folder and the branch of each worktree that is kept, by key."""
     files: str | None = None
-    """A digest of the files in those folders when the item last failed."""
+    """A digest of the files in those folders when the item last failed or was cut off."""
+    edited_by_hand: str | None = None
+    """The kept worktree that a person has edited, until an agent works there again."""
+    leaves: dict[str, FinishedLeaf] = field(default_factory=dict)
+    """The agents and commands that have succeeded, by their key without rounds."""
+    edits: dict[str, dict[str, list[dict[str, Any]]]] = field(default_factory=dict)
+    """The changes that each agent has made to files, by the same key and then by run."""
     steps: dict[str, FinishedStep] = field(default_factory=dict)
     """The steps that are finished, by key."""
     acts_under_way: list[str] = field(default_factory=list)
     """The paths of the nodes that are not idempotent, and that have begun but not ended well."""
+
+    def keep_only_edits(self) -> None:
+        """Once a person has stepped in, all but the editing agents run again, as they may now give another result."""
+        self.leaves = {key: leaf for key, leaf in self.leaves.items() if leaf.is_editing}
 
 
 @dataclass(eq=False, repr=False)
@@ -105,6 +132,7 @@ class Entry:
         self.progress.failures = 0
         self.progress.is_reopened = True
         self.progress.acts_under_way = []
+        self.progress.keep_only_edits()
 
 
 class Row(NamedTuple):
@@ -220,6 +248,8 @@ class Memory:
             progress = Progress(**json.loads(row.progress))
             stored_steps: dict[str, Any] = progress.steps
             progress.steps = {key: FinishedStep(**step) for key, step in stored_steps.items()}
+            stored_leaves: dict[str, Any] = progress.leaves
+            progress.leaves = {key: FinishedLeaf(**leaf) for key, leaf in stored_leaves.items()}
         except (ValueError, TypeError, AttributeError):
             raise self._damaged() from None
         usage = self.usage_in(row.usage)

@@ -4,7 +4,7 @@ Whatever a later run must not do again is written down as it happens, and a land
 at any moment costs at most the call that was under way.
 
 Two kinds of "step" are remembered: a worktree that has committed, and an "act", which is a node that has an effect
-outside the run, such as a push or a post.
+outside the run, such as a push or a post. `kept_work.py` remembers the agents and commands between them.
 """
 
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+from sandrun.engine.backlog.kept_work import ItemLeaves, KeptWork
 from sandrun.engine.definitions import is_act, is_reaction, must_act_once
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.on_error import is_items_fault
@@ -26,6 +27,7 @@ from sandrun.events import (
     NodeStarted,
     Usage,
     UsageReported,
+    WorkDiscarded,
     WorktreeCommitted,
     WorktreeFinished,
     WorktreeOpened,
@@ -54,6 +56,7 @@ class ItemNodes:
         self.acting_once = {node.id for node in nodes if must_act_once(node) and not is_reaction(node)}
         self.steps = {node.id for node in nodes if self._is_step(node, backlog)}
         """The success of these nodes holds for later runs too."""
+        self.leaves = ItemLeaves(backlog)
 
     def _is_step(self, node: GraphNode, backlog: GraphNode) -> bool:
         depth = len(backlog.lineage)
@@ -94,6 +97,11 @@ class Turn:
     def value_digest(self) -> str:
         return digest(_with_sorted_fields(self._attempt.recorder.masker.mask(self.value)))
 
+    @cached_property
+    def kept_work(self) -> KeptWork:
+        """Only a turn that has been taken may ask for this, as `take` reads the entry anew."""
+        return KeptWork(self._nodes.leaves, self.entry.progress, self._run_id)
+
     @property
     def is_last_try(self) -> bool:
         return self.entry.progress.failures + 1 >= FAILURES_THAT_PARK
@@ -131,6 +139,7 @@ class Turn:
         self._usage_before = entry.usage
         if self.has_new_value:
             progress.failures = 0
+            progress.leaves = {}
             progress.steps = {key: step for key, step in progress.steps.items() if not step.is_worktree}
         if self.was_reopened or self.has_new_value:
             self._allow_acts_again()
@@ -216,6 +225,8 @@ class Turn:
         match event:
             case NodeEvent() if self._is_in_item(event.key):
                 self._on_node_event(event)
+            case WorkDiscarded():
+                self.kept_work.discard(event.keys)
             case WorktreeOpened(key=str(key), worktree=worktree) if self._is_in_item(key):
                 self._worktrees_by_folder[worktree.folder] = event
                 self.entry.progress.worktrees[key] = (worktree.folder, worktree.branch)
@@ -242,6 +253,8 @@ class Turn:
                 self.entry.usage = sum(self._usage_by_call.values(), self._usage_before)
             case NodeStarted() if event.folder and event.node in self._nodes.acts:
                 self.running_acts.add(event.key)
+            case NodeStarted() if event.folder and event.kind == "agent":
+                self.save()  # If it is cut off, what it had finished before must not be taken for finished work.
             case NodeActed() if event.node in self._nodes.acting_once:
                 self.entry.progress.acts_under_way.append(event.path)
                 self.save()
@@ -249,6 +262,8 @@ class Turn:
                 self._last_ending_by_node[event.node] = event
                 self.running_acts.discard(event.key)
                 self._correct_step(event)
+                if self.kept_work.remember(event, self._saved_result):
+                    self.save()
                 if event.key == self.id.key and not event.is_provisional:
                     self._on_item_finished(event)
                 elif not event.reused:
@@ -269,7 +284,10 @@ class Turn:
         progress = self.entry.progress
         if ended.status == "succeeded" or ended.handled:
             progress.acts_under_way = [path for path in progress.acts_under_way if path != ended.path]
-        if ended.kind == "agent" and (ended.changes or ended.move):
+        is_new_work = bool(ended.changes or ended.move)
+        if ended.key in self.kept_work.reused:
+            is_new_work = self.was_edited_by_hand
+        if ended.kind == "agent" and is_new_work:
             # What an earlier run has pushed or posted lacks this work, so those acts must be done again.
             progress.steps = {
                 key: step for key, step in progress.steps.items() if step.is_worktree or step.run == self._run_id
@@ -290,6 +308,7 @@ class Turn:
 
     def _on_worktree_finished(self, opened: WorktreeOpened, commits: tuple[str, ...]) -> None:
         self.entry.progress.worktrees.pop(str(opened.key), None)
+        self.kept_work.deliver(opened.worktree.folder)
         step = self._remember_worktree(opened, commits)
         if self._merges(opened):
             self.entry.branch = None

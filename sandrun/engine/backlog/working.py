@@ -29,7 +29,8 @@ from sandrun.git.calls import Git
 from sandrun.git.status import is_cache, uncommitted
 from sandrun.masking.credentials import credentials_in
 from sandrun.nodes.leaf import Waiting
-from sandrun.records.memory import Entry, FinishedStep
+from sandrun.process.loop import outlast_cancellation
+from sandrun.records.memory import Entry, FinishedStep, Progress
 from sandrun.text import as_text, digest, plural
 from sandrun.workflow.templates import as_template
 from sandrun.workflow.values import describe
@@ -160,6 +161,7 @@ class Backlog:
         if self._is_named_by_from(turn):
             entry.reopen()
             progress.steps = {}
+            progress.leaves = {}
         elif is_ours and entry.state in ("open", "parked") and self._is_reopened_by_a_flag(turn):
             entry.reopen()
         if entry.state == "open" and progress.acts_under_way:
@@ -168,6 +170,8 @@ class Backlog:
         has_changed = progress.value not in (None, turn.value_digest)
         if changes and changes.run == entry.run:
             turn.was_edited_by_hand = changes.has_new_files
+            if changes.has_new_files:
+                _note_hand_edit(progress)
             if changes.has_new_files or changes.landed_steps:
                 has_changed = True
             _update_steps(entry, changes)
@@ -239,9 +243,16 @@ class Backlog:
                     await self._run_item(item)
         finally:
             self._running.remove(turn)
+            if item.result.status in ("failed", "cancelled") and not self._attempt.is_rehearsal:
+                await outlast_cancellation(self._attempt.ending.start_cleanup(self._remember_files(turn)))
         if self._attempt.is_rehearsal or item.result.reused:
             return None
-        return await self._judge_ending(turn, item.result)
+        return self._judge_ending(turn, item.result)
+
+    async def _remember_files(self, turn: Turn) -> None:
+        """By this digest, a later run sees whether a person has edited the work."""
+        turn.entry.progress.files = await digest_of_work(self._attempt.git, turn.entry)
+        turn.save()
 
     def _repeat_ending(self, turn: Turn, item: NodeExecution) -> None:
         """Gives the item the ending that it had when an earlier attempt of this run finished or parked it."""
@@ -256,7 +267,7 @@ class Backlog:
                 item.fail(failure)
                 self._results[turn] = item.result
 
-    async def _judge_ending(self, turn: Turn, result: Result) -> Failure | None:
+    def _judge_ending(self, turn: Turn, result: Result) -> Failure | None:
         """Returns the failure that is to stop the node, if any."""
         failure = result.failure
         if result.status == "succeeded":
@@ -266,11 +277,7 @@ class Backlog:
         if not is_items_fault(failure.info):
             return result.unhandled
         self._failures_in_a_row += 1
-        is_too_many = self._failures_in_a_row >= FAILURES_IN_A_ROW
-        # By this digest, a later run sees whether a person has edited the work.
-        turn.entry.progress.files = await digest_of_work(self._attempt.git, turn.entry)
-        turn.save()
-        if not is_too_many:
+        if self._failures_in_a_row < FAILURES_IN_A_ROW:
             return None
         cause = f"{FAILURES_IN_A_ROW} items in a row have failed, so the cause is likely common to all"
         hint = f"{cause}; mend it, then reopen them with `{self._items_command()} --reopen all`"
@@ -321,6 +328,14 @@ def _why_no_key(whole: NodeExecution, value: Any) -> str | None:
     if whole.attempt.recorder.masker.mask_text(text) != text or any(credentials_in("", "", text)):
         return "it holds a secret, and keys are shown and stored"
     return None
+
+
+def _note_hand_edit(progress: Progress) -> None:
+    """Of several worktrees, it is not known which was edited, and unfinished work must not pass for a fix."""
+    progress.keep_only_edits()
+    if len(progress.worktrees) == 1:
+        ((folder, _),) = progress.worktrees.values()
+        progress.edited_by_hand = folder
 
 
 def _update_steps(entry: Entry, changes: OutsideChanges) -> None:

@@ -5,26 +5,22 @@ The earlier agents' edits become those of the next agent there, so `protect` and
 """
 
 import asyncio
-import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.history import History
-from sandrun.engine.on_error import is_for_a_person_to_accept, is_items_fault
 from sandrun.engine.scope import Scope
 from sandrun.engine.survivors import end_survivors
 from sandrun.engine.worktrees.claims import WorktreeState
-from sandrun.errors import GitError, Refusal, RepeatLimitError
-from sandrun.events import FileChange, NodeFinished, WorkDiscarded, Worktree, WorktreeTakenOver, unmasked
-from sandrun.execution_id import ExecutionId, InWorktree, Round
+from sandrun.errors import GitError, Refusal
+from sandrun.events import FileChange, WorkDiscarded, Worktree, WorktreeTakenOver
+from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import Git
 from sandrun.git.layout import layout_of
 from sandrun.git.merging import move_fork_point, saved_fork_point
 from sandrun.git.recovery import recover
-from sandrun.masking import MissingSecret
-from sandrun.records.files import read_value
 from sandrun.records.side_files import is_attended
 from sandrun.records.state import WorktreeRecord, hand_over, owner_of
 from sandrun.records.store import Claim, RunFolder
@@ -116,12 +112,8 @@ async def inherit(
     changes = await snapshots.changes(start, await snapshots.take(folder))
     work = [each for each in changes if each.before or each.path not in by_products]
 
-    call = None
-    if work:
-        call = _call_to_reuse(attempt, node, scope, kept)
-    reused_work = None
-    if call:
-        reused_work = ExecutionId(node.id, (*scope.steps, InWorktree())).key
+    if scope.loops.turn:
+        scope.loops.turn.kept_work.take_over(folder, has_work=bool(work))
 
     _discard_own_work(attempt, node, scope, kept)
     event = WorktreeTakenOver(
@@ -129,13 +121,11 @@ async def inherit(
         run_id=kept.owner.id,
         changes=tuple(_made_by_agents(work, kept)),
         by_products=by_products,
-        reused_work=reused_work,
     )
     attempt.recorder.emit(event)
     attempt.history.apply(event)
     use = attempt.trees.use[folder]
     use.inherited_changes = event.changes
-    use.inherited_call = call
     use.by_products |= by_products
 
 
@@ -174,57 +164,6 @@ def _made_by_agents(work: list[FileChange], kept: KeptWorktree) -> list[FileChan
     for changes in effects.changes.values():
         paths.update(each.path for each in changes if each.repository == folder)
     return [each for each in work if each.path in paths]
-
-
-def _call_to_reuse(attempt: AttemptContext, node: GraphNode, scope: Scope, kept: KeptWorktree) -> NodeFinished | None:
-    """Returns the agent's last call, if it answered and its work may be good by now.
-
-    The work is then checked before another call is paid for.
-    """
-    turn = scope.loops.turn
-    if turn is None or turn.has_new_value or not node.spec.calls_agent:
-        return None
-    if not _may_pass_now(node, scope, turn.was_edited_by_hand, kept.history):
-        return None
-    call = _last_call(node, scope, kept.history)
-    if call is None or call.status != "succeeded":
-        return None
-    if call.output_file:
-        call = replace(call, output=read_value(kept.owner.path, call.output_file), output_file=None)
-    try:
-        return unmasked(call, attempt.recorder.masker)
-    except MissingSecret:
-        return None
-
-
-def _may_pass_now(node: GraphNode, scope: Scope, was_edited_by_hand: bool, history: History) -> bool:
-    """Work that failed by the item's own fault, and that nobody has touched, would only fail again.
-
-    A loop tries it even so, as it has rounds to follow. Changed tests may pass too, once `protect` is switched off.
-    """
-    record = history.records.get(ExecutionId(node.id, scope.steps).key)
-    if record is None or was_edited_by_hand:
-        return True
-    error = record.event.error
-    if error is None or not is_items_fault(error) or error.type == RepeatLimitError.__name__:
-        return True
-    protector = node.protected_by
-    return is_for_a_person_to_accept(error) and protector is not None and not protector.spec.protect
-
-
-def _last_call(node: GraphNode, scope: Scope, history: History) -> NodeFinished | None:
-    """Returns how the work in the worktree ended; in a loop, its last round."""
-    steps = (*scope.steps, InWorktree())
-    key = ExecutionId(node.id, steps).key
-    for number in itertools.count(1):
-        round_key = ExecutionId(node.id, (*steps, Round(number))).key
-        if not history.executions.knows(round_key):
-            break
-        key = round_key
-    record = history.provisional.get(key) or history.records.get(key)
-    if record is None:
-        return None
-    return record.event
 
 
 def feedback_on_inherited_work(attempt: AttemptContext, folder: str) -> str | None:
