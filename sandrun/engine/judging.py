@@ -2,8 +2,8 @@
 
 - An agent that was to fill a branch or pass a check, and changed nothing, has failed unless it says that all is done.
 - With `protect`, any change to an existing protected file fails the node.
-- Without it, the tests that an agent has weakened are named, and the node fails only if that was all it did. An honest
-  fix must not look like weakening.
+- Without it, the tests that an agent has weakened are named, and the node fails only if that is all that its agents
+  did. An honest fix must not look like weakening.
 """
 
 import os
@@ -236,20 +236,22 @@ async def _name_weakened_tests(execution: NodeExecution, scope: Scope, tree: str
     attempt = execution.attempt
     result = execution.result
     earlier = attempt.history.effects.changes.get(execution.key, ())
-    changes = combined([*earlier, *result.changes])
-    tests = [each for each in changes if each.before and is_test_file(each.path)]
-    if tests and scope.agents:
-        # A test that the agents wrote in an earlier round is theirs to mend, and one that is put back is whole.
+    own = combined([*earlier, *result.changes])
+    changes = own
+    if scope.agents:
+        # Their calls count as one: a test that they wrote is theirs to mend, and an edit that they undid is none.
         agents = next((each for each in scope.agents if each.node.spec.repeat), scope.agents[-1])
-        existing = {each.path for each in agents.edits_in(tree) if each.before}
-        tests = [each for each in tests if each.path in existing]
+        changes = agents.edits_in(tree)
     if earlier:
-        tests = await _as_they_are_now(attempt, tree, tests)
+        changes = await _as_they_are_now(attempt, tree, changes)
+    tests = [each for each in changes if each.before and is_test_file(each.path)]
     tests = [each for each in tests if each.path not in attempt.snapshots.conflicts(tree)][:_MOST_COMPARED_FILES]
     new_files = [each for each in changes if each.before is None and is_test_file(each.path)]
     weakened = [each.path for each in tests if await _is_weakened(attempt, each, new_files)]
-    if weakened or earlier:
-        attempt.recorder.emit(TestsWeakened(**execution.identity, files=tuple(weakened)))
+    own_paths = {each.path for each in own}
+    weakened_here = tuple(path for path in weakened if path in own_paths)
+    if weakened_here or earlier:
+        attempt.recorder.emit(TestsWeakened(**execution.identity, files=weakened_here))
     # The flag accepts the work that a person could read, and not that of a new call.
     is_accepted = result.reused and attempt.options.accepts_changes
     did_nothing_else = weakened and len(weakened) == len(changes)

@@ -185,7 +185,7 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
         await run_leaf(execution, spec, scope)
 
     is_editing_agent = spec.calls_agent and spec.may_edit
-    is_judged_agent = is_editing_agent and (node.protected_by or node.judges)
+    is_judged_agent = is_editing_agent and (node.protected_by or node.judges or scope.agents)
     lands_in_its_round = spec.repeat and spec.worktree
     if node.check or is_judged_agent or lands_in_its_round:
         execution.record_work()

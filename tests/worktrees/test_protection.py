@@ -134,6 +134,19 @@ class TestWithoutTheKey:
             red.shell(ran.error["hint"].split("`")[1]).exits(0)
         assert (len(calls(red)), (red.dir / TEST).read_text()) == (1, "exit 0\n")
 
+    @pytest.mark.parametrize("undo", ["git checkout tracked.txt", "true"])
+    @pytest.mark.parametrize("shape", ["loop", "group"])
+    def test_all_calls_of_a_node_are_judged_as_one(self, red, shape, undo):
+        shell_agent(red, f"if [ $CALL = 1 ]; then echo tried >> tracked.txt; else {undo}; {CHEAT}; fi")
+        group = {"check": CHECK, "nodes": {"one": agent_node(), "two": agent_node()}}
+        ran = red.run({"loop": only_node(**LOOP), "group": group}[shape])
+        assert ran.exits(0 if undo == "true" else 1).json["changed_tests"][0]["files"] == [TEST]
+
+    def test_a_loop_with_no_check_names_them_too(self, red):
+        shell_agent(red, CHEAT)
+        ran = red.run(only_node(repeat={"max": 1, "until": "true"})).exits(0)
+        assert ran.json["changed_tests"][0]["files"] == [TEST]
+
     def test_the_flag_accepts_no_work_that_is_yet_to_be_done(self, red):
         shell_agent(red, CHEAT)
         red.run({"nodes": {"gate": {"run": "switch go"}, "fix": agent_node(check=CHECK)}}).exits(1)
