@@ -18,7 +18,7 @@ from sandrun.engine.results import Result
 from sandrun.engine.run_node import run_node
 from sandrun.engine.scope import Parent, Scope
 from sandrun.engine.trees import RequiredCheck
-from sandrun.errors import GitError
+from sandrun.errors import Failure, GitError
 from sandrun.events import NodeFinished, Section, Snapshot
 from sandrun.execution_id import ExecutionId, InWorktree
 from sandrun.git.calls import file_errors
@@ -138,13 +138,22 @@ class Checks:
         """Runs each check whose pass does not hold. Returns whether all held, so that none had to run."""
         snapshots: dict[str | None, Snapshot | None] = {}
         all_held = True
+        failures: list[Failure] = []
         for check in checks:
             if check.tree not in snapshots:
                 snapshots[check.tree] = await self._snapshot_of(check.tree)
             if not await self._pass_holds(check, snapshots[check.tree]):
-                await self._check_again(check, scope)
+                try:
+                    await self._check_again(check, scope)
+                except Failure as failure:
+                    # A backlog must learn of each finished item that has been undone, as no later run would look.
+                    if not _is_of_another_backlog_item(check, scope):
+                        raise
+                    failures.append(failure)
                 snapshots.clear()
                 all_held = False
+        if failures:
+            raise failures[0]
         return all_held
 
     async def _snapshot_of(self, tree: str | None) -> Snapshot | None:
@@ -201,6 +210,11 @@ class Checks:
 
         if not self._attempt.ending.skips_cleanup:
             await outlast_cancellation(self._attempt.ending.start_cleanup(run_each()))
+
+
+def _is_of_another_backlog_item(check: RequiredCheck, scope: Scope) -> bool:
+    items = ExecutionId(check.node.id, check.scope.steps).items
+    return any(item.key is not None and item not in scope.steps for item in items)
 
 
 def _once_more(scope: Scope, trigger: Scope) -> Scope:

@@ -286,3 +286,21 @@ def test_a_spent_budget_leaves_the_rest_open(backlog, repo):
     assert (backlog.states["3"], backlog.entries["3"]["failures"]) == ("open", 0)
     backlog.run().exits(0)
     assert backlog.calls() == "1 2 3"
+
+
+def test_items_in_the_checkout_that_a_later_one_undoes_are_not_done(backlog):
+    backlog.define({**AGENT, "check": ["test", "-e", "{{ item.number }}.txt"]})
+    backlog.list(1, 2, n3="rm 1.txt 2.txt; touch 3.txt")
+    backlog.run().exits(1)
+    assert backlog.states == {"1": "open", "2": "open", "3": "done"}
+    backlog.run().exits(0)
+    assert (backlog.calls(), set(backlog.states.values())) == ("1 2 3 1 2", {"done"})
+
+
+def test_a_resume_finds_an_item_that_was_undone_before_the_run_stopped(backlog, repo):
+    backlog.define({**AGENT, "check": ["test", "-e", "{{ item.number }}.txt"]}, gate={"run": "switch go"})
+    backlog.list(n1="touch 1.txt other", n2="rm 1.txt; touch 2.txt")
+    backlog.run().exits(1)
+    repo.flip("go")
+    repo.resume().exits(1)
+    assert backlog.states == {"1": "open", "2": "done"}

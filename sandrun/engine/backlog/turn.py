@@ -372,6 +372,13 @@ class Turn:
             park_after_an_act(entry)
         self.save()
 
+    def undo_success(self, error: ErrorInfo) -> None:
+        """Counts it as the item's failure that a check of its own has failed after the item ended."""
+        self.entry.state = "open"
+        self._on_item_failed(error)
+        self.save()
+        self.announce()
+
     def _on_item_failed(self, error: ErrorInfo) -> None:
         entry = self.entry
         entry.note = cause_of(error)

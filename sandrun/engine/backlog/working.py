@@ -23,8 +23,8 @@ from sandrun.engine.fan_out import TreeLocks, item_execution, item_labels, items
 from sandrun.engine.on_error import is_for_a_person_to_accept, is_items_fault
 from sandrun.engine.results import Result
 from sandrun.errors import FailError, Failure, NotIdempotentError, RecordAccessError, RecordError, TemplateError
-from sandrun.events import BacklogRead, LoopSized
-from sandrun.execution_id import ExecutionId, Item, spell_key
+from sandrun.events import BacklogRead, Event, LoopSized, NodeFinished
+from sandrun.execution_id import ExecutionId, Item, Step, spell_key
 from sandrun.git.calls import Git
 from sandrun.git.status import is_cache, uncommitted
 from sandrun.masking.credentials import credentials_in
@@ -76,6 +76,7 @@ class Backlog:
         self._results: dict[Turn, Result] = {}
         """This has the items that this run has taken, in this attempt or an earlier one."""
         self._running: set[Turn] = set()
+        self._turns_by_step: dict[Step, Turn] = {}
         self._failures_in_a_row = 0
         self._is_stopping = False
 
@@ -86,6 +87,9 @@ class Backlog:
             turns = await self._read_list()
         except RecordAccessError as error:
             raise RecordError(str(error)) from None
+        # The items' checks may run again until the attempt ends, so this listener stays.
+        self._turns_by_step = {turn.step: turn for turn in turns}
+        self._attempt.recorder.listeners.append(self._reopen_at_failed_check)
         queue = iter(turns)
         try:
             async with side_by_side(whole.scope.failure_scope, keep_going=False) as siblings:
@@ -95,6 +99,18 @@ class Backlog:
             whole.result.items = [self._results[turn] for turn in turns if turn in self._results]
         self._raise_if_failed_or_waiting()
         set_result(whole, whole.result.items)
+
+    def _reopen_at_failed_check(self, event: Event) -> None:
+        """An item outside a worktree is done only while its checks pass, and later work may undo what it did."""
+        if not (isinstance(event, NodeFinished) and event.section == "check" and event.error and not event.reused):
+            return
+        check = ExecutionId.parse(event.key)
+        outer_steps = self._whole.scope.steps
+        if check.node not in self._nodes.by_id or not check.is_within(outer_steps):
+            return
+        turn = self._turns_by_step.get(check.steps[len(outer_steps)])
+        if turn and turn.entry.state == "done":
+            turn.undo_success(event.error)
 
     async def _read_list(self) -> list[Turn]:
         """Returns the items that are open, and those that this run has ended in an earlier attempt."""
