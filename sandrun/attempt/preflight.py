@@ -14,7 +14,7 @@ from sandrun.git.branches import why_no_branch_name
 from sandrun.nodes.agent.cli_version import UnsupportedVersion, as_installed
 from sandrun.nodes.agent.spec import provider_problems, session_problems
 from sandrun.nodes.leaf import LeafNode, limit
-from sandrun.nodes.registry import KINDS_BY_KEY
+from sandrun.nodes.registry import KINDS
 from sandrun.process.spawn import Spawner
 from sandrun.providers.registry import CLIS
 from sandrun.workflow.checks import Problems
@@ -33,7 +33,7 @@ def load_checked(
     file: Path, flags: Overrides, *, is_to_run: bool = True, inline: dict[str, Any] | None = None
 ) -> LoadedWorkflow:
     """Raises WorkflowError with every problem found. A file that is only looked at need not name its providers."""
-    return load_workflow(file, flags, KINDS_BY_KEY, lambda loaded: _check(loaded, flags, is_to_run), inline)
+    return load_workflow(file, flags, KINDS, lambda loaded: _check(loaded, flags, is_to_run), inline)
 
 
 def _check(loaded: LoadedWorkflow, flags: Overrides, is_to_run: bool) -> None:

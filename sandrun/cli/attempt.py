@@ -39,13 +39,16 @@ from sandrun.workflow.options import Overrides
 if TYPE_CHECKING:
     from sandrun.resume.plan import ResumePlan
 
+_NO_PLUGINS = "PYDANTIC_DISABLE_PLUGINS"
+
 
 def start_run(
     file: Path | None, task: PromptFlags, flags: RunFlags, resume: bool, planned_retries: int, spawner: Spawner
 ) -> int:
     request = _make_request(flags)
     if file:
-        loaded = load_checked(file, request.overrides)
+        with _without_pydantic_plugins():
+            loaded = load_checked(file, request.overrides)
     else:
         from sandrun.cli.one_liner import load_task
 
@@ -59,6 +62,19 @@ def start_run(
             preparation = prepare_run(loaded, request, Path.cwd(), SECRETS)
         preparation.note_if_cut_short(planned_retries)
         return _carry_out(preparation, flags, spawner, held)
+
+
+@contextmanager
+def _without_pydantic_plugins() -> Iterator[None]:
+    """Spares Pydantic a search through every installed package. The nodes must not inherit the variable."""
+    if _NO_PLUGINS in os.environ:
+        yield
+        return
+    os.environ[_NO_PLUGINS] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_NO_PLUGINS]
 
 
 def resume_run(

@@ -25,7 +25,7 @@ def _can_be_typed(choices: list[str]) -> list[str]:
 
 
 class AskNode(LeafNode):
-    kind, kind_keys = "ask", ("ask",)
+    kind = "ask"
 
     ask: Text
     """A question for a person. The output is the answer: `{choice, message}`."""

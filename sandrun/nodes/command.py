@@ -51,7 +51,7 @@ CommandLine = Annotated[
 
 
 class RunNode(LeafNode):
-    kind, kind_keys = "run", ("run",)
+    kind = "run"
     default_timeout = 3600.0
     starts_program = True
     output_form = "text"
@@ -175,7 +175,7 @@ class CheckCommand(RunNode):
 class CheckNode(BaseNode):
     """It runs as a group with no nodes, and its output is its check's."""
 
-    kind, kind_keys = "check", ("check",)
+    kind = "check"
     output_form = "text"
     command: ClassVar[type[BaseNode]] = CheckCommand
 

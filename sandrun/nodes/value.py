@@ -8,7 +8,7 @@ from sandrun.workflow.fields import Data, Text
 
 
 class ValueNode(LeafNode):
-    kind, kind_keys = "value", ("value",)
+    kind = "value"
     output_form = "data"
 
     value: Data
@@ -28,7 +28,7 @@ class ValueNode(LeafNode):
 
 
 class FailNode(LeafNode):
-    kind, kind_keys = "fail", ("fail",)
+    kind = "fail"
 
     fail: Text
     """Fails with this message; goes with `when`."""

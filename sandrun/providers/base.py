@@ -64,6 +64,8 @@ class Call:
     artifacts: Path
     folder: Path
     """The folder for files that belong to this one call."""
+    shared_folder: Path
+    """The folder for files that are the same for every call. In a sandbox, that is the call's own."""
     resume: Resume | None = None
     allow: list[str] = field(default_factory=list)
     """Commands that the agent may run, with any arguments, although its permissions are below `full`."""

@@ -94,7 +94,7 @@ def launch(call: Call) -> Launch:
         if call.permissions == "read-only":
             denied = [*_EDITS, *denied]
         # The hook comes as a plugin, since only the last --settings counts and `args` may hold one.
-        plugin = call.folder / "stay-in-place"
+        plugin = call.shared_folder / "stay-in-place"
         argv += [f"--disallowedTools={','.join(denied)}", f"--plugin-dir={plugin}"]
         files[plugin / "hooks/hooks.json"] = _NO_WORKTREES
     if call.effort:

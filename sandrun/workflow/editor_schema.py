@@ -3,7 +3,7 @@
 import ast
 import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -14,9 +14,14 @@ from sandrun.workflow.fields import YamlModel
 from sandrun.workflow.models import A_CHECK, ANY_KIND, BaseNode, Workflow
 
 
-def editor_schema(kinds: Sequence[type[BaseNode]]) -> dict[str, Any]:
+def editor_schema(kinds_by_key: Mapping[str, type[BaseNode]]) -> dict[str, Any]:
+    kinds = list(dict.fromkeys(kinds_by_key.values()))
     models: list[type[YamlModel]] = [Workflow, *kinds]
     references, whole = models_json_schema([(each, "validation") for each in models], schema_generator=_Generator)
+    for kind in kinds:
+        own_keys = [key for key, each in kinds_by_key.items() if each is kind]
+        if len(own_keys) > 1:
+            whole["$defs"][kind.__name__]["oneOf"] = [{"required": [key]} for key in own_keys]
     any_node = {"anyOf": [references[kind, "validation"] for kind in kinds]}
     command = whole["$defs"]["RunNode"]
     keys = {key: command["properties"][key] for key in ("run", "timeout", "env")}
@@ -75,6 +80,4 @@ class _Generator(GenerateJsonSchema):
                 described.pop("default", None)
             if "$ref" in described:  # Draft 7 passes over whatever is beside a reference.
                 described["anyOf"] = [{"$ref": described.pop("$ref")}]
-        if issubclass(model, BaseNode) and len(model.kind_keys) > 1:
-            result["oneOf"] = [{"required": [key]} for key in model.kind_keys]
         return {**result, "patternProperties": {"^x-": {}}, "additionalProperties": False}

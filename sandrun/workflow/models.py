@@ -172,8 +172,6 @@ class BaseNode(YamlModel):
 
     kind: ClassVar[str]
     """Its name in records and messages."""
-    kind_keys: ClassVar[tuple[str, ...]]
-    """The keys that make a node this kind."""
     default_timeout: ClassVar[float | None] = None
     """A kind that takes no time of its own has none, and needs no slot of `max_parallel`."""
     starts_program: ClassVar[bool] = False
@@ -327,7 +325,6 @@ class Block(YamlModel):
 
 class GroupNode(BaseNode, Block):
     kind = "group"
-    kind_keys = ("nodes",)
 
     def output_templates(self) -> list[Any]:
         return [self.output] if self.has_output else []
@@ -338,7 +335,6 @@ class GroupNode(BaseNode, Block):
 
 class UsesNode(BaseNode):
     kind = "uses"
-    kind_keys = ("uses",)
 
     uses: Text
     """Runs this workflow file as a group. The path is relative to the file that names it."""

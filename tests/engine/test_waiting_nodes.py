@@ -8,11 +8,11 @@ PROGRAM = """
 import pytest
 from sandrun.__main__ import main
 from sandrun.nodes.leaf import Action, LeafNode, Waiting
-from sandrun.nodes.registry import KINDS_BY_KEY
+from sandrun.nodes.registry import CLASS_BY_KEY
 
 
 class HoldNode(LeafNode):
-    kind, kind_keys = "hold", ("hold",)
+    kind = "hold"
 
     hold: str
 
@@ -30,7 +30,7 @@ class HoldNode(LeafNode):
         return Action({"hold": name}, perform)
 
 
-KINDS_BY_KEY["hold"] = HoldNode
+CLASS_BY_KEY["hold"] = "__main__.HoldNode"
 main()
 """
 

@@ -29,7 +29,9 @@ def read(cli, events):
 
 
 def argv(cli, permissions="edit", args=(), **keys):
-    return CLIS[cli].launch(Call(None, permissions, args, Path("/"), {}, Path("/a"), Path("/f"), **keys)).argv
+    return (
+        CLIS[cli].launch(Call(None, permissions, args, Path("/"), {}, Path("/a"), Path("/f"), Path("/f"), **keys)).argv
+    )
 
 
 @pytest.mark.parametrize(

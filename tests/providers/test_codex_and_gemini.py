@@ -169,5 +169,5 @@ def test_geminis_last_finish_reason_decides(tmp_path, reason, kind):
 def test_gemini_records_its_responses_only_under_a_key(tmp_path, login, records):
     (tmp_path / ".gemini").mkdir()
     (tmp_path / ".gemini/settings.json").write_text(json.dumps({"security": {"auth": {"selectedType": login}}}))
-    call = Call(None, "full", [], tmp_path, {"HOME": str(tmp_path), "GEMINI_API_KEY": "dummy"}, tmp_path, tmp_path)
+    call = Call(None, "full", [], tmp_path, {"HOME": str(tmp_path), "GEMINI_API_KEY": "dummy"}, *[tmp_path] * 3)
     assert any(word.startswith("--record-responses") for word in gemini.launch(call).argv) is records

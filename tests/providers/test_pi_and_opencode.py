@@ -95,7 +95,7 @@ def test_opencodes_answer_after_compaction_counts_only_if_there_was_work_left():
 @pytest.mark.parametrize("version", [(1, 19, 5), (2, 2, 5)])
 @pytest.mark.parametrize("entry", ["*", "git ?ush", "cat {file:notes}"])
 def test_an_entry_of_allow_is_never_a_pattern(version, entry):
-    call = Call(None, "edit", [], Path(), {}, Path(), Path(), allow=[entry])
+    call = Call(None, "edit", [], Path(), {}, Path(), Path(), Path(), allow=[entry])
     with pytest.raises(AgentError, match="literally"):
         opencode.for_version(version).launch(call)
 
@@ -106,7 +106,7 @@ def test_validate_says_why_opencode_cannot_take_an_entry(project):
 
 
 def test_opencode_1_takes_no_allow_under_read_only():
-    call = Call(None, "read-only", [], Path(), {}, Path(), Path(), allow=["pytest"])
+    call = Call(None, "read-only", [], Path(), {}, Path(), Path(), Path(), allow=["pytest"])
     with pytest.raises(AgentError, match="cannot keep a shell from writing"):
         opencode.for_version((1, 19, 5)).launch(call)
 

@@ -103,6 +103,8 @@ class _RunningCall:
     def _write_launch_files(self) -> None:
         recorder = self._record.recorder
         for file, content in self._plan.launch.files.items():
+            if file.exists():  # An earlier call has written this shared file, and may still be reading it.
+                continue
             # One folder at a time, as `parents=True` would not make the outer ones private.
             missing = list(takewhile(lambda folder: not folder.exists(), file.parents))
             with recorder.writing():

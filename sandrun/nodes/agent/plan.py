@@ -97,6 +97,7 @@ def plan_call(spec: AgentKeys, context: PrepareContext, provider: Provider, prom
         env=context.env,
         artifacts=context.artifacts,
         folder=context.folder,
+        shared_folder=context.folder if context.sandbox else context.folder.parent,
         resume=_resume(spec, context, provider),
         allow=allow,
         scripts=list(context.briefing.scripts),

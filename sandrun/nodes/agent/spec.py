@@ -25,7 +25,7 @@ from sandrun.workflow.templates import is_template
 
 
 class AgentNode(AgentKeys):
-    kind, kind_keys = "agent", ("prompt", "prompt_file")
+    kind = "agent"
     default_timeout = 3600.0
     starts_program = True
     calls_agent = True

@@ -47,7 +47,7 @@ class HttpRequest(YamlModel):
 
 
 class HttpNode(LeafNode):
-    kind, kind_keys = "http", ("http",)
+    kind = "http"
     default_timeout = 10.0
 
     http: Annotated[HttpRequest, expand_shorthand("url"), ALSO_TEXT]
