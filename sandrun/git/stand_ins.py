@@ -163,9 +163,9 @@ class FileSorter:
 
     def find_ignored_secrets(self, tree: str) -> None:
         """Reads the files such as `.env` at the top of a tree. git usually ignores those, but not a copy of one."""
-        for file in Path(tree).glob(".*"):
-            if is_named_for_secrets(file.name):
-                self._find_secrets_in(file)
+        with suppress(OSError):
+            for name in filter(is_named_for_secrets, os.listdir(tree)):
+                self._find_secrets_in(Path(tree, name))
 
     def has_sorted_any(self, tree: str) -> bool:
         return bool(self._last_sorted[tree])
