@@ -88,8 +88,8 @@ def test_a_fix_by_hand_outlasts_a_new_value_and_a_night_that_does_not_reach_it(b
     assert (backlog.calls(), files_on(repo, "main")) == ("1", ["good", "tracked.txt"])
 
 
-@pytest.mark.parametrize(("edit", "made"), [("true", "1"), ("echo whole > made", "")])
-def test_work_that_a_signal_cut_off_lands_with_no_call_only_once_a_person_has_edited_it(backlog, repo, edit, made):
+@pytest.mark.parametrize("edit", ["true", "touch stray.log"])
+def test_work_that_a_signal_cut_off_is_finished_by_the_agent(backlog, repo, edit):
     backlog.define(SHAPES["group"])
     backlog.list(n1="echo half >> made; switch go || { mark waiting; sleep 1000; }")
     running = backlog.start()
@@ -100,7 +100,7 @@ def test_work_that_a_signal_cut_off_lands_with_no_call_only_once_a_person_has_ed
     repo.flip("go")
     by_hand(backlog, edit)
     backlog.run().exits(0)
-    assert backlog.calls() == made
+    assert backlog.calls() == "1"
 
 
 def test_a_later_round_that_was_cut_off_leaves_the_work_unfinished(backlog, repo):

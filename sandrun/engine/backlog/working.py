@@ -30,7 +30,7 @@ from sandrun.git.status import is_cache, uncommitted
 from sandrun.masking.credentials import credentials_in
 from sandrun.nodes.leaf import Waiting
 from sandrun.process.loop import outlast_cancellation
-from sandrun.records.memory import Entry, FinishedStep, Progress
+from sandrun.records.memory import Entry, FinishedStep
 from sandrun.text import as_text, digest, plural
 from sandrun.workflow.templates import as_template
 from sandrun.workflow.values import describe
@@ -187,7 +187,7 @@ class Backlog:
         if changes and changes.run == entry.run:
             turn.was_edited_by_hand = changes.has_new_files
             if changes.has_new_files:
-                _note_hand_edit(progress)
+                _note_hand_edit(entry)
             if changes.has_new_files or changes.landed_steps:
                 has_changed = True
             _update_steps(entry, changes)
@@ -346,10 +346,16 @@ def _why_no_key(whole: NodeExecution, value: Any) -> str | None:
     return None
 
 
-def _note_hand_edit(progress: Progress) -> None:
-    """Of several worktrees, it is not known which was edited, and unfinished work must not pass for a fix."""
+def _note_hand_edit(entry: Entry) -> None:
+    """Unfinished work must not pass for a fix.
+
+    So an edit counts as one only in an item that has failed, not in one that a limit or a signal has cut off, and only
+    if it is known which worktree was edited.
+    """
+    progress = entry.progress
     progress.keep_only_edits()
-    if len(progress.worktrees) == 1:
+    has_failed = entry.state == "parked" or progress.failures or progress.is_reopened
+    if has_failed and len(progress.worktrees) == 1:
         ((folder, _),) = progress.worktrees.values()
         progress.edited_by_hand = folder
 
