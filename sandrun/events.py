@@ -491,6 +491,10 @@ class WorktreeFinished(Event, on_disk="worktree_finished"):
     folder: Safe[str]
     commits: Safe[tuple[str, ...]]
     merged: bool
+    passed_checks: Safe[tuple[str, ...]] = ()
+    """These checks outside the worktree have passed in it, as its work does not reach their tree."""
+    awaited_checks: Safe[tuple[str, ...]] = ()
+    """These checks outside the worktree are still to judge its work, in the checkout where it has landed."""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -112,37 +112,32 @@ class Briefer:
 
     def _resolve(self, judge: GraphNode) -> _Check:
         assert isinstance(judge.spec, RunNode) and judge.parent
-        scope = self.own_scope(judge, self._scope_inside(judge.parent))
+        scope = self.scope
+        if judge.parent is not self.node:
+            scope = scope_inside(judge.parent, self.scope, self.own_scope)
+        scope = self.own_scope(judge, scope)
         variables = {name: value for name, value in scope.env.declared.items() if self.scope.env.get(name) != value}
-        return _Check(judge.spec.as_typed(self.renderer(judge, scope)), self._in_own_tree(scope), variables)
+        # A check outside the agent's worktree is to be tried on the files inside it.
+        folder = scope.moved_into(self.scope).cwd
+        return _Check(judge.spec.as_typed(self.renderer(judge, scope)), folder, variables)
 
-    def _scope_inside(self, holder: GraphNode) -> Scope:
-        """`holder` is the agent's node, a node around it, or a later one of its group."""
-        if holder is self.node:
-            return self.scope
-        for group in self.scope.groups:
-            if group.node is holder:
-                return group.scope
-            if holder.used and group.node.parent is holder and group.scope.file.caller:
-                return group.scope.file.caller
-        return self.own_scope(holder, self._scope_around(holder))
 
-    def _scope_around(self, node: GraphNode) -> Scope:
-        """An error branch runs beside the node that failed, not inside it."""
-        assert node.parent
-        if node.section == "branch":
-            return self._scope_around(node.parent)
-        return self._scope_inside(node.parent)
-
-    def _in_own_tree(self, scope: Scope) -> Path:
-        """Returns the folder of `scope`. A check outside the agent's worktree is to be tried on the files inside it."""
-        worktree = self.scope.worktree
-        if worktree is None or worktree.folder == scope.worktree_folder:
-            return scope.cwd
-        outer_tree = scope.worktree_folder or worktree.repository
-        if scope.cwd.is_relative_to(outer_tree):
-            return worktree.folder / scope.cwd.relative_to(outer_tree)
-        return scope.cwd
+def scope_inside(holder: GraphNode, here: Scope, own_scope: Callable[[GraphNode, Scope], Scope]) -> Scope:
+    """Returns the scope of a node's check. `holder` is around the node that works `here`, or later in its group."""
+    for group in here.groups:
+        if group.node is holder:
+            return group.scope
+    file = here.file
+    while file.caller:
+        if file.loaded.graph.root.parent is holder:
+            return file.caller
+        file = file.caller.file
+    around = holder
+    while around.section == "branch":  # An error branch runs beside the node that failed, not inside it.
+        assert around.parent
+        around = around.parent
+    assert around.parent
+    return own_scope(holder, scope_inside(around.parent, here, own_scope))
 
 
 def _may_run_git(spec: AgentNode) -> bool:

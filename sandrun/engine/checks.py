@@ -17,7 +17,7 @@ from sandrun.engine.leaf import run_leaf
 from sandrun.engine.results import Result
 from sandrun.engine.run_node import run_node
 from sandrun.engine.scope import Parent, Scope
-from sandrun.engine.trees import RequiredCheck
+from sandrun.engine.trees import RequiredCheck, how_to_switch, wrong_branch
 from sandrun.errors import Failure, GitError
 from sandrun.events import NodeFinished, Section, Snapshot
 from sandrun.execution_id import ExecutionId, InWorktree
@@ -25,6 +25,7 @@ from sandrun.git.calls import file_errors
 from sandrun.git.layout import repository_of
 from sandrun.nodes.command import RunNode
 from sandrun.process.loop import outlast_cancellation
+from sandrun.records.state import WorktreeRecord
 from sandrun.workflow.graph import GraphNode, in_order
 
 _MOST_SWEEPS = 3
@@ -43,16 +44,67 @@ class Checks:
         if self._attempt.is_rehearsal:
             return
         required = self.describe(check, scope)
+        execution = NodeExecution(self._attempt, check, required.scope, "node", check.spec.kind)
+        judged = self._attempt.worktrees.by_outer_check.get(execution.key)
+        if judged and required.tree:
+            branch = await self._attempt.git.branch_of(required.tree)
+            self._require_branch_with_the_work(required, judged, branch)
+            if self._has_passed_on_all_the_work(required, judged, branch):
+                with execution.recording():
+                    execution.result.status = "skipped"
+                return
         record = self.record_of(required)
         may_reuse = False
         if record and record.event.status == "succeeded":
             required.has_passed = True
             required.passed_on = record.event.snapshot
             may_reuse = await self._pass_holds(required, await self._snapshot_of(required.tree))
-        await self._execute(
-            NodeExecution(self._attempt, check, required.scope, "node", check.spec.kind), required, may_reuse
-        )
+        await self._execute(execution, required, may_reuse)
         self._required.add(required)
+
+    def _require_branch_with_the_work(
+        self, check: RequiredCheck, judged: list[WorktreeRecord], branch: str | None
+    ) -> None:
+        """If the user has switched branch since work landed in the checkout, the check would pass without seeing it."""
+        if branch in self._attempt.trees.own_branches:
+            return
+        for record in judged:
+            assert record.finished
+            tree = record.worktree.repository
+            target = record.worktree.target
+            if check.node.id in record.finished.awaited_checks and tree == check.tree and branch != target:
+                hint = f"{how_to_switch(tree, target)}, then resume"
+                raise GitError(wrong_branch(tree, branch, target), hint=hint, retryable=False)
+
+    def _has_passed_on_all_the_work(
+        self, check: RequiredCheck, judged: list[WorktreeRecord], branch: str | None
+    ) -> bool:
+        """Tells whether the check has passed in worktrees, and its own tree holds none of the run's work."""
+        assert check.tree
+        use = self._attempt.trees.use[check.tree]
+        if use.left_by_nodes.keys() - use.by_products.keys():
+            return False
+        all_worktrees = self._attempt.worktrees.by_folder.values()
+        if any(record.is_merged and record.worktree.target == branch for record in all_worktrees):
+            return False
+        return all(record.finished and check.node.id in record.finished.passed_checks for record in judged)
+
+    def has_landed_in_worktree(self, node: GraphNode, scope: Scope) -> bool:
+        """Tells whether the node's worktree has landed in the one around it, whose delivery then owes its checks."""
+        if scope.worktree is None:
+            return False
+        worktrees = self._attempt.worktrees
+        folders = worktrees.folders_by_key.get(ExecutionId(node.id, scope.steps).key, ())
+        records = [worktrees.by_folder[folder] for folder in folders]
+        return any(record.is_merged and record.worktree.target == scope.worktree.branch for record in records)
+
+    def carry_over(self, check: RequiredCheck, outer: Scope) -> None:
+        """Requires a check of an inner worktree in the outer one, where its work has landed."""
+        required = self.describe(check.node, check.scope.moved_into(outer))
+        required.has_passed = check.has_passed
+        required.passed_on = check.passed_on
+        if required.tree == outer.worktree_folder:
+            self._required.add(required)
 
     def require_command(self, command: GraphNode, scope: Scope, ending: Result | NodeFinished) -> None:
         """Lets a command stand for the check that its merging worktree lacks, if it passed and changed no file.

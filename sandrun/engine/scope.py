@@ -217,6 +217,31 @@ class Scope:
             cwd = cwd.resolve()
         return replace(self, cwd=cwd, cwd_origin=Origin({"cwd": source}, self))
 
+    def moved_into(self, other: "Scope") -> "Scope":
+        """Returns this scope in the same folder of the other's worktree, if it works in that repository."""
+        worktree = other.worktree
+        if worktree is None or worktree.folder == self.worktree_folder:
+            return self
+        own_tree = worktree.repository
+        if self.worktree and self.worktree.repository == worktree.repository:
+            own_tree = self.worktree.folder
+        if not self.cwd.is_relative_to(own_tree):
+            return self
+        groups = []
+        for group in self.groups:
+            if group.has_ended:  # Its set-up may have to run again.
+                groups.append(replace(group, scope=group.scope.moved_into(other)))
+            else:
+                groups.append(group)
+        return replace(
+            self,
+            cwd=worktree.folder / self.cwd.relative_to(own_tree),
+            env=replace(self.env, of_worktree=other.env.of_worktree),
+            worktree=worktree,
+            worktree_names=other.worktree_names,
+            groups=tuple(groups),
+        )
+
     def one_pass(self, step: Step, **names: Any) -> "Scope":
         """Returns the scope of one item or round, whose templates also read `names`."""
         loops = replace(self.loops, names={**self.loops.names, **names})

@@ -29,7 +29,7 @@ from sandrun.events import (
     WorktreeOpened,
     WorktreeTakenOver,
 )
-from sandrun.execution_id import ends_in_item
+from sandrun.execution_id import ExecutionId, ends_in_item
 from sandrun.records.attempts import Attempt, ExecutionRecord, ItemRows, outcome
 
 KEPT_SUFFIX = ".kept"
@@ -110,6 +110,8 @@ class WorktreeRecords:
         self.taken_over: set[str] = set()
         """The folders that another run made, and whose branches may have that run's id in their names."""
         self.folders_by_key: dict[str | None, set[str]] = defaultdict(set)
+        self.by_outer_check: dict[str, list[WorktreeRecord]] = defaultdict(list)
+        """The finished worktrees whose work a check outside them judges, by the key of that check's execution."""
 
     def apply(self, event: Event) -> None:
         match event:
@@ -125,10 +127,18 @@ class WorktreeRecords:
             case WorktreeTakenOver():
                 self.taken_over.add(event.folder)
             case WorktreeFinished():
-                self.by_folder[event.folder].finished = event
-                self.by_folder[event.folder].commits = event.commits
+                self._finish(self.by_folder[event.folder], event)
             case WorktreeCommitted():
                 self.by_folder[event.folder].commits = event.commits
+
+    def _finish(self, record: WorktreeRecord, event: WorktreeFinished) -> None:
+        record.finished = event
+        record.commits = event.commits
+        steps = ExecutionId.parse(record.opened.key or "").steps
+        for check in (*event.passed_checks, *event.awaited_checks):
+            # The check is in some of the worktree's items and rounds, from the outermost on.
+            for depth in range(len(steps) + 1):
+                self.by_outer_check[ExecutionId(check, steps[:depth]).key].append(record)
 
     def merged_into(self, worktree: Worktree) -> str | None:
         """Returns the branch that is to get a worktree's work. A target that the run has merged has handed it on."""

@@ -16,7 +16,7 @@ from sandrun.engine.results import Result
 from sandrun.engine.scope import Group, Parent, Scope
 from sandrun.errors import Failure
 from sandrun.events import NodeFinished, unmasked
-from sandrun.execution_id import Item, Round
+from sandrun.execution_id import InWorktree, Item, Round
 from sandrun.masking import MissingSecret
 from sandrun.nodes.leaf import Facts
 from sandrun.workflow.graph import GraphNode
@@ -84,8 +84,15 @@ def require_recorded_checks(execution: NodeExecution) -> None:
 
 def _walk_node(attempt: AttemptContext, node: GraphNode, scope: Scope, record: Record) -> None:
     event = record.event
-    # A worktree's checks held when it was delivered, and one that failed delivers nothing.
-    if event.kind == "worktree" or event.status == "skipped" or not attempt.definitions.has_check(node):
+    if event.status == "skipped" or not attempt.definitions.has_check(node):
+        return
+    if event.kind == "worktree":
+        # Its checks held when it was delivered. They are still owed only by a worktree that it has landed in.
+        if _checks_of(attempt).has_landed_in_worktree(node, scope):
+            inside = replace(scope, steps=(*scope.steps, InWorktree()))
+            for work in record.children:
+                if work.event.role == "work":
+                    _walk_node(attempt, node, inside, work)
         return
     passes = [child for child in record.children if child.event.role in ("item", "round")]
     if event.kind == "for_each":
@@ -111,7 +118,7 @@ def _walk_work(attempt: AttemptContext, node: GraphNode, scope: Scope, record: R
     inputs = inputs_from(node.spec.with_, node.body.graph.workflow.inputs, attempt.renderer(node, scope))
     in_file = attempt.with_sandbox(node.body, scope.enter_file(node, inputs, attempt.recorder.masker))
     root = in_file.file.loaded.graph.root
-    if not root.spec.worktree:
+    if not root.spec.worktree or _checks_of(attempt).has_landed_in_worktree(root, scope):
         _walk_group(attempt, root, in_file, record)
     _require_recorded(attempt, node.check, scope, record)
 
@@ -139,6 +146,8 @@ def _require_recorded(attempt: AttemptContext, check: GraphNode | None, scope: S
     required = _checks_of(attempt).describe(check, scope)
     required.is_from_record = True
     latest = _checks_of(attempt).record_of(required)
+    if latest and latest.event.status == "skipped":
+        return  # All the work that it judges was in worktrees, where it has passed.
     if latest and latest.event.status == "succeeded" and latest.event.saw:
         now = attempt.digests.of_dependencies(check, scope, whole=False)
         then = {name: latest.event.saw.get(name, "") for name in now}

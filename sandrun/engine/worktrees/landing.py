@@ -31,7 +31,7 @@ _MOST_MERGES = 30
 
 
 class Delivery:
-    """The delivery of one worktree. It may be tried once in each round of a loop, and does nothing twice."""
+    """The delivery of one worktree. It may be tried once in each round of a loop, until it succeeds."""
 
     def __init__(
         self, attempt: AttemptContext, node: GraphNode, git: Git, worktree: Worktree, hooks: Hooks, agents: AgentCalls
@@ -58,8 +58,6 @@ class Delivery:
 
     async def deliver(self, scope: Scope, message: Callable[[], str]) -> None:
         """Checks, commits and lands the work. `message` renders the commit message."""
-        if self.head:
-            return
         # Work that has failed to land may hold a target that has been mended since. The landing checks it anew.
         only_has_to_land = self._settings.merge and self.commits and not self._node.spec.repeat
         if not only_has_to_land:

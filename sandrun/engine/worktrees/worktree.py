@@ -13,6 +13,7 @@ from sandrun.engine.context import AttemptContext
 from sandrun.engine.judging import AgentCalls
 from sandrun.engine.sandboxing import BlockedHosts, git_for
 from sandrun.engine.scope import Scope
+from sandrun.engine.trees import RequiredCheck
 from sandrun.engine.worktrees.checkout import (
     left_out_changes,
     read_checkout,
@@ -27,6 +28,7 @@ from sandrun.engine.worktrees.claims import (
     other_owner,
 )
 from sandrun.engine.worktrees.landing import Delivery
+from sandrun.engine.worktrees.outer_checks import outer_checks_of, required_inside
 from sandrun.engine.worktrees.taking_over import feedback_on_inherited_work, inherit, taking_over
 from sandrun.errors import Failure, GitError
 from sandrun.events import CheckoutNoted, Worktree, WorktreeFinished, WorktreeOpened
@@ -82,6 +84,8 @@ class ManagedWorktree:
         self._earlier = attempt.worktrees.by_folder.get(self._folder)
         """This is the run's record of the folder, if it has been opened before."""
         self._delivery: Delivery | None = None
+        self._passed_checks: tuple[str, ...] = ()
+        self._awaited_checks: tuple[str, ...] = ()
 
     @asynccontextmanager
     async def inside(self) -> AsyncIterator[Scope]:
@@ -322,8 +326,41 @@ class ManagedWorktree:
     async def deliver(self, scope: Scope) -> None:
         """Commits and lands the work, if that is not done yet. A loop beside the `worktree` calls it in a round."""
         assert self._delivery
+        if self._delivery.head:
+            return
+        required = self._attempt.required_checks
         with self._blocked.explaining(), file_errors():
-            await self._delivery.deliver(scope, partial(self._commit_message, scope))
+            outer_checks = await self._require_outer_checks(scope)
+            try:
+                await self._delivery.deliver(scope, partial(self._commit_message, scope))
+            finally:
+                required.release(outer_checks)
+
+    async def _require_outer_checks(self, scope: Scope) -> list[RequiredCheck]:
+        """Requires those checks in the worktree that would never see its work otherwise. Returns what it has added."""
+        assert scope.worktree
+        self._passed_checks = ()
+        self._awaited_checks = ()
+        check_ids = tuple(check.id for check in outer_checks_of(self._node))
+        if not check_ids or not await self._has_work(scope.worktree):
+            return []
+        if self._settings.merge and scope.worktree.target == await self._git.branch_of(self._source):
+            if self._outer is None:
+                self._awaited_checks = check_ids
+            return []
+        required = self._attempt.required_checks
+        checks = required_inside(self._attempt, self._node, scope, self._key)
+        self._passed_checks = tuple(check.node.id for check in checks)
+        own = {check.signature for check in required.of(self._folder)}
+        added = [check for check in checks if check.signature not in own]
+        for check in added:
+            required.add(check)
+        return added
+
+    async def _has_work(self, worktree: Worktree) -> bool:
+        snapshots = self._attempt.snapshots
+        now = await snapshots.take(worktree.folder)
+        return now.commit != worktree.base or bool(snapshots.uncommitted_paths(worktree.folder))
 
     def _commit_message(self, scope: Scope) -> str:
         attempt = self._attempt
@@ -341,11 +378,21 @@ class ManagedWorktree:
         attempt = self._attempt
         self.commits = delivery.commits
         merged = bool(self._settings.merge)
-        attempt.recorder.emit(
-            WorktreeFinished(path=self._path, folder=self._folder, commits=self.commits, merged=merged)
+        event = WorktreeFinished(
+            path=self._path,
+            folder=self._folder,
+            commits=self.commits,
+            merged=merged,
+            passed_checks=self._passed_checks,
+            awaited_checks=self._awaited_checks,
         )
+        attempt.recorder.emit(event)
         self.is_finished = True
-        attempt.required_checks.release(attempt.required_checks.of(worktree.folder))
+        checks = attempt.required_checks.of(worktree.folder)
+        attempt.required_checks.release(checks)
+        if attempt.checks and attempt.checks.has_landed_in_worktree(self._node, self._scope):
+            for check in checks:
+                attempt.checks.carry_over(check, self._scope)
         await outlast_cancellation(asyncio.ensure_future(self._tidy(worktree, delivery)))
 
     async def _tidy(self, worktree: Worktree, delivery: Delivery) -> None:
