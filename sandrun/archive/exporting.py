@@ -124,6 +124,8 @@ class _Packer:
         """The files that each node's diff may show, by the node's folder of logs."""
         self._first_changes: dict[str, dict[str, FileChange]] = defaultdict(dict)
         """The first change that a node made to each file, by tree and path."""
+        self._made_by_agents: dict[str, set[str]] = defaultdict(set)
+        """The files that agents created, by tree. One that a command wrote and that holds a secret is a login."""
         self._session_ids: set[str] = set()
         """The sessions of the calls that have ended. What a killed call has written is not masked, and not needed."""
         self._state = folder.read(self._apply)
@@ -152,6 +154,8 @@ class _Packer:
         if isinstance(event, NodeFinished) and event.changes:
             for change in event.changes:
                 self._first_changes[change.repository].setdefault(change.path, change)
+                if event.kind == "agent" and change.before is None:
+                    self._made_by_agents[change.repository].add(change.path)
             if event.folder:
                 self._changed_by_node[event.folder] = [change.path for change in event.changes]
 
@@ -308,10 +312,9 @@ class _Packer:
     def _users_own_files(self, top: str, files: Contents) -> set[str]:
         """Returns the files that may be the user's logins or data. An edit makes data the run's work, but no login."""
         edited = self._first_changes[top].keys()
-        created = {path for path, change in self._first_changes[top].items() if change.before is None}
         logins = {path for path, content in files.items() if stands_for_secret(content) or _ENV_FILE.search(path)}
         data = {path for path, content in files.items() if is_unread(content)}
-        return (logins - created) | (data - edited)
+        return (logins - self._made_by_agents[top]) | (data - edited)
 
     def _add_change(self, tree: Tree, part: str, top: Path, status: str, path: str) -> None:
         """Adds one line of `git status`. The first letter of `status` is that of the index."""

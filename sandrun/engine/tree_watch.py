@@ -157,6 +157,8 @@ class TreeWatch:
         except GitError as error:
             self._cannot_watch(tree, error)
             return
+        own_files = snapshots.sorter.own_files[tree]
+        changes = tuple(change for change in changes if change.path not in own_files)
         self._record_changes(start, after, changes)
         if not self._spec.may_edit:
             return
@@ -175,8 +177,7 @@ class TreeWatch:
     def _record_changes(self, start: Snapshot, after: Snapshot, changes: tuple[FileChange, ...]) -> None:
         result = self._execution.result
         use = self._attempt.trees.use[after.repository]
-        own_files = self._attempt.snapshots.sorter.own_files[after.repository]
-        result.changes = tuple(change for change in changes if change.path not in own_files)
+        result.changes = changes
         result.snapshot = after
         if not self._is_check:
             result.changes = tuple(filter(self._is_its_own, result.changes))
@@ -184,20 +185,21 @@ class TreeWatch:
             result.snapshot = None  # Another node was editing meanwhile, so the check may not have seen these files.
         else:
             add_by_products(use.by_products, changes)
-            if not self._are_its_usual_rewrites(result.changes):
+            if not self._are_its_own_rewrites(start, after):
                 result.snapshot = start
 
-    def _are_its_usual_rewrites(self, changes: tuple[FileChange, ...]) -> bool:
+    def _are_its_own_rewrites(self, start: Snapshot, after: Snapshot) -> bool:
         """A file that changes during a check may be a person's edit, which the check has not seen.
 
-        So the pass holds for the files that it leaves only if the same ones have changed during it before.
+        So the check runs once more, on the files that it left. If the same ones change again, that is its own doing.
         """
-        use = self._attempt.trees.use[str(self._execution.result.tree)]
-        rewritten = {change.path for change in changes if not use.is_by_product(change)}
-        usual = use.rewritten_by_checks[self._execution.node.id]
-        is_usual = rewritten <= usual
-        usual |= rewritten
-        return is_usual
+        use = self._attempt.trees.use[after.repository]
+        rewritten = {change.path for change in self._execution.result.changes if not use.is_by_product(change)}
+        left, rewritten_before = use.unconfirmed_rewrites.pop(self._execution.key, (None, set()))
+        if not rewritten or (left == start.id and rewritten <= rewritten_before):
+            return True
+        use.unconfirmed_rewrites[self._execution.key] = (after.id, rewritten)
+        return False
 
     def _is_its_own(self, change: FileChange) -> bool:
         """A group's snapshots also span the checks and the questions in it, whose changes are not its work."""

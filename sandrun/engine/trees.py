@@ -41,8 +41,8 @@ class TreeUse:
     """The content that the run's own nodes last gave each file."""
     changed_by_commands: set[str] = field(default_factory=set)
     """The files that have changed only while commands ran. The user may have saved them meanwhile."""
-    rewritten_by_checks: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    """The files that have changed while a check ran, by the id of the check."""
+    unconfirmed_rewrites: dict[str, tuple[str, set[str]]] = field(default_factory=dict)
+    """For each check that is to run once more, the id of the snapshot that it left, and the files that had changed."""
     by_products: dict[str, str | None] = field(default_factory=dict)
     """The untracked files that checks made, with the content that a check last left."""
     edits_by_a_person: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)

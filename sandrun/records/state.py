@@ -243,10 +243,11 @@ class RunState:
                 self._act_holders[key] = ended.parent
 
     def _add_changes(self, ended: NodeFinished) -> None:
-        if not ended.tree or ended.section == "check" or ended.reused:
+        if not ended.tree or ended.reused:
             return
-        # What a command leaves untracked in the user's checkout is a by-product, such as a cache.
-        is_all_work = ended.kind == "agent" or ended.move or ended.tree in self.worktrees.by_folder
+        # What a check leaves untracked is a by-product, and so is what a command leaves in the user's checkout.
+        is_in_a_worktree = ended.tree in self.worktrees.by_folder
+        is_all_work = ended.kind == "agent" or ended.move or (is_in_a_worktree and ended.section != "check")
         for change in ended.changes:
             place = change.repository, change.path
             if is_all_work or change.committed or place in self.changed_files:

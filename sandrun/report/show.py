@@ -20,7 +20,7 @@ from sandrun.report.questions import format_waiting
 from sandrun.report.result import result_json, run_json
 from sandrun.report.show_node import output_text, put_execution
 from sandrun.report.tables import format_items, put_table
-from sandrun.report.terminal import one_line, put_text
+from sandrun.report.terminal import one_line, put_text, with_guesses_masked
 from sandrun.report.words import (
     Rows,
     blocked_rows,
@@ -104,7 +104,9 @@ def _attempt_rows(state: RunState, attempt: Attempt) -> Rows:
     if len(state.attempts) > 1:
         history = ", ".join(f"{each.number} {state.status_of(each)}" for each in state.attempts)
         rows.append(("attempts", f"{history}; this is {attempt.number}"))
-    inputs = [f"{name}={one_line(as_text(value))}" for name, value in attempt.started.inputs.items()]
+    inputs = [
+        f"{name}={one_line(with_guesses_masked(as_text(value)))}" for name, value in attempt.started.inputs.items()
+    ]
     rows.append(("inputs", "\n".join(inputs)))
     return rows
 

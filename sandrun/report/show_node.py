@@ -72,8 +72,9 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
         rows += [("branch", ended.branch), ("commits", "\n".join(ended.commits or ())), ("condition", ended.condition)]
     if ended and ended.index is not None:
         rows.append(("item", as_text(ended.item)))
+    given = given_rows(files.read_given(folder, execution.folder))
+    rows += [(name, with_guesses_masked(text)) for name, text in given]
     rows += [
-        *given_rows(files.read_given(folder, execution.folder)),
         ("agent", ended and ended.agent),
         *cli_rows(state.clis.get(execution.folder)),
         ("exit code", ended and ended.exit_code),

@@ -228,6 +228,11 @@ async def _add_snapshots(attempt: AttemptContext, tree: str, past: _Past) -> Non
         last = replace(now, id=await snapshots.assemble(tree, now.commit, files))
     history.effects.trees[tree].snapshot = last
     history.effects.trees[tree].is_from_format_1 = True
+    # Format 1 does not say which files a command saw, and it must not run again as a landing's check for that alone.
+    for record in history.records.values():
+        event = record.event
+        if note and event.kind == "run" and event.tree == tree and not (event.changes or event.move):
+            event.snapshot = event.snapshot or last
     for key, before in past.cut_off.items():
         if before.repository == tree:
             history.effects.cut_off[key] = await _as_noted(attempt, before, now, present)

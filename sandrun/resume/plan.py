@@ -53,8 +53,11 @@ class ResumePlan:
         for node in graph.nodes.values():
             rows += by_node[node.id]
             nearest = next((each for each in reversed(node.lineage) if each in entered), None)
-            if isinstance(node.spec, LeafNode) and nearest is not node and nearest not in reused:
-                is_sure = not any(each.spec.when or each.section == "branch" for each in node.lineage)
+            is_open = nearest not in reused or node.section == "check"  # Reused work gets a check that is new.
+            if isinstance(node.spec, LeafNode) and nearest is not node and is_open:
+                is_sure = nearest not in reused and not any(
+                    each.spec.when or each.section == "branch" for each in node.lineage
+                )
                 action = "run" if is_sure else "may run"
                 rows.append({"node": node.id, "action": action, "reason": "it has not run yet"})
         return rows

@@ -10,6 +10,7 @@ from tests.support.agents import calls, fake_claude
 from tests.support.moving import elsewhere, export, move, publish, snapshot
 from tests.support.project import wait_for
 from tests.support.repository import branches, status, worktree_folders
+from tests.support.shell_agent import agent, workflow
 
 IN_A_WORKTREE = """
 nodes:
@@ -435,7 +436,7 @@ def test_a_run_between_two_attempts_of_retry_is_neither_exported_nor_replaced(pr
 @pytest.mark.parametrize(
     ("script", "named"),
     [
-        ("echo $MY_TOKEN > made.cfg", "made.cfg"),
+        ("echo $MY_TOKEN > made.cfg; git add made.cfg", "made.cfg"),
         ("echo $MY_TOKEN >> tracked.txt", "tracked.txt"),
         ('echo $MY_TOKEN > "$SANDRUN_ARTIFACTS/notes"', "notes"),
         ("echo $MY_TOKEN > a; git add a; git commit -qm a; git rm -q a; git commit -qm b", "the commit"),
@@ -446,3 +447,13 @@ def test_work_that_holds_a_known_secret_is_not_exported(repo, script, named):
     repo.run({"nodes": {"work": {"run": script}}}, env=env).exits(0)
     said = repo.sandrun("export", "last", "-o", repo.side / "run.zip", env=env).exits(2).err
     assert "there is a secret in" in said and named in said and not (repo.side / "run.zip").exists()
+
+
+@pytest.mark.slow
+def test_a_new_file_with_a_secret_stays_behind_unless_it_is_an_agents_work(repo):
+    env = {"MY_TOKEN": "Hidden2abcdefgh"}
+    export = ("export", "last", "-o", repo.side / "run.zip")
+    repo.run({"nodes": {"login": {"run": "echo $MY_TOKEN > login.cfg"}}}, env=env).exits(0)
+    assert "may hold logins or your own data: login.cfg" in repo.sandrun(*export, env=env).exits(0).err
+    repo.run(workflow({"work": agent("echo $MY_TOKEN > made.cfg")}), env=env).exits(0)
+    assert "made.cfg" in repo.sandrun(*export, env=env).exits(2).err

@@ -119,6 +119,24 @@ def test_a_check_that_rewrites_a_file_runs_once_more(repo, rewrite):
     assert repo.marks == ["check", "check"]
 
 
+def test_what_a_check_rewrites_is_checked_although_an_earlier_round_rewrote_that_file_too(repo):
+    check = "mark check; grep -q 2 tracked.txt && code=0; sed -i /unused/d tracked.txt; exit ${code:-1}"
+    edit = agent("echo unused {{ iteration.number }} >> tracked.txt; date +%N > new", check=check, repeat={"max": 2})
+    assert repo.run(workflow({"edit": edit})).exits(1).error["type"] == "CheckError"
+    assert repo.marks == ["check"] * 3
+
+
+def test_a_tracked_file_that_a_check_rewrites_is_named_as_changed(repo):
+    ran = repo.run({"nodes": {"test": {"check": "echo tidy > tracked.txt; touch report.xml"}}}).exits(0)
+    assert ran.json["changed_files"] == ["tracked.txt"]
+
+
+def test_a_dry_run_of_a_resume_lists_a_check_that_was_added_to_reused_work(repo):
+    fail_after(repo, edit=EDIT)
+    repo.write("flow.yaml", workflow({"edit": {**EDIT, **TEST}}))
+    assert "edit.check" in repo.sandrun("resume", "last", "--dry-run").exits(0).out
+
+
 class TestSetUp:
     GROUP = {  # noqa: RUF012
         "env": {"WHERE": "inside"},

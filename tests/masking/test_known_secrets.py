@@ -3,6 +3,8 @@ import random
 import stat
 from urllib.parse import quote
 
+import pytest
+
 from sandrun.masking import Masker
 from tests.support.agents import fake_claude, one_agent
 
@@ -173,3 +175,13 @@ def test_bytes_that_are_not_utf_8_reach_other_nodes_and_stdout_also_after_a_resu
     assert (project.side / "out").read_bytes() == b"caf\xe9\xffcaf\xe9caf\xe9 " + "caf\ufffd\n".encode()
     assert project.marks == ["small"] and "not UTF-8" in ran.err
     assert "TEXT" in project.sandrun("show", "last", "use").exits(0).out
+
+
+@pytest.mark.parametrize("node", [[], ["ask"]])
+def test_show_masks_what_looks_like_a_key_in_an_input(project, node):
+    key = "sk-ant-api03-abcdefghij0123456789ABCDEF"
+    project.write("change.diff", f'+++ b/settings.py\n+API_KEY = "{key}"\n')
+    nodes = {"ask": {"agent": "echo", "prompt": "{{ inputs.diff }}", "output_schema": {"type": "null"}}}
+    project.run({"inputs": {"diff": {}}, "nodes": nodes}, "-i", "diff=@change.diff").exits(1)
+    shown = project.sandrun("show", "last", *node).exits(0).out
+    assert "API_KEY" in shown and key not in shown

@@ -176,6 +176,17 @@ def test_a_released_record_opens_whole(project, fixture, status, usd, node):
     assert "tracked.txt" in report.read_text()
 
 
+@pytest.mark.parametrize(("edit", "again"), [("true", []), ("echo mine >> tracked.txt", ["deploy"])])
+def test_a_command_that_ends_a_merging_worktree_runs_again_only_on_other_files(project, edit, again):
+    restore(project, "0.3-merging")
+    project.resume().exits(1)
+    (folder,) = project.home.glob("worktrees/*/kept")
+    project.shell(edit, cwd=folder).exits(0)
+    project.flip("go")
+    project.resume().exits(0)
+    assert project.marks == again
+
+
 def test_a_file_that_changed_back_is_no_change(project):
     restore(project, "0.3-failed")
     assert "passing.txt" in project.sandrun("show", "last", "make").exits(0).out

@@ -306,6 +306,8 @@ class Backlog:
             first = (still_open or list(failed))[0]
             counts = f"{plural(len(failed), 'item')} failed, {len(failed) - len(still_open)} of them parked"
             hint = f"{counts}; `{self._items_command()}` says how to go on"
+            if not still_open:
+                hint += ", as a resume passes over a parked item"
             raise _with_hint(failed[first], hint, retryable=bool(still_open))
         if any(result.status == "waiting" for result in self._results.values()):
             raise Waiting
