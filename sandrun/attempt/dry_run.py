@@ -188,7 +188,9 @@ def _given_to_leaf(
         providers=loaded.workflow.providers,
         session=EarlierSession(f"SESSION-OF-{session.source}", Usage()) if session else None,
         sessions=folder.sessions,
-        briefing=Briefer(node, scope, _own_scope, _renderer).briefing(spec, folder.path),
+        briefing=Briefer(node, scope, _own_scope, _renderer, preparation.masker.holds_secret).briefing(
+            spec, folder.path
+        ),
     )
     given = spec.prepare(context).given
     origins = [*_origins_of_keys(node, loaded, preparation.request.overrides), *_origins_of_sections(node, loaded)]

@@ -18,7 +18,7 @@ from sandrun.nodes.command import RunNode
 from sandrun.nodes.leaf import Briefing
 from sandrun.providers.answers import BLOCKED
 from sandrun.providers.base import script_command
-from sandrun.text import as_code_block, digest
+from sandrun.text import as_code_block, digest, to_bytes
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.models import BaseNode
 from sandrun.workflow.templates import Renderer
@@ -51,6 +51,7 @@ class Briefer:
     """This has the node's own `env` and `cwd` already."""
     own_scope: Callable[[GraphNode, Scope], Scope]
     renderer: Callable[[GraphNode, Scope], Renderer]
+    holds_secret: Callable[[bytes], bool]
 
     def briefing(self, spec: BaseNode, folder: Path) -> Briefing:
         """`spec` is the node as the agent whose turn it is gets it. Scripts are to lie under `folder`."""
@@ -66,6 +67,8 @@ class Briefer:
             if check.cwd == self.scope.cwd and not check.variables and self._can_allow(parts, spec):
                 paragraph += "\nYou may run it yourself."
                 commands += parts
+            elif self.holds_secret(to_bytes(check.as_script())):
+                paragraph += "\nYou cannot run it yourself, as it needs a secret that you are not given."
             elif self._can_allow([str(script).replace(" ", "_")], spec):  # Quotes make it one word.
                 command = script_command(script)
                 paragraph += f"\nTo run it yourself, in its own folder and environment, use this command: {command}"

@@ -217,7 +217,7 @@ def _brief(execution: NodeExecution, spec: LeafNode, scope: Scope) -> Briefing:
     """Makes the briefing, and writes its scripts beside the logs, where the agent cannot change them."""
     attempt = execution.attempt
     recorder = attempt.recorder
-    briefer = Briefer(execution.node, scope, attempt.own_scope, attempt.renderer)
+    briefer = Briefer(execution.node, scope, attempt.own_scope, attempt.renderer, recorder.masker.holds_secret)
     briefing = briefer.briefing(spec, (recorder.folder.path / str(execution.folder)).parent)
     for script, text in briefing.scripts.items():
         with recorder.writing():

@@ -49,6 +49,12 @@ def test_only_an_editing_agent_under_a_check_is_told_of_it(repo, nodes, is_told)
     assert ("the-check" in last_prompt(repo)) == is_told
 
 
+def test_an_agent_is_offered_no_script_for_a_check_that_has_a_secret_of_its_own(repo):
+    check = {"run": 'test "${#API_TOKEN}" = 16', "env": {"API_TOKEN": "{{ env.GIVEN }}"}}
+    repo.run(workflow({"edit": agent("touch made", check=check)}), env={"GIVEN": "Zx81kQp0w7Lm3vTq"}).exits(0)
+    assert "it needs a secret" in last_prompt(repo) and "use this command" not in last_prompt(repo)
+
+
 def test_an_agent_is_told_once_of_two_checks_that_are_the_same(repo):
     nodes = {"edit": agent("touch new", check="true # the-check"), "test": {"check": "true # the-check"}}
     repo.run(workflow(nodes)).exits(0)
