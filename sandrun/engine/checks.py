@@ -5,7 +5,7 @@ keeps its snapshot and its scope. Before work is delivered or acted on, `recheck
 present one, and runs the checks that have not seen it.
 """
 
-from contextlib import AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
 from dataclasses import replace
 
 from sandrun.engine.concurrency import FailureScope
@@ -141,10 +141,19 @@ class Checks:
         with execution.recording():
             if not (may_reuse and self._attempt.reuse.restore(execution)):
                 check.has_passed = False
-                await run_leaf(execution, check.node.spec, execution.scope)
+                async with self._preparing_worktree(execution, check):
+                    await run_leaf(execution, check.node.spec, execution.scope)
                 check.has_passed = True
                 check.passed_on = execution.result.snapshot
         execution.result.raise_unless_ended_well()
+
+    def _preparing_worktree(self, execution: NodeExecution, check: RequiredCheck) -> AbstractAsyncContextManager[None]:
+        """In the user's checkout, sandrun commits nothing and moves no file."""
+        worktree = check.scope.worktree
+        manager = self._attempt.worktree_manager
+        if manager and worktree and check.tree == worktree.folder:
+            return manager.around_check(execution, worktree)
+        return nullcontext()
 
     async def recheck_before(self, execution: NodeExecution, scope: Scope) -> None:
         """Runs the checks that must hold before this leaf starts.
@@ -240,7 +249,15 @@ class Checks:
             )
             if check.has_passed:
                 execution.rerun_reason = "the files have changed"
+            self._warn_if_it_is_a_plain_command(check.node)
             await self._execute(execution, check, may_reuse=False)
+
+    def _warn_if_it_is_a_plain_command(self, node: GraphNode) -> None:
+        """A command that only stands for a check may be a deployment, which nobody has said is safe to repeat."""
+        if node.section == "check" or node.says_idempotent or not self._attempt.is_first_time("implied", node.id):
+            return
+        reason = f"{node.id} runs again on the changed files, as it stands for the `check` that its worktree lacks"
+        self._attempt.warn(f"{reason}; to stop that, give the worktree a `check`, or {node.id} `idempotent: false`")
 
     async def _set_up(self, group: GraphNode, scope: Scope) -> None:
         for node in _free_nodes(group, "nodes"):

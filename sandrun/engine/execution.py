@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from sandrun.engine.context import AttemptContext
@@ -46,6 +47,8 @@ class NodeExecution:
         self.as_parent = Parent(self.key)
         self.folder: str | None = None
         """The folder of its logs, within the run's record. Only a leaf has one."""
+        self.end_mark: Path | None = None
+        """The file on which a command's keeper is to leave the time of its end."""
         self.has_acted = False
         self.is_restored = False
         self.rerun_reason = attempt.history.rerun_reasons.get(self.key)

@@ -176,6 +176,7 @@ class _Work:
             free_models=scope.file.loaded.workflow.free_models,
             is_taking_over=execution.has_acted,
             briefing=briefing,
+            end_mark=execution.end_mark,
         )
 
     def _record_given(self, spec: LeafNode, action: Action, context: PrepareContext) -> None:

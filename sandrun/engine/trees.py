@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from sandrun.engine.history import Effects
 from sandrun.engine.scope import Scope
@@ -45,6 +46,8 @@ class TreeUse:
     """For each check that is to run once more, the id of the snapshot that it left, and the files that had changed."""
     by_products: dict[str, str | None] = field(default_factory=dict)
     """The untracked files that checks made, with the content that a check last left."""
+    end_marks: set[Path] = field(default_factory=set)
+    """After a kill, these files tell what the running checks have made. That cannot be told once an editor begins."""
     edits_by_a_person: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
     """The content before and after, for each file that was changed while a question waited."""
 
@@ -63,6 +66,8 @@ class TreeUse:
     def editing(self) -> Iterator[None]:
         self.editors += 1
         self.editors_begun += 1
+        for mark in self.end_marks:
+            mark.unlink(missing_ok=True)
         try:
             yield
         finally:

@@ -25,6 +25,8 @@ OLDEST_GIT = (2, 38)
 SUBMODULE_MODE = "160000"
 REJECTED_BY_A_HOOK = 1
 """`git commit` exits with this code when a hook rejects the commit, and with 128 for a failure of its own."""
+NOT_SPARSE = "core.sparseCheckout=false"
+"""With this setting, git treats the files outside a sparse checkout like any others."""
 PLAIN_DIFF = ("--no-color", "--no-ext-diff", "--no-textconv", "--no-renames")
 """These options keep the user's settings from changing the form of a diff."""
 

@@ -1,26 +1,43 @@
 """Makes a worktree's branch hold the nodes' work: commits what they left, lists the commits, and signs them.
 
-It refuses a branch that would deliver something wrong: an unresolved conflict, a file of `worktree.copy`, or a push
-that lacks some of the work.
+It refuses a branch that would deliver something wrong: an unresolved conflict, a file of `worktree.copy`, a commit
+that lacks files which the checks saw, or a push that lacks some of the work.
 """
 
 import os
 import re
 import shlex
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from sandrun.errors import GitError, MergeError
 from sandrun.events import Worktree
-from sandrun.git.calls import REJECTED_BY_A_HOOK, Git, nul_separated
+from sandrun.git.calls import REJECTED_BY_A_HOOK, SUBMODULE_MODE, Git, double_quoted, nul_separated
 from sandrun.git.copies import is_copy
 from sandrun.git.layout import layout_of
 from sandrun.git.status import CONFLICT_MARKER, is_cache, is_conflict, uncommitted
 from sandrun.git.steps import worktree_step
+from sandrun.git.submodules import declared_submodules
 from sandrun.text import some, to_bytes
 
 _REFLOG_AFTER_CONFLICT = ("commit (merge)", "commit (cherry-pick)", "rebase (continue)", "pull --rebase (continue)")
 _IDENTITY_LINE = re.compile(rb"^(author|committer) (.*?) ?<(.*)> (\d+ [+-]\d+)$", re.MULTILINE)
+
+
+class MessageRejected(GitError):
+    """A hook rejects the commit's message, which no change to the files can mend. To workflows it is a GitError."""
+
+    def __init__(self, message: str, cause: GitError) -> None:
+        subject = message.partition("\n")[0]
+        super().__init__(
+            f"the repository's hooks reject the commit message `{subject}`",
+            detail=cause.info.detail,
+            exit_code=cause.info.exit_code,
+            hint="set `worktree.message` to one that the hooks accept, then resume; the work is kept",
+            retryable=False,
+        )
+        self.info = replace(self.info, type=GitError.__name__)
 
 
 async def return_to_branch(git: Git, worktree: Worktree) -> None:
@@ -48,8 +65,76 @@ def is_work(worktree: Worktree, state: str, path: str, by_products: Collection[s
     """Returns whether a change from `uncommitted` belongs on the branch."""
     if is_copy(worktree, path):
         return False
-    is_new = state[0] in "?A"
+    is_new = state[0] in "?A" or state == " A"  # The last is a file that was added with `--intent-to-add`.
     return not (is_new and (is_cache(path) or path in by_products))
+
+
+async def refuse_work_that_git_leaves_out(
+    git: Git, worktree: Worktree, by_products: Collection[str], allows_repositories: bool
+) -> None:
+    """A check sees the files on disk, so its pass says nothing of a commit that lacks some of them."""
+    listing = await git.run(worktree.folder, "ls-files", "-z", "-v", "--stage", access="read")
+    gitlinks = []
+    hidden = {}
+    for entry in listing.fields:
+        columns, _, path = entry.partition("\t")
+        tag, mode, object_id, _ = columns.split()
+        if mode == SUBMODULE_MODE:
+            gitlinks.append(path)
+        elif tag == "S" or tag.islower():  # These are the tags for skip-worktree and assume-unchanged.
+            hidden[path] = object_id
+
+    edited = await _edited_among(git, worktree, hidden)
+    if edited:
+        undo = "`git update-index --no-skip-worktree FILE` or `--no-assume-unchanged`"
+        raise _for_the_agent(
+            f"git is told to overlook {some(edited)}, so the commit would lack those changes; undo that with {undo}",
+            "do so in the worktree, or put the files back as they were, then resume",
+        )
+    if allows_repositories:
+        return
+    nested = await _nested_repositories(git, worktree, gitlinks, by_products)
+    if nested:
+        fix = "delete its `.git`, and `git rm --cached` it if it was added; or make it a submodule"
+        raise _for_the_agent(
+            f"{some(nested)} is a repository of its own, so the commit would lack its files; {fix}",
+            "do so in the worktree, or put it in .gitignore if it is no part of the work, then resume",
+        )
+
+
+async def _edited_among(git: Git, worktree: Worktree, object_ids: dict[str, str]) -> list[str]:
+    """Returns the files that differ from these objects. `git status` does not look at them."""
+    folder = worktree.folder
+    missing = [path for path in object_ids if not os.path.lexists(f"{folder}/{path}")]
+    edited = []
+    if missing:
+        is_sparse = await git.config(folder, "--bool", "core.sparseCheckout")
+        if is_sparse.text != "true":
+            at_base = await git.files_in(worktree.repository, worktree.base)
+            edited = [path for path in missing if path in at_base]
+    files = [path for path in object_ids if Path(folder, path).is_file() and not Path(folder, path).is_symlink()]
+    if files:
+        names = "".join(double_quoted(Path(path)).replace("\n", "\\n") + "\n" for path in files)
+        hashes = await git.run(folder, "hash-object", "--stdin-paths", access="read", stdin=os.fsencode(names))
+        edited += [path for path, now in zip(files, hashes.text.split(), strict=True) if now != object_ids[path]]
+    return edited
+
+
+async def _nested_repositories(
+    git: Git, worktree: Worktree, gitlinks: list[str], by_products: Collection[str]
+) -> list[str]:
+    """Returns the folders for which git would commit only the id of a commit that no clone can get."""
+    folder = Path(worktree.folder)
+    nested = [path for path in gitlinks if any((folder / path).glob("*"))]
+    untracked = await git.run(folder, "ls-files", "-z", "--others", "--exclude-standard", access="read")
+    for entry in untracked.fields:
+        if entry.endswith("/"):  # git lists no other folder as a whole.
+            nested.append(entry.removesuffix("/"))
+    work = [path for path in nested if is_work(worktree, "??", path, by_products)]
+    if not work:
+        return []
+    submodules = await declared_submodules(git, folder)
+    return [path for path in work if path not in submodules]
 
 
 async def commit_rest(git: Git, worktree: Worktree, message: str, by_products: Collection[str]) -> None:
@@ -62,7 +147,9 @@ async def commit_rest(git: Git, worktree: Worktree, message: str, by_products: C
         has_changes = await _stage(git, worktree, changes, by_products)
         marked = await _staged_files_with_markers(git, worktree)
         if marked:
-            raise _unresolved(f"the worktree has conflict markers in {some(marked)}", "resolve them there, then resume")
+            raise _for_the_agent(
+                f"the worktree has conflict markers in {some(marked)}", "resolve them there, then resume"
+            )
         if has_changes or is_merging:
             await _commit(git, folder, message)
     await _refuse_committed_copies(git, worktree)
@@ -76,7 +163,7 @@ def _refuse_unresolved_conflicts(folder: str, changes: list[tuple[str, str]]) ->
     conflicts = [path for state, path in changes if is_conflict(state)]
     unresolved = [path for path in conflicts if not _is_edited_since_merge(folder, path)]
     if unresolved:
-        raise _unresolved(
+        raise _for_the_agent(
             f"the worktree has unresolved conflicts in {some(unresolved)}",
             "resolve them, `git add` the files, then resume",
         )
@@ -90,7 +177,7 @@ def _is_edited_since_merge(folder: str, path: str) -> bool:
     return not os.path.lexists(file) or file.lstat().st_mtime_ns > merge_head.stat().st_mtime_ns
 
 
-def _unresolved(message: str, hint: str) -> MergeError:
+def _for_the_agent(message: str, hint: str) -> MergeError:
     error = MergeError(message, hint=hint, retryable=False)
     error.is_for_the_agent = True
     return error
@@ -172,12 +259,18 @@ async def _has_merged_or_rebased(git: Git, worktree: Worktree) -> bool:
 
 
 async def _commit(git: Git, folder: str, message: str) -> None:
+    # git writes this file once the pre-commit hook has passed the files, for the hooks that judge the message.
+    message_file = layout_of(folder).own / "COMMIT_EDITMSG"
+    message_file.unlink(missing_ok=True)
     try:
         await git.run(folder, "commit", "--quiet", "--file=-", access="commit", stdin=to_bytes(message))
     except GitError as error:
-        error.is_for_the_agent = error.info.exit_code == REJECTED_BY_A_HOOK
-        if error.is_for_the_agent:
-            error.note(hint="the repository's hooks reject it; correct the files in the worktree, then resume")
+        if error.info.exit_code != REJECTED_BY_A_HOOK:
+            raise
+        if os.path.lexists(message_file):
+            raise MessageRejected(message, error) from None
+        error.is_for_the_agent = True
+        error.note(hint="the repository's hooks reject it; correct the files in the worktree, then resume")
         raise
 
 

@@ -22,7 +22,7 @@ from typing import Any
 from sandrun.errors import GitError, MergeError
 from sandrun.events import Worktree
 from sandrun.git import submodules
-from sandrun.git.calls import Git
+from sandrun.git.calls import NOT_SPARSE, Git
 from sandrun.git.committing import is_work, signs_commits
 from sandrun.git.fast_forward import CheckoutBusy, fast_forward
 from sandrun.git.layout import layout_of
@@ -221,7 +221,7 @@ async def begin_merge(git: Git, worktree: Worktree, conflict: Conflict) -> None:
     folder = worktree.folder
     options = ("--quiet", "--no-commit", "--no-ff", "--no-squash", "--no-autostash", "--no-overwrite-ignore")
     settings = ("rerere.enabled=false", "pull.twohead=ort", f"branch.{worktree.branch}.mergeOptions=")
-    plain_git = replace(git, settings=settings)
+    plain_git = replace(git, settings=(*settings, NOT_SPARSE))
     await submodules.move_for_merge(git, worktree, f"refs/heads/{worktree.branch}", conflict.tree)
     with worktree_step(git, worktree):
         await plain_git.run(folder, "merge", *options, conflict.tip, access="commit", may_exit=(0, 1), must_finish=True)
@@ -235,7 +235,9 @@ async def bring_worktree_to(git: Git, worktree: Worktree, head: str, merged: str
     """Moves the worktree from `head` to the commit `merged`, so that its checks see the merged files."""
     if merged != head:
         await submodules.move_for_merge(git, worktree, head, merged)
-        moving = asyncio.ensure_future(fast_forward(git, worktree.folder, worktree.branch, head, merged))
+        # git would otherwise take the work's files outside a sparse checkout off the disk, where the checks need them.
+        plain_git = replace(git, settings=(NOT_SPARSE,))
+        moving = asyncio.ensure_future(fast_forward(plain_git, worktree.folder, worktree.branch, head, merged))
         await outlast_cancellation(moving)
     await submodules.fill_submodules(git, Path(worktree.folder), Path(worktree.repository))
 

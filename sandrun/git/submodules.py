@@ -19,7 +19,7 @@ _LINKED_DATA = ("objects", "lfs/objects")
 _LOCKS = shutil.ignore_patterns("*.lock")
 
 
-async def _declared(git: Git, tree: Path) -> dict[str, str]:
+async def declared_submodules(git: Git, tree: Path) -> dict[str, str]:
     """Returns the name of each submodule in `.gitmodules`, by its path."""
     file = tree / ".gitmodules"
     if not file.is_file():
@@ -42,7 +42,7 @@ async def fill_submodules(git: Git, tree: Path, checkout: Path, revision: str = 
     Returns a warning for each that stays empty even so.
     """
     names = {}
-    for path, name in (await _declared(git, tree)).items():
+    for path, name in (await declared_submodules(git, tree)).items():
         if (checkout / path / ".git").exists() and not os.path.lexists(tree / path / ".git"):
             names[path] = name
     if not names:
@@ -109,7 +109,7 @@ async def filled_submodules(git: Git, worktree: Worktree, within: str = "") -> A
     """Yields the paths of the worktree's submodules that the checkout has too, the outer ones first."""
     folder = Path(worktree.folder)
     modules = layout_of(folder).own / "modules"
-    for declared in await _declared(git, folder / within):
+    for declared in await declared_submodules(git, folder / within):
         path = os.path.join(within, declared)
         is_in_both = all(Path(top, path, ".git").exists() for top in (folder, worktree.repository))
         if is_in_both and layout_of(folder / path).common.is_relative_to(modules):
@@ -152,7 +152,7 @@ async def move_for_merge(git: Git, worktree: Worktree, before: str, after: str) 
     as it was, and undo the merge.
     """
     folder = Path(worktree.folder)
-    if not await _declared(git, folder):
+    if not await declared_submodules(git, folder):
         return
     problems = await follow_merge(git, folder, Path(worktree.repository), before, after)
     if problems:

@@ -185,7 +185,7 @@ async def remove(git: Git, worktree: Worktree, kept: Path) -> list[str]:
         await hand_back_commits(git, worktree)
         untracked = await _untracked(git, Path(worktree.folder), submodule="")
         if untracked:
-            leftovers = await asyncio.to_thread(_move_leftovers, worktree, untracked, kept)
+            leftovers = await asyncio.to_thread(move_leftovers, worktree, untracked, kept)
     # It is renamed first, or a resume could take a half-removed folder for the nodes' deletions.
     trash = Path(f"{worktree.folder}.removed")
     await asyncio.to_thread(shutil.rmtree, trash, ignore_errors=True)
@@ -240,7 +240,7 @@ async def _untracked(git: Git, top: Path, submodule: str) -> list[str]:
     return paths
 
 
-def _move_leftovers(worktree: Worktree, untracked: list[str], kept: Path) -> list[str]:
+def move_leftovers(worktree: Worktree, untracked: list[str], kept: Path) -> list[str]:
     paths = []
     for path in untracked:
         paths += _worth_keeping(worktree, path)

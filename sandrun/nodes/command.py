@@ -17,6 +17,7 @@ from sandrun.errors import CommandError, DetailSource
 from sandrun.events import Stored
 from sandrun.masking.credentials import Secrecy
 from sandrun.nodes.leaf import Action, LeafNode, PrepareContext, RunContext, last_line, timeout_error
+from sandrun.process.end_mark import EndMark
 from sandrun.process.spawn import Command, ProcessError, Watcher
 from sandrun.providers.transcript import describe_exit
 from sandrun.records.recorder import Log
@@ -118,6 +119,8 @@ class RunNode(LeafNode):
         command = Command(argv, context.cwd, context.env, to_bytes(stdin or ""))
         if context.sandbox:
             command = context.sandbox.wrap(replace(command, env={**context.sandbox.variables, **context.declared}))
+        if context.end_mark:
+            command = command.accompanied_by(EndMark, str(context.end_mark))
         return Action({"argv": argv, "stdin": stdin}, partial(_perform, self, self.describe(context.render), command))
 
     def describe(self, render: Renderer) -> str:

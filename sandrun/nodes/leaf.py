@@ -75,6 +75,8 @@ class PrepareContext:
     is_taking_over: bool = False
     """The agent takes over from another that had begun the work."""
     briefing: Briefing = field(default_factory=Briefing)
+    end_mark: Path | None = None
+    """The file on which a command's keeper is to leave the time of its end."""
 
     @property
     def sandrun_home(self) -> Path:

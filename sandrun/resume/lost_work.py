@@ -331,6 +331,8 @@ class LostWork:
             return True
         if edit.after is None:  # Its file is back.
             return False
+        if content is None and os.path.isdir(os.path.join(tree, edit.path)):
+            return True  # A nested repository has become plain files.
         hunks = await self._hunks(tree, edit.before, edit.after)
         if hunks and any(has_moved_to(hunks, text) for text in new_files.values()):
             return True

@@ -170,3 +170,26 @@ class TestPushes:
         steps = {**in_worktree("echo x >> new", {"branch": "fix"})["nodes"], "push": {"run": "git push -q origin fix"}}
         repo.run({"nodes": {"loop": {"repeat": {"max": 3, "until": "iteration.number == 3"}, "nodes": steps}}}).exits(0)
         assert self.pushed(repo) == "x\n" * 3
+
+
+CONVENTIONAL = 'grep -q ^fix: "$1" || { echo "start with fix:"; exit 1; }'
+
+
+@pytest.mark.parametrize("other_hook", ["pre-commit", "post-commit"])
+def test_a_rejected_message_costs_no_round_and_a_new_one_no_call(repo, other_hook):
+    hook(repo, "commit-msg", CONVENTIONAL)
+    hook(repo, other_hook, LINT)
+    shell_agent(repo, "echo $CALL >> new")
+    error = repo.run(only_node(**LOOP)).exits(1).error
+    assert (error["type"], error["retryable"], error["detail"]) == ("GitError", False, "start with fix:")
+    assert "`worktree.message`" in error["hint"]
+    repo.write("flow.yaml", only_node(**LOOP | {"worktree": {"merge": True, "message": "fix: it"}}))
+    repo.resume().exits(0)
+    assert (repo.git("log", "-1", "--format=%s", "main"), len(calls(repo))) == ("fix: it\n", 1)
+
+
+def test_a_rejected_message_that_the_agent_wrote_is_another_round(repo):
+    hook(repo, "commit-msg", CONVENTIONAL)
+    shell_agent(repo, "touch new; test $CALL = 1 || echo fix: it")
+    repo.run(only_node(**LOOP | {"worktree": {"merge": True, "message": "{{ nodes.work.output }}"}})).exits(0)
+    assert (repo.git("log", "-1", "--format=%s", "main"), len(calls(repo))) == ("fix: it\n", 2)

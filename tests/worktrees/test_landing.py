@@ -421,3 +421,21 @@ class TestWhatTheTargetBringsIsNotTheWorktreesOwn:
         shell_agent(repo, f"{meanwhile(repo, ':')}; rm local.cfg; {merge}; touch new")
         repo.run(only_node(worktree={"merge": True, "copy": ["local.cfg"]})).exits(0)
         assert "new" in files_on(repo, "main")
+
+
+@pytest.mark.parametrize(
+    ("on_the_worktree", "on_the_command", "runs", "is_told"),
+    [
+        ({}, {}, 2, True),
+        ({}, {"idempotent": True}, 2, False),
+        ({}, {"idempotent": False}, 1, False),
+        ({"check": "true"}, {}, 1, False),
+    ],
+)
+def test_the_user_is_told_how_to_keep_a_command_from_running_again(
+    repo, on_the_worktree, on_the_command, runs, is_told
+):
+    shell_agent(repo, f"{meanwhile(repo, 'touch mine')}; touch new")
+    steps = {"edit": agent_node(), "deploy": {"run": "mark deploy", **on_the_command}}
+    ran = repo.run({"nodes": {"work": {"worktree": MERGE, "nodes": steps, **on_the_worktree}}}).exits(0)
+    assert (len(repo.marks), "a `check`, or deploy `idempotent: false`" in ran.err) == (runs, is_told)

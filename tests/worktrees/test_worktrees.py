@@ -128,7 +128,7 @@ def test_work_left_off_the_branch_fails_and_is_kept(repo):
 
 
 def test_a_repository_made_inside_the_worktree_is_not_deleted(repo):
-    ran = repo.run(in_worktree("git init -q inner; cd inner; touch a; git add a; git commit -qm a")).exits(0)
+    ran = repo.run(in_worktree("git init -q inner; cd inner; touch a; git add a; git commit -qm a", True)).exits(0)
     assert "inner is a repository of its own" in ran.err
     assert "inner is a repository of its own" in repo.sandrun("clean").exits(0).out
     assert (worktree_folders(repo)[0] / "inner/a").exists()
@@ -234,7 +234,7 @@ def test_a_failing_commit_hook_is_named_and_the_work_is_not_redone(repo):
         "start with feat:",
         {"work": "failed"},
     )
-    assert "git commit failed" in ran.err and "hooks" in ran.error["hint"]
+    assert "reject the commit message `Add a file`" in ran.err and "worktree.message" in ran.error["hint"]
     repo.edit("Add {{", "feat:{{")
     assert repo.resume().exits(0).output == "a file"
     assert (repo.marks, repo.git("log", "-1", "--format=%s")) == (["ran"], "feat:a file\n")

@@ -91,10 +91,21 @@ class Delivery:
                 raise MergeError(f"the merge would leave out the changes to {some(edited)}; {fix}")
         await committing.return_to_branch(self._git, self._worktree)
         self.by_products = await self._find_by_products()
-        if self._hooks.has("pre-commit", self._folder):
-            await self._commit_with_hook(scope, message)
-        else:
-            await self._commit_rest(message)
+        is_scratch = not (self._settings.merge or self._worktree.is_named)
+        await committing.refuse_work_that_git_leaves_out(
+            self._git, self._worktree, self.by_products, allows_repositories=is_scratch
+        )
+        try:
+            if self._hooks.has("pre-commit", self._folder):
+                await self._commit_with_hook(scope, message)
+            else:
+                await self._commit_rest(message)
+        except committing.MessageRejected as error:
+            # A message that is made from a node's answer may be another one in the next round.
+            reads = scope.file.loaded.templates.reads(self._settings.message or "")
+            inner_nodes = {node.name for node in self._node.walk()}
+            error.is_for_the_agent = any(read[0] == "nodes" and read[1] in inner_nodes for read in reads)
+            raise
         for path in await submodules.hand_back_commits(self._git, self._worktree):
             self._warn(f"the submodule {path} has new commits; they are under refs/sandrun in your checkout's {path}")
         return await self._sign_and_record(await self._tip())

@@ -8,9 +8,11 @@ from pathlib import Path
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
+from sandrun.engine.worktrees.check_files import CheckFiles
 from sandrun.engine.worktrees.checkout import check_start
 from sandrun.engine.worktrees.claims import WorktreeState
 from sandrun.engine.worktrees.worktree import ManagedWorktree
+from sandrun.events import Worktree
 from sandrun.execution_id import InWorktree
 from sandrun.workflow.graph import GraphNode
 
@@ -18,6 +20,7 @@ from sandrun.workflow.graph import GraphNode
 class WorktreeManager:
     def __init__(self, ports_file: Path) -> None:
         self._shared = WorktreeState(ports_file)
+        self._check_files: CheckFiles | None = None
 
     def close(self) -> None:
         self._shared.ports.close()
@@ -27,6 +30,12 @@ class WorktreeManager:
     def around_file(self, attempt: AttemptContext, root: GraphNode, scope: Scope) -> AbstractAsyncContextManager[Scope]:
         """Puts a whole workflow file in a worktree. The body gets the scope inside it."""
         return ManagedWorktree(attempt, root, scope, self._shared).inside()
+
+    def around_check(self, check: NodeExecution, worktree: Worktree) -> AbstractAsyncContextManager[None]:
+        """Surrounds a check that runs in a worktree."""
+        if self._check_files is None:
+            self._check_files = CheckFiles(check.attempt)
+        return self._check_files.around(check, worktree)
 
     @asynccontextmanager
     async def around_node(

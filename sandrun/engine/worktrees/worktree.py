@@ -14,6 +14,7 @@ from sandrun.engine.judging import AgentCalls
 from sandrun.engine.sandboxing import BlockedHosts, git_for
 from sandrun.engine.scope import Scope
 from sandrun.engine.trees import RequiredCheck
+from sandrun.engine.worktrees.check_files import clear_up_after_killed_checks
 from sandrun.engine.worktrees.checkout import (
     left_out_changes,
     read_checkout,
@@ -322,6 +323,7 @@ class ManagedWorktree:
             self._warn(warning)
         attempt.forget_tree(worktree.folder)
         attempt.snapshots.sorter.copies[worktree.folder] = worktree.copies
+        await clear_up_after_killed_checks(attempt, worktree)
 
     async def deliver(self, scope: Scope) -> None:
         """Commits and lands the work, if that is not done yet. A loop beside the `worktree` calls it in a round."""
