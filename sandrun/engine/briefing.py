@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from sandrun.engine.scope import Scope
 from sandrun.errors import TemplateError
 from sandrun.nodes.agent.spec import AgentNode, provider_named
-from sandrun.nodes.command import RunNode
 from sandrun.nodes.leaf import Briefing
 from sandrun.providers.answers import BLOCKED
 from sandrun.providers.base import script_command
@@ -22,6 +21,9 @@ from sandrun.text import as_code_block, digest, to_bytes
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.models import BaseNode
 from sandrun.workflow.templates import Renderer
+
+if TYPE_CHECKING:
+    from sandrun.nodes.command import RunNode
 
 _IF_BLOCKED = (
     "Get there by doing the task, not by weakening a check or its tests. "
@@ -114,7 +116,8 @@ class Briefer:
         return checks
 
     def _resolve(self, judge: GraphNode) -> _Check:
-        assert isinstance(judge.spec, RunNode) and judge.parent
+        assert judge.parent
+        spec = cast("RunNode", judge.spec)
         scope = self.scope
         if judge.parent is not self.node:
             scope = scope_inside(judge.parent, self.scope, self.own_scope)
@@ -122,7 +125,7 @@ class Briefer:
         variables = {name: value for name, value in scope.env.declared.items() if self.scope.env.get(name) != value}
         # A check outside the agent's worktree is to be tried on the files inside it.
         folder = scope.moved_into(self.scope).cwd
-        return _Check(judge.spec.as_typed(self.renderer(judge, scope)), folder, variables)
+        return _Check(spec.as_typed(self.renderer(judge, scope)), folder, variables)
 
 
 def scope_inside(holder: GraphNode, here: Scope, own_scope: Callable[[GraphNode, Scope], Scope]) -> Scope:
