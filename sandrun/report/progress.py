@@ -340,7 +340,9 @@ class Progress:
     def _show_ending(self, event: events.NodeFinished) -> None:
         self._end_output(event.name)
         line = f"[{event.name}] {describe_ending(event)}"
-        if event.status == "skipped":
+        if event.status == "skipped" and event.section == "check":
+            line += " here, as it has passed in the worktrees that have all the work"
+        elif event.status == "skipped":
             line += f", as `{one_line(event.condition or '')}` is false"
         elif not (event.reused or event.status == "waiting"):
             line += f" after {format_duration(event.seconds)}"

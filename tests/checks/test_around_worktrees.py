@@ -84,7 +84,8 @@ def test_each_worktree_runs_it_in_the_checks_own_folder_and_environment(repo):
 
 def test_a_worktree_with_no_work_or_with_the_same_check_costs_no_further_one(repo):
     nodes = {"look": {"run": "true", "worktree": True}, "work": agent(FIX, worktree=True, check=FIXED)}
-    repo.run(workflow(nodes, check=FIXED)).exits(0)
+    ran = repo.run(workflow(nodes, check=FIXED)).exits(0)
+    assert "[workflow.check] skipped here, as it has passed in the worktrees" in ran.err
     assert repo.marks == ["edit", "check"]
 
 

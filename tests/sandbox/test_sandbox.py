@@ -114,7 +114,7 @@ PLANT = "printf '#!/bin/sh\\ntouch %s/ran\\ncat\\n' \"$TARGET\" > planted; chmod
 NESTED = f"""
     git init -q sub; cd sub; {PLANT}; echo 'f filter=x' > .gitattributes; echo 1 > f; git add .; git commit -qm a
     git config filter.x.clean "$PWD/planted"; git config core.fsmonitor "$PWD/planted"
-    cd ..; git add sub 2>/dev/null || true; echo 2 > sub/f
+    cd ..; git config -f .gitmodules submodule.sub.path sub; git add sub 2>/dev/null || true; echo 2 > sub/f
 """
 TRAPS = {
     "nested-repository": ("true", NESTED),
@@ -313,6 +313,7 @@ def test_settings_that_it_commits_without_writing_them_are_merged_only_by_the_us
     assert f"changes {path}," in error["message"]
     if mode == "100644":
         repo.shell(error["hint"].splitlines()[-1]).exits(0)
+        repo.git("-C", error["worktree"], "checkout", "--ignore-skip-worktree-bits", "--", path)
         repo.resume().exits(0)
         assert (repo.dir / path).exists() and (repo.dir / "work").exists()
 
