@@ -19,7 +19,8 @@ from sandrun.engine.definitions import Definitions
 from sandrun.engine.scope import Environment, FileScope, Scope, declared_env
 from sandrun.engine.secrets import add_env_secrets
 from sandrun.errors import MissingProgramError, RecordAccessError, Refusal, TemplateError, UsageError
-from sandrun.events import AttemptStarted, Worktree
+from sandrun.event_values import Worktree
+from sandrun.events import AttemptStarted
 from sandrun.execution_id import is_covered_by
 from sandrun.git.calls import Git, without_repository
 from sandrun.git.hooks import find_hooks, hook_variables

@@ -34,7 +34,8 @@ from sandrun.disk import PRIVATE_FILE
 from sandrun.engine.history import History
 from sandrun.engine.survivors import end_survivors
 from sandrun.errors import GitError, RecordAccessError, RepositoryError, SandboxError, UsageError
-from sandrun.events import Event, FileChange, HeadMove, NodeFinished, Snapshot
+from sandrun.event_values import FileChange, HeadMove, Snapshot
+from sandrun.events import Event, NodeFinished
 from sandrun.git.calls import SUBMODULE_MODE, Git
 from sandrun.git.copies import is_copy
 from sandrun.git.layout import layout_of, repository_of

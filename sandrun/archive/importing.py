@@ -21,7 +21,7 @@ from sandrun.archive.zip_file import BUNDLE, LFS, Archive, open_archive
 from sandrun.disk import PRIVATE_FOLDER, make_ignored_folder
 from sandrun.engine.history import History
 from sandrun.errors import GitError, RecordAccessError, RepositoryError, SandboxError
-from sandrun.events import Worktree
+from sandrun.event_values import Worktree
 from sandrun.git import worktrees
 from sandrun.git.calls import Git
 from sandrun.git.copies import copy_missing, is_copy

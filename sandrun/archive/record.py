@@ -21,19 +21,14 @@ from pydantic import BaseModel
 from sandrun import limits
 from sandrun.archive.manifest import folders_above, is_branch, is_commit, is_inside, lies_in, refuse
 from sandrun.errors import ErrorInfo, RecordAccessError
+from sandrun.event_values import Checkout, FileChange, HeadMove, Snapshot, Stored, Worktree
 from sandrun.events import (
     BranchesLeft,
-    Checkout,
-    FileChange,
-    HeadMove,
     NodeFinished,
     NodeStarted,
     QuestionAsked,
     RunCreated,
-    Snapshot,
     SnapshotTaken,
-    Stored,
-    Worktree,
     WorktreeCommitted,
     WorktreeFinished,
 )

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 from sandrun.archive.manifest import ListedSnapshot
 from sandrun.errors import GitError
-from sandrun.events import Snapshot
+from sandrun.event_values import Snapshot
 from sandrun.git.calls import Git
 from sandrun.git.snapshots import Snapshots
 from sandrun.git.stand_ins import FileSorter, is_stand_in, plain_sorter, unread_stand_in

@@ -11,7 +11,7 @@ from sandrun.durations import format_duration
 from sandrun.engine.briefing import Briefer
 from sandrun.engine.scope import Group, Scope
 from sandrun.errors import TemplateError, WorkflowError
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.masking.credentials import origin_if_url
 from sandrun.nodes.agent.spec import session_of
 from sandrun.nodes.leaf import EarlierSession, LeafNode, PrepareContext

@@ -27,6 +27,7 @@ from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.run_node import run_workflow
 from sandrun.engine.trees import Trees
 from sandrun.errors import ErrorInfo, Failure, MissingProgramError, RecordAccessError, UsageError
+from sandrun.event_values import Snapshot, Stored
 from sandrun.events import (
     FORMAT,
     AttemptFinished,
@@ -38,9 +39,7 @@ from sandrun.events import (
     Notice,
     PassingEvent,
     RunStatus,
-    Snapshot,
     SnapshotTaken,
-    Stored,
 )
 from sandrun.execution_id import ExecutionId, without_labels
 from sandrun.git.calls import Git

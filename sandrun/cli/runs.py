@@ -15,7 +15,8 @@ from typer import Option
 from sandrun.cli.flags import FileArgument, JsonFlag
 from sandrun.durations import format_duration
 from sandrun.errors import RecordAccessError, UsageError
-from sandrun.events import NodeFinished, Usage
+from sandrun.event_values import Usage
+from sandrun.events import NodeFinished
 from sandrun.records.state import RunState
 from sandrun.records.store import RunFolder, Store, file_mark
 from sandrun.report.result import run_json

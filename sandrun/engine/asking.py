@@ -14,7 +14,8 @@ from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
 from sandrun.errors import GitError, RecordAccessError, RecordError
-from sandrun.events import FileChange, QuestionAnswered, QuestionAsked, Snapshot, masked
+from sandrun.event_values import FileChange, Snapshot
+from sandrun.events import QuestionAnswered, QuestionAsked, masked
 from sandrun.git.calls import file_errors
 from sandrun.git.diffs import unified_diff
 from sandrun.git.layout import repository_of

@@ -23,7 +23,8 @@ from sandrun.engine.expectations import Expectations
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
 from sandrun.errors import RAISE_THE_BUDGET, AgentError, BudgetError, Failure
-from sandrun.events import AttemptStarted, BranchStarted, Event, NodeActivity, NodeFinished, Usage, UsageReported
+from sandrun.event_values import Usage
+from sandrun.events import AttemptStarted, BranchStarted, Event, NodeActivity, NodeFinished, UsageReported
 from sandrun.nodes.agent.spec import AgentNode, agents_of, continues_last_round, session_of
 from sandrun.nodes.leaf import EarlierSession, Facts
 from sandrun.providers.registry import BUILT_IN, CLIS

@@ -19,7 +19,8 @@ from sandrun.engine.run_node import run_node
 from sandrun.engine.scope import Parent, Scope
 from sandrun.engine.trees import RequiredCheck, how_to_switch, wrong_branch
 from sandrun.errors import Failure, GitError
-from sandrun.events import NodeFinished, Section, Snapshot
+from sandrun.event_values import Snapshot
+from sandrun.events import NodeFinished, Section
 from sandrun.execution_id import ExecutionId, InWorktree
 from sandrun.git.calls import file_errors
 from sandrun.git.layout import repository_of

@@ -18,7 +18,7 @@ from sandrun.engine.definitions import Definitions
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
 from sandrun.engine.scope import FileScope, Scope
 from sandrun.errors import RecordError
-from sandrun.events import Stored
+from sandrun.event_values import Stored
 from sandrun.execution_id import Item
 from sandrun.masking import Masker, MissingSecret, is_rotatable, slow_hash
 from sandrun.records.recorder import Recorder

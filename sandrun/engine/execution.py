@@ -19,7 +19,8 @@ from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.scope import Parent, Scope
 from sandrun.engine.secrets import secret_flows
 from sandrun.errors import Failure, InternalError
-from sandrun.events import NodeActed, NodeFinished, NodeStarted, Role, Stored
+from sandrun.event_values import Stored
+from sandrun.events import NodeActed, NodeFinished, NodeStarted, Role
 from sandrun.execution_id import ExecutionId
 from sandrun.nodes.leaf import Waiting
 from sandrun.text import digest

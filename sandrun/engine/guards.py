@@ -18,7 +18,8 @@ from pathlib import Path
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
 from sandrun.errors import GitError
-from sandrun.events import FileChange, Snapshot, WorkRescued, Worktree
+from sandrun.event_values import FileChange, Snapshot, Worktree
+from sandrun.events import WorkRescued
 from sandrun.git import rescue
 from sandrun.git.status import has_conflict_markers
 from sandrun.text import as_text, some

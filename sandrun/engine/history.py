@@ -12,20 +12,19 @@ from dataclasses import dataclass
 
 from sandrun.breaker.circuit import is_turned_away
 from sandrun.errors import ErrorInfo, RepeatLimitError
+from sandrun.event_values import FileChange, Snapshot
 from sandrun.events import (
     AttemptFinished,
     AttemptStarted,
     BranchesLeft,
     BranchStarted,
     Event,
-    FileChange,
     LoopSized,
     NodeActed,
     NodeFinished,
     NodeStarted,
     QuestionAsked,
     RunStatus,
-    Snapshot,
     SnapshotTaken,
     TreeEntered,
     WorkDiscarded,

@@ -19,7 +19,8 @@ from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
 from sandrun.errors import CheckError, ExpectationError
-from sandrun.events import Event, FileChange, NodeFinished, NodeStarted, TestsWeakened, WorkDiscarded, combined
+from sandrun.event_values import FileChange, combined
+from sandrun.events import Event, NodeFinished, NodeStarted, TestsWeakened, WorkDiscarded
 from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import Hunk, hunks_between, object_in
 from sandrun.git.layout import repository_of

@@ -28,7 +28,7 @@ from sandrun.errors import (
     NodeTimeoutError,
     NotIdempotentError,
 )
-from sandrun.events import Stored
+from sandrun.event_values import Stored
 from sandrun.git.calls import without_repository
 from sandrun.masking.credentials import origin_if_url
 from sandrun.nodes.agent.spec import AgentNode

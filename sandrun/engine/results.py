@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from sandrun.errors import ErrorInfo, Failure
-from sandrun.events import FileChange, HeadMove, NodeStatus, Snapshot, Strategy
+from sandrun.event_values import FileChange, HeadMove, Snapshot
+from sandrun.events import NodeStatus, Strategy
 from sandrun.nodes.agent.stream_log import read_messages
 from sandrun.nodes.leaf import Facts, Waiting
 from sandrun.records.recorder import Recorder

@@ -16,7 +16,8 @@ from sandrun.engine.definitions import Definitions
 from sandrun.engine.results import Result
 from sandrun.engine.secrets import add_declared_secrets, add_input_secrets
 from sandrun.errors import Failure, TemplateError, WorkflowError
-from sandrun.events import Section, Worktree
+from sandrun.event_values import Worktree
+from sandrun.events import Section
 from sandrun.execution_id import ExecutionId, Step
 from sandrun.masking import Masker
 from sandrun.workflow.graph import GraphNode

@@ -12,7 +12,8 @@ from sandrun.engine.guards import Guards
 from sandrun.engine.history import add_by_products, edits_of
 from sandrun.engine.scope import Scope
 from sandrun.errors import ExpectationError, GitError
-from sandrun.events import FileChange, HeadMove, Snapshot, TreeEntered, combined
+from sandrun.event_values import FileChange, HeadMove, Snapshot, combined
+from sandrun.events import TreeEntered
 from sandrun.git.calls import file_errors
 from sandrun.git.layout import repository_of
 from sandrun.git.stand_ins import may_be_only_touched

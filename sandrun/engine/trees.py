@@ -14,7 +14,7 @@ from pathlib import Path
 from sandrun.engine.history import Effects
 from sandrun.engine.scope import Scope
 from sandrun.errors import GitError
-from sandrun.events import FileChange, Snapshot
+from sandrun.event_values import FileChange, Snapshot
 from sandrun.workflow.graph import GraphNode
 
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sandrun.errors import GitError, MergeError
-from sandrun.events import Worktree
+from sandrun.event_values import Worktree
 from sandrun.git.calls import REJECTED_BY_A_HOOK, SUBMODULE_MODE, Git, double_quoted, nul_separated
 from sandrun.git.copies import is_copy
 from sandrun.git.layout import layout_of

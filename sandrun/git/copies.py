@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from sandrun.errors import GitError
-from sandrun.events import Worktree
+from sandrun.event_values import Worktree
 from sandrun.git.calls import Git
 from sandrun.git.python_environments import rewrite_copied_venv
 from sandrun.git.sandbox_writes import may_be_planted

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from sandrun.errors import GitError
-from sandrun.events import FileChange, Snapshot
+from sandrun.event_values import FileChange, Snapshot
 from sandrun.git.calls import PLAIN_DIFF, SUBMODULE_MODE, Git, text_of
 from sandrun.git.stand_ins import is_named_for_secrets, is_unread, stands_for_secret
 from sandrun.masking import Masker

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandrun.errors import GitError
-from sandrun.events import Worktree
+from sandrun.event_values import Worktree
 from sandrun.git.calls import Git, double_quoted
 from sandrun.git.layout import layout_of
 from sandrun.git.locks import own_folder

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.errors import GitError, MergeError
-from sandrun.events import Worktree
+from sandrun.event_values import Worktree
 from sandrun.git import submodules
 from sandrun.git.calls import NOT_SPARSE, Git
 from sandrun.git.committing import is_work, signs_commits

@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from sandrun.events import Worktree
+from sandrun.event_values import Worktree
 from sandrun.git.python_startup import REFUSAL
 
 # An editable install keeps the path of its source in such files.

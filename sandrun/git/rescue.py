@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from sandrun.events import FileChange, Snapshot
+from sandrun.event_values import FileChange, Snapshot
 from sandrun.git.calls import SUBMODULE_MODE, Git, hunks_between, index_entry, nul_separated, object_in, text_of
 from sandrun.git.layout import layout_of
 from sandrun.git.snapshots import Snapshots

@@ -18,7 +18,7 @@ from functools import cached_property
 from pathlib import Path
 
 from sandrun.disk import PRIVATE_FOLDER
-from sandrun.events import FileChange, Snapshot
+from sandrun.event_values import FileChange, Snapshot
 from sandrun.git.calls import Git, PrivateStore, index_entry, nul_separated
 from sandrun.git.layout import Layout, layout_of
 from sandrun.git.stand_ins import STORED, FileSorter, SortedFile, is_stand_in

@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from sandrun.disk import has_git_data
 from sandrun.errors import GitError
-from sandrun.events import FileChange
+from sandrun.event_values import FileChange
 from sandrun.git.calls import SUBMODULE_MODE
 from sandrun.git.status import Status
 from sandrun.limits import MIB

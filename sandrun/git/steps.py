@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.errors import Failure, GitError
-from sandrun.events import Worktree
+from sandrun.event_values import Worktree
 from sandrun.git.calls import Git
 from sandrun.git.layout import Layout, layout_of
 

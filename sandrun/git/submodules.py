@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandrun.errors import GitError
-from sandrun.events import Worktree
+from sandrun.event_values import Worktree
 from sandrun.git.calls import SUBMODULE_MODE, Git, object_in, tree_entries
 from sandrun.git.layout import layout_of
 from sandrun.git.status import uncommitted

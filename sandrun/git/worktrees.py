@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandrun.errors import GitError
-from sandrun.events import Worktree
+from sandrun.event_values import Worktree
 from sandrun.git.calls import SUBMODULE_MODE, Git
 from sandrun.git.committing import is_work
 from sandrun.git.copies import copy_missing, is_unedited_copy

@@ -16,7 +16,7 @@ from typing import Literal
 from sandrun.engine.history import History, TreeHistory
 from sandrun.engine.survivors import end_survivors
 from sandrun.errors import Failure, GitError, RecordAccessError, SandboxError
-from sandrun.events import FileChange, Snapshot, Worktree
+from sandrun.event_values import FileChange, Snapshot, Worktree
 from sandrun.git import rescue, worktrees
 from sandrun.git.calls import Git, file_errors
 from sandrun.git.recovery import recover

@@ -14,7 +14,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from sandrun.errors import CommandError, DetailSource
-from sandrun.events import Stored
+from sandrun.event_values import Stored
 from sandrun.masking.credentials import Secrecy
 from sandrun.nodes.leaf import Action, LeafNode, PrepareContext, RunContext, last_line, timeout_error
 from sandrun.process.end_mark import EndMark

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from sandrun import limits
 from sandrun.durations import format_duration
 from sandrun.errors import Failure, IdleTimeoutError, NodeTimeoutError, OutputError
-from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice, Stored, Usage
+from sandrun.event_values import Stored, Usage
+from sandrun.events import NodeActed, NodeHeard, NodePrinted, Notice
 from sandrun.masking.credentials import Flow, Secrecy
 from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Spawner

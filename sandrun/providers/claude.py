@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.errors import Fault, FaultKind
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
     LONGEST_MENTION,

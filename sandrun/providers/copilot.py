@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sandrun.errors import Fault, FaultKind
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import (
     AttachRequest,

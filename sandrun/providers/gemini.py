@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.errors import Fault
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.limits import MIB
 from sandrun.providers import stream
 from sandrun.providers.base import (

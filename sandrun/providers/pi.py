@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from sandrun.errors import AgentError, Fault
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import AttachRequest, Call, CliFiles, Launch, Provider, Reader, StreamFormat
 from sandrun.providers.cli_home import CliHome, UserSettings, first_enabled, folder_from, read_json, within

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from sandrun.errors import Fault
-from sandrun.events import CredentialKind, Usage
+from sandrun.event_values import Usage
+from sandrun.events import CredentialKind
 
 
 class SessionId(NamedTuple):

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Sequence
 
 from sandrun.errors import AgentError, DetailSource, Fault
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.providers import stream
 from sandrun.providers.answers import WINDOW, ends_with_signal, why_not_counted
 from sandrun.providers.base import StreamFormat

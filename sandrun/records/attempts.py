@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from sandrun.errors import CheckError, ErrorInfo
+from sandrun.event_values import Usage
 from sandrun.events import (
     AttemptFinished,
     AttemptStarted,
@@ -24,7 +25,6 @@ from sandrun.events import (
     Notice,
     QuestionAnswered,
     QuestionAsked,
-    Usage,
     UsageReported,
     WorktreeFinished,
     WorktreeOpened,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.errors import RecordError
-from sandrun.events import Stored
+from sandrun.event_values import Stored
 from sandrun.limits import MIB
 from sandrun.text import from_bytes
 

@@ -21,7 +21,8 @@ from typing import Any, NamedTuple
 
 from sandrun.disk import PRIVATE_FOLDER, make_ignored_folder
 from sandrun.errors import RecordAccessError
-from sandrun.events import ItemState, Usage
+from sandrun.event_values import Usage
+from sandrun.events import ItemState
 from sandrun.git.layout import layout_of, repository_of
 from sandrun.records.store import Store
 from sandrun.text import digest

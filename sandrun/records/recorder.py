@@ -12,7 +12,8 @@ from typing import Any, Literal
 from sandrun import limits
 from sandrun.disk import PRIVATE_FILE, PRIVATE_FOLDER, write_all
 from sandrun.errors import RecordError, TemplateError
-from sandrun.events import AttemptFinished, Event, Listener, Notice, PassingEvent, Stored, masked
+from sandrun.event_values import Stored
+from sandrun.events import AttemptFinished, Event, Listener, Notice, PassingEvent, masked
 from sandrun.masking import MaskedStream, Masker, masks_in
 from sandrun.records import files
 from sandrun.records.journal import JournalWriter

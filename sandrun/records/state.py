@@ -8,22 +8,19 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sandrun.event_values import Checkout, FileChange, Usage, Worktree
 from sandrun.events import (
     AttemptStarted,
-    Checkout,
     CheckoutNoted,
     CliIdentified,
     Event,
-    FileChange,
     NodeActed,
     NodeFinished,
     NodeStatus,
     RunCreated,
     RunStatus,
     TestsWeakened,
-    Usage,
     WorkRescued,
-    Worktree,
     WorktreeCommitted,
     WorktreeFinished,
     WorktreeOpened,

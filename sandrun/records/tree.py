@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sandrun.events import NodeFinished, Usage
+from sandrun.event_values import Usage
+from sandrun.events import NodeFinished
 from sandrun.execution_id import ExecutionId, short_name, steps_of, with_labels
 from sandrun.records.attempts import Attempt, ExecutionRecord
 from sandrun.records.state import RunState, status_if_not_run

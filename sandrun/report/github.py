@@ -9,7 +9,7 @@ from typing import Any
 
 from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.execution_id import ends_in_item, fan_out_of
 from sandrun.report.questions import format_questions
 from sandrun.report.tables import describe_passed_over, item_table, worst_of

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from sandrun import events
 from sandrun.durations import format_duration
+from sandrun.event_values import Usage
 from sandrun.events import (
     AttemptFinished,
     AttemptStarted,
@@ -27,7 +28,6 @@ from sandrun.events import (
     NodePrinted,
     NodeStarted,
     ToolAnswered,
-    Usage,
     UsageReported,
 )
 from sandrun.execution_id import steps_of

@@ -7,7 +7,8 @@ from typing import Any
 
 from sandrun import limits
 from sandrun.errors import ErrorInfo
-from sandrun.events import RESULT_FORMAT, Usage
+from sandrun.event_values import Usage
+from sandrun.events import RESULT_FORMAT
 from sandrun.records import files
 from sandrun.records.attempts import Attempt, ExecutionRecord
 from sandrun.records.state import RunState, WorktreeRecord, count_items, nodes_inside_items

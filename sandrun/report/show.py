@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sandrun.durations import format_duration
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.execution_id import ExecutionId, ends_in_item, steps_of
 from sandrun.records.attempts import ROWS_IN_A_SUMMARY, Attempt, outcome
 from sandrun.records.state import RunState

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
-from sandrun.events import NodeFinished, Stored, Usage
+from sandrun.event_values import Stored, Usage
+from sandrun.events import NodeFinished
 from sandrun.records import files
 from sandrun.records.attempts import Attempt, ExecutionRecord
 from sandrun.records.state import RunState

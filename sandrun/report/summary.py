@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.durations import format_duration
-from sandrun.events import Stored
+from sandrun.event_values import Stored
 from sandrun.masking import labels_in
 from sandrun.records import files
 from sandrun.records.attempts import ITEMS_IN_A_SUMMARY, ROWS_IN_A_SUMMARY, Attempt

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.records.attempts import Attempt, ItemRow
 from sandrun.records.state import RunState
 from sandrun.report.terminal import Colour, coloured, defusing, one_line, put_styled, uses_colour

@@ -10,7 +10,8 @@ from typing import Any
 
 from sandrun.durations import format_duration
 from sandrun.errors import CheckError, ErrorInfo, RepeatLimitError
-from sandrun.events import CliIdentified, NodeFinished, Notice, Usage
+from sandrun.event_values import Usage
+from sandrun.events import CliIdentified, NodeFinished, Notice
 from sandrun.records.attempts import ROWS_IN_A_SUMMARY, Attempt
 from sandrun.records.state import RunState, WorktreeRecord, count_items, count_nodes
 from sandrun.report.terminal import one_line, with_guesses_masked

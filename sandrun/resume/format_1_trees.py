@@ -19,7 +19,8 @@ from pydantic import TypeAdapter
 
 from sandrun.engine.context import AttemptContext
 from sandrun.errors import GitError, RecordAccessError, RecordError
-from sandrun.events import AttemptStarted, NodeFinished, NodeStarted, Snapshot, Stored, WorktreeFinished
+from sandrun.event_values import Snapshot, Stored
+from sandrun.events import AttemptStarted, NodeFinished, NodeStarted, WorktreeFinished
 from sandrun.git.calls import SUBMODULE_MODE, file_errors
 from sandrun.git.layout import repository_of
 from sandrun.git.stand_ins import secret_stand_in

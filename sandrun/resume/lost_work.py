@@ -18,7 +18,7 @@ from pathlib import Path
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.history import Record, edits_of
 from sandrun.errors import GitError
-from sandrun.events import FileChange, HeadMove, Snapshot, combined
+from sandrun.event_values import FileChange, HeadMove, Snapshot, combined
 from sandrun.git.calls import Hunk, file_errors, hunks_between, text_of
 from sandrun.git.layout import repository_of
 from sandrun.git.status import is_cache

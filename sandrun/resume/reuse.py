@@ -16,7 +16,8 @@ from sandrun.engine.execution import CONTAINER_KINDS, NodeExecution, Reuse, read
 from sandrun.engine.history import Record, edits_of
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.errors import Failure, TemplateError
-from sandrun.events import NodeActed, NodeFinished, Stored
+from sandrun.event_values import Stored
+from sandrun.events import NodeActed, NodeFinished
 from sandrun.git.branches import as_name_part
 from sandrun.masking import MissingSecret
 from sandrun.resume import format_1_digests as format_1

@@ -10,7 +10,8 @@ from typing import Any
 import yaml
 
 from sandrun.errors import ErrorInfo, UsageError
-from sandrun.events import AttemptFinished, AttemptStarted, Event, NodeFinished, NodeStarted, Notice, Stored
+from sandrun.event_values import Stored
+from sandrun.events import AttemptFinished, AttemptStarted, Event, NodeFinished, NodeStarted, Notice
 from sandrun.execution_id import ExecutionId, Round
 from sandrun.records.files import read_given, read_value
 from sandrun.records.store import RunFolder

@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from sandrun.errors import AgentError, CommandError, Failure, Fault, HttpError
-from sandrun.events import Usage, UsageReported
+from sandrun.event_values import Usage
+from sandrun.events import UsageReported
 from sandrun.execution_id import ExecutionId, names_covering
 from sandrun.nodes.agent.spec import AgentNode
 from sandrun.nodes.agent.stream_log import STUB_FILE, plain_messages

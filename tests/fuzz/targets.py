@@ -13,7 +13,8 @@ from sandrun.attempt.preflight import load_checked, missing_programs, workflow_w
 from sandrun.attempt.worst_case import worst_case
 from sandrun.engine.definitions import Definitions
 from sandrun.errors import Failure, Refusal, TemplateError
-from sandrun.events import PassingEvent, Usage
+from sandrun.event_values import Usage
+from sandrun.events import PassingEvent
 from sandrun.masking import Masker
 from sandrun.nodes.agent.call import prepare_call
 from sandrun.nodes.agent.spec import AgentNode

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from sandrun.errors import AgentError, Fault
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.providers.base import Call, CliFiles
 from sandrun.providers.registry import CLIS
 from sandrun.providers.transcript import Transcript

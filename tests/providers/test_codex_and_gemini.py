@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.providers import codex, gemini, stream
 from sandrun.providers.base import Call, CliFiles
 from sandrun.providers.cli_home import read_part

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from sandrun.errors import AgentError
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.providers import opencode, pi
 from sandrun.providers.base import Call
 from sandrun.providers.transcript import Transcript

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.report.result import usage_json
 from sandrun.report.words import describe_cost
 from tests.support.agents import fake_claude

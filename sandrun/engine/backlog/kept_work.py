@@ -22,7 +22,8 @@ from sandrun.engine.results import NO_OUTPUT
 from sandrun.engine.scope import Scope
 from sandrun.engine.trees import RequiredCheck
 from sandrun.errors import AgentError, Failure
-from sandrun.events import FileChange, HeadMove, NodeFinished, WorkDiscarded, combined
+from sandrun.event_values import FileChange, HeadMove, combined
+from sandrun.events import NodeFinished, WorkDiscarded
 from sandrun.execution_id import ExecutionId, node_of
 from sandrun.git.layout import repository_of
 from sandrun.git.merging import Conflict

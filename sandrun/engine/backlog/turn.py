@@ -18,6 +18,7 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.on_error import is_items_fault
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.errors import ErrorInfo, RecordAccessError, RecordError
+from sandrun.event_values import Usage
 from sandrun.events import (
     Event,
     ItemNoted,
@@ -25,7 +26,6 @@ from sandrun.events import (
     NodeEvent,
     NodeFinished,
     NodeStarted,
-    Usage,
     UsageReported,
     WorkDiscarded,
     WorktreeCommitted,

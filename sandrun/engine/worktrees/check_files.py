@@ -23,7 +23,7 @@ from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.sandboxing import BlockedHosts, git_for
 from sandrun.errors import GitError
-from sandrun.events import Worktree
+from sandrun.event_values import Worktree
 from sandrun.execution_id import node_of
 from sandrun.git.calls import NOT_SPARSE, Git, file_errors, nul_separated
 from sandrun.git.python_environments import support_folder
@@ -35,7 +35,7 @@ from sandrun.records.state import kept_folder
 from sandrun.text import digest
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _Announced:
     """The new files that are in one worktree's index for the sake of the checks that are running there."""
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.scope import Scope
 from sandrun.errors import GitError, RepositoryError
-from sandrun.events import Checkout, Worktree
+from sandrun.event_values import Checkout, Worktree
 from sandrun.git.calls import OLDEST_GIT, Git
 from sandrun.git.copies import is_copy
 from sandrun.git.hooks import Hooks, hook_variables

@@ -18,7 +18,7 @@ from sandrun.disk import PRIVATE_FILE
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.scope import Scope
 from sandrun.errors import GitError
-from sandrun.events import Worktree
+from sandrun.event_values import Worktree
 from sandrun.execution_id import ExecutionId, InWorktree, Item, with_labels
 from sandrun.git.branches import as_name_part, as_slug, checked_branch
 from sandrun.git.worktrees import is_intact

@@ -15,7 +15,8 @@ from sandrun.engine.definitions import pushes_its_branch
 from sandrun.engine.judging import AgentCalls
 from sandrun.engine.scope import Scope
 from sandrun.errors import CheckError, Failure, GitError, MergeError
-from sandrun.events import FileChange, Worktree, WorktreeCommitted
+from sandrun.event_values import FileChange, Worktree
+from sandrun.events import WorktreeCommitted
 from sandrun.git import committing, merging, submodules
 from sandrun.git.calls import Git
 from sandrun.git.hooks import Hooks, run_pre_commit_hook

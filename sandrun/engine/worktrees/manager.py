@@ -12,7 +12,7 @@ from sandrun.engine.worktrees.check_files import CheckFiles
 from sandrun.engine.worktrees.checkout import check_start
 from sandrun.engine.worktrees.claims import WorktreeState
 from sandrun.engine.worktrees.worktree import ManagedWorktree
-from sandrun.events import Worktree
+from sandrun.event_values import Worktree
 from sandrun.execution_id import InWorktree
 from sandrun.workflow.graph import GraphNode
 

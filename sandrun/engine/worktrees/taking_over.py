@@ -15,7 +15,8 @@ from sandrun.engine.scope import Scope
 from sandrun.engine.survivors import end_survivors
 from sandrun.engine.worktrees.claims import WorktreeState
 from sandrun.errors import GitError, Refusal
-from sandrun.events import FileChange, WorkDiscarded, Worktree, WorktreeTakenOver
+from sandrun.event_values import FileChange, Worktree
+from sandrun.events import WorkDiscarded, WorktreeTakenOver
 from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import Git
 from sandrun.git.layout import layout_of

@@ -32,7 +32,8 @@ from sandrun.engine.worktrees.landing import Delivery
 from sandrun.engine.worktrees.outer_checks import outer_checks_of, required_inside
 from sandrun.engine.worktrees.taking_over import feedback_on_inherited_work, inherit, taking_over
 from sandrun.errors import Failure, GitError
-from sandrun.events import CheckoutNoted, Worktree, WorktreeFinished, WorktreeOpened
+from sandrun.event_values import Worktree
+from sandrun.events import CheckoutNoted, WorktreeFinished, WorktreeOpened
 from sandrun.execution_id import ExecutionId
 from sandrun.git import worktrees
 from sandrun.git.branches import why_no_branch_name

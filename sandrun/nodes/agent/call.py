@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from sandrun.disk import PRIVATE_FOLDER
 from sandrun.durations import format_duration
 from sandrun.errors import AgentError, Failure
-from sandrun.events import Stored
+from sandrun.event_values import Stored
 from sandrun.limits import MIB
 from sandrun.nodes.agent.keys import AgentKeys
 from sandrun.nodes.agent.plan import CallPlan, plan_call, render_prompt

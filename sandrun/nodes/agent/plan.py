@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.errors import TemplateError
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.git.layout import layout_of, repository_of
 from sandrun.nodes.agent.keys import AgentKeys
 from sandrun.nodes.leaf import PrepareContext

@@ -5,7 +5,8 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, Literal, cast
 
-from sandrun.events import CliIdentified, NodeActivity, ToolAnswered, Usage, UsageReported
+from sandrun.event_values import Usage
+from sandrun.events import CliIdentified, NodeActivity, ToolAnswered, UsageReported
 from sandrun.masking import MaskedStream
 from sandrun.nodes.agent.plan import CallPlan
 from sandrun.nodes.leaf import LAST_SEEN_CHARACTERS, RunContext

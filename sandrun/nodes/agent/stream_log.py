@@ -15,7 +15,7 @@ from typing import cast
 
 from sandrun import limits
 from sandrun.errors import RecordError, TemplateError
-from sandrun.events import Stored
+from sandrun.event_values import Stored
 from sandrun.process.pipes import LineBuffer
 from sandrun.providers import stream
 from sandrun.providers.base import Reader

@@ -14,7 +14,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from sandrun.errors import Fault, FaultKind
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.limits import MIB
 from sandrun.providers import stream
 from sandrun.providers.base import CliFiles, Reader

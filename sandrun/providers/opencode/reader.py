@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from sandrun.errors import Fault, FaultKind
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.providers import stream
 from sandrun.providers.base import Reader
 from sandrun.providers.model_apis import fault_of

@@ -12,7 +12,8 @@ from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from sandrun.events import FileChange, NodeFinished
+from sandrun.event_values import FileChange
+from sandrun.events import NodeFinished
 from sandrun.masking import Masker
 from sandrun.masking.free_text import without_credentials
 from sandrun.records.transcripts import Entry, Message, Note, ToolCall, ToolResult

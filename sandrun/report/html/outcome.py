@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.errors import ErrorInfo
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.execution_id import without_worktrees
 from sandrun.records.attempts import ROWS_IN_A_SUMMARY, Attempt, ExecutionRecord
 from sandrun.records.state import RunState

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from sandrun import __version__
 from sandrun.durations import format_duration
-from sandrun.events import Usage
+from sandrun.event_values import Usage
 from sandrun.masking import Masker
 from sandrun.masking.credentials import Found
 from sandrun.masking.free_text import credentials_in_text

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from sandrun.errors import ErrorInfo
-from sandrun.events import CliIdentified, Stored
+from sandrun.event_values import Stored
+from sandrun.events import CliIdentified
 from sandrun.records import files
 from sandrun.records.attempts import Attempt, ExecutionRecord
 from sandrun.records.state import RunState, WorktreeRecord
