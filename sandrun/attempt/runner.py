@@ -186,7 +186,7 @@ class AttemptRunner:
         snapshot_log = SnapshotLog(context)
         began = time.monotonic()
         work = self._work = asyncio.create_task(run_workflow(context))
-        self.recorder.on_failure = self._stop_unrecorded
+        self.recorder.on_failure = self._stop_as_recording_failed
         await asyncio.wait([work])
         if not context.ending.first_failure:
             overspend = self.ledger.overspend(context.loaded.workflow.budget)
@@ -217,7 +217,7 @@ class AttemptRunner:
         self.spawner.skip_grace()
         self._context.ending.skip_cleanup()
 
-    def _stop_unrecorded(self, failure: Failure) -> None:
+    def _stop_as_recording_failed(self, failure: Failure) -> None:
         self._context.ending.fail(failure)
         self._work.cancel()
 

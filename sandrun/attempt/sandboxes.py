@@ -53,7 +53,7 @@ class AttemptSandboxes(Sandboxes):
         needs = _clis_needed(self._loaded, done)
         backends = self.confinement.backends
         missing = await _missing_in_images(needs, backends, self._spawner)
-        return missing or await _unable_to_work(needs, backends, self._spawner)
+        return missing or await _inner_sandbox_problems(needs, backends, self._spawner)
 
 
 def _clis_needed(loaded: LoadedWorkflow, done: Collection[str]) -> dict[GraphNode, str]:
@@ -90,7 +90,8 @@ async def _missing_in_images(needs: Mapping[GraphNode, str], backends: Backends,
     return problems
 
 
-async def _unable_to_work(nodes: Collection[GraphNode], backends: Backends, spawner: Spawner) -> list[Problem]:
+async def _inner_sandbox_problems(nodes: Collection[GraphNode], backends: Backends, spawner: Spawner) -> list[Problem]:
+    """Finds the first agent whose CLI cannot start its own sandbox inside the container."""
     for node in nodes:
         spec = container_around(node)
         if not (spec and isinstance(node.spec, AgentNode) and backends.container(spec).image_id):

@@ -41,9 +41,9 @@ class WorstCase:
 def worst_case(loaded: LoadedWorkflow) -> WorstCase:
     graph = loaded.graph
     slots = graph.top.workflow.max_parallel
-    nodes = _block(graph.root.block("nodes"), slots).seconds(slots)
-    check = _block(graph.root.block("check"), slots).seconds(slots)
-    cleanup = _block(graph.root.block("finally"), slots).seconds(slots)
+    nodes = _bound_of_siblings(graph.root.block("nodes"), slots).seconds(slots)
+    check = _bound_of_siblings(graph.root.block("check"), slots).seconds(slots)
+    cleanup = _bound_of_siblings(graph.root.block("finally"), slots).seconds(slots)
     # Each check may have to run once more before the run ends.
     checks = (node.spec.timeout for node in graph.nodes.values() if node.section == "check")
     nodes += check + sum(map(limit, checks))
@@ -51,7 +51,8 @@ def worst_case(loaded: LoadedWorkflow) -> WorstCase:
     return WorstCase(nodes, cleanup, open_lists)
 
 
-def _block(nodes: list[GraphNode], slots: int) -> _Bound:
+def _bound_of_siblings(nodes: list[GraphNode], slots: int) -> _Bound:
+    """Siblings take as long as their longest chain of needs. Separate chains run side by side, so widths add up."""
     ends: dict[GraphNode, float] = {}
     chains: dict[GraphNode, int] = {}  # This maps the last node of each chain to the chain's width.
     work = 0.0
@@ -68,16 +69,16 @@ def _bound_of(node: GraphNode, slots: int) -> _Bound:
     spec = node.spec
     seconds = limit(spec.timeout)
     if node.block("nodes"):
-        body = _block(node.block("nodes"), slots).then(_block(node.block("check"), slots))
+        body = _bound_of_siblings(node.block("nodes"), slots).then(_bound_of_siblings(node.block("check"), slots))
         if seconds < body.seconds(slots):
             body = _Bound(seconds, min(body.work, seconds * min(body.width, slots)), min(body.width, slots))
-        bound = body.then(_block(node.block("finally"), slots))
+        bound = body.then(_bound_of_siblings(node.block("finally"), slots))
     else:
         bound = _Bound(seconds, seconds, 1) if spec.default_timeout else _Bound()
-        bound = bound.then(_block(node.block("check"), slots))
+        bound = bound.then(_bound_of_siblings(node.block("check"), slots))
     if spec.repeat:
         bound = _Bound(bound.span * spec.repeat.max, bound.work * spec.repeat.max, bound.width)
-    bound = bound.then(_block(node.block("branch"), slots))
+    bound = bound.then(_bound_of_siblings(node.block("branch"), slots))
     if not isinstance(spec.for_each, list):
         return bound
     count = len(spec.for_each)

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -82,11 +83,15 @@ def _ask_until_ended(folder: RunFolder, request: bytes) -> bool:
 
 
 def _may_go_on(folder: RunFolder) -> bool:
-    """Tells whether the run failed or was waited for so lately that a shell loop's next command may be starting."""
-    for file in (folder.journal, waits_file(folder.path)):
-        with suppress(FileNotFoundError):
-            if time.time() - file.stat().st_mtime < _HANDOVER_SECONDS:
-                return folder.read().status in ("failed", "running") or file != folder.journal
+    """Tells whether a shell loop may be between two commands: a failed run and `wait`, or `wait` and the next run."""
+    if _was_just_written(folder.journal):
+        return folder.read().status in ("failed", "running")
+    return _was_just_written(waits_file(folder.path))
+
+
+def _was_just_written(file: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return time.time() - file.stat().st_mtime < _HANDOVER_SECONDS
     return False
 
 

@@ -43,7 +43,7 @@ class Asking:
         self._recorder.emit(question)
         if question.tree:
             self._attempt.trees.own.add(question.tree)  # The next attempt must see what was changed there.
-        answer = self._left_for(question)
+        answer = self._saved_answer_to(question)
         person = self._attempt.options.person
         if answer is None and person:
             with pausing(self._scope.stopwatches), suppress(TimeoutError):
@@ -111,7 +111,8 @@ class Asking:
     def _say_why_again(self, reason: str) -> None:
         self._attempt.warn(f"{reason}, so no earlier answer counts", self._execution.path, level="info")
 
-    def _left_for(self, question: QuestionAsked) -> Answer | None:
+    def _saved_answer_to(self, question: QuestionAsked) -> Answer | None:
+        """Reads what `sandrun answer` has saved, and masks that file again with this attempt's secrets."""
         try:
             answer = self._answers.read(question.id)
         except (OSError, RecordAccessError) as error:

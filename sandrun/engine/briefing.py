@@ -129,7 +129,10 @@ class Briefer:
 
 
 def scope_inside(holder: GraphNode, here: Scope, own_scope: Callable[[GraphNode, Scope], Scope]) -> Scope:
-    """Returns the scope of a node's check. `holder` is around the node that works `here`, or later in its group."""
+    """Finds the scope in which the check of `holder` runs, starting from the scope of a node that it judges.
+
+    `holder` is a group around that node, a `uses` node that led to its file, or a node that has not started yet.
+    """
     for group in here.groups:
         if group.node is holder:
             return group.scope

@@ -44,13 +44,13 @@ class Checks:
         """Runs a check after the work whose scope is given, unless its earlier pass still holds."""
         if self._attempt.is_rehearsal:
             return
-        required = self.describe(check, scope)
+        required = self.as_required(check, scope)
         execution = NodeExecution(self._attempt, check, required.scope, "node", check.spec.kind)
         judged = self._attempt.worktrees.by_outer_check.get(execution.key)
         if judged and required.tree:
             branch = await self._attempt.git.branch_of(required.tree)
             self._require_branch_with_the_work(required, judged, branch)
-            if self._has_passed_on_all_the_work(required, judged, branch):
+            if self._may_be_skipped(required, judged, branch):
                 with execution.recording():
                     execution.result.status = "skipped"
                 return
@@ -77,13 +77,12 @@ class Checks:
                 hint = f"{how_to_switch(tree, target)}, then resume"
                 raise GitError(wrong_branch(tree, branch, target), hint=hint, retryable=False)
 
-    def _has_passed_on_all_the_work(
-        self, check: RequiredCheck, judged: list[WorktreeRecord], branch: str | None
-    ) -> bool:
-        """Tells whether the check has passed in worktrees, and its own tree holds none of the run's work."""
+    def _may_be_skipped(self, check: RequiredCheck, judged: list[WorktreeRecord], branch: str | None) -> bool:
+        """A check is skipped if it has passed in each worktree that it judges, and no work has reached its own tree."""
         assert check.tree
         use = self._attempt.trees.use[check.tree]
-        if use.left_by_nodes.keys() - use.by_products.keys():
+        edited_in_own_tree = use.left_by_nodes.keys() - use.by_products.keys()
+        if edited_in_own_tree:
             return False
         all_worktrees = self._attempt.worktrees.by_folder.values()
         if any(record.is_merged and record.worktree.target == branch for record in all_worktrees):
@@ -91,7 +90,7 @@ class Checks:
         return all(record.finished and check.node.id in record.finished.passed_checks for record in judged)
 
     def has_landed_in_worktree(self, node: GraphNode, scope: Scope) -> bool:
-        """Tells whether the node's worktree has landed in the one around it, whose delivery then owes its checks."""
+        """Tells whether the node's worktree was merged into the one around it, which must then pass its checks."""
         if scope.worktree is None:
             return False
         worktrees = self._attempt.worktrees
@@ -101,20 +100,20 @@ class Checks:
 
     def carry_over(self, check: RequiredCheck, outer: Scope) -> None:
         """Requires a check of an inner worktree in the outer one, where its work has landed."""
-        required = self.describe(check.node, check.scope.moved_into(outer))
+        required = self.as_required(check.node, check.scope.moved_into(outer))
         required.has_passed = check.has_passed
         required.passed_on = check.passed_on
         if required.tree == outer.worktree_folder:
             self._required.add(required)
 
-    def require_command(self, command: GraphNode, scope: Scope, ending: Result | NodeFinished) -> None:
-        """Lets a command stand for the check that its merging worktree lacks, if it passed and changed no file.
+    def use_command_as_check(self, command: GraphNode, scope: Scope, ending: Result | NodeFinished) -> None:
+        """In a merging worktree with no `check`, makes a command required as one, if it passed and changed no file.
 
         It runs again under a key of its own, which leaves the command's own result as it is.
         """
         if self._attempt.is_rehearsal or ending.status != "succeeded" or ending.changes or ending.move:
             return
-        required = self.describe(command, replace(scope, steps=(*scope.steps, InWorktree())))
+        required = self.as_required(command, replace(scope, steps=(*scope.steps, InWorktree())))
         required.has_passed = True
         required.passed_on = ending.snapshot
         if isinstance(ending, NodeFinished):
@@ -125,7 +124,7 @@ class Checks:
                 required.passed_on = again.event.snapshot
         self._required.add(required)
 
-    def describe(self, check: GraphNode, scope: Scope) -> RequiredCheck:
+    def as_required(self, check: GraphNode, scope: Scope) -> RequiredCheck:
         """Returns the check as one that is required in that scope, and has not passed yet."""
         assert isinstance(check.spec, RunNode)
         scope = replace(scope, section="check", always_run=False)
@@ -157,10 +156,10 @@ class Checks:
         return nullcontext()
 
     async def recheck_before(self, execution: NodeExecution, scope: Scope) -> None:
-        """Runs the checks that must hold before this leaf starts.
+        """Runs the checks that have not seen the present files, if this leaf must wait for them.
 
-        Nothing may act on files that a check has not seen. After a resume, the first command or request is held back in
-        the same way by the checks that passed in an earlier attempt.
+        A leaf that is not idempotent, or that publishes, waits for all of them. After a resume, the first command or
+        request waits for those that passed in an earlier attempt, and later ones then need not.
         """
         node = execution.node
         required = self._required
@@ -242,11 +241,11 @@ class Checks:
         async with AsyncExitStack() as cleanups:
             for group in check.scope.groups:
                 if group.has_ended:
-                    scope = replace(_once_more(group.scope, trigger), always_run=True, is_reaction=True)
+                    scope = replace(_scope_for_recheck(group.scope, trigger), always_run=True, is_reaction=True)
                     cleanups.push_async_callback(self._take_down, group.node, scope)
                     await self._set_up(group.node, scope)
             execution = NodeExecution(
-                self._attempt, check.node, _once_more(check.scope, trigger), "node", check.node.spec.kind
+                self._attempt, check.node, _scope_for_recheck(check.scope, trigger), "node", check.node.spec.kind
             )
             if check.has_passed:
                 execution.rerun_reason = "the files have changed"
@@ -261,7 +260,7 @@ class Checks:
         self._attempt.warn(f"{reason}; to stop that, give the worktree a `check`, or {node.id} `idempotent: false`")
 
     async def _set_up(self, group: GraphNode, scope: Scope) -> None:
-        for node in _free_nodes(group, "nodes"):
+        for node in _unpaid_nodes(group, "nodes"):
             if node.spec.always_run:
                 result = await run_node(self._attempt, node, scope)
                 if result.unhandled:
@@ -269,7 +268,7 @@ class Checks:
 
     async def _take_down(self, group: GraphNode, scope: Scope) -> None:
         """Runs the group's `finally`, whatever cancellation comes, but for the nodes that would act again."""
-        nodes = [node for node in _free_nodes(group, "finally") if not any(map(is_act, node.walk()))]
+        nodes = [node for node in _unpaid_nodes(group, "finally") if not any(map(is_act, node.walk()))]
         scope = replace(scope, section="finally", is_cleanup=True, failure_scope=FailureScope())
 
         async def run_each() -> None:
@@ -287,8 +286,8 @@ def _is_of_another_backlog_item(check: RequiredCheck, scope: Scope) -> bool:
     return any(item.key is not None and item not in scope.steps for item in items)
 
 
-def _once_more(scope: Scope, trigger: Scope) -> Scope:
-    """Returns `scope` under the clocks of the work that waits for it. What runs there changes no earlier result."""
+def _scope_for_recheck(scope: Scope, trigger: Scope) -> Scope:
+    """Returns `scope` with the timeouts of `trigger`, which waits for the check. Its results replace no others."""
     return replace(
         scope,
         parent=Parent(scope.parent.key),
@@ -298,7 +297,7 @@ def _once_more(scope: Scope, trigger: Scope) -> Scope:
     )
 
 
-def _free_nodes(group: GraphNode, section: Section) -> list[GraphNode]:
+def _unpaid_nodes(group: GraphNode, section: Section) -> list[GraphNode]:
     """Returns the nodes of that block which cost nothing and ask nobody, in the order of their needs."""
     nodes = in_order(group.block(section))
     return [node for node in nodes if not any(each.spec.calls_agent or each.spec.kind == "ask" for each in node.walk())]

@@ -197,7 +197,7 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
             inside = execution.inner(attempt.own_scope(node, scope))
             await checks.run(node.check, replace(inside, upstream_stamp=execution.result.stamp))
     if checks and node.id in attempt.definitions.implied_checks:
-        checks.require_command(node, scope, execution.result)
+        checks.use_command_as_check(node, scope, execution.result)
 
 
 async def _restore_work(execution: NodeExecution, scope: Scope) -> bool:

@@ -69,7 +69,7 @@ class DelegatedTree(Tree):
     def client_has_ended(self) -> bool:
         return self.pid in self.exit_codes
 
-    def is_made(self) -> bool:
+    def is_creation_over(self) -> bool:
         """Whether the engine is no longer in the middle of making the container."""
         return self.client_has_ended() or bool(self.status())
 
@@ -87,8 +87,8 @@ class DelegatedTree(Tree):
             with suppress(OSError):
                 os.truncate(os.path.join(self.folder, protocol.SCRIPT), 0)  # If it has not begun, it now never will.
             # A client that is cut short while it makes the container may leave half of one.
-            self.wait_until(lambda: self.is_made() or self.must_hurry, protocol.ENGINE_SECONDS)
-            self.wait_until(self.is_made, protocol.KILL_SECONDS)
+            self.wait_until(lambda: self.is_creation_over() or self.must_hurry, protocol.ENGINE_SECONDS)
+            self.wait_until(self.is_creation_over, protocol.KILL_SECONDS)
         if self.status() and not (self.client_has_ended() or self.must_hurry):
             self.call(self.terminate)
             self.wait_until(lambda: self.client_has_ended() or self.must_hurry, protocol.GRACE_SECONDS)

@@ -109,7 +109,7 @@ def _walk_node(attempt: AttemptContext, node: GraphNode, scope: Scope, record: R
 
 def _walk_work(attempt: AttemptContext, node: GraphNode, scope: Scope, record: Record) -> None:
     if node.id in attempt.definitions.implied_checks:
-        _checks_of(attempt).require_command(node, scope, record.event)
+        _checks_of(attempt).use_command_as_check(node, scope, record.event)
         return
     scope = replace(attempt.own_scope(node, scope), parent=Parent(record.event.key))
     if not isinstance(node.spec, UsesNode):
@@ -143,7 +143,7 @@ def _require_recorded(attempt: AttemptContext, check: GraphNode | None, scope: S
     first = next((child.event for child in owner.children if child.event.node == check.id), None)
     if owner.event.status != "succeeded" and not (first and first.status == "succeeded"):
         return
-    required = _checks_of(attempt).describe(check, scope)
+    required = _checks_of(attempt).as_required(check, scope)
     required.is_from_record = True
     latest = _checks_of(attempt).record_of(required)
     if latest and latest.event.status == "skipped":

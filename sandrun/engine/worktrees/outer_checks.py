@@ -41,7 +41,7 @@ def required_inside(attempt: AttemptContext, node: GraphNode, inside: Scope, key
             # It runs the worktree's code, which must not get out of its sandbox that way.
             sandbox = inside.sandbox or scope.sandbox
             scope = replace(scope, steps=(*inside.steps, step), parent=Parent(key), sandbox=sandbox)
-            required.append(attempt.checks.describe(check, scope))
+            required.append(attempt.checks.as_required(check, scope))
         except TemplateError as error:
             reason = f"{check.id} must pass in the worktree of {node.id}, before the later nodes have run"
             error.note(hint=f"{reason}; if it is about one of those, put it on that node")
