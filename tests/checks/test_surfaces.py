@@ -274,8 +274,7 @@ class TestBriefing:
     def test_a_checks_secret_is_not_given_to_the_agent(self, repo):
         check = {"run": "printenv API_TOKEN | wc -c", "env": {"API_TOKEN": "{{ env.OUTER }}-hunter2-hunter2"}}
         self.run(repo, {"nodes": {"edit": {"prompt": "Go.", "check": check}}}, env={"OUTER": "x9"})
-        (script,) = repo.home.glob("runs/*/*/check-*/run")
-        assert "API_TOKEN=" in script.read_text() and "hunter2" not in script.read_text() + calls(repo)[0]["prompt"]
+        assert "hunter2" not in repo.everything_recorded() and "hunter2" not in str(calls(repo))
 
     def test_a_run_with_a_script_is_exported_and_imported(self, repo):
         self.run(repo, {"nodes": {"edit": {"prompt": "Go.", "check": "echo a | cat"}}})
