@@ -100,10 +100,12 @@ class TestBacklog:
         fake_claude(repo, "\n".join(map(textwrap.dedent, steps)))
         return repo.sandrun("run", "backlog.yaml", "--json", "-i", "test=touch junit.xml; grep original tracked.txt")
 
+    @pytest.mark.slow
     def test_each_task_is_a_commit_that_holds_nothing_else(self, repo):
         self.run(repo, self.TICK, "answer(f'Do task {call_number}')").exits(0)
         assert repo.git("log", "-2", "--format=%s", "--name-only") == "Do task 2\n\nTODO.md\nDo task 1\n\nTODO.md\n"
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("work", "cause"),
         [
@@ -170,6 +172,7 @@ def test_a_fix_by_hand_before_the_pull_request_is_checked_and_pushed(repo):
     assert (len(calls(repo)), len(repo.marks)) == (2, 2)
 
 
+@pytest.mark.slow
 def test_parallel_tasks(repo):
     script = """
         if "Split this goal" in prompt:
@@ -192,6 +195,7 @@ def test_parallel_tasks(repo):
     assert sorted(ran.nodes["review"]["runs"]) == ["review[0]#1", "review[1]#1", "review[1]#2", "review[2]#1"]
 
 
+@pytest.mark.slow
 def test_parallel_tasks_that_pass_only_one_by_one_get_another_round(repo):
     script = """
         if "Split this goal" in prompt:

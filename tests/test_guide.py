@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from sandrun import errors
 from tests.support.project import ROOT
 
@@ -13,6 +15,7 @@ def test_the_guide_is_one_short_page_of_the_manual(project):
     assert set(re.findall(r"\w+Error", page)) <= set(vars(errors))
 
 
+@pytest.mark.slow
 def test_each_workflow_in_it_is_valid_and_passes_the_cases_below_it(project):
     blocks = re.findall(r"(?ms)^```yaml\n(.*?)^```$", project.sandrun("guide").out)
     files = []

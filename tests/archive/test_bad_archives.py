@@ -58,6 +58,7 @@ def refusal(other, archive):
 FILE, LINK = stat.S_IFREG, stat.S_IFLNK
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("more", "said"),
     [

@@ -94,6 +94,7 @@ def test_commits_and_staged_edits_in_the_checkout_move_with_their_branch(repo, s
     assert other.marks == ["test"]
 
 
+@pytest.mark.slow
 def test_merged_items_are_reused_and_the_failed_one_goes_on(repo):
     flow = """
     keep_going: true
@@ -110,6 +111,7 @@ def test_merged_items_are_reused_and_the_failed_one_goes_on(repo):
     assert (other.marks, other.shell("cat a.txt b.txt").out) == (["b"], "x\nx\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_answered", [True, False])
 def test_a_question_and_its_answer_move(repo, is_answered):
     repo.run(IN_A_WORKTREE.replace("test: {run: mark test; switch go}", "ok: {ask: Merge it?}")).exits(3)
@@ -421,6 +423,7 @@ def test_an_export_replaces_an_earlier_one_or_an_empty_file_and_no_other(project
         assert archive.read_bytes().startswith(b"PK")
 
 
+@pytest.mark.slow
 def test_a_run_between_two_attempts_of_retry_is_neither_exported_nor_replaced(project):
     project.run({"nodes": {"a": {"run": "false"}}}).exits(1)
     archive = export(project)

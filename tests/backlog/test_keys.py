@@ -37,6 +37,7 @@ def test_odd_keys_address_their_items(backlog, repo):
     assert list(backlog.states.values()) == ["open"] * len(ODD_KEYS) + ["done"]
 
 
+@pytest.mark.slow
 def test_the_key_and_not_the_index_names_an_item_and_its_branch(backlog, repo):
     backlog.define({**LANDING, "worktree": True})
     backlog.list(1, 14)

@@ -100,6 +100,7 @@ def test_no_secret_reaches_it(backlog, repo):
     assert backlog.memory_file.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 def test_a_dry_run_and_a_test_leave_it_alone(backlog, repo):
     backlog.define(MARK, gate={"run": "false"})
     backlog.list(1)
@@ -116,6 +117,7 @@ def test_a_dry_run_and_a_test_leave_it_alone(backlog, repo):
     assert backlog.memory_file.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_it_belongs_to_the_file_and_the_repository(backlog, repo):
     backlog.define(MARK)
     backlog.list(1)

@@ -10,6 +10,7 @@ from tests.support.repository import files_on, worktree_folders
 GIVE_UP = {"branch": {"tell": {"run": "mark gave-up"}}, "then": "recover"}
 
 
+@pytest.mark.slow
 def test_a_later_run_takes_only_what_is_new_also_after_clean(backlog, repo):
     backlog.list(7, 9, n8=HOPELESS)
     first = backlog.run().exits(1)
@@ -22,6 +23,7 @@ def test_a_later_run_takes_only_what_is_new_also_after_clean(backlog, repo):
     assert files_on(repo, "main") == ["6.txt", "7.txt", "9.txt", "tracked.txt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["run", "retry"])
 def test_an_item_is_parked_at_its_second_failure(backlog, command):
     backlog.list(2, n1="exit 1")
@@ -33,6 +35,7 @@ def test_an_item_is_parked_at_its_second_failure(backlog, command):
     assert (backlog.calls(), backlog.states["1"]) == ("1 2 1", "parked")
 
 
+@pytest.mark.slow
 def test_a_handled_failure_fails_nothing_and_counts_all_the_same(backlog):
     backlog.define({**LANDING, "on_error": GIVE_UP})
     backlog.list(n1="exit 1")
@@ -41,6 +44,7 @@ def test_a_handled_failure_fails_nothing_and_counts_all_the_same(backlog):
     assert (backlog.calls(), backlog.states) == ("1 gave-up 1 gave-up", {"1": "parked"})
 
 
+@pytest.mark.slow
 def test_after_counts_the_failures_of_all_runs(backlog):
     backlog.define({**LANDING, "on_error": {**GIVE_UP, "after": 2}})
     backlog.list(2, n1="exit 1")
@@ -49,6 +53,7 @@ def test_after_counts_the_failures_of_all_runs(backlog):
     assert backlog.calls() == "1 2 1 gave-up"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["limit", "outage"])
 @pytest.mark.parametrize("inside", [False, True])
 def test_a_providers_failure_stops_the_node_and_is_no_fault_of_the_items(backlog, repo, trouble, inside):
@@ -71,6 +76,7 @@ def test_in_any_for_each_a_limit_is_handled_only_if_it_is_named(backlog, repo, o
     )
 
 
+@pytest.mark.slow
 def test_a_resume_pays_for_no_parked_item_but_still_fails_for_it(backlog, repo):
     backlog.list(2, 3, n1=HOPELESS)
     repo.flip("limit-3")
@@ -84,6 +90,7 @@ def test_a_resume_pays_for_no_parked_item_but_still_fails_for_it(backlog, repo):
     assert (third.json["attempt"], backlog.calls()) == (1, "1 1 2 3 3")
 
 
+@pytest.mark.slow
 def test_a_failure_after_the_backlog_is_resumed_with_the_items_outputs(backlog, repo):
     backlog.define(LANDING, gate={"run": "switch go"}, end={"value": "{{ nodes.issue.output }}"})
     backlog.list(1, 2)
@@ -93,6 +100,7 @@ def test_a_failure_after_the_backlog_is_resumed_with_the_items_outputs(backlog, 
     assert (backlog.run("--resume").exits(0).output, backlog.calls()) == (["Fixed 1.", "Fixed 2."], "1 2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [["run", "flow.yaml"], ["resume", "last"]])
 def test_a_new_value_reopens_a_parked_item_but_no_finished_one(backlog, repo, how):
     backlog.list(2, n1=HOPELESS)
@@ -149,6 +157,7 @@ def test_an_items_failure_cancels_no_other(backlog):
     assert backlog.states == {"1": "open", "2": "done"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("node", [LANDING, {**AGENT, "worktree": {"merge": True}}])
 def test_an_obstructed_checkout_costs_neither_a_failure_nor_a_call(backlog, repo, node):
     backlog.define(node)
@@ -220,6 +229,7 @@ def test_a_kill_just_after_a_landing_has_nothing_paid_or_landed_twice(backlog, r
     assert repo.git("show", "main:tracked.txt") == "original\nonce\n"
 
 
+@pytest.mark.slow
 def test_an_item_that_waits_for_an_answer_is_left_to_its_run(backlog, repo):
     backlog.define({"nodes": {"sure": {"ask": "Fix {{ item.number }}?"}, "fix": LANDING}})
     backlog.list(14, 15)
@@ -261,6 +271,7 @@ def test_a_loop_around_a_backlog_takes_each_item_in_one_round(repo):
     assert repo.marks == ["0", "1", "2"]
 
 
+@pytest.mark.slow
 def test_failed_takes_a_parked_item_again_if_its_failure_was_handled(backlog, repo):
     backlog.define({**LANDING, "on_error": "continue"})
     backlog.list(2, n1=HOPELESS)
@@ -279,6 +290,7 @@ def test_a_night_is_not_refused_for_the_attempts_of_earlier_ones(backlog, repo):
     assert "has used its max_attempts, so this is a new run" in backlog.run("--resume").exits(0).err
 
 
+@pytest.mark.slow
 def test_a_spent_budget_leaves_the_rest_open(backlog, repo):
     repo.edit("nodes:", "budget: {usd: 0.4}\nnodes:")
     backlog.list(1, 2, 3)
@@ -288,6 +300,7 @@ def test_a_spent_budget_leaves_the_rest_open(backlog, repo):
     assert backlog.calls() == "1 2 3"
 
 
+@pytest.mark.slow
 def test_items_in_the_checkout_that_a_later_one_undoes_are_not_done(backlog):
     backlog.define({**AGENT, "check": ["test", "-e", "{{ item.number }}.txt"]})
     backlog.list(1, 2, n3="rm 1.txt 2.txt; touch 3.txt")
@@ -297,6 +310,7 @@ def test_items_in_the_checkout_that_a_later_one_undoes_are_not_done(backlog):
     assert (backlog.calls(), set(backlog.states.values())) == ("1 2 3 1 2", {"done"})
 
 
+@pytest.mark.slow
 def test_a_resume_finds_an_item_that_was_undone_before_the_run_stopped(backlog, repo):
     backlog.define({**AGENT, "check": ["test", "-e", "{{ item.number }}.txt"]}, gate={"run": "switch go"})
     backlog.list(n1="touch 1.txt other", n2="rm 1.txt; touch 2.txt")

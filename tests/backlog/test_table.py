@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.support.backlog import HOPELESS
 
 SECOND_TRY = "if test -e bad; then mv bad good; else touch bad; fi"
@@ -12,6 +14,7 @@ def row(text, start):
     return re.split(r"  +", line)
 
 
+@pytest.mark.slow
 def test_items_lists_each_key_and_says_how_to_go_on(backlog, repo):
     assert "No item" in backlog.items().exits(0).out
     backlog.list(7, n8=HOPELESS)
@@ -38,6 +41,7 @@ def test_an_item_can_be_skipped_before_it_is_seen_and_reopened_once_it_is_done(b
     assert backlog.calls() == "1 1 2"
 
 
+@pytest.mark.slow
 def test_an_item_that_has_left_the_list_is_marked_or_if_never_taken_forgotten(backlog, repo):
     backlog.list(2, 3, n1=HOPELESS)
     repo.flip("limit-2")
@@ -61,6 +65,7 @@ def test_items_refuses_a_file_without_once_per(repo):
     assert "has no `once_per`" in repo.sandrun("items", "flow.yaml").exits(2).err
 
 
+@pytest.mark.slow
 def test_the_table_leads_and_an_early_rounds_check_is_no_failure(backlog, repo):
     backlog.list(1)
     backlog.run().exits(0)

@@ -160,6 +160,7 @@ def test_what_tells_accounts_apart(tmp_path, cli, where, before, after, is_same)
     assert (identity(before) == identity(after)) is is_same
 
 
+@pytest.mark.slow
 def test_runs_stop_calling_a_dead_provider(project):
     fake_claude(project, "answer('A 429 is a rate limit.') if switch('up') else fail('Overloaded', 529)")
     project.env["ANTHROPIC_API_KEY"] = key = "the-first-key-8f3k2"
@@ -203,6 +204,7 @@ fail("You have hit your limit", 429)
 DEGRADES = {"on_error": {"after": 2, "fallback": "poor"}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workflow", [one_agent(**DEGRADES), {"nodes": {"group": {**one_agent(), **DEGRADES}}}])
 def test_a_call_that_it_holds_back_does_not_count_toward_after(project, workflow):
     fake_claude(project, AT_ITS_LIMIT)

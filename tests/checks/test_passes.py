@@ -172,6 +172,7 @@ class TestInAWorktree:
         repo.run(workflow({"fix": {**edit, "check": check, "worktree": {"merge": True}}})).exits(0)
         assert (files_on(repo, "main"), repo.git("show", "main:new.txt")) == (["new.txt", "tracked.txt"], "formatted\n")
 
+    @pytest.mark.slow
     def test_nor_after_a_resume(self, repo):
         nodes = {"edit": EDIT, "test": {"check": "touch junit.xml"}, "gate": {"run": "switch go"}}
         repo.run(workflow(nodes, worktree={"merge": True})).exits(1)

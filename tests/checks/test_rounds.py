@@ -96,6 +96,7 @@ def test_what_a_check_writes_does_not_stretch_the_loops_patience(repo):
     assert "`patience`" in ran.exits(1).error["message"] and len(repo.marks) == 2
 
 
+@pytest.mark.slow
 def test_a_resume_checks_before_it_pays_for_new_rounds(repo):
     repo.run(loop(2, check=wants("mended"))).exits(1)
     repo.take_marks()

@@ -32,6 +32,7 @@ def test_the_starter_runs_at_once_as_init_says(project):
     assert project.shell(first).exits(0).out.startswith("Say hello to world") and real.endswith("--agent claude")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted({path.name.partition(".")[0] for path in WORKFLOWS.glob("*.yaml")}))
 def test_each_example_is_copied_with_its_files(project, name):
     project.sandrun("init", "my flows/it.yaml", "--template", name).exits(0)

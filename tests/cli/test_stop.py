@@ -38,6 +38,7 @@ def await_suspension(process):
     wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["run", "retry"])
 def test_it_ends_a_run_as_sigterm_does_and_may_be_repeated(project, command):
     process = start(project, HANGS, command)
@@ -78,6 +79,7 @@ def test_it_reaches_an_attempt_whose_retry_was_killed(project, flags):
     assert ("done" in project.marks) == (not flags)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux wakes a suspended run")
 def test_it_reaches_a_suspended_attempt_whose_retry_was_killed(project):
     harness = start(project, SLOW_TO_END, "retry")
@@ -91,6 +93,7 @@ def test_it_reaches_a_suspended_attempt_whose_retry_was_killed(project):
     assert "is stopped" in stop(project, "--now")
 
 
+@pytest.mark.slow
 def test_it_ends_retry_between_attempts(project):
     process = start(project, FAILS, "retry", "--backoff", "1h")
     wait_for(lambda: b"sandrun retry: waiting" in process.stderr.readline())
@@ -98,6 +101,7 @@ def test_it_ends_retry_between_attempts(project):
     assert (project.finish(process).code, project.marks) == (-signal.SIGTERM, ["try"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["running", "handing over", "waiting"])
 def test_it_ends_the_documented_shell_loop(project, moment):
     project.write("fix.yaml", "inputs: {issue: {}}\n" + (HANGS if moment == "running" else FAILS))
@@ -187,6 +191,7 @@ def test_a_process_that_got_the_runners_pid_is_not_signalled(project, in_pid_nam
     assert strangers_pid_and_signals == expected and "is not running: attempt 1 crashed" in ran.err
 
 
+@pytest.mark.slow
 def test_of_two_runs_with_one_pid_in_different_namespaces_only_the_named_one_is_stopped(project, in_pid_namespace):
     script = "sandrun run flow.yaml & echo $! >> $SIDE/pids; wait $!"
     first = in_pid_namespace(script)

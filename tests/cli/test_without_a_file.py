@@ -73,6 +73,7 @@ def test_stdin_is_not_read_unasked(project, command):
     )
 
 
+@pytest.mark.slow
 def test_stdin_fills_a_typed_or_empty_input_of_a_file(project):
     project.write(
         "flow.yaml", "inputs: {n: {type: integer, default: 0}, s: {default: x}}\nnodes: {a: {value: '{{ inputs }}'}}"
@@ -135,6 +136,7 @@ def test_the_agent_is_the_flags_the_settings_or_the_only_one(project):
     assert "no agent CLI is installed" in project.sandrun("run", "-p", "Hi", env=env).exits(2).err
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_a_file_that_does_the_same(repo):
     fake_claude(repo, COUNTS)
     flags = ["-p", "Count {{ x }}:\n  'so' #1", "--check", "test -e count # ${#a}", "--merge", "--agent", "claude"]
@@ -175,6 +177,7 @@ def test_resume_finds_the_run_of_the_same_prompt_and_takes_new_flags(repo):
     repo.sandrun("resume", first.json["run_id"]).exits(0)
 
 
+@pytest.mark.slow
 def test_retry_gives_every_attempt_a_prompt_and_stdin_that_the_record_lacks(repo):
     fake_claude(repo, FAILS_ONCE)
     task = f"-p '@use https://me:hunter2hunter2@example.invalid' -i api_token=@- --check 'test -n {TOKEN}'"
@@ -185,6 +188,7 @@ def test_retry_gives_every_attempt_a_prompt_and_stdin_that_the_record_lacks(repo
     assert not any(secret in repo.everything_recorded() + ran.out + ran.err for secret in (TOKEN, "hunter2"))
 
 
+@pytest.mark.slow
 def test_a_secret_of_the_settings_is_neither_recorded_nor_printed_and_comes_back(repo):
     fake_claude(repo, FAILS_ONCE)
     repo.write(".sandrun/settings.yaml", "secrets: [WORD]")
@@ -198,6 +202,7 @@ def test_a_secret_of_the_settings_is_neither_recorded_nor_printed_and_comes_back
     assert "open-sesame" not in printed + repo.everything_recorded()
 
 
+@pytest.mark.slow
 def test_it_moves_to_another_machine_with_its_workflow(repo):
     fake_claude(repo, COUNTS)
     publish(repo)

@@ -78,6 +78,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 def test_each_edit_is_its_own_nodes(repo, data):
     repo.run({"nodes": {name: {"run": script} for name, (script, _) in EDITS.items()}}).exits(0)
     assert changes_by_node(repo) == {name: paths for name, (_, paths) in EDITS.items() if paths}
@@ -123,6 +124,7 @@ class TestUnreadFiles:
         repo.run(workflow).exits(0)
         assert len(changes_by_node(repo)["edit"]) == 600
 
+    @pytest.mark.slow
     def test_touching_one_is_no_proof_of_a_change(self, repo):
         (repo.dir / "data.bin").write_bytes(bytes(9 * 2**20))
         assert "may only have touched data.bin" in repo.run(TOUCHING).exits(1).error["message"]

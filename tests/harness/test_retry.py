@@ -62,6 +62,7 @@ def test_one_attempt_only_on_an_invalid_file(project):
     assert (ran.json["status"], ran.err.count("did you mean `run`?")) == ("refused", 1)
 
 
+@pytest.mark.slow
 def test_it_takes_up_an_earlier_run_only_with_resume(project):
     workflow = {"nodes": {"a": {"run": "false"}}}
     attempts = [

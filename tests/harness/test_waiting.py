@@ -98,6 +98,7 @@ def test_an_outage_after_progress_starts_from_the_first_wait_and_gets_the_rest_o
     assert isinstance(policy.decide(outage(stalled=6, waited=99.99), 6, NOW), GiveUp)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["retry flow.yaml", "run flow.yaml; exec sandrun wait last"])
 def test_both_loops_take_a_long_first_wait_in_an_outage(project, server, command):
     answers(server, reply(429))

@@ -186,6 +186,7 @@ class TestTheStallClock:
         error = project.run(one_agent(), "--stall-timeout", "300ms").exits(1).error
         assert "kept retrying" in error["message"] and error["retryable"] is True
 
+    @pytest.mark.slow
     def test_is_reset_by_progress_and_not_rung_by_silence(self, project):
         fake_claude(project, 'retry(401); time.sleep(0.5); tool(); retry(401); time.sleep(0.5); answer("Done.")')
         assert project.run(one_agent(stall_timeout="200ms")).exits(0).output == "Done."

@@ -37,6 +37,7 @@ def asked(ran):
     return [question["node"] for question in ran.exits(3).json["questions"]]
 
 
+@pytest.mark.slow
 def test_a_run_waits_says_how_to_answer_and_goes_on(repo):
     summary = repo.side / "summary"
     ran = repo.run(GATE, env={"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": str(summary)}).exits(3)
@@ -93,6 +94,7 @@ def test_items_wait_together_in_their_worktrees_and_are_answered_in_any_order(re
     assert {"a", "b", "extra"} < set(repo.git("ls-files").split())
 
 
+@pytest.mark.slow
 def test_of_different_answers_at_once_only_one_is_taken(project):
     project.run("nodes: {gate: {ask: Which, choices: [a, b, c]}}").exits(3)
     started = {choice: project.start("sandrun", "answer", "last", choice) for choice in "abc"}

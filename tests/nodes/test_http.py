@@ -119,6 +119,7 @@ def test_a_redirect_that_leads_nowhere_fails(project, server, status, message):
     assert message in project.run(request(server.url, method="post", body="x")).exits(1).err
 
 
+@pytest.mark.slow
 def test_a_body_that_drips_past_the_timeout(project, server):
     def drip(handler):
         handler.begin(200, {})

@@ -73,6 +73,7 @@ def test_opencodes_retry_is_over_once_the_answer_begins():
     assert read(opencode, START, finish("unknown"), START).fault.kind == "server"
 
 
+@pytest.mark.slow
 def test_a_silent_answer_after_a_broken_stream_outlasts_the_stall_timeout(project):
     def printing(*events):
         return "".join(f"echo '{json.dumps(event)}'\n" for event in events)

@@ -42,6 +42,7 @@ def test_show_says_which_node_failed_why_after_how_long_on_what_and_at_what_cost
     )
 
 
+@pytest.mark.slow
 def test_show_and_logs_reach_one_item_and_an_earlier_attempt(project):
     project.run(
         {
@@ -140,6 +141,7 @@ def test_stats_gives_count_failure_rate_and_percentiles_of_what_really_ran(proje
     ]
 
 
+@pytest.mark.slow
 def test_clean_goes_by_age_or_count_and_never_takes_a_live_run(project):
     old, middle, new = (project.home / "runs" / project.run(QUICK).json["run_id"] for _ in range(3))
     os.utime(old / "events.jsonl", (time.time() - 40 * 86400,) * 2)

@@ -47,6 +47,7 @@ def kept_worktree(project):
     return folder
 
 
+@pytest.mark.slow
 def test_format_1_with_worktrees_opens_whole_and_resumes_with_its_work(project, kept_worktree):
     shown = project.sandrun("show", "last", "--json").exits(0).json["worktrees"]
     assert [(each["merged"], each["path"]) for each in shown if each["node"] == "kept"] == [(False, str(kept_worktree))]

@@ -96,6 +96,7 @@ def test_even_sigkill_leaves_the_terminal_as_it_was(project):
     terminal.ends(-signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_resume_shows_what_it_reuses_and_what_was_handled(repo):
     nodes = {
         "group": {"worktree": True, "nodes": {"inner": {"run": "true"}}},

@@ -116,6 +116,7 @@ def in_worktrees(items, **keys):
     return {"nodes": {"task": task}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_released", [False, True])
 def test_a_resume_finds_each_worktree_when_items_are_reordered_and_renamed(project, is_released):
     project.init_git()

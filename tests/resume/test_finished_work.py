@@ -101,6 +101,7 @@ def test_what_becomes_of_committed_work_is_the_users_business(repo, node, script
     assert (repo.marks, (repo.dir / "new").exists()) == ([], False)
 
 
+@pytest.mark.slow
 def test_a_changed_branch_is_a_new_worktree(repo):
     work = agent("touch new", worktree={"branch": "one"}, repeat={"max": 1, "until": "true"})
     fail_after(repo, group={"nodes": {"work": work}})

@@ -135,6 +135,7 @@ def test_a_change_inside_a_submodule_counts(repo):
     assert repo.resume().exits(1).error["node"] == "test.check"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("redirect", ["> out$n.log 2>&1", "2>&1 | tee out$n.log", "--events out$n.log"])
 def test_sandruns_own_output_and_the_workflow_file_are_no_change(repo, redirect):
     repo.write("job.yaml", workflow({"edit": EDIT, "test": {"run": GOOD}, "gate": {"run": "exit 1"}}))
@@ -335,6 +336,7 @@ def test_a_change_in_a_kept_worktree_is_checked(repo, test, failed):
 class TestItemsTakeTurns:
     SLOW_EDIT = 'old=$(cat tracked.txt); sleep 0.2; printf "%s\\n" "$old" {{ item }} > tracked.txt'
 
+    @pytest.mark.slow
     def test_when_their_agents_may_edit_one_tree(self, repo):
         each = {"for_each": list("abc"), "nodes": {"edit": agent(self.SLOW_EDIT)}}
         assert "take turns" in repo.run(workflow({"each": each})).exits(0).err

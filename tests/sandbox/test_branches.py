@@ -39,6 +39,7 @@ def tips(repo):
     return dict(map(str.split, repo.git("for-each-ref", "--format=%(refname:short) %(objectname)").splitlines()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("branch", "is_packed"), [("fix", False), ("fix", True), ("work/fix", False)])
 def test_it_reads_other_branches_and_moves_only_its_own(repo, bubblewrap, branch, is_packed):
     check_only_its_own_moves(repo, bubblewrap, branch, is_packed)
@@ -73,18 +74,21 @@ def test_it_cannot_make_its_branch_stand_for_another(repo, bubblewrap):
     assert repo.git("for-each-ref", "--format=%(refname:short)%(symref)").split() == ["kept", "main"]
 
 
+@pytest.mark.slow
 def test_it_can_neither_stash_its_work_away_nor_take_the_users_stash(repo, bubblewrap):
     repo.shell("echo mine > tracked.txt; git stash -q").exits(0)
     repo.run(in_worktree("git stash drop || true; echo work > tracked.txt; git stash || true", sandbox=True)).exits(0)
     assert (repo.git("show", "main:tracked.txt"), repo.git("show", "stash:tracked.txt")) == ("work\n", "mine\n")
 
 
+@pytest.mark.slow
 def test_commits_on_a_branch_that_it_makes_reach_its_own(repo, bubblewrap):
     nodes = {"a": {"run": f"git switch -qc my/idea; {commit('a')}"}, "b": {"run": commit("b")}}
     repo.run({"sandbox": True, "worktree": {"branch": "fix"}, "nodes": nodes}).exits(0)
     assert (subjects(repo, "fix"), list(tips(repo)), worktree_folders(repo)) == (["b", "a"], ["fix", "main"], [])
 
 
+@pytest.mark.slow
 def test_nodes_side_by_side_and_outside_build_on_each_others_commits(repo, bubblewrap):
     nodes = {
         "first": {"run": commit("a"), "sandbox": False},
@@ -103,6 +107,7 @@ def waiting_after_a_commit(repo):
     return running, wait_for(lambda: list(repo.home.glob("artifacts/*/ready")))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
 def test_its_commits_outlast_the_runner(repo, bubblewrap, ending):
     running, _ = waiting_after_a_commit(repo)
@@ -113,6 +118,7 @@ def test_its_commits_outlast_the_runner(repo, bubblewrap, ending):
     assert subjects(repo, "fix") == ["a"]
 
 
+@pytest.mark.slow
 def test_clean_keeps_the_commits_of_a_killed_run(repo, bubblewrap):
     running, _ = waiting_after_a_commit(repo)
     running.kill()
@@ -121,6 +127,7 @@ def test_clean_keeps_the_commits_of_a_killed_run(repo, bubblewrap):
     assert (subjects(repo, "fix"), len(worktree_folders(repo))) == (["a"], 1)
 
 
+@pytest.mark.slow
 def test_a_new_run_takes_over_the_commits_of_a_killed_one(repo, bubblewrap):
     running, _ = waiting_after_a_commit(repo)
     running.kill()
@@ -129,6 +136,7 @@ def test_a_new_run_takes_over_the_commits_of_a_killed_one(repo, bubblewrap):
     assert subjects(repo, "fix") == ["a"]
 
 
+@pytest.mark.slow
 def test_an_export_has_the_commits_of_a_killed_run(repo, bubblewrap):
     publish(repo)
     running, _ = waiting_after_a_commit(repo)
@@ -142,6 +150,7 @@ def test_an_export_has_the_commits_of_a_killed_run(repo, bubblewrap):
     assert subjects(other, "fix") == ["a"]
 
 
+@pytest.mark.slow
 def test_a_commit_from_outside_meanwhile_fails_the_node_and_loses_nothing(repo, bubblewrap):
     running, ready = waiting_after_a_commit(repo)
     repo.git("update-ref", "refs/heads/fix", repo.git("commit-tree", "-p", "main", "-m", "mine", "main^{tree}").strip())

@@ -78,6 +78,7 @@ def test_only_a_listed_host_is_reached_by_name_by_address_or_around_the_proxy(pr
         assert "other.test:8080, for a: it is not listed" in page
 
 
+@pytest.mark.slow
 def test_a_listed_name_opens_no_other_over_plain_http(project):
     twice = r"GET http://allowed.test:8080/first HTTP/1.1\r\nHost: allowed.test\r\n\r\n"
     twice += r"GET /second HTTP/1.1\r\nHost: other.test\r\n\r\n"
@@ -93,6 +94,7 @@ def test_a_listed_name_opens_no_other_over_plain_http(project):
     assert list(blocked(project)) == ["in-header.test:8080", "in-tunnel.test:8080", "other.test:8080"]
 
 
+@pytest.mark.slow
 def test_tls_passes_whole_and_only_under_the_listed_name(project):
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=allowed.test -out cert.pem"
     project.command("openssl", *request.split(), "-keyout", project.side / "key.pem").exits(0)
@@ -119,6 +121,7 @@ def test_large_bodies_arrive_whole_and_a_listed_loopback_service_answers_directl
     assert ran.nodes["a"]["output"].splitlines() == ["20000000", digest, "127.0.0.1:8082 localhost:8082 /direct", "300"]
 
 
+@pytest.mark.slow
 def test_localhost_reaches_a_server_on_either_address_family(project):
     ways = ["http://127.0.0.1:$port/", "'http://[::1]:'$port/", "--noproxy '' http://localhost:$port/"]
     script = f"for port in 8082 8083; do {'; '.join(f'{CURL} {way}' for way in ways)}; done"
@@ -163,6 +166,7 @@ def test_stdin_signals_variables_and_descriptors_are_as_without_a_list(project):
     assert ran.nodes["off"]["output"].startswith("fed\nSig")
 
 
+@pytest.mark.slow
 def test_a_command_that_is_being_ended_keeps_its_grace_and_its_proxy(project):
     script = f"trap 'sleep 0.2; {CURL} http://allowed.test:8080/bye; exit' TERM; touch ready; sleep 60 & wait"
     nodes = {

@@ -92,6 +92,7 @@ def test_programs_under_home_run_and_what_lies_beside_them_is_hidden(project, ho
     assert project.run(boxed(run)).exits(0).output.split() == [*names, "read-only"]
 
 
+@pytest.mark.slow
 def test_an_agents_tools_and_a_hook_find_them(repo, home):
     script(home / "bin/greet", "echo hello")
     on_path(repo, home / "bin")
@@ -120,6 +121,7 @@ def test_a_venv_in_the_tree_finds_its_base(project, home, base):
     assert project.run(boxed(".venv/bin/python -c 'echo ran'")).exits(0).output == "ran"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("worktree", [False, True])
 def test_what_a_sandbox_wrote_shows_a_later_one_nothing(repo, home, worktree):
     other = home / "other"
@@ -191,6 +193,7 @@ def test_the_python_recipe(repo, place):
     assert ["1 passed" in node["output"] for node in nodes.values()] == [True, True]
 
 
+@pytest.mark.slow
 def test_an_install_outside_a_venv_imports_the_worktree(repo, home):
     repo.write("src/demo.py", "")
     repo.commit()

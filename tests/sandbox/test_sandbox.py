@@ -28,6 +28,7 @@ def succeeds_outside(repo, attempts):
     return all(repo.shell(attempt).code == 0 for attempt in attempts)
 
 
+@pytest.mark.slow
 def test_it_commits_in_its_worktree_as_the_user(repo, box):
     repo.env = {name: value for name, value in repo.env.items() if not name.endswith(("_NAME", "_EMAIL"))}
     (repo.root / "user/ignored").write_text("*.log\n")
@@ -40,6 +41,7 @@ def test_it_commits_in_its_worktree_as_the_user(repo, box):
     assert repo.git("log", "-2", "--format=%an: %s") == "Tests: flow: work\nTests: mine\n"
 
 
+@pytest.mark.slow
 def test_its_files_belong_to_the_user(repo, box):
     repo.run(in_worktree("mkdir made; touch made/file; git add .; git commit -qm own", sandbox=box)).exits(0)
     repo.run(boxed('mkdir direct; touch direct/file "$SANDRUN_ARTIFACTS/file"', box)).exits(0)
@@ -156,6 +158,7 @@ def test_those_traps_do_spring_without_a_sandbox(repo, trap):
     assert (repo.side / "ran").exists()
 
 
+@pytest.mark.slow
 def test_the_users_commit_hook_still_judges_a_sandboxed_commit(repo, box):
     hook(repo, "pre-commit", "echo no trailing spaces >&2; exit 1")
     assert repo.run(in_worktree("touch a", sandbox=box)).exits(1).error["detail"] == "no trailing spaces"
@@ -170,6 +173,7 @@ def test_a_link_that_one_node_plants_shows_the_next_nothing(repo, box):
         (repo.dir / "link").unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["--shared", "--separate-git-dir=../store.git"])
 def test_git_data_that_lies_elsewhere_is_shown_read_only(repo, box, layout):
     repo.shell(f"git clone -q --shared . ../lender; cd ../side; git clone -q {layout} ../lender ../clone").exits(0)
@@ -343,6 +347,7 @@ def test_a_link_to_the_workflow_that_it_could_replace_is_refused(project, bubble
     project.sandrun("run", "real/a.yaml").exits(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flows", [".", "flows"])
 def test_a_repository_that_it_makes_in_an_untracked_folder_hides_no_settings(repo, bubblewrap, flows):
     repo.write(".sandrun/settings.yaml", "{sandbox: true, defaults: {timeout: 7m}}")

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from tests.support.agents import calls, fake_claude
 from tests.support.cases import all_pass, failures, run_cases
 from tests.support.project import CLIS, is_alive, wait_for
@@ -18,6 +20,7 @@ def scratch_folder(project):
     return folder
 
 
+@pytest.mark.slow
 def test_stubs_start_nothing_send_nothing_and_leave_the_tree_and_the_records_alone(repo, server):
     for cli in (*CLIS, "mine"):
         repo.program(cli, f"mark {cli}")
@@ -139,6 +142,7 @@ def test_a_signal_ends_a_real_node_and_removes_the_scratch_folder(project):
     assert not is_alive(int(pid)) and list(scratch.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_scratch_repository_has_the_branches_that_worktrees_name(repo):
     used = """
         inputs: {into: {}, text: {}}

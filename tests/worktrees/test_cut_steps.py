@@ -21,6 +21,7 @@ def test_a_kill_of_the_whole_tree(repo, step):
     assert has_landed(repo)
 
 
+@pytest.mark.slow
 def test_a_kill_after_the_branch_has_moved_and_before_the_index_has(repo):
     repo.program("mv", 'switch go || { mark waiting; sleep 1000; }; PATH=/usr/bin:/bin mv "$@"')
     running = repo.start_run(in_worktree(WORK))
@@ -41,6 +42,7 @@ def test_the_users_own_lock_and_edit_after_a_kill_stay(repo):
     assert (repo.dir / "a").read_text() == "mine\n"
 
 
+@pytest.mark.slow
 def test_clean_takes_back_a_half_done_fast_forward(repo):
     killed_in(repo, *STEPS["fast-forward"])
     repo.sandrun("clean").exits(0)
@@ -72,6 +74,7 @@ def test_the_lock_of_a_person_who_is_committing_in_a_kept_worktree_stays(repo, s
     repo.finish(person).exits(0)
 
 
+@pytest.mark.slow
 def test_a_fast_forward_that_fails_halfway_leaves_the_checkout_as_it_was(repo):
     fail = "if test -d .git && mkdir $SIDE/once; then echo No space left on device >&2; exit 1; fi"
     with_filter(repo, "smudge", fail)

@@ -88,6 +88,7 @@ def test_finished_work_is_final_whatever_becomes_of_its_branch(repo, worktree, u
     assert (repo.marks, repo.git("for-each-ref")) == (["ran"], tips)
 
 
+@pytest.mark.slow
 def test_items_merged_into_a_worktree_that_is_merged_are_reused(repo):
     items = {"run": 'mark ran; touch "$F"', "env": {"F": "{{ item }}"}, "for_each": ["a", "b"]}
     group = {"worktree": {"merge": True}, "nodes": {"items": {**items, "worktree": {"merge": True}}}}
@@ -132,6 +133,7 @@ def test_a_handled_failure_keeps_its_worktree_and_merges_nothing(repo):
     assert (folder / "bad").exists() and f"work[1: bad]: {folder}" in ran.err
 
 
+@pytest.mark.slow
 def test_a_request_in_a_worktree_is_not_sent_twice(repo, server):
     workflow = two_steps("switch go")
     steps = workflow["nodes"]["work"]["nodes"]

@@ -33,6 +33,7 @@ class TestSubmodules:
         assert repo.run(in_worktree(script, sandbox=sandbox)).exits(0).output == "lib\ndeep"
         assert (kept_files(repo), worktree_folders(repo), status(repo)) == ({"lib/deep/new": "new\n"}, [], "")
 
+    @pytest.mark.slow
     def test_a_file_in_one_that_is_left_empty_is_kept(self, repo):
         repo.git("submodule", "deinit", "--quiet", "lib")
         assert repo.run(in_worktree("ls -A lib; echo new > lib/new")).exits(0).output == ""
@@ -92,6 +93,7 @@ def test_lfs(repo, sandbox):
     assert "oid sha256" in repo.git("show", "main:b.bin") and "warning" not in ran.err
 
 
+@pytest.mark.slow
 @needs("git-crypt")
 def test_git_crypt(repo, sandbox):
     repo.write(".gitattributes", "*.key filter=git-crypt diff=git-crypt\n")

@@ -60,6 +60,7 @@ def test_an_active_venv_and_one_that_is_named_by_its_path(repo, kind, place):
     assert (repo.shell("shop").out, list(repo.home.glob("worktrees/*/*"))) == ("3\n", [])
 
 
+@pytest.mark.slow
 def test_a_mounted_venv_in_a_sandbox(repo, bubblewrap):
     install(repo, venv := repo.root / "user/venv", "path")
     repo.env["PATH"] = f"{venv}/bin:{repo.env['PATH']}"

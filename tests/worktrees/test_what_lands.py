@@ -35,6 +35,7 @@ def test_who_may_commit_nothing(repo):
     assert ran.output == [True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "careless",
     [

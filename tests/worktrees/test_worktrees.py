@@ -78,6 +78,7 @@ def test_two_items_never_share_a_branch_even_one_after_the_other(repo):
     assert "work[0: a b] has the branch work/a-b too" in repo.run(workflow).exits(1).error["message"]
 
 
+@pytest.mark.slow
 def test_the_whole_workflow_with_items_merged_into_it(repo):
     items = {"run": 'touch "$F"', "env": {"F": "{{ item }}"}, "for_each": ["a", "b"], "worktree": {"merge": True}}
     workflow = {
