@@ -201,7 +201,7 @@ class Definitions:
 
 def _commands_after_the_agents(holder: GraphNode) -> list[GraphNode]:
     within = [each for each in holder.walk() if each is not holder and holder.encloses(each)]
-    agents = [each for each in within if each.spec.calls_agent and each.spec.may_edit]
+    agents = [each for each in within if each.spec.is_editing_agent]
 
     def is_in_its_main_line(node: GraphNode) -> bool:
         between = node.lineage[len(holder.lineage) :]

@@ -174,7 +174,7 @@ def _between(fan_out: GraphNode, inner: GraphNode) -> list[GraphNode]:
 
 def _edits_in_place(node: GraphNode, fan_out: GraphNode) -> bool:
     spec = node.spec
-    is_editing_agent = spec.calls_agent and spec.provider != "echo" and spec.may_edit
+    is_editing_agent = spec.is_editing_agent and spec.provider != "echo"
     return is_editing_agent and not any(each.spec.worktree for each in _between(fan_out, node))
 
 

@@ -184,14 +184,13 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
             await checks.recheck_before(execution, scope)
         await run_leaf(execution, spec, scope)
 
-    is_editing_agent = spec.calls_agent and spec.may_edit
-    is_judged_agent = is_editing_agent and (node.protected_by or node.judges or scope.agents)
+    is_judged_agent = spec.is_editing_agent and (node.protected_by or node.judges or scope.agents)
     lands_in_its_round = spec.repeat and spec.worktree
     if node.check or is_judged_agent or lands_in_its_round:
         execution.record_work()
 
     with execution.pending():
-        if is_editing_agent and not attempt.is_rehearsal:
+        if spec.is_editing_agent and not attempt.is_rehearsal:
             await _protect_tests(execution, scope)
         if checks and node.check:
             inside = execution.inner(attempt.own_scope(node, scope))

@@ -33,12 +33,11 @@ class TreeWatch:
         self._scope = scope
         self._spec = spec
         self._is_check = scope.section == "check"
-        self._is_editing_agent = spec.calls_agent and spec.may_edit
         self._expects_changes: bool | None = None
         if spec.expect and spec.expect.changes != "any":
             self._expects_changes = spec.expect.changes
         has_patience = bool(spec.repeat and spec.repeat.patience)
-        is_under_protect = self._is_editing_agent and bool(execution.node.protectors)
+        is_under_protect = self._spec.is_editing_agent and bool(execution.node.protectors)
         self._decides_success = self._expects_changes is not None or has_patience or is_under_protect
 
         self._before: Snapshot | None = None
@@ -93,9 +92,9 @@ class TreeWatch:
         if cut_off and cut_off.repository == before.repository:
             start = cut_off
         self._start = start
-        event = TreeEntered(**self._execution.identity, snapshot=start, is_agent=self._is_editing_agent)
+        event = TreeEntered(**self._execution.identity, snapshot=start, is_agent=self._spec.is_editing_agent)
         self._attempt.recorder.emit(event)
-        if self._is_editing_agent:
+        if self._spec.is_editing_agent:
             self._guards = Guards(self._execution, self._scope, start)
             with suppress(GitError, OSError):  # The guards then go by what is left to see.
                 await self._guards.begin()

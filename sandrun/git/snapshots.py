@@ -19,7 +19,7 @@ from pathlib import Path
 
 from sandrun.disk import PRIVATE_FOLDER
 from sandrun.event_values import FileChange, Snapshot
-from sandrun.git.calls import Git, PrivateStore, index_entry, nul_separated
+from sandrun.git.calls import NOT_SPARSE, Git, PrivateStore, index_entry, nul_separated
 from sandrun.git.layout import Layout, layout_of
 from sandrun.git.stand_ins import STORED, FileSorter, SortedFile, is_stand_in
 from sandrun.git.status import Status, StatusReader
@@ -27,7 +27,7 @@ from sandrun.text import digest
 
 _RECENT_SECONDS = 1
 # The private index is a plain one, whatever the user's is, and a doubtful line ending is no reason to fail.
-_INDEX_SETTINGS = ("core.splitIndex=false", "core.sparseCheckout=false", "core.safecrlf=false")
+_INDEX_SETTINGS = ("core.splitIndex=false", NOT_SPARSE, "core.safecrlf=false")
 
 
 class Snapshots:

@@ -202,7 +202,7 @@ class FactFinder:
         loop = node.loop
         if loop and not loop.check:
             ran_out = any(key in history.spent_rounds for key in history.executions.around(event.key))
-            if ran_out and any(map(_is_editing_agent, loop.walk())):
+            if ran_out and any(each.spec.is_editing_agent for each in loop.walk()):
                 return False
         return True
 
@@ -227,13 +227,9 @@ class FactFinder:
         return [
             node
             for node in reversed(self._nodes.values())
-            if _is_editing_agent(node)
+            if node.spec.is_editing_agent
             if node.id in has_run or not any(each.id in skipped or each.section != "nodes" for each in node.lineage)
         ]
-
-
-def _is_editing_agent(node: GraphNode) -> bool:
-    return node.spec.calls_agent and node.spec.may_edit
 
 
 class Rehearsal:

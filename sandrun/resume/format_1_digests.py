@@ -102,7 +102,7 @@ class _DefinitionsBeforeChecks(_Definitions):
 
     def as_data(self, node: GraphNode, whole: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
         data = super().as_data(node, whole, inner_digest)
-        if node.spec.calls_agent and node.spec.may_edit and node.judges:
+        if node.spec.is_editing_agent and node.judges:
             data[0]["on_denied"] = "fail"
         return data
 

@@ -157,7 +157,7 @@ def unguarded_git_data(declared: Iterable[Mount], mounts: Iterable[Mount]) -> li
 
 def with_borrowed_objects(sandbox: Sandbox, layout: Layout, records: Path) -> Sandbox:
     """Shows the objects that the repository borrows from others, as after `clone --shared` or `--reference`."""
-    stores = [layout.common / "objects", *layout.common.glob("modules/*/objects")]
+    stores = [layout.objects, *layout.common.glob("modules/*/objects")]
     detours: list[Path] = []
     for store in stores:  # The list grows meanwhile, as a lender may borrow in its turn.
         for as_listed in _alternates_of(store, records):
@@ -223,7 +223,7 @@ def for_updating(layout: Layout) -> list[Mount]:
     read_only = []
     for folder in (layout.common, layout.own):
         read_only += [folder / name for name in (*names, RUNNERS_FOLDER)]
-    objects = layout.common / "objects"
+    objects = layout.objects
     (objects / "info").mkdir(exist_ok=True)  # It says whose objects are borrowed, which later sandboxes are shown.
     return [*bind_mounts(layout.common, layout.own, objects, writable=True), *bind_mounts(*read_only, objects / "info")]
 

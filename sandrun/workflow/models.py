@@ -233,6 +233,10 @@ class BaseNode(YamlModel):
         return self.starts_program
 
     @property
+    def is_editing_agent(self) -> bool:
+        return self.calls_agent and self.may_edit
+
+    @property
     def asks_for_signal(self) -> bool:
         """Whether its author has told an agent to give the completion signal."""
         return False

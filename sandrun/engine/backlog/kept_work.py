@@ -139,9 +139,9 @@ class KeptWork:
             self._given.add(_key_in_memory(execution.key))
             return True
         is_outdated = self._progress.leaves.pop(_key_in_memory(execution.key), None) is not None
-        if is_outdated or _is_editing_agent(node):
+        if is_outdated or node.spec.is_editing_agent:
             self._forget_followers(execution, folder)
-        if _is_editing_agent(node):
+        if node.spec.is_editing_agent:
             self._end_trial(folder)
             if self._progress.edited_by_hand == folder:
                 self._progress.edited_by_hand = None
@@ -154,7 +154,7 @@ class KeptWork:
         leaf = self._progress.leaves.get(_key_in_memory(execution.key))
         if leaf and (leaf.run == self._run_id or leaf.worktree != folder):
             return None
-        if folder and folder == self._progress.edited_by_hand and _is_editing_agent(node):
+        if folder and folder == self._progress.edited_by_hand and node.spec.is_editing_agent:
             return self._finished_by_hand(execution, leaf)
         if leaf is None or node.id not in self._leaves.by_id:
             return None
@@ -283,7 +283,7 @@ class KeptWork:
         if ended.status != "succeeded" or node.id not in self._leaves.by_id or has_changed_the_checkout:
             return True
         leaf = FinishedLeaf(self._run_id, {}, folder, _dependencies(execution))
-        leaf.is_editing = bool(folder) and _is_editing_agent(node)
+        leaf.is_editing = bool(folder) and node.spec.is_editing_agent
         if node.spec.kind == "run":
             leaf.changes = list(map(asdict, ended.changes))
             leaf.move = asdict(ended.move) if ended.move else None
@@ -299,7 +299,7 @@ class KeptWork:
         nodes = execution.attempt.loaded.graph.nodes
 
         def is_outdated(follower: ExecutionId, leaf: FinishedLeaf) -> bool:
-            if leaf.is_editing and not (leaf.worktree == folder and _is_editing_agent(execution.node)):
+            if leaf.is_editing and not (leaf.worktree == folder and execution.node.spec.is_editing_agent):
                 return False
             is_in_another_item = follower.parting(execution.id.in_any_round) is not None
             return follower.node in nodes and nodes[follower.node].follows(execution.node) and not is_in_another_item
@@ -311,10 +311,6 @@ class KeptWork:
         self._progress.leaves = {
             key: leaf for key, leaf in leaves.items() if not is_outdated(ExecutionId.parse(key), leaf)
         }
-
-
-def _is_editing_agent(node: GraphNode) -> bool:
-    return node.spec.calls_agent and node.spec.may_edit
 
 
 def _key_in_memory(key: str) -> str:
