@@ -7,6 +7,10 @@ from typing import Any, ClassVar, Literal, NamedTuple
 DetailSource = Literal["stderr", "result", "stdout"]
 FaultKind = Literal["auth", "quota", "request", "rate_limit", "server", "network", "incomplete"]
 """The cause of a failure that lies with a provider or a server."""
+PROVIDERS_FAULTS = ("auth", "quota", "rate_limit", "server", "network")
+"""These kinds of error are the provider's fault, and say nothing about the task."""
+BREAKER_REFUSAL = "the breaker for "
+"""The message of a `BreakerError` starts so. Stored records are read by this text, so it must not change."""
 
 _ADVICE: dict[FaultKind, tuple[bool | None, str]] = {
     "auth": (False, "the key or login is rejected; correct it or log in again, then resume"),
@@ -124,6 +128,21 @@ class ErrorInfo:
     log: str | None = None
     worktree: str | None = None
 
+    @property
+    def cause(self) -> str:
+        """Returns the most direct account of the failure, which is the provider's own if there is one."""
+        return self.reported or self.detail or self.message
+
+    @property
+    def is_breaker_refusal(self) -> bool:
+        """Tells whether an open breaker refused the call. A record shows that only by the message."""
+        return self.type == AgentError.__name__ and self.message.startswith(BREAKER_REFUSAL)
+
+    @property
+    def is_turned_away(self) -> bool:
+        """Tells whether sandrun did not let the node try. Such a failure does not count toward `on_error.after`."""
+        return self.is_breaker_refusal or self.type in (BudgetError.__name__, NotIdempotentError.__name__)
+
 
 class Failure(Exception):
     """A node has failed. The keywords that it takes are the fields of `ErrorInfo`."""
@@ -133,14 +152,17 @@ class Failure(Exception):
     """Whether an `on_error` strategy may handle it."""
     is_for_the_agent: bool = False
     """Whether another round of a loop could mend it, as it can a conflict or what a hook rejects."""
-    is_breaker: bool = False
-    """Whether an open breaker refused the call, so that no CLI was started."""
+    is_breaker: ClassVar[bool] = False
+    """Whether an open breaker has refused the call just now, so that no CLI was started."""
+    recorded_as: ClassVar["type[Failure] | None"] = None
+    """Records, workflows and scripts see a failure under this type, if it is not to be its own."""
 
     def __init__(self, message: str, **facts: Any) -> None:
         if facts.get("detail"):
             message = f"{message}:\n{facts['detail']}"
         super().__init__(message)
-        self.info = ErrorInfo(type(self).__name__, message, **{"retryable": self.retryable, **facts})
+        recorded_type = self.recorded_as or type(self)
+        self.info = ErrorInfo(recorded_type.__name__, message, **{"retryable": self.retryable, **facts})
 
     @staticmethod
     def recorded(info: ErrorInfo) -> "Failure":
@@ -153,19 +175,22 @@ class Failure(Exception):
         """Fills in those fields of the error that are still empty."""
         self.info = replace(self.info, **{key: value for key, value in facts.items() if not getattr(self.info, key)})
 
+    def add_hint(self, hint: str) -> None:
+        """Puts a hint before any that the error has."""
+        if self.info.hint:
+            hint += f"\n{self.info.hint}"
+        self.info = replace(self.info, hint=hint)
+
 
 class AgentError(Failure):
     """A provider CLI failed."""
 
 
 class BreakerError(AgentError):
-    """To workflows and scripts it is the AgentError that the call would have ended in."""
+    """An open breaker refused the call. To workflows and scripts it is the AgentError that the call would have met."""
 
+    recorded_as = AgentError
     is_breaker = True
-
-    def __init__(self, message: str, **facts: Any) -> None:
-        super().__init__(message, **facts)
-        self.info = replace(self.info, type=AgentError.__name__)
 
 
 class PermissionDeniedError(Failure):

@@ -278,7 +278,7 @@ class _Packer:
         history = self._history
         if history.effects.trees[self._root].moves or self._first_changes[self._root]:
             return True
-        records = history.records | history.provisional
+        records = history.records.latest | history.records.provisional
         return any(record.event.tree == self._root for record in records.values())
 
     async def _gather_tree(self, git: Git, top: str, part: str) -> Tree:

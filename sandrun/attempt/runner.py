@@ -166,7 +166,7 @@ class AttemptRunner:
     async def _check_programs(self) -> None:
         """Refuses if a node that has yet to run lacks its program, here or in its image."""
         preparation = self.preparation
-        done = {key for key, record in self.history.records.items() if record.is_resolved}
+        done = {key for key, record in self.history.records.latest.items() if record.is_resolved}
         env = preparation.scope.whole_env
         problems = missing_programs(preparation.loaded, env, done)
         if not problems:

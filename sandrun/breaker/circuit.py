@@ -19,10 +19,15 @@ from pathlib import Path
 from sandrun.breaker import FOLDER, exclusively, read_json, write_json
 from sandrun.breaker.account import Account
 from sandrun.durations import format_duration
-from sandrun.errors import AgentError, BreakerError, BudgetError, ErrorInfo, Fault, FaultKind, NotIdempotentError
+from sandrun.errors import (
+    BREAKER_REFUSAL,
+    BreakerError,
+    ErrorInfo,
+    Fault,
+    FaultKind,
+)
 from sandrun.text import digest
 
-BREAKER_REFUSAL = "the breaker for "
 """A refusal's message begins with this. Its type and kind are those that the call would have ended in."""
 FAILURES_TO_OPEN = 5
 PROBE_SECONDS = 60
@@ -134,7 +139,7 @@ class Breaker:
         if error.kind not in _OUTAGE_KINDS:
             self.record_success()  # The provider answers, and the breaker must not hide what it says.
             return
-        cause = self._mask(error.reported or error.detail or error.message)
+        cause = self._mask(error.cause)
         cause = " ".join(cause.split())[:_CAUSE_CHARACTERS]
         with suppress(OSError), self._editing() as (outages, tag):
             now = time.time()
@@ -184,18 +189,6 @@ def open_breakers(home: Path) -> list[Outage]:
             _, outages = _read_outages(file)
             found += [outage for outage in outages.values() if outage.is_open]
     return found
-
-
-def is_turned_away(error: ErrorInfo | None) -> bool:
-    """Returns whether sandrun did not let the node try. Such a failure does not count toward `on_error.after`.
-
-    Only the error's type and message are read, so the answer also holds for the errors in old records.
-    """
-    if error is None:
-        return False
-    if error.type == AgentError.__name__:
-        return error.message.startswith(BREAKER_REFUSAL)
-    return error.type in (BudgetError.__name__, NotIdempotentError.__name__)
 
 
 @cache

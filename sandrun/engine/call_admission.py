@@ -22,7 +22,7 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.expectations import Expectations
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
-from sandrun.errors import RAISE_THE_BUDGET, AgentError, BudgetError, Failure
+from sandrun.errors import PROVIDERS_FAULTS, RAISE_THE_BUDGET, AgentError, BudgetError, Failure
 from sandrun.event_values import Usage
 from sandrun.events import AttemptStarted, BranchStarted, Event, NodeActivity, NodeFinished, UsageReported
 from sandrun.nodes.agent.spec import AgentNode, agents_of, continues_last_round, session_of
@@ -33,8 +33,6 @@ from sandrun.workflow.options import Budget
 if TYPE_CHECKING:
     from sandrun.breaker.tickets import Ticket
 
-PROVIDERS_FAULTS = ("auth", "quota", "rate_limit", "server", "network")
-"""The kinds of error that are the provider's fault, and say nothing about the task."""
 _CAUSE_CHARACTERS = 200
 _POLL_SECONDS = 0.05
 
@@ -87,7 +85,7 @@ class Calls:
     def _say(self, failure: Failure, what_now: str) -> None:
         execution = self._execution
         error = failure.info
-        cause = " ".join((error.reported or error.detail or error.message).split())
+        cause = " ".join(error.cause.split())
         cause = execution.attempt.recorder.masker.clip(cause, _CAUSE_CHARACTERS)
         message = f"{execution.result.facts.agent} failed ({error.kind}), and {what_now}: {cause}"
         execution.attempt.warn(message, execution.path)

@@ -118,7 +118,7 @@ class Checks:
         required.passed_on = ending.snapshot
         if isinstance(ending, NodeFinished):
             required.is_from_record = True
-            first = self._attempt.history.records.get(ending.key)
+            first = self._attempt.history.records.latest.get(ending.key)
             again = self.record_of(required)
             if first and again and again.order > first.order and again.event.status == "succeeded":
                 required.passed_on = again.event.snapshot
@@ -134,7 +134,7 @@ class Checks:
         return RequiredCheck(check, scope, repository_of(own.cwd), signature)
 
     def record_of(self, check: RequiredCheck) -> Record | None:
-        return self._attempt.history.records.get(ExecutionId(check.node.id, check.scope.steps).key)
+        return self._attempt.history.records.latest.get(ExecutionId(check.node.id, check.scope.steps).key)
 
     async def _execute(self, execution: NodeExecution, check: RequiredCheck, may_reuse: bool) -> None:
         assert isinstance(check.node.spec, RunNode)

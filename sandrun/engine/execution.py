@@ -52,7 +52,7 @@ class NodeExecution:
         """The file on which a command's keeper is to leave the time of its end."""
         self.has_acted = False
         self.is_restored = False
-        self.rerun_reason = attempt.history.rerun_reasons.get(self.key)
+        self.rerun_reason = attempt.history.records.rerun_reasons.get(self.key)
         self._dependencies: dict[bool, dict[str, str]] = {}
         self._has_recorded_work = False
         self._started: float | None = None

@@ -158,7 +158,7 @@ class Guards:
 
     def _has_left_one_before(self) -> bool:
         """Tells whether the node failed for that in the last attempt. A resume must not let the same state pass."""
-        record = self._attempt.history.records.get(self._execution.key)
+        record = self._attempt.history.records.latest.get(self._execution.key)
         return bool(record and record.event.error and record.event.error.type == GitError.__name__)
 
     async def _taken_stash(self, worktree: Worktree) -> GitError | None:

@@ -8,9 +8,7 @@ discard it, and `reuse.py` compares its digests with the present ones.
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
-from sandrun.breaker.circuit import is_turned_away
 from sandrun.errors import ErrorInfo, RepeatLimitError
 from sandrun.event_values import FileChange, Snapshot
 from sandrun.events import (
@@ -34,14 +32,14 @@ from sandrun.events import (
 from sandrun.execution_id import ExecutionId, ends_in_worktree
 
 
-@dataclass(eq=False, repr=False)
 class Record:
     """A record holds the ending of one execution, and the records of those inside it."""
 
-    event: NodeFinished
-    children: list["Record"]
-    order: int
-    """This number orders the records by when they really ran. Reuse does not change it."""
+    def __init__(self, event: NodeFinished, children: list["Record"], order: int) -> None:
+        self.event = event
+        self.children = children
+        self.order = order
+        """This number orders the records by when they really ran. Reuse does not change it."""
 
     @property
     def is_resolved(self) -> bool:
@@ -51,6 +49,10 @@ class Record:
     @property
     def id(self) -> ExecutionId:
         return ExecutionId.parse(self.event.key)
+
+    @property
+    def rounds(self) -> list["Record"]:
+        return [child for child in self.children if child.event.role == "round"]
 
     def walk(self) -> Iterator["Record"]:
         yield self
@@ -94,7 +96,7 @@ class TreeHistory:
         """These are the keys of the editing agents that a kill cut off in this tree."""
 
 
-class Effects:
+class TreeEffects:
     """Collects what the run's executions did to its git trees."""
 
     def __init__(self) -> None:
@@ -145,7 +147,7 @@ class Effects:
             add_by_products(tree.by_products, event.changes)
 
 
-class ExecutionTree:
+class Nesting:
     """Knows which execution ran inside which. Each is named by its key, and None is the run itself."""
 
     def __init__(self) -> None:
@@ -201,8 +203,8 @@ class Questions:
         """The nodes of these questions have not ended, so an answer to one still counts."""
         self.last_asked: set[str] = set()
         """These keys were asked in the latest attempt, or in the waiting attempts just before it."""
-        self.shown_nodes: set[str] = set()
-        """These nodes are reused despite `always_run`, as a question about them waits. The planner sets it."""
+        self.nodes_asked_about: set[str] = set()
+        """These nodes are reused despite `always_run`, as a question about them waits. The planner finds them."""
         self.waiting_cleanups: dict[str | None, int] = {}
         """For each group whose `finally` waits for an answer, this has the attempt in which its nodes ended."""
         self._waiting_cleanups_before: dict[str | None, int] = {}
@@ -225,43 +227,26 @@ class Questions:
         self.open.pop(key, None)
 
 
-class History:
-    """This holds the results of earlier attempts, by execution key. `apply` builds it from the run's events."""
+class Records:
+    """Holds the records that a later attempt may reuse, by execution key."""
 
-    def __init__(self) -> None:
-        self.executions = ExecutionTree()
-        self.effects = Effects()
-        self.questions = Questions()
-
-        self.attempts: list[AttemptStarted] = []
-        self.last_error: ErrorInfo | None = None
-        self.last_status: RunStatus | None = None
-        """This says how the last attempt ended. It is None after a kill."""
-
-        self.records: dict[str, Record] = {}
+    def __init__(self, executions: Nesting) -> None:
+        self.latest: dict[str, Record] = {}
+        """This has each execution's last ending, unless it has started again or was discarded since."""
         self.last_resolved: dict[str, Record] = {}
-        """Unlike `records`, this outlasts a rerun that fails, so that one which then passes can keep its stamp."""
+        """Unlike `latest`, this outlasts a rerun that fails, so that one which then passes can keep its stamp."""
         self.provisional: dict[str, Record] = {}
         """This holds the work of the leaves whose check or landing has not passed yet."""
         self.rerun_reasons: dict[str, str | None] = {}
         self.outdated: set[str] = set()
         """These executions are to run again without making the nodes after them do so."""
-
-        self.acts: dict[str, NodeActed] = {}
-        self.failures: Counter[str] = Counter()
-        self.spent_rounds: dict[str, int] = {}
-        """For each loop that reached its limit, this has the round at which it did."""
-        self.recoveries: dict[str, BranchStarted] = {}
-        """For each execution whose last run took a `then: recover` branch, this has the failure that led there."""
-        self.recovered_in_format_1: dict[str, AttemptStarted] = {}
-        """This has the last format 1 attempt in which each execution took its `then: recover` branch."""
-
+        self._executions = executions
         self._waiting_for_parent: dict[str | None, list[Record]] = defaultdict(list)
         self._order = itertools.count()
 
-    @property
-    def has_format_1(self) -> bool:
-        return any(attempt.format == 1 for attempt in self.attempts)
+    def known(self) -> dict[str, Record]:
+        """Returns the newest record of each execution that has any."""
+        return self.last_resolved | self.latest | self.provisional
 
     def is_reusable(self, record: Record) -> bool:
         """Tells whether the next attempt would reuse the record if nothing had changed.
@@ -269,13 +254,116 @@ class History:
         A node in `finally` is reused only together with its group.
         """
         key = record.event.key
-        current = self.provisional.get(key) or self.records.get(key)
+        current = self.provisional.get(key) or self.latest.get(key)
         if current is None or current.order != record.order:
             return False
-        around = [self.records[each] for each in self.executions.around(key) if each in self.records]
+        around = [self.latest[each] for each in self._executions.around(key) if each in self.latest]
         if any(outer.is_resolved for outer in around):
             return True
         return current.is_resolved and all(each.event.section != "finally" for each in (current, *around))
+
+    def begin_attempt(self) -> None:
+        self._waiting_for_parent.clear()
+
+    def start(self, event: NodeStarted) -> None:
+        self.latest.pop(event.key, None)
+        self._waiting_for_parent.pop(event.key, None)  # It may be starting over.
+        if event.folder:  # Its own work runs again, and not only its check.
+            self.provisional.pop(event.key, None)
+
+    def add_provisional(self, event: NodeFinished) -> Record:
+        record = Record(event, [], next(self._order))
+        self.provisional[event.key] = record
+        return record
+
+    def add(self, event: NodeFinished) -> Record:
+        key = event.key
+        if key in self.provisional:
+            order = self.provisional[key].order
+        elif event.reused and key in self.latest:
+            order = self.latest[key].order
+        else:
+            order = next(self._order)
+        record = Record(event, self._waiting_for_parent.pop(key, []), order)
+        self.latest[key] = record
+        self._waiting_for_parent[event.parent].append(record)
+        if record.is_resolved:
+            self.last_resolved[key] = record
+            self.rerun_reasons.pop(key, None)
+            self.outdated.discard(key)
+        if event.status == "succeeded":
+            self.provisional.pop(key, None)
+        return record
+
+    def discard(self, key: str, reason: str | None, keeps_stamps: bool) -> None:
+        """Forgets this record and those around it. If the stamps are kept, later nodes can still be reused."""
+        if self.provisional.pop(key, None) or key in self.last_resolved:
+            self.rerun_reasons[key] = reason
+        if keeps_stamps:
+            self.outdated.add(key)
+        for each in (key, *self._executions.around(key)):
+            self.latest.pop(each, None)
+            if not keeps_stamps:
+                self.last_resolved.pop(each, None)
+
+
+class Retries:
+    """Counts the tries that `on_error` and `repeat` have used up, by execution key."""
+
+    def __init__(self) -> None:
+        self.failures: Counter[str] = Counter()
+        """This counts each execution's failures since its last success."""
+        self.spent_rounds: dict[str, int] = {}
+        """For each loop that reached its limit, this has the round at which it did."""
+        self.recoveries: dict[str, BranchStarted] = {}
+        """For each execution whose last run took a `then: recover` branch, this has the failure that led there."""
+        self.recovered_in_format_1: dict[str, AttemptStarted] = {}
+        """This has the last format 1 attempt in which each execution took its `then: recover` branch."""
+
+    def add_recovery(self, event: BranchStarted, attempt: AttemptStarted) -> None:
+        self.recoveries[event.key] = event
+        if attempt.format == 1:
+            self.recovered_in_format_1[event.key] = attempt
+
+    def count_ending(self, record: Record, records: Records) -> None:
+        event = record.event
+        error = event.error
+        if event.status == "succeeded":
+            self.failures[event.key] = 0
+        elif not (error and error.is_turned_away):
+            self.failures[event.key] += 1
+        if error and error.type == RepeatLimitError.__name__ and error.node == event.path:
+            rounds = record.rounds
+            # If an undo has discarded its rounds, the loop starts from the first again.
+            if rounds and rounds[0].event.key in records.latest:
+                self.spent_rounds[event.key] = len(rounds)
+
+
+class History:
+    """This holds what the earlier attempts left. `apply` hands each of the run's events to the parts it concerns."""
+
+    def __init__(self) -> None:
+        self.attempts: list[AttemptStarted] = []
+        self.last_ending: AttemptFinished | None = None
+        """This says how the last attempt ended. It is None after a kill."""
+        self.executions = Nesting()
+        self.records = Records(self.executions)
+        self.retries = Retries()
+        self.effects = TreeEffects()
+        self.questions = Questions()
+        self.acts: dict[str, NodeActed] = {}
+
+    @property
+    def has_format_1(self) -> bool:
+        return any(attempt.format == 1 for attempt in self.attempts)
+
+    @property
+    def last_status(self) -> RunStatus | None:
+        return self.last_ending.status if self.last_ending else None
+
+    @property
+    def last_error(self) -> ErrorInfo | None:
+        return self.last_ending.error if self.last_ending else None
 
     def apply(self, event: Event) -> None:
         self.effects.apply(event)
@@ -283,100 +371,52 @@ class History:
             case AttemptStarted():
                 self._begin_attempt(event)
             case NodeStarted():
-                self._start(event)
+                self.executions.add(event)
+                self.records.start(event)
+                self.retries.recoveries.pop(event.key, None)
             case LoopSized() if event.uncounted:
-                self.spent_rounds.setdefault(event.key, event.uncounted)
+                self.retries.spent_rounds.setdefault(event.key, event.uncounted)
             case NodeActed():
                 self.acts[event.key] = event
             case QuestionAsked():
                 self.questions.add(event)
             case BranchStarted(then="recover"):
-                self.recoveries[event.key] = event
-                if self.attempts[-1].format == 1:
-                    self.recovered_in_format_1[event.key] = self.attempts[-1]
+                self.retries.add_recovery(event, self.attempts[-1])
             case BranchStarted(then="stop"):
                 self._discard(self.executions.inside(event.key), "an error branch undid it")
-                self.provisional.pop(event.key, None)
+                self.records.provisional.pop(event.key, None)
             case NodeFinished(is_provisional=True):
-                self._finish_work(event)
+                if not event.reused:
+                    self.effects.add(self.records.add_provisional(event))
             case NodeFinished():
                 self._finish(event)
             case WorkDiscarded():
                 self._discard(event.keys, event.reason, keeps_stamps=isinstance(event, WorkOutdated))
             case AttemptFinished():
-                self.last_error = event.error
-                self.last_status = event.status
+                self.last_ending = event
 
     def _begin_attempt(self, event: AttemptStarted) -> None:
         self.attempts.append(event)
-        self._waiting_for_parent.clear()
+        self.records.begin_attempt()
         self.questions.begin_attempt(follows_a_wait=self.last_status == "waiting")
-        self.last_error = None
-        self.last_status = None
-
-    def _start(self, event: NodeStarted) -> None:
-        self.records.pop(event.key, None)
-        self.recoveries.pop(event.key, None)
-        self._waiting_for_parent.pop(event.key, None)  # It may be starting over.
-        if event.folder:  # Its own work runs again, and not only its check.
-            self.provisional.pop(event.key, None)
-        self.executions.add(event)
-
-    def _finish_work(self, event: NodeFinished) -> None:
-        if not event.reused:
-            record = Record(event, [], next(self._order))
-            self.provisional[event.key] = record
-            self.effects.add(record)
+        self.last_ending = None
 
     def _finish(self, event: NodeFinished) -> None:
-        key = event.key
-        work = self.provisional.get(key)
-        if work:
-            order = work.order
-        elif event.reused and key in self.records:
-            order = self.records[key].order
-        else:
-            order = next(self._order)
-        record = Record(event, self._waiting_for_parent.pop(key, []), order)
-        self.records[key] = record
+        has_added_effects = event.reused or event.key in self.records.provisional
+        record = self.records.add(event)
         self.executions.add(event)
-        self._waiting_for_parent[event.parent].append(record)
         if event.section == "finally" and event.status == "waiting":
             self.questions.add_waiting_cleanup(event.parent, self.attempts[-1].attempt)
-        if record.is_resolved:
-            self.last_resolved[key] = record
-            self.rerun_reasons.pop(key, None)
-            self.outdated.discard(key)
-        if event.status == "succeeded":
-            self.provisional.pop(key, None)
-        if not (event.reused or work):
+        if not has_added_effects:
             self.effects.add(record)
         if not event.reused and event.status in ("succeeded", "failed"):
-            self._count_ending(record)
-
-    def _count_ending(self, record: Record) -> None:
-        event = record.event
-        self.questions.close(event.key)
-        if event.status == "succeeded":
-            self.failures[event.key] = 0
-        elif not is_turned_away(event.error):
-            self.failures[event.key] += 1
-        if event.error and event.error.type == RepeatLimitError.__name__ and event.error.node == event.path:
-            rounds = [child for child in record.children if child.event.role == "round"]
-            # An undo has discarded its rounds, and it starts from the first again.
-            if rounds and rounds[0].event.key in self.records:
-                self.spent_rounds[event.key] = len(rounds)
+            self.questions.close(event.key)
+            self.retries.count_ending(record, self.records)
 
     def _discard(self, keys: Iterable[str], reason: str | None, keeps_stamps: bool = False) -> None:
-        """Forgets these results and those around them. If the stamps are kept, later nodes can still be reused."""
         for key in keys:
             self.questions.close(key)
-            if self.provisional.pop(key, None) or key in self.last_resolved:
-                self.rerun_reasons[key] = reason
-            if keeps_stamps:
-                self.outdated.add(key)
-            for each in (key, *self.executions.around(key)):
-                self.records.pop(each, None)
-                if not keeps_stamps:
-                    self.last_resolved.pop(each, None)
-                    self.spent_rounds.pop(each, None)
+            self.records.discard(key, reason, keeps_stamps)
+            if not keeps_stamps:
+                for each in (key, *self.executions.around(key)):
+                    self.retries.spent_rounds.pop(each, None)

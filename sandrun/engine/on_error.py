@@ -7,14 +7,12 @@ item would meet too, so this is also where an item's own fault is told from the 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from sandrun.breaker.circuit import BREAKER_REFUSAL, is_turned_away
-from sandrun.engine.call_admission import PROVIDERS_FAULTS
 from sandrun.engine.concurrency import FailureScope
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
 from sandrun.errors import (
-    AgentError,
+    PROVIDERS_FAULTS,
     BudgetError,
     ErrorInfo,
     ExpectationError,
@@ -86,21 +84,18 @@ def _would_fail_every_item(execution: NodeExecution, failure: Failure) -> bool:
 
 def _raise_if_too_early(execution: NodeExecution, rescue: Rescue, failure: Failure) -> None:
     """With `after: N`, the failures before the Nth fail the run, so that another attempt tries the node again."""
-    count = execution.attempt.history.failures[execution.key]
+    count = execution.attempt.history.retries.failures[execution.key]
     turn = execution.scope.loops.turn
     if turn and turn.id == execution.id:
         count = turn.entry.progress.failures  # A backlog counts over all runs.
-    if is_turned_away(failure.info):
+    if failure.info.is_turned_away:
         which = "a call that was not made counts as no failure"
     else:
         count += 1
         which = f"this is failure {count}"
     if rescue.after > 1 and count < rescue.after and _will_be_tried_again(execution, failure):
         failure.catchable = False  # No outer strategy may take it either, as it is meant to reach the harness.
-        hint = f"{which}; its `on_error` applies at failure {rescue.after}"
-        if failure.info.hint:
-            hint += f"\n{failure.info.hint}"
-        failure.info = replace(failure.info, hint=hint)
+        failure.add_hint(f"{which}; its `on_error` applies at failure {rescue.after}")
         raise failure
 
 
@@ -174,9 +169,7 @@ def is_items_fault(error: ErrorInfo) -> bool:
         return _OBSTRUCTION not in first_line
     if error.kind in PROVIDERS_FAULTS and error.type != HttpError.__name__:
         return False
-    if error.type == AgentError.__name__:
-        return not error.message.startswith(BREAKER_REFUSAL)
-    return error.type not in _THE_RUNS_FAILURES
+    return not (error.is_breaker_refusal or error.type in _THE_RUNS_FAILURES)
 
 
 def is_for_a_person_to_accept(error: ErrorInfo) -> bool:

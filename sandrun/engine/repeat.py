@@ -76,7 +76,7 @@ class Loop:
 
     async def _run_rounds(self) -> Result:
         # Rounds that an earlier attempt ran out of do not count against this one.
-        spent_before = self._attempt.history.spent_rounds.get(self._whole.key, 0)
+        spent_before = self._attempt.history.retries.spent_rounds.get(self._whole.key, 0)
         self._announce_size(spent_before)
         last: Result | None = None
         number = 1
@@ -144,7 +144,7 @@ class Loop:
     def _may_reuse_whole(self, one_round: NodeExecution, number: int) -> bool:
         """If the last round failed its check, that runs again before another is paid for. It may pass by now."""
         history = self._attempt.history
-        record = history.records.get(one_round.key)
+        record = history.records.latest.get(one_round.key)
         if not (record and record.event.handled == "repeat"):
             return True
         next_round = ExecutionId(self._node.id, (*self._scope.steps, Round(number + 1)))

@@ -454,7 +454,7 @@ def _stamp_of_ending(attempt: AttemptContext, group: GraphNode, scope: Scope, er
         return digest(scope.upstream_stamp, _stamps_of_nodes(scope), False)
     ended_in = attempt.number
     questions = attempt.history.questions
-    if error is None and questions.shown_nodes:
+    if error is None and questions.nodes_asked_about:
         # A question in `finally` must find the ending that it was asked about, or no answer would ever count.
         ended_in = questions.waiting_cleanups.get(scope.parent.key, attempt.number)
     return digest(scope.upstream_stamp, _stamps_of_nodes(scope), ended_in)

@@ -122,10 +122,7 @@ class BlockedHosts:
             yield
         except Failure as failure:
             if self._hosts:
-                hint = f"the sandbox blocked {some(self._hosts)}; add what is needed to `sandbox.network`"
-                if failure.info.hint:
-                    hint += f"\n{failure.info.hint}"
-                failure.info = replace(failure.info, hint=hint)
+                failure.add_hint(f"the sandbox blocked {some(self._hosts)}; add what is needed to `sandbox.network`")
             raise
 
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sandrun.engine.history import Effects
+from sandrun.engine.history import TreeEffects
 from sandrun.engine.scope import Scope
 from sandrun.errors import GitError
 from sandrun.event_values import FileChange, Snapshot
@@ -96,7 +96,7 @@ class TreeUse:
 class Trees:
     """The trees that the run works in. It starts from what the earlier attempts did to them."""
 
-    def __init__(self, past: Effects) -> None:
+    def __init__(self, past: TreeEffects) -> None:
         self.use: dict[str, TreeUse] = defaultdict(TreeUse)
         self.own = set(past.trees)
         """The trees that the run's commands and agents have run in, or are about to."""

@@ -66,7 +66,7 @@ class Finality:
         """An execution is as final as those around it."""
         outlasts = Outlasts.NOTHING
         for each in (key, *self._history.executions.around(key)):
-            record = self._history.last_resolved.get(each)
+            record = self._history.records.last_resolved.get(each)
             if record:
                 outlasts |= self.of_record(record)
         return outlasts

@@ -36,7 +36,7 @@ class FactFinder:
         """For each tree that has lost the files that git ignores, this says why."""
         self.rehearsal = Rehearsal(attempt)
         history = self._history
-        known = history.last_resolved | history.records | history.provisional
+        known = history.records.known()
         self._records = {key: record for key, record in known.items() if record.event.node in self._nodes}
         self._finality = Finality(history, self._nodes, attempt.worktrees)
         self._losses: dict[str, str] = {}
@@ -70,7 +70,7 @@ class FactFinder:
         history = self._history
         by_tree: dict[str, list[Record]] = defaultdict(list)
         for record in sorted(self._records.values(), key=lambda record: record.order):
-            if record.event.kind in ("agent", "run") and history.is_reusable(record):
+            if record.event.kind in ("agent", "run") and history.records.is_reusable(record):
                 tree = self._tree_of(record)
                 if tree:
                     by_tree[tree].append(record)
@@ -145,7 +145,7 @@ class FactFinder:
             return "handled"
         if key in self.rehearsal.reused and record and record.event.status == "failed":
             return "handled"
-        if record is None or not self._history.is_reusable(record):
+        if record is None or not self._history.records.is_reusable(record):
             return "unfinished"
         if record.event.status == "succeeded":
             return "succeeded"
@@ -156,7 +156,7 @@ class FactFinder:
         return "handled"
 
     def _always_runs(self, node: GraphNode, outlasts: Outlasts) -> bool:
-        if outlasts or node.section == "check" or node.id in self._history.questions.shown_nodes:
+        if outlasts or node.section == "check" or node.id in self._history.questions.nodes_asked_about:
             return False
         return any(each.spec.always_run for each in node.lineage)
 
@@ -201,7 +201,7 @@ class FactFinder:
         # A loop that ran out gets new rounds, unless its check now passes.
         loop = node.loop
         if loop and not loop.check:
-            ran_out = any(key in history.spent_rounds for key in history.executions.around(event.key))
+            ran_out = any(key in history.retries.spent_rounds for key in history.executions.around(event.key))
             if ran_out and any(each.spec.is_editing_agent for each in loop.walk()):
                 return False
         return True
@@ -211,7 +211,7 @@ class FactFinder:
         worktree = self._attempt.worktrees.by_folder.get(record.event.tree or "")
         if not worktree:
             return False
-        holder = self._history.records.get(worktree.opened.key or "")
+        holder = self._history.records.latest.get(worktree.opened.key or "")
         error = holder.event.error if holder else self._history.last_error
         return bool(error and error.type in (MergeError.__name__, GitError.__name__))
 
@@ -316,7 +316,7 @@ def _current_questions(attempt: AttemptContext) -> Iterator[QuestionAsked]:
     """Yields the questions that wait, and those whose answer would be reused and is not of an earlier round."""
     history = attempt.history
     for key, question in history.questions.asked.items():
-        record = history.last_resolved.get(key)
+        record = history.records.last_resolved.get(key)
         is_answered = record is not None and record.event.status == "succeeded"
         if key in history.questions.open or (is_answered and not history.executions.is_overtaken(key)):
             yield question
@@ -344,7 +344,7 @@ def _trees_of(attempt: AttemptContext, question: QuestionAsked) -> Iterator[str]
                 yield tree
 
 
-def shown_nodes(attempt: AttemptContext) -> set[str]:
+def nodes_asked_about(attempt: AttemptContext) -> set[str]:
     """Returns the questions that the run has waited for, and the nodes that led up to them.
 
     Running one again would change what is being answered, or lose an answer while the run waits for another.
@@ -378,7 +378,7 @@ def second_tries(attempt: AttemptContext) -> dict[str, str]:
     tries = {}
     for record, reason in reasons.items():
         failed_check = next((each for each in record.children if each.event.section == "check"), None)
-        if failed_check and record.event.key in history.provisional:
+        if failed_check and record.event.key in history.records.provisional:
             tries[failed_check.event.key] = reason
         else:
             tries[record.event.key] = reason
@@ -386,7 +386,7 @@ def second_tries(attempt: AttemptContext) -> dict[str, str]:
 
 
 def _handled_failures(attempt: AttemptContext) -> list[Record]:
-    records = attempt.history.records.values()
+    records = attempt.history.records.latest.values()
     return [
         each
         for each in records
@@ -414,7 +414,7 @@ def _read_by_the_failed_node(attempt: AttemptContext) -> dict[Record, str]:
     error = history.last_error
     if error is None:
         return {}
-    failed = history.records.get(history.executions.keys_by_path.get(error.node or "", ""))
+    failed = history.records.latest.get(history.executions.keys_by_path.get(error.node or "", ""))
     if failed is None and error.type != "TemplateError":
         return {}
     if failed and failed.event.node not in nodes:
@@ -429,7 +429,7 @@ def _read_by_the_failed_node(attempt: AttemptContext) -> dict[Record, str]:
     for record in _handled_failures(attempt):
         event = record.event
         if event.node in read and all(each.spec.idempotent for each in nodes[event.node].walk()):
-            around = (history.records.get(outer) for outer in history.executions.around(event.key))
+            around = (history.records.latest.get(outer) for outer in history.executions.around(event.key))
             in_finished_round = any(outer and outer.event.role == "round" and outer.is_resolved for outer in around)
             if not (in_finished_round or (failed and failed.id.parting(record.id))):
                 again[record] = reason

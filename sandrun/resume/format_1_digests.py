@@ -52,7 +52,7 @@ def has_fingerprint(fingerprint: str, attempt: AttemptContext, node: GraphNode, 
 
 def recovery_stamp(attempt: AttemptContext, node: GraphNode, scope: Scope, key: str, message: str) -> str | None:
     """Returns the stamp that a `then: recover` branch depends on, if an attempt of format 1 began the branch."""
-    began_in = attempt.history.recovered_in_format_1.get(key)
+    began_in = attempt.history.retries.recovered_in_format_1.get(key)
     if began_in is None:
         return None
     for definitions, earlier in _as_earlier_defined(attempt, node, scope, [began_in]):

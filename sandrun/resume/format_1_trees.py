@@ -188,7 +188,7 @@ class _Past:
             if note.before_key is None:
                 if note.attempt == len(history.attempts):
                     self.left[note.repository] = note
-            elif note.before_key not in history.records and note.before_key not in history.effects.cut_off:
+            elif note.before_key not in history.records.latest and note.before_key not in history.effects.cut_off:
                 self.cut_off[note.before_key] = note
 
 
@@ -230,7 +230,7 @@ async def _add_snapshots(attempt: AttemptContext, tree: str, past: _Past) -> Non
     history.effects.trees[tree].snapshot = last
     history.effects.trees[tree].is_from_format_1 = True
     # Format 1 does not say which files a command saw, and it must not run again as a landing's check for that alone.
-    for record in history.records.values():
+    for record in history.records.latest.values():
         event = record.event
         if note and event.kind == "run" and event.tree == tree and not (event.changes or event.move):
             event.snapshot = event.snapshot or last

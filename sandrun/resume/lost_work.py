@@ -203,7 +203,7 @@ class LostWork:
     def _rewritten_in_passing(self) -> set[str]:
         """Returns the files that were rewritten during a check or an unfinished command, as by a person's stash."""
         paths: set[str] = set()
-        for record in self._attempt.history.records.values():
+        for record in self._attempt.history.records.latest.values():
             event = record.event
             is_no_work = event.section == "check" or (event.kind == "run" and not record.is_resolved)
             if is_no_work and event.tree == self._tree and not event.move:
@@ -260,7 +260,7 @@ class LostWork:
                     if await self._holds(tip, move.commit) or await self._has_its_edits(tip, move):
                         break
                     lost.append(record)
-        return [record.event.key for record in lost if self._attempt.history.is_reusable(record)]
+        return [record.event.key for record in lost if self._attempt.history.records.is_reusable(record)]
 
     async def branches(self) -> list[str]:
         """Finds the executions that switched to a branch which someone has deleted since."""
@@ -420,7 +420,11 @@ def with_lost_files(attempt: AttemptContext) -> list[str]:
     """Returns the keys of the executions whose `expect.files` are gone, and of all inside them."""
     history = attempt.history
     worktrees = attempt.worktrees.by_folder
-    records = [each for each in (*history.records.values(), *history.provisional.values()) if each.event.expected_files]
+    records = [
+        each
+        for each in (*history.records.latest.values(), *history.records.provisional.values())
+        if each.event.expected_files
+    ]
     if not records:
         return []
     removed = (folder for folder, each in worktrees.items() if each.finished or not is_intact(each.worktree))

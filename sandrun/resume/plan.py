@@ -27,7 +27,7 @@ from sandrun.resume.decision import (
     decide,
     is_on_wrong_branch,
 )
-from sandrun.resume.facts import FactFinder, shown_nodes
+from sandrun.resume.facts import FactFinder, nodes_asked_about
 from sandrun.text import some, suggest
 from sandrun.workflow.graph import Graph, GraphNode, container_around
 
@@ -70,7 +70,7 @@ async def plan_resume(attempt: AttemptContext, start: str | None, afresh: str, i
     """
     await _find_images(attempt)
     request = _request(attempt, start)
-    attempt.history.questions.shown_nodes = shown_nodes(attempt)
+    attempt.history.questions.nodes_asked_about = nodes_asked_about(attempt)
     has_import_note = read_import_note(attempt.recorder.folder.path) is not None
     try:
         if not is_shown:
@@ -125,7 +125,7 @@ async def _choose_branches(
     reused = {work.id.key for work, verdict in verdicts.items() if verdict.action in ("reuse", "refuse")}
     changed_trees = {
         record.event.tree
-        for record in (history.last_resolved | history.records | history.provisional).values()
+        for record in history.records.known().values()
         if record.event.section != "check" and edits_of(record.event.kind, history.effects.changes[record.event.key])
     }
     for tree, past in sorted(history.effects.trees.items()):
@@ -165,7 +165,7 @@ def _last_choice(attempt: AttemptContext, tree: str, reused: set[str]) -> Branch
         event = record.event
         move = event.move
         if move and move.branch != move.old_branch:
-            is_reused = event.key in reused and attempt.history.is_reusable(record)
+            is_reused = event.key in reused and attempt.history.records.is_reusable(record)
             lineage = nodes[event.node].lineage if event.node in nodes else []
             if is_reused or all(each.section != "finally" for each in lineage):
                 return BranchChoice(event.node, move.old_branch, move.branch, is_reused)
@@ -256,7 +256,7 @@ def refuse_lost_sessions(attempt: AttemptContext, reused: Collection[str]) -> No
     `reused` holds the keys that the plan reuses. A node that only may run is left to fail when it does.
     """
     nodes = attempt.loaded.graph.nodes
-    records = attempt.history.records
+    records = attempt.history.records.latest
     ended = {each.event.node for each in records.values() if each.is_resolved}
     kept = (each.event for key, each in records.items() if key in reused and each.event.status == "succeeded")
     without = {each.node for each in kept if each.kind == "agent" and each.agent != "echo" and not each.session_id}
@@ -278,7 +278,7 @@ async def _find_images(attempt: AttemptContext) -> None:
         return
     backends = attempt.confinement.backends
     nodes = attempt.loaded.graph.nodes
-    records = (*attempt.history.records.values(), *attempt.history.last_resolved.values())
+    records = (*attempt.history.records.latest.values(), *attempt.history.records.last_resolved.values())
     names = set()
     for record in records:
         for dependency in record.event.saw or ():

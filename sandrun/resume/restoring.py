@@ -29,7 +29,7 @@ def rebuild(attempt: AttemptContext, record: Record, events: list[NodeFinished],
 
     It adds the record's events to `events`, innermost first, and the results that later nodes may read to `visible`.
     """
-    rounds = [child for child in record.children if child.event.role == "round"]
+    rounds = record.rounds
     children = []
     for child in record.children:
         is_visible = child.event.role in ("node", "work") or (rounds and child is rounds[-1])
@@ -79,7 +79,7 @@ def require_recorded_checks(execution: NodeExecution) -> None:
     """Walks the record of a reused execution as the engine would walk the workflow, and requires each check in it."""
     attempt = execution.attempt
     if attempt.checks and not attempt.is_rehearsal:
-        _walk_node(attempt, execution.node, execution.scope, attempt.history.records[execution.key])
+        _walk_node(attempt, execution.node, execution.scope, attempt.history.records.latest[execution.key])
 
 
 def _walk_node(attempt: AttemptContext, node: GraphNode, scope: Scope, record: Record) -> None:

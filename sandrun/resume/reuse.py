@@ -34,7 +34,7 @@ class RecordedReuse(Reuse):
         self._finality = Finality(attempt.history, attempt.loaded.graph.nodes, attempt.worktrees)
 
     def restore(self, execution: NodeExecution) -> bool:
-        if execution.key not in self._history.last_resolved:
+        if execution.key not in self._history.records.last_resolved:
             return False
         self._learn_own_variables(execution)
         record = self._record_to_reuse(execution)
@@ -53,11 +53,11 @@ class RecordedReuse(Reuse):
     def _record_to_reuse(self, execution: NodeExecution) -> Record | None:
         """A rehearsal assumes that what runs again only to see new files or values will end as it did before."""
         attempt = self._attempt
-        last = self._history.last_resolved[execution.key]
+        last = self._history.records.last_resolved[execution.key]
         is_retried = attempt.options.retries_failed and last.event.handled
         if attempt.is_rehearsal and execution.kind not in CONTAINER_KINDS and not is_retried:
             return last
-        record = self._history.records.get(execution.key)
+        record = self._history.records.latest.get(execution.key)
         if record and record.is_resolved:
             return record
         return None
@@ -71,12 +71,12 @@ class RecordedReuse(Reuse):
         is_loop = execution.kind == "for_each" or (execution.kind == "repeat" and record.event.status == "succeeded")
         if is_loop and not is_final:
             return True
-        if self._attempt.is_rehearsal or node.id in self._history.questions.shown_nodes:
+        if self._attempt.is_rehearsal or node.id in self._history.questions.nodes_asked_about:
             return False
         return scope.always_run or (not is_final and scope.file.definitions.has_always_run(node))
 
     def restore_work(self, execution: NodeExecution) -> bool:
-        record = self._history.provisional.get(execution.key)
+        record = self._history.records.provisional.get(execution.key)
         if record is None:
             return False
         self._learn_own_variables(execution)
@@ -88,11 +88,11 @@ class RecordedReuse(Reuse):
 
     def restore_failure(self, execution: NodeExecution) -> Failure | None:
         """To run the work again would pay or act twice, and change the failure that the question is about."""
-        recovery = self._history.recoveries.get(execution.key)
+        recovery = self._history.retries.recoveries.get(execution.key)
         if recovery is None:
             return None
         self._learn_own_variables(execution)
-        record = self._history.records.get(execution.key)
+        record = self._history.records.latest.get(execution.key)
         if record is None or record.event.status != "waiting":
             return None
         work = [each for each in record.children if each.event.section != "branch"]
@@ -106,7 +106,7 @@ class RecordedReuse(Reuse):
         return execution.result.failure
 
     def repeat_failure(self, execution: NodeExecution) -> Failure | None:
-        record = self._history.records.get(execution.key)
+        record = self._history.records.latest.get(execution.key)
         if record is None or record.event.status != "failed" or record.event.error is None:
             return None
         events: list[NodeFinished] = []
@@ -175,7 +175,7 @@ class RecordedReuse(Reuse):
             self._attempt.recorder.emit(replace(event, path=path, labels=labels, reused=reused, time=time()))
 
     def kept_stamp(self, execution: NodeExecution, inner_stamps: list[str]) -> str | None:
-        earlier = self._history.last_resolved.get(execution.key)
+        earlier = self._history.records.last_resolved.get(execution.key)
         if earlier is None:
             return None
         if _only_makes_a_list(execution, earlier.event) or _ends_as_before(execution, earlier, inner_stamps):
@@ -263,7 +263,7 @@ def _ends_as_before(execution: NodeExecution, earlier: Record, inner_stamps: lis
     if execution.kind in CONTAINER_KINDS or inner_stamps:
         before = (each.event.stamp for each in earlier.children if each.event.section in ("nodes", "branch"))
         return inner_stamps == sorted(before)
-    return execution.key in execution.attempt.history.outdated or not _has_edited(execution)
+    return execution.key in execution.attempt.history.records.outdated or not _has_edited(execution)
 
 
 def _has_same_output(execution: NodeExecution, earlier: NodeFinished) -> bool:

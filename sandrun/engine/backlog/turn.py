@@ -155,7 +155,7 @@ class Turn:
         own_keys = {self.id.key, *history.executions.inside(self.id.key)}
         for key in history.acts.keys() & own_keys:
             node = self._nodes.by_id.get(history.acts[key].node)
-            record = history.records.get(key)
+            record = history.records.latest.get(key)
             is_in_error_branch = node and any(each.section == "branch" for each in node.lineage)
             is_resolved = record and record.is_resolved
             if is_in_error_branch or not is_resolved:

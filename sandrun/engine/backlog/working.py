@@ -206,7 +206,7 @@ class Backlog:
         history = self._attempt.history
         if turn.entry.progress.acts_under_way:
             return options.force
-        record = history.records.get(turn.id.key) or history.last_resolved.get(turn.id.key)
+        record = history.records.latest.get(turn.id.key) or history.records.last_resolved.get(turn.id.key)
         if record is None or record.event.error is None:
             return False
         if options.accepts_changes and is_for_a_person_to_accept(record.event.error):
@@ -272,7 +272,7 @@ class Backlog:
 
     def _repeat_ending(self, turn: Turn, item: NodeExecution) -> None:
         """Gives the item the ending that it had when an earlier attempt of this run finished or parked it."""
-        record = self._attempt.history.records.get(item.key)
+        record = self._attempt.history.records.latest.get(item.key)
         if record and record.is_resolved:
             with item.recording():
                 if self._restore(item):
