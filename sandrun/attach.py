@@ -16,7 +16,7 @@ from typing import Any
 
 from sandrun.attempt.preflight import load_checked
 from sandrun.engine.definitions import Definitions
-from sandrun.engine.scope import Environment, FileScope, Scope, declared_env
+from sandrun.engine.scope import Environment, FileScope, Scope, Workplace, declared_env
 from sandrun.engine.secrets import add_env_secrets
 from sandrun.errors import MissingProgramError, RecordAccessError, Refusal, TemplateError, UsageError
 from sandrun.event_values import Worktree
@@ -217,16 +217,15 @@ def _variables_in_workflow_file(
     started = state.attempts[-1].started
     inputs = _known_inputs(loaded, started, masker)
     names = {"id": run.id, "attempt": started.attempt, "artifacts": str(run.artifacts)}
-    scope = Scope(
-        FileScope(loaded, inputs, Definitions(loaded)), Path(state.created.directory), Environment(env), names
-    )
+    workplace = Workplace(Path(state.created.directory))
+    scope = Scope(FileScope(loaded, inputs, Definitions(loaded)), workplace, Environment(env), names)
     scope = _with_rendered(scope, loaded.workflow.env)
     scope.mask_declared_secrets(masker)
     for node in loaded.graph.nodes[call.node].lineage[1:]:
         scope = _with_rendered(scope, node.spec.env)
         if node.used:
             used = scope.file.loaded.used[node.name]
-            scope = Scope(FileScope(used, {}, scope.file.definitions), scope.cwd, scope.env, names)
+            scope = Scope(FileScope(used, {}, scope.file.definitions), scope.workplace, scope.env, names)
             scope = _with_rendered(scope, used.workflow.env)
     return scope.env.declared
 
@@ -249,7 +248,7 @@ def _with_rendered(scope: Scope, sources: Mapping[str, str]) -> Scope:
     for name, source in sources.items():
         with suppress(TemplateError):
             variables[name] = scope.renderer().text(source, name)
-    return Scope(scope.file, scope.cwd, Environment(scope.env.outer, variables), scope.run_names)
+    return Scope(scope.file, scope.workplace, Environment(scope.env.outer, variables), scope.run_names)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -348,11 +347,10 @@ class Attachment:
             render=Renderer(Templates([]), {}),
             cwd=cwd,
             env={**outer, **declared},
-            artifacts=run.artifacts,
+            run_folder=run,
             folder=call.folder,
             sandbox=sandbox,
             declared=declared,
-            sessions=run.sessions,
         )
 
     async def _variables_of(self, worktree: Worktree, env: Mapping[str, str]) -> dict[str, str]:

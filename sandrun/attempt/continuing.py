@@ -19,7 +19,7 @@ from sandrun.attempt.preparation import (
     prepare_run,
     without_secret_inputs,
 )
-from sandrun.engine.call_admission import Ledger
+from sandrun.engine.budget import Ledger
 from sandrun.engine.context import AttemptContext, AttemptOptions
 from sandrun.engine.execution import Reuse
 from sandrun.engine.history import History
@@ -61,8 +61,8 @@ class Past:
         guard_processes(self.claim, spawner)
         await end_survivors(self.claim.folder, has_crashed=self.state.status == "crashed")
 
-    async def plan(self, rehearsal: AttemptContext, preparation: Preparation, is_shown: bool) -> ResumePlan:
-        return await plan_resume(rehearsal, preparation.request.from_node, preparation.afresh, is_shown)
+    async def plan(self, rehearsal: AttemptContext, start: str | None, afresh: str, is_shown: bool) -> ResumePlan:
+        return await plan_resume(rehearsal, start, afresh, is_shown)
 
     def reuse_for(self, attempt: AttemptContext) -> Reuse:
         return RecordedReuse(attempt)
@@ -77,7 +77,7 @@ def prepare_latest(
     if latest is None:
         fresh.notes.append("there is no earlier run of this file, directory and inputs, so this is a new run")
         return fresh
-    past = _claim(latest, fresh.afresh, held)
+    past = _claim(latest, fresh.how_to_start_afresh, held)
     reason = _why_it_is_over(past.state, fresh)
     if reason:
         past.claim.close()
@@ -232,7 +232,7 @@ def _continuing(preparation: Preparation) -> Preparation:
     state = preparation.past.state
     refusal = state.max_attempts_refusal(preparation.loaded.workflow.max_attempts)
     if refusal and not preparation.request.options.force:
-        raise ResumeError(f"{refusal}; pass --force for one more, or {preparation.afresh}")
+        raise ResumeError(f"{refusal}; pass --force for one more, or {preparation.how_to_start_afresh}")
     request = preparation.request
     if state.attempts and state.attempts[-1].started.keep_going:
         preparation.request = replace(request, options=replace(request.options, keep_going=True))

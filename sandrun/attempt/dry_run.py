@@ -9,12 +9,13 @@ from typing import Any
 from sandrun.attempt.preparation import Preparation
 from sandrun.durations import format_duration
 from sandrun.engine.briefing import Briefer
-from sandrun.engine.scope import Group, Scope
+from sandrun.engine.scope import Group, Rendering, Scope
 from sandrun.errors import TemplateError, WorkflowError
 from sandrun.event_values import Usage
 from sandrun.masking.credentials import origin_if_url
 from sandrun.nodes.agent.spec import session_of
-from sandrun.nodes.leaf import EarlierSession, LeafNode, PrepareContext
+from sandrun.nodes.leaf import AgentSetting, EarlierSession, LeafNode, PrepareContext
+from sandrun.records.recorder import Recorder
 from sandrun.text import as_text
 from sandrun.workflow.document import Location
 from sandrun.workflow.fields import YamlModel
@@ -29,6 +30,8 @@ from sandrun.workflow.values import Escape
 
 @dataclass(eq=False, repr=False)
 class PlannedNode:
+    """One node as a dry run shows it."""
+
     id: str
     kind: str
     depth: int
@@ -59,6 +62,16 @@ class _PartialRenderer(Renderer):
             return self.text(source, what)
 
 
+class _PartialRendering(Rendering):
+    """Renders as a run does, but with no node's result, and without learning secrets."""
+
+    def renderer(self, node: GraphNode, scope: Scope) -> Renderer:
+        return scope.renderer(kind=_PartialRenderer)
+
+    def own_variables(self, node: GraphNode, scope: Scope) -> dict[str, str]:
+        return self.renderer(node, scope).variables(node.spec.env)
+
+
 def plan_run(preparation: Preparation) -> list[PlannedNode]:
     root = preparation.loaded.graph.root
     return list(_plan_inside(preparation, root, preparation.scope, preparation.scope))
@@ -67,14 +80,14 @@ def plan_run(preparation: Preparation) -> list[PlannedNode]:
 def _plan(preparation: Preparation, node: GraphNode, outer: Scope) -> Iterator[PlannedNode]:
     """Yields the node, and then the nodes inside it."""
     spec = node.spec
-    variables = _renderer(node, outer).variables(spec.env)
+    variables = outer.renderer(kind=_PartialRenderer).variables(spec.env)
     scope = outer.with_env(variables)
-    render = _renderer(node, scope)
+    render = scope.renderer(kind=_PartialRenderer)
     given = _common_keys(node, outer.file.loaded, variables)
     try:
         if spec.cwd:
             scope = scope.with_cwd(spec.cwd, render)
-            given["cwd"] = str(scope.cwd)
+            given["cwd"] = str(scope.workplace.cwd)
         if isinstance(spec, LeafNode):
             given |= _given_to_leaf(preparation, node, spec, scope, render)
     except TemplateError as error:
@@ -179,33 +192,17 @@ def _given_to_leaf(
     folder = preparation.folder
     loaded = scope.file.loaded
     session = session_of(node)
-    context = PrepareContext(
-        render=render,
-        cwd=scope.cwd,
-        env=scope.whole_env,
-        artifacts=folder.artifacts,
-        folder=folder.path / node.id.replace("/", "."),
+    rendering = _PartialRendering(Recorder(folder, preparation.attempt, preparation.masker), preparation.loaded)
+    agent = AgentSetting(
         providers=loaded.workflow.providers,
         session=EarlierSession(f"SESSION-OF-{session.source}", Usage()) if session else None,
-        sessions=folder.sessions,
-        briefing=Briefer(node, scope, _own_scope, _renderer, preparation.masker.holds_secret).briefing(
-            spec, folder.path
-        ),
+        briefing=Briefer(node, scope, rendering).briefing(spec, folder.path),
     )
+    log_folder = folder.path / node.id.replace("/", ".")
+    context = PrepareContext(render, scope.workplace.cwd, scope.whole_env, folder, log_folder, agent)
     given = spec.prepare(context).given
     origins = [*_origins_of_keys(node, loaded, preparation.request.overrides), *_origins_of_sections(node, loaded)]
     return {**given, "settings": "\n".join(origins) or None}
-
-
-def _renderer(node: GraphNode, scope: Scope) -> Renderer:
-    return scope.renderer(kind=_PartialRenderer)
-
-
-def _own_scope(node: GraphNode, scope: Scope) -> Scope:
-    scope = scope.with_env(_renderer(node, scope).variables(node.spec.env))
-    if node.spec.cwd:
-        scope = scope.with_cwd(node.spec.cwd, _renderer(node, scope))
-    return scope
 
 
 def _scope_of_used_file(preparation: Preparation, node: GraphNode, spec: UsesNode, scope: Scope) -> Scope:

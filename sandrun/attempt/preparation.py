@@ -11,7 +11,7 @@ from sandrun.attempt.preflight import check_arguments
 from sandrun.engine.context import AttemptOptions
 from sandrun.engine.definitions import Definitions
 from sandrun.engine.digests import ValueDigests
-from sandrun.engine.scope import Environment, FileScope, Scope
+from sandrun.engine.scope import Environment, FileScope, Scope, Workplace
 from sandrun.engine.secrets import add_env_secrets, add_input_secrets, holds_own_secret
 from sandrun.errors import TemplateError, WorkflowError
 from sandrun.events import RunCreated
@@ -73,7 +73,7 @@ class Preparation:
     def _root_scope(self) -> Scope:
         file = FileScope(self.loaded, self.inputs, Definitions(self.loaded))
         names = {"id": self.folder.id, "attempt": self.attempt, "artifacts": str(self.folder.artifacts)}
-        bare = Scope(file, self.directory, Environment(self.request.env), names)
+        bare = Scope(file, Workplace(self.directory), Environment(self.request.env), names)
         try:
             return bare.with_env(bare.renderer().variables(self.loaded.workflow.env))
         except TemplateError as error:
@@ -116,7 +116,7 @@ class Preparation:
         )
 
     @property
-    def afresh(self) -> str:
+    def how_to_start_afresh(self) -> str:
         return how_to_start_afresh(self.loaded.document.file)
 
 

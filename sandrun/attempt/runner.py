@@ -17,32 +17,33 @@ from typing import TYPE_CHECKING
 from sandrun import __version__
 from sandrun.attempt.preflight import missing_programs, unsupported_clis, workflow_warnings
 from sandrun.attempt.preparation import Preparation
-from sandrun.disk import PRIVATE_FOLDER, has_git_data
-from sandrun.engine.call_admission import Ledger
-from sandrun.engine.context import AttemptContext
+from sandrun.disk import PRIVATE_FOLDER
+from sandrun.engine.budget import Ledger
+from sandrun.engine.context import Admission, AttemptContext, AttemptOptions
 from sandrun.engine.definitions import is_reaction, must_act_once
+from sandrun.engine.digests import Digests, ValueDigests, path_roles
 from sandrun.engine.execution import Reuse
 from sandrun.engine.history import History
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.run_node import run_workflow
-from sandrun.engine.trees import Trees
+from sandrun.engine.scope import Rendering
+from sandrun.engine.trees import SnapshotLog, Trees
 from sandrun.errors import ErrorInfo, Failure, MissingProgramError, RecordAccessError, UsageError
-from sandrun.event_values import Snapshot, Stored
+from sandrun.event_values import Stored
 from sandrun.events import (
     FORMAT,
     AttemptFinished,
     AttemptStarted,
-    BranchesLeft,
     CheckoutNoted,
     Event,
     Listener,
     Notice,
     PassingEvent,
     RunStatus,
-    SnapshotTaken,
 )
 from sandrun.execution_id import ExecutionId, without_labels
 from sandrun.git.calls import Git
+from sandrun.git.layout import repository_of
 from sandrun.git.snapshots import Snapshots
 from sandrun.git.stand_ins import FileSorter
 from sandrun.process.keepers import room_for
@@ -64,6 +65,10 @@ if TYPE_CHECKING:
 
 class AttemptRunner:
     """`check` may refuse the attempt, and records nothing. `run` then records it, however it ends."""
+
+    # These two exist once `run` has begun.
+    _context: AttemptContext
+    _work: asyncio.Task[Result]
 
     def __init__(
         self,
@@ -92,7 +97,7 @@ class AttemptRunner:
         self.state.is_for_summary = not self.request.wants_whole_result
         self.slots = room_for(preparation.loaded.workflow.max_parallel)
         self.events_file: EventsFile | None = None
-        self.rehearsal: AttemptContext | None = None
+        self._planned_trees: Trees | None = None
         self.opening_events: list[Event] = []
         self._secrets_at_start = preparation.masker.secrets_known
         self.signal: Signals | None = None
@@ -138,11 +143,10 @@ class AttemptRunner:
         assert self.past
         preparation = self.preparation
         # With no journal, this recorder keeps nothing.
-        rehearsal = self._make_context(Recorder(preparation.folder, preparation.attempt, preparation.masker))
-        rehearsal.is_rehearsal = True
-        rehearsal.options = replace(rehearsal.options, keep_going=True)
-        self.rehearsal = rehearsal
-        return await self.past.plan(rehearsal, preparation, is_shown)
+        recorder = Recorder(preparation.folder, preparation.attempt, preparation.masker)
+        rehearsal = self.make_context(recorder, is_rehearsal=True)
+        self._planned_trees = rehearsal.trees
+        return await self.past.plan(rehearsal, self.request.from_node, preparation.how_to_start_afresh, is_shown)
 
     async def check(self) -> None:
         """Raises a Refusal if the attempt must not start. For a resume, it also applies the plan to the history."""
@@ -181,11 +185,13 @@ class AttemptRunner:
         self.on_record()
         if not self.past:
             self.spawner.hold(claim.await_earlier_processes(), marks_of_run(bytes(claim.folder.path)))
-        context = self._context = self._make_context(self.recorder)
+        context = self.make_context(self.recorder, is_rehearsal=False)
+        self._context = context
         self._announce()
-        snapshot_log = SnapshotLog(context)
+        snapshot_log = SnapshotLog(context.trees, self.recorder)
         began = time.monotonic()
-        work = self._work = asyncio.create_task(run_workflow(context))
+        work = asyncio.create_task(run_workflow(context))
+        self._work = work
         self.recorder.on_failure = self._stop_as_recording_failed
         await asyncio.wait([work])
         if not context.ending.first_failure:
@@ -199,7 +205,7 @@ class AttemptRunner:
             await asyncio.wait([context.ending.start_cleanup(snapshot_log.record_ending())])
         if self.recorder.masker.secrets_known > self._secrets_at_start:
             with suppress(OSError):
-                context.snapshots.drop_secrets()
+                context.trees.snapshots.drop_secrets()
         seconds = round(time.monotonic() - began, 3)
         self._finish(result, seconds)
         # If the ending itself could not be recorded, the run must not count as a success.
@@ -245,42 +251,49 @@ class AttemptRunner:
             )
         )
 
-    def _make_context(self, recorder: Recorder) -> AttemptContext:
+    def make_context(self, recorder: Recorder, is_rehearsal: bool) -> AttemptContext:
         preparation = self.preparation
-        options = self.request.options
-        if preparation.loaded.workflow.keep_going:
-            options = replace(options, keep_going=True)
-        if self.request.from_node:
-            options = replace(options, from_execution=ExecutionId.parse(without_labels(self.request.from_node)))
-        git = self.sandboxes.confinement.git() if self.sandboxes else Git(self.spawner)
-        trees = Trees(self.history.effects)
-        if self.rehearsal:
-            snapshots = self.rehearsal.snapshots
-            trees.branches = self.rehearsal.trees.branches
-            trees.changed_outside = self.rehearsal.trees.changed_outside
-        else:
-            snapshots = self._make_snapshots(git)
+        folder = preparation.folder
+        checkout = repository_of(preparation.directory) or str(preparation.directory)
+        roles = path_roles(checkout, str(folder.home), preparation.scope.env.outer)
         context = AttemptContext(
             root_scope=preparation.scope,
             number=preparation.attempt,
-            options=options,
-            is_rehearsal=False,
+            options=self._options(is_rehearsal),
+            is_rehearsal=is_rehearsal,
             recorder=recorder,
             history=self.history,
-            ledger=self.ledger,
-            worktrees=self.state.worktrees,
+            digests=Digests(ValueDigests(recorder.masker, folder.id, roles), recorder, preparation.attempt),
+            rendering=Rendering(recorder, preparation.loaded),
             spawner=self.spawner,
-            slots=asyncio.Semaphore(self.slots),
-            git=git,
-            snapshots=snapshots,
-            trees=trees,
-            sandboxes=self.sandboxes,
+            admission=Admission(self.slots, self.ledger, preparation.loaded.workflow.budget),
+            trees=self._make_trees(),
+            confinement=self.sandboxes.confinement if self.sandboxes else None,
             worktree_manager=self.worktree_manager,
             memory=self.memory,
         )
         context.checks = _checks_for(context)
         context.reuse = self.past.reuse_for(context) if self.past else Reuse()
         return context
+
+    def _options(self, is_rehearsal: bool) -> AttemptOptions:
+        options = self.request.options
+        if self.preparation.loaded.workflow.keep_going or is_rehearsal:
+            options = replace(options, keep_going=True)
+        if self.request.from_node:
+            options = replace(options, from_execution=ExecutionId.parse(without_labels(self.request.from_node)))
+        return options
+
+    def _make_trees(self) -> Trees:
+        """A resume goes on from what its planner has found in the trees."""
+        git = self.sandboxes.confinement.git() if self.sandboxes else Git(self.spawner)
+        planned = self._planned_trees
+        if planned is None:
+            return Trees(git, self._make_snapshots(git), self.state.worktrees, self.history.effects)
+        trees = Trees(git, planned.snapshots, self.state.worktrees, self.history.effects)
+        trees.branches = planned.branches
+        trees.changed_outside = planned.changed_outside
+        return trees
 
     def _make_snapshots(self, git: Git) -> Snapshots:
         preparation = self.preparation
@@ -382,41 +395,3 @@ def _checks_for(attempt: AttemptContext) -> "Checks | None":
     from sandrun.engine.checks import Checks
 
     return Checks(attempt)
-
-
-class SnapshotLog:
-    """Records each new snapshot that differs from its tree's last one."""
-
-    def __init__(self, attempt: AttemptContext) -> None:
-        self._attempt = attempt
-        self._last: dict[str, tuple[Snapshot, set[str]]] = {}
-        attempt.snapshots.on_taken = self._record
-        for snapshot in attempt.snapshots.all_latest():  # The planner of a resume took these.
-            self._record(snapshot)
-
-    def _record(self, snapshot: Snapshot) -> None:
-        own_files = set(self._attempt.snapshots.sorter.own_files[snapshot.repository])
-        last, recorded_files = self._last.get(snapshot.repository, (None, set()))
-        if (last, recorded_files) != (snapshot, own_files):
-            self._last[snapshot.repository] = snapshot, own_files
-            new_files = tuple(sorted(own_files - recorded_files))
-            self._attempt.recorder.emit(SnapshotTaken(snapshot=snapshot, own_files=new_files))
-
-    async def record_ending(self) -> None:
-        """Records how the attempt leaves its trees and branches.
-
-        A tree keeps the snapshot from its last node, so that what a person did since counts as an outside change.
-        """
-        attempt = self._attempt
-        worktrees = [each.worktree for each in attempt.worktrees.by_folder.values()]
-        branches = attempt.trees.own_branches | {name for each in worktrees for name in (each.branch, each.target)}
-        for tree in sorted(attempt.trees.own | {each.repository for each in worktrees}):
-            if attempt.trees.use[tree].is_unreadable or not has_git_data(tree):
-                continue
-            with suppress(Failure, OSError):
-                if tree in attempt.trees.own and not attempt.snapshots.latest(tree):
-                    await attempt.snapshots.take(tree)
-                if branches and tree not in attempt.worktrees.by_folder:
-                    all_tips = await attempt.git.branch_tips(tree)
-                    tips = {name: tip for name, tip in all_tips.items() if name in branches}
-                    attempt.recorder.emit(BranchesLeft(repository=tree, tips=tips))

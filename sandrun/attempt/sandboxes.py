@@ -11,7 +11,6 @@ from pathlib import Path
 
 from sandrun.attempt.preflight import is_sure_to_need, leaves_among
 from sandrun.attempt.preparation import Preparation
-from sandrun.engine.sandboxing import Sandboxes
 from sandrun.errors import Problem, SandboxError
 from sandrun.nodes.agent.in_sandbox import inner_sandbox_error
 from sandrun.nodes.agent.spec import AgentNode
@@ -25,15 +24,15 @@ from sandrun.workflow.load import LoadedWorkflow
 _PROBE_SECONDS = 60
 
 
-class AttemptSandboxes(Sandboxes):
-    """The engine's sandboxes, with what only the attempt's runner needs of them."""
+class AttemptSandboxes:
+    """Makes the attempt's `Confinement`, and checks its images."""
 
     def __init__(
         self, preparation: Preparation, spawner: Spawner, images_home: Path, tell: Callable[[str], None]
     ) -> None:
         loaded = preparation.loaded
         holders = [node for node in loaded.graph.root.walk() if node.spec.sandbox]
-        confinement = Confinement.for_run(
+        self.confinement = Confinement.for_run(
             spawner,
             preparation.store.home,
             run_id=preparation.folder.id,
@@ -44,7 +43,6 @@ class AttemptSandboxes(Sandboxes):
             all_have_network=all(node.spec.sandbox and node.spec.sandbox.network is True for node in holders),
             tell=tell,
         )
-        super().__init__(confinement)
         self._loaded = loaded
         self._spawner = spawner
 

@@ -58,9 +58,9 @@ class Asking:
         attempt = self._attempt
         tree = question.tree
         programs_ended = attempt.trees.programs_ended
-        if tree and not attempt.trees.use[tree].is_unreadable and not attempt.trees.use[tree].editors:
-            seen = attempt.snapshots.latest(tree)
-            if await attempt.snapshots.take(tree) != seen:  # A read-only agent may have written there since.
+        if tree and not attempt.trees.use[tree].is_unwatched and not attempt.trees.use[tree].editors:
+            seen = attempt.trees.snapshots.latest(tree)
+            if await attempt.trees.snapshots.take(tree) != seen:  # A read-only agent may have written there since.
                 question = await _with_diff(self._execution, question)
         while True:
             answer = await person.ask(masked(question, self._recorder.masker))
@@ -74,9 +74,9 @@ class Asking:
 
     async def _changed_from_outside(self, tree: str, programs_ended: int) -> list[str]:
         """Returns the files that changed since the last snapshot. While a node works there, they count as its own."""
-        snapshots = self._attempt.snapshots
+        snapshots = self._attempt.trees.snapshots
         use = self._attempt.trees.use[tree]
-        if use.editors or use.checks or use.is_unreadable:
+        if use.editors or use.checks or use.is_unwatched:
             return []
         before = snapshots.latest(tree) or await snapshots.take(tree)
         changes = await snapshots.changes(before, await snapshots.take(tree))
@@ -105,7 +105,7 @@ class Asking:
             subject=subject,
             text=text,
             choices=tuple(choices),
-            tree=repository_of(self._scope.cwd),
+            tree=repository_of(self._scope.workplace.cwd),
         )
 
     def _say_why_again(self, reason: str) -> None:
@@ -138,17 +138,17 @@ async def _with_diff(execution: NodeExecution, question: QuestionAsked) -> Quest
     attempt = execution.attempt
     recorder = attempt.recorder
     tree = question.tree
-    if tree is None or attempt.trees.use[tree].is_unreadable:
+    if tree is None or attempt.trees.use[tree].is_unwatched:
         return question
     paths: list[str] = []
     diffs: list[str] = []
     try:
         with file_errors():
             for before, after in await _spans(execution, tree):
-                changes = await attempt.snapshots.changes(before, after)
+                changes = await attempt.trees.snapshots.changes(before, after)
                 delivered = [each for each in changes if not _stays_behind(attempt, each)]
                 paths += [each.path for each in delivered]
-                git = attempt.snapshots.reader(tree)
+                git = attempt.trees.snapshots.reader(tree)
                 diffs.append(await unified_diff(git, before, after, delivered, recorder.masker, _MOST_FILES_IN_A_DIFF))
     except GitError as error:
         return replace(question, changes=f"not known, as {error}", diff=None)
@@ -164,9 +164,9 @@ async def _spans(execution: NodeExecution, tree: str) -> list[tuple[Snapshot, Sn
     A worktree counts from where it left its target, and any other tree from how the run found it.
     """
     attempt = execution.attempt
-    snapshots = attempt.snapshots
-    record = attempt.worktrees.by_folder.get(tree)
-    checkout = attempt.worktrees.checkouts.get(tree)
+    snapshots = attempt.trees.snapshots
+    record = attempt.trees.worktrees.by_folder.get(tree)
+    checkout = attempt.trees.worktrees.checkouts.get(tree)
     first = attempt.trees.use[tree].first_snapshot
     if not (record or checkout or first):
         return []
@@ -174,7 +174,7 @@ async def _spans(execution: NodeExecution, tree: str) -> list[tuple[Snapshot, Sn
     if record:
         settings = [node.spec.worktree for node in execution.node.lineage if node.spec.worktree]
         will_merge = bool(settings and settings[-1].merge)
-        fork = await start_of_work(attempt.git, record.worktree, whole_branch=will_merge)
+        fork = await start_of_work(attempt.trees.git, record.worktree, whole_branch=will_merge)
         return [(await snapshots.of_commit(tree, fork), now)]
     first = first or now
     if checkout and first.commit and first.commit != checkout.commit:
@@ -187,4 +187,6 @@ async def _spans(execution: NodeExecution, tree: str) -> list[tuple[Snapshot, Sn
 def _stays_behind(attempt: AttemptContext, change: FileChange) -> bool:
     """A file that a check has made, or that holds sandrun's own output, is in no commit."""
     tree = change.repository
-    return attempt.trees.use[tree].is_by_product(change) or change.path in attempt.snapshots.sorter.own_files[tree]
+    return (
+        attempt.trees.use[tree].is_by_product(change) or change.path in attempt.trees.snapshots.sorter.own_files[tree]
+    )

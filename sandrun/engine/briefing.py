@@ -5,13 +5,12 @@ variables and folders, without allowing far more. Each of those becomes a script
 """
 
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from sandrun.engine.scope import Scope
+from sandrun.engine.scope import Rendering, Scope
 from sandrun.errors import TemplateError
 from sandrun.nodes.agent.spec import AgentNode, provider_named
 from sandrun.nodes.leaf import Briefing
@@ -20,7 +19,6 @@ from sandrun.providers.base import script_command
 from sandrun.text import as_code_block, digest, to_bytes
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.models import BaseNode
-from sandrun.workflow.templates import Renderer
 
 if TYPE_CHECKING:
     from sandrun.nodes.command import RunNode
@@ -33,6 +31,8 @@ _NO_STASH = "Do not use `git stash`: this worktree shares its stash with other p
 
 
 class _Check(NamedTuple):
+    """A check as the agent is told of it."""
+
     command: str
     cwd: Path
     variables: dict[str, str]
@@ -44,16 +44,14 @@ class _Check(NamedTuple):
         return "\n".join([*start, *exports, self.command, ""])
 
 
-@dataclass(eq=False, repr=False)
 class Briefer:
     """Briefs one agent node, in a run or in a dry run."""
 
-    node: GraphNode
-    scope: Scope
-    """This has the node's own `env` and `cwd` already."""
-    own_scope: Callable[[GraphNode, Scope], Scope]
-    renderer: Callable[[GraphNode, Scope], Renderer]
-    holds_secret: Callable[[bytes], bool]
+    def __init__(self, node: GraphNode, scope: Scope, rendering: Rendering) -> None:
+        """`scope` has the node's own `env` and `cwd` already."""
+        self.node = node
+        self.scope = scope
+        self.rendering = rendering
 
     def briefing(self, spec: BaseNode, folder: Path) -> Briefing:
         """`spec` is the node as the agent whose turn it is gets it. Scripts are to lie under `folder`."""
@@ -66,10 +64,10 @@ class Briefer:
             paragraph = f"When you are done, this check must pass:\n{as_code_block(check.command)}"
             parts = [part.strip() for part in check.command.split("&&")]
             script = folder / f"check-{digest(check.as_script())[:10]}" / "run"
-            if check.cwd == self.scope.cwd and not check.variables and self._can_allow(parts, spec):
+            if check.cwd == self.scope.workplace.cwd and not check.variables and self._can_allow(parts, spec):
                 paragraph += "\nYou may run it yourself."
                 commands += parts
-            elif self.holds_secret(to_bytes(check.as_script())):
+            elif self.rendering.masker.holds_secret(to_bytes(check.as_script())):
                 paragraph += "\nYou cannot run it yourself, as it needs a secret that you are not given."
             elif self._can_allow([str(script).replace(" ", "_")], spec):  # Quotes make it one word.
                 command = script_command(script)
@@ -102,7 +100,7 @@ class Briefer:
             if isinstance(globs, list):
                 files = f"files that match {', '.join(globs)}"
             yield f"Do not change or delete the existing {files}. You may add new ones."
-        if self.scope.worktree and _may_run_git(spec):
+        if self.scope.workplace.worktree and _may_run_git(spec):
             yield _NO_STASH
 
     def _checks(self) -> list[_Check]:
@@ -120,15 +118,15 @@ class Briefer:
         spec = cast("RunNode", judge.spec)
         scope = self.scope
         if judge.parent is not self.node:
-            scope = scope_inside(judge.parent, self.scope, self.own_scope)
-        scope = self.own_scope(judge, scope)
+            scope = scope_inside(judge.parent, self.scope, self.rendering)
+        scope = self.rendering.own_scope(judge, scope)
         variables = {name: value for name, value in scope.env.declared.items() if self.scope.env.get(name) != value}
         # A check outside the agent's worktree is to be tried on the files inside it.
-        folder = scope.moved_into(self.scope).cwd
-        return _Check(spec.as_typed(self.renderer(judge, scope)), folder, variables)
+        folder = scope.moved_into(self.scope).workplace.cwd
+        return _Check(spec.as_typed(self.rendering.renderer(judge, scope)), folder, variables)
 
 
-def scope_inside(holder: GraphNode, here: Scope, own_scope: Callable[[GraphNode, Scope], Scope]) -> Scope:
+def scope_inside(holder: GraphNode, here: Scope, rendering: Rendering) -> Scope:
     """Finds the scope in which the check of `holder` runs, starting from the scope of a node that it judges.
 
     `holder` is a group around that node, a `uses` node that led to its file, or a node that has not started yet.
@@ -146,7 +144,7 @@ def scope_inside(holder: GraphNode, here: Scope, own_scope: Callable[[GraphNode,
         assert around.parent
         around = around.parent
     assert around.parent
-    return own_scope(holder, scope_inside(around.parent, here, own_scope))
+    return rendering.own_scope(holder, scope_inside(around.parent, here, rendering))
 
 
 def _may_run_git(spec: AgentNode) -> bool:

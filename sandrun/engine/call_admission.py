@@ -22,24 +22,18 @@ from sandrun.engine.execution import NodeExecution
 from sandrun.engine.expectations import Expectations
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
-from sandrun.errors import PROVIDERS_FAULTS, RAISE_THE_BUDGET, AgentError, BudgetError, Failure
+from sandrun.errors import PROVIDERS_FAULTS, AgentError, Failure
 from sandrun.event_values import Usage
-from sandrun.events import AttemptStarted, BranchStarted, Event, NodeActivity, NodeFinished, UsageReported
+from sandrun.events import NodeActivity
 from sandrun.nodes.agent.spec import AgentNode, agents_of, continues_last_round, session_of
 from sandrun.nodes.leaf import EarlierSession, Facts
 from sandrun.providers.registry import BUILT_IN, CLIS
-from sandrun.workflow.options import Budget
 
 if TYPE_CHECKING:
     from sandrun.breaker.tickets import Ticket
 
 _CAUSE_CHARACTERS = 200
 _POLL_SECONDS = 0.05
-
-# Dollars a million tokens, charged to the budget for a call whose model has no price, or that was cut off.
-CEILING_INPUT = 15.0
-CEILING_CACHED = 1.5
-CEILING_OUTPUT = 75.0
 
 
 def choices_for(execution: NodeExecution, scope: Scope) -> list[AgentNode]:
@@ -105,7 +99,7 @@ def earlier_session(execution: NodeExecution, scope: Scope, provider: str | None
         return None
     if provider == "echo" and source.status == "succeeded":
         return None  # `echo` has no memory, and stands in for any agent.
-    if scope.loops.turn and source.facts.agent and not source.facts.stdout:
+    if scope.loops.backlog_turn and source.facts.agent and not source.facts.stdout:
         return None  # Its call was made by an earlier run of the backlog, which has the session.
     session_id = source.facts.session_id
     if session_id is None:
@@ -114,7 +108,7 @@ def earlier_session(execution: NodeExecution, scope: Scope, provider: str | None
         if source.reused:
             hint = f"if the run was imported, resume with --from {scope.file.loaded.graph.named[session.source].id}"
         raise AgentError(message, hint=hint, retryable=False)
-    return EarlierSession(session_id, execution.attempt.ledger.session_totals.get(session_id, Usage()))
+    return EarlierSession(session_id, execution.attempt.admission.ledger.session_totals.get(session_id, Usage()))
 
 
 def _session_source(execution: NodeExecution, scope: Scope) -> Result | None:
@@ -217,13 +211,13 @@ class CallAdmission:
             await probe.wait()
 
     def _running_probe(self) -> asyncio.Event | None:
-        if not self._attempt.waiting_calls.probes:  # The key takes some work, which a run with no probe is spared.
+        if not self._attempt.admission.probes:  # The key takes some work, which a run with no probe is spared.
             return None
-        return self._attempt.waiting_calls.probes.get(self._breaker.key)
+        return self._attempt.admission.probes.get(self._breaker.key)
 
     def _raise_if_refused(self) -> None:
         """Raises if the budget or the breaker would refuse the call, however long it waited."""
-        over_budget = self._attempt.ledger.error(self._attempt.loaded.workflow.budget)
+        over_budget = self._attempt.admission.budget_error()
         if over_budget:
             raise over_budget
         if self._attempt.options.heeds_breaker and not self._running_probe():
@@ -231,7 +225,7 @@ class CallAdmission:
 
     async def _wait_for_limits(self, ticket: "Ticket") -> None:
         """Only a run's first waiting call joins the shared queue, so runs take turns however many calls each has."""
-        waiters = self._attempt.waiting_calls.waiters[self._provider]
+        waiters = self._attempt.admission.waiters[self._provider]
         is_first = asyncio.Event()
         waiters.append(is_first)
         try:
@@ -278,7 +272,7 @@ class CallAdmission:
         breaker = self._breaker
         is_probe = self._attempt.options.heeds_breaker and breaker.admit()
         if is_probe:
-            self._attempt.waiting_calls.probes[breaker.key] = asyncio.Event()
+            self._attempt.admission.probes[breaker.key] = asyncio.Event()
             message = f"the breaker for {self._provider} is open, and this call is its probe"
             self._attempt.warn(message, self._execution.path, level="info")
         try:
@@ -294,7 +288,7 @@ class CallAdmission:
             breaker.record_success()
         finally:
             if is_probe:
-                self._attempt.waiting_calls.probes.pop(breaker.key).set()
+                self._attempt.admission.probes.pop(breaker.key).set()
 
     def _say_waiting_for_limits(self, obstacle: str) -> None:
         self._say_waiting(f"waiting for its turn under `limits.{self._provider}`: {obstacle}")
@@ -308,87 +302,3 @@ class CallAdmission:
 
     def _say(self, message: str) -> None:
         self._attempt.recorder.emit(NodeActivity(**self._execution.identity, kind="waiting", message=message))
-
-
-class Ledger:
-    """What a run has spent in all its attempts. A call reports running totals, so it is booked only when it ends."""
-
-    def __init__(self) -> None:
-        self.session_totals: dict[str, Usage] = {}
-        self._in_flight: dict[str, UsageReported] = {}
-        self._tokens = 0
-        self._usd = 0.0
-        self._has_estimate = False
-        self._unmetered: str | None = None
-        """A node of this attempt whose call succeeded and reported no usage."""
-
-    def apply(self, event: Event) -> None:
-        match event:
-            case UsageReported():
-                self._in_flight[event.path] = event
-                if event.session_id:
-                    self.session_totals[event.session_id] = event.session_total
-            case NodeFinished():
-                usage = self._book(event.path)
-                if usage.unreported_calls and event.status == "succeeded":
-                    self._unmetered = event.name
-            case BranchStarted():
-                self._book(event.path)
-            case AttemptStarted():
-                self._unmetered = None
-                for path in list(self._in_flight):
-                    self._book(path)
-
-    def _book(self, path: str) -> Usage:
-        if path not in self._in_flight:
-            return Usage()
-        usage = self._in_flight.pop(path).usage
-        self._tokens += usage.tokens
-        self._usd += _charge(usage)
-        self._has_estimate |= usage.unpriced
-        return usage
-
-    def overspend(self, budget: Budget | None) -> str | None:
-        """Returns a message if the budget is spent. The calls that are under way count too."""
-        if budget is None:
-            return None
-        tokens = self._tokens
-        usd = self._usd
-        has_estimate = self._has_estimate
-        for call in self._in_flight.values():
-            tokens += call.usage.tokens
-            if call.price_follows:
-                usd += call.usage.known_usd
-            else:
-                usd += _charge(call.usage)
-                has_estimate |= call.usage.unpriced
-        if budget.tokens is not None and tokens >= budget.tokens:
-            return f"the budget is spent: {tokens:,} of {budget.tokens:,} tokens"
-        if budget.usd is not None and round(usd, 9) >= budget.usd:
-            estimate = ", counting calls of unknown cost at a ceiling price" if has_estimate else ""
-            return f"the budget is spent: ${usd:.4f} of ${budget.usd:g}{estimate}"
-        return None
-
-    def error(self, budget: Budget | None) -> BudgetError | None:
-        """Returns the reason why no further call may start, if there is one."""
-        if budget is None:
-            return None
-        spent = self.overspend(budget)
-        if spent:
-            return BudgetError(spent, hint=RAISE_THE_BUDGET)
-        if self._unmetered:
-            hint = "list its model under `free_models` if it costs nothing, or remove `budget`; then resume"
-            return BudgetError(f"the budget cannot be held, as `{self._unmetered}` reported no usage", hint=hint)
-        return None
-
-    def usd_left(self, budget: Budget | None) -> float | None:
-        if budget is None or budget.usd is None:
-            return None
-        return round(budget.usd - self._usd, 6)
-
-
-def _charge(usage: Usage) -> float:
-    if not usage.unpriced:
-        return usage.known_usd
-    fresh = usage.input_tokens - usage.cached_tokens
-    return (fresh * CEILING_INPUT + usage.cached_tokens * CEILING_CACHED + usage.output_tokens * CEILING_OUTPUT) / 1e6

@@ -7,6 +7,7 @@ present one, and runs the checks that have not seen it.
 
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from sandrun.engine.concurrency import FailureScope
 from sandrun.engine.context import AttemptContext
@@ -21,7 +22,6 @@ from sandrun.engine.trees import RequiredCheck, how_to_switch, wrong_branch
 from sandrun.errors import Failure, GitError
 from sandrun.event_values import Snapshot
 from sandrun.events import NodeFinished, Section
-from sandrun.execution_id import ExecutionId, InWorktree
 from sandrun.git.calls import file_errors
 from sandrun.git.layout import repository_of
 from sandrun.nodes.command import RunNode
@@ -38,7 +38,7 @@ class Checks:
 
     def __init__(self, attempt: AttemptContext) -> None:
         self._attempt = attempt
-        self._required = attempt.required_checks
+        self._required = attempt.trees.required_checks
 
     async def run(self, check: GraphNode, scope: Scope) -> None:
         """Runs a check after the work whose scope is given, unless its earlier pass still holds."""
@@ -46,9 +46,9 @@ class Checks:
             return
         required = self.as_required(check, scope)
         execution = NodeExecution(self._attempt, check, required.scope, "node", check.spec.kind)
-        judged = self._attempt.worktrees.by_outer_check.get(execution.key)
+        judged = self._attempt.trees.worktrees.by_outer_check.get(execution.key)
         if judged and required.tree:
-            branch = await self._attempt.git.branch_of(required.tree)
+            branch = await self._attempt.trees.git.branch_of(required.tree)
             self._require_branch_with_the_work(required, judged, branch)
             if self._may_be_skipped(required, judged, branch):
                 with execution.recording():
@@ -84,26 +84,26 @@ class Checks:
         edited_in_own_tree = use.left_by_nodes.keys() - use.by_products.keys()
         if edited_in_own_tree:
             return False
-        all_worktrees = self._attempt.worktrees.by_folder.values()
+        all_worktrees = self._attempt.trees.worktrees.by_folder.values()
         if any(record.is_merged and record.worktree.target == branch for record in all_worktrees):
             return False
         return all(record.finished and check.node.id in record.finished.passed_checks for record in judged)
 
     def has_landed_in_worktree(self, node: GraphNode, scope: Scope) -> bool:
         """Tells whether the node's worktree was merged into the one around it, which must then pass its checks."""
-        if scope.worktree is None:
+        if scope.workplace.worktree is None:
             return False
-        worktrees = self._attempt.worktrees
-        folders = worktrees.folders_by_key.get(ExecutionId(node.id, scope.steps).key, ())
+        worktrees = self._attempt.trees.worktrees
+        folders = worktrees.folders_by_key.get(scope.id_of(node).key, ())
         records = [worktrees.by_folder[folder] for folder in folders]
-        return any(record.is_merged and record.worktree.target == scope.worktree.branch for record in records)
+        return any(record.is_merged and record.worktree.target == scope.workplace.worktree.branch for record in records)
 
     def carry_over(self, check: RequiredCheck, outer: Scope) -> None:
         """Requires a check of an inner worktree in the outer one, where its work has landed."""
         required = self.as_required(check.node, check.scope.moved_into(outer))
         required.has_passed = check.has_passed
         required.passed_on = check.passed_on
-        if required.tree == outer.worktree_folder:
+        if required.tree == outer.workplace.worktree_folder:
             self._required.add(required)
 
     def use_command_as_check(self, command: GraphNode, scope: Scope, ending: Result | NodeFinished) -> None:
@@ -113,7 +113,7 @@ class Checks:
         """
         if self._attempt.is_rehearsal or ending.status != "succeeded" or ending.changes or ending.move:
             return
-        required = self.as_required(command, replace(scope, steps=(*scope.steps, InWorktree())))
+        required = self.as_required(command, scope.in_worktree_step())
         required.has_passed = True
         required.passed_on = ending.snapshot
         if isinstance(ending, NodeFinished):
@@ -127,29 +127,31 @@ class Checks:
     def as_required(self, check: GraphNode, scope: Scope) -> RequiredCheck:
         """Returns the check as one that is required in that scope, and has not passed yet."""
         assert isinstance(check.spec, RunNode)
-        scope = replace(scope, section="check", always_run=False)
-        own = self._attempt.own_scope(check, scope)
-        command = check.spec.as_typed(self._attempt.renderer(check, own))
-        signature = (command, own.cwd, frozenset(own.env.declared.items()), own.sandbox is None)
-        return RequiredCheck(check, scope, repository_of(own.cwd), signature)
+        scope = replace(scope, section="check", mode=scope.mode.but(always_run=False))
+        own = self._attempt.rendering.own_scope(check, scope)
+        command = check.spec.as_typed(self._attempt.rendering.renderer(check, own))
+        signature = (command, own.workplace.cwd, frozenset(own.env.declared.items()), own.workplace.sandbox is None)
+        return RequiredCheck(check, scope, repository_of(own.workplace.cwd), signature)
 
     def record_of(self, check: RequiredCheck) -> Record | None:
-        return self._attempt.history.records.latest.get(ExecutionId(check.node.id, check.scope.steps).key)
+        return self._attempt.history.records.latest.get(check.scope.id_of(check.node).key)
 
     async def _execute(self, execution: NodeExecution, check: RequiredCheck, may_reuse: bool) -> None:
         assert isinstance(check.node.spec, RunNode)
         with execution.recording():
             if not (may_reuse and self._attempt.reuse.restore(execution)):
                 check.has_passed = False
-                async with self._preparing_worktree(execution, check):
-                    await run_leaf(execution, check.node.spec, execution.scope)
+                async with self._preparing_worktree(execution, check) as end_mark:
+                    await run_leaf(execution, check.node.spec, execution.scope, end_mark)
                 check.has_passed = True
                 check.passed_on = execution.result.snapshot
         execution.result.raise_unless_ended_well()
 
-    def _preparing_worktree(self, execution: NodeExecution, check: RequiredCheck) -> AbstractAsyncContextManager[None]:
+    def _preparing_worktree(
+        self, execution: NodeExecution, check: RequiredCheck
+    ) -> AbstractAsyncContextManager[Path | None]:
         """In the user's checkout, sandrun commits nothing and moves no file."""
-        worktree = check.scope.worktree
+        worktree = check.scope.workplace.worktree
         manager = self._attempt.worktree_manager
         if manager and worktree and check.tree == worktree.folder:
             return manager.around_check(execution, worktree)
@@ -163,14 +165,18 @@ class Checks:
         """
         node = execution.node
         required = self._required
-        folder = scope.worktree_folder
+        folder = scope.workplace.worktree_folder
         # Clean-up and error branches must run whatever state the files are in.
-        if self._attempt.is_rehearsal or scope.is_reaction or any(each.section == "branch" for each in node.lineage):
+        if (
+            self._attempt.is_rehearsal
+            or scope.mode.is_reaction
+            or any(each.section == "branch" for each in node.lineage)
+        ):
             return
         acts = required.has_any(folder) and is_act(node)
         if not (acts or folder in required.has_some_from_record):
             return
-        tree = repository_of(self._attempt.own_scope(node, scope).cwd)
+        tree = repository_of(self._attempt.rendering.own_scope(node, scope).workplace.cwd)
         in_its_tree = [check for check in required.of(folder) if check.tree == tree]
         from_record = [check for check in in_its_tree if check.is_from_record]
         if acts:
@@ -190,7 +196,7 @@ class Checks:
             return
         # Of the checks that run the same command in the same way, only the latest is needed.
         distinct = list({check.signature: check for check in checks}.values())
-        async with self._required.locks[scope.worktree_folder]:
+        async with self._required.locks[scope.workplace.worktree_folder]:
             for _ in range(_MOST_SWEEPS):
                 if await self._sweep(distinct, scope):
                     return
@@ -220,7 +226,7 @@ class Checks:
     async def _snapshot_of(self, tree: str | None) -> Snapshot | None:
         if tree:
             with suppress(GitError), file_errors():
-                return await self._attempt.snapshots.take(tree)
+                return await self._attempt.trees.snapshots.take(tree)
         return None
 
     async def _pass_holds(self, check: RequiredCheck, now: Snapshot | None) -> bool:
@@ -231,7 +237,7 @@ class Checks:
         if check.passed_on is None or now is None:
             return False
         try:
-            changes = await self._attempt.snapshots.changes(check.passed_on, now)
+            changes = await self._attempt.trees.snapshots.changes(check.passed_on, now)
         except GitError:
             return False
         return all(self._attempt.trees.use[check.tree].is_by_product(change) for change in changes)
@@ -241,7 +247,8 @@ class Checks:
         async with AsyncExitStack() as cleanups:
             for group in check.scope.groups:
                 if group.has_ended:
-                    scope = replace(_scope_for_recheck(group.scope, trigger), always_run=True, is_reaction=True)
+                    scope = _scope_for_recheck(group.scope, trigger)
+                    scope = replace(scope, mode=scope.mode.but(always_run=True, is_reaction=True))
                     cleanups.push_async_callback(self._take_down, group.node, scope)
                     await self._set_up(group.node, scope)
             execution = NodeExecution(
@@ -254,7 +261,11 @@ class Checks:
 
     def _warn_if_it_is_a_plain_command(self, node: GraphNode) -> None:
         """A command that only stands for a check may be a deployment, which nobody has said is safe to repeat."""
-        if node.section == "check" or node.says_idempotent or not self._attempt.is_first_time("implied", node.id):
+        if (
+            node.section == "check"
+            or node.says_idempotent
+            or not self._attempt.recorder.is_first_time("implied", node.id)
+        ):
             return
         reason = f"{node.id} runs again on the changed files, as it stands for the `check` that its worktree lacks"
         self._attempt.warn(f"{reason}; to stop that, give the worktree a `check`, or {node.id} `idempotent: false`")
@@ -269,7 +280,7 @@ class Checks:
     async def _take_down(self, group: GraphNode, scope: Scope) -> None:
         """Runs the group's `finally`, whatever cancellation comes, but for the nodes that would act again."""
         nodes = [node for node in _unpaid_nodes(group, "finally") if not any(map(is_act, node.walk()))]
-        scope = replace(scope, section="finally", is_cleanup=True, failure_scope=FailureScope())
+        scope = replace(scope, section="finally", mode=scope.mode.but(is_cleanup=True), failure_scope=FailureScope())
 
         async def run_each() -> None:
             for node in nodes:
@@ -282,7 +293,7 @@ class Checks:
 
 
 def _is_of_another_backlog_item(check: RequiredCheck, scope: Scope) -> bool:
-    items = ExecutionId(check.node.id, check.scope.steps).items
+    items = check.scope.id_of(check.node).items
     return any(item.key is not None and item not in scope.steps for item in items)
 
 

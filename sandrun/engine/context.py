@@ -2,37 +2,31 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Callable, Coroutine, Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from sandrun.engine.digests import Digests, ValueDigests, path_roles
+from sandrun.engine.budget import Ledger
+from sandrun.engine.definitions import Definitions
+from sandrun.engine.digests import Digests
 from sandrun.engine.history import History
-from sandrun.engine.results import Result, node_view
-from sandrun.engine.scope import FileScope, Scope
-from sandrun.engine.trees import RequiredChecks, Trees
-from sandrun.errors import ErrorInfo, Failure
+from sandrun.engine.scope import Rendering, Scope
+from sandrun.engine.trees import Trees
+from sandrun.errors import BudgetError, ErrorInfo, Failure
 from sandrun.events import Notice
 from sandrun.execution_id import ExecutionId
-from sandrun.git.calls import Git
-from sandrun.git.layout import repository_of
-from sandrun.git.snapshots import Snapshots
 from sandrun.nodes.leaf import Action, LeafNode, PrepareContext
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Recorder
 from sandrun.records.side_files import Person
-from sandrun.records.state import WorktreeRecords, status_if_not_run
 from sandrun.workflow.graph import GraphNode, container_declared_by
-from sandrun.workflow.templates import Renderer
-from sandrun.workflow.values import Lazy, Namespace
+from sandrun.workflow.load import LoadedWorkflow
+from sandrun.workflow.options import Budget
 
 if TYPE_CHECKING:
-    from sandrun.engine.call_admission import Ledger
     from sandrun.engine.checks import Checks
     from sandrun.engine.execution import Reuse
-    from sandrun.engine.sandboxing import Sandboxes
     from sandrun.engine.worktrees.manager import WorktreeManager
     from sandrun.records.memory import Memory
     from sandrun.sandbox.confinement import Confinement
@@ -57,9 +51,11 @@ class AttemptOptions:
     """The execution that `--from` names."""
     person: Person | None = None
     """The person at the terminal, who can answer an `ask` there and then."""
+    stub_for: Callable[[ExecutionId, LeafNode, PrepareContext], Action | None] | None = None
+    """This returns what a leaf does in place of its work, or None if it is to do that."""
 
 
-class Ending:
+class EarlyEnding:
     """Why the attempt is ending early, if it is, and the clean-up that it must wait for."""
 
     def __init__(self) -> None:
@@ -86,17 +82,27 @@ class Ending:
             task.cancel()
 
 
-class WaitingCalls:
-    """What the attempt's agent calls wait for before they start. `call_admission.py` owns it."""
+class Admission:
+    """What a leaf must get before it starts: a slot and, for an agent's call, budget and its turn at the provider."""
 
-    def __init__(self) -> None:
+    def __init__(self, slots: int, ledger: Ledger, budget: Budget | None) -> None:
+        self.slots = asyncio.Semaphore(slots)
+        self.ledger = ledger
+        self._budget = budget
         self.waiters: dict[str, deque[asyncio.Event]] = defaultdict(deque)
-        """The calls that wait for each provider's `limits`. An event is set when its call is the first."""
+        """These calls wait for each provider's `limits`. An event is set when its call is the first."""
         self.probes: dict[tuple[Path, bytes], asyncio.Event] = {}
-        """The probe that is under way for each open breaker. Its event is set when it ends."""
+        """This has the probe that is under way for each open breaker. Its event is set when it ends."""
+
+    def budget_error(self) -> BudgetError | None:
+        """Returns the reason why no further call may start, if there is one."""
+        return self.ledger.error(self._budget)
+
+    def usd_left(self) -> float | None:
+        return self.ledger.usd_left(self._budget)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class AttemptContext:
     """The services and the state of one attempt. What differs from node to node is in `Scope`."""
 
@@ -108,17 +114,15 @@ class AttemptContext:
 
     recorder: Recorder
     history: History
-    ledger: "Ledger"
-    worktrees: WorktreeRecords
-
+    digests: Digests
+    rendering: Rendering
     spawner: Spawner
-    slots: asyncio.Semaphore
-    git: Git
-    snapshots: Snapshots
+    admission: Admission
     trees: Trees
+    ending: EarlyEnding = field(default_factory=EarlyEnding)
 
     # Each of these is None, and its code is not loaded, unless the workflow uses the feature.
-    sandboxes: "Sandboxes | None"
+    confinement: "Confinement | None"
     worktree_manager: "WorktreeManager | None"
     memory: "Memory | None"
 
@@ -126,66 +130,29 @@ class AttemptContext:
     checks: "Checks | None" = field(init=False)
     reuse: "Reuse" = field(init=False)
 
-    stub_for: Callable[[ExecutionId, LeafNode, PrepareContext], Action | None] = lambda *_: None
-    """Under `sandrun test`, this returns what a leaf does in place of its work."""
-
-    ending: Ending = field(default_factory=Ending)
-    required_checks: RequiredChecks = field(default_factory=RequiredChecks)
-    waiting_calls: WaitingCalls = field(default_factory=WaitingCalls)
-    _done_once: set[tuple[str, ...]] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        self.directory = self.root_scope.cwd
-        self.loaded = self.root_scope.file.loaded
-        self.definitions = self.root_scope.file.definitions
-
-        folder = self.recorder.folder
-        checkout = repository_of(self.directory) or str(self.directory)
-        roles = path_roles(checkout, str(folder.path.parent.parent), self.root_scope.env.outer)
-        self.digests = Digests(ValueDigests(self.recorder.masker, folder.id, roles), self.recorder, self.number)
+    @property
+    def loaded(self) -> LoadedWorkflow:
+        return self.root_scope.file.loaded
 
     @property
-    def confinement(self) -> "Confinement | None":
-        if self.sandboxes is None:
-            return None
-        return self.sandboxes.confinement
+    def definitions(self) -> Definitions:
+        return self.root_scope.file.definitions
+
+    @property
+    def directory(self) -> Path:
+        """Returns the folder that the run was started in."""
+        return self.root_scope.workplace.cwd
 
     def warn(
         self, message: str, path: str | None = None, level: Literal["info", "warning", "error"] = "warning"
     ) -> None:
         self.recorder.emit(Notice(message=message, level=level, path=path))
 
-    def is_first_time(self, *topic: str) -> bool:
-        """Returns True only once for each topic, so that a fan-out gives a warning once and not for every item."""
-        if topic in self._done_once:
-            return False
-        self._done_once.add(topic)
-        return True
-
     def forget_tree(self, folder: str) -> None:
         """Drops what is cached about a git tree whose files sandrun itself has just changed."""
-        self.snapshots.forget(folder)
+        self.trees.snapshots.forget(folder)
         if self.confinement:
             self.confinement.forget(Path(folder))
-
-    def renderer(self, node: GraphNode, scope: Scope) -> Renderer:
-        node_ids = scope.file.definitions.nodes_read(node)
-        return scope.renderer(self.views(node_ids, scope.results, scope.file))
-
-    def own_variables(self, node: GraphNode, scope: Scope) -> dict[str, str]:
-        """Renders the node's `env`. The secrets in it are masked from here on."""
-        variables = self.renderer(node, scope).variables(node.spec.env)
-        owner = f"{ExecutionId(node.id, scope.steps).key}."
-        self.recorder.masker.add_variables(variables, self.loaded.graph.secrets, owner)
-        return variables
-
-    def own_scope(self, node: GraphNode, scope: Scope) -> Scope:
-        """Returns `scope` with the node's `env` and `cwd`."""
-        if node.spec.env:
-            scope = scope.with_env(self.own_variables(node, scope), node.spec.env)
-        if node.spec.cwd:
-            scope = scope.with_cwd(node.spec.cwd, self.renderer(node, scope))
-        return scope
 
     def with_sandbox(self, node: GraphNode, scope: Scope) -> Scope:
         """Returns `scope` under the node's `sandbox`, which replaces one from further out."""
@@ -193,29 +160,8 @@ class AttemptContext:
         if settings is None:
             return scope
         if not settings:  # `sandbox: false`
-            return replace(scope, sandbox=None)
+            return scope.working_in(sandbox=None)
         assert self.confinement
-        render = None if self.is_rehearsal else self.renderer(node, scope)
+        render = None if self.is_rehearsal else self.rendering.renderer(node, scope)
         sandbox = self.confinement.declared_sandbox(settings, container_declared_by(node), render, self.directory)
-        return replace(scope, sandbox=sandbox)
-
-    def views(self, node_ids: frozenset[str], results: Mapping[str, Result], file: FileScope) -> Namespace:
-        """Returns the results of those nodes, as the templates of `file` see them."""
-        graph = file.loaded.graph
-        entries = {}
-        for node_id in sorted(node_ids):
-            name = node_id.removeprefix(graph.prefix)
-            if node_id.startswith(graph.prefix) and name in graph.named:
-                entries[name] = Lazy(partial(self._view, graph.nodes[node_id], results))
-        return Namespace(entries, lambda node_id: f"there is no node `{node_id}` here")
-
-    def _view(self, node: GraphNode, results: Mapping[str, Result]) -> Namespace:
-        return node_view(node.id, results.get(node.id) or _result_if_not_run(node, results), self.recorder)
-
-
-def _result_if_not_run(node: GraphNode, results: Mapping[str, Result]) -> Result:
-    """A node that never started takes its status from the nearest node around it that did."""
-    for outer in reversed(node.lineage_in_file[1:]):
-        if outer.id in results:
-            return Result(status_if_not_run(results[outer.id].status))
-    return Result(status_if_not_run(None))
+        return scope.working_in(sandbox=sandbox)

@@ -229,7 +229,7 @@ class Digests:
         return {f"env.{name}": self.of_value(value)}
 
     def _of_cwd(self, scope: Scope) -> dict[str, str]:
-        origin = scope.cwd_origin
+        origin = scope.workplace.cwd_origin
         if origin:
             if not origin.digests:
                 source = origin.sources["cwd"]
@@ -242,9 +242,11 @@ class Digests:
 
     def _folder_of(self, scope: Scope) -> Path:
         """A worktree that was taken over counts as if it lay among the run's own, where an import puts it."""
-        if scope.worktree and scope.cwd.is_relative_to(scope.worktree.folder):
-            return self._recorder.folder.worktrees / scope.cwd.relative_to(Path(scope.worktree.folder).parent)
-        return scope.cwd
+        if scope.workplace.worktree and scope.workplace.cwd.is_relative_to(scope.workplace.worktree.folder):
+            return self._recorder.folder.worktrees / scope.workplace.cwd.relative_to(
+                Path(scope.workplace.worktree.folder).parent
+            )
+        return scope.workplace.cwd
 
     def _without_node_values(self, written: Any, sources: Iterable[str], scope: Scope, **found: str) -> str | None:
         """Digests all that shapes a templated value except nodes' results. Returns None if it passes on no result.

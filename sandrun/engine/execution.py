@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from sandrun.engine.context import AttemptContext
@@ -21,7 +20,6 @@ from sandrun.engine.secrets import secret_flows
 from sandrun.errors import Failure, InternalError
 from sandrun.event_values import Stored
 from sandrun.events import NodeActed, NodeFinished, NodeStarted, Role
-from sandrun.execution_id import ExecutionId
 from sandrun.nodes.leaf import Waiting
 from sandrun.text import digest
 from sandrun.workflow.graph import GraphNode
@@ -38,7 +36,7 @@ class NodeExecution:
         self.role = role
         self.kind = kind
 
-        self.id = ExecutionId(node.id, scope.steps)
+        self.id = scope.id_of(node)
         self.path = self.id.path
         self.key = self.id.key
         self.identity: dict[str, Any] = {"node": node.id, "path": self.path, "key": self.key, "labels": self.id.labels}
@@ -48,8 +46,6 @@ class NodeExecution:
         self.as_parent = Parent(self.key)
         self.folder: str | None = None
         """The folder of its logs, within the run's record. Only a leaf has one."""
-        self.end_mark: Path | None = None
-        """The file on which a command's keeper is to leave the time of its end."""
         self.has_acted = False
         self.is_restored = False
         self.rerun_reason = attempt.history.records.rerun_reasons.get(self.key)
@@ -131,7 +127,7 @@ class NodeExecution:
         if self.folder and self.result.facts.stdout and not failure.info.node:
             log = str(self.attempt.recorder.folder.path / self.folder)
         source = self.scope.file.loaded.source_of(self.node)
-        failure.note(worktree=self.scope.worktree_folder, node=self.path, source=source, log=log)
+        failure.note(worktree=self.scope.workplace.worktree_folder, node=self.path, source=source, log=log)
         self.result.status = "failed"
         self.result.failure = failure
         self.result.handled = None
@@ -180,9 +176,9 @@ class NodeExecution:
 
     def images(self) -> dict[str, str]:
         """Returns the container images that it depends on."""
-        if self.attempt.sandboxes is None:
+        if self.attempt.confinement is None:
             return {}
-        return self.attempt.sandboxes.images_of(self.node)
+        return self.attempt.confinement.images_of(self.node)
 
     def _recorded_dependencies(self) -> dict[str, str]:
         whole = self.depends_on_whole_node(self.result.status, self.result.handled)
@@ -198,7 +194,7 @@ class NodeExecution:
             return kept
         ran_itself = self.kind not in CONTAINER_KINDS and result.status != "skipped"
         has_own_failure = result.failure and self.kind != "for_each"
-        if self.scope.always_run:
+        if self.scope.mode.always_run:
             inner_stamps = []  # Only what it gave counts, or each resume would repeat all that follows it.
         elif ran_itself or has_own_failure:
             return digest(attempt.number, self.key)

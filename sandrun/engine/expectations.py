@@ -23,8 +23,8 @@ class Expectations:
         self._execution = execution
         self._attempt = execution.attempt
         self._spec = execution.node.spec
-        self.scope = self._attempt.own_scope(execution.node, outer)
-        self.render = self._attempt.renderer(execution.node, self.scope)
+        self.scope = self._attempt.rendering.own_scope(execution.node, outer)
+        self.render = self._attempt.rendering.renderer(execution.node, self.scope)
         self.output: Any = NO_OUTPUT
         self.tree = TreeWatch(execution, self.scope)
         self._expected_files: list[tuple[str, str]] = []
@@ -97,7 +97,7 @@ class Expectations:
             raise
 
     def _check_files(self) -> None:
-        cwd = self.scope.cwd
+        cwd = self.scope.workplace.cwd
         found = []
         missing = []
         for name, pattern in self._expected_files:

@@ -85,7 +85,7 @@ class FanOut:
 
 
 def items_of(whole: NodeExecution) -> list[Any]:
-    items = whole.attempt.renderer(whole.node, whole.scope).value(items_template(whole.node.spec), "for_each")
+    items = whole.attempt.rendering.renderer(whole.node, whole.scope).value(items_template(whole.node.spec), "for_each")
     if isinstance(items, str):
         fix = "make a list of it with `.splitlines()`, `| fromjson` or `output_schema`"
         raise TemplateError(f"`for_each` must give a list, but gave a text; {fix}")
@@ -161,10 +161,10 @@ class TreeLocks:
         """Each item may have a repository of its own through `cwd`. One that cannot be told yet counts as shared."""
         with suppress(TemplateError):
             for node in _between(self._whole.node, editor):
-                scope = self._whole.attempt.own_scope(node, scope)
+                scope = self._whole.attempt.rendering.own_scope(node, scope)
                 if node.spec.kind == "uses":  # What is inside reads inputs that are not known yet.
                     break
-        return repository_of(scope.cwd) or str(scope.cwd)
+        return repository_of(scope.workplace.cwd) or str(scope.workplace.cwd)
 
 
 def _between(fan_out: GraphNode, inner: GraphNode) -> list[GraphNode]:
@@ -189,8 +189,8 @@ def item_labels(whole: NodeExecution, items: list[Any]) -> Iterable[str]:
 
 
 def _written_label(whole: NodeExecution, source: str, item: Any, index: int) -> str:
-    scope = whole.scope.one_pass(Item(""), item=item, index=index)
-    text = whole.attempt.renderer(whole.node, scope).text(source, "label")
+    scope = whole.scope.before_item(item, index)
+    text = whole.attempt.rendering.renderer(whole.node, scope).text(source, "label")
     return as_label(text, whole.attempt.recorder.masker)
 
 

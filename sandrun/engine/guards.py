@@ -43,7 +43,7 @@ class Guards:
         self._scope = scope
         self._before = before
         self._tree = before.repository
-        self._worktree = scope.worktree if scope.worktree_folder == self._tree else None
+        self._worktree = scope.workplace.worktree if scope.workplace.worktree_folder == self._tree else None
         self._began_at = time.time()
         self._operation_before: str | None = None
         self._uncommitted_paths: Collection[str] | None = None
@@ -57,13 +57,13 @@ class Guards:
         return self._tool_calls if self._worktree else None
 
     async def begin(self) -> None:
-        snapshots = self._attempt.snapshots
+        snapshots = self._attempt.trees.snapshots
         use = self._attempt.trees.use[self._tree]
         self._operation_before = snapshots.layout(self._tree).operation_in_progress()
         if snapshots.latest(self._tree) == self._before:
             self._uncommitted_paths = snapshots.uncommitted_paths(self._tree)
         if self._worktree:
-            self._stash_before = await rescue.stash_entries(self._attempt.git, self._worktree.repository)
+            self._stash_before = await rescue.stash_entries(self._attempt.trees.git, self._worktree.repository)
         elif not use.has_had_an_agent:
             use.has_had_an_agent = True
             if snapshots.uncommitted_paths(self._tree):
@@ -85,13 +85,15 @@ class Guards:
         attempt = self._attempt
         moved = {each.after for each in changes if each.before is None}
         overwritten = [each for each in changes if each.before and each.before not in moved]
-        git = attempt.snapshots.reader(self._tree)
+        git = attempt.trees.snapshots.reader(self._tree)
         at_stake = await self._users_work_in(overwritten)
         lost = [users for users, change in at_stake if await rescue.has_disappeared(git, users, change)]
         kept = [each for each in lost if rescue.can_keep(each)]
         if kept:
             ref = rescue.ref_of_run(attempt.recorder.folder.id)
-            self._report_loss(kept, await rescue.keep(attempt.git, attempt.snapshots, self._tree, kept, ref))
+            self._report_loss(
+                kept, await rescue.keep(attempt.trees.git, attempt.trees.snapshots, self._tree, kept, ref)
+            )
         beyond_rescue = [each for each in lost if not rescue.can_keep(each)]
         if beyond_rescue:
             self._report_loss(beyond_rescue, None)
@@ -125,7 +127,7 @@ class Guards:
 
     async def _uncommitted_in(self, snapshot: Snapshot) -> dict[str, FileChange]:
         try:
-            return {each.path: each for each in await self._attempt.snapshots.uncommitted(snapshot)}
+            return {each.path: each for each in await self._attempt.trees.snapshots.uncommitted(snapshot)}
         except GitError:  # The repository has dropped the commit that it rests on.
             return {}
 
@@ -139,10 +141,10 @@ class Guards:
 
     def _unfinished_operation(self) -> GitError | None:
         """A merge or rebase that was under way before the call may stay so, unless conflicts remain."""
-        operation = self._attempt.snapshots.layout(self._tree).operation_in_progress()
+        operation = self._attempt.trees.snapshots.layout(self._tree).operation_in_progress()
         if self._worktree and operation == self._operation_before == "merge" and self._scope.feedback:
             return None  # The landing judges the round that is to resolve its conflict.
-        conflicts = self._attempt.snapshots.conflicts(self._tree)
+        conflicts = self._attempt.trees.snapshots.conflicts(self._tree)
         marked = [path for path in conflicts if has_conflict_markers(Path(self._tree, path))]
         is_its_own = operation != self._operation_before or self._has_left_one_before()
         if not (marked or (operation and is_its_own)):
@@ -165,7 +167,7 @@ class Guards:
         """All trees of a repository share one stash. The user may have popped an entry too, which is their business."""
         if not self._stash_before:
             return None
-        git = self._attempt.git
+        git = self._attempt.trees.git
         repository = worktree.repository
         remaining = {each.commit for each in await rescue.stash_entries(git, repository)}
         has_used_stash = any(map(_TAKES_FROM_STASH.search, self._tool_calls))
@@ -183,7 +185,7 @@ class Guards:
 
     async def _has_brought_in(self, entry: rescue.StashEntry) -> bool:
         """Tells whether the call has brought the entry's changes to any one file into the worktree."""
-        git = self._attempt.snapshots.reader(self._tree)
+        git = self._attempt.trees.snapshots.reader(self._tree)
         changes = {each.path: each for each in self._execution.result.changes}
         for stashed in await rescue.stashed_changes(git, self._tree, entry):
             change = changes.get(stashed.path)
@@ -214,7 +216,7 @@ class Guards:
 
         async def read_git(*arguments: str) -> list[str]:
             for_paths = ("-z", "--no-renames", "--", *(f":(literal){path}" for path in paths))
-            return (await self._attempt.git.run(checkout, *arguments, *for_paths, access="read")).fields
+            return (await self._attempt.trees.git.run(checkout, *arguments, *for_paths, access="read")).fields
 
         uncommitted = await read_git("status", "--porcelain", "--ignored", "--untracked-files=all")
         commits = ("--walk-reflogs", "--grep-reflog=^commit", f"--since=@{int(self._began_at)}")
@@ -229,9 +231,9 @@ class Guards:
         text = _HOME.sub(lambda _: f"{home}/", tool_call.replace("\0", ""))
         # An argument that is one path may hold spaces.
         words = {text.partition("\n")[0], *_WORD.findall(text), *_QUOTED.findall(text)}
-        files = self._in_checkout(self._scope.cwd, [word for word in words if "/" in word], checkout)
+        files = self._in_checkout(self._scope.workplace.cwd, [word for word in words if "/" in word], checkout)
         for folder in _CHANGE_OF_FOLDER.findall(text):
-            for start in self._in_checkout(self._scope.cwd, [folder.strip("'\"")], checkout):
+            for start in self._in_checkout(self._scope.workplace.cwd, [folder.strip("'\"")], checkout):
                 files += self._in_checkout(start, words, checkout)
         return [str(file.relative_to(checkout)) for file in files]
 

@@ -47,7 +47,7 @@ class AgentCalls:
         """Surrounds the node's work, and yields the scope for it."""
         self._attempt.recorder.listeners.append(self._apply)
         try:
-            yield replace(self._scope, agents=(*self._scope.agents, self))
+            yield replace(self._scope, judged_calls=(*self._scope.judged_calls, self))
         finally:
             self._attempt.recorder.listeners.remove(self._apply)
 
@@ -70,13 +70,13 @@ class AgentCalls:
     def folder(self) -> Path:
         """The folder that the node works in."""
         if not self.node.spec.cwd:
-            return self._scope.cwd
-        return self._attempt.own_scope(self.node, self._scope).cwd
+            return self._scope.workplace.cwd
+        return self._attempt.rendering.own_scope(self.node, self._scope).workplace.cwd
 
     def folder_in(self, tree: str) -> Path:
         """Returns `folder`, or its counterpart if `tree` is a worktree further in."""
         own_tree = repository_of(self.folder)
-        if own_tree and tree in self._attempt.worktrees.by_folder:
+        if own_tree and tree in self._attempt.trees.worktrees.by_folder:
             return tree / self.folder.relative_to(own_tree)
         return self.folder
 
@@ -189,7 +189,7 @@ async def judge_test_changes(execution: NodeExecution, scope: Scope) -> None:
         return
     if execution.node.protected_by is None:
         await _name_weakened_tests(execution, scope, tree)
-    for agents in scope.agents:
+    for agents in scope.judged_calls:
         if agents.protects_from(execution.node):
             await _refuse_breach(execution.attempt, agents, tree)
 
@@ -215,11 +215,11 @@ async def _refuse_breach(attempt: AttemptContext, agents: AgentCalls, tree: str)
 
 async def _warn_of_unmatched_globs(attempt: AttemptContext, agents: AgentCalls, tree: str, globs: list[str]) -> None:
     """Warns once for each node. A misspelt glob would otherwise protect nothing, in silence."""
-    snapshot = attempt.snapshots.latest(tree)
-    if snapshot is None or not attempt.is_first_time("protect", agents.node.id):
+    snapshot = attempt.trees.snapshots.latest(tree)
+    if snapshot is None or not attempt.recorder.is_first_time("protect", agents.node.id):
         return
     folder = agents.folder_in(tree)
-    files = await attempt.snapshots.contents(snapshot)
+    files = await attempt.trees.snapshots.contents(snapshot)
     for glob in globs:
         if not any(matches(os.path.relpath(f"{tree}/{path}", folder), glob) for path in files):
             attempt.warn(f"`protect`: `{glob}` matches no file that git would commit", agents.node.id or None)
@@ -229,7 +229,7 @@ async def _as_they_are_now(attempt: AttemptContext, tree: str, changes: Sequence
     """Leaves out the files that have been put back since, by a later call or by a person."""
     if not changes:
         return []
-    contents = await attempt.snapshots.contents(await attempt.snapshots.take(tree))
+    contents = await attempt.trees.snapshots.contents(await attempt.trees.snapshots.take(tree))
     return combined(replace(each, after=contents.get(each.path)) for each in changes)
 
 
@@ -239,14 +239,14 @@ async def _name_weakened_tests(execution: NodeExecution, scope: Scope, tree: str
     earlier = attempt.history.effects.changes.get(execution.key, ())
     own = combined([*earlier, *result.changes])
     changes = own
-    if scope.agents:
+    if scope.judged_calls:
         # Their calls count as one: a test that they wrote is theirs to mend, and an edit that they undid is none.
-        agents = next((each for each in scope.agents if each.node.spec.repeat), scope.agents[-1])
+        agents = next((each for each in scope.judged_calls if each.node.spec.repeat), scope.judged_calls[-1])
         changes = agents.edits_in(tree)
     if earlier:
         changes = await _as_they_are_now(attempt, tree, changes)
     tests = [each for each in changes if each.before and is_test_file(each.path)]
-    tests = [each for each in tests if each.path not in attempt.snapshots.conflicts(tree)][:_MOST_COMPARED_FILES]
+    tests = [each for each in tests if each.path not in attempt.trees.snapshots.conflicts(tree)][:_MOST_COMPARED_FILES]
     new_files = [each for each in changes if each.before is None and is_test_file(each.path)]
     weakened = [each.path for each in tests if await _is_weakened(attempt, each, new_files)]
     own_paths = {each.path for each in own}
@@ -278,7 +278,7 @@ async def _takes_away(attempt: AttemptContext, change: FileChange) -> bool:
     assert change.before and change.after
     if object_in(change.before) == object_in(change.after):
         return False
-    git = attempt.snapshots.reader(change.repository)
+    git = attempt.trees.snapshots.reader(change.repository)
     hunks = await hunks_between(git, change.repository, change.before, change.after)
     return hunks is None or weakens(hunks)
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from sandrun.disk import PRIVATE_FOLDER
@@ -34,6 +35,7 @@ from sandrun.masking.credentials import origin_if_url
 from sandrun.nodes.agent.spec import AgentNode
 from sandrun.nodes.leaf import (
     Action,
+    AgentSetting,
     Briefing,
     Effects,
     Facts,
@@ -57,13 +59,16 @@ class WouldRun(Failure):
     catchable = False
 
 
-async def run_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> None:
-    """Runs a leaf that was not reused. A rehearsal must run nothing, so it gets an exception instead."""
+async def run_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope, end_mark: Path | None = None) -> None:
+    """Runs a leaf that was not reused. A rehearsal must run nothing, so it gets an exception instead.
+
+    `end_mark` is a file on which a command's keeper is to leave the time of its end.
+    """
     attempt = execution.attempt
     if attempt.is_rehearsal:
         _refuse_second_act(execution, scope)
         raise WouldRun(execution.rerun_reason or "")
-    slot = Slot(attempt.slots, scope.stopwatches, attempt.spawner, spec.starts_program)
+    slot = Slot(attempt.admission.slots, scope.stopwatches, attempt.spawner, spec.starts_program)
     async with AsyncExitStack() as held:
         if spec.default_timeout:  # A kind with no clock, such as `value` or `ask`, needs no slot.
             await held.enter_async_context(slot)
@@ -72,7 +77,7 @@ async def run_leaf(execution: NodeExecution, spec: LeafNode, scope: Scope) -> No
         agents = choices_for(execution, scope)
         _begin(execution, agents[0] if agents else spec)
         _refuse_second_act(execution, scope)
-        await _Work(execution, scope).run(spec, agents, slot)
+        await _RunningLeaf(execution, scope, end_mark).run(spec, agents, slot)
 
 
 def _begin(execution: NodeExecution, spec: LeafNode) -> None:
@@ -81,17 +86,21 @@ def _begin(execution: NodeExecution, spec: LeafNode) -> None:
     execution.start(execution.attempt.recorder.new_folder(execution.path), spec.provider)
 
 
-class _Work:
+class _RunningLeaf:
     """The work of a leaf that has started: one command or request, or the calls to the agents of its list."""
 
-    def __init__(self, execution: NodeExecution, scope: Scope) -> None:
+    def __init__(self, execution: NodeExecution, scope: Scope, end_mark: Path | None) -> None:
         self._execution = execution
+        self._end_mark = end_mark
         self._attempt = execution.attempt
         self._expected = Expectations(execution, scope)
         self._scope = self._expected.scope
         self._calls = Calls(execution)
-        sandboxes = self._attempt.sandboxes
-        self._sandbox = sandboxes.for_leaf(execution, self._scope) if sandboxes else None
+        self._sandbox = None
+        if self._scope.workplace.sandbox:
+            from sandrun.engine.sandboxing import LeafSandbox
+
+            self._sandbox = LeafSandbox(execution, self._scope)
 
     async def run(self, spec: LeafNode, agents: list[AgentNode], slot: Slot) -> None:
         expected = self._expected
@@ -124,7 +133,8 @@ class _Work:
         execution = self._execution
         attempt = self._attempt
         context = await self._prepare_context(spec)
-        action = attempt.stub_for(execution.id, spec, context)
+        stub_for = attempt.options.stub_for
+        action = stub_for(execution.id, spec, context) if stub_for else None
         if action is None:
             action = await spec.prepare_to_run(context, attempt.spawner)
         self._record_given(spec, action, context)
@@ -155,28 +165,31 @@ class _Work:
         run_folder = attempt.recorder.folder
         declared = {"GIT_EDITOR": "true", **scope.added_variables, "SANDRUN_ARTIFACTS": str(run_folder.artifacts)}
         inherited = scope.env.outer
-        if scope.worktree:
+        if scope.workplace.worktree:
             inherited = without_repository(inherited)
         briefing = _brief(execution, spec, scope)
         sandbox = None
         if self._sandbox and spec.starts_program:
             sandbox = await self._sandbox.build(briefing)
+        workflow = scope.file.loaded.workflow
+        agent = AgentSetting(
+            providers=workflow.providers,
+            free_models=workflow.free_models,
+            usd_left=attempt.admission.usd_left(),
+            session=earlier_session(execution, scope, spec.provider),
+            briefing=briefing,
+            is_taking_over=execution.has_acted,
+        )
         return PrepareContext(
             render=self._expected.render,
-            cwd=scope.cwd,
+            cwd=scope.workplace.cwd,
             env={**inherited, **declared},
-            artifacts=run_folder.artifacts,
+            run_folder=run_folder,
             folder=run_folder.path / str(execution.folder),
-            providers=scope.file.loaded.workflow.providers,
-            session=earlier_session(execution, scope, spec.provider),
+            agent=agent,
             sandbox=sandbox,
             declared=declared,
-            sessions=run_folder.sessions,
-            usd_left=attempt.ledger.usd_left(attempt.loaded.workflow.budget),
-            free_models=scope.file.loaded.workflow.free_models,
-            is_taking_over=execution.has_acted,
-            briefing=briefing,
-            end_mark=execution.end_mark,
+            end_mark=self._end_mark,
         )
 
     def _record_given(self, spec: LeafNode, action: Action, context: PrepareContext) -> None:
@@ -202,12 +215,15 @@ class _Work:
             learn_secrets=execution.learn_secrets if _prints_a_secret(execution) else None,
         )
         effects = Effects(
-            record, execution.fingerprint, idempotent=bool(spec.idempotent), needs_record=not self._scope.is_cleanup
+            record,
+            execution.fingerprint,
+            idempotent=bool(spec.idempotent),
+            needs_record=not self._scope.mode.is_cleanup,
         )
         return RunContext(
             record=record,
             effects=effects,
-            spending=NodeSpending(lambda: attempt.ledger.error(attempt.loaded.workflow.budget), self._calls.used),
+            spending=NodeSpending(attempt.admission.budget_error, self._calls.used),
             spawner=attempt.spawner,
             ask=partial(_ask, execution, self._scope),
             tool_calls=self._expected.tree.tool_calls,
@@ -218,7 +234,7 @@ def _brief(execution: NodeExecution, spec: LeafNode, scope: Scope) -> Briefing:
     """Makes the briefing, and writes its scripts beside the logs, where the agent cannot change them."""
     attempt = execution.attempt
     recorder = attempt.recorder
-    briefer = Briefer(execution.node, scope, attempt.own_scope, attempt.renderer, recorder.masker.holds_secret)
+    briefer = Briefer(execution.node, scope, attempt.rendering)
     briefing = briefer.briefing(spec, (recorder.folder.path / str(execution.folder)).parent)
     for script, text in briefing.scripts.items():
         with recorder.writing():
@@ -253,10 +269,10 @@ def _refuse_if_blocked(execution: NodeExecution, answer: Any, prompt: str) -> No
 def _refuse_second_act(execution: NodeExecution, scope: Scope) -> None:
     """A resume mostly refuses this before it starts. An `always_run` node with a new output can still lead here."""
     act = execution.attempt.history.acts.get(execution.key)
-    may_repeat = execution.node.spec.idempotent or scope.always_run or execution.attempt.options.force
+    may_repeat = execution.node.spec.idempotent or scope.mode.always_run or execution.attempt.options.force
     if act is None or may_repeat:
         return
-    if scope.is_reaction and not execution.attempt.reuse.is_same_act(execution, act):
+    if scope.mode.is_reaction and not execution.attempt.reuse.is_same_act(execution, act):
         return  # It answers a new ending.
     raise NotIdempotentError(
         "it may have acted in an earlier attempt and is not idempotent", hint="to run it again, resume with --force"

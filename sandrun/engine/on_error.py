@@ -76,7 +76,9 @@ async def _apply_strategy(execution: NodeExecution, failure: Failure, run_block:
 def _would_fail_every_item(execution: NodeExecution, failure: Failure) -> bool:
     """If such a failure were handled, the run would pass with all the further items' work undone."""
     error = failure.info
-    if execution.scope.loops.turn:  # A backlog's item stays open, so not even an alert may say that it was given up.
+    if (
+        execution.scope.loops.backlog_turn
+    ):  # A backlog's item stays open, so not even an alert may say that it was given up.
         return not is_items_fault(error)
     is_refused = error.kind in ("auth", "quota", "rate_limit") and error.type != HttpError.__name__
     return execution.node.spec.strategy is not None and (failure.is_breaker or is_refused)
@@ -85,7 +87,7 @@ def _would_fail_every_item(execution: NodeExecution, failure: Failure) -> bool:
 def _raise_if_too_early(execution: NodeExecution, rescue: Rescue, failure: Failure) -> None:
     """With `after: N`, the failures before the Nth fail the run, so that another attempt tries the node again."""
     count = execution.attempt.history.retries.failures[execution.key]
-    turn = execution.scope.loops.turn
+    turn = execution.scope.loops.backlog_turn
     if turn and turn.id == execution.id:
         count = turn.entry.progress.failures  # A backlog counts over all runs.
     if failure.info.is_turned_away:
@@ -100,7 +102,7 @@ def _raise_if_too_early(execution: NodeExecution, rescue: Rescue, failure: Failu
 
 
 def _will_be_tried_again(execution: NodeExecution, failure: Failure) -> bool:
-    turn = execution.scope.loops.turn
+    turn = execution.scope.loops.backlog_turn
     is_last = turn.is_last_try if turn else execution.attempt.options.last_attempt
     return not (is_last or execution.blocks_resume or failure.info.retryable is False)
 
@@ -127,7 +129,7 @@ async def _handle_failure(execution: NodeExecution, rescue: Rescue, failure: Fai
 
 def _use_fallback(execution: NodeExecution, rescue: Rescue) -> None:
     attempt = execution.attempt
-    fallback = attempt.renderer(execution.node, execution.scope).value(rescue.fallback, "on_error.fallback")
+    fallback = attempt.rendering.renderer(execution.node, execution.scope).value(rescue.fallback, "on_error.fallback")
     execution.result.output = attempt.recorder.keep(fallback, execution.path)
     execution.result.handled = "fallback"
 
@@ -137,7 +139,9 @@ async def _run_branch(execution: NodeExecution, rescue: Rescue, failure: Failure
     attempt = execution.attempt
     attempt.recorder.emit(BranchStarted(**execution.identity, then=rescue.then, error=failure.info))
     stops = rescue.then == "stop"
+    mode = execution.scope.mode
     if stops:
+        mode = mode.but(is_reaction=True)
         execution.scope.failure_scope.abort(failure)
         # An alert or an undo answers every failure anew.
         stamp = digest(execution.fingerprint(), attempt.number)
@@ -151,7 +155,7 @@ async def _run_branch(execution: NodeExecution, rescue: Rescue, failure: Failure
         section="branch",
         failure_scope=FailureScope(outer=execution.scope.failure_scope),
         upstream_stamp=stamp,
-        is_reaction=execution.scope.is_reaction or stops,
+        mode=mode,
     )
     branch = execution.node.block("branch")
     await run_block(attempt, branch, scope)

@@ -103,17 +103,17 @@ class Loop:
         self._attempt.recorder.emit(LoopSized(**self._whole.identity, size=size, uncounted=uncounted))
 
     def _has_only_tried_kept_work(self) -> bool:
-        turn = self._scope.loops.turn
+        turn = self._scope.loops.backlog_turn
         return turn is not None and turn.kept_work.is_on_trial(self._whole)
 
     def _next_round(self, number: int, last: Result | None) -> NodeExecution:
         attempt = self._attempt
         outer = self._scope
-        attempt.required_checks.release(self._checks_of_round)
+        attempt.trees.required_checks.release(self._checks_of_round)
         self._checks_of_round = []
         previous = None
         if self._last_round:
-            previous = attempt.views(self._members, self._last_round, outer.file)
+            previous = attempt.rendering.views(self._members, self._last_round, outer.file)
         scope = self._whole.inner(outer).one_pass(Round(number), iteration={"number": number, "previous": previous})
         checks_of_rounds = (*outer.loops.checks_of_rounds, self._checks_of_round)
         scope = replace(
@@ -160,7 +160,9 @@ class Loop:
 
     def _is_done(self, one_round: NodeExecution) -> bool:
         if self._repeat.until:
-            return self._attempt.renderer(self._node, one_round.scope).condition(self._repeat.until, "repeat.until")
+            return self._attempt.rendering.renderer(self._node, one_round.scope).condition(
+                self._repeat.until, "repeat.until"
+            )
         return one_round.result.facts.completed or not self._node.awaits_signal
 
     def _ends_only_the_round(self, failure: Failure) -> bool:
@@ -169,7 +171,10 @@ class Loop:
         if failure.info.type == CheckError.__name__:
             return True
         # What keeps a worktree from landing is for the loop beside it to mend, and for no loop further out.
-        is_in_its_worktree = self._worktree is not None and failure.info.worktree in (None, self._scope.worktree_folder)
+        is_in_its_worktree = self._worktree is not None and failure.info.worktree in (
+            None,
+            self._scope.workplace.worktree_folder,
+        )
         return failure.is_for_the_agent and is_in_its_worktree
 
     def _count(self, one_round: NodeExecution) -> None:

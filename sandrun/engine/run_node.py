@@ -42,7 +42,7 @@ _NODES_IN_A_MESSAGE = 10
 async def run_node(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Result:
     """Runs or reuses the node. A failure is in the result, and is not raised."""
     if node.spec.always_run:
-        scope = replace(scope, always_run=True)
+        scope = replace(scope, mode=scope.mode.but(always_run=True))
     kind = _item_kind(node) if node.spec.for_each is None else "for_each"
     execution = NodeExecution(attempt, node, scope, "node", kind)
     with execution.recording():
@@ -67,7 +67,7 @@ def _is_wanted(execution: NodeExecution) -> bool:
     if when is None:
         return True
     try:
-        return execution.attempt.renderer(execution.node, execution.scope).condition(when, "when")
+        return execution.attempt.rendering.renderer(execution.node, execution.scope).condition(when, "when")
     except Failure as failure:
         failure.catchable = False
         raise
@@ -77,7 +77,7 @@ def _restore(execution: NodeExecution) -> bool:
     """Takes the result from an earlier attempt or, inside a backlog's item, from an earlier run."""
     if execution.attempt.reuse.restore(execution):
         return True
-    turn = execution.scope.loops.turn
+    turn = execution.scope.loops.backlog_turn
     return turn is not None and turn.restore_step(execution)
 
 
@@ -116,7 +116,7 @@ async def _run_with_on_error(execution: NodeExecution) -> None:
 
 async def _run_with_kept_work(execution: NodeExecution, scope: Scope) -> None:
     """In a backlog's item, the work that an earlier run has left is tried before any is paid for."""
-    turn = scope.loops.turn
+    turn = scope.loops.backlog_turn
     if turn:
         await turn.kept_work.try_first(execution, scope, partial(_run_isolated, execution))
     else:
@@ -147,7 +147,7 @@ async def _run_rounds(execution: NodeExecution, scope: Scope, worktree: "Managed
         if node.spec.repeat:
             from sandrun.engine.repeat import Loop
 
-            await Loop(execution, inside, inside.agents[-1], worktree, _run_once).run()
+            await Loop(execution, inside, inside.judged_calls[-1], worktree, _run_once).run()
         else:
             await _run_once(execution, inside)
 
@@ -184,7 +184,7 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
             await checks.recheck_before(execution, scope)
         await run_leaf(execution, spec, scope)
 
-    is_judged_agent = spec.is_editing_agent and (node.protected_by or node.judges or scope.agents)
+    is_judged_agent = spec.is_editing_agent and (node.protected_by or node.judges or scope.judged_calls)
     lands_in_its_round = spec.repeat and spec.worktree
     if node.check or is_judged_agent or lands_in_its_round:
         execution.record_work()
@@ -193,7 +193,7 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
         if spec.is_editing_agent and not attempt.is_rehearsal:
             await _protect_tests(execution, scope)
         if checks and node.check:
-            inside = execution.inner(attempt.own_scope(node, scope))
+            inside = execution.inner(attempt.rendering.own_scope(node, scope))
             await checks.run(node.check, replace(inside, upstream_stamp=execution.result.stamp))
     if checks and node.id in attempt.definitions.implied_checks:
         checks.use_command_as_check(node, scope, execution.result)
@@ -201,7 +201,7 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
 
 async def _restore_work(execution: NodeExecution, scope: Scope) -> bool:
     """Takes a leaf's own work from an earlier attempt or, inside a backlog's item, from an earlier run."""
-    turn = scope.loops.turn
+    turn = scope.loops.backlog_turn
     if turn:
         await turn.kept_work.recall_edits(execution, scope)
     if execution.attempt.reuse.restore_work(execution):
@@ -247,8 +247,8 @@ async def _recheck_after_finally(attempt: AttemptContext, scope: Scope) -> None:
     if not (attempt.checks and scope.file.loaded.graph.root.block("finally")):
         return
     checks = []
-    for check in attempt.required_checks.of(None):
-        now = attempt.snapshots.latest(check.tree or "")
+    for check in attempt.trees.required_checks.of(None):
+        now = attempt.trees.snapshots.latest(check.tree or "")
         has_switched_branch = now and check.passed_on and now.branch != check.passed_on.branch
         if not has_switched_branch:
             checks.append(check)
@@ -335,11 +335,11 @@ async def _run_in_time(attempt: AttemptContext, group: GraphNode, scope: Scope) 
     try:
         async with stopwatch.timeout:
             await _run_block(attempt, group.block("nodes"), scope)
-            if group.spec.protect and scope.agents and scope.agents[-1].node is group:
-                await scope.agents[-1].require_protected_files()
+            if group.spec.protect and scope.judged_calls and scope.judged_calls[-1].node is group:
+                await scope.judged_calls[-1].require_protected_files()
             await _run_own_check(attempt, group, scope)
             if attempt.checks and group.parent is None:
-                await attempt.checks.recheck(attempt.required_checks.of(scope.worktree_folder), scope)
+                await attempt.checks.recheck(attempt.trees.required_checks.of(scope.workplace.worktree_folder), scope)
     except TimeoutError:
         raise _timeout_error(group, scope) from None
 
@@ -403,7 +403,7 @@ def _output_of(attempt: AttemptContext, group: GraphNode, scope: Scope) -> Any:
     if not templates:
         return scope.last_output(group.block("nodes") or group.block("check"))
     with failing_at(group, "output"):
-        return attempt.renderer(group, scope).value(templates[0], "output")
+        return attempt.rendering.renderer(group, scope).value(templates[0], "output")
 
 
 async def _clean_up_all(attempt: AttemptContext, group: Group, scope: Scope, error: ErrorInfo) -> None:
@@ -426,8 +426,7 @@ async def _clean_up(attempt: AttemptContext, group: GraphNode, scope: Scope, err
         failure_scope=FailureScope(),
         upstream_stamp=_stamp_of_ending(attempt, group, scope, error),
         run_names={**scope.run_names, "error": error_view(error)},
-        is_cleanup=True,
-        is_reaction=True,
+        mode=scope.mode.but(is_cleanup=True, is_reaction=True),
     )
     outcome: Failure | Waiting | None = None
 

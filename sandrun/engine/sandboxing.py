@@ -1,6 +1,6 @@
 """`sandbox`: from what a workflow declares to the sandbox that one command or agent runs in.
 
-The engine reaches this through `attempt.sandboxes`, so a run with no sandbox and no worktree loads none of it.
+`leaf.py` imports this only for a leaf in a sandbox, so a run with no sandbox and no worktree loads none of it.
 """
 
 from collections.abc import Iterator
@@ -19,53 +19,32 @@ from sandrun.git.calls import GIT_SECONDS, Git
 from sandrun.nodes.leaf import Briefing, PrepareContext
 from sandrun.records.recorder import Recorder
 from sandrun.text import some
-from sandrun.workflow.graph import GraphNode, container_around
 
 if TYPE_CHECKING:
-    from sandrun.sandbox.confinement import Confinement
     from sandrun.sandbox.spec import Sandbox
 
 _MOST_RECORDED_HOSTS = 20
 _SANDBOX_HINT = "it ran in a sandbox, which shows only `sandbox.mounts` and `env`, and commits only in a `worktree`"
 
 
-class Sandboxes:
-    """The sandboxes of one attempt."""
-
-    def __init__(self, confinement: "Confinement") -> None:
-        self.confinement = confinement
-
-    def for_leaf(self, execution: NodeExecution, scope: Scope) -> "LeafSandbox | None":
-        if scope.sandbox is None:
-            return None
-        return LeafSandbox(execution, scope, scope.sandbox, self.confinement)
-
-    def images_of(self, node: GraphNode) -> dict[str, str]:
-        """Returns the image ids of the node and those inside it, as far as their containers have been started."""
-        images = {}
-        for each in node.walk():
-            spec = each.spec.starts_program and container_around(each)
-            image_id = spec and self.confinement.backends.container(spec).image_id
-            if image_id:
-                images[f"image.{each.id}"] = image_id.removeprefix("sha256:")
-        return images
-
-
 class LeafSandbox:
     """The sandbox of one command or agent. `scope` has the node's own `cwd`."""
 
-    def __init__(self, execution: NodeExecution, scope: Scope, declared: "Sandbox", confinement: "Confinement") -> None:
+    def __init__(self, execution: NodeExecution, scope: Scope) -> None:
+        declared = scope.workplace.sandbox
+        confinement = execution.attempt.confinement
+        assert declared and confinement
         self._recorder = execution.attempt.recorder
-        self._cwd = scope.cwd
+        self._cwd = scope.workplace.cwd
         self._declared = declared
         self._confinement = confinement
         self.blocked_hosts = BlockedHosts(self._recorder, with_labels(execution.path, execution.id.labels))
         # The writable folder does not follow `cwd`, which a value or an earlier sandbox's link could point anywhere.
         self._writable = execution.attempt.directory
         self._branch = None
-        if scope.worktree:
-            self._writable = Path(scope.worktree.folder)
-            self._branch = scope.worktree.branch
+        if scope.workplace.worktree:
+            self._writable = Path(scope.workplace.worktree.folder)
+            self._branch = scope.workplace.worktree.branch
 
     async def build(self, briefing: Briefing) -> "Sandbox":
         """Builds the sandbox for one program. It shows the scripts that the briefing names."""
@@ -129,9 +108,14 @@ class BlockedHosts:
 def git_for(attempt: AttemptContext, scope: Scope, branch: str, seconds: float | None, blocked: BlockedHosts) -> Git:
     """Returns the git for a worktree's steps. Its hooks get the mounts and network of its nodes' sandbox."""
     git = replace(
-        attempt.git, seconds=seconds or GIT_SECONDS, env=scope.env.declared, notes=attempt.recorder.folder.git_notes
+        attempt.trees.git,
+        seconds=seconds or GIT_SECONDS,
+        env=scope.env.declared,
+        notes=attempt.recorder.folder.git_notes,
     )
     confinement = attempt.confinement
     if confinement is None:
         return git
-    return confinement.git_for_worktree(git, branch, blocked.watch(scope.sandbox or confinement.bare_sandbox()))
+    return confinement.git_for_worktree(
+        git, branch, blocked.watch(scope.workplace.sandbox or confinement.bare_sandbox())
+    )

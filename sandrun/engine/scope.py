@@ -8,22 +8,25 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from sandrun.engine.concurrency import FailureScope, Stopwatch
 from sandrun.engine.definitions import Definitions
-from sandrun.engine.results import Result
+from sandrun.engine.results import Result, node_view
 from sandrun.engine.secrets import add_declared_secrets, add_input_secrets
 from sandrun.errors import Failure, TemplateError, WorkflowError
 from sandrun.event_values import Worktree
 from sandrun.events import Section
-from sandrun.execution_id import ExecutionId, Step
+from sandrun.execution_id import ExecutionId, InWorktree, Item, Step
 from sandrun.masking import Masker
+from sandrun.records.recorder import Recorder
+from sandrun.records.state import status_if_not_run
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.templates import Renderer
-from sandrun.workflow.values import Namespace
+from sandrun.workflow.values import Lazy, Namespace
 
 if TYPE_CHECKING:
     from sandrun.engine.backlog.turn import Turn
@@ -45,17 +48,38 @@ class FileScope:
     """A cache that `digests.py` fills."""
 
 
-@dataclass(eq=False, repr=False)
 class Origin:
     """An `env` section or a `cwd` as it is written, and the scope in which it was rendered.
 
     A resume uses it to tell a value that a node has passed on from one that the workflow's author has changed.
     """
 
-    sources: Mapping[str, str]
-    scope: "Scope"
-    digests: dict[str, str | None] = field(default_factory=dict)
-    """A cache that `digests.py` fills."""
+    def __init__(self, sources: Mapping[str, str], scope: "Scope") -> None:
+        self.sources = sources
+        self.scope = scope
+        self.digests: dict[str, str | None] = {}
+        """This is a cache that `digests.py` fills."""
+
+
+@dataclass(eq=False, repr=False)
+class Workplace:
+    """Where a node works: its folder, and the worktree and the sandbox around that."""
+
+    cwd: Path
+    cwd_origin: Origin | None = None
+    worktree: Worktree | None = None
+    worktree_names: dict[str, str] = field(default_factory=dict)
+    """Templates read these as `worktree`. A landing moves its `base` on when it merges the target in."""
+    worktree_variables: Mapping[str, str] = field(default_factory=dict)
+    """These point programs at the worktree. A declared variable beats them, and a resume does not compare them."""
+    sandbox: "Sandbox | None" = None
+    """This is the sandbox as it is declared. Each command adds its working folder and what else it needs."""
+
+    @property
+    def worktree_folder(self) -> str | None:
+        if self.worktree is None:
+            return None
+        return self.worktree.folder
 
 
 @dataclass(eq=False, repr=False)
@@ -68,8 +92,6 @@ class Environment:
     """The variables of the `env` sections around the node."""
     origins: Mapping[str, Origin] = field(default_factory=dict)
     """The origins of the declared variables that may carry a node's value."""
-    of_worktree: Mapping[str, str] = field(default_factory=dict)
-    """Variables that point programs at the worktree. A declared one beats them, and a resume does not compare them."""
 
     def get(self, name: str) -> str | None:
         return self.declared.get(name, self.outer.get(name))
@@ -95,16 +117,16 @@ class Loops:
     """The results of the nearest loop's previous round."""
     checks_of_rounds: tuple[list["RequiredCheck"], ...] = ()
     """For each round around the node, the checks that have passed in it. A later round's checks take their place."""
-    turn: "Turn | None" = None
-    """The nearest backlog item that the node works on."""
+    backlog_turn: "Turn | None" = None
+    """This is the run's turn at the nearest backlog item that the node works on."""
 
 
-@dataclass(eq=False, repr=False)
 class Parent:
     """The recorded execution around a node. It collects the results of the executions directly inside it."""
 
-    key: str | None
-    children: list[tuple[Section, Result]] = field(default_factory=list)
+    def __init__(self, key: str | None) -> None:
+        self.key = key
+        self.children: list[tuple[Section, Result]] = []
 
     def results(self, *sections: Section) -> list[Result]:
         return [result for section, result in self.children if section in sections]
@@ -122,52 +144,54 @@ class Group:
     """The groups inside it that wait for an answer, innermost first. If it fails, it runs their `finally` too."""
 
 
+class RunMode:
+    """Says when a node runs although it has run before, or although the run has gone wrong."""
+
+    def __init__(self, *, always_run: bool = False, is_cleanup: bool = False, is_reaction: bool = False) -> None:
+        self.always_run = always_run
+        self.is_cleanup = is_cleanup
+        """The node is in a `finally`."""
+        self.is_reaction = is_reaction
+        """The node answers each ending anew. It is in a `finally`, a `then: stop` branch, or a recheck's set-up."""
+
+    def but(self, **changes: bool) -> "RunMode":
+        return RunMode(**(vars(self) | changes))
+
+
 @dataclass(eq=False, repr=False)
 class Scope:
     """All that a node inherits at one place in the run."""
 
     # Where the node works, and what its templates read.
     file: FileScope
-    cwd: Path
+    workplace: Workplace
     env: Environment
     run_names: Mapping[str, Any]
-    """What templates read as `run`."""
-    cwd_origin: Origin | None = None
-    worktree: Worktree | None = None
-    worktree_names: dict[str, str] = field(default_factory=dict)
-    """What templates read as `worktree`. A landing moves its `base` on when it merges the target in."""
-    sandbox: "Sandbox | None" = None
-    """The sandbox as it is declared. Each command adds its working folder and what else it needs."""
+    """Templates read these as `run`."""
     results: ChainMap[str, Result] = field(default_factory=ChainMap)
     feedback: str | None = None
-    """What the agents here are told about an earlier try, such as why the last round failed."""
+    """The agents here are told this about an earlier try, such as why the last round failed."""
 
     # Where the node is in the run.
     parent: Parent = field(default_factory=lambda: Parent(None))
     section: Section = "nodes"
     steps: tuple[Step, ...] = ()
-    """The items, rounds and worktrees around the node. With its id, they identify an execution."""
+    """These are the items, rounds and worktrees around the node. With its id, they identify an execution."""
     loops: Loops = field(default_factory=Loops)
     groups: tuple[Group, ...] = ()
-    agents: tuple["AgentCalls", ...] = ()
-    """The collected calls of each node around this one that judges its agents' work."""
+    judged_calls: tuple["AgentCalls", ...] = ()
+    """Each node around this one that judges its agents' work collects their calls in one of these."""
     upstream_stamp: str = ""
-    """A digest of the stamps of all the work that came before. It changes when any of that runs again."""
+    """This digests the stamps of all the work that came before. It changes when any of that runs again."""
 
     # What stops the node, and what makes it run.
     failure_scope: FailureScope = field(default_factory=FailureScope)
     stopwatches: tuple[Stopwatch, ...] = ()
-    always_run: bool = False
-    is_cleanup: bool = False
-    """The node is in a `finally`."""
-    is_reaction: bool = False
-    """The node is in a `finally` or a `then: stop` branch, which answer each new ending anew."""
+    mode: RunMode = field(default_factory=RunMode)
 
-    @property
-    def worktree_folder(self) -> str | None:
-        if self.worktree is None:
-            return None
-        return self.worktree.folder
+    def id_of(self, node: GraphNode) -> ExecutionId:
+        """Returns the id of the node's execution in this scope."""
+        return ExecutionId(node.id, self.steps)
 
     @property
     def whole_env(self) -> dict[str, str]:
@@ -176,9 +200,9 @@ class Scope:
     @property
     def added_variables(self) -> dict[str, str]:
         """The variables that the workflow and the worktree add to those that sandrun was started with."""
-        of_worktree = self.env.of_worktree
-        if self.sandbox:
-            of_worktree = self.sandbox.suitable(of_worktree)
+        of_worktree = self.workplace.worktree_variables
+        if self.workplace.sandbox:
+            of_worktree = self.workplace.sandbox.suitable(of_worktree)
         return declared_env(self.env.declared, of_worktree)
 
     def renderer(self, nodes: Namespace | None = None, kind: type[Renderer] = Renderer) -> Renderer:
@@ -186,8 +210,8 @@ class Scope:
         variables = ChainMap(dict(self.env.declared), cast(dict[str, str], self.env.outer))
         env = Namespace(variables, lambda name: f"the environment variable {name} is not set")
         names = {"inputs": self.file.inputs, "env": env, "run": self.run_names, **self.loops.names}
-        if self.worktree:
-            names["worktree"] = self.worktree_names
+        if self.workplace.worktree:
+            names["worktree"] = self.workplace.worktree_names
         if nodes is not None:
             names["nodes"] = nodes
         return kind(self.file.loaded.templates, names)
@@ -213,20 +237,25 @@ class Scope:
             raise TemplateError("`cwd` is empty once its template is rendered")
         if source.startswith("~"):  # Only the author's own tilde is expanded, and not one in a value.
             folder = os.path.expanduser(folder)
-        cwd = self.cwd / folder
+        cwd = self.workplace.cwd / folder
         if "\0" not in folder:  # Such a path cannot be resolved. The node fails when it starts there.
             cwd = cwd.resolve()
-        return replace(self, cwd=cwd, cwd_origin=Origin({"cwd": source}, self))
+        return self.working_in(cwd=cwd, cwd_origin=Origin({"cwd": source}, self))
+
+    def working_in(self, **changes: Any) -> "Scope":
+        """Returns this scope with other values for those fields of its `Workplace`."""
+        return replace(self, workplace=replace(self.workplace, **changes))
 
     def moved_into(self, other: "Scope") -> "Scope":
         """Returns this scope in the same folder of the other's worktree, if it works in that repository."""
-        worktree = other.worktree
-        if worktree is None or worktree.folder == self.worktree_folder:
+        here = self.workplace
+        there = other.workplace
+        if there.worktree is None or there.worktree.folder == here.worktree_folder:
             return self
-        own_tree = worktree.repository
-        if self.worktree and self.worktree.repository == worktree.repository:
-            own_tree = self.worktree.folder
-        if not self.cwd.is_relative_to(own_tree):
+        own_tree = there.worktree.repository
+        if here.worktree and here.worktree.repository == there.worktree.repository:
+            own_tree = here.worktree.folder
+        if not here.cwd.is_relative_to(own_tree):
             return self
         groups = []
         for group in self.groups:
@@ -234,26 +263,29 @@ class Scope:
                 groups.append(replace(group, scope=group.scope.moved_into(other)))
             else:
                 groups.append(group)
-        return replace(
-            self,
-            cwd=worktree.folder / self.cwd.relative_to(own_tree),
-            env=replace(self.env, of_worktree=other.env.of_worktree),
-            worktree=worktree,
-            worktree_names=other.worktree_names,
-            groups=tuple(groups),
-        )
+        cwd = there.worktree.folder / here.cwd.relative_to(own_tree)
+        moved = replace(there, cwd=cwd, cwd_origin=here.cwd_origin, sandbox=here.sandbox)
+        return replace(self, workplace=moved, groups=tuple(groups))
+
+    def in_worktree_step(self) -> "Scope":
+        """Returns the scope of a node's work, which is recorded apart from the commit and merge around it."""
+        return replace(self, steps=(*self.steps, InWorktree()))
 
     def one_pass(self, step: Step, **names: Any) -> "Scope":
         """Returns the scope of one item or round, whose templates also read `names`."""
         loops = replace(self.loops, names={**self.loops.names, **names})
         return replace(self, results=self.results.new_child(), loops=loops, steps=(*self.steps, step))
 
+    def before_item(self, item: Any, index: int) -> "Scope":
+        """Returns the scope in which an item's label or key is rendered. The item has no name until then."""
+        return self.one_pass(Item(""), item=item, index=index)
+
     def enter_file(
         self, node: GraphNode, inputs: Mapping[str, Any], masker: Masker, kind: type[Renderer] = Renderer
     ) -> "Scope":
         """Returns the scope of the file that `node` uses. The secrets in its inputs and `env` are masked from now."""
         loaded = self.file.loaded.used[node.name]
-        owner = f"{ExecutionId(node.id, self.steps).key}."
+        owner = f"{self.id_of(node).key}."
         add_input_secrets(masker, loaded, inputs, owner)
         try:
             loaded = loaded.with_inputs(inputs)
@@ -269,6 +301,56 @@ class Scope:
     def mask_declared_secrets(self, masker: Masker, owner: str = "") -> None:
         """Adds the secrets in the `env` sections of the scope's file to the masker."""
         add_declared_secrets(masker, self.file.loaded, self.env.declared, self.renderer(), owner)
+
+
+class Rendering:
+    """Renders a node's templates in a scope, where they read the results of other nodes."""
+
+    def __init__(self, recorder: Recorder, loaded: LoadedWorkflow) -> None:
+        """`loaded` is the workflow that the run was started with."""
+        self.masker = recorder.masker
+        self._recorder = recorder
+        self._loaded = loaded
+
+    def renderer(self, node: GraphNode, scope: Scope) -> Renderer:
+        node_ids = scope.file.definitions.nodes_read(node)
+        return scope.renderer(self.views(node_ids, scope.results, scope.file))
+
+    def own_variables(self, node: GraphNode, scope: Scope) -> dict[str, str]:
+        """Renders the node's `env`. The secrets in it are masked from here on."""
+        variables = self.renderer(node, scope).variables(node.spec.env)
+        owner = f"{scope.id_of(node).key}."
+        self.masker.add_variables(variables, self._loaded.graph.secrets, owner)
+        return variables
+
+    def own_scope(self, node: GraphNode, scope: Scope) -> Scope:
+        """Returns `scope` with the node's `env` and `cwd`."""
+        if node.spec.env:
+            scope = scope.with_env(self.own_variables(node, scope), node.spec.env)
+        if node.spec.cwd:
+            scope = scope.with_cwd(node.spec.cwd, self.renderer(node, scope))
+        return scope
+
+    def views(self, node_ids: frozenset[str], results: Mapping[str, Result], file: FileScope) -> Namespace:
+        """Returns the results of those nodes, as the templates of `file` see them."""
+        graph = file.loaded.graph
+        entries = {}
+        for node_id in sorted(node_ids):
+            name = node_id.removeprefix(graph.prefix)
+            if node_id.startswith(graph.prefix) and name in graph.named:
+                entries[name] = Lazy(partial(self._view, graph.nodes[node_id], results))
+        return Namespace(entries, lambda node_id: f"there is no node `{node_id}` here")
+
+    def _view(self, node: GraphNode, results: Mapping[str, Result]) -> Namespace:
+        return node_view(node.id, results.get(node.id) or _result_if_not_run(node, results), self._recorder)
+
+
+def _result_if_not_run(node: GraphNode, results: Mapping[str, Result]) -> Result:
+    """A node that never started takes its status from the nearest node around it that did."""
+    for outer in reversed(node.lineage_in_file[1:]):
+        if outer.id in results:
+            return Result(status_if_not_run(results[outer.id].status))
+    return Result(status_if_not_run(None))
 
 
 @contextmanager

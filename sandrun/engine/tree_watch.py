@@ -60,18 +60,18 @@ class TreeWatch:
         attempt = self._attempt
         if attempt.is_rehearsal or not (self._decides_success or self._spec.starts_program):
             return
-        tree = repository_of(self._scope.cwd)
+        tree = repository_of(self._scope.workplace.cwd)
         if tree is None:
             if self._decides_success:
                 keys = "`protect`, `expect.changes` and `patience`"
-                raise ExpectationError(f"{keys} need a git repository; {self._scope.cwd} is in none")
+                raise ExpectationError(f"{keys} need a git repository; {self._scope.workplace.cwd} is in none")
             return
         if self._spec.starts_program:
             self._execution.result.tree = tree
             attempt.trees.own.add(tree)
         use = attempt.trees.use[tree]
-        if not self._decides_success and (use.is_unreadable or not self._spec.may_edit):
-            attempt.snapshots.expire(tree)
+        if not self._decides_success and (use.is_unwatched or not self._spec.may_edit):
+            attempt.trees.snapshots.expire(tree)
             return
         self._editors_ended_before = use.editors_begun - use.editors
         try:
@@ -109,12 +109,12 @@ class TreeWatch:
         trees = self._attempt.trees
         if self._decides_success and trees.use[tree].programs_before_snapshot != trees.programs_begun:
             return None
-        return self._attempt.snapshots.recent(tree)
+        return self._attempt.trees.snapshots.recent(tree)
 
     async def _take_snapshot(self, tree: str) -> Snapshot:
         programs_ended = self._attempt.trees.programs_ended
         with file_errors():
-            snapshot = await self._attempt.snapshots.take(tree)
+            snapshot = await self._attempt.trees.snapshots.take(tree)
         self._attempt.trees.use[tree].programs_before_snapshot = programs_ended
         return snapshot
 
@@ -122,8 +122,8 @@ class TreeWatch:
         if self._decides_success:
             raise ExpectationError(f"the changes cannot be checked: {error}")
         use = self._attempt.trees.use[tree]
-        if not use.is_unreadable:
-            use.is_unreadable = True
+        if not use.is_unwatched:
+            use.is_unwatched = True
             self._attempt.warn(f"a resume will not notice what changes here: {error}")
 
     @contextmanager
@@ -135,8 +135,8 @@ class TreeWatch:
             if before and self._spec.may_edit:
                 use = attempt.trees.use[before.repository]
                 held.enter_context(use.checking() if self._is_check else use.editing())
-                if before.repository not in attempt.worktrees.by_folder:
-                    held.enter_context(attempt.trees.branches.working_in(before, self._scope.always_run))
+                if before.repository not in attempt.trees.worktrees.by_folder:
+                    held.enter_context(attempt.trees.branches.working_in(before, self._scope.mode.always_run))
             yield
 
     async def end(self) -> None:
@@ -145,7 +145,7 @@ class TreeWatch:
         start = self._start
         if before is None or start is None:
             return
-        snapshots = self._attempt.snapshots
+        snapshots = self._attempt.trees.snapshots
         tree = before.repository
         try:
             after = await self._take_snapshot(tree)
@@ -220,14 +220,14 @@ class TreeWatch:
     async def _write_diff(self, start: Snapshot, after: Snapshot) -> None:
         result = self._execution.result
         # What a worktree commits in the end is work, whether or not git tracks it now.
-        is_all_work = result.move or (self._scope.worktree and not self._is_check)
+        is_all_work = result.move or (self._scope.workplace.worktree and not self._is_check)
         shown = result.changes if is_all_work else edits_of(self._execution.kind, result.changes)
         if not (shown and self._execution.folder):
             return
         from sandrun.git.diffs import unified_diff  # A run that changes nothing does not load this.
 
         recorder = self._attempt.recorder
-        git = self._attempt.snapshots.reader(after.repository)
+        git = self._attempt.trees.snapshots.reader(after.repository)
         diff = await unified_diff(git, start, after, shown, recorder.masker)
         recorder.write_masked(f"{self._execution.folder}/{DIFF_FILE}", [diff])
 
@@ -250,7 +250,7 @@ class TreeWatch:
             return
         changes = result.changes
         if self._handed_over:
-            changes = await self._attempt.snapshots.changes(self._handed_over, result.snapshot)
+            changes = await self._attempt.trees.snapshots.changes(self._handed_over, result.snapshot)
         if self._expects_changes:
             await self._require_a_change(changes, result.snapshot)
         else:
@@ -283,7 +283,7 @@ class TreeWatch:
         if not first:
             return []
         try:
-            contents = await self._attempt.snapshots.contents(now)
+            contents = await self._attempt.trees.snapshots.contents(now)
         except GitError as error:
             raise ExpectationError(f"the changes cannot be checked: {error}") from None
         return [path for path, change in first.items() if contents.get(path) not in (change.before, change.committed)]

@@ -7,14 +7,20 @@ import asyncio
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sandrun.disk import has_git_data
 from sandrun.engine.history import TreeEffects
 from sandrun.engine.scope import Scope
-from sandrun.errors import GitError
+from sandrun.errors import Failure, GitError
 from sandrun.event_values import FileChange, Snapshot
+from sandrun.events import BranchesLeft, SnapshotTaken
+from sandrun.git.calls import Git
+from sandrun.git.snapshots import Snapshots
+from sandrun.records.recorder import Recorder
+from sandrun.records.state import WorktreeRecords
 from sandrun.workflow.graph import GraphNode
 
 
@@ -27,10 +33,10 @@ class TreeUse:
     editors_begun: int = 0
     checks: int = 0
     programs_before_snapshot: int | None = None
-    """The number of the attempt's programs that had ended when a node last began a snapshot of the tree."""
+    """If this equals `Trees.programs_begun`, no program has run during or since the tree's last snapshot."""
     has_had_an_agent: bool = False
-    is_unreadable: bool = False
-    """No snapshot of it could be taken, so none is tried again unless a node's success depends on it."""
+    is_unwatched: bool = False
+    """No snapshot is taken unless a node's success depends on it. That is so once git has failed to take one."""
 
     first_snapshot: Snapshot | None = None
     """The files as they were before any node of the run changed them."""
@@ -47,12 +53,16 @@ class TreeUse:
     by_products: dict[str, str | None] = field(default_factory=dict)
     """The untracked files that checks made, with the content that a check last left."""
     end_marks: set[Path] = field(default_factory=set)
-    """After a kill, these files tell what the running checks have made. That cannot be told once an editor begins."""
+    """After a kill, these files tell what the running checks have made. An editor that begins deletes them."""
     edits_by_a_person: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
     """The content before and after, for each file that was changed while a question waited."""
 
     inherited_changes: tuple[FileChange, ...] = ()
     """What another run's agents left in a worktree that was taken over, until an agent here makes it its own."""
+
+    @property
+    def editors_ended(self) -> int:
+        return self.editors_begun - self.editors
 
     @contextmanager
     def checking(self) -> Iterator[None]:
@@ -96,7 +106,11 @@ class TreeUse:
 class Trees:
     """The trees that the run works in. It starts from what the earlier attempts did to them."""
 
-    def __init__(self, past: TreeEffects) -> None:
+    def __init__(self, git: Git, snapshots: Snapshots, worktrees: WorktreeRecords, past: TreeEffects) -> None:
+        self.git = git
+        self.snapshots = snapshots
+        self.worktrees = worktrees
+        self.required_checks = RequiredChecks()
         self.use: dict[str, TreeUse] = defaultdict(TreeUse)
         self.own = set(past.trees)
         """The trees that the run's commands and agents have run in, or are about to."""
@@ -125,6 +139,45 @@ class Trees:
             yield
         finally:
             self.programs_ended += 1
+
+
+class SnapshotLog:
+    """Records each new snapshot that differs from its tree's last one."""
+
+    def __init__(self, trees: Trees, recorder: Recorder) -> None:
+        self._trees = trees
+        self._recorder = recorder
+        self._last: dict[str, tuple[Snapshot, set[str]]] = {}
+        trees.snapshots.on_taken = self._record
+        for snapshot in trees.snapshots.all_latest():  # The planner of a resume took these.
+            self._record(snapshot)
+
+    def _record(self, snapshot: Snapshot) -> None:
+        own_files = set(self._trees.snapshots.sorter.own_files[snapshot.repository])
+        last, recorded_files = self._last.get(snapshot.repository, (None, set()))
+        if (last, recorded_files) != (snapshot, own_files):
+            self._last[snapshot.repository] = snapshot, own_files
+            new_files = tuple(sorted(own_files - recorded_files))
+            self._recorder.emit(SnapshotTaken(snapshot=snapshot, own_files=new_files))
+
+    async def record_ending(self) -> None:
+        """Records how the attempt leaves its trees and branches.
+
+        A tree keeps the snapshot from its last node, so that what a person did since counts as an outside change.
+        """
+        trees = self._trees
+        worktrees = [each.worktree for each in trees.worktrees.by_folder.values()]
+        branches = trees.own_branches | {name for each in worktrees for name in (each.branch, each.target)}
+        for tree in sorted(trees.own | {each.repository for each in worktrees}):
+            if trees.use[tree].is_unwatched or not has_git_data(tree):
+                continue
+            with suppress(Failure, OSError):
+                if tree in trees.own and not trees.snapshots.latest(tree):
+                    await trees.snapshots.take(tree)
+                if branches and tree not in trees.worktrees.by_folder:
+                    all_tips = await trees.git.branch_tips(tree)
+                    tips = {name: tip for name, tip in all_tips.items() if name in branches}
+                    self._recorder.emit(BranchesLeft(repository=tree, tips=tips))
 
 
 class BranchGuard:
@@ -182,12 +235,12 @@ class RequiredCheck:
     scope: Scope
     tree: str | None
     signature: Hashable
-    """It is the same for checks that run the same command in the same way."""
+    """This is the same for checks that run the same command in the same way."""
     has_passed: bool = False
     passed_on: Snapshot | None = None
     """The files that it passed on, if they are known."""
     is_from_record: bool = False
-    """Its pass is an earlier attempt's, and neither a command nor an editing agent has come after it yet."""
+    """The check passed in an earlier attempt, and no command or editing agent has come after it in this one."""
 
 
 class RequiredChecks:
@@ -199,15 +252,15 @@ class RequiredChecks:
         self.has_some_from_record: set[str | None] = set()
 
     def add(self, check: RequiredCheck) -> None:
-        self._checks[check.scope.worktree_folder][check] = None
+        self._checks[check.scope.workplace.worktree_folder][check] = None
         for checks_of_round in check.scope.loops.checks_of_rounds:
             checks_of_round.append(check)
         if check.is_from_record:
-            self.has_some_from_record.add(check.scope.worktree_folder)
+            self.has_some_from_record.add(check.scope.workplace.worktree_folder)
 
     def release(self, checks: Iterable[RequiredCheck]) -> None:
         for check in checks:
-            self._checks[check.scope.worktree_folder].pop(check, None)
+            self._checks[check.scope.workplace.worktree_folder].pop(check, None)
 
     def has_any(self, worktree_folder: str | None) -> bool:
         return bool(self._checks.get(worktree_folder))

@@ -21,6 +21,7 @@ from sandrun.process.clocks import Clock, Clocks
 from sandrun.process.spawn import Spawner
 from sandrun.records.recorder import Log, Recorder
 from sandrun.records.side_files import Answer
+from sandrun.records.store import RunFolder
 from sandrun.text import from_bytes
 from sandrun.workflow.checks import Problems
 from sandrun.workflow.graph import GraphNode
@@ -55,6 +56,28 @@ class Briefing:
     """Those of the commands that the engine writes, with their text. Each has a folder of its own."""
 
 
+class AgentSetting:
+    """What only an agent needs to prepare its call."""
+
+    def __init__(
+        self,
+        *,
+        providers: Mapping[str, DeclaredProvider] | None = None,
+        free_models: Sequence[str] = (),
+        usd_left: float | None = None,
+        session: EarlierSession | None = None,
+        briefing: Briefing | None = None,
+        is_taking_over: bool = False,
+    ) -> None:
+        self.providers = providers or {}
+        self.free_models = free_models
+        self.usd_left = usd_left
+        self.session = session
+        self.briefing = briefing or Briefing()
+        self.is_taking_over = is_taking_over
+        """The agent takes over from another that had begun the work."""
+
+
 @dataclass(eq=False, repr=False)
 class PrepareContext:
     """What a node needs to render its templates and build its command or request, with nothing started yet."""
@@ -62,26 +85,15 @@ class PrepareContext:
     render: Renderer
     cwd: Path
     env: Mapping[str, str]
-    artifacts: Path
+    run_folder: RunFolder
     folder: Path
-    providers: Mapping[str, DeclaredProvider] = field(default_factory=dict)
-    session: EarlierSession | None = None
+    """The node's logs go here, and so do the files for an agent's CLI."""
+    agent: AgentSetting = field(default_factory=AgentSetting)
     sandbox: "Sandbox | None" = None
     declared: Mapping[str, str] = field(default_factory=dict)
-    """The part of `env` that a sandbox lets in."""
-    sessions: Path = Path()
-    """The folder in the run's record in which sandboxed CLIs keep their sessions."""
-    usd_left: float | None = None
-    free_models: Sequence[str] = ()
-    is_taking_over: bool = False
-    """The agent takes over from another that had begun the work."""
-    briefing: Briefing = field(default_factory=Briefing)
+    """A sandbox lets in only this part of `env`."""
     end_mark: Path | None = None
-    """The file on which a command's keeper is to leave the time of its end."""
-
-    @property
-    def sandrun_home(self) -> Path:
-        return self.sessions.parent.parent
+    """A command's keeper is to leave the time of its end on this file."""
 
     def on_host(self, path: Path) -> Path:
         """Where a path that the node's program sees lies outside its sandbox."""
@@ -127,8 +139,7 @@ class NodeRecord:
 
     def warn_once(self, message: str) -> None:
         """Warns of something that would be the same in every call of the attempt."""
-        if message not in self.recorder.warned:
-            self.recorder.warned.add(message)
+        if self.recorder.is_first_time(message):
             self.warn(message)
 
     def clocks(self, total: float | None, idle: float | None, completion: float | None = None) -> Clocks:

@@ -39,12 +39,18 @@ class Recorder:
         self.listeners: list[Listener] = []
         self.labels: dict[str | None, tuple[str, ...]] = {}
         """The labels of the running executions by path, so that a notice needs to give only its path."""
-        self.warned: set[str] = set()
-        """The warnings that are given only once, and have been."""
         self.failure: RecordError | None = None
         self.on_failure: Callable[[RecordError], None] = lambda _: None
         self._attempt = f"attempt-{attempt}"
         self._serials = itertools.count(1)
+        self._topics_seen: set[tuple[str, ...]] = set()
+
+    def is_first_time(self, *topic: str) -> bool:
+        """Returns True only once for each topic, so that a fan-out gives a warning once and not for every item."""
+        if topic in self._topics_seen:
+            return False
+        self._topics_seen.add(topic)
+        return True
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -38,7 +38,7 @@ class FactFinder:
         history = self._history
         known = history.records.known()
         self._records = {key: record for key, record in known.items() if record.event.node in self._nodes}
-        self._finality = Finality(history, self._nodes, attempt.worktrees)
+        self._finality = Finality(history, self._nodes, attempt.trees.worktrees)
         self._losses: dict[str, str] = {}
         self._stale: dict[str, str] = {}
         self._agent_follows = cache(self._is_followed_by_agent)
@@ -79,7 +79,7 @@ class FactFinder:
             for tree, paths in note.missing_before(attempt.number).items():
                 self.remade[tree] = f"the import did not bring {some(paths)}"
         for tree in sorted(attempt.trees.own | by_tree.keys()):
-            worktree = attempt.worktrees.by_folder.get(tree)
+            worktree = attempt.trees.worktrees.by_folder.get(tree)
             if worktree and not is_intact(worktree.worktree):
                 self.remade[tree] = f"the worktree {tree} is gone"
             if not (worktree and worktree.finished):
@@ -175,7 +175,7 @@ class FactFinder:
             return "there"
         if not node.says_idempotent and (event.move or event.changes):
             return "there"
-        worktree = self._attempt.worktrees.by_folder.get(tree)
+        worktree = self._attempt.trees.worktrees.by_folder.get(tree)
         return "removed" if worktree and worktree.finished else "remade"
 
     def _may_have_judged(self, record: Record) -> bool:
@@ -208,7 +208,7 @@ class FactFinder:
 
     def _only_has_to_land(self, record: Record) -> bool:
         """Tells whether its worktree failed only to commit or merge. The user must change files to mend that."""
-        worktree = self._attempt.worktrees.by_folder.get(record.event.tree or "")
+        worktree = self._attempt.trees.worktrees.by_folder.get(record.event.tree or "")
         if not worktree:
             return False
         holder = self._history.records.latest.get(worktree.opened.key or "")
@@ -328,7 +328,7 @@ def _trees_of(attempt: AttemptContext, question: QuestionAsked) -> Iterator[str]
     In a worktree, they are that worktree and those made from it. Elsewhere, they are all of the run's trees. Other
     items' worktrees are left out.
     """
-    worktrees = attempt.worktrees.by_folder
+    worktrees = attempt.trees.worktrees.by_folder
     asker = ExecutionId.parse(question.key)
     own = worktrees.get(question.tree or "")
     if own and own.is_merged:

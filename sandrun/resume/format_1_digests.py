@@ -180,11 +180,11 @@ def _definition(definitions: Definitions, node: GraphNode, whole: bool) -> str:
 def _folder_of(attempt: AttemptContext, scope: Scope) -> str:
     """The way from the run's directory to a worktree is the one on the machine where the run began."""
     run = attempt.recorder.folder
-    if scope.cwd.is_relative_to(run.worktrees):
+    if scope.workplace.cwd.is_relative_to(run.worktrees):
         note = read_import_note(run.path)
         if note:
-            return os.path.relpath(note.origin.home / scope.cwd.relative_to(run.home), note.origin.directory)
-    return os.path.relpath(scope.cwd, attempt.directory)
+            return os.path.relpath(note.origin.home / scope.workplace.cwd.relative_to(run.home), note.origin.directory)
+    return os.path.relpath(scope.workplace.cwd, attempt.directory)
 
 
 def _value_of(read: Read, attempt: AttemptContext, scope: Scope) -> Any:

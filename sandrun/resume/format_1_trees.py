@@ -184,7 +184,7 @@ class _Past:
     def _read_notes(self, attempt: AttemptContext) -> None:
         history = attempt.history
         for note in read_notes(attempt.recorder.folder.path):
-            attempt.snapshots.sorter.own_files[note.repository].update(note.own_files)
+            attempt.trees.snapshots.sorter.own_files[note.repository].update(note.own_files)
             if note.before_key is None:
                 if note.attempt == len(history.attempts):
                     self.left[note.repository] = note
@@ -194,24 +194,24 @@ class _Past:
 
 def _tree_around(attempt: AttemptContext, key: str) -> str | None:
     for outer in (*attempt.history.executions.around(key), None):
-        folders = attempt.worktrees.folders_by_key.get(outer)
+        folders = attempt.trees.worktrees.folders_by_key.get(outer)
         if folders:
             return min(folders)
     return repository_of(attempt.directory)
 
 
 def _is_in_use(attempt: AttemptContext, tree: str) -> bool:
-    worktree = attempt.worktrees.by_folder.get(tree)
+    worktree = attempt.trees.worktrees.by_folder.get(tree)
     if worktree:
         return not worktree.finished and is_intact(worktree.worktree)
     return repository_of(Path(tree)) == tree
 
 
 async def _add_snapshots(attempt: AttemptContext, tree: str, past: _Past) -> None:
-    snapshots = attempt.snapshots
+    snapshots = attempt.trees.snapshots
     history = attempt.history
     note = past.left.get(tree)
-    worktree = attempt.worktrees.by_folder.get(tree)
+    worktree = attempt.trees.worktrees.by_folder.get(tree)
     if worktree:
         snapshots.sorter.copies[tree] = worktree.worktree.copies
     # This attempt may not know those secrets, and must still not store the files.
@@ -243,7 +243,9 @@ async def _as_noted(attempt: AttemptContext, note: TreeNote, now: Snapshot, pres
     """Makes a snapshot from a note. If git has dropped the note's commit, the snapshot's id leads to no files."""
     files_id = "0" * len(now.id)
     with suppress(GitError):
-        files_id = await attempt.snapshots.assemble(note.repository, note.commit, _translated(note.files, now, present))
+        files_id = await attempt.trees.snapshots.assemble(
+            note.repository, note.commit, _translated(note.files, now, present)
+        )
     return Snapshot(note.repository, files_id, note.commit, note.branch)
 
 

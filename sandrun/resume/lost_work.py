@@ -60,7 +60,7 @@ class OutsideChange:
 class OutsideChanges:
     def __init__(self, attempt: AttemptContext) -> None:
         self._attempt = attempt
-        self._snapshots = attempt.snapshots
+        self._snapshots = attempt.trees.snapshots
         self._known: dict[str, OutsideChange] = {}
         self._workflow_files = {str(file.resolve()) for file in attempt.loaded.files}
 
@@ -77,7 +77,7 @@ class OutsideChanges:
     async def _find(self, tree: str) -> OutsideChange:
         attempt = self._attempt
         then = attempt.history.effects.trees[tree].snapshot
-        worktree = attempt.worktrees.by_folder.get(tree)
+        worktree = attempt.trees.worktrees.by_folder.get(tree)
         if worktree and (worktree.finished or not is_intact(worktree.worktree)):
             return await self._on_its_branch(worktree, then)
         if repository_of(Path(tree)) != tree:
@@ -94,9 +94,9 @@ class OutsideChanges:
 
     async def _on_its_branch(self, record: WorktreeRecord, then: Snapshot | None) -> OutsideChange:
         """Finds the changes to a worktree whose folder is gone, from the branch that holds its work."""
-        git = self._attempt.git
+        git = self._attempt.trees.git
         repository = record.worktree.repository
-        branch = self._attempt.worktrees.branch_with_work(record)
+        branch = self._attempt.trees.worktrees.branch_with_work(record)
         place = f"the branch {branch}"
         if repository_of(Path(repository)) != repository:
             return OutsideChange(place, then, None, None, is_on_disk=False)
@@ -238,7 +238,7 @@ class LostWork:
 
     async def commits(self) -> list[str]:
         """Finds the executions whose commit has left its branch, and whose edits went with it."""
-        git = self._attempt.git
+        git = self._attempt.trees.git
         history = self._attempt.history.effects.trees[self._tree]
         now = self._change.now
         if now is None or now.commit is None:
@@ -275,13 +275,13 @@ class LostWork:
                 continue
             # After a kill, the run may itself have deleted any branch but its last.
             was_there = move.branch in (tips or ()) or (self._change.then and self._change.then.branch == move.branch)
-            if was_there and not await self._attempt.git.tip_of(self._tree, move.branch):
+            if was_there and not await self._attempt.trees.git.tip_of(self._tree, move.branch):
                 lost.append(record.event.key)
         return lost
 
     async def _holds(self, tip: str | None, commit: str | None) -> bool:
         assert self._change.now
-        git = self._attempt.git
+        git = self._attempt.trees.git
         repository = self._change.now.repository
         try:
             return bool(tip and commit) and await git.contains(repository, str(tip), str(commit))
@@ -291,7 +291,7 @@ class LostWork:
     async def _has_its_edits(self, tip: str | None, move: HeadMove) -> bool:
         """Tells whether the tip has the edits of a commit that is gone, as after a rebase, an amend or a squash."""
         assert self._change.now
-        git = self._attempt.git
+        git = self._attempt.trees.git
         repository = self._change.now.repository
         if tip is None or not await git.commit_named(repository, str(move.commit)):
             return False
@@ -299,7 +299,7 @@ class LostWork:
             repository, move.old_commit or await git.empty_tree(repository), str(move.commit)
         )
         edits = [FileChange(repository, each.path, each.old, each.old, each.new) for each in differences]
-        return await self._is_any_there(edits, await self._attempt.snapshots.of_commit(repository, tip))
+        return await self._is_any_there(edits, await self._attempt.trees.snapshots.of_commit(repository, tip))
 
     async def _is_any_there(self, edits: list[FileChange], now: Snapshot | None) -> bool:
         if now is None:
@@ -326,7 +326,7 @@ class LostWork:
         self, edit: FileChange, now: Snapshot, content: str | None, new_files: Mapping[str, str]
     ) -> bool:
         tree = now.repository
-        git = self._attempt.snapshots.reader(tree)
+        git = self._attempt.trees.snapshots.reader(tree)
         if edit.after in new_files:
             return True
         if edit.after is None:  # Its file is back.
@@ -345,7 +345,7 @@ class LostWork:
         return not (hunks and since) or is_edit_there(hunks, since)
 
     async def _hunks(self, tree: str, old: str | None, new: str) -> list[Hunk] | None:
-        git = self._attempt.snapshots.reader(tree)
+        git = self._attempt.trees.snapshots.reader(tree)
         if old:
             return await hunks_between(git, tree, old, new)
         text = await text_of(git, tree, new)
@@ -357,8 +357,8 @@ class LostWork:
         if then is None or self._change.files is None or now is not self._change.now:
             return {}
         if self._new_texts is None:
-            git = self._attempt.snapshots.reader(now.repository)
-            changes = await self._attempt.snapshots.changes(then, now)
+            git = self._attempt.trees.snapshots.reader(now.repository)
+            changes = await self._attempt.trees.snapshots.changes(then, now)
             added = [
                 each.after for each in changes if each.after and not (each.before or each.path in self._deleted_paths)
             ]
@@ -373,9 +373,9 @@ class LostWork:
         if then is None or self._change.files is None or now is not self._change.now:
             return ""
         if self._added_text is None:
-            git = self._attempt.snapshots.reader(now.repository)
+            git = self._attempt.trees.snapshots.reader(now.repository)
             left_by_nodes = self._attempt.history.effects.trees[self._tree].left_by_nodes
-            changes = await self._attempt.snapshots.changes(then, now)
+            changes = await self._attempt.trees.snapshots.changes(then, now)
             lines: list[str] = []
             for each in changes[:_MOST_COMPARED_FILES]:
                 if each.before and each.after and each.path not in left_by_nodes:
@@ -391,12 +391,12 @@ class LostWork:
 
     async def _contents_of(self, snapshot: Snapshot) -> Mapping[str, str]:
         if snapshot not in self._contents:
-            self._contents[snapshot] = await self._attempt.snapshots.contents(snapshot)
+            self._contents[snapshot] = await self._attempt.trees.snapshots.contents(snapshot)
         return self._contents[snapshot]
 
     async def _untracked(self, now: Snapshot) -> Collection[str]:
         if self._untracked_paths is None:
-            uncommitted = await self._attempt.snapshots.uncommitted(now)
+            uncommitted = await self._attempt.trees.snapshots.uncommitted(now)
             self._untracked_paths = {each.path for each in uncommitted if each.before is None}
         return self._untracked_paths
 
@@ -419,7 +419,7 @@ def _base_commit(record: Record) -> str | None:
 def with_lost_files(attempt: AttemptContext) -> list[str]:
     """Returns the keys of the executions whose `expect.files` are gone, and of all inside them."""
     history = attempt.history
-    worktrees = attempt.worktrees.by_folder
+    worktrees = attempt.trees.worktrees.by_folder
     records = [
         each
         for each in (*history.records.latest.values(), *history.records.provisional.values())

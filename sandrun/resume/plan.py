@@ -90,9 +90,9 @@ async def plan_resume(attempt: AttemptContext, start: str | None, afresh: str, i
 
 async def _recover_checkouts(attempt: AttemptContext) -> None:
     """Repairs what a kill left half done, as half a merge would look like a change from outside."""
-    for repository in attempt.worktrees.checkouts:
+    for repository in attempt.trees.worktrees.checkouts:
         with file_errors():
-            await recover(replace(attempt.git, notes=attempt.recorder.folder.git_notes), repository)
+            await recover(replace(attempt.trees.git, notes=attempt.recorder.folder.git_notes), repository)
 
 
 def _request(attempt: AttemptContext, start: str | None) -> Request:
@@ -129,7 +129,9 @@ async def _choose_branches(
         if record.event.section != "check" and edits_of(record.event.kind, history.effects.changes[record.event.key])
     }
     for tree, past in sorted(history.effects.trees.items()):
-        if tree in attempt.worktrees.by_folder or not (tree in changed_trees or past.moves or past.agents_at_work):
+        if tree in attempt.trees.worktrees.by_folder or not (
+            tree in changed_trees or past.moves or past.agents_at_work
+        ):
             continue
         change = await finder.outside_changes.of(tree)
         if change.now is None:

@@ -16,7 +16,7 @@ from sandrun.engine.results import Result
 from sandrun.engine.scope import Group, Parent, Scope
 from sandrun.errors import Failure
 from sandrun.events import NodeFinished, unmasked
-from sandrun.execution_id import InWorktree, Item, Round
+from sandrun.execution_id import Item, Round
 from sandrun.masking import MissingSecret
 from sandrun.nodes.leaf import Facts
 from sandrun.workflow.graph import GraphNode
@@ -89,7 +89,7 @@ def _walk_node(attempt: AttemptContext, node: GraphNode, scope: Scope, record: R
     if event.kind == "worktree":
         # Its checks held when it was delivered. They are still owed only by a worktree that it has landed in.
         if _checks_of(attempt).has_landed_in_worktree(node, scope):
-            inside = replace(scope, steps=(*scope.steps, InWorktree()))
+            inside = scope.in_worktree_step()
             for work in record.children:
                 if work.event.role == "work":
                     _walk_node(attempt, node, inside, work)
@@ -111,11 +111,11 @@ def _walk_work(attempt: AttemptContext, node: GraphNode, scope: Scope, record: R
     if node.id in attempt.definitions.implied_checks:
         _checks_of(attempt).use_command_as_check(node, scope, record.event)
         return
-    scope = replace(attempt.own_scope(node, scope), parent=Parent(record.event.key))
+    scope = replace(attempt.rendering.own_scope(node, scope), parent=Parent(record.event.key))
     if not isinstance(node.spec, UsesNode):
         _walk_group(attempt, node, scope, record)
         return
-    inputs = inputs_from(node.spec.with_, node.body.graph.workflow.inputs, attempt.renderer(node, scope))
+    inputs = inputs_from(node.spec.with_, node.body.graph.workflow.inputs, attempt.rendering.renderer(node, scope))
     in_file = attempt.with_sandbox(node.body, scope.enter_file(node, inputs, attempt.recorder.masker))
     root = in_file.file.loaded.graph.root
     if not root.spec.worktree or _checks_of(attempt).has_landed_in_worktree(root, scope):
@@ -154,7 +154,7 @@ def _require_recorded(attempt: AttemptContext, check: GraphNode | None, scope: S
         then["needs"] = now["needs"]  # The snapshot tells whether the work before it has changed.
         required.has_passed = why_rerun(then, now) is None
         required.passed_on = latest.event.snapshot
-    attempt.required_checks.add(required)
+    attempt.trees.required_checks.add(required)
 
 
 def _scope_of_item(attempt: AttemptContext, scope: Scope, record: Record) -> Scope:
@@ -173,7 +173,7 @@ def _scope_of_last_round(attempt: AttemptContext, loop: GraphNode, scope: Scope,
     previous = None
     if len(rounds) > 1:
         members = frozenset(node.id for node in loop.walk())
-        previous = attempt.views(members, _results_in(attempt, rounds[-2]), scope.file)
+        previous = attempt.rendering.views(members, _results_in(attempt, rounds[-2]), scope.file)
     scope = scope.one_pass(Round(len(rounds)), iteration={"number": len(rounds), "previous": previous})
     scope.results.update(_results_in(attempt, rounds[-1]))
     return scope

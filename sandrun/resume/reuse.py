@@ -31,7 +31,7 @@ class RecordedReuse(Reuse):
     def __init__(self, attempt: AttemptContext) -> None:
         self._attempt = attempt
         self._history = attempt.history
-        self._finality = Finality(attempt.history, attempt.loaded.graph.nodes, attempt.worktrees)
+        self._finality = Finality(attempt.history, attempt.loaded.graph.nodes, attempt.trees.worktrees)
 
     def restore(self, execution: NodeExecution) -> bool:
         if execution.key not in self._history.records.last_resolved:
@@ -73,14 +73,14 @@ class RecordedReuse(Reuse):
             return True
         if self._attempt.is_rehearsal or node.id in self._history.questions.nodes_asked_about:
             return False
-        return scope.always_run or (not is_final and scope.file.definitions.has_always_run(node))
+        return scope.mode.always_run or (not is_final and scope.file.definitions.has_always_run(node))
 
     def restore_work(self, execution: NodeExecution) -> bool:
         record = self._history.records.provisional.get(execution.key)
         if record is None:
             return False
         self._learn_own_variables(execution)
-        if execution.scope.always_run or not self._restore_record(execution, record):
+        if execution.scope.mode.always_run or not self._restore_record(execution, record):
             return False
         execution.start()
         self._continue_from(execution, record.event)
@@ -120,7 +120,7 @@ class RecordedReuse(Reuse):
     def _learn_own_variables(self, execution: NodeExecution) -> None:
         """The record may be masked with a secret that only the node's own `env` makes known."""
         with suppress(TemplateError):
-            self._attempt.own_variables(execution.node, execution.scope)
+            self._attempt.rendering.own_variables(execution.node, execution.scope)
 
     def _continue_from(self, execution: NodeExecution, ending: NodeFinished) -> None:
         execution.folder = ending.folder
@@ -154,12 +154,16 @@ class RecordedReuse(Reuse):
         outlasts = self._finality.of(execution.key)
         if Outlasts.NEW_INPUTS not in outlasts or _has_another_branch(execution, earlier):
             return False
-        if scope.worktree and earlier.saw and earlier.saw["cwd"] != execution.dependencies(whole=False)["cwd"]:
+        if (
+            scope.workplace.worktree
+            and earlier.saw
+            and earlier.saw["cwd"] != execution.dependencies(whole=False)["cwd"]
+        ):
             return False  # It was done in another worktree.
         needs_are_new = earlier.saw is not None and earlier.saw["needs"] != scope.upstream_stamp
         if needs_are_new and Outlasts.NEW_NEEDS not in outlasts:
             return False
-        if attempt.is_first_time("finished work", execution.node.id):
+        if attempt.recorder.is_first_time("finished work", execution.node.id):
             redo = f"`--from {execution.node.id}` has it done again"
             attempt.warn(f"{change}, but work that is finished stays as it is; {redo}", execution.path, level="info")
         return True
@@ -230,7 +234,7 @@ def _has_another_branch(execution: NodeExecution, earlier: NodeFinished) -> bool
     if any(read[0] in ("index", "run") for read in scope.file.loaded.templates.reads(settings.branch)):
         return False
     try:
-        name = execution.attempt.renderer(node, scope).text(settings.branch, "worktree.branch", as_name_part)
+        name = execution.attempt.rendering.renderer(node, scope).text(settings.branch, "worktree.branch", as_name_part)
     except TemplateError:
         return False
     return name.strip() != earlier.branch
@@ -256,7 +260,7 @@ def _ends_as_before(execution: NodeExecution, earlier: Record, inner_stamps: lis
         return False
     if _why_rerun(execution, event, heeds_nodes=False):
         return False
-    if execution.scope.always_run:
+    if execution.scope.mode.always_run:
         return _has_same_output(execution, event)
     if event.saw is None and not _has_same_output(execution, event):
         return False

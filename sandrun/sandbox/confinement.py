@@ -30,7 +30,7 @@ from sandrun.sandbox.programs import Toolchains, missing_mount_hint
 from sandrun.sandbox.recipe import Recipe, declared_mounts
 from sandrun.sandbox.spec import Backend, Mount, Sandbox, bind_mounts, home, tmpfs
 from sandrun.text import canonical_path
-from sandrun.workflow.graph import ContainerSpec
+from sandrun.workflow.graph import ContainerSpec, GraphNode, container_around
 from sandrun.workflow.options import SandboxSettings
 from sandrun.workflow.settings import NO_PROJECT_MARK, settings_paths
 from sandrun.workflow.templates import Renderer
@@ -96,6 +96,18 @@ class Confinement:
             mounts = declared_mounts(settings.mounts, render, directory)
         hosts = tuple(settings.network) if isinstance(settings.network, list) else None
         return Sandbox(backend, mounts, network=settings.network is True, hosts=hosts)
+
+    def images_of(self, node: GraphNode) -> dict[str, str]:
+        """Returns the image ids of the node and those inside it, as far as their containers have been started."""
+        images = {}
+        for each in node.walk():
+            container = container_around(each) if each.spec.starts_program else None
+            if container is None:
+                continue
+            image_id = self.backends.container(container).image_id
+            if image_id:
+                images[f"image.{each.id}"] = image_id.removeprefix("sha256:")
+        return images
 
     def git(self) -> "ConfinedGit":
         return ConfinedGit(self._spawner, confinement=self)

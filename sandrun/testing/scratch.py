@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
@@ -105,12 +105,12 @@ class ScratchScope(Scope):
 
     def with_cwd(self, source: str, render: Renderer) -> Scope:
         """Keeps `cwd` out of the user's repository. The folder is made, as a stubbed node might have made it."""
-        cwd = self.places.instead_of(super().with_cwd(source, render).cwd)
+        cwd = self.places.instead_of(super().with_cwd(source, render).workplace.cwd)
         try:
             cwd.mkdir(parents=True, exist_ok=True)
         except (OSError, ValueError) as error:
             raise TemplateError(f"`cwd` cannot be made: {error}") from None
-        return replace(self, cwd=cwd)
+        return self.working_in(cwd=cwd)
 
 
 class Scratch:

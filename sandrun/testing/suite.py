@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from signal import Signals
@@ -241,12 +241,12 @@ class _CaseRunner(AttemptRunner):
         if isinstance(event, NodeStarted) and event.folder:
             self.calls.append(event)
 
-    def _make_context(self, recorder: Recorder) -> AttemptContext:
-        context = super()._make_context(recorder)
-        context.stub_for = self.stubs.action_for
+    def make_context(self, recorder: Recorder, is_rehearsal: bool) -> AttemptContext:
+        context = super().make_context(recorder, is_rehearsal)
+        context.options = replace(context.options, stub_for=self.stubs.action_for)
         # Nothing will be resumed, so only checks, `expect.changes` and `patience` need to ask git what changed.
         if not context.definitions.has_check(context.loaded.graph.root):
-            context.trees.use[str(self.preparation.directory)].is_unreadable = True
+            context.trees.use[str(self.preparation.directory)].is_unwatched = True
         return context
 
     async def run_to_end(self) -> None:

@@ -138,7 +138,7 @@ def stream_of(cli):
         folder = Path(scratch().name)
         recorder = Recorder(RunFolder(folder), 1, Masker())
         recorder.listeners.append(_report)
-        context = PrepareContext(Renderer(Templates([]), {}), folder, {}, folder, folder)
+        context = PrepareContext(Renderer(Templates([]), {}), folder, {}, recorder.folder, folder)
         identity = dict.fromkeys(("node", "path", "key"), "ask")
         record = NodeRecord(
             recorder=recorder,

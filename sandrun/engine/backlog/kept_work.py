@@ -114,11 +114,11 @@ class KeptWork:
         if not stored or key in self._recalled or attempt.is_rehearsal:
             return
         self._recalled.add(key)
-        tree = repository_of(attempt.own_scope(execution.node, scope).cwd)
+        tree = repository_of(attempt.rendering.own_scope(execution.node, scope).workplace.cwd)
         edits = combined(FileChange(**each) for each in stored if each["repository"] == tree)
         if not (tree and edits):
             return
-        contents = await attempt.snapshots.contents(await attempt.snapshots.take(tree))
+        contents = await attempt.trees.snapshots.contents(await attempt.trees.snapshots.take(tree))
         edits = [each for each in edits if contents.get(each.path) == each.after]
         if not execution.node.protectors:
             # An uncommitted version was stored by the other run alone, so no diff can be made from it.
@@ -130,7 +130,7 @@ class KeptWork:
         if execution.attempt.is_rehearsal:
             return False
         node = execution.node
-        folder = scope.worktree_folder
+        folder = scope.workplace.worktree_folder
         self._running[execution.key] = execution
         self.reused.discard(execution.key)
         leaf = self._reusable(execution, folder)
@@ -189,8 +189,8 @@ class KeptWork:
         result.changes = tuple(FileChange(**each) for each in leaf.changes)
         if leaf.move:
             result.move = HeadMove(**leaf.move)
-        if leaf.is_editing and scope.worktree:
-            self._begin_trial(execution, scope, scope.worktree.folder)
+        if leaf.is_editing and scope.workplace.worktree:
+            self._begin_trial(execution, scope, scope.workplace.worktree.folder)
             note = "the work that is there is tried before another call is made"
         else:
             note = f"run {leaf.run} has done this, so it is not done again"
@@ -203,7 +203,7 @@ class KeptWork:
         use = attempt.trees.use[folder]
         execution.result.tree = folder
         execution.result.changes = use.inherited_changes
-        groups = [group.scope.parent.key for group in scope.groups if group.scope.worktree_folder == folder]
+        groups = [group.scope.parent.key for group in scope.groups if group.scope.workplace.worktree_folder == folder]
         for key in filter(None, [execution.key, *groups]):
             attempt.history.effects.changes[key][:0] = use.inherited_changes
         use.inherited_changes = ()
@@ -220,7 +220,7 @@ class KeptWork:
     async def try_first(self, execution: NodeExecution, scope: Scope, work: Callable[[Scope], Awaitable[None]]) -> None:
         """Does a node's work, and starts it over if the kept work in it fails."""
         node = execution.node
-        is_in_a_worktree = scope.worktree or node.spec.worktree or node.body.spec.worktree
+        is_in_a_worktree = scope.workplace.worktree or node.spec.worktree or node.body.spec.worktree
         has_kept_work = self._progress.leaves or self._progress.edited_by_hand
         if not (is_in_a_worktree and has_kept_work):
             await work(scope)
@@ -236,7 +236,7 @@ class KeptWork:
         except Failure as failure:
             if not starts_over(failure):
                 raise
-            execution.attempt.required_checks.release(checks)
+            execution.attempt.trees.required_checks.release(checks)
             self._discard_results(execution)
             await work(replace(scope, feedback=feedback_on(failure.info)))
 
@@ -277,7 +277,7 @@ class KeptWork:
         if node.spec.calls_agent and ended.changes:
             edits = self._progress.edits.setdefault(key, {}).setdefault(self._run_id, [])
             edits += map(asdict, ended.changes)
-        folder = execution.scope.worktree_folder
+        folder = execution.scope.workplace.worktree_folder
         # What was done to the checkout may be gone by the next run.
         has_changed_the_checkout = not folder and (ended.move or edits_of(ended.kind, ended.changes))
         if ended.status != "succeeded" or node.id not in self._leaves.by_id or has_changed_the_checkout:

@@ -120,7 +120,7 @@ class Backlog:
         outside_changes = {}
         for key, entry in self._memory.read_unfinished(self._name).items():
             if key in turns:
-                outside_changes[key] = await find_outside_changes(self._attempt.git, entry, self._run_id)
+                outside_changes[key] = await find_outside_changes(self._attempt.trees.git, entry, self._run_id)
         with nullcontext() if self._attempt.is_rehearsal else self._memory.transaction():
             passed_over = self._load_entries(turns, outside_changes)
         recorder.emit(BacklogRead(**whole.identity, passed_over=dict(passed_over)))
@@ -249,7 +249,7 @@ class Backlog:
                 return None
         except RecordAccessError as error:
             return RecordError(str(error))
-        item.scope = replace(item.scope, loops=replace(item.scope.loops, turn=turn))
+        item.scope = replace(item.scope, loops=replace(item.scope.loops, backlog_turn=turn))
         self._results[turn] = item.result
         self._running.add(turn)
         try:
@@ -267,7 +267,7 @@ class Backlog:
 
     async def _remember_files(self, turn: Turn) -> None:
         """By this digest, a later run sees whether a person has edited the work."""
-        turn.entry.progress.files = await digest_of_work(self._attempt.git, turn.entry)
+        turn.entry.progress.files = await digest_of_work(self._attempt.trees.git, turn.entry)
         turn.save()
 
     def _repeat_ending(self, turn: Turn, item: NodeExecution) -> None:
@@ -321,8 +321,10 @@ def _keys_of(whole: NodeExecution, items: list[Any]) -> list[str]:
     template = as_template(str(whole.node.spec.once_per))
     indexes: dict[str, int] = {}
     for index, item in enumerate(items):
-        scope = whole.scope.one_pass(Item(""), item=item, index=index)
-        value = whole.attempt.renderer(whole.node, scope).value(template, f"once_per, for the item at {index}")
+        scope = whole.scope.before_item(item, index)
+        value = whole.attempt.rendering.renderer(whole.node, scope).value(
+            template, f"once_per, for the item at {index}"
+        )
         fault = _why_no_key(whole, value)
         if fault:
             raise TemplateError(f"`once_per` gives the item at {index} no key: {fault}")

@@ -57,10 +57,10 @@ class CheckFiles:
                 self._written[change.repository, node_of(key)].add(change.path)
 
     @asynccontextmanager
-    async def around(self, check: NodeExecution, worktree: Worktree) -> AsyncIterator[None]:
-        """Surrounds one run of a check."""
-        async with self._minding_by_products(check, worktree), self._announcing_new_files(check, worktree):
-            yield
+    async def around(self, check: NodeExecution, worktree: Worktree) -> AsyncIterator[Path | None]:
+        """Surrounds one run of a check, and yields its mark if it has one."""
+        async with self._minding_by_products(check, worktree) as mark, self._announcing_new_files(check, worktree):
+            yield mark
 
     @asynccontextmanager
     async def _announcing_new_files(self, check: NodeExecution, worktree: Worktree) -> AsyncIterator[None]:
@@ -91,19 +91,19 @@ class CheckFiles:
         return [path for path in untracked.fields if path in work]
 
     @asynccontextmanager
-    async def _minding_by_products(self, check: NodeExecution, worktree: Worktree) -> AsyncIterator[None]:
+    async def _minding_by_products(self, check: NodeExecution, worktree: Worktree) -> AsyncIterator[Path | None]:
         use = self._attempt.trees.use[worktree.folder]
         written = self._written[worktree.folder, check.node.id]
         mark = _marks_folder(worktree) / digest(check.key)
-        if not use.editors:  # Otherwise nobody can tell whose a file is.
+        is_alone = not use.editors  # Otherwise nobody can tell whose a file is.
+        if is_alone:
             with file_errors():
                 if not use.checks and not written.isdisjoint(use.by_products):
                     await self._move_aside_earlier(worktree, written)
                 await self._write_mark(mark, worktree)
             use.end_marks.add(mark)
-            check.end_mark = mark
         try:
-            yield
+            yield mark if is_alone else None
         finally:
             written.update(change.path for change in check.result.changes)
             use.end_marks.discard(mark)
@@ -112,13 +112,13 @@ class CheckFiles:
 
     async def _move_aside_earlier(self, worktree: Worktree, written: set[str]) -> None:
         made = self._attempt.trees.use[worktree.folder].by_products
-        self._attempt.snapshots.expire(worktree.folder)
+        self._attempt.trees.snapshots.expire(worktree.folder)
         new_files = await _new_files(self._attempt, worktree)
         paths = [path for path, content in new_files.items() if path in written and made.get(path) == content]
         _move_aside(self._attempt, worktree, paths)
 
     async def _write_mark(self, mark: Path, worktree: Worktree) -> None:
-        snapshots = self._attempt.snapshots
+        snapshots = self._attempt.trees.snapshots
         if not snapshots.recent(worktree.folder):
             await snapshots.take(worktree.folder)
         mark.parent.mkdir(parents=True, exist_ok=True)
@@ -163,10 +163,10 @@ def _marks_folder(worktree: Worktree) -> Path:
 
 async def _new_files(attempt: AttemptContext, worktree: Worktree) -> dict[str, str | None]:
     """Returns the content of each file that the worktree's commit lacks."""
-    now = attempt.snapshots.recent(worktree.folder) or await attempt.snapshots.take(worktree.folder)
-    if not attempt.snapshots.uncommitted_paths(worktree.folder):
+    now = attempt.trees.snapshots.recent(worktree.folder) or await attempt.trees.snapshots.take(worktree.folder)
+    if not attempt.trees.snapshots.uncommitted_paths(worktree.folder):
         return {}
-    return {each.path: each.after for each in await attempt.snapshots.uncommitted(now) if each.before is None}
+    return {each.path: each.after for each in await attempt.trees.snapshots.uncommitted(now) if each.before is None}
 
 
 def _move_aside(attempt: AttemptContext, worktree: Worktree, paths: list[str]) -> None:

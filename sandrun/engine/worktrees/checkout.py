@@ -32,7 +32,7 @@ async def check_start(git: Git, scope: Scope, known: WorktreeRecords) -> Checkou
     assert first.spec.worktree
     is_sure = _is_sure_to_start_here(first, nodes)
     try:
-        repository = require_repository(scope.cwd)
+        repository = require_repository(scope.workplace.cwd)
         checkout = known.checkouts.get(repository) or await read_checkout(git, repository)
         if is_sure:
             merge = first.spec.worktree.merge
@@ -139,7 +139,7 @@ def _belongs_to_the_run(attempt: AttemptContext, path: Path) -> bool:
     if path.is_dir():
         return not path.is_symlink() and all(_belongs_to_the_run(attempt, each) for each in path.iterdir())
     with suppress(OSError):
-        is_output = attempt.snapshots.sorter.is_own_output(path.stat())
+        is_output = attempt.trees.snapshots.sorter.is_own_output(path.stat())
         return is_output or any(path.samefile(file) or _holds_cases_of(file, path) for file in attempt.loaded.files)
     return False
 

@@ -46,12 +46,12 @@ class WorktreeState:
 
 def branch_and_folder(attempt: AttemptContext, node: GraphNode, scope: Scope, repository: str) -> tuple[str, str]:
     """Chooses the names. They are the same in every attempt, so that a resume goes on where the work is."""
-    execution_id = ExecutionId(node.id, scope.steps)
+    execution_id = scope.id_of(node)
     named = _named_branch(attempt, node, scope)
 
     for folder, branch in _kept_worktrees(attempt, scope, execution_id.key or None):
         is_its_branch = branch == named if named else branch.startswith("sandrun/")
-        is_recorded = folder in attempt.worktrees.by_folder
+        is_recorded = folder in attempt.trees.worktrees.by_folder
         if is_its_branch and (is_recorded or is_intact(Worktree(repository, folder, branch, base=""))):
             return branch, folder
 
@@ -71,7 +71,9 @@ def _named_branch(attempt: AttemptContext, node: GraphNode, scope: Scope) -> str
     template = node.spec.worktree.branch
     if not template:
         return template
-    branch = checked_branch(attempt.renderer(node, scope).text(template, "worktree.branch", as_name_part).strip())
+    branch = checked_branch(
+        attempt.rendering.renderer(node, scope).text(template, "worktree.branch", as_name_part).strip()
+    )
     if _holds_secret(attempt, branch):
         raise GitError("`worktree.branch` holds a secret", retryable=False)
     return branch
@@ -79,9 +81,9 @@ def _named_branch(attempt: AttemptContext, node: GraphNode, scope: Scope) -> str
 
 def _kept_worktrees(attempt: AttemptContext, scope: Scope, key: str | None) -> list[tuple[str, str]]:
     """Returns the folder and branch where any run left this item unfinished, and those that this run has taken over."""
-    records = attempt.worktrees
+    records = attempt.trees.worktrees
     kept = []
-    turn = scope.loops.turn
+    turn = scope.loops.backlog_turn
     remembered = turn and turn.kept_worktree(key)
     if remembered:
         folder, _ = remembered
@@ -103,7 +105,7 @@ def _folder_name(attempt: AttemptContext, execution_id: ExecutionId, named: str 
         return name
     ending = f".{digest(key, named)[:8]}"
     # The ending alone tells worktrees apart, so one that is recorded keeps its name whatever its label is now.
-    for folder in attempt.worktrees.folders_by_key.get(key, ()):
+    for folder in attempt.trees.worktrees.folders_by_key.get(key, ()):
         if folder.endswith(ending):
             return Path(folder).name
     slug = as_slug(" ".join(f"{item.key or ''} {item.label}" for item in execution_id.items))
@@ -146,7 +148,7 @@ def claim_branch(
     node = attempt.loaded.graph.nodes[node.id]
     users = [shared.branch_users.get((repo, branch, node))]
     # An item that a resume reuses never comes here, so only the record knows of it.
-    record = attempt.worktrees.by_branch.get((repo, branch))
+    record = attempt.trees.worktrees.by_branch.get((repo, branch))
     if record and record.worktree.folder != folder:
         users.append(record.opened.path)
     for other in users:
@@ -162,7 +164,7 @@ def claim_branch(
 
 def _folder_left_on_branch(attempt: AttemptContext, node: GraphNode, path: str, repo: str, branch: str) -> str | None:
     """Returns the worktree that an earlier round or node left on the branch, with its uncommitted work."""
-    record = attempt.worktrees.by_branch.get((repo, branch))
+    record = attempt.trees.worktrees.by_branch.get((repo, branch))
     if record is None or not record.opened.path:
         return None
     earlier_path = record.opened.path

@@ -50,7 +50,7 @@ class Delivery:
         self._folder = worktree.folder
         self._hooks = hooks
         self._agents = agents
-        self._record = attempt.worktrees.by_folder[worktree.folder]
+        self._record = attempt.trees.worktrees.by_folder[worktree.folder]
         self._signs_merges = False
 
     @property
@@ -81,7 +81,7 @@ class Delivery:
 
     async def _recheck(self, scope: Scope) -> None:
         if self._attempt.checks:
-            await self._attempt.checks.recheck(self._attempt.required_checks.of(self._folder), scope)
+            await self._attempt.checks.recheck(self._attempt.trees.required_checks.of(self._folder), scope)
 
     async def _commit(self, scope: Scope, message: str) -> str:
         """Commits what is left in the worktree. Returns the branch's tip."""
@@ -112,8 +112,8 @@ class Delivery:
         return await self._sign_and_record(await self._tip())
 
     async def _commit_rest(self, message: str) -> None:
-        checks = self._attempt.required_checks.of(self._folder)
-        snapshots = self._attempt.snapshots
+        checks = self._attempt.trees.required_checks.of(self._folder)
+        snapshots = self._attempt.trees.snapshots
         before = None
         if checks:
             before = snapshots.recent(self._folder) or await snapshots.take(self._folder)
@@ -160,7 +160,7 @@ class Delivery:
 
     async def _try_commit_with_hook(self, message: str, over_whole_branch: bool) -> list[str]:
         """Commits, and returns the files that the hook has rewritten. Such a hook often rejects the commit too."""
-        snapshots = self._attempt.snapshots
+        snapshots = self._attempt.trees.snapshots
         before = await snapshots.take(self._folder)
         rejection = None
         try:
@@ -179,7 +179,7 @@ class Delivery:
     async def _find_by_products(self) -> set[str]:
         if not self._attempt.trees.use[self._folder].by_products:
             return set()
-        snapshots = self._attempt.snapshots
+        snapshots = self._attempt.trees.snapshots
         now = await snapshots.take(self._folder)
         return self._by_products_among(await snapshots.uncommitted(now))
 
@@ -230,10 +230,10 @@ class Delivery:
         """Puts the conflict into the worktree's files. The next round resolves it, while others take their turns."""
         await self._remove_by_products_in(conflict.tree)
         await merging.begin_merge(self._git, self._worktree, conflict)
-        scope.worktree_names["base"] = conflict.tip
+        scope.workplace.worktree_names["base"] = conflict.tip
         self._attempt.forget_tree(self._folder)
         # Without this snapshot, the next attempt would take the merge for an outside change.
-        await self._attempt.snapshots.take(self._folder)
+        await self._attempt.trees.snapshots.take(self._folder)
 
     async def _try_to_land(self, scope: Scope, head: str, message: str) -> str | None:
         """Returns the branch's tip, or None if the target has moved meanwhile. Others wait, so git is asked little."""
@@ -248,12 +248,12 @@ class Delivery:
         if merged == tip:  # The target has all the work already.
             return head
         await self._refuse_changes_to_own_files(tip, merged)
-        if self._attempt.required_checks.has_any(self._folder):
+        if self._attempt.trees.required_checks.has_any(self._folder):
             await self._remove_by_products_in(merged)
             await merging.bring_worktree_to(git, worktree, head, merged)
             merging.move_fork_point(git, worktree, tip)
             if merged != head or has_rebased:
-                scope.worktree_names["base"] = tip
+                scope.workplace.worktree_names["base"] = tip
             self._attempt.forget_tree(self._folder)
             merged = await self._check_merge(scope, merged, message)
             head = merged
@@ -289,7 +289,7 @@ class Delivery:
 
     async def _is_unchanged_since(self, commit: str) -> bool:
         """Returns whether the worktree is at `commit`, but for untracked files that its checks or hooks have left."""
-        snapshots = self._attempt.snapshots
+        snapshots = self._attempt.trees.snapshots
         now = snapshots.latest(self._folder) or await snapshots.take(self._folder)
         uncommitted: tuple[FileChange, ...] = ()
         if snapshots.uncommitted_paths(self._folder):

@@ -13,11 +13,12 @@ from sandrun.engine.worktrees.checkout import check_start
 from sandrun.engine.worktrees.claims import WorktreeState
 from sandrun.engine.worktrees.worktree import ManagedWorktree
 from sandrun.event_values import Worktree
-from sandrun.execution_id import InWorktree
 from sandrun.workflow.graph import GraphNode
 
 
 class WorktreeManager:
+    """Puts nodes, files and checks in worktrees, and holds what the attempt's worktrees share."""
+
     def __init__(self, ports_file: Path) -> None:
         self._shared = WorktreeState(ports_file)
         self._check_files: CheckFiles | None = None
@@ -31,8 +32,8 @@ class WorktreeManager:
         """Puts a whole workflow file in a worktree. The body gets the scope inside it."""
         return ManagedWorktree(attempt, root, scope, self._shared).inside()
 
-    def around_check(self, check: NodeExecution, worktree: Worktree) -> AbstractAsyncContextManager[None]:
-        """Surrounds a check that runs in a worktree."""
+    def around_check(self, check: NodeExecution, worktree: Worktree) -> AbstractAsyncContextManager[Path | None]:
+        """Surrounds a check that runs in a worktree, and yields the file for the time of its end, if it has one."""
         if self._check_files is None:
             self._check_files = CheckFiles(check.attempt)
         return self._check_files.around(check, worktree)
@@ -52,7 +53,7 @@ class WorktreeManager:
         worktree = ManagedWorktree(attempt, node, scope, self._shared)
         try:
             async with worktree.inside() as inner:
-                work_scope = replace(execution.inner(inner), steps=(*scope.steps, InWorktree()))
+                work_scope = execution.inner(inner).in_worktree_step()
                 kind = "repeat" if node.spec.repeat else node.spec.kind
                 work = NodeExecution(attempt, node, work_scope, "work", kind)
                 try:

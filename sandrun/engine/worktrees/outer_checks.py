@@ -37,13 +37,13 @@ def required_inside(attempt: AttemptContext, node: GraphNode, inside: Scope, key
     for check in outer_checks_of(node):
         assert check.parent and attempt.checks
         try:
-            scope = scope_inside(check.parent, inside, attempt.own_scope).moved_into(inside)
+            scope = scope_inside(check.parent, inside, attempt.rendering).moved_into(inside)
             # It runs the worktree's code, which must not get out of its sandbox that way.
-            sandbox = inside.sandbox or scope.sandbox
-            scope = replace(scope, steps=(*inside.steps, step), parent=Parent(key), sandbox=sandbox)
+            sandbox = inside.workplace.sandbox or scope.workplace.sandbox
+            scope = replace(scope, steps=(*inside.steps, step), parent=Parent(key)).working_in(sandbox=sandbox)
             required.append(attempt.checks.as_required(check, scope))
         except TemplateError as error:
             reason = f"{check.id} must pass in the worktree of {node.id}, before the later nodes have run"
             error.note(hint=f"{reason}; if it is about one of those, put it on that node")
             raise
-    return [check for check in required if check.tree == inside.worktree_folder]
+    return [check for check in required if check.tree == inside.workplace.worktree_folder]

@@ -17,7 +17,6 @@ from sandrun.engine.worktrees.claims import WorktreeState
 from sandrun.errors import GitError, Refusal
 from sandrun.event_values import FileChange, Worktree
 from sandrun.events import WorkDiscarded, WorktreeTakenOver
-from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import Git
 from sandrun.git.layout import layout_of
 from sandrun.git.merging import move_fork_point, saved_fork_point
@@ -107,14 +106,14 @@ async def inherit(
 ) -> None:
     """Records what the other run has left in the worktree, as it is now."""
     folder = worktree.folder
-    snapshots = attempt.snapshots
+    snapshots = attempt.trees.snapshots
     by_products = kept.history.effects.trees[folder].by_products
     start = await snapshots.of_commit(folder, await _last_shared_commit(git, worktree))
     changes = await snapshots.changes(start, await snapshots.take(folder))
     work = [each for each in changes if each.before or each.path not in by_products]
 
-    if scope.loops.turn:
-        scope.loops.turn.kept_work.take_over(folder, has_work=bool(work))
+    if scope.loops.backlog_turn:
+        scope.loops.backlog_turn.kept_work.take_over(folder, has_work=bool(work))
 
     _discard_own_work(attempt, node, scope, kept)
     event = WorktreeTakenOver(
@@ -132,7 +131,7 @@ async def inherit(
 
 def _discard_own_work(attempt: AttemptContext, node: GraphNode, scope: Scope, kept: KeptWorktree) -> None:
     """If this run had the worktree before, what it did there has been worked over since, and must be judged anew."""
-    keys = attempt.history.executions.inside(ExecutionId(node.id, scope.steps).key or None)
+    keys = attempt.history.executions.inside(scope.id_of(node).key or None)
     if not keys:
         return
     reason = f"run {kept.owner.id} has worked there since"

@@ -34,7 +34,6 @@ from sandrun.engine.worktrees.taking_over import feedback_on_inherited_work, inh
 from sandrun.errors import Failure, GitError
 from sandrun.event_values import Worktree
 from sandrun.events import CheckoutNoted, WorktreeFinished, WorktreeOpened
-from sandrun.execution_id import ExecutionId
 from sandrun.git import worktrees
 from sandrun.git.branches import why_no_branch_name
 from sandrun.git.calls import file_errors
@@ -61,29 +60,29 @@ class ManagedWorktree:
         self._settings = node.spec.worktree
         self._scope = scope
         self._shared = shared
-        self._render = attempt.renderer(node, scope)
-        self._id = ExecutionId(node.id, scope.steps)
+        self._render = attempt.rendering.renderer(node, scope)
+        self._id = scope.id_of(node)
         # The root has neither a path nor a key.
         self._path = self._id.path or None
         self._key = self._id.key or None
 
         # A worktree is made from the checkout, or from the worktree around it.
         self._outer: Worktree | None = None
-        if scope.worktree and scope.cwd.is_relative_to(scope.worktree.folder):
-            self._outer = scope.worktree
-            self._repository = scope.worktree.repository
-            self._source = scope.worktree.folder
+        if scope.workplace.worktree and scope.workplace.cwd.is_relative_to(scope.workplace.worktree.folder):
+            self._outer = scope.workplace.worktree
+            self._repository = scope.workplace.worktree.repository
+            self._source = scope.workplace.worktree.folder
         else:
-            self._repository = require_repository(scope.cwd)
+            self._repository = require_repository(scope.workplace.cwd)
             self._source = self._repository
-        self._subfolder = scope.cwd.relative_to(self._source)
+        self._subfolder = scope.workplace.cwd.relative_to(self._source)
 
         self.branch, self._folder = branch_and_folder(attempt, node, scope, self._repository)
         self.commits: tuple[str, ...] = ()
         self.is_finished = False
         self._blocked = BlockedHosts(attempt.recorder, f"git on {self.branch}")
         self._git = git_for(attempt, scope, self.branch, self._settings.timeout, self._blocked)
-        self._earlier = attempt.worktrees.by_folder.get(self._folder)
+        self._earlier = attempt.trees.worktrees.by_folder.get(self._folder)
         """This is the run's record of the folder, if it has been opened before."""
         self._delivery: Delivery | None = None
         self._passed_checks: tuple[str, ...] = ()
@@ -110,13 +109,11 @@ class ManagedWorktree:
                     variables["SANDRUN_PORT"] = str(port)
                     self._git = self._git.with_variables({**variables, **self._scope.env.declared})
                     self._delivery = Delivery(self._attempt, self._node, self._git, worktree, hooks, agents)
-                    scope = replace(
-                        self._scope_in(worktree),
-                        env=replace(self._scope.env, of_worktree=variables),
-                        feedback=feedback_on_inherited_work(self._attempt, self._folder) or self._scope.feedback,
-                    )
-                    scope.worktree_names["base"] = await self._base_for_templates(worktree)
-                    scope.cwd.mkdir(parents=True, exist_ok=True)
+                    feedback = feedback_on_inherited_work(self._attempt, self._folder) or self._scope.feedback
+                    scope = self._scope_in(worktree).working_in(worktree_variables=variables)
+                    scope = replace(scope, feedback=feedback)
+                    scope.workplace.worktree_names["base"] = await self._base_for_templates(worktree)
+                    scope.workplace.cwd.mkdir(parents=True, exist_ok=True)
                 with agents.collecting():
                     yield scope
                 await self.deliver(scope)
@@ -128,15 +125,15 @@ class ManagedWorktree:
     def _scope_in(self, worktree: Worktree) -> Scope:
         names = {"path": worktree.folder, "branch": worktree.branch, "base": worktree.base}
         cwd = Path(worktree.folder, self._subfolder)
-        return replace(self._scope, cwd=cwd, worktree=worktree, worktree_names=names)
+        return self._scope.working_in(cwd=cwd, worktree=worktree, worktree_names=names)
 
     async def _base_for_templates(self, worktree: Worktree) -> str:
         """A worktree of an earlier attempt or run may have taken in its target, whose changes are not its own."""
-        was_taken_over = self._folder in self._attempt.worktrees.taken_over
+        was_taken_over = self._folder in self._attempt.trees.worktrees.taken_over
         if not (self._earlier or was_taken_over):
             return worktree.base
         start = await start_of_work(self._git, worktree, whole_branch=False)
-        commits = self._attempt.worktrees.by_folder[self._folder].commits
+        commits = self._attempt.trees.worktrees.by_folder[self._folder].commits
         has_landed = commits and await self._git.contains(self._repository, start, commits[-1])
         if has_landed:
             return worktree.base
@@ -191,7 +188,7 @@ class ManagedWorktree:
         """For the checkout these are read once in a run, so that all its worktrees start alike."""
         if self._outer:
             return self._outer.branch, self._outer.base
-        checkout = self._attempt.worktrees.checkouts.get(self._repository)
+        checkout = self._attempt.trees.worktrees.checkouts.get(self._repository)
         if checkout is None:
             checkout = await read_checkout(self._git, self._repository)
             self._attempt.recorder.emit(CheckoutNoted(checkout=checkout))
@@ -282,14 +279,14 @@ class ManagedWorktree:
     async def _warn_of_left_out_changes(self, worktree: Worktree) -> None:
         """This asks git once for each node, however many items it has, and gives each warning once."""
         attempt = self._attempt
-        if attempt.is_first_time("left-out changes", self._source, self._node.id):
+        if attempt.recorder.is_first_time("left-out changes", self._source, self._node.id):
             message = await left_out_changes(attempt, self._git, worktree, self._source)
-            if message and attempt.is_first_time(message):
+            if message and attempt.recorder.is_first_time(message):
                 self._warn(message)
 
     async def _take_over(self, worktree: Worktree, owner: RunFolder, start: str) -> Worktree:
         attempt = self._attempt
-        holds_the_item = self._scope.loops.turn is not None
+        holds_the_item = self._scope.loops.backlog_turn is not None
         async with taking_over(attempt, self._shared, self._git, self._folder, owner, holds_the_item) as kept:
             old = kept.record.worktree
             worktree = replace(worktree, copies=tuple(dict.fromkeys([*old.copies, *worktree.copies])))
@@ -304,7 +301,7 @@ class ManagedWorktree:
 
     def _may_be_behind(self) -> bool:
         """Returns whether this is a reopened item, or work that failed to land. The target may since have a fix."""
-        turn = self._scope.loops.turn
+        turn = self._scope.loops.backlog_turn
         if turn and turn.was_reopened:
             return True
         has_tried_to_land = self._settings.merge and self._earlier and self._earlier.commits
@@ -318,12 +315,12 @@ class ManagedWorktree:
         """Records the worktree, and only then makes it."""
         attempt = self._attempt
         attempt.recorder.emit(WorktreeOpened(path=self._path, key=self._key, worktree=worktree, labels=self._id.labels))
-        if attempt.recorder.failure and not self._scope.is_cleanup:
+        if attempt.recorder.failure and not self._scope.mode.is_cleanup:
             raise attempt.recorder.failure
         for warning in await worktrees.enter(self._git, worktree, upstream):
             self._warn(warning)
         attempt.forget_tree(worktree.folder)
-        attempt.snapshots.sorter.copies[worktree.folder] = worktree.copies
+        attempt.trees.snapshots.sorter.copies[worktree.folder] = worktree.copies
         await clear_up_after_killed_checks(attempt, worktree)
 
     async def deliver(self, scope: Scope) -> None:
@@ -331,7 +328,7 @@ class ManagedWorktree:
         assert self._delivery
         if self._delivery.head:
             return
-        required = self._attempt.required_checks
+        required = self._attempt.trees.required_checks
         with self._blocked.explaining(), file_errors():
             outer_checks = await self._require_outer_checks(scope)
             try:
@@ -341,17 +338,17 @@ class ManagedWorktree:
 
     async def _require_outer_checks(self, scope: Scope) -> list[RequiredCheck]:
         """Requires those checks in the worktree that would never see its work otherwise. Returns what it has added."""
-        assert scope.worktree
+        assert scope.workplace.worktree
         self._passed_checks = ()
         self._awaited_checks = ()
         check_ids = tuple(check.id for check in outer_checks_of(self._node))
-        if not check_ids or not await self._has_work(scope.worktree):
+        if not check_ids or not await self._has_work(scope.workplace.worktree):
             return []
-        if self._settings.merge and scope.worktree.target == await self._git.branch_of(self._source):
+        if self._settings.merge and scope.workplace.worktree.target == await self._git.branch_of(self._source):
             if self._outer is None:
                 self._awaited_checks = check_ids
             return []
-        required = self._attempt.required_checks
+        required = self._attempt.trees.required_checks
         checks = required_inside(self._attempt, self._node, scope, self._key)
         self._passed_checks = tuple(check.node.id for check in checks)
         own = {check.signature for check in required.of(self._folder)}
@@ -361,7 +358,7 @@ class ManagedWorktree:
         return added
 
     async def _has_work(self, worktree: Worktree) -> bool:
-        snapshots = self._attempt.snapshots
+        snapshots = self._attempt.trees.snapshots
         now = await snapshots.take(worktree.folder)
         return now.commit != worktree.base or bool(snapshots.uncommitted_paths(worktree.folder))
 
@@ -369,7 +366,9 @@ class ManagedWorktree:
         attempt = self._attempt
         message = ""
         if self._settings.message:
-            message = attempt.renderer(self._node, scope).text(self._settings.message, "worktree.message").strip()
+            message = (
+                attempt.rendering.renderer(self._node, scope).text(self._settings.message, "worktree.message").strip()
+            )
         if not message:
             title = attempt.loaded.name
             if self._path:
@@ -391,8 +390,8 @@ class ManagedWorktree:
         )
         attempt.recorder.emit(event)
         self.is_finished = True
-        checks = attempt.required_checks.of(worktree.folder)
-        attempt.required_checks.release(checks)
+        checks = attempt.trees.required_checks.of(worktree.folder)
+        attempt.trees.required_checks.release(checks)
         if attempt.checks and attempt.checks.has_landed_in_worktree(self._node, self._scope):
             for check in checks:
                 attempt.checks.carry_over(check, self._scope)
@@ -408,7 +407,7 @@ class ManagedWorktree:
         except GitError as error:
             reason_to_keep = error.info.message
         self._attempt.forget_tree(worktree.folder)
-        self._attempt.snapshots.remove(worktree.folder)
+        self._attempt.trees.snapshots.remove(worktree.folder)
         if reason_to_keep:
             self._warn(f"the worktree {worktree.folder} is kept, as {reason_to_keep}")
 

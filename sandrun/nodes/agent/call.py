@@ -47,7 +47,7 @@ def _sharing_login(plan: CallPlan, context: PrepareContext) -> Command:
         return plan.command
     from sandrun.logins import COPIES_FOLDER, in_turn
 
-    return in_turn(plan.command, home, plan.call.model, context.sandrun_home / COPIES_FOLDER)
+    return in_turn(plan.command, home, plan.call.model, context.run_folder.home / COPIES_FOLDER)
 
 
 def action_of(plan: CallPlan) -> Action:

@@ -63,7 +63,7 @@ def prepare_call(spec: AgentKeys, context: PrepareContext, provider: Provider) -
     sandbox, command = with_program(seen.sandbox, plan.command)
     action = action_of(replace(plan, command=sandbox.wrap(command)))
     if provider.cli_home:
-        action = _with_masked_session(action, context.sessions, provider.program)
+        action = _with_masked_session(action, context.run_folder.sessions, provider.program)
     if seen.sandbox.login_hint:
         return _with_login_hint(action, seen.sandbox.login_hint)
     return action
@@ -91,7 +91,7 @@ def _with_settings(context: PrepareContext, provider: Provider, model: str | Non
     sandbox = context.sandbox
     assert sandbox
     if provider.cli_home:
-        store = context.sessions / provider.program
+        store = context.run_folder.sessions / provider.program
         store.mkdir(PRIVATE_FOLDER, exist_ok=True)
         cli_home = provider.cli_home(context.env)
         if sandbox.hosts is not None:
@@ -151,7 +151,7 @@ def _with_login_files(sandbox: Sandbox, cli_home: CliHome, model: str | None, co
             f"if it is logged in outside, the sandbox cannot see that login, as in a keyring; {cli_home.login_advice}"
         )
         return replace(sandbox, login_hint=hint)
-    copies = context.sandrun_home / COPIES_FOLDER
+    copies = context.run_folder.home / COPIES_FOLDER
     make_ignored_folder(copies)
     recover_copies(copies)
     folder = copies / os.urandom(8).hex()

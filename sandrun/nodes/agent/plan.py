@@ -55,9 +55,9 @@ def render_prompt(spec: AgentKeys, context: PrepareContext, provider: Provider) 
         raise TemplateError("the prompt is empty once its template is rendered")
     if prompt.lstrip().startswith("/") and not spec.prompt.lstrip().startswith("/"):
         prompt = provider.slash_guard + prompt
-    if context.briefing.text and spec.agent != "echo":
-        prompt = _with_paragraph(prompt, mark(context.briefing.text))
-    if context.is_taking_over:
+    if context.agent.briefing.text and spec.agent != "echo":
+        prompt = _with_paragraph(prompt, mark(context.agent.briefing.text))
+    if context.agent.is_taking_over:
         prompt = _with_paragraph(prompt, _TAKING_OVER)
     if spec.output_schema is not None:
         from sandrun.workflow.schemas import request_for
@@ -87,7 +87,7 @@ def plan_call(spec: AgentKeys, context: PrepareContext, provider: Provider, prom
     if to_bytes(prompt) != exact:
         warnings.append("the prompt has bytes that are not UTF-8; the agent gets U+FFFD in their place")
     model = render_model(spec, context)
-    if is_free(str(spec.agent), model, context.free_models):
+    if is_free(str(spec.agent), model, context.agent.free_models):
         provider = replace(provider, is_free=True)
     call = Call(
         model=model,
@@ -95,22 +95,22 @@ def plan_call(spec: AgentKeys, context: PrepareContext, provider: Provider, prom
         args=[context.render.text(item, "args") for item in spec.args],
         cwd=context.cwd,
         env=context.env,
-        artifacts=context.artifacts,
+        artifacts=context.run_folder.artifacts,
         folder=context.folder,
         shared_folder=context.folder if context.sandbox else context.folder.parent,
         resume=_resume(spec, context, provider),
         allow=allow,
-        scripts=list(context.briefing.scripts),
+        scripts=list(context.agent.briefing.scripts),
         deny=_SHARED_BY_WORKTREES if _is_in_linked_worktree(context.cwd) else (),
         effort=spec.effort,
-        usd_left=None if provider.is_free else context.usd_left,
+        usd_left=None if provider.is_free else context.agent.usd_left,
     )
     launch = provider.launch(call)
     env = {**context.env, **launch.env}
     given: dict[str, Any] = {"argv": launch.argv, "prompt": prompt}
     format_name = str(spec.agent)
-    if format_name in context.providers:
-        format_name = context.providers[format_name].format
+    if format_name in context.agent.providers:
+        format_name = context.agent.providers[format_name].format
         given["format"] = format_name  # Those who read the log need it.
     return CallPlan(
         spec=spec,
@@ -121,7 +121,7 @@ def plan_call(spec: AgentKeys, context: PrepareContext, provider: Provider, prom
         command=Command(launch.argv, context.cwd, env, to_bytes(prompt)),
         files=CliFiles(env, context.cwd, context.on_host, time.time()),
         stream_format_name=format_name if provider.format else "text",
-        session_so_far=context.session.total if context.session else Usage(),
+        session_so_far=context.agent.session.total if context.agent.session else Usage(),
         declared_variables=context.declared,
         warnings=warnings,
         given=given,
@@ -147,15 +147,15 @@ def _allowed_commands(spec: AgentKeys, context: PrepareContext, provider: Provid
             warnings[command] = f"not allowed, as {problem}"
         else:
             allowed.append(command)
-    allowed += [command for command in context.briefing.commands if command not in allowed]
+    allowed += [command for command in context.agent.briefing.commands if command not in allowed]
     return allowed, list(warnings.values())
 
 
 def _resume(spec: AgentKeys, context: PrepareContext, provider: Provider) -> Resume | None:
-    if context.session is None:
+    if context.agent.session is None:
         return None
     assert spec.session
-    resume = Resume(spec.session.mode, context.session.id)
+    resume = Resume(spec.session.mode, context.agent.session.id)
     if resume.mode == "fork" and provider.session_files:
         folder, pattern = provider.session_files(context.env, resume.session_id)
         on_host = context.on_host(folder)

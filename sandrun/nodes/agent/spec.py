@@ -65,7 +65,9 @@ class AgentNode(AgentKeys):
         return prepare_call(self, context, provider)
 
     def _provider_in(self, context: PrepareContext) -> Provider:
-        return provider_named(str(self.agent), context.providers, lambda item: context.render.text(item, "command"))
+        return provider_named(
+            str(self.agent), context.agent.providers, lambda item: context.render.text(item, "command")
+        )
 
 
 def agents_of(node: GraphNode) -> list[AgentNode]:
