@@ -60,6 +60,8 @@ ResumeFlag = Annotated[
 
 @dataclass(eq=False, repr=False)
 class _FlagGroup:
+    """Flags that several commands take together. Each field is one flag."""
+
     def as_arguments(self) -> list[str]:
         """The command line that gives these flags to a child."""
         arguments = []
@@ -76,6 +78,8 @@ class _FlagGroup:
 
 @dataclass(eq=False, repr=False)
 class RunFlags(_FlagGroup):
+    """The flags of every command that makes an attempt."""
+
     input: Annotated[
         list[str] | None,
         Option("--input", "-i", metavar="NAME=VALUE", help="An input; NAME=@path reads a file, @- stdin."),
@@ -122,7 +126,7 @@ class RunFlags(_FlagGroup):
 
 @dataclass(eq=False, repr=False)
 class PromptFlags(_FlagGroup):
-    """Those that take the place of a file. Two are lists only so that a second use is refused, not lost."""
+    """The flags that take the place of a file. Two are lists only so that a second use is refused, not lost."""
 
     prompt: Annotated[
         list[str] | None, Option("--prompt", "-p", metavar="TEXT", help="Give an agent this task, with no file.")
@@ -175,7 +179,9 @@ def with_run_flags(command: Callable[..., int]) -> Callable[..., int]:
     for name, parameter in inspect.signature(command).parameters.items():
         if parameter.annotation in (RunFlags, PromptFlags):
             groups[name] = parameter.annotation
-            parameters += inspect.signature(parameter.annotation).parameters.values()
+            # Typer builds a validator for each flag that has a value, so the defaults are left to the group.
+            flags = inspect.signature(parameter.annotation).parameters.values()
+            parameters += [flag.replace(default=None) for flag in flags]
         else:
             parameters.append(parameter)
     parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in parameters]
@@ -183,7 +189,8 @@ def with_run_flags(command: Callable[..., int]) -> Callable[..., int]:
     @wraps(command)
     def gathered(**given: Any) -> int:
         for name, group in groups.items():
-            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+            values = {field.name: given.pop(field.name) for field in fields(group)}
+            given[name] = group(**{flag: value for flag, value in values.items() if value is not None})
         return command(**given)
 
     gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

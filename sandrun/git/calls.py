@@ -48,7 +48,6 @@ _SETTINGS = (
 _PARALLEL_CHECKOUT = ("checkout.workers=4", "checkout.thresholdForParallelism=2000")
 _NEARLY_FULL_BYTES = 256 * 1024
 _FULL_DISK_HINT = "the disk is full; make room, then resume"
-_HUNK_HEADER = re.compile(r"@@ -(\d+)(?:,(\d+))? ")
 
 
 def content_name(mode: str, object_id: str) -> str | None:
@@ -338,7 +337,7 @@ async def hunks_between(git: Git, tree: str, old: str, new: str) -> list[Hunk] |
         return None
     hunks: list[Hunk] = []
     for line in from_bytes(answer.data).split("\n"):
-        header = _HUNK_HEADER.match(line)
+        header = re.match(r"@@ -(\d+)(?:,(\d+))? ", line)
         if header:
             # git gives the first removed line's number; for a mere insertion, that of the line before it.
             start = int(header[1])

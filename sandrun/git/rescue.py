@@ -25,7 +25,7 @@ _IDENTITY = {
     "GIT_COMMITTER_NAME": "sandrun",
     "GIT_COMMITTER_EMAIL": "sandrun",
 }
-_LFS_POINTER = re.compile(r"version \S+\noid sha256:([0-9a-f]{64})\n")
+_LFS_POINTER = r"version \S+\noid sha256:([0-9a-f]{64})\n"
 
 
 async def make_safe(snapshots: Snapshots, snapshot: Snapshot) -> None:
@@ -170,7 +170,7 @@ async def _keep_lfs_contents(git: Git, storage: Path, tree: str, contents: Itera
     configured = await git.config(tree, "lfs.storage")
     users_storage = common / (configured.text or "lfs")
     for content in contents:
-        pointer = _LFS_POINTER.match(await text_of(git, tree, content) or "")
+        pointer = re.match(_LFS_POINTER, await text_of(git, tree, content) or "")
         if pointer is None:
             continue
         checksum = pointer[1]

@@ -27,7 +27,8 @@ from sandrun.text import digest
 
 _RECENT_SECONDS = 1
 # The private index is a plain one, whatever the user's is, and a doubtful line ending is no reason to fail.
-_INDEX_SETTINGS = ("core.splitIndex=false", NOT_SPARSE, "core.safecrlf=false")
+# It lasts for one attempt only, so it can do without a checksum.
+_INDEX_SETTINGS = ("core.splitIndex=false", NOT_SPARSE, "core.safecrlf=false", "index.skipHash=true")
 
 
 class Snapshots:
@@ -62,8 +63,11 @@ class Snapshots:
         async with self._locks[tree]:
             if tree not in self._latest or self._began_at[tree] <= asked_at:
                 began_at = time.monotonic()
-                self.forget(tree)  # If this fails or is cancelled, the last one must not pass for the present.
-                self._latest[tree] = await self._take(tree)
+                try:
+                    self._latest[tree] = await self._take(tree)
+                except BaseException:
+                    self.forget(tree)  # The last one must not pass for the present.
+                    raise
                 self._began_at[tree] = began_at
                 self._ended_at[tree] = time.monotonic()
                 self.on_taken(self._latest[tree])
@@ -239,10 +243,10 @@ class Snapshots:
 class _PrivateIndex:
     """A git index of the run's own. It holds one tree's commit, and on top of that the files that differ from it."""
 
-    def __init__(self, git: Git, tree: str, folder: Path, adopted: Path) -> None:
-        """git writes new objects into `folder`. Those that it wrote earlier have been moved to `adopted`."""
+    def __init__(self, git: Git, tree: str, folder: Path, objects: Path) -> None:
+        """git writes the files' objects into `folder`, from which they are moved to the run's `objects`."""
         self.folder = folder
-        self._adopted = adopted
+        self._objects = objects
         self.status_reader = StatusReader(git, tree, folder)
         self.status: Status | None = None
         self.files: Mapping[str, SortedFile] = {}
@@ -275,7 +279,7 @@ class _PrivateIndex:
             else:
                 await self._run("read-tree", status.commit or "--empty")
                 await self._apply({path: each.content for path, each in files.items()})
-            self.tree_id = await self._run("write-tree", "--missing-ok")
+            self.tree_id = await self._write_tree()
             self._is_filled = True
         self.status = status
         self.files = files
@@ -284,7 +288,7 @@ class _PrivateIndex:
         self.folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         await self._run("read-tree", commit or "--empty")
         await self._apply(contents)
-        return await self._run("write-tree", "--missing-ok")
+        return await self._write_tree()
 
     async def _apply_since(self, earlier: Status, files: Mapping[str, SortedFile]) -> None:
         """Applies only what has changed since the last update, which was on the same commit."""
@@ -315,14 +319,19 @@ class _PrivateIndex:
         uncompressed = ("core.looseCompression=0",)  # Compressing the files would take most of a snapshot's time.
         await self._run("update-index", "--replace", *options, stdin=nul_separated(entries), settings=uncompressed)
 
-    async def _run(self, *arguments: str, stdin: bytes = b"", settings: tuple[str, ...] = ()) -> str:
+    async def _write_tree(self) -> str:
+        if self._git.is_confined:  # A sandbox must not see the files of the run's other trees.
+            return await self._run("write-tree", "--missing-ok")
+        # A tree object has no file's text, so it need not be searched for secrets on its way to the record.
+        self._objects.mkdir(PRIVATE_FOLDER, exist_ok=True)
+        return await self._run("write-tree", "--missing-ok", objects=self._objects)
+
+    async def _run(
+        self, *arguments: str, stdin: bytes = b"", settings: tuple[str, ...] = (), objects: Path | None = None
+    ) -> str:
         # LFS would otherwise copy each file into the user's own store.
         settings = (*_INDEX_SETTINGS, *settings, f"lfs.storage={self.folder}/lfs")
-        borrowed = [self.layout.objects]
-        # git writes each folder's tree object again unless it finds it. A sandbox must not see other trees' files.
-        if self._adopted.exists() and not self._git.is_confined:
-            borrowed.append(self._adopted)
-        store = PrivateStore(self.folder, tuple(borrowed))
+        store = PrivateStore(objects or self.folder, (self.layout.objects,))
         git = replace(self._git, store=store, index=self.folder / "index", settings=settings)
         answer = await git.run(self._tree, *arguments, access="read", stdin=stdin)
         return answer.text

@@ -36,10 +36,13 @@ STORED = "stored"
 _UNREAD = f"{SUBMODULE_MODE}:00000001"
 _SECRET = f"{SUBMODULE_MODE}:00000002"
 _NESTED = f"{SUBMODULE_MODE}:00000003"
+_MODE_LENGTH = len(f"{SUBMODULE_MODE}:")
 
 _LARGEST_BYTES = 16 * MIB
 _UNTOUCHED_BYTES = 2 * MIB
 """This limits the untracked files that nothing has touched since the run began, so that a data set costs no time."""
+_LARGEST_TYPED_BYTES = 256 * 1024
+"""If the untouched files do not all fit, those above this size are taken for data."""
 _UNTRACKED_BYTES = 128 * MIB
 """This limits the other untracked files, so that what a node downloads or builds does not fill the record."""
 _LEAST_BYTES = 8 * 1024
@@ -50,7 +53,7 @@ _MOST_FOUND_SECRETS = 200
 # A file system's clock moves in ticks: short ones where it keeps fractions of a second, and long ones elsewhere.
 _FINE_TICK_SECONDS = 0.02
 _COARSE_TICK_SECONDS = 2
-_NAMED_FOR_SECRETS = re.compile(r"(^|/)(\.env(\.(?!example|sample|template)[^/]*)?|\.envrc|\.netrc|[^/]*\.(p12|pfx))$")
+_NAMED_FOR_SECRETS = re.compile(r"(?s)\.env(\.(?!example|sample|template).*)?|\.envrc|\.netrc|.*\.(p12|pfx)")
 
 TakeNested = Callable[[str], Awaitable[tuple[str, str | None]]]
 """It takes a snapshot of a nested repository, and returns the id, and the commit if nothing is uncommitted."""
@@ -67,7 +70,7 @@ def unread_stand_in(info: os.stat_result, id_length: int) -> str:
 
 
 def _padded(stand_in: str, id_length: int) -> str:
-    return stand_in.ljust(len(f"{SUBMODULE_MODE}:") + id_length, "0")
+    return stand_in.ljust(_MODE_LENGTH + id_length, "0")
 
 
 def is_stand_in(content: str) -> bool:
@@ -83,7 +86,8 @@ def is_unread(content: str | None) -> bool:
 
 
 def is_named_for_secrets(path: str) -> bool:
-    return _NAMED_FOR_SECRETS.search(path) is not None
+    name = path.rpartition("/")[2]
+    return _NAMED_FOR_SECRETS.fullmatch(name) is not None
 
 
 def may_be_only_touched(change: FileChange) -> bool:
@@ -98,7 +102,7 @@ class SortedFile(NamedTuple):
     """What a snapshot holds for one file."""
 
     content: str | None
-    """This is STORED, a stand-in, a submodule's commit, or None for a file that is deleted."""
+    """The content is STORED, a stand-in, a submodule's commit, or None for a file that is deleted."""
     signature: tuple[int, ...] = ()
     """This changes when the file is written to."""
 
@@ -127,6 +131,7 @@ class FileSorter:
         self._earlier_stored: dict[str, Collection[str]] = defaultdict(set)
         self._room_for_untouched = _UNTOUCHED_BYTES
         self._room_for_untracked = _UNTRACKED_BYTES
+        self._has_data_set = False
 
     def remember(self, tree: str, stand_ins: Mapping[str, str], stored: Collection[str]) -> None:
         """Takes over how an earlier attempt sorted the tree's files."""
@@ -184,6 +189,7 @@ class FileSorter:
         copies = tuple(f"{copy}/" for copy in self.copies.get(tree, ()))
         self._room_for_untracked = _UNTRACKED_BYTES
         files: dict[str, SortedFile] = {}
+        unsorted: dict[str, os.stat_result] = {}
         for path in status.committed:
             if path in own_files or (copies and f"{path}/".startswith(copies)):
                 continue
@@ -191,15 +197,28 @@ class FileSorter:
                 files[path] = _DELETED
             elif path in last_sorted and path not in touched:
                 files[path] = last_sorted[path]
-            elif file := await self._sort_file(tree, path, status, take_nested):
+            elif info := _lstat(f"{tree}/{path}"):
+                unsorted[path] = info
+            else:
+                files[path] = _DELETED
+
+        untouched_bytes = sum(info.st_size for path, info in unsorted.items() if self._is_untouched(path, info, status))
+        self._has_data_set |= untouched_bytes > self._room_for_untouched
+        # Where there is no room for all, the smallest get it, as those are the files that people type.
+        for path in sorted(unsorted, key=lambda path: unsorted[path].st_size):
+            file = await self._sort_file(tree, path, unsorted[path], status, take_nested)
+            if file:
                 files[path] = file
         self._last_sorted[tree] = files
         return files
 
-    async def _sort_file(self, tree: str, path: str, status: Status, take_nested: TakeNested) -> SortedFile | None:
-        info = _lstat(f"{tree}/{path}")
-        if info is None:
-            return _DELETED
+    def _is_untouched(self, path: str, info: os.stat_result, status: Status) -> bool:
+        """Returns whether the file is untracked, and nothing has touched it since the run began."""
+        return status.committed[path] is None and info.st_ctime < self._run_began
+
+    async def _sort_file(
+        self, tree: str, path: str, info: os.stat_result, status: Status, take_nested: TakeNested
+    ) -> SortedFile | None:
         if self.is_own_output(info):
             self.own_files[tree].add(path)
             return None
@@ -211,17 +230,16 @@ class FileSorter:
         return SortedFile(await self._content_of_file(tree, path, info, status), signature)
 
     async def _content_of_file(self, tree: str, path: str, info: os.stat_result, status: Status) -> str:
-        secret = secret_stand_in(info.st_mtime_ns, status.id_length)
         unread = unread_stand_in(info, status.id_length)
         earlier = self._earlier_stand_ins[tree].get(path)
         is_untracked = status.committed[path] is None
-        is_untouched = is_untracked and info.st_ctime < self._run_began
+        is_untouched = self._is_untouched(path, info, status)
         if stat.S_ISLNK(info.st_mode):
             return STORED
         # This attempt may not know the secret that an earlier one found.
         if stands_for_secret(earlier) or (is_untracked and is_named_for_secrets(path)):
             self._find_secrets_in(Path(tree, path))
-            return secret
+            return secret_stand_in(info.st_mtime_ns, status.id_length)
         if earlier == unread or info.st_size > _LARGEST_BYTES or not stat.S_ISREG(info.st_mode):
             return unread
         if is_untracked and path not in self._earlier_stored[tree] and not self._take_room(info, is_untouched):
@@ -232,13 +250,14 @@ class FileSorter:
         except OSError:
             return unread
         if (is_untouched and self._find_secrets(content)) or self.holds_secret(content):
-            return secret
+            return secret_stand_in(info.st_mtime_ns, status.id_length)
         return STORED
 
     def _take_room(self, info: os.stat_result, is_untouched: bool) -> bool:
         """Counts an untracked file against its limit. Returns False if it does not fit."""
         size = max(info.st_size, _LEAST_BYTES)
-        if is_untouched and size <= self._room_for_untouched:
+        is_data = self._has_data_set and size > _LARGEST_TYPED_BYTES
+        if is_untouched and not is_data and size <= self._room_for_untouched:
             self._room_for_untouched -= size
             return True
         if not is_untouched and size <= self._room_for_untracked:

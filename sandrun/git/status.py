@@ -29,21 +29,23 @@ _INSTALLED_OR_BUILT = (
     r"node_modules|[^/]*\.(?:egg-info|tsbuildinfo)"
     r"|\.(?:tox|nox|eggs|gradle|next|nuxt|turbo|svelte-kit|parcel-cache|sass-cache|eslintcache)"
 )
-_CACHE = rf"(?:^|/)(?:{_MADE_AS_NEEDED}|{_INSTALLED_OR_BUILT})(?:/|\Z)"
+_CACHE = rf"/(?:{_MADE_AS_NEEDED}|{_INSTALLED_OR_BUILT})/"
 _OPTIONS = ("--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=all")
 # An entry starts with its kind: changed, unmerged or untracked. Its path comes last, and may have spaces of its own.
 _COLUMNS_BEFORE_PATH = {"1": 8, "u": 10, "?": 1}
 _QUICK_SECONDS = 0.03
+_TOLERATED_SECONDS = 0.15
+"""Slow calls in a row may take this much longer than usual before the index is copied, which has its own cost."""
 
 
 def is_cache(path: str) -> bool:
     """Returns whether an untracked path is one that tools make again by themselves, and so is nobody's work."""
-    return re.search(_CACHE, path) is not None
+    return re.search(_CACHE, f"/{path}/") is not None
 
 
 def is_made_as_needed(path: str) -> bool:
     """Returns whether a path is a cache that nobody would miss. `node_modules` is not: somebody has to install it."""
-    return re.search(rf"(?:^|/)(?:{_MADE_AS_NEEDED})(?:/|\Z)", path) is not None
+    return re.search(f"/(?:{_MADE_AS_NEEDED})/", f"/{path}/") is not None
 
 
 async def uncommitted(
@@ -101,7 +103,7 @@ class StatusReader:
         self._parse_entry = cache(_parse_entry)
         self._last_output = b""
         self._last_status: Status | None = None
-        self._last_seconds = 0.0
+        self._seconds_lost = 0.0
         self._usual_seconds = _QUICK_SECONDS
         self._git_with_copy: Git | None = None
         self._copied_signature: tuple[int, ...] | None = None
@@ -110,16 +112,20 @@ class StatusReader:
         git = self._git
         if self._git_with_copy and self._copied_signature == self._index_signature():
             git = self._git_with_copy
-        was_slow = self._last_seconds > 2 * self._usual_seconds
-        if was_slow:
+        is_too_slow = self._seconds_lost > _TOLERATED_SECONDS
+        if is_too_slow:
             with suppress(OSError, GitError):
                 git = await self._refresh_copy()
 
         began = _seconds_waited()
         answer = await git.run(self._repository, "status", *_OPTIONS, access="read")
-        self._last_seconds = _seconds_waited() - began
-        if was_slow:
-            self._usual_seconds = max(self._last_seconds, _QUICK_SECONDS)
+        seconds = _seconds_waited() - began
+        if is_too_slow:
+            self._usual_seconds = max(seconds, _QUICK_SECONDS)
+        if seconds > 2 * self._usual_seconds:
+            self._seconds_lost += seconds - self._usual_seconds
+        else:
+            self._seconds_lost = 0.0
 
         if self._last_status is None or self._last_output != answer.data:
             self._last_status = await self._parse(answer.fields)

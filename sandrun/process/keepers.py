@@ -66,14 +66,18 @@ class Keepers:
         self._expected += 1
         try:
             if self._engaged + len(self._idle) < self._expected:
-                with suppress(OSError):
-                    self._idle.insert(0, self._new_keeper())
+                self._order_spare()
             yield
         finally:
             self._expected -= 1
             # Ended now, it need not be waited for when the run ends.
             if self._idle and self._engaged + len(self._idle) > self._expected + _SPARE_KEEPERS:
                 self._idle.pop(0).close()
+
+    def _order_spare(self) -> None:
+        """Has the guardian fork a keeper while this process goes on. If that fails, the next command tries again."""
+        with suppress(OSError):
+            self._idle.insert(0, self._new_keeper())
 
     def _new_keeper(self) -> socket.socket:
         self._read_receipts()  # Many keepers may be ordered before the loop gets to them.
@@ -115,6 +119,7 @@ class Keepers:
         self._held = [descriptor]
         # Keepers outlive a guardian that is killed, and only those forked from now on have the descriptor.
         self._dismiss_idle()
+        self._order_spare()
 
     def engage(self, request: bytes, streams: list[int]) -> tuple[socket.socket, bytes]:
         """Sends a command to a keeper. Returns its socket, and what did not fit into that at once."""

@@ -202,6 +202,8 @@ class Mentions:
 
     def escape_marked(self, prompt: str, exists: Exists) -> str:
         first, *rest = prompt.split(f"{_MENTION_MARK}@")
+        if not rest:
+            return prompt
         unmarked = "@".join([first, *rest])
         start = re.compile(self.start)
         pieces = [first]

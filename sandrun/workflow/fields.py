@@ -118,6 +118,8 @@ class InputKeys:
 
 @dataclass(eq=False, repr=False)
 class ValidationContext:
+    """What every validator may use while one file is read."""
+
     document: Document
     kinds: Mapping[str, Any] = field(default_factory=dict)
     """The classes of node, each under the keys that make a node of that kind."""

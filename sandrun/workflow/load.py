@@ -17,7 +17,6 @@ from sandrun.workflow.checks import ReadChecker, node_problems
 from sandrun.workflow.document import Document, Location, as_data, as_yaml
 from sandrun.workflow.fields import InputKeys, ValidationContext, validate_shape
 from sandrun.workflow.graph import Graph, GraphNode
-from sandrun.workflow.includes import Includes
 from sandrun.workflow.inputs import convert_declaration
 from sandrun.workflow.models import BaseNode, UsesNode, Workflow
 from sandrun.workflow.options import Overrides, Settings
@@ -332,6 +331,8 @@ def _read_prompt_files(node: GraphNode, loaded: LoadedWorkflow, size: _Size) -> 
         return loaded.loading.read(file, limits.FILE_BYTES).replace("\r\n", "\n").replace("\r", "\n")
 
     def read(key: str, name: str) -> str | None:
+        from sandrun.workflow.includes import Includes  # Only a workflow with a prompt file loads this.
+
         try:
             _read_beside(name, loaded)
             includes = Includes(loaded.loading.file.parent / name, read_text, loaded.templates)
