@@ -151,7 +151,6 @@ class ItemNoted(NodeEvent, on_disk="item_noted"):
     commit: Safe[str | None] = None
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
 class PassingEvent(NodeEvent, on_disk=None):
     """An event that is only for those who watch the run. It is not recorded."""
 
@@ -383,7 +382,6 @@ class WorkDiscarded(Event, on_disk="work_discarded"):
     """The same in a few words, for each node's own line."""
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
 class WorkOutdated(WorkDiscarded, on_disk="work_outdated"):
     """Results that must be produced again. If one comes out as before, the work after it is still valid."""
 

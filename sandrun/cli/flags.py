@@ -58,7 +58,7 @@ ResumeFlag = Annotated[
 ]
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(init=False, eq=False, repr=False)
 class _FlagGroup:
     """Flags that several commands take together. Each field is one flag."""
 
@@ -179,9 +179,7 @@ def with_run_flags(command: Callable[..., int]) -> Callable[..., int]:
     for name, parameter in inspect.signature(command).parameters.items():
         if parameter.annotation in (RunFlags, PromptFlags):
             groups[name] = parameter.annotation
-            # Typer builds a validator for each flag that has a value, so the defaults are left to the group.
-            flags = inspect.signature(parameter.annotation).parameters.values()
-            parameters += [flag.replace(default=None) for flag in flags]
+            parameters += inspect.signature(parameter.annotation).parameters.values()
         else:
             parameters.append(parameter)
     parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in parameters]
@@ -189,8 +187,7 @@ def with_run_flags(command: Callable[..., int]) -> Callable[..., int]:
     @wraps(command)
     def gathered(**given: Any) -> int:
         for name, group in groups.items():
-            values = {field.name: given.pop(field.name) for field in fields(group)}
-            given[name] = group(**{flag: value for flag, value in values.items() if value is not None})
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
         return command(**given)
 
     gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

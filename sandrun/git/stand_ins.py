@@ -42,7 +42,7 @@ _LARGEST_BYTES = 16 * MIB
 _UNTOUCHED_BYTES = 2 * MIB
 """This limits the untracked files that nothing has touched since the run began, so that a data set costs no time."""
 _LARGEST_TYPED_BYTES = 256 * 1024
-"""If the untouched files do not all fit, those above this size are taken for data."""
+"""If the untouched files would fit one by one but not together, those above this size are taken for data."""
 _UNTRACKED_BYTES = 128 * MIB
 """This limits the other untracked files, so that what a node downloads or builds does not fill the record."""
 _LEAST_BYTES = 8 * 1024
@@ -202,8 +202,9 @@ class FileSorter:
             else:
                 files[path] = _DELETED
 
-        untouched_bytes = sum(info.st_size for path, info in unsorted.items() if self._is_untouched(path, info, status))
-        self._has_data_set |= untouched_bytes > self._room_for_untouched
+        untouched = [info.st_size for path, info in unsorted.items() if self._is_untouched(path, info, status)]
+        if sum(size for size in untouched if size <= _UNTOUCHED_BYTES) > _UNTOUCHED_BYTES:
+            self._has_data_set = True
         # Where there is no room for all, the smallest get it, as those are the files that people type.
         for path in sorted(unsorted, key=lambda path: unsorted[path].st_size):
             file = await self._sort_file(tree, path, unsorted[path], status, take_nested)

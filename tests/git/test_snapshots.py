@@ -115,6 +115,19 @@ class TestUnreadFiles:
         os.utime(data[599], ns=(times.st_atime_ns, times.st_mtime_ns))
         assert "data/599" in repo.resume().exits(1).err and repo.marks == ["check"]
 
+    def test_a_data_set_leaves_room_for_the_users_notes(self, repo):
+        for number in range(4):
+            repo.write(f"data/{number}", f"DATA {number} ".ljust(2**20, "."))
+        repo.write("todo.md", "my own notes")
+        repo.run("nodes: {a: {run: 'true'}}").exits(0)
+        assert "my own notes" in stored(repo) and "DATA" not in stored(repo)
+
+    def test_one_huge_file_does_not_crowd_out_a_large_one(self, repo):
+        (repo.dir / "data.bin").write_bytes(bytes(3 * 2**20))
+        repo.write("thesis.txt", "my own thesis".ljust(2**20, "."))
+        repo.run("nodes: {a: {run: 'true'}}").exits(0)
+        assert "my own thesis" in stored(repo)
+
     def test_a_node_that_edits_one_has_changed_the_tree(self, repo, data):
         workflow = """
             nodes:
