@@ -170,7 +170,7 @@ class ProviderLimits(_OneOrBoth):
 
 
 class Repeat(YamlModel):
-    max: Annotated[Count, Field(le=limits.ITEMS)]
+    max: Annotated[int, Field(ge=1, le=limits.ITEMS), from_inputs(), ALSO_TEMPLATE]
     """The most rounds."""
     until: Condition | None = None
     """Checked after each round. Without it, an agent's completion signal ends the loop."""

@@ -146,6 +146,7 @@ def test_the_schema_describes_every_key_and_agrees_with_validate(project):
         "{run: x, retry: 3}": False,
         "{run: x, timeout: soon}": False,
         "{run: x, repeat: {until: true}}": False,
+        "{run: x, repeat: {max: 10001, until: true}}": False,
         "{run: x, on_error: retry}": False,
         "{run: x, sandbox: docker}": False,
         "{run: x, cwd: }": False,
