@@ -9,8 +9,14 @@ FaultKind = Literal["auth", "quota", "request", "rate_limit", "server", "network
 """The cause of a failure that lies with a provider or a server."""
 PROVIDERS_FAULTS = ("auth", "quota", "rate_limit", "server", "network")
 """These kinds of error are the provider's fault, and say nothing about the task."""
+
+# A recorded error shows some facts only by its wording, so these texts must not change.
 BREAKER_REFUSAL = "the breaker for "
-"""The message of a `BreakerError` starts so. Stored records are read by this text, so it must not change."""
+"""The message of a `BreakerError` starts so."""
+CANNOT_BE_MERGED = "cannot be merged"
+"""A `MergeError`'s first line says so if the checkout or the target is in the way, and the work is not at fault."""
+ACCEPT_CHANGES = "--accept-changes"
+"""The hint of an `ExpectationError` names this flag if the work is held back only for its changes to tests."""
 
 _ADVICE: dict[FaultKind, tuple[bool | None, str]] = {
     "auth": (False, "the key or login is rejected; correct it or log in again, then resume"),
@@ -143,17 +149,33 @@ class ErrorInfo:
         """Tells whether sandrun did not let the node try. Such a failure does not count toward `on_error.after`."""
         return self.is_breaker_refusal or self.type in (BudgetError.__name__, NotIdempotentError.__name__)
 
+    @property
+    def is_items_fault(self) -> bool:
+        """Tells whether the failure is one item's own. If not, any item of a backlog would have failed so."""
+        if self.type == MergeError.__name__:
+            first_line = self.message.partition("\n")[0]
+            return f" {CANNOT_BE_MERGED}" not in first_line
+        if self.kind in PROVIDERS_FAULTS and self.type != HttpError.__name__:
+            return False
+        failures_of_the_run = [each.__name__ for each in (BudgetError, RunTimeoutError, RecordError, InternalError)]
+        return not (self.is_breaker_refusal or self.type in failures_of_the_run)
+
+    @property
+    def awaits_acceptance(self) -> bool:
+        """Tells whether the work was held back only until someone says that its changes to tests are right."""
+        return self.type == ExpectationError.__name__ and ACCEPT_CHANGES in (self.hint or "")
+
 
 class Failure(Exception):
     """A node has failed. The keywords that it takes are the fields of `ErrorInfo`."""
 
     retryable: ClassVar[bool | None] = None
     catchable: bool = True
-    """Whether an `on_error` strategy may handle it."""
+    """An `on_error` strategy may handle the failure."""
     is_for_the_agent: bool = False
-    """Whether another round of a loop could mend it, as it can a conflict or what a hook rejects."""
+    """Another round of a loop could mend the failure, as it can a conflict or what a hook rejects."""
     is_breaker: ClassVar[bool] = False
-    """Whether an open breaker has refused the call just now, so that no CLI was started."""
+    """An open breaker has refused the call just now, so that no CLI was started."""
     recorded_as: ClassVar["type[Failure] | None"] = None
     """Records, workflows and scripts see a failure under this type, if it is not to be its own."""
 

@@ -19,6 +19,7 @@ from typing import NamedTuple
 from sandrun.text import to_bytes
 
 _STEP = re.compile(r"\[(?P<item>[^\]]*)\]|#(?P<round>\d+)|@")
+_ROUND = r"#\d+(?![^\[]*\])"  # A `#` between brackets belongs to an item's key.
 _BY_KEY = "="
 # Brackets would end the key, `%XX` would read as an escape, ": " as the start of a label, and outer spaces get lost.
 _MISREAD_IN_A_KEY = r"[\[\]]|%(?=[0-9A-F]{2})|(?<=:) |\A | \Z"
@@ -101,21 +102,21 @@ class ExecutionId:
         return with_labels(self.path, self.labels)
 
     @property
-    def in_any_round(self) -> "ExecutionId":
-        """An id that is equal for the executions of one node that differ only in their rounds."""
+    def without_rounds(self) -> "ExecutionId":
+        """Returns an id that is equal for the executions of one node that differ only in their rounds."""
         return ExecutionId(self.node, self.items)
 
     def is_within(self, steps: tuple[Step, ...]) -> bool:
         return self.steps[: len(steps)] == steps
 
-    def parting(self, other: "ExecutionId") -> tuple[Step, Step] | None:
+    def first_differing_steps(self, other: "ExecutionId") -> tuple[Step, Step] | None:
         """Returns the first pair of steps in which the two ids differ: this one's, and the other's."""
         for ours, theirs in zip(self.steps, other.steps, strict=False):
             if ours != theirs:
                 return ours, theirs
         return None
 
-    def moved(self, inner_path: str, old_path: str) -> str:
+    def new_path_of(self, inner_path: str, old_path: str) -> str:
         """Returns the new path of an execution inside this one, whose item was at `old_path` in an earlier list."""
         inner_steps = steps_of(inner_path)[len(steps_of(old_path)) :]
         return node_of(inner_path) + steps_of(self.path) + inner_steps
@@ -157,6 +158,21 @@ def node_of(path: str) -> str:
 def steps_of(path: str) -> str:
     """Returns what follows the node's id: `[0]#2` for `test[0]#2`."""
     return path.removeprefix(node_of(path))
+
+
+def is_in_item(path: str) -> bool:
+    """Tells whether the path or key is an item's, or that of anything inside one."""
+    return "[" in path
+
+
+def before_rounds(path: str) -> str:
+    """Returns the path up to its first round: `fix[#14]` for `fix[#14]#2`."""
+    return re.split(_ROUND, path, maxsplit=1)[0]
+
+
+def without_round_numbers(path: str) -> str:
+    """Returns a text that is equal for the paths which differ only in the numbers of their rounds."""
+    return re.sub(_ROUND, "#", path)
 
 
 def ends_in_item(path: str) -> bool:

@@ -96,13 +96,13 @@ def _why_it_is_over(state: RunState, fresh: Preparation) -> str | None:
     if not state.attempts:
         return None
     attempt = state.attempts[-1]
-    error = attempt.finished and attempt.finished.error
+    error = attempt.finished.error if attempt.finished else None
     if not (error and error.node):
         return None
     items = [row for row in attempt.items.around_path(error.node) if row.is_of_backlog]
     if error.retryable is False and any(row.state == "parked" for row in items):
         return "ended at a parked item"
-    if items and state.counted_attempts >= fresh.loaded.workflow.max_attempts and not fresh.request.options.force:
+    if items and state.has_used(fresh.loaded.workflow.max_attempts) and not fresh.request.options.force:
         return "has used its max_attempts"
     return None
 
@@ -124,8 +124,9 @@ def _latest_like(fresh: Preparation) -> RunFolder | None:
     masked = Format1Masks(fresh.masker).mask_inputs(public)
     format_1_header = replace(header, inputs_digest=digest(sorted(masked.items())))
     for each in (header, format_1_header):
-        for run in fresh.store.newest_first(job_mark(each)):
-            return run
+        latest = next(iter(fresh.store.newest_first(job_mark(each))), None)
+        if latest:
+            return latest
     return _imported_like(fresh)
 
 

@@ -20,7 +20,7 @@ from sandrun.attempt.preparation import Preparation
 from sandrun.disk import PRIVATE_FOLDER
 from sandrun.engine.budget import Ledger
 from sandrun.engine.context import Admission, AttemptContext, AttemptOptions
-from sandrun.engine.definitions import is_reaction, must_act_once
+from sandrun.engine.definitions import acts_once_in_a_run
 from sandrun.engine.digests import Digests, ValueDigests, path_roles
 from sandrun.engine.execution import Reuse
 from sandrun.engine.history import History
@@ -375,7 +375,7 @@ class AttemptRunner:
             inline_workflow=preparation.loaded.inline,
             nodes={node.id: node.lineage[-2].id or None for node in nodes},
             max_attempts=preparation.loaded.workflow.max_attempts,
-            act_once=tuple(node.id for node in nodes if must_act_once(node) and not is_reaction(node)),
+            act_once=tuple(node.id for node in nodes if acts_once_in_a_run(node)),
         )
         self.recorder.emit(started)
         for note in preparation.notes:

@@ -7,7 +7,7 @@ from pathlib import Path
 from sandrun.attempt.preflight import load_checked
 from sandrun.attempt.preparation import inline_workflow_of
 from sandrun.cli.exits import SECRETS
-from sandrun.engine.definitions import is_reaction, must_act_once, second_act_refusal
+from sandrun.engine.definitions import acts_once_in_a_run, second_act_refusal
 from sandrun.engine.secrets import add_env_secrets
 from sandrun.errors import Refusal
 from sandrun.events import NodeActed
@@ -54,6 +54,6 @@ def foreseen_refusal(state: RunState, failed_act: NodeActed | None) -> str | Non
     if failed_act is None:
         return None
     node = loaded.graph.nodes.get(failed_act.node)
-    if node and must_act_once(node) and not is_reaction(node):
+    if node and acts_once_in_a_run(node):
         return str(second_act_refusal([failed_act.path], "start afresh"))
     return None

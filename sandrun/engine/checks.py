@@ -11,14 +11,14 @@ from pathlib import Path
 
 from sandrun.engine.concurrency import FailureScope
 from sandrun.engine.context import AttemptContext
-from sandrun.engine.definitions import is_act
+from sandrun.engine.definitions import is_act, is_in_error_branch
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.history import Record
 from sandrun.engine.leaf import run_leaf
 from sandrun.engine.results import Result
 from sandrun.engine.run_node import run_node
 from sandrun.engine.scope import Parent, Scope
-from sandrun.engine.trees import RequiredCheck, how_to_switch, wrong_branch
+from sandrun.engine.trees import RequiredCheck
 from sandrun.errors import Failure, GitError
 from sandrun.event_values import Snapshot
 from sandrun.events import NodeFinished, Section
@@ -26,7 +26,6 @@ from sandrun.git.calls import file_errors
 from sandrun.git.layout import repository_of
 from sandrun.nodes.command import RunNode
 from sandrun.process.loop import outlast_cancellation
-from sandrun.records.state import WorktreeRecord
 from sandrun.workflow.graph import GraphNode, in_order
 
 _MOST_SWEEPS = 3
@@ -46,11 +45,10 @@ class Checks:
             return
         required = self.as_required(check, scope)
         execution = NodeExecution(self._attempt, check, required.scope, "node", check.spec.kind)
-        judged = self._attempt.trees.worktrees.by_outer_check.get(execution.key)
-        if judged and required.tree:
-            branch = await self._attempt.trees.git.branch_of(required.tree)
-            self._require_branch_with_the_work(required, judged, branch)
-            if self._may_be_skipped(required, judged, branch):
+        if self._attempt.trees.worktrees.by_outer_check.get(execution.key):
+            from sandrun.engine.worktrees.outer_checks import has_passed_in_worktrees
+
+            if await has_passed_in_worktrees(self._attempt.trees, required, execution.key):
                 with execution.recording():
                     execution.result.status = "skipped"
                 return
@@ -62,49 +60,6 @@ class Checks:
             may_reuse = await self._pass_holds(required, await self._snapshot_of(required.tree))
         await self._execute(execution, required, may_reuse)
         self._required.add(required)
-
-    def _require_branch_with_the_work(
-        self, check: RequiredCheck, judged: list[WorktreeRecord], branch: str | None
-    ) -> None:
-        """If the user has switched branch since work landed in the checkout, the check would pass without seeing it."""
-        if branch in self._attempt.trees.own_branches:
-            return
-        for record in judged:
-            assert record.finished
-            tree = record.worktree.repository
-            target = record.worktree.target
-            if check.node.id in record.finished.awaited_checks and tree == check.tree and branch != target:
-                hint = f"{how_to_switch(tree, target)}, then resume"
-                raise GitError(wrong_branch(tree, branch, target), hint=hint, retryable=False)
-
-    def _may_be_skipped(self, check: RequiredCheck, judged: list[WorktreeRecord], branch: str | None) -> bool:
-        """A check is skipped if it has passed in each worktree that it judges, and no work has reached its own tree."""
-        assert check.tree
-        use = self._attempt.trees.use[check.tree]
-        edited_in_own_tree = use.left_by_nodes.keys() - use.by_products.keys()
-        if edited_in_own_tree:
-            return False
-        all_worktrees = self._attempt.trees.worktrees.by_folder.values()
-        if any(record.is_merged and record.worktree.target == branch for record in all_worktrees):
-            return False
-        return all(record.finished and check.node.id in record.finished.passed_checks for record in judged)
-
-    def has_landed_in_worktree(self, node: GraphNode, scope: Scope) -> bool:
-        """Tells whether the node's worktree was merged into the one around it, which must then pass its checks."""
-        if scope.workplace.worktree is None:
-            return False
-        worktrees = self._attempt.trees.worktrees
-        folders = worktrees.folders_by_key.get(scope.id_of(node).key, ())
-        records = [worktrees.by_folder[folder] for folder in folders]
-        return any(record.is_merged and record.worktree.target == scope.workplace.worktree.branch for record in records)
-
-    def carry_over(self, check: RequiredCheck, outer: Scope) -> None:
-        """Requires a check of an inner worktree in the outer one, where its work has landed."""
-        required = self.as_required(check.node, check.scope.moved_into(outer))
-        required.has_passed = check.has_passed
-        required.passed_on = check.passed_on
-        if required.tree == outer.workplace.worktree_folder:
-            self._required.add(required)
 
     def use_command_as_check(self, command: GraphNode, scope: Scope, ending: Result | NodeFinished) -> None:
         """In a merging worktree with no `check`, makes a command required as one, if it passed and changed no file.
@@ -167,11 +122,7 @@ class Checks:
         required = self._required
         folder = scope.workplace.worktree_folder
         # Clean-up and error branches must run whatever state the files are in.
-        if (
-            self._attempt.is_rehearsal
-            or scope.mode.is_reaction
-            or any(each.section == "branch" for each in node.lineage)
-        ):
+        if self._attempt.is_rehearsal or scope.mode.is_reaction or is_in_error_branch(node):
             return
         acts = required.has_any(folder) and is_act(node)
         if not (acts or folder in required.has_some_from_record):

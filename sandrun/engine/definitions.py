@@ -309,8 +309,22 @@ def second_act_refusal(paths: list[str], afresh: str) -> ResumeError:
     )
 
 
+def always_runs(node: GraphNode) -> bool:
+    """Tells whether the node, or one around it, has `always_run`."""
+    return any(each.spec.always_run for each in node.lineage)
+
+
+def is_in_error_branch(node: GraphNode) -> bool:
+    return any(each.section == "branch" for each in node.lineage)
+
+
 def must_act_once(node: GraphNode) -> bool:
-    return not (node.spec.idempotent or any(each.spec.always_run for each in node.lineage))
+    return not (node.spec.idempotent or always_runs(node))
+
+
+def acts_once_in_a_run(node: GraphNode) -> bool:
+    """Tells whether the node must not act twice, however often the run ends."""
+    return must_act_once(node) and not is_reaction(node)
 
 
 def is_reaction(node: GraphNode) -> bool:

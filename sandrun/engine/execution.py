@@ -8,7 +8,7 @@ again thus makes later nodes run again by getting a new stamp, and spares them b
 import asyncio
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.scope import Parent, Scope
 from sandrun.engine.secrets import secret_flows
 from sandrun.errors import Failure, InternalError
-from sandrun.event_values import Stored
+from sandrun.event_values import FileChange, Stored
 from sandrun.events import NodeActed, NodeFinished, NodeStarted, Role
 from sandrun.nodes.leaf import Waiting
 from sandrun.text import digest
@@ -29,6 +29,8 @@ CONTAINER_KINDS = ("for_each", "repeat", "group", "uses", "worktree", "check")
 
 
 class NodeExecution:
+    """One run of a node, an item or a round. Its work is done inside `recording`, and fills its `result`."""
+
     def __init__(self, attempt: AttemptContext, node: GraphNode, scope: Scope, role: Role, kind: str) -> None:
         self.attempt = attempt
         self.node = node
@@ -65,12 +67,34 @@ class NodeExecution:
             return True
         return any(result.blocks_resume for result in self.as_parent.results("nodes"))
 
+    @property
+    def earlier_changes(self) -> Sequence[FileChange]:
+        """Returns the changes to files that it made in earlier attempts."""
+        return self.attempt.history.effects.changes.get(self.key, ())
+
+    # Restoring it
+
+    def restore(self) -> bool:
+        """Takes the result from an earlier attempt or, inside a backlog's item, from an earlier run."""
+        if self.attempt.reuse.restore(self):
+            return True
+        turn = self.scope.loops.backlog_turn
+        return turn is not None and turn.restore_step(self)
+
+    async def restore_work(self, scope: Scope) -> bool:
+        """Does the same for only a leaf's own work, whose check or landing has yet to pass."""
+        turn = scope.loops.backlog_turn
+        if turn:
+            await turn.kept_work.recall_edits(self, scope)
+        if self.attempt.reuse.restore_work(self):
+            return True
+        return turn is not None and turn.kept_work.restore(self, scope)
+
     # Carrying it out
 
     def start_over(self) -> None:
-        """Forgets what it has done so far. Others hold its result, so that is emptied in place."""
-        result = self.result
-        vars(result).update(vars(Result()), index=result.index, item=result.item)
+        """Forgets what it has done so far."""
+        self.result.become(Result())
         self.as_parent.children.clear()
         self._has_recorded_work = False
         self._ended = None
@@ -143,7 +167,7 @@ class NodeExecution:
         self._emit_ending("work", is_provisional=True)
 
     @contextmanager
-    def pending(self) -> Iterator[None]:
+    def undone_if_cancelled(self) -> Iterator[None]:
         """Surrounds what must still go well after its own work has succeeded. A cancellation undoes the success."""
         try:
             yield
@@ -172,7 +196,10 @@ class NodeExecution:
 
     def depends_on_whole_node(self, status: str, handled: str | None) -> bool:
         """Tells whether such an ending also depends on the keys that only steer a node, such as its timeouts."""
-        return (status != "succeeded" and handled != "repeat") or self.kind == "worktree"
+        if self.kind == "worktree":
+            return True  # Those keys include `worktree`, which says where its work is delivered.
+        # A longer timeout may change how a failure ends. A round that only failed its check has done its work.
+        return status != "succeeded" and handled != "repeat"
 
     def images(self) -> dict[str, str]:
         """Returns the container images that it depends on."""
@@ -295,13 +322,20 @@ class Reuse:
         """Tells whether the execution would do just what it did in that earlier act."""
         return False
 
-    def old_recovery_stamp(self, execution: NodeExecution, message: str) -> str | None:
-        """Returns the stamp of its `then: recover` branch, if a record of an older format has begun that."""
-        return None
+    def recovery_stamp(self, execution: NodeExecution, message: str) -> str:
+        """Returns what a `then: recover` branch depends on. Its finished steps hold while the failure is the same."""
+        return digest(execution.fingerprint(), execution.attempt.digests.of_value(message))
 
-    def old_item_name(self, fan_out: NodeExecution, item: Any) -> str | None:
-        """Returns the name under which a record of an older format has this item, if it has."""
-        return None
+    def item_name(self, fan_out: NodeExecution, item: Any) -> str:
+        """Returns the name under which the item is recorded."""
+        return fan_out.attempt.digests.of_value(item)
+
+
+def kind_of_work(node: GraphNode) -> str:
+    """Returns the kind of the node's execution inside any `for_each` and `worktree`."""
+    if node.spec.repeat:
+        return "repeat"
+    return node.spec.kind
 
 
 def readable_output(output: Any, stdout: Stored | None) -> Any:

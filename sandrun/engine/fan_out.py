@@ -37,6 +37,8 @@ _TERMINAL_STYLE = r"\x1b\[[0-?]*[ -/]*[@-~]"
 
 
 class FanOut:
+    """The items of one execution of a `for_each` without `once_per`."""
+
     def __init__(self, whole: NodeExecution, item_kind: str) -> None:
         self._whole = whole
         self._item_kind = item_kind
@@ -99,10 +101,9 @@ def items_of(whole: NodeExecution) -> list[Any]:
 
 def _steps(whole: NodeExecution, items: list[Any], labels: Iterable[str]) -> Iterator[Item]:
     """An item is known by its value, so that one added to the list does not shift the others' records."""
-    attempt = whole.attempt
     seen = Counter[str]()
     for index, (item, label) in enumerate(zip(items, labels, strict=True)):
-        name = attempt.reuse.old_item_name(whole, item) or attempt.digests.of_value(item)
+        name = whole.attempt.reuse.item_name(whole, item)
         seen[name] += 1
         yield Item(f"{name}.{seen[name]}", index, label)
 

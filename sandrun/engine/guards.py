@@ -255,6 +255,6 @@ class Guards:
         is_expected = any(each.spec.expect and each.spec.expect.changes is not None for each in execution.node.lineage)
         if execution.has_acted or result.changes or result.move or result.facts.completed or is_expected:
             return
-        if result.facts.agent != "echo" and not self._attempt.history.effects.changes.get(execution.key):
+        if result.facts.agent != "echo" and not execution.earlier_changes:
             words = self._attempt.recorder.masker.clip(" ".join(as_text(answer).split()), _LAST_WORDS_CHARACTERS)
             self._attempt.warn(f"it called no tool and changed nothing; it said: {words}", execution.path)

@@ -18,7 +18,7 @@ from pathlib import Path
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
-from sandrun.errors import CheckError, ExpectationError
+from sandrun.errors import ACCEPT_CHANGES, CheckError, ExpectationError
 from sandrun.event_values import FileChange, combined
 from sandrun.events import Event, NodeFinished, NodeStarted, TestsWeakened, WorkDiscarded
 from sandrun.execution_id import ExecutionId
@@ -236,7 +236,7 @@ async def _as_they_are_now(attempt: AttemptContext, tree: str, changes: Sequence
 async def _name_weakened_tests(execution: NodeExecution, scope: Scope, tree: str) -> None:
     attempt = execution.attempt
     result = execution.result
-    earlier = attempt.history.effects.changes.get(execution.key, ())
+    earlier = execution.earlier_changes
     own = combined([*earlier, *result.changes])
     changes = own
     if scope.judged_calls:
@@ -257,7 +257,7 @@ async def _name_weakened_tests(execution: NodeExecution, scope: Scope, tree: str
     is_accepted = result.reused and attempt.options.accepts_changes
     did_nothing_else = weakened and len(weakened) == len(changes)
     if did_nothing_else and execution.node.judges and not is_accepted:
-        accept = f"`sandrun resume {attempt.recorder.folder.id} --accept-changes`"
+        accept = f"`sandrun resume {attempt.recorder.folder.id} {ACCEPT_CHANGES}`"
         raise ExpectationError(
             f"all that {result.facts.agent} did was to cut, rewrite or delete tests: {some(weakened)}",
             hint=f"read its diff; if the tests were wrong, go on with {accept}, or set `protect: false`",

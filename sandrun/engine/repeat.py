@@ -25,11 +25,11 @@ _NOT_LANDED = (
 )
 _COMMAND_NOT_FOUND = 127
 
-RunOnce = Callable[[NodeExecution, Scope], Awaitable[None]]
+RunWork = Callable[[NodeExecution, Scope], Awaitable[None]]
 
 
-class Loop:
-    """The rounds of one execution, `whole`. `run_once` does the node's own work in a round."""
+class Repeat:
+    """The rounds of one execution, `whole`. `run_round_work` does the node's own work in a round."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Loop:
         scope: Scope,
         agents: AgentCalls,
         worktree: "ManagedWorktree | None",
-        run_once: RunOnce,
+        run_round_work: RunWork,
     ) -> None:
         """`worktree` is the node's own, if it has one. It lands in a round, so the next can mend a conflict."""
         assert whole.node.spec.repeat
@@ -48,7 +48,7 @@ class Loop:
         self._scope = scope
         self._agents = agents
         self._worktree = worktree
-        self._run_once = run_once
+        self._run_round_work = run_round_work
         self._members = frozenset(each.id for each in self._node.walk() if self._node.encloses(each))
         self._last_round: Mapping[str, Result] | None = None
         self._checks_of_round: list[RequiredCheck] = []
@@ -133,7 +133,7 @@ class Loop:
             if self._may_reuse_whole(one_round, number) and self._attempt.reuse.restore(one_round):
                 return
             try:
-                await self._run_once(one_round, one_round.scope)
+                await self._run_round_work(one_round, one_round.scope)
                 await self._deliver_if_done(one_round)
             except Failure as failure:
                 if not self._ends_only_the_round(failure):
@@ -153,7 +153,7 @@ class Loop:
     async def _deliver_if_done(self, one_round: NodeExecution) -> None:
         if self._worktree is None or self._attempt.is_rehearsal or not self._is_done(one_round):
             return
-        with one_round.pending():
+        with one_round.undone_if_cancelled():
             if self._node.check:  # It would be too late once the work has landed.
                 self._agents.fail_if_nothing_changed()
             await self._worktree.deliver(one_round.scope)
@@ -180,7 +180,7 @@ class Loop:
     def _count(self, one_round: NodeExecution) -> None:
         """Keeps count of the rounds in a row that got nowhere."""
         # A round that failed halfway in an earlier attempt may have made its changes then.
-        if one_round.result.changes or self._attempt.history.effects.changes.get(one_round.key):
+        if one_round.result.changes or one_round.earlier_changes:
             self._rounds_without_changes = 0
         else:
             self._rounds_without_changes += 1

@@ -7,6 +7,7 @@ from typing import Any
 from sandrun.errors import ErrorInfo, Failure
 from sandrun.event_values import FileChange, HeadMove, Snapshot
 from sandrun.events import NodeStatus, Strategy
+from sandrun.execution_id import is_in_item
 from sandrun.nodes.agent.stream_log import read_messages
 from sandrun.nodes.leaf import Facts, Waiting
 from sandrun.records.recorder import Recorder
@@ -40,7 +41,7 @@ class Result:
     """A digest that is new whenever the work really runs, which makes the nodes after it run again."""
     reused: bool = False
     blocks_resume: bool = False
-    """It holds a node that acted without ending well and must not act twice."""
+    """The execution, or one inside it, has acted without ending well and must not act twice."""
     digests: dict[str, str] = field(default_factory=dict)
     """A cache of the digests of the fields that later nodes have read."""
 
@@ -51,6 +52,10 @@ class Result:
     @property
     def unhandled(self) -> Failure | None:
         return self.failure if self.handled is None else None
+
+    def become(self, other: "Result") -> None:
+        """Takes over all of `other` but its item. Others hold this result already, so it is changed in place."""
+        vars(self).update(vars(other), index=self.index, item=self.item)
 
     def raise_unless_ended_well(self) -> None:
         """Hands the outcome of a round, or of the work in a worktree, to the execution around it."""
@@ -101,7 +106,7 @@ def _item_views(node_id: str, items: list[Result], recorder: Recorder) -> list[N
 
 def _explain_missing(node_id: str, result: Result, name: str) -> str:
     if result.status != "succeeded":
-        is_item = "[" in node_id
+        is_item = is_in_item(node_id)
         guard = "its `success`" if is_item else f"`nodes.{node_id.rpartition('/')[2]}.success`"
         why = _WHY_NOTHING.get(result.status, f"was {result.status}")
         return f"`{node_id}` {why}, so it has no `{name}`; check {guard} first"

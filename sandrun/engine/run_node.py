@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from sandrun.durations import format_duration
 from sandrun.engine.concurrency import FailureScope, Stopwatch, side_by_side
 from sandrun.engine.context import AttemptContext
-from sandrun.engine.execution import NodeExecution, as_failure
+from sandrun.engine.execution import NodeExecution, as_failure, kind_of_work
 from sandrun.engine.expectations import Expectations
 from sandrun.engine.leaf import run_leaf
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
@@ -48,7 +48,7 @@ async def run_node(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Re
     with execution.recording():
         if not _is_wanted(execution):
             execution.result.status = "skipped"
-        elif not _restore(execution):
+        elif not execution.restore():
             await _run_items(execution)
     return execution.result
 
@@ -57,9 +57,7 @@ def _item_kind(node: GraphNode) -> str:
     """An execution's kind names the outermost key that it applies. This is the kind inside any `for_each`."""
     if node.spec.worktree:
         return "worktree"
-    if node.spec.repeat:
-        return "repeat"
-    return node.spec.kind
+    return kind_of_work(node)
 
 
 def _is_wanted(execution: NodeExecution) -> bool:
@@ -73,20 +71,12 @@ def _is_wanted(execution: NodeExecution) -> bool:
         raise
 
 
-def _restore(execution: NodeExecution) -> bool:
-    """Takes the result from an earlier attempt or, inside a backlog's item, from an earlier run."""
-    if execution.attempt.reuse.restore(execution):
-        return True
-    turn = execution.scope.loops.backlog_turn
-    return turn is not None and turn.restore_step(execution)
-
-
 async def _run_items(execution: NodeExecution) -> None:
     node = execution.node
     if node.spec.once_per:
         from sandrun.engine.backlog.working import Backlog
 
-        await Backlog(execution, _item_kind(node), _restore, _run_with_on_error).run()
+        await Backlog(execution, _item_kind(node), _run_with_on_error).run()
     elif node.spec.for_each is not None:
         from sandrun.engine.fan_out import FanOut
 
@@ -97,15 +87,15 @@ async def _run_items(execution: NodeExecution) -> None:
 
 async def _run_item(item: NodeExecution) -> None:
     with item.recording():
-        if not _restore(item):
+        if not item.restore():
             await _run_with_on_error(item)
 
 
 async def _run_with_on_error(execution: NodeExecution) -> None:
     if execution.node.spec.on_error != "stop":
-        from sandrun.engine.on_error import run_with_strategy
+        from sandrun.engine.on_error import OnError
 
-        await run_with_strategy(execution, _run_with_kept_work, _run_block)
+        await OnError(execution, _run_block).run(_run_with_kept_work)
         return
     try:
         await _run_with_kept_work(execution, execution.scope)
@@ -118,12 +108,12 @@ async def _run_with_kept_work(execution: NodeExecution, scope: Scope) -> None:
     """In a backlog's item, the work that an earlier run has left is tried before any is paid for."""
     turn = scope.loops.backlog_turn
     if turn:
-        await turn.kept_work.try_first(execution, scope, partial(_run_isolated, execution))
+        await turn.kept_work.try_first(execution, scope, partial(_run_in_sandbox_and_worktree, execution))
     else:
-        await _run_isolated(execution, scope)
+        await _run_in_sandbox_and_worktree(execution, scope)
 
 
-async def _run_isolated(execution: NodeExecution, scope: Scope) -> None:
+async def _run_in_sandbox_and_worktree(execution: NodeExecution, scope: Scope) -> None:
     """Applies `sandbox` and `worktree`."""
     attempt = execution.attempt
     scope = attempt.with_sandbox(execution.node, scope)
@@ -133,7 +123,7 @@ async def _run_isolated(execution: NodeExecution, scope: Scope) -> None:
     assert attempt.worktree_manager
     async with attempt.worktree_manager.around_node(execution, scope) as (work, worktree):
         with work.recording():
-            if not _restore(work):
+            if not work.restore():
                 await _run_rounds(work, work.scope, worktree)
 
 
@@ -141,15 +131,15 @@ async def _run_rounds(execution: NodeExecution, scope: Scope, worktree: "Managed
     """Applies `repeat`, and collects the agents' calls for a node that judges them. `worktree` is the node's own."""
     node = execution.node
     if not (node.spec.repeat or node.check or node.spec.protect):
-        await _run_once(execution, scope)
+        await _run_leaf_or_group(execution, scope)
         return
     with _judging_agents(execution.attempt, node, scope) as inside:
         if node.spec.repeat:
-            from sandrun.engine.repeat import Loop
+            from sandrun.engine.repeat import Repeat
 
-            await Loop(execution, inside, inside.judged_calls[-1], worktree, _run_once).run()
+            await Repeat(execution, inside, inside.judged_calls[-1], worktree, _run_leaf_or_group).run()
         else:
-            await _run_once(execution, inside)
+            await _run_leaf_or_group(execution, inside)
 
 
 @contextmanager
@@ -164,7 +154,7 @@ def _judging_agents(attempt: AttemptContext, node: GraphNode, scope: Scope) -> I
         agents.fail_if_nothing_changed()
 
 
-async def _run_once(execution: NodeExecution, scope: Scope) -> None:
+async def _run_leaf_or_group(execution: NodeExecution, scope: Scope) -> None:
     spec = execution.node.spec
     try:
         if isinstance(spec, LeafNode):
@@ -179,7 +169,7 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
     attempt = execution.attempt
     node = execution.node
     checks = attempt.checks
-    if not await _restore_work(execution, scope):
+    if not await execution.restore_work(scope):
         if checks:
             await checks.recheck_before(execution, scope)
         await run_leaf(execution, spec, scope)
@@ -189,7 +179,7 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
     if node.check or is_judged_agent or lands_in_its_round:
         execution.record_work()
 
-    with execution.pending():
+    with execution.undone_if_cancelled():
         if spec.is_editing_agent and not attempt.is_rehearsal:
             await _protect_tests(execution, scope)
         if checks and node.check:
@@ -199,18 +189,8 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
         checks.use_command_as_check(node, scope, execution.result)
 
 
-async def _restore_work(execution: NodeExecution, scope: Scope) -> bool:
-    """Takes a leaf's own work from an earlier attempt or, inside a backlog's item, from an earlier run."""
-    turn = scope.loops.backlog_turn
-    if turn:
-        await turn.kept_work.recall_edits(execution, scope)
-    if execution.attempt.reuse.restore_work(execution):
-        return True
-    return turn is not None and turn.kept_work.restore(execution, scope)
-
-
 async def _protect_tests(execution: NodeExecution, scope: Scope) -> None:
-    has_edited = execution.result.changes or execution.attempt.history.effects.changes.get(execution.key)
+    has_edited = execution.result.changes or execution.earlier_changes
     if has_edited or execution.node.protected_by:
         from sandrun.engine.judging import judge_test_changes
 
@@ -268,7 +248,7 @@ async def _run_group(execution: NodeExecution, scope: Scope) -> None:
             expected.output = await _run_file(attempt, inside.enter_file(node, inputs, attempt.recorder.masker))
             await _run_own_check(attempt, node, inside)
         else:
-            expected.output = await _run_blocks(attempt, node, inside)
+            expected.output = await _run_sections(attempt, node, inside)
         facts = execution.result.facts
         inner = [result.facts for result in execution.as_parent.results("nodes")]
         facts.completed = any(each.completed for each in inner)
@@ -290,12 +270,12 @@ async def _run_file(attempt: AttemptContext, scope: Scope) -> Any:
 
 async def _run_root(attempt: AttemptContext, root: GraphNode, scope: Scope) -> Any:
     if not (root.check or root.spec.protect):
-        return await _run_blocks(attempt, root, scope)
+        return await _run_sections(attempt, root, scope)
     with _judging_agents(attempt, root, scope) as inside:
-        return await _run_blocks(attempt, root, inside)
+        return await _run_sections(attempt, root, inside)
 
 
-async def _run_blocks(attempt: AttemptContext, node: GraphNode, outer: Scope) -> Any:
+async def _run_sections(attempt: AttemptContext, node: GraphNode, outer: Scope) -> Any:
     """Runs the group's nodes, its check and its `finally`, and returns its output."""
     group = Group(node, outer)
     scope = replace(outer, groups=(*outer.groups, group))
@@ -450,6 +430,7 @@ def _stamp_of_ending(attempt: AttemptContext, group: GraphNode, scope: Scope, er
     """Returns what `finally` depends on. It runs again after each failure, and after set-up that always runs."""
     has_set_up = any(scope.file.definitions.has_always_run(node) for node in group.block("nodes"))
     if error is None and not has_set_up:
+        # False stands for no attempt in particular. Stored stamps were made with it, so it cannot be None.
         return digest(scope.upstream_stamp, _stamps_of_nodes(scope), False)
     ended_in = attempt.number
     questions = attempt.history.questions

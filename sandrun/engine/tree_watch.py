@@ -276,7 +276,7 @@ class TreeWatch:
 
     async def _earlier_changes(self, now: Snapshot) -> list[str]:
         """Returns the files that this node changed in earlier attempts and that still differ."""
-        earlier = self._attempt.history.effects.changes.get(self._execution.key, [])
+        earlier = self._execution.earlier_changes
         first = {change.path: change for change in reversed(earlier) if change.repository == now.repository}
         if self._expects_changes:
             first = {path: change for path, change in first.items() if not may_be_only_touched(change)}

@@ -132,6 +132,15 @@ class Trees:
             )
             self.own_branches.update(record.event.move.branch for record in history.moves if record.event.move)
 
+    def has_landed_in_worktree(self, node: GraphNode, scope: Scope) -> bool:
+        """Tells whether the node's worktree was merged into the one around it, which must then pass its checks."""
+        outer = scope.workplace.worktree
+        if outer is None:
+            return False
+        folders = self.worktrees.folders_by_key.get(scope.id_of(node).key, ())
+        records = [self.worktrees.by_folder[folder] for folder in folders]
+        return any(record.is_merged and record.worktree.target == outer.branch for record in records)
+
     @contextmanager
     def running_program(self) -> Iterator[None]:
         self.programs_begun += 1

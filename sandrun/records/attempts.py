@@ -29,7 +29,14 @@ from sandrun.events import (
     WorktreeFinished,
     WorktreeOpened,
 )
-from sandrun.execution_id import ExecutionId, fan_out_of, with_labels, without_worktrees
+from sandrun.execution_id import (
+    ExecutionId,
+    fan_out_of,
+    is_in_item,
+    with_labels,
+    without_round_numbers,
+    without_worktrees,
+)
 
 ITEMS_IN_A_SUMMARY = 20
 _LONGEST_NOTE = 300
@@ -121,7 +128,7 @@ class ItemRows:
                 self._row(event)
             case NodeFinished():
                 self._finish(event)
-            case UsageReported() if "[" in event.key:
+            case UsageReported() if is_in_item(event.key):
                 self._running_calls[event.key] = event.usage
             case WorktreeOpened(key=str(key)):
                 self._worktree_keys[event.worktree.folder] = key
@@ -414,7 +421,7 @@ class Attempt:
         """A failed check ends only its round. Once the next round has ended the same work, it no longer counts."""
         if "#" not in ended.path:
             return
-        work = re.sub(r"#\d+(?![^\[]*\])", "#", ended.path)  # A `#` between brackets belongs to an item's key.
+        work = without_round_numbers(ended.path)
         earlier = self._failed_checks.pop(work, None)
         if earlier and earlier is not execution:
             earlier.is_superseded = True

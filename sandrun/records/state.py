@@ -282,9 +282,12 @@ class RunState:
     def counts_last_attempt(self) -> bool:
         return not self.attempts or _counted(self.attempts) > _counted(self.attempts[:-1])
 
+    def has_used(self, max_attempts: int) -> bool:
+        return self.counted_attempts >= max_attempts
+
     def max_attempts_refusal(self, max_attempts: int) -> str | None:
         """Returns the reason to refuse another attempt, or None if the run has one left."""
-        if self.counted_attempts < max_attempts:
+        if not self.has_used(max_attempts):
             return None
         return f"run {self.created.run_id} has used its max_attempts of {max_attempts}"
 

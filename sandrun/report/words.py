@@ -315,7 +315,7 @@ def why_force(state: RunState) -> str | None:
     if acts and state.status != "waiting":  # A failed node does not run again while its error branch waits.
         return f"--force repeats {some(acts)}, which may have acted already; first check what it did"
     most = state.attempts[-1].started.max_attempts
-    if most is not None and state.counted_attempts >= most:
+    if most is not None and state.has_used(most):
         return f"--force goes past the run's max_attempts of {most}"
     return None
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property
 
 from sandrun.engine.context import AttemptContext
-from sandrun.engine.definitions import is_act, is_reaction, must_act_once
+from sandrun.engine.definitions import always_runs, is_act, is_reaction, must_act_once
 from sandrun.engine.history import Record
 from sandrun.engine.leaf import WouldRun
 from sandrun.engine.run_node import run_workflow
@@ -158,7 +158,7 @@ class FactFinder:
     def _always_runs(self, node: GraphNode, outlasts: Outlasts) -> bool:
         if outlasts or node.section == "check" or node.id in self._history.questions.nodes_asked_about:
             return False
-        return any(each.spec.always_run for each in node.lineage)
+        return always_runs(node)
 
     def _files(self, tree: str | None) -> Files:
         if tree is None or tree not in self.changed:
@@ -339,7 +339,7 @@ def _trees_of(attempt: AttemptContext, question: QuestionAsked) -> Iterator[str]
             if own is None:
                 yield tree
         elif other is own or own is None or other.worktree.target == own.worktree.branch:
-            step, _ = asker.parting(ExecutionId.parse(other.opened.key or "")) or (None, None)
+            step, _ = asker.first_differing_steps(ExecutionId.parse(other.opened.key or "")) or (None, None)
             if not isinstance(step, Item):
                 yield tree
 
@@ -431,7 +431,7 @@ def _read_by_the_failed_node(attempt: AttemptContext) -> dict[Record, str]:
         if event.node in read and all(each.spec.idempotent for each in nodes[event.node].walk()):
             around = (history.records.latest.get(outer) for outer in history.executions.around(event.key))
             in_finished_round = any(outer and outer.event.role == "round" and outer.is_resolved for outer in around)
-            if not (in_finished_round or (failed and failed.id.parting(record.id))):
+            if not (in_finished_round or (failed and failed.id.first_differing_steps(record.id))):
                 again[record] = reason
     return again
 

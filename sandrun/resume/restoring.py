@@ -88,7 +88,7 @@ def _walk_node(attempt: AttemptContext, node: GraphNode, scope: Scope, record: R
         return
     if event.kind == "worktree":
         # Its checks held when it was delivered. They are still owed only by a worktree that it has landed in.
-        if _checks_of(attempt).has_landed_in_worktree(node, scope):
+        if attempt.trees.has_landed_in_worktree(node, scope):
             inside = scope.in_worktree_step()
             for work in record.children:
                 if work.event.role == "work":
@@ -118,7 +118,7 @@ def _walk_work(attempt: AttemptContext, node: GraphNode, scope: Scope, record: R
     inputs = inputs_from(node.spec.with_, node.body.graph.workflow.inputs, attempt.rendering.renderer(node, scope))
     in_file = attempt.with_sandbox(node.body, scope.enter_file(node, inputs, attempt.recorder.masker))
     root = in_file.file.loaded.graph.root
-    if not root.spec.worktree or _checks_of(attempt).has_landed_in_worktree(root, scope):
+    if not root.spec.worktree or attempt.trees.has_landed_in_worktree(root, scope):
         _walk_group(attempt, root, in_file, record)
     _require_recorded(attempt, node.check, scope, record)
 

@@ -142,8 +142,7 @@ class RecordedReuse(Reuse):
             execution.rerun_reason = reason
             return []
         execution.rerun_reason = None
-        result = execution.result
-        vars(result).update(vars(restored), index=result.index, item=result.item)
+        execution.result.become(restored)
         execution.scope.results.update({node_id: each for node_id, each in inner.items() if node_id != node.id})
         return events
 
@@ -173,7 +172,7 @@ class RecordedReuse(Reuse):
         for event in events:
             path = event.path
             if old_path != own.path:  # Its item has moved in the list.
-                path = own.moved(path, old_path)
+                path = own.new_path_of(path, old_path)
             labels = (*own.labels, *event.labels[len(own.labels) :])
             reused = event.status != "skipped"
             self._attempt.recorder.emit(replace(event, path=path, labels=labels, reused=reused, time=time()))
@@ -191,11 +190,13 @@ class RecordedReuse(Reuse):
             return True
         return format_1.is_same_act(act.fingerprint, self._attempt, execution.node, execution.scope)
 
-    def old_recovery_stamp(self, execution: NodeExecution, message: str) -> str | None:
-        return format_1.recovery_stamp(self._attempt, execution.node, execution.scope, execution.key, message)
+    def recovery_stamp(self, execution: NodeExecution, message: str) -> str:
+        old_stamp = format_1.recovery_stamp(self._attempt, execution.node, execution.scope, execution.key, message)
+        return old_stamp or super().recovery_stamp(execution, message)
 
-    def old_item_name(self, fan_out: NodeExecution, item: Any) -> str | None:
-        return format_1.recorded_item_name(self._attempt, fan_out.node, fan_out.scope, item)
+    def item_name(self, fan_out: NodeExecution, item: Any) -> str:
+        old_name = format_1.recorded_item_name(self._attempt, fan_out.node, fan_out.scope, item)
+        return old_name or super().item_name(fan_out, item)
 
 
 def _why_rerun(execution: NodeExecution, earlier: NodeFinished, heeds_nodes: bool) -> str | None:

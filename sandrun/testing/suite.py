@@ -24,7 +24,7 @@ from sandrun.engine.context import AttemptContext, AttemptOptions
 from sandrun.engine.scope import Scope
 from sandrun.errors import InputError, Refusal, TemplateError, UsageError, WorkflowError
 from sandrun.events import Event, NodeStarted
-from sandrun.execution_id import ExecutionId
+from sandrun.execution_id import ExecutionId, is_in_item
 from sandrun.git.calls import Git
 from sandrun.masking import Masker
 from sandrun.process.spawn import Spawner
@@ -327,7 +327,7 @@ def _adapt(loaded: LoadedWorkflow, case: Case, held: ExitStack) -> None:
 
     real = nodes_of(case.real)
     # A list of stubs goes to the items in their order, not to whichever comes first.
-    in_turn = nodes_of(name for name, stubs in case.stubs.items() if isinstance(stubs, list) and "[" not in name)
+    in_turn = nodes_of(name for name, stubs in case.stubs.items() if isinstance(stubs, list) and not is_in_item(name))
     for node in loaded.graph.root.walk():
         if node.spec.for_each is not None and not in_turn.isdisjoint(node.walk()):
             override(node.spec, "max_parallel", 1)

@@ -16,7 +16,6 @@ from typing import Any
 from sandrun.engine.definitions import is_act
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.history import edits_of
-from sandrun.engine.on_error import is_items_fault
 from sandrun.engine.repeat import feedback_on
 from sandrun.engine.results import NO_OUTPUT
 from sandrun.engine.scope import Scope
@@ -243,7 +242,7 @@ class KeptWork:
     def _may_be_the_works_fault(self, execution: NodeExecution, failure: Failure) -> bool:
         """A failed call or act is never made again, and only a loop puts a conflict in front of an agent."""
         error = failure.info
-        if not (failure.catchable and is_items_fault(error)):
+        if not (failure.catchable and error.is_items_fault):
             return False
         if error.type == AgentError.__name__ or isinstance(failure, Conflict):
             return False
@@ -301,7 +300,7 @@ class KeptWork:
         def is_outdated(follower: ExecutionId, leaf: FinishedLeaf) -> bool:
             if leaf.is_editing and not (leaf.worktree == folder and execution.node.spec.is_editing_agent):
                 return False
-            is_in_another_item = follower.parting(execution.id.in_any_round) is not None
+            is_in_another_item = follower.first_differing_steps(execution.id.without_rounds) is not None
             return follower.node in nodes and nodes[follower.node].follows(execution.node) and not is_in_another_item
 
         self._forget(is_outdated)
@@ -315,7 +314,7 @@ class KeptWork:
 
 def _key_in_memory(key: str) -> str:
     """Only a leaf's latest round is remembered, and it stands for the first round of the next run."""
-    return ExecutionId.parse(key).in_any_round.key
+    return ExecutionId.parse(key).without_rounds.key
 
 
 def _dependencies(execution: NodeExecution) -> str:

@@ -13,9 +13,8 @@ from functools import cached_property
 from typing import Any
 
 from sandrun.engine.backlog.kept_work import ItemLeaves, KeptWork
-from sandrun.engine.definitions import is_act, is_reaction, must_act_once
+from sandrun.engine.definitions import acts_once_in_a_run, is_act, is_in_error_branch
 from sandrun.engine.execution import NodeExecution
-from sandrun.engine.on_error import is_items_fault
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.errors import ErrorInfo, RecordAccessError, RecordError
 from sandrun.event_values import Usage
@@ -53,7 +52,7 @@ class ItemNodes:
         self.by_id = {node.id: node for node in nodes if node is not node.graph.root}
         self.merging = {node.id for node in nodes if node.spec.worktree and node.spec.worktree.merge}
         self.acts = {node.id for node in nodes if is_act(node)}
-        self.acting_once = {node.id for node in nodes if must_act_once(node) and not is_reaction(node)}
+        self.acting_once = {node.id for node in nodes if acts_once_in_a_run(node)}
         self.steps = {node.id for node in nodes if self._is_step(node, backlog)}
         """The success of these nodes holds for later runs too."""
         self.leaves = ItemLeaves(backlog)
@@ -87,7 +86,7 @@ class Turn:
         self._run_id = whole.attempt.recorder.folder.id
         self._nodes = nodes
         self._memory = memory
-        self._backlog = whole.id.in_any_round.key
+        self._backlog = whole.id.without_rounds.key
         self._usage_before = Usage()
         self._usage_by_call: dict[str, Usage] = {}
         self._last_ending_by_node: dict[str, NodeFinished] = {}
@@ -103,8 +102,13 @@ class Turn:
         return KeptWork(self._nodes.leaves, self.entry.progress, self._run_id)
 
     @property
+    def failures(self) -> int:
+        """Returns how often the item has failed, over all runs."""
+        return self.entry.progress.failures
+
+    @property
     def is_last_try(self) -> bool:
-        return self.entry.progress.failures + 1 >= FAILURES_THAT_PARK
+        return self.failures + 1 >= FAILURES_THAT_PARK
 
     @property
     def holder(self) -> str | None:
@@ -156,9 +160,8 @@ class Turn:
         for key in history.acts.keys() & own_keys:
             node = self._nodes.by_id.get(history.acts[key].node)
             record = history.records.latest.get(key)
-            is_in_error_branch = node and any(each.section == "branch" for each in node.lineage)
             is_resolved = record and record.is_resolved
-            if is_in_error_branch or not is_resolved:
+            if (node and is_in_error_branch(node)) or not is_resolved:
                 del history.acts[key]
 
     @contextmanager
@@ -382,7 +385,7 @@ class Turn:
     def _on_item_failed(self, error: ErrorInfo) -> None:
         entry = self.entry
         entry.note = cause_of(error)
-        if is_items_fault(error):
+        if error.is_items_fault:
             entry.progress.failures += 1
             if error.retryable is False or entry.progress.failures >= FAILURES_THAT_PARK:
                 entry.state = "parked"

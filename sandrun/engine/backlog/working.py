@@ -20,7 +20,6 @@ from sandrun.engine.backlog.turn import ItemNodes, Turn, park_after_an_act
 from sandrun.engine.concurrency import FailureScope, side_by_side
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.fan_out import TreeLocks, item_execution, item_labels, items_of, set_result, width_of
-from sandrun.engine.on_error import is_for_a_person_to_accept, is_items_fault
 from sandrun.engine.results import Result
 from sandrun.errors import FailError, Failure, NotIdempotentError, RecordAccessError, RecordError, TemplateError
 from sandrun.events import BacklogRead, Event, LoopSized, NodeFinished
@@ -55,21 +54,15 @@ class Backlog:
     """One execution of a `for_each` with `once_per`."""
 
     def __init__(
-        self,
-        whole: NodeExecution,
-        item_kind: str,
-        restore: Callable[[NodeExecution], bool],
-        run_item: Callable[[NodeExecution], Awaitable[None]],
+        self, whole: NodeExecution, item_kind: str, run_item: Callable[[NodeExecution], Awaitable[None]]
     ) -> None:
-        """`restore` gives an item its result from an earlier attempt or run, and returns whether there was one."""
         assert whole.attempt.memory
         self._whole = whole
         self._attempt = whole.attempt
         self._memory = whole.attempt.memory
         self._item_kind = item_kind
-        self._restore = restore
         self._run_item = run_item
-        self._name = whole.id.in_any_round.key
+        self._name = whole.id.without_rounds.key
         self._run_id = whole.attempt.recorder.folder.id
         self._nodes = ItemNodes(whole.node)
         self._locks = TreeLocks(whole)
@@ -209,7 +202,7 @@ class Backlog:
         record = history.records.latest.get(turn.id.key) or history.records.last_resolved.get(turn.id.key)
         if record is None or record.event.error is None:
             return False
-        if options.accepts_changes and is_for_a_person_to_accept(record.event.error):
+        if options.accepts_changes and record.event.error.awaits_acceptance:
             return True
         return options.retries_failed and record.event.handled is not None
 
@@ -255,7 +248,7 @@ class Backlog:
         try:
             with turn.following(), item.recording():
                 must_run_again = turn.was_reopened or turn.has_new_value
-                if must_run_again or not self._restore(item):
+                if must_run_again or not item.restore():
                     await self._run_item(item)
         finally:
             self._running.remove(turn)
@@ -275,7 +268,7 @@ class Backlog:
         record = self._attempt.history.records.latest.get(item.key)
         if record and record.is_resolved:
             with item.recording():
-                if self._restore(item):
+                if item.restore():
                     self._results[turn] = item.result
         elif turn.entry.state == "parked" and not self._attempt.is_rehearsal:
             failure = self._attempt.reuse.repeat_failure(item) or _remembered_failure(turn, item)
@@ -290,7 +283,7 @@ class Backlog:
             self._failures_in_a_row = 0
         if failure is None:
             return None
-        if not is_items_fault(failure.info):
+        if not failure.info.is_items_fault:
             return result.unhandled
         self._failures_in_a_row += 1
         if self._failures_in_a_row < FAILURES_IN_A_ROW:

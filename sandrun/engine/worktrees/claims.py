@@ -132,7 +132,7 @@ def are_fellow_items(path: str, other: str) -> bool:
     """Returns whether two executions of one node first differ in the item of a `for_each`, and not in a round."""
     ours = ExecutionId.parse(path)
     theirs = ExecutionId.parse(other)
-    first_difference = ours.parting(theirs)
+    first_difference = ours.first_differing_steps(theirs)
     if ours.node != theirs.node or first_difference is None:
         return False
     return isinstance(first_difference[0], Item)

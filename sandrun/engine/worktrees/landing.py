@@ -14,7 +14,7 @@ from sandrun.engine.context import AttemptContext
 from sandrun.engine.definitions import pushes_its_branch
 from sandrun.engine.judging import AgentCalls
 from sandrun.engine.scope import Scope
-from sandrun.errors import CheckError, Failure, GitError, MergeError
+from sandrun.errors import CANNOT_BE_MERGED, CheckError, Failure, GitError, MergeError
 from sandrun.event_values import FileChange, Worktree
 from sandrun.events import WorktreeCommitted
 from sandrun.git import committing, merging, submodules
@@ -224,7 +224,7 @@ class Delivery:
             if self._node.spec.repeat:
                 await self._leave_for_next_round(scope, conflict)
             raise
-        raise MergeError(f"{worktree.branch} cannot be merged, as {worktree.target} keeps moving")
+        raise MergeError(f"{worktree.branch} {CANNOT_BE_MERGED}, as {worktree.target} keeps moving")
 
     async def _leave_for_next_round(self, scope: Scope, conflict: merging.Conflict) -> None:
         """Puts the conflict into the worktree's files. The next round resolves it, while others take their turns."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sandrun.engine.context import AttemptContext
-from sandrun.engine.execution import NodeExecution
+from sandrun.engine.execution import NodeExecution, kind_of_work
 from sandrun.engine.scope import Scope
 from sandrun.engine.worktrees.check_files import CheckFiles
 from sandrun.engine.worktrees.checkout import check_start
@@ -54,8 +54,7 @@ class WorktreeManager:
         try:
             async with worktree.inside() as inner:
                 work_scope = execution.inner(inner).in_worktree_step()
-                kind = "repeat" if node.spec.repeat else node.spec.kind
-                work = NodeExecution(attempt, node, work_scope, "work", kind)
+                work = NodeExecution(attempt, node, work_scope, "work", kind_of_work(node))
                 try:
                     yield work, worktree
                 finally:

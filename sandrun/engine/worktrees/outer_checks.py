@@ -9,9 +9,10 @@ from dataclasses import replace
 from sandrun.engine.briefing import scope_inside
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.scope import Parent, Scope
-from sandrun.engine.trees import RequiredCheck
-from sandrun.errors import TemplateError
+from sandrun.engine.trees import RequiredCheck, Trees, how_to_switch, wrong_branch
+from sandrun.errors import GitError, TemplateError
 from sandrun.execution_id import Item, spell_key
+from sandrun.records.state import WorktreeRecord
 from sandrun.workflow.graph import GraphNode
 
 
@@ -47,3 +48,44 @@ def required_inside(attempt: AttemptContext, node: GraphNode, inside: Scope, key
             error.note(hint=f"{reason}; if it is about one of those, put it on that node")
             raise
     return [check for check in required if check.tree == inside.workplace.worktree_folder]
+
+
+async def has_passed_in_worktrees(trees: Trees, check: RequiredCheck, key: str) -> bool:
+    """Tells whether an outer check may be skipped in its own tree. `key` is that of its execution there.
+
+    It may if it has passed in each worktree that it judges, and no work has reached its own tree.
+    """
+    judged = trees.worktrees.by_outer_check[key]
+    if not check.tree:
+        return False
+    branch = await trees.git.branch_of(check.tree)
+    if branch not in trees.own_branches:
+        _require_branch_with_the_work(check, judged, branch)
+    use = trees.use[check.tree]
+    edited_in_own_tree = use.left_by_nodes.keys() - use.by_products.keys()
+    if edited_in_own_tree:
+        return False
+    if any(record.is_merged and record.worktree.target == branch for record in trees.worktrees.by_folder.values()):
+        return False
+    return all(record.finished and check.node.id in record.finished.passed_checks for record in judged)
+
+
+def _require_branch_with_the_work(check: RequiredCheck, judged: list[WorktreeRecord], branch: str | None) -> None:
+    """If the user has switched branch since work landed in the checkout, the check would pass without seeing it."""
+    for record in judged:
+        assert record.finished
+        tree = record.worktree.repository
+        target = record.worktree.target
+        if check.node.id in record.finished.awaited_checks and tree == check.tree and branch != target:
+            hint = f"{how_to_switch(tree, target)}, then resume"
+            raise GitError(wrong_branch(tree, branch, target), hint=hint, retryable=False)
+
+
+def carry_over(attempt: AttemptContext, check: RequiredCheck, outer: Scope) -> None:
+    """Requires a check of an inner worktree in the outer one, where its work has landed."""
+    assert attempt.checks
+    required = attempt.checks.as_required(check.node, check.scope.moved_into(outer))
+    required.has_passed = check.has_passed
+    required.passed_on = check.passed_on
+    if required.tree == outer.workplace.worktree_folder:
+        attempt.trees.required_checks.add(required)

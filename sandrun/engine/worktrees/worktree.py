@@ -29,7 +29,7 @@ from sandrun.engine.worktrees.claims import (
     other_owner,
 )
 from sandrun.engine.worktrees.landing import Delivery
-from sandrun.engine.worktrees.outer_checks import outer_checks_of, required_inside
+from sandrun.engine.worktrees.outer_checks import carry_over, outer_checks_of, required_inside
 from sandrun.engine.worktrees.taking_over import feedback_on_inherited_work, inherit, taking_over
 from sandrun.errors import Failure, GitError
 from sandrun.event_values import Worktree
@@ -392,9 +392,9 @@ class ManagedWorktree:
         self.is_finished = True
         checks = attempt.trees.required_checks.of(worktree.folder)
         attempt.trees.required_checks.release(checks)
-        if attempt.checks and attempt.checks.has_landed_in_worktree(self._node, self._scope):
+        if attempt.trees.has_landed_in_worktree(self._node, self._scope):
             for check in checks:
-                attempt.checks.carry_over(check, self._scope)
+                carry_over(attempt, check, self._scope)
         await outlast_cancellation(asyncio.ensure_future(self._tidy(worktree, delivery)))
 
     async def _tidy(self, worktree: Worktree, delivery: Delivery) -> None:

@@ -215,7 +215,7 @@ def _with_login_hint(action: Action, hint: str) -> Action:
             return await action.perform(context)
         except AgentError as error:
             if error.info.kind == "auth" or re.search(_WITHOUT_A_LOGIN, error.info.detail or ""):
-                error.info = replace(error.info, hint="\n".join(filter(None, [hint, error.info.hint])))
+                error.add_hint(hint)
             raise
 
     return replace(action, perform=perform)
