@@ -95,7 +95,7 @@ async def export_run(folder: RunFolder, target: Path, masker: Masker) -> Exporte
         try:
             manifest = await packer.gather(scratch)
         except (GitError, SandboxError) as error:
-            raise RepositoryError(f"{error.info.message}\n{error.info.detail or ''}".strip()) from None
+            raise RepositoryError(error.info.message.strip()) from None
         # The draft lies beside the target, so that a rename makes the archive appear whole or not at all.
         draft_folder = held.enter_context(tempfile.TemporaryDirectory(dir=target.parent, prefix="."))
         draft = Path(draft_folder, "draft")

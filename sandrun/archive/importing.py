@@ -58,7 +58,7 @@ async def import_run(store: Store, file: Path, directory: Path, workflow: Path |
         try:
             return await importer.run(file, workflow)
         except (GitError, SandboxError) as error:
-            raise RepositoryError(f"{error.info.message}\n{error.info.detail or ''}".strip()) from None
+            raise RepositoryError(error.info.message.strip()) from None
 
 
 class _Importer:

@@ -460,3 +460,17 @@ def test_a_new_file_with_a_secret_stays_behind_unless_it_is_an_agents_work(repo)
     assert "may hold logins or your own data: login.cfg" in repo.sandrun(*export, env=env).exits(0).err
     repo.run(workflow({"work": agent("echo $MY_TOKEN > made.cfg")}), env=env).exits(0)
     assert "made.cfg" in repo.sandrun(*export, env=env).exits(2).err
+
+
+@pytest.mark.parametrize("command", ["export", "import"])
+def test_what_a_failing_git_said_is_shown_once(repo, command):
+    publish(repo)
+    repo.run("nodes: {work: {run: echo new > new.txt; false}}").exits(1)
+    archive = export(repo)
+    other = elsewhere(repo)
+    repo.program("git", "echo the-disk-is-unwell >&2; exit 77")
+    if command == "export":
+        ran = repo.sandrun("export", "last", "-o", repo.side / "again.zip")
+    else:
+        ran = other.sandrun("import", archive)
+    assert ran.exits(2).err.count("the-disk-is-unwell") == 1

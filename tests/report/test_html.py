@@ -229,3 +229,10 @@ def test_the_plain_text_of_a_declared_provider_however_long(project):
     project.run(workflow).exits(0)
     short, long = words(page(project)).partition("Nodes")[2].split("Transcript")[1:]
     assert "First. x Last." in short and re.match(r" First\. [x ]+The middle is left out.*stdout.log [x ]+Last", long)
+
+
+@pytest.mark.parametrize("key", ["app-14", "app#14"])
+def test_a_fan_out_in_a_backlogs_item_points_to_its_failed_item_whatever_the_key(project, key):
+    nodes = {"lint": {"for_each": ["a"], "run": "false"}}
+    project.run({"nodes": {"fix": {"for_each": [key], "once_per": "item", "nodes": nodes}}}).exits(1)
+    assert f"lint 1 item · failure at lint[{key}][0: a]" in words(page(project))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from sandrun.errors import CheckError
-from sandrun.execution_id import ends_in_item
+from sandrun.execution_id import before_rounds, ends_in_item
 from sandrun.records.tree import ExecutionTree
 from sandrun.report.html.markup import Texts, folding, section, sign, tag
 from sandrun.report.html.work import Work, WorkHtml, status_class
@@ -132,7 +132,7 @@ class NodesHtml:
             notes.append(describe_ending(ended) if ended else work.status)
         if ended and ended.error:
             place = ended.error.node or record.path
-            is_its_own = place.partition("#")[0] == record.path.partition("#")[0]
+            is_its_own = before_rounds(place) == before_rounds(record.path)
             if is_its_own or (ended.handled == "repeat" and ended.error.type == CheckError.__name__):
                 return [*notes, describe_cause(ended.error)]
             return [*notes, f"failure at {work.attempt.name_of(place)}"]
