@@ -4,7 +4,7 @@ import math
 import re
 
 _NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
-_PART = re.compile(rf"{_NUMBER} *(ms|s|m|h|d) *")
+_PART = rf"{_NUMBER} *(ms|s|m|h|d) *"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -14,9 +14,9 @@ def parse_duration(text: str) -> float:
         return math.inf
     if re.fullmatch(_NUMBER, spelled):
         return float(spelled)
-    if not spelled or _PART.sub("", spelled):
+    if not spelled or re.sub(_PART, "", spelled):
         raise ValueError(f"{text!r} is not a duration; write seconds, or 500ms, 90s, 10m, 1h30m, or none")
-    return sum(float(number) * _SECONDS[unit] for number, unit in _PART.findall(spelled))
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, spelled))
 
 
 def parse_time_limit(text: str) -> float:

@@ -114,7 +114,7 @@ class RecordAccessError(Refusal):
     """A run's record cannot be found, read or created."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class ErrorInfo:
     """A failure as data: in events, in the JSON result and in templates."""
 

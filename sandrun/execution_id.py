@@ -25,7 +25,7 @@ _BY_KEY = "="
 _MISREAD_IN_A_KEY = r"[\[\]]|%(?=[0-9A-F]{2})|(?<=:) |\A | \Z"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Item:
     """One item of a `for_each`."""
 
@@ -60,7 +60,7 @@ class InWorktree(NamedTuple):
 Step = Item | Round | InWorktree
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class ExecutionId:
     """A node, with the items and rounds that one execution of it lies in."""
 

@@ -28,7 +28,7 @@ from sandrun.archive.manifest import (
     walk,
 )
 from sandrun.archive.record import claim_idle_run
-from sandrun.archive.snapshots import Contents, Listing, list_present, list_recorded
+from sandrun.archive.trees import Contents, Listing, list_present, list_recorded
 from sandrun.archive.zip_file import BUNDLE, LFS, begins_like_an_archive, write_archive
 from sandrun.disk import PRIVATE_FILE
 from sandrun.engine.history import History
@@ -63,7 +63,7 @@ _OVERLAP_BYTES = 64 * 1024
 _ENV_FILE = re.compile(r"(^|/)\.env(\.[^/]*)?$")
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Exported:
     """What the user is told about an export."""
 

@@ -15,8 +15,17 @@ from pathlib import Path
 from sandrun.archive.commits import check_lfs_objects, open_bundle, place_lfs_objects
 from sandrun.archive.manifest import ListedSnapshot, Tree, refuse
 from sandrun.archive.record import Rewriter, claim_idle_run, journal_digest, relocate_sessions
-from sandrun.archive.snapshots import Listing, list_present, list_recorded, rebuild_snapshot
-from sandrun.archive.trees import ArrivingTree, Tips, plan_branches, require_short_list, unchanged_since
+from sandrun.archive.trees import (
+    ArrivingTree,
+    Listing,
+    Tips,
+    list_present,
+    list_recorded,
+    plan_branches,
+    rebuild_snapshot,
+    require_short_list,
+    unchanged_since,
+)
 from sandrun.archive.zip_file import BUNDLE, LFS, Archive, open_archive
 from sandrun.disk import PRIVATE_FOLDER, make_ignored_folder
 from sandrun.engine.history import History
@@ -39,11 +48,13 @@ from sandrun.sandbox.confinement import Confinement
 from sandrun.text import some
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Imported:
+    """What the user is told about an import."""
+
     state: RunState
     was_here: bool = False
-    """Whether the store had the run already, with the same attempts."""
+    """The store had the run already, with the same attempts."""
     notes: list[str] = field(default_factory=list)
     """Sentences for the user."""
 

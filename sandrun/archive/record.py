@@ -74,7 +74,7 @@ def journal_digest(journal: Path, most_events: int | None = None) -> JournalDige
     return JournalDigest(count, summed.hexdigest())
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Rewriter:
     """Rewrites an unpacked record for this machine, and checks it."""
 

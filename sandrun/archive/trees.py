@@ -2,6 +2,11 @@
 
 Nothing that only this clone has is ever dropped. If a commit or an uncommitted file is in the way, the import is
 refused, unless an older copy of the same run left it there.
+
+The snapshots that a resume compares with travel as lists of files.
+Their git objects stay behind, as those hold earlier versions of the user's own files. A comparison needs only the
+tree object, which an import makes anew from the list. Its id may then differ, since private files are not listed, and
+an unread file is known by a time that no copy keeps.
 """
 
 import filecmp
@@ -10,19 +15,33 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from sandrun import limits
-from sandrun.archive.manifest import Manifest, Tree, folders_above, is_inside, refuse, walk
-from sandrun.archive.snapshots import Listing, list_present
-from sandrun.errors import RepositoryError
+from sandrun.archive.manifest import ListedSnapshot, Manifest, Tree, folders_above, is_inside, refuse, walk
+from sandrun.errors import GitError, RepositoryError
+from sandrun.event_values import Snapshot
 from sandrun.git.calls import SUBMODULE_MODE, Git, nul_separated, tree_entries
 from sandrun.git.layout import layout_of
-from sandrun.git.stand_ins import plain_sorter
+from sandrun.git.snapshots import Snapshots
+from sandrun.git.stand_ins import FileSorter, is_stand_in, plain_sorter, unread_stand_in
+from sandrun.git.status import StatusReader
 from sandrun.git.worktrees import checkout_of
 from sandrun.text import some
+
+Contents = dict[str, str | None]
+"""The content of each file that differs from a commit, by path. It is None for a file that is deleted."""
+
+
+@dataclass(eq=False, repr=False)
+class Listing:
+    """The state of a tree: where its HEAD is, and its uncommitted files."""
+
+    commit: str | None
+    branch: str | None
+    files: Contents
 
 
 class Tips(NamedTuple):
@@ -59,7 +78,7 @@ async def plan_branches(
     return planned
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ArrivingTree:
     """The checkout or a worktree during an import.
 
@@ -245,3 +264,46 @@ async def _files_of(git: Git, repository: str, commit: str | None) -> tuple[dict
         contents[entry.path] = entry.content
         total += entry.size
     return contents, total
+
+
+# Listing the files of a snapshot
+
+
+async def list_recorded(git: Git, root: str, objects: Path, snapshot: Snapshot) -> Listing | None:
+    """Lists a recorded snapshot, or returns None if git has dropped its commit.
+
+    The snapshot is read in the checkout, as its own worktree may be gone.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        snapshots = Snapshots(git, objects, Path(scratch, "indexes"), plain_sorter())
+        try:
+            changes = await snapshots.uncommitted(replace(snapshot, repository=root))
+        except GitError:
+            return None
+    return Listing(snapshot.commit, snapshot.branch, {each.path: each.after for each in changes})
+
+
+async def list_present(git: Git, tree: str, sorter: FileSorter, earlier: Listing | None) -> Listing:
+    """Lists a tree as it is now, including the files that differ from its commit only in the index.
+
+    A file that has not changed since `earlier` gets the same content as there, so that the two can be compared.
+    """
+    if earlier:
+        stand_ins = {path: content for path, content in earlier.files.items() if content and is_stand_in(content)}
+        sorter.remember(tree, stand_ins, earlier.files.keys() - stand_ins.keys())
+    with tempfile.TemporaryDirectory() as scratch:
+        snapshots = Snapshots(git, Path(scratch, "objects"), Path(scratch, "indexes"), sorter)
+        now = await snapshots.take(tree)
+        changed = {each.path: each.after for each in await snapshots.uncommitted(now)}
+        status = await StatusReader(git, tree, Path(scratch, "status")).read()
+    return Listing(now.commit, now.branch, status.committed | changed)
+
+
+async def rebuild_snapshot(
+    snapshots: Snapshots, root: str, listed: ListedSnapshot, top: Path, arrived: Collection[str]
+) -> str:
+    """Makes a snapshot from its list and returns its new id. `arrived` are the files that were imported into `top`."""
+    files = dict(listed.files)
+    for path in set(listed.unread).intersection(arrived):
+        files[path] = unread_stand_in(os.lstat(top / path), len(listed.id))
+    return await snapshots.assemble(root, listed.commit, files)

@@ -32,7 +32,7 @@ from sandrun.masking import Masker, MissingSecret
 from sandrun.process.spawn import Spawner
 from sandrun.records.side_files import read_import_note
 from sandrun.records.state import RunState
-from sandrun.records.store import Claim, RunFolder, Store, file_mark, job_mark
+from sandrun.records.store import Claim, RunFolder, Store, file_tag, job_tag
 from sandrun.resume.format_1_digests import Format1Masks
 from sandrun.resume.plan import ResumePlan, plan_resume
 from sandrun.resume.relocation import Relocation
@@ -124,7 +124,7 @@ def _latest_like(fresh: Preparation) -> RunFolder | None:
     masked = Format1Masks(fresh.masker).mask_inputs(public)
     format_1_header = replace(header, inputs_digest=digest(sorted(masked.items())))
     for each in (header, format_1_header):
-        latest = next(iter(fresh.store.newest_first(job_mark(each))), None)
+        latest = next(iter(fresh.store.newest_first(job_tag(each))), None)
         if latest:
             return latest
     return _imported_like(fresh)
@@ -137,7 +137,7 @@ def _imported_like(fresh: Preparation) -> RunFolder | None:
     """
     root = repository_of(fresh.directory) or str(fresh.directory)
     public = without_secret_inputs(fresh.loaded, fresh.inputs)
-    for run in fresh.store.newest_first(file_mark(str(fresh.loaded.path))):
+    for run in fresh.store.newest_first(file_tag(str(fresh.loaded.path))):
         note = read_import_note(run.path)
         if not note:
             continue

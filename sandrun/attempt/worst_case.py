@@ -10,6 +10,8 @@ from sandrun.workflow.load import LoadedWorkflow
 
 @dataclass(eq=False, repr=False)
 class _Bound:
+    """The most time that some nodes can take."""
+
     span: float = 0
     """The time that it takes with unlimited slots."""
     work: float = 0

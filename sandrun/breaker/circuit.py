@@ -19,13 +19,7 @@ from pathlib import Path
 from sandrun.breaker import FOLDER, exclusively, read_json, write_json
 from sandrun.breaker.account import Account
 from sandrun.durations import format_duration
-from sandrun.errors import (
-    BREAKER_REFUSAL,
-    BreakerError,
-    ErrorInfo,
-    Fault,
-    FaultKind,
-)
+from sandrun.errors import BREAKER_REFUSAL, BreakerError, ErrorInfo, Fault, FaultKind
 from sandrun.text import digest
 
 """A refusal's message begins with this. Its type and kind are those that the call would have ended in."""

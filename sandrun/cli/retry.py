@@ -34,9 +34,9 @@ from sandrun.events import AttemptStarted, Event, NodeActed, NodeFinished
 from sandrun.harness.loop import Commands, Harness, Sleeper
 from sandrun.harness.policy import GiveUp, Policy, Retries, RunProgress
 from sandrun.outlets import OUTLETS
-from sandrun.records.side_files import note_wait, seconds_waited
+from sandrun.records.side_files import record_wait, seconds_waited
 from sandrun.records.state import RunState
-from sandrun.records.store import RunFolder, Store, directory_mark
+from sandrun.records.store import RunFolder, Store, directory_tag
 from sandrun.report.github import report_result
 from sandrun.report.questions import format_waiting
 from sandrun.report.result import refusal_json
@@ -171,7 +171,7 @@ def wait(
         if not isinstance(decision, GiveUp):
             began = time.time()
             seconds = sleeper.sleep(decision, f"attempt {progress.attempt + 1} of run {folder.id}")
-            note_wait(folder.path, began, seconds)
+            record_wait(folder.path, began, seconds)
             if not sleeper.received:
                 # Had someone else finished the run meanwhile, `run --resume` would start it all again.
                 decision = _needs_no_attempt(folder.read()) or decision
@@ -200,7 +200,7 @@ def _find_run_to_wait_for(name: str, assignments: list[str]) -> RunFolder:
     store = Store()
     if name == "last":
         # The loop may have resumed an old run, with newer ones of other files since.
-        here = set(store.newest_first(directory_mark(os.getcwd())))
+        here = set(store.newest_first(directory_tag(os.getcwd())))
         for _, folder in store.by_last_activity():
             if folder in here:
                 return folder
@@ -288,8 +288,8 @@ class StoredRecords:
     def progress_of(self, run_id: str, error: ErrorInfo | None) -> RunProgress:
         return read_progress(Store().folder(run_id), self._force, error)[1]
 
-    def note_wait(self, run_id: str, began: float, seconds: float) -> None:
-        note_wait(Store().folder(run_id).path, began, seconds)
+    def record_wait(self, run_id: str, began: float, seconds: float) -> None:
+        record_wait(Store().folder(run_id).path, began, seconds)
 
 
 @contextmanager

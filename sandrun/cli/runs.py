@@ -18,7 +18,7 @@ from sandrun.errors import RecordAccessError, UsageError
 from sandrun.event_values import Usage
 from sandrun.events import NodeFinished
 from sandrun.records.state import RunState
-from sandrun.records.store import RunFolder, Store, file_mark
+from sandrun.records.store import RunFolder, Store, file_tag
 from sandrun.report.result import run_json
 from sandrun.report.summary import put_json
 from sandrun.report.tables import put_table
@@ -63,7 +63,7 @@ def stats(file: FileArgument, json: JsonFlag = False) -> None:
       sandrun stats fix.yaml
     """
     path = str(canonical_path(file))
-    nodes = node_stats(read_runs(Store().newest_first(file_mark(path), warn)))
+    nodes = node_stats(read_runs(Store().newest_first(file_tag(path), warn)))
     if not nodes and not file.exists():
         raise UsageError(f"there is no file {file}, and no run of it is recorded")
     if json:
@@ -85,6 +85,8 @@ def read_runs(folders: Iterable[RunFolder]) -> Iterator[RunState]:
 
 @dataclass(eq=False, repr=False)
 class NodeStats:
+    """The figures of one node's executions, over many runs."""
+
     count: int
     failures: int
     failure_rate: float

@@ -20,7 +20,7 @@ from sandrun.cli.exits import FAILED, SUCCEEDED
 from sandrun.cli.flags import RunArgument
 from sandrun.records.side_files import ACKNOWLEDGED, STOP, STOP_NOW, StopRequests, is_attended, waits_file
 from sandrun.records.state import RunState
-from sandrun.records.store import RunFolder, Store, directory_mark
+from sandrun.records.store import RunFolder, Store, directory_tag
 from sandrun.report.terminal import say
 from sandrun.text import some
 
@@ -52,7 +52,7 @@ def stop(
         return FAILED
     say(_ending(state, was_acknowledged))
     if run == "last" and not was_acknowledged:
-        here = store.newest_first(directory_mark(os.getcwd()))
+        here = store.newest_first(directory_tag(os.getcwd()))
         others = [each.id for each in here if is_attended(each.path)]
         if others:
             say(f"Still running in this directory: {some(others)}", "yellow")

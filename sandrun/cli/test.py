@@ -29,8 +29,10 @@ _STDOUT = 1
 _MOST_CHARACTERS = 4000
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class FileResult:
+    """How the cases of one test file went."""
+
     file: str
     cases: list[CaseResult] = field(default_factory=list)
     unreached: list[str] = field(default_factory=list)

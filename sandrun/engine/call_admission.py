@@ -19,9 +19,9 @@ from sandrun.breaker.circuit import Breaker
 from sandrun.durations import format_duration
 from sandrun.engine.concurrency import Slot
 from sandrun.engine.execution import NodeExecution
-from sandrun.engine.expectations import Expectations
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
+from sandrun.engine.watching import WatchedWork
 from sandrun.errors import PROVIDERS_FAULTS, AgentError, Failure
 from sandrun.event_values import Usage
 from sandrun.events import NodeActivity
@@ -50,8 +50,8 @@ def choices_for(execution: NodeExecution, scope: Scope) -> list[AgentNode]:
     return [first, *installed]
 
 
-class Calls:
-    """The calls that one execution has made to the agents of its list."""
+class Failover:
+    """Hands one execution on from agent to agent of its list, and keeps what their calls have used."""
 
     def __init__(self, execution: NodeExecution) -> None:
         self._execution = execution
@@ -127,11 +127,11 @@ def _session_source(execution: NodeExecution, scope: Scope) -> Result | None:
 class CallAdmission:
     """Admits one call of one agent."""
 
-    def __init__(self, execution: NodeExecution, spec: AgentNode, expected: Expectations, slot: Slot) -> None:
+    def __init__(self, execution: NodeExecution, spec: AgentNode, watched: WatchedWork, slot: Slot) -> None:
         self._execution = execution
         self._attempt = execution.attempt
         self._spec = spec
-        self._expected = expected
+        self._watched = watched
         self._slot = slot
         self._provider = str(spec.agent)
         self._home = self._attempt.recorder.folder.home
@@ -167,8 +167,8 @@ class CallAdmission:
             self._ticket.release()
 
     def _find_breaker(self) -> Breaker:
-        scope = self._expected.scope
-        render = self._expected.render
+        scope = self._watched.scope
+        render = self._watched.render
         env = scope.whole_env
         declared = scope.file.loaded.workflow.providers.get(self._provider)
         if declared:
@@ -197,7 +197,7 @@ class CallAdmission:
             if not self._running_probe():
                 break
             self._release_ticket()
-        if self._expected.scope.failure_scope.is_stopping:
+        if self._watched.scope.failure_scope.is_stopping:
             await asyncio.Future()  # The node is about to be cancelled, so it must not start its call.
         self._raise_if_refused()
         waited = asyncio.get_running_loop().time() - self._waiting_since

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
+from sandrun.engine.trees import uncommitted_in
 from sandrun.errors import GitError
 from sandrun.event_values import FileChange, Snapshot, Worktree
 from sandrun.events import WorkRescued
@@ -25,17 +26,17 @@ from sandrun.git.status import has_conflict_markers
 from sandrun.text import as_text, some
 
 _LAST_WORDS_CHARACTERS = 300
-_WORD = re.compile(r"""[^\s'"`;|&<>()=]+""")
-_QUOTED = re.compile(r"""["']([^"'\n]+)(?=["'])""")
-_HOME = re.compile(r"(?<![\w/])(?:~|\$HOME|\$\{HOME\})/")
-_CHANGE_OF_FOLDER = re.compile(r"""\bcd\s+("[^"]+"|'[^']+'|[^\s;&|)]+)""")
-_TAKES_FROM_STASH = re.compile(r"\bstash\s+(pop|drop|clear|branch)")
+_WORD = r"""[^\s'"`;|&<>()=]+"""
+_QUOTED = r"""["']([^"'\n]+)(?=["'])"""
+_HOME = r"(?<![\w/])(?:~|\$HOME|\$\{HOME\})/"
+_CHANGE_OF_FOLDER = r"""\bcd\s+("[^"]+"|'[^']+'|[^\s;&|)]+)"""
+_TAKES_FROM_STASH = r"\bstash\s+(pop|drop|clear|branch)"
 _CLOCK_TICK_SECONDS = 0.02
 """A file's time may lag the clock by this much."""
 
 
 class Guards:
-    """Guards one call of an editing agent. Call `begin` before it, and `mend` after it."""
+    """Guards one call of an editing agent. Call `begin` before it, and `end` after it."""
 
     def __init__(self, execution: NodeExecution, scope: Scope, before: Snapshot) -> None:
         self._execution = execution
@@ -71,7 +72,7 @@ class Guards:
             if use.first_snapshot and use.first_snapshot != self._before:
                 await rescue.make_safe(snapshots, use.first_snapshot)
 
-    async def mend(self, changes: Sequence[FileChange]) -> GitError | None:
+    async def end(self, changes: Sequence[FileChange]) -> GitError | None:
         """Saves what can be saved, however the call ended. Returns the error that is to fail the node, if any."""
         if self._worktree is None:
             await self._rescue_uncommitted_work(changes)
@@ -101,35 +102,27 @@ class Guards:
     async def _users_work_in(self, changes: list[FileChange]) -> list[tuple[FileChange, FileChange]]:
         """For each of these files in which the user had uncommitted work, returns the user's change and the agent's."""
         use = self._attempt.trees.use[self._tree]
+        snapshots = self._attempt.trees.snapshots
         if self._uncommitted_paths is not None:
             changes = [each for each in changes if each.path in self._uncommitted_paths]
-        # In a file that a node has changed before, only what was uncommitted when the run began is the user's.
-        if use.first_snapshot and not use.knows_first_files and any(map(use.was_left_by_a_node, changes)):
-            use.users_files = await self._uncommitted_in(use.first_snapshot) | use.users_files
-            use.knows_first_files = True
+        if any(map(use.was_left_by_a_node, changes)):
+            await use.learn_first_files(snapshots)
         changes = [each for each in changes if use.may_be_users(each.path) or not use.was_left_by_a_node(each)]
         if not changes:
             return []
-        uncommitted = await self._uncommitted_in(self._before)
+        uncommitted = await uncommitted_in(snapshots, self._before)
         at_stake = []
         for change in changes:
             present = uncommitted.get(change.path)
             if present is None:
                 continue
             is_wiped_out = change.after in (None, present.before)
-            if not use.was_left_by_a_node(change):
-                use.users_files[change.path] = present
+            users = use.users_work_in(present)
             if is_wiped_out and change.path in use.changed_by_commands:
                 at_stake.append((present, change))
-            elif change.path in use.users_files:
-                at_stake.append((use.users_files[change.path], change))
+            elif users:
+                at_stake.append((users, change))
         return at_stake
-
-    async def _uncommitted_in(self, snapshot: Snapshot) -> dict[str, FileChange]:
-        try:
-            return {each.path: each for each in await self._attempt.trees.snapshots.uncommitted(snapshot)}
-        except GitError:  # The repository has dropped the commit that it rests on.
-            return {}
 
     def _report_loss(self, lost: list[FileChange], command: str | None) -> None:
         paths = [each.path for each in lost]
@@ -170,7 +163,7 @@ class Guards:
         git = self._attempt.trees.git
         repository = worktree.repository
         remaining = {each.commit for each in await rescue.stash_entries(git, repository)}
-        has_used_stash = any(map(_TAKES_FROM_STASH.search, self._tool_calls))
+        has_used_stash = any(re.search(_TAKES_FROM_STASH, call) for call in self._tool_calls)
         taken = []
         for entry in reversed(self._stash_before):
             is_the_users = not entry.was_made_on(f"{worktree.branch}:") and not entry.was_made_on("sandrun/")
@@ -228,11 +221,11 @@ class Guards:
         if "/" not in tool_call:
             return []
         home = self._scope.env.get("HOME") or "/"
-        text = _HOME.sub(lambda _: f"{home}/", tool_call.replace("\0", ""))
+        text = re.sub(_HOME, lambda _: f"{home}/", tool_call.replace("\0", ""))
         # An argument that is one path may hold spaces.
-        words = {text.partition("\n")[0], *_WORD.findall(text), *_QUOTED.findall(text)}
+        words = {text.partition("\n")[0], *re.findall(_WORD, text), *re.findall(_QUOTED, text)}
         files = self._in_checkout(self._scope.workplace.cwd, [word for word in words if "/" in word], checkout)
-        for folder in _CHANGE_OF_FOLDER.findall(text):
+        for folder in re.findall(_CHANGE_OF_FOLDER, text):
             for start in self._in_checkout(self._scope.workplace.cwd, [folder.strip("'\"")], checkout):
                 files += self._in_checkout(start, words, checkout)
         return [str(file.relative_to(checkout)) for file in files]

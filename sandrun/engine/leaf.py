@@ -14,12 +14,12 @@ from typing import Any
 
 from sandrun.disk import PRIVATE_FOLDER
 from sandrun.engine.briefing import Briefer
-from sandrun.engine.call_admission import CallAdmission, Calls, choices_for, earlier_session
+from sandrun.engine.call_admission import CallAdmission, Failover, choices_for, earlier_session
 from sandrun.engine.concurrency import Slot
 from sandrun.engine.execution import NodeExecution
-from sandrun.engine.expectations import Expectations
 from sandrun.engine.scope import Scope
 from sandrun.engine.secrets import secret_flows
+from sandrun.engine.watching import WatchedWork
 from sandrun.errors import (
     BlockedError,
     CheckError,
@@ -93,9 +93,9 @@ class _RunningLeaf:
         self._execution = execution
         self._end_mark = end_mark
         self._attempt = execution.attempt
-        self._expected = Expectations(execution, scope)
-        self._scope = self._expected.scope
-        self._calls = Calls(execution)
+        self._watched = WatchedWork(execution, scope)
+        self._scope = self._watched.scope
+        self._failover = Failover(execution)
         self._sandbox = None
         if self._scope.workplace.sandbox:
             from sandrun.engine.sandboxing import LeafSandbox
@@ -103,30 +103,30 @@ class _RunningLeaf:
             self._sandbox = LeafSandbox(execution, self._scope)
 
     async def run(self, spec: LeafNode, agents: list[AgentNode], slot: Slot) -> None:
-        expected = self._expected
+        watched = self._watched
         with self._sandbox.blocked_hosts.explaining() if self._sandbox else nullcontext():
-            async with expected.watching():
+            async with watched.watching():
                 if agents:
-                    expected.output = await self._call_agents(agents, slot)
+                    watched.output = await self._call_agents(agents, slot)
                 else:
-                    expected.output = await self._perform(spec)
+                    watched.output = await self._perform(spec)
 
     async def _call_agents(self, agents: list[AgentNode], slot: Slot) -> Any:
         """Returns the answer of the first agent that gives one."""
         execution = self._execution
-        expected = self._expected
+        watched = self._watched
         agent, *backups = agents
         while True:
             try:
-                async with CallAdmission(execution, agent, expected, slot).admitting() as has_waited:
+                async with CallAdmission(execution, agent, watched, slot).admitting() as has_waited:
                     if has_waited and not execution.has_acted:
-                        await expected.tree.begin()  # What others did meanwhile is not its work.
+                        await watched.tree.begin()  # What others did meanwhile is not its work.
                     return await self._perform(agent)
             except Failure as failure:
-                self._calls.hand_over(failure, backups)
+                self._failover.hand_over(failure, backups)
             agent = backups.pop(0)
             _begin(execution, agent)
-            await expected.tree.judge_from_here()
+            await watched.tree.judge_from_here()
 
     async def _perform(self, spec: LeafNode) -> Any:
         """Prepares and performs one command, request or agent call, and returns its output."""
@@ -151,7 +151,7 @@ class _RunningLeaf:
             raise
         finally:
             execution.has_acted |= run_context.effects.have_begun
-            self._calls.used = run_context.spending.used
+            self._failover.used = run_context.spending.used
         if attempt.recorder.failure:
             raise attempt.recorder.failure  # Its logs are not whole, so it must not pass for a success.
         if spec.calls_agent:
@@ -181,7 +181,7 @@ class _RunningLeaf:
             is_taking_over=execution.has_acted,
         )
         return PrepareContext(
-            render=self._expected.render,
+            render=self._watched.render,
             cwd=scope.workplace.cwd,
             env={**inherited, **declared},
             run_folder=run_folder,
@@ -223,10 +223,10 @@ class _RunningLeaf:
         return RunContext(
             record=record,
             effects=effects,
-            spending=NodeSpending(attempt.admission.budget_error, self._calls.used),
+            spending=NodeSpending(attempt.admission.budget_error, self._failover.used),
             spawner=attempt.spawner,
             ask=partial(_ask, execution, self._scope),
-            tool_calls=self._expected.tree.tool_calls,
+            tool_calls=self._watched.tree.tool_calls,
         )
 
 

@@ -11,10 +11,7 @@ from sandrun.engine.concurrency import FailureScope
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.scope import Scope
-from sandrun.errors import (
-    Failure,
-    HttpError,
-)
+from sandrun.errors import Failure, HttpError
 from sandrun.events import BranchStarted
 from sandrun.nodes.leaf import Waiting
 from sandrun.text import digest

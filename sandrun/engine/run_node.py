@@ -20,10 +20,10 @@ from sandrun.durations import format_duration
 from sandrun.engine.concurrency import FailureScope, Stopwatch, side_by_side
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.execution import NodeExecution, as_failure, kind_of_work
-from sandrun.engine.expectations import Expectations
 from sandrun.engine.leaf import run_leaf
 from sandrun.engine.results import NO_OUTPUT, Result, error_view
 from sandrun.engine.scope import Group, Parent, Scope, failing_at
+from sandrun.engine.watching import WatchedWork
 from sandrun.errors import ErrorInfo, Failure, NodeTimeoutError, RunTimeoutError
 from sandrun.nodes.leaf import LeafNode, Waiting, limit
 from sandrun.process.loop import outlast_cancellation
@@ -240,15 +240,15 @@ async def _run_group(execution: NodeExecution, scope: Scope) -> None:
     attempt = execution.attempt
     node = execution.node
     execution.start()
-    expected = Expectations(execution, scope)
-    async with expected.watching():
-        inside = execution.inner(expected.scope)
+    watched = WatchedWork(execution, scope)
+    async with watched.watching():
+        inside = execution.inner(watched.scope)
         if isinstance(node.spec, UsesNode):
-            inputs = inputs_from(node.spec.with_, node.body.graph.workflow.inputs, expected.render)
-            expected.output = await _run_file(attempt, inside.enter_file(node, inputs, attempt.recorder.masker))
+            inputs = inputs_from(node.spec.with_, node.body.graph.workflow.inputs, watched.render)
+            watched.output = await _run_file(attempt, inside.enter_file(node, inputs, attempt.recorder.masker))
             await _run_own_check(attempt, node, inside)
         else:
-            expected.output = await _run_sections(attempt, node, inside)
+            watched.output = await _run_sections(attempt, node, inside)
         facts = execution.result.facts
         inner = [result.facts for result in execution.as_parent.results("nodes")]
         facts.completed = any(each.completed for each in inner)

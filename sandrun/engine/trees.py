@@ -8,11 +8,11 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from sandrun.disk import has_git_data
-from sandrun.engine.history import TreeEffects
+from sandrun.engine.history import TreeEffects, TreeHistory
 from sandrun.engine.scope import Scope
 from sandrun.errors import Failure, GitError
 from sandrun.event_values import FileChange, Snapshot
@@ -24,41 +24,39 @@ from sandrun.records.state import WorktreeRecords
 from sandrun.workflow.graph import GraphNode
 
 
-@dataclass(eq=False, repr=False)
 class TreeUse:
     """Keeps track of who may have changed a tree's files, which git cannot say. Contents are git's object ids."""
 
-    editors: int = 0
-    """The number of commands and editing agents that are running there. Checks do not count."""
-    editors_begun: int = 0
-    checks: int = 0
-    programs_before_snapshot: int | None = None
-    """If this equals `Trees.programs_begun`, no program has run during or since the tree's last snapshot."""
-    has_had_an_agent: bool = False
-    is_unwatched: bool = False
-    """No snapshot is taken unless a node's success depends on it. That is so once git has failed to take one."""
+    def __init__(self, past: TreeHistory) -> None:
+        self.editors = 0
+        """This many commands and editing agents are running there. Checks do not count."""
+        self.editors_begun = 0
+        self.checks = 0
+        self.programs_before_snapshot: int | None = None
+        """If this equals `Trees.programs_begun`, no program has run during or since the tree's last snapshot."""
+        self.has_had_an_agent = False
+        self.is_unwatched = False
+        """No snapshot is taken unless a node's success depends on it. That is so once git has failed to take one."""
 
-    first_snapshot: Snapshot | None = None
-    """The files as they were before any node of the run changed them."""
-    users_files: dict[str, FileChange] = field(default_factory=dict)
-    """The user's uncommitted changes, as they were before any node changed those files."""
-    knows_first_files: bool = False
-    """Whether `users_files` has what was uncommitted in the first snapshot."""
-    left_by_nodes: dict[str, str | None] = field(default_factory=dict)
-    """The content that the run's own nodes last gave each file."""
-    changed_by_commands: set[str] = field(default_factory=set)
-    """The files that have changed only while commands ran. The user may have saved them meanwhile."""
-    unconfirmed_rewrites: dict[str, tuple[str, set[str]]] = field(default_factory=dict)
-    """For each check that is to run once more, the id of the snapshot that it left, and the files that had changed."""
-    by_products: dict[str, str | None] = field(default_factory=dict)
-    """The untracked files that checks made, with the content that a check last left."""
-    end_marks: set[Path] = field(default_factory=set)
-    """After a kill, these files tell what the running checks have made. An editor that begins deletes them."""
-    edits_by_a_person: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
-    """The content before and after, for each file that was changed while a question waited."""
-
-    inherited_changes: tuple[FileChange, ...] = ()
-    """What another run's agents left in a worktree that was taken over, until an agent here makes it its own."""
+        self.first_snapshot = past.first_snapshot
+        """This shows the files as they were before any node of the run changed them."""
+        self.users_files: dict[str, FileChange] = {}
+        """These are the user's uncommitted changes, as they were before any node changed those files."""
+        self._knows_first_files = False
+        self.left_by_nodes = dict(past.left_by_nodes)
+        """This has the content that the run's own nodes last gave each file."""
+        self.changed_by_commands: set[str] = set()
+        """These files have changed only while commands ran. The user may have saved them meanwhile."""
+        self.unconfirmed_rewrites: dict[str, tuple[str, set[str]]] = {}
+        """For each check that is to run once more, this has the id of the snapshot it left, and the changed files."""
+        self.by_products = dict(past.by_products)
+        """Checks made these untracked files. Each has the content that a check last left."""
+        self.end_marks: set[Path] = set()
+        """After a kill, these files tell what the running checks have made. An editor that begins deletes them."""
+        self.edits_by_a_person: dict[str, tuple[str | None, str | None]] = {}
+        """This has the content before and after, for each file that was changed while a question waited."""
+        self.inherited_changes = past.inherited_changes
+        """Another run's agents left these in a worktree that was taken over. The first agent here adopts them."""
 
     @property
     def editors_ended(self) -> int:
@@ -91,6 +89,21 @@ class TreeUse:
                 self.changed_by_commands.add(change.path)
             self.left_by_nodes[change.path] = change.after
 
+    async def learn_first_files(self, snapshots: Snapshots) -> None:
+        """Adds what was uncommitted when the run began to `users_files`. That takes a call to git, once."""
+        if self.first_snapshot and not self._knows_first_files:
+            self.users_files = await uncommitted_in(snapshots, self.first_snapshot) | self.users_files
+            self._knows_first_files = True
+
+    def users_work_in(self, uncommitted: FileChange) -> FileChange | None:
+        """Returns the user's own change to an uncommitted file, if there is one, and remembers it.
+
+        In a file that is as a node left it, only what was uncommitted before any node changed it is the user's.
+        """
+        if self.left_by_nodes.get(uncommitted.path) != uncommitted.after:
+            self.users_files[uncommitted.path] = uncommitted
+        return self.users_files.get(uncommitted.path)
+
     def may_be_users(self, path: str) -> bool:
         return path in self.users_files or path in self.changed_by_commands
 
@@ -103,6 +116,13 @@ class TreeUse:
         return change.path in self.by_products and change.after in (self.by_products[change.path], None)
 
 
+async def uncommitted_in(snapshots: Snapshots, snapshot: Snapshot) -> dict[str, FileChange]:
+    try:
+        return {each.path: each for each in await snapshots.uncommitted(snapshot)}
+    except GitError:  # The repository has dropped the commit that it rests on.
+        return {}
+
+
 class Trees:
     """The trees that the run works in. It starts from what the earlier attempts did to them."""
 
@@ -111,7 +131,7 @@ class Trees:
         self.snapshots = snapshots
         self.worktrees = worktrees
         self.required_checks = RequiredChecks()
-        self.use: dict[str, TreeUse] = defaultdict(TreeUse)
+        self.use: dict[str, TreeUse] = defaultdict(lambda: TreeUse(TreeHistory()))
         self.own = set(past.trees)
         """The trees that the run's commands and agents have run in, or are about to."""
         self.changed_outside: set[str] = set()
@@ -124,12 +144,7 @@ class Trees:
         self.programs_ended = 0
 
         for tree, history in past.trees.items():
-            self.use[tree] = TreeUse(
-                first_snapshot=history.first_snapshot,
-                left_by_nodes=dict(history.left_by_nodes),
-                by_products=dict(history.by_products),
-                inherited_changes=history.inherited_changes,
-            )
+            self.use[tree] = TreeUse(history)
             self.own_branches.update(record.event.move.branch for record in history.moves if record.event.move)
 
     def has_landed_in_worktree(self, node: GraphNode, scope: Scope) -> bool:

@@ -103,7 +103,7 @@ class Records(Protocol):
 
     def progress_of(self, run_id: str, error: ErrorInfo | None) -> RunProgress: ...
 
-    def note_wait(self, run_id: str, began: float, seconds: float) -> None: ...
+    def record_wait(self, run_id: str, began: float, seconds: float) -> None: ...
 
 
 @dataclass(eq=False, repr=False)
@@ -116,6 +116,8 @@ class Commands:
 
 @dataclass(eq=False, repr=False)
 class LastAttempt:
+    """How the harness's latest child process ended."""
+
     returncode: int
     """The child's exit code, or the negative number of the signal that ended it."""
     result: dict[str, Any] | None
@@ -200,7 +202,7 @@ class Harness:
         if decision:
             began = time.time()
             seconds = self._sleeper.sleep(decision, self._describe_next(progress))
-            self._records.note_wait(run_id, began, seconds)
+            self._records.record_wait(run_id, began, seconds)
         return not self._sleeper.received
 
     def _decide(self, progress: RunProgress) -> Pause | GiveUp | None:

@@ -22,7 +22,7 @@ class RunProgress:
     attempt: int
     error: ErrorInfo | None
     is_counted: bool = True
-    """Whether the attempt uses up a retry. One that ended at a limit with a known reset does not."""
+    """The attempt uses up a retry. One that ended at a limit with a known reset does not."""
     counted_attempts: int = 1
     stalled_attempts: int = 1
     """The number of attempts since the last one that finished new work, including that one."""
@@ -33,7 +33,7 @@ class RunProgress:
 
     @property
     def is_outage(self) -> bool:
-        """Whether the other end failed and named no time to come back, or a time that has already passed."""
+        """Tells whether the other end failed and named no time to come back, or a time that has already passed."""
         return self.is_counted and self.error is not None and self.error.kind in _OUTAGE_KINDS
 
 
@@ -78,18 +78,22 @@ class Retries:
 
     @property
     def is_last(self) -> bool:
-        """Whether the next attempt may be the one that finds no retry left."""
+        """Tells whether the next attempt may be the one that finds no retry left."""
         return self._ordinary == self.planned or self._in_outage == _RETRIES_IN_AN_OUTAGE
 
 
 @dataclass(eq=False, repr=False)
 class Pause:
+    """The decision to wait and then try again."""
+
     seconds: float
     reason: str | None = None
 
 
 @dataclass(eq=False, repr=False)
 class GiveUp:
+    """The decision to make no further attempt."""
+
     reason: str
 
 

@@ -15,7 +15,8 @@ from typing import Literal
 
 from sandrun.engine.history import History, TreeHistory
 from sandrun.engine.survivors import end_survivors
-from sandrun.errors import Failure, GitError, RecordAccessError, SandboxError
+from sandrun.engine.trees import TreeUse, uncommitted_in
+from sandrun.errors import Failure, RecordAccessError, SandboxError
 from sandrun.event_values import FileChange, Snapshot, Worktree
 from sandrun.git import rescue, worktrees
 from sandrun.git.calls import Git, file_errors
@@ -24,14 +25,7 @@ from sandrun.git.snapshots import Snapshots
 from sandrun.git.stand_ins import plain_sorter
 from sandrun.process.loop import run_loop
 from sandrun.process.spawn import Spawner
-from sandrun.records.state import (
-    KEPT_SUFFIX,
-    OWNER_SUFFIX,
-    WorktreeRecord,
-    WorktreeRecords,
-    kept_folder,
-    owner_file,
-)
+from sandrun.records.state import KEPT_SUFFIX, OWNER_SUFFIX, WorktreeRecord, WorktreeRecords, kept_folder, owner_file
 from sandrun.records.store import Claim, RunFolder, Store
 from sandrun.sandbox.confinement import ConfinedGit, Confinement
 from sandrun.sandbox.containers.ownership import Inventory, inventories_of, owner_of
@@ -53,8 +47,10 @@ class Kept:
     reason: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Cleaned:
+    """What `clean` did with the worktrees and branches of some runs."""
+
     removed: list[str] = field(default_factory=list)
     kept: list[Kept] = field(default_factory=list)
     kept_files: dict[Path, str] = field(default_factory=dict)
@@ -82,7 +78,7 @@ async def _clean_runs(folders: list[RunFolder], cleaned: Cleaned, dry_run: bool,
                 await _RunCleaner(spawner, folder, cleaned, dry_run, loss).clean()
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Rescued:
     """The user's uncommitted work that `clean` found to be only in the records of killed runs."""
 
@@ -135,19 +131,10 @@ async def _rescue_from(folder: RunFolder, git: Git) -> list[tuple[list[str], str
 
 
 async def _users_work(snapshots: Snapshots, before: Snapshot, past: TreeHistory) -> list[FileChange]:
-    """Of a file that a node had changed before, only what was uncommitted when the run began is the user's."""
-    at_first = {}
-    if past.first_snapshot:
-        with suppress(GitError):  # The repository has dropped the commit that it rests on.
-            at_first = {each.path: each for each in await snapshots.uncommitted(past.first_snapshot)}
-    users = []
-    with suppress(GitError):
-        for each in await snapshots.uncommitted(before):
-            if past.left_by_nodes.get(each.path) != each.after:
-                users.append(each)
-            elif each.path in at_first:
-                users.append(at_first[each.path])
-    return users
+    use = TreeUse(past)
+    await use.learn_first_files(snapshots)
+    uncommitted = await uncommitted_in(snapshots, before)
+    return list(filter(None, map(use.users_work_in, uncommitted.values())))
 
 
 def git_for(spawner: Spawner, folder: RunFolder, confinement: Confinement, worktree: Worktree) -> Git:
@@ -265,7 +252,7 @@ class _RunCleaner:
         return tip == worktree.base or bool(target_tip and await git.contains(worktree.repository, target_tip, tip))
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class CleanedEngines:
     """What `clean` removed from the container engines, and what went wrong there."""
 

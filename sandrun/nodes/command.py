@@ -187,7 +187,7 @@ class CheckNode(BaseNode):
 
     @model_validator(mode="after")
     def _times_its_command(self) -> Self:
-        """Its `timeout` is meant for the command, and must hold when that runs again too."""
+        """A check node's `timeout` is meant for the command, and must hold when that runs again too."""
         if self.check.timeout is None:
             self.check.timeout, self.timeout = self.timeout, None
         return self

@@ -53,7 +53,7 @@ class Briefing:
     commands: Sequence[str] = ()
     """The agent may run these, as if by `allow`."""
     scripts: Mapping[Path, str] = field(default_factory=dict)
-    """Those of the commands that the engine writes, with their text. Each has a folder of its own."""
+    """The engine writes these of the commands, with this text. Each has a folder of its own."""
 
 
 class AgentSetting:
@@ -169,8 +169,8 @@ class NodeRecord:
     ) -> Iterator[tuple[Log, Log]]:
         """Opens the logs of stdout and stderr. `live` says whether they are for people to watch.
 
-        The other two are asked only of a node that prints a secret. `answer` gives its output, where that is not all of
-        stdout, and `messages` finds an agent's messages in its stdout.
+        `answer` and `messages` are called only if the node prints a secret. `answer` gives the node's output, where
+        that is not all of stdout, and `messages` finds an agent's messages in stdout.
         """
         stdout = self._open_log("stdout", live)
         stderr = self._open_log("stderr", live)

@@ -49,10 +49,10 @@ def cause_of(error: ErrorInfo) -> str:
     headline = error.message.partition("\n")[0]
     lines = (error.detail or error.reported or "").strip().splitlines()
     last_line = "".join(lines[-1:])
-    return as_note(f"{error.type}: {headline} {last_line}")
+    return as_short_line(f"{error.type}: {headline} {last_line}")
 
 
-def as_note(text: str) -> str:
+def as_short_line(text: str) -> str:
     """Makes text one short, printable line. What looks like a credential is removed before the line is cut."""
     from sandrun.masking.free_text import without_credentials
 
@@ -92,7 +92,7 @@ class ItemRow:
     def note(self) -> str:
         if self.error:
             return cause_of(self.error)
-        return as_note(self.words)
+        return as_short_line(self.words)
 
 
 class ItemRows:
@@ -239,7 +239,7 @@ class ExecutionRecord:
     last_seen: str | None = None
     session_id: str | None = None
     is_superseded: bool = False
-    """It failed a check, and a later round has run in its place."""
+    """The execution failed a check, and a later round has run in its place."""
     starts: list[Start] = field(default_factory=list)
     waits: list[NodeActivity] = field(default_factory=list)
     """What it said while it waited for its turn."""
@@ -305,7 +305,7 @@ class Attempt:
 
     @property
     def ended_at_a_limit(self) -> bool:
-        """Whether it failed only for being too early: it knew when to come back, and that time had not come."""
+        """Tells whether the attempt failed only because it came before the time that it knew to come back at."""
         ended = self.finished
         if not (ended and ended.status == "failed" and ended.error):
             return False

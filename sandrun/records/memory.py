@@ -77,7 +77,7 @@ class FinishedLeaf:
     dependencies: str = ""
     """A digest of its definition and of the values that it read."""
     is_editing: bool = False
-    """It is an editing agent in a worktree. Its work is in the files, whatever has changed around it."""
+    """The leaf is an editing agent in a worktree. Its work is in the files, whatever has changed around it."""
     changes: list[dict[str, Any]] = field(default_factory=list)
     move: dict[str, Any] | None = None
     """What a command did to the files and to HEAD. One that did either stands for no check."""
@@ -119,7 +119,7 @@ class Entry:
     state: ItemState = "open"
     run: str | None = None
     is_listed: bool = True
-    """Whether the item was in the latest list."""
+    """The item was in the latest list."""
     branch: str | None = None
     commit: str | None = None
     note: str = ""

@@ -32,7 +32,7 @@ class Recorder:
     """
 
     def __init__(self, folder: RunFolder, attempt: int, masker: Masker) -> None:
-        """It records nothing until it is given a `journal`."""
+        """A recorder writes nothing until it is given a `journal`."""
         self.folder = folder
         self.masker = masker
         self.journal: JournalWriter | None = None

@@ -30,7 +30,7 @@ def waits_file(run_folder: Path) -> Path:
     return run_folder / "waits"
 
 
-def note_wait(run_folder: Path, began: float, seconds: float) -> None:
+def record_wait(run_folder: Path, began: float, seconds: float) -> None:
     # The next attempt reports a full disk or a record that is gone.
     append_lines(waits_file(run_folder), [f"{began:.3f} {seconds:.3f}"])
 
@@ -71,7 +71,7 @@ def written_files(run_folder: Path) -> Iterator[tuple[str, str]]:
                 yield repository, path
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Origin:
     """Where a run began, which some of its digests depend on."""
 
@@ -81,7 +81,7 @@ class Origin:
     home: str
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class ImportNote:
     """What `import` leaves in a run's folder for the attempts that follow."""
 
@@ -106,6 +106,8 @@ def read_import_note(run_folder: Path) -> ImportNote | None:
 
 
 class Answer(NamedTuple):
+    """A person's answer to a question."""
+
     choice: str
     message: str
 

@@ -49,7 +49,7 @@ def home_folder() -> Path:
     return user_state_path("sandrun").resolve()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class RunFolder:
     """The places where one run keeps its files, and ways to read them without a lock."""
 
@@ -239,8 +239,8 @@ class Store:
         except OSError as error:
             raise RecordAccessError(f"{self._runs} cannot be read: {error.strerror}") from None
 
-    def newest_first(self, mark: str = "", on_damage: Callable[[str], None] = lambda _: None) -> Iterator[RunFolder]:
-        """Lists all runs, or those with one of the catalogue's marks."""
+    def newest_first(self, tag: str = "", on_damage: Callable[[str], None] = lambda _: None) -> Iterator[RunFolder]:
+        """Lists all runs, or those with one of the catalogue's tags."""
 
         def header_of(name: str) -> RunCreated | None:
             try:
@@ -249,7 +249,7 @@ class Store:
                 on_damage(str(error))
                 return None
 
-        return map(self.folder, self._catalogue.newest_first(self._names(), mark, header_of))
+        return map(self.folder, self._catalogue.newest_first(self._names(), tag, header_of))
 
     def by_last_activity(self) -> list[tuple[float, RunFolder]]:
         """Lists all runs, even damaged ones, with the time of their last event and the most recent first."""
@@ -262,7 +262,7 @@ class Store:
     def _newest_nearby(self) -> RunFolder | None:
         """Looks for a run of this directory, then for the run whose worktree this is, then in this repository."""
         here = Path.cwd()
-        newest = next(self.newest_first(directory_mark(str(here))), None)
+        newest = next(self.newest_first(directory_tag(str(here))), None)
         if newest:
             return newest
         worktrees = self.home / "worktrees"
@@ -326,33 +326,33 @@ class Store:
                     self.remove(RunFolder(path))
 
 
-# A line is the start time, three marks and the run's name. Sorted as text, lines are in the order of time.
+# A line is the start time, three tags and the run's name. Sorted as text, lines are in the order of time.
 _NAME_STARTS = len("0000000000.000000 ") + 3 * len("f0123456789abcdef ")
 
 
-def file_mark(file: str) -> str:
+def file_tag(file: str) -> str:
     return f"f{digest(file)[:16]}"
 
 
-def directory_mark(directory: str) -> str:
+def directory_tag(directory: str) -> str:
     return f"d{digest(directory)[:16]}"
 
 
-def job_mark(created: RunCreated) -> str:
-    """This mark is the same for runs of one file, in one directory, with the same inputs."""
+def job_tag(created: RunCreated) -> str:
+    """This tag is the same for runs of one file, in one directory, with the same inputs."""
     return f"j{digest(created.file, created.directory, created.inputs_digest)[:16]}"
 
 
 def _catalogue_line(name: str, created: RunCreated) -> str:
-    marks = file_mark(created.file), directory_mark(created.directory), job_mark(created)
-    return f"{created.time:017.6f} {' '.join(marks)} {name}"
+    tags = file_tag(created.file), directory_tag(created.directory), job_tag(created)
+    return f"{created.time:017.6f} {' '.join(tags)} {name}"
 
 
 class Catalogue:
     """A file with a line for each run, so that the newest can be found without opening them all.
 
     It is only a cache of the journals' first lines. The folders that exist decide, and one that it lacks is read and
-    added. A line has marks, which are short digests, by which the runs of a file, a directory or a job are picked out.
+    added. A line has tags, which are short digests, by which the runs of a file, a directory or a job are picked out.
     """
 
     def __init__(self, file: Path) -> None:
@@ -364,9 +364,9 @@ class Catalogue:
         return lines
 
     def newest_first(
-        self, names: Collection[str], mark: str, header_of: Callable[[str], RunCreated | None]
+        self, names: Collection[str], tag: str, header_of: Callable[[str], RunCreated | None]
     ) -> list[str]:
-        """Returns those of the runs `names` that have `mark`."""
+        """Returns those of the runs `names` that have `tag`."""
         known = {}
         with suppress(OSError):
             known = {line[_NAME_STARTS:]: line for line in os.fsdecode(self._file.read_bytes()).split("\n")}
@@ -379,8 +379,8 @@ class Catalogue:
                 missing[name] = created
         if missing:
             lines += self.add(missing)
-        marked = [line for line in lines if mark in line]
-        return [line[_NAME_STARTS:] for line in sorted(marked, reverse=True)]
+        tagged = [line for line in lines if tag in line]
+        return [line[_NAME_STARTS:] for line in sorted(tagged, reverse=True)]
 
     def forget_all(self) -> None:
         with suppress(OSError):

@@ -27,20 +27,26 @@ _MOST_OPEN_CALLS = 1000
 
 @dataclass(eq=False, repr=False)
 class Prompt:
+    """What the agent was asked."""
+
     text: str
 
 
 @dataclass(eq=False, repr=False)
 class Message:
+    """Text that the agent wrote."""
+
     text: str
     continues: bool = False
-    """It is the next piece of the plain text before it."""
+    """This message is the next piece of the plain text before it."""
     is_whole: bool = True
     """This is False for plain text, of which more may follow."""
 
 
 @dataclass(eq=False, repr=False)
 class ToolCall:
+    """The agent's call of one tool."""
+
     number: int
     """Calls are numbered from 1."""
     name: str
@@ -70,8 +76,10 @@ class Note:
 Entry = Prompt | Message | ToolCall | ToolResult | Note
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Tally:
+    """Counts a transcript's tool calls, and those that failed."""
+
     calls: int = 0
     failed: int = 0
 
@@ -210,6 +218,8 @@ _POLL_SECONDS = 0.1
 
 @dataclass(eq=False, repr=False)
 class LogPiece:
+    """A piece of one execution's log or transcript."""
+
     name: str
     stream: str
     content: str | Entry | Tally

@@ -118,7 +118,7 @@ class Row:
 
     @property
     def is_pass(self) -> bool:
-        """Whether it is one item or round of its parent."""
+        """Tells whether the row is one item or round of its parent."""
         return self.parent is not None and self.parent.node == self.node
 
     @property
@@ -389,7 +389,7 @@ class Display:
     """Shows what is going on in an attempt. A timer refreshes it for as long as the attempt lasts."""
 
     draws_nodes = False
-    """Whether it shows the start and end of each node, which then need no lines of their own."""
+    """The display shows the start and end of each node, which then need no lines of their own."""
 
     def __init__(self, graph: Graph) -> None:
         self.board = Board(graph)

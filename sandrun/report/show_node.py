@@ -228,7 +228,7 @@ class Run(NamedTuple):
     title: str
     status: str
     usage: Usage
-    """Its own usage, without that of the agents before it."""
+    """This is the call's own usage, without that of the agents before it."""
 
 
 def runs_of(execution: ExecutionRecord) -> Iterator[Run]:

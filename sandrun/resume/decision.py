@@ -41,13 +41,13 @@ class Outlasts(Flag):
 
     NOTHING = 0
     NEW_INPUTS = auto()
-    """Its prompt, command or schema has changed, or a value that it reads."""
+    """The execution's prompt, command or schema has changed, or a value that it reads."""
     NEW_NEEDS = auto()
     """Work before it is done again."""
     LOST_WORK = auto()
-    """Its edits, its commit or its files are gone."""
+    """The execution's edits, its commit or its files are gone."""
     OUTSIDE_CHANGES = auto()
-    """Its tree has changed in any other way."""
+    """The execution's tree has changed in any other way."""
 
 
 _CHANGES_TO_THE_WORKFLOW = Outlasts.NEW_INPUTS | Outlasts.NEW_NEEDS
@@ -132,11 +132,11 @@ class Work:
     folder: Folder = "there"
     always_runs: bool = False
     may_have_judged: bool = False
-    """It may have been a test: it is a command, or an agent that steers the run, with no editing agent after it."""
+    """The work may have been a test: a command, or an agent that steers the run, with no editing agent after it."""
     has_acted: bool = False
     must_act_once: bool = False
     publishes: bool = False
-    """Its script posts, pushes or publishes, and the node does not say whether it is idempotent."""
+    """The node's script posts, pushes or publishes, and the node does not say whether it is idempotent."""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -154,6 +154,8 @@ class Request:
 
 @dataclass(eq=False, repr=False)
 class Verdict:
+    """What a resume does with one execution, and why."""
+
     action: Action
     reason: str
     record: Literal["keep", "outdate", "discard"] = "keep"
@@ -163,12 +165,14 @@ class Verdict:
 
 
 @dataclass(eq=False, repr=False)
-class Facts:
+class ResumeFacts:
+    """All that the decision knows of a run's earlier attempts."""
+
     works: Sequence[Work]
     nodes: Mapping[str, GraphNode] = field(default_factory=dict)
 
 
-def decide(facts: Facts, request: Request) -> dict[Work, Verdict]:
+def decide(facts: ResumeFacts, request: Request) -> dict[Work, Verdict]:
     """Returns a verdict for each execution."""
     asked_for = _asked_for(facts, request)
     lost = Predecessors(facts.nodes, (work.id for work in facts.works if _is_lost(work)))
@@ -193,7 +197,7 @@ def decide(facts: Facts, request: Request) -> dict[Work, Verdict]:
     return verdicts
 
 
-def _asked_for(facts: Facts, request: Request) -> set[Work]:
+def _asked_for(facts: ResumeFacts, request: Request) -> set[Work]:
     """Returns the executions that `--from` names, and all that come after them."""
     start = request.from_node
     if start is None:

@@ -16,7 +16,7 @@ from sandrun.git.worktrees import is_intact
 from sandrun.nodes.leaf import LeafNode
 from sandrun.records.side_files import read_import_note
 from sandrun.resume import format_1_trees as format_1
-from sandrun.resume.decision import Ending, Facts, Files, Finality, Folder, Outlasts, Work
+from sandrun.resume.decision import Ending, Files, Finality, Folder, Outlasts, ResumeFacts, Work
 from sandrun.resume.lost_work import LostWork, OutsideChange, OutsideChanges, is_commit, with_lost_files
 from sandrun.text import some
 from sandrun.workflow.graph import GraphNode
@@ -43,7 +43,7 @@ class FactFinder:
         self._stale: dict[str, str] = {}
         self._agent_follows = cache(self._is_followed_by_agent)
 
-    async def gather(self, needs_rehearsal: bool) -> Facts:
+    async def gather(self, needs_rehearsal: bool) -> ResumeFacts:
         attempt = self._attempt
         history = self._history
         if history.has_format_1:
@@ -63,7 +63,7 @@ class FactFinder:
             for key, event in events.items()
             if event.node in self._nodes and not self.rehearsal.leaves_out(key)
         ]
-        return Facts(works, self._nodes)
+        return ResumeFacts(works, self._nodes)
 
     async def _survey_trees(self) -> None:
         attempt = self._attempt

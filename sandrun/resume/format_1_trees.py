@@ -33,15 +33,17 @@ _Dirty = dict[str, tuple[str | None, str | None]]
 """This gives each path's content in the commit and on disk."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _TreeState:
+    """A tree as format 1 wrote it down."""
+
     repository: str
     commit: str | None
     dirty: _Dirty
     branch: str | None = None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Line:
     """This is a `tree_left` or a `tree_noted` event."""
 
@@ -55,8 +57,10 @@ class _Line:
     """This file holds the list of dirty files if it is long."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TreeNote:
+    """The state of a tree at one moment of a format 1 attempt."""
+
     repository: str
     commit: str | None
     branch: str | None

@@ -33,6 +33,8 @@ _MOST_COMPARED_FILES = 50
 
 @dataclass(eq=False, repr=False)
 class OutsideChange:
+    """How a tree differs from what the last attempt left."""
+
     place: str
     """This names the folder, or the branch that holds the work of a worktree whose folder is gone."""
     then: Snapshot | None

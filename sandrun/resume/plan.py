@@ -20,8 +20,8 @@ from sandrun.records.side_files import read_import_note
 from sandrun.resume.decision import (
     NOT_SET_UP_AGAIN,
     BranchChoice,
-    Facts,
     Request,
+    ResumeFacts,
     Verdict,
     Work,
     decide,
@@ -36,6 +36,8 @@ Verdicts = Mapping[Work, Verdict]
 
 @dataclass(eq=False, repr=False)
 class ResumePlan:
+    """The verdict on each execution, and whether the next attempt may start."""
+
     verdicts: Verdicts
     refusal: ResumeError | None
     events: list[Event]
@@ -115,7 +117,7 @@ def _request(attempt: AttemptContext, start: str | None) -> Request:
 
 
 async def _choose_branches(
-    attempt: AttemptContext, finder: FactFinder, verdicts: Verdicts, facts: Facts, request: Request
+    attempt: AttemptContext, finder: FactFinder, verdicts: Verdicts, facts: ResumeFacts, request: Request
 ) -> ResumeError | None:
     """Sets the branch that each checkout must stay on, and returns a refusal if one is on another.
 
@@ -177,7 +179,7 @@ def _last_choice(attempt: AttemptContext, tree: str, reused: set[str]) -> Branch
 def _refusal(
     attempt: AttemptContext,
     finder: FactFinder,
-    facts: Facts,
+    facts: ResumeFacts,
     request: Request,
     verdicts: Verdicts,
     afresh: str,
@@ -214,7 +216,7 @@ def _starting_at(node: GraphNode, request: Request) -> Request:
     return replace(request, start=node.id, from_node=node, from_executions=())
 
 
-def _command(attempt: AttemptContext, facts: Facts, request: Request) -> str:
+def _command(attempt: AttemptContext, facts: ResumeFacts, request: Request) -> str:
     """Returns the command line for the request, with every flag that it needs so as not to be refused too."""
     needed = {verdict.lifted_by for verdict in decide(facts, request).values()}
     words = ["sandrun", "resume", attempt.recorder.folder.id]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sandrun.errors import SandboxError
 from sandrun.process.spawn import Command, ProcessError, Spawner, capture
-from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, home, outermost_first, tmpfs
+from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, empty_folders, outermost_first
 
 _SYSTEM = tuple(map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix", "/sys")))
 # Root may write these even without capabilities, and the kernel would act on that outside.
@@ -82,7 +82,7 @@ class Bubblewrap:
 
 
 class _BehindProxy(Bubblewrap):
-    """Its probe has an empty list of hosts, and so runs one bwrap inside another."""
+    """This back end's probe has an empty list of hosts, and so runs one bwrap inside another."""
 
     _probed_hosts = ()
     _advice = "a list of hosts needs one bwrap to run inside another, which this system's policy may forbid"
@@ -106,4 +106,4 @@ def _system_mounts() -> Iterator[Mount]:
         yield from bind_mounts(*_KERNEL_CONTROLS)
     # With systemd-resolved, this is a link into /run.
     yield from bind_mounts(Path("/etc/resolv.conf").resolve())
-    yield from map(tmpfs, dict.fromkeys((Path("/tmp"), Path("/var/tmp"), Path.home(), home())))
+    yield from empty_folders()

@@ -19,8 +19,10 @@ from sandrun.workflow.templates import Renderer
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Recipe:
+    """All that it takes to build an agent's sandbox again."""
+
     FILE: ClassVar = "sandbox.json"
-    """Its name in an agent call's folder."""
+    """A recipe has this name in an agent call's folder."""
 
     declared: Sandbox
     folder: Path
@@ -30,7 +32,7 @@ class Recipe:
     own_files: list[Path]
     settings_folders: list[Path]
     container: ContainerSpec | None = None
-    """Its image is named by its id."""
+    """The container's image is named by its id."""
 
     def as_json(self) -> str:
         declared = {

@@ -9,6 +9,9 @@ from typing import Protocol
 from sandrun.errors import SandboxError
 from sandrun.process.spawn import Command, Spawner, inherited
 
+PROXY_NAMES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
+"""Programs read their proxy from these variables, in lower or in upper case."""
+
 _HARMLESS_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TZ", "LANG", "LANGUAGE", "NO_COLOR")
 _VARIABLES_FOR_AN_IMAGE = ("HOME", "USER", "LOGNAME", "TERM", "TZ", "NO_COLOR")
 _HOST_PYTHON_VARIABLES = ("PATH", "VIRTUAL_ENV", "PYTHONPATH")
@@ -36,6 +39,11 @@ def tmpfs(path: Path) -> Mount:
 def outermost_first(mounts: Iterable[Mount]) -> list[Mount]:
     """Puts mounts in the order in which they are made. Those of equal depth keep their order."""
     return sorted(mounts, key=lambda mount: len(mount.target.parts))
+
+
+def empty_folders() -> list[Mount]:
+    """Returns the folders that every sandbox gets empty and writable."""
+    return [tmpfs(folder) for folder in dict.fromkeys((Path("/tmp"), Path("/var/tmp"), Path.home(), home()))]
 
 
 def home() -> Path:
@@ -118,7 +126,7 @@ class Sandbox:
 
     @property
     def has_image(self) -> bool:
-        """Whether its programs are those of an image, and not the host's."""
+        """Tells whether the sandbox's programs are those of an image, and not the host's."""
         return not self.backend.system
 
     @property

@@ -9,7 +9,7 @@ from sandrun.cli.retry import make_policy
 from sandrun.errors import ErrorInfo
 from sandrun.events import AttemptFinished, AttemptStarted, RunCreated
 from sandrun.harness.policy import GiveUp, Policy, Retries, RunProgress, clock_time
-from sandrun.records.side_files import note_wait, seconds_waited
+from sandrun.records.side_files import record_wait, seconds_waited
 from sandrun.records.state import MOST_UNCOUNTED_ATTEMPTS, RunState
 from sandrun.records.store import RunFolder
 from tests.support.project import wait_for
@@ -152,7 +152,7 @@ def test_waits_add_up_but_not_where_they_overlap_or_are_torn(tmp_path):
     folder = RunFolder(tmp_path)
     (tmp_path / "waits").write_text("\n17")
     for began, seconds in [(100, 10), (105, 10), (106, 1), (200, 5)]:
-        note_wait(folder.path, began, seconds)
+        record_wait(folder.path, began, seconds)
     assert seconds_waited(folder.path) == 20
 
 

@@ -9,7 +9,7 @@ from sandrun.execution_id import ExecutionId, InWorktree, Item, Round
 from sandrun.git.calls import Hunk
 from sandrun.nodes.command import RunNode
 from sandrun.resume import decision, lost_work
-from sandrun.resume.decision import BranchChoice, Facts, Outlasts, Predecessors, Request, Work
+from sandrun.resume.decision import BranchChoice, Outlasts, Predecessors, Request, ResumeFacts, Work
 from sandrun.workflow.options import Overrides
 
 
@@ -88,7 +88,7 @@ def nodes(project):
 def decide(nodes, facts_by_key, **request):
     ids = {key: ExecutionId.parse(key) for key in facts_by_key}
     works = [Work(id=ids[key], path=key, node=nodes[ids[key].node], **facts) for key, facts in facts_by_key.items()]
-    verdicts = decision.decide(Facts(works, nodes), Request(**request))
+    verdicts = decision.decide(ResumeFacts(works, nodes), Request(**request))
     assert all(verdict.reason for verdict in verdicts.values())
     return [verdict.action for verdict in verdicts.values()]
 

@@ -34,7 +34,7 @@ from sandrun.events import (
 from sandrun.execution_id import ExecutionId, Item, Round
 from sandrun.masking.free_text import without_credentials
 from sandrun.nodes.leaf import Facts
-from sandrun.records.attempts import as_note, cause_of, last_words_of
+from sandrun.records.attempts import as_short_line, cause_of, last_words_of
 from sandrun.records.files import read_value
 from sandrun.records.memory import Entry, FinishedStep, Memory
 from sandrun.text import as_text, digest, some
@@ -363,7 +363,7 @@ class Turn:
         entry = self.entry
         if ended.status == "succeeded":
             entry.state = "done"
-            entry.note = as_note(last_words_of(ended))
+            entry.note = as_short_line(last_words_of(ended))
         elif ended.status == "waiting":
             entry.state = "waiting"
             entry.note = f"it waits for an answer in run {entry.run}"
@@ -395,7 +395,7 @@ def park_after_an_act(entry: Entry) -> None:
     """Parks an item whose act began but did not end well. Only a person can tell whether the act took place."""
     doubt = f"{some(entry.progress.acts_under_way)} may have acted and is not idempotent"
     entry.state = "parked"
-    entry.note = as_note(f"{doubt}; {entry.note}".removesuffix("; "))
+    entry.note = as_short_line(f"{doubt}; {entry.note}".removesuffix("; "))
 
 
 def _with_sorted_fields(value: Any) -> Any:

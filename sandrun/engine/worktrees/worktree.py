@@ -22,12 +22,7 @@ from sandrun.engine.worktrees.checkout import (
     require_repository,
     worktree_variables,
 )
-from sandrun.engine.worktrees.claims import (
-    WorktreeState,
-    branch_and_folder,
-    claim_branch,
-    other_owner,
-)
+from sandrun.engine.worktrees.claims import WorktreeState, branch_and_folder, claim_branch, other_owner
 from sandrun.engine.worktrees.landing import Delivery
 from sandrun.engine.worktrees.outer_checks import carry_over, outer_checks_of, required_inside
 from sandrun.engine.worktrees.taking_over import feedback_on_inherited_work, inherit, taking_over

@@ -66,7 +66,7 @@ class AgentKeys(LeafNode, AgentSettings):
 
     @property
     def nearest_args(self) -> list[str]:
-        """Its `args` without those that they were added to. Records of format 1 were digested with these."""
+        """Returns the node's `args` without those that they were added to. Format 1 digested these."""
         return self._nearest_args
 
     @property

@@ -129,7 +129,7 @@ def plan_call(spec: AgentKeys, context: PrepareContext, provider: Provider, prom
 
 
 def is_free(agent: str, model: str | None, free_models: Iterable[str]) -> bool:
-    """Whether `free_models` lists a call's model. A call that names no model goes by its agent's name."""
+    """Tells whether `free_models` lists a call's model. A call that names no model goes by its agent's name."""
     name = model or agent
     return any(name == entry or fnmatchcase(name, entry) for entry in free_models)
 

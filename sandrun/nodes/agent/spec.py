@@ -180,7 +180,7 @@ def session_problems(graph: Graph) -> Problems:
 
 
 def continues_last_round(node: GraphNode, source: GraphNode) -> bool:
-    """Whether a session comes from the round before: from the node itself, or from a later one in its loop."""
+    """Tells whether a session comes from the round before: from the node itself, or from a later one in its loop."""
     return bool(node.loop and node.loop.encloses(source) and not node.follows(source))
 
 

@@ -75,7 +75,7 @@ class StreamLog:
         return events
 
     def passes_limit(self, chunk: bytes) -> bool:
-        """Whether this chunk makes a line too long to read."""
+        """Tells whether this chunk makes a line too long to read."""
         room = limits.LINE_BYTES - self._lines.waiting
         return len(chunk) > room and b"\n" not in chunk[: room + 1]
 

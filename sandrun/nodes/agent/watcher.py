@@ -346,7 +346,7 @@ class _ToolHistory:
 
 
 def _awaits_first_token(notice: stream.Retrying) -> bool:
-    """Whether silence after this notice is a slow server's, which may send nothing before its first token."""
+    """Tells whether silence after this notice is a slow server's, which may send nothing before its first token."""
     if re.search("(?i)timed out", notice.cause):
         return True
     # A CLI that does not name its wait may be asleep instead.

@@ -26,7 +26,7 @@ from sandrun.sandbox.containers import entrypoint
 from sandrun.sandbox.containers.builds import content_digest
 from sandrun.sandbox.containers.engines import ENGINES, Identity
 from sandrun.sandbox.containers.ownership import Inventory, container_name
-from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, home, outermost_first, tmpfs
+from sandrun.sandbox.spec import Mount, Sandbox, bind_mounts, empty_folders, home, outermost_first, tmpfs
 from sandrun.text import digest
 from sandrun.workflow.graph import ContainerSpec
 from sandrun.workflow.options import chooses_network
@@ -214,8 +214,7 @@ class Container:
 
 
 def _mount_options(identity: Identity, mounts: Iterable[Mount]) -> Iterator[str]:
-    empty_folders = map(tmpfs, (Path("/tmp"), Path("/var/tmp"), Path.home(), home()))
-    by_target = {mount.target: mount for mount in (*empty_folders, *mounts)}
+    by_target = {mount.target: mount for mount in (*empty_folders(), *mounts)}
     for mount in list(by_target.values()):
         around = _nearest_around(mount, by_target)
         if around is None:

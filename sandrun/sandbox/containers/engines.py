@@ -44,7 +44,7 @@ class Engine:
     run_options: tuple[str, ...]
     remove_options: tuple[str, ...]
     removes_itself: bool
-    """Whether `run_options` see to it that a container is gone when its client ends."""
+    """This is true if `run_options` see to it that a container is gone when its client ends."""
 
     @cached_property
     def path(self) -> str:

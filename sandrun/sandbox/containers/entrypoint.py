@@ -6,11 +6,11 @@ import shlex
 from sandrun.errors import SandboxError
 from sandrun.process.protocol import GRACE_SECONDS, SCRIPT, STATUS
 from sandrun.process.spawn import Command, encoded, refuse_nul
+from sandrun.sandbox.spec import PROXY_NAMES
 
 SHELL = "/bin/sh"
 FOLDER = "/run/sandrun"
-_PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
-PROXY_VARIABLES = (*_PROXIES, *map(str.upper, _PROXIES))
+PROXY_VARIABLES = (*PROXY_NAMES, *map(str.upper, PROXY_NAMES))
 """Docker is given these empty, so that it fills in nothing. The script unsets them."""
 _SCRIPT = f"{FOLDER}/{SCRIPT}"
 _STATUS = f"{FOLDER}/{STATUS}"

@@ -27,7 +27,7 @@ class Inventory:
     def __init__(self, home: Path, engine: Engine) -> None:
         self.engine = engine
         self.folder = home / "containers" / engine.program
-        """It holds a file for each owner. Its other entries have names that start with a dot."""
+        """This folder holds a file for each owner. Its other entries have names that start with a dot."""
         # Two machines or CI jobs may share an engine, and have their stores at one path.
         self._store = digest(os.uname().nodename, str(home))[:12]
         self.repository = f"localhost/sandrun-{self._store}"

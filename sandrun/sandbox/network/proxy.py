@@ -14,7 +14,7 @@ from sandrun.process.loop import outlast_cancellation
 from sandrun.process.spawn import Command
 from sandrun.sandbox.network.connection import AllowList, Connection
 from sandrun.sandbox.network.forwarding import Stream
-from sandrun.sandbox.spec import Sandbox
+from sandrun.sandbox.spec import PROXY_NAMES, Sandbox
 from sandrun.workflow.hosts import Host
 
 _LAUNCHER = Path(__file__).with_name("launcher.py")
@@ -22,7 +22,6 @@ _MOST_CONNECTIONS = 128
 """One command may have this many at a time, as each takes two of the runner's descriptors. Further ones wait."""
 _MOST_LISTENERS = 253
 _SECONDS_WITHOUT_DESCRIPTORS = 0.1
-_PROXY_VARIABLES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 
 
 def behind_proxy(bwrap: str, sandbox: Sandbox, command: Command) -> Command:
@@ -35,7 +34,7 @@ def behind_proxy(bwrap: str, sandbox: Sandbox, command: Command) -> Command:
     namespace = [bwrap, "--unshare-user", "--unshare-net", "--dev-bind", "/", "/", "--"]
     launcher = [sys.executable, "-IS", str(_LAUNCHER), str(proxy.handover_path), services]
     # The user's own proxy cannot be reached from inside, and its address may hold a password.
-    env = {name: value for name, value in command.env.items() if name.lower() not in _PROXY_VARIABLES}
+    env = {name: value for name, value in command.env.items() if name.lower() not in PROXY_NAMES}
     return replace(command, argv=[*namespace, *launcher, *command.argv], env=env, beside=proxy.serving)
 
 
