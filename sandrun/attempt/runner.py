@@ -22,7 +22,7 @@ from sandrun.engine.budget import Ledger
 from sandrun.engine.context import Admission, AttemptContext, AttemptOptions
 from sandrun.engine.definitions import acts_once_in_a_run
 from sandrun.engine.digests import Digests, ValueDigests, path_roles
-from sandrun.engine.execution import Reuse
+from sandrun.engine.execution import Checks, Reuse
 from sandrun.engine.history import History
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.run_node import run_workflow
@@ -57,7 +57,6 @@ from sandrun.records.store import Claim
 
 if TYPE_CHECKING:
     from sandrun.attempt.sandboxes import AttemptSandboxes
-    from sandrun.engine.checks import Checks
     from sandrun.engine.worktrees.manager import WorktreeManager
     from sandrun.records.memory import Memory
     from sandrun.resume.plan import ResumePlan
@@ -389,9 +388,9 @@ class AttemptRunner:
             self.recorder.emit(replace(event, time=time.time()))
 
 
-def _checks_for(attempt: AttemptContext) -> "Checks | None":
-    if not attempt.definitions.has_check(attempt.loaded.graph.root):
-        return None
-    from sandrun.engine.checks import Checks
+def _checks_for(attempt: AttemptContext) -> Checks:
+    if attempt.is_rehearsal or not attempt.definitions.has_check(attempt.loaded.graph.root):
+        return Checks()
+    from sandrun.engine.checks import CheckRunner
 
-    return Checks(attempt)
+    return CheckRunner(attempt)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from sandrun.engine.scope import Rendering, Scope
-from sandrun.errors import TemplateError
+from sandrun.errors import ErrorInfo, MergeError, TemplateError
 from sandrun.nodes.agent.spec import AgentNode, provider_named
 from sandrun.nodes.leaf import Briefing
 from sandrun.providers.answers import BLOCKED
@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 _IF_BLOCKED = (
     "Get there by doing the task, not by weakening a check or its tests. "
     f"If that cannot be done honestly, say why, and end with {BLOCKED} in that case only."
+)
+_NOT_LANDED = (
+    "Your work is still in the files, but it could not land, as other work has landed first. That is now merged in. "
+    "Make the two work together: keep what both meant to do, and leave no conflict marker. A conflict without markers "
+    "counts as resolved once you have written, `touch`ed or deleted its file. You need not commit."
 )
 _NO_STASH = "Do not use `git stash`: this worktree shares its stash with other people's work."
 
@@ -124,6 +129,13 @@ class Briefer:
         # A check outside the agent's worktree is to be tried on the files inside it.
         folder = scope.moved_into(self.scope).workplace.cwd
         return _Check(spec.as_typed(self.rendering.renderer(judge, scope)), folder, variables)
+
+
+def feedback_on(error: ErrorInfo) -> str:
+    """Returns what the next round's agents are told about that failure."""
+    if error.type == MergeError.__name__:
+        return f"{_NOT_LANDED}\n{as_code_block(error.message)}"
+    return f"The last round's work is still in the files, but it failed:\n{as_code_block(error.message)}"
 
 
 def scope_inside(holder: GraphNode, here: Scope, rendering: Rendering) -> Scope:

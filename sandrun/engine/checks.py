@@ -12,13 +12,12 @@ from pathlib import Path
 from sandrun.engine.concurrency import FailureScope
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.definitions import is_act, is_in_error_branch
-from sandrun.engine.execution import NodeExecution
-from sandrun.engine.history import Record
+from sandrun.engine.execution import Checks, NodeExecution
 from sandrun.engine.leaf import run_leaf
 from sandrun.engine.results import Result
 from sandrun.engine.run_node import run_node
 from sandrun.engine.scope import Parent, Scope
-from sandrun.engine.trees import RequiredCheck
+from sandrun.engine.trees import RequiredCheck, as_required
 from sandrun.errors import Failure, GitError
 from sandrun.event_values import Snapshot
 from sandrun.events import NodeFinished, Section
@@ -32,27 +31,24 @@ _MOST_SWEEPS = 3
 """Files may change during a check, by a formatter or by a person, and the checks must then see those."""
 
 
-class Checks:
-    """Runs the checks of one attempt. One that fails raises CheckError."""
+class CheckRunner(Checks):
+    """Runs the checks of one attempt. The public methods are described in `Checks`."""
 
     def __init__(self, attempt: AttemptContext) -> None:
         self._attempt = attempt
         self._required = attempt.trees.required_checks
 
     async def run(self, check: GraphNode, scope: Scope) -> None:
-        """Runs a check after the work whose scope is given, unless its earlier pass still holds."""
-        if self._attempt.is_rehearsal:
-            return
-        required = self.as_required(check, scope)
+        required = as_required(check, scope, self._attempt.rendering)
         execution = NodeExecution(self._attempt, check, required.scope, "node", check.spec.kind)
         if self._attempt.trees.worktrees.by_outer_check.get(execution.key):
             from sandrun.engine.worktrees.outer_checks import has_passed_in_worktrees
 
-            if await has_passed_in_worktrees(self._attempt.trees, required, execution.key):
+            if await has_passed_in_worktrees(self._attempt.trees, required):
                 with execution.recording():
                     execution.result.status = "skipped"
                 return
-        record = self.record_of(required)
+        record = self._attempt.history.records.latest.get(required.key)
         may_reuse = False
         if record and record.event.status == "succeeded":
             required.has_passed = True
@@ -62,34 +58,19 @@ class Checks:
         self._required.add(required)
 
     def use_command_as_check(self, command: GraphNode, scope: Scope, ending: Result | NodeFinished) -> None:
-        """In a merging worktree with no `check`, makes a command required as one, if it passed and changed no file.
-
-        It runs again under a key of its own, which leaves the command's own result as it is.
-        """
-        if self._attempt.is_rehearsal or ending.status != "succeeded" or ending.changes or ending.move:
+        """The command runs again under a key of its own, which leaves its own result as it is."""
+        if ending.status != "succeeded" or ending.changes or ending.move:
             return
-        required = self.as_required(command, scope.in_worktree_step())
+        required = as_required(command, scope.in_worktree_step(), self._attempt.rendering)
         required.has_passed = True
         required.passed_on = ending.snapshot
         if isinstance(ending, NodeFinished):
             required.is_from_record = True
             first = self._attempt.history.records.latest.get(ending.key)
-            again = self.record_of(required)
+            again = self._attempt.history.records.latest.get(required.key)
             if first and again and again.order > first.order and again.event.status == "succeeded":
                 required.passed_on = again.event.snapshot
         self._required.add(required)
-
-    def as_required(self, check: GraphNode, scope: Scope) -> RequiredCheck:
-        """Returns the check as one that is required in that scope, and has not passed yet."""
-        assert isinstance(check.spec, RunNode)
-        scope = replace(scope, section="check", mode=scope.mode.but(always_run=False))
-        own = self._attempt.rendering.own_scope(check, scope)
-        command = check.spec.as_typed(self._attempt.rendering.renderer(check, own))
-        signature = (command, own.workplace.cwd, frozenset(own.env.declared.items()), own.workplace.sandbox is None)
-        return RequiredCheck(check, scope, repository_of(own.workplace.cwd), signature)
-
-    def record_of(self, check: RequiredCheck) -> Record | None:
-        return self._attempt.history.records.latest.get(check.scope.id_of(check.node).key)
 
     async def _execute(self, execution: NodeExecution, check: RequiredCheck, may_reuse: bool) -> None:
         assert isinstance(check.node.spec, RunNode)
@@ -113,16 +94,16 @@ class Checks:
         return nullcontext()
 
     async def recheck_before(self, execution: NodeExecution, scope: Scope) -> None:
-        """Runs the checks that have not seen the present files, if this leaf must wait for them.
+        """A leaf that is not idempotent, or that publishes, waits for all the checks.
 
-        A leaf that is not idempotent, or that publishes, waits for all of them. After a resume, the first command or
-        request waits for those that passed in an earlier attempt, and later ones then need not.
+        After a resume, the first command or request waits for those that passed in an earlier attempt, and later ones
+        then need not.
         """
         node = execution.node
         required = self._required
         folder = scope.workplace.worktree_folder
         # Clean-up and error branches must run whatever state the files are in.
-        if self._attempt.is_rehearsal or scope.mode.is_reaction or is_in_error_branch(node):
+        if scope.mode.is_reaction or is_in_error_branch(node):
             return
         acts = required.has_any(folder) and is_act(node)
         if not (acts or folder in required.has_some_from_record):
@@ -142,8 +123,7 @@ class Checks:
             required.has_some_from_record.discard(folder)
 
     async def recheck(self, checks: list[RequiredCheck], scope: Scope) -> None:
-        """Runs those of `checks` that have not passed on the present files, for the work in `scope`."""
-        if not checks or self._attempt.is_rehearsal:
+        if not checks:
             return
         # Of the checks that run the same command in the same way, only the latest is needed.
         distinct = list({check.signature: check for check in checks}.values())

@@ -1,4 +1,4 @@
-"""What all the nodes of one attempt share."""
+"""What all the nodes of one attempt share. docs/architecture.md has a table of its parts."""
 
 import asyncio
 from collections import defaultdict, deque
@@ -25,8 +25,7 @@ from sandrun.workflow.load import LoadedWorkflow
 from sandrun.workflow.options import Budget
 
 if TYPE_CHECKING:
-    from sandrun.engine.checks import Checks
-    from sandrun.engine.execution import Reuse
+    from sandrun.engine.execution import Checks, Reuse
     from sandrun.engine.worktrees.manager import WorktreeManager
     from sandrun.records.memory import Memory
     from sandrun.sandbox.confinement import Confinement
@@ -127,7 +126,7 @@ class AttemptContext:
     memory: "Memory | None"
 
     # These two work on the context, so they are set once it exists.
-    checks: "Checks | None" = field(init=False)
+    checks: "Checks" = field(init=False)
     reuse: "Reuse" = field(init=False)
 
     @property

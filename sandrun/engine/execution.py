@@ -17,6 +17,7 @@ from sandrun.engine.context import AttemptContext
 from sandrun.engine.results import NO_OUTPUT, Result
 from sandrun.engine.scope import Parent, Scope
 from sandrun.engine.secrets import secret_flows
+from sandrun.engine.trees import RequiredCheck
 from sandrun.errors import Failure, InternalError
 from sandrun.event_values import FileChange, Stored
 from sandrun.events import NodeActed, NodeFinished, NodeStarted, Role
@@ -329,6 +330,26 @@ class Reuse:
     def item_name(self, fan_out: NodeExecution, item: Any) -> str:
         """Returns the name under which the item is recorded."""
         return fan_out.attempt.digests.of_value(item)
+
+
+class Checks:
+    """What the engine asks of an attempt's checks. A check that fails raises CheckError.
+
+    A rehearsal and a workflow with no check have this class, which runs nothing. Others have its subclass from
+    `checks.py`.
+    """
+
+    async def run(self, check: GraphNode, scope: Scope) -> None:
+        """Runs a check after the work whose scope is given, unless its earlier pass still holds."""
+
+    async def recheck(self, checks: list[RequiredCheck], scope: Scope) -> None:
+        """Runs those of `checks` that have not passed on the present files, for the work in `scope`."""
+
+    async def recheck_before(self, execution: NodeExecution, scope: Scope) -> None:
+        """Runs the checks that have not seen the present files, if this leaf must wait for them."""
+
+    def use_command_as_check(self, command: GraphNode, scope: Scope, ending: Result | NodeFinished) -> None:
+        """In a merging worktree with no `check`, makes a command required as one, if it passed and changed no file."""
 
 
 def kind_of_work(node: GraphNode) -> str:

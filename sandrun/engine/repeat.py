@@ -5,24 +5,20 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from sandrun.engine.briefing import feedback_on
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.judging import AgentCalls
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Scope
 from sandrun.engine.trees import RequiredCheck
-from sandrun.errors import CheckError, ErrorInfo, Failure, MergeError, RepeatLimitError
+from sandrun.errors import CheckError, ErrorInfo, Failure, RepeatLimitError
 from sandrun.events import LoopSized
 from sandrun.execution_id import ExecutionId, Round
-from sandrun.text import as_code_block, plural
+from sandrun.text import plural
 
 if TYPE_CHECKING:
     from sandrun.engine.worktrees.worktree import ManagedWorktree
 
-_NOT_LANDED = (
-    "Your work is still in the files, but it could not land, as other work has landed first. That is now merged in. "
-    "Make the two work together: keep what both meant to do, and leave no conflict marker. A conflict without markers "
-    "counts as resolved once you have written, `touch`ed or deleted its file. You need not commit."
-)
 _COMMAND_NOT_FOUND = 127
 
 RunWork = Callable[[NodeExecution, Scope], Awaitable[None]]
@@ -227,9 +223,3 @@ class Repeat:
 
 def _lacks_a_program(error: ErrorInfo | None) -> bool:
     return error is not None and error.type == CheckError.__name__ and error.exit_code == _COMMAND_NOT_FOUND
-
-
-def feedback_on(error: ErrorInfo) -> str:
-    if error.type == MergeError.__name__:
-        return f"{_NOT_LANDED}\n{as_code_block(error.message)}"
-    return f"The last round's work is still in the files, but it failed:\n{as_code_block(error.message)}"

@@ -170,8 +170,7 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
     node = execution.node
     checks = attempt.checks
     if not await execution.restore_work(scope):
-        if checks:
-            await checks.recheck_before(execution, scope)
+        await checks.recheck_before(execution, scope)
         await run_leaf(execution, spec, scope)
 
     is_judged_agent = spec.is_editing_agent and (node.protected_by or node.judges or scope.judged_calls)
@@ -182,10 +181,10 @@ async def _run_checked_leaf(execution: NodeExecution, spec: LeafNode, scope: Sco
     with execution.undone_if_cancelled():
         if spec.is_editing_agent and not attempt.is_rehearsal:
             await _protect_tests(execution, scope)
-        if checks and node.check:
+        if node.check:
             inside = execution.inner(attempt.rendering.own_scope(node, scope))
             await checks.run(node.check, replace(inside, upstream_stamp=execution.result.stamp))
-    if checks and node.id in attempt.definitions.implied_checks:
+    if node.id in attempt.definitions.implied_checks:
         checks.use_command_as_check(node, scope, execution.result)
 
 
@@ -224,7 +223,7 @@ async def run_workflow(attempt: AttemptContext) -> Result:
 
 async def _recheck_after_finally(attempt: AttemptContext, scope: Scope) -> None:
     """`finally` may have changed files too. If it has switched branch, the work stays behind as it was checked."""
-    if not (attempt.checks and scope.file.loaded.graph.root.block("finally")):
+    if not scope.file.loaded.graph.root.block("finally"):
         return
     checks = []
     for check in attempt.trees.required_checks.of(None):
@@ -318,7 +317,7 @@ async def _run_in_time(attempt: AttemptContext, group: GraphNode, scope: Scope) 
             if group.spec.protect and scope.judged_calls and scope.judged_calls[-1].node is group:
                 await scope.judged_calls[-1].require_protected_files()
             await _run_own_check(attempt, group, scope)
-            if attempt.checks and group.parent is None:
+            if group.parent is None:
                 await attempt.checks.recheck(attempt.trees.required_checks.of(scope.workplace.worktree_folder), scope)
     except TimeoutError:
         raise _timeout_error(group, scope) from None
@@ -369,7 +368,7 @@ async def _run_block(attempt: AttemptContext, nodes: list[GraphNode], scope: Sco
 
 
 async def _run_own_check(attempt: AttemptContext, group: GraphNode, scope: Scope) -> None:
-    if attempt.checks and group.check:
+    if group.check:
         upstream_stamp = digest(scope.upstream_stamp, _stamps_of_nodes(scope))
         await attempt.checks.run(group.check, replace(scope, upstream_stamp=upstream_stamp))
 

@@ -8,20 +8,25 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from sandrun.disk import has_git_data
 from sandrun.engine.history import TreeEffects, TreeHistory
-from sandrun.engine.scope import Scope
+from sandrun.engine.scope import Rendering, Scope
 from sandrun.errors import Failure, GitError
 from sandrun.event_values import FileChange, Snapshot
 from sandrun.events import BranchesLeft, SnapshotTaken
 from sandrun.git.calls import Git
+from sandrun.git.layout import repository_of
 from sandrun.git.snapshots import Snapshots
 from sandrun.records.recorder import Recorder
 from sandrun.records.state import WorktreeRecords
 from sandrun.workflow.graph import GraphNode
+
+if TYPE_CHECKING:
+    from sandrun.nodes.command import RunNode
 
 
 class TreeUse:
@@ -265,6 +270,21 @@ class RequiredCheck:
     """The files that it passed on, if they are known."""
     is_from_record: bool = False
     """The check passed in an earlier attempt, and no command or editing agent has come after it in this one."""
+
+    @property
+    def key(self) -> str:
+        """Returns the key under which the check's runs are recorded."""
+        return self.scope.id_of(self.node).key
+
+
+def as_required(check: GraphNode, scope: Scope, rendering: Rendering) -> RequiredCheck:
+    """Returns the check as one that is required in that scope, and has not passed yet."""
+    scope = replace(scope, section="check", mode=scope.mode.but(always_run=False))
+    own = rendering.own_scope(check, scope)
+    command = cast("RunNode", check.spec).as_typed(rendering.renderer(check, own))
+    cwd = own.workplace.cwd
+    signature = (command, cwd, frozenset(own.env.declared.items()), own.workplace.sandbox is None)
+    return RequiredCheck(check, scope, repository_of(cwd), signature)
 
 
 class RequiredChecks:

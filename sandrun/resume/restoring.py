@@ -7,13 +7,13 @@ again in its scope, so the scopes are rebuilt from the record too.
 from contextlib import suppress
 from dataclasses import replace
 
-from sandrun.engine.checks import Checks
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.digests import why_rerun
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.history import Record
 from sandrun.engine.results import Result
 from sandrun.engine.scope import Group, Parent, Scope
+from sandrun.engine.trees import as_required
 from sandrun.errors import Failure
 from sandrun.events import NodeFinished, unmasked
 from sandrun.execution_id import Item, Round
@@ -78,7 +78,7 @@ def _results_in(attempt: AttemptContext, record: Record) -> dict[str, Result]:
 def require_recorded_checks(execution: NodeExecution) -> None:
     """Walks the record of a reused execution as the engine would walk the workflow, and requires each check in it."""
     attempt = execution.attempt
-    if attempt.checks and not attempt.is_rehearsal:
+    if attempt.definitions.has_check(attempt.loaded.graph.root) and not attempt.is_rehearsal:
         _walk_node(attempt, execution.node, execution.scope, attempt.history.records.latest[execution.key])
 
 
@@ -109,7 +109,7 @@ def _walk_node(attempt: AttemptContext, node: GraphNode, scope: Scope, record: R
 
 def _walk_work(attempt: AttemptContext, node: GraphNode, scope: Scope, record: Record) -> None:
     if node.id in attempt.definitions.implied_checks:
-        _checks_of(attempt).use_command_as_check(node, scope, record.event)
+        attempt.checks.use_command_as_check(node, scope, record.event)
         return
     scope = replace(attempt.rendering.own_scope(node, scope), parent=Parent(record.event.key))
     if not isinstance(node.spec, UsesNode):
@@ -143,9 +143,9 @@ def _require_recorded(attempt: AttemptContext, check: GraphNode | None, scope: S
     first = next((child.event for child in owner.children if child.event.node == check.id), None)
     if owner.event.status != "succeeded" and not (first and first.status == "succeeded"):
         return
-    required = _checks_of(attempt).as_required(check, scope)
+    required = as_required(check, scope, attempt.rendering)
     required.is_from_record = True
-    latest = _checks_of(attempt).record_of(required)
+    latest = attempt.history.records.latest.get(required.key)
     if latest and latest.event.status == "skipped":
         return  # All the work that it judges was in worktrees, where it has passed.
     if latest and latest.event.status == "succeeded" and latest.event.saw:
@@ -177,8 +177,3 @@ def _scope_of_last_round(attempt: AttemptContext, loop: GraphNode, scope: Scope,
     scope = scope.one_pass(Round(len(rounds)), iteration={"number": len(rounds), "previous": previous})
     scope.results.update(_results_in(attempt, rounds[-1]))
     return scope
-
-
-def _checks_of(attempt: AttemptContext) -> Checks:
-    assert attempt.checks
-    return attempt.checks

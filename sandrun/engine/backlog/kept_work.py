@@ -13,10 +13,10 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
+from sandrun.engine.briefing import feedback_on
 from sandrun.engine.definitions import is_act
 from sandrun.engine.execution import NodeExecution
 from sandrun.engine.history import edits_of
-from sandrun.engine.repeat import feedback_on
 from sandrun.engine.results import NO_OUTPUT
 from sandrun.engine.scope import Scope
 from sandrun.engine.trees import RequiredCheck

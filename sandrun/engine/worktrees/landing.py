@@ -80,8 +80,7 @@ class Delivery:
         return False
 
     async def _recheck(self, scope: Scope) -> None:
-        if self._attempt.checks:
-            await self._attempt.checks.recheck(self._attempt.trees.required_checks.of(self._folder), scope)
+        await self._attempt.checks.recheck(self._attempt.trees.required_checks.of(self._folder), scope)
 
     async def _commit(self, scope: Scope, message: str) -> str:
         """Commits what is left in the worktree. Returns the branch's tip."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from sandrun.engine.briefing import scope_inside
 from sandrun.engine.context import AttemptContext
 from sandrun.engine.scope import Parent, Scope
-from sandrun.engine.trees import RequiredCheck, Trees, how_to_switch, wrong_branch
+from sandrun.engine.trees import RequiredCheck, Trees, as_required, how_to_switch, wrong_branch
 from sandrun.errors import GitError, TemplateError
 from sandrun.execution_id import Item, spell_key
 from sandrun.records.state import WorktreeRecord
@@ -36,13 +36,13 @@ def required_inside(attempt: AttemptContext, node: GraphNode, inside: Scope, key
     step = Item.with_key(spell_key(node.id), index=0, label="")
     required = []
     for check in outer_checks_of(node):
-        assert check.parent and attempt.checks
+        assert check.parent
         try:
             scope = scope_inside(check.parent, inside, attempt.rendering).moved_into(inside)
             # It runs the worktree's code, which must not get out of its sandbox that way.
             sandbox = inside.workplace.sandbox or scope.workplace.sandbox
             scope = replace(scope, steps=(*inside.steps, step), parent=Parent(key)).working_in(sandbox=sandbox)
-            required.append(attempt.checks.as_required(check, scope))
+            required.append(as_required(check, scope, attempt.rendering))
         except TemplateError as error:
             reason = f"{check.id} must pass in the worktree of {node.id}, before the later nodes have run"
             error.note(hint=f"{reason}; if it is about one of those, put it on that node")
@@ -50,12 +50,12 @@ def required_inside(attempt: AttemptContext, node: GraphNode, inside: Scope, key
     return [check for check in required if check.tree == inside.workplace.worktree_folder]
 
 
-async def has_passed_in_worktrees(trees: Trees, check: RequiredCheck, key: str) -> bool:
-    """Tells whether an outer check may be skipped in its own tree. `key` is that of its execution there.
+async def has_passed_in_worktrees(trees: Trees, check: RequiredCheck) -> bool:
+    """Tells whether an outer check may be skipped in its own tree.
 
     It may if it has passed in each worktree that it judges, and no work has reached its own tree.
     """
-    judged = trees.worktrees.by_outer_check[key]
+    judged = trees.worktrees.by_outer_check[check.key]
     if not check.tree:
         return False
     branch = await trees.git.branch_of(check.tree)
@@ -83,8 +83,7 @@ def _require_branch_with_the_work(check: RequiredCheck, judged: list[WorktreeRec
 
 def carry_over(attempt: AttemptContext, check: RequiredCheck, outer: Scope) -> None:
     """Requires a check of an inner worktree in the outer one, where its work has landed."""
-    assert attempt.checks
-    required = attempt.checks.as_required(check.node, check.scope.moved_into(outer))
+    required = as_required(check.node, check.scope.moved_into(outer), attempt.rendering)
     required.has_passed = check.has_passed
     required.passed_on = check.passed_on
     if required.tree == outer.workplace.worktree_folder:
