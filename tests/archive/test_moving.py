@@ -464,7 +464,6 @@ def test_a_new_file_with_a_secret_stays_behind_unless_it_is_an_agents_work(repo)
 
 @pytest.mark.parametrize("command", ["export", "import"])
 def test_what_a_failing_git_said_is_shown_once(repo, command):
-    publish(repo)
     repo.run("nodes: {work: {run: echo new > new.txt; false}}").exits(1)
     archive = export(repo)
     other = elsewhere(repo)

@@ -17,7 +17,7 @@ def test_an_execution_has_the_same_key_and_path_as_in_the_first_records():
     own = ExecutionId("run-tests", (Item("5c1b.1", 3), InWorktree(), Round(2)))
     assert (own.key, own.path) == ("run-tests[5c1b.1]@#2", "run-tests[3]#2")
     assert ExecutionId.parse(own.key) == own
-    assert ExecutionId("each", (Item("a.1", 10),)).moved("test[2]#3", "each[2]") == "test[10]#3"
+    assert ExecutionId("each", (Item("a.1", 10),)).new_path_of("test[2]#3", "each[2]") == "test[10]#3"
 
 
 def test_a_key_that_a_later_release_adds_counts_only_once_it_is_set():
