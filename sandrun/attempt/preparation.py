@@ -17,7 +17,7 @@ from sandrun.errors import TemplateError, WorkflowError
 from sandrun.events import RunCreated
 from sandrun.masking import Masker
 from sandrun.records.state import RunState
-from sandrun.records.store import Store
+from sandrun.records.store import RunFolder, Store
 from sandrun.text import plural
 from sandrun.workflow.inputs import resolve_inputs
 from sandrun.workflow.load import INLINE_FILE, LoadedWorkflow
@@ -53,6 +53,12 @@ class Preparation:
     store: Store
     past: "Past | None"
     notes: list[str] = field(default_factory=list)
+
+    # These follow from the fields above.
+    folder: RunFolder = field(init=False)
+    attempt: int = field(init=False)
+    attempts_left: int = field(init=False)
+    scope: Scope = field(init=False)
 
     def __post_init__(self) -> None:
         self.loaded = self.loaded.with_inputs(self.inputs)

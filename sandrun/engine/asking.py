@@ -187,6 +187,5 @@ async def _spans(execution: NodeExecution, tree: str) -> list[tuple[Snapshot, Sn
 def _stays_behind(attempt: AttemptContext, change: FileChange) -> bool:
     """A file that a check has made, or that holds sandrun's own output, is in no commit."""
     tree = change.repository
-    return (
-        attempt.trees.use[tree].is_by_product(change) or change.path in attempt.trees.snapshots.sorter.own_files[tree]
-    )
+    is_own_output = change.path in attempt.trees.snapshots.sorter.own_files[tree]
+    return attempt.trees.use[tree].is_by_product(change) or is_own_output

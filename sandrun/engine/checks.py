@@ -192,11 +192,9 @@ class CheckRunner(Checks):
 
     def _warn_if_it_is_a_plain_command(self, node: GraphNode) -> None:
         """A command that only stands for a check may be a deployment, which nobody has said is safe to repeat."""
-        if (
-            node.section == "check"
-            or node.says_idempotent
-            or not self._attempt.recorder.is_first_time("implied", node.id)
-        ):
+        if node.section == "check" or node.says_idempotent:
+            return
+        if not self._attempt.recorder.is_first_time("implied", node.id):
             return
         reason = f"{node.id} runs again on the changed files, as it stands for the `check` that its worktree lacks"
         self._attempt.warn(f"{reason}; to stop that, give the worktree a `check`, or {node.id} `idempotent: false`")

@@ -45,7 +45,7 @@ _VARIABLE_IN_A_SCRIPT = r"(?:\$\{?[#!]?|\bprintenv +|\bprocess\.env\.|\b(?:envir
 class Definitions:
     """Answers questions about the nodes of all of a run's files, and caches the answers.
 
-    Where a method takes `whole`, true asks for all of a node, and false only for what shapes one execution's work.
+    Where a method takes `in_full`, true asks for all of a node, and false only for what shapes one execution's work.
     """
 
     def __init__(self, loaded: LoadedWorkflow) -> None:
@@ -56,14 +56,14 @@ class Definitions:
         self.has_always_run = cache(self._has_always_run)
         self.has_check = cache(self._has_check)
 
-    def as_data(self, node: GraphNode, whole: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
+    def as_data(self, node: GraphNode, in_full: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
         spec = node.spec
         if node is node.graph.root:
             # Any edit to a used file has it gone through again, and each of its nodes then decides for itself.
-            return [as_data(node.graph.document.root), [inner_digest(each) for each in inside(node, whole)]]
-        inner = [(each.id, each.section, inner_digest(each)) for each in inside(node, whole)]
+            return [as_data(node.graph.document.root), [inner_digest(each) for each in inside(node, in_full)]]
+        inner = [(each.id, each.section, inner_digest(each)) for each in inside(node, in_full)]
         left_out = _LEFT_OUT | self._keys_of_the_worker(node)
-        return [spec_as_data(spec, left_out if whole else left_out | _STEERING), self._worker(node), inner]
+        return [spec_as_data(spec, left_out if in_full else left_out | _STEERING), self._worker(node), inner]
 
     def _keys_of_the_worker(self, node: GraphNode) -> set[str]:
         return WORKER_KEYS if node.spec.calls_agent else set()
@@ -75,10 +75,10 @@ class Definitions:
     def _providers_that_count(self, node: GraphNode) -> list[str]:
         return []
 
-    def _fields(self, node: GraphNode, whole: bool) -> list[TemplateField]:
+    def _fields(self, node: GraphNode, in_full: bool) -> list[TemplateField]:
         left_out = {"label", "once_per", *self._keys_of_the_worker(node)}
         fields = (field for field in node.template_fields if field.location[0] not in left_out)
-        return [field for field in fields if whole or field.stage in ("work", "output")]
+        return [field for field in fields if in_full or field.stage in ("work", "output")]
 
     def _reads(self, node: GraphNode, fields: Iterable[TemplateField], providers: Iterable[str] = ()) -> set[Read]:
         sources = [field.source for field in fields]
@@ -88,14 +88,14 @@ class Definitions:
                 sources += declared.command
         return {read for source in sources for read in node.graph.templates.reads(source)}
 
-    def _template_reads(self, node: GraphNode, whole: bool) -> set[Read]:
+    def _template_reads(self, node: GraphNode, in_full: bool) -> set[Read]:
         """Returns what the node's templates read, and those of the nodes inside it."""
-        inner = (self.template_reads(each, True) for each in inside(node, whole))
-        return self._reads(node, self._fields(node, whole), node.providers).union(*inner)
+        inner = (self.template_reads(each, True) for each in inside(node, in_full))
+        return self._reads(node, self._fields(node, in_full), node.providers).union(*inner)
 
-    def _outside_reads(self, node: GraphNode, whole: bool) -> list[Read]:
+    def _outside_reads(self, node: GraphNode, in_full: bool) -> list[Read]:
         """Returns what the node reads from outside itself: values, nodes' fields and its scripts' variables."""
-        fields = self._fields(node, whole)
+        fields = self._fields(node, in_full)
         reads = self._reads(
             node, (field for field in fields if not _sets_a_login(field)), self._providers_that_count(node)
         )
@@ -103,7 +103,7 @@ class Definitions:
         if script and ("$" in script or "env" in script):
             names = re.findall(_VARIABLE_IN_A_SCRIPT, script)
             reads.update(("env", name) for name in names if name not in node.spec.env)
-        for inner in inside(node, whole):
+        for inner in inside(node, in_full):
             for read in self.outside_reads(inner, True):
                 if read[0] != "env" or read[-1] not in node.spec.env:
                     reads.add(read)
@@ -216,11 +216,11 @@ def _commands_after_the_agents(holder: GraphNode) -> list[GraphNode]:
     ]
 
 
-def inside(node: GraphNode, whole: bool) -> list[GraphNode]:
-    """Returns the node's children. Its check and its error branch are included only if `whole` is true."""
+def inside(node: GraphNode, in_full: bool) -> list[GraphNode]:
+    """Returns the node's children. Its check and its error branch are included only if `in_full` is true."""
     nodes: list[GraphNode] = []
     for section, block in node.blocks.items():
-        if whole or section not in ("check", "branch"):
+        if in_full or section not in ("check", "branch"):
             nodes += block
     return nodes
 

@@ -160,13 +160,13 @@ class Digests:
         self._of_definition = cache(self._digest_definition)
         self._of_folder = cache(lambda folder: self.of_value(str(folder)))
 
-    def of_dependencies(self, node: GraphNode, scope: Scope, whole: bool) -> dict[str, str]:
+    def of_dependencies(self, node: GraphNode, scope: Scope, in_full: bool) -> dict[str, str]:
         """Returns a digest of each thing that the execution depends on, under a name that can explain a rerun."""
-        definition = self._of_definition(scope.file.definitions, node, whole)
+        definition = self._of_definition(scope.file.definitions, node, in_full)
         found = {"definition": definition, "needs": scope.upstream_stamp, **self._of_cwd(scope)}
         for name in scope.env.declared:
             found |= self._of_read(("env", name), scope)
-        for read in scope.file.definitions.outside_reads(node, whole):
+        for read in scope.file.definitions.outside_reads(node, in_full):
             found |= self._of_read(read, scope)
         return found
 
@@ -192,10 +192,10 @@ class Digests:
             return self._values.of_masked(json_chunks)[:_LENGTH]
         return digest(self._attempt)
 
-    def _digest_definition(self, definitions: Definitions, node: GraphNode, whole: bool) -> str:
-        data = definitions.as_data(node, whole, lambda inner: self._of_definition(definitions, inner, True))
+    def _digest_definition(self, definitions: Definitions, node: GraphNode, in_full: bool) -> str:
+        data = definitions.as_data(node, in_full, lambda inner: self._of_definition(definitions, inner, True))
         # The data has nothing named `branch`, as an error branch's nodes have digests of their own.
-        return self.of_value([data, whole and node.spec.worktree and node.spec.worktree.branch])
+        return self.of_value([data, in_full and node.spec.worktree and node.spec.worktree.branch])
 
     def _of_input(self, file: FileScope, name: str) -> dict[str, str]:
         if name not in file.input_digests:
@@ -242,11 +242,11 @@ class Digests:
 
     def _folder_of(self, scope: Scope) -> Path:
         """A worktree that was taken over counts as if it lay among the run's own, where an import puts it."""
-        if scope.workplace.worktree and scope.workplace.cwd.is_relative_to(scope.workplace.worktree.folder):
-            return self._recorder.folder.worktrees / scope.workplace.cwd.relative_to(
-                Path(scope.workplace.worktree.folder).parent
-            )
-        return scope.workplace.cwd
+        cwd = scope.workplace.cwd
+        worktree = scope.workplace.worktree_around_cwd
+        if worktree:
+            return self._recorder.folder.worktrees / cwd.relative_to(Path(worktree.folder).parent)
+        return cwd
 
     def _without_node_values(self, written: Any, sources: Iterable[str], scope: Scope, **found: str) -> str | None:
         """Digests all that shapes a templated value except nodes' results. Returns None if it passes on no result.

@@ -185,15 +185,15 @@ class NodeExecution:
 
     # What the next attempt compares
 
-    def dependencies(self, whole: bool) -> dict[str, str]:
-        """Returns a digest of each thing that it depends on. `whole` adds the keys that only steer a node."""
-        if whole not in self._dependencies:
-            self._dependencies[whole] = self.attempt.digests.of_dependencies(self.node, self.scope, whole)
-        return self._dependencies[whole]
+    def dependencies(self, in_full: bool) -> dict[str, str]:
+        """Returns a digest of each thing that it depends on. `in_full` adds the keys that only steer a node."""
+        if in_full not in self._dependencies:
+            self._dependencies[in_full] = self.attempt.digests.of_dependencies(self.node, self.scope, in_full)
+        return self._dependencies[in_full]
 
     def fingerprint(self) -> str:
         """Returns one digest of all that shapes its work."""
-        return digest(sorted(self.dependencies(whole=False).items()))
+        return digest(sorted(self.dependencies(in_full=False).items()))
 
     def depends_on_whole_node(self, status: str, handled: str | None) -> bool:
         """Tells whether such an ending also depends on the keys that only steer a node, such as its timeouts."""
@@ -209,8 +209,8 @@ class NodeExecution:
         return self.attempt.confinement.images_of(self.node)
 
     def _recorded_dependencies(self) -> dict[str, str]:
-        whole = self.depends_on_whole_node(self.result.status, self.result.handled)
-        return self.dependencies(whole) | self.attempt.digests.of_secrets_in(self.result.output) | self.images()
+        in_full = self.depends_on_whole_node(self.result.status, self.result.handled)
+        return self.dependencies(in_full) | self.attempt.digests.of_secrets_in(self.result.output) | self.images()
 
     def _stamp(self, inner: list[Result]) -> str:
         """Returns its result's stamp. `inner` are the results inside it, without those of `finally`."""

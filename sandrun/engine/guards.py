@@ -92,9 +92,8 @@ class Guards:
         kept = [each for each in lost if rescue.can_keep(each)]
         if kept:
             ref = rescue.ref_of_run(attempt.recorder.folder.id)
-            self._report_loss(
-                kept, await rescue.keep(attempt.trees.git, attempt.trees.snapshots, self._tree, kept, ref)
-            )
+            command = await rescue.keep(attempt.trees.git, attempt.trees.snapshots, self._tree, kept, ref)
+            self._report_loss(kept, command)
         beyond_rescue = [each for each in lost if not rescue.can_keep(each)]
         if beyond_rescue:
             self._report_loss(beyond_rescue, None)

@@ -156,9 +156,8 @@ class Repeat:
 
     def _is_done(self, one_round: NodeExecution) -> bool:
         if self._repeat.until:
-            return self._attempt.rendering.renderer(self._node, one_round.scope).condition(
-                self._repeat.until, "repeat.until"
-            )
+            render = self._attempt.rendering.renderer(self._node, one_round.scope)
+            return render.condition(self._repeat.until, "repeat.until")
         return one_round.result.facts.completed or not self._node.awaits_signal
 
     def _ends_only_the_round(self, failure: Failure) -> bool:
@@ -167,10 +166,8 @@ class Repeat:
         if failure.info.type == CheckError.__name__:
             return True
         # What keeps a worktree from landing is for the loop beside it to mend, and for no loop further out.
-        is_in_its_worktree = self._worktree is not None and failure.info.worktree in (
-            None,
-            self._scope.workplace.worktree_folder,
-        )
+        own_folder = self._scope.workplace.worktree_folder
+        is_in_its_worktree = self._worktree is not None and failure.info.worktree in (None, own_folder)
         return failure.is_for_the_agent and is_in_its_worktree
 
     def _count(self, one_round: NodeExecution) -> None:

@@ -116,6 +116,5 @@ def git_for(attempt: AttemptContext, scope: Scope, branch: str, seconds: float |
     confinement = attempt.confinement
     if confinement is None:
         return git
-    return confinement.git_for_worktree(
-        git, branch, blocked.watch(scope.workplace.sandbox or confinement.bare_sandbox())
-    )
+    sandbox = scope.workplace.sandbox or confinement.bare_sandbox()
+    return confinement.git_for_worktree(git, branch, blocked.watch(sandbox))

@@ -81,6 +81,13 @@ class Workplace:
             return None
         return self.worktree.folder
 
+    @property
+    def worktree_around_cwd(self) -> Worktree | None:
+        """Returns the worktree, unless a `cwd` has led out of it."""
+        if self.worktree and self.cwd.is_relative_to(self.worktree.folder):
+            return self.worktree
+        return None
+
 
 @dataclass(eq=False, repr=False)
 class Environment:

@@ -33,20 +33,20 @@ _OPENING = "***[secret:"
 
 
 def dependencies_like(
-    then: Mapping[str, str], attempt: AttemptContext, node: GraphNode, scope: Scope, whole: bool
+    then: Mapping[str, str], attempt: AttemptContext, node: GraphNode, scope: Scope, in_full: bool
 ) -> dict[str, str] | None:
     """Returns what 0.3 would record as `saw` now, if it recorded `then` and the node is defined as it was."""
-    for saw in _dependencies(attempt, node, scope, whole):
+    for saw in _dependencies(attempt, node, scope, in_full):
         if saw["definition"] == then["definition"]:
             return saw
     return None
 
 
-def has_fingerprint(fingerprint: str, attempt: AttemptContext, node: GraphNode, scope: Scope, whole: bool) -> bool:
+def has_fingerprint(fingerprint: str, attempt: AttemptContext, node: GraphNode, scope: Scope, in_full: bool) -> bool:
     """Tells whether 0.2 would give the execution this fingerprint now."""
     ways = _as_earlier_defined(attempt, node, scope, attempt.history.attempts)
     return any(
-        fingerprint == _fingerprint(attempt, definitions, earlier, scope, whole) for definitions, earlier in ways
+        fingerprint == _fingerprint(attempt, definitions, earlier, scope, in_full) for definitions, earlier in ways
     )
 
 
@@ -58,15 +58,15 @@ def recovery_stamp(attempt: AttemptContext, node: GraphNode, scope: Scope, key: 
     for definitions, earlier in _as_earlier_defined(attempt, node, scope, [began_in]):
         if began_in.version.startswith(("0.1.", "0.2.")):
             cause = Format1Masks(attempt.recorder.masker).mask(message)
-            return digest(_fingerprint(attempt, definitions, earlier, scope, whole=False), cause)
-        saw = _dependencies_as_defined(attempt, definitions, earlier, scope, whole=False)
+            return digest(_fingerprint(attempt, definitions, earlier, scope, in_full=False), cause)
+        saw = _dependencies_as_defined(attempt, definitions, earlier, scope, in_full=False)
         return digest(digest(sorted(saw.items())), attempt.digests.of_value(message))
     return None
 
 
 def is_same_act(fingerprint: str, attempt: AttemptContext, node: GraphNode, scope: Scope) -> bool:
-    in_0_3 = (digest(sorted(saw.items())) for saw in _dependencies(attempt, node, scope, whole=False))
-    return fingerprint in in_0_3 or has_fingerprint(fingerprint, attempt, node, scope, whole=False)
+    in_0_3 = (digest(sorted(saw.items())) for saw in _dependencies(attempt, node, scope, in_full=False))
+    return fingerprint in in_0_3 or has_fingerprint(fingerprint, attempt, node, scope, in_full=False)
 
 
 def recorded_item_name(attempt: AttemptContext, node: GraphNode, scope: Scope, item: Any) -> str | None:
@@ -81,8 +81,8 @@ def recorded_item_name(attempt: AttemptContext, node: GraphNode, scope: Scope, i
 class _Definitions(Definitions):
     """In format 1, the agent and model were part of a definition, and a node's `args` replaced the defaults'."""
 
-    def as_data(self, node: GraphNode, whole: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
-        data = super().as_data(node, whole, inner_digest)
+    def as_data(self, node: GraphNode, in_full: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
+        data = super().as_data(node, in_full, inner_digest)
         if isinstance(node.spec, AgentNode):
             data[0]["args"] = node.spec.nearest_args
         return data
@@ -100,31 +100,33 @@ class _Definitions(Definitions):
 class _DefinitionsBeforeChecks(_Definitions):
     """A `check` that was added since has changed the default of `on_denied` for the agents that it judges."""
 
-    def as_data(self, node: GraphNode, whole: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
-        data = super().as_data(node, whole, inner_digest)
+    def as_data(self, node: GraphNode, in_full: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
+        data = super().as_data(node, in_full, inner_digest)
         if node.spec.is_editing_agent and node.judges:
             data[0]["on_denied"] = "fail"
         return data
 
 
-def _dependencies(attempt: AttemptContext, node: GraphNode, scope: Scope, whole: bool) -> Iterator[dict[str, str]]:
+def _dependencies(attempt: AttemptContext, node: GraphNode, scope: Scope, in_full: bool) -> Iterator[dict[str, str]]:
     for definitions, earlier in _as_earlier_defined(attempt, node, scope, attempt.history.attempts):
-        yield _dependencies_as_defined(attempt, definitions, earlier, scope, whole)
+        yield _dependencies_as_defined(attempt, definitions, earlier, scope, in_full)
 
 
 def _dependencies_as_defined(
-    attempt: AttemptContext, definitions: Definitions, node: GraphNode, scope: Scope, whole: bool
+    attempt: AttemptContext, definitions: Definitions, node: GraphNode, scope: Scope, in_full: bool
 ) -> dict[str, str]:
     return attempt.digests.of_dependencies(
-        node, replace(scope, file=replace(scope.file, definitions=definitions)), whole
+        node, replace(scope, file=replace(scope.file, definitions=definitions)), in_full
     )
 
 
-def _fingerprint(attempt: AttemptContext, definitions: Definitions, node: GraphNode, scope: Scope, whole: bool) -> str:
-    reads = sorted({read[:2] for read in definitions.template_reads(node, whole)})
+def _fingerprint(
+    attempt: AttemptContext, definitions: Definitions, node: GraphNode, scope: Scope, in_full: bool
+) -> str:
+    reads = sorted({read[:2] for read in definitions.template_reads(node, in_full)})
     values = [_value_of(read, attempt, scope) for read in reads if read[0] in ("inputs", "env", "run", "index")]
     given = Format1Masks(attempt.recorder.masker).mask([values, dict(scope.env.declared), _folder_of(attempt, scope)])
-    return digest(scope.upstream_stamp, _definition(definitions, node, whole), given)
+    return digest(scope.upstream_stamp, _definition(definitions, node, in_full), given)
 
 
 def _as_earlier_defined(
@@ -173,8 +175,8 @@ def _definitions(loaded: LoadedWorkflow) -> tuple[Definitions, ...]:
 
 
 @cache
-def _definition(definitions: Definitions, node: GraphNode, whole: bool) -> str:
-    return digest(*definitions.as_data(node, whole, lambda inner: _definition(definitions, inner, True)))
+def _definition(definitions: Definitions, node: GraphNode, in_full: bool) -> str:
+    return digest(*definitions.as_data(node, in_full, lambda inner: _definition(definitions, inner, True)))
 
 
 def _folder_of(attempt: AttemptContext, scope: Scope) -> str:

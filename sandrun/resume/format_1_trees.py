@@ -247,9 +247,8 @@ async def _as_noted(attempt: AttemptContext, note: TreeNote, now: Snapshot, pres
     """Makes a snapshot from a note. If git has dropped the note's commit, the snapshot's id leads to no files."""
     files_id = "0" * len(now.id)
     with suppress(GitError):
-        files_id = await attempt.trees.snapshots.assemble(
-            note.repository, note.commit, _translated(note.files, now, present)
-        )
+        files = _translated(note.files, now, present)
+        files_id = await attempt.trees.snapshots.assemble(note.repository, note.commit, files)
     return Snapshot(note.repository, files_id, note.commit, note.branch)
 
 

@@ -422,11 +422,8 @@ def with_lost_files(attempt: AttemptContext) -> list[str]:
     """Returns the keys of the executions whose `expect.files` are gone, and of all inside them."""
     history = attempt.history
     worktrees = attempt.trees.worktrees.by_folder
-    records = [
-        each
-        for each in (*history.records.latest.values(), *history.records.provisional.values())
-        if each.event.expected_files
-    ]
+    current = [*history.records.latest.values(), *history.records.provisional.values()]
+    records = [each for each in current if each.event.expected_files]
     if not records:
         return []
     removed = (folder for folder, each in worktrees.items() if each.finished or not is_intact(each.worktree))

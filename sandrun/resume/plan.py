@@ -131,9 +131,8 @@ async def _choose_branches(
         if record.event.section != "check" and edits_of(record.event.kind, history.effects.changes[record.event.key])
     }
     for tree, past in sorted(history.effects.trees.items()):
-        if tree in attempt.trees.worktrees.by_folder or not (
-            tree in changed_trees or past.moves or past.agents_at_work
-        ):
+        was_worked_in = tree in changed_trees or past.moves or past.agents_at_work
+        if tree in attempt.trees.worktrees.by_folder or not was_worked_in:
             continue
         change = await finder.outside_changes.of(tree)
         if change.now is None:

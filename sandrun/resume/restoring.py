@@ -149,7 +149,7 @@ def _require_recorded(attempt: AttemptContext, check: GraphNode | None, scope: S
     if latest and latest.event.status == "skipped":
         return  # All the work that it judges was in worktrees, where it has passed.
     if latest and latest.event.status == "succeeded" and latest.event.saw:
-        now = attempt.digests.of_dependencies(check, scope, whole=False)
+        now = attempt.digests.of_dependencies(check, scope, in_full=False)
         then = {name: latest.event.saw.get(name, "") for name in now}
         then["needs"] = now["needs"]  # The snapshot tells whether the work before it has changed.
         required.has_passed = why_rerun(then, now) is None

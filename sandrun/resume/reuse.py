@@ -153,11 +153,8 @@ class RecordedReuse(Reuse):
         outlasts = self._finality.of(execution.key)
         if Outlasts.NEW_INPUTS not in outlasts or _has_another_branch(execution, earlier):
             return False
-        if (
-            scope.workplace.worktree
-            and earlier.saw
-            and earlier.saw["cwd"] != execution.dependencies(whole=False)["cwd"]
-        ):
+        worktree = scope.workplace.worktree
+        if worktree and earlier.saw and earlier.saw["cwd"] != execution.dependencies(in_full=False)["cwd"]:
             return False  # It was done in another worktree.
         needs_are_new = earlier.saw is not None and earlier.saw["needs"] != scope.upstream_stamp
         if needs_are_new and Outlasts.NEW_NEEDS not in outlasts:
@@ -204,17 +201,17 @@ def _why_rerun(execution: NodeExecution, earlier: NodeFinished, heeds_nodes: boo
     attempt = execution.attempt
     node = execution.node
     scope = execution.scope
-    whole = execution.depends_on_whole_node(earlier.status, earlier.handled)
+    in_full = execution.depends_on_whole_node(earlier.status, earlier.handled)
     if earlier.kind != execution.kind:
         return "its definition has changed"
     if earlier.saw is None:
-        if format_1.has_fingerprint(earlier.fingerprint, attempt, node, scope, whole):
+        if format_1.has_fingerprint(earlier.fingerprint, attempt, node, scope, in_full):
             return None
         return "its definition, a value that it reads or something before it has changed"
     then = {name: value for name, value in earlier.saw.items() if heeds_nodes or name != "output"}
-    now = execution.dependencies(whole)
+    now = execution.dependencies(in_full)
     if then["definition"] != now["definition"]:
-        now = format_1.dependencies_like(then, attempt, node, scope, whole) or now
+        now = format_1.dependencies_like(then, attempt, node, scope, in_full) or now
     if "output" in then:
         now = now | attempt.digests.of_secrets_in(earlier.output_file or earlier.output)
     # It depends on no image but those that the record names.

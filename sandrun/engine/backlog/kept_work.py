@@ -319,5 +319,5 @@ def _key_in_memory(key: str) -> str:
 
 def _dependencies(execution: NodeExecution) -> str:
     """Stamps and a worktree's place mean nothing to another run."""
-    dependencies = execution.dependencies(whole=False)
+    dependencies = execution.dependencies(in_full=False)
     return digest(sorted(each for each in dependencies.items() if each[0] not in ("needs", "cwd", "passed_cwd")))

@@ -315,9 +315,8 @@ def _keys_of(whole: NodeExecution, items: list[Any]) -> list[str]:
     indexes: dict[str, int] = {}
     for index, item in enumerate(items):
         scope = whole.scope.before_item(item, index)
-        value = whole.attempt.rendering.renderer(whole.node, scope).value(
-            template, f"once_per, for the item at {index}"
-        )
+        render = whole.attempt.rendering.renderer(whole.node, scope)
+        value = render.value(template, f"once_per, for the item at {index}")
         fault = _why_no_key(whole, value)
         if fault:
             raise TemplateError(f"`once_per` gives the item at {index} no key: {fault}")

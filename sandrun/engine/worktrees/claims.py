@@ -71,9 +71,8 @@ def _named_branch(attempt: AttemptContext, node: GraphNode, scope: Scope) -> str
     template = node.spec.worktree.branch
     if not template:
         return template
-    branch = checked_branch(
-        attempt.rendering.renderer(node, scope).text(template, "worktree.branch", as_name_part).strip()
-    )
+    render = attempt.rendering.renderer(node, scope)
+    branch = checked_branch(render.text(template, "worktree.branch", as_name_part).strip())
     if _holds_secret(attempt, branch):
         raise GitError("`worktree.branch` holds a secret", retryable=False)
     return branch

@@ -62,11 +62,10 @@ class ManagedWorktree:
         self._key = self._id.key or None
 
         # A worktree is made from the checkout, or from the worktree around it.
-        self._outer: Worktree | None = None
-        if scope.workplace.worktree and scope.workplace.cwd.is_relative_to(scope.workplace.worktree.folder):
-            self._outer = scope.workplace.worktree
-            self._repository = scope.workplace.worktree.repository
-            self._source = scope.workplace.worktree.folder
+        self._outer = scope.workplace.worktree_around_cwd
+        if self._outer:
+            self._repository = self._outer.repository
+            self._source = self._outer.folder
         else:
             self._repository = require_repository(scope.workplace.cwd)
             self._source = self._repository
@@ -361,9 +360,8 @@ class ManagedWorktree:
         attempt = self._attempt
         message = ""
         if self._settings.message:
-            message = (
-                attempt.rendering.renderer(self._node, scope).text(self._settings.message, "worktree.message").strip()
-            )
+            render = attempt.rendering.renderer(self._node, scope)
+            message = render.text(self._settings.message, "worktree.message").strip()
         if not message:
             title = attempt.loaded.name
             if self._path:

@@ -65,9 +65,8 @@ class AgentNode(AgentKeys):
         return prepare_call(self, context, provider)
 
     def _provider_in(self, context: PrepareContext) -> Provider:
-        return provider_named(
-            str(self.agent), context.agent.providers, lambda item: context.render.text(item, "command")
-        )
+        declared = context.agent.providers
+        return provider_named(str(self.agent), declared, lambda item: context.render.text(item, "command"))
 
 
 def agents_of(node: GraphNode) -> list[AgentNode]:
