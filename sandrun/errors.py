@@ -193,7 +193,7 @@ class Failure(Exception):
         failure.info = info
         return failure
 
-    def note(self, **facts: Any) -> None:
+    def fill_in(self, **facts: Any) -> None:
         """Fills in those fields of the error that are still empty."""
         self.info = replace(self.info, **{key: value for key, value in facts.items() if not getattr(self.info, key)})
 

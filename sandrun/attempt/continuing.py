@@ -198,7 +198,7 @@ def _with_agent_of(last: AttemptStarted, flags: Overrides) -> Overrides:
     """Keeps the last attempt's `--agent` and `--model`. Another agent does not inherit the model."""
     if flags.agent not in (None, last.agent):
         return flags
-    return replace(flags, agent=last.agent, model=flags.model or last.model)
+    return flags._replace(agent=last.agent, model=flags.model or last.model)
 
 
 def _inputs_after(
@@ -236,7 +236,7 @@ def _continuing(preparation: Preparation) -> Preparation:
         raise ResumeError(f"{refusal}; pass --force for one more, or {preparation.how_to_start_afresh}")
     request = preparation.request
     if state.attempts and state.attempts[-1].started.keep_going:
-        preparation.request = replace(request, options=replace(request.options, keep_going=True))
+        preparation.request = replace(request, options=request.options._replace(keep_going=True))
     if state.is_torn:
         preparation.notes.append("the record's last line was cut short and is dropped; all before it is intact")
     return preparation

@@ -71,7 +71,7 @@ class Preparation:
             self.folder = self.store.folder(secrets.token_hex(5))
             self.attempt = 1
         if self.attempts_left <= 1:
-            self.request = replace(self.request, options=replace(self.request.options, last_attempt=True))
+            self.request = replace(self.request, options=self.request.options._replace(last_attempt=True))
         self.scope = self._root_scope()
         self.scope.mask_declared_secrets(self.masker)
         check_arguments(self.loaded, self.inputs)

@@ -100,8 +100,6 @@ class AttemptRunner:
         self.opening_events: list[Event] = []
         self._secrets_at_start = preparation.masker.secrets_known
         self.signal: Signals | None = None
-        self.on_record: Callable[[], None] = lambda: None
-        """This is called once the run's folder exists."""
         self.cleanup = AsyncExitStack()
         """This stops the sandboxes' back ends. The caller enters it around `check` and `run`."""
         self._images_home = images_home or preparation.store.home
@@ -179,10 +177,11 @@ class AttemptRunner:
         if problems:
             raise MissingProgramError(*problems)
 
-    async def run(self) -> None:
+    async def run(self, on_new_record: Callable[[], None] = lambda: None) -> None:
+        """In a first attempt, `on_new_record` is called once the run's folder exists."""
         claim = self._open_record()
-        self.on_record()
         if not self.past:
+            on_new_record()
             self.spawner.hold(claim.await_earlier_processes(), marks_of_run(bytes(claim.folder.path)))
         context = self.make_context(self.recorder, is_rehearsal=False)
         self._context = context
@@ -278,9 +277,9 @@ class AttemptRunner:
     def _options(self, is_rehearsal: bool) -> AttemptOptions:
         options = self.request.options
         if self.preparation.loaded.workflow.keep_going or is_rehearsal:
-            options = replace(options, keep_going=True)
+            options = options._replace(keep_going=True)
         if self.request.from_node:
-            options = replace(options, from_execution=ExecutionId.parse(without_labels(self.request.from_node)))
+            options = options._replace(from_execution=ExecutionId.parse(without_labels(self.request.from_node)))
         return options
 
     def _make_trees(self) -> Trees:

@@ -9,9 +9,9 @@ import gc
 import os
 import select
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -105,8 +105,10 @@ def _carry_out(preparation: Preparation, flags: RunFlags, spawner: Spawner, held
     verbosity = _verbosity(flags)
     with watching(_display(preparation.loaded.graph, flags), verbosity) as listener:
         runner = AttemptRunner(preparation, spawner, listener, held)
-        _make_stoppable(runner, flags)
-        run_loop(_check_and_run(runner, flags.lifeline))
+        listen_for_stop = _stop_listener(runner, flags)
+        if runner.past:  # The checks before a resume may take a while, and its run has a record already.
+            listen_for_stop()
+        run_loop(_check_and_run(runner, listen_for_stop, flags.lifeline))
     say_summary(runner.state, verbosity)
     return _report_result(runner, flags)
 
@@ -130,14 +132,13 @@ def _display(graph: Graph, flags: RunFlags) -> Display | None:
     return Heartbeat(graph, flags.heartbeat)
 
 
-def _make_stoppable(runner: AttemptRunner, flags: RunFlags) -> None:
-    """Has the runner take the requests of `sandrun stop` as soon as its run has a record."""
+def _stop_listener(runner: AttemptRunner, flags: RunFlags) -> Callable[[], None]:
+    """Returns a function that has the runner take the requests of `sandrun stop`, once its run has a record."""
     stoppable = Stoppable(lambda: runner.signal)
     folder = runner.preparation.folder
     lifeline = flags.lifeline
 
     def listen() -> None:
-        runner.on_record = lambda: None
         stoppable.listen(folder, lifeline)
         if lifeline is not None:
             with suppress(OSError):  # The harness has died, which `interrupting` sees to.
@@ -151,16 +152,14 @@ def _make_stoppable(runner: AttemptRunner, flags: RunFlags) -> None:
 
     if _draws(flags):
         signal.signal(signal.SIGCONT, forget_frame)
-    runner.on_record = listen
-    if runner.past:  # The checks before a resume may take a while.
-        listen()
+    return listen
 
 
-async def _check_and_run(runner: AttemptRunner, lifeline: int | None) -> None:
+async def _check_and_run(runner: AttemptRunner, listen_for_stop: Callable[[], None], lifeline: int | None) -> None:
     async with runner.cleanup:
         await runner.check()
         with interrupting(runner, lifeline):
-            await runner.run()
+            await runner.run(on_new_record=listen_for_stop)
 
 
 def _report_result(runner: AttemptRunner, flags: RunFlags) -> int:
@@ -268,7 +267,7 @@ def _make_request(flags: RunFlags, from_node: str | None = None, retries_failed:
     return AttemptRequest(
         inputs=read_assignments(flags.input or []),
         env=dict(os.environ),
-        overrides=Overrides(**{each.name: getattr(flags, each.name) for each in fields(Overrides)}),
+        overrides=Overrides(**{name: getattr(flags, name) for name in Overrides._fields}),
         options=AttemptOptions(
             flags.keep_going,
             flags.force,

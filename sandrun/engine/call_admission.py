@@ -27,7 +27,7 @@ from sandrun.event_values import Usage
 from sandrun.events import NodeActivity
 from sandrun.nodes.agent.spec import AgentNode, agents_of, continues_last_round, session_of
 from sandrun.nodes.leaf import EarlierSession, Facts
-from sandrun.providers.registry import BUILT_IN, CLIS
+from sandrun.providers.registry import BUILT_IN, CLIS, ECHO
 
 if TYPE_CHECKING:
     from sandrun.breaker.tickets import Ticket
@@ -97,7 +97,7 @@ def earlier_session(execution: NodeExecution, scope: Scope, provider: str | None
     source = _session_source(execution, scope)
     if session is None or source is None:
         return None
-    if provider == "echo" and source.status == "succeeded":
+    if provider == ECHO and source.status == "succeeded":
         return None  # `echo` has no memory, and stands in for any agent.
     if scope.loops.backlog_turn and source.facts.agent and not source.facts.stdout:
         return None  # Its call was made by an earlier run of the backlog, which has the session.

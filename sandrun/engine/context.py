@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from sandrun.engine.budget import Ledger
 from sandrun.engine.definitions import Definitions
@@ -31,8 +31,7 @@ if TYPE_CHECKING:
     from sandrun.sandbox.confinement import Confinement
 
 
-@dataclass(eq=False, repr=False)
-class AttemptOptions:
+class AttemptOptions(NamedTuple):
     """The flags that steer an attempt without changing the workflow."""
 
     keep_going: bool = False

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from sandrun.errors import ResumeError
 from sandrun.masking import is_rotatable
+from sandrun.providers.registry import ECHO
 from sandrun.text import some
 from sandrun.workflow.document import as_data
 from sandrun.workflow.fields import YamlModel
@@ -70,7 +71,7 @@ class Definitions:
 
     def _worker(self, node: GraphNode) -> Any:
         """Tells `echo` from real agents. One real agent's work is as good as another's, but `echo` does none."""
-        return "echo" if node.spec.provider == "echo" else None
+        return ECHO if node.spec.provider == ECHO else None
 
     def _providers_that_count(self, node: GraphNode) -> list[str]:
         return []

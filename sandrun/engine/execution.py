@@ -152,7 +152,7 @@ class NodeExecution:
         if self.folder and self.result.facts.stdout and not failure.info.node:
             log = str(self.attempt.recorder.folder.path / self.folder)
         source = self.scope.file.loaded.source_of(self.node)
-        failure.note(worktree=self.scope.workplace.worktree_folder, node=self.path, source=source, log=log)
+        failure.fill_in(worktree=self.scope.workplace.worktree_folder, node=self.path, source=source, log=log)
         self.result.status = "failed"
         self.result.failure = failure
         self.result.handled = None

@@ -20,9 +20,10 @@ from sandrun.errors import Failure, TemplateError
 from sandrun.events import LoopSized, WorkDiscarded
 from sandrun.execution_id import Item
 from sandrun.git.layout import repository_of
-from sandrun.masking import Masker
+from sandrun.masking import Masker, with_short_masks
 from sandrun.masking.credentials import credentials_in
 from sandrun.nodes.leaf import Waiting
+from sandrun.providers.registry import ECHO
 from sandrun.text import as_text
 from sandrun.workflow.graph import GraphNode
 from sandrun.workflow.template_fields import items_template
@@ -32,7 +33,6 @@ from sandrun.workflow.values import describe
 _NAMING_KEYS = ("title", "name", "id")
 _LONGEST_LABEL = 40
 _LONGEST_READ = 1000
-_MASK = r"\*\*\*\[secret:[^\]]*\]"
 _TERMINAL_STYLE = r"\x1b\[[0-?]*[ -/]*[@-~]"
 
 
@@ -175,7 +175,7 @@ def _between(fan_out: GraphNode, inner: GraphNode) -> list[GraphNode]:
 
 def _edits_in_place(node: GraphNode, fan_out: GraphNode) -> bool:
     spec = node.spec
-    is_editing_agent = spec.is_editing_agent and spec.provider != "echo"
+    is_editing_agent = spec.is_editing_agent and spec.provider != ECHO
     return is_editing_agent and not any(each.spec.worktree for each in _between(fan_out, node))
 
 
@@ -240,7 +240,7 @@ def as_label(text: str, masker: Masker) -> str:
 
 def _without_secrets(text: str, masker: Masker) -> str:
     """Also hides the secrets that no node has used yet, such as the password in a URL."""
-    text = re.sub(_MASK, "***", masker.mask_text(text))
+    text = with_short_masks(masker.mask_text(text))
     for _, credential in credentials_in("", "", text):
         text = text.replace(credential, "***")
     return text

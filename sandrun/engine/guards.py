@@ -22,7 +22,9 @@ from sandrun.errors import GitError
 from sandrun.event_values import FileChange, Snapshot, Worktree
 from sandrun.events import WorkRescued
 from sandrun.git import rescue
+from sandrun.git.branches import OWN_PREFIX
 from sandrun.git.status import has_conflict_markers
+from sandrun.providers.registry import ECHO
 from sandrun.text import as_text, some
 
 _LAST_WORDS_CHARACTERS = 300
@@ -165,7 +167,7 @@ class Guards:
         has_used_stash = any(re.search(_TAKES_FROM_STASH, call) for call in self._tool_calls)
         taken = []
         for entry in reversed(self._stash_before):
-            is_the_users = not entry.was_made_on(f"{worktree.branch}:") and not entry.was_made_on("sandrun/")
+            is_the_users = not entry.was_made_on(f"{worktree.branch}:") and not entry.was_made_on(OWN_PREFIX)
             if is_the_users and entry.commit not in remaining and (has_used_stash or await self._has_brought_in(entry)):
                 await rescue.put_back_in_stash(git, repository, entry)
                 taken.append(entry.subject)
@@ -247,6 +249,6 @@ class Guards:
         is_expected = any(each.spec.expect and each.spec.expect.changes is not None for each in execution.node.lineage)
         if execution.has_acted or result.changes or result.move or result.facts.completed or is_expected:
             return
-        if result.facts.agent != "echo" and not execution.earlier_changes:
+        if result.facts.agent != ECHO and not execution.earlier_changes:
             words = self._attempt.recorder.masker.clip(" ".join(as_text(answer).split()), _LAST_WORDS_CHARACTERS)
             self._attempt.warn(f"it called no tool and changed nothing; it said: {words}", execution.path)

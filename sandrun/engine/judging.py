@@ -24,6 +24,7 @@ from sandrun.events import Event, NodeFinished, NodeStarted, TestsWeakened, Work
 from sandrun.execution_id import ExecutionId
 from sandrun.git.calls import Hunk, hunks_between, object_in
 from sandrun.git.layout import repository_of
+from sandrun.providers.registry import ECHO
 from sandrun.text import as_text, some
 from sandrun.workflow.graph import GraphNode
 
@@ -141,7 +142,7 @@ class AgentCalls:
 
 def _must_edit(agent: GraphNode, holder: GraphNode) -> bool:
     """Tells whether the agent is expected to change the tree that `holder` works in."""
-    if not agent.spec.may_edit or agent.spec.provider == "echo":
+    if not agent.spec.may_edit or agent.spec.provider == ECHO:
         return False
     within = agent.lineage[agent.lineage.index(holder) :]
     has_own_worktree = any(node.spec.worktree for node in within[1:])

@@ -212,9 +212,9 @@ class Repeat:
         detail = last.error.message if last.error else None
         error = RepeatLimitError(reason, detail=detail, reported=self._agents.last_words())
         if last.facts.missed_signal and not self._repeat.until:
-            error.note(hint=f"the last round's completion signal did not count, as {last.facts.missed_signal}")
+            error.fill_in(hint=f"the last round's completion signal did not count, as {last.facts.missed_signal}")
         if last.error:
-            error.note(hint=last.error.hint, log=last.error.log)
+            error.fill_in(hint=last.error.hint, log=last.error.log)
         return error
 
 

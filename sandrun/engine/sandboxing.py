@@ -72,9 +72,9 @@ class LeafSandbox:
             return
         said = f"{error}\n{error.info.detail or ''}"
         search_path = context.env.get("PATH", "")
-        error.note(hint=self._confinement.missing_mount_hint(context.sandbox, said, context.cwd, search_path))
+        error.fill_in(hint=self._confinement.missing_mount_hint(context.sandbox, said, context.cwd, search_path))
         if isinstance(error, CommandError):
-            error.note(hint=_SANDBOX_HINT)  # This counts only if there is no better hint.
+            error.fill_in(hint=_SANDBOX_HINT)  # This counts only if there is no better hint.
 
 
 class BlockedHosts:

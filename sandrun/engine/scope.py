@@ -367,5 +367,5 @@ def failing_at(group: GraphNode, key: str) -> Iterator[None]:
         yield
     except Failure as failure:
         if group.parent and group is group.graph.root:
-            failure.note(source=group.graph.place((key,)))
+            failure.fill_in(source=group.graph.place((key,)))
         raise

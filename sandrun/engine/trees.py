@@ -8,7 +8,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -256,20 +256,20 @@ def how_to_switch(tree: str, branch: str | None) -> str:
     return f"switch back with `{shlex.join(['git', '-C', tree, 'switch', branch])}`"
 
 
-@dataclass(eq=False, repr=False)
 class RequiredCheck:
     """A check that must still pass when the work is delivered."""
 
-    node: GraphNode
-    scope: Scope
-    tree: str | None
-    signature: Hashable
-    """This is the same for checks that run the same command in the same way."""
-    has_passed: bool = False
-    passed_on: Snapshot | None = None
-    """The files that it passed on, if they are known."""
-    is_from_record: bool = False
-    """The check passed in an earlier attempt, and no command or editing agent has come after it in this one."""
+    def __init__(self, node: GraphNode, scope: Scope, tree: str | None, signature: Hashable) -> None:
+        self.node = node
+        self.scope = scope
+        self.tree = tree
+        self.signature = signature
+        """This is the same for checks that run the same command in the same way."""
+        self.has_passed = False
+        self.passed_on: Snapshot | None = None
+        """The files that it passed on, if they are known."""
+        self.is_from_record = False
+        """The check passed in an earlier attempt, and no command or editing agent has come after it in this one."""
 
     @property
     def key(self) -> str:

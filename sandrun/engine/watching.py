@@ -108,7 +108,7 @@ class WatchedWork:
             if self._execution.folder and isinstance(value, str):
                 recorder = self._attempt.recorder
                 recorder.write_masked(f"{self._execution.folder}/answer.txt", [recorder.masker.mask_text(value)])
-                error.note(reported=recorder.masker.clip(value, 500), hint="the raw answer is the log's answer.txt")
+                error.fill_in(reported=recorder.masker.clip(value, 500), hint="the raw answer is the log's answer.txt")
             raise
 
     def _check_files(self) -> None:

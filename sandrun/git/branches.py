@@ -10,6 +10,9 @@ import unicodedata
 from sandrun.errors import GitError
 from sandrun.text import digest
 
+OWN_PREFIX = "sandrun/"
+"""The branches that sandrun names itself start with this."""
+
 _PART = r"\w(?:[\w+-]|\.(?=[\w+-]))*(?<!\.lock)"
 _PLAIN_NAME = rf"{_PART}(?:/{_PART})*"
 _TAKEN_BY_GIT = r"(refs|heads|remotes|tags)/.*|[A-Z_]*HEAD|[0-9a-f]{40}|[0-9a-f]{64}"

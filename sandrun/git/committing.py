@@ -8,7 +8,6 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from sandrun.errors import GitError, MergeError
@@ -28,6 +27,8 @@ _IDENTITY_LINE = re.compile(rb"^(author|committer) (.*?) ?<(.*)> (\d+ [+-]\d+)$"
 class MessageRejected(GitError):
     """A hook rejects the commit's message, which no change to the files can mend. To workflows it is a GitError."""
 
+    recorded_as = GitError
+
     def __init__(self, message: str, cause: GitError) -> None:
         subject = message.partition("\n")[0]
         super().__init__(
@@ -37,7 +38,6 @@ class MessageRejected(GitError):
             hint="set `worktree.message` to one that the hooks accept, then resume; the work is kept",
             retryable=False,
         )
-        self.info = replace(self.info, type=GitError.__name__)
 
 
 async def return_to_branch(git: Git, worktree: Worktree) -> None:
@@ -270,7 +270,7 @@ async def _commit(git: Git, folder: str, message: str) -> None:
         if os.path.lexists(message_file):
             raise MessageRejected(message, error) from None
         error.is_for_the_agent = True
-        error.note(hint="the repository's hooks reject it; correct the files in the worktree, then resume")
+        error.fill_in(hint="the repository's hooks reject it; correct the files in the worktree, then resume")
         raise
 
 
@@ -397,6 +397,6 @@ async def _signed_copy(git: Git, repository: str, header: bytes, message: bytes,
         # This runs no hook and no filter.
         commit = await git.with_variables(people).run(repository, "commit-tree", *options, files_id, stdin=message)
     except GitError as error:
-        error.note(hint="`commit.gpgSign` is set; make the key usable without a prompt, then resume")
+        error.fill_in(hint="`commit.gpgSign` is set; make the key usable without a prompt, then resume")
         raise
     return commit.text

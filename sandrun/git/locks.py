@@ -14,6 +14,7 @@ from pathlib import Path
 
 from sandrun.durations import format_duration
 from sandrun.errors import GitError
+from sandrun.git.branches import OWN_PREFIX
 from sandrun.git.layout import layout_of
 from sandrun.process.loop import await_lock
 from sandrun.text import digest
@@ -29,7 +30,7 @@ def exclusively(repository: str, seconds: float) -> AbstractAsyncContextManager[
 
 def turn_to_land(repository: str, target: str) -> AbstractAsyncContextManager[None]:
     """Holds the lock for landing on `target`. The wait has no limit, as each holder's checks and steps have theirs."""
-    if target.startswith("sandrun/"):  # Only this run lands on a branch that it has named.
+    if target.startswith(OWN_PREFIX):  # Only this run lands on a branch that it has named.
         return _QUEUES[Path(repository, target)]
     return _locked(repository, f"landing-{digest(target)}", math.inf)
 

@@ -19,7 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sandrun.errors import GitError, MergeError
+from sandrun.errors import CANNOT_BE_MERGED, GitError, MergeError
 from sandrun.event_values import Worktree
 from sandrun.git import submodules
 from sandrun.git.calls import NOT_SPARSE, Git
@@ -42,12 +42,12 @@ _MOST_CONFLICTS_NAMED = 50
 class Conflict(MergeError):
     """The branch conflicts with its target. Workflows and scripts see it as a MergeError."""
 
+    recorded_as = MergeError
     is_for_the_agent = True
 
     def __init__(self, message: str, tip: str, tree: str, **facts: Any) -> None:
         """`tip` is the target's commit, and `tree` is the id of the merged files with their conflict markers."""
         super().__init__(message, retryable=False, **facts)
-        self.info = replace(self.info, type=MergeError.__name__)
         self.tip = tip
         self.tree = tree
 
@@ -55,7 +55,7 @@ class Conflict(MergeError):
 async def tip_of_target(git: Git, worktree: Worktree) -> str:
     tip = await git.tip_of(worktree.repository, str(worktree.target))
     if tip is None:
-        raise MergeError(f"{worktree.branch} cannot be merged, as the branch {worktree.target} is gone")
+        raise MergeError(f"{worktree.branch} {CANNOT_BE_MERGED}, as the branch {worktree.target} is gone")
     return tip
 
 
@@ -317,7 +317,7 @@ async def _advance(git: Git, worktree: Worktree, tip: str, merged: str, warn: Ca
 
 def _blocked(worktree: Worktree, cause: GitError) -> MergeError:
     return MergeError(
-        f"{worktree.branch} cannot be merged into {worktree.target} now",
+        f"{worktree.branch} {CANNOT_BE_MERGED} into {worktree.target} now",
         detail=cause.info.detail or cause.info.message,
         retryable=cause.info.retryable,
         hint=cause.info.hint or "finish, commit or move aside what is in the way, then resume",

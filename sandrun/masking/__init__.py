@@ -4,6 +4,27 @@ A mask names its secret, so a later node or attempt gets the real value back fro
 """
 
 from sandrun.masking.credentials import is_rotatable
-from sandrun.masking.masker import MaskedStream, Masker, MissingSecret, Safe, labels_in, masks_in, slow_hash
+from sandrun.masking.masker import (
+    MASK_OPENING,
+    MaskedStream,
+    Masker,
+    MissingSecret,
+    Safe,
+    labels_in,
+    masks_in,
+    slow_hash,
+    with_short_masks,
+)
 
-__all__ = ["MaskedStream", "Masker", "MissingSecret", "Safe", "is_rotatable", "labels_in", "masks_in", "slow_hash"]
+__all__ = [
+    "MASK_OPENING",
+    "MaskedStream",
+    "Masker",
+    "MissingSecret",
+    "Safe",
+    "is_rotatable",
+    "labels_in",
+    "masks_in",
+    "slow_hash",
+    "with_short_masks",
+]

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 from sandrun.masking.credentials import Found, credentials_in, looks_random
+from sandrun.masking.masker import MASK_OPENING
 
 Span = tuple[int, int]
 
@@ -169,7 +170,7 @@ def without_credentials(text: str) -> str:
     done = 0
     for start, end in sorted(_spans(text)):
         if start >= done:
-            parts += [text[done:start], f"***[secret:{GUESSED}]"]
+            parts += [text[done:start], f"{MASK_OPENING}{GUESSED}]"]
         done = max(done, end)
     return "".join(parts) + text[done:]
 

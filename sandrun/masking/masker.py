@@ -19,10 +19,11 @@ from sandrun.masking.credentials import credentials_in, format_1_guess, is_plain
 from sandrun.masking.spellings import FRAGMENT, Needles, as_base64_spellings, as_number_mask, as_text_spellings
 from sandrun.text import from_bytes, to_bytes
 
+MASK_OPENING = "***[secret:"
 # Text that only looks like a mask gets a second colon, so that it can never be traded for the secret.
-_OPENING = b"***[secret:"
+_OPENING = MASK_OPENING.encode()
 _MASK = re.escape(_OPENING) + rb"(?::|([\w.-]+)(/[\w./-]*)?\])"
-_NUMBER_MASK = re.escape(_OPENING.decode()) + r"[\w.-]+/number\]"
+_NUMBER_MASK = re.escape(MASK_OPENING) + r"[\w.-]+/number\]"
 _LONGEST_MASK = 1024
 _LONGEST_RESPELLED = 64 * 1024
 """A longer secret is a node's whole output, so only its plainest spellings are masked."""
@@ -243,6 +244,11 @@ def masks_in(masked: Iterable[bytes]) -> set[str]:
 def labels_in(masked: Iterable[bytes]) -> set[str]:
     """Returns the labels of the masks in a stream. An empty label means text that only looked like a mask."""
     return {mask[len(_OPENING) : -1].partition("/")[0] for mask in masks_in(masked)}
+
+
+def with_short_masks(masked: str) -> str:
+    """Turns each mask into three stars, for a label or a short line. That includes a last one that is cut off."""
+    return re.sub(re.escape(MASK_OPENING) + r"[^\]]*\]?", "***", masked)
 
 
 def _as_label(name: str) -> str:

@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandrun.process import protocol
 from sandrun.process.clocks import Clock, Clocks
@@ -36,8 +36,7 @@ Ending = int | Clock
 """The exit code (negative for a signal), or the clock that ran out first."""
 
 
-@dataclass(eq=False, repr=False)
-class Delegation:
+class Delegation(NamedTuple):
     """Work that a command only hands to a container engine. It is not below the keeper, and outlives the command."""
 
     folder: Path

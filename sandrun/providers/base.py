@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from sandrun.errors import AgentError
 from sandrun.providers.cli_home import CliHome, UserSettings
@@ -52,8 +52,7 @@ class Resume:
     """The session's file, for a provider that has `session_files`."""
 
 
-@dataclass(eq=False, repr=False)
-class Call:
+class Call(NamedTuple):
     """What a node asks of a CLI, with its templates rendered."""
 
     model: str | None
@@ -67,11 +66,11 @@ class Call:
     shared_folder: Path
     """The folder for files that are the same for every call. In a sandbox, that is the call's own."""
     resume: Resume | None = None
-    allow: list[str] = field(default_factory=list)
+    allow: Sequence[str] = ()
     """Commands that the agent may run, with any arguments, although its permissions are below `full`."""
     deny: tuple[str, ...] = ()
     """Commands that the agent may not run, whatever its permissions and `allow` say."""
-    scripts: list[Path] = field(default_factory=list)
+    scripts: Sequence[Path] = ()
     """The commands of `allow` that sandrun wrote, each in a folder of its own. The agent must not change them."""
     effort: str | None = None
     usd_left: float | None = None
@@ -167,8 +166,7 @@ class Reader:
         return (Fragment(text),)
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class StreamFormat:
+class StreamFormat(NamedTuple):
     """A CLI's JSON stream."""
 
     reader: Callable[[], Reader]
@@ -260,11 +258,14 @@ def flag_words(flags: Iterable[tuple[str, str]]) -> list[str]:
     return words
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class Provider:
+class Provider(NamedTuple):
     """All that sandrun knows of one agent CLI."""
 
     program: str
+    launch: Callable[[Call], Launch]
+    format: StreamFormat | None
+    """It is None for plain text, where all of stdout is the answer."""
+
     package: str | None = None
     """The CLI's package on npm."""
     tested: str | None = None
@@ -274,9 +275,6 @@ class Provider:
     for_version: "Callable[[tuple[int, ...]], Provider] | None" = None
     """Gives the provider for one version, where versions differ. Raises ValueError if permissions cannot hold."""
 
-    launch: Callable[[Call], Launch]
-    format: StreamFormat | None
-    """It is None for plain text, where all of stdout is the answer."""
     efforts: tuple[str, ...] = ()
     """The values of `effort` that the CLI has a setting for."""
     takes_allow: bool = False

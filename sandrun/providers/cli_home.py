@@ -11,15 +11,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandrun.limits import MIB
 
 _COMMENT_OR_LAST_COMMA = r'(?s)("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/|,(?=\s*[}\]])'
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class CliHome:
+class CliHome(NamedTuple):
     """What a CLI needs of the user's home and environment. A sandbox hides the rest."""
 
     folder: Path
@@ -27,16 +26,16 @@ class CliHome:
     sessions: Path
     settings: tuple[Path, ...]
     """A sandbox gets these read-only, as they can name programs that the CLI would later run outside."""
+    login_advice: str
+    """How to log in so that a sandbox, which has no keyring, sees the login."""
+    variables: tuple[str, ...]
+    """Glob patterns for the variables that the CLI reads."""
     logins: tuple[Path, ...] = ()
     """A sandbox gets copies of these, of which only renewed tokens come back."""
     subscriptions: tuple[str, ...] = ()
     """The entries of the first login file whose refresh tokens work only once."""
     renewal_lock: Path | None = None
     """The folder that the CLI makes beside that file while it renews them."""
-    login_advice: str
-    """How to log in so that a sandbox, which has no keyring, sees the login."""
-    variables: tuple[str, ...]
-    """Glob patterns for the variables that the CLI reads."""
 
     def subscriptions_for(self, model: str | None) -> list[str]:
         """The subscriptions that a model may use. One written as `provider/name` uses only that provider's."""

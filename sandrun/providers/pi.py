@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -57,9 +56,9 @@ def launch(call: Call, version: tuple[int, ...] = _TESTED) -> Launch:
 def for_version(version: tuple[int, ...]) -> Provider:
     if version < _TOOLS_BIND_EXTENSIONS:
         raise ValueError("its list of tools does not hold back those of extensions")
-    provider = replace(PROVIDER, launch=partial(launch, version=version))
+    provider = PROVIDER._replace(launch=partial(launch, version=version))
     if version < _RENAMED:
-        return replace(provider, package="@mariozechner/pi-coding-agent", tested="0.73.1")
+        return provider._replace(package="@mariozechner/pi-coding-agent", tested="0.73.1")
     return provider
 
 

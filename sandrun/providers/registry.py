@@ -1,47 +1,26 @@
 """The providers by name: the built-in ones, `echo`, and those that a workflow declares."""
 
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from importlib import import_module
+from collections.abc import Mapping
 
+from sandrun.lazy_imports import LazyImports
 from sandrun.providers.base import Call, Launch, Provider
 
-_ECHO = "import shutil, sys; shutil.copyfileobj(sys.stdin.buffer, sys.stdout.buffer)"
-_ECHO_PROVIDER = Provider(
+ECHO = "echo"
+"""This provider answers with its prompt. It calls no model and edits nothing."""
+_COPY_STDIN = "import shutil, sys; shutil.copyfileobj(sys.stdin.buffer, sys.stdout.buffer)"
+ECHO_PROVIDER = Provider(
     program=sys.executable,
-    launch=lambda _: Launch([sys.executable, "-IS", "-c", _ECHO]),
+    launch=lambda _: Launch([sys.executable, "-IS", "-c", _COPY_STDIN]),
     format=None,
     calls_a_model=False,
 )
 
+_CLI_NAMES = ("claude", "codex", "pi", "opencode", "gemini", "copilot")
+_DOTTED_NAMES = {name: f"sandrun.providers.{name}.PROVIDER" for name in _CLI_NAMES}
 
-class _Providers(Mapping[str, Provider]):
-    """Each CLI's provider is the `PROVIDER` of the module with its name. A run imports only those that it uses."""
-
-    def __init__(self, *names: str) -> None:
-        self._names = names
-
-    def __getitem__(self, name: str) -> Provider:
-        if name not in self:
-            raise KeyError(name)
-        if name == "echo":
-            return _ECHO_PROVIDER
-        provider: Provider = import_module(f"sandrun.providers.{name}").PROVIDER
-        return provider
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-
-CLIS = _Providers("claude", "codex", "pi", "opencode", "gemini", "copilot")
-BUILT_IN = _Providers(*CLIS, "echo")
+CLIS: Mapping[str, Provider] = LazyImports(_DOTTED_NAMES)
+BUILT_IN: Mapping[str, Provider] = LazyImports({**_DOTTED_NAMES, ECHO: f"{__name__}.ECHO_PROVIDER"})
 FORMATS = ("text", *CLIS)
 
 
@@ -63,5 +42,5 @@ def declared_provider(command: list[str], format_name: str) -> Provider:
         return provider
     cli = CLIS[format_name]
     assert cli.format
-    stream_format = replace(cli.format, reports_tokens=not cli.format.tokens_need_usage_file)
-    return replace(provider, format=stream_format, mentions=cli.mentions, slash_guard=cli.slash_guard)
+    stream_format = cli.format._replace(reports_tokens=not cli.format.tokens_need_usage_file)
+    return provider._replace(format=stream_format, mentions=cli.mentions, slash_guard=cli.slash_guard)

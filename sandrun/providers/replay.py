@@ -7,7 +7,7 @@ from typing import Any
 from sandrun.limits import MIB
 from sandrun.providers import stream
 from sandrun.providers.parsing import field_of, parse_line
-from sandrun.providers.registry import CLIS
+from sandrun.providers.registry import CLIS, ECHO
 from sandrun.text import as_text, plural
 
 STREAMED = "sandrun.streamed"
@@ -79,7 +79,7 @@ class LogReplay:
 
 def stream_format_of(log: Path, name: str | None) -> str:
     """A CLI's name or `text`. Older records do not `name` a declared provider's format, so its first line tells."""
-    if name in ("text", "echo"):
+    if name in ("text", ECHO):
         return "text"
     if name and name in CLIS:
         return name

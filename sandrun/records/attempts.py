@@ -3,10 +3,8 @@
 Each node, item and round has an `ExecutionRecord`. The items of a `for_each` also have an `ItemRow`, for their table.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 
 from sandrun.errors import CheckError, ErrorInfo
 from sandrun.event_values import Usage
@@ -37,11 +35,11 @@ from sandrun.execution_id import (
     without_round_numbers,
     without_worktrees,
 )
+from sandrun.masking import with_short_masks
 
 ITEMS_IN_A_SUMMARY = 20
 _LONGEST_NOTE = 300
 _LONGEST_READ = 4000
-_MASK = r"\*\*\*\[secret:[^\]]*\]?"
 
 
 def cause_of(error: ErrorInfo) -> str:
@@ -56,7 +54,7 @@ def as_short_line(text: str) -> str:
     """Makes text one short, printable line. What looks like a credential is removed before the line is cut."""
     from sandrun.masking.free_text import without_credentials
 
-    line = " ".join(re.sub(_MASK, "***", without_credentials(text[:_LONGEST_READ])).split())
+    line = " ".join(with_short_masks(without_credentials(text[:_LONGEST_READ])).split())
     if not line.isprintable():
         line = "".join(each for each in line if each.isprintable())
     if len(line) > _LONGEST_NOTE:
@@ -70,23 +68,23 @@ def last_words_of(ended: NodeFinished) -> str:
     return ""
 
 
-@dataclass(eq=False, repr=False)
 class ItemRow:
     """One row in the table of items."""
 
-    node: str
-    path: str
-    key: str
-    """The key of the item's execution."""
-    label: str
-    state: str = "running"
-    """For an item of a backlog this is what is remembered of it, and for any other how it ended."""
-    is_of_backlog: bool = False
-    branch: str | None = None
-    commit: str | None = None
-    """The item's last commit, once its commits have landed."""
-    error: ErrorInfo | None = None
-    words: str = ""
+    def __init__(self, node: str, path: str, key: str, label: str) -> None:
+        self.node = node
+        self.path = path
+        self.key = key
+        """The key of the item's execution."""
+        self.label = label
+        self.state = "running"
+        """For an item of a backlog this is what is remembered of it, and for any other how it ended."""
+        self.is_of_backlog = False
+        self.branch: str | None = None
+        self.commit: str | None = None
+        """The item's last commit, once its commits have landed."""
+        self.error: ErrorInfo | None = None
+        self.words = ""
 
     @property
     def note(self) -> str:
@@ -210,39 +208,39 @@ ROWS_IN_A_SUMMARY = 8
 MOST_BLOCKED_HOSTS = 200
 
 
-@dataclass(eq=False, repr=False)
 class Start:
     """One time that an execution ran its program. Each agent of a list has one, and so has each run of a check."""
 
-    started: NodeStarted
-    finished: NodeFinished | None = None
-    usage_so_far: Usage | None = None
-    """The usage of this start and of those before it."""
+    def __init__(self, started: NodeStarted) -> None:
+        self.started = started
+        self.finished: NodeFinished | None = None
+        self.usage_so_far: Usage | None = None
+        """The usage of this start and of those before it."""
 
 
-@dataclass(eq=False, repr=False)
 class ExecutionRecord:
     """What the events say of one node, item or round in one attempt."""
 
-    node: str
-    path: str
-    key: str = ""
-    """The key without its worktrees, as a node and the work in its worktree share a record."""
-    labels: tuple[str, ...] = ()
-    parent: str | None = None
-    """The key of the execution around it."""
-    began: float | None = None
-    size: int | None = None
-    """How many items it has, or how many rounds it may take."""
-    started: NodeStarted | None = None
-    finished: NodeFinished | None = None
-    last_seen: str | None = None
-    session_id: str | None = None
-    is_superseded: bool = False
-    """The execution failed a check, and a later round has run in its place."""
-    starts: list[Start] = field(default_factory=list)
-    waits: list[NodeActivity] = field(default_factory=list)
-    """What it said while it waited for its turn."""
+    def __init__(self, node: str, path: str, key: str, labels: tuple[str, ...]) -> None:
+        self.node = node
+        self.path = path
+        self.key = key
+        """The key without its worktrees, as a node and the work in its worktree share a record."""
+        self.labels = labels
+        self.parent: str | None = None
+        """The key of the execution around it."""
+        self.began: float | None = None
+        self.size: int | None = None
+        """How many items it has, or how many rounds it may take."""
+        self.started: NodeStarted | None = None
+        self.finished: NodeFinished | None = None
+        self.last_seen: str | None = None
+        self.session_id: str | None = None
+        self.is_superseded = False
+        """The execution failed a check, and a later round has run in its place."""
+        self.starts: list[Start] = []
+        self.waits: list[NodeActivity] = []
+        """What it said while it waited for its turn."""
 
     @property
     def name(self) -> str:

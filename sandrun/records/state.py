@@ -59,15 +59,15 @@ def hand_over(folder: str, run_id: str) -> None:
     draft.replace(owner_file(folder))
 
 
-@dataclass(eq=False, repr=False)
 class WorktreeRecord:
     """What a run's events say of one worktree."""
 
-    run_id: str
-    opened: WorktreeOpened
-    finished: WorktreeFinished | None = None
-    commits: tuple[str, ...] = ()
-    """The worktree's own commits so far, also from before it was made anew."""
+    def __init__(self, run_id: str, opened: WorktreeOpened) -> None:
+        self.run_id = run_id
+        self.opened = opened
+        self.finished: WorktreeFinished | None = None
+        self.commits: tuple[str, ...] = ()
+        """The worktree's own commits so far, also from before it was made anew."""
 
     @property
     def worktree(self) -> Worktree:

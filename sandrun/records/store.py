@@ -12,11 +12,10 @@ import shutil
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from sandrun.disk import (
     PRIVATE_FILE,
@@ -49,8 +48,7 @@ def home_folder() -> Path:
     return user_state_path("sandrun").resolve()
 
 
-@dataclass(frozen=True, repr=False)
-class RunFolder:
+class RunFolder(NamedTuple):
     """The places where one run keeps its files, and ways to read them without a lock."""
 
     path: Path
@@ -67,7 +65,7 @@ class RunFolder:
     def journal(self) -> Path:
         return self.path / "events.jsonl"
 
-    @cached_property
+    @property
     def artifacts(self) -> Path:
         """This folder lies beside the record, not in it: nodes write there, and what they write is not masked."""
         return self.home / "artifacts" / self.id
@@ -90,7 +88,7 @@ class RunFolder:
         """The scratch folder of an attempt's snapshots."""
         return self.path / "indexes"
 
-    @cached_property
+    @property
     def sessions(self) -> Path:
         """Sandboxed agent CLIs keep their conversations in this folder."""
         return self.home / "sessions" / self.id

@@ -10,7 +10,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 from sandrun import events
 from sandrun.durations import format_duration
@@ -49,14 +48,14 @@ _QUIET_SECONDS = 3
 _KEPT_CHARACTERS = 400
 
 
-@dataclass(eq=False, repr=False)
 class Spending:
     """A running total from which, unlike from a `Usage`, a call's earlier figures can be taken back."""
 
-    tokens: int = 0
-    usd: float = 0
-    notional_usd: float = 0
-    unpriced_calls: int = 0
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.usd: float = 0
+        self.notional_usd: float = 0
+        self.unpriced_calls = 0
 
     def add(self, usage: Usage, sign: int) -> None:
         self.tokens += sign * usage.tokens
@@ -76,27 +75,27 @@ class Spending:
         return text + notional_mark(self.notional_usd, self.usd)
 
 
-@dataclass(eq=False, repr=False)
 class Row:
     """A node, an item or a round."""
 
-    node: str
-    path: str
-    parent: "Row | None"
-    children: dict[str, "Row"] = field(default_factory=dict)
-    started: NodeStarted | None = None
-    ended: NodeFinished | None = None
-    heard: NodeHeard | None = None
-    size: int | None = None
-    outcomes: Counter[str] = field(default_factory=Counter)
-    """How its items or rounds have ended."""
-    retries: int = 0
-    """How often the CLI has retried by itself since it last made progress."""
-    latest: str = ""
-    """The last tool call or cause of a retry, or the end of its text."""
-    is_mid_text: bool = False
-    usage: Usage = field(default_factory=Usage)
-    spending: Spending = field(default_factory=Spending)
+    def __init__(self, node: str, path: str, parent: "Row | None") -> None:
+        self.node = node
+        self.path = path
+        self.parent = parent
+        self.children: dict[str, Row] = {}
+        self.started: NodeStarted | None = None
+        self.ended: NodeFinished | None = None
+        self.heard: NodeHeard | None = None
+        self.size: int | None = None
+        self.outcomes: Counter[str] = Counter()
+        """How its items or rounds have ended."""
+        self.retries = 0
+        """How often the CLI has retried by itself since it last made progress."""
+        self.latest = ""
+        """The last tool call or cause of a retry, or the end of its text."""
+        self.is_mid_text = False
+        self.usage = Usage()
+        self.spending = Spending()
 
     @property
     def status(self) -> str:

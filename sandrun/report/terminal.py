@@ -201,6 +201,9 @@ def _defused(text: str) -> str:
     """Breaks each CI command with a space. Every such command opens with two colons or two hashes."""
     if text.count(":") < 2 and text.count("#") < 2:
         return text
+    has_nothing_unseen = text.replace("\n", "").isprintable()
+    if has_nothing_unseen and "::" not in text and "##" not in text:
+        return text
     return re.sub(_CI_COMMAND, r"\g<0> ", text)
 
 

@@ -22,6 +22,7 @@ from sandrun.execution_id import ExecutionId, Item
 from sandrun.masking import Masker
 from sandrun.masking.spellings import as_number_mask, as_text_spellings
 from sandrun.nodes.agent.spec import AgentNode
+from sandrun.providers.registry import ECHO
 from sandrun.records.side_files import read_import_note
 from sandrun.text import digest, to_bytes
 from sandrun.workflow.graph import GraphNode
@@ -134,7 +135,7 @@ def _as_earlier_defined(
 ) -> Iterator[tuple[Definitions, GraphNode]]:
     """Yields each way in which one of those attempts may have seen the node, if it is of format 1."""
     for agent, model in dict.fromkeys((each.agent, each.model) for each in among if each.format == 1):
-        flags = replace(attempt.loaded.loading.flags, agent=agent, model=model)
+        flags = attempt.loaded.loading.flags._replace(agent=agent, model=model)
         try:
             loaded = _file_with_flags(scope.file, flags)
         except WorkflowError:  # The workflow has changed so that those flags no longer suit it.
@@ -147,7 +148,7 @@ def _as_earlier_defined(
 
 def _echoing(node: GraphNode) -> list[str]:
     """Any agent's work counts for another's, but `echo` only stands in for one."""
-    return [each.id for each in node.walk() if each.spec.provider == "echo"]
+    return [each.id for each in node.walk() if each.spec.provider == ECHO]
 
 
 def _file_with_flags(file: FileScope, flags: Overrides) -> LoadedWorkflow:

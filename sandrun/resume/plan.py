@@ -16,6 +16,7 @@ from sandrun.git.calls import file_errors
 from sandrun.git.recovery import recover
 from sandrun.nodes.agent.spec import continues_last_round, session_of
 from sandrun.nodes.leaf import LeafNode
+from sandrun.providers.registry import ECHO
 from sandrun.records.side_files import read_import_note
 from sandrun.resume.decision import (
     NOT_SET_UP_AGAIN,
@@ -262,7 +263,7 @@ def refuse_lost_sessions(attempt: AttemptContext, reused: Collection[str]) -> No
     records = attempt.history.records.latest
     ended = {each.event.node for each in records.values() if each.is_resolved}
     kept = (each.event for key, each in records.items() if key in reused and each.event.status == "succeeded")
-    without = {each.node for each in kept if each.kind == "agent" and each.agent != "echo" and not each.session_id}
+    without = {each.node for each in kept if each.kind == "agent" and each.agent != ECHO and not each.session_id}
     for node in nodes.values():
         session = session_of(node)
         if not session:

@@ -13,6 +13,7 @@ from sandrun.errors import ErrorInfo, UsageError
 from sandrun.event_values import Stored
 from sandrun.events import AttemptFinished, AttemptStarted, Event, NodeFinished, NodeStarted, Notice
 from sandrun.execution_id import ExecutionId, Round
+from sandrun.masking import MASK_OPENING
 from sandrun.records.files import read_given, read_value
 from sandrun.records.store import RunFolder
 from sandrun.testing.models import ERROR_TYPES
@@ -201,7 +202,7 @@ class _Recorded:
 
     def _is_unrepeatable(self, text: str) -> bool:
         """Returns whether a text holds a mask, the run's id or a commit's id, which no other run would give."""
-        return self._folder.id in text or bool(re.search(r"\*\*\*\[secret:|\b[0-9a-f]{40}\b", text))
+        return self._folder.id in text or MASK_OPENING in text or bool(re.search(r"\b[0-9a-f]{40}\b", text))
 
     def _value(self, recorded: Any) -> Any:
         if isinstance(recorded, Stored):

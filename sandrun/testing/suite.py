@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from signal import Signals
@@ -28,6 +28,7 @@ from sandrun.execution_id import ExecutionId, is_in_item
 from sandrun.git.calls import Git
 from sandrun.masking import Masker
 from sandrun.process.spawn import Spawner
+from sandrun.providers.registry import ECHO
 from sandrun.records.recorder import Recorder
 from sandrun.testing.expectations import Difference, Observed, differences
 from sandrun.testing.models import Case, CaseFile, name_of_call, name_problem
@@ -149,7 +150,7 @@ def _load(file: Path, agent: str | None) -> LoadedWorkflow:
         nodes = load_checked(file, Overrides(agent=agent), is_to_run=False).graph.nodes.values()
         if not any(node.spec.calls_agent and not node.spec.provider for node in nodes):
             raise
-    return load_checked(file, Overrides(agent="echo"))
+    return load_checked(file, Overrides(agent=ECHO))
 
 
 def inputs_of(case: Case, loaded: LoadedWorkflow) -> dict[str, str]:
@@ -243,7 +244,7 @@ class _CaseRunner(AttemptRunner):
 
     def make_context(self, recorder: Recorder, is_rehearsal: bool) -> AttemptContext:
         context = super().make_context(recorder, is_rehearsal)
-        context.options = replace(context.options, stub_for=self.stubs.action_for)
+        context.options = context.options._replace(stub_for=self.stubs.action_for)
         # Nothing will be resumed, so only checks, `expect.changes` and `patience` need to ask git what changed.
         if not context.definitions.has_check(context.loaded.graph.root):
             context.trees.use[str(self.preparation.directory)].is_unwatched = True

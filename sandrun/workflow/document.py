@@ -4,9 +4,8 @@ import math
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -124,8 +123,7 @@ class Document:
         return WorkflowError(*sorted(unique, key=lambda problem: (problem.line or 0, problem.column or 0)))
 
 
-@dataclass(eq=False, repr=False)
-class _Anchored:
+class _Anchored(NamedTuple):
     """A value that has an anchor, with the size that each alias of it adds."""
 
     value: Any

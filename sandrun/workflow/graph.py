@@ -5,7 +5,6 @@ It tells what is around and inside each node, what the node waits for, and what 
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import cache, cached_property
 from graphlib import CycleError, TopologicalSorter
 from itertools import takewhile
@@ -27,7 +26,6 @@ SECTIONS: tuple[Section, ...] = ("nodes", "check", "finally", "branch")
 _LONGEST_CYCLE_SHOWN = 20
 
 
-@dataclass(eq=False, repr=False)
 class GraphNode:
     """A node in its place in the run. A file's root is a group.
 
@@ -35,24 +33,34 @@ class GraphNode:
     node inside that.
     """
 
-    graph: "Graph"
-    """The graph of its own file."""
-    id: str
-    """It is unique in the run: `review/check` is `check` in the file that `review` uses."""
-    spec: BaseNode
-    parent: "GraphNode | None"
-    section: Section
-    location: Location
-    number: int
-    """Its position among its siblings."""
-    needs: list["GraphNode"] = field(default_factory=list)
-    blocks: dict[Section, list["GraphNode"]] = field(default_factory=dict)
-    earlier: int = 0
-    """The siblings that it needs, directly or not, as a set of bits: bit N is the sibling whose `number` is N."""
-    says_idempotent: bool | None = None
-    """The `idempotent` that it or its nearest group declares."""
-    backups: Sequence[BaseNode] = ()
-    """For `agent: [a, b]`, the node as each provider after the first would get it."""
+    def __init__(
+        self,
+        graph: "Graph",
+        id: str,
+        spec: BaseNode,
+        parent: "GraphNode | None",
+        section: Section,
+        location: Location,
+        number: int,
+    ) -> None:
+        self.graph = graph
+        """The graph of its own file."""
+        self.id = id
+        """It is unique in the run: `review/check` is `check` in the file that `review` uses."""
+        self.spec = spec
+        self.parent = parent
+        self.section = section
+        self.location = location
+        self.number = number
+        """Its position among its siblings."""
+        self.needs: list[GraphNode] = []
+        self.blocks: dict[Section, list[GraphNode]] = {}
+        self.earlier = 0
+        """The siblings that it needs, directly or not, as a set of bits: bit N is the sibling whose `number` is N."""
+        self.says_idempotent: bool | None = None
+        """The `idempotent` that it or its nearest group declares."""
+        self.backups: Sequence[BaseNode] = ()
+        """For `agent: [a, b]`, the node as each provider after the first would get it."""
 
     @property
     def name(self) -> str:

@@ -5,10 +5,10 @@ read inputs. Until those are known the keys hold placeholders, and `with_inputs`
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandrun import limits
 from sandrun.errors import Problem, WorkflowError
@@ -99,8 +99,7 @@ class LoadedWorkflow:
         return node.graph.place(node.location)
 
 
-@dataclass(eq=False, repr=False)
-class _Loading:
+class _Loading(NamedTuple):
     """What stays the same when a file is loaded again for other inputs."""
 
     file: Path
@@ -115,17 +114,17 @@ class _Loading:
     """The node that uses the file."""
 
 
-@dataclass(eq=False, repr=False)
 class _Size:
     """Counts a workflow against the limits, and raises WorkflowError past one.
 
     A file counts once for each use, so nesting cannot multiply the cost.
     """
 
-    files: int = 0
-    nodes: int = 0
-    values: int = 0
-    characters: int = 0
+    def __init__(self) -> None:
+        self.files = 0
+        self.nodes = 0
+        self.values = 0
+        self.characters = 0
 
     def add_file(self, document: Document) -> None:
         self.files += 1
@@ -297,7 +296,7 @@ def _load_used(
         document.report((*node.location, "uses"), str(error))
         return None
     try:
-        used = _load(replace(outer.loading, file=file, inline=None, caller=node), inputs, size, of_caller=True)
+        used = _load(outer.loading._replace(file=file, inline=None, caller=node), inputs, size, of_caller=True)
     except WorkflowError as error:
         document.report((*node.location, "uses"), f"`{node.name}` uses {spec.uses} here")
         raise WorkflowError(str(error), str(document.refusal())) from None

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     BeforeValidator,
@@ -125,8 +124,7 @@ class Defaults(AgentSettings):
         return self.agent
 
 
-@dataclass(eq=False, repr=False)
-class Overrides:
+class Overrides(NamedTuple):
     """What the command line changes about a workflow."""
 
     agent: str | None = None

@@ -20,7 +20,7 @@ from sandrun.engine.scope import Scope
 from sandrun.errors import GitError
 from sandrun.event_values import Worktree
 from sandrun.execution_id import ExecutionId, InWorktree, Item, with_labels
-from sandrun.git.branches import as_name_part, as_slug, checked_branch
+from sandrun.git.branches import OWN_PREFIX, as_name_part, as_slug, checked_branch
 from sandrun.git.worktrees import is_intact
 from sandrun.records.state import owner_of
 from sandrun.records.store import RunFolder
@@ -50,7 +50,7 @@ def branch_and_folder(attempt: AttemptContext, node: GraphNode, scope: Scope, re
     named = _named_branch(attempt, node, scope)
 
     for folder, branch in _kept_worktrees(attempt, scope, execution_id.key or None):
-        is_its_branch = branch == named if named else branch.startswith("sandrun/")
+        is_its_branch = branch == named if named else branch.startswith(OWN_PREFIX)
         is_recorded = folder in attempt.trees.worktrees.by_folder
         if is_its_branch and (is_recorded or is_intact(Worktree(repository, folder, branch, base=""))):
             return branch, folder
@@ -62,7 +62,7 @@ def branch_and_folder(attempt: AttemptContext, node: GraphNode, scope: Scope, re
 
     name = _folder_name(attempt, execution_id, named)
     run_folder = attempt.recorder.folder
-    return named or f"sandrun/{run_folder.id}/{name}", str(run_folder.worktrees / name)
+    return named or f"{OWN_PREFIX}{run_folder.id}/{name}", str(run_folder.worktrees / name)
 
 
 def _named_branch(attempt: AttemptContext, node: GraphNode, scope: Scope) -> str | None:

@@ -45,7 +45,7 @@ def required_inside(attempt: AttemptContext, node: GraphNode, inside: Scope, key
             required.append(as_required(check, scope, attempt.rendering))
         except TemplateError as error:
             reason = f"{check.id} must pass in the worktree of {node.id}, before the later nodes have run"
-            error.note(hint=f"{reason}; if it is about one of those, put it on that node")
+            error.fill_in(hint=f"{reason}; if it is about one of those, put it on that node")
             raise
     return [check for check in required if check.tree == inside.workplace.worktree_folder]
 

@@ -113,7 +113,7 @@ class ManagedWorktree:
                 await self.deliver(scope)
             await self._finish(worktree, self._delivery)
         except Failure as failure:
-            failure.note(worktree=worktree.folder)
+            failure.fill_in(worktree=worktree.folder)
             raise
 
     def _scope_in(self, worktree: Worktree) -> Scope:

@@ -35,7 +35,7 @@ _SHOWN_CHARACTERS = 1000
 def prepare_call(spec: AgentKeys, context: PrepareContext, provider: Provider) -> Action:
     """Prepares a call that has no sandbox."""
     plan = plan_call(spec, context, provider, render_prompt(spec, context, provider))
-    return action_of(replace(plan, command=_sharing_login(plan, context)))
+    return action_of(plan._replace(command=_sharing_login(plan, context)))
 
 
 def _sharing_login(plan: CallPlan, context: PrepareContext) -> Command:

@@ -7,7 +7,6 @@ import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -37,7 +36,7 @@ def at_version(provider: Provider, version: str) -> Provider:
     try:
         if provider.for_version:
             provider = provider.for_version(tuple(map(int, version.split("."))))
-        return replace(provider, version=version)
+        return provider._replace(version=version)
     except ValueError as error:
         fault = f"sandrun cannot enforce the permissions of {provider.program} {version}: {error}"
         raise UnsupportedVersion(f"{fault}; {provider.install}@{provider.tested}") from None

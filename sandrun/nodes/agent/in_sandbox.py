@@ -61,7 +61,7 @@ def prepare_call(spec: AgentKeys, context: PrepareContext, provider: Provider) -
     assert seen.sandbox
     plan = plan_call(spec, seen, provider, prompt)
     sandbox, command = with_program(seen.sandbox, plan.command)
-    action = action_of(replace(plan, command=sandbox.wrap(command)))
+    action = action_of(plan._replace(command=sandbox.wrap(command)))
     if provider.cli_home:
         action = _with_masked_session(action, context.run_folder.sessions, provider.program)
     if seen.sandbox.login_hint:

@@ -1,13 +1,13 @@
 """The keys of an agent node, and how they are filled from `defaults` and from the command line."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
 from sandrun.nodes.leaf import LeafNode
 from sandrun.providers.registry import CLIS
-from sandrun.workflow.fields import Text, Texts, YamlModel
+from sandrun.workflow.fields import OnDemand, Text, Texts, YamlModel
 from sandrun.workflow.options import AgentSettings, Defaults, Overrides
 from sandrun.workflow.settings import first_set
 
@@ -44,7 +44,7 @@ class AgentKeys(LeafNode, AgentSettings):
     """Calls an agent with the template in this file, relative to the workflow."""
     args: list[str] = Field(default=[])
     """Added to the CLI's command line, after those of `defaults`. With `[]`, it gets none of those."""
-    session: SessionSource | None = None
+    session: Annotated[SessionSource, OnDemand(SessionSource)] | None = None
     """Carries on another node's conversation."""
     completion_signal: Texts = Field(default_factory=lambda: ["<promise>COMPLETE</promise>"])
     """The text with which the agent says that all is done."""

@@ -4,10 +4,10 @@ import os
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandrun.errors import TemplateError
 from sandrun.event_values import Usage
@@ -16,6 +16,7 @@ from sandrun.nodes.agent.keys import AgentKeys
 from sandrun.nodes.leaf import PrepareContext
 from sandrun.process.spawn import Command
 from sandrun.providers.base import Call, CliFiles, Launch, Provider, Resume
+from sandrun.providers.registry import ECHO
 from sandrun.text import to_bytes
 
 _SHARED_BY_WORKTREES = ("git stash",)
@@ -25,8 +26,7 @@ _TAKING_OVER = (
 )
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class CallPlan:
+class CallPlan(NamedTuple):
     """All that is known of a call before it starts."""
 
     spec: AgentKeys
@@ -55,7 +55,7 @@ def render_prompt(spec: AgentKeys, context: PrepareContext, provider: Provider) 
         raise TemplateError("the prompt is empty once its template is rendered")
     if prompt.lstrip().startswith("/") and not spec.prompt.lstrip().startswith("/"):
         prompt = provider.slash_guard + prompt
-    if context.agent.briefing.text and spec.agent != "echo":
+    if context.agent.briefing.text and spec.agent != ECHO:
         prompt = _with_paragraph(prompt, mark(context.agent.briefing.text))
     if context.agent.is_taking_over:
         prompt = _with_paragraph(prompt, _TAKING_OVER)
@@ -88,7 +88,7 @@ def plan_call(spec: AgentKeys, context: PrepareContext, provider: Provider, prom
         warnings.append("the prompt has bytes that are not UTF-8; the agent gets U+FFFD in their place")
     model = render_model(spec, context)
     if is_free(str(spec.agent), model, context.agent.free_models):
-        provider = replace(provider, is_free=True)
+        provider = provider._replace(is_free=True)
     call = Call(
         model=model,
         permissions=spec.permissions,

@@ -14,7 +14,7 @@ from sandrun.nodes.agent.plan import is_free
 from sandrun.nodes.leaf import Action, PrepareContext
 from sandrun.process.spawn import Spawner
 from sandrun.providers.base import Provider
-from sandrun.providers.registry import BUILT_IN, CLIS, FORMATS, declared_provider
+from sandrun.providers.registry import BUILT_IN, CLIS, ECHO, FORMATS, declared_provider
 from sandrun.text import suggest
 from sandrun.workflow.checks import Problems, why_unreadable
 from sandrun.workflow.graph import Graph, GraphNode
@@ -196,7 +196,7 @@ def _why_no_session(node: GraphNode, session: SessionSource, graph: Graph, conti
         if name not in node.providers:
             runs = "may run" if source.backups else "runs"
             return f"`{source.name}` {runs} on {name}, so {node.spec.provider} cannot carry its session on"
-    if node.spec.provider != "echo" and bool(source.sandbox) != bool(node.sandbox):
+    if node.spec.provider != ECHO and bool(source.sandbox) != bool(node.sandbox):
         return f"a sandbox keeps its sessions apart from your own, so put both this node and `{source.name}` in one"
     if not continues_last_round(node, source):
         reason = why_unreadable(source, node, "work")

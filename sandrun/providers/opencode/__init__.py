@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from sandrun.errors import AgentError
@@ -167,7 +166,7 @@ def home_1(env: Mapping[str, str]) -> CliHome:
 def home_2(env: Mapping[str, str]) -> CliHome:
     """OpenCode 2 copies auth.json into its database of sessions, which a sandbox keeps with the run's record."""
     advice = "OpenCode 2 keeps its logins among your sessions, so export an API key, such as OPENCODE_API_KEY"
-    return replace(home_1(env), logins=(), subscriptions=(), login_advice=advice)
+    return home_1(env)._replace(logins=(), subscriptions=(), login_advice=advice)
 
 
 def api_urls(settings: UserSettings) -> list[str]:
@@ -213,7 +212,7 @@ def for_version(version: tuple[int, ...]) -> Provider:
         raise ValueError("only the permission rules of versions 1.1 to 2.x are known")
     if version >= (2,):
         return _VERSION_2
-    return replace(PROVIDER, package="opencode-ai", tested="1.19.5")
+    return PROVIDER._replace(package="opencode-ai", tested="1.19.5")
 
 
 PROVIDER = Provider(
@@ -233,8 +232,7 @@ PROVIDER = Provider(
     for_version=for_version,
 )
 # OpenCode 2 announces each wait, so it needs no alarm.
-_VERSION_2 = replace(
-    PROVIDER,
+_VERSION_2 = PROVIDER._replace(
     launch=launch_2,
     attach=attach_2,
     cli_home=home_2,

@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 from sandrun.event_values import FileChange
 from sandrun.events import NodeFinished
-from sandrun.masking import Masker
+from sandrun.masking import MASK_OPENING, Masker
 from sandrun.masking.free_text import without_credentials
 from sandrun.records.transcripts import Entry, Message, Note, ToolCall, ToolResult
 from sandrun.report.show_node import FileDiff, read_file_diffs
 from sandrun.report.terminal import one_line, without_controls
 from sandrun.text import plural
 
-_MASK_OPENING = re.compile(r"(\*\*\*\[secret:):+")
+_ESCAPED_OPENING = re.compile(f"({re.escape(MASK_OPENING)}):+")
 _SHORT = 300
 MARGIN = 8192
 """Masked beyond each cut and then dropped, as a part of a secret would not be recognised."""
@@ -83,7 +83,7 @@ class Texts:
         text = self._masker.mask_text(text)
         if "::" not in text:
             return text
-        return _MASK_OPENING.sub(r"\1", text)
+        return _ESCAPED_OPENING.sub(r"\1", text)
 
     def _html(self, text: str) -> str:
         return escape(self.masked(text).strip("\n"))
