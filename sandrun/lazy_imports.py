@@ -18,7 +18,7 @@ class LazyImports(Mapping[str, T]):
         return entry
 
     def __contains__(self, key: object) -> bool:
-        return key in self._dotted_names
+        return isinstance(key, str) and key in self._dotted_names
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._dotted_names)

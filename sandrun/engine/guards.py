@@ -69,7 +69,7 @@ class Guards:
             self._stash_before = await rescue.stash_entries(self._attempt.trees.git, self._worktree.repository)
         elif not use.has_had_an_agent:
             use.has_had_an_agent = True
-            if snapshots.uncommitted_paths(self._tree):
+            if snapshots.has_stored_changes(self._tree):
                 await rescue.make_safe(snapshots, self._before)
             if use.first_snapshot and use.first_snapshot != self._before:
                 await rescue.make_safe(snapshots, use.first_snapshot)

@@ -162,6 +162,12 @@ class Snapshots:
             return ()
         return self._indexes[tree].files.keys()
 
+    def has_stored_changes(self, tree: str) -> bool:
+        """Returns whether its latest snapshot differs from the tree's commit by more than stand-ins."""
+        if tree not in self._indexes:
+            return False
+        return not all(each.content and is_stand_in(each.content) for each in self._indexes[tree].files.values())
+
     def conflicts(self, tree: str) -> tuple[str, ...]:
         """Returns the files that were unmerged at the tree's latest snapshot."""
         status = self._last_status(tree)

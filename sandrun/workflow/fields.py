@@ -7,6 +7,7 @@ and read on, so that the user sees all of them at once.
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
@@ -16,6 +17,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    TypeAdapter,
     ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
@@ -160,18 +162,25 @@ def _in_our_words(error: ErrorDetails) -> str:
 
 
 class OnDemand:
-    """Has Pydantic build a model once, when a file uses it, and not anew for each kind of node that has its key."""
+    """Has Pydantic build a type's validator once, when a file uses it, and not anew for each key that has the type."""
 
-    def __init__(self, model: type[YamlModel]) -> None:
-        self._model = model
+    def __init__(self, annotation: Any) -> None:
+        self._annotation = annotation
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        adapter: TypeAdapter[Any] = TypeAdapter(self._annotation)
+        adapter.rebuild()
+        return adapter
 
     def __get_pydantic_core_schema__(self, *_: Any) -> core_schema.CoreSchema:
-        validate = self._model.model_validate
-        return core_schema.with_info_plain_validator_function(lambda given, info: validate(given, context=info.context))
+        return core_schema.with_info_plain_validator_function(self._validate)
 
     def __get_pydantic_json_schema__(self, _: Any, handler: Any) -> Any:
-        self._model.model_rebuild()
-        return handler.generate_json_schema.generate_inner(self._model.__pydantic_core_schema__)
+        return handler.generate_json_schema.generate_inner(self._adapter.core_schema)
+
+    def _validate(self, given: Any, info: ValidationInfo) -> Any:
+        return self._adapter.validate_python(given, context=info.context)
 
 
 class AlsoWritten:
@@ -256,16 +265,21 @@ def from_inputs(placeholder: str | None = "1") -> WrapValidator:
 
 ALSO_TEMPLATE = AlsoWritten(type="string", pattern=r"\{[{%]")
 Text = Annotated[str, AfterValidator(_not_blank)]
-Texts = Annotated[list[Text], BeforeValidator(one_or_more), ALSO_TEXT]
+_Texts = Annotated[list[Text], BeforeValidator(one_or_more), ALSO_TEXT]
+Texts = Annotated[_Texts, OnDemand(_Texts)]
 Condition = Annotated[Text, BeforeValidator(_condition)]
 Data = Annotated[Any, BeforeValidator(as_data)]
-Count = Annotated[int, Field(ge=1), from_inputs(), ALSO_TEMPLATE]
-Duration = Annotated[float, _duration(parse_duration), _AS_DURATION, from_inputs(), ALSO_TEMPLATE]
-TimeLimit = Annotated[float, _duration(parse_time_limit), _AS_DURATION, from_inputs(), ALSO_TEMPLATE]
+_Count = Annotated[int, Field(ge=1), from_inputs(), ALSO_TEMPLATE]
+Count = Annotated[_Count, OnDemand(_Count)]
+_Duration = Annotated[float, _duration(parse_duration), _AS_DURATION, from_inputs(), ALSO_TEMPLATE]
+Duration = Annotated[_Duration, OnDemand(_Duration)]
+_TimeLimit = Annotated[float, _duration(parse_time_limit), _AS_DURATION, from_inputs(), ALSO_TEMPLATE]
+TimeLimit = Annotated[_TimeLimit, OnDemand(_TimeLimit)]
 NAME_PATTERN = r"[A-Za-z_][\w-]{0,63}"
 NAME_RULE = "start with a letter; use up to 64 letters, digits, _ and -"
 Name = Annotated[str, _matching(NAME_PATTERN, NAME_RULE)]
 VariableName = Annotated[str, _matching(r"[^=\s\0]+", "a variable's name holds no space and no =")]
 HeaderName = Annotated[str, _matching(r"[\w!#$%&'*+.^`|~-]+", "a header's name holds no space and no colon")]
 _TextOrNull = Annotated[str, BeforeValidator(lambda value: "" if value is None else value), AlsoWritten(type="null")]
-Variables = dict[VariableName, _TextOrNull]
+_Variables = dict[VariableName, _TextOrNull]
+Variables = Annotated[_Variables, OnDemand(_Variables)]

@@ -72,9 +72,8 @@ class AgentChoice(YamlModel):
 
 _IF_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else None)
 _UNLESS_LIST = BeforeValidator(lambda value: None if isinstance(value, list) else value)
-AgentChoices = Annotated[
-    list[Annotated[AgentChoice, OnDemand(AgentChoice), expand_shorthand("agent"), ALSO_TEXT]], Field(min_length=1)
-]
+_Choices = Annotated[list[Annotated[AgentChoice, expand_shorthand("agent"), ALSO_TEXT]], Field(min_length=1)]
+AgentChoices = Annotated[_Choices, OnDemand(_Choices)]
 
 
 def _count_or_none(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
