@@ -21,6 +21,7 @@ _PIECE_BYTES = 64 * 1024
 _MEMORY_BYTES = MIB
 _QUEUE_BYTES = 256 * MIB
 _STALL_SECONDS = 2.0
+_GATHERING_SECONDS = 0.02
 
 
 class _Queue:
@@ -73,6 +74,8 @@ class _Outlet:
         self._descriptor = os.dup(descriptor)
         self._queue = _Queue()
         self.changed = threading.Condition()
+        self.is_awaited = threading.Event()
+        """Once it is set, the thread no longer pauses between writes."""
         self.error: OSError | None = None
         self.waiting_since: float | None = None
         """When the reader last took something. It is None while there is nothing for the reader."""
@@ -108,6 +111,9 @@ class _Outlet:
                 else:
                     self.waiting_since = None
                 self.changed.notify_all()
+            if self.waiting_since is None:
+                # The next lines gather meanwhile, as waking this thread for each of them would slow the run down.
+                self.is_awaited.wait(_GATHERING_SECONDS)
 
 
 class Outlets:
@@ -157,6 +163,7 @@ class Outlets:
         self._is_interrupted = True
 
     def _drain(self, outlet: _Outlet) -> None:
+        outlet.is_awaited.set()
         with outlet.changed:
             while outlet.waiting_since:
                 if self._is_interrupted and outlet.is_stalled:
