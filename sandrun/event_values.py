@@ -10,7 +10,7 @@ from typing import Literal
 from sandrun.masking import Safe
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Usage:
     """The tokens and the cost of one agent call, or of several added up."""
 
@@ -56,7 +56,7 @@ class Usage:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Stored:
     """A value kept, masked, as the first `size` bytes of a file in the run folder."""
 
@@ -67,7 +67,7 @@ class Stored:
     """The masks in the file that an attempt must be able to restore before it reuses the value."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Snapshot:
     """A git tree's files at one moment, as git would commit them. A detached HEAD has no branch."""
 

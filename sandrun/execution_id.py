@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from sandrun.text import to_bytes
 
-_STEP = re.compile(r"\[(?P<item>[^\]]*)\]|#(?P<round>\d+)|@")
+_STEP = r"\[(?P<item>[^\]]*)\]|#(?P<round>\d+)|@"
 _ROUND = r"#\d+(?![^\[]*\])"  # A `#` between brackets belongs to an item's key.
 _BY_KEY = "="
 # Brackets would end the key, `%XX` would read as an escape, ": " as the start of a label, and outer spaces get lost.
@@ -72,7 +72,7 @@ class ExecutionId:
     def parse(key: str) -> "ExecutionId":
         """Reads a key or a path. Compare the result only with those that were read from the same form."""
         steps: list[Step] = []
-        for step in _STEP.finditer(key):
+        for step in re.finditer(_STEP, key):
             if step["item"]:
                 steps.append(Item(step["item"]))
             elif step["round"]:
@@ -197,7 +197,7 @@ def is_covered_by(path: str, name: str) -> bool:
 
 def names_covering(path: str) -> list[str]:
     """Returns the names that cover `path`, the narrowest first: `test[0]#2`, `test[0]` and `test`."""
-    wider = [path[: step.start()] for step in _STEP.finditer(path)]
+    wider = [path[: step.start()] for step in re.finditer(_STEP, path)]
     return [path, *reversed(wider)]
 
 

@@ -201,6 +201,7 @@ class AttemptRunner:
         may_be_resumed = result.status != "succeeded" or context.ending.first_failure or handled
         if may_be_resumed and not self.recorder.failure:
             await asyncio.wait([context.ending.start_cleanup(snapshot_log.record_ending())])
+        self.spawner.expect_no_more()
         if self.recorder.masker.secrets_known > self._secrets_at_start:
             with suppress(OSError):
                 context.trees.snapshots.drop_secrets()

@@ -16,11 +16,6 @@ from sandrun.cli.exits import FAILED, REFUSED, SECRETS, SUCCEEDED, annotate_on_g
 from sandrun.errors import ErrorInfo, Failure, RecordAccessError, Refusal
 from sandrun.report.terminal import OutputLost, put_text, say
 
-app = typer.Typer(
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
 _VERSION = f"sandrun {__version__}"
 
 
@@ -69,7 +64,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _main(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
@@ -93,7 +87,7 @@ def run_command_line() -> NoReturn:
         if arguments == ["--version"]:  # Typer would import Pydantic to parse it.
             put_text(_VERSION)
             leave(SUCCEEDED)
-        _register_commands(arguments or _words_being_completed())
+        app = _make_app(arguments)
         code = app(arguments or ["--help"], prog_name="sandrun", standalone_mode=False)
         if not arguments:
             leave(REFUSED)
@@ -115,14 +109,24 @@ def run_command_line() -> NoReturn:
         _end_with(FAILED, "InternalError", f"sandrun itself failed; please report this:\n{traceback.format_exc()}")
 
 
-def _register_commands(arguments: list[str]) -> None:
+def _make_app(arguments: list[str]) -> typer.Typer:
     """Loads the command that the arguments name. If they name none, Typer needs only a list of all."""
-    name = next((word for word in arguments if not word.startswith("-")), "")
+    starts_with_command = bool(arguments) and arguments[0] in _COMMANDS
+    app = typer.Typer(
+        callback=_main,
+        add_completion=not starts_with_command,  # Its flags could only stand before the command.
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    words = arguments or _words_being_completed()
+    name = next((word for word in words if not word.startswith("-")), "")
     if name in _COMMANDS:
         app.command(name)(load_command(name))
-        return
-    for name, command in _COMMANDS.items():
-        app.command(name, help=command.summary)(lambda: None)
+    else:
+        for name, command in _COMMANDS.items():
+            app.command(name, help=command.summary)(lambda: None)
+    return app
 
 
 def load_command(name: str) -> Callable[..., int | None]:

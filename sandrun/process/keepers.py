@@ -118,7 +118,7 @@ class Keepers:
         self._order(protocol.HOLD, descriptor)
         self._held = [descriptor]
         # Keepers outlive a guardian that is killed, and only those forked from now on have the descriptor.
-        self._dismiss_idle()
+        self.dismiss_idle()
         self._order_spare()
 
     def engage(self, request: bytes, streams: list[int]) -> tuple[socket.socket, bytes]:
@@ -151,12 +151,12 @@ class Keepers:
         else:
             keeper.close()
 
-    def _dismiss_idle(self) -> None:
+    def dismiss_idle(self) -> None:
         while self._idle:
             self._idle.pop().close()
 
     def close(self) -> None:
-        self._dismiss_idle()
+        self.dismiss_idle()
         self._close_in_flight(len(self._in_flight))
         # Its end of the socket closes as it exits, which is told at once; `wait` with a timeout only polls.
         with self._requests, suppress(OSError):

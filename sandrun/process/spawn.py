@@ -130,6 +130,10 @@ class Spawner:
         """Has a keeper forked while the caller gets its command ready."""
         return self._keepers.expecting_one()
 
+    def expect_no_more(self) -> None:
+        """Lets the idle keepers exit now, so that `close` need not wait for them. A later command gets a new one."""
+        self._keepers.dismiss_idle()
+
     def close(self) -> None:
         self._keepers.close()
 

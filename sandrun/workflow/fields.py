@@ -33,7 +33,7 @@ from sandrun.text import as_text, suggest
 from sandrun.workflow.document import Document, Unquoted, YamlMapping, as_data
 from sandrun.workflow.templates import Renderer, Templates, is_template
 
-_RETRY_KEY = re.compile(r"(^|[_-]|max|num|auto)(retry|retries|tries|backoff)|^attempts$", re.IGNORECASE)
+_RETRY_KEY = r"(?i)(^|[_-]|max|num|auto)(retry|retries|tries|backoff)|^attempts$"
 SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": False}
 NO_RETRIES = "sandrun never retries a node; run the workflow under the outer harness, `sandrun retry FILE`"
 _WANTED_BY_ERROR_TYPE = {
@@ -78,7 +78,7 @@ class YamlModel(BaseModel):
                     document.report_at(given.positions[key], f"`{key}` has no value; give it one or remove it")
             elif key in given.cut_off:
                 document.report_at(given.positions[key], given.cut_off[key])
-            elif _RETRY_KEY.search(key):
+            elif re.search(_RETRY_KEY, key):
                 document.report_at(given.positions[key], f"`{key}` is not a key: {NO_RETRIES}")
             elif not key.startswith("x-"):
                 document.report_at(given.positions[key], cls.explain_unknown(key, info.context.kinds))

@@ -161,10 +161,11 @@ class Rescue(YamlModel):
         return self
 
 
-OnError = Annotated[
-    Annotated[Literal["stop", "continue"], Tag("<word>")] | Annotated[Rescue, OnDemand(Rescue), Tag("<mapping>")],
+_OnError = Annotated[
+    Annotated[Literal["stop", "continue"], Tag("<word>")] | Annotated[Rescue, Tag("<mapping>")],
     Discriminator(lambda value: "<mapping>" if isinstance(value, dict | Rescue) else "<word>"),
 ]
+OnError = Annotated[_OnError, OnDemand(_OnError)]
 
 
 class BaseNode(YamlModel):

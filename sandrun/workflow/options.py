@@ -209,7 +209,8 @@ def _switch_or_globs(value: Any, _: ValidatorFunctionWrapHandler) -> bool | list
     return list(map(str, globs))
 
 
-Protect = Annotated[bool | list[str], WrapValidator(_switch_or_globs), ALSO_TEXT]
+_Protect = Annotated[bool | list[str], WrapValidator(_switch_or_globs), ALSO_TEXT]
+Protect = Annotated[_Protect, OnDemand(_Protect)]
 
 
 class WorktreeSettings(YamlModel):
@@ -300,18 +301,19 @@ def _sandbox_switch(value: Any) -> Any:
     return False
 
 
-WorktreeKey = Annotated[
-    Annotated[WorktreeSettings, OnDemand(WorktreeSettings)] | None,
+_WorktreeKey = Annotated[
+    WorktreeSettings | None,
     BeforeValidator(_worktree_switch),
     AlsoWritten(enum=[True, False, *SWITCHES]),
 ]
-SandboxKey = Annotated[
-    Annotated[Literal[False] | None, Tag("<off>")]
-    | Annotated[SandboxSettings, OnDemand(SandboxSettings), Tag("<mapping>")],
+WorktreeKey = Annotated[_WorktreeKey, OnDemand(_WorktreeKey)]
+_SandboxKey = Annotated[
+    Annotated[Literal[False] | None, Tag("<off>")] | Annotated[SandboxSettings, Tag("<mapping>")],
     Discriminator(lambda value: "<off>" if value in (None, False) else "<mapping>"),
     BeforeValidator(_sandbox_switch),
     AlsoWritten(enum=["bubblewrap", True, *SWITCHES]),
 ]
+SandboxKey = Annotated[_SandboxKey, OnDemand(_SandboxKey)]
 
 
 class Settings(YamlModel):
