@@ -118,7 +118,7 @@ class _Packer:
         self._spawner = spawner
         self._confinement = confinement
         self._masker = masker
-        self._git = Git(spawner, notes=folder.git_notes)
+        self._git = Git(spawner, notes=folder.git_recovery)
 
         self._history = History()
         self._changed_by_node: dict[str, list[str]] = {}

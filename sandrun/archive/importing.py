@@ -345,7 +345,7 @@ class _Importer:
     async def _retire_older(self, imported: Imported, undo: AsyncExitStack) -> None:
         """Removes the older copy's worktrees. Whatever git does not hold is kept, as it is when `clean` removes one."""
         folder = self._folder
-        folder.make_private(folder.worktrees)
+        folder.make_side_folder(folder.worktrees)
         kept = Path(tempfile.mkdtemp(KEPT_SUFFIX, f"before-import-{time.strftime('%F')}-", folder.worktrees))
         undo.callback(kept.rmdir)
         for place in (folder.artifacts, folder.sessions):
@@ -391,7 +391,7 @@ class _Importer:
         git = await self._git_to_fill(worktree)
         if os.path.lexists(worktree.folder):
             raise RepositoryError(f"{worktree.folder} is in the way; move it, then import")
-        self._folder.make_private(self._folder.worktrees)
+        self._folder.make_side_folder(self._folder.worktrees)
         undo.callback(_remove_if_empty, self._folder.worktrees)
         arriving.top.parent.mkdir(parents=True, exist_ok=True)
         undo.push_async_callback(worktrees.remove, git, worktree, self._scratch / "undone")

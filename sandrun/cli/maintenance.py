@@ -27,7 +27,7 @@ from sandrun.maintenance.doctor import Finding, check_machine
 from sandrun.masking import Masker
 from sandrun.records.side_files import is_attended
 from sandrun.records.state import owner_of
-from sandrun.records.store import Store, home_folder
+from sandrun.records.store import RunFolder, Store, home_folder
 from sandrun.report.terminal import one_line, put_text
 from sandrun.report.words import labelled
 from sandrun.text import plural, some
@@ -67,12 +67,13 @@ def _verb(dry_run: bool) -> str:
 
 
 def _give_up(run: str, force: bool, dry_run: bool) -> None:
+    """Removes one run's worktrees. Without `force`, it keeps those whose work would be lost."""
     folder = Store().find(run, only_nearby=True)
     if folder.is_live() or is_attended(folder.path):
         raise UsageError(f"run {folder.id} is still running; end it first, with `sandrun stop {folder.id}`")
     if folder.is_waiting() and not force:
         raise UsageError(f"run {folder.id} waits for an answer; pass --force to give up its worktrees all the same")
-    cleaned = clean_worktrees([folder], dry_run, "work" if force else "folders")
+    cleaned = clean_worktrees([folder], dry_run, loss="work" if force else "folders")
     verb = _verb(dry_run)
     put_cleaned(cleaned, verb)
     put_kept_files(cleaned, (), verb)
@@ -81,6 +82,7 @@ def _give_up(run: str, force: bool, dry_run: bool) -> None:
 
 
 def _clean_all(older_than: float | None, keep: int | None, dry_run: bool) -> None:
+    """Removes left-over containers, merged worktrees and unused images, and the runs that the two limits choose."""
     store = Store()
     chosen = [
         folder
@@ -93,18 +95,26 @@ def _clean_all(older_than: float | None, keep: int | None, dry_run: bool) -> Non
         put_text(f"Kept whole, as they wait for an answer: {some(sorted(folder.id for folder in waiting))}")
     chosen = [folder for folder in chosen if folder not in waiting]
     verb = _verb(dry_run)
-    put_engines(remove_containers(store, dry_run), verb)  # First, as one may still be writing to a worktree.
+    put_containers_and_images(
+        remove_containers(store, dry_run), verb
+    )  # First, as one may still be writing to a worktree.
     if not dry_run:
         recover_copies(store.home / COPIES_FOLDER)
     # Between two attempts a run is not live, but `retry` or `wait` is about to go on with it.
     idle = [folder for folder in chosen if not is_attended(folder.path)]
     cleaned = clean_worktrees(idle, dry_run)
-    if not removes_runs:
-        put_cleaned(cleaned, verb)
-        put_kept_files(cleaned, (), verb)
-        put_engines(remove_images(store, (), dry_run), verb)
-        put_text("To remove runs too, say which: --older-than 30d or --keep 50.")
+    if removes_runs:
+        _remove_runs(store, chosen, idle, cleaned, dry_run)
         return
+    put_cleaned(cleaned, verb)
+    put_kept_files(cleaned, (), verb)
+    put_containers_and_images(remove_images(store, (), dry_run), verb)
+    put_text("To remove runs too, say which: --older-than 30d or --keep 50.")
+
+
+def _remove_runs(store: Store, chosen: list[RunFolder], idle: list[RunFolder], cleaned: Cleaned, dry_run: bool) -> None:
+    """Removes those of the `chosen` runs that are `idle`, have no worktree left, and hold no work of the user's."""
+    verb = _verb(dry_run)
     if cleaned.removed or cleaned.kept:
         put_cleaned(cleaned, verb)
     in_use = {each.run_id for each in cleaned.kept if each.folder}
@@ -119,7 +129,7 @@ def _clean_all(older_than: float | None, keep: int | None, dry_run: bool) -> Non
         gone = [folder for folder in doomed if store.remove(folder)]
         store.remove_leftovers()
     put_kept_files(cleaned, {folder.id for folder in gone}, verb)
-    put_engines(remove_images(store, {folder.id for folder in gone}, dry_run), verb)
+    put_containers_and_images(remove_images(store, {folder.id for folder in gone}, dry_run), verb)
     line = f"{verb} {plural(len(gone), 'run')}"
     if gone and dry_run:
         line += f": {', '.join(folder.id for folder in gone)}"
@@ -146,7 +156,7 @@ def put_kept_files(cleaned: Cleaned, removed_runs: Collection[str], verb: str) -
         put_text(f"{fate}, files that are on no branch: {folder}")
 
 
-def put_engines(cleaned: CleanedEngines, verb: str) -> None:
+def put_containers_and_images(cleaned: CleanedEngines, verb: str) -> None:
     for kind, names in (("container", cleaned.containers), ("image", cleaned.images)):
         if names:
             put_text(f"{verb} {plural(len(names), kind)}: {', '.join(names)}")
@@ -177,7 +187,7 @@ def doctor() -> int:
     findings = check_machine()
     put_findings(findings, SECRETS)
     put_breakers(open_breakers(home_folder()), SECRETS)
-    if any(finding.is_essential for finding in findings):
+    if any(finding.is_fatal for finding in findings):
         return FAILED
     return SUCCEEDED
 

@@ -81,6 +81,7 @@ class Failover:
         error = failure.info
         cause = " ".join(error.cause.split())
         cause = execution.attempt.recorder.masker.clip(cause, _CAUSE_CHARACTERS)
+        # `test --from-run` reads a handover from this wording.
         message = f"{execution.result.facts.agent} failed ({error.kind}), and {what_now}: {cause}"
         execution.attempt.warn(message, execution.path)
 

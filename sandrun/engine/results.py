@@ -38,7 +38,7 @@ class Result:
     index: int | None = None
     item: Any = None
     stamp: str = ""
-    """A digest that is new whenever the work really runs, which makes the nodes after it run again."""
+    """A new stamp makes the nodes after it run again. `Reuse.kept_stamp` says when a rerun keeps the old one."""
     reused: bool = False
     blocks_resume: bool = False
     """The execution, or one inside it, has acted without ending well and must not act twice."""

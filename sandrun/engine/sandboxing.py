@@ -52,7 +52,7 @@ class LeafSandbox:
         sandbox = await self._confinement.for_node(self._declared, self._writable, self._branch)
         sandbox = replace(sandbox, on_secret=self._mask_login)
         sandbox = sandbox.for_work_in(self._cwd, run_folder.artifacts)
-        run_folder.make_private(run_folder.sessions)
+        run_folder.make_side_folder(run_folder.sessions)
         if briefing.scripts:
             sandbox = sandbox.showing(*(script.parent for script in briefing.scripts))
         return self.blocked_hosts.watch(sandbox)
@@ -111,7 +111,7 @@ def git_for(attempt: AttemptContext, scope: Scope, branch: str, seconds: float |
         attempt.trees.git,
         seconds=seconds or GIT_SECONDS,
         env=scope.env.declared,
-        notes=attempt.recorder.folder.git_notes,
+        notes=attempt.recorder.folder.git_recovery,
     )
     confinement = attempt.confinement
     if confinement is None:

@@ -26,7 +26,10 @@ def guard_processes(claim: Claim, spawner: Spawner) -> None:
 
 
 async def end_survivors(folder: RunFolder, has_crashed: bool) -> None:
-    """Ends what outlived the guardian and its keepers. Refuses if it cannot, or cannot prove a process the run's."""
+    """Ends the processes that outlived the guardian and its keepers.
+
+    It refuses if one cannot be ended, or if after a crash a process has the run's variable but no mark.
+    """
     if has_crashed:
         await _remove_containers(folder)
     marks = _marks(folder)
@@ -78,7 +81,7 @@ def _with_variables_of(folder: RunFolder) -> list[int]:
     import psutil
 
     if _has_variables_of(psutil.Process(), folder):
-        return []
+        return []  # This process has the variable too, so that cannot tell the run's processes from ours.
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):

@@ -24,7 +24,11 @@ _no_turns_until: dict[str, float] = {}
 
 
 def taking_turns(command: Command, file: Path, entries: list[str], copies: Path) -> Command:
-    """Makes the command wait for its turn if one of the `entries` in the login `file` is due."""
+    """Makes the command wait for its turn if a login is due, which means that its token has expired or soon will.
+
+    `entries` names the subscriptions in the login `file`, and `copies` is the folder of the sandboxes' copies.
+    The command's keeper is also told not to end the CLI in the middle of a renewal.
+    """
     is_due = bool(_due(file, entries))
     if is_due:
         command = command.beside_also(partial(_turn, file, entries, copies))
@@ -38,7 +42,10 @@ def _due(file: Path, entries: list[str]) -> dict[str, float]:
 
 
 def _stop_waiting_for(due: dict[str, float]) -> None:
-    """Some CLIs renew a token only once it has expired, so that moment starts one more turn."""
+    """Notes that these tokens have had their turn, so that no later call waits for them.
+
+    A token that has not expired yet gets one more turn when it does, as some CLIs renew only then.
+    """
     for token, expiry in due.items():
         has_expired = expiry <= time.time()
         _no_turns_until[token] = math.inf if has_expired else expiry
@@ -46,7 +53,10 @@ def _stop_waiting_for(due: dict[str, float]) -> None:
 
 @asynccontextmanager
 async def _turn(file: Path, entries: list[str], copies: Path) -> AsyncIterator[None]:
-    """The turn is a lock on the login's folder, so it holds across runs and leaves no file there."""
+    """Takes the turn, or waits for the call that has it. A turn ends once the login is renewed, or its time is up.
+
+    The turn is a lock on the login's folder, so it holds across runs and leaves no file there.
+    """
     recover_copies(copies)
     due = _due(file, entries)
     with ExitStack() as turn:

@@ -140,8 +140,8 @@ async def _users_work(snapshots: Snapshots, before: Snapshot, past: TreeHistory)
 def git_for(spawner: Spawner, folder: RunFolder, confinement: Confinement, worktree: Worktree) -> Git:
     """Returns the git to use in a recorded worktree. What a sandbox wrote is only ever given to a git in a sandbox."""
     if not worktree.is_sandboxed:
-        return Git(spawner, notes=folder.git_notes)
-    return ConfinedGit(spawner, notes=folder.git_notes, confinement=confinement, branch=worktree.branch)
+        return Git(spawner, notes=folder.git_recovery)
+    return ConfinedGit(spawner, notes=folder.git_recovery, confinement=confinement, branch=worktree.branch)
 
 
 class _RunCleaner:

@@ -26,13 +26,13 @@ Verdict = Literal["ok", "untested", "missing", "broken"]
 
 @dataclass(eq=False, repr=False)
 class Finding:
-    """One line of the report. Without a thing that `is_essential`, no workflow can run."""
+    """One line of the report. It `is_fatal` if what it found keeps every workflow from running."""
 
     name: str
     verdict: Verdict
     version: str = ""
     advice: str = ""
-    is_essential: bool = False
+    is_fatal: bool = False
 
 
 def check_machine() -> list[Finding]:
@@ -80,7 +80,7 @@ async def _check_cli(provider: Provider, spawner: Spawner) -> Finding:
 
 async def _check_bash(spawner: Spawner) -> Finding:
     finding = await _ask_version("bash", "`run` scripts need it; install your system's bash", spawner)
-    return replace(finding, is_essential=finding.verdict != "ok")
+    return replace(finding, is_fatal=finding.verdict != "ok")
 
 
 async def _check_git(spawner: Spawner) -> Finding:
@@ -127,4 +127,4 @@ def _check_records() -> Finding:
     if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
         return Finding("records", "ok", advice=str(home))
     advice = f"{home} cannot be written; set SANDRUN_HOME to a folder that can"
-    return Finding("records", "broken", advice=advice, is_essential=True)
+    return Finding("records", "broken", advice=advice, is_fatal=True)

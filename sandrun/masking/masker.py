@@ -48,7 +48,7 @@ class Masker:
         self._not_secrets: set[str] = set()
         self._masks_written: set[bytes] = set()
         self.format_1_secrets: dict[tuple[str, str], bool] = {}
-        """The names and values that 0.2 took for secrets, each with whether it is only a plain key."""
+        """What format 1 took for secrets, by name and value. True marks a plain key, such as `ISSUE_KEY`."""
         self._reset_masks()
 
     def _reset_masks(self) -> None:
@@ -80,7 +80,7 @@ class Masker:
                 self._add_format_1_guess(owner, name, value)
 
     def _add_format_1_guess(self, owner: str, name: str, value: str) -> None:
-        """An old record may hold the mask of what is no longer taken for a secret. That must still be restored."""
+        """Remembers what a record of format 1 may have masked, so that it can be restored. It is not masked now."""
         guess = format_1_guess(name, value)
         if guess:
             label, secret = guess
@@ -98,7 +98,7 @@ class Masker:
                 self._start_masking(label, self._secrets[label])
 
     def _remember(self, name: str, secret: str) -> str:
-        """Stores a secret and returns its label. A second secret of one name gets a number before the last part."""
+        """Stores a secret and returns its label. A second secret named `env.TOKEN` is labelled `env.2.TOKEN`."""
         if (name, secret) not in self._labels:
             first = _as_label(name)
             label = first

@@ -94,6 +94,7 @@ class ImportNote:
         (run_folder / _IMPORT_FILE).write_text(json.dumps(asdict(self)))
 
     def missing_before(self, attempt: int) -> dict[str, list[str]]:
+        """Returns the files that the import did not bring, but only for the first attempt after it."""
         return self.missing if attempt == self.next_attempt else {}
 
 

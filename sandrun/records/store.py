@@ -75,7 +75,8 @@ class RunFolder(NamedTuple):
         return self.home / "worktrees" / self.id
 
     @property
-    def git_notes(self) -> Path:
+    def git_recovery(self) -> Path:
+        """This folder holds what the next attempt must know of git's work: unfinished steps and fork points."""
         return self.path / "git"
 
     @property
@@ -93,7 +94,8 @@ class RunFolder(NamedTuple):
         """Sandboxed agent CLIs keep their conversations in this folder."""
         return self.home / "sessions" / self.id
 
-    def make_private(self, side_folder: Path) -> None:
+    def make_side_folder(self, side_folder: Path) -> None:
+        """Makes one of the run's folders outside its record. Only the user can read it, and git ignores it."""
         make_ignored_folder(side_folder.parent)
         side_folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
 

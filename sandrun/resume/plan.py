@@ -95,7 +95,7 @@ async def _recover_checkouts(attempt: AttemptContext) -> None:
     """Repairs what a kill left half done, as half a merge would look like a change from outside."""
     for repository in attempt.trees.worktrees.checkouts:
         with file_errors():
-            await recover(replace(attempt.trees.git, notes=attempt.recorder.folder.git_notes), repository)
+            await recover(replace(attempt.trees.git, notes=attempt.recorder.folder.git_recovery), repository)
 
 
 def _request(attempt: AttemptContext, start: str | None) -> Request:

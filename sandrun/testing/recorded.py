@@ -86,7 +86,10 @@ class _Recorded:
             self._add_end(event)
 
     def _add_end(self, end: NodeFinished) -> None:
-        """A later attempt's execution replaces an earlier one's, unless it only reuses that."""
+        """Keeps this as the path's last call, unless it only reuses an earlier one.
+
+        If a check runs again within one attempt, its earlier ends are kept too.
+        """
         if end.path in self._work_done:
             return  # How its check or landing went is no part of its own call.
         if end.is_provisional:
@@ -156,7 +159,7 @@ class _Recorded:
         return {}
 
     def _was_json_text(self, end: NodeFinished, output: Any) -> bool:
-        """Returns whether an agent's answer was JSON, which `output_schema` made into a string or null."""
+        """Tells whether `output_schema` parsed the answer into a string or null, which a stub must spell as JSON."""
         asks_for_json = "that fits this JSON Schema:" in read_given(self._folder.path, end.folder).get("prompt", "")
         return asks_for_json and (output is None or isinstance(output, str))
 
@@ -186,7 +189,7 @@ class _Recorded:
 
         states = list(self._state.nodes(self._attempt))
         unhandled = [end for end in self._ends.values() if end.status == "failed" and not end.handled]
-        failed = [end for end in unhandled if not _ends_only_its_round(end)]
+        failed = [end for end in unhandled if not _is_check_in_a_round(end)]
         nodes: dict[str, Any] = {}
         if ending.error and len(failed) > 1:
             # The run's error is that of the first node to fail, which may be another one with stubs that take no time.
@@ -216,7 +219,8 @@ def _a_match_of(pattern: str) -> str:
     return re.sub(r"\[(.)\]", r"\1", without_wildcards)
 
 
-def _ends_only_its_round(end: NodeFinished) -> bool:
+def _is_check_in_a_round(end: NodeFinished) -> bool:
+    """A check that fails in a `repeat` fails only its round, and not the run."""
     return end.section == "check" and any(isinstance(step, Round) for step in ExecutionId.parse(end.path).steps)
 
 

@@ -54,7 +54,7 @@ def _validator_class(schema: dict[str, Any]) -> Any:
 
 
 def request_for(schema: dict[str, Any]) -> str:
-    """Returns what an agent is told at the end of its prompt."""
+    """Returns what an agent is told at the end of its prompt. `test --from-run` knows it by its wording."""
     spelled = json.dumps(schema, ensure_ascii=False)
     return f"End your answer with one JSON value, in a ```json block, that fits this JSON Schema:\n{spelled}"
 

@@ -55,7 +55,7 @@ def reads_only(node: GraphNode, name: str, inputs: Collection[str]) -> bool:
 
 
 def inputs_passed_to(node: GraphNode, names: Collection[str]) -> set[str]:
-    """Returns the inputs of the node's own file that those values of its `with` read."""
+    """Returns the inputs of the node's own file that its `with` passes on to the used file's inputs `names`."""
     with suppress(ValueError):  # A template that is not well formed is reported as that.
         return {read[1] for read in _reads(node, names) if _is_an_input(read)}
     return set()
@@ -130,7 +130,7 @@ def used_file_problems(graph: Graph, flags: Overrides) -> Problems:
 
 
 def _unkept_keys(graph: Graph, flags: Overrides) -> list[str]:
-    """Returns the run-wide keys of a used file whose promise the run's own file does not keep."""
+    """Returns the run-wide keys, such as `budget`, in which a used file is stricter than the run's own file."""
     own = graph.workflow
     run = graph.top.workflow
     is_kept = {

@@ -59,12 +59,12 @@ async def taking_over(
             except Refusal as refusal:
                 raise GitError(f"the worktree {folder} cannot be taken over: {refusal}") from None
             worktree = kept.record.worktree
-            owners_git = replace(git, notes=owner.git_notes)
+            owners_git = replace(git, notes=owner.git_recovery)
             if not owner.is_live():
                 await recover(owners_git, worktree.repository)
             fork = saved_fork_point(owners_git, worktree)
             if fork is not None:
-                attempt.recorder.folder.git_notes.mkdir(exist_ok=True)
+                attempt.recorder.folder.git_recovery.mkdir(exist_ok=True)
                 move_fork_point(git, worktree, fork)
             yield kept
             hand_over(folder, attempt.recorder.folder.id)

@@ -157,12 +157,12 @@ class ManagedWorktree:
         worktree = await self._describe(tip or upstream, target, start, hooks)
 
         run_folder = attempt.recorder.folder
-        run_folder.make_private(run_folder.worktrees)
+        run_folder.make_side_folder(run_folder.worktrees)
         owner = other_owner(attempt, self._folder)
         if owner and worktrees.is_intact(worktree):
             return await self._take_over(worktree, owner, start), hooks
         if owner_of(self._folder) != run_folder.id:  # Another run has taken it over and removed it.
-            run_folder.make_private(Path(self._folder).parent)
+            run_folder.make_side_folder(Path(self._folder).parent)
             hand_over(self._folder, run_folder.id)
         orphan = worktrees.set_aside(worktree)
         if orphan:

@@ -29,7 +29,7 @@ class ActivityReporter:
         self._record = context.record
         self._tool_calls = context.tool_calls
         self._masker = self._record.recorder.masker
-        self._is_secret = self._record.learn_secrets is not None
+        self._answer_is_secret = self._record.learn_secrets is not None
         self._speech = MaskedStream(self._masker)
         self._print = self._record.printer()
         self._unsent: list[str] = []
@@ -84,12 +84,12 @@ class ActivityReporter:
         """The tasks that the CLI is waiting for, if any."""
         if not self._pending:
             return ""
-        names = _HELD_BACK if self._is_secret else "; ".join(self._pending)
+        names = _HELD_BACK if self._answer_is_secret else "; ".join(self._pending)
         return f"{plural(len(self._pending), 'background task')}: {self._masker.clip(names, LAST_SEEN_CHARACTERS)}"
 
     def describe(self, tool: str, arguments: Any) -> str:
         """A tool call in a few words, for a message."""
-        if not arguments or self._is_secret:
+        if not arguments or self._answer_is_secret:
             return tool
         return f"{tool} `{self._masker.clip(main_argument(arguments).strip(), LAST_SEEN_CHARACTERS)}`"
 
@@ -106,13 +106,13 @@ class ActivityReporter:
             self._is_speaking = False
 
     def _speak(self, text: str) -> None:
-        if self._record.shows_output and not self._is_secret:
+        if self._record.shows_output and not self._answer_is_secret:
             self._unsent.append(text)
             self._is_speaking = True
 
     def _report(self, kind: Literal["message", "tool", "retry", "denial"], text: str) -> None:
         self.end_speech()
-        if self._is_secret and kind != "retry":
+        if self._answer_is_secret and kind != "retry":
             text = _HELD_BACK
         message = self._masker.clip(text.strip(), LAST_SEEN_CHARACTERS)
         noun = "tool call" if kind == "tool" else kind
@@ -130,7 +130,7 @@ class ActivityReporter:
         self.end_speech()
         record = self._record
         text = _HELD_BACK
-        if not self._is_secret:
+        if not self._answer_is_secret:
             text = self._masker.mask((result.text or "").strip("\r\n"))
         text = shortened(text, f"in {record.recorder.folder.path / record.folder}/stdout.log")
         record.recorder.emit(
