@@ -95,9 +95,8 @@ def _clean_all(older_than: float | None, keep: int | None, dry_run: bool) -> Non
         put_text(f"Kept whole, as they wait for an answer: {some(sorted(folder.id for folder in waiting))}")
     chosen = [folder for folder in chosen if folder not in waiting]
     verb = _verb(dry_run)
-    put_containers_and_images(
-        remove_containers(store, dry_run), verb
-    )  # First, as one may still be writing to a worktree.
+    # Containers go first, as one may still be writing to a worktree.
+    put_containers_and_images(remove_containers(store, dry_run), verb)
     if not dry_run:
         recover_copies(store.home / COPIES_FOLDER)
     # Between two attempts a run is not live, but `retry` or `wait` is about to go on with it.

@@ -99,6 +99,13 @@ class RunFolder(NamedTuple):
         make_ignored_folder(side_folder.parent)
         side_folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
 
+    def remove_side_folders(self) -> None:
+        kept = self.worktrees.glob(f"*{KEPT_SUFFIX}")
+        for side_folder in filter(Path.exists, (self.artifacts, self.sessions, *kept)):
+            remove_tree(side_folder)
+        with suppress(OSError):  # It is only ever removed when empty.
+            self.worktrees.rmdir()
+
     def header(self) -> RunCreated:
         first = next(iter(JournalReader(self.journal)), None)
         if not isinstance(first, RunCreated):
@@ -302,12 +309,10 @@ class Store:
                 if not claim.acquire():
                     return False
                 # Renamed first, so that an interrupted removal leaves no half of a run.
-                doomed = folder.path.rename(self._runs / f"{_UNFINISHED}{folder.id.removeprefix(_UNFINISHED)}")
-                kept = folder.worktrees.glob(f"*{KEPT_SUFFIX}")
-                for side_folder in filter(Path.exists, (folder.artifacts, folder.sessions, *kept)):
-                    remove_tree(side_folder)
-                with suppress(OSError):  # It is only ever removed when empty.
-                    folder.worktrees.rmdir()
+                run = self.folder(folder.id.removeprefix(_UNFINISHED))
+                doomed = folder.path.rename(self._runs / f"{_UNFINISHED}{run.id}")
+                if not run.path.exists():  # Since an interrupted removal, the run may have been imported again.
+                    run.remove_side_folders()
                 claim.close()  # NFS cannot empty a folder while a file in it is open.
                 shutil.rmtree(doomed)
             except FileNotFoundError:

@@ -1,9 +1,9 @@
 """`sandrun test --from-run`: makes a case that replays a recorded run. What was masked in the record stays masked."""
 
 import json
-import os
 import re
 from collections import defaultdict
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -164,18 +164,20 @@ class _Recorded:
         return asks_for_json and (output is None or isinstance(output, str))
 
     def _files(self, end: NodeFinished) -> dict[str, str | None]:
-        """Returns the files that a stub is to write. The record has only their names, so the text is made up."""
+        """Returns the files that a stub is to write or delete. The record lacks their text, so that is made up."""
         cwd = read_given(self._folder.path, end.folder).get("cwd", self._state.created.directory)
-        expected = [_a_match_of(pattern) for pattern in end.expected_files]
-        changed = [os.path.join(each.repository, each.path) for each in end.changes]
+        expected = [Path(_a_match_of(pattern)) for pattern in end.expected_files]
+        changed = [Path(each.repository, each.path) for each in end.changes]
+        deleted = {Path(each.repository, each.path) for each in end.changes if each.after is None}
         files: dict[str, str | None] = {}
-        for path in map(Path, (*expected, *changed)):
+        for path in (*expected, *changed):
             if is_template(str(path)):
                 continue
+            text = None if path in deleted and path not in expected else f"from {end.path}"
             if path.is_relative_to(self._folder.artifacts):
-                files[f"{{{{ run.artifacts }}}}/{path.relative_to(self._folder.artifacts)}"] = f"from {end.path}"
+                files[f"{{{{ run.artifacts }}}}/{path.relative_to(self._folder.artifacts)}"] = text
             elif path.is_relative_to(cwd):
-                files[str(path.relative_to(cwd))] = f"from {end.path}"
+                files[str(path.relative_to(cwd))] = text
         return files
 
     def _expected(self) -> dict[str, Any]:
@@ -215,8 +217,12 @@ class _Recorded:
 
 def _a_match_of(pattern: str) -> str:
     """Makes up a path that a glob matches."""
-    without_wildcards = re.sub(r"(?<!\[)[*?]+", "x", pattern)
-    return re.sub(r"\[(.)\]", r"\1", without_wildcards)
+
+    def a_character_for(wildcard: re.Match[str]) -> str:
+        candidates = f"x0{wildcard[0]}"
+        return next((each for each in candidates if fnmatchcase(each, wildcard[0])), "x")
+
+    return re.sub(r"\*+|\?|\[.[^\]]*\]", a_character_for, pattern)
 
 
 def _is_check_in_a_round(end: NodeFinished) -> bool:

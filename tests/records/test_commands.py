@@ -186,6 +186,19 @@ def test_the_table_of_runs_has_the_newest_20_and_says_so(project):
     assert project.sandrun("runs", "--all").out.count("succeeded") == len(project.sandrun("runs", "--json").json) == 21
 
 
+@pytest.mark.parametrize("is_back", [False, True])
+def test_clean_finishes_an_interrupted_removal_unless_the_run_is_back(project, is_back):
+    run_id = project.run({"nodes": {"a": {"run": 'touch "$SANDRUN_ARTIFACTS/kept"'}}}).json["run_id"]
+    record = project.home / "runs" / run_id
+    leftover = shutil.copytree(record, record.with_name(f".unfinished-{run_id}"))
+    os.utime(leftover, (time.time() - 86400,) * 2)
+    if not is_back:
+        shutil.rmtree(record)
+    project.sandrun("clean", "--keep", "5").exits(0)
+    assert not leftover.exists()
+    assert (project.home / "artifacts" / run_id / "kept").exists() == is_back
+
+
 def test_clean_removes_read_only_folders_among_the_artifacts(project):
     project.run({"nodes": {"a": {"run": 'cd "$SANDRUN_ARTIFACTS"; mkdir -p a/b; touch a/b/c; chmod 500 a/b a'}}})
     without_roots_rights = ("unshare", "--user") if os.geteuid() == 0 else ()

@@ -79,6 +79,22 @@ def test_loops_worktrees_schemas_and_used_files(repo):
     assert case["expect"] == {"status": "succeeded", "output": "unchecked", "nodes": {"check": {"handled": "fallback"}}}
 
 
+def test_a_file_that_a_node_deleted_is_deleted_by_its_stub(repo):
+    workflow = """
+        nodes:
+          make: {run: touch draft}
+          tidy: {run: rm draft, expect: {changes: true}}
+    """
+    repo.run(workflow).exits(0)
+    assert round_trip(repo)["stubs"]["tidy"]["files"] == {"draft": None}
+
+
+@pytest.mark.parametrize("pattern", ["out[1-9]*.txt", "out??.txt", "out[!x]2.txt", "**/out*"])
+def test_a_stub_writes_a_file_that_the_expected_glob_matches(project, pattern):
+    project.run(f"nodes: {{make: {{run: touch out12.txt, expect: {{files: ['{pattern}']}}}}}}").exits(0)
+    assert len(round_trip(project)["stubs"]["make"]["files"]) == 1
+
+
 @pytest.mark.parametrize(
     ("nodes", "error"),
     [
