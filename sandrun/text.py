@@ -57,7 +57,10 @@ def as_text(value: Any) -> str:
 
 
 def json_for_ci(chunk: str) -> str:
-    """Escapes "##[" in a piece of JSON text, as CI runners act on it even in the middle of a line."""
+    """Escapes "##[" in a piece of JSON text, as CI runners act on it even in the middle of a line.
+
+    Every "#" that follows another or starts the piece is escaped, as "##[" may be split between two pieces.
+    """
     return re.sub(r"(?<=#)#|\A#", r"\\u0023", chunk)
 
 
@@ -94,8 +97,9 @@ def digest(*parts: Any) -> str:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    matches = difflib.get_close_matches(word.lower(), list(choices), n=1)
-    return matches[0] if matches else None
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return by_lower_case[matches[0]] if matches else None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -159,7 +159,7 @@ class RunMode:
         self.is_cleanup = is_cleanup
         """The node is in a `finally`."""
         self.is_reaction = is_reaction
-        """The node answers each ending anew. It is in a `finally`, a `then: stop` branch, or a recheck's set-up."""
+        """The node may act again after each new ending, as in a `finally`, a `then: stop` branch or a check's set-up."""
 
     def but(self, **changes: bool) -> "RunMode":
         return RunMode(**(vars(self) | changes))
@@ -202,6 +202,7 @@ class Scope:
 
     @property
     def whole_env(self) -> dict[str, str]:
+        """Returns the outer and the declared variables, without those that a worktree adds."""
         return {**self.env.outer, **self.env.declared}
 
     @property
@@ -254,7 +255,10 @@ class Scope:
         return replace(self, workplace=replace(self.workplace, **changes))
 
     def moved_into(self, other: "Scope") -> "Scope":
-        """Returns this scope in the same folder of the other's worktree, if it works in that repository."""
+        """Returns this scope, moved to the matching folder in the other scope's worktree.
+
+        It is unchanged if there is no such worktree, or if its folder is outside that repository.
+        """
         here = self.workplace
         there = other.workplace
         if there.worktree is None or there.worktree.folder == here.worktree_folder:
@@ -362,7 +366,7 @@ def _result_if_not_run(node: GraphNode, results: Mapping[str, Result]) -> Result
 
 @contextmanager
 def failing_at(group: GraphNode, key: str) -> Iterator[None]:
-    """A top-level key of a used file fails its `uses` node, but the line to look at is the key's own."""
+    """Points a failure at this key's line, and not at the `uses` node, if the group is the root of a used file."""
     try:
         yield
     except Failure as failure:

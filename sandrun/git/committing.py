@@ -54,7 +54,7 @@ async def return_to_branch(git: Git, worktree: Worktree) -> None:
     head = await git.commit_named(folder, "HEAD")
     is_rebasing = layout_of(folder).is_rebasing()
     if is_rebasing or not head or (tip and not await git.contains(folder, head, tip)):
-        where = "in the middle of a rebase" if is_rebasing else f"on {current or 'a detached HEAD'}"
+        where = "in the middle of a rebase or `git am`" if is_rebasing else f"on {current or 'a detached HEAD'}"
         raise GitError(f"the worktree was left {where}; bring its work to the branch {branch} there, then resume")
     with worktree_step(git, worktree):
         await git.run(folder, "update-ref", f"refs/heads/{branch}", head, access="commit")

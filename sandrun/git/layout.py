@@ -48,6 +48,7 @@ class Layout:
         return (self.own / "MERGE_HEAD").exists()
 
     def is_rebasing(self) -> bool:
+        """Tells whether a rebase or `git am` has stopped halfway."""
         return any(self.own.glob("rebase-*"))
 
     def operation_in_progress(self) -> str | None:

@@ -48,7 +48,10 @@ class DueLogin(Companion):
         self._started = time.time()
 
     def is_at_risk(self) -> bool:
-        """A token that had expired before the call, and that the call has not renewed soon, is not in use."""
+        """Tells whether the CLI may be renewing a due token, so that ending it now could lose the new one.
+
+        A token that had expired before the call, and that the call has not renewed soon, is not in use.
+        """
         is_starting = self._renews_at_start and time.time() < self._started + RENEWAL_SECONDS
         expiries = due_tokens(read_login(self._file), self._entries).values()
         return any(is_starting or expiry > self._started for expiry in expiries)
@@ -80,6 +83,7 @@ class LoginCopy(Companion):
         self.step()
 
     def step(self) -> float:
+        """Exchanges the login files once, and returns the most seconds to wait before the next step."""
         with suppress(OSError):  # The next step tries again.
             if self._lock:
                 with self._lock.mirroring():
@@ -88,11 +92,12 @@ class LoginCopy(Companion):
                 self._exchange()
         logins = [parse(content) or {} for content in self._agreed.values()]
         is_due = any(due_tokens(login, self._entries) for login in logins)
-        if is_due or (self._lock and self._lock.is_taken):
+        if is_due or (self._lock and self._lock.has_mirror):
             return POLL_SECONDS_IF_DUE
         return POLL_SECONDS
 
     def is_at_risk(self) -> bool:
+        """Tells whether the sandbox's CLI holds its lock, so that ending it now could lose a renewal."""
         return bool(self._lock and self._lock.is_taken_inside())
 
     def stop(self) -> None:
@@ -195,7 +200,7 @@ class _MirroredLock:
         self._mirror_time: int | None = None
 
     @property
-    def is_taken(self) -> bool:
+    def has_mirror(self) -> bool:
         return self._mirror is not None
 
     def is_taken_inside(self) -> bool:
@@ -229,14 +234,15 @@ class _MirroredLock:
             return None
         return changed
 
-    def _mirror_at(self, lock: Path, changed: int) -> None:
+    def _mirror_at(self, lock: Path, refreshed_at: int) -> None:
+        """Takes or refreshes this lock for the holder of the other one, and gives it that holder's time."""
         with suppress(OSError):
             if lock != self._mirror or _change_time(lock) != self._mirror_time:
                 self.release()
                 if lock == self._inside and _change_time(lock) is not None:
                     lock.rmdir()  # Both took it at once. claude checks that it still has it before it spends a token.
                 lock.mkdir()
-            os.utime(lock, ns=(changed, changed), follow_symlinks=False)
+            os.utime(lock, ns=(refreshed_at, refreshed_at), follow_symlinks=False)
             self._mirror = lock
             self._mirror_time = _change_time(lock)
 

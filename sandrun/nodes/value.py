@@ -18,6 +18,7 @@ class ValueNode(LeafNode):
         return {"value": self.value}
 
     def output_templates(self) -> list[Any]:
+        """Returns the YAML that the node's output is rendered from."""
         return [self.value]
 
     def prepare(self, context: PrepareContext) -> Action:

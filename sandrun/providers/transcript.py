@@ -51,7 +51,7 @@ class Transcript:
 
     @property
     def fault(self) -> Fault | None:
-        """The kind of the present failure. An error in unknown words is not taken for the retries before it."""
+        """The kind of the present failure. An unrecognised error does not inherit an earlier retry's kind."""
         if self._diagnosis:
             return self._diagnosis
         if self.error and (self.error.message or self.error.fault):
@@ -173,7 +173,10 @@ def describe_exit(exit_code: int) -> str:
 
 
 def why_call_failed(transcript: Transcript, has_stream: bool, exit_code: int | None, has_answer: bool) -> str | None:
-    """What is wrong with a call, worded to follow the CLI's name. One that was ended once finished has no exit code."""
+    """Returns what is wrong with a call, worded to follow the CLI's name, or None if it succeeded.
+
+    The exit code is None if the CLI had finished but did not exit, so that sandrun ended it.
+    """
     if exit_code:
         has_problem = transcript.error or transcript.retry or transcript.fault
         if transcript.has_final_event and has_answer and not has_problem:

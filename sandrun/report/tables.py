@@ -149,7 +149,7 @@ def describe_work(branch: str | None, commit: str | None) -> str:
 
 
 def shortened(note: str) -> str:
-    """The end of a cause is a test runner's or an agent's own summary, so that stays."""
+    """Cuts the middle out of a long note. The end stays, as it is often a test runner's or an agent's summary."""
     if len(note) <= _LONGEST_NOTE:
         return note
     half = _LONGEST_NOTE // 2

@@ -51,12 +51,13 @@ def _docstrings(model: type) -> dict[str, str]:
 
 
 class _Generator(GenerateJsonSchema):
-    """It describes YAML as an editor parses it, whereas sandrun keeps each scalar's spelling."""
+    """Lets text keys take numbers and booleans, as an editor parses them so, while sandrun keeps their spelling."""
 
     def str_schema(self, schema: Any) -> JsonSchemaValue:
         return {"type": ["string", "number", "boolean"]}
 
     def nullable_schema(self, schema: Any) -> JsonSchemaValue:
+        """Leaves null out of an optional key's type, as None only stands for a key that is not written."""
         return self.generate_inner(schema["schema"])
 
     def tagged_union_schema(self, schema: Any) -> JsonSchemaValue:

@@ -17,12 +17,16 @@ from sandrun.workflow.graph import GraphNode
 
 
 def outer_checks_of(node: GraphNode) -> list[GraphNode]:
-    """`node` has the worktree."""
-    return [check for check in node.judges if check.follows(node) and _is_about(check, node)]
+    """Returns the checks outside the node's worktree that must judge its work."""
+    return [check for check in node.judges if check.follows(node) and _must_judge(check, node)]
 
 
-def _is_about(check: GraphNode, node: GraphNode) -> bool:
-    """The check of a later node may be about that node's own work, or may never be owed."""
+def _must_judge(check: GraphNode, node: GraphNode) -> bool:
+    """Tells whether the check must judge the node's work.
+
+    A check around the node must. A later one must only if it is a `check` node that always runs, and whose failure
+    stops the run. The check of any other later node may be meant for that node's own work.
+    """
     holder = check.parent
     assert holder
     if holder.encloses(node):
@@ -31,7 +35,7 @@ def _is_about(check: GraphNode, node: GraphNode) -> bool:
 
 
 def required_inside(attempt: AttemptContext, node: GraphNode, inside: Scope, key: str | None) -> list[RequiredCheck]:
-    """Returns the outer checks as they are to run in the worktree, whose execution has that key."""
+    """Returns the outer checks as they are to run in the worktree. `key` is that of the worktree's execution."""
     # Several worktrees may run one check at the same time, so each run of it is named after its worktree.
     step = Item.with_key(spell_key(node.id), index=0, label="")
     required = []

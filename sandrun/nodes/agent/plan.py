@@ -135,7 +135,10 @@ def is_free(agent: str, model: str | None, free_models: Iterable[str]) -> bool:
 
 
 def _allowed_commands(spec: AgentKeys, context: PrepareContext, provider: Provider) -> tuple[list[str], list[str]]:
-    """The commands to allow that the CLI can take, and a warning for each other. Only a template can give such."""
+    """Returns the commands to allow, and a warning for each one that the CLI cannot take.
+
+    Only a template can give such a command, as a literal one is refused when the workflow is loaded.
+    """
     if spec.permissions == "full":
         return [], []
     allowed = []
