@@ -159,7 +159,7 @@ class RunMode:
         self.is_cleanup = is_cleanup
         """The node is in a `finally`."""
         self.is_reaction = is_reaction
-        """The node may act again after each new ending, as in a `finally`, a `then: stop` branch or a check's set-up."""
+        """The node may act again after each new ending: in a `finally`, a `then: stop` branch or a check's set-up."""
 
     def but(self, **changes: bool) -> "RunMode":
         return RunMode(**(vars(self) | changes))

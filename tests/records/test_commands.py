@@ -141,6 +141,11 @@ def test_stats_gives_count_failure_rate_and_percentiles_of_what_really_ran(proje
     ]
 
 
+def test_a_misspelt_name_in_capitals_gets_a_suggestion(project):
+    project.run({"nodes": {"BUILD": {"run": "true"}}}).exits(0)
+    assert "did you mean `BUILD`?" in project.sandrun("logs", "last", "BUILDD").exits(2).err
+
+
 @pytest.mark.slow
 def test_clean_goes_by_age_or_count_and_never_takes_a_live_run(project):
     old, middle, new = (project.home / "runs" / project.run(QUICK).json["run_id"] for _ in range(3))
