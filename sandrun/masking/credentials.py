@@ -50,6 +50,9 @@ _PROPERTIES = _set_of(
     " RATE THRESHOLD STORE BACKEND SCOPE SCOPES ISSUER AUDIENCE ALGORITHM FORMAT ENV VAR"
 )
 _STAGES = _set_of("PROD PRODUCTION STAGING DEV TEST CI OLD NEW RO RW")
+_TOKEN_PREFIXES = tuple(
+    _set_of("ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat- xoxa- xoxb- xoxp- xoxs- sk- sk_live_ rk_live_ npm_ hf_ AIza")
+)
 
 # These patterns are compiled when they are first used, as most runs need few of them.
 _URL = r"(?<![\w+.-])([\w+.-]+)://(?:([^/\s:@]*)(?::([^/\s]*))?@)?([^/?#\s\"'<>]*)([^?#\s\"'<>]*)([^\s\"'<>]*)"
@@ -58,7 +61,6 @@ _SCHEME = r"(?i)(?:^|authorization: *)(bearer|basic|token) +([\w.~+/=-]+)(?:$|[\
 _PAIR = r"""(?:^|[;&,\s])-*([A-Za-z_][\w.-]*) ?= ?("[^"]*"|'[^']*'|\{[^}]*\}|%s)"""
 _UP_TO_SEMICOLON = r"[^;]*"
 _UP_TO_NEXT_PAIR = r"(?:(?![&,][\w.-]+=)\S)*"
-_KNOWN_TOKEN_FORMAT = r"(?:gh[pousr]_|github_pat_|glpat-|xox[abps]-|sk-|[sr]k_live_|npm_|hf_|AIza)[\w-]{20,}\s*"
 
 _OLD_SECRET_NAME = r"(^|_)(KEYS?|PASS|PAT|CREDENTIALS?)(_|$)|(APIKEY|TOKEN|SECRETS?|PASSWORD|PASSWD)(_|\d*$)"
 _OLD_PLACE_NAME = r"_(FILE|PATH|DIR|URL)$|^GIT_CONFIG_KEY_"
@@ -249,7 +251,7 @@ def is_secret_under(secrecy: Secrecy, value: str) -> bool:
 
 
 def _is_path(value: str) -> bool:
-    if not re.fullmatch(r"(~|\.{0,2})/[\w./@ -]+", value):
+    if "/" not in value or not re.fullmatch(r"(~|\.{0,2})/[\w./@ -]+", value):
         return False
     return "." in value or not looks_random(value) or os.path.exists(value)
 
@@ -269,7 +271,10 @@ def _is_unpronounceable(letters: str) -> bool:
 def _has_known_format(value: str) -> bool:
     if value.startswith("-----BEGIN"):
         return "PRIVATE KEY" in value[:50]
-    return len(value) > 22 and re.fullmatch(_KNOWN_TOKEN_FORMAT, value) is not None and looks_random(value)
+    if not value.startswith(_TOKEN_PREFIXES):
+        return False
+    prefix = next(filter(value.startswith, _TOKEN_PREFIXES))
+    return bool(re.fullmatch(r"[\w-]{20,}\s*", value.removeprefix(prefix))) and looks_random(value)
 
 
 def looks_random(value: str) -> bool:

@@ -56,7 +56,7 @@ def reason_for_being_blocked(message: str, prompt: str) -> str | None:
     Unlike the completion signal, this one often follows words such as "cannot", so those do not count against it.
     """
     text = message[-WINDOW:].rstrip()
-    ending = re.search(re.escape(BLOCKED) + _CLOSING_MARKS, text)
+    ending = _signal_at_end(text, [BLOCKED])
     if ending is None or _repeats_prompt(text, prompt):
         return None
     return text[: ending.start()].rstrip("*_ \n")
@@ -89,8 +89,8 @@ def _objection(message: str, signals: Sequence[str], prompt: str) -> str | None:
 
 
 def _signal_at_end(text: str, signals: Sequence[str]) -> re.Match[str] | None:
-    for signal in signals:
-        ending = re.search(re.escape(signal.strip()) + _CLOSING_MARKS, text)
+    for signal in map(str.strip, signals):
+        ending = signal in text and re.search(re.escape(signal) + _CLOSING_MARKS, text)
         if ending:
             return ending
     return None
@@ -128,7 +128,7 @@ def _announces_signal(before: str) -> bool:
 def is_tool_call(answer: str, prompt: str) -> bool:
     """Whether the answer ends in a tool call written as text. One that the prompt speaks of is a real answer."""
     answer = answer.strip()
-    wrapped = re.fullmatch(_WRAPPED, answer)
+    wrapped = answer.startswith(("```", "<")) and re.fullmatch(_WRAPPED, answer)
     if wrapped:
         inner = (wrapped["fenced"] or wrapped["tagged"] or "").strip()
         if _ends_in_markup(inner, prompt) or _is_json_call(inner, prompt):
