@@ -5,9 +5,10 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from keyword import iskeyword
-from typing import Annotated, NamedTuple, NoReturn
+from typing import Annotated, Any, NamedTuple, NoReturn
 
 import typer
 
@@ -16,6 +17,8 @@ from sandrun.cli.exits import FAILED, REFUSED, SECRETS, SUCCEEDED, annotate_on_g
 from sandrun.errors import ErrorInfo, Failure, RecordAccessError, Refusal
 from sandrun.report.terminal import OutputLost, put_text, say
 
+_new_app = partial(typer.Typer, rich_markup_mode=None, pretty_exceptions_enable=False)
+_HELP_FLAGS = {"help_option_names": ["-h", "--help"]}
 _VERSION = f"sandrun {__version__}"
 
 
@@ -87,8 +90,7 @@ def run_command_line() -> NoReturn:
         if arguments == ["--version"]:  # Typer would import Pydantic to parse it.
             put_text(_VERSION)
             leave(SUCCEEDED)
-        app = _make_app(arguments)
-        code = app(arguments or ["--help"], prog_name="sandrun", standalone_mode=False)
+        code = _call_typer(arguments)
         if not arguments:
             leave(REFUSED)
         leave(code or SUCCEEDED)
@@ -109,24 +111,22 @@ def run_command_line() -> NoReturn:
         _end_with(FAILED, "InternalError", f"sandrun itself failed; please report this:\n{traceback.format_exc()}")
 
 
-def _make_app(arguments: list[str]) -> typer.Typer:
-    """Loads the command that the arguments name. If they name none, Typer needs only a list of all."""
-    starts_with_command = bool(arguments) and arguments[0] in _COMMANDS
-    app = typer.Typer(
-        callback=_main,
-        add_completion=not starts_with_command,  # Its flags could only stand before the command.
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
+def _call_typer(arguments: list[str]) -> Any:
+    """Loads only the command that the arguments name. If they name none, Typer needs only a list of all."""
+    if arguments and arguments[0] in _COMMANDS:
+        name, *rest = arguments
+        app = _new_app(add_completion=False)
+        app.command(context_settings=_HELP_FLAGS)(load_command(name))
+        return app(rest, prog_name=f"sandrun {name}", standalone_mode=False)
+
+    app = _new_app(callback=_main, context_settings=_HELP_FLAGS)
     words = arguments or _words_being_completed()
-    name = next((word for word in words if not word.startswith("-")), "")
-    if name in _COMMANDS:
-        app.command(name)(load_command(name))
-    else:
-        for name, command in _COMMANDS.items():
+    for name, command in _COMMANDS.items():
+        if name in words:
+            app.command(name)(load_command(name))
+        else:
             app.command(name, help=command.summary)(lambda: None)
-    return app
+    return app(arguments or ["--help"], prog_name="sandrun", standalone_mode=False)
 
 
 def load_command(name: str) -> Callable[..., int | None]:
