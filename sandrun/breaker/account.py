@@ -7,6 +7,7 @@ that might choose an account is made part of its identity.
 import base64
 import hashlib
 import json
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -112,7 +113,7 @@ class Account:
 def _read_text_file(file: Path) -> bytes:
     """Returns nothing for a file that is missing, unreadable or a database."""
     with suppress(OSError, ValueError):
-        if file.name.endswith(_TEXT_FILE_ENDINGS) and file.is_file():
+        if str(file).endswith(_TEXT_FILE_ENDINGS) and os.path.isfile(file):
             return file.read_bytes()
     return b""
 

@@ -3,7 +3,8 @@
 No variable names these secrets. So each rule has a pattern that finds likely values, and a function that judges a match
 by the text around it. Private keys have a search of their own, at the end of this file.
 
-Every pattern is bounded or never backtracks, so the time is linear in the text.
+Every pattern is bounded or never backtracks, so the time is linear in the text. Each is compiled when it is first
+needed, as a short text needs few of them.
 """
 
 import re
@@ -25,7 +26,7 @@ _LONGEST_LEAD = 120
 _WORD_BYTES = (string.ascii_letters + string.digits + "_-").encode()
 _AS_WORDS = bytes(ord("x") if byte in _WORD_BYTES else 0 for byte in range(256))
 
-_ESCAPE = re.compile(r"""\\{1,8}+([nrt"'/])""")
+_ESCAPE = r"""\\{1,8}+([nrt"'/])"""
 _UNESCAPED = {"n": "\n", "r": " ", "t": " "}
 
 # A value needs a digit, which rules out most prose and code at once.
@@ -39,21 +40,21 @@ _NO_VALUE = "|".join(
         r"""(?:[^\s:="']{1,200}+:){1,2}+\w{1,80}+=\w""",  # A line as grep prints it, `file:12:KEY=value`.
     ]
 )
-_ASSIGNED = re.compile(rf"""[:=][ \t]{{0,80}}+["'`]?(?!{_NO_VALUE}){_BARE}""")
-_QUOTED = re.compile(rf"""["'`]{_HAS_DIGIT}(?P<value>[^\s"'`]{{8,4096}}+)(?= {{0,8}}+["'`])""")
-_AFTER_ITS_NAME = re.compile(rf"""(?:--|ENV |<)(?P<name>\w[\w-]{{0,80}}+)[ >]["']?{_BARE}""")
-_LOGIN_OPTION = re.compile(rf""" (?:-u|--user)[ =]["']?[^\s:]{{0,80}}+:{_BARE}""")
-_URL = re.compile(r"""(?<!\w)\w++://[^\s"'`<>]{1,8192}+""")
-_BEARER = re.compile(r"(?:[Bb]earer|[Tt]oken) [\w.~+/=-]++")
-_BASIC = re.compile(r"[Bb]asic ([A-Za-z\d+/]{8,}+=?=?)")
-_LONG_WORD = re.compile(r"(?<!\w)(?<!\w-)\w[\w-]{22,}+")
+_ASSIGNED = rf"""[:=][ \t]{{0,80}}+["'`]?(?!{_NO_VALUE}){_BARE}"""
+_QUOTED = rf"""["'`]{_HAS_DIGIT}(?P<value>[^\s"'`]{{8,4096}}+)(?= {{0,8}}+["'`])"""
+_AFTER_ITS_NAME = rf"""(?:--|ENV |<)(?P<name>\w[\w-]{{0,80}}+)[ >]["']?{_BARE}"""
+_LOGIN_OPTION = rf""" (?:-u|--user)[ =]["']?[^\s:]{{0,80}}+:{_BARE}"""
+_URL = r"""(?<!\w)\w++://[^\s"'`<>]{1,8192}+"""
+_BEARER = r"(?:[Bb]earer|[Tt]oken) [\w.~+/=-]++"
+_BASIC = r"[Bb]asic ([A-Za-z\d+/]{8,}+=?=?)"
+_LONG_WORD = r"(?<!\w)(?<!\w-)\w[\w-]{22,}+"
 
 # What may lead from a name to its value. The word `secret` in a mask is no name.
 _NAME = r"(?<![\w.])(?<!\*\[)([\w.]++)"
 _OPERATOR = r"\s*+(?:[:?|]{0,2}=++>?|:|<-|\|\||\?\?|or )\s*+"
 _OPENING = r"""(?:[\w.:]*+\(\s*+)?[bfru@]?(?: *+["'`]){0,3}$"""
 _LEADS = [
-    re.compile(rf"{_NAME}{lead}{_OPENING}")
+    rf"{_NAME}{lead}{_OPENING}"
     for lead in (
         rf"""[ "'`)\[\]]*+{_OPERATOR}""",  # `key = `, `env["KEY"] := `, `getenv("KEY") or `
         r"""\??(?::[\w .&'|?<>\[\]]{1,40}+| string *+)=\s*+""",  # `key: str = `
@@ -79,7 +80,7 @@ def _by_what_leads_to_it(match: re.Match[str]) -> Found:
         return
     start = match.start("value")
     for pattern in _LEADS:
-        lead = pattern.search(match.string, max(0, start - _LONGEST_LEAD), start)
+        lead = re.compile(pattern).search(match.string, max(0, start - _LONGEST_LEAD), start)
         if lead:
             yield from _if_random_under(lead[1], match["value"])
 
@@ -106,7 +107,7 @@ def _if_it_is_a_login(match: re.Match[str]) -> Found:
         yield GUESSED, match[1]
 
 
-def _rules_for(text: str) -> Iterator[tuple[re.Pattern[str], Rule]]:
+def _rules_for(text: str) -> Iterator[tuple[str, Rule]]:
     """Yields the rules that may apply. A search for a plain substring rules most of them out faster than a pattern."""
 
     def has(*parts: str) -> bool:
@@ -140,7 +141,7 @@ def _unescaped(text: str) -> str:
 
     if "\\" not in text:
         return text
-    return _ESCAPE.sub(padded, text)
+    return re.sub(_ESCAPE, padded, text)
 
 
 def _spans(text: str) -> Iterator[Span]:
@@ -149,7 +150,7 @@ def _spans(text: str) -> Iterator[Span]:
     if "PRIVATE KEY" in text:
         yield from _private_key_lines(text)
     for pattern, rule in _rules_for(text):
-        for match in pattern.finditer(text):
+        for match in re.finditer(pattern, text):
             for secret in {secret for _, secret in rule(match) if "***[" not in secret}:
                 start = text.find(secret, match.start(), match.end())
                 while start >= 0:
@@ -180,10 +181,10 @@ _LONGEST_PREFIX = 400
 _FULL_LINE = 32
 """All of a key's lines but the last are longer than this."""
 
-_BOUNDARY = re.compile(r"-----? ?(BEGIN|END) ([A-Z\d ]{1,40}+)-*+")
+_BOUNDARY = r"-----? ?(BEGIN|END) ([A-Z\d ]{1,40}+)-*+"
 # A leading plus sign is left out, as it may be a diff's.
-_BASE64 = re.compile(r"[A-Za-z\d/][A-Za-z\d+/=]{3,}+")
-_LINE_END = re.compile(r"""[ \t\r"'`,;+\\]{0,40}+(?:\n|$)""")
+_BASE64 = r"[A-Za-z\d/][A-Za-z\d+/=]{3,}+"
+_LINE_END = r"""[ \t\r"'`,;+\\]{0,40}+(?:\n|$)"""
 
 
 def _private_key_lines(text: str) -> Iterator[Span]:
@@ -193,7 +194,7 @@ def _private_key_lines(text: str) -> Iterator[Span]:
     things are relied on: a key's lines are runs of base64, and they follow its BEGIN line or come before its END line.
     One of the two is enough, as `head` and `tail` print no more.
     """
-    boundaries = [None, *_BOUNDARY.finditer(text), None]
+    boundaries = [None, *re.finditer(_BOUNDARY, text), None]
     for before, after in pairwise(boundaries):
         start = before.end() if before else 0
         end = after.start() if after else len(text)
@@ -209,7 +210,8 @@ def _is_of_a_private_key(boundary: re.Match[str] | None, word: str) -> bool:
 
 def _base64_lines(text: str, start: int, end: int) -> Iterator[Span]:
     """Yields a key's lines. A short word counts only next to one, so code that just mentions a key stays readable."""
-    lines = [word for word in _BASE64.finditer(text, start, end) if _is_full_line(word) or _ends_a_line(word, end)]
+    words = re.compile(_BASE64).finditer(text, start, end)
+    lines = [word for word in words if _is_full_line(word) or _ends_a_line(word, end)]
     for before, line, after in zip([None, *lines], lines, [*lines[1:], None], strict=False):
         word = line[0]
         gap_start = before.end() if before else start
@@ -224,7 +226,7 @@ def _base64_lines(text: str, start: int, end: int) -> Iterator[Span]:
 
 
 def _ends_a_line(word: re.Match[str], end: int) -> bool:
-    return _LINE_END.match(word.string, word.end(), end) is not None
+    return re.compile(_LINE_END).match(word.string, word.end(), end) is not None
 
 
 def _is_full_line(word: re.Match[str] | None) -> bool:

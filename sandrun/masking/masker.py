@@ -147,7 +147,7 @@ class Masker:
 
     def mask_text(self, text: str) -> str:
         """Returns the very same object if there is nothing to mask, which lets `change_text` skip a copy."""
-        if len(text) < self._needles.shortest and text.isascii():
+        if text.isascii() and (len(text) < self._needles.shortest or not self._needles.any_in(text.encode())):
             return text
         masked = from_bytes(self.mask_bytes(to_bytes(text)))
         return text if masked == text else masked

@@ -10,6 +10,7 @@ import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,7 +47,13 @@ class CliHome(NamedTuple):
 def folder_from(env: Mapping[str, str], variable: str, under_home: str) -> Path:
     """The folder that `variable` names, or else the one at `under_home`."""
     folder = env.get(variable) or os.path.join(env.get("HOME", "/"), under_home)
-    return Path(os.path.expanduser(folder)).absolute()
+    return _as_path(folder).absolute()
+
+
+@cache
+def _as_path(folder: str) -> Path:
+    """Each call asks for the same few folders, so each is parsed once."""
+    return Path(os.path.expanduser(folder))
 
 
 def within(folder: Path, names: str) -> tuple[Path, ...]:
