@@ -285,7 +285,7 @@ class Attachment:
         return sandbox.wrap(command)
 
     def _mask_new_turns(self) -> None:
-        """An export carries only those turns of a session that have been masked."""
+        """Adds the person's new turns to the session's masked copy, which is what an export carries."""
         add_logins(self.masker, self.env)
         update_masked_copies(self.run.sessions, self.call.agent, self.call.session_id, self.masker)
 
@@ -302,6 +302,7 @@ class Attachment:
             raise MissingProgramError(str(error)) from None
 
     def _as_the_cli_sees(self, context: PrepareContext, provider: Provider) -> PrepareContext:
+        """Returns the context with the CLI's settings, login and sessions added to its sandbox, if it has one."""
         if not context.sandbox:
             return context
         models = (word.removeprefix("--model=") for word in self.call.argv if word.startswith("--model="))

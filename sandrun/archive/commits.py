@@ -148,12 +148,13 @@ def _lines(lines: Iterable[str]) -> bytes:
 
 
 async def _limit_passed_by(git: Git, repository: str, bundle: Path) -> str | None:
+    """Says which size limit the bundle exceeds once it is expanded, or returns None."""
     with bundle.open("rb") as opened:
         return past_a_limit(opened, await _object_format(git, repository))
 
 
 def past_a_limit(bundle: IO[bytes], object_format: str) -> str | None:
-    """Says which limit a bundle passes once it is expanded. It raises RecordAccessError if the bundle is damaged."""
+    """Says which limit a bundle exceeds once it is expanded, if any. It raises RecordAccessError if it is damaged."""
     try:
         return _measure(bundle, _HASH_BYTES[object_format])
     except (ValueError, IndexError, struct.error, zlib.error):
@@ -231,7 +232,10 @@ def _read_number(source: IO[bytes]) -> int:
 
 
 async def lfs_objects_in(git: Git, repository: str, revisions: Iterable[str]) -> dict[str, Path]:
-    """Returns the LFS objects of some commits, by name. One that is not here came from a server, which still has it."""
+    """Returns the files of the commits' LFS objects, by name.
+
+    An object that the local store lacks is left out: it came from a server, which still has it.
+    """
     store = await _lfs_store(git, repository)
     if not store.is_dir():
         return {}

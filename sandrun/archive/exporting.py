@@ -126,7 +126,7 @@ class _Packer:
         self._first_changes: dict[str, dict[str, FileChange]] = defaultdict(dict)
         """The first change that a node made to each file, by tree and path."""
         self._made_by_agents: dict[str, set[str]] = defaultdict(set)
-        """The files that agents created, by tree. One that a command wrote and that holds a secret is a login."""
+        """The files that agents created, by tree. They count as the run's work even if they look like logins."""
         self._session_ids: set[str] = set()
         """The sessions of the calls that have ended. What a killed call has written is not masked, and not needed."""
         self._state = folder.read(self._apply)
@@ -201,6 +201,7 @@ class _Packer:
         return manifest
 
     def _require_one_repository(self) -> None:
+        """Refuses if the run's root is gone, or the run worked outside it. Nested repositories are only left out."""
         folder = self._folder
         worktrees = self._state.worktrees
         repositories = {*worktrees.checkouts, *(each.repository for each in self._worktrees)}
@@ -229,7 +230,7 @@ class _Packer:
             self._add("artifacts", folder.artifacts, path)
 
     def _gather_sessions(self, scratch: Path) -> None:
-        """Adds the sessions' masked copies. One that was imported, or is of an earlier release, is masked only now."""
+        """Adds the sessions' masked copies. An imported or older session has none, so one is made in `scratch`."""
         sessions = self._folder.sessions
         for path in _regular_files_in(sessions):
             if is_movable(path) and any(each in path for each in self._session_ids):
@@ -240,7 +241,10 @@ class _Packer:
                 self.files[f"sessions/{path}"] = copy
 
     def _refuse_secrets_in_work(self) -> None:
-        """A mask in the run's work would alter it, and to leave a file behind would lose a part of it."""
+        """Refuses the export if an uncommitted file or an artifact holds a secret.
+
+        Masking the file would alter the run's work, and leaving it behind would lose a part of that work.
+        """
         work = [file for name, file in self.files.items() if name.startswith(("trees/", "artifacts/"))]
         with_secrets = [str(file) for file in work if _holds_secret(file, self._masker)]
         if with_secrets:
@@ -311,7 +315,10 @@ class _Packer:
         return tree
 
     def _users_own_files(self, top: str, files: Contents) -> set[str]:
-        """Returns the files that may be the user's logins or data. An edit makes data the run's work, but no login."""
+        """Returns the files that may be the user's logins or data, and so stay behind.
+
+        A data file that a node edited is the run's work. A login-like file is work only if an agent made it.
+        """
         edited = self._first_changes[top].keys()
         logins = {path for path, content in files.items() if stands_for_secret(content) or _ENV_FILE.search(path)}
         data = {path for path, content in files.items() if is_unread(content)}
@@ -386,7 +393,10 @@ class _Packer:
         return await list_recorded(self._git, self._root, self._folder.snapshots, snapshot)
 
     def _for_manifest(self, snapshot: Snapshot, files: Contents) -> ListedSnapshot:
-        """Leaves out the files that stay behind on purpose, so that a resume does not take that for a change."""
+        """Returns a snapshot's entry in the manifest.
+
+        It omits the files that stay behind on purpose, so that a resume does not take their absence for a change.
+        """
         top = snapshot.repository
         unread = []
         if top in self._gathered_trees:

@@ -82,6 +82,7 @@ class _Importer:
         self._folder = store.folder(archive.manifest.run_id)
         self._root = _root_for(archive, directory)
         self._moves = {self._manifest.home: str(store.home), self._manifest.root: self._root}
+        """The path on this machine of each of the run's folders, by its path on the machine that exported it."""
         for folder in self._manifest.taken_over:
             self._moves[folder] = str(self._folder.worktrees / Path(folder).name)
         self._spawner = held.enter_context(closing(Spawner()))
@@ -93,7 +94,7 @@ class _Importer:
         self._older_history = History()
         self._older_worktrees: list[Worktree] = []
         self._older_notes: dict[str, TreeNote] = {}
-        """A record of format 1 has these in place of snapshots."""
+        """The last state of each tree, which a record of format 1 has in place of snapshots."""
 
         # The checks fill these in, and the later steps carry them out.
         self._branches: dict[str, Tips] = {}
@@ -413,6 +414,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _root_for(archive: Archive, directory: Path) -> str:
+    """Returns the run's new root: the top of the checkout around `directory`, or outside git `directory` itself."""
     repository = repository_of(directory)
     if archive.manifest.is_in_git and repository is None:
         raise RepositoryError(f"the run is of a git repository, and {directory} is in none; import it in a clone")

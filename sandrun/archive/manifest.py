@@ -49,7 +49,10 @@ def is_inside(path: str) -> bool:
 
 
 def link_stays_inside(path: str, target: str) -> bool:
-    """Judges a link by its text. `..` may only come first in a target, as after another link it could lead anywhere."""
+    """Returns whether a link at `path` to `target` stays in its tree and out of `.git`, judged by the text alone.
+
+    `..` may only come first in a target, as after another link it could lead anywhere.
+    """
     if not target or target.startswith("/"):
         return False
     parts = [part for part in target.split("/") if part not in ("", ".")]
@@ -71,7 +74,10 @@ def _lies_in_one(path: str, folder: str) -> bool:
 
 
 def is_branch(name: str) -> bool:
-    """Follows git's own rule. That is wider than the one for `worktree.branch`, as a run may begin on any branch."""
+    """Returns whether git allows this branch name.
+
+    That is wider than the rule for `worktree.branch`, as a run may begin on any branch.
+    """
     return is_inside(name) and not is_forbidden_by_git(name)
 
 

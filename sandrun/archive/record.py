@@ -85,6 +85,7 @@ class Rewriter:
     root: str
     relocation: Relocation
     grow: Grow
+    """Counts the bytes that the new paths add, and refuses the archive once it exceeds its size limit."""
     workflow_file: str | None
     """The file that `--workflow` names, if any."""
     trees: set[str]
@@ -131,7 +132,7 @@ class Rewriter:
         with journal.open("rb") as source, draft.open("x") as target:
             while line := source.readline(limits.LINE_BYTES):
                 grow_line = _line_limit()
-                grow_line(len(line.removesuffix(b"\n")) + 1)  # A line that was cut at the limit is past it.
+                grow_line(len(line.removesuffix(b"\n")) + 1)  # The 1 refuses a line that `readline` cut short.
                 if line.endswith(b"\n"):
                     moved = _as_line(self._move_event(json.loads(line), grow_line))
                     self.grow(len(moved) - len(line))
@@ -165,7 +166,7 @@ class Rewriter:
                 event["dirty_file"] = None
                 event["no_longer_dirty"] = None
             case "worktree_opened" if event["worktree"]["branch"] in self.foreign_branches:
-                event["worktree"]["is_named"] = True
+                event["worktree"]["is_named"] = True  # sandrun never deletes a named branch.
         return event
 
     def _move_pattern(self, pattern: str, grow_line: Grow) -> str:

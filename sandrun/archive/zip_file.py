@@ -47,7 +47,7 @@ _FIRST_HEADER_BYTES = 30
 
 
 def _past_a_limit(files: int = 0, size: int = 0, index: int = 0) -> str | None:
-    """Says which limit an archive passes. `size` is that of its unpacked files, and `index` that of their list."""
+    """Says which limit an archive exceeds. `size` is the bytes of its unpacked files, `index` those of their list."""
     if files > limits.ARCHIVE_FILES:
         return f"it has more than {limits.ARCHIVE_FILES:,} files"
     if size > limits.ARCHIVE_BYTES:
@@ -58,7 +58,7 @@ def _past_a_limit(files: int = 0, size: int = 0, index: int = 0) -> str | None:
 
 
 def _past_a_limit_on_folders(names: Iterable[str]) -> str | None:
-    """Counts every folder that the names imply, as each takes room on the disk."""
+    """Says which limit on depth or count the folders in these names exceed. Each folder takes room on the disk."""
     folders: set[str] = set()
     for name in names:
         if name.count("/") > limits.ARCHIVE_DEPTH:
@@ -230,7 +230,10 @@ class Archive:
 
 
 def _split_name(name: str) -> tuple[str, str]:
-    """Returns a member's part, such as `record` or `trees/0`, and its path there. The manifest, for one, has none."""
+    """Returns a member's part, such as `record` or `trees/0`, and its path there.
+
+    The part is empty for a member outside the parts, such as the manifest.
+    """
     match = _IN_A_PART.fullmatch(name)
     if match:
         return match[1], match[2]

@@ -62,6 +62,7 @@ class Past:
         await end_survivors(self.claim.folder, has_crashed=self.state.status == "crashed")
 
     async def plan(self, rehearsal: AttemptContext, start: str | None, afresh: str, is_shown: bool) -> ResumePlan:
+        """Calls `plan_resume`, so that the runner need not import `resume/`."""
         return await plan_resume(rehearsal, start, afresh, is_shown)
 
     def reuse_for(self, attempt: AttemptContext) -> Reuse:
@@ -89,7 +90,8 @@ def prepare_latest(
 def _why_it_is_over(state: RunState, fresh: Preparation) -> str | None:
     """Returns why a run is not worth resuming, or None.
 
-    A backlog's run may end the same way night after night, while the memory keeps a new run from repeating anything.
+    A run that is stuck at a backlog's item counts as over, since each resume would end the same way. A new run repeats
+    no finished item, as the backlog's memory has them.
     """
     if state.status == "succeeded":
         return "succeeded"

@@ -38,6 +38,7 @@ class PlannedNode:
     section: str
     needs: list[str]
     given: dict[str, Any]
+    """The node's keys and what it would be given, such as its prompt and its command line. Secrets are masked."""
 
 
 class _PartialRenderer(Renderer):
@@ -206,7 +207,7 @@ def _given_to_leaf(
 
 
 def _scope_of_used_file(preparation: Preparation, node: GraphNode, spec: UsesNode, scope: Scope) -> Scope:
-    """The file gets only those of its inputs that are known before the run."""
+    """Returns the scope inside the file that the node uses, with only the inputs that are known before the run."""
     inputs: dict[str, Any] = {}
     for name, declared in node.body.graph.workflow.inputs.items():
         with suppress(TemplateError):

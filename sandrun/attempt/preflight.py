@@ -32,7 +32,11 @@ _ALLOWS_FOR_UNSET = r"default|defined|\bin env\b|\| *d\("
 def load_checked(
     file: Path, flags: Overrides, *, is_to_run: bool = True, inline: dict[str, Any] | None = None
 ) -> LoadedWorkflow:
-    """Raises WorkflowError with every problem found. A file that is only looked at need not name its providers."""
+    """Loads and checks a workflow, or raises WorkflowError with every problem found.
+
+    With `is_to_run` false, the file is only to be looked at, so its providers, branch names and images' build files
+    are not checked. `inline` takes the place of the file's content.
+    """
     return load_workflow(file, flags, KINDS, lambda loaded: _check(loaded, flags, is_to_run), inline)
 
 
@@ -63,6 +67,7 @@ def _branch_problems(loaded: LoadedWorkflow) -> Problems:
 
 
 def _build_problems(loaded: LoadedWorkflow) -> Problems:
+    """Yields a problem for each sandbox whose `build` file is missing."""
     for node in (loaded.graph.root, *loaded.graph.named.values()):
         spec = container_declared_by(node)
         if spec and spec.build and not os.path.isfile(spec.build):
@@ -70,7 +75,10 @@ def _build_problems(loaded: LoadedWorkflow) -> Problems:
 
 
 def missing_programs(loaded: LoadedWorkflow, env: Mapping[str, str], done: Collection[str] = ()) -> list[Problem]:
-    """Returns a problem for each of the programs that the run is sure to need and that are not installed."""
+    """Returns a problem for each of the programs that the run is sure to need and that are not installed.
+
+    `done` has the ids of the nodes that an earlier attempt finished, whose programs are not looked for.
+    """
     missing: dict[str, Problem] = {}
     found: set[str] = set()
     for node, spec in leaves_among(loaded.graph.nodes.values()):
@@ -113,7 +121,7 @@ def _missing_for_isolation(loaded: LoadedWorkflow) -> list[Problem]:
 
 
 def check_arguments(loaded: LoadedWorkflow, inputs: Mapping[str, Any]) -> None:
-    """Raises WorkflowError if `with` is sure to hand one of the run's inputs on as a value that does not suit."""
+    """Raises WorkflowError if a `with` that reads only the run's inputs gives a used file a value that it rejects."""
     render = Renderer(loaded.templates, {"inputs": inputs})
     for name, used in loaded.used.items():
         node = loaded.graph.named[name]

@@ -63,7 +63,7 @@ if TYPE_CHECKING:
 
 
 class AttemptRunner:
-    """`check` may refuse the attempt, and records nothing. `run` then records it, however it ends."""
+    """Carries out one attempt. `check` may refuse it, and records nothing. `run` then records it, however it ends."""
 
     # These two exist once `run` has begun.
     _context: AttemptContext
@@ -77,7 +77,10 @@ class AttemptRunner:
         held: ExitStack,
         images_home: Path | None = None,
     ) -> None:
-        """`images_home` is the store that keeps its built images, if not the run's own."""
+        """`held` closes what must stay open until the attempt is over, such as the claim on the run.
+
+        `images_home` is the store that keeps the built container images, if that is not the run's own store.
+        """
         self.preparation = preparation
         self.request = preparation.request
         self.past = preparation.past
@@ -137,6 +140,7 @@ class AttemptRunner:
         return self.cleanup.enter_context(closing(WorktreeManager(self.preparation.store.home / "ports")))
 
     async def plan_resume(self, is_shown: bool = False) -> "ResumePlan":
+        """Rehearses the attempt to decide what it reuses. With `is_shown`, for `--dry-run`, it repairs nothing."""
         assert self.past
         preparation = self.preparation
         # With no journal, this recorder keeps nothing.
@@ -178,7 +182,10 @@ class AttemptRunner:
             raise MissingProgramError(*problems)
 
     async def run(self, on_new_record: Callable[[], None] = lambda: None) -> None:
-        """In a first attempt, `on_new_record` is called once the run's folder exists."""
+        """Opens the record, runs the workflow and records how it ended.
+
+        In a first attempt, `on_new_record` is called once the run's folder exists.
+        """
         claim = self._open_record()
         if not self.past:
             on_new_record()
@@ -219,6 +226,7 @@ class AttemptRunner:
         self._work.cancel()
 
     def hurry(self) -> None:
+        """Kills the processes with no grace and skips `finally`, as a second signal asks."""
         self.spawner.skip_grace()
         self._context.ending.skip_cleanup()
 
@@ -284,7 +292,7 @@ class AttemptRunner:
         return options
 
     def _make_trees(self) -> Trees:
-        """A resume goes on from what its planner has found in the trees."""
+        """Makes the context's `Trees`. A resume takes over the snapshots and findings of its plan's rehearsal."""
         git = self.sandboxes.confinement.git() if self.sandboxes else Git(self.spawner)
         planned = self._planned_trees
         if planned is None:
@@ -359,6 +367,7 @@ class AttemptRunner:
                 self.listener(Notice(message=f"--events gets no more events: {error.strerror}"))
 
     def _announce(self) -> None:
+        """Emits the attempt's first events: its start, the notes and warnings, and the events that `check` prepared."""
         preparation = self.preparation
         flags = self.request.overrides
         nodes = preparation.loaded.graph.nodes.values()

@@ -71,7 +71,10 @@ def _clis_needed(loaded: LoadedWorkflow, done: Collection[str]) -> dict[GraphNod
 
 
 async def _missing_in_images(needs: Mapping[GraphNode, str], backends: Backends, spawner: Spawner) -> list[Problem]:
-    """If the container engine fails, that is left to fail the node, with a SandboxError."""
+    """Returns a problem for each needed CLI that its image lacks.
+
+    A failure of the container engine is ignored here. It fails the node later, with a SandboxError.
+    """
     by_container: dict[ContainerSpec, dict[str, GraphNode]] = {}
     for node, program in needs.items():
         spec = container_around(node)

@@ -36,8 +36,9 @@ class WorstCase:
     seconds: float
     """The time for the nodes and checks, which the workflow's `timeout` covers."""
     cleanup_seconds: float
+    """The time for the workflow's `finally`."""
     open_lists: list[str]
-    """The length of these fan-outs is not known until they run, so each is counted with one item."""
+    """The ids of the `for_each` nodes whose lists are not known until they run. Each is counted with one item."""
 
 
 def worst_case(loaded: LoadedWorkflow) -> WorstCase:
@@ -54,7 +55,10 @@ def worst_case(loaded: LoadedWorkflow) -> WorstCase:
 
 
 def _bound_of_siblings(nodes: list[GraphNode], slots: int) -> _Bound:
-    """Siblings take as long as their longest chain of needs. Separate chains run side by side, so widths add up."""
+    """Returns the bound of one block of nodes.
+
+    Its span is that of the longest chain of needs. Separate chains run side by side, so their widths add up.
+    """
     ends: dict[GraphNode, float] = {}
     chains: dict[GraphNode, int] = {}  # This maps the last node of each chain to the chain's width.
     work = 0.0

@@ -35,7 +35,7 @@ def is_locked(file: Path) -> bool:
 def exclusively(folder: Path, patience: float) -> Iterator[None]:
     """Holds the folder's lock, for a few file operations only.
 
-    It raises TimeoutError, which is an OSError, if a suspended run has the lock for more than `patience` seconds.
+    It raises TimeoutError, an OSError, if it has waited `patience` seconds, as when a suspended run has the lock.
     """
     try:
         descriptor = open_private(folder / "mutex")

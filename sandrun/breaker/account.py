@@ -1,7 +1,7 @@
 """Tells one account from another by what a call is given: its keys, its login and its endpoint.
 
-To take one account for two costs a few failed calls, but to take two for one holds a working account back. So anything
-that might choose an account is made part of its identity.
+Mistaking one account for two costs a few failed calls, but mistaking two for one holds a working account back. So
+anything that might choose an account is made part of its identity.
 """
 
 import base64
@@ -111,7 +111,7 @@ class Account:
 
 
 def _read_text_file(file: Path) -> bytes:
-    """Returns nothing for a file that is missing, unreadable or a database."""
+    """Returns a file's bytes, which are empty if it is missing, unreadable or not a text file, such as a database."""
     with suppress(OSError, ValueError):
         if str(file).endswith(_TEXT_FILE_ENDINGS) and os.path.isfile(file):
             return file.read_bytes()

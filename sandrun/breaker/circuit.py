@@ -22,7 +22,6 @@ from sandrun.durations import format_duration
 from sandrun.errors import BREAKER_REFUSAL, BreakerError, ErrorInfo, Fault, FaultKind
 from sandrun.text import digest
 
-"""A refusal's message begins with this. Its type and kind are those that the call would have ended in."""
 FAILURES_TO_OPEN = 5
 PROBE_SECONDS = 60
 _OUTAGE_KINDS = ("rate_limit", "server", "network")
@@ -59,6 +58,7 @@ class Outage:
         return has_numbers and has_texts and self.kind in _OUTAGE_KINDS
 
     def is_current(self, now: float) -> bool:
+        """Returns whether the outage still counts: until its known reset, or else for an hour after a failure."""
         if self.reset is not None:
             return now < self.reset
         return abs(now - self.last_failure) < _FORGOTTEN_SECONDS

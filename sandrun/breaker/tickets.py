@@ -93,6 +93,7 @@ class Ticket:
         return file.stat().st_mtime
 
     def _earlier_waiter(self, queue: list[str]) -> str | None:
+        """Returns a reason to wait if a live call is ahead in the queue. It joins a queue that is not empty."""
         if not queue:
             return None
         now = self._stay_in_queue(queue)

@@ -69,7 +69,10 @@ def answer(
 
 
 def _require_a_person(folder: RunFolder, state: RunState) -> None:
-    """No process of a run outlasts an attempt that ends in order, so an answer given after that is none of theirs."""
+    """Refuses an answer that could come from one of the run's own processes.
+
+    Some may be alive while the run is running or after a crash, but none outlasts an attempt that ends in order.
+    """
 
     if is_inside_run(folder):
         raise AnswerError(f"a node of run {folder.id} cannot answer its questions; they are for a person")
@@ -84,7 +87,10 @@ def _unanswered(state: RunState) -> list[QuestionAsked]:
 
 
 def _choose_question(state: RunState, name: str | None) -> QuestionAsked:
-    """Prefers a question that has no answer. Else it takes one that has, so that a repeated command is harmless."""
+    """Returns the question at the node `name`, or the only one if no node is named.
+
+    With no name it prefers an unanswered question, but takes an answered one so that a repeated command is harmless.
+    """
     run_id = state.created.run_id
     attempt = state.attempts[-1]
     asked = list(attempt.questions.values())
@@ -110,7 +116,10 @@ _STDERR = 2
 
 
 class PersonAtTerminal:
-    """The terminal's own line editing is left as it is, so there is no mode to restore however the run ends."""
+    """Asks a run's questions on the terminal, as a `Person`.
+
+    The terminal's own line editing is left as it is, so there is no mode to restore however the run ends.
+    """
 
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
@@ -161,7 +170,7 @@ def parse_answer(line: str, choices: tuple[str, ...]) -> Answer | None:
 
 
 async def _read_line(prompt: str) -> str:
-    """Raises EOFError at Ctrl-D, and when the terminal is gone."""
+    """Shows the prompt and reads a line without blocking the loop. It raises EOFError at Ctrl-D or a lost terminal."""
     STDERR.write_now(prompt)
     loop = asyncio.get_running_loop()
     line = b""

@@ -66,12 +66,12 @@ def _why_not_now(state: RunState, node: str) -> str:
 
 
 def talk(call: RecordedCall, claim: Claim, state: RunState, extra_args: list[str]) -> int:
-    """Returns the CLI's exit code, or the negative of the signal that told us to end."""
+    """Runs the CLI on the call's session. Returns its exit code, or the negative of the signal that told us to end."""
 
     async def open_session(spawner: Spawner) -> int:
         run = claim.folder
         terminal = PseudoTerminal()
-        # As the run's own, its processes are ended before a resume, and can answer none of the run's questions.
+        # The CLI's processes count as the run's own, so a resume ends them and they cannot answer its questions.
         guard_processes(claim, spawner)
         await end_survivors(run, has_crashed=state.status == "crashed")
         async with AsyncExitStack() as cleanup:

@@ -45,6 +45,7 @@ _NO_PLUGINS = "PYDANTIC_DISABLE_PLUGINS"
 def start_run(
     file: Path | None, task: PromptFlags, flags: RunFlags, resume: bool, planned_retries: int, spawner: Spawner
 ) -> int:
+    """Carries out `sandrun run`, and returns the exit code. `cli/run.py` explains `planned_retries`."""
     request = _make_request(flags)
     if file:
         with _without_pydantic_plugins():
@@ -66,7 +67,10 @@ def start_run(
 
 @contextmanager
 def _without_pydantic_plugins() -> Iterator[None]:
-    """Spares Pydantic a search through every installed package. The nodes must not inherit the variable."""
+    """Turns Pydantic's plugins off, which spares it a search through every installed package.
+
+    The variable that does so is removed afterwards, as the nodes must not inherit it.
+    """
     if _NO_PLUGINS in os.environ:
         yield
         return
@@ -80,6 +84,7 @@ def _without_pydantic_plugins() -> Iterator[None]:
 def resume_run(
     name: str, flags: RunFlags, from_node: str | None, failed: bool, same_inputs: bool, spawner: Spawner
 ) -> int:
+    """Carries out `sandrun resume` in the run's own directory, and returns the exit code."""
     from sandrun.attempt.continuing import claim_run, prepare_resume
 
     request = _make_request(flags, from_node, failed)
@@ -95,6 +100,7 @@ def resume_run(
 
 
 def _carry_out(preparation: Preparation, flags: RunFlags, spawner: Spawner, held: ExitStack) -> int:
+    """Runs and reports the attempt, or for `--dry-run` prints its plan. Returns the exit code."""
     if flags.dry_run and preparation.past:
         return _print_resume_plan(AttemptRunner(preparation, spawner, lambda _: None, held), flags)
     if flags.dry_run:
@@ -146,7 +152,7 @@ def _stop_listener(runner: AttemptRunner, flags: RunFlags) -> Callable[[], None]
 
     def forget_frame(*_: object) -> None:
         # After Ctrl-Z the shell has printed below the last frame, so that is no longer ours to erase.
-        # A request to stop also wakes a run that was never suspended.
+        # `sandrun stop` also causes a SIGCONT. If the run was not suspended then, the frame is still ours.
         if not (lifeline is None and stoppable.is_asked and can_draw()):
             STDERR.footer = ()
 
@@ -234,7 +240,7 @@ def _print_plan(preparation: Preparation, flags: RunFlags) -> int:
 
 
 def _print_resume_plan(runner: AttemptRunner, flags: RunFlags) -> int:
-    """Exits as the resume would if that is refused."""
+    """Prints what a resume would reuse and run again. If the resume would be refused, it raises that refusal."""
     from sandrun.attempt.dry_run import plan_run
     from sandrun.report.plans import put_resume_plan
 

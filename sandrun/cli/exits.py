@@ -32,7 +32,10 @@ def annotate_on_github(kind: str, message: str) -> None:
 
 
 def printing_result(code: int) -> AbstractContextManager[None]:
-    """A result that cannot be printed spoils a success. It changes no other ending, such as a hangup's."""
+    """Returns a context in which to print the result, which ignores a lost stdout unless `code` is a success.
+
+    So a result that cannot be printed spoils a success, but changes no other ending, such as a hangup's.
+    """
     if code == SUCCEEDED:
         return nullcontext()
     return suppress(OutputLost)

@@ -126,7 +126,7 @@ class RunFlags(_FlagGroup):
 
 @dataclass(eq=False, repr=False)
 class PromptFlags(_FlagGroup):
-    """The flags that take the place of a file. Two are lists only so that a second use is refused, not lost."""
+    """The flags that take the place of a file. `prompt` and `check` are lists only so that a second use is refused."""
 
     prompt: Annotated[
         list[str] | None, Option("--prompt", "-p", metavar="TEXT", help="Give an agent this task, with no file.")
@@ -173,7 +173,7 @@ def _require_one_text(flag: str, values: list[str], how_to_join: str) -> None:
 
 
 def with_run_flags(command: Callable[..., int]) -> Callable[..., int]:
-    """Typer has no groups of options: this spreads each parameter that is a group of flags into its fields."""
+    """Turns each `RunFlags` or `PromptFlags` parameter into one option per field, as Typer has no groups."""
     groups: dict[str, type[_FlagGroup]] = {}
     parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():

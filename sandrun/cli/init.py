@@ -99,7 +99,10 @@ def _files_of(name: str, file: Path) -> dict[Path, bytes]:
 
 
 def _write_new(files: dict[Path, bytes], workflow: Path) -> list[Path]:
-    """Writes all or nothing. A prompt that is there already with the same content is no obstacle."""
+    """Writes all the files or none, and returns those written.
+
+    A file that is there already with the same content is passed over, unless it is `workflow` itself.
+    """
     new = {path: data for path, data in files.items() if path == workflow or not _holds(path, data)}
     taken = [str(path) for path in new if path.exists() or path.is_symlink()]
     if taken:

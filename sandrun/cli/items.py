@@ -110,7 +110,10 @@ def _has_failed(memory: Memory, row: Row) -> bool:
 
 
 def _find(name: str, rows: dict[Place, Row], new_in: list[str] | None = None) -> Place:
-    """`name` is a key, as it is or as it is shown, or an item's path. A new key is for the one backlog of `new_in`."""
+    """Returns the item that `name` means: a key, as it is or as it is shown, or an item's path.
+
+    An item that is not remembered is refused, unless `new_in` lists the backlogs to which it may be added.
+    """
 
     path = without_labels(name)
     found = [place for place, row in rows.items() if row.key in (name, spell_key(name))]
@@ -180,7 +183,7 @@ def _kept_folders(memory: Memory, row: Row) -> list[str]:
 
 
 def put_memory(memory: Memory, file: str) -> None:
-    """Finished items come first, so that those which need a person are on the screen at the end."""
+    """Prints the table of items. Finished ones come first, so that those which need a person stay on the screen."""
     rows, left_out = memory.rows_to_show(_MOST_FINISHED)
     if not rows:
         put_text(f"No item of {file} is remembered for this repository yet.")

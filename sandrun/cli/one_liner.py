@@ -35,13 +35,16 @@ def load_task(flags: PromptFlags, request: AttemptRequest) -> tuple[LoadedWorkfl
 
 
 def as_workflow_file(workflow: dict[str, Any], inputs: Mapping[str, Any]) -> str:
-    """The prompt becomes its input's default, so that the file runs as it is."""
+    """Returns the workflow as masked YAML. The prompt becomes its input's default, so that the file runs as it is."""
     declared = workflow["inputs"] | {PROMPT_INPUT: {"default": inputs[PROMPT_INPUT]}}
     return as_yaml(SECRETS.mask(workflow | {"inputs": declared}))
 
 
 def _piped_text(name: str) -> str:
-    """A file could test for an empty input with `when`. Here it would be a paid call about nothing."""
+    """Reads the input `name` from stdin, and refuses it if it is empty.
+
+    A workflow file could test for that with `when`, but here it would be a paid call about nothing.
+    """
     try:
         text = read_stdin()
     except ValueError as error:

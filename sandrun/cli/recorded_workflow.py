@@ -39,7 +39,7 @@ def learn_secrets(state: RunState) -> None:
 def foreseen_refusal(state: RunState, failed_act: NodeActed | None) -> str | None:
     """Returns why a resume without --force is sure to be refused, so that nobody waits for it in vain.
 
-    `failed_act` is the record that the node which failed the last attempt may have acted, if there is one.
+    `failed_act` is the `NodeActed` event of the node that failed the last attempt, if that node may have had an effect.
     """
     loaded = load_recorded_workflow(state)
     if loaded is None:

@@ -52,7 +52,7 @@ def report(run: RunArgument, output: OutputOption = None) -> None:
 
 
 def _refuse_unless_replaceable(file: Path) -> None:
-    """An empty file, as `mktemp` makes, has nothing to lose."""
+    """Refuses to overwrite anything but an earlier report or an empty file, such as `mktemp` makes."""
     if not file.exists():
         return
     if not file.is_file():
@@ -63,7 +63,10 @@ def _refuse_unless_replaceable(file: Path) -> None:
 
 
 def _write_whole(file: Path, text: str) -> None:
-    """Only its owner may read it, as with the transcripts that it holds. A failure leaves the earlier report."""
+    """Replaces the file in one step, so that a failure leaves the earlier report.
+
+    Only its owner may read it, as with the transcripts that it holds.
+    """
     with NamedTemporaryFile(dir=file.parent, prefix=".report-", delete=False) as draft:
         try:
             draft.write(text.encode())

@@ -114,6 +114,7 @@ def retry(
 
 
 def _commands(file: Path | None, task: PromptFlags, flags: RunFlags, resume: bool) -> Commands:
+    """Returns the arguments for the harness's first attempt, a `run`, and for its later ones, each a `resume`."""
     commands = Commands(first=[*flags.as_arguments(), *task.as_arguments()], later=flags.as_arguments())
     if resume:
         commands.first.append("--resume")
@@ -165,7 +166,7 @@ def wait(
     Stoppable(lambda: sleeper.received).listen(folder)
     state, progress = read_progress(folder, force)
     if state.status == "waiting":
-        return _wait_for_answer(state)
+        return _exit_code_when_waiting(state)
     with catching_signals(sleeper):
         decision = _needs_no_attempt(state) or policy.decide(progress, progress.counted_attempts, time.time())
         if not isinstance(decision, GiveUp):
@@ -182,8 +183,11 @@ def wait(
     return FAILED if isinstance(decision, GiveUp) else SUCCEEDED
 
 
-def _wait_for_answer(state: RunState) -> int:
-    """Time brings no answer. Once there is one, the next attempt can start at once."""
+def _exit_code_when_waiting(state: RunState) -> int:
+    """Returns the exit code of `wait` for a run that waits at a question: success if an answer has been given.
+
+    It does not sleep, as time brings no answer. With none given, it prints the open questions.
+    """
     if state.choices_given:
         return SUCCEEDED
     say(format_waiting(state, state.attempts[-1]))
@@ -253,7 +257,11 @@ class _StallCounter:
 
 
 def read_progress(folder: RunFolder, force: bool, error: ErrorInfo | None = None) -> tuple[RunState, RunProgress]:
-    """`error` is the last attempt's, if the caller has it; a full disk keeps it out of the record."""
+    """Reads a run's state, and the facts from which the harness decides whether and when to try again.
+
+    `error` is the last attempt's, if the caller has it; a full disk keeps it out of the record. With `force`, the next
+    attempt gets `--force`, so no refusal is foreseen.
+    """
     counter = _StallCounter()
     state = folder.read(counter.apply)
     finished = state.attempts[-1].finished if state.attempts else None
@@ -312,7 +320,10 @@ def catching_signals(sleeper: Sleeper, pass_on: Callable[[int], None] = lambda _
 
 
 def suspend_child_too(pass_on: Callable[[int], None]) -> None:
-    """Ctrl-Z does not reach the child's session, where SIGTSTP would be ignored as well."""
+    """Makes Ctrl-Z suspend the harness's child along with this process, and `fg` wake both.
+
+    The child is sent SIGSTOP: Ctrl-Z does not reach its session, where SIGTSTP would be ignored as well.
+    """
 
     def suspend(*_: object) -> None:
         pass_on(signal.SIGSTOP)

@@ -75,7 +75,7 @@ def stats(file: FileArgument, json: JsonFlag = False) -> None:
 
 
 def read_runs(folders: Iterable[RunFolder]) -> Iterator[RunState]:
-    """One damaged record does not hide the others."""
+    """Yields each run's state. A damaged record gets a warning and is skipped."""
     for folder in folders:
         try:
             yield folder.read()
@@ -98,7 +98,10 @@ class NodeStats:
 
 
 def node_stats(runs: Iterable[RunState]) -> dict[str, NodeStats]:
-    """Counts what a `timeout` is set around: each execution that really ran and came to its own end."""
+    """Returns each node's figures, by id.
+
+    The counts and times are of what a `timeout` is set around: each execution that really ran and came to its own end.
+    """
     samples: dict[str, list[NodeFinished]] = {}
     usage: dict[str, Usage] = defaultdict(Usage)
     for run in runs:
