@@ -125,7 +125,10 @@ class Outlets:
         self._is_interrupted = False
 
     def write(self, descriptor: int, data: bytes) -> None:
-        """While writes are deferred, an OSError is that of an earlier write, or says that the queue is full."""
+        """Writes `data`, or queues it while writes are deferred.
+
+        In that case an OSError is that of an earlier write, or says that the queue is full.
+        """
         if not (self._is_deferring or self._is_interrupted):
             write_all(descriptor, data)
             return
@@ -163,6 +166,7 @@ class Outlets:
         self._is_interrupted = True
 
     def _drain(self, outlet: _Outlet) -> None:
+        """Waits until an outlet's reader has taken everything. Raises OSError if it never will."""
         outlet.is_awaited.set()
         with outlet.changed:
             while outlet.waiting_since:

@@ -30,7 +30,7 @@ _VENV_PARTS = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg", ".gitign
 
 
 def is_intact(worktree: Worktree) -> bool:
-    """Returns whether its folder is there and its repository knows it. After a fresh clone, only the first may hold."""
+    """Returns whether a worktree's folder is there, is known to its repository, and is not still being filled."""
     try:
         is_known = layout_of(worktree.folder).common == layout_of(worktree.repository).common
     except OSError:
@@ -39,12 +39,12 @@ def is_intact(worktree: Worktree) -> bool:
 
 
 def _filling_marker(worktree: Worktree) -> Path:
-    """This file exists until all the files are there. Until then no node has run, so the folder holds nobody's work."""
+    """Returns the file that exists until the checkout is whole. No node runs before then, so there is no work yet."""
     return Path(f"{worktree.folder}.filling")
 
 
 def _has_files(worktree: Worktree) -> bool:
-    """git writes the index last, after all the files."""
+    """Returns whether the files were checked out. The index shows that, as git writes it after them."""
     return os.path.lexists(layout_of(worktree.folder).own / "index")
 
 
@@ -241,6 +241,7 @@ async def _untracked(git: Git, top: Path, submodule: str) -> list[str]:
 
 
 def move_leftovers(worktree: Worktree, untracked: list[str], kept: Path) -> list[str]:
+    """Moves the `untracked` files that are worth keeping to the folder `kept`, and returns their paths."""
     paths = []
     for path in untracked:
         paths += _worth_keeping(worktree, path)

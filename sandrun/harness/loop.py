@@ -52,7 +52,8 @@ class Sleeper:
     def sleep(self, pause: Pause, before: str) -> float:
         """Sleeps until the pause is over or a signal comes, and returns the seconds that have passed.
 
-        It reads the wall clock every second, as a timer does not advance while the machine is suspended.
+        `before` names what comes next, such as "retry 1 of 3". The wall clock is read every second, as a timer does not
+        advance while the machine is suspended.
         """
         began = time.time()
         last_said = began
@@ -165,7 +166,7 @@ class Harness:
         os.set_inheritable(self._childs_end, True)
 
     def keep_stdin(self) -> None:
-        """Copies stdin to a file, so that every attempt can read it. The record lacks an input that holds a secret."""
+        """Copies stdin to a file, so that every attempt can read it. A resume needs it if it holds a secret."""
         with TemporaryFile() as copy, open(0, "rb", closefd=False) as stdin:
             copy.write(stdin.read(VALUE_BYTES + 1))  # The attempt refuses what is past the limit.
             copy.seek(0)
@@ -206,7 +207,10 @@ class Harness:
         return not self._sleeper.received
 
     def _decide(self, progress: RunProgress) -> Pause | GiveUp | None:
-        """Returns None to go on at once: a resume that is sure to be refused says so itself, and exits with 2."""
+        """Returns the pause or the reason to give up, or None to resume at once.
+
+        None is for a resume that is sure to be refused, which then says why itself and exits with 2.
+        """
         is_hopeless = progress.error is not None and progress.error.retryable is False
         if not is_hopeless:
             if self._retries.are_exceeded:

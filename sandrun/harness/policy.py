@@ -9,7 +9,7 @@ from sandrun.durations import format_duration
 from sandrun.errors import ErrorInfo
 
 _SHORTEST_PAUSE = 1.0
-"""An attempt that uses no retry must use up some of `max_wait`, whatever the backoff."""
+"""The least pause before an attempt that uses no retry, so that it uses up some of `max_wait` whatever the backoff."""
 _OUTAGE_KINDS = ("rate_limit", "server", "network")
 _RETRIES = 3
 _RETRIES_IN_AN_OUTAGE = 5
@@ -133,6 +133,7 @@ class Policy:
         return f"{reason} would pass the --max-wait of {format_duration(self.max_wait)}"
 
     def _backoff(self, progress: RunProgress, retry: int) -> Pause:
+        """Returns the pause that doubling alone gives, before any time that the error names is considered."""
         if not progress.is_counted:
             # A run that makes progress between two limits has no cause to back off further.
             return Pause(max(self._doubled(self.backoff, progress.stalled_attempts), _SHORTEST_PAUSE))

@@ -19,7 +19,10 @@ COPIES_FOLDER = "logins"
 
 
 def in_turn(command: "Command", cli_home: "CliHome", model: str | None, copies: Path) -> "Command":
-    """Makes a CLI's call safe for the subscription that it uses, if any. `copies` is the store's COPIES_FOLDER."""
+    """Returns a CLI's command, made to wait its turn if the subscription that it uses is due for renewal.
+
+    `copies` is the store's COPIES_FOLDER.
+    """
     entries = cli_home.subscriptions_for(model)
     if not entries or not tokens_in(read_login(cli_home.logins[0])):
         return command

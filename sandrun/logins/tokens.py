@@ -25,7 +25,7 @@ _RENEWED_EARLY_SECONDS = 5 * 60
 
 
 def parse(content: bytes) -> Document | None:
-    """Returns None for a file that is half written, or is not a JSON object."""
+    """Returns the JSON object in a login file, or None if the file is half written or holds something else."""
     with suppress(ValueError, RecursionError):
         document = json.loads(content)
         if isinstance(document, dict):
@@ -59,7 +59,10 @@ def secrets_in(login: Document) -> list[str]:
 
 
 def due_tokens(login: Document, entries: Collection[str]) -> dict[str, float]:
-    """Returns the refresh tokens of those `entries` that a CLI may renew at its next request, each with its expiry."""
+    """Returns the refresh tokens that a CLI may renew at its next request, each with its expiry.
+
+    Only the grants under the top-level keys `entries` count.
+    """
     grants = [grant for path, grant in _grants(login) if len(path) == 1 and path[0] in entries]
     soon = time.time() + _RENEWED_EARLY_SECONDS
     return {_refresh_token(each): _expiry(each) for each in grants if _refresh_token(each) and _expiry(each) < soon}
@@ -116,12 +119,16 @@ def _expiry_times(grant: Document) -> Document:
 
 
 def _is_whole(grant: Document, like: Document) -> bool:
+    """Returns whether a grant has every kind of token that `like` has, and all its tokens are well formed."""
     tokens = _tokens(grant)
     return tokens.keys() >= _tokens(like).keys() and all(map(_is_token, tokens.values()))
 
 
 def _names_another_account(grant: Document, than: Document) -> bool:
-    """A token that names nobody passes: if a service changed its format, to drop a renewal would log the user out."""
+    """Returns whether a grant's tokens name another user or workspace than those of `than`.
+
+    A token that names nobody passes: if a service changed its format, to drop a renewal would log the user out.
+    """
     for key, token in _tokens(than).items():
         old = _owner(token)
         new = _owner(grant[key])

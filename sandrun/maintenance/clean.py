@@ -89,7 +89,10 @@ class Rescued:
 
 
 def rescue_uncommitted_work(folders: Iterable[RunFolder]) -> Rescued:
-    """Call this before runs are removed. A runner that was killed could not look at what its agent had destroyed."""
+    """Puts the user's uncommitted work under a ref, where only a killed run's record still holds it.
+
+    Call this before runs are removed. A runner that was killed could not look at what its agent had destroyed.
+    """
     rescued = Rescued()
     with_stored_files = [folder for folder in folders if any(folder.snapshots.glob("??"))]
     if with_stored_files:
@@ -131,6 +134,7 @@ async def _rescue_from(folder: RunFolder, git: Git) -> list[tuple[list[str], str
 
 
 async def _users_work(snapshots: Snapshots, before: Snapshot, past: TreeHistory) -> list[FileChange]:
+    """Returns the uncommitted changes in the snapshot `before` that the user made, as opposed to a node."""
     use = TreeUse(past)
     await use.learn_first_files(snapshots)
     uncommitted = await uncommitted_in(snapshots, before)

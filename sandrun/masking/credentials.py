@@ -95,7 +95,7 @@ def is_plain_key(name: str, value: str) -> bool:
 
 
 def format_1_guess(name: str, value: str) -> tuple[str, str] | None:
-    """Returns a label and a secret, if 0.2 and the release before it took the variable or a part of it for one."""
+    """Returns the label and the secret that sandrun 0.2 and the release before it found in a variable, if any."""
     if len(value) < _OLD_SHORTEST:
         return None
     if re.search(_OLD_SECRET_NAME, name.upper()) and not re.search(_OLD_PLACE_NAME, name.upper()):
@@ -129,6 +129,7 @@ def credentials_in(label: str, name: str, value: Any, depth: int = 0) -> Found:
 
 
 def _inside_text(label: str, name: str, text: str, depth: int) -> Found:
+    """Yields the credentials within a text: in JSON, URLs, authorization headers and `name=value` pairs."""
     if text.startswith(("{", "[")):
         with suppress(ValueError):
             yield from credentials_in(label, name, parse_json(text), depth)
@@ -208,7 +209,7 @@ def _unquoted(value: str) -> str:
 
 
 def _as_field(name: str) -> str:
-    """PWD is a folder only as a variable. As a field, such as in a connection string, it is a password."""
+    """Returns the name by which to judge a field. PWD is a folder as a variable, but a password as a field."""
     return "password" if name == "PWD" else name
 
 
@@ -257,7 +258,7 @@ def _is_path(value: str) -> bool:
 
 
 def _is_short_word(value: str) -> bool:
-    """Short numbers count too. To mask either would garble ordinary text, and show the secret by what is missing."""
+    """Returns whether a value is a short word or number, whose mask would garble ordinary text and so give it away."""
     if re.fullmatch(r"[\d.]{1,7}", value):
         return True
     is_one_case = value.isupper() or value[1:].islower()

@@ -69,13 +69,14 @@ Rule = Callable[[re.Match[str]], Found]
 
 
 def _if_random_under(name: str, value: str) -> Found:
-    """Code is full of `token = otherName`, so a value must look random as well as have a secret's name."""
+    """Yields the credentials in a named value that also look random, as code is full of `token = otherName`."""
     for label, secret in credentials_in(GUESSED, name, value):
         if looks_random(secret):
             yield label, secret
 
 
 def _by_what_leads_to_it(match: re.Match[str]) -> Found:
+    """Judges a value by the name that comes before it, as in `key = value`."""
     if not looks_random(match["value"]):
         return
     start = match.start("value")
@@ -98,7 +99,7 @@ def _by_its_format(match: re.Match[str]) -> Found:
 
 
 def _if_it_is_a_login(match: re.Match[str]) -> Found:
-    """The word after `Basic` is mostly plain English, which does not decode to `user:password`."""
+    """Yields the word after `Basic` if it decodes to `user:password`. Mostly it is plain English, which does not."""
     try:
         login = b64decode(match[1] + "==").decode()
     except ValueError:

@@ -137,7 +137,7 @@ class Needles:
         return candidates
 
     def unfinished_from(self, data: bytes) -> int:
-        """Returns the offset from which the end of `data` is the unfinished start of a needle, or else its length."""
+        """Returns the offset of a needle that the end of `data` may have cut off, or else the length of `data`."""
         first = max(0, len(data) - self._longest + 1)
         if len(self._sorted) <= len(data) - first:
             return min(_unfinished_from(data, needle) for needle in self._sorted)

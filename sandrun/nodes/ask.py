@@ -14,6 +14,7 @@ _USUAL_CHOICES = ("approve", "reject")
 
 
 def _can_be_typed(choices: list[str]) -> list[str]:
+    """Returns the choices, or raises ValueError unless they are distinct plain words that a person can type."""
     if not choices:
         raise ValueError("give at least one choice, or leave `choices` out for `approve` and `reject`")
     for number, choice in enumerate(choices):

@@ -161,7 +161,7 @@ class CheckCommand(RunNode):
             yield ("run",), f"a list is the words of one command, and `{self.run[0]}` is more than a word; {fix}"
 
     def as_typed(self, render: Renderer) -> str:
-        """`eval "$TEST"` is how an input supplies the command. Agents and people are then shown that command."""
+        """The command as one would type it. For `eval "$TEST"`, that is the command which the variable holds."""
         command = super().as_typed(render)
         found = re.fullmatch(_FROM_A_VARIABLE, command)
         if found:

@@ -53,7 +53,7 @@ class Briefing:
     commands: Sequence[str] = ()
     """The agent may run these, as if by `allow`."""
     scripts: Mapping[Path, str] = field(default_factory=dict)
-    """The engine writes these of the commands, with this text. Each has a folder of its own."""
+    """The text of each command that is a script for the engine to write, by its path. Each has its own folder."""
 
 
 class AgentSetting:
@@ -110,6 +110,7 @@ class Facts:
     stderr: Stored | None = None
     exit_code: int | None = None
     completed: bool = False
+    """The agent gave its completion signal."""
     missed_signal: str | None = None
     """Why a completion signal that was seen did not count."""
     session_id: str | None = None
@@ -197,7 +198,10 @@ class NodeRecord:
         return Log(self.recorder, f"{self.folder}/{stream}.log", tap, holds_back=self.learn_secrets is not None)
 
     def _guess_secrets(self, stderr: str) -> None:
-        """The node ended before it printed its secret, which a trace such as that of `set -x` may show all the same."""
+        """Masks what looks random in the stderr of a node that ended before it printed its secret.
+
+        A trace such as that of `set -x` may show the secret all the same.
+        """
         guess = Flow("stderr", Secrecy.SECRET_IF_RANDOM)
         self.recorder.masker.add_found(guess.secrets_in(self.identity["key"], stderr))
 
@@ -216,7 +220,7 @@ class Effects:
         self.have_begun = False
 
     def begin(self) -> None:
-        """A node that is not safe to repeat goes on only once this is on the disk."""
+        """Records, once, that the node may have acted. One that is not idempotent waits until that is on the disk."""
         if self.have_begun:
             return
         self.have_begun = True
@@ -241,7 +245,7 @@ class NodeSpending:
         self.used_before = used_before
         """What the agents used that came before this one in the node's list."""
         self.used = used_before
-        """That, and what this agent has reported so far."""
+        """`used_before`, plus what this agent has reported so far."""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -321,5 +325,8 @@ class LeafNode(BaseNode):
         return None
 
     def filtered_templates(self) -> list[tuple[str, Secrecy]]:
-        """The templates out of which the node may have picked a secret output, each with how likely that is."""
+        """The templates from whose values the node may pick its output, as `jq` does from its stdin.
+
+        If that output is a secret, each template's `Secrecy` says how far its values count as secret too.
+        """
         return []

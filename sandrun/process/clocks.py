@@ -60,7 +60,7 @@ class Clocks:
             self._on_restart(self._completion, True)
 
     def set_finished(self, finished: bool) -> None:
-        """While the process has finished its work, the completion clock stands in for the idle clock."""
+        """Says whether the process has finished its work. While it has, the completion clock replaces the idle one."""
         if finished != (self._finished is not None):
             self._finished = self._loop.time() if finished else None
             self._report_restart()

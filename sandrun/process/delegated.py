@@ -48,6 +48,7 @@ class DelegatedTree(Tree):
         return super().spawn(argv, env, streams)
 
     def status(self) -> bytes:
+        """What the work has reported: nothing yet, a word such as `started`, or its exit code."""
         with suppress(OSError), open(os.path.join(self.folder, protocol.STATUS), "rb") as file:
             return file.read(_STATUS_BYTES).strip()
         return b""
@@ -83,6 +84,7 @@ class DelegatedTree(Tree):
         return survivors
 
     def end_work(self) -> None:
+        """Ends the container through the engine and removes it. Tells the runner if the removal fails."""
         if not self.client_has_ended():
             with suppress(OSError):
                 os.truncate(os.path.join(self.folder, protocol.SCRIPT), 0)  # If it has not begun, it now never will.

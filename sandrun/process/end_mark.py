@@ -9,7 +9,7 @@ ENDED = ".ended"
 
 
 class EndMark(Companion):
-    """Once the command's tree is gone, this gives a file the suffix `ENDED` and the present time, if it is there."""
+    """Once the command's tree is gone, this touches a file, if it exists, and adds the suffix `ENDED` to its name."""
 
     def __init__(self, file: str) -> None:
         self._file = file

@@ -47,6 +47,7 @@ class Guardian:
         self.keepers: set[int] = set()
         self.has_runner = True
         self.has_strays = False
+        """A keeper was killed, and processes of its tree may be left."""
 
     def serve(self) -> None:
         """Returns once the runner, the keepers and their strays are all gone."""
@@ -76,7 +77,10 @@ class Guardian:
             self.has_strays |= exit_code != 0
 
     def take_order(self) -> None:
-        """HOLD needs nothing more: its descriptor stays open here, and in every keeper that is forked later."""
+        """Reads one order from the runner, and forks a keeper if it asks for one.
+
+        HOLD needs nothing more: its descriptor stays open here, and in every keeper that is forked later.
+        """
         order, descriptors = receive(self.requests)
         if not order:
             self.has_runner = False
@@ -118,7 +122,7 @@ class Keeper:
                 return
 
     def run_command(self, streams: list[int]) -> bool:
-        """Returns whether the keeper can take another command."""
+        """Reads a command, runs it and ends its tree. Returns whether the keeper can take another command."""
         length = int.from_bytes(self.read(LENGTH_BYTES))
         request = self.read(length)
         if not length or len(request) < length:
@@ -149,7 +153,7 @@ class Keeper:
         return DelegatedTree(self.control, self.signals, *delegation)
 
     def read(self, length: int) -> bytearray:
-        """Gives fewer bytes than `length` only if the runner is gone."""
+        """Reads `length` bytes from the runner, or fewer if the runner is gone."""
         data = bytearray()
         while len(data) < length:
             chunk = self.control.recv(length - len(data))

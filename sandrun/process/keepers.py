@@ -70,7 +70,7 @@ class Keepers:
             yield
         finally:
             self._expected -= 1
-            # Ended now, it need not be waited for when the run ends.
+            # A surplus keeper is dismissed now, so that the run's end need not wait for it.
             if self._idle and self._engaged + len(self._idle) > self._expected + _SPARE_KEEPERS:
                 self._idle.pop(0).close()
 
@@ -145,6 +145,7 @@ class Keepers:
                 raise
 
     def release(self, keeper: socket.socket, is_free: bool) -> None:
+        """Takes a keeper back after its command. It is used again only if it has said that it `is_free`."""
         self._engaged -= 1
         if is_free:
             self._idle.append(keeper)

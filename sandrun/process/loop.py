@@ -66,7 +66,10 @@ class _NappingSelector(selectors.DefaultSelector):
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    """Takes a gap that neither a nap nor work explains for a suspension, as nothing announces SIGSTOP or a freeze."""
+    """An event loop whose time leaves out suspensions.
+
+    Nothing announces SIGSTOP or a freeze, so any gap that neither a nap nor work explains counts as one.
+    """
 
     def __init__(self) -> None:
         self._last_reading = time.monotonic()

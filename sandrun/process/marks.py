@@ -72,6 +72,7 @@ def _send(pids: Iterable[int], marks: range, *signals: int) -> None:
 
 
 async def _await_end(marks: range, seconds: float, meanwhile: Callable[[list[int]], None] | None = None) -> list[int]:
+    """Waits up to `seconds` for the marked processes to end, and returns those that are left."""
     loop = asyncio.get_running_loop()
     deadline = loop.time() + seconds
     while (left := marked(marks)) and loop.time() < deadline:

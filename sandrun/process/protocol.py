@@ -46,10 +46,13 @@ class Companion:
     """Work that a keeper does from before its command starts until the tree is gone, even if the runner is killed."""
 
     def start(self) -> None:
-        """Runs before the command. An OSError from here keeps that from starting."""
+        """Runs before the command. An OSError from here keeps the command from starting."""
 
     def step(self) -> float | None:
-        """Returns the most seconds until the next step, if one is needed. Any signal brings it forward."""
+        """Does the work that is due. Returns the most seconds until the next step, or None to ask for none.
+
+        Any signal brings the next step forward.
+        """
         return None
 
     def is_at_risk(self) -> bool:

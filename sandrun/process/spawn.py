@@ -108,7 +108,7 @@ class Watcher:
 
 
 class Spawner:
-    """Runs commands. The guardian starts as a spawner is made, and is gone once that is closed."""
+    """Runs commands. Making a spawner starts the guardian, and closing the spawner ends it."""
 
     def __init__(self) -> None:
         self.warn: Callable[[str], None] = lambda _: None
@@ -138,7 +138,7 @@ class Spawner:
         self._keepers.close()
 
     def skip_grace(self) -> None:
-        """From now on a command is killed at once. Those that are running are, unless they must finish."""
+        """Kills the running commands, but for those that must finish. Later ones get no grace either when ended."""
         self._ending_order = protocol.KILL
         for keeper in self._stoppable:
             self._order_end(keeper)
@@ -148,7 +148,7 @@ class Spawner:
             keeper.send(self._ending_order)
 
     async def run(self, command: Command, watcher: Watcher, clocks: Clocks) -> Ending:
-        """Returns or raises only once the command's whole tree is gone, even if it is cancelled."""
+        """Runs a command. It returns or raises only once the command's whole tree is gone, even if it is cancelled."""
         if command.beside:
             async with command.beside():
                 return await self.run(replace(command, beside=None), watcher, clocks)
@@ -197,7 +197,10 @@ class Spawner:
                 self.warn(f"a container may be left, as `{' '.join(delegation.remove)}` failed")
 
     async def _end_the_rest(self, running: "_Running", mark: int) -> None:
-        """Does a keeper's last work. One that has named no survivors was killed, and perhaps the guardian with it."""
+        """Ends the container and the processes that a killed keeper has left, and warns of any that survive.
+
+        A keeper that has named survivors was not killed, and has already done what can be done.
+        """
         command = running.command
         if command.delegation and not running.survivors:
             protocol.remove_files(str(command.delegation.folder))
@@ -327,7 +330,7 @@ def _request(command: Command, mark: int) -> bytes:
 
 @lru_cache(maxsize=512)
 def _encoded_variable(variable: tuple[str, str]) -> tuple[bytes, bytes]:
-    """One command after another has nearly the same variables."""
+    """Encodes a variable's name and value. It is cached, as most commands have nearly the same variables."""
     name, value = variable
     return encoded(name), encoded(value)
 
@@ -341,7 +344,7 @@ def refuse_nul(argv: Sequence[str], variables: Mapping[str, str]) -> None:
 
 
 def encoded(text: str) -> bytes:
-    """Text that the locale cannot spell goes as UTF-8."""
+    """Encodes text as the locale does, or as UTF-8 if the locale cannot spell it."""
     try:
         return os.fsencode(text)
     except UnicodeEncodeError:

@@ -135,13 +135,14 @@ class PseudoTerminal:
         asyncio.get_running_loop().add_writer(self._ours, self._pass_keys)
 
     def _pass_keys(self) -> None:
-        """This never waits, as a command that is not reading may itself be waiting for us to take its output."""
+        """Passes typed keys to the command. It never waits, as the command may be waiting for us to take its output."""
         with suppress(BlockingIOError):
             del self._typed[: os.write(self._ours, self._typed)]
         if not self._typed:
             asyncio.get_running_loop().remove_writer(self._ours)
 
     def _show(self) -> bool:
+        """Copies a chunk of the command's output to the screen, and returns whether there was one."""
         with suppress(OSError):
             output = os.read(self._ours, _CHUNK_BYTES)
             self._modes.feed(output)

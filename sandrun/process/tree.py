@@ -47,6 +47,7 @@ class Tree:
     def start(
         self, streams: list[int], argv: list[bytes], cwd: bytes, env: dict[bytes, bytes], finish: float, mark: int
     ) -> None:
+        """Starts the command, or tells the runner why it cannot. `finish` is `Command.seconds_to_finish`."""
         if sys.platform == "linux":
             with suppress(OSError, ValueError):
                 resource.setrlimit(RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))

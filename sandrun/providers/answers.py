@@ -67,6 +67,7 @@ def _holds_signal(text: str, signals: Sequence[str]) -> bool:
 
 
 def _objection(message: str, signals: Sequence[str], prompt: str) -> str | None:
+    """Returns why the signal that a message holds does not count, or None if it counts."""
     text = message[-WINDOW:].rstrip()
     ending = _signal_at_end(text, signals)
     if ending is None:
@@ -116,6 +117,7 @@ def _without_markup(before: str, marks: str) -> str | None:
 
 
 def _announces_signal(before: str) -> bool:
+    """Whether the last sentence before a signal speaks of it or sets a condition, as "I will print" does."""
     words = re.sub(_EMPHASIS, " ", before)
     words = re.sub(r"(?m)^#+ ", "", words)
     # A line that ends in a colon leads into the next: "When I am done I will print:".
@@ -137,6 +139,7 @@ def is_tool_call(answer: str, prompt: str) -> bool:
 
 
 def _ends_in_markup(answer: str, prompt: str) -> bool:
+    """Whether the answer ends in a chat template's markup for a tool call, neither quoted nor in the prompt."""
     if not any(sign in answer for sign in "<[`"):
         return False
     opening = re.search("|".join(f"({each})" for each in _MARKUP), answer)

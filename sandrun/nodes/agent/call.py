@@ -39,7 +39,7 @@ def prepare_call(spec: AgentKeys, context: PrepareContext, provider: Provider) -
 
 
 def _sharing_login(plan: CallPlan, context: PrepareContext) -> Command:
-    """Calls that share a subscription's login take turns to renew it, with or without a sandbox."""
+    """Returns the call's command, made to take turns with other calls at renewing a subscription's login."""
     if plan.provider.cli_home is None:
         return plan.command
     home = plan.provider.cli_home(context.env)
@@ -131,7 +131,7 @@ class _RunningCall:
         return None
 
     def _take_usage_file(self) -> bytes:
-        """The CLI writes this file unmasked and for all to read, so it does not stay in the record."""
+        """Reads and deletes the CLI's usage file, which is unmasked and so must not stay in the record."""
         file = self._plan.launch.usage_file
         if file is None:
             return b""
@@ -189,6 +189,7 @@ class _RunningCall:
             )
 
     def _report_signal(self) -> None:
+        """Records whether the agent gave its completion signal, and warns of one that did not count."""
         facts = self._record.facts
         facts.completed = self._transcript.gave_signal
         reason = self._transcript.missed_signal

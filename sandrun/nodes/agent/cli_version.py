@@ -1,4 +1,4 @@
-"""Finds which version of an agent CLI is installed. The record shows it, and some CLIs are launched by it."""
+"""Finds which version of an agent CLI is installed. The record shows it, and the launch of some CLIs depends on it."""
 
 import asyncio
 import json
@@ -48,7 +48,8 @@ async def as_installed(
     """The provider for the installed version of its CLI.
 
     The CLI is started at most once, and only if there is a spawner and its launch depends on the answer.
-    Where no version is found, the provider's own launch holds, which one that would ignore its permissions rejects.
+    If no version is found, the provider is returned as it is. That is safe, as a version that would ignore the
+    permissions of the default launch rejects that launch.
     """
     if not provider.for_version:
         spawner = None
@@ -95,6 +96,7 @@ async def _version_on_this_system(
 
 @cache
 def _one_at_a_time(loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
+    """Returns the loop's lock for looking up versions, so that parallel nodes do not each start the CLI."""
     return asyncio.Lock()
 
 

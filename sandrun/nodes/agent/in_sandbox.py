@@ -70,7 +70,7 @@ def prepare_call(spec: AgentKeys, context: PrepareContext, provider: Provider) -
 
 
 def in_sandbox(context: PrepareContext, provider: Provider, model: str | None = None) -> PrepareContext:
-    """The context as the CLI will see it."""
+    """Returns the context with all that the CLI needs in its sandbox: a folder to write to, settings and a login."""
     assert context.sandbox
     # The CLI's own files get a folder apart from the logs, which it must not be able to change.
     folder = context.folder / "cli"
@@ -86,7 +86,7 @@ def in_sandbox(context: PrepareContext, provider: Provider, model: str | None = 
 def _with_settings(context: PrepareContext, provider: Provider, model: str | None = None) -> PrepareContext:
     """The context with the CLI's settings but no login and no folder to write to, which is enough to ask a version.
 
-    A link left in the call's folder would redirect the files that are written there.
+    The call's folder stays hidden then, as a link left in it would redirect the files that are written there later.
     """
     sandbox = context.sandbox
     assert sandbox
@@ -195,6 +195,8 @@ async def _masking_tokens(files: list[Path], entries: list[str], mask: Callable[
 
 
 def _with_masked_session(action: Action, sessions: Path, cli: str) -> Action:
+    """Returns the action, extended to update the masked copy of its session however it ends."""
+
     async def perform(context: RunContext) -> Any:
         record = context.record
         try:
@@ -208,7 +210,10 @@ def _with_masked_session(action: Action, sessions: Path, cli: str) -> Action:
 
 
 def _with_login_hint(action: Action, hint: str) -> Action:
-    """To log in again, as a refused call is usually told to, would not help where the sandbox cannot see the login."""
+    """Returns the action, extended to add `hint` to an error about the login.
+
+    The usual advice is to log in again, which would not help where the sandbox cannot see the login.
+    """
 
     async def perform(context: RunContext) -> Any:
         try:
@@ -224,10 +229,10 @@ def _with_login_hint(action: Action, hint: str) -> Action:
 async def inner_sandbox_error(
     spec: AgentKeys, sandbox: Sandbox, declared: Mapping[str, str], spawner: Spawner
 ) -> SandboxError | None:
-    """Refuses a call whose CLI keeps to its `permissions` through a sandbox of its own that the container forbids.
+    """Returns an error if the CLI enforces `permissions` with a sandbox of its own, which the container forbids.
 
-    The CLI would be paid for a call in which it can neither run a command nor edit. Nothing else can keep its limits,
-    as its commands must not have the network that it needs itself. Each container of a run is asked once.
+    The CLI would be paid for a call in which it can neither run a command nor edit. The container cannot enforce them
+    instead, as the CLI needs the network that its commands must not have. Each container of a run is asked once.
     """
     if sandbox.backend.system or spec.agent not in CLIS:
         return None

@@ -66,7 +66,7 @@ class AgentKeys(LeafNode, AgentSettings):
 
     @property
     def nearest_args(self) -> list[str]:
-        """Returns the node's `args` without those that they were added to. Format 1 digested these."""
+        """Returns the nearest list of `args` that is not empty, without the outer ones. Format 1 digested it."""
         return self._nearest_args
 
     @property
@@ -120,13 +120,17 @@ def _choices(spec: AgentKeys, defaults: Defaults, flags: Overrides) -> list[dict
 
 
 def _listed(settings: AgentSettings) -> list[dict[str, Any]]:
+    """Returns the providers that `agent` names, whether it is one name or a list, each as a choice."""
     if settings.agent:
         return [{"agent": settings.agent}]
     return [vars(each) for each in settings.choices or []]
 
 
 def _filled(choice: dict[str, Any], spec: AgentKeys, defaults: Defaults, is_first: bool) -> dict[str, Any]:
-    """A `model` or `args` goes only to the provider that it was written for. Beside a list, that is the first."""
+    """Returns a choice with its `model`, `args` and `effort` filled in from the node and `defaults`.
+
+    A `model` or `args` goes only to the provider that it was written for. Beside a list, that is the first.
+    """
     agent = choice["agent"]
     default = next(iter(_listed(defaults)), {})
     is_default = agent == default["agent"] if default else is_first
@@ -154,7 +158,7 @@ def _choice_for(agent: str, choices: list[dict[str, Any]], spec: AgentKeys, defa
 
 
 def _default_effort(agent: str | None, is_default: bool, defaults: Defaults) -> str | None:
-    """The `effort` of `defaults` reaches a provider other than the default one only if that has such a level."""
+    """Returns the `effort` of `defaults` for a provider. Any but the default one gets it only if it has that level."""
     if not defaults.effort or agent is None or agent not in CLIS:
         return defaults.effort
     levels = CLIS[agent].efforts
@@ -166,7 +170,7 @@ def _default_effort(agent: str | None, is_default: bool, defaults: Defaults) -> 
 
 
 def _joined_args(lists: list[list[str]]) -> list[str]:
-    """An option that two lists have with the same values is given once, as some CLIs refuse it twice."""
+    """Joins lists of arguments. An option that two have with the same values is given once, as some CLIs insist."""
     joined: list[str] = []
     for nearer in lists:
         repeated = _options_in(nearer)

@@ -184,7 +184,7 @@ def continues_last_round(node: GraphNode, source: GraphNode) -> bool:
 
 
 def _why_no_session(node: GraphNode, session: SessionSource, graph: Graph, continuers: list[GraphNode]) -> str | None:
-    """`continuers` are all the nodes that continue the same session."""
+    """Returns why a node cannot carry on its session, if it cannot. `continuers` are all nodes that continue it."""
     source = graph.named.get(session.source)
     if source is None:
         return f"there is no node `{session.source}`; {suggest(session.source, graph.named)}"

@@ -139,7 +139,7 @@ class SessionLog:
 
 
 def _open_plain_file(path: str, flags: int) -> int:
-    """A sandboxed agent could have put a link or a pipe in the file's place."""
+    """Opens a file without following a link or waiting on a pipe, which a sandboxed agent could have put there."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
@@ -177,6 +177,7 @@ def plain_messages(text: str) -> list[str]:
 def _messages(
     format_name: str, lines: Iterable[bytes], restore: Callable[[str], str], limit: int = limits.VALUE_BYTES
 ) -> list[str]:
+    """Returns the messages in a stream's lines, each passed through `restore`. `limit` caps their total length."""
     replay = LogReplay(format_name)
     size = 0
     messages: list[list[str]] = []

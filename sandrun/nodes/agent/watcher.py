@@ -66,7 +66,7 @@ class AgentWatcher(Watcher):
 
         self._is_ending = False
         self._may_have_called_model = plan.provider.format is None and plan.provider.calls_a_model
-        """Plain text never shows whether it has."""
+        """A CLI that prints plain text never shows whether it has called its model, so it is assumed to."""
         self._is_streaming = False
         """Text has come since the last notice of a retry. That is progress only once it is a whole message."""
         self._over_budget: Failure | None = None
@@ -190,7 +190,10 @@ class AgentWatcher(Watcher):
             self._set_alarm(calls_a_tool=stream.ToolCall in kinds)
 
     def _take(self, events: list[stream.StreamEvent]) -> None:
-        """A stall is raised only after the last event, as a later one may show that the CLI got through."""
+        """Hands each event to the transcript, the stall clock, the reporter and the guards.
+
+        A stall is raised only after the last event, as a later one may show that the CLI got through.
+        """
         stall: AgentError | None = None
         for event in self._reporter.thinned(events):
             self._transcript.take(event)
@@ -223,7 +226,7 @@ class AgentWatcher(Watcher):
                 self._context.record.warn(event.message)
 
     def _check_session(self, session_id: str) -> None:
-        """A continued session must keep its id, and a fork must get a new one."""
+        """Fails the call unless a continued session has kept its id, or a fork has got a new one."""
         resume = self._plan.call.resume
         if resume is None:
             return
@@ -233,7 +236,7 @@ class AgentWatcher(Watcher):
             raise AgentError(f"{self._plan.spec.agent} did not {wanted}: it is in the session {session_id}")
 
     def _set_alarm(self, calls_a_tool: bool) -> None:
-        """The alarm ends a call that has passed the budget, or whose CLI has fallen silent in its retries."""
+        """Sets or clears the alarm, which ends a call that is over the budget or has fallen silent in its retries."""
         transcript = self._transcript
         if self._over_budget and not transcript.is_finished:
             if calls_a_tool:
@@ -282,6 +285,7 @@ class _ToolGuard:
             )
 
     def deny(self, denial: stream.Denial) -> None:
+        """Fails the call for a tool that it was denied, or only warns where the call may go on without it."""
         spec = self._plan.spec
         call = self._history.running(denial.id)
         arguments = denial.arguments

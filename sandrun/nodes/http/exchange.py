@@ -273,6 +273,7 @@ def _unpack(body: bytes, content_encoding: str, most_bytes: int) -> bytes:
 
 
 def _inflate(packed: bytes, form: int, most_bytes: int) -> bytes:
+    """Decompresses data, and stops once it has more than `most_bytes`. `form` is zlib's `wbits`."""
     unpacked = bytearray()
     member = zlib.decompressobj(form)
     for at in range(0, len(packed), _STEP_BYTES):
@@ -350,7 +351,7 @@ def advice_on_status(status: int, headers: httpx.Headers) -> dict[str, Any]:
 
 
 def _advice_on_error(error: Exception) -> dict[str, Any]:
-    """The same fields for a request that got no whole answer."""
+    """The fields of an error, as in `advice_on_status`, for a request that got no whole answer."""
     if isinstance(error, httpx.ConnectError | httpx.ProxyError):
         return Fault("network").facts()
     if isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError):
