@@ -128,7 +128,7 @@ class Reader:
     """
 
     call: Call | None = None
-    """It is None for a replayed log, and for a declared provider, whose command may choose another account."""
+    """The call that is read. It is None for a replayed log, and for a declared provider, whose account is unknown."""
 
     def read(self, event: dict[str, Any]) -> list[StreamEvent]:
         """All that one line of stdout says."""
@@ -154,7 +154,7 @@ class Reader:
         return ()
 
     def version(self, files: CliFiles) -> Iterable[CliVersion]:
-        """The CLI's version from its session files. This is asked only if nothing cheaper has told."""
+        """The CLI's version from its session files. This is asked only if no cheaper source has given the version."""
         return ()
 
     def replay(self, event: dict[str, Any]) -> Iterable[StreamEvent]:
@@ -196,9 +196,11 @@ class Mentions:
     """Says whether the CLI may attach something for the text after an `@`."""
 
     def mark(self, value: str) -> str:
+        """Puts a hidden mark before each `@` in a rendered value that may begin a mention."""
         return re.sub(self.start, f"{_MENTION_MARK}@", value)
 
     def escape_marked(self, prompt: str, exists: Exists) -> str:
+        """Removes the marks from the whole prompt, and puts a backslash before each marked `@` that may attach."""
         first, *rest = prompt.split(f"{_MENTION_MARK}@")
         if not rest:
             return prompt
@@ -217,7 +219,7 @@ class Mentions:
 
 @dataclass(eq=False, repr=False)
 class AttachRequest:
-    """A person's wish to talk on in the session of a headless call.
+    """What `sandrun attach` needs to open the session of a headless call for a person.
 
     Of the call's own flags, a provider keeps those that choose the model and its surroundings. It drops those that
     answer for an absent person, so the CLI asks for permission as it usually does.
@@ -283,11 +285,12 @@ class Provider(NamedTuple):
     mentions: Mentions | None = None
     """It is set for a CLI that attaches the file which an `@name` in its prompt names."""
     slash_guard: str = ""
-    """This goes before a prompt that only a value has made start with `/`, lest it be taken for a command."""
+    """A prefix that keeps the CLI from taking a prompt for a command, where a template's value put `/` first."""
     inner_sandbox_probe: Callable[[Permissions | None, Sequence[str]], list[str] | None] = lambda *_: None
     """Gives a command that tries the CLI's own sandbox, if a call with these permissions and `args` needs that."""
 
     sessions: tuple[str, ...] = ("continue", "fork")
+    """The modes of `session` that the CLI supports."""
     session_files: Callable[[Mapping[str, str], str], tuple[Path, str]] | None = None
     """Gives the folder and the glob that find a session's file, for a CLI that forks from a file."""
     attach: Callable[[AttachRequest], list[str]] | None = None
@@ -306,6 +309,7 @@ class Provider(NamedTuple):
 
     @property
     def install(self) -> str:
+        """Advice on how to install the CLI, for an error message."""
         return f"npm install -g {self.package}" if self.package else "install it or correct its `command`"
 
 

@@ -57,7 +57,7 @@ _DISABLED_TOOL = r"No such tool available: (\w+)\. \w+ is disabled[^<]*"
 _CLOUD_VARIABLES = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
 _MENTION_START = r"(?<![^\s\ufeff\u3002\u3001\uff1f\uff01])@(?=@*[^\s@]|@*\Z)"
 
-# These write to the main checkout whatever the mode, or start work that outlives the call.
+# These tools write to the main checkout whatever the mode, or start work that outlives the call.
 _WAYS_OUT = ("EnterWorktree", "ExitWorktree", "CronCreate", "CronDelete", "RemoteTrigger", "Agent(isolation:*)")
 # dontAsk alone still honours a rule in the settings that allows edits, and a subagent whose definition accepts them.
 _EDITS = ("Edit", "Write", "NotebookEdit", "Edit(//**)")
@@ -133,7 +133,10 @@ def attach(request: AttachRequest) -> list[str]:
 
 
 def _may_attach(text: str, exists: Exists) -> bool:
-    """A mention attaches a file or folder, a subagent, or an MCP server's resource, which is written `server:uri`."""
+    """Whether claude may attach something for `text`, which follows an `@`.
+
+    A mention attaches a file or folder, a subagent, or an MCP server's resource, which is written `server:uri`.
+    """
     word = re.split(r"[ \t\r\n]", text)[0]
     if len(word) == LONGEST_MENTION or word.startswith("agent-") or re.search(r":\S", word):
         return True
@@ -177,7 +180,7 @@ def api_urls(settings: UserSettings) -> list[str]:
 
 
 def _credential(env: Mapping[str, str], key_source: str) -> stream.Credential:
-    """`key_source` is the stream's `apiKeySource`, which is "none" for all but a plain API key."""
+    """Tells who pays. `key_source` is the stream's `apiKeySource`, which is "none" for all but a plain API key."""
     if key_source != "none":
         is_a_variable = bool(env.get(key_source))
         return stream.Credential("api_key", key_source, overrides_login=is_a_variable and _has_login(env))
@@ -210,6 +213,7 @@ class ClaudeReader(Reader):
         self._last_counted: dict[str, Any] = {}
         """For the agent and each subagent, the id of the last message whose usage was counted."""
         self._output_counted = 0
+        """The output tokens of the agent's present message that are reported already."""
         self._denied_calls: set[str] = set()
         self._failed_servers: set[str] = set()
         self._fault: Fault | None = None
@@ -438,7 +442,10 @@ def _task_name(task: Any) -> str:
 
 
 def _longest_backoff(retry: dict[str, Any]) -> float:
-    """claude's own wait doubles from half a second up to 32, plus a quarter at random. A longer one is the API's."""
+    """The most seconds that claude would wait of its own accord before this retry. A longer wait is the API's.
+
+    Its wait doubles from half a second up to 32, plus a quarter at random.
+    """
     attempt = count(retry, "attempt")
     seconds = 32.0
     if 0 < attempt < 7:

@@ -34,9 +34,9 @@ class CliHome(NamedTuple):
     logins: tuple[Path, ...] = ()
     """A sandbox gets copies of these, of which only renewed tokens come back."""
     subscriptions: tuple[str, ...] = ()
-    """The entries of the first login file whose refresh tokens work only once."""
+    """The keys in the first login file that hold a subscription's login, whose refresh token works only once."""
     renewal_lock: Path | None = None
-    """The folder that the CLI makes beside that file while it renews them."""
+    """The folder that the CLI makes beside the first login file, as a lock, while it renews a subscription's tokens."""
 
     def subscriptions_for(self, model: str | None) -> list[str]:
         """The subscriptions that a model may use. One written as `provider/name` uses only that provider's."""
@@ -57,7 +57,7 @@ def _as_path(folder: str) -> Path:
 
 
 def within(folder: Path, names: str) -> tuple[Path, ...]:
-    """The paths in `folder` of some names that spaces separate."""
+    """The path in `folder` of each of the space-separated `names`."""
     return tuple(folder / name for name in names.split())
 
 

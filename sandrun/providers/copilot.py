@@ -37,7 +37,7 @@ _WITH_SUBCOMMANDS = (
     *("git", "gh", "glab", "npm", "npx", "yarn", "pnpm", "cargo", "go", "pip", "poetry"),
     *("dotnet", "mvn", "gradle", "bundle", "composer", "mix", "swift", "flutter"),
 )
-"""copilot's rules know any other command by the program's name alone."""
+"""The programs whose subcommands copilot's rules tell apart. They know any other command by its program alone."""
 _PLAN_HOSTS = (
     "api.githubcopilot.com",
     "api.individual.githubcopilot.com",
@@ -132,7 +132,7 @@ def api_urls(settings: UserSettings) -> list[str]:
 
 
 def credential(call: Call) -> stream.Credential | None:
-    """A GitHub token, like a login, draws on its owner's Copilot plan."""
+    """Tells who pays. A GitHub token counts as a login, as both draw on their owner's Copilot plan."""
     if first_enabled(call.env, "COPILOT_PROVIDER_BASE_URL"):
         key = first_enabled(call.env, "COPILOT_PROVIDER_BEARER_TOKEN", "COPILOT_PROVIDER_API_KEY")
         return stream.Credential("api_key", key) if key else None
@@ -158,6 +158,7 @@ class CopilotReader(Reader):
         self._answer_call: str | None = None
         """The id of the API call that gave the last whole message."""
         self._answer_cuts = 0
+        """How often the last whole message was cut and continued."""
         self._finish_reasons: dict[str, str] = {}
         """Why each API call ended, by its id."""
 
@@ -285,6 +286,7 @@ class CopilotReader(Reader):
                 self._background.pop(str(shell), None)
 
     def _retry(self, kind: str, data: dict[str, Any]) -> Iterator[stream.Retrying]:
+        """Reports each retry once, though copilot has one event for the failure and another for the retry."""
         if kind == "model.call_failure":
             status = http_status(data.get("statusCode"))
             cause = str(data.get("errorMessage", "a request failed"))

@@ -121,7 +121,7 @@ def launch(call: Call) -> Launch:
 
 
 def _policy(denied_tools: list[str], allowed: Sequence[str], denied: Sequence[str]) -> str:
-    """gemini holds each part of a chained command to these rules, of which the highest priority wins."""
+    """The text of a policy file. gemini checks each part of a chained command, and the highest priority wins."""
     rules = [_command_rule(command, "deny", 999) for command in denied]
     rules += [_command_rule(command, "allow", 998) for command in allowed]
     if denied_tools:
@@ -211,7 +211,7 @@ def _chosen_login(folder: Path) -> str:
 
 
 def _status_of_exit(exit_code: int) -> int | None:
-    """After an API error gemini exits with the HTTP status, of which the low byte arrives."""
+    """The HTTP status that an exit code stands for. gemini exits with the status, of which the low byte arrives."""
     status = exit_code + 256
     if status < 400:
         return None
@@ -408,7 +408,10 @@ def _take_recording(files: CliFiles) -> bytes:
 
 
 def _check_answer(recording: bytes, streamed: str) -> Iterator[stream.StreamEvent]:
-    """Holds the recording against `streamed`, the text that the stream showed after the last tool call."""
+    """Fails an answer that the recording shows to be cut off, and corrects one that begins with a broken response.
+
+    `streamed` is the text that the stream showed after the last tool call.
+    """
     entries = json_lines(recording, b'"method":"generateContentStream"')
     responses = [_text_and_reason(entry.get("response")) for entry in entries]
     if not responses:

@@ -68,7 +68,7 @@ _WORDINGS: Wordings = {
 def provider_urls(chosen: str, configured: Mapping[str, str], env: Mapping[str, str], logins: Any) -> list[str]:
     """The URLs of the chosen model provider. `configured` has the user's own providers, each with its URL if any.
 
-    Where none that is known is chosen, the CLI picks among all that the user has set up.
+    If `chosen` is empty or unknown, the CLI may pick any provider that the user has set up, so all of those count.
     """
     urls = {name: https(*hosts.split()) for name, hosts in _HOSTS.items()}
     urls |= {name: [url] for name, url in configured.items() if url}

@@ -137,7 +137,7 @@ def fault_worded(text: str, wordings: Wordings, fits: Callable[[str, str], objec
 
 
 def end_of_wait(text: str, pattern: str) -> float | None:
-    """When the wait ends that the pattern's first group finds, such as `1m30s`, in Unix seconds."""
+    """When a wait that `text` names ends, in Unix seconds. The pattern's first group finds its length, as `1m30s`."""
     wait = re.search(pattern, text)
     if wait is None:
         return None

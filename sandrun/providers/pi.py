@@ -94,7 +94,7 @@ def api_urls(settings: UserSettings) -> list[str]:
 
 
 def _credential(call: Call, provider: str) -> stream.Credential:
-    """`provider` is the model provider that the stream names. pi calls none without a credential."""
+    """Tells who pays for `provider`, the model provider that the stream names. pi calls none without a credential."""
     if "--api-key" in call.args:
         return stream.Credential("api_key", "--api-key")
     saved = value_at(read_json(home(call.env).folder / "auth.json"), provider, "type")

@@ -78,7 +78,10 @@ class LogReplay:
 
 
 def stream_format_of(log: Path, name: str | None) -> str:
-    """A CLI's name or `text`. Older records do not `name` a declared provider's format, so its first line tells."""
+    """The format of a log: a CLI's name or `text`. `name` is the format or the agent that the record gives.
+
+    Older records do not give a declared provider's format, so the log's first line tells.
+    """
     if name in ("text", ECHO):
         return "text"
     if name and name in CLIS:

@@ -56,7 +56,7 @@ class ToolResult(NamedTuple):
 
     @property
     def has_failed(self) -> bool:
-        """Some CLIs take a command that ran for a success, whatever its exit code."""
+        """Whether the tool reported an error or an exit code other than 0, which some CLIs take for a success."""
         return bool(self.is_error or self._has_exited_badly)
 
     @property
@@ -92,7 +92,7 @@ class Denial(NamedTuple):
     id: Any = None
     """The id of the tool call."""
     arguments: Any = None
-    """They are given for a call that the stream has not shown as running."""
+    """The call's arguments, in case the stream has not shown the call as running."""
 
 
 class Retrying(NamedTuple):
@@ -127,7 +127,7 @@ class OverBudget(NamedTuple):
     """The CLI has stopped itself at the dollar limit that it was given."""
 
     answer_is_whole: bool = False
-    """It was the last message that passed the limit."""
+    """The limit was passed only by the final message, so the answer is complete."""
 
 
 class Recovered:
@@ -175,6 +175,7 @@ class Credential(NamedTuple):
     source: str | None = None
     """The name of the variable or file that holds it."""
     overrides_login: bool = False
+    """The user has a login too, but the CLI takes this key in its place."""
 
 
 class CliVersion(NamedTuple):

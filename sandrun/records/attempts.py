@@ -63,6 +63,7 @@ def as_short_line(text: str) -> str:
 
 
 def last_words_of(ended: NodeFinished) -> str:
+    """Returns the start of a node's output if that is text, for the note of an item."""
     if isinstance(ended.output, str):
         return ended.output[:_LONGEST_READ]
     return ""
@@ -85,6 +86,7 @@ class ItemRow:
         """The item's last commit, once its commits have landed."""
         self.error: ErrorInfo | None = None
         self.words = ""
+        """The text that `note` is made from if there is no error."""
 
     @property
     def note(self) -> str:
@@ -235,6 +237,7 @@ class ExecutionRecord:
         self.started: NodeStarted | None = None
         self.finished: NodeFinished | None = None
         self.last_seen: str | None = None
+        """The message of its latest activity, such as an agent's tool call."""
         self.session_id: str | None = None
         self.is_superseded = False
         """The execution failed a check, and a later round has run in its place."""
@@ -275,6 +278,7 @@ class Attempt:
         self.blocked: dict[str, HostBlocked] = {}
         """The first time that each host was blocked, by host."""
         self.usage: dict[str, UsageReported] = {}
+        """The latest report of each execution's usage, by path."""
         self.usage_by_key: dict[str, Usage] = {}
         self.questions: dict[str, QuestionAsked] = {}
         """The questions by the path of their node."""
@@ -286,6 +290,7 @@ class Attempt:
         self.node_outcomes: dict[str, Counter[str]] = defaultdict(Counter)
         """This and the two counts above are by node, however often it ran."""
         self.last_heard = started.time
+        """The time of the latest event."""
         self.forgotten_usage: dict[str, Usage] = defaultdict(Usage)
         """By node, the usage of the executions that a summary has no need to keep."""
         self._last_endings: dict[str, NodeFinished] = {}
@@ -303,7 +308,7 @@ class Attempt:
 
     @property
     def ended_at_a_limit(self) -> bool:
-        """Tells whether the attempt failed only because it came before the time that it knew to come back at."""
+        """Tells whether the attempt failed with a retryable error whose `retry_at` was yet to come, as at a limit."""
         ended = self.finished
         if not (ended and ended.status == "failed" and ended.error):
             return False
@@ -319,7 +324,7 @@ class Attempt:
 
     @property
     def seconds(self) -> float:
-        """An attempt that was cut off counts up to its last event."""
+        """How long the attempt took. One that was cut off counts up to its last event."""
         if self.finished:
             return self.finished.seconds
         return round(self.last_heard - self.started.time, 3)
@@ -416,7 +421,7 @@ class Attempt:
             self.item_totals[ended.node] += 1
 
     def _supersede_failed_check(self, execution: ExecutionRecord, ended: NodeFinished) -> None:
-        """A failed check ends only its round. Once the next round has ended the same work, it no longer counts."""
+        """Takes a failed check out of the counts once a later round has ended the same work."""
         if "#" not in ended.path:
             return
         work = without_round_numbers(ended.path)
@@ -432,7 +437,7 @@ class Attempt:
             self._failed_checks[work] = execution
 
     def _forget_previous_execution(self, latest: NodeFinished) -> None:
-        """Of a node in a loop, a summary needs only the last execution and the first few failures."""
+        """Drops the node's previous execution. Of a loop, a summary needs only the last and the first few failures."""
         earlier = self._last_endings.get(latest.node)
         self._last_endings[latest.node] = latest
         if earlier is None or earlier.path in (earlier.node, latest.path):

@@ -38,7 +38,7 @@ def _adapter(name: str) -> TypeAdapter[Event]:
 
 class JournalWriter:
     def __init__(self, descriptor: int, whole_bytes: int) -> None:
-        """What follows the first `whole_bytes` is a torn line, which would spoil the next."""
+        """Cuts the file to its first `whole_bytes`. What follows them is a torn line, which would spoil the next."""
         self._descriptor = descriptor
         self._size = whole_bytes
         os.ftruncate(descriptor, whole_bytes)
@@ -64,6 +64,7 @@ class JournalReader:
         self._path = path
         self._lines = 0
         self.whole_bytes = 0
+        """The size of the complete lines that have been read."""
         self.is_torn = False
 
     def __iter__(self) -> Iterator[Event]:
@@ -83,7 +84,7 @@ class JournalReader:
             raise RecordAccessError(f"{self._path} cannot be read: {error.strerror}") from None
 
     def _decode(self, line: bytes) -> Event | None:
-        """Returns None for a type of event that a later release added, or that only format 1 has."""
+        """Returns the line's event, or None for a type that a later release added or that only format 1 has."""
         try:
             fields: dict[str, Any] = json.loads(line)
             if self._lines == 1 and fields["format"] > FORMAT:
@@ -97,7 +98,7 @@ class JournalReader:
 
 
 def _without_reverted_changes(event: Event) -> Event:
-    """In format 1, a node also listed the files that changed while it ran, and changed back."""
+    """Drops the files that changed and changed back while a node ran, which format 1 listed among its changes."""
     if isinstance(event, NodeFinished) and any(each.before == each.after for each in event.changes):
         return replace(event, changes=tuple(each for each in event.changes if each.before != each.after))
     return event

@@ -80,7 +80,7 @@ class FinishedLeaf:
     """The leaf is an editing agent in a worktree. Its work is in the files, whatever has changed around it."""
     changes: list[dict[str, Any]] = field(default_factory=list)
     move: dict[str, Any] | None = None
-    """What a command did to the files and to HEAD. One that did either stands for no check."""
+    """With `changes`, what a command did to HEAD and to the files. One that changed either is not used as a check."""
 
 
 @dataclass(eq=False, repr=False)
@@ -90,6 +90,7 @@ class Progress:
     value: str | None = None
     """A digest of the item's value when it was last taken."""
     failures: int = 0
+    """How often the item has failed through its own fault, since it was reopened or its value changed."""
     is_reopened: bool = False
     worktrees: dict[str, tuple[str, str]] = field(default_factory=dict)
     """The folder and the branch of each worktree that is kept, by key."""
@@ -107,7 +108,7 @@ class Progress:
     """The paths of the nodes that are not idempotent, and that have begun but not ended well."""
 
     def keep_only_edits(self) -> None:
-        """Once a person has stepped in, all but the editing agents run again, as they may now give another result."""
+        """Forgets all leaves but the editing agents, as the others may give another result after a person's step."""
         self.leaves = {key: leaf for key, leaf in self.leaves.items() if leaf.is_editing}
 
 
@@ -236,7 +237,7 @@ class Memory:
             yield
 
     def holder_of(self, state: ItemState, run: str | None) -> str | None:
-        """Returns the run that an item is left to, if there is one."""
+        """Returns `run` if it still holds the item: it is live, or the item waits and the run's record still exists."""
         if run is None or state not in ("open", "waiting"):
             return None
         folder = self._store.folder(run)
@@ -309,7 +310,10 @@ class Memory:
 
 
 def _identity(workflow: Path, directory: Path) -> tuple[str, str]:
-    """Returns the repository and the file. All its trees share a memory, and so do all spellings of a path."""
+    """Returns the repository and the workflow file, which together name a memory.
+
+    All worktrees of a repository give the same pair, and so do all spellings of a path.
+    """
     workflow = workflow.resolve()
     tree = repository_of(directory)
     if tree is None:

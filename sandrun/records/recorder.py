@@ -54,6 +54,7 @@ class Recorder:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Turns an OSError in the block into the recorder's `failure`, and does not raise it."""
         try:
             yield
         except OSError as error:
@@ -170,13 +171,17 @@ class Log:
     def __init__(
         self, recorder: Recorder, file: str, tap: Callable[[bytes], None] | None = None, holds_back: bool = False
     ) -> None:
-        """With `holds_back`, all stays in memory until it is closed, as its secrets are not known before."""
+        """`tap` gets each masked piece as it is written.
+
+        With `holds_back`, all output stays in memory until `close`, for a node whose secrets are known only at its end.
+        """
         self._held: bytearray | None = None
         if holds_back:
             self._held = bytearray()
         self._holds_back = holds_back
         self._masks: set[str] = set()
         self.is_cut = False
+        """The output that was held back passed its limit, and the rest was dropped."""
         self._recorder = recorder
         self._file = file
         self._tap = tap
@@ -227,7 +232,10 @@ class Log:
 
     @property
     def whole(self) -> Stored:
-        """An ordinary log is seldom read, so a secret that is missing from it is no reason to run its node again."""
+        """The whole log as a stored value, which lists its masks only if the log was held back.
+
+        An ordinary log is seldom read, so a secret that cannot be restored in it is no reason to run its node again.
+        """
         if not self._holds_back:
             return Stored(self._file, self._size)
         return Stored(self._file, self._size, masks=tuple(sorted(self._masks)))

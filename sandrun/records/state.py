@@ -52,7 +52,7 @@ def owner_of(folder: str) -> str:
 
 
 def hand_over(folder: str, run_id: str) -> None:
-    """The owner is the text of a link, so that it is never half written."""
+    """Makes a run the owner of a worktree. The owner's id is the text of a link, so that it is never half written."""
     draft = Path(f"{folder}.{run_id}{OWNER_SUFFIX}")
     draft.unlink(missing_ok=True)
     draft.symlink_to(run_id)
@@ -138,7 +138,10 @@ class WorktreeRecords:
                 self.by_outer_check[ExecutionId(check, steps[:depth]).key].append(record)
 
     def merged_into(self, worktree: Worktree) -> str | None:
-        """Returns the branch that is to get a worktree's work. A target that the run has merged has handed it on."""
+        """Returns the branch that is to get a worktree's work.
+
+        If the run has merged the worktree's target into another branch, the work is followed there.
+        """
         outer = self.by_branch.get((worktree.repository, worktree.target or ""))
         if outer and outer.is_merged and outer.worktree.branch != worktree.branch:
             return self.merged_into(outer.worktree)
@@ -151,7 +154,7 @@ class WorktreeRecords:
 
 
 MOST_UNCOUNTED_ATTEMPTS = 1000
-"""So that even a loop that never waits comes to an end."""
+"""The most attempts that may end at a usage limit without counting, so that even a loop that never waits ends."""
 
 
 @dataclass(eq=False, repr=False)
@@ -189,6 +192,7 @@ class RunState:
         """By question id, the answers that wait for the next attempt."""
         self.is_live = False
         self.is_torn = False
+        """The journal ends in half a line, which no live runner is writing."""
         self.is_for_summary = False
         """A runner sets this, so that its state does not grow with the rounds and items that go by."""
         self._usage_of_items: dict[str, Usage] = {}
@@ -231,7 +235,7 @@ class RunState:
         self.attempts.append(Attempt(started, items, self.is_for_summary))
 
     def _end_acts(self, ended: NodeFinished) -> None:
-        """An act is over once it, or something around it, has succeeded or had its failure handled."""
+        """Drops each of `unfinished_acts` once its node, or one around it, has succeeded or had its failure handled."""
         for key in [key for key, holder in self._act_holders.items() if holder == ended.key]:
             if ended.status == "succeeded" or ended.handled:
                 del self.unfinished_acts[key]
@@ -351,7 +355,10 @@ def _main_execution(node: str, executions: list[ExecutionRecord]) -> ExecutionRe
 
 
 def status_if_not_run(around: str | None) -> NodeStatus:
-    """`around` is the status of the nearest node around it. If that has ended well, this one will never run."""
+    """Returns the status of a node that has not run, given that of the nearest node `around` it.
+
+    If the node around has ended well, this one will never run, and counts as skipped.
+    """
     if around in ("skipped", "succeeded"):
         return "skipped"
     return "pending"

@@ -56,7 +56,7 @@ class ToolCall:
 
 @dataclass(eq=False, repr=False)
 class ToolResult:
-    """Every call gets one, though not always as the next entry."""
+    """The result of the tool call with the same `number`. Every call gets one, though not always as the next entry."""
 
     number: int
     text: str
@@ -104,7 +104,7 @@ def read_transcript(folder: Path, execution: ExecutionRecord) -> Iterator[Entry]
 
 
 def is_agents_call(folder: Path, event: NodeStarted | NodeFinished) -> bool:
-    """The first records do not name the agent in an ending."""
+    """Tells whether an execution called an agent. The oldest records name none in an ending, so a prompt counts too."""
     return bool(event.folder and (event.agent or (folder / event.folder / "prompt.txt").exists()))
 
 

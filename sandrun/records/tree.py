@@ -67,7 +67,7 @@ class Totals:
 
 
 def _place_in_list(item: ExecutionTree) -> int:
-    """A backlog's items, whose paths do not tell, stay in the order in which they were taken."""
+    """Returns an item's index, to sort by. A backlog's items all get 0, to stay in the order they were taken in."""
     if item.record and ExecutionId.parse(item.record.key).items[-1].key:
         return 0
     return int(ExecutionId.parse(item.path).items[-1].name)
@@ -117,7 +117,10 @@ class _TreeBuilder:
         return ExecutionTree(execution.node, execution.path, execution.name, title, status, execution, seconds, usage)
 
     def _not_run(self, node: str, parent: ExecutionTree) -> ExecutionTree:
-        """The node is inside the same items and rounds as its parent. An earlier attempt may have run it."""
+        """Makes the entry of a node that this attempt did not reach, though an earlier attempt may have run it.
+
+        The node is inside the same items and rounds as its parent.
+        """
         path = name = key = node
         status = status_if_not_run(None)
         if parent.record:

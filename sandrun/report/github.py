@@ -1,4 +1,4 @@
-"""GitHub Actions: error annotations and the step summary. It works from the JSON result, as the harness has no more."""
+"""GitHub Actions: error annotations and the step summary, made from the JSON result, which is all the harness has."""
 
 import os
 import re
@@ -92,6 +92,7 @@ def _escaped(text: str, special: str) -> str:
 
 
 def _command(message: str, **properties: str) -> None:
+    """Prints an `::error` workflow command, with the message shortened until the whole line fits."""
     named = ",".join(f"{name}=" + _escaped(value, "%:,\n") for name, value in properties.items())
     message = message.strip()
     most = _ANNOTATION_CHARACTERS
@@ -112,7 +113,10 @@ def _two_ends(text: str, most: int = _MOST_CHARACTERS) -> str:
 
 
 def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:
-    """All text that is not sandrun's own is set as code, where GitHub reads no Markdown, HTML, link or mention."""
+    """Yields the Markdown of the step summary.
+
+    All text that is not sandrun's own is set as code, where GitHub reads no Markdown, HTML, link or mention.
+    """
     status = result["status"]
     yield f"### {_MARKS.get(status, '⚠️')} {_code(result['workflow'] or 'sandrun')} {status}\n"
     if result["run_id"]:
@@ -137,7 +141,7 @@ def _summary(result: dict[str, Any], error: ErrorInfo | None) -> Iterator[str]:
 
 
 def _node_table(nodes: dict[str, Any]) -> Iterator[str]:
-    """Nodes that failed are the first to get a row. What room is left goes to the items that failed."""
+    """Yields the table of nodes. Failed nodes get a row first, and what room is left goes to failed items."""
     listed = set(sorted(nodes, key=lambda name: nodes[name]["status"] != "failed")[:_MOST_ROWS])
     room = _MOST_ROWS - len(listed)
     yield "| Node | Status | Took | Usage |\n|---|---|---|---|"
@@ -177,7 +181,7 @@ def _failed_items(node: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _status(node: dict[str, Any]) -> str:
-    """A node inside the items of another has no one status."""
+    """Describes a node's status. A node inside the items of another has no one status, and gets counts instead."""
     if "items" in node:
         return f"{node['status']}; {describe_items(Counter(node['items']))}"
     if "outcomes" in node:
@@ -206,7 +210,7 @@ def _table_row(cells: Iterable[str]) -> str:
 
 
 def _code_cell(text: str) -> str:
-    """A bar would end the cell even inside code, so a broken bar takes its place."""
+    """Sets text as code in a table cell. A bar would end the cell even there, so a broken bar takes its place."""
     if not text:
         return ""
     return _code(text).replace("|", "¦")

@@ -23,7 +23,10 @@ _ROUTING_ARGS = ("--oss", "--profile", "-p", "model_provider", "--ignore-user-co
 
 
 def launch(call: Call) -> Launch:
-    """`allow` adds nothing: codex runs any command in its sandbox, and its own allow rules would lift that sandbox."""
+    """Makes the `codex exec` command, which leaves `allow` out.
+
+    codex runs any command in its sandbox anyway, and its own allow rules would lift that sandbox.
+    """
     # Its help calls -c deprecated, but `exec` ignores -a and has no other flag for these two settings.
     argv = ["codex", "exec", "--json", "-c", 'approval_policy="never"', "-s", _SANDBOXES[call.permissions]]
     # A login shell would reset PATH, and so lose the virtual environment in which the checks run.
@@ -39,14 +42,17 @@ def launch(call: Call) -> Launch:
 
 
 def inner_sandbox_probe(permissions: Permissions | None, args: Sequence[str]) -> list[str] | None:
-    """codex keeps to its permissions through a sandbox of its own, which a container's engine may forbid."""
+    """A command that tests whether codex's own sandbox can start, or None if the call does not use that sandbox.
+
+    codex keeps to its permissions through the sandbox, which a container's engine may forbid.
+    """
     if permissions == "full" or re.search(_WITHOUT_ITS_SANDBOX, " ".join(args)):
         return None
     return ["codex", "sandbox", "--", "/bin/sh", "-c", ":"]
 
 
 def attach(request: AttachRequest) -> list[str]:
-    """The sandbox's mode is kept, as codex refuses `--add-dir` without it."""
+    """Makes the `codex resume` command. It keeps the sandbox's mode, without which codex refuses `--add-dir`."""
     flags = request.kept_flags(
         "--model",
         "--profile",

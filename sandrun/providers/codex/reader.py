@@ -67,7 +67,10 @@ KIND_OF_CODE: Mapping[str, FaultKind] = {
     "bio_policy": "incomplete",
     "cyber_policy": "incomplete",
 }
-"""`usage_limit_exceeded` is left out, as it stands both for spent credit and for a spent window."""
+"""The kind of each error code in a session file.
+
+`usage_limit_exceeded` is left out, as it stands both for spent credit and for a spent usage window.
+"""
 
 _CUT = "stream disconnected before completion: "
 # Each is matched at the start, as the server's own text may follow.
@@ -94,6 +97,7 @@ class CodexReader(Reader):
         self._failure: str | None = None
         self._answer: str | None = None
         self._owes_answer = False
+        """The model has said what it will do, and has given no answer yet."""
         self._ran_a_command = False
         self._sandbox_error: str | None = None
         # A retry's notice comes on stdout and the end of its wait on stderr, so either may be first.
@@ -147,7 +151,7 @@ class CodexReader(Reader):
         yield stream.Message(text)
         if is_commentary:
             self._owes_answer = self._answer is None
-            yield stream.Working()  # So a signal in it does not count.
+            yield stream.Working()  # So a completion signal in the commentary does not count.
         elif text.strip():
             self._answer = text
             self._owes_answer = False
@@ -204,7 +208,10 @@ class CodexReader(Reader):
         return self._notice_with_sleep() or notice
 
     def _notice_with_sleep(self) -> stream.Retrying | None:
-        """A retry of which both halves have come. Those of subagents are only in the log, and stall nothing."""
+        """A retry with its wait, once both its notice on stdout and its wake time on stderr have come.
+
+        A subagent's retries show only on stderr, so they are never reported, and count as no stall.
+        """
         for retry in self._notices.keys() & self._wake_times.keys():
             wakes_at = self._wake_times.pop(retry)
             wait = wakes_at - time.time()
@@ -353,7 +360,10 @@ def _began(thread: str) -> float:
 
 
 def _reset(limits: Any, named: float | None) -> float | None:
-    """The last reset of the windows that are spent, or else the exact time of the one that the message names."""
+    """When a rate limit resets, given the usage windows in `limits` and the reset that the message has `named`.
+
+    That is the last reset of the windows that are spent or that reset in the named minute, and otherwise `named`.
+    """
     resets = []
     for window in (field_of(limits, "primary"), field_of(limits, "secondary")):
         at = number(field_of(window, "resets_at"))
@@ -386,7 +396,10 @@ def fault_in(message: str) -> Fault | None:
 
 
 def _end_of_reset_minute(message: str, zone: tzinfo | None) -> float | None:
-    """codex drops the seconds, so only by the end of the minute that it names is the limit sure to have reset."""
+    """The end of the minute in which a message says that a limit resets, in Unix seconds.
+
+    codex drops the seconds, so only by then is the limit sure to have reset.
+    """
     named = re.search(_RESET_TIME, message)
     if named:
         date, year, clock = named.groups()

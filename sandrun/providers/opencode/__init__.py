@@ -87,7 +87,10 @@ def launch_2(call: Call) -> Launch:
 
 
 def _rules_2(call: Call) -> dict[str, list[Any]]:
-    """Permissions take a tool from the model's list. Policies hold even where an agent's own rules allow it."""
+    """The `permissions` and `policies` for OpenCode 2's config, which carry the same rules.
+
+    Permissions take a tool from the model's list. Policies hold even where an agent's own rules allow the tool.
+    """
     edit_rules = {
         "read-only": {"*": "deny"},
         "edit": {"*": "allow", "/*": "deny", f"{call.artifacts}/*": "allow"},
@@ -122,7 +125,7 @@ def _session_and_rights(call: Call) -> list[str]:
 
 
 def _shell_rules(call: Call) -> dict[str, str]:
-    """opencode parses a command line, and holds each command in it to the last pattern that matches."""
+    """Maps patterns to `allow` or `deny`. For each command in a line, opencode takes the last pattern that matches."""
     denied = {f"{command} *": "deny" for command in call.deny}
     if call.permissions == "full":
         return denied
@@ -164,7 +167,10 @@ def home_1(env: Mapping[str, str]) -> CliHome:
 
 
 def home_2(env: Mapping[str, str]) -> CliHome:
-    """OpenCode 2 copies auth.json into its database of sessions, which a sandbox keeps with the run's record."""
+    """The home of OpenCode 1 without its logins, which a sandbox must not get.
+
+    OpenCode 2 copies auth.json into its database of sessions, which a sandbox keeps with the run's record.
+    """
     advice = "OpenCode 2 keeps its logins among your sessions, so export an API key, such as OPENCODE_API_KEY"
     return home_1(env)._replace(logins=(), subscriptions=(), login_advice=advice)
 
@@ -231,7 +237,7 @@ PROVIDER = Provider(
     allow_problem=allow_problem,
     for_version=for_version,
 )
-# OpenCode 2 announces each wait, so it needs no alarm.
+# OpenCode 2 announces each wait, so it needs no `shows_recovery`, by which silence counts as a stall.
 _VERSION_2 = PROVIDER._replace(
     launch=launch_2,
     attach=attach_2,

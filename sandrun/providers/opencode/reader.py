@@ -65,7 +65,7 @@ class OpencodeReader(Reader):
     def __init__(self) -> None:
         self._in_step = False
         self._step_began = self._failed_at = 0.0
-        """The two pipes may be read out of order, so these tell which of a step and an error came last."""
+        """When the last step began and the last error came. They give the order, which stdout and stderr may lose."""
         self._is_retrying = False
         self._has_broken = False
         self._has_plugin = False
@@ -119,7 +119,10 @@ class OpencodeReader(Reader):
         self._texts = []
 
     def _start_step(self) -> Iterator[stream.StreamEvent]:
-        """OpenCode 1 starts a step once the API begins to answer, and then nothing until the answer is whole."""
+        """Begins a step, which may show that the last one broke off, or that a retry got through.
+
+        OpenCode 1 starts a step once the API begins to answer, and then prints nothing until the answer is whole.
+        """
         if self._in_step and not self._has_plugin:
             yield self._broken("the model's stream broke off")
         if self._is_retrying and self._step_began >= self._failed_at:
@@ -259,6 +262,9 @@ def _tool(name: str, state: dict[str, Any]) -> Iterator[stream.StreamEvent]:
 
 
 def _has_stand_in(tool: str, error: str) -> bool:
-    """Each model is offered only some of the editing tools; asking for another is a slip, not a denial."""
+    """Whether the error lists another editing tool that the model could have used.
+
+    Each model is offered only some of the editing tools, so asking for another is a slip and not a denial.
+    """
     offered = re.findall(r"\w+", error.partition("Available tools:")[2])
     return tool != "bash" and any(name in offered for name in ("edit", "apply_patch"))

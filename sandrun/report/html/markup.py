@@ -24,7 +24,7 @@ from sandrun.text import plural
 _ESCAPED_OPENING = re.compile(f"({re.escape(MASK_OPENING)}):+")
 _SHORT = 300
 MARGIN = 8192
-"""Masked beyond each cut and then dropped, as a part of a secret would not be recognised."""
+"""How much text beyond each cut is masked and then dropped, as a part of a secret would not be recognised."""
 
 
 def tag(name: str, classes: str, *inside: str) -> str:
@@ -63,7 +63,10 @@ def sign(status: str) -> str:
 
 
 class Texts:
-    """Each method but `masked` returns HTML. The masker must know all its secrets by the first call."""
+    """Turns a record's text into masked and escaped HTML. Only `masked` returns plain text.
+
+    The masker must know all its secrets by the first call.
+    """
 
     def __init__(self, masker: Masker) -> None:
         self._masker = masker
@@ -79,7 +82,10 @@ class Texts:
         return without_credentials(plain)
 
     def _mask(self, text: str) -> str:
-        """Nothing is ever restored from the page, so the masks that the record has already need no second colon."""
+        """Masks secrets, and leaves the masks that the record has already as they were.
+
+        The masker gives those a second colon so that they are never restored, which a page does not need.
+        """
         text = self._masker.mask_text(text)
         if "::" not in text:
             return text
@@ -158,7 +164,7 @@ class _Step(NamedTuple):
 
 
 class TranscriptHtml:
-    """Of a transcript longer than `most` characters, it keeps the start, the end and the failures between them."""
+    """Draws a transcript. Of one over `most` characters, it keeps the start, the end and the failures between them."""
 
     def __init__(self, texts: Texts, log: Path, most: int) -> None:
         self._texts = texts
@@ -207,7 +213,10 @@ class TranscriptHtml:
         return self._texts.gap(steps, self._log)
 
     def _steps(self, entries: Iterable[Entry]) -> Iterator[_Step]:
-        """A call keeps its place until its result comes, unless very much comes in between."""
+        """Yields the HTML of each message, note and tool call with its result.
+
+        A call keeps its place in the order until its result comes, unless very much comes in between.
+        """
         calls: dict[int, ToolCall] = {}
         queue: dict[int, _Step | None] = {}
         # In the queue a tool call goes by its number, and any other step by a negative one.
@@ -306,7 +315,7 @@ def _most_files(most: int) -> int:
 
 
 def _shares(diffs: list[FileDiff], room: int) -> list[int]:
-    """The small changes take what they need first, so that a lock file cannot crowd out a line of source."""
+    """Shares `room` characters among the diffs. Small ones come first, so that a lock file cannot crowd out source."""
     needs = [len(diff.hunks) + _LINE_COST * (diff.hunks.count(b"\n") + 1) for diff in diffs]
     shares = [0] * len(diffs)
     for served, index in enumerate(sorted(range(len(diffs)), key=needs.__getitem__)):

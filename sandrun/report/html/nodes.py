@@ -25,11 +25,12 @@ class NodesHtml:
         self._texts = texts
         self._bodies = bodies
         self._unplaced: dict[str, list[Work]] = defaultdict(list)
+        """By key, the work that no node of the tree has shown yet."""
         for work in works:
             self._unplaced[work.record.key].append(work)
         self._failures_to_open = _MOST_OPEN_FAILURES
         self._failed_tool_calls = 0
-        """The count over all nodes so far. It grows by those inside a node while that is put together."""
+        """A running count over the nodes drawn so far. A node's own count is how much this grows while it is drawn."""
 
     def of(self, root: ExecutionTree) -> str:
         rows = [self._node(child) for child in root.children]
@@ -173,7 +174,7 @@ def _loop_notes(tree: ExecutionTree) -> list[str]:
 
 
 def _check_notes(tree: ExecutionTree) -> list[str]:
-    """A check that failed is told by the error of its node."""
+    """Returns a note if the node's check passed. A failed check needs none, as the node's error tells of it."""
     for child in tree.children:
         ended = child.finished
         if child.record and ended and ended.section == "check" and ended.status == "succeeded":

@@ -31,7 +31,7 @@ class OutcomeHtml:
         self._journal = folder / "events.jsonl"
         self._latest = {work.record.path: work for work in works if work.attempt is state.attempts[-1]}
         self._anchors = {work.record.key: work.anchor for work in works}
-        """A reused node leads to the attempt that ran it."""
+        """The anchor of each execution's latest work, by key. So a reused node links to the attempt that ran it."""
         self._by_key = {work.record.key: work for work in self._latest.values()}
 
     def card(self) -> str:
@@ -131,7 +131,7 @@ class OutcomeHtml:
         yield self._listed("Failed but handled", handled)
 
     def _ended_only_a_round(self, work: Work) -> bool:
-        """A failed check in a loop is how the loop works. If the loop runs out, that is the failure."""
+        """Tells whether a failure only ended a round of a `repeat`, which is how a loop works and is no trouble."""
         around: Work | None = work
         while around and around.record.finished and around.record.finished.status == "failed":
             if around.record.finished.handled == "repeat":
@@ -194,7 +194,7 @@ class ItemsHtml:
         return section(heading, self._landed(items), self._table(items), *notes, classes="card stack")
 
     def _table(self, items: list[dict[str, Any]]) -> str:
-        """If the trouble lies elsewhere, all rows are folded, so that the outcome below them is in sight."""
+        """Draws the rows. If all items succeeded but the run did not, all are folded, to keep the outcome in sight."""
         rows = [self._row(item) for item in items[:_MOST_ROWS]]
         if self._state.status != "succeeded" and all(map(_has_succeeded, items)):
             return folding("more", plural(len(rows), "item"), tag("div", "items", *rows))
@@ -217,7 +217,7 @@ class ItemsHtml:
         return tag("code", "", self._texts.line(shlex.join(["sandrun", *words]), 1000))
 
     def _landed(self, items: list[dict[str, Any]]) -> str:
-        """Their rows come last, and on a phone those are below the first screen."""
+        """Names the items that have landed, as their rows come last, and on a phone are below the first screen."""
         landed = [item["path"] for item in items if _state_of(item) == "landed"]
         if len(landed) in (0, len(items)):
             return ""
@@ -228,6 +228,7 @@ class ItemsHtml:
         return tag("p", "succeeded", sign("succeeded"), "<b>Landed:</b> ", self._texts.line(names, 1000))
 
     def _rank(self, item: dict[str, Any]) -> tuple[int, bool, bool]:
+        """Orders items by state. Within a state, those that this run worked on and those with changed tests lead."""
         path = item["path"]
         return list(_SIGNS).index(item["state"]), self._anchors[path] is None, path not in self._changed_tests
 

@@ -41,7 +41,7 @@ from sandrun.report.words import (
 from sandrun.text import as_text, plural
 
 OPENING = "<!doctype html>\n<!-- sandrun report -->\n"
-"""By this an earlier report is told from another file."""
+"""How every report begins, which tells an earlier report from any other file."""
 
 _MOST_ROWS = 50
 _MOST_LEARNT_SECRETS = 1000
@@ -169,7 +169,7 @@ _THINNEST = 0.3
 
 
 def timeline_html(texts: Texts, state: RunState, works: Sequence[Work]) -> str:
-    """All attempts have one scale, and the waits between them are only told."""
+    """Draws a chart for each attempt, all to one scale. A wait between two attempts is a line of text."""
     by_attempt: dict[Attempt, list[Work]] = defaultdict(list)
     for work in works:
         by_attempt[work.attempt].append(work)
@@ -255,6 +255,7 @@ def _in_lanes(works: list[Work]) -> Iterator[tuple[int, Work]]:
 
 
 def _bars(texts: Texts, works: list[Work], around: set[str | None], scale: float) -> str:
+    """Draws one row of the chart. `around` has the keys of work with other work inside, and `scale` is in seconds."""
     placed = list(_in_lanes(works))
     lanes = 1 + max(lane for lane, _ in placed)
     height = min(_TALLEST_ROW, _BAR_HEIGHT + 6 * (lanes - 1))
