@@ -54,7 +54,9 @@ class LiveView(Display):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self._is_due = False
+        """An event has already set the timer for the next frame."""
         self._frame_cost = 0.0
+        """The CPU seconds that the last frame took."""
 
     def on_event(self, event: Event) -> None:
         if isinstance(event, AttemptFinished):
@@ -137,7 +139,10 @@ def _colour(row: Row) -> str:
 
 
 def _most_urgent(rows: list[Row], room: int) -> list[Row]:
-    """Chooses what is running or has failed, then its neighbours. A row's parent is never less urgent than it."""
+    """Chooses the `room` rows to show: what is running or has failed, and then its neighbours.
+
+    A row is never more urgent than its parent, so it is not shown without it.
+    """
     if len(rows) <= room:
         return rows
     urgency: dict[Row | None, int] = {}

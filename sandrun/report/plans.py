@@ -55,7 +55,7 @@ _HEADINGS: dict[Section, str] = {"finally": "finally", "branch": "on error"}
 
 
 def _traits(node: GraphNode) -> list[str]:
-    """Returns what the node is, and then its keys from the outside in."""
+    """Returns the node's kind or agents, and then a phrase for each key that wraps it, from the outside in."""
     spec = node.spec
     kind = " or ".join(node.providers) or spec.label
     if spec.kind == "check":
@@ -137,7 +137,7 @@ def _tree(blocks: Blocks, indent: str) -> Iterator[str]:
 
 
 def _blocks(node: GraphNode) -> Blocks:
-    """A `uses` node has its own error branch, but its `nodes` and `finally` are those of the file that it uses."""
+    """Returns the blocks to draw under a node. A `uses` node has those of its file, and its own error branch."""
     return {**node.blocks, **node.body.blocks}
 
 

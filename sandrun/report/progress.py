@@ -58,6 +58,7 @@ class Spending:
         self.unpriced_calls = 0
 
     def add(self, usage: Usage, sign: int) -> None:
+        """Adds the usage if `sign` is 1, and takes it back if it is -1."""
         self.tokens += sign * usage.tokens
         self.usd += sign * usage.known_usd
         self.notional_usd += sign * usage.notional_usd
@@ -87,6 +88,7 @@ class Row:
         self.ended: NodeFinished | None = None
         self.heard: NodeHeard | None = None
         self.size: int | None = None
+        """How many items it has, or how many rounds at most."""
         self.outcomes: Counter[str] = Counter()
         """How its items or rounds have ended."""
         self.retries = 0
@@ -131,7 +133,7 @@ class Row:
         return line
 
     def silence(self, now: float) -> str:
-        """Says how long it has been quiet, against its limit."""
+        """Returns words such as `idle 12s of 5m`, or nothing if the process has only just shown life."""
         if self.heard is None or now - self.heard.time < _QUIET_SECONDS:
             return ""
         state = "done, yet to exit" if self.heard.has_finished else "idle"
@@ -183,11 +185,12 @@ class Board:
             self._update(self.running[event.key], event)
 
     def _expect(self, parent: Row, nodes: list[GraphNode], suffix: str) -> None:
+        """Adds a pending row for each node. `suffix` is the part of their paths that names the items and rounds."""
         for node in nodes:
             parent.children[node.id + suffix] = Row(node.id, node.id + suffix, parent)
 
     def _row_of(self, event: NodeStarted | NodeFinished) -> Row | None:
-        """Returns None for a node inside a group that is reused whole."""
+        """Finds or makes the event's row. Returns None for a node inside a group that is reused whole."""
         parent = self.root if event.parent is None else self.running.get(event.parent)
         if parent is None and event.key in self.running:
             return self.running[event.key]
@@ -402,6 +405,7 @@ class Display:
         raise NotImplementedError
 
     def refresh_in(self, seconds: float) -> None:
+        """Sets the timer anew, or stops it if `seconds` is infinite."""
         if self._timer:
             self._timer.cancel()
         if seconds < math.inf:
@@ -440,7 +444,7 @@ class Heartbeat(Display):
 
 
 def _describe_running(row: Row, now: float) -> str:
-    """A group gets no description, as the nodes inside it have their own."""
+    """Says how far a running row has got. It is empty for a group, whose nodes have their own lines."""
     if row.started is None:
         return ""
     if row.size and row.started.kind == "repeat":

@@ -38,7 +38,7 @@ def questions_json(state: RunState, attempt: Attempt) -> list[dict[str, Any]]:
 
 
 def quoted(text: str) -> str:
-    """Each line is marked, so that none can pass for sandrun's own."""
+    """Puts a bar before each line, so that none can pass for sandrun's own."""
     return "\n".join(f"  | {line}".rstrip() for line in without_controls(text).splitlines())
 
 
@@ -47,7 +47,10 @@ def diff_rows(changes: str, diff: str | None) -> list[tuple[str, object]]:
 
 
 def format_questions(questions: Sequence[dict[str, Any]], run_id: str, most: int | None = ROWS_IN_A_SUMMARY) -> str:
-    """Takes the questions' JSON. `most` cuts a very long one short, and all after the first `most` to a line."""
+    """Formats the entries of `questions_json`.
+
+    The first `most` are cut only if very long, and later ones to a line. With None, all are shown whole.
+    """
     listed = questions
     if most:
         listed = questions[:_MOST_QUESTIONS]

@@ -24,7 +24,7 @@ def refusal_json(error: ErrorInfo, status: str = "refused") -> dict[str, Any]:
 
 
 def _empty_result() -> dict[str, Any]:
-    """Every result has all these keys, so that a script need not test for them."""
+    """Returns the keys that every result has, so that a script need not test for them."""
     return {
         "format": RESULT_FORMAT,
         "run_id": None,
@@ -48,6 +48,7 @@ def _empty_result() -> dict[str, Any]:
 
 
 def run_json(state: RunState) -> dict[str, Any]:
+    """Returns the run's entry in `sandrun runs --json`."""
     created = state.created
     last = state.last_attempt
     finished = last and last.finished

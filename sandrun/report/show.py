@@ -137,7 +137,7 @@ def _put_failure(state: RunState, attempt: Attempt, folder: Path) -> None:
 
 
 def _two_ends(output: str, command: str) -> str:
-    """A fan-out's output has a line or more for each item, which would bury the rest."""
+    """Cuts the middle out of a long output, such as a fan-out's, which would bury the rest of the screen."""
     lines = output.split("\n")
     if len(lines) > 3 * MOST_LISTED:
         kept = MOST_LISTED // 2
@@ -198,14 +198,17 @@ def _rows_inside(tree: ExecutionTree, lead: str | None, in_full: bool) -> Iterat
 
 
 def _is_backlog_item(tree: ExecutionTree, parent: ExecutionTree) -> bool:
-    """The table of items says what became of such an item. Its rounds and checks would bury that."""
+    """Tells whether the row is a backlog's item. The table of items covers it, so the rows inside it are hidden."""
     if tree.node != parent.node or tree.record is None or not ends_in_item(tree.path):
         return False
     return ExecutionId.parse(tree.record.key).items[-1].key is not None
 
 
 def _folded(tree: ExecutionTree) -> Iterator[ExecutionTree | list[ExecutionTree]]:
-    """Of many items or rounds, the first, the last and those that went worst keep their rows."""
+    """Yields the children, with each stretch of items or rounds that shares one row as a list.
+
+    Of many items or rounds, the first, the last and those that went worst keep their own rows.
+    """
     passes = [child for child in tree.children if child.node == tree.node]
     hidden: set[ExecutionTree] = set()
     if len(passes) > MOST_LISTED:
@@ -236,7 +239,7 @@ def _row(tree: ExecutionTree, parent: ExecutionTree) -> list[str]:
 
 
 def _title(tree: ExecutionTree, parent: ExecutionTree) -> str:
-    """A row with nothing below it has its whole path, so that it can be copied into a command."""
+    """Returns a row's name. One with nothing below it has its whole path, which can be copied into a command."""
     if tree.node != parent.node:
         return tree.path
     if ends_in_item(tree.path):
@@ -282,7 +285,7 @@ def waits_of(state: RunState) -> list[Wait]:
 
 
 def wait_rows(state: RunState) -> Rows:
-    """The longest come first."""
+    """Lists the longest pauses between attempts, the longest first."""
     waits = sorted(waits_of(state), key=lambda wait: wait.seconds, reverse=True)
     rows: Rows = [("waited", str(wait)) for wait in waits]
     return first_few(rows, ROWS_IN_A_SUMMARY, f"sandrun report {state.created.run_id}")

@@ -99,7 +99,7 @@ def put_execution(state: RunState, attempt: Attempt, execution: ExecutionRecord,
 
 
 def _error_rows(error: ErrorInfo, attempt: Attempt, execution: ExecutionRecord) -> Rows:
-    """An error that came from a node inside this one gets a single line, as that node tells it in full."""
+    """Describes an error. One from a node inside this one gets a single line, as that node tells it in full."""
     rows: Rows = [("error", one_line(describe_cause(error)))]
     if error.node == execution.path:
         rows = [
@@ -114,6 +114,7 @@ def _error_rows(error: ErrorInfo, attempt: Attempt, execution: ExecutionRecord) 
 
 
 def _run_rows(folder: Path, execution: ExecutionRecord) -> Iterator[tuple[str, object]]:
+    """Yields the tool calls, and a row for each run if the execution ran its program several times."""
     runs = list(runs_of(execution))
     if not runs:
         yield "tools", _tool_calls(read_transcript(folder, execution))
@@ -161,7 +162,7 @@ def _describe_result(result: ToolResult) -> str:
 
 
 def _changed_files(ended: NodeFinished | None, diff: Path | None) -> str:
-    """A question changes nothing itself, but its diff has all that it is about."""
+    """Lists the changed files with their counts of lines. An `ask` node changes none, so it has those of its diff."""
     marks: dict[str, str] = {}
     if ended:
         for change in ended.changes:
@@ -232,7 +233,7 @@ class Run(NamedTuple):
 
 
 def runs_of(execution: ExecutionRecord) -> Iterator[Run]:
-    """Yields nothing for an execution that ran only once."""
+    """Yields each time that the execution ran its program, or nothing if it did so only once."""
     if len(execution.starts) < 2:
         return
     used = Usage()
@@ -379,4 +380,5 @@ def _parts_of(entry: Entry | Tally) -> tuple[str, str, bool]:
 
 
 def _hanging(text: str) -> str:
+    """Masks the text, and indents the lines after its first so that they clear the column of labels."""
     return _LINE_START.sub(f"\n{_HANG}", with_guesses_masked(text))

@@ -81,7 +81,7 @@ def _handled_failure_rows(attempt: Attempt) -> Rows:
 
 
 def _worktree_rows(state: RunState) -> Rows:
-    """All that was merged shares one row. Any other worktree has its own, as someone may want to go there."""
+    """Returns one row for all merged worktrees, and one for each other, as someone may want to go there."""
     records = state.worktrees.by_folder.values()
     rows: Rows = []
     merged = [each for each in records if each.is_merged]
@@ -95,7 +95,7 @@ def _worktree_rows(state: RunState) -> Rows:
 
 
 def _usage_rows(state: RunState) -> Rows:
-    """Each node that used tokens has a row, unless they are many. The total has one if it says more."""
+    """Returns a row for each node that used tokens, unless they are many, and the total if it says more."""
     used = {node: usage for node, usage in state.usage_by_node().items() if usage.tokens}
     total = state.usage
     rows: Rows = []

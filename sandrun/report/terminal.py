@@ -82,7 +82,7 @@ class _Stderr:
 
     @contextmanager
     def holding_back(self) -> Iterator[None]:
-        """While a person types: there is no footer, and all but `write_now` is kept until they have finished."""
+        """Removes the footer and holds back each `write` until the block ends, so that a person can type."""
         self.write("", footer=())
         self._held = []
         try:
@@ -93,6 +93,7 @@ class _Stderr:
             self.write(held)
 
     def write(self, above: str, footer: Sequence[str] | None = None) -> None:
+        """Prints `above` and redraws the footer below it. A `footer` of None keeps the present one."""
         if self._held is None:
             self.write_now(above, footer)
         elif len(self._held) < _MOST_HELD_WRITES:
@@ -130,7 +131,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def never_waiting() -> Iterator[None]:
-    """Inside it, a reader of stderr that stalls holds nothing up. What it has not taken is written at the end."""
+    """Keeps a stalled reader of stderr from holding up the block. What it has not taken is written at the end."""
     try:
         with OUTLETS.deferring():
             yield
@@ -140,7 +141,7 @@ def never_waiting() -> Iterator[None]:
 
 
 def put(chunks: Iterable[str]) -> None:
-    """Prints data on stdout. It is exact, but where a terminal or a CI runner may be reading and would act on it."""
+    """Prints data on stdout. It is changed only where a terminal or a CI runner may be reading and would act on it."""
     if os.isatty(_STDOUT):
         chunks = map(without_controls, chunks)
     if _ci_acts_on_output() and not stat.S_ISREG(os.fstat(_STDOUT).st_mode):

@@ -45,7 +45,10 @@ Rows = list[tuple[str, object]]
 
 
 def describe_cost(usage: Usage, shared_by: int = 1) -> str:
-    """Returns `$0.0420`, `at least $0.0420` or `unknown`, or nothing if nothing was used."""
+    """Returns `$0.0420`, `at least $0.0420` or `unknown`, or nothing if nothing was used.
+
+    The cost is divided by `shared_by`, which gives a mean.
+    """
     if not _has_cost(usage):
         if usage.tokens or usage.at_least:
             return "unknown"
@@ -77,6 +80,7 @@ def usage_json(usage: Usage) -> dict[str, Any]:
 
 
 def notional_mark(notional_usd: float, usd: float) -> str:
+    """Returns the remark for a cost of `usd`, of which nobody is billed `notional_usd`."""
     if notional_usd < _ROUNDING_USD:
         return ""
     if usd - notional_usd < _ROUNDING_USD:
@@ -335,6 +339,7 @@ def way_on(state: RunState) -> str:
 
 
 def given_rows(given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields a label and a text for each thing that a node was given, such as its command or its prompt."""
     for name, value in given.items():
         if name == "argv":
             yield "command", shlex.join(value)

@@ -63,7 +63,7 @@ class Finality:
         self._known: dict[Record, Outlasts] = {}
 
     def of(self, key: str) -> Outlasts:
-        """An execution is as final as those around it."""
+        """Returns the changes that the execution outlasts, which include all that those around it outlast."""
         outlasts = Outlasts.NOTHING
         for each in (key, *self._history.executions.around(key)):
             record = self._history.records.last_resolved.get(each)
@@ -265,6 +265,7 @@ def _verdict_on_its_tree(work: Work, request: Request) -> Verdict:
 
 
 def _verdict_in_a_new_tree(work: Work) -> Verdict:
+    """Decides whether a command that may have been set-up runs again, as its tree has lost git's ignored files."""
     if work.node.says_idempotent:
         return Verdict("run again", "its tree is new, and it says `idempotent: true`", "outdate")
     return Verdict("reuse", NOT_SET_UP_AGAIN)
@@ -316,6 +317,7 @@ class Predecessors:
         self._by_item: dict[tuple[GraphNode, int], dict[Step | None, set[Steps]]] = {}
 
     def precede(self, execution: ExecutionId) -> bool:
+        """Tells whether any of the indexed executions comes before `execution`."""
         node = self._nodes[execution.node]
         steps = _items_and_rounds(execution)
         for earlier in self._by_node:
@@ -326,6 +328,7 @@ class Predecessors:
         return False
 
     def _in_the_same_item(self, node: GraphNode, shared: Steps) -> set[Steps]:
+        """Returns the steps of the node's indexed executions in the first item of `shared`, cut to its length."""
         depth = len(shared)
         if (node, depth) not in self._by_item:
             by_item: dict[Step | None, set[Steps]] = defaultdict(set)

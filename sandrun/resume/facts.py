@@ -102,6 +102,7 @@ class FactFinder:
                     self._stale[record.event.key] = "the files have changed"
 
     def _is_check(self, record: Record) -> bool:
+        """Tells whether the execution is a check, or a command that stands in for one and passed with no change."""
         event = record.event
         has_passed = event.status == "succeeded" and not (event.changes or event.move)
         return event.section == "check" or (has_passed and event.node in self._attempt.definitions.implied_checks)
@@ -261,6 +262,7 @@ class Rehearsal:
         self._has_run = True
 
     def reaches(self, key: str) -> bool:
+        """Tells whether the walk got as far as the execution. If there was no rehearsal, it is assumed to."""
         return not self._has_run or key in self._entered
 
     def leaves_out(self, key: str) -> bool:
@@ -374,7 +376,7 @@ def second_tries(attempt: AttemptContext) -> dict[str, str]:
     history = attempt.history
     reasons = _read_by_the_failed_node(attempt)
     if attempt.options.retries_failed:
-        reasons |= dict.fromkeys(_asked_for(attempt), "it had failed")
+        reasons |= dict.fromkeys(_retried_by_flag(attempt), "it had failed")
     tries = {}
     for record, reason in reasons.items():
         failed_check = next((each for each in record.children if each.event.section == "check"), None)
@@ -394,7 +396,7 @@ def _handled_failures(attempt: AttemptContext) -> list[Record]:
     ]
 
 
-def _asked_for(attempt: AttemptContext) -> list[Record]:
+def _retried_by_flag(attempt: AttemptContext) -> list[Record]:
     """Returns the failures that `--failed` retries. One that only told a loop to go on is not among them."""
     history = attempt.history
     definitions = attempt.definitions

@@ -36,7 +36,7 @@ _OPENING = "***[secret:"
 def dependencies_like(
     then: Mapping[str, str], attempt: AttemptContext, node: GraphNode, scope: Scope, in_full: bool
 ) -> dict[str, str] | None:
-    """Returns what 0.3 would record as `saw` now, if it recorded `then` and the node is defined as it was."""
+    """Returns the dependencies that 0.3 would record now, or None if the definition is no longer that in `then`."""
     for saw in _dependencies(attempt, node, scope, in_full):
         if saw["definition"] == then["definition"]:
             return saw
@@ -66,6 +66,7 @@ def recovery_stamp(attempt: AttemptContext, node: GraphNode, scope: Scope, key: 
 
 
 def is_same_act(fingerprint: str, attempt: AttemptContext, node: GraphNode, scope: Scope) -> bool:
+    """Tells whether 0.2 or 0.3 would now give the node's act this fingerprint."""
     in_0_3 = (digest(sorted(saw.items())) for saw in _dependencies(attempt, node, scope, in_full=False))
     return fingerprint in in_0_3 or has_fingerprint(fingerprint, attempt, node, scope, in_full=False)
 
@@ -80,7 +81,7 @@ def recorded_item_name(attempt: AttemptContext, node: GraphNode, scope: Scope, i
 
 
 class _Definitions(Definitions):
-    """In format 1, the agent and model were part of a definition, and a node's `args` replaced the defaults'."""
+    """Describes nodes as format 1 did: the agent and model count, and a node's `args` replace the defaults'."""
 
     def as_data(self, node: GraphNode, in_full: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
         data = super().as_data(node, in_full, inner_digest)
@@ -99,7 +100,7 @@ class _Definitions(Definitions):
 
 
 class _DefinitionsBeforeChecks(_Definitions):
-    """A `check` that was added since has changed the default of `on_denied` for the agents that it judges."""
+    """Describes agents as they were before a `check` was added, which changes their default for `on_denied`."""
 
     def as_data(self, node: GraphNode, in_full: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
         data = super().as_data(node, in_full, inner_digest)
@@ -133,7 +134,7 @@ def _fingerprint(
 def _as_earlier_defined(
     attempt: AttemptContext, node: GraphNode, scope: Scope, among: Iterable[AttemptStarted]
 ) -> Iterator[tuple[Definitions, GraphNode]]:
-    """Yields each way in which one of those attempts may have seen the node, if it is of format 1."""
+    """Yields each way in which the attempts of format 1 in `among` may have defined the node, given their flags."""
     for agent, model in dict.fromkeys((each.agent, each.model) for each in among if each.format == 1):
         flags = attempt.loaded.loading.flags._replace(agent=agent, model=model)
         try:
@@ -147,7 +148,7 @@ def _as_earlier_defined(
 
 
 def _echoing(node: GraphNode) -> list[str]:
-    """Any agent's work counts for another's, but `echo` only stands in for one."""
+    """Returns the ids of the `echo` agents in the node. Any agent's work counts for another's, but not `echo`'s."""
     return [each.id for each in node.walk() if each.spec.provider == ECHO]
 
 
@@ -181,7 +182,7 @@ def _definition(definitions: Definitions, node: GraphNode, in_full: bool) -> str
 
 
 def _folder_of(attempt: AttemptContext, scope: Scope) -> str:
-    """The way from the run's directory to a worktree is the one on the machine where the run began."""
+    """Returns the working folder relative to the run's directory, as it was on the machine where the run began."""
     run = attempt.recorder.folder
     if scope.workplace.cwd.is_relative_to(run.worktrees):
         note = read_import_note(run.path)

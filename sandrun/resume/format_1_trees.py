@@ -69,7 +69,7 @@ class TreeNote:
     tips: dict[str, str]
     own_files: tuple[str, ...]
     before_key: str | None
-    """This execution was about to begin. None stands for the end of an attempt."""
+    """This is the key of the execution that was about to begin, or None at the end of an attempt."""
     attempt: int
 
 
@@ -124,6 +124,7 @@ _WITH_SECRET = "secret:"
 
 
 async def complete_history(attempt: AttemptContext) -> None:
+    """Adds to the attempt's history what format 1 did not record: snapshots, branch tips and agents at work."""
     past = _Past(attempt)
     trees = attempt.history.effects.trees
     for note in past.left.values():
@@ -157,7 +158,7 @@ class _Past:
         self.running: dict[str, NodeStarted] = {}
         """A kill cut these executions off in the last attempt, if that is of format 1."""
         self.left: dict[str, TreeNote] = {}
-        """This says how that attempt left each tree."""
+        """This says how the last attempt left each tree."""
         self.cut_off: dict[str, TreeNote] = {}
         """This has the tree from before each execution that has not recorded its changes."""
         self._read_events(attempt)
@@ -179,7 +180,7 @@ class _Past:
                     self._forget_merged(event.folder)
 
     def _forget_merged(self, worktree: str) -> None:
-        """No node has noted what the merge made of those files."""
+        """Forgets a merged worktree's files in every tree, as no node has noted what the merge made of them."""
         merged = self.edited.pop(worktree, {})
         for files in self.edited.values():
             for path in merged:
@@ -253,7 +254,10 @@ async def _as_noted(attempt: AttemptContext, note: TreeNote, now: Snapshot, pres
 
 
 def _translated(noted: Contents, now: Snapshot, present: Mapping[str, str]) -> Contents:
-    """A file that is still as it was noted has its present content. Any other gets one that differs from that."""
+    """Turns noted contents into those of a snapshot.
+
+    A file that is still as it was noted gets its present content, and any other gets a different one.
+    """
     files: Contents = {}
     for path, content in noted.items():
         if content is None or content == present.get(path):

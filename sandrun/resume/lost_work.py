@@ -60,6 +60,8 @@ class OutsideChange:
 
 
 class OutsideChanges:
+    """Finds each tree's `OutsideChange`, and keeps it for later calls."""
+
     def __init__(self, attempt: AttemptContext) -> None:
         self._attempt = attempt
         self._snapshots = attempt.trees.snapshots
@@ -147,6 +149,7 @@ def is_edit_there(edit: Sequence[Hunk], since: Sequence[Hunk]) -> bool:
 
 
 def _is_in_its_place(hunk: Hunk, other: Hunk) -> bool:
+    """Tells whether `other` changes a line that `hunk` changed, or adds lines where `hunk` only inserted some."""
     other_end = other.start + len(other.removed)
     if hunk.removed:
         return hunk.start < other_end and other.start < hunk.start + len(hunk.removed)
@@ -227,7 +230,7 @@ class LostWork:
         return changes
 
     def _unless_built_upon(self, lost: list[Record], editors: list[Record]) -> list[str]:
-        """A command is not run again if that would cost an agent after it whose edits are still there."""
+        """Returns the keys of `lost`, but for a command whose rerun would cost a later agent its surviving edits."""
         keys = {record.event.key for record in lost}
         if not self._change.is_on_disk:
             return list(keys)
@@ -282,6 +285,7 @@ class LostWork:
         return lost
 
     async def _holds(self, tip: str | None, commit: str | None) -> bool:
+        """Tells whether `commit` is `tip` or one of its ancestors."""
         assert self._change.now
         git = self._attempt.trees.git
         repository = self._change.now.repository
@@ -304,6 +308,7 @@ class LostWork:
         return await self._is_any_there(edits, await self._attempt.trees.snapshots.of_commit(repository, tip))
 
     async def _is_any_there(self, edits: list[FileChange], now: Snapshot | None) -> bool:
+        """Tells whether anything of these edits is left in `now`, in their own files or in others."""
         if now is None:
             return False
         contents = await self._contents_of(now)
@@ -327,6 +332,7 @@ class LostWork:
     async def _is_there(
         self, edit: FileChange, now: Snapshot, content: str | None, new_files: Mapping[str, str]
     ) -> bool:
+        """Tells whether an edit is partly left, or has moved. `content` is the id of what its file holds now."""
         tree = now.repository
         git = self._attempt.trees.snapshots.reader(tree)
         if edit.after in new_files:
@@ -412,6 +418,7 @@ def is_commit(record: Record) -> bool:
 
 
 def _base_commit(record: Record) -> str | None:
+    """Returns the commit on top of which the execution made its edits."""
     event = record.event
     if event.move:
         return event.move.old_commit if is_commit(record) else event.move.commit

@@ -69,7 +69,8 @@ class ResumePlan:
 async def plan_resume(attempt: AttemptContext, start: str | None, afresh: str, is_shown: bool) -> ResumePlan:
     """Plans the next attempt. `attempt` is a rehearsal, and `start` is the argument of `--from`.
 
-    A plan that `is_shown` is only printed, so it repairs nothing and works out every reason.
+    `afresh` is a refusal's advice on how to start a new run. A plan that `is_shown` is only printed, so it repairs
+    nothing and works out every reason.
     """
     await _find_images(attempt)
     request = _request(attempt, start)
@@ -206,7 +207,7 @@ def _refusal(
 
 
 def _sentence(paths: list[str], reason: str) -> str:
-    """A reason is worded for one execution."""
+    """Puts the paths before the reason, whose `has` becomes `have` if they are several."""
     if len(paths) > 1 and reason.startswith("has "):
         reason = reason.replace("has", "have", 1)
     return f"{some(paths)} {reason}"

@@ -57,7 +57,7 @@ class Relocation:
         return value
 
     def rewrite(self, file: Path, grow: Grow) -> int:
-        """Returns by how many bytes the file grew."""
+        """Replaces the paths in a file, and returns by how many bytes it grew."""
         if not self.moves_anything:
             return 0
         with file.open("rb") as source, NamedTemporaryFile(dir=file.parent, delete=False) as target:

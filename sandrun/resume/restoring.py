@@ -137,7 +137,10 @@ def _walk_block(attempt: AttemptContext, nodes: list[GraphNode], scope: Scope, p
 
 
 def _require_recorded(attempt: AttemptContext, check: GraphNode | None, scope: Scope, owner: Record) -> None:
-    """A check that was added or edited since is required too. One that `on_error` let fail is not."""
+    """Makes the check of `owner` required, and notes its recorded pass if that still holds.
+
+    A check that was added or edited since is required too. One that `on_error` let fail is not.
+    """
     if check is None:
         return
     first = next((child.event for child in owner.children if child.event.node == check.id), None)

@@ -38,7 +38,7 @@ class RecordedReuse(Reuse):
             return False
         self._learn_own_variables(execution)
         record = self._record_to_reuse(execution)
-        if record is None or self._must_be_gone_through(execution, record):
+        if record is None or self._starts_regardless(execution, record):
             return False
         events = self._restore_record(execution, record)
         if not events:
@@ -51,7 +51,11 @@ class RecordedReuse(Reuse):
         return True
 
     def _record_to_reuse(self, execution: NodeExecution) -> Record | None:
-        """A rehearsal assumes that what runs again only to see new files or values will end as it did before."""
+        """Returns the execution's latest record, if it succeeded or had its failure handled.
+
+        A rehearsal may take an older one, as it assumes that what runs again only to see new files or values will end
+        as it did before.
+        """
         attempt = self._attempt
         last = self._history.records.last_resolved[execution.key]
         is_retried = attempt.options.retries_failed and last.event.handled
@@ -62,7 +66,7 @@ class RecordedReuse(Reuse):
             return record
         return None
 
-    def _must_be_gone_through(self, execution: NodeExecution, record: Record) -> bool:
+    def _starts_regardless(self, execution: NodeExecution, record: Record) -> bool:
         """Tells whether the execution starts again whatever its dependencies are."""
         node = execution.node
         scope = execution.scope
@@ -87,7 +91,7 @@ class RecordedReuse(Reuse):
         return True
 
     def restore_failure(self, execution: NodeExecution) -> Failure | None:
-        """To run the work again would pay or act twice, and change the failure that the question is about."""
+        """Restores the failure, as to run the work again would pay or act twice, and change what the branch asks."""
         recovery = self._history.retries.recoveries.get(execution.key)
         if recovery is None:
             return None
@@ -118,7 +122,7 @@ class RecordedReuse(Reuse):
         return failed.failure
 
     def _learn_own_variables(self, execution: NodeExecution) -> None:
-        """The record may be masked with a secret that only the node's own `env` makes known."""
+        """Renders the node's `env`, so that the masker learns its secrets. The record may be masked with them."""
         with suppress(TemplateError):
             self._attempt.rendering.own_variables(execution.node, execution.scope)
 

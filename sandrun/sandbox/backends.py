@@ -62,6 +62,7 @@ class Backends:
         return None
 
     def copied_into_images(self) -> list[Path]:
+        """Returns the files and folders that the builds of the run's images copy."""
         paths = []
         for spec in self._specs:
             if spec.build:

@@ -49,7 +49,10 @@ class Confinement:
         settings_folders: Iterable[Path] = (),
         backends: Backends | None = None,
     ) -> None:
-        """`own_files` are those that the next attempt reads and acts on, such as the workflow."""
+        """`records` is the store's folder.
+
+        `own_files` are those that the next attempt reads and acts on, such as the workflow.
+        """
         self._spawner = spawner
         self._records = records
         self.backends = backends or Backends(spawner, records)
@@ -274,7 +277,7 @@ def _links_to(files: Iterable[Path]) -> list[Path]:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class ConfinedGit(Git):
-    """git runs hooks, filters and the config of nested repositories, so it gets no more rights than their author."""
+    """Runs git in a sandbox, as it runs hooks, filters and nested repositories' config that a node may have written."""
 
     is_confined = True
 

@@ -87,7 +87,7 @@ def _hook_paths(folder: Path) -> list[Path]:
 
 
 async def _submodule_pointers(git: Git, tree: Path) -> list[Path]:
-    """git reads the config behind each submodule's `.git`, so none may be replaced or made."""
+    """Returns each submodule's `.git`, or its folder if it has none. git reads the config that those lead to."""
     if not (tree / ".gitmodules").is_file():
         return []
     listing = await git.config(tree, "-z", "--file=.gitmodules", "--get-regexp", r"\.path$")
@@ -120,7 +120,7 @@ def trusted_layout(tree: Path, records: Path) -> Layout | None:
 
 
 def _is_separate_git_dir(layout: Layout) -> bool:
-    """Recognises what `--separate-git-dir` makes. That does not name its tree, but is not bare and names no other."""
+    """Recognises a folder from `--separate-git-dir`, whose config says that it is not bare, and names no tree."""
     if layout.own != layout.common or ".git" in layout.own.parts:
         return False
     config = (layout.own / "config").read_bytes()

@@ -49,6 +49,7 @@ class Work:
 
 
 def status_class(status: str, record: ExecutionRecord | None) -> str:
+    """Returns the CSS class for a status. A failure that was handled has its own."""
     if record and record.finished and record.finished.handled:
         return "handled"
     return status
@@ -91,7 +92,7 @@ def _share_room(room: int, works: list[Work]) -> None:
 
 
 def _is_in_failed_item(record: ExecutionRecord, by_key: dict[str, ExecutionRecord]) -> bool:
-    """An agent that succeeded is still the likeliest cause of the failed test after it."""
+    """Tells whether the item around the execution failed. An agent that succeeded may still be the cause."""
     around: ExecutionRecord | None = record
     while around and around.finished:
         if around.finished.role == "item":
@@ -101,6 +102,8 @@ def _is_in_failed_item(record: ExecutionRecord, by_key: dict[str, ExecutionRecor
 
 
 class WorkHtml:
+    """Makes the HTML that shows one `Work`. A `most` is the number of characters that a part may take."""
+
     def __init__(self, texts: Texts, state: RunState, folder: Path) -> None:
         self._texts = texts
         self._folder = folder
@@ -157,6 +160,7 @@ class WorkHtml:
         return changes_html(self._texts, work.log / files.DIFF_FILE, work.record.finished, work.room // 2)
 
     def _one_of_several(self, work: Work, run: Run) -> str:
+        """Shows one run of an execution that ran its program several times."""
         log = self._folder / run.folder
         given = files.read_given(log, ".")
         usage = describe_usage(run.usage) if run.agent else run.status
@@ -216,7 +220,7 @@ class WorkHtml:
         return [worktrees.by_folder[folder] for folder in sorted(folders)]
 
     def _own_error(self, work: Work) -> str:
-        """A command's error quotes its output, which follows in any case."""
+        """Shows an error that arose in this execution, but not the output that it quotes, which follows anyway."""
         error = work.record.error
         if not error or error.node not in (work.record.path, None):
             return ""

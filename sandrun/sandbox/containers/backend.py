@@ -49,7 +49,10 @@ done
 
 
 class Container:
-    """A spec with neither `image` nor `build` shows the host's system in an empty image, for sandrun's git calls."""
+    """The back end for one image.
+
+    A spec with neither `image` nor `build` shows the host's system in an empty image, for sandrun's git calls.
+    """
 
     def __init__(self, spec: ContainerSpec, home: Path, owner: str, tell: Callable[[str], None]) -> None:
         self.spec = spec
@@ -67,7 +70,7 @@ class Container:
         self._identity = Identity(os.getuid(), os.getgid(), (), ())
         self._variable_options: list[str] = []
         self._accounts: list[Mount] | None = None
-        """These are found last, so they are None until `start` has succeeded."""
+        """These mounts give the user a name. They are None until `start` has succeeded."""
         self._failure: ErrorInfo | None = None
         self._starting = asyncio.Lock()
         self._registration = ExitStack()
@@ -81,7 +84,7 @@ class Container:
         return "for git"
 
     async def start(self, spawner: Spawner) -> None:
-        """A failure is kept, so that twenty nodes do not try one build twenty times."""
+        """Finds, pulls or builds the image. A failure is kept, so that each later node does not try again."""
         async with self._starting:
             if self._failure:
                 again = SandboxError(self._failure.message)
@@ -209,7 +212,7 @@ class Container:
         return SandboxError(f"{self.program} could not run the container", detail=said or None)
 
     async def stop(self, spawner: Spawner) -> None:
-        """Each container was removed by its keeper. A built image stays for the next run."""
+        """Marks the owner as ended. Each container was removed by its keeper, and a built image stays."""
         self._registration.close()
 
 
@@ -242,7 +245,7 @@ def _nearest_around(mount: Mount, by_target: dict[Path, Mount]) -> Mount | None:
 
 
 def _bind_option(source: Path, target: Path, writable: bool) -> str:
-    """The engines read the option as a line of CSV, so a path with a comma or a quote must be quoted."""
+    """Returns the option for a bind mount. The engines read it as CSV, so a comma or a quote must be quoted."""
     fields = ["type=bind", f"source={source}", f"target={target}"]
     if not writable:
         fields.append("readonly")
@@ -252,7 +255,7 @@ def _bind_option(source: Path, target: Path, writable: bool) -> str:
 
 
 def _make_mount_point(mount: Mount, folder: Path, relative: Path) -> None:
-    """A mount point that the engine made in a folder of the user's would not belong to the user."""
+    """Makes a missing mount point in the user's `folder`. One that the engine made would not belong to the user."""
     point = (folder / relative).resolve()
     if not point.is_relative_to(folder) or point.exists():
         return

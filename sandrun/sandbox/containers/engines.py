@@ -97,7 +97,10 @@ class Engine:
         return output.text
 
     async def make_image(self, spawner: Spawner, fault: str, *arguments: str) -> None:
-        """Runs a build or a pull. That takes long, so it runs under a keeper, and ends with the runner."""
+        """Runs a build or a pull. That takes long, so it runs under a keeper, and ends with the runner.
+
+        If it fails, the error's message starts with `fault`.
+        """
         try:
             output = await capture(spawner, Command([self.path, *arguments], Path("/"), inherited()), _IMAGE_SECONDS)
         except ProcessError as error:
@@ -154,7 +157,7 @@ class Docker(Engine):
         return Identity(os.getuid(), os.getgid(), (), tmpfs_options)
 
     async def variable_options(self, image: str) -> list[str]:
-        """The client adds the proxies of the user's Docker settings, with their passwords, unless these are given."""
+        """Sets each proxy variable as the image has it, or the client would add the user's, with their passwords."""
         listed = json.loads(await self.ask("image", "inspect", "--format={{json .Config.Env}}", image)) or []
         of_image = {}
         for entry in listed:

@@ -66,7 +66,7 @@ class Inventory:
 
     @asynccontextmanager
     async def building(self, tag: str) -> AsyncIterator[None]:
-        """Runs that want the same image take turns, so that one builds it."""
+        """Holds the lock for building an image, so that of several runs that want it, only one builds it."""
         with (self.folder / f".{tag.rpartition(':')[2]}").open("a") as lock:
             await await_lock(lock.fileno())
             yield
