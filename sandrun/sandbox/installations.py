@@ -14,6 +14,7 @@ _PREFIX_PARTS = {"bin", "condabin", "lib", "lib64", "libexec", "include", "share
 _MANAGER_PARTS = ("bin", "shims", "libexec", "plugins", "pyenv.d", "rbenv.d", "nodenv.d", "version")
 _MOST_LINKS = 40
 _MOST_HIDDEN = 16
+"""A folder of programs is shown whole only if no more than this many other files in it must be hidden."""
 
 
 def is_within(path: Path, folders: Iterable[Path]) -> bool:
@@ -126,10 +127,11 @@ class ProgramMounts:
         return place
 
     def is_system(self, path: Path) -> bool:
+        """Tells whether `path` lies in the system's folders, which every sandbox sees without a further mount."""
         return is_within(path, self._system) and not is_within(path, [home()])
 
     def watch(self, path: Path) -> None:
-        """Makes any later change to `path` end `is_current`."""
+        """Notes when `path` last changed, so that a later change makes `is_current` false."""
         self._change_times.setdefault(path, _change_time(path))
 
     def add(self, path: Path) -> None:

@@ -58,7 +58,10 @@ class OwnBranch:
 
     @asynccontextmanager
     async def kept_in_step(self, branch: str | None) -> AsyncIterator[None]:
-        """Syncs the branch before and after a command in the worktree. One that has the `mounts` names the `branch`."""
+        """Syncs the copy and the repository before and after a command in the worktree.
+
+        Pass `branch` if the command has the `mounts`. With None, no copy is made, and only one in use is synced.
+        """
         needed_file = self._copy.folder if branch else self._agreed_file
         if not needed_file.exists():
             yield
@@ -75,7 +78,11 @@ class OwnBranch:
             os.close(lock)
 
     async def _sync(self, lock: int, branch_to_copy: str | None, lock_afterwards: int) -> None:
-        """Each command shares `lock`, so one that gets it alone knows that no sandbox has the copy."""
+        """Syncs the copy if it is in use, and makes a fresh one for `branch_to_copy` if it is not.
+
+        Each running command holds `lock` shared, so a caller that gets it alone knows that no sandbox has the copy.
+        `lock_afterwards` is the `flock` operation to end with.
+        """
         async with self._syncing:
             is_alone = try_lock(lock)
             if not is_alone:
@@ -128,7 +135,7 @@ class OwnBranch:
 
 
 class _FilesCopy:
-    """git writes a branch by renaming a file beside it, so this is a copy of the branch's whole folder."""
+    """A copy of the folder that holds the branch's file. git writes a branch by renaming a file beside it."""
 
     def __init__(self, git: Git, tree: Path, layout: Layout) -> None:
         self._git = git
@@ -177,7 +184,7 @@ class _FilesCopy:
 
 
 class _ReftableCopy:
-    """All refs lie in the same files, so this is a copy of them all. Only a git in a sandbox, `inside`, opens it."""
+    """A copy of all refs, as a reftable keeps them in the same files. Only the sandboxed git, `inside`, opens it."""
 
     def __init__(self, git: Git, inside: Git, tree: Path, layout: Layout) -> None:
         self._git = git
@@ -247,7 +254,7 @@ def _tip_in(folder: Path, name: str | Path) -> str | None:
 
 
 def _commit_id(text: str) -> str | None:
-    """Only a commit's id counts as a tip, not a ref that stands for another."""
+    """Returns `text` if it is a commit's id, and None for anything else, such as a symbolic ref."""
     if re.fullmatch(_COMMIT_ID, text):
         return text
     return None

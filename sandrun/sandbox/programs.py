@@ -68,6 +68,7 @@ class Toolchains:
             raise SandboxError(f"{self._records / LIST_FILE} cannot be written: {error.strerror}") from None
 
     def added_to(self, sandbox: Sandbox) -> Sandbox:
+        """Returns the sandbox with the user's programs, the project's environment and their variables added."""
         if sandbox.has_image:
             return sandbox
         projects = _project_folders(sandbox)
@@ -83,7 +84,10 @@ class Toolchains:
 
 
 def _project_folders(sandbox: Sandbox) -> list[Path]:
-    """These are never trusted, even if only worktrees are writable: their work is merged into the checkout."""
+    """Returns the working directory and the checkouts that the sandbox works on.
+
+    They are never trusted, even if only worktrees are writable, as a worktree's work is merged into its checkout.
+    """
     folders = {Path.cwd(), Path(repository_of(Path.cwd()) or "/")}
     for mount in sandbox.mounts:
         if mount.source and mount.source.name == ".git" and mount.source.is_dir():
@@ -137,6 +141,7 @@ def _add_folder_on_path(found: ProgramMounts, folder: Path) -> None:
 
 
 def _installation_with(folder_of_programs: Path) -> Path | None:
+    """Returns the installation, such as a venv, that a folder on PATH belongs to."""
     return installation_of(folder_of_programs / "program")
 
 
@@ -210,7 +215,10 @@ def _looks_like_a_prefix(folder: Path) -> bool:
 
 
 def _with_program_of_project(sandbox: Sandbox, path: Path) -> Sandbox:
-    """A worktree may use a program of the checkout. A link there may be a sandbox's, so it is not followed."""
+    """Shows `path` if it lies in the checkout, whose programs a worktree may use.
+
+    A path that leads through a link is not shown, as a sandbox may have made the link.
+    """
     if sandbox.shows(path) or not is_within(path.parent, _project_folders(sandbox)) or path.resolve() != path:
         return sandbox
     return sandbox.plus(bind_mounts(path))

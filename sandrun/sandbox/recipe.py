@@ -28,8 +28,11 @@ class Recipe:
     folder: Path
     """The writable folder: the worktree, or else where the run started."""
     branch: str | None
+    """The branch that the agent may commit to, if `folder` is a worktree."""
     hooks: Path | None
+    """The folder of the worktree's git hooks, if it lies outside the worktree."""
     own_files: list[Path]
+    """The files that the next attempt reads, such as the workflow. They are read-only inside."""
     settings_folders: list[Path]
     container: ContainerSpec | None = None
     """The container's image is named by its id."""

@@ -26,17 +26,17 @@ _COPIES = "masked"
 
 
 def is_movable(path: str) -> bool:
-    """Takes a path in the run's folder of sessions."""
+    """Tells whether `path`, relative to the run's folder of sessions, is a session file of a `MOVABLE` CLI."""
     return path.partition("/")[0] in MOVABLE and path.endswith(".jsonl")
 
 
 def masked_copy_of(sessions: Path, path: str) -> Path:
-    """No sandbox sees this file."""
+    """Returns where the masked copy of the session file at `path` is kept. No sandbox sees that place."""
     return sessions / _COPIES / path
 
 
 def add_logins(masker: Masker, env: Mapping[str, str]) -> None:
-    """Makes a masker outside an attempt know the present logins of the CLIs whose sessions move."""
+    """Gives the masker the present login tokens of the `MOVABLE` CLIs. It is for `export` and `attach`."""
     for cli in MOVABLE:
         cli_home = CLIS[cli].cli_home
         assert cli_home
@@ -67,7 +67,7 @@ def append_masked(folder: Path, path: str, copy: Path, masker: Masker) -> None:
 
 
 def _lines_of(folder: Path, path: str) -> Iterator[bytes]:
-    """A sandbox may have put a link, a pipe or an endless line in a session's place."""
+    """Yields a session file's lines. It stops at a link, a pipe or an endless line, which a sandbox may have made."""
     with suppress(OSError), opened_below(folder, Path(path)) as descriptor:
         if stat.S_ISREG(os.fstat(descriptor).st_mode):
             with open(descriptor, "rb", closefd=False) as file:

@@ -144,7 +144,7 @@ class Sandbox:
         return {**variables, **self.env}
 
     def suitable(self, of_worktree: Mapping[str, str]) -> dict[str, str]:
-        """Filters a worktree's variables. Those that lead to the host's Python would replace an image's own."""
+        """Returns the worktree's variables to set inside. An image gets none that lead to the host's Python."""
         if not self.has_image:
             return dict(of_worktree)
         return {name: value for name, value in of_worktree.items() if name not in _HOST_PYTHON_VARIABLES}

@@ -36,6 +36,7 @@ class Observed:
         self.ending = self._attempt.finished
 
     def reached(self) -> set[str]:
+        """Returns the ids of the nodes that ran."""
         return {each.node for each in self._attempt.executions.values() if each.started or _has_run(each.finished)}
 
     def internal_errors(self) -> list[str]:
@@ -159,7 +160,7 @@ def _error_differences(
     for key in ("type", "kind", "node"):
         wanted = getattr(expected, key)
         value = getattr(got, key)
-        # A node has several names. For a type or a kind, the list holds just that.
+        # A node has several names. For a type or a kind, `names_of_failure` returns just the value itself.
         if wanted not in (None, *run.names_of_failure(value or "")):
             yield Difference(f"{what}.{key}", wanted, f"{value or 'none'} ({got.message})")
     if expected.message:
@@ -167,7 +168,10 @@ def _error_differences(
 
 
 def _unmatched(what: str, matcher: Matcher, values: Sequence[Any]) -> Iterator[Difference]:
-    """Some value must have each wanted part, and none may have an unwanted one. With no values, nothing matches."""
+    """Yields a difference if `values` do not satisfy the matcher.
+
+    Some value must have each wanted part, and none may have an unwanted one. With no values, nothing matches.
+    """
     texts = [as_text(value) for value in values]
     wanted = []
     if "equals" in matcher.model_fields_set and not any(_equals(matcher.equals, value) for value in values):
@@ -185,7 +189,10 @@ def _unmatched(what: str, matcher: Matcher, values: Sequence[Any]) -> Iterator[D
 
 
 def _equals(written: Any, value: Any) -> bool:
-    """An unquoted 42 equals both the number and the text that a command prints. `true` never equals 1."""
+    """Compares a value of a test file with a real one.
+
+    An unquoted 42 equals both the number and the text that a command prints. `true` never equals 1.
+    """
     if isinstance(written, dict) and isinstance(value, dict):
         return written.keys() == value.keys() and all(_equals(item, value[key]) for key, item in written.items())
     if isinstance(written, list) and isinstance(value, list):

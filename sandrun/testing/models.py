@@ -200,7 +200,10 @@ _ROUND = _Suffix("#1", r"#[1-9]\d*")
 
 
 def name_of_call(name: str, nodes: Mapping[str, GraphNode]) -> str:
-    """A node that has only a `check` makes no other call, so `test#2` also names `test.check#2`."""
+    """Returns the name of the call that `name` stands for, which is usually `name` itself.
+
+    A node that has only a `check` makes no other call, so there `test#2` stands for `test.check#2`.
+    """
     node = nodes[ExecutionId.parse(name).node]
     if node.spec.kind == "check" and node.check:
         return node.check.id + name.removeprefix(node.id)
@@ -225,7 +228,7 @@ def name_problem(name: str, nodes: Mapping[str, GraphNode]) -> str | None:
 
 
 def _suffixes_of(node: GraphNode) -> Iterator[_Suffix]:
-    """Yields one for each loop around a node, outermost first. An error branch is inside items, but not rounds."""
+    """Yields a suffix for each loop around a node, outermost first. An error branch is inside items, but not rounds."""
     for each in node.lineage:
         if each is each.graph.root:
             continue

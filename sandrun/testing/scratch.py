@@ -34,7 +34,10 @@ _GIT_VARIABLES = (
 
 
 class SharedSpawner(Spawner):
-    """The spawner of all cases. It locks no record, as none is resumed, and readies no keeper, as a stub needs none."""
+    """The one spawner that all cases share.
+
+    It ties no command to a run, as no case is resumed, and forks no keeper in advance, as a stub needs none.
+    """
 
     def hold(self, descriptor: int, marks: range) -> None:
         pass
@@ -99,7 +102,10 @@ class ScratchScope(Scope):
 
     @property
     def whole_env(self) -> dict[str, str]:
-        """Has every CLI on its PATH, as the engine skips a backup agent that is not there. Commands do not get this."""
+        """Returns the variables with a PATH on which every CLI seems installed. Commands do not get this PATH.
+
+        The engine would otherwise skip a backup agent that is not installed.
+        """
         env = super().whole_env
         return {**env, "PATH": f"{env.get('PATH', os.defpath)}{os.pathsep}{self.programs}"}
 

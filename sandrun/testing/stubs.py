@@ -48,6 +48,7 @@ def needs_stub(spec: BaseNode) -> bool:
 
 
 def why_no_stub(node: GraphNode) -> str:
+    """Returns the message for a case that names `node` as a call, although it makes none."""
     inside = [each.id for each in node.walk() if needs_stub(each.spec) and node.encloses(each)]
     fix = "name an agent, command, request or question"
     if inside:
@@ -113,6 +114,7 @@ class Stubs:
         return Action(given, partial(self._perform, call, name, spec, context, given.get("prompt", "")))
 
     def _stop(self, problem: str) -> CaseError:
+        """Records a problem of the case, and returns the error to raise for it."""
         self.problems.append(problem)
         return CaseError(problem)
 

@@ -48,7 +48,7 @@ TEST_ENDINGS = (".test.yaml", ".test.yml")
 
 
 def find_test_files(paths: Sequence[Path]) -> list[Path]:
-    """Each path is a test file, a workflow with a test file beside it, or a folder to search."""
+    """Returns the test files for `paths`. Each is a test file, a workflow with one beside it, or a folder to search."""
     found: dict[Path, Path] = {}
     for path in paths:
         for file in _test_files_of(path):
@@ -282,7 +282,7 @@ async def run_case(suite: Suite, name: str, scratch: Scratch, spawner: Spawner) 
             return CaseResult(name, line, time.monotonic() - began, [masker.mask_text(str(error))], [], set())
         preparation.scope = ScratchScope(**vars(preparation.scope), places=places, programs=scratch.programs)
         await places.add_branches(Git(spawner), _branches_needed(preparation.scope))
-        _adapt(preparation.loaded, case, held)
+        _adapt_to_stubs(preparation.loaded, case, held)
         runner = _CaseRunner(preparation, spawner, Stubs(case, places), held, scratch)
         await runner.run_to_end()
     observed = Observed(preparation.loaded.graph, runner.state, runner.calls, runner.recorder)
@@ -316,8 +316,11 @@ def _branches_needed(scope: Scope) -> Iterator[str]:
                 yield from _branches_needed(scope.enter_file(node, inputs, Masker()))
 
 
-def _adapt(loaded: LoadedWorkflow, case: Case, held: ExitStack) -> None:
-    """Drops the sandboxes and limits that stubs do not need. All cases share the workflow, so `held` restores it."""
+def _adapt_to_stubs(loaded: LoadedWorkflow, case: Case, held: ExitStack) -> None:
+    """Drops the sandboxes and limits that stubs do not need, and runs items in turn where they share a list of stubs.
+
+    All cases share the workflow, so `held` undoes these changes.
+    """
 
     def override(section: object, key: str, value: Any) -> None:
         held.callback(setattr, section, key, getattr(section, key))

@@ -210,6 +210,7 @@ def _how_to_order(first: GraphNode, second: GraphNode) -> str:
 
 
 def _in_fan_out(node: GraphNode, stage: Stage) -> bool:
+    """Tells whether a template of `node` at this stage is rendered for an item of a `for_each`."""
     around = node.lineage_in_file
     if stage == "before":
         around.remove(node)

@@ -119,6 +119,7 @@ class Document:
         self.problems.append(Problem(message, self.file, *position))
 
     def refusal(self) -> WorkflowError:
+        """Returns the error to raise for all problems so far, in the order of their lines."""
         unique = dict.fromkeys(self.problems)
         return WorkflowError(*sorted(unique, key=lambda problem: (problem.line or 0, problem.column or 0)))
 
@@ -166,10 +167,12 @@ class _Builder:
         return root
 
     def stop(self, position: Position, message: str) -> WorkflowError:
+        """Reports a problem that ends the parsing, and returns the error to raise."""
         self.document.report_at(position, message)
         return self.document.refusal()
 
     def value(self, event: Any, depth: int, key: str) -> Any:
+        """Builds the value that starts at `event`. `key` is the key that it stands under, or empty."""
         if isinstance(event, yaml.AliasEvent):
             anchored = self.anchors.get(event.anchor or "")
             if anchored is None:
@@ -200,6 +203,7 @@ class _Builder:
         return value
 
     def grow(self, event: Any, values: int, characters: int, depth: int) -> None:
+        """Adds to the file's measured size, and raises WorkflowError past a limit."""
         self.values += values
         self.characters += characters
         self.deepest = max(self.deepest, depth)
@@ -283,7 +287,7 @@ class _Builder:
         return mapping
 
     def merge(self, own: YamlMapping, sources: list[tuple[Any, Position]]) -> YamlMapping:
-        """Merged keys come first, as in PyYAML: the order of a mapping of nodes is their order of running."""
+        """Applies `<<`. Merged keys come first, as in PyYAML, which matters as nodes run in the order of their keys."""
         whole = YamlMapping()
         for source, position in sources:
             if not isinstance(source, YamlMapping):

@@ -176,7 +176,7 @@ class GraphNode:
 
     @cached_property
     def awaits_signal(self) -> bool:
-        """Whether it takes the completion signal, and not just its check, to end this loop if it has no `until`."""
+        """Whether this loop, if it has no `until`, needs the completion signal to end. If not, its check is enough."""
         return not self.check or any(each.spec.asks_for_signal for each in self.walk() if self.encloses(each))
 
     @property
@@ -194,7 +194,7 @@ class GraphNode:
 
     @property
     def open_round_limit(self) -> str | None:
-        """Its `repeat.max` as written, until the inputs that it reads are known."""
+        """The template in its `repeat.max` while the file waits for inputs, and otherwise None."""
         return self.graph.open_template((*self.location, "repeat", "max"))
 
     @property
@@ -225,6 +225,7 @@ class Graph:
         self.top: Graph = self
         """The graph of the run's own file."""
         self.prefix = ""
+        """What the ids of its nodes start with, such as `review/` in the file that `review` uses."""
         self.has_placeholders = False
         """Whether some keys, such as `repeat.max`, read inputs that are not known yet."""
         root_id = ""
@@ -263,7 +264,10 @@ class Graph:
         return f"{problem.file}:{problem.line}"
 
     def open_template(self, location: Location) -> str | None:
-        """Returns a template in that key while the file waits for inputs. The model may then hold a placeholder."""
+        """Returns the first template written at `location` while the file waits for inputs, and otherwise None.
+
+        Until the inputs are known, the model may hold only a placeholder for that key.
+        """
         if not self.has_placeholders:
             return None
         written = self.document.root
@@ -351,7 +355,10 @@ def containerfile_of(holder: GraphNode) -> Path | None:
 
 @cache
 def _containerfile_at(path: Path) -> Path:
-    """The file is chosen once, so that one which a node makes does not take its place."""
+    """Returns `path`, or the Containerfile or Dockerfile in it if it is a folder.
+
+    The answer is cached, so that a file which a node makes later is not chosen instead.
+    """
     if not os.path.isdir(path):
         return path
     found = [file for file in (path / "Containerfile", path / "Dockerfile") if os.path.exists(file)]

@@ -108,7 +108,10 @@ Network = Annotated[bool | list[str], PlainValidator(_network), WithJsonSchema(_
 
 
 def opens_more(inner: bool | list[str], outer: bool | list[str]) -> bool:
-    """Compares two values of `network`. Even an empty list opens more than `false`: an agent can reach its model."""
+    """Tells whether the `network` value `inner` allows anything that `outer` does not.
+
+    Even an empty list opens more than `false`, as an agent can then reach its model.
+    """
     if inner is False or outer is True:
         return False
     if inner is True or outer is False:
@@ -122,5 +125,8 @@ def opens_more(inner: bool | list[str], outer: bool | list[str]) -> bool:
 
 
 def chooses_api_host(variable: str) -> bool:
-    """Tells whether a variable names an agent's API, or the settings that do, and so adds a host to a list."""
+    """Tells whether a variable can change an agent's API host, and so add a host to a `network` list.
+
+    Such a variable names either the API's URL, or the place of the CLI's settings.
+    """
     return bool(re.fullmatch(_API_VARIABLES, variable))

@@ -40,7 +40,10 @@ class Includes:
         return self._expand(self._prompt, [self._prompt.resolve()])
 
     def _expand(self, file: Path, chain: list[Path]) -> str:
-        """`chain` has the real paths of the files that are being expanded, from the prompt down to this one."""
+        """Returns the file's text with its includes in place.
+
+        `chain` has the real paths of the files that are being expanded, from the prompt down to this one.
+        """
         text = self._read(file)
         self.characters += len(text)
         if self.characters > limits.YAML_CHARACTERS:
@@ -89,7 +92,7 @@ class Includes:
         return self.texts[path]
 
     def _check_syntax(self, file: Path, text: str) -> None:
-        """Each file is checked by itself, so that the line in a message is its own."""
+        """Raises ValueError if one file, without its includes, is no valid template. The error's line is its own."""
         without_includes = _INCLUDE.sub(lambda tag: " " + "\n" * tag[0].count("\n"), text)
         try:
             self._templates.reads(without_includes)
@@ -98,7 +101,7 @@ class Includes:
 
 
 def _self_contained(text: str) -> str:
-    """As in Jinja, what an included text sets stays its own, and a brace at its end opens no tag."""
+    """Wraps an included text so that, as in Jinja, its variables stay its own and a final brace opens no tag."""
     if text.endswith("{"):
         text = text.removesuffix("{") + "{{ '{' }}"
     if re.search(r"\{%[-+]?\s*(set|macro)", text):

@@ -36,6 +36,7 @@ def convert_declaration(declared: Input) -> None:
 
 
 def _typed(written: Any, declared: Input) -> Any:
+    """Converts a value that is written in a workflow file to the input's type. Raises ValueError."""
     if declared.type == "json" or written is None:
         return as_data(written)
     if not isinstance(written, str):
@@ -70,6 +71,7 @@ def inputs_from(arguments: Mapping[str, Any], declared: Mapping[str, Input], ren
 
 
 def _as_input(value: Any, declared: Input) -> Any:
+    """Converts a rendered value of `with` to the input's type, and checks it against the choices."""
     if value is None and declared.default is None and not declared.required:
         return None
     if declared.type != "json":

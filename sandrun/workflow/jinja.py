@@ -51,7 +51,7 @@ class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**"))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        """The usual ways to a huge value are refused before any work, and also where memory cannot be limited."""
+        """Applies `*` or `**`, but refuses a huge result before any work, even where memory cannot be limited."""
         if isinstance(left, int) and isinstance(right, int):
             if operator == "**":
                 require_digits((left.bit_length() - 1) * min(right, 2**32))
@@ -85,13 +85,17 @@ class _Environment(ImmutableSandboxedEnvironment):
         return StrictUndefined(hint, obj, argument)
 
     def _explained(self, found: Any, obj: Any, name: Any) -> Any:
+        """Returns `found`, but gives it a better hint if it is a missing key of a text, which may be unparsed JSON."""
         if isinstance(found, Undefined) and isinstance(obj, str) and not str(name).startswith("_"):
             return StrictUndefined(f"a text has no `{name}`; to read it as data, use `| fromjson` or `output_schema`")
         return found
 
 
 def _still_missing(value: Undefined) -> StrictUndefined:
-    """Any key of a missing value is missing for the same reason. So `default` covers a chain, wherever it breaks."""
+    """Returns the result of reading a key of a missing value, which is missing for the same reason.
+
+    So `default` covers a chain such as `a.b.c`, wherever it breaks.
+    """
     return StrictUndefined(
         value._undefined_hint, value._undefined_obj, value._undefined_name, value._undefined_exception
     )
@@ -136,6 +140,8 @@ def _converter(convert: Callable[[Any], Any], wanted: str) -> Callable[..., Any]
 
 
 def _refusing_missing(test: Any) -> Callable[..., Any]:
+    """Wraps a Jinja test, such as `is none`, so that a missing value is an error."""
+
     @wraps(test)
     def strict(*arguments: Any, **options: Any) -> Any:
         for argument in arguments:
@@ -281,7 +287,10 @@ def _restore(part: nodes.Node) -> None:
 
 
 def _refuse_foreign_braces(source: str, tree: nodes.Template) -> None:
-    """Some code is valid Jinja too, and would lose its braces: `${{ env.NAME }}` in an Actions job, `{{1, 2}}` in C."""
+    """Raises TemplateSyntaxError for braces that may be another language's, and that Jinja would remove.
+
+    Examples are `${{ env.NAME }}` in a GitHub Actions job, and `{{1, 2}}` in C.
+    """
     if not _MAY_BE_FOREIGN.search(source):
         return
     own = {*_OWN_NAMES, *(name.name for name in tree.find_all(nodes.Name) if name.ctx != "load")}

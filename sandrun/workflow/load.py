@@ -60,7 +60,7 @@ class LoadedWorkflow:
 
     @property
     def open_inputs(self) -> list[str]:
-        """The `shaping_inputs` that have no value yet. If all of its own have one, these are the used files'."""
+        """The `shaping_inputs` that have no value yet. If this file has none, they are those of the files it uses."""
         names = [name for name, value in self.shaping_inputs.items() if value is _UNKNOWN]
         if not names:
             for used in self.used.values():
@@ -132,7 +132,7 @@ class _Size:
         self.add_values(document, document)
 
     def add_values(self, counted: Document, document: Document) -> None:
-        """`counted` is the workflow file `document`, or settings that are read anew for it."""
+        """Adds the size of `counted`, which is the workflow file `document` or a settings file read for it."""
         self.values += counted.values
         self.characters += counted.characters
         if self.nodes > limits.NODES:
@@ -178,8 +178,9 @@ def load_workflow(
     check: Callable[[LoadedWorkflow], None],
     inline: dict[str, Any] | None = None,
 ) -> LoadedWorkflow:
-    """Raises WorkflowError with every problem found. `check` reports further ones to the document.
+    """Loads a workflow and the files that it uses, or raises WorkflowError with every problem found.
 
+    `check` is called with each loaded file, and reports further problems to its document.
     `inline` takes the place of the file's content. `file` then only names it, and says where its settings are.
     """
     loading = _Loading(file, flags, kinds, check, cache(read_text_file), cache(find_settings), inline)
@@ -189,7 +190,10 @@ def load_workflow(
 
 
 def _load(loading: _Loading, inputs: Mapping[str, Any], size: _Size, *, of_caller: bool = False) -> LoadedWorkflow:
-    """`inputs` are those known by now: the file's own, or with `of_caller` those of the file that uses it."""
+    """Loads and checks one file, with the files that it uses.
+
+    `inputs` are those known by now: the file's own, or with `of_caller` those of the file that uses it.
+    """
     caller = loading.caller
     path = canonical_path(loading.file)
     if loading.inline:
@@ -254,7 +258,7 @@ def _read_document(file: Path, loading: _Loading) -> Document:
 def _add_settings_files(
     workflow: Workflow, document: Document, found: FoundSettings, loading: _Loading, size: _Size
 ) -> list[Problem]:
-    """Returns warnings about the settings that do not hold for a used file."""
+    """Adds the found settings to the workflow. Returns warnings about those that do not hold for a used file."""
     layers = [_read_settings(each, loading, only_sandbox=each == found.of_outer_project) for each in found.files]
     warnings = []
     if loading.caller:

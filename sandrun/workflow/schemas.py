@@ -93,7 +93,7 @@ def parse_output(text: str, schema: dict[str, Any], *, in_prose: bool) -> Any:
 
 
 def _checked_answer(value: Any, schema: dict[str, Any]) -> Any:
-    """A schema is itself an object, so it fits many a schema that requires no key."""
+    """Does what `checked` does, but also refuses an echo of the schema, which could fit if no key is required."""
     if _is_echo(value, schema):
         raise OutputError("the answer only echoes the `output_schema`, and holds no data that fits it")
     return checked(value, schema)
@@ -165,7 +165,10 @@ def _bracketed_spans(text: str) -> Iterator[_Span]:
 
 
 def _end_of_span(text: str, start: int) -> int:
-    """A span that never closes runs to the end of the text, so that no part of it passes for the answer."""
+    """Returns where the brackets that open at `start` close.
+
+    If they never do, the span runs to the end of the text, so that no part of it passes for the answer.
+    """
     depth = 0
     for token in _JSON_TOKEN.finditer(text, start):
         if token[0] in ("[", "{"):

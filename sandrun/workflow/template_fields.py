@@ -9,7 +9,11 @@ from sandrun.workflow.models import BaseNode, Block, Workflow
 from sandrun.workflow.templates import as_template, is_template, strings_in
 
 Stage = Literal["before", "setup", "work", "output", "until", "commit", "rescue"]
-"""`before` is outside the node's loops, and `setup` outside its rounds; the last four come after its work."""
+"""When a template is rendered, which decides what it may read.
+
+`before` comes before the node's `for_each`, and `setup` once for each item, before the rounds of its `repeat`.
+After the `work` come a group's `output`, a round's `until`, a worktree's `commit` and the fallback of a `rescue`.
+"""
 
 
 @dataclass(eq=False, repr=False)

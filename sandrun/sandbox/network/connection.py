@@ -102,7 +102,10 @@ class Connection:
         self._cleanup = ExitStack()
 
     async def serve(self, service: Host | None) -> None:
-        """`service` is the loopback service that the client has connected to, if not to the proxy."""
+        """Serves the client until the connection ends.
+
+        `service` is the loopback service that the client has connected to, or None if it has connected to the proxy.
+        """
         with self._cleanup:
             try:
                 if service:
@@ -131,7 +134,10 @@ class Connection:
             await self._refuse("403 Blocked by sandbox.network", str(blocked))
 
     def _listed_target(self, authority: bytes, default_port: int) -> Host:
-        """The list is checked before any look-up, which would carry the name out."""
+        """Parses the host that the client asks for, and raises Blocked if it is not listed.
+
+        This comes before any DNS look-up, which would carry the name out of the sandbox.
+        """
         target, as_spelled = _parse(authority, default_port)
         if not self._allowed.allows(target):
             raise Blocked(as_spelled, "it is not listed")
@@ -150,7 +156,7 @@ class Connection:
         await forward(incoming, head, server, for_upstream)
 
     async def _tunnel(self, target: Host, first_bytes: bytes) -> None:
-        """A server may answer for many names, so the one that is asked for inside the tunnel must be the target's."""
+        """Serves a CONNECT request. A server may answer for many names, so the name used inside is checked too."""
         server, _ = await self._open("https", target)
         await self._client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
         must_check_name = not (target.is_address or target.name == "localhost" or target.port == _SSH_PORT)
@@ -170,7 +176,7 @@ class Connection:
         await relay(self._client, server)
 
     async def _fetch_in_tunnel(self, target: Host, incoming: Incoming, server: Stream) -> None:
-        """Node.js asks for a tunnel even for an http:// URL."""
+        """Checks and forwards a plain HTTP request that came through a tunnel, as Node.js sends for an http:// URL."""
         try:
             request = await incoming.head()
         except h11.ProtocolError:
@@ -181,7 +187,10 @@ class Connection:
         await forward(incoming, head, server, [])
 
     async def _open(self, scheme: str, target: Host) -> tuple[Stream, Upstream | None]:
-        """Connects to the very addresses that were checked, so a second look-up cannot give another."""
+        """Connects to the target, or to the user's own proxy, which is then returned too.
+
+        A direct connection goes to the very addresses that were checked, as a second look-up could give others.
+        """
         try:
             addresses = self._allowed.usable(target, await _resolve(target))
             upstream = None
@@ -219,7 +228,7 @@ class Connection:
 
 
 def _parse(authority: bytes, default_port: int | None) -> tuple[Host, str]:
-    """Returns the host, and its text for the record. That is as it was spelled, or a secret in it would go unmasked."""
+    """Returns the host, and its text for the record. The text keeps its spelling, so that a secret in it is masked."""
     try:
         text = authority.decode("ascii")
         host = parse_host(text, default_port)

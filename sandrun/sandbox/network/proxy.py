@@ -21,13 +21,15 @@ _LAUNCHER = Path(__file__).with_name("launcher.py")
 _MOST_CONNECTIONS = 128
 """One command may have this many at a time, as each takes two of the runner's descriptors. Further ones wait."""
 _MOST_LISTENERS = 253
-_SECONDS_WITHOUT_DESCRIPTORS = 0.1
+"""Linux passes at most this many descriptors in one message."""
+_SECONDS_AFTER_FAILED_ACCEPT = 0.1
 
 
 def behind_proxy(bwrap: str, sandbox: Sandbox, command: Command) -> Command:
-    """`command` is the sandbox's own bwrap, which must share the network that it is started in.
+    """Wraps `command` so that it starts in a new network namespace, whose only way out is the proxy.
 
-    The launcher runs before that one, so neither Python nor the runner's socket need be visible inside.
+    `command` is the sandbox's own bwrap, which must share the network that it is started in. The launcher runs before
+    that bwrap, so neither Python nor the runner's socket need be visible inside the sandbox.
     """
     proxy = _Proxy(AllowList(sandbox.hosts or ()), sandbox.on_blocked or (lambda _host, _reason: None))
     services = ",".join(f"{each.name}:{each.port}" for each in proxy.allowed.loopback_services)
@@ -92,7 +94,7 @@ class _Proxy:
                 client = listener.accept()[0]
             except OSError:
                 self._free_slots.release()
-                await asyncio.sleep(_SECONDS_WITHOUT_DESCRIPTORS)
+                await asyncio.sleep(_SECONDS_AFTER_FAILED_ACCEPT)
             else:
                 tasks.create_task(self._serve_client(client, service))
 
