@@ -60,7 +60,10 @@ def stop(
 
 
 def _ask_until_ended(folder: RunFolder, request: bytes) -> bool:
-    """Returns whether a process took the request. It keeps asking, for one that joins late or is suspended anew."""
+    """Asks the run to stop until it has ended, and returns whether a process took the request.
+
+    The request is repeated for a process that joins late or is suspended again.
+    """
     requests = None
     has_said_so = False
     began = last_seen = time.monotonic()
@@ -119,6 +122,7 @@ class Stoppable:
     """
 
     def __init__(self, is_ending: Callable[[], object], on_request: Callable[[], None] = lambda: None) -> None:
+        """`is_ending` tells whether the process has had a signal. `on_request` is called after each request."""
         self._is_ending = is_ending
         self._on_request = on_request
         self._requests: StopRequests | None = None
@@ -128,7 +132,7 @@ class Stoppable:
         return bool(self._requests and self._requests.read())
 
     def listen(self, folder: RunFolder, lifeline: int | None = None) -> None:
-        """Takes requests until the process ends. A runner under a harness passes its `lifeline`."""
+        """Takes requests until the process ends. `lifeline` is a runner's connection to its harness, if it has one."""
         if self._requests:
             return
         with suppress(OSError):
@@ -143,7 +147,7 @@ class Stoppable:
                 ).start()
 
     def _take_requests_once_orphaned(self, requests: StopRequests, lifeline: int) -> None:
-        """The harness takes the requests and passes its signals on, for as long as it lives.
+        """Waits for the harness to die, and then takes the requests. Until then, the harness passes them on as signals.
 
         Its death already ends the runner as a first signal does, so only `--now` is left to act on.
         """

@@ -36,6 +36,7 @@ class FileResult:
     file: str
     cases: list[CaseResult] = field(default_factory=list)
     unreached: list[str] = field(default_factory=list)
+    """The ids of the nodes that no case reached."""
     refusal: str | None = None
     """Why none of its cases ran."""
 
@@ -71,6 +72,7 @@ def test(
 
 
 def run_test_files(paths: list[Path], junit: Path | None) -> int:
+    """Returns the exit code, or the negated number of the signal that ended the tests."""
     files = find_test_files(paths)
     if junit:
         _start_junit(junit)
@@ -94,7 +96,7 @@ def run_test_files(paths: list[Path], junit: Path | None) -> int:
 
 
 def _start_junit(file: Path) -> None:
-    """Emptied now, so that an earlier run's results are never taken for this one's."""
+    """Empties the JUnit file, so that an earlier run's results are never taken for this one's."""
     if file.suffix in (".yaml", ".yml"):
         raise UsageError(f"--junit: {file} would be overwritten with XML; name a file such as results.xml")
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -102,7 +104,7 @@ def _start_junit(file: Path) -> None:
 
 
 async def _run_until_signal(files: list[Path], scratch: Scratch, spawner: Spawner, results: list[FileResult]) -> int:
-    """Returns the signal that ended it, or 0."""
+    """Runs the test files and appends to `results`. Returns the signal that cut them short, or 0."""
     received: list[int] = []
 
     async def run_all() -> None:

@@ -38,7 +38,7 @@ class Asking:
         self._answers = AnswerFiles(self._recorder.folder.path)
 
     async def ask(self, text: str, choices: Sequence[str]) -> Answer:
-        """Raises Waiting if there is no answer yet."""
+        """Records the question and returns its answer. Raises Waiting if there is no answer yet."""
         question = await _with_diff(self._execution, self._question(text, choices))
         self._recorder.emit(question)
         if question.tree:
@@ -55,6 +55,7 @@ class Asking:
         return answer
 
     async def _ask_in_person(self, person: Person, question: QuestionAsked) -> Answer | None:
+        """Asks at the terminal, and asks again if the files have changed by the time of the answer."""
         attempt = self._attempt
         tree = question.tree
         programs_ended = attempt.trees.programs_ended
@@ -73,7 +74,10 @@ class Asking:
             question = await _with_diff(self._execution, question)
 
     async def _changed_from_outside(self, tree: str, programs_ended: int) -> list[str]:
-        """Returns the files that changed since the last snapshot. While a node works there, they count as its own."""
+        """Returns the files that changed since the last snapshot, or none if a node at work may have changed them.
+
+        `programs_ended` is the value that `Trees.programs_ended` had when the question was put.
+        """
         snapshots = self._attempt.trees.snapshots
         use = self._attempt.trees.use[tree]
         if use.editors or use.checks or use.is_unwatched:
@@ -90,7 +94,7 @@ class Asking:
         return [change.path for change in changes if change.path not in snapshots.sorter.own_files[tree]]
 
     def _question(self, text: str, choices: Sequence[str]) -> QuestionAsked:
-        """A question keeps its earlier id, and so its answer, only if it is the same question about the same work."""
+        """Makes the question. It keeps its earlier id, and so its answer, only if it and the work are unchanged."""
         execution = self._execution
         subject = self._attempt.digests.of_value([text, list(choices), execution.fingerprint()])
         question_id = secrets.token_hex(8)
@@ -185,7 +189,7 @@ async def _spans(execution: NodeExecution, tree: str) -> list[tuple[Snapshot, Sn
 
 
 def _stays_behind(attempt: AttemptContext, change: FileChange) -> bool:
-    """A file that a check has made, or that holds sandrun's own output, is in no commit."""
+    """Tells whether no commit will have the file, as a check has made it or it holds sandrun's own output."""
     tree = change.repository
     is_own_output = change.path in attempt.trees.snapshots.sorter.own_files[tree]
     return attempt.trees.use[tree].is_by_product(change) or is_own_output

@@ -59,7 +59,10 @@ class Briefer:
         self.rendering = rendering
 
     def briefing(self, spec: BaseNode, folder: Path) -> Briefing:
-        """`spec` is the node as the agent whose turn it is gets it. Scripts are to lie under `folder`."""
+        """Returns what the agent is told and may run. The caller is to write its scripts, whose paths are in `folder`.
+
+        `spec` is the node's settings for the agent of its list that is about to be called.
+        """
         if not (isinstance(spec, AgentNode) and spec.may_edit):
             return Briefing()
         paragraphs: list[str] = []
@@ -160,5 +163,5 @@ def scope_inside(holder: GraphNode, here: Scope, rendering: Rendering) -> Scope:
 
 
 def _may_run_git(spec: AgentNode) -> bool:
-    """No CLI lets an agent that may only edit write to the repository."""
+    """Tells whether the agent may run git. With leave only to edit, no CLI lets it write to the repository."""
     return spec.permissions == "full" or any(command.split()[0] == "git" for command in spec.allow or ())

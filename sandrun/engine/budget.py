@@ -16,6 +16,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.session_totals: dict[str, Usage] = {}
+        """The last running total that a CLI gave for each session, by the session's id."""
         self._in_flight: dict[str, UsageReported] = {}
         self._tokens = 0
         self._usd = 0.0
@@ -89,6 +90,7 @@ class Ledger:
 
 
 def _charge(usage: Usage) -> float:
+    """Returns the dollars that the usage costs the budget, at the ceiling prices if its cost is not known."""
     if not usage.unpriced:
         return usage.known_usd
     fresh = usage.input_tokens - usage.cached_tokens

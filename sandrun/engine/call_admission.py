@@ -37,7 +37,10 @@ _POLL_SECONDS = 0.05
 
 
 def choices_for(execution: NodeExecution, scope: Scope) -> list[AgentNode]:
-    """Returns the node as each of its providers gets it, in the order in which they are tried."""
+    """Returns the node's settings for each agent of its list, in the order in which they are tried.
+
+    A backup whose CLI is not installed is left out.
+    """
     agents = agents_of(execution.node)
     if len(agents) < 2:
         return agents
@@ -205,7 +208,10 @@ class CallAdmission:
         self._say(f"its turn came after {format_duration(waited)}")
 
     async def _wait_for_probe(self) -> None:
-        """Waits out a probe by another node of this run. To fail now would cancel the probe along with the run."""
+        """Waits while another node of this run makes the probe, which is the one call that an open breaker lets by.
+
+        To fail now would cancel the probe along with the run.
+        """
         while probe := self._running_probe():
             self._slot.give_up()
             self._say_waiting(f"waiting for this run's probe of {self._provider}, whose breaker is open")
@@ -225,7 +231,10 @@ class CallAdmission:
             self._breaker.check()
 
     async def _wait_for_limits(self, ticket: "Ticket") -> None:
-        """Only a run's first waiting call joins the shared queue, so runs take turns however many calls each has."""
+        """Waits for a place under `limits` and a slot, behind this run's earlier calls to the provider.
+
+        Only a run's first waiting call joins the shared queue, so runs take turns however many calls each has.
+        """
         waiters = self._attempt.admission.waiters[self._provider]
         is_first = asyncio.Event()
         waiters.append(is_first)

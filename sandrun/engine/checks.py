@@ -86,7 +86,7 @@ class CheckRunner(Checks):
     def _preparing_worktree(
         self, execution: NodeExecution, check: RequiredCheck
     ) -> AbstractAsyncContextManager[Path | None]:
-        """In the user's checkout, sandrun commits nothing and moves no file."""
+        """Returns what surrounds a check in a worktree. In the user's checkout, nothing is committed or moved."""
         worktree = check.scope.workplace.worktree
         manager = self._attempt.worktree_manager
         if manager and worktree and check.tree == worktree.folder:
@@ -174,7 +174,10 @@ class CheckRunner(Checks):
         return all(self._attempt.trees.use[check.tree].is_by_product(change) for change in changes)
 
     async def _check_again(self, check: RequiredCheck, trigger: Scope) -> None:
-        """A group that has ended has undone its set-up, so that is put up and taken down again around the check."""
+        """Runs the check again for the work in `trigger`.
+
+        A group around the check that has ended has undone its set-up, so that is put up and taken down again.
+        """
         async with AsyncExitStack() as cleanups:
             for group in check.scope.groups:
                 if group.has_ended:

@@ -28,7 +28,10 @@ class FailureScope:
         return self.stopped or (self._outer is not None and self._outer.is_stopping)
 
     def catching(self, may_handle: Callable[[Failure], bool]) -> "FailureScope":
-        """Returns a scope for work whose failure `on_error` or a loop may yet handle."""
+        """Returns an inner scope that passes on only the failures that `may_handle` turns down.
+
+        `on_error` and loops use it, so that a failure which they may yet handle stops no other work.
+        """
 
         def abort_unless_handled(failure: Failure) -> None:
             if not may_handle(failure):

@@ -37,6 +37,7 @@ class AttemptOptions(NamedTuple):
     keep_going: bool = False
     force: bool = False
     last_attempt: bool = False
+    """No further attempt will follow, so an `on_error` with `after` applies at once."""
     shows_output: bool = False
     shows_results: bool = False
     accepts_changes: bool = False
@@ -45,6 +46,7 @@ class AttemptOptions(NamedTuple):
     tells_breaker: bool = True
     """The breaker learns how the attempt's calls went."""
     retries_failed: bool = False
+    """The nodes whose failure was handled run again, as `--failed` asks."""
     from_execution: ExecutionId | None = None
     """The execution that `--from` names."""
     person: Person | None = None
@@ -88,7 +90,7 @@ class Admission:
         self.ledger = ledger
         self._budget = budget
         self.waiters: dict[str, deque[asyncio.Event]] = defaultdict(deque)
-        """These calls wait for each provider's `limits`. An event is set when its call is the first."""
+        """By provider, an event for each call that waits under `limits`. It is set when its call is first in line."""
         self.probes: dict[tuple[Path, bytes], asyncio.Event] = {}
         """This has the probe that is under way for each open breaker. Its event is set when it ends."""
 

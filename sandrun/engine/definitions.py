@@ -58,6 +58,7 @@ class Definitions:
         self.has_check = cache(self._has_check)
 
     def as_data(self, node: GraphNode, in_full: bool, inner_digest: Callable[[GraphNode], str]) -> list[Any]:
+        """Returns the node's definition. Each node inside it appears only as its `inner_digest`."""
         spec = node.spec
         if node is node.graph.root:
             # Any edit to a used file has it gone through again, and each of its nodes then decides for itself.
@@ -70,10 +71,14 @@ class Definitions:
         return WORKER_KEYS if node.spec.calls_agent else set()
 
     def _worker(self, node: GraphNode) -> Any:
-        """Tells `echo` from real agents. One real agent's work is as good as another's, but `echo` does none."""
+        """Returns what the definition says of who does the work: only whether it is `echo`, which does none.
+
+        One real agent's work is as good as another's.
+        """
         return ECHO if node.spec.provider == ECHO else None
 
     def _providers_that_count(self, node: GraphNode) -> list[str]:
+        """Returns the providers whose commands' reads are dependencies of the node. Only format 1 has any."""
         return []
 
     def _fields(self, node: GraphNode, in_full: bool) -> list[TemplateField]:
@@ -231,6 +236,7 @@ def _sets_a_login(field: TemplateField) -> bool:
 
 
 def spec_as_data(value: Any, left_out: set[str]) -> Any:
+    """Returns a spec as plain data, without the keys in `left_out` or, except for `_SPELLED_OUT`, at a default."""
     if isinstance(value, list):
         return [spec_as_data(item, set()) for item in value]
     if not isinstance(value, BaseModel):
@@ -304,6 +310,7 @@ def _has_command(script: str, pattern: str) -> bool:
 
 
 def second_act_refusal(paths: list[str], afresh: str) -> ResumeError:
+    """Returns the refusal to repeat the acts at `paths`. `afresh` is the advice on how to start a new run instead."""
     return ResumeError(
         f"another attempt would repeat {some(paths)}, which may have acted already and is not idempotent; "
         f"check what it did, then pass --force to repeat it (or give it `idempotent: true`), or {afresh}"

@@ -175,7 +175,7 @@ class Digests:
         return self.of_masked(self._recorder.as_masked_json(value))
 
     def of_secrets_in(self, output: Any) -> dict[str, str]:
-        """Digests an output that holds secrets.
+        """Returns a dependency on the secrets in an output, or none if it holds no secret.
 
         A mask is restored from the present environment, which would alter the output if the secret has changed.
         """
@@ -187,7 +187,7 @@ class Digests:
         return {}
 
     def of_masked(self, json_chunks: Iterable[str]) -> str:
-        """A value that cannot be read equals none of another attempt."""
+        """Digests masked JSON text. If it cannot be read or a secret is missing, no other attempt gets that digest."""
         with suppress(RecordError, MissingSecret):
             return self._values.of_masked(json_chunks)[:_LENGTH]
         return digest(self._attempt)
@@ -203,6 +203,7 @@ class Digests:
         return file.input_digests[name]
 
     def _digest_input(self, file: FileScope, name: str) -> dict[str, str]:
+        """Returns the dependencies on one input. If `with` passes a node's value in, that gets an entry of its own."""
         value = self.of_value(file.inputs[name])
         calling_node = file.loaded.graph.root.parent
         if file.caller and calling_node:
@@ -241,7 +242,10 @@ class Digests:
         return {"cwd": self._of_folder(self._folder_of(scope))}
 
     def _folder_of(self, scope: Scope) -> Path:
-        """A worktree that was taken over counts as if it lay among the run's own, where an import puts it."""
+        """Returns the `cwd` to digest.
+
+        A worktree that was taken over counts as if it lay among the run's own, where an import puts it.
+        """
         cwd = scope.workplace.cwd
         worktree = scope.workplace.worktree_around_cwd
         if worktree:

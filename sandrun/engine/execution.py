@@ -50,6 +50,7 @@ class NodeExecution:
         self.folder: str | None = None
         """The folder of its logs, within the run's record. Only a leaf has one."""
         self.has_acted = False
+        """Its work may have had an effect by now, as when a command has started or an agent has called a tool."""
         self.is_restored = False
         self.rerun_reason = attempt.history.records.rerun_reasons.get(self.key)
         self._dependencies: dict[bool, dict[str, str]] = {}
@@ -83,7 +84,7 @@ class NodeExecution:
         return turn is not None and turn.restore_step(self)
 
     async def restore_work(self, scope: Scope) -> bool:
-        """Does the same for only a leaf's own work, whose check or landing has yet to pass."""
+        """Like `restore`, but takes only a leaf's own work, whose check or landing has yet to pass."""
         turn = scope.loops.backlog_turn
         if turn:
             await turn.kept_work.recall_edits(self, scope)
@@ -161,7 +162,7 @@ class NodeExecution:
         return failure
 
     def record_work(self) -> None:
-        """Records a leaf's own work before its check or landing, so that those cannot cost it a second time."""
+        """Records a leaf's own work before its check or landing, so that it is not done again if those fail."""
         if not self.result.reused:
             self.result.stamp = self._stamp([])
         self._has_recorded_work = True
@@ -196,7 +197,7 @@ class NodeExecution:
         return digest(sorted(self.dependencies(in_full=False).items()))
 
     def depends_on_whole_node(self, status: str, handled: str | None) -> bool:
-        """Tells whether such an ending also depends on the keys that only steer a node, such as its timeouts."""
+        """Tells whether an ending with this `status` and `handled` also depends on steering keys, such as timeouts."""
         if self.kind == "worktree":
             return True  # Those keys include `worktree`, which says where its work is delivered.
         # A longer timeout may change how a failure ends. A round that only failed its check has done its work.
@@ -360,7 +361,7 @@ def kind_of_work(node: GraphNode) -> str:
 
 
 def readable_output(output: Any, stdout: Stored | None) -> Any:
-    """A command that failed has no output, but its followers may read what it printed."""
+    """Returns the output, or else `stdout`: the followers of a failed command may read what it printed."""
     return stdout if output is NO_OUTPUT else output
 
 

@@ -45,7 +45,7 @@ class FanOut:
         self._keys: list[str] = []
 
     async def run(self, run_item: Callable[[NodeExecution], Awaitable[None]]) -> None:
-        """A few workers take the items from one queue, so that a long list does not start a task for each."""
+        """Runs the items. A few workers take them from one queue, so that a long list starts no task for each."""
         whole = self._whole
         whole.start()
         items = items_of(whole)
@@ -74,6 +74,7 @@ class FanOut:
         self._collect(results)
 
     def _collect(self, results: list[Result]) -> None:
+        """Sets the node's result. Raises if an item waits, or if every item failed with no output."""
         whole = self._whole
         if any(result.status == "waiting" for result in results):
             raise Waiting
@@ -100,7 +101,7 @@ def items_of(whole: NodeExecution) -> list[Any]:
 
 
 def _steps(whole: NodeExecution, items: list[Any], labels: Iterable[str]) -> Iterator[Item]:
-    """An item is known by its value, so that one added to the list does not shift the others' records."""
+    """Yields each item's part of an execution id. It is named by its value, so a new item shifts no other's record."""
     seen = Counter[str]()
     for index, (item, label) in enumerate(zip(items, labels, strict=True)):
         name = whole.attempt.reuse.item_name(whole, item)
@@ -138,7 +139,7 @@ def set_result(whole: NodeExecution, results: list[Result]) -> None:
 
 
 class TreeLocks:
-    """Items whose agents may edit one tree take turns, or each would overwrite what the others have read."""
+    """Makes the items take turns whose agents may edit one tree, or each would overwrite what the others have read."""
 
     def __init__(self, whole: NodeExecution) -> None:
         self._whole = whole
@@ -159,7 +160,7 @@ class TreeLocks:
         return lock
 
     def _tree_of(self, editor: GraphNode, scope: Scope) -> str:
-        """Each item may have a repository of its own through `cwd`. One that cannot be told yet counts as shared."""
+        """Returns the tree that the agent edits in this item. A `cwd` that cannot be rendered yet is passed over."""
         with suppress(TemplateError):
             for node in _between(self._whole.node, editor):
                 scope = self._whole.attempt.rendering.own_scope(node, scope)
@@ -208,7 +209,7 @@ def _own_label(item: Any, index: int, masker: Masker) -> str:
 
 
 def _is_made_from_a_secret(whole: NodeExecution) -> bool:
-    """The items of such a list may be pieces of the secret, which no mask would find."""
+    """Tells whether `for_each` reads a secret input or variable. Its items may be pieces that no mask would find."""
     values = []
     for _, source in strings_in(items_template(whole.node.spec)):
         for read in whole.node.graph.templates.reads(source):
@@ -239,7 +240,7 @@ def as_label(text: str, masker: Masker) -> str:
 
 
 def _without_secrets(text: str, masker: Masker) -> str:
-    """Also hides the secrets that no node has used yet, such as the password in a URL."""
+    """Hides the known secrets in the text, and those that no node has used yet, such as the password in a URL."""
     text = with_short_masks(masker.mask_text(text))
     for _, credential in credentials_in("", "", text):
         text = text.replace(credential, "***")

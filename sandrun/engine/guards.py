@@ -80,7 +80,7 @@ class Guards:
             await self._rescue_uncommitted_work(changes)
             return self._unfinished_operation()
         taken_stash = await self._taken_stash(self._worktree)
-        return taken_stash or await self._write_to_checkout(self._worktree) or self._unfinished_operation()
+        return taken_stash or await self._stray_write_error(self._worktree) or self._unfinished_operation()
 
     async def _rescue_uncommitted_work(self, changes: Sequence[FileChange]) -> None:
         if not changes:
@@ -134,13 +134,16 @@ class Guards:
         self._attempt.warn(f"uncommitted work in {some(paths)} has disappeared; {way_back}", self._execution.path)
 
     def _unfinished_operation(self) -> GitError | None:
-        """A merge or rebase that was under way before the call may stay so, unless conflicts remain."""
+        """Returns an error if the agent has left conflict markers, or a merge or rebase unfinished.
+
+        A merge or rebase that was under way before the call may stay so, unless conflicts remain.
+        """
         operation = self._attempt.trees.snapshots.layout(self._tree).operation_in_progress()
         if self._worktree and operation == self._operation_before == "merge" and self._scope.feedback:
             return None  # The landing judges the round that is to resolve its conflict.
         conflicts = self._attempt.trees.snapshots.conflicts(self._tree)
         marked = [path for path in conflicts if has_conflict_markers(Path(self._tree, path))]
-        is_its_own = operation != self._operation_before or self._has_left_one_before()
+        is_its_own = operation != self._operation_before or self._last_failed_with_git_error()
         if not (marked or (operation and is_its_own)):
             return None
         what = "a conflict"
@@ -152,13 +155,16 @@ class Guards:
         hint = f"finish it in {self._tree}{undo}, then resume"
         return GitError(f"the agent left {what} unfinished{where}", hint=hint, retryable=False)
 
-    def _has_left_one_before(self) -> bool:
-        """Tells whether the node failed for that in the last attempt. A resume must not let the same state pass."""
+    def _last_failed_with_git_error(self) -> bool:
+        """Tells whether an earlier attempt may have left the merge or rebase, which a resume must not let pass."""
         record = self._attempt.history.records.latest.get(self._execution.key)
         return bool(record and record.event.error and record.event.error.type == GitError.__name__)
 
     async def _taken_stash(self, worktree: Worktree) -> GitError | None:
-        """All trees of a repository share one stash. The user may have popped an entry too, which is their business."""
+        """Puts back the user's stash entries that the agent has taken, and returns an error if there were any.
+
+        All trees of a repository share one stash. An entry that the user has popped meanwhile is left alone.
+        """
         if not self._stash_before:
             return None
         git = self._attempt.trees.git
@@ -192,7 +198,8 @@ class Guards:
                 return True
         return False
 
-    async def _write_to_checkout(self, worktree: Worktree) -> GitError | None:
+    async def _stray_write_error(self, worktree: Worktree) -> GitError | None:
+        """Returns an error if the agent has changed a file in the checkout that one of its tool calls names."""
         checkout = worktree.repository
         named = {path for call in self._tool_calls for path in self._paths_in(call, checkout)}
         touched = sorted(path for path in named if self._was_touched(Path(checkout, path)))
@@ -206,7 +213,10 @@ class Guards:
         return GitError(message, hint=hint, retryable=False)
 
     async def _not_just_landed(self, checkout: str, paths: list[str]) -> list[str]:
-        """Leaves out the files that a landing changed. That leaves none uncommitted, and runs no `git commit` there."""
+        """Returns the paths that are uncommitted, or that a `git commit` has changed since the call began.
+
+        This leaves out the files of a landing, which leaves nothing uncommitted and runs no `git commit` there.
+        """
 
         async def read_git(*arguments: str) -> list[str]:
             for_paths = ("-z", "--no-renames", "--", *(f":(literal){path}" for path in paths))

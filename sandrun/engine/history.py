@@ -238,6 +238,7 @@ class Records:
         self.provisional: dict[str, Record] = {}
         """This holds the work of the leaves whose check or landing has not passed yet."""
         self.rerun_reasons: dict[str, str | None] = {}
+        """This says why each discarded execution is to run again."""
         self.outdated: set[str] = set()
         """These executions are to run again without making the nodes after them do so."""
         self._executions = executions
@@ -352,6 +353,7 @@ class History:
         self.effects = TreeEffects()
         self.questions = Questions()
         self.acts: dict[str, NodeActed] = {}
+        """This has, by key, each execution that may have had an effect, whether or not it is idempotent."""
 
     @property
     def has_format_1(self) -> bool:

@@ -105,7 +105,7 @@ class AgentCalls:
         return recorder.masker.clip(as_text(output).strip(), _LAST_WORDS_CHARACTERS)
 
     async def require_protected_files(self) -> None:
-        """Judges a group at its end, which catches an agent in it whose own failure was let pass."""
+        """Fails a group at its end if its agents changed a protected file, even if `on_error` let the agent pass."""
         if self._attempt.is_rehearsal:
             return
         tree = repository_of(self.folder)
@@ -176,7 +176,7 @@ _WAY_ROUND = re.compile(r"(exit( 0)?|return|(sys|process)\.exit\(0?\));?$|if \(?
 
 
 def matches(path: str, glob: str) -> bool:
-    """A `*` crosses folders, and a folder's name stands for all that is in it."""
+    """Tells whether a `protect` glob covers the path. A `*` crosses folders, and a folder stands for all in it."""
     glob = os.path.normpath(glob)
     if glob in (".", path) or path.startswith(f"{glob}/"):  # Such as `pages/[id]`, which is no pattern.
         return True
@@ -196,7 +196,7 @@ async def judge_test_changes(execution: NodeExecution, scope: Scope) -> None:
 
 
 async def _refuse_breach(attempt: AttemptContext, agents: AgentCalls, tree: str) -> None:
-    """The agents' earlier rounds count too, until a file is as it was."""
+    """Raises CheckError if the agents have changed a protected file, in any round, and it has not been put back."""
     globs = agents.node.spec.protect
     folder = agents.folder_in(tree)
 
@@ -215,7 +215,7 @@ async def _refuse_breach(attempt: AttemptContext, agents: AgentCalls, tree: str)
 
 
 async def _warn_of_unmatched_globs(attempt: AttemptContext, agents: AgentCalls, tree: str, globs: list[str]) -> None:
-    """Warns once for each node. A misspelt glob would otherwise protect nothing, in silence."""
+    """Warns, once for each node, of globs that match no file. A misspelt one would protect nothing, in silence."""
     snapshot = attempt.trees.snapshots.latest(tree)
     if snapshot is None or not attempt.recorder.is_first_time("protect", agents.node.id):
         return
@@ -227,7 +227,7 @@ async def _warn_of_unmatched_globs(attempt: AttemptContext, agents: AgentCalls, 
 
 
 async def _as_they_are_now(attempt: AttemptContext, tree: str, changes: Sequence[FileChange]) -> list[FileChange]:
-    """Leaves out the files that have been put back since, by a later call or by a person."""
+    """Returns the changes with each file's present content, without the files that have been put back since."""
     if not changes:
         return []
     contents = await attempt.trees.snapshots.contents(await attempt.trees.snapshots.take(tree))
@@ -235,6 +235,7 @@ async def _as_they_are_now(attempt: AttemptContext, tree: str, changes: Sequence
 
 
 async def _name_weakened_tests(execution: NodeExecution, scope: Scope, tree: str) -> None:
+    """Records the tests that the agent has weakened, and fails it if that is all that was done for a check."""
     attempt = execution.attempt
     result = execution.result
     earlier = execution.earlier_changes
@@ -267,7 +268,7 @@ async def _name_weakened_tests(execution: NodeExecution, scope: Scope, tree: str
 
 
 async def _is_weakened(attempt: AttemptContext, change: FileChange, new_files: list[FileChange]) -> bool:
-    """A test that is gone may only have moved, and its imports with it."""
+    """Tells whether the change weakens a test file. One that is gone is compared with the new file it moved to."""
     if change.after:
         return await _takes_away(attempt, change)
     name = os.path.basename(change.path)
@@ -295,7 +296,10 @@ def is_test_file(path: str) -> bool:
 
 
 def weakens(hunks: Sequence[Hunk]) -> bool:
-    """New tests and cases, imports, comments, layout and order take nothing away. Nor does resolving a conflict."""
+    """Tells whether these edits to a test file cut, rewrite or switch off any of its tests.
+
+    New tests and cases, imports, comments, layout and order take nothing away. Nor does resolving a conflict.
+    """
     if any(line.startswith(_CONFLICT_MARKER) for hunk in hunks for line in hunk.removed):
         return False
     edits = []
@@ -329,7 +333,7 @@ def _bare(line: str) -> str:
 
 
 def _switches_off(new_lines: list[str]) -> bool:
-    """A new test may skip itself or return early. Put into one that exists, such a line switches it off."""
+    """Tells whether the lines put a skip or an early return into an existing test. A new test may have either."""
     if any(map(_OPENS_A_TEST.search, new_lines)):
         return False
     return any(map(_SKIP.search, new_lines)) or (len(new_lines) == 1 and bool(_WAY_ROUND.match(new_lines[0])))

@@ -267,7 +267,10 @@ def _refuse_if_blocked(execution: NodeExecution, answer: Any, prompt: str) -> No
 
 
 def _refuse_second_act(execution: NodeExecution, scope: Scope) -> None:
-    """A resume mostly refuses this before it starts. An `always_run` node with a new output can still lead here."""
+    """Raises NotIdempotentError if the leaf may have acted in an earlier attempt and must not act again.
+
+    A resume mostly refuses this before it starts. An `always_run` node with a new output can still lead here.
+    """
     act = execution.attempt.history.acts.get(execution.key)
     may_repeat = execution.node.spec.idempotent or scope.mode.always_run or execution.attempt.options.force
     if act is None or may_repeat:

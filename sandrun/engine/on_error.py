@@ -48,7 +48,7 @@ class OnError:
             await self._apply_strategy(execution.fail(failure))
 
     async def _apply_strategy(self, failure: Failure) -> None:
-        """Marks the result as handled, or raises the same failure. What goes wrong here never hides that."""
+        """Marks the result as handled, or raises `failure`. A second failure, in the handling, never replaces it."""
         rescue = self._spec.rescue
         if not failure.catchable:
             raise failure
@@ -64,7 +64,7 @@ class OnError:
         await self._rescue(rescue, failure)
 
     def _would_fail_every_item(self, failure: Failure) -> bool:
-        """If such a failure were handled, the run would pass with all the further items' work undone."""
+        """Tells whether each further item would fail so too. If handled, the run would pass with their work undone."""
         error = failure.info
         if self._turn:  # A backlog's item stays open, so not even an alert may say that it was given up.
             return not error.is_items_fault

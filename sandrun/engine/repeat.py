@@ -61,7 +61,7 @@ class Repeat:
         self._whole.result.output = last.output
 
     def _expose_last_round(self) -> None:
-        """The nodes after the loop read the results of its last round."""
+        """Makes the last round's results those that the nodes after the loop read."""
         if not self._last_round:
             return
         inner = dict(self._last_round)
@@ -138,7 +138,11 @@ class Repeat:
                 one_round.result.handled = "repeat"
 
     def _may_reuse_whole(self, one_round: NodeExecution, number: int) -> bool:
-        """If the last round failed its check, that runs again before another is paid for. It may pass by now."""
+        """Tells whether the round may be restored together with its check.
+
+        If the last recorded round failed its check, the check runs again before another round is paid for. It may pass
+        by now.
+        """
         history = self._attempt.history
         record = history.records.latest.get(one_round.key)
         if not (record and record.event.handled == "repeat"):

@@ -25,6 +25,7 @@ class Result:
 
     status: NodeStatus = "pending"
     handled: Strategy | None = None
+    """What has handled its failure, if anything: an `on_error` strategy, or `repeat` for a round."""
     output: Any = NO_OUTPUT
     failure: Failure | None = None
     facts: Facts = field(default_factory=Facts)
@@ -58,7 +59,7 @@ class Result:
         vars(self).update(vars(other), index=self.index, item=self.item)
 
     def raise_unless_ended_well(self) -> None:
-        """Hands the outcome of a round, or of the work in a worktree, to the execution around it."""
+        """Raises its failure, or Waiting if it waits, to hand that outcome to the execution around it."""
         if self.failure:
             raise self.failure
         if self.status == "waiting":

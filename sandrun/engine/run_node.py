@@ -54,7 +54,7 @@ async def run_node(attempt: AttemptContext, node: GraphNode, scope: Scope) -> Re
 
 
 def _item_kind(node: GraphNode) -> str:
-    """An execution's kind names the outermost key that it applies. This is the kind inside any `for_each`."""
+    """Returns the kind of the node's execution inside any `for_each`. A kind names the outermost key left to apply."""
     if node.spec.worktree:
         return "worktree"
     return kind_of_work(node)
@@ -105,7 +105,7 @@ async def _run_with_on_error(execution: NodeExecution) -> None:
 
 
 async def _run_with_kept_work(execution: NodeExecution, scope: Scope) -> None:
-    """In a backlog's item, the work that an earlier run has left is tried before any is paid for."""
+    """Runs the node. In a backlog's item, it tries the work that an earlier run has left before paying for any."""
     turn = scope.loops.backlog_turn
     if turn:
         await turn.kept_work.try_first(execution, scope, partial(_run_in_sandbox_and_worktree, execution))
@@ -222,7 +222,10 @@ async def run_workflow(attempt: AttemptContext) -> Result:
 
 
 async def _recheck_after_finally(attempt: AttemptContext, scope: Scope) -> None:
-    """`finally` may have changed files too. If it has switched branch, the work stays behind as it was checked."""
+    """Runs the required checks again if the workflow's `finally` has changed their files.
+
+    A check is left out if `finally` has switched branch, since the work stays behind as it was checked.
+    """
     if not scope.file.loaded.graph.root.block("finally"):
         return
     checks = []
@@ -386,7 +389,7 @@ def _output_of(attempt: AttemptContext, group: GraphNode, scope: Scope) -> Any:
 
 
 async def _clean_up_all(attempt: AttemptContext, group: Group, scope: Scope, error: ErrorInfo) -> None:
-    """A group that ends badly also ends the groups that wait inside it. Their `finally` comes before its own."""
+    """Runs the `finally` of the groups that wait inside a failed or cancelled group, and then the group's own."""
     async with AsyncExitStack() as cleanups:  # Each runs, even if a cancellation comes during another.
         cleanups.push_async_callback(_clean_up, attempt, group.node, scope, error)
         for inner, inner_scope in reversed(group.waiting_groups):

@@ -67,7 +67,7 @@ class LeafSandbox:
         self._recorder.write_masked(f"{call_folder}/{recipe.FILE}", [masked, "\n"])
 
     def add_hint(self, error: Failure, context: PrepareContext) -> None:
-        """A program that fails in a sandbox has often only missed something that the sandbox hides."""
+        """Adds a hint on what the sandbox hides, as a program that fails there has often only missed that."""
         if not (context.sandbox and isinstance(error, CommandError | AgentError)):
             return
         said = f"{error}\n{error.info.detail or ''}"
@@ -96,7 +96,7 @@ class BlockedHosts:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """Adds advice to a failure. It comes first, as a CLI takes the proxy's 403 for a bad key and blames that."""
+        """Puts the blocked hosts first in a failure's hint, as a CLI mistakes the proxy's 403 for a bad key."""
         try:
             yield
         except Failure as failure:

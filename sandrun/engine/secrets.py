@@ -38,7 +38,7 @@ def add_env_secrets(masker: Masker, loaded: LoadedWorkflow, env: Mapping[str, st
 
 
 def add_input_secrets(masker: Masker, loaded: LoadedWorkflow, inputs: Mapping[str, Any], owner: str = "") -> None:
-    """`owner` sets the labels of a used file apart."""
+    """Adds the secrets in a file's inputs to the masker. For a used file, `owner` is the prefix of their labels."""
     for name, value in inputs.items():
         if loaded.workflow.inputs[name].secret and value is not None:
             masker.add(f"{owner}inputs.{name}", as_text(value))
@@ -51,6 +51,7 @@ def add_input_secrets(masker: Masker, loaded: LoadedWorkflow, inputs: Mapping[st
 
 
 def _add_given_flows(masker: Masker, loaded: LoadedWorkflow, root: str, values: Mapping[str, Any]) -> None:
+    """Masks the parts of `values` that flow into a secret variable. `root` says if they are `inputs` or `env`."""
     for start, name, flow in secret_flows(loaded).given:
         if start == root and name in values:
             owner = f"inputs.{name}" if root == "inputs" else name
@@ -106,7 +107,7 @@ class SecretFlows:
         return list(self._of_nodes.get(node_id, ()))
 
     def _follow_data(self, data: Any, node: GraphNode, flow: Flow, under: _Key = "other") -> None:
-        """`data` is YAML whose texts may be templates."""
+        """Follows the flow back through `data`, which is YAML whose texts may be templates."""
         if isinstance(data, str) and is_template(data):
             self._follow_template(data, node, flow, under)
         elif not any(is_template(text) for _, text in strings_in(data)):
@@ -209,7 +210,7 @@ class SecretFlows:
                     self._follow_read(read, source, Flow(flow.variable, secrecy), "other")
 
     def _follow_last(self, block: list[GraphNode], flow: Flow) -> None:
-        """A block's output is that of its last node that is not skipped."""
+        """Follows the flow into each node that may give the block's output: the last one that is not skipped."""
         for node in reversed(block):
             self._follow_result(node, ["output", *flow.keys], flow)
             if node.spec.when is None:

@@ -37,6 +37,7 @@ class TreeUse:
         """This many commands and editing agents are running there. Checks do not count."""
         self.editors_begun = 0
         self.checks = 0
+        """This many checks are running there."""
         self.programs_before_snapshot: int | None = None
         """If this equals `Trees.programs_begun`, no program has run during or since the tree's last snapshot."""
         self.has_had_an_agent = False
@@ -294,6 +295,7 @@ class RequiredChecks:
         self._checks: dict[str | None, dict[RequiredCheck, None]] = defaultdict(dict)  # Each dict is an ordered set.
         self.locks: dict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.has_some_from_record: set[str | None] = set()
+        """The folders that have a check whose `is_from_record` is true."""
 
     def add(self, check: RequiredCheck) -> None:
         self._checks[check.scope.workplace.worktree_folder][check] = None

@@ -92,15 +92,17 @@ class KeptWork:
         self._on_trial: dict[ExecutionId, str] = {}
         """The editing agents whose kept work has neither been delivered nor worked on, each with its worktree."""
         self._given: set[str] = set()
+        """The same as `reused`, but by `_key_in_memory`, and a key stays when its leaf runs again."""
         self._recalled: set[str] = set()
         self._ended: set[str] = set()
 
     def take_over(self, folder: str, has_work: bool) -> None:
-        """What was done in a worktree holds only while that has work in it."""
+        """Notes that the run has taken over a worktree. The results from there are reused only if it `has_work`."""
         if has_work:
             self._folders_with_work.add(folder)
 
     def deliver(self, folder: str) -> None:
+        """Forgets the results from a worktree whose work has been delivered."""
         self._forget(lambda _, leaf: leaf.worktree == folder)
         self._end_trial(folder)
 
@@ -166,7 +168,10 @@ class KeptWork:
         return leaf
 
     def _finished_by_hand(self, execution: NodeExecution, leaf: FinishedLeaf | None) -> FinishedLeaf | None:
-        """A person's edit stands for the work of each editing agent once, whether or not that had finished."""
+        """Returns a result that lets a person's edit stand for an editing agent's work, or None if the agent must run.
+
+        The edit stands in once for each agent, whether or not that agent had finished.
+        """
         is_in_branch_or_finally = any(each.section != "nodes" for each in execution.node.lineage)
         if is_in_branch_or_finally or _key_in_memory(execution.key) in self._given:
             return None
@@ -176,6 +181,7 @@ class KeptWork:
         return FinishedLeaf(self._run_id, result | {"facts": result["facts"] | {"completed": True}}, is_editing=True)
 
     def _give(self, execution: NodeExecution, scope: Scope, leaf: FinishedLeaf) -> bool:
+        """Makes the execution succeed with the remembered result. Returns False if a secret in that is missing."""
         attempt = execution.attempt
         try:
             saved = attempt.recorder.masker.unmask(leaf.result)
@@ -197,7 +203,10 @@ class KeptWork:
         return True
 
     def _begin_trial(self, execution: NodeExecution, scope: Scope, folder: str) -> None:
-        """The agent answers for the worktree's edits, also if it starts over, and so do the groups around it."""
+        """Puts the worktree's kept edits on trial, and counts them as made by this agent and the groups around it.
+
+        They still count so if the agent starts over.
+        """
         attempt = execution.attempt
         use = attempt.trees.use[folder]
         execution.result.tree = folder
@@ -212,7 +221,7 @@ class KeptWork:
         self._on_trial = {agent: place for agent, place in self._on_trial.items() if place != folder}
 
     def is_on_trial(self, execution: NodeExecution) -> bool:
-        """Tells whether the execution has reused an editing agent's work, and has called none since."""
+        """Tells whether the execution has reused an editing agent's work, and has called no editing agent since."""
         inside = {node.id for node in execution.node.walk()}
         return any(agent.node in inside and agent.is_within(execution.scope.steps) for agent in self._on_trial)
 
@@ -240,7 +249,10 @@ class KeptWork:
             await work(replace(scope, feedback=feedback_on(failure.info)))
 
     def _may_be_the_works_fault(self, execution: NodeExecution, failure: Failure) -> bool:
-        """A failed call or act is never made again, and only a loop puts a conflict in front of an agent."""
+        """Tells whether starting over without the kept results might mend the failure.
+
+        A failed agent call or act is never made again, and only a loop puts a conflict in front of an agent.
+        """
         error = failure.info
         if not (failure.catchable and error.is_items_fault):
             return False
@@ -261,12 +273,15 @@ class KeptWork:
         execution.start_over()
 
     def discard(self, keys: list[str]) -> None:
-        """Makes the agents of these executions be called again, as one that changed nothing must be."""
+        """Forgets the results of these executions, so that an agent that changed nothing is called again."""
         for key in keys:
             self._progress.leaves.pop(_key_in_memory(key), None)
 
     def remember(self, ended: NodeFinished, saved: Callable[[NodeFinished], dict[str, Any]]) -> bool:
-        """Returns whether the memory has changed. `saved` gives what a later run's templates may read of a node."""
+        """Keeps a leaf's edits and result for later runs. Returns whether the memory may have changed.
+
+        `saved` gives what a later run's templates may read of a node.
+        """
         self._ended.add(ended.key)
         execution = self._running.pop(ended.key, None)
         if execution is None:
@@ -294,7 +309,10 @@ class KeptWork:
         return True
 
     def _forget_followers(self, execution: NodeExecution, folder: str | None) -> None:
-        """The edits in a worktree are outdated only by an agent that edits there."""
+        """Forgets the results of the leaves that follow this one, which is about to run in the worktree `folder`.
+
+        An editing agent's result is outdated only by another agent that edits the same worktree.
+        """
         nodes = execution.attempt.loaded.graph.nodes
 
         def is_outdated(follower: ExecutionId, leaf: FinishedLeaf) -> bool:
@@ -313,11 +331,11 @@ class KeptWork:
 
 
 def _key_in_memory(key: str) -> str:
-    """Only a leaf's latest round is remembered, and it stands for the first round of the next run."""
+    """Returns the key without rounds. Only a leaf's latest round is remembered, and stands for the next run's first."""
     return ExecutionId.parse(key).without_rounds.key
 
 
 def _dependencies(execution: NodeExecution) -> str:
-    """Stamps and a worktree's place mean nothing to another run."""
+    """Digests the execution's dependencies, without its stamps and its folder, which mean nothing to another run."""
     dependencies = execution.dependencies(in_full=False)
     return digest(sorted(each for each in dependencies.items() if each[0] not in ("needs", "cwd", "passed_cwd")))

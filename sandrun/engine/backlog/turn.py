@@ -98,7 +98,7 @@ class Turn:
 
     @cached_property
     def kept_work(self) -> KeptWork:
-        """Only a turn that has been taken may ask for this, as `take` reads the entry anew."""
+        """The item's work from earlier runs. Use it only after `take`, which reads the entry anew."""
         return KeptWork(self._nodes.leaves, self.entry.progress, self._run_id)
 
     @property
@@ -154,7 +154,7 @@ class Turn:
         progress.files = None
 
     def _allow_acts_again(self) -> None:
-        """A resume would refuse to repeat an act that failed, or one that answered the failure which is now over."""
+        """Forgets the item's acts that failed or were in an error branch, which a resume would refuse to repeat."""
         history = self._attempt.history
         own_keys = {self.id.key, *history.executions.inside(self.id.key)}
         for key in history.acts.keys() & own_keys:
@@ -257,7 +257,7 @@ class Turn:
             case NodeStarted() if event.folder and event.node in self._nodes.acts:
                 self.running_acts.add(event.key)
             case NodeStarted() if event.folder and event.kind == "agent":
-                self.save()  # If it is cut off, what it had finished before must not be taken for finished work.
+                self.save()  # Its earlier result is dropped, and must stay so if a kill cuts this call off.
             case NodeActed() if event.node in self._nodes.acting_once:
                 self.entry.progress.acts_under_way.append(event.path)
                 self.save()
@@ -273,7 +273,11 @@ class Turn:
                     self._on_node_finished(event)
 
     def _correct_step(self, ended: NodeFinished) -> None:
-        """A used file's own worktree finishes before the node that uses it has its output, or has passed its check."""
+        """Updates the step remembered for a `uses` node with the node's real ending, or drops it if the node failed.
+
+        The step was written when the used file's own worktree finished, before the node had its output or passed its
+        check.
+        """
         steps = self.entry.progress.steps
         step = steps.get(ended.key)
         if step is None or step.landing or ended.kind != "uses" or ended.reused:
@@ -334,7 +338,10 @@ class Turn:
         return step
 
     def _remember_step(self, key: str) -> FinishedStep | None:
-        """Returns None for a node that is no step, and for one in a loop: the next run's rounds are not this one's."""
+        """Remembers the execution as a finished step, with the results inside it, and returns that step.
+
+        Returns None for a node that is no step, and for one in a loop: the next run's rounds are not this one's.
+        """
         step_id = ExecutionId.parse(key)
         is_in_a_round = any(isinstance(each, Round) for each in step_id.steps[len(self.id.steps) :])
         if is_in_a_round or step_id.node not in self._nodes.steps:
@@ -376,7 +383,7 @@ class Turn:
         self.save()
 
     def undo_success(self, error: ErrorInfo) -> None:
-        """Counts it as the item's failure that a check of its own has failed after the item ended."""
+        """Turns a finished item into a failed one, as one of its checks has run again and failed."""
         self.entry.state = "open"
         self._on_item_failed(error)
         self.save()
@@ -399,7 +406,7 @@ def park_after_an_act(entry: Entry) -> None:
 
 
 def _with_sorted_fields(value: Any) -> Any:
-    """A program may print an object's fields in any order, and that must not count as a new value."""
+    """Sorts the fields of each object, so that the same fields in another order do not count as a new value."""
     if isinstance(value, dict):
         return {str(name): _with_sorted_fields(value[name]) for name in sorted(value, key=str)}
     if isinstance(value, list):

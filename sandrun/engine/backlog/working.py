@@ -44,10 +44,11 @@ class OutsideChanges:
     """What git says of one item's work."""
 
     run: str | None
-    """This run had taken the item last. Once another has, the findings no longer hold."""
+    """The run that had last taken the item when git was asked. Once another takes it, the findings no longer hold."""
     landed_steps: list[str]
     lost_steps: list[str]
     has_new_files: bool
+    """The files in the item's kept worktrees have changed since it failed or was cut off."""
 
 
 class Backlog:
@@ -94,7 +95,10 @@ class Backlog:
         set_result(whole, whole.result.items)
 
     def _reopen_at_failed_check(self, event: Event) -> None:
-        """An item outside a worktree is done only while its checks pass, and later work may undo what it did."""
+        """Undoes a finished item's success if one of its checks runs again and fails.
+
+        Outside a worktree, later work may undo what the item did.
+        """
         if not (isinstance(event, NodeFinished) and event.section == "check" and event.error and not event.reused):
             return
         check = ExecutionId.parse(event.key)
@@ -207,7 +211,7 @@ class Backlog:
         return options.retries_failed and record.event.handled is not None
 
     def _is_named_by_from(self, turn: Turn) -> bool:
-        """Returns whether `--from` names this very item. One that names a node for all items takes none again."""
+        """Tells whether `--from` names this very item. Naming a node without an item reopens no item."""
         named = self._attempt.options.from_execution
         if named is None or named.node not in self._nodes.by_id:
             return False
@@ -259,7 +263,7 @@ class Backlog:
         return self._judge_ending(turn, item.result)
 
     async def _remember_files(self, turn: Turn) -> None:
-        """By this digest, a later run sees whether a person has edited the work."""
+        """Saves a digest of the item's kept work, by which a later run sees whether a person has edited it."""
         turn.entry.progress.files = await digest_of_work(self._attempt.trees.git, turn.entry)
         turn.save()
 
@@ -343,10 +347,10 @@ def _why_no_key(whole: NodeExecution, value: Any) -> str | None:
 
 
 def _note_hand_edit(entry: Entry) -> None:
-    """Unfinished work must not pass for a fix.
+    """Notes that a person has edited the item's kept work: only its editing agents' results are kept.
 
-    So an edit counts as one only in an item that has failed, not in one that a limit or a signal has cut off, and only
-    if it is known which worktree was edited.
+    Unfinished work must not pass for a fix. So the edit counts as a fix only in an item that has failed, not in one
+    that a limit or a signal has cut off, and only if it is known which worktree was edited.
     """
     progress = entry.progress
     progress.keep_only_edits()
@@ -369,7 +373,7 @@ def _update_steps(entry: Entry, changes: OutsideChanges) -> None:
 
 
 def _remembered_failure(turn: Turn, item: NodeExecution) -> Failure | None:
-    """Without a record, as after a kill or `--from`, only the memory knows why the item is parked."""
+    """Makes a parked item's failure from the memory, where the run has no record of it, as after a kill or `--from`."""
     if turn.entry.progress.acts_under_way:
         return NotIdempotentError(turn.entry.note)
     if item.node.spec.strategy is None:
@@ -378,7 +382,7 @@ def _remembered_failure(turn: Turn, item: NodeExecution) -> Failure | None:
 
 
 def _with_hint(failure: Failure, hint: str, retryable: bool) -> Failure:
-    """Returns an item's failure as that of the whole node."""
+    """Returns a copy of an item's failure, with the hint added, to be raised for the whole node."""
     hints = "\n".join(filter(None, [failure.info.hint, hint]))
     of_node = Failure.recorded(replace(failure.info, hint=hints, retryable=retryable))
     of_node.catchable = failure.catchable
@@ -401,7 +405,10 @@ async def find_outside_changes(git: Git, entry: Entry, this_run: str) -> Outside
 
 
 async def _has_landed(git: Git, step: FinishedStep) -> bool:
-    """A person may have merged the step's branch, or its run was killed just after it did so."""
+    """Tells whether the commits that the step had yet to land are now in its target.
+
+    A person may have merged the step's branch, or its run was killed just after the merge.
+    """
     if step.landing is None:
         return False
     repository, target = step.landing
@@ -446,7 +453,7 @@ async def digest_of_work(git: Git, entry: Entry) -> str | None:
 
 
 def _checksums(folder: str, paths: list[str]) -> dict[str, str]:
-    """For a link this gives where it leads, and for a deleted file an empty text."""
+    """Maps each path to its file's checksum. A link gets its target instead, and a deleted file an empty text."""
     checksums = dict.fromkeys(paths, "")
     for path in paths:
         file = Path(folder, path)
