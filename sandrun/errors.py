@@ -107,7 +107,7 @@ class ResumeError(Refusal):
 
 
 class AnswerError(Refusal):
-    """An answer is not taken."""
+    """An answer to an `ask` node's question cannot be accepted."""
 
 
 class RecordAccessError(Refusal):
@@ -123,14 +123,18 @@ class ErrorInfo:
     node: str | None = None
     exit_code: int | None = None
     detail: str | None = None
+    """What the program printed or answered, or a list that goes with the message. `message` ends with it too."""
     detail_source: DetailSource | None = None
     reported: str | None = None
+    """What the agent or its CLI said, where that tells more than `detail`."""
     kind: FaultKind | None = None
     retryable: bool | None = None
     retry_at: float | None = None
     retry_after: float | None = None
+    """The seconds from the failure until `retry_at`, which is when a limit resets, in Unix seconds."""
     hint: str | None = None
     source: str | None = None
+    """The place in the workflow file where the failed node or key is written."""
     log: str | None = None
     worktree: str | None = None
 
@@ -177,7 +181,7 @@ class Failure(Exception):
     is_breaker: ClassVar[bool] = False
     """An open breaker has refused the call just now, so that no CLI was started."""
     recorded_as: ClassVar["type[Failure] | None"] = None
-    """Records, workflows and scripts see a failure under this type, if it is not to be its own."""
+    """If this is set, records, workflows and scripts see the failure as this type instead of its own."""
 
     def __init__(self, message: str, **facts: Any) -> None:
         if facts.get("detail"):
@@ -260,7 +264,7 @@ class OutputError(Failure):
 
 
 class ExpectationError(Failure):
-    """The proof of work is missing."""
+    """A node's work is not what the workflow demands of it, as with `expect` or `protect`."""
 
 
 class RepeatLimitError(Failure):

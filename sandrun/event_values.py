@@ -38,10 +38,11 @@ class Usage:
 
     @property
     def unpriced(self) -> bool:
+        """Whether something was used whose cost is not known."""
         return self.usd is None and (self.tokens > 0 or self.unreported_calls > 0)
 
     def __add__(self, other: "Usage") -> "Usage":
-        """Unknown cost is never zero: a sum with an unpriced call in it has no price."""
+        """Adds two usages. If either has an unknown cost, so has the sum: such a cost never counts as zero."""
         has_no_price = self.unpriced or other.unpriced or (self.usd is None and other.usd is None)
         known_usd = round(self.known_usd + other.known_usd, 9)
         return Usage(
@@ -128,6 +129,7 @@ class Worktree:
     target: Safe[str | None] = None
     """The branch that it would be merged into."""
     copies: Safe[tuple[str, ...]] = ()
+    """The untracked files and folders that it gets from the checkout, and that are never committed."""
     is_named: bool = False
     """Whether the workflow's author named the branch, in which case sandrun never deletes it."""
     is_sandboxed: bool = False

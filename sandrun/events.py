@@ -130,7 +130,7 @@ class LoopSized(NodeEvent, on_disk="loop_sized"):
 
     size: int
     uncounted: int = 0
-    """The first rounds, which count against no `max`."""
+    """This many rounds at the start do not count toward `max`. `size` includes them."""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -173,7 +173,10 @@ class ToolAnswered(PassingEvent, on_disk=None):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class NodeHeard(PassingEvent, on_disk=None):
-    """A node's process has started or shown life. It may now be silent, or linger if finished, for `limit` seconds."""
+    """A node's process has started or shown life, so its clock starts again with `limit` seconds.
+
+    That is how long it may stay silent or, if its work `has_finished`, how long it may take to exit.
+    """
 
     limit: float
     has_finished: bool
@@ -271,6 +274,7 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
     reused: bool = False
     seconds: float = 0
     condition: str | None = None
+    """The node's `when`, as it is written."""
     has_output: bool = False
     output: Any = None
     output_file: Stored | None = None
@@ -279,7 +283,9 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
     stderr: Stored | None = None
     exit_code: int | None = None
     completed: bool = False
+    """An agent gave its completion signal."""
     missed_signal: str | None = None
+    """Why a completion signal that was seen did not count."""
     session_id: Safe[str | None] = None
     agent: Safe[str | None] = None
     branch: Safe[str | None] = None
@@ -311,7 +317,7 @@ class NodeFinished(NodeEvent, on_disk="node_finished"):
 
     @property
     def is_handled_failure(self) -> bool:
-        """A `for_each` does not count, as it only repeats the failures of its items."""
+        """Whether `on_error` handled a failure. A `for_each` does not count, as it only repeats those of its items."""
         return self.strategy is not None and self.kind != "for_each"
 
 
@@ -324,7 +330,7 @@ class CheckoutNoted(Event, on_disk="checkout_noted"):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class WorktreeOpened(Event, on_disk="worktree_opened"):
-    """This is written before git is asked, so that no worktree goes unrecorded.
+    """A worktree is about to be made or entered. This is written first, so that no worktree goes unrecorded.
 
     The worktree of the whole workflow has no path or key.
     """
@@ -388,7 +394,7 @@ class WorkOutdated(WorkDiscarded, on_disk="work_outdated"):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class SnapshotTaken(Event, on_disk="snapshot_taken"):
-    """A tree differs from its last snapshot. By the newest, the next attempt tells what was changed from outside."""
+    """A tree has a snapshot that differs from its last. The next attempt finds outside changes by the newest one."""
 
     snapshot: Snapshot
     own_files: Safe[tuple[str, ...]] = ()

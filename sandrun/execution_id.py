@@ -107,6 +107,7 @@ class ExecutionId:
         return ExecutionId(self.node, self.items)
 
     def is_within(self, steps: tuple[Step, ...]) -> bool:
+        """Tells whether the execution lies in all these items, rounds and worktrees, given from the outermost on."""
         return self.steps[: len(steps)] == steps
 
     def first_differing_steps(self, other: "ExecutionId") -> tuple[Step, Step] | None:
@@ -117,7 +118,10 @@ class ExecutionId:
         return None
 
     def new_path_of(self, inner_path: str, old_path: str) -> str:
-        """Returns the new path of an execution inside this one, whose item was at `old_path` in an earlier list."""
+        """Returns the present path of an execution inside this one, after this one's item has moved in its list.
+
+        `inner_path` is the inner execution's recorded path, and `old_path` is this one's.
+        """
         inner_steps = steps_of(inner_path)[len(steps_of(old_path)) :]
         return node_of(inner_path) + steps_of(self.path) + inner_steps
 
@@ -228,7 +232,7 @@ def without_worktrees(key: str) -> str:
 
 
 def short_name(path: str, labels: Sequence[str] = (), is_pass: bool = False) -> str:
-    """Names a row of a tree, in which the rows above tell the rest. A pass is an item or a round."""
+    """Names a row of a tree, in which the rows above tell the rest. `is_pass` says that it is an item or a round."""
     node = node_of(path).rpartition("/")[2]
     if not is_pass:
         return node

@@ -47,13 +47,13 @@ class WatchedWork:
             self._expected_files = [self._file_pattern(source) for source in self._spec.expect.files]
 
     def _file_pattern(self, source: str) -> tuple[str, str]:
-        """Returns the name as it reads, and as a glob in which only the author's own text is special."""
+        """Renders an entry of `expect.files` as a plain name, and as a glob in which inserted values are escaped."""
         as_glob = self.render.text(source, "expect.files", lambda value, _: glob.escape(value))
         return self.render.text(source, "expect.files"), as_glob
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
-        """The body does the work and sets `output`. On the way out that is judged, and the execution succeeds."""
+        """Surrounds the block that does the work and sets `output`. Then judges the work, and records its success."""
         await self.tree.begin()
         with self.tree.working():
             try:
@@ -70,7 +70,7 @@ class WatchedWork:
             await outlast_cancellation(asyncio.ensure_future(self._judge()))
 
     async def _record_changes(self) -> None:
-        """Records the changes of work that has not ended well. What goes wrong here must not hide why it did not."""
+        """Records the changes of work that failed, was cancelled or waits. An error here is at most a warning."""
 
         async def end_watch() -> None:
             try:
@@ -92,6 +92,7 @@ class WatchedWork:
         self._execution.succeed(output)
 
     def _as_checked_data(self, output: Any) -> Any:
+        """Returns the output as data that fits `output_schema`, if the node has one. Raises OutputError otherwise."""
         spec = self._spec
         if spec.output_schema is None:
             return output
@@ -132,7 +133,10 @@ def _takes_text(schema: dict[str, Any]) -> bool:
 
 
 class TreeWatch:
-    """Call `begin`, do the work inside `working`, and call `end` before leaving that."""
+    """Learns what one execution changes in its git tree, from a snapshot before its work and one after.
+
+    Call `begin`, do the work inside `working`, and call `end` before leaving `working`.
+    """
 
     def __init__(self, execution: NodeExecution, scope: Scope) -> None:
         spec = execution.node.spec
@@ -158,6 +162,7 @@ class TreeWatch:
 
     @property
     def tool_calls(self) -> list[str] | None:
+        """The list in which an agent's tool calls are collected for its guards, or None if they need none."""
         return self._guards.tool_calls if self._guards else None
 
     @property
@@ -194,7 +199,7 @@ class TreeWatch:
             await self._enter(before)
 
     async def _enter(self, before: Snapshot) -> None:
-        """Records where its changes begin, so that they can be counted after a kill, and puts up an agent's guards."""
+        """Records the snapshot that the node's changes count from, in case of a kill, and puts up an agent's guards."""
         start = before
         cut_off = self._attempt.history.effects.cut_off.get(self._execution.key)
         if cut_off and cut_off.repository == before.repository:
@@ -208,12 +213,15 @@ class TreeWatch:
                 await self._guards.begin()
 
     async def judge_from_here(self) -> None:
-        """Another agent of the node's list takes over, and `expect.changes` is to judge that one."""
+        """Makes `expect.changes` count only the changes from now on, as a backup agent is taking over."""
         if self._before and self._expects_changes:
             self._handed_over = await self._take_snapshot(self._before.repository)
 
     def _recent_snapshot(self, tree: str) -> Snapshot | None:
-        """A node's success may depend only on a snapshot that no program has run during or after, in any folder."""
+        """Returns the tree's last snapshot if it can serve as the one before this node.
+
+        If the node's success depends on it, no program may have run during or after it, in any folder.
+        """
         trees = self._attempt.trees
         if self._decides_success and trees.use[tree].programs_before_snapshot != trees.programs_begun:
             return None
@@ -248,7 +256,10 @@ class TreeWatch:
             yield
 
     async def end(self) -> None:
-        """Puts its changes into its result, however it ended. Raises GitError for an agent's accident."""
+        """Puts the changes into the node's result, however the work ended.
+
+        Raises GitError if the guards find that an agent had an accident, such as an edit outside its worktree.
+        """
         before = self._before
         start = self._start
         if before is None or start is None:
@@ -294,13 +305,14 @@ class TreeWatch:
             result.snapshot = None  # Another node was editing meanwhile, so the check may not have seen these files.
         else:
             add_by_products(use.by_products, changes)
-            if not self._are_its_own_rewrites(start, after):
+            if not self._confirm_rewrites(start, after):
                 result.snapshot = start
 
-    def _are_its_own_rewrites(self, start: Snapshot, after: Snapshot) -> bool:
-        """A file that changes during a check may be a person's edit, which the check has not seen.
+    def _confirm_rewrites(self, start: Snapshot, after: Snapshot) -> bool:
+        """Returns whether the files that changed during a check, if any, are known to be the check's own doing.
 
-        So the check runs once more, on the files that it left. If the same ones change again, that is its own doing.
+        A change may be a person's edit, which the check has not seen. So it is noted, and the check runs once more on
+        the files that it left. If only the same ones change again, the check itself rewrites them.
         """
         use = self._attempt.trees.use[after.repository]
         rewritten = {change.path for change in self._execution.result.changes if not use.is_by_product(change)}
@@ -311,7 +323,7 @@ class TreeWatch:
         return False
 
     def _is_its_own(self, change: FileChange) -> bool:
-        """A group's snapshots also span the checks and the questions in it, whose changes are not its work."""
+        """Returns whether a change is the node's work, and not a check's by-product or an edit during a question."""
         use = self._attempt.trees.use[change.repository]
         is_a_persons = use.edits_by_a_person.get(change.path) == (change.before, change.after)
         return not (is_a_persons or use.is_by_product(change))
@@ -341,7 +353,7 @@ class TreeWatch:
         recorder.write_masked(f"{self._execution.folder}/{DIFF_FILE}", [diff])
 
     def _adopt_inherited_changes(self, tree: str) -> None:
-        """The first agent in a worktree that was taken over answers for the other run's edits too."""
+        """Adds the other run's edits to the changes of the first agent in a worktree that was taken over."""
         result = self._execution.result
         use = self._attempt.trees.use[tree]
         if use.inherited_changes:

@@ -51,6 +51,7 @@ _FULL_DISK_HINT = "the disk is full; make room, then resume"
 
 
 def content_name(mode: str, object_id: str) -> str | None:
+    """Returns a file's content as `MODE:OBJECT`, or None if the mode is git's for "no such file"."""
     if mode == "000000":
         return None
     return f"{mode}:{object_id}"
@@ -367,7 +368,7 @@ def _says_disk_is_full(reason: str) -> bool:
 
 
 def _is_disk_full(tree: Path, reason: str) -> bool:
-    """Looks at the disks too, as git often says no more than "unable to write"."""
+    """Returns whether git failed for lack of room. The disks are looked at too, as git's `reason` is often vague."""
     if _says_disk_is_full(reason):
         return True
     with suppress(OSError):

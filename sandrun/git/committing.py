@@ -72,7 +72,10 @@ def is_work(worktree: Worktree, state: str, path: str, by_products: Collection[s
 async def refuse_work_that_git_leaves_out(
     git: Git, worktree: Worktree, by_products: Collection[str], allows_repositories: bool
 ) -> None:
-    """A check sees the files on disk, so its pass says nothing of a commit that lacks some of them."""
+    """Raises MergeError if the commit would lack edits that git is told to overlook, or a nested repository's files.
+
+    A check sees the files on disk, so its pass says nothing of a commit that lacks some of them.
+    """
     listing = await git.run(worktree.folder, "ls-files", "-z", "-v", "--stage", access="read")
     gitlinks = []
     hidden = {}
@@ -156,9 +159,9 @@ async def commit_rest(git: Git, worktree: Worktree, message: str, by_products: C
 
 
 def _refuse_unresolved_conflicts(folder: str, changes: list[tuple[str, str]]) -> None:
-    """An agent that may only edit cannot `git add`, so a conflict counts as resolved once its file is edited.
+    """Raises MergeError if a file in conflict is still as git left it, since nobody has chosen that content.
 
-    A file as git left it is one side's, which nobody has chosen.
+    An agent that may only edit cannot `git add`, so a conflict counts as resolved once its file is edited.
     """
     conflicts = [path for state, path in changes if is_conflict(state)]
     unresolved = [path for path in conflicts if not _is_edited_since_merge(folder, path)]
@@ -178,6 +181,7 @@ def _is_edited_since_merge(folder: str, path: str) -> bool:
 
 
 def _for_the_agent(message: str, hint: str) -> MergeError:
+    """Returns a MergeError that another round of a loop could mend."""
     error = MergeError(message, hint=hint, retryable=False)
     error.is_for_the_agent = True
     return error
@@ -222,7 +226,10 @@ async def _update_index(git: Git, folder: str, paths: list[str], *options: str) 
 
 
 async def _staged_files_with_markers(git: Git, worktree: Worktree) -> list[str]:
-    """A manual or a test may show conflict markers, so they count only once git has had a conflict."""
+    """Returns the staged files in which the work has left conflict markers.
+
+    A manual or a test may show such markers, so they count only once git has had a conflict.
+    """
 
     async def read(*arguments: str) -> list[str]:
         answer = await git.run(worktree.folder, *arguments, access="read", may_exit=(0, 1))
@@ -307,7 +314,7 @@ async def own_commits(git: Git, worktree: Worktree, head: str, known: Sequence[s
     for commit in known:
         if commit in new:
             continue
-        # One that a rebase or an amend has replaced is on the branch no longer.
+        # A commit that a rebase or an amend has replaced is on the branch no longer.
         if await git.commit_named(repository, commit) and await git.contains(repository, head, commit):
             earlier.append(commit)
     return (*earlier, *new)

@@ -67,7 +67,10 @@ async def _changed_files(git: Git, checkout: str, tip: str, merged: str) -> list
 
 
 async def _refuse_deleted(git: Git, checkout: str, missing: set[str]) -> None:
-    """git guards every uncommitted change but a deletion. A file may also just be missing from a sparse checkout."""
+    """Raises GitError if the user has deleted a `missing` file, the one uncommitted change that git does not guard.
+
+    A file that is only outside a sparse checkout does not count.
+    """
     listing = await git.run(checkout, "ls-files", "-z", "--deleted", access="read")
     deleted = sorted(missing.intersection(listing.fields))
     if deleted:
@@ -75,7 +78,10 @@ async def _refuse_deleted(git: Git, checkout: str, missing: set[str]) -> None:
 
 
 def _refuse_planted_commondir(layout: Layout) -> None:
-    """A `commondir` file in a main checkout would make git take its config and hooks from another folder."""
+    """Removes a `commondir` file that has appeared in a main checkout's git data, and raises SandboxError.
+
+    The file would make git take its config and hooks from another folder.
+    """
     planted = layout.own / "commondir"
     if layout.own == layout.common and planted.exists():
         planted.unlink()

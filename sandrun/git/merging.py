@@ -148,7 +148,7 @@ async def _rebase(git: Git, worktree: Worktree, fork: str, tip: str) -> None:
 async def merge_aside(git: Git, worktree: Worktree, tip: str, head: str, signs: bool | None = None) -> str:
     """Returns a commit that holds the target's `tip` and the branch's `head`, with `tip` among its first parents.
 
-    No tree or branch is touched. A caller for whom others wait has asked beforehand whether git `signs` commits.
+    No tree or branch is touched. `signs` says whether to sign a merge commit; if it is None, git's config is asked.
     """
     folder = worktree.folder
     parents = await _parents_of_new_commits(git, worktree.repository, tip, head)
@@ -179,7 +179,10 @@ async def _parents_of_new_commits(git: Git, repository: str, tip: str, head: str
 
 
 def _can_fast_forward(parents: list[list[str]], tip: str) -> bool:
-    """An earlier merge on the branch, which may have failed its check, must stay off the target's first parents."""
+    """Returns whether the new commits, given by their `parents`, start at `tip` and only the newest may be a merge.
+
+    An earlier merge on the branch, which may have failed its check, must stay off the target's first parents.
+    """
     starts_at_tip = parents[-1][:1] == [tip]
     has_earlier_merge = any(len(each) != 1 for each in parents[1:])
     return starts_at_tip and not has_earlier_merge
@@ -325,9 +328,9 @@ def _blocked(worktree: Worktree, cause: GitError) -> MergeError:
 
 
 async def catch_up(git: Git, worktree: Worktree, start: str, merges: bool) -> Worktree:
-    """Returns the worktree with its present base. `start` is the commit that a new worktree would start from.
+    """Brings a kept worktree up to `start`, where a new one would begin. Returns the worktree with its present base.
 
-    A branch without commits of its own is moved there. If the worktree `merges`, any other has `start` merged into it.
+    A branch without commits of its own is moved to `start`. Any other has `start` merged in, if the worktree `merges`.
     """
     folder = worktree.folder
     head = await git.commit_named(folder, "HEAD")
@@ -361,7 +364,10 @@ async def _has_no_commit_of_its_own(git: Git, worktree: Worktree, head: str, sta
 
 
 async def _target_has_only_gained_commits(git: Git, worktree: Worktree, head: str, start: str) -> bool:
-    """A target that has dropped commits is left to the landing, which keeps those from coming back."""
+    """Returns whether the target, now at `start`, has new commits and still has the fork point.
+
+    A target that has dropped commits is left to the landing, which keeps those from coming back.
+    """
     shared = await git.merge_base(worktree.repository, start, head)
     return shared not in ("", start) and shared == saved_fork_point(git, worktree)
 

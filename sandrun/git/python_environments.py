@@ -20,7 +20,7 @@ _LONGEST_SHEBANG = 127
 
 
 def support_folder(tree: str | Path) -> Path:
-    """Returns the folder beside a worktree that holds its overlays and its `sitecustomize.py`."""
+    """Returns the folder beside a worktree that holds its overlays, its `sitecustomize.py` and its checks' marks."""
     return Path(f"{tree}.python")
 
 
@@ -57,7 +57,7 @@ def python_variables(worktree: Worktree, env: Mapping[str, str]) -> dict[str, st
 
 
 def _write_sitecustomize(worktree: Worktree, folder: Path) -> Path:
-    """Returns `folder`, which Python must find on its path."""
+    """Writes `python_startup.py` into `folder` as this worktree's `sitecustomize.py`. Returns `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     script = Path(__file__).with_name("python_startup.py").read_text()
     call = f"\nstart({worktree.repository!a}, {worktree.folder!a})\n"
@@ -99,7 +99,7 @@ def _replacement_for(venv: Path, worktree: Worktree, overlay: Path) -> Path | No
 
 
 def _make_overlay(venv: Path, draft: Path, overlay: Path, worktree: Worktree) -> None:
-    """Makes it in the folder `draft`, which will be renamed to `overlay`."""
+    """Makes a venv that borrows the packages of `venv`, in the folder `draft`, which will be renamed to `overlay`."""
     (draft / "bin").mkdir(parents=True)
     shutil.copy(venv / "pyvenv.cfg", draft)
     for program in venv.glob("bin/*"):
@@ -120,6 +120,7 @@ def _make_overlay(venv: Path, draft: Path, overlay: Path, worktree: Worktree) ->
 
 
 def _pointers(venv: Path) -> Iterator[Path]:
+    """Yields the venv's files in which editable installs keep the paths of their sources."""
     for pattern in _POINTERS:
         yield from _files(venv, f"lib/*/site-packages/{pattern}")
 
@@ -129,7 +130,7 @@ def _files(venv: Path, pattern: str) -> Iterator[Path]:
 
 
 def _is_inside(file: Path, venv: Path) -> bool:
-    """A link that leads out may be a sandbox's, so what lies behind it is neither copied nor rewritten."""
+    """Returns whether the file lies in the venv once links are followed. A link that leads out may be a sandbox's."""
     return Path(os.path.realpath(file)).is_relative_to(os.path.realpath(venv))
 
 

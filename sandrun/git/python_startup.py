@@ -22,7 +22,7 @@ def _refuse(install: str) -> None:
 
 
 def _unseen_installs() -> "list[str]":
-    """Returns the folders in .pth files that Python passed over as missing. In a sandbox, the checkout's are."""
+    """Returns the folders in .pth files that Python passed over as missing, as the checkout's are in a sandbox."""
     lines = []
     for folder in sys.path:
         if not (folder.endswith("-packages") and os.path.isdir(folder)):
@@ -73,6 +73,7 @@ def _redirect(checkout: str, worktree: str) -> None:
 
 
 def start(checkout: str, worktree: str) -> None:
+    """Redirects imports, unless Python was started in the checkout itself. Then runs any other `sitecustomize`."""
     here = os.getcwd()
     if _is_within(here, os.path.dirname(worktree)) or not _is_within(here, checkout):
         _redirect(checkout, worktree)

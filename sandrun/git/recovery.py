@@ -11,7 +11,10 @@ from sandrun.git.steps import StepRecord, unfinished_steps
 
 
 async def recover(git: Git, repository: str) -> None:
-    """The caller must have the run's claim, and the processes of its earlier attempts must be gone."""
+    """Removes the locks that the run's unfinished git steps left, and finishes or takes back each step.
+
+    The caller must have the run's claim, and the processes of its earlier attempts must be gone.
+    """
     if not any(unfinished_steps(git)):
         return
     async with exclusively(repository, git.seconds):

@@ -195,6 +195,7 @@ class StashEntry(NamedTuple):
     subject: str
 
     def was_made_on(self, start_of_branch: str) -> bool:
+        """Returns whether the entry's branch starts with this text. End the text with `:` to match a whole name."""
         return self.subject.startswith((f"WIP on {start_of_branch}", f"On {start_of_branch}"))
 
 

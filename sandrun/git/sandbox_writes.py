@@ -27,7 +27,7 @@ def add_written_folders(records: Path, folders: Iterable[Path]) -> None:
 
 
 def _without_line_break(folder: Path) -> Path:
-    """A line cannot hold a name with a line break, so the folder above that name is listed in its place."""
+    """Returns the folder, or the nearest one above it whose path has no line break and so fits on a line."""
     while "\n" in str(folder):
         folder = folder.parent
     return folder

@@ -58,7 +58,7 @@ class Snapshots:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     async def take(self, tree: str) -> Snapshot:
-        """Returns a snapshot that was begun after this call. Nodes that end together thus share one."""
+        """Returns a snapshot that was begun no earlier than this call. Nodes that ask at the same time share one."""
         asked_at = time.monotonic()
         async with self._locks[tree]:
             if tree not in self._latest or self._began_at[tree] <= asked_at:
@@ -266,6 +266,7 @@ class _PrivateIndex:
         return layout_of(self._tree)
 
     def holds(self, status: Status, files: Mapping[str, SortedFile]) -> bool:
+        """Returns whether the index is up to date already: it has this commit, and just these files on top."""
         return self.status is not None and self.status.commit == status.commit and self.files == files
 
     async def update(self, status: Status, files: Mapping[str, SortedFile]) -> None:

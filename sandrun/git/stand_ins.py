@@ -31,6 +31,7 @@ from sandrun.masking import Masker
 from sandrun.text import from_bytes
 
 STORED = "stored"
+"""This takes the place of a content for a file that git is to read and store."""
 
 # A stand-in starts with its kind.
 _UNREAD = f"{SUBMODULE_MODE}:00000001"
@@ -56,12 +57,15 @@ _COARSE_TICK_SECONDS = 2
 _NAMED_FOR_SECRETS = re.compile(r"(?s)\.env(\.(?!example|sample|template).*)?|\.envrc|\.netrc|.*\.(p12|pfx)")
 
 TakeNested = Callable[[str], Awaitable[tuple[str, str | None]]]
-"""It takes a snapshot of a nested repository, and returns the id, and the commit if nothing is uncommitted."""
+"""Such a function snapshots a nested repository. It returns the id, and the commit if nothing is uncommitted."""
 Inode = tuple[int, int]
 
 
 def secret_stand_in(mtime_ns: int, id_length: int) -> str:
-    """It does not tell the secret's length. Its time is the one that a copy keeps, so that a run can be moved."""
+    """Returns the stand-in for a file that holds a secret.
+
+    It has no size, which would tell the secret's length. It has the mtime, which a copy keeps, so a run can be moved.
+    """
     return _padded(f"{_SECRET}{0:016x}{mtime_ns % 2**64:016x}", id_length)
 
 
@@ -144,7 +148,7 @@ class FileSorter:
         return self._holds_known_secret(content)
 
     def _find_secrets(self, content: bytes) -> bool:
-        """Judges a file of the user's own, whose secrets the run has not been told of. Returns whether it has any."""
+        """Returns whether a file of the user's own has credentials, and remembers them to find them in other files."""
         from sandrun.masking.free_text import credentials_in_text
 
         if b"\0" in content:
@@ -268,7 +272,10 @@ class FileSorter:
 
 
 async def _content_of_folder(folder: str, status: Status, take_nested: TakeNested) -> str | None:
-    """git lists a folder only if it is a repository, or has taken the place of a file."""
+    """Returns the content for a folder that git lists: a nested repository's commit, or else a stand-in for it.
+
+    Any other folder is listed only as it has taken the place of a file, so it gets None, like a deleted file.
+    """
     if not has_git_data(folder):
         return None
     try:

@@ -92,7 +92,7 @@ class StatusReader:
     """Reads one tree's status again and again, as quickly as it can.
 
     git reads each file whose time is not the one in the index, as after `cp -r` of a checkout, and would then write
-    the new times there. That takes the user's index.lock, so a slow tree gets a copy of its index for that.
+    the new times there. That would take the user's index.lock, so in a slow tree git writes them to a copy instead.
     """
 
     def __init__(self, git: Git, repository: str, scratch: Path) -> None:

@@ -89,7 +89,7 @@ def worktree_step(git: Git, worktree: Worktree, **details: Any) -> AbstractConte
 
 
 def _was_cut_short(failure: Failure) -> bool:
-    """git's own exit codes for a failure go up to 128. Any other ending is a signal or a timeout."""
+    """Returns whether a signal or a timeout ended git. Its own exit codes for a failure go up to 128."""
     if not isinstance(failure, GitError):
         return False
     code = failure.info.exit_code

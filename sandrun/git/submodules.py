@@ -69,7 +69,10 @@ def _has_link(path: Path) -> bool:
 
 
 async def _fill(git: Git, folder: Path, git_folder: Path, source: Path, commit: str) -> None:
-    """Gives the submodule a repository of its own. In a shared one, `git submodule update` would repoint `source`."""
+    """Checks out `commit` in the empty submodule `folder`, with a copy of the git data of `source` in `git_folder`.
+
+    If the two shared one repository, `git submodule update` would repoint `source`.
+    """
     source_data = layout_of(source).common
     git_folder.mkdir(parents=True)
     for name in _COPIED_DATA:

@@ -64,7 +64,10 @@ class CheckFiles:
 
     @asynccontextmanager
     async def _announcing_new_files(self, check: NodeExecution, worktree: Worktree) -> AsyncIterator[None]:
-        """The entries go again afterwards, as `git stash` and `git merge` refuse an index that has them."""
+        """Has the work's new files in the index during the block, as by `git add --intent-to-add`.
+
+        The entries are removed afterwards, as `git stash` and `git merge` refuse an index that has them.
+        """
         attempt = self._attempt
         blocked = BlockedHosts(attempt.recorder, f"git on {worktree.branch}")
         git = git_for(attempt, check.scope, worktree.branch, None, blocked)
@@ -92,6 +95,7 @@ class CheckFiles:
 
     @asynccontextmanager
     async def _minding_by_products(self, check: NodeExecution, worktree: Worktree) -> AsyncIterator[Path | None]:
+        """Moves aside the check's earlier by-products and writes its mark. Yields None if another node is editing."""
         use = self._attempt.trees.use[worktree.folder]
         written = self._written[worktree.folder, check.node.id]
         mark = _marks_folder(worktree) / digest(check.key)
@@ -126,6 +130,7 @@ class CheckFiles:
 
 
 async def _withdraw(git: Git, worktree: Worktree, announced: _Announced) -> None:
+    """Takes the announced files out of the index again, unless another check is still running."""
     async with announced.lock:
         if announced.checks == 0:
             with suppress(GitError):  # The commit does not mind the entries, and the check's own result must stand.
@@ -144,7 +149,10 @@ async def _change_index(git: Git, worktree: Worktree, paths: Collection[str], *c
 
 
 async def clear_up_after_killed_checks(attempt: AttemptContext, worktree: Worktree) -> None:
-    """A mark that has not ended is left by a keeper that was killed too. Any file may then be a person's."""
+    """Moves aside the files that checks made before the runner was killed, and removes those checks' marks.
+
+    A mark without an end time means that the keeper was killed too. Any file may then be a person's, so all stay.
+    """
     for mark in _marks_folder(worktree).glob("*"):
         if mark.suffix == ENDED:
             there_before = set(os.fsdecode(mark.read_bytes()).split("\0"))
@@ -170,7 +178,7 @@ async def _new_files(attempt: AttemptContext, worktree: Worktree) -> dict[str, s
 
 
 def _move_aside(attempt: AttemptContext, worktree: Worktree, paths: list[str]) -> None:
-    """Nothing is deleted, as a person may have saved a file while the check ran."""
+    """Moves the files out to the worktree's kept folder. They are not deleted, as one may be a person's."""
     for path in move_leftovers(worktree, paths, kept_folder(worktree)):
         with suppress(OSError):  # A check may take an empty folder for a finished build.
             os.removedirs(Path(worktree.folder, path).parent)

@@ -135,7 +135,7 @@ async def left_out_changes(attempt: AttemptContext, git: Git, worktree: Worktree
 
 
 def _belongs_to_the_run(attempt: AttemptContext, path: Path) -> bool:
-    """Returns whether the path is only the workflow with its prompts and cases, or takes output, as in `2> log`."""
+    """Returns whether the path holds only the workflow, its prompts, its test cases or output, as with `2> log`."""
     if path.is_dir():
         return not path.is_symlink() and all(_belongs_to_the_run(attempt, each) for each in path.iterdir())
     with suppress(OSError):

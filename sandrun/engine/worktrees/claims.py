@@ -41,11 +41,11 @@ class WorktreeState:
         self.takeover_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         """This has a lock for each run whose worktrees are being taken over."""
         self.ready_repositories: set[tuple[str, str]] = set()
-        """This has each repository with what it has been found ready for, so that git is asked once."""
+        """This has pairs of a repository and what it is known to allow, such as "can commit", to ask git only once."""
 
 
 def branch_and_folder(attempt: AttemptContext, node: GraphNode, scope: Scope, repository: str) -> tuple[str, str]:
-    """Chooses the names. They are the same in every attempt, so that a resume goes on where the work is."""
+    """Chooses a worktree's branch and folder. They are the same in every attempt, so that a resume finds the work."""
     execution_id = scope.id_of(node)
     named = _named_branch(attempt, node, scope)
 
@@ -95,7 +95,7 @@ def _kept_worktrees(attempt: AttemptContext, scope: Scope, key: str | None) -> l
 
 
 def _folder_name(attempt: AttemptContext, execution_id: ExecutionId, named: str | None) -> str:
-    """Returns the node's name; where that is not unique, with the item's label and a digest after it."""
+    """Returns the node's name. Where that is not unique, the item's label and a digest follow it."""
     key = execution_id.key or None
     name = execution_id.node.rpartition("/")[2] or "all.nodes"
     is_nested = "/" in execution_id.node

@@ -111,6 +111,7 @@ class Delivery:
         return await self._sign_and_record(await self._tip())
 
     async def _commit_rest(self, message: str) -> None:
+        """Commits the uncommitted work, and keeps the checks' passes valid if that changes only stand-ins."""
         checks = self._attempt.trees.required_checks.of(self._folder)
         snapshots = self._attempt.trees.snapshots
         before = None
@@ -131,7 +132,7 @@ class Delivery:
                     check.passed_on = after
 
     async def _commit_with_hook(self, scope: Scope, message: str) -> None:
-        """If the pre-commit hook rewrites files, those are checked and committed once more."""
+        """Commits with the pre-commit hook. If that rewrites files, they are checked and committed once more."""
         over_whole_branch = await self._nodes_have_committed()
         rewritten = await self._try_commit_with_hook(message, over_whole_branch)
         if rewritten:
@@ -188,7 +189,7 @@ class Delivery:
         return {each.path for each in uncommitted if each.before is None and made.get(each.path) == each.after}
 
     async def _sign_and_record(self, head: str) -> str:
-        """Returns the branch's tip, which signing may have changed."""
+        """Signs what a sandbox has committed, and records the worktree's commits. Returns the branch's new tip."""
         if self._worktree.is_sandboxed:
             with worktree_step(self._git, self._worktree):
                 head = await committing.sign_new_commits(self._git, self._worktree, head)
@@ -235,7 +236,10 @@ class Delivery:
         await self._attempt.trees.snapshots.take(self._folder)
 
     async def _try_to_land(self, scope: Scope, head: str, message: str) -> str | None:
-        """Returns the branch's tip, or None if the target has moved meanwhile. Others wait, so git is asked little."""
+        """Merges, checks and moves the target once. Returns the branch's tip, or None if the target has moved first.
+
+        Other worktrees wait for their turn meanwhile, so this makes few calls to git.
+        """
         git = self._git
         worktree = self._worktree
         tip = await merging.tip_of_target(git, worktree)
@@ -264,7 +268,7 @@ class Delivery:
         return head
 
     async def _remove_by_products_in(self, revision: str) -> None:
-        """The target may have committed a file that a check has left here, and git would stop at that."""
+        """Deletes the checks' by-products at paths that `revision` has too, as git would refuse to overwrite them."""
         if self.by_products:
             in_the_way = self.by_products.intersection(await self._git.files_in(self._worktree.repository, revision))
             for path in in_the_way:
@@ -312,7 +316,10 @@ class Delivery:
         return error
 
     async def _refuse_changes_to_own_files(self, old: str, new: str) -> None:
-        """A sandbox must not change the workflow or its settings, as the next attempt acts on them outside of it."""
+        """In a run with a sandbox, raises MergeError if the workflow or its settings differ between the commits.
+
+        The next attempt would act on such a change outside the sandbox.
+        """
         confinement = self._attempt.confinement
         if confinement:
             protected: list[Path] = [*confinement.own_files, *settings_paths(self._attempt.loaded.settings_folders)]

@@ -33,7 +33,7 @@ class WorktreeManager:
         return ManagedWorktree(attempt, root, scope, self._shared).inside()
 
     def around_check(self, check: NodeExecution, worktree: Worktree) -> AbstractAsyncContextManager[Path | None]:
-        """Surrounds a check that runs in a worktree, and yields the file for the time of its end, if it has one."""
+        """Surrounds a check that runs in a worktree. Yields the check's mark (see `check_files.py`), if it has one."""
         if self._check_files is None:
             self._check_files = CheckFiles(check.attempt)
         return self._check_files.around(check, worktree)

@@ -48,9 +48,10 @@ class KeptWorktree:
 async def taking_over(
     attempt: AttemptContext, shared: WorktreeState, git: Git, folder: str, owner: RunFolder, holds_the_item: bool
 ) -> AsyncIterator[KeptWorktree]:
-    """Makes the folder this run's once the block, which records it, has ended. Meanwhile `clean` cannot remove it.
+    """Claims the `owner`'s worktree for the block, which records the takeover, and then makes the folder this run's.
 
-    A run that `holds_the_item` of a backlog need not wait for the owner to end, as that has let go of the item.
+    Meanwhile `clean` cannot remove it. A run that `holds_the_item` of a backlog need not wait for the owner to end, as
+    the owner has let go of the item.
     """
     async with shared.takeover_locks[owner.id]:
         with Claim(owner) as claim:
@@ -88,7 +89,7 @@ async def _claim(claim: Claim, folder: str, holds_the_item: bool) -> KeptWorktre
 
 
 async def _acquire_unless_live(claim: Claim) -> bool:
-    """Returns False if a runner has the claim. Anybody else, such as `clean`, is waited for."""
+    """Acquires the claim, or returns False if a runner has it. Any other holder, such as `clean`, is waited for."""
     loop = asyncio.get_running_loop()
     deadline = loop.time() + _CLAIM_SECONDS
     while not claim.acquire():
@@ -130,7 +131,7 @@ async def inherit(
 
 
 def _discard_own_work(attempt: AttemptContext, node: GraphNode, scope: Scope, kept: KeptWorktree) -> None:
-    """If this run had the worktree before, what it did there has been worked over since, and must be judged anew."""
+    """Discards this run's earlier results in the worktree, if it has any, as the other run has worked there since."""
     keys = attempt.history.executions.inside(scope.id_of(node).key or None)
     if not keys:
         return

@@ -122,7 +122,10 @@ class ManagedWorktree:
         return self._scope.working_in(cwd=cwd, worktree=worktree, worktree_names=names)
 
     async def _base_for_templates(self, worktree: Worktree) -> str:
-        """A worktree of an earlier attempt or run may have taken in its target, whose changes are not its own."""
+        """Returns the commit that templates get as `worktree.base`, from which the worktree's own changes count.
+
+        A worktree of an earlier attempt or run may have merged its target in, and those changes must not count.
+        """
         was_taken_over = self._folder in self._attempt.trees.worktrees.taken_over
         if not (self._earlier or was_taken_over):
             return worktree.base
@@ -179,7 +182,10 @@ class ManagedWorktree:
         return worktree, hooks
 
     async def _branch_and_commit_of_source(self) -> tuple[str | None, str]:
-        """For the checkout these are read once in a run, so that all its worktrees start alike."""
+        """Returns the branch and commit of the outer worktree or the checkout that this worktree is made from.
+
+        The checkout's are read once in a run, so that all its worktrees start alike.
+        """
         if self._outer:
             return self._outer.branch, self._outer.base
         checkout = self._attempt.trees.worktrees.checkouts.get(self._repository)
@@ -214,7 +220,7 @@ class ManagedWorktree:
             self._shared.ready_repositories.add((self._repository, need))
 
     async def _describe(self, existing: str | None, target: str | None, start: str, hooks: Hooks) -> Worktree:
-        """`existing` names the branch's commit, here or at a remote, if the branch exists."""
+        """Returns the `Worktree` to open. `existing` names its branch's commit, here or at a remote, if it has one."""
         if existing:
             base = await self._base_of_existing_branch(existing)
             has_new_branch = self._earlier is not None and self._earlier.worktree.has_new_branch
@@ -271,7 +277,7 @@ class ManagedWorktree:
         return tuple(dict.fromkeys([*copies, *hooks.copies]))
 
     async def _warn_of_left_out_changes(self, worktree: Worktree) -> None:
-        """This asks git once for each node, however many items it has, and gives each warning once."""
+        """Warns once of the source's uncommitted changes, which the worktree lacks. git is asked once for each node."""
         attempt = self._attempt
         if attempt.recorder.is_first_time("left-out changes", self._source, self._node.id):
             message = await left_out_changes(attempt, self._git, worktree, self._source)
@@ -294,7 +300,7 @@ class ManagedWorktree:
         return worktree
 
     def _may_be_behind(self) -> bool:
-        """Returns whether this is a reopened item, or work that failed to land. The target may since have a fix."""
+        """Returns whether to catch up with the target, which may have a fix for a reopened item or a failed landing."""
         turn = self._scope.loops.backlog_turn
         if turn and turn.was_reopened:
             return True
@@ -318,7 +324,7 @@ class ManagedWorktree:
         await clear_up_after_killed_checks(attempt, worktree)
 
     async def deliver(self, scope: Scope) -> None:
-        """Commits and lands the work, if that is not done yet. A loop beside the `worktree` calls it in a round."""
+        """Commits and lands the work, unless that is done. A `repeat` on the same node calls this within a round."""
         assert self._delivery
         if self._delivery.head:
             return
@@ -331,7 +337,7 @@ class ManagedWorktree:
                 required.release(outer_checks)
 
     async def _require_outer_checks(self, scope: Scope) -> list[RequiredCheck]:
-        """Requires those checks in the worktree that would never see its work otherwise. Returns what it has added."""
+        """Makes the outer checks that would not see this work required in the worktree. Returns those that it added."""
         assert scope.workplace.worktree
         self._passed_checks = ()
         self._awaited_checks = ()
