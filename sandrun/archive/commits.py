@@ -68,10 +68,10 @@ async def write_bundle(git: Git, repository: str, start: str, tips: Collection[s
 async def added_text_in(git: Git, repository: str, revisions: list[str]) -> list[tuple[str, bytes]]:
     """Returns each of these commits with its message and the lines that it adds."""
     plain = ("--no-ext-diff", "--no-textconv", "--no-color", "--no-show-signature")
-    options = (*plain, "--patch", "--unified=0", "--format=%x00%x00%h%n%B", "--stdin")
+    options = (*plain, "--patch", "--text", "--unified=0", "--format=%n%x00%h%n%B", "--stdin")
     log = await git.run(repository, "log", *options, stdin=_lines(revisions))
     commits = []
-    for entry in log.data.split(b"\0\0")[1:]:
+    for entry in log.data.split(b"\n\0")[1:]:  # No line of a patch starts with a NUL, even for a binary file.
         commit, _, rest = entry.partition(b"\n")
         message, _, patch = rest.partition(b"\ndiff --git ")
         added = [line[1:] for line in patch.split(b"\n") if line.startswith(b"+")]

@@ -435,6 +435,8 @@ class _Packer:
         manifest.anchors = bundled.anchors
         lfs_objects = await lfs_objects_in(self._git, self._root, bundled.revisions)
         for name, file in lfs_objects.items():
+            if _holds_secret(file, self._masker):
+                _refuse_secret(f"the LFS object {name[:10]}", "take its file out of the branch's history")
             self.files[f"{LFS}/{name}"] = file
         if bundle.exists():
             self.files[BUNDLE] = bundle

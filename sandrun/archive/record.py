@@ -306,8 +306,7 @@ class _Checker:
 
 def _check_worktrees(state: RunState) -> None:
     by_folder = state.worktrees.by_folder
-    for folder, each in by_folder.items():
-        state.worktrees.merged_into(each.worktree)  # This raises if the targets go round in a circle.
+    for folder in by_folder:
         if any(above in by_folder for above in folders_above(folder)):
             refuse("one of its worktrees lies in another")
 

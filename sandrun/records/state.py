@@ -142,10 +142,13 @@ class WorktreeRecords:
 
         If the run has merged the worktree's target into another branch, the work is followed there.
         """
-        outer = self.by_branch.get((worktree.repository, worktree.target or ""))
-        if outer and outer.is_merged and outer.worktree.branch != worktree.branch:
-            return self.merged_into(outer.worktree)
-        return worktree.target
+        visited = set()
+        while True:
+            visited.add(worktree.branch)
+            outer = self.by_branch.get((worktree.repository, worktree.target or ""))
+            if outer is None or not outer.is_merged or outer.worktree.branch in visited:
+                return worktree.target
+            worktree = outer.worktree
 
     def branch_with_work(self, record: WorktreeRecord) -> str:
         if record.is_merged:

@@ -436,6 +436,19 @@ def test_a_run_between_two_attempts_of_retry_is_neither_exported_nor_replaced(pr
 
 
 @pytest.mark.slow
+def test_a_run_that_merged_two_branches_into_each_other_can_be_imported(repo):
+    repo.git("branch", "develop")
+    nodes = {
+        "there": {"run": "touch a", "worktree": {"branch": "feature", "merge": "develop"}},
+        "back": {"run": "touch b", "worktree": {"branch": "develop", "merge": "feature"}},
+    }
+    repo.run({"nodes": nodes}).exits(0)
+    archive = export(repo)
+    repo.sandrun("clean", "--keep", "0").exits(0)
+    repo.sandrun("import", archive).exits(0)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "named"),
     [
@@ -443,6 +456,13 @@ def test_a_run_between_two_attempts_of_retry_is_neither_exported_nor_replaced(pr
         ("echo $MY_TOKEN >> tracked.txt", "tracked.txt"),
         ('echo $MY_TOKEN > "$SANDRUN_ARTIFACTS/notes"', "notes"),
         ("echo $MY_TOKEN > a; git add a; git commit -qm a; git rm -q a; git commit -qm b", "the commit"),
+        ("printf '\\0\\0\\n\\0%s' $MY_TOKEN > a; git add a; git commit -qm a", "the commit"),
+        ("echo 'a -diff' > .gitattributes; echo $MY_TOKEN > a; git add .; git commit -qm a", "the commit"),
+        pytest.param(
+            "git lfs install --local; git lfs track a; echo $MY_TOKEN > a; git add .; git commit -qm a",
+            "the LFS object",
+            marks=pytest.mark.skipif(not shutil.which("git-lfs"), reason="git-lfs is not installed"),
+        ),
     ],
 )
 def test_work_that_holds_a_known_secret_is_not_exported(repo, script, named):
