@@ -258,6 +258,7 @@ def _defaults(model: type[BaseModel]) -> dict[str, Any]:
 
 # Acts
 
+_QUOTED_OR_COMMENT = r"""(?P<quoted>\\.|"(?:\\.|[^"\\])*+"|'[^']*+')|(?<!\S)#.*"""
 _OPTIONS = r"(?:\s+-\S+(?:\s+[^-\s]\S*)?)*"
 _PUBLISHING = "|".join(
     rf"(?:{programs}){_OPTIONS}\s+(?:{rest})(?![\w-])"
@@ -300,7 +301,7 @@ def pushes_its_branch(script: str) -> bool:
 
 def _has_command(script: str, pattern: str) -> bool:
     joined_lines = script.replace("\\\n", " ")
-    without_comments = re.sub(r"(?m)(?:^|\s)#.*", "", joined_lines)
+    without_comments = re.sub(_QUOTED_OR_COMMENT, lambda found: found["quoted"] or "", joined_lines)
     commands = re.split(r"[\n;|]|&&", without_comments)
     return any(
         re.search(rf"(?<![\w.-])(?:{pattern})", command[:2000])

@@ -399,6 +399,8 @@ class Attempt:
 
     def _finish(self, ended: NodeFinished) -> None:
         execution = self.execution(ended)
+        if execution.finished and execution.finished.is_handled_failure:  # A set-up node has run again for a check.
+            self.handled_failures -= 1
         execution.finished = ended
         execution.session_id = ended.session_id or execution.session_id
         if execution.starts and execution.starts[-1].started.folder == ended.folder:

@@ -1,5 +1,6 @@
 """A pass holds for the snapshot that the check leaves, and the check runs again where that counts."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -40,13 +41,32 @@ def test_a_later_edit_is_checked_before_the_run_ends_and_before_finally(repo):
     assert (ran.error["node"], repo.marks) == ("test.check", ["check", "edit", "check", "CheckError"])
 
 
-@pytest.mark.parametrize("act", [{"run": "mark act", "idempotent": False}, {"run": "mark act; git push . HEAD:out"}])
+@pytest.mark.parametrize(
+    "act",
+    [
+        {"run": "mark act", "idempotent": False},
+        {"run": "mark act; git push . HEAD:out"},
+        {"run": 'mark act; git commit -qam "Fix #12" && git push . HEAD:out'},
+    ],
+)
 def test_nothing_acts_on_files_that_a_check_has_not_seen(repo, act):
     repo.run(workflow({"test": TEST, "polish": BREAK, "plain": {"run": "mark plain"}, "act": act})).exits(1)
     assert repo.marks == ["check", "edit", "plain", "check"]
     user(repo, "sed -i s/broken/mended/ tracked.txt")
     repo.resume("--accept-changes").exits(0)
     assert repo.marks[4:] == ["check", "act"]
+
+
+def test_a_handled_set_up_failure_that_passes_for_the_second_check_is_no_longer_reported(repo):
+    setup = {"run": "test -e .git/ready || ! touch .git/ready", "always_run": True, "on_error": "continue"}
+    group = {
+        "nodes": {"setup": setup, "edit": {"run": "echo a >> f"}},
+        "check": "true",
+        "finally": {"down": {"run": "true"}},
+    }
+    repo.write("flow.yaml", json.dumps({"nodes": {"group": group, "later": {"run": "echo b >> f"}}}))
+    said = repo.sandrun("run", "flow.yaml").exits(0).err
+    assert "handled " not in said.partition(" succeeded after ")[2].partition("\n")[2]
 
 
 def test_an_error_branch_may_act_whatever_the_files_are_like(repo):
