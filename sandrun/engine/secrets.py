@@ -116,11 +116,11 @@ class SecretFlows:
             items = data if isinstance(data, dict) else {str(index): item for index, item in enumerate(data)}
             key = flow.keys[0] if flow.keys else None
             if key in items:
-                self._follow_data(items[key], node, flow._replace(keys=flow.keys[1:]))
+                self._follow_data(items[key], node, flow._replace(keys=flow.keys[1:]), under)
                 return
             inner = flow._replace(keys=flow.keys[1:] if key == "*" else ())
             for item in items.values():
-                self._follow_data(item, node, inner)
+                self._follow_data(item, node, inner, under)
 
     def _follow_template(self, source: str, node: GraphNode, flow: Flow, under: _Key = "other") -> None:
         plain_read = _plain_read(source)

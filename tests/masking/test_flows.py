@@ -35,6 +35,13 @@ WAYS = {
         "a": {"run": PRINTS},
         "use": {"for_each": "nodes.a.output.splitlines()", **use("{{ item }}")},
     },
+    "an outer item in a written list": {
+        "a": {"run": PRINTS},
+        "g": {
+            "for_each": "nodes.a.output.splitlines()",
+            "nodes": {"use": {"for_each": ["{{ item }}"], **use("{{ item }}")}},
+        },
+    },
     "written item": {"use": {"for_each": [{"t": TOKEN}], **use("{{ item.t }}")}},
     "an item's output": {"a": {"for_each": [1], "run": PRINTS}, "use": use("{{ nodes.a.output[0] }}")},
     "outer variable": {
