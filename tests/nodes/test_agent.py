@@ -209,6 +209,13 @@ class TestSettings:
     def test_agent_flag_drops_what_was_meant_for_another_provider(self, project):
         assert self.extra_arguments(project, "--agent", "claude") == [[], ["--model=4.10", "--for-claude"], []]
 
+    def test_agent_flag_keeps_what_the_defaults_give_that_provider(self, project):
+        fake_claude(project, 'answer("Done.")')
+        defaults = {"agent": "claude", "model": "m", "args": ["--for-claude"]}
+        workflow = {"defaults": defaults, "nodes": {"a": {"prompt": "one", "agent": "codex", "model": "other"}}}
+        project.run(workflow, "--agent", "claude").exits(0)
+        assert {"--model=m", "--for-claude"} <= set(calls(project)[0]["argv"])
+
     def test_model_flag_beats_the_file(self, project):
         arguments = self.extra_arguments(project, "--agent", "claude", "--model", "m")
         assert arguments == [["--model=m"], ["--model=m", "--for-claude"], ["--model=m"]]

@@ -153,8 +153,7 @@ def _choice_for(agent: str, choices: list[dict[str, Any]], spec: AgentKeys, defa
     for choice in choices:
         if choice["agent"] in (None, agent):
             return choice | {"agent": agent}
-    effort = spec.effort or _default_effort(agent, False, defaults)
-    return {"agent": agent, "model": None, "args": [], "effort": effort}
+    return _filled({"agent": agent}, spec, defaults, is_first=False)
 
 
 def _default_effort(agent: str | None, is_default: bool, defaults: Defaults) -> str | None:
