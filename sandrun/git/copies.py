@@ -3,6 +3,7 @@
 import filecmp
 import os
 import shutil
+import stat
 from pathlib import Path
 
 from sandrun.errors import GitError
@@ -83,6 +84,7 @@ def _copy(worktree: Worktree, source: Path, draft: Path, target: Path, parents: 
         if (source / "pyvenv.cfg").is_file():
             rewrite_copied_venv(draft, source, target, worktree)
         shutil.copystat(source, draft)
+        draft.chmod(draft.stat().st_mode | stat.S_IRWXU)  # A read-only folder could not be moved or removed.
     elif source.is_file():
         _copy_file(source, draft)
 

@@ -136,9 +136,9 @@ async def left_out_changes(attempt: AttemptContext, git: Git, worktree: Worktree
 
 def _belongs_to_the_run(attempt: AttemptContext, path: Path) -> bool:
     """Returns whether the path holds only the workflow, its prompts, its test cases or output, as with `2> log`."""
-    if path.is_dir():
-        return not path.is_symlink() and all(_belongs_to_the_run(attempt, each) for each in path.iterdir())
     with suppress(OSError):
+        if path.is_dir():
+            return not path.is_symlink() and all(_belongs_to_the_run(attempt, each) for each in path.iterdir())
         is_output = attempt.trees.snapshots.sorter.is_own_output(path.stat())
         return is_output or any(path.samefile(file) or _holds_cases_of(file, path) for file in attempt.loaded.files)
     return False

@@ -1,5 +1,7 @@
 """Removing a worktree deletes only caches and unedited copies."""
 
+import os
+
 import pytest
 
 from tests.support.repository import in_worktree, kept_files, kept_folder, worktree_folders
@@ -42,3 +44,11 @@ def test_no_copied_link_leads_back_to_the_checkout(repo):
     assert repo.shell('cat lib/own "$SIDE/outside" tracked.txt').out == "old\nold\noriginal\n"
     assert repo.git("show", "work:tracked.txt") == "original\nnew\n"
     assert kept_files(repo) == dict.fromkeys(["link/own", "link2", "data/own"], "old\nnew\n")
+
+
+def test_folders_that_are_unreadable_or_read_only_do_not_stop_a_worktree(repo):
+    repo.shell("mkdir -p mine/database vendor; touch vendor/lib; chmod 0 mine/database; chmod 555 vendor").exits(0)
+    repo.write("mine/flow.yaml", "nodes: {work: {run: test -e vendor/lib, worktree: {copy: vendor}}}")
+    without_roots_rights = ("unshare", "--user") if os.geteuid() == 0 else ()
+    repo.command(*without_roots_rights, "sandrun", "run", "mine/flow.yaml").exits(0)
+    assert worktree_folders(repo) == []
