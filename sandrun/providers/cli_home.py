@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 
 from sandrun.limits import MIB
 
-_COMMENT_OR_LAST_COMMA = r'(?s)("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/|,(?=\s*[}\]])'
+_STRING = r'"(?:\\.|[^"\\])*"'
+_COMMENT = r"//[^\n]*|/\*.*?\*/"
+_LAST_COMMA = r",(?=\s*[}\]])"
 
 
 class CliHome(NamedTuple):
@@ -93,8 +95,10 @@ class UserSettings:
 
 def json_with_comments(text: str) -> Any:
     """The value in a settings file, or None if it is not valid."""
+    for not_json in (_COMMENT, _LAST_COMMA):
+        text = re.sub(f"(?s)({_STRING})|{not_json}", lambda found: found[1] or "", text)
     with suppress(ValueError):
-        return json.loads(re.sub(_COMMENT_OR_LAST_COMMA, lambda found: found[1] or "", text))
+        return json.loads(text)
     return None
 
 

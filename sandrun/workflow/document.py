@@ -302,7 +302,7 @@ class _Builder:
 
     def explain(self, error: yaml.MarkedYAMLError) -> tuple[Position, str]:
         marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
-        lines = [*self.text.split("\n"), ""]
+        lines = [*re.split("[\n\x85\u2028\u2029]", self.text), ""]  # YAML takes each of these for a line's end.
         line = lines[marks[0].line]
         problem = error.problem or ""
         if "end of stream" in problem or "quoted scalar" in (error.context or ""):

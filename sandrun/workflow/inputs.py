@@ -177,7 +177,9 @@ def _parse(text: str, declared: Input) -> Any:
 
 
 def _check_choice(value: Any, declared: Input) -> Any:
-    if declared.choices and value not in declared.choices:
+    # To Python, true is equal to 1.
+    of_its_kind = [each for each in declared.choices or () if isinstance(each, bool) == isinstance(value, bool)]
+    if declared.choices and value not in of_its_kind:
         choices = "its choices" if declared.secret else ", ".join(map(as_text, declared.choices))
         raise ValueError(f"{_shown(value, declared)} is not one of {choices}")
     return value

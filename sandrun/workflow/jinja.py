@@ -152,9 +152,10 @@ def _refusing_missing(test: Any) -> Callable[..., Any]:
     return strict
 
 
-def _join(items: Any, separator: str = "", attribute: str | None = None) -> str:
+def _join(items: Any, d: str = "", attribute: str | None = None) -> str:
+    """`d` is Jinja's own name for the separator."""
     pick = filters.make_attrgetter(_ENVIRONMENT, attribute)
-    return separator.join(_text(pick(item)) for item in items)
+    return d.join(_text(pick(item)) for item in items)
 
 
 def _make_environment() -> _Environment:

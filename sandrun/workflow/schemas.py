@@ -31,10 +31,10 @@ def check_schema(schema: Any) -> None:
     except SchemaError as error:
         raise ValueError(f"invalid JSON Schema at {error.json_path}: {error.message}") from None
     root = Resource.from_contents(schema, default_specification=DRAFT202012)
-    _check_references(root, Registry().resolver_with_root(root))
+    _check_references_and_patterns(root, Registry().resolver_with_root(root))
 
 
-def _check_references(resource: Resource[Any], resolver: Any) -> None:
+def _check_references_and_patterns(resource: Resource[Any], resolver: Any) -> None:
     resolver = resolver.in_subresource(resource)
     keywords = resource.contents if isinstance(resource.contents, dict) else {}
     for keyword in ("$ref", "$dynamicRef"):
@@ -45,8 +45,13 @@ def _check_references(resource: Resource[Any], resolver: Any) -> None:
             except Unresolvable:
                 fix = "sandrun fetches nothing, so copy it under `$defs`"
                 raise ValueError(f"the `{keyword}` {reference} is not in this schema; {fix}") from None
+    for pattern in keywords.get("patternProperties", ()):  # The older drafts do not check these themselves.
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"invalid JSON Schema: the pattern {pattern!r} is not valid ({error})") from None
     for inner in resource.subresources():
-        _check_references(inner, resolver)
+        _check_references_and_patterns(inner, resolver)
 
 
 def _validator_class(schema: dict[str, Any]) -> Any:

@@ -94,7 +94,7 @@ def test_a_used_file_may_only_narrow_the_list(project, keys, message):
 
 
 _PI = {".pi/agent/models.json": json.dumps({"providers": {"own": {"baseUrl": "http://pi.test:81/v1"}}})}
-_OPENCODE = '{// mine\n"provider": {"own": {"options": {"baseURL": "https://{env:WHERE}/v1"},}}, "model": "own/m"}'
+_OPENCODE = '{// a\n"provider": {"own": {"options": {"baseURL": "https://{env:WHERE}/v1"}, /**/}}, "model": "own/m"}'
 _LOGINS = {
     ".claude/.credentials.json": '{"claudeAiOauth": {"refreshToken": "r"}}',
     ".codex/auth.json": '{"tokens": {"refresh_token": "r"}}',

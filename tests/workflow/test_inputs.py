@@ -31,6 +31,11 @@ def test_values_are_read_from_flags_and_files(project):
     assert project.run(WORKFLOW, *given).exits(0).output == expected
 
 
+def test_true_is_not_the_choice_1(project):
+    workflow = "inputs: {n: {type: json, choices: [1, 2]}}\nnodes: {a: {value: 1}}"
+    assert "is not one of 1, 2" in project.run(workflow, "-i", "n=true").exits(2).err
+
+
 def test_all_wrong_inputs_are_refused_at_once(project):
     ran = project.run(WORKFLOW, *flags("txet=a", "count=1.5", "ratio=nan", "flag=2", "data=NaN", "size=small")).exits(2)
     for message in (

@@ -81,6 +81,12 @@ WRONG = {
     "no-until": ("  a: {run: b, repeat: {max: 2}}\n", 3, "give `until`"),
     "no-max": ("  a: {run: b, repeat: {until: true}}\n", 3, "`max` is missing"),
     "body-on-get": ("  a: {http: {url: 'http://x', json: {}}}\n", 3, "needs a `method`"),
+    "bad-pattern": (
+        "  a: {run: b, output_schema: {$schema: 'http://json-schema.org/draft-04/schema#',"
+        " patternProperties: {(: {}}}}\n",
+        3,
+        "the pattern '(' is not valid",
+    ),
     "bad-schema": ("  a: {run: b, output_schema: {type: nope}}\n", 3, "invalid JSON Schema"),
     "bad-draft": ("  a: {run: b, output_schema: {$schema: [7]}}\n", 3, "`$schema` takes the URL"),
     "bad-default": ("inputs:\n  n: {type: integer, default: many}\n", 4, "not a whole number"),
@@ -196,3 +202,7 @@ def test_scalars_keep_their_spelling_where_text_is_wanted(project):
     nodes = project.run(workflow).exits(0).nodes
     assert nodes["text"]["output"] == "true no 4.10 1:30 010 [] 1 null"
     assert nodes["data"]["output"] == [True, "no", 4.5, "007", None, "1", "1.10"]
+
+
+def test_a_syntax_error_after_unicode_line_separators_is_explained(project):
+    assert "invalid YAML" in project.run('nodes:\n  a: {run: "' + "\u2028" * 9 + '"}\n  b: [\n').exits(2).err

@@ -25,6 +25,7 @@ def test_values_keep_their_type_alone_and_are_json_inside_text(project):
         "is {{ nodes.the-data.output }}": 'is {"items": [1, 2], "name": "a", "none": null}',
         "lazy {{ [1, 2] | map('string') }} {{ true }}": 'lazy ["1", "2"] true',
         "{{ range(3) | select }}": [1, 2],
+        "{{ [1, 2] | join(d='-') }}": "1-2",
         "{{ 'is ' ~ ['a'] ~ true }}": 'is ["a"]true',
         "{% for key, _ in {'a': 1}.items() %}{{ key }}{% endfor %}": "a",
         "{{ '{\"a\": 1}' | fromjson }}": {"a": 1},
