@@ -54,7 +54,7 @@ def folder_from(env: Mapping[str, str], variable: str, under_home: str) -> Path:
 
 @cache
 def _as_path(folder: str) -> Path:
-    """Each call asks for the same few folders, so each is parsed once."""
+    """Expands `~` in a folder's name. The result is cached, as every agent call asks for the same few folders."""
     return Path(os.path.expanduser(folder))
 
 
@@ -68,7 +68,7 @@ def first_enabled(variables: Any, *names: str) -> str | None:
     if not isinstance(variables, Mapping):
         return None
     for name in names:
-        if variables.get(name) not in (None, "", "0", "false"):
+        if variables.get(name) not in (None, False, "", "0", "false"):
             return name
     return None
 
@@ -97,7 +97,7 @@ def json_with_comments(text: str) -> Any:
     """The value in a settings file, or None if it is not valid."""
     for not_json in (_COMMENT, _LAST_COMMA):
         text = re.sub(f"(?s)({_STRING})|{not_json}", lambda found: found[1] or "", text)
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         return json.loads(text)
     return None
 
@@ -122,7 +122,10 @@ def read_json(file: Path) -> Any:
 
 
 def read_part(root: Path, file: Path, size: int, from_end: bool = False) -> bytes:
-    """At most `size` bytes of a regular file, or none. No link below `root` is followed."""
+    """Reads at most `size` bytes from the start or the end of a file. No link below `root` is followed.
+
+    The result is empty if the file cannot be read, or is not a regular one.
+    """
     with suppress(OSError), opened_below(root, file) as descriptor:
         status = os.fstat(descriptor)
         if stat.S_ISREG(status.st_mode):

@@ -60,6 +60,14 @@ def test_claudes_dollars_are_notional_only_under_a_login(project, key_source, en
     assert "warning" not in ran.err
 
 
+@pytest.mark.parametrize(("value", "credential"), [(True, "cloud"), (1, "cloud"), (False, "login"), (0, "login")])
+def test_a_switch_in_claudes_settings_need_not_be_a_string(project, value, credential):
+    claude_that_says(project)
+    in_home(project, {".claude/settings.json": {"env": {"CLAUDE_CODE_USE_BEDROCK": value}}})
+    project.run(one_agent()).exits(0)
+    assert shown(project)["credential"] == credential
+
+
 @pytest.mark.parametrize(
     ("cli", "files", "env", "credential"),
     [

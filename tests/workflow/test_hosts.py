@@ -108,6 +108,7 @@ _CODEX = 'model_provider = "b"\n[model_providers]\na.base_url = "https://a.test"
     ("cli", "env", "files", "model", "hosts"),
     [
         ("claude", {}, {".claude/settings.json": "broken"}, None, "api.anthropic.com:443 platform.claude.com:443"),
+        ("claude", {}, {".claude/settings.json": "[" * 5000}, None, "api.anthropic.com:443 platform.claude.com:443"),
         ("claude", {"ANTHROPIC_BASE_URL": "https://me:pw@a.test/x"}, {}, None, "a.test:443"),
         ("claude", {"ANTHROPIC_BASE_URL": "https://*.a.test"}, {}, None, ""),
         ("codex", {}, {".codex/config.toml": _CODEX}, None, "b.test:443"),
