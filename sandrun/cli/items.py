@@ -104,6 +104,7 @@ def _describe_change(verb: str, places: list[Place], rows: dict[Place, Row]) -> 
 
 
 def _has_failed(memory: Memory, row: Row) -> bool:
+    """Tells whether `--reopen all` takes the item: it is parked, or has failed before and no run is working on it."""
     if row.state == "open" and not memory.holder_of(row.state, row.run):
         return memory.entry_of(row).progress.failures > 0
     return row.state == "parked"
@@ -199,7 +200,7 @@ def put_memory(memory: Memory, file: str) -> None:
         note = row.note
         if not row.is_listed and state != "skipped":
             note = f"(no longer listed) {note}"
-        cost = describe_cost(memory.usage_in(row.usage))
+        cost = describe_cost(memory.decode_usage(row.usage))
         table.append([key, row.name, state, describe_work(row.branch, row.commit), cost, shortened(note)])
         if state == "parked" and row.is_listed:
             parked.append((key, row))

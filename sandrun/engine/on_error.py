@@ -64,9 +64,13 @@ class OnError:
         await self._rescue(rescue, failure)
 
     def _would_fail_every_item(self, failure: Failure) -> bool:
-        """Tells whether each further item would fail so too. If handled, the run would pass with their work undone."""
+        """Tells whether the cause lies outside the item, as a spent quota does, so that further items would fail too.
+
+        If such a failure were handled, the run would pass with all their work undone.
+        """
         error = failure.info
-        if self._turn:  # A backlog's item stays open, so not even an alert may say that it was given up.
+        if self._turn:
+            # A backlog's item then stays open, so even a branch with `then: stop` must not report it as given up.
             return not error.is_items_fault
         is_refused = error.kind in ("auth", "quota", "rate_limit") and error.type != HttpError.__name__
         return self._spec.strategy is not None and (failure.is_breaker or is_refused)
@@ -87,6 +91,7 @@ class OnError:
             raise failure
 
     def _will_be_tried_again(self, failure: Failure) -> bool:
+        """Tells whether a later attempt, or a later run of the backlog, can try the failed node again."""
         is_last = self._turn.is_last_try if self._turn else self._attempt.options.last_attempt
         return not (is_last or self._execution.blocks_resume or failure.info.retryable is False)
 
@@ -128,7 +133,7 @@ class OnError:
         mode = execution.scope.mode
         if stops:
             execution.scope.failure_scope.abort(failure)
-            # An alert or an undo answers every failure anew.
+            # Such a branch reports or undoes the failure, so each attempt runs it anew.
             mode = mode.but(is_reaction=True)
             stamp = digest(execution.fingerprint(), attempt.number)
         else:

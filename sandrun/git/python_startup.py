@@ -22,7 +22,10 @@ def _refuse(install: str) -> None:
 
 
 def _unseen_installs() -> "list[str]":
-    """Returns the folders in .pth files that Python passed over as missing, as the checkout's are in a sandbox."""
+    """Returns the folders that .pth files name but that do not exist, and that Python so left out of `sys.path`.
+
+    An editable install is among them in a sandbox, which hides the checkout.
+    """
     lines = []
     for folder in sys.path:
         if not (folder.endswith("-packages") and os.path.isdir(folder)):

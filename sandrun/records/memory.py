@@ -108,7 +108,10 @@ class Progress:
     """The paths of the nodes that are not idempotent, and that have begun but not ended well."""
 
     def keep_only_edits(self) -> None:
-        """Forgets all leaves but the editing agents, as the others may give another result after a person's step."""
+        """Forgets all leaves but the editing agents, once a person has reopened the item or edited its files.
+
+        The other leaves may then give another result, so they must run again.
+        """
         self.leaves = {key: leaf for key, leaf in self.leaves.items() if leaf.is_editing}
 
 
@@ -254,12 +257,12 @@ class Memory:
             progress.leaves = {key: FinishedLeaf(**leaf) for key, leaf in stored_leaves.items()}
         except (ValueError, TypeError, AttributeError):
             raise self._damaged() from None
-        usage = self.usage_in(row.usage)
+        usage = self.decode_usage(row.usage)
         return Entry(
             row.name, row.state, row.run, bool(row.is_listed), row.branch, row.commit, row.note, usage, progress
         )
 
-    def usage_in(self, stored: str) -> Usage:
+    def decode_usage(self, stored: str) -> Usage:
         try:
             return Usage(**json.loads(stored))
         except (ValueError, TypeError):

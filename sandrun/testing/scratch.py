@@ -85,7 +85,10 @@ class Places:
         return any(part.lower() == ".git" for part in path.relative_to(self.store.parent).parts)
 
     async def add_branches(self, git: Git, names: Iterable[str]) -> None:
-        """Makes the branches that the user's repository would have. A name that git refuses is left to fail the run."""
+        """Makes the branches that the workflow's worktrees start from or merge into, as a new repository lacks them.
+
+        A name that git refuses is skipped here, so that it fails the run itself.
+        """
         repository = str(self.repository)
         for name in dict.fromkeys(names):
             if not why_no_branch_name(name) and not await git.commit_named(repository, name):
@@ -102,9 +105,9 @@ class ScratchScope(Scope):
 
     @property
     def whole_env(self) -> dict[str, str]:
-        """Returns the variables with a PATH on which every CLI seems installed. Commands do not get this PATH.
+        """Returns the variables by which the engine looks for programs, with a PATH on which every CLI seems installed.
 
-        The engine would otherwise skip a backup agent that is not installed.
+        The engine would otherwise skip a backup agent that is not installed. Commands run with the real PATH.
         """
         env = super().whole_env
         return {**env, "PATH": f"{env.get('PATH', os.defpath)}{os.pathsep}{self.programs}"}
@@ -163,7 +166,8 @@ class Scratch:
         return places
 
     def discard(self, places: Places) -> None:
-        """Deletes a case's folders on another thread. That is quickest before their files have reached the disk."""
+        """Deletes a case's folders at once, on another thread. That is quickest before their files reach the disk."""
+        # The store is first moved aside, as the next case needs an empty one at the same path.
         store = places.store.rename(places.repository.with_suffix(".store"))
         for folder in (places.repository, store):
             self._removals.submit(shutil.rmtree, folder, ignore_errors=True)
