@@ -19,7 +19,7 @@ from tests.benchmarks.landing import landing
 from tests.benchmarks.report import report
 from tests.benchmarks.soak import soak
 from tests.benchmarks.transcripts import transcripts
-from tests.benchmarks.trees import added_files, many_files, untracked_data
+from tests.benchmarks.trees import added_files, editing_calls, many_files, untracked_data
 
 
 def chain(count):
@@ -254,6 +254,7 @@ CASES = (
     scaling,
     untracked_data,
     added_files,
+    editing_calls,
     many_files,
     stored_runs,
     remembered_keys,

@@ -45,6 +45,27 @@ def added_files(bench):
     yield Row("3,000 items that each add a file", f"{many:.2f} s; 300 take {few:.2f} s", many / few, 10, "times 300")
 
 
+def editing_calls(bench):
+    def writing(repo, count):
+        run = bench.sandrun(f"writing-{count}", {f"call-{i}": {"prompt": f"write {i}.new"} for i in range(count)})
+
+        def lap():
+            seconds = bench.run(run, cwd=repo).seconds
+            for file in repo.glob("*.new"):
+                file.unlink()
+            return seconds
+
+        return lap
+
+    small, large = _repository(bench, "small"), _repository(bench, "large", 50_000, tracked=True)
+    contenders = [writing(repo, count) for repo in (small, large) for count in (2, 22)]
+    *times, status = bench.medians(*contenders, bench.timed(["git", "status"], cwd=large))
+    few, many = ((long - short) / 20 for short, long in zip(times[::2], times[1::2], strict=True))
+    figures = f"{many:.3f} s; in a small tree {few:.3f} s; warm `git status` {status:.3f} s"
+    yield Row("Each further call that edits, among 50,000 files", figures, many / status, 1.3, "times `git status`")
+    shutil.rmtree(large)
+
+
 def many_files(bench):
     tracked, untracked = _repository(bench, "tracked", 50_000, tracked=True), _repository(bench, "untracked", 50_000)
     stale = shutil.copytree(tracked, bench.root / "stale", copy_function=shutil.copy)
