@@ -66,15 +66,18 @@ async def write_bundle(git: Git, repository: str, start: str, tips: Collection[s
 
 
 async def added_text_in(git: Git, repository: str, revisions: list[str]) -> list[tuple[str, bytes]]:
-    """Returns each of these commits with its message and the lines that it adds."""
+    """Returns each of these commits with its message, the names of its files and the lines that it adds."""
     plain = ("--no-ext-diff", "--no-textconv", "--no-color", "--no-show-signature")
-    options = (*plain, "--patch", "--text", "--unified=0", "--format=%n%x00%h%n%B", "--stdin")
-    log = await git.run(repository, "log", *options, stdin=_lines(revisions))
+    patches = ("--patch", "--text", "--unified=0", "--diff-merges=first-parent")
+    # A NUL at the start of a line sets each message off. No line of a patch starts so, even for a binary file.
+    log = await git.run(
+        repository, "log", *plain, *patches, "--format=%n%x00%h%n%B%n%x00", "--stdin", stdin=_lines(revisions)
+    )
+    parts = log.data.split(b"\n\0")[1:]
     commits = []
-    for entry in log.data.split(b"\n\0")[1:]:  # No line of a patch starts with a NUL, even for a binary file.
-        commit, _, rest = entry.partition(b"\n")
-        message, _, patch = rest.partition(b"\ndiff --git ")
-        added = [line[1:] for line in patch.split(b"\n") if line.startswith(b"+")]
+    for heading, patch in zip(parts[::2], parts[1::2], strict=True):
+        commit, _, message = heading.partition(b"\n")
+        added = [line.removeprefix(b"+") for line in patch.split(b"\n") if line.startswith((b"+", b"diff --git "))]
         commits.append((commit.decode(errors="replace"), b"\n".join([message, *added])))
     return commits
 

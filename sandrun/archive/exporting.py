@@ -241,14 +241,21 @@ class _Packer:
                 self.files[f"sessions/{path}"] = copy
 
     def _refuse_secrets_in_work(self) -> None:
-        """Refuses the export if an uncommitted file or an artifact holds a secret.
+        """Refuses the export if an uncommitted file or an artifact holds a secret, or has one in its name.
 
         Masking the file would alter the run's work, and leaving it behind would lose a part of that work.
         """
-        work = [file for name, file in self.files.items() if name.startswith(("trees/", "artifacts/"))]
-        with_secrets = [str(file) for file in work if _holds_secret(file, self._masker)]
+        work = {name: file for name, file in self.files.items() if name.startswith(("trees/", "artifacts/"))}
+        with_secrets = [
+            self._masker.mask_text(str(file))
+            for name, file in work.items()
+            if self._names_secret(name) or _holds_secret(file, self._masker)
+        ]
         if with_secrets:
             _refuse_secret(some(with_secrets), "take it out, or have git ignore such a file")
+
+    def _names_secret(self, path: str) -> bool:
+        return self._masker.holds_secret(os.fsencode(path))
 
     def _add(self, part: str, top: Path, path: str) -> None:
         """Adds a file of the run's work, or reports it as left out if an import would refuse it."""
@@ -301,7 +308,7 @@ class _Packer:
             is_untracked = status == "??"
             is_new = status[0] in "?A"
             if (is_untracked and path in users_own) or (is_new and self._is_copy(path)):
-                tree.private.append(path)
+                tree.private.append(self._masker.mask_text(path))
                 continue
             if is_untracked and (is_cache(path) or (top, path) in self._own_files):
                 continue
@@ -349,7 +356,7 @@ class _Packer:
             if not is_inside(path) or is_made_as_needed(path) or self._is_copy(path):
                 continue
             if self._was_written_by_a_node(Path(top, path)):
-                paths.append(path)
+                paths.append(self._masker.mask_text(path))
         return paths
 
     def _was_written_by_a_node(self, file: Path) -> bool:
@@ -398,6 +405,7 @@ class _Packer:
         It omits the files that stay behind on purpose, so that a resume does not take their absence for a change.
         """
         top = snapshot.repository
+        files = {path: content for path, content in files.items() if is_inside(path) and not self._names_secret(path)}
         unread = []
         if top in self._gathered_trees:
             tree, present = self._gathered_trees[top]
@@ -406,7 +414,6 @@ class _Packer:
             unread = [path for path, content in files.items() if is_unread(content) and content == present.get(path)]
         elif top == self._root:
             files = {}
-        files = {path: content for path, content in files.items() if is_inside(path)}
         name = self._name_of(top)
         return ListedSnapshot(worktree=name, id=snapshot.id, commit=snapshot.commit, files=files, unread=unread)
 
@@ -475,7 +482,9 @@ def _regular_files_in(top: Path) -> list[str]:
 
 
 def _holds_secret(file: Path, masker: Masker) -> bool:
-    if not stat.S_ISREG(file.lstat().st_mode):
+    if file.is_symlink():
+        return masker.holds_secret(os.fsencode(file.readlink()))
+    if not file.is_file():
         return False
     with file.open("rb") as opened:
         earlier = b""

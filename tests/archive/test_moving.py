@@ -1,6 +1,7 @@
 """A run that is exported and imported goes on where it stopped, and an import loses nothing."""
 
 import shutil
+import subprocess
 import zipfile
 
 import pytest
@@ -455,6 +456,16 @@ def test_a_run_that_merged_two_branches_into_each_other_can_be_imported(repo):
         ("echo $MY_TOKEN > made.cfg; git add made.cfg", "made.cfg"),
         ("echo $MY_TOKEN >> tracked.txt", "tracked.txt"),
         ('echo $MY_TOKEN > "$SANDRUN_ARTIFACTS/notes"', "notes"),
+        ('touch "data?token=$MY_TOKEN"', "data?token="),
+        ('ln -s "$MY_TOKEN" link', "link"),
+        ('mkdir "$SANDRUN_ARTIFACTS/for-$MY_TOKEN"', "for-"),
+        ('touch "$MY_TOKEN"; git add .; git commit -qm a', "the commit"),
+        ("git commit --allow-empty -qm a -m 'diff --git a b' -m $MY_TOKEN", "the commit"),
+        (
+            "git switch -qc side; git commit --allow-empty -qm a; git switch -q -; git merge --no-ff --no-commit side;"
+            "echo $MY_TOKEN > a; git add a; git commit -qm merged",
+            "the commit",
+        ),
         ("echo $MY_TOKEN > a; git add a; git commit -qm a; git rm -q a; git commit -qm b", "the commit"),
         ("printf '\\0\\0\\n\\0%s' $MY_TOKEN > a; git add a; git commit -qm a", "the commit"),
         ("echo 'a -diff' > .gitattributes; echo $MY_TOKEN > a; git add .; git commit -qm a", "the commit"),
@@ -470,6 +481,19 @@ def test_work_that_holds_a_known_secret_is_not_exported(repo, script, named):
     repo.run({"nodes": {"work": {"run": script}}}, env=env).exits(0)
     said = repo.sandrun("export", "last", "-o", repo.side / "run.zip", env=env).exits(2).err
     assert "there is a secret in" in said and named in said and not (repo.side / "run.zip").exists()
+    assert env["MY_TOKEN"] not in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("remedy", ["rm data*", "mv data* data.csv", "echo 'data*' > .gitignore", "ls | tee data*"])
+def test_an_export_does_not_tell_the_secret_in_the_name_of_a_file_that_stays_behind(repo, remedy):
+    env = {"MY_TOKEN": "Hidden2abcdefgh"}
+    repo.run({"nodes": {"fetch": {"run": 'echo rows > "data?token=$MY_TOKEN"; false'}}}, env=env).exits(1)
+    subprocess.run(remedy, shell=True, cwd=repo.dir, check=True)
+    repo.sandrun("export", "last", "-o", repo.side / "run.zip", env=env).exits(0)
+    with zipfile.ZipFile(repo.side / "run.zip") as archive:
+        assert [name for name in archive.namelist() if b"Hidden2" in name.encode() + archive.read(name)] == []
+    elsewhere(repo).sandrun("import", repo.side / "run.zip").exits(0)
 
 
 @pytest.mark.slow
