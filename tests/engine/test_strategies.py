@@ -137,6 +137,7 @@ class TestAfter:
         group = {"on_error": "continue", **one_agent(on_error={"fallback": "fixed text", "after": 3})}
         return {**top, "nodes": {"group": group}}
 
+    @pytest.mark.slow
     def test_the_nth_failure_applies_the_strategy(self, project):
         assert "applies at failure 3" in project.run(self.workflow(project, "fail('busy', 529)")).exits(1).err
         project.resume().exits(1)

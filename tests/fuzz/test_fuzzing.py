@@ -8,7 +8,7 @@ from tests.fuzz.seeds import reshaped, seeds_for
 from tests.fuzz.targets import TARGETS
 from tests.support.agents import fake_claude, one_agent
 
-_SLOW = ("archive", "bundle", "cases")
+_SLOW = ("archive", "bundle", "cases", "loader", "templates", "used")
 
 
 @pytest.mark.parametrize(

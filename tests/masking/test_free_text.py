@@ -55,6 +55,7 @@ def readable(body, text):
     return [line for line in body if len(line) > 4 and line[-7:] in text]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", LINE_FORMS)
 def test_a_private_key_is_masked_whatever_surrounds_its_lines_and_whichever_end_is_cut(form):
     for seed in range(20):

@@ -117,6 +117,7 @@ def test_a_harness_that_is_killed_while_suspended_leaves_no_stopped_runner(proje
     assert project.marks == ["a", "tidied"]
 
 
+@pytest.mark.slow
 def test_a_timeout_rings_while_nobody_reads_the_events_and_none_is_lost(project):
     nodes = {"many": {"for_each": "range(500)", "value": 1}, "slow": {"run": "sleep 1000", "timeout": 0.2}}
     runner = project.start_run({"nodes": nodes, "finally": TIDY}, "--events", "/dev/stderr")

@@ -75,6 +75,7 @@ def test_work_is_lost_only_if_all_of_it_is(repo, edit, script, is_redone):
     assert repo.marks == ["edit"] * is_redone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["run", "check"])
 @pytest.mark.parametrize(("script", "is_redone"), [("git stash -q", True), ("echo mine >> tracked.txt", False)])
 def test_so_is_work_that_is_taken_away_while_a_later_node_runs_and_fails(repo, kind, script, is_redone):

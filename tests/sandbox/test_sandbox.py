@@ -270,6 +270,7 @@ def test_without_bubblewrap_the_run_is_refused(project, bubblewrap):
     assert "bwrap is not on PATH" in ran.err and "apt install bubblewrap" in ran.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("worktree", [False, True])
 @pytest.mark.parametrize("exist", [False, True])
 def test_it_can_neither_change_nor_make_settings(repo, box, worktree, exist):
@@ -306,6 +307,7 @@ def test_a_repository_that_it_makes_around_the_workflow_does_not_free_the_next_a
     assert not (project.side / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "path"), [("100644", ".sandrun/settings.yaml"), ("120000", ".sandrun")])
 def test_settings_that_it_commits_without_writing_them_are_merged_only_by_the_user(repo, bubblewrap, mode, path):
     script = f"""
