@@ -1,7 +1,6 @@
 """A run that is exported and imported goes on where it stopped, and an import loses nothing."""
 
 import shutil
-import subprocess
 import zipfile
 
 import pytest
@@ -489,7 +488,7 @@ def test_work_that_holds_a_known_secret_is_not_exported(repo, script, named):
 def test_an_export_does_not_tell_the_secret_in_the_name_of_a_file_that_stays_behind(repo, remedy):
     env = {"MY_TOKEN": "Hidden2abcdefgh"}
     repo.run({"nodes": {"fetch": {"run": 'echo rows > "data?token=$MY_TOKEN"; false'}}}, env=env).exits(1)
-    subprocess.run(remedy, shell=True, cwd=repo.dir, check=True)
+    repo.shell(remedy).exits(0)
     repo.sandrun("export", "last", "-o", repo.side / "run.zip", env=env).exits(0)
     with zipfile.ZipFile(repo.side / "run.zip") as archive:
         assert [name for name in archive.namelist() if b"Hidden2" in name.encode() + archive.read(name)] == []
