@@ -13,9 +13,8 @@ from collections.abc import Iterable
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
 
-from sandrun import limits
+from sandrun.archive import secret_search
 from sandrun.archive.commits import added_text_in, lfs_objects_in, write_bundle
 from sandrun.archive.manifest import (
     ListedSnapshot,
@@ -33,7 +32,7 @@ from sandrun.archive.zip_file import BUNDLE, LFS, begins_like_an_archive, write_
 from sandrun.disk import PRIVATE_FILE
 from sandrun.engine.history import History
 from sandrun.engine.survivors import end_survivors
-from sandrun.errors import GitError, RecordAccessError, RepositoryError, SandboxError, UsageError
+from sandrun.errors import GitError, RepositoryError, SandboxError, UsageError
 from sandrun.event_values import FileChange, HeadMove, Snapshot
 from sandrun.events import Event, NodeFinished
 from sandrun.git.calls import SUBMODULE_MODE, Git
@@ -52,14 +51,12 @@ from sandrun.records.store import RunFolder
 from sandrun.resume.format_1_trees import last_notes
 from sandrun.sandbox.confinement import Confinement
 from sandrun.sandbox.sessions import append_masked, is_movable, masked_copy_of
-from sandrun.text import some
 
 _UNMASKED_PARTS = {
     "trees": "uncommitted files",
     BUNDLE: "commits",
     "artifacts": "artifacts",
 }
-_OVERLAP_BYTES = 64 * 1024
 _ENV_FILE = re.compile(r"(^|/)\.env(\.[^/]*)?$")
 
 
@@ -194,7 +191,8 @@ class _Packer:
             await self._gather_commits(manifest, scratch / BUNDLE)
         self._gather_store_files()
         self._gather_sessions(scratch / "sessions")
-        self._refuse_secrets_in_work()
+        work = {name: file for name, file in self.files.items() if name.startswith(("trees/", "artifacts/"))}
+        secret_search.refuse_secrets_in_files(work, self._masker)
         parts = {name.partition("/")[0] for name in self.files}
         manifest.not_masked = [words for part, words in _UNMASKED_PARTS.items() if part in parts]
         self.exported.not_masked = manifest.not_masked
@@ -239,23 +237,6 @@ class _Packer:
                     copy = scratch / path
                     append_masked(sessions, path, copy, self._masker)
                 self.files[f"sessions/{path}"] = copy
-
-    def _refuse_secrets_in_work(self) -> None:
-        """Refuses the export if an uncommitted file or an artifact holds a secret, or has one in its name.
-
-        Masking the file would alter the run's work, and leaving it behind would lose a part of that work.
-        """
-        work = {name: file for name, file in self.files.items() if name.startswith(("trees/", "artifacts/"))}
-        with_secrets = [
-            self._masker.mask_text(str(file))
-            for name, file in work.items()
-            if self._names_secret(name) or _holds_secret(file, self._masker)
-        ]
-        if with_secrets:
-            _refuse_secret(some(with_secrets), "take it out, or have git ignore such a file")
-
-    def _names_secret(self, path: str) -> bool:
-        return self._masker.holds_secret(os.fsencode(path))
 
     def _add(self, part: str, top: Path, path: str) -> None:
         """Adds a file of the run's work, or reports it as left out if an import would refuse it."""
@@ -405,7 +386,11 @@ class _Packer:
         It omits the files that stay behind on purpose, so that a resume does not take their absence for a change.
         """
         top = snapshot.repository
-        files = {path: content for path, content in files.items() if is_inside(path) and not self._names_secret(path)}
+        files = {
+            path: content
+            for path, content in files.items()
+            if is_inside(path) and not secret_search.names_secret(path, self._masker)
+        }
         unread = []
         if top in self._gathered_trees:
             tree, present = self._gathered_trees[top]
@@ -436,14 +421,12 @@ class _Packer:
         bases = [worktree.base for worktree in self._worktrees]
         tips = [start, *sorted(manifest.commits), *bases, *recorded]
         bundled = await write_bundle(self._git, self._root, start, tips, bundle)
-        for commit, added in await added_text_in(self._git, self._root, [*bundled.revisions, f"^{start}"]):
-            if self._masker.holds_secret(added):
-                _refuse_secret(f"the commit {commit}", "take it out of the branch's history")
+        added_text = await added_text_in(self._git, self._root, [*bundled.revisions, f"^{start}"])
+        secret_search.refuse_secrets_in_commits(added_text, self._masker)
         manifest.anchors = bundled.anchors
         lfs_objects = await lfs_objects_in(self._git, self._root, bundled.revisions)
+        secret_search.refuse_secrets_in_lfs_objects(lfs_objects, self._masker)
         for name, file in lfs_objects.items():
-            if _holds_secret(file, self._masker):
-                _refuse_secret(f"the LFS object {name[:10]}", "take its file out of the branch's history")
             self.files[f"{LFS}/{name}"] = file
         if bundle.exists():
             self.files[BUNDLE] = bundle
@@ -479,25 +462,6 @@ class _Packer:
 
 def _regular_files_in(top: Path) -> list[str]:
     return [path for path in walk(top) if is_inside(path) and stat.S_ISREG((top / path).lstat().st_mode)]
-
-
-def _holds_secret(file: Path, masker: Masker) -> bool:
-    if file.is_symlink():
-        return masker.holds_secret(os.fsencode(file.readlink()))
-    if not file.is_file():
-        return False
-    with file.open("rb") as opened:
-        earlier = b""
-        while chunk := opened.read(limits.MIB):
-            if masker.holds_secret(earlier + chunk):
-                return True
-            earlier = chunk[-_OVERLAP_BYTES:]
-    return False
-
-
-def _refuse_secret(place: str, fix: str) -> NoReturn:
-    otherwise = "if it is no secret, list its variable under `not_secrets`"
-    raise RecordAccessError(f"the run cannot be exported, as there is a secret in {place}; {fix}; {otherwise}")
 
 
 def _add_once(paths: list[str], more: Iterable[str]) -> None:
